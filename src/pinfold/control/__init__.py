@@ -1,0 +1,1 @@
+"""Lifecycles, deadlines, recovery and the catalog."""

@@ -1,0 +1,1 @@
+"""One machine: engines, storage, images and the link to each guest."""

@@ -1,0 +1,93 @@
+"""The range of host ids that stands for users 0 to 65535 in every sandbox of one home."""
+
+import contextlib
+import grp
+import pwd
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from pinfold.host.linux.files import locked, write_durably
+from pinfold.model.errors import UnavailableError
+
+# Above what useradd and systemd hand out, and below 2**31, which some programs read as negative.
+_FIRST_BASE = 0x7000_0000
+_LAST_BASE = 0x7FFD_0000
+_RECORD = "id-range"
+_CLAIMS = Path("/var/lib/pinfold-id-ranges")
+"""One symlink per home on this machine, from the base of its range to the home."""
+
+
+@dataclass(frozen=True, slots=True)
+class IdRange:
+    """Sandbox uid or gid `n` is host id `base + n`."""
+
+    base: int
+    size: ClassVar[int] = 65536
+
+
+def claim_id_range(home: Path) -> IdRange:
+    """The range recorded in `home`, or a free one if there is none yet."""
+    _CLAIMS.mkdir(mode=0o700, exist_ok=True)
+    with locked(_CLAIMS):
+        owners = _host_owners() | _other_homes(home)
+        base = _recorded_base(home)
+        if base is None:
+            base = _free_base(owners)
+        elif base in owners:
+            raise UnavailableError(
+                f"The ids {base} to {base + IdRange.size - 1}, which own the files in {home}, "
+                f"are also used by {owners[base]}. Move one of the two to another machine."
+            )
+        with contextlib.suppress(FileExistsError):
+            (_CLAIMS / str(base)).symlink_to(home)
+        if _recorded_base(home) is None:
+            write_durably(home / _RECORD, f"{base}\n".encode())
+    return IdRange(base)
+
+
+def _recorded_base(home: Path) -> int | None:
+    try:
+        return int((home / _RECORD).read_text())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _free_base(owners: dict[int, str]) -> int:
+    free = [base for base in range(_FIRST_BASE, _LAST_BASE + 1, IdRange.size) if base not in owners]
+    if not free:
+        raise UnavailableError(
+            f"No {IdRange.size} ids in a row are free from {_FIRST_BASE} up. "
+            "Narrow the ranges in /etc/subuid and /etc/subgid."
+        )
+    # At random, so that a home moved here from another machine is unlikely to collide.
+    return random.choice(free)
+
+
+def _other_homes(home: Path) -> dict[int, str]:
+    """The claims of other homes, dropping those whose home is gone."""
+    owners = {}
+    for claim in _CLAIMS.iterdir():
+        claimant = claim.readlink()
+        if _recorded_base(claimant) != int(claim.name):
+            claim.unlink()
+        elif claimant != home:
+            owners[int(claim.name)] = f"the home {claimant}"
+    return owners
+
+
+def _host_owners() -> dict[int, str]:
+    """Each base whose range holds an account, a group or a subordinate id of the host."""
+    spans = [(user.pw_uid, 1, f"the user {user.pw_name}") for user in pwd.getpwall()]
+    spans += [(group.gr_gid, 1, f"the group {group.gr_name}") for group in grp.getgrall()]
+    for path in (Path("/etc/subuid"), Path("/etc/subgid")):
+        for line in path.read_text().splitlines() if path.exists() else ():
+            with contextlib.suppress(ValueError):
+                name, first, count = line.split(":")
+                spans.append((int(first), int(count), f"{name} in {path}"))
+    return {
+        base: owner
+        for first, count, owner in spans
+        for base in range(first - first % IdRange.size, first + count, IdRange.size)
+    }

@@ -1,0 +1,1 @@
+"""System calls that the standard library lacks, and process plumbing."""

@@ -1,0 +1,126 @@
+"""Constants from the kernel's headers, and thin wrappers that keep each system call's name."""
+
+import ctypes
+import os
+from collections.abc import Iterable
+
+StrPath = str | os.PathLike[str]
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+CLONE_FS = 0x00000200
+
+MS_RDONLY = 1
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOEXEC = 8
+MS_REMOUNT = 32
+MS_NOATIME = 1024
+MS_BIND = 4096
+MS_REC = 16384
+MS_PRIVATE = 1 << 18
+MS_SLAVE = 1 << 19
+MNT_DETACH = 2
+
+MOUNT_ATTR_RDONLY = 1
+MOUNT_ATTR_NOSUID = 2
+MOUNT_ATTR_NODEV = 4
+MOUNT_ATTR_NOEXEC = 8
+
+PR_SET_PDEATHSIG = 1
+PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+
+CAP_CHOWN = 0
+CAP_DAC_OVERRIDE = 1
+CAP_FOWNER = 3
+CAP_FSETID = 4
+CAP_SYS_ADMIN = 21
+CAP_MKNOD = 27
+CAP_SETFCAP = 31
+
+_AT_FDCWD = -100
+_AT_EMPTY_PATH = 0x1000
+_OPEN_TREE_CLONE = 1
+_MOVE_MOUNT_F_EMPTY_PATH = 0x04
+_MOVE_MOUNT_T_EMPTY_PATH = 0x40
+_CAPABILITY_VERSION_3 = 0x20080522
+
+# Calls added since Linux 5.1 have one number on every architecture.
+_SYS_OPEN_TREE = 428
+_SYS_MOVE_MOUNT = 429
+_SYS_MOUNT_SETATTR = 442
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name: str, *arguments: object, subject: StrPath | None = None, number: int = 0) -> int:
+    """Call `name` in libc, or by `number` where older libcs have no wrapper."""
+    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = _libc.syscall(number, *words) if number else getattr(_libc, name)(*words)
+    if result < 0:
+        errno = ctypes.get_errno()
+        raise OSError(errno, f"{name}: {os.strerror(errno)}", subject and os.fspath(subject))
+    return result
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def setns(fd: int, kind: int) -> None:
+    _call("setns", fd, kind)
+
+
+def prctl(option: int, argument: int) -> None:
+    _call("prctl", option, argument, 0, 0, 0)
+
+
+def syncfs(fd: int) -> None:
+    _call("syncfs", fd)
+
+
+def mount(source: StrPath, target: StrPath, kind: str = "", flags: int = 0, data: str = "") -> None:
+    arguments = os.fsencode(source), os.fsencode(target), kind.encode(), flags, os.fsencode(data)
+    _call("mount", *arguments, subject=target)
+
+
+def umount2(target: StrPath, flags: int = 0) -> None:
+    _call("umount2", os.fsencode(target), flags, subject=target)
+
+
+def pivot_root(new_root: StrPath, put_old: StrPath) -> None:
+    _call("pivot_root", os.fsencode(new_root), os.fsencode(put_old), subject=new_root)
+
+
+def open_tree(path: StrPath) -> int:
+    """A detached copy of the mount at `path`. From this descriptor `..` leads nowhere."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
+    return _call(
+        "open_tree", _AT_FDCWD, os.fsencode(path), flags, subject=path, number=_SYS_OPEN_TREE
+    )
+
+
+def mount_setattr(tree: int, attributes: int) -> None:
+    """Set MOUNT_ATTR_ flags on a detached mount, and cut it off from its source's propagation."""
+    mount_attr = (ctypes.c_uint64 * 4)(attributes, 0, MS_PRIVATE, 0)
+    arguments = tree, b"", _AT_EMPTY_PATH, mount_attr, ctypes.sizeof(mount_attr)
+    _call("mount_setattr", *arguments, number=_SYS_MOUNT_SETATTR)
+
+
+def move_mount(tree: int, target: int) -> None:
+    """Attach a detached mount onto the directory that `target` has open."""
+    flags = _MOVE_MOUNT_F_EMPTY_PATH | _MOVE_MOUNT_T_EMPTY_PATH
+    _call("move_mount", tree, b"", target, b"", flags, number=_SYS_MOVE_MOUNT)
+
+
+def capset(capabilities: Iterable[int]) -> None:
+    """Keep only these capabilities, all of which must be below 32."""
+    mask = sum(1 << capability for capability in set(capabilities))
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    _call("capset", header, (ctypes.c_uint32 * 6)(mask, mask, 0, 0, 0, 0))

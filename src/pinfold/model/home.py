@@ -1,0 +1,54 @@
+"""The parts of PINFOLD_HOME that clients read to find a local server."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_HOME = Path("/var/lib/pinfold")
+
+
+def current_home() -> Path:
+    return Path(os.environ.get("PINFOLD_HOME") or DEFAULT_HOME).expanduser().resolve()
+
+
+def token_path(home: Path, uid: int) -> Path:
+    """Where `pinfold setup` leaves the token of a local user. Only that user can read it."""
+    return home / "tokens" / str(uid)
+
+
+def process_identity(pid: int) -> str | None:
+    """What tells a live process from any other that had or will have its pid."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return None
+    return None if state in (b"Z", b"X") else f"{boot}:{int(fields[18])}"
+
+
+@dataclass(frozen=True, slots=True)
+class RunningServer:
+    """What a server announces in `server.json` once it takes requests."""
+
+    pid: int
+    url: str
+    identity: str
+
+
+def announcement_path(home: Path) -> Path:
+    return home / "server.json"
+
+
+def find_server(home: Path) -> RunningServer | None:
+    """The live server of `home`.
+
+    A dead server's announcement is ignored: anyone may hold its port by now, and would be sent
+    the token.
+    """
+    try:
+        fields = json.loads(announcement_path(home).read_bytes())
+        server = RunningServer(fields["pid"], fields["url"], fields["identity"])
+    except (OSError, ValueError, KeyError):
+        return None
+    return server if process_identity(server.pid) == server.identity else None

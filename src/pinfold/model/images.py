@@ -1,0 +1,25 @@
+"""Images as plain data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+DEFAULT_IMAGE = "default"
+RUNTIMES = ("node24", "node22", "python3.13")
+BUILTIN_IMAGES = (DEFAULT_IMAGE, *RUNTIMES)
+
+Progress = Callable[[str], None]
+"""Receives one short line for people about each step of a long job."""
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """A read-only base filesystem, with the settings that its commands start from."""
+
+    digest: str
+    """`sha256:` and 64 hex digits. Equal digests mean equal files and settings."""
+    user: str
+    """As OCI spells it: `name`, `uid`, `name:group` or `uid:gid`. Never empty."""
+    env: Mapping[str, str]
+    cwd: str
+    """Absolute."""
+    size_bytes: int
