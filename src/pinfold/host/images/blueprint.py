@@ -1,0 +1,43 @@
+"""What an image is made of, and the digest that follows from it."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The fields of `Image` that are not files."""
+
+    user: str
+    env: Mapping[str, str]
+    cwd: str
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A tar of changes in a file of ours. Its digests are mere claims until it is unpacked."""
+
+    path: Path
+    diff_id: str
+    """The digest of the tar, uncompressed."""
+    digest: str | None = None
+    """The digest of the file, where its source states one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    layers: Sequence[Layer]
+    settings: Settings
+
+
+def digest_of(content: bytes) -> str:
+    return "sha256:" + hashlib.sha256(content).hexdigest()
+
+
+def image_digest(diff_ids: Sequence[str], settings: Settings) -> str:
+    """Covers everything that shapes the image and nothing else, such as compression or dates."""
+    identity = [list(diff_ids), settings.user, sorted(settings.env.items()), settings.cwd]
+    return digest_of(json.dumps(identity, separators=(",", ":")).encode())

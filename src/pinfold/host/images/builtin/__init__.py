@@ -1,0 +1,1 @@
+"""The built-in images: a Debian layer, a Node layer and an account layer, in that order."""

@@ -1,0 +1,66 @@
+"""The last layer of a built-in image: its user, that user's home, and sudo."""
+
+import io
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.host.images.blueprint import Layer, Settings, digest_of
+from pinfold.host.images.config import STANDARD_PATH
+
+UID = 1000
+
+_SUDOERS = """\
+# Commands keep their environment and PATH, and get the home of their new user.
+Defaults !env_reset, !env_delete, !env_check, !secure_path, always_set_home
+# A sandbox's name is in no DNS.
+Defaults !fqdn
+# Without these sudo stays between caller and command, relaying bytes and signals imperfectly.
+Defaults !use_pty, !pam_session, !pam_setcred
+
+{user} ALL=(ALL:ALL) NOPASSWD: ALL
+"""
+_PROFILE = """\
+# /etc/profile has just reset PATH.
+PATH="/vercel/bin:$HOME/.local/bin:{path}"
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    user: str
+    home: str
+
+    @property
+    def settings(self) -> Settings:
+        path = f"/vercel/bin:{self.home}/.local/bin:{STANDARD_PATH}"
+        return Settings(self.user, {"PATH": path, "LANG": "C.UTF-8"}, self.home)
+
+    def write_layer(self, base: Path, target: Path) -> Layer:
+        """A layer for the Debian tree at `base`. The same tree gives the same bytes."""
+        records = {
+            "etc/passwd": f"{self.user}:x:{UID}:{UID}::{self.home}:/bin/bash\n",
+            "etc/shadow": f"{self.user}:*:::::::\n",
+            "etc/group": f"{self.user}:x:{UID}:\n",
+            "etc/gshadow": f"{self.user}:!::\n",
+        }
+        origin = base.stat()
+        with tarfile.open(target, "w") as tar:
+
+            def add(name: str, text: str | None, mode: int, uid: int = 0, gid: int = 0) -> None:
+                header = tarfile.TarInfo(name)
+                content = (text or "").encode()
+                header.type = tarfile.DIRTYPE if text is None else tarfile.REGTYPE
+                header.size, header.mode, header.uid, header.gid = len(content), mode, uid, gid
+                header.mtime = int(origin.st_mtime)
+                tar.addfile(header, io.BytesIO(content))
+
+            for name, record in records.items():
+                old = (base / name).stat()
+                text = (base / name).read_text() + record
+                add(name, text, old.st_mode & 0o777, gid=old.st_gid - origin.st_gid)
+            add("etc/sudoers.d/pinfold", _SUDOERS.format(user=self.user), 0o440)
+            add("etc/profile.d/pinfold.sh", _PROFILE.format(path=STANDARD_PATH), 0o644)
+            for directory in dict.fromkeys(["/vercel", self.home]):
+                add(directory.lstrip("/"), None, 0o755, UID, UID)
+        return Layer(target, digest_of(target.read_bytes()))

@@ -1,0 +1,122 @@
+"""Assemble the built-in images from cached layers, sharing their files."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from pinfold.host.ids import IdRange
+from pinfold.host.images.blueprint import Layer, digest_of, image_digest
+from pinfold.host.images.builtin.account import Account
+from pinfold.host.images.builtin.cache import LayerCache, Recipe
+from pinfold.host.images.builtin.debian import DEBIAN
+from pinfold.host.images.builtin.node import node_recipe
+from pinfold.host.images.scratch import uninterrupted
+from pinfold.host.images.shelf import ROOTFS, Shelf, sync_tree
+from pinfold.host.images.tools import ToolError, find_tool, run_tool
+from pinfold.host.images.unpack import Unpacker
+from pinfold.host.linux.files import sync_directory
+from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
+from pinfold.model.images import DEFAULT_IMAGE, Image, Progress
+from pinfold.model.units import GIB
+
+_LEGACY = Account("vercel-sandbox", "/vercel/sandbox")
+IMAGES: dict[str, tuple[Sequence[Recipe], Account]] = {
+    DEFAULT_IMAGE: ((DEBIAN, node_recipe(24)), Account("ubuntu", "/vercel")),
+    "node24": ((DEBIAN, node_recipe(24)), _LEGACY),
+    "node22": ((DEBIAN, node_recipe(22)), _LEGACY),
+    "python3.13": ((DEBIAN, node_recipe(24)), _LEGACY),
+}
+
+_MAX_BYTES = 16 * GIB
+"""The operator's limit is for foreign images, and may well be below the size of these."""
+_REBUILD_ROUND_SECONDS = 15 * 60
+
+
+class Builder:
+    """A base is the tree after some first layers. Trees above it start as hard links to it."""
+
+    def __init__(self, bases: Path, shelf: Shelf, ids: IdRange, cache: LayerCache) -> None:
+        bases.mkdir(exist_ok=True)
+        self._bases = bases
+        self._shelf = shelf
+        self._unpacker = Unpacker(ids, _MAX_BYTES)
+        self._cache = cache
+        self._building = asyncio.Lock()
+        self._rebuilt: dict[str, tuple[float, set[str]]] = {}
+        """By recipe: when it was last made here, and the images that have had it since."""
+
+    async def build(self, name: str, progress: Progress, *, rebuild: bool) -> Image:
+        if name not in IMAGES:
+            raise NotFoundError(
+                f"There is no built-in image {name[:80]!r}. Choose from {', '.join(IMAGES)}."
+            )
+        recipes, account = IMAGES[name]
+        async with self._building:
+            async with self._cache.locked(progress):
+                layers = [await self._layer(each, name, progress, rebuild) for each in recipes]
+                base = await self._base(layers, progress)
+            async with self._shelf.scratch() as stage, self._shelf.scratch() as extra:
+                top = account.write_layer(base, extra / "account.tar")
+                diff_ids = [layer.diff_id for layer in (*layers, top)]
+                if (digest := image_digest(diff_ids, account.settings)) in self._shelf:
+                    return self._shelf.get(digest)
+                progress(f"Assembling the image {name}")
+                await _link_tree(base, stage / ROOTFS)
+                size = await self._unpacker.apply([top], stage / ROOTFS)
+                return await self._shelf.add(stage, diff_ids, account.settings, size)
+
+    async def drop_unused_bases(self) -> None:
+        """Does nothing during a build, whose bases no image uses yet."""
+        if self._building.locked():
+            return
+        async with self._building:
+            chains = [self._shelf.diff_ids(digest) for digest in self._shelf.digests()]
+            depth = max(len(recipes) for recipes, _ in IMAGES.values())
+            used = {self._place(chain[: end + 1]) for chain in chains for end in range(depth)}
+            for place in set(self._bases.iterdir()) - used:
+                async with self._shelf.scratch() as grave:
+                    place.replace(grave)
+                    await uninterrupted(asyncio.to_thread(sync_directory, self._bases))
+
+    async def _layer(self, recipe: Recipe, image: str, progress: Progress, rebuild: bool) -> Layer:
+        made_at, served = self._rebuilt.get(recipe.name, (-math.inf, set()))
+        is_news = image not in served and time.monotonic() - made_at < _REBUILD_ROUND_SECONDS
+        layer = self._cache.find(recipe)
+        if layer is None or (rebuild and not is_news):
+            layer, served = await self._cache.make(recipe, progress), set()
+            self._rebuilt[recipe.name] = time.monotonic(), served
+        served.add(image)
+        return layer
+
+    async def _base(self, layers: Sequence[Layer], progress: Progress) -> Path:
+        place = self._place([layer.diff_id for layer in layers])
+        if not place.exists():
+            *lower, top = layers
+            async with self._shelf.scratch() as stage:
+                if lower:
+                    await _link_tree(await self._base(lower, progress), stage / ROOTFS)
+                progress(f"Unpacking the {top.path.name.partition('.')[0]} layer")
+                try:
+                    await self._unpacker.apply([top], stage / ROOTFS)
+                except InvalidRequestError as error:
+                    top.path.unlink()
+                    raise UnavailableError(
+                        f"The cached layer {top.path} was damaged and is now removed. Try again."
+                    ) from error
+                await sync_tree(stage)
+                stage.replace(place)
+        return place / ROOTFS
+
+    def _place(self, diff_ids: Sequence[str]) -> Path:
+        return self._bases / digest_of(" ".join(diff_ids).encode()).removeprefix("sha256:")
+
+
+async def _link_tree(source: Path, target: Path) -> None:
+    """Only for trees that were built here: cp is not confined."""
+    copy = find_tool("cp", package="coreutils")
+    try:
+        await run_tool([copy, "--archive", "--link", "--", str(source), str(target)])
+    except ToolError as error:
+        raise UnavailableError(f"Could not link the files of {source}:\n{error}") from None

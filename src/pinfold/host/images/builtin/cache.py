@@ -1,0 +1,102 @@
+"""Built layers, shared by every home on the machine."""
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import zstandard
+
+from pinfold.host.images.blueprint import Layer
+from pinfold.host.images.config import ARCHITECTURE
+from pinfold.host.images.jobs.streams import Hashed, copy
+from pinfold.host.images.scratch import scratch_directory, uninterrupted
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.trees.remove import remove_tree
+from pinfold.model.errors import UnavailableError
+from pinfold.model.images import Progress
+
+_SUFFIX = ".tar.zst"
+_LOCK_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    name: str
+    inputs: object
+    """JSON. Whatever changes the layer, other than newer packages, must change this."""
+    make: Callable[[Path, Progress], Awaitable[Path]]
+    """Writes a tar somewhere in the empty directory that it is given."""
+
+    @property
+    def key(self) -> str:
+        text = json.dumps([ARCHITECTURE, self.inputs], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+class LayerCache:
+    """Each layer is one file, named NAME.KEY.DIFF_ID.tar.zst. Only the newest of a name is kept."""
+
+    def __init__(self, directory: Path) -> None:
+        self._layers = directory / "layers"
+        self._work = self._layers / "work"
+
+    @contextlib.asynccontextmanager
+    async def locked(self, progress: Progress) -> AsyncIterator[None]:
+        """Hold this while calling the other methods and while reading their layers."""
+        self._layers.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for path in (self._layers.parent, self._layers):
+            if (status := path.stat()).st_uid != os.geteuid() or status.st_mode & 0o022:
+                raise UnavailableError(
+                    f"Other users can write to the image cache {path}, and so could plant files "
+                    "in every sandbox. Remove it, or choose a directory that only root can write."
+                )
+        with closing_fd(os.open(self._layers, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+            if not _try_lock(fd):
+                progress("Waiting for another image build on this machine")
+                # Polled, because a thread that is blocked in flock cannot be cancelled.
+                while not _try_lock(fd):  # noqa: ASYNC110
+                    await asyncio.sleep(_LOCK_POLL_SECONDS)
+            await remove_tree(self._work)
+            self._work.mkdir()
+            yield
+
+    def find(self, recipe: Recipe) -> Layer | None:
+        for path in self._layers.glob(f"{recipe.name}.{recipe.key}.*{_SUFFIX}"):
+            return Layer(path, "sha256:" + path.name.split(".")[2])
+        return None
+
+    async def make(self, recipe: Recipe, progress: Progress) -> Layer:
+        """Build the layer. It replaces the cached one only if that succeeds."""
+        async with scratch_directory(self._work) as scratch:
+            tar = await recipe.make(scratch, progress)
+            progress(f"Caching the {recipe.name} layer")
+            packed = scratch / f"layer{_SUFFIX}"
+            diff_id = await uninterrupted(asyncio.to_thread(_compress, tar, packed))
+            for stale in self._layers.glob(f"{recipe.name}.*{_SUFFIX}"):
+                stale.unlink()
+            name = f"{recipe.name}.{recipe.key}.{diff_id.removeprefix('sha256:')}{_SUFFIX}"
+            return Layer(packed.replace(self._layers / name), diff_id)
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _compress(tar: Path, packed: Path) -> str:
+    with tar.open("rb") as source, packed.open("wb") as target:
+        hashed = Hashed(source)
+        with zstandard.ZstdCompressor(threads=-1).stream_writer(target, closefd=False) as writer:
+            copy(hashed, writer)
+        target.flush()
+        os.fsync(target)
+        return hashed.finish()

@@ -1,0 +1,32 @@
+"""The layers with Node and uv, from conda-forge."""
+
+import functools
+import os
+from pathlib import Path
+
+from pinfold.host.images.builtin import conda
+from pinfold.host.images.builtin.cache import Recipe
+from pinfold.host.images.tools import ToolError, proxy_settings, python_call, run_tool
+from pinfold.model.errors import UnavailableError
+from pinfold.model.images import Progress
+
+_INHERITED = ("HOME", "XDG_CONFIG_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR")
+
+
+def node_recipe(major: int) -> Recipe:
+    specs = (f"nodejs {major}.*", "uv")
+    return Recipe(f"node{major}", [specs, conda.REVISION], functools.partial(_make, major, specs))
+
+
+async def _make(major: int, specs: tuple[str, ...], scratch: Path, progress: Progress) -> Path:
+    progress(f"Fetching Node {major} and uv from conda-forge")
+    tar = scratch / "node.tar"
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | proxy_settings()
+    try:
+        await run_tool(python_call(conda.write_layer, str(tar), *specs), env=env)
+    except ToolError as error:
+        raise UnavailableError(
+            f"Could not fetch Node {major}. Check that this machine reaches conda-forge (set "
+            f"https_proxy or SSL_CERT_FILE if it needs them). The cause:\n{error}"
+        ) from None
+    return tar

@@ -1,0 +1,67 @@
+"""Run a tool so that none of its processes or mounts can outlive this program.
+
+The tool gets its own mount, PID and UTS namespaces, and finds `scratch`, unless that is empty, at
+/var/tmp. SIGTERM, or the parent's death, ends it. This program exits only after the last process
+in the namespace has, so the caller may then remove the files, and a subreaper inherits nothing.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+from typing import NoReturn
+
+from pinfold.host.linux import syscalls as linux
+
+SCRATCH = "/var/tmp"
+_AWAITED = {signal.SIGTERM, signal.SIGCHLD}
+
+
+def main(parent: str, uid: str, scratch: str, *argv: str) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGTERM)
+    if os.getppid() != int(parent):
+        sys.exit(1)
+    launcher = os.pidfd_open(os.getpid())
+    linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWPID | linux.CLONE_NEWUTS)
+    if (init := os.fork()) == 0:
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        if select.select([launcher], [], [], 0)[0]:
+            sys.exit(1)
+        _be_init(int(uid), scratch, argv)
+    if signal.sigwait(_AWAITED) == signal.SIGTERM:
+        os.kill(init, signal.SIGKILL)
+    _exit_like(os.waitpid(init, 0)[1])
+
+
+def _be_init(uid: int, scratch: str, argv: tuple[str, ...]) -> NoReturn:
+    linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+    linux.mount("proc", "/proc", "proc", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)
+    if scratch:
+        linux.mount(scratch, SCRATCH, flags=linux.MS_BIND)
+    socket.sethostname("localhost")
+    if (tool := os.fork()) == 0:
+        _become_tool(uid, argv)
+    while (reaped := os.wait())[0] != tool:
+        pass
+    _exit_like(reaped[1])
+
+
+def _become_tool(uid: int, argv: tuple[str, ...]) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.chdir("/")
+    os.umask(0o022)
+    if uid:
+        linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+        os.setgroups([])
+        os.setresgid(uid, uid, uid)
+        os.setresuid(uid, uid, uid)
+    os.execv(argv[0], argv)
+
+
+def _exit_like(status: int) -> NoReturn:
+    code = os.waitstatus_to_exitcode(status)
+    os._exit(code if code >= 0 else 128 - code)

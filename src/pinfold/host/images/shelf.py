@@ -1,0 +1,144 @@
+"""The images on disk. docs/images.md describes the format."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pinfold.host.images.blueprint import Settings, image_digest
+from pinfold.host.images.scratch import scratch_directory, uninterrupted
+from pinfold.host.linux.files import closing_fd, sync_directory, write_durably
+from pinfold.host.linux.syscalls import syncfs
+from pinfold.host.trees.remove import remove_tree
+from pinfold.model.errors import NotFoundError, UnavailableError
+from pinfold.model.images import Image
+
+FORMAT_VERSION = 1
+ROOTFS = "rootfs"
+_RECORD = "image.json"
+
+
+class Shelf:
+    """A directory enters or leaves by one rename, so whatever is on the shelf is whole."""
+
+    def __init__(self, root: Path) -> None:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The trees hold setuid programs, which no host user may reach.
+        root.chmod(0o700)
+        _check_format(root / "format")
+        self._shelved = root / "sha256"
+        self._work = root / "work"
+        # In a thread, because the caller may or may not be inside an event loop.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, remove_tree(self._work)).result()
+        self._work.mkdir()
+        self._shelved.mkdir(exist_ok=True)
+        sync_directory(root)
+        sync_directory(root.parent)
+        self._changing = asyncio.Lock()
+        self._images: dict[str, Image] = {}
+        self._diff_ids: dict[str, list[str]] = {}
+        for place in self._shelved.iterdir():
+            self._load(place)
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._images
+
+    def digests(self) -> list[str]:
+        return sorted(self._images)
+
+    def get(self, digest: str) -> Image:
+        if digest not in self._images:
+            raise NotFoundError(f"There is no image {digest[:80]!r}. Pull or import it first.")
+        return self._images[digest]
+
+    def rootfs(self, digest: str) -> Path:
+        return self._place(self.get(digest).digest) / ROOTFS
+
+    def diff_ids(self, digest: str) -> Sequence[str]:
+        return self._diff_ids[digest]
+
+    def scratch(self) -> contextlib.AbstractAsyncContextManager[Path]:
+        """A directory to work in, which the next start removes if this process dies."""
+        return scratch_directory(self._work)
+
+    async def add(
+        self, stage: Path, diff_ids: Sequence[str], settings: Settings, size_bytes: int
+    ) -> Image:
+        """Make an image of `stage`, a scratch directory with the finished tree in its `rootfs`.
+
+        `diff_ids` must be digests that the caller has computed of all that shaped the tree, never
+        ones that it was merely told. An equal image that is here already is kept instead.
+        """
+        digest = image_digest(diff_ids, settings)
+        record = {
+            "layers": list(diff_ids),
+            "user": settings.user,
+            "env": dict(settings.env),
+            "cwd": settings.cwd,
+            "size_bytes": size_bytes,
+        }
+        if digest not in self:
+            (stage / _RECORD).write_text(json.dumps(record, indent=2))
+            await sync_tree(stage)
+            return await uninterrupted(self._enter(stage, digest))
+        return self.get(digest)
+
+    async def remove(self, digest: str) -> None:
+        async with self.scratch() as grave:
+            await uninterrupted(self._leave(digest, grave))
+
+    async def _enter(self, stage: Path, digest: str) -> Image:
+        async with self._changing:
+            if digest not in self:
+                place = stage.replace(self._place(digest))
+                await asyncio.to_thread(sync_directory, self._shelved)
+                self._load(place)
+            return self.get(digest)
+
+    async def _leave(self, digest: str, grave: Path) -> None:
+        async with self._changing:
+            if digest in self:
+                self._place(digest).replace(grave)
+                del self._images[digest], self._diff_ids[digest]
+                # Or a crash could bring the name back, with some of its files gone.
+                await asyncio.to_thread(sync_directory, self._shelved)
+
+    def _place(self, digest: str) -> Path:
+        return self._shelved / digest.removeprefix("sha256:")
+
+    def _load(self, place: Path) -> None:
+        digest = f"sha256:{place.name}"
+        try:
+            record = json.loads((place / _RECORD).read_bytes())
+            self._diff_ids[digest] = record["layers"]
+            self._images[digest] = Image(
+                digest, record["user"], record["env"], record["cwd"], record["size_bytes"]
+            )
+        except (OSError, ValueError, KeyError) as error:
+            raise UnavailableError(
+                f"The image in {place} is damaged ({error}). Restore or remove that directory."
+            ) from error
+
+
+async def sync_tree(path: Path) -> None:
+    """One call for the whole filesystem costs far less than one for each of 30,000 files."""
+
+    def sync() -> None:
+        with closing_fd(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+            syncfs(fd)
+
+    await asyncio.to_thread(sync)
+
+
+def _check_format(marker: Path) -> None:
+    if not marker.exists():
+        write_durably(marker, f"{FORMAT_VERSION}\n".encode())
+    elif (found := marker.read_text().strip()) != str(FORMAT_VERSION):
+        raise UnavailableError(
+            f"The images in {marker.parent} are in format {found}, but this Pinfold reads format "
+            f"{FORMAT_VERSION}. Upgrade Pinfold, or use another PINFOLD_HOME."
+        )

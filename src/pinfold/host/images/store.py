@@ -1,0 +1,99 @@
+"""The one interface to images."""
+
+import contextlib
+import errno
+from collections.abc import AsyncIterable, Iterator, Sequence
+from pathlib import Path
+
+from pinfold.host.ids import IdRange
+from pinfold.host.images.builtin.builder import Builder
+from pinfold.host.images.builtin.cache import LayerCache
+from pinfold.host.images.manifests import Files, read_blueprint
+from pinfold.host.images.reference import Reference
+from pinfold.host.images.registry import RegistryClient
+from pinfold.host.images.shelf import ROOTFS, Shelf
+from pinfold.host.images.unpack import Unpacker
+from pinfold.model.errors import StorageFullError
+from pinfold.model.images import Image, Progress
+
+
+class ImageStore:
+    """Unpacked images by digest. Names, and which images are still needed, are the caller's.
+
+    An image appears whole and synced to disk, or not at all; a call that fails or is cancelled
+    leaves no partial work. Calls may overlap, but only one store may have `root` open: opening
+    it removes unfinished work.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        ids: IdRange,
+        *,
+        cache: Path,
+        max_bytes: int,
+        insecure_registries: Sequence[str] = (),
+    ) -> None:
+        self._shelf = Shelf(root)
+        self._unpacker = Unpacker(ids, max_bytes)
+        self._registries = RegistryClient(ids, max_bytes, tuple(insecure_registries))
+        self._builder = Builder(root / "bases", self._shelf, ids, LayerCache(cache))
+
+    async def build(self, name: str, progress: Progress, *, rebuild: bool = False) -> Image:
+        """A built-in image, from cached layers where there are any.
+
+        `rebuild` fetches current packages. Rebuilding several images in a row does so once.
+        """
+        with _naming_a_full_disk():
+            return await self._builder.build(name, progress, rebuild=rebuild)
+
+    async def pull(
+        self, reference: str, progress: Progress, *, credentials: tuple[str, str] | None = None
+    ) -> Image:
+        parsed = Reference.parse(reference)
+        progress(f"Pulling {parsed}")
+        with _naming_a_full_disk():
+            async with self._shelf.scratch() as download:
+                files = await self._registries.download(parsed, credentials, download, progress)
+                progress(f"Unpacking {parsed}")
+                return await self._add(files)
+
+    async def import_archive(self, source: AsyncIterable[bytes]) -> Image:
+        """The image in an OCI or Docker archive, which may be compressed with gzip or zstd."""
+        with _naming_a_full_disk():
+            async with self._shelf.scratch() as upload:
+                return await self._add(await self._unpacker.split(source, upload / "files"))
+
+    def get(self, digest: str) -> Image:
+        return self._shelf.get(digest)
+
+    def rootfs(self, digest: str) -> Path:
+        """The image's tree, with shifted owners. Images share inodes: never write to it."""
+        return self._shelf.rootfs(digest)
+
+    def digests(self) -> list[str]:
+        return self._shelf.digests()
+
+    async def remove(self, digest: str) -> None:
+        """Remove an image that no mount uses. Removing one that is not here is fine."""
+        await self._shelf.remove(digest)
+        await self._builder.drop_unused_bases()
+
+    async def _add(self, files: Files) -> Image:
+        blueprint = read_blueprint(files)
+        layers, settings = blueprint.layers, blueprint.settings
+        # Unpacked even if the claimed digest is here: knowing the diff ids of another project's
+        # image must not be enough to obtain its files.
+        async with self._shelf.scratch() as stage:
+            size = await self._unpacker.apply(layers, stage / ROOTFS, cwd=settings.cwd)
+            return await self._shelf.add(stage, [each.diff_id for each in layers], settings, size)
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise StorageFullError(f"{error.strerror}. Free some space, then try again.") from error

@@ -1,0 +1,100 @@
+"""Run the programs that fetch and build images, each under `launcher`."""
+
+import asyncio
+import collections
+import json
+import os
+import shutil
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pinfold.host.images import launcher
+from pinfold.host.images.config import STANDARD_PATH
+from pinfold.host.images.scratch import uninterrupted
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.process import spawn
+from pinfold.model.errors import UnavailableError
+
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_KEPT_LINES = 30
+_MAX_LINE_BYTES = 2000
+
+
+class ToolError(Exception):
+    """A tool failed. The text is the end of its output."""
+
+
+def find_tool(name: str, *, package: str) -> str:
+    if path := shutil.which(name) or shutil.which(name, path=STANDARD_PATH):
+        return path
+    raise UnavailableError(f"{name} is not installed. Run: sudo apt-get install {package}")
+
+
+def proxy_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.lower() in _PROXY_VARIABLES}
+
+
+def python_call(function: Callable[..., Any], *arguments: str) -> list[str]:
+    """The command that calls a module-level function in a new interpreter."""
+    program = (
+        f"import sys; sys.path[:] = {json.dumps(list(filter(None, sys.path)), ensure_ascii=False)};"
+        f"from {function.__module__} import {function.__name__} as call; call(*sys.argv[1:])"
+    )
+    return [sys.executable, "-I", "-S", "-u", "-X", "utf8", "-c", program, *arguments]
+
+
+async def run_tool(
+    argv: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    scratch: Path | None = None,
+    uid: int = 0,
+    on_line: Callable[[str], None] | None = None,
+) -> None:
+    """Run `argv`, which sees `scratch` at `launcher.SCRATCH`. Raises ToolError if it fails.
+
+    However the call ends, the tool's processes and mounts are gone by then.
+    """
+    command = python_call(launcher.main, str(os.getpid()), str(uid), str(scratch or ""), *argv)
+    environment = {"PATH": STANDARD_PATH, "LANG": "C.UTF-8", **(env or {})}
+    last_lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
+    read_end, write_end = os.pipe()
+    with closing_fd(read_end):
+        try:
+            process = spawn(command, [None, write_end, write_end], environment)
+        finally:
+            os.close(write_end)
+        try:
+            async for line in _lines(read_end):
+                last_lines.append(line)
+                if on_line:
+                    on_line(line)
+            code = await process.wait()
+        finally:
+            process.kill(signal.SIGTERM)
+            await uninterrupted(process.wait())
+    if code:
+        raise ToolError("\n".join(last_lines) or f"{argv[0]} ended with status {code}")
+
+
+async def _lines(fd: int) -> AsyncIterator[str]:
+    """The lines from a pipe that are not blank, cut to a bounded length."""
+    loop = asyncio.get_running_loop()
+    partial = b""
+    while True:
+        readable = asyncio.Event()
+        loop.add_reader(fd, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(fd)
+        chunk = os.read(fd, 1 << 16)
+        *lines, partial = (partial + (chunk or b"\n")).split(b"\n")
+        partial = partial[:_MAX_LINE_BYTES]
+        for line in filter(bytes.strip, lines):
+            yield line[:_MAX_LINE_BYTES].decode(errors="replace").strip()
+        if not chunk:
+            return

@@ -1,0 +1,52 @@
+"""The server's side of unpacking. It moves bytes; confined jobs interpret them."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.host.confined.run import Job, Tree, run_job
+from pinfold.host.ids import IdRange
+from pinfold.host.images.blueprint import Layer
+from pinfold.host.images.jobs.archive import split_archive
+from pinfold.host.images.jobs.layers import apply_layers
+from pinfold.host.images.jobs.streams import CHUNK_BYTES, size_complaint
+from pinfold.model.errors import TooLargeError
+
+
+@dataclass(frozen=True, slots=True)
+class Unpacker:
+    """A failed or cancelled call leaves a partial directory for the caller to remove."""
+
+    ids: IdRange
+    max_bytes: int
+
+    async def split(self, archive: AsyncIterable[bytes], directory: Path) -> dict[str, Path]:
+        """Store the files of a tar in `directory`, and return them by their names in the tar."""
+        job = Job(split_archive, self._root(directory), {"max_bytes": self.max_bytes}, self.ids)
+        numbers = await run_job(job, archive)
+        return {name: directory / str(int(number)) for name, number in numbers.items()}
+
+    async def apply(self, layers: Sequence[Layer], rootfs: Path, *, cwd: str = "/") -> int:
+        """Change `rootfs` by the layers, checking each one's digests, and return its new size."""
+        claims = [(each.path.stat().st_size, each.digest, each.diff_id) for each in layers]
+        if sum(length for length, _, _ in claims) > self.max_bytes:
+            raise TooLargeError(size_complaint(self.max_bytes))
+        arguments = {"layers": claims, "cwd": cwd, "max_bytes": self.max_bytes}
+        job = Job(apply_layers, self._root(rootfs), arguments, self.ids)
+        return int(await run_job(job, _concatenate(layers)))
+
+    def _root(self, path: Path) -> dict[str, Tree]:
+        if not path.exists():
+            path.mkdir()
+            path.chmod(0o755)
+            os.chown(path, self.ids.base, self.ids.base)
+        return {"/": Tree(path, writable=True)}
+
+
+async def _concatenate(layers: Sequence[Layer]) -> AsyncIterator[bytes]:
+    for layer in layers:
+        with layer.path.open("rb") as file:
+            while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
+                yield chunk
