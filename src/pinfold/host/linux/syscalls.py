@@ -85,6 +85,11 @@ def syncfs(fd: int) -> None:
     _call("syncfs", fd)
 
 
+def ioctl(fd: int, request: int, buffer: bytearray, subject: StrPath) -> None:
+    """Unlike `fcntl.ioctl`, this lets other threads run when the buffer is over 1 KiB."""
+    _call("ioctl", fd, request, (ctypes.c_char * len(buffer)).from_buffer(buffer), subject=subject)
+
+
 def mount(source: StrPath, target: StrPath, kind: str = "", flags: int = 0, data: str = "") -> None:
     arguments = os.fsencode(source), os.fsencode(target), kind.encode(), flags, os.fsencode(data)
     _call("mount", *arguments, subject=target)
