@@ -1,0 +1,53 @@
+#include "account.h"
+
+#include <errno.h>
+#include <grp.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MAX_GROUPS 1024
+
+static bool parse_id(const char *text, unsigned *id) {
+    size_t digits = strspn(text, "0123456789");
+    if (!digits || digits > 9 || text[digits]) return false;
+    *id = (unsigned)atoi(text);
+    return true;
+}
+
+static bool find_user(const char *user, struct account *account) {
+    unsigned uid = 0;
+    bool numeric = parse_id(user, &uid);
+    const struct passwd *known = numeric ? getpwuid(uid) : getpwnam(user);
+    if (known)
+        *account = (struct account){known->pw_uid, known->pw_gid, known->pw_name, known->pw_dir};
+    else
+        *account = (struct account){.uid = uid, .home = "/"};
+    return known || numeric || !strcmp(user, "root");
+}
+
+static bool find_group(const char *group, gid_t *gid) {
+    if (parse_id(group, gid)) return true;
+    const struct group *known = getgrnam(group);
+    if (known) *gid = known->gr_gid;
+    return known;
+}
+
+bool account_find(const char *spec, struct account *account) {
+    char user[256];
+    snprintf(user, sizeof user, "%s", spec);
+    char *group = strchr(user, ':');
+    if (group) *group++ = 0;
+    bool found = find_user(user, account) && (!group || find_group(group, &account->gid));
+    errno = ENOENT;
+    return found;
+}
+
+bool account_become(const struct account *account) {
+    gid_t groups[MAX_GROUPS] = {account->gid};
+    int count = MAX_GROUPS;
+    if (!account->name || getgrouplist(account->name, account->gid, groups, &count) < 0) count = 1;
+    return !setgroups((size_t)count, groups) && !setgid(account->gid) && !setuid(account->uid);
+}

@@ -1,0 +1,16 @@
+/* The sandbox's own users. Only children of the guest call this: the files are the sandbox's, and
+ * reading one could block for ever. */
+#pragma once
+#include <stdbool.h>
+#include <sys/types.h>
+
+struct account {
+    uid_t uid;
+    gid_t gid;
+    const char *name; /* NULL for a uid that /etc/passwd lacks */
+    const char *home;
+};
+
+/* Takes `user` or `user:group`, each a name or a number. */
+bool account_find(const char *spec, struct account *account);
+bool account_become(const struct account *account);

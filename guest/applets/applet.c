@@ -1,0 +1,62 @@
+#include "applet.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "../util.h"
+
+static const struct {
+    const char *verb;
+    int argument_count;
+    void (*run)(char **arguments);
+} applets[] = {
+    {"read", 1, read_file}, {"stat", 2, describe},        {"list", 1, list_directory},
+    {"pack", 1, pack},      {"mkdir", 3, make_directory}, {"remove", 3, remove_path},
+    {"unpack", 2, unpack},  {"prepare", 3, prepare},
+};
+
+int run_applet(int argc, char **argv) {
+    for (size_t i = 0; i < COUNT(applets); i++) {
+        if (argc != applets[i].argument_count + 1 || strcmp(argv[0], applets[i].verb)) continue;
+        applets[i].run(argv + 1);
+        return fflush(stdout) ? 1 : 0;
+    }
+    fputs("pinfold-guest is run by Pinfold, not by hand.\n", stderr);
+    return 2;
+}
+
+void fail_at(const char *path) {
+    fprintf(stderr, "%d %s", errno, path);
+    exit(1);
+}
+
+bool is_set(const char *flag) {
+    return *flag == '1';
+}
+
+bool is_dot_or_dot_dot(const char *name) {
+    return !strcmp(name, ".") || !strcmp(name, "..");
+}
+
+void make_parents(char *path) {
+    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        *slash = 0;
+        if (mkdir(path, 0777) && errno != EEXIST) fail_at(path);
+        *slash = '/';
+    }
+}
+
+void sync_parent(char *path) {
+    char *slash = strrchr(path, '/');
+    *slash = 0;
+    int fd = open(slash == path ? "/" : path, O_RDONLY | O_DIRECTORY);
+    *slash = '/';
+    /* A directory may allow writing but not reading, and some filesystems have nothing to sync. */
+    if (fd >= 0 && fsync(fd) && errno != EINVAL) fail_at(path);
+    close_fd(&fd);
+}

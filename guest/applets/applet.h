@@ -1,0 +1,25 @@
+/* File calls. Each runs as an ordinary process of the sandbox, with the caller's user and limits,
+ * so a path can reach only what that user could, and a slow one holds up nothing else.
+ *
+ * Paths are absolute. On failure an applet writes "ERRNO PATH" to stderr and exits with 1.
+ */
+#pragma once
+#include <stdbool.h>
+
+int run_applet(int argc, char **argv);
+
+/* Each takes the arguments after its verb. A flag is "0" or "1"; SYNC asks for durability. */
+void read_file(char **arguments);      /* PATH: its entry, then its bytes up to the end */
+void describe(char **arguments);       /* PATH FOLLOW: its entry */
+void list_directory(char **arguments); /* PATH: an entry for each name in it */
+void pack(char **arguments);           /* PATH: entries with content, for all below it */
+void unpack(char **arguments);         /* PATH SYNC: the reverse, from stdin */
+void make_directory(char **arguments); /* PATH PARENTS SYNC */
+void remove_path(char **arguments);    /* PATH RECURSIVE SYNC */
+void prepare(char **arguments);        /* HOSTNAME USER DIRECTORY: once for each session */
+
+_Noreturn void fail_at(const char *path);
+bool is_set(const char *flag);
+bool is_dot_or_dot_dot(const char *name);
+void make_parents(char *path);
+void sync_parent(char *path);

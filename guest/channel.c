@@ -1,0 +1,166 @@
+#include "channel.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "loop.h"
+
+/* Past this much unacknowledged output in all, each channel gets only the small window. */
+#define OUTPUT_BUDGET (16u << 20)
+#define SMALL_WINDOW (16u << 10)
+#define DEFAULT_PIPE_BYTES (64 << 10)
+
+struct channel *channels;
+static size_t channel_count, logged_bytes;
+
+struct channel *channel_find(uint64_t id) {
+    struct channel *channel = channels;
+    while (channel && channel->id != id) channel = channel->next;
+    return channel;
+}
+
+struct channel *channel_open(uint64_t id) {
+    if (!id || channel_find(id) || channel_count == MAX_CHANNELS) return NULL;
+    struct channel *channel = allocate(sizeof *channel);
+    channel->next = channels;
+    channel->id = id;
+    channel->child = (struct child){.input = -1, .output = {-1, -1}, .status = -1, .terminal = -1};
+    channel->attached = true;
+    channel_count++;
+    return channels = channel;
+}
+
+void channel_free(struct channel *channel) {
+    struct channel **link = &channels;
+    while (*link != channel) link = &(*link)->next;
+    *link = channel->next;
+    channel_count--;
+    logged_bytes -= channel->log.length;
+    child_close(&channel->child);
+    buffer_free(&channel->log);
+    buffer_free(&channel->input);
+    free(channel);
+}
+
+void channel_emit(struct channel *channel, enum kind kind, const void *payload, size_t length) {
+    uint64_t offset = channel->acknowledged + channel->log.length;
+    struct header header = {kind, (uint32_t)length, channel->id, offset};
+    buffer_append(&channel->log, &header, sizeof header);
+    buffer_append(&channel->log, payload, length);
+    logged_bytes += sizeof header + length;
+    if (kind == STARTED) channel->phase = RUNNING;
+    if (kind == FAILED || kind == EXITED) channel->phase = FINISHED;
+}
+
+void channel_fail(struct channel *channel, enum stage stage, int error) {
+    channel_emit(channel, FAILED, &(struct failure){stage, (uint32_t)error}, sizeof(struct failure));
+    channel_close_input(channel);
+    child_close(&channel->child);
+}
+
+bool channel_acknowledge(struct channel *channel, uint64_t offset) {
+    if (offset > channel->sent) return false;
+    while (channel->acknowledged < offset) {
+        struct header header;
+        memcpy(&header, buffer_head(&channel->log), sizeof header);
+        size_t size = sizeof header + header.length;
+        if (channel->acknowledged + size > offset) return false;
+        buffer_consume(&channel->log, size);
+        channel->acknowledged += size;
+        logged_bytes -= size;
+    }
+    return channel->acknowledged == offset;
+}
+
+void channel_close_input(struct channel *channel) {
+    if (channel->child.input < 0) return;
+    if (channel->port) shutdown(channel->child.input, SHUT_WR);
+    close_fd(&channel->child.input);
+    buffer_free(&channel->input);
+    channel->input_changed = true;
+}
+
+static void write_input(void *subject) {
+    struct channel *channel = subject;
+    int fd = channel->child.input;
+    if (fd < 0 || channel->phase == STARTING) return;
+    if (channel->input.length) {
+        ssize_t written = write(fd, buffer_head(&channel->input), channel->input.length);
+        if (written < 0) {
+            if (errno != EAGAIN) channel_close_input(channel);
+            return;
+        }
+        buffer_consume(&channel->input, (size_t)written);
+        channel->input_changed = true;
+    }
+    if (channel->input_ending && !channel->input.length) {
+        /* A terminal has no end but Ctrl-D: one to finish a partial line, one to be the end. */
+        if (channel->flags & SPAWN_PTY && !write_all(fd, "\4\4", 2) && errno == EAGAIN) return;
+        channel_close_input(channel);
+    }
+}
+
+bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor data) {
+    channel->input_changed = true;
+    if (channel->child.input < 0 || channel->input_ending) return true;
+    if (offset != channel->input_received || channel->input.length + data.left > INPUT_WINDOW)
+        return false;
+    buffer_append(&channel->input, data.at, data.left);
+    channel->input_received += data.left;
+    write_input(channel);
+    return true;
+}
+
+void channel_end_input(struct channel *channel) {
+    channel->input_ending = channel->input_changed = true;
+    write_input(channel);
+}
+
+static size_t output_room(const struct channel *channel) {
+    size_t window = logged_bytes < OUTPUT_BUDGET ? OUTPUT_WINDOW : SMALL_WINDOW;
+    return channel->log.length < window ? MIN(window - channel->log.length, MAX_EVENT_BYTES) : 0;
+}
+
+bool channel_read_output(struct channel *channel, int stream) {
+    static char chunk[MAX_EVENT_BYTES];
+    int *fd = &channel->child.output[stream];
+    bool draining = channel->phase == DRAINING;
+    if (*fd < 0 || (draining && !channel->drain_left[stream])) return false;
+    for (size_t room; (room = output_room(channel));) {
+        ssize_t length = read(*fd, chunk, draining ? MIN(room, channel->drain_left[stream]) : room);
+        if (length <= 0) {
+            if (!length || errno != EAGAIN) close_fd(fd);
+            return false;
+        }
+        channel_emit(channel, stream ? STDERR : STDOUT, chunk, (size_t)length);
+        if (!draining) {
+            /* Pipe memory is an allowance per host uid, so only a busy pipe gets more. */
+            if (length == DEFAULT_PIPE_BYTES) fcntl(*fd, F_SETPIPE_SZ, MAX_EVENT_BYTES);
+            break;
+        }
+        if (!(channel->drain_left[stream] -= (size_t)length)) return false;
+    }
+    return true;
+}
+
+static void read_stdout(void *channel) {
+    channel_read_output(channel, 0);
+}
+
+static void read_stderr(void *channel) {
+    channel_read_output(channel, 1);
+}
+
+void channel_watch(struct channel *channel) {
+    if (channel->phase != STARTING && (channel->input.length || channel->input_ending))
+        loop_watch(channel->child.input, POLLOUT, write_input, channel);
+    if (channel->phase == RUNNING && output_room(channel)) {
+        loop_watch(channel->child.output[0], POLLIN, read_stdout, channel);
+        loop_watch(channel->child.output[1], POLLIN, read_stderr, channel);
+    }
+}

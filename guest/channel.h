@@ -1,0 +1,61 @@
+/* A channel's bytes: its log of events going out, and its input coming in. What is behind it is in
+ * command.c or dial.c. */
+#pragma once
+#include "spawn.h"
+#include "util.h"
+#include "wire.h"
+
+enum phase {
+    STARTING,
+    RUNNING,
+    DRAINING, /* the process has exited; what it wrote before is still being read */
+    FINISHED, /* the last event is in the log */
+};
+
+struct channel {
+    struct channel *next;
+    uint64_t id;
+    uint32_t flags; /* enum spawn_flag */
+    enum phase phase;
+    struct child child;
+
+    struct buffer log;      /* the events from `acknowledged` on */
+    uint64_t acknowledged, sent;
+    bool attached;          /* the host on this connection wants the log */
+    size_t drain_left[2];   /* while DRAINING, how much more each output may yield */
+
+    struct buffer input;
+    uint64_t input_received;
+    bool input_ending, input_changed;
+
+    /* Commands only. */
+    uint64_t started_ms, deadline_ms, oom_kills_before, refused_forks_before;
+    struct exit_status exit;
+    bool reaped;
+
+    /* Connections only. */
+    uint16_t port;
+    bool over_ipv6;
+};
+
+extern struct channel *channels;
+
+/* NULL if the id is 0 or taken, or there are too many. */
+struct channel *channel_open(uint64_t id);
+struct channel *channel_find(uint64_t id);
+void channel_free(struct channel *channel);
+
+void channel_emit(struct channel *channel, enum kind kind, const void *payload, size_t length);
+void channel_fail(struct channel *channel, enum stage stage, int error);
+/* False if offset is not the start of an event that was sent. */
+bool channel_acknowledge(struct channel *channel, uint64_t offset);
+
+/* False if the bytes are out of place or past the window. */
+bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor data);
+void channel_end_input(struct channel *channel);
+void channel_close_input(struct channel *channel);
+
+/* Reads output into the log if the window has room. False once nothing more is there to read. */
+bool channel_read_output(struct channel *channel, int stream);
+/* Adds its input and, while it runs, its output to the loop. */
+void channel_watch(struct channel *channel);

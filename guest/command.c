@@ -1,0 +1,151 @@
+#include "command.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/ioctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "bind.h"
+#include "cgroup.h"
+#include "link.h"
+#include "loop.h"
+#include "sink.h"
+
+/* More than a PTY can hold. It cannot say how much it has. */
+#define PTY_DRAIN_BYTES (1u << 20)
+/* A fork loop makes orphans as fast as they are reaped, and the loop has other work. */
+#define REAP_BATCH 1024
+
+void commands_reap(void) {
+    int status;
+    pid_t pid;
+    for (int i = 0; i < REAP_BATCH && (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0; i++) {
+        for (struct channel *channel = channels; channel; channel = channel->next) {
+            if (channel->child.pid != pid || channel->reaped) continue;
+            int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+            channel->reaped = true;
+            channel->exit.code = (uint32_t)code;
+            channel->exit.duration_ms = now_ms() - channel->started_ms;
+        }
+        /* Left over from a full batch, the rest would raise no signal of their own. */
+        if (i == REAP_BATCH - 1) raise(SIGCHLD);
+    }
+}
+
+void commands_cull(void) {
+    uint64_t hog = cgroups_find_fork_hog();
+    if (!hog) return;
+    struct channel *channel = channel_find(hog);
+    if (channel && channel->phase != FINISHED)
+        channel->exit.reason = REASON_PROCESSES;
+    else
+        link_send(CULLED, hog, 0, NULL, 0);
+    cgroup_kill(hog, commands_reap);
+}
+
+void command_start(struct channel *channel, struct cursor payload) {
+    struct spawn_request request;
+    if (!session_is_bound() || !take(&payload, &request, sizeof request)) {
+        channel_fail(channel, STAGE_RESOURCES, EINVAL);
+        return;
+    }
+    commands_cull();
+    channel->flags = request.flags;
+    channel->started_ms = now_ms();
+    channel->deadline_ms = request.timeout_ms ? channel->started_ms + request.timeout_ms : 0;
+    channel->oom_kills_before = cgroups_oom_kills();
+    channel->refused_forks_before = cgroup_refused_forks(channel->id);
+    if (!spawn(channel->id, &request, payload, &channel->child))
+        channel_fail(channel, STAGE_RESOURCES, errno);
+}
+
+static bool is_alive(const struct channel *channel) {
+    return channel && channel->child.pid && !channel->reaped;
+}
+
+void command_signal(uint64_t id, struct signal_request request) {
+    struct channel *channel = channel_find(id);
+    int number = (int)request.number;
+    if (request.scope == TO_ALL && number == SIGKILL) {
+        /* A child that is still starting may not have reached its cgroup. */
+        if (is_alive(channel)) kill(channel->child.pid, SIGKILL);
+        cgroup_kill(id, commands_reap);
+    } else if (request.scope == TO_ALL) {
+        cgroup_signal(id, number);
+    } else if (is_alive(channel)) {
+        if (request.scope != TO_GROUP || kill(-channel->child.pid, number))
+            kill(channel->child.pid, number);
+    }
+}
+
+void command_resize(struct channel *channel, struct resize_request size) {
+    struct winsize window = {.ws_col = size.cols, .ws_row = size.rows};
+    if (channel->flags & SPAWN_PTY) ioctl(channel->child.output[0], TIOCSWINSZ, &window);
+}
+
+void command_abandon(struct channel *channel) {
+    /* An applet has a half-written file to remove. */
+    bool gently = channel->flags & SPAWN_APPLET;
+    struct signal_request request = {gently ? SIGTERM : SIGKILL, gently ? TO_PROCESS : TO_ALL};
+    if (is_alive(channel)) command_signal(channel->id, request);
+    cgroup_release(channel->id);
+}
+
+static void read_status(void *subject) {
+    struct channel *channel = subject;
+    struct failure failure;
+    ssize_t length = read(channel->child.status, &failure, sizeof failure);
+    if (length < 0 && !channel->reaped) return;
+    close_fd(&channel->child.status);
+    if (length == sizeof failure)
+        channel_fail(channel, (enum stage)failure.stage, (int)failure.error);
+    else
+        channel_emit(channel, STARTED, NULL, 0);
+}
+
+/* A daemon may hold the pipes open for ever, so the command's output is what they hold now. */
+static void begin_draining(struct channel *channel) {
+    channel->phase = DRAINING;
+    channel_close_input(channel);
+    for (int stream = 0; stream < 2; stream++) {
+        int waiting = 0;
+        ioctl(channel->child.output[stream], FIONREAD, &waiting);
+        channel->drain_left[stream] = channel->flags & SPAWN_PTY ? PTY_DRAIN_BYTES : (size_t)waiting;
+    }
+    if (!channel->exit.code || channel->exit.reason) return;
+    if (cgroups_oom_kills() > channel->oom_kills_before) {
+        channel->exit.reason = REASON_MEMORY;
+    } else if (cgroup_refused_forks(channel->id) > channel->refused_forks_before) {
+        channel->exit.reason = REASON_PROCESSES;
+        commands_cull();
+    }
+}
+
+static void finish(struct channel *channel) {
+    if (!(channel->flags & SPAWN_PTY))
+        for (int stream = 0; stream < 2; stream++) sink_adopt(&channel->child.output[stream]);
+    child_close(&channel->child);
+    cgroup_release(channel->id);
+    channel_emit(channel, EXITED, &channel->exit, sizeof channel->exit);
+}
+
+void command_advance(struct channel *channel) {
+    if (channel->deadline_ms && now_ms() >= channel->deadline_ms) {
+        channel->deadline_ms = 0;
+        commands_reap();
+        if (is_alive(channel)) {
+            channel->exit.reason = REASON_TIMEOUT;
+            command_signal(channel->id, (struct signal_request){SIGKILL, TO_ALL});
+        }
+    }
+    if (channel->phase == STARTING && channel->reaped) read_status(channel);
+    if (channel->phase == STARTING) loop_watch(channel->child.status, POLLIN, read_status, channel);
+    if (channel->phase == RUNNING && channel->reaped) begin_draining(channel);
+    if (channel->phase == DRAINING) {
+        for (int stream = 0; stream < 2; stream++)
+            if (!channel_read_output(channel, stream)) channel->drain_left[stream] = 0;
+        if (!channel->drain_left[0] && !channel->drain_left[1]) finish(channel);
+    }
+}

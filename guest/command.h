@@ -1,0 +1,16 @@
+/* The life of a channel that is a process. */
+#pragma once
+#include "channel.h"
+
+void command_start(struct channel *channel, struct cursor payload);
+/* Works by id, since TO_ALL also reaches what a finished command left running. */
+void command_signal(uint64_t id, struct signal_request request);
+void command_resize(struct channel *channel, struct resize_request size);
+/* Ends a command that the host no longer wants. */
+void command_abandon(struct channel *channel);
+/* Moves it on as far as it can go, and adds what it waits for to the loop. */
+void command_advance(struct channel *channel);
+
+void commands_reap(void);
+/* Kills a command that has used up the sandbox's processes. */
+void commands_cull(void);

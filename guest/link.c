@@ -1,0 +1,131 @@
+#include "link.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "channel.h"
+#include "loop.h"
+#include "request.h"
+
+/* Events join the queue only while it is shorter than this, one per channel in turn, so that a
+ * flood on one channel delays the others little. */
+#define QUEUE_BYTES (256u << 10)
+
+static int listener, host = -1;
+static struct buffer incoming, outgoing;
+
+void link_init(int fd) {
+    listener = fd;
+    if (fcntl(listener, F_SETFL, O_NONBLOCK)) die("use the listening socket");
+}
+
+void link_send(enum kind kind, uint64_t channel, uint64_t offset, const void *payload,
+               size_t length) {
+    if (host < 0) return;
+    struct header header = {kind, (uint32_t)length, channel, offset};
+    buffer_append(&outgoing, &header, sizeof header);
+    buffer_append(&outgoing, payload, length);
+}
+
+static void disconnect(void) {
+    close_fd(&host);
+    buffer_free(&incoming);
+    buffer_free(&outgoing);
+    for (struct channel *channel = channels, *next; channel; channel = next) {
+        next = channel->next;
+        channel->attached = false;
+        if (!(channel->flags & SPAWN_DURABLE)) release_channel(channel);
+    }
+}
+
+static void accept_host(void *unused) {
+    int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0) return;
+    /* A process outside our pid namespace has no pid here. Any other is the sandbox's. */
+    struct ucred peer;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) || peer.pid) {
+        close(fd);
+        return;
+    }
+    disconnect();
+    host = fd;
+    setsockopt(host, SOL_SOCKET, SO_SNDBUF, &(int){OUTPUT_WINDOW}, sizeof(int));
+    struct buffer ids = {0};
+    for (struct channel *channel = channels; channel; channel = channel->next)
+        buffer_append(&ids, &channel->id, sizeof channel->id);
+    link_send(HELLO, 0, WIRE_VERSION, ids.data, ids.length);
+    buffer_free(&ids);
+}
+
+static bool serve_requests(void) {
+    struct header header;
+    while (incoming.length >= sizeof header) {
+        memcpy(&header, buffer_head(&incoming), sizeof header);
+        if (header.length > MAX_REQUEST_BYTES) return false;
+        if (incoming.length < sizeof header + header.length) break;
+        struct cursor payload = {buffer_head(&incoming) + sizeof header, header.length};
+        if (!serve_request(&header, payload)) return false;
+        buffer_consume(&incoming, sizeof header + header.length);
+    }
+    return true;
+}
+
+static void receive(void *unused) {
+    static char chunk[256 << 10];
+    ssize_t length = read(host, chunk, sizeof chunk);
+    if (length < 0 && errno == EAGAIN) return;
+    if (length > 0) buffer_append(&incoming, chunk, (size_t)length);
+    if (length <= 0 || !serve_requests()) disconnect();
+}
+
+/* True if it had anything to send. */
+static bool queue_next(struct channel *channel) {
+    if (!channel->attached) return false;
+    if (channel->input_changed) {
+        struct input_state state = {
+            .received = channel->input_received,
+            .consumed = channel->input_received - channel->input.length,
+            .closed = channel->child.input < 0 || channel->input_ending,
+        };
+        link_send(INPUT_STATE, channel->id, 0, &state, sizeof state);
+        channel->input_changed = false;
+        return true;
+    }
+    size_t done = channel->sent - channel->acknowledged;
+    if (done == channel->log.length) return false;
+    const char *event = buffer_head(&channel->log) + done;
+    struct header header;
+    memcpy(&header, event, sizeof header);
+    buffer_append(&outgoing, event, sizeof header + header.length);
+    channel->sent += sizeof header + header.length;
+    return true;
+}
+
+/* True if more is waiting. */
+static bool transmit(void) {
+    bool queued = true;
+    while (queued && outgoing.length < QUEUE_BYTES) {
+        queued = false;
+        for (struct channel *channel = channels; channel; channel = channel->next)
+            queued |= queue_next(channel);
+    }
+    if (!outgoing.length) return false;
+    /* A broken connection shows up in receive. */
+    ssize_t written = write(host, buffer_head(&outgoing), outgoing.length);
+    if (written > 0) buffer_consume(&outgoing, (size_t)written);
+    return queued || outgoing.length;
+}
+
+void link_watch(void) {
+    if (host >= 0) loop_watch(host, transmit() ? POLLIN | POLLOUT : POLLIN, receive, NULL);
+    loop_watch(listener, POLLIN, accept_host, NULL);
+}
+
+void link_trim(void) {
+    buffer_trim(&incoming);
+    buffer_trim(&outgoing);
+}

@@ -1,0 +1,7 @@
+/* What each frame from the host does. */
+#pragma once
+#include "channel.h"
+
+/* False if the frame breaks the protocol. */
+bool serve_request(const struct header *header, struct cursor payload);
+void release_channel(struct channel *channel);

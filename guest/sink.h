@@ -1,0 +1,7 @@
+/* Pipes that a finished command's daemons still write to. Closing one would kill the daemon with
+ * SIGPIPE at its next log line, so they are read and the bytes dropped. */
+#pragma once
+
+/* Takes *fd, and leaves it -1. */
+void sink_adopt(int *fd);
+void sinks_watch(void);

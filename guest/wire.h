@@ -1,0 +1,106 @@
+/* The byte stream between host and guest. src/pinfold/host/guest/wire.py is its other end.
+ *
+ * A frame is a header and a payload, little-endian. The host opens channels, each a process or a
+ * TCP connection. What happens on a channel is a log of event frames; an event's `offset` is its
+ * place in that log, headers included. The guest keeps each event until the host acknowledges it,
+ * and stops reading output when too much is kept. So a host that returns can carry on from any
+ * offset that it has not acknowledged.
+ */
+#pragma once
+#include <stdint.h>
+
+#define WIRE_VERSION 1
+#define MAX_REQUEST_BYTES (4u << 20)
+#define MAX_EVENT_BYTES (256u << 10)
+#define OUTPUT_WINDOW (1u << 20)
+#define INPUT_WINDOW (512u << 10)
+#define MAX_CHANNELS 1024
+
+struct header {
+    uint32_t kind, length;
+    uint64_t channel, offset;
+};
+
+enum kind {
+    /* From the host. */
+    BIND = 1,      /* struct bind_request, the hostname, then pairs of sysctl path and value */
+    SPAWN = 2,     /* struct spawn_request, then the user, the directory, argv and environment */
+    DIAL = 3,      /* offset is a TCP port on loopback */
+    ATTACH = 4,    /* send this channel's events again, from offset */
+    ACK = 5,       /* the events before offset are safe with the host */
+    INPUT = 6,     /* the bytes of stdin at offset */
+    END_INPUT = 7,
+    SIGNAL = 8,    /* struct signal_request */
+    RESIZE = 9,    /* struct resize_request */
+    RELEASE = 10,  /* forget the channel, ending its process if that still runs */
+
+    /* From the guest. */
+    HELLO = 64,       /* offset is WIRE_VERSION; the ids of the channels that survived */
+    BOUND = 65,       /* offset is 0 or an errno */
+    INPUT_STATE = 66, /* struct input_state */
+    CULLED = 67,      /* what this finished command left running hit the process limit */
+
+    /* Events. STARTED or FAILED comes first; FAILED or EXITED comes last. */
+    STARTED = 80,
+    FAILED = 81, /* struct failure */
+    STDOUT = 82,
+    STDERR = 83,
+    EXITED = 84, /* struct exit_status; on a connection, the peer has finished sending */
+};
+
+/* Strings follow their struct, each ending in NUL. */
+struct bind_request {
+    uint64_t cookie; /* lets the guest's own clone3 and mount through the seccomp filter */
+    uint64_t shm_bytes;
+    uint64_t dropped_capabilities;
+};
+
+enum spawn_flag {
+    SPAWN_DURABLE = 1, /* outlives the host's connection */
+    SPAWN_STDIN = 2,
+    SPAWN_PTY = 4,
+    SPAWN_APPLET = 8, /* argv is for the guest's own program */
+};
+
+struct resize_request {
+    uint16_t cols, rows;
+};
+
+struct spawn_request {
+    uint32_t flags, argc, envc;
+    struct resize_request size;
+    uint64_t timeout_ms; /* 0 for none */
+};
+
+enum signal_scope { TO_PROCESS, TO_GROUP, TO_ALL };
+
+struct signal_request {
+    uint32_t number, scope;
+};
+
+struct input_state {
+    uint64_t received, consumed, closed;
+};
+
+enum stage { STAGE_RESOURCES, STAGE_USER, STAGE_DIRECTORY, STAGE_EXEC, STAGE_CONNECT };
+
+struct failure {
+    uint32_t stage, error;
+};
+
+enum exit_reason { REASON_NONE, REASON_TIMEOUT, REASON_MEMORY, REASON_PROCESSES };
+
+struct exit_status {
+    uint32_t code, reason;
+    uint64_t duration_ms;
+};
+
+/* The file applets speak in entries: this, the name, the link's target, then any content. */
+struct entry {
+    uint32_t mode; /* as in struct stat; 0 ends an upload. A file with a target is a hard link */
+    uint32_t uid, gid, name_length, target_length, flags;
+    uint64_t size;
+    int64_t mtime_ns; /* in an upload, 0 means now */
+};
+
+enum entry_flag { ENTRY_KEEP_MODE = 1 /* a file that exists keeps its permissions */ };
