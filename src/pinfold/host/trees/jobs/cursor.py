@@ -1,6 +1,8 @@
 """A position in a tree of any depth."""
 
 import os
+import stat
+from collections.abc import Iterator
 
 from pinfold.model.errors import ConflictError
 
@@ -14,6 +16,7 @@ class Cursor:
     """
 
     def __init__(self, root: str) -> None:
+        self._root = root
         self.fd = os.open(root, DIRECTORY)
         self.names: list[str] = []
         """The way here from the root."""
@@ -25,6 +28,13 @@ class Cursor:
         self.names.append(name)
         self._inodes.append(os.fstat(self.fd).st_ino)
 
+    def try_enter(self, name: str) -> bool:
+        try:
+            self.enter(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
     def leave(self) -> str:
         """Step back to the parent, and return the name of the directory left."""
         name = self.names.pop()
@@ -33,6 +43,50 @@ class Cursor:
         if os.fstat(self.fd).st_ino != self._inodes[-1]:
             raise ConflictError("A directory was moved while its files were being read.")
         return name
+
+    def jump(self, names: list[str]) -> bool:
+        """Start again at the root and follow `names` for as long as they are directories."""
+        self._move(self._root)
+        self.names = []
+        del self._inodes[1:]
+        return all(self.try_enter(name) for name in names)
+
+    def stat(self, name: str) -> os.stat_result:
+        return os.stat(name, dir_fd=self.fd, follow_symlinks=False)
+
+    def find(self, name: str) -> os.stat_result | None:
+        try:
+            return self.stat(name)
+        except FileNotFoundError:
+            return None
+
+    def open(self, name: str) -> int:
+        return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.fd)
+
+    def create(self, name: str) -> int:
+        """A new file. O_EXCL keeps a write from passing through a symlink or a hard link."""
+        return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.fd)
+
+    def walk(self, name: str) -> Iterator[tuple[str, os.stat_result, bool]]:
+        """`name` and all below it, in order, as (name, status, finished).
+
+        The cursor is at the entry's parent each time. A directory comes twice: before what it
+        holds, and after it with `finished` set.
+        """
+        pending = [[name]]
+        entered: list[os.stat_result] = []
+        while pending[-1] or entered:
+            if not pending[-1]:
+                pending.pop()
+                yield self.leave(), entered.pop(), True
+                continue
+            name = pending[-1].pop()
+            status = self.stat(name)
+            yield name, status, False
+            if stat.S_ISDIR(status.st_mode):
+                self.enter(name)
+                entered.append(status)
+                pending.append(sorted(os.listdir(self.fd), reverse=True))
 
     def __enter__(self) -> "Cursor":
         return self

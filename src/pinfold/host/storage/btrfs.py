@@ -1,0 +1,191 @@
+"""The driver for btrfs: a volume is a subvolume, and a clone is a snapshot."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from pinfold.host.linux import btrfs
+from pinfold.host.storage.contract import HoldStill
+from pinfold.host.storage.disk import Disk, sync_filesystem, used_bytes
+from pinfold.host.storage.measured import MeasuredLimits
+from pinfold.host.storage.pool import Pool
+from pinfold.host.storage.qgroups import Qgroups
+from pinfold.host.storage.quota import QuotaLimits
+from pinfold.host.storage.shelf import Record, Shelf
+from pinfold.host.storage.upkeep import Upkeep
+from pinfold.host.storage.work import Threads
+from pinfold.model.storage import Room, StorageReport
+from pinfold.model.units import MIB
+
+_FLUSH_FIRST_BYTES = 16 * MIB
+_COST = "Snapshots, forks and drive versions take milliseconds and share their data"
+_BY_KERNEL = "a write past a size limit is refused."
+_BY_MEASURING = (
+    "a session that passes a size limit is stopped soon after, not refused, because simple quotas "
+    "are off (they need Linux 6.7 and, on your own filesystem, `btrfs quota enable --simple`)."
+)
+_FAILED = "A write error made the pool read-only: free disk space, stop all sandboxes, restart."
+
+
+class BtrfsStorage:
+    """Without a pool the filesystem is the user's own, and none of its settings is changed."""
+
+    def __init__(self, shelf: Shelf, disk: Disk, threads: Threads, pool: Pool | None) -> None:
+        self._shelf = shelf
+        self._threads = threads
+        self._pool = pool
+        self._space = pool or disk
+        qgroups = Qgroups(shelf.directory)
+        self._qgroups = qgroups if qgroups.are_simple() else None
+        self._limits = (
+            QuotaLimits(shelf, qgroups, threads) if self._qgroups else MeasuredLimits(shelf)
+        )
+        self._upkeep = Upkeep(shelf.directory, pool, self._qgroups, threads)
+        self._closed = False
+
+    def path(self, volume: str) -> Path:
+        return self._shelf.tree(volume)
+
+    def volumes(self) -> list[str]:
+        return self._shelf.volumes()
+
+    async def create(self, volume: str, *, limit_bytes: int) -> None:
+        record = Record(limit_bytes=limit_bytes, size_bytes=0, exact=True)
+        async with self._shelf.adding(volume, record, undo=self._remove):
+            await self._threads.run(self._create, volume, record)
+
+    async def clone(
+        self,
+        source: str,
+        volume: str,
+        *,
+        limit_bytes: int | None,
+        hold_still: HoldStill | None = None,
+    ) -> None:
+        origin = self._shelf.finished(source)
+        if origin.sealed and limit_bytes and not origin.exact:
+            # So near the limit, an estimate could refuse the first writes.
+            await self.size(source, exact=await self.size(source) > limit_bytes * 3 // 4)
+            origin = self._shelf[source]
+        record = Record(sealed=limit_bytes is None, limit_bytes=limit_bytes)
+        if origin.sealed:
+            record = dataclasses.replace(record, size_bytes=origin.size_bytes, exact=origin.exact)
+        async with self._shelf.adding(volume, record, undo=self._remove):
+            await self._threads.run(self._prepare_clone, source, volume, record, bool(hold_still))
+            async with (hold_still or contextlib.nullcontext)():
+                await self._threads.run(self._snapshot, source, volume, record)
+            if not origin.sealed:
+                await self._size_clone(source, volume)
+            if not record.sealed:
+                await self._threads.run(self._limits.apply, volume)
+
+    async def seal(self, volume: str) -> None:
+        async with self._shelf.lock(volume):
+            if not self._shelf[volume].sealed:
+                await self._threads.run(sync_filesystem, self.path(volume))
+                size, exact = await self._limits.estimate(volume)
+                await self._shelf.update(
+                    volume, sealed=True, limit_bytes=None, size_bytes=size, exact=exact
+                )
+                await self._limits.forget(volume)
+            await self._threads.run(self._make_read_only, volume)
+
+    async def delete(self, volume: str) -> None:
+        async with self._shelf.lock(volume):
+            await self._remove(volume)
+
+    async def size(self, volume: str, *, exact: bool = False) -> int:
+        record = self._shelf.finished(volume)
+        size = record.size_bytes
+        if record.sealed:
+            if size is None or (exact and not record.exact):
+                size = await self._limits.measure(volume)
+                async with self._shelf.lock(volume):
+                    await self._shelf.update(volume, size_bytes=size, exact=True)
+            return size
+        if not exact and (size := (await self._limits.estimate(volume))[0]) is not None:
+            return size
+        await self._threads.run(sync_filesystem, self.path(volume))
+        return await self._limits.measure(volume)
+
+    async def set_limit(self, volume: str, limit_bytes: int) -> None:
+        async with self._shelf.lock(volume):
+            await self._shelf.set_limit(volume, limit_bytes)
+            await self._threads.run(self._limits.apply, volume)
+
+    async def over_limit(self, volume: str) -> bool:
+        return volume in self._shelf and self._limits.over_limit(volume)
+
+    async def maintain(self) -> None:
+        await self._upkeep.run(pressed=self.room().level != "ok")
+
+    def room(self) -> Room:
+        return self._space.room()
+
+    def report(self) -> StorageReport:
+        pool, by_kernel = self._pool, self._qgroups is not None
+        cost = f"{_COST}; {_BY_KERNEL if by_kernel else _BY_MEASURING}"
+        return StorageReport(
+            driver="btrfs",
+            location=str(pool.image if pool else self._shelf.directory),
+            used_bytes=used_bytes(pool.mount) if pool else self._shelf.known_bytes(),
+            free_bytes=self.room().free_bytes,
+            kernel_limits=by_kernel,
+            cost=_FAILED if pool and pool.has_failed() else cost,
+        )
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        await self._limits.close()
+        await self._upkeep.close()
+        if self._pool:
+            await self._threads.run(self._pool.close)
+        self._threads.close()
+
+    def _create(self, volume: str, record: Record) -> None:
+        self._shelf.make_slot(volume, record)
+        btrfs.create_subvolume(self.path(volume))
+        self._limits.apply(volume)
+
+    def _prepare_clone(self, source: str, volume: str, record: Record, live: bool) -> None:
+        self._shelf.make_slot(volume, record)
+        # What is written out now need not be while the writer is frozen.
+        if live and self._qgroups:
+            dirty = self._qgroups.pending(btrfs.subvolume_info(self.path(source)).id)
+            if dirty > _FLUSH_FIRST_BYTES:
+                sync_filesystem(self.path(source))
+
+    def _snapshot(self, source: str, volume: str, record: Record) -> None:
+        btrfs.snapshot(self.path(source), self.path(volume), read_only=record.sealed)
+
+    async def _size_clone(self, source: str, volume: str) -> None:
+        """Record the size of a clone of a writable volume, and that the two share data."""
+        size, exact = await self._limits.estimate(volume)
+        async with self._shelf.lock(source):
+            if source in self._shelf:
+                if not exact:
+                    size, _ = await self._limits.estimate(source)
+                await self._limits.note_clone(source)
+        await self._limits.forget(volume)
+        await self._shelf.update(volume, size_bytes=size, exact=exact)
+
+    def _make_read_only(self, volume: str) -> None:
+        # Lifts the limit, which would refuse even this change to a full volume.
+        self._limits.apply(volume)
+        btrfs.make_read_only(self.path(volume))
+
+    async def _remove(self, volume: str) -> None:
+        self._shelf.drop(volume)
+        await self._limits.forget(volume)
+        await self._threads.run(self._destroy, volume)
+        self._upkeep.note_deletion()
+
+    def _destroy(self, volume: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if self._qgroups:
+                self._qgroups.retire(btrfs.subvolume_info(self.path(volume)).id)
+            btrfs.destroy_subvolume(self.path(volume))
+        with contextlib.suppress(FileNotFoundError):
+            self._shelf.slot(volume).rmdir()

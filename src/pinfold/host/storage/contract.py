@@ -1,0 +1,89 @@
+"""What every storage driver promises."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Protocol
+
+from pinfold.model.storage import Room, StorageReport
+
+HoldStill = Callable[[], AbstractAsyncContextManager[None]]
+"""Freezes every writer of a volume for as long as it is entered."""
+
+
+class Storage(Protocol):
+    """Volumes: directory trees, each with an id of `[a-z0-9_]+` that the caller chooses.
+
+    A volume is writable, with a limit, until it is sealed; after that it never changes.
+
+        create ──▶ writable ──seal──▶ sealed        clone: from either, to either
+                                                    delete: from either
+
+    A missing volume raises NotFoundError, a taken id ConflictError, and a full disk
+    StorageFullError. A `create` or `clone` that fails or is cancelled leaves nothing. One that a
+    crash cuts short leaves nothing or the whole volume.
+    """
+
+    def path(self, volume: str) -> Path:
+        """Where the volume's tree is, in this process's mount namespace. Sealing keeps it."""
+
+    def volumes(self) -> list[str]: ...
+
+    async def create(self, volume: str, *, limit_bytes: int) -> None:
+        """Make an empty writable volume, without waiting for the disk.
+
+        It becomes durable when it is sealed, or when a file in it is synced.
+        """
+
+    async def clone(
+        self,
+        source: str,
+        volume: str,
+        *,
+        limit_bytes: int | None,
+        hold_still: HoldStill | None = None,
+    ) -> None:
+        """Make a durable copy of `source` as it is at one instant; sealed if there is no limit.
+
+        Pass `hold_still` if the source has a live writer. btrfs holds it for one commit, whatever
+        the number of files; the directory driver for the whole copy.
+        """
+
+    async def seal(self, volume: str) -> None:
+        """Make a volume whose writers are gone durable and final. Sealing twice is fine.
+
+        btrfs refuses writes from then on. The directory driver relies on read-only mounts.
+        """
+
+    async def delete(self, volume: str) -> None:
+        """Remove a volume that is no longer mounted, all at once. A missing one is fine."""
+
+    async def size(self, volume: str, *, exact: bool = False) -> int:
+        """The bytes that the volume's data and metadata take, shared with others or not.
+
+        Past some hundreds of files btrfs answers with an estimate, which can miss the latest
+        deletions and data shared in from other volumes. `exact` reads the whole volume instead,
+        once if it is sealed.
+        """
+
+    async def set_limit(self, volume: str, limit_bytes: int) -> None:
+        """Change the limit of a writable volume. Inherited data counts towards it."""
+
+    async def over_limit(self, volume: str) -> bool:
+        """Whether to stop the writer. Call it about once a second for each volume being written.
+
+        It never waits: it starts a measurement if one is due, and answers from the last. Where
+        the kernel enforces limits the answer is False, and the measurement gives back the room
+        of deleted files. A volume that starts over its limit is reported only if it grows.
+        """
+
+    async def maintain(self) -> None:
+        """Fit the pool to the disk, and give freed space back. Call it about once a second."""
+
+    def room(self) -> Room:
+        """As cheap as `statfs`."""
+
+    def report(self) -> StorageReport: ...
+
+    async def close(self) -> None:
+        """Let go. Sandboxes that have volumes mounted keep them. Closing twice is fine."""

@@ -1,0 +1,47 @@
+"""The filesystem below the volumes, and how much of it must stay free."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.files import closing_fd
+from pinfold.model.storage import Room
+from pinfold.model.units import MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Disk:
+    path: Path
+    reserve_bytes: int
+
+    @property
+    def critical_bytes(self) -> int:
+        return max(self.reserve_bytes // 2, 32 * MIB)
+
+    def free_bytes(self) -> int:
+        return free_bytes(self.path)
+
+    def room(self) -> Room:
+        return self.grade(self.free_bytes())
+
+    def grade(self, free: int) -> Room:
+        if free < self.critical_bytes:
+            return Room(free, "critical")
+        return Room(free, "low" if free < self.reserve_bytes else "ok")
+
+
+def free_bytes(path: Path) -> int:
+    """Zero once errors have turned the filesystem read-only."""
+    status = os.statvfs(path)
+    return 0 if status.f_flag & os.ST_RDONLY else status.f_bavail * status.f_frsize
+
+
+def used_bytes(path: Path) -> int:
+    status = os.statvfs(path)
+    return (status.f_blocks - status.f_bfree) * status.f_frsize
+
+
+def sync_filesystem(path: Path) -> None:
+    with closing_fd(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+        linux.syncfs(fd)

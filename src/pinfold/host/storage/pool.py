@@ -1,0 +1,153 @@
+"""A btrfs filesystem in a sparse file, for homes that are not on btrfs. Most calls block.
+
+A write into a hole that the disk cannot fill turns the whole pool read-only. So the filesystem is
+kept no larger than the disk could back in full: however fast a writer is, and whether or not a
+server is watching, it meets a clean ENOSPC inside the pool first.
+"""
+
+import contextlib
+import errno
+import os
+import subprocess
+from pathlib import Path
+
+from pinfold.host.linux import btrfs, loop
+from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.files import closing_fd, sync_directory
+from pinfold.host.storage.choice import find_mkfs
+from pinfold.host.storage.disk import Disk, free_bytes, used_bytes
+from pinfold.model.storage import Room
+from pinfold.model.units import GIB, KIB, MIB
+
+_LEAST_BYTES = 256 * MIB  # btrfs resizes to nothing smaller
+_HEADROOM_BYTES = 16 * GIB
+_MOST_SPARE_BYTES = 256 * MIB
+_TRIM_RANGE_BYTES = 64 * KIB
+
+
+class Pool:
+    def __init__(self, disk: Disk) -> None:
+        self.image = disk.path / "pool.img"
+        self.mount = disk.path / "pool"
+        self._spare = disk.path / "spare"
+        self._disk = disk
+        self._margin = disk.critical_bytes // 2
+        self._device = ""
+
+    def make(self) -> None:
+        """The image gets its name only once it has proved to mount."""
+        if self._disk.room().level == "critical":
+            raise OSError(errno.ENOSPC, "The disk has too little room for a storage pool")
+        draft = self.image.with_suffix(".new")
+        draft.unlink(missing_ok=True)
+        try:
+            with closing_fd(os.open(draft, os.O_RDWR | os.O_CREAT, 0o600)) as fd:
+                os.ftruncate(
+                    fd, _whole(min(_HEADROOM_BYTES, self._disk.free_bytes() - self._margin))
+                )
+                _make_filesystem(draft)
+                self._mount(draft)
+                self.close()
+                os.fsync(fd)
+            draft.rename(self.image)
+            sync_directory(self._disk.path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def open(self) -> None:
+        self._mount(self.image)
+        # Refused before Linux 6.7, where limits are measured instead. Harmless if already on.
+        if Path("/sys/fs/btrfs/features/simple_quota").exists():
+            with contextlib.suppress(OSError):
+                btrfs.enable_simple_quotas(self.mount)
+        with contextlib.suppress(OSError):
+            self.fit()
+
+    def close(self) -> None:
+        linux.umount2(self.mount, linux.MNT_DETACH)
+
+    def room(self) -> Room:
+        # Here too, so that it is gone before anyone acts on the bad news.
+        self._release_spare()
+        outside = self._disk.free_bytes()
+        inside = free_bytes(self.mount)
+        if self.has_failed():
+            return Room(0, "critical")
+        unpromised = max(0, outside - (self._capacity() - self._allocated()))
+        return self._disk.grade(min(outside, inside + unpromised))
+
+    def has_failed(self) -> bool:
+        return bool(os.statvfs(self.mount).f_flag & os.ST_RDONLY)
+
+    def fit(self) -> None:
+        """Grow ahead of use, and shrink when something else takes the disk."""
+        self._release_spare()
+        self._hold_spare()
+        capacity, free = self._capacity(), free_bytes(self.mount)
+        backed = self._allocated() + self._disk.free_bytes() - self._margin
+        wanted = _whole(min(backed, used_bytes(self.mount) + _HEADROOM_BYTES))
+        # Each resize is a commit, so small differences are left alone.
+        if wanted - capacity > max(self._margin // 2, free // 8):
+            self._grow(wanted)
+        elif capacity - backed > self._margin // 2:
+            least = _whole(max(backed, btrfs.allocated_end(self.mount) + MIB))
+            if least < capacity and self._disk.free_bytes() > self._margin // 2:
+                btrfs.resize(self.mount, least)
+
+    def slack_bytes(self) -> int:
+        """What the image takes of the disk beyond what the pool uses."""
+        return self._allocated() - used_bytes(self.mount)
+
+    def trim(self) -> None:
+        btrfs.trim(self.mount, _TRIM_RANGE_BYTES)
+
+    def _mount(self, image: Path) -> None:
+        self.mount.mkdir(0o700, exist_ok=True)
+        self._device, fd = loop.open_loop(image)
+        with closing_fd(fd):
+            if not self.mount.is_mount():
+                flags = linux.MS_NOATIME | linux.MS_NODEV
+                linux.mount(self._device, self.mount, "btrfs", flags, "nodiscard")
+
+    def _hold_spare(self) -> None:
+        """Keep some of the disk in a file, to let go if something else fills the disk.
+
+        The pool can then still write out what it has, and commit the deletions that free space.
+        """
+        size = min(self._margin, _MOST_SPARE_BYTES)
+        if self._disk.grade(self._disk.free_bytes() - size).level == "ok":
+            with closing_fd(os.open(self._spare, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+                if os.fstat(fd).st_size < size:
+                    os.posix_fallocate(fd, 0, size)
+
+    def _release_spare(self) -> None:
+        if self._disk.free_bytes() < self._margin // 2:
+            self._spare.unlink(missing_ok=True)
+
+    def _grow(self, size: int) -> None:
+        with closing_fd(os.open(self.image, os.O_WRONLY)) as fd:
+            if os.fstat(fd).st_size < size:
+                os.ftruncate(fd, size)
+            # A filesystem that says it is larger than its file would not mount.
+            os.fsync(fd)
+        loop.refresh_capacity(self._device)
+        btrfs.resize(self.mount, size)
+
+    def _capacity(self) -> int:
+        status = os.statvfs(self.mount)
+        return status.f_blocks * status.f_frsize
+
+    def _allocated(self) -> int:
+        return self.image.stat().st_blocks * 512
+
+
+def _whole(size: int) -> int:
+    return max(_LEAST_BYTES, size - size % MIB)
+
+
+def _make_filesystem(image: Path) -> None:
+    # A second copy of the metadata in the same file would double each commit and guard little.
+    command = [find_mkfs() or "mkfs.btrfs", "--quiet", "--label=pinfold", "--metadata=single"]
+    done = subprocess.run([*command, image], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise OSError(f"mkfs.btrfs failed: {done.stderr.strip()}")

@@ -1,0 +1,84 @@
+"""Work that must not hold up the event loop: blocking calls, and chores in the background."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
+
+from pinfold.model.errors import StorageFullError
+
+_log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+
+_THREADS = 64
+_RETRY_SECONDS = 5
+
+
+@contextlib.contextmanager
+def explaining_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StorageFullError(f"{error.strerror}. Free some space, then try again.") from error
+        raise
+
+
+class Threads:
+    """Apart from the loop's few, which waits for the disk would use up.
+
+    There are many, because btrfs serves all who wait at one time with one commit.
+    """
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(_THREADS, thread_name_prefix="storage")
+
+    async def run(
+        self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        """A cancelled call still waits for the thread, so that no clean-up can overtake it."""
+        call = asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
+        try:
+            with explaining_full_disk():
+                return await asyncio.shield(call)
+        except asyncio.CancelledError:
+            with contextlib.suppress(Exception):
+                await asyncio.shield(call)
+            raise
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False)
+
+
+class Chores:
+    """Background tasks, at most one per name."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, asyncio.Task[None]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._running
+
+    def start(self, name: str, chore: Callable[[], Awaitable[object]]) -> None:
+        if name not in self._running:
+            task = self._running[name] = asyncio.create_task(self._run(name, chore))
+            task.add_done_callback(lambda _: self._running.pop(name))
+
+    async def stop(self, name: str) -> None:
+        if task := self._running.get(name):
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self.stop, list(self._running)))
+
+    async def _run(self, name: str, chore: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await chore()
+        except Exception:
+            _log.exception("Storage upkeep failed for %s", name)
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,43 @@
+"""Walks so short that starting a helper would cost a hundred times the walk."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.trees.jobs.cursor import DIRECTORY
+
+_MAX_ENTRIES = 512
+_MAX_DEPTH = 16
+
+
+class NotSmallError(Exception):
+    """The tree needs a confined helper."""
+
+
+class SmallWalk:
+    """The budget of one walk in the server's own process.
+
+    That is safe because it opens only directories, by one name in an open parent, and never a
+    symlink or `..`.
+    """
+
+    def __init__(self) -> None:
+        self._entries = 0
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def listing(self, name: str, parent: int | None) -> Iterator[tuple[int, list[str]]]:
+        """The open directory and the names in it."""
+        with closing_fd(os.open(name, DIRECTORY, dir_fd=parent)) as directory:
+            with os.scandir(directory) as entries:
+                names = [entry.name for entry in itertools.islice(entries, _MAX_ENTRIES + 1)]
+            self._entries += len(names)
+            if self._entries > _MAX_ENTRIES or self._depth == _MAX_DEPTH:
+                raise NotSmallError
+            self._depth += 1
+            try:
+                yield directory, names
+            finally:
+                self._depth -= 1

@@ -1,0 +1,56 @@
+"""Plain data about volumes, the disk below them and the differences between them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Driver = Literal["btrfs", "directory"]
+DriverSetting = Literal["auto", "btrfs", "directory"]
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """What is left for volumes to grow into."""
+
+    free_bytes: int
+    level: Literal["ok", "low", "critical"]
+    """At `low`, refuse new work. At `critical`, stop the writers too."""
+
+
+@dataclass(frozen=True, slots=True)
+class StorageReport:
+    driver: Driver
+    location: str
+    """The pool file, or the directory, that holds the volumes."""
+    used_bytes: int
+    """Of the pool. Without a pool, the sum of the volumes' known sizes, shared or not."""
+    free_bytes: int
+    kernel_limits: bool
+    """Whether a write past a limit is refused, rather than noticed afterwards."""
+    cost: str
+    """One sentence on what this driver costs."""
+
+
+@dataclass(frozen=True, slots=True)
+class DriverChoice:
+    """The driver that a home uses, or would get."""
+
+    driver: Driver
+    recorded: bool
+    """Whether the home already has it, and so keeps it."""
+    problem: str | None = None
+    """Why the driver is not btrfs or, if it is, why it cannot start."""
+    fix: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    path: str
+    r"""Relative. A byte that is not UTF-8 is spelled `\xNN`, and a backslash is doubled."""
+    kind: Literal["added", "changed", "removed"]
+
+
+@dataclass(frozen=True, slots=True)
+class TreeDiff:
+    changes: tuple[Change, ...]
+    """Sorted by path."""
+    truncated: bool
