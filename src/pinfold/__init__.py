@@ -1,1 +1,103 @@
-"""Self-hosted sandboxes for coding agents."""
+"""Self-hosted sandboxes for coding agents.
+
+    with pinfold.Sandbox.create() as sandbox:
+        print(sandbox.run(["node", "-v"]).stdout_text)
+
+The names in `__all__` are the public, stable interface. Every submodule is private.
+"""
+
+# Confined helpers start often and import `pinfold.model`, so this file imports nothing until one
+# of its names is used. Type checkers take any variable of this name to be true.
+TYPE_CHECKING = False
+
+__all__ = [
+    "AsyncCommand",
+    "AsyncFiles",
+    "AsyncImages",
+    "AsyncOutput",
+    "AsyncSandbox",
+    "AuthenticationError",
+    "CapacityError",
+    "Chunk",
+    "Client",
+    "Command",
+    "CommandFailedError",
+    "CommandInfo",
+    "ConflictError",
+    "ExecutableNotFoundError",
+    "FileInfo",
+    "Files",
+    "ForbiddenError",
+    "ImageInfo",
+    "Images",
+    "InvalidRequestError",
+    "NotFoundError",
+    "Output",
+    "OutputDroppedError",
+    "OutputLimitError",
+    "PinfoldError",
+    "Reason",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "SandboxStoppedError",
+    "SessionInfo",
+    "StorageFullError",
+    "TooLargeError",
+    "UnavailableError",
+]
+
+_MODULES = (
+    "pinfold.model.errors",
+    "pinfold.sdk.client",
+    "pinfold.sdk.records",
+    "pinfold.sdk.results",
+    "pinfold.sdk.commands",
+    "pinfold.sdk.files",
+    "pinfold.sdk.sandbox",
+    "pinfold.sdk.sync_sandbox",
+    "pinfold.sdk.images",
+)
+
+if TYPE_CHECKING:
+    from pinfold.model.errors import (
+        AuthenticationError,
+        CapacityError,
+        ConflictError,
+        ExecutableNotFoundError,
+        ForbiddenError,
+        InvalidRequestError,
+        NotFoundError,
+        PinfoldError,
+        SandboxStoppedError,
+        StorageFullError,
+        TooLargeError,
+        UnavailableError,
+    )
+    from pinfold.sdk.client import Client
+    from pinfold.sdk.commands import AsyncCommand, AsyncOutput, Command, Output
+    from pinfold.sdk.files import AsyncFiles, FileInfo, Files
+    from pinfold.sdk.images import AsyncImages, ImageInfo, Images
+    from pinfold.sdk.records import CommandInfo, Reason, SandboxInfo, SessionInfo
+    from pinfold.sdk.results import (
+        Chunk,
+        CommandFailedError,
+        OutputDroppedError,
+        OutputLimitError,
+        Result,
+    )
+    from pinfold.sdk.sandbox import AsyncSandbox
+    from pinfold.sdk.sync_sandbox import Sandbox
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            from importlib import import_module
+
+            for module in map(import_module, _MODULES):
+                if hasattr(module, name):
+                    return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'pinfold' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,85 @@
+"""Where a server is and how to get there. Decided here, so that both backends agree."""
+
+import ipaddress
+import socket
+import ssl
+from functools import cache
+from typing import NamedTuple
+from urllib.parse import SplitResult, urlsplit
+
+from pinfold.model.errors import InvalidRequestError
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    # A wait for a command has no timeout, so the kernel has to notice a server that vanished.
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
+        if hasattr(socket, name)
+    ),
+]
+
+
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, url: str) -> "Origin":
+        try:
+            parts = urlsplit(url.strip())
+            host = (parts.hostname or "").encode("idna").decode()
+            extras = parts.path.strip("/") or parts.query or "@" in parts.netloc
+            default_port = _DEFAULT_PORTS[parts.scheme]
+            if host and host.isprintable() and " " not in host and not extras:
+                return cls(parts.scheme, host, parts.port or default_port)
+        except (ValueError, KeyError):
+            pass
+        # The URL is not quoted: a token pasted into the wrong variable would be shown.
+        raise InvalidRequestError(
+            "The server's URL (PINFOLD_URL) must look like http://HOST:PORT or https://HOST, "
+            "with no path or password."
+        )
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        port = "" if self.port == _DEFAULT_PORTS[self.scheme] else f":{self.port}"
+        return f"{self.scheme}://{host}{port}"
+
+    def proxy(self) -> SplitResult | None:
+        """The HTTP proxy that the environment names for this origin. Loopback never has one."""
+        if self._is_this_machine():
+            return None
+        from urllib.request import getproxies, proxy_bypass
+
+        url = getproxies().get(self.scheme)
+        if not url or proxy_bypass(f"{self.host}:{self.port}"):
+            return None
+        try:
+            proxy = urlsplit(url if "://" in url else f"http://{url}")
+            if proxy.scheme == "http" and proxy.hostname and proxy.port != 0:
+                return proxy
+        except ValueError:
+            pass
+        raise InvalidRequestError(
+            f"{self.scheme.upper()}_PROXY must look like http://HOST:PORT. "
+            f"Change it, or add {self.host} to NO_PROXY."
+        )
+
+    def _is_this_machine(self) -> bool:
+        try:
+            address = ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.host.rstrip(".").rpartition(".")[2] == "localhost"
+        address = getattr(address, "ipv4_mapped", None) or address
+        return address.is_loopback or address.is_unspecified
+
+
+@cache
+def tls_context() -> ssl.SSLContext:
+    """Trusts the system's authorities, or SSL_CERT_FILE. Slow to make, so only https asks."""
+    return ssl.create_default_context()

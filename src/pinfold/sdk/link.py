@@ -1,0 +1,65 @@
+"""A sandbox's tie to its current session, which changes whenever the sandbox resumes."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from pinfold.model.errors import SandboxStoppedError
+from pinfold.sdk.api import Api, Call
+from pinfold.sdk.records import SessionInfo, sandbox_info, session_info
+from pinfold.sdk.values import Json, segment
+
+T = TypeVar("T")
+
+SANDBOXES = "/v2/sandboxes"
+SESSION = "/v2/sandboxes/sessions/{session}"
+SESSION_EXTRAS = "/pinfold/v1/sessions/{session}"
+
+
+def sandbox_path(name: str) -> str:
+    return f"{SANDBOXES}/{segment(name)}"
+
+
+class SandboxLink:
+    """Calls made through here have a path under `SESSION` or `SESSION_EXTRAS`."""
+
+    def __init__(self, api: Api, sandbox: Json) -> None:
+        self.api = api
+        self.info = sandbox_info(sandbox)
+        self.path = sandbox_path(self.info.name)
+
+    def learn(self, answer: Json) -> None:
+        self.info = sandbox_info(answer["sandbox"])
+
+    def learn_deadline(self, session: SessionInfo) -> None:
+        self.info = sandbox_info({**self.info.raw, "expiresAt": session.raw.get("expiresAt")})
+
+    async def refresh(self, *, resume: bool = False) -> SessionInfo:
+        answer = await self.api.json(Call("GET", self.path, {"resume": resume}))
+        self.learn(answer)
+        return session_info(answer["session"])
+
+    def in_session(self, call: Call) -> Call:
+        return call._replace(path=call.path.format(session=self.info.session_id))
+
+    async def json(self, call: Call) -> Json:
+        return await self.resuming(self.api.json, call)
+
+    async def resuming(self, send: Callable[[Call], Awaitable[T]], call: Call) -> T:
+        """Send `call`. If the session is over, it did nothing: resume and send it once more."""
+        try:
+            return await send(self.in_session(call))
+        except SandboxStoppedError:
+            pass
+        await self._resume()
+        return await send(self.in_session(call))
+
+    async def _resume(self) -> None:
+        try:
+            await self.refresh(resume=True)
+        except SandboxStoppedError as refusal:
+            session = await self.refresh()
+            why = f" {session.stop_reason.message}" if session.stop_reason else ""
+            raise SandboxStoppedError(
+                f"Sandbox {self.info.name} has stopped and has nothing to resume from.{why}",
+                details={"stopReason": session.raw.get("stopReason")},
+            ) from refusal

@@ -1,0 +1,75 @@
+"""Local files as a tar stream, made piece by piece so that memory stays flat."""
+
+import os
+import stat
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from pinfold.model.units import KIB
+
+_PIECE_BYTES = 512 * KIB
+
+
+def pack_stream(name: str, content: IO[bytes], *, start: int, mode: int) -> Iterator[bytes]:
+    """An archive of one file, which holds what follows `start` in `content`."""
+    member = tarfile.TarInfo(name)
+    member.size, member.mode = max(0, content.seek(0, os.SEEK_END) - start), mode
+    content.seek(start)
+    yield from _archive(_with_content(member, content))
+
+
+def pack_path(name: str, source: Path) -> Iterator[bytes]:
+    """An archive of a file or a tree, as `name`. Only `source` itself is followed if a symlink."""
+    return _archive(_walk(name, source.resolve()))
+
+
+def _walk(name: str, source: Path) -> Iterator[bytes]:
+    pending = [(name, source)]
+    while pending:
+        name, path = pending.pop()
+        status = path.lstat()
+        member = tarfile.TarInfo(name)
+        member.mode, member.mtime = status.st_mode & 0o777, int(status.st_mtime)
+        if stat.S_ISREG(status.st_mode):
+            member.size = status.st_size
+            with path.open("rb") as content:
+                yield from _with_content(member, content)
+        elif stat.S_ISLNK(status.st_mode):
+            member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+            yield _header(member)
+        elif stat.S_ISDIR(status.st_mode):
+            member.type = tarfile.DIRTYPE
+            if name:
+                yield _header(member)
+            prefix = f"{name}/" if name else ""
+            children = sorted(os.listdir(path), reverse=True)
+            pending += ((prefix + child, path / child) for child in children)
+
+
+def _header(member: tarfile.TarInfo) -> bytes:
+    return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+def _with_content(member: tarfile.TarInfo, content: IO[bytes]) -> Iterator[bytes]:
+    yield _header(member)
+    left = member.size
+    while left:
+        if not (piece := content.read(min(left, _PIECE_BYTES))):
+            raise OSError(f"The source of {member.name} shrank while it was being read.")
+        left -= len(piece)
+        yield piece
+    yield bytes(-member.size % tarfile.BLOCKSIZE)
+
+
+def _archive(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Close the archive, and join small pieces: each costs a system call or a thread's turn."""
+    batch: list[bytes] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        if (size := size + len(piece)) >= _PIECE_BYTES:
+            yield b"".join(batch)
+            batch, size = [], 0
+    yield b"".join([*batch, bytes(2 * tarfile.BLOCKSIZE)])

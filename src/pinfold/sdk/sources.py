@@ -1,0 +1,82 @@
+"""The bytes that callers may hand in, as stdin or as a file's content."""
+
+import io
+import os
+import stat
+import tempfile
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import IO, TypeAlias, cast
+
+from pinfold.model.units import KIB
+from pinfold.sdk.backends.contract import Backend
+
+Source: TypeAlias = (
+    bytes | str | IO[bytes] | IO[str] | Iterable[bytes | str] | AsyncIterable[bytes | str]
+)
+"""Text is sent as UTF-8. Only the async client takes an async iterable."""
+
+_WHOLE = (bytes, bytearray, memoryview, str)
+_READ_BYTES = 512 * KIB
+
+
+def _as_bytes(piece: object) -> bytes:
+    if not isinstance(piece, _WHOLE):
+        raise TypeError(f"Expected bytes or str, not {type(piece).__name__}.")
+    return piece.encode() if isinstance(piece, str) else bytes(piece)
+
+
+def reader(backend: Backend, source: Source) -> Callable[[], Awaitable[bytes | None]]:
+    """A function that gives each piece of `source` as soon as there is one, and then None."""
+    fetch: Callable[[], Awaitable[object]]
+    if isinstance(source, _WHOLE):
+        fetch = partial(_next_at_hand, iter([source]))
+    elif isinstance(source, AsyncIterable):
+        fetch = partial(backend.next_of, aiter(source))
+    else:
+        pieces = _pieces(source)
+        fetch = partial(backend.offload, lambda: next(pieces, None))
+
+    async def read() -> bytes | None:
+        piece = await fetch()
+        return None if piece is None else _as_bytes(piece)
+
+    return read
+
+
+@asynccontextmanager
+async def rewindable(backend: Backend, source: Source) -> AsyncIterator[IO[bytes]]:
+    """`source` as a file that can be measured and read twice, positioned at its start."""
+    if isinstance(source, _WHOLE):
+        yield io.BytesIO(_as_bytes(source))
+    elif isinstance(source, io.IOBase) and _can_rewind(source):
+        yield cast(IO[bytes], source)
+    else:
+        read = reader(backend, source)
+        with tempfile.TemporaryFile() as spool:
+            while (piece := await read()) is not None:
+                await backend.offload(partial(spool.write, piece))
+            spool.seek(0)
+            yield spool
+
+
+def _can_rewind(source: object) -> bool:
+    if isinstance(raw := getattr(source, "raw", source), io.FileIO):
+        status = os.fstat(raw.fileno())
+        return stat.S_ISREG(status.st_mode) and status.st_size > 0  # Files in /proc claim 0.
+    return isinstance(source, io.BytesIO)
+
+
+async def _next_at_hand(pieces: Iterator[object]) -> object:
+    return next(pieces, None)
+
+
+def _pieces(source: Iterable[object]) -> Iterator[object]:
+    # Iterating over a file gives lines of any length, and `read` on a pipe waits to fill up.
+    read = getattr(source, "read1", None) or getattr(source, "read", None)
+    if read is None:
+        yield from source
+    else:
+        while piece := read(_READ_BYTES):
+            yield piece

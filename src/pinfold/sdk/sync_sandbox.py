@@ -1,0 +1,73 @@
+"""The blocking face of `AsyncSandbox`."""
+
+from typing import Self, final
+
+from pinfold.sdk.backends.blocking import finish
+from pinfold.sdk.commands import Command, Output
+from pinfold.sdk.facade import (
+    Facade,
+    entered_as,
+    iterated,
+    iterated_as,
+    method,
+    static,
+    waited,
+    waited_as,
+)
+from pinfold.sdk.files import Files
+from pinfold.sdk.records import SandboxInfo
+from pinfold.sdk.sandbox import AsyncSandbox
+
+
+def _sandbox(inner: AsyncSandbox) -> "Sandbox":
+    return Sandbox(inner)
+
+
+@final
+class Sandbox(Facade[AsyncSandbox]):
+    """A named Linux computer. A call that needs it running resumes it if it has stopped.
+
+    Leaving the `with` block of a sandbox from `create` deletes it. One that was found by name,
+    `get_or_create` included, is never deleted for you.
+    """
+
+    create = static(waited_as(_sandbox, AsyncSandbox.create))
+    get = static(waited_as(_sandbox, AsyncSandbox.get))
+    get_or_create = static(waited_as(_sandbox, AsyncSandbox.get_or_create))
+    list = static(iterated_as(_sandbox, AsyncSandbox.list))
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def info(self) -> SandboxInfo:
+        """As of the last answer from the server."""
+        return self._inner.info
+
+    @property
+    def created(self) -> bool:
+        """Whether the call that gave this handle also made the sandbox."""
+        return self._inner.created
+
+    @property
+    def files(self) -> Files:
+        return Files(self._inner.files)
+
+    run = method(waited(AsyncSandbox.run))
+    stream = method(entered_as(Output, AsyncSandbox.stream))
+    start = method(waited_as(Command, AsyncSandbox.start))
+    get_command = method(waited_as(Command, AsyncSandbox.get_command))
+    commands = method(iterated_as(Command, AsyncSandbox.commands))
+    sessions = method(iterated(AsyncSandbox.sessions))
+    refresh = method(waited(AsyncSandbox.refresh))
+    update = method(waited(AsyncSandbox.update))
+    extend_timeout = method(waited(AsyncSandbox.extend_timeout))
+    stop = method(waited(AsyncSandbox.stop))
+    delete = method(waited(AsyncSandbox.delete))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        finish(self._inner.__aexit__(kind, error, trace))

@@ -1,0 +1,55 @@
+"""What callers may pass for a duration, a size or a path, and its wire form."""
+
+import math
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, TypeAlias
+from urllib.parse import quote
+
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.units import SECOND_MS, parse_duration, parse_size
+
+Duration: TypeAlias = float | timedelta | str
+"""Seconds, a timedelta, or text such as "10m"."""
+
+Size: TypeAlias = int | str
+"""Bytes, or text such as "2G"."""
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+Json: TypeAlias = Mapping[str, Any]
+
+
+def seconds(duration: Duration, field: str) -> float:
+    if isinstance(duration, str):
+        return parse_duration(duration) / SECOND_MS
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not 0 <= value < math.inf:
+        raise InvalidRequestError(f"{field} must be finite and not negative, but is {duration}.")
+    return value
+
+
+def milliseconds(duration: Duration | None, field: str) -> int | None:
+    return None if duration is None else round(seconds(duration, field) * SECOND_MS)
+
+
+def size_in_bytes(size: Size) -> int:
+    return parse_size(size) if isinstance(size, str) else size
+
+
+def remote_path(path: StrPath) -> str:
+    """A path in a sandbox. A `Path` made on Windows has backslashes where Linux needs slashes."""
+    return path if isinstance(path, str) else os.fspath(path).replace(os.sep, "/")
+
+
+def segment(name: str) -> str:
+    """`name` as one part of a URL's path, which cannot turn it into another route."""
+    if name in ("", ".", "..") or "/" in name:
+        raise InvalidRequestError(f"{name!r} is not a valid name or id.")
+    return quote(name, safe="", errors="replace")
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    """The fields that are not None: the API takes no nulls."""
+    return {name: value for name, value in fields.items() if value is not None}
