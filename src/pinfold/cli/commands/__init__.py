@@ -1,0 +1,1 @@
+"""The client's commands. Each module has `register(app)` and a row in `pinfold.cli.app`."""

@@ -1,0 +1,118 @@
+"""`run` and `exec`."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from pinfold.cli import options, stdio
+from pinfold.cli.attached import catching_signals, stand_in
+from pinfold.cli.connect import connect
+from pinfold.cli.environment import gather_env
+from pinfold.cli.throwaway import throwaway
+from pinfold.sdk.sync_sandbox import Sandbox
+
+Argv = Annotated[
+    list[str],
+    typer.Argument(metavar="-- COMMAND...", help="A program and its arguments. There is no shell."),
+]
+Cwd = Annotated[
+    str | None, typer.Option("--cwd", "-w", metavar="DIR", help="The directory to run in.")
+]
+Timeout = Annotated[
+    str | None,
+    typer.Option(
+        "--timeout",
+        metavar="DURATION",
+        parser=options.duration,
+        help="Kill the command, and all that it started, after a time such as 10m.",
+    ),
+]
+NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Leave stdin unread.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command("run", cls=_EndsInProgram)(run)
+    app.command("exec", cls=_EndsInProgram)(execute)
+
+
+def run(
+    argv: Argv,
+    image: options.Image = None,
+    runtime: options.Runtime = None,
+    vcpus: options.Vcpus = None,
+    memory: options.Memory = None,
+    processes: options.Processes = None,
+    timeout: Timeout = None,
+    tags: options.Tags = None,
+    env: options.Env = None,
+    env_files: options.EnvFiles = None,
+    cwd: Cwd = None,
+    sudo: options.Sudo = False,
+    no_stdin: NoStdin = False,
+) -> int:
+    """Run a command in a new sandbox, then remove the sandbox."""
+    variables, labels = gather_env(env, env_files), options.parse_tags(tags)
+    client = connect()
+
+    def create(name: str) -> Sandbox:
+        return Sandbox.create(
+            name,
+            image=image,
+            runtime=runtime,
+            vcpus=vcpus,
+            memory=memory,
+            processes=processes,
+            tags=labels,
+            persistent=False,
+            client=client,
+        )
+
+    with catching_signals() as events, throwaway(client, create) as sandbox:
+        stdin = None if no_stdin else stdio.stdin_chunks()
+        stream = sandbox.stream(
+            argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
+        )
+        return stand_in(stream, events)
+
+
+def execute(
+    name: options.Name,
+    argv: Argv,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Print the command's id and leave it running.")
+    ] = False,
+    timeout: Timeout = None,
+    env: options.Env = None,
+    env_files: options.EnvFiles = None,
+    cwd: Cwd = None,
+    sudo: options.Sudo = False,
+    no_stdin: NoStdin = False,
+) -> int:
+    """Run a command in an existing sandbox."""
+    variables = gather_env(env, env_files)
+    sandbox = Sandbox.get(name, client=connect())
+    if detach:
+        print(sandbox.start(argv, env=variables, cwd=cwd, sudo=sudo, timeout=timeout).id)
+        return 0
+    with catching_signals() as events:
+        stdin = None if no_stdin else stdio.stdin_chunks()
+        stream = sandbox.stream(
+            argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
+        )
+        return stand_in(stream, events)
+
+
+class _EndsInProgram(TyperCommand):
+    """Whatever follows the program's name is the program's, even if `--` was left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags = [parameter for parameter in self.params if isinstance(parameter, TyperOption)]
+        takes_value = {spelling for flag in flags if not flag.is_flag for spelling in flag.opts}
+        positionals_left = len(self.params) - len(flags)
+        index = 0
+        while index < len(args) and args[index] != "--":
+            if not args[index].startswith("-") and not (positionals_left := positionals_left - 1):
+                return super().parse_args(ctx, [*args[:index], "--", *args[index:]])
+            index += 2 if args[index] in takes_value else 1
+        return super().parse_args(ctx, args)

@@ -1,0 +1,76 @@
+"""The standard streams as bare descriptors: exact bytes, and no buffer or lock to get stuck in."""
+
+import errno
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pinfold.model.units import KIB
+
+_READ_BYTES = 512 * KIB
+_BACKGROUND_POLL_SECONDS = 0.2
+_DESCRIPTORS = {"stdin": 0, "stdout": 1, "stderr": 2}
+
+
+def open_standard_streams() -> None:
+    """Fill any that the caller closed, or a socket would get its number and the output too."""
+    for name, descriptor in _DESCRIPTORS.items():
+        if getattr(sys, name) is None:
+            null = os.open(os.devnull, os.O_RDWR)
+            setattr(sys, name, os.fdopen(null, "w" if descriptor else "r"))
+        elif sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.setmode(descriptor, os.O_BINARY)
+
+
+def write(stream: str, data: bytes) -> None:
+    descriptor, rest = _DESCRIPTORS[stream], memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # Another process made the shared descriptor non-blocking.
+            select.select([], [descriptor], [])
+
+
+def stdin_chunks() -> Iterator[bytes] | None:
+    """What arrives on stdin, or None if nothing can. Call it from the main thread."""
+    if sys.platform == "win32":
+        return _read_stdin()
+    if os.path.samestat(os.fstat(0), os.stat(os.devnull)):
+        return None
+    # A background job that reads its terminal is stopped, unless it ignores this.
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    _widen_pipe()
+    return _read_stdin()
+
+
+def _widen_pipe() -> None:
+    """Each read becomes a request, and a pipe holds only 64 KiB unless asked for more."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(0, fcntl.F_SETPIPE_SZ, _READ_BYTES)
+
+
+def _read_stdin() -> Iterator[bytes]:
+    while True:
+        try:
+            if not (data := os.read(0, _READ_BYTES)):
+                return
+        except BlockingIOError:
+            select.select([0], [], [])
+        except OSError as error:
+            if error.errno == errno.EIO and os.isatty(0):
+                time.sleep(_BACKGROUND_POLL_SECONDS)  # Until `fg`.
+            elif error.errno == errno.EBADF:  # `nohup` leaves it open for writing only.
+                return
+            else:
+                raise OSError(error.errno, error.strerror, "stdin") from None
+        else:
+            yield data
