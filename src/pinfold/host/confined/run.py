@@ -104,8 +104,23 @@ async def _start(job: Job, *, stdin: int | None, stdout: int | None) -> AsyncIte
         closing_fd(os.memfd_create("answer")) as answer,
     ):
         os.pwrite(order_fd, json.dumps(order).encode(), 0)
-        async with spawn(argv, [stdin, stdout, 2, order_fd, answer], {}) as process:
+        process = spawn(argv, [stdin, stdout, 2, order_fd, answer], {})
+        try:
             yield _Helper(job.function.__name__, process, answer)
+        finally:
+            await _end(process)
+
+
+async def _end(process: Process) -> None:
+    """Wait even if cancelled again: the caller may go on to remove what the helper writes."""
+    try:
+        await process.end()
+    except asyncio.CancelledError:
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await process.wait()
+                break
+        raise
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
