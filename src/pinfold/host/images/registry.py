@@ -174,7 +174,8 @@ def _explain(reference: Reference, output: str) -> PinfoldError:
     cause = cause.removeprefix(f"initializing source docker://{reference}: ")
     # The server's network may hold services that are not registries: do not relay their pages.
     cause = re.split(r"response body|unexpected HTTP response|: invalid character", cause)[0][:500]
-    clues = output.replace(reference.image.partition(":")[0] + ":", "")
+    # An image's name may hold any word, so only the other words are clues.
+    clues = " ".join(word for word in output.split() if "/" not in word)
     for pattern, kind, fix in _FAILURES:
         if re.search(pattern, clues, re.IGNORECASE):
             return kind(f"Cannot pull {reference}: {cause}. {fix}")

@@ -77,7 +77,7 @@ class ImageStore:
     async def remove(self, digest: str) -> None:
         """Remove an image that no mount uses. Removing one that is not here is fine."""
         await self._shelf.remove(digest)
-        await self._builder.drop_unused_bases()
+        await self._builder.tidy()
 
     async def _add(self, files: Files) -> Image:
         blueprint = read_blueprint(files)

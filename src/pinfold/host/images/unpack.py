@@ -42,6 +42,7 @@ class Unpacker:
             path.mkdir()
             path.chmod(0o755)
             os.chown(path, self.ids.base, self.ids.base)
+            os.utime(path, (0, 0))
         return {"/": Tree(path, writable=True)}
 
 

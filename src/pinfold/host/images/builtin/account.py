@@ -44,7 +44,7 @@ class Account:
             "etc/group": f"{self.user}:x:{UID}:\n",
             "etc/gshadow": f"{self.user}:!::\n",
         }
-        origin = base.stat()
+        origin = (base / "etc/passwd").stat()
         with tarfile.open(target, "w") as tar:
 
             def add(name: str, text: str | None, mode: int, uid: int = 0, gid: int = 0) -> None:

@@ -52,33 +52,43 @@ class Builder:
             raise NotFoundError(
                 f"There is no built-in image {name[:80]!r}. Choose from {', '.join(IMAGES)}."
             )
-        recipes, account = IMAGES[name]
         async with self._building:
-            async with self._cache.locked(progress):
-                layers = [await self._layer(each, name, progress, rebuild) for each in recipes]
-                base = await self._base(layers, progress)
-            async with self._shelf.scratch() as stage, self._shelf.scratch() as extra:
-                top = account.write_layer(base, extra / "account.tar")
-                diff_ids = [layer.diff_id for layer in (*layers, top)]
-                if (digest := image_digest(diff_ids, account.settings)) in self._shelf:
-                    return self._shelf.get(digest)
-                progress(f"Assembling the image {name}")
-                await _link_tree(base, stage / ROOTFS)
-                size = await self._unpacker.apply([top], stage / ROOTFS)
-                return await self._shelf.add(stage, diff_ids, account.settings, size)
+            try:
+                return await self._assemble(name, progress, rebuild)
+            finally:
+                await uninterrupted(self._drop_unused_bases())
 
-    async def drop_unused_bases(self) -> None:
-        """Does nothing during a build, whose bases no image uses yet."""
-        if self._building.locked():
-            return
-        async with self._building:
-            chains = [self._shelf.diff_ids(digest) for digest in self._shelf.digests()]
-            depth = max(len(recipes) for recipes, _ in IMAGES.values())
-            used = {self._place(chain[: end + 1]) for chain in chains for end in range(depth)}
-            for place in set(self._bases.iterdir()) - used:
-                async with self._shelf.scratch() as grave:
-                    place.replace(grave)
-                    await uninterrupted(asyncio.to_thread(sync_directory, self._bases))
+    async def tidy(self) -> None:
+        """Remove the bases that no image uses, unless a running build is about to."""
+        if not self._building.locked():
+            async with self._building:
+                await uninterrupted(self._drop_unused_bases())
+
+    async def _assemble(self, name: str, progress: Progress, rebuild: bool) -> Image:
+        recipes, account = IMAGES[name]
+        async with self._cache.locked(progress):
+            layers = [await self._layer(each, name, progress, rebuild) for each in recipes]
+            base = await self._base(layers, progress)
+        async with self._shelf.scratch() as stage, self._shelf.scratch() as extra:
+            top = account.write_layer(base, extra / "account.tar")
+            diff_ids = [layer.diff_id for layer in (*layers, top)]
+            if (digest := image_digest(diff_ids, account.settings)) in self._shelf:
+                return self._shelf.get(digest)
+            progress(f"Assembling the image {name}")
+            await _link_tree(base, stage / ROOTFS)
+            size = await self._unpacker.apply([top], stage / ROOTFS)
+            return await self._shelf.add(stage, diff_ids, account.settings, size)
+
+    async def _drop_unused_bases(self) -> None:
+        while unused := set(self._bases.iterdir()) - self._used_bases():
+            async with self._shelf.scratch() as grave:
+                unused.pop().replace(grave)
+                await asyncio.to_thread(sync_directory, self._bases)
+
+    def _used_bases(self) -> set[Path]:
+        chains = [self._shelf.diff_ids(digest) for digest in self._shelf.digests()]
+        depth = max(len(recipes) for recipes, _ in IMAGES.values())
+        return {self._place(chain[: end + 1]) for chain in chains for end in range(depth)}
 
     async def _layer(self, recipe: Recipe, image: str, progress: Progress, rebuild: bool) -> Layer:
         made_at, served = self._rebuilt.get(recipe.name, (-math.inf, set()))

@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+from pinfold.host.images.builtin.account import UID
 from pinfold.host.images.builtin.cache import Recipe
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_tool
@@ -14,9 +15,9 @@ from pinfold.model.images import Progress
 _SUITE = "trixie"
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _PACKAGES = """
-    acl build-essential bzip2 ca-certificates curl file git iproute2 jq less netbase
-    openssh-client passwd pkgconf procps python-is-python3 python3 python3-dev python3-pip
-    python3-venv ripgrep sudo tzdata unzip util-linux vim xz-utils zip zstd bsdextrautils
+    acl bsdextrautils build-essential bzip2 ca-certificates curl file git iproute2 jq less login
+    netbase openssh-client passwd pkgconf procps python-is-python3 python3 python3-dev
+    python3-venv ripgrep sudo tzdata unzip util-linux vim xz-utils zip zstd
 """
 # These stay in the image's dpkg settings, so they also hold for what a sandbox installs.
 _DPKG_OPTIONS = (
@@ -28,16 +29,20 @@ _DPKG_OPTIONS = (
     "path-exclude=/usr/share/man/*",
     "path-include=/usr/share/man/man[0-9]",
 )
-_CUSTOMIZE = r"""
+_CUSTOMIZE = rf"""
 set -eu
 cd "$1"
 # mmdebstrap copies the first two from the host.
 rm -f etc/resolv.conf etc/hostname etc/machine-id
 touch etc/resolv.conf etc/hostname
 printf '127.0.0.1 localhost\n::1 localhost\n' > etc/hosts
+echo 'debconf debconf/frontend select Noninteractive' | chroot . debconf-set-selections
+# From Debian's wheel: pip can upgrade neither the package python3-pip nor its dependencies.
+wheel=$(echo usr/share/python-wheels/pip-*.whl)
+chroot . python3 "/$wheel/pip" --isolated install --no-index --no-cache-dir "/$wheel"
+rm -f usr/local/lib/python3*/dist-packages/pip-*/direct_url.json
 # The default user owns /usr/local, where pip, uv and npm install without root.
-mkdir -p usr/local/include usr/local/lib/python3.13/dist-packages
-chown -hR 1000:1000 usr/local
+chown -hR {UID}:{UID} usr/local
 """
 _OPTIONS = (
     "--mode=root",

@@ -28,7 +28,7 @@ class Rootfs:
             f"The image's paths add up to over {format_size(MAX_PATH_BYTES)}. "
             "Use one with shorter names and fewer symlinked directories.",
         )
-        self._directory_times: dict[str, float] = {"/": 0}
+        self._directory_times: dict[str, float] = {"/": os.stat("/").st_mtime}
         self._in_layer: set[str] = set()
         self._opaque: set[str] = set()
 
