@@ -1,0 +1,20 @@
+"""List the paths that differ between two trees."""
+
+from pathlib import Path
+
+from pinfold.host.confined.run import Job, Tree, run_job
+from pinfold.host.trees.jobs.diff import diff
+from pinfold.model.storage import Change, TreeDiff
+
+
+async def diff_trees(old: Path | None, new: Path, *, limit: int) -> TreeDiff:
+    """At most `limit` changes from `old`, or from nothing, to `new`. Neither may have a writer.
+
+    A path has changed if its type, mode, owner, attributes or content have, or the time of
+    anything but a directory. Files that look alike are read in full. All that lies in an added or
+    removed directory is listed, and the top itself is `.`.
+    """
+    trees = {"/new": Tree(new)} | ({"/old": Tree(old)} if old else {})
+    arguments = {"old_root": "/old" if old else None, "new_root": "/new", "limit": limit}
+    changes, truncated = await run_job(Job(diff, trees, arguments))
+    return TreeDiff(tuple(Change(path, kind) for path, kind in sorted(changes)), truncated)

@@ -1,0 +1,107 @@
+"""The differences between two trees, by content: a writer can forge sizes and times."""
+
+import itertools
+import os
+import stat
+from collections.abc import Iterator
+
+from pinfold.host.trees.jobs.cursor import Cursor
+from pinfold.host.trees.jobs.inodes import data_ranges, read_metadata
+
+_CHUNK_BYTES = 1 << 18
+_MOST_PATH_CHARACTERS = 16 << 20
+
+
+def diff(old_root: str | None, new_root: str, limit: int) -> tuple[list[tuple[str, str]], bool]:
+    """The first changes as (path, kind), and whether there are more."""
+    changes: list[tuple[str, str]] = []
+    characters = 0
+    for names, kind in _changes(old_root, new_root):
+        if len(changes) == limit or characters > _MOST_PATH_CHARACTERS:
+            return changes, True
+        path = os.fsencode("/".join(names)).replace(b"\\", b"\\\\")
+        changes.append((path.decode(errors="backslashreplace"), kind))
+        characters += len(path)
+    return changes, False
+
+
+def _changes(old_root: str | None, new_root: str) -> Iterator[tuple[list[str], str]]:
+    with Cursor(new_root) as new:
+        if old_root is None:
+            for name in sorted(os.listdir(new.fd)):
+                yield from _all(new, name, "added")
+            return
+        with Cursor(old_root) as old:
+            yield from _compare(old, new)
+
+
+def _compare(old: Cursor, new: Cursor) -> Iterator[tuple[list[str], str]]:
+    if not _same(old, new, ".", old.stat("."), new.stat(".")):
+        yield ["."], "changed"
+    pending = [_names(old, new)]
+    while pending[-1] or new.names:
+        if not pending[-1]:
+            pending.pop()
+            old.leave()
+            new.leave()
+            continue
+        name = pending[-1].pop()
+        before, after = old.find(name), new.find(name)
+        if before is None:
+            yield from _all(new, name, "added")
+        elif after is None:
+            yield from _all(old, name, "removed")
+        else:
+            if not _same(old, new, name, before, after):
+                yield [*new.names, name], "changed"
+            if stat.S_ISDIR(before.st_mode) and stat.S_ISDIR(after.st_mode):
+                old.enter(name)
+                new.enter(name)
+                pending.append(_names(old, new))
+            elif stat.S_ISDIR(before.st_mode):
+                yield from itertools.islice(_all(old, name, "removed"), 1, None)
+            elif stat.S_ISDIR(after.st_mode):
+                yield from itertools.islice(_all(new, name, "added"), 1, None)
+
+
+def _names(old: Cursor, new: Cursor) -> list[str]:
+    return sorted({*os.listdir(old.fd), *os.listdir(new.fd)}, reverse=True)
+
+
+def _all(cursor: Cursor, top: str, kind: str) -> Iterator[tuple[list[str], str]]:
+    for name, _, finished in cursor.walk(top):
+        if not finished:
+            yield [*cursor.names, name], kind
+
+
+def _same(
+    old: Cursor, new: Cursor, name: str, before: os.stat_result, after: os.stat_result
+) -> bool:
+    first, second = read_metadata(old, name, before), read_metadata(new, name, after)
+    # A directory's time only repeats what its entries show.
+    mtime_ns = first.mtime_ns if stat.S_ISDIR(after.st_mode) else second.mtime_ns
+    if first != second._replace(atime_ns=first.atime_ns, mtime_ns=mtime_ns):
+        return False
+    if stat.S_ISLNK(after.st_mode):
+        return os.readlink(name, dir_fd=old.fd) == os.readlink(name, dir_fd=new.fd)
+    if stat.S_ISREG(after.st_mode):
+        return before.st_size == after.st_size and _same_data(old, new, name, after.st_size)
+    return before.st_rdev == after.st_rdev
+
+
+def _same_data(old: Cursor, new: Cursor, name: str, size: int) -> bool:
+    with (
+        open(old.open(name), "rb", buffering=0) as old_file,
+        open(new.open(name), "rb", buffering=0) as new_file,
+    ):
+        first, second = old_file.fileno(), new_file.fileno()
+        ranges = [(0, size)]
+        if size > _CHUNK_BYTES:
+            # What is a hole in both needs no reading, and may be petabytes.
+            ranges = sorted({*data_ranges(first, size), *data_ranges(second, size)})
+        for start, end in ranges:
+            for offset in range(start, end, _CHUNK_BYTES):
+                count = min(_CHUNK_BYTES, end - offset)
+                if os.pread(first, count, offset) != os.pread(second, count, offset):
+                    return False
+    return True

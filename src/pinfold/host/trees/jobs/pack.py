@@ -1,0 +1,150 @@
+"""Write a tree to standard output as tar. `trees.archive` describes the format."""
+
+import errno
+import os
+import stat
+import sys
+from typing import BinaryIO, NamedTuple
+
+from pinfold.host.trees.jobs import tar
+from pinfold.host.trees.jobs.cursor import Cursor
+from pinfold.host.trees.jobs.inodes import Metadata, data_ranges, read_metadata
+from pinfold.host.trees.jobs.owners import map_ids
+
+_CHUNK_BYTES = 1 << 20
+_NOBODY = 65534
+
+
+def pack(root: str, base: int, count: int, layer: bool) -> None:
+    with (
+        Cursor(root) as cursor,
+        open(sys.stdout.fileno(), "wb", _CHUNK_BYTES, closefd=False) as out,
+    ):
+        _Packer(cursor, out, range(base, base + count), layer).pack()
+
+
+class _Place(NamedTuple):
+    """A path that shares its beginning with others: whole ones would take depth squared."""
+
+    parent: "_Place | None"
+    name: bytes
+
+    def path(self) -> bytes:
+        names = []
+        place: _Place | None = self
+        while place:
+            names.append(place.name)
+            place = place.parent
+        return b"/".join(reversed(names))
+
+
+class _Packer:
+    def __init__(self, cursor: Cursor, out: BinaryIO, ids: range, layer: bool) -> None:
+        self._cursor = cursor
+        self._out = out
+        self._ids = ids
+        self._layer = layer
+        self._place: _Place | None = None
+        self._prefix = b""
+        self._first_names: dict[int, _Place] = {}
+
+    def pack(self) -> None:
+        self._add(".", self._cursor.stat("."))
+        for top in sorted(os.listdir(self._cursor.fd)):
+            for name, status, finished in self._cursor.walk(top):
+                if finished and self._place:
+                    self._prefix = self._prefix[: -len(self._place.name) - 1]
+                    self._place = self._place.parent
+                    continue
+                self._add(name, status)
+                if stat.S_ISDIR(status.st_mode):
+                    self._place = _Place(self._place, os.fsencode(name))
+                    self._prefix += self._place.name + b"/"
+        self._out.write(bytes(2 * tar.BLOCK))
+
+    def _add(self, name: str, status: os.stat_result) -> None:
+        mode = status.st_mode
+        if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
+            if self._layer and stat.S_ISCHR(mode) and not status.st_rdev:
+                marker = tar.WHITEOUT_PREFIX + name
+                records = {tar.KIND: b"whiteout"} if marker == tar.OPAQUE_NAME else {}
+                self._add_marker(self._prefix + os.fsencode(marker), records)
+            return
+        metadata = map_ids(read_metadata(self._cursor, name, status), self._unshift)
+        header = self._header(name, metadata)
+        if stat.S_ISDIR(mode):
+            self._add_directory(header, metadata)
+        elif first := self._first_name(name, status):
+            records = {key: value for key, value in header.records.items() if key == tar.KIND}
+            self._write(header._replace(kind=tar.HARD_LINK, link=first.path(), records=records))
+        elif stat.S_ISREG(mode):
+            with open(self._cursor.open(name), "rb", buffering=0) as file:
+                self._add_file(header, file.fileno(), status.st_size)
+        elif stat.S_ISLNK(mode):
+            link = os.fsencode(os.readlink(name, dir_fd=self._cursor.fd))
+            self._write(header._replace(kind=tar.SYMLINK, link=link))
+        else:
+            self._write(header._replace(kind=tar.FIFO))
+
+    def _header(self, name: str, metadata: Metadata) -> tar.Header:
+        records = {
+            tar.xattr_key(os.fsencode(key)): value
+            for key, value in sorted(metadata.xattrs.items())
+            if not key.startswith("trusted.")
+        }
+        if stat.S_ISSOCK(metadata.mode):
+            records[tar.KIND] = b"socket"
+        elif self._layer and name.startswith(tar.WHITEOUT_PREFIX):
+            records[tar.KIND] = b"literal"
+        path, mode = self._prefix + os.fsencode(name), stat.S_IMODE(metadata.mode)
+        return tar.Header(
+            path, tar.FILE, mode, metadata.uid, metadata.gid, metadata.mtime_ns, 0, b"", records
+        )
+
+    def _first_name(self, name: str, status: os.stat_result) -> _Place | None:
+        """Where the archive already has this file, if it does."""
+        first = self._first_names.get(status.st_ino)
+        if first is None and status.st_nlink > 1:
+            self._first_names[status.st_ino] = _Place(self._place, os.fsencode(name))
+        return first
+
+    def _add_directory(self, header: tar.Header, metadata: Metadata) -> None:
+        markers = metadata.xattrs if self._layer else {}
+        if redirect := markers.get(tar.REDIRECT_XATTR):
+            header.records[tar.REDIRECT] = redirect
+        self._write(header._replace(path=header.path + b"/", kind=tar.DIRECTORY))
+        if markers.get(tar.OPAQUE_XATTR) == b"y":
+            self._add_marker(header.path + b"/" + tar.OPAQUE_NAME.encode(), {})
+
+    def _add_marker(self, path: bytes, records: dict[bytes, bytes]) -> None:
+        self._write(tar.Header(path, tar.FILE, 0, 0, 0, 0, 0, b"", records))
+
+    def _add_file(self, header: tar.Header, fd: int, size: int) -> None:
+        ranges = list(data_ranges(fd, size))
+        stored = sum(end - start for start, end in ranges)
+        if stored == size:
+            self._write(header._replace(size=size))
+        else:
+            # The empty last range is how GNU tar learns of a hole at the end.
+            numbers = [len(ranges) + 1]
+            for start, end in [*ranges, (size, size)]:
+                numbers += start, end - start
+            layout = b"".join(b"%d\n" % number for number in numbers)
+            layout += tar.padding(len(layout))
+            sparse = {b"major": b"1", b"minor": b"0", b"name": header.path}
+            sparse[b"realsize"] = b"%d" % size
+            header.records.update({tar.SPARSE + key: value for key, value in sparse.items()})
+            self._write(header._replace(path=b"GNUSparseFile.0/data", size=len(layout) + stored))
+            self._out.write(layout)
+        for start, end in ranges:
+            while start < end:
+                if not (chunk := os.pread(fd, min(end - start, _CHUNK_BYTES), start)):
+                    raise OSError(errno.ESTALE, "A file shrank while it was being exported")
+                start += self._out.write(chunk)
+        self._out.write(tar.padding(stored))
+
+    def _write(self, header: tar.Header) -> None:
+        self._out.write(tar.encode(header))
+
+    def _unshift(self, host_id: int) -> int:
+        return host_id - self._ids.start if host_id in self._ids else _NOBODY

@@ -1,0 +1,278 @@
+"""Build a tree from the untrusted tar on standard input. `trees.archive` describes the format."""
+
+import errno
+import os
+import stat
+import struct
+import sys
+from array import array
+from collections.abc import Callable, Iterator
+
+from pinfold.host.trees.jobs import tar
+from pinfold.host.trees.jobs.cursor import Cursor
+from pinfold.host.trees.jobs.inodes import (
+    ACLS,
+    CAPABILITY,
+    ENTRY_BYTES,
+    Metadata,
+    write_metadata,
+)
+from pinfold.host.trees.jobs.owners import map_ids
+from pinfold.model.errors import InvalidRequestError, TooLargeError
+
+_CHUNK_BYTES = 1 << 20
+_DISK_BLOCK_BYTES = 4096
+_PATH_MAX = 4096
+_KEPT_XATTRS = ("user.", CAPABILITY, *ACLS)
+_FILE_TYPES = {
+    tar.FILE: stat.S_IFREG,
+    tar.HARD_LINK: 0,
+    tar.SYMLINK: stat.S_IFLNK,
+    tar.DIRECTORY: stat.S_IFDIR,
+    tar.FIFO: stat.S_IFIFO,
+}
+_NOT_THE_ARCHIVES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENOMEM)
+
+
+def unpack(root: str, base: int, count: int, layer: bool, max_bytes: int) -> None:
+    with (
+        Cursor(root) as cursor,
+        Cursor(root) as linked,
+        open(sys.stdin.fileno(), "rb", _CHUNK_BYTES, closefd=False) as stream,
+    ):
+        reader = tar.Reader(stream)
+        unpacker = _Unpacker(reader, cursor, linked, range(base, base + count), layer, max_bytes)
+        while header := _next_header(reader):
+            try:
+                unpacker.add(header)
+            except (ValueError, OverflowError, struct.error, OSError) as error:
+                if isinstance(error, OSError) and error.errno in _NOT_THE_ARCHIVES_FAULT:
+                    raise
+                reason = error.strerror if isinstance(error, OSError) else error
+                path = repr(header.path[-200:]).removeprefix("b")
+                raise InvalidRequestError(f"The archive's {path} is refused: {reason}.") from None
+        unpacker.finish()
+
+
+def _next_header(reader: tar.Reader) -> tar.Header | None:
+    try:
+        return reader.next_header()
+    except ValueError as error:
+        raise InvalidRequestError(f"The archive is not valid tar: {error}.") from None
+
+
+class _Position:
+    """A cursor that goes from path to path by the fewest steps, and keeps directories' times."""
+
+    def __init__(self, cursor: Cursor, make_missing: Callable[[str], None] | None) -> None:
+        self._cursor = cursor
+        self._make_missing = make_missing
+        self._prefix = b""
+        self._mtimes = [cursor.stat(".").st_mtime_ns]
+
+    def go_to_parent(self, path: bytes) -> str:
+        """Returns the last name in `path`, or `.` for the top."""
+        if path.startswith(b"/"):
+            raise ValueError("its path is absolute")
+        path = path.removeprefix(b"./").removesuffix(b"/")
+        if path in (b"", b"."):
+            self._ascend(b"")
+            return "."
+        self._ascend(path)
+        *parents, name = _plain_names(path[len(self._prefix) :])
+        for parent in parents:
+            if self._make_missing and not self._cursor.find(parent):
+                self._make_missing(parent)
+            if not self._cursor.try_enter(parent):
+                raise ValueError("its path leads through something that is not a directory")
+            self._prefix += os.fsencode(parent) + b"/"
+            self._mtimes.append(self._cursor.stat(".").st_mtime_ns)
+        return name
+
+    def note_mtime(self) -> None:
+        self._mtimes[-1] = self._cursor.stat(".").st_mtime_ns
+
+    def finish(self) -> None:
+        self._ascend(b"")
+        self._restore_mtime()
+
+    def _ascend(self, path: bytes) -> None:
+        while not path.startswith(self._prefix):
+            self._restore_mtime()
+            self._prefix = self._prefix[: -len(os.fsencode(self._cursor.leave())) - 1]
+
+    def _restore_mtime(self) -> None:
+        mtime_ns = self._mtimes.pop()
+        if self._make_missing:
+            os.utime(self._cursor.fd, ns=(mtime_ns, mtime_ns))
+
+
+class _Unpacker:
+    def __init__(
+        self,
+        reader: tar.Reader,
+        cursor: Cursor,
+        linked: Cursor,
+        ids: range,
+        layer: bool,
+        max_bytes: int,
+    ) -> None:
+        self._reader = reader
+        self._cursor = cursor
+        self._linked = linked
+        self._position = _Position(cursor, self._make_parent)
+        self._linked_position = _Position(linked, None)
+        self._ids = ids
+        self._layer = layer
+        self._max_bytes = max_bytes
+        self._spent_bytes = 0
+
+    def add(self, header: tar.Header) -> None:
+        if header.kind in tar.DEVICES:
+            raise ValueError("it is a device")
+        if header.kind not in _FILE_TYPES:
+            raise ValueError(f"its type {header.kind!r} is unknown")
+        if header.size and header.kind != tar.FILE:
+            raise ValueError("only files have data")
+        metadata = self._metadata(header)
+        attribute_bytes = sum(len(key) + len(value) for key, value in metadata.xattrs.items())
+        link_bytes = len(header.link) if header.kind == tar.SYMLINK else 0
+        self._spend(max(header.size + link_bytes, ENTRY_BYTES) + attribute_bytes)
+        name = self._position.go_to_parent(header.path)
+        kind = header.records.get(tar.KIND)
+        if self._layer and name.startswith(tar.WHITEOUT_PREFIX) and kind in (None, b"whiteout"):
+            self._add_marker(name, header)
+        elif header.kind == tar.HARD_LINK:
+            self._add_link(name, header.link)
+        else:
+            self._make(name, header)
+            write_metadata(self._cursor, name, metadata)
+            if name == ".":
+                self._position.note_mtime()
+
+    def finish(self) -> None:
+        self._position.finish()
+
+    def _metadata(self, header: tar.Header) -> Metadata:
+        xattrs = {}
+        for key, value in header.records.items():
+            if key.startswith((tar.XATTR + b"trusted.", b"LIBARCHIVE.xattr.trusted.")):
+                raise ValueError("it has a trusted.* attribute")
+            name = os.fsdecode(tar.xattr_name(key))
+            if key.startswith(tar.XATTR) and name.startswith(_KEPT_XATTRS):
+                xattrs[name] = value
+        if (redirect := header.records.get(tar.REDIRECT)) is not None:
+            if not self._layer or header.kind != tar.DIRECTORY:
+                raise ValueError("only a layer's directories can have been renamed")
+            xattrs[tar.REDIRECT_XATTR] = _checked_redirect(redirect)
+        mode = _FILE_TYPES[header.kind] | header.mode & 0o7777
+        metadata = Metadata(mode, header.uid, header.gid, header.mtime_ns, header.mtime_ns, xattrs)
+        return map_ids(metadata, self._shift)
+
+    def _make(self, name: str, header: tar.Header) -> None:
+        here = self._cursor.fd
+        if header.kind == tar.DIRECTORY:
+            existing = self._cursor.find(name)
+            if not existing or not stat.S_ISDIR(existing.st_mode):
+                os.mkdir(name, 0o700, dir_fd=here)
+        elif header.kind == tar.SYMLINK:
+            os.symlink(header.link, name, dir_fd=here)
+        elif header.kind == tar.FIFO:
+            is_socket = header.records.get(tar.KIND) == b"socket"
+            os.mknod(name, stat.S_IFSOCK if is_socket else stat.S_IFIFO, dir_fd=here)
+        else:
+            with open(self._cursor.create(name), "wb", buffering=0) as file:
+                self._fill(file.fileno(), header)
+
+    def _make_parent(self, name: str) -> None:
+        self._spend(ENTRY_BYTES)
+        os.mkdir(name, 0o700, dir_fd=self._cursor.fd)
+        root, now = self._ids.start, self._cursor.stat(name).st_mtime_ns
+        write_metadata(self._cursor, name, Metadata(stat.S_IFDIR | 0o755, root, root, now, now, {}))
+
+    def _add_marker(self, name: str, header: tar.Header) -> None:
+        if header.kind != tar.FILE or header.size:
+            raise ValueError("a whiteout must be an empty file")
+        if name == tar.OPAQUE_NAME and tar.KIND not in header.records:
+            os.setxattr(self._cursor.fd, tar.OPAQUE_XATTR, b"y")
+        else:
+            os.mknod(
+                name.removeprefix(tar.WHITEOUT_PREFIX), stat.S_IFCHR, 0, dir_fd=self._cursor.fd
+            )
+
+    def _add_link(self, name: str, path: bytes) -> None:
+        first = self._linked_position.go_to_parent(path)
+        there, here = self._linked.fd, self._cursor.fd
+        os.link(first, name, src_dir_fd=there, dst_dir_fd=here, follow_symlinks=False)
+
+    def _fill(self, fd: int, header: tar.Header) -> None:
+        ranges = array("q", (0, header.size))
+        if any(key.startswith(tar.SPARSE) for key in header.records):
+            size = tar.decimal(header.records.get(tar.SPARSE + b"realsize", b""))
+            ranges = self._read_layout(header, size)
+            os.ftruncate(fd, size)
+        for start, length in zip(ranges[::2], ranges[1::2], strict=True):
+            end = start + length
+            while start < end:
+                chunk = self._reader.read(min(end - start, _CHUNK_BYTES))
+                while chunk:
+                    written = os.pwrite(fd, chunk, start)
+                    start, chunk = start + written, chunk[written:]
+        self._reader.read(-header.size % tar.BLOCK)
+
+    def _read_layout(self, header: tar.Header, size: int) -> "array[int]":
+        """The start and length of each range of a sparse file, in turn."""
+        if header.records.get(tar.SPARSE + b"major") != b"1":
+            raise ValueError("only sparse format 1.0 is known")
+        unread = header.size
+
+        def read_numbers() -> Iterator[int]:
+            nonlocal unread
+            rest = b""
+            while len(rest) < tar.BLOCK and unread >= tar.BLOCK:
+                unread -= tar.BLOCK
+                *lines, rest = (rest + self._reader.read(tar.BLOCK)).split(b"\n")
+                yield from map(tar.decimal, lines)
+            raise ValueError("its map of holes has no end")
+
+        numbers = read_numbers()
+        ranges = array("q")
+        end = 0
+        for _ in range(next(numbers)):
+            start, length = next(numbers), next(numbers)
+            if start < end or start + length > size:
+                raise ValueError("its map of holes is out of order")
+            end = start + length
+            if length:
+                ranges.extend((start, length))
+                # Scattered single bytes take a block each.
+                self._spend(max(0, _DISK_BLOCK_BYTES - length))
+        if sum(ranges[1::2]) != unread:
+            raise ValueError("its map of holes does not match its data")
+        return ranges
+
+    def _shift(self, sandbox_id: int) -> int:
+        if sandbox_id >= len(self._ids):
+            raise ValueError(f"the id {sandbox_id} is above {len(self._ids) - 1}")
+        return self._ids[sandbox_id]
+
+    def _spend(self, count: int) -> None:
+        self._spent_bytes += count
+        if self._spent_bytes > self._max_bytes:
+            raise TooLargeError(
+                f"The archive holds more than the limit of {self._max_bytes} bytes."
+            )
+
+
+def _plain_names(path: bytes) -> list[str]:
+    names = os.fsdecode(path).split("/")
+    if b"\0" in path or not {"", ".", ".."}.isdisjoint(names):
+        raise ValueError("a path has '..', '.' or an empty name in it")
+    return names
+
+
+def _checked_redirect(redirect: bytes) -> bytes:
+    names = _plain_names(redirect.removeprefix(b"/"))
+    if len(redirect) >= _PATH_MAX or (len(names) > 1 and not redirect.startswith(b"/")):
+        raise ValueError("its redirect is neither a name nor an absolute path")
+    return redirect
