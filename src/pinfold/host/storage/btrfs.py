@@ -9,11 +9,12 @@ from pinfold.host.storage.contract import HoldStill
 from pinfold.host.storage.disk import Disk, sync_filesystem, used_bytes
 from pinfold.host.storage.measured import MeasuredLimits
 from pinfold.host.storage.pool import Pool
-from pinfold.host.storage.qgroups import Qgroups
+from pinfold.host.storage.qgroups import find_simple_qgroups
 from pinfold.host.storage.quota import QuotaLimits
 from pinfold.host.storage.shelf import Record, Shelf
 from pinfold.host.storage.upkeep import Upkeep
 from pinfold.host.storage.work import Threads
+from pinfold.model.errors import StorageFullError
 from pinfold.model.storage import Room, StorageReport
 from pinfold.model.units import MIB
 
@@ -35,11 +36,8 @@ class BtrfsStorage:
         self._threads = threads
         self._pool = pool
         self._space = pool or disk
-        qgroups = Qgroups(shelf.directory)
-        self._qgroups = qgroups if qgroups.are_simple() else None
-        self._limits = (
-            QuotaLimits(shelf, qgroups, threads) if self._qgroups else MeasuredLimits(shelf)
-        )
+        self._qgroups = qgroups = find_simple_qgroups(shelf.directory)
+        self._limits = QuotaLimits(shelf, qgroups, threads) if qgroups else MeasuredLimits(shelf)
         self._upkeep = Upkeep(shelf.directory, pool, self._qgroups, threads)
         self._closed = False
 
@@ -81,14 +79,13 @@ class BtrfsStorage:
 
     async def seal(self, volume: str) -> None:
         async with self._shelf.lock(volume):
-            if not self._shelf[volume].sealed:
-                await self._threads.run(sync_filesystem, self.path(volume))
-                size, exact = await self._limits.estimate(volume)
-                await self._shelf.update(
-                    volume, sealed=True, limit_bytes=None, size_bytes=size, exact=exact
-                )
-                await self._limits.forget(volume)
-            await self._threads.run(self._make_read_only, volume)
+            try:
+                await self._seal(volume)
+            except StorageFullError:
+                if not self._pool:
+                    raise
+                await self._threads.run(self._pool.make_way)
+                await self._seal(volume)
 
     async def delete(self, volume: str) -> None:
         async with self._shelf.lock(volume):
@@ -170,6 +167,16 @@ class BtrfsStorage:
                 await self._limits.note_clone(source)
         await self._limits.forget(volume)
         await self._shelf.update(volume, size_bytes=size, exact=exact)
+
+    async def _seal(self, volume: str) -> None:
+        if not self._shelf[volume].sealed:
+            await self._threads.run(sync_filesystem, self.path(volume))
+            size, exact = await self._limits.estimate(volume)
+            await self._shelf.update(
+                volume, sealed=True, limit_bytes=None, size_bytes=size, exact=exact
+            )
+            await self._limits.forget(volume)
+        await self._threads.run(self._make_read_only, volume)
 
     def _make_read_only(self, volume: str) -> None:
         # Lifts the limit, which would refuse even this change to a full volume.

@@ -1,9 +1,12 @@
 """The filesystem below the volumes, and how much of it must stay free."""
 
+import contextlib
 import os
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.host.linux import btrfs
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 from pinfold.model.storage import Room
@@ -40,6 +43,19 @@ def free_bytes(path: Path) -> int:
 def used_bytes(path: Path) -> int:
     status = os.statvfs(path)
     return (status.f_blocks - status.f_bfree) * status.f_frsize
+
+
+def unwritten_bytes(path: Path) -> int:
+    """Data that is on its way to the disk and not yet in `used_bytes`. Only btrfs has any."""
+    if sysfs := btrfs_sysfs(path):
+        with contextlib.suppress(FileNotFoundError):
+            return int((sysfs / "allocation/data/bytes_may_use").read_bytes())
+    return 0
+
+
+def btrfs_sysfs(path: Path) -> Path | None:
+    filesystem = btrfs.filesystem_id(path)
+    return Path("/sys/fs/btrfs", str(uuid.UUID(bytes=filesystem))) if filesystem else None
 
 
 def sync_filesystem(path: Path) -> None:

@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from pinfold.host.storage.disk import used_bytes
+from pinfold.host.storage.disk import unwritten_bytes, used_bytes
 from pinfold.host.storage.shelf import Shelf
 from pinfold.host.storage.work import Chores
 from pinfold.host.trees.measure import measure_small_tree, measure_tree
@@ -88,7 +88,7 @@ class MeasuredLimits:
     def _sample_churn(self, now: float) -> int:
         """The sum of all changes in the disk's use, up or down: a deletion may hide growth."""
         if now - self._sampled_at >= _SAMPLE_SECONDS:
-            used = used_bytes(self._shelf.directory)
+            used = used_bytes(self._shelf.directory) + unwritten_bytes(self._shelf.directory)
             self._churn += abs(used - self._used)
             self._used, self._sampled_at = used, now
         return self._churn

@@ -9,13 +9,14 @@ import contextlib
 import errno
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 from pinfold.host.linux import btrfs, loop
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd, sync_directory
 from pinfold.host.storage.choice import find_mkfs
-from pinfold.host.storage.disk import Disk, free_bytes, used_bytes
+from pinfold.host.storage.disk import Disk, free_bytes, unwritten_bytes, used_bytes
 from pinfold.model.storage import Room
 from pinfold.model.units import GIB, KIB, MIB
 
@@ -33,6 +34,7 @@ class Pool:
         self._disk = disk
         self._margin = disk.critical_bytes // 2
         self._device = ""
+        self._resizing = threading.Lock()
 
     def make(self) -> None:
         """The image gets its name only once it has proved to mount."""
@@ -70,7 +72,7 @@ class Pool:
         # Here too, so that it is gone before anyone acts on the bad news.
         self._release_spare()
         outside = self._disk.free_bytes()
-        inside = free_bytes(self.mount)
+        inside = max(0, free_bytes(self.mount) - unwritten_bytes(self.mount))
         if self.has_failed():
             return Room(0, "critical")
         unpromised = max(0, outside - (self._capacity() - self._allocated()))
@@ -81,18 +83,28 @@ class Pool:
 
     def fit(self) -> None:
         """Grow ahead of use, and shrink when something else takes the disk."""
-        self._release_spare()
-        self._hold_spare()
-        capacity, free = self._capacity(), free_bytes(self.mount)
-        backed = self._allocated() + self._disk.free_bytes() - self._margin
-        wanted = _whole(min(backed, used_bytes(self.mount) + _HEADROOM_BYTES))
-        # Each resize is a commit, so small differences are left alone.
-        if wanted - capacity > max(self._margin // 2, free // 8):
-            self._grow(wanted)
-        elif capacity - backed > self._margin // 2:
-            least = _whole(max(backed, btrfs.allocated_end(self.mount) + MIB))
-            if least < capacity and self._disk.free_bytes() > self._margin // 2:
-                btrfs.resize(self.mount, least)
+        with self._resizing:
+            self._release_spare()
+            self._hold_spare()
+            capacity = self._capacity()
+            backed = self._allocated() + self._disk.free_bytes() - self._margin
+            used = used_bytes(self.mount) + unwritten_bytes(self.mount)
+            wanted = _whole(min(backed, used + _HEADROOM_BYTES))
+            # Each resize is a commit, so small differences are left alone.
+            if wanted - capacity > max(self._margin // 2, (capacity - used) // 8):
+                self._grow(wanted)
+            elif capacity - backed > self._margin // 2:
+                least = _whole(max(backed, btrfs.allocated_end(self.mount) + MIB))
+                if least < capacity and self._disk.free_bytes() > self._margin // 2:
+                    btrfs.resize(self.mount, least)
+
+    def make_way(self) -> None:
+        """Grow into the margin, so that a full pool can still record a seal."""
+        with self._resizing:
+            self._spare.unlink(missing_ok=True)
+            size = _whole(self._allocated() + self._disk.free_bytes() - self._margin // 2)
+            if size > self._capacity():
+                self._grow(size)
 
     def slack_bytes(self) -> int:
         """What the image takes of the disk beyond what the pool uses."""
