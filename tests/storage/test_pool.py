@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import os
 import subprocess
 
@@ -98,16 +99,18 @@ async def test_a_power_cut_loses_nothing_acknowledged(storage, reopen, mounts, d
 
 
 @only("directory", "native")
+@pytest.mark.parametrize("saved_as", ["live", "clone"])
 async def test_a_power_cut_of_the_disk_loses_nothing_acknowledged(
-    storage, reopen, mounts, disk, kind
+    storage, reopen, mounts, disk, saved_as
 ):
-    await saved(storage, "sealed")
     await storage.create("live", limit_bytes=LIMIT)
-    (storage.path("live") / "file").write_text("cloned")
-    await storage.clone("live", "cloned", limit_bytes=None)
+    (storage.path("live") / "file").write_text("work")
+    if saved_as == "live":
+        await storage.seal("live")
+    else:
+        await storage.clone("live", saved_as, limit_bytes=None)
     copy = await reopen(mounts.after_power_cut(disk) / "volumes")
-    for volume in ("sealed", "cloned"):
-        assert (copy.path(volume) / "file").read_text() == volume
+    assert (copy.path(saved_as) / "file").read_text() == "work"
 
 
 @only("pool")
@@ -149,6 +152,21 @@ async def test_work_can_be_saved_after_something_else_fills_the_disk(storage, di
     (disk / "filler").unlink()
     await saved(storage, "later")
     assert storage.room().level == "ok"
+
+
+@only("pool")
+async def test_a_pool_too_full_to_record_a_seal_grows_into_its_margin(storage, monkeypatch):
+    await storage.create("live", limit_bytes=LIMIT)
+    full, setxattr = capacity(storage), os.setxattr
+
+    def refuse_while_full(*arguments):
+        if capacity(storage) == full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        setxattr(*arguments)
+
+    monkeypatch.setattr(os, "setxattr", refuse_while_full)
+    await storage.seal("live")
+    assert capacity(storage) > full
 
 
 @only("directory", "pool")

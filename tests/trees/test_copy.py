@@ -4,6 +4,7 @@ import pytest
 
 from pinfold.host.trees.copy import copy_tree, keep_paths
 from pinfold.host.trees.jobs.cursor import Cursor
+from pinfold.host.trees.jobs.measure import measure
 from pinfold.host.trees.measure import measure_tree
 from pinfold.model.errors import ConflictError, InvalidRequestError, StorageFullError
 from pinfold.model.units import MIB
@@ -83,6 +84,20 @@ def test_a_cursor_notices_that_its_way_back_has_moved(tmp_path):
         (tmp_path / "a/b").rename(tmp_path / "b")
         with pytest.raises(ConflictError):
             cursor.leave()
+
+
+def test_moving_a_directory_does_not_stop_a_measurement(tmp_path, monkeypatch):
+    for name in "ab":
+        (directory(tmp_path / "top" / name) / "file").write_bytes(bytes(MIB))
+    leave = Cursor.leave
+
+    def move_then_leave(cursor):
+        if len(cursor.names) == 2:
+            tmp_path.joinpath(*cursor.names).rename(tmp_path / cursor.names[-1])
+        return leave(cursor)
+
+    monkeypatch.setattr(Cursor, "leave", move_then_leave)
+    assert measure(str(tmp_path)) >= 2 * MIB
 
 
 async def test_only_the_kept_paths_change(source, target):

@@ -45,6 +45,30 @@ async def test_a_change_that_keeps_size_and_time_shows(old, new, offset):
     assert await changes(new, old) == [("cache", "changed")]
 
 
+@pytest.mark.parametrize("size", [100, 8192, MIB], ids=["inline", "one extent", "many extents"])
+async def test_a_change_shows_among_shared_blocks(mounts, size):
+    disk = mounts.disk("btrfs", 256 * MIB)
+    old, new = directory(disk / "old"), directory(disk / "new")
+    for name in ("poisoned", "untouched"):
+        with (old / name).open("wb") as file:
+            for offset in range(0, size, 16384):
+                os.pwrite(file.fileno(), b"x" * min(size, 8192), offset)
+    await copy_tree(old, new)
+    status = (old / "poisoned").stat()
+    with (new / "poisoned").open("r+b") as file:
+        os.pwrite(file.fileno(), b"y", status.st_size - 1)
+    os.utime(new / "poisoned", ns=(0, status.st_mtime_ns))
+    assert await changes(old, new) == [("poisoned", "changed")]
+
+
+async def test_equal_addresses_on_two_filesystems_prove_nothing(mounts):
+    old, new = (directory(mounts.disk("btrfs", 256 * MIB) / "tree") for _ in range(2))
+    for root, byte in ((old, b"x"), (new, b"y")):
+        (root / "file").write_bytes(byte * 8192)
+        os.utime(root / "file", (0, 0))
+    assert await changes(old, new) == [("file", "changed")]
+
+
 async def test_a_directory_that_becomes_a_symlink_loses_its_files(old, new):
     (directory(old / "bin") / "tool").touch()
     await copy_tree(old, new)

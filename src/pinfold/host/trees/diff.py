@@ -11,8 +11,8 @@ async def diff_trees(old: Path | None, new: Path, *, limit: int) -> TreeDiff:
     """At most `limit` changes from `old`, or from nothing, to `new`. Neither may have a writer.
 
     A path has changed if its type, mode, owner, attributes or content have, or the time of
-    anything but a directory. Files that look alike are read in full. All that lies in an added or
-    removed directory is listed, and the top itself is `.`.
+    anything but a directory. Files that look alike are read in full, unless btrfs shows that they
+    share their blocks. All in an added or removed directory is listed; the top itself is `.`.
     """
     trees = {"/new": Tree(new)} | ({"/old": Tree(old)} if old else {})
     arguments = {"old_root": "/old" if old else None, "new_root": "/new", "limit": limit}

@@ -5,7 +5,9 @@ import os
 import stat
 from collections.abc import Iterator
 
+from pinfold.host.linux import btrfs
 from pinfold.host.trees.jobs.cursor import Cursor
+from pinfold.host.trees.jobs.extents import extent_map
 from pinfold.host.trees.jobs.inodes import data_ranges, read_metadata
 
 _CHUNK_BYTES = 1 << 18
@@ -32,11 +34,13 @@ def _changes(old_root: str | None, new_root: str) -> Iterator[tuple[list[str], s
                 yield from _all(new, name, "added")
             return
         with Cursor(old_root) as old:
-            yield from _compare(old, new)
+            filesystem = btrfs.filesystem_id(old_root)
+            may_share = filesystem is not None and filesystem == btrfs.filesystem_id(new_root)
+            yield from _compare(old, new, may_share)
 
 
-def _compare(old: Cursor, new: Cursor) -> Iterator[tuple[list[str], str]]:
-    if not _same(old, new, ".", old.stat("."), new.stat(".")):
+def _compare(old: Cursor, new: Cursor, may_share: bool) -> Iterator[tuple[list[str], str]]:
+    if not _same_inode(old, new, ".", old.stat("."), new.stat(".")):
         yield ["."], "changed"
     pending = [_names(old, new)]
     while pending[-1] or new.names:
@@ -52,7 +56,10 @@ def _compare(old: Cursor, new: Cursor) -> Iterator[tuple[list[str], str]]:
         elif after is None:
             yield from _all(old, name, "removed")
         else:
-            if not _same(old, new, name, before, after):
+            same = _same_inode(old, new, name, before, after)
+            if same and stat.S_ISREG(after.st_mode):
+                same = _same_data(old, new, name, after.st_size, may_share)
+            if not same:
                 yield [*new.names, name], "changed"
             if stat.S_ISDIR(before.st_mode) and stat.S_ISDIR(after.st_mode):
                 old.enter(name)
@@ -74,7 +81,7 @@ def _all(cursor: Cursor, top: str, kind: str) -> Iterator[tuple[list[str], str]]
             yield [*cursor.names, name], kind
 
 
-def _same(
+def _same_inode(
     old: Cursor, new: Cursor, name: str, before: os.stat_result, after: os.stat_result
 ) -> bool:
     first, second = read_metadata(old, name, before), read_metadata(new, name, after)
@@ -85,16 +92,22 @@ def _same(
     if stat.S_ISLNK(after.st_mode):
         return os.readlink(name, dir_fd=old.fd) == os.readlink(name, dir_fd=new.fd)
     if stat.S_ISREG(after.st_mode):
-        return before.st_size == after.st_size and _same_data(old, new, name, after.st_size)
+        return before.st_size == after.st_size
     return before.st_rdev == after.st_rdev
 
 
-def _same_data(old: Cursor, new: Cursor, name: str, size: int) -> bool:
+def _same_data(old: Cursor, new: Cursor, name: str, size: int, may_share: bool) -> bool:
     with (
         open(old.open(name), "rb", buffering=0) as old_file,
         open(new.open(name), "rb", buffering=0) as new_file,
     ):
         first, second = old_file.fileno(), new_file.fileno()
+        if (
+            may_share
+            and (extents := extent_map(first, size))
+            and extents == extent_map(second, size)
+        ):
+            return True
         ranges = [(0, size)]
         if size > _CHUNK_BYTES:
             # What is a hole in both needs no reading, and may be petabytes.
