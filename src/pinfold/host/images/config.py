@@ -9,13 +9,13 @@ from pinfold.host.ids import IdRange
 from pinfold.host.images.blueprint import Settings
 from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.images.limits import MAX_ENV_BYTES
+from pinfold.host.linux.process import STANDARD_PATH
 from pinfold.model.errors import InvalidRequestError, TooLargeError
 from pinfold.model.units import format_size
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 """This machine's, as both OCI and Debian spell it."""
 PLATFORM = f"linux/{ARCHITECTURE}"
-STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _Value = TypeVar("_Value")
 

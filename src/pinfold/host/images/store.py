@@ -2,10 +2,19 @@
 
 import contextlib
 import errno
-from collections.abc import AsyncIterable, Iterator, Sequence
+import hashlib
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from pathlib import Path
 
 from pinfold.host.ids import IdRange
+from pinfold.host.images.blueprint import Settings
 from pinfold.host.images.builtin.builder import Builder
 from pinfold.host.images.builtin.cache import LayerCache
 from pinfold.host.images.manifests import Files, read_blueprint
@@ -13,6 +22,7 @@ from pinfold.host.images.reference import Reference
 from pinfold.host.images.registry import RegistryClient
 from pinfold.host.images.shelf import ROOTFS, Shelf
 from pinfold.host.images.unpack import Unpacker
+from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.model.errors import StorageFullError
 from pinfold.model.images import Image, Progress
 
@@ -34,6 +44,8 @@ class ImageStore:
         max_bytes: int,
         insecure_registries: Sequence[str] = (),
     ) -> None:
+        self._ids = ids
+        self._most = max_bytes
         self._shelf = Shelf(root)
         self._unpacker = Unpacker(ids, max_bytes)
         self._registries = RegistryClient(ids, max_bytes, tuple(insecure_registries))
@@ -63,6 +75,31 @@ class ImageStore:
         with _naming_a_full_disk():
             async with self._shelf.scratch() as upload:
                 return await self._add(await self._unpacker.split(source, upload / "files"))
+
+    def export_flat(self, digest: str) -> AsyncGenerator[bytes]:
+        """The image's files as one tar archive, for `import_flat` in another installation."""
+        return export_tree(self.rootfs(digest), self._ids, layer=False)
+
+    async def import_flat(
+        self, source: AsyncIterable[bytes], *, user: str, env: Mapping[str, str], cwd: str
+    ) -> Image:
+        """It has one layer, and so another digest than the image that was exported."""
+        checksum, size = hashlib.sha256(), 0
+
+        async def measured() -> AsyncIterator[bytes]:
+            nonlocal size
+            async for chunk in source:
+                checksum.update(chunk)
+                size += len(chunk)
+                yield chunk
+
+        with _naming_a_full_disk():
+            async with self._shelf.scratch() as stage:
+                (rootfs := stage / ROOTFS).mkdir()
+                await import_tree(rootfs, self._ids, measured(), layer=False, max_bytes=self._most)
+                # Its own prefix: as an OCI layer, the same bytes could unpack differently.
+                layers = [f"flat:{checksum.hexdigest()}"]
+                return await self._shelf.add(stage, layers, Settings(user, env, cwd), size)
 
     def get(self, digest: str) -> Image:
         return self._shelf.get(digest)

@@ -4,7 +4,6 @@ import asyncio
 import collections
 import json
 import os
-import shutil
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -12,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.host.images import launcher
-from pinfold.host.images.config import STANDARD_PATH
 from pinfold.host.images.scratch import uninterrupted
 from pinfold.host.linux.files import closing_fd
-from pinfold.host.linux.process import spawn
+from pinfold.host.linux.process import STANDARD_PATH, find_program, spawn
 from pinfold.model.errors import UnavailableError
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
@@ -28,7 +26,7 @@ class ToolError(Exception):
 
 
 def find_tool(name: str, *, package: str) -> str:
-    if path := shutil.which(name) or shutil.which(name, path=STANDARD_PATH):
+    if path := find_program(name):
         return path
     raise UnavailableError(f"{name} is not installed. Run: sudo apt-get install {package}")
 

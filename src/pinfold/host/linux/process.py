@@ -8,8 +8,16 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import shutil
 import signal
 from collections.abc import Mapping, Sequence
+
+STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def find_program(name: str) -> str | None:
+    """On PATH, or where an ordinary user's PATH may not reach."""
+    return shutil.which(name) or shutil.which(name, path=STANDARD_PATH)
 
 
 def spawn(argv: Sequence[str], fds: Sequence[int | None], env: Mapping[str, str]) -> "Process":

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import json
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.linux import loop
 from pinfold.host.linux.files import write_durably
+from pinfold.host.linux.process import find_program
 from pinfold.model.errors import UnavailableError
 from pinfold.model.storage import Driver, DriverChoice, DriverSetting
 
@@ -61,8 +61,7 @@ def write_format(root: Path, chosen: Format) -> None:
 
 
 def find_mkfs() -> str | None:
-    # An ordinary user's PATH often lacks sbin.
-    return shutil.which("mkfs.btrfs", path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
+    return find_program("mkfs.btrfs")
 
 
 def _public_copy(root: Path) -> Path:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.images.blueprint import Layer, Settings, digest_of
-from pinfold.host.images.config import STANDARD_PATH
+from pinfold.host.linux.process import STANDARD_PATH
 
 UID = 1000
 

@@ -1,0 +1,297 @@
+"""The cgroups of one home.
+
+    pinfold-HOME/        all sessions
+      SESSION/           the guest and its commands: their limits, plus a reserve
+        work/            the commands: the limits that were asked for
+          COMMAND/       made by the guest
+
+So a hog in `work` dies while the guest goes on answering.
+"""
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+
+from pinfold.host.cgroups import placement
+from pinfold.host.cgroups.placement import V2
+from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.files import closing_fd, write_durably
+from pinfold.host.linux.process import Process
+from pinfold.model.errors import UnavailableError
+from pinfold.model.execution import Resources
+from pinfold.model.units import MIB
+
+_GUEST_RESERVE_MIB = 128
+_GUEST_RESERVE_PROCESSES = 256
+_CPU_PERIOD_US = 100_000
+_FREEZE_TIMEOUT_S = 30
+_DEATH_TIMEOUT_S = 120
+
+Directories = Mapping[str, Path]
+"""One cgroup's directory in each hierarchy, by controller."""
+
+
+class CgroupTree:
+    def __init__(self, home: Path, record: Path, chosen_parent: Path | None) -> None:
+        name = "pinfold-" + hashlib.sha256(bytes(home)).hexdigest()[:12]
+        own = placement.own_cgroups()
+        if placement.is_v2():
+            own = {V2: placement.claim_v2_parent(name, chosen_parent)}
+        self._roots = {controller: path / name for controller, path in own.items()}
+        # Sessions stay where an earlier server put them, which may have had another cgroup. A copy
+        # of the home has the record too, but another name, so it leaves them alone.
+        self._earlier = [
+            roots
+            for roots in _read_record(record)
+            if roots != self._roots
+            and all(path.name == name for path in roots.values())
+            and any(path.exists() for path in roots.values())
+        ]
+        every = [{c: str(path) for c, path in r.items()} for r in (*self._earlier, self._roots)]
+        write_durably(record, json.dumps(every).encode())
+
+        pids = _directory(self._roots, "pids")
+        pids.mkdir(exist_ok=True)
+        if placement.is_v2():
+            placement.enable_controllers(pids)
+        # However many sandboxes fork to their limits, the host keeps pids of its own.
+        most = min(int(Path("/proc/sys/kernel", f).read_text()) for f in ("pid_max", "threads-max"))
+        (pids / "pids.max").write_text(str(most * 3 // 4))
+
+    def session(self, name: str) -> "SessionCgroup":
+        return SessionCgroup(self._roots, name, prune=False)
+
+    def existing(self) -> dict[str, "SessionCgroup"]:
+        found = {}
+        for roots in (*self._earlier, self._roots):
+            for root in roots.values():
+                for child in _children(root):
+                    found[child.name] = SessionCgroup(roots, child.name, roots is not self._roots)
+        for roots in self._earlier:
+            _remove_if_empty(roots)
+        return found
+
+    def close(self) -> None:
+        _remove_if_empty(self._roots)
+
+
+class SessionCgroup:
+    def __init__(self, roots: Directories, name: str, prune: bool) -> None:
+        self._roots = roots
+        self._prune = prune
+        self._directories = {controller: root / name for controller, root in roots.items()}
+        self._v2 = set(roots) == {V2}
+
+    @property
+    def runc_path(self) -> str:
+        """runc takes a relative path from its own v1 cgroups, but from their parent in v2."""
+        path = self._at("pids")
+        return f"/{path.relative_to(placement.MOUNT)}" if self._v2 else "/".join(path.parts[-2:])
+
+    @contextlib.contextmanager
+    def create(self, owner: int) -> Iterator[list[int]]:
+        """Make it, and yield the descriptors that guest/cgroup.h asks for."""
+        for controller in placement.CONTROLLERS:
+            self._at(controller, "work").mkdir(parents=True, exist_ok=True)
+        # The guest may add cgroups here. The files that hold the limits stay the host's.
+        os.chown(self._at("pids", "work"), owner, owner)
+        if self._v2:
+            os.chown(self._at("pids", "cgroup.procs"), owner, owner)
+        with contextlib.ExitStack() as stack:
+            fds = [stack.enter_context(closing_fd(linux.open_tree(self._at("pids", "work"))))]
+            for controller, name, mode in () if self._v2 else _V1_GUEST_FILES:
+                fd = os.open(self._at(controller, "work", name), mode)
+                fds.append(stack.enter_context(closing_fd(fd)))
+            yield fds
+
+    async def settle(self, guest_pid: int) -> None:
+        """Finish what `create` began, now that the guest runs.
+
+        In v2 a cgroup with a process cannot limit its children. Yet the guest had to start here:
+        that roots its cgroup namespace, and it can put commands nowhere outside that.
+        """
+        if self._v2:
+            self._at(V2, "guest").mkdir()
+            await asyncio.to_thread(
+                self._at(V2, "guest", "cgroup.procs").write_text, str(guest_pid)
+            )
+            placement.enable_controllers(self._at(V2))
+            self._at(V2, "work", "cgroup.subtree_control").write_text("+pids")
+
+    def limit(self, resources: Resources) -> None:
+        self._limit("work", resources.memory_mib, resources.processes)
+        self._limit(
+            ".",
+            resources.memory_mib + _GUEST_RESERVE_MIB,
+            resources.processes + _GUEST_RESERVE_PROCESSES,
+        )
+        quota = resources.vcpus * _CPU_PERIOD_US
+        if self._v2:
+            self._at(V2, "cpu.max").write_text(f"{quota} {_CPU_PERIOD_US}")
+        else:
+            try:
+                self._at("cpu", "cpu.cfs_quota_us").write_text(str(quota))
+            except OSError as error:
+                # v1 refuses a quota above an ancestor's, which is then the tighter limit.
+                if error.errno != errno.EINVAL:
+                    raise
+
+    def cpu_ms(self) -> int:
+        try:
+            if self._v2:
+                return int(self._at(V2, "cpu.stat").read_text().split()[1]) // 1000
+            return int(self._at("cpuacct", "cpuacct.usage").read_text()) // 1_000_000
+        except FileNotFoundError:
+            return 0
+
+    def init_pid(self) -> int | None:
+        """The host's pid for the process that is 1 inside."""
+        for pid in _members(self._at("pids", "guest" if self._v2 else ".")):
+            with contextlib.suppress(OSError):
+                for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
+                    if line.startswith(b"NSpid:") and line.split()[-1] == b"1":
+                        return pid
+        return None
+
+    @contextlib.asynccontextmanager
+    async def frozen(self) -> AsyncIterator[None]:
+        """A cgroup that is gone counts as frozen."""
+        try:
+            deadline = time.monotonic() + _FREEZE_TIMEOUT_S
+            while not self._try_freezing():
+                if time.monotonic() > deadline:
+                    raise UnavailableError("The sandbox could not be paused. Try again.")
+                await asyncio.sleep(0.001)
+            yield
+        finally:
+            self.thaw()
+
+    def thaw(self) -> None:
+        file, value = ("cgroup.freeze", "0") if self._v2 else ("freezer.state", "THAWED")
+        with contextlib.suppress(FileNotFoundError):
+            self._at("freezer", file).write_text(value)
+
+    async def destroy(self, dying: Process | None) -> None:
+        """Kill whatever is in it, and remove it. `dying` has been killed, and takes the rest."""
+        self.thaw()  # In v1 a frozen process cannot even die.
+        try:
+            async with asyncio.timeout(_DEATH_TIMEOUT_S):
+                if dying:
+                    await dying.wait()
+                while not await asyncio.to_thread(self._try_removing):
+                    await self._kill_members()
+        except TimeoutError:
+            raise UnavailableError(
+                f"The processes in {self._at('pids')} did not die in {_DEATH_TIMEOUT_S} s. "
+                "They are probably waiting for a failing disk."
+            ) from None
+        if self._prune:
+            _remove_if_empty(self._roots)
+
+    def _limit(self, child: str, memory_mib: int, processes: int) -> None:
+        memory = str(memory_mib * MIB)
+        self._at("pids", child, "pids.max").write_text(str(processes))
+        files = _V2_MEMORY_FILES if self._v2 else _V1_MEMORY_FILES
+        limit, swap = (self._at("memory", child, name) for name in files)
+        limit.write_text(memory)
+        if swap.exists():
+            swap.write_text("0" if self._v2 else memory)
+
+    def _try_freezing(self) -> bool:
+        try:
+            if self._v2:
+                self._at(V2, "cgroup.freeze").write_text("1")
+                return "frozen 1" in self._at(V2, "cgroup.events").read_text()
+            self._at("freezer", "freezer.state").write_text("FROZEN")
+            return self._at("freezer", "freezer.state").read_text().strip() == "FROZEN"
+        except FileNotFoundError:
+            return True
+
+    def _tree(self) -> Iterator[Path]:
+        """Every directory, children first."""
+        for directory in set(self._directories.values()):
+            yield from _post_order(directory)
+
+    def _try_removing(self) -> bool:
+        for directory in self._tree():
+            try:
+                directory.rmdir()
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    return False
+                if error.errno != errno.ENOENT:
+                    raise
+        return True
+
+    async def _kill_members(self) -> None:
+        dying = []
+        for directory in self._tree():
+            held = []
+            for pid in _members(directory):
+                with contextlib.suppress(ProcessLookupError):
+                    held.append(Process(pid))
+                    break  # One from each is enough: the guest's death takes the others.
+            # Checked again once it is held, in case the pid has gone to a stranger.
+            dying += [process for process in held if process.pid in _members(directory)]
+        for process in dying:
+            process.kill()
+        await asyncio.gather(asyncio.sleep(0.005), *(process.wait() for process in dying))
+
+    def _at(self, controller: str, *names: str) -> Path:
+        return _directory(self._directories, controller).joinpath(*names)
+
+
+_V1_GUEST_FILES = (
+    ("memory", "memory.oom_control", os.O_RDONLY),
+    ("memory", "tasks", os.O_WRONLY),
+    ("cpu", "tasks", os.O_WRONLY),
+)
+_V1_MEMORY_FILES = ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
+_V2_MEMORY_FILES = ("memory.max", "memory.swap.max")
+
+
+def _directory(directories: Directories, controller: str) -> Path:
+    return directories.get(controller) or directories[V2]
+
+
+def _children(directory: Path) -> list[Path]:
+    try:
+        # Two links mean no subdirectory, which spares listing dozens of control files.
+        if directory.stat().st_nlink == 2:
+            return []
+        with os.scandir(directory) as entries:
+            return [Path(entry.path) for entry in entries if entry.is_dir()]
+    except FileNotFoundError:
+        return []
+
+
+def _post_order(directory: Path) -> Iterator[Path]:
+    for child in _children(directory):
+        yield from _post_order(child)
+    yield directory
+
+
+def _members(directory: Path) -> list[int]:
+    try:
+        return [int(pid) for pid in (directory / "cgroup.procs").read_text().split()]
+    except FileNotFoundError:
+        return []
+
+
+def _remove_if_empty(directories: Directories) -> None:
+    for directory in directories.values():
+        with contextlib.suppress(OSError):
+            directory.rmdir()
+
+
+def _read_record(record: Path) -> list[dict[str, Path]]:
+    try:
+        return [{c: Path(p) for c, p in roots.items()} for roots in json.loads(record.read_bytes())]
+    except FileNotFoundError:
+        return []

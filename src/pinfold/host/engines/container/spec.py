@@ -1,0 +1,114 @@
+"""The OCI runtime configuration of a blank session."""
+
+import resource
+from pathlib import Path
+from typing import Any
+
+from pinfold.host.engines.container.seccomp import seccomp_profile
+from pinfold.host.ids import IdRange
+
+# On the /dev tmpfs, so that it leaves no mount point in the session's saved files.
+_GUEST_PATH = "/dev/pinfold-guest"
+MOUNT_POINTS = ("dev", "proc", "sys")
+
+# What package managers, sudo and servers need. All hold only within the user namespace.
+_CAPABILITIES = """
+    AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID
+    SYS_CHROOT
+"""
+BIND_CAPABILITIES = {"SYS_ADMIN": 21, "SYS_RESOURCE": 24}
+"""The guest has these until it is bound, and nothing ever has them afterwards."""
+
+BIND_SYSCTLS = {
+    # A second lock, behind seccomp, on the namespace that would give root its capabilities back.
+    "/proc/sys/user/max_user_namespaces": "0",
+    # These come out of one allowance that the host's root and all sandboxes share.
+    "/proc/sys/user/max_inotify_instances": "32",
+    "/proc/sys/user/max_inotify_watches": "65536",
+}
+
+_MASKED = """
+    /proc/acpi /proc/asound /proc/cmdline /proc/interrupts /proc/kallsyms /proc/kcore /proc/keys
+    /proc/key-users /proc/latency_stats /proc/sched_debug /proc/scsi /proc/timer_list /sys/firmware
+    /sys/devices/virtual/block /sys/devices/virtual/dmi /sys/devices/virtual/powercap /sys/fs/btrfs
+"""
+# Not all of /proc/sys: BIND_SYSCTLS are there, and only CAP_SYS_RESOURCE can write those.
+_READ_ONLY = """
+    /proc/bus /proc/fs /proc/irq /proc/sys/fs /proc/sys/kernel /proc/sys/net /proc/sys/vm
+    /proc/sysrq-trigger
+"""
+_NAMESPACES = ("user", "pid", "mount", "ipc", "uts", "cgroup", "network")
+
+
+def container_spec(
+    *, rootfs: Path, guest: Path, ids: IdRange, cgroup: str, cgroup_fds: int, cookie: int
+) -> dict[str, Any]:
+    capabilities = [f"CAP_{name}" for name in (*_CAPABILITIES.split(), *BIND_CAPABILITIES)]
+    mapping = [{"containerID": 0, "hostID": ids.base, "size": ids.size}]
+    return {
+        "ociVersion": "1.0.2",
+        "root": {"path": str(rootfs)},
+        "hostname": "sandbox",
+        "process": {
+            "args": [_GUEST_PATH, "serve", str(cgroup_fds)],
+            "cwd": "/",
+            "env": ["HOME=/"],  # Or runc reads the sandbox's /etc/passwd to find one.
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+            "noNewPrivileges": False,  # sudo is setuid.
+            "oomScoreAdj": 500,  # A host that runs out of memory gives up sandboxes first.
+            "rlimits": _rlimits(),
+        },
+        "mounts": _mounts(guest),
+        "linux": {
+            "namespaces": [{"type": kind} for kind in _NAMESPACES],
+            "uidMappings": mapping,
+            "gidMappings": mapping,
+            "cgroupsPath": cgroup,
+            # runc adds null, zero, full, random, urandom, tty and the PTYs.
+            "resources": {"devices": [{"allow": False, "access": "rwm"}]},
+            "sysctl": {
+                "net.ipv4.ip_unprivileged_port_start": "0",
+                "net.ipv4.ping_group_range": f"0 {ids.size - 1}",
+            },
+            "maskedPaths": _MASKED.split(),
+            "readonlyPaths": _READ_ONLY.split(),
+            "seccomp": seccomp_profile(cookie),
+        },
+    }
+
+
+def _rlimits() -> list[dict[str, Any]]:
+    def limit(name: str, soft: int, hard: int) -> dict[str, Any]:
+        # Not even root inside may go above what the server itself has.
+        ours = resource.getrlimit(getattr(resource, name))[1]
+        hard = hard if ours == resource.RLIM_INFINITY else min(hard, ours)
+        return {"type": name, "soft": min(soft, hard), "hard": hard}
+
+    return [
+        limit("RLIMIT_NOFILE", 65536, 524288),
+        limit("RLIMIT_SIGPENDING", 8192, 8192),
+        # Exactly 1 also keeps the kernel from piping a dump to the host's crash handler.
+        limit("RLIMIT_CORE", 1, 1),
+    ]
+
+
+def _mounts(guest: Path) -> list[dict[str, Any]]:
+    def mount(kind: str, destination: str, options: str, source: Path | None = None) -> Any:
+        fields = {"type": kind, "source": str(source or kind), "destination": destination}
+        return {**fields, "options": options.split(",")}
+
+    return [
+        mount("proc", "/proc", "nosuid,noexec,nodev"),
+        mount("tmpfs", "/dev", "nosuid,mode=755,size=1m,nr_inodes=1024"),
+        # PTYs, too, come out of one allowance for the whole machine.
+        mount(
+            "devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"
+        ),
+        mount("tmpfs", "/dev/shm", "nosuid,nodev,mode=1777,size=1m,nr_inodes=65536"),
+        mount("mqueue", "/dev/mqueue", "nosuid,noexec,nodev"),
+        mount("sysfs", "/sys", "nosuid,noexec,nodev,ro"),
+        # Runtimes size their heaps and thread pools by the limits that they find here.
+        mount("cgroup", "/sys/fs/cgroup", "nosuid,noexec,nodev,ro"),
+        mount("bind", _GUEST_PATH, "bind,ro,nosuid,nodev", guest),
+    ]

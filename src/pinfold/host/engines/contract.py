@@ -1,0 +1,57 @@
+"""What every engine provides.
+
+An instance is a running session as its host sees it. It boots blank, is bound once, and is then
+destroyed. Until it is bound it runs nothing. It outlives the server, and the next one adopts it.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pinfold.host.guest.link import Guest
+from pinfold.model.execution import Resources
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """A host directory to show at `path`, which must be a directory with no symlink on the way."""
+
+    source: Path
+    path: str
+    read_only: bool
+
+
+class Instance(Protocol):
+    @property
+    def guest(self) -> Guest: ...
+
+    async def bind(self, hostname: str, resources: Resources) -> None:
+        """Give it its name and limits. After a failure, destroy it."""
+
+    async def attach(self, attachments: Sequence[Attachment]) -> None:
+        """Only between `bind` and the first command."""
+
+    def frozen(self) -> AbstractAsyncContextManager[None]:
+        """While this is entered, none of its processes runs."""
+
+    def cpu_ms(self) -> int:
+        """The processor time that it has used."""
+
+    async def destroy(self) -> None:
+        """Returns once no process of it is left and nothing holds its files. Twice is fine."""
+
+
+class Engine(Protocol):
+    async def boot(self, name: str, *, image: Path, layer: Path) -> Instance:
+        """Start a blank instance whose changes to `image` go to `layer`.
+
+        It may keep scratch files beside `layer`. A failure or a cancellation leaves nothing else.
+        """
+
+    async def adopt(self, wanted: set[str]) -> dict[str, Instance]:
+        """Those of the named instances that still run. Every other is destroyed."""
+
+    def close(self) -> None:
+        """Let go of the machine. Instances keep running."""

@@ -1,0 +1,5 @@
+"""The host's end of the link to a session's PID 1. Nothing that comes over it is trusted."""
+
+from pathlib import Path
+
+GUEST_PROGRAM = Path(__file__).with_name("pinfold-guest")

@@ -1,0 +1,180 @@
+"""One process or connection inside a session."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+
+from pinfold.host.guest import wire
+from pinfold.host.guest.wire import Frame, Kind, ProtocolError, Stage
+from pinfold.model.errors import InvalidRequestError, PinfoldError
+from pinfold.model.execution import Exit, Output, Stream, TerminalSize
+
+# Events without output may pass the window, and so may the last one with.
+_MOST_UNACKNOWLEDGED = wire.OUTPUT_WINDOW + 1024
+_LONGEST_RUN_MS = 1 << 48
+
+
+class StartError(Exception):
+    """The guest could not start the process or make the connection."""
+
+    def __init__(self, stage: Stage, errno: int) -> None:
+        super().__init__(stage, errno)
+        self.stage = stage
+        self.errno = errno
+
+
+class InputClosedError(InvalidRequestError):
+    default_code = "command_stdin_unavailable"
+
+
+class Channel:
+    """Events come in order, and the guest holds back output until they are acknowledged.
+
+    One task may receive while another writes. Cancelling either loses nothing. Whoever opened the
+    channel must release it.
+    """
+
+    def __init__(self, number: int, send: Callable[[Frame], None], resume_at: int | None) -> None:
+        self.number = number
+        self._send = send
+        self._changed = asyncio.Event()
+        self._lost: PinfoldError | None = None
+        self._released = False
+
+        self._events: list[Output | Exit] = []
+        self._expected = self._acknowledged = resume_at or 0
+        self._may_skip = resume_at is not None
+        self._started = bool(resume_at)
+        self._finished = False
+        self._failure: StartError | None = None
+
+        self.input_sent = 0
+        self._input_received = self._input_consumed = 0
+        self._input_known = resume_at is None
+        self._input_closed = False
+
+    async def wait_started(self) -> None:
+        await self._until(lambda: self._started or self._finished)
+        if self._failure:
+            raise self._failure
+
+    async def receive(self) -> list[Output | Exit]:
+        """The events that have arrived, waiting for one. None follows an Exit."""
+        await self._until(lambda: bool(self._events))
+        events, self._events = self._events, []
+        return events
+
+    def acknowledge(self, end: int) -> None:
+        self._acknowledged = end
+        self._request(Kind.ACK, end)
+
+    async def events(self) -> AsyncGenerator[Output | Exit]:
+        """Every event up to the Exit, each batch acknowledged once it has been taken."""
+        while True:
+            for event in await self.receive():
+                yield event
+            if isinstance(event, Exit):
+                return
+            self.acknowledge(event.end)
+
+    async def write(self, data: bytes, *, offset: int | None = None) -> None:
+        """Send input as the window allows, less any that was sent before `offset + len(data)`."""
+        await self._until(lambda: self._input_known)
+        start = self.input_sent if offset is None else offset
+        if start > self.input_sent:
+            raise InvalidRequestError(
+                f"offset: {start} is past the {self.input_sent} bytes of stdin received so far."
+            )
+        while self.input_sent < start + len(data):
+            await self._until(lambda: self._input_closed or self._input_room() > 0)
+            if self._input_closed:
+                raise InputClosedError("The command's stdin is closed, or was never attached.")
+            done = self.input_sent - start
+            piece = data[done : done + self._input_room()]
+            self._request(Kind.INPUT, self.input_sent, piece)
+            self.input_sent += len(piece)
+
+    async def flush(self) -> None:
+        """Wait until the guest has all the input, so that it no longer depends on this server."""
+        await self._until(lambda: self._input_closed or self._input_received == self.input_sent)
+        if self._input_received < self.input_sent:
+            raise InputClosedError("The command's stdin is closed, or was never attached.")
+
+    def end_input(self) -> None:
+        self._request(Kind.END_INPUT)
+
+    def resize(self, size: TerminalSize) -> None:
+        self._request(Kind.RESIZE, 0, wire.RESIZE_REQUEST.pack(*size))
+
+    def release(self) -> None:
+        """Have the guest forget it, ending the process if that still runs. Twice is fine."""
+        self._request(Kind.RELEASE)
+        self._released = self._input_closed = self._input_known = True
+        self._changed.set()
+
+    def deliver(self, frame: Frame) -> None:
+        """For the link: take a frame from the guest."""
+        if frame.kind == Kind.INPUT_STATE:
+            self._take_input_state(*wire.unpack(wire.INPUT_STATE, frame.payload))
+        else:
+            self._take_event(frame)
+        self._changed.set()
+
+    def lose(self, error: PinfoldError) -> None:
+        """For the link: the guest is gone. Events that had arrived can still be received."""
+        self._lost = error
+        self._changed.set()
+
+    def _take_input_state(self, received: int, consumed: int, closed: int) -> None:
+        if not self._input_known:
+            self._input_known = True
+            self.input_sent = received
+        if not consumed <= received <= self.input_sent:
+            raise ProtocolError("an account of input that was never sent")
+        self._input_received, self._input_consumed = received, consumed
+        self._input_closed = bool(closed)
+
+    def _take_event(self, frame: Frame) -> None:
+        if self._may_skip and frame.offset > self._expected:
+            self._expected = self._acknowledged = frame.offset
+            self._started = True
+        self._may_skip = False
+        opens = frame.kind in (Kind.STARTED, Kind.FAILED)
+        if frame.offset != self._expected or self._finished or opens == self._started:
+            raise ProtocolError("an event out of order")
+        self._expected += wire.HEADER.size + len(frame.payload)
+        if self._expected - self._acknowledged > _MOST_UNACKNOWLEDGED:
+            raise ProtocolError("output past the window")
+
+        if frame.kind in (Kind.STDOUT, Kind.STDERR):
+            stream = Stream.STDOUT if frame.kind == Kind.STDOUT else Stream.STDERR
+            self._events.append(Output(stream, frame.payload, self._expected))
+        elif frame.kind == Kind.STARTED:
+            self._started = True
+        elif frame.kind == Kind.FAILED:
+            stage, errno = wire.unpack(wire.FAILURE, frame.payload)
+            if stage > max(Stage) or errno > 4095:
+                raise ProtocolError("an unknown failure")
+            self._failure = StartError(Stage(stage), errno)
+            self._finished = True
+        elif frame.kind == Kind.EXITED:
+            code, cause, duration_ms = wire.unpack(wire.EXIT_STATUS, frame.payload)
+            if code > 255 or cause >= len(wire.EXIT_CAUSES) or duration_ms > _LONGEST_RUN_MS:
+                raise ProtocolError("an impossible exit")
+            self._events.append(Exit(code, wire.EXIT_CAUSES[cause], duration_ms))
+            self._finished = True
+        else:
+            raise ProtocolError(f"a frame of kind {frame.kind}")
+
+    def _input_room(self) -> int:
+        return wire.INPUT_WINDOW - (self.input_sent - self._input_consumed)
+
+    def _request(self, kind: Kind, offset: int = 0, payload: bytes = b"") -> None:
+        if not self._released:
+            self._send(Frame(kind, self.number, offset, payload))
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            if self._lost:
+                raise self._lost.with_traceback(None)
+            self._changed.clear()
+            await self._changed.wait()

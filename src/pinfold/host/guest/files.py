@@ -1,0 +1,190 @@
+"""File calls, each carried out by an applet of the guest inside the sandbox."""
+
+import asyncio
+import contextlib
+import errno
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from dataclasses import dataclass
+
+from pinfold.host.guest import wire
+from pinfold.host.guest.channel import Channel, InputClosedError
+from pinfold.host.guest.link import Guest
+from pinfold.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    PinfoldError,
+    StorageFullError,
+    TooLargeError,
+)
+from pinfold.model.execution import Entry, Exit, Program, Stream, TreePiece
+from pinfold.model.streams import ChunkReader
+
+MAX_PATH_BYTES = 4095
+MAX_LISTED_ENTRIES = 100_000
+_BATCH_BYTES = 128 << 10
+_ADVICE = {
+    errno.ENXIO: "Not a regular file",
+    errno.ESTALE: "It shrank while it was being read",
+    errno.EACCES: "Permission denied (file calls act as the sandbox's user unless sudo is set)",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    """The sandbox's files as `user` sees them. Paths are absolute."""
+
+    guest: Guest
+    user: str
+    durable: bool = False
+    """Whether a change must be on disk before the call returns."""
+
+    async def read(self, path: str) -> AsyncGenerator[bytes]:
+        """The file's bytes. The first chunk is empty, and says that it could be opened."""
+        async with self._output("read", path) as reader:
+            await _read_entry(reader)
+            yield b""
+            while chunk := await reader.read_some(wire.MAX_EVENT_BYTES):
+                yield chunk
+
+    async def stat(self, path: str, *, follow: bool) -> Entry:
+        async with self._output("stat", path, follow) as reader:
+            return await _read_entry(reader)
+
+    async def entries(self, path: str) -> list[Entry]:
+        entries: list[Entry] = []
+        async with self._output("list", path) as reader:
+            while not await reader.at_end():
+                if len(entries) == MAX_LISTED_ENTRIES:
+                    raise TooLargeError(
+                        f"path: {path!r} has over {MAX_LISTED_ENTRIES:,} entries. "
+                        "List it with a command such as find."
+                    )
+                entries.append(await _read_entry(reader))
+        return entries
+
+    async def pack(self, path: str) -> AsyncGenerator[TreePiece]:
+        async with self._output("pack", path) as reader:
+            while not await reader.at_end():
+                yield (entry := await _read_entry(reader))
+                if entry.has_content:
+                    async for chunk in reader.stream(entry.size):
+                        yield chunk
+
+    async def unpack(self, path: str, pieces: AsyncIterable[TreePiece]) -> None:
+        """Write a tree under `path`. A failure keeps the files that had arrived whole."""
+        async with self._applet("unpack", path, self.durable, stdin=True) as channel:
+            try:
+                # If it closes its input, the applet has failed and will say why.
+                with contextlib.suppress(InputClosedError):
+                    async for batch in _encode(pieces):
+                        await channel.write(batch)
+            except PinfoldError:
+                # Let it tidy up before the caller hears of the failure and looks.
+                channel.end_input()
+                with contextlib.suppress(PinfoldError, TimeoutError):
+                    async with asyncio.timeout(5):
+                        await _finish(channel)
+                raise
+            await _finish(channel)
+
+    async def mkdir(self, path: str, *, parents: bool) -> None:
+        await self._call("mkdir", path, parents, self.durable)
+
+    async def remove(self, path: str, *, recursive: bool) -> None:
+        await self._call("remove", path, recursive, self.durable)
+
+    async def prepare(self, *, hostname: str, user: str, cwd: str) -> None:
+        """Put the hostname in /etc, and make the working directory if it is missing."""
+        await self._call("prepare", hostname, user, cwd)
+
+    async def claim(self, path: str, *, user: str) -> None:
+        """Give a directory to `user`, unless it belongs to another account that is not root."""
+        await self._call("claim", path, user)
+
+    async def _call(self, *arguments: str | bool) -> None:
+        async with self._applet(*arguments) as channel:
+            await _finish(channel)
+
+    @contextlib.asynccontextmanager
+    async def _output(self, *arguments: str | bool) -> AsyncIterator[ChunkReader]:
+        async with (
+            self._applet(*arguments) as channel,
+            contextlib.aclosing(_stdout(channel)) as out,
+        ):
+            try:
+                yield ChunkReader(out)
+            except EOFError:
+                raise _file_error("The file call's answer was cut short.") from None
+
+    @contextlib.asynccontextmanager
+    async def _applet(self, *arguments: str | bool, stdin: bool = False) -> AsyncIterator[Channel]:
+        words = [str(int(each)) if isinstance(each, bool) else each for each in arguments]
+        program = Program(["pinfold-guest", *words], self.user, "/", {}, stdin=stdin)
+        channel = await self.guest.run_applet(program)
+        try:
+            yield channel
+        finally:
+            channel.release()
+
+
+async def _stdout(channel: Channel) -> AsyncGenerator[bytes]:
+    """An applet's output, then its failure if it had one."""
+    complaint = b""
+    async for event in channel.events():
+        if isinstance(event, Exit):
+            if event.code:
+                raise _explain(event, os.fsdecode(complaint))
+        elif event.stream == Stream.STDOUT:
+            yield event.data
+        else:
+            complaint = (complaint + event.data)[: 2 * MAX_PATH_BYTES]
+
+
+async def _finish(channel: Channel) -> None:
+    async for _ in _stdout(channel):
+        pass
+
+
+async def _read_entry(reader: ChunkReader) -> Entry:
+    fields = wire.ENTRY.unpack(await reader.read(wire.ENTRY.size))
+    mode, uid, gid, name_length, target_length, _, size, mtime_ns = fields
+    if max(name_length, target_length) > MAX_PATH_BYTES + 1:
+        raise _file_error("The file call's answer made no sense.")
+    text = await reader.read(name_length + target_length)
+    name, target = os.fsdecode(text[:name_length]), os.fsdecode(text[name_length:])
+    return Entry(name, mode & 0xFFFF, size, mtime_ns, target, uid, gid)
+
+
+async def _encode(pieces: AsyncIterable[TreePiece]) -> AsyncIterator[bytes]:
+    batch = bytearray()
+    async for piece in pieces:
+        if isinstance(piece, Entry):
+            name, target = os.fsencode(piece.name), os.fsencode(piece.target)
+            lengths = len(name), len(target)
+            fields = piece.mode, 0, 0, *lengths, piece.keep_mode, piece.size, piece.mtime_ns
+            piece = wire.ENTRY.pack(*fields) + name + target
+        batch += piece
+        if len(batch) >= _BATCH_BYTES:
+            yield bytes(batch)
+            batch.clear()
+    yield bytes(batch) + bytes(wire.ENTRY.size)
+
+
+def _file_error(message: str) -> PinfoldError:
+    return InvalidRequestError(message, code="file_error")
+
+
+def _explain(end: Exit, complaint: str) -> PinfoldError:
+    text, _, path = complaint.partition(" ")
+    number = int(text) if text.isascii() and text.isdigit() and len(text) < 4 else 0
+    if number not in errno.errorcode:
+        cause = (end.cause or f"exit code {end.code}").replace("_", " ")
+        return _file_error(f"The file call was killed inside the sandbox: {cause}.")
+    message = f"{path!r}: {_ADVICE.get(number, os.strerror(number))}."
+    details = {"errno": errno.errorcode[number]}
+    if number == errno.ENOENT:
+        return NotFoundError(message, details=details)
+    if number in (errno.ENOSPC, errno.EDQUOT):
+        return StorageFullError(f"{message} Delete files there to make room.", details=details)
+    return InvalidRequestError(message, code="file_error", details=details)

@@ -1,0 +1,202 @@
+"""The connection to one guest, and the channels that share it."""
+
+import asyncio
+import errno
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from typing import cast
+
+from pinfold.host.guest import wire
+from pinfold.host.guest.channel import Channel, StartError
+from pinfold.host.guest.wire import Frame, Kind, ProtocolError, SpawnFlag, Stage
+from pinfold.model.errors import (
+    CapacityError,
+    ExecutableNotFoundError,
+    InvalidRequestError,
+    PinfoldError,
+    SandboxStoppedError,
+    TooLargeError,
+    UnavailableError,
+)
+from pinfold.model.execution import Program, SignalScope
+
+ANSWER_TIMEOUT_S = 30
+_MOST_UNSENT_BYTES = 256 << 20
+
+
+def new_channel_number() -> int:
+    """Random, so that a restarted server needs no counter."""
+    return secrets.randbits(64) or 1
+
+
+class Guest(asyncio.Protocol):
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.on_culled: Callable[[int], None] = lambda number: None
+        """Told the channel of a finished command whose daemons hit the process limit."""
+        self.closed: asyncio.Future[str] = loop.create_future()
+        """Why the link ended."""
+        self.survivors: frozenset[int] = frozenset()
+        """The channels that an earlier connection left. Attach to each, or `forget` it."""
+        self._transport: asyncio.Transport
+        self._decoder = wire.FrameDecoder()
+        self._channels: dict[int, Channel] = {}
+        self._answers: dict[int, asyncio.Future[Frame]] = {Kind.HELLO: loop.create_future()}
+
+    @classmethod
+    async def connect(cls, connection: socket.socket) -> "Guest":
+        """Take over a connected socket, and wait for the guest to introduce itself."""
+        guest = cls()
+        await asyncio.get_running_loop().create_unix_connection(lambda: guest, sock=connection)
+        try:
+            hello = await guest._answer(Kind.HELLO)
+            if hello.offset != wire.VERSION or len(hello.payload) % wire.CHANNEL_ID.size:
+                raise UnavailableError(f"The guest speaks version {hello.offset}, not ours.")
+        except BaseException:
+            guest.close()
+            raise
+        guest.survivors = frozenset(each for (each,) in wire.CHANNEL_ID.iter_unpack(hello.payload))
+        return guest
+
+    async def bind(self, request: bytes) -> None:
+        self._answers[Kind.BOUND] = asyncio.get_running_loop().create_future()
+        self._send(Frame(Kind.BIND, payload=request))
+        if error := (await self._answer(Kind.BOUND)).offset:
+            raise UnavailableError(f"The guest could not be set up: {os.strerror(error % 4096)}.")
+
+    async def run(self, number: int, program: Program) -> Channel:
+        """Start a command that outlives this connection."""
+        return await self._spawn(number, program, SpawnFlag.DURABLE)
+
+    async def run_applet(self, program: Program) -> Channel:
+        return await self._spawn(new_channel_number(), program, SpawnFlag.APPLET)
+
+    async def dial(self, port: int) -> Channel:
+        """Connect to a port on the sandbox's loopback. An Exit means the peer stopped sending."""
+        try:
+            return await self._open(Frame(Kind.DIAL, new_channel_number(), port))
+        except StartError as failure:
+            raise UnavailableError(
+                f"Port {port} in the sandbox: {os.strerror(failure.errno)}.", code="port_closed"
+            ) from None
+
+    def attach(self, number: int, offset: int) -> Channel:
+        """Carry on with one of the `survivors`."""
+        channel = self._channels[number] = Channel(number, self._send, offset)
+        self._send(Frame(Kind.ATTACH, number, offset))
+        if self.closed.done():
+            channel.lose(_session_ended())
+        return channel
+
+    def forget(self, number: int) -> None:
+        self._send(Frame(Kind.RELEASE, number))
+
+    def signal(self, number: int, signal: int, scope: SignalScope) -> None:
+        payload = wire.SIGNAL_REQUEST.pack(signal, wire.SIGNAL_SCOPES.index(scope))
+        self._send(Frame(Kind.SIGNAL, number, 0, payload))
+
+    def close(self, reason: str = "the link was closed") -> None:
+        if self.closed.done():
+            return
+        self.closed.set_result(reason)
+        self._transport.abort()
+        for channel in self._channels.values():
+            channel.lose(_session_ended())
+        self._channels.clear()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close("its first process exited")
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for frame in self._decoder.feed(data):
+                self._dispatch(frame)
+        except ProtocolError as error:
+            self.close(f"its first process sent {error}")
+
+    def _dispatch(self, frame: Frame) -> None:
+        if frame.kind in (Kind.HELLO, Kind.BOUND):
+            answer = self._answers.get(frame.kind)
+            if answer is None or answer.done():
+                raise ProtocolError("an answer to no question")
+            answer.set_result(frame)
+        elif frame.kind == Kind.CULLED:
+            self.on_culled(frame.channel)
+        # Frames for a released channel may still be on their way.
+        elif channel := self._channels.get(frame.channel):
+            channel.deliver(frame)
+
+    def _send(self, frame: Frame) -> None:
+        if frame.kind == Kind.RELEASE:
+            self._channels.pop(frame.channel, None)
+        if self.closed.done() or self._transport.is_closing():
+            return
+        self._transport.write(frame.encode())
+        if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+            self.close("its first process stopped reading")
+
+    async def _answer(self, kind: Kind) -> Frame:
+        answer = self._answers[kind]
+        either: list[asyncio.Future[Frame] | asyncio.Future[str]] = [answer, self.closed]
+        await asyncio.wait(either, timeout=ANSWER_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            reason = self.closed.result() if self.closed.done() else "it does not answer"
+            raise UnavailableError(f"The sandbox cannot be reached: {reason}.")
+        return answer.result()
+
+    async def _spawn(self, number: int, program: Program, flags: SpawnFlag) -> Channel:
+        request = wire.spawn_request(program, flags)
+        if len(request) > wire.MAX_REQUEST_BYTES:
+            raise _explain(StartError(Stage.EXEC, errno.E2BIG), program)
+        try:
+            return await self._open(Frame(Kind.SPAWN, number, 0, request))
+        except StartError as failure:
+            raise _explain(failure, program) from None
+
+    async def _open(self, request: Frame) -> Channel:
+        if self.closed.done():
+            raise _session_ended()
+        if len(self._channels) >= wire.MAX_CHANNELS:
+            raise CapacityError(
+                f"The sandbox has {wire.MAX_CHANNELS} commands, file calls and connections open. "
+                "Wait for some to finish."
+            )
+        channel = self._channels[request.channel] = Channel(request.channel, self._send, None)
+        self._send(request)
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                await channel.wait_started()
+        except BaseException as error:
+            channel.release()
+            if isinstance(error, TimeoutError):
+                raise StartError(Stage.RESOURCES, errno.ETIMEDOUT) from None
+            raise
+        return channel
+
+
+def _session_ended() -> PinfoldError:
+    return SandboxStoppedError("The session ended during this call.")
+
+
+def _explain(failure: StartError, program: Program) -> PinfoldError:
+    name, cause = program.argv[0], os.strerror(failure.errno)
+    if failure.stage == Stage.USER:
+        return InvalidRequestError(f"The sandbox has no usable user {program.user!r}: {cause}.")
+    if failure.stage == Stage.DIRECTORY:
+        return InvalidRequestError(f"cwd: cannot enter {program.cwd!r}: {cause}.")
+    if failure.stage != Stage.EXEC or failure.errno in (errno.ENOMEM, errno.EAGAIN):
+        return CapacityError(f"The sandbox could not start {name!r}: {cause}. Try again.")
+    if failure.errno == errno.E2BIG:
+        return TooLargeError(
+            "args and env: too long for Linux, which allows 128 KiB for each and about 2 MiB in "
+            "all. Pass the data as a file or on stdin."
+        )
+    if failure.errno in (errno.ENOENT, errno.ENOTDIR):
+        advice = "Use sh -c for a command line" if " " in name else "Check its name and PATH"
+        return ExecutableNotFoundError(f"{name!r}: no such program in the sandbox. {advice}.")
+    return InvalidRequestError(f"{name!r} cannot be run: {cause}.", code="executable_not_runnable")

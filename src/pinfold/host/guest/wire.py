@@ -1,0 +1,136 @@
+"""Frames between host and guest. guest/wire.h describes them, and the two must agree."""
+
+import os
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from enum import IntEnum, IntFlag
+from typing import NamedTuple
+
+from pinfold.model.execution import ExitCause, Program, SignalScope
+
+VERSION = 1
+MAX_REQUEST_BYTES = 4 << 20
+MAX_EVENT_BYTES = 256 << 10
+OUTPUT_WINDOW = 1 << 20
+INPUT_WINDOW = 512 << 10
+MAX_CHANNELS = 1024
+
+HEADER = struct.Struct("<IIQQ")
+BIND_REQUEST = struct.Struct("<QQQ")
+SPAWN_REQUEST = struct.Struct("<IIIHHQ")
+SIGNAL_REQUEST = struct.Struct("<II")
+RESIZE_REQUEST = struct.Struct("<HH")
+CHANNEL_ID = struct.Struct("<Q")
+INPUT_STATE = struct.Struct("<QQQ")
+FAILURE = struct.Struct("<II")
+EXIT_STATUS = struct.Struct("<IIQ")
+ENTRY = struct.Struct("<IIIIIIQq")
+
+SIGNAL_SCOPES: tuple[SignalScope, ...] = ("process", "group", "all")
+EXIT_CAUSES: tuple[ExitCause | None, ...] = (None, "timeout", "out_of_memory", "process_limit")
+
+
+class Kind(IntEnum):
+    BIND = 1
+    SPAWN = 2
+    DIAL = 3
+    ATTACH = 4
+    ACK = 5
+    INPUT = 6
+    END_INPUT = 7
+    SIGNAL = 8
+    RESIZE = 9
+    RELEASE = 10
+
+    HELLO = 64
+    BOUND = 65
+    INPUT_STATE = 66
+    CULLED = 67
+
+    STARTED = 80
+    FAILED = 81
+    STDOUT = 82
+    STDERR = 83
+    EXITED = 84
+
+
+class SpawnFlag(IntFlag):
+    DURABLE = 1
+    STDIN = 2
+    PTY = 4
+    APPLET = 8
+
+
+class Stage(IntEnum):
+    RESOURCES = 0
+    USER = 1
+    DIRECTORY = 2
+    EXEC = 3
+    CONNECT = 4
+
+
+class ProtocolError(Exception):
+    """The guest sent something that ours never would."""
+
+
+class Frame(NamedTuple):
+    kind: int
+    channel: int = 0
+    offset: int = 0
+    payload: bytes = b""
+
+    def encode(self) -> bytes:
+        return HEADER.pack(self.kind, len(self.payload), self.channel, self.offset) + self.payload
+
+
+class FrameDecoder:
+    """Cuts a byte stream into frames, holding at most one partial frame."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, data: bytes) -> Iterator[Frame]:
+        data = self._partial + data
+        start = 0
+        while len(data) - start >= HEADER.size:
+            kind, length, channel, offset = HEADER.unpack_from(data, start)
+            if length > MAX_EVENT_BYTES:
+                raise ProtocolError(f"a frame of {length} bytes")
+            end = start + HEADER.size + length
+            if end > len(data):
+                break
+            yield Frame(kind, channel, offset, data[end - length : end])
+            start = end
+        self._partial = data[start:]
+
+
+def unpack(layout: struct.Struct, payload: bytes) -> tuple[int, ...]:
+    if len(payload) != layout.size:
+        raise ProtocolError(f"{len(payload)} bytes where {layout.size} belong")
+    return layout.unpack(payload)
+
+
+def bind_request(
+    *, hostname: str, cookie: int, shm_bytes: int, dropped: int, sysctls: Mapping[str, str]
+) -> bytes:
+    pairs = (text for pair in sysctls.items() for text in pair)
+    return BIND_REQUEST.pack(cookie, shm_bytes, dropped) + _strings([hostname, *pairs])
+
+
+def spawn_request(program: Program, flags: SpawnFlag) -> bytes:
+    if program.stdin:
+        flags |= SpawnFlag.STDIN
+    if program.terminal:
+        flags |= SpawnFlag.PTY
+    counts = len(program.argv), len(program.env)
+    fixed = SPAWN_REQUEST.pack(flags, *counts, *program.terminal or (0, 0), program.timeout_ms or 0)
+    env = (f"{name}={value}" for name, value in program.env.items())
+    return fixed + _strings([program.user, program.cwd, *program.argv, *env])
+
+
+def _strings(texts: Iterable[str]) -> bytes:
+    encoded = [os.fsencode(text) for text in texts]
+    # One inside a string would shift every later field, the user's into the environment's.
+    if any(b"\0" in each for each in encoded):
+        raise ValueError("a string for the guest holds a NUL")
+    return b"\0".join([*encoded, b""])

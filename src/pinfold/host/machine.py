@@ -1,0 +1,146 @@
+"""One machine, as control sees it: names, plain data and streams, never a path."""
+
+import os
+import resource
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pinfold.host.cgroups.tree import CgroupTree
+from pinfold.host.engines.container.engine import ContainerEngine
+from pinfold.host.engines.contract import Attachment, Engine, Instance
+from pinfold.host.guest.files import Files
+from pinfold.host.ids import IdRange, claim_id_range
+from pinfold.host.images import ImageStore
+from pinfold.host.linux import syscalls as linux
+from pinfold.host.storage import Storage, open_storage
+from pinfold.host.trees.archive import export_tree, import_tree
+from pinfold.host.trees.copy import keep_paths
+from pinfold.host.trees.diff import diff_trees
+from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.records import Mount
+from pinfold.model.storage import DriverSetting, TreeDiff
+
+VolumeKind = Literal["drive", "layer"]
+_TREES: dict[VolumeKind, str] = {"drive": "files", "layer": "upper"}
+"""Where in a volume the files are. Sandboxes never see, and so cannot replace, this name."""
+
+
+@dataclass(frozen=True, slots=True)
+class HostOptions:
+    storage_driver: DriverSetting
+    reserve_bytes: int
+    image_cache: Path
+    max_image_bytes: int
+    insecure_registries: Sequence[str]
+    cgroup_parent: Path | None
+
+
+def isolate_process() -> None:
+    """Prepare this process to be a host. Call it before any thread starts.
+
+    Its mounts are then its own: the machine's mount table never shows them, and they go when it
+    does, however it dies.
+    """
+    linux.unshare(linux.CLONE_NEWNS)
+    linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
+    os.umask(0o022)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    images: ImageStore
+    volumes: Storage
+    _engine: Engine
+    _ids: IdRange
+
+    @classmethod
+    async def open(cls, home: Path, options: HostOptions) -> "Host":
+        ids = claim_id_range(home)
+        run = home / "run"
+        run.mkdir(mode=0o700, exist_ok=True)
+        cgroups = CgroupTree(home, run / "cgroups.json", options.cgroup_parent)
+        try:
+            engine = ContainerEngine(run / "guests", ids, cgroups)
+            images = ImageStore(
+                home / "images",
+                ids,
+                cache=options.image_cache,
+                max_bytes=options.max_image_bytes,
+                insecure_registries=options.insecure_registries,
+            )
+            volumes = await open_storage(
+                home / "volumes", driver=options.storage_driver, reserve_bytes=options.reserve_bytes
+            )
+        except BaseException:
+            cgroups.close()
+            raise
+        return cls(images, volumes, engine, ids)
+
+    async def close(self) -> None:
+        self._engine.close()
+        await self.volumes.close()
+
+    async def boot(self, name: str, *, image: str, volume: str) -> Instance:
+        rootfs = self.images.rootfs(image)
+        return await self._engine.boot(name, image=rootfs, layer=self._tree(volume, "layer"))
+
+    async def adopt(self, wanted: set[str]) -> dict[str, Instance]:
+        return await self._engine.adopt(wanted)
+
+    async def create_volume(self, volume: str, kind: VolumeKind, *, limit_bytes: int) -> None:
+        await self.volumes.create(volume, limit_bytes=limit_bytes)
+        self._make_tree(volume, kind)
+
+    async def seal_volume(self, volume: str, kind: VolumeKind) -> None:
+        """Raises NotFoundError for a new volume that a crash of the machine took back."""
+        if not self._tree(volume, kind).is_dir():
+            if volume not in self.volumes.volumes():
+                raise NotFoundError(f"There is no volume {volume}.")
+            self._make_tree(volume, kind)
+        await self.volumes.seal(volume)
+
+    def export_volume(self, volume: str, kind: VolumeKind) -> AsyncGenerator[bytes]:
+        return export_tree(self._tree(volume, kind), self._ids, layer=kind == "layer")
+
+    async def import_volume(
+        self, volume: str, kind: VolumeKind, source: AsyncIterable[bytes], max_bytes: int
+    ) -> None:
+        """Make a writable volume of what `export_volume` gave."""
+        await self.create_volume(volume, kind, limit_bytes=max_bytes)
+        tree = self._tree(volume, kind)
+        await import_tree(tree, self._ids, source, layer=kind == "layer", max_bytes=max_bytes)
+
+    async def attach(self, instance: Instance, mounts: Sequence[Mount], *, user: str) -> None:
+        as_root = Files(instance.guest, "0:0")
+        for mount in mounts:
+            try:
+                # As the user where possible, so that a parent such as ~/.cache is theirs.
+                await Files(instance.guest, user).mkdir(mount.path, parents=True)
+            except InvalidRequestError:
+                await as_root.mkdir(mount.path, parents=True)
+        await instance.attach(
+            [Attachment(self._tree(m.volume), m.path, not m.lease) for m in mounts]
+        )
+        for mount in mounts:
+            if mount.lease:
+                await as_root.claim(mount.path, user=user)
+
+    async def diff(self, old: str | None, new: str, limit: int) -> TreeDiff:
+        """Between two sealed volumes of a drive."""
+        before = self._tree(old) if old else None
+        return await diff_trees(before, self._tree(new), limit=limit)
+
+    async def keep_paths(self, source: str, target: str, paths: Sequence[str]) -> None:
+        """Make `paths` in one volume of a drive what they are in another."""
+        await keep_paths(self._tree(source), self._tree(target), paths)
+
+    def _make_tree(self, volume: str, kind: VolumeKind) -> None:
+        self._tree(volume, kind).mkdir(mode=0o755)
+        os.chown(self._tree(volume, kind), self._ids.base, self._ids.base)
+
+    def _tree(self, volume: str, kind: VolumeKind = "drive") -> Path:
+        return self.volumes.path(volume) / _TREES[kind]

@@ -1,0 +1,13 @@
+"""The findings of `pinfold doctor`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    finding: str
+    fix: str | None = None
+    """None if all is well."""
+    required: bool = True
+    """Whether Pinfold cannot do its main job without the fix."""

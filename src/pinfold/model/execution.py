@@ -1,0 +1,78 @@
+"""What control and a host say to each other about sessions, commands and files."""
+
+import stat
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+SignalScope = Literal["process", "group", "all"]
+ExitCause = Literal["timeout", "out_of_memory", "process_limit"]
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    vcpus: int
+    memory_mib: int
+    processes: int
+    disk_bytes: int
+
+
+class TerminalSize(NamedTuple):
+    cols: int
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """A process to start, with nothing left to default."""
+
+    argv: Sequence[str]
+    user: str
+    cwd: str
+    env: Mapping[str, str]
+    stdin: bool = False
+    terminal: TerminalSize | None = None
+    timeout_ms: int | None = None
+
+
+class Stream(IntEnum):
+    STDOUT = 1
+    STDERR = 2
+
+
+class Output(NamedTuple):
+    stream: Stream
+    data: bytes
+    end: int
+    """What to acknowledge once this is safe, and where to attach to carry on after it."""
+
+
+class Exit(NamedTuple):
+    code: int
+    cause: ExitCause | None
+    duration_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A file, directory or link. A regular file with a `target` is a hard link."""
+
+    name: str
+    mode: int
+    """With the type bits, as in `os.stat`."""
+    size: int = 0
+    mtime_ns: int = 0
+    target: str = ""
+    uid: int = 0
+    gid: int = 0
+    keep_mode: bool = False
+    """In an upload: a file that exists keeps its permissions."""
+
+    @property
+    def has_content(self) -> bool:
+        return stat.S_ISREG(self.mode) and not self.target
+
+
+TreePiece = Entry | bytes
+"""A tree streams as entries, each regular file's followed by exactly its `size` in bytes."""

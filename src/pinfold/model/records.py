@@ -1,0 +1,248 @@
+"""What the catalog holds. Times are epoch milliseconds."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+from pinfold.model.execution import Resources
+
+SessionStatus = Literal["running", "stopping", "snapshotting", "stopped", "failed"]
+ACTIVE_STATUSES: tuple[SessionStatus, ...] = ("running", "stopping", "snapshotting")
+DEFAULT_REGION = "iad1"
+"""Vercel's. Regions select nothing here, but its clients require one."""
+NEVER = 0
+"""As an expiration."""
+
+T = TypeVar("T")
+
+
+def new_id(prefix: str) -> str:
+    """Unguessable, and in order of creation."""
+    return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(8)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    """Why a session or a command ended."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class MountRequest:
+    drive: str
+    writable: bool
+    version: int | None = None
+    """What to start from, if not the latest."""
+    keep_paths: tuple[str, ...] | None = None
+    """The only paths whose changes are committed. Empty discards all; None keeps all."""
+
+
+@dataclass(frozen=True, slots=True)
+class KeepLast:
+    count: int
+    expiration_ms: int | None = None
+    delete_evicted: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxConfig:
+    resources: Resources
+    timeout_ms: int
+    region: str
+    persistent: bool = True
+    env: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    ports: tuple[int, ...] = ()
+    failover_regions: tuple[str, ...] = ()
+    mounts: dict[str, MountRequest] = field(default_factory=dict)
+    snapshot_expiration_ms: int | None = None
+    keep_last: KeepLast | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Base:
+    """The image below a sandbox's files: what it was called, and what it is."""
+
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sandbox:
+    id: str
+    project: str
+    name: str
+    config: SandboxConfig
+    image_name: str
+    image_digest: str
+    cwd: str
+    status: SessionStatus
+    session_id: str
+    created_at: int
+    updated_at: int
+    status_updated_at: int
+    snapshot_id: str | None = None
+    total_cpu_ms: int = 0
+    total_duration_ms: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """What is to happen as a session ends. Recorded first, so that a restart can finish it."""
+
+    reason: Reason
+    snapshot: Literal["automatic", "manual"] | None = None
+    expiration_ms: int | None = None
+    failed: bool = False
+    delete_sandbox: bool = False
+    delete_snapshots: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    id: str
+    project: str
+    sandbox_id: str
+    sandbox_name: str
+    status: SessionStatus
+    resources: Resources
+    timeout_ms: int
+    region: str
+    image_name: str
+    image_digest: str
+    cwd: str
+    env: dict[str, str]
+    """The sandbox's, as it was at boot. Emptied at the end."""
+    volume: str | None
+    """None once it has ended."""
+    requested_at: int
+    created_at: int
+    updated_at: int
+    source_snapshot_id: str | None = None
+    latest_snapshot_id: str | None = None
+    """The last one that it made."""
+    ending: Ending | None = None
+    requested_stop_at: int | None = None
+    stopped_at: int | None = None
+    cpu_ms: int | None = None
+
+    @property
+    def deadline(self) -> int:
+        return self.created_at + self.timeout_ms
+
+    @property
+    def parent_snapshot_id(self) -> str | None:
+        """The snapshot that its files descend from."""
+        return self.latest_snapshot_id or self.source_snapshot_id
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    id: str
+    sandbox_id: str
+    session_id: str
+    argv: list[str]
+    cwd: str
+    started_at: int
+    exit_code: int | None = None
+    duration_ms: int | None = None
+    reason: Reason | None = None
+    spooled_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    id: str
+    project: str
+    sandbox_id: str | None
+    sandbox_name: str | None
+    session_id: str
+    parent_id: str | None
+    method: Literal["automatic", "manual", "imported"]
+    region: str
+    image_name: str
+    image_digest: str
+    volume: str | None
+    """None once it is deleted."""
+    size_bytes: int
+    expiration_ms: int
+    created_at: int
+    updated_at: int
+    last_used_at: int
+
+    @property
+    def expires_at(self) -> int | None:
+        return None if self.expiration_ms == NEVER else self.last_used_at + self.expiration_ms
+
+
+@dataclass(frozen=True, slots=True)
+class Drive:
+    id: str
+    project: str
+    name: str
+    region: str
+    max_size_bytes: int
+    keep_versions: int
+    idle_expiration_ms: int
+    created_at: int
+    updated_at: int
+    last_used_at: int
+    head: int = 0
+    """The latest version's number; 0 until something is committed."""
+    parent_id: str | None = None
+    root_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DriveVersion:
+    id: str
+    drive_id: str
+    number: int
+    volume: str
+    size_bytes: int
+    origin: Literal["session", "restore", "fork", "import"]
+    source: str | None
+    """The sandbox that wrote it, the version that it restores, or the drive it was forked from."""
+    created_at: int
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    """A drive as one session has it."""
+
+    id: str
+    session_id: str
+    sandbox_name: str
+    drive_id: str
+    path: str
+    volume: str
+    lease: str | None
+    """The drive's id, if this is its writer. The catalog refuses a second."""
+    keep_paths: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ImageName:
+    id: str
+    project: str
+    """Empty for a built-in image."""
+    name: str
+    digest: str
+    created_at: int
+
+
+@dataclass(frozen=True, slots=True)
+class PageRequest:
+    limit: int
+    cursor: str | None = None
+    descending: bool = True
+    sort_by: str = "created_at"
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    items: list[T]
+    next: str | None

@@ -1,0 +1,38 @@
+"""Reading exact amounts from a stream of chunks."""
+
+from collections.abc import AsyncIterable, AsyncIterator
+
+
+class ChunkReader:
+    def __init__(self, chunks: AsyncIterable[bytes]) -> None:
+        self._chunks = aiter(chunks)
+        self._chunk = b""
+        self._used = 0
+
+    async def read_some(self, most: int) -> bytes:
+        """At least one byte, unless the stream has ended."""
+        while self._used == len(self._chunk):
+            chunk = await anext(self._chunks, None)
+            if chunk is None:
+                return b""
+            self._chunk, self._used = chunk, 0
+        piece = self._chunk[self._used : self._used + most]
+        self._used += len(piece)
+        return piece
+
+    async def stream(self, size: int) -> AsyncIterator[bytes]:
+        """The next `size` bytes, in pieces. Raises EOFError if there are fewer."""
+        while size:
+            if not (piece := await self.read_some(size)):
+                raise EOFError
+            size -= len(piece)
+            yield piece
+
+    async def read(self, size: int) -> bytes:
+        """The next `size` bytes. Raises EOFError if there are fewer."""
+        return b"".join([piece async for piece in self.stream(size)])
+
+    async def at_end(self) -> bool:
+        piece = await self.read_some(1)
+        self._used -= len(piece)
+        return not piece

@@ -1,0 +1,219 @@
+"""Tar archives to and from streams of entries, holding no more than a chunk.
+
+`tarfile` reads and writes the headers. Its own streams block, and would hold a thread for as long
+as a slow client likes.
+"""
+
+import asyncio
+import contextlib
+import decimal
+import os
+import stat
+import tarfile
+import zlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+
+from pinfold.model.errors import InvalidRequestError, TooLargeError
+from pinfold.model.execution import Entry, TreePiece
+from pinfold.model.streams import ChunkReader
+from pinfold.model.units import GIB, KIB, format_size
+
+MAX_ENTRIES = 1_000_000
+MAX_RATIO = 200
+FREE_EXPANSION_BYTES = 2 * GIB
+"""Beyond this much, an archive may expand only MAX_RATIO times. Gzip can reach 1,000."""
+KEEP_MODE_HEADER = "PINFOLD.keepmode"
+
+_BLOCK = tarfile.BLOCKSIZE
+_CHUNK_BYTES = 256 * KIB
+_MAX_HEADER_BYTES = 64 * KIB
+_MAX_NAME_BYTES = 4000
+_MAX_PADDING_BYTES = 1024 * KIB
+_GZIP_MAGIC = b"\x1f\x8b"
+_LONG_NAMES = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
+_TYPES = {
+    tarfile.REGTYPE: stat.S_IFREG,
+    tarfile.AREGTYPE: stat.S_IFREG,
+    tarfile.LNKTYPE: stat.S_IFREG,
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+}
+
+
+async def read_archive(body: AsyncIterable[bytes], *, max_bytes: int) -> AsyncIterator[TreePiece]:
+    """The entries of a tar archive, plain or gzipped."""
+    reader = ChunkReader(_expanded(body, max_bytes))
+    announced = 0
+    try:
+        for _ in range(MAX_ENTRIES):
+            if (entry := await _next_entry(reader)) is None:
+                await _skip_padding(reader)
+                return
+            if (announced := announced + entry.size) > max_bytes:
+                raise _too_large(max_bytes)
+            if entry.name:
+                yield entry
+            async for chunk in reader.stream(entry.size):
+                yield chunk
+            await reader.read(-entry.size % _BLOCK)
+    except EOFError:
+        raise _damaged("it ends too early") from None
+    raise TooLargeError(f"body: the archive has over {MAX_ENTRIES:,} entries. Send it in parts.")
+
+
+async def write_archive(pieces: AsyncGenerator[TreePiece]) -> AsyncGenerator[bytes]:
+    """Devices, FIFOs and sockets are left out."""
+    batch = bytearray()
+    padding = 0
+    async with contextlib.aclosing(pieces):
+        async for piece in pieces:
+            if isinstance(piece, bytes):
+                batch += piece
+            elif header := _header(piece):
+                batch += bytes(padding) + header
+                padding = -piece.size % _BLOCK if piece.has_content else 0
+            if len(batch) >= _CHUNK_BYTES:
+                yield bytes(batch)
+                batch.clear()
+    yield bytes(batch) + bytes(padding + 2 * _BLOCK)
+
+
+def _header(entry: Entry) -> bytes | None:
+    info = tarfile.TarInfo(entry.name)
+    info.mode, info.uid, info.gid = stat.S_IMODE(entry.mode), entry.uid, entry.gid
+    info.mtime = entry.mtime_ns // 10**9
+    if entry.has_content:
+        info.size = entry.size
+    elif stat.S_ISDIR(entry.mode):
+        info.type = tarfile.DIRTYPE
+    elif stat.S_ISLNK(entry.mode):
+        info.type, info.linkname = tarfile.SYMTYPE, entry.target
+    else:
+        return None
+    return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+async def _expanded(body: AsyncIterable[bytes], max_bytes: int) -> AsyncIterator[bytes]:
+    reader = ChunkReader(body)
+    data = await reader.read(len(_GZIP_MAGIC))
+    if data != _GZIP_MAGIC:
+        while data:
+            yield data
+            data = await reader.read_some(_CHUNK_BYTES)
+        return
+    inflater = zlib.decompressobj(wbits=31)
+    received, produced = len(data), 0
+    while True:
+        if inflater.eof:  # Parallel compressors write several gzip members.
+            inflater = zlib.decompressobj(wbits=31)
+        try:
+            chunk = inflater.decompress(data, _CHUNK_BYTES)
+        except zlib.error as error:
+            raise _damaged(f"its gzip data is corrupt ({error})") from None
+        produced += len(chunk)
+        if produced > 2 * max_bytes + _MAX_PADDING_BYTES:
+            raise _too_large(max_bytes)
+        if produced > max(FREE_EXPANSION_BYTES, MAX_RATIO * received):
+            raise TooLargeError(
+                f"body: the archive expands over {MAX_RATIO} times, like a bomb. "
+                "If it is real, send it uncompressed."
+            )
+        yield chunk
+        await asyncio.sleep(0)  # A few bytes can expand for a long time.
+        data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+        if not data and (inflater.eof or not chunk):
+            if not (data := await reader.read_some(_CHUNK_BYTES)):
+                if inflater.eof:
+                    return
+                raise EOFError
+            received += len(data)
+
+
+async def _next_entry(reader: ChunkReader) -> Entry | None:
+    extra: dict[str, str] = {}
+    for _ in range(8):
+        if not any(block := await reader.read(_BLOCK)):
+            return None
+        try:
+            info = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+        except tarfile.HeaderError as error:
+            raise _damaged(str(error)) from None
+        if info.type not in (tarfile.XHDTYPE, tarfile.XGLTYPE, *_LONG_NAMES):
+            return _entry(info, extra)
+        if not 0 <= info.size <= _MAX_HEADER_BYTES:
+            raise _damaged(f"a header is over {format_size(_MAX_HEADER_BYTES)}")
+        content = (await reader.read(info.size + -info.size % _BLOCK))[: info.size]
+        if info.type in _LONG_NAMES:
+            extra[_LONG_NAMES[info.type]] = os.fsdecode(content.rstrip(b"\0"))
+        elif info.type == tarfile.XHDTYPE:
+            extra |= _pax_records(content)
+    raise _damaged("it has headers that describe nothing")
+
+
+def _pax_records(content: bytes) -> dict[str, str]:
+    records = {}
+    while content.strip(b"\0"):
+        digits = content[:8].partition(b" ")[0]
+        if not digits.isdigit() or not len(digits) + 1 < int(digits) <= len(content):
+            raise _damaged("an extended header is malformed")
+        key, _, value = content[len(digits) + 1 : int(digits) - 1].partition(b"=")
+        records[os.fsdecode(key)] = os.fsdecode(value)
+        content = content[int(digits) :]
+    return records
+
+
+def _entry(info: tarfile.TarInfo, extra: dict[str, str]) -> Entry:
+    """The name of the archive's own top directory comes out empty."""
+    spelled = extra.get("path", info.name)
+    name, kind = _relative(spelled), _TYPES.get(info.type)
+    if kind is None or any(key.startswith("GNU.sparse") for key in extra):
+        raise InvalidRequestError(
+            f"body: {spelled!r} is a device, FIFO or sparse entry. Leave it out of the archive."
+        )
+    try:
+        size = int(extra.get("size", info.size)) if info.isreg() else 0
+        mtime = decimal.Decimal(extra.get("mtime", info.mtime))
+        mtime_ns = int(min(max(mtime, decimal.Decimal(0)), decimal.Decimal(2**33)) * 10**9)
+    except (ValueError, ArithmeticError):
+        raise _damaged(f"the size or time of {spelled!r} is not a number") from None
+    target = extra.get("linkpath", info.linkname) if info.islnk() or info.issym() else ""
+    target = _relative(target) if info.islnk() else _checked(target)
+    if size < 0 or not (name or info.isdir()) or ((info.islnk() or info.issym()) and not target):
+        raise _damaged(f"the entry {spelled!r} makes no sense")
+    mode = kind | info.mode & 0o7777
+    return Entry(name, mode, size, mtime_ns, target, keep_mode=KEEP_MODE_HEADER in extra)
+
+
+def _relative(name: str) -> str:
+    parts = [part for part in _checked(name).split("/") if part not in ("", ".")]
+    if ".." in parts:
+        raise InvalidRequestError(
+            f"body: the archive's entry {name!r} has `..` in it. Remove that."
+        )
+    return "/".join(parts)
+
+
+def _checked(name: str) -> str:
+    if "\0" in name or len(os.fsencode(name)) > _MAX_NAME_BYTES:
+        raise _damaged(f"the name {name[:60]!r} holds a NUL or is over {_MAX_NAME_BYTES} bytes")
+    return name
+
+
+async def _skip_padding(reader: ChunkReader) -> None:
+    """Reading on to the end is also what checks gzip's checksum."""
+    skipped = 0
+    while chunk := await reader.read_some(_CHUNK_BYTES):
+        skipped += len(chunk)
+        if skipped > _MAX_PADDING_BYTES or chunk.strip(b"\0"):
+            raise _damaged("data follows its end")
+
+
+def _too_large(max_bytes: int) -> TooLargeError:
+    return TooLargeError(
+        f"body: the archive holds more than {format_size(max_bytes)}, which is the sandbox's disk "
+        "or the server's limits.upload."
+    )
+
+
+def _damaged(why: str) -> InvalidRequestError:
+    return InvalidRequestError(f"body: not a usable tar or tar.gz archive: {why}.")
