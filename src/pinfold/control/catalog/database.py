@@ -1,0 +1,100 @@
+"""SQLite, read from the event loop and written from one thread."""
+
+import asyncio
+import contextlib
+import sqlite3
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from pinfold.control.catalog import schema
+from pinfold.control.catalog.migrate import migrate
+from pinfold.control.catalog.rows import Rows
+from pinfold.model import records
+from pinfold.model.errors import StorageFullError, UnavailableError
+
+T = TypeVar("T")
+
+
+class Tables:
+    def __init__(self, connection: sa.Connection) -> None:
+        self.connection = connection
+        self.sandboxes = Rows(connection, schema.sandboxes, records.Sandbox)
+        self.sessions = Rows(connection, schema.sessions, records.Session)
+        self.commands = Rows(connection, schema.commands, records.Command)
+        self.snapshots = Rows(connection, schema.snapshots, records.Snapshot)
+        self.drives = Rows(connection, schema.drives, records.Drive)
+        self.versions = Rows(connection, schema.drive_versions, records.DriveVersion)
+        self.mounts = Rows(connection, schema.mounts, records.Mount)
+        self.images = Rows(connection, schema.images, records.ImageName)
+
+
+class Catalog:
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(mode=0o700, exist_ok=True)
+        path = directory / "catalog.db"
+        self._engine = sa.create_engine(
+            sa.URL.create("sqlite", database=str(path)),
+            isolation_level="AUTOCOMMIT",
+            poolclass=sa.NullPool,
+            connect_args={"check_same_thread": False, "timeout": 30},
+            hide_parameters=True,  # They hold environments, and errors reach the log.
+        )
+        try:
+            self._synced = self._connect("journal_mode=WAL", "synchronous=FULL")
+            with _transaction(self._synced.connection):
+                migrate(self._synced.connection, path)
+        except sa.exc.DatabaseError as error:
+            raise UnavailableError(f"The catalog {path} cannot be opened: {error.orig}.") from None
+        self._unsynced = self._connect("synchronous=NORMAL")
+        self.read = self._connect("query_only=ON")
+        """Each call sees every write that has finished. Two calls may see different states."""
+        self._writer = ThreadPoolExecutor(1, "catalog")
+
+    def write(self, change: Callable[[Tables], T], *, sync: bool = True) -> asyncio.Future[T]:
+        """Run `change` as one transaction, in the order of the calls, even if nobody waits.
+
+        Without `sync` it survives the server's death, but perhaps not the machine's.
+        """
+        tables = self._synced if sync else self._unsynced
+        loop = asyncio.get_running_loop()
+        return asyncio.shield(loop.run_in_executor(self._writer, _commit, tables, change))
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        for tables in (self.read, self._unsynced, self._synced):
+            tables.connection.close()
+
+    def _connect(self, *pragmas: str) -> Tables:
+        connection = self._engine.connect()
+        for pragma in pragmas:
+            connection.exec_driver_sql(f"PRAGMA {pragma}").close()
+        return Tables(connection)
+
+
+def _commit(tables: Tables, change: Callable[[Tables], T]) -> T:
+    try:
+        with _transaction(tables.connection):
+            return change(tables)
+    except (sa.exc.OperationalError, sqlite3.OperationalError) as error:
+        cause = getattr(error, "orig", error)
+        if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            raise StorageFullError("The server's disk is full. Free some space there.") from None
+        raise
+
+
+@contextlib.contextmanager
+def _transaction(connection: sa.Connection) -> Iterator[None]:
+    # By hand, because Python's driver would leave reads and schema changes outside it.
+    driver = connection.connection.driver_connection
+    assert isinstance(driver, sqlite3.Connection)
+    driver.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        driver.execute("COMMIT")
+    finally:
+        if driver.in_transaction:
+            driver.execute("ROLLBACK")

@@ -1,0 +1,1 @@
+"""Alembic revisions of the catalog. A released one is never edited."""

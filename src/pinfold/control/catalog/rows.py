@@ -1,0 +1,102 @@
+"""One table, as records."""
+
+import base64
+import functools
+import json
+from typing import Any, Generic, TypeVar
+
+import sqlalchemy as sa
+
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.records import Page, PageRequest
+
+R = TypeVar("R")
+Condition = sa.ColumnElement[bool]
+
+
+class Rows(Generic[R]):
+    """Keyword arguments select rows whose columns equal them."""
+
+    def __init__(self, connection: sa.Connection, table: sa.Table, record: type[R]) -> None:
+        self._connection = connection
+        self._table = table
+        self._record = record
+        self.c = table.c
+        # Building a statement costs more than running it, and these are on every hot path.
+        self._insert = table.insert()
+        self._update = table.update().where(table.c.id == sa.bindparam("key"))
+        self._select = functools.cache(self._build_select)
+
+    def first(self, **equal: object) -> R | None:
+        found = self._records(self._select(*equal, limit=1), equal)
+        return found[0] if found else None
+
+    def one(self, **equal: object) -> R:
+        """A row that another row names, and so must exist."""
+        (found,) = self._records(self._select(*equal, limit=1), equal)
+        return found
+
+    def all(self, *conditions: Condition, **equal: object) -> list[R]:
+        """Oldest first."""
+        statement = self._select(*equal, limit=None)
+        return self._records(statement.where(*conditions) if conditions else statement, equal)
+
+    def values(self, *columns: str, where: Condition | None = None) -> list[tuple[Any, ...]]:
+        """The distinct values of some columns, without the cost of whole records."""
+        statement = sa.select(*(self.c[name] for name in columns)).distinct()
+        statement = statement if where is None else statement.where(where)
+        return [tuple(row) for row in self._connection.execute(statement)]
+
+    def count(self, **equal: object) -> int:
+        statement = sa.select(sa.func.count()).select_from(self._table).filter_by(**equal)
+        return self._connection.execute(statement).scalar_one()
+
+    def page(self, request: PageRequest, *conditions: Condition, **equal: object) -> Page[R]:
+        """The cursor is a place in the order, so rows that come and go shift no other."""
+        column = self.c[request.sort_by]
+        key = sa.func.coalesce(column, "") if column.nullable else column
+        statement = self._table.select().filter_by(**equal).where(*conditions)
+        if request.cursor:
+            place, after = sa.tuple_(key, self.c.id), _decode(request.cursor, request.sort_by)
+            statement = statement.where(place < after if request.descending else place > after)
+        order = [each.desc() if request.descending else each for each in (key, self.c.id)]
+        found = self._records(statement.order_by(*order).limit(request.limit + 1), {})
+        if len(found) <= request.limit:
+            return Page(found, None)
+        last: Any = found[request.limit - 1]
+        value = getattr(last, request.sort_by)
+        cursor = json.dumps([request.sort_by, "" if value is None else value, last.id]).encode()
+        return Page(found[: request.limit], base64.urlsafe_b64encode(cursor).decode().rstrip("="))
+
+    def starting_with(self, column: str, prefix: str | None) -> list[Condition]:
+        """Not LIKE, which ignores case in SQLite."""
+        return [sa.func.substr(self.c[column], 1, len(prefix)) == prefix] if prefix else []
+
+    def insert(self, record: R) -> R:
+        self._connection.execute(self._insert, {c.name: getattr(record, c.name) for c in self.c})
+        return record
+
+    def update(self, key: str, /, **changes: object) -> None:
+        self._connection.execute(self._update, {**changes, "key": key})
+
+    def delete(self, *conditions: Condition, **equal: object) -> None:
+        self._connection.execute(self._table.delete().filter_by(**equal).where(*conditions))
+
+    def _build_select(self, *names: str, limit: int | None) -> sa.Select[Any]:
+        statement = self._table.select().where(*(self.c[n] == sa.bindparam(n) for n in names))
+        return statement.limit(limit) if limit else statement.order_by(self.c.id)
+
+    def _records(self, statement: sa.Select[Any], parameters: dict[str, object]) -> list[R]:
+        result = self._connection.execute(statement, parameters)
+        return [self._record(**row) for row in result.mappings().all()]
+
+
+def _decode(cursor: str, sort_by: str) -> sa.Tuple:
+    try:
+        order, value, key = json.loads(base64.urlsafe_b64decode(cursor + "=="))
+        fits = abs(value) < 2**63 if isinstance(value, int) else value.isascii()
+        if order == sort_by and fits and key.isascii():
+            return sa.tuple_(sa.literal(value), sa.literal(key))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        pass
+    raise InvalidRequestError("cursor: pass the last page's pagination.next, with the same sortBy.")

@@ -1,0 +1,140 @@
+"""The tables as they are today. Each column is the field of that name in `model.records`.
+
+A change here needs a migration; a test compares the two.
+"""
+
+import json
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from pinfold.model import records
+from pinfold.model.execution import Resources
+
+
+class Json(sa.TypeDecorator[Any]):
+    """A value as ASCII JSON, which can also hold a file name that is not UTF-8."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def __init__(self, shape: Any = None) -> None:
+        super().__init__()
+        self.shape = shape
+        self._adapter: TypeAdapter[Any] = TypeAdapter(shape or Any)
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else json.dumps(self._adapter.dump_python(value))
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return None if value is None else self._adapter.validate_python(json.loads(value))
+
+
+def _id() -> sa.Column[str]:
+    return sa.Column("id", sa.Text, primary_key=True)
+
+
+def _columns(kind: Any, *names: str) -> list[sa.Column[Any]]:
+    """A name that ends in `?` may be null."""
+    return [sa.Column(name.rstrip("?"), kind, nullable=name.endswith("?")) for name in names]
+
+
+metadata = sa.MetaData()
+
+sandboxes = sa.Table(
+    "sandboxes",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "project", "name", "image_name", "image_digest", "cwd", "status"),
+    *_columns(sa.Text, "session_id", "snapshot_id?"),
+    *_columns(Json(records.SandboxConfig), "config"),
+    *_columns(sa.BigInteger, "created_at", "updated_at", "status_updated_at"),
+    *_columns(sa.BigInteger, "total_cpu_ms", "total_duration_ms"),
+    sa.Index("sandboxes_by_name", "project", "name", unique=True),
+    sa.Index("sandboxes_by_age", "project", "created_at", "id"),
+    sa.Index("sandboxes_by_snapshot", "snapshot_id"),
+)
+
+sessions = sa.Table(
+    "sessions",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "project", "sandbox_id", "sandbox_name", "status", "region", "cwd"),
+    *_columns(sa.Text, "image_name", "image_digest", "volume?"),
+    *_columns(sa.Text, "source_snapshot_id?", "latest_snapshot_id?"),
+    *_columns(Json(Resources), "resources"),
+    *_columns(Json(), "env"),
+    *_columns(Json(records.Ending), "ending?"),
+    *_columns(sa.BigInteger, "timeout_ms", "requested_at", "created_at", "updated_at"),
+    *_columns(sa.BigInteger, "requested_stop_at?", "stopped_at?", "cpu_ms?"),
+    sa.Index("sessions_by_age", "project", "created_at", "id"),
+    sa.Index("sessions_by_sandbox", "sandbox_id", "created_at", "id"),
+    sa.Index("sessions_by_volume", "volume"),
+)
+
+commands = sa.Table(
+    "commands",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "sandbox_id", "session_id"),
+    *_columns(Json(), "argv", "cwd"),
+    *_columns(Json(records.Reason), "reason?"),
+    *_columns(sa.BigInteger, "started_at", "exit_code?", "duration_ms?", "spooled_bytes"),
+    sa.Index("commands_by_sandbox", "sandbox_id", "id"),
+)
+
+snapshots = sa.Table(
+    "snapshots",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "project", "sandbox_id?", "sandbox_name?", "session_id", "parent_id?"),
+    *_columns(sa.Text, "method", "region", "image_name", "image_digest", "volume?"),
+    *_columns(sa.BigInteger, "size_bytes", "expiration_ms"),
+    *_columns(sa.BigInteger, "created_at", "updated_at", "last_used_at"),
+    sa.Index("snapshots_by_age", "project", "created_at", "id"),
+    sa.Index("snapshots_by_sandbox", "sandbox_id"),
+    sa.Index("snapshots_by_parent", "parent_id"),
+    sa.Index("snapshots_by_volume", "volume"),
+)
+
+drives = sa.Table(
+    "drives",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "project", "name", "region", "parent_id?", "root_id?"),
+    *_columns(sa.BigInteger, "max_size_bytes", "keep_versions", "idle_expiration_ms", "head"),
+    *_columns(sa.BigInteger, "created_at", "updated_at", "last_used_at"),
+    sa.Index("drives_by_name", "project", "name", unique=True),
+)
+
+drive_versions = sa.Table(
+    "drive_versions",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "drive_id", "volume", "origin", "source?"),
+    *_columns(sa.BigInteger, "number", "size_bytes", "created_at"),
+    sa.Index("drive_versions_by_number", "drive_id", "number", unique=True),
+    sa.Index("drive_versions_by_volume", "volume"),
+)
+
+mounts = sa.Table(
+    "mounts",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "session_id", "sandbox_name", "drive_id", "path", "volume", "lease?"),
+    *_columns(Json(tuple[str, ...]), "keep_paths?"),
+    sa.Index("mounts_by_lease", "lease", unique=True),
+    sa.Index("mounts_by_session", "session_id"),
+    sa.Index("mounts_by_drive", "drive_id"),
+    sa.Index("mounts_by_volume", "volume"),
+)
+
+images = sa.Table(
+    "images",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "project", "name", "digest"),
+    *_columns(sa.BigInteger, "created_at"),
+    sa.Index("images_by_name", "project", "name", unique=True),
+)

@@ -1,0 +1,70 @@
+"""A sandbox's configuration: the server's defaults, a request's changes, and the limits."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from pinfold.control.settings import Settings
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.execution import Resources
+from pinfold.model.records import DEFAULT_REGION, SandboxConfig
+from pinfold.model.units import MIB, format_duration, format_size
+
+MEMORY_MIB_PER_VCPU = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigChanges:
+    """By field name in SandboxConfig and in Resources. What is absent stays as it is."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    resources: dict[str, int] = field(default_factory=dict)
+
+
+def default_config(settings: Settings) -> SandboxConfig:
+    defaults, limits = settings.defaults, settings.limits
+    vcpus = min(defaults.vcpus, limits.vcpus)
+    resources = Resources(
+        vcpus=vcpus,
+        memory_mib=_memory_for(vcpus, settings),
+        processes=min(defaults.processes, limits.processes),
+        disk_bytes=min(defaults.disk, limits.disk),
+    )
+    return SandboxConfig(resources, min(defaults.timeout, limits.timeout), DEFAULT_REGION)
+
+
+def apply_changes(
+    config: SandboxConfig, changes: ConfigChanges, settings: Settings
+) -> SandboxConfig:
+    asked, limits = dict(changes.resources), settings.limits
+    for name, wire_name, key, most, shown in (
+        ("vcpus", "vcpus", "vcpus", limits.vcpus, limits.vcpus),
+        ("memory_mib", "memory", "memory", limits.memory // MIB, f"{limits.memory // MIB} MiB"),
+        ("processes", "processes", "processes", limits.processes, limits.processes),
+        ("disk_bytes", "diskBytes", "disk", limits.disk, format_size(limits.disk)),
+    ):
+        if asked.get(name, 0) > most:
+            raise InvalidRequestError(
+                f"resources.{wire_name}: at most {shown} (limits.{key} in config.toml)."
+            )
+    if "vcpus" in asked:
+        asked.setdefault("memory_mib", _memory_for(asked["vcpus"], settings))
+    check_timeout("timeout", changes.fields.get("timeout_ms", 0), settings)
+    resources = dataclasses.replace(config.resources, **asked)
+    config = dataclasses.replace(config, **changes.fields, resources=resources)
+    if config.region in config.failover_regions:
+        raise InvalidRequestError(f"failoverRegions: must not hold the region, {config.region!r}.")
+    return config
+
+
+def check_timeout(field_name: str, timeout_ms: int, settings: Settings) -> None:
+    if timeout_ms > settings.limits.timeout:
+        raise InvalidRequestError(
+            f"{field_name}: a session may last {format_duration(settings.limits.timeout)} in all "
+            f"(limits.timeout in config.toml), not {format_duration(timeout_ms)}.",
+            code="sandbox_timeout_invalid",
+        )
+
+
+def _memory_for(vcpus: int, settings: Settings) -> int:
+    return min(vcpus * MEMORY_MIB_PER_VCPU, settings.limits.memory // MIB)

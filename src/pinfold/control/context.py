@@ -1,0 +1,35 @@
+"""What every part of control works with."""
+
+from dataclasses import dataclass, field
+
+from pinfold.control.catalog import Catalog
+from pinfold.control.concurrency import Background, KeyedLocks
+from pinfold.control.reclaim import Reclaimer
+from pinfold.control.settings import Settings
+from pinfold.host.engines.contract import Instance
+from pinfold.host.machine import Host
+from pinfold.model.errors import StorageFullError
+from pinfold.model.units import format_size
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    settings: Settings
+    catalog: Catalog
+    host: Host
+    reclaimer: Reclaimer
+    background: Background
+    sandbox_locks: KeyedLocks = field(default_factory=KeyedLocks)
+    """By project and name. Held for every change to a sandbox or its session."""
+    drive_locks: KeyedLocks = field(default_factory=KeyedLocks)
+    """By project and name. Take one at a time, and never a sandbox's lock after it."""
+    instances: dict[str, Instance] = field(default_factory=dict)
+    """By session, from boot until no process of it is left."""
+
+    def require_room(self) -> None:
+        room = self.host.volumes.room()
+        if room.level != "ok":
+            raise StorageFullError(
+                f"The server's disk has only {format_size(room.free_bytes)} free, so it takes no "
+                "new work. Delete sandboxes, snapshots or drives; `pinfold df` shows their sizes."
+            )

@@ -1,0 +1,158 @@
+"""How a session ends. Callers hold the sandbox's lock.
+
+The ending is recorded, the processes are killed, the files are sealed, and one transaction then
+adds the snapshot and the drive versions and frees the leases. Each step can be repeated, so a
+failure or a crash at any point is mended by calling `finish` again.
+"""
+
+import dataclasses
+import logging
+
+from pinfold.control.catalog import Tables
+from pinfold.control.context import Context
+from pinfold.control.history import CommandHistory
+from pinfold.control.mounts import Commit, Mounts
+from pinfold.control.sessions import Sessions
+from pinfold.control.snapshots import SavedFiles, Snapshots, delete_orphans
+from pinfold.model.errors import NotFoundError
+from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus
+from pinfold.model.units import now_ms
+
+log = logging.getLogger(__name__)
+
+
+class Endings:
+    def __init__(
+        self,
+        context: Context,
+        sessions: Sessions,
+        history: CommandHistory,
+        mounts: Mounts,
+        snapshots: Snapshots,
+    ) -> None:
+        self._context = context
+        self._sessions = sessions
+        self._history = history
+        self._mounts = mounts
+        self._snapshots = snapshots
+
+    async def stop(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
+        """End it, saving its files if its sandbox is persistent."""
+        if session.ending or not session.volume:
+            await self.finish(session)
+            return
+        sandbox = self._context.catalog.read.sandboxes.one(id=session.sandbox_id)
+        saves = sandbox.config.persistent
+        await self.end(session, Ending(reason, "automatic" if saves else None, failed=failed))
+
+    async def end(self, session: Session, ending: Ending) -> None:
+        instance, now = self._context.instances.get(session.id), now_ms()
+        session = dataclasses.replace(
+            session,
+            status="snapshotting" if ending.snapshot == "manual" else "stopping",
+            ending=ending,
+            requested_stop_at=now,
+            updated_at=now,
+            cpu_ms=instance.cpu_ms() if instance else session.cpu_ms,
+        )
+        if live := self._sessions.live.get(session.id):
+            live.record = session
+        try:
+            await self._context.catalog.write(lambda t: _record_start(t, session), sync=False)
+        except Exception:
+            # A deadline holds even when the disk is too full to say so.
+            await self._kill(session)
+            raise
+        await self.finish(session)
+
+    async def finish(self, session: Session) -> None:
+        """Carry out the session's recorded ending, if any of that is left to do."""
+        if not (ending := session.ending) or not session.volume:
+            return
+        await self._kill(session)
+        if not ending.delete_sandbox:
+            await self._history.close_session(session, ending.reason)
+        saved = await self._seal(session, session.volume, ending)
+        async with self._mounts.sealed(session) as commits:
+            released = await self._context.catalog.write(
+                lambda tables: self._record_end(tables, session, ending, saved, commits)
+            )
+        self._sessions.live.pop(session.id, None)
+        log.info("session %s ended: %s", session.id, ending.reason.code)
+        await self._context.reclaimer.release([session.volume, *released])
+        if ending.delete_sandbox:
+            await self._history.drop_output(session.sandbox_id)
+
+    async def delete_stopped(self, sandbox: Sandbox, *, snapshots: bool) -> None:
+        released = await self._context.catalog.write(lambda t: _delete(t, sandbox, snapshots))
+        await self._context.reclaimer.release(released)
+        await self._history.drop_output(sandbox.id)
+
+    async def _kill(self, session: Session) -> None:
+        assert session.ending
+        if instance := self._context.instances.get(session.id):
+            await instance.destroy()
+            del self._context.instances[session.id]
+        if live := self._sessions.live.get(session.id):
+            await live.end_commands(session.ending.reason)
+
+    async def _seal(self, session: Session, volume: str, ending: Ending) -> SavedFiles | None:
+        """The session's own volume becomes the snapshot, so nothing is copied."""
+        if ending.snapshot is None:
+            return None
+        host = self._context.host
+        try:
+            await host.seal_volume(volume, "layer")
+        except NotFoundError:
+            if session.parent_snapshot_id:
+                log.error("the files of session %s are gone; its last snapshot stands", session.id)
+                return None
+            # The machine crashed before anything in a new volume had been synced.
+            await host.create_volume(volume, "layer", limit_bytes=session.resources.disk_bytes)
+            await host.seal_volume(volume, "layer")
+        size = await host.volumes.size(volume)
+        return SavedFiles(volume, size, ending.snapshot, ending.expiration_ms)
+
+    def _record_end(
+        self,
+        tables: Tables,
+        session: Session,
+        ending: Ending,
+        saved: SavedFiles | None,
+        commits: list[Commit],
+    ) -> list[str | None]:
+        released: list[str | None] = [*self._mounts.commit(tables, session.id, commits)]
+        if saved:
+            released += self._snapshots.record(tables, session, saved)[1]
+        sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
+        if ending.delete_sandbox:
+            return released + _delete(tables, sandbox, ending.delete_snapshots)
+        _record_start(tables, session)
+        status: SessionStatus = "failed" if ending.failed else "stopped"
+        tables.sessions.update(
+            session.id, status=status, volume=None, env={}, stopped_at=now, updated_at=now
+        )
+        tables.sandboxes.update(
+            sandbox.id,
+            status=status,
+            updated_at=now,
+            status_updated_at=now,
+            total_cpu_ms=sandbox.total_cpu_ms + (session.cpu_ms or 0),
+            total_duration_ms=sandbox.total_duration_ms + max(0, now - session.created_at),
+        )
+        return released
+
+
+def _record_start(tables: Tables, session: Session) -> None:
+    fields = ("status", "ending", "requested_stop_at", "updated_at", "cpu_ms")
+    tables.sessions.update(session.id, **{name: getattr(session, name) for name in fields})
+    tables.sandboxes.update(
+        session.sandbox_id, status=session.status, status_updated_at=session.updated_at
+    )
+
+
+def _delete(tables: Tables, sandbox: Sandbox, snapshots: bool) -> list[str | None]:
+    tables.commands.delete(sandbox_id=sandbox.id)
+    tables.sessions.delete(sandbox_id=sandbox.id)
+    tables.sandboxes.delete(id=sandbox.id)
+    return list(delete_orphans(tables, sandbox)) if snapshots else []

@@ -1,0 +1,106 @@
+"""The commands that sandboxes have run, and the output that is kept of them."""
+
+import asyncio
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from pinfold.control.catalog import Catalog, Tables
+from pinfold.control.command import CommandHandle, channel_number, cut_short
+from pinfold.control.spool import Spool
+from pinfold.model.errors import NotFoundError
+from pinfold.model.records import Command, Reason, Session
+from pinfold.model.units import GIB
+
+KEPT_COMMANDS = 1000
+KEPT_OUTPUT_BYTES = GIB
+"""Both for each sandbox, over all its sessions."""
+
+
+class CommandHistory:
+    def __init__(self, catalog: Catalog, directory: Path) -> None:
+        self._catalog = catalog
+        self._directory = directory
+        directory.mkdir(mode=0o700, exist_ok=True)
+
+    def spool_path(self, command: Command) -> Path:
+        return self._directory / command.sandbox_id / command.id
+
+    def of_session(self, session: Session) -> list[Command]:
+        return self._catalog.read.commands.all(sandbox_id=session.sandbox_id, session_id=session.id)
+
+    def unfinished(self, session: Session) -> list[Command]:
+        rows = self._catalog.read.commands
+        running = rows.c.exit_code.is_(None)
+        return rows.all(running, sandbox_id=session.sandbox_id, session_id=session.id)
+
+    def open(self, session: Session, command_id: str) -> CommandHandle:
+        record = self._catalog.read.commands.first(id=command_id, session_id=session.id)
+        if record is None:
+            raise NotFoundError(
+                f"The session has no command {command_id!r}. Only a sandbox's latest "
+                f"{KEPT_COMMANDS:,} are kept."
+            )
+        return CommandHandle(record, Spool.load(self.spool_path(record)))
+
+    # A crash of the machine ends every command anyway, so these writes need not wait for the disk.
+
+    def save_start(self, command: Command) -> asyncio.Future[Command]:
+        return self._catalog.write(lambda t: t.commands.insert(command), sync=False)
+
+    def forget(self, command: Command) -> asyncio.Future[None]:
+        """For one that never started."""
+        return self._catalog.write(lambda t: t.commands.delete(id=command.id), sync=False)
+
+    async def amend_reason(self, session: Session, channel: int, reason: Reason) -> None:
+        def amend(tables: Tables) -> None:
+            mine = tables.commands.c.sandbox_id == session.sandbox_id
+            for (command_id,) in tables.commands.values("id", where=mine):
+                if channel_number(command_id) == channel:
+                    tables.commands.update(command_id, reason=reason)
+
+        await self._catalog.write(amend, sync=False)
+
+    def save_end(self, command: Command) -> asyncio.Future[None]:
+        fields = ("exit_code", "duration_ms", "reason", "spooled_bytes")
+        changes = {name: getattr(command, name) for name in fields}
+        return self._catalog.write(lambda t: t.commands.update(command.id, **changes), sync=False)
+
+    async def close_session(self, session: Session, reason: Reason) -> None:
+        """End the records of the commands that died with it."""
+        for command in self.unfinished(session):
+            spooled = Spool.load(self.spool_path(command)).disk_bytes
+            await self.save_end(cut_short(command, reason, spooled))
+        await self.prune(session.sandbox_id)
+
+    async def prune(self, sandbox_id: str) -> None:
+        rows = self._catalog.read.commands
+        finished = (rows.c.sandbox_id == sandbox_id) & rows.c.exit_code.is_not(None)
+        total = 0
+        excess = []
+        newest_first = sorted(rows.values("id", "spooled_bytes", where=finished), reverse=True)
+        for index, (command_id, size) in enumerate(newest_first):
+            total += size
+            if index >= KEPT_COMMANDS or (size and total > KEPT_OUTPUT_BYTES):
+                excess.append(command_id)
+        if excess:
+            await _remove(self._directory / sandbox_id / each for each in excess)
+            await self._catalog.write(
+                lambda t: t.commands.delete(rows.c.id.in_(excess)), sync=False
+            )
+
+    async def drop_output(self, sandbox_id: str) -> None:
+        await _remove([self._directory / sandbox_id])
+
+    async def sweep(self) -> None:
+        """Remove the output of commands that the catalog lacks. Only while none is starting."""
+        named = set(self._catalog.read.commands.values("sandbox_id", "id"))
+        sandboxes = {sandbox_id for sandbox_id, _ in named}
+        await _remove(path for path in self._directory.iterdir() if path.name not in sandboxes)
+        spools = self._directory.glob("*/*")
+        await _remove(path for path in spools if (path.parent.name, path.name) not in named)
+
+
+async def _remove(directories: Iterable[Path]) -> None:
+    for directory in [each for each in directories if each.exists()]:
+        await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)

@@ -1,0 +1,84 @@
+"""PINFOLD_HOME: making one, and taking it for a server."""
+
+import contextlib
+import fcntl
+import os
+import pwd
+from collections.abc import Iterator
+from pathlib import Path
+
+from pinfold.control.settings import Settings, load_settings, settings_path, write_first_settings
+from pinfold.control.tokens import DEFAULT_PROJECT, Caller, Tokens
+from pinfold.host.linux.files import closing_fd, write_durably
+from pinfold.host.machine import isolate_process
+from pinfold.host.prerequisites import sandbox_checks
+from pinfold.model.errors import AuthenticationError, ConflictError, UnavailableError
+from pinfold.model.home import token_path
+
+_LOCAL_TOKEN_LIFETIME_S = 10 * 365 * 24 * 3600
+_OURS = ("config.toml", "keys", "logs")
+
+
+class AlreadyServedError(ConflictError):
+    pass
+
+
+def prepare_home(home: Path) -> None:
+    """Make it if need be. Users may enter it to find the server and their token, and no more."""
+    if os.geteuid():
+        raise UnavailableError("The server needs root. Run this with sudo.")
+    home.mkdir(parents=True, exist_ok=True)
+    present = {path.name for path in home.iterdir()} - {"lost+found"}
+    if present and present.isdisjoint(_OURS):
+        raise UnavailableError(
+            f"PINFOLD_HOME is {home}, which holds other things. Point it at an empty directory."
+        )
+    # Whoever could write here could swap the keys, or make root write elsewhere.
+    os.chown(home, 0, 0)
+    home.chmod(0o755)
+    (home / "logs").mkdir(mode=0o700, exist_ok=True)
+    write_first_settings(home)
+    os.chown(settings_path(home), 0, 0)
+
+
+def grant_local_token(home: Path, uid: int) -> str:
+    """Leave an operator's token where that user's clients look. A good one is kept."""
+    tokens, path = Tokens(home), token_path(home, uid)
+    with contextlib.suppress(FileNotFoundError, AuthenticationError, UnicodeError):
+        tokens.verify(token := path.read_text().strip())
+        return token
+    try:
+        name = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        name = str(uid)
+    caller = Caller(DEFAULT_PROJECT, f"user:{name}", operator=True)
+    token = tokens.issue(caller, lifetime_s=_LOCAL_TOKEN_LIFETIME_S)
+    path.parent.mkdir(exist_ok=True)
+    path.parent.chmod(0o755)
+    write_durably(path, f"{token}\n".encode(), owner=uid)
+    return token
+
+
+@contextlib.contextmanager
+def claim_home(home: Path) -> Iterator[Settings]:
+    """Become the home's one server. Call it before any thread starts."""
+    prepare_home(home)
+    with closing_fd(os.open(home / "server.lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AlreadyServedError(
+                f"Another server is using {home}. See `pinfold server status`."
+            ) from None
+        settings = load_settings(home)
+        if failed := [check for check in sandbox_checks() if check.fix]:
+            raise UnavailableError(" ".join(f"{each.finding} {each.fix}" for each in failed))
+        grant_local_token(home, 0)
+        try:
+            isolate_process()
+        except PermissionError:
+            raise UnavailableError(
+                "The server may not make a mount namespace. Run it on the host, or in a "
+                "privileged container."
+            ) from None
+        yield settings

@@ -1,0 +1,121 @@
+"""Control as a whole: put together, recovered from whatever the last server left, and shut down."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from pinfold.control.catalog import Catalog
+from pinfold.control.concurrency import Background
+from pinfold.control.context import Context
+from pinfold.control.drives import Drives
+from pinfold.control.endings import Endings
+from pinfold.control.history import CommandHistory
+from pinfold.control.images import Images
+from pinfold.control.mounts import Mounts
+from pinfold.control.reclaim import Reclaimer
+from pinfold.control.retention import Retention
+from pinfold.control.sandboxes import Sandboxes
+from pinfold.control.sessions import Sessions
+from pinfold.control.settings import Settings
+from pinfold.control.snapshots import Snapshots
+from pinfold.control.supervisor import Supervisor, timed_out
+from pinfold.control.transfers import Transfers
+from pinfold.control.usage import Usage, measure_usage
+from pinfold.host.machine import Host, HostOptions
+from pinfold.model.records import Reason, Session
+from pinfold.model.units import now_ms
+
+log = logging.getLogger(__name__)
+
+_LOST = Reason(
+    "host_crashed", "Its processes were gone when the server started, as after a reboot or a crash."
+)
+
+
+class ControlPlane:
+    def __init__(self, home: Path, context: Context) -> None:
+        self.settings = context.settings
+        self.images = Images(context)
+        self.snapshots = Snapshots(context)
+        self.drives = Drives(context)
+        self._context = context
+        self._history = CommandHistory(context.catalog, home / "output")
+        self._mounts = Mounts(context, self.drives)
+        self.sessions = Sessions(context, self._history, self._mounts)
+        self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
+        self.sandboxes = Sandboxes(
+            context, self.sessions, self._endings, self.snapshots, self.images
+        )
+        self.retention = Retention(context, self.sandboxes, self.drives)
+        self.transfers = Transfers(context, self.drives, self.snapshots, self.images)
+        self._supervisor = Supervisor(context, self.sessions, self.sandboxes)
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, home: Path, settings: Settings) -> AsyncIterator["ControlPlane"]:
+        """The caller holds the home's lock. Sandboxes keep running after the block."""
+        async with contextlib.AsyncExitStack() as stack:
+            catalog = Catalog(home / "catalog")
+            stack.callback(catalog.close)
+            host = await Host.open(home, _host_options(settings))
+            stack.push_async_callback(host.close)
+            background = Background()
+            stack.push_async_callback(background.close)
+            reclaimer = Reclaimer(catalog, host, background)
+            plane = cls(home, Context(settings, catalog, host, reclaimer, background))
+            await plane._recover()
+            background.start(plane._supervisor.patrol())
+            background.start(plane.retention.collect_regularly())
+            yield plane
+
+    async def usage(self, project: str | None) -> Usage:
+        return await measure_usage(self._context, project)
+
+    async def stop_sessions(self) -> None:
+        reason = Reason("server_stopped", "The server was stopped, with its sandboxes.")
+        records = [live.record for live in self.sessions.live.values()]
+        stops = (self.sandboxes.stop(each.project, each.id, reason) for each in records)
+        await asyncio.gather(*stops, return_exceptions=True)
+
+    async def _recover(self) -> None:
+        context, read = self._context, self._context.catalog.read
+        active = read.sessions.all(read.sessions.c.volume.is_not(None))
+        adopted = await context.host.adopt({each.id for each in active if not each.ending})
+        # Taken by a boot that the last server did not live to record.
+        for (session_id,) in read.mounts.values("session_id"):
+            if all(session.id != session_id for session in active):
+                await self._mounts.abandon(session_id)
+        await self._history.sweep()
+
+        for session in active:
+            if instance := adopted.get(session.id):
+                sandbox = read.sandboxes.one(id=session.sandbox_id)
+                await self.sessions.go_live(session, sandbox, instance).adopt_commands()
+        for session in active:
+            if session.id not in adopted:
+                await self._end(session, _LOST, failed=True)
+            elif now_ms() >= session.deadline:
+                await self._end(session, timed_out(session), failed=False)
+        await context.reclaimer.release(context.reclaimer.orphan_volumes())
+        if active:
+            log.info("adopted %d of %d sessions", len(adopted), len(active))
+
+    async def _end(self, session: Session, reason: Reason, *, failed: bool) -> None:
+        """One session that cannot be ended must not keep the server from starting."""
+        try:
+            await self.sandboxes.stop(session.project, session.id, reason, failed=failed)
+        except Exception:
+            self._supervisor.end(session, reason, failed=failed)
+
+
+def _host_options(settings: Settings) -> HostOptions:
+    return HostOptions(
+        storage_driver=settings.storage.driver,
+        reserve_bytes=settings.storage.reserve,
+        image_cache=settings.images.cache,
+        max_image_bytes=settings.limits.image,
+        insecure_registries=settings.images.insecure_registries,
+        cgroup_parent=settings.engine.cgroup_parent,
+    )

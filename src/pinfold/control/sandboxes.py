@@ -1,0 +1,281 @@
+"""What callers can do to a sandbox. Each change holds its lock, so changes never interleave."""
+
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import AsyncIterator
+
+import sqlalchemy as sa
+
+from pinfold.control.catalog import Tables
+from pinfold.control.configuration import (
+    ConfigChanges,
+    apply_changes,
+    check_timeout,
+    default_config,
+)
+from pinfold.control.context import Context
+from pinfold.control.endings import Endings
+from pinfold.control.images import Images
+from pinfold.control.sessions import Sessions
+from pinfold.control.snapshots import SavedFiles, Snapshots, make_current
+from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
+from pinfold.model.records import (
+    Base,
+    Ending,
+    Page,
+    PageRequest,
+    Reason,
+    Sandbox,
+    SandboxConfig,
+    Session,
+    Snapshot,
+    new_id,
+)
+from pinfold.model.units import now_ms
+
+_STOPPED = Reason("stopped", "It was stopped on request.")
+_SNAPSHOTTED = Reason("snapshot", "It was stopped to take a snapshot.")
+_DELETED = Reason("deleted", "It was deleted.")
+
+
+class Sandboxes:
+    def __init__(
+        self,
+        context: Context,
+        sessions: Sessions,
+        endings: Endings,
+        snapshots: Snapshots,
+        images: Images,
+    ) -> None:
+        self._context = context
+        self._sessions = sessions
+        self._endings = endings
+        self._snapshots = snapshots
+        self._images = images
+        self._rows = context.catalog.read.sandboxes
+
+    def get(self, project: str, name: str) -> Sandbox:
+        if found := self._rows.first(project=project, name=name):
+            return found
+        raise NotFoundError(f"There is no sandbox {name!r}. `pinfold ls` lists them.")
+
+    def page(
+        self, project: str, page: PageRequest, *, prefix: str | None, tags: list[tuple[str, str]]
+    ) -> Page[Sandbox]:
+        conditions = self._rows.starting_with("name", prefix)
+        for key, value in tags:
+            own = sa.func.json_each(self._rows.c.config, "$.tags").table_valued("key", "value")
+            conditions.append(sa.exists().where(own.c.key == key, own.c.value == value))
+        return self._rows.page(page, *conditions, project=project)
+
+    async def create(
+        self,
+        project: str,
+        name: str | None,
+        changes: ConfigChanges,
+        *,
+        image: str | None,
+        snapshot_id: str | None,
+    ) -> Sandbox:
+        settings = self._context.settings
+        config = apply_changes(default_config(settings), changes, settings)
+        return await self._create(project, name, config, image, snapshot_id)
+
+    async def fork(
+        self,
+        project: str,
+        source_name: str,
+        name: str | None,
+        changes: ConfigChanges,
+        *,
+        image: str | None,
+        live: bool,
+    ) -> Sandbox:
+        """From the source's current snapshot or, with `live`, from its files as they are now."""
+        async with self._settled(project, source_name) as source:
+            inherited = dataclasses.replace(source.config, mounts={})
+            config = apply_changes(inherited, changes, self._context.settings)
+            self._require_unused(project, name)
+            if live and source.status == "running":
+                await self._snapshot_running(self._sessions.get(project, source.session_id), None)
+                source = self.get(project, source_name)
+        base = image or (None if source.snapshot_id else _base_of(source))
+        return await self._create(project, name, config, base, source.snapshot_id)
+
+    async def resume(self, project: str, name: str) -> tuple[Sandbox, bool]:
+        """Also says whether that took a new session."""
+        async with self._settled(project, name) as sandbox:
+            if sandbox.status == "running":
+                return sandbox, False
+            if sandbox.snapshot_id is None:
+                raise SandboxStoppedError(
+                    f"The sandbox {name!r} has stopped, and was not persistent, so its files are "
+                    "gone. Delete it and create another.",
+                    code="snapshot_not_found",
+                )
+            snapshot = self._snapshots.usable(project, sandbox.snapshot_id)
+            cwd = self._context.host.images.get(sandbox.image_digest).cwd
+            sandbox = dataclasses.replace(sandbox, cwd=cwd)
+            return await self._sessions.boot(sandbox, snapshot, is_new=False), True
+
+    async def update(
+        self, project: str, name: str, changes: ConfigChanges, *, snapshot_id: str | None
+    ) -> Sandbox:
+        async with self._settled(project, name) as sandbox:
+            config = apply_changes(sandbox.config, changes, self._context.settings)
+
+            def change(tables: Tables) -> None:
+                tables.sandboxes.update(sandbox.id, config=config, updated_at=now_ms())
+                if snapshot_id:
+                    snapshot = tables.snapshots.first(id=snapshot_id, project=project)
+                    if snapshot is None or snapshot.volume is None:
+                        raise NotFoundError(
+                            f"currentSnapshotId: {snapshot_id!r} does not exist, or was deleted."
+                        )
+                    make_current(tables, sandbox, snapshot)
+
+            await self._context.catalog.write(change)
+            if live := self._sessions.live.get(sandbox.session_id):
+                live.persistent = config.persistent
+            return self.get(project, name)
+
+    async def delete(
+        self, project: str, name: str, *, snapshots: bool, only_if: Sandbox | None = None
+    ) -> Sandbox:
+        """`only_if` is the sandbox as the caller saw it: one that has changed is left alone."""
+        async with self._context.sandbox_locks.hold(project, name):
+            sandbox = self.get(project, name)
+            if only_if not in (None, sandbox):
+                return sandbox
+            session = self._sessions.get(project, sandbox.session_id)
+            if session.volume:
+                ending = Ending(_DELETED, delete_sandbox=True, delete_snapshots=snapshots)
+                await self._endings.end(session, ending)
+            else:
+                await self._endings.delete_stopped(sandbox, snapshots=snapshots)
+            return dataclasses.replace(sandbox, status="stopped")
+
+    async def stop(
+        self, project: str, session_id: str, reason: Reason = _STOPPED, *, failed: bool = False
+    ) -> tuple[Sandbox, Session]:
+        async with self._session_lock(project, session_id) as session:
+            await self._endings.stop(session, reason, failed=failed)
+            return self.get(project, session.sandbox_name), self._sessions.get(project, session_id)
+
+    async def stop_if_overdue(self, project: str, session_id: str, reason: Reason) -> None:
+        async with self._session_lock(project, session_id) as session:
+            if now_ms() >= session.deadline:
+                await self._endings.stop(session, reason)
+
+    async def extend(self, project: str, session_id: str, duration_ms: int) -> Session:
+        async with self._session_lock(project, session_id):
+            live = self._sessions.running(project, session_id)
+            timeout_ms, now = live.record.timeout_ms + duration_ms, now_ms()
+            check_timeout("duration", timeout_ms, self._context.settings)
+            await self._context.catalog.write(
+                lambda t: t.sessions.update(session_id, timeout_ms=timeout_ms, updated_at=now)
+            )
+            live.record = dataclasses.replace(live.record, timeout_ms=timeout_ms, updated_at=now)
+            return live.record
+
+    async def snapshot(
+        self, project: str, session_id: str, *, expiration_ms: int | None, stop: bool
+    ) -> tuple[Snapshot, Session]:
+        async with self._session_lock(project, session_id):
+            session = self._sessions.running(project, session_id).record
+            if stop:
+                await self._endings.end(session, Ending(_SNAPSHOTTED, "manual", expiration_ms))
+            else:
+                await self._snapshot_running(session, expiration_ms)
+            session = self._sessions.get(project, session_id)
+            return self._snapshots.get(project, session.latest_snapshot_id or ""), session
+
+    async def _snapshot_running(self, session: Session, expiration_ms: int | None) -> None:
+        context = self._context
+        context.require_room()
+        assert session.volume
+        async with context.reclaimer.new_volume() as volume:
+            frozen = context.instances[session.id].frozen
+            volumes = context.host.volumes
+            await volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
+            saved = SavedFiles(volume, await volumes.size(volume), "manual", expiration_ms)
+            _, evicted = await context.catalog.write(
+                lambda tables: self._snapshots.record(tables, session, saved)
+            )
+        self._sessions.live[session.id].record = context.catalog.read.sessions.one(id=session.id)
+        await context.reclaimer.release(evicted)
+
+    async def _create(
+        self,
+        project: str,
+        name: str | None,
+        config: SandboxConfig,
+        image: str | Base | None,
+        snapshot_id: str | None,
+    ) -> Sandbox:
+        name = name or f"sandbox-{secrets.token_hex(5)}"
+        async with self._context.sandbox_locks.hold(project, name):
+            self._require_unused(project, name)
+            snapshot = self._snapshots.usable(project, snapshot_id) if snapshot_id else None
+            if snapshot:
+                base = _base_of(snapshot)
+                if isinstance(image, str) and image != base.name:
+                    raise InvalidRequestError(
+                        f"image: the snapshot's files lie on {base.name!r}, and cannot move to "
+                        "another image. Leave it out."
+                    )
+            else:
+                base = image if isinstance(image, Base) else self._images.resolve(project, image)
+            now = now_ms()
+            sandbox = Sandbox(
+                id=new_id("box"),
+                project=project,
+                name=name,
+                config=config,
+                image_name=base.name,
+                image_digest=base.digest,
+                cwd=self._context.host.images.get(base.digest).cwd,
+                status="running",
+                session_id="",
+                snapshot_id=snapshot_id,
+                created_at=now,
+                updated_at=now,
+                status_updated_at=now,
+            )
+            return await self._sessions.boot(sandbox, snapshot, is_new=True)
+
+    def _require_unused(self, project: str, name: str | None) -> None:
+        if name and self._rows.first(project=project, name=name):
+            raise InvalidRequestError(
+                f"name: there is already a sandbox {name!r}. Use that, or pick another name.",
+                code="name_taken",
+            )
+
+    @contextlib.asynccontextmanager
+    async def _settled(self, project: str, name: str) -> AsyncIterator[Sandbox]:
+        """The sandbox, locked, and either running or wholly stopped."""
+        async with self._context.sandbox_locks.hold(project, name):
+            session = self._sessions.get(project, self.get(project, name).session_id)
+            instance = self._context.instances.get(session.id)
+            if instance and instance.guest.closed.done():
+                await self._endings.stop(
+                    session, crashed(instance.guest.closed.result()), failed=True
+                )
+            else:
+                await self._endings.finish(session)
+            yield self.get(project, name)
+
+    @contextlib.asynccontextmanager
+    async def _session_lock(self, project: str, session_id: str) -> AsyncIterator[Session]:
+        name = self._sessions.get(project, session_id).sandbox_name
+        async with self._context.sandbox_locks.hold(project, name):
+            yield self._sessions.get(project, session_id)
+
+
+def crashed(how: str) -> Reason:
+    return Reason("crashed", f"It crashed: {how}.")
+
+
+def _base_of(source: Sandbox | Snapshot) -> Base:
+    return Base(source.image_name, source.image_digest)

@@ -1,0 +1,185 @@
+"""Finding sessions, and booting them. `endings` has the other half of their life."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from pinfold.control.catalog import Tables
+from pinfold.control.command import CommandHandle
+from pinfold.control.context import Context
+from pinfold.control.history import CommandHistory
+from pinfold.control.live import LiveSession
+from pinfold.control.mounts import Mounts
+from pinfold.host.engines.contract import Instance
+from pinfold.host.guest.files import Files
+from pinfold.model.errors import (
+    CapacityError,
+    NotFoundError,
+    SandboxStoppedError,
+    SandboxStoppingError,
+    UnavailableError,
+)
+from pinfold.model.records import Command, Page, PageRequest, Sandbox, Session, Snapshot, new_id
+from pinfold.model.units import now_ms
+
+log = logging.getLogger(__name__)
+
+_MAX_HOSTNAME = 63
+
+
+class Sessions:
+    def __init__(self, context: Context, history: CommandHistory, mounts: Mounts) -> None:
+        self._context = context
+        self._history = history
+        self._mounts = mounts
+        self._booting = 0
+        self.live: dict[str, LiveSession] = {}
+        """From the moment that it is recorded as running until its end is recorded."""
+        self.on_running: Callable[[LiveSession, Instance], None] = lambda live, instance: None
+
+    def get(self, project: str, session_id: str) -> Session:
+        live = self.live.get(session_id)
+        found = live.record if live else self._context.catalog.read.sessions.first(id=session_id)
+        if found is None or found.project != project:
+            raise NotFoundError(f"There is no session {session_id!r}.")
+        return found
+
+    def running(self, project: str, session_id: str) -> LiveSession:
+        session = self.get(project, session_id)
+        if session.status == "running" and (live := self.live.get(session_id)):
+            return live
+        why = f" {session.ending.reason.message}" if session.ending else ""
+        if session.status in ("stopped", "failed"):
+            raise SandboxStoppedError(f"The sandbox {session.sandbox_name!r} has stopped.{why}")
+        raise SandboxStoppingError(
+            f"The sandbox {session.sandbox_name!r} is stopping.{why}",
+            code="sandbox_snapshotting" if session.status == "snapshotting" else None,
+        )
+
+    def page(self, project: str, sandbox: Sandbox | None, page: PageRequest) -> Page[Session]:
+        scope = {"sandbox_id": sandbox.id} if sandbox else {"project": project}
+        return self._context.catalog.read.sessions.page(page, **scope)
+
+    def command(self, project: str, session_id: str, command_id: str) -> CommandHandle:
+        session, live = self.get(project, session_id), self.live.get(session_id)
+        running = live.running_command(command_id) if live else None
+        return running or self._history.open(session, command_id)
+
+    def commands(self, project: str, session_id: str) -> list[Command]:
+        """Newest first."""
+        stored = self._history.of_session(self.get(project, session_id))
+        live = self.live.get(session_id)
+        handles = [live.running_command(each.id) if live else None for each in stored]
+        return [h.record if h else each for h, each in zip(handles, stored, strict=True)][::-1]
+
+    async def boot(self, sandbox: Sandbox, snapshot: Snapshot | None, *, is_new: bool) -> Sandbox:
+        """Start a session, and record it with its sandbox. A failure leaves nothing of either."""
+        self._admit()
+        self._mounts.check(sandbox.project, sandbox.config.mounts, resuming=not is_new)
+        context, volumes = self._context, self._context.host.volumes
+        limit = sandbox.config.resources.disk_bytes
+        async with contextlib.AsyncExitStack() as stack:
+            self._booting += 1
+            stack.callback(self._booted)
+            stack.enter_context(context.reclaimer.pinned(sandbox.image_digest))
+            volume = await stack.enter_async_context(context.reclaimer.new_volume())
+            session = _draft(sandbox, snapshot, volume)
+            if snapshot and snapshot.volume:
+                with context.reclaimer.pinned(snapshot.volume):
+                    await volumes.clone(snapshot.volume, volume, limit_bytes=limit)
+            else:
+                await context.host.create_volume(volume, "layer", limit_bytes=limit)
+
+            instance = await context.host.boot(
+                session.id, image=session.image_digest, volume=volume
+            )
+            context.instances[session.id] = instance
+            try:
+                await self._bind(instance, session, sandbox)
+                now = now_ms()
+                session = dataclasses.replace(session, created_at=now, updated_at=now)
+                sandbox = await context.catalog.write(
+                    lambda tables: _record_boot(tables, sandbox, session, is_new=is_new)
+                )
+            except Exception as error:
+                await instance.destroy()
+                del context.instances[session.id]
+                await self._mounts.abandon(session.id)
+                if isinstance(error, SandboxStoppedError):
+                    # Clients take a 410 here to mean that the sandbox's files are lost.
+                    raise UnavailableError("The sandbox died while it was starting.") from error
+                raise
+        self.go_live(session, sandbox, instance)
+        log.info("session %s of %s/%s started", session.id, sandbox.project, sandbox.name)
+        return sandbox
+
+    def go_live(self, session: Session, sandbox: Sandbox, instance: Instance) -> LiveSession:
+        self._context.instances[session.id] = instance
+        live = self.live[session.id] = LiveSession(
+            self._context, self._history, session, instance.guest
+        )
+        live.persistent = sandbox.config.persistent
+        live.has_drives = bool(self._mounts.of_session(session.id))
+        self.on_running(live, instance)
+        return live
+
+    def _admit(self) -> None:
+        most = self._context.settings.limits.sessions
+        if len(self.live) + self._booting >= most:
+            raise CapacityError(
+                f"{most:,} sandboxes are running, which is the server's limit. Stop some, or raise "
+                "limits.sessions in config.toml."
+            )
+        self._context.require_room()
+
+    def _booted(self) -> None:
+        self._booting -= 1
+
+    async def _bind(self, instance: Instance, session: Session, sandbox: Sandbox) -> None:
+        """Turn a blank instance into this session."""
+        host = self._context.host
+        user = host.images.get(session.image_digest).user
+        hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
+        await instance.bind(hostname, session.resources)
+        await Files(instance.guest, "0:0").prepare(hostname=hostname, user=user, cwd=session.cwd)
+        if sandbox.config.mounts:
+            mounts = await self._mounts.acquire(session, sandbox.config.mounts)
+            await host.attach(instance, mounts, user=user)
+
+
+def _draft(sandbox: Sandbox, snapshot: Snapshot | None, volume: str) -> Session:
+    now = now_ms()
+    return Session(
+        id=new_id("sbx"),
+        project=sandbox.project,
+        sandbox_id=sandbox.id,
+        sandbox_name=sandbox.name,
+        status="running",
+        resources=sandbox.config.resources,
+        timeout_ms=sandbox.config.timeout_ms,
+        region=sandbox.config.region,
+        image_name=sandbox.image_name,
+        image_digest=sandbox.image_digest,
+        cwd=sandbox.cwd,
+        env=sandbox.config.env,
+        volume=volume,
+        requested_at=now,
+        created_at=now,
+        updated_at=now,
+        source_snapshot_id=snapshot.id if snapshot else None,
+    )
+
+
+def _record_boot(tables: Tables, sandbox: Sandbox, session: Session, *, is_new: bool) -> Sandbox:
+    now = session.created_at
+    sandbox = dataclasses.replace(
+        sandbox, session_id=session.id, status="running", updated_at=now, status_updated_at=now
+    )
+    if not is_new:
+        tables.sandboxes.delete(id=sandbox.id)
+    tables.sandboxes.insert(sandbox)
+    tables.sessions.insert(session)
+    if session.source_snapshot_id:
+        tables.snapshots.update(session.source_snapshot_id, last_used_at=now)
+    return sandbox

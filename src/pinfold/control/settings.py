@@ -1,0 +1,184 @@
+"""config.toml."""
+
+import difflib
+import ipaddress
+import socket
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from pinfold.host.linux.files import write_durably
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.home import DEFAULT_HOME
+from pinfold.model.storage import DriverSetting
+from pinfold.model.units import (
+    DAY_MS,
+    GIB,
+    HOUR_MS,
+    MINUTE_MS,
+    TIB,
+    parse_duration,
+    parse_size,
+)
+
+FORMAT = 1
+DEFAULT_PORT = 7466
+_OTHER_PORTS = range(7467, 32768)
+"""Below the ephemeral range, so that no outgoing connection takes one while the server is down."""
+
+
+def _spelled(parse: Callable[[str], int], example: str) -> BeforeValidator:
+    def convert(value: object) -> int:
+        if not isinstance(value, str):
+            raise ValueError(f'write it in quotes with its unit, like "{example}"')
+        try:
+            return parse(value)
+        except InvalidRequestError as error:
+            raise ValueError(error.message.removesuffix(".")) from None
+
+    return BeforeValidator(convert)
+
+
+Duration = Annotated[int, _spelled(parse_duration, "10m"), Field(gt=0, le=3650 * DAY_MS)]
+Expiration = Annotated[
+    int, _spelled(lambda text: 0 if text == "never" else parse_duration(text), "30d")
+]
+Size = Annotated[int, _spelled(parse_size, "2G"), Field(gt=0, le=1024 * TIB)]
+Count = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Server(_Section):
+    host: str = "127.0.0.1"
+    port: int = Field(default=DEFAULT_PORT, ge=0, le=65535, strict=True)
+    allow_plain_http: bool = False
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+class Defaults(_Section):
+    timeout: Duration = 5 * MINUTE_MS
+    vcpus: Count = 2
+    processes: Count = 4096
+    disk: Size = 32 * GIB
+    drive_size: Size = TIB
+
+
+class Limits(_Section):
+    timeout: Duration = 24 * HOUR_MS
+    vcpus: Count = 32
+    memory: Size = 64 * GIB
+    processes: Count = 16384
+    disk: Size = TIB
+    drive_size: Size = 16 * TIB
+    sessions: Count = 1000
+    drives: Count = 10_000
+    upload: Size = 32 * GIB
+    image: Size = 32 * GIB
+
+
+class Retention(_Section):
+    snapshots: Expiration = 30 * DAY_MS
+    drive_versions: Count = 20
+    unresumable_sandboxes: Expiration = 14 * DAY_MS
+    history: Expiration = 90 * DAY_MS
+
+
+class Storage(_Section):
+    driver: DriverSetting = "auto"
+    reserve: Size = 2 * GIB
+
+
+class Images(_Section):
+    cache: Path = Path("/var/cache/pinfold")
+    insecure_registries: tuple[str, ...] = ()
+
+
+class Engine(_Section):
+    cgroup_parent: Path | None = None
+
+
+class Settings(_Section):
+    format: Literal[1] = 1
+    server: Server = Server()
+    defaults: Defaults = Defaults()
+    limits: Limits = Limits()
+    retention: Retention = Retention()
+    storage: Storage = Storage()
+    images: Images = Images()
+    engine: Engine = Engine()
+
+
+def settings_path(home: Path) -> Path:
+    return home / "config.toml"
+
+
+def load_settings(home: Path) -> Settings:
+    path = settings_path(home)
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return Settings()
+    try:
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        document = tomllib.loads(content.decode(encoding))
+    except UnicodeDecodeError:
+        raise InvalidRequestError(f"{path} is not UTF-8. Save it in that encoding.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidRequestError(f"{path} is not valid TOML: {error}.") from None
+    if isinstance(found := document.get("format"), int) and found > FORMAT:
+        raise InvalidRequestError(f"{path} has format {found}, from a newer Pinfold. Upgrade.")
+    try:
+        settings = Settings.model_validate(document)
+    except ValidationError as error:
+        raise InvalidRequestError(f"{path}: {_explain(error.errors()[0])}") from None
+    for key in Defaults.model_fields:
+        if key in settings.defaults.model_fields_set and (
+            getattr(settings.defaults, key) > getattr(settings.limits, key)
+        ):
+            raise InvalidRequestError(f"{path}: defaults.{key} is above limits.{key}. Raise that.")
+    return settings
+
+
+def write_first_settings(home: Path) -> None:
+    """Give a new home a port of its own, which then stays the same across restarts."""
+    if not settings_path(home).exists():
+        text = "# docs/configuration.md lists every setting. Restart the server after a change.\n"
+        text += f"format = {FORMAT}\n\n[server]\nport = {_pick_port(home)}\n"
+        write_durably(settings_path(home), text.encode(), mode=0o644)
+
+
+def _pick_port(home: Path) -> int:
+    # From the path, so that homes whose servers are stopped just now are unlikely to collide.
+    first = int.from_bytes(bytes(home), "big") % len(_OTHER_PORTS)
+    for port in [DEFAULT_PORT] * (home == DEFAULT_HOME) + [*_OTHER_PORTS[first:], *_OTHER_PORTS]:
+        with socket.socket() as probe:
+            try:
+                probe.bind((Server().host, port))
+            except OSError:
+                continue
+            return port
+    return DEFAULT_PORT
+
+
+def _explain(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] != "extra_forbidden":
+        return f"{key}: {error['msg'].removeprefix('Value error, ')}."
+    known = list(Settings.model_fields)
+    for name, section in Settings():
+        if isinstance(section, _Section):
+            known += [f"{name}.{field}" for field in type(section).model_fields]
+    nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+    return f"{key} is not a setting." + (f" Did you mean {nearest[0]}?" if nearest else "")

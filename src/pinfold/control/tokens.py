@@ -1,0 +1,76 @@
+"""Signed tokens. Each home has its own key, so a token is good for one installation."""
+
+import functools
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import jwt
+
+from pinfold.host.linux.files import locked, write_durably
+from pinfold.model.errors import AuthenticationError
+
+DEFAULT_PROJECT = "default"
+_TEAM = "pinfold"
+_ALGORITHM = "HS256"
+_FORMAT = 1
+_KEY_BYTES = 32
+_REMEDY = "`pinfold env` prints yours, and `pinfold setup` makes a new one."
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    project: str
+    subject: str
+    operator: bool = False
+    """May act on the machine as a whole: build its images, collect its garbage."""
+
+
+class Tokens:
+    def __init__(self, home: Path) -> None:
+        keys = home / "keys"
+        keys.mkdir(mode=0o700, exist_ok=True)
+        path = keys / "tokens.key"
+        with locked(keys):
+            if not path.exists():
+                write_durably(path, secrets.token_bytes(_KEY_BYTES))
+        self._key = path.read_bytes()
+        if len(self._key) < _KEY_BYTES:
+            raise AuthenticationError(f"{path} is damaged. Delete it, then run `pinfold setup`.")
+        self._decode = functools.lru_cache(maxsize=1024)(self._check_signature)
+
+    def issue(self, caller: Caller, *, lifetime_s: int) -> str:
+        now = int(time.time())
+        claims = {
+            "owner_id": _TEAM,
+            "project_id": caller.project,
+            "sub": caller.subject,
+            "iat": now,
+            "exp": now + lifetime_s,
+            "jti": secrets.token_hex(8),
+            "pinfold": {"format": _FORMAT, "operator": caller.operator},
+        }
+        return jwt.encode(claims, self._key, _ALGORITHM)
+
+    def verify(self, token: str) -> Caller:
+        caller, expires = self._decode(token)
+        if time.time() >= expires:
+            raise AuthenticationError(f"The token has expired. {_REMEDY}")
+        return caller
+
+    def _check_signature(self, token: str) -> tuple[Caller, int]:
+        try:
+            claims = jwt.decode(
+                token,
+                self._key,
+                [_ALGORITHM],
+                options={"verify_exp": False, "verify_iat": False, "require": ["exp", "sub"]},
+            )
+            ours = claims["pinfold"]
+            # A later format may carry restrictions that this server would overlook.
+            if ours["format"] == _FORMAT:
+                return Caller(claims["project_id"], claims["sub"], ours["operator"]), claims["exp"]
+        except (jwt.InvalidTokenError, KeyError):
+            pass
+        raise AuthenticationError(f"The token is not one that this server signed. {_REMEDY}")

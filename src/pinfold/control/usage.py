@@ -1,0 +1,70 @@
+"""What takes up the disk. Data that several things share is counted in each."""
+
+import contextlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from pinfold.control.context import Context
+from pinfold.model.errors import NotFoundError
+from pinfold.model.storage import Room, StorageReport
+
+Kind = Literal["drive", "snapshot", "sandbox", "image"]
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    kind: Kind
+    project: str
+    """Empty for a built-in image."""
+    name: str
+    size_bytes: int
+    limit_bytes: int | None = None
+    sandbox: str | None = None
+    """The one that made a snapshot, or holds a drive."""
+    versions: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    storage: StorageReport
+    room: Room
+    uses: list[Use]
+    """Largest first."""
+
+    def by_project(self) -> dict[str, Counter[Kind]]:
+        totals: dict[str, Counter[Kind]] = defaultdict(Counter)
+        for use in self.uses:
+            totals[use.project][use.kind] += use.size_bytes
+        return dict(sorted(totals.items()))
+
+
+async def measure_usage(context: Context, project: str | None) -> Usage:
+    """Of one project or, with None, of all."""
+    read, volumes = context.catalog.read, context.host.volumes
+    scope = {"project": project} if project else {}
+    uses = [
+        Use("image", each.project, each.name, context.host.images.get(each.digest).size_bytes)
+        for each in read.images.all(**scope)
+    ]
+    for each in read.snapshots.all(read.snapshots.c.volume.is_not(None), **scope):
+        uses.append(
+            Use("snapshot", each.project, each.id, each.size_bytes, None, each.sandbox_name)
+        )
+
+    async def size_now(volume: str | None, otherwise: int) -> int:
+        with contextlib.suppress(NotFoundError):  # Its writer has just ended.
+            return await volumes.size(volume) if volume else otherwise
+        return otherwise
+
+    for drive in read.drives.all(**scope):
+        versions, holder = read.versions.all(drive_id=drive.id), read.mounts.first(lease=drive.id)
+        size = next((each.size_bytes for each in versions if each.number == drive.head), 0)
+        size = await size_now(holder.volume if holder else None, size)
+        writer, limit = holder.sandbox_name if holder else None, drive.max_size_bytes
+        uses.append(Use("drive", drive.project, drive.name, size, limit, writer, len(versions)))
+    for session in read.sessions.all(read.sessions.c.volume.is_not(None), **scope):
+        size, limit = await size_now(session.volume, 0), session.resources.disk_bytes
+        uses.append(Use("sandbox", session.project, session.sandbox_name, size, limit))
+    uses.sort(key=lambda use: -use.size_bytes)
+    return Usage(volumes.report(), volumes.room(), uses)
