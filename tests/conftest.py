@@ -1,6 +1,71 @@
+import contextlib
+
 import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.api import ApiError
+from tests.support.server import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+def _remove(server):
+    log = server.remove()
+    assert "Traceback" not in log, log
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One server for most tests, with the built-in images and the tiny one."""
+    shared = Server()
+    try:
+        shared.cli("setup")
+        yield shared.connect().add_tiny_image()
+    finally:
+        _remove(shared)
+
+
+@pytest.fixture
+def start_server():
+    """Starts private servers, which have the tiny image alone. `config` joins config.toml."""
+    with contextlib.ExitStack() as stack:
+
+        def start(config="", *, home=None, image=True):
+            private = Server(config, home=home)
+            stack.callback(_remove, private)
+            private.start()
+            return private.add_tiny_image() if image else private
+
+        yield start
+
+
+@pytest.fixture
+def create(server):
+    """Creates sandboxes on the shared server, and deletes them after the test."""
+    boxes = []
+
+    def make(**body):
+        boxes.append(server.api.create(**body))
+        return boxes[-1]
+
+    yield make
+    for box in boxes:
+        with contextlib.suppress(ApiError):
+            box.delete(deleteOrphanSnapshots=True)
+
+
+@pytest.fixture
+def box(create):
+    return create()

@@ -1,0 +1,105 @@
+"""Starting and stopping a server in the background."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from pinfold.cli.operator.privilege import pinfold_argv, require_server_package, with_sudo
+from pinfold.model.errors import UnavailableError
+from pinfold.model.home import RunningServer, current_home, find_server
+
+ALREADY_SERVED = 75
+"""The exit code of `pinfold serve` when another server has the home."""
+_START_TIMEOUT_S = 300
+_STOP_TIMEOUT_S = 300
+
+
+def log_path(home: Path) -> Path:
+    return home / "logs" / "server.log"
+
+
+def ensure_local_server() -> None:
+    """Start the server of PINFOLD_HOME if that takes no password, and otherwise say how."""
+    home = current_home()
+    require_server_package()
+    if not os.geteuid():
+        start_server(home)
+        return
+    if not (home / "config.toml").exists():
+        raise UnavailableError(
+            f"Pinfold is not set up in {home}. Run `pinfold setup`, or set PINFOLD_URL and "
+            "PINFOLD_TOKEN to use a server elsewhere."
+        )
+    command = with_sudo(home, "server", "start", interactive=False)
+    if command is None:
+        raise UnavailableError(
+            "The local server is not running, and starting it needs root. "
+            "Run `pinfold server start`, which asks for sudo."
+        )
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if result.returncode:
+        raise UnavailableError(result.stderr.strip().removeprefix("pinfold: "))
+
+
+def start_server(home: Path) -> RunningServer:
+    """As root. Returns once it takes requests, or at once if one already does."""
+    deadline = time.monotonic() + _START_TIMEOUT_S
+    process = None
+    while not (server := find_server(home)):
+        # Another may hold the home while it starts or stops, so keep trying.
+        if process is None or process.poll() == ALREADY_SERVED:
+            process, complaints = _launch(home)
+        elif process.returncode is not None:
+            lines = complaints.read_text(errors="replace").strip().splitlines() or ["no message"]
+            raise UnavailableError(
+                f"The server did not start. {lines[-1].removeprefix('pinfold: ')}"
+            )
+        if time.monotonic() > deadline:
+            raise UnavailableError(
+                f"The server has not started in {_START_TIMEOUT_S} s. See `pinfold server logs`."
+            )
+        time.sleep(0.02)
+    return server
+
+
+def stop_server(home: Path, signal_number: int) -> bool:
+    """As root. Returns once it has exited; False if none was running."""
+    if not (server := find_server(home)):
+        return False
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(server.pid)) as held:
+        # Looked up again once it is held, in case the pid has gone to a stranger.
+        if find_server(home) == server:
+            signal.pidfd_send_signal(held.fileno(), signal_number)
+            if not select.select([held], [], [], _STOP_TIMEOUT_S)[0]:
+                raise UnavailableError(
+                    f"The server has not stopped in {_STOP_TIMEOUT_S} s. `kill -9 {server.pid}` "
+                    "is safe: the next one mends what was cut off."
+                )
+    return True
+
+
+def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
+    complaints = log_path(home).with_name("stderr.log")
+    if not complaints.parent.exists():
+        from pinfold.control.installation import prepare_home
+
+        prepare_home(home)
+    with complaints.open("ab") as file:
+        if file.tell() > 1 << 20:
+            file.truncate(0)
+        python, *rest = pinfold_argv("serve", "--log-to-file")
+        process = subprocess.Popen(
+            [python, *["-B"] * sys.dont_write_bytecode, *rest],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=file,
+            cwd="/",
+            env={**os.environ, "PINFOLD_HOME": str(home)},
+            start_new_session=True,
+        )
+    return process, complaints

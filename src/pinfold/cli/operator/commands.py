@@ -1,0 +1,142 @@
+"""`pinfold setup`, `serve`, `server` and `doctor`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from pinfold.cli.display import complain, print_json
+from pinfold.cli.operator import background
+from pinfold.cli.operator.privilege import become_root
+from pinfold.model.home import current_home, find_server
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+_NOT_RUNNING = 3
+"""As for `systemctl status`."""
+_LOG_BYTES = 16 << 20
+
+
+def register(app: typer.Typer) -> None:
+    for command in (setup, serve, doctor):
+        app.command()(command)
+    server = typer.Typer(help="Manage the background server.", no_args_is_help=True)
+    for each in (start, stop, status, logs):
+        server.command()(each)
+    app.add_typer(server, name="server")
+
+
+def setup(
+    user: Annotated[
+        str | None, typer.Option(help="Give this account the token, rather than your own.")
+    ] = None,
+    rebuild_images: Annotated[
+        bool, typer.Option("--rebuild-images", help="Build the images again, from fresh packages.")
+    ] = False,
+) -> None:
+    """Prepare this machine: start the server, build the images, and give you a token."""
+    become_root(current_home())
+    from pinfold.cli.operator.setup import set_up
+
+    set_up(current_home(), user, rebuild_images=rebuild_images)
+
+
+def serve(
+    log_to_file: Annotated[
+        bool, typer.Option("--log-to-file", help="Log where `pinfold server logs` reads.")
+    ] = False,
+) -> int:
+    """Run the server in the foreground."""
+    home = current_home()
+    become_root(home)
+    import logging.handlers
+
+    from pinfold.control.installation import AlreadyServedError, prepare_home
+    from pinfold.server.serve import serve as run_server
+
+    prepare_home(home)
+    handler: logging.Handler = logging.StreamHandler()
+    if log_to_file:
+        handler = logging.handlers.RotatingFileHandler(
+            background.log_path(home), maxBytes=_LOG_BYTES, backupCount=3, errors="backslashreplace"
+        )
+    logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("pinfold").setLevel(logging.INFO)
+    try:
+        run_server(home)
+    except AlreadyServedError as error:
+        complain(error.message)
+        return background.ALREADY_SERVED
+    return 0
+
+
+def doctor(json: Json = False) -> int:
+    """Check this machine, and name the fix for whatever is missing."""
+    from pinfold.cli.operator.doctor import examine, show
+
+    checks = examine(current_home())
+    show(checks, as_json=json)
+    return int(any(check.fix and check.required for check in checks))
+
+
+def start() -> None:
+    """Start the server, unless it is running."""
+    home = current_home()
+    if not (server := find_server(home)):
+        become_root(home)
+        server = background.start_server(home)
+    print(f"The server is running at {server.url} (pid {server.pid}).")
+
+
+def stop(
+    sandboxes: Annotated[
+        bool,
+        typer.Option("--sandboxes", help="Stop the running sandboxes too, saving their files."),
+    ] = False,
+) -> None:
+    """Stop the server. Sandboxes keep running, and the next server adopts them."""
+    import signal
+
+    home = current_home()
+    if not sandboxes and not find_server(home):
+        print("The server is not running.")
+        return
+    become_root(home)
+    guests = home / "run" / "guests"
+    if sandboxes and any(guests.glob("*")):
+        background.start_server(home)  # Only a server can save their files.
+    stopped = background.stop_server(home, signal.SIGUSR1 if sandboxes else signal.SIGTERM)
+    print("The server has stopped." if stopped else "The server is not running.")
+    if running := len(list(guests.glob("*"))):
+        print(
+            f"Sandboxes still running: {running}. Their timeouts wait for the next server; "
+            "`pinfold server stop --sandboxes` stops them."
+        )
+
+
+def status(json: Json = False) -> int:
+    """Say whether the server is running. Exits with 3 if it is not."""
+    home = current_home()
+    server = find_server(home)
+    if json:
+        pid, url = (server.pid, server.url) if server else (None, None)
+        print_json({"running": bool(server), "pid": pid, "url": url, "home": str(home)})
+    elif server:
+        print(f"The server of {home} is running at {server.url} (pid {server.pid}).")
+    else:
+        print(f"The server of {home} is not running. `pinfold server start` starts it.")
+    return 0 if server else _NOT_RUNNING
+
+
+def logs(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How many to show.")] = 100,
+) -> None:
+    """Print the end of the background server's log."""
+    home = current_home()
+    become_root(home)
+    path = background.log_path(home)
+    if not path.exists():
+        print(f"No background server has run in {home} yet.", file=sys.stderr)
+        return
+    os.execvp("tail", ["tail", "-n", str(lines), *["-F"] * follow, str(path)])

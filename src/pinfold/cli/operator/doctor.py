@@ -1,0 +1,85 @@
+"""The checks of `pinfold doctor`. They change nothing, and start nothing."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pinfold.cli.display import print_json, printable
+from pinfold.cli.operator.privilege import require_server_package
+from pinfold.model.checks import Check
+from pinfold.model.errors import PinfoldError
+from pinfold.model.home import find_server
+from pinfold.model.images import BUILTIN_IMAGES
+
+
+def examine(home: Path) -> list[Check]:
+    remote = "PINFOLD_URL" in os.environ
+    try:
+        require_server_package()
+    except PinfoldError as error:
+        problem, _, fix = error.message.partition(". ")
+        return [*_connection()] if remote else [Check("install", f"{problem}.", fix)]
+    return [*_machine(), *_home(home), *(_connection() if remote else _local_server(home))]
+
+
+def show(checks: list[Check], *, as_json: bool) -> None:
+    if as_json:
+        print_json([{**dataclasses.asdict(check), "ok": not check.fix} for check in checks])
+        return
+    width = max(len(check.name) for check in checks)
+    for check in checks:
+        verdict = "ok" if not check.fix else "FAIL" if check.required else "warn"
+        print(f"{verdict:4}  {check.name:{width}}  {printable(check.finding)}")
+        if check.fix:
+            print(f"{'':4}  {'':{width}}  Fix: {printable(check.fix)}")
+
+
+def _machine() -> Iterator[Check]:
+    from pinfold.host.prerequisites import image_checks, sandbox_checks
+
+    yield from sandbox_checks()
+    yield from image_checks()
+
+
+def _home(home: Path) -> Iterator[Check]:
+    from pinfold.control.settings import Settings, load_settings, settings_path
+    from pinfold.host.prerequisites import storage_checks
+
+    settings = Settings()
+    try:
+        if settings_path(home).exists():
+            settings = load_settings(home)
+            yield Check("home", str(home))
+        else:
+            yield Check("home", f"{home} is not set up.", "Run `pinfold setup`.")
+    except PermissionError:
+        fix = "Put PINFOLD_HOME below directories that you may enter."
+        yield Check("home", f"{settings_path(home)} cannot be read.", fix)
+        return
+    except PinfoldError as error:
+        yield Check("home", error.message, "Correct that file.")
+    yield from storage_checks(home, settings.storage.driver, settings.storage.reserve)
+
+
+def _local_server(home: Path) -> Iterator[Check]:
+    if find_server(home):
+        yield from _connection()
+    else:
+        yield Check("server", "It is not running.", "Run `pinfold server start`.", required=False)
+
+
+def _connection() -> Iterator[Check]:
+    from pinfold import Client, Images
+
+    try:
+        client = Client()
+        names = [image.name for image in Images.list(client=client)]
+        yield Check("server", f"answers at {client.url}, and takes your token")
+    except PinfoldError as error:
+        yield Check("server", error.message, "Check PINFOLD_URL and PINFOLD_TOKEN, or run setup.")
+        return
+    if missing := [name for name in BUILTIN_IMAGES if name not in names]:
+        yield Check("images", f"Not built: {', '.join(missing)}.", "Run `pinfold setup`.")
+    else:
+        yield Check("images", ", ".join(names))

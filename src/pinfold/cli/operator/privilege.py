@@ -1,0 +1,73 @@
+"""Getting root for the few commands that need it."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from pinfold.model.errors import UnavailableError
+
+# The server fetches packages and images, and sudo would drop the settings that make that work.
+_NETWORK_SETTINGS = (
+    *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR"),
+)
+
+
+def can_serve() -> bool:
+    return sys.platform == "linux" and importlib.util.find_spec("uvloop") is not None
+
+
+def require_server_package() -> None:
+    if sys.platform != "linux":
+        raise UnavailableError(
+            "Pinfold's server runs on Linux. Set PINFOLD_URL and PINFOLD_TOKEN to use one there."
+        )
+    if not can_serve():
+        raise UnavailableError(
+            "Only Pinfold's client is installed. Install it again with the extra `server`, as in "
+            "`pip install '.[server]'`, or set PINFOLD_URL and PINFOLD_TOKEN."
+        )
+
+
+def pinfold_argv(*arguments: str) -> list[str]:
+    # -P: root must not import whatever lies in the current directory.
+    return [sys.executable, "-P", "-m", "pinfold", *arguments]
+
+
+def with_sudo(home: Path, *arguments: str, interactive: bool) -> list[str] | None:
+    """The command that runs `pinfold ARGUMENTS` as root, if sudo will allow it."""
+    if not shutil.which("sudo"):
+        return None
+    if not interactive:
+        probe = subprocess.run(["sudo", "-n", "true"], capture_output=True, check=False)
+        if probe.returncode:
+            return None
+    # By name: a proxy's address may hold a password, which must stay out of argv.
+    kept = [name for name in _NETWORK_SETTINGS if name in os.environ]
+    preserve = [f"--preserve-env={','.join(kept)}"] if kept else []
+    # -B: root's bytecode in the user's environment could not be removed by that user.
+    python, *rest = pinfold_argv(*arguments)
+    return ["sudo", *preserve, "env", f"PINFOLD_HOME={home}", python, "-B", *rest]
+
+
+def become_root(home: Path) -> None:
+    """Unless this process is root, replace it with the same command under sudo."""
+    require_server_package()
+    if not os.geteuid():
+        return
+    command = with_sudo(home, *sys.argv[1:], interactive=os.isatty(0) or os.isatty(2))
+    if command is None:
+        raise UnavailableError(f"This needs root. Run: {_as_root(home, *sys.argv[1:])}")
+    print(f"`pinfold {' '.join(sys.argv[1:])}` needs root, so it uses sudo.", file=sys.stderr)
+    os.execvp(command[0], command)
+
+
+def _as_root(home: Path, *arguments: str) -> str:
+    """A line to type. sudo has its own PATH and environment, so both are spelled out."""
+    setting = [f"PINFOLD_HOME={home}"] if "PINFOLD_HOME" in os.environ else []
+    return shlex.join(["sudo", *setting, sys.executable, "-m", "pinfold", *arguments])

@@ -1,0 +1,60 @@
+"""The routes, put together."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.responses import Response
+
+from pinfold.control.plane import ControlPlane
+from pinfold.control.tokens import Tokens
+from pinfold.server import shapes
+from pinfold.server.failures import install_handlers
+from pinfold.server.gate import OPEN_PATHS, Gate
+from pinfold.server.present import answer, described
+from pinfold.server.routes import (
+    commands,
+    drives,
+    files,
+    images,
+    sandboxes,
+    sessions,
+    snapshots,
+    storage,
+)
+
+# The busiest first. Sandboxes last, since a sandbox's name stands where `sessions` and its like do.
+_MODULES = (commands, files, sessions, snapshots, drives, images, storage, sandboxes)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """With the token that the gate asks for, which FastAPI knows nothing of."""
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path, operations in document["paths"].items():
+            for operation in operations.values():
+                operation["security"] = [] if path in OPEN_PATHS else [{"token": []}]
+        return document
+
+
+def create_app(plane: ControlPlane, tokens: Tokens) -> FastAPI:
+    app = _App(
+        title="Pinfold",
+        version=version("pinfold"),
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"default": {"model": shapes.ErrorAnswer, "description": "A failure"}},
+    )
+    app.state.plane = plane
+    for module in _MODULES:
+        app.include_router(module.router)
+    app.get("/health", response_model=described("Health", status=str))(health)
+    install_handlers(app)
+    app.add_middleware(Gate, tokens=tokens)
+    return app
+
+
+async def health() -> Response:
+    return answer(status="ok")

@@ -1,0 +1,76 @@
+"""Every failure as `{"error": {"code", "message"}}`."""
+
+import errno
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from pinfold.model.errors import InvalidRequestError, PinfoldError, StorageFullError, error_body
+from pinfold.server.present import answer
+
+log = logging.getLogger(__name__)
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_MAX_FIELD_CHARACTERS = 200
+
+
+def as_pinfold_error(error: Exception) -> PinfoldError:
+    """What to tell the caller. A fault of our own is logged, and its details stay in the log."""
+    if isinstance(error, PinfoldError):
+        if error.status in (500, 503):
+            log.error("%s", error.message)
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StorageFullError("The server's disk is full. Free some space there.")
+    if isinstance(error, ClientDisconnect):
+        return InvalidRequestError("The connection closed before the whole body had arrived.")
+    log.error("a request failed", exc_info=error)
+    return PinfoldError("The server hit a fault of its own. `pinfold server logs` has the details.")
+
+
+def error_response(error: PinfoldError) -> Response:
+    response = answer(error.status, error=error_body(error))
+    response.headers.update(_HEADERS.get(error.status, {}))
+    return response
+
+
+def install_handlers(app: FastAPI) -> None:
+    async def invalid(request: Request, error: Exception) -> Response:
+        assert isinstance(error, RequestValidationError)
+        return error_response(InvalidRequestError(_explain(error.errors()[0])))
+
+    async def refused(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        # FastAPI wraps whatever goes wrong while it reads a body.
+        if isinstance(error.__cause__, PinfoldError):
+            return error_response(error.__cause__)
+        code = HTTPStatus(error.status_code).name.lower()
+        if error.status_code == HTTPStatus.BAD_REQUEST:
+            message = "body: cannot be read as JSON in UTF-8."
+        else:
+            message = f"{error.detail}: {request.method} {request.url.path}. See /openapi.json."
+        response = answer(error.status_code, error={"code": code, "message": message})
+        response.headers.update(error.headers or {})
+        return response
+
+    app.add_exception_handler(RequestValidationError, invalid)
+    app.add_exception_handler(HTTPException, refused)
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    """Never with the value, which may be a secret."""
+    where, *path = problem["loc"]
+    if problem["type"] == "json_invalid":
+        return f"body: not valid JSON at character {path[0]}: {problem['ctx']['error']}."
+    if where == "body" and not path and problem["type"] != "value_error":
+        return "body: send a JSON object, with the header Content-Type: application/json."
+    field = ".".join(str(part) for part in path if part != "[key]") or where
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{field[:_MAX_FIELD_CHARACTERS]}: {message[:1].lower()}{message[1:]}."

@@ -1,0 +1,92 @@
+"""The kinds of value that requests hold, each with its limit."""
+
+import os
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from pinfold.model.units import DAY_MS
+
+MAX_JSON_BYTES = 1 << 20
+_RESERVED_NAMES = ("sessions", "snapshots", "drives")
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored: Vercel's clients send private ones."""
+
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    compiled = re.compile(pattern)
+
+    def check(text: str) -> str:
+        if not compiled.fullmatch(text):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
+
+
+def _not_reserved(name: str) -> str:
+    if name in _RESERVED_NAMES:
+        raise ValueError(f"{name!r} is part of the API's own paths. Pick another")
+    return name
+
+
+def _passable(text: str) -> str:
+    """Bytes that are not UTF-8 may be spelled as Python spells them, U+DC80 to U+DCFF."""
+    try:
+        if b"\0" in os.fsencode(text):
+            raise ValueError("must not hold a NUL character")
+    except UnicodeEncodeError:
+        raise ValueError("is not valid Unicode") from None
+    return text
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError("must not be empty")
+    return text
+
+
+def _integer(least: int, most: int) -> Any:
+    return Field(ge=least, le=most, strict=True)
+
+
+Name = Annotated[
+    str,
+    _matching(r"[A-Za-z0-9_-]{1,128}", "use 1 to 128 letters, digits, - and _"),
+    AfterValidator(_not_reserved),
+]
+Identifier = Annotated[str, _matching(r"[!-~]{1,128}", "is not an id or a name")]
+ImageName = Annotated[
+    str,
+    _matching(
+        r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,383}", "use up to 384 letters, digits and _ . : / @ + -"
+    ),
+]
+Region = Annotated[str, _matching(r"[a-z0-9-]{1,32}", "use up to 32 of a-z, 0-9 and -")]
+Text = Annotated[str, AfterValidator(_passable)]
+"""Anything that Linux takes as an argument, a variable or a path."""
+Path = Annotated[Text, AfterValidator(_not_empty)]
+VariableName = Annotated[
+    Text, _matching(r"[^=]+", "a variable's name must be non-empty, without =")
+]
+Environment = Annotated[dict[VariableName, Text], Field(max_length=4096)]
+TagKey = Annotated[
+    str, _matching(r"[^:\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 characters, and no colon")
+]
+TagValue = Annotated[
+    str, _matching(r"[^\x00-\x1f\ud800-\udfff]{0,256}", "use up to 256 printable characters")
+]
+Tags = Annotated[dict[TagKey, TagValue], Field(max_length=5)]
+Port = Annotated[int, _integer(1, 65535)]
+Count = Annotated[int, _integer(1, 2**31)]
+Bytes = Annotated[int, _integer(16 << 20, 2**53)]
+Offset = Annotated[int, _integer(0, 2**53)]
+Timeout = Annotated[int, _integer(1000, 2**53)]
+Expiration = Annotated[int, _integer(0, 3660 * DAY_MS)]
+"""0 means never."""

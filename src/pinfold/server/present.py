@@ -1,0 +1,220 @@
+"""Records in their wire form, which `shapes` describes."""
+
+import json
+import stat
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pydantic import create_model
+from starlette.responses import Response
+
+from pinfold.control.drives import DriveStatus
+from pinfold.control.images import NamedImage
+from pinfold.control.snapshots import TreeNode
+from pinfold.model import records
+from pinfold.model.execution import Entry, Resources
+from pinfold.model.images import RUNTIMES
+from pinfold.server.fields import Body
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_ENTRY_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+
+
+def encode(document: object) -> bytes:
+    """ASCII only: Vercel's CLI corrupts a character that is split across chunks."""
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def answer(status: int = 200, /, **members: object) -> Response:
+    return Response(encode(without_absent(**members)), status, media_type="application/json")
+
+
+def described(name: str, **members: Any) -> Any:
+    """The OpenAPI model of an `answer`. A member that may be absent is `(type, None)`."""
+    return create_model(name, __base__=Body, **members)
+
+
+def without_absent(**members: object) -> Json:
+    """Vercel's JS client rejects a null."""
+    return {name: value for name, value in members.items() if value is not None}
+
+
+def page(name: str, found: records.Page[T], present: Callable[[T], Json]) -> Json:
+    pagination = {"count": len(found.items), "next": found.next}
+    return {name: [present(item) for item in found.items], "pagination": pagination}
+
+
+def sandbox(record: records.Sandbox, running: records.Session | None) -> Json:
+    config, keep = record.config, record.config.keep_last
+    return without_absent(
+        name=record.name,
+        **_machine(record, config.resources),
+        timeout=config.timeout_ms,
+        region=config.region,
+        expiresAt=running and running.deadline,
+        persistent=config.persistent,
+        currentSessionId=record.session_id,
+        currentSnapshotId=record.snapshot_id,
+        statusUpdatedAt=record.status_updated_at,
+        failoverRegions=config.failover_regions,
+        tags=config.tags,
+        mounts={path: _mount(request) for path, request in config.mounts.items()},
+        snapshotExpiration=config.snapshot_expiration_ms,
+        keepLastSnapshots=keep
+        and without_absent(
+            count=keep.count, expiration=keep.expiration_ms, deleteEvicted=keep.delete_evicted
+        ),
+        totalActiveCpuDurationMs=record.total_cpu_ms,
+        totalDurationMs=record.total_duration_ms,
+    )
+
+
+def session(record: records.Session) -> Json:
+    return without_absent(
+        id=record.id,
+        **_machine(record, record.resources),
+        timeout=record.timeout_ms,
+        region=record.region,
+        expiresAt=record.deadline if record.status == "running" else None,
+        projectId=record.project,
+        sourceSandboxName=record.sandbox_name,
+        sourceSnapshotId=record.source_snapshot_id,
+        requestedAt=record.requested_at,
+        startedAt=record.created_at,
+        requestedStopAt=record.requested_stop_at,
+        stoppedAt=record.stopped_at,
+        duration=record.stopped_at and max(0, record.stopped_at - record.created_at),
+        activeCpuDurationMs=record.cpu_ms,
+        stopReason=record.ending and _reason(record.ending.reason),
+    )
+
+
+def command(record: records.Command) -> Json:
+    return without_absent(
+        id=record.id,
+        name=record.argv[0],
+        args=record.argv[1:],
+        cwd=record.cwd,
+        sessionId=record.session_id,
+        startedAt=record.started_at,
+        durationMs=record.duration_ms,
+        exitReason=record.reason and _reason(record.reason),
+    ) | {"exitCode": record.exit_code}
+
+
+def entry(found: Entry) -> Json:
+    return without_absent(
+        name=found.name,
+        type=_ENTRY_TYPES.get(stat.S_IFMT(found.mode), "other"),
+        size=found.size,
+        mode=stat.S_IMODE(found.mode),
+        uid=found.uid,
+        gid=found.gid,
+        modifiedAt=found.mtime_ns // 1_000_000,
+        target=found.target or None,
+    )
+
+
+def image(named: NamedImage) -> Json:
+    return without_absent(
+        name=named.name,
+        digest=named.image.digest,
+        user=named.image.user,
+        cwd=named.image.cwd,
+        sizeBytes=named.image.size_bytes,
+        createdAt=named.created_at,
+        builtin=named.builtin,
+    )
+
+
+def snapshot(record: records.Snapshot) -> Json:
+    return without_absent(
+        id=record.id,
+        sourceSessionId=record.session_id,
+        sourceSandboxName=record.sandbox_name,
+        region=record.region,
+        status="created" if record.volume else "deleted",
+        sizeBytes=record.size_bytes,
+        image=record.image_name,
+        imageDigest=record.image_digest,
+        creationMethod=record.method,
+        parentId=record.parent_id,
+        createdAt=record.created_at,
+        updatedAt=record.updated_at,
+        lastUsedAt=record.last_used_at,
+        expiresAt=record.expires_at,
+    )
+
+
+def tree_node(node: TreeNode) -> Json:
+    return without_absent(
+        snapshot=snapshot(node.snapshot),
+        siblings=[snapshot(each) for each in node.siblings],
+        count=f"{len(node.siblings) + 1}{'+' if node.has_more_siblings else ''}",
+    )
+
+
+def drive(status: DriveStatus) -> Json:
+    record, holder = status.drive, status.holder
+    return without_absent(
+        id=record.id,
+        name=record.name,
+        projectId=record.project,
+        region=record.region,
+        maxSizeBytes=record.max_size_bytes,
+        sizeBytes=status.size_bytes,
+        version=record.head,
+        readers=status.readers,
+        keepVersions=record.keep_versions,
+        idleExpiration=record.idle_expiration_ms,
+        parentDriveId=record.parent_id,
+        rootDriveId=record.root_id,
+        currentSessionId=holder and holder.session_id,
+        currentSandboxName=holder and holder.sandbox_name,
+        createdAt=record.created_at,
+        updatedAt=record.updated_at,
+        lastUsedAt=record.last_used_at,
+    )
+
+
+def drive_version(record: records.DriveVersion) -> Json:
+    return without_absent(
+        version=record.number,
+        sizeBytes=record.size_bytes,
+        origin=record.origin,
+        source=record.source,
+        createdAt=record.created_at,
+    )
+
+
+def _machine(record: records.Sandbox | records.Session, resources: Resources) -> Json:
+    return {
+        "status": record.status,
+        "vcpus": resources.vcpus,
+        "memory": resources.memory_mib,
+        "processes": resources.processes,
+        "diskBytes": resources.disk_bytes,
+        "image": record.image_name,
+        "runtime": record.image_name if record.image_name in RUNTIMES else None,
+        "cwd": record.cwd,
+        # A sandbox has loopback only, whatever policy was asked for.
+        "networkPolicy": {"mode": "deny-all"},
+        "createdAt": record.created_at,
+        "updatedAt": record.updated_at,
+    }
+
+
+def _mount(request: records.MountRequest) -> Json:
+    return without_absent(
+        drive=request.drive,
+        mode="read-write" if request.writable else "snapshot",
+        version=request.version,
+        discard=request.keep_paths == () or None,
+        keepPaths=request.keep_paths or None,
+    )
+
+
+def _reason(reason: records.Reason) -> Json:
+    return {"code": reason.code, "message": reason.message}

@@ -1,0 +1,139 @@
+"""Starting commands, and following, feeding and signalling them."""
+
+import base64
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from pydantic import Field
+from starlette.responses import Response
+
+from pinfold.control.live import CommandRequest
+from pinfold.model import frames
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.execution import SignalScope, TerminalSize
+from pinfold.model.units import DAY_MS, KIB
+from pinfold.server import fields, output, present, shapes
+from pinfold.server.call import Call
+from pinfold.server.present import answer, described
+from pinfold.server.routes import SESSION, SESSION_EXTRAS
+from pinfold.server.streaming import NDJSON, while_connected
+
+router = APIRouter(tags=["commands"])
+
+MAX_STDIN_BYTES = 512 * KIB
+OBSERVER_PATIENCE_S = 60
+"""How long a reader of the logs that has stalled may hold a command up."""
+
+COMMAND = SESSION + "/cmd/{command_id}"
+One = described("OneCommand", command=shapes.Command)
+Many = described("Commands", commands=list[shapes.Command])
+Written = described("StdinWritten", command=shapes.Command, bytes_written=int)
+_STREAMS: dict[int | str, Any] = {200: {"content": {NDJSON: {}, frames.CONTENT_TYPE: {}}}}
+
+
+class SizeBody(fields.Body):
+    cols: Annotated[int, Field(ge=1, le=65535, strict=True)]
+    rows: Annotated[int, Field(ge=1, le=65535, strict=True)]
+
+
+class RunBody(fields.Body):
+    command: fields.Path
+    args: list[fields.Text] | None = None
+    cwd: fields.Text | None = None
+    env: fields.Environment | None = None
+    sudo: bool = False
+    timeout: Annotated[int, Field(ge=1, le=3650 * DAY_MS, strict=True)] | None = None
+    attach_stdin: bool = False
+    pty: SizeBody | None = None
+    wait: bool = False
+    logs: bool = False
+
+
+class KillBody(fields.Body):
+    signal: Annotated[int, Field(ge=0, le=64, strict=True)] = 15
+    scope: SignalScope = "group"
+
+
+def _decode(text: str) -> bytes:
+    try:
+        data = base64.b64decode(text, validate=True)
+    except ValueError:
+        raise InvalidRequestError("data: is not base64.") from None
+    if len(data) > MAX_STDIN_BYTES:
+        raise InvalidRequestError(f"data: holds over {MAX_STDIN_BYTES:,} bytes. Send it in parts.")
+    return data
+
+
+class StdinBody(fields.Body):
+    data: str | None = None
+    offset: fields.Offset | None = None
+    close: bool = False
+
+
+@router.post(SESSION + "/cmd", response_model=One, responses=_STREAMS)
+async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
+    request = CommandRequest(
+        argv=[body.command, *(body.args or ())],
+        cwd=body.cwd,
+        env=body.env or {},
+        sudo=body.sudo,
+        stdin=body.attach_stdin,
+        terminal=TerminalSize(body.pty.cols, body.pty.rows) if body.pty else None,
+        timeout_ms=body.timeout,
+    )
+    command = await call.running(session_id).run(request)
+    if body.wait:
+        return output.waited(call.request, command, logs=body.logs)
+    return answer(command=present.command(command.record))
+
+
+@router.get(SESSION + "/cmd", response_model=Many)
+async def list_commands(call: Call, session_id: str) -> Response:
+    found = call.plane.sessions.commands(call.project, session_id)
+    return answer(commands=[present.command(each) for each in found])
+
+
+@router.get(COMMAND, response_model=One)
+async def get_command(call: Call, session_id: str, command_id: str, wait: bool = False) -> Response:
+    command = call.plane.sessions.command(call.project, session_id, command_id)
+    if wait:
+        await while_connected(call.request.receive, command.wait())
+    return answer(command=present.command(command.record))
+
+
+@router.get(COMMAND + "/logs", response_class=Response, responses=_STREAMS)
+async def command_logs(
+    call: Call,
+    session_id: str,
+    command_id: str,
+    cursor: Annotated[int, Query(ge=0, le=2**63)] = 0,
+    follow: bool = True,
+) -> Response:
+    command = call.plane.sessions.command(call.project, session_id, command_id)
+    reader = command.spool.reader(cursor, patience_s=OBSERVER_PATIENCE_S)
+    return output.logs(call.request, command, reader, follow=follow)
+
+
+@router.post(COMMAND + "/kill", response_model=One)
+async def kill_command(
+    call: Call, session_id: str, command_id: str, body: KillBody | None = None
+) -> Response:
+    body, session = body or KillBody(), call.running(session_id)
+    command = call.plane.sessions.command(call.project, session_id, command_id)
+    session.signal(command, body.signal, body.scope)
+    return answer(command=present.command(command.record))
+
+
+@router.post(COMMAND + "/stdin", response_model=Written)
+async def write_stdin(call: Call, session_id: str, command_id: str, body: StdinBody) -> Response:
+    command = call.plane.sessions.command(call.project, session_id, command_id)
+    data = _decode(body.data or "")
+    total = await command.write_stdin(data, offset=body.offset, close=body.close)
+    return answer(command=present.command(command.record), bytesWritten=total)
+
+
+@router.post(SESSION_EXTRAS + "/cmd/{command_id}/resize", response_model=One)
+async def resize_terminal(call: Call, session_id: str, command_id: str, body: SizeBody) -> Response:
+    command = call.plane.sessions.command(call.project, session_id, command_id)
+    command.resize(TerminalSize(body.cols, body.rows))
+    return answer(command=present.command(command.record))

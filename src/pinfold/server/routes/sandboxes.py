@@ -1,0 +1,108 @@
+"""Creating, finding, changing, forking and deleting sandboxes."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query
+from pydantic.alias_generators import to_snake
+from starlette.responses import Response
+
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.records import Sandbox
+from pinfold.server import present, shapes
+from pinfold.server.call import Call, CallContext, NamePrefix, Paging
+from pinfold.server.gate import require_project
+from pinfold.server.present import answer, described
+from pinfold.server.requests import CreateBody, ForkBody, UpdateBody
+from pinfold.server.routes import SANDBOXES
+
+router = APIRouter(tags=["sandboxes"])
+
+Full = described(
+    "SandboxWithSession",
+    sandbox=shapes.Sandbox,
+    session=shapes.Session,
+    routes=list[shapes.Route],
+    resumed=(bool, None),
+)
+One = described("OneSandbox", sandbox=shapes.Sandbox, routes=(list[shapes.Route], None))
+Many = described("Sandboxes", sandboxes=list[shapes.Sandbox], pagination=shapes.Pagination)
+SortBy = Literal["createdAt", "name", "statusUpdatedAt", "currentSnapshotId"]
+
+
+def present_sandbox(call: CallContext, sandbox: Sandbox) -> present.Json:
+    live = call.plane.sessions.live.get(sandbox.session_id)
+    return present.sandbox(sandbox, live.record if live and sandbox.status == "running" else None)
+
+
+def _full(call: CallContext, sandbox: Sandbox, *, resumed: bool | None = None) -> Response:
+    session = present.session(call.plane.sessions.get(call.project, sandbox.session_id))
+    return answer(
+        sandbox=present_sandbox(call, sandbox), session=session, routes=[], resumed=resumed
+    )
+
+
+@router.post("/v3/sandboxes", response_model=Full)
+@router.post(SANDBOXES, response_model=Full)
+async def create_sandbox(call: Call, body: CreateBody | None = None) -> Response:
+    body = body or CreateBody()
+    require_project(call.caller, body.project_id)
+    sandbox = await call.plane.sandboxes.create(
+        call.project,
+        body.name,
+        body.changes(),
+        image=body.image or body.runtime,
+        snapshot_id=body.source.snapshot_id if body.source else None,
+    )
+    return _full(call, sandbox)
+
+
+@router.get(SANDBOXES, response_model=Many)
+async def list_sandboxes(
+    call: Call,
+    page: Paging,
+    sort_by: Annotated[SortBy, Query(alias="sortBy")] = "createdAt",
+    prefix: NamePrefix = None,
+    tags: Annotated[list[str] | None, Query(max_length=5)] = None,
+) -> Response:
+    if any(":" not in tag for tag in tags or ()):
+        raise InvalidRequestError("tags: write it as KEY:VALUE.")
+    page = dataclasses.replace(page, sort_by=to_snake(sort_by).removeprefix("current_"))
+    wanted = [tag.partition(":")[::2] for tag in tags or ()]
+    found = call.plane.sandboxes.page(call.project, page, prefix=prefix, tags=wanted)
+    return answer(**present.page("sandboxes", found, lambda each: present_sandbox(call, each)))
+
+
+@router.get(SANDBOXES + "/{name}", response_model=Full)
+async def get_sandbox(call: Call, name: str, resume: bool = False) -> Response:
+    if not resume:
+        return _full(call, call.plane.sandboxes.get(call.project, name), resumed=False)
+    sandbox, resumed = await call.plane.sandboxes.resume(call.project, name)
+    return _full(call, sandbox, resumed=resumed)
+
+
+@router.patch(SANDBOXES + "/{name}", response_model=One)
+async def update_sandbox(call: Call, name: str, body: UpdateBody) -> Response:
+    require_project(call.caller, body.project_id)
+    sandbox = await call.plane.sandboxes.update(
+        call.project, name, body.changes(), snapshot_id=body.current_snapshot_id
+    )
+    return answer(sandbox=present_sandbox(call, sandbox), routes=None if body.ports is None else [])
+
+
+@router.delete(SANDBOXES + "/{name}", response_model=One)
+async def delete_sandbox(
+    call: Call, name: str, snapshots: Annotated[bool, Query(alias="deleteOrphanSnapshots")] = False
+) -> Response:
+    sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots)
+    return answer(sandbox=present_sandbox(call, sandbox))
+
+
+@router.post(SANDBOXES + "/{name}/fork", response_model=Full)
+async def fork_sandbox(call: Call, name: str, body: ForkBody | None = None) -> Response:
+    body = body or ForkBody()
+    require_project(call.caller, body.project_id)
+    sandbox = await call.plane.sandboxes.fork(
+        call.project, name, body.name, body.changes(), image=body.image, live=body.live
+    )
+    return _full(call, sandbox)

@@ -1,0 +1,109 @@
+"""The server process, from start to exit."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import json
+import logging
+import os
+import signal
+import socket
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import uvicorn
+import uvloop
+
+from pinfold.control.installation import claim_home
+from pinfold.control.plane import ControlPlane
+from pinfold.control.settings import Server, Settings, settings_path
+from pinfold.control.tokens import Tokens
+from pinfold.model.errors import UnavailableError
+from pinfold.model.home import RunningServer, announcement_path, process_identity
+from pinfold.server.app import create_app
+
+log = logging.getLogger(__name__)
+
+STOP_SANDBOXES_TOO = signal.SIGUSR1
+_GRACE_S = 2
+"""For requests in flight. What is cut off is mended at the next start, as after a crash."""
+
+
+def serve(home: Path) -> None:
+    """Serve until SIGINT or SIGTERM, which leave sandboxes running, or STOP_SANDBOXES_TOO."""
+    with claim_home(home) as settings, _listen(home, settings.server) as listener:
+        uvloop.run(_serve(home, settings, listener))
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """uvicorn would raise the signal again as it returns, before control has shut down."""
+        yield
+
+
+async def _serve(home: Path, settings: Settings, listener: socket.socket) -> None:
+    async with ControlPlane.open(home, settings) as plane:
+        config = uvicorn.Config(
+            create_app(plane, Tokens(home)),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="critical",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=120,
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        server = _Uvicorn(config)
+        received = set()
+
+        def stop(number: int) -> None:
+            received.add(number)
+            server.should_exit = True
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, STOP_SANDBOXES_TOO):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        gc.freeze()
+        with _announced(home, listener):
+            await server.serve([listener])
+            if STOP_SANDBOXES_TOO in received:
+                await plane.stop_sessions()
+        log.info("stopped, with %d sandboxes still running", len(plane.sessions.live))
+
+
+def _listen(home: Path, settings: Server) -> socket.socket:
+    if not settings.is_loopback and not settings.allow_plain_http:
+        raise UnavailableError(
+            f"server.host is {settings.host}, where tokens would cross the network unencrypted. "
+            "Keep it on loopback behind a TLS proxy, or set server.allow_plain_http = true."
+        )
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot listen on {settings.host} port {settings.port}: "
+            f"{os.strerror(error.errno) if error.errno and error.errno > 0 else error}. "
+            f"Change server.host or server.port in {settings_path(home)}."
+        ) from None
+
+
+@contextlib.contextmanager
+def _announced(home: Path, listener: socket.socket) -> Iterator[None]:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    running = RunningServer(os.getpid(), url, process_identity(os.getpid()) or "")
+    path = announcement_path(home)
+    draft = path.with_suffix(".new")
+    draft.write_text(json.dumps(dataclasses.asdict(running)))
+    draft.replace(path)
+    log.info("serving %s at %s", home, url)
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)

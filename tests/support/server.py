@@ -1,0 +1,107 @@
+"""A real server in a home of its own, started and stopped through the `pinfold` command."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+from pinfold.control.tokens import Caller, Tokens
+from pinfold.model.home import find_server, token_path
+from tests.support.api import Api
+from tests.support.oci import busybox_archive
+
+PINFOLD = [sys.executable, "-m", "pinfold"]
+TINY = "tiny"
+"""An image of busybox alone, with the user `app`. Every test server has it."""
+
+
+def eventually(probe, *, within=30):
+    """The first true result of `probe`. The limit is only there to fail rather than hang."""
+    deadline = time.monotonic() + within
+    while not (result := probe()):
+        assert time.monotonic() < deadline, f"still {result!r} after {within} s"
+        time.sleep(0.02)
+    return result
+
+
+@cache
+def _tiny_archive():
+    return busybox_archive()
+
+
+class Server:
+    def __init__(self, config="", *, home=None):
+        # Not under pytest's directories, which other users cannot enter.
+        self.home = home or Path(tempfile.mkdtemp(prefix="pinfold-test-"))
+        if not (self.home / "config.toml").exists():
+            self.configure(config)
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith("PINFOLD_")}
+        self.env["PINFOLD_HOME"] = str(self.home)
+
+    def configure(self, config):
+        """For the next start. A port stays the same across restarts once it has been picked."""
+        from pinfold.control.settings import write_first_settings
+
+        path = self.home / "config.toml"
+        if not hasattr(self, "_base_config"):
+            write_first_settings(self.home)
+            self._base_config = path.read_text()
+        path.write_text(f"{self._base_config}\n{config}\n")
+
+    def cli(self, *arguments, check=True, **options):
+        result = subprocess.run(
+            [*PINFOLD, *arguments], env=self.env, capture_output=True, text=True, **options
+        )
+        assert not (check and result.returncode), result.stdout + result.stderr
+        return result
+
+    def start(self):
+        self.cli("server", "start")
+        return self.connect()
+
+    def connect(self):
+        found = eventually(lambda: find_server(self.home))
+        self.url, self.pid = found.url, found.pid
+        self.token = token_path(self.home, 0).read_text().strip()
+        self.api = Api(self.url, self.token)
+        return self
+
+    def add_tiny_image(self):
+        self.api.post("/pinfold/v1/images/import", params={"name": TINY}, content=_tiny_archive())
+        return self
+
+    def token_for(self, project, *, lifetime_s=3600):
+        return Tokens(self.home).issue(Caller(project, "test"), lifetime_s=lifetime_s)
+
+    def api_for(self, project):
+        return Api(self.url, self.token_for(project))
+
+    def stop(self, number=signal.SIGTERM):
+        """Sandboxes keep running."""
+        if found := find_server(self.home):
+            with open(os.pidfd_open(found.pid)) as held:
+                signal.pidfd_send_signal(held.fileno(), number)
+                assert select.select([held], [], [], 120)[0]
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def log(self):
+        return "".join(path.read_text() for path in sorted(self.home.glob("logs/*.log")))
+
+    def remove(self):
+        """Stop everything and delete the home. Returns the server's log."""
+        if (self.home / "run").exists():
+            self.cli("server", "stop", "--sandboxes")
+        log = self.log()
+        subprocess.run(["rm", "-rf", "--one-file-system", self.home], check=True)
+        return log
