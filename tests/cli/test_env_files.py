@@ -1,0 +1,75 @@
+import codecs
+
+import pytest
+
+from pinfold import InvalidRequestError
+from pinfold.cli.environment import gather_env
+
+TEXT = """\
+# A comment
+
+export PLAIN=café # trailing
+ SPACED = a b
+SINGLE='$PLAIN ${PLAIN} #'
+DOUBLE="one
+two\\n"
+EMPTY=
+"""
+EXPECTED = {
+    "PLAIN": "café",
+    "SPACED": "a b",
+    "SINGLE": "$PLAIN ${PLAIN} #",
+    "DOUBLE": "one\ntwo\n",
+    "EMPTY": "",
+}
+
+
+def read(tmp_path, content):
+    (tmp_path / ".env").write_bytes(content)
+    return gather_env(None, [str(tmp_path / ".env")])
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("bom", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (codecs.BOM_UTF32_LE, "utf-32-le"),
+    ],
+)
+def test_it_reads_the_same_however_it_was_saved(tmp_path, bom, encoding, newline):
+    assert read(tmp_path, bom + TEXT.replace("\n", newline).encode(encoding)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'KEY="hunter2', "quote"),
+        (b"KEY: hunter2", "KEY=VALUE"),
+        (b"hunter2", "no =VALUE"),
+        (b"hunter2/+=", "a name has"),
+        (b"KEY=hunter2\xe9", "UTF-8"),
+        (b"KEY=hunter2\0", "NUL"),
+    ],
+)
+def test_a_bad_line_is_named_but_not_quoted(tmp_path, line, cause):
+    with pytest.raises(InvalidRequestError, match=f"line 4: .*{cause}") as raised:
+        read(tmp_path, b"A=1\r\n\r\n\r\n" + line + b"\r\n")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with pytest.raises(InvalidRequestError, match="1M"):
+        read(tmp_path, b"A=1\n" * 300_000)
+
+
+def test_options_win_over_files(cli, tmp_path):
+    (tmp_path / "env").write_text("A=file\nB=file\nC\n")
+    cli.env["C"] = "copied"
+    done = cli("run", "--env", "A=option", "--env-file", tmp_path / "env", "printenv", *"ABC")
+    assert done.stdout == b"option\nfile\ncopied\n"
+    assert "NOT_SET" in cli.error("create", "--env", "NOT_SET")
+    assert "missing" in cli.error("create", "--env-file", tmp_path / "missing")

@@ -1,0 +1,61 @@
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import pinfold
+
+PAIRS = [name.removeprefix("Async") for name in pinfold.__all__ if name.startswith("Async")]
+
+
+def modules_after(statement):
+    script = f"import sys; old = set(sys.modules); {statement}; print(*set(sys.modules) - old)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_importing_the_package_imports_nothing_else():
+    assert modules_after("import pinfold") == {"pinfold"}
+
+
+def test_the_sync_client_imports_nothing_slow_or_unix_only():
+    loaded = modules_after("from pinfold import *")
+    assert not loaded & {"asyncio", "httpx", "rich", "tarfile", "fcntl", "pwd", "termios"}
+
+
+def test_every_public_name_resolves():
+    assert [getattr(pinfold, name).__name__ for name in pinfold.__all__] == pinfold.__all__
+    assert not hasattr(pinfold, "Api")
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_sync_and_async_offer_the_same(name):
+    def members(kind):
+        return {
+            key: (value.__doc__, callable(value) and inspect.signature(value).parameters)
+            for key, value in inspect.getmembers(kind)
+            if not key.startswith("_")
+        }
+
+    assert members(getattr(pinfold, name)) == members(getattr(pinfold, f"Async{name}"))
+
+
+def test_type_checkers_see_the_sync_signatures(tmp_path):
+    (tmp_path / "use.py").write_text("""
+from typing import assert_type
+from pinfold import Chunk, Command, Images, ImageInfo, Result, Sandbox
+
+with Sandbox.create("a", memory="2G") as sandbox:
+    assert_type(sandbox.run(["ls"], timeout=1), Result)
+    assert_type(sandbox.start(["ls"]), Command)
+    assert_type(sandbox.files.read_bytes("a"), bytes)
+    with sandbox.stream(["ls"]) as output:
+        assert_type(next(output), Chunk)
+    sandbox.run(["ls"], sudo="yes")  # type: ignore[arg-type]
+assert_type(next(Sandbox.list()), Sandbox)
+assert_type(Images.pull("a"), ImageInfo)
+Sandbox.create(memroy="2G")  # type: ignore[call-arg]
+""")
+    argv = [sys.executable, "-m", "mypy", "--strict", "use.py"]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
