@@ -1,0 +1,163 @@
+"""What becomes of each request on one client connection."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from hpack import NeverIndexedHeaderTuple
+
+from pinfold.host.network.broker.admission import Origin, admit
+from pinfold.host.network.broker.forwarding import Signer
+from pinfold.host.network.broker.matching import METHOD_OVERRIDES, PATH_OVERRIDES, choose
+from pinfold.host.network.broker.messages import (
+    Body,
+    BrokerError,
+    FixedBody,
+    Headers,
+    Request,
+    Response,
+    folded,
+    without,
+)
+from pinfold.host.network.broker.paths import normalise
+from pinfold.host.network.broker.upstream import Dial, Upstream
+from pinfold.host.network.broker.wire import Meter, Pace
+from pinfold.model.network import Reply, Rule
+
+# With these a front end may hand the request, secret and all, to another of its tenants.
+_HOST_OVERRIDES = frozenset(
+    b"forwarded x-forwarded-host x-forwarded-server x-host x-http-host-override "
+    b"x-original-host".split()
+)
+_NEVER_TRAILERS = (
+    METHOD_OVERRIDES | PATH_OVERRIDES | _HOST_OVERRIDES | {b"host", b"content-length", b"range"}
+)
+_FORWARDING_PREFIXES = (b"vercel-forwarded-", b"vercel-sandbox-")
+
+
+class Exchanges:
+    def __init__(
+        self,
+        origin: Origin,
+        rules: Sequence[Rule],
+        *,
+        dial: Dial,
+        meter: Meter,
+        signer: Signer,
+        extra_ca_pem: str,
+    ) -> None:
+        self._origin = origin
+        self._rules = rules
+        self._dial = dial
+        self._meter = meter
+        self._signer = signer
+        self._extra_ca_pem = extra_ca_pem
+        self._upstreams: dict[Origin, Upstream] = {}
+        self._pace = Pace()
+
+    @asynccontextmanager
+    async def handle(self, request: Request) -> AsyncIterator[Response]:
+        request = admit(request, self._origin)
+        choice = await choose(self._rules, request, self._pace)
+        request.target = choice.target
+        rule = choice.rule or Rule()
+        if rule.reply:
+            self._meter.note(f"answered by a rule with status {rule.reply.status}")
+            yield _reply(rule.reply)
+            return
+        if rule.forward_url:
+            exchange = self._forward(request, rule.forward_url)
+        elif rule.headers:
+            exchange = self._inject(request, rule.headers)
+        else:
+            exchange = self._send(self._origin, _with_headers(request, []))
+        async with exchange as response:
+            if choice.withheld:
+                notice = f"no credentials were added, because the {choice.withheld} is ambiguous"
+                self._meter.note(notice)
+                response.headers.append((b"Pinfold-Notice", notice.encode()))
+            yield response
+
+    def abort(self) -> None:
+        for upstream in self._upstreams.values():
+            upstream.abort()
+
+    def _inject(
+        self, request: Request, headers: dict[str, str]
+    ) -> AbstractAsyncContextManager[Response]:
+        if not self._origin.tls:
+            raise BrokerError(
+                403, f"credentials for {self._origin.host} are added only over TLS: use https://"
+            )
+        self._meter.note(f"set {', '.join(headers)}")
+        request.headers = without(request.headers, _HOST_OVERRIDES)
+        added = [(name.encode(), value.strip().encode()) for name, value in headers.items()]
+        return self._send(self._origin, _with_headers(request, added))
+
+    def _forward(self, request: Request, url: str) -> AbstractAsyncContextManager[Response]:
+        parts = urlsplit(url)
+        tls = parts.scheme == "https"
+        proxy = Origin(parts.hostname or "", parts.port or (443 if tls else 80), tls)
+        path, mark, query = request.target.partition(b"?")
+        if prefix := parts.path.rstrip("/").encode():
+            normal = normalise(path)
+            if normal is None:
+                raise BrokerError(400, "the path is ambiguous, and could leave the proxy's own")
+            path = normal
+        token = self._signer.token(url)
+        added = [
+            (b"Host", parts.netloc.encode()),
+            (b"vercel-forwarded-host", self._origin.host.encode()),
+            (b"vercel-forwarded-scheme", self._origin.scheme),
+            (b"vercel-forwarded-port", b"%d" % self._origin.port),
+            (b"vercel-forwarded-path", path + mark + query),
+            (b"vercel-sandbox-oidc-token", token),
+        ]
+        self._meter.note(f"forwarded to {proxy}")
+        request.target = prefix + path + mark + query
+        request.headers = _unforged(without(request.headers, _HOST_OVERRIDES))
+        return self._send(proxy, _with_headers(request, added))
+
+    def _send(self, origin: Origin, request: Request) -> AbstractAsyncContextManager[Response]:
+        if origin not in self._upstreams:
+            self._upstreams[origin] = Upstream(origin, self._dial, self._extra_ca_pem)
+        return self._upstreams[origin].exchange(request)
+
+
+class _ScreenedBody:
+    """Some servers merge trailers into the headers, after we have matched and set those."""
+
+    def __init__(self, body: Body, barred: frozenset[bytes]) -> None:
+        self._body = body
+        self._barred = barred
+
+    @property
+    def trailers(self) -> Headers:
+        return _unforged(without(self._body.trailers, self._barred))
+
+    async def read(self) -> bytes:
+        return await self._body.read()
+
+
+def _with_headers(request: Request, added: Headers) -> Request:
+    names = {folded(name) for name, _ in added}
+    # Kept out of HPACK's table, where the size of a guess would show whether it was right.
+    headers = without(request.headers, names) + [NeverIndexedHeaderTuple(*item) for item in added]
+    body = request.body and _ScreenedBody(request.body, _NEVER_TRAILERS | names)
+    return replace(request, headers=headers, body=body)
+
+
+def _unforged(headers: Headers) -> Headers:
+    return [item for item in headers if not folded(item[0]).startswith(_FORWARDING_PREFIXES)]
+
+
+def _reply(reply: Reply) -> Response:
+    body = reply.body.encode()
+    headers = [(name.encode(), value.strip().encode()) for name, value in reply.headers.items()]
+    if reply.content_type:
+        headers = without(headers, (b"content-type",))
+        headers.append((b"Content-Type", reply.content_type.strip().encode()))
+    if reply.status not in (204, 304):
+        headers.append((b"Content-Length", b"%d" % len(body)))
+    return Response(reply.status, headers, FixedBody(body) if body else None)

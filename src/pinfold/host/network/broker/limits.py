@@ -1,0 +1,48 @@
+"""Every limit of the broker. Sizes are in bytes and times in seconds."""
+
+HEAD_SIZE = 64 * 1024
+"""Of a request line or status line with its headers, and of trailers."""
+HEADER_COUNT = 200
+PARAMETER_COUNT = 1000
+"""Of a query that a rule has to examine."""
+
+HANDSHAKE_TIME = 15.0
+HEAD_TIME = 120.0
+"""For the whole head of the next HTTP/1 request, so also the life of an unused connection."""
+IDLE_TIME = 900.0
+"""Without a byte to or from the client. A model may think for ten minutes before it answers."""
+LINGER_TIME = 5.0
+"""To discard an unwanted request body, so that a reset does not destroy the answer to it."""
+
+STREAMS = 100
+STREAM_WINDOW = 1024 * 1024
+CONNECTION_WINDOW = 4 * 1024 * 1024
+FRAME_SIZE = 64 * 1024
+RESET_BURST = 200
+RESETS_PER_SECOND = 20
+UPSTREAM_CONNECTIONS = 32
+"""HTTP/1 requests in flight for one client connection. Further streams wait their turn."""
+
+TURN_TIME = 0.002
+"""How long a connection keeps the event loop before it lets the others run."""
+CACHED_LEAVES = 64
+
+SHORTEST_SECRET = 6
+"""Anything shorter occurs by chance, and masking it would damage innocent responses."""
+HOLD_TIME = 0.1
+"""How long a stream must pause before its last bytes are compared with the start of a secret."""
+FREE_EXPANSION = 64 * 1024 * 1024
+EXPANSION_RATIO = 200
+"""A compressed response may decode to `FREE_EXPANSION` plus this many times its size."""
+
+RULE_HEADERS = 32
+RULE_HEADER_NAME = 256
+RULE_HEADER_VALUE = 8 * 1024
+RULE_HEADERS_SIZE = 32 * 1024
+RULE_MATCHERS = 32
+"""Of each kind: methods, query parameters and headers."""
+RULE_TEXT = 2048
+"""Of a matcher, and of a URL."""
+REGEX_MEMORY = 256 * 1024
+REGEX_INSTRUCTIONS = 2000
+REPLY_SIZE = 64 * 1024

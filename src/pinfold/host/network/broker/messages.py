@@ -1,0 +1,126 @@
+"""Requests and responses as they are in every version of HTTP."""
+
+import re
+from collections.abc import Awaitable, Callable, Container
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from pinfold.host.network.broker.wire import Wire
+
+Headers = list[tuple[bytes, bytes]]
+"""Names keep their case, which some HTTP/1 peers wrongly depend on."""
+
+TOKEN = re.compile(rb"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
+CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+HOP_BY_HOP = frozenset(
+    b"connection http2-settings keep-alive proxy-authenticate proxy-authorization "
+    b"proxy-connection te transfer-encoding upgrade".split()
+)
+
+
+class BrokerError(Exception):
+    """Ends one exchange. The sandbox and the log see the text, so it quotes no peer's bytes."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class UnansweredError(BrokerError):
+    """The server dropped a request without a word, as it may when it retires a connection."""
+
+    def __init__(self) -> None:
+        super().__init__(502, "the server closed the connection without answering")
+
+
+class Body(Protocol):
+    @property
+    def trailers(self) -> Headers:
+        """Complete once `read` has reported the end."""
+
+    async def read(self) -> bytes:
+        """The next piece, or nothing at the end. A cancelled call loses no data."""
+
+
+class FixedBody:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.trailers: Headers = []
+
+    async def read(self) -> bytes:
+        data, self._data = self._data, b""
+        return data
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes
+    target: bytes
+    headers: Headers
+    """With `Host`, also where it came as `:authority`."""
+    body: Body | None
+    websocket: bool = False
+
+
+@dataclass(slots=True)
+class Tunnel:
+    """The server's side of an accepted WebSocket."""
+
+    read: Callable[[], Awaitable[bytes]]
+    wire: Wire
+
+
+@dataclass(slots=True)
+class Response:
+    status: int
+    headers: Headers
+    body: Body | None
+    reason: bytes = b""
+    tunnel: Tunnel | None = None
+
+
+Handler = Callable[[Request], AbstractAsyncContextManager[Response]]
+"""The response can be read, and the request's body is in use, until the context ends."""
+
+
+def values(headers: Headers, name: bytes) -> list[bytes]:
+    return [value for key, value in headers if key.lower() == name]
+
+
+def tokens(headers: Headers, name: bytes) -> list[bytes]:
+    """The lower-case members of a comma-separated header."""
+    members = (item.strip() for item in b",".join(values(headers, name)).lower().split(b","))
+    return [member for member in members if member]
+
+
+def folded(name: bytes) -> bytes:
+    """The name as CGI and its heirs see it: to them `X_Key` and `X.Key` are `X-Key`."""
+    return name.lower().replace(b"_", b"-").replace(b".", b"-")
+
+
+def without(headers: Headers, names: Container[bytes]) -> Headers:
+    return [header for header in headers if folded(header[0]) not in names]
+
+
+def end_to_end(headers: Headers) -> Headers:
+    """Drops what concerns only the connection that the headers came over."""
+    named = {folded(name) for name in tokens(headers, b"connection")}
+    return without(headers, HOP_BY_HOP | (named - {b"host", b"content-length"}))
+
+
+def well_formed(headers: Headers) -> bool:
+    return all(TOKEN.fullmatch(name) and not CONTROL.search(value) for name, value in headers)
+
+
+def bodiless(method: bytes, status: int) -> bool:
+    return method == b"HEAD" or status in (204, 304)
+
+
+def explain(error: BrokerError) -> Response:
+    text = f"pinfold: {error}\n".encode()
+    headers = [
+        (b"Content-Type", b"text/plain; charset=utf-8"),
+        (b"Content-Length", b"%d" % len(text)),
+    ]
+    return Response(error.status, headers, FixedBody(text))
