@@ -40,7 +40,7 @@ def test_failures_have_the_codes_of_a_shell(cli, tag):
     assert "/etc/passwd" in cli.error("run", *tag, "--", "/etc/passwd", exits=126)
     assert "no-such-image" in cli.error("run", "--image", "no-such-image", "true", exits=125)
     assert "--memory" in cli.error("run", "--memory", "lots", "true", exits=125)
-    assert "no-such-box" in cli.error("exec", "no-such-box", "true", exits=125)
+    assert "no-such-box" in cli.error("exec", "no-such-box", "--", "true", exits=125)
     assert "COMMAND" in cli.error("run", exits=125)
 
 

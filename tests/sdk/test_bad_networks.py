@@ -77,6 +77,18 @@ async def test_another_servers_page_is_not_taken_for_an_answer(sdk, relayed_clie
     assert raised.value.code == "bad_response"
 
 
+async def test_a_server_that_stays_away_is_waited_for_once(sdk, server, relay):
+    client = pinfold.Client(url=relay.url, token=server.token, retry_for=0.3)
+    await sdk.Images.list(client=client)
+    relay.lose_answers_to = [b"GET"] * 100
+    with pytest.raises(pinfold.UnavailableError):
+        await sdk.Images.list(client=client)
+    attempts = relay.cuts
+    with pytest.raises(pinfold.UnavailableError):
+        await sdk.Images.list(client=client)
+    assert relay.cuts - 1 == attempts > 1
+
+
 async def test_a_server_that_never_answered_is_not_waited_for(sdk):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))

@@ -53,6 +53,11 @@ async def test_a_script_written_with_mode_755_runs(sandbox):
     assert (await sandbox.run(["./script"])).stdout == b"ran\n"
 
 
+async def test_a_file_that_only_claims_to_be_empty(sandbox):
+    await sandbox.files.upload("/proc/version", "version")
+    assert (await sandbox.files.read_text("version")).startswith("Linux")
+
+
 async def test_sudo(sandbox):
     with pytest.raises(pinfold.InvalidRequestError) as raised:
         await sandbox.files.write("/bin/mine", "x")

@@ -2,17 +2,34 @@
 
 import gc
 import sys
+from collections.abc import Callable
+from functools import partial
 
 
 def main() -> None:
+    arguments = sys.argv[1:]
     # Importing makes many objects and no garbage: collecting then, and at exit, is wasted time.
     gc.disable()
     try:
-        from pinfold.cli.app import invoke, prepare
+        from pinfold.cli.outcome import exit_code_of
+        from pinfold.cli.stdio import open_standard_streams
 
-        group = prepare(sys.argv[1:])
+        open_standard_streams()
+        command = _load(arguments)
         gc.freeze()
         gc.enable()
-        sys.exit(invoke(group, sys.argv[1:]))
+        sys.exit(exit_code_of(command, wraps_program=arguments[:1] in (["run"], ["exec"])))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _load(arguments: list[str]) -> Callable[[], object]:
+    match arguments:
+        # This form has nothing to parse, and Typer would take half of its time.
+        case ["exec", name, "--", *argv] if argv and not name.startswith("-"):
+            from pinfold.cli.attached import exec_attached
+
+            return partial(exec_attached, name, argv)
+    from pinfold.cli.app import build, invoke
+
+    return partial(invoke, build(arguments), arguments)

@@ -9,10 +9,13 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from pinfold.cli import stdio
+from pinfold.cli.connect import connect
 from pinfold.cli.display import complain
+from pinfold.cli.outcome import BROKEN_PIPE
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.commands import SIGKILL, Command, Output
 from pinfold.sdk.records import CommandInfo
+from pinfold.sdk.sync_sandbox import Sandbox
 
 GRACE_SECONDS = 5.0
 """How long a command gets to end by itself once this process is told to terminate."""
@@ -22,10 +25,26 @@ IMPATIENT_SECONDS = 5.0
 _POLL_SECONDS = 0.25
 _LINUX_NUMBERS = {"SIGHUP": 1, "SIGINT": 2, "SIGQUIT": 3, "SIGTERM": 15}
 _TERMINATING = (_LINUX_NUMBERS["SIGHUP"], _LINUX_NUMBERS["SIGTERM"])
-_BROKEN_PIPE = 141
 
 Event = int | Command | CommandInfo | Exception
 """A signal was caught; the command started; it ended; its output could not be relayed."""
+
+
+def exec_attached(
+    name: str,
+    argv: list[str],
+    *,
+    env: dict[str, str] | None = None,
+    cwd: str | None = None,
+    sudo: bool = False,
+    timeout: str | None = None,
+    no_stdin: bool = False,
+) -> int:
+    sandbox = Sandbox.get(name, client=connect())
+    with catching_signals() as events:
+        stdin = None if no_stdin else stdio.stdin_chunks()
+        stream = sandbox.stream(argv, stdin=stdin, env=env, cwd=cwd, sudo=sudo, timeout=timeout)
+        return stand_in(stream, events)
 
 
 @contextmanager
@@ -87,7 +106,7 @@ def stand_in(stream: AbstractContextManager[Output], events: SimpleQueue[Event])
                 case CommandInfo() as ended:
                     return _report(ended)
                 case BrokenPipeError():
-                    return _BROKEN_PIPE
+                    return BROKEN_PIPE
                 case Exception() as failure:
                     raise failure
             while command and unsent:

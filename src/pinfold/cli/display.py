@@ -26,17 +26,15 @@ def print_json(document: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Only the last column wraps, and only on a terminal: names and ids are there to be copied."""
+    """A line to a row, however narrow the terminal: names and ids are there to be copied."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, no_wrap=heading != headings[-1], overflow="fold")
+    table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    console = Console(width=_UNLIMITED_WIDTH)
     with console.capture() as drawn:
         console.print(table)
     for line in drawn.get().splitlines():

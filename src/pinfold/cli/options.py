@@ -24,7 +24,7 @@ duration = _validated_by(parse_duration)
 size = _validated_by(parse_size)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The sandbox.")]
-Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="The sandboxes.")]
+Names = Annotated[list[str], typer.Argument(metavar="NAME", help="The sandboxes.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Sudo = Annotated[bool, typer.Option("--sudo", help="Act as root.")]
 
@@ -33,7 +33,7 @@ Image = Annotated[
 ]
 Runtime = Annotated[
     str | None,
-    typer.Option("--runtime", metavar="NAME", help="node24, node22 or python3.13, for no image."),
+    typer.Option("--runtime", metavar="NAME", help="Or else node24, node22 or python3.13."),
 ]
 Vcpus = Annotated[int | None, typer.Option("--vcpus", metavar="N", help="Limit on CPUs.")]
 Memory = Annotated[

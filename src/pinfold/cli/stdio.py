@@ -35,6 +35,9 @@ def write(stream: str, data: bytes) -> None:
             rest = rest[os.write(descriptor, rest) :]
         except BlockingIOError:  # Another process made the shared descriptor non-blocking.
             select.select([], [descriptor], [])
+        except OSError as error:
+            error.filename = stream
+            raise
 
 
 def stdin_chunks() -> Iterator[bytes] | None:
@@ -71,6 +74,7 @@ def _read_stdin() -> Iterator[bytes]:
             elif error.errno == errno.EBADF:  # `nohup` leaves it open for writing only.
                 return
             else:
-                raise OSError(error.errno, error.strerror, "stdin") from None
+                error.filename = "stdin"
+                raise
         else:
             yield data

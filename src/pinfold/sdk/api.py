@@ -104,7 +104,11 @@ class Api:
             outcome = await self._attempt(call)
             if not isinstance(outcome, PinfoldError):
                 return outcome
-            await patience.wait_or_raise(outcome)
+            try:
+                await patience.wait_or_raise(outcome)
+            except UnavailableError:
+                self._client._has_answered = False  # Or each step of clean-up would wait as long.
+                raise
 
     async def json(self, call: Call) -> Json:
         patience = self.patience()

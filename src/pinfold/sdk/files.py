@@ -119,7 +119,12 @@ class AsyncFiles:
         from pinfold.sdk.packing import pack_path
 
         source = Path(local)
-        kind = source.stat().st_mode
+        status = source.stat()
+        kind = status.st_mode
+        if stat.S_ISREG(kind) and not status.st_size:  # Files in /proc only claim to be empty.
+            with await self._link.api.backend.offload(lambda: source.open("rb")) as content:
+                await self.write(remote, content, mode=kind & 0o777, sudo=sudo)
+            return
         if not (stat.S_ISREG(kind) or stat.S_ISDIR(kind)):
             raise InvalidRequestError(f"{source} is neither a regular file nor a directory.")
         directory, name = _split(remote, needs_name=stat.S_ISREG(kind))

@@ -3,7 +3,6 @@
 import io
 import os
 import stat
-import tempfile
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -53,6 +52,8 @@ async def rewindable(backend: Backend, source: Source) -> AsyncIterator[IO[bytes
     elif isinstance(source, io.IOBase) and _can_rewind(source):
         yield cast(IO[bytes], source)
     else:
+        import tempfile  # Slow to import, and seldom needed.
+
         read = reader(backend, source)
         with tempfile.TemporaryFile() as spool:
             while (piece := await read()) is not None:

@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from pinfold.cli import options, stdio
-from pinfold.cli.attached import catching_signals, stand_in
+from pinfold.cli.attached import catching_signals, exec_attached, stand_in
 from pinfold.cli.connect import connect
 from pinfold.cli.environment import gather_env
 from pinfold.cli.throwaway import throwaway
@@ -14,7 +14,7 @@ from pinfold.sdk.sync_sandbox import Sandbox
 
 Argv = Annotated[
     list[str],
-    typer.Argument(metavar="-- COMMAND...", help="A program and its arguments. There is no shell."),
+    typer.Argument(metavar="COMMAND", help="After --, a program and its arguments. No shell."),
 ]
 Cwd = Annotated[
     str | None, typer.Option("--cwd", "-w", metavar="DIR", help="The directory to run in.")
@@ -91,16 +91,13 @@ def execute(
 ) -> int:
     """Run a command in an existing sandbox."""
     variables = gather_env(env, env_files)
-    sandbox = Sandbox.get(name, client=connect())
-    if detach:
-        print(sandbox.start(argv, env=variables, cwd=cwd, sudo=sudo, timeout=timeout).id)
-        return 0
-    with catching_signals() as events:
-        stdin = None if no_stdin else stdio.stdin_chunks()
-        stream = sandbox.stream(
-            argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
+    if not detach:
+        return exec_attached(
+            name, argv, env=variables, cwd=cwd, sudo=sudo, timeout=timeout, no_stdin=no_stdin
         )
-        return stand_in(stream, events)
+    sandbox = Sandbox.get(name, client=connect())
+    print(sandbox.start(argv, env=variables, cwd=cwd, sudo=sudo, timeout=timeout).id)
+    return 0
 
 
 class _EndsInProgram(TyperCommand):

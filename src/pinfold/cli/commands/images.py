@@ -109,7 +109,7 @@ def _announce(image: ImageInfo, as_json: bool) -> None:
         print(printable(image.name))
 
 
-def rm(names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The images.")]) -> int:
+def rm(names: Annotated[list[str], typer.Argument(metavar="NAME", help="The images.")]) -> int:
     """Remove images. Sandboxes made from them keep working."""
     client, exit_code = connect(), 0
     for name in dict.fromkeys(names):

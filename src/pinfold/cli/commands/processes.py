@@ -63,7 +63,7 @@ def _row(info: CommandInfo) -> tuple[str, ...]:
 def logs(
     name: options.Name,
     command_id: Annotated[
-        str | None, typer.Argument(metavar="[COMMAND_ID]", help="The latest if you give none.")
+        str | None, typer.Argument(metavar="COMMAND_ID", help="The latest if you give none.")
     ] = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on until the command ends.")

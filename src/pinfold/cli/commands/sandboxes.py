@@ -22,7 +22,7 @@ def register(app: typer.Typer) -> None:
 
 def create(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Made up if you give none.")
+        str | None, typer.Argument(metavar="NAME", help="Made up if you give none.")
     ] = None,
     named: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The same as NAME.")
