@@ -58,7 +58,8 @@ void channel_emit(struct channel *channel, enum kind kind, const void *payload, 
 }
 
 void channel_fail(struct channel *channel, enum stage stage, int error) {
-    channel_emit(channel, FAILED, &(struct failure){stage, (uint32_t)error}, sizeof(struct failure));
+    channel_emit(channel, FAILED, &(struct failure){stage, (uint32_t)error},
+                 sizeof(struct failure));
     channel_close_input(channel);
     child_close(&channel->child);
 }

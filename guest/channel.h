@@ -19,10 +19,10 @@ struct channel {
     enum phase phase;
     struct child child;
 
-    struct buffer log;      /* the events from `acknowledged` on */
+    struct buffer log; /* the events from `acknowledged` on */
     uint64_t acknowledged, sent;
-    bool attached;          /* the host on this connection wants the log */
-    size_t drain_left[2];   /* while DRAINING, how much more each output may yield */
+    bool attached;        /* the host on this connection wants the log */
+    size_t drain_left[2]; /* while DRAINING, how much more each output may yield */
 
     struct buffer input;
     uint64_t input_received;

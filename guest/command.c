@@ -112,7 +112,8 @@ static void begin_draining(struct channel *channel) {
     for (int stream = 0; stream < 2; stream++) {
         int waiting = 0;
         ioctl(channel->child.output[stream], FIONREAD, &waiting);
-        channel->drain_left[stream] = channel->flags & SPAWN_PTY ? PTY_DRAIN_BYTES : (size_t)waiting;
+        channel->drain_left[stream] =
+            channel->flags & SPAWN_PTY ? PTY_DRAIN_BYTES : (size_t)waiting;
     }
     if (!channel->exit.code || channel->exit.reason) return;
     if (cgroups_oom_kills() > channel->oom_kills_before) {

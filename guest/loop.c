@@ -14,7 +14,8 @@ static struct buffer descriptors, watches;
 
 void loop_watch(int fd, short events, handler *on_ready, void *subject) {
     if (fd < 0) return;
-    buffer_append(&descriptors, &(struct pollfd){.fd = fd, .events = events}, sizeof(struct pollfd));
+    buffer_append(&descriptors, &(struct pollfd){.fd = fd, .events = events},
+                  sizeof(struct pollfd));
     buffer_append(&watches, &(struct watch){on_ready, subject}, sizeof(struct watch));
 }
 

@@ -56,7 +56,8 @@ static void exec_on_path(char **argv) {
     for (const char *next = getenv("PATH"); next;) {
         char path[PATH_MAX];
         int length = (int)strcspn(next, ":");
-        int needed = snprintf(path, sizeof path, "%.*s%s%s", length, next, length ? "/" : "", *argv);
+        int needed =
+            snprintf(path, sizeof path, "%.*s%s%s", length, next, length ? "/" : "", *argv);
         next = next[length] ? next + length + 1 : NULL;
         struct stat found;
         if (needed >= (int)sizeof path || stat(path, &found) || S_ISDIR(found.st_mode)) continue;
@@ -118,7 +119,8 @@ static bool open_pipes(struct child *child, int stdio[3]) {
 
 static bool open_terminal(struct child *child, int stdio[3], struct resize_request size) {
     /* Not /dev/ptmx: sandbox root can replace that link, but nothing on the devpts mount. */
-    int master = child->output[0] = open("/dev/pts/ptmx", O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
+    int master = child->output[0] =
+        open("/dev/pts/ptmx", O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
     if (master < 0 || unlockpt(master)) return false;
     child->terminal = ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC);
     struct termios modes;
@@ -140,10 +142,10 @@ static bool take_strings(struct cursor *strings, char **into, uint32_t count) {
 static bool start(uint64_t id, const struct program *program, struct resize_request size,
                   struct child *child) {
     int stdio[3] = {-1, -1, -1}, status = -1;
-    bool started =
-        (program->flags & SPAWN_PTY ? open_terminal(child, stdio, size) : open_pipes(child, stdio)) &&
-        open_pipe(&child->status, &status, false) &&
-        (child->pid = cgroup_fork(id, session_cookie())) >= 0;
+    bool started = (program->flags & SPAWN_PTY ? open_terminal(child, stdio, size)
+                                               : open_pipes(child, stdio)) &&
+                   open_pipe(&child->status, &status, false) &&
+                   (child->pid = cgroup_fork(id, session_cookie())) >= 0;
     if (started && !child->pid) run(program, stdio, status);
     int error = errno;
     for (int fd = 0; fd < 3; fd++) close_fd(&stdio[fd]);

@@ -23,16 +23,16 @@ struct header {
 
 enum kind {
     /* From the host. */
-    BIND = 1,      /* struct bind_request, the hostname, then pairs of sysctl path and value */
-    SPAWN = 2,     /* struct spawn_request, then the user, the directory, argv and environment */
-    DIAL = 3,      /* offset is a TCP port on loopback */
-    ATTACH = 4,    /* send this channel's events again, from offset */
-    ACK = 5,       /* the events before offset are safe with the host */
-    INPUT = 6,     /* the bytes of stdin at offset */
+    BIND = 1,   /* struct bind_request, the hostname, then pairs of sysctl path and value */
+    SPAWN = 2,  /* struct spawn_request, then the user, the directory, argv and environment */
+    DIAL = 3,   /* offset is a TCP port on loopback */
+    ATTACH = 4, /* send this channel's events again, from offset */
+    ACK = 5,    /* the events before offset are safe with the host */
+    INPUT = 6,  /* the bytes of stdin at offset */
     END_INPUT = 7,
-    SIGNAL = 8,    /* struct signal_request */
-    RESIZE = 9,    /* struct resize_request */
-    RELEASE = 10,  /* forget the channel, ending its process if that still runs */
+    SIGNAL = 8,   /* struct signal_request */
+    RESIZE = 9,   /* struct resize_request */
+    RELEASE = 10, /* forget the channel, ending its process if that still runs */
 
     /* From the guest. */
     HELLO = 64,       /* offset is WIRE_VERSION; the ids of the channels that survived */

@@ -17,7 +17,7 @@ static const struct {
 } applets[] = {
     {"read", 1, read_file}, {"stat", 2, describe},        {"list", 1, list_directory},
     {"pack", 1, pack},      {"mkdir", 3, make_directory}, {"remove", 3, remove_path},
-    {"unpack", 2, unpack},  {"prepare", 3, prepare},
+    {"unpack", 2, unpack},  {"prepare", 3, prepare},      {"claim", 2, claim},
 };
 
 int run_applet(int argc, char **argv) {

@@ -17,6 +17,7 @@ void unpack(char **arguments);         /* PATH SYNC: the reverse, from stdin */
 void make_directory(char **arguments); /* PATH PARENTS SYNC */
 void remove_path(char **arguments);    /* PATH RECURSIVE SYNC */
 void prepare(char **arguments);        /* HOSTNAME USER DIRECTORY: once for each session */
+void claim(char **arguments);          /* PATH USER: give a directory that nobody owns to USER */
 
 _Noreturn void fail_at(const char *path);
 bool is_set(const char *flag);

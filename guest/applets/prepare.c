@@ -1,9 +1,10 @@
-/* The applet that tells a session's files its name. It runs as root, before any command.
+/* The applets that fit a session's files to it. They run as root, before any command.
  *
- * It never fails: a sandbox that has broken /etc, or filled its disk, must still boot so that its
+ * They never fail: a sandbox that has broken /etc, or filled its disk, must still boot so that its
  * owner can mend it.
  */
 #include <fcntl.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -82,4 +83,13 @@ void prepare(char **arguments) {
     name_host(arguments[0]);
     if (!mkdir("/tmp", 0700)) chmod("/tmp", 01777);
     make_working_directory(arguments[2], arguments[1]);
+}
+
+/* A new drive is root's, and one from another image may belong to a uid that means nothing here. */
+void claim(char **arguments) {
+    struct stat info;
+    struct account account;
+    if (stat(arguments[0], &info) || (info.st_uid && getpwuid(info.st_uid))) return;
+    if (!account_find(arguments[1], &account) || account.uid == info.st_uid) return;
+    if (chown(arguments[0], account.uid, account.gid)) perror(arguments[0]);
 }

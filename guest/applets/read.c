@@ -21,7 +21,8 @@ static void send_bytes(const void *data, size_t size) {
 /* `directory` and `leaf` say where the thing is; `name` is what to call it. */
 static void send_entry(int directory, const char *leaf, const char *name, const struct stat *info) {
     char target[PATH_MAX];
-    ssize_t length = S_ISLNK(info->st_mode) ? readlinkat(directory, leaf, target, sizeof target) : 0;
+    ssize_t length =
+        S_ISLNK(info->st_mode) ? readlinkat(directory, leaf, target, sizeof target) : 0;
     if (length < 0) fail_at(name);
     struct entry entry = {
         .mode = info->st_mode,

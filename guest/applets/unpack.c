@@ -51,7 +51,8 @@ static void receive(void *into, size_t size) {
 }
 
 static void receive_path(char path[PATH_MAX], const char *root, uint32_t length) {
-    size_t start = root ? (size_t)snprintf(path, PATH_MAX, "%s/", strcmp(root, "/") ? root : "") : 0;
+    size_t start =
+        root ? (size_t)snprintf(path, PATH_MAX, "%s/", strcmp(root, "/") ? root : "") : 0;
     errno = ENAMETOOLONG;
     if (start + length >= PATH_MAX) fail_at(root ? root : "a link's target");
     receive(path + start, length);
@@ -112,7 +113,8 @@ static int open_for_writing(char *path, mode_t *old_mode) {
     if (!exists || (S_ISREG(info.st_mode) && info.st_uid == geteuid() && info.st_nlink == 1)) {
         name_draft(path);
         int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL, 0600);
-        if (fd >= 0 && exists && fchown(fd, (uid_t)-1, info.st_gid) && errno != EPERM) fail_at(path);
+        if (fd >= 0 && exists && fchown(fd, (uid_t)-1, info.st_gid) && errno != EPERM)
+            fail_at(path);
         if (fd >= 0) return fd;
         *draft = 0;
         if (errno != EACCES) fail_at(path);

@@ -1,0 +1,107 @@
+# Sourced by the other scripts: installs what is missing, and does nothing when nothing is.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+SERVER_PACKAGES=(btrfs-progs ca-certificates debian-archive-keyring gpg mmdebstrap runc skopeo)
+
+step() { printf '==> %s\n' "$*" >&2; }
+
+fail() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo "$@"
+    else
+        fail "this step needs root, and sudo is not installed: $*"
+    fi
+}
+
+# Shows a command's output only if it fails. Stdin is left for the user's own command.
+quietly() {
+    local output
+    if ! output=$("$@" 2>&1 </dev/null); then
+        printf '%s\n' "$output" | tail -n 40 >&2
+        fail "this failed: $*"
+    fi
+}
+
+has_package() {
+    # Docker's own packages bring a runc, and installing Debian's would remove them.
+    [ "$1" = runc ] && PATH=$PATH:/usr/sbin command -v runc >/dev/null && return
+    [ "$(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
+}
+
+install_packages() {
+    command -v apt-get >/dev/null ||
+        fail "this script is for Debian and Ubuntu. Elsewhere, see 'Other systems' in README.md."
+    local missing=() package
+    for package in "$@"; do
+        has_package "$package" || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    step "Installing ${missing[*]}"
+    as_root true
+    # One broken third-party source should not stop this; if ours is broken, the install says so.
+    as_root apt-get update >/dev/null 2>&1 </dev/null || true
+    quietly as_root env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-remove \
+        --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}"
+}
+
+find_python() {
+    local candidate
+    for candidate in python3 python3.14 python3.13 python3.12 python3.11; do
+        if "$candidate" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    return 1
+}
+
+make_venv() {
+    local python
+    if ! python=$(find_python); then
+        install_packages python3 python3-venv
+        # Ubuntu 22.04's own python3 is too old.
+        find_python >/dev/null || install_packages python3.11-venv
+        python=$(find_python) || fail "Pinfold needs Python 3.11 or later. Install one, and run this again."
+    fi
+    step "Making .venv"
+    quietly "$python" -m venv --clear "$venv"
+}
+
+# Runs a step unless it has already succeeded with these files as they are now.
+unless_unchanged() {
+    local work=$1 stamp=$venv/.$1 fingerprint
+    shift
+    fingerprint=$({ echo "$root"; cat "$@"; } | sha256sum)
+    [ "$(cat "$stamp" 2>/dev/null)" = "$fingerprint" ] && return
+    "$work"
+    echo "$fingerprint" >"$stamp"
+}
+
+install_dependencies() {
+    step "Installing Python packages into .venv"
+    quietly "$venv/bin/python" -m pip install --requirement "$root/requirements.lock"
+}
+
+install_pinfold() {
+    step "Building the guest and installing Pinfold"
+    quietly "$venv/bin/python" -m pip install --no-deps --no-build-isolation --editable "$root"
+}
+
+prepare() {
+    install_packages "${SERVER_PACKAGES[@]}" "$@"
+    "$venv/bin/python" -c 'import pip' 2>/dev/null || make_venv
+    unless_unchanged install_dependencies "$root/requirements.lock"
+    unless_unchanged install_pinfold "$root"/{pyproject.toml,hatch_build.py} \
+        "$root"/guest/{compile_flags.txt,*.[ch],*/*.[ch]}
+    [ -f "$root/src/pinfold/host/guest/pinfold-guest" ] || install_pinfold
+}
