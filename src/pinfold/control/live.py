@@ -53,7 +53,8 @@ class LiveSession:
         """`..` stays: only the sandbox knows which components are symlinks."""
         joined = posixpath.join(self.record.cwd, cwd or "", path)
         if len(joined.encode(errors="surrogateescape")) > MAX_PATH_BYTES:
-            raise InvalidRequestError(f"path: longer than {MAX_PATH_BYTES} bytes with its cwd.")
+            field = "path" if path else "cwd"
+            raise InvalidRequestError(f"{field}: over {MAX_PATH_BYTES} bytes once made absolute.")
         return "/" + "/".join(part for part in joined.split("/") if part not in ("", "."))
 
     def files(self, *, sudo: bool = False) -> Files:

@@ -1,0 +1,158 @@
+import os
+import random
+import stat
+
+import pytest
+
+from pinfold.host.guest.files import Files
+from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.execution import Entry
+
+pytestmark = pytest.mark.anyio
+
+FILE, DIRECTORY, LINK = stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK
+
+
+@pytest.fixture
+def files(guest):
+    return Files(guest, "app", durable=True)
+
+
+async def stream(*pieces):
+    for piece in pieces:
+        if isinstance(piece, Exception):
+            raise piece
+        yield piece
+
+
+def file(name, content, mode=0o644, **fields):
+    return Entry(name, FILE | mode, len(content), **fields), content
+
+
+async def read(files, path):
+    return b"".join([chunk async for chunk in files.read(path)])
+
+
+async def test_a_tree_goes_in_and_comes_out_the_same(files, bench):
+    big, odd = random.Random(3).randbytes(3_000_001), os.fsdecode(b"caf\xe9")
+    many = [piece for n in range(40) for piece in file(f"many/{n}", b"%d" % n)]
+    await files.unpack(
+        "/tmp/top",
+        stream(
+            Entry("closed", DIRECTORY | 0o555, mtime_ns=5 * 10**9),
+            *file("closed/big", big, 0o755, mtime_ns=7 * 10**9 + 1),
+            *file(odd, b""),
+            Entry("soft", LINK | 0o777, target="closed/big"),
+            Entry("hard", FILE, target="closed/big"),
+            *many,
+        ),
+    )
+    packed, name = {}, None
+    async for piece in files.pack("/tmp/top"):
+        if isinstance(piece, Entry):
+            packed[name := piece.name] = [piece, b""]
+        else:
+            packed[name][1] += piece
+    assert len(packed) == 46
+    assert (packed["closed"][0].mode, packed["closed"][0].mtime_ns) == (
+        DIRECTORY | 0o555,
+        5 * 10**9,
+    )
+    assert packed["closed/big"] == [
+        Entry("closed/big", FILE | 0o755, len(big), 7 * 10**9 + 1, "", 4321, 4321),
+        big,
+    ]
+    assert (packed["soft"][0].target, packed[odd][1]) == ("closed/big", b"")
+    assert (bench.work / "top/hard").stat().st_nlink == 2
+    assert await read(files, "/tmp/top/soft") == big
+
+
+async def test_a_failed_upload_keeps_the_old_file_and_leaves_no_draft(files, bench):
+    await files.unpack("/tmp/d", stream(*file("f", b"old")))
+    cut = stream(Entry("f", FILE | 0o644, 10**6), bytes(500_000), InvalidRequestError("cut"))
+    with pytest.raises(InvalidRequestError, match="cut"):
+        await files.unpack("/tmp/d", cut)
+    assert {path.name: path.read_bytes() for path in (bench.work / "d").iterdir()} == {"f": b"old"}
+
+
+async def test_writing_keeps_symlinks_hard_links_and_if_asked_modes(files, bench):
+    links = Entry("soft", LINK, target="f"), Entry("hard", FILE, target="g")
+    await files.unpack("/tmp", stream(*file("f", b"1", 0o700), *file("g", b"1"), *links))
+    await files.unpack("/tmp", stream(*file("soft", b"2", keep_mode=True), *file("hard", b"3")))
+    assert [(bench.work / name).read_bytes() for name in "fg"] == [b"2", b"3"]
+    assert (bench.work / "f").stat().st_mode == FILE | 0o700
+
+
+async def test_setuid_is_not_uploaded(guest, bench):
+    await Files(guest, "root").unpack("/tmp", stream(*file("f", b"", 0o6755)))
+    assert (bench.work / "f").stat().st_mode == FILE | 0o755
+
+
+async def test_what_is_not_a_regular_file_is_refused_rather_than_waited_for(files, bench):
+    os.mkfifo(bench.work / "fifo")
+    (bench.work / "fifo").chmod(0o666)
+    for path in ("/tmp/fifo", "/dev/zero", "/tmp"):
+        with pytest.raises(InvalidRequestError, match=r"regular file|Is a directory"):
+            await read(files, path)
+    with pytest.raises(InvalidRequestError, match="regular file"):
+        await files.unpack("/tmp", stream(*file("fifo", b"x")))
+
+
+async def test_calls_have_only_the_users_rights(files, bench):
+    (bench.work / "secret").write_text("root's")
+    (bench.work / "secret").chmod(0o600)
+    for call in (
+        read(files, "/tmp/secret"),
+        files.unpack("/tmp", stream(*file("secret", b"mine"))),
+        files.remove("/tmp/secret", recursive=False),
+    ):
+        with pytest.raises(InvalidRequestError) as refused:
+            await call
+        assert refused.value.details["errno"] in ("EACCES", "EPERM")
+
+
+async def test_mkdir_stat_list_and_remove(files, bench):
+    with pytest.raises(NotFoundError):
+        await files.mkdir("/tmp/a/b", parents=False)
+    for _ in range(2):
+        await files.mkdir("/tmp/a/b/c", parents=True)
+    await files.unpack(
+        "/tmp", stream(*file("kept/f", b""), Entry("a/b/out", LINK, target="/tmp/kept"))
+    )
+    assert {entry.name for entry in await files.entries("/tmp/a/b")} == {"c", "out"}
+    assert (await files.stat("/tmp/a/b/out", follow=False)).target == "/tmp/kept"
+    assert stat.S_ISDIR((await files.stat("/tmp/a/b/out", follow=True)).mode)
+    with pytest.raises(InvalidRequestError, match="not empty"):
+        await files.remove("/tmp/a", recursive=False)
+    await files.remove("/tmp/a", recursive=True)
+    assert not (bench.work / "a").exists()
+    assert (bench.work / "kept/f").exists()
+
+
+async def test_names_at_and_past_the_path_limit(files):
+    deep = "/".join(["d" * 200] * 19)
+    await files.unpack("/tmp", stream(*file(f"{deep}/f", b"deep")))
+    assert await read(files, f"/tmp/{deep}/f") == b"deep"
+    with pytest.raises(InvalidRequestError, match="too long"):
+        await files.unpack(f"/tmp/{deep}", stream(*file(f"{deep}/f", b"")))
+
+
+async def test_prepare_renames_the_host_and_keeps_other_entries(guest, bench):
+    as_root = Files(guest, "root")
+    await as_root.prepare(hostname="first", user="app", cwd="/tmp/new/cwd")
+    hosts = await read(as_root, "/etc/hosts") + b"10.0.0.1 mine"
+    await as_root.unpack("/etc", stream(*file("hosts", hosts)))
+    await as_root.prepare(hostname="second", user="app", cwd="/tmp/new/cwd")
+    hosts = await read(as_root, "/etc/hosts")
+    assert (b"first" in hosts, b"second" in hosts, hosts.endswith(b" mine")) == (False, True, True)
+    assert await read(as_root, "/etc/hostname") == b"second\n"
+    assert (bench.work / "new/cwd").stat().st_uid == 4321
+
+
+async def test_claim_takes_only_what_nobody_owns(guest, bench):
+    for name, owner in (("roots", 0), ("stranger", 999), ("apps", 4321)):
+        (bench.work / name).mkdir()
+        os.chown(bench.work / name, owner, owner)
+        await Files(guest, "root").claim(f"/tmp/{name}", user="77")
+    owners = [(bench.work / name).stat().st_uid for name in ("roots", "stranger", "apps")]
+    assert owners == [77, 77, 4321]

@@ -1,0 +1,195 @@
+"""What root inside a sandbox cannot do."""
+
+import os
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support.api import refusal, tar_of
+
+# Prints the errno name for one system call, or "ok".
+_CALL = """
+import ctypes, errno, os, sys
+libc = ctypes.CDLL(None, use_errno=True)
+ARM = os.uname().machine == "aarch64"
+def call(number, *arguments):
+    return libc.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in (number, *arguments)))
+result = eval(sys.argv[1])
+print("ok" if result >= 0 else errno.errorcode[ctypes.get_errno()])
+"""
+
+
+@pytest.fixture(scope="module")
+def shared(server):
+    box = server.api.create(image="default", persistent=False)
+    yield box
+    box.delete()
+
+
+@pytest.fixture
+def as_root(shared):
+    return lambda script: shared.run("bash", "-c", script, sudo=True)
+
+
+def attempt(box, expression):
+    ran = box.run("python", "-c", _CALL, expression, sudo=True)
+    assert ran.code == 0, ran
+    return ran.stdout.strip()
+
+
+def test_host_files_are_out_of_sight(server, as_root, tmp_path):
+    (marker := tmp_path / "host-only-marker").write_text("secret")
+    for path in (marker, server.home, f"/proc/1/root/../..{marker}", f"/../..{marker}"):
+        assert as_root(f"ls {path}").code
+    assert as_root("find / -name host-only-marker -not -path '/proc/*' 2>/dev/null").stdout == ""
+    assert str(server.home) not in as_root("cat /proc/self/mountinfo").stdout
+
+
+def test_a_chroot_escape_ends_at_the_sandboxes_own_root(shared):
+    escape = (
+        "import os; os.chroot('/tmp'); os.chdir('../' * 30); os.chroot('.'); print(os.listdir())"
+    )
+    assert "vercel" in shared.run("python", "-c", escape, sudo=True).stdout
+
+
+def test_root_is_an_unprivileged_uid_of_the_host(server, shared):
+    shared.start("sleep", "31337", sudo=True)
+    found = subprocess.run(["pgrep", "-xf", "sleep 31337"], capture_output=True, check=True)
+    owner = Path(f"/proc/{int(found.stdout)}").stat().st_uid
+    assert owner == int((server.home / "id-range").read_text()) > 65536
+
+
+@pytest.mark.parametrize("kind", ["user", "pid", "mnt", "ipc", "uts", "cgroup", "net"])
+def test_every_namespace_is_its_own(shared, box, kind):
+    path = f"/proc/self/ns/{kind}"
+    seen = {each.sh(f"readlink {path}").strip() for each in (shared, box)}
+    assert len(seen | {os.readlink(path)}) == 3
+
+
+def test_host_and_neighbour_processes_are_invisible(create):
+    mine, neighbour = create(), create()
+    neighbour.start("sleep", "99")
+    assert sorted(mine.run("ps", "-o", "comm", sudo=True).stdout.split()) == [
+        "COMMAND",
+        "pinfold-guest",
+        "ps",
+    ]
+    mine.run("kill", "-9", "-1", sudo=True)
+    assert "sleep" in neighbour.sh("ps -o comm")
+
+
+def test_a_neighbours_files_are_its_own(create):
+    mine, neighbour = create(), create()
+    neighbour.sh("echo x > /tmp/f; echo x > /dev/shm/f; echo x > /etc/passwd", sudo=True)
+    assert mine.sh("ls /tmp /dev/shm | grep -c f$ || true; grep -c app /etc/passwd") == "0\n1\n"
+
+
+@pytest.mark.parametrize("path", ["fd", "fd/3", "fd/4/", "mem", "environ", "maps", "root/", "cwd/"])
+def test_the_guests_descriptors_and_memory_are_closed(as_root, path):
+    ran = as_root(f"ls -L /proc/1/{path} > /dev/null && head -c 1 /proc/1/{path}")
+    assert (ran.stdout, "Permission denied" in ran.stderr) == ("", True)
+
+
+def test_the_guest_cannot_be_traced_killed_or_replaced(shared, as_root):
+    assert attempt(shared, "libc.ptrace(16, 1, 0, 0)") == "EPERM"
+    assert attempt(shared, "call(438, os.pidfd_open(1), 3, 0)") == "ENOSYS"  # pidfd_getfd
+    as_root("kill -KILL 1; kill -STOP 1; kill -TERM 1")
+    assert as_root("echo > /dev/pinfold-guest || rm /dev/pinfold-guest").code
+    assert shared.sh("echo alive") == "alive\n"
+
+
+def test_the_guests_channel_cannot_be_reached(as_root):
+    assert as_root("tail -n +2 /proc/net/unix; find / -type s 2>/dev/null").stdout == ""
+    assert as_root("ls /proc/self/fd").stdout.split() == ["0", "1", "2", "3"]
+
+
+def test_the_api_cannot_be_reached(server, as_root):
+    ran = as_root(f"echo > /dev/tcp/127.0.0.1/{urlsplit(server.url).port}")
+    assert "refused" in ran.stderr
+
+
+def test_only_harmless_devices_exist_and_none_can_be_made(shared, as_root):
+    devices = as_root("find /dev -xdev -not -type d -not -type l -printf '%f\\n'").stdout.split()
+    assert sorted(devices) == ["full", "null", "pinfold-guest", "random", "tty", "urandom", "zero"]
+    for directory in ("/tmp", "/dev", "/dev/shm"):
+        # /dev/kmsg's numbers: reading it would show the host's log, and change nothing.
+        assert "not permitted" in as_root(f"mknod {directory}/device c 1 11").stderr
+
+
+def test_root_lacks_the_dangerous_capabilities(as_root):
+    dangerous = {"NET_ADMIN": 12, "NET_RAW": 13, "SYS_MODULE": 16, "SYS_PTRACE": 19}
+    dangerous |= {"SYS_ADMIN": 21, "SYS_RESOURCE": 24, "MKNOD": 27, "DAC_READ_SEARCH": 2}
+    for process in ("self", "1"):
+        sets = as_root(f"grep -E '^Cap(Bnd|Prm)' /proc/{process}/status").stdout.split()[1::2]
+        held = int(sets[0], 16) | int(sets[1], 16)
+        assert [name for name, bit in dangerous.items() if held >> bit & 1] == []
+
+
+@pytest.mark.parametrize(
+    ("expression", "errno"),
+    [
+        ("libc.unshare(0x10000000)", "EPERM"),
+        ("call(220 if ARM else 56, 0x10000011, 0, 0, 0, 0)", "EPERM"),  # clone(CLONE_NEWUSER)
+        ("call(435, None, 0, 0, 0, 0, 0)", "ENOSYS"),  # clone3
+        ("libc.mount(b'x', b'/mnt', b'tmpfs', 0, None)", "EPERM"),
+        ("call(430, b'tmpfs', 0)", "ENOSYS"),  # fsopen
+        ("call(425, 1, None)", "ENOSYS"),  # io_uring_setup
+        ("call(219 if ARM else 250, 0, -3, 0)", "ENOSYS"),  # keyctl
+        ("call(282 if ARM else 323, 1)", "ENOSYS"),  # userfaultfd
+        ("libc.socket(40, 1, 0)", "ENOSYS"),  # vsock, which no namespace confines
+        ("libc.socket(38, 5, 0)", "ENOSYS"),  # the kernel's ciphers
+        ("libc.ioctl(os.open('/', 0), 0x5000940E, None)", "ENOSYS"),  # a btrfs subvolume
+        ("call(29 if ARM else 16, os.open('/', 0), 0x15000940E, None)", "ENOSYS"),
+        ("libc.sethostname(b'x', 1)", "EPERM"),
+        ("libc.socket(2, 1, 0)", "ok"),
+        ("libc.unshare(0x200)", "ok"),
+    ],
+)
+def test_system_calls_are_filtered(shared, expression, errno):
+    assert attempt(shared, expression) == errno
+
+
+def test_limits_and_kernel_settings_cannot_be_changed(as_root):
+    # Opened for writing, with nothing written, so that a missing guard would change nothing.
+    paths = "/proc/sysrq-trigger /proc/sys/kernel/core_pattern /proc/sys/user/max_user_namespaces"
+    paths += " $(find /sys/fs/cgroup -name 'pids.max' -o -name 'cgroup.procs' -o -name tasks)"
+    assert as_root(f"for p in {paths}; do (: >> $p) 2>/dev/null && echo $p; done").stdout == ""
+    caps = as_root("cat /proc/sys/user/max_{user_namespaces,inotify_instances}")
+    assert caps.stdout.split() == ["0", "32"]
+
+
+def test_a_symlink_cannot_steer_a_file_call_onto_the_host(server, create, tmp_path):
+    (secret := tmp_path / "secret").write_text("host")
+    box = create()
+    targets = [tmp_path, f"../../../../..{tmp_path}", f"/proc/1/root{tmp_path}"]
+    targets += [f"/proc/self/fd/{fd}/../../../../../..{tmp_path}" for fd in (3, 4, 5)]
+    targets += [f"/proc/{server.pid}/root{tmp_path}"]
+    for number, target in enumerate(targets):
+        box.sh(f"ln -s {target} link{number}; ln -s {target}/secret file{number}")
+        for error in (
+            refusal(box.read, f"link{number}/secret", sudo=True),
+            refusal(box.read, f"file{number}", sudo=True),
+            refusal(
+                box.upload, tar_of({f"link{number}/new": b"x", f"file{number}": b"x"}), sudo=True
+            ),
+            refusal(box.write, f"file{number}", b"x", sudo=True),
+            refusal(box.fs, "list", f"link{number}", sudo=True),
+            refusal(box.fs, "mkdir", f"link{number}/made", sudo=True),
+            refusal(box.fs, "remove", f"link{number}/secret", sudo=True),
+        ):
+            assert error.status in (400, 404)
+    assert (os.listdir(tmp_path), secret.read_text()) == (["secret"], "host")
+
+
+def test_host_users_cannot_enter_what_sandboxes_wrote(server, shared):
+    private = ["catalog", "keys", "images", "volumes", "output", "run", "logs", "tokens/0"]
+    for name in private:
+        probe = subprocess.run(["test", "-r", name, "-o", "-x", name], cwd=server.home, user=65534)
+        assert (probe.returncode, (server.home / name).exists()) == (1, True), name
+
+
+def test_sandboxes_leave_no_mount_on_the_host(server, shared):
+    assert "pinfold" not in Path("/proc/self/mounts").read_text()
+    assert "overlay /run/pinfold" not in Path(f"/proc/{server.pid}/mounts").read_text()
