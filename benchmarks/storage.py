@@ -1,0 +1,90 @@
+"""Snapshots, forks and reader mounts beside `cp -a`, and as files and snapshots multiply."""
+
+from typing import Any
+
+from benchmarks.installation import SANDBOXES, Installation
+from benchmarks.timing import Row, Stopwatch, Trial, compare
+
+FILES = 100_000
+TOTAL_BYTES = 1 << 30
+SNAPSHOTS = 1000
+
+_FILL = """
+import os, sys
+top, files, total = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+for number in range(files):
+    if number % 100 == 0:
+        os.makedirs(directory := f"{top}/{number // 10000}/{number // 100}")
+    with open(f"{directory}/{number}", "wb") as file:
+        file.write(os.urandom(total // files))
+os.sync()
+"""
+
+
+class _Subject:
+    """A running sandbox that holds the files twice: on its own disk, and on a drive it writes."""
+
+    def __init__(self, pinfold: Installation, name: str, files: int) -> None:
+        self._pinfold = pinfold
+        self._name = name
+        pinfold.call("POST", f"{SANDBOXES}/drives/{name}")
+        self.created = pinfold.create(
+            name=name, timeout=4 * 3_600_000, mounts={"/drive": {"drive": name}}
+        )
+        for top in ("/vercel/files", "/drive/files"):
+            pinfold.run(self.created, "python", "-c", _FILL, top, str(files), str(TOTAL_BYTES))
+        self.snapshot(Stopwatch())
+
+    def trials(self, suffix: str = "") -> dict[str, Trial]:
+        named = {"snapshot": self.snapshot, "fork": self.fork, "reader mount": self.read}
+        return {name + suffix: trial for name, trial in named.items()}
+
+    def snapshot(self, stopwatch: Stopwatch) -> None:
+        # So that there is something new to save.
+        self._pinfold.run(self.created, "sh", "-c", "date +%N > /vercel/changed")
+        with stopwatch():
+            self._pinfold.on_session(self.created, "snapshot", stop=False)
+
+    def fork(self, stopwatch: Stopwatch) -> None:
+        with stopwatch():
+            forked = self._pinfold.call("POST", f"{SANDBOXES}/{self._name}/fork")
+        self._check_and_delete(forked, "/vercel")
+
+    def read(self, stopwatch: Stopwatch) -> None:
+        with stopwatch():
+            mounts = {"/drive": {"drive": self._name, "mode": "snapshot"}}
+            reader = self._pinfold.create(mounts=mounts)
+        self._check_and_delete(reader, "/drive")
+
+    def copy(self, stopwatch: Stopwatch) -> None:
+        """Straight on btrfs, where cp shares data by reflink, and without waiting for the disk."""
+        with stopwatch():
+            self._pinfold.run(self.created, "cp", "-a", "/drive/files", "/drive/copy")
+        self._pinfold.run(self.created, "sh", "-c", "rm -r /drive/copy && sync")
+
+    def _check_and_delete(self, created: Any, top: str) -> None:
+        self._pinfold.run(created, "test", "-s", f"{top}/files/9/999/99999")
+        self._pinfold.delete(created)
+
+
+def measure(pinfold: Installation, rounds: int) -> list[Row]:
+    driver = pinfold.call("GET", "/pinfold/v1/storage")["storage"]["driver"]
+    if driver != "btrfs":
+        raise SystemExit("This benchmark is for the btrfs driver. See `pinfold doctor`.")
+    rounds = max(rounds // 5, 3)
+    plain = _Subject(pinfold, "plain", FILES)
+    trials = {**plain.trials(), "cp -a": plain.copy}
+    rows = compare("1 GB in 100,000 files", trials, peer="cp -a", rounds=min(rounds, 7))
+
+    large = _Subject(pinfold, "large", 10 * FILES)
+    old = _Subject(pinfold, "old", FILES)
+    for _ in range(SNAPSHOTS - 1):
+        old.snapshot(Stopwatch())
+    for name, trial in plain.trials().items():
+        trials = {
+            "100,000 files": trial,
+            "1,000,000 files": large.trials()[name],
+            "after 1,000 snapshots": old.trials()[name],
+        }
+        rows += compare(name, trials, peer="100,000 files", rounds=rounds)
+    return rows
