@@ -14,6 +14,7 @@ from pinfold.model.errors import UnavailableError
 # Above what useradd and systemd hand out, and below 2**31, which some programs read as negative.
 _FIRST_BASE = 0x7000_0000
 _LAST_BASE = 0x7FFD_0000
+_FIRST_GATEWAY_ID = 0x7FFF_0000
 _RECORD = "id-range"
 _CLAIMS = Path("/var/lib/pinfold-id-ranges")
 """One symlink per home on this machine, from the base of its range to the home."""
@@ -25,6 +26,11 @@ class IdRange:
 
     base: int
     size: ClassVar[int] = 65536
+
+    @property
+    def gateway(self) -> int:
+        """The uid and gid of this home's gateway: claimed with the range, and outside every one."""
+        return _FIRST_GATEWAY_ID + (self.base - _FIRST_BASE) // self.size
 
 
 def claim_id_range(home: Path) -> IdRange:
@@ -38,7 +44,8 @@ def claim_id_range(home: Path) -> IdRange:
         elif base in owners:
             raise UnavailableError(
                 f"The ids {base} to {base + IdRange.size - 1}, which own the files in {home}, "
-                f"are also used by {owners[base]}. Move one of the two to another machine."
+                f"or its gateway's id {IdRange(base).gateway}, are also used by {owners[base]}. "
+                "Move one of the two to another machine."
             )
         with contextlib.suppress(FileExistsError):
             (_CLAIMS / str(base)).symlink_to(home)
@@ -78,7 +85,7 @@ def _other_homes(home: Path) -> dict[int, str]:
 
 
 def _host_owners() -> dict[int, str]:
-    """Each base whose range holds an account, a group or a subordinate id of the host."""
+    """Each base whose range or gateway id is an account, group or subordinate id of the host."""
     spans = [(user.pw_uid, 1, f"the user {user.pw_name}") for user in pwd.getpwall()]
     spans += [(group.gr_gid, 1, f"the group {group.gr_name}") for group in grp.getgrall()]
     for path in (Path("/etc/subuid"), Path("/etc/subgid")):
@@ -86,8 +93,10 @@ def _host_owners() -> dict[int, str]:
             with contextlib.suppress(ValueError):
                 name, first, count = line.split(":")
                 spans.append((int(first), int(count), f"{name} in {path}"))
-    return {
-        base: owner
-        for first, count, owner in spans
-        for base in range(first - first % IdRange.size, first + count, IdRange.size)
-    }
+    owners = {}
+    for first, count, owner in spans:
+        for base in range(first - first % IdRange.size, first + count, IdRange.size):
+            owners[base] = owner
+        for gateway in range(max(first, _FIRST_GATEWAY_ID), min(first + count, 1 << 31)):
+            owners[_FIRST_BASE + (gateway - _FIRST_GATEWAY_ID) * IdRange.size] = owner
+    return owners

@@ -82,3 +82,5 @@ class Connection:
     sent_bytes: int = 0
     received_bytes: int = 0
     open: bool = False
+    count: int = 1
+    """How many finished attempts, alike in all but time and bytes, this stands for."""
