@@ -37,9 +37,13 @@ Directories = Mapping[str, Path]
 """One cgroup's directory in each hierarchy, by controller."""
 
 
+def root_name(home: Path) -> str:
+    return "pinfold-" + hashlib.sha256(bytes(home)).hexdigest()[:12]
+
+
 class CgroupTree:
     def __init__(self, home: Path, record: Path, chosen_parent: Path | None) -> None:
-        name = "pinfold-" + hashlib.sha256(bytes(home)).hexdigest()[:12]
+        name = root_name(home)
         own = placement.own_cgroups()
         if placement.is_v2():
             own = {V2: placement.claim_v2_parent(name, chosen_parent)}
