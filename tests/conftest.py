@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,7 +32,10 @@ def server():
     """One server for most tests, with the built-in images and the tiny one."""
     shared = Server()
     try:
-        shared.cli("setup")
+        # tests/vm has no network to build them with.
+        shared.cli(
+            *(["server", "start"] if "PINFOLD_TEST_NO_BUILTINS" in os.environ else ["setup"])
+        )
         yield shared.connect().add_tiny_image()
     finally:
         _remove(shared)
