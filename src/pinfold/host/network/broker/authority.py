@@ -1,12 +1,14 @@
 """A sandbox's own certificate authority, and the TLS settings of both sides."""
 
-import encodings.idna  # noqa: F401  `ssl` would load this codec at the first handshake.
+# Unused imports are what the libraries would load on first use, when the gateway no longer can.
+import encodings.idna  # noqa: F401
 import ipaddress
 import os
 import ssl
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property, lru_cache
 
+import cryptography.hazmat.backends.openssl  # noqa: F401
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa

@@ -21,6 +21,8 @@ from pinfold.host.network.broker.messages import (
     without,
 )
 from pinfold.host.network.broker.paths import normalise
+from pinfold.host.network.broker.redaction import Secrets, secrets_of
+from pinfold.host.network.broker.screening import screened
 from pinfold.host.network.broker.upstream import Dial, Upstream
 from pinfold.host.network.broker.wire import Meter, Pace
 from pinfold.model.network import Reply, Rule
@@ -55,6 +57,7 @@ class Exchanges:
         self._extra_ca_pem = extra_ca_pem
         self._upstreams: dict[Origin, Upstream] = {}
         self._pace = Pace()
+        self._secrets = secrets_of(rules)
 
     @asynccontextmanager
     async def handle(self, request: Request) -> AsyncIterator[Response]:
@@ -71,7 +74,7 @@ class Exchanges:
         elif rule.headers:
             exchange = self._inject(request, rule.headers)
         else:
-            exchange = self._send(self._origin, _with_headers(request, []))
+            exchange = self._send(self._origin, _with_headers(request, []), self._secrets)
         async with exchange as response:
             if choice.withheld:
                 notice = f"no credentials were added, because the {choice.withheld} is ambiguous"
@@ -93,7 +96,7 @@ class Exchanges:
         self._meter.note(f"set {', '.join(headers)}")
         request.headers = without(request.headers, _HOST_OVERRIDES)
         added = [(name.encode(), value.strip().encode()) for name, value in headers.items()]
-        return self._send(self._origin, _with_headers(request, added))
+        return self._send(self._origin, _with_headers(request, added), self._secrets)
 
     def _forward(self, request: Request, url: str) -> AbstractAsyncContextManager[Response]:
         parts = urlsplit(url)
@@ -117,12 +120,17 @@ class Exchanges:
         self._meter.note(f"forwarded to {proxy}")
         request.target = prefix + path + mark + query
         request.headers = _unforged(without(request.headers, _HOST_OVERRIDES))
-        return self._send(proxy, _with_headers(request, added))
+        # With the token's signature the sandbox could call the proxy with headers of its own.
+        secrets = Secrets([*self._secrets.literals, token.rpartition(b".")[2]])
+        return self._send(proxy, _with_headers(request, added), secrets)
 
-    def _send(self, origin: Origin, request: Request) -> AbstractAsyncContextManager[Response]:
+    def _send(
+        self, origin: Origin, request: Request, secrets: Secrets
+    ) -> AbstractAsyncContextManager[Response]:
         if origin not in self._upstreams:
             self._upstreams[origin] = Upstream(origin, self._dial, self._extra_ca_pem)
-        return self._upstreams[origin].exchange(request)
+        send = self._upstreams[origin].exchange
+        return screened(send, request, secrets) if secrets else send(request)
 
 
 class _ScreenedBody:

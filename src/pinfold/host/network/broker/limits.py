@@ -15,13 +15,12 @@ LINGER_TIME = 5.0
 """To discard an unwanted request body, so that a reset does not destroy the answer to it."""
 
 STREAMS = 100
+"""Per HTTP/2 client connection. Each may need its own connection to an HTTP/1 server."""
 STREAM_WINDOW = 1024 * 1024
 CONNECTION_WINDOW = 4 * 1024 * 1024
 FRAME_SIZE = 64 * 1024
 RESET_BURST = 200
 RESETS_PER_SECOND = 20
-UPSTREAM_CONNECTIONS = 32
-"""HTTP/1 requests in flight for one client connection. Further streams wait their turn."""
 
 TURN_TIME = 0.002
 """How long a connection keeps the event loop before it lets the others run."""

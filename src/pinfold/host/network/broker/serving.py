@@ -12,6 +12,7 @@ from pinfold.host.network.broker.authority import Authority
 from pinfold.host.network.broker.exchange import Exchanges
 from pinfold.host.network.broker.forwarding import Signer
 from pinfold.host.network.broker.http1 import Http1Front
+from pinfold.host.network.broker.http2 import Http2Front
 from pinfold.host.network.broker.upstream import Dial
 from pinfold.host.network.broker.wire import Meter, Wire
 from pinfold.model.network import Rule
@@ -75,7 +76,8 @@ class Broker:
         try:
             with suppress(OSError):
                 async with _while_alive(wire, meter):
-                    await Http1Front(wire, exchanges.handle, meter).run()
+                    front = Http2Front if wire.speaks_http2 else Http1Front
+                    await front(wire, exchanges.handle, meter).run()
                     exchanges.abort()
                     await wire.close()
         finally:
@@ -87,6 +89,7 @@ class Broker:
 async def _while_alive(wire: Wire, meter: Meter) -> AsyncIterator[None]:
     """Ends the block with TimeoutError once the client has gone, or has been idle too long."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def check_idle() -> None:
         nonlocal timer

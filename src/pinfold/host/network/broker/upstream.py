@@ -6,10 +6,10 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.admission import Origin
 from pinfold.host.network.broker.authority import verifying_context
 from pinfold.host.network.broker.http1 import Http1Upstream
+from pinfold.host.network.broker.http2 import Http2Upstream
 from pinfold.host.network.broker.messages import BrokerError, Request, Response, UnansweredError
 from pinfold.host.network.broker.wire import Wire
 
@@ -22,7 +22,9 @@ class Upstream:
         self._dial = dial
         self._extra_ca_pem = extra_ca_pem
         self._idle: list[Http1Upstream] = []
-        self._slots = asyncio.Semaphore(limits.UPSTREAM_CONNECTIONS)
+        self._shared: list[Http2Upstream] = []
+        self._http1_only = not origin.tls
+        self._dialling = asyncio.Lock()
 
     @asynccontextmanager
     async def exchange(self, request: Request) -> AsyncIterator[Response]:
@@ -36,18 +38,43 @@ class Upstream:
             yield response
 
     def abort(self) -> None:
-        for connection in self._idle:
-            connection.wire.abort()
+        for wire in [idle.wire for idle in self._idle] + [shared.wire for shared in self._shared]:
+            wire.abort()
 
     @asynccontextmanager
     async def _attempt(self, request: Request) -> AsyncIterator[Response]:
-        async with self._slots:
-            connection = self._take_idle() or Http1Upstream(await self._connect(http2=False))
-            try:
-                async with connection.exchange(request) as response:
-                    yield response
-            finally:
+        connection = await self._connection(request)
+        try:
+            async with connection.exchange(request) as response:
+                yield response
+        finally:
+            if isinstance(connection, Http1Upstream):
                 self._release(connection)
+
+    async def _connection(self, request: Request) -> Http1Upstream | Http2Upstream:
+        if self._http1_only or request.websocket:
+            return self._take_idle() or Http1Upstream(await self._connect(http2=False))
+        # One dial at a time, or a burst of streams would open a connection each.
+        async with self._dialling:
+            if not self._http1_only:
+                return self._find_shared() or await self._negotiate()
+        return await self._connection(request)
+
+    async def _negotiate(self) -> Http1Upstream | Http2Upstream:
+        wire = await self._connect(http2=True)
+        if not wire.speaks_http2:
+            self._http1_only = True
+            return Http1Upstream(wire)
+        connection = Http2Upstream(wire)
+        self._shared.append(connection)
+        await connection.greeted()
+        return connection
+
+    def _find_shared(self) -> Http2Upstream | None:
+        for connection in [connection for connection in self._shared if connection.spent]:
+            self._shared.remove(connection)
+            connection.wire.abort()
+        return next((connection for connection in self._shared if connection.usable), None)
 
     def _take_idle(self) -> Http1Upstream | None:
         while self._idle:
