@@ -1,0 +1,22 @@
+"""Each session's only way to the network.
+
+The server, as root, wires a session to sockets in a namespace that leads nowhere else. The
+`gateway` package is the unprivileged process that serves those sockets.
+"""
+
+from pinfold.host.network.network import Network
+from pinfold.host.network.patterns import normalise_cidr, normalise_domain, normalise_exception
+from pinfold.host.network.settings import Limits, NetworkOptions, SessionNetwork, Summary
+from pinfold.host.network.wiring import NAMESERVER
+
+__all__ = [
+    "NAMESERVER",
+    "Limits",
+    "Network",
+    "NetworkOptions",
+    "SessionNetwork",
+    "Summary",
+    "normalise_cidr",
+    "normalise_domain",
+    "normalise_exception",
+]

@@ -1,0 +1,1 @@
+"""The unprivileged process that serves every session's sockets. All that it reads is hostile."""

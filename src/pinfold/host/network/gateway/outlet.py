@@ -1,0 +1,163 @@
+"""One session's way out. Every socket to the outside is opened here, after the checks."""
+
+import asyncio
+import base64
+import os
+import socket
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from pinfold.host.network import patterns
+from pinfold.host.network.broker import Broker
+from pinfold.host.network.gateway import streams
+from pinfold.host.network.gateway.commons import Commons
+from pinfold.host.network.gateway.guard import covers
+from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway.resolver import NoSuchNameError, Resolver
+from pinfold.host.network.gateway.rulebook import Route, Rulebook
+from pinfold.host.network.patterns import Address, Proxy
+from pinfold.model.network import Policy
+
+_LONGEST_PROXY_REPLY = 16384
+_FIRST_TRY_SHARE = 1 / 3
+
+
+class Peer(NamedTuple):
+    name: str | None
+    address: Address | None
+    """None where the upstream proxy resolves the name."""
+    port: int
+
+
+class Outlet:
+    def __init__(self, commons: Commons) -> None:
+        self.commons = commons
+        self.rulebook = Rulebook(Policy("deny-all"))
+        self.resolver = Resolver()
+        self.broker: Broker | None = None
+        self.connections = 0
+
+    def check(self, peer: Peer, route: Route) -> None:
+        if peer.address:
+            self.rulebook.check_address(peer.address, route)
+            self.commons.guard.check(*peer)
+        elif not (peer.name and self.proxy_resolves(peer.name, peer.port, route)):
+            raise NoSuchNameError(peer.name or "")
+
+    def proxy_resolves(self, name: str, port: int | None, route: Route) -> bool:
+        """Whether the proxy may be given the name, although the guard cannot see where it leads."""
+        commons = self.commons
+        return (
+            commons.proxy is not None
+            and (commons.options.proxy_resolves or commons.guard.trusts(name, port))
+            and not covers(commons.no_proxy, name, None, port or 0)
+            and not self.rulebook.needs_address(route)
+        )
+
+    async def dial(self, host: str, port: int, route: Route) -> tuple[socket.socket, Peer]:
+        """Try each address that the policy and the guard allow. Raises RefusedError."""
+        patience = self.commons.limits.connect_s
+        refusal: RefusedError | None = None
+        try:
+            async with asyncio.timeout(patience):
+                async for peer, others_follow in self._peers(host, port, route):
+                    try:
+                        self.check(peer, route)
+                        share = patience * _FIRST_TRY_SHARE if others_follow else None
+                        async with asyncio.timeout(share):
+                            return await self._connect(peer, route), peer
+                    except RefusedError as error:
+                        refusal = refusal or error
+                    except OSError as error:
+                        if not refusal or refusal.verdict != "failed":
+                            refusal = _failure(host, port, error, peer.address)
+        except RefusedError as error:
+            refusal = refusal or error
+        except TimeoutError as error:
+            refusal = _failure(host, port, error, None)
+        raise refusal or NoSuchNameError(host)
+
+    async def _peers(self, host: str, port: int, route: Route) -> AsyncIterator[tuple[Peer, bool]]:
+        if literal := patterns.as_address(host):
+            yield Peer(None, literal, port), False
+            return
+        name = host.lower().removesuffix(".")
+        found = False
+        try:
+            # IPv6 is looked up only if IPv4 leads nowhere.
+            for version in (4, 6):
+                addresses = await self.resolver.addresses(self.commons.upstream, name, version)
+                for place, address in enumerate(addresses, 1):
+                    found = True
+                    yield Peer(name, address, port), place < len(addresses)
+        except RefusedError:
+            if not self.proxy_resolves(name, port, route):
+                raise
+        if not found:
+            yield Peer(name, None, port), False
+
+    async def _connect(self, peer: Peer, route: Route) -> socket.socket:
+        proxy = self.commons.proxy
+        if not proxy or covers(self.commons.no_proxy, *peer):
+            assert peer.address
+            return await streams.connect(peer.address, peer.port)
+        # Given a name, the proxy would resolve it again, and might get another answer.
+        if peer.name and self.proxy_resolves(peer.name, peer.port, route):
+            host = peer.name
+        else:
+            host = f"[{peer.address}]" if ":" in str(peer.address) else str(peer.address)
+        tunnel = await self._reach(proxy)
+        try:
+            await _open_tunnel(tunnel, proxy, f"{host}:{peer.port}")
+        except BaseException:
+            tunnel.close()
+            raise
+        return tunnel
+
+    async def _reach(self, proxy: Proxy) -> socket.socket:
+        """The operator chose the proxy, so the guard does not apply to it."""
+        if literal := patterns.as_address(proxy.host):
+            addresses = [literal]
+        else:
+            try:
+                addresses = await self.addresses(proxy.host)
+            except RefusedError:
+                addresses = []
+        cause = "its name has no address"
+        for address in addresses:
+            try:
+                return await streams.connect(address, proxy.port)
+            except OSError as error:
+                cause = _cause(error)
+        raise OSError(f"the upstream proxy is out of reach ({cause})")
+
+    async def addresses(self, name: str) -> list[Address]:
+        lookup, upstream = self.resolver.addresses, self.commons.upstream
+        return await lookup(upstream, name, 4) or await lookup(upstream, name, 6)
+
+
+async def _open_tunnel(tunnel: socket.socket, proxy: Proxy, authority: str) -> None:
+    request = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n"
+    if proxy.credentials:
+        token = base64.b64encode(proxy.credentials.encode()).decode()
+        request += f"Proxy-Authorization: Basic {token}\r\n"
+    await streams.send_all(tunnel, f"{request}\r\n".encode())
+    # Peeked, because a server that speaks first may be right behind the proxy's reply.
+    seen = b""
+    while (end := seen.find(b"\r\n\r\n")) < 0:
+        more = await streams.peek_beyond(tunnel, len(seen), _LONGEST_PROXY_REPLY)
+        if len(more) <= len(seen):
+            raise OSError("the upstream proxy did not answer CONNECT")
+        seen = more
+    status = tunnel.recv(end + 4)[9:12]
+    if not (status.isdigit() and status.startswith(b"2")):
+        raise OSError(f"the upstream proxy answered {int(status) if status.isdigit() else 'badly'}")
+
+
+def _failure(host: str, port: int, error: OSError, address: Address | None) -> RefusedError:
+    reason = f"{host}:{port} cannot be reached: {_cause(error)}."
+    return RefusedError("failed", "", reason, str(address) if address else None)
+
+
+def _cause(error: OSError) -> str:
+    return os.strerror(error.errno).lower() if error.errno else str(error) or "timed out"

@@ -1,0 +1,119 @@
+"""A policy, ready to judge. Nothing here touches the network."""
+
+import ipaddress
+from dataclasses import dataclass
+
+from pinfold.host.network import patterns
+from pinfold.host.network.gateway.names import Destination
+from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway.sniff import Greeting
+from pinfold.host.network.patterns import Address, Range
+from pinfold.model.network import Domain, Policy, Rule
+
+_WEB_PORTS = (80, 443)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    host: str
+    """The name or address to dial."""
+    rule: str
+    rules: tuple[Rule, ...] = ()
+    supervised: bool = False
+    """The broker reads each request, to apply `rules` or only to hold it to `host`."""
+    by_range: bool = False
+    """Only addresses in the allowed ranges may be dialled."""
+
+
+class Rulebook:
+    def __init__(self, policy: Policy) -> None:
+        custom = policy.mode == "custom"
+        domains = policy.domains if custom else ()
+        self._allowed = [_range(cidr) for cidr in policy.allowed_cidrs if custom]
+        self._denied = [_range(cidr) for cidr in policy.denied_cidrs]
+        self._exact: dict[str, list[tuple[int, Domain]]] = {}
+        self._wild: list[tuple[int, Domain]] = []
+        for place, domain in enumerate(domains):
+            group = (
+                self._wild if "*" in domain.pattern else self._exact.setdefault(domain.pattern, [])
+            )
+            group.append((place, domain))
+        starred = any(domain.pattern == "*" for domain in domains)
+        self.open_by = "allow-all" if policy.mode == "allow-all" else "*" if starred else None
+        """The rule that allows every name, and traffic without one."""
+        self.closed = not (self.open_by or domains or self._allowed)
+        self._ranges_only = bool(self._allowed and not domains)
+
+    def judge_name(self, name: str) -> Route:
+        """Raises unless the name may be looked up."""
+        found = self._exact.get(name, [])
+        found = found + [each for each in self._wild if patterns.matches(each[1].pattern, name)]
+        if found:
+            domains = [domain for _, domain in sorted(found)]
+            rules = tuple(rule for domain in domains for rule in domain.rules)
+            decisive = next((domain for domain in domains if domain.rules), domains[0])
+            return Route(name, decisive.pattern, rules)
+        if self.open_by:
+            return Route(name, self.open_by)
+        if self._ranges_only:
+            return Route(name, "allowed subnets", by_range=True)
+        raise self._denial(name)
+
+    def judge(self, destination: Destination, greeting: Greeting) -> Route:
+        """Raises unless a connection that opens like this may be made."""
+        if destination.address:
+            address = ipaddress.IPv4Address(destination.address)
+            self._check_not_denied(address)
+            if allowed := _containing(self._allowed, address):
+                return Route(destination.address, str(allowed), by_range=True)
+        dialled = destination.name or destination.address
+        # The name that the server will see is the one that is judged, and then the one dialled.
+        name = destination.name if self._ranges_only else greeting.name or destination.name
+        if name is None:
+            if dialled is None:
+                raise RefusedError(
+                    "failed", "stale address", "That address has expired. Look the name up again."
+                )
+            if self.open_by:
+                return Route(dialled, self.open_by)
+            raise self._denial(dialled)
+        route = self.judge_name(name)
+        if route.rules and greeting.kind in ("tls", "http"):
+            return Route(name, route.rule, route.rules, supervised=True)
+        if route.by_range:
+            return route
+        if self.open_by and not route.rules:
+            return Route(dialled or name, route.rule)
+        unknown = greeting.kind in ("opaque", "unsure") and destination.port in _WEB_PORTS
+        if unknown or greeting.kind == "bad-tls":
+            reason = f"The connection to {name} does not open with well-formed TLS or HTTP."
+            raise RefusedError("blocked", "unreadable", reason)
+        return Route(name, route.rule, supervised=greeting.kind == "http")
+
+    def check_address(self, address: Address, route: Route) -> None:
+        self._check_not_denied(address)
+        if route.by_range and not _containing(self._allowed, address):
+            raise self._denial(route.host, str(address))
+
+    def needs_address(self, route: Route) -> bool:
+        """Whether the verdict depends on where a name leads."""
+        return route.by_range or bool(self._denied)
+
+    def _check_not_denied(self, address: Address) -> None:
+        if denied := _containing(self._denied, address):
+            reason = f"The sandbox's network policy denies {denied}."
+            raise RefusedError("denied", str(denied), reason, str(address))
+
+    def _denial(self, host: str, address: str | None = None) -> RefusedError:
+        if self.closed:
+            return RefusedError("denied", "deny-all", "The sandbox's network policy is deny-all.")
+        reason = f"The sandbox's network policy does not allow {host}."
+        return RefusedError("denied", "not in the allow list", reason, address)
+
+
+def _range(cidr: str) -> Range:
+    return ipaddress.ip_network(cidr, strict=False)
+
+
+def _containing(ranges: list[Range], address: Address) -> Range | None:
+    return next((each for each in ranges if address in each), None)

@@ -1,0 +1,180 @@
+"""One session in the gateway: its sockets, its policy, and what it has open."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable, Collection
+from typing import Literal
+
+from pinfold.host.network.broker import Broker
+from pinfold.host.network.gateway.commons import Commons
+from pinfold.host.network.gateway.flow import Flow
+from pinfold.host.network.gateway.journal import Journal
+from pinfold.host.network.gateway.names import Names
+from pinfold.host.network.gateway.nameserver import Nameserver
+from pinfold.host.network.gateway.outlet import Outlet
+from pinfold.host.network.gateway.pacing import PacedReader, Rate
+from pinfold.host.network.gateway.rulebook import Rulebook
+from pinfold.host.network.settings import SessionNetwork, Summary
+from pinfold.host.network.wiring import DNS_PORT, Sockets
+from pinfold.model.network import Policy
+
+log = logging.getLogger(__name__)
+
+_BLANK = SessionNetwork(Policy("deny-all"))
+_UDP_NOTES_PER_SECOND = 50
+
+
+class Session:
+    """Owns the descriptors that it is given."""
+
+    def __init__(
+        self,
+        commons: Commons,
+        sockets: Sockets,
+        *,
+        names: int,
+        pidfd: int,
+        on_stop: Callable[[], None],
+    ) -> None:
+        self._commons = commons
+        self._sockets = sockets
+        self._pidfd = pidfd
+        self._on_stop = on_stop
+        self._stopped = False
+        self._settings = _BLANK
+        self._broker_inputs: object = None
+        self._tasks: dict[asyncio.Task[None], Flow | None] = {}
+        self._journal = Journal()
+        self._names = Names(names)
+        self._outlet = Outlet(commons)
+        questions = Rate(lambda: commons.limits.questions_per_second)
+        connections = Rate(lambda: commons.limits.connections_per_second)
+        self._nameserver = Nameserver(self._outlet, self._names, self._journal, questions)
+        self._readers = [
+            PacedReader(sockets.streams, connections, self._accept),
+            PacedReader(sockets.questions, questions, self._nameserver.receive),
+            PacedReader(sockets.refused, Rate(lambda: _UDP_NOTES_PER_SECOND), self._note_udp),
+        ]
+        asyncio.get_running_loop().add_reader(pidfd, self.stop)
+        commons.live_sessions += 1
+
+    def configure(self, settings: SessionNetwork) -> Awaitable[None]:
+        """Takes effect at once. The result is ready when what it forbids has been cut."""
+        try:
+            self._outlet.rulebook = Rulebook(settings.policy)
+            self._settings = settings
+            self._renew_broker()
+        except Exception:
+            # Neither the old policy, which may be the looser, nor half of the new one.
+            self._outlet.rulebook, self._settings = Rulebook(_BLANK.policy), _BLANK
+            self._cut_forbidden()
+            raise
+        return _ended(self._cut_forbidden())
+
+    def follow_options(self) -> None:
+        self._outlet.resolver.forget()
+        self._renew_broker()
+        self._cut_forbidden()
+
+    def summary(self) -> Summary:
+        return self._journal.summary()
+
+    def finish(self) -> Awaitable[Summary]:
+        self.stop()
+
+        async def summary() -> Summary:
+            await _ended(list(self._tasks))
+            return self.summary()
+
+        return summary()
+
+    def stop(self) -> None:
+        """Release all but the log."""
+        if self._stopped:
+            return
+        self._stopped = True
+        asyncio.get_running_loop().remove_reader(self._pidfd)
+        os.close(self._pidfd)
+        for reader in self._readers:
+            reader.close()
+        for task in self._tasks:
+            task.cancel()
+        self._nameserver.close()
+        self._names.close()
+        self._commons.live_sessions -= 1
+        self._on_stop()
+
+    def _renew_broker(self) -> None:
+        settings, extra_ca_pem = self._settings, self._commons.options.extra_ca_pem
+        if not any(domain.rules for domain in settings.policy.domains):
+            return
+        inputs = dataclasses.replace(settings, policy=_BLANK.policy), extra_ca_pem
+        if inputs != self._broker_inputs:
+            assert settings.ca_cert_pem
+            assert settings.ca_key_pem
+            self._outlet.broker = Broker(
+                ca_cert_pem=settings.ca_cert_pem,
+                ca_key_pem=settings.ca_key_pem,
+                identity=settings.identity,
+                signing_key_pem=settings.signing_key_pem,
+                extra_ca_pem=extra_ca_pem,
+            )
+            self._broker_inputs = inputs
+
+    def _cut_forbidden(self) -> list[asyncio.Task[None]]:
+        forbidden = [task for task, flow in self._tasks.items() if flow and flow.reconsider()]
+        for task in forbidden:
+            task.cancel()
+        return forbidden
+
+    def _accept(self, listener: socket.socket) -> None:
+        client, _ = listener.accept()
+        address, port = client.getsockname()
+        held = len(self._tasks)
+        if held >= self._commons.limits.connections or not self._commons.has_room(held):
+            client.close()
+            detail = f"The sandbox has {held} connections open. Close some first."
+            self._note_blocked("tcp", address, port, "connection limit", detail)
+            return
+        client.setblocking(False)
+        if port == DNS_PORT:
+            flow, work = None, self._nameserver.converse(client)
+        else:
+            flow = Flow(client, self._names.destination(address, port), self._outlet, self._journal)
+            work = flow.run()
+        task = asyncio.create_task(work)
+        self._tasks[task] = flow
+        self._outlet.connections += 1
+        self._commons.connections += 1
+        task.add_done_callback(lambda _: self._release(task, client))
+
+    def _release(self, task: asyncio.Task[None], client: socket.socket) -> None:
+        # Here and not in the task, which never runs if it is cancelled early enough.
+        client.close()
+        del self._tasks[task]
+        self._outlet.connections -= 1
+        self._commons.connections -= 1
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a connection failed", exc_info=error)
+
+    def _note_udp(self, refused: socket.socket) -> None:
+        packet = refused.recv(128)
+        udp = 4 * (packet[0] & 0x0F)
+        address, port = socket.inet_ntoa(packet[16:20]), int.from_bytes(packet[udp + 2 : udp + 4])
+        self._note_blocked("udp", address, port, "udp", "Only TCP and DNS leave a sandbox.")
+
+    def _note_blocked(
+        self, protocol: Literal["tcp", "udp"], address: str, port: int, rule: str, detail: str
+    ) -> None:
+        target = self._names.destination(address, port)
+        entry = self._journal.begin(protocol, target.name, target.address, port)
+        entry.verdict, entry.rule, entry.detail = "blocked", rule, detail
+        self._journal.end(entry)
+
+
+async def _ended(tasks: Collection[asyncio.Task[None]]) -> None:
+    if tasks:
+        await asyncio.wait(tasks)

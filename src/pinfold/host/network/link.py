@@ -1,0 +1,146 @@
+"""The server's hold on one gateway process: starting it, finding it again, and calling it."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.process import Process, spawn
+from pinfold.host.network.channel import VERSION, Channel, Message, close_all
+from pinfold.model.errors import UnavailableError
+
+_SOCKET = "gateway.sock"
+_LOG = "gateway.log"
+_CREDENTIALS = struct.Struct("=iII")
+_PATIENCE_S = 30
+_INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
+
+
+class GatewayLostError(UnavailableError):
+    """Try again: another gateway is on its way."""
+
+
+class Link:
+    def __init__(self, directory: Path, connection: socket.socket, process: Process) -> None:
+        self.sessions: set[str] = set()
+        """Those that this gateway has."""
+        self.lost = asyncio.Event()
+        self._directory = directory
+        self._process = process
+        self._numbers = itertools.count()
+        self._calls: dict[int, asyncio.Future[Message | None]] = {}
+        self._channel = Channel(connection, self._on_reply, self._on_close)
+
+    @classmethod
+    def start(cls, directory: Path, uid: int) -> "Link":
+        """Returns at once. Calls wait in the socket until the gateway is ready."""
+        (directory / _SOCKET).unlink(missing_ok=True)
+        argv = [sys.executable, "-P", "-m", "pinfold.host.network.gateway", str(uid)]
+        env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+        with (
+            socket.socket(socket.AF_UNIX) as listener,
+            closing_fd(os.open(directory / _LOG, flags, 0o600)) as log,
+            _address(directory) as address,
+            contextlib.ExitStack() as undo,
+        ):
+            listener.bind(address)
+            listener.listen()
+            connection = undo.enter_context(socket.socket(socket.AF_UNIX))
+            connection.connect(address)
+            process = spawn(argv, [None, None, log, listener.fileno()], env)
+            undo.pop_all()
+        return cls(directory, connection, process)
+
+    @classmethod
+    async def adopt(cls, directory: Path, uid: int) -> "Link | None":
+        """The gateway that an earlier server left. One that cannot be used is ended."""
+        with contextlib.ExitStack() as undo, _address(directory) as address:
+            connection = undo.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setblocking(False)
+            try:
+                connection.connect(address)
+                peer = connection.getsockopt(
+                    socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+                )
+                pid, owner, _ = _CREDENTIALS.unpack(peer)
+                if owner != uid:
+                    # It is still starting, so it has no sessions and will exit by itself.
+                    return None
+                link = cls(directory, connection, Process(pid))
+            except (FileNotFoundError, ConnectionError, BlockingIOError, ProcessLookupError):
+                return None
+            undo.pop_all()
+        with contextlib.suppress(UnavailableError, LookupError, TypeError):
+            hello = await link.call("hello")
+            if hello["version"] == VERSION:
+                link.sessions = set(hello["sessions"])
+                return link
+        await link.end()
+        return None
+
+    def tell(self, verb: str, fds: Sequence[int] = (), **arguments: Any) -> int:
+        """Without waiting. The gateway carries out what it is told in order."""
+        number = next(self._numbers)
+        self._channel.send({"number": number, "verb": verb, "arguments": arguments}, fds)
+        return number
+
+    async def call(self, verb: str, fds: Sequence[int] = (), **arguments: Any) -> Any:
+        number = self.tell(verb, fds, **arguments)
+        reply = None
+        if not self._channel.closed:
+            self._calls[number] = asyncio.get_running_loop().create_future()
+            try:
+                async with asyncio.timeout(_PATIENCE_S):
+                    reply = await self._calls[number]
+            except TimeoutError:
+                # A gateway that is stuck may still be passing what a new policy forbids.
+                await self.end()
+            finally:
+                del self._calls[number]
+        if reply is None:
+            raise GatewayLostError(f"The network gateway stopped. {self.last_words()}".strip())
+        if "error" in reply:
+            raise UnavailableError(f"The network gateway could not {verb}: {reply['error']}")
+        return reply.get("result")
+
+    def last_words(self) -> str:
+        try:
+            with (self._directory / _LOG).open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
+                return log.read().decode(errors="replace").strip()
+        except OSError:
+            return ""
+
+    def leave(self) -> None:
+        self._channel.close()
+
+    async def end(self) -> None:
+        self._channel.close()
+        await self._process.end()
+
+    def _on_reply(self, reply: Message, fds: list[int]) -> None:
+        close_all(fds)
+        number = reply.get("number")
+        if isinstance(number, int) and (call := self._calls.get(number)) and not call.done():
+            call.set_result(reply)
+
+    def _on_close(self) -> None:
+        self.lost.set()
+        for call in self._calls.values():
+            if not call.done():
+                call.set_result(None)
+
+
+@contextlib.contextmanager
+def _address(directory: Path) -> Iterator[str]:
+    """A socket's address has room for 107 bytes, and the directory's path may be longer."""
+    with closing_fd(os.open(directory, os.O_PATH)) as fd:
+        yield f"/proc/self/fd/{fd}/{_SOCKET}"

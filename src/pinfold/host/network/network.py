@@ -1,0 +1,248 @@
+"""The server's side: which sessions have a network, and keeping a gateway that knows it."""
+
+import asyncio
+import contextlib
+import io
+import logging
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pinfold.host.ids import IdRange
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.network import codec, patterns
+from pinfold.host.network.link import GatewayLostError, Link
+from pinfold.host.network.settings import NetworkOptions, SessionNetwork, Summary
+from pinfold.host.network.wiring import Sockets, wire
+from pinfold.model.errors import InvalidRequestError, UnavailableError
+from pinfold.model.network import Connection
+
+log = logging.getLogger(__name__)
+
+_HOST_FILES = {"hosts": Path("/etc/hosts"), "resolv_conf": Path("/etc/resolv.conf")}
+_HOST_FILES_POLL_S = 5
+_LONGEST_PAUSE_S = 5
+_STEADY_AFTER_S = 30
+_RESTART_PATIENCE_S = 10
+
+
+@dataclass(slots=True)
+class _Session:
+    name: str
+    pidfd: int
+    namespace: int
+    settings: SessionNetwork | None = None
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def close(self) -> None:
+        os.close(self.pidfd)
+        os.close(self.namespace)
+
+
+class Network:
+    """A session is attached, configured any number of times, and detached.
+
+    Detach it even if attaching failed or was cancelled.
+    """
+
+    def __init__(self, run_dir: Path, uid: int, options: NetworkOptions, link: Link) -> None:
+        self._run_dir = run_dir
+        self._uid = uid
+        self._options = options
+        self._sessions: dict[str, _Session] = {}
+        self._threads = ThreadPoolExecutor(2, "wiring")
+        self._replaced = asyncio.Event()
+        self._use(link)
+        self._chores = [asyncio.create_task(self._supervise())]
+        if not options.resolvers:
+            self._chores.append(asyncio.create_task(self._follow_host_files()))
+
+    @classmethod
+    async def open(cls, run_dir: Path, ids: IdRange, options: NetworkOptions) -> "Network":
+        """Adopt the gateway that an earlier server left, or start one in the background."""
+        _check(options)
+        (run_dir / "names").mkdir(mode=0o700, parents=True, exist_ok=True)
+        link = await Link.adopt(run_dir, ids.gateway) or Link.start(run_dir, ids.gateway)
+        return cls(run_dir, ids.gateway, options, link)
+
+    async def attach(self, session: str, pid: int) -> None:
+        """Give the network namespace of `pid` an eth0, which reaches nothing until configured.
+
+        A session that the gateway already has keeps its policy and its connections.
+        """
+        if session not in self._sessions:
+            self._sessions[session] = _hold(session, pid)
+        await self._establish(self._sessions[session])
+
+    async def configure(self, session: str, settings: SessionNetwork) -> None:
+        """On return the policy holds, and the connections that it would not allow are cut."""
+        has_rules = any(domain.rules for domain in settings.policy.domains)
+        if has_rules and not (settings.ca_cert_pem and settings.ca_key_pem):
+            raise InvalidRequestError("A policy with rules needs the sandbox's CA and its key.")
+        if session not in self._sessions:
+            raise UnavailableError(f"The session {session} has no network. It may have stopped.")
+        await self._establish(self._sessions[session], settings)
+
+    async def connections(self, session: str) -> list[Connection]:
+        """Oldest first. The log starts afresh if the gateway dies."""
+        return (await self._summary("summarise", session)).connections
+
+    async def detach(self, session: str) -> Summary:
+        # In a task of its own, so that a cancelled caller leaves nothing half released.
+        return await asyncio.shield(self._detach(session))
+
+    async def retain(self, sessions: set[str]) -> None:
+        known = {*self._sessions, *self._link.sessions, *os.listdir(self._run_dir / "names")}
+        await asyncio.gather(*map(self.detach, known - sessions))
+
+    async def close(self) -> None:
+        """The gateway goes on serving the attached sessions, and exits after the last has died."""
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.wait(self._chores)
+        await asyncio.to_thread(self._threads.shutdown)
+        while self._sessions:
+            self._sessions.popitem()[1].close()
+        if self._link.sessions:
+            self._link.leave()
+        else:
+            await self._link.end()
+
+    async def _establish(self, session: _Session, settings: SessionNetwork | None = None) -> None:
+        async with session.lock:
+            if self._sessions.get(session.name) is not session:
+                raise UnavailableError(f"The session {session.name} has stopped.")
+            session.settings = settings or session.settings
+            try:
+                await self._bring_up_to_date(await self._live_link(), session)
+            except GatewayLostError:
+                await self._bring_up_to_date(await self._live_link(), session)
+
+    async def _bring_up_to_date(self, link: Link, session: _Session) -> None:
+        if session.name not in link.sessions:
+            await self._hand_over(link, session)
+        if session.settings:
+            settings = codec.encode(session.settings)
+            await link.call("configure", session=session.name, settings=settings)
+
+    async def _hand_over(self, link: Link, session: _Session) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                # The thread gets a copy of its own, since it may outlast a cancelled call.
+                namespace = io.FileIO(os.dup(session.namespace))
+                sockets = await asyncio.wrap_future(self._threads.submit(_wire, namespace))
+                fds = [stack.enter_context(each).fileno() for each in sockets]
+                names = os.open(self._names(session.name), os.O_RDWR | os.O_CREAT, 0o600)
+                fds += [stack.enter_context(closing_fd(names)), session.pidfd]
+            except OSError as error:
+                raise UnavailableError(
+                    f"The sandbox's network could not be set up: {error.strerror}. "
+                    "The kernel needs veth, nf_tables, nft_tproxy and nft_reject_ipv4."
+                ) from None
+            link.sessions.add(session.name)
+            try:
+                await link.call("attach", fds, session=session.name)
+            except UnavailableError:
+                link.sessions.discard(session.name)
+                raise
+
+    async def _detach(self, name: str) -> Summary:
+        session = self._sessions.pop(name, None)
+        async with session.lock if session else contextlib.nullcontext():
+            if session:
+                session.close()
+            self._names(name).unlink(missing_ok=True)
+            summary = await self._summary("detach", name)
+            self._link.sessions.discard(name)
+        return summary
+
+    async def _summary(self, verb: str, session: str) -> Summary:
+        if session in self._link.sessions:
+            with contextlib.suppress(GatewayLostError):
+                return codec.decode_summary(await self._link.call(verb, session=session))
+        return Summary()
+
+    def _names(self, session: str) -> Path:
+        return self._run_dir / "names" / session
+
+    def _use(self, link: Link) -> None:
+        self._link = link
+        self._host_files = _read_host_files()
+        link.tell("apply", options=codec.encode(self._options), host_files=self._host_files)
+        self._replaced.set()
+        self._replaced = asyncio.Event()
+
+    async def _live_link(self) -> Link:
+        if self._link.lost.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._replaced.wait(), _RESTART_PATIENCE_S)
+        return self._link
+
+    async def _supervise(self) -> None:
+        pause = 0.0
+        async with asyncio.TaskGroup() as restorations:
+            while True:
+                started = time.monotonic()
+                await self._link.lost.wait()
+                await self._link.end()
+                log.warning("the network gateway stopped. %s", self._link.last_words())
+                if time.monotonic() - started > _STEADY_AFTER_S:
+                    pause = 0
+                await asyncio.sleep(pause)
+                pause = min(2 * pause + 0.1, _LONGEST_PAUSE_S)
+                try:
+                    self._use(Link.start(self._run_dir, self._uid))
+                except OSError as error:
+                    log.error("the network gateway could not be started: %s", error)
+                    continue
+                for session in self._sessions.values():
+                    restorations.create_task(self._restore(session))
+
+    async def _restore(self, session: _Session) -> None:
+        try:
+            await self._establish(session)
+        except (UnavailableError, OSError) as error:
+            if session.name in self._sessions:
+                log.warning("session %s is without a network: %s", session.name, error)
+
+    async def _follow_host_files(self) -> None:
+        """The gateway cannot see /etc, and a laptop's resolvers change as it moves."""
+        while True:
+            await asyncio.sleep(_HOST_FILES_POLL_S)
+            if _read_host_files() != self._host_files:
+                self._use(self._link)
+
+
+def _wire(namespace: io.FileIO) -> Sockets:
+    with namespace:
+        return wire(namespace.fileno())
+
+
+def _hold(name: str, pid: int) -> _Session:
+    try:
+        with closing_fd(os.pidfd_open(pid)) as pidfd:
+            namespace = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+            return _Session(name, os.dup(pidfd), namespace)
+    except (ProcessLookupError, FileNotFoundError):
+        raise UnavailableError("The sandbox's first process is gone.") from None
+
+
+def _read_host_files() -> dict[str, str]:
+    texts = dict.fromkeys(_HOST_FILES, "")
+    for key, path in _HOST_FILES.items():
+        with contextlib.suppress(OSError):
+            texts[key] = path.read_text(errors="replace")
+    return texts
+
+
+def _check(options: NetworkOptions) -> None:
+    for exception in options.exceptions:
+        patterns.parse_exception(exception)
+    for resolver in options.resolvers:
+        patterns.parse_resolver(resolver)
+    for cidr in options.guarded_cidrs:
+        patterns.normalise_cidr(cidr)
+    if options.upstream_proxy:
+        patterns.parse_proxy(options.upstream_proxy)

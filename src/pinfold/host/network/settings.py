@@ -1,0 +1,55 @@
+"""What the network is told, and what it gives back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pinfold.model.network import Connection, Policy
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """For each session. Past a rate, work waits its turn; two seconds' worth may come at once."""
+
+    connections: int = 1024
+    connections_per_second: int = 500
+    questions_per_second: int = 250
+    opening_bytes: int = 32768
+    """How much of a connection is read to find its ClientHello or Host header."""
+    opening_s: float = 10
+    connect_s: float = 15
+    idle_s: float = 3600
+
+
+@dataclass(frozen=True, slots=True)
+class NetworkOptions:
+    exceptions: Sequence[str] = ()
+    """Holes in the guard: `name:port`, `*.name:port`, `CIDR` or `CIDR:port`."""
+    upstream_proxy: str | None = field(default=None, repr=False)
+    """`http://[user:password@]host:port`, used by CONNECT."""
+    no_proxy: Sequence[str] = ()
+    extra_ca_pem: str = ""
+    resolvers: Sequence[str] = ()
+    """`address` or `address:port`. With none, /etc/hosts and /etc/resolv.conf are followed."""
+    proxy_resolves: bool = False
+    """Give the proxy names instead of checked addresses, and so trust it with the guard's job."""
+    guarded_cidrs: Sequence[str] = ()
+    """More to keep out of reach, such as a public address that a router maps to this host."""
+    limits: Limits = Limits()
+
+
+@dataclass(frozen=True, slots=True)
+class SessionNetwork:
+    policy: Policy
+    ca_cert_pem: str | None = None
+    """With its key, needed only if some domain has rules."""
+    ca_key_pem: str | None = field(default=None, repr=False)
+    identity: Mapping[str, str] = field(default_factory=dict)
+    """The claims of the token that a forwarded request carries."""
+    signing_key_pem: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    connections: list[Connection] = field(default_factory=list)
+    sent_bytes: int = 0
+    received_bytes: int = 0
