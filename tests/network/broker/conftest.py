@@ -1,9 +1,28 @@
+import asyncio
 import contextlib
+import inspect
 
 import pytest
 
 from tests.network.broker.rig import CA, HOST, INJECT, Rig
 from tests.network.broker.servers import Listener, Upstream, echo, server_context
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """uvloop swallows the exception with which pytest-timeout would end a hung test."""
+    test = pyfuncitem.obj
+
+    async def bounded(**arguments):
+        async with asyncio.timeout((pyfuncitem.config.getoption("timeout") or 240) / 2):
+            await test(**arguments)
+
+    if inspect.iscoroutinefunction(test):
+        pyfuncitem.obj = bounded
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
 
 
 @pytest.fixture

@@ -113,7 +113,6 @@ def _server_context(host: str, pem: str) -> ssl.SSLContext:
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION
-    context.num_tickets = 0
     context.sni_callback = check_name
     context.set_alpn_protocols(["h2", "http/1.1"])
     load_identity(context, pem)
