@@ -94,9 +94,9 @@ def _host_owners() -> dict[int, str]:
                 name, first, count = line.split(":")
                 spans.append((int(first), int(count), f"{name} in {path}"))
     owners = {}
-    for first, count, owner in spans:
-        for base in range(first - first % IdRange.size, first + count, IdRange.size):
+    for start, length, owner in spans:
+        for base in range(start - start % IdRange.size, start + length, IdRange.size):
             owners[base] = owner
-        for gateway in range(max(first, _FIRST_GATEWAY_ID), min(first + count, 1 << 31)):
+        for gateway in range(max(start, _FIRST_GATEWAY_ID), min(start + length, 1 << 31)):
             owners[_FIRST_BASE + (gateway - _FIRST_GATEWAY_ID) * IdRange.size] = owner
     return owners

@@ -220,7 +220,7 @@ class Flow:
             self._client,
             self._server,
             pipe=self._outlet.commons.pipe,
-            step=lambda: step_bytes(self._outlet.connections),
+            step=lambda: step_bytes(self._outlet.allowance.connections),
             meter=self._entry,
             idle_s=self._limits.idle_s,
             inspect=self._inspect if self._greeting.kind in ("silent", "unsure") else None,
@@ -256,11 +256,12 @@ class Flow:
                 streams.reset_on_close(ready, False)
                 return ready
             try:
-                return await self._dial(host, port)
+                return await self._outlet.allowance.lend(lambda: self._dial(host, port))
             except RefusedError as refusal:
                 self._record(refusal)
                 raise
 
+        self._outlet.allowance.check_descriptor()
         self._entry.brokered = bool(route.rules)
         self._broker = self._outlet.broker if route.rules else _PLAIN_BROKER
         assert self._broker

@@ -5,9 +5,9 @@ import itertools
 import os
 import resource
 import ssl
+import sys
 import sysconfig
 
-import pinfold
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 
@@ -38,7 +38,7 @@ def enter(uid: int) -> None:
 def _readable_paths() -> list[str]:
     trust = ssl.get_default_verify_paths()
     code = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    paths = [*_SYSTEM, *code, *pinfold.__path__, trust.cafile, trust.capath]
+    paths = [*_SYSTEM, *code, *sys.modules["pinfold"].__path__, trust.cafile, trust.capath]
     # The CA paths tend to be symlinks, which must lead somewhere in the new root too.
     found = [path for path in paths if path and os.path.exists(path)]
     return sorted({form(path) for path in found for form in (os.path.abspath, os.path.realpath)})

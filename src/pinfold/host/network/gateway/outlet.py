@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pinfold.host.network import patterns
 from pinfold.host.network.broker import Broker
 from pinfold.host.network.gateway import streams
+from pinfold.host.network.gateway.allowance import Allowance
 from pinfold.host.network.gateway.commons import Commons
 from pinfold.host.network.gateway.guard import covers
 from pinfold.host.network.gateway.refusal import RefusedError
@@ -35,12 +36,12 @@ class Outlet:
         self.rulebook = Rulebook(Policy("deny-all"))
         self.resolver = Resolver()
         self.broker: Broker | None = None
-        self.connections = 0
+        self.allowance = Allowance(lambda: commons.limits)
 
     def check(self, peer: Peer, route: Route) -> None:
         if peer.address:
             self.rulebook.check_address(peer.address, route)
-            self.commons.guard.check(*peer)
+            self.commons.guard.check(peer.name, peer.address, peer.port)
         elif not (peer.name and self.proxy_resolves(peer.name, peer.port, route)):
             raise NoSuchNameError(peer.name or "")
 
@@ -63,6 +64,7 @@ class Outlet:
                 async for peer, others_follow in self._peers(host, port, route):
                     try:
                         self.check(peer, route)
+                        self.allowance.check_descriptor()
                         share = patience * _FIRST_TRY_SHARE if others_follow else None
                         async with asyncio.timeout(share):
                             return await self._connect(peer, route), peer

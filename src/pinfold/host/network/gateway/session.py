@@ -133,11 +133,11 @@ class Session:
     def _accept(self, listener: socket.socket) -> None:
         client, _ = listener.accept()
         address, port = client.getsockname()
-        held = len(self._tasks)
-        if held >= self._commons.limits.connections or not self._commons.has_room(held):
+        try:
+            self._outlet.allowance.check_connection()
+        except OSError as refusal:
             client.close()
-            detail = f"The sandbox has {held} connections open. Close some first."
-            self._note_blocked("tcp", address, port, "connection limit", detail)
+            self._note_blocked("tcp", address, port, "connection limit", str(refusal))
             return
         client.setblocking(False)
         if port == DNS_PORT:
@@ -147,16 +147,14 @@ class Session:
             work = flow.run()
         task = asyncio.create_task(work)
         self._tasks[task] = flow
-        self._outlet.connections += 1
-        self._commons.connections += 1
+        self._outlet.allowance.connections += 1
         task.add_done_callback(lambda _: self._release(task, client))
 
     def _release(self, task: asyncio.Task[None], client: socket.socket) -> None:
         # Here and not in the task, which never runs if it is cancelled early enough.
         client.close()
         del self._tasks[task]
-        self._outlet.connections -= 1
-        self._commons.connections -= 1
+        self._outlet.allowance.connections -= 1
         if not task.cancelled() and (error := task.exception()):
             log.error("a connection failed", exc_info=error)
 
