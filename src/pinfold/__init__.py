@@ -12,10 +12,13 @@ TYPE_CHECKING = False
 
 __all__ = [
     "AsyncCommand",
+    "AsyncDrive",
     "AsyncFiles",
     "AsyncImages",
     "AsyncOutput",
     "AsyncSandbox",
+    "AsyncSnapshot",
+    "AsyncStorage",
     "AuthenticationError",
     "CapacityError",
     "Chunk",
@@ -24,25 +27,38 @@ __all__ = [
     "CommandFailedError",
     "CommandInfo",
     "ConflictError",
+    "Drive",
+    "DriveChange",
+    "DriveDiff",
+    "DriveInfo",
+    "DriveVersion",
     "ExecutableNotFoundError",
     "FileInfo",
     "Files",
     "ForbiddenError",
+    "Garbage",
     "ImageInfo",
     "Images",
     "InvalidRequestError",
+    "ItemUsage",
+    "Mount",
     "NotFoundError",
     "Output",
     "OutputDroppedError",
     "OutputLimitError",
     "PinfoldError",
+    "ProjectUsage",
     "Reason",
     "Result",
     "Sandbox",
     "SandboxInfo",
     "SandboxStoppedError",
     "SessionInfo",
+    "Snapshot",
+    "SnapshotInfo",
+    "Storage",
     "StorageFullError",
+    "StorageUsage",
     "TooLargeError",
     "UnavailableError",
 ]
@@ -57,6 +73,11 @@ _MODULES = (
     "pinfold.sdk.sandbox",
     "pinfold.sdk.sync_sandbox",
     "pinfold.sdk.images",
+    "pinfold.sdk.drive_records",
+    "pinfold.sdk.drives",
+    "pinfold.sdk.mounts",
+    "pinfold.sdk.snapshots",
+    "pinfold.sdk.storage",
 )
 
 if TYPE_CHECKING:
@@ -76,8 +97,11 @@ if TYPE_CHECKING:
     )
     from pinfold.sdk.client import Client
     from pinfold.sdk.commands import AsyncCommand, AsyncOutput, Command, Output
+    from pinfold.sdk.drive_records import DriveChange, DriveDiff, DriveInfo, DriveVersion
+    from pinfold.sdk.drives import AsyncDrive, Drive
     from pinfold.sdk.files import AsyncFiles, FileInfo, Files
     from pinfold.sdk.images import AsyncImages, ImageInfo, Images
+    from pinfold.sdk.mounts import Mount
     from pinfold.sdk.records import CommandInfo, Reason, SandboxInfo, SessionInfo
     from pinfold.sdk.results import (
         Chunk,
@@ -87,6 +111,15 @@ if TYPE_CHECKING:
         Result,
     )
     from pinfold.sdk.sandbox import AsyncSandbox
+    from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, SnapshotInfo
+    from pinfold.sdk.storage import (
+        AsyncStorage,
+        Garbage,
+        ItemUsage,
+        ProjectUsage,
+        Storage,
+        StorageUsage,
+    )
     from pinfold.sdk.sync_sandbox import Sandbox
 else:
 

@@ -1,8 +1,11 @@
+import uuid
+
 import pytest
 
 import pinfold
 from tests.sdk.flavours import ASYNC, SYNC
 from tests.sdk.relay import Relay
+from tests.support.server import TINY
 
 
 @pytest.fixture(params=[SYNC, ASYNC], ids=["sync", "async"])
@@ -25,6 +28,23 @@ async def sandbox(sdk, client):
 def sync_sandbox(client):
     with pinfold.Sandbox.create(client=client) as sandbox:
         yield sandbox
+
+
+@pytest.fixture
+def name(client):
+    """A prefix for the names of sandboxes and drives, which are deleted after the test."""
+    name = f"sdk-{uuid.uuid4().hex[:8]}"
+    yield name
+    for sandbox in pinfold.Sandbox.list(prefix=name, client=client):
+        sandbox.delete(snapshots="all")
+    for drive in pinfold.Drive.list(prefix=name, client=client):
+        drive.delete()
+
+
+@pytest.fixture
+def tiny(sdk, client):
+    """Creates a sandbox of the tiny image."""
+    return lambda *name, **options: sdk.Sandbox.create(*name, image=TINY, client=client, **options)
 
 
 @pytest.fixture

@@ -6,11 +6,22 @@ from types import SimpleNamespace
 
 import pinfold
 
-_HANDLES = (pinfold.Command, pinfold.Files, Generator, AbstractContextManager)
+_HANDLES = (
+    pinfold.Command,
+    pinfold.Files,
+    pinfold.Drive,
+    pinfold.Snapshot,
+    Generator,
+    AbstractContextManager,
+)
 
 
 def _adapt(value):
     return _AsAsync(value) if isinstance(value, _HANDLES) else value
+
+
+def _plain(value):
+    return value._target if isinstance(value, _AsAsync) else value
 
 
 class _AsAsync:
@@ -20,7 +31,9 @@ class _AsAsync:
     def __getattr__(self, name):
         value = getattr(self._target, name)
         if callable(value):
-            return lambda *args, **kwargs: _AsAsync(value(*args, **kwargs))
+            return lambda *args, **kwargs: _AsAsync(
+                value(*map(_plain, args), **{key: _plain(each) for key, each in kwargs.items()})
+            )
         return _adapt(value)
 
     def __await__(self):
@@ -43,5 +56,6 @@ class _AsAsync:
         return self._target.__exit__(*exception)
 
 
-SYNC = SimpleNamespace(Sandbox=_AsAsync(pinfold.Sandbox), Images=_AsAsync(pinfold.Images))
-ASYNC = SimpleNamespace(Sandbox=pinfold.AsyncSandbox, Images=pinfold.AsyncImages)
+_ROOTS = ("Sandbox", "Images", "Drive", "Snapshot", "Storage")
+SYNC = SimpleNamespace(**{name: _AsAsync(getattr(pinfold, name)) for name in _ROOTS})
+ASYNC = SimpleNamespace(**{name: getattr(pinfold, f"Async{name}") for name in _ROOTS})

@@ -156,3 +156,14 @@ async def test_a_local_failure_is_not_blamed_on_the_network(sandbox, tmp_path):
     with pytest.raises(FileNotFoundError):
         await sandbox.files.upload(tmp_path / "missing", "file")
     assert not await sandbox.files.exists("file")
+
+
+async def test_writing_keeps_the_mode_unless_one_is_given(sandbox):
+    async def mode_after_writing(**options):
+        await sandbox.files.write("script", "#!/bin/sh\n", **options)
+        return (await sandbox.files.stat("script")).mode
+
+    assert await mode_after_writing() == 0o644
+    assert await mode_after_writing(mode=0o750) == 0o750
+    assert await mode_after_writing() == 0o750
+    assert await mode_after_writing(mode=0o644) == 0o644

@@ -1,4 +1,3 @@
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -8,14 +7,6 @@ import pytest
 import pinfold
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def name(client):
-    name = f"sdk-{uuid.uuid4().hex[:8]}"
-    yield name
-    for sandbox in pinfold.Sandbox.list(prefix=name, client=client):
-        sandbox.delete()
 
 
 async def test_create_takes_friendly_units(sdk, client, name):

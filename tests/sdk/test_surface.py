@@ -43,7 +43,7 @@ def test_sync_and_async_offer_the_same(name):
 def test_type_checkers_see_the_sync_signatures(tmp_path):
     (tmp_path / "use.py").write_text("""
 from typing import assert_type
-from pinfold import Chunk, Command, Images, ImageInfo, Result, Sandbox
+from pinfold import Chunk, Command, Drive, Images, ImageInfo, Mount, Result, Sandbox, Snapshot
 
 with Sandbox.create("a", memory="2G") as sandbox:
     assert_type(sandbox.run(["ls"], timeout=1), Result)
@@ -52,6 +52,11 @@ with Sandbox.create("a", memory="2G") as sandbox:
     with sandbox.stream(["ls"]) as output:
         assert_type(next(output), Chunk)
     sandbox.run(["ls"], sudo="yes")  # type: ignore[arg-type]
+    assert_type(sandbox.snapshot(), Snapshot)
+    assert_type(sandbox.rollback("a"), Snapshot | None)
+    assert_type(drive := Drive.get("a").fork("b"), Drive)
+    assert_type(sandbox.fork(mounts={"/a": drive, "/b": Mount(drive), "/c": "c"}), Sandbox)
+    sandbox.delete(snapshots="some")  # type: ignore[arg-type]
 assert_type(next(Sandbox.list()), Sandbox)
 assert_type(Images.pull("a"), ImageInfo)
 Sandbox.create(memroy="2G")  # type: ignore[call-arg]

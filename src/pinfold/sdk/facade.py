@@ -13,7 +13,7 @@ from pinfold.sdk.api import Api
 from pinfold.sdk.backends.blocking import BlockingBackend, finish
 from pinfold.sdk.client import Client
 
-A = TypeVar("A")
+A = TypeVar("A", covariant=True)
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")

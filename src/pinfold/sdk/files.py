@@ -98,10 +98,11 @@ class AsyncFiles:
         return (await self.read_bytes(path, sudo=sudo, max_size=max_size)).decode(encoding)
 
     async def write(
-        self, path: StrPath, data: Source, *, mode: int = 0o644, sudo: bool = False
+        self, path: StrPath, data: Source, *, mode: int | None = None, sudo: bool = False
     ) -> None:
         """Create or replace a file, and its parents. It changes only once all has arrived.
 
+        Without `mode`, a file that exists keeps its own, and a new one gets 0o644.
         A stream that cannot seek is first copied to a local temporary file.
         """
         from pinfold.sdk.packing import pack_stream

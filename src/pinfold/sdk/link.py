@@ -6,7 +6,8 @@ from typing import TypeVar
 from pinfold.model.errors import SandboxStoppedError
 from pinfold.sdk.api import Api, Call
 from pinfold.sdk.records import SessionInfo, sandbox_info, session_info
-from pinfold.sdk.values import Json, segment
+from pinfold.sdk.values import Duration, Json, seconds, segment
+from pinfold.sdk.waiting import boot
 
 T = TypeVar("T")
 
@@ -22,8 +23,10 @@ def sandbox_path(name: str) -> str:
 class SandboxLink:
     """Calls made through here have a path under `SESSION` or `SESSION_EXTRAS`."""
 
-    def __init__(self, api: Api, sandbox: Json) -> None:
+    def __init__(self, api: Api, sandbox: Json, *, wait: Duration = 0) -> None:
         self.api = api
+        self.wait = seconds(wait, "wait")
+        """How long a resume waits for a held drive."""
         self.info = sandbox_info(sandbox)
         self.path = sandbox_path(self.info.name)
 
@@ -33,10 +36,18 @@ class SandboxLink:
     def learn_deadline(self, session: SessionInfo) -> None:
         self.info = sandbox_info({**self.info.raw, "expiresAt": session.raw.get("expiresAt")})
 
-    async def refresh(self, *, resume: bool = False) -> SessionInfo:
-        answer = await self.api.json(Call("GET", self.path, {"resume": resume}))
-        self.learn(answer)
-        return session_info(answer["session"])
+    def learn_snapshot(self, snapshot_id: str, session: SessionInfo) -> None:
+        changed = {"currentSnapshotId": snapshot_id, "status": session.status}
+        self.info = sandbox_info({**self.info.raw, **changed})
+        self.learn_deadline(session)
+
+    async def change(self, call: Call) -> Json:
+        """Send a call whose answer describes the sandbox."""
+        self.learn(answer := await self.api.json(call))
+        return answer
+
+    async def refresh(self) -> SessionInfo:
+        return session_info((await self.change(Call("GET", self.path)))["session"])
 
     def in_session(self, call: Call) -> Call:
         return call._replace(path=call.path.format(session=self.info.session_id))
@@ -50,16 +61,20 @@ class SandboxLink:
             return await send(self.in_session(call))
         except SandboxStoppedError:
             pass
-        await self._resume()
+        await self.resume(self.wait)
         return await send(self.in_session(call))
 
-    async def _resume(self) -> None:
+    async def resume(self, wait: Duration) -> SessionInfo:
         try:
-            await self.refresh(resume=True)
+            answer = await boot(self.api, Call("GET", self.path, {"resume": True}), wait)
         except SandboxStoppedError as refusal:
             session = await self.refresh()
             why = f" {session.stop_reason.message}" if session.stop_reason else ""
+            if self.info.snapshot_id:
+                why += f" {refusal.message}"
             raise SandboxStoppedError(
                 f"Sandbox {self.info.name} has stopped and has nothing to resume from.{why}",
                 details={"stopReason": session.raw.get("stopReason")},
             ) from refusal
+        self.learn(answer)
+        return session_info(answer["session"])

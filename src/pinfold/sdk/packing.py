@@ -10,12 +10,17 @@ from typing import IO
 from pinfold.model.units import KIB
 
 _PIECE_BYTES = 512 * KIB
+_KEEP_MODE_HEADER = "PINFOLD.keepmode"
 
 
-def pack_stream(name: str, content: IO[bytes], *, start: int, mode: int) -> Iterator[bytes]:
+def pack_stream(name: str, content: IO[bytes], *, start: int, mode: int | None) -> Iterator[bytes]:
     """An archive of one file, which holds what follows `start` in `content`."""
     member = tarfile.TarInfo(name)
-    member.size, member.mode = max(0, content.seek(0, os.SEEK_END) - start), mode
+    member.size = max(0, content.seek(0, os.SEEK_END) - start)
+    if mode is None:
+        member.mode, member.pax_headers = 0o644, {_KEEP_MODE_HEADER: "1"}
+    else:
+        member.mode = mode
     content.seek(start)
     yield from _archive(_with_content(member, content))
 

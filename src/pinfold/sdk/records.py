@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from pinfold.model.units import MIB
+from pinfold.sdk.mounts import Mount, mount_from
 from pinfold.sdk.values import Json
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -48,9 +49,14 @@ class SandboxInfo:
     vcpus: int
     memory: int
     """In bytes."""
+    disk: int
+    """The limit on its own files, in bytes."""
     timeout: timedelta
     """How long each new session may last."""
     persistent: bool
+    snapshot_id: str | None
+    """Its current snapshot, which it resumes from."""
+    mounts: Mapping[str, Mount]
     tags: Mapping[str, str]
     created_at: datetime
     expires_at: datetime | None
@@ -66,8 +72,11 @@ def sandbox_info(raw: Json) -> SandboxInfo:
         runtime=raw.get("runtime"),
         vcpus=raw["vcpus"],
         memory=raw["memory"] * MIB,
+        disk=raw["diskBytes"],
         timeout=timedelta(milliseconds=raw["timeout"]),
         persistent=raw["persistent"],
+        snapshot_id=raw.get("currentSnapshotId"),
+        mounts={path: mount_from(each) for path, each in raw.get("mounts", {}).items()},
         tags=raw.get("tags", {}),
         created_at=moment(raw["createdAt"]),
         expires_at=optional_moment(raw.get("expiresAt")),

@@ -1,47 +1,38 @@
 """Sandboxes. `sync_sandbox` has the blocking face of this class."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, Mapping
 from typing import Self, final
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.sdk.api import Api, Call
 from pinfold.sdk.client import Client
-from pinfold.sdk.commands import (
-    DEFAULT_MAX_OUTPUT,
-    AsyncCommand,
-    AsyncOutput,
-    collect,
-)
 from pinfold.sdk.files import AsyncFiles
-from pinfold.sdk.launch import attach, command_body, detach
-from pinfold.sdk.link import SANDBOXES, SESSION, SandboxLink, sandbox_path
-from pinfold.sdk.records import SandboxInfo, SessionInfo, session_info
-from pinfold.sdk.results import Result
-from pinfold.sdk.settings import settings_body
-from pinfold.sdk.sources import Source
-from pinfold.sdk.values import (
-    Duration,
-    Json,
-    Size,
-    StrPath,
-    milliseconds,
-    present,
-    segment,
-    size_in_bytes,
+from pinfold.sdk.lifecycle import (
+    SnapshotsToDelete,
+    delete_sandbox,
+    require_files_to_fork,
+    roll_back,
 )
+from pinfold.sdk.link import SANDBOXES, SESSION, SandboxLink, sandbox_path
+from pinfold.sdk.mounts import Mounts
+from pinfold.sdk.records import SandboxInfo, SessionInfo, session_info
+from pinfold.sdk.runner import CommandRunner
+from pinfold.sdk.settings import SnapshotCount, settings_body, source_body
+from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, id_of
+from pinfold.sdk.values import Duration, Size, expiration_ms, milliseconds, present
+from pinfold.sdk.waiting import boot, require_free
 
 
 @final
-class AsyncSandbox:
+class AsyncSandbox(CommandRunner):
     """A named Linux computer. A call that needs it running resumes it if it has stopped.
 
-    Leaving the `async with` block of a sandbox from `create` deletes it. One that was found by
-    name, `get_or_create` included, is never deleted for you.
+    Leaving the `async with` block of a sandbox from `create` or `fork` deletes it. One that was
+    found by name, `get_or_create` included, is never deleted for you.
     """
 
     def __init__(self, link: SandboxLink, *, created: bool = False, owned: bool = False) -> None:
-        self._link = link
+        super().__init__(link)
         self._created = created
         self._owned = owned
 
@@ -51,16 +42,25 @@ class AsyncSandbox:
         *,
         image: str | None = None,
         runtime: str | None = None,
+        snapshot: Snapshot | AsyncSnapshot | str | None = None,
         vcpus: int | None = None,
         memory: Size | None = None,
         processes: int | None = None,
+        disk: Size | None = None,
         timeout: Duration | None = None,
         env: Mapping[str, str] | None = None,
         tags: Mapping[str, str] | None = None,
         persistent: bool | None = None,
+        mounts: Mounts | None = None,
+        snapshot_expiration: Duration | None = None,
+        keep_last_snapshots: SnapshotCount | None = None,
+        wait: Duration = 0,
         client: Client | None = None,
     ) -> "AsyncSandbox":
         """Create a sandbox and boot it. What is left out takes the server's default.
+
+        If another sandbox holds one of its drives, this call and each later resume through this
+        handle wait up to `wait` for it, and then raise `ConflictError`.
 
         It stops after `timeout`, even if this call was cancelled before it could return it.
         """
@@ -68,23 +68,29 @@ class AsyncSandbox:
             vcpus=vcpus,
             memory=memory,
             processes=processes,
+            disk=disk,
             timeout=timeout,
             env=env,
             tags=tags,
             persistent=persistent,
+            mounts=mounts,
+            snapshot_expiration=snapshot_expiration,
+            keep_last_snapshots=keep_last_snapshots,
         )
-        body = present(name=name, image=image, runtime=runtime, **settings)
+        body = present(
+            name=name, image=image, runtime=runtime, source=source_body(snapshot), **settings
+        )
         api = Api.of(client)
         call = Call("POST", SANDBOXES if runtime else "/v3/sandboxes", body=body)
-        link = SandboxLink(api, (await api.json(call))["sandbox"])
+        link = SandboxLink(api, (await boot(api, call, wait))["sandbox"], wait=wait)
         return AsyncSandbox(link, created=True, owned=True)
 
     @staticmethod
-    async def get(name: str, *, client: Client | None = None) -> "AsyncSandbox":
-        """Find a sandbox, without resuming it."""
+    async def get(name: str, *, wait: Duration = 0, client: Client | None = None) -> "AsyncSandbox":
+        """Find a sandbox, without resuming it. A later resume waits up to `wait` for its drives."""
         api = Api.of(client)
         answer = await api.json(Call("GET", sandbox_path(name)))
-        return AsyncSandbox(SandboxLink(api, answer["sandbox"]))
+        return AsyncSandbox(SandboxLink(api, answer["sandbox"], wait=wait))
 
     @staticmethod
     async def get_or_create(
@@ -92,13 +98,19 @@ class AsyncSandbox:
         *,
         image: str | None = None,
         runtime: str | None = None,
+        snapshot: Snapshot | AsyncSnapshot | str | None = None,
         vcpus: int | None = None,
         memory: Size | None = None,
         processes: int | None = None,
+        disk: Size | None = None,
         timeout: Duration | None = None,
         env: Mapping[str, str] | None = None,
         tags: Mapping[str, str] | None = None,
         persistent: bool | None = None,
+        mounts: Mounts | None = None,
+        snapshot_expiration: Duration | None = None,
+        keep_last_snapshots: SnapshotCount | None = None,
+        wait: Duration = 0,
         client: Client | None = None,
     ) -> "AsyncSandbox":
         """Find a sandbox as it is, or else create it with these options.
@@ -108,7 +120,7 @@ class AsyncSandbox:
         patience = Api.of(client).patience()
         while True:
             try:
-                return await AsyncSandbox.get(name, client=client)
+                return await AsyncSandbox.get(name, wait=wait, client=client)
             except NotFoundError:
                 pass
             try:
@@ -116,13 +128,19 @@ class AsyncSandbox:
                     name,
                     image=image,
                     runtime=runtime,
+                    snapshot=snapshot,
                     vcpus=vcpus,
                     memory=memory,
                     processes=processes,
+                    disk=disk,
                     timeout=timeout,
                     env=env,
                     tags=tags,
                     persistent=persistent,
+                    mounts=mounts,
+                    snapshot_expiration=snapshot_expiration,
+                    keep_last_snapshots=keep_last_snapshots,
+                    wait=wait,
                     client=client,
                 )
             except InvalidRequestError as error:
@@ -170,87 +188,6 @@ class AsyncSandbox:
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.name} {self.info.status}>"
 
-    async def run(
-        self,
-        argv: Sequence[str],
-        *,
-        shell: bool = False,
-        stdin: Source | None = None,
-        env: Mapping[str, str] | None = None,
-        cwd: StrPath | None = None,
-        sudo: bool = False,
-        timeout: Duration | None = None,
-        pty: bool | tuple[int, int] = False,
-        check: bool = False,
-        max_output: Size = DEFAULT_MAX_OUTPUT,
-    ) -> Result:
-        """Run a command to its end, and return its exit code and output.
-
-        `argv` is a list, or with `shell` a string for `sh -c`. `timeout` kills all that the command
-        started, which gives 137. `pty` is true or `(cols, rows)`. With `check`, a failure raises
-        `CommandFailedError`. The command is killed if this call is interrupted, or raises
-        `OutputLimitError` because the two streams together passed `max_output`.
-        """
-        limit = size_in_bytes(max_output)
-        body = command_body(
-            argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
-        )
-        async with attach(self._link, body, stdin) as output:
-            return await collect(output, check=check, limit=limit)
-
-    def stream(
-        self,
-        argv: Sequence[str],
-        *,
-        shell: bool = False,
-        stdin: Source | None = None,
-        env: Mapping[str, str] | None = None,
-        cwd: StrPath | None = None,
-        sudo: bool = False,
-        timeout: Duration | None = None,
-        pty: bool | tuple[int, int] = False,
-    ) -> AbstractAsyncContextManager[AsyncOutput]:
-        """Like `run`, as a context manager that gives output of any size as it comes.
-
-        If the block ends before the command does, the command is killed.
-        """
-        body = command_body(
-            argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
-        )
-        return attach(self._link, body, stdin)
-
-    async def start(
-        self,
-        argv: Sequence[str],
-        *,
-        shell: bool = False,
-        open_stdin: bool = False,
-        env: Mapping[str, str] | None = None,
-        cwd: StrPath | None = None,
-        sudo: bool = False,
-        timeout: Duration | None = None,
-        pty: bool | tuple[int, int] = False,
-    ) -> AsyncCommand:
-        """Like `run`, but return at once. The command goes on whatever becomes of this process."""
-        body = command_body(
-            argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
-        )
-        return await detach(self._link, body, open_stdin=open_stdin)
-
-    async def get_command(self, command_id: str, *, session_id: str | None = None) -> AsyncCommand:
-        """Reattach to a command of the latest session, or of the one named."""
-        path = f"{await self._session_path(session_id)}/cmd/{segment(command_id)}"
-        answer = await self._link.api.json(Call("GET", path))
-        return AsyncCommand(self._link.api, answer["command"])
-
-    async def commands(
-        self, *, session_id: str | None = None
-    ) -> AsyncGenerator[AsyncCommand, None]:
-        """The commands of the latest session, or of the one named, newest first."""
-        path = f"{await self._session_path(session_id)}/cmd"
-        async for raw in self._link.api.pages(path, "commands", {}):
-            yield AsyncCommand(self._link.api, raw)
-
     async def sessions(self) -> AsyncGenerator[SessionInfo, None]:
         """Each boot of this sandbox, newest first."""
         path = f"{SANDBOXES}/sessions"
@@ -268,22 +205,33 @@ class AsyncSandbox:
         vcpus: int | None = None,
         memory: Size | None = None,
         processes: int | None = None,
+        disk: Size | None = None,
         timeout: Duration | None = None,
         env: Mapping[str, str] | None = None,
         tags: Mapping[str, str] | None = None,
         persistent: bool | None = None,
+        mounts: Mounts | None = None,
+        snapshot_expiration: Duration | None = None,
+        keep_last_snapshots: SnapshotCount | None = None,
     ) -> SandboxInfo:
-        """Replace the settings given. Resources, `timeout` and `env` wait for the next session."""
+        """Replace the settings given.
+
+        Resources, `timeout`, `env` and `mounts` wait for the next session.
+        """
         body = settings_body(
             vcpus=vcpus,
             memory=memory,
             processes=processes,
+            disk=disk,
             timeout=timeout,
             env=env,
             tags=tags,
             persistent=persistent,
+            mounts=mounts,
+            snapshot_expiration=snapshot_expiration,
+            keep_last_snapshots=keep_last_snapshots,
         )
-        await self._change(Call("PATCH", self._link.path, body=body, idempotent=True))
+        await self._link.change(Call("PATCH", self._link.path, body=body, idempotent=True))
         return self.info
 
     async def extend_timeout(self, duration: Duration) -> SessionInfo:
@@ -293,19 +241,93 @@ class AsyncSandbox:
         self._link.learn_deadline(session := session_info(answer["session"]))
         return session
 
+    async def resume(self, *, wait: Duration | None = None) -> SessionInfo:
+        """Boot a session from the current snapshot, unless one is running.
+
+        `wait`, for a held drive, defaults to the one that this handle was made with.
+        """
+        return await self._link.resume(self._link.wait if wait is None else wait)
+
+    async def snapshot(
+        self, *, stop: bool = False, expiration: Duration | None = None
+    ) -> AsyncSnapshot:
+        """Save the files, but not the drives, as they are now. It runs on unless `stop` is true.
+
+        The snapshot outlives the sandbox, until it goes unused for `expiration`, which may be
+        "never".
+        """
+        body = present(stop=stop, expiration=expiration_ms(expiration, "expiration"))
+        answer = await self._link.json(Call("POST", f"{SESSION}/snapshot", body=body))
+        self._link.learn_snapshot(answer["snapshot"]["id"], session_info(answer["session"]))
+        return AsyncSnapshot(self._link.api, answer["snapshot"])
+
+    async def rollback(self, snapshot: Snapshot | AsyncSnapshot | str) -> AsyncSnapshot | None:
+        """Stop the sandbox, and have it resume from `snapshot`. Drives are not rolled back.
+
+        Returns a snapshot of the files that it had, if any: roll back to that to undo this.
+        """
+        return await roll_back(self._link, id_of(snapshot))
+
+    async def fork(
+        self,
+        name: str | None = None,
+        *,
+        live: bool = True,
+        vcpus: int | None = None,
+        memory: Size | None = None,
+        processes: int | None = None,
+        disk: Size | None = None,
+        timeout: Duration | None = None,
+        env: Mapping[str, str] | None = None,
+        tags: Mapping[str, str] | None = None,
+        persistent: bool | None = None,
+        mounts: Mounts | None = None,
+        snapshot_expiration: Duration | None = None,
+        keep_last_snapshots: SnapshotCount | None = None,
+        wait: Duration = 0,
+    ) -> "AsyncSandbox":
+        """Boot a new sandbox with a copy of this one's files, but none of its processes.
+
+        A running sandbox gives its files as they are now, or without `live` its current snapshot.
+        The fork has the same settings, less the mounts, except for those given here.
+        """
+        settings = settings_body(
+            vcpus=vcpus,
+            memory=memory,
+            processes=processes,
+            disk=disk,
+            timeout=timeout,
+            env=env,
+            tags=tags,
+            persistent=persistent,
+            mounts=mounts,
+            snapshot_expiration=snapshot_expiration,
+            keep_last_snapshots=keep_last_snapshots,
+        )
+        await require_files_to_fork(self._link, live=live)
+        api, body = self._link.api, present(name=name, live=live, **settings)
+        call = Call("POST", f"{self._link.path}/fork", body=body)
+        answer = await boot(
+            api, call, wait, first=lambda: require_free(api, body.get("mounts", {}))
+        )
+        link = SandboxLink(api, answer["sandbox"], wait=wait)
+        return AsyncSandbox(link, created=True, owned=True)
+
     async def stop(self) -> SessionInfo:
         """End the running session, if there is one, and every process in it."""
         path = f"{await self._session_path(None)}/stop"
-        answer = await self._change(Call("POST", path, body={}, idempotent=True))
+        answer = await self._link.change(Call("POST", path, body={}, idempotent=True))
         return session_info(answer["session"])
 
-    async def delete(self, *, missing_ok: bool = False) -> None:
-        """Stop the sandbox and remove it."""
-        try:
-            await self._change(Call("DELETE", self._link.path, idempotent=missing_ok))
-        except NotFoundError:
-            if not missing_ok:
-                raise
+    async def delete(
+        self, *, snapshots: SnapshotsToDelete = "automatic", missing_ok: bool = False
+    ) -> None:
+        """Stop the sandbox, which commits its drives, and remove it.
+
+        `snapshots` says which of its own go with it: the "automatic" ones that its stops saved,
+        "all" or "none". One that another sandbox would resume from always stays.
+        """
+        await delete_sandbox(self._link, snapshots=snapshots, missing_ok=missing_ok)
         self._owned = False  # The name may be someone else's by the end of the block.
 
     async def __aenter__(self) -> Self:
@@ -321,11 +343,3 @@ class AsyncSandbox:
             if error is None:
                 raise
             error.add_note(f"Sandbox {self.name} could not be deleted: {failure}")
-
-    async def _change(self, call: Call) -> Json:
-        self._link.learn(answer := await self._link.api.json(call))
-        return answer
-
-    async def _session_path(self, session_id: str | None) -> str:
-        # Someone else may have resumed the sandbox since this handle last heard of it.
-        return SESSION.format(session=segment(session_id or (await self._link.refresh()).id))

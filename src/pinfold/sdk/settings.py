@@ -1,10 +1,23 @@
 """The wire form of a sandbox's configuration, for every call that takes one."""
 
 from collections.abc import Mapping
+from typing import Literal, TypeAlias
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB
-from pinfold.sdk.values import Duration, Json, Size, milliseconds, present, size_in_bytes
+from pinfold.sdk.mounts import Mounts, mounts_body
+from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, id_of
+from pinfold.sdk.values import (
+    Duration,
+    Json,
+    Size,
+    expiration_ms,
+    milliseconds,
+    present,
+    size_in_bytes,
+)
+
+SnapshotCount: TypeAlias = int | Literal["all"]
 
 
 def settings_body(
@@ -12,21 +25,39 @@ def settings_body(
     vcpus: int | None,
     memory: Size | None,
     processes: int | None,
+    disk: Size | None,
     timeout: Duration | None,
     env: Mapping[str, str] | None,
     tags: Mapping[str, str] | None,
     persistent: bool | None,
+    mounts: Mounts | None,
+    snapshot_expiration: Duration | None,
+    keep_last_snapshots: SnapshotCount | None,
 ) -> Json:
     resources = present(
-        vcpus=vcpus, memory=None if memory is None else _mebibytes(memory), processes=processes
+        vcpus=vcpus,
+        memory=None if memory is None else _mebibytes(memory),
+        processes=processes,
+        diskBytes=None if disk is None else size_in_bytes(disk),
     )
-    return present(
+    body = present(
         resources=resources or None,
         timeout=milliseconds(timeout, "timeout"),
         env=None if env is None else dict(env),
         tags=None if tags is None else dict(tags),
         persistent=persistent,
+        mounts=None if mounts is None else mounts_body(mounts),
+        snapshotExpiration=expiration_ms(snapshot_expiration, "snapshot_expiration"),
     )
+    if keep_last_snapshots == "all":
+        body["keepLastSnapshots"] = None  # The one null that the API takes: it lifts the limit.
+    elif keep_last_snapshots is not None:
+        body["keepLastSnapshots"] = {"count": keep_last_snapshots}
+    return body
+
+
+def source_body(snapshot: Snapshot | AsyncSnapshot | str | None) -> Json | None:
+    return None if snapshot is None else {"type": "snapshot", "snapshotId": id_of(snapshot)}
 
 
 def _mebibytes(memory: Size) -> int:

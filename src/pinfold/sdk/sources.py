@@ -49,7 +49,7 @@ async def rewindable(backend: Backend, source: Source) -> AsyncIterator[IO[bytes
     """`source` as a file that can be measured and read twice, positioned at its start."""
     if isinstance(source, _WHOLE):
         yield io.BytesIO(_as_bytes(source))
-    elif isinstance(source, io.IOBase) and _can_rewind(source):
+    elif isinstance(source, io.IOBase) and can_rewind(source):
         yield cast(IO[bytes], source)
     else:
         import tempfile  # Slow to import, and seldom needed.
@@ -62,7 +62,7 @@ async def rewindable(backend: Backend, source: Source) -> AsyncIterator[IO[bytes
             yield spool
 
 
-def _can_rewind(source: object) -> bool:
+def can_rewind(source: object) -> bool:
     if isinstance(raw := getattr(source, "raw", source), io.FileIO):
         status = os.fstat(raw.fileno())
         return stat.S_ISREG(status.st_mode) and status.st_size > 0  # Files in /proc claim 0.

@@ -17,18 +17,23 @@ from pinfold.sdk.facade import (
 from pinfold.sdk.files import Files
 from pinfold.sdk.records import SandboxInfo
 from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
 
 
 def _sandbox(inner: AsyncSandbox) -> "Sandbox":
     return Sandbox(inner)
 
 
+def _snapshot_if_any(inner: AsyncSnapshot | None) -> Snapshot | None:
+    return None if inner is None else Snapshot(inner)
+
+
 @final
 class Sandbox(Facade[AsyncSandbox]):
     """A named Linux computer. A call that needs it running resumes it if it has stopped.
 
-    Leaving the `with` block of a sandbox from `create` deletes it. One that was found by name,
-    `get_or_create` included, is never deleted for you.
+    Leaving the `with` block of a sandbox from `create` or `fork` deletes it. One that was found by
+    name, `get_or_create` included, is never deleted for you.
     """
 
     create = static(waited_as(_sandbox, AsyncSandbox.create))
@@ -63,6 +68,10 @@ class Sandbox(Facade[AsyncSandbox]):
     refresh = method(waited(AsyncSandbox.refresh))
     update = method(waited(AsyncSandbox.update))
     extend_timeout = method(waited(AsyncSandbox.extend_timeout))
+    resume = method(waited(AsyncSandbox.resume))
+    snapshot = method(waited_as(Snapshot, AsyncSandbox.snapshot))
+    rollback = method(waited_as(_snapshot_if_any, AsyncSandbox.rollback))
+    fork = method(waited_as(_sandbox, AsyncSandbox.fork))
     stop = method(waited(AsyncSandbox.stop))
     delete = method(waited(AsyncSandbox.delete))
 

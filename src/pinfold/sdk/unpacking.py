@@ -30,12 +30,35 @@ Receive = Callable[[], bytes]
 
 def save_file(receive: Receive, destination: Path, *, mode: int, mtime: float, limit: int) -> None:
     """Replace `destination`, once all of the content has arrived."""
-    # A rename would replace /dev/null or /dev/stdout, and a symlink may be a sandbox's work.
-    if os.path.lexists(destination) and not stat.S_ISREG(destination.lstat().st_mode):
-        raise InvalidRequestError(f"{destination} exists and is not a regular file.")
+    _require_replaceable(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
     source = _Reader(receive, limit)
     _write(destination, lambda: source.read(MIB), mode, mtime)
+
+
+def save_durably(receive: Receive, destination: Path) -> None:
+    """Replace `destination` with a private file. Even a power cut leaves the old or the new."""
+    _require_replaceable(destination)
+    with (
+        _replacing(destination) as temporary,
+        open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
+    ):
+        while data := receive():
+            file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    with suppress(OSError):  # Not every system can open a directory, or sync one.
+        directory = os.open(destination.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def _require_replaceable(destination: Path) -> None:
+    # A rename would replace /dev/null or /dev/stdout, and a symlink may be a sandbox's work.
+    if os.path.lexists(destination) and not stat.S_ISREG(destination.lstat().st_mode):
+        raise InvalidRequestError(f"{destination} exists and is not a regular file.")
 
 
 def extract(receive: Receive, destination: Path, *, limit: int) -> None:

@@ -34,6 +34,15 @@ def milliseconds(duration: Duration | None, field: str) -> int | None:
     return None if duration is None else round(seconds(duration, field) * SECOND_MS)
 
 
+def expiration_ms(duration: Duration | None, field: str) -> int | None:
+    """The API spells "never" as 0, which a caller could as well mean as "at once"."""
+    if duration == "never":
+        return 0
+    if (value := milliseconds(duration, field)) == 0:
+        raise InvalidRequestError(f'{field} must be more than 0, or "never".')
+    return value
+
+
 def size_in_bytes(size: Size) -> int:
     return parse_size(size) if isinstance(size, str) else size
 
