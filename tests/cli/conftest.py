@@ -67,8 +67,12 @@ def unique():
 
 
 @pytest.fixture
-def sandbox(server, unique):
+def client(server):
+    return pinfold.Client(url=server.url, token=server.token)
+
+
+@pytest.fixture
+def sandbox(client, unique):
     """The name of a running sandbox."""
-    client = pinfold.Client(url=server.url, token=server.token)
     with pinfold.Sandbox.create(unique, client=client):
         yield unique

@@ -12,9 +12,13 @@ from pinfold.cli.outcome import UsageError
 # Each module has `register(app)`. Only the one that holds the command asked for is imported.
 _MODULES = {
     "commands.execute": ("run", "exec"),
-    "commands.sandboxes": ("create", "ls", "extend", "stop", "rm"),
+    "commands.creation": ("create", "fork"),
+    "commands.sandboxes": ("ls", "extend", "stop", "resume", "rm"),
     "commands.copy": ("cp",),
     "commands.processes": ("ps", "logs", "kill"),
+    "commands.drives": ("drive",),
+    "commands.snapshots": ("snapshot",),
+    "commands.storage": ("df", "gc"),
     "commands.images": ("image",),
     "commands.env": ("env",),
     "operator.commands": ("setup", "serve", "server", "doctor"),

@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from pinfold.cli import stdio
 from pinfold.cli.connect import connect
 from pinfold.cli.display import complain
+from pinfold.cli.endings import mention_ending
 from pinfold.cli.outcome import BROKEN_PIPE
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.commands import SIGKILL, Command, Output
@@ -40,7 +41,7 @@ def exec_attached(
     timeout: str | None = None,
     no_stdin: bool = False,
 ) -> int:
-    sandbox = Sandbox.get(name, client=connect())
+    sandbox = mention_ending(Sandbox.get(name, client=connect()))
     with catching_signals() as events:
         stdin = None if no_stdin else stdio.stdin_chunks()
         stream = sandbox.stream(argv, stdin=stdin, env=env, cwd=cwd, sudo=sudo, timeout=timeout)
@@ -87,9 +88,8 @@ def stand_in(stream: AbstractContextManager[Output], events: SimpleQueue[Event])
 
     Output is relayed by a thread, so that a reader that has stalled cannot hold up a signal.
     """
-    with suppress(Empty):
-        if isinstance(early := events.get_nowait(), int):
-            return 128 + early
+    if code := signalled(events):
+        return code
     _in_background(lambda: _relay(stream, events))
     command: Command | None = None
     unsent: list[int] = []
@@ -116,6 +116,14 @@ def stand_in(stream: AbstractContextManager[Output], events: SimpleQueue[Event])
     if command:
         command.kill(SIGKILL, scope="all")
     return give_up[1]
+
+
+def signalled(events: SimpleQueue[Event]) -> int | None:
+    """The code to exit with, if a signal came before the command was started."""
+    with suppress(Empty):
+        if isinstance(early := events.get_nowait(), int):
+            return 128 + early
+    return None
 
 
 def _next(events: SimpleQueue[Event]) -> Event | None:

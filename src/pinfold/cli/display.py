@@ -54,6 +54,10 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield lambda step: status.update(Text(printable(step)))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def span(duration: timedelta) -> str:
     return format_duration(max(0, round(duration.total_seconds() * SECOND_MS)))
 

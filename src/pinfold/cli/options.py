@@ -27,6 +27,12 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The sandbox.")]
 Names = Annotated[list[str], typer.Argument(metavar="NAME", help="The sandboxes.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Sudo = Annotated[bool, typer.Option("--sudo", help="Act as root.")]
+Prefix = Annotated[
+    str | None, typer.Option("--prefix", metavar="TEXT", help="Only names that start so.")
+]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only the names.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Ignore missing ones.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 Image = Annotated[
     str | None, typer.Option("--image", metavar="NAME", help="One from `pinfold image ls`.")

@@ -35,6 +35,12 @@ def throwaway(client: Client, create: Callable[[str], Sandbox]) -> Iterator[Sand
         try:
             sandbox.delete(missing_ok=True)
         except PinfoldError as error:
+            if any(not (each.read_only or each.discard) for each in sandbox.info.mounts.values()):
+                # Its end is what commits them, and the caller's next step may count on that.
+                raise PinfoldError(
+                    f"Could not remove sandbox {name}, so its drives may not be committed yet: "
+                    f"{error.message}"
+                ) from error
             complain(f"Could not remove sandbox {name}: {error.message}")
 
 

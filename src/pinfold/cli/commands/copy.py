@@ -11,6 +11,7 @@ import typer
 
 from pinfold.cli import options, stdio
 from pinfold.cli.connect import connect
+from pinfold.cli.endings import mention_ending
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.sdk.files import Files
 from pinfold.sdk.sync_sandbox import Sandbox
@@ -40,14 +41,18 @@ def cp(
     """
     match _remote(source), _remote(target):
         case None, _Remote(sandbox, path):
-            _upload(Sandbox.get(sandbox, client=connect()).files, source, path, sudo)
+            _upload(_files_of(sandbox), source, path, sudo)
         case _Remote(sandbox, path), None:
-            _download(Sandbox.get(sandbox, client=connect()).files, path, target, sudo)
+            _download(_files_of(sandbox), path, target, sudo)
         case _:
             raise InvalidRequestError(
                 "Exactly one of SOURCE and TARGET must be NAME:PATH. "
                 "Start a local path that has a colon with ./"
             )
+
+
+def _files_of(name: str) -> Files:
+    return mention_ending(Sandbox.get(name, client=connect())).files
 
 
 def _remote(argument: str) -> _Remote | None:

@@ -5,11 +5,14 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from pinfold.cli import options, stdio
-from pinfold.cli.attached import catching_signals, exec_attached, stand_in
+from pinfold.cli import options, stdio, storage_options
+from pinfold.cli.attached import catching_signals, exec_attached, signalled, stand_in
 from pinfold.cli.connect import connect
+from pinfold.cli.drive_wait import when_drives_are_free
+from pinfold.cli.endings import mention_ending
 from pinfold.cli.environment import gather_env
 from pinfold.cli.throwaway import throwaway
+from pinfold.model.errors import ConflictError
 from pinfold.sdk.sync_sandbox import Sandbox
 
 Argv = Annotated[
@@ -43,6 +46,12 @@ def run(
     vcpus: options.Vcpus = None,
     memory: options.Memory = None,
     processes: options.Processes = None,
+    disk: storage_options.Disk = None,
+    mounts: storage_options.Mounts = None,
+    wait: storage_options.Wait = None,
+    snapshot: storage_options.FromSnapshot = None,
+    keep_snapshots: storage_options.KeepSnapshots = None,
+    snapshot_expiration: storage_options.SnapshotExpiration = None,
     timeout: Timeout = None,
     tags: options.Tags = None,
     env: options.Env = None,
@@ -51,9 +60,12 @@ def run(
     sudo: options.Sudo = False,
     no_stdin: NoStdin = False,
 ) -> int:
-    """Run a command in a new sandbox, then remove the sandbox."""
+    """Run a command in a new sandbox, then remove the sandbox.
+
+    What it wrote to a drive is committed by the time this exits, even if the command failed.
+    """
     variables, labels = gather_env(env, env_files), options.parse_tags(tags)
-    client = connect()
+    drives, client = storage_options.parse_mounts(mounts), connect()
 
     def create(name: str) -> Sandbox:
         return Sandbox.create(
@@ -63,17 +75,32 @@ def run(
             vcpus=vcpus,
             memory=memory,
             processes=processes,
+            snapshot=snapshot,
+            disk=disk,
+            mounts=drives,
+            keep_last_snapshots=storage_options.parse_count(keep_snapshots),
+            snapshot_expiration=snapshot_expiration,
             tags=labels,
             persistent=False,
             client=client,
         )
 
-    with catching_signals() as events, throwaway(client, create) as sandbox:
-        stdin = None if no_stdin else stdio.stdin_chunks()
-        stream = sandbox.stream(
-            argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
-        )
-        return stand_in(stream, events)
+    def attempt() -> int:
+        with catching_signals() as events:
+            try:
+                with throwaway(client, create) as sandbox:
+                    stdin = None if no_stdin else stdio.stdin_chunks()
+                    stream = sandbox.stream(
+                        argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
+                    )
+                    return stand_in(stream, events)
+            except ConflictError:
+                # A signal that came during a refused attempt must end the wait.
+                if code := signalled(events):
+                    return code
+                raise
+
+    return when_drives_are_free(wait, attempt)
 
 
 def execute(
@@ -95,7 +122,7 @@ def execute(
         return exec_attached(
             name, argv, env=variables, cwd=cwd, sudo=sudo, timeout=timeout, no_stdin=no_stdin
         )
-    sandbox = Sandbox.get(name, client=connect())
+    sandbox = mention_ending(Sandbox.get(name, client=connect()))
     print(sandbox.start(argv, env=variables, cwd=cwd, sudo=sudo, timeout=timeout).id)
     return 0
 

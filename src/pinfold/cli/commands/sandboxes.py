@@ -1,81 +1,33 @@
-"""`create`, `ls`, `extend`, `stop` and `rm`."""
+"""`ls`, `extend`, `stop`, `resume` and `rm`."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from pinfold.cli import options
+from pinfold.cli import options, storage_options
+from pinfold.cli.batch import for_each
 from pinfold.cli.connect import connect
-from pinfold.cli.display import ago, complain, print_json, print_table, until
-from pinfold.cli.environment import gather_env
-from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
+from pinfold.cli.display import ago, complain, counted, print_json, print_table, until
+from pinfold.cli.drive_wait import when_drives_are_free
+from pinfold.cli.endings import mention_ending, unexpected_ending
 from pinfold.model.units import format_size
-from pinfold.sdk.records import SandboxInfo
+from pinfold.sdk.lifecycle import SnapshotsToDelete
+from pinfold.sdk.snapshots import Snapshot
 from pinfold.sdk.sync_sandbox import Sandbox
 
 
 def register(app: typer.Typer) -> None:
-    for command in (create, ls, extend, stop, rm):
+    for command in (ls, extend, stop, resume, rm):
         app.command()(command)
 
 
-def create(
-    name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="Made up if you give none.")
-    ] = None,
-    named: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="The same as NAME.")
-    ] = None,
-    image: options.Image = None,
-    runtime: options.Runtime = None,
-    vcpus: options.Vcpus = None,
-    memory: options.Memory = None,
-    processes: options.Processes = None,
-    timeout: Annotated[
-        str | None,
-        typer.Option(
-            "--timeout",
-            metavar="DURATION",
-            parser=options.duration,
-            help="Stop it after a time such as 1h. Unless the server says otherwise, 5m.",
-        ),
-    ] = None,
-    tags: options.Tags = None,
-    env: options.Env = None,
-    env_files: options.EnvFiles = None,
-    as_json: options.AsJson = False,
-) -> None:
-    """Create a sandbox and print its name."""
-    if name is not None and named not in (None, name):
-        raise InvalidRequestError(f"Give one name, not both {name!r} and {named!r}.")
-    sandbox = Sandbox.create(
-        named if name is None else name,
-        image=image,
-        runtime=runtime,
-        vcpus=vcpus,
-        memory=memory,
-        processes=processes,
-        timeout=timeout,
-        tags=options.parse_tags(tags),
-        env=gather_env(env, env_files),
-        client=connect(),
-    )
-    if as_json:
-        print_json(sandbox.info.raw)
-    else:
-        print(sandbox.name)
-
-
 def ls(
-    prefix: Annotated[
-        str | None, typer.Option("--prefix", metavar="TEXT", help="Only names that start so.")
-    ] = None,
+    prefix: options.Prefix = None,
     tags: Annotated[
         list[str] | None,
         typer.Option("--tag", metavar="KEY=VALUE", help="Only those with this tag. Repeatable."),
     ] = None,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the names.")] = False,
+    quiet: options.Quiet = False,
     as_json: options.AsJson = False,
 ) -> None:
     """List sandboxes."""
@@ -87,13 +39,14 @@ def ls(
             print(sandbox.name)
     else:
         headings = ("NAME", "STATUS", "IMAGE", "CPUS", "MEMORY", "CREATED", "STOPS IN", "TAGS")
-        print_table(headings, (_row(sandbox.info) for sandbox in found))
+        print_table(headings, map(_row, found))
 
 
-def _row(info: SandboxInfo) -> tuple[str, ...]:
+def _row(sandbox: Sandbox) -> tuple[str, ...]:
+    info, ending = sandbox.info, unexpected_ending(sandbox)
     return (
         info.name,
-        info.status,
+        f"{info.status} ({ending.code})" if ending else info.status,
         info.runtime or info.image or "",
         str(info.vcpus),
         format_size(info.memory),
@@ -109,7 +62,7 @@ def extend(
     as_json: options.AsJson = False,
 ) -> None:
     """Let a sandbox run for longer before it stops."""
-    session = Sandbox.get(name, client=connect()).extend_timeout(duration)
+    session = mention_ending(Sandbox.get(name, client=connect())).extend_timeout(duration)
     if as_json:
         print_json(session.raw)
     elif session.expires_at:
@@ -117,26 +70,45 @@ def extend(
 
 
 def stop(names: options.Names) -> int:
-    """Stop sandboxes, ending every process in them."""
-    return _for_each(names, Sandbox.stop, missing_ok=False)
+    """Stop sandboxes, saving their files and committing their drives."""
+    client = connect()
+    return for_each(names, lambda name: mention_ending(Sandbox.get(name, client=client)).stop())
+
+
+def resume(
+    name: options.Name, wait: storage_options.Wait = None, as_json: options.AsJson = False
+) -> None:
+    """Start a stopped sandbox again, with the files that it had.
+
+    Any command that needs it running does this too, but does not wait for a drive.
+    """
+    sandbox = mention_ending(Sandbox.get(name, client=connect()))
+    session = when_drives_are_free(wait, sandbox.resume)
+    if as_json:
+        print_json(sandbox.info.raw)
+    elif session.expires_at:
+        print(f"{name} is running, and stops in {until(session.expires_at)}.")
 
 
 def rm(
     names: options.Names,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Ignore missing ones.")] = False,
+    snapshots: Annotated[
+        SnapshotsToDelete,
+        typer.Option(
+            "--snapshots", help="Which of their snapshots to delete too. Stops save automatic ones."
+        ),
+    ] = "automatic",
+    force: options.Force = False,
 ) -> int:
-    """Stop sandboxes and remove them."""
-    return _for_each(names, Sandbox.delete, missing_ok=force)
+    """Stop sandboxes and remove them, but not their drives."""
+    client = connect()
 
+    def delete(name: str) -> None:
+        sandbox = Sandbox.get(name, client=client)
+        sandbox.delete(snapshots=snapshots)
+        if not sandbox.info.snapshot_id or snapshots == "none":
+            return
+        if kept := sum(1 for _ in Snapshot.list(sandbox=name, client=client)):
+            complain(f"Kept {counted(kept, 'snapshot')}: see `pinfold snapshot ls {name}`.")
 
-def _for_each(names: list[str], act: Callable[[Sandbox], object], *, missing_ok: bool) -> int:
-    """A name that fails does not spare those after it."""
-    client, exit_code = connect(), 0
-    for name in dict.fromkeys(names):
-        try:
-            act(Sandbox.get(name, client=client))
-        except PinfoldError as error:
-            if not (missing_ok and isinstance(error, NotFoundError)):
-                complain(error.message if name in error.message else f"{name}: {error.message}")
-                exit_code = 1
-    return exit_code
+    return for_each(names, delete, missing_ok=force)

@@ -1,0 +1,92 @@
+"""`df` and `gc`."""
+
+from typing import Annotated
+
+import typer
+
+from pinfold.cli import options
+from pinfold.cli.connect import connect
+from pinfold.cli.display import counted, print_json, print_table, printable
+from pinfold.model.units import format_size
+from pinfold.sdk.storage import Garbage, ItemUsage, ProjectUsage, Storage
+
+_ITEMS_SHOWN = 20
+_WARNINGS = {
+    "low": "The disk is nearly full, so new work is refused.",
+    "critical": "The disk is full, so sandboxes are being stopped.",
+}
+
+
+def register(app: typer.Typer) -> None:
+    for command in (df, gc):
+        app.command()(command)
+
+
+def df(
+    everything: Annotated[
+        bool, typer.Option("--all", "-a", help=f"Not only the {_ITEMS_SHOWN} largest.")
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show disk use by project, drive and snapshot.
+
+    Data that several things share is counted in each, so the parts can exceed the whole.
+    """
+    usage = Storage.usage(client=connect())
+    if as_json:
+        print_json(usage.raw)
+        return
+    room = f"{format_size(usage.used)} used, {format_size(usage.free)} free"
+    print(printable(f"Driver {usage.driver}: {room}. {_WARNINGS.get(usage.level, '')}".strip()))
+    if usage.projects:
+        print()
+        headings = ("PROJECT", "DRIVES", "SNAPSHOTS", "SANDBOXES", "IMAGES")
+        print_table(headings, map(_project_row, usage.projects))
+    if shown := usage.items if everything else usage.items[:_ITEMS_SHOWN]:
+        print()
+        columns = ("KIND", "NAME", "PROJECT", "SIZE", "LIMIT", "VERSIONS", "SANDBOX")
+        print_table(columns, map(_item_row, shown))
+    if hidden := len(usage.items) - len(shown):
+        print(f"--all shows {hidden:,} more.")
+
+
+def _project_row(each: ProjectUsage) -> tuple[str, ...]:
+    sizes = each.drives, each.snapshots, each.sandboxes, each.images
+    return each.project, *map(format_size, sizes)
+
+
+def _item_row(each: ItemUsage) -> tuple[str, ...]:
+    return (
+        each.kind,
+        each.name,
+        each.project or "-",
+        format_size(each.size),
+        "-" if each.limit is None else format_size(each.limit),
+        "-" if each.versions is None else str(each.versions),
+        each.sandbox or "-",
+    )
+
+
+def gc(
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "-n", help="List it, and remove nothing.")
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Remove what has expired, or is no longer used.
+
+    The server also does this by itself from time to time.
+    """
+    removed = Storage.gc(dry_run=dry_run, client=connect())
+    if as_json:
+        print_json([each.raw for each in removed])
+    elif not removed:
+        print("Nothing to remove.")
+    else:
+        print_table(("KIND", "NAME", "PROJECT", "SIZE", "REASON"), map(_garbage_row, removed))
+        total = f"{counted(len(removed), 'item')}, {format_size(sum(e.size for e in removed))}"
+        print(f"{'Would remove' if dry_run else 'Removed'} {total}.")
+
+
+def _garbage_row(each: Garbage) -> tuple[str, ...]:
+    return each.kind, each.name, each.project or "-", format_size(each.size), each.reason
