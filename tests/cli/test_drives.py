@@ -86,6 +86,13 @@ def test_waiting_for_a_drive(cli, client, drive):
     assert (patient.wait(), patient.stdout.read()) == (0, b"handed over")
 
 
+def test_a_failed_run_points_at_a_full_drive(cli, drive):
+    shell(cli, f"{drive}:/data", "head -c 20000000 /dev/urandom > big")
+    cli("drive", "set", drive, "--max-size", "16M")
+    failing = "run", "--image", TINY, "--mount", f"{drive}:/data", "false"
+    assert "of its 16M" in cli.error(*failing)
+
+
 def test_on_a_terminal(cli, drive):
     code, said = on_a_terminal(cli, "drive", "export", drive)
     assert (code, "terminal" in said) == (2, True)

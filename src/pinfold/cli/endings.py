@@ -1,11 +1,19 @@
-"""Telling people when a sandbox was stopped for a reason that they would not guess."""
+"""Telling people about causes that they would not guess, such as a limit that was reached."""
+
+from collections.abc import Iterable
+from contextlib import suppress
 
 from pinfold.cli.display import complain
-from pinfold.model.errors import NotFoundError
+from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.model.units import format_size
+from pinfold.sdk.client import Client
+from pinfold.sdk.drives import Drive
+from pinfold.sdk.mounts import Mount
 from pinfold.sdk.records import Reason
 from pinfold.sdk.sync_sandbox import Sandbox
 
 _EXPECTED = ("stopped", "snapshot", "timeout")
+_NEARLY_FULL = 0.95
 
 
 def unexpected_ending(sandbox: Sandbox) -> Reason | None:
@@ -24,3 +32,18 @@ def mention_ending(sandbox: Sandbox) -> Sandbox:
     if reason := unexpected_ending(sandbox):
         complain(f"Sandbox {sandbox.name} had stopped. {reason.message}")
     return sandbox
+
+
+def mention_full_drives(mounts: Iterable[Mount], client: Client) -> None:
+    """For after a failure. Where the kernel refuses the write, programs report it obscurely."""
+    for mount in mounts:
+        if mount.read_only or mount.discard:
+            continue
+        with suppress(PinfoldError):
+            info = Drive.get(mount.drive, client=client).info
+            if info.size >= info.max_size * _NEARLY_FULL:
+                complain(
+                    f"The drive {info.name} holds {format_size(info.size)} of its "
+                    f"{format_size(info.max_size)}. Delete files there, or use "
+                    f"`pinfold drive set {info.name} --max-size SIZE`."
+                )

@@ -9,7 +9,7 @@ from pinfold.cli import options, stdio, storage_options
 from pinfold.cli.attached import catching_signals, exec_attached, signalled, stand_in
 from pinfold.cli.connect import connect
 from pinfold.cli.drive_wait import when_drives_are_free
-from pinfold.cli.endings import mention_ending
+from pinfold.cli.endings import mention_ending, mention_full_drives
 from pinfold.cli.environment import gather_env
 from pinfold.cli.throwaway import throwaway
 from pinfold.model.errors import ConflictError
@@ -100,7 +100,10 @@ def run(
                     return code
                 raise
 
-    return when_drives_are_free(wait, attempt)
+    exit_code = when_drives_are_free(wait, attempt)
+    if drives and 0 < exit_code < 128:  # Higher ones are signals, whose cause is already known.
+        mention_full_drives(drives.values(), client)
+    return exit_code
 
 
 def execute(
