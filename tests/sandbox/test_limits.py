@@ -7,7 +7,7 @@ from pinfold.model.units import MIB
 from tests.support.api import text_of
 from tests.support.server import eventually
 
-EAT_300_MB = "head -c 300000000 /dev/zero | tail -n 1 > /dev/null"
+EAT_300_MB = "dd if=/dev/zero of=/dev/null bs=300M count=1"
 
 
 def resident_bytes(pid):
