@@ -11,6 +11,7 @@ CONTROLLERS = ("cpu", "memory", "pids")
 V2 = ""
 """The key of the v2 hierarchy, which /proc/self/cgroup gives no name."""
 MOUNT = Path("/sys/fs/cgroup")
+_SCOPE_STOP_TIMEOUT_S = 10
 
 
 def is_v2() -> bool:
@@ -64,14 +65,22 @@ def _vacate_own_cgroup(name: str) -> Path:
     own = own_cgroups()[V2]
     if _is_root(own):
         return own
-    if (own / "cgroup.procs").read_text().split() != [str(os.getpid())]:
-        if not _systemd_runs():
+    alone = (own / "cgroup.procs").read_text().split() == [str(os.getpid())]
+    # In a unit that it has not delegated, systemd takes controllers back when it reloads, and stops
+    # the whole unit when one command runs out of memory.
+    if _systemd_runs() and not (alone and _is_delegated(own)):
+        if alone and own.suffix == ".service":
+            # A scope would take the sandboxes out of the limits that the service was given.
             raise UnavailableError(
-                f"The server shares the cgroup {own} with other processes, so it cannot limit "
-                "sandboxes below it. Start it alone in a cgroup, or make an empty one and set "
-                "engine.cgroup_parent in config.toml."
+                f"The server cannot limit sandboxes in {own.name}. Add Delegate=yes to that unit."
             )
         own = _enter_systemd_scope(f"{name}-{os.getpid()}.scope")
+    elif not alone:
+        raise UnavailableError(
+            f"The server shares the cgroup {own} with other processes, so it cannot limit "
+            "sandboxes below it. Start it alone in a cgroup, or make an empty one and set "
+            "engine.cgroup_parent in config.toml."
+        )
     (own / "server").mkdir(exist_ok=True)
     (own / "server" / "cgroup.procs").write_text("0")
     return own
@@ -81,7 +90,9 @@ def _enter_systemd_scope(unit: str) -> Path:
     """The scope lasts while the server or any sandbox runs, whoever logs out."""
     call = ["busctl", "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"]
     call += ["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"]
-    call += [unit, "fail", "4", "PIDs", "au", "1", str(os.getpid()), "Delegate", "b", "true"]
+    call += [unit, "fail", "5", "PIDs", "au", "1", str(os.getpid()), "Delegate", "b", "true"]
+    # Guests ignore SIGTERM, so each shutdown of the machine waits this long for them.
+    call += ["TimeoutStopUSec", "t", str(_SCOPE_STOP_TIMEOUT_S * 1_000_000)]
     call += ["TasksMax", "t", str(2**64 - 1), "CollectMode", "s", "inactive-or-failed", "0"]
     result = subprocess.run(call, capture_output=True, text=True, check=False)
     for _ in range(0 if result.returncode else 1000):
@@ -92,6 +103,12 @@ def _enter_systemd_scope(unit: str) -> Path:
         f"systemd did not give the server a cgroup ({result.stderr.strip() or 'timed out'}). "
         "Run it as `systemd-run --scope -p Delegate=yes pinfold serve`."
     )
+
+
+def _is_delegated(directory: Path) -> bool:
+    """systemd marks a delegated unit's cgroup. With DelegateSubgroup, processes are one below."""
+    marks = {"trusted.delegate", "user.delegate"}
+    return any(marks.intersection(os.listxattr(each)) for each in (directory, directory.parent))
 
 
 def _is_root(directory: Path) -> bool:

@@ -32,6 +32,7 @@ _GUEST_RESERVE_PROCESSES = 256
 _CPU_PERIOD_US = 100_000
 _FREEZE_TIMEOUT_S = 30
 _DEATH_TIMEOUT_S = 120
+_GONE = (errno.ENOENT, errno.ENODEV)
 
 Directories = Mapping[str, Path]
 """One cgroup's directory in each hierarchy, by controller."""
@@ -147,12 +148,11 @@ class SessionCgroup:
                     raise
 
     def cpu_ms(self) -> int:
-        try:
+        with _unless_gone():
             if self._v2:
                 return int(self._at(V2, "cpu.stat").read_text().split()[1]) // 1000
             return int(self._at("cpuacct", "cpuacct.usage").read_text()) // 1_000_000
-        except FileNotFoundError:
-            return 0
+        return 0
 
     def init_pid(self) -> int | None:
         """The host's pid for the process that is 1 inside."""
@@ -178,7 +178,7 @@ class SessionCgroup:
 
     def thaw(self) -> None:
         file, value = ("cgroup.freeze", "0") if self._v2 else ("freezer.state", "THAWED")
-        with contextlib.suppress(FileNotFoundError):
+        with _unless_gone():
             self._at("freezer", file).write_text(value)
 
     async def destroy(self, dying: Process | None) -> None:
@@ -208,14 +208,13 @@ class SessionCgroup:
             swap.write_text("0" if self._v2 else memory)
 
     def _try_freezing(self) -> bool:
-        try:
+        with _unless_gone():
             if self._v2:
                 self._at(V2, "cgroup.freeze").write_text("1")
                 return "frozen 1" in self._at(V2, "cgroup.events").read_text()
             self._at("freezer", "freezer.state").write_text("FROZEN")
             return self._at("freezer", "freezer.state").read_text().strip() == "FROZEN"
-        except FileNotFoundError:
-            return True
+        return True
 
     def _tree(self) -> Iterator[Path]:
         """Every directory, children first."""
@@ -229,7 +228,7 @@ class SessionCgroup:
             except OSError as error:
                 if error.errno == errno.EBUSY:
                     return False
-                if error.errno != errno.ENOENT:
+                if error.errno not in _GONE:
                     raise
         return True
 
@@ -264,6 +263,16 @@ def _directory(directories: Directories, controller: str) -> Path:
     return directories.get(controller) or directories[V2]
 
 
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    """systemd removes an earlier server's scope as it empties, even under a file that is open."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+
+
 def _children(directory: Path) -> list[Path]:
     try:
         # Two links mean no subdirectory, which spares listing dozens of control files.
@@ -282,10 +291,9 @@ def _post_order(directory: Path) -> Iterator[Path]:
 
 
 def _members(directory: Path) -> list[int]:
-    try:
+    with _unless_gone():
         return [int(pid) for pid in (directory / "cgroup.procs").read_text().split()]
-    except FileNotFoundError:
-        return []
+    return []
 
 
 def _remove_if_empty(directories: Directories) -> None:
