@@ -1,0 +1,82 @@
+"""A Debian machine in QEMU, with systemd, cgroup v2 and no network."""
+
+import contextlib
+import re
+import secrets
+import shlex
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from tests.vm import disks
+
+PYTHON = "/opt/python/venv/bin/python"
+
+
+class Machine:
+    def __init__(self, shell, console):
+        self._shell = shell
+        self._console = console
+
+    def run(self, script, *, within):
+        """The exit code and output of a script, run in a login session of root's."""
+        marker = secrets.token_hex(8)
+        login = shlex.join(["runuser", "--login", "root", "--command", script])
+        # Through a file, which a daemon that is left behind can hold without harm.
+        line = f"{login} </dev/null >/run/output 2>&1; s=$?; cat /run/output; echo {marker} $s\n"
+        self._shell.sendall(line.encode())
+        output, deadline = b"", time.monotonic() + within
+        while not (end := re.search(rf"{marker} (\d+)\n".encode(), output)):
+            self._shell.settimeout(max(deadline - time.monotonic(), 0.01))
+            try:
+                received = self._shell.recv(1 << 16)
+            except OSError:
+                received = b""
+            assert received, f"The machine did not answer in {within} s:\n{self._last_words()}"
+            output += received
+        return int(end[1]), output[: end.start()].decode(errors="replace")
+
+    def _last_words(self):
+        return self._console.read_text(errors="replace")[-4000:]
+
+
+@contextlib.contextmanager
+def booted(suite, scratch):
+    """Emulated even where /dev/kvm opens, since nested guests may hang there."""
+    system, console = disks.debian(suite), scratch / "console"
+    megahertz = re.search(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())[1]
+    # An emulated kernel cannot calibrate its clock on a busy host.
+    kernel = f"tsc_early_khz={int(float(megahertz) * 1000)} tsc=reliable no_timer_check"
+    kernel += " root=/dev/vda rw console=ttyS0 panic=-1 mitigations=off"
+    ours, theirs = socket.socketpair()
+    argv = [
+        "nice",
+        "-n",
+        "3",
+        "qemu-system-x86_64",
+        "-nodefaults",
+        "-no-reboot",
+        "-display",
+        "none",
+    ]
+    argv += ["-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "2G", "-nic", "none"]
+    argv += ["-kernel", system / "vmlinuz", "-initrd", system / "initrd.img", "-append", kernel]
+    argv += ["-drive", f"file={system / 'disk'},format=raw,if=virtio,snapshot=on"]
+    for disk in (disks.python(), disks.checkout(scratch)):
+        argv += ["-drive", f"file={disk},format=raw,if=virtio,readonly=on"]
+    argv += ["-serial", "stdio", "-device", "virtio-rng", "-device", "virtio-serial"]
+    argv += ["-chardev", f"socket,id=shell,fd={theirs.fileno()}"]
+    argv += ["-device", "virtserialport,chardev=shell,name=shell"]
+    with theirs, console.open("wb") as log:
+        qemu = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[theirs.fileno()]
+        )
+    try:
+        machine = Machine(ours, console)
+        machine.run("true", within=300)
+        yield machine
+    finally:
+        qemu.kill()
+        qemu.wait()
+        ours.close()

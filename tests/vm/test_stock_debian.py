@@ -1,0 +1,51 @@
+"""Pinfold on cgroup v2, systemd and Debian's own kernel, whatever this machine has."""
+
+import os
+import platform
+import shlex
+import shutil
+
+import pytest
+
+from tests.vm.machine import PYTHON, booted
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
+
+_TOOLS = {
+    "qemu-system-x86_64": "qemu-system-x86",
+    "mmdebstrap": "mmdebstrap",
+    "mke2fs": "e2fsprogs",
+}
+_TESTS = [
+    "tests/sandbox/test_limits.py",
+    "tests/sandbox/test_isolation.py",
+    "tests/sandbox/test_commands.py::test_a_timeout_kills_everything_and_keeps_the_output",
+    "tests/sandbox/test_commands.py::test_a_finished_commands_daemons_can_be_killed",
+    "tests/vm/under_systemd.py",
+]
+# These move hundreds of megabytes, and depend on neither the kernel nor cgroups.
+_SELECTION = "not flood and not slow_reader"
+_LEFTOVERS = """
+    find /sys/fs/cgroup -type d -name '*pinfold*'
+    systemctl list-units --all --plain --no-legend 'pinfold*'
+    pgrep --list-full --full '[p]infold(-guest)? serve'
+    grep -hs 'pinfold-test\\|/run/pinfold' /proc/[0-9]*/mounts
+    losetup
+"""
+
+
+def test_sandboxes_work_and_leave_nothing_behind(tmp_path):
+    """PINFOLD_TEST_DEBIAN=bookworm tries Debian 12 and its Linux 6.1."""
+    assert (platform.machine(), os.geteuid()) == ("x86_64", 0), "This needs root, on x86-64."
+    missing = [package for tool, package in _TOOLS.items() if not shutil.which(tool)]
+    assert not missing, f"Run: sudo apt-get install {' '.join(missing)}"
+
+    argv = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "-p", "tests.vm.stand_in"]
+    argv += ["--timeout=900", "--tb=short", "--durations=10", "-k", _SELECTION, *_TESTS]
+    # Debian 13's /tmp is in memory, and too small for a storage pool.
+    settings = "TMPDIR=/var/tmp PINFOLD_TEST_NO_BUILTINS=1"
+    with booted(os.environ.get("PINFOLD_TEST_DEBIAN", "trixie"), tmp_path) as machine:
+        code, report = machine.run(f"cd /opt/checkout; {settings} {shlex.join(argv)}", within=3600)
+        print(report)
+        assert code == 0, report
+        assert machine.run(_LEFTOVERS, within=120)[1] == ""

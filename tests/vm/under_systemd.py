@@ -1,0 +1,150 @@
+"""Checks that run inside the machine, as root in a login session. test_stock_debian names them.
+
+They come last, and restart the shared server: under emulation each further one costs a minute.
+"""
+
+import json
+import os
+import platform
+import pwd
+import shlex
+import subprocess
+import time
+from pathlib import Path
+
+from pinfold.control.installation import grant_local_token
+from pinfold.model.home import find_server
+from tests.support.api import EXTRAS, Box
+from tests.support.server import PINFOLD, eventually
+
+CGROUPS = Path("/sys/fs/cgroup")
+EAT_100_MB = "dd if=/dev/zero of=/dev/null bs=100M count=1"
+
+
+def output(*argv):
+    return subprocess.check_output(argv, text=True, stderr=subprocess.STDOUT).strip()
+
+
+def cgroup_of(pid):
+    return CGROUPS / Path(f"/proc/{pid}/cgroup").read_text().strip().removeprefix("0::/")
+
+
+def unit_of(server):
+    return cgroup_of(server.pid).parent
+
+
+def as_alice(home, *arguments):
+    """In a login session of her own, which ends with the command."""
+    command = shlex.join(["env", f"PINFOLD_HOME={home}", *PINFOLD, *arguments])
+    argv = ["systemd-run", "--quiet", "--pipe", "--wait", "--collect"]
+    argv += ["runuser", "--login", "alice", "--command", command]
+    return subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+def test_the_machine_is_what_most_users_have():
+    assert "nsdelegate" in output("findmnt", "--types=cgroup2", "--output=OPTIONS")
+    assert cgroup_of(os.getpid()).match("user.slice/*/session-*.scope")
+
+
+def test_the_server_leaves_the_login_session_for_a_delegated_scope(server):
+    scope = unit_of(server)
+    assert scope.match("system.slice/pinfold-*.scope")
+    assert output("systemctl", "show", "--value", "--property=Delegate", scope.name) == "yes"
+
+
+def test_limits_outlast_a_reload_of_systemd(server, create):
+    box = create(resources={"memory": 64, "vcpus": 1})
+    output("systemctl", "daemon-reload")
+    assert box.run("sh", "-c", EAT_100_MB).reason == "out_of_memory"
+    assert box.sh("cat /sys/fs/cgroup/cpu.max") == "100000 100000\n"
+    assert output("systemctl", "is-active", unit_of(server).name) == "active"
+
+
+def test_two_busy_processes_share_one_vcpu(create):
+    box = create(resources={"vcpus": 1})
+    spin = "timeout 4 taskset {} sh -c 'while :; do :; done' &"
+    used = "grep usage_usec /sys/fs/cgroup/cpu.stat;"
+    started = time.monotonic()
+    before, after = box.sh(f"{used} {spin.format(1)} {spin.format(2)} wait; {used}").split()[1::2]
+    assert 0 < (int(after) - int(before)) / 1e6 < time.monotonic() - started + 0.2
+
+
+def test_a_live_snapshot_is_of_one_moment_and_the_writer_goes_on(server, create):
+    box = create()
+    box.start("sh", "-c", "for i in $(seq 9999); do echo $i >> a; echo $i >> b; usleep 9999; done")
+    eventually(lambda: box.run("test", "-s", "b").code == 0)
+    source = {"type": "snapshot", "snapshotId": box.snapshot(stop=False)["id"]}
+    a, b = map(int, create(source=source).sh("wc -l < a; wc -l < b").split())
+    assert a - b in (0, 1)
+    then = box.read("b")
+    eventually(lambda: box.read("b") != then)
+
+
+def test_files_and_drives_outlast_a_stop(server, create):
+    assert server.api.get(f"{EXTRAS}/storage")["storage"]["driver"] == "btrfs"
+    assert "pool.img" in output("losetup")
+    server.api.drive("data")
+    box = create(mounts={"/data": {"drive": "data"}})
+    box.sh("echo own > file; echo shared > /data/file")
+    box.stop()
+    assert box.resume().sh("cat file /data/file") == "own\nshared\n"
+    reader = create(mounts={"/data": {"drive": "data", "mode": "read-only"}})
+    assert reader.sh("cat /data/file") == "shared\n"
+    assert "Read-only" in reader.run("touch", "/data/new", sudo=True).stderr
+
+
+def test_a_user_restarts_a_killed_server_through_sudo_and_it_adopts_from_a_new_scope(server):
+    old = unit_of(server)
+    server.api.drive("adopted")
+    box = server.api.create(resources={"memory": 64}, mounts={"/data": {"drive": "adopted"}})
+    box.api.post(f"{box.session_path}/extend-timeout", {"duration": 1_800_000})
+    command = box.start("cat", attachStdin=True)
+    box.sh("echo kept > /data/file")
+    server.kill()
+    started = as_alice(server.home, "server", "start")
+    assert started.returncode == 0, started
+    subprocess.run(["loginctl", "terminate-user", "alice"], check=False)
+    assert unit_of(server.connect()).match("system.slice/pinfold-*.scope")
+    assert unit_of(server) != old
+
+    box = Box(server.api, box.full)
+    box.feed(command, b"alive", close=True)
+    assert box.finish(command).stdout == "alive"
+    assert box.run("sh", "-c", EAT_100_MB).reason == "out_of_memory"
+    box.snapshot(stop=False)
+    box.stop()
+    eventually(lambda: not old.exists())
+    assert box.resume().sh("cat /data/file") == "kept\n"
+    box.delete()
+
+
+def test_doctor_tells_a_user_the_truth(server):
+    grant_local_token(server.home, pwd.getpwnam("alice").pw_uid)
+    checks = {c["name"]: c for c in json.loads(as_alice(server.home, "doctor", "--json").stdout)}
+    failed = {name for name, check in checks.items() if not check["ok"]}
+    assert failed == {"mmdebstrap", "skopeo", "images"}, checks
+    assert checks["cgroups"]["finding"] == "v2"
+    assert checks["kernel"]["finding"] == f"Linux {platform.release()}"
+    assert checks["storage"]["finding"].startswith("btrfs")
+
+
+def test_a_running_sandbox_does_not_hold_up_a_shutdown(server):
+    server.api.create()
+    scope = unit_of(server)
+    assert output("systemctl", "show", "--value", "--property=TimeoutStopUSec", scope.name) == "10s"
+    output("systemctl", "stop", scope.name)
+    eventually(lambda: not scope.exists())
+
+
+def test_a_service_must_be_delegated_and_then_keeps_its_sandboxes(server):
+    server.stop()
+    run = ["systemd-run", "--collect", f"--setenv=PINFOLD_HOME={server.home}"]
+    argv = [*run, "--pipe", "--property=RuntimeMaxSec=300", *PINFOLD, "serve"]
+    refused = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert "Add Delegate=yes" in refused.stderr
+    output(*run, "--unit=pinfold", "--property=Delegate=yes", *PINFOLD, "serve")
+    eventually(lambda: find_server(server.home), within=300)
+    box = server.connect().api.create(resources={"memory": 64})
+    assert unit_of(server).name == "pinfold.service"
+    assert box.run("sh", "-c", EAT_100_MB).reason == "out_of_memory"
+    assert output("systemctl", "is-active", "pinfold") == "active"
