@@ -6,9 +6,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define MAX_GROUPS 1024
+#define MAX_FILE_BYTES (16 << 20)
+
+/* With a FIFO in its place a lookup would never return, and not even root could get in to mend it.
+ */
+static bool is_plain(const char *path) {
+    struct stat info;
+    return !stat(path, &info) && S_ISREG(info.st_mode) && info.st_size < MAX_FILE_BYTES;
+}
 
 static bool parse_id(const char *text, unsigned *id) {
     size_t digits = strspn(text, "0123456789");
@@ -20,7 +29,8 @@ static bool parse_id(const char *text, unsigned *id) {
 static bool find_user(const char *user, struct account *account) {
     unsigned uid = 0;
     bool numeric = parse_id(user, &uid);
-    const struct passwd *known = numeric ? getpwuid(uid) : getpwnam(user);
+    const struct passwd *known = NULL;
+    if (is_plain("/etc/passwd")) known = numeric ? getpwuid(uid) : getpwnam(user);
     if (known)
         *account = (struct account){known->pw_uid, known->pw_gid, known->pw_name, known->pw_dir};
     else
@@ -30,7 +40,7 @@ static bool find_user(const char *user, struct account *account) {
 
 static bool find_group(const char *group, gid_t *gid) {
     if (parse_id(group, gid)) return true;
-    const struct group *known = getgrnam(group);
+    const struct group *known = is_plain("/etc/group") ? getgrnam(group) : NULL;
     if (known) *gid = known->gr_gid;
     return known;
 }
@@ -48,6 +58,8 @@ bool account_find(const char *spec, struct account *account) {
 bool account_become(const struct account *account) {
     gid_t groups[MAX_GROUPS] = {account->gid};
     int count = MAX_GROUPS;
-    if (!account->name || getgrouplist(account->name, account->gid, groups, &count) < 0) count = 1;
+    if (!account->name || !is_plain("/etc/group") ||
+        getgrouplist(account->name, account->gid, groups, &count) < 0)
+        count = 1;
     return !setgroups((size_t)count, groups) && !setgid(account->gid) && !setuid(account->uid);
 }

@@ -12,6 +12,11 @@ enum phase {
     FINISHED, /* the last event is in the log */
 };
 
+/* How often the sandbox had hit its limits by some moment. */
+struct pressure {
+    uint64_t at_ms, oom_kills, refused_forks;
+};
+
 struct channel {
     struct channel *next;
     uint64_t id;
@@ -29,7 +34,8 @@ struct channel {
     bool input_ending, input_changed;
 
     /* Commands only. */
-    uint64_t started_ms, deadline_ms, oom_kills_before, refused_forks_before;
+    uint64_t started_ms, deadline_ms;
+    struct pressure at_start, lately, latest; /* `lately` is one to two seconds old */
     struct exit_status exit;
     bool reaped;
 

@@ -17,6 +17,7 @@
 #define PTY_DRAIN_BYTES (1u << 20)
 /* A fork loop makes orphans as fast as they are reaped, and the loop has other work. */
 #define REAP_BATCH 1024
+#define PRESSURE_SAMPLE_MS 1000
 
 void commands_reap(void) {
     int status;
@@ -45,6 +46,10 @@ void commands_cull(void) {
     cgroup_kill(hog, commands_reap);
 }
 
+static struct pressure pressure_now(const struct channel *channel) {
+    return (struct pressure){now_ms(), cgroups_oom_kills(), cgroup_refused_forks(channel->id)};
+}
+
 void command_start(struct channel *channel, struct cursor payload) {
     struct spawn_request request;
     if (!session_is_bound() || !take(&payload, &request, sizeof request)) {
@@ -55,8 +60,7 @@ void command_start(struct channel *channel, struct cursor payload) {
     channel->flags = request.flags;
     channel->started_ms = now_ms();
     channel->deadline_ms = request.timeout_ms ? channel->started_ms + request.timeout_ms : 0;
-    channel->oom_kills_before = cgroups_oom_kills();
-    channel->refused_forks_before = cgroup_refused_forks(channel->id);
+    channel->at_start = channel->lately = channel->latest = pressure_now(channel);
     if (!spawn(channel->id, &request, payload, &channel->child))
         channel_fail(channel, STAGE_RESOURCES, errno);
 }
@@ -116,9 +120,12 @@ static void begin_draining(struct channel *channel) {
             channel->flags & SPAWN_PTY ? PTY_DRAIN_BYTES : (size_t)waiting;
     }
     if (!channel->exit.code || channel->exit.reason) return;
-    if (cgroups_oom_kills() > channel->oom_kills_before) {
+    /* A limit that some other command hit long ago says nothing about an ordinary failure. */
+    struct pressure now = pressure_now(channel);
+    bool killed = channel->exit.code == 128 + SIGKILL;
+    if (now.oom_kills > (killed ? channel->at_start : channel->lately).oom_kills) {
         channel->exit.reason = REASON_MEMORY;
-    } else if (cgroup_refused_forks(channel->id) > channel->refused_forks_before) {
+    } else if (now.refused_forks > channel->lately.refused_forks) {
         channel->exit.reason = REASON_PROCESSES;
         commands_cull();
     }
@@ -140,6 +147,10 @@ void command_advance(struct channel *channel) {
             channel->exit.reason = REASON_TIMEOUT;
             command_signal(channel->id, (struct signal_request){SIGKILL, TO_ALL});
         }
+    }
+    if (is_alive(channel) && now_ms() >= channel->latest.at_ms + PRESSURE_SAMPLE_MS) {
+        channel->lately = channel->latest;
+        channel->latest = pressure_now(channel);
     }
     if (channel->phase == STARTING && channel->reaped) read_status(channel);
     if (channel->phase == STARTING) loop_watch(channel->child.status, POLLIN, read_status, channel);

@@ -50,8 +50,8 @@ enum kind {
 
 /* Strings follow their struct, each ending in NUL. */
 struct bind_request {
-    uint64_t cookie; /* lets the guest's own clone3 and mount through the seccomp filter */
-    uint64_t shm_bytes;
+    uint64_t cookie;    /* lets the guest's own clone3 and mounts through the seccomp filter */
+    uint64_t shm_bytes; /* unless 0: resize /dev/shm, and unmount what hid /etc from runc */
     uint64_t dropped_capabilities;
 };
 

@@ -4,7 +4,6 @@
  * owner can mend it.
  */
 #include <fcntl.h>
-#include <pwd.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -89,7 +88,10 @@ void prepare(char **arguments) {
 void claim(char **arguments) {
     struct stat info;
     struct account account;
-    if (stat(arguments[0], &info) || (info.st_uid && getpwuid(info.st_uid))) return;
+    char owner[16];
+    if (stat(arguments[0], &info)) return;
+    snprintf(owner, sizeof owner, "%u", info.st_uid);
+    if (info.st_uid && account_find(owner, &account) && account.name) return;
     if (!account_find(arguments[1], &account) || account.uid == info.st_uid) return;
     if (chown(arguments[0], account.uid, account.gid)) perror(arguments[0]);
 }

@@ -36,14 +36,15 @@ def explain_exit(cause: ExitCause, resources: Resources, duration_ms: int = 0) -
     return Reason(cause, messages[cause])
 
 
-def cut_short(record: Command, reason: Reason, spooled_bytes: int) -> Command:
+def cut_short(record: Command, reason: Reason, spool: Spool) -> Command:
     """The record of a command whose session ended first."""
     return dataclasses.replace(
         record,
         exit_code=128 + signal.SIGKILL,
         duration_ms=max(0, now_ms() - record.started_at),
         reason=Reason("session_ended", reason.message),
-        spooled_bytes=spooled_bytes,
+        output_bytes=spool.cursor,
+        spooled_bytes=spool.disk_bytes,
     )
 
 
@@ -97,6 +98,7 @@ class CommandHandle:
                         exit_code=last.code,
                         duration_ms=last.duration_ms,
                         reason=reason,
+                        output_bytes=self.spool.cursor,
                         spooled_bytes=self.spool.disk_bytes,
                     )
                     self.end(ended)

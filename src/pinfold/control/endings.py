@@ -13,7 +13,7 @@ from pinfold.control.context import Context
 from pinfold.control.history import CommandHistory
 from pinfold.control.mounts import Commit, Mounts
 from pinfold.control.sessions import Sessions
-from pinfold.control.snapshots import SavedFiles, Snapshots, delete_orphans
+from pinfold.control.snapshots import SavedFiles, Snapshots
 from pinfold.model.errors import NotFoundError
 from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus
 from pinfold.model.units import now_ms
@@ -73,7 +73,8 @@ class Endings:
         if not ending.delete_sandbox:
             await self._history.close_session(session, ending.reason)
         saved = await self._seal(session, session.volume, ending)
-        async with self._mounts.sealed(session) as commits:
+        async with self._mounts.sealed(session) as (commits, troubles):
+            session = _noting(session, troubles)
             released = await self._context.catalog.write(
                 lambda tables: self._record_end(tables, session, ending, saved, commits)
             )
@@ -84,7 +85,7 @@ class Endings:
             await self._history.drop_output(session.sandbox_id)
 
     async def delete_stopped(self, sandbox: Sandbox, *, snapshots: bool) -> None:
-        released = await self._context.catalog.write(lambda t: _delete(t, sandbox, snapshots))
+        released = await self._context.catalog.write(lambda t: self._delete(t, sandbox, snapshots))
         await self._context.reclaimer.release(released)
         await self._history.drop_output(sandbox.id)
 
@@ -126,7 +127,7 @@ class Endings:
             released += self._snapshots.record(tables, session, saved)[1]
         sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
         if ending.delete_sandbox:
-            return released + _delete(tables, sandbox, ending.delete_snapshots)
+            return released + self._delete(tables, sandbox, ending.delete_snapshots)
         _record_start(tables, session)
         status: SessionStatus = "failed" if ending.failed else "stopped"
         tables.sessions.update(
@@ -142,6 +143,24 @@ class Endings:
         )
         return released
 
+    def _delete(self, tables: Tables, sandbox: Sandbox, snapshots: bool) -> list[str | None]:
+        tables.commands.delete(sandbox_id=sandbox.id)
+        tables.sessions.delete(sandbox_id=sandbox.id)
+        tables.sandboxes.delete(id=sandbox.id)
+        return list(self._snapshots.delete_orphans(tables, sandbox)) if snapshots else []
+
+
+def _noting(session: Session, troubles: list[Reason]) -> Session:
+    """Adds what went wrong with its drives to why it ended."""
+    assert session.ending
+    reason = session.ending.reason
+    for trouble in troubles:
+        log.warning("session %s: %s", session.id, trouble.message)
+        if trouble.message not in reason.message:
+            code = trouble.code if reason.code == "stopped" else reason.code
+            reason = Reason(code, f"{reason.message} {trouble.message}")
+    return dataclasses.replace(session, ending=dataclasses.replace(session.ending, reason=reason))
+
 
 def _record_start(tables: Tables, session: Session) -> None:
     fields = ("status", "ending", "requested_stop_at", "updated_at", "cpu_ms")
@@ -149,10 +168,3 @@ def _record_start(tables: Tables, session: Session) -> None:
     tables.sandboxes.update(
         session.sandbox_id, status=session.status, status_updated_at=session.updated_at
     )
-
-
-def _delete(tables: Tables, sandbox: Sandbox, snapshots: bool) -> list[str | None]:
-    tables.commands.delete(sandbox_id=sandbox.id)
-    tables.sessions.delete(sandbox_id=sandbox.id)
-    tables.sandboxes.delete(id=sandbox.id)
-    return list(delete_orphans(tables, sandbox)) if snapshots else []

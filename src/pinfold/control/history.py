@@ -41,7 +41,8 @@ class CommandHistory:
                 f"The session has no command {command_id!r}. Only a sandbox's latest "
                 f"{KEPT_COMMANDS:,} are kept."
             )
-        return CommandHandle(record, Spool.load(self.spool_path(record)))
+        cursor = None if record.exit_code is None else record.output_bytes
+        return CommandHandle(record, Spool.load(self.spool_path(record), final_cursor=cursor))
 
     # A crash of the machine ends every command anyway, so these writes need not wait for the disk.
 
@@ -62,15 +63,14 @@ class CommandHistory:
         await self._catalog.write(amend, sync=False)
 
     def save_end(self, command: Command) -> asyncio.Future[None]:
-        fields = ("exit_code", "duration_ms", "reason", "spooled_bytes")
+        fields = ("exit_code", "duration_ms", "reason", "output_bytes", "spooled_bytes")
         changes = {name: getattr(command, name) for name in fields}
         return self._catalog.write(lambda t: t.commands.update(command.id, **changes), sync=False)
 
     async def close_session(self, session: Session, reason: Reason) -> None:
         """End the records of the commands that died with it."""
         for command in self.unfinished(session):
-            spooled = Spool.load(self.spool_path(command)).disk_bytes
-            await self.save_end(cut_short(command, reason, spooled))
+            await self.save_end(cut_short(command, reason, Spool.load(self.spool_path(command))))
         await self.prune(session.sandbox_id)
 
     async def prune(self, sandbox_id: str) -> None:

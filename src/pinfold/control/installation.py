@@ -16,7 +16,8 @@ from pinfold.model.errors import AuthenticationError, ConflictError, Unavailable
 from pinfold.model.home import token_path
 
 _LOCAL_TOKEN_LIFETIME_S = 10 * 365 * 24 * 3600
-_OURS = ("config.toml", "keys", "logs")
+_MARKER = "pinfold-home"
+"""The server deletes what it does not recognise in its directories, so they must be its own."""
 
 
 class AlreadyServedError(ConflictError):
@@ -28,11 +29,12 @@ def prepare_home(home: Path) -> None:
     if os.geteuid():
         raise UnavailableError("The server needs root. Run this with sudo.")
     home.mkdir(parents=True, exist_ok=True)
-    present = {path.name for path in home.iterdir()} - {"lost+found"}
-    if present and present.isdisjoint(_OURS):
+    present = {path.name for path in home.iterdir()} - {"lost+found", settings_path(home).name}
+    if present and _MARKER not in present:
         raise UnavailableError(
             f"PINFOLD_HOME is {home}, which holds other things. Point it at an empty directory."
         )
+    (home / _MARKER).touch()
     # Whoever could write here could swap the keys, or make root write elsewhere.
     os.chown(home, 0, 0)
     home.chmod(0o755)

@@ -47,6 +47,7 @@ class LiveSession:
         self._commands: dict[str, CommandHandle] = {}
         self._pumps: set[asyncio.Task[None]] = set()
         self._starting = self._finished = 0
+        self._noting: asyncio.Task[None] | None = None
         guest.on_culled = self._note_culled
 
     def absolute(self, path: str, cwd: str | None = None) -> str:
@@ -116,7 +117,7 @@ class LiveSession:
         await asyncio.gather(*self._pumps, return_exceptions=True)
         for command in self._commands.values():
             if command.record.exit_code is None:
-                command.end(cut_short(command.record, reason, command.spool.disk_bytes))
+                command.end(cut_short(command.record, reason, command.spool))
         await asyncio.gather(*(self._history.save_end(c.record) for c in self._commands.values()))
 
     def _program(self, request: CommandRequest) -> Program:
@@ -156,5 +157,8 @@ class LiveSession:
             await self._history.prune(self.record.sandbox_id)
 
     def _note_culled(self, number: int) -> None:
-        reason = explain_exit("process_limit", self.record.resources)
-        self._context.background.start(self._history.amend_reason(self.record, number, reason))
+        # One at a time, so that a guest cannot queue work for the catalog without end.
+        if self._noting is None or self._noting.done():
+            reason = explain_exit("process_limit", self.record.resources)
+            amending = self._history.amend_reason(self.record, number, reason)
+            self._noting = self._context.background.start(amending)

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
 from pinfold.control.drives import Drives, add_version
-from pinfold.model.errors import ConflictError, NotFoundError
-from pinfold.model.records import Drive, Mount, MountRequest, Session, new_id
-from pinfold.model.units import now_ms
+from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
+from pinfold.model.records import Drive, Mount, MountRequest, Reason, Session, new_id
+from pinfold.model.units import MIB, format_size, now_ms
+
+_SLACK = MIB
+"""The drivers let a full volume grow a little, so that it can be mounted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,21 +35,14 @@ class Mounts:
     def of_session(self, session_id: str) -> list[Mount]:
         return self._rows.all(session_id=session_id)
 
-    def check(self, project: str, requests: Mapping[str, MountRequest], *, resuming: bool) -> None:
+    def check(self, project: str, requests: Mapping[str, MountRequest]) -> None:
         """Refuse early what `acquire` would, before a session is booted for nothing."""
-        try:
-            for request in requests.values():
-                drive = self._drives.get(project, request.drive)
-                if request.writable:
-                    self._drives.require_free(drive)
-                if request.version:
-                    self._drives.version(drive, request.version)
-        except NotFoundError as error:
-            if not resuming:
-                raise
-            # To a client, a 404 on resuming means that the sandbox is gone.
-            advice = "Or change the sandbox's mounts."
-            raise ConflictError(f"{error.message} {advice}", code="drive_missing") from None
+        for request in requests.values():
+            drive = self._drives.get(project, request.drive)
+            if request.writable:
+                self._drives.require_free(drive)
+            if request.version:
+                self._drives.version(drive, request.version)
 
     async def acquire(self, session: Session, requests: Mapping[str, MountRequest]) -> list[Mount]:
         """After a failure, `abandon` gives back those that were taken."""
@@ -64,21 +60,20 @@ class Mounts:
             await self._context.reclaimer.release(mount.volume for mount in mounts)
 
     @contextlib.asynccontextmanager
-    async def sealed(self, session: Session) -> AsyncIterator[list[Commit]]:
-        """What an ended session leaves to its drives. Pass it to `commit` inside the block."""
+    async def sealed(self, session: Session) -> AsyncIterator[tuple[list[Commit], list[Reason]]]:
+        """What an ended session leaves to its drives, and what went wrong with that.
+
+        Pass the commits to `commit` inside the block.
+        """
         async with contextlib.AsyncExitStack() as stack:
-            commits = []
+            outcomes = []
             for mount in self.of_session(session.id):
                 if mount.lease and mount.keep_paths != ():
                     spare = await stack.enter_async_context(self._context.reclaimer.new_volume())
                     drive = self._drives.get(session.project, mount.drive_id)
                     async with self._context.drive_locks.hold(drive.project, drive.name):
-                        volume = await self._seal(drive, mount, spare)
-                    if volume:
-                        # An estimate would miss the kept paths, whose data is shared in.
-                        size = await self._volumes.size(volume, exact=bool(mount.keep_paths))
-                        commits.append(Commit(mount, volume, size))
-            yield commits
+                        outcomes.append(await self._seal(session, drive, mount, spare))
+            yield [c for c, _ in outcomes if c], [trouble for _, trouble in outcomes if trouble]
 
     def commit(self, tables: Tables, session_id: str, commits: list[Commit]) -> list[str]:
         """Within a transaction: add the versions, free the leases. Returns the volumes let go."""
@@ -95,20 +90,44 @@ class Mounts:
             tables.mounts.delete(session_id=session_id)
         return released
 
-    async def _seal(self, drive: Drive, mount: Mount, spare: str) -> str | None:
-        """The volume to commit: the writer's own, or `spare` with the paths that it keeps."""
-        host = self._context.host
+    async def _seal(
+        self, session: Session, drive: Drive, mount: Mount, spare: str
+    ) -> tuple[Commit | None, Reason | None]:
         try:
-            await host.seal_volume(mount.volume, "drive")
+            await self._context.host.seal_volume(mount.volume, "drive")
         except NotFoundError:
-            return None  # The machine crashed before anything in a new drive had been synced.
+            return None, None  # The machine crashed before anything in a new drive was synced.
         if not mount.keep_paths:
-            return mount.volume
-        # Each of the two sources was within the limit, so together they are within twice that.
-        await self._start_volume(drive, None, spare, 2 * self._context.settings.limits.drive_size)
-        await host.keep_paths(mount.volume, spare, mount.keep_paths)
-        await host.seal_volume(spare, "drive")
-        return spare
+            size = await self._volumes.size(mount.volume)
+            if self._outgrew(drive, size):
+                size = await self._volumes.size(mount.volume, exact=True)
+            # Committed even so: it is the writer's work, and the next writer can delete.
+            trouble = past_limit(drive) if self._outgrew(drive, size) else None
+            return Commit(mount, mount.volume, size), trouble
+        try:
+            size = await self._merge(drive, mount, spare)
+        except PinfoldError as error:
+            # Room may yet be made. Anything else would fail for ever, and hold the lease.
+            deleting = session.ending and session.ending.delete_sandbox
+            if isinstance(error, StorageFullError) and not deleting:
+                raise
+            return None, _not_committed(drive, error.message)
+        if self._outgrew(drive, size):
+            return None, _not_committed(drive, "With the kept paths it would be past its limit.")
+        return Commit(mount, spare, size), None
+
+    async def _merge(self, drive: Drive, mount: Mount, volume: str) -> int:
+        """Make `volume` the latest version with the writer's kept paths. Returns its size."""
+        assert mount.keep_paths
+        host = self._context.host
+        await self._start_volume(drive, None, volume, 2 * self._context.settings.limits.drive_size)
+        await host.keep_paths(mount.volume, volume, mount.keep_paths)
+        await host.seal_volume(volume, "drive")
+        # An estimate would miss the kept paths, whose data is shared in.
+        return await self._volumes.size(volume, exact=True)
+
+    def _outgrew(self, drive: Drive, size: int) -> bool:
+        return size > max(drive.max_size_bytes, self._drives.status(drive).size_bytes) + _SLACK
 
     async def _acquire(self, session: Session, path: str, request: MountRequest) -> None:
         # The holder first: with none, and the lock held, the latest version cannot change.
@@ -158,3 +177,15 @@ class Mounts:
                 limit_bytes=None,
                 hold_still=writer.frozen if writer else None,
             )
+
+
+def past_limit(drive: Drive) -> Reason:
+    return Reason(
+        "drive_limit",
+        f"The drive {drive.name!r} grew past its limit of {format_size(drive.max_size_bytes)}. "
+        "Delete files there, or raise the limit.",
+    )
+
+
+def _not_committed(drive: Drive, why: str) -> Reason:
+    return Reason("drive_not_committed", f"Nothing was committed to {drive.name!r}. {why}")

@@ -32,7 +32,7 @@ class Reclaimer:
 
     @contextlib.contextmanager
     def pinned(self, key: str) -> Iterator[None]:
-        """Keep a volume or an image while it is in use, even if it loses its last name.
+        """Keep a volume, an image or a snapshot while it is in use, even if it loses its last name.
 
         Enter this straight after reading the key from the catalog, with no await between.
         """
@@ -47,6 +47,9 @@ class Reclaimer:
                     self._deferred.remove(key)
                     self._background.start(self.release([key]))
 
+    def is_pinned(self, key: str) -> bool:
+        return key in self._pins
+
     @contextlib.asynccontextmanager
     async def new_volume(self) -> AsyncIterator[str]:
         """An id for a volume, which is deleted after the block unless the catalog names it."""
@@ -60,6 +63,7 @@ class Reclaimer:
     async def release(self, volumes: Iterable[str | None]) -> None:
         """Delete those of `volumes` that have lost their last name."""
         for volume in filter(None, volumes):
+            await self._catalog.settle()
             if volume in self._pins:
                 self._deferred.add(volume)
             elif volume not in self._deleting and not self._is_named(volume):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import secrets
 from collections.abc import AsyncIterator
+from typing import Literal
 
 import sqlalchemy as sa
 
@@ -19,7 +20,12 @@ from pinfold.control.endings import Endings
 from pinfold.control.images import Images
 from pinfold.control.sessions import Sessions
 from pinfold.control.snapshots import SavedFiles, Snapshots, make_current
-from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
+from pinfold.model.errors import (
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    SandboxStoppedError,
+)
 from pinfold.model.records import (
     Base,
     Ending,
@@ -97,11 +103,13 @@ class Sandboxes:
             inherited = dataclasses.replace(source.config, mounts={})
             config = apply_changes(inherited, changes, self._context.settings)
             self._require_unused(project, name)
+            self._sessions.admit(project, config)
+            snapshot_id = source.snapshot_id
             if live and source.status == "running":
-                await self._snapshot_running(self._sessions.get(project, source.session_id), None)
-                source = self.get(project, source_name)
-        base = image or (None if source.snapshot_id else _base_of(source))
-        return await self._create(project, name, config, base, source.snapshot_id)
+                session = self._sessions.get(project, source.session_id)
+                snapshot_id = (await self._snapshot_running(session, "automatic", None)).id
+        base = image or (None if snapshot_id else _base_of(source))
+        return await self._create(project, name, config, base, snapshot_id)
 
     async def resume(self, project: str, name: str) -> tuple[Sandbox, bool]:
         """Also says whether that took a new session."""
@@ -117,7 +125,12 @@ class Sandboxes:
             snapshot = self._snapshots.usable(project, sandbox.snapshot_id)
             cwd = self._context.host.images.get(sandbox.image_digest).cwd
             sandbox = dataclasses.replace(sandbox, cwd=cwd)
-            return await self._sessions.boot(sandbox, snapshot, is_new=False), True
+            try:
+                return await self._sessions.boot(sandbox, snapshot, is_new=False), True
+            except NotFoundError as error:
+                # To a client, a 404 here means that the sandbox is gone.
+                advice = "Or change the sandbox's mounts."
+                raise ConflictError(f"{error.message} {advice}", code="drive_missing") from None
 
     async def update(
         self, project: str, name: str, changes: ConfigChanges, *, snapshot_id: str | None
@@ -134,8 +147,15 @@ class Sandboxes:
                             f"currentSnapshotId: {snapshot_id!r} does not exist, or was deleted."
                         )
                     make_current(tables, sandbox, snapshot)
+                    tables.sessions.update(sandbox.session_id, rolled_back=True)
+                # Whoever lengthens it means above all the snapshot that holds the sandbox's files.
+                expiration_ms = changes.fields.get("snapshot_expiration_ms")
+                current = tables.snapshots.first(id=snapshot_id or sandbox.snapshot_id)
+                if current and expiration_ms is not None and current.expires_before(expiration_ms):
+                    tables.snapshots.update(current.id, expiration_ms=expiration_ms)
 
             await self._context.catalog.write(change)
+            self._sessions.reload(sandbox.session_id)
             if live := self._sessions.live.get(sandbox.session_id):
                 live.persistent = config.persistent
             return self.get(project, name)
@@ -176,7 +196,7 @@ class Sandboxes:
             await self._context.catalog.write(
                 lambda t: t.sessions.update(session_id, timeout_ms=timeout_ms, updated_at=now)
             )
-            live.record = dataclasses.replace(live.record, timeout_ms=timeout_ms, updated_at=now)
+            self._sessions.reload(session_id)
             return live.record
 
     async def snapshot(
@@ -187,11 +207,13 @@ class Sandboxes:
             if stop:
                 await self._endings.end(session, Ending(_SNAPSHOTTED, "manual", expiration_ms))
             else:
-                await self._snapshot_running(session, expiration_ms)
+                await self._snapshot_running(session, "manual", expiration_ms)
             session = self._sessions.get(project, session_id)
             return self._snapshots.get(project, session.latest_snapshot_id or ""), session
 
-    async def _snapshot_running(self, session: Session, expiration_ms: int | None) -> None:
+    async def _snapshot_running(
+        self, session: Session, method: Literal["automatic", "manual"], expiration_ms: int | None
+    ) -> Snapshot:
         context = self._context
         context.require_room()
         assert session.volume
@@ -199,12 +221,13 @@ class Sandboxes:
             frozen = context.instances[session.id].frozen
             volumes = context.host.volumes
             await volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
-            saved = SavedFiles(volume, await volumes.size(volume), "manual", expiration_ms)
-            _, evicted = await context.catalog.write(
+            saved = SavedFiles(volume, await volumes.size(volume), method, expiration_ms)
+            snapshot, evicted = await context.catalog.write(
                 lambda tables: self._snapshots.record(tables, session, saved)
             )
-        self._sessions.live[session.id].record = context.catalog.read.sessions.one(id=session.id)
+        self._sessions.reload(session.id)
         await context.reclaimer.release(evicted)
+        return snapshot
 
     async def _create(
         self,
@@ -215,7 +238,9 @@ class Sandboxes:
         snapshot_id: str | None,
     ) -> Sandbox:
         name = name or f"sandbox-{secrets.token_hex(5)}"
-        async with self._context.sandbox_locks.hold(project, name):
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._context.reclaimer.pinned(snapshot_id or ""))
+            await stack.enter_async_context(self._context.sandbox_locks.hold(project, name))
             self._require_unused(project, name)
             snapshot = self._snapshots.usable(project, snapshot_id) if snapshot_id else None
             if snapshot:

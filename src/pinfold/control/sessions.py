@@ -20,7 +20,16 @@ from pinfold.model.errors import (
     SandboxStoppingError,
     UnavailableError,
 )
-from pinfold.model.records import Command, Page, PageRequest, Sandbox, Session, Snapshot, new_id
+from pinfold.model.records import (
+    Command,
+    Page,
+    PageRequest,
+    Sandbox,
+    SandboxConfig,
+    Session,
+    Snapshot,
+    new_id,
+)
 from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
@@ -57,6 +66,11 @@ class Sessions:
             code="sandbox_snapshotting" if session.status == "snapshotting" else None,
         )
 
+    def reload(self, session_id: str) -> None:
+        """After a change to a running session's row."""
+        if live := self.live.get(session_id):
+            live.record = self._context.catalog.read.sessions.one(id=session_id)
+
     def page(self, project: str, sandbox: Sandbox | None, page: PageRequest) -> Page[Session]:
         scope = {"sandbox_id": sandbox.id} if sandbox else {"project": project}
         return self._context.catalog.read.sessions.page(page, **scope)
@@ -75,8 +89,7 @@ class Sessions:
 
     async def boot(self, sandbox: Sandbox, snapshot: Snapshot | None, *, is_new: bool) -> Sandbox:
         """Start a session, and record it with its sandbox. A failure leaves nothing of either."""
-        self._admit()
-        self._mounts.check(sandbox.project, sandbox.config.mounts, resuming=not is_new)
+        self.admit(sandbox.project, sandbox.config)
         context, volumes = self._context, self._context.host.volumes
         limit = sandbox.config.resources.disk_bytes
         async with contextlib.AsyncExitStack() as stack:
@@ -124,7 +137,8 @@ class Sessions:
         self.on_running(live, instance)
         return live
 
-    def _admit(self) -> None:
+    def admit(self, project: str, config: SandboxConfig) -> None:
+        """Refuse a session that could not start just now, before any work is done for it."""
         most = self._context.settings.limits.sessions
         if len(self.live) + self._booting >= most:
             raise CapacityError(
@@ -132,6 +146,7 @@ class Sessions:
                 "limits.sessions in config.toml."
             )
         self._context.require_room()
+        self._mounts.check(project, config.mounts)
 
     def _booted(self) -> None:
         self._booting -= 1
@@ -173,8 +188,19 @@ def _draft(sandbox: Sandbox, snapshot: Snapshot | None, volume: str) -> Session:
 
 def _record_boot(tables: Tables, sandbox: Sandbox, session: Session, *, is_new: bool) -> Sandbox:
     now = session.created_at
+    # A writer's version says where to begin. Its later sessions go on from what it committed.
+    mounts = {
+        path: dataclasses.replace(each, version=None) if each.commits else each
+        for path, each in sandbox.config.mounts.items()
+    }
+    config = dataclasses.replace(sandbox.config, mounts=mounts)
     sandbox = dataclasses.replace(
-        sandbox, session_id=session.id, status="running", updated_at=now, status_updated_at=now
+        sandbox,
+        config=config,
+        session_id=session.id,
+        status="running",
+        updated_at=now,
+        status_updated_at=now,
     )
     if not is_new:
         tables.sandboxes.delete(id=sandbox.id)

@@ -102,18 +102,37 @@ class Snapshots:
             last_used_at=now,
         )
         tables.snapshots.insert(snapshot)
-        # If the sandbox was rolled back while this session ran, the next one starts from there.
-        if saved.method == "manual" or sandbox.snapshot_id == session.parent_snapshot_id:
+        # Only a snapshot that was asked for overrules a rollback.
+        rolled_back = session.rolled_back and saved.method != "manual"
+        if not rolled_back:
             make_current(tables, sandbox, snapshot)
-        tables.sessions.update(session.id, latest_snapshot_id=snapshot.id, updated_at=now)
+        tables.sessions.update(
+            session.id, latest_snapshot_id=snapshot.id, rolled_back=rolled_back, updated_at=now
+        )
         return snapshot, self._evict(tables, sandbox)
+
+    def delete_orphans(self, tables: Tables, sandbox: Sandbox) -> tuple[str | None, ...]:
+        """Those that a removed sandbox made and no other uses. Returns their volumes."""
+        return self._delete_unused(tables, _live_snapshots(tables, sandbox))
+
+    def _delete_unused(self, tables: Tables, snapshots: list[Snapshot]) -> tuple[str | None, ...]:
+        unused = [
+            each
+            for each in snapshots
+            # A sandbox that is starting from it has no row yet.
+            if not self._context.reclaimer.is_pinned(each.id)
+            and not tables.sandboxes.first(snapshot_id=each.id)
+        ]
+        for snapshot in unused:
+            mark_deleted(tables, snapshot)
+        return tuple(snapshot.volume for snapshot in unused)
 
     def _evict(self, tables: Tables, sandbox: Sandbox) -> tuple[str | None, ...]:
         if (keep := sandbox.config.keep_last) is None:
             return ()
         excess = _live_snapshots(tables, sandbox)[: -keep.count]
         if keep.delete_evicted:
-            return _delete_unused(tables, excess)
+            return self._delete_unused(tables, excess)
         for snapshot in excess:
             if snapshot.expiration_ms == keep.expiration_ms:
                 tables.snapshots.update(snapshot.id, expiration_ms=self._expiration(sandbox))
@@ -154,17 +173,5 @@ def mark_deleted(tables: Tables, snapshot: Snapshot) -> None:
         tables.snapshots.update(snapshot.id, volume=None, updated_at=now_ms())
 
 
-def delete_orphans(tables: Tables, sandbox: Sandbox) -> tuple[str | None, ...]:
-    """Delete the snapshots that a removed sandbox made and no other uses. Returns their volumes."""
-    return _delete_unused(tables, _live_snapshots(tables, sandbox))
-
-
 def _live_snapshots(tables: Tables, sandbox: Sandbox) -> list[Snapshot]:
     return tables.snapshots.all(tables.snapshots.c.volume.is_not(None), sandbox_id=sandbox.id)
-
-
-def _delete_unused(tables: Tables, snapshots: list[Snapshot]) -> tuple[str | None, ...]:
-    unused = [each for each in snapshots if not tables.sandboxes.first(snapshot_id=each.id)]
-    for snapshot in unused:
-        mark_deleted(tables, snapshot)
-    return tuple(snapshot.volume for snapshot in unused)

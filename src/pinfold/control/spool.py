@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 SEGMENT_BYTES = 8 * MIB
 MAX_SEGMENTS = 8
 RECONNECT_GRACE_S = 10
-_READ_BYTES = MIB
+_READ_BYTES = MIB // 2
 """More than the largest record."""
 _RECORD = struct.Struct("<BIQ")
 """The stream, the length of the data, and where to attach to the guest after it."""
@@ -69,13 +69,17 @@ class Spool:
         self.finished = False
 
     @classmethod
-    def load(cls, directory: Path) -> "Spool":
-        """One that was written earlier, up to its last whole record."""
+    def load(cls, directory: Path, *, final_cursor: int | None = None) -> "Spool":
+        """One that was written earlier, up to its last whole record.
+
+        Finding that means reading a segment, which knowing its `final_cursor` spares.
+        """
         spool = cls(directory)
         with contextlib.suppress(FileNotFoundError):
             found = (_Segment(int(p.name), p.stat().st_size) for p in directory.iterdir())
             spool._segments = sorted(found, key=lambda segment: segment.start)
-        while spool._segments and not spool.attach_offset:
+        spool.cursor = final_cursor or 0
+        while final_cursor is None and spool._segments and not spool.attach_offset:
             last = spool._segments[-1]
             spool.cursor, last.file_bytes = last.start, 0
             for _, data, end in _records(spool._path(last).read_bytes()):
@@ -192,9 +196,10 @@ class SpoolReader:
             self._spool._changed.set()
         return found
 
-    def close(self) -> None:
+    def close(self, *, cut_off: bool = True) -> None:
+        """Twice is fine: the first call counts."""
         spool = self._spool
-        if self._hold in spool._holds and not spool.finished:
+        if cut_off and self._hold in spool._holds and not spool.finished:
             # What was sent last may not have arrived, so it may come back for a little earlier.
             spool.expect_reader(0)
         spool._holds.discard(self._hold)

@@ -6,6 +6,7 @@ import logging
 
 from pinfold.control.context import Context
 from pinfold.control.live import LiveSession
+from pinfold.control.mounts import past_limit
 from pinfold.control.sandboxes import Sandboxes, crashed
 from pinfold.control.sessions import Sessions
 from pinfold.host.engines.contract import Instance
@@ -107,12 +108,7 @@ class Supervisor:
                 self.end(session, Reason("disk_limit", message))
         for mount in read.mounts.all(read.mounts.c.lease.is_not(None)) if running else ():
             if mount.session_id in running and await self._over_limit(mount.volume):
-                drive = read.drives.one(id=mount.drive_id)
-                message = (
-                    f"The drive {drive.name!r} grew past its limit of "
-                    f"{format_size(drive.max_size_bytes)}. Delete files there, or raise the limit."
-                )
-                self.end(running[mount.session_id], Reason("drive_limit", message))
+                self.end(running[mount.session_id], past_limit(read.drives.one(id=mount.drive_id)))
 
     async def _over_limit(self, volume: str) -> bool:
         with contextlib.suppress(NotFoundError):

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from pinfold.host.cgroups import placement
 from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.linux.process import find_program
+from pinfold.host.linux.syscalls import kernel_version
 from pinfold.host.storage import choose_driver
 from pinfold.model.checks import Check
 from pinfold.model.errors import PinfoldError
@@ -63,7 +63,7 @@ def storage_checks(home: Path, setting: DriverSetting, reserve_bytes: int) -> It
 
 def _kernel() -> Check:
     release = platform.release()
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) >= _OLDEST_KERNEL:
+    if kernel_version() >= _OLDEST_KERNEL:
         return Check("kernel", f"Linux {release}")
     oldest = ".".join(map(str, _OLDEST_KERNEL))
     return Check("kernel", f"Linux {release} is too old.", f"Upgrade to Linux {oldest} or later.")

@@ -39,6 +39,10 @@ class MountRequest:
     keep_paths: tuple[str, ...] | None = None
     """The only paths whose changes are committed. Empty discards all; None keeps all."""
 
+    @property
+    def commits(self) -> bool:
+        return self.writable and self.keep_paths != ()
+
 
 @dataclass(frozen=True, slots=True)
 class KeepLast:
@@ -124,6 +128,8 @@ class Session:
     source_snapshot_id: str | None = None
     latest_snapshot_id: str | None = None
     """The last one that it made."""
+    rolled_back: bool = False
+    """Whether the sandbox has been told to start its next session from some other snapshot."""
     ending: Ending | None = None
     requested_stop_at: int | None = None
     stopped_at: int | None = None
@@ -150,7 +156,9 @@ class Command:
     exit_code: int | None = None
     duration_ms: int | None = None
     reason: Reason | None = None
+    output_bytes: int = 0
     spooled_bytes: int = 0
+    """What the part of its output that is kept takes on disk."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,6 +184,9 @@ class Snapshot:
     @property
     def expires_at(self) -> int | None:
         return None if self.expiration_ms == NEVER else self.last_used_at + self.expiration_ms
+
+    def expires_before(self, expiration_ms: int) -> bool:
+        return self.expiration_ms != NEVER and not NEVER < expiration_ms <= self.expiration_ms
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from pydantic.alias_generators import to_camel
 from pinfold.model.units import DAY_MS
 
 MAX_JSON_BYTES = 1 << 20
+_MAX_VARIABLE_BYTES = 128 << 10
 _RESERVED_NAMES = ("sessions", "snapshots", "drives")
 
 
@@ -52,6 +53,14 @@ def _not_empty(text: str) -> str:
     return text
 
 
+def _fits_linux(env: dict[str, str]) -> dict[str, str]:
+    """Or the sandbox could start no program at all."""
+    for name, value in env.items():
+        if len(os.fsencode(f"{name}={value}")) >= _MAX_VARIABLE_BYTES:
+            raise ValueError(f"{name[:60]} is over the 128 KiB that Linux allows. Use a file")
+    return env
+
+
 def _integer(least: int, most: int) -> Any:
     return Field(ge=least, le=most, strict=True)
 
@@ -75,7 +84,9 @@ Path = Annotated[Text, AfterValidator(_not_empty)]
 VariableName = Annotated[
     Text, _matching(r"[^=]+", "a variable's name must be non-empty, without =")
 ]
-Environment = Annotated[dict[VariableName, Text], Field(max_length=4096)]
+Environment = Annotated[
+    dict[VariableName, Text], Field(max_length=4096), AfterValidator(_fits_linux)
+]
 TagKey = Annotated[
     str, _matching(r"[^:\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 characters, and no colon")
 ]

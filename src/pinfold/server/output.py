@@ -130,6 +130,7 @@ async def _output(
             await asyncio.sleep(0)
         elif not reader.at_end:
             yield form.keep_alive(reader.cursor)
+    reader.close(cut_off=False)
     ending = form.last_words(command.record) if reader.at_end else b""
     yield ending + (form.command(command.record, reader.cursor) if closing_record else b"")
 

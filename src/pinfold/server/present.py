@@ -19,6 +19,8 @@ from pinfold.server.fields import Body
 Json = dict[str, Any]
 T = TypeVar("T")
 
+_INTERACTIVE_PORT = 1023
+"""Vercel's CLI fails without one, and hides its route. It is below the ports that CLI exposes."""
 _ENTRY_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
@@ -78,6 +80,7 @@ def session(record: records.Session) -> Json:
         timeout=record.timeout_ms,
         region=record.region,
         expiresAt=record.deadline if record.status == "running" else None,
+        interactivePort=_INTERACTIVE_PORT,
         projectId=record.project,
         sourceSandboxName=record.sandbox_name,
         sourceSnapshotId=record.source_snapshot_id,

@@ -22,6 +22,7 @@ from pinfold.control.tokens import Tokens
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import RunningServer, announcement_path, process_identity
 from pinfold.server.app import create_app
+from pinfold.server.connection import LimitedConnection
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ async def _serve(home: Path, settings: Settings, listener: socket.socket) -> Non
     async with ControlPlane.open(home, settings) as plane:
         config = uvicorn.Config(
             create_app(plane, Tokens(home)),
-            http="httptools",
+            http=LimitedConnection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -74,6 +74,7 @@ class Sandbox(_Machine):
 class Session(_Machine):
     id: str
     project_id: str
+    interactive_port: int
     source_sandbox_name: str
     source_snapshot_id: str | None = None
     requested_at: int

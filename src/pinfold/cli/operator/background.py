@@ -85,7 +85,7 @@ def stop_server(home: Path, signal_number: int) -> bool:
 
 def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
     complaints = log_path(home).with_name("stderr.log")
-    if not complaints.parent.exists():
+    if not (complaints.parent.exists() and (home / "pinfold-home").exists()):
         from pinfold.control.installation import prepare_home
 
         prepare_home(home)

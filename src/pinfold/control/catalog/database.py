@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -53,6 +53,7 @@ class Catalog:
         self.read = self._connect("query_only=ON")
         """Each call sees every write that has finished. Two calls may see different states."""
         self._writer = ThreadPoolExecutor(1, "catalog")
+        self._last_write: asyncio.Future[Any] | None = None
 
     def write(self, change: Callable[[Tables], T], *, sync: bool = True) -> asyncio.Future[T]:
         """Run `change` as one transaction, in the order of the calls, even if nobody waits.
@@ -61,7 +62,13 @@ class Catalog:
         """
         tables = self._synced if sync else self._unsynced
         loop = asyncio.get_running_loop()
-        return asyncio.shield(loop.run_in_executor(self._writer, _commit, tables, change))
+        committed = self._last_write = loop.run_in_executor(self._writer, _commit, tables, change)
+        return asyncio.shield(committed)
+
+    async def settle(self) -> None:
+        """Wait for the writes begun so far, whose callers may have been cancelled."""
+        if self._last_write and not self._last_write.done():
+            await asyncio.wait([self._last_write])
 
     def close(self) -> None:
         self._writer.shutdown()

@@ -64,7 +64,7 @@ sessions = sa.Table(
     *_columns(sa.Text, "image_name", "image_digest", "volume?"),
     *_columns(sa.Text, "source_snapshot_id?", "latest_snapshot_id?"),
     *_columns(Json(Resources), "resources"),
-    *_columns(Json(), "env"),
+    *_columns(Json(), "env", "rolled_back"),
     *_columns(Json(records.Ending), "ending?"),
     *_columns(sa.BigInteger, "timeout_ms", "requested_at", "created_at", "updated_at"),
     *_columns(sa.BigInteger, "requested_stop_at?", "stopped_at?", "cpu_ms?"),
@@ -80,7 +80,8 @@ commands = sa.Table(
     *_columns(sa.Text, "sandbox_id", "session_id"),
     *_columns(Json(), "argv", "cwd"),
     *_columns(Json(records.Reason), "reason?"),
-    *_columns(sa.BigInteger, "started_at", "exit_code?", "duration_ms?", "spooled_bytes"),
+    *_columns(sa.BigInteger, "started_at", "exit_code?", "duration_ms?", "output_bytes"),
+    *_columns(sa.BigInteger, "spooled_bytes"),
     sa.Index("commands_by_sandbox", "sandbox_id", "id"),
 )
 

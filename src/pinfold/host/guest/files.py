@@ -22,6 +22,7 @@ from pinfold.model.streams import ChunkReader
 
 MAX_PATH_BYTES = 4095
 MAX_LISTED_ENTRIES = 100_000
+MAX_LISTED_CHARACTERS = 8 << 20
 _BATCH_BYTES = 128 << 10
 _ADVICE = {
     errno.ENXIO: "Not a regular file",
@@ -53,14 +54,16 @@ class Files:
 
     async def entries(self, path: str) -> list[Entry]:
         entries: list[Entry] = []
+        characters = 0
         async with self._output("list", path) as reader:
             while not await reader.at_end():
-                if len(entries) == MAX_LISTED_ENTRIES:
+                entries.append(entry := await _read_entry(reader))
+                characters += len(entry.name) + len(entry.target)
+                if len(entries) > MAX_LISTED_ENTRIES or characters > MAX_LISTED_CHARACTERS:
                     raise TooLargeError(
-                        f"path: {path!r} has over {MAX_LISTED_ENTRIES:,} entries. "
-                        "List it with a command such as find."
+                        f"path: {path!r} has over {MAX_LISTED_ENTRIES:,} entries, or over 8M of "
+                        "names. List it with a command such as find."
                     )
-                entries.append(await _read_entry(reader))
         return entries
 
     async def pack(self, path: str) -> AsyncGenerator[TreePiece]:

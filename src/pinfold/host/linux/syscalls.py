@@ -70,6 +70,11 @@ def _call(name: str, *arguments: object, subject: StrPath | None = None, number:
     return result
 
 
+def kernel_version() -> tuple[int, int]:
+    major, minor, *_ = os.uname().release.replace("-", ".").split(".")
+    return int(major), int(minor)
+
+
 def unshare(flags: int) -> None:
     _call("unshare", flags)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from pinfold.host.engines.container.seccomp import seccomp_profile
 from pinfold.host.ids import IdRange
+from pinfold.host.linux.syscalls import kernel_version
 
 # On the /dev tmpfs, so that it leaves no mount point in the session's saved files.
 _GUEST_PATH = "/dev/pinfold-guest"
-MOUNT_POINTS = ("dev", "proc", "sys")
+MOUNT_POINTS = ("dev", "etc", "proc", "sys")
 
 # What package managers, sudo and servers need. All hold only within the user namespace.
 _CAPABILITIES = """
@@ -52,7 +53,6 @@ def container_spec(
         "process": {
             "args": [_GUEST_PATH, "serve", str(cgroup_fds)],
             "cwd": "/",
-            "env": ["HOME=/"],  # Or runc reads the sandbox's /etc/passwd to find one.
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
             "noNewPrivileges": False,  # sudo is setuid.
@@ -70,6 +70,8 @@ def container_spec(
             "sysctl": {
                 "net.ipv4.ip_unprivileged_port_start": "0",
                 "net.ipv4.ping_group_range": f"0 {ids.size - 1}",
+                # Or a killed hog's shared memory would stay. Before 6.9 only host root may set it.
+                **({"kernel.shm_rmid_forced": "1"} if kernel_version() >= (6, 9) else {}),
             },
             "maskedPaths": _MASKED.split(),
             "readonlyPaths": _READ_ONLY.split(),
@@ -110,5 +112,7 @@ def _mounts(guest: Path) -> list[dict[str, Any]]:
         mount("sysfs", "/sys", "nosuid,noexec,nodev,ro"),
         # Runtimes size their heaps and thread pools by the limits that they find here.
         mount("cgroup", "/sys/fs/cgroup", "nosuid,noexec,nodev,ro"),
+        # runc reads /etc/passwd, which may be a FIFO. The guest takes this cover off when it binds.
+        mount("tmpfs", "/etc", "ro,size=4k"),
         mount("bind", _GUEST_PATH, "bind,ro,nosuid,nodev", guest),
     ]

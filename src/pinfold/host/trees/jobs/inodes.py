@@ -15,6 +15,7 @@ ENTRY_BYTES = 512
 
 # The rest, such as SELinux labels and btrfs properties, belong to the host.
 _CARRIED = ("user.", "trusted.", CAPABILITY, *ACLS)
+_SYSTEM = (CAPABILITY, *ACLS, "trusted.overlay.opaque", "trusted.overlay.redirect")
 
 
 class Metadata(NamedTuple):
@@ -74,4 +75,17 @@ def _xattr_names(cursor: Cursor, name: str) -> list[str]:
     except OSError as error:
         if error.errno == errno.EOPNOTSUPP:
             return []
+        if error.errno == errno.E2BIG:
+            # btrfs takes more names than Linux will list. No program can find the others either.
+            return [key for key in _SYSTEM if _has_xattr(name, key)]
         raise
+
+
+def _has_xattr(name: str, key: str) -> bool:
+    try:
+        os.getxattr(name, key, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True

@@ -15,12 +15,12 @@ _TABLES = {
     ),
     "sessions": (
         "project sandbox_id sandbox_name status region cwd image_name image_digest volume? "
-        "source_snapshot_id? latest_snapshot_id? resources env ending?",
+        "source_snapshot_id? latest_snapshot_id? resources env rolled_back ending?",
         "timeout_ms requested_at created_at updated_at requested_stop_at? stopped_at? cpu_ms?",
     ),
     "commands": (
         "sandbox_id session_id argv cwd reason?",
-        "started_at exit_code? duration_ms? spooled_bytes",
+        "started_at exit_code? duration_ms? output_bytes spooled_bytes",
     ),
     "snapshots": (
         "project sandbox_id? sandbox_name? session_id parent_id? method region image_name "
