@@ -2,6 +2,8 @@
 
 import json
 import re
+import socket
+from urllib.parse import urlsplit
 
 import pytest
 from hypothesis import given, settings
@@ -32,6 +34,7 @@ def shared(server):
         ({"resources": {"memory": 1}}, "resources.memory"),
         ({"resources": {"memory": 10**9}}, "resources.memory"),
         ({"resources": {"diskBytes": 2**52}}, "resources.diskBytes"),
+        ({"env": {"A": "x" * 200_000}}, "env"),
         ({"env": {"A=B": "x"}}, "env"),
         ({"env": {"A": "x\0"}}, "env.A"),
         ({"env": {"A": "\ud800"}}, "env.A"),
@@ -92,6 +95,12 @@ def test_a_body_that_is_not_a_json_object_is_named(server, content):
 def test_a_bad_query_names_its_parameter(server, params):
     error = refusal(server.api.get, SANDBOXES, **params)
     assert (error.status, error.message.split(":")[0]) == (400, *params)
+
+
+def test_endless_headers_are_cut_off(server):
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=20) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nX: " + b"x" * 70_000)
+        assert client.recv(100).startswith(b"HTTP/1.1 431")
 
 
 def test_an_unknown_route_has_the_same_error_shape(server):

@@ -108,8 +108,13 @@ def test_stat_and_remove(box):
     box.write("d/f", b"abc", mode=0o640)
     entry = box.fs("stat", "f", cwd="d")["entry"]
     assert entry | {"modifiedAt": 0} == {
-        "name": "f", "type": "file", "size": 3, "mode": 0o640,
-        "uid": 1000, "gid": 1000, "modifiedAt": 0,
+        "name": "f",
+        "type": "file",
+        "size": 3,
+        "mode": 0o640,
+        "uid": 1000,
+        "gid": 1000,
+        "modifiedAt": 0,
     }
     assert refusal(box.fs, "remove", "/", recursive=True, sudo=True).status == 400
     box.fs("remove", "d", recursive=True)

@@ -68,7 +68,7 @@ def test_pip_npm_and_the_compiler_work_as_the_user(default):
 
 
 def test_a_directory_of_the_image_can_be_renamed(default):
-    rename = "import os; os.rename('/usr/share/vim', '/usr/share/vim2'); os.rename('/usr/share/vim2', '/usr/share/vim')"
+    rename = "import os; os.rename('/usr/share/vim', '/opt/vim'); assert os.listdir('/opt/vim')"
     assert default.run("python", "-c", rename, sudo=True).code == 0
 
 

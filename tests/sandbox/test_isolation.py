@@ -15,7 +15,8 @@ import ctypes, errno, os, sys
 libc = ctypes.CDLL(None, use_errno=True)
 ARM = os.uname().machine == "aarch64"
 def call(number, *arguments):
-    return libc.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in (number, *arguments)))
+    words = (ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)
+    return libc.syscall(number, *words)
 result = eval(sys.argv[1])
 print("ok" if result >= 0 else errno.errorcode[ctypes.get_errno()])
 """

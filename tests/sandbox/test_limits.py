@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from pinfold.model.units import MIB
-from tests.support.api import text_of
+from tests.support.api import refusal, text_of
 from tests.support.server import eventually
 
 EAT_300_MB = "dd if=/dev/zero of=/dev/null bs=300M count=1"
@@ -90,3 +90,28 @@ def test_a_slow_reader_holds_the_command_and_loses_nothing(server, create):
         assert resident_bytes(server.pid) - before < 40 * MIB
         total = sum(len(text_of([json.loads(line)], "stdout")) for line in lines)
     assert total == 150_000_000
+
+
+def test_a_later_failure_is_not_blamed_on_an_earlier_hog(create):
+    box = create(resources={"memory": 64})
+    bystander = box.start("sh", "-c", "read line; sleep 3; exit 3", attachStdin=True)
+    box.run("sh", "-c", EAT_300_MB)
+    box.feed(bystander, b"\n")
+    assert (box.finish(bystander).code, box.finish(bystander).reason) == (3, None)
+
+
+def test_a_reader_that_finished_does_not_hold_the_command(server, box):
+    command = box.start("sh", "-c", "read line; head -c 100000000 /dev/zero", attachStdin=True)
+    box.logs(command, follow=False)
+    box.feed(command, b"\n")
+
+    def polled_to_its_end():
+        box.logs(command, follow=False, cursor=2**40)
+        return box.api.get(command)["command"]["exitCode"] == 0
+
+    assert eventually(polled_to_its_end)
+
+
+def test_a_listing_is_bounded_by_its_size_too(box):
+    box.sh("t=$(printf %04000d 0); mkdir d; cd d; for i in $(seq 2200); do ln -s $t $i; done")
+    assert refusal(box.fs, "list", "d").status == 413

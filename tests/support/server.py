@@ -68,6 +68,7 @@ class Server:
         found = eventually(lambda: find_server(self.home))
         self.url, self.pid = found.url, found.pid
         self.token = token_path(self.home, 0).read_text().strip()
+        self.id_base = int((self.home / "id-range").read_text())
         self.api = Api(self.url, self.token)
         return self
 

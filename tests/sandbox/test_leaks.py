@@ -1,0 +1,69 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support import leftovers
+from tests.support.api import Api, refusal
+from tests.support.server import eventually
+
+
+def held(server):
+    """What the server has, apart from its clients' connections and its growing logs."""
+    proc = Path(f"/proc/{server.pid}")
+    descriptors = []
+    for fd in (proc / "fd").iterdir():
+        descriptors.append(os.path.realpath(fd, strict=False).rpartition("/")[2].split(":[")[0])
+    return {
+        "descriptors": sorted(descriptors),
+        "children": "".join(path.read_text() for path in proc.glob("task/*/children")).split(),
+        "mounts": (proc / "mounts").read_text(),
+        "files": sorted(
+            p for p in Path(f"{proc}/root{server.home}").rglob("*") if "images" not in p.parts
+        ),
+    }
+
+
+def cycles(server, count):
+    api = Api(server.url, server.token)
+
+    def cycle(number):
+        box = api.create()
+        box.write("f", b"%d" % number)
+        assert box.sh("cat f; sleep 99 &") == str(number)
+        box.start("sleep", "99")
+        box.delete()
+
+    with api.http, ThreadPoolExecutor(2) as pool:
+        list(pool.map(cycle, range(count)))
+
+
+def test_two_hundred_lifecycles_leave_nothing(start_server):
+    server = start_server()
+    server.api.http.close()
+    cycles(server, 4)
+    before = eventually(lambda: (now := held(server)) == held(server) and now)
+    cycles(server, 200)
+    leftovers.assert_none(server)
+    assert (leftovers.processes(server), leftovers.cgroups(server.home)) == ([], [])
+    assert eventually(lambda: len(held(server)["descriptors"]) <= len(before["descriptors"]))
+    assert held(server) | {"descriptors": []} == before | {"descriptors": []}
+    tables = ("sandboxes", "sessions", "commands", "snapshots", "mounts")
+    assert [
+        row for each in tables for row in leftovers.rows(server.home, f"SELECT * FROM {each}")
+    ] == []
+
+
+def test_a_create_that_fails_in_runc_leaves_nothing(start_server, tmp_path):
+    server = start_server()
+    # The real one starts the container, and only then does the call fail.
+    (tmp_path / "runc").write_text(
+        '#!/bin/sh\nPATH=/usr/local/sbin:/usr/sbin:/usr/bin runc "$@" && [ "$1" = --version ]\n'
+    )
+    (tmp_path / "runc").chmod(0o755)
+    server.env["PATH"] = f"{tmp_path}:{server.env['PATH']}"
+    server.restart()
+    error = refusal(server.api.create, name="doomed")
+    assert (error.status, "pinfold doctor" in error.message) == (503, True)
+    assert (leftovers.of_sessions(server), leftovers.volumes(server)) == ({}, [])
+    assert held(server)["children"] == []
+    assert refusal(server.api.get, "/v2/sandboxes/doomed").status == 404

@@ -1,0 +1,93 @@
+"""What a home holds on the machine, found by looking rather than by asking the server."""
+
+import os
+import signal
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+
+from pinfold.host.cgroups.tree import root_name
+from tests.support.server import eventually
+
+
+def cgroups(home):
+    """Those of its sessions, in every hierarchy."""
+    name = root_name(home)
+    return sorted(
+        Path(directory, child)
+        for directory, children, _ in os.walk("/sys/fs/cgroup")
+        if Path(directory).name == name
+        for child in children
+    )
+
+
+def processes(server):
+    """Every process that runs as one of its sandboxes' users."""
+    base, found = server.id_base, []
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):
+            fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
+            if 0 <= int(fields["Uid"].split()[0]) - base < 65536 and "Z" not in fields["State"]:
+                found.append(int(fields["Pid"]))
+    return found
+
+
+def kill_sandboxes(server):
+    """As a crash of the machine would."""
+    while pids := processes(server):
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def loop_devices(home):
+    found = []
+    for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with suppress(OSError):
+            if backing.read_text().startswith(f"{home}/"):
+                found.append(backing.parts[3])
+    return found
+
+
+def volumes(server):
+    """Through the server's own mounts, where the pool is."""
+    seen = Path(f"/proc/{server.pid}/root{server.home}/volumes")
+    return sorted(
+        path.name for pattern in ("slots/vol_*", "pool/slots/vol_*") for path in seen.glob(pattern)
+    )
+
+
+def rows(home, query):
+    with closing(sqlite3.connect(f"file:{home}/catalog/catalog.db?mode=ro", uri=True)) as catalog:
+        return catalog.execute(query).fetchall()
+
+
+def named_volumes(home):
+    tables = ("sessions", "mounts", "snapshots", "drive_versions")
+    query = " UNION ".join(f"SELECT volume FROM {each} WHERE volume NOT NULL" for each in tables)
+    return sorted(volume for (volume,) in rows(home, query))
+
+
+def of_sessions(server):
+    """Whatever is held although the catalog does not account for it. Empty if all is well."""
+    home = server.home
+    active = {name for (name,) in rows(home, "SELECT id FROM sessions WHERE volume NOT NULL")}
+    sandboxes = {name for (name,) in rows(home, "SELECT id FROM sandboxes")}
+    mounted = Path(f"/proc/{server.pid}/mounts").read_text().split()[1::6]
+    found = {
+        "processes": [] if active else processes(server),
+        "cgroups": [path for path in cgroups(home) if path.name not in active],
+        "sockets": set(os.listdir(home / "run/guests")) ^ active,
+        "mounts": [path for path in mounted if path.startswith("/run/pinfold/")],
+        "bundles": set(os.listdir(f"/proc/{server.pid}/root/run/pinfold")) - {"guest"},
+        "volumes": set(volumes(server)) ^ set(named_volumes(home)),
+        "leases": {name for (name,) in rows(home, "SELECT session_id FROM mounts")} - active,
+        "output": set(os.listdir(home / "output")) - sandboxes,
+    }
+    return {kind: names for kind, names in found.items() if names}
+
+
+def assert_none(server):
+    with suppress(AssertionError):
+        eventually(lambda: not of_sessions(server), within=10)
+    assert not (found := of_sessions(server)), found
