@@ -1,0 +1,55 @@
+"""Names for what is commonly allowed, and for where a provider's key belongs."""
+
+from dataclasses import dataclass
+
+REGISTRIES = ("pypi", "npm", "apt")
+"""Their hosts are whatever the image's own pip, npm and apt would use."""
+
+
+@dataclass(frozen=True, slots=True)
+class Provider:
+    """A model provider. Its key is added to inference calls, never to those on the account."""
+
+    host: str
+    variable: str
+    """Where its clients look for a key, and get a placeholder."""
+    header: str
+    prefix: str
+    post_paths: str
+    get_paths: str
+    """Both are regular expressions for a whole path."""
+
+
+PROVIDERS = {
+    "anthropic": Provider(
+        "api.anthropic.com",
+        "ANTHROPIC_API_KEY",
+        "x-api-key",
+        "",
+        "/v1/messages(/count_tokens)?",
+        "/v1/models(/[^/]+)?",
+    ),
+    "openai": Provider(
+        "api.openai.com",
+        "OPENAI_API_KEY",
+        "Authorization",
+        "Bearer ",
+        "/v1/(chat/completions|completions|embeddings|responses(/compact|/input_tokens)?)",
+        "/v1/(models(/[^/]+)?|responses)",
+    ),
+    "google": Provider(
+        "generativelanguage.googleapis.com",
+        "GEMINI_API_KEY",
+        "x-goog-api-key",
+        "",
+        "/v1(beta)?/models/[^/]+:(generateContent|streamGenerateContent|countTokens|embedContent)",
+        "/v1(beta)?/models(/[^/]+)?",
+    ),
+}
+
+FIXED_HOSTS = {
+    "github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
+    **{name: (provider.host,) for name, provider in PROVIDERS.items()},
+}
+
+PRESETS = (*REGISTRIES, *FIXED_HOSTS)
