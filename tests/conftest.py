@@ -4,7 +4,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.api import ApiError
+from tests.support.api import SANDBOXES, ApiError
+from tests.support.online import online_server
 from tests.support.server import Server
 
 settings.register_profile(
@@ -73,3 +74,23 @@ def create(server):
 @pytest.fixture
 def box(create):
     return create()
+
+
+@pytest.fixture(scope="session")
+def _online_server(server):
+    # `server` has filled the cache of layers, so the built-in images need no network here.
+    with online_server() as private:
+        with private.internet.host.entered():
+            private.api.request("POST", "/pinfold/v1/images/build")
+        yield private
+
+
+@pytest.fixture
+def online(_online_server):
+    """A server in the made-up internet at `.internet`. The test's own thread is inside too."""
+    api = _online_server.api
+    _online_server.internet.forget()
+    with _online_server.internet.host.entered():
+        yield _online_server
+        for each in api.everything(SANDBOXES, "sandboxes"):
+            api.delete(f"{SANDBOXES}/{each['name']}", deleteOrphanSnapshots=True)

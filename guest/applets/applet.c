@@ -12,17 +12,17 @@
 
 static const struct {
     const char *verb;
-    int argument_count;
+    int fewest_arguments;
     void (*run)(char **arguments);
 } applets[] = {
     {"read", 1, read_file}, {"stat", 2, describe},        {"list", 1, list_directory},
     {"pack", 1, pack},      {"mkdir", 3, make_directory}, {"remove", 3, remove_path},
-    {"unpack", 2, unpack},  {"prepare", 3, prepare},      {"claim", 2, claim},
+    {"unpack", 2, unpack},  {"prepare", 5, prepare},      {"claim", 2, claim},
 };
 
 int run_applet(int argc, char **argv) {
     for (size_t i = 0; i < COUNT(applets); i++) {
-        if (argc != applets[i].argument_count + 1 || strcmp(argv[0], applets[i].verb)) continue;
+        if (argc <= applets[i].fewest_arguments || strcmp(argv[0], applets[i].verb)) continue;
         applets[i].run(argv + 1);
         return fflush(stdout) ? 1 : 0;
     }

@@ -4,7 +4,9 @@
  * owner can mend it.
  */
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,25 +16,30 @@
 #include "applet.h"
 
 #define MARK " # set by pinfold\n"
+#define CAS_BEGIN "\n# Added by Pinfold for this sandbox\n"
+#define CAS_END "# End of what Pinfold added\n"
 #define DRAFT "/etc/.pinfold-draft"
 #define MAX_FILE_BYTES (1 << 20)
 
-/* False for a file that is best left alone. A missing one reads as empty. */
-static bool load(const char *path, char text[MAX_FILE_BYTES + 1]) {
+static char old[MAX_FILE_BYTES + 1];
+
+/* Reads a file into `old`. False for one that is best left alone. A missing one reads as empty. */
+static bool load(const char *path) {
     struct stat info;
-    *text = 0;
+    *old = 0;
     if (lstat(path, &info)) return true;
     if (!S_ISREG(info.st_mode) || info.st_size > MAX_FILE_BYTES) return false;
     int fd = open(path, O_RDONLY);
-    ssize_t length = read(fd, text, MAX_FILE_BYTES);
+    ssize_t length = read(fd, old, MAX_FILE_BYTES);
     close_fd(&fd);
     if (length < 0) return false;
-    text[length] = 0;
-    return strlen(text) == (size_t)length;
+    old[length] = 0;
+    return strlen(old) == (size_t)length;
 }
 
-static void store(const char *path, const char *old, const struct buffer *new) {
+static void store(const char *path, const struct buffer *new) {
     if (strlen(old) == new->length && !memcmp(old, new->data, new->length)) return;
+    unlink(DRAFT);
     int fd = open(DRAFT, O_WRONLY | O_CREAT | O_EXCL, 0644);
     if (!write_all(fd, new->data, new->length) || rename(DRAFT, path)) unlink(DRAFT);
     close_fd(&fd);
@@ -43,15 +50,13 @@ static void append(struct buffer *buffer, const char *text) {
 }
 
 static void name_host(const char *hostname) {
-    static char old[MAX_FILE_BYTES + 1];
     struct buffer new = {0};
-    mkdir("/etc", 0755);
     append(&new, hostname);
     append(&new, "\n");
-    if (load("/etc/hostname", old)) store("/etc/hostname", old, &new);
+    if (load("/etc/hostname")) store("/etc/hostname", &new);
 
     new.length = 0;
-    if (load("/etc/hosts", old)) {
+    if (load("/etc/hosts")) {
         if (!strstr(old, "localhost")) append(&new, "127.0.0.1 localhost\n::1 localhost\n");
         append(&new, "127.0.1.1 ");
         append(&new, hostname);
@@ -62,26 +67,61 @@ static void name_host(const char *hostname) {
             if (!memmem(line, length, MARK, strlen(MARK))) buffer_append(&new, line, length);
             line += length;
         }
-        store("/etc/hosts", old, &new);
+        store("/etc/hosts", &new);
     }
     buffer_free(&new);
 }
 
-static void make_working_directory(char *path, const char *user) {
-    if (!access(path, F_OK)) return;
+static void try_making_parents(char *path) {
     for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = 0;
         mkdir(path, 0755);
     }
+}
+
+static void make_working_directory(char *path, const char *user) {
+    if (!access(path, F_OK)) return;
+    try_making_parents(path);
     struct account account;
     if (mkdir(path, 0755) || !account_find(user, &account)) return;
     if (chown(path, account.uid, account.gid)) rmdir(path);
+}
+
+/* In place of those that an earlier session, perhaps of another sandbox, added. */
+static void trust(const char *bundle, const char *cas) {
+    char path[PATH_MAX];
+    if (!realpath(bundle, path)) {
+        puts("no bundle");
+        return;
+    }
+    if (!load(path)) return;
+    const char *begin = strstr(old, CAS_BEGIN), *end = begin ? strstr(begin, CAS_END) : NULL;
+    struct buffer new = {0};
+    buffer_append(&new, old, end ? (size_t)(begin - old) : strlen(old));
+    if (end) append(&new, end + strlen(CAS_END));
+    append(&new, CAS_BEGIN);
+    append(&new, cas);
+    append(&new, CAS_END);
+    store(path, &new);
+    buffer_free(&new);
+}
+
+/* Whatever is there goes, even a symlink: many images link resolv.conf to a daemon's file. */
+static void place(char *path, char *text) {
+    if (!*text) {
+        unlink(path);
+        return;
+    }
+    if (!load(path) || !*old) try_making_parents(path);
+    store(path, &(struct buffer){.data = text, .length = strlen(text)});
 }
 
 void prepare(char **arguments) {
     name_host(arguments[0]);
     if (!mkdir("/tmp", 0700)) chmod("/tmp", 01777);
     make_working_directory(arguments[2], arguments[1]);
+    trust(arguments[3], arguments[4]);
+    for (char **pair = arguments + 5; pair[0] && pair[1]; pair += 2) place(pair[0], pair[1]);
 }
 
 /* A new drive is root's, and one from another image may belong to a uid that means nothing here. */

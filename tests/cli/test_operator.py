@@ -102,7 +102,7 @@ def test_what_keeps_the_server_from_starting_is_named(idle):
         return result.stderr
 
     path = idle.home / "config.toml"
-    original = path.read_text()
+    original = path.read_text().partition("[network]")[0]
     with socket.create_server(("127.0.0.1", int(original.split()[-1]))):
         assert "Change server.host or server.port" in complaint()
     path.write_text(original + 'host = "0.0.0.0"')

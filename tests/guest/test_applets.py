@@ -6,7 +6,7 @@ import pytest
 
 from pinfold.host.guest.files import Files
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.model.execution import Entry
+from pinfold.model.execution import Entry, Furnishings
 
 pytestmark = pytest.mark.anyio
 
@@ -139,13 +139,28 @@ async def test_names_at_and_past_the_path_limit(files):
 
 async def test_prepare_renames_the_host_and_keeps_other_entries(guest, bench):
     as_root = Files(guest, "root")
-    await as_root.prepare(hostname="first", user="app", cwd="/tmp/new/cwd")
+
+    async def prepare(name):
+        files = {"/etc/deep/placed": name, "/etc/brief": "x" * (name == "first")}
+        await as_root.prepare(
+            hostname=name,
+            user="app",
+            cwd="/tmp/new/cwd",
+            extras=Furnishings(files, "/etc/ssl/bundle", f"CA of {name}\n"),
+            public_cas=lambda: b"public CAs\n",
+        )
+
+    await prepare("first")
     hosts = await read(as_root, "/etc/hosts") + b"10.0.0.1 mine"
     await as_root.unpack("/etc", stream(*file("hosts", hosts)))
-    await as_root.prepare(hostname="second", user="app", cwd="/tmp/new/cwd")
+    await prepare("second")
     hosts = await read(as_root, "/etc/hosts")
     assert (b"first" in hosts, b"second" in hosts, hosts.endswith(b" mine")) == (False, True, True)
     assert await read(as_root, "/etc/hostname") == b"second\n"
+    bundle = (await read(as_root, "/etc/ssl/bundle")).splitlines()
+    assert [line for line in bundle if b"CA" in line] == [b"public CAs", b"CA of second"]
+    assert await read(as_root, "/etc/deep/placed") == b"second"
+    assert "brief" not in {entry.name for entry in await as_root.entries("/etc")}
     assert (bench.work / "new/cwd").stat().st_uid == 4321
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,7 +112,8 @@ def test_the_environment_is_the_images_then_the_sandboxes_then_the_commands(crea
     box = create(env={"A": "sandbox", "B": "sandbox"})
     assert box.sh("echo $A $B $HOME", env={"B": "command"}) == "sandbox command /home/app\n"
     names = {line.split("=")[0] for line in box.run("env").stdout.splitlines()}
-    assert names == {"A", "B", "HOME", "LOGNAME", "PATH", "USER"}
+    own = {name for name in names if not re.search("CERT|_CA|SSL|^PIP|^UV|^NPM", name)}
+    assert own == {"A", "B", "HOME", "LOGNAME", "PATH", "USER"}
 
 
 def test_cwd_may_be_relative(box):

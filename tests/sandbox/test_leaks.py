@@ -46,7 +46,9 @@ def test_two_hundred_lifecycles_leave_nothing(start_server):
     leftovers.assert_none(server)
     assert (leftovers.processes(server), leftovers.cgroups(server.home)) == ([], [])
     assert eventually(lambda: len(held(server)["descriptors"]) <= len(before["descriptors"]))
-    assert held(server) | {"descriptors": []} == before | {"descriptors": []}
+    after = held(server)
+    assert set(after["files"]) ^ set(before["files"]) == set()
+    assert (after["mounts"], after["children"]) == (before["mounts"], before["children"])
     tables = ("sandboxes", "sessions", "commands", "snapshots", "mounts")
     assert [
         row for each in tables for row in leftovers.rows(server.home, f"SELECT * FROM {each}")
@@ -62,8 +64,9 @@ def test_a_create_that_fails_in_runc_leaves_nothing(start_server, tmp_path):
     (tmp_path / "runc").chmod(0o755)
     server.env["PATH"] = f"{tmp_path}:{server.env['PATH']}"
     server.restart()
+    before = held(server)["children"]
     error = refusal(server.api.create, name="doomed")
     assert (error.status, "pinfold doctor" in error.message) == (503, True)
     assert (leftovers.of_sessions(server), leftovers.volumes(server)) == ({}, [])
-    assert held(server)["children"] == []
+    assert held(server)["children"] == before
     assert refusal(server.api.get, "/v2/sandboxes/doomed").status == 404

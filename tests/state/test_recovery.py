@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import select
+import signal
 import struct
 import subprocess
 import time
@@ -127,8 +129,10 @@ async def test_a_power_cut_loses_nothing_that_was_acknowledged(on_own_disk, last
     fresh = api.create(mounts={"/d": {"drive": "empty"}})
     ACKNOWLEDGED[last](box)
 
-    cut_power(server.home)
-    server.kill()
+    with open(os.pidfd_open(server.pid)) as held:
+        cut_power(server.home)
+        signal.pidfd_send_signal(held.fileno(), signal.SIGKILL)
+        select.select([held], [], [])
     leftovers.kill_sandboxes(server)
     mounts.bind(mounts.after_power_cut(server.home), target=server.home)
     api = box.api = resumed.api = fresh.api = server.start().api

@@ -51,7 +51,9 @@ class Server:
         if not hasattr(self, "_base_config"):
             write_first_settings(self.home)
             self._base_config = path.read_text()
-        path.write_text(f"{self._base_config}\n{config}\n")
+        # Only a server inside a network namespace that a test made lets its sandboxes out.
+        closed = "" if "[network]" in config else '[network]\ndefault_policy = "deny-all"\n'
+        path.write_text(f"{self._base_config}\n{closed}{config}\n")
 
     def cli(self, *arguments, check=True, **options):
         result = subprocess.run(

@@ -7,6 +7,7 @@ from typing import Any
 from pinfold.control.settings import Settings
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.execution import Resources
+from pinfold.model.network import Policy, PolicyChange
 from pinfold.model.records import DEFAULT_REGION, SandboxConfig
 from pinfold.model.units import MIB, format_duration, format_size
 
@@ -19,6 +20,8 @@ class ConfigChanges:
 
     fields: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, int] = field(default_factory=dict)
+    network: PolicyChange | None = None
+    """Left to `Policies`, which needs to know the image."""
 
 
 def default_config(settings: Settings) -> SandboxConfig:
@@ -30,7 +33,10 @@ def default_config(settings: Settings) -> SandboxConfig:
         processes=min(defaults.processes, limits.processes),
         disk_bytes=min(defaults.disk, limits.disk),
     )
-    return SandboxConfig(resources, min(defaults.timeout, limits.timeout), DEFAULT_REGION)
+    timeout_ms = min(defaults.timeout, limits.timeout)
+    return SandboxConfig(
+        resources, timeout_ms, DEFAULT_REGION, Policy(settings.network.default_policy)
+    )
 
 
 def apply_changes(

@@ -4,11 +4,14 @@ from dataclasses import dataclass, field
 
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background, KeyedLocks
+from pinfold.control.previews import Previews
 from pinfold.control.reclaim import Reclaimer
 from pinfold.control.settings import Settings
+from pinfold.control.vault import Vault
 from pinfold.host.engines.contract import Instance
 from pinfold.host.machine import Host
 from pinfold.model.errors import StorageFullError
+from pinfold.model.network import Surroundings
 from pinfold.model.units import format_size
 
 
@@ -19,6 +22,9 @@ class Context:
     host: Host
     reclaimer: Reclaimer
     background: Background
+    vault: Vault
+    surroundings: Surroundings
+    previews: Previews
     sandbox_locks: KeyedLocks = field(default_factory=KeyedLocks)
     """By project and name. Held for every change to a sandbox or its session."""
     drive_locks: KeyedLocks = field(default_factory=KeyedLocks)

@@ -10,10 +10,12 @@ import logging
 
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
+from pinfold.control.egress import record_traffic
 from pinfold.control.history import CommandHistory
 from pinfold.control.mounts import Commit, Mounts
 from pinfold.control.sessions import Sessions
 from pinfold.control.snapshots import SavedFiles, Snapshots
+from pinfold.host.network import Summary
 from pinfold.model.errors import NotFoundError
 from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus
 from pinfold.model.units import now_ms
@@ -35,6 +37,7 @@ class Endings:
         self._history = history
         self._mounts = mounts
         self._snapshots = snapshots
+        self._traffic: dict[str, Summary] = {}
 
     async def stop(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
         """End it, saving its files if its sandbox is persistent."""
@@ -79,6 +82,9 @@ class Endings:
                 lambda tables: self._record_end(tables, session, ending, saved, commits)
             )
         self._sessions.live.pop(session.id, None)
+        self._traffic.pop(session.id, None)
+        if ending.delete_sandbox:
+            self._context.previews.expose(session.sandbox_id, ())
         log.info("session %s ended: %s", session.id, ending.reason.code)
         await self._context.reclaimer.release([session.volume, *released])
         if ending.delete_sandbox:
@@ -86,13 +92,14 @@ class Endings:
 
     async def delete_stopped(self, sandbox: Sandbox, *, snapshots: bool) -> None:
         released = await self._context.catalog.write(lambda t: self._delete(t, sandbox, snapshots))
+        self._context.previews.expose(sandbox.id, ())
         await self._context.reclaimer.release(released)
         await self._history.drop_output(sandbox.id)
 
     async def _kill(self, session: Session) -> None:
         assert session.ending
         if instance := self._context.instances.get(session.id):
-            await instance.destroy()
+            self._traffic[session.id] = await self._context.host.destroy(session.id, instance)
             del self._context.instances[session.id]
         if live := self._sessions.live.get(session.id):
             await live.end_commands(session.ending.reason)
@@ -129,6 +136,7 @@ class Endings:
         if ending.delete_sandbox:
             return released + self._delete(tables, sandbox, ending.delete_snapshots)
         _record_start(tables, session)
+        record_traffic(tables, session, self._traffic.get(session.id, Summary()))
         status: SessionStatus = "failed" if ending.failed else "stopped"
         tables.sessions.update(
             session.id, status=status, volume=None, env={}, stopped_at=now, updated_at=now
@@ -145,6 +153,7 @@ class Endings:
 
     def _delete(self, tables: Tables, sandbox: Sandbox, snapshots: bool) -> list[str | None]:
         tables.commands.delete(sandbox_id=sandbox.id)
+        tables.network_logs.delete(sandbox_id=sandbox.id)
         tables.sessions.delete(sandbox_id=sandbox.id)
         tables.sandboxes.delete(id=sandbox.id)
         return list(self._snapshots.delete_orphans(tables, sandbox)) if snapshots else []

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from pinfold.control.command import CommandHandle, channel_number, cut_short, explain_exit
 from pinfold.control.context import Context
+from pinfold.control.furnishing import variables
 from pinfold.control.history import CommandHistory
 from pinfold.control.spool import SEGMENT_BYTES, Spool
 from pinfold.host.guest.channel import Channel
 from pinfold.host.guest.files import MAX_PATH_BYTES, Files
 from pinfold.host.guest.link import Guest
+from pinfold.host.guest.tunnel import Tunnel as Tunnel
 from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
 from pinfold.model.execution import Program, SignalScope, TerminalSize
 from pinfold.model.records import Command, Reason, Session, new_id
@@ -44,6 +46,7 @@ class LiveSession:
         self._history = history
         self._guest = guest
         self._image = context.host.images.get(record.image_digest)
+        self._environment = {**variables(context.surroundings), **self._image.env}
         self._commands: dict[str, CommandHandle] = {}
         self._pumps: set[asyncio.Task[None]] = set()
         self._starting = self._finished = 0
@@ -88,6 +91,10 @@ class LiveSession:
             self._starting -= 1
         return self._follow(record, Spool(self._history.spool_path(record)), channel)
 
+    async def dial(self, port: int) -> Tunnel:
+        """A connection to a port on the sandbox's loopback. Close it."""
+        return Tunnel(await self._guest.dial(port))
+
     def running_command(self, command_id: str) -> CommandHandle | None:
         return self._commands.get(command_id)
 
@@ -121,7 +128,7 @@ class LiveSession:
         await asyncio.gather(*(self._history.save_end(c.record) for c in self._commands.values()))
 
     def _program(self, request: CommandRequest) -> Program:
-        env = dict(self._image.env)
+        env = dict(self._environment)
         if request.sudo:
             user = self._image.user.partition(":")[0]
             env |= {"USER": "root", "LOGNAME": "root", "HOME": "/root", "SUDO_USER": user}

@@ -9,11 +9,15 @@ from pathlib import Path
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background
 from pinfold.control.context import Context
+from pinfold.control.creation import Creation
 from pinfold.control.drives import Drives
+from pinfold.control.egress import Egress
 from pinfold.control.endings import Endings
 from pinfold.control.history import CommandHistory
 from pinfold.control.images import Images
 from pinfold.control.mounts import Mounts
+from pinfold.control.policies import Policies
+from pinfold.control.previews import Previews
 from pinfold.control.reclaim import Reclaimer
 from pinfold.control.retention import Retention
 from pinfold.control.sandboxes import Sandboxes
@@ -21,9 +25,14 @@ from pinfold.control.sessions import Sessions
 from pinfold.control.settings import Settings
 from pinfold.control.snapshots import Snapshots
 from pinfold.control.supervisor import Supervisor, timed_out
+from pinfold.control.surroundings import load_surroundings
 from pinfold.control.transfers import Transfers
 from pinfold.control.usage import Usage, measure_usage
+from pinfold.control.vault import Vault
 from pinfold.host.machine import Host, HostOptions
+from pinfold.host.network import NetworkOptions
+from pinfold.model.errors import PinfoldError
+from pinfold.model.network import Surroundings
 from pinfold.model.records import Reason, Session
 from pinfold.model.units import now_ms
 
@@ -40,13 +49,25 @@ class ControlPlane:
         self.images = Images(context)
         self.snapshots = Snapshots(context)
         self.drives = Drives(context)
+        self.previews = context.previews
+        self.egress = Egress(context, home)
+        self.policies = Policies(context, self.egress, self.images)
         self._context = context
         self._history = CommandHistory(context.catalog, home / "output")
         self._mounts = Mounts(context, self.drives)
-        self.sessions = Sessions(context, self._history, self._mounts)
+        self.sessions = Sessions(context, self._history, self._mounts, self.egress)
         self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
         self.sandboxes = Sandboxes(
-            context, self.sessions, self._endings, self.snapshots, self.images
+            context, self.sessions, self._endings, self.snapshots, self.egress, self.policies
+        )
+        self.creation = Creation(
+            context,
+            self.sandboxes,
+            self.sessions,
+            self.snapshots,
+            self.images,
+            self.egress,
+            self.policies,
         )
         self.retention = Retention(context, self.sandboxes, self.drives)
         self.transfers = Transfers(context, self.drives, self.snapshots, self.images)
@@ -59,12 +80,18 @@ class ControlPlane:
         async with contextlib.AsyncExitStack() as stack:
             catalog = Catalog(home / "catalog")
             stack.callback(catalog.close)
-            host = await Host.open(home, _host_options(settings))
+            found, vault = load_surroundings(home), Vault(home)
+            host = await Host.open(home, _host_options(settings, found))
             stack.push_async_callback(host.close)
             background = Background()
             stack.push_async_callback(background.close)
             reclaimer = Reclaimer(catalog, host, background)
-            plane = cls(home, Context(settings, catalog, host, reclaimer, background))
+            plane = cls(
+                home,
+                Context(
+                    settings, catalog, host, reclaimer, background, vault, found, Previews(vault)
+                ),
+            )
             await plane._recover()
             background.start(plane._supervisor.patrol())
             background.start(plane.retention.collect_regularly())
@@ -93,6 +120,14 @@ class ControlPlane:
             if instance := adopted.get(session.id):
                 sandbox = read.sandboxes.one(id=session.sandbox_id)
                 await self.sessions.go_live(session, sandbox, instance).adopt_commands()
+                try:
+                    await self.egress.apply(session.id, sandbox)
+                except PinfoldError as error:
+                    log.error(
+                        "the policy of session %s could not be renewed: %s", session.id, error
+                    )
+        for sandbox in read.sandboxes.all():
+            self.previews.expose(sandbox.id, sandbox.config.ports)
         for session in active:
             if session.id not in adopted:
                 await self._end(session, _LOST, failed=True)
@@ -110,7 +145,7 @@ class ControlPlane:
             self._supervisor.end(session, reason, failed=failed)
 
 
-def _host_options(settings: Settings) -> HostOptions:
+def _host_options(settings: Settings, found: Surroundings) -> HostOptions:
     return HostOptions(
         storage_driver=settings.storage.driver,
         reserve_bytes=settings.storage.reserve,
@@ -118,4 +153,13 @@ def _host_options(settings: Settings) -> HostOptions:
         max_image_bytes=settings.limits.image,
         insecure_registries=settings.images.insecure_registries,
         cgroup_parent=settings.engine.cgroup_parent,
+        network=NetworkOptions(
+            exceptions=(*settings.network.exceptions, *found.exceptions),
+            upstream_proxy=found.proxy,
+            no_proxy=found.no_proxy,
+            extra_ca_pem="".join(found.extra_cas),
+            resolvers=settings.network.resolvers,
+            proxy_resolves=settings.network.proxy_resolves,
+            guarded_cidrs=settings.network.guarded,
+        ),
     )

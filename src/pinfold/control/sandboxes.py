@@ -1,8 +1,7 @@
-"""What callers can do to a sandbox. Each change holds its lock, so changes never interleave."""
+"""What callers can do to a sandbox that exists. Each change holds its lock."""
 
 import contextlib
 import dataclasses
-import secrets
 from collections.abc import AsyncIterator
 from typing import Literal
 
@@ -13,19 +12,19 @@ from pinfold.control.configuration import (
     ConfigChanges,
     apply_changes,
     check_timeout,
-    default_config,
 )
 from pinfold.control.context import Context
+from pinfold.control.egress import Egress
 from pinfold.control.endings import Endings
-from pinfold.control.images import Images
+from pinfold.control.policies import Policies
 from pinfold.control.sessions import Sessions
 from pinfold.control.snapshots import SavedFiles, Snapshots, make_current
 from pinfold.model.errors import (
     ConflictError,
-    InvalidRequestError,
     NotFoundError,
     SandboxStoppedError,
 )
+from pinfold.model.network import without_secrets
 from pinfold.model.records import (
     Base,
     Ending,
@@ -33,10 +32,8 @@ from pinfold.model.records import (
     PageRequest,
     Reason,
     Sandbox,
-    SandboxConfig,
     Session,
     Snapshot,
-    new_id,
 )
 from pinfold.model.units import now_ms
 
@@ -52,19 +49,24 @@ class Sandboxes:
         sessions: Sessions,
         endings: Endings,
         snapshots: Snapshots,
-        images: Images,
+        egress: Egress,
+        policies: Policies,
     ) -> None:
         self._context = context
         self._sessions = sessions
         self._endings = endings
         self._snapshots = snapshots
-        self._images = images
+        self._egress = egress
+        self._policies = policies
         self._rows = context.catalog.read.sandboxes
 
     def get(self, project: str, name: str) -> Sandbox:
         if found := self._rows.first(project=project, name=name):
             return found
         raise NotFoundError(f"There is no sandbox {name!r}. `pinfold ls` lists them.")
+
+    def by_id(self, sandbox_id: str) -> Sandbox | None:
+        return self._rows.first(id=sandbox_id)
 
     def page(
         self, project: str, page: PageRequest, *, prefix: str | None, tags: list[tuple[str, str]]
@@ -75,45 +77,9 @@ class Sandboxes:
             conditions.append(sa.exists().where(own.c.key == key, own.c.value == value))
         return self._rows.page(page, *conditions, project=project)
 
-    async def create(
-        self,
-        project: str,
-        name: str | None,
-        changes: ConfigChanges,
-        *,
-        image: str | None,
-        snapshot_id: str | None,
-    ) -> Sandbox:
-        settings = self._context.settings
-        config = apply_changes(default_config(settings), changes, settings)
-        return await self._create(project, name, config, image, snapshot_id)
-
-    async def fork(
-        self,
-        project: str,
-        source_name: str,
-        name: str | None,
-        changes: ConfigChanges,
-        *,
-        image: str | None,
-        live: bool,
-    ) -> Sandbox:
-        """From the source's current snapshot or, with `live`, from its files as they are now."""
-        async with self._settled(project, source_name) as source:
-            inherited = dataclasses.replace(source.config, mounts={})
-            config = apply_changes(inherited, changes, self._context.settings)
-            self._require_unused(project, name)
-            self._sessions.admit(project, config)
-            snapshot_id = source.snapshot_id
-            if live and source.status == "running":
-                session = self._sessions.get(project, source.session_id)
-                snapshot_id = (await self._snapshot_running(session, "automatic", None)).id
-        base = image or (None if snapshot_id else _base_of(source))
-        return await self._create(project, name, config, base, snapshot_id)
-
     async def resume(self, project: str, name: str) -> tuple[Sandbox, bool]:
         """Also says whether that took a new session."""
-        async with self._settled(project, name) as sandbox:
+        async with self.settled(project, name) as sandbox:
             if sandbox.status == "running":
                 return sandbox, False
             if sandbox.snapshot_id is None:
@@ -135,10 +101,16 @@ class Sandboxes:
     async def update(
         self, project: str, name: str, changes: ConfigChanges, *, snapshot_id: str | None
     ) -> Sandbox:
-        async with self._settled(project, name) as sandbox:
+        async with self.settled(project, name) as sandbox:
             config = apply_changes(sandbox.config, changes, self._context.settings)
+            self._context.previews.require_room(sandbox.id, config.ports)
+            base = Base(sandbox.image_name, sandbox.image_digest)
+            config = await self._policies.applied(project, config, changes.network, base)
+            live = self._sessions.live.get(sandbox.session_id)
 
             def change(tables: Tables) -> None:
+                if live:
+                    tables.sessions.update(live.record.id, network=without_secrets(config.network))
                 tables.sandboxes.update(sandbox.id, config=config, updated_at=now_ms())
                 if snapshot_id:
                     snapshot = tables.snapshots.first(id=snapshot_id, project=project)
@@ -156,9 +128,13 @@ class Sandboxes:
 
             await self._context.catalog.write(change)
             self._sessions.reload(sandbox.session_id)
-            if live := self._sessions.live.get(sandbox.session_id):
+            self._context.previews.expose(sandbox.id, config.ports)
+            sandbox = self.get(project, name)
+            if live:
                 live.persistent = config.persistent
-            return self.get(project, name)
+                if changes.network:
+                    await self._egress.apply(live.record.id, sandbox)
+            return sandbox
 
     async def delete(
         self, project: str, name: str, *, snapshots: bool, only_if: Sandbox | None = None
@@ -207,11 +183,11 @@ class Sandboxes:
             if stop:
                 await self._endings.end(session, Ending(_SNAPSHOTTED, "manual", expiration_ms))
             else:
-                await self._snapshot_running(session, "manual", expiration_ms)
+                await self.snapshot_running(session, "manual", expiration_ms)
             session = self._sessions.get(project, session_id)
             return self._snapshots.get(project, session.latest_snapshot_id or ""), session
 
-    async def _snapshot_running(
+    async def snapshot_running(
         self, session: Session, method: Literal["automatic", "manual"], expiration_ms: int | None
     ) -> Snapshot:
         context = self._context
@@ -229,56 +205,8 @@ class Sandboxes:
         await context.reclaimer.release(evicted)
         return snapshot
 
-    async def _create(
-        self,
-        project: str,
-        name: str | None,
-        config: SandboxConfig,
-        image: str | Base | None,
-        snapshot_id: str | None,
-    ) -> Sandbox:
-        name = name or f"sandbox-{secrets.token_hex(5)}"
-        async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(self._context.reclaimer.pinned(snapshot_id or ""))
-            await stack.enter_async_context(self._context.sandbox_locks.hold(project, name))
-            self._require_unused(project, name)
-            snapshot = self._snapshots.usable(project, snapshot_id) if snapshot_id else None
-            if snapshot:
-                base = _base_of(snapshot)
-                if isinstance(image, str) and image != base.name:
-                    raise InvalidRequestError(
-                        f"image: the snapshot's files lie on {base.name!r}, and cannot move to "
-                        "another image. Leave it out."
-                    )
-            else:
-                base = image if isinstance(image, Base) else self._images.resolve(project, image)
-            now = now_ms()
-            sandbox = Sandbox(
-                id=new_id("box"),
-                project=project,
-                name=name,
-                config=config,
-                image_name=base.name,
-                image_digest=base.digest,
-                cwd=self._context.host.images.get(base.digest).cwd,
-                status="running",
-                session_id="",
-                snapshot_id=snapshot_id,
-                created_at=now,
-                updated_at=now,
-                status_updated_at=now,
-            )
-            return await self._sessions.boot(sandbox, snapshot, is_new=True)
-
-    def _require_unused(self, project: str, name: str | None) -> None:
-        if name and self._rows.first(project=project, name=name):
-            raise InvalidRequestError(
-                f"name: there is already a sandbox {name!r}. Use that, or pick another name.",
-                code="name_taken",
-            )
-
     @contextlib.asynccontextmanager
-    async def _settled(self, project: str, name: str) -> AsyncIterator[Sandbox]:
+    async def settled(self, project: str, name: str) -> AsyncIterator[Sandbox]:
         """The sandbox, locked, and either running or wholly stopped."""
         async with self._context.sandbox_locks.hold(project, name):
             session = self._sessions.get(project, self.get(project, name).session_id)
@@ -300,7 +228,3 @@ class Sandboxes:
 
 def crashed(how: str) -> Reason:
     return Reason("crashed", f"It crashed: {how}.")
-
-
-def _base_of(source: Sandbox | Snapshot) -> Base:
-    return Base(source.image_name, source.image_digest)

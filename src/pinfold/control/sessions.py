@@ -5,14 +5,15 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
+from pinfold.control import sources
 from pinfold.control.catalog import Tables
 from pinfold.control.command import CommandHandle
 from pinfold.control.context import Context
+from pinfold.control.egress import Egress
 from pinfold.control.history import CommandHistory
 from pinfold.control.live import LiveSession
 from pinfold.control.mounts import Mounts
 from pinfold.host.engines.contract import Instance
-from pinfold.host.guest.files import Files
 from pinfold.model.errors import (
     CapacityError,
     NotFoundError,
@@ -20,6 +21,7 @@ from pinfold.model.errors import (
     SandboxStoppingError,
     UnavailableError,
 )
+from pinfold.model.network import Source, without_secrets
 from pinfold.model.records import (
     Command,
     Page,
@@ -38,10 +40,13 @@ _MAX_HOSTNAME = 63
 
 
 class Sessions:
-    def __init__(self, context: Context, history: CommandHistory, mounts: Mounts) -> None:
+    def __init__(
+        self, context: Context, history: CommandHistory, mounts: Mounts, egress: Egress
+    ) -> None:
         self._context = context
         self._history = history
         self._mounts = mounts
+        self._egress = egress
         self._booting = 0
         self.live: dict[str, LiveSession] = {}
         """From the moment that it is recorded as running until its end is recorded."""
@@ -87,7 +92,14 @@ class Sessions:
         handles = [live.running_command(each.id) if live else None for each in stored]
         return [h.record if h else each for h, each in zip(handles, stored, strict=True)][::-1]
 
-    async def boot(self, sandbox: Sandbox, snapshot: Snapshot | None, *, is_new: bool) -> Sandbox:
+    async def boot(
+        self,
+        sandbox: Sandbox,
+        snapshot: Snapshot | None,
+        *,
+        is_new: bool,
+        source: Source | None = None,
+    ) -> Sandbox:
         """Start a session, and record it with its sandbox. A failure leaves nothing of either."""
         self.admit(sandbox.project, sandbox.config)
         context, volumes = self._context, self._context.host.volumes
@@ -109,14 +121,14 @@ class Sessions:
             )
             context.instances[session.id] = instance
             try:
-                await self._bind(instance, session, sandbox)
+                await self._bind(instance, session, sandbox, source)
                 now = now_ms()
                 session = dataclasses.replace(session, created_at=now, updated_at=now)
                 sandbox = await context.catalog.write(
                     lambda tables: _record_boot(tables, sandbox, session, is_new=is_new)
                 )
             except Exception as error:
-                await instance.destroy()
+                await context.host.destroy(session.id, instance)
                 del context.instances[session.id]
                 await self._mounts.abandon(session.id)
                 if isinstance(error, SandboxStoppedError):
@@ -134,6 +146,7 @@ class Sessions:
         )
         live.persistent = sandbox.config.persistent
         live.has_drives = bool(self._mounts.of_session(session.id))
+        self._context.previews.expose(sandbox.id, sandbox.config.ports)
         self.on_running(live, instance)
         return live
 
@@ -151,16 +164,30 @@ class Sessions:
     def _booted(self) -> None:
         self._booting -= 1
 
-    async def _bind(self, instance: Instance, session: Session, sandbox: Sandbox) -> None:
+    async def _bind(
+        self, instance: Instance, session: Session, sandbox: Sandbox, source: Source | None
+    ) -> None:
         """Turn a blank instance into this session."""
-        host = self._context.host
-        user = host.images.get(session.image_digest).user
+        host, egress = self._context.host, self._egress
+        image = host.images.get(session.image_digest)
         hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
         await instance.bind(hostname, session.resources)
-        await Files(instance.guest, "0:0").prepare(hostname=hostname, user=user, cwd=session.cwd)
+        await egress.furnish(
+            instance.guest,
+            hostname=hostname,
+            user=image.user,
+            cwd=session.cwd,
+            image_name=session.image_name,
+            ca_pem=sandbox.authority.certificate,
+        )
         if sandbox.config.mounts:
             mounts = await self._mounts.acquire(session, sandbox.config.mounts)
-            await host.attach(instance, mounts, user=user)
+            await host.attach(instance, mounts, user=image.user)
+        if source:
+            await egress.apply(session.id, sandbox, also=sources.access_for(source))
+            env = {**egress.variables, **image.env, **session.env}
+            await sources.fetch(instance.guest, source, image, env)
+        await egress.apply(session.id, sandbox)
 
 
 def _draft(sandbox: Sandbox, snapshot: Snapshot | None, volume: str) -> Session:
@@ -178,6 +205,7 @@ def _draft(sandbox: Sandbox, snapshot: Snapshot | None, volume: str) -> Session:
         image_digest=sandbox.image_digest,
         cwd=sandbox.cwd,
         env=sandbox.config.env,
+        network=without_secrets(sandbox.config.network),
         volume=volume,
         requested_at=now,
         created_at=now,

@@ -2,15 +2,17 @@
 
 import difflib
 import ipaddress
+import re
 import socket
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from pinfold.host.linux.files import write_durably
+from pinfold.host.network.patterns import normalise_cidr, normalise_exception, parse_resolver
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.home import DEFAULT_HOME
 from pinfold.model.storage import DriverSetting
@@ -40,6 +42,22 @@ def _spelled(parse: Callable[[str], int], example: str) -> BeforeValidator:
             raise ValueError(error.message.removesuffix(".")) from None
 
     return BeforeValidator(convert)
+
+
+def _checked(check: Callable[[str], object]) -> AfterValidator:
+    def validate(text: str) -> str:
+        try:
+            check(text)
+        except InvalidRequestError as error:
+            raise ValueError(error.message.removesuffix(".")) from None
+        return text
+
+    return AfterValidator(validate)
+
+
+def _check_wildcard(url: str) -> None:
+    if not re.fullmatch(r"https?://\*(\.[a-z0-9-]+)+(:[0-9]{1,5})?", url):
+        raise ValueError('write it in lower case, like "https://*.previews.example.com"')
 
 
 Duration = Annotated[int, _spelled(parse_duration, "10m"), Field(gt=0, le=3650 * DAY_MS)]
@@ -105,6 +123,20 @@ class Images(_Section):
     insecure_registries: tuple[str, ...] = ()
 
 
+class Network(_Section):
+    default_policy: Literal["allow-all", "deny-all"] = "allow-all"
+    exceptions: tuple[Annotated[str, _checked(normalise_exception)], ...] = ()
+    guarded: tuple[Annotated[str, _checked(normalise_cidr)], ...] = ()
+    resolvers: tuple[Annotated[str, _checked(parse_resolver)], ...] = ()
+    proxy_resolves: bool = False
+
+
+class Previews(_Section):
+    url: Annotated[str, _checked(_check_wildcard)] | None = None
+    host: str = "127.0.0.1"
+    port: int | None = Field(default=None, ge=1, le=65535, strict=True)
+
+
 class Engine(_Section):
     cgroup_parent: Path | None = None
 
@@ -117,6 +149,8 @@ class Settings(_Section):
     retention: Retention = Retention()
     storage: Storage = Storage()
     images: Images = Images()
+    network: Network = Network()
+    previews: Previews = Previews()
     engine: Engine = Engine()
 
 
@@ -180,5 +214,6 @@ def _explain(error: Any) -> str:
     for name, section in Settings():
         if isinstance(section, _Section):
             known += [f"{name}.{field}" for field in type(section).model_fields]
-    nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+    misplaced = [each for each in known if each.endswith(f".{error['loc'][-1]}")]
+    nearest = misplaced or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
     return f"{key} is not a setting." + (f" Did you mean {nearest[0]}?" if nearest else "")

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import jwt
 
-from pinfold.host.linux.files import locked, write_durably
+from pinfold.control.vault import load_key
 from pinfold.model.errors import AuthenticationError
+from pinfold.model.records import TEAM
 
 DEFAULT_PROJECT = "default"
-_TEAM = "pinfold"
 _ALGORITHM = "HS256"
 _FORMAT = 1
-_KEY_BYTES = 32
 _REMEDY = "`pinfold env` prints yours, and `pinfold setup` makes a new one."
 
 
@@ -29,21 +28,13 @@ class Caller:
 
 class Tokens:
     def __init__(self, home: Path) -> None:
-        keys = home / "keys"
-        keys.mkdir(mode=0o700, exist_ok=True)
-        path = keys / "tokens.key"
-        with locked(keys):
-            if not path.exists():
-                write_durably(path, secrets.token_bytes(_KEY_BYTES))
-        self._key = path.read_bytes()
-        if len(self._key) < _KEY_BYTES:
-            raise AuthenticationError(f"{path} is damaged. Delete it, then run `pinfold setup`.")
+        self._key = load_key(home, "tokens.key")
         self._decode = functools.lru_cache(maxsize=1024)(self._check_signature)
 
     def issue(self, caller: Caller, *, lifetime_s: int) -> str:
         now = int(time.time())
         claims = {
-            "owner_id": _TEAM,
+            "owner_id": TEAM,
             "project_id": caller.project,
             "sub": caller.subject,
             "iat": now,

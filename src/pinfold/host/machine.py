@@ -1,5 +1,7 @@
 """One machine, as control sees it: names, plain data and streams, never a path."""
 
+import contextlib
+import logging
 import os
 import resource
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
@@ -14,13 +16,16 @@ from pinfold.host.guest.files import Files
 from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
 from pinfold.host.linux import syscalls as linux
+from pinfold.host.network import Network, NetworkOptions, Summary
 from pinfold.host.storage import Storage, open_storage
 from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees
-from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
 from pinfold.model.records import Mount
 from pinfold.model.storage import DriverSetting, TreeDiff
+
+log = logging.getLogger(__name__)
 
 VolumeKind = Literal["drive", "layer"]
 _TREES: dict[VolumeKind, str] = {"drive": "files", "layer": "upper"}
@@ -35,6 +40,7 @@ class HostOptions:
     max_image_bytes: int
     insecure_registries: Sequence[str]
     cgroup_parent: Path | None
+    network: NetworkOptions
 
 
 def isolate_process() -> None:
@@ -54,6 +60,7 @@ def isolate_process() -> None:
 class Host:
     images: ImageStore
     volumes: Storage
+    network: Network
     _engine: Engine
     _ids: IdRange
 
@@ -63,7 +70,11 @@ class Host:
         run = home / "run"
         run.mkdir(mode=0o700, exist_ok=True)
         cgroups = CgroupTree(home, run / "cgroups.json", options.cgroup_parent)
-        try:
+        async with contextlib.AsyncExitStack() as undo:
+            undo.callback(cgroups.close)
+            # First, so that the gateway starts while the rest does.
+            network = await Network.open(run / "network", ids, options.network)
+            undo.push_async_callback(network.close)
             engine = ContainerEngine(run / "guests", ids, cgroups)
             images = ImageStore(
                 home / "images",
@@ -75,21 +86,42 @@ class Host:
             volumes = await open_storage(
                 home / "volumes", driver=options.storage_driver, reserve_bytes=options.reserve_bytes
             )
-        except BaseException:
-            cgroups.close()
-            raise
-        return cls(images, volumes, engine, ids)
+            undo.pop_all()
+        return cls(images, volumes, network, engine, ids)
 
     async def close(self) -> None:
+        await self.network.close()
         self._engine.close()
         await self.volumes.close()
 
     async def boot(self, name: str, *, image: str, volume: str) -> Instance:
+        """A blank instance, whose network leads nowhere until it is configured."""
         rootfs = self.images.rootfs(image)
-        return await self._engine.boot(name, image=rootfs, layer=self._tree(volume, "layer"))
+        instance = await self._engine.boot(name, image=rootfs, layer=self._tree(volume, "layer"))
+        try:
+            await self.network.attach(name, instance.pid)
+        except BaseException:
+            await self.destroy(name, instance)
+            raise
+        return instance
 
     async def adopt(self, wanted: set[str]) -> dict[str, Instance]:
-        return await self._engine.adopt(wanted)
+        adopted = await self._engine.adopt(wanted)
+        await self.network.retain(set(adopted))
+        for name, instance in adopted.items():
+            try:
+                await self.network.attach(name, instance.pid)
+            except UnavailableError as error:
+                log.warning("session %s is without a network: %s", name, error)
+        return adopted
+
+    async def destroy(self, name: str, instance: Instance) -> Summary:
+        """Returns what its network carried."""
+        try:
+            traffic = await self.network.detach(name)
+        finally:
+            await instance.destroy()
+        return traffic
 
     async def create_volume(self, volume: str, kind: VolumeKind, *, limit_bytes: int) -> None:
         await self.volumes.create(volume, limit_bytes=limit_bytes)

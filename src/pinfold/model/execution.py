@@ -76,3 +76,14 @@ class Entry:
 
 TreePiece = Entry | bytes
 """A tree streams as entries, each regular file's followed by exactly its `size` in bytes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Furnishings:
+    """What the server puts among a sandbox's files each time that it starts."""
+
+    files: Mapping[str, str]
+    """By path. An empty text removes the file."""
+    bundle: str
+    cas: str
+    """To add to the file `bundle`."""

@@ -1,6 +1,8 @@
 """What a sandbox may reach, and the record of what it tried."""
 
-from dataclasses import dataclass, field
+import ipaddress
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 
@@ -84,3 +86,89 @@ class Connection:
     open: bool = False
     count: int = 1
     """How many finished attempts, alike in all but time and bytes, this stands for."""
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyChange:
+    policy: Policy
+    presets: tuple[str, ...] = ()
+    """More to allow, by the names in `presets`."""
+    merge: bool = False
+    """Add to the present policy, whose secrets the caller cannot read, rather than replace it."""
+
+
+MirrorKind = Literal["pip", "pip-extra", "npm", "apt", "apt-security"]
+
+
+@dataclass(frozen=True, slots=True)
+class Mirror:
+    kind: MirrorKind
+    url: str
+    """With no login in it."""
+    authorization: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What `pinfold setup` found out about the network that the machine is in."""
+
+    mirrors: tuple[Mirror, ...] = ()
+    proxy: str | None = field(default=None, repr=False)
+    no_proxy: tuple[str, ...] = ()
+    extra_cas: tuple[str, ...] = ()
+    exceptions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """What a new sandbox fetches into its working directory."""
+
+    kind: Literal["git", "tarball"]
+    url: str = field(repr=False)
+    """With no login in it, but its query may be a signature."""
+    depth: int | None = None
+    revision: str | None = None
+    login: tuple[str, str] | None = field(default=None, repr=False)
+    in_subdirectory: bool = True
+
+
+def with_secrets(policy: Policy, change: Callable[[str], str]) -> Policy:
+    """`policy`, with each secret put through `change`."""
+
+    def changed(rule: Rule) -> Rule:
+        if rule.headers is None:
+            return rule
+        return replace(rule, headers={name: change(value) for name, value in rule.headers.items()})
+
+    domains = (Domain(each.pattern, tuple(map(changed, each.rules))) for each in policy.domains)
+    return replace(policy, domains=tuple(domains))
+
+
+def without_secrets(policy: Policy) -> Policy:
+    return with_secrets(policy, lambda _: "")
+
+
+def merged(first: Policy, second: Policy) -> Policy:
+    """Allows what either does, less what either denies by address. `first`'s rules come first."""
+    rules: dict[str, tuple[Rule, ...]] = {}
+    for policy in (first, second):
+        for domain in (Domain("*"),) if policy.mode == "allow-all" else policy.domains:
+            rules[domain.pattern] = rules.get(domain.pattern, ()) + domain.rules
+    allowed = tuple(dict.fromkeys(first.allowed_cidrs + second.allowed_cidrs))
+    denied = tuple(dict.fromkeys(first.denied_cidrs + second.denied_cidrs))
+    if not rules and not allowed:
+        return Policy("deny-all")
+    if "allow-all" in (first.mode, second.mode) and not denied and not any(rules.values()):
+        return Policy("allow-all")
+    return Policy("custom", tuple(Domain(*each) for each in rules.items()), allowed, denied)
+
+
+def allowing(hosts: Iterable[str]) -> Policy:
+    """Allows exactly these names and addresses."""
+    names, ranges = [], []
+    for host in dict.fromkeys(hosts):
+        try:
+            ranges.append(str(ipaddress.ip_network(host)))
+        except ValueError:
+            names.append(Domain(host))
+    return Policy("custom", tuple(names), tuple(ranges))

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from pinfold.model.execution import Resources
+from pinfold.model.network import Connection, Policy
 
 SessionStatus = Literal["running", "stopping", "snapshotting", "stopped", "failed"]
 ACTIVE_STATUSES: tuple[SessionStatus, ...] = ("running", "stopping", "snapshotting")
+TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
 """Vercel's. Regions select nothing here, but its clients require one."""
 NEVER = 0
@@ -56,6 +58,9 @@ class SandboxConfig:
     resources: Resources
     timeout_ms: int
     region: str
+    network: Policy
+    """With its secrets sealed."""
+    private_previews: bool = False
     persistent: bool = True
     env: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
@@ -75,11 +80,20 @@ class Base:
 
 
 @dataclass(frozen=True, slots=True)
+class Authority:
+    """A sandbox's own CA."""
+
+    certificate: str
+    sealed_key: str
+
+
+@dataclass(frozen=True, slots=True)
 class Sandbox:
     id: str
     project: str
     name: str
     config: SandboxConfig
+    authority: Authority
     image_name: str
     image_digest: str
     cwd: str
@@ -91,6 +105,8 @@ class Sandbox:
     snapshot_id: str | None = None
     total_cpu_ms: int = 0
     total_duration_ms: int = 0
+    total_sent_bytes: int = 0
+    total_received_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +136,8 @@ class Session:
     cwd: str
     env: dict[str, str]
     """The sandbox's, as it was at boot. Emptied at the end."""
+    network: Policy
+    """With its secrets left out."""
     volume: str | None
     """None once it has ended."""
     requested_at: int
@@ -134,6 +152,8 @@ class Session:
     requested_stop_at: int | None = None
     stopped_at: int | None = None
     cpu_ms: int | None = None
+    sent_bytes: int | None = None
+    received_bytes: int | None = None
 
     @property
     def deadline(self) -> int:
@@ -143,6 +163,14 @@ class Session:
     def parent_snapshot_id(self) -> str | None:
         """The snapshot that its files descend from."""
         return self.latest_snapshot_id or self.source_snapshot_id
+
+
+@dataclass(frozen=True, slots=True)
+class NetworkLog:
+    id: str
+    """The session's."""
+    sandbox_id: str
+    connections: tuple[Connection, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The routes, put together."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -7,6 +8,7 @@ from fastapi import FastAPI
 from starlette.responses import Response
 
 from pinfold.control.plane import ControlPlane
+from pinfold.control.previews import Preview
 from pinfold.control.tokens import Tokens
 from pinfold.server import shapes
 from pinfold.server.failures import install_handlers
@@ -17,6 +19,7 @@ from pinfold.server.routes import (
     drives,
     files,
     images,
+    network,
     sandboxes,
     sessions,
     snapshots,
@@ -24,7 +27,7 @@ from pinfold.server.routes import (
 )
 
 # The busiest first. Sandboxes last, since a sandbox's name stands where `sessions` and its like do.
-_MODULES = (commands, files, sessions, snapshots, drives, images, storage, sandboxes)
+_MODULES = (commands, files, sessions, snapshots, drives, network, images, storage, sandboxes)
 
 
 class _App(FastAPI):
@@ -38,7 +41,9 @@ class _App(FastAPI):
         return document
 
 
-def create_app(plane: ControlPlane, tokens: Tokens) -> FastAPI:
+def create_app(
+    plane: ControlPlane, tokens: Tokens, preview_url: Callable[[Preview], str]
+) -> FastAPI:
     app = _App(
         title="Pinfold",
         version=version("pinfold"),
@@ -48,6 +53,7 @@ def create_app(plane: ControlPlane, tokens: Tokens) -> FastAPI:
         responses={"default": {"model": shapes.ErrorAnswer, "description": "A failure"}},
     )
     app.state.plane = plane
+    app.state.preview_url = preview_url
     for module in _MODULES:
         app.include_router(module.router)
     app.get("/health", response_model=described("Health", status=str))(health)

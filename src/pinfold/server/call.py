@@ -30,6 +30,11 @@ class CallContext:
     def running(self, session_id: str) -> LiveSession:
         return self.plane.sessions.running(self.project, session_id)
 
+    def routes(self, sandbox_id: str) -> list[dict[str, object]]:
+        url = self.request.app.state.preview_url
+        previews = self.plane.previews.of(sandbox_id)
+        return [{"port": p.port, "url": url(p), "subdomain": p.subdomain} for p in previews]
+
     def require_operator(self) -> None:
         if not self.caller.operator:
             raise ForbiddenError("This needs an operator's token, as `pinfold setup` makes.")

@@ -1,11 +1,13 @@
 """Records in their wire form, which `shapes` describes."""
 
+import dataclasses
 import json
 import stat
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic import create_model
+from pydantic.alias_generators import to_camel
 from starlette.responses import Response
 
 from pinfold.control.drives import DriveStatus
@@ -14,7 +16,9 @@ from pinfold.control.snapshots import TreeNode
 from pinfold.model import records
 from pinfold.model.execution import Entry, Resources
 from pinfold.model.images import RUNTIMES
+from pinfold.model.network import Connection
 from pinfold.server.fields import Body
+from pinfold.server.policy import present_policy
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -48,7 +52,7 @@ def page(name: str, found: records.Page[T], present: Callable[[T], Json]) -> Jso
     return {name: [present(item) for item in found.items], "pagination": pagination}
 
 
-def sandbox(record: records.Sandbox, running: records.Session | None) -> Json:
+def sandbox(record: records.Sandbox, running: records.Session | None, routes: list[Json]) -> Json:
     config, keep = record.config, record.config.keep_last
     return without_absent(
         name=record.name,
@@ -70,6 +74,11 @@ def sandbox(record: records.Sandbox, running: records.Session | None) -> Json:
         ),
         totalActiveCpuDurationMs=record.total_cpu_ms,
         totalDurationMs=record.total_duration_ms,
+        totalEgressBytes=record.total_sent_bytes,
+        totalIngressBytes=record.total_received_bytes,
+        networkPolicy=present_policy(config.network),
+        privatePreviews=config.private_previews,
+        routes=routes,
     )
 
 
@@ -90,6 +99,10 @@ def session(record: records.Session) -> Json:
         stoppedAt=record.stopped_at,
         duration=record.stopped_at and max(0, record.stopped_at - record.created_at),
         activeCpuDurationMs=record.cpu_ms,
+        networkPolicy=present_policy(record.network),
+        networkTransfer=None
+        if record.sent_bytes is None
+        else {"ingress": record.received_bytes, "egress": record.sent_bytes},
         stopReason=record.ending and _reason(record.ending.reason),
     )
 
@@ -105,6 +118,10 @@ def command(record: records.Command) -> Json:
         durationMs=record.duration_ms,
         exitReason=record.reason and _reason(record.reason),
     ) | {"exitCode": record.exit_code}
+
+
+def connection(record: Connection) -> Json:
+    return without_absent(**{to_camel(k): v for k, v in dataclasses.asdict(record).items()})
 
 
 def entry(found: Entry) -> Json:
@@ -202,8 +219,6 @@ def _machine(record: records.Sandbox | records.Session, resources: Resources) ->
         "image": record.image_name,
         "runtime": record.image_name if record.image_name in RUNTIMES else None,
         "cwd": record.cwd,
-        # A sandbox has loopback only, whatever policy was asked for.
-        "networkPolicy": {"mode": "deny-all"},
         "createdAt": record.created_at,
         "updatedAt": record.updated_at,
     }

@@ -2,15 +2,19 @@
 
 import itertools
 import os
+import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
+from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
 from pinfold.control.configuration import ConfigChanges
+from pinfold.model.network import Source
 from pinfold.model.records import KeepLast, MountRequest
 from pinfold.server import fields
 from pinfold.server.fields import Body
+from pinfold.server.policy import PolicyBody
 
 MAX_MOUNTS = 8
 _MAX_MOUNT_PATH = 256
@@ -108,6 +112,8 @@ class ConfigBody(Body):
     ports: Annotated[list[fields.Port], Field(max_length=15)] | None = None
     region: fields.Region | None = None
     failover_regions: Annotated[list[fields.Region], Field(max_length=32)] | None = None
+    network_policy: PolicyBody | None = None
+    private_previews: bool | None = None
     mounts: Mounts | None = None
     snapshot_expiration: fields.Expiration | None = None
     keep_last_snapshots: KeepLastBody | None = None
@@ -116,6 +122,7 @@ class ConfigBody(Body):
         given: dict[str, Any] = {
             "timeout_ms": self.timeout,
             "persistent": self.persistent,
+            "private_previews": self.private_previews,
             "env": self.env,
             "tags": self.tags,
             "region": self.region,
@@ -134,22 +141,46 @@ class ConfigBody(Body):
                 keep.count, keep.expiration, keep.delete_evicted
             )
         resources = self.resources.model_dump(exclude_none=True) if self.resources else {}
-        return ConfigChanges(changed, resources)
+        return ConfigChanges(
+            changed, resources, self.network_policy.change() if self.network_policy else None
+        )
 
 
 class SourceBody(Body):
     type: Literal["snapshot", "git", "tarball"]
     snapshot_id: fields.Identifier | None = None
+    url: Annotated[str, Field(max_length=8192)] | None = None
+    depth: fields.Count | None = None
+    revision: Annotated[str, Field(max_length=255)] | None = None
+    username: Annotated[str, Field(max_length=255)] | None = None
+    password: Annotated[str, Field(max_length=4096)] | None = None
 
     @model_validator(mode="after")
-    def _available(self) -> "SourceBody":
-        if self.type != "snapshot":
-            raise ValueError(
-                f"a {self.type} source needs a network, which sandboxes lack. Upload it"
-            )
-        if self.snapshot_id is None:
+    def _complete(self) -> "SourceBody":
+        if self.type == "snapshot" and self.snapshot_id is None:
             raise ValueError("snapshotId is required")
+        if self.revision and not re.fullmatch(r"[^-\s:*+][^\s:*]*", self.revision):
+            raise ValueError("revision must be a branch, a tag or a commit")
+        if not "".join(filter(None, (self.revision, self.username, self.password))).isprintable():
+            raise ValueError("revision, username and password must be printable")
+        self.fetched(in_subdirectory=True)
         return self
+
+    def fetched(self, *, in_subdirectory: bool) -> Source | None:
+        """A login in the URL is taken out of it, so that it stays outside the sandbox too."""
+        if self.type == "snapshot":
+            return None
+        url = urlsplit(self.url or "")
+        plain = re.fullmatch(r"[!#-\[\]-~]+", self.url or "")
+        if not plain or url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("url must be an http or https URL, with any space or quote encoded")
+        user = self.username or unquote(url.username or "")
+        password = self.password or unquote(url.password or "")
+        login = (user or "x-access-token", password) if user or password else None
+        if login and url.scheme != "https":
+            raise ValueError("a login needs an https url")
+        bare = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+        return Source(self.type, bare, self.depth, self.revision, login, in_subdirectory)
 
 
 class CreateBody(ConfigBody):

@@ -17,12 +17,14 @@ import uvloop
 
 from pinfold.control.installation import claim_home
 from pinfold.control.plane import ControlPlane
-from pinfold.control.settings import Server, Settings, settings_path
+from pinfold.control.settings import Settings, settings_path
 from pinfold.control.tokens import Tokens
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import RunningServer, announcement_path, process_identity
+from pinfold.model.units import MIB
 from pinfold.server.app import create_app
 from pinfold.server.connection import LimitedConnection
+from pinfold.server.previews.listeners import PreviewListeners
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +35,23 @@ _GRACE_S = 2
 
 def serve(home: Path) -> None:
     """Serve until SIGINT or SIGTERM, which leave sandboxes running, or STOP_SANDBOXES_TOO."""
-    with claim_home(home) as settings, _listen(home, settings.server) as listener:
-        uvloop.run(_serve(home, settings, listener))
+    with claim_home(home) as settings, contextlib.ExitStack() as stack:
+        api, previews = settings.server, settings.previews
+        if not api.is_loopback and not api.allow_plain_http:
+            raise UnavailableError(
+                f"server.host is {api.host}, where tokens would cross the network unencrypted. "
+                "Keep it on loopback behind a TLS proxy, or set server.allow_plain_http = true."
+            )
+        listener = stack.enter_context(_listen(home, "server", api.host, api.port))
+        # On addresses of their own, previews can have the API's port, unless that is on them all.
+        shares = api.is_loopback and not previews.url
+        port = previews.port or listener.getsockname()[1] + (not shares)
+        shared = (
+            stack.enter_context(_listen(home, "previews", previews.host, port))
+            if previews.url
+            else None
+        )
+        uvloop.run(_serve(home, settings, listener, port, shared))
 
 
 class _Uvicorn(uvicorn.Server):
@@ -44,12 +61,22 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
-async def _serve(home: Path, settings: Settings, listener: socket.socket) -> None:
+async def _serve(
+    home: Path,
+    settings: Settings,
+    listener: socket.socket,
+    preview_port: int,
+    preview_listener: socket.socket | None,
+) -> None:
     async with ControlPlane.open(home, settings) as plane:
+        previews = PreviewListeners(plane, preview_port, preview_listener)
         config = uvicorn.Config(
-            create_app(plane, Tokens(home)),
+            create_app(plane, Tokens(home), previews.url),
             http=LimitedConnection,
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=MIB,
+            ws_per_message_deflate=False,
+            ws_ping_timeout=None,
             lifespan="off",
             log_config=None,
             log_level="critical",
@@ -70,26 +97,22 @@ async def _serve(home: Path, settings: Settings, listener: socket.socket) -> Non
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
         gc.freeze()
         with _announced(home, listener):
-            await server.serve([listener])
+            async with previews.serving():
+                await server.serve([listener])
             if STOP_SANDBOXES_TOO in received:
                 await plane.stop_sessions()
         log.info("stopped, with %d sandboxes still running", len(plane.sessions.live))
 
 
-def _listen(home: Path, settings: Server) -> socket.socket:
-    if not settings.is_loopback and not settings.allow_plain_http:
-        raise UnavailableError(
-            f"server.host is {settings.host}, where tokens would cross the network unencrypted. "
-            "Keep it on loopback behind a TLS proxy, or set server.allow_plain_http = true."
-        )
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+def _listen(home: Path, section: str, host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise UnavailableError(
-            f"Cannot listen on {settings.host} port {settings.port}: "
+            f"Cannot listen on {host} port {port}: "
             f"{os.strerror(error.errno) if error.errno and error.errno > 0 else error}. "
-            f"Change server.host or server.port in {settings_path(home)}."
+            f"Change {section}.host or {section}.port in {settings_path(home)}."
         ) from None
 
 

@@ -1,6 +1,8 @@
 """The objects in responses, as OpenAPI describes them. `present` builds them."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import Field
 
 from pinfold.server.fields import Body as Shape
 
@@ -22,7 +24,40 @@ class Pagination(Shape):
 
 
 class NetworkPolicy(Shape):
-    mode: Literal["deny-all"]
+    mode: Literal["allow-all", "deny-all", "custom"]
+    allowed_domains: list[str] | None = None
+    allowed_cidrs: list[str] | None = Field(default=None, alias="allowedCIDRs")
+    denied_cidrs: list[str] | None = Field(default=None, alias="deniedCIDRs")
+    injection_rules: list[dict[str, Any]] | None = None
+    forward_rules: list[dict[str, Any]] | None = None
+    response_rules: list[dict[str, Any]] | None = None
+
+
+class Transfer(Shape):
+    ingress: int
+    egress: int
+
+
+class Connection(Shape):
+    started_at: int
+    protocol: Literal["dns", "tcp", "tls", "http", "udp"]
+    host: str | None = None
+    address: str | None = None
+    port: int
+    verdict: Literal["allowed", "denied", "blocked", "failed"]
+    rule: str
+    detail: str | None = None
+    brokered: bool
+    sent_bytes: int
+    received_bytes: int
+    open: bool
+    count: int
+
+
+class Route(Shape):
+    url: str
+    subdomain: str
+    port: int
 
 
 class Mount(Shape):
@@ -69,6 +104,10 @@ class Sandbox(_Machine):
     keep_last_snapshots: KeepLast | None = None
     total_active_cpu_duration_ms: int
     total_duration_ms: int
+    total_egress_bytes: int
+    total_ingress_bytes: int
+    private_previews: bool
+    routes: list[Route]
 
 
 class Session(_Machine):
@@ -83,13 +122,8 @@ class Session(_Machine):
     stopped_at: int | None = None
     duration: int | None = None
     active_cpu_duration_ms: int | None = None
+    network_transfer: Transfer | None = None
     stop_reason: Reason | None = None
-
-
-class Route(Shape):
-    url: str
-    subdomain: str
-    port: int
 
 
 class Command(Shape):

@@ -3,16 +3,23 @@
 import json
 import os
 import pwd
+import signal
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 
-from pinfold.cli.display import progress
-from pinfold.cli.operator.background import start_server
+from pinfold.cli.display import printable, progress
+from pinfold.cli.operator.background import start_server, stop_server
+from pinfold.cli.operator.surroundings import describe, look_around, with_exceptions
 from pinfold.control.installation import grant_local_token, prepare_home
+from pinfold.control.surroundings import load_surroundings, save_surroundings
 from pinfold.host.prerequisites import sandbox_checks
 from pinfold.model.errors import InvalidRequestError, UnavailableError, error_from_body
+from pinfold.model.network import Surroundings
+from pinfold.model.presets import REGISTRIES
 
 
 def set_up(home: Path, user: str | None, *, rebuild_images: bool) -> None:
@@ -22,11 +29,41 @@ def set_up(home: Path, user: str | None, *, rebuild_images: bool) -> None:
     with progress() as report:
         report(f"Starting the server in {home}")
         prepare_home(home)
+        found, warnings = look_around(Path(account.pw_dir))
+        # Until the registries have been looked up again, below, what was opened for them stays.
+        earlier = load_surroundings(home).exceptions
+        _adopt(home, replace(found, exceptions=tuple(dict.fromkeys(earlier + found.exceptions))))
         server = start_server(home)
         token = grant_local_token(home, account.pw_uid)
         images = _build_images(server.url, token, report, rebuild=rebuild_images)
+        report("Looking up the package registries")
+        found = with_exceptions(found, _registries(server.url, token, found))
+        _adopt(home, found)
+        server = start_server(home)
+    for line in (*describe(found), *(f"Warning: {each}" for each in warnings)):
+        print(printable(line))
     print(f"Pinfold is ready at {server.url}, with the images {', '.join(images)}.")
     print(f"{account.pw_name} has a token, and needs no root to use it: pinfold run -- node -v")
+
+
+def _adopt(home: Path, found: Surroundings) -> None:
+    """A server reads this as it starts, so one that has read another is stopped."""
+    found = replace(found, exceptions=tuple(sorted(found.exceptions)))
+    if found != load_surroundings(home):
+        save_surroundings(home, found)
+        stop_server(home, signal.SIGTERM)
+
+
+def _registries(url: str, token: str, found: Surroundings) -> list[tuple[str, int]]:
+    """Where the images' own settings lead. A company's DNS may send those names to its cache."""
+    headers = {"Authorization": f"Bearer {token}"}
+    path = f"{url}/pinfold/v1/network/presets"
+    answer = httpx.get(path, headers=headers, timeout=None, trust_env=False)
+    if answer.is_error:
+        raise error_from_body(answer.status_code, answer.json()["error"])
+    hosts = {host for name in REGISTRIES for host in answer.json()["presets"][name]}
+    hosts -= {urlsplit(mirror.url).hostname for mirror in found.mirrors}
+    return [(host, port) for host in sorted(hosts) for port in (80, 443)]
 
 
 def _account(user: str | None) -> pwd.struct_passwd:

@@ -25,6 +25,7 @@ class Tables:
         self.sandboxes = Rows(connection, schema.sandboxes, records.Sandbox)
         self.sessions = Rows(connection, schema.sessions, records.Session)
         self.commands = Rows(connection, schema.commands, records.Command)
+        self.network_logs = Rows(connection, schema.network_logs, records.NetworkLog)
         self.snapshots = Rows(connection, schema.snapshots, records.Snapshot)
         self.drives = Rows(connection, schema.drives, records.Drive)
         self.versions = Rows(connection, schema.drive_versions, records.DriveVersion)

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from pinfold.model import records
 from pinfold.model.execution import Resources
+from pinfold.model.network import Connection, Policy
 
 
 class Json(sa.TypeDecorator[Any]):
@@ -49,6 +50,8 @@ sandboxes = sa.Table(
     *_columns(sa.Text, "project", "name", "image_name", "image_digest", "cwd", "status"),
     *_columns(sa.Text, "session_id", "snapshot_id?"),
     *_columns(Json(records.SandboxConfig), "config"),
+    *_columns(Json(records.Authority), "authority"),
+    *_columns(sa.BigInteger, "total_sent_bytes", "total_received_bytes"),
     *_columns(sa.BigInteger, "created_at", "updated_at", "status_updated_at"),
     *_columns(sa.BigInteger, "total_cpu_ms", "total_duration_ms"),
     sa.Index("sandboxes_by_name", "project", "name", unique=True),
@@ -64,6 +67,8 @@ sessions = sa.Table(
     *_columns(sa.Text, "image_name", "image_digest", "volume?"),
     *_columns(sa.Text, "source_snapshot_id?", "latest_snapshot_id?"),
     *_columns(Json(Resources), "resources"),
+    *_columns(Json(Policy), "network"),
+    *_columns(sa.BigInteger, "sent_bytes?", "received_bytes?"),
     *_columns(Json(), "env", "rolled_back"),
     *_columns(Json(records.Ending), "ending?"),
     *_columns(sa.BigInteger, "timeout_ms", "requested_at", "created_at", "updated_at"),
@@ -71,6 +76,15 @@ sessions = sa.Table(
     sa.Index("sessions_by_age", "project", "created_at", "id"),
     sa.Index("sessions_by_sandbox", "sandbox_id", "created_at", "id"),
     sa.Index("sessions_by_volume", "volume"),
+)
+
+network_logs = sa.Table(
+    "network_logs",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "sandbox_id"),
+    *_columns(Json(tuple[Connection, ...]), "connections"),
+    sa.Index("network_logs_by_sandbox", "sandbox_id"),
 )
 
 commands = sa.Table(

@@ -27,6 +27,10 @@ class Instance(Protocol):
     @property
     def guest(self) -> Guest: ...
 
+    @property
+    def pid(self) -> int:
+        """A process in the network namespace from which its traffic leaves."""
+
     async def bind(self, hostname: str, resources: Resources) -> None:
         """Give it its name and limits. After a failure, destroy it."""
 

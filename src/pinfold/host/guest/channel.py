@@ -99,6 +99,10 @@ class Channel:
         if self._input_received < self.input_sent:
             raise InputClosedError("The command's stdin is closed, or was never attached.")
 
+    async def drain(self) -> None:
+        """Wait until the process or socket has taken all the input, or can take no more."""
+        await self._until(lambda: self._input_closed or self._input_consumed == self.input_sent)
+
     def end_input(self) -> None:
         self._request(Kind.END_INPUT)
 

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
+from stat import S_IFREG
 
 from pinfold.host.guest import wire
 from pinfold.host.guest.channel import Channel, InputClosedError
@@ -17,7 +18,7 @@ from pinfold.model.errors import (
     StorageFullError,
     TooLargeError,
 )
-from pinfold.model.execution import Entry, Exit, Program, Stream, TreePiece
+from pinfold.model.execution import Entry, Exit, Furnishings, Program, Stream, TreePiece
 from pinfold.model.streams import ChunkReader
 
 MAX_PATH_BYTES = 4095
@@ -97,9 +98,31 @@ class Files:
     async def remove(self, path: str, *, recursive: bool) -> None:
         await self._call("remove", path, recursive, self.durable)
 
-    async def prepare(self, *, hostname: str, user: str, cwd: str) -> None:
-        """Put the hostname in /etc, and make the working directory if it is missing."""
-        await self._call("prepare", hostname, user, cwd)
+    async def prepare(
+        self,
+        *,
+        hostname: str,
+        user: str,
+        cwd: str,
+        extras: Furnishings,
+        public_cas: Callable[[], bytes],
+    ) -> None:
+        """Fit /etc to this session, and make the working directory if it is missing."""
+        pairs = [text for pair in extras.files.items() for text in pair]
+        arguments = "prepare", hostname, user, cwd, extras.bundle, extras.cas, *pairs
+        async with self._output(*arguments) as said:
+            if await said.at_end():
+                return
+
+        async def bundle() -> AsyncIterator[TreePiece]:
+            content = public_cas()
+            yield Entry(extras.bundle.lstrip("/"), S_IFREG | 0o644, len(content))
+            yield content
+
+        # As in the applet, a sandbox whose files are broken must still start.
+        with contextlib.suppress(InvalidRequestError, NotFoundError, StorageFullError):
+            await self.unpack("/", bundle())
+            await self._call(*arguments)
 
     async def claim(self, path: str, *, user: str) -> None:
         """Give a directory to `user`, unless it belongs to another account that is not root."""

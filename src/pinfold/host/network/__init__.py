@@ -6,10 +6,17 @@ The server, as root, wires a session to sockets in a namespace that leads nowher
 
 from pinfold.host.network.network import Network
 from pinfold.host.network.patterns import normalise_cidr, normalise_domain, normalise_exception
-from pinfold.host.network.settings import Limits, NetworkOptions, SessionNetwork, Summary
+from pinfold.host.network.settings import (
+    HOST_ALIAS,
+    Limits,
+    NetworkOptions,
+    SessionNetwork,
+    Summary,
+)
 from pinfold.host.network.wiring import NAMESERVER
 
 __all__ = [
+    "HOST_ALIAS",
     "NAMESERVER",
     "Limits",
     "Network",

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from pinfold.model.network import Connection, Policy
 
+HOST_ALIAS = "host.pinfold.internal"
+"""Leads to the machine's own loopback, which an exception must still open."""
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query
 from pydantic.alias_generators import to_snake
 from starlette.responses import Response
 
+from pinfold.control.creation import Origin
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.records import Sandbox
 from pinfold.server import present, shapes
@@ -32,14 +33,14 @@ SortBy = Literal["createdAt", "name", "statusUpdatedAt", "currentSnapshotId"]
 
 def present_sandbox(call: CallContext, sandbox: Sandbox) -> present.Json:
     live = call.plane.sessions.live.get(sandbox.session_id)
-    return present.sandbox(sandbox, live.record if live and sandbox.status == "running" else None)
+    running = live.record if live and sandbox.status == "running" else None
+    return present.sandbox(sandbox, running, call.routes(sandbox.id))
 
 
 def _full(call: CallContext, sandbox: Sandbox, *, resumed: bool | None = None) -> Response:
     session = present.session(call.plane.sessions.get(call.project, sandbox.session_id))
-    return answer(
-        sandbox=present_sandbox(call, sandbox), session=session, routes=[], resumed=resumed
-    )
+    shown = present_sandbox(call, sandbox)
+    return answer(sandbox=shown, session=session, routes=shown["routes"], resumed=resumed)
 
 
 @router.post("/v3/sandboxes", response_model=Full)
@@ -47,13 +48,12 @@ def _full(call: CallContext, sandbox: Sandbox, *, resumed: bool | None = None) -
 async def create_sandbox(call: Call, body: CreateBody | None = None) -> Response:
     body = body or CreateBody()
     require_project(call.caller, body.project_id)
-    sandbox = await call.plane.sandboxes.create(
-        call.project,
-        body.name,
-        body.changes(),
-        image=body.image or body.runtime,
-        snapshot_id=body.source.snapshot_id if body.source else None,
-    )
+    origin = Origin(body.image or body.runtime)
+    if source := body.source:
+        # As on Vercel, the older route clones straight into the working directory.
+        fetched = source.fetched(in_subdirectory=call.request.url.path != SANDBOXES)
+        origin = Origin(origin.image, None if fetched else source.snapshot_id, fetched)
+    sandbox = await call.plane.creation.create(call.project, body.name, body.changes(), origin)
     return _full(call, sandbox)
 
 
@@ -87,7 +87,8 @@ async def update_sandbox(call: Call, name: str, body: UpdateBody) -> Response:
     sandbox = await call.plane.sandboxes.update(
         call.project, name, body.changes(), snapshot_id=body.current_snapshot_id
     )
-    return answer(sandbox=present_sandbox(call, sandbox), routes=None if body.ports is None else [])
+    shown = present_sandbox(call, sandbox)
+    return answer(sandbox=shown, routes=None if body.ports is None else shown["routes"])
 
 
 @router.delete(SANDBOXES + "/{name}", response_model=One)
@@ -102,7 +103,7 @@ async def delete_sandbox(
 async def fork_sandbox(call: Call, name: str, body: ForkBody | None = None) -> Response:
     body = body or ForkBody()
     require_project(call.caller, body.project_id)
-    sandbox = await call.plane.sandboxes.fork(
+    sandbox = await call.plane.creation.fork(
         call.project, name, body.name, body.changes(), image=body.image, live=body.live
     )
     return _full(call, sandbox)

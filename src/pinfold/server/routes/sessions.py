@@ -32,7 +32,7 @@ async def list_sessions(call: Call, page: Paging, name: str | None = None) -> Re
 @router.get(SESSION, response_model=One)
 async def get_session(call: Call, session_id: str) -> Response:
     session = call.plane.sessions.get(call.project, session_id)
-    return answer(session=present.session(session), routes=[])
+    return answer(session=present.session(session), routes=call.routes(session.sandbox_id))
 
 
 @router.post(SESSION + "/stop", response_model=Stopped)

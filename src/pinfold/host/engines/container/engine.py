@@ -175,13 +175,17 @@ class _Container:
             raise UnavailableError(f"The sandbox's first process is gone: {error}.") from None
         self.guest = await Guest.connect(connection)
 
-    async def bind(self, hostname: str, resources: Resources) -> None:
+    @property
+    def pid(self) -> int:
         assert self._init
+        return self._init.pid
+
+    async def bind(self, hostname: str, resources: Resources) -> None:
         self.cgroup.limit(resources)
         # The quota alone leaves nproc at the host's count, and build tools size themselves by it.
         idlest = sorted(self._cpu_users, key=self._cpu_users.__getitem__)
         self._use_cpus(idlest[: resources.vcpus])
-        os.sched_setaffinity(self._init.pid, self._cpus)
+        os.sched_setaffinity(self.pid, self._cpus)
         request = wire.bind_request(
             hostname=hostname,
             cookie=self.cookie,
@@ -192,8 +196,7 @@ class _Container:
         await self.guest.bind(request)
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
-        assert self._init
-        await mounts.attach(self._init.pid, attachments)
+        await mounts.attach(self.pid, attachments)
 
     @contextlib.asynccontextmanager
     async def frozen(self) -> AsyncIterator[None]:

@@ -12,7 +12,7 @@ from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_
 from pinfold.model.errors import UnavailableError
 from pinfold.model.images import Progress
 
-_SUITE = "trixie"
+SUITE = "trixie"
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _PACKAGES = """
     acl bsdextrautils build-essential bzip2 ca-certificates curl file git iproute2 jq less login
@@ -77,7 +77,7 @@ async def _make(scratch: Path, progress: Progress) -> Path:
     # apt downloads as its own user, who must be able to pass through.
     scratch.chmod(0o755)
     env = {**await asyncio.to_thread(_apt_proxies), **proxy_settings(), "TMPDIR": SCRATCH}
-    argv = [mmdebstrap, *_OPTIONS, f"--keyring={_KEYRING}", _SUITE, f"{SCRATCH}/debian.tar"]
+    argv = [mmdebstrap, *_OPTIONS, f"--keyring={_KEYRING}", SUITE, f"{SCRATCH}/debian.tar"]
     try:
         await run_tool(argv, env=env, scratch=scratch, on_line=report)
     except ToolError as error:
@@ -110,4 +110,4 @@ def _explain(output: str) -> UnavailableError:
     )
 
 
-DEBIAN = Recipe("debian", [_SUITE, _OPTIONS], _make)
+DEBIAN = Recipe("debian", [SUITE, _OPTIONS], _make)

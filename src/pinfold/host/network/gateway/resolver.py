@@ -19,6 +19,7 @@ from dns.rdatatype import RdataType
 from pinfold.host.network import patterns
 from pinfold.host.network.gateway.refusal import RefusedError
 from pinfold.host.network.patterns import Address
+from pinfold.host.network.settings import HOST_ALIAS
 
 _LIFETIME_S = 8
 _AT_ONCE = 32
@@ -36,7 +37,7 @@ class Upstream:
     """The servers to ask, and the names that need no asking."""
 
     def __init__(self, resolvers: Sequence[str], *, hosts: str, resolv_conf: str) -> None:
-        self.hosts = {} if resolvers else _parse_hosts(hosts)
+        self.hosts = _parse_hosts(f"127.0.0.1 {HOST_ALIAS}\n" + ("" if resolvers else hosts))
         self._resolver = dns.asyncresolver.Resolver(configure=False)
         self._resolver.domain = dns.name.root
         if resolvers:

@@ -10,14 +10,17 @@ down_revision = None
 
 _TABLES = {
     "sandboxes": (
-        "project name image_name image_digest cwd status session_id snapshot_id? config",
-        "created_at updated_at status_updated_at total_cpu_ms total_duration_ms",
+        "project name image_name image_digest cwd status session_id snapshot_id? config authority",
+        "created_at updated_at status_updated_at total_cpu_ms total_duration_ms total_sent_bytes "
+        "total_received_bytes",
     ),
     "sessions": (
         "project sandbox_id sandbox_name status region cwd image_name image_digest volume? "
-        "source_snapshot_id? latest_snapshot_id? resources env rolled_back ending?",
-        "timeout_ms requested_at created_at updated_at requested_stop_at? stopped_at? cpu_ms?",
+        "source_snapshot_id? latest_snapshot_id? resources network env rolled_back ending?",
+        "timeout_ms requested_at created_at updated_at requested_stop_at? stopped_at? cpu_ms? "
+        "sent_bytes? received_bytes?",
     ),
+    "network_logs": ("sandbox_id connections", ""),
     "commands": (
         "sandbox_id session_id argv cwd reason?",
         "started_at exit_code? duration_ms? output_bytes spooled_bytes",
@@ -47,6 +50,7 @@ _TABLES = {
 """For each, its text columns and its integer columns. A name that ends in `?` may be null."""
 
 _INDEXES = (
+    ("network_logs_by_sandbox", "network_logs", "sandbox_id", False),
     ("sandboxes_by_age", "sandboxes", "project created_at id", False),
     ("sandboxes_by_name", "sandboxes", "project name", True),
     ("sandboxes_by_snapshot", "sandboxes", "snapshot_id", False),

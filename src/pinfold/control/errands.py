@@ -1,0 +1,30 @@
+"""Commands that the server runs in a session for its own ends, and keeps no record of."""
+
+from dataclasses import dataclass
+
+from pinfold.host.guest.link import Guest, new_channel_number
+from pinfold.model.execution import Exit, Program, Stream
+
+_KEPT_BYTES = 16384
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """With only the end of each stream."""
+
+    exit: Exit
+    stdout: str
+    stderr: str
+
+
+async def run_errand(guest: Guest, program: Program) -> Outcome:
+    kept = dict.fromkeys(Stream, b"")
+    channel = await guest.run(new_channel_number(), program)
+    try:
+        async for event in channel.events():
+            if not isinstance(event, Exit):
+                kept[event.stream] = (kept[event.stream] + event.data)[-_KEPT_BYTES:]
+    finally:
+        channel.release()
+    assert isinstance(event, Exit)
+    return Outcome(event, *(kept[stream].decode(errors="replace") for stream in Stream))

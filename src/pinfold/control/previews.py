@@ -1,0 +1,77 @@
+"""The addresses at which sandboxes' exposed ports are served.
+
+They are derived from the home's key and the sandbox's id, so they are unguessable, and the same in
+every session and after every restart.
+"""
+
+import base64
+import hmac
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pinfold.control.vault import Vault
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.records import Sandbox
+from pinfold.model.units import now_ms
+
+MAX_PREVIEWS = 4096
+"""For the whole server. Without a domain, each is a listening socket."""
+_LABEL_CHARACTERS = 26
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    sandbox_id: str
+    port: int
+    subdomain: str
+    loopback_address: str
+
+
+class Previews:
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
+        self._by_sandbox: dict[str, list[Preview]] = {}
+        self.by_subdomain: dict[str, Preview] = {}
+        self.on_change: Callable[[], None] = lambda: None
+
+    def of(self, sandbox_id: str) -> list[Preview]:
+        return self._by_sandbox.get(sandbox_id, [])
+
+    def require_room(self, sandbox_id: str | None, ports: tuple[int, ...]) -> None:
+        if len(self.by_subdomain) - len(self.of(sandbox_id or "")) + len(ports) > MAX_PREVIEWS:
+            raise InvalidRequestError(
+                f"ports: the server has {MAX_PREVIEWS:,} exposed already. Delete some sandboxes."
+            )
+
+    def expose(self, sandbox_id: str, ports: tuple[int, ...]) -> None:
+        """Exactly these, from now on."""
+        if tuple(each.port for each in self.of(sandbox_id)) == ports:
+            return
+        for preview in self._by_sandbox.pop(sandbox_id, ()):
+            del self.by_subdomain[preview.subdomain]
+        if ports:
+            self._by_sandbox[sandbox_id] = [self._derive(sandbox_id, port) for port in ports]
+            self.by_subdomain |= {each.subdomain: each for each in self.of(sandbox_id)}
+        self.on_change()
+
+    def issue_token(self, sandbox: Sandbox, lifetime_ms: int) -> tuple[str, int]:
+        """For all of the sandbox's previews. Also returns when it expires."""
+        expires = now_ms() + lifetime_ms
+        return self._token(sandbox.id, expires), expires
+
+    def admits(self, sandbox: Sandbox, token: str) -> bool:
+        expires = token.partition(".")[0]
+        if not (token.isascii() and expires.isdigit() and len(expires) < 20):
+            return False
+        genuine = hmac.compare_digest(token, self._token(sandbox.id, int(expires)))
+        return genuine and now_ms() < int(expires)
+
+    def _token(self, sandbox_id: str, expires: int) -> str:
+        return f"{expires}.{self._vault.derive('preview token', sandbox_id, expires).hex()}"
+
+    def _derive(self, sandbox_id: str, port: int) -> Preview:
+        raw = self._vault.derive("preview", sandbox_id, port)
+        label = base64.b32encode(raw).decode().lower()[:_LABEL_CHARACTERS]
+        # Clear of 127.0.x.x, where the machine's own services are, and of .0 and .255.
+        address = ".".join(["127", *(str(1 + byte % 254) for byte in raw[-3:])])
+        return Preview(sandbox_id, port, label, address)

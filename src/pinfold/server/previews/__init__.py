@@ -1,0 +1,1 @@
+"""Serving the ports that sandboxes expose, each on an origin of its own."""

@@ -1,0 +1,83 @@
+"""Who may see a preview, and the pages that say why not."""
+
+import html
+import re
+from http import HTTPStatus
+from urllib.parse import unquote
+
+from pinfold.control.previews import Previews
+from pinfold.model.records import Sandbox
+
+Headers = list[tuple[bytes, bytes]]
+
+TOKEN_HEADER = b"x-pinfold-preview-token"
+TOKEN_NAME = "pinfold_token"
+"""In the query, and then as a cookie."""
+_STYLE = (
+    ":root{color-scheme:light dark}body{font:16px/1.5 system-ui;max-width:36em;margin:15vh auto;"
+    "padding:0 1em}h1{font-size:1.3em}code{font-size:.9em}"
+)
+
+
+class PageError(Exception):
+    """An answer from Pinfold, in place of the sandbox's. `text` may have `code` in backticks."""
+
+    def __init__(self, status: int, title: str, text: str, headers: Headers | None = None) -> None:
+        self.status = HTTPStatus(status)
+        paragraph = re.sub("`(.*?)`", r"<code>\1</code>", html.escape(text))
+        self.body = (
+            '<!doctype html><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width">'
+            f"<title>{html.escape(title)}</title><style>{_STYLE}</style>\n"
+            f"<h1>{html.escape(title)}</h1>\n<p>{paragraph}</p>\n"
+        ).encode()
+        self.headers = [
+            (b"content-type", b"text/html; charset=utf-8"),
+            (b"content-length", b"%d" % len(self.body)),
+            (b"content-security-policy", b"default-src 'none'; style-src 'unsafe-inline'"),
+            (b"cache-control", b"no-store"),
+            (b"connection", b"close"),
+            *(headers or ()),
+        ]
+
+
+def admit(
+    previews: Previews, sandbox: Sandbox, target: bytes, headers: Headers, *, secure: bool
+) -> Headers:
+    """The headers to pass on: the token is not for the sandbox to see, and neither is its URL."""
+    offered = [value for name, value in headers if name.lower() == TOKEN_HEADER]
+    passed = []
+    for name, value in headers:
+        if name.lower() == b"cookie":
+            others, tokens = _without_token(value, b";")
+            offered += tokens
+            passed += [(name, others)] if others else []
+        elif name.lower() != TOKEN_HEADER:
+            passed.append((name, value))
+    if not sandbox.config.private_previews:
+        return passed
+
+    path, _, query = target.partition(b"?")
+    rest, linked = _without_token(query, b"&")
+    for token in linked or offered:
+        if not previews.admits(sandbox, unquote(token)):
+            continue
+        if not linked:
+            return passed
+        cookie = f"{TOKEN_NAME}={unquote(token)}; Path=/; HttpOnly; SameSite=Lax"
+        # With one slash, or the browser would take it for another host.
+        location = b"/" + path.lstrip(b"/\\") + (b"?" + rest if rest else b"")
+        onward = [(b"set-cookie", (cookie + "; Secure" * secure).encode()), (b"location", location)]
+        raise PageError(307, "Signed in", "Your browser should move on by itself.", onward)
+    raise PageError(
+        401,
+        "This preview is private",
+        "Open it by a link with a current token. `pinfold preview NAME` prints one.",
+    )
+
+
+def _without_token(pairs: bytes, separator: bytes) -> tuple[bytes, list[bytes]]:
+    prefix, parts = f"{TOKEN_NAME}=".encode(), pairs.split(separator)
+    tokens = [p.strip().removeprefix(prefix) for p in parts if p.strip().startswith(prefix)]
+    others = [part for part in parts if not part.strip().startswith(prefix)]
+    return separator.join(others).strip(), tokens

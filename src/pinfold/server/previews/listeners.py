@@ -1,0 +1,103 @@
+"""Where previews listen: on a loopback address each, or all on one port under a wildcard domain."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+from collections.abc import AsyncIterator
+
+from pinfold.control.concurrency import Background
+from pinfold.control.plane import ControlPlane
+from pinfold.control.previews import Preview
+from pinfold.server.previews.proxy import Proxy
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 4096
+
+
+class PreviewListeners:
+    def __init__(self, plane: ControlPlane, port: int, shared: socket.socket | None) -> None:
+        """`shared` is the wildcard domain's socket, if the settings name a domain."""
+        self._previews = plane.previews
+        self._settings = plane.settings.previews
+        self._port = port
+        self._shared = shared
+        self._proxy = Proxy(plane)
+        self._tasks = Background()
+        self._connections = 0
+        self._listening: dict[Preview, tuple[socket.socket, asyncio.Task[None]]] = {}
+
+    def url(self, preview: Preview) -> str:
+        if self._settings.url:
+            return self._settings.url.replace("*", preview.subdomain)
+        return f"http://{preview.loopback_address}:{self._port}"
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        if self._shared:
+            self._tasks.start(self._accept(self._shared, None))
+        else:
+            self._previews.on_change = self._follow
+            self._follow()
+        try:
+            yield
+        finally:
+            self._previews.on_change = lambda: None
+            await self._tasks.close()
+
+    def _follow(self) -> None:
+        """Binds at once, so that a URL works by the time that its caller has it."""
+        wanted = set(self._previews.by_subdomain.values())
+        for preview in self._listening.keys() - wanted:
+            listener, task = self._listening.pop(preview)
+            task.cancel()
+            # Frees the address now, in case the port is exposed again before the task has ended.
+            listener.shutdown(socket.SHUT_RD)
+        for preview in wanted - self._listening.keys():
+            try:
+                listener = socket.create_server((preview.loopback_address, self._port))
+            except OSError as error:
+                log.error(
+                    "%s cannot be served: %s. Change previews.port.", self.url(preview), error
+                )
+                continue
+            task = self._tasks.start(self._accept(listener, preview))
+            task.add_done_callback(functools.partial(_close, listener))
+            self._listening[preview] = listener, task
+
+    async def _accept(self, listener: socket.socket, preview: Preview | None) -> None:
+        listener.setblocking(False)
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # Out of descriptors, or the client has left.
+                await asyncio.sleep(0.1)
+                continue
+            if self._connections >= MAX_CONNECTIONS:
+                connection.close()
+            else:
+                self._connections += 1
+                self._tasks.start(self._attend(connection, preview))
+
+    async def _attend(self, connection: socket.socket, own: Preview | None) -> None:
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            reader, writer = await asyncio.open_connection(sock=connection)
+            with contextlib.closing(writer):
+                await self._proxy.serve(reader, writer, functools.partial(self._find, own))
+        finally:
+            self._connections -= 1
+
+    def _find(self, own: Preview | None, host: str) -> Preview | None:
+        """The Host must be the preview's own, or a page could reach it by rebinding a name."""
+        preview = self._previews.by_subdomain.get(own.subdomain if own else host.partition(".")[0])
+        if preview is None:
+            return None
+        expected = self.url(preview).partition("://")[2]
+        return preview if host.partition(":")[0] == expected.partition(":")[0] else None
+
+
+def _close(listener: socket.socket, _: object) -> None:
+    listener.close()

@@ -1,0 +1,186 @@
+"""Carrying HTTP to a port in a sandbox.
+
+Each request is read and checked by itself, and gets a connection of its own inside. Were the first
+merely to open a tunnel, a reverse proxy that reuses its connections would send one sandbox the
+requests that are meant for others.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any
+
+import h11
+
+from pinfold.control.live import LiveSession
+from pinfold.control.plane import ControlPlane
+from pinfold.control.previews import Preview
+from pinfold.model.errors import PinfoldError
+from pinfold.model.units import KIB
+from pinfold.server.previews.admission import PageError, admit
+
+MAX_REQUESTS = 512
+"""At once, for one sandbox: half its channels, so that visitors cannot lock its owner out."""
+MAX_HEAD_BYTES = 64 * KIB
+IDLE_S = 75
+_CHUNK_BYTES = 256 * KIB
+
+
+class _Side:
+    """One HTTP connection, over any pair of functions."""
+
+    def __init__(
+        self,
+        role: Any,
+        read: Callable[[], Awaitable[bytes]],
+        write: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        self.http = h11.Connection(role, MAX_HEAD_BYTES)
+        self.read = read
+        self.write = write
+
+    async def receive(self) -> Any:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.read())
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        await self.write(self.http.send(event) or b"")
+
+    async def pass_body_to(self, other: "_Side") -> None:
+        while isinstance(event := await self.receive(), h11.Data):
+            await other.send(h11.Data(event.data))
+        await other.send(h11.EndOfMessage())
+
+    async def pass_bytes_to(self, other: "_Side") -> None:
+        await other.write(self.http.trailing_data[0])
+        while data := await self.read():
+            await other.write(data)
+
+
+class Proxy:
+    def __init__(self, plane: ControlPlane) -> None:
+        self._plane = plane
+        self._secure = (plane.settings.previews.url or "").startswith("https:")
+        self._requests: Counter[str] = Counter()
+
+    async def serve(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        find: Callable[[str], Preview | None],
+    ) -> None:
+        async def write(data: bytes) -> None:
+            if writer.is_closing():
+                raise ConnectionResetError
+            writer.write(data)
+            await writer.drain()
+
+        visitor = _Side(h11.SERVER, lambda: reader.read(_CHUNK_BYTES), write)
+        with contextlib.suppress(OSError, h11.ProtocolError):
+            try:
+                while await self._exchange(visitor, find):
+                    visitor.http.start_next_cycle()
+            except PageError as page:
+                status, reason = page.status, page.status.phrase
+                await visitor.send(
+                    h11.Response(status_code=status, reason=reason, headers=page.headers)
+                )
+                await visitor.send(h11.Data(page.body))
+
+    async def _exchange(self, visitor: _Side, find: Callable[[str], Preview | None]) -> bool:
+        """Whether the connection can take another request."""
+        try:
+            request = await asyncio.wait_for(visitor.receive(), IDLE_S)
+        except h11.RemoteProtocolError as error:
+            raise PageError(error.error_status_hint, "Bad request", "That is not HTTP/1.") from None
+        if not isinstance(request, h11.Request):
+            return False
+        host = dict(request.headers).get(b"host", b"").decode("latin-1").lower()
+        preview = find(host) if request.target.startswith(b"/") else None
+        sandbox = preview and self._plane.sandboxes.by_id(preview.sandbox_id)
+        if not preview or not sandbox:
+            raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
+        raw = request.headers.raw_items()
+        headers = admit(self._plane.previews, sandbox, request.target, raw, secure=self._secure)
+        live = self._plane.sessions.live.get(sandbox.session_id)
+        if live is None or live.record.ending:
+            advice = f"`pinfold resume {sandbox.name}` starts it. Then start its server again."
+            raise PageError(503, "This sandbox has stopped", advice)
+        onward = h11.Request(method=request.method, target=request.target, headers=headers)
+        async with self._connected(live, preview.port) as inside:
+            try:
+                await _relay(onward, visitor, inside)
+            except (PinfoldError, h11.ProtocolError):
+                trouble = f"What listens on port {preview.port} hung up, or does not speak HTTP."
+                raise PageError(502, "No answer", trouble) from None
+        return visitor.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, live: LiveSession, port: int) -> AsyncIterator[_Side]:
+        with self._counted(live.record.id):
+            try:
+                tunnel = await live.dial(port)
+            except PinfoldError as error:
+                if error.code != "port_closed":
+                    raise PageError(503, "The sandbox cannot answer", error.message) from None
+                advice = "Start a server on that port in the sandbox, then reload this page."
+                raise PageError(502, f"Nothing is listening on port {port}", advice) from None
+            with contextlib.closing(tunnel):
+                yield _Side(h11.CLIENT, tunnel.read, tunnel.write)
+
+    @contextlib.contextmanager
+    def _counted(self, session_id: str) -> Iterator[None]:
+        if self._requests[session_id] >= MAX_REQUESTS:
+            raise PageError(429, "Too many requests", f"{MAX_REQUESTS} are open to this sandbox.")
+        self._requests[session_id] += 1
+        try:
+            yield
+        finally:
+            self._requests -= Counter([session_id])
+
+
+async def _relay(request: h11.Request, visitor: _Side, inside: _Side) -> None:
+    await inside.send(request)
+    # The answer may begin before the request has ended, and the visitor may leave at any time.
+    if await _first_of(_request_body(visitor, inside), _response(inside, visitor)):
+        await _first_of(visitor.pass_bytes_to(inside), inside.pass_bytes_to(visitor))
+
+
+async def _request_body(visitor: _Side, inside: _Side) -> bool:
+    """Returns only if the visitor leaves."""
+    # A server may answer and hang up without reading the body.
+    with contextlib.suppress(PinfoldError):
+        await visitor.pass_body_to(inside)
+        if not (early := await visitor.read()):
+            return False
+        visitor.http.receive_data(early)
+    return await asyncio.Event().wait()
+
+
+async def _response(inside: _Side, visitor: _Side) -> bool:
+    """Whether the two have switched to another protocol."""
+    while isinstance(event := await inside.receive(), h11.InformationalResponse | h11.Response):
+        fields = event.headers.raw_items()
+        await visitor.send(
+            type(event)(status_code=event.status_code, reason=event.reason, headers=fields)
+        )
+        if event.status_code == 101:
+            return True
+        if isinstance(event, h11.Response):
+            await inside.pass_body_to(visitor)
+            return False
+    raise h11.RemoteProtocolError("no response")
+
+
+async def _first_of(*works: Awaitable[bool | None]) -> bool | None:
+    """The result of whichever ends first. The other is cancelled."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
