@@ -34,7 +34,8 @@ quietly() {
 
 has_package() {
     # Docker's own packages bring a runc, and installing Debian's would remove them.
-    [ "$1" = runc ] && PATH=$PATH:/usr/sbin command -v runc >/dev/null && return
+    # Ubuntu's Chromium is a snap.
+    [[ $1 =~ ^(runc|chromium)$ ]] && PATH=$PATH:/usr/sbin command -v "$1" >/dev/null && return
     [ "$(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
 }
 

@@ -46,8 +46,9 @@ def test_two_hundred_lifecycles_leave_nothing(start_server):
     leftovers.assert_none(server)
     assert (leftovers.processes(server), leftovers.cgroups(server.home)) == ([], [])
     assert eventually(lambda: len(held(server)["descriptors"]) <= len(before["descriptors"]))
+    # btrfs lets go of a deleted volume's quota group a little later.
+    assert eventually(lambda: set(held(server)["files"]) <= set(before["files"]), within=90)
     after = held(server)
-    assert set(after["files"]) ^ set(before["files"]) == set()
     assert (after["mounts"], after["children"]) == (before["mounts"], before["children"])
     tables = ("sandboxes", "sessions", "commands", "snapshots", "mounts")
     assert [

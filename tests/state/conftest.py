@@ -66,3 +66,11 @@ def look(commit):
     return lambda script="cat *", drive="d", **mount: commit(
         script, drive, mode="snapshot", **mount
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Killing the server at every step is slow, so by default only btrfs gets it."""
+    for item in items:
+        if item.path.name == "test_kills.py" and "directory" in item.name:
+            item.add_marker(pytest.mark.slow)

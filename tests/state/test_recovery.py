@@ -129,9 +129,9 @@ async def test_a_power_cut_loses_nothing_that_was_acknowledged(on_own_disk, last
     fresh = api.create(mounts={"/d": {"drive": "empty"}})
     ACKNOWLEDGED[last](box)
 
-    with open(os.pidfd_open(server.pid)) as held:
+    with closing_fd(os.pidfd_open(server.pid)) as held:
         cut_power(server.home)
-        signal.pidfd_send_signal(held.fileno(), signal.SIGKILL)
+        signal.pidfd_send_signal(held, signal.SIGKILL)
         select.select([held], [], [])
     leftovers.kill_sandboxes(server)
     mounts.bind(mounts.after_power_cut(server.home), target=server.home)
@@ -187,7 +187,7 @@ async def test_a_sandbox_that_fills_the_disk_harms_nothing_stored(on_own_disk):
     stored.write("f", b"precious")
     stored.stop()
     hog.run("sh", "-c", "head -c 2000000000 /dev/zero > big; sync; sleep 3")
-    hog.delete()
+    hog.delete(deleteOrphanSnapshots=True)
     assert eventually(
         lambda: server.api.http.get(stored.path, params={"resume": True}).is_success, within=90
     )

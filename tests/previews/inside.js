@@ -1,0 +1,27 @@
+// The server in the sandbox. It listens on loopback only, as development servers do.
+const crypto = require("crypto");
+const http = require("http");
+
+const server = http.createServer((request, response) => {
+  if (request.url === "/stream") return response.write("first\n");
+  if (request.url === "/mirror") return request.pipe(response);
+  if (request.url === "/hang-up") return request.socket.destroy();
+  response.end(JSON.stringify({ url: request.url, headers: request.headers }));
+});
+
+// Sends the Host that it was asked by, then echoes short messages.
+server.on("upgrade", (request, socket) => {
+  const key = request.headers["sec-websocket-key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
+  const accept = crypto.createHash("sha1").update(key).digest("base64");
+  const send = (data) => socket.write(Buffer.concat([Buffer.from([0x81, data.length]), data]));
+  socket.write("HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n");
+  socket.write(`Sec-WebSocket-Accept: ${accept}\r\n\r\n`);
+  send(Buffer.from(request.headers.host));
+  socket.on("error", () => {});
+  socket.on("data", (frame) => {
+    if (frame[0] !== 0x81) return socket.end(Buffer.from([0x88, 0]));
+    send(frame.subarray(6).map((byte, index) => byte ^ frame[2 + (index % 4)]));
+  });
+});
+
+server.listen(3000, "127.0.0.1", () => console.log("listening"));

@@ -1,0 +1,176 @@
+import json
+import random
+import socket
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+
+from tests.support.api import EXTRAS
+from tests.support.server import eventually
+
+INSIDE = Path(__file__).with_name("inside.js").read_text()
+browser = httpx.Client(trust_env=False, verify=False, timeout=30)
+
+
+def serve(box):
+    command = box.start("node", "-e", INSIDE)
+    eventually(lambda: box.logs(command, follow=False))
+    return box.full["routes"][0]["url"]
+
+
+def serve_files(box, text):
+    box.sh(f"echo {text} > index.html; httpd -p 127.0.0.1:3000")
+
+
+@pytest.fixture(scope="module")
+def site(server):
+    box = server.api.create(image="default", ports=[3000, 3001], persistent=False)
+    box.url = serve(box)
+    yield box
+    box.delete()
+
+
+def test_each_port_has_an_origin_of_its_own_that_needs_no_dns(server, site):
+    routes = site.full["routes"]
+    assert [route["port"] for route in routes] == [3000, 3001]
+    assert len({urlsplit(url).hostname for url in (server.url, *(r["url"] for r in routes))}) == 3
+    curl = subprocess.run(
+        ["curl", "-fsS", "--noproxy", "*", f"{site.url}/a?b"], capture_output=True
+    )
+    assert json.loads(curl.stdout)["url"] == "/a?b"
+    assert site.api.get(site.session_path)["routes"] == routes
+
+
+def test_the_api_is_not_on_a_previews_origin(server, site):
+    authorised = {"Authorization": f"Bearer {server.token}"}
+    assert browser.get(f"{site.url}/v2/sandboxes", headers=authorised).json()["url"]
+
+
+def test_a_websocket_echoes_and_has_the_same_host_as_a_plain_request(site):
+    host = browser.get(site.url).json()["headers"]["host"]
+    with connect(site.url.replace("http", "ws"), proxy=None) as client:
+        assert (client.response.status_code, client.recv(30)) == (101, host)
+        client.send("ping")
+        assert client.recv(30) == "ping"
+
+
+def test_a_stream_arrives_as_it_is_written_and_its_end_frees_the_connection(site):
+    with browser.stream("GET", f"{site.url}/stream") as response:
+        assert next(response.iter_lines()) == "first"
+    assert eventually(lambda: site.sh("ss -Htn state established | wc -l") == "0\n")
+
+
+def test_large_bodies_pass_both_ways_on_one_connection(site):
+    body = random.Random(6).randbytes(700_000)
+    for content in (body, iter([body[:1], body[1:]])):
+        assert browser.post(f"{site.url}/mirror", content=content).content == body
+    assert browser.head(site.url).status_code == 200
+
+
+def test_a_page_explains_each_failure(site):
+    silent = browser.get(site.full["routes"][1]["url"])
+    assert (silent.status_code, "Nothing is listening on port 3001" in silent.text) == (502, True)
+    assert browser.get(f"{site.url}/hang-up").status_code == 502
+    with socket.create_connection((urlsplit(site.url).hostname, urlsplit(site.url).port)) as client:
+        client.sendall(b"\x16\x03\x01 not http\r\n\r\n")
+        assert client.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_a_name_that_was_rebound_to_a_preview_is_refused(site):
+    assert browser.get(site.url, headers={"Host": "attacker.test"}).status_code == 404
+
+
+def test_a_url_lasts_through_stops_and_restarts_and_goes_with_its_port(start_server):
+    server = start_server()
+    box = server.api.create(name="dev", ports=[3000])
+    url = box.full["routes"][0]["url"]
+    box.stop()
+    server.restart()
+    box.api, stopped = server.api, browser.get(url)
+    assert (stopped.status_code, "pinfold resume dev" in stopped.text) == (503, True)
+    serve_files(box.resume(), "again")
+    assert browser.get(url).text == "again\n"
+    assert box.fork(live=True).full["routes"][0]["url"] != url
+    for _ in range(3):
+        assert box.api.patch(box.path, {"ports": []})["routes"] == []
+        with pytest.raises(httpx.TransportError):
+            httpx.get(url, trust_env=False, verify=False)
+        box.api.patch(box.path, {"ports": [3000]})
+        assert browser.get(url).text == "again\n"
+    box.delete()
+    with pytest.raises(httpx.TransportError):
+        httpx.get(url, trust_env=False, verify=False)
+
+
+def test_a_private_preview_needs_its_own_current_token_and_never_shows_it_inside(create, site):
+    def token(box, **body):
+        return box.api.post(f"{EXTRAS}/sandboxes/{box.name}/preview-token", body)["token"]
+
+    box = create(image="default", ports=[3000], privatePreviews=True)
+    url, good, brief = serve(box), token(box), token(box, expiration=1000)
+    later = f"{int(good.split('.')[0]) + 1}.{good.split('.')[1]}"
+    for bad in ("", "junk", token(site), later):
+        assert browser.get(url, params={"pinfold_token": bad}).status_code == 401
+    with pytest.raises(InvalidStatus):
+        connect(url.replace("http", "ws"), proxy=None)
+
+    by_header = browser.get(url, headers={"X-Pinfold-Preview-Token": good})
+    with httpx.Client(trust_env=False, follow_redirects=True, cookies={"own": "1"}) as visitor:
+        by_link = visitor.get(f"{url}//other.test/?a=1&pinfold_token={good}")
+    assert (by_link.json()["url"], by_link.json()["headers"]["cookie"]) == (
+        "/other.test/?a=1",
+        "own=1",
+    )
+    assert (by_header.status_code, good in by_header.text + by_link.text) == (200, False)
+    expired = {"X-Pinfold-Preview-Token": brief}
+    assert eventually(lambda: browser.get(url, headers=expired).status_code == 401)
+
+
+def test_under_a_wildcard_domain_one_connection_serves_each_request_by_its_host(start_server):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    api = start_server(f'[previews]\nurl = "https://*.previews.test"\nport = {port}').api
+    hosts = []
+    for text in ("one", "two"):
+        box = api.create(ports=[3000])
+        serve_files(box, text)
+        (route,) = box.full["routes"]
+        assert (route["url"], len(route["subdomain"])) == (
+            f"https://{route['subdomain']}.previews.test",
+            26,
+        )
+        hosts.append(urlsplit(route["url"]).hostname)
+
+    def get(host):
+        return browser.get(f"http://127.0.0.1:{port}", headers={"Host": host})
+
+    assert [get(host).text for host in hosts * 2] == ["one\n", "two\n"] * 2
+    for host in ("guess.previews.test", hosts[0].replace("previews", "other")):
+        assert get(host).status_code == 404
+
+
+def test_a_forwarded_port_carries_raw_tcp_for_its_own_project_only(server, box):
+    box.start("nc", "-l", "-p", "4000", "-e", "cat")
+    eventually(lambda: ":4000" in box.sh("netstat -ltn"))
+
+    def forward(token, port=4000):
+        url = f"{server.url.replace('http', 'ws')}{box.extras_path}/ports/{port}"
+        return connect(url, additional_headers={"Authorization": f"Bearer {token}"}, proxy=None)
+
+    refusals = (("junk", 4000, 401), (server.token_for("other"), 4000, 404), (server.token, 1, 503))
+    for token, port, status in refusals:
+        with pytest.raises(InvalidStatus) as refused:
+            forward(token, port)
+        assert refused.value.response.status_code == status
+    data, echoed = random.Random(7).randbytes(300_000), b""
+    with forward(server.token) as client:
+        client.send(data)
+        client.send("end")
+        while isinstance(message := client.recv(30), bytes):
+            echoed += message
+    assert echoed == data
