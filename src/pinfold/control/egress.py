@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import ipaddress
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +18,17 @@ from pinfold.host.network import SessionNetwork, Summary
 from pinfold.host.network.broker import new_authority, new_signing_key, public_jwks
 from pinfold.host.network.patterns import as_address, matches
 from pinfold.model.images import BUILTIN_IMAGES
-from pinfold.model.network import Connection, Domain, Match, Policy, Rule, merged, with_secrets
+from pinfold.model.network import (
+    Connection,
+    Domain,
+    Match,
+    Matcher,
+    Mirror,
+    Policy,
+    Rule,
+    merged,
+    with_secrets,
+)
 from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session
 
 KEPT_LOGS = 5
@@ -77,17 +88,11 @@ class Egress:
         return [connection for log in ended for connection in log.connections] + live
 
     def _with_mirror_logins(self, policy: Policy) -> Policy:
-        """For reading only, and only where the policy allows the mirror anyway."""
-        for mirror in self._context.surroundings.mirrors:
-            url = urlsplit(mirror.url)
-            host = url.hostname or ""
-            named = url.scheme == "https" and not as_address(host)
-            if mirror.authorization and named and _allows(policy, host):
-                login = Rule(
-                    Match(methods=("GET", "HEAD")), {"Authorization": mirror.authorization}
-                )
-                policy = merged(policy, Policy("custom", (Domain(host, (login,)),)))
-        return policy
+        """Only where the policy allows the mirror anyway. The sandbox's own rules come first."""
+        mirrors = sorted(self._context.surroundings.mirrors, key=lambda each: -len(each.url))
+        logins = [login for login in map(_login_for, mirrors) if login]
+        wanted = tuple(login for login in logins if _allows(policy, login.pattern))
+        return merged(policy, Policy("custom", wanted)) if wanted else policy
 
     async def _signing_key(self) -> str:
         key = await asyncio.to_thread(
@@ -131,6 +136,18 @@ def suggest(connections: list[Connection], policy: Policy) -> tuple[list[str], l
         elif each.verdict == "blocked" and each.rule.endswith(" address"):
             exceptions[f"{target if each.host else _as_range(target)}:{each.port}"] = None
     return [*hosts], [*exceptions]
+
+
+def _login_for(mirror: Mirror) -> Domain | None:
+    """For reading that mirror alone: on a forge, the same token opens much else."""
+    url = urlsplit(mirror.url)
+    if not mirror.authorization or url.scheme != "https" or as_address(url.hostname or ""):
+        return None
+    # An index's files lie beside its list of them.
+    top = re.sub(r"/\+?simple$", "", url.path.rstrip("/")) + "/"
+    match = Match(Matcher("starts_with", top), ("GET", "HEAD"))
+    rule = Rule(match, {"Authorization": mirror.authorization}, tls_port=url.port or 443)
+    return Domain(url.hostname or "", (rule,))
 
 
 def _allows(policy: Policy, host: str) -> bool:

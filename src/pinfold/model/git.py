@@ -2,7 +2,7 @@
 
 import base64
 import re
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from pinfold.model.network import Match, Matcher, Rule
 
@@ -13,7 +13,10 @@ def basic_authorization(user: str, password: str) -> str:
 
 def repository_rule(url: str, user: str, password: str) -> Rule:
     """Covers fetching, pushing and LFS, and none of the forge's pages or other repositories."""
-    repository = re.escape(urlsplit(url).path.rstrip("/").removesuffix(".git"))
+    path = urlsplit(url).path.rstrip("/").removesuffix(".git")
+    # The gateway wants a match both as the path is sent and as a server would decode it.
+    spellings = path, quote(unquote(path), safe="/!$&'()*+,=:@"), unquote(path)
+    repository = f"({'|'.join(map(re.escape, dict.fromkeys(spellings)))})"
     endpoints = "info/refs|git-upload-pack|git-receive-pack|info/lfs/.*"
     match = Match(Matcher("regex", rf"^{repository}(\.git)?/({endpoints})$"))
     return Rule(match, headers={"Authorization": basic_authorization(user, password)})

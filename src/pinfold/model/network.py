@@ -48,6 +48,8 @@ class Rule:
     """To set on the way out. The values are secrets."""
     forward_url: str | None = None
     reply: Reply | None = None
+    tls_port: int | None = None
+    """If set, the rule exists only for TLS connections to this port."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,17 +152,32 @@ def without_secrets(policy: Policy) -> Policy:
 
 def merged(first: Policy, second: Policy) -> Policy:
     """Allows what either does, less what either denies by address. `first`'s rules come first."""
-    rules: dict[str, tuple[Rule, ...]] = {}
-    for policy in (first, second):
-        for domain in (Domain("*"),) if policy.mode == "allow-all" else policy.domains:
-            rules[domain.pattern] = rules.get(domain.pattern, ()) + domain.rules
+    # Entries are never joined: a wildcard's rules would move past the ones that come between.
+    renewed = {_purpose(domain, rule) for domain in first.domains for rule in domain.rules}
+    older = [
+        Domain(each.pattern, tuple(r for r in each.rules if _purpose(each, r) not in renewed))
+        for each in second.domains
+    ]
+    star = [Domain("*")] * ("allow-all" in (first.mode, second.mode))
+    listed = [*first.domains, *older, *star]
+    covered = {domain.pattern for domain in listed if domain.rules}
+    domains = []
+    for domain in listed:
+        if domain.rules or domain.pattern not in covered:
+            covered.add(domain.pattern)
+            domains.append(domain)
     allowed = tuple(dict.fromkeys(first.allowed_cidrs + second.allowed_cidrs))
     denied = tuple(dict.fromkeys(first.denied_cidrs + second.denied_cidrs))
-    if not rules and not allowed:
+    if not domains and not allowed:
         return Policy("deny-all")
-    if "allow-all" in (first.mode, second.mode) and not denied and not any(rules.values()):
+    if star and not denied and not any(domain.rules for domain in domains):
         return Policy("allow-all")
-    return Policy("custom", tuple(Domain(*each) for each in rules.items()), allowed, denied)
+    return Policy("custom", tuple(domains), allowed, denied)
+
+
+def _purpose(domain: Domain, rule: Rule) -> object:
+    """A later rule with the same purpose could never apply, and would keep an old secret stored."""
+    return domain.pattern, rule.match, rule.tls_port
 
 
 def allowing(hosts: Iterable[str]) -> Policy:

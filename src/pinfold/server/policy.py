@@ -19,11 +19,12 @@ from pinfold.server.fields import Body
 
 Json = dict[str, Any]
 _Short = Annotated[str, Field(max_length=300)]
+_SHOWN_RULES = ("injectionRules", "forwardRules", "responseRules")
 _MATCHER_NAMES = {"exact": "exact", "starts_with": "startsWith", "regex": "regex"}
 
 
 class _Strict(Body, extra="forbid"):
-    """A misspelt condition must not be ignored: the rule would then match more than was meant."""
+    """A misspelt field must not be ignored: the policy would then allow more than was meant."""
 
 
 class MatcherBody(_Strict):
@@ -73,7 +74,7 @@ class SubnetsBody(_Strict):
     deny: list[_Short] | None = None
 
 
-class PolicyBody(Body):
+class PolicyBody(_Strict):
     mode: Literal["allow-all", "deny-all", "custom"] | None = None
     allow: dict[_Short, list[RuleBody]] | None = None
     """Or a list of domains."""
@@ -90,8 +91,9 @@ class PolicyBody(Body):
     def _list_as_map(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        if any(given.get(name) for name in ("injectionRules", "forwardRules", "responseRules")):
+        if any(given.get(name) for name in _SHOWN_RULES):
             raise ValueError("give rules under `allow`, by domain")
+        given = {k: v for k, v in given.items() if k not in _SHOWN_RULES and not k.startswith("__")}
         allow = given.get("allow")
         if isinstance(allow, list) and all(isinstance(each, str) for each in allow):
             return {**given, "allow": {domain: [] for domain in allow}}
@@ -101,6 +103,8 @@ class PolicyBody(Body):
     def _consistent(self) -> "PolicyBody":
         if unknown := [each for each in self.presets or () if each not in PRESETS]:
             raise ValueError(f"presets: {unknown[0][:40]!r} is not one of {', '.join(PRESETS)}")
+        if self.merge and self.mode == "deny-all":
+            raise ValueError("merge only adds, so it cannot deny all. Leave merge out")
         lists = self.model_dump(exclude={"mode", "merge"}).values()
         if self.mode in ("allow-all", "deny-all") and any(lists):
             raise ValueError(f"{self.mode} takes no lists. Leave mode out")
@@ -156,7 +160,7 @@ def present_policy(policy: Policy) -> Json:
     if policy.mode != "custom":
         return {"mode": policy.mode}
     shown: Json = {
-        "allowedDomains": [domain.pattern for domain in policy.domains],
+        "allowedDomains": [*dict.fromkeys(domain.pattern for domain in policy.domains)],
         "allowedCIDRs": policy.allowed_cidrs,
         "deniedCIDRs": policy.denied_cidrs,
     }

@@ -75,7 +75,7 @@ class PreviewListeners:
             except OSError:  # Out of descriptors, or the client has left.
                 await asyncio.sleep(0.1)
                 continue
-            if self._connections >= MAX_CONNECTIONS:
+            if self._connections >= MAX_CONNECTIONS and not self._proxy.drop_idlest():
                 connection.close()
             else:
                 self._connections += 1

@@ -64,6 +64,15 @@ class Proxy:
         self._plane = plane
         self._secure = (plane.settings.previews.url or "").startswith("https:")
         self._requests: Counter[str] = Counter()
+        self._idle: dict[asyncio.StreamWriter, None] = {}
+        """The connections that have yet to send a request's head, longest waiting first."""
+
+    def drop_idlest(self) -> bool:
+        """Makes room, if any connection is idle: holding one open takes no token."""
+        if writer := next(iter(self._idle), None):
+            del self._idle[writer]
+            writer.transport.abort()
+        return writer is not None
 
     async def serve(
         self,
@@ -80,7 +89,9 @@ class Proxy:
         visitor = _Side(h11.SERVER, lambda: reader.read(_CHUNK_BYTES), write)
         with contextlib.suppress(OSError, h11.ProtocolError):
             try:
-                while await self._exchange(visitor, find):
+                while request := await self._next_request(visitor, writer):
+                    if not await self._exchange(request, visitor, find):
+                        return
                     visitor.http.start_next_cycle()
             except PageError as page:
                 status, reason = page.status, page.status.phrase
@@ -89,14 +100,22 @@ class Proxy:
                 )
                 await visitor.send(h11.Data(page.body))
 
-    async def _exchange(self, visitor: _Side, find: Callable[[str], Preview | None]) -> bool:
-        """Whether the connection can take another request."""
+    async def _next_request(
+        self, visitor: _Side, writer: asyncio.StreamWriter
+    ) -> h11.Request | None:
+        self._idle[writer] = None
         try:
-            request = await asyncio.wait_for(visitor.receive(), IDLE_S)
+            event = await asyncio.wait_for(visitor.receive(), IDLE_S)
         except h11.RemoteProtocolError as error:
             raise PageError(error.error_status_hint, "Bad request", "That is not HTTP/1.") from None
-        if not isinstance(request, h11.Request):
-            return False
+        finally:
+            self._idle.pop(writer, None)
+        return event if isinstance(event, h11.Request) else None
+
+    async def _exchange(
+        self, request: h11.Request, visitor: _Side, find: Callable[[str], Preview | None]
+    ) -> bool:
+        """Whether the connection can take another request."""
         host = dict(request.headers).get(b"host", b"").decode("latin-1").lower()
         preview = find(host) if request.target.startswith(b"/") else None
         sandbox = preview and self._plane.sandboxes.by_id(preview.sandbox_id)

@@ -16,8 +16,10 @@ LINGER_TIME = 5.0
 
 STREAMS = 100
 """Per HTTP/2 client connection. Each may need its own connection to an HTTP/1 server."""
-STREAM_WINDOW = 1024 * 1024
-CONNECTION_WINDOW = 4 * 1024 * 1024
+STREAM_WINDOW = 256 * 1024
+CONNECTION_WINDOW = 512 * 1024
+TLS_CONNECTIONS = 256
+"""For each session; more wait. With the windows, this bounds the memory that a sandbox can hold."""
 FRAME_SIZE = 64 * 1024
 RESET_BURST = 200
 RESETS_PER_SECOND = 20

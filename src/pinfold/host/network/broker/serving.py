@@ -2,9 +2,10 @@
 
 import asyncio
 import socket
+import ssl
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.admission import Origin
@@ -36,6 +37,7 @@ class Broker:
         self._authority = Authority(ca_cert_pem, ca_key_pem)
         self._signer = Signer(identity, signing_key_pem)
         self._extra_ca_pem = extra_ca_pem
+        self._tls_slots = asyncio.Semaphore(limits.TLS_CONNECTIONS)
 
     async def serve(
         self,
@@ -54,11 +56,26 @@ class Broker:
         A peer's failure is noted on the meter, not raised. Cancelling cuts every connection.
         """
         origin = Origin(host.lower().removesuffix("."), port, tls)
-        try:
-            context = self._authority.context(origin.host) if tls else None
-        except BaseException:
-            client.close()
-            raise
+        async with AsyncExitStack() as stack:
+            context = None
+            try:
+                if tls:
+                    await stack.enter_async_context(self._tls_slots)
+                    context = self._authority.context(origin.host)
+            except BaseException:
+                client.close()
+                raise
+            await self._converse(client, context, origin, rules, dial, meter)
+
+    async def _converse(
+        self,
+        client: socket.socket,
+        context: ssl.SSLContext | None,
+        origin: Origin,
+        rules: Sequence[Rule],
+        dial: Dial,
+        meter: Meter,
+    ) -> None:
         try:
             wire = await Wire.accept(client, context, meter)
         except OSError as error:

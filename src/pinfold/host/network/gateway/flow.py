@@ -92,7 +92,7 @@ class Flow:
             if (
                 new.rules == old.rules
                 and (not new.rules or self._broker in (None, self._outlet.broker))
-                and (rulebook.open_by or (new.host == old.host and watched_enough))
+                and (self._is_open() or (new.host == old.host and watched_enough))
             ):
                 self._route = new if new.host == old.host else old
                 return False
@@ -101,11 +101,14 @@ class Flow:
             streams.reset_on_close(self._client, True)
         return True
 
+    def _is_open(self) -> bool:
+        return self._outlet.rulebook.is_open(self._destination)
+
     async def _open(self) -> Route:
         await self._listen(_FIRST_WORD_S)
         if self._greeting is SILENT:
             await self._await_either_side()
-        if self._greeting.kind == "postgres-gss" and not self._outlet.rulebook.open_by:
+        if self._greeting.kind == "postgres-gss" and not self._is_open():
             # Declined, or a request for TLS could follow it unseen.
             self._client.recv(len(POSTGRES_TLS_REQUEST))
             await streams.send_all(self._client, b"N")
@@ -242,9 +245,8 @@ class Flow:
             greeting = _UNREADABLE
         self._hear(greeting)
         assert self._route
-        rulebook = self._outlet.rulebook
-        route = rulebook.judge(self._destination, greeting)
-        if route.supervised or not (rulebook.open_by or route.host == self._route.host):
+        route = self._outlet.rulebook.judge(self._destination, greeting)
+        if route.supervised or not (self._is_open() or route.host == self._route.host):
             reason = "The request began too slowly, or too late, to be routed. Connect again."
             raise RefusedError("blocked", "unreadable", reason)
         return True

@@ -59,9 +59,13 @@ class Outlet:
         """Try each address that the policy and the guard allow. Raises RefusedError."""
         patience = self.commons.limits.connect_s
         refusal: RefusedError | None = None
+        barred_by_ipv4 = False
         try:
             async with asyncio.timeout(patience):
                 async for peer, others_follow in self._peers(host, port, route):
+                    # Owners list IPv4 ranges, and the same machine may have an IPv6 address too.
+                    if barred_by_ipv4 and peer.address and peer.address.version == 6:
+                        break
                     try:
                         self.check(peer, route)
                         self.allowance.check_descriptor()
@@ -70,6 +74,8 @@ class Outlet:
                             return await self._connect(peer, route), peer
                     except RefusedError as error:
                         refusal = refusal or error
+                        is_ipv4 = peer.address is not None and peer.address.version == 4
+                        barred_by_ipv4 |= is_ipv4 and not route.by_range
                     except OSError as error:
                         if not refusal or refusal.verdict != "failed":
                             refusal = _failure(host, port, error, peer.address)
@@ -100,7 +106,9 @@ class Outlet:
 
     async def _connect(self, peer: Peer, route: Route) -> socket.socket:
         proxy = self.commons.proxy
-        if not proxy or covers(self.commons.no_proxy, *peer):
+        # To a proxy, loopback would mean its own machine.
+        local = peer.address is not None and peer.address.is_loopback
+        if not proxy or local or covers(self.commons.no_proxy, *peer):
             assert peer.address
             return await streams.connect(peer.address, peer.port)
         # Given a name, the proxy would resolve it again, and might get another answer.

@@ -1,6 +1,7 @@
 """A policy, ready to judge. Nothing here touches the network."""
 
 import ipaddress
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pinfold.host.network import patterns
@@ -26,7 +27,10 @@ class Route:
 
 
 class Rulebook:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(
+        self, policy: Policy, is_excepted: Callable[[str, int], bool] = lambda name, port: False
+    ) -> None:
+        self._is_excepted = is_excepted
         custom = policy.mode == "custom"
         domains = policy.domains if custom else ()
         self._allowed = [_range(cidr) for cidr in policy.allowed_cidrs if custom]
@@ -43,6 +47,12 @@ class Rulebook:
         """The rule that allows every name, and traffic without one."""
         self.closed = not (self.open_by or domains or self._allowed)
         self._ranges_only = bool(self._allowed and not domains)
+
+    def is_open(self, destination: Destination) -> bool:
+        """Whether anything may be said to it. An exception opens one name, not its neighbours at
+        the same private address, so there the name in the greeting is held to as in a list."""
+        name = destination.name
+        return bool(self.open_by) and not (name and self._is_excepted(name, destination.port))
 
     def judge_name(self, name: str) -> Route:
         """Raises unless the name may be looked up."""
@@ -78,11 +88,13 @@ class Rulebook:
                 return Route(dialled, self.open_by)
             raise self._denial(dialled)
         route = self.judge_name(name)
-        if route.rules and greeting.kind in ("tls", "http"):
-            return Route(name, route.rule, route.rules, supervised=True)
+        tls_port = destination.port if greeting.kind == "tls" else None
+        rules = tuple(rule for rule in route.rules if rule.tls_port in (None, tls_port))
+        if rules and greeting.kind in ("tls", "http"):
+            return Route(name, route.rule, rules, supervised=True)
         if route.by_range:
             return route
-        if self.open_by and not route.rules:
+        if self.is_open(destination) and not rules:
             return Route(dialled or name, route.rule)
         unknown = greeting.kind in ("opaque", "unsure") and destination.port in _WEB_PORTS
         if unknown or greeting.kind == "bad-tls":

@@ -64,7 +64,7 @@ class Session:
     def configure(self, settings: SessionNetwork) -> Awaitable[None]:
         """Takes effect at once. The result is ready when what it forbids has been cut."""
         try:
-            self._outlet.rulebook = Rulebook(settings.policy)
+            self._outlet.rulebook = Rulebook(settings.policy, self._outlet.commons.guard.trusts)
             self._settings = settings
             self._renew_broker()
         except Exception:
