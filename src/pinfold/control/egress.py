@@ -87,6 +87,11 @@ class Egress:
             live = []
         return [connection for log in ended for connection in log.connections] + live
 
+    async def last_refusal(self, session_id: str) -> str | None:
+        """Why the running session's latest unsuccessful connection went no further."""
+        found = reversed(await self._network.connections(session_id))
+        return next((each.detail for each in found if each.verdict != "allowed"), None)
+
     def _with_mirror_logins(self, policy: Policy) -> Policy:
         """Only where the policy allows the mirror anyway. The sandbox's own rules come first."""
         mirrors = sorted(self._context.surroundings.mirrors, key=lambda each: -len(each.url))

@@ -186,7 +186,9 @@ class Sessions:
         if source:
             await egress.apply(session.id, sandbox, also=sources.access_for(source))
             env = {**egress.variables, **image.env, **session.env}
-            await sources.fetch(instance.guest, source, image, env)
+            await sources.fetch(
+                instance.guest, source, image, env, lambda: egress.last_refusal(session.id)
+            )
         await egress.apply(session.id, sandbox)
 
 

@@ -1,7 +1,7 @@
 """Fetching a new sandbox's git repository or tarball, from inside it."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from urllib.parse import urlsplit
 
 from pinfold.control.errands import run_errand
@@ -71,7 +71,13 @@ def access_for(source: Source) -> Policy:
     return Policy("custom", (Domain(url.hostname or "", (rule,)),))
 
 
-async def fetch(guest: Guest, source: Source, image: Image, env: Mapping[str, str]) -> None:
+async def fetch(
+    guest: Guest,
+    source: Source,
+    image: Image,
+    env: Mapping[str, str],
+    last_refusal: Callable[[], Awaitable[str | None]],
+) -> None:
     url = urlsplit(source.url)
     name = posixpath.basename(url.path.rstrip("/")).removesuffix(".git").strip(".") or "repository"
     given = {
@@ -93,6 +99,9 @@ async def fetch(guest: Guest, source: Source, image: Image, env: Mapping[str, st
         said = " ".join(outcome.stderr.replace(url.query or "\0", "...").split())[-600:]
         if "terminal prompts disabled" in said:
             said = "the server wants a login. Check source.username and source.password"
+        # A TLS alert carries no reason, and the network log goes with the sandbox.
+        elif (refusal := await last_refusal()) and refusal not in said:
+            said = f"{said.rstrip('.')}. {refusal}".removeprefix(". ")
         raise _failure(source, said or f"exit code {outcome.exit.code}")
 
 
