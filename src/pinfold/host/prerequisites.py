@@ -24,6 +24,7 @@ _DRIVER_COSTS = {
     "gigabyte, and a size limit stops the session rather than refusing the write.",
 }
 _OLDEST_KERNEL = (5, 15)
+_MODULES = ("overlay", "veth", "nf_tables", "nft_tproxy", "nft_reject_ipv4")
 _NAMESPACE_LIMITS = ("user", "mnt", "pid", "ipc", "uts", "net", "cgroup")
 # Ubuntu's AppArmor may let the call through, and then withhold the new namespace's capabilities.
 _PROBE = """
@@ -36,7 +37,7 @@ if libc.unshare(0x10000000) or libc.unshare(0x20000):
 
 def sandbox_checks() -> list[Check]:
     """No sandbox can start unless all of these pass."""
-    return [_kernel(), _user_namespaces(), _cgroups(), _overlay(), _runc(), _guest()]
+    return [_kernel(), _user_namespaces(), _cgroups(), _modules(), _runc(), _guest()]
 
 
 def image_checks() -> Iterator[Check]:
@@ -112,13 +113,16 @@ def _cgroups() -> Check:
     return Check("cgroups", "v2" if placement.is_v2() else "v1")
 
 
-def _overlay() -> Check:
-    modules = Path("/lib/modules", platform.release(), "modules.dep")
-    if "overlay" in Path("/proc/filesystems").read_text().split() or (
-        modules.exists() and "/overlay.ko" in modules.read_text()
-    ):
-        return Check("overlayfs", "available")
-    return Check("overlayfs", "This kernel has no overlayfs.", "Run `sudo modprobe overlay`.")
+def _modules() -> Check:
+    directory = Path("/lib/modules", platform.release())
+    lists = [directory / "modules.dep", directory / "modules.builtin"]
+    if not all(path.exists() for path in lists):
+        return Check("modules", f"not checked, since {directory} does not list them")
+    known = "".join(path.read_text() for path in lists)
+    if missing := [name for name in _MODULES if f"/{name}.ko" not in known]:
+        fix = "Use your distribution's standard kernel, with all of its modules."
+        return Check("modules", f"This kernel lacks {', '.join(missing)}.", fix)
+    return Check("modules", ", ".join(_MODULES))
 
 
 def _runc() -> Check:
