@@ -15,6 +15,7 @@ __all__ = [
     "AsyncDrive",
     "AsyncFiles",
     "AsyncImages",
+    "AsyncNetwork",
     "AsyncOutput",
     "AsyncSandbox",
     "AsyncSnapshot",
@@ -27,6 +28,7 @@ __all__ = [
     "CommandFailedError",
     "CommandInfo",
     "ConflictError",
+    "ConnectionInfo",
     "Drive",
     "DriveChange",
     "DriveDiff",
@@ -37,11 +39,16 @@ __all__ = [
     "Files",
     "ForbiddenError",
     "Garbage",
+    "GitSource",
     "ImageInfo",
     "Images",
     "InvalidRequestError",
     "ItemUsage",
+    "LocalAddress",
     "Mount",
+    "Network",
+    "NetworkPolicy",
+    "NetworkSuggestion",
     "NotFoundError",
     "Output",
     "OutputDroppedError",
@@ -53,12 +60,14 @@ __all__ = [
     "Sandbox",
     "SandboxInfo",
     "SandboxStoppedError",
+    "Secret",
     "SessionInfo",
     "Snapshot",
     "SnapshotInfo",
     "Storage",
     "StorageFullError",
     "StorageUsage",
+    "TarballSource",
     "TooLargeError",
     "UnavailableError",
 ]
@@ -78,6 +87,11 @@ _MODULES = (
     "pinfold.sdk.mounts",
     "pinfold.sdk.snapshots",
     "pinfold.sdk.storage",
+    "pinfold.sdk.network",
+    "pinfold.sdk.policy",
+    "pinfold.sdk.ports",
+    "pinfold.sdk.secrets",
+    "pinfold.sdk.starting_files",
 )
 
 if TYPE_CHECKING:
@@ -102,6 +116,9 @@ if TYPE_CHECKING:
     from pinfold.sdk.files import AsyncFiles, FileInfo, Files
     from pinfold.sdk.images import AsyncImages, ImageInfo, Images
     from pinfold.sdk.mounts import Mount
+    from pinfold.sdk.network import AsyncNetwork, ConnectionInfo, Network, NetworkSuggestion
+    from pinfold.sdk.policy import NetworkPolicy
+    from pinfold.sdk.ports import LocalAddress
     from pinfold.sdk.records import CommandInfo, Reason, SandboxInfo, SessionInfo
     from pinfold.sdk.results import (
         Chunk,
@@ -111,7 +128,9 @@ if TYPE_CHECKING:
         Result,
     )
     from pinfold.sdk.sandbox import AsyncSandbox
+    from pinfold.sdk.secrets import Secret
     from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, SnapshotInfo
+    from pinfold.sdk.starting_files import GitSource, TarballSource
     from pinfold.sdk.storage import (
         AsyncStorage,
         Garbage,

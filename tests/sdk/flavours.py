@@ -9,6 +9,7 @@ import pinfold
 _HANDLES = (
     pinfold.Command,
     pinfold.Files,
+    pinfold.Network,
     pinfold.Drive,
     pinfold.Snapshot,
     Generator,
@@ -56,6 +57,6 @@ class _AsAsync:
         return self._target.__exit__(*exception)
 
 
-_ROOTS = ("Sandbox", "Images", "Drive", "Snapshot", "Storage")
+_ROOTS = ("Sandbox", "Images", "Drive", "Snapshot", "Storage", "Network")
 SYNC = SimpleNamespace(**{name: _AsAsync(getattr(pinfold, name)) for name in _ROOTS})
 ASYNC = SimpleNamespace(**{name: getattr(pinfold, f"Async{name}") for name in _ROOTS})

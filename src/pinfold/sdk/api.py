@@ -82,7 +82,7 @@ class Api:
     """A client, and the backend that makes its calls sync or async."""
 
     def __init__(self, client: Client, backend: Backend) -> None:
-        self._client = client
+        self.client = client
         self.backend = backend
 
     @classmethod
@@ -95,7 +95,7 @@ class Api:
         return cls(client or Client(), SuspendingBackend())
 
     def patience(self) -> Patience:
-        return Patience(self.backend, self._client._retry_seconds)
+        return Patience(self.backend, self.client._retry_seconds)
 
     async def open(self, call: Call) -> Response:
         """A successful response, whose body the caller reads and closes."""
@@ -107,7 +107,7 @@ class Api:
             try:
                 await patience.wait_or_raise(outcome)
             except UnavailableError:
-                self._client._has_answered = False  # Or each step of clean-up would wait as long.
+                self.client._has_answered = False  # Or each step of clean-up would wait as long.
                 raise
 
     async def json(self, call: Call) -> Json:
@@ -149,15 +149,15 @@ class Api:
     async def _attempt(self, call: Call) -> Response | PinfoldError:
         """Return a failure after which `call` can safely be sent again; raise any other."""
         try:
-            origin, token = self._client._endpoint()
+            origin, token = self.client._endpoint()
         except UnavailableError as error:
             return self._if_restarting(error)
         try:
             response = await self.backend.send(origin, _request(call, token))
-            self._client._has_answered = True
+            self.client._has_answered = True
             if response.status < 300:
                 return response
-            refusal = _refusal(response, await _read(response, _MAX_ERROR_BYTES))
+            body = await _read(response, _MAX_ERROR_BYTES)
         except ConnectError as error:
             return self._if_restarting(UnavailableError(f"Cannot reach {origin}: {error}."))
         except SilenceError as error:
@@ -166,15 +166,16 @@ class Api:
             if _repeatable(call):
                 return self._if_restarting(connection_lost(error))
             raise connection_lost(error) from error
-        if isinstance(refusal, CapacityError):
-            return refusal
-        if isinstance(refusal, UnavailableError) and _repeatable(call):
-            return refusal
-        raise refusal
+        refused = refusal(response.status, body, response.header("Retry-After"))
+        if isinstance(refused, CapacityError):
+            return refused
+        if isinstance(refused, UnavailableError) and _repeatable(call):
+            return refused
+        raise refused
 
     def _if_restarting(self, error: PinfoldError) -> PinfoldError:
         """A server that has answered before is worth waiting for. A wrong URL fails at once."""
-        if not self._client._has_answered:
+        if not self.client._has_answered:
             raise error
         return error
 
@@ -249,17 +250,17 @@ def _parse(text: bytes | bytearray) -> dict[str, Any]:
     return document
 
 
-def _refusal(response: Response, body: bytearray) -> PinfoldError:
+def refusal(status: int, body: bytes | bytearray, retry_after: str | None = None) -> PinfoldError:
     try:
-        error = error_from_body(response.status, _parse(body)["error"])
+        error = error_from_body(status, _parse(body)["error"])
     except (PinfoldError, KeyError, TypeError, ValueError):
         # Not ours, so a 404 here must not pass for a missing sandbox or file.
         kinds = {429: CapacityError, **dict.fromkeys((502, 503, 504), UnavailableError)}
-        error = kinds.get(response.status, PinfoldError)(
-            f"Got HTTP status {response.status} from something other than Pinfold's API. "
+        error = kinds.get(status, PinfoldError)(
+            f"Got HTTP status {status} from something other than Pinfold's API. "
             "Check PINFOLD_URL and any proxy.",
             code="bad_response",
         )
-    if (retry_after := response.header("Retry-After") or "").isdecimal():
+    if retry_after and retry_after.isdecimal():
         error.details["retryAfter"] = int(retry_after)
     return error

@@ -92,6 +92,12 @@ def iterated_as(
     return call
 
 
+def entered(
+    function: Callable[P, AbstractAsyncContextManager[T]],
+) -> Callable[P, AbstractContextManager[T]]:
+    return entered_as(lambda value: value, function)
+
+
 def entered_as(
     wrap: Callable[[T], U], function: Callable[P, AbstractAsyncContextManager[T]]
 ) -> Callable[P, AbstractContextManager[U]]:

@@ -32,10 +32,9 @@ async def roll_back(link: SandboxLink, snapshot_id: str) -> AsyncSnapshot | None
         stop = Call("POST", f"{SESSION.format(session=session.id)}/stop", body={}, idempotent=True)
         saved = (await link.change(stop)).get("snapshot")
     finally:
-        # What the stop saved can have become current, if the session descends from the target.
-        if lifted or link.info.snapshot_id != snapshot_id:
+        if lifted:
             with link.api.backend.shielded():
-                await _patch(link, {**target, **lifted})
+                await _patch(link, lifted)
     return AsyncSnapshot(link.api, saved) if saved else None
 
 

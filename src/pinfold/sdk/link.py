@@ -29,6 +29,7 @@ class SandboxLink:
         """How long a resume waits for a held drive."""
         self.info = sandbox_info(sandbox)
         self.path = sandbox_path(self.info.name)
+        self.extras_path = f"/pinfold/v1/sandboxes/{segment(self.info.name)}"
 
     def learn(self, answer: Json) -> None:
         self.info = sandbox_info(answer["sandbox"])

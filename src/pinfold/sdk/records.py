@@ -57,6 +57,9 @@ class SandboxInfo:
     snapshot_id: str | None
     """Its current snapshot, which it resumes from."""
     mounts: Mapping[str, Mount]
+    ports: tuple[int, ...]
+    """Those that have a preview URL."""
+    private_previews: bool
     tags: Mapping[str, str]
     created_at: datetime
     expires_at: datetime | None
@@ -77,6 +80,8 @@ def sandbox_info(raw: Json) -> SandboxInfo:
         persistent=raw["persistent"],
         snapshot_id=raw.get("currentSnapshotId"),
         mounts={path: mount_from(each) for path, each in raw.get("mounts", {}).items()},
+        ports=tuple(each["port"] for each in raw.get("routes", ())),
+        private_previews=raw.get("privatePreviews", False),
         tags=raw.get("tags", {}),
         created_at=moment(raw["createdAt"]),
         expires_at=optional_moment(raw.get("expiresAt")),

@@ -1,30 +1,30 @@
 """Sandboxes. `sync_sandbox` has the blocking face of this class."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Self, final
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
-from pinfold.sdk.api import Api, Call
+from pinfold.sdk.api import ANSWER_TIMEOUT_SECONDS, Api, Call
 from pinfold.sdk.client import Client
-from pinfold.sdk.files import AsyncFiles
+from pinfold.sdk.controls import SandboxControls
 from pinfold.sdk.lifecycle import (
     SnapshotsToDelete,
     delete_sandbox,
     require_files_to_fork,
-    roll_back,
 )
-from pinfold.sdk.link import SANDBOXES, SESSION, SandboxLink, sandbox_path
+from pinfold.sdk.link import SANDBOXES, SandboxLink, sandbox_path
 from pinfold.sdk.mounts import Mounts
-from pinfold.sdk.records import SandboxInfo, SessionInfo, session_info
-from pinfold.sdk.runner import CommandRunner
-from pinfold.sdk.settings import SnapshotCount, settings_body, source_body
-from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, id_of
-from pinfold.sdk.values import Duration, Size, expiration_ms, milliseconds, present
-from pinfold.sdk.waiting import boot, require_free
+from pinfold.sdk.policy import NetworkPolicy
+from pinfold.sdk.secrets import Secret
+from pinfold.sdk.settings import SnapshotCount, settings_body
+from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
+from pinfold.sdk.starting_files import FETCH_SECONDS, GitSource, TarballSource, source_body
+from pinfold.sdk.values import Duration, Size, present
+from pinfold.sdk.waiting import boot
 
 
 @final
-class AsyncSandbox(CommandRunner):
+class AsyncSandbox(SandboxControls):
     """A named Linux computer. A call that needs it running resumes it if it has stopped.
 
     Leaving the `async with` block of a sandbox from `create` or `fork` deletes it. One that was
@@ -43,6 +43,7 @@ class AsyncSandbox(CommandRunner):
         image: str | None = None,
         runtime: str | None = None,
         snapshot: Snapshot | AsyncSnapshot | str | None = None,
+        source: GitSource | TarballSource | None = None,
         vcpus: int | None = None,
         memory: Size | None = None,
         processes: int | None = None,
@@ -54,6 +55,10 @@ class AsyncSandbox(CommandRunner):
         mounts: Mounts | None = None,
         snapshot_expiration: Duration | None = None,
         keep_last_snapshots: SnapshotCount | None = None,
+        network: NetworkPolicy | None = None,
+        secrets: Sequence[Secret] = (),
+        ports: Sequence[int] | None = None,
+        private_previews: bool | None = None,
         wait: Duration = 0,
         client: Client | None = None,
     ) -> "AsyncSandbox":
@@ -61,6 +66,9 @@ class AsyncSandbox(CommandRunner):
 
         If another sandbox holds one of its drives, this call and each later resume through this
         handle wait up to `wait` for it, and then raise `ConflictError`.
+
+        `secrets` without `network` leave it the server's default reach. If `source` cannot be
+        fetched, there is no sandbox, and the error's code is "source_failed".
 
         It stops after `timeout`, even if this call was cancelled before it could return it.
         """
@@ -70,18 +78,27 @@ class AsyncSandbox(CommandRunner):
             processes=processes,
             disk=disk,
             timeout=timeout,
-            env=env,
+            env=env or {},
             tags=tags,
             persistent=persistent,
             mounts=mounts,
             snapshot_expiration=snapshot_expiration,
             keep_last_snapshots=keep_last_snapshots,
+            network=network,
+            secrets=secrets,
+            ports=ports,
+            private_previews=private_previews,
         )
         body = present(
-            name=name, image=image, runtime=runtime, source=source_body(snapshot), **settings
+            name=name,
+            image=image,
+            runtime=runtime,
+            source=source_body(source, snapshot),
+            **settings,
         )
         api = Api.of(client)
-        call = Call("POST", SANDBOXES if runtime else "/v3/sandboxes", body=body)
+        silence = ANSWER_TIMEOUT_SECONDS + (FETCH_SECONDS if source else 0)
+        call = Call("POST", SANDBOXES if runtime else "/v3/sandboxes", body=body, timeout=silence)
         link = SandboxLink(api, (await boot(api, call, wait))["sandbox"], wait=wait)
         return AsyncSandbox(link, created=True, owned=True)
 
@@ -99,6 +116,7 @@ class AsyncSandbox(CommandRunner):
         image: str | None = None,
         runtime: str | None = None,
         snapshot: Snapshot | AsyncSnapshot | str | None = None,
+        source: GitSource | TarballSource | None = None,
         vcpus: int | None = None,
         memory: Size | None = None,
         processes: int | None = None,
@@ -110,6 +128,10 @@ class AsyncSandbox(CommandRunner):
         mounts: Mounts | None = None,
         snapshot_expiration: Duration | None = None,
         keep_last_snapshots: SnapshotCount | None = None,
+        network: NetworkPolicy | None = None,
+        secrets: Sequence[Secret] = (),
+        ports: Sequence[int] | None = None,
+        private_previews: bool | None = None,
         wait: Duration = 0,
         client: Client | None = None,
     ) -> "AsyncSandbox":
@@ -129,6 +151,7 @@ class AsyncSandbox(CommandRunner):
                     image=image,
                     runtime=runtime,
                     snapshot=snapshot,
+                    source=source,
                     vcpus=vcpus,
                     memory=memory,
                     processes=processes,
@@ -140,6 +163,10 @@ class AsyncSandbox(CommandRunner):
                     mounts=mounts,
                     snapshot_expiration=snapshot_expiration,
                     keep_last_snapshots=keep_last_snapshots,
+                    network=network,
+                    secrets=secrets,
+                    ports=ports,
+                    private_previews=private_previews,
                     wait=wait,
                     client=client,
                 )
@@ -168,105 +195,12 @@ class AsyncSandbox(CommandRunner):
                 yield AsyncSandbox(SandboxLink(api, raw))
 
     @property
-    def name(self) -> str:
-        return self._link.info.name
-
-    @property
-    def info(self) -> SandboxInfo:
-        """As of the last answer from the server."""
-        return self._link.info
-
-    @property
     def created(self) -> bool:
         """Whether the call that gave this handle also made the sandbox."""
         return self._created
 
-    @property
-    def files(self) -> AsyncFiles:
-        return AsyncFiles(self._link)
-
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.name} {self.info.status}>"
-
-    async def sessions(self) -> AsyncGenerator[SessionInfo, None]:
-        """Each boot of this sandbox, newest first."""
-        path = f"{SANDBOXES}/sessions"
-        async for raw in self._link.api.pages(path, "sessions", {"name": self.name}):
-            yield session_info(raw)
-
-    async def refresh(self) -> SandboxInfo:
-        """Fetch `info` again."""
-        await self._link.refresh()
-        return self.info
-
-    async def update(
-        self,
-        *,
-        vcpus: int | None = None,
-        memory: Size | None = None,
-        processes: int | None = None,
-        disk: Size | None = None,
-        timeout: Duration | None = None,
-        env: Mapping[str, str] | None = None,
-        tags: Mapping[str, str] | None = None,
-        persistent: bool | None = None,
-        mounts: Mounts | None = None,
-        snapshot_expiration: Duration | None = None,
-        keep_last_snapshots: SnapshotCount | None = None,
-    ) -> SandboxInfo:
-        """Replace the settings given.
-
-        Resources, `timeout`, `env` and `mounts` wait for the next session.
-        """
-        body = settings_body(
-            vcpus=vcpus,
-            memory=memory,
-            processes=processes,
-            disk=disk,
-            timeout=timeout,
-            env=env,
-            tags=tags,
-            persistent=persistent,
-            mounts=mounts,
-            snapshot_expiration=snapshot_expiration,
-            keep_last_snapshots=keep_last_snapshots,
-        )
-        await self._link.change(Call("PATCH", self._link.path, body=body, idempotent=True))
-        return self.info
-
-    async def extend_timeout(self, duration: Duration) -> SessionInfo:
-        """Let the running session last that much longer."""
-        body = {"duration": milliseconds(duration, "duration")}
-        answer = await self._link.json(Call("POST", f"{SESSION}/extend-timeout", body=body))
-        self._link.learn_deadline(session := session_info(answer["session"]))
-        return session
-
-    async def resume(self, *, wait: Duration | None = None) -> SessionInfo:
-        """Boot a session from the current snapshot, unless one is running.
-
-        `wait`, for a held drive, defaults to the one that this handle was made with.
-        """
-        return await self._link.resume(self._link.wait if wait is None else wait)
-
-    async def snapshot(
-        self, *, stop: bool = False, expiration: Duration | None = None
-    ) -> AsyncSnapshot:
-        """Save the files, but not the drives, as they are now. It runs on unless `stop` is true.
-
-        The snapshot outlives the sandbox, until it goes unused for `expiration`, which may be
-        "never".
-        """
-        body = present(stop=stop, expiration=expiration_ms(expiration, "expiration"))
-        answer = await self._link.json(Call("POST", f"{SESSION}/snapshot", body=body))
-        self._link.learn_snapshot(answer["snapshot"]["id"], session_info(answer["session"]))
-        return AsyncSnapshot(self._link.api, answer["snapshot"])
-
-    async def rollback(self, snapshot: Snapshot | AsyncSnapshot | str) -> AsyncSnapshot | None:
-        """Stop the sandbox, and have it resume from `snapshot`. Drives are not rolled back.
-
-        Returns a snapshot of the files that it had, if any: roll back to that to undo this.
-        """
-        return await roll_back(self._link, id_of(snapshot))
 
     async def fork(
         self,
@@ -284,12 +218,17 @@ class AsyncSandbox(CommandRunner):
         mounts: Mounts | None = None,
         snapshot_expiration: Duration | None = None,
         keep_last_snapshots: SnapshotCount | None = None,
+        network: NetworkPolicy | None = None,
+        secrets: Sequence[Secret] = (),
+        ports: Sequence[int] | None = None,
+        private_previews: bool | None = None,
         wait: Duration = 0,
     ) -> "AsyncSandbox":
         """Boot a new sandbox with a copy of this one's files, but none of its processes.
 
         A running sandbox gives its files as they are now, or without `live` its current snapshot.
         The fork has the same settings, less the mounts, except for those given here.
+        It has the same secrets too, unless `network` is given.
         """
         settings = settings_body(
             vcpus=vcpus,
@@ -303,21 +242,16 @@ class AsyncSandbox(CommandRunner):
             mounts=mounts,
             snapshot_expiration=snapshot_expiration,
             keep_last_snapshots=keep_last_snapshots,
+            network=network,
+            secrets=secrets,
+            ports=ports,
+            private_previews=private_previews,
         )
         await require_files_to_fork(self._link, live=live)
         api, body = self._link.api, present(name=name, live=live, **settings)
         call = Call("POST", f"{self._link.path}/fork", body=body)
-        answer = await boot(
-            api, call, wait, first=lambda: require_free(api, body.get("mounts", {}))
-        )
-        link = SandboxLink(api, answer["sandbox"], wait=wait)
+        link = SandboxLink(api, (await boot(api, call, wait))["sandbox"], wait=wait)
         return AsyncSandbox(link, created=True, owned=True)
-
-    async def stop(self) -> SessionInfo:
-        """End the running session, if there is one, and every process in it."""
-        path = f"{await self._session_path(None)}/stop"
-        answer = await self._link.change(Call("POST", path, body={}, idempotent=True))
-        return session_info(answer["session"])
 
     async def delete(
         self, *, snapshots: SnapshotsToDelete = "automatic", missing_ok: bool = False

@@ -1,12 +1,13 @@
 """The wire form of a sandbox's configuration, for every call that takes one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB
 from pinfold.sdk.mounts import Mounts, mounts_body
-from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, id_of
+from pinfold.sdk.policy import NetworkPolicy, policy_body
+from pinfold.sdk.secrets import Secret, placeholders
 from pinfold.sdk.values import (
     Duration,
     Json,
@@ -33,6 +34,10 @@ def settings_body(
     mounts: Mounts | None,
     snapshot_expiration: Duration | None,
     keep_last_snapshots: SnapshotCount | None,
+    network: NetworkPolicy | None,
+    secrets: Sequence[Secret],
+    ports: Sequence[int] | None,
+    private_previews: bool | None,
 ) -> Json:
     resources = present(
         vcpus=vcpus,
@@ -43,21 +48,20 @@ def settings_body(
     body = present(
         resources=resources or None,
         timeout=milliseconds(timeout, "timeout"),
-        env=None if env is None else dict(env),
+        env=None if env is None else {**placeholders(secrets), **env},
         tags=None if tags is None else dict(tags),
         persistent=persistent,
         mounts=None if mounts is None else mounts_body(mounts),
         snapshotExpiration=expiration_ms(snapshot_expiration, "snapshot_expiration"),
+        networkPolicy=policy_body(network, secrets),
+        ports=None if ports is None else [*ports],
+        privatePreviews=private_previews,
     )
     if keep_last_snapshots == "all":
         body["keepLastSnapshots"] = None  # The one null that the API takes: it lifts the limit.
     elif keep_last_snapshots is not None:
         body["keepLastSnapshots"] = {"count": keep_last_snapshots}
     return body
-
-
-def source_body(snapshot: Snapshot | AsyncSnapshot | str | None) -> Json | None:
-    return None if snapshot is None else {"type": "snapshot", "snapshotId": id_of(snapshot)}
 
 
 def _mebibytes(memory: Size) -> int:

@@ -6,6 +6,7 @@ from pinfold.sdk.backends.blocking import finish
 from pinfold.sdk.commands import Command, Output
 from pinfold.sdk.facade import (
     Facade,
+    entered,
     entered_as,
     iterated,
     iterated_as,
@@ -15,6 +16,7 @@ from pinfold.sdk.facade import (
     waited_as,
 )
 from pinfold.sdk.files import Files
+from pinfold.sdk.network import Network
 from pinfold.sdk.records import SandboxInfo
 from pinfold.sdk.sandbox import AsyncSandbox
 from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
@@ -59,6 +61,10 @@ class Sandbox(Facade[AsyncSandbox]):
     def files(self) -> Files:
         return Files(self._inner.files)
 
+    @property
+    def network(self) -> Network:
+        return Network(self._inner.network)
+
     run = method(waited(AsyncSandbox.run))
     stream = method(entered_as(Output, AsyncSandbox.stream))
     start = method(waited_as(Command, AsyncSandbox.start))
@@ -72,6 +78,8 @@ class Sandbox(Facade[AsyncSandbox]):
     snapshot = method(waited_as(Snapshot, AsyncSandbox.snapshot))
     rollback = method(waited_as(_snapshot_if_any, AsyncSandbox.rollback))
     fork = method(waited_as(_sandbox, AsyncSandbox.fork))
+    url = method(waited(AsyncSandbox.url))
+    forward_port = method(entered(AsyncSandbox.forward_port))
     stop = method(waited(AsyncSandbox.stop))
     delete = method(waited(AsyncSandbox.delete))
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, TypeAlias
 from urllib.parse import quote
@@ -62,3 +62,12 @@ def segment(name: str) -> str:
 def present(**fields: Any) -> dict[str, Any]:
     """The fields that are not None: the API takes no nulls."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def strings(given: object, field: str) -> list[str]:
+    """A lone string is a sequence too, of letters, which no caller means."""
+    if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+        items = [*given]
+        if all(isinstance(each, str) for each in items):
+            return items
+    raise InvalidRequestError(f"{field} must be a list of strings.")

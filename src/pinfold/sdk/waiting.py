@@ -2,13 +2,11 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable
 
 from pinfold.model.errors import ConflictError
 from pinfold.model.units import SECOND_MS, format_duration
 from pinfold.sdk.api import Api, Call
-from pinfold.sdk.drives import DRIVES
-from pinfold.sdk.values import Duration, Json, seconds, segment
+from pinfold.sdk.values import Duration, Json, seconds
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 2.0
@@ -37,29 +35,12 @@ class DriveWait:
         return min(pause, left)
 
 
-async def boot(
-    api: Api, call: Call, wait: Duration, *, first: Callable[[], Awaitable[None]] | None = None
-) -> Json:
+async def boot(api: Api, call: Call, wait: Duration) -> Json:
     """Send a call that starts a session, again and again while one of its drives is held."""
     turn = DriveWait(wait)
     while True:
         try:
-            if first:
-                await first()
             return await api.json(call)
         except ConflictError as error:
             pause = turn.pause_or_raise(error)
         await api.backend.sleep(pause)
-
-
-async def require_free(api: Api, mounts: Json) -> None:
-    """Refuse as the server would. A live fork needs this: each refused one leaves a snapshot."""
-    for mount in mounts.values():
-        drive = (await api.json(Call("GET", f"{DRIVES}/{segment(mount['drive'])}")))["drive"]
-        if mount["mode"] == "read-write" and (holder := drive.get("currentSandboxName")):
-            raise ConflictError(
-                f"The drive {drive['name']!r} is held by the sandbox {holder!r}. "
-                "Stop that, wait for it, or mount the drive read-only.",
-                code="drive_attached",
-                details={"drive": drive["name"], "holder": holder},
-            )
