@@ -16,6 +16,8 @@ _MODULES = {
     "commands.sandboxes": ("ls", "extend", "stop", "resume", "rm"),
     "commands.copy": ("cp",),
     "commands.processes": ("ps", "logs", "kill"),
+    "commands.network": ("net",),
+    "commands.ports": ("preview", "port-forward"),
     "commands.drives": ("drive",),
     "commands.snapshots": ("snapshot",),
     "commands.storage": ("df", "gc"),

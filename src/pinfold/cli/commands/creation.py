@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
-from pinfold.cli import options, storage_options
+from pinfold.cli import network_options, options, source_options, storage_options
 from pinfold.cli.connect import connect
 from pinfold.cli.display import print_json
 from pinfold.cli.drive_wait import when_drives_are_free
 from pinfold.cli.environment import gather_env
+from pinfold.cli.reach import mention_previews
+from pinfold.cli.secret_specs import parse_secrets
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.sync_sandbox import Sandbox
 
@@ -43,8 +45,19 @@ def create(
     mounts: storage_options.Mounts = None,
     wait: storage_options.Wait = None,
     snapshot: storage_options.FromSnapshot = None,
+    git: source_options.Git = None,
+    revision: source_options.Revision = None,
+    depth: source_options.Depth = None,
+    tarball: source_options.Tarball = None,
     keep_snapshots: storage_options.KeepSnapshots = None,
     snapshot_expiration: storage_options.SnapshotExpiration = None,
+    allow: network_options.Allow = None,
+    deny: network_options.Deny = None,
+    mode: network_options.Mode = None,
+    policy_file: network_options.PolicyFile = None,
+    secret_specs: network_options.Secrets = None,
+    ports: network_options.Ports = None,
+    private_previews: network_options.PrivatePreviews = None,
     timeout: Timeout = None,
     tags: options.Tags = None,
     env: options.Env = None,
@@ -55,6 +68,9 @@ def create(
     if name is not None and named not in (None, name):
         raise InvalidRequestError(f"Give one name, not both {name!r} and {named!r}.")
     drives, labels = storage_options.parse_mounts(mounts), options.parse_tags(tags)
+    network = network_options.parse_policy(mode, allow, deny, policy_file)
+    secrets = parse_secrets(secret_specs)
+    source = source_options.parse_source(git, revision, depth, tarball)
     variables, client = gather_env(env, env_files), connect()
 
     def attempt() -> Sandbox:
@@ -63,6 +79,7 @@ def create(
             image=image,
             runtime=runtime,
             snapshot=snapshot,
+            source=source,
             vcpus=vcpus,
             memory=memory,
             processes=processes,
@@ -71,6 +88,10 @@ def create(
             keep_last_snapshots=storage_options.parse_count(keep_snapshots),
             snapshot_expiration=snapshot_expiration,
             timeout=timeout,
+            network=network,
+            secrets=secrets,
+            ports=ports or None,
+            private_previews=private_previews,
             tags=labels,
             env=variables,
             client=client,
@@ -94,6 +115,13 @@ def fork(
     wait: storage_options.Wait = None,
     keep_snapshots: storage_options.KeepSnapshots = None,
     snapshot_expiration: storage_options.SnapshotExpiration = None,
+    allow: network_options.Allow = None,
+    deny: network_options.Deny = None,
+    mode: network_options.Mode = None,
+    policy_file: network_options.PolicyFile = None,
+    secret_specs: network_options.Secrets = None,
+    ports: network_options.Ports = None,
+    private_previews: network_options.PrivatePreviews = None,
     timeout: Timeout = None,
     tags: options.Tags = None,
     env: options.Env = None,
@@ -106,6 +134,8 @@ def fork(
     replace what it would inherit.
     """
     drives, labels = storage_options.parse_mounts(mounts), options.parse_tags(tags)
+    network = network_options.parse_policy(mode, allow, deny, policy_file)
+    secrets = parse_secrets(secret_specs)
     variables, original = gather_env(env, env_files), Sandbox.get(source, client=connect())
 
     def attempt() -> Sandbox:
@@ -120,6 +150,10 @@ def fork(
             keep_last_snapshots=storage_options.parse_count(keep_snapshots),
             snapshot_expiration=snapshot_expiration,
             timeout=timeout,
+            network=network,
+            secrets=secrets,
+            ports=ports or None,
+            private_previews=private_previews,
             tags=labels,
             env=variables,
         )
@@ -132,3 +166,4 @@ def _announce(sandbox: Sandbox, as_json: bool) -> None:
         print_json(sandbox.info.raw)
     else:
         print(sandbox.name)
+    mention_previews(sandbox)

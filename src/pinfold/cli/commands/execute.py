@@ -5,12 +5,14 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from pinfold.cli import options, stdio, storage_options
+from pinfold.cli import network_options, options, source_options, stdio, storage_options
 from pinfold.cli.attached import catching_signals, exec_attached, signalled, stand_in
 from pinfold.cli.connect import connect
 from pinfold.cli.drive_wait import when_drives_are_free
 from pinfold.cli.endings import mention_ending, mention_full_drives
 from pinfold.cli.environment import gather_env
+from pinfold.cli.reach import mention_previews, mention_refusals
+from pinfold.cli.secret_specs import parse_secrets
 from pinfold.cli.throwaway import throwaway
 from pinfold.model.errors import ConflictError
 from pinfold.sdk.sync_sandbox import Sandbox
@@ -33,6 +35,9 @@ Timeout = Annotated[
 ]
 NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Leave stdin unread.")]
 
+_ENDED_BY_CALLER = (129, 130, 141, 143)
+"""SIGHUP, SIGINT, SIGPIPE and SIGTERM. Other high codes are failures: git exits with 128."""
+
 
 def register(app: typer.Typer) -> None:
     app.command("run", cls=_EndsInProgram)(run)
@@ -50,8 +55,19 @@ def run(
     mounts: storage_options.Mounts = None,
     wait: storage_options.Wait = None,
     snapshot: storage_options.FromSnapshot = None,
+    git: source_options.Git = None,
+    revision: source_options.Revision = None,
+    depth: source_options.Depth = None,
+    tarball: source_options.Tarball = None,
     keep_snapshots: storage_options.KeepSnapshots = None,
     snapshot_expiration: storage_options.SnapshotExpiration = None,
+    allow: network_options.Allow = None,
+    deny: network_options.Deny = None,
+    mode: network_options.Mode = None,
+    policy_file: network_options.PolicyFile = None,
+    secret_specs: network_options.Secrets = None,
+    ports: network_options.Ports = None,
+    private_previews: network_options.PrivatePreviews = None,
     timeout: Timeout = None,
     tags: options.Tags = None,
     env: options.Env = None,
@@ -65,6 +81,9 @@ def run(
     What it wrote to a drive is committed by the time this exits, even if the command failed.
     """
     variables, labels = gather_env(env, env_files), options.parse_tags(tags)
+    network = network_options.parse_policy(mode, allow, deny, policy_file)
+    secrets = parse_secrets(secret_specs)
+    source = source_options.parse_source(git, revision, depth, tarball)
     drives, client = storage_options.parse_mounts(mounts), connect()
 
     def create(name: str) -> Sandbox:
@@ -76,10 +95,15 @@ def run(
             memory=memory,
             processes=processes,
             snapshot=snapshot,
+            source=source,
             disk=disk,
             mounts=drives,
             keep_last_snapshots=storage_options.parse_count(keep_snapshots),
             snapshot_expiration=snapshot_expiration,
+            network=network,
+            secrets=secrets,
+            ports=ports or None,
+            private_previews=private_previews,
             tags=labels,
             persistent=False,
             client=client,
@@ -89,15 +113,18 @@ def run(
         with catching_signals() as events:
             try:
                 with throwaway(client, create) as sandbox:
+                    mention_previews(sandbox)
                     stdin = None if no_stdin else stdio.stdin_chunks()
                     stream = sandbox.stream(
                         argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
                     )
-                    return stand_in(stream, events)
+                    if (code := stand_in(stream, events)) and code not in _ENDED_BY_CALLER:
+                        mention_refusals(sandbox)
+                    return code
             except ConflictError:
                 # A signal that came during a refused attempt must end the wait.
-                if code := signalled(events):
-                    return code
+                if early := signalled(events):
+                    return early
                 raise
 
     exit_code = when_drives_are_free(wait, attempt)
