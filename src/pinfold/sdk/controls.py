@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
 
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.api import Call
@@ -11,7 +12,6 @@ from pinfold.sdk.lifecycle import (
 )
 from pinfold.sdk.link import SANDBOXES, SESSION
 from pinfold.sdk.mounts import Mounts
-from pinfold.sdk.network import AsyncNetwork
 from pinfold.sdk.policy import NetworkPolicy
 from pinfold.sdk.ports import LOOPBACK, LocalAddress, forwarding, preview_url
 from pinfold.sdk.records import SandboxInfo, SessionInfo, session_info
@@ -20,6 +20,9 @@ from pinfold.sdk.secrets import Secret
 from pinfold.sdk.settings import SnapshotCount, settings_body
 from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, id_of
 from pinfold.sdk.values import Duration, Size, expiration_ms, milliseconds, present
+
+if TYPE_CHECKING:
+    from pinfold.sdk.network import AsyncNetwork
 
 
 class SandboxControls(CommandRunner):
@@ -37,7 +40,9 @@ class SandboxControls(CommandRunner):
         return AsyncFiles(self._link)
 
     @property
-    def network(self) -> AsyncNetwork:
+    def network(self) -> "AsyncNetwork":
+        from pinfold.sdk.network import AsyncNetwork  # Slow, and most programs never ask.
+
         return AsyncNetwork(self._link)
 
     async def sessions(self) -> AsyncGenerator[SessionInfo, None]:

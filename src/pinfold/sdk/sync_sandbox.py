@@ -1,6 +1,6 @@
 """The blocking face of `AsyncSandbox`."""
 
-from typing import Self, final
+from typing import TYPE_CHECKING, Self, final
 
 from pinfold.sdk.backends.blocking import finish
 from pinfold.sdk.commands import Command, Output
@@ -16,10 +16,12 @@ from pinfold.sdk.facade import (
     waited_as,
 )
 from pinfold.sdk.files import Files
-from pinfold.sdk.network import Network
 from pinfold.sdk.records import SandboxInfo
 from pinfold.sdk.sandbox import AsyncSandbox
 from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
+
+if TYPE_CHECKING:
+    from pinfold.sdk.network import Network
 
 
 def _sandbox(inner: AsyncSandbox) -> "Sandbox":
@@ -62,7 +64,9 @@ class Sandbox(Facade[AsyncSandbox]):
         return Files(self._inner.files)
 
     @property
-    def network(self) -> Network:
+    def network(self) -> "Network":
+        from pinfold.sdk.network import Network  # Slow, and most programs never ask.
+
         return Network(self._inner.network)
 
     run = method(waited(AsyncSandbox.run))
