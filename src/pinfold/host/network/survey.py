@@ -32,7 +32,7 @@ def survey(env: Mapping[str, str], user_home: Path) -> Surroundings:
     mirrors = [
         _mirror(kind, url, _npm_login(npm, url) if kind == "npm" else None, netrc)
         for kind, url in (*found, *_apt_sources())
-        if url.startswith(("http://", "https://"))
+        if _is_web_url(url)
     ]
     ca_files = [env.get(name) for name in _CA_VARIABLES] + [pip.get("cert"), npm.get("cafile")]
     return Surroundings(
@@ -68,7 +68,7 @@ def _npm_settings(env: Mapping[str, str], user_home: Path) -> dict[str, str]:
     paths = [Path(prefix, "etc/npmrc") for prefix in ("/", "/usr", "/usr/local")]
     settings = {}
     for path in (*paths, Path(env.get("npm_config_userconfig") or user_home / ".npmrc")):
-        for name, value in re.findall(r"(?m)^\s*([^#;=\s]+)\s*=\s*(.*?)\s*$", _text(path)):
+        for name, value in re.findall(r"(?m)^\s*([^#;=\s]+) *= *(.*?)\s*$", _text(path)):
             expanded = re.sub(r"\$\{(\w+)\}", lambda found: env.get(found[1].lower(), ""), value)
             settings[name] = expanded.strip("\"'")
     prefix = "npm_config_"
@@ -95,31 +95,49 @@ def _apt_sources() -> Iterator[tuple[MirrorKind, str]]:
     """Only Debian's own archives: the built-in images can use no other."""
     if not (apt := find_program("apt-get")):
         return
+    # Asked once, since apt may read all its lists first.
+    asking = [apt, "indextargets", "--format", "$(LABEL) $(REPO_URI)", "Origin: Debian"]
+    said = subprocess.run(asking, capture_output=True, text=True, check=False).stdout
     for kind, label in _APT_LABELS.items():
-        asking = [
-            apt,
-            "indextargets",
-            "--format",
-            "$(REPO_URI)",
-            "Origin: Debian",
-            f"Label: {label}",
-        ]
-        urls = subprocess.run(asking, capture_output=True, text=True, check=False).stdout.split()
-        if urls:
-            yield kind, urls[0]
+        if found := re.search(rf"(?m)^{label} (\S+)$", said):
+            yield kind, found[1]
 
 
 def _apt_logins() -> list[Path]:
     return [Path("/etc/apt/auth.conf"), *sorted(Path("/etc/apt/auth.conf.d").glob("*.conf"))]
 
 
+def _is_web_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _netrc_login(netrc: str, host: str) -> str | None:
+    """Not by the `netrc` module, which gives up a whole file at one word that it does not know."""
+    found = re.findall(r'(?m)^\s*#.*|"(.*?)"|(\S+)', netrc)
+    words = (quoted or bare for quoted, bare in found if quoted or bare)
+    entries: list[dict[str, str]] = [{}]
+    for word in words:
+        if word in ("machine", "default"):
+            entries.append({})
+        if word in ("machine", "login", "password", "account"):
+            entries[-1][word] = next(words, "")
+    # apt's entries may have a scheme, a port and a path.
+    machine = re.compile(rf"(https?://)?{re.escape(host)}([:/].*)?")
+    for entry in entries:
+        if "password" in entry and machine.fullmatch(entry.get("machine", "")):
+            return basic_authorization(entry.get("login", ""), entry["password"])
+    return None
+
+
 def _mirror(kind: MirrorKind, url: str, login: str | None, netrc: str) -> Mirror:
     parts = urlsplit(url)
     if parts.username:
         login = basic_authorization(unquote(parts.username), unquote(parts.password or ""))
-    machine = rf"machine\s+(?:https?://)?{re.escape(parts.hostname or '')}(?:[:/]\S*)?"
-    if not login and (entry := re.search(rf"{machine}\s+login\s+(\S+)\s+password\s+(\S+)", netrc)):
-        login = basic_authorization(entry[1], entry[2])
+    login = login or _netrc_login(netrc, parts.hostname or "")
     return Mirror(kind, parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(), login)
 
 
