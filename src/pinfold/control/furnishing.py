@@ -20,12 +20,14 @@ _BUNDLE_VARIABLES = """
     SSL_CERT_FILE NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO PIP_CERT
     NPM_CONFIG_CAFILE AWS_CA_BUNDLE CARGO_HTTP_CAINFO GRPC_DEFAULT_SSL_ROOTS_FILE_PATH
 """
+# npm retries a refusal too, after this pause and then ten times as long: 70 s by its own default.
+_NPM_RETRY = {"NPM_CONFIG_FETCH_RETRY_MINTIMEOUT": "500"}
 _APT_LIST = "/etc/apt/pinfold-mirror.list"
 _APT_SETTING = "/etc/apt/apt.conf.d/10pinfold-mirror"
 
 
 def variables(found: Surroundings) -> dict[str, str]:
-    return dict.fromkeys(_BUNDLE_VARIABLES.split(), BUNDLE) | mirror_variables(found)
+    return dict.fromkeys(_BUNDLE_VARIABLES.split(), BUNDLE) | _NPM_RETRY | mirror_variables(found)
 
 
 def furnishings(found: Surroundings, ca_pem: str, *, builtin: bool) -> Furnishings:
