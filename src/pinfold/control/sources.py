@@ -53,7 +53,9 @@ if command -v curl >/dev/null; then
 else
     wget -q -O "$archive" -- "$SOURCE_URL"
 fi
-tar -xf "$archive"
+# BusyBox's tar may not notice compression by itself.
+case $(head -c 2 "$archive") in "$(printf '\\037\\213')") gzip=-z ;; *) gzip= ;; esac
+tar -x $gzip -f "$archive"
 rm "$archive"
 """
 _SYNC = "\nsync -f . 2>/dev/null || sync\n"
