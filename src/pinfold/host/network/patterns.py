@@ -68,7 +68,9 @@ def normalise_domain(text: str) -> str:
     """Lower-case ASCII, with no final dot."""
 
     def invalid(cause: str) -> InvalidRequestError:
-        return InvalidRequestError(f"{text!r} is not a domain: {cause}.")
+        # A pasted URL may have a login or a key in it.
+        shown = text.rpartition("@")[2].partition("?")[0]
+        return InvalidRequestError(f"{shown!r} is not a domain: {cause}.")
 
     if _as_range(text):
         raise invalid("it is an address. List it among the allowed subnets")
