@@ -282,10 +282,12 @@ class Authority:
         self.path.write_text(self.pem)
         self.server_names = []
 
-    def accept(self, peer):
+    def server_context(self):
         with self._lock:
-            context = self._context("unnamed.test")
-        return context.wrap_socket(peer, server_side=True)
+            return self._context("unnamed.test")
+
+    def accept(self, peer):
+        return self.server_context().wrap_socket(peer, server_side=True)
 
     def _choose(self, stream, name, _):
         self.server_names.append(name)
@@ -317,5 +319,14 @@ class Authority:
             not_valid_before=now - datetime.timedelta(days=1),
             not_valid_after=now + datetime.timedelta(days=1),
         )
-        certificate = builder.add_extension(extension, False).sign(self._key, hashes.SHA256())
+        # Python 3.13 verifies strictly, and wants all of these.
+        is_ca, public = isinstance(extension, x509.BasicConstraints), self._key.public_key()
+        usage = x509.KeyUsage(True, False, False, False, False, is_ca, is_ca, False, False)
+        certificate = (
+            builder.add_extension(extension, is_ca)
+            .add_extension(usage, True)
+            .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), False)
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(public), False)
+            .sign(self._key, hashes.SHA256())
+        )
         return certificate.public_bytes(serialization.Encoding.PEM).decode()
