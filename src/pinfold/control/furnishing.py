@@ -8,7 +8,8 @@ from pinfold.control.surroundings import mirror_urls, mirror_variables
 from pinfold.host.images.builtin.debian import SUITE
 from pinfold.host.network import NAMESERVER
 from pinfold.model.execution import Furnishings
-from pinfold.model.network import Surroundings
+from pinfold.model.network import Policy, Surroundings
+from pinfold.model.presets import PROVIDERS
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # Where Vercel's sandboxes have theirs. From these, an image's own tools rebuild its bundle.
@@ -22,12 +23,19 @@ _BUNDLE_VARIABLES = """
 """
 # npm retries a refusal too, after this pause and then ten times as long: 70 s by its own default.
 _NPM_RETRY = {"NPM_CONFIG_FETCH_RETRY_MINTIMEOUT": "500"}
+_PLACEHOLDER = "pinfold-adds-the-real-key"
 _APT_LIST = "/etc/apt/pinfold-mirror.list"
 _APT_SETTING = "/etc/apt/apt.conf.d/10pinfold-mirror"
 
 
 def variables(found: Surroundings) -> dict[str, str]:
     return dict.fromkeys(_BUNDLE_VARIABLES.split(), BUNDLE) | _NPM_RETRY | mirror_variables(found)
+
+
+def placeholders(policy: Policy) -> dict[str, str]:
+    """For each provider whose key the gateway adds: its clients refuse to start with none."""
+    brokered = {d.pattern for d in policy.domains if any(rule.headers for rule in d.rules)}
+    return {each.variable: _PLACEHOLDER for each in PROVIDERS.values() if each.host in brokered}
 
 
 def furnishings(found: Surroundings, ca_pem: str, *, builtin: bool) -> Furnishings:

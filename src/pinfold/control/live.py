@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pinfold.control.command import CommandHandle, channel_number, cut_short, explain_exit
 from pinfold.control.context import Context
-from pinfold.control.furnishing import variables
+from pinfold.control.furnishing import placeholders, variables
 from pinfold.control.history import CommandHistory
 from pinfold.control.spool import SEGMENT_BYTES, Spool
 from pinfold.host.guest.channel import Channel
@@ -128,7 +128,7 @@ class LiveSession:
         await asyncio.gather(*(self._history.save_end(c.record) for c in self._commands.values()))
 
     def _program(self, request: CommandRequest) -> Program:
-        env = dict(self._environment)
+        env = placeholders(self.record.network) | self._environment
         if request.sudo:
             user = self._image.user.partition(":")[0]
             env |= {"USER": "root", "LOGNAME": "root", "HOME": "/root", "SUDO_USER": user}

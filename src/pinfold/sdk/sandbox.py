@@ -78,7 +78,7 @@ class AsyncSandbox(SandboxControls):
             processes=processes,
             disk=disk,
             timeout=timeout,
-            env=env or {},
+            env=env,
             tags=tags,
             persistent=persistent,
             mounts=mounts,

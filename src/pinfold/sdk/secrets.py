@@ -9,8 +9,6 @@ from urllib.parse import urlsplit
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.values import Json, present, strings
 
-PLACEHOLDER = "pinfold-adds-the-real-key"
-"""A provider's client refuses to start with no key at all."""
 DEFAULT_GIT_USERNAME = "x-access-token"
 
 _HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
@@ -20,13 +18,10 @@ _HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 class Secret:
     """Made by `header`, `provider` or `git`. Its domain is allowed, whatever the policy says."""
 
-    def __init__(
-        self, domain: str, headers: dict[str, str], matches: list[Json], variable: str | None = None
-    ) -> None:
+    def __init__(self, domain: str, headers: dict[str, str], matches: list[Json]) -> None:
         self._domain = domain
         self._headers = headers
         self._matches = matches
-        self._variable = variable
 
     @staticmethod
     def header(
@@ -68,7 +63,7 @@ class Secret:
             for method, paths in (("POST", provider.post_paths), ("GET", provider.get_paths))
         ]
         headers = {provider.header: provider.prefix + _checked(key)}
-        return Secret(provider.host, headers, matches, provider.variable)
+        return Secret(provider.host, headers, matches)
 
     @staticmethod
     def git(url: str, *, password: str, username: str = DEFAULT_GIT_USERNAME) -> "Secret":
@@ -111,10 +106,6 @@ def secret_rules(secrets: Sequence[Secret]) -> dict[str, list[Json]]:
         ]
         for domain, rules in shared.items()
     }
-
-
-def placeholders(secrets: Sequence[Secret]) -> dict[str, str]:
-    return {secret._variable: PLACEHOLDER for secret in secrets if secret._variable}
 
 
 def _checked(value: str) -> str:

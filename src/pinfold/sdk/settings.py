@@ -7,7 +7,7 @@ from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB
 from pinfold.sdk.mounts import Mounts, mounts_body
 from pinfold.sdk.policy import NetworkPolicy, policy_body
-from pinfold.sdk.secrets import Secret, placeholders
+from pinfold.sdk.secrets import Secret
 from pinfold.sdk.values import (
     Duration,
     Json,
@@ -48,7 +48,7 @@ def settings_body(
     body = present(
         resources=resources or None,
         timeout=milliseconds(timeout, "timeout"),
-        env=None if env is None else {**placeholders(secrets), **env},
+        env=None if env is None else dict(env),
         tags=None if tags is None else dict(tags),
         persistent=persistent,
         mounts=None if mounts is None else mounts_body(mounts),
