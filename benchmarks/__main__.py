@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import json
 
-from benchmarks import start, storage
+from benchmarks import network, start, storage
 from benchmarks.installation import installation
 
-BENCHMARKS = {"start": start.measure, "storage": storage.measure}
+BENCHMARKS = {"start": start.measure, "storage": storage.measure, "network": network.measure}
 
 
 def main() -> None:
@@ -26,10 +26,11 @@ def main() -> None:
     if options.json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
         return
-    print("| Work | Contender | Median | p95 | Ratio |\n|---|---|---|---|---|")
+    print("| Work | Contender | Median | p95 | Ratio | Rate |\n|---|---|---|---|---|---|")
     for row in rows:
         times = f"{row.median_ms:,.1f} ms | {row.p95_ms:,.1f} ms"
-        print(f"| {row.work} | {row.contender} | {times} | {row.ratio:.3g} |")
+        rate = f"{row.per_second:,.0f} {row.unit}/s" if isinstance(row, network.RateRow) else ""
+        print(f"| {row.work} | {row.contender} | {times} | {row.ratio:.3g} | {rate} |")
 
 
 main()
