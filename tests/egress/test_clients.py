@@ -3,7 +3,16 @@
 import pytest
 
 from tests.egress.forge import FORGE, LOGIN, PRIVATE_URL, PUBLIC_URL
-from tests.egress.probes import ALLOWED, DENIED, ONLY_ALLOWED, curl, injecting, log_of, verdicts
+from tests.egress.probes import (
+    ALLOWED,
+    DENIED,
+    ONLY_ALLOWED,
+    curl,
+    injecting,
+    log_of,
+    python,
+    verdicts,
+)
 
 CLIENTS = {
     "curl": 'curl -fsS "$URL"',
@@ -28,6 +37,25 @@ def test_clients_trust_the_sandboxes_authority(sandbox, internet, sudo):
         box.sh(script, env={"URL": f"https://{ALLOWED}/"}, sudo=sudo)
     seen = [each["headers"]["authorization"] for each in internet.requests]
     assert seen == ["Bearer lent-4f6a1c90"] * len(CLIENTS)
+
+
+def test_a_brokered_download_is_whole_although_the_server_hangs_up(sandbox, internet):
+    size = 4_000_000
+
+    def send_and_hang_up(peer):
+        peer.recv(4096)
+        peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (size, bytes(size)))
+
+    url = f"https://{ALLOWED}:{internet.serve(0, send_and_hang_up, tls=True)}/"
+    script = f"""
+        from urllib.request import urlopen
+        for _ in range(30):
+            response, total = urlopen({url!r}), 0
+            while piece := response.read(65536):
+                total += len(piece)
+            print(total)
+    """
+    assert python(sandbox(injecting("lent-4f6a1c90")), script).split() == [str(size)] * 30
 
 
 def test_git_clones_from_an_allowed_name(sandbox, forge):

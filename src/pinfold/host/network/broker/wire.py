@@ -144,6 +144,10 @@ class Wire(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        if self._tls:
+            # Left to read ahead while paused, the TLS layer may meet the end of the stream, and
+            # then drops what it has not yet decrypted.
+            transport.set_read_buffer_limits(high=1, low=0)  # type: ignore[attr-defined]
 
     def data_received(self, data: bytes) -> None:
         self.last_active = time.monotonic()
