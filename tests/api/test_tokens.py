@@ -85,7 +85,8 @@ def test_another_projects_token_finds_nothing_on_any_route(server, create):
         # These two make a drive of the caller's own.
         makes = (template == f"{DRIVES}/{{name}}" and method == "POST") or path.endswith("/import")
         if path != template and not makes:
-            assert refusal(other.request, method, path, body).status == 404, (method, path)
+            sent = {"mode": "allow-all"} if path.endswith("/network-policy") else body
+            assert refusal(other.request, method, path, sent).status == 404, (method, path)
     for path, key in (
         (f"{SANDBOXES}/sessions", "sessions"),
         (SNAPSHOTS, "snapshots"),

@@ -196,7 +196,7 @@ def test_the_size_limit_holds_and_a_full_drive_works_again_after_a_delete(api, d
     api.patch(X, {"maxSizeBytes": 32 << 20})
     commit("head -c 20000000 /dev/urandom > inherited")
     box = api.create(mounts=WRITER)
-    ran = box.run("sh", "-c", "head -c 25000000 /dev/urandom > /d/big && sleep 60")
+    ran = box.run("sh", "-c", "dd if=/dev/urandom of=/d/big bs=1M count=24 && sleep 60")
     if driver == "btrfs":
         assert "quota" in ran.stderr
     else:

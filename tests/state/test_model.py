@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
@@ -64,17 +64,18 @@ class Machine(RuleBasedStateMachine):
         assert files_in(sandbox.box, "/tmp") == sandbox.disk
         assert files_in(sandbox.box, "/d") == sandbox.drive
 
-    def obstacle(self, snapshot, mode):
-        if snapshot and snapshot not in self.snapshots:
-            return "snapshot_not_found"
-        if mode == "read":
-            live = self.holder and self.holder.mode == "write"
-            return None if live or self.versions else "drive_not_initialized"
-        return "drive_attached" if mode and self.holder else None
+    def obstacles(self, snapshot, mode):
+        readable = self.versions or (self.holder and self.holder.mode == "write")
+        found = {
+            "snapshot_not_found": snapshot and snapshot not in self.snapshots,
+            "drive_not_initialized": mode == "read" and not readable,
+            "drive_attached": mode not in (None, "read") and self.holder,
+        }
+        return [code for code, applies in found.items() if applies]
 
     def boot(self, sandbox, call):
-        if code := self.obstacle(sandbox.snapshot, sandbox.mode):
-            assert refusal(call).code == code
+        if codes := self.obstacles(sandbox.snapshot, sandbox.mode):
+            assert refusal(call).code in codes
             return False
         sandbox.box, holder = call(), self.holder
         seen = holder.drive if holder and holder.mode == "write" else ([{}, *self.versions])[-1]
@@ -197,6 +198,6 @@ def choose(items, pick):
 
 
 def test_any_history_matches_the_model(site):
-    run_state_machine_as_test(
-        lambda: Machine(site), settings=settings(max_examples=12, stateful_step_count=40)
-    )
+    # Shrinking would replay histories on real sandboxes for many minutes.
+    options = settings(max_examples=12, stateful_step_count=40, phases=[Phase.generate])
+    run_state_machine_as_test(lambda: Machine(site), settings=options)

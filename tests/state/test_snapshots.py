@@ -219,7 +219,7 @@ def test_gc_removes_only_sandboxes_that_cannot_resume(start_server):
 
 def test_a_sandboxs_own_disk_has_a_limit_and_works_again_after_a_delete(api, driver):
     box = api.create(resources={"diskBytes": 32 << 20})
-    ran = box.run("sh", "-c", "head -c 100000000 /dev/urandom > big && sleep 60")
+    ran = box.run("sh", "-c", "dd if=/dev/urandom of=big bs=1M count=100 && sleep 60")
     if driver == "btrfs":
         assert "quota" in ran.stderr
         assert refusal(box.write, "more", bytes(5 << 20)).code == "storage_full"
