@@ -113,9 +113,13 @@ def test_a_user_restarts_a_killed_server_through_sudo_and_it_adopts_from_a_new_s
     assert box.run("sh", "-c", EAT_100_MB).reason == "out_of_memory"
     box.snapshot(stop=False)
     box.stop()
-    eventually(lambda: not old.exists())
     assert box.resume().sh("cat /data/file") == "kept\n"
     box.delete()
+    # The adopted gateway is the old scope's last process, and goes with a server that has no use
+    # for it.
+    assert not list(old.glob("pinfold-*"))
+    server.restart()
+    eventually(lambda: not old.exists())
 
 
 def test_doctor_tells_a_user_the_truth(server):
