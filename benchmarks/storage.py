@@ -56,6 +56,12 @@ class _Subject:
             reader = self._pinfold.create(mounts=mounts)
         self._check_and_delete(reader, "/drive")
 
+    def create_empty(self, stopwatch: Stopwatch) -> None:
+        """The part of a fork or a reader mount that is the boot of its sandbox."""
+        with stopwatch():
+            created = self._pinfold.create()
+        self._pinfold.delete(created)
+
     def copy(self, stopwatch: Stopwatch) -> None:
         """Straight on btrfs, where cp shares data by reflink, and without waiting for the disk."""
         with stopwatch():
@@ -73,8 +79,8 @@ def measure(pinfold: Installation, rounds: int) -> list[Row]:
         raise SystemExit("This benchmark is for the btrfs driver. See `pinfold doctor`.")
     rounds = max(rounds // 5, 3)
     plain = _Subject(pinfold, "plain", FILES)
-    trials = {**plain.trials(), "cp -a": plain.copy}
-    rows = compare("1 GB in 100,000 files", trials, peer="cp -a", rounds=min(rounds, 7))
+    trials = {**plain.trials(), "empty create": plain.create_empty, "cp -a": plain.copy}
+    rows = compare("1 GB in 100,000 files", trials, peer="cp -a", rounds=min(rounds, 5))
 
     large = _Subject(pinfold, "large", 10 * FILES)
     old = _Subject(pinfold, "old", FILES)
