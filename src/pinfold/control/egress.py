@@ -17,6 +17,7 @@ from pinfold.host.guest.link import Guest
 from pinfold.host.network import SessionNetwork, Summary
 from pinfold.host.network.broker import new_authority, new_signing_key, public_jwks
 from pinfold.host.network.patterns import as_address, matches
+from pinfold.model.execution import ROOT
 from pinfold.model.images import BUILTIN_IMAGES
 from pinfold.model.network import (
     Connection,
@@ -53,7 +54,7 @@ class Egress:
         have already read their settings."""
         builtin = image_name in BUILTIN_IMAGES
         extras = furnishing.furnishings(self._context.surroundings, ca_pem, builtin=builtin)
-        await Files(guest, "0:0").prepare(
+        await Files(guest, ROOT).prepare(
             hostname=hostname, user=user, cwd=cwd, extras=extras, public_cas=furnishing.public_cas
         )
 

@@ -11,13 +11,11 @@ from pinfold.control.settings import Settings, load_settings, settings_path, wri
 from pinfold.control.tokens import DEFAULT_PROJECT, Caller, Tokens
 from pinfold.host.linux.files import closing_fd, write_durably
 from pinfold.host.machine import isolate_process
-from pinfold.host.prerequisites import sandbox_checks
+from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import AuthenticationError, ConflictError, UnavailableError
-from pinfold.model.home import token_path
+from pinfold.model.home import marker_path, token_path
 
 _LOCAL_TOKEN_LIFETIME_S = 10 * 365 * 24 * 3600
-_MARKER = "pinfold-home"
-"""The server deletes what it does not recognise in its directories, so they must be its own."""
 
 
 class AlreadyServedError(ConflictError):
@@ -30,11 +28,11 @@ def prepare_home(home: Path) -> None:
         raise UnavailableError("The server needs root. Run this with sudo.")
     home.mkdir(parents=True, exist_ok=True)
     present = {path.name for path in home.iterdir()} - {"lost+found", settings_path(home).name}
-    if present and _MARKER not in present:
+    if present and marker_path(home).name not in present:
         raise UnavailableError(
             f"PINFOLD_HOME is {home}, which holds other things. Point it at an empty directory."
         )
-    (home / _MARKER).touch()
+    marker_path(home).touch()
     # Whoever could write here could swap the keys, or make root write elsewhere.
     os.chown(home, 0, 0)
     home.chmod(0o755)
@@ -73,8 +71,7 @@ def claim_home(home: Path) -> Iterator[Settings]:
                 f"Another server is using {home}. See `pinfold server status`."
             ) from None
         settings = load_settings(home)
-        if failed := [check for check in sandbox_checks() if check.fix]:
-            raise UnavailableError(" ".join(f"{each.finding} {each.fix}" for each in failed))
+        require_sandbox_support()
         grant_local_token(home, 0)
         try:
             isolate_process()

@@ -16,12 +16,11 @@ from pinfold.host.guest.files import MAX_PATH_BYTES, Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
 from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
-from pinfold.model.execution import Program, SignalScope, TerminalSize
+from pinfold.model.execution import ROOT, Program, SignalScope, TerminalSize
 from pinfold.model.records import Command, Reason, Session, new_id
 from pinfold.model.units import now_ms
 
 MAX_RUNNING_COMMANDS = 256
-_ROOT = "0:0"
 _PRUNE_EVERY = 64
 
 
@@ -62,7 +61,7 @@ class LiveSession:
         return "/" + "/".join(part for part in joined.split("/") if part not in ("", "."))
 
     def files(self, *, sudo: bool = False) -> Files:
-        user = _ROOT if sudo else self._image.user
+        user = ROOT if sudo else self._image.user
         return Files(self._guest, user, durable=self.persistent or self.has_drives)
 
     async def run(self, request: CommandRequest) -> CommandHandle:
@@ -136,7 +135,7 @@ class LiveSession:
             env.setdefault("TERM", "xterm-256color")
         return Program(
             argv=request.argv,
-            user=_ROOT if request.sudo else self._image.user,
+            user=ROOT if request.sudo else self._image.user,
             cwd=self.absolute("", request.cwd),
             env={**env, **self.record.env, **request.env},
             stdin=request.stdin,

@@ -22,6 +22,7 @@ from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees
 from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
+from pinfold.model.execution import ROOT
 from pinfold.model.records import Mount
 from pinfold.model.storage import DriverSetting, TreeDiff
 
@@ -147,7 +148,7 @@ class Host:
         await import_tree(tree, self._ids, source, layer=kind == "layer", max_bytes=max_bytes)
 
     async def attach(self, instance: Instance, mounts: Sequence[Mount], *, user: str) -> None:
-        as_root = Files(instance.guest, "0:0")
+        as_root = Files(instance.guest, ROOT)
         for mount in mounts:
             try:
                 # As the user where possible, so that a parent such as ~/.cache is theirs.

@@ -14,7 +14,7 @@ from pinfold.host.linux.process import find_program
 from pinfold.host.linux.syscalls import kernel_version
 from pinfold.host.storage import choose_driver
 from pinfold.model.checks import Check
-from pinfold.model.errors import PinfoldError
+from pinfold.model.errors import PinfoldError, UnavailableError
 from pinfold.model.storage import DriverSetting
 from pinfold.model.units import format_size
 
@@ -38,6 +38,11 @@ if libc.unshare(0x10000000) or libc.unshare(0x20000):
 def sandbox_checks() -> list[Check]:
     """No sandbox can start unless all of these pass."""
     return [_kernel(), _user_namespaces(), _cgroups(), _modules(), _runc(), _guest()]
+
+
+def require_sandbox_support() -> None:
+    if failed := [check for check in sandbox_checks() if check.fix]:
+        raise UnavailableError(" ".join(f"{each.finding} {each.fix}" for each in failed))
 
 
 def image_checks() -> Iterator[Check]:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
+ROOT = "0:0"
+"""As a user. By number, so that it works whatever has become of /etc/passwd."""
+
 SignalScope = Literal["process", "group", "all"]
 ExitCause = Literal["timeout", "out_of_memory", "process_limit"]
 

@@ -12,6 +12,11 @@ def current_home() -> Path:
     return Path(os.environ.get("PINFOLD_HOME") or DEFAULT_HOME).expanduser().resolve()
 
 
+def marker_path(home: Path) -> Path:
+    """The server deletes what it does not recognise in its directories, so they must be its own."""
+    return home / "pinfold-home"
+
+
 def token_path(home: Path, uid: int) -> Path:
     """Where `pinfold setup` leaves the token of a local user. Only that user can read it."""
     return home / "tokens" / str(uid)

@@ -9,7 +9,6 @@ from pinfold.model.execution import Resources
 from pinfold.model.network import Connection, Policy
 
 SessionStatus = Literal["running", "stopping", "snapshotting", "stopped", "failed"]
-ACTIVE_STATUSES: tuple[SessionStatus, ...] = ("running", "stopping", "snapshotting")
 TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
 """Vercel's. Regions select nothing here, but its clients require one."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pinfold.cli.operator.privilege import pinfold_argv, require_server_package, with_sudo
 from pinfold.model.errors import UnavailableError
-from pinfold.model.home import RunningServer, current_home, find_server
+from pinfold.model.home import RunningServer, current_home, find_server, marker_path
 
 ALREADY_SERVED = 75
 """The exit code of `pinfold serve` when another server has the home."""
@@ -85,7 +85,7 @@ def stop_server(home: Path, signal_number: int) -> bool:
 
 def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
     complaints = log_path(home).with_name("stderr.log")
-    if not (complaints.parent.exists() and (home / "pinfold-home").exists()):
+    if not (complaints.parent.exists() and marker_path(home).exists()):
         from pinfold.control.installation import prepare_home
 
         prepare_home(home)

@@ -16,7 +16,7 @@ from pinfold.cli.operator.background import start_server, stop_server
 from pinfold.cli.operator.surroundings import describe, look_around, with_exceptions
 from pinfold.control.installation import grant_local_token, prepare_home
 from pinfold.control.surroundings import load_surroundings, save_surroundings
-from pinfold.host.prerequisites import sandbox_checks
+from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import InvalidRequestError, UnavailableError, error_from_body
 from pinfold.model.network import Surroundings
 from pinfold.model.presets import REGISTRIES
@@ -24,8 +24,7 @@ from pinfold.model.presets import REGISTRIES
 
 def set_up(home: Path, user: str | None, *, rebuild_images: bool) -> None:
     account = _account(user)
-    if failed := [check for check in sandbox_checks() if check.fix]:
-        raise UnavailableError(" ".join(f"{each.finding} {each.fix}" for each in failed))
+    require_sandbox_support()
     with progress() as report:
         report(f"Starting the server in {home}")
         prepare_home(home)
