@@ -1,5 +1,6 @@
 import contextlib
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,9 +29,21 @@ def _remove(server):
     assert "Traceback" not in log, log
 
 
+def _reused(home):
+    """For work on one test: the images stay from run to run, and the server has today's code."""
+    home.mkdir(exist_ok=True)
+    shared = Server(home=home)
+    shared.cli("setup")
+    yield shared.connect().add_tiny_image()
+    shared.cli("server", "stop", "--sandboxes")
+
+
 @pytest.fixture(scope="session")
 def server():
     """One server for most tests, with the built-in images and the tiny one."""
+    if kept := os.environ.get("PINFOLD_TEST_REUSE"):
+        yield from _reused(Path(kept))
+        return
     shared = Server()
     try:
         # tests/vm has no network to build them with.

@@ -12,6 +12,7 @@ from pinfold.cli.outcome import UsageError
 # Each module has `register(app)`. Only the one that holds the command asked for is imported.
 _MODULES = {
     "commands.execute": ("run", "exec"),
+    "commands.terminals": ("shell", "attach"),
     "commands.creation": ("create", "fork"),
     "commands.sandboxes": ("ls", "extend", "stop", "resume", "rm"),
     "commands.copy": ("cp",),
@@ -22,6 +23,12 @@ _MODULES = {
     "commands.snapshots": ("snapshot",),
     "commands.storage": ("df", "gc"),
     "commands.images": ("image",),
+    "commands.users": ("user", "group"),
+    "commands.panes": ("pane",),
+    "commands.agent": ("agent",),
+    "commands.mcp": ("mcp",),
+    "commands.tokens": ("token",),
+    "commands.contexts": ("login", "logout", "context"),
     "commands.env": ("env",),
     "operator.commands": ("setup", "serve", "server", "doctor"),
 }

@@ -27,6 +27,9 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The sandbox.")]
 Names = Annotated[list[str], typer.Argument(metavar="NAME", help="The sandboxes.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Sudo = Annotated[bool, typer.Option("--sudo", help="Act as root.")]
+AsUser = Annotated[
+    str | None, typer.Option("--user", "-u", metavar="USER", help="Act as this user.")
+]
 Prefix = Annotated[
     str | None, typer.Option("--prefix", metavar="TEXT", help="Only names that start so.")
 ]

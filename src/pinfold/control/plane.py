@@ -26,6 +26,7 @@ from pinfold.control.settings import Settings
 from pinfold.control.snapshots import Snapshots
 from pinfold.control.supervisor import Supervisor, timed_out
 from pinfold.control.surroundings import load_surroundings
+from pinfold.control.terminals import Terminals
 from pinfold.control.transfers import Transfers
 from pinfold.control.usage import Usage, measure_usage
 from pinfold.control.vault import Vault
@@ -56,6 +57,7 @@ class ControlPlane:
         self._history = CommandHistory(context.catalog, home / "output")
         self._mounts = Mounts(context, self.drives)
         self.sessions = Sessions(context, self._history, self._mounts, self.egress)
+        self.terminals = Terminals(context, self.sessions, home)
         self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
         self.sandboxes = Sandboxes(
             context, self.sessions, self._endings, self.snapshots, self.egress, self.policies

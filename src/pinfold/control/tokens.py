@@ -24,6 +24,8 @@ class Caller:
     subject: str
     operator: bool = False
     """May act on the machine as a whole: build its images, collect its garbage."""
+    user: str | None = None
+    """The only user, of one sandbox, that it acts as."""
 
 
 class Tokens:

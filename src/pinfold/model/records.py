@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
-from pinfold.model.execution import Resources
+from pinfold.model.execution import Resources, TerminalSize
 from pinfold.model.network import Connection, Policy
 
 SessionStatus = Literal["running", "stopping", "snapshotting", "stopped", "failed"]
@@ -186,6 +186,12 @@ class Command:
     output_bytes: int = 0
     spooled_bytes: int = 0
     """What the part of its output that is kept takes on disk."""
+    user: str | None = None
+    """Whom it runs as, unless that is the administrator."""
+    terminal: TerminalSize | None = None
+    """The size that its terminal began with."""
+    key: str | None = None
+    """The caller's name for it. No second command of the sandbox and user starts under that."""
 
 
 @dataclass(frozen=True, slots=True)

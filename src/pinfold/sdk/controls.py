@@ -23,6 +23,7 @@ from pinfold.sdk.values import Duration, Size, expiration_ms, milliseconds, pres
 
 if TYPE_CHECKING:
     from pinfold.sdk.network import AsyncNetwork
+    from pinfold.sdk.terminals import AsyncTerminals
 
 
 class SandboxControls(CommandRunner):
@@ -44,6 +45,12 @@ class SandboxControls(CommandRunner):
         from pinfold.sdk.network import AsyncNetwork  # Slow, and most programs never ask.
 
         return AsyncNetwork(self._link)
+
+    @property
+    def terminals(self) -> "AsyncTerminals":
+        from pinfold.sdk.terminals import AsyncTerminals
+
+        return AsyncTerminals(self._link)
 
     async def sessions(self) -> AsyncGenerator[SessionInfo, None]:
         """Each boot of this sandbox, newest first."""

@@ -53,6 +53,16 @@ def static(function: Callable[P, T]) -> "staticmethod[P, T]":
     return staticmethod(call)
 
 
+def as_facade(wrap: Callable[[T], U], function: Callable[P, T]) -> Callable[P, U]:
+    """For a plain function that returns an async object."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(function(*args, **kwargs))
+
+    return call
+
+
 def waited(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
     return waited_as(lambda result: result, function)
 

@@ -18,7 +18,7 @@ from pinfold.sdk.facade import Facade, iterated, method, waited
 from pinfold.sdk.link import SESSION, SESSION_EXTRAS, SandboxLink
 from pinfold.sdk.records import moment
 from pinfold.sdk.sources import Source, rewindable
-from pinfold.sdk.values import Json, Size, StrPath, remote_path, size_in_bytes
+from pinfold.sdk.values import Json, Size, StrPath, present, remote_path, size_in_bytes
 
 # `packing` and `unpacking` are imported where they are used: tarfile would slow every start-up.
 
@@ -70,7 +70,7 @@ class AsyncFiles:
         self, path: StrPath, *, sudo: bool = False
     ) -> AsyncGenerator[bytes, None]:
         """Stream a file of any size."""
-        call = _call(f"{SESSION}/fs/read", path, sudo)
+        call = self._call(f"{SESSION}/fs/read", path, sudo)
         response = await self._link.resuming(self._link.api.open, call)
         async with aclosing(read_body(response)) as chunks:
             async for chunk in chunks:
@@ -155,7 +155,7 @@ class AsyncFiles:
             save = partial(
                 save_file, destination=destination, mode=entry.mode, mtime=mtime, limit=limit
             )
-        response = await self._link.resuming(self._link.api.open, _call(route, remote, sudo))
+        response = await self._link.resuming(self._link.api.open, self._call(route, remote, sudo))
         try:
             await self._link.api.backend.consume(response, save)
         except LinkError as error:
@@ -165,14 +165,14 @@ class AsyncFiles:
 
     async def mkdir(self, path: StrPath, *, parents: bool = True, sudo: bool = False) -> None:
         """Make a directory. With `parents`, like `mkdir -p`."""
-        call = _call(f"{SESSION}/fs/mkdir", path, sudo, recursive=parents)
+        call = self._call(f"{SESSION}/fs/mkdir", path, sudo, recursive=parents)
         await self._link.json(call._replace(idempotent=parents))
 
     async def stat(
         self, path: StrPath, *, follow_symlinks: bool = True, sudo: bool = False
     ) -> FileInfo:
         """Describe a file or a directory."""
-        call = _call(f"{SESSION_EXTRAS}/fs/stat", path, sudo, follow=follow_symlinks)
+        call = self._call(f"{SESSION_EXTRAS}/fs/stat", path, sudo, follow=follow_symlinks)
         return _file_info((await self._link.json(call))["entry"])
 
     async def exists(self, path: StrPath, *, sudo: bool = False) -> bool:
@@ -190,25 +190,24 @@ class AsyncFiles:
 
     async def list(self, path: StrPath = ".", *, sudo: bool = False) -> Sequence[FileInfo]:
         """The entries of a directory, by name."""
-        answer = await self._link.json(_call(f"{SESSION_EXTRAS}/fs/list", path, sudo))
+        answer = await self._link.json(self._call(f"{SESSION_EXTRAS}/fs/list", path, sudo))
         return sorted(map(_file_info, answer["entries"]), key=lambda entry: entry.name)
 
     async def remove(self, path: StrPath, *, recursive: bool = False, sudo: bool = False) -> None:
         """Remove a file, a symlink or an empty directory; with `recursive`, any directory."""
-        call = _call(f"{SESSION_EXTRAS}/fs/remove", path, sudo, recursive=recursive)
+        call = self._call(f"{SESSION_EXTRAS}/fs/remove", path, sudo, recursive=recursive)
         await self._link.json(call._replace(idempotent=False))
 
     async def _send(
         self, directory: str, archive: Callable[[], Iterator[bytes]], sudo: bool
     ) -> None:
-        query = {"cwd": directory, "sudo": sudo}
+        query = present(cwd=directory, sudo=sudo, user=self._link.user)
         body = Upload("application/x-tar", archive)
         await self._link.json(Call("POST", f"{SESSION}/fs/write", query, body))
 
-
-def _call(route: str, path: StrPath, sudo: bool, **fields: bool) -> Call:
-    body = {"path": remote_path(path), "sudo": sudo, **fields}
-    return Call("POST", route, body=body, idempotent=True)
+    def _call(self, route: str, path: StrPath, sudo: bool, **fields: bool) -> Call:
+        body = present(path=remote_path(path), sudo=sudo, user=self._link.user, **fields)
+        return Call("POST", route, body=body, idempotent=True)
 
 
 def _split(path: StrPath, *, needs_name: bool) -> tuple[str, str]:

@@ -47,8 +47,11 @@ def command_body(
     )
 
 
-async def detach(link: SandboxLink, body: Json, *, open_stdin: bool) -> AsyncCommand:
-    call = Call("POST", f"{SESSION}/cmd", body={**body, "attachStdin": open_stdin})
+async def detach(
+    link: SandboxLink, body: Json, *, open_stdin: bool, key: str | None
+) -> AsyncCommand:
+    body = present(**body, attachStdin=open_stdin, user=link.user, idempotencyKey=key)
+    call = Call("POST", f"{SESSION}/cmd", body=body, idempotent=key is not None)
     return AsyncCommand(link.api, (await link.json(call))["command"])
 
 
@@ -72,7 +75,7 @@ async def attach(link: SandboxLink, body: Json, stdin: Source | None) -> AsyncIt
 
 
 async def _start_streaming(link: SandboxLink, body: Json) -> AsyncOutput:
-    body = {**body, "wait": True, "logs": True}
+    body = present(**body, wait=True, logs=True, user=link.user)
     call = Call("POST", f"{SESSION}/cmd", body=body, accept=CONTENT_TYPE, timeout=None)
     frames = FrameReader(await link.resuming(link.api.open, call))
     try:

@@ -1,9 +1,10 @@
 """A sandbox's tie to its current session, which changes whenever the sandbox resumes."""
 
+import copy
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from pinfold.model.errors import SandboxStoppedError
+from pinfold.model.errors import InvalidRequestError, SandboxStoppedError
 from pinfold.sdk.api import Api, Call
 from pinfold.sdk.records import SessionInfo, sandbox_info, session_info
 from pinfold.sdk.values import Duration, Json, seconds, segment
@@ -30,6 +31,15 @@ class SandboxLink:
         self.info = sandbox_info(sandbox)
         self.path = sandbox_path(self.info.name)
         self.extras_path = f"/pinfold/v1/sandboxes/{segment(self.info.name)}"
+        self.user: str | None = None
+        """Whom commands, file calls and terminals act as, if not the token's own user."""
+
+    def for_user(self, name: str) -> "SandboxLink":
+        if not name:
+            raise InvalidRequestError("The user's name is empty.")
+        link = copy.copy(self)
+        link.user = name
+        return link
 
     def learn(self, answer: Json) -> None:
         self.info = sandbox_info(answer["sandbox"])

@@ -131,6 +131,8 @@ class CommandInfo:
     """None while it runs; 128 + n after death by signal n."""
     exit_reason: Reason | None
     """Set if Pinfold or the kernel ended it."""
+    user: str | None
+    """Whom it ran as, unless that was the administrator."""
     raw: Json = field(repr=False, compare=False)
 
 
@@ -144,5 +146,6 @@ def command_info(raw: Json) -> CommandInfo:
         duration=timedelta(milliseconds=raw["durationMs"]) if "durationMs" in raw else None,
         exit_code=raw["exitCode"],
         exit_reason=reason(raw.get("exitReason")),
+        user=raw.get("user"),
         raw=raw,
     )

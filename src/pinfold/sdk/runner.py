@@ -76,12 +76,17 @@ class CommandRunner:
         sudo: bool = False,
         timeout: Duration | None = None,
         pty: bool | tuple[int, int] = False,
+        idempotency_key: str | None = None,
     ) -> AsyncCommand:
-        """Like `run`, but return at once. The command goes on whatever becomes of this process."""
+        """Like `run`, but return at once. The command goes on whatever becomes of this process.
+
+        If a command of this sandbox already has the `idempotency_key`, that one is returned, and
+        nothing starts.
+        """
         body = command_body(
             argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
         )
-        return await detach(self._link, body, open_stdin=open_stdin)
+        return await detach(self._link, body, open_stdin=open_stdin, key=idempotency_key)
 
     async def get_command(self, command_id: str, *, session_id: str | None = None) -> AsyncCommand:
         """Reattach to a command of the latest session, or of the one named."""

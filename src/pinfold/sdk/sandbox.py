@@ -202,6 +202,10 @@ class AsyncSandbox(SandboxControls):
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.name} {self.info.status}>"
 
+    def as_user(self, name: str) -> "AsyncSandbox":
+        """The same sandbox, where commands, files and terminals are those of the user `name`."""
+        return AsyncSandbox(self._link.for_user(name))
+
     async def fork(
         self,
         name: str | None = None,

@@ -6,6 +6,7 @@ from pinfold.sdk.backends.blocking import finish
 from pinfold.sdk.commands import Command, Output
 from pinfold.sdk.facade import (
     Facade,
+    as_facade,
     entered,
     entered_as,
     iterated,
@@ -22,6 +23,7 @@ from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
 
 if TYPE_CHECKING:
     from pinfold.sdk.network import Network
+    from pinfold.sdk.terminals import Terminals
 
 
 def _sandbox(inner: AsyncSandbox) -> "Sandbox":
@@ -69,6 +71,13 @@ class Sandbox(Facade[AsyncSandbox]):
 
         return Network(self._inner.network)
 
+    @property
+    def terminals(self) -> "Terminals":
+        from pinfold.sdk.terminals import Terminals
+
+        return Terminals(self._inner.terminals)
+
+    as_user = method(as_facade(_sandbox, AsyncSandbox.as_user))
     run = method(waited(AsyncSandbox.run))
     stream = method(entered_as(Output, AsyncSandbox.stream))
     start = method(waited_as(Command, AsyncSandbox.start))

@@ -24,10 +24,26 @@ from pinfold.server.routes import (
     sessions,
     snapshots,
     storage,
+    terminals,
+    users,
 )
+from pinfold.server.routes import tokens as token_routes
 
 # The busiest first. Sandboxes last, since a sandbox's name stands where `sessions` and its like do.
-_MODULES = (commands, files, sessions, snapshots, drives, network, images, storage, sandboxes)
+_MODULES = (
+    commands,
+    files,
+    terminals,
+    sessions,
+    snapshots,
+    drives,
+    network,
+    images,
+    storage,
+    users,
+    token_routes,
+    sandboxes,
+)
 
 
 class _App(FastAPI):

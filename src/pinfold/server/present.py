@@ -117,6 +117,7 @@ def command(record: records.Command) -> Json:
         startedAt=record.started_at,
         durationMs=record.duration_ms,
         exitReason=record.reason and _reason(record.reason),
+        user=record.user,
     ) | {"exitCode": record.exit_code}
 
 

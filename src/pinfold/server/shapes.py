@@ -136,6 +136,7 @@ class Command(Shape):
     exit_code: int | None
     duration_ms: int | None = None
     exit_reason: Reason | None = None
+    user: str | None = None
 
 
 class Entry(Shape):

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from pinfold.model import records
-from pinfold.model.execution import Resources
+from pinfold.model.execution import Resources, TerminalSize
 from pinfold.model.network import Connection, Policy
 
 
@@ -91,7 +91,8 @@ commands = sa.Table(
     "commands",
     metadata,
     _id(),
-    *_columns(sa.Text, "sandbox_id", "session_id"),
+    *_columns(sa.Text, "sandbox_id", "session_id", "user?", "key?"),
+    *_columns(Json(TerminalSize), "terminal?"),
     *_columns(Json(), "argv", "cwd"),
     *_columns(Json(records.Reason), "reason?"),
     *_columns(sa.BigInteger, "started_at", "exit_code?", "duration_ms?", "output_bytes"),

@@ -22,7 +22,7 @@ _TABLES = {
     ),
     "network_logs": ("sandbox_id connections", ""),
     "commands": (
-        "sandbox_id session_id argv cwd reason?",
+        "sandbox_id session_id argv cwd reason? user? key? terminal?",
         "started_at exit_code? duration_ms? output_bytes spooled_bytes",
     ),
     "snapshots": (

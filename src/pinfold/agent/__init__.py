@@ -1,0 +1,1 @@
+"""A coding agent whose loop, keys and history stay outside the sandbox."""

@@ -1,0 +1,7 @@
+"""`agent`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`contexts`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

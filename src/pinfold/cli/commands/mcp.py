@@ -1,0 +1,7 @@
+"""`mcp`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

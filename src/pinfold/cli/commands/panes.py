@@ -1,0 +1,7 @@
+"""`panes`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`terminals`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`tokens`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

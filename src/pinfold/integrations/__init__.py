@@ -1,0 +1,1 @@
+"""Pinfold for other people's agents."""

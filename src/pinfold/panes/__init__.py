@@ -1,0 +1,1 @@
+"""Terminal agents side by side, each in its own sandbox."""

@@ -1,0 +1,5 @@
+"""Terminals that outlive their clients."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["terminals"])

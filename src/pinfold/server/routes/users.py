@@ -1,0 +1,5 @@
+"""A sandbox's users and groups."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["users"])

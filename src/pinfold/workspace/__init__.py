@@ -1,0 +1,1 @@
+"""A place for an agent to work, whatever is behind it."""

@@ -1,0 +1,1 @@
+"""The workspaces that ship with Pinfold."""
