@@ -1,0 +1,120 @@
+"""`edit`. It works on bytes, so all that it does not replace stays exactly as it was."""
+
+import difflib
+import re
+import shlex
+from dataclasses import dataclass
+
+from pinfold.workspace.interface import Workspace
+from pinfold.workspace.tools.calls import ToolCall, ToolError, model_facing
+from pinfold.workspace.tools.files import read_text_file
+
+_LINE_END = re.compile(rb"\r?\n")
+_MAX_RESULT = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class EditPlan:
+    """An edit that is worked out but not made. Writing `after` to `path` makes it."""
+
+    path: str
+    before: bytes
+    after: bytes
+    replacements: int
+
+    def diff(self) -> str:
+        """A unified diff, for people."""
+        before, after = (
+            data.decode("utf-8-sig", "replace").splitlines() for data in (self.before, self.after)
+        )
+        return "\n".join(difflib.unified_diff(before, after, self.path, self.path, lineterm=""))
+
+
+@model_facing
+async def edit(
+    call: ToolCall, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+) -> str:
+    """Replace exact text in a file. Read the file first. Its line ends are kept.
+
+    Args:
+        file_path: The file, absolute or relative to the working directory.
+        old_string: The text to replace, with its indentation and without line numbers. It must
+            occur exactly once, unless replace_all is true.
+        new_string: What to put there, taken literally.
+        replace_all: Replace every occurrence.
+    """
+    if await _changed_since_first_try(call, file_path):
+        return f"Edited {file_path} just before an interruption. Read it to check the result."
+    plan = await plan_edit(call.workspace, file_path, old_string, new_string, replace_all)
+    await call.workspace.write_file(file_path, plan.after)
+    count = plan.replacements
+    return f"Edited {file_path}: {count} replacement{'' if count == 1 else 's'}."
+
+
+@model_facing
+async def plan_edit(
+    workspace: Workspace,
+    file_path: str,
+    old_string: str,
+    new_string: str,
+    replace_all: bool = False,
+) -> EditPlan:
+    """What `edit` would do, for a preview. It changes nothing, and fails as `edit` would."""
+    if not old_string:
+        raise ToolError("old_string is empty. To create a file, use write.")
+    if old_string == new_string:
+        raise ToolError("old_string and new_string are the same.")
+    before = await read_text_file(workspace, file_path)
+    old_lines = _LINE_END.split(old_string.encode())
+    new_lines = _LINE_END.split(new_string.encode())
+    pattern = re.compile(_LINE_END.pattern.join(map(re.escape, old_lines)))
+    first = pattern.search(before)
+    if not first:
+        hint = " Bytes shown as \ufffd are not UTF-8: leave them out." * ("\ufffd" in old_string)
+        raise ToolError(f"old_string is not in {file_path}. Read it and copy the text.{hint}")
+    count = sum(1 for _ in pattern.finditer(before))
+    # The second search finds an occurrence that overlaps the first, which `finditer` skips.
+    overlap_from = first.start() + (2 if first[0].startswith(b"\r\n") else 1)
+    if not replace_all and pattern.search(before, overlap_from):
+        raise ToolError(
+            f"old_string occurs {max(count, 2)} times in {file_path}. "
+            "Add the lines around it, or set replace_all."
+        )
+    if count * len(new_string) > _MAX_RESULT:
+        raise ToolError(f"The result would be larger than {_MAX_RESULT >> 20} MiB.")
+    after = pattern.sub(lambda found: _replacement(found, new_lines), before)
+    return EditPlan(file_path, before, after, count)
+
+
+def _replacement(found: re.Match[bytes], new_lines: list[bytes]) -> bytes:
+    """Join `new_lines`. A line that stays keeps its end; a new one takes that of its place."""
+    if len(new_lines) == 1:
+        return new_lines[0]
+    old_lines = _LINE_END.split(found[0])
+    old_ends = [*_LINE_END.findall(found[0]), _line_end_near(found.string, found.end())]
+    ends: list[bytes] = []
+    for _, start, stop, new_start, new_stop in difflib.SequenceMatcher(
+        None, old_lines, new_lines
+    ).get_opcodes():
+        last = min(max(start, stop - 1), len(old_ends) - 1)
+        ends += [old_ends[min(start + step, last)] for step in range(new_stop - new_start)]
+    ends[-1] = b""
+    return b"".join(line + end for line, end in zip(new_lines, ends, strict=True))
+
+
+def _line_end_near(data: bytes, position: int) -> bytes:
+    """The end of the line at `position`, or else of the one before it."""
+    at = data.find(b"\n", position)
+    at = at if at >= 0 else data.rfind(b"\n")
+    return b"\r\n" if at > 0 and data[at - 1 : at] == b"\r" else b"\n"
+
+
+async def _changed_since_first_try(call: ToolCall, path: str) -> bool:
+    """A keyed command answers as it did the first time, so it remembers the file as it was."""
+    if call.key is None:
+        return False
+    checksum = f"cksum < {shlex.quote(call.workspace.resolve(path))}"
+    checksum = f"test -f {shlex.quote(call.workspace.resolve(path))} && {checksum}"
+    then = await call.workspace.exec(checksum, key=call.key)
+    now = await call.workspace.exec(checksum)
+    return then.success and now.success and then.stdout != now.stdout
