@@ -15,6 +15,7 @@ from pinfold.control.catalog.migrate import migrate
 from pinfold.control.catalog.rows import Rows
 from pinfold.model import records
 from pinfold.model.errors import StorageFullError, UnavailableError
+from pinfold.model.tokens import Token
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ class Tables:
         self.versions = Rows(connection, schema.drive_versions, records.DriveVersion)
         self.mounts = Rows(connection, schema.mounts, records.Mount)
         self.images = Rows(connection, schema.images, records.ImageName)
+        self.tokens = Rows(connection, schema.tokens, Token)
 
 
 class Catalog:

@@ -1,4 +1,4 @@
-"""The tables as they are today. Each column is the field of that name in `model.records`.
+"""The tables as they are today. Each column is the field of that name in its record.
 
 A change here needs a migration; a test compares the two.
 """
@@ -153,4 +153,14 @@ images = sa.Table(
     *_columns(sa.Text, "project", "name", "digest"),
     *_columns(sa.BigInteger, "created_at"),
     sa.Index("images_by_name", "project", "name", unique=True),
+)
+
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "digest", "form", "name?", "project", "sandbox_id?", "sandbox_name?"),
+    *_columns(sa.Text, "user?", "parent_id?", "created_by"),
+    *_columns(Json(), "operator", "read_only"),
+    *_columns(sa.BigInteger, "created_at", "expires_at"),
 )

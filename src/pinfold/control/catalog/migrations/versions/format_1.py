@@ -46,6 +46,11 @@ _TABLES = {
         "project name digest",
         "created_at",
     ),
+    "tokens": (
+        "digest form name? project sandbox_id? sandbox_name? user? parent_id? created_by operator "
+        "read_only",
+        "created_at expires_at",
+    ),
 }
 """For each, its text columns and its integer columns. A name that ends in `?` may be null."""
 

@@ -1,0 +1,67 @@
+"""Who is calling, and the catalog's record of a token. Times are epoch milliseconds."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+DEFAULT_PROJECT = "default"
+PROJECT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}"
+PROJECT_ADVICE = "use 1 to 128 letters, digits and _ . / -, starting with a letter or digit"
+
+TokenForm = Literal["opaque", "jwt"]
+
+
+class SandboxRef(NamedTuple):
+    """The id tells a sandbox from a later one of the same name."""
+
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Caller:
+    project: str
+    subject: str
+    expires_at: int
+    token_id: str | None = None
+    """None for an OIDC token, of which there is no record."""
+    operator: bool = False
+    """May act on the machine as a whole: build its images, make tokens for any project."""
+    sandbox: SandboxRef | None = None
+    """The only sandbox that it reaches."""
+    user: str | None = None
+    """The only user, of that sandbox, that it acts as."""
+    read_only: bool = False
+    exchange_ms: int = 0
+    """How long the tokens that it makes may last, even past its own expiry."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Token:
+    id: str
+    digest: str
+    """Of the token's text, which is not kept."""
+    form: TokenForm
+    name: str | None
+    project: str
+    sandbox_id: str | None
+    sandbox_name: str | None
+    user: str | None
+    operator: bool
+    read_only: bool
+    parent_id: str | None
+    created_by: str
+    created_at: int
+    expires_at: int
+
+    def caller(self) -> Caller:
+        bound = SandboxRef(self.sandbox_id, self.sandbox_name or "") if self.sandbox_id else None
+        return Caller(
+            project=self.project,
+            subject=self.id,
+            expires_at=self.expires_at,
+            token_id=self.id,
+            operator=self.operator,
+            sandbox=bound,
+            user=self.user,
+            read_only=self.read_only,
+        )
