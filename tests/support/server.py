@@ -10,7 +10,6 @@ import time
 from functools import cache
 from pathlib import Path
 
-from pinfold.control.tokens import Caller, Tokens
 from pinfold.model.home import find_server, token_path
 from tests.support.api import Api
 from tests.support.oci import busybox_archive
@@ -78,8 +77,12 @@ class Server:
         self.api.post("/pinfold/v1/images/import", params={"name": TINY}, content=_tiny_archive())
         return self
 
+    def mint(self, **grant):
+        """A token's text. `grant` is as the API takes it: sandbox, user, readOnly and so on."""
+        return self.api.post("/pinfold/v1/tokens", grant)["secret"]
+
     def token_for(self, project, *, lifetime_s=3600):
-        return Tokens(self.home).issue(Caller(project, "test"), lifetime_s=lifetime_s)
+        return self.mint(project=project, expiration=lifetime_s * 1000, form="jwt")
 
     def api_for(self, project):
         return Api(self.url, self.token_for(project))

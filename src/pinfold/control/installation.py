@@ -3,19 +3,21 @@
 import contextlib
 import fcntl
 import os
-import pwd
 from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.control.settings import Settings, load_settings, settings_path, write_first_settings
-from pinfold.control.tokens import DEFAULT_PROJECT, Caller, Tokens
+from pinfold.control.tokens import Caller, Grant, Tokens
+from pinfold.control.tokens.minting import MAX_LIFETIME_MS
 from pinfold.host.linux.files import closing_fd, write_durably
 from pinfold.host.machine import isolate_process
 from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import AuthenticationError, ConflictError, UnavailableError
 from pinfold.model.home import marker_path, token_path
+from pinfold.model.tokens import DEFAULT_PROJECT
+from pinfold.model.units import now_ms
 
-_LOCAL_TOKEN_LIFETIME_S = 10 * 365 * 24 * 3600
+_MAX_TOKEN_BYTES = 4096
 
 
 class AlreadyServedError(ConflictError):
@@ -41,22 +43,43 @@ def prepare_home(home: Path) -> None:
     os.chown(settings_path(home), 0, 0)
 
 
-def grant_local_token(home: Path, uid: int) -> str:
-    """Leave an operator's token where that user's clients look. A good one is kept."""
-    tokens, path = Tokens(home), token_path(home, uid)
-    with contextlib.suppress(FileNotFoundError, AuthenticationError, UnicodeError):
-        tokens.verify(token := path.read_text().strip())
-        return token
-    try:
-        name = pwd.getpwuid(uid).pw_name
-    except KeyError:
-        name = str(uid)
-    caller = Caller(DEFAULT_PROJECT, f"user:{name}", operator=True)
-    token = tokens.issue(caller, lifetime_s=_LOCAL_TOKEN_LIFETIME_S)
+def read_local_token(home: Path, uid: int) -> str:
+    """Whatever is there, or nothing: the file is its user's to change."""
+    with contextlib.suppress(FileNotFoundError), token_path(home, uid).open("rb") as file:
+        text = file.read(_MAX_TOKEN_BYTES).decode("ascii", "replace").strip()
+        return text if text.isascii() and text.isprintable() else ""
+    return ""
+
+
+def save_local_token(home: Path, uid: int, token: str) -> None:
+    """Where that user's clients look."""
+    path = token_path(home, uid)
     path.parent.mkdir(exist_ok=True)
     path.parent.chmod(0o755)
     write_durably(path, f"{token}\n".encode(), owner=uid)
-    return token
+
+
+async def ensure_root_token(home: Path, tokens: Tokens) -> None:
+    """The first token, from which the others come. A good one is kept."""
+    with contextlib.suppress(AuthenticationError):
+        await tokens.verify(read_local_token(home, 0))
+        return
+    server = Caller(
+        project=DEFAULT_PROJECT,
+        subject="server",
+        expires_at=now_ms() + MAX_LIFETIME_MS,
+        operator=True,
+        exchange_ms=MAX_LIFETIME_MS,
+    )
+    grant = Grant(
+        project=DEFAULT_PROJECT,
+        operator=True,
+        lifetime_ms=MAX_LIFETIME_MS,
+        name="setup:root",
+        form="jwt",
+    )
+    _, token = await tokens.create(server, grant)
+    save_local_token(home, 0, token)
 
 
 @contextlib.contextmanager
@@ -72,7 +95,6 @@ def claim_home(home: Path) -> Iterator[Settings]:
             ) from None
         settings = load_settings(home)
         require_sandbox_support()
-        grant_local_token(home, 0)
         try:
             isolate_process()
         except PermissionError:

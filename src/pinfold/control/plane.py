@@ -27,6 +27,7 @@ from pinfold.control.snapshots import Snapshots
 from pinfold.control.supervisor import Supervisor, timed_out
 from pinfold.control.surroundings import load_surroundings
 from pinfold.control.terminals import Terminals
+from pinfold.control.tokens import Tokens
 from pinfold.control.transfers import Transfers
 from pinfold.control.usage import Usage, measure_usage
 from pinfold.control.vault import Vault
@@ -47,6 +48,7 @@ _LOST = Reason(
 class ControlPlane:
     def __init__(self, home: Path, context: Context) -> None:
         self.settings = context.settings
+        self.tokens = Tokens(context)
         self.images = Images(context)
         self.snapshots = Snapshots(context)
         self.drives = Drives(context)
@@ -96,6 +98,7 @@ class ControlPlane:
             )
             await plane._recover()
             background.start(plane._supervisor.patrol())
+            background.start(plane.tokens.patrol())
             background.start(plane.retention.collect_regularly())
             yield plane
 

@@ -1,16 +1,24 @@
 """config.toml."""
 
 import difflib
-import ipaddress
 import re
 import socket
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from pinfold.control import oidc_rules
 from pinfold.host.linux.files import write_durably
 from pinfold.host.network.patterns import normalise_cidr, normalise_exception, parse_resolver
 from pinfold.model.errors import InvalidRequestError
@@ -79,10 +87,7 @@ class Server(_Section):
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return oidc_rules.is_loopback(self.host)
 
 
 class Defaults(_Section):
@@ -141,6 +146,20 @@ class Engine(_Section):
     cgroup_parent: Path | None = None
 
 
+class OidcRule(_Section):
+    issuer: Annotated[str, _checked(oidc_rules.check_issuer)]
+    audience: Annotated[str, Field(min_length=1)]
+    project: Annotated[str, _checked(oidc_rules.check_project)]
+    claims: dict[str, Annotated[tuple[str, ...], BeforeValidator(oidc_rules.as_values)]] = {}
+    read_only: bool = False
+    exchange_for: Duration | None = None
+
+    @model_validator(mode="after")
+    def _names_someone(self) -> Self:
+        oidc_rules.check_conditions(self.issuer, self.claims)
+        return self
+
+
 class Settings(_Section):
     format: Literal[1] = 1
     server: Server = Server()
@@ -152,6 +171,7 @@ class Settings(_Section):
     network: Network = Network()
     previews: Previews = Previews()
     engine: Engine = Engine()
+    oidc: tuple[OidcRule, ...] = ()
 
 
 def settings_path(home: Path) -> Path:
@@ -214,6 +234,8 @@ def _explain(error: Any) -> str:
     for name, section in Settings():
         if isinstance(section, _Section):
             known += [f"{name}.{field}" for field in type(section).model_fields]
+    if error["loc"][0] == "oidc":
+        known = [f"oidc.{error['loc'][1]}.{field}" for field in OidcRule.model_fields]
     misplaced = [each for each in known if each.endswith(f".{error['loc'][-1]}")]
     nearest = misplaced or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
     return f"{key} is not a setting." + (f" Did you mean {nearest[0]}?" if nearest else "")

@@ -9,7 +9,6 @@ from starlette.responses import Response
 
 from pinfold.control.plane import ControlPlane
 from pinfold.control.previews import Preview
-from pinfold.control.tokens import Tokens
 from pinfold.server import shapes
 from pinfold.server.failures import install_handlers
 from pinfold.server.gate import OPEN_PATHS, Gate
@@ -25,9 +24,9 @@ from pinfold.server.routes import (
     snapshots,
     storage,
     terminals,
+    tokens,
     users,
 )
-from pinfold.server.routes import tokens as token_routes
 
 # The busiest first. Sandboxes last, since a sandbox's name stands where `sessions` and its like do.
 _MODULES = (
@@ -41,7 +40,7 @@ _MODULES = (
     images,
     storage,
     users,
-    token_routes,
+    tokens,
     sandboxes,
 )
 
@@ -57,9 +56,7 @@ class _App(FastAPI):
         return document
 
 
-def create_app(
-    plane: ControlPlane, tokens: Tokens, preview_url: Callable[[Preview], str]
-) -> FastAPI:
+def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> FastAPI:
     app = _App(
         title="Pinfold",
         version=version("pinfold"),
@@ -74,7 +71,7 @@ def create_app(
         app.include_router(module.router)
     app.get("/health", response_model=described("Health", status=str))(health)
     install_handlers(app)
-    app.add_middleware(Gate, tokens=tokens)
+    app.add_middleware(Gate, plane=plane, routes=app.routes)
     return app
 
 

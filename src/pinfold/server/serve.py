@@ -15,10 +15,9 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
-from pinfold.control.installation import claim_home
+from pinfold.control.installation import claim_home, ensure_root_token
 from pinfold.control.plane import ControlPlane
 from pinfold.control.settings import Settings, settings_path
-from pinfold.control.tokens import Tokens
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import RunningServer, announcement_path, process_identity
 from pinfold.model.units import MIB
@@ -69,9 +68,10 @@ async def _serve(
     preview_listener: socket.socket | None,
 ) -> None:
     async with ControlPlane.open(home, settings) as plane:
+        await ensure_root_token(home, plane.tokens)
         previews = PreviewListeners(plane, preview_port, preview_listener)
         config = uvicorn.Config(
-            create_app(plane, Tokens(home), previews.url),
+            create_app(plane, previews.url),
             http=LimitedConnection,
             ws="websockets-sansio",
             ws_max_size=MIB,

@@ -13,8 +13,9 @@ import httpx
 
 from pinfold.cli.display import printable, progress
 from pinfold.cli.operator.background import start_server, stop_server
+from pinfold.cli.operator.local_token import grant_local_token
 from pinfold.cli.operator.surroundings import describe, look_around, with_exceptions
-from pinfold.control.installation import grant_local_token, prepare_home
+from pinfold.control.installation import prepare_home
 from pinfold.control.surroundings import load_surroundings, save_surroundings
 from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import InvalidRequestError, UnavailableError, error_from_body
@@ -32,8 +33,8 @@ def set_up(home: Path, user: str | None, *, rebuild_images: bool) -> None:
         # Until the registries have been looked up again, below, what was opened for them stays.
         earlier = load_surroundings(home).exceptions
         _adopt(home, replace(found, exceptions=tuple(dict.fromkeys(earlier + found.exceptions))))
+        token = grant_local_token(home, account)
         server = start_server(home)
-        token = grant_local_token(home, account.pw_uid)
         images = _build_images(server.url, token, report, rebuild=rebuild_images)
         report("Looking up the package registries")
         found = with_exceptions(found, _registries(server.url, token, found))

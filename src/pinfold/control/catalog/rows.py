@@ -24,7 +24,7 @@ class Rows(Generic[R]):
         self.c = table.c
         # Building a statement costs more than running it, and these are on every hot path.
         self._insert = table.insert()
-        self._update = table.update().where(table.c.id == sa.bindparam("key"))
+        self._update = table.update().where(table.c.id == sa.bindparam("row_id"))
         self._select = functools.cache(self._build_select)
 
     def first(self, **equal: object) -> R | None:
@@ -77,7 +77,7 @@ class Rows(Generic[R]):
         return record
 
     def update(self, key: str, /, **changes: object) -> None:
-        self._connection.execute(self._update, {**changes, "key": key})
+        self._connection.execute(self._update, {**changes, "row_id": key})
 
     def delete(self, *conditions: Condition, **equal: object) -> None:
         self._connection.execute(self._table.delete().filter_by(**equal).where(*conditions))

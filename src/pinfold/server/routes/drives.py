@@ -11,8 +11,8 @@ from starlette.responses import Response
 from pinfold.control.drives import DriveOptions
 from pinfold.model.records import Drive
 from pinfold.server import fields, present, shapes
+from pinfold.server.access import require_project
 from pinfold.server.call import Call, CallContext, NamePrefix, Paging
-from pinfold.server.gate import require_project
 from pinfold.server.present import answer, described
 from pinfold.server.routes import EXTRAS, SANDBOXES, TAR, binary_body, binary_response
 from pinfold.server.streaming import Stream, while_connected

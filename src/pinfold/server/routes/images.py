@@ -43,7 +43,6 @@ async def list_images(call: Call) -> Response:
 
 @router.post(IMAGES + "/build", **binary_response(NDJSON))
 async def build_images(call: Call, body: BuildBody | None = None) -> Response:
-    call.require_operator()
     rebuild, images = bool(body and body.rebuild), call.plane.images
 
     async def build(progress: Progress) -> list[NamedImage]:

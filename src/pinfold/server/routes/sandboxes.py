@@ -11,8 +11,8 @@ from pinfold.control.creation import Origin
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.records import Sandbox
 from pinfold.server import present, shapes
+from pinfold.server.access import require_project, require_sandbox
 from pinfold.server.call import Call, CallContext, NamePrefix, Paging
-from pinfold.server.gate import require_project
 from pinfold.server.present import answer, described
 from pinfold.server.requests import CreateBody, ForkBody, UpdateBody
 from pinfold.server.routes import SANDBOXES
@@ -78,6 +78,7 @@ async def get_sandbox(call: Call, name: str, resume: bool = False) -> Response:
     if not resume:
         return _full(call, call.plane.sandboxes.get(call.project, name), resumed=False)
     sandbox, resumed = await call.plane.sandboxes.resume(call.project, name)
+    require_sandbox(call.caller, sandbox.id)  # The name may have changed hands during the wait.
     return _full(call, sandbox, resumed=resumed)
 
 
@@ -96,6 +97,7 @@ async def delete_sandbox(
     call: Call, name: str, snapshots: Annotated[bool, Query(alias="deleteOrphanSnapshots")] = False
 ) -> Response:
     sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots)
+    await call.plane.tokens.revoke_sandbox(sandbox.id)
     return answer(sandbox=present_sandbox(call, sandbox))
 
 

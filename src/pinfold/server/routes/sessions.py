@@ -4,6 +4,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from pinfold.server import fields, present, shapes
+from pinfold.server.access import require_sandbox
 from pinfold.server.call import Call, Paging
 from pinfold.server.present import answer, described
 from pinfold.server.routes import SANDBOXES, SESSION
@@ -24,7 +25,10 @@ class ExtendBody(fields.Body):
 
 @router.get(SANDBOXES + "/sessions", response_model=Many)
 async def list_sessions(call: Call, page: Paging, name: str | None = None) -> Response:
+    if own := call.caller.sandbox:
+        name = own.name
     sandbox = call.plane.sandboxes.get(call.project, name) if name else None
+    require_sandbox(call.caller, sandbox.id if sandbox else None)
     found = call.plane.sessions.page(call.project, sandbox, page)
     return answer(**present.page("sessions", found, present.session))
 

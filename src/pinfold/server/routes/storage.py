@@ -30,9 +30,11 @@ def _scope(call: CallContext) -> str | None:
 async def storage_usage(call: Call) -> Response:
     usage = await call.plane.usage(_scope(call))
     report = usage.storage
+    # The machine's total would tell one project how much the others hold.
+    used = report.used_bytes if call.caller.operator else sum(u.size_bytes for u in usage.uses)
     storage = {
         "driver": report.driver,
-        "usedBytes": report.used_bytes,
+        "usedBytes": used,
         "freeBytes": usage.room.free_bytes,
         "level": usage.room.level,
         "cost": report.cost,
