@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -55,11 +56,14 @@ bool account_find(const char *spec, struct account *account) {
     return found;
 }
 
-bool account_become(const struct account *account) {
-    gid_t groups[MAX_GROUPS] = {account->gid};
+bool account_become(const struct account *account, bool confined) {
+    errno = EPERM;
+    if (confined && (!account->uid || prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L))) return false;
+    gid_t groups[MAX_GROUPS + 1] = {account->gid};
     int count = MAX_GROUPS;
     if (!account->name || !is_plain("/etc/group") ||
         getgrouplist(account->name, account->gid, groups, &count) < 0)
         count = 1;
+    if (!confined && account->gid) groups[count++] = 0;
     return !setgroups((size_t)count, groups) && !setgid(account->gid) && !setuid(account->uid);
 }

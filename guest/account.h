@@ -13,4 +13,6 @@ struct account {
 
 /* Takes `user` or `user:group`, each a name or a number. */
 bool account_find(const char *spec, struct account *account);
-bool account_become(const struct account *account);
+/* A confined user is never root, and cannot become another. Any other joins group 0, whose members
+ * /proc shows every process. */
+bool account_become(const struct account *account, bool confined);

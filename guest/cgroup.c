@@ -1,70 +1,45 @@
 #include "cgroup.h"
 
-#include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "cgroupfs.h"
+#include "quota.h"
 #include "util.h"
 
 #define KILL_PATIENCE_MS 2000
 #define CLONE_INTO_CGROUP_FLAG (1ull << 33)
-/* Names the cgroup above all the commands. */
-#define PARENT 0
+#define EVERY_COMMAND 0
 
 struct group {
     struct group *next;
-    uint64_t id, refusals_seen;
+    uint64_t user, id, refusals_seen;
     bool released;
 };
 
 static struct group *groups;
-static int parent_fd, descriptor_count;
-static uint64_t parent_refusals_seen;
+static uint64_t sandbox_refusals_seen;
 
-static bool is_v2(void) {
-    return descriptor_count == 1;
+static const char *path_of(const struct group *group, const char *file) {
+    return command_path(group->user, group->id, file);
 }
 
-void cgroups_init(int first_fd, int count) {
-    parent_fd = first_fd;
-    descriptor_count = count;
-}
-
-/* Valid until the next call. */
-static const char *path_of(uint64_t id, const char *file) {
-    static char path[64];
-    if (id == PARENT) return file;
-    snprintf(path, sizeof path, "%016" PRIx64 "/%s", id, file);
-    return path;
-}
-
-/* The number after `key` in a file, or 0. */
-static uint64_t number_in(int fd, const char *key) {
-    char text[256];
-    ssize_t length = pread(fd, text, sizeof text - 1, 0);
-    text[length > 0 ? length : 0] = 0;
-    const char *found = strstr(text, key);
-    return found ? strtoull(found + strlen(key), NULL, 10) : 0;
-}
-
-static uint64_t read_number(uint64_t id, const char *file, const char *key) {
-    int fd = openat(parent_fd, path_of(id, file), O_RDONLY | O_CLOEXEC);
-    uint64_t number = number_in(fd, key);
-    close_fd(&fd);
-    return number;
+static const struct group *find(uint64_t id) {
+    const struct group *group = groups;
+    while (group && group->id != id) group = group->next;
+    return group;
 }
 
 /* Moving another process stalls on a kernel-wide lock for many milliseconds. Being born in a
  * cgroup (v2) does not, nor does a thread that moves itself (v1). */
-static pid_t fork_into_v2(uint64_t id, uint64_t cookie) {
-    int target = openat(parent_fd, path_of(id, ""), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+static pid_t fork_into_v2(const struct group *group, uint64_t cookie) {
+    int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
+    int target = openat(cgroupfs_directory(PIDS), path_of(group, ""), flags);
     if (target < 0) return -1;
     struct {
         uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls;
@@ -75,26 +50,26 @@ static pid_t fork_into_v2(uint64_t id, uint64_t cookie) {
     return pid;
 }
 
-static pid_t fork_into_v1(uint64_t id) {
+static pid_t fork_into_v1(const struct group *group) {
     pid_t pid = fork();
-    if (pid) return pid;
-    /* Outside its cgroups the command would be outside the sandbox's limits. */
-    for (int i = 2; i < descriptor_count; i++)
-        if (!write_all(parent_fd + i, "0", 1)) die("join a cgroup");
-    if (!write_text(parent_fd, path_of(id, "tasks"), "0")) die("join the command's cgroup");
-    return 0;
+    if (!pid && !(quota_join(group->user) && cgroupfs_write(PIDS, path_of(group, "tasks"), "0")))
+        die("join the command's cgroups");
+    return pid;
 }
 
-pid_t cgroup_fork(uint64_t id, uint64_t cookie) {
-    if (mkdirat(parent_fd, path_of(id, ""), 0755)) return -1;
+pid_t cgroup_fork(uint64_t id, struct quota quota, uint64_t cookie) {
+    if (!quota_apply(quota)) return -1;
+    if (mkdirat(cgroupfs_directory(PIDS), command_path(quota.user, id, ""), 0755)) return -1;
     struct group *group = allocate(sizeof *group);
-    *group = (struct group){.next = groups, .id = id};
+    *group = (struct group){.next = groups, .user = quota.user, .id = id};
     groups = group;
-    return is_v2() ? fork_into_v2(id, cookie) : fork_into_v1(id);
+    return cgroupfs_is_v2() ? fork_into_v2(group, cookie) : fork_into_v1(group);
 }
 
 void cgroup_signal(uint64_t id, int number) {
-    int fd = openat(parent_fd, path_of(id, "cgroup.procs"), O_RDONLY | O_CLOEXEC);
+    const struct group *group = find(id);
+    if (!group) return;
+    int fd = openat(cgroupfs_directory(PIDS), path_of(group, "cgroup.procs"), O_RDONLY | O_CLOEXEC);
     if (fd < 0) return;
     FILE *members = fdopen(fd, "r");
     if (!members) die("list a cgroup");
@@ -104,22 +79,24 @@ void cgroup_signal(uint64_t id, int number) {
 }
 
 void cgroup_kill(uint64_t id, void (*reap)(void)) {
+    const struct group *group = find(id);
+    if (!group) return;
     /* With forks refused, each round leaves fewer. */
-    write_text(parent_fd, path_of(id, "pids.max"), "0");
+    cgroupfs_write(PIDS, path_of(group, "pids.max"), "0");
     uint64_t deadline = now_ms() + KILL_PATIENCE_MS;
-    while (read_number(id, "pids.current", "") && now_ms() < deadline) {
+    while (cgroupfs_read(PIDS, path_of(group, "pids.current"), "") && now_ms() < deadline) {
         cgroup_signal(id, SIGKILL);
         usleep(1000);
         reap();
     }
 }
 
-/* Only those that are released and empty go; PARENT stands for all of them. */
+/* Only those that are released and empty go. */
 static void remove_groups(uint64_t id) {
     for (struct group **link = &groups, *group; (group = *link);) {
         group->released |= group->id == id;
-        bool wanted = group->released && (id == PARENT || group->id == id);
-        if (wanted && !unlinkat(parent_fd, path_of(group->id, ""), AT_REMOVEDIR)) {
+        bool wanted = group->released && (id == EVERY_COMMAND || group->id == id);
+        if (wanted && !unlinkat(cgroupfs_directory(PIDS), path_of(group, ""), AT_REMOVEDIR)) {
             *link = group->next;
             free(group);
         } else {
@@ -133,43 +110,58 @@ void cgroup_release(uint64_t id) {
 }
 
 void cgroups_sweep(void) {
-    remove_groups(PARENT);
+    remove_groups(EVERY_COMMAND);
 }
 
 bool cgroups_exist(void) {
     return groups;
 }
 
-uint64_t cgroups_oom_kills(void) {
-    if (is_v2()) return read_number(PARENT, "memory.events", "oom_kill ");
-    return number_in(parent_fd + 1, "oom_kill ");
+static uint64_t refusals_in(const char *path) {
+    return cgroupfs_read(PIDS, path, "max ");
 }
 
 /* Kernels count a refusal either where the fork was or where the limit is, so look at both. */
-uint64_t cgroup_refused_forks(uint64_t id) {
-    return read_number(PARENT, "pids.events", "max ") + read_number(id, "pids.events", "max ");
+uint64_t cgroup_refused_forks(uint64_t user, uint64_t id) {
+    uint64_t count = refusals_in("pids.events");
+    if (user != ADMINISTRATOR) count += refusals_in(user_path(user, "pids.events"));
+    return count + refusals_in(command_path(user, id, "pids.events"));
 }
 
-static bool has_new_refusals(uint64_t id, uint64_t *seen) {
+static bool has_new_refusals(const char *path, uint64_t *seen) {
     uint64_t before = *seen;
-    *seen = read_number(id, "pids.events", "max ");
+    *seen = refusals_in(path);
     return *seen > before;
 }
 
-uint64_t cgroups_find_fork_hog(void) {
-    /* A fork loop's processes also die, so the count hovers a little under the limit. */
-    uint64_t limit = read_number(PARENT, "pids.max", "");
-    if (!limit || read_number(PARENT, "pids.current", "") * 10 < limit * 9) return 0;
+/* A fork loop's processes also die, so the count hovers a little under the limit. */
+static bool is_nearly_full(const char *count_path, uint64_t limit) {
+    return limit && cgroupfs_read(PIDS, count_path, "") * 10 >= limit * 9;
+}
 
-    bool refused = has_new_refusals(PARENT, &parent_refusals_seen);
+/* Among the commands of `user`, or with NULL among all. */
+static uint64_t find_hog(const struct user_group *user, bool refused) {
     uint64_t hog = 0, most = 0;
     for (struct group *group = groups; group; group = group->next) {
-        refused |= has_new_refusals(group->id, &group->refusals_seen);
-        uint64_t count = read_number(group->id, "pids.current", "");
+        if (user && group->user != user->quota.user) continue;
+        refused |= has_new_refusals(path_of(group, "pids.events"), &group->refusals_seen);
+        uint64_t count = cgroupfs_read(PIDS, path_of(group, "pids.current"), "");
         if (count > most) {
             most = count;
             hog = group->id;
         }
     }
     return refused ? hog : 0;
+}
+
+uint64_t cgroups_find_fork_hog(void) {
+    for (struct user_group *user = user_groups; user; user = user->next) {
+        uint64_t id = user->quota.user;
+        if (!is_nearly_full(user_path(id, "pids.current"), user->quota.processes)) continue;
+        bool refused = has_new_refusals(user_path(id, "pids.events"), &user->refusals_seen);
+        uint64_t hog = find_hog(user, refused);
+        if (hog) return hog;
+    }
+    if (!is_nearly_full("pids.current", cgroupfs_read(PIDS, "pids.max", ""))) return 0;
+    return find_hog(NULL, has_new_refusals("pids.events", &sandbox_refusals_seen));
 }

@@ -34,7 +34,7 @@ struct channel {
     bool input_ending, input_changed;
 
     /* Commands only. */
-    uint64_t started_ms, deadline_ms;
+    uint64_t user, started_ms, deadline_ms;
     struct pressure at_start, lately, latest; /* `lately` is one to two seconds old */
     struct exit_status exit;
     bool reaped;

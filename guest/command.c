@@ -11,6 +11,7 @@
 #include "cgroup.h"
 #include "link.h"
 #include "loop.h"
+#include "quota.h"
 #include "sink.h"
 
 /* More than a PTY can hold. It cannot say how much it has. */
@@ -47,7 +48,8 @@ void commands_cull(void) {
 }
 
 static struct pressure pressure_now(const struct channel *channel) {
-    return (struct pressure){now_ms(), cgroups_oom_kills(), cgroup_refused_forks(channel->id)};
+    return (struct pressure){now_ms(), quota_oom_kills(channel->user),
+                             cgroup_refused_forks(channel->user, channel->id)};
 }
 
 void command_start(struct channel *channel, struct cursor payload) {
@@ -58,6 +60,7 @@ void command_start(struct channel *channel, struct cursor payload) {
     }
     commands_cull();
     channel->flags = request.flags;
+    channel->user = request.quota.user;
     channel->started_ms = now_ms();
     channel->deadline_ms = request.timeout_ms ? channel->started_ms + request.timeout_ms : 0;
     channel->at_start = channel->lately = channel->latest = pressure_now(channel);

@@ -14,6 +14,7 @@
 
 #include "applets/applet.h"
 #include "cgroup.h"
+#include "cgroupfs.h"
 #include "command.h"
 #include "dial.h"
 #include "link.h"
@@ -56,7 +57,7 @@ static _Noreturn void serve(int cgroup_fds) {
     sigprocmask(SIG_BLOCK, &children, NULL);
     child_signals = signalfd(-1, &children, SFD_NONBLOCK | SFD_CLOEXEC);
     if (child_signals < 0) die("signalfd");
-    cgroups_init(LISTENER_FD + 1, cgroup_fds);
+    cgroupfs_init(LISTENER_FD + 1, cgroup_fds);
     link_init(LISTENER_FD);
 
     for (uint64_t next_tick = 0;;) {

@@ -21,6 +21,7 @@
 
 struct program {
     uint32_t flags;
+    struct quota quota;
     const char *user, *directory;
     char **argv; /* argv[-1] is spare, for an interpreter */
     char **envp;
@@ -68,6 +69,14 @@ static void exec_on_path(char **argv) {
     errno = error;
 }
 
+/* In the home, because in /tmp another user could take the name first. */
+static void use_own_temporary_directory(const char *home) {
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%s/.tmp", home) >= (int)sizeof path) return;
+    mkdir(path, 0700);
+    if (!access(path, W_OK)) setenv("TMPDIR", path, false);
+}
+
 /* The child, from fork to exec. */
 static _Noreturn void run(const struct program *program, const int stdio[3], int status) {
     /* Before any path is followed: /proc/self/fd would lead to the guest's own descriptors. */
@@ -87,7 +96,8 @@ static _Noreturn void run(const struct program *program, const int stdio[3], int
     /* Opening /dev/stdout opens the pipe afresh, which only its owner may do. */
     for (int fd = 0; fd < 3; fd++)
         if (fchown(fd, account.uid, (gid_t)-1)) fail(STAGE_USER);
-    if (!account_become(&account)) fail(STAGE_USER);
+    bool confined = program->flags & SPAWN_CONFINED;
+    if (!account_become(&account, confined)) fail(STAGE_USER);
     if (chdir(program->directory)) fail(STAGE_DIRECTORY);
 
     environ = program->envp;
@@ -96,6 +106,7 @@ static _Noreturn void run(const struct program *program, const int stdio[3], int
         setenv("USER", account.name, false);
         setenv("LOGNAME", account.name, false);
     }
+    if (confined && !(program->flags & SPAWN_APPLET)) use_own_temporary_directory(account.home);
     if (program->flags & SPAWN_APPLET)
         execv("/proc/self/exe", program->argv);
     else
@@ -145,7 +156,7 @@ static bool start(uint64_t id, const struct program *program, struct resize_requ
     bool started = (program->flags & SPAWN_PTY ? open_terminal(child, stdio, size)
                                                : open_pipes(child, stdio)) &&
                    open_pipe(&child->status, &status, false) &&
-                   (child->pid = cgroup_fork(id, session_cookie())) >= 0;
+                   (child->pid = cgroup_fork(id, program->quota, session_cookie())) >= 0;
     if (started && !child->pid) run(program, stdio, status);
     int error = errno;
     for (int fd = 0; fd < 3; fd++) close_fd(&stdio[fd]);
@@ -168,7 +179,7 @@ bool spawn(uint64_t id, const struct spawn_request *request, struct cursor strin
     if (!request->argc || count > strings.left) return false;
     /* A spare slot, argv and its NULL, the environment and its NULL. */
     char **pointers = allocate((count + 3) * sizeof *pointers);
-    struct program program = {request->flags, .argv = pointers + 1};
+    struct program program = {request->flags, request->quota, .argv = pointers + 1};
     program.envp = program.argv + request->argc + 1;
     program.user = take_string(&strings);
     program.directory = take_string(&strings);

@@ -60,16 +60,29 @@ enum spawn_flag {
     SPAWN_STDIN = 2,
     SPAWN_PTY = 4,
     SPAWN_APPLET = 8, /* argv is for the guest's own program */
+    SPAWN_CONFINED =
+        16, /* gains no privilege, sees no other user's processes, has its own TMPDIR */
 };
 
 struct resize_request {
     uint16_t cols, rows;
 };
 
+#define ADMINISTRATOR 0
+
+/* Limits that all of a user's processes share. Each is 0 for none. */
+struct quota {
+    uint64_t user; /* any number that stands for it */
+    uint64_t memory_bytes;
+    uint32_t cpu_us; /* of each 100 ms */
+    uint32_t processes;
+};
+
 struct spawn_request {
     uint32_t flags, argc, envc;
     struct resize_request size;
     uint64_t timeout_ms; /* 0 for none */
+    struct quota quota;
 };
 
 enum signal_scope { TO_PROCESS, TO_GROUP, TO_ALL };

@@ -21,6 +21,12 @@ void claim(char **arguments);          /* PATH USER: give a directory that nobod
  * BUNDLE; if there is none, that is said on stdout. An empty TEXT removes its PATH. */
 void prepare(char **arguments);
 
+void hold_lock(char **arguments);     /* PATH: say so on stdout, and hold it until killed */
+void end_processes(char **arguments); /* kill all of this user's */
+void make_home(char **arguments);     /* PATH UID GID: says so on stdout if it is new */
+/* PATH UID WRITERS READERS: give a directory, and what is in it, to two groups. */
+void share_directory(char **arguments);
+
 _Noreturn void fail_at(const char *path);
 bool is_set(const char *flag);
 bool is_dot_or_dot_dot(const char *name);

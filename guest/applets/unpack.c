@@ -124,6 +124,16 @@ static int open_for_writing(char *path, mode_t *old_mode) {
     return fd;
 }
 
+/* In a group's directory, what the group may read it may also change. */
+static mode_t mode_at(char *path, mode_t mode) {
+    char *slash = strrchr(path, '/');
+    struct stat parent;
+    *slash = 0;
+    bool shared = !stat(path, &parent) && parent.st_mode & S_ISGID && parent.st_mode & S_IWGRP;
+    *slash = '/';
+    return shared && mode & S_IRGRP ? mode | (mode & S_IRWXU) >> 3 : mode;
+}
+
 static void write_file(char *path, const struct entry *entry) {
     static char chunk[MAX_EVENT_BYTES];
     mode_t old_mode = 0;
@@ -135,7 +145,8 @@ static void write_file(char *path, const struct entry *entry) {
         left -= size;
     }
     /* Someone else's file keeps its mode. */
-    mode_t mode = old_mode && entry->flags & ENTRY_KEEP_MODE ? old_mode : entry->mode;
+    mode_t mode =
+        old_mode && entry->flags & ENTRY_KEEP_MODE ? old_mode : mode_at(path, entry->mode);
     if (fchmod(fd, mode & 0777) && errno != EPERM) fail_at(path);
     set_time(*draft ? draft : path, entry->mtime_ns);
     if ((sync_mode == SYNC_EACH && fsync(fd) && errno != EINVAL) || close(fd)) fail_at(path);
@@ -149,7 +160,7 @@ static void write_link(const char *path, const char *target, const struct entry 
     publish_draft(path);
 }
 
-static void write_directory(const char *path, const struct entry *entry) {
+static void write_directory(char *path, const struct entry *entry) {
     if (mkdir(path, 0700)) {
         struct stat info;
         if (errno != EEXIST || stat(path, &info) || !S_ISDIR(info.st_mode)) fail_at(path);
@@ -158,6 +169,7 @@ static void write_directory(const char *path, const struct entry *entry) {
     struct made_directory *made = allocate(sizeof *made + strlen(path) + 1);
     made->next = made_directories;
     made->entry = *entry;
+    made->entry.mode = mode_at(path, entry->mode);
     strcpy(made->path, path);
     made_directories = made;
 }

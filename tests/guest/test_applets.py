@@ -6,7 +6,7 @@ import pytest
 
 from pinfold.host.guest.files import Files
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.model.execution import Entry, Furnishings
+from pinfold.model.execution import Entry, Furnishings, Identity
 
 pytestmark = pytest.mark.anyio
 
@@ -15,7 +15,7 @@ FILE, DIRECTORY, LINK = stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK
 
 @pytest.fixture
 def files(guest):
-    return Files(guest, "app", durable=True)
+    return Files(guest, Identity("app"), durable=True)
 
 
 async def stream(*pieces):
@@ -84,7 +84,7 @@ async def test_writing_keeps_symlinks_hard_links_and_if_asked_modes(files, bench
 
 
 async def test_setuid_is_not_uploaded(guest, bench):
-    await Files(guest, "root").unpack("/tmp", stream(*file("f", b"", 0o6755)))
+    await Files(guest, Identity("root")).unpack("/tmp", stream(*file("f", b"", 0o6755)))
     assert (bench.work / "f").stat().st_mode == FILE | 0o755
 
 
@@ -138,7 +138,7 @@ async def test_names_at_and_past_the_path_limit(files):
 
 
 async def test_prepare_renames_the_host_and_keeps_other_entries(guest, bench):
-    as_root = Files(guest, "root")
+    as_root = Files(guest, Identity("root"))
 
     async def prepare(name):
         files = {"/etc/deep/placed": name, "/etc/brief": "x" * (name == "first")}
@@ -168,6 +168,6 @@ async def test_claim_takes_only_what_nobody_owns(guest, bench):
     for name, owner in (("roots", 0), ("stranger", 999), ("apps", 4321)):
         (bench.work / name).mkdir()
         os.chown(bench.work / name, owner, owner)
-        await Files(guest, "root").claim(f"/tmp/{name}", user="77")
+        await Files(guest, Identity("root")).claim(f"/tmp/{name}", user="77")
     owners = [(bench.work / name).stat().st_uid for name in ("roots", "stranger", "apps")]
     assert owners == [77, 77, 4321]

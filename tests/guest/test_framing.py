@@ -17,12 +17,12 @@ from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest, new_channel_number
 from pinfold.host.guest.wire import Frame, FrameDecoder, Kind, SpawnFlag
 from pinfold.model.errors import PinfoldError
-from pinfold.model.execution import Program
+from pinfold.model.execution import Identity, Program
 
 pytestmark = pytest.mark.anyio
 
 ROOT = Path(__file__).parents[2]
-CAT = Program(["/bin/cat"], "app", "/", {}, stdin=True)
+CAT = Program(["/bin/cat"], Identity("app"), "/", {}, stdin=True)
 cuts = st.lists(st.integers(1, 300), min_size=1, max_size=20)
 numbers = st.integers(0, 3) | st.integers(0, 200) | st.integers(0, 2**64 - 1)
 
@@ -84,7 +84,7 @@ async def test_the_guest_decodes_frames_however_they_are_cut(guest, bench):
 
 spawns = st.builds(
     lambda flags, argc, envc, strings: (
-        wire.SPAWN_REQUEST.pack(flags, argc, envc, 0, 0, 1) + strings
+        wire.SPAWN_REQUEST.pack(flags, argc, envc, 0, 0, 1, argc % 3, 0, 0, 0) + strings
     ),
     st.sampled_from([0, 2, 4, 6]),
     st.integers(0, 3) | st.just(2**32 - 1),

@@ -17,13 +17,13 @@ from pinfold.model.errors import (
     TooLargeError,
     UnavailableError,
 )
-from pinfold.model.execution import Exit, Program, Stream, TerminalSize
+from pinfold.model.execution import Exit, Identity, Program, Stream, TerminalSize
 
 pytestmark = pytest.mark.anyio
 
 
 async def start(guest, *argv, user="app", cwd="/tmp", **options):
-    program = Program(argv, user, cwd, {"PATH": STANDARD_PATH}, **options)
+    program = Program(argv, Identity(user), cwd, {"PATH": STANDARD_PATH}, **options)
     return await guest.run(new_channel_number(), program)
 
 

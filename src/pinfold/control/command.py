@@ -25,7 +25,13 @@ def channel_number(command_id: str) -> int:
     return int(command_id[-16:], 16)
 
 
-def explain_exit(cause: ExitCause, resources: Resources, duration_ms: int = 0) -> Reason:
+def explain_exit(
+    cause: ExitCause, resources: Resources, user: str | None, duration_ms: int = 0
+) -> Reason:
+    if user and cause != "timeout":
+        what = "ran out of memory" if cause == "out_of_memory" else "had too many processes"
+        advice = "`pinfold user ls` shows its limits."
+        return Reason(cause, f"The user {user!r}, or the whole sandbox, {what}. {advice}")
     messages = {
         "timeout": f"The command was killed at its timeout, after {format_duration(duration_ms)}.",
         "out_of_memory": "The sandbox ran out of memory, and the kernel killed its largest process."
@@ -92,7 +98,9 @@ class CommandHandle:
                     await self.spool.append(outputs)
                     self._channel.acknowledge(outputs[-1].end)
                 if isinstance(last := events[-1], Exit):
-                    reason = last.cause and explain_exit(last.cause, resources, last.duration_ms)
+                    reason = last.cause and explain_exit(
+                        last.cause, resources, self.record.user, last.duration_ms
+                    )
                     ended = dataclasses.replace(
                         self.record,
                         exit_code=last.code,

@@ -2,13 +2,13 @@
 
 import asyncio
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.command import CommandHandle, channel_number, cut_short
 from pinfold.control.spool import Spool
-from pinfold.model.errors import NotFoundError
+from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.model.records import Command, Reason, Session
 from pinfold.model.units import GIB
 
@@ -41,24 +41,40 @@ class CommandHistory:
                 f"The session has no command {command_id!r}. Only a sandbox's latest "
                 f"{KEPT_COMMANDS:,} are kept."
             )
+        return self.reopen(record)
+
+    def with_key_of(self, command: Command) -> Command | None:
+        """The one that the same user started under the same key, in any session."""
+        found = self._catalog.read.commands.all(sandbox_id=command.sandbox_id, key=command.key)
+        earlier = next((each for each in found if each.user == command.user), None)
+        if earlier and earlier.argv != command.argv:
+            raise ConflictError("idempotencyKey: another command has it. Use a new one for each.")
+        return earlier
+
+    def reopen(self, record: Command) -> CommandHandle:
         cursor = None if record.exit_code is None else record.output_bytes
         return CommandHandle(record, Spool.load(self.spool_path(record), final_cursor=cursor))
 
     # A crash of the machine ends every command anyway, so these writes need not wait for the disk.
+    # Only a key must outlast it, or its command would run again.
 
     def save_start(self, command: Command) -> asyncio.Future[Command]:
-        return self._catalog.write(lambda t: t.commands.insert(command), sync=False)
+        return self._catalog.write(lambda t: t.commands.insert(command), sync=bool(command.key))
 
     def forget(self, command: Command) -> asyncio.Future[None]:
         """For one that never started."""
         return self._catalog.write(lambda t: t.commands.delete(id=command.id), sync=False)
 
-    async def amend_reason(self, session: Session, channel: int, reason: Reason) -> None:
+    async def amend_reason(
+        self, session: Session, channel: int, explain: Callable[[str | None], Reason]
+    ) -> None:
+        """`explain` is given the command's user."""
+
         def amend(tables: Tables) -> None:
             mine = tables.commands.c.sandbox_id == session.sandbox_id
-            for (command_id,) in tables.commands.values("id", where=mine):
+            for command_id, user in tables.commands.values("id", "user", where=mine):
                 if channel_number(command_id) == channel:
-                    tables.commands.update(command_id, reason=reason)
+                    tables.commands.update(command_id, reason=explain(user))
 
         await self._catalog.write(amend, sync=False)
 

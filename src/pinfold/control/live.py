@@ -2,37 +2,26 @@
 
 import asyncio
 import contextlib
-import posixpath
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import functools
 
 from pinfold.control.command import CommandHandle, channel_number, cut_short, explain_exit
+from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.context import Context
 from pinfold.control.furnishing import placeholders, variables
 from pinfold.control.history import CommandHistory
 from pinfold.control.spool import SEGMENT_BYTES, Spool
 from pinfold.host.guest.channel import Channel
-from pinfold.host.guest.files import MAX_PATH_BYTES, Files
+from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
 from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
-from pinfold.model.execution import ROOT, Program, SignalScope, TerminalSize
+from pinfold.model.execution import Identity, Program, SignalScope
 from pinfold.model.records import Command, Reason, Session, new_id
 from pinfold.model.units import now_ms
 
 MAX_RUNNING_COMMANDS = 256
 _PRUNE_EVERY = 64
-
-
-@dataclass(frozen=True, slots=True)
-class CommandRequest:
-    argv: Sequence[str]
-    cwd: str | None
-    env: Mapping[str, str]
-    sudo: bool
-    stdin: bool
-    terminal: TerminalSize | None
-    timeout_ms: int | None
+_CUT_AT_START = Reason("session_ended", "The session or the server ended as the command started.")
 
 
 class LiveSession:
@@ -41,54 +30,46 @@ class LiveSession:
     ) -> None:
         self.record = record
         self.persistent = self.has_drives = False
+        self.image = context.host.images.get(record.image_digest)
+        self.lookups = asyncio.Semaphore(4)
+        """For reading the accounts, which is done as root and so counts against no user."""
         self._context = context
         self._history = history
         self._guest = guest
-        self._image = context.host.images.get(record.image_digest)
-        self._environment = {**variables(context.surroundings), **self._image.env}
+        self._environment = {**variables(context.surroundings), **self.image.env}
+        self._keys = KeyedLocks()
         self._commands: dict[str, CommandHandle] = {}
         self._pumps: set[asyncio.Task[None]] = set()
         self._starting = self._finished = 0
         self._noting: asyncio.Task[None] | None = None
         guest.on_culled = self._note_culled
 
-    def absolute(self, path: str, cwd: str | None = None) -> str:
-        """`..` stays: only the sandbox knows which components are symlinks."""
-        joined = posixpath.join(self.record.cwd, cwd or "", path)
-        if len(joined.encode(errors="surrogateescape")) > MAX_PATH_BYTES:
-            field = "path" if path else "cwd"
-            raise InvalidRequestError(f"{field}: over {MAX_PATH_BYTES} bytes once made absolute.")
-        return "/" + "/".join(part for part in joined.split("/") if part not in ("", "."))
+    def files(self, identity: Identity) -> Files:
+        return Files(self._guest, identity, durable=self.persistent or self.has_drives)
 
-    def files(self, *, sudo: bool = False) -> Files:
-        user = ROOT if sudo else self._image.user
-        return Files(self._guest, user, durable=self.persistent or self.has_drives)
+    def base_environment(self) -> dict[str, str]:
+        """What the server and the image set. The sandbox's own variables go on top."""
+        return placeholders(self.record.network) | self._environment
 
-    async def run(self, request: CommandRequest) -> CommandHandle:
-        if len(self._pumps) + self._starting >= MAX_RUNNING_COMMANDS:
-            raise CapacityError(
-                f"The sandbox is running {MAX_RUNNING_COMMANDS} commands, which is the most. "
-                "Wait for some to finish, or kill them."
-            )
-        program = self._program(request)
-        session, argv = self.record, list(program.argv)
-        record = Command(new_id("cmd"), session.sandbox_id, session.id, argv, program.cwd, now_ms())
-        self._starting += 1
-        channel = None
-        try:
-            # Both at once. If the server dies with only one done, adoption undoes that one.
-            inserted = self._history.save_start(record)
-            channel = await self._guest.run(channel_number(record.id), program)
-            await inserted
-        except BaseException:
-            if channel:
-                channel.release()
-            with contextlib.suppress(PinfoldError):
-                await self._history.forget(record)
-            raise
-        finally:
-            self._starting -= 1
-        return self._follow(record, Spool(self._history.spool_path(record)), channel)
+    async def run(self, program: Program, *, user: str | None, key: str | None) -> CommandHandle:
+        session = self.record
+        record = Command(
+            new_id("cmd"),
+            session.sandbox_id,
+            session.id,
+            list(program.argv),
+            program.cwd,
+            now_ms(),
+            user=user,
+            terminal=program.terminal,
+            key=key,
+        )
+        if key is None:
+            return await self._start(record, program)
+        async with self._keys.hold(key):
+            if (earlier := self._history.with_key_of(record)) is None:
+                return await self._start(record, program)
+            return self._commands.get(earlier.id) or self._history.reopen(earlier)
 
     async def dial(self, port: int) -> Tunnel:
         """A connection to a port on the sandbox's loopback. Close it."""
@@ -126,22 +107,35 @@ class LiveSession:
                 command.end(cut_short(command.record, reason, command.spool))
         await asyncio.gather(*(self._history.save_end(c.record) for c in self._commands.values()))
 
-    def _program(self, request: CommandRequest) -> Program:
-        env = placeholders(self.record.network) | self._environment
-        if request.sudo:
-            user = self._image.user.partition(":")[0]
-            env |= {"USER": "root", "LOGNAME": "root", "HOME": "/root", "SUDO_USER": user}
-        if request.terminal:
-            env.setdefault("TERM", "xterm-256color")
-        return Program(
-            argv=request.argv,
-            user=ROOT if request.sudo else self._image.user,
-            cwd=self.absolute("", request.cwd),
-            env={**env, **self.record.env, **request.env},
-            stdin=request.stdin,
-            terminal=request.terminal,
-            timeout_ms=request.timeout_ms,
-        )
+    async def _start(self, record: Command, program: Program) -> CommandHandle:
+        if len(self._pumps) + self._starting >= MAX_RUNNING_COMMANDS:
+            raise CapacityError(
+                f"The sandbox is running {MAX_RUNNING_COMMANDS} commands, which is the most. "
+                "Wait for some to finish, or kill them."
+            )
+        spool = Spool(self._history.spool_path(record))
+        self._starting += 1
+        channel = None
+        try:
+            # Both at once. If the server dies with only one done, adoption undoes that one.
+            inserted = self._history.save_start(record)
+            if record.key:
+                await inserted
+            channel = await self._guest.run(channel_number(record.id), program)
+            await inserted
+        except BaseException as error:
+            if channel:
+                channel.release()
+            with contextlib.suppress(PinfoldError):
+                # Unless it was refused it may have run for a moment, and then its key is spent.
+                if record.key and not isinstance(error, InvalidRequestError | CapacityError):
+                    await self._history.save_end(cut_short(record, _CUT_AT_START, spool))
+                else:
+                    await self._history.forget(record)
+            raise
+        finally:
+            self._starting -= 1
+        return self._follow(record, spool, channel)
 
     def _follow(self, record: Command, spool: Spool, channel: Channel) -> CommandHandle:
         command = self._commands[record.id] = CommandHandle(record, spool, channel)
@@ -165,6 +159,6 @@ class LiveSession:
     def _note_culled(self, number: int) -> None:
         # One at a time, so that a guest cannot queue work for the catalog without end.
         if self._noting is None or self._noting.done():
-            reason = explain_exit("process_limit", self.record.resources)
+            reason = functools.partial(explain_exit, "process_limit", self.record.resources)
             amending = self._history.amend_reason(self.record, number, reason)
             self._noting = self._context.background.start(amending)

@@ -14,7 +14,7 @@ from pinfold.host.network import normalise_cidr, normalise_domain
 from pinfold.host.network.broker import check_rule
 from pinfold.host.network.patterns import as_address, host_name
 from pinfold.model.errors import ExecutableNotFoundError, InvalidRequestError
-from pinfold.model.execution import Program
+from pinfold.model.execution import Identity, Program
 from pinfold.model.images import DEFAULT_IMAGE
 from pinfold.model.network import Domain, Policy, PolicyChange, allowing, merged, with_secrets
 from pinfold.model.presets import FIXED_HOSTS
@@ -100,7 +100,9 @@ class Policies:
                     ca_pem="",
                 )
                 env = {**self._egress.variables, **image.env}
-                program = Program(["sh", "-c", script], image.user, "/", env, timeout_ms=MINUTE_MS)
+                program = Program(
+                    ["sh", "-c", script], Identity(image.user), "/", env, timeout_ms=MINUTE_MS
+                )
                 with contextlib.suppress(ExecutableNotFoundError):
                     return (await run_errand(instance.guest, program)).stdout
                 return ""

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pinfold.control.errands import run_errand
 from pinfold.host.guest.link import Guest
 from pinfold.model.errors import ExecutableNotFoundError, InvalidRequestError
-from pinfold.model.execution import Program
+from pinfold.model.execution import Identity, Program
 from pinfold.model.git import basic_authorization, repository_rule
 from pinfold.model.images import Image
 from pinfold.model.network import Domain, Match, Matcher, Policy, Rule, Source, allowing
@@ -90,7 +90,9 @@ async def fetch(
         "GIT_TERMINAL_PROMPT": "0",
     }
     argv = ["sh", "-ec", (_GIT if source.kind == "git" else _TARBALL) + _SYNC]
-    program = Program(argv, image.user, image.cwd, {**env, **given}, timeout_ms=TIMEOUT_MS)
+    program = Program(
+        argv, Identity(image.user), image.cwd, {**env, **given}, timeout_ms=TIMEOUT_MS
+    )
     try:
         outcome = await run_errand(guest, program)
     except ExecutableNotFoundError:

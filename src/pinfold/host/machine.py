@@ -22,7 +22,7 @@ from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees
 from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
-from pinfold.model.execution import ROOT
+from pinfold.model.execution import ROOT, Identity
 from pinfold.model.records import Mount
 from pinfold.model.storage import DriverSetting, TreeDiff
 
@@ -152,7 +152,7 @@ class Host:
         for mount in mounts:
             try:
                 # As the user where possible, so that a parent such as ~/.cache is theirs.
-                await Files(instance.guest, user).mkdir(mount.path, parents=True)
+                await Files(instance.guest, Identity(user)).mkdir(mount.path, parents=True)
             except InvalidRequestError:
                 await as_root.mkdir(mount.path, parents=True)
         await instance.attach(

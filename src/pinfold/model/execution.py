@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-ROOT = "0:0"
-"""As a user. By number, so that it works whatever has become of /etc/passwd."""
+from pinfold.model.accounts import UserLimits
 
 SignalScope = Literal["process", "group", "all"]
 ExitCause = Literal["timeout", "out_of_memory", "process_limit"]
@@ -27,11 +26,35 @@ class TerminalSize(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Quota:
+    """The limits that a process shares with all others that have this `number`."""
+
+    number: int
+    limits: UserLimits
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Whom a process runs as."""
+
+    user: str
+    """A name or a number, perhaps with `:group`."""
+    quota: Quota | None = None
+    """None for the administrator's, which has only the sandbox's limits."""
+    confined: bool = False
+    """It can gain no privilege, and sees no other user's processes."""
+
+
+ROOT = Identity("0:0")
+"""By number, so that it works whatever has become of /etc/passwd."""
+
+
+@dataclass(frozen=True, slots=True)
 class Program:
     """A process to start, with nothing left to default."""
 
     argv: Sequence[str]
-    user: str
+    identity: Identity
     cwd: str
     env: Mapping[str, str]
     stdin: bool = False

@@ -7,11 +7,13 @@ from typing import Annotated, Literal
 from fastapi import Depends, Query
 from starlette.requests import Request
 
+from pinfold.control.actor import Actor
+from pinfold.control.command import CommandHandle
 from pinfold.control.live import LiveSession
 from pinfold.control.plane import ControlPlane
 from pinfold.control.tokens import Caller
 from pinfold.model.errors import ForbiddenError
-from pinfold.model.records import PageRequest
+from pinfold.model.records import Command, PageRequest
 from pinfold.server.gate import allow_body
 
 MAX_PAGE = 100
@@ -29,6 +31,30 @@ class CallContext:
 
     def running(self, session_id: str) -> LiveSession:
         return self.plane.sessions.running(self.project, session_id)
+
+    async def actor(self, session_id: str, *, user: str | None = None, sudo: bool = False) -> Actor:
+        """Whom a command or a file call acts as: the one asked for, if the token allows that."""
+        only = self.caller.user
+        if only and (sudo or user not in (None, only)):
+            raise ForbiddenError(f"This token acts only as the user {only!r}, without sudo.")
+        read_only = getattr(self.caller, "read_only", False)
+        actor = await Actor.of(
+            self.running(session_id), user or only, sudo=sudo, confined=bool(only)
+        )
+        if actor.sudo and read_only:
+            raise ForbiddenError("This token is read-only, so it cannot act as root.")
+        return actor
+
+    def commands(self, session_id: str) -> list[Command]:
+        """Newest first. A user's token sees only that user's."""
+        found = self.plane.sessions.commands(self.project, session_id)
+        return [each for each in found if self.caller.user in (None, each.user)]
+
+    def command(self, session_id: str, command_id: str) -> CommandHandle:
+        found = self.plane.sessions.command(self.project, session_id, command_id)
+        if self.caller.user not in (None, found.record.user):
+            raise ForbiddenError(f"This token is for the commands of {self.caller.user!r} alone.")
+        return found
 
     def routes(self, sandbox_id: str) -> list[dict[str, object]]:
         url = self.request.app.state.preview_url

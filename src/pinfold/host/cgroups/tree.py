@@ -3,7 +3,8 @@
     pinfold-HOME/        all sessions
       SESSION/           the guest and its commands: their limits, plus a reserve
         work/            the commands: the limits that were asked for
-          COMMAND/       made by the guest
+          USER/          made by the guest: a user's limits
+            COMMAND/
 
 So a hog in `work` dies while the guest goes on answering.
 """
@@ -101,18 +102,20 @@ class SessionCgroup:
 
     @contextlib.contextmanager
     def create(self, owner: int) -> Iterator[list[int]]:
-        """Make it, and yield the descriptors that guest/cgroup.h asks for."""
+        """Make it, and yield the descriptors that guest/cgroupfs.h asks for."""
         for controller in placement.CONTROLLERS:
             self._at(controller, "work").mkdir(parents=True, exist_ok=True)
-        # The guest may add cgroups here. The files that hold the limits stay the host's.
-        os.chown(self._at("pids", "work"), owner, owner)
         if self._v2:
-            os.chown(self._at("pids", "cgroup.procs"), owner, owner)
+            os.chown(self._at(V2, "cgroup.procs"), owner, owner)
+        else:
+            for controller in ("memory", "cpu"):
+                os.chown(self._at(controller, "work", "tasks"), owner, owner)
         with contextlib.ExitStack() as stack:
-            fds = [stack.enter_context(closing_fd(linux.open_tree(self._at("pids", "work"))))]
-            for controller, name, mode in () if self._v2 else _V1_GUEST_FILES:
-                fd = os.open(self._at(controller, "work", name), mode)
-                fds.append(stack.enter_context(closing_fd(fd)))
+            fds = []
+            for controller in (V2,) if self._v2 else _GUEST_CONTROLLERS:
+                # The guest may add cgroups here. The files that hold the limits stay the host's.
+                os.chown(work := self._at(controller, "work"), owner, owner)
+                fds.append(stack.enter_context(closing_fd(linux.open_tree(work))))
             yield fds
 
     async def settle(self, guest_pid: int) -> None:
@@ -127,7 +130,7 @@ class SessionCgroup:
                 self._at(V2, "guest", "cgroup.procs").write_text, str(guest_pid)
             )
             placement.enable_controllers(self._at(V2))
-            self._at(V2, "work", "cgroup.subtree_control").write_text("+pids")
+            placement.enable_controllers(self._at(V2, "work"))
 
     def limit(self, resources: Resources) -> None:
         self._limit("work", resources.memory_mib, resources.processes)
@@ -250,11 +253,7 @@ class SessionCgroup:
         return _directory(self._directories, controller).joinpath(*names)
 
 
-_V1_GUEST_FILES = (
-    ("memory", "memory.oom_control", os.O_RDONLY),
-    ("memory", "tasks", os.O_WRONLY),
-    ("cpu", "tasks", os.O_WRONLY),
-)
+_GUEST_CONTROLLERS = ("pids", "memory", "cpu")
 _V1_MEMORY_FILES = ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
 _V2_MEMORY_FILES = ("memory.max", "memory.swap.max")
 

@@ -18,7 +18,7 @@ from pinfold.model.errors import (
     StorageFullError,
     TooLargeError,
 )
-from pinfold.model.execution import Entry, Exit, Furnishings, Program, Stream, TreePiece
+from pinfold.model.execution import Entry, Exit, Furnishings, Identity, Program, Stream, TreePiece
 from pinfold.model.streams import ChunkReader
 
 MAX_PATH_BYTES = 4095
@@ -34,10 +34,10 @@ _ADVICE = {
 
 @dataclass(frozen=True, slots=True)
 class Files:
-    """The sandbox's files as `user` sees them. Paths are absolute."""
+    """The sandbox's files as `identity` sees them. Paths are absolute."""
 
     guest: Guest
-    user: str
+    identity: Identity
     durable: bool = False
     """Whether a change must be on disk before the call returns."""
 
@@ -128,6 +128,26 @@ class Files:
         """Give a directory to `user`, unless it belongs to another account that is not root."""
         await self._call("claim", path, user)
 
+    @contextlib.asynccontextmanager
+    async def locked(self, path: str) -> AsyncIterator[None]:
+        """Hold the lock that `fcntl` takes on a file."""
+        async with self._output("lock", path) as said:
+            await said.read(1)
+            yield
+
+    async def make_home(self, path: str, *, uid: int, gid: int) -> bool:
+        """Whether it is new. One that is the user's already stays as it is."""
+        async with self._output("home", path, str(uid), str(gid)) as said:
+            return not await said.at_end()
+
+    async def share(self, path: str, *, uid: int, writers: int, readers: int) -> None:
+        """Give a directory to two groups, with what it holds and whatever is made in it later."""
+        await self._call("share", path, str(uid), str(writers), str(readers))
+
+    async def end_processes(self) -> None:
+        """Kill all that belong to this user."""
+        await self._call("end")
+
     async def _call(self, *arguments: str | bool) -> None:
         async with self._applet(*arguments) as channel:
             await _finish(channel)
@@ -146,7 +166,7 @@ class Files:
     @contextlib.asynccontextmanager
     async def _applet(self, *arguments: str | bool, stdin: bool = False) -> AsyncIterator[Channel]:
         words = [str(int(each)) if isinstance(each, bool) else each for each in arguments]
-        program = Program(["pinfold-guest", *words], self.user, "/", {}, stdin=stdin)
+        program = Program(["pinfold-guest", *words], self.identity, "/", {}, stdin=stdin)
         channel = await self.guest.run_applet(program)
         try:
             yield channel

@@ -23,6 +23,7 @@ from pinfold.model.errors import (
 from pinfold.model.execution import Program, SignalScope
 
 ANSWER_TIMEOUT_S = 30
+MAX_CHANNELS_OF_USER = 64
 _MOST_UNSENT_BYTES = 256 << 20
 
 
@@ -43,6 +44,8 @@ class Guest(asyncio.Protocol):
         self._transport: asyncio.Transport
         self._decoder = wire.FrameDecoder()
         self._channels: dict[int, Channel] = {}
+        self._quotas: dict[int, int] = {}
+        """For each channel that runs under a user's quota, that quota's number."""
         self._answers: dict[int, asyncio.Future[Frame]] = {Kind.HELLO: loop.create_future()}
 
     @classmethod
@@ -134,6 +137,7 @@ class Guest(asyncio.Protocol):
     def _send(self, frame: Frame) -> None:
         if frame.kind == Kind.RELEASE:
             self._channels.pop(frame.channel, None)
+            self._quotas.pop(frame.channel, None)
         if self.closed.done() or self._transport.is_closing():
             return
         self._transport.write(frame.encode())
@@ -153,10 +157,20 @@ class Guest(asyncio.Protocol):
         request = wire.spawn_request(program, flags)
         if len(request) > wire.MAX_REQUEST_BYTES:
             raise _explain(StartError(Stage.EXEC, errno.E2BIG), program)
+        if quota := program.identity.quota:
+            if [*self._quotas.values()].count(quota.number) >= MAX_CHANNELS_OF_USER:
+                raise CapacityError(
+                    f"The user has {MAX_CHANNELS_OF_USER} commands and file calls open, which is "
+                    "the most. Wait for some to finish."
+                )
+            self._quotas[number] = quota.number
         try:
             return await self._open(Frame(Kind.SPAWN, number, 0, request))
         except StartError as failure:
             raise _explain(failure, program) from None
+        finally:
+            if number not in self._channels:
+                self._quotas.pop(number, None)
 
     async def _open(self, request: Frame) -> Channel:
         if self.closed.done():
@@ -186,7 +200,8 @@ def _session_ended() -> PinfoldError:
 def _explain(failure: StartError, program: Program) -> PinfoldError:
     name, cause = program.argv[0], os.strerror(failure.errno)
     if failure.stage == Stage.USER:
-        return InvalidRequestError(f"The sandbox has no usable user {program.user!r}: {cause}.")
+        user = program.identity.user
+        return InvalidRequestError(f"The sandbox has no usable user {user!r}: {cause}.")
     if failure.stage == Stage.DIRECTORY:
         return InvalidRequestError(f"cwd: cannot enter {program.cwd!r}: {cause}.")
     if failure.stage != Stage.EXEC or failure.errno in (errno.ENOMEM, errno.EAGAIN):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from pinfold.model.execution import ExitCause, Program, SignalScope
+from pinfold.model.execution import ExitCause, Program, Quota, SignalScope
 
 VERSION = 1
 MAX_REQUEST_BYTES = 4 << 20
@@ -17,7 +17,7 @@ MAX_CHANNELS = 1024
 
 HEADER = struct.Struct("<IIQQ")
 BIND_REQUEST = struct.Struct("<QQQ")
-SPAWN_REQUEST = struct.Struct("<IIIHHQ")
+SPAWN_REQUEST = struct.Struct("<IIIHHQQQII")
 SIGNAL_REQUEST = struct.Struct("<II")
 RESIZE_REQUEST = struct.Struct("<HH")
 CHANNEL_ID = struct.Struct("<Q")
@@ -59,6 +59,7 @@ class SpawnFlag(IntFlag):
     STDIN = 2
     PTY = 4
     APPLET = 8
+    CONFINED = 16
 
 
 class Stage(IntEnum):
@@ -122,10 +123,20 @@ def spawn_request(program: Program, flags: SpawnFlag) -> bytes:
         flags |= SpawnFlag.STDIN
     if program.terminal:
         flags |= SpawnFlag.PTY
+    if program.identity.confined:
+        flags |= SpawnFlag.CONFINED
     counts = len(program.argv), len(program.env)
-    fixed = SPAWN_REQUEST.pack(flags, *counts, *program.terminal or (0, 0), program.timeout_ms or 0)
+    size, quota = program.terminal or (0, 0), _quota(program.identity.quota)
+    fixed = SPAWN_REQUEST.pack(flags, *counts, *size, program.timeout_ms or 0, *quota)
     env = (f"{name}={value}" for name, value in program.env.items())
-    return fixed + _strings([program.user, program.cwd, *program.argv, *env])
+    return fixed + _strings([program.identity.user, program.cwd, *program.argv, *env])
+
+
+def _quota(quota: Quota | None) -> tuple[int, int, int, int]:
+    if quota is None:
+        return 0, 0, 0, 0
+    limits = quota.limits
+    return quota.number, limits.memory_mib << 20, round(limits.vcpus * 100_000), limits.processes
 
 
 def _strings(texts: Iterable[str]) -> bytes:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response
 
-from pinfold.control.live import CommandRequest
+from pinfold.control.actor import CommandRequest
 from pinfold.model import frames
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.execution import SignalScope, TerminalSize
@@ -42,6 +42,8 @@ class RunBody(fields.Body):
     cwd: fields.Text | None = None
     env: fields.Environment | None = None
     sudo: bool = False
+    user: fields.Identifier | None = None
+    idempotency_key: Annotated[str, Field(pattern=r"^[ -~]{1,128}$")] | None = None
     timeout: Annotated[int, Field(ge=1, le=3650 * DAY_MS, strict=True)] | None = None
     attach_stdin: bool = False
     pty: SizeBody | None = None
@@ -76,12 +78,13 @@ async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
         argv=[body.command, *(body.args or ())],
         cwd=body.cwd,
         env=body.env or {},
-        sudo=body.sudo,
         stdin=body.attach_stdin,
         terminal=TerminalSize(body.pty.cols, body.pty.rows) if body.pty else None,
         timeout_ms=body.timeout,
+        key=body.idempotency_key,
     )
-    command = await call.running(session_id).run(request)
+    actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    command = await actor.run(request)
     if body.wait:
         return output.waited(call.request, command, logs=body.logs)
     return answer(command=present.command(command.record))
@@ -89,13 +92,13 @@ async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
 
 @router.get(SESSION + "/cmd", response_model=Many)
 async def list_commands(call: Call, session_id: str) -> Response:
-    found = call.plane.sessions.commands(call.project, session_id)
+    found = call.commands(session_id)
     return answer(commands=[present.command(each) for each in found])
 
 
 @router.get(COMMAND, response_model=One)
 async def get_command(call: Call, session_id: str, command_id: str, wait: bool = False) -> Response:
-    command = call.plane.sessions.command(call.project, session_id, command_id)
+    command = call.command(session_id, command_id)
     if wait:
         await while_connected(call.request.receive, command.wait())
     return answer(command=present.command(command.record))
@@ -109,7 +112,7 @@ async def command_logs(
     cursor: Annotated[int, Query(ge=0, le=2**63)] = 0,
     follow: bool = True,
 ) -> Response:
-    command = call.plane.sessions.command(call.project, session_id, command_id)
+    command = call.command(session_id, command_id)
     reader = command.spool.reader(cursor, patience_s=OBSERVER_PATIENCE_S)
     return output.logs(call.request, command, reader, follow=follow)
 
@@ -119,14 +122,14 @@ async def kill_command(
     call: Call, session_id: str, command_id: str, body: KillBody | None = None
 ) -> Response:
     body, session = body or KillBody(), call.running(session_id)
-    command = call.plane.sessions.command(call.project, session_id, command_id)
+    command = call.command(session_id, command_id)
     session.signal(command, body.signal, body.scope)
     return answer(command=present.command(command.record))
 
 
 @router.post(COMMAND + "/stdin", response_model=Written)
 async def write_stdin(call: Call, session_id: str, command_id: str, body: StdinBody) -> Response:
-    command = call.plane.sessions.command(call.project, session_id, command_id)
+    command = call.command(session_id, command_id)
     data = _decode(body.data or "")
     total = await command.write_stdin(data, offset=body.offset, close=body.close)
     return answer(command=present.command(command.record), bytesWritten=total)
@@ -134,6 +137,6 @@ async def write_stdin(call: Call, session_id: str, command_id: str, body: StdinB
 
 @router.post(SESSION_EXTRAS + "/cmd/{command_id}/resize", response_model=One)
 async def resize_terminal(call: Call, session_id: str, command_id: str, body: SizeBody) -> Response:
-    command = call.plane.sessions.command(call.project, session_id, command_id)
+    command = call.command(session_id, command_id)
     command.resize(TerminalSize(body.cols, body.rows))
     return answer(command=present.command(command.record))

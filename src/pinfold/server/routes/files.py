@@ -27,6 +27,7 @@ class PathBody(fields.Body):
     path: fields.Path
     cwd: fields.Text | None = None
     sudo: bool = False
+    user: fields.Identifier | None = None
 
 
 class MkdirBody(PathBody):
@@ -43,8 +44,8 @@ class RemoveBody(PathBody):
 
 @router.post(SESSION + "/fs/read", **binary_response(_BYTES))
 async def read_file(call: Call, session_id: str, body: PathBody) -> Response:
-    session = call.running(session_id)
-    chunks = session.files(sudo=body.sudo).read(session.absolute(body.path, body.cwd))
+    actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    chunks = actor.files.read(actor.absolute(body.path, body.cwd))
     return await Stream.once_started(chunks, _BYTES)
 
 
@@ -55,52 +56,54 @@ async def write_files(
     x_cwd: Annotated[fields.Text | None, Header()] = None,
     cwd: fields.Text | None = None,
     sudo: bool = False,
+    user: fields.Identifier | None = None,
 ) -> Response:
-    session = call.running(session_id)
+    actor = await call.actor(session_id, user=user, sudo=sudo)
+    session = actor.session
     limit = call.plane.settings.limits.upload
     if not session.has_drives:
         limit = min(limit, session.record.resources.disk_bytes)
     # Headers and padding come on top of the content.
     pieces = read_archive(call.upload(2 * limit), max_bytes=limit)
-    await session.files(sudo=sudo).unpack(session.absolute("", cwd or x_cwd), pieces)
+    await actor.files.unpack(actor.absolute("", cwd or x_cwd), pieces)
     return answer()
 
 
 @router.post(SESSION + "/fs/mkdir", response_model=Done)
 async def make_directory(call: Call, session_id: str, body: MkdirBody) -> Response:
-    session = call.running(session_id)
-    path = session.absolute(body.path, body.cwd)
-    await session.files(sudo=body.sudo).mkdir(path, parents=body.recursive)
+    actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    path = actor.absolute(body.path, body.cwd)
+    await actor.files.mkdir(path, parents=body.recursive)
     return answer()
 
 
 @router.post(SESSION_EXTRAS + "/fs/stat", response_model=One)
 async def stat_path(call: Call, session_id: str, body: StatBody) -> Response:
-    session = call.running(session_id)
-    path = session.absolute(body.path, body.cwd)
-    entry = await session.files(sudo=body.sudo).stat(path, follow=body.follow)
+    actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    path = actor.absolute(body.path, body.cwd)
+    entry = await actor.files.stat(path, follow=body.follow)
     return answer(entry=present.entry(dataclasses.replace(entry, name=posixpath.basename(path))))
 
 
 @router.post(SESSION_EXTRAS + "/fs/list", response_model=Many)
 async def list_directory(call: Call, session_id: str, body: PathBody) -> Response:
-    session = call.running(session_id)
-    entries = await session.files(sudo=body.sudo).entries(session.absolute(body.path, body.cwd))
+    actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    entries = await actor.files.entries(actor.absolute(body.path, body.cwd))
     return answer(entries=[present.entry(each) for each in sorted(entries, key=lambda e: e.name)])
 
 
 @router.post(SESSION_EXTRAS + "/fs/remove", response_model=Done)
 async def remove_path(call: Call, session_id: str, body: RemoveBody) -> Response:
-    session = call.running(session_id)
-    path = session.absolute(body.path, body.cwd)
+    actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    path = actor.absolute(body.path, body.cwd)
     if posixpath.basename(path) in ("", ".."):
         raise InvalidRequestError("path: name the thing to remove itself, not / or `..`.")
-    await session.files(sudo=body.sudo).remove(path, recursive=body.recursive)
+    await actor.files.remove(path, recursive=body.recursive)
     return answer()
 
 
 @router.post(SESSION_EXTRAS + "/fs/archive", **binary_response(TAR))
 async def archive_directory(call: Call, session_id: str, body: PathBody) -> Response:
-    session = call.running(session_id)
-    pieces = session.files(sudo=body.sudo).pack(session.absolute(body.path, body.cwd))
+    actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    pieces = actor.files.pack(actor.absolute(body.path, body.cwd))
     return await Stream.once_started(write_archive(pieces), TAR)

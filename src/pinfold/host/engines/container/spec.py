@@ -101,7 +101,8 @@ def _mounts(guest: Path) -> list[dict[str, Any]]:
         return {**fields, "options": options.split(",")}
 
     return [
-        mount("proc", "/proc", "nosuid,noexec,nodev"),
+        # Only members of group 0, which the administrator joins, see other users' processes.
+        mount("proc", "/proc", "nosuid,noexec,nodev,hidepid=2,gid=0"),
         mount("tmpfs", "/dev", "nosuid,mode=755,size=1m,nr_inodes=1024"),
         # PTYs, too, come out of one allowance for the whole machine.
         mount(

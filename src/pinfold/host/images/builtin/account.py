@@ -1,6 +1,7 @@
 """The last layer of a built-in image: its user, that user's home, and sudo."""
 
 import io
+import struct
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,9 @@ _PROFILE = """\
 # /etc/profile has just reset PATH.
 PATH="/vercel/bin:$HOME/.local/bin:{path}"
 """
+# u::rwx,g::rwx,o::r-x. The group directories that Vercel's clients make inherit it as their default
+# ACL, which takes the place of each member's umask.
+_GROUPS_WRITE = struct.pack("<I" + 3 * "HHI", 2, 0x01, 7, 0, 0x04, 7, 0, 0x20, 5, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +51,16 @@ class Account:
         origin = (base / "etc/passwd").stat()
         with tarfile.open(target, "w") as tar:
 
-            def add(name: str, text: str | None, mode: int, uid: int = 0, gid: int = 0) -> None:
+            def add(
+                name: str, text: str | None, mode: int, uid: int = 0, gid: int = 0, acl: bytes = b""
+            ) -> None:
                 header = tarfile.TarInfo(name)
                 content = (text or "").encode()
                 header.type = tarfile.DIRTYPE if text is None else tarfile.REGTYPE
                 header.size, header.mode, header.uid, header.gid = len(content), mode, uid, gid
                 header.mtime = int(origin.st_mtime)
+                if acl:
+                    header.pax_headers = {"SCHILY.xattr.system.posix_acl_default": acl.decode()}
                 tar.addfile(header, io.BytesIO(content))
 
             for name, record in records.items():
@@ -63,4 +71,5 @@ class Account:
             add("etc/profile.d/pinfold.sh", _PROFILE.format(path=STANDARD_PATH), 0o644)
             for directory in dict.fromkeys(["/vercel", self.home]):
                 add(directory.lstrip("/"), None, 0o755, UID, UID)
+            add("shared", None, 0o755, acl=_GROUPS_WRITE)
         return Layer(target, digest_of(target.read_bytes()))

@@ -1,0 +1,25 @@
+"""What the server tells the emulator, as a stream."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import BinaryIO
+
+SIZE = struct.Struct("<HH")
+_HEADER = struct.Struct("<BI")
+
+
+class Step(IntEnum):
+    RESTORE = 1
+    OUTPUT = 2
+    RESIZE = 3
+
+
+def pack(step: Step, payload: bytes) -> bytes:
+    return _HEADER.pack(step, len(payload)) + payload
+
+
+def unpack(source: BinaryIO) -> Iterator[tuple[Step, bytes]]:
+    while header := source.read(_HEADER.size):
+        step, length = _HEADER.unpack(header)
+        yield Step(step), source.read(length)
