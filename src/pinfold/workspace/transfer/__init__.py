@@ -1,0 +1,36 @@
+"""Carrying a local directory into a sandbox, and the sandbox's changes back.
+
+    transfers = Transfers(state_directory)
+    plan = transfers.plan(repository_root("."))
+    print(render_plan(plan))                       # Ask here.
+    link = transfers.upload(plan, sandbox)         # Later: transfers.open(sandbox.name)
+    changes = link.changes(sandbox)
+    print(render_summary(changes), *link.diff(changes), sep="\\n")
+    print(render_outcome(link.apply(changes)))
+
+Nothing here prints or asks. Paths are relative and use `/`. They may come from the sandbox, so
+show them only through `printable` or a `render_` function. Failures are `PinfoldError`s, or
+`OSError`s of the local disk. docs/changes.md has the rules and the stored format.
+"""
+
+from pinfold.workspace.transfer.link import Link
+from pinfold.workspace.transfer.listing import repository_root
+from pinfold.workspace.transfer.records import Change, Changes, Note, Outcome, Plan, Progress
+from pinfold.workspace.transfer.render import printable, render_outcome, render_plan, render_summary
+from pinfold.workspace.transfer.transfers import Transfers
+
+__all__ = [
+    "Change",
+    "Changes",
+    "Link",
+    "Note",
+    "Outcome",
+    "Plan",
+    "Progress",
+    "Transfers",
+    "printable",
+    "render_outcome",
+    "render_plan",
+    "render_summary",
+    "repository_root",
+]

@@ -1,0 +1,112 @@
+"""Plans, changes and outcomes as text that is safe to print on a terminal."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+from pinfold.model.units import format_size
+from pinfold.workspace.transfer.names import decode
+from pinfold.workspace.transfer.records import (
+    EXECUTABLE,
+    FILE,
+    SYMLINK,
+    Change,
+    Changes,
+    Note,
+    Outcome,
+    Plan,
+)
+
+_MODES = {FILE: "file", EXECUTABLE: "executable", SYMLINK: "symlink"}
+_COLORS = {"+": "32", "-": "31", "@": "36"}
+_ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_RESULTS = {
+    "already-applied": "Already applied: nothing to change.",
+    "no-changes": "No changes.",
+    "conflict": "Conflict: nothing was changed.",
+}
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control, bidi and invisible characters and stray bytes escaped."""
+    return text if text.isprintable() else "".join(map(_escaped, text))
+
+
+def _escaped(character: str) -> str:
+    code = ord(character)
+    if character.isprintable() or unicodedata.category(character) == "Zs":
+        return character
+    if code < 0x80 or 0xDC80 <= code <= 0xDCFF:
+        return _ESCAPES.get(character, f"\\x{code & 0xFF:02x}")
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def render_plan(plan: Plan, *, limit: int | None = 20) -> str:
+    """All that is held back, and what goes: file by file up to `limit`, or else by directory."""
+    root = printable(str(plan.root))
+    lines = [f"Upload {_files(len(plan.files))} ({format_size(plan.size)}) from {root}"]
+    if limit is None or len(plan.files) <= limit:
+        lines += [f"  {printable(path)}" for path in plan.files]
+    else:
+        counts: dict[str, int] = {}
+        for path in plan.files:
+            top = "".join(path.partition("/")[:2])
+            counts[top] = counts.get(top, 0) + 1
+        tops = sorted(counts, key=lambda top: (not top.endswith("/"), top))
+        for top in tops[:limit]:
+            lines.append(f"  {printable(top)}" + f"  {_files(counts[top])}" * top.endswith("/"))
+        if rest := sum(counts[top] for top in tops[limit:]):
+            lines.append(f"  and {rest:,} more")
+    lines += _notes("Held back, besides what git ignores", plan.held_back)
+    return "\n".join(lines)
+
+
+def render_summary(changes: Changes) -> str:
+    """A line for each change with its flags, the totals, and what was refused."""
+    lines = []
+    for change in changes.files:
+        lines.append(f"  {_headline(change)}")
+        lines += [f"             ! {flag}" for flag in change.flags]
+    totals = f"{_files(len(changes.files))} changed, +{changes.insertions:,} -{changes.deletions:,}"
+    lines.append(totals if changes.files else _RESULTS["no-changes"])
+    return "\n".join([*lines, *_notes("Refused", changes.refused)])
+
+
+def render_outcome(outcome: Outcome) -> str:
+    marked = {note.path for note in outcome.conflicts}
+    merged = [Note(path, "both sides' edits kept") for path in outcome.merged if path not in marked]
+    conflicts = "Conflicts" if outcome.result == "conflict" else "Resolve the markers in"
+    lines = [_RESULTS.get(outcome.result, f"Changed {_files(len(outcome.paths))}.")]
+    lines += _notes("Merged", merged) + _notes(conflicts, outcome.conflicts)
+    return "\n".join(lines + _notes("Left out", outcome.skipped))
+
+
+def render_patch(change: Change, hunks: Iterable[bytes], *, color: bool) -> Iterator[str]:
+    def painted(line: str, code: str | None) -> str:
+        return f"\x1b[{code}m{line}\x1b[m" if color and code else line
+
+    yield painted(_headline(change), "1")
+    yield from (painted(f"! {flag}", "33") for flag in change.flags)
+    for raw in hunks:
+        line = "\t".join(map(printable, decode(raw).removesuffix("\n").split("\t")))
+        yield painted(line, _COLORS.get(line[:1]))
+    yield ""
+
+
+def _headline(change: Change) -> str:
+    name = printable(change.path)
+    if change.kind == "renamed":
+        name = f"{printable(change.old_path)} -> {name}"
+    details = ["binary" if change.binary else f"+{change.insertions:,} -{change.deletions:,}"]
+    modes = list(dict.fromkeys(_MODES[entry.mode] for entry in (change.old, change.new) if entry))
+    if modes != ["file"]:
+        details.append(" -> ".join(modes))
+    return f"{change.kind:<8} {name}  ({', '.join(details)})"
+
+
+def _notes(title: str, notes: Iterable[Note]) -> list[str]:
+    lines = [f"  {printable(path)}: {printable(reason)}" for path, reason in notes]
+    return [f"{title}:", *lines] if lines else []
+
+
+def _files(count: int) -> str:
+    return f"{count:,} file{'s' * (count != 1)}"

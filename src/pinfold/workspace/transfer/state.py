@@ -1,0 +1,178 @@
+"""The state directory: uploads, and for each sandbox a marker. docs/changes.md has the format."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.workspace.transfer.disk import locked, write_durably
+from pinfold.workspace.transfer.names import join_records, split_records
+from pinfold.workspace.transfer.records import Entry, Versions
+
+FORMAT = 1
+UNSENT_SECONDS = 24 * 3600
+_ABSENT = Entry(0, "0" * 40)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where an upload came from, and how its files were chosen."""
+
+    root: str
+    head: str | None
+    excludes: list[str]
+    include: list[str]
+    held_back: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What is kept for one sandbox."""
+
+    name: str
+    upload: str
+    directory: str
+    moved: dict[str, Entry | None] = field(default_factory=dict)
+    """Where the marker differs from the upload."""
+    undo: list[Any] = field(default_factory=list)
+    branched: str | None = None
+    """The digest of the changes that last went to a branch."""
+    transaction: str | None = None
+    """The last one that was completed."""
+
+
+def index_info(versions: Versions) -> bytes:
+    """As `git update-index -z --index-info` reads it, with removals first."""
+    rows = sorted(versions.items(), key=lambda row: row[1] is not None)
+    return join_records(
+        f"{(entry or _ABSENT).mode:o} {(entry or _ABSENT).oid}\t{path}" for path, entry in rows
+    )
+
+
+def load_versions(stored: dict[str, Any]) -> dict[str, Entry | None]:
+    return {path: entry and Entry(*entry) for path, entry in stored.items()}
+
+
+def save_json(path: Path, document: object) -> None:
+    write_durably(path, json.dumps(document).encode())
+
+
+def load_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        message = f"{path} is damaged. Restore it from a backup, or remove it and upload again."
+        raise PinfoldError(message, code="transfer_state_damaged") from None
+
+
+class Marker:
+    """The last version of each file that both sides have seen: the base of every merge."""
+
+    def __init__(self, manifest: Path, moved: Versions) -> None:
+        self.manifest = manifest
+        self.moved = moved
+
+    @cached_property
+    def _uploaded(self) -> dict[str, str]:
+        # A row is parsed only when it is asked for. Mode and id have fixed widths.
+        return {row[48:]: row for row in split_records(self.manifest.read_bytes())}
+
+    def get(self, path: str) -> Entry | None:
+        if path in self.moved:
+            return self.moved[path]
+        row = self._uploaded.get(path)
+        return Entry(int(row[:6], 8), row[7:47]) if row else None
+
+    def paths(self) -> set[str]:
+        gone = {path for path, entry in self.moved.items() if entry is None}
+        return {*self._uploaded, *self.moved} - gone
+
+    def files(self) -> dict[str, Entry]:
+        return {path: entry for path in self.paths() if (entry := self.get(path))}
+
+
+class State:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with locked(directory / "lock"):
+            if not (stamp := directory / "format").exists():
+                directory.chmod(0o700)
+                for name in ("uploads", "links", "journals", "locks"):
+                    (directory / name).mkdir(exist_ok=True)
+                save_json(stamp, FORMAT)
+            elif (found := load_json(stamp)) != FORMAT:
+                raise PinfoldError(
+                    f"{directory} has format {found}, and this Pinfold knows {FORMAT}. Upgrade it.",
+                    code="transfer_state_too_new",
+                )
+
+    def lock(self, subject: str) -> AbstractContextManager[None]:
+        return locked(self.directory / "locks" / _key(subject))
+
+    def journal(self, root: Path) -> Path:
+        return self.directory / "journals" / f"{_key(str(root))}.json"
+
+    def upload(self, upload: str) -> Path:
+        return self.directory / "uploads" / upload
+
+    def origin(self, upload: str) -> Origin:
+        try:
+            return Origin(**load_json(self.upload(upload) / "origin.json"))
+        except FileNotFoundError:
+            message = "The files of this plan were discarded. Make another plan."
+            raise NotFoundError(message, code="plan_discarded") from None
+
+    def find(self, name: str) -> Record | None:
+        return self._load(self._link(name))
+
+    def record(self, name: str) -> Record:
+        if record := self.find(name):
+            return record
+        message = f"{self.directory} has no record of an upload to {name!r}."
+        raise NotFoundError(message, code="link_not_found")
+
+    def records(self) -> Iterator[Record]:
+        return filter(None, map(self._load, (self.directory / "links").glob("*.json")))
+
+    def save(self, record: Record) -> None:
+        save_json(self._link(record.name), vars(record))
+
+    def save_origin(self, upload: str, origin: Origin) -> None:
+        save_json(self.upload(upload) / "origin.json", asdict(origin))
+
+    def remove(self, name: str) -> None:
+        self._link(name).unlink(missing_ok=True)
+
+    def sweep(self, upload: str | None = None) -> None:
+        """Delete `upload` unless a link needs it, and any other that has lain unused for a day."""
+        with self.lock("uploads"):
+            needed = {record.upload for record in self.records()}
+            for path in (self.directory / "uploads").iterdir():
+                if path.name not in needed and (
+                    path.name == upload or time.time() - path.stat().st_mtime > UNSENT_SECONDS
+                ):
+                    (path / "origin.json").unlink(missing_ok=True)
+                    shutil.rmtree(path)
+
+    def _link(self, name: str) -> Path:
+        return self.directory / "links" / f"{_key(name)}.json"
+
+    def _load(self, path: Path) -> Record | None:
+        try:
+            stored = load_json(path)
+        except FileNotFoundError:
+            return None
+        return Record(**{**stored, "moved": load_versions(stored["moved"])})
+
+
+def _key(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
