@@ -161,7 +161,9 @@ static void write_link(const char *path, const char *target, const struct entry 
 }
 
 static void write_directory(char *path, const struct entry *entry) {
-    if (mkdir(path, 0700)) {
+    /* With the group's bits from the start, or what goes into it would not count as shared. */
+    mode_t mode = mode_at(path, entry->mode);
+    if (mkdir(path, S_IRWXU | (mode & S_IRWXG))) {
         struct stat info;
         if (errno != EEXIST || stat(path, &info) || !S_ISDIR(info.st_mode)) fail_at(path);
         return;
@@ -169,7 +171,7 @@ static void write_directory(char *path, const struct entry *entry) {
     struct made_directory *made = allocate(sizeof *made + strlen(path) + 1);
     made->next = made_directories;
     made->entry = *entry;
-    made->entry.mode = mode_at(path, entry->mode);
+    made->entry.mode = mode;
     strcpy(made->path, path);
     made_directories = made;
 }

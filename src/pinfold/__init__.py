@@ -14,12 +14,14 @@ __all__ = [
     "AsyncCommand",
     "AsyncDrive",
     "AsyncFiles",
+    "AsyncGroups",
     "AsyncImages",
     "AsyncNetwork",
     "AsyncOutput",
     "AsyncSandbox",
     "AsyncSnapshot",
     "AsyncStorage",
+    "AsyncUsers",
     "AuthenticationError",
     "CapacityError",
     "Chunk",
@@ -40,6 +42,8 @@ __all__ = [
     "ForbiddenError",
     "Garbage",
     "GitSource",
+    "GroupInfo",
+    "Groups",
     "ImageInfo",
     "Images",
     "InvalidRequestError",
@@ -70,6 +74,8 @@ __all__ = [
     "TarballSource",
     "TooLargeError",
     "UnavailableError",
+    "UserInfo",
+    "Users",
 ]
 
 _MODULES = (
@@ -92,6 +98,8 @@ _MODULES = (
     "pinfold.sdk.ports",
     "pinfold.sdk.secrets",
     "pinfold.sdk.starting_files",
+    "pinfold.sdk.users",
+    "pinfold.sdk.groups",
 )
 
 if TYPE_CHECKING:
@@ -114,6 +122,7 @@ if TYPE_CHECKING:
     from pinfold.sdk.drive_records import DriveChange, DriveDiff, DriveInfo, DriveVersion
     from pinfold.sdk.drives import AsyncDrive, Drive
     from pinfold.sdk.files import AsyncFiles, FileInfo, Files
+    from pinfold.sdk.groups import AsyncGroups, GroupInfo, Groups
     from pinfold.sdk.images import AsyncImages, ImageInfo, Images
     from pinfold.sdk.mounts import Mount
     from pinfold.sdk.network import AsyncNetwork, ConnectionInfo, Network, NetworkSuggestion
@@ -140,6 +149,7 @@ if TYPE_CHECKING:
         StorageUsage,
     )
     from pinfold.sdk.sync_sandbox import Sandbox
+    from pinfold.sdk.users import AsyncUsers, UserInfo, Users
 else:
 
     def __getattr__(name: str) -> object:

@@ -64,3 +64,13 @@ def test_a_repository_is_installed_once_and_reused(example, drives, tmp_path):
     assert (second.stdout, second.stderr) == ("Hello, second\n", f"Reusing {drive.name}\n")
     assert drive.info.version == 1
     drive.delete()
+
+
+def test_a_reviewer_checks_what_only_the_coder_can_change(example):
+    assert example("coder_and_reviewer.py").stdout.splitlines() == [
+        "reviewer: AssertionError: got 102, not 120",
+        "reviewer edits the code: Permission denied",
+        "reviewer lists the coder's home: Permission denied",
+        "coder reads: AssertionError: got 102, not 120",
+        "reviewer: approved",
+    ]

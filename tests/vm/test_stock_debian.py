@@ -21,10 +21,12 @@ _TESTS = [
     "tests/sandbox/test_isolation.py",
     "tests/sandbox/test_commands.py::test_a_timeout_kills_everything_and_keeps_the_output",
     "tests/sandbox/test_commands.py::test_a_finished_commands_daemons_can_be_killed",
+    "tests/users/test_limits.py",
+    "tests/users/test_boundary.py::test_a_read_only_member_reads_all_and_changes_nothing",
     "tests/vm/under_systemd.py",
 ]
-# These move hundreds of megabytes, and depend on neither the kernel nor cgroups.
-_SELECTION = "not flood and not slow_reader"
+# These move hundreds of megabytes, or need a built-in image.
+_SELECTION = "not flood and not slow_reader and not through_sudo"
 _LEFTOVERS = """
     find /sys/fs/cgroup -type d -name '*pinfold*'
     systemctl list-units --all --plain --no-legend 'pinfold*'

@@ -22,8 +22,10 @@ from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, id_of
 from pinfold.sdk.values import Duration, Size, expiration_ms, milliseconds, present
 
 if TYPE_CHECKING:
+    from pinfold.sdk.groups import AsyncGroups
     from pinfold.sdk.network import AsyncNetwork
     from pinfold.sdk.terminals import AsyncTerminals
+    from pinfold.sdk.users import AsyncUsers
 
 
 class SandboxControls(CommandRunner):
@@ -51,6 +53,18 @@ class SandboxControls(CommandRunner):
         from pinfold.sdk.terminals import AsyncTerminals
 
         return AsyncTerminals(self._link)
+
+    @property
+    def users(self) -> "AsyncUsers":
+        from pinfold.sdk.users import AsyncUsers
+
+        return AsyncUsers(self._link)
+
+    @property
+    def groups(self) -> "AsyncGroups":
+        from pinfold.sdk.groups import AsyncGroups
+
+        return AsyncGroups(self._link)
 
     async def sessions(self) -> AsyncGenerator[SessionInfo, None]:
         """Each boot of this sandbox, newest first."""

@@ -41,7 +41,7 @@ def settings_body(
 ) -> Json:
     resources = present(
         vcpus=vcpus,
-        memory=None if memory is None else _mebibytes(memory),
+        memory=None if memory is None else mebibytes(memory),
         processes=processes,
         diskBytes=None if disk is None else size_in_bytes(disk),
     )
@@ -64,7 +64,7 @@ def settings_body(
     return body
 
 
-def _mebibytes(memory: Size) -> int:
+def mebibytes(memory: Size) -> int:
     if (size := size_in_bytes(memory)) < MIB:
         raise InvalidRequestError(f"memory is only {size} bytes. Give it a unit, as in 512M or 2G.")
     return -(-size // MIB)

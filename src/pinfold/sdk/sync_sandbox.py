@@ -22,8 +22,10 @@ from pinfold.sdk.sandbox import AsyncSandbox
 from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
 
 if TYPE_CHECKING:
+    from pinfold.sdk.groups import Groups
     from pinfold.sdk.network import Network
     from pinfold.sdk.terminals import Terminals
+    from pinfold.sdk.users import Users
 
 
 def _sandbox(inner: AsyncSandbox) -> "Sandbox":
@@ -76,6 +78,18 @@ class Sandbox(Facade[AsyncSandbox]):
         from pinfold.sdk.terminals import Terminals
 
         return Terminals(self._inner.terminals)
+
+    @property
+    def users(self) -> "Users":
+        from pinfold.sdk.users import Users
+
+        return Users(self._inner.users)
+
+    @property
+    def groups(self) -> "Groups":
+        from pinfold.sdk.groups import Groups
+
+        return Groups(self._inner.groups)
 
     as_user = method(as_facade(_sandbox, AsyncSandbox.as_user))
     run = method(waited(AsyncSandbox.run))

@@ -37,11 +37,10 @@ class CallContext:
         only = self.caller.user
         if only and (sudo or user not in (None, only)):
             raise ForbiddenError(f"This token acts only as the user {only!r}, without sudo.")
-        read_only = getattr(self.caller, "read_only", False)
         actor = await Actor.of(
             self.running(session_id), user or only, sudo=sudo, confined=bool(only)
         )
-        if actor.sudo and read_only:
+        if actor.sudo and self.caller.read_only:
             raise ForbiddenError("This token is read-only, so it cannot act as root.")
         return actor
 

@@ -32,6 +32,7 @@ def cp(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A path, NAME:PATH or -.")],
     target: Annotated[str, typer.Argument(metavar="TARGET", help="A path, NAME:PATH or -.")],
     sudo: options.Sudo = False,
+    user: options.AsUser = None,
     recursive: Annotated[bool, typer.Option("-r", "-R", hidden=True)] = False,
 ) -> None:
     """Copy a file or a directory into or out of a sandbox.
@@ -41,9 +42,9 @@ def cp(
     """
     match _remote(source), _remote(target):
         case None, _Remote(sandbox, path):
-            _upload(_files_of(sandbox), source, path, sudo)
+            _upload(_files_of(sandbox, user), source, path, sudo)
         case _Remote(sandbox, path), None:
-            _download(_files_of(sandbox), path, target, sudo)
+            _download(_files_of(sandbox, user), path, target, sudo)
         case _:
             raise InvalidRequestError(
                 "Exactly one of SOURCE and TARGET must be NAME:PATH. "
@@ -51,8 +52,9 @@ def cp(
             )
 
 
-def _files_of(name: str) -> Files:
-    return mention_ending(Sandbox.get(name, client=connect())).files
+def _files_of(name: str, user: str | None) -> Files:
+    sandbox = mention_ending(Sandbox.get(name, client=connect()))
+    return (sandbox if user is None else sandbox.as_user(user)).files
 
 
 def _remote(argument: str) -> _Remote | None:

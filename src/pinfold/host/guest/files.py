@@ -28,7 +28,7 @@ _BATCH_BYTES = 128 << 10
 _ADVICE = {
     errno.ENXIO: "Not a regular file",
     errno.ESTALE: "It shrank while it was being read",
-    errno.EACCES: "Permission denied (file calls act as the sandbox's user unless sudo is set)",
+    errno.EACCES: "Permission denied (a file call has only the rights of its user)",
 }
 
 

@@ -193,7 +193,9 @@ def _cell(place: Any, raw: int, kind: int) -> Cell:
     if _of_cell(raw, lib.GHOSTTY_CELL_DATA_WIDE, "int*") in _SPACERS:
         return Cell("", "")
     if kind == lib.GHOSTTY_CELL_CONTENT_BG_COLOR_PALETTE:
-        return Cell(" ", _indexed(40, _of_cell(raw, lib.GHOSTTY_CELL_DATA_COLOR_PALETTE, "uint8_t*")))
+        return Cell(
+            " ", _indexed(40, _of_cell(raw, lib.GHOSTTY_CELL_DATA_COLOR_PALETTE, "uint8_t*"))
+        )
     if kind == lib.GHOSTTY_CELL_CONTENT_BG_COLOR_RGB:
         colour = _of_cell(raw, lib.GHOSTTY_CELL_DATA_COLOR_RGB, "GhosttyColorRgb*")
         return Cell(" ", _direct(40, colour))

@@ -40,7 +40,9 @@ def _none_or_at_least(least: float) -> AfterValidator:
 
 Name = Annotated[
     str,
-    Field(pattern=r"^[a-z_][a-z0-9_-]{0,28}$", description="Up to 29 of a-z, 0-9, _ and -"),
+    fields._matching(
+        r"[a-z_][a-z0-9_-]{0,28}", "use up to 29 of a-z, 0-9, _ and -, a letter first"
+    ),
 ]
 Directory = Annotated[str, Field(max_length=256), AfterValidator(_directory)]
 _Limit = Annotated[int, Field(ge=0, le=2**22, strict=True)]
@@ -134,6 +136,7 @@ async def remove_user(
 ) -> Response:
     session = call.running(session_id)
     removed = await Accounts(session).remove_user(user, delete_home=delete_home)
+    await call.plane.tokens.revoke_user(session.record.sandbox_id, user)
     return answer(user=_user(removed))
 
 

@@ -1,0 +1,66 @@
+"""One user cannot starve another. Each hog is bounded, and harmless without its limit."""
+
+import pytest
+
+import pinfold
+from tests.support.server import eventually
+from tests.users.support import add_users, sh
+
+EAT_200_MB = ["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]
+
+
+def test_a_user_runs_out_of_memory_alone(tiny):
+    [hog], [other] = add_users(tiny, "hog", memory="64M"), add_users(tiny, "other")
+    bystander = other.start(["sleep", "99"])
+    result = hog.run(EAT_200_MB)
+    assert (result.exit_code, result.exit_reason.code) == (137, "out_of_memory")
+    assert "'hog'" in result.exit_reason.message
+    assert other.run(EAT_200_MB).exit_code == 0
+    assert bystander.refresh().exit_code is None
+    assert tiny.users.update("hog", memory=0).memory is None
+    assert hog.run(EAT_200_MB).exit_code == 0
+
+
+def test_a_users_fork_loop_dies_alone(tiny):
+    [hog], [other] = add_users(tiny, "hog", processes=16), add_users(tiny, "other")
+    sh(other, "for i in $(seq 40); do sleep 99 >/dev/null & done")
+    result = hog.run(["sh", "-c", "for i in $(seq 60); do sleep 5 & done; wait"])
+    assert result.exit_reason.code == "process_limit"
+    eventually(lambda: "sleep" not in sh(hog, "ps -o comm"))
+    assert sh(other, "ps -o comm").count("sleep") == 40
+
+
+def test_a_limit_on_processor_time_applies_to_what_is_running(tiny):
+    [hog] = add_users(tiny, "hog")
+    command = hog.start(["sh", "-c", "while :; do :; done"], timeout=60)
+    tiny.users.update("hog", vcpus=0.05)
+    # The kernel's own count of the periods in which it held the user back.
+    script = "cat /sys/fs/cgroup/cpu*/work/user-*/cpu.stat /sys/fs/cgroup/work/user-*/cpu.stat"
+    throttled = f"{script} 2>/dev/null | grep '^nr_throttled [1-9]' || true"
+    eventually(lambda: sh(tiny, throttled))
+    command.kill()
+
+
+def test_a_user_cannot_take_every_command(server, tiny):
+    _, other = add_users(tiny, "hog", "other")
+    impatient = pinfold.Client(url=server.url, token=server.token, retry_for=0)
+    hog = pinfold.Sandbox.get(tiny.name, client=impatient).as_user("hog")
+    for _ in range(64):
+        hog.start(["sleep", "99"])
+    with pytest.raises(pinfold.CapacityError, match="The user has 64"):
+        hog.start(["sleep", "99"])
+    assert sh(other, "echo fine") == "fine\n"
+
+
+def test_what_is_run_through_sudo_for_a_user_has_its_limits(sandbox):
+    add_users(sandbox, "hog", memory="64M")
+    assert sandbox.run(["sudo", "-u", "hog", "--", *EAT_200_MB]).exit_reason.code == "out_of_memory"
+
+
+def test_nothing_runs_as_a_user_whose_limits_are_unreadable(tiny):
+    [coder] = add_users(tiny, "coder", memory="64M")
+    for content, cause in (("{", "damaged"), ('{"format": 2}', "newer")):
+        tiny.files.write("/etc/pinfold/accounts.json", content, sudo=True)
+        with pytest.raises(pinfold.InvalidRequestError, match=cause):
+            coder.run(["true"])
+    assert sh(tiny, "echo fine") == "fine\n"
