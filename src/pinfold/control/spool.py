@@ -59,7 +59,8 @@ class _Hold:
 
 class Spool:
     def __init__(self, directory: Path) -> None:
-        self._directory = directory
+        self.directory = directory
+        """Files whose names start with a letter may be put here, and go when the output does."""
         self._segments: list[_Segment] = []
         self._holds: set[_Hold] = set()
         self._changed = asyncio.Event()
@@ -76,7 +77,7 @@ class Spool:
         """
         spool = cls(directory)
         with contextlib.suppress(FileNotFoundError):
-            found = (_Segment(int(p.name), p.stat().st_size) for p in directory.iterdir())
+            found = (_Segment(int(p.name), p.stat().st_size) for p in directory.glob("[0-9]*"))
             spool._segments = sorted(found, key=lambda segment: segment.start)
         spool.cursor = final_cursor or 0
         while final_cursor is None and spool._segments and not spool.attach_offset:
@@ -94,6 +95,19 @@ class Spool:
     def disk_bytes(self) -> int:
         return sum(segment.file_bytes for segment in self._segments)
 
+    @property
+    def written_at(self) -> int | None:
+        """When the latest output came, in milliseconds."""
+        with contextlib.suppress(IndexError, FileNotFoundError):
+            return self._path(self._segments[-1]).stat().st_mtime_ns // 1_000_000
+        return None
+
+    async def reaches(self, cursor: int) -> bool:
+        """Wait until there is that much output. False if it ends first."""
+        while self.cursor < cursor and not self.finished:
+            await self._change(math.inf)
+        return not self.finished
+
     async def append(self, outputs: Sequence[Output]) -> None:
         """Output that the disk refuses is dropped, and readers are told so."""
         if self._torn or not self._segments or self._segments[-1].file_bytes >= SEGMENT_BYTES:
@@ -104,7 +118,7 @@ class Spool:
         )
         try:
             if not segment.file_bytes:
-                self._directory.mkdir(parents=True, exist_ok=True)
+                self.directory.mkdir(parents=True, exist_ok=True)
             with closing_fd(os.open(self._path(segment), os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
                 self._torn = os.pwrite(fd, content, segment.file_bytes) < len(content)
         except OSError as error:
@@ -155,7 +169,7 @@ class Spool:
                 await self._changed.wait()
 
     def _path(self, segment: _Segment) -> Path:
-        return self._directory / str(segment.start)
+        return self.directory / str(segment.start)
 
 
 class SpoolReader:

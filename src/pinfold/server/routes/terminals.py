@@ -1,5 +1,155 @@
 """Terminals that outlive their clients."""
 
+import re
+from typing import Annotated
+
 from fastapi import APIRouter
+from pydantic import Field
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.websockets import WebSocket
+
+from pinfold.control.actor import CommandRequest
+from pinfold.control.terminals.terminal import Terminal
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.execution import TerminalSize
+from pinfold.model.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
+from pinfold.model.units import DAY_MS
+from pinfold.server import fields, present, shapes
+from pinfold.server.access import TICKET_PATH
+from pinfold.server.call import Call, CallContext
+from pinfold.server.interactive import converse
+from pinfold.server.present import answer, described
+from pinfold.server.routes import SESSION, SESSION_EXTRAS
 
 router = APIRouter(tags=["terminals"])
+
+TERMINALS = SESSION_EXTRAS + "/terminals"
+TERMINAL = TERMINALS + "/{terminal_id}"
+_AUTHORITY = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", re.ASCII)
+
+
+class TerminalShape(shapes.Shape):
+    command: shapes.Command
+    name: str | None = None
+    cols: int
+    rows: int
+    clients: int
+    last_output_at: int | None = None
+
+
+One = described("OneTerminal", terminal=TerminalShape)
+Many = described("Terminals", terminals=list[TerminalShape])
+Screen = described("Screen", text=str)
+Ticket = described("Interactive", url=str, token=str)
+
+
+class TerminalSizeBody(fields.Body):
+    cols: Annotated[int, Field(ge=1, le=MAX_COLS, strict=True)] = 80
+    rows: Annotated[int, Field(ge=1, le=MAX_ROWS, strict=True)] = 24
+
+
+class TerminalBody(TerminalSizeBody):
+    command: fields.Path | None = None
+    args: list[fields.Text] | None = None
+    name: fields.Identifier | None = None
+    cwd: fields.Text | None = None
+    env: fields.Environment | None = None
+    user: fields.Identifier | None = None
+    sudo: bool = False
+    timeout: Annotated[int, Field(ge=1, le=3650 * DAY_MS, strict=True)] | None = None
+
+
+@router.post(SESSION + "/interactive", response_model=Ticket)
+async def open_interactive(call: Call, session_id: str) -> Response:
+    call.running(session_id)
+    url = _public_origin(call.request) + TICKET_PATH
+    return answer(url=url, token=call.plane.tokens.issue_ticket(call.caller, session_id))
+
+
+@router.websocket(TICKET_PATH)
+async def interact(client: WebSocket) -> None:
+    call = CallContext(client, client.app.state.plane, client.scope["caller"])
+    await converse(client, call, client.scope["ticket_session_id"])
+
+
+@router.post(TERMINALS, response_model=One)
+async def start_terminal(call: Call, session_id: str, body: TerminalBody) -> Response:
+    request = CommandRequest(
+        argv=[body.command, *(body.args or ())] if body.command else LOGIN_SHELL,
+        cwd=body.cwd,
+        env=body.env or {},
+        stdin=True,
+        terminal=TerminalSize(body.cols, body.rows),
+        timeout_ms=body.timeout,
+    )
+    actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    return _one(await call.plane.terminals.start(actor, request, name=body.name))
+
+
+@router.get(TERMINALS, response_model=Many)
+async def list_terminals(call: Call, session_id: str) -> Response:
+    """Those that are running, newest first."""
+    ids = [c.id for c in call.commands(session_id) if c.terminal and c.exit_code is None]
+    return answer(terminals=[_present(_find(call, session_id, each)) for each in ids])
+
+
+@router.get(TERMINAL, response_model=One)
+async def get_terminal(call: Call, session_id: str, terminal_id: str) -> Response:
+    return _one(_find(call, session_id, terminal_id))
+
+
+@router.delete(TERMINAL, response_model=One)
+async def close_terminal(call: Call, session_id: str, terminal_id: str) -> Response:
+    terminal = _find(call, session_id, terminal_id)
+    await call.plane.terminals.hang_up(terminal)
+    return _one(terminal)
+
+
+@router.get(TERMINAL + "/screen", response_model=Screen)
+async def read_screen(call: Call, session_id: str, terminal_id: str) -> Response:
+    return answer(text=await _find(call, session_id, terminal_id, follow=True).screen.text())
+
+
+@router.post(TERMINAL + "/resize", response_model=One)
+async def resize_screen(
+    call: Call, session_id: str, terminal_id: str, body: TerminalSizeBody
+) -> Response:
+    terminal = _find(call, session_id, terminal_id, follow=True)
+    terminal.resize(TerminalSize(body.cols, body.rows))
+    return _one(terminal)
+
+
+def _find(
+    call: CallContext, session_id: str, terminal_id: str, *, follow: bool = False
+) -> Terminal:
+    return call.plane.terminals.of(call.command(session_id, terminal_id), follow=follow)
+
+
+def _one(terminal: Terminal) -> Response:
+    return answer(terminal=_present(terminal))
+
+
+def _present(terminal: Terminal) -> present.Json:
+    return present.without_absent(
+        command=present.command(terminal.command.record),
+        name=terminal.notes.name,
+        **terminal.size._asdict(),
+        clients=len(terminal.viewers),
+        lastOutputAt=terminal.command.spool.written_at,
+    )
+
+
+def _public_origin(request: HTTPConnection) -> str:
+    """As the caller reached it. A proxy's headers need no trust: only their sender is told."""
+
+    def forwarded(key: str) -> str:
+        first = request.headers.get("forwarded", "").partition(",")[0]
+        found = re.search(rf'(?:^|;)\s*{key}="?([^";]+)', first, re.IGNORECASE)
+        value = found[1] if found else request.headers.get(f"x-forwarded-{key}", "")
+        return value.partition(",")[0].strip()
+
+    host = forwarded("host") or request.headers.get("host", "")
+    if not _AUTHORITY.fullmatch(host):
+        raise InvalidRequestError("Host: is not a host and port. Check the proxy's headers.")
+    return f"{'wss' if forwarded('proto').lower() in ('https', 'wss') else 'ws'}://{host}"

@@ -1,0 +1,197 @@
+"""A terminal's WebSocket: Vercel's protocol, and the additions of docs/terminals.md."""
+
+import asyncio
+import contextlib
+import dataclasses
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from pinfold.control.actor import CommandRequest
+from pinfold.control.terminals.lease import keep_running
+from pinfold.control.terminals.terminal import Terminal, Viewer
+from pinfold.model.errors import InvalidRequestError, PinfoldError, error_body
+from pinfold.model.execution import TerminalSize
+from pinfold.model.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
+from pinfold.model.units import KIB
+from pinfold.server import fields, present
+from pinfold.server.call import CallContext
+
+OPENING_TIMEOUT_S = 30
+_MESSAGE_BYTES = 64 * KIB
+_FAILURE_CODES = {"executable_not_found": 127, "executable_not_runnable": 126}
+_Length = Annotated[int, Field(ge=0, le=65535)] | None
+
+
+class _Sized(fields.Body):
+    cols: _Length = None
+    rows: _Length = None
+
+    @property
+    def size(self) -> TerminalSize | None:
+        """A client without a terminal of its own sends none, or zeroes."""
+        if not (self.cols and self.rows):
+            return None
+        return TerminalSize(min(self.cols, MAX_COLS), min(self.rows, MAX_ROWS))
+
+
+def _assignment(text: str) -> str:
+    if text.find("=") < 1:
+        raise ValueError("must look like NAME=VALUE")
+    return text
+
+
+class _Start(_Sized):
+    type: Literal["start"]
+    command: fields.Path | None = None
+    args: list[fields.Text] | None = None
+    env: list[Annotated[fields.Text, AfterValidator(_assignment)]] | None = None
+    cwd: fields.Text | None = None
+
+
+class _Attach(_Sized):
+    type: Literal["attach"]
+    id: fields.Identifier
+    cursor: fields.Offset | None = None
+
+
+class _Resize(_Sized):
+    type: Literal["resize"]
+
+
+_Opening = TypeAdapter[_Start | _Attach](Annotated[_Start | _Attach, Field(discriminator="type")])
+
+
+async def converse(client: WebSocket, call: CallContext, session_id: str) -> None:
+    await client.accept()
+    opening = None
+    try:
+        try:
+            opening = await _opening(client)
+            if isinstance(opening, _Start):
+                await _serve_new(client, call, session_id, opening)
+            else:
+                await _serve_existing(client, call, session_id, opening)
+        except PinfoldError as error:
+            if isinstance(opening, _Start):  # Vercel's clients know of no error message.
+                await client.send_bytes(f"{error.message}\r\n".encode(errors="replace"))
+                await _say(client, "exit", code=_FAILURE_CODES.get(error.code, 1))
+            else:
+                await _say(client, "error", error={**error_body(error), "status": error.status})
+        await client.close()
+    except* WebSocketDisconnect:
+        pass
+
+
+async def _opening(client: WebSocket) -> _Start | _Attach:
+    try:
+        async with asyncio.timeout(OPENING_TIMEOUT_S):
+            return _Opening.validate_json(await _receive(client))
+    except TimeoutError:
+        problem = "none came"
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{first['loc'][1]}: {first['msg']}" if first["loc"][1:] else "it is neither"
+    raise InvalidRequestError(f'The first message must be a "start" or an "attach": {problem}.')
+
+
+async def _serve_new(client: WebSocket, call: CallContext, session_id: str, start: _Start) -> None:
+    """Such a client cannot come back, so its terminal ends with it."""
+    request = CommandRequest(
+        argv=[start.command, *(start.args or ())] if start.command else LOGIN_SHELL,
+        cwd=start.cwd,
+        env=dict(each.split("=", 1) for each in start.env or ()),
+        stdin=True,
+        terminal=start.size or TerminalSize(80, 24),
+        timeout_ms=None,
+    )
+    terminals = call.plane.terminals
+    terminal = await terminals.start(await call.actor(session_id), request, transient=True)
+    try:
+        with terminal.attached(start.size, redraw=False) as viewer:
+            await _relay(client, terminal, viewer, 0, extended=False)
+    finally:
+        terminals.hang_up(terminal)
+    await _say(client, "exit", code=terminal.command.record.exit_code)
+
+
+async def _serve_existing(
+    client: WebSocket, call: CallContext, session_id: str, attach: _Attach
+) -> None:
+    plane = call.plane
+    terminal = plane.terminals.of(call.command(session_id, attach.id), follow=True)
+    with terminal.attached(attach.size, redraw=attach.cursor is None) as viewer:
+        record, longest = terminal.command.record, plane.settings.limits.timeout
+        lease = asyncio.create_task(
+            keep_running(plane.sessions, plane.sandboxes, record, longest_ms=longest)
+        )
+        try:
+            await _say(client, "attached")
+            await _relay(client, terminal, viewer, attach.cursor, extended=True)
+        finally:
+            lease.cancel()
+    record = terminal.command.record
+    reason = record.reason and dataclasses.asdict(record.reason)
+    await _say(client, "exit", code=record.exit_code, reason=reason)
+
+
+async def _relay(
+    client: WebSocket, terminal: Terminal, viewer: Viewer, cursor: int | None, *, extended: bool
+) -> None:
+    """Until the program has ended. Raises WebSocketDisconnect if the client goes first."""
+    ways = [
+        asyncio.create_task(_inwards(client, terminal, viewer)),
+        asyncio.create_task(_outwards(client, terminal, viewer, cursor, extended=extended)),
+    ]
+    try:
+        done, _ = await asyncio.wait(ways, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for way in ways:
+            way.cancel()
+        await asyncio.gather(*ways, return_exceptions=True)
+    for way in done:
+        way.result()
+
+
+async def _inwards(client: WebSocket, terminal: Terminal, viewer: Viewer) -> None:
+    while True:
+        if isinstance(message := await _receive(client), bytes):
+            await terminal.type(viewer, message)
+            continue
+        with contextlib.suppress(ValidationError):  # A later client may say more than this.
+            viewer.size = _Resize.model_validate_json(message).size
+            terminal.favour(viewer)
+        await asyncio.sleep(0)
+
+
+async def _outwards(
+    client: WebSocket, terminal: Terminal, viewer: Viewer, cursor: int | None, *, extended: bool
+) -> None:
+    async with contextlib.aclosing(terminal.follow(viewer, cursor)) as output:
+        async for piece in output:
+            if isinstance(piece, bytes):
+                await _send(client, piece)
+            elif extended:
+                await _say(client, "redraw")
+                await _send(client, piece.data)
+                await _say(client, "output", cursor=piece.cursor)
+            else:
+                await _send(client, piece.data)
+
+
+async def _receive(client: WebSocket) -> str | bytes:
+    message = await client.receive()
+    if message["type"] != "websocket.receive":
+        raise WebSocketDisconnect
+    content: str | bytes = message.get("text") or message.get("bytes") or b""
+    return content
+
+
+async def _send(client: WebSocket, data: bytes) -> None:
+    for start in range(0, len(data), _MESSAGE_BYTES):
+        await client.send_bytes(data[start : start + _MESSAGE_BYTES])
+
+
+async def _say(client: WebSocket, kind: str, **members: object) -> None:
+    await client.send_text(present.encode(present.without_absent(type=kind, **members)).decode())
