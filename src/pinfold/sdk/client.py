@@ -2,40 +2,37 @@
 
 import os
 import sys
-from typing import NamedTuple, final
+from typing import final
 
-from pinfold.model.errors import AuthenticationError, UnavailableError
+from pinfold.model.errors import AuthenticationError, InvalidRequestError, UnavailableError
 from pinfold.model.home import current_home, find_server, token_path
 from pinfold.sdk.backends.origin import Origin
+from pinfold.sdk.contexts import LOCAL, Endpoint, load_contexts
 from pinfold.sdk.values import Duration, seconds
-
-
-class Endpoint(NamedTuple):
-    origin: Origin
-    token: str
-
-    def __repr__(self) -> str:
-        return f"Endpoint({self.origin})"
 
 
 @final
 class Client:
     """Names a server, for sync and async calls alike. It holds nothing that needs closing.
 
-    `url` defaults to PINFOLD_URL, and then to the running server of PINFOLD_HOME. `token` defaults
-    to PINFOLD_TOKEN, and then, for that local server only, to the token that `pinfold setup` gave
-    this user. A call waits up to `retry_for` for a server that is busy or restarting.
+    The server is the first of: `url` or `context`, PINFOLD_URL, PINFOLD_CONTEXT, the running server
+    of PINFOLD_HOME, the current context, and the local server. `token` defaults to PINFOLD_TOKEN,
+    and then to the one that `pinfold login` or `pinfold setup` left for that same server. A call
+    waits up to `retry_for` for a server that is busy or restarting.
     """
 
     def __init__(
-        self, *, url: str | None = None, token: str | None = None, retry_for: Duration = 30
+        self,
+        *,
+        url: str | None = None,
+        token: str | None = None,
+        context: str | None = None,
+        retry_for: Duration = 30,
     ) -> None:
-        ambient_url = os.environ.get("PINFOLD_URL")
-        chosen_url = url or ambient_url
-        self._origin = Origin.parse(chosen_url) if chosen_url else None
-        # PINFOLD_TOKEN belongs to PINFOLD_URL, and goes to no other server.
-        if not token and (not ambient_url or Origin.parse(ambient_url) == self._origin):
-            token = os.environ.get("PINFOLD_TOKEN")
+        if url and context:
+            raise InvalidRequestError("Give url or context, not both.")
+        self._origin, found = _of_context(context) if context else _of_environment(url, token)
+        token = token or found
         self._token = _checked(token) if token else None
         self._home = current_home()
         self._retry_seconds = seconds(retry_for, "retry_for")
@@ -61,8 +58,8 @@ class Client:
         if self._has_answered:
             raise UnavailableError(f"The server at {self._origin} is no longer running.")
         raise AuthenticationError(
-            f"There is no token for {self._origin}. Set PINFOLD_TOKEN: "
-            "`pinfold env` on the server's machine prints one."
+            f"There is no token for {self._origin}. Set PINFOLD_TOKEN, or use `pinfold login`. "
+            "`pinfold token create` on the server's machine makes one."
         )
 
     def _local_origin(self) -> Origin:
@@ -70,7 +67,7 @@ class Client:
             return Origin.parse(local.url)
         raise UnavailableError(
             f"No server is running for {self._home}. Start it with `pinfold server start`, "
-            "or set PINFOLD_URL and PINFOLD_TOKEN."
+            "or use one elsewhere with `pinfold login URL`."
         )
 
     def _local_token(self) -> str:
@@ -84,6 +81,39 @@ class Client:
                 f"Cannot read your token at {path}: {error.strerror}. "
                 "Run `pinfold setup`, or set PINFOLD_TOKEN."
             ) from None
+
+
+def _of_context(name: str) -> tuple[Origin | None, str | None]:
+    """The origin is None for the local server."""
+    return (None if name == LOCAL else load_contexts().get(name)) or (None, None)
+
+
+def _of_environment(url: str | None, given_token: str | None) -> tuple[Origin | None, str | None]:
+    ambient_url, token = os.environ.get("PINFOLD_URL"), os.environ.get("PINFOLD_TOKEN")
+    context = os.environ.get("PINFOLD_CONTEXT")
+    if url and given_token:
+        return Origin.parse(url), None
+    origin, stored = _of_context(context or LOCAL)
+    if ambient_url:
+        if origin not in (None, Origin.parse(ambient_url)):
+            raise InvalidRequestError(
+                "PINFOLD_URL and PINFOLD_CONTEXT name different servers. Unset one."
+            )
+        origin = Origin.parse(ambient_url)
+    if url:
+        # A token that belongs to another server does not go to this one.
+        asked = Origin.parse(url)
+        return asked, (token or stored) if origin in (None, asked) else None
+    if origin or context or os.environ.get("PINFOLD_HOME"):
+        return origin, token or stored
+    contexts = load_contexts()
+    current = contexts.get(contexts.current)
+    if current and token and not given_token:
+        raise InvalidRequestError(
+            "PINFOLD_TOKEN is set, but not which server it is for. Unset it, or also set "
+            f"PINFOLD_URL, or PINFOLD_CONTEXT to {contexts.current} or {LOCAL}."
+        )
+    return current or (None, token)
 
 
 def _checked(token: str) -> str:

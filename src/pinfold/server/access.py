@@ -48,6 +48,7 @@ def _acts(scope: Scope, *routes: str) -> dict[str, Need]:
 
 _SANDBOX, _SANDBOX_EXTRAS = f"{SANDBOXES}/{{name}}", f"{EXTRAS}/sandboxes/{{name}}"
 _COMMAND = f"{SESSION}/cmd/{{command_id}}"
+_TERMINAL = f"{SESSION_EXTRAS}/terminals/{{terminal_id}}"
 _DRIVE, _DRIVE_EXTRAS = f"{SANDBOXES}/drives/{{name}}", f"{EXTRAS}/drives/{{name}}"
 _SNAPSHOT = f"{SANDBOXES}/snapshots/{{snapshot_id}}"
 _USER, _GROUP = f"{SESSION_EXTRAS}/users/{{user}}", f"{SESSION_EXTRAS}/groups/{{group}}"
@@ -77,6 +78,12 @@ NEEDS = {
         f"POST {SESSION_EXTRAS}/fs/remove",
         f"POST {SESSION}/interactive",
         f"{WEBSOCKET} {TICKET_PATH}",
+        f"POST {SESSION_EXTRAS}/terminals",
+        f"GET {SESSION_EXTRAS}/terminals",
+        f"GET {_TERMINAL}",
+        f"DELETE {_TERMINAL}",
+        f"GET {_TERMINAL}/screen",
+        f"POST {_TERMINAL}/resize",
     ),
     **_reads(
         Scope.SANDBOX,

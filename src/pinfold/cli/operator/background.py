@@ -32,8 +32,8 @@ def ensure_local_server() -> None:
         return
     if not (home / "config.toml").exists():
         raise UnavailableError(
-            f"Pinfold is not set up in {home}. Run `pinfold setup`, or set PINFOLD_URL and "
-            "PINFOLD_TOKEN to use a server elsewhere."
+            f"Pinfold is not set up in {home}. Run `pinfold setup`, or `pinfold login URL` to use "
+            "a server elsewhere."
         )
     command = with_sudo(home, "server", "start", interactive=False)
     if command is None:

@@ -1,7 +1,6 @@
 """The checks of `pinfold doctor`. They change nothing, and start nothing."""
 
 import dataclasses
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from pinfold.model.images import BUILTIN_IMAGES
 
 
 def examine(home: Path) -> list[Check]:
-    remote = "PINFOLD_URL" in os.environ
+    remote = _is_remote()
     try:
         require_server_package()
     except PinfoldError as error:
@@ -33,6 +32,15 @@ def show(checks: list[Check], *, as_json: bool) -> None:
         print(f"{verdict:4}  {check.name:{width}}  {printable(check.finding)}")
         if check.fix:
             print(f"{'':4}  {'':{width}}  Fix: {printable(check.fix)}")
+
+
+def _is_remote() -> bool:
+    from pinfold import Client
+
+    try:
+        return Client()._origin is not None
+    except PinfoldError:
+        return True  # The check of the connection reports it.
 
 
 def _machine() -> Iterator[Check]:
@@ -77,7 +85,8 @@ def _connection() -> Iterator[Check]:
         names = [image.name for image in Images.list(client=client)]
         yield Check("server", f"answers at {client.url}, and takes your token")
     except PinfoldError as error:
-        yield Check("server", error.message, "Check PINFOLD_URL and PINFOLD_TOKEN, or run setup.")
+        fix = "Check PINFOLD_URL, PINFOLD_TOKEN and `pinfold context ls`, or run setup."
+        yield Check("server", error.message, fix)
         return
     if missing := [name for name in BUILTIN_IMAGES if name not in names]:
         yield Check("images", f"Not built: {', '.join(missing)}.", "Run `pinfold setup`.")

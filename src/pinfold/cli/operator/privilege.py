@@ -27,12 +27,12 @@ def can_serve() -> bool:
 def require_server_package() -> None:
     if sys.platform != "linux":
         raise UnavailableError(
-            "Pinfold's server runs on Linux. Set PINFOLD_URL and PINFOLD_TOKEN to use one there."
+            "Pinfold's server runs on Linux. Use one there with `pinfold login URL`."
         )
     if not can_serve():
         raise UnavailableError(
             "Only Pinfold's client is installed. Install it again with the extra `server`, as in "
-            "`pip install '.[server]'`, or set PINFOLD_URL and PINFOLD_TOKEN."
+            "`pip install '.[server]'`, or use one elsewhere with `pinfold login URL`."
         )
 
 

@@ -14,6 +14,7 @@ from pinfold.model.units import DAY_MS, SECOND_MS, format_duration, now_ms
 DEFAULT_LIFETIME_MS = 30 * DAY_MS
 MAX_LIFETIME_MS = 3650 * DAY_MS
 _SECRET_BYTES = 32
+_JWT_FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,6 +42,7 @@ def mint(maker: Caller, grant: Grant) -> tuple[Token, str]:
     _require_within(maker, grant)
     token_id, now = new_id("tok"), now_ms()
     expires_at = _expiry(maker, grant.lifetime_ms, now)
+    # The redirects for Vercel's clients know our tokens by the word "pinfold" in either form.
     if grant.form == "jwt":
         text = _as_jwt(token_id, grant.project, now, expires_at)
     else:
@@ -106,5 +108,6 @@ def _as_jwt(token_id: str, project: str, now: int, expires_at: int) -> str:
         "sub": token_id,
         "iat": now // SECOND_MS,
         "exp": expires_at // SECOND_MS,
+        "pinfold": {"format": _JWT_FORMAT},
     }
     return jwt.encode(claims, secrets.token_bytes(_SECRET_BYTES), "HS256")
