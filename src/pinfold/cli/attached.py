@@ -13,6 +13,7 @@ from pinfold.cli.connect import connect
 from pinfold.cli.display import complain
 from pinfold.cli.endings import mention_ending
 from pinfold.cli.outcome import BROKEN_PIPE
+from pinfold.cli.terminal.watching import Watcher
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.commands import SIGKILL, Command, Output
 from pinfold.sdk.records import CommandInfo
@@ -31,21 +32,11 @@ Event = int | Command | CommandInfo | Exception
 """A signal was caught; the command started; it ended; its output could not be relayed."""
 
 
-def exec_attached(
-    name: str,
-    argv: list[str],
-    *,
-    env: dict[str, str] | None = None,
-    cwd: str | None = None,
-    sudo: bool = False,
-    timeout: str | None = None,
-    no_stdin: bool = False,
-) -> int:
+def exec_attached(name: str, argv: list[str]) -> int:
+    """`pinfold exec` without options, which is spared the parser."""
     sandbox = mention_ending(Sandbox.get(name, client=connect()))
     with catching_signals() as events:
-        stdin = None if no_stdin else stdio.stdin_chunks()
-        stream = sandbox.stream(argv, stdin=stdin, env=env, cwd=cwd, sudo=sudo, timeout=timeout)
-        return stand_in(stream, events)
+        return stand_in(sandbox.stream(argv, stdin=stdio.stdin_chunks()), events, clipboard=False)
 
 
 @contextmanager
@@ -83,14 +74,16 @@ def catching_signals() -> Iterator[SimpleQueue[Event]]:
             signal.signal(number, handler)
 
 
-def stand_in(stream: AbstractContextManager[Output], events: SimpleQueue[Event]) -> int:
+def stand_in(
+    stream: AbstractContextManager[Output], events: SimpleQueue[Event], *, clipboard: bool
+) -> int:
     """Run the command of `stream`, and return the code to exit with. It does not outlive this.
 
     Output is relayed by a thread, so that a reader that has stalled cannot hold up a signal.
     """
     if code := signalled(events):
         return code
-    _in_background(lambda: _relay(stream, events))
+    _in_background(lambda: _relay(stream, events, Watcher(clipboard=clipboard)))
     command: Command | None = None
     unsent: list[int] = []
     give_up: tuple[float, int] | None = None
@@ -133,12 +126,14 @@ def _next(events: SimpleQueue[Event]) -> Event | None:
     return None
 
 
-def _relay(stream: AbstractContextManager[Output], events: SimpleQueue[Event]) -> None:
+def _relay(
+    stream: AbstractContextManager[Output], events: SimpleQueue[Event], watcher: Watcher
+) -> None:
     try:
         with stream as output:
             events.put(output.command)
             for chunk in output:
-                stdio.write(chunk.stream, chunk.data)
+                watcher.write(chunk.stream, chunk.data)
         events.put(output.command.info)
     except Exception as failure:
         events.put(failure)

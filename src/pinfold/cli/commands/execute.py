@@ -1,18 +1,23 @@
 """`run` and `exec`."""
 
+import re
+from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
 from pinfold.cli import network_options, options, source_options, stdio, storage_options
-from pinfold.cli.attached import catching_signals, exec_attached, signalled, stand_in
+from pinfold.cli.attached import Event, catching_signals, signalled, stand_in
 from pinfold.cli.connect import connect
 from pinfold.cli.drive_wait import when_drives_are_free
 from pinfold.cli.endings import mention_ending, mention_full_drives
 from pinfold.cli.environment import gather_env
 from pinfold.cli.reach import mention_previews, mention_refusals
 from pinfold.cli.secret_specs import parse_secrets
+from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY
+from pinfold.cli.terminal.options import Clipboard, Cwd, DetachKey, Interactive, Tty
 from pinfold.cli.throwaway import throwaway
 from pinfold.model.errors import ConflictError
 from pinfold.sdk.sync_sandbox import Sandbox
@@ -20,9 +25,6 @@ from pinfold.sdk.sync_sandbox import Sandbox
 Argv = Annotated[
     list[str],
     typer.Argument(metavar="COMMAND", help="After --, a program and its arguments. No shell."),
-]
-Cwd = Annotated[
-    str | None, typer.Option("--cwd", "-w", metavar="DIR", help="The directory to run in.")
 ]
 Timeout = Annotated[
     str | None,
@@ -75,6 +77,9 @@ def run(
     cwd: Cwd = None,
     sudo: options.Sudo = False,
     no_stdin: NoStdin = False,
+    tty: Tty = False,
+    interactive: Interactive = False,
+    clipboard: Clipboard = False,
 ) -> int:
     """Run a command in a new sandbox, then remove the sandbox.
 
@@ -85,6 +90,7 @@ def run(
     secrets = parse_secrets(secret_specs)
     source = source_options.parse_source(git, revision, depth, tarball)
     drives, client = storage_options.parse_mounts(mounts), connect()
+    launch = _Launch(argv, variables, cwd, sudo, timeout, no_stdin, clipboard)
 
     def create(name: str) -> Sandbox:
         return Sandbox.create(
@@ -114,11 +120,11 @@ def run(
             try:
                 with throwaway(client, create) as sandbox:
                     mention_previews(sandbox)
-                    stdin = None if no_stdin else stdio.stdin_chunks()
-                    stream = sandbox.stream(
-                        argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
-                    )
-                    if (code := stand_in(stream, events)) and code not in _ENDED_BY_CALLER:
+                    if tty:
+                        code = signalled(events) or launch.in_terminal(sandbox, None)
+                    else:
+                        code = launch.on_our_streams(sandbox, events)
+                    if code and code not in _ENDED_BY_CALLER:
                         mention_refusals(sandbox)
                     return code
             except ConflictError:
@@ -144,17 +150,66 @@ def execute(
     env_files: options.EnvFiles = None,
     cwd: Cwd = None,
     sudo: options.Sudo = False,
+    user: options.AsUser = None,
     no_stdin: NoStdin = False,
+    tty: Tty = False,
+    interactive: Interactive = False,
+    clipboard: Clipboard = False,
+    detach_key: DetachKey = DEFAULT_DETACH_KEY,
 ) -> int:
     """Run a command in an existing sandbox."""
     variables = gather_env(env, env_files)
-    if not detach:
-        return exec_attached(
-            name, argv, env=variables, cwd=cwd, sudo=sudo, timeout=timeout, no_stdin=no_stdin
-        )
     sandbox = mention_ending(Sandbox.get(name, client=connect()))
-    print(sandbox.start(argv, env=variables, cwd=cwd, sudo=sudo, timeout=timeout).id)
-    return 0
+    sandbox = sandbox if user is None else sandbox.as_user(user)
+    launch = _Launch(argv, variables, cwd, sudo, timeout, no_stdin, clipboard)
+    if detach:
+        print(launch.detached(sandbox, tty=tty))
+        return 0
+    if tty:
+        return launch.in_terminal(sandbox, detach_key)
+    with catching_signals() as events:
+        return launch.on_our_streams(sandbox, events)
+
+
+@dataclass(frozen=True, slots=True)
+class _Launch:
+    """Terminals are imported only when one is asked for: most commands need none."""
+
+    argv: list[str]
+    env: dict[str, str] | None
+    cwd: str | None
+    sudo: bool
+    timeout: str | None
+    no_stdin: bool
+    clipboard: bool
+
+    def on_our_streams(self, sandbox: Sandbox, events: SimpleQueue[Event]) -> int:
+        stdin = None if self.no_stdin else stdio.stdin_chunks()
+        stream = sandbox.stream(self.argv, stdin=stdin, **self._options)
+        return stand_in(stream, events, clipboard=self.clipboard)
+
+    def in_terminal(self, sandbox: Sandbox, detach_key: str | None) -> int:
+        """Without a `detach_key`, the sandbox ends with this process."""
+        from pinfold.cli.terminal.launch import attend, start_terminal
+
+        return attend(
+            start_terminal(sandbox, self.argv, **self._options),
+            sandbox.name if detach_key else None,
+            clipboard=self.clipboard,
+            detach_key=detach_key or "none",
+            stdin=not self.no_stdin,
+        )
+
+    def detached(self, sandbox: Sandbox, *, tty: bool) -> str:
+        if not tty:
+            return sandbox.start(self.argv, **self._options).id
+        from pinfold.cli.terminal.launch import start_terminal
+
+        return start_terminal(sandbox, self.argv, **self._options).id
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"env": self.env, "cwd": self.cwd, "sudo": self.sudo, "timeout": self.timeout}
 
 
 class _EndsInProgram(TyperCommand):
@@ -168,5 +223,5 @@ class _EndsInProgram(TyperCommand):
         while index < len(args) and args[index] != "--":
             if not args[index].startswith("-") and not (positionals_left := positionals_left - 1):
                 return super().parse_args(ctx, [*args[:index], "--", *args[index:]])
-            index += 2 if args[index] in takes_value else 1
+            index += 2 if re.sub("^-[ditn]+(?=.)", "-", args[index]) in takes_value else 1
         return super().parse_args(ctx, args)

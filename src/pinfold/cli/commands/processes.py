@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
-from pinfold.cli import options, stdio
+from pinfold.cli import options
 from pinfold.cli.connect import connect
 from pinfold.cli.display import ago, complain, print_json, print_table, span
+from pinfold.cli.terminal.watching import Watcher
 from pinfold.model.errors import NotFoundError
+from pinfold.model.screens import LOGIN_SHELL
 from pinfold.sdk.commands import Command
 from pinfold.sdk.records import CommandInfo
 from pinfold.sdk.results import OutputDroppedError
@@ -45,19 +47,24 @@ def ps(name: options.Name, as_json: options.AsJson = False) -> None:
     if as_json:
         print_json([info.raw for info in commands])
     else:
-        print_table(("ID", "STATUS", "STARTED", "TOOK", "COMMAND"), map(_row, commands))
+        print_table(("ID", "STATUS", "STARTED", "TOOK", "USER", "COMMAND"), map(_row, commands))
 
 
 def _row(info: CommandInfo) -> tuple[str, ...]:
     status = "running" if info.exit_code is None else f"exit {info.exit_code}"
-    line = shlex.join(info.argv)
     return (
         info.id,
         f"{status} ({info.exit_reason.code})" if info.exit_reason else status,
         ago(info.started_at),
         "" if info.duration is None else span(info.duration),
-        line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}...",
+        info.user or "",
+        command_line(info),
     )
+
+
+def command_line(info: CommandInfo) -> str:
+    line = "(login shell)" if info.argv == LOGIN_SHELL else shlex.join(info.argv)
+    return line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}..."
 
 
 def logs(
@@ -71,11 +78,12 @@ def logs(
 ) -> None:
     """Print the output of a command, each stream to its own."""
     command = _find(Sandbox.get(name, client=connect()), command_id)
+    watcher = Watcher()
     with command.output(follow=follow) as output:
         while True:
             try:
                 for chunk in output:
-                    stdio.write(chunk.stream, chunk.data)
+                    watcher.write(chunk.stream, chunk.data)
                 break
             except OutputDroppedError as gap:
                 complain(gap.message)

@@ -32,6 +32,7 @@ _AUTHORITY = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", re.ASCII)
 class TerminalShape(shapes.Shape):
     command: shapes.Command
     name: str | None = None
+    own: bool
     cols: int
     rows: int
     clients: int
@@ -84,26 +85,26 @@ async def start_terminal(call: Call, session_id: str, body: TerminalBody) -> Res
         timeout_ms=body.timeout,
     )
     actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
-    return _one(await call.plane.terminals.start(actor, request, name=body.name))
+    return _one(call, await call.plane.terminals.start(actor, request, name=body.name))
 
 
 @router.get(TERMINALS, response_model=Many)
 async def list_terminals(call: Call, session_id: str) -> Response:
     """Those that are running, newest first."""
     ids = [c.id for c in call.commands(session_id) if c.terminal and c.exit_code is None]
-    return answer(terminals=[_present(_find(call, session_id, each)) for each in ids])
+    return answer(terminals=[_present(call, _find(call, session_id, each)) for each in ids])
 
 
 @router.get(TERMINAL, response_model=One)
 async def get_terminal(call: Call, session_id: str, terminal_id: str) -> Response:
-    return _one(_find(call, session_id, terminal_id))
+    return _one(call, _find(call, session_id, terminal_id))
 
 
 @router.delete(TERMINAL, response_model=One)
 async def close_terminal(call: Call, session_id: str, terminal_id: str) -> Response:
     terminal = _find(call, session_id, terminal_id)
     await call.plane.terminals.hang_up(terminal)
-    return _one(terminal)
+    return _one(call, terminal)
 
 
 @router.get(TERMINAL + "/screen", response_model=Screen)
@@ -117,7 +118,7 @@ async def resize_screen(
 ) -> Response:
     terminal = _find(call, session_id, terminal_id, follow=True)
     terminal.resize(TerminalSize(body.cols, body.rows))
-    return _one(terminal)
+    return _one(call, terminal)
 
 
 def _find(
@@ -126,14 +127,15 @@ def _find(
     return call.plane.terminals.of(call.command(session_id, terminal_id), follow=follow)
 
 
-def _one(terminal: Terminal) -> Response:
-    return answer(terminal=_present(terminal))
+def _one(call: CallContext, terminal: Terminal) -> Response:
+    return answer(terminal=_present(call, terminal))
 
 
-def _present(terminal: Terminal) -> present.Json:
+def _present(call: CallContext, terminal: Terminal) -> present.Json:
     return present.without_absent(
         command=present.command(terminal.command.record),
         name=terminal.notes.name,
+        own=terminal.command.record.user == call.caller.user,
         **terminal.size._asdict(),
         clients=len(terminal.viewers),
         lastOutputAt=terminal.command.spool.written_at,

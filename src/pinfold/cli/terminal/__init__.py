@@ -1,0 +1,1 @@
+"""Attaches the local terminal to one in a sandbox."""
