@@ -1,0 +1,71 @@
+// Turns a call meant for Vercel into one for the server of PINFOLD_URL.
+"use strict";
+
+require("./domain.cjs");
+
+const SCOPE = ["teamId", "projectId", "project"];
+
+let healthProbe;
+
+function server() {
+  const { PINFOLD_URL: url, PINFOLD_TOKEN: token } = process.env;
+  if (!url || !token) {
+    throw new Error('PINFOLD_URL or PINFOLD_TOKEN is unset. Run: eval "$(pinfold env)"');
+  }
+  return { origin: new URL(url).origin, token };
+}
+
+/** Such a token may have a narrower scope than PINFOLD_TOKEN, so it is not replaced. */
+function isPinfolds(token) {
+  try {
+    return "pinfold" in JSON.parse(Buffer.from(token.split(".")[1], "base64url"));
+  } catch {
+    return token.startsWith("pinfold_");
+  }
+}
+
+function withoutProject(body) {
+  if (typeof body !== "string" || !body.includes('"projectId"')) return body;
+  return JSON.stringify({ ...JSON.parse(body), projectId: undefined });
+}
+
+/** A wrapper of `fetch` may have packed the options into a Request. */
+async function optionsOf(input, init) {
+  if (!(input instanceof Request)) return { ...init };
+  const request = new Request(input, init);
+  const { method, headers, signal } = request;
+  const isJson = headers.get("content-type")?.startsWith("application/json");
+  const body = request.body && (await (isJson ? request.text() : request.arrayBuffer()));
+  return { ...init, method, headers, signal, body };
+}
+
+async function send(fetch, call, input, init) {
+  const { origin, token } = server();
+  const options = await optionsOf(input, init);
+  const headers = new Headers(options.headers);
+  const given = headers.get("authorization")?.replace(/^Bearer /i, "") ?? "";
+  headers.set("authorization", `Bearer ${isPinfolds(given) ? given : token}`);
+  headers.delete("content-length");
+
+  // A call that names no project acts on its token's.
+  const url = new URL(origin + call);
+  for (const name of SCOPE) url.searchParams.delete(name);
+  const isArchive = headers.get("content-type") === "application/gzip";
+  const body = isArchive ? options.body : withoutProject(options.body);
+  if (url.pathname.endsWith("/interactive")) healthProbe = `https://${url.hostname}/health`;
+
+  const forward = (to, content) =>
+    fetch(to.href, { ...options, headers, body: content, redirect: "error" }).catch((error) => {
+      if (error.message === "fetch failed") error.message += `: Pinfold at ${origin} is out of reach`;
+      throw error;
+    });
+  return call.startsWith("/v1/")
+    ? require("./v1.cjs").translate(forward, url, options.method ?? "GET", body)
+    : forward(url, body);
+}
+
+// Before it opens a terminal the CLI probes the host, always on port 443.
+const isHealthProbe = (address) => address === healthProbe;
+const health = (fetch) => fetch(`${server().origin}/health`);
+
+module.exports = { send, isHealthProbe, health };
