@@ -4,10 +4,15 @@ import argparse
 import dataclasses
 import json
 
-from benchmarks import network, start, storage
+from benchmarks import network, start, storage, transfer
 from benchmarks.installation import installation
 
-BENCHMARKS = {"start": start.measure, "storage": storage.measure, "network": network.measure}
+BENCHMARKS = {
+    "start": start.measure,
+    "storage": storage.measure,
+    "network": network.measure,
+    "transfer": transfer.measure,
+}
 
 
 def main() -> None:

@@ -112,7 +112,7 @@ def _move(root: Path, objects: Objects, name: str, old: Side, new: Side, *, stri
             draft = root / _draft(path.rpartition("/")[0], name)
             write_entry(root / path, entry.mode, objects.chunks(entry.oid), draft=draft)
     for directory in _parents_of(new):
-        if is_directory(status(root / directory)):
+        if not obstacle(root, directory) and is_directory(status(root / directory)):
             sync_directory(root / directory)
 
 

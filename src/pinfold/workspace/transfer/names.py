@@ -15,7 +15,8 @@ _IGNORABLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _GIT = re.compile(r"(\.git|git~\d+)[. ]*(:.*)?", re.DOTALL)
 _GIT_FILE = re.compile(r"(\.gitmodules|gitmod~\d+|gi7eba~\d+)[. ]*(:.*)?", re.DOTALL)
 _NOT_ON_WINDOWS = re.compile(
-    r'[\x00-\x1f<>:"|?*\\]|[. ](/|$)|~\d|(^|/)(con|prn|aux|nul|com\d|lpt\d|conin\$|conout\$) *(\.|/|$)',
+    r'[\x00-\x1f<>:"|?*\\]|[. ](/|$)|~\d'
+    r"|(^|/)(con|prn|aux|nul|com\d|lpt\d|conin\$|conout\$) *(\.|/|$)",
     re.IGNORECASE,
 )
 

@@ -36,8 +36,8 @@ _RUNNING_FILE = _any_of(
     ".envrc .gitattributes .gitmodules .gitconfig .lfsconfig .gitlab-ci.yml jenkinsfile "
     ".pre-commit-config.yaml lefthook.y*ml .lefthook.y*ml package.json .npmrc .yarnrc* .pnpmfile.* "
     "makefile gnumakefile justfile setup.py pyproject.toml conftest.py sitecustomize.py "
-    "usercustomize.py *.pth tox.ini noxfile.py build.rs build.gradle* gradlew mvnw gemfile rakefile "
-    "mise.toml .mise.toml flake.nix shell.nix .exrc .nvim.lua .nvimrc .vimrc .dir-locals.el "
+    "usercustomize.py *.pth tox.ini noxfile.py build.rs build.gradle* gradlew mvnw gemfile "
+    "rakefile *mise.toml flake.nix shell.nix .exrc .nvim.lua .nvimrc .vimrc .dir-locals.el "
     ".gdbinit .lldbinit .bashrc .zshrc .profile .mcp.json opencode.json* pinfold.toml "
     ".pinfold.toml *.code-workspace .eslintrc.*js eslint.config.* prettier.config.* .prettierrc.*js"
 )

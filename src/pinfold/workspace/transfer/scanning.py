@@ -29,7 +29,8 @@ _HEADER = re.compile(rb"([0-9a-f]{40}) blob (\d{1,18})\n")
 _WEDGE = ".pinfold-wedge"
 
 _STATUS = f"""
-git status --porcelain -z --untracked-files=all --no-renames --ignore-submodules=all || exit {_STALE}
+git status --porcelain -z --untracked-files=all --no-renames --ignore-submodules=all ||
+    exit {_STALE}
 """
 _STATUS_IF_CURRENT = f"""
 enter
@@ -83,10 +84,12 @@ def scan(remote: Remote, marker: Marker, objects: Objects, progress: Progress) -
             _fetch(remote, missing, objects, progress)
         links = {path: entry.oid for path, entry in copied.items() if entry.mode == SYMLINK}
         sizes = objects.sizes(links.values())
-        for path, oid in links.items():
+        # Git itself leaves some symlinks out, which must not pass for deletions.
+        for path in wanted - (copied.keys() - links.keys()):
             if reason := refusal(path, symlink=True):
                 refused[path] = reason
-            elif not 0 < sizes[oid] <= MAX_PATH_BYTES or b"\0" in objects.read(oid):
+        for path, oid in links.items():
+            if not 0 < sizes[oid] <= MAX_PATH_BYTES or b"\0" in objects.read(oid):
                 refused[path] = "no symlink can have its target"
         versions = {path: copied.get(path) for path in versions if path not in refused}
     return Scan(versions, [Note(*row) for row in refused.items()])

@@ -15,7 +15,8 @@ _STREAMS = 3
 _NEEDS_ROOT, _OCCUPIED = 77, 73
 
 _PREPARE = f"""
-mkdir -p "$work" 2>/dev/null && [ -w "$work" ] || {{ echo "$(id -u):$(id -g)"; exit {_NEEDS_ROOT}; }}
+mkdir -p "$work" 2>/dev/null && [ -w "$work" ] ||
+    {{ echo "$(id -u):$(id -g)"; exit {_NEEDS_ROOT}; }}
 """
 _MAKE_AS_ROOT = 'mkdir -p "$1" && { [ -n "$(ls -A "$1")" ] || chown "$2" "$1"; }'
 _INITIALISE = f"""
@@ -65,8 +66,8 @@ def send(
         )
     _prepare(remote)
     files = {upload / "manifest": f"{remote.own}/manifest"}
-    for path in (upload / "objects" / "pack").glob("pack-*"):
-        files[path] = f"{remote.directory}/.git/objects/pack/{path.name}"
+    for name in origin.packs:
+        files[upload / "objects" / "pack" / name] = f"{remote.directory}/.git/objects/pack/{name}"
     with tempfile.TemporaryDirectory(dir=upload) as scratch:
         if parent:
             files |= _pack_history(remote, root, parent, Path(scratch, "history"))

@@ -31,6 +31,8 @@ class Origin:
     excludes: list[str]
     include: list[str]
     held_back: list[str]
+    packs: list[str]
+    """The files that hold what was approved. Later ones may hold what was held back."""
 
 
 @dataclass(frozen=True, kw_only=True)

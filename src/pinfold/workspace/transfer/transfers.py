@@ -61,6 +61,7 @@ class Transfers:
                 excludes=list(excludes),
                 include=list(include),
                 held_back=[note.path for note in held_back],
+                packs=os.listdir(objects.packs),
             )
             self._state.save_origin(upload, origin)
             sync_directory(objects.packs.parent)
