@@ -134,8 +134,9 @@ class Workspace(ABC):
         """Start a line of bash (or sh, where there is none) with no stdin, and return its id.
 
         `key` is any text that is unique to this command in this workspace. Repeating the call,
-        from any process and at any time, starts nothing and returns the same id. After
-        `timeout`, all that the command started is killed, whether or not anyone is waiting.
+        from any process, starts nothing and returns the same id; another command with that key
+        raises `ConflictError`. After `timeout`, all that the command started is killed, whether
+        or not anyone is waiting.
         """
         _check_text(command, "command")
         if len(command.encode()) > _MAX_COMMAND:

@@ -49,11 +49,11 @@ class WorkspaceOptions:
     drives: Mapping[str, str] = field(default_factory=dict)
     """Names of drives to write to, by mount path."""
     timeout: float | None = None
-    """Seconds from each start until the workspace stops, keeping its files."""
+    """Seconds from each start until a sandbox stops, keeping its files. `local` never stops."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Added to every command's environment."""
     user: str | None = None
-    """Who runs commands and owns new files: "root", or None for the image's user."""
+    """Who runs commands and owns new files: "root", a user of the sandbox, or else the image's."""
     git_token: str | None = field(default=None, repr=False)
     """Opens the source's repository and no other. Commands never see it."""
     git_username: str = "x-access-token"

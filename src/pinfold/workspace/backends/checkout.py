@@ -1,0 +1,61 @@
+"""Giving a new workspace the repository of its `Source`."""
+
+from pinfold.model.errors import InvalidRequestError
+from pinfold.workspace.interface import Workspace
+
+_SECONDS = 1800
+
+# What the caller gave comes in variables, so it is never read as shell. A repository that is
+# already there, as on a drive, keeps its files and its author.
+_SCRIPT = """
+set -e
+fail() { echo "$1" >&2; exit 1; }
+command -v git >/dev/null || fail "git is not installed"
+for name in "$SOURCE_BRANCH" "$SOURCE_NEW_BRANCH"; do
+    [ -z "$name" ] || git check-ref-format --branch "$name" >/dev/null
+done
+sign() { git config user.name "$SOURCE_AUTHOR"; git config user.email "$SOURCE_EMAIL"; }
+if [ -e .git ]; then
+    [ -z "$(git config pinfold.cloning)" ] || fail "a clone was cut short here. Empty the directory"
+    [ -z "$SOURCE_REPO" ] || [ "$(git config remote.origin.url)" = "$SOURCE_REPO" ] ||
+        fail "the directory holds another repository"
+    git config user.email >/dev/null || sign
+    [ -z "$SOURCE_BRANCH" ] || git checkout -q "$SOURCE_BRANCH" --
+elif [ -n "$SOURCE_REPO" ]; then
+    git clone -q -c pinfold.cloning=true ${SOURCE_BRANCH:+"--branch=$SOURCE_BRANCH"} \\
+        -- "$SOURCE_REPO" .
+    sign
+    git config --remove-section pinfold
+else
+    git init -q --initial-branch="${SOURCE_BRANCH:-main}"
+    sign
+    git commit -q --allow-empty --no-gpg-sign -m "Start the repository"
+fi
+if [ -n "$SOURCE_NEW_BRANCH" ]; then
+    git checkout -q -b "$SOURCE_NEW_BRANCH" 2>/dev/null || git checkout -q "$SOURCE_NEW_BRANCH" --
+fi
+"""
+
+
+async def check_out(workspace: Workspace, *, is_new: bool) -> None:
+    if (source := workspace.state.source) is None:
+        return
+    env = workspace._git_environment() | {
+        "SOURCE_REPO": source.repo or "",
+        "SOURCE_BRANCH": source.branch or "",
+        "SOURCE_NEW_BRANCH": source.new_branch or "",
+        "SOURCE_AUTHOR": workspace.options.git_name,
+        "SOURCE_EMAIL": workspace.options.git_email,
+    }
+    # The key joins the clone of a caller that died. It may also recall a failure of long ago.
+    key = f"check out {source} in {workspace.working_directory}"
+    result = await workspace.exec(_SCRIPT, key=key, env=env, timeout=_SECONDS)
+    if not result.success and not is_new:
+        result = await workspace.exec(_SCRIPT, env=env, timeout=_SECONDS)
+    if not result.success:
+        why = " ".join(result.stderr.split())[-600:].rstrip(".") or result.status
+        if "terminal prompts disabled" in why:
+            why = "the server wants a login. Give a token that opens this repository"
+        raise InvalidRequestError(
+            f"The repository could not be set up: {why}.", code="source_failed"
+        )

@@ -1,0 +1,158 @@
+"""Making a workspace's sandbox: for the first time, or in place of one that was lost."""
+
+import posixpath
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from pinfold.model.errors import NotFoundError
+from pinfold.model.presets import PRESETS
+from pinfold.sdk.client import Client
+from pinfold.sdk.mounts import mount_from
+from pinfold.sdk.network import is_cidr
+from pinfold.sdk.policy import NetworkPolicy, combined
+from pinfold.sdk.records import SandboxInfo
+from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.secrets import Secret, secret_rules
+from pinfold.sdk.snapshots import AsyncSnapshot
+from pinfold.sdk.values import Json, present
+from pinfold.workspace.options import WorkspaceOptions
+from pinfold.workspace.results import Notice, WorkspaceLostError
+from pinfold.workspace.state import WorkspaceState
+
+_REPLACES = "workspace-replaces"
+"""The tag by which a restored sandbox is known again, should its new state not have been saved."""
+
+
+async def first_sandbox(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSandbox:
+    if state.name and not options.create:
+        return await AsyncSandbox.get(state.name, client=options.backend.get("client"))
+    settings = present(
+        image=None if state.snapshot_id else options.image,
+        snapshot=state.snapshot_id,
+        ports=options.ports or None,
+        mounts=options.drives or None,
+        timeout=options.timeout,
+        persistent=True,
+    )
+    settings |= options.backend
+    settings["network"] = _policy(state, options)
+    settings["secrets"] = _secrets(state, options)
+    name = state.name or f"workspace-{uuid.uuid4().hex[:12]}"
+    return await AsyncSandbox.get_or_create(name, **settings)
+
+
+def identity(info: SandboxInfo) -> str:
+    """Tells a sandbox from any other that had or will have its name."""
+    return str(info.raw["createdAt"])
+
+
+def replaces(info: SandboxInfo, state: WorkspaceState) -> bool:
+    return bool(info.tags.get(_REPLACES) == state.data["identity"])
+
+
+def settings_to_remember(info: SandboxInfo) -> Json:
+    """As the server last gave them, so that a restore undoes no later change of policy."""
+    policy = dict(info.raw.get("networkPolicy") or {"mode": "deny-all"})
+    brokered = {rule["domain"] for rule in policy.pop("injectionRules", ())}
+    if policy.keys() & {"responseRules", "forwardRules"}:
+        # They restrict, and cannot be rebuilt from what is shown.
+        policy, brokered = {"mode": "deny-all"}, set()
+    return present(
+        image=None if info.runtime else info.image,
+        runtime=info.runtime,
+        vcpus=info.vcpus,
+        memory=info.memory,
+        disk=info.disk,
+        timeout=info.timeout.total_seconds(),
+        ports=list(info.ports),
+        private_previews=info.private_previews,
+        mounts=info.raw.get("mounts", {}),
+        network=policy,
+        brokered=sorted(brokered),
+    )
+
+
+async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSandbox:
+    settings: dict[str, Any] = {**options.backend, **state.data["settings"], "persistent": True}
+    settings["mounts"] = {path: mount_from(raw) for path, raw in settings["mounts"].items()}
+    settings["network"] = NetworkPolicy.from_api(settings["network"])
+    # A secret allows its domain, which may have been closed since.
+    brokered = set(settings.pop("brokered"))
+    secrets = _secrets(state, options)
+    settings["secrets"] = [each for each in secrets if secret_rules([each]).keys() <= brokered]
+    tags = [*settings.get("tags", {}).items()][:4]  # A sandbox may have five.
+    settings["tags"] = dict([*tags, (_REPLACES, state.data["identity"])])
+    if snapshot := await _last_snapshot(state, options.backend.get("client")):
+        settings |= {"snapshot": snapshot, "image": None, "runtime": None}
+    elif all(mount.read_only or mount.discard for mount in settings["mounts"].values()):
+        raise lost(state, "it has no checkpoint or drive to be restored from")
+    try:
+        return await AsyncSandbox.get_or_create(state.name or "", **settings)
+    except NotFoundError as error:
+        raise lost(state, f"it cannot be restored. {error.message.rstrip('.')}") from error
+
+
+def restored_notice(info: SandboxInfo) -> Notice:
+    files = (
+        "Its files are back as they were at the last snapshot, so later changes are lost"
+        if info.snapshot_id
+        else "It has a fresh image, so all files are lost"
+    )
+    drives = f", except on the drives at {', '.join(info.mounts)}" if info.mounts else ""
+    return Notice(
+        "restored",
+        f"The workspace was lost and has been replaced. {files}{drives}. Every process is gone. "
+        "Check which of your work is still there before you go on.",
+    )
+
+
+def lost(state: WorkspaceState, why: str) -> WorkspaceLostError:
+    return WorkspaceLostError(f"Sandbox {state.name} is gone, and {why}.")
+
+
+async def _last_snapshot(state: WorkspaceState, client: Client | None) -> str | None:
+    data: Mapping[str, Any] = state.data
+    for candidate in (data.get("saved"), state.snapshot_id, *data.get("checkpoints", ())):
+        try:
+            snapshot = await AsyncSnapshot.get(candidate, client=client) if candidate else None
+        except NotFoundError:
+            continue
+        if snapshot and snapshot.info.status == "created":
+            return snapshot.id
+    return None
+
+
+def _policy(state: WorkspaceState, options: WorkspaceOptions) -> NetworkPolicy | None:
+    parts: list[NetworkPolicy] = [*filter(None, [options.backend.get("network")])]
+    if (allow := options.allow) is not None:
+        parts.append(
+            NetworkPolicy(
+                domains=[each for each in allow if each not in PRESETS and not is_cidr(each)],
+                presets=[each for each in allow if each in PRESETS],
+                allowed_cidrs=[each for each in allow if is_cidr(each)],
+            )
+        )
+    if host := urlsplit((state.source and state.source.repo) or "").hostname:
+        # With no policy given, the host is added to the server's default.
+        return combined(*parts, NetworkPolicy(domains=[host]), merge=not parts)
+    return combined(*parts) if parts else None
+
+
+def _secrets(state: WorkspaceState, options: WorkspaceOptions) -> list[Secret]:
+    secrets = list(options.backend.get("secrets", ()))
+    if state.source and state.source.repo and options.git_token:
+        secrets.append(
+            Secret.git(state.source.repo, password=options.git_token, username=options.git_username)
+        )
+    return secrets
+
+
+def with_directory(state: WorkspaceState, cwd: str) -> WorkspaceState:
+    """A clone goes in a directory named after it, unless the state says where."""
+    repo = state.source and state.source.repo
+    name = repo and repo.rstrip("/").rpartition("/")[2].removesuffix(".git").strip(".")
+    directory = posixpath.normpath(posixpath.join(cwd, state.directory or name or "."))
+    return replace(state, directory=directory)

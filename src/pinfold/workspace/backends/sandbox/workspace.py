@@ -1,0 +1,237 @@
+"""The sandbox workspace. Each call first looks at what has become of the sandbox."""
+
+import asyncio
+import posixpath
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
+from pinfold.sdk.commands import SIGKILL, AsyncCommand
+from pinfold.sdk.files import FileInfo as Entry
+from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.snapshots import AsyncSnapshot
+from pinfold.workspace.backends import common
+from pinfold.workspace.backends.checkout import check_out
+from pinfold.workspace.backends.sandbox import provision
+from pinfold.workspace.backends.sandbox.commands import find_command, result_of
+from pinfold.workspace.interface import MAX_OUTPUT, MAX_READ, Workspace
+from pinfold.workspace.options import WorkspaceOptions
+from pinfold.workspace.results import CommandResult, FileInfo, FileKind, Notice
+from pinfold.workspace.state import WorkspaceState
+
+_KEPT_CHECKPOINTS = 2  # The caller may die before it saves the state that names the newer.
+_KEPT_HANDLES = 256
+_KINDS: dict[str, FileKind] = {"file": "file", "directory": "directory", "symlink": "symlink"}
+_REVERTED = Notice(
+    "restarted",
+    "The workspace stopped without saving, and has been started again from its last snapshot. "
+    "Later changes to files are lost, and every process is gone.",
+)
+
+
+async def connect(state: WorkspaceState, options: WorkspaceOptions) -> "SandboxWorkspace":
+    if state.data:
+        workspace = SandboxWorkspace(state, options)
+        await workspace.sandbox()
+        return workspace
+
+    sandbox = await provision.first_sandbox(state, options)
+    session = await sandbox.resume()
+    data = {"identity": provision.identity(sandbox.info), "session": session.id}
+    state = replace(provision.with_directory(state, session.cwd), name=sandbox.name, data=data)
+    workspace = SandboxWorkspace(state, options)
+    try:
+        await workspace._furnish(is_new=sandbox.created)
+    except (InvalidRequestError, NotFoundError):
+        if sandbox.created:
+            await sandbox.delete(missing_ok=True)
+        raise
+    return workspace
+
+
+class SandboxWorkspace(Workspace):
+    isolated = True
+
+    def __init__(self, state: WorkspaceState, options: WorkspaceOptions) -> None:
+        super().__init__(state, options)
+        self._client = options.backend.get("client")
+        self._sudo = options.user == "root"
+        self._latest: AsyncSandbox | None = None
+        self._waking = asyncio.Lock()
+        self._started: dict[str, AsyncCommand] = {}
+
+    @property
+    def expires_at(self) -> float | None:
+        info = self._latest and self._latest.info
+        running = info and info.status == "running"
+        return info.expires_at.timestamp() if info and running and info.expires_at else None
+
+    @property
+    def preview_urls(self) -> Mapping[int, str]:
+        routes = self._latest.info.raw.get("routes", ()) if self._latest else ()
+        return {route["port"]: route["url"] for route in routes}
+
+    def describe(self) -> str:
+        settings = self.state.data["settings"]
+        facts = [
+            "You work in an isolated Linux sandbox. If it stops, its files are kept and its "
+            "processes end. Its network may be restricted, which you cannot change."
+        ]
+        if settings["mounts"]:
+            facts.append(f"Drives, which outlive it, are at: {', '.join(settings['mounts'])}")
+        if settings["ports"] and settings["private_previews"]:
+            facts.append("Its preview URLs are private: a browser needs a token for them.")
+        return common.description(self, *facts)
+
+    async def sandbox(self) -> AsyncSandbox:
+        """The sandbox, running: woken or restored if need be."""
+        async with self._waking:
+            sandbox = await self._lookup() or await provision.restore(self.state, self.options)
+            info = sandbox.info
+            is_replacement = provision.identity(info) != self.state.data["identity"]
+            if is_replacement and not provision.replaces(info, self.state):
+                raise provision.lost(self.state, "another sandbox has its name now")
+            if info.status != "running":
+                try:
+                    await sandbox.resume()
+                except SandboxStoppedError as error:
+                    raise provision.lost(self.state, "left no files to resume from") from error
+            info, notice, self._latest = sandbox.info, None, sandbox
+            if is_replacement:
+                notice = provision.restored_notice(info)
+            elif info.session_id != self.state.data["session"]:
+                notice = common.RESTARTED if info.persistent else _REVERTED
+            data = {
+                **self.state.data,
+                "identity": provision.identity(info),
+                "session": info.session_id,
+                "saved": info.snapshot_id,
+                "settings": provision.settings_to_remember(info),
+            }
+        await self._record(notice, data=data)
+        if is_replacement and not await sandbox.files.exists(self.working_directory):
+            await self._furnish(is_new=True)
+        user = self.options.user
+        return sandbox.as_user(user) if user and not self._sudo else sandbox
+
+    async def read_file(self, path: str, *, max_size: int = MAX_READ) -> bytes:
+        files = (await self.sandbox()).files
+        return await files.read_bytes(self.resolve(path), sudo=self._sudo, max_size=max_size)
+
+    async def write_file(self, path: str, data: bytes) -> None:
+        await (await self.sandbox()).files.write(self.resolve(path), data, sudo=self._sudo)
+
+    async def stat(self, path: str) -> FileInfo:
+        try:
+            entry = await (await self.sandbox()).files.stat(self.resolve(path), sudo=self._sudo)
+        except InvalidRequestError as error:
+            if error.details.get("errno") == "ENOTDIR":
+                raise NotFoundError(error.message) from None
+            raise
+        return _file_info(entry)
+
+    async def mkdir(self, path: str) -> None:
+        await (await self.sandbox()).files.mkdir(self.resolve(path), sudo=self._sudo)
+
+    async def list_directory(self, path: str = ".") -> list[FileInfo]:
+        entries = await (await self.sandbox()).files.list(self.resolve(path), sudo=self._sudo)
+        return [_file_info(entry) for entry in entries]
+
+    async def wait(
+        self, command_id: str, *, timeout: float | None = None, max_output: int = MAX_OUTPUT
+    ) -> CommandResult:
+        return await result_of(await self._command(command_id), timeout, max_output)
+
+    async def kill(self, command_id: str) -> None:
+        command = await self._command(command_id)
+        with suppress(NotFoundError):
+            if (await command.refresh()).exit_code is None:
+                await command.kill(SIGKILL, scope="all")
+
+    async def checkpoint(self) -> str:
+        snapshot = await (await self.sandbox()).snapshot()
+        taken = [snapshot.id, *self.state.data.get("checkpoints", ())]
+        data = {**self.state.data, "saved": snapshot.id, "checkpoints": taken[:_KEPT_CHECKPOINTS]}
+        await self._record(snapshot_id=snapshot.id, data=data)
+        await self._delete_snapshots(taken[_KEPT_CHECKPOINTS:])
+        return snapshot.id
+
+    async def delete(self) -> None:
+        if sandbox := await self._own():
+            await sandbox.delete(missing_ok=True)
+        self._latest = None
+        self._watch_deadline()
+        await self._delete_snapshots(self.state.data.get("checkpoints", []))
+
+    async def _start(
+        self, command: str, token: str, cwd: str, env: Mapping[str, str], timeout: float | None
+    ) -> str:
+        sandbox = await self.sandbox()
+        started = await sandbox.start(
+            common.shell_argv(command, token),
+            env={**common.preview_variables(self.preview_urls), **env},
+            cwd=cwd,
+            sudo=self._sudo,
+            timeout=timeout,
+            idempotency_key=token,
+        )
+        self._started[started.id] = started
+        if len(self._started) > _KEPT_HANDLES:
+            del self._started[next(iter(self._started))]
+        return started.id
+
+    async def _find(self, token: str) -> str | None:
+        if sandbox := await self._own():
+            async for command in sandbox.commands():
+                if token in command.info.argv:
+                    return command.id
+        return None
+
+    async def _is_awake(self) -> bool:
+        self._latest = await self._own()
+        return self._latest is not None and self._latest.info.status == "running"
+
+    async def _stop(self) -> None:
+        if sandbox := self._latest:
+            await (sandbox.stop() if sandbox.info.persistent else sandbox.snapshot(stop=True))
+            await self._record(data={**self.state.data, "saved": sandbox.info.snapshot_id})
+
+    async def _extend(self, seconds: float) -> None:
+        self._latest = await self.sandbox()
+        await self._latest.extend_timeout(seconds)
+
+    async def _furnish(self, *, is_new: bool) -> None:
+        if is_new or self.state.source:
+            await self.mkdir(self.working_directory)
+        elif (await self.stat(self.working_directory)).kind != "directory":
+            raise InvalidRequestError(f"{self.working_directory} is not a directory.")
+        await check_out(self, is_new=is_new)
+
+    async def _lookup(self) -> AsyncSandbox | None:
+        wait = self.options.backend.get("wait", 0)
+        try:
+            return await AsyncSandbox.get(self.state.name or "", wait=wait, client=self._client)
+        except NotFoundError:
+            return None
+
+    async def _own(self) -> AsyncSandbox | None:
+        """The sandbox as it is, unless it is gone or the name is now another's."""
+        sandbox = await self._lookup()
+        is_own = sandbox and provision.identity(sandbox.info) == self.state.data["identity"]
+        return sandbox if is_own else None
+
+    async def _command(self, command_id: str) -> AsyncCommand:
+        if command := self._started.get(command_id):
+            return command
+        return await find_command(await self._own() or await self.sandbox(), command_id)
+
+    async def _delete_snapshots(self, snapshot_ids: list[str]) -> None:
+        for snapshot_id in snapshot_ids:
+            with suppress(NotFoundError):
+                await (await AsyncSnapshot.get(snapshot_id, client=self._client)).delete()
+
+
+def _file_info(entry: Entry) -> FileInfo:
+    name, kind = posixpath.basename(entry.name), _KINDS.get(entry.type, "other")
+    return FileInfo(name, kind, entry.size, entry.mode, entry.modified_at.timestamp())
