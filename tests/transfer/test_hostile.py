@@ -166,3 +166,11 @@ def test_false_answers_are_refused(lying, answer):
     with pytest.raises(PinfoldError) as caught:
         lying(**answer).changes()
     assert caught.value.code == "sandbox_answer_refused"
+
+
+def test_a_file_that_cannot_be_read_does_not_hold_up_the_rest(start, root):
+    pane = start({"a": "1", "pipe": "2"})
+    pane.sh("echo >a; rm pipe; mkfifo pipe; echo >closed; chmod 0 closed")
+    outcome = pane.apply()
+    assert (outcome.paths, [note.path for note in outcome.skipped]) == (("a",), ["closed", "pipe"])
+    assert (root / "pipe").read_text() == "2"

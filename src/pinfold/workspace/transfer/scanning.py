@@ -3,6 +3,7 @@
 import hashlib
 import io
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,7 +11,13 @@ from dataclasses import dataclass
 from pinfold.model.errors import TooLargeError
 from pinfold.model.units import GIB, format_size
 from pinfold.workspace.transfer.disk import CHUNK_BYTES
-from pinfold.workspace.transfer.names import MAX_PATH_BYTES, join_records, refusal, split_records
+from pinfold.workspace.transfer.names import (
+    MAX_PATH_BYTES,
+    decode,
+    join_records,
+    refusal,
+    split_records,
+)
 from pinfold.workspace.transfer.objects import Objects
 from pinfold.workspace.transfer.packs import WrongSizeError
 from pinfold.workspace.transfer.records import FILE, SYMLINK, Entry, Note, Progress, Versions
@@ -21,9 +28,10 @@ MAX_CHANGES = 200_000
 MAX_FETCH_BYTES = 8 * GIB
 MAX_NESTING = 16
 
-_ATTEMPTS = 3
+_ATTEMPTS = 100
 _STALE, _GIT_DIED = 75, 128
 _ROW = re.compile(r"(100644|100755|120000|160000) ([0-9a-f]{40}) 0\t(.+)", re.DOTALL)
+_UNREADABLE = re.compile(r"fatal: Unable to process path (.+)\n$")
 _HEADER = re.compile(rb"([0-9a-f]{40}) blob (\d{1,18})\n")
 # Git looks inside another repository only if the index has a path there.
 _WEDGE = ".pinfold-wedge"
@@ -78,7 +86,8 @@ def scan(remote: Remote, marker: Marker, objects: Objects, progress: Progress) -
     refused = {path: reason for path in present | absent if (reason := refusal(path))}
     versions: dict[str, Entry | None] = dict.fromkeys((present | absent) - refused.keys())
     if wanted := present - refused.keys():
-        copied = _copy(remote, wanted)
+        copied, unreadable = _copy(remote, wanted)
+        refused |= dict.fromkeys(unreadable, "it cannot be read in the sandbox")
         oids = {entry.oid for entry in copied.values()}
         if missing := oids - objects.sizes(oids).keys():
             _fetch(remote, missing, objects, progress)
@@ -126,20 +135,26 @@ def _status(remote: Remote, marker: Marker, moved: Versions) -> bytes:
     return result.stdout
 
 
-def _copy(remote: Remote, paths: Collection[str]) -> dict[str, Entry]:
-    for _ in range(_ATTEMPTS):  # Git gives up on a file that changes while it reads.
-        result = remote.run(_COPY, stdin=join_records(sorted(paths)), accept=_GIT_DIED)
+def _copy(remote: Remote, paths: set[str]) -> tuple[dict[str, Entry], set[str]]:
+    """The files' versions, and the paths that cannot be read."""
+    failures = Counter[str | None]()
+    while True:
+        # Git gives up at the first such file, but also at one that changes while it reads.
+        unreadable = {path for path in paths if failures[path] > 1}
+        result = remote.run(_COPY, stdin=join_records(sorted(paths - unreadable)), accept=_GIT_DIED)
         if not result.exit_code:
             break
-    else:
-        raise remote.failure(result)
+        named = _UNREADABLE.search(decode(result.stderr))
+        failures[named[1] if named and named[1] in paths else None] += 1
+        if failures[None] > 2 or failures.total() > _ATTEMPTS:
+            raise remote.failure(result)
     copied = {}
     for row in split_records(result.stdout):
         if not (match := _ROW.fullmatch(row)) or match[3] not in paths:
             raise remote.nonsense("it lists a file that was not asked for")
         if match[1] != "160000":
             copied[match[3]] = Entry(int(match[1], 8), match[2])
-    return copied
+    return copied, unreadable
 
 
 def _fetch(remote: Remote, oids: Collection[str], objects: Objects, progress: Progress) -> None:

@@ -39,7 +39,10 @@ def sync(
     if not edits:
         return Outcome(result="no-changes", skipped=skipped)
     # Told to expect the local files, the sandbox also reports those that it would ignore.
-    expected = Marker(marker.manifest, {**marker.moved, **{p: e for p, e in edits.items() if e}})
+    # Those come last, to win where a file and a directory have traded places.
+    written = {path: entry for path, entry in edits.items() if entry}
+    others = {path: entry for path, entry in marker.moved.items() if path not in written}
+    expected = Marker(marker.manifest, others | written)
     found = scan(remote, expected, objects, progress).versions
     theirs = {path: found.get(path, expected.get(path)) for path in edits}
     with objects.writer() as writer:
