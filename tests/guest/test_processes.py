@@ -68,7 +68,7 @@ async def test_streams_stay_apart_and_the_code_is_kept(guest):
 
 async def test_a_command_has_its_user_groups_and_home(guest):
     out, _, _ = await sh(guest, "id -u; id -G; echo $HOME $USER; echo x > /dev/stdout")
-    assert out == b"4321\n4321 4322\n/tmp app\nx\n"
+    assert out == b"4321\n4321 0 4322\n/tmp app\nx\n"
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ async def test_commands_leave_no_cgroup_behind(guest, bench):
         await start(guest, "missing")
     running = await start(guest, "sleep", "99")
     work = bench.cgroup._at("pids", "work")
-    assert [e.name for e in os.scandir(work) if e.is_dir()] == [f"{running.number:016x}"]
+    assert [e.name for e in os.scandir(work / "user-0") if e.is_dir()] == [f"{running.number:016x}"]
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:8123", "[::1]:8123"])

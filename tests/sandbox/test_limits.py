@@ -56,7 +56,7 @@ def test_a_fork_bomb_that_leaves_its_command_behind_is_killed_too(create):
     command = box.start("bash", "-c", bomb)
     reason = eventually(lambda: box.api.get(command)["command"].get("exitReason"))
     assert reason["code"] == "process_limit"
-    assert box.sh("ps -eo comm= | sort").split() == ["pinfold-guest", "ps", "sh", "sort"]
+    assert box.run("ps", "-eo", "comm=").stdout.split() == ["pinfold-guest", "ps"]
 
 
 def test_vcpus_limit_processor_time_even_when_affinity_is_widened(create):

@@ -76,7 +76,8 @@ class Actor:
             terminal=request.terminal,
             timeout_ms=request.timeout_ms,
         )
-        return await self.session.run(program, user=self.user and self.user.name, key=request.key)
+        name = self.user.name if self.user else None
+        return await self.session.run(program, user=name, key=request.key)
 
     @property
     def _identity(self) -> Identity:

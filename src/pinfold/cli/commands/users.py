@@ -71,7 +71,7 @@ def update(
     processes: options.Processes = None,
 ) -> None:
     """Change a user's limits, also for what it is running. 0 lifts one."""
-    if memory is vcpus is processes is None:
+    if (memory, vcpus, processes) == (None, None, None):
         raise InvalidRequestError("Give --memory, --vcpus or --processes.")
     _users(name).update(user, memory=memory, vcpus=vcpus, processes=processes)
 

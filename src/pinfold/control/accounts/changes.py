@@ -134,10 +134,10 @@ def _require_apart(roster: Roster, text: str, field: str) -> None:
     path = PurePosixPath(text)
     if text in _COMMON or not path.is_absolute() or ".." in path.parts or path.parts[1] in _SYSTEM:
         raise InvalidRequestError(f"{field}: {text!r} belongs to the system. Pick another.")
-    places = [(user.home, f"the home of {user.name!r}", user) for user in roster.users()]
-    places += [(group.path, f"the directory of {group.name!r}", None) for group in roster.groups()]
-    for other, what, owner in places:
-        # Work is often kept in the administrator's home, which others can enter.
-        inside = path.is_relative_to(other) and not (owner and owner.administrator)
+    # Work is often kept in the administrator's home, which others can enter.
+    places = [(u.home, f"the home of {u.name!r}", u.administrator) for u in roster.users()]
+    places += [(g.path, f"the directory of {g.name!r}", False) for g in roster.groups()]
+    for other, what, may_hold_it in places:
+        inside = path.is_relative_to(other) and not may_hold_it
         if inside or PurePosixPath(other).is_relative_to(path):
             raise InvalidRequestError(f"{field}: {text!r} overlaps {what}. Pick another.")
