@@ -17,6 +17,8 @@ from tests.tokens.world import World
 # The schema cannot say that these must exist, and without them a call would get no further.
 REAL = {"image": TINY, "command": "true", "cwd": "/tmp", "user": "coder"}
 
+schemathesis.serializer.alias(["application/gzip", "application/x-tar"], "application/octet-stream")
+
 
 @pytest.fixture(scope="module")
 def sealed():

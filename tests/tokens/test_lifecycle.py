@@ -9,8 +9,9 @@ import httpx
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from pinfold import AuthenticationError, Client, ForbiddenError, NotFoundError
+from pinfold import AuthenticationError, CapacityError, Client, ForbiddenError, NotFoundError
 from pinfold.cli.operator.local_token import grant_local_token
+from pinfold.control.tokens import Caller, tickets
 from pinfold.control.tokens.registry import MAX_SANDBOX_TOKENS
 from pinfold.sdk.tokens import AsyncTokens, Tokens
 from tests.support.api import Api, refusal
@@ -114,6 +115,18 @@ def test_open_streams_and_sockets_end_with_their_token(guarded, box, how):
             assert socket.close_code == 1008
     assert socket_status(guarded, ticket) == 401
     assert box.api.get(quiet)["command"]["exitCode"] is None
+
+
+def test_tickets_are_brief_and_limited(monkeypatch):
+    issued, caller = tickets.Tickets(), Caller(project="p", subject="s", expires_at=2**60)
+    monkeypatch.setattr(tickets, "now_ms", lambda: 0)
+    first, *_ = [issued.issue(caller, "session") for _ in range(tickets.MAX_TICKETS)]
+    assert issued.find(first).session_id == "session"
+    with pytest.raises(CapacityError):
+        issued.issue(caller, "session")
+    monkeypatch.setattr(tickets, "now_ms", lambda: 60_000)
+    assert issued.find(first) is None
+    assert issued.find(issued.issue(caller, "session"))
 
 
 def test_an_upload_ends_with_its_token(guarded, box):

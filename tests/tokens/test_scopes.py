@@ -25,10 +25,10 @@ def team(box):
 
 def test_a_sandboxs_token_works_in_it_across_sessions(guarded, box):
     sandbox = sdk_sandbox(guarded, box)
-    sandbox.files.write_text("note", "kept")
-    sandbox.extend("1m")
+    sandbox.files.write("note", "kept")
+    sandbox.extend_timeout("1m")
     sandbox.stop()
-    assert sandbox.run(["cat", "note"], sudo=True).stdout == "kept"
+    assert sandbox.run(["cat", "note"], sudo=True).stdout == b"kept"
 
 
 def test_a_sandboxs_token_cannot_tell_another_from_none(guarded, box):
@@ -92,7 +92,7 @@ def test_a_users_token_acts_only_as_that_user(guarded, team):
     assert {each["user"] for each in listed} == {"coder"}
 
     team.stop()
-    assert sdk_sandbox(guarded, team, user="coder").run(["id", "-un"]).stdout == "coder\n"
+    assert sdk_sandbox(guarded, team, user="coder").run(["id", "-un"]).stdout == b"coder\n"
 
 
 def test_a_removed_users_token_is_no_good_for_the_next_of_that_name(guarded, team):

@@ -83,7 +83,6 @@ us. DELETE /XS/terminals/{terminal_id}
 ... POST   /X/drives/{name}/restore
 ..r GET    /X/drives/{name}/export
 ... POST   /X/drives/{name}/import
-... POST   /B/drives/{name}
 ..r GET    /X/images
 ... DELETE /X/images
 ... POST   /X/images/build
@@ -94,6 +93,7 @@ us. DELETE /XS/terminals/{terminal_id}
 .s. DELETE /X/tokens/{token_id}
 .s. POST   /S/stop
 ... DELETE /B/{name}
+... POST   /B/drives/{name}
 """
 PREFIXES = {
     "/XS": "/pinfold/v1/sessions/{session_id}",

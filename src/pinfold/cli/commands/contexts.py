@@ -11,7 +11,7 @@ from pinfold.cli import options
 from pinfold.cli.batch import for_each
 from pinfold.cli.commands.tokens import describe
 from pinfold.cli.display import complain, print_json, print_table
-from pinfold.model.errors import ConflictError, InvalidRequestError
+from pinfold.model.errors import ConflictError, ForbiddenError, InvalidRequestError
 from pinfold.model.home import current_home
 from pinfold.model.units import KIB
 from pinfold.sdk.backends.origin import Origin
@@ -66,7 +66,13 @@ def logout(
         raise InvalidRequestError("No login is in use. `pinfold context rm NAME` forgets another.")
     client = Client(context=name)
     if revoke and (token_id := Tokens.current(client=client).id):
-        Tokens.revoke(token_id, client=client)
+        try:
+            Tokens.revoke(token_id, client=client)
+        except ForbiddenError:
+            raise ForbiddenError(
+                f"This token may not revoke any. Ask its maker to revoke {token_id}, and log out "
+                "without --revoke."
+            ) from None
     print(f"Logged out of {client.url}.")
     _forget(name)
 

@@ -79,11 +79,15 @@ def _local_server(home: Path) -> Iterator[Check]:
 
 def _connection() -> Iterator[Check]:
     from pinfold import Client, Images
+    from pinfold.sdk.tokens import Tokens
 
     try:
         client = Client()
-        names = [image.name for image in Images.list(client=client)]
+        token = Tokens.current(client=client)
         yield Check("server", f"answers at {client.url}, and takes your token")
+        if token.sandbox:  # It may not list images, and has no need of them.
+            return
+        names = [image.name for image in Images.list(client=client)]
     except PinfoldError as error:
         fix = "Check PINFOLD_URL, PINFOLD_TOKEN and `pinfold context ls`, or run setup."
         yield Check("server", error.message, fix)

@@ -69,6 +69,8 @@ def mint(maker: Caller, grant: Grant) -> tuple[Token, str]:
 def _require_sense(grant: Grant) -> None:
     if grant.user and not grant.sandbox:
         raise InvalidRequestError("user: also name the sandbox that the user is in.")
+    if (grant.lifetime_ms or 0) > MAX_LIFETIME_MS:
+        raise InvalidRequestError(f"expiration: at most {format_duration(MAX_LIFETIME_MS)}.")
     if grant.operator and (grant.sandbox or grant.read_only):
         raise InvalidRequestError("operator: cannot be combined with a sandbox or read-only.")
 

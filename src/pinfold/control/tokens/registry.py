@@ -6,9 +6,12 @@ The catalog has them all, and so does memory, where each request looks.
 import asyncio
 import contextlib
 import itertools
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+
+import sqlalchemy as sa
 
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
@@ -100,10 +103,10 @@ class Tokens:
 
     def page(self, caller: Caller, page: PageRequest) -> Page[Token]:
         rows = self._catalog.read.tokens
-        conditions = [rows.c.expires_at > now_ms()]
-        if not caller.operator:
-            conditions.append(rows.c.id.in_([each.id for each in self._governed_by(caller)]))
-        return rows.page(page, *conditions)
+        # As one value, since there may be more than a statement has parameters.
+        ids = json.dumps([each.id for each in self._governed_by(caller)])
+        governed = sa.select(sa.func.json_each(ids).table_valued("value").c.value)
+        return rows.page(page, rows.c.id.in_(governed), rows.c.expires_at > now_ms())
 
     async def revoke(self, caller: Caller, token_id: str) -> list[Token]:
         """Returns that token, and then all that came from it."""

@@ -3,13 +3,12 @@
 from typing import Annotated
 
 from fastapi import APIRouter
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict
 from starlette.responses import Response
 
 from pinfold.control.tokens import Caller, Grant
-from pinfold.control.tokens.minting import MAX_LIFETIME_MS
 from pinfold.model.errors import ForbiddenError
-from pinfold.model.tokens import PROJECT_PATTERN, SandboxRef, Token, TokenForm
+from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN, SandboxRef, Token, TokenForm
 from pinfold.server import fields, present, shapes
 from pinfold.server.access import require_project
 from pinfold.server.call import Call, CallContext, Paging
@@ -19,6 +18,8 @@ from pinfold.server.routes import EXTRAS
 router = APIRouter(tags=["tokens"])
 
 TOKENS = EXTRAS + "/tokens"
+_LABEL = fields._matching(r"[^\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 printable characters")
+_USER = fields._matching(r"[a-z_][a-z0-9_-]{0,31}", "is not a user's name")
 
 
 class TokenInfo(fields.Body):
@@ -47,13 +48,13 @@ class GrantBody(fields.Body):
     # A misspelt restriction, if ignored, would give a wider token than was meant.
     model_config = ConfigDict(extra="forbid")
 
-    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,128}$")] | None = None
-    project: Annotated[str, Field(pattern=f"^{PROJECT_PATTERN}$")] | None = None
+    name: Annotated[str, _LABEL] | None = None
+    project: Annotated[str, fields._matching(PROJECT_PATTERN, PROJECT_ADVICE)] | None = None
     sandbox: fields.Name | None = None
-    user: Annotated[str, Field(pattern=r"^[a-z_][a-z0-9_-]{0,31}$")] | None = None
+    user: Annotated[str, _USER] | None = None
     read_only: bool = False
     operator: bool = False
-    expiration: Annotated[int, Field(ge=1000, le=MAX_LIFETIME_MS, strict=True)] | None = None
+    expiration: fields.Timeout | None = None
     form: TokenForm = "opaque"
 
 
