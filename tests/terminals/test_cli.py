@@ -30,7 +30,9 @@ def test_vim_is_right_after_its_client_is_killed_and_another_attaches_at_another
     settles(lambda: second.text().splitlines(), [*lines[:34], "-- INSERT --"])
     wanted = {"cursor_x": "24", "cursor_y": "4", "alternate_on": "1", "keypad_cursor_flag": "1"}
     settles(lambda: second.state(" ".join(wanted)), wanted)
-    second.keys("Up", "!", "C-c")
+    second.keys("Up", "!")
+    second.shows(lines[3] + "!")
+    second.keys("C-o")
     second.enter(":wq")
     second.shows("beneath-42")
     second.enter("exit 3")
@@ -108,7 +110,7 @@ def test_piped_input_ends(server, sandbox):
 
 
 def test_a_user_has_a_shell_that_others_do_not_land_in(tmux, sandbox, server):
-    server.cli("user", "create", sandbox.name, "coder")
+    server.cli("user", "add", sandbox.name, "coder")
     window = tmux.pinfold("shell", sandbox.name, "-u", "coder")
     window.shows("$")
     window.enter("echo I am $(id -un)")

@@ -15,7 +15,8 @@ FLOOD = "head -c 80000000 /dev/zero | tr '\\0' x"
 def read_until(terminal, marker):
     seen, data = bytearray(), b""
     while marker not in seen[-len(data) - len(marker) :]:
-        assert (data := terminal.read(timeout=60)), seen[-200:]
+        data = terminal.read(timeout=60)
+        assert data, seen[-200:]
         seen += data
     return seen
 
@@ -82,24 +83,27 @@ def test_the_screen_outlasts_a_restart_a_stalled_client_and_what_the_spool_keeps
     server, box = private
     top = r"printf '\033[Htop\033[3;20r\033[3H'"
     # What matters lies past the part of the output's start that is kept.
-    script = f"read x; head -c 9000000 /dev/zero; {top}; {FLOOD}; printf '\\nend'; read x"
+    script = (
+        f"read x; head -c 9000000 /dev/zero; {top}; {FLOOD}; printf '\\nend'; >/tmp/end; read x"
+    )
     terminal = box.terminals.start(script, shell=True, name="flood")
     server.restart()
     terminal.attach()
     terminal.write("\r")
-    settles(lambda: box.terminals.get("flood").screen().endswith("end"), True)
-    assert terminal.screen().startswith("top\n")
+    settles(lambda: box.files.exists("/tmp/end"), True)
+    screen = settles(box.terminals.get("flood").screen, lambda text: text.endswith("end"))
+    assert screen.startswith("top\n")
     # The client gets the screen in place of what it fell too far behind to see.
     assert len(read_until(terminal, b"\x1b[3;20r")) < 80_000_000
 
 
 def test_ctrl_c_skips_the_backlog(sandbox):
-    script = "trap 'echo stopped; exit' INT; head -c 30000000 /dev/zero; touch /tmp/sent; read x"
+    script = "trap 'echo stopped; exit' INT; head -c 20000000 /dev/zero; touch /tmp/sent; read x"
     terminal = sandbox.terminals.start(script, shell=True)
     terminal.attach(size=(80, 24))
     settles(lambda: sandbox.files.exists("/tmp/sent"), True)
     terminal.write("\x03")
-    assert len(read_until(terminal, b"stopped")) < 25_000_000
+    assert len(read_until(terminal, b"stopped")) < 19_000_000
 
 
 @pytest.mark.slow

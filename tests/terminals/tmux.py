@@ -21,8 +21,7 @@ def settles(probe, wanted):
     accepts = wanted if callable(wanted) else lambda found: found == wanted
     while not accepts(found := probe()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert callable(wanted) or found == wanted
-    assert accepts(found), found
+    assert accepts(found), f"{found!r} is not {wanted!r}"
     return found
 
 
@@ -37,6 +36,7 @@ class Tmux:
         )
         self._argv = ["tmux", "-u", "-S", str(directory / "tmux"), "-f", str(config)]
         self._numbers = itertools.count()
+        self("start-server")
 
     def __call__(self, *arguments):
         argv = [*self._argv, *map(str, arguments)]

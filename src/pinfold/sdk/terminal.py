@@ -137,14 +137,13 @@ class AsyncTerminal:
         for start in range(0, len(data), _WRITE_BYTES):
             piece, attachment = data[start : start + _WRITE_BYTES], self._attachment
             # A client with a size is a person's: it needs speed, and to be known as the typist.
-            if not (
-                attachment
-                and attachment.size
-                and await self._api.backend.offload(functools.partial(attachment.send, piece))
-            ):
-                path = f"{self._session_path}/cmd/{segment(self.id)}/stdin"
-                body = {"data": base64.b64encode(piece).decode()}
-                await self._api.json(Call("POST", path, body=body))
+            if attachment and attachment.size:
+                sent = await self._api.backend.offload(functools.partial(attachment.send, piece))
+                if sent:
+                    continue
+            path = f"{self._session_path}/cmd/{segment(self.id)}/stdin"
+            body = {"data": base64.b64encode(piece).decode()}
+            await self._api.json(Call("POST", path, body=body))
 
     async def resize(self, cols: int, rows: int) -> None:
         size, attachment = checked_size(cols, rows), self._attachment

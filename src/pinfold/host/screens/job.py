@@ -1,5 +1,6 @@
 """The helper's side of an emulation."""
 
+import atexit  # noqa: F401  (The library imports it late, when a helper no longer can.)
 import base64
 import resource
 import sys

@@ -22,10 +22,10 @@ _PRELUDE = f"\x1b7{PLAIN_KEYS}\x1b[?1049l\x1b8{PLAIN_MODES}\r\x1b[J"
 def paint(emulator: Emulator) -> bytes:
     """What the real terminal showed above its cursor scrolls away. This spoils the emulator."""
     unfinished = emulator.unfinished() or b""
-    emulator.feed(CANCEL)
     rows = list(emulator.rows(scrollback=True))
     drawn, settings = _draw(rows), _settings(emulator, rows)
     alternate = emulator.on_alternate_screen
+    emulator.feed(CANCEL)
     drawn += _saved_cursor(emulator)
     if alternate:
         mode = next((each for each in ALTERNATE_SCREENS if emulator.mode(each)), 1049)

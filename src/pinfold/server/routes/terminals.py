@@ -29,7 +29,7 @@ TERMINAL = TERMINALS + "/{terminal_id}"
 _AUTHORITY = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", re.ASCII)
 
 
-class TerminalShape(shapes.Shape):
+class TerminalShape(fields.Body):
     command: shapes.Command
     name: str | None = None
     own: bool
