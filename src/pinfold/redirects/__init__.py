@@ -15,6 +15,7 @@ _HERE = Path(__file__).absolute().parent
 # Any installation's, so that a later `pinfold env` replaces what an earlier one added.
 _PRELOAD_OPTION = re.compile(r' ?--require "(?:[^"\\]|\\.)*/redirects/node/preload\.cjs"')
 _SITE_DIRECTORY = ("pinfold", "redirects", "python")
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 
 
 def client_variables(current: Mapping[str, str]) -> dict[str, str]:
@@ -30,6 +31,19 @@ def client_variables(current: Mapping[str, str]) -> dict[str, str]:
         "SANDBOX_SKIP_VERSION_CHECK": "1",
     }
     return variables | {name: value for name, value in unless_set.items() if not current.get(name)}
+
+
+def proxy_exemption(current: Mapping[str, str], host: str) -> dict[str, str]:
+    """Keeps calls to `host`, and their token, away from the proxy that `current` may name."""
+    if not any(value for name, value in current.items() if name.lower() in _PROXIES):
+        return {}
+    # Programs differ in which spelling they prefer.
+    listed = {name: current[name] for name in ("no_proxy", "NO_PROXY") if current.get(name)}
+    return {
+        name: f"{hosts},{host}".lstrip(",")
+        for name, hosts in (listed or {"NO_PROXY": ""}).items()
+        if not {"*", host} & {each.strip() for each in hosts.split(",")}
+    }
 
 
 def _node_options(current: str) -> str:

@@ -97,6 +97,7 @@ def session(record: records.Session) -> Json:
         startedAt=record.created_at,
         requestedStopAt=record.requested_stop_at,
         stoppedAt=record.stopped_at,
+        snapshottedAt=record.stopped_at if record.ending and record.ending.snapshot else None,
         duration=record.stopped_at and max(0, record.stopped_at - record.created_at),
         activeCpuDurationMs=record.cpu_ms,
         networkPolicy=present_policy(record.network),

@@ -120,6 +120,7 @@ class Session(_Machine):
     started_at: int
     requested_stop_at: int | None = None
     stopped_at: int | None = None
+    snapshotted_at: int | None = None
     duration: int | None = None
     active_cpu_duration_ms: int | None = None
     network_transfer: Transfer | None = None

@@ -11,7 +11,7 @@ import typer
 from pinfold.cli import options
 from pinfold.cli.connect import connect
 from pinfold.cli.display import print_json
-from pinfold.redirects import client_variables
+from pinfold.redirects import client_variables, proxy_exemption
 
 
 def register(app: typer.Typer) -> None:
@@ -56,6 +56,8 @@ def env(
     """
     origin, token = connect()._endpoint()
     variables = {"PINFOLD_URL": str(origin), "PINFOLD_TOKEN": token} | client_variables(os.environ)
+    if origin._is_this_machine():
+        variables |= proxy_exemption(os.environ, origin.host)
     if as_json:
         print_json(variables)
     else:

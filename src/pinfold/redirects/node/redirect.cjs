@@ -54,9 +54,12 @@ async function send(fetch, call, input, init) {
   const body = isArchive ? options.body : withoutProject(options.body);
   if (url.pathname.endsWith("/interactive")) healthProbe = `https://${url.hostname}/health`;
 
+  const isWait = options.method === "GET" && url.searchParams.get("wait") === "true";
   const forward = (to, content) =>
     fetch(to.href, { ...options, headers, body: content, redirect: "error" }).catch((error) => {
-      if (error.message === "fetch failed") error.message += `: Pinfold at ${origin} is out of reach`;
+      // `fetch` gives an answer five minutes, and a command may take hours.
+      if (isWait && error.cause?.code === "UND_ERR_HEADERS_TIMEOUT") return forward(to);
+      if (error.message === "fetch failed") error.message += ` to reach Pinfold at ${origin}`;
       throw error;
     });
   return call.startsWith("/v1/")

@@ -66,7 +66,7 @@ def _is_pinfolds(token: str) -> bool:
 
 
 def _probe_without_tls() -> None:
-    """Before it opens a terminal the client tries https for a second, whatever the server speaks."""
+    """Before it opens a terminal the client tries https for a second, even on plain HTTP."""
     terminals: Any = sys.modules.get(f"{_INTERNAL}.interactive_session")
     if secure := getattr(terminals, "health_url", None):
         terminals.health_url = lambda url: (

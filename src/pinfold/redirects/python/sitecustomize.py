@@ -35,7 +35,9 @@ class _Finder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name in _WATCHED:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                spec = (
+                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                )
                 if spec and spec.loader:
                     spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
                     return spec

@@ -1,0 +1,32 @@
+"""Vercel's JS client, unedited. The cases are in js/."""
+
+import pytest
+
+from tests.vercel.shell import assert_passed, js_cases
+from tests.vercel.sites import SITES, serving_sites
+
+
+@pytest.fixture(scope="module")
+def report(shell, js):
+    with serving_sites(shell.internet):
+        found = shell.report("node", js / "client.js")
+    return found | {"requests": list(shell.internet.requests)}
+
+
+@pytest.mark.parametrize("case", js_cases("sandboxes.js", "commands.js", "files.js", "storage.js"))
+def test_case(report, case):
+    assert_passed(report, case)
+
+
+def test_every_public_member_was_used(report):
+    assert {"Sandbox.create", "Session#cwd", "FileSystem#stat"} < set(report["surface"])
+    assert set(report["surface"]) - set(report["used"]) == set()
+
+
+def test_the_brokered_header_arrived(report):
+    [request] = [each for each in report["requests"] if each["path"] == "/private"]
+    assert request["headers"]["x-key"] == "s3cret"
+
+
+def test_no_other_host_was_looked_up(report):
+    assert report["looked_up"] == set(SITES)
