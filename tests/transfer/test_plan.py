@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from pinfold import InvalidRequestError, NotFoundError, PinfoldError
-from pinfold.workspace.transfer import Transfers, render_plan, repository_root, worktree
+from pinfold.workspace.transfer import Transfers, reading, render_plan, repository_root, worktree
 from tests.transfer.projects import exactly, git, repository, write
 
 RANDOM = "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6"
@@ -132,3 +132,17 @@ def test_the_state_is_private_versioned_and_outside(transfers, root, state, tmp_
     (state / "format").write_text("2")
     with pytest.raises(PinfoldError, match="Upgrade"):
         Transfers(state)
+
+
+def test_several_processes_make_the_same_plan(transfers, root, monkeypatch):
+    repository(root, SECRET_CONTENTS | HARMLESS | {"pickle.py": "raise SystemExit"})
+    alone = transfers.plan(root)
+    monkeypatch.chdir(root)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(reading, "FILES_PER_WORKER", 2)
+    shared = transfers.plan(root)
+    assert (shared.digest, shared.size, shared.held_back) == (
+        alone.digest,
+        alone.size,
+        alone.held_back,
+    )

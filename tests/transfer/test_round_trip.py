@@ -49,7 +49,8 @@ def edit_at_random(top, seed):
 PROGRAM = f"""import os, random, shutil, sys
 {inspect.getsource(edit_at_random)}
 edit_at_random(".", sys.argv[1])"""
-SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 40))]
+QUICK = (0, 1, 24, 30)  # Between them, they have symlinks in a circle and most kinds of swap.
+SEEDS = [pytest.param(seed, marks=() if seed in QUICK else pytest.mark.slow) for seed in range(40)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

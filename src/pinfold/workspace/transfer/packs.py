@@ -124,8 +124,10 @@ def _seal(file: BinaryIO, end: int, offsets: dict[bytes, int]) -> None:
         os.fsync(file.fileno())
     pack = Path(file.name).with_name(f"pack-{digest.hexdigest()}.pack")
     os.replace(file.name, pack)
+    # By way of the draft's name, since another writer may be sealing the very same contents.
+    write_durably(Path(file.name), _index(offsets, digest.digest()))
+    os.replace(file.name, pack.with_suffix(".idx"))
     sync_directory(pack.parent)
-    write_durably(pack.with_suffix(".idx"), _index(offsets, digest.digest()))
 
 
 def _index(offsets: dict[bytes, int], pack_checksum: bytes) -> bytes:

@@ -15,6 +15,7 @@ from pinfold.workspace.transfer.names import (
     MAX_PATH_BYTES,
     decode,
     join_records,
+    parents,
     refusal,
     split_records,
 )
@@ -101,6 +102,9 @@ def scan(remote: Remote, marker: Marker, objects: Objects, progress: Progress) -
             if not 0 < sizes[oid] <= MAX_PATH_BYTES or b"\0" in objects.read(oid):
                 refused[path] = "no symlink can have its target"
         versions = {path: copied.get(path) for path in versions if path not in refused}
+        if links:  # Git misses the deletions under a symlink that leads in a circle.
+            under = (path for path in marker.paths() if not links.keys().isdisjoint(parents(path)))
+            versions = dict.fromkeys(under) | versions
     return Scan(versions, [Note(*row) for row in refused.items()])
 
 

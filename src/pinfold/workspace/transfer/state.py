@@ -14,11 +14,13 @@ from typing import Any
 
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.workspace.transfer.disk import locked, write_durably
-from pinfold.workspace.transfer.names import join_records, split_records
+from pinfold.workspace.transfer.names import decode, encode, join_records, split_records
 from pinfold.workspace.transfer.records import Entry, Versions
 
 FORMAT = 1
 UNSENT_SECONDS = 24 * 3600
+_SEARCHES = 8
+_PATH_COLUMN = 48
 _ABSENT = Entry(0, "0" * 40)
 
 
@@ -81,16 +83,33 @@ class Marker:
     def __init__(self, manifest: Path, moved: Versions) -> None:
         self.manifest = manifest
         self.moved = moved
+        self._searches_left = _SEARCHES
+
+    @cached_property
+    def _rows(self) -> bytes:
+        return self.manifest.read_bytes()
 
     @cached_property
     def _uploaded(self) -> dict[str, str]:
         # A row is parsed only when it is asked for. Mode and id have fixed widths.
-        return {row[48:]: row for row in split_records(self.manifest.read_bytes())}
+        return {row[_PATH_COLUMN:]: row for row in split_records(self._rows)}
+
+    def _row(self, path: str) -> str | None:
+        """A few searches cost less than a table of every path."""
+        if not self._searches_left:
+            return self._uploaded.get(path)
+        self._searches_left -= 1
+        needle, tab = b"\t%s\0" % encode(path), -1
+        while (tab := self._rows.find(needle, tab + 1)) != -1:
+            start = self._rows.rfind(b"\0", 0, tab) + 1
+            if tab + 1 - start == _PATH_COLUMN:  # Otherwise it is a tab within a name.
+                return decode(self._rows[start:tab])
+        return None
 
     def get(self, path: str) -> Entry | None:
         if path in self.moved:
             return self.moved[path]
-        row = self._uploaded.get(path)
+        row = self._row(path)
         return Entry(int(row[:6], 8), row[7:47]) if row else None
 
     def paths(self) -> set[str]:
