@@ -60,3 +60,13 @@ def test_an_edit_at_the_last_moment_is_not_lost(start, root):
         pane.sync(progress=agent_edits)
     assert pane.sh("cat b") == "1"
     assert pane.sync().merged == ("a",)
+
+
+def test_a_sandbox_cannot_quietly_widen_what_is_sent(start, root):
+    pane = start({".gitignore": "local.yml\n"})
+    pane.sh("rm .gitignore; echo default >local.yml")
+    assert pane.changes().files[0].flags == ("it decides which local files a sync sends",)
+    pane.apply(paths=["local.yml"])
+    write(root, {"local.yml": "private"})
+    assert pane.sync().result == "no-changes"
+    assert pane.sh("cat local.yml") == "default\n"

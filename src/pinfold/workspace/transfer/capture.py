@@ -1,6 +1,6 @@
 """Choosing the local files that may leave, and copying them."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from pathlib import Path
 
 from pinfold.model.errors import TooLargeError
@@ -19,11 +19,10 @@ def capture(
     objects: Objects,
     progress: Progress,
     *,
-    also: Iterable[str] = (),
     stored: Container[str] = (),
 ) -> Capture:
-    """`also` has paths to take even if git ignores them, and `stored` the ids not to copy again."""
-    paths = sorted({*list_files(root, objects.directory), *rules.include, *also})
+    """`stored` has the ids of contents that need no second copy."""
+    paths = sorted({*list_files(root, objects.directory), *rules.include})
     if len(paths) > MAX_FILES:
         raise TooLargeError(f"{root} has over {MAX_FILES:,} files. Have git ignore some.")
     notes = {path: note for path in paths if (note := rules.hold(path))}

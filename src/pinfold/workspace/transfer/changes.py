@@ -7,7 +7,7 @@ from typing import Literal
 from pinfold.model.errors import InvalidRequestError
 from pinfold.workspace.transfer.comparing import compare
 from pinfold.workspace.transfer.context import Context
-from pinfold.workspace.transfer.names import clashes, decode, names_git, parents
+from pinfold.workspace.transfer.names import clashes, decode, fold, names_git, parents
 from pinfold.workspace.transfer.records import EXECUTABLE, Change, Changes, Entry, Note, Progress
 from pinfold.workspace.transfer.remote import Remote
 from pinfold.workspace.transfer.rules import runs_by_itself
@@ -53,6 +53,8 @@ def _flags(context: Context, path: str, old: Entry | None, new: Entry | None) ->
         yield "excluded from uploads"
     if runs_by_itself(path):
         yield "tools may run it by themselves"
+    if posixpath.basename(fold(path)) == ".gitignore":
+        yield "it decides which local files a sync sends"
     if new and new.mode == EXECUTABLE and not (old and old.mode == EXECUTABLE):
         yield "newly executable"
     if new and new.is_symlink:

@@ -77,9 +77,7 @@ def _local_edits(
     """What differs from the marker, and what is held back but was not at the upload."""
     known = context.marker.files()
     stored = {entry.oid for entry in known.values()}
-    taken = capture(
-        context.root, context.rules, context.objects, progress, also=known, stored=stored
-    )
+    taken = capture(context.root, context.rules, context.objects, progress, stored=stored)
     edits: dict[str, Entry | None] = {
         path: entry for path, entry in taken.files.items() if entry != known.get(path)
     }
