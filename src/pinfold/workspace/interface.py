@@ -42,6 +42,7 @@ class Workspace(ABC):
         self._notices: list[Notice] = []
         self._begun = False
         self._timer: asyncio.Task[None] | None = None
+        self._warned_of: float | None = None
 
     @property
     def state(self) -> WorkspaceState:
@@ -253,11 +254,18 @@ class Workspace(ABC):
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if self._begun and self.options.hooks.on_timeout and self.expires_at:
-            self._timer = asyncio.create_task(self._warn(self.expires_at - _WARNING_SECONDS))
+        deadline = self.expires_at
+        if (
+            self._begun
+            and self.options.hooks.on_timeout
+            and deadline
+            and deadline != self._warned_of
+        ):
+            self._timer = asyncio.create_task(self._warn(deadline))
 
-    async def _warn(self, when: float) -> None:
-        await asyncio.sleep(when - time.time())
+    async def _warn(self, deadline: float) -> None:
+        await asyncio.sleep(deadline - _WARNING_SECONDS - time.time())
+        self._warned_of = deadline
         self._timer = None  # So that a hook that extends the timeout does not cancel itself.
         await self._notify(self.options.hooks.on_timeout)
 

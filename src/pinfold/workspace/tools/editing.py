@@ -1,10 +1,11 @@
 """`edit`. It works on bytes, so all that it does not replace stays exactly as it was."""
 
 import difflib
+import hashlib
 import re
-import shlex
 from dataclasses import dataclass
 
+from pinfold.model.errors import ConflictError
 from pinfold.workspace.interface import Workspace
 from pinfold.workspace.tools.calls import ToolCall, ToolError, model_facing
 from pinfold.workspace.tools.files import read_text_file
@@ -43,9 +44,10 @@ async def edit(
         new_string: What to put there, taken literally.
         replace_all: Replace every occurrence.
     """
-    if await _changed_since_first_try(call, file_path):
-        return f"Edited {file_path} just before an interruption. Read it to check the result."
-    plan = await plan_edit(call.workspace, file_path, old_string, new_string, replace_all)
+    before = await read_text_file(call.workspace, file_path)
+    if await _differs_from_first_try(call, before):
+        return f"Edited {file_path}, it seems, just before an interruption. Read it to check."
+    plan = _plan(file_path, before, old_string, new_string, replace_all)
     await call.workspace.write_file(file_path, plan.after)
     count = plan.replacements
     return f"Edited {file_path}: {count} replacement{'' if count == 1 else 's'}."
@@ -60,11 +62,17 @@ async def plan_edit(
     replace_all: bool = False,
 ) -> EditPlan:
     """What `edit` would do, for a preview. It changes nothing, and fails as `edit` would."""
+    before = await read_text_file(workspace, file_path)
+    return _plan(file_path, before, old_string, new_string, replace_all)
+
+
+def _plan(
+    file_path: str, before: bytes, old_string: str, new_string: str, replace_all: bool
+) -> EditPlan:
     if not old_string:
         raise ToolError("old_string is empty. To create a file, use write.")
     if old_string == new_string:
         raise ToolError("old_string and new_string are the same.")
-    before = await read_text_file(workspace, file_path)
     old_lines = _LINE_END.split(old_string.encode())
     new_lines = _LINE_END.split(new_string.encode())
     pattern = re.compile(_LINE_END.pattern.join(map(re.escape, old_lines)))
@@ -109,12 +117,14 @@ def _line_end_near(data: bytes, position: int) -> bytes:
     return b"\r\n" if at > 0 and data[at - 1 : at] == b"\r" else b"\n"
 
 
-async def _changed_since_first_try(call: ToolCall, path: str) -> bool:
-    """A keyed command answers as it did the first time, so it remembers the file as it was."""
+async def _differs_from_first_try(call: ToolCall, content: bytes) -> bool:
+    """A workspace remembers the command of each key, so one that does nothing can hold a digest."""
     if call.key is None:
         return False
-    checksum = f"cksum < {shlex.quote(call.workspace.resolve(path))}"
-    checksum = f"test -f {shlex.quote(call.workspace.resolve(path))} && {checksum}"
-    then = await call.workspace.exec(checksum, key=call.key)
-    now = await call.workspace.exec(checksum)
-    return then.success and now.success and then.stdout != now.stdout
+    try:
+        await call.workspace.start(f": {hashlib.sha256(content).hexdigest()}", key=call.key)
+    except ConflictError as error:
+        if error.code != ConflictError.default_code:  # Such as a drive that is held.
+            raise
+        return True
+    return False

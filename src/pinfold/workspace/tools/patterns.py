@@ -1,8 +1,7 @@
-"""Glob patterns as models write them: those of .gitignore, with `{a,b}`."""
+"""Glob patterns as models write them: with `**` and `{a,b}`, and a bare name at any depth."""
 
 import re
-
-from pathspec import PathSpec
+from fnmatch import fnmatchcase
 
 from pinfold.workspace.tools.calls import ToolError
 
@@ -14,18 +13,30 @@ class Glob:
     """`names` are patterns for a file's own name, with which a search can skip most files."""
 
     def __init__(self, pattern: str) -> None:
-        if pattern.startswith(("/", "!", "../")):
-            raise ToolError("A glob cannot start with /, ! or ../. Give the directory as path.")
-        choices = [re.sub("/$", "/**", choice) for choice in _expand(pattern)]
-        self.names = sorted({choice.rpartition("/")[2].replace("**", "*") for choice in choices})
-        try:
-            lines = [re.sub("^#", r"\\#", re.sub(r"^\./", "/", choice)) for choice in choices]
-            self._spec = PathSpec.from_lines("gitignore", lines)
-        except (ValueError, re.error):
-            raise ToolError(f"{pattern!r} is not a valid glob.") from None
+        if not pattern or pattern.startswith(("/", "!", "../")):
+            raise ToolError("A glob cannot be empty or start with /, ! or ../. Use path instead.")
+        self._choices = [_parts(choice) for choice in _expand(pattern)]
+        self.names = sorted({parts[-1] for parts in self._choices})
 
     def matches(self, relative_path: str) -> bool:
-        return self._spec.match_file(relative_path)
+        return any(_matches(parts, relative_path.split("/")) for parts in self._choices)
+
+
+def _parts(pattern: str) -> list[str]:
+    if "/" not in pattern:
+        pattern = f"**/{pattern}"
+    pattern = re.sub(r"/(\*\*)?$", "/**/*", pattern)
+    return [part for part in pattern.split("/") if part not in ("", ".")] or ["*"]
+
+
+def _matches(parts: list[str], names: list[str]) -> bool:
+    reached = {0}  # How many of `names` the parts so far can account for.
+    for part in parts:
+        if part == "**" and reached:
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {n + 1 for n in reached if n < len(names) and fnmatchcase(names[n], part)}
+    return len(names) in reached
 
 
 def _expand(pattern: str) -> list[str]:
@@ -33,9 +44,8 @@ def _expand(pattern: str) -> list[str]:
     while pending:
         text = pending.pop()
         if group := _BRACES.search(text):
-            pending += [
-                text[: group.start()] + x + text[group.end() :] for x in group[1].split(",")
-            ]
+            before, after = text[: group.start()], text[group.end() :]
+            pending += [before + choice + after for choice in group[1].split(",")]
         else:
             done.append(text)
         if len(done) + len(pending) > _MAX_ALTERNATIVES:

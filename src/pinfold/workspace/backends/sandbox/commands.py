@@ -28,11 +28,16 @@ async def find_command(sandbox: AsyncSandbox, command_id: str) -> AsyncCommand:
 async def result_of(command: AsyncCommand, timeout: float | None, max_output: int) -> CommandResult:
     streams = {"stdout": Excerpt(max_output), "stderr": Excerpt(max_output)}
     try:
-        with suppress(TimeoutError):
-            await command.wait(timeout=timeout)
-        # Taken first: were it to end meanwhile, the output might lack its last part.
-        info = command.info
-        await _read(command, streams)
+        if timeout is None:
+            await _read(command, streams, follow=True)
+            await command.wait()
+            info = command.info
+        else:
+            with suppress(TimeoutError):
+                await command.wait(timeout=timeout)
+            # Taken first: were it to end meanwhile, the output might lack its last part.
+            info = command.info
+            await _read(command, streams, follow=False)
     except (NotFoundError, SandboxStoppedError):  # The sandbox was deleted under it.
         status = "interrupted" if command.info.exit_code is None else _status(command.info)
         streams["stderr"].add(b"\n[The sandbox was deleted, and the output with it.]")
@@ -42,9 +47,9 @@ async def result_of(command: AsyncCommand, timeout: float | None, max_output: in
     return command_result(command.id, _status(info), info.exit_code, *streams.values())
 
 
-async def _read(command: AsyncCommand, streams: dict[str, Excerpt]) -> None:
+async def _read(command: AsyncCommand, streams: dict[str, Excerpt], *, follow: bool) -> None:
     latest = streams["stdout"]
-    async with command.output(follow=False) as output:
+    async with command.output(follow=follow) as output:
         while True:
             try:
                 async for chunk in output:

@@ -1,0 +1,101 @@
+"""The workspace tools and those of `management`, as an `MCPServer`."""
+
+import functools
+import inspect
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError as McpToolError
+from mcp.types import ToolAnnotations
+
+from pinfold.integrations.mcp.holdings import Holdings
+from pinfold.integrations.mcp.management import Management
+from pinfold.model.errors import PinfoldError
+from pinfold.workspace import WorkspaceLostError
+from pinfold.workspace.tools import TOOLS, Tool, ToolCall, ToolError
+
+_Handler = Callable[..., Awaitable[str]]
+
+_INSTRUCTIONS = (
+    "These tools work in an isolated Linux sandbox, not on the user's machine, and see none of "
+    "the user's files. The first call makes the sandbox. When idle it stops, which keeps its "
+    "files and ends its processes. Its network access is fixed by the user."
+)
+_SANDBOX = inspect.Parameter(
+    "sandbox", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=str | None
+)
+_SANDBOX_HELP = "\n    sandbox: A name from sandbox_list. Leave it out for the default one."
+_LONGEST_CALL_SECONDS = 3600
+_CANCEL_SECONDS = 5
+
+
+def build_server(holdings: Holdings) -> MCPServer:
+    server = MCPServer(
+        "pinfold", instructions=_INSTRUCTIONS, version=version("pinfold"), log_level="WARNING"
+    )
+
+    def add(handler: _Handler, *, read_only: bool = False, destructive: bool = False) -> None:
+        server.add_tool(
+            _reporting(handler),
+            description=inspect.getdoc(handler),
+            annotations=ToolAnnotations(read_only_hint=read_only, destructive_hint=destructive),
+            structured_output=False,
+        )
+
+    for tool in TOOLS.values():
+        add(_in_sandbox(tool, holdings), read_only=tool.read_only, destructive=not tool.read_only)
+    management = Management(holdings)
+    add(management.sandbox_create)
+    add(management.sandbox_list, read_only=True)
+    add(management.sandbox_stop)
+    add(management.sandbox_delete, destructive=True)
+    add(management.drive_create)
+    add(management.drive_list, read_only=True)
+    add(management.drive_delete, destructive=True)
+    add(management.preview_url)
+    return server
+
+
+def _in_sandbox(tool: Tool, holdings: Holdings) -> _Handler:
+    async def handler(sandbox: str | None = None, **arguments: Any) -> str:
+        workspace = await holdings.workspace(sandbox)
+        busy = arguments.get("timeout") or arguments.get("wait") or 0
+        await holdings.keep_awake(workspace, min(max(busy, 0), _LONGEST_CALL_SECONDS))
+        key = uuid.uuid4().hex
+
+        def with_notices(text: str) -> str:
+            return "\n".join([*(f"[{each.message}]" for each in workspace.take_notices()), text])
+
+        try:
+            return with_notices(await tool.function(ToolCall(workspace, key), **arguments))
+        except ToolError as error:
+            raise ToolError(with_notices(str(error))) from error
+        except anyio.get_cancelled_exc_class():
+            with anyio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(PinfoldError):
+                await workspace.cancel(key)
+            raise
+
+    handler.__name__ = tool.name
+    handler.__doc__ = tool.description + _SANDBOX_HELP
+    vars(handler)["__signature__"] = inspect.Signature([*tool.parameters, _SANDBOX])
+    return handler
+
+
+def _reporting(handler: _Handler) -> _Handler:
+    """The `mcp` package hides the text of every error but its own."""
+
+    @functools.wraps(handler)
+    async def report(**arguments: Any) -> str:
+        try:
+            return await handler(**arguments)
+        except WorkspaceLostError as error:
+            raise McpToolError(f"{error} Use sandbox_delete, then start afresh.") from error
+        except (ToolError, PinfoldError) as error:
+            raise McpToolError(str(error)) from error
+
+    return report

@@ -1,0 +1,87 @@
+"""Serving over stdio or HTTP, and what happens when that ends."""
+
+import asyncio
+import hashlib
+import hmac
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import uvicorn
+from mcp.server.mcpserver import MCPServer
+from mcp.server.transport_security import TransportSecuritySettings
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pinfold.integrations.mcp.grant import Grant
+from pinfold.integrations.mcp.holdings import Holdings
+from pinfold.integrations.mcp.server import build_server
+
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_GRACE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Http:
+    listener: socket.socket
+    token: str = field(repr=False)
+    public_hosts: Sequence[str]
+    """The names by which clients may ask for it, besides loopback's."""
+
+
+async def serve(grant: Grant, http: Http | None) -> None:
+    """Until stdin ends or a signal comes."""
+    holdings = Holdings(grant)
+    server, loop = build_server(holdings), asyncio.get_running_loop()
+    signalled: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # uvicorn takes these over while it runs, and passes them on once it has shut down.
+        signal.signal(number, lambda got, _: loop.call_soon_threadsafe(signalled.put_nowait, got))
+    serving = asyncio.create_task(_serve_http(server, http) if http else server.run_stdio_async())
+    interruption = asyncio.create_task(signalled.get())
+    await asyncio.wait([serving, interruption], return_when=asyncio.FIRST_COMPLETED)
+    for line in await holdings.release():
+        print(line, file=sys.stderr, flush=True)
+    if not serving.done():
+        # A thread is reading stdin, and an ordinary exit would wait for it.
+        signal.signal(interruption.result(), signal.SIG_DFL)
+        signal.raise_signal(interruption.result())
+    await serving
+
+
+async def _serve_http(server: MCPServer, http: Http) -> None:
+    port = http.listener.getsockname()[1]
+    hosts = [f"{host}:*" for host in (*_LOOPBACK, *http.public_hosts)]
+    origins = [f"http://{host}:{port}" for host in _LOOPBACK]
+    security = TransportSecuritySettings(
+        allowed_hosts=[*hosts, *_LOOPBACK, *http.public_hosts],
+        # Not other ports or names of this machine: sandboxes' previews are served there.
+        allowed_origins=[*origins, *(f"https://{host}" for host in http.public_hosts)],
+    )
+    config = uvicorn.Config(
+        _require_token(server.streamable_http_app(transport_security=security), http.token),
+        log_level="warning",
+        ws="none",
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    await uvicorn.Server(config).serve([http.listener])
+
+
+def _require_token(app: ASGIApp, token: str) -> ASGIApp:
+    # Digests have one length, so the time taken does not show the token's either.
+    wanted = hashlib.sha256(token.encode()).digest()
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+            digest = hashlib.sha256(given.strip().encode()).digest()
+            if not hmac.compare_digest(digest, wanted) or scheme.lower() != "bearer":
+                text = "Send the value of PINFOLD_MCP_TOKEN as `Authorization: Bearer TOKEN`.\n"
+                refusal = PlainTextResponse(text, 401, {"WWW-Authenticate": "Bearer"})
+                return await refusal(scope, receive, send)
+        return await app(scope, receive, send)
+
+    return guarded

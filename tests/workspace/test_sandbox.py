@@ -1,0 +1,162 @@
+"""What only a sandbox can go through."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import uuid
+from pathlib import Path
+
+import pytest
+
+from pinfold import Client, Drive, NetworkPolicy, NotFoundError, Sandbox, Snapshot
+from pinfold.workspace import Hooks, WorkspaceLostError, WorkspaceOptions, WorkspaceState, connect
+from tests.support.server import TINY
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("environment")]
+NEW = WorkspaceState("pinfold")
+
+
+def kinds(workspace):
+    return [notice.kind for notice in workspace.take_notices()]
+
+
+async def test_a_name_must_exist_unless_creation_is_asked_for(opened):
+    state = WorkspaceState("pinfold", name=f"named-{uuid.uuid4().hex}")
+    with pytest.raises(NotFoundError):
+        await connect(state)
+    first = await opened(state, create=True, image=TINY)
+    assert (await opened(state, create=True)).state == first.state
+    root = await opened(state, user="root")
+    await root.write_file("/etc/note", b"")
+    assert (await root.exec("id -u")).stdout == "0\n"
+    assert (await first.exec("id -u")).stdout != "0\n"
+
+
+async def test_reconnecting_never_alters_the_policy(opened):
+    workspace = await opened(NEW, image=TINY, allow=["a.test"])
+    sandbox = Sandbox.get(workspace.state.name)
+    policy = sandbox.info.raw["networkPolicy"]
+    assert policy["allowedDomains"] == ["a.test"]
+    await workspace.stop()
+    for state in (workspace.state, WorkspaceState("pinfold", name=sandbox.name)):
+        await opened(state, allow=["*"], create=True)
+        assert sandbox.refresh().raw["networkPolicy"] == policy
+
+
+async def test_a_lost_sandbox_goes_on_from_its_checkpoint(opened):
+    saved = []
+
+    async def save(workspace):
+        saved.append(workspace.state)
+
+    hooks = Hooks(on_state_change=save)
+    workspace = await opened(NEW, image=TINY, allow=["a.test", "b.test"], ports=[80], hooks=hooks)
+    name = workspace.state.name
+    Sandbox.get(name).network.set(NetworkPolicy(domains=["a.test"]))
+    for version in (b"1", b"2", b"3"):
+        await workspace.write_file("f", version)
+        await workspace.checkpoint()
+    assert len(list(Snapshot.list(sandbox=name))) == 2
+    await workspace.write_file("f", b"unsaved")
+    running, before = await workspace.start("sleep 300"), saved[-1]
+    Sandbox.get(name).delete()
+
+    assert (await workspace.wait(running)).status == "interrupted"
+    assert await asyncio.gather(*(workspace.read_file("f") for _ in range(3))) == [b"3"] * 3
+    assert kinds(workspace) == ["restored"]
+    assert saved[-1] == workspace.state != before
+    info = Sandbox.get(name).info
+    assert (info.raw["networkPolicy"]["allowedDomains"], info.ports) == (["a.test"], (80,))
+    # A caller that died before it saved the new state finds the same sandbox, and is told too.
+    assert kinds(await opened(before, allow=["*"])) == ["restored"]
+    assert Sandbox.get(name).info.session_id == info.session_id
+
+
+async def test_a_lost_sandbox_goes_on_from_its_drive(opened):
+    drive = Drive.get_or_create(f"work-{uuid.uuid4().hex}")
+    state = WorkspaceState("pinfold", directory="/data")
+    workspace = await opened(state, image=TINY, drives={"/data": drive.name})
+    await workspace.write_file("f", b"kept")
+    Sandbox.get(workspace.state.name).delete()
+    heir = await opened(workspace.state)
+    assert await heir.read_file("f") == b"kept"
+    assert "/data" in heir.take_notices()[0].message
+    await heir.delete()
+    drive.delete()
+    with pytest.raises(WorkspaceLostError, match="cannot be restored"):
+        await heir.exists("f")
+
+
+async def test_a_stranger_with_the_same_name_is_left_alone(opened):
+    workspace = await opened(NEW, image=TINY)
+    Sandbox.get(workspace.state.name).delete()
+    with pytest.raises(WorkspaceLostError, match="no checkpoint"):
+        await workspace.exec("true")
+    with Sandbox.create(workspace.state.name, image=TINY) as stranger:
+        with pytest.raises(WorkspaceLostError, match="another sandbox"):
+            await workspace.exec("true")
+        await workspace.stop()
+        await workspace.delete()
+        assert stranger.refresh().status == "running"
+
+
+async def test_hibernation_keeps_the_files_of_a_sandbox_that_would_not(opened):
+    workspace = await opened(NEW, image=TINY, backend={"persistent": False})
+    await workspace.write_file("f", b"kept")
+    await workspace.stop()
+    assert workspace.expires_at is None
+    assert await workspace.read_file("f") == b"kept"
+
+
+async def test_the_timeout_hook_can_put_off_the_deadline(opened):
+    extended = asyncio.Event()
+
+    async def extend(workspace):
+        await workspace.extend_timeout(600)
+        extended.set()
+
+    workspace = await opened(NEW, image=TINY, timeout=30, hooks=Hooks(on_timeout=extend))
+    await asyncio.wait_for(extended.wait(), 25)
+    assert next(Sandbox.get(workspace.state.name).sessions()).timeout.total_seconds() == 630
+
+
+async def test_a_command_in_a_sandbox_that_dies_is_not_run_again(opened):
+    workspace = await opened(NEW, image=TINY)
+    mark = uuid.uuid4().hex
+    line = f"echo ran >> runs; sleep 300; echo {mark}"
+    started = await workspace.start(line, key="k")
+    await workspace.exec("until [ -s runs ]; do sleep .05; done")
+    os.kill(guest_above(mark), signal.SIGKILL)
+    assert (await workspace.wait(started)).status == "interrupted"
+    heir = await opened(workspace.state)
+    assert (await heir.exec(line, key="k")).status == "interrupted"
+    assert await heir.read_file("runs") == b"ran\n"
+    assert kinds(heir) == ["restarted"]
+
+
+def guest_above(mark):
+    """The pid of the first process of the sandbox that runs the command with `mark` in it."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if mark.encode() in (process / "cmdline").read_bytes():
+                parent = re.search(r"PPid:\s+(\d+)", (process / "status").read_text())[1]
+                if re.search(r"NSpid:.*\d\s+1\n", Path(f"/proc/{parent}/status").read_text()):
+                    return int(parent)
+    raise AssertionError("The command is not running.")
+
+
+@pytest.mark.slow
+async def test_a_command_is_followed_across_a_restart_of_the_server(start_server):
+    server = start_server()
+    options = WorkspaceOptions(
+        image=TINY, backend={"client": Client(url=server.url, token=server.token)}
+    )
+    async with await connect(NEW, options) as workspace:
+        line = "echo ran >> runs; until [ -e go ]; do sleep .05; done; cat runs"
+        waiting = asyncio.create_task(workspace.wait(await workspace.start(line, key="k")))
+        await asyncio.to_thread(server.restart)
+        await workspace.write_file("go", b"")
+        assert (await waiting).stdout == (await workspace.exec(line, key="k")).stdout == "ran\n"
+        assert kinds(workspace) == []
