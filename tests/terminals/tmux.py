@@ -74,7 +74,8 @@ class Window:
         self("send-keys", *keys)
 
     def enter(self, line):
-        self.keys("-l", line + "\r")
+        # A return that is typed ahead, while the shell still has the tty raw, ends no line.
+        self.keys("-l", line + "\n")
 
     def state(self, names=MODES):
         values = self("display", "-p", "|".join(f"#{{{name}}}" for name in names.split()))
