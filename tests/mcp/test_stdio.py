@@ -59,6 +59,7 @@ async def test_a_model_gets_no_more_than_it_was_given(stdio, client, tiny):
     other = Sandbox.create("other", image=TINY, client=client)
     for name in ("private", "shared", "work"):
         Drive.get_or_create(name, client=client)
+    Sandbox.create(image=TINY, mounts={"/d": "shared"}, client=client).delete()
     flags = (
         *("--image", TINY, "--allow", "only.test", "--secret", "only.test:X-Key=$KEY"),
         *("--mount", "shared:/shared:ro", "--mount", "work:/work", "--port", "3000"),
@@ -101,7 +102,7 @@ async def test_a_model_gets_no_more_than_it_was_given(stdio, client, tiny):
     assert [each.name for each in Sandbox.list(client=client)] == ["other"]
     assert other.refresh().status == "running"
     versions = {each.name: each.info.version for each in Drive.list(client=client)}
-    assert versions == {"private": 0, "shared": 0, "work": 1}
+    assert versions == {"private": 0, "shared": 1, "work": 1}
 
 
 async def test_a_lent_sandbox_is_used_as_it_is_and_left(stdio, client, tiny):
@@ -109,7 +110,11 @@ async def test_a_lent_sandbox_is_used_as_it_is_and_left(stdio, client, tiny):
     lent.files.write("/tmp/app/note", "mine")
     policy, deadline = lent.info.raw["networkPolicy"], lent.info.expires_at
     flags = ("--sandbox", "lent", "--workdir", "/tmp/app", "--allow", "wider.test")
-    async with stdio(*flags, "--on-exit", "delete") as model:
+    recalled = lent.fork("recalled")
+    async with stdio(*flags, "--sandbox", "recalled", "--on-exit", "delete") as model:
+        await model.call("read", file_path="note", sandbox="recalled")
+        recalled.delete(snapshots="none")
+        await model.refused("read", file_path="note", sandbox="recalled")
         assert await model.call("read", file_path="note") == "1\tmine"
         for tool in ("sandbox_stop", "sandbox_delete"):
             assert "lent to you" in await model.refused(tool, name="lent")

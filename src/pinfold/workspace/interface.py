@@ -1,10 +1,8 @@
 """The workspace as its users see it, and the part of it that all backends share."""
 
-import asyncio
 import hashlib
 import logging
 import posixpath
-import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -12,6 +10,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.workspace.alarm import Alarm
 from pinfold.workspace.options import Hook, WorkspaceOptions
 from pinfold.workspace.results import CommandResult, FileInfo, Notice
 from pinfold.workspace.state import WorkspaceState
@@ -19,7 +18,6 @@ from pinfold.workspace.state import WorkspaceState
 MAX_OUTPUT = 50_000
 MAX_READ = 64 * 2**20
 _MAX_COMMAND = 120_000  # Linux takes 128 KiB in one argument.
-_WARNING_SECONDS = 30
 
 _log = logging.getLogger("pinfold.workspace")
 
@@ -41,8 +39,7 @@ class Workspace(ABC):
         self._state = state
         self._notices: list[Notice] = []
         self._begun = False
-        self._timer: asyncio.Task[None] | None = None
-        self._warned_of: float | None = None
+        self._alarm = Alarm(lambda: self._notify(options.hooks.on_timeout))
 
     @property
     def state(self) -> WorkspaceState:
@@ -147,6 +144,7 @@ class Workspace(ABC):
         if timeout is not None and not timeout > 0:
             raise InvalidRequestError("A command's timeout must be more than 0 seconds.")
         variables = {**self.options.env, **(env or {})}
+        _check_text("".join([*variables, *variables.values()]), "variable")
         token = _token(uuid.uuid4().hex if key is None else key)
         return await self._start(command, token, self.resolve(cwd), variables, timeout)
 
@@ -251,23 +249,8 @@ class Workspace(ABC):
             await self.options.hooks.after_start(self)
 
     def _watch_deadline(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        deadline = self.expires_at
-        if (
-            self._begun
-            and self.options.hooks.on_timeout
-            and deadline
-            and deadline != self._warned_of
-        ):
-            self._timer = asyncio.create_task(self._warn(deadline))
-
-    async def _warn(self, deadline: float) -> None:
-        await asyncio.sleep(deadline - _WARNING_SECONDS - time.time())
-        self._warned_of = deadline
-        self._timer = None  # So that a hook that extends the timeout does not cancel itself.
-        await self._notify(self.options.hooks.on_timeout)
+        is_wanted = self._begun and self.options.hooks.on_timeout
+        self._alarm.set(self.expires_at if is_wanted else None)
 
     async def _notify(self, hook: Hook | None) -> None:
         try:

@@ -17,6 +17,7 @@ from pinfold.integrations.mcp.grant import Grant
 from pinfold.model.errors import InvalidRequestError, PinfoldError
 from pinfold.sdk.drives import AsyncDrive
 from pinfold.sdk.mounts import Mount
+from pinfold.sdk.sandbox import AsyncSandbox
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace.backends.sandbox import SandboxWorkspace, connect
 from pinfold.workspace.tools import ToolError
@@ -38,6 +39,9 @@ class Holdings:
     async def workspace(self, name: str | None) -> SandboxWorkspace:
         """The default one is made when it is first needed."""
         name = name or self.default
+        if name in self.grant.sandboxes:
+            # Its owner may delete it to take it back, and a workspace would restore it.
+            await AsyncSandbox.get(name, client=self.grant.client)
         if name not in self.workspaces:
             async with self._changing:
                 if name in self.grant.sandboxes and name not in self.workspaces:
@@ -84,6 +88,7 @@ class Holdings:
 
     async def release(self) -> list[str]:
         """Do what `on_exit` says to all that the model made. Returns lines for the operator."""
+        await self._changing.acquire()  # For good: nothing is made from here on.
         made = [each for name, each in self.workspaces.items() if name not in self.grant.sandboxes]
         lines = list(await asyncio.gather(*map(self._release_sandbox, made)))
         for drive in self.drives.values():
