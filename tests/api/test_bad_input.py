@@ -123,6 +123,11 @@ def test_no_request_gets_a_500(start_server):
     document, box = server.api.get("/openapi.json"), server.api.create(persistent=False)
     server.api.drive("d")
     command = box.start("cat", attachStdin=True).rpartition("/")[2]
+    terminal = server.api.post(f"{box.extras_path}/terminals", {"command": "cat"})["terminal"]
+    for kind in ("users", "groups"):
+        server.api.post(f"{box.extras_path}/{kind}", {"name": kind[0]})
+    ids = {"session_id": box.id, "command_id": command, "terminal_id": terminal["command"]["id"]}
+    ids |= {"snapshot_id": "x", "user": "u", "group": "g"}
     fields = sorted(
         {f for s in document["components"]["schemas"].values() for f in s.get("properties", ())}
     )
@@ -145,7 +150,7 @@ def test_no_request_gets_a_500(start_server):
     def check(data):
         method, template, operation = data.draw(st.sampled_from(operations))
         name = "d" if "/drives/" in template else box.name
-        path = template.format(session_id=box.id, command_id=command, snapshot_id="x", name=name)
+        path = template.format(**ids, name=name)
         queried = [p["name"] for p in operation.get("parameters", ()) if p["in"] == "query"]
         keys = st.sampled_from([each for each in queried if each != "wait"] or ["x"])
         params = data.draw(st.dictionaries(keys, st.text(max_size=9) | st.integers(), max_size=2))

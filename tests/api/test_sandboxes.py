@@ -39,11 +39,13 @@ def test_responses_match_the_openapi_document(server, create):
     box = create(
         mounts={"/d": {"drive": "described", "keepPaths": ["a"]}}, keepLastSnapshots={"count": 1}
     )
+    answers = [("/v3/sandboxes", "post", box.full)]
+    answers.append((f"{SANDBOXES}/sessions/{{session_id}}/stop", "post", box.stop()))
+    box.resume()
     names = {"name": box.name, "session_id": box.id, "snapshot_id": box.snapshot(stop=False)["id"]}
     names["command_id"] = box.run("true").command["id"]
-    stopped = box.stop()
-    answers = [("/v3/sandboxes", "post", box.full)]
-    answers.append((f"{SANDBOXES}/sessions/{{session_id}}/stop", "post", stopped))
+    terminal = api.post(f"{box.extras_path}/terminals", {"command": "cat"})["terminal"]
+    names["terminal_id"] = terminal["command"]["id"]
     for template, methods in document["paths"].items():
         if "application/json" in methods.get("get", {}).get("responses", {}).get("200", {}).get(
             "content", {}
