@@ -33,7 +33,12 @@ const bash = tool({
 });
 
 try {
-  const { text } = await generateText({ model, prompt, tools: { bash }, stopWhen: stepCountIs(12) });
+  const { text } = await generateText({
+    model,
+    prompt,
+    tools: { bash },
+    stopWhen: stepCountIs(12),
+  });
   console.log(text);
 } finally {
   await drive.delete();

@@ -15,6 +15,7 @@ from tests.support.server import PINFOLD
 
 AWKWARD = "a b'c\"d\\e$f`g;\u2019é"
 SERVER = {"PATH": os.environ["PATH"], "PINFOLD_URL": "http://127.0.0.1:1", "PINFOLD_TOKEN": "t"}
+SERVER["LANG"] = "C.UTF-8"
 SHOW = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
 PYTHONS = [sys.executable, "/usr/bin/python3"]
 

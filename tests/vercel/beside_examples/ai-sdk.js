@@ -13,11 +13,15 @@ async function doGenerate({ prompt }) {
     input: JSON.stringify({ script }),
   }));
   return {
-    content: content ?? [{ type: "text", text: JSON.stringify(results.map(({ output }) => output.value)) }],
+    content: content ?? [
+      { type: "text", text: JSON.stringify(results.map(({ output }) => output.value)) },
+    ],
     finishReason: { unified: content ? "tool-calls" : "stop" },
     usage: { inputTokens: {}, outputTokens: {} },
     warnings: [],
   };
 }
 
-globalThis.AI_SDK_DEFAULT_PROVIDER = { languageModel: () => new MockLanguageModelV3({ doGenerate }) };
+globalThis.AI_SDK_DEFAULT_PROVIDER = {
+  languageModel: () => new MockLanguageModelV3({ doGenerate }),
+};

@@ -3,7 +3,11 @@ import assert from "node:assert/strict";
 import { Sandbox, Snapshot } from "@vercel/sandbox";
 
 const policy = (value) => ({ allow: { "a.test": [{ transform: [{ headers: { key: value } }] }] } });
-const box = await Sandbox.create({ ports: [3000], timeout: 60_000, networkPolicy: policy("secret") });
+const box = await Sandbox.create({
+  ports: [3000],
+  timeout: 60_000,
+  networkPolicy: policy("secret"),
+});
 assert.deepEqual(box.networkPolicy, policy("<redacted>"));
 assert.match(box.domain(3000), /^http:\/\/127\./);
 assert.deepEqual(await box.updateNetworkPolicy({ allow: ["b.test"] }), { allow: ["b.test"] });

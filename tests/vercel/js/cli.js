@@ -23,7 +23,7 @@ async function sandbox(line, { exits = 0, rest = [] } = {}) {
   } catch (error) {
     if (!(error instanceof Exit)) [output, process.exitCode] = [output + error.message, 1];
   } finally {
-    delete stdout.write, delete stderr.write;
+    (delete stdout.write, delete stderr.write);
     process.exit = exit;
   }
   const code = process.exitCode ?? 0;
@@ -63,7 +63,10 @@ test("exec passes on output, options and status", async () => {
   await sandbox("create --name worker --silent");
   assert.match(await sh("worker", "echo é$((6 * 7)); exit 7", 7), /^é42$/m);
   const probe = { rest: ["echo $USER $PWD $A"] };
-  assert.match(await sandbox("exec --sudo -w /tmp -e A=a worker -- sh -c", probe), /^root \/tmp a$/m);
+  assert.match(
+    await sandbox("exec --sudo -w /tmp -e A=a worker -- sh -c", probe),
+    /^root \/tmp a$/m,
+  );
   await sandbox("exec --timeout 1s worker -- sleep 600", { exits: 137 });
   assert.match(await sh("nobody", "true", 1), /nobody/);
 });
@@ -86,7 +89,8 @@ test("copy goes both ways", async () => {
 
 test("snapshot, snapshots and fork", async () => {
   await sandbox("run --name origin -- touch one");
-  const take = async () => (await sandbox("snapshot origin --stop --expiration 2d")).match(/snap_\w+/)[0];
+  const take = async () =>
+    (await sandbox("snapshot origin --stop --expiration 2d")).match(/snap_\w+/)[0];
   const first = await take();
   await sh("origin", "touch two");
   const second = await take();

@@ -16,7 +16,10 @@ const INTERNAL = new Set(
 const surface = [];
 for (const [className, type] of Object.entries(client)) {
   if (!String(type).startsWith("class")) continue;
-  for (const [owner, mark] of [[type, "."], [type.prototype, "#"]]) {
+  for (const [owner, mark] of [
+    [type, "."],
+    [type.prototype, "#"],
+  ]) {
     for (const [name, member] of Object.entries(Object.getOwnPropertyDescriptors(owner))) {
       const slot = member.get ? "get" : "value";
       if (INTERNAL.has(name) || typeof member[slot] !== "function") continue;
@@ -26,7 +29,8 @@ for (const [className, type] of Object.entries(client)) {
         apply: (...call) => (used.add(label), Reflect.apply(...call)),
       });
       // The redirect knows `domain` by its source, which a proxy would hide.
-      if (name === "domain") recorded.toString = () => Function.prototype.toString.call(member.value);
+      if (name === "domain")
+        recorded.toString = () => Function.prototype.toString.call(member.value);
       Object.defineProperty(owner, name, { ...member, [slot]: recorded });
     }
   }

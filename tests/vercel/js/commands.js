@@ -18,7 +18,10 @@ test("a command has its output, status, directory and environment", async () => 
   assert(done.startedAt <= Date.now() && done.durationMs >= 0);
   await assert.rejects(done.writeStdin("late"), /already finished/);
   await assert.rejects(done.closeStdin(), /already finished/);
-  assert.equal(await sh(box, "echo $USER $SUDO_USER $A", { sudo: true, env: { A: "a" } }), "root ubuntu a");
+  assert.equal(
+    await sh(box, "echo $USER $SUDO_USER $A", { sudo: true, env: { A: "a" } }),
+    "root ubuntu a",
+  );
   await assert.rejects(box.runCommand("no-such-program"), refusal(400, "executable_not_found"));
 });
 
@@ -44,7 +47,9 @@ test("a caller that gives up leaves the command running", async () => {
   const [box, stop] = [await shared(), new AbortController()];
   let command;
   const onStart = (started) => ((command = started), stop.abort());
-  await assert.rejects(box.runCommand({ cmd: "sleep", args: ["600"], signal: stop.signal, onStart }));
+  await assert.rejects(
+    box.runCommand({ cmd: "sleep", args: ["600"], signal: stop.signal, onStart }),
+  );
   await command.kill("SIGHUP");
   assert.equal((await command.wait()).exitCode, 129);
 });
@@ -87,12 +92,18 @@ test("users have private homes and no sudo", async () => {
   assert.deepEqual(await box.getDefaultUser(), { username: "ubuntu", group: "ubuntu" });
   const [ann, bob] = [await box.createUser("ann"), await box.createUser("bob")];
   await assert.rejects(box.createUser("ann"), SandboxUserAlreadyExistsError);
-  assert.equal(await sh(ann, "echo $(id -un) $HOME $PWD $A", { env: { A: "a" } }), "ann /home/ann /home/ann a");
+  assert.equal(
+    await sh(ann, "echo $(id -un) $HOME $PWD $A", { env: { A: "a" } }),
+    "ann /home/ann /home/ann a",
+  );
 
   await ann.mkDir("notes");
   await ann.writeFiles([{ path: "notes/deep/a", content: Buffer.from([0, 255]) }]);
   assert.equal(await sh(ann, "stat -c %U notes notes/deep/a"), "ann\nann");
-  assert.deepEqual(await box.asUser("ann").readFileToBuffer({ path: "notes/deep/a" }), Buffer.from([0, 255]));
+  assert.deepEqual(
+    await box.asUser("ann").readFileToBuffer({ path: "notes/deep/a" }),
+    Buffer.from([0, 255]),
+  );
   assert.equal(await ann.readFile({ path: "missing" }), null);
   assert.match(await ann.downloadFile({ path: "notes/deep/a" }, { path: "anns" }), /anns$/);
   await assert.rejects(bob.readFile({ path: "/home/ann/notes/deep/a" }), /Permission denied/);

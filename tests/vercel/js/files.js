@@ -39,14 +39,20 @@ test("fs reads and changes files", async () => {
   await fs.copyFile(`${top}/a`, `${top}/b`);
   await fs.rename(`${top}/b`, `${top}/c`);
   await fs.truncate(`${top}/a`, 5);
-  assert.deepEqual([await fs.readFile(`${top}/a`, "utf8"), await fs.readFile(`${top}/c`, "utf8")], ["one t", "one two"]);
+  assert.deepEqual(
+    [await fs.readFile(`${top}/a`, "utf8"), await fs.readFile(`${top}/c`, "utf8")],
+    ["one t", "one two"],
+  );
   await fs.chmod(`${top}/a`, 0o600);
   await fs.chown(`${top}/a`, 1000, 1000);
   await fs.symlink("a", `${top}/link`);
   const { size, mode, uid } = await fs.stat(`${top}/link`);
   assert.deepEqual([size, mode, uid], [5, 0o100600, 1000]);
   assert((await fs.lstat(`${top}/link`)).isSymbolicLink());
-  assert.deepEqual([await fs.readlink(`${top}/link`), await fs.realpath(`${top}/link`)], ["a", `${top}/a`]);
+  assert.deepEqual(
+    [await fs.readlink(`${top}/link`), await fs.realpath(`${top}/link`)],
+    ["a", `${top}/a`],
+  );
   await fs.unlink(`${top}/c`);
   await fs.access(`${top}/a`);
   assert.deepEqual(await fs.readdir(top), ["a", "link"]);

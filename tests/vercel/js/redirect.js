@@ -31,14 +31,20 @@ test("the real token does not go to Pinfold", async () => {
   await withVariables({ PINFOLD_URL: "https://allowed.test" }, async () => {
     const body = JSON.stringify({ projectId: "prj_real", name: "a" });
     const options = { method: "POST", body, ...bearing("real-token") };
-    const seen = await (await fetch("https://api.vercel.com/v2/sandboxes?teamId=team_real", options)).json();
+    const seen = await (
+      await fetch("https://api.vercel.com/v2/sandboxes?teamId=team_real", options)
+    ).json();
     assert.equal(seen.headers.authorization, `Bearer ${process.env.PINFOLD_TOKEN}`);
     assert.doesNotMatch(JSON.stringify(seen), /real/);
   });
 });
 
 test("other Vercel calls pass untouched", async () => {
-  for (const path of ["/api/v2/user?teamId=team_real", "/api/v2/sandboxes-like", "/docs/v2/sandboxes"]) {
+  for (const path of [
+    "/api/v2/user?teamId=team_real",
+    "/api/v2/sandboxes-like",
+    "/docs/v2/sandboxes",
+  ]) {
     const seen = await (await fetch(`https://vercel.com${path}`, bearing("real-token"))).json();
     assert.deepEqual([seen.path, seen.headers.authorization], [path, "Bearer real-token"]);
   }
@@ -90,7 +96,9 @@ test("a call that goes round the global fetch fails", async () => {
 test("without a server a call fails, and says why", async () => {
   const call = () => fetch("https://vercel.com/api/v3/sandboxes", bearing("real-token"));
   await withVariables({ PINFOLD_URL: "" }, () => assert.rejects(call, /pinfold env/));
-  await withVariables({ PINFOLD_URL: "http://127.0.0.1:1025" }, () => assert.rejects(call, /Pinfold at .*1025/));
+  await withVariables({ PINFOLD_URL: "http://127.0.0.1:1025" }, () =>
+    assert.rejects(call, /Pinfold at .*1025/),
+  );
 });
 
 test("other objects keep their own _client and domain", async () => {
@@ -100,7 +108,10 @@ test("other objects keep their own _client and domain", async () => {
     }
     domain() {}
   }
-  assert.deepEqual(Object.getOwnPropertyDescriptors(new Other()), Object.getOwnPropertyDescriptors({ _client: "kept" }));
+  assert.deepEqual(
+    Object.getOwnPropertyDescriptors(new Other()),
+    Object.getOwnPropertyDescriptors({ _client: "kept" }),
+  );
   for (const name in {}) assert.fail(name);
 });
 

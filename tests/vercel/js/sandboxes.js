@@ -44,7 +44,10 @@ test("create takes every option and reads it back", async () => {
 test("a runtime has the older user and directory", async () => {
   const box = await Sandbox.create({ runtime: "node22", persistent: false });
   assert.equal(box.runtime, "node22");
-  assert.match(await sh(box, "echo $(id -un) $PWD $(node -v)"), /^vercel-sandbox \/vercel\/sandbox v22/);
+  assert.match(
+    await sh(box, "echo $(id -un) $PWD $(node -v)"),
+    /^vercel-sandbox \/vercel\/sandbox v22/,
+  );
   await box[Symbol.asyncDispose]();
   assert.equal(box.status, "stopped");
 });
@@ -60,13 +63,22 @@ test("stop saves files and usage, and the next call resumes", async () => {
   assert.equal(first.abortedAt, undefined);
   assert.equal(box.totalDurationMs, first.duration);
   assert.equal(box.totalActiveCpuDurationMs, box.activeCpuUsageMs);
-  assert.deepEqual(box.networkTransfer, { ingress: box.totalIngressBytes, egress: box.totalEgressBytes });
+  assert.deepEqual(box.networkTransfer, {
+    ingress: box.totalIngressBytes,
+    egress: box.totalEgressBytes,
+  });
   await assert.rejects(first.runCommand("true"), refusal(410, "sandbox_stopped"));
 
   const notes = await Promise.all([1, 2, 3].map(() => sh(box, "cat /tmp/note")));
-  assert.deepEqual([notes, resumes, box.sourceSnapshotId], [["kept", "kept", "kept"], 1, snapshot.id]);
+  assert.deepEqual(
+    [notes, resumes, box.sourceSnapshotId],
+    [["kept", "kept", "kept"], 1, snapshot.id],
+  );
   const sessions = await (await box.listSessions({ limit: 1, sortOrder: "asc" })).toArray();
-  assert.deepEqual(sessions.map(({ id }) => id), [first.sessionId, box.currentSession().sessionId]);
+  assert.deepEqual(
+    sessions.map(({ id }) => id),
+    [first.sessionId, box.currentSession().sessionId],
+  );
 });
 
 test("get resumes only when asked", async () => {
@@ -80,7 +92,12 @@ test("get resumes only when asked", async () => {
 
 test("getOrCreate creates once, and again when nothing is left to resume", async () => {
   let created = 0;
-  const options = { name: "once", persistent: false, resume: true, onCreate: async () => void created++ };
+  const options = {
+    name: "once",
+    persistent: false,
+    resume: true,
+    onCreate: async () => void created++,
+  };
   await Sandbox.getOrCreate(options);
   await (await Sandbox.getOrCreate(options)).stop();
   assert.equal(created, 1);
@@ -93,7 +110,8 @@ test("list filters, sorts and pages", async () => {
   for (const name of ["list-b", "list-a", "list-c"]) {
     await Sandbox.create({ name, image: "default", tags: { last: String(name === "list-c") } });
   }
-  const names = async (query) => (await (await Sandbox.list(query)).toArray()).map(({ name }) => name);
+  const names = async (query) =>
+    (await (await Sandbox.list(query)).toArray()).map(({ name }) => name);
   const byName = { sortBy: "name", sortOrder: "asc", namePrefix: "list-", limit: 2 };
   assert.deepEqual(await names(byName), ["list-a", "list-b", "list-c"]);
   assert.deepEqual(await names({ tags: { last: "false" } }), ["list-a", "list-b"]);
@@ -101,7 +119,11 @@ test("list filters, sorts and pages", async () => {
 });
 
 test("update and extendTimeout change it, each once", async () => {
-  const box = await Sandbox.create({ timeout: 60_000, ports: [3000], keepLastSnapshots: { count: 1 } });
+  const box = await Sandbox.create({
+    timeout: 60_000,
+    ports: [3000],
+    keepLastSnapshots: { count: 1 },
+  });
   await box.extendTimeout(30_000);
   await box.update({ timeout: 200_000, resources: { vcpus: 1 }, tags: { a: "b" }, ports: [] });
   await box.update({ persistent: false, keepLastSnapshots: null, networkId: null });
@@ -116,7 +138,8 @@ test("update and extendTimeout change it, each once", async () => {
 
 test("domain gives a URL that reaches the port", async () => {
   const box = await Sandbox.create({ ports: [3000] });
-  const serve = "http.createServer((_, out) => out.end('inside')).listen(3000, () => console.log('up'))";
+  const serve =
+    "http.createServer((_, out) => out.end('inside')).listen(3000, () => console.log('up'))";
   const server = await box.runCommand({ cmd: "node", args: ["-e", serve], detached: true });
   await server.logs().next();
   assert.equal(await (await fetch(box.domain(3000))).text(), "inside");
@@ -146,7 +169,9 @@ test("a policy allows, denies and brokers, and changes at once", async () => {
   assert.equal(await status("https://allowed.test/private"), "200");
   assert.equal(await status("https://allowed.test/tea"), "418");
   assert.equal(await status("https://other.test/"), "000");
-  assert.deepEqual(await box.updateNetworkPolicy({ allow: ["other.test"] }), { allow: ["other.test"] });
+  assert.deepEqual(await box.updateNetworkPolicy({ allow: ["other.test"] }), {
+    allow: ["other.test"],
+  });
   assert.equal(await status("https://other.test/"), "200");
   await box.update({ networkPolicy: "deny-all" });
   assert.equal(await status("https://other.test/"), "000");
@@ -162,6 +187,8 @@ test("forwardURL sends requests to a proxy, whose token defineSandboxProxy refus
 });
 
 test("a source is fetched", async () => {
-  const box = await Sandbox.create({ source: { type: "tarball", url: "https://allowed.test/source.tgz" } });
+  const box = await Sandbox.create({
+    source: { type: "tarball", url: "https://allowed.test/source.tgz" },
+  });
   assert.equal(await sh(box, "cat README"), "from the tarball");
 });

@@ -30,9 +30,13 @@ test("a user's token acts as that user alone", async () => {
 });
 
 test("a user's token sees no other user's commands", async () => {
-  const secret = await (await reviewer()).runCommand({ cmd: "sleep", args: ["601"], detached: true });
+  const secret = await (
+    await reviewer()
+  ).runCommand({ cmd: "sleep", args: ["601"], detached: true });
   const box = await coder();
-  await assert.rejects(box.getCommand(secret.cmdId), ({ response }) => [403, 404].includes(response.status));
+  await assert.rejects(box.getCommand(secret.cmdId), ({ response }) =>
+    [403, 404].includes(response.status),
+  );
   assert.doesNotMatch(await sh(box, "ps -eo args"), /sleep 601/);
   assert.match(await sh(await admin(), "ps -eo args"), /sleep 601/);
   await secret.kill();
@@ -41,12 +45,15 @@ test("a user's token sees no other user's commands", async () => {
 test("a user's limits hold for its token and for asUser", async () => {
   const allocate = ["-c", "b'x' * (200 << 20)"];
   const fork = ["-c", "for n in $(seq 40); do sleep 1 >&- 2>&- & done; wait"];
-  const quota = "import time; end = time.time() + 1\nwhile time.time() < end: pass\nprint(time.process_time())";
+  const quota =
+    "import time; end = time.time() + 1\nwhile time.time() < end: pass\nprint(time.process_time())";
   for (const limited of [await coder(), (await admin()).asUser("coder")]) {
     assert.equal((await limited.runCommand("python3", allocate)).exitCode, 137);
     assert(Number(await (await limited.runCommand("python3", ["-c", quota])).stdout()) < 0.75);
     assert.match(await (await limited.runCommand("sh", fork)).stderr(), /fork/i);
-    await sh(await admin(), "while pgrep -u coder; do pkill -KILL -u coder; sleep 0.05; done", { sudo: true });
+    await sh(await admin(), "while pgrep -u coder; do pkill -KILL -u coder; sleep 0.05; done", {
+      sudo: true,
+    });
   }
   assert.equal((await (await reviewer()).runCommand("python3", allocate)).exitCode, 0);
 });

@@ -14,7 +14,10 @@ test("a snapshot stops the session and starts other sandboxes", async () => {
   assert(session.snapshottedAt >= session.startedAt);
 
   const snapshot = await Snapshot.get({ snapshotId });
-  assert.deepEqual([snapshot.sourceSessionId, snapshot.status, snapshot.regions], [session.sessionId, "created", ["iad1"]]);
+  assert.deepEqual(
+    [snapshot.sourceSessionId, snapshot.status, snapshot.regions],
+    [session.sessionId, "created", ["iad1"]],
+  );
   assert(snapshot.sizeBytes > 0 && snapshot.updatedAt >= snapshot.createdAt);
   assert(Math.abs(snapshot.expiresAt - snapshot.createdAt - DAY) < 60_000);
   const source = { type: "snapshot", snapshotId };
@@ -35,7 +38,9 @@ test("snapshots form a tree that a sandbox can go back in", async () => {
   assert.deepEqual(await ids(box.listSnapshots({ limit: 2, sortOrder: "asc" })), taken);
   assert.deepEqual(await ids(Snapshot.list({ name: box.name })), taken.toReversed());
   const walk = async (snapshotId, sortOrder) =>
-    (await (await Snapshot.tree({ snapshotId, sortOrder, limit: 1 })).toArray()).map((node) => node.snapshot.id);
+    (await (await Snapshot.tree({ snapshotId, sortOrder, limit: 1 })).toArray()).map(
+      (node) => node.snapshot.id,
+    );
   assert.deepEqual(await walk(taken[2], "desc"), [taken[1], taken[0]]);
   assert.deepEqual(await walk(taken[0], "asc"), [taken[1], taken[2]]);
 
@@ -50,7 +55,11 @@ test("a fork starts from the current snapshot and inherits the configuration", a
   await sh(box, "echo saved > note");
   await box.stop();
   await sh(box, "echo live > note");
-  const fork = await Sandbox.fork({ sourceSandbox: box.name, name: "child", tags: { of: "child" } });
+  const fork = await Sandbox.fork({
+    sourceSandbox: box.name,
+    name: "child",
+    tags: { of: "child" },
+  });
   assert.equal(await sh(fork, "echo $A $(cat note)"), "a saved");
   assert.deepEqual([fork.name, fork.tags, fork.timeout], ["child", { of: "child" }, 100_000]);
 });
@@ -65,8 +74,14 @@ test("a drive has one writer, frozen readers and forks", async () => {
   assert.deepEqual(writer.mounts, { "/data": { drive: "data", mode: "read-write" } });
   await sh(writer, "echo one > /data/note");
   const held = await Drive.get({ name: "data" });
-  assert.deepEqual([held.currentSandboxName, held.currentSessionId], [writer.name, writer.currentSession().sessionId]);
-  await assert.rejects(Sandbox.create({ mounts: { "/data": drive } }), refusal(409, "drive_attached"));
+  assert.deepEqual(
+    [held.currentSandboxName, held.currentSessionId],
+    [writer.name, writer.currentSession().sessionId],
+  );
+  await assert.rejects(
+    Sandbox.create({ mounts: { "/data": drive } }),
+    refusal(409, "drive_attached"),
+  );
   await assert.rejects(drive.delete(), refusal(409, "drive_attached"));
   await writer.stop();
 
@@ -82,7 +97,11 @@ test("a drive has one writer, frozen readers and forks", async () => {
   assert.equal(await sh(writer, "cat /fork/note"), "one");
   await reader.delete();
   const names = async () =>
-    (await (await Drive.list({ sortBy: "name", sortOrder: "asc", namePrefix: "data", limit: 1 })).toArray()).map(({ name }) => name);
+    (
+      await (
+        await Drive.list({ sortBy: "name", sortOrder: "asc", namePrefix: "data", limit: 1 })
+      ).toArray()
+    ).map(({ name }) => name);
   assert.deepEqual(await names(), ["data", "data-fork"]);
   await drive.delete();
   assert.deepEqual(await names(), ["data-fork"]);

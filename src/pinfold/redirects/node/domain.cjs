@@ -11,7 +11,9 @@ function correct(session) {
   const spelled = session.domain;
   function domain(port) {
     // Without a route, the client's own method throws its own error.
-    return this.routes.find((route) => route.port === Number(port))?.url ?? spelled.call(this, port);
+    return (
+      this.routes.find((route) => route.port === Number(port))?.url ?? spelled.call(this, port)
+    );
   }
   Reflect.defineProperty(session, "domain", { ...HIDDEN, value: domain });
 }
@@ -27,7 +29,7 @@ Reflect.defineProperty(Object.prototype, "_client", {
 
 /** Runs no getter: the object is still being built. */
 function inheritedMethod(object, name) {
-  for (let owner = object; (owner = Object.getPrototypeOf(owner)); ) {
+  for (let owner = object; (owner = Object.getPrototypeOf(owner));) {
     const found = Object.getOwnPropertyDescriptor(owner, name);
     if (found) return typeof found.value === "function" ? found.value : undefined;
   }
