@@ -1,1 +1,20 @@
-"""A coding agent whose loop, keys and history stay outside the sandbox."""
+"""A durable coding agent. Its loop, keys and history stay here; only tool calls go to a workspace.
+
+    run = Run.create("Fix the failing test", WorkspaceState("pinfold", source=Source(url)))
+    report = await run.drive()
+
+docs/agent.md has the rest.
+"""
+
+from pinfold.model.errors import InvalidRequestError
+
+try:
+    from pinfold.agent.approvals import Approvals
+    from pinfold.agent.run import Report, Run
+    from pinfold.agent.settings import Settings
+except ModuleNotFoundError as error:
+    raise InvalidRequestError(
+        f"The agent needs more packages, such as {error.name}: pip install 'pinfold[agent]'"
+    ) from error
+
+__all__ = ["Approvals", "Report", "Run", "Settings"]

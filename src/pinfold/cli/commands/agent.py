@@ -2,6 +2,15 @@
 
 import typer
 
+from pinfold.cli.agent import runs, starting
+
 
 def register(app: typer.Typer) -> None:
-    pass
+    agent = typer.Typer(help="A coding agent that works in a sandbox.", no_args_is_help=True)
+    for command in (
+        *(starting.run, starting.chat),
+        *(runs.ls, runs.show, runs.attach, runs.resume, runs.cancel),
+        *(runs.approve, runs.decline, runs.answer),
+    ):
+        agent.command()(command)
+    app.add_typer(agent, name="agent")

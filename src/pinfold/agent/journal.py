@@ -1,0 +1,73 @@
+"""A run's journal: one JSON event to a line, only ever appended to.
+
+Names that start with `_`, of event types and of fields, are private to this package.
+"""
+
+import json
+import mmap
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pinfold.model.errors import PinfoldError
+
+Event = dict[str, Any]
+
+
+class Journal:
+    """Reads on from where it last stopped. A last line with no end is not yet an event."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> Iterator[Event]:
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                event = self._parse(line, self._offset)
+                self._offset += len(line)
+                yield event
+
+    def append(self, kind: str, fields: Event, *, durable: bool) -> Event:
+        """For the holder of the run's lock, once it has read to the end."""
+        event = {"type": kind, "time": round(time.time(), 3), **fields}
+        line = json.dumps(event).encode() + b"\n"
+        with self._path.open("r+b") as file:
+            if file.seek(0, os.SEEK_END) != self._offset:  # A crash or a full disk tore a line.
+                file.truncate(self._offset)
+                file.seek(self._offset)
+            file.write(line)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        self._offset += len(line)
+        return event
+
+    def last(self, kind: str) -> Event | None:
+        """The latest event of a kind, found without parsing the others."""
+        with self._path.open("rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return None
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                start = data.rfind(b'\n{"type": "%s",' % kind.encode(), 0, data.rfind(b"\n")) + 1
+                return self._parse(data[start : data.find(b"\n", start)], start) if start else None
+
+    def _parse(self, line: bytes, offset: int) -> Event:
+        try:
+            event: Event = json.loads(line)
+        except ValueError:
+            raise PinfoldError(
+                f"{self._path} is damaged at byte {offset}. Cut it there to keep the earlier steps."
+            ) from None
+        return event
+
+
+def public(event: Event) -> Event | None:
+    if event["type"].startswith("_"):
+        return None
+    return {name: value for name, value in event.items() if not name.startswith("_")}

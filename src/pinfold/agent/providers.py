@@ -1,0 +1,85 @@
+"""Models' names and the credentials in the environment. This imports no provider's library."""
+
+import os
+from importlib.util import find_spec
+from urllib.parse import urlsplit
+
+from pinfold.model.errors import InvalidRequestError
+from pinfold.workspace import Source
+
+_KEYS = {
+    "anthropic": ("ANTHROPIC_API_KEY",),
+    "openai": ("OPENAI_API_KEY",),
+    "google": ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+}
+_DEFAULTS = {
+    "anthropic": "claude-sonnet-5-5",
+    "openai": "gpt-6.2-sol",
+    "google": "gemini-3.8-flash",
+}
+_FAMILIES = {"claude": "anthropic", "gpt": "openai", "gemini": "google"}
+_GIT_TOKEN = "PINFOLD_GIT_PASSWORD"
+_GITHUB_TOKENS = ("GH_TOKEN", "GITHUB_TOKEN")
+_SHORTEST_SECRET = 8  # Local servers take any key, and "x" must not be cut from every message.
+
+
+def full_name(model: str | None, base_url: str | None) -> str:
+    """`model` as provider:name. With none, the default of the first provider that has a key."""
+    if not model:
+        if base_url:
+            raise InvalidRequestError("A base URL needs a model: name one that it serves.")
+        for provider, name in _DEFAULTS.items():
+            if _first_set(_KEYS[provider]):
+                return f"{provider}:{name}"
+        raise InvalidRequestError(
+            "No model has a key. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or GOOGLE_API_KEY, "
+            "or give a base URL and a model."
+        )
+    provider, _, name = model.partition(":")
+    if provider in _KEYS and name:
+        return model
+    if family := "openai" if base_url else _FAMILIES.get(model.partition("-")[0]):
+        return f"{family}:{model}"
+    raise InvalidRequestError(
+        f"Whose model is {model!r}? Put anthropic:, openai: or google: before its name, "
+        "or give a base URL."
+    )
+
+
+def api_key(model: str, base_url: str | None) -> str:
+    names = _KEYS[model.partition(":")[0]]
+    if key := _first_set(names):
+        if not (key.isascii() and key.isprintable()):
+            raise InvalidRequestError(
+                f"{names[0]} holds a character that no key has. Set it again."
+            )
+        return key
+    if base_url:
+        return "none"  # A local server needs no key, but the libraries want one.
+    raise InvalidRequestError(f"{model} needs a key. Set {names[0]}.")
+
+
+def require_libraries() -> None:
+    if not all(map(find_spec, ("pydantic_ai", "yaml", "tree_sitter_bash"))):
+        raise InvalidRequestError("The agent needs more packages: pip install 'pinfold[agent]'")
+
+
+def git_token(source: Source | None) -> str | None:
+    """GitHub's own variables go to github.com alone."""
+    repo = source.repo if source else None
+    address = urlsplit(repo or "")
+    is_github = (address.scheme, address.hostname) == ("https", "github.com")
+    return _first_set((_GIT_TOKEN, *(_GITHUB_TOKENS if is_github else ()))) if repo else None
+
+
+def without_secrets(text: str) -> str:
+    """A server's error may quote the credential that it refused."""
+    names = [_GIT_TOKEN, *_GITHUB_TOKENS, *(name for group in _KEYS.values() for name in group)]
+    for name in names:
+        if len(value := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${name}")
+    return text
+
+
+def _first_set(names: tuple[str, ...]) -> str | None:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)

@@ -1,0 +1,173 @@
+"""Watching a run, and answering it from the terminal."""
+
+import json
+import re
+import select
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from pinfold.agent import Report, Run
+from pinfold.cli.agent.rendering import Renderer
+from pinfold.cli.display import printable
+from pinfold.model.errors import NotFoundError
+
+_EXIT_CODES = {"finished": 0, "running": 0, "waiting": 3, "exhausted": 4, "cancelled": 5}
+_DETACHED = 130
+_LOOK_SECONDS = 0.3
+
+
+def start(run: Run) -> None:
+    """Have a worker on the run, and the local server up if that is where its sandbox is."""
+    if run.workspace.type == "pinfold":
+        from pinfold.cli.connect import connect
+
+        connect()
+    run.start()
+
+
+def exit_code(report: Report) -> int:
+    return _EXIT_CODES.get(report.status, 1)
+
+
+class Follower:
+    def __init__(self, run: Run, *, as_json: bool, replay: bool = True) -> None:
+        self._run, self._as_json = run, as_json
+        self._seen = 0 if replay else sum(1 for _ in run.events())
+        self._is_attended = not as_json and sys.stdin.isatty() and sys.stdout.isatty()
+        self._shown: set[str] = set()
+        self.renderer = Renderer()
+
+    def catch_up(self, *, follow: bool = False) -> Report:
+        for event in islice(self._run.events(follow=follow), self._seen, None):
+            self._seen += 1
+            self._show(event)
+        report = self._run.report()
+        for prompt in report.pending:
+            if prompt["call"] not in self._shown and not self._as_json:
+                self._show(prompt)
+        return report
+
+    def follow(self) -> Report:
+        """Until the turn ends, or waits for an answer that cannot be given here."""
+        while True:
+            report = self.catch_up(follow=True)
+            if report.status == "waiting" and self._is_attended:
+                self._ask(report.pending[0])
+            elif report.status != "running":
+                return report
+
+    def finish(self) -> int:
+        """Follow to the end and sum up. Returns the exit code."""
+        try:
+            report = self.follow()
+        except KeyboardInterrupt:
+            if not (self._is_attended and self._wants_cancel()):
+                self.renderer.end_line()
+                print(f"Detached. To rejoin: pinfold agent attach {self._run.id}", file=sys.stderr)
+                return _DETACHED
+            report = self.cancel()
+        self.sum_up(report)
+        return exit_code(report)
+
+    def cancel(self) -> Report:
+        self._run.cancel()
+        start(self._run)
+        return self.catch_up(follow=True)
+
+    def sum_up(self, report: Report) -> None:
+        if self._as_json:
+            if report.status == "interrupted":  # There was no process to record this.
+                print(json.dumps({"type": "status", **vars(report)}))
+            return
+        self.renderer.summary(report)
+        for meaning, command in _next_steps(self._run, report):
+            self.renderer.line((f"{meaning + ':':<18}", "dim"), f"pinfold {command}")
+
+    def _show(self, event: Mapping[str, Any]) -> None:
+        if self._as_json:
+            print(json.dumps(event), flush=True)
+            return
+        if event["type"] in ("approval", "question"):
+            self._shown.add(event["call"])
+        self.renderer.show(event)
+
+    def _wants_cancel(self) -> bool:
+        try:
+            return not input("\nCancel the run, or detach from it? [C/d] ").lower().startswith("d")
+        except (KeyboardInterrupt, EOFError):
+            print()
+            return True
+
+    def _ask(self, prompt: Mapping[str, Any]) -> None:
+        run, call = self._run, prompt["call"]
+
+        def read(label: str) -> str:
+            return _read_line(label, lambda: prompt in run.report().pending)
+
+        with suppress(NotFoundError):  # It was answered from somewhere else.
+            if prompt["type"] == "approval":
+                which = f" call {call}" if len(run.report().pending) > 1 else ""
+                said = read(f"  Allow{which}? [y/N, or say what to do instead] ")
+                if said.lower() in ("y", "yes"):
+                    run.approve(call)
+                else:
+                    run.decline(call, reason=None if said.lower() in ("", "n", "no") else said)
+            else:
+                hint = "[a number, your own words, or nothing to skip]"
+                answers = [
+                    in_words(asked, read(f"  {printable(asked['header'])} {hint} "))
+                    for asked in prompt["questions"]
+                ]
+                if any(answers):
+                    run.answer(*(answer or "(no answer)" for answer in answers), call=call)
+                else:
+                    run.decline(call)
+            start(run)
+
+
+def in_words(question: Mapping[str, Any], said: str) -> str:
+    """The labels of the options, if `said` is their numbers."""
+    labels = {str(n): option["label"] for n, option in enumerate(question["options"], 1)}
+    picks = re.split(r"[,\s]+", said.strip())
+    return ", ".join(labels[pick] for pick in picks) if {*picks} <= labels.keys() else said
+
+
+def _read_line(label: str, is_wanted: Callable[[], bool]) -> str:
+    if sys.platform != "win32":
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed earlier answers nothing.
+    print(label, end="", flush=True)
+    while sys.platform != "win32" and not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
+        if not is_wanted():
+            print()
+            raise NotFoundError("It has been answered.")
+    if not (line := sys.stdin.readline()):
+        raise KeyboardInterrupt
+    return line.strip()
+
+
+def _next_steps(run: Run, report: Report) -> list[tuple[str, str]]:
+    steps = []
+    for prompt in report.pending:
+        which = run.id + (f" --call {prompt['call']}" if len(report.pending) > 1 else "")
+        if prompt["type"] == "approval":
+            steps.append(("Allow it", f"agent approve {which}"))
+        else:
+            steps.append(("Answer", f"agent answer {which}" + " ANSWER" * len(prompt["questions"])))
+        steps.append(("Or refuse", f"agent decline {which}"))
+    if report.changes and run._folder.header.get("upload"):
+        steps += [
+            ("See the changes", f"agent diff {run.id}"),
+            ("Take them", f"agent apply {run.id}"),
+        ]
+    if report.status == "running":
+        steps.append(("Follow it", f"agent attach {run.id}"))
+    elif report.status != "waiting":
+        steps.append(
+            ("Go on", f"agent resume {run.id}" + ' "MESSAGE"' * (report.status == "finished"))
+        )
+    return steps

@@ -1,0 +1,114 @@
+"""The sandbox stops, dies, is deleted or hibernates under a run."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import pinfold
+from pinfold.workspace import WorkspaceState
+from tests.agent.scenario import bash, events, worker_pid
+from tests.support.models import Reply
+from tests.support.server import TINY, eventually
+
+NEW = {"state": WorkspaceState("pinfold"), "image": TINY}
+SCRIPT = (
+    bash("echo first >> counter"),
+    bash("echo second >> counter; sync; sleep 600"),
+    bash("echo third >> counter; cat counter"),
+    Reply("Done."),
+)
+
+
+def in_second_command(run):
+    eventually(lambda: len(events(run, "tool_call")) == 2, within=90)
+    sandbox = pinfold.Sandbox.get(run.workspace.name)
+    eventually(lambda: "second" in sandbox.files.read_text("counter"))
+    return sandbox
+
+
+def kill(sandbox):
+    """SIGKILL for the processes in this session's own cgroup."""
+    victims = []
+    for path in Path("/proc").glob("[0-9]*/cgroup"):
+        try:
+            victims += [int(path.parent.name)] * (f"/{sandbox.info.session_id}" in path.read_text())
+        except OSError:
+            continue
+    os.kill(min(victims), signal.SIGKILL)
+
+
+@pytest.fixture(autouse=True)
+def _checkpoint_every_step(monkeypatch):
+    monkeypatch.setattr("pinfold.agent.site._CHECKPOINT_SHARE", float("inf"))
+
+
+@pytest.mark.parametrize(
+    ("blow", "notice", "counter"),
+    [
+        (pinfold.Sandbox.stop, "restarted", ["first", "second", "third"]),
+        (kill, "restarted", ["first", "second", "third"]),
+        (pinfold.Sandbox.delete, "restored", ["first", "third"]),
+    ],
+    ids=["stopped", "killed", "deleted"],
+)
+def test_the_run_goes_on_and_the_model_is_told(sandboxed, blow, notice, counter):
+    run = sandboxed.create(*SCRIPT, **NEW)
+    with ThreadPoolExecutor() as pool:
+        driving = pool.submit(sandboxed.drive, run)
+        blow(in_second_command(run))
+        assert driving.result().status == "finished"
+    assert sandboxed.results[1].startswith("Interrupted")
+    assert sandboxed.results[2].split()[-len(counter) - 1 :] == ["stdout:", *counter]
+    [told] = events(run, "notice")
+    assert told["kind"] == notice
+    assert sandboxed.model.requests[2].turns[-1] == ("user", f"[Notice] {told['text']}")
+
+
+def test_a_command_is_not_sent_again_to_a_replacement(sandboxed):
+    run = sandboxed.create(*SCRIPT, **NEW)
+    run.start()
+    sandbox = in_second_command(run)
+    sandbox.snapshot()
+    os.kill(worker_pid(run), signal.SIGKILL)
+    assert run.wait().status == "interrupted"
+    sandbox.delete()
+    assert sandboxed.drive(run).status == "finished"
+    assert "was not run again" in sandboxed.results[1]
+    assert sandboxed.results[2].count("second") <= 1
+
+
+def test_a_sandbox_lost_for_good_fails_the_run_clearly(sandboxed):
+    run = sandboxed.run(Reply("Hello."), **NEW)
+    pinfold.Sandbox.get(run.workspace.name).delete(snapshots="all")
+    run.send("Again.")
+    report = sandboxed.drive(run)
+    assert (report.status, "is gone" in report.reason) == ("failed", True)
+
+
+def test_the_timeout_is_extended_during_a_run(sandboxed, monkeypatch):
+    monkeypatch.setattr("pinfold.agent.site._LOOK_SECONDS", 0.05)
+    with pinfold.Sandbox.create(image=TINY, timeout=100) as sandbox:
+
+        def once_extended(_):
+            eventually(lambda: pinfold.Sandbox.get(sandbox.name).info.expires_at > first_deadline)
+            return Reply("Done.")
+
+        first_deadline = sandbox.info.expires_at
+        sandboxed.run(once_extended, state=WorkspaceState("pinfold", sandbox.name))
+        assert len(sandboxed.model.requests) == 1
+
+
+def test_it_hibernates_when_idle_and_wakes_on_a_message(sandboxed):
+    replies = bash("echo kept > file"), Reply("Done."), bash("cat file"), Reply("Done.")
+    run = sandboxed.create(*replies, idle_timeout=0.2, **NEW)
+    run.start()
+    eventually(lambda: events(run, "hibernated"), within=90)
+    assert pinfold.Sandbox.get(run.workspace.name).info.status == "stopped"
+    run.send("Is it there?")
+    eventually(lambda: not run._folder.is_driven() or len(events(run, "hibernated")) == 2)
+    assert sandboxed.drive(run).status == "finished"
+    assert "kept" in sandboxed.results[-1]
+    assert "every process is gone" in sandboxed.model.requests[-1].texts("user")[-1]
