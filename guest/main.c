@@ -1,88 +1,21 @@
 /* PID 1 of every session, and the applets that it runs for file calls.
  *
- *   pinfold-guest serve N    descriptor 3 listens for the host; N cgroup descriptors follow it
+ *   pinfold-guest serve N    in a container: see serve.h
+ *   pinfold-guest machine    in a virtual machine: see vm/vm.h
  *   pinfold-guest VERB ...   see applets/applet.h
  */
-#include <poll.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <sys/signalfd.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "applets/applet.h"
-#include "cgroup.h"
-#include "cgroupfs.h"
-#include "command.h"
-#include "dial.h"
-#include "link.h"
-#include "loop.h"
-#include "sink.h"
-
-#define LISTENER_FD 3
-#define TICK_MS 250
-
-static int child_signals;
-static bool reaped_since_tick;
-
-static void on_child_signal(void *unused) {
-    struct signalfd_siginfo info;
-    if (read(child_signals, &info, sizeof info) < 0) return;
-    commands_reap();
-    reaped_since_tick = true;
-}
-
-/* What no descriptor announces. An idle sandbox has no ticks. */
-static void tick(void) {
-    commands_cull();
-    if (reaped_since_tick) cgroups_sweep();
-    reaped_since_tick = false;
-    link_trim();
-    for (struct channel *channel = channels; channel; channel = channel->next) {
-        buffer_trim(&channel->log);
-        buffer_trim(&channel->input);
-    }
-}
-
-static _Noreturn void serve(int cgroup_fds) {
-    /* Otherwise sandbox root could read our memory and descriptors through /proc. */
-    if (prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L) || chdir("/")) die("hide from the sandbox");
-    umask(022);
-    signal(SIGPIPE, SIG_IGN);
-    sigset_t children;
-    sigemptyset(&children);
-    sigaddset(&children, SIGCHLD);
-    sigprocmask(SIG_BLOCK, &children, NULL);
-    child_signals = signalfd(-1, &children, SFD_NONBLOCK | SFD_CLOEXEC);
-    if (child_signals < 0) die("signalfd");
-    cgroupfs_init(LISTENER_FD + 1, cgroup_fds);
-    link_init(LISTENER_FD);
-
-    for (uint64_t next_tick = 0;;) {
-        if (now_ms() >= next_tick) {
-            tick();
-            next_tick = now_ms() + TICK_MS;
-        }
-        uint64_t wake = channels || cgroups_exist() ? next_tick : UINT64_MAX;
-        for (struct channel *channel = channels; channel; channel = channel->next) {
-            if (channel->port)
-                dial_advance(channel);
-            else
-                command_advance(channel);
-            channel_watch(channel);
-            if (channel->deadline_ms) wake = MIN(wake, channel->deadline_ms);
-        }
-        sinks_watch();
-        loop_watch(child_signals, POLLIN, on_child_signal, NULL);
-        link_watch();
-        uint64_t now = now_ms();
-        loop_turn(wake == UINT64_MAX ? -1 : wake > now ? (int)(wake - now) : 0);
-    }
-}
+#include "serve.h"
+#include "vm/vm.h"
 
 int main(int argc, char **argv) {
-    if (argc == 3 && !strcmp(argv[1], "serve")) serve(atoi(argv[2]));
+    const char *verb = argc > 1 ? argv[1] : "";
+    if (argc == 3 && !strcmp(verb, "serve")) serve(atoi(argv[2]));
+    if (getpid() == 1 && !strcmp(verb, "machine")) run_machine();
+    if (!strcmp(verb, "counter")) return measure_counter();
     return run_applet(argc - 1, argv + 1);
 }

@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 __all__ = [
     "AsyncCommand",
     "AsyncDrive",
+    "AsyncEngines",
     "AsyncFiles",
     "AsyncGroups",
     "AsyncImages",
@@ -21,6 +22,9 @@ __all__ = [
     "AsyncSandbox",
     "AsyncSnapshot",
     "AsyncStorage",
+    "AsyncTerminal",
+    "AsyncTerminals",
+    "AsyncTokens",
     "AsyncUsers",
     "AuthenticationError",
     "CapacityError",
@@ -36,6 +40,8 @@ __all__ = [
     "DriveDiff",
     "DriveInfo",
     "DriveVersion",
+    "EngineInfo",
+    "Engines",
     "ExecutableNotFoundError",
     "FileInfo",
     "Files",
@@ -53,6 +59,7 @@ __all__ = [
     "Network",
     "NetworkPolicy",
     "NetworkSuggestion",
+    "NewToken",
     "NotFoundError",
     "Output",
     "OutputDroppedError",
@@ -72,6 +79,11 @@ __all__ = [
     "StorageFullError",
     "StorageUsage",
     "TarballSource",
+    "Terminal",
+    "TerminalInfo",
+    "Terminals",
+    "TokenInfo",
+    "Tokens",
     "TooLargeError",
     "UnavailableError",
     "UserInfo",
@@ -100,6 +112,10 @@ _MODULES = (
     "pinfold.sdk.starting_files",
     "pinfold.sdk.users",
     "pinfold.sdk.groups",
+    "pinfold.sdk.terminal",
+    "pinfold.sdk.terminals",
+    "pinfold.sdk.tokens",
+    "pinfold.sdk.engines",
 )
 
 if TYPE_CHECKING:
@@ -121,6 +137,7 @@ if TYPE_CHECKING:
     from pinfold.sdk.commands import AsyncCommand, AsyncOutput, Command, Output
     from pinfold.sdk.drive_records import DriveChange, DriveDiff, DriveInfo, DriveVersion
     from pinfold.sdk.drives import AsyncDrive, Drive
+    from pinfold.sdk.engines import AsyncEngines, EngineInfo, Engines
     from pinfold.sdk.files import AsyncFiles, FileInfo, Files
     from pinfold.sdk.groups import AsyncGroups, GroupInfo, Groups
     from pinfold.sdk.images import AsyncImages, ImageInfo, Images
@@ -149,6 +166,9 @@ if TYPE_CHECKING:
         StorageUsage,
     )
     from pinfold.sdk.sync_sandbox import Sandbox
+    from pinfold.sdk.terminal import AsyncTerminal, Terminal, TerminalInfo
+    from pinfold.sdk.terminals import AsyncTerminals, Terminals
+    from pinfold.sdk.tokens import AsyncTokens, NewToken, TokenInfo, Tokens
     from pinfold.sdk.users import AsyncUsers, UserInfo, Users
 else:
 

@@ -42,7 +42,7 @@ def shared(server):
         ({"ports": [70000]}, "ports.0"),
         ({"image": "no/such"}, "image"),
         ({"runtime": "node4"}, "runtime"),
-        ({"engine": "microvm"}, "engine"),
+        ({"engine": "firecracker"}, "engine"),
         ({"failoverRegions": ["iad1"]}, "failoverRegions"),
         ({"source": {"type": "snapshot"}}, "source"),
         *(({"mounts": {path: MOUNT}}, "mounts") for path in ("rel", "/", "/a/../b", "//proc/x")),

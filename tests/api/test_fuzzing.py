@@ -23,7 +23,7 @@ schemathesis.serializer.alias(["application/gzip", "application/x-tar"], "applic
 @pytest.fixture(scope="module")
 def sealed():
     with contextlib.closing(Namespace()) as namespace:
-        server = Server()
+        server = Server('[engine]\nallowed = ["container"]')
         with namespace.entered():
             server.start().add_tiny_image()
         try:

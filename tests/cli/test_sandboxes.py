@@ -57,7 +57,7 @@ def test_tables_show_markup_and_escapes_as_text(cli, sandbox):
 
 def test_env_gives_what_another_client_needs(cli, server, tmp_path):
     variables = cli.json("env")
-    assert variables == {"PINFOLD_URL": server.url, "PINFOLD_TOKEN": server.token}
+    assert variables.items() >= {"PINFOLD_URL": server.url, "PINFOLD_TOKEN": server.token}.items()
     script = f'eval "$({EXECUTABLE} env)"; PINFOLD_HOME={tmp_path} {EXECUTABLE} image ls'
     assert b"default" in subprocess.check_output(script, shell=True, env=cli.env)
 

@@ -62,6 +62,12 @@ def rows(home, query):
         return catalog.execute(query).fetchall()
 
 
+def change(home, statement):
+    """While no server runs."""
+    with closing(sqlite3.connect(home / "catalog/catalog.db")) as catalog, catalog:
+        catalog.execute(statement)
+
+
 def named_volumes(home):
     tables = ("sessions", "mounts", "snapshots", "drive_versions")
     query = " UNION ".join(f"SELECT volume FROM {each} WHERE volume NOT NULL" for each in tables)
@@ -78,8 +84,12 @@ def of_sessions(server):
         "processes": [] if active else processes(server),
         "cgroups": [path for path in cgroups(home) if path.name not in active],
         "sockets": set(os.listdir(home / "run/guests")) ^ active,
-        "mounts": [path for path in mounted if path.startswith("/run/pinfold/")],
-        "bundles": set(os.listdir(f"/proc/{server.pid}/root/run/pinfold")) - {"guest"},
+        "mounts": [
+            path
+            for path in mounted
+            if path.startswith("/run/pinfold/") and path != "/run/pinfold/devices"
+        ],
+        "bundles": set(os.listdir(f"/proc/{server.pid}/root/run/pinfold")) - {"guest", "devices"},
         "volumes": set(volumes(server)) ^ set(named_volumes(home)),
         "leases": {name for (name,) in rows(home, "SELECT session_id FROM mounts")} - active,
         "output": set(os.listdir(home / "output")) - sandboxes,

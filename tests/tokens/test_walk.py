@@ -88,6 +88,8 @@ us. DELETE /XS/terminals/{terminal_id}
 ... POST   /X/images/build
 ... POST   /X/images/pull
 ... POST   /X/images/import
+..r GET    /X/engines
+... POST   /X/engines/microvm/prepare
 ..r GET    /X/storage
 ... POST   /X/gc
 .s. DELETE /X/tokens/{token_id}

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+_WRAPPERS = ("run", "exec", "shell", "attach")
+
 
 def main() -> None:
     arguments = sys.argv[1:]
@@ -18,7 +20,7 @@ def main() -> None:
         command = _load(arguments)
         gc.freeze()
         gc.enable()
-        sys.exit(exit_code_of(command, wraps_program=arguments[:1] in (["run"], ["exec"])))
+        sys.exit(exit_code_of(command, wraps_program="".join(arguments[:1]) in _WRAPPERS))
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -16,6 +16,7 @@ import zstandard
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_camel
 
+from pinfold.model.engines import EngineName
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.execution import Entry, TreePiece
 from pinfold.model.tar import read_archive, write_archive
@@ -55,6 +56,7 @@ class SnapshotManifest(_Part):
     kind: Literal["snapshot"] = "snapshot"
     id: _Text
     image: ImageManifest
+    engine: EngineName = "container"
 
 
 Manifest = DriveManifest | SnapshotManifest

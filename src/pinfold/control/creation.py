@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pinfold.control.configuration import ConfigChanges, apply_changes, default_config
 from pinfold.control.context import Context
 from pinfold.control.egress import Egress
+from pinfold.control.engines import require_engine
 from pinfold.control.images import Images
 from pinfold.control.policies import Policies
 from pinfold.control.sandboxes import Sandboxes
@@ -42,7 +43,10 @@ class Creation:
         self, project: str, name: str | None, changes: ConfigChanges, origin: Origin
     ) -> Sandbox:
         settings = self._context.settings
-        config = apply_changes(default_config(settings), changes, settings)
+        snapshot = self._snapshots.find(project, origin.snapshot_id or "")
+        engine = snapshot.engine if snapshot else settings.engine.of(project).default
+        config = dataclasses.replace(default_config(settings), engine=engine)
+        config = apply_changes(config, changes, settings)
         return await self._create(project, name, config, changes, origin)
 
     async def fork(
@@ -81,6 +85,7 @@ class Creation:
         context, name = self._context, name or f"sandbox-{secrets.token_hex(5)}"
         context.previews.require_room(None, config.ports)
         base, snapshot = self._find(project, origin)
+        require_engine(context.settings, project, config.engine, snapshot)
         async with contextlib.AsyncExitStack() as stack:
             for key in (base.digest, *((snapshot.id, snapshot.volume) if snapshot else ())):
                 stack.enter_context(context.reclaimer.pinned(key or ""))

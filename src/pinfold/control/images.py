@@ -32,6 +32,9 @@ class Images:
         found = self._find(project, name or DEFAULT_IMAGE)
         return Base(found.name, found.digest)
 
+    def is_built_in(self, digest: str) -> bool:
+        return bool(self._context.catalog.read.images.first(project=_EVERYONE, digest=digest))
+
     def visible_to(self, project: str) -> list[NamedImage]:
         rows = self._context.catalog.read.images
         names = rows.all(project=_EVERYONE) + rows.all(project=project)

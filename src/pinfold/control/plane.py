@@ -13,6 +13,7 @@ from pinfold.control.creation import Creation
 from pinfold.control.drives import Drives
 from pinfold.control.egress import Egress
 from pinfold.control.endings import Endings
+from pinfold.control.engines import Engines
 from pinfold.control.history import CommandHistory
 from pinfold.control.images import Images
 from pinfold.control.mounts import Mounts
@@ -31,6 +32,7 @@ from pinfold.control.tokens import Tokens
 from pinfold.control.transfers import Transfers
 from pinfold.control.usage import Usage, measure_usage
 from pinfold.control.vault import Vault
+from pinfold.host.engines.microvm.engine import MicrovmOptions
 from pinfold.host.machine import Host, HostOptions
 from pinfold.host.network import NetworkOptions
 from pinfold.model.errors import PinfoldError
@@ -50,6 +52,7 @@ class ControlPlane:
         self.settings = context.settings
         self.tokens = Tokens(context)
         self.images = Images(context)
+        self.engines = Engines(context, self.images)
         self.snapshots = Snapshots(context)
         self.drives = Drives(context)
         self.previews = context.previews
@@ -114,7 +117,10 @@ class ControlPlane:
     async def _recover(self) -> None:
         context, read = self._context, self._context.catalog.read
         active = read.sessions.all(read.sessions.c.volume.is_not(None))
-        adopted = await context.host.adopt({each.id for each in active if not each.ending})
+        # A virtual machine that was being stopped may still have to write its disk.
+        wanted = {s.id: s.engine for s in active if not s.ending or s.engine == "microvm"}
+        context.instances.update(await context.host.adopt(wanted))
+        adopted = {s.id: i for s in active if not s.ending and (i := context.instances.get(s.id))}
         # Taken by a boot that the last server did not live to record.
         for (session_id,) in read.mounts.values("session_id"):
             if all(session.id != session_id for session in active):
@@ -158,6 +164,7 @@ def _host_options(settings: Settings, found: Surroundings) -> HostOptions:
         max_image_bytes=settings.limits.image,
         insecure_registries=settings.images.insecure_registries,
         cgroup_parent=settings.engine.cgroup_parent,
+        microvm=MicrovmOptions(settings.engine.emulation, settings.engine.microvm_patience / 1000),
         network=NetworkOptions(
             exceptions=(*settings.network.exceptions, *found.exceptions),
             upstream_proxy=found.proxy,

@@ -8,11 +8,12 @@ from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.configuration import default_config
 from pinfold.control.context import Context
 from pinfold.control.egress import Egress
-from pinfold.control.errands import run_errand
 from pinfold.control.images import Images
+from pinfold.host.guest.errands import run_errand
 from pinfold.host.network import normalise_cidr, normalise_domain
 from pinfold.host.network.broker import check_rule
 from pinfold.host.network.patterns import as_address, host_name
+from pinfold.model.engines import EngineName
 from pinfold.model.errors import ExecutableNotFoundError, InvalidRequestError
 from pinfold.model.execution import Identity, Program
 from pinfold.model.images import DEFAULT_IMAGE
@@ -57,38 +58,52 @@ class Policies:
             return config
         policy = with_secrets(_checked(change.policy), self._context.vault.seal)
         for preset in change.presets:
-            policy = merged(policy, allowing(await self.hosts(project, preset, base)))
+            policy = merged(
+                policy, allowing(await self.hosts(project, preset, base, config.engine))
+            )
         # Even with nothing to add, this makes a policy that allows nothing deny-all.
         policy = merged(policy, config.network if change.merge else Policy("deny-all"))
         _check_size(policy)
         return dataclasses.replace(config, network=policy)
 
-    async def hosts(self, project: str, preset: str, base: Base | None = None) -> list[str]:
-        """An image that lacks the preset's tool borrows the default image's answer."""
+    async def hosts(
+        self, project: str, preset: str, base: Base | None = None, engine: EngineName = "container"
+    ) -> list[str]:
+        """An image that lacks the preset's tool borrows the default image's answer.
+
+        Asking runs the image's programs, so one that is not built in gets the sandbox's `engine`.
+        """
         if preset in FIXED_HOSTS:
             return [*FIXED_HOSTS[preset]]
-        if base and (own := await self._learn(preset, base)):
+        trusted = base is None or self._images.is_built_in(base.digest)
+        if base and (own := await self._learn(preset, base, "container" if trusted else engine)):
             return own
-        if found := await self._learn(preset, self._images.resolve(project, DEFAULT_IMAGE)):
+        default = self._images.resolve(project, DEFAULT_IMAGE)
+        if found := await self._learn(preset, default, "container"):
             return found
         raise InvalidRequestError(f"presets: no registry was found for {preset}. Allow it by name.")
 
-    async def _learn(self, preset: str, base: Base) -> list[str]:
+    async def _learn(self, preset: str, base: Base, engine: EngineName) -> list[str]:
         key = preset, base.digest
         with self._context.reclaimer.pinned(base.digest):
             async with self._learning.hold(*key):
                 if key not in self._learned:
-                    self._learned[key] = _hosts_in(await self._ask(_QUESTIONS[preset], base))
+                    self._learned[key] = _hosts_in(
+                        await self._ask(_QUESTIONS[preset], base, engine)
+                    )
         return self._learned[key]
 
-    async def _ask(self, script: str, base: Base) -> str:
+    async def _ask(self, script: str, base: Base, engine: EngineName) -> str:
         """In a session of its own with no network. A sandbox's own answer could be its code's."""
         context, name = self._context, new_id("ask")
         image = context.host.images.get(base.digest)
         resources = default_config(context.settings).resources
         async with context.reclaimer.new_volume() as volume:
-            await context.host.create_volume(volume, "layer", limit_bytes=resources.disk_bytes)
-            instance = await context.host.boot(name, image=base.digest, volume=volume)
+            limit = context.host.layer_limit(engine, resources.disk_bytes)
+            await context.host.create_volume(volume, "layer", limit_bytes=limit)
+            instance = await context.host.boot(
+                name, image=base.digest, volume=volume, engine=engine, resources=resources
+            )
             try:
                 await instance.bind("sandbox", resources)
                 await self._egress.furnish(

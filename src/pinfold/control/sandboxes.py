@@ -16,6 +16,7 @@ from pinfold.control.configuration import (
 from pinfold.control.context import Context
 from pinfold.control.egress import Egress
 from pinfold.control.endings import Endings
+from pinfold.control.engines import require_changeable, require_same_engine
 from pinfold.control.policies import Policies
 from pinfold.control.sessions import Sessions
 from pinfold.control.snapshots import SavedFiles, Snapshots, make_current
@@ -103,6 +104,7 @@ class Sandboxes:
     ) -> Sandbox:
         async with self.settled(project, name) as sandbox:
             config = apply_changes(sandbox.config, changes, self._context.settings)
+            require_changeable(sandbox.config, config)
             self._context.previews.require_room(sandbox.id, config.ports)
             base = Base(sandbox.image_name, sandbox.image_digest)
             config = await self._policies.applied(project, config, changes.network, base)
@@ -118,6 +120,7 @@ class Sandboxes:
                         raise NotFoundError(
                             f"currentSnapshotId: {snapshot_id!r} does not exist, or was deleted."
                         )
+                    require_same_engine(config.engine, snapshot)
                     make_current(tables, sandbox, snapshot)
                     tables.sessions.update(sandbox.session_id, rolled_back=True)
                 # Whoever lengthens it means above all the snapshot that holds the sandbox's files.

@@ -10,6 +10,7 @@ from pinfold.control.catalog import Tables
 from pinfold.control.command import CommandHandle
 from pinfold.control.context import Context
 from pinfold.control.egress import Egress
+from pinfold.control.engines import require_engine
 from pinfold.control.history import CommandHistory
 from pinfold.control.live import LiveSession
 from pinfold.control.mounts import Mounts
@@ -103,7 +104,9 @@ class Sessions:
         """Start a session, and record it with its sandbox. A failure leaves nothing of either."""
         self.admit(sandbox.project, sandbox.config)
         context, volumes = self._context, self._context.host.volumes
-        limit = sandbox.config.resources.disk_bytes
+        config = sandbox.config
+        require_engine(context.settings, sandbox.project, config.engine, snapshot)
+        limit = context.host.layer_limit(config.engine, config.resources.disk_bytes)
         async with contextlib.AsyncExitStack() as stack:
             self._booting += 1
             stack.callback(self._booted)
@@ -117,13 +120,20 @@ class Sessions:
                 await context.host.create_volume(volume, "layer", limit_bytes=limit)
 
             instance = await context.host.boot(
-                session.id, image=session.image_digest, volume=volume
+                session.id,
+                image=session.image_digest,
+                volume=volume,
+                engine=config.engine,
+                resources=config.resources,
+                drives=bool(config.mounts),
             )
             context.instances[session.id] = instance
             try:
                 await self._bind(instance, session, sandbox, source)
                 now = now_ms()
-                session = dataclasses.replace(session, created_at=now, updated_at=now)
+                session = dataclasses.replace(
+                    session, created_at=now, updated_at=now, accelerator=instance.accelerator
+                )
                 sandbox = await context.catalog.write(
                     lambda tables: _record_boot(tables, sandbox, session, is_new=is_new)
                 )
@@ -212,6 +222,7 @@ def _draft(sandbox: Sandbox, snapshot: Snapshot | None, volume: str) -> Session:
         requested_at=now,
         created_at=now,
         updated_at=now,
+        engine=sandbox.config.engine,
         source_snapshot_id=snapshot.id if snapshot else None,
     )
 

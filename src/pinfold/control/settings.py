@@ -21,6 +21,7 @@ from pydantic import (
 from pinfold.control import oidc_rules
 from pinfold.host.linux.files import write_durably
 from pinfold.host.network.patterns import normalise_cidr, normalise_exception, parse_resolver
+from pinfold.model.engines import EngineName
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.home import DEFAULT_HOME
 from pinfold.model.storage import DriverSetting
@@ -142,8 +143,29 @@ class Previews(_Section):
     port: int | None = Field(default=None, ge=1, le=65535, strict=True)
 
 
-class Engine(_Section):
+class EngineChoice(_Section):
+    default: EngineName = "container"
+    allowed: tuple[EngineName, ...] = Field(default=("container", "microvm"), min_length=1)
+
+    @model_validator(mode="after")
+    def _allows_its_default(self) -> Self:
+        if "default" in self.model_fields_set and self.default not in self.allowed:
+            raise ValueError("the default must be one of those allowed")
+        return self
+
+
+class Engine(EngineChoice):
+    projects: dict[str, EngineChoice] = {}
+    emulation: bool = True
+    microvm_patience: Duration = MINUTE_MS
     cgroup_parent: Path | None = None
+
+    def of(self, project: str) -> EngineChoice:
+        """What a project's own table leaves out is the server's."""
+        own = self.projects.get(project, EngineChoice())
+        allowed = own.allowed if "allowed" in own.model_fields_set else self.allowed
+        default = own.default if "default" in own.model_fields_set else self.default
+        return EngineChoice(default=default if default in allowed else allowed[0], allowed=allowed)
 
 
 class OidcRule(_Section):

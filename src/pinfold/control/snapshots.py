@@ -100,6 +100,7 @@ class Snapshots:
             created_at=now,
             updated_at=now,
             last_used_at=now,
+            engine=session.engine,
         )
         tables.snapshots.insert(snapshot)
         # Only a snapshot that was asked for overrules a rollback.

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Awaitable, Callable, Mapping
 from urllib.parse import urlsplit
 
-from pinfold.control.errands import run_errand
+from pinfold.host.guest.errands import run_errand
 from pinfold.host.guest.link import Guest
 from pinfold.model.errors import ExecutableNotFoundError, InvalidRequestError
 from pinfold.model.execution import Identity, Program

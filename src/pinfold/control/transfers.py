@@ -60,6 +60,7 @@ class Transfers:
             env=dict(image.env),
             cwd=image.cwd,
         )
+        manifest = SnapshotManifest(id=snapshot.id, image=described, engine=snapshot.engine)
         trees = {
             "image": functools.partial(self._host.images.export_flat, image.digest),
             "layer": functools.partial(self._host.export_volume, snapshot.volume, "layer"),
@@ -68,9 +69,7 @@ class Transfers:
         with pinned(snapshot.volume), pinned(image.digest):
             async with (
                 self._turn(),
-                contextlib.aclosing(
-                    archive_format.write(SnapshotManifest(id=snapshot.id, image=described), trees)
-                ) as chunks,
+                contextlib.aclosing(archive_format.write(manifest, trees)) as chunks,
             ):
                 async for chunk in chunks:
                     yield chunk
@@ -129,6 +128,7 @@ class Transfers:
                 created_at=now,
                 updated_at=now,
                 last_used_at=now,
+                engine=manifest.engine,
             )
             return await context.catalog.write(lambda tables: tables.snapshots.insert(snapshot))
 

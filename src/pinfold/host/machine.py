@@ -1,17 +1,20 @@
 """One machine, as control sees it: names, plain data and streams, never a path."""
 
+import asyncio
 import contextlib
 import logging
 import os
 import resource
-from collections.abc import AsyncGenerator, AsyncIterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
-from pinfold.host.engines.contract import Attachment, Engine, Instance
+from pinfold.host.engines.contract import Attachment, Engine, Instance, Plan
+from pinfold.host.engines.microvm.disks import volume_limit
+from pinfold.host.engines.microvm.engine import MicrovmEngine, MicrovmOptions
 from pinfold.host.guest.files import Files
 from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
@@ -21,8 +24,10 @@ from pinfold.host.storage import Storage, open_storage
 from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees
+from pinfold.model.engines import EngineName, MicrovmReport
 from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
-from pinfold.model.execution import ROOT, Identity
+from pinfold.model.execution import ROOT, Identity, Resources
+from pinfold.model.images import Progress
 from pinfold.model.records import Mount
 from pinfold.model.storage import DriverSetting, TreeDiff
 
@@ -42,6 +47,7 @@ class HostOptions:
     insecure_registries: Sequence[str]
     cgroup_parent: Path | None
     network: NetworkOptions
+    microvm: MicrovmOptions
 
 
 def isolate_process() -> None:
@@ -62,7 +68,8 @@ class Host:
     images: ImageStore
     volumes: Storage
     network: Network
-    _engine: Engine
+    _containers: ContainerEngine
+    _machines: MicrovmEngine
     _ids: IdRange
 
     @classmethod
@@ -76,7 +83,7 @@ class Host:
             # First, so that the gateway starts while the rest does.
             network = await Network.open(run / "network", ids, options.network)
             undo.push_async_callback(network.close)
-            engine = ContainerEngine(run / "guests", ids, cgroups)
+            containers = ContainerEngine(run / "guests", ids, cgroups)
             images = ImageStore(
                 home / "images",
                 ids,
@@ -84,21 +91,52 @@ class Host:
                 max_bytes=options.max_image_bytes,
                 insecure_registries=options.insecure_registries,
             )
+            machines = MicrovmEngine(
+                containers, ids, options.microvm, cache=options.image_cache, work=images.work
+            )
             volumes = await open_storage(
                 home / "volumes", driver=options.storage_driver, reserve_bytes=options.reserve_bytes
             )
             undo.pop_all()
-        return cls(images, volumes, network, engine, ids)
+        return cls(images, volumes, network, containers, machines, ids)
 
     async def close(self) -> None:
         await self.network.close()
-        self._engine.close()
+        await self._machines.close()
+        self._containers.close()
         await self.volumes.close()
 
-    async def boot(self, name: str, *, image: str, volume: str) -> Instance:
-        """A blank instance, whose network leads nowhere until it is configured."""
+    def microvm_report(self) -> MicrovmReport | None:
+        return self._machines.report()
+
+    async def prepare_microvm(
+        self, image: str, resources: Resources, progress: Progress, *, rebuild: bool, probe: bool
+    ) -> None:
         rootfs = self.images.rootfs(image)
-        instance = await self._engine.boot(name, image=rootfs, layer=self._tree(volume, "layer"))
+        await self._machines.prepare(rootfs, resources, progress, rebuild=rebuild, probe=probe)
+
+    @staticmethod
+    def layer_limit(engine: EngineName, disk_bytes: int) -> int:
+        """For the volume of a session whose own files may take `disk_bytes`."""
+        return volume_limit(disk_bytes) if engine == "microvm" else disk_bytes
+
+    async def boot(
+        self,
+        name: str,
+        *,
+        image: str,
+        volume: str,
+        engine: EngineName,
+        resources: Resources,
+        drives: bool = False,
+    ) -> Instance:
+        """A blank instance, whose network leads nowhere until it is configured."""
+        engines: dict[EngineName, Engine] = {
+            "container": self._containers,
+            "microvm": self._machines,
+        }
+        plan = Plan(self.images.rootfs(image), self._tree(volume, "layer"), resources, drives)
+        instance = await engines[engine].boot(name, plan)
         try:
             await self.network.attach(name, instance.pid)
         except BaseException:
@@ -106,8 +144,12 @@ class Host:
             raise
         return instance
 
-    async def adopt(self, wanted: set[str]) -> dict[str, Instance]:
-        adopted = await self._engine.adopt(wanted)
+    async def adopt(self, wanted: Mapping[str, EngineName]) -> dict[str, Instance]:
+        """Those of the named instances that still run. Every other is destroyed."""
+        adopted = await self._containers.adopt(set(wanted))
+        jails = [name for name in adopted if wanted[name] == "microvm"]
+        found = await asyncio.gather(*(self._machines.adopt(n, adopted.pop(n)) for n in jails))
+        adopted |= {name: each for name, each in zip(jails, found, strict=True) if each}
         await self.network.retain(set(adopted))
         for name, instance in adopted.items():
             try:

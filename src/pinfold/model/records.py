@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
+from pinfold.model.engines import Accelerator, EngineName
 from pinfold.model.execution import Resources, TerminalSize
 from pinfold.model.network import Connection, Policy
 
@@ -59,6 +60,7 @@ class SandboxConfig:
     region: str
     network: Policy
     """With its secrets sealed."""
+    engine: EngineName = "container"
     private_previews: bool = False
     persistent: bool = True
     env: dict[str, str] = field(default_factory=dict)
@@ -142,6 +144,8 @@ class Session:
     requested_at: int
     created_at: int
     updated_at: int
+    engine: EngineName = "container"
+    accelerator: Accelerator | None = None
     source_snapshot_id: str | None = None
     latest_snapshot_id: str | None = None
     """The last one that it made."""
@@ -213,6 +217,8 @@ class Snapshot:
     created_at: int
     updated_at: int
     last_used_at: int
+    engine: EngineName = "container"
+    """Each keeps a sandbox's files in a form of its own."""
 
     @property
     def expires_at(self) -> int | None:

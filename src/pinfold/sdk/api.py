@@ -134,6 +134,16 @@ class Api:
                         raise error_from_record(record["error"])
                     yield record
 
+    async def outcome(self, call: Call, key: str, progress: Callable[[str], object] | None) -> Any:
+        """What is under `key` at the end of a stream that reports its progress."""
+        async with aclosing(self.records(call)) as records:
+            async for record in records:
+                if key in record:
+                    return record[key]
+                if progress and "progress" in record:
+                    progress(record["progress"])
+        raise connection_lost(LinkError("the stream ended early"))
+
     async def pages(self, path: str, key: str, query: Json) -> AsyncGenerator[Json, None]:
         """Every item under `key` of a paged list."""
         cursor = None

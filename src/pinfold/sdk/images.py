@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import IO, final
 
 from pinfold.model.units import KIB, format_size
-from pinfold.sdk.api import Api, Call, Upload, connection_lost
-from pinfold.sdk.backends.contract import LinkError
+from pinfold.sdk.api import Api, Call, Upload
 from pinfold.sdk.client import Client
 from pinfold.sdk.facade import static, waited
 from pinfold.sdk.records import moment
@@ -70,13 +69,7 @@ class AsyncImages:
         """Have the server fetch an image from a registry. `name` defaults to the reference."""
         body = present(reference=reference, name=name, username=username, password=password)
         call = Call("POST", f"{_IMAGES}/pull", body=body, timeout=None)
-        async with aclosing(Api.of(client).records(call)) as records:
-            async for record in records:
-                if "images" in record:
-                    return _image_info(record["images"][0])
-                if progress and "progress" in record:
-                    progress(record["progress"])
-        raise connection_lost(LinkError("the stream ended early"))
+        return _image_info((await Api.of(client).outcome(call, "images", progress))[0])
 
     @staticmethod
     async def import_archive(

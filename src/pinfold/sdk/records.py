@@ -46,6 +46,7 @@ class SandboxInfo:
     """Of the running session, or else the last one."""
     image: str | None
     runtime: str | None
+    engine: str
     vcpus: int
     memory: int
     """In bytes."""
@@ -73,6 +74,7 @@ def sandbox_info(raw: Json) -> SandboxInfo:
         session_id=raw["currentSessionId"],
         image=raw.get("image"),
         runtime=raw.get("runtime"),
+        engine=raw["engine"],
         vcpus=raw["vcpus"],
         memory=raw["memory"] * MIB,
         disk=raw["diskBytes"],
@@ -102,6 +104,8 @@ class SessionInfo:
     expires_at: datetime | None
     stopped_at: datetime | None
     stop_reason: Reason | None
+    accelerator: str | None
+    """For a microVM: `kvm` or `emulation`."""
     raw: Json = field(repr=False, compare=False)
 
 
@@ -115,6 +119,7 @@ def session_info(raw: Json) -> SessionInfo:
         expires_at=optional_moment(raw.get("expiresAt")),
         stopped_at=optional_moment(raw.get("stoppedAt")),
         stop_reason=reason(raw.get("stopReason")),
+        accelerator=raw.get("accelerator"),
         raw=raw,
     )
 

@@ -42,6 +42,7 @@ class AsyncSandbox(SandboxControls):
         *,
         image: str | None = None,
         runtime: str | None = None,
+        engine: str | None = None,
         snapshot: Snapshot | AsyncSnapshot | str | None = None,
         source: GitSource | TarballSource | None = None,
         vcpus: int | None = None,
@@ -63,6 +64,8 @@ class AsyncSandbox(SandboxControls):
         client: Client | None = None,
     ) -> "AsyncSandbox":
         """Create a sandbox and boot it. What is left out takes the server's default.
+
+        `engine` is "container" or "microvm". A server that cannot give that one refuses.
 
         If another sandbox holds one of its drives, this call and each later resume through this
         handle wait up to `wait` for it, and then raise `ConflictError`.
@@ -93,11 +96,12 @@ class AsyncSandbox(SandboxControls):
             name=name,
             image=image,
             runtime=runtime,
+            engine=engine,
             source=source_body(source, snapshot),
             **settings,
         )
         api = Api.of(client)
-        silence = ANSWER_TIMEOUT_SECONDS + (FETCH_SECONDS if source else 0)
+        silence = ANSWER_TIMEOUT_SECONDS + (FETCH_SECONDS if source or engine else 0)
         call = Call("POST", SANDBOXES if runtime else "/v3/sandboxes", body=body, timeout=silence)
         link = SandboxLink(api, (await boot(api, call, wait))["sandbox"], wait=wait)
         return AsyncSandbox(link, created=True, owned=True)
@@ -115,6 +119,7 @@ class AsyncSandbox(SandboxControls):
         *,
         image: str | None = None,
         runtime: str | None = None,
+        engine: str | None = None,
         snapshot: Snapshot | AsyncSnapshot | str | None = None,
         source: GitSource | TarballSource | None = None,
         vcpus: int | None = None,
@@ -150,6 +155,7 @@ class AsyncSandbox(SandboxControls):
                     name,
                     image=image,
                     runtime=runtime,
+                    engine=engine,
                     snapshot=snapshot,
                     source=source,
                     vcpus=vcpus,

@@ -123,6 +123,7 @@ NEEDS = {
         f"GET {_DRIVE_EXTRAS}/diff",
         f"GET {_DRIVE_EXTRAS}/export",
         f"GET {EXTRAS}/images",
+        f"GET {EXTRAS}/engines",
         f"GET {EXTRAS}/storage",
         f"GET {EXTRAS}/network/presets",
         f"GET {EXTRAS}/network/jwks",
@@ -149,6 +150,7 @@ NEEDS = {
         f"POST {EXTRAS}/images/import",
         f"DELETE {EXTRAS}/images",
         f"POST {EXTRAS}/gc",
+        f"POST {EXTRAS}/engines/microvm/prepare",
     ),
     **_acts(Scope.OPERATOR, f"POST {EXTRAS}/images/build"),
 }

@@ -16,6 +16,7 @@ from pinfold.server.present import answer, described
 from pinfold.server.routes import (
     commands,
     drives,
+    engines,
     files,
     images,
     network,
@@ -36,6 +37,7 @@ _MODULES = (
     sessions,
     snapshots,
     drives,
+    engines,
     network,
     images,
     storage,

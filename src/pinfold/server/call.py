@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from fastapi import Depends, Query
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 
 from pinfold.control.actor import Actor
 from pinfold.control.command import CommandHandle
@@ -21,7 +21,7 @@ MAX_PAGE = 100
 
 @dataclass(frozen=True, slots=True)
 class CallContext:
-    request: Request
+    request: HTTPConnection
     plane: ControlPlane
     caller: Caller
 
@@ -60,11 +60,8 @@ class CallContext:
         previews = self.plane.previews.of(sandbox_id)
         return [{"port": p.port, "url": url(p), "subdomain": p.subdomain} for p in previews]
 
-    def require_operator(self) -> None:
-        if not self.caller.operator:
-            raise ForbiddenError("This needs an operator's token, as `pinfold setup` makes.")
-
     def upload(self, limit: int) -> AsyncIterator[bytes]:
+        assert isinstance(self.request, Request)
         allow_body(self.request.scope, limit)
         return self.request.stream()
 

@@ -1,5 +1,6 @@
 """What every request passes first: its token is checked before any of its body is read."""
 
+import asyncio
 import contextlib
 from collections.abc import Sequence
 from urllib.parse import parse_qsl
@@ -11,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.control.plane import ControlPlane
 from pinfold.control.tokens import Caller, Lease
-from pinfold.model.errors import AuthenticationError, TooLargeError
+from pinfold.model.errors import AuthenticationError, TooLargeError, UnavailableError
 from pinfold.model.units import format_size
 from pinfold.server.access import TICKET_PATH, WEBSOCKET, Access
 from pinfold.server.failures import as_pinfold_error, error_response
@@ -19,6 +20,7 @@ from pinfold.server.fields import MAX_JSON_BYTES
 
 OPEN_PATHS = ("/health", "/openapi.json")
 """They say nothing about any sandbox."""
+_SHUTTING_DOWN = "The server is shutting down. The call may have taken effect."
 _ENDED = "The token has expired, or was revoked."
 
 
@@ -37,6 +39,10 @@ class Gate:
             scope["caller"] = await self._admit(scope)
             with self._tokens.lease(scope["caller"]) as passage.lease:
                 await self._app(scope, passage.receive, passage.send)
+        except asyncio.CancelledError:
+            # uvicorn would answer 500, after which clients do not try again.
+            await passage.fail(UnavailableError(_SHUTTING_DOWN, code="connection_lost"))
+            raise
         except Exception as error:
             await passage.fail(error)
         else:

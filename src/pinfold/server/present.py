@@ -57,6 +57,7 @@ def sandbox(record: records.Sandbox, running: records.Session | None, routes: li
     return without_absent(
         name=record.name,
         **_machine(record, config.resources),
+        engine=config.engine,
         timeout=config.timeout_ms,
         region=config.region,
         expiresAt=running and running.deadline,
@@ -86,6 +87,8 @@ def session(record: records.Session) -> Json:
     return without_absent(
         id=record.id,
         **_machine(record, record.resources),
+        engine=record.engine,
+        accelerator=record.accelerator,
         timeout=record.timeout_ms,
         region=record.region,
         expiresAt=record.deadline if record.status == "running" else None,
@@ -161,6 +164,7 @@ def snapshot(record: records.Snapshot) -> Json:
         sizeBytes=record.size_bytes,
         image=record.image_name,
         imageDigest=record.image_digest,
+        engine=record.engine,
         creationMethod=record.method,
         parentId=record.parent_id,
         createdAt=record.created_at,

@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from pinfold.control.configuration import ConfigChanges
+from pinfold.model.engines import EngineName
 from pinfold.model.network import Source
 from pinfold.model.records import KeepLast, MountRequest
 from pinfold.server import fields
@@ -102,8 +103,7 @@ Mounts = Annotated[
 
 class ConfigBody(Body):
     project_id: str | None = None
-    # Named so that asking for another is refused, where an unknown field would be ignored.
-    engine: Literal["container"] | None = None
+    engine: EngineName | None = None
     timeout: fields.Timeout | None = None
     resources: ResourcesBody | None = None
     persistent: bool | None = None
@@ -120,6 +120,7 @@ class ConfigBody(Body):
 
     def changes(self) -> ConfigChanges:
         given: dict[str, Any] = {
+            "engine": self.engine,
             "timeout_ms": self.timeout,
             "persistent": self.persistent,
             "private_previews": self.private_previews,

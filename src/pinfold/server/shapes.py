@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from pinfold.model.engines import Accelerator, EngineName
 from pinfold.server.fields import Body as Shape
 
 Status = Literal["running", "stopping", "snapshotting", "stopped", "failed"]
@@ -79,6 +80,7 @@ class _Machine(Shape):
     memory: int
     processes: int
     disk_bytes: int
+    engine: EngineName
     timeout: int
     region: str
     image: str
@@ -125,6 +127,7 @@ class Session(_Machine):
     active_cpu_duration_ms: int | None = None
     network_transfer: Transfer | None = None
     stop_reason: Reason | None = None
+    accelerator: Accelerator | None = None
 
 
 class Command(Shape):
@@ -170,6 +173,7 @@ class Snapshot(Shape):
     size_bytes: int
     image: str
     image_digest: str
+    engine: EngineName
     creation_method: Literal["automatic", "manual", "imported"]
     parent_id: str | None = None
     created_at: int

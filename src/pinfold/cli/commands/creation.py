@@ -8,6 +8,7 @@ from pinfold.cli import network_options, options, source_options, storage_option
 from pinfold.cli.connect import connect
 from pinfold.cli.display import print_json
 from pinfold.cli.drive_wait import when_drives_are_free
+from pinfold.cli.engine_option import Engine, prepare_engine
 from pinfold.cli.environment import gather_env
 from pinfold.cli.reach import mention_previews
 from pinfold.cli.secret_specs import parse_secrets
@@ -38,6 +39,7 @@ def create(
     ] = None,
     image: options.Image = None,
     runtime: options.Runtime = None,
+    engine: Engine = None,
     vcpus: options.Vcpus = None,
     memory: options.Memory = None,
     processes: options.Processes = None,
@@ -72,12 +74,14 @@ def create(
     secrets = parse_secrets(secret_specs)
     source = source_options.parse_source(git, revision, depth, tarball)
     variables, client = gather_env(env, env_files), connect()
+    prepare_engine(engine, image or runtime, client)
 
     def attempt() -> Sandbox:
         return Sandbox.create(
             named if name is None else name,
             image=image,
             runtime=runtime,
+            engine=engine,
             snapshot=snapshot,
             source=source,
             vcpus=vcpus,

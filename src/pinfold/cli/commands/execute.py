@@ -13,6 +13,7 @@ from pinfold.cli.attached import Event, catching_signals, signalled, stand_in
 from pinfold.cli.connect import connect
 from pinfold.cli.drive_wait import when_drives_are_free
 from pinfold.cli.endings import mention_ending, mention_full_drives
+from pinfold.cli.engine_option import Engine, prepare_engine
 from pinfold.cli.environment import gather_env
 from pinfold.cli.reach import mention_previews, mention_refusals
 from pinfold.cli.secret_specs import parse_secrets
@@ -50,6 +51,7 @@ def run(
     argv: Argv,
     image: options.Image = None,
     runtime: options.Runtime = None,
+    engine: Engine = None,
     vcpus: options.Vcpus = None,
     memory: options.Memory = None,
     processes: options.Processes = None,
@@ -90,6 +92,7 @@ def run(
     secrets = parse_secrets(secret_specs)
     source = source_options.parse_source(git, revision, depth, tarball)
     drives, client = storage_options.parse_mounts(mounts), connect()
+    prepare_engine(engine, image or runtime, client)
     launch = _Launch(argv, variables, cwd, sudo, timeout, no_stdin, clipboard)
 
     def create(name: str) -> Sandbox:
@@ -97,6 +100,7 @@ def run(
             name,
             image=image,
             runtime=runtime,
+            engine=engine,
             vcpus=vcpus,
             memory=memory,
             processes=processes,

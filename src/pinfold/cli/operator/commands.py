@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli.display import complain, print_json
+from pinfold.cli.engine_option import EngineName
 from pinfold.cli.operator import background
 from pinfold.cli.operator.privilege import become_root
 from pinfold.model.home import current_home, find_server
@@ -33,12 +34,16 @@ def setup(
     rebuild_images: Annotated[
         bool, typer.Option("--rebuild-images", help="Build the images again, from fresh packages.")
     ] = False,
+    engine: Annotated[
+        EngineName | None,
+        typer.Option("--engine", help="With microvm, also install QEMU and a kernel, and try KVM."),
+    ] = None,
 ) -> None:
     """Prepare this machine: start the server, build the images, and give you a token."""
     become_root(current_home())
     from pinfold.cli.operator.setup import set_up
 
-    set_up(current_home(), user, rebuild_images=rebuild_images)
+    set_up(current_home(), user, rebuild_images=rebuild_images, microvm=engine == "microvm")
 
 
 def serve(

@@ -10,6 +10,7 @@ from pinfold.model.checks import Check
 from pinfold.model.errors import PinfoldError
 from pinfold.model.home import find_server
 from pinfold.model.images import BUILTIN_IMAGES
+from pinfold.sdk.engines import EngineInfo
 
 
 def examine(home: Path) -> list[Check]:
@@ -77,8 +78,17 @@ def _local_server(home: Path) -> Iterator[Check]:
         yield Check("server", "It is not running.", "Run `pinfold server start`.", required=False)
 
 
+def _microvm(engine: EngineInfo) -> Check:
+    if engine.warning:
+        fix = "Give this machine working KVM, then run `pinfold setup --engine microvm`."
+        return Check("microvm", engine.warning, fix, required=engine.default and not engine.ready)
+    if not engine.ready:
+        return Check("microvm", "set up at first use, or by `pinfold setup --engine microvm`")
+    return Check("microvm", ", ".join(["KVM", *map(" ".join, engine.versions.items())]))
+
+
 def _connection() -> Iterator[Check]:
-    from pinfold import Client, Images
+    from pinfold import Client, Engines, Images
     from pinfold.sdk.tokens import Tokens
 
     try:
@@ -88,6 +98,7 @@ def _connection() -> Iterator[Check]:
         if token.sandbox:  # It may not list images, and has no need of them.
             return
         names = [image.name for image in Images.list(client=client)]
+        yield from map(_microvm, (e for e in Engines.list(client=client) if e.name == "microvm"))
     except PinfoldError as error:
         fix = "Check PINFOLD_URL, PINFOLD_TOKEN and `pinfold context ls`, or run setup."
         yield Check("server", error.message, fix)

@@ -21,9 +21,11 @@ from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import InvalidRequestError, UnavailableError, error_from_body
 from pinfold.model.network import Surroundings
 from pinfold.model.presets import REGISTRIES
+from pinfold.sdk.client import Client
+from pinfold.sdk.engines import Engines
 
 
-def set_up(home: Path, user: str | None, *, rebuild_images: bool) -> None:
+def set_up(home: Path, user: str | None, *, rebuild_images: bool, microvm: bool) -> None:
     account = _account(user)
     require_sandbox_support()
     with progress() as report:
@@ -40,7 +42,14 @@ def set_up(home: Path, user: str | None, *, rebuild_images: bool) -> None:
         found = with_exceptions(found, _registries(server.url, token, found))
         _adopt(home, found)
         server = start_server(home)
-    for line in (*describe(found), *(f"Warning: {each}" for each in warnings)):
+        client, notes = Client(url=server.url, token=token), []
+        if microvm or any(e.default and e.name == "microvm" for e in Engines.list(client=client)):
+            engine = Engines.prepare_microvm(
+                rebuild=rebuild_images, probe=True, progress=report, client=client
+            )
+            notes.append(f"MicroVMs run Linux {engine.versions['kernel']}.")
+            warnings += [engine.warning] if engine.warning else []
+    for line in (*describe(found), *notes, *(f"Warning: {each}" for each in warnings)):
         print(printable(line))
     print(f"Pinfold is ready at {server.url}, with the images {', '.join(images)}.")
     print(f"{account.pw_name} has a token, and needs no root to use it: pinfold run -- node -v")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pinfold.host.guest.link import Guest
+from pinfold.model.engines import Accelerator
 from pinfold.model.execution import Resources
 
 
@@ -23,7 +24,22 @@ class Attachment:
     read_only: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What an engine may need to know before it boots. It may keep files beside either path."""
+
+    image: Path
+    layer: Path
+    """Where changes to the image go, in a form that is the engine's own."""
+    resources: Resources
+    drives: bool
+
+
 class Instance(Protocol):
+    @property
+    def accelerator(self) -> Accelerator | None:
+        """For a virtual machine that this server booted."""
+
     @property
     def guest(self) -> Guest: ...
 
@@ -48,14 +64,5 @@ class Instance(Protocol):
 
 
 class Engine(Protocol):
-    async def boot(self, name: str, *, image: Path, layer: Path) -> Instance:
-        """Start a blank instance whose changes to `image` go to `layer`.
-
-        It may keep scratch files beside `layer`. A failure or a cancellation leaves nothing else.
-        """
-
-    async def adopt(self, wanted: set[str]) -> dict[str, Instance]:
-        """Those of the named instances that still run. Every other is destroyed."""
-
-    def close(self) -> None:
-        """Let go of the machine. Instances keep running."""
+    async def boot(self, name: str, plan: Plan) -> Instance:
+        """Start a blank instance. A failure or a cancellation leaves nothing running."""

@@ -33,7 +33,8 @@ def new_channel_number() -> int:
 
 
 class Guest(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, when_lost: str) -> None:
+        self._when_lost = when_lost
         loop = asyncio.get_running_loop()
         self.on_culled: Callable[[int], None] = lambda number: None
         """Told the channel of a finished command whose daemons hit the process limit."""
@@ -49,9 +50,11 @@ class Guest(asyncio.Protocol):
         self._answers: dict[int, asyncio.Future[Frame]] = {Kind.HELLO: loop.create_future()}
 
     @classmethod
-    async def connect(cls, connection: socket.socket) -> "Guest":
+    async def connect(
+        cls, connection: socket.socket, *, when_lost: str = "its first process exited"
+    ) -> "Guest":
         """Take over a connected socket, and wait for the guest to introduce itself."""
-        guest = cls()
+        guest = cls(when_lost)
         await asyncio.get_running_loop().create_unix_connection(lambda: guest, sock=connection)
         try:
             hello = await guest._answer(Kind.HELLO)
@@ -113,7 +116,7 @@ class Guest(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.close("its first process exited")
+        self.close(self._when_lost)
 
     def data_received(self, data: bytes) -> None:
         try:

@@ -30,11 +30,11 @@ class Shelf:
         root.chmod(0o700)
         _check_format(root / "format")
         self._shelved = root / "sha256"
-        self._work = root / "work"
+        self.work = root / "work"
         # In a thread, because the caller may or may not be inside an event loop.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, remove_tree(self._work)).result()
-        self._work.mkdir()
+            thread.submit(asyncio.run, remove_tree(self.work)).result()
+        self.work.mkdir()
         self._shelved.mkdir(exist_ok=True)
         sync_directory(root)
         sync_directory(root.parent)
@@ -63,7 +63,7 @@ class Shelf:
 
     def scratch(self) -> contextlib.AbstractAsyncContextManager[Path]:
         """A directory to work in, which the next start removes if this process dies."""
-        return scratch_directory(self._work)
+        return scratch_directory(self.work)
 
     async def add(
         self, stage: Path, diff_ids: Sequence[str], settings: Settings, size_bytes: int

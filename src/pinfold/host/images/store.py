@@ -47,6 +47,8 @@ class ImageStore:
         self._ids = ids
         self._most = max_bytes
         self._shelf = Shelf(root)
+        self.work = self._shelf.work
+        """For drafts of what is kept beside an image's tree. The next start empties it."""
         self._unpacker = Unpacker(ids, max_bytes)
         self._registries = RegistryClient(ids, max_bytes, tuple(insecure_registries))
         self._builder = Builder(root / "bases", self._shelf, ids, LayerCache(cache))

@@ -11,6 +11,7 @@ from pinfold.control.actor import CommandRequest
 from pinfold.model import frames
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.execution import SignalScope, TerminalSize
+from pinfold.model.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import DAY_MS, KIB
 from pinfold.server import fields, output, present, shapes
 from pinfold.server.call import Call
@@ -32,8 +33,8 @@ _STREAMS: dict[int | str, Any] = {200: {"content": {NDJSON: {}, frames.CONTENT_T
 
 
 class SizeBody(fields.Body):
-    cols: Annotated[int, Field(ge=1, le=65535, strict=True)]
-    rows: Annotated[int, Field(ge=1, le=65535, strict=True)]
+    cols: Annotated[int, Field(ge=1, le=MAX_COLS, strict=True)]
+    rows: Annotated[int, Field(ge=1, le=MAX_ROWS, strict=True)]
 
 
 class RunBody(fields.Body):
@@ -138,5 +139,6 @@ async def write_stdin(call: Call, session_id: str, command_id: str, body: StdinB
 @router.post(SESSION_EXTRAS + "/cmd/{command_id}/resize", response_model=One)
 async def resize_terminal(call: Call, session_id: str, command_id: str, body: SizeBody) -> Response:
     command = call.command(session_id, command_id)
-    command.resize(TerminalSize(body.cols, body.rows))
+    if command.record.terminal:
+        call.plane.terminals.of(command, follow=True).resize(TerminalSize(body.cols, body.rows))
     return answer(command=present.command(command.record))

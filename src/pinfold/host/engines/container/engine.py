@@ -13,13 +13,14 @@ import secrets
 import shutil
 import socket
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from pinfold.host.cgroups.tree import CgroupTree, SessionCgroup
 from pinfold.host.engines.container import mounts
 from pinfold.host.engines.container.spec import BIND_CAPABILITIES, BIND_SYSCTLS, container_spec
-from pinfold.host.engines.contract import Attachment, Instance
+from pinfold.host.engines.contract import Attachment, Instance, Plan
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
 from pinfold.host.ids import IdRange
@@ -33,6 +34,7 @@ from pinfold.model.units import MIB
 log = logging.getLogger(__name__)
 
 _BOOT_TIMEOUT_S = 60
+MountRoot = Callable[[Path], contextlib.AbstractContextManager[None]]
 
 
 class ContainerEngine:
@@ -51,14 +53,21 @@ class ContainerEngine:
         # Guests become our children when runc exits, so the host's init need not reap them.
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
 
-    async def boot(self, name: str, *, image: Path, layer: Path) -> Instance:
+    async def boot(self, name: str, plan: Plan) -> Instance:
+        root = partial(mounts.mounted_root, image=plan.image, layer=plan.layer, ids=self._ids)
+        return await self._boot(name, root, kvm=None)
+
+    async def boot_read_only(self, name: str, root: Path, *, kvm_user: int | None) -> Instance:
+        """For our own tools, in a root that has every mount point. `kvm_user` gets /dev/kvm."""
+        kvm = None if kvm_user is None else mounts.stage_kvm(self._ids.base + kvm_user)
+        return await self._boot(name, partial(mounts.read_only_root, source=root), kvm=kvm)
+
+    async def _boot(self, name: str, root: MountRoot, *, kvm: Path | None) -> Instance:
         container = self._container(name, self._cgroups.session(name))
         try:
             async with self._boot_slots:
-                with self._bundle(name) as bundle:
-                    rootfs = bundle / "rootfs"
-                    with mounts.mounted_root(rootfs, image=image, layer=layer, ids=self._ids):
-                        pid = await self._run_runc(container, bundle)
+                with self._bundle(name) as bundle, root(bundle / "rootfs"):
+                    pid = await self._run_runc(container, bundle, kvm)
             await container.connect(pid, fresh=True)
         except BaseException:
             await container.destroy()
@@ -66,6 +75,7 @@ class ContainerEngine:
         return container
 
     async def adopt(self, wanted: set[str]) -> dict[str, Instance]:
+        """Those of the named instances that still run. Every other is destroyed."""
         adopted: dict[str, Instance] = {}
 
         async def consider(name: str, cgroup: SessionCgroup) -> None:
@@ -91,6 +101,7 @@ class ContainerEngine:
         return adopted
 
     def close(self) -> None:
+        """Let go of the machine. Instances keep running."""
         self._cgroups.close()
 
     def _container(self, name: str, cgroup: SessionCgroup) -> "_Container":
@@ -108,7 +119,7 @@ class ContainerEngine:
                 (bundle / "rootfs").rmdir()
             shutil.rmtree(bundle)
 
-    async def _run_runc(self, container: "_Container", bundle: Path) -> int:
+    async def _run_runc(self, container: "_Container", bundle: Path, kvm: Path | None) -> int:
         """Returns the guest's pid."""
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -123,6 +134,7 @@ class ContainerEngine:
                 cgroup=container.cgroup.runc_path,
                 cgroup_fds=len(cgroup_fds),
                 cookie=container.cookie,
+                kvm=kvm,
             )
             config = bundle / "config.json"
             config.touch(mode=0o600)
@@ -148,6 +160,7 @@ class ContainerEngine:
 
 class _Container:
     guest: Guest
+    accelerator = None
 
     def __init__(self, socket_path: Path, cgroup: SessionCgroup, cpu_users: Counter[int]) -> None:
         self.socket_path = socket_path

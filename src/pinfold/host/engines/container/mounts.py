@@ -22,6 +22,7 @@ STAGING = Path("/run/pinfold")
 """Empty on the host. Each server mounts its own tmpfs there, in its own mount namespace, because
 runc sets a container up as sandbox root, which cannot enter PINFOLD_HOME."""
 STAGED_GUEST = STAGING / "guest"
+KVM = Path("/dev/kvm")
 
 # Without redirect_dir, renaming a directory of the image fails. The other two would tie the upper
 # layer to this copy of the image, and it must move to other machines.
@@ -62,6 +63,33 @@ def mounted_root(target: Path, *, image: Path, layer: Path, ids: IdRange) -> Ite
         yield
     finally:
         linux.umount2(target, linux.MNT_DETACH)
+
+
+@contextlib.contextmanager
+def read_only_root(target: Path, *, source: Path) -> Iterator[None]:
+    target.mkdir()
+    with (
+        closing_fd(linux.open_tree(source)) as tree,
+        closing_fd(os.open(target, os.O_PATH)) as place,
+    ):
+        inert = linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOSUID
+        linux.mount_setattr(tree, linux.MOUNT_ATTR_RDONLY | inert)
+        linux.move_mount(tree, place)
+    try:
+        yield
+    finally:
+        linux.umount2(target, linux.MNT_DETACH)
+
+
+def stage_kvm(owner: int) -> Path:
+    """A node of our own for /dev/kvm, so that the host's keeps its owner and mode."""
+    node = STAGING / "devices" / "kvm"
+    if not node.parent.exists():
+        node.parent.mkdir()
+        linux.mount("pinfold", node.parent, "tmpfs", linux.MS_NOSUID, "mode=711,size=4k")
+        os.mknod(node, stat.S_IFCHR | 0o600, KVM.stat().st_rdev)
+        os.chown(node, owner, owner)
+    return node
 
 
 def _ensure_directory(path: Path, ids: IdRange) -> None:

@@ -1,5 +1,6 @@
 """The OCI runtime configuration of a blank session."""
 
+import os
 import resource
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,14 @@ _NAMESPACES = ("user", "pid", "mount", "ipc", "uts", "cgroup", "network")
 
 
 def container_spec(
-    *, rootfs: Path, guest: Path, ids: IdRange, cgroup: str, cgroup_fds: int, cookie: int
+    *,
+    rootfs: Path,
+    guest: Path,
+    ids: IdRange,
+    cgroup: str,
+    cgroup_fds: int,
+    cookie: int,
+    kvm: Path | None,
 ) -> dict[str, Any]:
     capabilities = [f"CAP_{name}" for name in (*_CAPABILITIES.split(), *BIND_CAPABILITIES)]
     mapping = [{"containerID": 0, "hostID": ids.base, "size": ids.size}]
@@ -59,14 +67,16 @@ def container_spec(
             "oomScoreAdj": 500,  # A host that runs out of memory gives up sandboxes first.
             "rlimits": _rlimits(),
         },
-        "mounts": _mounts(guest),
+        "mounts": _mounts(guest, kvm),
         "linux": {
             "namespaces": [{"type": kind} for kind in _NAMESPACES],
             "uidMappings": mapping,
             "gidMappings": mapping,
             "cgroupsPath": cgroup,
             # runc adds null, zero, full, random, urandom, tty and the PTYs.
-            "resources": {"devices": [{"allow": False, "access": "rwm"}]},
+            "resources": {
+                "devices": [{"allow": False, "access": "rwm"}, *([_allow(kvm)] if kvm else [])]
+            },
             "sysctl": {
                 "net.ipv4.ip_unprivileged_port_start": "0",
                 "net.ipv4.ping_group_range": f"0 {ids.size - 1}",
@@ -95,7 +105,13 @@ def _rlimits() -> list[dict[str, Any]]:
     ]
 
 
-def _mounts(guest: Path) -> list[dict[str, Any]]:
+def _allow(device: Path) -> dict[str, Any]:
+    number = device.stat().st_rdev
+    which = {"type": "c", "major": os.major(number), "minor": os.minor(number)}
+    return {"allow": True, "access": "rw", **which}
+
+
+def _mounts(guest: Path, kvm: Path | None) -> list[dict[str, Any]]:
     def mount(kind: str, destination: str, options: str, source: Path | None = None) -> Any:
         fields = {"type": kind, "source": str(source or kind), "destination": destination}
         return {**fields, "options": options.split(",")}
@@ -116,4 +132,5 @@ def _mounts(guest: Path) -> list[dict[str, Any]]:
         # runc reads /etc/passwd, which may be a FIFO. The guest takes this cover off when it binds.
         mount("tmpfs", "/etc", "ro,size=4k"),
         mount("bind", _GUEST_PATH, "bind,ro,nosuid,nodev", guest),
+        *([mount("bind", "/dev/kvm", "bind,nosuid", kvm)] if kvm else []),
     ]

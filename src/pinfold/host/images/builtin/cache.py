@@ -46,25 +46,10 @@ class LayerCache:
         self._layers = directory / "layers"
         self._work = self._layers / "work"
 
-    @contextlib.asynccontextmanager
-    async def locked(self, progress: Progress) -> AsyncIterator[None]:
+    def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:
         """Hold this while calling the other methods and while reading their layers."""
-        self._layers.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for path in (self._layers.parent, self._layers):
-            if (status := path.stat()).st_uid != os.geteuid() or status.st_mode & 0o022:
-                raise UnavailableError(
-                    f"Other users can write to the image cache {path}, and so could plant files "
-                    "in every sandbox. Remove it, or choose a directory that only root can write."
-                )
-        with closing_fd(os.open(self._layers, os.O_RDONLY | os.O_DIRECTORY)) as fd:
-            if not _try_lock(fd):
-                progress("Waiting for another image build on this machine")
-                # Polled, because a thread that is blocked in flock cannot be cancelled.
-                while not _try_lock(fd):  # noqa: ASYNC110
-                    await asyncio.sleep(_LOCK_POLL_SECONDS)
-            await remove_tree(self._work)
-            self._work.mkdir()
-            yield
+        waiting = "Waiting for another image build on this machine"
+        return locked_cache(self._layers, lambda: progress(waiting))
 
     def find(self, recipe: Recipe) -> Layer | None:
         for path in self._layers.glob(f"{recipe.name}.{recipe.key}.*{_SUFFIX}"):
@@ -82,6 +67,31 @@ class LayerCache:
                 stale.unlink()
             name = f"{recipe.name}.{recipe.key}.{diff_id.removeprefix('sha256:')}{_SUFFIX}"
             return Layer(packed.replace(self._layers / name), diff_id)
+
+
+@contextlib.asynccontextmanager
+async def locked_cache(directory: Path, on_wait: Callable[[], None]) -> AsyncIterator[None]:
+    """Have a directory of the cache to oneself, with an empty `work` in it."""
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    require_private(directory)
+    with closing_fd(os.open(directory, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+        if not _try_lock(fd):
+            on_wait()
+            # Polled, because a thread that is blocked in flock cannot be cancelled.
+            while not _try_lock(fd):  # noqa: ASYNC110
+                await asyncio.sleep(_LOCK_POLL_SECONDS)
+        await remove_tree(directory / "work")
+        (directory / "work").mkdir()
+        yield
+
+
+def require_private(directory: Path) -> None:
+    for path in (directory.parent, directory):
+        if (status := path.stat()).st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise UnavailableError(
+                f"Other users can write to the image cache {path}, and so could plant files "
+                "in every sandbox. Remove it, or choose a directory that only root can write."
+            )
 
 
 def _try_lock(fd: int) -> bool:

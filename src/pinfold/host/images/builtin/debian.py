@@ -3,6 +3,7 @@
 import asyncio
 import re
 import subprocess
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pinfold.host.images.builtin.account import UID
@@ -62,6 +63,19 @@ _STEPS = {
 
 
 async def _make(scratch: Path, progress: Progress) -> Path:
+    await bootstrap([*_OPTIONS, SUITE, f"{SCRATCH}/debian.tar"], scratch, _STEPS, progress)
+    return scratch / "debian.tar"
+
+
+async def bootstrap(
+    arguments: Sequence[str],
+    scratch: Path,
+    steps: Mapping[str, str],
+    progress: Progress,
+    *,
+    env: Mapping[str, str] | None = None,
+) -> None:
+    """Run mmdebstrap. `steps` has what to report for each line that starts so."""
     mmdebstrap = find_tool("mmdebstrap", package="mmdebstrap")
     if not _KEYRING.exists():
         raise UnavailableError(
@@ -70,19 +84,19 @@ async def _make(scratch: Path, progress: Progress) -> Path:
         )
 
     def report(line: str) -> None:
-        for start, step in _STEPS.items():
+        for start, step in steps.items():
             if line.startswith(start):
                 progress(step)
 
     # apt downloads as its own user, who must be able to pass through.
     scratch.chmod(0o755)
-    env = {**await asyncio.to_thread(_apt_proxies), **proxy_settings(), "TMPDIR": SCRATCH}
-    argv = [mmdebstrap, *_OPTIONS, f"--keyring={_KEYRING}", SUITE, f"{SCRATCH}/debian.tar"]
+    proxies = await asyncio.to_thread(_apt_proxies) | proxy_settings()
+    variables = {**proxies, **(env or {}), "TMPDIR": SCRATCH}
+    argv = [mmdebstrap, "--mode=root", f"--keyring={_KEYRING}", *arguments]
     try:
-        await run_tool(argv, env=env, scratch=scratch, on_line=report)
+        await run_tool(argv, env=variables, scratch=scratch, on_line=report)
     except ToolError as error:
         raise _explain(str(error)) from None
-    return scratch / "debian.tar"
 
 
 def _apt_proxies() -> dict[str, str]:

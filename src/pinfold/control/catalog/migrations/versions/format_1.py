@@ -16,7 +16,8 @@ _TABLES = {
     ),
     "sessions": (
         "project sandbox_id sandbox_name status region cwd image_name image_digest volume? "
-        "source_snapshot_id? latest_snapshot_id? resources network env rolled_back ending?",
+        "source_snapshot_id? latest_snapshot_id? resources network env rolled_back ending? "
+        "engine accelerator?",
         "timeout_ms requested_at created_at updated_at requested_stop_at? stopped_at? cpu_ms? "
         "sent_bytes? received_bytes?",
     ),
@@ -27,7 +28,7 @@ _TABLES = {
     ),
     "snapshots": (
         "project sandbox_id? sandbox_name? session_id parent_id? method region image_name "
-        "image_digest volume?",
+        "image_digest volume? engine",
         "size_bytes expiration_ms created_at updated_at last_used_at",
     ),
     "drives": (

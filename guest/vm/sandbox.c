@@ -1,0 +1,181 @@
+/* Turning a blank machine into one session's, and ending that session. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/random.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "../serve.h"
+#include "../util.h"
+#include "mounts.h"
+#include "vm.h"
+
+#define FREEZE_FILESYSTEM _IOWR('X', 119, int)
+#define THAW_FILESYSTEM _IOWR('X', 120, int)
+#define RESIZE_EXT4 _IOW('f', 16, uint64_t)
+#define BLOCK_BYTES 4096
+
+/* A path, which the sandbox's root does not lead to. Abstract names would be open to all. */
+static const struct sockaddr_un guest_address = {AF_UNIX, "/guest.socket"};
+static int disk = -1, first_process = -1;
+static pid_t first_pid;
+
+/* Every clone of a template starts with the same generator, and a clock that stands in the past. */
+static bool renew(const struct start_request *request) {
+    struct {
+        int bits, size;
+        char bytes[sizeof request->seed];
+    } entropy = {256, sizeof entropy.bytes, {0}};
+    memcpy(entropy.bytes, request->seed, strlen(request->seed));
+    int fd = open("/dev/urandom", O_WRONLY | O_CLOEXEC);
+    bool reseeded = !ioctl(fd, RNDADDENTROPY, &entropy) && !ioctl(fd, RNDRESEEDCRNG);
+    close_fd(&fd);
+    struct timespec now = {(time_t)(request->time_ns / 1000000000),
+                           (long)(request->time_ns % 1000000000)};
+    return reseeded && !clock_settime(CLOCK_REALTIME, &now);
+}
+
+static bool limit(const char *file, uint64_t number) {
+    char text[24];
+    snprintf(text, sizeof text, "%" PRIu64, number);
+    return write_text(AT_FDCWD, file, text);
+}
+
+/* The host may have made the disk larger since its last session. */
+static void grow_filesystem(void) {
+    int device = open("/dev/vdc", O_RDONLY | O_CLOEXEC);
+    uint64_t blocks = (uint64_t)lseek(device, 0, SEEK_END) / BLOCK_BYTES;
+    close_fd(&device);
+    struct statvfs now;
+    /* Less than a twentieth of the disk is the filesystem's own. */
+    if (!fstatvfs(disk, &now) && now.f_blocks < blocks - blocks / 20)
+        syscall(SYS_ioctl, disk, RESIZE_EXT4, &blocks);
+}
+
+static const char *mount_disks(void) {
+    if (!connect_session_disks(true)) return "find the disks";
+    mkdir("/image", 0755);
+    mkdir("/disk", 0755);
+    if (mount("/dev/vdb", "/image", "erofs", MS_RDONLY, NULL)) return "mount the image";
+    if (mount("/dev/vdc", "/disk", "ext4", MS_NOATIME,
+              "discard,noinit_itable,no_prefetch_block_bitmaps") ||
+        (disk = open("/disk", O_RDONLY | O_CLOEXEC)) < 0)
+        return "mount the sandbox's disk";
+    grow_filesystem();
+    return NULL;
+}
+
+/* Returns only if it fails. */
+static const char *become_guest(int listener, int report) {
+    unsigned char random[16];
+    char machine_id[34];
+    if (getrandom(random, sizeof random, 0) < 0) return "make a machine id";
+    for (size_t i = 0; i < sizeof random; i++) sprintf(machine_id + 2 * i, "%02x\n", random[i]);
+    int cgroups = open("/sys/fs/cgroup/work", O_RDONLY | O_DIRECTORY);
+    const char *failed = enter_root(machine_id);
+    if (failed) return failed;
+    int ports[] = {fcntl(listener, F_DUPFD, 100), fcntl(cgroups, F_DUPFD, 100)};
+    close(report);
+    for (int i = 0; i < 2; i++) dup2(ports[i], LISTENER_FD + i);
+    syscall(SYS_close_range, LISTENER_FD + 2, ~0u, 0);
+    serve(1);
+}
+
+static const char *start_guest(void) {
+    /* The child's memory is a copy, so a pointer to a literal means the same here. */
+    struct {
+        const char *step;
+        int error;
+    } failure;
+    int report[2], listener = socket(AF_UNIX, SOCK_STREAM, 0);
+    if (bind(listener, (const void *)&guest_address, sizeof guest_address) || listen(listener, 4) ||
+        pipe(report))
+        return "listen for the host";
+    long flags = CLONE_NEWPID | CLONE_NEWNS | CLONE_PIDFD | SIGCHLD;
+    if ((first_pid = (pid_t)syscall(SYS_clone, flags, 0L, &first_process, 0L, 0L)) == 0) {
+        failure.step = become_guest(listener, report[1]);
+        failure.error = errno;
+        write_all(report[1], &failure, sizeof failure);
+        _exit(1);
+    }
+    if (first_pid < 0) return "start the sandbox's first process";
+    close(listener);
+    close(report[1]);
+    bool failed = read(report[0], &failure, sizeof failure) == sizeof failure;
+    close(report[0]);
+    if (!failed) return NULL;
+    close_fd(&first_process);
+    errno = failure.error;
+    return failure.step;
+}
+
+const char *sandbox_start(const struct start_request *request) {
+    errno = EALREADY;
+    if (disk >= 0) return "start twice";
+    if (!renew(request)) return "set the clock and the random seed";
+    if (!limit("/sys/fs/cgroup/work/memory.max", request->memory_bytes) ||
+        !limit("/sys/fs/cgroup/work/pids.max", request->processes))
+        return "set the limits";
+    const char *failed = mount_disks();
+    return failed ? failed : start_guest();
+}
+
+const char *sandbox_attach(unsigned drive, bool read_only, const char *path) {
+    if (!mkdir("/drives", 0755) && mount("drives", "/drives", "virtiofs", MS_NODEV, NULL))
+        return "mount the drives";
+    char source[32];
+    snprintf(source, sizeof source, "/drives/%u", drive);
+    int tree = copy_mount(source), status;
+    if (tree < 0) return "find the drive";
+    /* The host enforces it. This only lets programs see that it is so. */
+    if (read_only) make_read_only(tree);
+    pid_t child = fork();
+    if (!child)
+        _exit(setns(first_process, CLONE_NEWNS) || !place_mount(tree, path, false) ? errno : 0);
+    close(tree);
+    if (child < 0 || waitpid(child, &status, 0) < 0) return "fork";
+    errno = WIFEXITED(status) ? WEXITSTATUS(status) : EINTR;
+    return errno ? "attach the drive" : NULL;
+}
+
+const char *sandbox_freeze(bool frozen) {
+    bool done = !syscall(SYS_ioctl, disk, frozen ? FREEZE_FILESYSTEM : THAW_FILESYSTEM, 0L);
+    /* Each of these says that it was so already. */
+    return done || errno == (frozen ? EBUSY : EINVAL) ? NULL : "freeze or thaw the disk";
+}
+
+const char *sandbox_halt(void) {
+    if (disk < 0) return NULL;
+    /* A process that waits for a frozen disk cannot even die. */
+    sandbox_freeze(false);
+    /* One that is stuck in the kernel would hold up the rest, so what there is goes out first. */
+    if (first_process >= 0) kill(first_pid, SIGKILL);
+    sync();
+    if (first_process >= 0) waitpid(first_pid, NULL, 0);
+    close_fd(&first_process);
+    return sandbox_freeze(true);
+}
+
+int sandbox_watch(void) {
+    return first_process;
+}
+
+int sandbox_connect(void) {
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (connect(fd, (const void *)&guest_address, sizeof guest_address)) close_fd(&fd);
+    return fd;
+}

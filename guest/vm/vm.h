@@ -1,0 +1,41 @@
+/* The guest as the first process of a virtual machine.
+ *
+ * It stays in the initial filesystem and answers the host on a serial port of its own. On `start`
+ * it runs the ordinary guest in a new PID and mount namespace, on the sandbox's root, and carries
+ * that guest's byte stream over a second port.
+ */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+_Noreturn void run_machine(void);
+/* On the host: prints how many thousand times a second the processor's time stamp counter ticks. */
+int measure_counter(void);
+
+/* blank.c: all that is the same for every session, and so can be saved in a template. */
+void prepare_blank_machine(void);
+int open_port(const char *name);
+/* Whether the kernel is to look at the session's two disks. A template must not have. */
+bool connect_session_disks(bool connected);
+
+/* sandbox.c. Each returns NULL, or the step that failed with the cause in errno. */
+struct start_request {
+    uint64_t time_ns, memory_bytes, processes;
+    char seed[129];
+};
+const char *sandbox_start(const struct start_request *request);
+const char *sandbox_attach(unsigned drive, bool read_only, const char *path);
+const char *sandbox_freeze(bool frozen);
+/* Kills every process of the sandbox, and leaves its disk clean. */
+const char *sandbox_halt(void);
+/* Readable once the sandbox's first process has died; -1 while there is none. */
+int sandbox_watch(void);
+/* A new connection to the sandbox's first process, or -1. */
+int sandbox_connect(void);
+
+/* relay.c. Drops the host's earlier connection, and all that the port holds before `marker`. */
+const char *relay_restart(int port, const char *marker);
+
+/* root.c: for the child that becomes the sandbox's first process. */
+const char *enter_root(const char *machine_id);

@@ -1,0 +1,1 @@
+"""A kernel of its own for each session: QEMU's microvm machine, run inside a container."""

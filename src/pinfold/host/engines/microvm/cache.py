@@ -1,0 +1,97 @@
+"""What all homes on a machine share: the toolchain, what the probe found, and the templates.
+
+Nothing that is stored depends on any of it. Whatever is missing or stale is made again.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.host.engines.microvm.toolchain import Toolchain, find_toolchain
+from pinfold.host.images.builtin.cache import locked_cache, require_private
+from pinfold.host.images.scratch import scratch_directory
+from pinfold.host.images.shelf import sync_tree
+from pinfold.host.linux.files import write_durably
+from pinfold.host.trees.remove import remove_tree
+from pinfold.model.engines import MicrovmReport
+from pinfold.model.images import Progress
+
+KEPT_OF_A_KIND = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """It holds until the host restarts or the toolchain is rebuilt."""
+
+    basis: str
+    why_emulated: str | None
+    counter_khz: int
+
+
+class Cache:
+    def __init__(self, parent: Path) -> None:
+        self.directory = parent / "microvm"
+        self.work = self.directory / "work"
+
+    def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:
+        """Hold this to change anything."""
+        return locked_cache(self.directory, lambda: progress("Waiting for another microVM set-up"))
+
+    def toolchain(self) -> Toolchain | None:
+        if found := find_toolchain(self.directory):
+            require_private(self.directory)
+        return found
+
+    def probe(self, toolchain: Toolchain) -> Probe | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            found = Probe(**json.loads((self.directory / "probe.json").read_bytes()))
+            return found if found.basis == _basis(toolchain) else None
+        return None
+
+    def keep_probe(self, toolchain: Toolchain, why_emulated: str | None, counter_khz: int) -> Probe:
+        probe = Probe(_basis(toolchain), why_emulated, counter_khz)
+        write_durably(self.directory / "probe.json", json.dumps(dataclasses.asdict(probe)).encode())
+        return probe
+
+    def report(self) -> MicrovmReport | None:
+        """None until the engine has been set up since the host started."""
+        if not (toolchain := self.toolchain()) or not (probe := self.probe(toolchain)):
+            return None
+        why = probe.why_emulated
+        return MicrovmReport("emulation" if why else "kvm", why, toolchain.versions)
+
+    def place(self, kind: str, *inputs: object) -> Path:
+        """Where the directory that is made from these belongs."""
+        return self.directory / f"{kind}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
+
+    @staticmethod
+    def has(place: Path) -> bool:
+        """Also marks it as used."""
+        try:
+            os.utime(place)
+        except FileNotFoundError:
+            return False
+        return True
+
+    @contextlib.asynccontextmanager
+    async def making(self, place: Path) -> AsyncIterator[Path]:
+        """A draft, which takes `place` whole, read-only and root's. The least used make room."""
+        async with scratch_directory(self.work) as draft:
+            yield draft
+            for path, mode in ((draft, 0o755), *((each, 0o644) for each in draft.iterdir())):
+                os.chown(path, 0, 0)
+                path.chmod(mode)
+            await sync_tree(draft)
+            kin = self.directory.glob(f"{place.name.partition('-')[0]}-*")
+            for stale in sorted(kin, key=lambda each: -each.stat().st_mtime)[KEPT_OF_A_KIND - 1 :]:
+                await remove_tree(stale.replace(self.work / stale.name))
+            draft.replace(place)
+
+
+def _basis(toolchain: Toolchain) -> str:
+    return f"{toolchain.root.name} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"

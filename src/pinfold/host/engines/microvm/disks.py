@@ -1,0 +1,67 @@
+"""A machine's two disks. The host makes them, and never reads what is in them."""
+
+import os
+import stat
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path, PurePosixPath
+
+from pinfold.host.engines.contract import Attachment, Instance
+from pinfold.host.engines.microvm import qemu
+from pinfold.host.engines.microvm.jail import AS_QEMU, run_tool
+from pinfold.host.images.scratch import scratch_directory
+from pinfold.host.linux.files import closing_fd, sync_directory
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.units import MIB, format_size
+
+_SESSION_FILE = PurePosixPath(qemu.SESSION_DISK).name
+# A sparse file reads as zeroes already. meta_bg lets the filesystem grow to any size.
+_MKFS = """mke2fs -q -t ext4 -b 4096 -i 8192 -m 0 -O meta_bg,^resize_inode,^orphan_file
+    -E nodiscard,assume_storage_prezeroed=1,root_owner=0:0"""
+
+Errand = Callable[[Sequence[Attachment], Sequence[str]], Awaitable[None]]
+"""Runs a tool of the toolchain as root of a container that has these directories."""
+
+
+def volume_limit(disk_bytes: int) -> int:
+    """The filesystem inside is the limit. Rewriting a file takes the host more than its size."""
+    return 2 * disk_bytes + 64 * MIB
+
+
+def image_directory(rootfs: Path) -> Path:
+    """Beside the image's tree, so that it goes when the image does."""
+    return rootfs.with_name("microvm")
+
+
+async def pack_image(rootfs: Path, work: Path, owner: int, errand: Errand) -> None:
+    """In a container, since the image is hostile and its owners are shifted."""
+    async with scratch_directory(work) as draft:
+        os.chown(draft, owner, owner)
+        script = f"mkfs.erofs --quiet {qemu.IMAGE_DISK} /source && sync {qemu.IMAGE_DISK}"
+        places = Attachment(rootfs, "/source", True), Attachment(draft, "/image", False)
+        await errand(places, ["sh", "-c", script])
+        draft.chmod(0o755)
+        sync_directory(draft)
+        draft.replace(image_directory(rootfs))
+
+
+def claim_session_disk(layer: Path, size: int, owner: int) -> bool:
+    """Make the file if it is missing, and say whether it was. An archive may have brought it."""
+    path, size = layer / _SESSION_FILE, size // MIB * MIB
+    new = not any(layer.iterdir())
+    if not new and not (os.path.lexists(path) and stat.S_ISREG(path.lstat().st_mode)):
+        raise InvalidRequestError("The snapshot holds no virtual machine's disk. Use another.")
+    layer.chmod(0o755)
+    with closing_fd(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as fd:
+        if (present := os.fstat(fd).st_size) > size:
+            raise InvalidRequestError(
+                f"resources.diskBytes: a virtual machine's disk cannot shrink, and this one has "
+                f"{format_size(present)}. Ask for at least that."
+            )
+        os.ftruncate(fd, size)
+        os.fchown(fd, owner, owner)
+        os.fchmod(fd, 0o600)
+    return new
+
+
+async def format_session_disk(jail: Instance) -> None:
+    await run_tool(jail, [*_MKFS.split(), qemu.SESSION_DISK], AS_QEMU)

@@ -1,0 +1,146 @@
+"""A session in a virtual machine."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+
+from pinfold.host.engines.contract import Attachment
+from pinfold.host.engines.microvm.control import RefusedError
+from pinfold.host.engines.microvm.jail import connect
+from pinfold.host.engines.microvm.machine import BOOT_TIMEOUT_S, Machine, first_of
+from pinfold.host.guest import wire
+from pinfold.host.guest.link import Guest
+from pinfold.model.engines import Accelerator
+from pinfold.model.errors import InvalidRequestError, UnavailableError
+from pinfold.model.execution import Resources
+from pinfold.model.units import MIB
+
+log = logging.getLogger(__name__)
+
+_PING_EVERY_S = 5
+
+
+class VirtualMachine:
+    """Nothing waits for the guest longer than `patience_s`."""
+
+    guest: Guest
+
+    def __init__(
+        self, machine: Machine, accelerator: Accelerator | None, patience_s: float
+    ) -> None:
+        self.accelerator = accelerator
+        self._machine = machine
+        self._jail = machine.jail
+        self._patience_s = patience_s
+        self._stillness = asyncio.Lock()
+        self._watching: asyncio.Task[None] | None = None
+        self._answers = True
+
+    async def start(self, resources: Resources) -> None:
+        """Give a blank machine what must differ between clones, and start the sandbox's guest."""
+        control = self._machine.control
+        await self._machine.within(BOOT_TIMEOUT_S, control.ask("ping"))
+        limits = resources.memory_mib * MIB, resources.processes
+        request = control.ask("start", time.time_ns(), *limits, secrets.token_hex(64))
+        await self._machine.within(BOOT_TIMEOUT_S, request)
+        await self.connect()
+
+    async def resume(self) -> None:
+        """After another server, which may have died while the disk was frozen."""
+        await self._ask("thaw")
+        await self.connect()
+
+    async def connect(self) -> None:
+        with contextlib.ExitStack() as undo:
+            stream = undo.enter_context(await connect(self._jail, "stream"))
+            await self._machine.within(self._patience_s, self._machine.control.link(stream))
+            undo.pop_all()
+        self.guest = await Guest.connect(stream, when_lost="QEMU ended")
+        self._watching = asyncio.create_task(self._watch())
+
+    @property
+    def pid(self) -> int:
+        return self._jail.pid
+
+    async def bind(self, hostname: str, resources: Resources) -> None:
+        """Its size was fixed at boot. Root keeps every capability: the kernel is its own."""
+        request = wire.bind_request(hostname=hostname, cookie=0, shm_bytes=0, dropped=0, sysctls={})
+        await self.guest.bind(request)
+
+    async def attach(self, attachments: Sequence[Attachment]) -> None:
+        """virtiofsd sees them as the container engine mounts them, read-only where they must be."""
+        served = [
+            Attachment(a.source, f"/drives/{n}", a.read_only) for n, a in enumerate(attachments)
+        ]
+        await self._jail.attach(served)
+        for number, each in enumerate(attachments):
+            try:
+                await self._ask("attach", number, int(each.read_only), each.path)
+            except RefusedError as error:
+                if error.errno not in (errno.ELOOP, errno.ENOTDIR):
+                    raise
+                raise InvalidRequestError(
+                    f"mounts: {each.path!r} leads through a symlink or a file. Pick another path."
+                ) from None
+
+    @contextlib.asynccontextmanager
+    async def frozen(self) -> AsyncIterator[None]:
+        """With all that it has written on the disk, and the filesystem there clean."""
+        async with self._stillness:
+            try:
+                await self._ask("freeze")
+                async with self._jail.frozen():
+                    yield
+            finally:
+                with contextlib.suppress(UnavailableError):
+                    await self._ask("thaw")
+
+    def cpu_ms(self) -> int:
+        return self._jail.cpu_ms()
+
+    async def destroy(self) -> None:
+        """What the guest has in memory is written out first, if it still answers."""
+        if hasattr(self, "guest"):
+            self.guest.close()
+        async with self._stillness:
+            await self._stop_watching()
+            if self._answers:
+                try:
+                    await self._ask("halt")
+                except UnavailableError as error:
+                    log.warning("a machine was ended before it had written its disk: %s", error)
+                self._answers = False
+            self._machine.close()
+            await self._jail.destroy()
+
+    async def leave(self) -> None:
+        """For the next server to adopt."""
+        await self._stop_watching()
+        self._machine.close()
+
+    async def _ask(self, verb: str, *arguments: object) -> None:
+        await self._machine.within(self._patience_s, self._machine.control.ask(verb, *arguments))
+
+    async def _stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+            await asyncio.wait([self._watching])
+
+    async def _watch(self) -> None:
+        self.guest.close(await first_of(self._machine.failure(), self._silence()))
+
+    async def _silence(self) -> str:
+        while True:
+            await asyncio.sleep(min(_PING_EVERY_S, self._patience_s))
+            try:
+                async with self._stillness, asyncio.timeout(self._patience_s):
+                    await self._machine.control.ask("ping")
+            except TimeoutError:
+                self._answers = False
+                return f"its kernel did not answer for {self._patience_s:g} s"
+            except UnavailableError as error:
+                return f"its first process failed ({error.message.removesuffix('.')})"

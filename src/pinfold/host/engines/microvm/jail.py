@@ -1,0 +1,88 @@
+"""The container that QEMU and its tools run in.
+
+It is an ordinary session of the container engine, with the toolchain as its read-only root. So
+it has that engine's namespaces, seccomp filter, limits and gateway, and is adopted as they are.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import stat
+from collections.abc import AsyncIterator, Sequence
+
+from pinfold.host.engines.container.engine import ContainerEngine
+from pinfold.host.engines.contract import Attachment, Instance
+from pinfold.host.engines.microvm.qemu import SOCKETS
+from pinfold.host.engines.microvm.toolchain import QEMU_ID, Toolchain
+from pinfold.host.guest.errands import run_errand
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.process import STANDARD_PATH
+from pinfold.model.errors import StorageFullError, UnavailableError
+from pinfold.model.execution import Identity, Program, Resources
+
+AS_QEMU = Identity(f"{QEMU_ID}:{QEMU_ID}", confined=True)
+_OVERHEAD_MIB = 512
+_THREADS = 512
+_SOCKET_POLL_S = 0.002
+
+
+def program(argv: Sequence[str], identity: Identity, *, stdin: bool = False) -> Program:
+    return Program(argv, identity, "/", {"PATH": STANDARD_PATH}, stdin=stdin)
+
+
+@contextlib.asynccontextmanager
+async def new_jail(
+    containers: ContainerEngine,
+    name: str,
+    toolchain: Toolchain,
+    attachments: Sequence[Attachment],
+    *,
+    cpus: int,
+    memory_mib: int,
+    kvm: bool = False,
+) -> AsyncIterator[Instance]:
+    """Destroyed if the block fails, and otherwise the caller's to destroy."""
+    jail = await containers.boot_read_only(name, toolchain.root, kvm_user=QEMU_ID if kvm else None)
+    try:
+        await jail.bind("monitor", Resources(cpus, memory_mib + _OVERHEAD_MIB, _THREADS + cpus, 0))
+        await jail.attach(attachments)
+        yield jail
+    except BaseException:
+        await jail.destroy()
+        raise
+
+
+async def run_tool(jail: Instance, argv: Sequence[str], identity: Identity) -> str:
+    outcome = await run_errand(jail.guest, program(argv, identity))
+    if outcome.exit.code:
+        said = " ".join(outcome.stderr.split())[-500:] or f"exit code {outcome.exit.code}"
+        kind = StorageFullError if "No space" in said or "quota" in said else UnavailableError
+        raise kind(f"{argv[0]} failed while the virtual machine was being prepared: {said}")
+    return outcome.stdout
+
+
+async def wait_for_socket(jail: Instance, name: str) -> None:
+    while not os.path.lexists(_socket_path(jail, name)):  # noqa: ASYNC110
+        await asyncio.sleep(_SOCKET_POLL_S)
+
+
+async def connect(jail: Instance, name: str) -> socket.socket:
+    """Whoever took QEMU over could put a link there, to a socket of the host's."""
+    with contextlib.ExitStack() as stack:
+        connection = stack.enter_context(socket.socket(socket.AF_UNIX))
+        connection.setblocking(False)
+        try:
+            with closing_fd(os.open(_socket_path(jail, name), os.O_PATH | os.O_NOFOLLOW)) as fd:
+                if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+                    raise UnavailableError(f"The virtual machine's {name} port is not a socket.")
+                connection.connect(f"/proc/self/fd/{fd}")
+        except OSError as error:
+            raise UnavailableError(f"QEMU's {name} port is closed: {error.strerror}.") from None
+        stack.pop_all()
+    return connection
+
+
+def _socket_path(jail: Instance, name: str) -> str:
+    # Each directory on the way is a mount point, which nothing inside can replace.
+    return f"/proc/{jail.pid}/root{SOCKETS}/{name}"

@@ -1,0 +1,135 @@
+"""One QEMU in its container: starting it, saving it, and finding it again."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pinfold.host.engines.contract import Instance
+from pinfold.host.engines.microvm import qemu
+from pinfold.host.engines.microvm.control import ControlPort
+from pinfold.host.engines.microvm.jail import AS_QEMU, connect, program, run_tool, wait_for_socket
+from pinfold.host.engines.microvm.monitor import Monitor
+from pinfold.host.guest.channel import Channel
+from pinfold.model.errors import PinfoldError, UnavailableError
+from pinfold.model.execution import ROOT
+
+T = TypeVar("T")
+
+BOOT_TIMEOUT_S = 300
+_QEMU_CHANNEL = 1
+_VIRTIOFSD_CHANNEL = 2
+_POLL_S = 0.002
+# The template's memory is a file of its own, which each clone maps rather than reads.
+_WITHOUT_MEMORY = [{"capability": "x-ignore-shared", "state": True}]
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    jail: Instance
+    monitor: Monitor
+    control: ControlPort
+    virtiofsd: Channel | None
+
+    @staticmethod
+    async def start(
+        jail: Instance, hardware: qemu.Hardware, start: qemu.Start, *, blank: bool = False
+    ) -> "Machine":
+        """Its kernel may still be booting. Close it."""
+        virtiofsd = None
+        if blank:
+            await run_tool(jail, ["truncate", "--size=1M", qemu.STAND_IN_DISK], AS_QEMU)
+        with contextlib.ExitStack() as undo:
+            async with asyncio.timeout(BOOT_TIMEOUT_S):
+                if start == "with drives":
+                    daemon = program(qemu.virtiofsd_command(), ROOT)
+                    virtiofsd = await jail.guest.run(_VIRTIOFSD_CHANNEL, daemon)
+                    await _unless(wait_for_socket(jail, "drives"), _virtiofsd_end(virtiofsd))
+                command = qemu.qemu_command(hardware, start, blank=blank)
+                channel = await jail.guest.run(_QEMU_CHANNEL, program(command, AS_QEMU, stdin=True))
+                undo.callback((monitor := Monitor(channel)).close)
+                await monitor.call("qmp_capabilities")
+                undo.callback((control := ControlPort(await connect(jail, "control"))).close)
+                if start == "restored":
+                    await monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
+                    await monitor.call("migrate-incoming", uri=f"file:{qemu.TEMPLATE_STATE}")
+                    await _migration(monitor)
+                    await monitor.call("cont")
+            undo.pop_all()
+        return Machine(jail, monitor, control, virtiofsd)
+
+    @staticmethod
+    async def adopt(jail: Instance) -> "Machine":
+        guest = jail.guest
+        if _QEMU_CHANNEL not in guest.survivors:
+            raise UnavailableError("QEMU is gone.")
+        control = ControlPort(await connect(jail, "control"))
+        has_drives = _VIRTIOFSD_CHANNEL in guest.survivors
+        virtiofsd = guest.attach(_VIRTIOFSD_CHANNEL, 0) if has_drives else None
+        return Machine(jail, Monitor(guest.attach(_QEMU_CHANNEL, 0)), control, virtiofsd)
+
+    async def within(self, seconds: float, work: Awaitable[T]) -> T:
+        """Raises UnavailableError if the machine fails first, or the time passes."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await _unless(work, self.monitor.ended())
+        except TimeoutError:
+            raise UnavailableError(
+                f"The virtual machine did not answer in {seconds:g} s."
+            ) from None
+
+    async def save(self) -> None:
+        """As a template, once it has booted. It then runs no more."""
+        await self.within(BOOT_TIMEOUT_S, self.control.ask("blank"))
+        async with asyncio.timeout(BOOT_TIMEOUT_S):
+            await self.monitor.call("stop")
+            await self.monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
+            await self.monitor.call("migrate", uri=f"file:{qemu.TEMPLATE_STATE}")
+            await _migration(self.monitor)
+
+    async def failure(self) -> str:
+        """Waits until it or its drives run no more, and says why."""
+        waits = [
+            self.monitor.ended(),
+            *([_virtiofsd_end(self.virtiofsd)] if self.virtiofsd else []),
+        ]
+        return await first_of(*waits)
+
+    def close(self) -> None:
+        """It keeps running for as long as its container does."""
+        self.monitor.close()
+        self.control.close()
+
+
+async def first_of(*works: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if not task.cancelled()).result()
+
+
+async def _unless(work: Awaitable[T], failure: Awaitable[str]) -> T:
+    async def fail() -> T:
+        raise UnavailableError(f"The virtual machine failed: {await failure}.")
+
+    return await first_of(work, fail())
+
+
+async def _migration(monitor: Monitor) -> None:
+    while (status := (await monitor.call("query-migrate")).get("status")) != "completed":
+        if status in ("failed", "cancelled"):
+            raise UnavailableError("QEMU could not save or restore the template.")
+        await asyncio.sleep(_POLL_S)
+
+
+async def _virtiofsd_end(channel: Channel) -> str:
+    with contextlib.suppress(PinfoldError):
+        async for _ in channel.events():
+            pass
+    return "virtiofsd, which serves its drives, ended"

@@ -1,0 +1,97 @@
+"""QEMU's monitor protocol, over its standard streams. It is trusted no more than the guest."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+from typing import Any
+
+from pinfold.host.guest.channel import Channel
+from pinfold.model.errors import PinfoldError, UnavailableError
+from pinfold.model.execution import Exit, Stream
+
+_MAX_LINE_BYTES = 256 << 10
+_KEPT_COMPLAINT_BYTES = 500
+_CONSOLE_PATIENCE_S = 10
+_PANIC = "Kernel panic - not syncing: "
+
+
+class Monitor:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._answers: dict[str, asyncio.Future[dict[str, Any]]] = {}
+        self._turn = asyncio.Lock()
+        self._guest_ended = asyncio.Event()
+        self._reading = asyncio.create_task(self._read())
+
+    async def call(self, command: str, **arguments: object) -> Any:
+        key = secrets.token_hex(4)
+        answer = self._answers[key] = asyncio.get_running_loop().create_future()
+        try:
+            request = {"execute": command, "arguments": arguments, "id": key}
+            # If it has exited, the reader will say why.
+            with contextlib.suppress(PinfoldError):
+                async with self._turn:
+                    await self._channel.write(json.dumps(request).encode() + b"\n")
+            either: list[asyncio.Future[Any]] = [answer, self._reading]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self._answers[key]
+        if not answer.done():
+            raise UnavailableError(f"The virtual machine failed: {self._reading.result()}.")
+        if "return" not in answer.result():
+            raise UnavailableError(f"QEMU refused {command}: {_tidy(str(answer.result()))}.")
+        return answer.result()["return"]
+
+    async def ended(self) -> str:
+        """Waits until the machine runs no more, and says why."""
+        waiting = asyncio.create_task(self._guest_ended.wait())
+        try:
+            await asyncio.wait([waiting, self._reading], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            waiting.cancel()
+        if self._reading.done():
+            return self._reading.result()
+        console = ""
+        with contextlib.suppress(PinfoldError, TimeoutError):
+            async with asyncio.timeout(_CONSOLE_PATIENCE_S):
+                console = str(await self.call("ringbuf-read", device="console", size=16384))
+        lines = console.splitlines()
+        causes = [line for line in lines if line.startswith("pinfold-guest: ")]
+        causes += [line.partition(_PANIC)[2] for line in lines if _PANIC in line]
+        return f"its kernel panicked ({_tidy(causes[0])})" if causes else "it shut itself down"
+
+    def close(self) -> None:
+        """QEMU keeps running."""
+        self._reading.cancel()
+
+    async def _read(self) -> str:
+        partial = complaint = b""
+        with contextlib.suppress(PinfoldError):
+            async for event in self._channel.events():
+                if isinstance(event, Exit):
+                    said = _tidy(complaint.decode(errors="replace"))
+                    return f"QEMU ended ({event.cause or said or f'exit code {event.code}'})"
+                if event.stream == Stream.STDERR:
+                    complaint = (complaint + event.data)[-_KEPT_COMPLAINT_BYTES:]
+                    continue
+                *lines, partial = (partial + event.data).split(b"\n")
+                if len(partial) > _MAX_LINE_BYTES:
+                    return "QEMU sent nonsense"
+                for line in lines:
+                    self._take(line)
+        return "QEMU's container ended"
+
+    def _take(self, line: bytes) -> None:
+        # A restarted server may come in halfway through a line.
+        with contextlib.suppress(ValueError, AttributeError, TypeError, RecursionError):
+            message = json.loads(line)
+            # A stop that was not asked for is a fault, such as one of KVM's.
+            if message.get("event") in ("SHUTDOWN", "STOP"):
+                self._guest_ended.set()
+            if (answer := self._answers.get(message.get("id"))) and not answer.done():
+                answer.set_result(message)
+
+
+def _tidy(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())))[:_KEPT_COMPLAINT_BYTES]

@@ -1,0 +1,121 @@
+"""The command lines of QEMU and virtiofsd. Paths are those inside their container."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pinfold.host.engines.microvm.initramfs import GUEST_PATH
+from pinfold.model.engines import Accelerator
+from pinfold.model.execution import Resources
+
+SOCKETS = "/dev/shm"
+IMAGE_DISK = "/image/image.erofs"
+SESSION_DISK = "/disk/root.ext4"
+STAND_IN_DISK = "/dev/shm/stand-in"
+TEMPLATE_STATE = "/template/state"
+_SYSTEM_DISK = "/vm/system.erofs"
+_KERNEL_RESERVE_MIB = 128
+
+Start = Literal["cold", "with drives", "to save", "restored"]
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    """A template can be restored only on the same."""
+
+    accelerator: Accelerator
+    counter_khz: int
+    cpus: int
+    memory_mib: int
+
+
+def machine_memory_mib(resources: Resources) -> int:
+    """So that commands get all that was asked for. The kernel's page tables take a share."""
+    return (resources.memory_mib * 41 // 40 + _KERNEL_RESERVE_MIB) // 2 * 2
+
+
+def qemu_command(hardware: Hardware, start: Start, *, blank: bool = False) -> list[str]:
+    """A `blank` machine has stand-ins for the session's two disks."""
+    image, disk = (_SYSTEM_DISK, STAND_IN_DISK) if blank else (IMAGE_DISK, SESSION_DISK)
+    options = [
+        *_processor(hardware),
+        ("-machine", "microvm,memory-backend=ram,pcie=off,usb=off"),
+        ("-object", f"{_MEMORY[start]},id=ram,size={hardware.memory_mib}M"),
+        ("-smp", str(hardware.cpus)),
+        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
+        # It pauses rather than exit, so that its console can be asked why.
+        ("-action", "reboot=shutdown,shutdown=pause"),
+        ("-qmp", "stdio"),
+        ("-display", "none"),
+        ("-chardev", "ringbuf,id=console,size=16384"),
+        ("-serial", "chardev:console"),
+        ("-kernel", "/vm/vmlinux"),
+        ("-initrd", "/boot-files/initramfs"),
+        ("-append", _kernel_arguments(hardware)),
+        ("-global", "virtio-mmio.force-legacy=false"),
+        *_disk("system", _SYSTEM_DISK, "readonly=on"),
+        *_disk("image", image, "readonly=on"),
+        *_disk("root", disk, "discard=unmap,werror=report"),
+        # QEMU's own stack makes the machine's connections from the container, like any program's.
+        # guest/vm/blank.c has these addresses too.
+        ("-netdev", "user,id=net,ipv6=off,net=198.18.0.8/29,host=198.18.0.10,dns=198.18.0.11"
+         ",dhcpstart=198.18.0.14"),
+        ("-device", "virtio-net-device,netdev=net"),
+        ("-device", "virtio-serial-device,max_ports=3"),
+        *_port("control"),
+        *_port("stream"),
+    ]  # fmt: skip
+    if start == "with drives":
+        options.append(("-chardev", f"socket,id=drives,path={SOCKETS}/drives"))
+        options.append(("-device", "vhost-user-fs-device,chardev=drives,tag=drives"))
+    if start == "restored":
+        options.append(("-incoming", "defer"))
+    words = [word for option in options for word in option]
+    return ["/usr/bin/qemu-system-x86_64", "-nodefaults", "-no-user-config", *words]
+
+
+def virtiofsd_command() -> list[str]:
+    """The machine is the only writer of its drives, so it may cache all that it reads."""
+    return [
+        *("/usr/libexec/virtiofsd", "--shared-dir=/drives", "--sandbox=chroot", "--modcaps=-mknod"),
+        *(f"--socket-path={SOCKETS}/drives", "--socket-group=qemu", "--log-level=error"),
+        *("--xattr", "--posix-acl", "--cache=always", "--inode-file-handles=never"),
+    ]
+
+
+_MEMORY: dict[Start, str] = {
+    "cold": "memory-backend-ram",
+    "with drives": "memory-backend-memfd,share=on",
+    "to save": "memory-backend-file,mem-path=/template/memory,share=on",
+    "restored": "memory-backend-file,mem-path=/template/memory,share=off,readonly=on,rom=off",
+}
+
+
+def _processor(hardware: Hardware) -> list[tuple[str, str]]:
+    """With one kernel argument, this is all that KVM changes."""
+    if hardware.accelerator == "kvm":
+        return [("-accel", "kvm"), ("-cpu", "host")]
+    # Emulating the vector instructions of a later one is slower than doing without them.
+    return [("-accel", "tcg,tb-size=256"), ("-cpu", "Nehalem")]
+
+
+def _kernel_arguments(hardware: Hardware) -> str:
+    arguments = "console=ttyS0 loglevel=3 panic=-1 reboot=t pci=off no_timer_check audit=0"
+    if hardware.accelerator == "emulation":
+        # An emulated kernel cannot calibrate its clock on a busy host.
+        arguments += f" tsc_early_khz={hardware.counter_khz} tsc=reliable mitigations=off"
+    return f"{arguments} cryptomgr.notests rdinit={GUEST_PATH} -- machine"
+
+
+def _disk(name: str, path: str, options: str) -> list[tuple[str, str]]:
+    # Always raw: QEMU would otherwise look at what the guest wrote to tell the format.
+    return [
+        ("-drive", f"id={name},if=none,format=raw,file={path},file.locking=off,{options}"),
+        ("-device", f"virtio-blk-device,drive={name}"),
+    ]
+
+
+def _port(name: str) -> list[tuple[str, str]]:
+    return [
+        ("-chardev", f"socket,id={name},path={SOCKETS}/{name},server=on,wait=off"),
+        ("-device", f"virtserialport,chardev={name},name={name}"),
+    ]

@@ -1,0 +1,209 @@
+"""What only a virtual machine can do, and what it must not."""
+
+import contextlib
+import os
+import platform
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+import pinfold
+from pinfold.host.engines.microvm.toolchain import QEMU_ID
+from tests.engines.test_contract import SMALL
+from tests.support import leftovers
+from tests.support.server import TINY, eventually
+from tests.users.support import sh
+
+
+def ending_of(sandbox):
+    eventually(lambda: sandbox.refresh().status == "failed", within=180)
+    return next(iter(sandbox.sessions())).stop_reason.message
+
+
+def process_named(server, name):
+    for pid in leftovers.processes(server):
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/comm").read_text().startswith(name):
+                return pid
+    raise AssertionError(f"no {name} is running")
+
+
+@pytest.fixture
+def private(start_server, microvm):
+    def start(config=""):
+        server = start_server(config)
+        server.client = pinfold.Client(url=server.url, token=server.token)
+        return server
+
+    return start
+
+
+def test_the_command_line_shows_the_guests_kernel(cli, microvm):
+    done = cli("run", "--engine", "microvm", "--image", TINY, "--", "uname", "-r")
+    assert done.stdout.decode().strip() == microvm.versions["kernel"] != platform.release()
+    [check] = [each for each in cli.json("doctor") if each["name"] == "microvm"]
+    emulated = microvm.accelerator == "emulation"
+    assert ("security boundary" in check["finding"]) == emulated == bool(microvm.warning)
+
+
+def test_clones_of_a_template_differ_and_have_the_time(make):
+    script = """cat /etc/machine-id /proc/sys/kernel/random/boot_id
+        head -c 16 /dev/urandom | md5sum | cut -c-32"""
+    one, other = make(**SMALL), make(**SMALL)
+    assert all(
+        a != b for a, b in zip(sh(one, script).split(), sh(other, script).split(), strict=True)
+    )
+    # Both booted at the same moment, as one machine.
+    assert sh(one, "dmesg | head -n 150") == sh(other, "dmesg | head -n 150")
+    # It was set while the sandbox was being created, so it can lag by no more than that took.
+    began = next(iter(one.sessions())).raw["requestedAt"] / 1000
+    assert began - 1 <= int(sh(one, "date +%s")) <= time.time() + 1
+
+
+def test_root_has_a_kernel_of_its_own(make):
+    script = """truncate -s 16M disk; mke2fs -F disk >/dev/null; mkdir m; mount -o loop -t ext4 disk m
+        unshare -n ip link add bridge0 type bridge
+        : <> /dev/fuse; awk '/m ext4/ { print $1 }' /proc/mounts"""
+    assert sh(make(**SMALL), script, sudo=True) == "/dev/loop0\n"
+
+
+def test_qemu_and_virtiofsd_are_confined(private):
+    server = private()
+    pinfold.Drive.get_or_create("data", client=server.client)
+    pinfold.Sandbox.create(engine="microvm", mounts={"/d": "data"}, client=server.client, **SMALL)
+    for name, uid in (("qemu-system", QEMU_ID), ("virtiofsd", 0)):
+        own = Path(f"/proc/{process_named(server, name)}")
+        status = dict(
+            line.split(":\t") for line in (own / "status").read_text().splitlines() if ":\t" in line
+        )
+        assert set(status["Uid"].split()) == {str(server.id_base + uid)}
+        assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
+        assert int(status["Seccomp_filters"]) >= 2
+        assert name == "virtiofsd" or int(status["CapEff"], 16) == 0
+        for kind in ("user", "pid", "mnt", "net", "ipc", "uts"):
+            assert os.readlink(own / "ns" / kind) != os.readlink(f"/proc/{server.pid}/ns/{kind}")
+        assert "/work/" in (own / "cgroup").read_text()
+        assert not (own / "root" / server.home.relative_to("/")).exists()
+    qemu = Path(f"/proc/{process_named(server, 'qemu-system')}")
+    mounts = [line.split() for line in (qemu / "mounts").read_text().splitlines()]
+    writable = {path for _, path, _, options, *_ in mounts if options.startswith("rw")}
+    assert {p for p in writable if not p.startswith(("/dev", "/proc", "/sys"))} == {
+        "/disk",
+        "/drives/0",
+    }
+    # The host has no filesystem of the guest's mounted.
+    assert "root.ext4" not in "".join(
+        p.read_text() for p in Path("/sys/block").glob("loop*/loop/backing_file")
+    )
+
+    os.kill(process_named(server, "virtiofsd"), signal.SIGKILL)
+    [sandbox] = pinfold.Sandbox.list(client=server.client)
+    assert "virtiofsd" in ending_of(sandbox)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("echo c > /proc/sysrq-trigger", "its kernel panicked (sysrq triggered crash)"),
+        ("poweroff -f", "it shut itself down"),
+    ],
+)
+def test_a_guest_that_dies_says_why_and_keeps_what_it_had_synced(make, script, cause):
+    sandbox, neighbour = make(**SMALL), make(engine="container")
+    sandbox.files.write("note", "kept")
+    sandbox.start(["sh", "-c", f"read line; {script}"], sudo=True, open_stdin=True).close_stdin()
+    assert cause in ending_of(sandbox)
+    assert sandbox.files.read_text("note") == "kept"
+    assert sh(neighbour, "echo fine") == "fine\n"
+
+
+def test_a_guest_that_hangs_or_loses_qemu_ends_with_a_cause(private):
+    server = private('[engine]\nmicrovm_patience = "6s"')
+    sandbox = pinfold.Sandbox.create(engine="microvm", client=server.client, **SMALL)
+    os.kill(process_named(server, "qemu-system"), signal.SIGSTOP)
+    assert "did not answer for 6 s" in ending_of(sandbox)
+    sandbox.resume()
+    os.kill(process_named(server, "qemu-system"), signal.SIGKILL)
+    assert "QEMU ended" in ending_of(sandbox)
+    sandbox.delete()
+    leftovers.assert_none(server)
+
+
+def test_a_guest_that_sends_nonsense_ends_alone(make):
+    # Root in there can take the socket of its own first process, and write to it.
+    program = """
+import ctypes, os
+libc, first = ctypes.CDLL(None), os.pidfd_open(1)
+for fd in map(int, os.listdir("/proc/1/fd")):
+    if fd > 3 and os.readlink(f"/proc/1/fd/{fd}").startswith("socket"):
+        os.write(libc.syscall(438, first, fd, 0), b"\\xff" * 4096)
+"""
+    sandbox, neighbour = make(**SMALL | {"image": "default"}), make(**SMALL)
+    with contextlib.suppress(pinfold.SandboxStoppedError):
+        sandbox.start(["python", "-ISc", program], sudo=True)
+    assert "its first process sent a frame of" in ending_of(sandbox)
+    assert sh(neighbour, "echo fine") == "fine\n"
+
+
+def test_a_stop_that_a_dead_server_began_still_writes_the_disk(private):
+    server = private()
+    sandbox = pinfold.Sandbox.create(engine="microvm", client=server.client, **SMALL)
+    sh(sandbox, "sysctl -w vm.dirty_writeback_centisecs=0; echo unsynced > note", sudo=True)
+    server.kill()
+    ending = '{"reason": {"code": "stopped", "message": ""}, "snapshot": "automatic"}'
+    leftovers.change(server.home, f"UPDATE sessions SET status = 'stopping', ending = '{ending}'")
+    server.start()
+    assert sandbox.files.read_text("note") == "unsynced\n"
+
+
+def test_what_cannot_cross_engines_is_refused(make):
+    machine, container = make(**SMALL), make(engine="container")
+    of_machine, of_container = machine.snapshot(), container.snapshot()
+    for call in (
+        lambda: make(snapshot=of_container),
+        lambda: make(snapshot=of_machine, engine="container"),
+        lambda: container.rollback(of_machine),
+    ):
+        with pytest.raises(pinfold.InvalidRequestError, match="Move the files on a drive"):
+            call()
+    for call in (lambda: machine.update(disk="64M"), lambda: machine.fork(disk="64M")):
+        with pytest.raises(pinfold.InvalidRequestError, match="cannot shrink"):
+            call()
+    of_machine.delete()
+    of_container.delete()
+
+
+def test_a_project_can_be_held_to_microvms(private):
+    server = private()
+    earlier = pinfold.Sandbox.create("earlier", client=server.client, **SMALL)
+    earlier.stop()
+    server.configure('[engine.projects.default]\nallowed = ["microvm"]')
+    server.restart()
+    assert [(e.name, e.default) for e in pinfold.Engines.list(client=server.client)] == [
+        ("microvm", True)
+    ]
+    assert pinfold.Sandbox.create(client=server.client, **SMALL).info.engine == "microvm"
+    for call in (
+        lambda: pinfold.Sandbox.create(engine="container", client=server.client, **SMALL),
+        earlier.resume,
+        earlier.fork,
+    ):
+        with pytest.raises(pinfold.InvalidRequestError, match="may use only microvm"):
+            call()
+    other = server.api_for("other")
+    assert [each["default"] for each in other.get("/pinfold/v1/engines")["engines"]] == [
+        True,
+        False,
+    ]
+
+
+def test_an_operator_can_forbid_emulation(private, microvm):
+    server = private("[engine]\nemulation = false")
+    try:
+        sandbox = pinfold.Sandbox.create(engine="microvm", client=server.client, **SMALL)
+        outcome = next(iter(sandbox.sessions())).accelerator
+    except pinfold.InvalidRequestError as refusal:
+        outcome = refusal.code
+    assert outcome == ("kvm" if microvm.accelerator == "kvm" else "engine_unavailable")
