@@ -1,6 +1,8 @@
 """The sandbox stops, dies, is deleted or hibernates under a run."""
 
+import contextlib
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,14 +32,13 @@ def in_second_command(run):
 
 
 def kill(sandbox):
-    """SIGKILL for the processes in this session's own cgroup."""
-    victims = []
-    for path in Path("/proc").glob("[0-9]*/cgroup"):
-        try:
-            victims += [int(path.parent.name)] * (f"/{sandbox.info.session_id}" in path.read_text())
-        except OSError:
-            continue
-    os.kill(min(victims), signal.SIGKILL)
+    """SIGKILL for PID 1 of this session, which is known by its cgroup."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_inside = f"/{sandbox.info.session_id}" in (process / "cgroup").read_text()
+            if is_inside and re.search(r"^NSpid:.*\t1$", (process / "status").read_text(), re.M):
+                return os.kill(int(process.name), signal.SIGKILL)
+    raise AssertionError("The session has no guest.")
 
 
 @pytest.fixture(autouse=True)

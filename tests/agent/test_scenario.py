@@ -101,7 +101,7 @@ def test_from_a_clone_to_a_pull_request_with_no_key_inside(connected, far_forge,
             -not -path '/opt/*' -not -path '/var/lib/*' -exec cat {} +
         find /tmp /run /dev/shm -type f -exec cat {} +; true
     """
-    inside = sandbox.run(["sh", "-c", everything], sudo=True).stdout
+    inside = sandbox.run(["sh", "-c", everything], sudo=True).stdout.decode("latin-1")
     assert all(mark in inside for mark in ("SANDBOX_URL_3000", "http.server", far_forge.url))
     commands = [str(command.info.raw) for command in sandbox.commands()]
     bodies = [str(request.body) for request in connected.model.requests]

@@ -63,7 +63,7 @@ class Run:
     def _create(
         cls, run_id: str, task: str, workspace: WorkspaceState, settings: Settings, **header: Any
     ) -> Self:
-        _check_message(task)
+        check_message(task)
         settings = prepared(settings, workspace)
         header = {"task": task, "owned": not workspace.name, **header}
         workspace = replace(workspace, name=workspace.name or f"agent-{run_id}")
@@ -139,7 +139,7 @@ class Run:
 
     def send(self, text: str) -> None:
         """A message for the model's next step. It declines whatever waits for an answer."""
-        _check_message(text)
+        check_message(text)
         self._folder.post("message", text=text)
 
     def approve(self, call: str | None = None) -> None:
@@ -219,7 +219,7 @@ def prepared(settings: Settings, workspace: WorkspaceState) -> Settings:
     return settings
 
 
-def _check_message(text: str) -> None:
+def check_message(text: str) -> None:
     if not text.strip():
         raise InvalidRequestError("The message is empty. Say what the agent is to do.")
     if len(text) > _MAX_MESSAGE:

@@ -10,7 +10,9 @@ from itertools import islice
 from typing import Any
 
 from pinfold.agent import Report, Run
+from pinfold.cli.agent.directory import is_upload
 from pinfold.cli.agent.rendering import Renderer
+from pinfold.cli.connect import connect
 from pinfold.cli.display import printable
 from pinfold.model.errors import NotFoundError
 
@@ -22,8 +24,6 @@ _LOOK_SECONDS = 0.3
 def start(run: Run) -> None:
     """Have a worker on the run, and the local server up if that is where its sandbox is."""
     if run.workspace.type == "pinfold":
-        from pinfold.cli.connect import connect
-
         connect()
     run.start()
 
@@ -159,7 +159,7 @@ def _next_steps(run: Run, report: Report) -> list[tuple[str, str]]:
         else:
             steps.append(("Answer", f"agent answer {which}" + " ANSWER" * len(prompt["questions"])))
         steps.append(("Or refuse", f"agent decline {which}"))
-    if report.changes and run._folder.header.get("upload"):
+    if report.changes and is_upload(run):
         steps += [
             ("See the changes", f"agent diff {run.id}"),
             ("Take them", f"agent apply {run.id}"),

@@ -48,9 +48,3 @@ Approvals = Annotated[str | None, _text("--approvals", "FILE", "The approval pol
 IdleTimeout = Annotated[
     str, _text("--idle-timeout", "TIME", "Hibernate after this long idle.", parser=duration)
 ]
-Excludes = Annotated[
-    list[str] | None, _text("--exclude", "PATTERN", "Leave out of the upload. Repeatable.")
-]
-Includes = Annotated[
-    list[str] | None, _text("--include", "PATH", "Upload a file that is held back. Repeatable.")
-]

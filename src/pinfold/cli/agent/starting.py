@@ -11,6 +11,7 @@ import typer
 
 from pinfold.cli import network_options
 from pinfold.cli.agent import options
+from pinfold.cli.changes.options import Exclude, Include
 from pinfold.cli.options import Image
 from pinfold.cli.outcome import UsageError
 from pinfold.model.units import SECOND_MS, parse_duration
@@ -45,8 +46,8 @@ class Start:
     image: Image = None
     ports: network_options.Ports = None
     allow: network_options.Allow = None
-    exclude: options.Excludes = None
-    include: options.Includes = None
+    exclude: Exclude = None
+    include: Include = None
 
     def prepare(self) -> Callable[[str], "Run"]:
         """Check all that can be checked. The result makes the run, given its task."""

@@ -2,7 +2,7 @@
 
 import typer
 
-from pinfold.cli.agent import runs, starting
+from pinfold.cli.agent import results, runs, starting
 
 
 def register(app: typer.Typer) -> None:
@@ -11,6 +11,7 @@ def register(app: typer.Typer) -> None:
         *(starting.run, starting.chat),
         *(runs.ls, runs.show, runs.attach, runs.resume, runs.cancel),
         *(runs.approve, runs.decline, runs.answer),
+        *(results.diff, results.apply, results.undo, results.rm),
     ):
         agent.command()(command)
     app.add_typer(agent, name="agent")

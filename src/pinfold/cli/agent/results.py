@@ -1,0 +1,86 @@
+"""Taking a run's work, and throwing a run away."""
+
+from contextlib import suppress
+
+from pinfold.cli.agent.options import RunId
+from pinfold.cli.agent.runs import get_run
+from pinfold.cli.changes import options
+from pinfold.cli.changes.questions import require_yes
+from pinfold.cli.options import AsJson, Yes
+from pinfold.model.errors import NotFoundError
+
+
+def diff(
+    run_id: RunId,
+    paths: options.Paths = None,
+    stat: options.Stat = False,
+    color: options.Color = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the changes to an uploaded directory that you have not taken yet."""
+    from pinfold.cli.agent.directory import link_of, sandbox_of
+    from pinfold.cli.changes import review
+
+    run = get_run(run_id)
+    review.show_diff(link_of(run), sandbox_of(run), paths, stat=stat, color=color, as_json=as_json)
+
+
+def apply(
+    run_id: RunId,
+    paths: options.Paths = None,
+    branch: options.Branch = None,
+    markers: options.Markers = False,
+    overwrite: options.Overwrite = None,
+    dry_run: options.DryRun = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> int:
+    """Merge a run's changes into the directory that it started from."""
+    from pinfold.cli.agent.directory import link_of, sandbox_of
+    from pinfold.cli.changes import review
+
+    run = get_run(run_id)
+    outcome = review.apply(
+        link_of(run),
+        sandbox_of(run),
+        paths,
+        yes=yes,
+        branch=branch,
+        markers=markers,
+        overwrite=overwrite,
+        dry_run=dry_run,
+    )
+    return review.report(outcome, dry_run=dry_run, as_json=as_json)
+
+
+def undo(run_id: RunId, yes: Yes = False, as_json: AsJson = False) -> int:
+    """Take back the latest apply."""
+    from pinfold.cli.agent.directory import link_of
+    from pinfold.cli.changes import review
+
+    return review.report(review.undo(link_of(get_run(run_id)), yes=yes), as_json=as_json)
+
+
+def rm(run_id: RunId, yes: Yes = False) -> None:
+    """Delete a run's transcript, and the sandbox that was made for it."""
+    import asyncio
+
+    from pinfold.cli.agent import directory
+    from pinfold.cli.connect import connect
+    from pinfold.workspace import WorkspaceOptions
+    from pinfold.workspace.backends.sandbox import SandboxWorkspace
+
+    run = get_run(run_id)
+    state = run.workspace
+    has_sandbox = run._folder.header["owned"] and state.type == "pinfold" and state.data
+    if not yes:
+        also = f", and the sandbox {state.name} with all the work in it" if has_sandbox else ""
+        require_yes(f"Delete run {run.id}{also}?", otherwise="Nothing was deleted.")
+    with run._claimed():
+        if has_sandbox:  # Connecting would first wake it, or even restore it.
+            connect()
+            asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete())
+        if directory.is_upload(run):
+            with suppress(NotFoundError):
+                directory.link_of(run).forget()
+        run._folder.remove()
