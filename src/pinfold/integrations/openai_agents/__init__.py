@@ -1,0 +1,20 @@
+"""Pinfold as a sandbox client of the OpenAI Agents SDK. Only the names here are public."""
+
+try:
+    import agents.sandbox  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "This needs the OpenAI Agents SDK. Run `pip install 'pinfold[openai-agents]'`.",
+        name=error.name,
+    ) from error
+
+from pinfold.integrations.openai_agents.client import PinfoldSandboxClient, PinfoldSandboxSession
+from pinfold.integrations.openai_agents.options import PinfoldSandboxClientOptions
+from pinfold.integrations.openai_agents.state import PinfoldSandboxSessionState
+
+__all__ = [
+    "PinfoldSandboxClient",
+    "PinfoldSandboxClientOptions",
+    "PinfoldSandboxSession",
+    "PinfoldSandboxSessionState",
+]

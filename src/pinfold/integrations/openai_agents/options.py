@@ -1,0 +1,77 @@
+"""What a new sandbox is made with."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Annotated, Any, Literal, final
+
+from agents.sandbox.session import BaseSandboxClientOptions
+from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf
+
+from pinfold.sdk.drives import AsyncDrive, Drive
+from pinfold.sdk.mounts import Mount
+from pinfold.sdk.policy import NetworkPolicy
+from pinfold.sdk.secrets import Secret
+from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
+from pinfold.sdk.starting_files import GitSource, TarballSource
+
+SENSITIVE = ("env", "network", "secrets", "source")
+"""The options that may hold a credential, and so are never saved."""
+
+
+def _as_seconds(value: object) -> object:
+    return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def _as_mount(value: object) -> object:
+    return Mount(value) if isinstance(value, str | Drive | AsyncDrive) else value
+
+
+def _as_id(value: object) -> object:
+    return value.id if isinstance(value, Snapshot | AsyncSnapshot) else value
+
+
+_Duration = Annotated[float | str, BeforeValidator(_as_seconds)]
+
+
+@final
+class PinfoldSandboxClientOptions(BaseSandboxClientOptions):
+    """The options of `Sandbox.create`, less the name, and how the workspace is saved.
+
+    `timeout` is how long the sandbox outlives a process that dies: an open session extends it.
+    """
+
+    # A misspelt option may have been a restriction, and a wrong value may be a credential.
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    type: Literal["pinfold"] = "pinfold"
+    image: str | None = None
+    runtime: str | None = None
+    snapshot: Annotated[str | None, BeforeValidator(_as_id)] = None
+    source: InstanceOf[GitSource] | InstanceOf[TarballSource] | None = None
+    vcpus: int | None = None
+    memory: int | str | None = None
+    processes: int | None = None
+    disk: int | str | None = None
+    timeout: _Duration | None = None
+    env: Mapping[str, str] | None = Field(default=None, repr=False)
+    tags: Mapping[str, str] | None = None
+    persistent: bool | None = None
+    mounts: Mapping[str, Annotated[Mount, BeforeValidator(_as_mount)]] | None = None
+    snapshot_expiration: _Duration | None = None
+    keep_last_snapshots: int | Literal["all"] | None = None
+    network: NetworkPolicy | None = None
+    secrets: tuple[Secret, ...] | None = None
+    ports: tuple[int, ...] | None = None
+    private_previews: bool | None = None
+    wait: _Duration = 0.0
+    workspace_persistence: Literal["tar", "snapshot"] = "tar"
+
+
+def given(options: PinfoldSandboxClientOptions) -> dict[str, Any]:
+    """The options that the caller set."""
+    return {name: value for name, value in options if name in options.model_fields_set}
+
+
+def create_arguments(options: PinfoldSandboxClientOptions) -> dict[str, Any]:
+    own = ("type", "workspace_persistence")
+    return {name: value for name, value in options if name not in own and value is not None}

@@ -1,0 +1,109 @@
+"""Saving and restoring a workspace: as a tar, or as a reference to a snapshot on the server."""
+
+import asyncio
+import io
+import json
+import re
+import tempfile
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import PurePosixPath
+from typing import IO
+
+from pinfold.integrations.openai_agents.accounts import administrator_uid
+from pinfold.integrations.openai_agents.archives import require_room, rewrite
+from pinfold.integrations.openai_agents.state import VERSION, require_known_version
+from pinfold.model.errors import InvalidRequestError, PinfoldError
+from pinfold.model.units import KIB, MIB
+from pinfold.sdk.sandbox import AsyncSandbox
+
+_REFERENCE = b"pinfold-snapshot\n"
+"""A sandbox cannot forge it: every name in a rewritten tar starts with a dot."""
+_HARMLESS = ("file changed as we read it", "File removed before we read it", "socket ignored")
+_ROOT = PurePosixPath()
+
+
+def drives_within(sandbox: AsyncSandbox, root: str) -> set[PurePosixPath]:
+    """The parts of the workspace that lie on drives, which keep their own history."""
+    top, paths = PurePosixPath(root), [PurePosixPath(each) for each in sandbox.info.mounts]
+    if any(top.is_relative_to(path) for path in paths):
+        return {_ROOT}
+    return {path.relative_to(top) for path in paths if path.is_relative_to(top)}
+
+
+async def save_reference(sandbox: AsyncSandbox) -> IO[bytes]:
+    reference = {"version": VERSION, "snapshot_id": (await sandbox.snapshot()).id}
+    return io.BytesIO(_REFERENCE + json.dumps(reference).encode())
+
+
+async def save_tar(sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixPath]) -> IO[bytes]:
+    with tempfile.TemporaryFile() as raw, ExitStack() as on_failure:
+        if _ROOT in skip:
+            raw.write(bytes(KIB))  # A tar of nothing.
+        else:
+            await _pack(sandbox, root, skip, raw)
+        raw.seek(0)
+        clean = on_failure.enter_context(tempfile.TemporaryFile())
+        await asyncio.to_thread(rewrite, raw, clean, skip=skip)
+        on_failure.pop_all()
+        return clean
+
+
+async def restore(
+    sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixPath], data: IO[bytes]
+) -> None:
+    """Nothing in the sandbox changes until all of `data` has been read and found sound."""
+    with tempfile.TemporaryFile() as raw, tempfile.TemporaryFile() as clean:
+        await asyncio.to_thread(_spool, data, raw)
+        if raw.read(len(_REFERENCE)) == _REFERENCE:
+            await sandbox.rollback(_snapshot_id(raw.read(KIB)))
+            await sandbox.resume()
+            return
+        raw.seek(0)
+        known = {user.uid for user in await sandbox.users.list()}
+        fallback = await administrator_uid(sandbox)
+        await asyncio.to_thread(
+            rewrite, raw, clean, skip=skip, owner=lambda uid: uid if uid in known else fallback
+        )
+        if _ROOT not in skip:
+            argv = ["tar", "-x", "-p", "--numeric-owner", "-f", "-", "-C", root]
+            await sandbox.run(argv, stdin=clean, sudo=True, check=True)
+
+
+async def _pack(
+    sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixPath], target: IO[bytes]
+) -> None:
+    excludes = []
+    # This only saves work, since `rewrite` leaves them out too. BusyBox may lack the option.
+    if skip and b"GNU tar" in (await sandbox.run(["tar", "--version"])).stdout:
+        excludes = ["--exclude=./" + re.sub(r"[\\*?[]", r"\\\g<0>", str(path)) for path in skip]
+    argv = ["tar", "-c", "-f", "-", "-C", root, *excludes, "."]
+    complaints = ""
+    # As root, since users may have closed their files to each other.
+    async with sandbox.stream(argv, sudo=True, env={"LC_ALL": "C"}) as output:
+        async for chunk in output:
+            if chunk.stream == "stdout":
+                require_room(target.tell() + len(chunk.data))
+                target.write(chunk.data)
+            elif len(complaints) < MIB:
+                complaints += chunk.text
+        exit_code = await output.command.wait()
+    serious = [line for line in complaints.splitlines() if not line.endswith(_HARMLESS)]
+    if exit_code > 1 or (exit_code == 1 and (serious or not complaints)):
+        raise PinfoldError(f"tar exited with {exit_code}: {' '.join(serious)[:KIB]!r}")
+
+
+def _spool(data: IO[bytes], target: IO[bytes]) -> None:
+    while piece := data.read(MIB):
+        require_room(target.tell() + len(piece))
+        target.write(piece)
+    target.seek(0)
+
+
+def _snapshot_id(text: bytes) -> str:
+    try:
+        reference = json.loads(text)
+        require_known_version(reference["version"], "The reference to a snapshot")
+        return str(reference["snapshot_id"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InvalidRequestError("The reference to a snapshot is damaged.") from None
