@@ -25,9 +25,6 @@
 #define NETMASK 0xFFFFFFF8
 #define PORT_PATIENCE_MS 60000
 
-/* The virtio devices behind /dev/vdb and /dev/vdc. */
-static char session_disks[2][NAME_MAX + 1];
-
 static void mount_at(const char *source, const char *path, const char *kind, unsigned long flags,
                      const char *options) {
     mkdir(path, 0755);
@@ -115,26 +112,6 @@ static void prepare_cgroups(void) {
         die("make the cgroups");
 }
 
-static void find_session_disks(void) {
-    for (size_t i = 0; i < COUNT(session_disks); i++) {
-        char path[32], target[PATH_MAX] = {0};
-        snprintf(path, sizeof path, "/sys/block/vd%c/device", 'b' + (int)i);
-        if (readlink(path, target, sizeof target - 1) < 0) die(path);
-        snprintf(session_disks[i], sizeof session_disks[i], "%s", strrchr(target, '/') + 1);
-    }
-}
-
-bool connect_session_disks(bool connected) {
-    static bool present = true;
-    if (connected == present) return true;
-    const char *action = connected ? "/sys/bus/virtio/drivers/virtio_blk/bind"
-                                   : "/sys/bus/virtio/drivers/virtio_blk/unbind";
-    for (size_t i = 0; i < COUNT(session_disks); i++)
-        if (!write_text(AT_FDCWD, action, session_disks[i])) return false;
-    present = connected;
-    return true;
-}
-
 static int open_port_if_named(const char *device, const char *name) {
     char path[PATH_MAX], found[32] = {0};
     snprintf(path, sizeof path, "/sys/class/virtio-ports/%s/name", device);
@@ -170,5 +147,4 @@ void prepare_blank_machine(void) {
     configure_network();
     tune_kernel();
     prepare_cgroups();
-    find_session_disks();
 }

@@ -28,13 +28,12 @@ static const char *carry_out(const char *verb, const char *arguments) {
     unsigned drive, read_only;
     int path_at;
     if (!strcmp(verb, "ping")) return NULL;
-    if (!strcmp(verb, "blank")) return connect_session_disks(false) ? NULL : "let go of the disks";
     if (!strcmp(verb, "link")) return relay_restart(stream, arguments);
     if (!strcmp(verb, "freeze") || !strcmp(verb, "thaw")) return sandbox_freeze(*verb == 'f');
     if (!strcmp(verb, "halt")) return sandbox_halt();
     if (!strcmp(verb, "start") &&
-        sscanf(arguments, "%" SCNu64 " %" SCNu64 " %" SCNu64 " %128s", &start.time_ns,
-               &start.memory_bytes, &start.processes, start.seed) == 4)
+        sscanf(arguments, "%" SCNu64 " %" SCNu64 " %" SCNu64 " %" SCNu64 " %128s", &start.time_ns,
+               &start.memory_bytes, &start.processes, &start.disk_bytes, start.seed) == 5)
         return sandbox_start(&start);
     if (!strcmp(verb, "attach") && sscanf(arguments, "%u %u %n", &drive, &read_only, &path_at) == 2)
         return sandbox_attach(drive, read_only, arguments + path_at);

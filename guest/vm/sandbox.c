@@ -56,18 +56,15 @@ static bool limit(const char *file, uint64_t number) {
 }
 
 /* The host may have made the disk larger since its last session. */
-static void grow_filesystem(void) {
-    int device = open("/dev/vdc", O_RDONLY | O_CLOEXEC);
-    uint64_t blocks = (uint64_t)lseek(device, 0, SEEK_END) / BLOCK_BYTES;
-    close_fd(&device);
+static void grow_filesystem(uint64_t blocks) {
     struct statvfs now;
     /* Less than a twentieth of the disk is the filesystem's own. */
     if (!fstatvfs(disk, &now) && now.f_blocks < blocks - blocks / 20)
         syscall(SYS_ioctl, disk, RESIZE_EXT4, &blocks);
 }
 
-static const char *mount_disks(void) {
-    if (!connect_session_disks(true)) return "find the disks";
+/* A template has seen only stand-ins for these, and has kept nothing of them. */
+static const char *mount_disks(uint64_t disk_bytes) {
     mkdir("/image", 0755);
     mkdir("/disk", 0755);
     if (mount("/dev/vdb", "/image", "erofs", MS_RDONLY, NULL)) return "mount the image";
@@ -75,7 +72,7 @@ static const char *mount_disks(void) {
               "discard,noinit_itable,no_prefetch_block_bitmaps") ||
         (disk = open("/disk", O_RDONLY | O_CLOEXEC)) < 0)
         return "mount the sandbox's disk";
-    grow_filesystem();
+    grow_filesystem(disk_bytes / BLOCK_BYTES);
     return NULL;
 }
 
@@ -126,11 +123,12 @@ static const char *start_guest(void) {
 const char *sandbox_start(const struct start_request *request) {
     errno = EALREADY;
     if (disk >= 0) return "start twice";
+    start_rehearsal();
     if (!renew(request)) return "set the clock and the random seed";
     if (!limit("/sys/fs/cgroup/work/memory.max", request->memory_bytes) ||
         !limit("/sys/fs/cgroup/work/pids.max", request->processes))
         return "set the limits";
-    const char *failed = mount_disks();
+    const char *failed = mount_disks(request->disk_bytes);
     return failed ? failed : start_guest();
 }
 
@@ -164,6 +162,7 @@ const char *sandbox_halt(void) {
     sandbox_freeze(false);
     /* One that is stuck in the kernel would hold up the rest, so what there is goes out first. */
     if (first_process >= 0) kill(first_pid, SIGKILL);
+    syncfs(disk);
     sync();
     if (first_process >= 0) waitpid(first_pid, NULL, 0);
     close_fd(&first_process);

@@ -16,12 +16,10 @@ int measure_counter(void);
 /* blank.c: all that is the same for every session, and so can be saved in a template. */
 void prepare_blank_machine(void);
 int open_port(const char *name);
-/* Whether the kernel is to look at the session's two disks. A template must not have. */
-bool connect_session_disks(bool connected);
 
 /* sandbox.c. Each returns NULL, or the step that failed with the cause in errno. */
 struct start_request {
-    uint64_t time_ns, memory_bytes, processes;
+    uint64_t time_ns, memory_bytes, processes, disk_bytes;
     char seed[129];
 };
 const char *sandbox_start(const struct start_request *request);
@@ -33,6 +31,9 @@ const char *sandbox_halt(void);
 int sandbox_watch(void);
 /* A new connection to the sandbox's first process, or -1. */
 int sandbox_connect(void);
+
+/* rehearsal.c */
+void start_rehearsal(void);
 
 /* relay.c. Drops the host's earlier connection, and all that the port holds before `marker`. */
 const char *relay_restart(int port, const char *marker);

@@ -63,7 +63,8 @@ def test_clones_of_a_template_differ_and_have_the_time(make):
 
 
 def test_root_has_a_kernel_of_its_own(make):
-    script = """truncate -s 16M disk; mke2fs -F disk >/dev/null; mkdir m; mount -o loop -t ext4 disk m
+    script = """truncate -s 16M disk; mke2fs -F disk >/dev/null
+        mkdir m; mount -o loop -t ext4 disk m
         unshare -n ip link add bridge0 type bridge
         : <> /dev/fuse; awk '/m ext4/ { print $1 }' /proc/mounts"""
     assert sh(make(**SMALL), script, sudo=True) == "/dev/loop0\n"

@@ -11,6 +11,7 @@ from pinfold.host.engines.microvm.jail import AS_QEMU, run_tool
 from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.linux.files import closing_fd, sync_directory
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.execution import Resources
 from pinfold.model.units import MIB, format_size
 
 _SESSION_FILE = PurePosixPath(qemu.SESSION_DISK).name
@@ -25,6 +26,10 @@ Errand = Callable[[Sequence[Attachment], Sequence[str]], Awaitable[None]]
 def volume_limit(disk_bytes: int) -> int:
     """The filesystem inside is the limit. Rewriting a file takes the host more than its size."""
     return 2 * disk_bytes + 64 * MIB
+
+
+def disk_size(resources: Resources) -> int:
+    return resources.disk_bytes // MIB * MIB
 
 
 def image_directory(rootfs: Path) -> Path:
@@ -46,7 +51,7 @@ async def pack_image(rootfs: Path, work: Path, owner: int, errand: Errand) -> No
 
 def claim_session_disk(layer: Path, size: int, owner: int) -> bool:
     """Make the file if it is missing, and say whether it was. An archive may have brought it."""
-    path, size = layer / _SESSION_FILE, size // MIB * MIB
+    path = layer / _SESSION_FILE
     new = not any(layer.iterdir())
     if not new and not (os.path.lexists(path) and stat.S_ISREG(path.lstat().st_mode)):
         raise InvalidRequestError("The snapshot holds no virtual machine's disk. Use another.")

@@ -72,7 +72,7 @@ class MicrovmEngine:
         start: qemu.Start = "with drives" if plan.drives else "restored"
         if start == "restored":
             places.append(await self._workshop.template(kit, hardware, progress))
-        size, owner = plan.resources.disk_bytes, self._ids.base + QEMU_ID
+        size, owner = disks.disk_size(plan.resources), self._ids.base + QEMU_ID
         is_new = disks.claim_session_disk(plan.layer, size, owner)
         async with (
             self._boot_slots,

@@ -10,18 +10,18 @@ GUEST_PATH = "/pinfold-guest"
 
 def build_initramfs(guest: Path, modules: Sequence[Path]) -> bytes:
     entries = [
-        _entry("dev", stat.S_IFDIR | 0o755),
+        cpio_entry("dev", stat.S_IFDIR | 0o755),
         # The kernel opens this for the first process, which can then say why it failed.
-        _entry("dev/console", stat.S_IFCHR | 0o600, device=os.makedev(5, 1)),
-        _entry(GUEST_PATH.lstrip("/"), stat.S_IFREG | 0o711, guest.read_bytes()),
-        _entry("modules", stat.S_IFDIR | 0o755),
-        *(_entry(f"modules/{m.name}", stat.S_IFREG | 0o600, m.read_bytes()) for m in modules),
-        _entry("TRAILER!!!", 0),
+        cpio_entry("dev/console", stat.S_IFCHR | 0o600, device=os.makedev(5, 1)),
+        cpio_entry(GUEST_PATH.lstrip("/"), stat.S_IFREG | 0o711, guest.read_bytes()),
+        cpio_entry("modules", stat.S_IFDIR | 0o755),
+        *(cpio_entry(f"modules/{m.name}", stat.S_IFREG | 0o600, m.read_bytes()) for m in modules),
+        cpio_entry("TRAILER!!!", 0),
     ]
     return b"".join(entries)
 
 
-def _entry(name: str, mode: int, content: bytes = b"", *, device: int = 0) -> bytes:
+def cpio_entry(name: str, mode: int, content: bytes = b"", *, device: int = 0) -> bytes:
     """In cpio's "newc" form."""
     numbers = 0, mode, 0, 0, 1, 0, len(content), 0, 0, os.major(device), os.minor(device)
     header = "070701" + "".join(f"{each:08x}" for each in (*numbers, len(name) + 1, 0))

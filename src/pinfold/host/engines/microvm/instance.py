@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from pinfold.host.engines.contract import Attachment
 from pinfold.host.engines.microvm.control import RefusedError
+from pinfold.host.engines.microvm.disks import disk_size
 from pinfold.host.engines.microvm.jail import connect
 from pinfold.host.engines.microvm.machine import BOOT_TIMEOUT_S, Machine, first_of
 from pinfold.host.guest import wire
@@ -38,13 +39,14 @@ class VirtualMachine:
         self._patience_s = patience_s
         self._stillness = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
-        self._answers = True
+        self._last_request: str | None = "halt"
+        """What gets the most onto its disk before it is killed."""
 
     async def start(self, resources: Resources) -> None:
         """Give a blank machine what must differ between clones, and start the sandbox's guest."""
         control = self._machine.control
         await self._machine.within(BOOT_TIMEOUT_S, control.ask("ping"))
-        limits = resources.memory_mib * MIB, resources.processes
+        limits = resources.memory_mib * MIB, resources.processes, disk_size(resources)
         request = control.ask("start", time.time_ns(), *limits, secrets.token_hex(64))
         await self._machine.within(BOOT_TIMEOUT_S, request)
         await self.connect()
@@ -108,12 +110,12 @@ class VirtualMachine:
             self.guest.close()
         async with self._stillness:
             await self._stop_watching()
-            if self._answers:
+            verb, self._last_request = self._last_request, None
+            if verb:
                 try:
-                    await self._ask("halt")
+                    await self._ask(verb)
                 except UnavailableError as error:
                     log.warning("a machine was ended before it had written its disk: %s", error)
-                self._answers = False
             self._machine.close()
             await self._jail.destroy()
 
@@ -131,7 +133,13 @@ class VirtualMachine:
             await asyncio.wait([self._watching])
 
     async def _watch(self) -> None:
-        self.guest.close(await first_of(self._machine.failure(), self._silence()))
+        self.guest.close(await first_of(self._failure(), self._silence()))
+
+    async def _failure(self) -> str:
+        cause = await self._machine.failure()
+        # Without virtiofsd, a halt would wait for its drives for ever.
+        self._last_request = "freeze"
+        return cause
 
     async def _silence(self) -> str:
         while True:
@@ -140,7 +148,7 @@ class VirtualMachine:
                 async with self._stillness, asyncio.timeout(self._patience_s):
                     await self._machine.control.ask("ping")
             except TimeoutError:
-                self._answers = False
+                self._last_request = None
                 return f"its kernel did not answer for {self._patience_s:g} s"
             except UnavailableError as error:
                 return f"its first process failed ({error.message.removesuffix('.')})"

@@ -9,7 +9,7 @@ from typing import TypeVar
 from pinfold.host.engines.contract import Instance
 from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.control import ControlPort
-from pinfold.host.engines.microvm.jail import AS_QEMU, connect, program, run_tool, wait_for_socket
+from pinfold.host.engines.microvm.jail import AS_QEMU, connect, program, wait_for_socket
 from pinfold.host.engines.microvm.monitor import Monitor
 from pinfold.host.guest.channel import Channel
 from pinfold.model.errors import PinfoldError, UnavailableError
@@ -38,8 +38,6 @@ class Machine:
     ) -> "Machine":
         """Its kernel may still be booting. Close it."""
         virtiofsd = None
-        if blank:
-            await run_tool(jail, ["truncate", "--size=1M", qemu.STAND_IN_DISK], AS_QEMU)
         with contextlib.ExitStack() as undo:
             async with asyncio.timeout(BOOT_TIMEOUT_S):
                 if start == "with drives":
@@ -81,7 +79,7 @@ class Machine:
 
     async def save(self) -> None:
         """As a template, once it has booted. It then runs no more."""
-        await self.within(BOOT_TIMEOUT_S, self.control.ask("blank"))
+        await self.within(BOOT_TIMEOUT_S, self.control.ask("ping"))
         async with asyncio.timeout(BOOT_TIMEOUT_S):
             await self.monitor.call("stop")
             await self.monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)

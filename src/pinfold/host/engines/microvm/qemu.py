@@ -10,9 +10,10 @@ from pinfold.model.execution import Resources
 SOCKETS = "/dev/shm"
 IMAGE_DISK = "/image/image.erofs"
 SESSION_DISK = "/disk/root.ext4"
-STAND_IN_DISK = "/dev/shm/stand-in"
 TEMPLATE_STATE = "/template/state"
 _SYSTEM_DISK = "/vm/system.erofs"
+# A restored kernel never asks its disks for their size again, so these exceed any real one.
+_STAND_IN = f"driver=null-co,read-zeroes=on,size={1 << 50}"
 _KERNEL_RESERVE_MIB = 128
 
 Start = Literal["cold", "with drives", "to save", "restored"]
@@ -35,7 +36,7 @@ def machine_memory_mib(resources: Resources) -> int:
 
 def qemu_command(hardware: Hardware, start: Start, *, blank: bool = False) -> list[str]:
     """A `blank` machine has stand-ins for the session's two disks."""
-    image, disk = (_SYSTEM_DISK, STAND_IN_DISK) if blank else (IMAGE_DISK, SESSION_DISK)
+    image, disk = (_STAND_IN, _STAND_IN) if blank else map(_file, (IMAGE_DISK, SESSION_DISK))
     options = [
         *_processor(hardware),
         ("-machine", "microvm,memory-backend=ram,pcie=off,usb=off"),
@@ -52,7 +53,7 @@ def qemu_command(hardware: Hardware, start: Start, *, blank: bool = False) -> li
         ("-initrd", "/boot-files/initramfs"),
         ("-append", _kernel_arguments(hardware)),
         ("-global", "virtio-mmio.force-legacy=false"),
-        *_disk("system", _SYSTEM_DISK, "readonly=on"),
+        *_disk("system", _file(_SYSTEM_DISK), "readonly=on"),
         *_disk("image", image, "readonly=on"),
         *_disk("root", disk, "discard=unmap,werror=report"),
         # QEMU's own stack makes the machine's connections from the container, like any program's.
@@ -95,21 +96,28 @@ def _processor(hardware: Hardware) -> list[tuple[str, str]]:
     if hardware.accelerator == "kvm":
         return [("-accel", "kvm"), ("-cpu", "host")]
     # Emulating the vector instructions of a later one is slower than doing without them.
-    return [("-accel", "tcg,tb-size=256"), ("-cpu", "Nehalem")]
+    return [("-accel", "tcg,tb-size=256"), ("-cpu", "Nehalem,-spec-ctrl")]
 
 
 def _kernel_arguments(hardware: Hardware) -> str:
     arguments = "console=ttyS0 loglevel=3 panic=-1 reboot=t pci=off no_timer_check audit=0"
+    # AppArmor, with no tools to load its profiles, would only keep Docker from starting. Huge pages
+    # would make each clone copy more of its template.
+    arguments += " lsm=landlock,yama transparent_hugepage=madvise rcupdate.rcu_expedited=1"
     if hardware.accelerator == "emulation":
         # An emulated kernel cannot calibrate its clock on a busy host.
         arguments += f" tsc_early_khz={hardware.counter_khz} tsc=reliable mitigations=off"
     return f"{arguments} cryptomgr.notests rdinit={GUEST_PATH} -- machine"
 
 
-def _disk(name: str, path: str, options: str) -> list[tuple[str, str]]:
+def _file(path: str) -> str:
     # Always raw: QEMU would otherwise look at what the guest wrote to tell the format.
+    return f"format=raw,file={path},file.locking=off"
+
+
+def _disk(name: str, source: str, options: str) -> list[tuple[str, str]]:
     return [
-        ("-drive", f"id={name},if=none,format=raw,file={path},file.locking=off,{options}"),
+        ("-drive", f"id={name},if=none,{source},{options}"),
         ("-device", f"virtio-blk-device,drive={name}"),
     ]
 

@@ -1,0 +1,121 @@
+"""Time to a microVM's first command, beside a plain boot of the same QEMU, kernel and image."""
+
+import stat
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.installation import Installation
+from benchmarks.timing import Row, Stopwatch, compare
+from pinfold.control.configuration import default_config
+from pinfold.control.settings import Settings
+from pinfold.host.cgroups.tree import root_name
+from pinfold.host.engines.microvm.cache import Cache
+from pinfold.host.engines.microvm.disks import image_directory
+from pinfold.host.engines.microvm.initramfs import cpio_entry
+from pinfold.host.engines.microvm.qemu import machine_memory_mib
+
+_MOST_ROUNDS = 20
+_IDLE_SESSIONS = 3
+# As little as will run a program of the image: no network, no writable disk, no init system.
+_INIT = b"""#!/busybox sh
+/busybox mkdir /image
+/busybox mount -t devtmpfs devtmpfs /dev
+for module in /*.ko; do /busybox insmod $module; done
+/busybox mount -t erofs -o ro /dev/vda /image
+/busybox chroot /image /bin/true && echo returned
+/busybox sleep 60
+"""
+
+
+def measure(pinfold: Installation, rounds: int) -> list[Row]:
+    engines = pinfold.call("POST", "/pinfold/v1/engines/microvm/prepare")["engines"]
+    accelerator = next(each["accelerator"] for each in engines if each["name"] == "microvm")
+
+    def create_and_run(stopwatch: Stopwatch) -> None:
+        with stopwatch():
+            created = pinfold.create(engine="microvm")
+            pinfold.run(created, "true")
+        pinfold.delete(created)
+
+    with tempfile.TemporaryDirectory(prefix="pinfold-peer-") as scratch:
+        argv = _plain_qemu(pinfold, Path(scratch), accelerator)
+
+        def boot(stopwatch: Stopwatch) -> None:
+            with stopwatch():
+                qemu = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+                assert qemu.stdout
+                assert any(b"returned" in line for line in qemu.stdout)
+            with qemu:
+                qemu.kill()
+
+        work = f"create until `true` returns ({accelerator})"
+        trials = {"pinfold": create_and_run, "plain boot": boot}
+        rows = compare(work, trials, peer="plain boot", rounds=min(rounds, _MOST_ROUNDS))
+    print(f"An idle session has {_idle_private_mib(pinfold):.0f} MiB of its own.", file=sys.stderr)
+    return rows
+
+
+def _plain_qemu(pinfold: Installation, scratch: Path, accelerator: str) -> list[str]:
+    settings = Settings()
+    cache, resources = Cache(settings.images.cache), default_config(settings).resources
+    toolchain = cache.toolchain()
+    probe = toolchain and cache.probe(toolchain)
+    assert toolchain
+    assert probe
+    needed = ("virtio_mmio", "virtio_blk", "crc32c", "erofs")
+    modules = [m for m in toolchain.early_modules() if any(name in m.name for name in needed)]
+    files = {"init": _INIT, "busybox": (toolchain.root / "usr/bin/busybox").read_bytes()}
+    files |= {module.name: module.read_bytes() for module in modules}
+    entries = [cpio_entry(name, stat.S_IFREG | 0o755, content) for name, content in files.items()]
+    (scratch / "initramfs").write_bytes(b"".join([*entries, cpio_entry("TRAILER!!!", 0)]))
+
+    kernel, processor = "console=ttyS0 quiet panic=-1", ["-accel", "kvm", "-cpu", "host"]
+    if accelerator == "emulation":
+        kernel += f" tsc_early_khz={probe.counter_khz} tsc=reliable no_timer_check"
+        processor = ["-accel", "tcg", "-cpu", "Nehalem,-spec-ctrl"]
+    argv = ["bwrap", "--die-with-parent", "--unshare-net", "--ro-bind", str(toolchain.root), "/"]
+    argv += ["--dev-bind", "/dev", "/dev", "--ro-bind", str(scratch), "/boot-files"]
+    argv += ["--ro-bind", str(image_directory(pinfold.default_rootfs())), "/image"]
+    argv += [
+        "/usr/bin/qemu-system-x86_64",
+        "-M",
+        "microvm",
+        "-nodefaults",
+        "-no-reboot",
+        *processor,
+    ]
+    argv += ["-smp", str(resources.vcpus), "-m", str(machine_memory_mib(resources))]
+    argv += ["-kernel", "/vm/vmlinux", "-initrd", "/boot-files/initramfs", "-append", kernel]
+    argv += ["-drive", "id=image,if=none,format=raw,readonly=on,file=/image/image.erofs"]
+    return [
+        *argv,
+        "-device",
+        "virtio-blk-device,drive=image",
+        "-display",
+        "none",
+        "-serial",
+        "stdio",
+    ]
+
+
+def _idle_private_mib(pinfold: Installation) -> float:
+    """Of QEMU and its container. Several run, so that what they share is counted as shared."""
+    sessions = [pinfold.create(engine="microvm") for _ in range(_IDLE_SESSIONS)]
+    for created in sessions:
+        pinfold.run(created, "true")
+    time.sleep(5)
+    sizes = [_private_kib(pinfold.home, each["session"]["id"]) / 1024 for each in sessions]
+    for created in sessions:
+        pinfold.delete(created)
+    return statistics.median(sizes)
+
+
+def _private_kib(home: Path, session_id: str) -> int:
+    lists = Path("/sys/fs/cgroup").glob(f"**/{root_name(home)}/{session_id}/**/cgroup.procs")
+    pids = {pid for path in lists for pid in path.read_text().split()}
+    lines = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids).splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith("Private_"))
