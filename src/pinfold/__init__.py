@@ -3,7 +3,8 @@
     with pinfold.Sandbox.create() as sandbox:
         print(sandbox.run(["node", "-v"]).stdout_text)
 
-The names in `__all__` are the public, stable interface. Every submodule is private.
+The names in `__all__` are the public, stable interface. Submodules are private, except where the
+manual names one.
 """
 
 # Confined helpers start often and import `pinfold.model`, so this file imports nothing until one
