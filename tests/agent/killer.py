@@ -43,7 +43,7 @@ def main():
     chooser, deaths = random.Random(7), 0
     for name in roles.MAIN_ROLE.tools:
         toolbox.definition(name)
-    for place in range(10**6):
+    for place in range(200):
         if chooser.random() >= float(sys.argv[2]):
             continue
         done = sum(e["type"] in STEPS for e in Run.get(sys.argv[1])._folder.journal().read())

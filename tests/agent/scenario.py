@@ -2,7 +2,11 @@
 
 import contextlib
 import json
+import os
+import re
+import signal
 import subprocess
+from pathlib import Path
 from urllib.parse import parse_qsl, unquote
 
 from anyio.from_thread import start_blocking_portal
@@ -32,6 +36,16 @@ def events(run, kind):
 
 def worker_pid(run):
     return int((run._folder.directory / "pid").read_text())
+
+
+def kill(sandbox):
+    """SIGKILL for PID 1 of this session, which is known by its cgroup."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_inside = f"/{sandbox.info.session_id}" in (process / "cgroup").read_text()
+            if is_inside and re.search(r"^NSpid:.*\t1$", (process / "status").read_text(), re.M):
+                return os.kill(int(process.name), signal.SIGKILL)
+    raise AssertionError("The session has no guest.")
 
 
 def bash(command, **more):
@@ -126,6 +140,6 @@ class Forge:
         link, head = ("web_url", "source_branch") if "/v4/" in path else ("html_url", "head")
         if call.method == "GET":
             wanted = dict(parse_qsl(query))[head].removeprefix("acme:")
-            return 200, [pull for pull in self.pulls if pull[head] == wanted]
+            return 200, [p | {"head": {"ref": wanted}} for p in self.pulls if p[head] == wanted]
         self.pulls.append(json.loads(body) | {link: f"https://git.test/pull/{len(self.pulls) + 1}"})
         return 201, self.pulls[-1]

@@ -163,6 +163,14 @@ def test_a_question_waits_for_its_answer(agent):
     assert agent.results == ["Which?\nThe user: Green"]
 
 
+def test_an_approval_that_follows_a_cancel_does_nothing(agent):
+    (agent.work / "old").mkdir()
+    run = agent.run(bash("rm -r old"), Reply("Done."), ends="waiting")
+    run.cancel()
+    run.approve()
+    assert (agent.drive(run).status, (agent.work / "old").exists()) == ("cancelled", True)
+
+
 def test_unattended_approves_and_never_waits_but_a_denial_stands(agent):
     (agent.work / "old").mkdir()
     denial = Approvals({"rule": [{"action": "deny", "command": "touch"}]})
@@ -189,7 +197,7 @@ def test_the_explorer_has_no_way_to_write(agent):
     assert not [*agent.work.iterdir()]
 
 
-def test_a_subagent_has_a_hundred_steps_and_no_more(agent, monkeypatch):
+def test_a_subagent_has_a_limit_of_steps(agent, monkeypatch):
     monkeypatch.setattr("pinfold.agent.loop._SUBAGENT_STEPS", 3)
     agent.run(delegating(Reply("Still at it.", Call("read", file_path="x")), kind="design"))
     assert "used up its 3 steps. Still at it." in agent.results[0]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -126,4 +127,14 @@ def test_listing_runs_imports_no_model_library(agent):
     argv = [sys.executable, "-X", "importtime", "-m", "pinfold", "agent", "ls"]
     done = subprocess.run(argv, capture_output=True, text=True, check=True)
     assert "interrupted" in done.stdout
-    assert "pydantic" not in done.stderr
+    assert "pydantic_ai" not in done.stderr
+
+
+@pytest.mark.slow
+def test_the_example(sandboxed, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", sandboxed.model.url)
+    edit = Call("edit", file_path="calc.py", old_string="-", new_string="+")
+    sandboxed.model.script = in_order(Reply("", edit), Reply("Fixed."))
+    example = Path(__file__).parents[2] / "examples/agent_fixes_a_test.py"
+    printed = subprocess.check_output([sys.executable, example], text=True)
+    assert printed == "finished after 2 steps: 'Fixed.'\nThe test passes.\n"

@@ -1,17 +1,14 @@
 """The sandbox stops, dies, is deleted or hibernates under a run."""
 
-import contextlib
 import os
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import pinfold
 from pinfold.workspace import WorkspaceState
-from tests.agent.scenario import bash, events, worker_pid
+from tests.agent.scenario import bash, events, kill, worker_pid
 from tests.support.models import Reply
 from tests.support.server import TINY, eventually
 
@@ -29,16 +26,6 @@ def in_second_command(run):
     sandbox = pinfold.Sandbox.get(run.workspace.name)
     eventually(lambda: "second" in sandbox.files.read_text("counter"))
     return sandbox
-
-
-def kill(sandbox):
-    """SIGKILL for PID 1 of this session, which is known by its cgroup."""
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            is_inside = f"/{sandbox.info.session_id}" in (process / "cgroup").read_text()
-            if is_inside and re.search(r"^NSpid:.*\t1$", (process / "status").read_text(), re.M):
-                return os.kill(int(process.name), signal.SIGKILL)
-    raise AssertionError("The session has no guest.")
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +90,7 @@ def test_the_timeout_is_extended_during_a_run(sandboxed, monkeypatch):
 
 
 def test_it_hibernates_when_idle_and_wakes_on_a_message(sandboxed):
-    replies = bash("echo kept > file"), Reply("Done."), bash("cat file"), Reply("Done.")
+    replies = bash("sleep 0.4; echo kept > file"), Reply("Done."), bash("cat file"), Reply("Done.")
     run = sandboxed.create(*replies, idle_timeout=0.2, **NEW)
     run.start()
     eventually(lambda: events(run, "hibernated"), within=90)
@@ -113,3 +100,19 @@ def test_it_hibernates_when_idle_and_wakes_on_a_message(sandboxed):
     assert sandboxed.drive(run).status == "finished"
     assert "kept" in sandboxed.results[-1]
     assert "every process is gone" in sandboxed.model.requests[-1].texts("user")[-1]
+
+
+@pytest.mark.slow
+def test_the_run_outlasts_a_restart_of_the_server(agent, start_server, monkeypatch):
+    private = start_server()
+    monkeypatch.setenv("PINFOLD_HOME", str(private.home))
+    wait = bash("echo second >> counter; until [ -e go ]; do sleep 0.1; done")
+    run = agent.create(SCRIPT[0], wait, *SCRIPT[2:], **NEW)
+    with ThreadPoolExecutor() as pool:
+        driving = pool.submit(agent.drive, run)
+        sandbox = in_second_command(run)
+        private.kill()
+        private.start()
+        sandbox.files.write("go", "")
+        assert driving.result().status == "finished"
+    assert agent.results[1:] == ["Exit code 0.", "Exit code 0.\nstdout:\nfirst\nsecond\nthird"]

@@ -21,6 +21,7 @@ from tests.agent.scenario import (
     bash,
     events,
     fixing,
+    kill,
 )
 from tests.support.models import Call, Reply
 
@@ -95,14 +96,16 @@ def test_from_a_clone_to_a_pull_request_with_no_key_inside(connected, far_forge,
     assert KEY in str(first.headers)
 
     # The search is made out here, as its own argv would otherwise bring the keys in.
-    everything = """
-        cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline
-        find / -xdev -type f -mmin -30 -size -1000k -newer /etc/os-release -not -path '/usr/*' \
-            -not -path '/opt/*' -not -path '/var/lib/*' -exec cat {} +
-        find /tmp /run /dev/shm -type f -exec cat {} +; true
+    processes = "cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; true"
+    files = """
+        find / -xdev -type f -cnewer /etc/resolv.conf -exec cat {} +
+        find /etc /tmp /run /dev/shm -type f -exec cat {} +; true
     """
-    inside = sandbox.run(["sh", "-c", everything], sudo=True).stdout.decode("latin-1")
-    assert all(mark in inside for mark in ("SANDBOX_URL_3000", "http.server", far_forge.url))
+    searches = (processes, False), (processes, True), (files, True)
+    found = (sandbox.run(["sh", "-c", script], sudo=sudo).stdout for script, sudo in searches)
+    inside = b"".join(found).decode("latin-1")
+    marks = "SANDBOX_URL_3000=", "http.server\0-b", f"url = {far_forge.url}"
+    assert [mark for mark in marks if mark not in inside] == []
     commands = [str(command.info.raw) for command in sandbox.commands()]
     bodies = [str(request.body) for request in connected.model.requests]
     for text in (inside, stored(agent_home), *commands, *bodies):
@@ -123,15 +126,32 @@ def kill_along(run, share):
 @pytest.mark.parametrize("share", [0.08, pytest.param(1, marks=pytest.mark.slow)])
 def test_killed_at_each_step_nothing_runs_twice_in_a_sandbox(connected, far_forge, share):
     run = in_sandbox(connected, far_forge)
-    assert kill_along(run, share) >= 68 * share
+    assert kill_along(run, share) >= int(72 * share)
     check_outcome(run, far_forge, counter_in_sandbox(run))
 
 
 @pytest.mark.slow
 def test_killed_at_each_step_nothing_runs_twice_in_a_directory(agent, forge):
     run = in_directory(agent, forge)
-    assert kill_along(run, 1) >= 68
+    assert kill_along(run, 1) == 72
     check_outcome(run, forge, (agent.work / "counter").read_text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blow", [pinfold.Sandbox.stop, kill], ids=["stopped", "killed"])
+def test_the_sandbox_goes_down_before_the_edit_and_before_the_commit(connected, far_forge, blow):
+    run = in_sandbox(connected, far_forge)
+    script = connected.model.script
+
+    def striking(request):
+        if not request.tools or ("task" in request.tools and request.step == 2):
+            blow(pinfold.Sandbox.get(run.workspace.name))
+        return script(request)
+
+    connected.model.script = striking
+    connected.drive(run)
+    check_outcome(run, far_forge, counter_in_sandbox(run))
+    assert [notice["kind"] for notice in events(run, "notice")] == ["restarted"] * 2
 
 
 def writing(request):
@@ -142,9 +162,10 @@ def writing(request):
     return Reply("", Call("write", file_path=f"{request.step}.txt", content="new\n"))
 
 
-def test_a_refused_pull_request_can_be_resumed_and_later_turns_add_to_it(agent, forge):
+@pytest.mark.parametrize("api", ["v3", pytest.param("v4", marks=pytest.mark.slow)])
+def test_a_refused_pull_request_can_be_resumed_and_later_turns_add_to_it(agent, forge, api):
     forge.refusal = f"{TOKEN} has no right to that"
-    run = in_directory(agent, forge, writing, forge_api=forge.api.replace("v3", "v4"))
+    run = in_directory(agent, forge, writing, forge_api=forge.api.replace("v3", api))
     assert "$PINFOLD_GIT_PASSWORD has no right" in agent.drive(run).reason
     forge.refusal = None
     run.resume()
@@ -153,7 +174,7 @@ def test_a_refused_pull_request_can_be_resumed_and_later_turns_add_to_it(agent, 
     assert agent.drive(run).pull_request == "https://git.test/pull/1"
     subjects = forge.git("log", "--format=%s", f"trunk..pinfold/{run.id}").decode().splitlines()
     assert subjects == [f"{MESSAGE} $(touch pwned)"] * 2
-    assert [pull["target_branch"] for pull in forge.pulls] == ["trunk"]
+    assert [pull["base" if api == "v3" else "target_branch"] for pull in forge.pulls] == ["trunk"]
 
 
 def test_nothing_is_pushed_without_changes_or_from_another_branch(agent, forge):

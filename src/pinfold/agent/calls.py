@@ -73,7 +73,8 @@ class Calls:
         self._authorise(call, arguments)
         match call.tool:
             case "todo_write":
-                self._history.record("todos", todos=arguments["todos"])
+                if arguments["todos"] != self._history.todos:
+                    self._history.record("todos", todos=arguments["todos"])
                 return "The list is updated."
             case "ask_user_question":
                 return self._ask(call, arguments["questions"])

@@ -41,7 +41,7 @@ class Driver:
 
     async def work(self) -> None:
         """Until there is nothing to do without the user. Cancelling this is as a crash."""
-        while self._history.status == "running" or self._folder.has_mail():
+        while self._history.status == "running" or self._has_news():
             if self._history.status != "running":
                 self._history.record("status", status="running")
             await self._end(*await self._turn())
@@ -55,6 +55,17 @@ class Driver:
                 await self._idle()
             if self._folder.release(unless_mail=True):
                 return
+
+    def _has_news(self) -> bool:
+        """An answer that came too late must not set a cancelled run going."""
+        for name, item in self._folder.mail():
+            if item["type"] != "answer" or self._is_awaited(item):
+                return True
+            self._folder.discard(name)
+        return False
+
+    def _is_awaited(self, answer: Event) -> bool:
+        return any(prompt["call"] == answer["call"] for prompt in self._history.pending)
 
     async def _idle(self) -> None:
         deadline = time.time() + self._settings.idle_timeout
@@ -141,7 +152,7 @@ class Driver:
             history.record("user", agent=MAIN, text=item["text"], _mail=name)
         elif item["type"] == "cancel":
             history.record("_cancel", _mail=name)
-        elif item["type"] == "answer" and any(p["call"] == item["call"] for p in history.pending):
+        elif item["type"] == "answer" and self._is_awaited(item):
             history.record("answer", **{field: item[field] for field in ("call", *_SUPERSEDED)})
 
     async def _cancel(self) -> str | None:

@@ -40,7 +40,11 @@ class Forge:
             path, link = "/pulls", "html_url"
             query = {"state": "open", "head": f"{self._owner}:{branch}"}
             new = {"head": branch, "base": base, "body": body}
-        found = await self._call("GET", path, params=query)
+        # Servers that only resemble GitHub ignore the filter.
+        listed = await self._call("GET", path, params=query)
+        found = [
+            each for each in listed if (each.get("source_branch") or each["head"]["ref"]) == branch
+        ]
         made = found[0] if found else await self._call("POST", path, json={"title": title, **new})
         return str(made[link])
 

@@ -81,7 +81,8 @@ class Site:
             try:
                 return await action()
             except PASSING as error:
-                self._history.record("retry", attempt=attempt, seconds=delay, reason=error.message)
+                reason = providers.without_secrets(error.message)
+                self._history.record("retry", attempt=attempt, seconds=delay, reason=reason)
                 await asyncio.sleep(delay)
         return await action()
 

@@ -34,6 +34,13 @@ def home() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else default
 
 
+def private(name: str) -> Path:
+    """A directory in the home that only this user can enter, whoever made the home."""
+    for directory in (home(), home() / name):
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+    return directory
+
+
 def new_id() -> str:
     return secrets.token_hex(4)
 
@@ -52,9 +59,7 @@ def find(prefix: str) -> Path:
 
 
 def create(run_id: str, header: Event) -> Path:
-    home().mkdir(0o700, parents=True, exist_ok=True)
-    runs = home() / "runs"
-    runs.mkdir(0o700, exist_ok=True)
+    runs = private("runs")
     draft = runs / f".{run_id}"
     draft.mkdir(0o700)
     (draft / "inbox").mkdir()

@@ -138,7 +138,7 @@ def _rule(table: Mapping[str, Any]) -> Rule:
     rule = Rule(
         _one_of(table["action"], _BY_STRICTNESS, "action"),
         [_one_of(tool, _GOVERNED, "tool") for tool in _lines(table, "tool")],
-        [shlex.split(command) for command in _lines(table, "command")],
+        [shlex.split(" ".join(command.split())) for command in _lines(table, "command")],
         _lines(table, "path"),
         " ".join(_lines(table, "reason")) or "The approval policy says so.",
     )

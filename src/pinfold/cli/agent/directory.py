@@ -60,7 +60,7 @@ def sandbox_of(run: Run) -> Sandbox:
 
 
 def _transfers() -> Transfers:
-    return Transfers(store.home() / "transfers")
+    return Transfers(store.private("transfers"))
 
 
 async def _new_workspace(name: str, settings: Settings) -> WorkspaceState:

@@ -4,6 +4,7 @@ import json
 import re
 import select
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -38,7 +39,18 @@ class Follower:
         self._seen = 0 if replay else sum(1 for _ in run.events())
         self._is_attended = not as_json and sys.stdin.isatty() and sys.stdout.isatty()
         self._shown: set[str] = set()
+        self._status: str | None = None
         self.renderer = Renderer()
+
+    def launch(self, *, detach: bool) -> int:
+        run = self._run
+        start(run)
+        if detach:
+            print(json.dumps(next(run.events())) if self._as_json else run.id)
+            return 0
+        if not self._as_json:
+            self.renderer.line((f"Run {run.id}, with {run.settings.model}", "dim"))
+        return self.finish()
 
     def catch_up(self, *, follow: bool = False) -> Report:
         for event in islice(self._run.events(follow=follow), self._seen, None):
@@ -79,8 +91,8 @@ class Follower:
 
     def sum_up(self, report: Report) -> None:
         if self._as_json:
-            if report.status == "interrupted":  # There was no process to record this.
-                print(json.dumps({"type": "status", **vars(report)}))
+            if report.status != self._status:  # As when no process was left to record it.
+                self._show({"type": "status", "time": round(time.time(), 3), **vars(report)})
             return
         self.renderer.summary(report)
         for meaning, command in _next_steps(self._run, report):
@@ -88,6 +100,7 @@ class Follower:
 
     def _show(self, event: Mapping[str, Any]) -> None:
         if self._as_json:
+            self._status = event.get("status", self._status)
             print(json.dumps(event), flush=True)
             return
         if event["type"] in ("approval", "question"):
@@ -159,7 +172,7 @@ def _next_steps(run: Run, report: Report) -> list[tuple[str, str]]:
         else:
             steps.append(("Answer", f"agent answer {which}" + " ANSWER" * len(prompt["questions"])))
         steps.append(("Or refuse", f"agent decline {which}"))
-    if report.changes and is_upload(run):
+    if report.changes != [] and report.usage.get("steps") and is_upload(run):
         steps += [
             ("See the changes", f"agent diff {run.id}"),
             ("Take them", f"agent apply {run.id}"),

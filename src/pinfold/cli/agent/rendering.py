@@ -60,12 +60,15 @@ class Renderer:
             text.truncate(max(self.console.width, 80), overflow="ellipsis")
         self.console.print(text, soft_wrap=True)
 
-    def summary(self, report: Report) -> None:
+    def ending(self, report: Report) -> None:
         self.end_line()
         self._ending = None
         self.line()
         self.line(_ENDINGS[report.status])
         self._block(report.reason or "", "")
+
+    def summary(self, report: Report) -> None:
+        self.ending(report)
         if report.changes is not None:
             self._changes(report.changes)
         if report.pull_request:
@@ -99,10 +102,10 @@ class Renderer:
             self.line((indent, "dim"), (line, style), whole=not limit)
 
     def _status(self, event: Event, _: str) -> None:
-        """An ending is shown once something follows it: the last one gets the summary."""
+        """An early end is shown once something follows it: the last one gets the summary."""
         if ending := self._ending:
             self.line(_ENDINGS[ending["status"]], f" {ending['reason'] or ''}")
-        self._ending = None if event["status"] in ("running", "waiting") else event
+        self._ending = None if event["status"] in ("running", "waiting", "finished") else event
 
     def _user(self, event: Event, indent: str) -> None:
         if self.echoes_user and not indent:

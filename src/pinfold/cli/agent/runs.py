@@ -1,12 +1,11 @@
 """The commands that take a run which exists."""
 
-import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pinfold.cli.agent import options
-from pinfold.cli.display import ago, print_json, print_table
+from pinfold.cli.display import ago, complain, print_json, print_table
 from pinfold.cli.options import AsJson
 from pinfold.model.errors import InvalidRequestError
 
@@ -20,19 +19,6 @@ def get_run(run_id: str) -> "Run":
     from pinfold.agent import Run
 
     return Run.get(run_id)
-
-
-def carry_on(run: "Run", *, detach: bool, as_json: bool, replay: bool) -> int:
-    from pinfold.cli.agent.following import Follower, start
-
-    follower = Follower(run, as_json=as_json, replay=replay)
-    start(run)
-    if detach:
-        print(json.dumps(next(run.events())) if as_json else run.id)
-        return 0
-    if not as_json:
-        follower.renderer.line((f"Run {run.id}, with {run.settings.model}", "dim"))
-    return follower.finish()
 
 
 def ls(as_json: AsJson = False) -> None:
@@ -85,20 +71,22 @@ def resume(
     as_json: options.Events = False,
 ) -> int:
     """Go on with a run: where it was stopped or killed, or with a new message."""
+    from pinfold.cli.agent.following import Follower
+
     run = get_run(run_id)
+    follower = Follower(run, as_json=as_json, replay=False)
     if message is not None:
         run.send(message)
     elif run.report().status == "finished":
         raise InvalidRequestError(f"Run {run.id} has finished. To go on, add a message.")
     else:
         run.resume()
-    return carry_on(run, detach=detach, as_json=as_json, replay=False)
+    return follower.launch(detach=detach)
 
 
 def cancel(run_id: options.RunId) -> None:
     """End a run's turn and kill its command. It can be resumed."""
     from pinfold.cli.agent.following import start
-    from pinfold.cli.display import complain
 
     run = get_run(run_id)
     run.cancel()

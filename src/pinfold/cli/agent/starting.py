@@ -135,11 +135,11 @@ def run(
     The run outlives this command. Exits with 3 if it waits for you, 4 when out of budget, 5 if
     it was cancelled and 1 if it failed.
     """
-    from pinfold.cli.agent.runs import carry_on
+    from pinfold.cli.agent.following import Follower
 
     create = Start(**start).prepare()
     text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if task == "-" else task
-    return carry_on(create(text), detach=detach, as_json=as_json, replay=True)
+    return Follower(create(text), as_json=as_json).launch(detach=detach)
 
 
 @_with_start_options
@@ -173,8 +173,8 @@ def chat(
         except KeyboardInterrupt:
             print()
             report = follower.cancel()
-        if report.status != "finished":
-            follower.renderer.summary(report)
+        if report.status not in ("finished", "waiting"):
+            follower.renderer.ending(report)
         follower.renderer.end_line()
         if report.status == "waiting" or not (message := _next_message()):
             follower.sum_up(report)
