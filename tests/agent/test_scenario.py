@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 import pinfold
+from pinfold.agent import Run, providers
 from pinfold.workspace import Source, WorkspaceState
 from tests.agent.scenario import (
     COMMANDS,
@@ -110,6 +111,24 @@ def test_from_a_clone_to_a_pull_request_with_no_key_inside(connected, far_forge,
     bodies = [str(request.body) for request in connected.model.requests]
     for text in (inside, stored(agent_home), *commands, *bodies):
         assert not [secret for secret in SECRETS if secret in text]
+
+
+@pytest.mark.slow
+def test_the_same_run_from_the_command_line(connected, far_forge):
+    connected.model.script = fixing(3000)
+    model = "--model", "scripted", "--base-url", connected.model.url + "/v1"
+    git = "--repo", far_forge.url, "--pr", "--forge-api", far_forge.api
+    shown = connected.cli("run", "-", *model, *git, stdin=b"Fix the test.").stdout
+    [run] = Run.list()
+    check_outcome(run, far_forge, counter_in_sandbox(run))
+    assert b"Pull request: https://git.test/pull/1" in shown
+
+
+def test_githubs_token_goes_to_github_alone(monkeypatch):
+    monkeypatch.delenv("PINFOLD_GIT_PASSWORD")
+    monkeypatch.setenv("GH_TOKEN", TOKEN)
+    hosts = "https://github.com", "https://github.com.git.test", "http://github.com"
+    assert [providers.git_token(Source(f"{host}/a/b")) for host in hosts] == [TOKEN, None, None]
 
 
 def test_the_same_run_on_the_local_backend(agent, forge):

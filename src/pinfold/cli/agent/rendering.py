@@ -1,7 +1,9 @@
 """A run's events, for a person. Every text in them may be the model's or the sandbox's."""
 
+import io
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from pinfold.cli.display import counted, printable
 Event = Mapping[str, Any]
 
 _OUTPUT_LINES, _DIFF_LINES, _COMMAND_LINES, _FILES = 6, 40, 6, 30
+_NEVER_CUT = 64
 _SUBJECTS = ("command", "url", "pattern", "file_path", "command_id", "task", "skill")
 _SHOWN_OTHERWISE = ("todo_write", "ask_user_question")
 _COUNTED = {"read": "line", "grep": "line", "glob": "file"}
@@ -32,11 +35,14 @@ _ENDINGS = {
 
 class Renderer:
     def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # Its encoding may lack a mark or a letter.
         self.console = Console(highlight=False)
         self.echoes_user = True
         self._mid_line = False
         self._place: object = None
         self._last_call: str | None = None
+        self._shown_whole: str | None = None
         self._ending: Event | None = None
 
     def show(self, event: Event) -> None:
@@ -138,6 +144,8 @@ class Renderer:
         self.line((indent, "dim"), ("● ", "cyan"), name, f" {first}", whole=False)
         self._block(rest, f"{indent}       ", limit=_COMMAND_LINES)
         diff = _lines(event["diff"] or "")[2:]
+        if 0 < len(diff) <= _DIFF_LINES and max(map(len, [first, *diff])) <= _NEVER_CUT:
+            self._shown_whole = event["call"]
         for line in diff[:_DIFF_LINES]:
             self.line(
                 (f"{indent}  ", "dim"), (line, _DIFF_STYLES.get(line[:1], "dim")), whole=False
@@ -166,7 +174,7 @@ class Renderer:
         if event["tool"] == "bash":
             place = "" if arguments["cwd"] == "." else f"  (in {arguments['cwd']})"
             self._block(arguments["command"] + place, f"{indent}  $ ", "bold")
-        elif event["tool"] not in ("edit", "write"):
+        elif event["call"] != self._shown_whole:
             self._block(json.dumps(arguments, ensure_ascii=False), f"{indent}  ", "bold")
 
     def _question(self, event: Event, _: str) -> None:
