@@ -4,13 +4,14 @@ import argparse
 import dataclasses
 import json
 
-from benchmarks import microvm, network, start, storage, transfer
+from benchmarks import agent, microvm, network, start, storage, transfer
 from benchmarks.installation import installation
 
 BENCHMARKS = {
     "start": start.measure,
     "storage": storage.measure,
     "network": network.measure,
+    "agent": agent.measure,
     "microvm": microvm.measure,
     "transfer": transfer.measure,
 }
