@@ -9,6 +9,8 @@ from tests.support.api import SANDBOXES, ApiError
 from tests.support.online import online_server
 from tests.support.server import Server
 
+pytest_plugins = ["tests.support.second_pass"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

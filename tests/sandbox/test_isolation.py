@@ -55,6 +55,7 @@ def test_a_chroot_escape_ends_at_the_sandboxes_own_root(shared):
     assert "vercel" in shared.run("python", "-c", escape, sudo=True).stdout
 
 
+@pytest.mark.container_only("a microVM's processes are not the host's")
 def test_root_is_an_unprivileged_uid_of_the_host(server, shared):
     shared.start("sleep", "31337", sudo=True)
     found = subprocess.run(["pgrep", "-xf", "sleep 31337"], capture_output=True, check=True)
@@ -63,6 +64,7 @@ def test_root_is_an_unprivileged_uid_of_the_host(server, shared):
 
 
 @pytest.mark.parametrize("kind", ["user", "pid", "mnt", "ipc", "uts", "cgroup", "net"])
+@pytest.mark.container_only("a microVM numbers its own namespaces")
 def test_every_namespace_is_its_own(shared, box, kind):
     path = f"/proc/self/ns/{kind}"
     seen = {each.sh(f"readlink {path}").strip() for each in (shared, box)}
@@ -88,11 +90,13 @@ def test_a_neighbours_files_are_its_own(create):
 
 
 @pytest.mark.parametrize("path", ["fd", "fd/3", "fd/4/", "mem", "environ", "maps", "root/", "cwd/"])
+@pytest.mark.container_only("a microVM's root owns its kernel")
 def test_the_guests_descriptors_and_memory_are_closed(as_root, path):
     ran = as_root(f"ls -L /proc/1/{path} > /dev/null && head -c 1 /proc/1/{path}")
     assert (ran.stdout, "Permission denied" in ran.stderr) == ("", True)
 
 
+@pytest.mark.container_only("a microVM's root owns its kernel")
 def test_the_guest_cannot_be_traced_killed_or_replaced(shared, as_root):
     assert attempt(shared, "libc.ptrace(16, 1, 0, 0)") == "EPERM"
     assert attempt(shared, "call(438, os.pidfd_open(1), 3, 0)") == "ENOSYS"  # pidfd_getfd
@@ -101,6 +105,7 @@ def test_the_guest_cannot_be_traced_killed_or_replaced(shared, as_root):
     assert shared.sh("echo alive") == "alive\n"
 
 
+@pytest.mark.container_only("a microVM's root owns its kernel")
 def test_the_guests_channel_cannot_be_reached(as_root):
     assert as_root("tail -n +2 /proc/net/unix; find / -type s 2>/dev/null").stdout == ""
     assert as_root("ls /proc/self/fd").stdout.split() == ["0", "1", "2", "3"]
@@ -111,6 +116,7 @@ def test_the_api_cannot_be_reached(server, as_root):
     assert "refused" in ran.stderr
 
 
+@pytest.mark.container_only("a microVM's devices are its own")
 def test_only_harmless_devices_exist_and_none_can_be_made(shared, as_root):
     devices = as_root("find /dev -xdev -not -type d -not -type l -printf '%f\\n'").stdout.split()
     assert sorted(devices) == ["full", "null", "pinfold-guest", "random", "tty", "urandom", "zero"]
@@ -119,6 +125,7 @@ def test_only_harmless_devices_exist_and_none_can_be_made(shared, as_root):
         assert "not permitted" in as_root(f"mknod {directory}/device c 1 11").stderr
 
 
+@pytest.mark.container_only("a microVM's root owns its kernel")
 def test_root_lacks_the_dangerous_capabilities(as_root):
     dangerous = {"NET_ADMIN": 12, "NET_RAW": 13, "SYS_MODULE": 16, "SYS_PTRACE": 19}
     dangerous |= {"SYS_ADMIN": 21, "SYS_RESOURCE": 24, "MKNOD": 27, "DAC_READ_SEARCH": 2}
@@ -148,10 +155,12 @@ def test_root_lacks_the_dangerous_capabilities(as_root):
         ("libc.unshare(0x200)", "ok"),
     ],
 )
+@pytest.mark.container_only("a microVM's system calls go to its own kernel")
 def test_system_calls_are_filtered(shared, expression, errno):
     assert attempt(shared, expression) == errno
 
 
+@pytest.mark.container_only("a microVM's root owns its kernel")
 def test_limits_and_kernel_settings_cannot_be_changed(as_root):
     # Opened for writing, with nothing written, so that a missing guard would change nothing.
     paths = "/proc/sysrq-trigger /proc/sys/kernel/core_pattern /proc/sys/user/max_user_namespaces"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.support import leftovers
 from tests.support.api import Api, refusal
-from tests.support.server import eventually
+from tests.support.server import eventually, scaled
 
 
 def held(server):
@@ -42,7 +42,7 @@ def test_two_hundred_lifecycles_leave_nothing(start_server):
     server.api.http.close()
     cycles(server, 4)
     before = eventually(lambda: (now := held(server)) == held(server) and now)
-    cycles(server, 200)
+    cycles(server, scaled(200, microvm=16))
     leftovers.assert_none(server)
     assert (leftovers.processes(server), leftovers.cgroups(server.home)) == ([], [])
     assert eventually(lambda: len(held(server)["descriptors"]) <= len(before["descriptors"]))

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.support.server import scaled
+
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
@@ -15,7 +17,7 @@ from tests.sdk import flavours
 async def main(sdk, local):
     block, digest = random.Random(0).randbytes(1 << 20), hashlib.sha256()
     with open(local / "up", "wb") as file:
-        for number in range(1024):
+        for number in range(int(sys.argv[3])):
             digest.update(piece := block[number:] + block[:number])
             file.write(piece)
     async with await sdk.Sandbox.create() as sandbox:
@@ -39,6 +41,6 @@ print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
 @pytest.mark.parametrize("flavour", ["SYNC", "ASYNC"])
 def test_1_gb_there_and_back_in_flat_memory(server, flavour, tmp_path, pytestconfig):
-    argv = [sys.executable, "-c", SCRIPT, flavour, tmp_path]
+    argv = [sys.executable, "-c", SCRIPT, flavour, tmp_path, scaled("1024", microvm="192")]
     peak_kib = int(subprocess.check_output(argv, env=server.env, cwd=pytestconfig.rootpath))
     assert peak_kib < 150 << 10

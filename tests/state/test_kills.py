@@ -11,7 +11,7 @@ import pytest
 from tests.state.conftest import clear
 from tests.support import leftovers
 from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS, ApiError, Box
-from tests.support.server import eventually
+from tests.support.server import eventually, scaled
 
 MOUNTS = {"/d": {"drive": "d"}, "/k": {"drive": "k", "keepPaths": ["f"]}}
 PLACES = ("/tmp/f", "/d/f", "/k/f")
@@ -32,7 +32,7 @@ class Mortal:
     def deaths(self, arrange, act):
         """Yields what `arrange` made, once the server has died in `act` and been started again."""
         steps = []
-        for number in itertools.count():
+        for number in itertools.count(step=scaled(1, microvm=3)):
             api = self.server.api
             for drive in "dk":
                 api.drive(drive)
@@ -44,7 +44,7 @@ class Mortal:
             self._fuse.unlink()
             if step.isdigit() and self._answers():
                 clear(self.server)
-                assert len(steps) >= 3, steps
+                assert len(steps) >= scaled(3, microvm=1), steps
                 return
             steps.append(step)
             self.server.kill()

@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 
 from tests.state.conftest import clear
 from tests.support.api import DRIVES, EXTRAS, SNAPSHOTS, refusal
+from tests.support.server import scaled
 
 KEPT_VERSIONS = 3
 MODES = {
@@ -199,5 +200,6 @@ def choose(items, pick):
 
 def test_any_history_matches_the_model(site):
     # Shrinking would replay histories on real sandboxes for many minutes.
-    options = settings(max_examples=12, stateful_step_count=40, phases=[Phase.generate])
+    examples, steps = scaled((12, 40), microvm=(3, 20))
+    options = settings(max_examples=examples, stateful_step_count=steps, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Machine(site), settings=options)

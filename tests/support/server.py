@@ -21,7 +21,7 @@ TINY = "tiny"
 
 def eventually(probe, *, within=30):
     """The first true result of `probe`. The limit is only there to fail rather than hang."""
-    deadline = time.monotonic() + within
+    deadline = time.monotonic() + (within := within * scaled(1, microvm=4))
     while not (result := probe()):
         assert time.monotonic() < deadline, f"still {result!r} after {within} s"
         time.sleep(0.02)
@@ -33,7 +33,15 @@ def _tiny_archive():
     return busybox_archive()
 
 
+def scaled(usual, *, microvm):
+    """A count or a size, for a test that would take an emulated machine many minutes."""
+    return microvm if Server.engine == "microvm" else usual
+
+
 class Server:
+    engine = "container"
+    """The default of every server that does not configure its engines. `--engine` sets it."""
+
     def __init__(self, config="", *, home=None):
         # Not under pytest's directories, which other users cannot enter.
         self.home = home or Path(tempfile.mkdtemp(prefix="pinfold-test-"))
@@ -52,7 +60,8 @@ class Server:
             self._base_config = path.read_text()
         # Only a server inside a network namespace that a test made lets its sandboxes out.
         closed = "" if "[network]" in config else '[network]\ndefault_policy = "deny-all"\n'
-        path.write_text(f"{self._base_config}\n{closed}{config}\n")
+        engine = "" if "[engine]" in config else f'[engine]\ndefault = "{self.engine}"\n'
+        path.write_text(f"{self._base_config}\n{engine}{closed}{config}\n")
 
     def cli(self, *arguments, check=True, **options):
         result = subprocess.run(
