@@ -62,11 +62,11 @@ class ControlPlane:
         self._history = CommandHistory(context.catalog, home / "output")
         self._mounts = Mounts(context, self.drives)
         self.sessions = Sessions(context, self._history, self._mounts, self.egress)
-        self.terminals = Terminals(context, self.sessions, home)
         self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
         self.sandboxes = Sandboxes(
             context, self.sessions, self._endings, self.snapshots, self.egress, self.policies
         )
+        self.terminals = Terminals(context, self.sessions, self.sandboxes, home)
         self.creation = Creation(
             context,
             self.sandboxes,

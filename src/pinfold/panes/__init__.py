@@ -1,1 +1,4 @@
-"""Terminal agents side by side, each in its own sandbox."""
+"""Terminal agents, each in a sandbox of its own with a copy of a repository. See docs/panes.md.
+
+Nothing here prints or asks: `cli/panes` does.
+"""

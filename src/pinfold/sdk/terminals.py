@@ -10,7 +10,7 @@ from pinfold.sdk.link import SESSION_EXTRAS, SandboxLink
 from pinfold.sdk.terminal import AsyncTerminal as AsyncTerminal
 from pinfold.sdk.terminal import Terminal as Terminal
 from pinfold.sdk.terminal import checked_size
-from pinfold.sdk.values import Duration, StrPath, present, segment
+from pinfold.sdk.values import Duration, StrPath, milliseconds, present, segment
 
 _TERMINALS = f"{SESSION_EXTRAS}/terminals"
 
@@ -30,10 +30,13 @@ class AsyncTerminals:
         cwd: StrPath | None = None,
         sudo: bool = False,
         timeout: Duration | None = None,
+        keep_alive: Duration | None = None,
     ) -> AsyncTerminal:
         """Start a program, or else the user's login shell, in a terminal of `(cols, rows)`.
 
-        If the user has a running terminal of that `name`, this raises `ConflictError`.
+        If the user has a running terminal of that `name`, this raises `ConflictError`. With
+        `keep_alive`, the session lasts until the terminal has gone that long with no output and no
+        client.
         """
         cols, rows = checked_size(*size)
         program = ["sh"] if argv is None else argv
@@ -42,6 +45,7 @@ class AsyncTerminals:
                 program, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=False
             ),
             **present(name=name, cols=cols, rows=rows, user=self._link.user),
+            **present(keepAlive=milliseconds(keep_alive, "keep_alive")),
         }
         if argv is None:
             del body["command"]

@@ -11,6 +11,7 @@ from pinfold.cli.terminal.local import local_size, require_support
 from pinfold.model.errors import UnavailableError
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.sdk.terminal import Terminal
+from pinfold.sdk.values import Duration
 
 _USUAL_TERM = "xterm-256color"
 _TERMINFO = ("/usr/share/terminfo", "/lib/terminfo", "/etc/terminfo")
@@ -25,6 +26,7 @@ def start_terminal(
     cwd: str | None = None,
     sudo: bool = False,
     timeout: str | None = None,
+    keep_alive: Duration | None = None,
 ) -> Terminal:
     """One of the local terminal's size and kind."""
     require_support()
@@ -39,6 +41,7 @@ def start_terminal(
         cwd=cwd,
         sudo=sudo,
         timeout=timeout,
+        keep_alive=keep_alive,
     )
 
 
@@ -52,14 +55,21 @@ def _known_term(sandbox: Sandbox) -> str:
 
 
 def attend(
-    terminal: Terminal, sandbox: str | None, *, clipboard: bool, detach_key: str, stdin: bool = True
+    terminal: Terminal,
+    sandbox: str | None,
+    *,
+    clipboard: bool,
+    detach_key: str,
+    stdin: bool = True,
+    way_in: str | None = None,
 ) -> int:
     """Attach, say how that ended, and return the code to exit with.
 
-    `sandbox` is its name, unless it ends with this process and there is no way back.
+    `sandbox` is its name, unless it ends with this process and there is no way back. `way_in` is
+    the command that returns to it, if that is not `pinfold attach`.
     """
     own_name = terminal.info.name if terminal.info.raw["own"] else None
-    command = shlex.join(("pinfold", "attach", sandbox or "", own_name or terminal.id))
+    command = way_in or shlex.join(("pinfold", "attach", sandbox or "", own_name or terminal.id))
     way_back = f" `{command}` returns to it." if sandbox else ""
     try:
         ending = attach(terminal, clipboard=clipboard, detach_key=detach_key, stdin=stdin)

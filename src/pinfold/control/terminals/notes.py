@@ -24,6 +24,8 @@ class Notes:
     """It is hung up when its client goes."""
     resizes: list[tuple[int, int, int]] = field(default_factory=list)
     """The latest, each as the output's cursor at the time, the columns and the rows."""
+    keep_alive_ms: int | None = None
+    """The session lasts until this terminal has gone that long without output or a client."""
 
     @classmethod
     def load(cls, directory: Path) -> "Notes | None":

@@ -8,7 +8,9 @@ from pinfold.control.actor import Actor, CommandRequest
 from pinfold.control.command import CommandHandle
 from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.context import Context
+from pinfold.control.sandboxes import Sandboxes
 from pinfold.control.sessions import Sessions
+from pinfold.control.terminals.lease import keep_while_used
 from pinfold.control.terminals.notes import Notes
 from pinfold.control.terminals.terminal import Terminal
 from pinfold.host.ids import claim_id_range
@@ -23,9 +25,12 @@ _ADOPTION_POLL_S = 0.25
 
 
 class Terminals:
-    def __init__(self, context: Context, sessions: Sessions, home: Path) -> None:
+    def __init__(
+        self, context: Context, sessions: Sessions, sandboxes: Sandboxes, home: Path
+    ) -> None:
         self._context = context
         self._sessions = sessions
+        self._sandboxes = sandboxes
         self._running: dict[str, Terminal] = {}
         self._ids = claim_id_range(home)
         self._locks = KeyedLocks()
@@ -41,6 +46,7 @@ class Terminals:
         *,
         name: str | None = None,
         transient: bool = False,
+        keep_alive_ms: int | None = None,
     ) -> Terminal:
         """A user's running terminals have different names."""
         session_id, user = actor.session.record.id, actor.user and actor.user.name
@@ -56,7 +62,8 @@ class Terminals:
                     raise ConflictError(
                         f"A terminal named {name!r} is running. Attach to it, or pick another name."
                     )
-            command, notes = await actor.run(request), Notes(name, transient)
+            command = await actor.run(request)
+            notes = Notes(name, transient, keep_alive_ms=keep_alive_ms)
             notes.save(command.spool.directory)
             return self._track(command, notes)
 
@@ -87,6 +94,13 @@ class Terminals:
     def _track(self, command: CommandHandle, notes: Notes) -> Terminal:
         terminal = self._running[command.record.id] = self._open(command, notes)
         self._context.background.start(self._attend(terminal))
+        if idle_ms := notes.keep_alive_ms:
+            longest = self._context.settings.limits.timeout
+            self._context.background.start(
+                keep_while_used(
+                    self._sessions, self._sandboxes, terminal, idle_ms, longest_ms=longest
+                )
+            )
         return terminal
 
     async def _attend(self, terminal: Terminal) -> None:

@@ -11,7 +11,7 @@ from starlette.websockets import WebSocket
 
 from pinfold.control.actor import CommandRequest
 from pinfold.control.terminals.terminal import Terminal
-from pinfold.model.errors import InvalidRequestError
+from pinfold.model.errors import ForbiddenError, InvalidRequestError
 from pinfold.model.execution import TerminalSize
 from pinfold.model.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
 from pinfold.model.units import DAY_MS
@@ -59,6 +59,7 @@ class TerminalBody(TerminalSizeBody):
     user: fields.Identifier | None = None
     sudo: bool = False
     timeout: Annotated[int, Field(ge=1, le=3650 * DAY_MS, strict=True)] | None = None
+    keep_alive: Annotated[int, Field(ge=1000, le=3650 * DAY_MS, strict=True)] | None = None
 
 
 @router.post(SESSION + "/interactive", response_model=Ticket)
@@ -76,6 +77,8 @@ async def interact(client: WebSocket) -> None:
 
 @router.post(TERMINALS, response_model=One)
 async def start_terminal(call: Call, session_id: str, body: TerminalBody) -> Response:
+    if body.keep_alive and call.caller.user:
+        raise ForbiddenError("keepAlive extends the session, which a user's token may not do.")
     request = CommandRequest(
         argv=[body.command, *(body.args or ())] if body.command else LOGIN_SHELL,
         cwd=body.cwd,
@@ -85,7 +88,10 @@ async def start_terminal(call: Call, session_id: str, body: TerminalBody) -> Res
         timeout_ms=body.timeout,
     )
     actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
-    return _one(call, await call.plane.terminals.start(actor, request, name=body.name))
+    terminal = await call.plane.terminals.start(
+        actor, request, name=body.name, keep_alive_ms=body.keep_alive
+    )
+    return _one(call, terminal)
 
 
 @router.get(TERMINALS, response_model=Many)

@@ -5,6 +5,7 @@ import os
 import posixpath
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pinfold.model.errors import InvalidRequestError
@@ -20,7 +21,7 @@ from pinfold.workspace.transfer.records import Plan, Progress, no_progress
 from pinfold.workspace.transfer.remote import Remote
 from pinfold.workspace.transfer.rules import Rules
 from pinfold.workspace.transfer.sending import send
-from pinfold.workspace.transfer.state import Origin, Record, State, index_info
+from pinfold.workspace.transfer.state import Marker, Origin, Record, State, index_info
 from pinfold.workspace.transfer.worktree import is_directory, status
 
 
@@ -97,15 +98,41 @@ class Transfers:
         With `history`, that commit's parent is the local HEAD. History is not searched for secrets.
         The link is kept under `name`, by default the sandbox's, in place of any of that name.
         """
+        record = self.send(plan, sandbox, directory=directory, history=history, progress=progress)
+        return Link.create(self._state, replace(record, name=name or sandbox.name))
+
+    def send(
+        self,
+        plan: Plan,
+        sandbox: Sandbox,
+        *,
+        directory: str = "/workspace",
+        history: bool = False,
+        progress: Progress = no_progress,
+    ) -> Record:
+        """Like `upload`, but keep no link: for a sandbox whose changes nobody wants back."""
         if not posixpath.isabs(directory):
             raise InvalidRequestError(f"Give the sandbox's directory in full, not {directory!r}.")
         origin = self._state.origin(plan.id)
-        record = Record(
-            name=name or sandbox.name, upload=plan.id, directory=posixpath.normpath(directory)
-        )
+        record = Record(name=sandbox.name, upload=plan.id, directory=posixpath.normpath(directory))
         remote = Remote(sandbox, record)
         send(remote, self._state.upload(plan.id), origin, len(plan.files), history, progress)
-        return Link.create(self._state, record)
+        return record
+
+    def fingerprint(self, plan: Plan, patterns: Sequence[str]) -> str:
+        """A digest of the plan's files that match .gitignore `patterns`; with none, of all."""
+        if not patterns:
+            return plan.digest
+        from pathspec import GitIgnoreSpec  # Slow to import.
+
+        try:
+            matching = sorted(GitIgnoreSpec.from_lines(patterns).match_files(plan.files))
+        except ValueError as error:
+            raise InvalidRequestError(f"An input is not a .gitignore pattern: {error}") from None
+        if not matching:
+            raise InvalidRequestError(f"No uploaded file matches the inputs {', '.join(patterns)}.")
+        marker = Marker(self._state.upload(plan.id) / "manifest", {})
+        return hashlib.sha256(index_info({path: marker.get(path) for path in matching})).hexdigest()
 
     def open(self, name: str) -> Link:
         """Raises `NotFoundError` if there is none. An interrupted apply is rolled back here."""

@@ -1,0 +1,37 @@
+"""The script that starts or resumes a pane's agent.
+
+It is kept in the sandbox's environment, on the server: any machine can use it, and no agent can
+change it.
+"""
+
+import shlex
+from collections.abc import Sequence
+
+from pinfold.panes.agents import WORKSPACE, Agent
+from pinfold.panes.installs import ON_PATH
+
+VARIABLE = "PINFOLD_PANE_LAUNCHER"
+_RUN = ["sh", "-c", f'script=${VARIABLE}; unset {VARIABLE}; eval "$script"', "pane"]
+RESUME = [*_RUN, "resume"]
+_REFUSAL_SECONDS = 30
+
+
+def first_start(prompt_arguments: Sequence[str]) -> list[str]:
+    return [*_RUN, "start", *prompt_arguments]
+
+
+def script(agent: Agent, arguments: Sequence[str], directory: str) -> str:
+    """`directory` is relative to the workspace."""
+    lines = [ON_PATH, f"cd {shlex.quote(f'{WORKSPACE}/{directory}')} 2>/dev/null || cd {WORKSPACE}"]
+    if agent.resume:
+        # An agent with no conversation to continue fails at once. A signal is someone's wish.
+        lines += [
+            'if [ "$1" = resume ]; then',
+            "    trap : INT QUIT; began=$(date +%s)",
+            f"    {shlex.join([*agent.resume, *arguments])} && exit",
+            "    code=$?",
+            f"    [ $code -lt 128 ] && [ $(($(date +%s) - began)) -lt {_REFUSAL_SECONDS} ] ||",
+            "        exit $code",
+            "fi",
+        ]
+    return "\n".join([*lines, "shift", f'exec {shlex.join([*agent.launch, *arguments])} "$@"'])

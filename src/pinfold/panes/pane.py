@@ -1,0 +1,192 @@
+"""One pane: a sandbox whose tags say so, and what this machine knows about it."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Literal
+
+from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.panes.state import State
+from pinfold.sdk.client import Client
+from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.terminal import Terminal
+from pinfold.workspace.transfer import Link
+
+TERMINAL = "agent"
+_FORMAT = 1
+_FORMAT_TAG, _ID_TAG, _AGENT_TAG, _UNFINISHED_TAG = "pane", "pane-id", "pane-agent", "pane-starting"
+_QUIET = timedelta(seconds=10)
+_NO_LINK = "link_not_found"
+
+Status = Literal["working", "waiting", "exited", "stopped", "starting", "missing"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What the command line asked for, kept for `replace`. Secrets are only referred to."""
+
+    directory: str = "."
+    args: list[str] = field(default_factory=list)
+    allow: list[str] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list)
+    env: list[str] = field(default_factory=list)
+    ports: list[int] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    include: list[str] = field(default_factory=list)
+    history: bool = False
+    settings: bool = False
+    idle: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    id: str
+    """Also in the sandbox's tags, so that another of the same name is never taken for it."""
+    server: str
+    name: str
+    agent: str
+    root: str
+    choices: Choices
+
+    def save(self, state: State) -> None:
+        state.write("panes", self.id, asdict(self))
+
+    def tags(self, *, finished: bool) -> dict[str, str]:
+        tags = {_FORMAT_TAG: str(_FORMAT), _ID_TAG: self.id, _AGENT_TAG: self.agent}
+        return tags if finished else tags | {_UNFINISHED_TAG: "yes"}
+
+
+class Pane:
+    """It lacks a record if another machine started it, and a sandbox if that was deleted."""
+
+    def __init__(self, state: State, sandbox: Sandbox | None, record: Record | None) -> None:
+        self._state, self._sandbox, self.record = state, sandbox, record
+        if record:
+            self.name, self.agent = record.name, record.agent
+        elif sandbox:
+            self.name, self.agent = sandbox.name, sandbox.info.tags.get(_AGENT_TAG, "")
+
+    @property
+    def is_missing(self) -> bool:
+        return self._sandbox is None
+
+    @property
+    def root(self) -> Path | None:
+        return Path(self.record.root) if self.record else None
+
+    @property
+    def sandbox(self) -> Sandbox:
+        if self._sandbox is None:
+            raise NotFoundError(
+                f"The sandbox of pane {self.name} is gone. `pinfold pane replace {self.name}` "
+                f"starts another, and `pinfold pane rm {self.name}` forgets it.",
+                code="pane_missing",
+            )
+        if self._sandbox.info.tags[_FORMAT_TAG] != str(_FORMAT):
+            raise InvalidRequestError(f"A newer Pinfold started pane {self.name}. Upgrade.")
+        return self._sandbox
+
+    @property
+    def is_unfinished(self) -> bool:
+        return _UNFINISHED_TAG in self.sandbox.info.tags
+
+    def require_finished(self) -> None:
+        if self.is_unfinished:
+            raise InvalidRequestError(
+                f"Pane {self.name} has not finished starting. If that was cut short, use "
+                f"`pinfold pane replace {self.name}`.",
+                code="pane_unfinished",
+            )
+
+    def require_record(self) -> Record:
+        if self.record is None:
+            raise NotFoundError(
+                f"Pane {self.name} was started on another machine, or with another "
+                "PINFOLD_PANES_HOME. Its baseline is there, so do this there.",
+                code="pane_elsewhere",
+            )
+        return self.record
+
+    def link(self) -> Link:
+        if not self.is_missing:
+            self.require_finished()
+        return self._state.transfers.open(self.require_record().id)
+
+    def awake(self, duration: timedelta = timedelta(minutes=1)) -> Sandbox:
+        """The sandbox, running for at least that long if the server allows it."""
+        deadline = self.sandbox.resume().expires_at
+        if deadline and (lacking := datetime.now(UTC) + duration - deadline).total_seconds() >= 1:
+            with suppress(InvalidRequestError):
+                self.sandbox.extend_timeout(lacking)
+        return self.sandbox
+
+    def terminal(self) -> Terminal | None:
+        """The agent's, if it is running."""
+        running = self.sandbox.terminals.list() if self.sandbox.info.status == "running" else ()
+        ours = (each for each in running if each.info.name == TERMINAL and each.info.raw["own"])
+        return next(ours, None)
+
+    def status(self) -> tuple[Status, int]:
+        """With the number of attached clients."""
+        if self._sandbox is None:
+            return "missing", 0
+        if self.is_unfinished:
+            return "starting", 0
+        if (terminal := self.terminal()) is None:
+            return "exited" if self._sandbox.info.status == "running" else "stopped", 0
+        printed = terminal.info.last_output_at
+        is_busy = printed and datetime.now(UTC) - printed < _QUIET
+        return "working" if is_busy else "waiting", terminal.info.clients
+
+    def has_unapplied(self) -> bool:
+        if self.is_missing or self.is_unfinished:
+            return False
+        return self.link().has_unapplied(self.awake())
+
+    def delete(self) -> None:
+        if self._sandbox:
+            self._sandbox.delete(missing_ok=True)
+        if self.record:
+            try:
+                self._state.transfers.open(self.record.id).forget()
+            except NotFoundError as error:
+                if error.code != _NO_LINK:
+                    raise
+            self._state.remove("panes", self.record.id)
+
+
+def list_panes(state: State, client: Client) -> list[Pane]:
+    """Those on the server, and those that this machine started there and are gone. By name."""
+    records, panes = _records(state, client), []
+    for sandbox in Sandbox.list(tags={_FORMAT_TAG: str(_FORMAT)}, client=client):
+        panes.append(Pane(state, sandbox, _take_own(records, sandbox)))
+    panes += [Pane(state, None, record) for record in records.values()]
+    return sorted(panes, key=lambda pane: pane.name)
+
+
+def find_pane(state: State, client: Client, name: str) -> Pane:
+    records = _records(state, client)
+    with suppress(NotFoundError):
+        sandbox = Sandbox.get(name, client=client)
+        if _FORMAT_TAG in sandbox.info.tags:
+            return Pane(state, sandbox, _take_own(records, sandbox))
+    for record in records.values():
+        if record.name == name:
+            return Pane(state, None, record)
+    message = f"There is no pane {name!r} on {client.url}. `pinfold pane ls` lists them."
+    raise NotFoundError(message, code="pane_not_found")
+
+
+def _records(state: State, client: Client) -> dict[str, Record]:
+    return {
+        stored["id"]: Record(**stored | {"choices": Choices(**stored["choices"])})
+        for stored in state.read_all("panes")
+        if stored["server"] == client.url
+    }
+
+
+def _take_own(records: dict[str, Record], sandbox: Sandbox) -> Record | None:
+    """A plain `pinfold fork` copies the tags too."""
+    record = records.get(sandbox.info.tags.get(_ID_TAG, ""))
+    return records.pop(record.id) if record and record.name == sandbox.name else None

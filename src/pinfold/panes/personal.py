@@ -1,0 +1,83 @@
+"""What comes along from the developer's own machine: git's identity and host, and settings."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pinfold.model.errors import TooLargeError
+from pinfold.model.presets import FIXED_HOSTS
+from pinfold.model.units import MIB, format_size
+from pinfold.panes.agents import Agent
+from pinfold.panes.keys import PROVIDER_OF
+from pinfold.workspace.transfer import Note
+from pinfold.workspace.transfer.git import Git
+from pinfold.workspace.transfer.rules import Rules
+from pinfold.workspace.transfer.secrets import SecretFoundError, screened
+
+MAX_SETTINGS_BYTES = 32 * MIB
+
+_REMOTE = re.compile(r"(?:[a-z+]+://)?(?:[^/]*@)?([a-z0-9-]+(?:\.[a-z0-9-]+)+)[:/]", re.IGNORECASE)
+# Settings name their secrets, as in an MCP server's environment. `$X` and `{env:X}` only refer.
+_NAMED_SECRET = re.compile(
+    rb"""(?:key|token|secret|password|authorization)["']?\s*[:=]\s*["'][^"'${\n]{8}""", re.I
+)
+
+
+def git_identity(root: Path) -> tuple[str, str]:
+    """The name and the email, or empty text."""
+    git = Git(root)
+    return git.ask("config", "user.name") or "", git.ask("config", "user.email") or ""
+
+
+def repository_hosts(root: Path) -> list[str]:
+    """From the clone's own settings, which a repository's author cannot write."""
+    found = _REMOTE.match(Git(root).ask("config", "remote.origin.url") or "")
+    if not found:
+        return []
+    return [*FIXED_HOSTS["github"]] if found[1].lower() == "github.com" else [found[1].lower()]
+
+
+@dataclass
+class Settings:
+    files: dict[str, bytes] = field(default_factory=dict)
+    """By path below the home directory."""
+    held_back: list[Note] = field(default_factory=list)
+
+
+def agent_settings(agent: Agent) -> Settings:
+    settings, rules, room = Settings(), Rules((), ()), MAX_SETTINGS_BYTES
+    for path in _settings_files(agent):
+        name = path.relative_to(Path.home()).as_posix()
+        if note := rules.hold(name):
+            settings.held_back += [note] * (note not in settings.held_back)
+            continue
+        if (room := room - path.stat().st_size) < 0:
+            raise TooLargeError(
+                f"The settings of {agent.name} pass {format_size(MAX_SETTINGS_BYTES)} at {path}. "
+                "Move that away, or leave out --settings."
+            )
+        if reason := _secret_in(content := path.read_bytes()):
+            settings.held_back.append(Note(name, reason))
+        else:
+            settings.files[name] = content
+    return settings
+
+
+def _settings_files(agent: Agent) -> Iterator[Path]:
+    for directory, names in agent.settings.items():
+        for top in (Path.home() / directory / name for name in names):
+            inside = (path for path in top.rglob("*") if ".git" not in path.parts)
+            yield from filter(Path.is_file, [top, *sorted(inside)])
+
+
+def _secret_in(content: bytes) -> str | None:
+    try:
+        list(screened([content]))
+    except SecretFoundError as found:
+        return str(found)
+    for variable in PROVIDER_OF:
+        if (key := os.environ.get(variable, "").strip()) and os.fsencode(key) in content:
+            return f"it holds the value of {variable}"
+    return "it sets a key, token or password" if _NAMED_SECRET.search(content) else None

@@ -1,0 +1,138 @@
+"""pinfold.toml. It comes with the repository, so whoever wrote it may be hostile."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.units import MIB, format_size, parse_duration, parse_size
+from pinfold.panes.agents import Agent
+from pinfold.panes.builtin import BUILT_IN
+from pinfold.panes.keys import PROVIDER_OF
+from pinfold.panes.schema import TABLE, check, list_of, nearest, number, text
+
+FILE_NAME = "pinfold.toml"
+FORMAT = 1
+MAX_BYTES = MIB
+
+_TEXTS = list_of(text())
+_ARGV = list_of(text(), least=1)
+_VARIABLE = text("a variable's name", r"[A-Za-z_][A-Za-z0-9_]*")
+_VALUE = text(pattern=r"[^\0]*")
+_DOMAINS = list_of(text("a domain, with no scheme, port or path", r"[A-Za-z0-9_*.-]+"))
+_PROJECT = {
+    "format": number(1, FORMAT),
+    "agent": text(),
+    "image": text(),
+    "vcpus": number(1, 1024),
+    "memory": text('a size in quotes, such as "8G"'),
+    "idle": text('a duration in quotes, such as "1h"'),
+    "ports": list_of(number(1, 65535)),
+    "exclude": _TEXTS,
+    "include": _TEXTS,
+    "allow": _DOMAINS,
+    "pass_env": list_of(_VARIABLE),
+    "secrets": _TEXTS,
+    "env": TABLE,
+    "setup": TABLE,
+    "agents": TABLE,
+}
+_SETUP = {"run": text(), "inputs": _TEXTS}
+_CUSTOM_AGENT = {
+    "launch": _ARGV,
+    "resume": _ARGV,
+    "args": _TEXTS,
+    "prompt": _TEXTS,
+    "install": text(),
+    "version": text(),
+    "keys": list_of(text(f"one of {', '.join(PROVIDER_OF)}", "|".join(PROVIDER_OF))),
+    "allow": _DOMAINS,
+    "login": _ARGV,
+    "login_files": list_of(text("a path below the home directory", r"(?![/~]|.*\.\.)[^\0\n]+")),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    run: str
+    inputs: Sequence[str] = ()
+    """As in .gitignore. With none, every file is one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Project:
+    root: Path
+    agent: str | None = None
+    image: str | None = None
+    vcpus: int | None = None
+    memory: str | None = None
+    idle: str | None = None
+    ports: Sequence[int] = ()
+    exclude: Sequence[str] = ()
+    include: Sequence[str] = ()
+    allow: Sequence[str] = ()
+    pass_env: Sequence[str] = ()
+    secrets: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    setup: Setup | None = None
+    agents: Mapping[str, Agent] = field(default_factory=lambda: BUILT_IN)
+
+    def find_agent(self, name: str) -> Agent:
+        if name not in self.agents:
+            raise InvalidRequestError(
+                f"There is no agent {name!r}. The nearest is {nearest(name, self.agents)!r}; use "
+                f"one of {', '.join(self.agents)}, or describe yours in {FILE_NAME}."
+            )
+        return self.agents[name]
+
+
+def load_project(root: Path) -> Project:
+    path = root / FILE_NAME
+    if not path.exists():
+        return Project(root=root)
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            raise InvalidRequestError(f"it must be a file of at most {format_size(MAX_BYTES)}.")
+        return _project(root, tomllib.loads(path.read_bytes().decode("utf-8-sig")))
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8. Save it as UTF-8."
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        cause = f"it is not TOML: {error}."
+    except InvalidRequestError as error:
+        cause = error.message
+    raise InvalidRequestError(f"{path}: {cause}", code="project_file_invalid")
+
+
+def _project(root: Path, table: dict[str, Any]) -> Project:
+    if type(found := table.get("format")) is int and found > FORMAT:
+        raise InvalidRequestError(f"it has format {found}, which needs a newer Pinfold. Upgrade.")
+    check(table, _PROJECT)
+    table.pop("format", None)
+    for key, parse in (("memory", parse_size), ("idle", parse_duration)):
+        if key in table:
+            parse(table[key])
+    variables = table.get("env", {})
+    if not all(map(_VARIABLE.fits, variables)):
+        raise InvalidRequestError("each key of env must be a variable's name.")
+    check(variables, dict.fromkeys(variables, _VALUE), "env.")
+    if "setup" in table:
+        check(table["setup"], _SETUP, "setup.", required="run")
+        table["setup"] = Setup(**table["setup"])
+    agents = table.pop("agents", {})
+    check(agents, dict.fromkeys(agents, TABLE), "agents.")
+    described = {name: _agent(name, each) for name, each in agents.items()}
+    return Project(root=root, agents=BUILT_IN | described, **table)
+
+
+def _agent(name: str, table: dict[str, Any]) -> Agent:
+    where = f"agents.{name}."
+    if name in BUILT_IN:  # Its name stands for its keys and its login, so it cannot be redefined.
+        check(table, {"args": _TEXTS}, where)
+        return replace(BUILT_IN[name], **table)
+    if not re.fullmatch(r"[a-z][a-z0-9_-]{0,31}", name):
+        raise InvalidRequestError(f"name the agent {name!r} with up to 32 of a-z, 0-9, - and _.")
+    check(table, _CUSTOM_AGENT, where, required="launch")
+    return Agent(name=name, is_custom=True, **table)

@@ -1,0 +1,96 @@
+"""A project's set-up command, run once for each state of its inputs.
+
+It runs in a helper sandbox, with the files but no agent or model key. The uploaded files are then
+taken out and the rest is saved as a snapshot, from which panes start.
+"""
+
+from contextlib import suppress
+
+from pinfold.model.errors import NotFoundError
+from pinfold.panes import errands
+from pinfold.panes.agents import WORKSPACE
+from pinfold.panes.recipe import Recipe
+from pinfold.panes.state import State, digest
+from pinfold.sdk.client import Client
+from pinfold.sdk.snapshots import Snapshot
+from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.workspace.transfer import Plan, Progress
+
+_KEPT_FOR = "14d"
+_ASIDE = "/var/tmp/pane-setup"
+
+# As root, because the set-up may have used sudo.
+_SET_ASIDE = f"""
+set -e
+cd {WORKSPACE}
+xargs -0r rm -rf --
+rm -rf .git /var/tmp/pinfold-*
+find . -mindepth 1 -type d -empty -delete
+mkdir {_ASIDE}
+find . -mindepth 1 -maxdepth 1 -exec mv -t {_ASIDE} -- {{}} +
+"""
+_PUT_BACK = f"""
+set -e
+merge() {{
+    for path in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+        [ -e "$path" ] || [ -L "$path" ] || continue
+        target="$2/${{path##*/}}"
+        if [ ! -e "$target" ] && [ ! -L "$target" ]; then mv "$path" "$target"
+        elif [ -d "$path" ] && [ -d "$target" ] && [ ! -L "$path" ] && [ ! -L "$target" ]; then
+            merge "$path" "$target"
+        fi
+    done
+}}
+merge {_ASIDE} {WORKSPACE}
+rm -rf {_ASIDE}
+"""
+
+
+def prepared(
+    state: State, client: Client, recipe: Recipe, plan: Plan, say: errands.Say, progress: Progress
+) -> str | None:
+    """The id of the snapshot to start from, if the project has a set-up."""
+    project = recipe.project
+    if not project.setup:
+        return None
+    inputs = state.transfers.fingerprint(plan, project.setup.inputs)
+    key = digest(
+        client.url, str(project.root), project.image, project.setup.run, {**recipe.env}, inputs
+    )
+    with state.lock("setup", key):
+        if known := state.read("setups", key):
+            with suppress(NotFoundError):
+                if Snapshot.get(known["snapshot"], client=client).info.status == "created":
+                    return str(known["snapshot"])
+        say(f"Running the set-up, once for these inputs: {project.setup.run}")
+        snapshot = _build(state, client, recipe, project.setup.run, plan, progress)
+        state.write("setups", key, {"snapshot": snapshot})
+        return snapshot
+
+
+def put_back(sandbox: Sandbox) -> None:
+    """Move what the set-up made in among the uploaded files, which win."""
+    sandbox.run(["sh", "-c", _PUT_BACK], cwd="/", sudo=True, check=True)
+
+
+def _build(
+    state: State, client: Client, recipe: Recipe, script: str, plan: Plan, progress: Progress
+) -> str:
+    with Sandbox.create(
+        errands.helper_name("setup"),
+        image=recipe.project.image,
+        vcpus=recipe.project.vcpus,
+        memory=recipe.project.memory,
+        network=recipe.policy(),
+        secrets=recipe.secrets,
+        env=recipe.env,
+        timeout=errands.HELPER_TIMEOUT,
+        persistent=False,
+        client=client,
+    ) as sandbox:
+        state.transfers.send(plan, sandbox, directory=WORKSPACE, progress=progress)
+        ran = errands.run(sandbox, f"set -e\n{script}", cwd=WORKSPACE)
+        errands.require_success(sandbox, ran, "The set-up", code="setup_failed")
+        uploaded = "".join(f"{path}\0" for path in plan.files).encode(errors="surrogateescape")
+        sandbox.run(["sh", "-c", _SET_ASIDE], stdin=uploaded, cwd="/", sudo=True, check=True)
+        return sandbox.snapshot(stop=True, expiration=_KEPT_FOR).id

@@ -1,0 +1,76 @@
+"""What this machine remembers about panes: small JSON documents, private and versioned."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from platformdirs import user_state_path
+
+from pinfold.model.errors import PinfoldError
+from pinfold.workspace.transfer import Transfers
+from pinfold.workspace.transfer.disk import locked, write_durably
+
+FORMAT = 1
+
+Kind: TypeAlias = Literal["panes", "consents", "setups", "logins"]
+
+
+def digest(*parts: object) -> str:
+    """A name for `parts`, which must be JSON."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class State:
+    def __init__(self) -> None:
+        chosen = os.environ.get("PINFOLD_PANES_HOME")
+        default = user_state_path("pinfold", appauthor=False) / "panes"
+        self.directory = Path(chosen).expanduser().absolute() if chosen else default
+
+    @cached_property
+    def transfers(self) -> Transfers:
+        return Transfers(self.private("transfers"))
+
+    def private(self, name: str) -> Path:
+        """A directory that only this user can enter, whatever the mode of the one above."""
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (path := self.directory / name).mkdir(mode=0o700, exist_ok=True)
+        return path
+
+    def lock(self, *subject: str) -> AbstractContextManager[None]:
+        return locked(self.private("locks") / digest(*subject))
+
+    def read(self, kind: Kind, key: str) -> dict[str, Any] | None:
+        path = self._path(kind, key)
+        try:
+            document: dict[str, Any] = json.loads(path.read_bytes())
+            is_newer = document.pop("format") > FORMAT
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            message = f"{path} is damaged. Restore it from a backup, or remove it."
+            raise PinfoldError(message, code="pane_state_damaged") from None
+        if is_newer:
+            message = f"{path} is from a newer Pinfold. Upgrade."
+            raise PinfoldError(message, code="pane_state_too_new")
+        return document
+
+    def read_all(self, kind: Kind) -> Iterator[dict[str, Any]]:
+        paths = sorted((self.directory / kind).glob("*.json"))
+        return filter(None, (self.read(kind, path.stem) for path in paths))
+
+    def write(self, kind: Kind, key: str, document: Mapping[str, Any]) -> None:
+        self.private(kind)
+        with self.lock(kind):
+            content = json.dumps({"format": FORMAT, **document}, indent=2).encode()
+            write_durably(self._path(kind, key), content)
+
+    def remove(self, kind: Kind, key: str) -> None:
+        self._path(kind, key).unlink(missing_ok=True)
+
+    def _path(self, kind: Kind, key: str) -> Path:
+        return self.directory / kind / f"{key}.json"
