@@ -4,6 +4,7 @@ import pytest
 
 import pinfold
 from tests.support.api import EXTRAS, SANDBOXES, Api, Box, refusal
+from tests.support.oci import busybox_archive
 
 
 def seen_with(server, box, **grant):
@@ -109,3 +110,45 @@ def test_a_removed_users_token_is_no_good_for_the_next_of_that_name(guarded, tea
 def test_a_token_cannot_be_held_to_a_user_who_administers(guarded, box, user):
     error = refusal(guarded.mint, sandbox=box.name, user=user)
     assert (error.status, error.message.startswith("user:")) == (400, True)
+
+
+def test_nor_can_it_when_the_image_names_that_user_by_number(guarded, box):
+    archive = busybox_archive(user=box.sh("id -u").strip())
+    guarded.api.post(f"{EXTRAS}/images/import", params={"name": "numbered"}, content=archive)
+    numbered = guarded.api.create(image="numbered")
+    held = seen_with(guarded, numbered, sandbox=numbered.name, user="app")
+    assert "administers" in refusal(held.run, "id").message
+    assert refusal(held.read, "/etc/passwd").status == 403
+    numbered.delete()
+    guarded.api.delete(f"{EXTRAS}/images", name="numbered")
+
+
+def test_a_users_token_ends_with_the_user_even_if_its_home_cannot_go(guarded):
+    drive = guarded.api.drive("a-home")["name"]
+    box = guarded.api.create(mounts={"/d": {"drive": drive}})
+    box.api.post(f"{box.extras_path}/users", {"name": "coder", "home": "/d"})
+    coder = seen_with(guarded, box, sandbox=box.name, user="coder")
+    error = refusal(box.api.delete, f"{box.extras_path}/users/coder", deleteHome=True)
+    assert error.message.startswith("The user is removed, but not its home")
+    assert refusal(coder.api.get, box.path).status == 401
+    box.delete()
+    guarded.api.delete(f"{SANDBOXES}/drives/{drive}")
+
+
+def test_a_users_token_does_not_extend_the_session_through_a_terminal(guarded):
+    box = guarded.api.create(timeout=50_000, persistent=False)
+    box.api.post(f"{box.extras_path}/users", {"name": "coder"})
+    with sdk_sandbox(guarded, box, user="coder").terminals.start(["cat"]) as terminal:
+        terminal.write("attached\r")
+        assert terminal.read(timeout=30)
+    # This waits its turn behind any extension that the terminal began.
+    extended = box.api.post(f"{box.session_path}/extend-timeout", {"duration": 1000})
+    assert extended["session"]["timeout"] == 51_000
+    box.delete()
+
+
+def test_an_idempotency_key_does_not_lead_to_another_users_command(guarded, team):
+    theirs = team.run("id", "-un", user="reviewer", idempotencyKey="same")
+    coder = seen_with(guarded, team, sandbox=team.name, user="coder")
+    mine = coder.run("id", "-un", idempotencyKey="same")
+    assert (theirs.command["user"], mine.command["user"]) == ("reviewer", "coder")

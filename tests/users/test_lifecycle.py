@@ -139,3 +139,11 @@ def test_the_command_line_has_it_all(cli, tiny):
     cli("group", "rm", name, "team")
     cli("user", "rm", name, "coder", "--delete-home")
     assert "no user 'coder'" in cli.error("exec", name, "-u", "coder", "--", "id", exits=125)
+
+
+def test_a_home_of_the_systems_is_not_deleted_however_it_is_spelled(tiny):
+    for number, home in enumerate(("/.", "//", "/tmp/"), 3000):
+        line = f"odd{number}:x:{number}:{number}::{home}:/bin/sh"
+        sh(tiny, f"echo {line} >> /etc/passwd", sudo=True)
+        with pytest.raises(pinfold.InvalidRequestError, match="belongs to the system"):
+            tiny.users.remove(f"odd{number}", delete_home=True)

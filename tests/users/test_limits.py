@@ -3,6 +3,7 @@
 import pytest
 
 import pinfold
+from pinfold.control.history import KEPT_COMMANDS, KEPT_OUTPUT_BYTES, beyond_limits
 from tests.support.server import eventually
 from tests.users.support import add_users, sh
 
@@ -64,3 +65,11 @@ def test_nothing_runs_as_a_user_whose_limits_are_unreadable(tiny):
         with pytest.raises(pinfold.InvalidRequestError, match=cause):
             coder.run(["true"])
     assert sh(tiny, "echo fine") == "fine\n"
+
+
+@pytest.mark.parametrize(("count", "size"), [(KEPT_COMMANDS, 0), (16, KEPT_OUTPUT_BYTES // 16)])
+def test_a_user_pushes_only_its_own_commands_out_of_the_history(count, size):
+    earlier = [("a0", None, 10), ("a1", "coder", 10)]
+    flood = [(f"b{number:04}", "hog", size) for number in range(count)]
+    assert beyond_limits(flood) == set()
+    assert beyond_limits(earlier + flood) == ({"b0000"} if size else {"b0000", "b0001"})

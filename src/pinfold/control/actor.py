@@ -41,17 +41,20 @@ class Actor:
     async def of(
         session: LiveSession, name: str | None, *, sudo: bool = False, confined: bool = False
     ) -> "Actor":
-        """A `confined` caller gets no privilege even if `name` is the administrator's."""
+        """A `confined` caller is refused if `name` turns out to be root or the administrator."""
         if name is None:
             return Actor(session, None, sudo)
         if sudo:
             raise InvalidRequestError("Set sudo or user, not both: users have no sudo.")
         user = (await _roster(session)).user(name)
-        if confined and user.uid == 0:
-            raise ForbiddenError(f"This token is for {name!r}, which is root in the sandbox.")
-        if not confined and (user.administrator or user.uid == 0):
-            return Actor(session, None, sudo=not user.administrator)
-        return Actor(session, user)
+        if not (user.administrator or user.uid == 0):
+            return Actor(session, user)
+        if confined:
+            raise ForbiddenError(
+                f"This token is for {name!r}, who administers the sandbox. "
+                "Use one for another user, or for the whole sandbox."
+            )
+        return Actor(session, None, sudo=not user.administrator)
 
     @property
     def files(self) -> Files:

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -92,14 +93,7 @@ class CommandHistory:
     async def prune(self, sandbox_id: str) -> None:
         rows = self._catalog.read.commands
         finished = (rows.c.sandbox_id == sandbox_id) & rows.c.exit_code.is_not(None)
-        total = 0
-        excess = []
-        newest_first = sorted(rows.values("id", "spooled_bytes", where=finished), reverse=True)
-        for index, (command_id, size) in enumerate(newest_first):
-            total += size
-            if index >= KEPT_COMMANDS or (size and total > KEPT_OUTPUT_BYTES):
-                excess.append(command_id)
-        if excess:
+        if excess := beyond_limits(rows.values("id", "user", "spooled_bytes", where=finished)):
             await _remove(self._directory / sandbox_id / each for each in excess)
             await self._catalog.write(
                 lambda t: t.commands.delete(rows.c.id.in_(excess)), sync=False
@@ -115,6 +109,28 @@ class CommandHistory:
         await _remove(path for path in self._directory.iterdir() if path.name not in sandboxes)
         spools = self._directory.glob("*/*")
         await _remove(path for path in spools if (path.parent.name, path.name) not in named)
+
+
+def beyond_limits(commands: Iterable[tuple[str, str | None, int]]) -> set[str]:
+    """The ids to drop, given each command's id, user and bytes of output."""
+    newest_first = sorted(commands, reverse=True)
+    counts = [(command_id, user, 1) for command_id, user, _ in newest_first]
+    return _overflow(counts, KEPT_COMMANDS) | _overflow(newest_first, KEPT_OUTPUT_BYTES)
+
+
+def _overflow(newest_first: list[tuple[str, str | None, int]], room: int) -> set[str]:
+    """The oldest of whoever has the most, so that no user can push out another's logs and keys."""
+    used: Counter[str | None] = Counter()
+    ranked = []
+    for command_id, user, cost in newest_first:
+        used[user] += cost
+        ranked.append((used[user], command_id, cost))
+    excess = set()
+    for _, command_id, cost in sorted(ranked):
+        room -= cost
+        if cost and room < 0:
+            excess.add(command_id)
+    return excess
 
 
 async def _remove(directories: Iterable[Path]) -> None:

@@ -119,13 +119,9 @@ async def _serve_new(client: WebSocket, call: CallContext, session_id: str, star
 async def _serve_existing(
     client: WebSocket, call: CallContext, session_id: str, attach: _Attach
 ) -> None:
-    plane = call.plane
-    terminal = plane.terminals.of(call.command(session_id, attach.id), follow=True)
+    terminal = call.plane.terminals.of(call.command(session_id, attach.id), follow=True)
     with terminal.attached(attach.size, redraw=attach.cursor is None) as viewer:
-        record, longest = terminal.command.record, plane.settings.limits.timeout
-        lease = asyncio.create_task(
-            keep_running(plane.sessions, plane.sandboxes, record, longest_ms=longest)
-        )
+        lease = asyncio.create_task(_hold_session(call, terminal))
         try:
             await _say(client, "attached")
             await _relay(client, terminal, viewer, attach.cursor, extended=True)
@@ -134,6 +130,14 @@ async def _serve_existing(
     record = terminal.command.record
     reason = record.reason and dataclasses.asdict(record.reason)
     await _say(client, "exit", code=record.exit_code, reason=reason)
+
+
+async def _hold_session(call: CallContext, terminal: Terminal) -> None:
+    """A user's token may not extend the timeout, by this way or any other."""
+    if call.caller.user is None:
+        plane, record = call.plane, terminal.command.record
+        longest = plane.settings.limits.timeout
+        await keep_running(plane.sessions, plane.sandboxes, record, longest_ms=longest)
 
 
 async def _relay(

@@ -60,17 +60,26 @@ class Accounts:
         return roster.user(name)
 
     async def remove_user(self, name: str, *, delete_home: bool) -> User:
+        """Only the account goes. Follow it with `clear_after`."""
         async with self._editing() as roster:
             roster.remove_user(user := _ordinary(roster, name))
             if delete_home:
                 _require_apart(roster, user.home, "home")
-        # Now that no new one can start.
-        await self._session.files(_by_number(user)).end_processes()
-        if delete_home:
-            with contextlib.suppress(NotFoundError):
-                if (await self._root.stat(user.home, follow=False)).uid == user.uid:
-                    await self._root.remove(user.home, recursive=True)
         return user
+
+    async def clear_after(self, user: User, *, delete_home: bool) -> None:
+        """End a removed user's processes, now that no new one can start."""
+        await self._session.files(_by_number(user)).end_processes()
+        try:
+            if delete_home and (await self._root.stat(user.home, follow=False)).uid == user.uid:
+                await self._root.remove(user.home, recursive=True)
+        except NotFoundError:
+            pass
+        except InvalidRequestError as error:
+            raise ConflictError(
+                "The user is removed, but not its home, which may be or hold a drive. "
+                f"{error.message} Delete what is left with sudo."
+            ) from None
 
     async def add_group(self, name: str, *, path: str | None) -> Group:
         path = path or f"/shared/{name}"
@@ -131,8 +140,9 @@ def _ordinary(roster: Roster, name: str) -> User:
 
 def _require_apart(roster: Roster, text: str, field: str) -> None:
     """Whoever can write to a directory can replace everything that is below it."""
-    path = PurePosixPath(text)
-    if text in _COMMON or not path.is_absolute() or ".." in path.parts or path.parts[1] in _SYSTEM:
+    path = PurePosixPath("/" + text.lstrip("/"))
+    is_odd = not text.startswith("/") or ".." in path.parts
+    if is_odd or str(path) in _COMMON or path.parts[1] in _SYSTEM:
         raise InvalidRequestError(f"{field}: {text!r} belongs to the system. Pick another.")
     # Work is often kept in the administrator's home, which others can enter.
     places = [(u.home, f"the home of {u.name!r}", u.administrator) for u in roster.users()]

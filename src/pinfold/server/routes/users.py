@@ -136,7 +136,9 @@ async def remove_user(
 ) -> Response:
     session = call.running(session_id)
     removed = await Accounts(session).remove_user(user, delete_home=delete_home)
+    # First, since the rest can fail, and a second attempt would find no such user.
     await call.plane.tokens.revoke_user(session.record.sandbox_id, user)
+    await Accounts(session).clear_after(removed, delete_home=delete_home)
     return answer(user=_user(removed))
 
 
