@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.presets import PROVIDERS
 from pinfold.sdk.secrets import Secret
+from pinfold.sdk.values import Json
 
 PLACEHOLDER = "pinfold-adds-the-real-key"
 
@@ -54,7 +55,7 @@ def _add(loan: Loan, name: str, variable: str, key: str) -> None:
             )
         host, base, implied = parts["host"].lower(), parts["path"], usually_implied
         loan.variables[url_variable] = url
-    matches = [
+    matches: list[Json] = [
         {
             "method": [method],
             "path": {"regex": f"^{re.escape(base)}(?:{routes.removeprefix(implied)})$"},

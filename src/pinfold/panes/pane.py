@@ -180,7 +180,7 @@ def find_pane(state: State, client: Client, name: str) -> Pane:
 
 def _records(state: State, client: Client) -> dict[str, Record]:
     return {
-        stored["id"]: Record(**stored | {"choices": Choices(**stored["choices"])})
+        stored["id"]: Record(choices=Choices(**stored.pop("choices")), **stored)
         for stored in state.read_all("panes")
         if stored["server"] == client.url
     }
