@@ -11,10 +11,11 @@ import pytest
 
 from pinfold import NotFoundError, Sandbox
 from pinfold.agent import Run
+from pinfold.workspace import WorkspaceState
 from tests.agent.scenario import KEY, bash, events, worker_pid
 from tests.cli.conftest import Cli
 from tests.support.models import Call, Reply, in_order
-from tests.support.server import eventually
+from tests.support.server import TINY, eventually
 
 HOSTILE = "a\x1b]52;c;AAAA\x07\x9b2J\r\u202eb[bold]"
 
@@ -58,6 +59,14 @@ def test_a_run_on_the_current_directory_from_upload_to_apply(sandboxed):
     assert not Run.list()
     with pytest.raises(NotFoundError):
         Sandbox.get(name)
+
+
+def test_rm_deletes_a_sandbox_that_the_run_made_and_never_recorded(sandboxed):
+    run = sandboxed.create(state=WorkspaceState("pinfold"))
+    sandbox = Sandbox.create(run.workspace.name, image=TINY)
+    sandboxed.cli("rm", run.id, "--yes")
+    with pytest.raises(NotFoundError):
+        Sandbox.get(sandbox.name)
 
 
 def test_the_worker_outlives_the_command_and_is_answered_from_a_script(agent):

@@ -60,7 +60,7 @@ def test_retry_after_is_honoured(agent):
 def test_a_refusal_is_not_retried_and_its_key_is_not_stored(agent):
     run = agent.run(Failure(401, f"{KEY} is wrong."), ends="failed")
     assert len(agent.model.requests) == 1
-    assert "_API_KEY is wrong" in run.report().reason
+    assert run.report().reason.endswith("_API_KEY is wrong. Check OPENAI_API_KEY.")
     assert KEY not in json.dumps([*run.events()])
 
 
@@ -89,6 +89,17 @@ def test_anthropic_is_asked_to_cache(agent):
     agent.run(Reply("Done."), model=FORMATS[1])
     body = agent.model.requests[0].body
     assert all("cache_control" in part for part in (body, body["system"][-1], body["tools"][-1]))
+
+
+def test_no_blank_text_or_unanswered_call_is_sent_back(agent):
+    replies = Reply("\n\n", *READ.calls), Reply(" "), Reply("Done.")
+    (agent.work / "file").touch()
+    run = agent.run(*replies, model=FORMATS[1])
+    run.send("More.")
+    agent.drive(run)
+    blocks = [b for each in agent.model.requests[-1].body["messages"] for b in each["content"]]
+    assert all(block["text"].strip() for block in blocks if block["type"] == "text")
+    assert [block["type"] for block in blocks][1:3] == ["tool_use", "tool_result"]
 
 
 def reading(steps, *, refuse_above=None):
@@ -145,6 +156,17 @@ def test_a_window_smaller_than_thought_is_learnt_from_the_refusal(agent):
     assert events(run, "compaction")
 
 
+def test_a_summary_is_had_from_a_server_that_ignores_tool_choice(agent):
+    def script(request):
+        if not request.tools:
+            return Reply("I have been reading.")
+        is_over = "I have been reading." in request.turns[0][1]
+        return Reply("Done.") if is_over else Reply("", Call("read", file_path="x" * 6000))
+
+    run = agent.run(script, context_window=12_000)
+    assert events(run, "compaction")[-1]["kind"] == "summarised"
+
+
 def test_one_huge_result_cannot_fill_the_window(agent):
     (agent.work / "file").write_text("some words on a line\n" * 2000)
     agent.run(Reply("", *READ.calls * 5), Reply("Done."), context_window=12_000)
@@ -158,6 +180,7 @@ def test_one_huge_result_cannot_fill_the_window(agent):
         (None, None, ["OPENAI", "ANTHROPIC"], "anthropic:claude"),
         ("claude-x", None, ["ANTHROPIC"], "anthropic:claude-x"),
         ("qwen3:8b", "http://127.0.0.1:1/v1", [], "openai:qwen3:8b"),
+        (None, "http://127.0.0.1:1/v1", ["ANTHROPIC"], "openai:default"),
         (None, None, [], "No model has a key"),
         ("gpt-6", None, ["ANTHROPIC"], "Set OPENAI_API_KEY"),
         ("llama", None, ["OPENAI"], "Whose model"),

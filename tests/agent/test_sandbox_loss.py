@@ -2,6 +2,7 @@
 
 import os
 import signal
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -66,6 +67,24 @@ def test_a_command_is_not_sent_again_to_a_replacement(sandboxed):
     assert sandboxed.drive(run).status == "finished"
     assert "was not run again" in sandboxed.results[1]
     assert sandboxed.results[2].count("second") <= 1
+
+
+def test_with_no_snapshot_left_the_run_goes_on_from_its_drive(sandboxed):
+    drive = pinfold.Drive.get_or_create(f"work-{uuid.uuid4().hex}")
+
+    def once_deleted(_):
+        pinfold.Sandbox.get(run.workspace.name).delete(snapshots="all")
+        return bash("cat counter; ls /tmp/scratch")
+
+    replies = bash("echo first >> counter; touch /tmp/scratch"), once_deleted, Reply("Done.")
+    state = WorkspaceState("pinfold", directory="/data")
+    run = sandboxed.create(*replies, state=state, image=TINY, drives={"/data": drive.name})
+    assert sandboxed.drive(run).status == "finished"
+    assert "stdout:\nfirst\nstderr:\nls: /tmp/scratch: No such" in sandboxed.results[1]
+    told = sandboxed.model.requests[-1].texts("user")[-1]
+    assert "all files are lost, except on the drives at /data" in told
+    pinfold.Sandbox.get(run.workspace.name).delete()
+    drive.delete()
 
 
 def test_a_sandbox_lost_for_good_fails_the_run_clearly(sandboxed):

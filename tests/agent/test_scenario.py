@@ -177,11 +177,11 @@ def writing(request):
     if not request.tools:
         return Reply(f"```\n{MESSAGE} $(touch pwned)\n```")
     if request.turns[-1][0] == "tool":
-        return Reply("Written.")
+        return Reply("/merge\nWritten in /src.\n\r/target_branch other")
     return Reply("", Call("write", file_path=f"{request.step}.txt", content="new\n"))
 
 
-@pytest.mark.parametrize("api", ["v3", pytest.param("v4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("api", [pytest.param("v3", marks=pytest.mark.slow), "v4"])
 def test_a_refused_pull_request_can_be_resumed_and_later_turns_add_to_it(agent, forge, api):
     forge.refusal = f"{TOKEN} has no right to that"
     run = in_directory(agent, forge, writing, forge_api=forge.api.replace("v3", api))
@@ -194,13 +194,21 @@ def test_a_refused_pull_request_can_be_resumed_and_later_turns_add_to_it(agent, 
     subjects = forge.git("log", "--format=%s", f"trunk..pinfold/{run.id}").decode().splitlines()
     assert subjects == [f"{MESSAGE} $(touch pwned)"] * 2
     assert [pull["base" if api == "v3" else "target_branch"] for pull in forge.pulls] == ["trunk"]
+    if api == "v4":  # GitLab would carry these out.
+        assert (
+            forge.pulls[0]["description"] == "\\/merge\nWritten in /src.\n\r\\/target_branch other"
+        )
 
 
-def test_nothing_is_pushed_without_changes_or_from_another_branch(agent, forge):
+def test_nothing_is_pushed_without_changes_from_another_branch_or_elsewhere(agent, forge):
     before = forge.git("for-each-ref")
+    divert = "git checkout -qB @{-1}; git init -q --bare ../fork; git config remote.origin.pushurl"
     replies = Reply("Fine as it is."), bash("git checkout -q trunk; touch new"), Reply("Done.")
+    replies += bash(f"{divert} ../fork"), Reply("Done.")
     run = in_directory(agent, forge, *replies)
     assert agent.drive(run).status == "finished"
     run.send("Change something.")
     assert "on trunk, not on the run's branch" in agent.drive(run).reason
+    run.send("Move it.")
+    assert f"origin is no longer {forge.url}" in agent.drive(run).reason
     assert (forge.git("for-each-ref"), forge.pulls) == (before, [])

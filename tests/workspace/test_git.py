@@ -3,6 +3,7 @@
 import json
 import subprocess
 import threading
+import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,6 +12,7 @@ import pytest
 from pinfold import Client, InvalidRequestError, Sandbox
 from pinfold.model.git import basic_authorization
 from pinfold.workspace import Source, WorkspaceState
+from tests.support.server import TINY
 
 pytestmark = pytest.mark.anyio
 TOKEN = "the-forge-token"
@@ -124,6 +126,13 @@ async def test_an_empty_repository(place, opened):
     workspace = await opened(replace(state, source=Source(new_branch="work")), **options)
     assert await workspace.current_branch() == "work"
     assert (await workspace.exec("git status --short; git log --format=%an")).stdout == "Pinfold\n"
+
+
+async def test_a_slow_clone_keeps_its_sandbox_running(environment, opened, monkeypatch):
+    monkeypatch.setattr("pinfold.workspace.backends.checkout._LOOK_SECONDS", 0.01)
+    monkeypatch.setattr("pinfold.workspace.backends.checkout._SCRIPT", "sleep 0.5")
+    workspace = await opened(WorkspaceState("pinfold", source=Source()), image=TINY, timeout=30)
+    assert workspace.expires_at > time.time() + 60
 
 
 async def test_a_repository_that_is_there_keeps_its_author(opened, local_state):

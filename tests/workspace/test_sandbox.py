@@ -5,13 +5,24 @@ import contextlib
 import os
 import re
 import signal
+import time
 import uuid
 from pathlib import Path
 
 import pytest
 
-from pinfold import Client, Drive, NetworkPolicy, NotFoundError, Sandbox, Snapshot
+from pinfold import (
+    Client,
+    ConflictError,
+    Drive,
+    InvalidRequestError,
+    NetworkPolicy,
+    NotFoundError,
+    Sandbox,
+    Snapshot,
+)
 from pinfold.workspace import Hooks, WorkspaceLostError, WorkspaceOptions, WorkspaceState, connect
+from pinfold.workspace.deadline import keep_ahead
 from tests.support.server import TINY
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("environment")]
@@ -87,6 +98,26 @@ async def test_a_lost_sandbox_goes_on_from_its_drive(opened):
     drive.delete()
     with pytest.raises(WorkspaceLostError, match="cannot be restored"):
         await heir.exists("f")
+
+
+async def test_a_checkpoint_never_pushes_out_a_snapshot_that_somebody_took(opened):
+    workspace = await opened(NEW, image=TINY, backend={"keep_last_snapshots": 2})
+    theirs = Sandbox.get(workspace.state.name).snapshot()
+    await workspace.checkpoint()
+    with pytest.raises(ConflictError, match=theirs.id):
+        await workspace.checkpoint()
+    assert Snapshot.get(theirs.id).info.status == "created"
+    theirs.delete()
+    for _ in range(2):
+        await workspace.checkpoint()
+
+
+async def test_near_the_longest_session_what_is_left_is_taken(opened):
+    workspace = await opened(NEW, image=TINY, timeout=60)
+    await keep_ahead(workspace, 10**7)
+    assert workspace.expires_at > time.time() + 3600
+    with pytest.raises(InvalidRequestError):
+        await workspace.extend_timeout(11)
 
 
 async def test_a_stranger_with_the_same_name_is_left_alone(opened):

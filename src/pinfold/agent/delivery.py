@@ -23,6 +23,9 @@ git config user.email >/dev/null ||
     set -- -c "user.name=$AUTHOR_NAME" -c "user.email=$AUTHOR_EMAIL"
 git diff --cached --quiet || git "$@" commit -q -m "$MESSAGE"
 """
+_DESTINATIONS = """
+git config --get-all remote.origin.pushurl || git config --get-all remote.origin.url || true
+"""
 
 
 class Delivery:
@@ -84,6 +87,11 @@ class Delivery:
             raise PinfoldError(
                 f"Nothing was pushed: the workspace is on {current or 'no branch'}, not on the "
                 f"run's branch {branch}. Send a message to have the work moved there."
+            )
+        if (repo := source and source.repo) != await self._output(_DESTINATIONS):
+            raise PinfoldError(
+                f"Nothing was pushed: the workspace's origin is no longer {repo}. "
+                "Send a message to have it set back."
             )
         await self._git("git push", lambda key: self._workspace.push(key=key))
         self._history.record("git", action="push", branch=branch)

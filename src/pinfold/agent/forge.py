@@ -1,5 +1,6 @@
 """Pull requests on GitHub, GitHub Enterprise and GitLab. These calls are made from outside."""
 
+import re
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -33,6 +34,8 @@ class Forge:
         base = base or (await self._call("GET", ""))["default_branch"]
         title, body = title[:_MAX_TITLE], body[:_MAX_BODY]
         if self._is_gitlab:
+            # GitLab carries out lines such as /merge and /target_branch, with the token's rights.
+            body = re.sub(r"(?m)^(\s*)/", r"\1\\/", body)
             path, link = "/merge_requests", "web_url"
             query = {"state": "opened", "source_branch": branch}
             new = {"source_branch": branch, "target_branch": base, "description": body}

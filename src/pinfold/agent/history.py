@@ -159,6 +159,9 @@ class History:
             thread.items.append(event["_follow_up"])
         if event["usage"]["input_tokens"]:
             thread.tokens_per_byte = event["usage"]["input_tokens"] / event["_request_size"]
+        else:  # The server counts nothing, and a budget must still end.
+            size = event["_request_size"] + event["_size"]
+            self.turn_usage["input_tokens"] += round(size * thread.tokens_per_byte)
         self.delivered.clear()
         self._spend(event["usage"] | {"steps": 1})
 

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai.messages import ModelMessagesTypeAdapter, TextPart
+from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponsePart, TextPart
 
 from pinfold.agent import briefing, toolbox
 from pinfold.agent.calls import Calls, Pause
@@ -131,9 +131,11 @@ class Loop:
         self._save(agent, reply, _seen=seen, _request_size=size)
 
     def _save(self, agent: str, reply: Reply, **bookkeeping: Any) -> None:
-        response = reply.response
-        if not (reply.text.strip() or response.tool_calls):  # Providers refuse an empty message.
-            response = replace(response, parts=[*response.parts, TextPart("(no answer)")])
+        # Providers refuse to be sent a blank text, or an empty message.
+        parts = [part for part in reply.response.parts if not _is_blank(part)]
+        if not (reply.text.strip() or reply.response.tool_calls):
+            parts.append(TextPart("(no answer)"))
+        response = replace(reply.response, parts=parts)
         message = ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)[
             0
         ]
@@ -166,6 +168,11 @@ class Loop:
             self._history.record("user", agent=call.id, text=text)
         await self.converse(call.id, SUBAGENTS[arguments["subagent_type"]])
         return (thread.last_step and thread.last_step.text) or "The subagent said nothing."
+
+
+def _is_blank(part: ModelResponsePart) -> bool:
+    """One with details stays: Google's may carry the signature of its thoughts."""
+    return isinstance(part, TextPart) and not (part.content.strip() or part.provider_details)
 
 
 def _only_reads(call: Call) -> bool:

@@ -5,9 +5,10 @@ import json
 import random
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
+from urllib.parse import urlsplit
 
 from pydantic_ai import exceptions, models
 from pydantic_ai.direct import model_request_stream
@@ -29,9 +30,9 @@ from pinfold.agent.settings import Settings
 from pinfold.model.errors import PinfoldError
 
 _ATTEMPTS = 9
+_ATTEMPTS_AT_FIRST_CONTACT = 3
 _FIRST_DELAY, _LONGEST_DELAY, _LONGEST_RETRY_AFTER = 0.5, 60, 900
 _UNKNOWN_WINDOW, _LARGEST_WINDOW = 128_000, 200_000
-_MAX_ERROR = 600
 
 
 class ContextFullError(PinfoldError):
@@ -91,18 +92,33 @@ class Model:
             try:
                 reply = Reply(await self._stream(prompt, messages, sink))
                 if not sink and not reply.text.strip():
+                    if reply.response.tool_calls:  # Some servers ignore `tool_choice`.
+                        prompt = replace(prompt, tools=())
                     raise exceptions.ModelEmptyResponseError(self._name, "The answer had no text")
                 return reply
             except exceptions.ModelContextWindowExceededError as error:
                 raise ContextFullError(f"{self._name}: {_cause(error)}") from None
             except exceptions.AgentRunError as error:
                 delay = _delay(error, attempt)
-                if delay is None:
-                    raise PinfoldError(f"{self._name}: {_cause(error)}", code="model") from None
+                # A server that has never answered is more likely mistyped than restarting.
+                is_unheard_of = _is_unreachable(error) and not self._history.usage["steps"]
+                if delay is None or (is_unheard_of and attempt >= _ATTEMPTS_AT_FIRST_CONTACT):
+                    raise PinfoldError(self._explanation(error), code="model") from None
                 self._history.record(
                     "retry", attempt=attempt, seconds=round(delay, 1), reason=_cause(error)
                 )
                 await asyncio.sleep(delay)
+
+    def _explanation(self, error: exceptions.AgentRunError) -> str:
+        # One from the environment may have a login in it.
+        host = urlsplit(self._model.base_url or "").netloc.rpartition("@")[2]
+        text = f"{self._name} at {host}: {_cause(error).rstrip('.')}."
+        status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else None
+        if status == 401:
+            return f"{text} {providers.key_advice(self._name)}"
+        if status in (404, 405):
+            return f"{text} Check the model's name and the base URL, which often ends in /v1."
+        return f"{text} Check the URL, and that it is up." if _is_unreachable(error) else text
 
     async def _stream(
         self,
@@ -152,13 +168,17 @@ def _delay(error: exceptions.AgentRunError, attempt: int) -> float | None:
     return min(_FIRST_DELAY * 2.0 ** (attempt - 1), _LONGEST_DELAY) * random.uniform(0.75, 1.25)
 
 
+def _is_unreachable(error: exceptions.AgentRunError) -> bool:
+    return isinstance(error, exceptions.ModelConnectionError) and error.phase == "connect"
+
+
 def _cause(error: exceptions.AgentRunError) -> str:
     text = error.message
     if isinstance(error, exceptions.ModelHTTPError):
         body = error.body.get("error", error.body) if isinstance(error.body, dict) else error.body
         said = body.get("message", body) if isinstance(body, dict) else body
         text = f"HTTP {error.status_code}, {said}"
-    return providers.without_secrets(text)[:_MAX_ERROR]
+    return providers.quoted(text)
 
 
 def _connect(model: str, base_url: str | None, stack: AsyncExitStack) -> models.Model:
@@ -187,11 +207,18 @@ def _connect(model: str, base_url: str | None, stack: AsyncExitStack) -> models.
     from pydantic_ai.profiles.openai import OpenAIModelProfile
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    client = AsyncOpenAI(api_key=key, base_url=base_url, max_retries=0)
+    from pinfold.agent.compatible import CompatibleClient
+
+    http = CompatibleClient() if base_url else None
+    client = AsyncOpenAI(api_key=key, base_url=base_url, max_retries=0, http_client=http)
     stack.push_async_callback(client.close)
     openai = OpenAIProvider(openai_client=client)
     if not base_url:
         return OpenAIResponsesModel(name, provider=openai)
-    # Or a stream that was cut would pass for a whole answer.
-    strict = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
-    return OpenAIChatModel(name, provider=openai, profile=strict)
+    profile = OpenAIModelProfile(
+        # Or a stream that was cut would pass for a whole answer.
+        openai_chat_streaming_requires_finish_reason=True,
+        # A gateway may serve OpenAI's models without OpenAI's own restriction.
+        openai_chat_function_tools_require_reasoning_off=False,
+    )
+    return OpenAIChatModel(name, provider=openai, profile=profile)

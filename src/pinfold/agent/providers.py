@@ -20,6 +20,7 @@ _DEFAULTS = {
 _FAMILIES = {"claude": "anthropic", "gpt": "openai", "gemini": "google"}
 _GIT_TOKEN = "PINFOLD_GIT_PASSWORD"
 _GITHUB_TOKENS = ("GH_TOKEN", "GITHUB_TOKEN")
+_MAX_QUOTE = 600
 _SHORTEST_SECRET = 8  # Local servers take any key, and "x" must not be cut from every message.
 
 
@@ -27,7 +28,7 @@ def full_name(model: str | None, base_url: str | None) -> str:
     """`model` as provider:name. With none, the default of the first provider that has a key."""
     if not model:
         if base_url:
-            raise InvalidRequestError("A base URL needs a model: name one that it serves.")
+            return "openai:default"  # A server of one model takes any name, and others say no.
         for provider, name in _DEFAULTS.items():
             if _first_set(_KEYS[provider]):
                 return f"{provider}:{name}"
@@ -79,6 +80,17 @@ def without_secrets(text: str) -> str:
         if len(value := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
             text = text.replace(value, f"${name}")
     return text
+
+
+def quoted(text: str) -> str:
+    """What a server said, as one short line that is safe to store."""
+    return " ".join(without_secrets(text).split())[:_MAX_QUOTE]
+
+
+def key_advice(model: str) -> str:
+    names = _KEYS[model.partition(":")[0]]
+    name = next((name for name in names if _first_set((name,))), None)
+    return f"Check {name}." if name else f"Set {names[0]}."
 
 
 def _first_set(names: tuple[str, ...]) -> str | None:

@@ -18,6 +18,7 @@ from pinfold.model.errors import (
     UnavailableError,
 )
 from pinfold.workspace import Workspace, WorkspaceOptions, WorkspaceState, connect
+from pinfold.workspace.deadline import keep_ahead
 
 _T = TypeVar("_T")
 PASSING = (UnavailableError, SandboxStoppedError, CapacityError)
@@ -94,10 +95,9 @@ class Site:
 
     async def extend(self, at_least: float) -> None:
         """Have that many seconds left. Past the server's limit it stops, and is woken again."""
-        expires_at = self._workspace and self._workspace.expires_at
-        if expires_at and (missing := at_least - (expires_at - time.time())) > 0:
+        if self._workspace:
             with suppress(PinfoldError):
-                await self.workspace.extend_timeout(max(missing, _EXTENSION))
+                await keep_ahead(self._workspace, at_least, step=_EXTENSION)
 
     async def checkpoint(self, *, now: bool = False) -> None:
         start = time.monotonic()

@@ -72,14 +72,18 @@ def rm(run_id: RunId, yes: Yes = False) -> None:
 
     run = get_run(run_id)
     state = run.workspace
-    has_sandbox = run._folder.header["owned"] and state.type == "pinfold" and state.data
+    has_sandbox = run._folder.header["owned"] and state.type == "pinfold"
     if not yes:
         also = f", and the sandbox {state.name} with all the work in it" if has_sandbox else ""
         require_yes(f"Delete run {run.id}{also}?", otherwise="Nothing was deleted.")
     with run._claimed():
-        if has_sandbox:  # Connecting would first wake it, or even restore it.
+        state = run.workspace  # It may have moved on while the question stood.
+        if has_sandbox and state.data:  # Connecting would first wake it, or even restore it.
             connect()
             asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete())
+        elif has_sandbox:  # The run may have ended during its clone.
+            with suppress(NotFoundError):
+                directory.sandbox_of(run).delete()
         if directory.is_upload(run):
             with suppress(NotFoundError):
                 directory.link_of(run).forget()

@@ -7,24 +7,22 @@ has a random prefix there, so it cannot arrive at another's by choosing the same
 import asyncio
 import re
 import secrets
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 import anyio
 
 from pinfold.integrations.mcp.grant import Grant
-from pinfold.model.errors import InvalidRequestError, PinfoldError
+from pinfold.model.errors import PinfoldError
 from pinfold.sdk.drives import AsyncDrive
 from pinfold.sdk.mounts import Mount
 from pinfold.sdk.sandbox import AsyncSandbox
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace.backends.sandbox import SandboxWorkspace, connect
+from pinfold.workspace.deadline import keep_ahead
 from pinfold.workspace.tools import ToolError
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,31}")
 _DRIVES_AT = "/drives"
-_SHORTEST_EXTENSION_SECONDS = 5
 
 
 class Holdings:
@@ -80,11 +78,7 @@ class Holdings:
     async def keep_awake(self, workspace: SandboxWorkspace, busy_seconds: float) -> None:
         """Put its deadline a whole idle period past the call that is about to be made."""
         await workspace.sandbox()
-        wanted = time.time() + busy_seconds + self.grant.idle_seconds
-        missing = wanted - (workspace.expires_at or wanted)
-        if missing > _SHORTEST_EXTENSION_SECONDS:
-            with suppress(InvalidRequestError):  # The server limits how long a session lasts.
-                await workspace.extend_timeout(missing)
+        await keep_ahead(workspace, busy_seconds + self.grant.idle_seconds)
 
     async def release(self) -> list[str]:
         """Do what `on_exit` says to all that the model made. Returns lines for the operator."""

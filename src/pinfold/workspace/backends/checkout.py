@@ -1,9 +1,12 @@
 """Giving a new workspace the repository of its `Source`."""
 
 from pinfold.model.errors import InvalidRequestError
+from pinfold.workspace.deadline import keep_ahead
 from pinfold.workspace.interface import Workspace
+from pinfold.workspace.results import CommandResult
 
 _SECONDS = 1800
+_LOOK_SECONDS, _MARGIN = 10, 120
 
 # What the caller gave comes in variables, so it is never read as shell. A repository that is
 # already there, as on a drive, keeps its files and its author.
@@ -49,9 +52,9 @@ async def check_out(workspace: Workspace, *, is_new: bool) -> None:
     }
     # The key joins the clone of a caller that died. It may also recall a failure of long ago.
     key = f"check out {source} in {workspace.working_directory}"
-    result = await workspace.exec(_SCRIPT, key=key, env=env, timeout=_SECONDS)
+    result = await _run(workspace, env, key)
     if not result.success and not is_new:
-        result = await workspace.exec(_SCRIPT, env=env, timeout=_SECONDS)
+        result = await _run(workspace, env, None)
     if not result.success:
         why = " ".join(result.stderr.split())[-600:].rstrip(".") or result.status
         if "terminal prompts disabled" in why:
@@ -59,3 +62,11 @@ async def check_out(workspace: Workspace, *, is_new: bool) -> None:
         raise InvalidRequestError(
             f"The repository could not be set up: {why}.", code="source_failed"
         )
+
+
+async def _run(workspace: Workspace, env: dict[str, str], key: str | None) -> CommandResult:
+    """A clone may outlast the timeout, and the caller has no workspace to extend yet."""
+    started = await workspace.start(_SCRIPT, key=key, env=env, timeout=_SECONDS)
+    while (result := await workspace.wait(started, timeout=_LOOK_SECONDS)).status == "running":
+        await keep_ahead(workspace, _MARGIN)
+    return result

@@ -2,12 +2,12 @@
 
 import posixpath
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from pinfold.model.errors import NotFoundError
+from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.model.presets import PRESETS
 from pinfold.sdk.client import Client
 from pinfold.sdk.mounts import mount_from
@@ -111,6 +111,21 @@ def restored_notice(info: SandboxInfo) -> Notice:
 
 def lost(state: WorkspaceState, why: str) -> WorkspaceLostError:
     return WorkspaceLostError(f"Sandbox {state.name} is gone, and {why}.")
+
+
+async def require_room_for_snapshot(
+    info: SandboxInfo, checkpoints: Collection[str], client: Client | None
+) -> None:
+    """Where only the last few are kept, a checkpoint must not push out one that somebody took."""
+    if not (keep := info.raw.get("keepLastSnapshots")):
+        return
+    newest = [each.info async for each in AsyncSnapshot.list(sandbox=info.name, client=client)]
+    for each in newest[keep["count"] - 1 :]:
+        if each.origin == "manual" and each.id not in checkpoints:
+            raise ConflictError(
+                f"Sandbox {info.name} keeps its last {keep['count']} snapshots, so a checkpoint "
+                f"would push out {each.id}. Let it keep more."
+            )
 
 
 async def _last_snapshot(state: WorkspaceState, client: Client | None) -> str | None:

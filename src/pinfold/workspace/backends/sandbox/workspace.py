@@ -150,8 +150,10 @@ class SandboxWorkspace(Workspace):
                 await command.kill(SIGKILL, scope="all")
 
     async def checkpoint(self) -> str:
-        snapshot = await (await self.sandbox()).snapshot()
-        taken = [snapshot.id, *self.state.data.get("checkpoints", ())]
+        sandbox, earlier = await self.sandbox(), self.state.data.get("checkpoints", ())
+        await provision.require_room_for_snapshot(sandbox.info, earlier, self._client)
+        snapshot = await sandbox.snapshot()
+        taken = [snapshot.id, *earlier]
         data = {**self.state.data, "saved": snapshot.id, "checkpoints": taken[:_KEPT_CHECKPOINTS]}
         await self._record(snapshot_id=snapshot.id, data=data)
         await self._delete_snapshots(taken[_KEPT_CHECKPOINTS:])
