@@ -155,3 +155,18 @@ def test_a_subdirectory_goes_to_its_place_on_a_branch(sandbox, state, root):
     pane.sh("echo >>a")
     pane.link.apply_to_branch(pane.changes(), "work")
     assert git(root, "log", "--format=", "--name-status", "main..work") == "M\tsub/a\n"
+
+
+def test_a_branch_takes_no_quirk_of_the_checkout_for_an_edit(start, root):
+    write(root, {"in/run": "1\n"})
+    (root / "in/run").chmod(0o755)
+    repository(root, {"in/dos": "1\r\n", "out/a": ""})
+    git(root, "sparse-checkout", "set", "in")
+    git(root, "config", "core.fileMode", "false")
+    git(root, "config", "core.autocrlf", "true")
+    (root / "in/run").chmod(0o644)
+    pane = start()
+    pane.sh(r"printf '2\r\n' | tee -a in/dos >>in/run")
+    pane.link.apply_to_branch(pane.changes(), "work")
+    changed = git(root, "log", "--format=", "--numstat", "--summary", "main..work")
+    assert changed == "1\t0\tin/dos\n1\t0\tin/run\n"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from pinfold import PinfoldError, Sandbox, TooLargeError
-from pinfold.workspace.transfer import render_outcome, render_summary, scanning
+from pinfold.workspace.transfer import fetching, render_outcome, render_summary, scanning
 from tests.transfer.projects import LINES, Pane, exactly, git, repository, write
 
 ALIASES = [".GIT", ".Git", ".g\u200cit", "\ufeff.git", "GIT~1", ".git.", ".git ", ".git::$DATA"]
@@ -86,23 +86,62 @@ def test_no_hook_filter_or_driver_runs(start, root, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_no_repository_can_be_planted_or_set_up(start):
+    pane = start({"fixture/HEAD": "ref: refs/heads/main\n", "fixture/config": ""})
+    pane.sh(
+        """mkdir -p a/objects a/refs b .hg config; cp fixture/HEAD a; ln -s refs/x b/head
+        touch a/config .hg/hgrc config/app; echo '[core]' >fixture/config; echo text >HEAD"""
+    )
+    outcome = pane.apply()
+    assert [note.path for note in outcome.skipped] == [
+        ".hg/hgrc",
+        "a/HEAD",
+        "b/head",
+        "fixture/config",
+    ]
+    assert outcome.paths == ("HEAD", "a/config", "config/app")
+
+
+def test_a_path_too_long_for_this_machine_does_not_hold_up_the_rest(start):
+    pane = start({"a": ""})
+    name = "/".join(["d" * 249] * 16)[:-2] + "/f"
+    pane.sh('echo >a; mkdir -p "${1%/f}"; echo >"$1"', name)
+    outcome = pane.apply()
+    assert (outcome.paths, outcome.skipped) == (("a",), ((name, "its name is too long"),))
+
+
+def test_a_rename_cannot_draw_out_what_is_kept_here(start, root):
+    pane = start({".gitignore": "local.yml\n"})
+    pane.sh("rm .gitignore; seq 20 >.env; seq 30 60 >local.yml")
+    pane.apply()
+    for name in (".env", "local.yml"):
+        write(root, {name: (root / name).read_text() + "hunter2\n"})
+    pane.sh("mv .env a; mv local.yml b")
+    assert [note.path for note in pane.apply(markers=True).conflicts] == ["a", "b"]
+
+
 def test_names_and_diffs_are_safe_for_a_terminal(start):
     pane = start({"a": ""})
-    text = "\x1b]0;x\x07\r\x9b\u202e\u2066\x7f"
+    text = "\x1b]0;x\x07\r\x9b\u202e\u2066\x7f\U000e0100"
     pane.sh(r'printf "%s\377\n" "$1" >"$1$2"; mkdir .GIT; touch ".GIT/$1"', text, "\nadded")
     changes = pane.changes()
     shown = [render_summary(changes), render_outcome(pane.apply()), *pane.link.diff(changes)]
     assert "".join(shown).replace("\n", "").isprintable()
-    assert r"+\x1b]0;x\x07\r\u009b\u202e\u2066\x7f\xff" in shown
+    assert r"+\x1b]0;x\x07\r\u009b\u202e\u2066\x7f\U000e0100\xff" in shown
     assert "\nadded" not in shown[0]
 
 
 def test_limits_name_the_fix(start, monkeypatch):
     pane = start({"a": ""})
-    pane.sh("seq 1000 >a; touch b")
-    for limit in ("MAX_CHANGES", "MAX_FETCH_BYTES"):
+    pane.sh("seq 1000 >a; mkdir -p b/c; ln a b/c/d")
+    for limit in (
+        (scanning, "MAX_CHANGES", 1),
+        (scanning, "MAX_DIRECTORIES", 1),
+        (fetching, "MAX_FETCH_BYTES", 1),
+        (fetching, "MAX_FETCH_BYTES", 5000),  # Enough for the content, but not for both copies.
+    ):
         with monkeypatch.context() as patch:
-            patch.setattr(scanning, limit, 1)
+            patch.setattr(*limit)
             with pytest.raises(TooLargeError, match="gitignore"):
                 pane.changes()
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from pinfold import ConflictError
 from pinfold.workspace.transfer import journal
 from tests.transfer.projects import exactly, write
 
@@ -76,19 +77,50 @@ def test_a_rollback_keeps_what_was_edited_after_the_kill(pane, root):
             break
         pane.link.recover()
     write(root, {"edit": "mine"})
+    away = root.rename(root.with_name("unplugged"))
+    pane.link.recover()  # With the directory gone, the journal must wait.
+    away.rename(root)
     pane.link.recover()
     assert [(root / name).read_text() for name in ("edit", "old/gone")] == ["mine", "2"]
 
 
 def test_a_full_disk_rolls_back(pane, root, monkeypatch):
-    before, real = exactly(root), journal.write_entry
+    before, real = exactly(root), journal.write_new
 
-    def write_entry(path, *arguments, **options):
-        if path.name == "new":
+    def write_new(path, *arguments):
+        if path.parent.name == "swap":
             raise OSError(errno.ENOSPC, "No space left on device")
-        real(path, *arguments, **options)
+        real(path, *arguments)
 
-    monkeypatch.setattr(journal, "write_entry", write_entry)
+    monkeypatch.setattr(journal, "write_new", write_new)
     with pytest.raises(OSError, match="No space"):
         pane.apply()
+    assert exactly(root) == before
+
+
+def test_a_save_while_the_files_are_written_is_kept(pane, root, monkeypatch):
+    real = journal.write_new
+
+    def write_new(*arguments):
+        real(*arguments)
+        write(root, {"edit": "mine"})
+
+    expected = exactly(root) | {"edit": ((root / "edit").stat().st_mode, b"mine")}
+    monkeypatch.setattr(journal, "write_new", write_new)
+    with pytest.raises(ConflictError, match="last moment"):
+        pane.apply()
+    assert exactly(root) == expected
+
+
+def test_no_file_is_replaced_by_one_that_failed_to_sync(pane, root, monkeypatch):
+    changes, before, real = pane.changes(), exactly(root), os.fsync
+
+    def fsync(descriptor):
+        if "/swap/.pinfold-" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            raise OSError(errno.EIO, "Input/output error")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="Input/output"):
+        pane.link.apply(changes)
     assert exactly(root) == before

@@ -11,7 +11,7 @@ RANDOM = "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6"
 BEGIN = "-----BEGIN {}PRIVATE " + "KEY-----\n"
 SECRET_NAMES = """.env .env.local prod.env .envrc .git-credentials .npmrc .pypirc .yarnrc.yml .netrc
 a/auth.json credentials credentials.json my-service-account.json id_rsa id_ed25519 a.pem a.KEY a.p12
-a.pfx a.jks a.keystore a.tfstate a.tfvars a.kubeconfig .docker/config.json"""
+a.pfx a.jks a.keystore a.tfstate a.tfvars a.kubeconfig .docker/config.json .env~ b.key.bak"""
 SECRET_CONTENTS = {
     "pem": BEGIN.format("") + RANDOM * 2,
     "encrypted": BEGIN.format("ENCRYPTED ") + RANDOM * 2,
@@ -27,6 +27,16 @@ SECRET_CONTENTS = {
     "slack": f"xoxb-123-{RANDOM}",
     "stripe": f"sk_live_{RANDOM}",
     "model": f'KEY="sk-ant-api03-{RANDOM}"',
+    "shell-default": f"${{TOKEN:-ghp_{RANDOM}}}",
+    "escaped": f'"token:\\nglpat-{RANDOM}"',
+    "quoted-registry": f'//example.com/:_authToken="{RANDOM}"',
+    "router": "sk-or-v1-" + "0a1b" * 16,
+    "old-model": f"sk-{RANDOM}",
+    "google": f"AIza{RANDOM}",
+    "npm": f"npm_{RANDOM}",
+    "pypi": f"pypi-AgE{RANDOM * 2}",
+    "slack-app": f"xapp-1-{RANDOM}",
+    "pgp": "-----BEGIN PGP PRIVATE " + "KEY BLOCK-----\n\n" + RANDOM * 2,
     "across-chunks": " " * ((1 << 20) - 10) + f"ghp_{RANDOM}",
 }
 HARMLESS = {
@@ -34,6 +44,9 @@ HARMLESS = {
     ".env.sample": "A=",
     "id_rsa.pub": "ssh-rsa",
     "spin.css": ".sk-fading-circle-with-a-very-long-name-12 { top: 0 }",
+    "module.css": f".sk-Spinner-module__cube-grid-1, .task-{RANDOM[::-1]} {{ top: 0 }}",
+    "README": f"Set ghp_{'x' * 36} or sk-{'x' * 48}.",
+    "client.py": "self._auth=HTTPBasicAuthHandler()",
     "parser.py": f"HEADER = {BEGIN.format('')!r}",
     "docs-site/a": "",
 }

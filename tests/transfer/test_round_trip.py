@@ -49,7 +49,7 @@ def edit_at_random(top, seed):
 PROGRAM = f"""import os, random, shutil, sys
 {inspect.getsource(edit_at_random)}
 edit_at_random(".", sys.argv[1])"""
-QUICK = (0, 1, 24, 30)  # Between them, they have symlinks in a circle and most kinds of swap.
+QUICK = (24, 30)
 SEEDS = [pytest.param(seed, marks=() if seed in QUICK else pytest.mark.slow) for seed in range(40)]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from pinfold import ConflictError
-from tests.transfer.projects import LINES, as_it_travels, write
+from tests.transfer.projects import LINES, as_it_travels, git, write
 
 
 def test_both_sides_keep_their_edits(start, root):
@@ -69,4 +69,20 @@ def test_a_sandbox_cannot_quietly_widen_what_is_sent(start, root):
     pane.apply(paths=["local.yml"])
     write(root, {"local.yml": "private"})
     assert pane.sync().result == "no-changes"
-    assert pane.sh("cat local.yml") == "default\n"
+    write(root, {":x/local.yml": "private", "new": ""})
+    assert pane.apply().paths == (".gitignore",)
+    outcome = pane.sync()
+    assert [note.path for note in outcome.skipped] == [":x/local.yml", "local.yml"]
+    assert (outcome.paths, pane.sh("cat local.yml")) == (("new",), "default\n")
+    git(root, "add", "local.yml")
+    assert pane.sync().paths == ("local.yml",)
+
+
+def test_an_edit_that_could_not_be_sent_is_not_reverted_later(start, root):
+    pane = start({"a": "old"})
+    pane.sh("chmod 0 a")
+    write(root, {"a": "mine"})
+    assert [note.path for note in pane.sync().skipped] == ["a"]
+    pane.sh("chmod 644 a")
+    assert pane.apply().result == "no-changes"
+    assert pane.sync().paths == ("a",)

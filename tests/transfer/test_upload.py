@@ -98,7 +98,7 @@ def test_three_forks_make_conflicting_edits(transfers, transfer_client, root, st
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)  # Each applied file is synced.
+@pytest.mark.timeout(600)
 def test_tens_of_thousands_of_files_go_and_come_back(start, root):
     write(root, {f"{number % 200}/{number}": str(number) for number in range(25_000)})
     pane = start()

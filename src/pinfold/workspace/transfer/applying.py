@@ -8,7 +8,9 @@ from pathlib import Path
 
 from pinfold.model.errors import ConflictError
 from pinfold.workspace.transfer.context import Context
+from pinfold.workspace.transfer.ignores import ignored_at_upload
 from pinfold.workspace.transfer.journal import Side, matches, transact
+from pinfold.workspace.transfer.listing import list_files
 from pinfold.workspace.transfer.merging import Merge, merge
 from pinfold.workspace.transfer.names import fold, parents
 from pinfold.workspace.transfer.packs import PackWriter
@@ -38,6 +40,7 @@ class _Decision:
     conflicts: list[Note] = field(default_factory=list)
     skipped: list[Note] = field(default_factory=list)
     blocked: bool = False
+    private: Collection[str] = ()
 
 
 def apply(
@@ -48,6 +51,7 @@ def apply(
     local = _save_local(context, paths)
     _hide_respelled(root, changes, local)
     decision = _Decision(skipped=list(changes.refused))
+    decision.private = _private_edits(context, changes, local)
     with context.objects.writer() as writer:
         for change in changes.files:
             _decide(context, writer, change, local, decision, markers, change.path in overwrite)
@@ -127,6 +131,20 @@ def _respelled(root: Path, wanted: Versions, local: Versions) -> dict[str, None]
     }
 
 
+def _private_edits(context: Context, changes: Changes, local: Versions) -> set[str]:
+    """Edited files that a sync would keep here, but would send under the name that they now get."""
+    edited = {
+        change.old_path
+        for change in changes.files
+        if change.kind == "renamed" and portable(local[change.old_path]) not in (None, change.old)
+    }
+    if not edited:
+        return edited
+    listed = {*list_files(context.root, context.objects.directory), *context.rules.include}
+    held = {path for path in edited if path not in listed or context.is_held_back(path)}
+    return held | ignored_at_upload(context, edited)
+
+
 def _decide(
     context: Context,
     writer: PackWriter,
@@ -156,6 +174,8 @@ def _decide(
         return
     elif unseen:
         result = Merge(None, "it exists here, and the sandbox made another")
+    elif source in decision.private:
+        result = Merge(None, f"it would take in your edits to {source}, which are held back")
     elif source != path and mine is None and local[path]:  # The same rename was made here.
         result, mine = Merge(change.new), local[path]
     else:

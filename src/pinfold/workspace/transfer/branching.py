@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Collection
+from functools import cached_property
 from typing import IO
 
 from pinfold.model.errors import ConflictError, InvalidRequestError, PinfoldError
@@ -25,11 +26,22 @@ def commit(context: Context, changes: Changes, branch: str, message: str) -> Out
     committed = _tree(git, start)
     inner = {path for path, entry in committed.items() if entry.mode == _GITLINK}
     known = context.marker.files()
+    # What a sparse checkout leaves out was not thereby deleted.
+    tags = split_records(git.run("ls-files", "-z", "-t"))
+    sparse = {row[2:] for row in tags if row[0] == "S"} - known.keys()
+    modes_count = git.ask("config", "--type=bool", "core.fileMode") != "false"
     held = {path for path in committed.keys() - known.keys() if context.is_held_back(path)}
     around_held = held | {parent for path in held for parent in parents(path)}
 
     def in_submodule(path: str) -> bool:
         return not inner.isdisjoint((path, *parents(path)))
+
+    def as_committed(path: str, entry: Entry | None) -> Entry | None:
+        """Where git distrusts the disk's executable bit, the commit's is kept."""
+        old = committed.get(path)
+        if modes_count or not (old and entry) or old.is_symlink or entry.is_symlink:
+            return entry
+        return Entry(old.mode, entry.oid)
 
     theirs: dict[str, Entry | None] = {}
     skipped = list(changes.refused)
@@ -39,13 +51,16 @@ def commit(context: Context, changes: Changes, branch: str, message: str) -> Out
         elif change.path in around_held or not held.isdisjoint(parents(change.path)):
             skipped.append(Note(change.path, "it would replace a file that was held back"))
         else:
-            theirs |= {change.old_path: None, change.path: change.new}
+            same_mode = change.old and change.new and change.old.mode == change.new.mode
+            new = as_committed(change.old_path, change.new) if same_mode else change.new
+            theirs |= {change.old_path: None, change.path: new}
     if not theirs:
         return Outcome(result="no-changes", skipped=tuple(sorted(skipped)))
     uncommitted = {
-        path: known.get(path)
-        for path in (committed.keys() | known.keys()) - held
-        if known.get(path) != committed.get(path) and not in_submodule(path)
+        path: entry
+        for path in (committed.keys() | known.keys()) - held - sparse
+        if (entry := as_committed(path, known.get(path))) != committed.get(path)
+        if not in_submodule(path)
         # A file that was included by name may be a secret, which must not reach a commit unasked.
         if path in committed or path not in context.rules.include
     }
@@ -128,7 +143,7 @@ class _Importer:
         chunks = self._objects.chunks(entry.oid)
         if not entry.is_symlink and size <= MAX_MERGE_BYTES and self._is_normalised(path):
             content = b"".join(chunks)
-            if b"\0" not in content:
+            if b"\r\n" in content and b"\0" not in content and not self._keeps_crlf(path):
                 content = content.replace(b"\r\n", b"\n")
             chunks, size = iter([content]), len(content)
         stream.write(b"M %o inline %s\ndata %d\n" % (entry.mode, self._quoted(path), size))
@@ -139,6 +154,17 @@ class _Importer:
         """Whether `git add` would store it with LF."""
         text = self._attributes.get((path, "text"))
         return text != "unset" and bool(text or self._autocrlf or (path, "eol") in self._attributes)
+
+    def _keeps_crlf(self, path: str) -> bool:
+        """Where git is left to guess, it does not convert a file that it has stored with CRLF."""
+        text = self._attributes.get((path, "text"))
+        guesses = text == "auto" or not (text or (path, "eol") in self._attributes)
+        return guesses and path in self._stored_with_crlf
+
+    @cached_property
+    def _stored_with_crlf(self) -> set[str]:
+        search = ("grep", "--cached", "--no-color", "--no-full-name", "-lzF", "-e", "\r")
+        return set(split_records(self._git.run_for_status(*search, accept=(0, 1))[0]))
 
     def _quoted(self, path: str) -> bytes:
         name = encode(self._prefix + path)

@@ -7,7 +7,16 @@ from typing import Literal
 from pinfold.model.errors import InvalidRequestError
 from pinfold.workspace.transfer.comparing import compare
 from pinfold.workspace.transfer.context import Context
-from pinfold.workspace.transfer.names import clashes, decode, fold, names_git, parents
+from pinfold.workspace.transfer.ignores import is_gitignore
+from pinfold.workspace.transfer.names import (
+    MAX_LOCAL_PATH_BYTES,
+    clashes,
+    decode,
+    encode,
+    names_git,
+    parents,
+)
+from pinfold.workspace.transfer.planting import plants_repository
 from pinfold.workspace.transfer.records import EXECUTABLE, Change, Changes, Entry, Note, Progress
 from pinfold.workspace.transfer.remote import Remote
 from pinfold.workspace.transfer.rules import runs_by_itself
@@ -19,6 +28,10 @@ def find_changes(context: Context, remote: Remote, progress: Progress) -> Change
     found = scan(remote, marker, context.objects, progress)
     versions = {path: new for path, new in found.versions.items() if new != marker.get(path)}
     refused = found.refused
+    for path, new in list(versions.items()):
+        if new and (reason := _refusal_here(context, path, new)):
+            refused.append(Note(path, reason))
+            del versions[path]
     if added := {path for path in versions if marker.get(path) is None}:
         deleted = {path for path, new in versions.items() if new is None}
         for path, reason in clashes(added, marker.paths() - deleted).items():
@@ -48,12 +61,20 @@ def find_changes(context: Context, remote: Remote, progress: Progress) -> Change
     return Changes(files=tuple(files), refused=tuple(sorted(refused)))
 
 
+def _refusal_here(context: Context, path: str, new: Entry) -> str | None:
+    if len(encode(f"{context.root}/{path}")) > MAX_LOCAL_PATH_BYTES:
+        return "its name is too long"
+    if plants_repository(context, path, new):
+        return "it could set up a repository whose settings run commands"
+    return None
+
+
 def _flags(context: Context, path: str, old: Entry | None, new: Entry | None) -> Iterator[str]:
     if context.is_held_back(path):
         yield "excluded from uploads"
     if runs_by_itself(path):
         yield "tools may run it by themselves"
-    if posixpath.basename(fold(path)) == ".gitignore":
+    if is_gitignore(path):
         yield "it decides which local files a sync sends"
     if new and new.mode == EXECUTABLE and not (old and old.mode == EXECUTABLE):
         yield "newly executable"

@@ -4,6 +4,7 @@ The old and new contents are made durable, then the journal, then the files. Sav
 record, which names the transaction, completes it. A journal that no record names is rolled back.
 """
 
+import hashlib
 import os
 import uuid
 from contextlib import suppress
@@ -12,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.model.errors import ConflictError
-from pinfold.workspace.transfer.disk import sync_directory
-from pinfold.workspace.transfer.names import parents
+from pinfold.workspace.transfer.disk import sync_directories, sync_directory, syncing
+from pinfold.workspace.transfer.names import encode, parents
 from pinfold.workspace.transfer.objects import Objects
 from pinfold.workspace.transfer.records import Entry, Versions
 from pinfold.workspace.transfer.state import Record, State, load_json, load_versions, save_json
@@ -22,7 +23,7 @@ from pinfold.workspace.transfer.worktree import (
     obstacle,
     read_entry,
     status,
-    write_entry,
+    write_new,
 )
 
 
@@ -58,10 +59,12 @@ def recover(state: State, root: Path) -> None:
         return
     journal = load_json(path)
     name, record = journal["transaction"], state.find(journal["link"])
-    if record and record.transaction != name and root.is_dir():
+    if record and record.upload == journal["upload"] and record.transaction != name:
+        if not root.is_dir():
+            return  # Its disk may be back later, with the files as they were left.
         before, after = Side.load(journal["before"]), Side.load(journal["after"])
-        for directory in _parents_of(before):
-            if not obstacle(root, draft := _draft(directory, name)) and status(root / draft):
+        for file in before.files:
+            if not obstacle(root, draft := _draft(file, name)) and status(root / draft):
                 (root / draft).unlink()
         with Objects(state.upload(journal["upload"])) as objects:
             _move(root, objects, name, after, before, strict=False)
@@ -106,19 +109,28 @@ def _move(root: Path, objects: Objects, name: str, old: Side, new: Side, *, stri
             # A rollback may have been cut short just here, so it sets the mode again.
             if os.lstat(root / directory).st_mode & 0o7777 != mode:
                 (root / directory).chmod(mode)
-    for path, entry in new.files.items():
-        if entry and is_as_expected(path, writing=True):
-            (root / path).parent.mkdir(parents=True, exist_ok=True)
-            draft = root / _draft(path.rpartition("/")[0], name)
-            write_entry(root / path, entry.mode, objects.chunks(entry.oid), draft=draft)
-    for directory in _parents_of(new):
-        if not obstacle(root, directory) and is_directory(status(root / directory)):
-            sync_directory(root / directory)
+    drafts = {}
+    with syncing() as sync:
+        for path, entry in new.files.items():
+            likely = strict and not obstacle(root, path)
+            if entry and (likely or is_as_expected(path, writing=True)):
+                draft = drafts[path] = root / _draft(path, name)
+                if not likely:
+                    draft.parent.mkdir(parents=True, exist_ok=True)
+                write_new(draft, entry.mode, objects.chunks(entry.oid), sync)
+    # All that is slow comes before this check, or an editor's save could fall in between.
+    for path, draft in drafts.items():
+        if is_as_expected(path, writing=True):
+            os.replace(draft, f"{root}/{path}")
+        else:
+            draft.unlink()
+    sync_directories(
+        root / directory
+        for directory in {"", *(parent for path in new.files for parent in parents(path))}
+        if not obstacle(root, directory) and is_directory(status(root / directory))
+    )
 
 
-def _parents_of(side: Side) -> set[str]:
-    return {"", *(parent for path in side.files for parent in parents(path))}
-
-
-def _draft(directory: str, transaction: str) -> str:
-    return f"{directory}/.pinfold-{transaction}".lstrip("/")
+def _draft(path: str, transaction: str) -> str:
+    name = hashlib.sha256(encode(transaction + path)).hexdigest()[:24]
+    return f"{path.rpartition('/')[0]}/.pinfold-{name}".lstrip("/")

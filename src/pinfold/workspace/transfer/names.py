@@ -2,12 +2,15 @@
 
 import os
 import re
+import sys
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 
 MAX_PATH_BYTES = 4000
 MAX_NAME_BYTES = 255
 MAX_DEPTH = 256
+# What the system allows, less room for the name of a draft.
+MAX_LOCAL_PATH_BYTES = (1024 if sys.platform == "darwin" else 4096) - 40
 
 # HFS+ leaves these out when it compares names.
 _IGNORABLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")

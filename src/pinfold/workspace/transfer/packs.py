@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from pinfold.model.units import MIB
-from pinfold.workspace.transfer.disk import CHUNK_BYTES, sync_directory, write_durably
+from pinfold.workspace.transfer.disk import CHUNK_BYTES, sync_directory
 
 _PACK_BYTES = 64 * MIB
 _BLOCK_BYTES = 0xFFFF
@@ -125,7 +125,10 @@ def _seal(file: BinaryIO, end: int, offsets: dict[bytes, int]) -> None:
     pack = Path(file.name).with_name(f"pack-{digest.hexdigest()}.pack")
     os.replace(file.name, pack)
     # By way of the draft's name, since another writer may be sealing the very same contents.
-    write_durably(Path(file.name), _index(offsets, digest.digest()))
+    with open(file.name, "wb") as index:
+        index.write(_index(offsets, digest.digest()))
+        index.flush()
+        os.fsync(index.fileno())
     os.replace(file.name, pack.with_suffix(".idx"))
     sync_directory(pack.parent)
 

@@ -1,5 +1,6 @@
 """Plans, changes and outcomes as text that is safe to print on a terminal."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
@@ -19,6 +20,10 @@ from pinfold.workspace.transfer.records import (
 _MODES = {FILE: "file", EXECUTABLE: "executable", SYMLINK: "symlink"}
 _COLORS = {"+": "32", "-": "31", "@": "36"}
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+# Fillers and variation selectors count as printable, but show nothing. Emoji need FE0E and FE0F.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0d\uffa0\U000e0100-\U000e01ef]"
+)
 _RESULTS = {
     "already-applied": "Already applied: nothing to change.",
     "no-changes": "No changes.",
@@ -28,12 +33,14 @@ _RESULTS = {
 
 def printable(text: str) -> str:
     """`text` on one line, with control, bidi and invisible characters and stray bytes escaped."""
-    return text if text.isprintable() else "".join(map(_escaped, text))
+    plain = text.isprintable() and (text.isascii() or not _BLANK.search(text))
+    return text if plain else "".join(map(_escaped, text))
 
 
 def _escaped(character: str) -> str:
     code = ord(character)
-    if character.isprintable() or unicodedata.category(character) == "Zs":
+    shows = character.isprintable() or unicodedata.category(character) == "Zs"
+    if shows and not _BLANK.match(character):
         return character
     if code < 0x80 or 0xDC80 <= code <= 0xDCFF:
         return _ESCAPES.get(character, f"\\x{code & 0xFF:02x}")

@@ -16,7 +16,9 @@ def _any_of(patterns: str) -> re.Pattern[str]:
 
 
 _CREDENTIALS = "it usually holds credentials"
-_SECRET_DIRECTORY = _any_of(".ssh .aws .azure .gnupg .kube .gcloud .terraform .password-store")
+_SECRET_DIRECTORY = _any_of(
+    ".ssh .aws .azure .gnupg .kube .gcloud .terraform .password-store .env .envs"
+)
 _ENVIRONMENT = _any_of(".env .env.* .env-* .env_* *.env .envrc .envrc.* .dev.vars")
 _EXAMPLE = re.compile(r"(^|[._-])(example|sample|template|dist)([._-]|$)")
 _SECRET_FILE = _any_of(
@@ -25,8 +27,9 @@ _SECRET_FILE = _any_of(
     "application_default_credentials.json *service-account*.json *service_account*.json "
     "*serviceaccount*.json client_secret*.json id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key "
     "*.p12 *.pfx *.ppk *.jks *.keystore *.kdbx *.tfstate *.tfstate.* *.tfvars *.tfvars.json "
-    "kubeconfig *.kubeconfig"
+    "kubeconfig kubeconfig.y*ml *.kubeconfig"
 )
+_BACKUP_MARKS = re.compile(r"^#|(#|~|\.(bak|backup|old|orig|save))$")
 _RUNNING_DIRECTORY = _any_of(
     ".husky .githooks .git-hooks .hooks .vscode .idea .zed .devcontainer .github .gitea .forgejo "
     ".circleci .buildkite .claude .codex .opencode .cursor .gemini .agents .cargo .yarn .mvn "
@@ -68,9 +71,9 @@ class Rules:
             self._directories[directory] = _held_directory(directory)
         if note := self._directories[directory]:
             return note
-        name = name.lower()
         if names_git(name):
             return Note(path, "it could be taken for .git")
+        name = _BACKUP_MARKS.sub("", name.lower())
         if _ENVIRONMENT.match(name) and not _EXAMPLE.search(name):
             return Note(path, "environment files usually hold secrets")
         if _SECRET_FILE.match(name) and not name.endswith(".pub"):
@@ -97,8 +100,6 @@ def _held_directory(directory: str) -> Note | None:
 def runs_by_itself(path: str) -> bool:
     """Whether an editor, a shell, git, CI or a package manager may act on it unasked."""
     *directories, name = fold(path).split("/")
-    return (
-        path.rpartition("/")[2] == "HEAD"  # With it, a directory can pass for a bare repository.
-        or bool(_RUNNING_FILE.match(name))
-        or any(map(_RUNNING_DIRECTORY.match, (*directories, name)))
+    return bool(
+        _RUNNING_FILE.match(name) or any(map(_RUNNING_DIRECTORY.match, (*directories, name)))
     )

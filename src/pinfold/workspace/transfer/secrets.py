@@ -1,48 +1,51 @@
 """Finding credentials in a file's content."""
 
 import re
-import string
 from collections.abc import Iterable, Iterator
 
-_OVERLAP_BYTES = 4096
+_OVERLAP_BYTES = 8192
 _BINARY_PROBE_BYTES = 8000
-_WORD_BYTES = (string.ascii_letters + string.digits + "_-").encode()
-_WORDS = bytes(ord("w") if byte in _WORD_BYTES else ord(" ") for byte in range(256))
-_LONG_WORD = b"w" * 20
+_LEAD_BYTES = 10
 
-# A random token has a capital and a digit. A CSS class that starts with `sk-` has not.
+# A search is quick only if it starts with one fixed byte. So these find where a secret could be,
+# and each is skipped if the text lacks a byte that it needs, which is quicker still to learn.
+# Each pattern below must have a clue within `_LEAD_BYTES` of its start, and an `_OPENING`.
+_CLUES = [
+    (b"_", re.compile(rb"_(?<=[ahpsv][emoprstu]_)[A-Za-z0-9]{16}")),
+    (b"_", re.compile(rb"_auth")),
+    (b"-", re.compile(rb"-(?<=[abeikprstKY]-)(?=\w[\w-]{14}|----)")),
+    (b"I", re.compile(rb"I(?:(?<=A[KS]I)A|(?<=AI)za)")),
+    (b"J", re.compile(rb"J(?<=eyJ)")),
+    (b"w", re.compile(rb"machine ")),
+    (b"{", re.compile(rb'"auths"')),
+]
+# After a letter, it is the end of a word, unless that is an escape such as \n or %20.
+_START = rb"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
+# A random token has a capital and a digit. A CSS class that starts with `sk-` seldom has both, and
+# its words are short.
 _RANDOM = rb"(?=[\w-]{0,200}[A-Z])(?=[\w-]{0,200}\d)"
 _TOKENS = {
     "an AWS key": rb"A[KS]IA(?![A-Z0-9]{9}EXAMPLE)[A-Z0-9]{16}\b",
     "a GitHub token": rb"gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{22}",
     "a GitLab token": rb"gl(?:pat|dt|rt|ptt)-[\w-]{20}",
     "a Slack token": rb"xox[abeprs]-\d[\w-]{14}|xapp-\d-[\w-]{14}",
-    "a Stripe key": rb"[sr]k_live_[A-Za-z0-9]{16}",
+    "a Stripe key": rb"[sr]k_(?:live|test)_[A-Za-z0-9]{16}",
     "a Google key": rb"AIza[\w-]{35}",
     "a registry token": rb"npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{40}",
-    "an API key": rb"sk-" + _RANDOM + rb"[\w-]{20}|sk-[a-z0-9]{32}",
+    "an API key": (
+        rb"sk-%s(?:(?:ant|proj|svcacct|admin)-[\w-]{20}|[\w-]{0,200}?[A-Za-z0-9]{20})" % _RANDOM
+        + rb"|sk-(?:\w{1,8}-){0,2}[a-z0-9]{32}"
+    ),
     "a JWT": rb"eyJ[\w-]{10,2000}\.eyJ[\w-]{10,4000}\.[\w-]{10}",
+    "a netrc login": rb"machine +\S{1,255}\s+login\s+\S{1,255}\s+password[ \t]+[^\s$<{%]",
+    "a registry login": rb"(?<![_.(])_auth(?:Token)?(?:=|(?<=Token) = )[\"']?[\w+/=-]{16}",
+    "a Docker login": rb'"auths"(?s:.{0,500}?)"auth"\s*:\s*"[A-Za-z0-9+/]{8}',
+    # A key's header alone is only a mention.
+    "a private key": rb"(?<=PRIVATE )KEY(?: BLOCK)?-----(?s:.{0,300}?)[A-Za-z0-9+/]{40}",
 }
-_TOKEN = re.compile(b"|".join(b"(%s)" % pattern for pattern in _TOKENS.values()))
-# Each starts with plain text, which is quick to look for. A key's header alone is only a mention.
-_PHRASES = {
-    "a private key": (
-        b"PRIVATE KEY",
-        re.compile(rb"PRIVATE KEY(?: BLOCK)?-----(?s:.{0,300}?)[A-Za-z0-9+/]{40}"),
-    ),
-    "a netrc login": (
-        b"machine ",
-        re.compile(rb"machine +\S{1,255}\s+login +\S{1,255}\s+password +[^\s$<{%]"),
-    ),
-    "a registry login": (
-        b"_auth",
-        re.compile(rb"_auth(?<![A-Za-z0-9_]_auth)(?:Token)?=[\w+/=-]{16}"),
-    ),
-    "a Docker login": (
-        b'"auths"',
-        re.compile(rb'"auths"(?s:.{0,500}?)"auth"\s*:\s*"[A-Za-z0-9+/]{8}'),
-    ),
-}
+_TOKEN = re.compile(_START + b"(?:%s)" % b"|".join(b"(%s)" % each for each in _TOKENS.values()))
+_OPENING = re.compile(rb'(?=A[KSI]|g[hil]|x[oa]|[sr]k|npm|pypi|eyJ|mac|_auth|"au|KEY)')
+_PLACEHOLDER = re.compile(rb"([xX0])\1{11}$")
 
 
 class SecretFoundError(Exception):
@@ -63,15 +66,15 @@ def screened(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _find(text: bytes) -> str | None:
-    for kind, (phrase, pattern) in _PHRASES.items():
-        if phrase in text and pattern.search(text):
-            return kind
-    # Trying the patterns at every byte takes ten times as long as trying them at long words.
-    words = text.translate(_WORDS)
-    start = words.find(_LONG_WORD)
-    while start != -1:
-        if match := _TOKEN.match(text, start):
+    for needed, clue in _CLUES:
+        for found in clue.finditer(text) if needed in text else ():
+            if kind := _kind_at(text, found.start()):
+                return kind
+    return None
+
+
+def _kind_at(text: bytes, clue: int) -> str | None:
+    for opening in _OPENING.finditer(text, max(clue - _LEAD_BYTES, 0), clue + 8):
+        if (match := _TOKEN.match(text, opening.start())) and not _PLACEHOLDER.search(match[0]):
             return list(_TOKENS)[(match.lastindex or 1) - 1]
-        end = words.find(b" ", start)
-        start = words.find(_LONG_WORD, end) if end != -1 else -1
     return None

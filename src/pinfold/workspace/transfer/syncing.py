@@ -6,6 +6,7 @@ from dataclasses import replace
 from pinfold.model.errors import ConflictError
 from pinfold.workspace.transfer.capture import capture
 from pinfold.workspace.transfer.context import Context
+from pinfold.workspace.transfer.ignores import ignored_at_upload, is_gitignore
 from pinfold.workspace.transfer.merging import merge
 from pinfold.workspace.transfer.names import parents
 from pinfold.workspace.transfer.records import Entry, Note, Outcome, Progress, Versions, portable
@@ -43,7 +44,15 @@ def sync(
     written = {path: entry for path, entry in edits.items() if entry}
     others = {path: entry for path, entry in marker.moved.items() if path not in written}
     expected = Marker(marker.manifest, others | written)
-    found = scan(remote, expected, objects, progress).versions
+    scanned = scan(remote, expected, objects, progress)
+    found = scanned.versions
+    # Were the marker to move for these, the sandbox's old version would come back as a change.
+    if unseen := [note for note in scanned.refused if note.path in edits]:
+        skipped = tuple(sorted((*skipped, *unseen)))
+        for path, _ in unseen:
+            edits.pop(path, None)
+        if not edits:
+            return Outcome(result="no-changes", skipped=skipped)
     theirs = {path: found.get(path, expected.get(path)) for path in edits}
     with objects.writer() as writer:
         merges = {
@@ -91,6 +100,10 @@ def _local_edits(
                 unchanged.add(path)
         except (PermissionError, ConflictError):
             continue
+    if any(map(is_gitignore, (*edits, *context.marker.moved))):
+        for path in ignored_at_upload(context, filter(edits.get, edits)):
+            del edits[path]
+            taken.held_back.add(Note(path, "git ignored it at the upload; `git add` it to send it"))
     old_news = unchanged.union(context.origin.held_back)
     return edits, tuple(sorted(note for note in taken.held_back if note.path not in old_news))
 

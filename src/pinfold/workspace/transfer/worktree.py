@@ -1,5 +1,6 @@
 """Reading and writing the files of the local directory, never through a symlink."""
 
+import errno
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +32,10 @@ def status(path: Path | str) -> os.stat_result | None:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        return None
 
 
 def is_directory(found: os.stat_result | None) -> bool:
@@ -42,7 +47,7 @@ def is_directory(found: os.stat_result | None) -> bool:
 def obstacle(root: Path, path: str) -> str | None:
     """The symlink or file that stands where `path` needs a directory."""
     for parent in parents(path):
-        if (found := status(root / parent)) is None:
+        if (found := status(f"{root}/{parent}")) is None:
             return None
         if not is_directory(found):
             return parent
@@ -88,17 +93,16 @@ def _content(path: str, before: os.stat_result) -> Iterator[bytes]:
         raise WrongSizeError
 
 
-def write_entry(path: Path, mode: int, chunks: Iterable[bytes], *, draft: Path) -> None:
-    """Replaces `path` in one step. Its directory is left for the caller to sync."""
+def write_new(path: Path, mode: int, chunks: Iterable[bytes], sync: Callable[[int], None]) -> None:
+    """`sync` gets the file's descriptor. Its directory is left for the caller to sync."""
     if stat.S_ISLNK(mode):
-        os.symlink(os.fsdecode(b"".join(chunks)), draft)
+        os.symlink(os.fsdecode(b"".join(chunks)), path)
     else:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.writelines(chunks)
             file.flush()
-            os.chmod(draft, stat.S_IMODE(mode))
-            os.fsync(file.fileno())
-    os.replace(draft, path)
+            os.chmod(path, stat.S_IMODE(mode))
+            sync(file.fileno())
 
 
 def umask() -> int:
