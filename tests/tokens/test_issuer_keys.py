@@ -5,18 +5,25 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from jwt.algorithms import RSAAlgorithm
 
 from pinfold.control.concurrency import Background
+from pinfold.control.settings import load_settings
 from pinfold.control.tokens import issuer as module
+from pinfold.control.tokens.oidc import Federation
 from pinfold.model.errors import UnavailableError
 from pinfold.model.network import Surroundings
 from tests.support.network import PROXY_URL, Internet
-from tests.tokens.issuer import Issuer
+from tests.tokens.issuer import AUDIENCE, Issuer
+
+
+def context_with(settings=None, **surroundings):
+    found = Surroundings(**surroundings)
+    return SimpleNamespace(background=Background(), settings=settings, surroundings=found)
 
 
 def keys_of(url, **surroundings):
-    context = SimpleNamespace(background=Background(), surroundings=Surroundings(**surroundings))
-    return module.Issuer(url, context)
+    return module.Issuer(url, context_with(**surroundings))
 
 
 @pytest.mark.anyio
@@ -36,6 +43,28 @@ async def test_a_withdrawn_key_is_dropped_and_an_outage_is_borne_for_a_while(mon
         monkeypatch.setattr(module, "USABLE_S", 0)
         with pytest.raises(UnavailableError):
             await cached.keys("second", "ES256")
+
+
+@pytest.mark.anyio
+async def test_a_key_whose_private_half_is_published_does_not_count():
+    with Issuer() as issuer:
+        private = RSAAlgorithm.to_jwk(issuer.key, as_dict=True)
+        issuer.keys.append({**private, "kid": "leaked"})
+        cached = keys_of(issuer.url)
+        assert await cached.keys("first", "RS256")
+        assert not await cached.keys("leaked", "RS256")
+
+
+@pytest.mark.anyio
+async def test_each_rule_of_an_issuer_has_its_own_audience(issuers, tmp_path):
+    issuer, other = issuers["steady"], "https://other.test"
+    first, second = (
+        issuer.rule(f'project = "{name}"\nclaims = {{ repository = "acme/web" }}')
+        for name in ("first", "second")
+    )
+    (tmp_path / "config.toml").write_text(first + second.replace(AUDIENCE, other))
+    context = context_with(settings=load_settings(tmp_path))
+    assert (await Federation(context).verify(issuer.token(aud=other))).project == "second"
 
 
 def test_keys_come_through_the_proxy_and_only_over_verified_tls(issuers):

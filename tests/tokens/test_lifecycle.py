@@ -4,6 +4,7 @@ import json
 import pwd
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -11,7 +12,7 @@ from websockets.exceptions import ConnectionClosed
 
 from pinfold import AuthenticationError, CapacityError, Client, ForbiddenError, NotFoundError
 from pinfold.cli.operator.local_token import grant_local_token
-from pinfold.control.tokens import Caller, tickets
+from pinfold.control.tokens import Caller, Grant, registry, tickets
 from pinfold.control.tokens.registry import MAX_SANDBOX_TOKENS
 from pinfold.sdk.tokens import AsyncTokens, Tokens
 from tests.support.api import Api, refusal
@@ -127,6 +128,15 @@ def test_tickets_are_brief_and_limited(monkeypatch):
     monkeypatch.setattr(tickets, "now_ms", lambda: 60_000)
     assert issued.find(first) is None
     assert issued.find(issued.issue(caller, "session"))
+
+
+@pytest.mark.anyio
+async def test_a_maker_that_was_revoked_while_its_call_waited_makes_nothing():
+    empty = SimpleNamespace(read=SimpleNamespace(tokens=SimpleNamespace(all=list)))
+    tokens = registry.Tokens(SimpleNamespace(catalog=empty, settings=SimpleNamespace(oidc=())))
+    maker = Caller(project="p", subject="s", expires_at=2**60, token_id="tok_gone")
+    with pytest.raises(AuthenticationError, match="revoked"):
+        await tokens.create(maker, Grant(project="p"))
 
 
 def test_an_upload_ends_with_its_token(guarded, box):

@@ -147,3 +147,24 @@ def test_a_home_of_the_systems_is_not_deleted_however_it_is_spelled(tiny):
         sh(tiny, f"echo {line} >> /etc/passwd", sudo=True)
         with pytest.raises(pinfold.InvalidRequestError, match="belongs to the system"):
             tiny.users.remove(f"odd{number}", delete_home=True)
+
+
+def test_a_home_that_is_someone_elses_is_not_deleted(tiny):
+    add_users(tiny, "coder")
+    sh(tiny, "chown app /home/coder", sudo=True)
+    tiny.users.remove("coder", delete_home=True)
+    assert tiny.files.exists("/home/coder")
+
+
+def test_the_accounts_and_their_files_are_limited(tiny):
+    def append(path, line):
+        sh(tiny, f"for n in $(seq 3001 3064); do echo {line}; done >> {path}", sudo=True)
+
+    append("/etc/passwd", "u$n:x:$n:$n::/home/u$n:/bin/sh")
+    append("/etc/group", "g$n:x:1$n:")
+    for create, cause in ((tiny.users.create, "64 users"), (tiny.groups.create, "64 groups")):
+        with pytest.raises(pinfold.InvalidRequestError, match=cause):
+            create("extra")
+    sh(tiny, "seq 60000 >> /etc/passwd", sudo=True)
+    with pytest.raises(pinfold.InvalidRequestError, match="over 256K"):
+        tiny.users.list()
