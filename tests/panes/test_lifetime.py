@@ -7,6 +7,7 @@ from tests.support.server import TINY
 from tests.terminals.tmux import settles
 
 
+@pytest.mark.slow
 def test_a_printing_terminal_keeps_its_session_with_no_client_and_across_a_restart(start_server):
     server = start_server()
     client = pinfold.Client(url=server.url, token=server.token)

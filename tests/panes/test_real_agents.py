@@ -59,6 +59,8 @@ def test_an_agent_edits_a_file_through_the_brokered_key(name, archive, online, o
     online.internet.dns.add("models.test")
     url = f"https://models.test:{online.internet.serve(0, model.handle, tls=True)}"
     if name == "codex":
+        # For its default model it sends tools in a form that the scripted one does not read.
+        dev.write({"pinfold.toml": '[agents.codex]\nargs = ["--model", "scripted"]'})
         dev.env |= {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{url}/v1"}
     else:
         dev.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url}

@@ -91,7 +91,7 @@ def test_edits_go_in_and_chosen_paths_come_back(dev):
     assert dev.git("status", "--short") == " M src/app.py\n?? later.txt\n"
 
 
-def test_an_idle_pane_stops_and_attaching_resumes_or_starts_afresh(dev):
+def test_attaching_to_a_stopped_pane_resumes_or_starts_afresh(dev):
     dev.write({"pinfold.toml": WRITER})
     sandbox = dev.start("writer", "--prompt", "first", cwd=dev.root / "src")
     shown(sandbox, "fresh in /workspace/src")
@@ -101,16 +101,11 @@ def test_an_idle_pane_stops_and_attaching_resumes_or_starts_afresh(dev):
     window.shows("fresh in /workspace/src")
 
     sh(sandbox, "echo yesterday > ~/talk")
-    window.keys("C-\\")
-    window.ended(0)
-    sandbox.update(timeout=3)
     sandbox.stop()
-    window = dev.window("attach", sandbox.name)
-    window.shows("resumed yesterday")
-    window.keys("C-\\")
-    settles(lambda: sandbox.refresh().status, "stopped")
-    assert next(sandbox.sessions()).stop_reason.code == "timeout"
     assert dev.statuses() == {sandbox.name: "stopped"}
+    dev.window("attach", sandbox.name).shows("resumed yesterday")
+    # The server has begun to keep it alive. test_lifetime.py shows for how long.
+    settles(lambda: next(sandbox.sessions()).timeout > sandbox.info.timeout, True)
     assert sandbox.info.raw["snapshotExpiration"] == 0
 
 

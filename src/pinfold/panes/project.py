@@ -24,7 +24,7 @@ _VARIABLE = text("a variable's name", r"[A-Za-z_][A-Za-z0-9_]*")
 _VALUE = text(pattern=r"[^\0]*")
 _DOMAINS = list_of(text("a domain, with no scheme, port or path", r"[A-Za-z0-9_*.-]+"))
 _PROJECT = {
-    "format": number(1, FORMAT),
+    "format": number(FORMAT, FORMAT)._replace(description=f"{FORMAT}, without quotes"),
     "agent": text(),
     "image": text(),
     "vcpus": number(1, 1024),

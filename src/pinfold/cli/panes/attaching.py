@@ -3,7 +3,7 @@
 from pinfold.cli.display import complain
 from pinfold.cli.endings import mention_ending
 from pinfold.cli.terminal.launch import attend, start_terminal
-from pinfold.model.errors import ConflictError
+from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.panes import launcher
 from pinfold.panes.pane import TERMINAL, Pane
 from pinfold.sdk.terminal import Terminal
@@ -31,7 +31,11 @@ def running_or_resumed(pane: Pane) -> Terminal:
 
 def sit(pane: Pane, terminal: Terminal, *, clipboard: bool, detach_key: str) -> int:
     back = f"pinfold pane attach {pane.name}"
-    code = attend(terminal, pane.name, clipboard=clipboard, detach_key=detach_key, way_in=back)
-    if terminal.info.command.exit_code is not None:
+    try:
+        code = attend(terminal, pane.name, clipboard=clipboard, detach_key=detach_key, way_in=back)
+    except NotFoundError:
+        raise NotFoundError(f"Pane {pane.name} was deleted or replaced.") from None
+    command = terminal.info.command
+    if command.exit_code is not None and not command.exit_reason:
         complain(f"`pinfold pane apply {pane.name}` takes its changes, and `{back}` resumes it.")
     return code
