@@ -1,5 +1,6 @@
 """What each scope allows, beyond which routes it reaches."""
 
+import httpx
 import pytest
 
 import pinfold
@@ -60,6 +61,24 @@ def test_a_preview_token_does_not_outlast_its_maker(guarded, box):
     api = Api(guarded.url, guarded.mint(sandbox=box.name, expiration=60_000))
     made = api.post(f"{EXTRAS}/sandboxes/{box.name}/preview-token")
     assert made["expiresAt"] <= api.get(f"{EXTRAS}/whoami")["token"]["expiresAt"]
+
+
+def test_a_preview_token_ends_when_its_maker_is_revoked(guarded):
+    box = guarded.api.create(ports=[3000], privatePreviews=True)
+    maker = Api(guarded.url, guarded.mint(sandbox=box.name))
+    path = f"{EXTRAS}/sandboxes/{box.name}/preview-token"
+    doomed, kept = (api.post(path)["token"] for api in (maker, guarded.api))
+    maker_id, own_id = (api.get(f"{EXTRAS}/whoami")["token"]["id"] for api in (maker, guarded.api))
+
+    def status(token):
+        url, query = box.full["routes"][0]["url"], {"pinfold_token": token}
+        return httpx.get(url, params=query, trust_env=False, verify=False).status_code
+
+    assert status(doomed) == 307
+    guarded.api.delete(f"{EXTRAS}/tokens/{maker_id}")
+    assert (status(doomed), status(kept)) == (401, 307)
+    assert {status(doomed.replace(maker_id, other)) for other in ("", own_id)} == {401}
+    box.delete()
 
 
 def test_a_read_only_token_reads_but_not_as_root_and_never_resumes(guarded, box):

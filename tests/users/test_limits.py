@@ -51,6 +51,8 @@ def test_a_user_cannot_take_every_command(server, tiny):
     with pytest.raises(pinfold.CapacityError, match="The user has 64"):
         hog.start(["sleep", "99"])
     assert sh(other, "echo fine") == "fine\n"
+    administrator = pinfold.Sandbox.get(tiny.name, client=impatient)
+    assert administrator.users.update("hog", vcpus=0.5).vcpus == 0.5
 
 
 def test_what_is_run_through_sudo_for_a_user_has_its_limits(sandbox):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pinfold.control.vault import Vault
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.records import Sandbox
+from pinfold.model.tokens import Caller
 from pinfold.model.units import now_ms
 
 MAX_PREVIEWS = 4096
@@ -54,20 +55,22 @@ class Previews:
             self.by_subdomain |= {each.subdomain: each for each in self.of(sandbox_id)}
         self.on_change()
 
-    def issue_token(self, sandbox: Sandbox, lifetime_ms: int) -> tuple[str, int]:
-        """For all of the sandbox's previews. Also returns when it expires."""
-        expires = now_ms() + lifetime_ms
-        return self._token(sandbox.id, expires), expires
+    def issue_token(self, sandbox: Sandbox, maker: Caller, lifetime_ms: int) -> tuple[str, int]:
+        """For all of the sandbox's previews, while `maker` lasts. Also returns when it expires."""
+        expires = min(now_ms() + lifetime_ms, maker.expires_at)
+        return self._token(sandbox.id, expires, maker.token_id or ""), expires
 
-    def admits(self, sandbox: Sandbox, token: str) -> bool:
-        expires = token.partition(".")[0]
+    def admits(self, sandbox: Sandbox, token: str, is_revoked: Callable[[str], bool]) -> bool:
+        expires, _, rest = token.partition(".")
+        maker_id = rest.partition("-")[0]
         if not (token.isascii() and expires.isdigit() and len(expires) < 20):
             return False
-        genuine = hmac.compare_digest(token, self._token(sandbox.id, int(expires)))
-        return genuine and now_ms() < int(expires)
+        genuine = hmac.compare_digest(token, self._token(sandbox.id, int(expires), maker_id))
+        return genuine and now_ms() < int(expires) and not is_revoked(maker_id)
 
-    def _token(self, sandbox_id: str, expires: int) -> str:
-        return f"{expires}.{self._vault.derive('preview token', sandbox_id, expires).hex()}"
+    def _token(self, sandbox_id: str, expires: int, maker_id: str) -> str:
+        proof = self._vault.derive("preview token", sandbox_id, expires, maker_id)
+        return f"{expires}.{maker_id}-{proof.hex()}"
 
     def _derive(self, sandbox_id: str, port: int) -> Preview:
         raw = self._vault.derive("preview", sandbox_id, port)

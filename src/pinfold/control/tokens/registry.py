@@ -64,8 +64,12 @@ class Tokens:
     def require_current(self, caller: Caller) -> None:
         if now_ms() >= caller.expires_at:
             raise AuthenticationError(f"The token has expired. {_REMEDY}")
-        if caller.token_id and caller.token_id not in self._by_id:
+        if self.is_revoked(caller.token_id):
             raise AuthenticationError(f"The token was revoked. {_REMEDY}")
+
+    def is_revoked(self, token_id: str | None) -> bool:
+        """An OIDC token has no id, and never is."""
+        return bool(token_id) and token_id not in self._by_id
 
     @contextlib.contextmanager
     def lease(self, caller: Caller) -> Iterator[Lease]:
@@ -165,7 +169,7 @@ class Tokens:
         for token in doomed:
             del self._by_id[token.id], self._by_digest[token.digest]
         for lease in self._leases:
-            if lease.caller.token_id and lease.caller.token_id not in self._by_id:
+            if self.is_revoked(lease.caller.token_id):
                 lease.end()
         return doomed
 

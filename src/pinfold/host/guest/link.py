@@ -160,7 +160,9 @@ class Guest(asyncio.Protocol):
         request = wire.spawn_request(program, flags)
         if len(request) > wire.MAX_REQUEST_BYTES:
             raise _explain(StartError(Stage.EXEC, errno.E2BIG), program)
-        if quota := program.identity.quota:
+        # The administrator's file call that changes a user's limits must not wait for that user.
+        is_theirs = program.identity.confined or flags != SpawnFlag.APPLET
+        if is_theirs and (quota := program.identity.quota):
             if [*self._quotas.values()].count(quota.number) >= MAX_CHANNELS_OF_USER:
                 raise CapacityError(
                     f"The user has {MAX_CHANNELS_OF_USER} commands and file calls open, which is "

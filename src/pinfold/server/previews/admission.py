@@ -5,7 +5,7 @@ import re
 from http import HTTPStatus
 from urllib.parse import unquote
 
-from pinfold.control.previews import Previews
+from pinfold.control.plane import ControlPlane
 from pinfold.model.records import Sandbox
 
 Headers = list[tuple[bytes, bytes]]
@@ -42,7 +42,7 @@ class PageError(Exception):
 
 
 def admit(
-    previews: Previews, sandbox: Sandbox, target: bytes, headers: Headers, *, secure: bool
+    plane: ControlPlane, sandbox: Sandbox, target: bytes, headers: Headers, *, secure: bool
 ) -> Headers:
     """The headers to pass on: the token is not for the sandbox to see, and neither is its URL."""
     offered = [value for name, value in headers if name.lower() == TOKEN_HEADER]
@@ -60,7 +60,7 @@ def admit(
     path, _, query = target.partition(b"?")
     rest, linked = _without_token(query, b"&")
     for token in linked or offered:
-        if not previews.admits(sandbox, unquote(token)):
+        if not plane.previews.admits(sandbox, unquote(token), plane.tokens.is_revoked):
             continue
         if not linked:
             return passed

@@ -122,7 +122,7 @@ class Proxy:
         if not preview or not sandbox:
             raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
         raw = request.headers.raw_items()
-        headers = admit(self._plane.previews, sandbox, request.target, raw, secure=self._secure)
+        headers = admit(self._plane, sandbox, request.target, raw, secure=self._secure)
         live = self._plane.sessions.live.get(sandbox.session_id)
         if live is None or live.record.ending:
             advice = f"`pinfold resume {sandbox.name}` starts it. Then start its server again."

@@ -15,7 +15,7 @@ from pinfold.control.live import Tunnel
 from pinfold.model.errors import PinfoldError
 from pinfold.model.network import allowing, merged
 from pinfold.model.presets import PRESETS
-from pinfold.model.units import DAY_MS, now_ms
+from pinfold.model.units import DAY_MS
 from pinfold.server import fields, present, shapes
 from pinfold.server.call import Call
 from pinfold.server.policy import PolicyBody, present_policy
@@ -75,8 +75,8 @@ async def forwarding_keys(call: Call) -> Response:
 @router.post(SANDBOX_EXTRAS + "/preview-token", response_model=Token)
 async def preview_token(call: Call, name: str, body: TokenBody | None = None) -> Response:
     sandbox = call.plane.sandboxes.get(call.project, name)
-    lifetime_ms = min((body or TokenBody()).expiration, call.caller.expires_at - now_ms())
-    token, expires = call.plane.previews.issue_token(sandbox, lifetime_ms)
+    lifetime_ms = (body or TokenBody()).expiration
+    token, expires = call.plane.previews.issue_token(sandbox, call.caller, lifetime_ms)
     return answer(token=token, expiresAt=expires)
 
 
