@@ -20,6 +20,8 @@ IN_SCRATCH = """
 enter
 export GIT_INDEX_FILE="$own/scratch/index" GIT_OBJECT_DIRECTORY="$own/scratch"
 """
+# Most changes are small. Sent along with their list, they spare two more calls.
+SEND_AHEAD = "git ls-files --stage | cut -c8-47 | git cat-file --batch | head -c 131072"
 _BUNDLE = f"""{IN_SCRATCH}
 git cat-file --batch --buffer >"$own/scratch/bundle"
 wc -c <"$own/scratch/bundle"
@@ -32,6 +34,19 @@ def check_size(remote: Remote, size: int) -> None:
             f"The files that changed in {remote.sandbox.name} take over "
             f"{format_size(MAX_FETCH_BYTES)}. Add the largest to its .gitignore."
         )
+
+
+def take_ahead(ahead: bytes, oids: Collection[str], objects: Objects) -> dict[str, int]:
+    """Stores those of `oids` that came whole and intact. Returns their sizes."""
+    sizes, end = {}, -1
+    with objects.writer() as writer:
+        while header := _HEADER.match(ahead, end + 1):
+            oid, size = header[1].decode(), int(header[2])
+            if (end := header.end() + size) > len(ahead):
+                break
+            if oid in oids and writer.add(size, [ahead[header.end() : end]]) == oid:
+                sizes[oid] = size
+    return sizes
 
 
 def fetch(

@@ -4,6 +4,8 @@ They use a git directory of their own, so the agent's repository is neither need
 is only a cache of file times: the agent can reach it, so nothing that it says is trusted.
 """
 
+from collections.abc import Collection
+
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.results import OutputLimitError, Result
 from pinfold.sdk.sync_sandbox import Sandbox
@@ -17,7 +19,7 @@ _PRELUDE = rf"""
 set -eu
 work=$1 own=$2
 shift 2
-for tool in git mkdir cp mv rm cat ls; do
+for tool in git mkdir cp mv rm cat ls cut head wc; do
     command -v $tool >/dev/null || {{ echo $tool >&2; exit {_NO_TOOL}; }}
 done
 unset GIT_INDEX_FILE GIT_OBJECT_DIRECTORY GIT_COMMON_DIR GIT_CONFIG_COUNT GIT_CONFIG_PARAMETERS
@@ -46,7 +48,7 @@ class Remote:
         self.own = f"/var/tmp/pinfold-{record.upload}"
 
     def run(
-        self, script: str, *arguments: str, stdin: bytes | None = None, accept: int = 0
+        self, script: str, *arguments: str, stdin: bytes | None = None, accept: Collection[int] = ()
     ) -> Result:
         """`script` finds the two directories in `$work` and `$own`. It may exit with `accept`."""
         argv = ["sh", "-c", _PRELUDE + script, "sh", self.directory, self.own, *arguments]
@@ -56,7 +58,7 @@ class Remote:
             )
         except OutputLimitError:
             raise self.nonsense(f"it is over {MAX_ANSWER}") from None
-        if result.exit_code not in (0, accept):
+        if result.exit_code not in (0, *accept):
             raise self.failure(result)
         return result
 

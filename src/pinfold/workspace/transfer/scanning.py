@@ -7,7 +7,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from pinfold.model.errors import TooLargeError
-from pinfold.workspace.transfer.fetching import IN_SCRATCH, check_size, fetch
+from pinfold.workspace.transfer.fetching import (
+    IN_SCRATCH,
+    SEND_AHEAD,
+    check_size,
+    fetch,
+    take_ahead,
+)
 from pinfold.workspace.transfer.names import (
     MAX_PATH_BYTES,
     decode,
@@ -59,6 +65,8 @@ rm -rf "$own/scratch"
 mkdir "$own/scratch"
 git update-index --add --remove --replace -z --stdin
 git ls-files --stage -z
+printf '\\0\\0'
+{SEND_AHEAD}
 """
 
 
@@ -75,10 +83,11 @@ def scan(remote: Remote, marker: Marker, objects: Objects, progress: Progress) -
     versions: dict[str, Entry | None] = dict.fromkeys((present | absent) - refused.keys())
     _check_directories(remote, versions)
     if wanted := present - refused.keys():
-        copied, unreadable = _copy(remote, wanted)
+        copied, unreadable, ahead = _copy(remote, wanted)
         refused |= dict.fromkeys(unreadable, "it cannot be read in the sandbox")
         oids = {entry.oid for entry in copied.values()}
         sizes = objects.sizes(oids)
+        sizes |= take_ahead(ahead, oids - sizes.keys(), objects)
         if missing := oids - sizes.keys():
             sizes |= fetch(remote, missing, objects, progress)
         # A content is fetched once, but compared and written for each path that has it.
@@ -137,22 +146,24 @@ def _list(remote: Remote, marker: Marker) -> tuple[set[str], set[str]]:
 def _status(remote: Remote, marker: Marker, moved: Versions) -> bytes:
     info = index_info(moved)
     name = hashlib.sha256(info).hexdigest()
-    result = remote.run(_STATUS_IF_CURRENT, name, accept=_STALE)
+    result = remote.run(_STATUS_IF_CURRENT, name, accept=[_STALE])
     if result.exit_code:
-        result = remote.run(_SET_VERSIONS, name, stdin=info, accept=_STALE)
+        result = remote.run(_SET_VERSIONS, name, stdin=info, accept=[_STALE])
     if result.exit_code:
         remote.run(_REBUILD, stdin=marker.manifest.read_bytes())
         result = remote.run(_SET_VERSIONS, name, stdin=info)
     return result.stdout
 
 
-def _copy(remote: Remote, paths: set[str]) -> tuple[dict[str, Entry], set[str]]:
-    """The files' versions, and the paths that cannot be read."""
+def _copy(remote: Remote, paths: set[str]) -> tuple[dict[str, Entry], set[str], bytes]:
+    """The files' versions, the paths that cannot be read, and the first of the contents."""
     failures = Counter[str | None]()
     while True:
         # Git gives up at the first such file, but also at one that changes while it reads.
         unreadable = {path for path in paths if failures[path] > 1}
-        result = remote.run(_COPY, stdin=join_records(sorted(paths - unreadable)), accept=_GIT_DIED)
+        result = remote.run(
+            _COPY, stdin=join_records(sorted(paths - unreadable)), accept=[_GIT_DIED]
+        )
         if not result.exit_code:
             break
         named = _UNREADABLE.search(decode(result.stderr))
@@ -160,9 +171,10 @@ def _copy(remote: Remote, paths: set[str]) -> tuple[dict[str, Entry], set[str]]:
         if failures[None] > 2 or failures.total() > _ATTEMPTS:
             raise remote.failure(result)
     copied = {}
-    for row in _rows(remote, result.stdout):
+    listed, _, ahead = result.stdout.partition(b"\0\0")
+    for row in _rows(remote, listed + b"\0") if listed else ():
         if not (match := _ROW.fullmatch(row)) or match[3] not in paths:
             raise remote.nonsense("it lists a file that was not asked for")
         if match[1] != "160000":
             copied[match[3]] = Entry(int(match[1], 8), match[2])
-    return copied, unreadable
+    return copied, unreadable, ahead.removeprefix(b"\0")

@@ -14,12 +14,10 @@ from pinfold.workspace.transfer.state import Origin
 _STREAMS = 3
 _NEEDS_ROOT, _OCCUPIED = 77, 73
 
+_MAKE_AS_ROOT = 'mkdir -p "$1" && { [ -n "$(ls -A "$1")" ] || chown "$2" "$1"; }'
 _PREPARE = f"""
 mkdir -p "$work" 2>/dev/null && [ -w "$work" ] ||
     {{ echo "$(id -u):$(id -g)"; exit {_NEEDS_ROOT}; }}
-"""
-_MAKE_AS_ROOT = 'mkdir -p "$1" && { [ -n "$(ls -A "$1")" ] || chown "$2" "$1"; }'
-_INITIALISE = f"""
 # An upload that was cut short may be repeated.
 if [ -e "$work/.git/pinfold-unfinished" ]; then rm -rf "$work/.git"; fi
 [ -z "$(ls -A "$work")" ] || exit {_OCCUPIED}
@@ -79,13 +77,15 @@ def send(
 
 
 def _prepare(remote: Remote) -> None:
-    if (result := remote.run(_PREPARE, accept=_NEEDS_ROOT)).exit_code:
+    result = remote.run(_PREPARE, accept=(_NEEDS_ROOT, _OCCUPIED))
+    if result.exit_code == _NEEDS_ROOT:
         argv = ["sh", "-c", _MAKE_AS_ROOT, "sh", remote.directory, result.stdout_text.strip()]
         remote.sandbox.run(argv, cwd="/", sudo=True, check=True)
-    if remote.run(_INITIALISE, accept=_OCCUPIED).exit_code:
+        result = remote.run(_PREPARE, accept=(_NEEDS_ROOT, _OCCUPIED))
+    if result.exit_code:
         raise ConflictError(
-            f"{remote.directory} in {remote.sandbox.name} is not empty. Use a new sandbox or "
-            "another directory, or send later edits with sync.",
+            f"{remote.directory} in {remote.sandbox.name} is not empty, or not writable. "
+            "Use a new sandbox or another directory, or send later edits with sync.",
             code="directory_not_empty",
         )
 

@@ -135,7 +135,7 @@ def _swap(
         progress("send", size, size)
     files.write(f"{remote.own}/sync/old", index_info(old))
     files.write(f"{remote.own}/sync/new", index_info(new))
-    if (result := remote.run(_SWAP, accept=_CHANGED)).exit_code:
+    if (result := remote.run(_SWAP, accept=[_CHANGED])).exit_code:
         raise ConflictError(
             f"The sandbox did not take the edits, most likely because its agent has just changed "
             f"the same file. Sync again. Its git said: {result.stderr_text[-500:].strip()!r}",
