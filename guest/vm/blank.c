@@ -92,6 +92,8 @@ static void tune_kernel(void) {
         {"/proc/sys/fs/protected_hardlinks", "1"},
         {"/proc/sys/fs/protected_symlinks", "1"},
         {"/proc/sys/fs/inotify/max_user_watches", "524288"},
+        /* Programs reserve more than they use, and on a large host nothing refuses them. */
+        {"/proc/sys/vm/overcommit_memory", "1"},
         /* What is not on the disk is lost in a panic, and has to be written at a stop. */
         {"/proc/sys/vm/dirty_bytes", "268435456"},
         {"/proc/sys/vm/dirty_background_bytes", "67108864"},

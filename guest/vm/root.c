@@ -1,5 +1,6 @@
 /* The sandbox's root: its disk as an overlay on the image. */
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
@@ -29,6 +30,22 @@ static bool ensure_directory(const char *path) {
     if (!lstat(path, &info) && S_ISDIR(info.st_mode)) return true;
     unlink(path);
     return !mkdir(path, 0755);
+}
+
+/* Container engines count on a restart to empty /run, and refuse to start if it did not. The rest
+ * of /run stays: no init system would make its directories again. */
+static void hide_stale_state(void) {
+    static const char *const paths[] = {"/run/containerd", "/run/containers", "/run/crun",
+                                        "/run/docker",     "/run/libpod",     "/run/netns",
+                                        "/run/runc"};
+    unlink("/run/docker.pid");
+    for (size_t i = 0; i < COUNT(paths); i++) {
+        struct stat info;
+        char options[16];
+        if (lstat(paths[i], &info) || !S_ISDIR(info.st_mode)) continue;
+        snprintf(options, sizeof options, "mode=%o", info.st_mode & 0777);
+        mount("tmpfs", paths[i], "tmpfs", MS_NOSUID | MS_NODEV, options);
+    }
 }
 
 static void write_machine_id(const char *machine_id) {
@@ -62,7 +79,10 @@ const char *enter_root(const char *machine_id) {
         mkdir(extras[i].path, 0755);
         place_mount(trees[i], extras[i].path, true);
     }
+    hide_stale_state();
     ensure_directory("/etc");
     write_machine_id(machine_id);
+    /* An init system would make it, and fusermount cannot unmount without it. */
+    (void)!symlink("../proc/self/mounts", "/etc/mtab");
     return NULL;
 }

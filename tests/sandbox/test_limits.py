@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from pinfold.model.units import MIB
 from tests.support.api import refusal, text_of
-from tests.support.server import eventually
+from tests.support.server import eventually, scaled
 
 EAT_300_MB = "dd if=/dev/zero of=/dev/null bs=300M count=1"
 
@@ -59,6 +61,7 @@ def test_a_fork_bomb_that_leaves_its_command_behind_is_killed_too(create):
     assert box.run("ps", "-eo", "comm=").stdout.split() == ["pinfold-guest", "ps"]
 
 
+@pytest.mark.container_only("a microVM has no more processors than that")
 def test_vcpus_limit_processor_time_even_when_affinity_is_widened(create):
     box = create(resources={"vcpus": 1})
     assert box.sh("nproc") == "1\n"
@@ -68,7 +71,8 @@ def test_vcpus_limit_processor_time_even_when_affinity_is_widened(create):
 
 def test_a_flood_keeps_its_start_and_its_end_and_says_what_went(server, create):
     box, before = create(), resident_bytes(server.pid)
-    command = box.start("sh", "-c", "echo first; yes 1234567 | head -c 200000000; echo last")
+    size = scaled(200_000_000, microvm=90_000_000)
+    command = box.start("sh", "-c", f"echo first; yes 1234567 | head -c {size}; echo last")
     box.api.get(command, wait=True)
     assert resident_bytes(server.pid) - before < 40 * MIB
     kept = sum(path.stat().st_size for path in server.home.glob(f"output/*/{command[-33:]}/*"))
@@ -80,7 +84,8 @@ def test_a_flood_keeps_its_start_and_its_end_and_says_what_went(server, create):
 
 def test_a_slow_reader_holds_the_command_and_loses_nothing(server, create):
     box, before = create(), resident_bytes(server.pid)
-    script = "yes 1234567 | head -c 150000000; touch finished"
+    size = scaled(150_000_000, microvm=90_000_000)
+    script = f"yes 1234567 | head -c {size}; touch finished"
     body = {"command": "sh", "args": ["-c", script], "wait": True, "logs": True}
     with box.api.http.stream("POST", f"{box.session_path}/cmd", json=body) as response:
         lines = response.iter_lines()
@@ -89,7 +94,7 @@ def test_a_slow_reader_holds_the_command_and_loses_nothing(server, create):
         assert box.sh("sleep 1; ls") == ""
         assert resident_bytes(server.pid) - before < 40 * MIB
         total = sum(len(text_of([json.loads(line)], "stdout")) for line in lines)
-    assert total == 150_000_000
+    assert total == size
 
 
 def test_a_later_failure_is_not_blamed_on_an_earlier_hog(create):

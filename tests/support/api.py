@@ -62,11 +62,18 @@ def text_of(records, stream):
 
 
 class Api:
+    patience_s = 120
+
     def __init__(self, url, token):
         headers = {"Authorization": f"Bearer {token}"}
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(
-            base_url=url, headers=headers, timeout=120, trust_env=False, verify=False, limits=limits
+            base_url=url,
+            headers=headers,
+            timeout=self.patience_s,
+            trust_env=False,
+            verify=False,
+            limits=limits,
         )
 
     def request(self, method, path, body=None, **options):

@@ -7,7 +7,8 @@ from functools import cache
 
 import pytest
 
-from tests.support.server import Server
+from tests.support.api import Api
+from tests.support.server import Server, scaled
 
 CONTAINER_ONLY = {}
 """Like the marker, by a pattern of the test's id."""
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     Server.engine = config.getoption("engine")
+    Api.patience_s = scaled(Api.patience_s, microvm=_TIMEOUT_S)
 
 
 def pytest_collection_modifyitems(config, items):
