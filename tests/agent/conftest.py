@@ -39,6 +39,18 @@ class Agent:
     def drive(self, run):
         return asyncio.run(run.drive())
 
+    def abandon(self, run, when):
+        """Leave the run as a crash would, once `when` has returned. Gives what that did."""
+
+        async def drive_a_little():
+            driving = asyncio.create_task(run.drive())
+            result = await asyncio.to_thread(when)
+            driving.cancel()
+            await asyncio.gather(driving, return_exceptions=True)
+            return result
+
+        return asyncio.run(drive_a_little())
+
     def run(self, *replies, ends="finished", **settings):
         run = self.create(*replies, **settings)
         report = self.drive(run)

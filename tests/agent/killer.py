@@ -14,8 +14,9 @@ import sys
 
 import pydantic_ai.models.openai  # noqa: F401
 
-from pinfold.agent import Run, driver, journal, roles, toolbox  # noqa: F401
+from pinfold.agent import Run, compatible, driver, journal, roles, toolbox  # noqa: F401
 from pinfold.workspace.backends import local, sandbox  # noqa: F401
+from pinfold.workspace.tools import shell
 
 STEPS = {"user", "_baseline", "response", "_start", "todos", "tool_result", "_message", "git"}
 
@@ -40,6 +41,7 @@ def drive_until(place, done):
 
 
 def main():
+    shell._EARLY_FAILURE_SECONDS = 0.3
     chooser, deaths = random.Random(7), 0
     for name in roles.MAIN_ROLE.tools:
         toolbox.definition(name)

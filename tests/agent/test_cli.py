@@ -11,6 +11,7 @@ import pytest
 
 from pinfold import NotFoundError, Sandbox
 from pinfold.agent import Run
+from pinfold.cli.agent import directory
 from pinfold.workspace import WorkspaceState
 from tests.agent.scenario import KEY, bash, events, worker_pid
 from tests.cli.conftest import Cli
@@ -53,6 +54,8 @@ def test_a_run_on_the_current_directory_from_upload_to_apply(sandboxed):
     agent.cli("undo", run.id)
     assert (app / "a.txt").read_text() == "one\n"
 
+    last = json.loads(agent.cli("attach", run.id, "--json").stdout.splitlines()[-1])
+    assert (last["type"], last["status"]) == ("status", "finished")
     agent.cli("rm", run.id, exits=1)
     name = run.workspace.name
     agent.cli("rm", run.id, "--yes")
@@ -63,12 +66,15 @@ def test_a_run_on_the_current_directory_from_upload_to_apply(sandboxed):
 
 def test_rm_deletes_a_sandbox_that_the_run_made_and_never_recorded(sandboxed):
     run = sandboxed.create(state=WorkspaceState("pinfold"))
+    with pytest.raises(NotFoundError, match=f"agent resume {run.id}"):
+        directory.sandbox_of(run)
     sandbox = Sandbox.create(run.workspace.name, image=TINY)
     sandboxed.cli("rm", run.id, "--yes")
     with pytest.raises(NotFoundError):
         Sandbox.get(sandbox.name)
 
 
+@pytest.mark.slow
 def test_the_worker_outlives_the_command_and_is_answered_from_a_script(agent):
     wait = bash("touch began; until [ -e go ]; do sleep 0.05; done")
     run = agent.create(wait, bash("rm -r go"), bash("sleep 600"), Reply("Done."))

@@ -24,7 +24,7 @@ def one_by_one(*replies):
     return lambda _: next(remaining)
 
 
-@pytest.mark.parametrize("model", FORMATS)
+@pytest.mark.parametrize("model", [*FORMATS[:2], pytest.param(FORMATS[2], marks=pytest.mark.slow)])
 def test_overloads_and_broken_streams_are_retried(agent, model):
     never = Call("write", file_path="never", content="")
     script = one_by_one(
@@ -51,6 +51,7 @@ def test_openai_itself_is_asked_through_responses(agent, monkeypatch):
     assert (agent.model.requests[-1].path, "hello" in agent.results[0]) == ("/v1/responses", True)
 
 
+@pytest.mark.slow
 def test_retry_after_is_honoured(agent):
     run = agent.run(one_by_one(Failure(429, retry_after=1), Reply("Done.")))
     [retry], [response] = events(run, "retry"), events(run, "response")

@@ -1,6 +1,5 @@
 """The store of runs, and processes that share one."""
 
-import asyncio
 import json
 import os
 import stat
@@ -27,16 +26,7 @@ def is_alive(pid):
 
 
 def abandon(agent, run):
-    """Leave the run as a crash would, in the middle of its command."""
-
-    async def drive_a_little():
-        driving = asyncio.create_task(run.drive())
-        pid = await asyncio.to_thread(command_pid, agent)
-        driving.cancel()
-        await asyncio.gather(driving, return_exceptions=True)
-        return pid
-
-    return asyncio.run(drive_a_little())
+    return agent.abandon(run, lambda: command_pid(agent))
 
 
 def test_the_store_is_private_and_versioned(agent, agent_home):

@@ -1,15 +1,15 @@
 """The sandbox stops, dies, is deleted or hibernates under a run."""
 
-import os
-import signal
+import asyncio
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pinfold
+from pinfold.agent import worker
 from pinfold.workspace import WorkspaceState
-from tests.agent.scenario import bash, events, kill, worker_pid
+from tests.agent.scenario import bash, events, kill
 from tests.support.models import Reply
 from tests.support.server import TINY, eventually
 
@@ -58,10 +58,8 @@ def test_the_run_goes_on_and_the_model_is_told(sandboxed, blow, notice, counter)
 
 def test_a_command_is_not_sent_again_to_a_replacement(sandboxed):
     run = sandboxed.create(*SCRIPT, **NEW)
-    run.start()
-    sandbox = in_second_command(run)
+    sandbox = sandboxed.abandon(run, lambda: in_second_command(run))
     sandbox.snapshot()
-    os.kill(worker_pid(run), signal.SIGKILL)
     assert run.wait().status == "interrupted"
     sandbox.delete()
     assert sandboxed.drive(run).status == "finished"
@@ -111,11 +109,11 @@ def test_the_timeout_is_extended_during_a_run(sandboxed, monkeypatch):
 def test_it_hibernates_when_idle_and_wakes_on_a_message(sandboxed):
     replies = bash("sleep 0.4; echo kept > file"), Reply("Done."), bash("cat file"), Reply("Done.")
     run = sandboxed.create(*replies, idle_timeout=0.2, **NEW)
-    run.start()
-    eventually(lambda: events(run, "hibernated"), within=90)
+    assert run._folder.claim()
+    asyncio.run(worker._serve(run._folder))
+    assert events(run, "hibernated")
     assert pinfold.Sandbox.get(run.workspace.name).info.status == "stopped"
     run.send("Is it there?")
-    eventually(lambda: not run._folder.is_driven() or len(events(run, "hibernated")) == 2)
     assert sandboxed.drive(run).status == "finished"
     assert "kept" in sandboxed.results[-1]
     assert "every process is gone" in sandboxed.model.requests[-1].texts("user")[-1]

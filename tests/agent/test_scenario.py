@@ -29,6 +29,11 @@ from tests.support.models import Call, Reply
 SECRETS = [KEY, TOKEN, LOGIN.split()[1], base64.b64encode(TOKEN.encode()).decode()[:32]]
 
 
+@pytest.fixture(autouse=True)
+def _short_look_at_servers(monkeypatch):
+    monkeypatch.setattr("pinfold.workspace.tools.shell._EARLY_FAILURE_SECONDS", 0.3)
+
+
 @pytest.fixture
 def forge(tmp_path):
     with Forge(tmp_path / "forge").serving() as serving:
@@ -83,7 +88,9 @@ def stored(directory):
     return b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file()).decode()
 
 
-@pytest.mark.parametrize("model", ["scripted", "anthropic:claude-sonnet-4-6"])
+@pytest.mark.parametrize(  # The run that is killed, below, is in OpenAI's format too.
+    "model", [pytest.param("scripted", marks=pytest.mark.slow), "anthropic:claude-sonnet-4-6"]
+)
 def test_from_a_clone_to_a_pull_request_with_no_key_inside(connected, far_forge, agent_home, model):
     run = in_sandbox(connected, far_forge, model=model)
     connected.drive(run)

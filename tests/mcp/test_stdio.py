@@ -14,6 +14,7 @@ from tests.support.server import PINFOLD, TINY, eventually
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 async def test_a_model_works_with_no_configuration(stdio, client):
     async with stdio(mode="legacy") as model:
         tools = {tool.name: tool for tool in (await model.client.list_tools()).tools}
@@ -92,6 +93,7 @@ async def test_a_model_gets_no_more_than_it_was_given(stdio, client, tiny):
         [made] = (each for each in Sandbox.list(client=client) if each.name.endswith("-other"))
         assert made.info.raw["networkPolicy"]["allowedDomains"] == ["only.test"]
         assert made.info.mounts.keys() == {"/shared", "/drives/private"}
+        assert made.info.private_previews
         await model.call("write", file_path="/drives/private/f", content="kept", sandbox="other")
         await model.call("sandbox_delete", name="other")
         await model.call("sandbox_create", name="reader", drives=["private:ro"])

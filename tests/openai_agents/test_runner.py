@@ -84,6 +84,7 @@ async def test_a_run_that_waits_for_approval_gets_its_files_back(client, tmp_pat
     assert tool_outputs(result.to_input_list())[-1].endswith("plover\nplover\n")
 
 
+@pytest.mark.slow
 async def test_another_process_resumes_from_serialized_state(client, server):
     session = await client.create()
     await Runner.run(

@@ -11,7 +11,7 @@ from pinfold.agent import Run, Settings, store
 from pinfold.agent.run import check_message
 from pinfold.cli.changes import upload
 from pinfold.cli.connect import connect
-from pinfold.model.errors import InvalidRequestError
+from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace import connect as connect_workspace
@@ -56,7 +56,13 @@ def link_of(run: Run) -> Link:
 
 
 def sandbox_of(run: Run) -> Sandbox:
-    return Sandbox.get(run.workspace.name or "", client=connect())
+    try:
+        return Sandbox.get(run.workspace.name or "", client=connect())
+    except NotFoundError:
+        raise NotFoundError(
+            f"The run's sandbox {run.workspace.name} is gone. To restore it from its last "
+            f'checkpoint: pinfold agent resume {run.id} "MESSAGE"'
+        ) from None
 
 
 def _transfers() -> Transfers:
