@@ -12,7 +12,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from pinfold.control.installation import grant_local_token
+from pinfold.cli.operator.local_token import grant_local_token
 from pinfold.model.home import find_server
 from tests.support.api import EXTRAS, Box
 from tests.support.server import PINFOLD, eventually
@@ -123,7 +123,7 @@ def test_a_user_restarts_a_killed_server_through_sudo_and_it_adopts_from_a_new_s
 
 
 def test_doctor_tells_a_user_the_truth(server):
-    grant_local_token(server.home, pwd.getpwnam("alice").pw_uid)
+    grant_local_token(server.home, pwd.getpwnam("alice"))
     checks = {c["name"]: c for c in json.loads(as_alice(server.home, "doctor", "--json").stdout)}
     failed = {name for name, check in checks.items() if not check["ok"]}
     assert failed == {"mmdebstrap", "skopeo", "images"}, checks
