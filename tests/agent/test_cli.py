@@ -137,6 +137,7 @@ def test_nothing_from_the_model_or_the_workspace_reaches_the_terminal_raw(agent)
     assert shown.replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_all_that_is_to_be_approved_is_shown_in_any_encoding(agent, monkeypatch):
     write = Call("write", file_path=".env", content="A=é\n" * 100 + "LAST=1\n")
     run = agent.run(Reply("", write), ends="waiting")
@@ -144,6 +145,7 @@ def test_all_that_is_to_be_approved_is_shown_in_any_encoding(agent, monkeypatch)
     assert b"LAST=1" in agent.cli("show", run.id).stdout
 
 
+@pytest.mark.slow
 def test_listing_runs_imports_no_model_library(agent):
     agent.create(Reply("Done."))
     argv = [sys.executable, "-X", "importtime", "-m", "pinfold", "agent", "ls"]

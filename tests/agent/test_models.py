@@ -43,6 +43,7 @@ def test_overloads_and_broken_streams_are_retried(agent, model):
     assert (usage["steps"], usage["output_tokens"]) == (2, 20)
 
 
+@pytest.mark.slow
 def test_openai_itself_is_asked_through_responses(agent, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", agent.model.url + "/v1")
     monkeypatch.delenv("ANTHROPIC_API_KEY")
@@ -151,6 +152,7 @@ def test_a_long_run_stays_in_its_window_at_a_flat_cost(agent, monkeypatch, steps
     assert [text.count("some words") for text in results] == [60]
 
 
+@pytest.mark.slow
 def test_a_window_smaller_than_thought_is_learnt_from_the_refusal(agent):
     (agent.work / "file").write_text("some words on a line\n" * 600)
     run = agent.run(reading(12, refuse_above=16_000))

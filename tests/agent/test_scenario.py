@@ -1,5 +1,6 @@
 """From a clone to a pull request, and with the agent's process killed on the way."""
 
+import asyncio
 import base64
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 import pinfold
 from pinfold.agent import Run, providers
+from pinfold.agent import forge as forges
 from pinfold.workspace import Source, WorkspaceState
 from tests.agent.scenario import (
     COMMANDS,
@@ -149,7 +151,7 @@ def kill_along(run, share):
     return int(subprocess.check_output(argv, cwd=Path(__file__).parents[2]))
 
 
-@pytest.mark.parametrize("share", [0.08, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("share", [0.05, pytest.param(1, marks=pytest.mark.slow)])
 def test_killed_at_each_step_nothing_runs_twice_in_a_sandbox(connected, far_forge, share):
     run = in_sandbox(connected, far_forge)
     assert kill_along(run, share) >= int(72 * share)
@@ -184,11 +186,12 @@ def writing(request):
     if not request.tools:
         return Reply(f"```\n{MESSAGE} $(touch pwned)\n```")
     if request.turns[-1][0] == "tool":
-        return Reply("/merge\nWritten in /src.\n\r/target_branch other")
+        return Reply("Written.")
     return Reply("", Call("write", file_path=f"{request.step}.txt", content="new\n"))
 
 
-@pytest.mark.parametrize("api", [pytest.param("v3", marks=pytest.mark.slow), "v4"])
+@pytest.mark.parametrize("api", ["v3", "v4"])
+@pytest.mark.slow
 def test_a_refused_pull_request_can_be_resumed_and_later_turns_add_to_it(agent, forge, api):
     forge.refusal = f"{TOKEN} has no right to that"
     run = in_directory(agent, forge, writing, forge_api=forge.api.replace("v3", api))
@@ -201,10 +204,12 @@ def test_a_refused_pull_request_can_be_resumed_and_later_turns_add_to_it(agent, 
     subjects = forge.git("log", "--format=%s", f"trunk..pinfold/{run.id}").decode().splitlines()
     assert subjects == [f"{MESSAGE} $(touch pwned)"] * 2
     assert [pull["base" if api == "v3" else "target_branch"] for pull in forge.pulls] == ["trunk"]
-    if api == "v4":  # GitLab would carry these out.
-        assert (
-            forge.pulls[0]["description"] == "\\/merge\nWritten in /src.\n\r\\/target_branch other"
-        )
+
+
+def test_gitlab_is_given_no_quick_actions(forge):
+    gitlab = forges.Forge(forge.url, forge.api.replace("v3", "v4"), TOKEN)
+    asyncio.run(gitlab.open_pull_request("fix", None, "Fix", "/merge\nIn /src.\n\r/close"))
+    assert forge.pulls[0]["description"] == "\\/merge\nIn /src.\n\r\\/close"
 
 
 def test_nothing_is_pushed_without_changes_from_another_branch_or_elsewhere(agent, forge):

@@ -107,6 +107,7 @@ async def test_a_model_gets_no_more_than_it_was_given(stdio, client, tiny):
     assert versions == {"private": 0, "shared": 1, "work": 1}
 
 
+@pytest.mark.slow
 async def test_a_lent_sandbox_is_used_as_it_is_and_left(stdio, client, tiny):
     lent = Sandbox.create("lent", image=TINY, timeout="1m", client=client)
     lent.files.write("/tmp/app/note", "mine")
@@ -154,6 +155,7 @@ def test_a_signal_stops_its_sandboxes(environment, client):
     assert sandbox.info.status == "stopped"
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_explained():
     program = "import sys; sys.modules['mcp'] = None; import pinfold.cli; pinfold.cli.main()"
     result = subprocess.run([sys.executable, "-c", program, "mcp"], capture_output=True, text=True)

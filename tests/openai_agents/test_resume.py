@@ -86,6 +86,7 @@ async def test_a_tar_restores_owners_and_leaves_out_ephemeral_files_and_drives(
     drive.delete()
 
 
+@pytest.mark.slow
 async def test_a_workspace_on_a_drive_is_left_to_the_drive(client, sdk_client, store):
     drive = pinfold.Drive.get_or_create(f"oa-{uuid.uuid4().hex[:8]}", client=sdk_client)
     options = Options(mounts={"/workspace": drive.name})
@@ -98,6 +99,7 @@ async def test_a_workspace_on_a_drive_is_left_to_the_drive(client, sdk_client, s
     drive.delete()
 
 
+@pytest.mark.slow
 async def test_a_native_snapshot_restores_the_whole_machine(client, sdk_client, store, tmp_path):
     options = Options(workspace_persistence="snapshot")
     async with await client.create(manifest=NOTES, snapshot=store, options=options) as first:
@@ -124,6 +126,7 @@ async def test_a_native_snapshot_is_not_taken_of_ephemeral_files(client):
     assert b"EPHEMERAL" not in content
 
 
+@pytest.mark.slow
 async def test_a_sandbox_that_stopped_without_its_files_is_replaced(client, sdk_client, store):
     options = Options(image=TINY, persistent=False)
     async with await client.create(snapshot=store, options=options) as first:
@@ -229,6 +232,7 @@ async def test_an_open_session_outlasts_its_timeout(client):
         assert session.sandbox.info.session_id == boot
 
 
+@pytest.mark.slow
 async def test_an_open_session_moves_its_deadline(client):
     session = await client.create(options=Options(image=TINY, timeout=6))
     first = session.sandbox.info

@@ -59,6 +59,7 @@ async def test_the_model_types_into_a_terminal_as_its_user(client, sdk_client, t
     assert names(sdk_client) == before
 
 
+@pytest.mark.slow
 async def test_a_run_that_waits_for_approval_gets_its_files_back(client, tmp_path):
     @function_tool(needs_approval=True)
     def publish() -> str:

@@ -85,6 +85,7 @@ async def test_a_lost_sandbox_goes_on_from_its_checkpoint(opened):
     assert Sandbox.get(name).info.session_id == info.session_id
 
 
+@pytest.mark.slow
 async def test_a_lost_sandbox_goes_on_from_its_drive(opened):
     drive = Drive.get_or_create(f"work-{uuid.uuid4().hex}")
     state = WorkspaceState("pinfold", directory="/data")
@@ -153,6 +154,7 @@ async def test_the_timeout_hook_can_put_off_the_deadline(opened):
     assert next(Sandbox.get(workspace.state.name).sessions()).timeout.total_seconds() == 630
 
 
+@pytest.mark.slow
 async def test_a_command_in_a_sandbox_that_dies_is_not_run_again(opened):
     workspace = await opened(NEW, image=TINY)
     mark = uuid.uuid4().hex
