@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -167,3 +168,10 @@ def test_restricted_user_namespaces_are_named_with_the_fix(idle, arguments):
     assert result.returncode == 1
     assert "user.max_user_namespaces is 0" in result.stdout + result.stderr
     assert "sysctl -w user.max_user_namespaces=" in result.stdout + result.stderr
+
+
+def test_a_server_does_not_inherit_the_keys_of_whoever_started_it(idle):
+    idle.env |= {"OPENAI_API_KEY": "sk-51f0", "no_proxy": "kept.test"}
+    environment = Path(f"/proc/{idle.start().pid}/environ").read_text()
+    assert "no_proxy=kept.test" in environment
+    assert "sk-51f0" not in environment

@@ -9,7 +9,12 @@ import sys
 import time
 from pathlib import Path
 
-from pinfold.cli.operator.privilege import pinfold_argv, require_server_package, with_sudo
+from pinfold.cli.operator.privilege import (
+    NETWORK_SETTINGS,
+    pinfold_argv,
+    require_server_package,
+    with_sudo,
+)
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import RunningServer, current_home, find_server, marker_path
 
@@ -17,6 +22,7 @@ ALREADY_SERVED = 75
 """The exit code of `pinfold serve` when another server has the home."""
 _START_TIMEOUT_S = 300
 _STOP_TIMEOUT_S = 300
+_SYSTEM_SETTINGS = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "XDG_CONFIG_HOME")
 
 
 def log_path(home: Path) -> Path:
@@ -83,6 +89,15 @@ def stop_server(home: Path, signal_number: int) -> bool:
     return True
 
 
+def _server_environment() -> dict[str, str]:
+    """Any command may be the one that starts the server, and may have been given keys."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in (*NETWORK_SETTINGS, *_SYSTEM_SETTINGS) or name.startswith(("PYTHON", "LC_"))
+    }
+
+
 def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
     complaints = log_path(home).with_name("stderr.log")
     if not (complaints.parent.exists() and marker_path(home).exists()):
@@ -99,7 +114,7 @@ def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
             stdout=subprocess.DEVNULL,
             stderr=file,
             cwd="/",
-            env={**os.environ, "PINFOLD_HOME": str(home)},
+            env={**_server_environment(), "PINFOLD_HOME": str(home)},
             start_new_session=True,
         )
     return process, complaints

@@ -11,7 +11,7 @@ from pathlib import Path
 from pinfold.model.errors import UnavailableError
 
 # The server fetches packages and images, and sudo would drop the settings that make that work.
-_NETWORK_SETTINGS = (
+NETWORK_SETTINGS = (
     *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
@@ -50,7 +50,7 @@ def with_sudo(home: Path, *arguments: str, interactive: bool) -> list[str] | Non
         if probe.returncode:
             return None
     # By name: a proxy's address may hold a password, which must stay out of argv.
-    kept = [name for name in _NETWORK_SETTINGS if name in os.environ]
+    kept = [name for name in NETWORK_SETTINGS if name in os.environ]
     preserve = [f"--preserve-env={','.join(kept)}"] if kept else []
     # -B: root's bytecode in the user's environment could not be removed by that user.
     python, *rest = pinfold_argv(*arguments)
