@@ -156,7 +156,8 @@ def test_forwarding_does_not_get_round_the_guard(sandbox, internet):
     internet.dns.add("inner-proxy.test", PRIVATE)
     box = sandbox(_with_rule(forwardURL="https://inner-proxy.test/"))
     assert "private address" in curl(box, f"https://{ALLOWED}/").stdout
-    assert not internet.arrivals
+    # For a client that is slow to speak, the allowed host itself is dialled.
+    assert {address for address, _ in internet.arrivals} <= {PUBLIC}
 
 
 def test_the_log_and_the_totals_outlast_the_session(sandbox):
