@@ -81,7 +81,7 @@ def test_users_are_kept_apart(shared):
 
 
 def test_hogs_die_alone(shared):
-    memory = shared.run(["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"])
+    memory = shared.run(["dd", "if=/dev/zero", "of=/dev/null", "bs=400M", "count=1"])
     assert memory.exit_reason.code == "out_of_memory"
     forks = shared.run(["sh", "-c", "for i in $(seq 300); do sleep 20 & done; wait"])
     assert forks.exit_reason.code == "process_limit"

@@ -70,6 +70,13 @@ def test_root_has_a_kernel_of_its_own(make):
     assert sh(make(**SMALL), script, sudo=True) == "/dev/loop0\n"
 
 
+def test_a_session_starts_as_an_init_system_would_leave_it(make):
+    sandbox = make(**SMALL)
+    sh(sandbox, "mkdir -p /run/libpod; cd /run; touch libpod/alive docker.pid mine", sudo=True)
+    sandbox.stop()
+    assert sh(sandbox, "find /run -type f; grep -c ' /proc ' /etc/mtab") == "/run/mine\n1\n"
+
+
 def test_qemu_and_virtiofsd_are_confined(private):
     server = private()
     pinfold.Drive.get_or_create("data", client=server.client)
