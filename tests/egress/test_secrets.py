@@ -74,7 +74,8 @@ def test_it_is_in_no_response_and_no_file(online, sandbox, brokers):
 
 
 def test_it_is_in_no_export(online, sandbox):
-    box = sandbox(POLICY, image="tiny")
+    # A microVM's whole disk is in the archive, and is unpacked in memory here.
+    box = sandbox(POLICY, image="tiny", resources={"diskBytes": 64 << 20})
     box.sh("echo kept-52e8 > note")
     archive = online.api.request("GET", f"{EXTRAS}/snapshots/{box.snapshot()['id']}/export").content
     contents = b"".join(_unpacked(archive))

@@ -1,13 +1,16 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.support.online import online_server
 from tests.vercel.conftest import js as js
 from tests.vercel.shell import Shell
 
 
+@pytest.mark.slow
 def test_the_js_client_gets_microvms_in_a_project_held_to_them(microvm, js, tmp_path):
     program = shutil.copy(Path(__file__).with_name("vercel.js"), js / "microvm.js")
-    with online_server('[engine.projects.untrusted]\nallowed = ["microvm"]') as server:
-        said = Shell(server, tmp_path, "untrusted").run("node", program).stdout
+    with online_server('[engine.projects.default]\nallowed = ["microvm"]') as server:
+        said = Shell(server, tmp_path, "default").run("node", program).stdout
     assert said.split() == [microvm.versions["kernel"], "kept"]
