@@ -133,10 +133,10 @@ const char *sandbox_start(const struct start_request *request) {
 }
 
 const char *sandbox_attach(unsigned drive, bool read_only, const char *path) {
-    if (!mkdir("/drives", 0755) && mount("drives", "/drives", "virtiofs", MS_NODEV, NULL))
-        return "mount the drives";
     char source[32];
-    snprintf(source, sizeof source, "/drives/%u", drive);
+    snprintf(source, sizeof source, "/drive%u", drive);
+    if (mkdir(source, 0755) || mount(source + 1, source, "virtiofs", MS_NODEV, NULL))
+        return "mount the drive";
     int tree = copy_mount(source), status;
     if (tree < 0) return "find the drive";
     /* The host enforces it. This only lets programs see that it is so. */

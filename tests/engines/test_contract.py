@@ -135,6 +135,9 @@ def test_a_drive_has_one_writer_a_limit_and_readers_that_cannot_write(client, en
     with mounting(old=pinfold.Mount(old, read_only=True), new=new) as second:
         assert sh(second, describe, cwd="/old", sudo=True) == expected
         sh(second, "echo mine > /new/own")
+        # A shared directory takes ACLs, and files of two drives must not look like one.
+        second.groups.create("team", path="/new/team")
+        assert len(set(sh(second, "stat -c %d:%i /old /new").split())) == 2
         sh(second, make, cwd="/new", sudo=True)
         with pytest.raises(pinfold.ConflictError):
             mounting(new=new)

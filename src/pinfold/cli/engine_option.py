@@ -1,6 +1,7 @@
 """`--engine`, and the set-up that its first use needs."""
 
 import enum
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Annotated
 
@@ -27,7 +28,7 @@ def prepare_engine(engine: str | None, image: str | None, client: Client) -> Non
     from pinfold.sdk.engines import Engines
 
     with ExitStack() as stack:
-        shown = []
+        shown: list[Callable[[str], None]] = []
 
         def show(step: str) -> None:
             if not shown:

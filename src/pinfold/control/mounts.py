@@ -53,6 +53,14 @@ class Mounts:
                 await self._acquire(session, path, request)
         return self.of_session(session.id)
 
+    async def wait_for_readers(self, session: Session) -> None:
+        """A copy that began before the session had an instance could not hold it still."""
+        for mount in self.of_session(session.id):
+            if mount.lease:
+                name = self._drives.get(session.project, mount.drive_id).name
+                async with self._context.drive_locks.hold(session.project, name):
+                    pass
+
     async def abandon(self, session_id: str) -> None:
         """For a session that never ran a command."""
         if mounts := self.of_session(session_id):

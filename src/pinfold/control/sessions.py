@@ -119,14 +119,19 @@ class Sessions:
             else:
                 await context.host.create_volume(volume, "layer", limit_bytes=limit)
 
-            instance = await context.host.boot(
-                session.id,
-                image=session.image_digest,
-                volume=volume,
-                engine=config.engine,
-                resources=config.resources,
-                drives=bool(config.mounts),
-            )
+            try:
+                mounts = await self._mounts.acquire(session, config.mounts)
+                instance = await context.host.boot(
+                    session.id,
+                    image=session.image_digest,
+                    volume=volume,
+                    engine=config.engine,
+                    resources=config.resources,
+                    mounts=mounts,
+                )
+            except Exception:
+                await self._mounts.abandon(session.id)
+                raise
             context.instances[session.id] = instance
             try:
                 await self._bind(instance, session, sandbox, source)
@@ -190,8 +195,8 @@ class Sessions:
             image_name=session.image_name,
             ca_pem=sandbox.authority.certificate,
         )
-        if sandbox.config.mounts:
-            mounts = await self._mounts.acquire(session, sandbox.config.mounts)
+        if mounts := self._mounts.of_session(session.id):
+            await self._mounts.wait_for_readers(session)
             await host.attach(instance, mounts, user=image.user)
         if source:
             await egress.apply(session.id, sandbox, also=sources.access_for(source))

@@ -128,13 +128,14 @@ class Host:
         volume: str,
         engine: EngineName,
         resources: Resources,
-        drives: bool = False,
+        mounts: Sequence[Mount] = (),
     ) -> Instance:
         """A blank instance, whose network leads nowhere until it is configured."""
         engines: dict[EngineName, Engine] = {
             "container": self._containers,
             "microvm": self._machines,
         }
+        drives = self._attachments(mounts)
         plan = Plan(self.images.rootfs(image), self._tree(volume, "layer"), resources, drives)
         instance = await engines[engine].boot(name, plan)
         try:
@@ -197,9 +198,7 @@ class Host:
                 await Files(instance.guest, Identity(user)).mkdir(mount.path, parents=True)
             except InvalidRequestError:
                 await as_root.mkdir(mount.path, parents=True)
-        await instance.attach(
-            [Attachment(self._tree(m.volume), m.path, not m.lease) for m in mounts]
-        )
+        await instance.attach(self._attachments(mounts))
         for mount in mounts:
             if mount.lease:
                 await as_root.claim(mount.path, user=user)
@@ -212,6 +211,9 @@ class Host:
     async def keep_paths(self, source: str, target: str, paths: Sequence[str]) -> None:
         """Make `paths` in one volume of a drive what they are in another."""
         await keep_paths(self._tree(source), self._tree(target), paths)
+
+    def _attachments(self, mounts: Sequence[Mount]) -> list[Attachment]:
+        return [Attachment(self._tree(m.volume), m.path, not m.lease) for m in mounts]
 
     def _make_tree(self, volume: str, kind: VolumeKind) -> None:
         self._tree(volume, kind).mkdir(mode=0o755)

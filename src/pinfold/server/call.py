@@ -21,9 +21,15 @@ MAX_PAGE = 100
 
 @dataclass(frozen=True, slots=True)
 class CallContext:
-    request: HTTPConnection
+    connection: HTTPConnection
     plane: ControlPlane
     caller: Caller
+
+    @property
+    def request(self) -> Request:
+        """Not for a WebSocket."""
+        assert isinstance(self.connection, Request)
+        return self.connection
 
     @property
     def project(self) -> str:
@@ -56,12 +62,11 @@ class CallContext:
         return found
 
     def routes(self, sandbox_id: str) -> list[dict[str, object]]:
-        url = self.request.app.state.preview_url
+        url = self.connection.app.state.preview_url
         previews = self.plane.previews.of(sandbox_id)
         return [{"port": p.port, "url": url(p), "subdomain": p.subdomain} for p in previews]
 
     def upload(self, limit: int) -> AsyncIterator[bytes]:
-        assert isinstance(self.request, Request)
         allow_body(self.request.scope, limit)
         return self.request.stream()
 

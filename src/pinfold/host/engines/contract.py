@@ -32,7 +32,8 @@ class Plan:
     layer: Path
     """Where changes to the image go, in a form that is the engine's own."""
     resources: Resources
-    drives: bool
+    drives: Sequence[Attachment]
+    """Those that `attach` will be given, in that order."""
 
 
 class Instance(Protocol):

@@ -72,6 +72,9 @@ class MicrovmEngine:
         start: qemu.Start = "with drives" if plan.drives else "restored"
         if start == "restored":
             places.append(await self._workshop.template(kit, hardware, progress))
+        # virtiofsd sees them as the container engine mounts them, read-only where they must be.
+        for number, each in enumerate(plan.drives):
+            places.append(Attachment(each.source, f"/drives/{number}", each.read_only))
         size, owner = disks.disk_size(plan.resources), self._ids.base + QEMU_ID
         is_new = disks.claim_session_disk(plan.layer, size, owner)
         async with (
@@ -92,7 +95,7 @@ class MicrovmEngine:
                 disks.format_session_disk(jail) if is_new else _nothing()
             )
             undo.push_async_callback(_abandon, formatting)
-            machine = await Machine.start(jail, hardware, start)
+            machine = await Machine.start(jail, hardware, start, drives=len(plan.drives))
             instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)
             undo.push_async_callback(instance.leave)
             await formatting

@@ -74,11 +74,6 @@ class VirtualMachine:
         await self.guest.bind(request)
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
-        """virtiofsd sees them as the container engine mounts them, read-only where they must be."""
-        served = [
-            Attachment(a.source, f"/drives/{n}", a.read_only) for n, a in enumerate(attachments)
-        ]
-        await self._jail.attach(served)
         for number, each in enumerate(attachments):
             try:
                 await self._ask("attach", number, int(each.read_only), each.path)

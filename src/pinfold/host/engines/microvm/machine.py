@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.control import ControlPort
 from pinfold.host.engines.microvm.jail import AS_QEMU, connect, program, wait_for_socket
 from pinfold.host.engines.microvm.monitor import Monitor
+from pinfold.host.engines.microvm.toolchain import MAX_DRIVES
 from pinfold.host.guest.channel import Channel
 from pinfold.model.errors import PinfoldError, UnavailableError
 from pinfold.model.execution import ROOT
@@ -19,7 +20,7 @@ T = TypeVar("T")
 
 BOOT_TIMEOUT_S = 300
 _QEMU_CHANNEL = 1
-_VIRTIOFSD_CHANNEL = 2
+_VIRTIOFSD_CHANNELS = range(2, 2 + MAX_DRIVES)
 _POLL_S = 0.002
 # The template's memory is a file of its own, which each clone maps rather than reads.
 _WITHOUT_MEMORY = [{"capability": "x-ignore-shared", "state": True}]
@@ -30,21 +31,23 @@ class Machine:
     jail: Instance
     monitor: Monitor
     control: ControlPort
-    virtiofsd: Channel | None
+    daemons: Sequence[Channel]
+    """The virtiofsd of each drive."""
 
     @staticmethod
     async def start(
-        jail: Instance, hardware: qemu.Hardware, start: qemu.Start, *, blank: bool = False
+        jail: Instance,
+        hardware: qemu.Hardware,
+        start: qemu.Start,
+        *,
+        blank: bool = False,
+        drives: int = 0,
     ) -> "Machine":
         """Its kernel may still be booting. Close it."""
-        virtiofsd = None
         with contextlib.ExitStack() as undo:
             async with asyncio.timeout(BOOT_TIMEOUT_S):
-                if start == "with drives":
-                    daemon = program(qemu.virtiofsd_command(), ROOT)
-                    virtiofsd = await jail.guest.run(_VIRTIOFSD_CHANNEL, daemon)
-                    await _unless(wait_for_socket(jail, "drives"), _virtiofsd_end(virtiofsd))
-                command = qemu.qemu_command(hardware, start, blank=blank)
+                daemons = [await _serve_drive(jail, number) for number in range(drives)]
+                command = qemu.qemu_command(hardware, start, blank=blank, drives=drives)
                 channel = await jail.guest.run(_QEMU_CHANNEL, program(command, AS_QEMU, stdin=True))
                 undo.callback((monitor := Monitor(channel)).close)
                 await monitor.call("qmp_capabilities")
@@ -55,7 +58,7 @@ class Machine:
                     await _migration(monitor)
                     await monitor.call("cont")
             undo.pop_all()
-        return Machine(jail, monitor, control, virtiofsd)
+        return Machine(jail, monitor, control, daemons)
 
     @staticmethod
     async def adopt(jail: Instance) -> "Machine":
@@ -63,9 +66,8 @@ class Machine:
         if _QEMU_CHANNEL not in guest.survivors:
             raise UnavailableError("QEMU is gone.")
         control = ControlPort(await connect(jail, "control"))
-        has_drives = _VIRTIOFSD_CHANNEL in guest.survivors
-        virtiofsd = guest.attach(_VIRTIOFSD_CHANNEL, 0) if has_drives else None
-        return Machine(jail, Monitor(guest.attach(_QEMU_CHANNEL, 0)), control, virtiofsd)
+        daemons = [guest.attach(n, 0) for n in _VIRTIOFSD_CHANNELS if n in guest.survivors]
+        return Machine(jail, Monitor(guest.attach(_QEMU_CHANNEL, 0)), control, daemons)
 
     async def within(self, seconds: float, work: Awaitable[T]) -> T:
         """Raises UnavailableError if the machine fails first, or the time passes."""
@@ -88,11 +90,7 @@ class Machine:
 
     async def failure(self) -> str:
         """Waits until it or its drives run no more, and says why."""
-        waits = [
-            self.monitor.ended(),
-            *([_virtiofsd_end(self.virtiofsd)] if self.virtiofsd else []),
-        ]
-        return await first_of(*waits)
+        return await first_of(self.monitor.ended(), *map(_virtiofsd_end, self.daemons))
 
     def close(self) -> None:
         """It keeps running for as long as its container does."""
@@ -124,6 +122,13 @@ async def _migration(monitor: Monitor) -> None:
         if status in ("failed", "cancelled"):
             raise UnavailableError("QEMU could not save or restore the template.")
         await asyncio.sleep(_POLL_S)
+
+
+async def _serve_drive(jail: Instance, number: int) -> Channel:
+    daemon = program(qemu.virtiofsd_command(number), ROOT)
+    channel = await jail.guest.run(_VIRTIOFSD_CHANNELS[number], daemon)
+    await _unless(wait_for_socket(jail, qemu.drive_name(number)), _virtiofsd_end(channel))
+    return channel
 
 
 async def _virtiofsd_end(channel: Channel) -> str:

@@ -34,7 +34,9 @@ def machine_memory_mib(resources: Resources) -> int:
     return (resources.memory_mib * 41 // 40 + _KERNEL_RESERVE_MIB) // 2 * 2
 
 
-def qemu_command(hardware: Hardware, start: Start, *, blank: bool = False) -> list[str]:
+def qemu_command(
+    hardware: Hardware, start: Start, *, blank: bool = False, drives: int = 0
+) -> list[str]:
     """A `blank` machine has stand-ins for the session's two disks."""
     image, disk = (_STAND_IN, _STAND_IN) if blank else map(_file, (IMAGE_DISK, SESSION_DISK))
     options = [
@@ -65,20 +67,29 @@ def qemu_command(hardware: Hardware, start: Start, *, blank: bool = False) -> li
         *_port("control"),
         *_port("stream"),
     ]  # fmt: skip
-    if start == "with drives":
-        options.append(("-chardev", f"socket,id=drives,path={SOCKETS}/drives"))
-        options.append(("-device", "vhost-user-fs-device,chardev=drives,tag=drives"))
+    for name in map(drive_name, range(drives)):
+        options.append(("-chardev", f"socket,id={name},path={SOCKETS}/{name}"))
+        options.append(("-device", f"vhost-user-fs-device,chardev={name},tag={name}"))
     if start == "restored":
         options.append(("-incoming", "defer"))
     words = [word for option in options for word in option]
     return ["/usr/bin/qemu-system-x86_64", "-nodefaults", "-no-user-config", *words]
 
 
-def virtiofsd_command() -> list[str]:
-    """The machine is the only writer of its drives, so it may cache all that it reads."""
+def drive_name(number: int) -> str:
+    """Of its socket, and the tag by which guest/vm/sandbox.c mounts it."""
+    return f"drive{number}"
+
+
+def virtiofsd_command(number: int) -> list[str]:
+    """One for each drive: Linux has no ACLs on the mounts below a shared directory.
+
+    The machine is the only writer of its drives, so it may cache all that it reads.
+    """
     return [
-        *("/usr/libexec/virtiofsd", "--shared-dir=/drives", "--sandbox=chroot", "--modcaps=-mknod"),
-        *(f"--socket-path={SOCKETS}/drives", "--socket-group=qemu", "--log-level=error"),
+        *("/usr/libexec/virtiofsd", f"--shared-dir=/drives/{number}", "--sandbox=chroot"),
+        *(f"--socket-path={SOCKETS}/{drive_name(number)}", "--socket-group=qemu"),
+        *("--modcaps=-mknod", "--log-level=error"),
         *("--xattr", "--posix-acl", "--cache=always", "--inode-file-handles=never"),
     ]
 
