@@ -12,9 +12,6 @@ from tests.support.server import Server, scaled
 
 CONTAINER_ONLY = {
     "tests/api/test_fuzzing.py::*": "its server allows containers alone",
-    "tests/terminals/test_sdk.py::test_the_screen_outlasts_a_restart_*": (
-        "it gives a flood of 80 MB one minute, which emulation can exceed"
-    ),
 }
 """Like the marker, by a pattern of the test's id."""
 

@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+from tests.support.server import scaled
+
 PINFOLD = str(Path(sys.executable).with_name("pinfold"))
 MODES = (
     "alternate_on cursor_flag insert_flag keypad_cursor_flag keypad_flag mouse_any_flag "
@@ -17,7 +19,7 @@ MODES = (
 
 def settles(probe, wanted):
     """Wait until `probe()` gives `wanted`, or satisfies it."""
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + scaled(60, microvm=600)
     accepts = wanted if callable(wanted) else lambda found: found == wanted
     while not accepts(found := probe()) and time.monotonic() < deadline:
         time.sleep(0.05)
