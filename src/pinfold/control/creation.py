@@ -64,7 +64,7 @@ class Creation:
             inherited = dataclasses.replace(parent.config, mounts={})
             config = apply_changes(inherited, changes, self._context.settings)
             self._require_unused(project, name)
-            self._sessions.admit(project, config)
+            self._sessions.check(project, config)
             snapshot_id = parent.snapshot_id
             if live and parent.status == "running":
                 session = self._sessions.get(project, parent.session_id)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 
 from pinfold.control import sources
+from pinfold.control.admission import Admission
 from pinfold.control.catalog import Tables
 from pinfold.control.command import CommandHandle
 from pinfold.control.context import Context
@@ -16,7 +17,6 @@ from pinfold.control.live import LiveSession
 from pinfold.control.mounts import Mounts
 from pinfold.host.engines.contract import Instance
 from pinfold.model.errors import (
-    CapacityError,
     NotFoundError,
     SandboxStoppedError,
     SandboxStoppingError,
@@ -48,9 +48,9 @@ class Sessions:
         self._history = history
         self._mounts = mounts
         self._egress = egress
-        self._booting = 0
         self.live: dict[str, LiveSession] = {}
         """From the moment that it is recorded as running until its end is recorded."""
+        self.admission = Admission(context, self.live)
         self.on_running: Callable[[LiveSession, Instance], None] = lambda live, instance: None
 
     def get(self, project: str, session_id: str) -> Session:
@@ -102,20 +102,19 @@ class Sessions:
         source: Source | None = None,
     ) -> Sandbox:
         """Start a session, and record it with its sandbox. A failure leaves nothing of either."""
-        self.admit(sandbox.project, sandbox.config)
+        self.check(sandbox.project, sandbox.config)
         context, volumes = self._context, self._context.host.volumes
         config = sandbox.config
         require_engine(context.settings, sandbox.project, config.engine, snapshot)
         limit = context.host.layer_limit(config.engine, config.resources.disk_bytes)
         async with contextlib.AsyncExitStack() as stack:
-            self._booting += 1
-            stack.callback(self._booted)
-            stack.enter_context(context.reclaimer.pinned(sandbox.image_digest))
+            for key in (sandbox.image_digest, snapshot and snapshot.volume):
+                stack.enter_context(context.reclaimer.pinned(key or ""))
+            await stack.enter_async_context(self.admission.admitted(sandbox.project, config))
             volume = await stack.enter_async_context(context.reclaimer.new_volume())
             session = _draft(sandbox, snapshot, volume)
             if snapshot and snapshot.volume:
-                with context.reclaimer.pinned(snapshot.volume):
-                    await volumes.clone(snapshot.volume, volume, limit_bytes=limit)
+                await volumes.clone(snapshot.volume, volume, limit_bytes=limit)
             else:
                 await context.host.create_volume(volume, "layer", limit_bytes=limit)
 
@@ -150,7 +149,7 @@ class Sessions:
                     # Clients take a 410 here to mean that the sandbox's files are lost.
                     raise UnavailableError("The sandbox died while it was starting.") from error
                 raise
-        self.go_live(session, sandbox, instance)
+            self.go_live(session, sandbox, instance)
         log.info("session %s of %s/%s started", session.id, sandbox.project, sandbox.name)
         return sandbox
 
@@ -165,19 +164,10 @@ class Sessions:
         self.on_running(live, instance)
         return live
 
-    def admit(self, project: str, config: SandboxConfig) -> None:
+    def check(self, project: str, config: SandboxConfig) -> None:
         """Refuse a session that could not start just now, before any work is done for it."""
-        most = self._context.settings.limits.sessions
-        if len(self.live) + self._booting >= most:
-            raise CapacityError(
-                f"{most:,} sandboxes are running, which is the server's limit. Stop some, or raise "
-                "limits.sessions in config.toml."
-            )
         self._context.require_room()
         self._mounts.check(project, config.mounts)
-
-    def _booted(self) -> None:
-        self._booting -= 1
 
     async def _bind(
         self, instance: Instance, session: Session, sandbox: Sandbox, source: Source | None
