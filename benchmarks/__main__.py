@@ -1,11 +1,15 @@
-"""Runs the benchmarks, as root, and prints a table or JSON."""
+"""Runs the benchmarks, as root, and prints a table. It exits with 1 if any could not be run."""
 
 import argparse
-import dataclasses
-import json
+import sys
+import traceback
+from pathlib import Path
 
 from benchmarks import agent, microvm, network, start, storage, transfer
+from benchmarks.chart import chart
 from benchmarks.installation import installation
+from benchmarks.report import Run, table
+from benchmarks.timing import progress
 
 BENCHMARKS = {
     "start": start.measure,
@@ -17,27 +21,65 @@ BENCHMARKS = {
 }
 
 
-def main() -> None:
+def main() -> int:
+    options = _parse_options()
+    if options.saved:
+        runs = [Run.load(path) for path in options.saved]
+    else:
+        runs = [_run(options.names or list(BENCHMARKS), options.rounds, options.json)]
+    print(table(runs))
+    if options.chart:
+        options.chart.write_text(chart(runs))
+    return any(run.failures for run in runs)
+
+
+def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--rounds", type=int, default=100)
-    parser.add_argument("--json", action="store_true")
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; by default, all")
+    add("--rounds", type=int, default=100, help="for quick work; slow work gets a share of them")
+    add("--json", type=Path, metavar="FILE", help="also save the results and the machine's details")
+    add("--chart", type=Path, metavar="FILE", help="also draw the targets, as SVG")
+    add(
+        "--from",
+        dest="saved",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="run nothing, and report the median of these saved runs",
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
-
-    rows = []
-    for name in options.names or BENCHMARKS:
-        with installation() as pinfold:
-            rows += BENCHMARKS[name](pinfold, options.rounds)
-    if options.json:
-        print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
-        return
-    print("| Work | Contender | Median | p95 | Ratio | Rate |\n|---|---|---|---|---|---|")
-    for row in rows:
-        times = f"{row.median_ms:,.1f} ms | {row.p95_ms:,.1f} ms"
-        rate = f"{row.per_second:,.0f} {row.unit}/s" if isinstance(row, network.RateRow) else ""
-        print(f"| {row.work} | {row.contender} | {times} | {row.ratio:.3g} | {rate} |")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.saved and (options.names or options.json):
+        parser.error("--from runs nothing, so it takes no NAME and no --json")
+    for path in options.saved or ():
+        if not path.is_file():
+            parser.error(f"there is no file {path}")
+    for path in filter(None, (options.json, options.chart)):
+        if not path.parent.is_dir():
+            parser.error(f"there is no directory {path.parent}")
+    return options
 
 
-main()
+def _run(names: list[str], rounds: int, json_path: Path | None) -> Run:
+    run = Run.begin()
+    for number, name in enumerate(names, 1):
+        progress(f"{name} ({number} of {len(names)})")
+        try:
+            with installation() as pinfold:
+                # One by one, so that a benchmark that yields them keeps those before a failure.
+                for row in BENCHMARKS[name](pinfold, rounds):
+                    run.rows.append(row)
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            run.failures[name] = f"{type(error).__name__}: {error}"
+        finally:
+            if json_path:
+                run.save(json_path)
+    return run
+
+
+sys.exit(main())

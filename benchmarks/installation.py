@@ -3,6 +3,8 @@
 import http.client
 import json
 import os
+import select
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pinfold.control.settings import settings_path, write_first_settings
 from pinfold.model.home import find_server, token_path
 
 SANDBOXES = "/v2/sandboxes"
@@ -61,6 +64,9 @@ class Installation:
         self._connection = http.client.HTTPConnection(self._address)
 
     def _records(self, method: str, path: str, body: dict[str, object]) -> list[Any]:
+        # With no request under way, a readable connection is one that the server has closed.
+        if (idle := self._connection.sock) and _is_readable(idle):
+            self._connection.close()
         self._connection.request(method, path, json.dumps(body).encode(), self._headers)
         response = self._connection.getresponse()
         content = response.read()
@@ -69,10 +75,20 @@ class Installation:
         return [json.loads(line) for line in content.splitlines()]
 
 
+def _is_readable(connection: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(0))
+
+
 @contextmanager
-def installation() -> Iterator[Installation]:
+def installation(config: str = "") -> Iterator[Installation]:
+    """`config` is added to its config.toml, and so begins with a table's name."""
     with tempfile.TemporaryDirectory(prefix="pinfold-benchmark-", dir="/var/tmp") as home:
         pinfold, env = [sys.executable, "-m", "pinfold"], {**os.environ, "PINFOLD_HOME": home}
+        write_first_settings(Path(home))
+        with settings_path(Path(home)).open("a") as settings:
+            settings.write(f"\n{config}\n")
         try:
             subprocess.run([*pinfold, "setup"], env=env, stdout=subprocess.DEVNULL, check=True)
             yield Installation(Path(home))

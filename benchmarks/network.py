@@ -17,7 +17,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.installation import Installation
-from benchmarks.timing import Row, Stopwatch, compare
+from benchmarks.rows import RateRow, Row
+from benchmarks.timing import Stopwatch, compare
 from pinfold.control.surroundings import save_surroundings
 from pinfold.host.network import Limits
 from pinfold.model.network import Surroundings
@@ -55,12 +56,6 @@ print(time.perf_counter() - start)
 """
 
 
-@dataclasses.dataclass(frozen=True)
-class RateRow(Row):
-    per_second: float
-    unit: str
-
-
 def measure(pinfold: Installation, rounds: int) -> list[Row]:
     rootfs = pinfold.default_rootfs()
     with ExitStack() as stack:
@@ -70,12 +65,8 @@ def measure(pinfold: Installation, rounds: int) -> list[Row]:
         created = pinfold.create(timeout=3_600_000, networkPolicy=_POLICY)
         behind_pasta = stack.enter_context(_pasta())
 
-        def sandboxed(*argv: str) -> str:
-            pinfold.reconnect()
-            return pinfold.run(created, *argv)
-
         runners: dict[str, Runner] = {
-            "pinfold": sandboxed,
+            "pinfold": partial(pinfold.run, created),
             "direct": partial(_output, "chroot", str(rootfs)),
             "pasta": partial(_output, *behind_pasta.prefix, "chroot", str(rootfs)),
         }
@@ -113,9 +104,10 @@ class _Work:
         if tls:
             trials["pinfold, brokered"] = partial(trial, self._runners["pinfold"], _BROKERED)
         amount, unit = (megabytes, "MB") if megabytes else (connections, "connections")
+        targets = {"pinfold": 2} if megabytes else None
         return [
             RateRow(**dataclasses.asdict(row), per_second=amount * 1000 / row.median_ms, unit=unit)
-            for row in compare(work, trials, peer="direct", rounds=self._rounds)
+            for row in compare(work, trials, peer="direct", rounds=self._rounds, targets=targets)
         ]
 
 

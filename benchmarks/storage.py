@@ -76,11 +76,14 @@ class _Subject:
 def measure(pinfold: Installation, rounds: int) -> list[Row]:
     driver = pinfold.call("GET", "/pinfold/v1/storage")["storage"]["driver"]
     if driver != "btrfs":
-        raise SystemExit("This benchmark is for the btrfs driver. See `pinfold doctor`.")
+        raise RuntimeError("This benchmark is for the btrfs driver. See `pinfold doctor`.")
     rounds = max(rounds // 5, 3)
     plain = _Subject(pinfold, "plain", FILES)
     trials = {**plain.trials(), "empty create": plain.create_empty, "cp -a": plain.copy}
-    rows = compare("1 GB in 100,000 files", trials, peer="cp -a", rounds=min(rounds, 5))
+    targets = dict.fromkeys(plain.trials(), 0.01)
+    rows = compare(
+        "1 GB in 100,000 files", trials, peer="cp -a", rounds=min(rounds, 5), targets=targets
+    )
 
     large = _Subject(pinfold, "large", 10 * FILES)
     old = _Subject(pinfold, "old", FILES)
@@ -92,5 +95,6 @@ def measure(pinfold: Installation, rounds: int) -> list[Row]:
             "1,000,000 files": large.trials()[name],
             "after 1,000 snapshots": old.trials()[name],
         }
-        rows += compare(name, trials, peer="100,000 files", rounds=rounds)
+        targets = {"1,000,000 files": 2, "after 1,000 snapshots": 2}
+        rows += compare(name, trials, peer="100,000 files", rounds=rounds, targets=targets)
     return rows

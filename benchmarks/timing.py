@@ -2,10 +2,12 @@
 
 import random
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+
+from benchmarks.rows import Row as Row
 
 Trial = Callable[["Stopwatch"], object]
 """Does the work once. Only what it does inside `with stopwatch():` counts."""
@@ -24,19 +26,18 @@ class Stopwatch:
         self.seconds += time.perf_counter() - start
 
 
-@dataclass(frozen=True)
-class Row:
-    work: str
-    contender: str
-    median_ms: float
-    p95_ms: float
-    ratio: float
-    """Of its median to the peer's."""
-    peer: str
-    rounds: int
-
-
-def compare(work: str, trials: Mapping[str, Trial], *, peer: str, rounds: int) -> list[Row]:
+def compare(
+    work: str,
+    trials: Mapping[str, Trial],
+    *,
+    peer: str,
+    rounds: int,
+    targets: Mapping[str, float] | None = None,
+) -> list[Row]:
+    """`targets` has the most that some contenders' ratios should be."""
+    if unknown := {peer, *(targets or ())} - set(trials):
+        raise ValueError(f"{work} has no contender {', '.join(unknown)}.")
+    progress(f"  {work}")
     samples: dict[str, list[float]] = {name: [] for name in trials}
     order, shuffler = list(trials), random.Random(0)
     warm_up = rounds // 10
@@ -47,10 +48,25 @@ def compare(work: str, trials: Mapping[str, Trial], *, peer: str, rounds: int) -
             time.sleep(0.05)
             trials[name](stopwatch := Stopwatch())
             samples[name].append(stopwatch.seconds * 1000)
-    kept = {name: sorted(times[warm_up:]) for name, times in samples.items()}
-    medians = {name: statistics.median(times) for name, times in kept.items()}
-    return [
-        Row(work, name, medians[name], times[len(times) * 95 // 100], ratio, peer, rounds)
-        for name, times in kept.items()
-        for ratio in [medians[name] / medians[peer]]
-    ]
+    kept = {name: times[warm_up:] for name, times in samples.items()}
+    return summarise(work, kept, peer=peer, targets=targets)
+
+
+def summarise(
+    work: str,
+    milliseconds: Mapping[str, Sequence[float]],
+    *,
+    peer: str,
+    targets: Mapping[str, float] | None = None,
+) -> list[Row]:
+    """For times that were not taken by `compare`."""
+    rows, usual = [], statistics.median(milliseconds[peer])
+    for name, times in milliseconds.items():
+        median, p95 = statistics.median(times), sorted(times)[len(times) * 95 // 100]
+        target = (targets or {}).get(name)
+        rows.append(Row(work, name, median, p95, median / usual, peer, len(times), target=target))
+    return rows
+
+
+def progress(text: str) -> None:
+    print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
