@@ -1,6 +1,9 @@
 """The commands that sandboxes have run, and the output that is kept of them."""
 
 import asyncio
+import contextlib
+import functools
+import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -16,6 +19,7 @@ from pinfold.model.units import GIB
 KEPT_COMMANDS = 1000
 KEPT_OUTPUT_BYTES = GIB
 """Both for each sandbox, over all its sessions."""
+_SWEPT_AT_ONCE = 200
 
 
 class CommandHistory:
@@ -103,12 +107,30 @@ class CommandHistory:
         await _remove([self._directory / sandbox_id])
 
     async def sweep(self) -> None:
-        """Remove the output of commands that the catalog lacks. Only while none is starting."""
-        named = set(self._catalog.read.commands.values("sandbox_id", "id"))
-        sandboxes = {sandbox_id for sandbox_id, _ in named}
-        await _remove(path for path in self._directory.iterdir() if path.name not in sandboxes)
-        spools = self._directory.glob("*/*")
-        await _remove(path for path in spools if (path.parent.name, path.name) not in named)
+        """Remove the output that the catalog does not name. Commands may start meanwhile."""
+        sandboxes = await asyncio.to_thread(os.listdir, self._directory)
+        for start in range(0, len(sandboxes), _SWEPT_AT_ONCE):
+            batch = sandboxes[start : start + _SWEPT_AT_ONCE]
+            suspects = await self._catalog.scan(functools.partial(self._unnamed, batch))
+            # A record is on its way to the catalog before its command has any output.
+            await self._catalog.settle()
+            await _remove(path for path in suspects if not self._is_named(path))
+
+    def _unnamed(self, sandboxes: list[str], tables: Tables) -> list[Path]:
+        rows = tables.commands
+        named = set(rows.values("sandbox_id", "id", where=rows.c.sandbox_id.in_(sandboxes)))
+        with_commands = {sandbox_id for sandbox_id, _ in named}
+        found = [self._directory / each for each in sandboxes if each not in with_commands]
+        for sandbox_id in sandboxes:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                spools = os.listdir(directory := self._directory / sandbox_id)
+                found += [directory / each for each in spools if (sandbox_id, each) not in named]
+        return found
+
+    def _is_named(self, path: Path) -> bool:
+        read = self._catalog.read
+        rows = read.sandboxes if path.parent == self._directory else read.commands
+        return rows.first(id=path.name) is not None
 
 
 def beyond_limits(commands: Iterable[tuple[str, str | None, int]]) -> set[str]:

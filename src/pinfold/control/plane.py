@@ -6,6 +6,8 @@ import logging
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background
 from pinfold.control.context import Context
@@ -103,6 +105,7 @@ class ControlPlane:
             background.start(plane._supervisor.patrol())
             background.start(plane.tokens.patrol())
             background.start(plane.retention.collect_regularly())
+            background.start(plane._history.sweep())
             yield plane
 
     async def usage(self, project: str | None) -> Usage:
@@ -125,7 +128,6 @@ class ControlPlane:
         for (session_id,) in read.mounts.values("session_id"):
             if all(session.id != session_id for session in active):
                 await self._mounts.abandon(session_id)
-        await self._history.sweep()
 
         for session in active:
             if instance := adopted.get(session.id):
@@ -137,7 +139,8 @@ class ControlPlane:
                     log.error(
                         "the policy of session %s could not be renewed: %s", session.id, error
                     )
-        for sandbox in read.sandboxes.all():
+        has_ports = sa.func.json_array_length(read.sandboxes.c.config, "$.ports") > 0
+        for sandbox in read.sandboxes.all(has_ports):
             self.previews.expose(sandbox.id, sandbox.config.ports)
         for session in active:
             if session.id not in adopted:

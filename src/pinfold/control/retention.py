@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
 from pinfold.control.catalog import Tables
+from pinfold.control.catalog.rows import Condition, Rows
 from pinfold.control.context import Context
 from pinfold.control.drives import Drives
 from pinfold.control.sandboxes import Sandboxes
@@ -22,6 +23,7 @@ from pinfold.model.units import format_duration, now_ms
 log = logging.getLogger(__name__)
 
 _INTERVAL_S = 600
+_FORGOTTEN_AT_ONCE = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,7 @@ class Retention:
     def __init__(self, context: Context, sandboxes: Sandboxes, drives: Drives) -> None:
         self._context = context
         self._read = context.catalog.read
+        self._scan = context.catalog.scan
         self._sandboxes = sandboxes
         self._drives = drives
         self._turn = asyncio.Lock()
@@ -50,7 +53,7 @@ class Retention:
         async with self._turn:
             # In this order, since each kind may free more of the later ones.
             for find in (self._snapshots, self._idle_drives, self._dead_sandboxes, self._orphans):
-                for garbage, remove in list(find()):
+                for garbage, remove in [each async for each in find()]:
                     if project not in (None, garbage.project):
                         continue
                     # It has just been used, or removed by someone else.
@@ -60,7 +63,7 @@ class Retention:
                             log.info("removed %s %s: %s", garbage.kind, garbage.name, garbage.why)
                         collected.append(garbage)
             if project is None and not dry_run:
-                await self._context.catalog.write(self._forget_history, sync=False)
+                await self._forget_history()
         return collected
 
     async def collect_regularly(self) -> None:
@@ -71,10 +74,10 @@ class Retention:
             except (OSError, PinfoldError):
                 log.exception("garbage could not be collected")
 
-    def _snapshots(self) -> Iterator[_Found]:
-        rows, c = self._read.snapshots, self._read.snapshots.c
+    async def _snapshots(self) -> AsyncIterator[_Found]:
+        c = self._read.snapshots.c
         expired = (c.expiration_ms != NEVER) & (c.last_used_at + c.expiration_ms <= now_ms())
-        for each in rows.all(expired, c.volume.is_not(None)):
+        for each in await self._scan(lambda t: t.snapshots.all(expired, c.volume.is_not(None))):
             why = f"unused for {format_duration(each.expiration_ms)}"
             garbage = Garbage("snapshot", each.id, each.project, each.size_bytes, why)
             yield garbage, functools.partial(self._expire, each)
@@ -88,10 +91,10 @@ class Retention:
         await self._context.catalog.write(expire)
         await self._context.reclaimer.release([snapshot.volume])
 
-    def _idle_drives(self) -> Iterator[_Found]:
-        rows, c = self._read.drives, self._read.drives.c
+    async def _idle_drives(self) -> AsyncIterator[_Found]:
+        c = self._read.drives.c
         idle = (c.idle_expiration_ms != NEVER) & (c.last_used_at + c.idle_expiration_ms <= now_ms())
-        for drive in rows.all(idle):
+        for drive in await self._scan(lambda t: t.drives.all(idle)):
             status = self._drives.status(drive)
             if not status.holder and not status.readers:
                 why = f"unused for {format_duration(drive.idle_expiration_ms)}"
@@ -99,21 +102,31 @@ class Retention:
                 delete = functools.partial(self._drives.delete, drive.project, drive.id)
                 yield garbage, functools.partial(delete, unless_used_since=drive.last_used_at)
 
-    def _dead_sandboxes(self) -> Iterator[_Found]:
+    async def _dead_sandboxes(self) -> AsyncIterator[_Found]:
         patience = self._context.settings.retention.unresumable_sandboxes
         if patience == NEVER:
             return
-        rows = self._read.sandboxes
-        stopped = rows.c.status.in_(("stopped", "failed"))
-        for each in rows.all(stopped, rows.c.updated_at <= now_ms() - patience):
-            snapshot = self._read.snapshots.first(id=each.snapshot_id or "")
-            if snapshot is None or snapshot.volume is None:
-                why = f"stopped for {format_duration(patience)}, with no snapshot to resume from"
-                delete = functools.partial(self._sandboxes.delete, each.project, each.name)
-                garbage = Garbage("sandbox", each.name, each.project, 0, why)
-                yield garbage, functools.partial(delete, snapshots=False, only_if=each)
+        c, snapshot = self._read.sandboxes.c, self._read.snapshots.c
+        dead = (
+            c.status.in_(("stopped", "failed"))
+            & (c.updated_at <= now_ms() - patience)
+            & ~sa.exists().where(snapshot.id == c.snapshot_id, snapshot.volume.is_not(None))
+        )
+        why = f"stopped for {format_duration(patience)}, with no snapshot to resume from"
+        found = await self._scan(lambda t: t.sandboxes.values("id", "name", "project", where=dead))
+        for key, name, project in sorted(found):
+            garbage = Garbage("sandbox", name, project, 0, why)
+            yield garbage, functools.partial(self._delete_if, dead, key)
 
-    def _orphans(self) -> Iterator[_Found]:
+    async def _delete_if(self, dead: Condition, sandbox_id: str) -> None:
+        if not (found := self._read.sandboxes.all(dead, id=sandbox_id)):
+            raise ConflictError("The sandbox has just been used.")
+        (sandbox,) = found
+        await self._sandboxes.delete(
+            sandbox.project, sandbox.name, snapshots=False, only_if=sandbox
+        )
+
+    async def _orphans(self) -> AsyncIterator[_Found]:
         reclaimer, why = self._context.reclaimer, "nothing refers to it"
         for volume in reclaimer.orphan_volumes():
             release = functools.partial(reclaimer.release, [volume])
@@ -122,18 +135,31 @@ class Retention:
             size = self._context.host.images.get(digest).size_bytes
             yield Garbage("image", digest, None, size, why), reclaimer.sweep_images
 
-    def _forget_history(self, tables: Tables) -> None:
+    async def _forget_history(self) -> None:
         """The rows of long-ended sessions and long-deleted snapshots."""
         if (kept := self._context.settings.retention.history) == NEVER:
             return
-        sandboxes = tables.sandboxes
-        for rows, current in (
-            (tables.sessions, sandboxes.c.session_id),
-            (tables.snapshots, sandboxes.c.snapshot_id),
-        ):
-            in_use = sa.select(current).where(current.is_not(None))
-            rows.delete(
-                rows.c.volume.is_(None),
-                rows.c.updated_at < now_ms() - kept,
-                rows.c.id.not_in(in_use),
-            )
+        c, before = self._read.sandboxes.c, now_ms() - kept
+        await self._forget(
+            lambda tables: tables.sessions,
+            lambda session: (c.id == session.sandbox_id) & (c.session_id == session.id),
+            before,
+        )
+        await self._forget(
+            lambda tables: tables.snapshots, lambda snapshot: c.snapshot_id == snapshot.id, before
+        )
+
+    async def _forget(
+        self, table: Callable[[Tables], Rows[Any]], uses: Callable[[Any], Condition], before: int
+    ) -> None:
+        """In short transactions, since every command waits for the same writer."""
+        c = table(self._read).c
+        old = c.volume.is_(None) & (c.updated_at < before) & ~sa.exists().where(uses(c))
+
+        def delete(ids: list[str], tables: Tables) -> None:
+            table(tables).delete(c.id.in_(ids))
+
+        found = [key for (key,) in await self._scan(lambda t: table(t).values("id", where=old))]
+        for start in range(0, len(found), _FORGOTTEN_AT_ONCE):
+            batch = functools.partial(delete, found[start : start + _FORGOTTEN_AT_ONCE])
+            await self._context.catalog.write(batch, sync=False)

@@ -5,9 +5,8 @@ import dataclasses
 from collections.abc import AsyncIterator
 from typing import Literal
 
-import sqlalchemy as sa
-
 from pinfold.control.catalog import Tables
+from pinfold.control.catalog.search import search_sandboxes
 from pinfold.control.configuration import (
     ConfigChanges,
     apply_changes,
@@ -38,6 +37,7 @@ from pinfold.model.records import (
 )
 from pinfold.model.units import now_ms
 
+_INDEXED_ORDERS = ("created_at", "name")
 _STOPPED = Reason("stopped", "It was stopped on request.")
 _SNAPSHOTTED = Reason("snapshot", "It was stopped to take a snapshot.")
 _DELETED = Reason("deleted", "It was deleted.")
@@ -69,14 +69,14 @@ class Sandboxes:
     def by_id(self, sandbox_id: str) -> Sandbox | None:
         return self._rows.first(id=sandbox_id)
 
-    def page(
+    async def page(
         self, project: str, page: PageRequest, *, prefix: str | None, tags: list[tuple[str, str]]
     ) -> Page[Sandbox]:
-        conditions = self._rows.starting_with("name", prefix)
-        for key, value in tags:
-            own = sa.func.json_each(self._rows.c.config, "$.tags").table_valued("key", "value")
-            conditions.append(sa.exists().where(own.c.key == key, own.c.value == value))
-        return self._rows.page(page, *conditions, project=project)
+        if not prefix and not tags and page.sort_by in _INDEXED_ORDERS:
+            return self._rows.page(page, project=project)
+        return await self._context.catalog.scan(
+            lambda tables: search_sandboxes(tables, project, page, prefix, tags)
+        )
 
     async def resume(self, project: str, name: str) -> tuple[Sandbox, bool]:
         """Also says whether that took a new session."""

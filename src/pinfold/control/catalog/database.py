@@ -1,4 +1,4 @@
-"""SQLite, read from the event loop and written from one thread."""
+"""SQLite, read from the event loop, scanned from one thread and written from another."""
 
 import asyncio
 import contextlib
@@ -55,6 +55,8 @@ class Catalog:
         self._unsynced = self._connect("synchronous=NORMAL")
         self.read = self._connect("query_only=ON")
         """Each call sees every write that has finished. Two calls may see different states."""
+        self._scanned = self._connect("query_only=ON")
+        self._scanner = ThreadPoolExecutor(1, "catalog-scan")
         self._writer = ThreadPoolExecutor(1, "catalog")
         self._last_write: asyncio.Future[Any] | None = None
 
@@ -68,6 +70,10 @@ class Catalog:
         committed = self._last_write = loop.run_in_executor(self._writer, _commit, tables, change)
         return asyncio.shield(committed)
 
+    def scan(self, query: Callable[[Tables], T]) -> asyncio.Future[T]:
+        """For a read that may visit a whole table, which on the loop would stall every request."""
+        return asyncio.get_running_loop().run_in_executor(self._scanner, query, self._scanned)
+
     async def settle(self) -> None:
         """Wait for the writes begun so far, whose callers may have been cancelled."""
         if self._last_write and not self._last_write.done():
@@ -75,7 +81,8 @@ class Catalog:
 
     def close(self) -> None:
         self._writer.shutdown()
-        for tables in (self.read, self._unsynced, self._synced):
+        self._scanner.shutdown(cancel_futures=True)
+        for tables in (self.read, self._scanned, self._unsynced, self._synced):
             tables.connection.close()
 
     def _connect(self, *pragmas: str) -> Tables:

@@ -59,6 +59,15 @@ sandboxes = sa.Table(
     sa.Index("sandboxes_by_snapshot", "snapshot_id"),
 )
 
+sandbox_tags = sa.Table(
+    "sandbox_tags",
+    metadata,
+    *_columns(sa.Text, "sandbox_id", "project", "key", "value"),
+    sa.Index("sandbox_tags_by_sandbox", "sandbox_id"),
+    sa.Index("sandbox_tags_by_tag", "project", "key", "value", "sandbox_id"),
+)
+"""An index of the tags in each sandbox's config, which triggers keep. It has no records."""
+
 sessions = sa.Table(
     "sessions",
     metadata,
@@ -109,6 +118,7 @@ snapshots = sa.Table(
     *_columns(sa.BigInteger, "size_bytes", "expiration_ms"),
     *_columns(sa.BigInteger, "created_at", "updated_at", "last_used_at"),
     sa.Index("snapshots_by_age", "project", "created_at", "id"),
+    sa.Index("snapshots_by_name", "project", "sandbox_name", "created_at", "id"),
     sa.Index("snapshots_by_sandbox", "sandbox_id"),
     sa.Index("snapshots_by_parent", "parent_id"),
     sa.Index("snapshots_by_volume", "volume"),

@@ -150,11 +150,12 @@ class Tokens:
     async def _prune(self) -> None:
         async with self._changing:
             now = now_ms()
-            existing = {None, *(key for (key,) in self._catalog.read.sandboxes.values("id"))}
+            named = {token.sandbox_id for token in self._by_id.values()}
+            gone = {key for key in named if key and not self._catalog.read.sandboxes.first(id=key)}
             await self._remove(
                 token
                 for token in self._by_id.values()
-                if now >= token.expires_at or token.sandbox_id not in existing
+                if now >= token.expires_at or token.sandbox_id in gone
             )
 
     async def _remove(self, tokens: Iterable[Token]) -> list[Token]:

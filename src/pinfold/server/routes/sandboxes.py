@@ -69,7 +69,7 @@ async def list_sandboxes(
         raise InvalidRequestError("tags: write it as KEY:VALUE.")
     page = dataclasses.replace(page, sort_by=to_snake(sort_by).removeprefix("current_"))
     wanted = [tag.partition(":")[::2] for tag in tags or ()]
-    found = call.plane.sandboxes.page(call.project, page, prefix=prefix, tags=wanted)
+    found = await call.plane.sandboxes.page(call.project, page, prefix=prefix, tags=wanted)
     return answer(**present.page("sandboxes", found, lambda each: present_sandbox(call, each)))
 
 

@@ -60,11 +60,14 @@ _INDEXES = (
     ("sandboxes_by_age", "sandboxes", "project created_at id", False),
     ("sandboxes_by_name", "sandboxes", "project name", True),
     ("sandboxes_by_snapshot", "sandboxes", "snapshot_id", False),
+    ("sandbox_tags_by_sandbox", "sandbox_tags", "sandbox_id", False),
+    ("sandbox_tags_by_tag", "sandbox_tags", "project key value sandbox_id", False),
     ("sessions_by_age", "sessions", "project created_at id", False),
     ("sessions_by_sandbox", "sessions", "sandbox_id created_at id", False),
     ("sessions_by_volume", "sessions", "volume", False),
     ("commands_by_sandbox", "commands", "sandbox_id id", False),
     ("snapshots_by_age", "snapshots", "project created_at id", False),
+    ("snapshots_by_name", "snapshots", "project sandbox_name created_at id", False),
     ("snapshots_by_parent", "snapshots", "parent_id", False),
     ("snapshots_by_sandbox", "snapshots", "sandbox_id", False),
     ("snapshots_by_volume", "snapshots", "volume", False),
@@ -78,6 +81,17 @@ _INDEXES = (
     ("images_by_name", "images", "project name", True),
 )
 
+_ADD_TAGS = (
+    "INSERT INTO sandbox_tags "
+    "SELECT new.id, new.project, key, value FROM json_each(new.config, '$.tags');"
+)
+_DROP_TAGS = "DELETE FROM sandbox_tags WHERE sandbox_id = old.id;"
+_TRIGGERS = {
+    "sandbox_added": ("INSERT", _ADD_TAGS),
+    "sandbox_changed": ("UPDATE OF config", _DROP_TAGS + _ADD_TAGS),
+    "sandbox_removed": ("DELETE", _DROP_TAGS),
+}
+
 
 def upgrade() -> None:
     for table, (texts, integers) in _TABLES.items():
@@ -87,5 +101,9 @@ def upgrade() -> None:
             for name in names.split()
         ]
         op.create_table(table, sa.Column("id", sa.Text, primary_key=True), *columns)
+    tag = ("sandbox_id", "project", "key", "value")
+    op.create_table("sandbox_tags", *(sa.Column(name, sa.Text, nullable=False) for name in tag))
+    for trigger, (event, body) in _TRIGGERS.items():
+        op.execute(f"CREATE TRIGGER {trigger} AFTER {event} ON sandboxes BEGIN {body} END")
     for index, table, names, unique in _INDEXES:
         op.create_index(index, table, names.split(), unique=unique)
