@@ -1,9 +1,7 @@
 """The server and the gateway each die under a running sandbox."""
 
-import contextlib
 import os
 import signal
-from pathlib import Path
 
 from tests.egress.probes import (
     ALLOWED,
@@ -44,19 +42,9 @@ def test_a_killed_gateway_is_replaced_with_every_policy(online, sandbox, interne
     online.restart()
     conversation = Conversation(plain)
     conversation.echoes("before")
-    os.kill(_gateway(online), signal.SIGKILL)
+    os.kill(online.gateway_pid(), signal.SIGKILL)
     conversation.wait_until_cut()
     eventually(lambda: curl(brokered, "-f", f"https://{ALLOWED}/").code == 0)
     assert internet.requests[-1]["headers"]["authorization"] == "lent-4f6a1c90"
     eventually(lambda: wget(plain, f"http://{ALLOWED}/").code == 0)
     assert "403" in wget(plain, f"http://{DENIED}/").stderr
-
-
-def _gateway(server):
-    """The process that holds this home's gateway.log."""
-    (log,) = server.home.glob("run/**/gateway.log")
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if (process / "fd/2").samefile(log):
-                return int(process.name)
-    raise AssertionError("no gateway is running")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -109,6 +110,15 @@ class Server:
     def restart(self):
         self.stop()
         self.start()
+
+    def gateway_pid(self):
+        """Of the process that writes this home's gateway.log, if there is one."""
+        log = self.home / "run/network/gateway.log"
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if (process / "fd/2").samefile(log):
+                    return int(process.name)
+        return None
 
     def log(self):
         return "".join(path.read_text() for path in sorted(self.home.glob("logs/*.log")))
