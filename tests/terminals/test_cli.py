@@ -111,12 +111,13 @@ def test_piped_input_ends(server, sandbox):
 
 def test_a_user_has_a_shell_that_others_do_not_land_in(tmux, sandbox, server):
     server.cli("user", "add", sandbox.name, "coder")
-    window = tmux.pinfold("shell", sandbox.name, "-u", "coder")
+    window = tmux.pinfold("shell", sandbox.name, "-u", "coder", "--name", "work")
     window.shows("$")
     window.enter("echo I am $(id -un)")
     window.shows("I am coder")
     assert "coder" in server.cli("ps", sandbox.name).stdout.splitlines()[1].split()
     assert "no running terminal" in server.cli("attach", sandbox.name, check=False).stderr
+    assert "add `-u coder`" in server.cli("attach", sandbox.name, "work", check=False).stderr
 
 
 def test_a_client_rides_out_a_restart(tmux_for, private):

@@ -70,9 +70,20 @@ def attach(
         headings = ("ID", "NAME", "USER", "SIZE", "CLIENTS", "PRINTED", "COMMAND")
         print_table(headings, (_row(terminal.info) for terminal in sandbox.terminals.list()))
     else:
-        terminal = sandbox.terminals.get(which) if which else _newest(sandbox, user)
+        terminal = _named(sandbox, which) if which else _newest(sandbox, user)
         return attend(terminal, name, clipboard=clipboard, detach_key=detach_key)
     return 0
+
+
+def _named(sandbox: Sandbox, which: str) -> Terminal:
+    try:
+        return sandbox.terminals.get(which)
+    except NotFoundError as error:
+        advice = f"`pinfold attach {sandbox.name} --list` shows those that are running."
+        namesakes = (each.info for each in sandbox.terminals.list() if each.info.name == which)
+        if owner := next(filter(None, (info.command.user for info in namesakes)), None):
+            advice = f"The user {owner} has one of that name: add `-u {owner}`. {advice}"
+        raise NotFoundError(f"{error.message} {advice}") from None
 
 
 def _newest(sandbox: Sandbox, user: str | None) -> Terminal:
