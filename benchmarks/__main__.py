@@ -5,7 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import agent, microvm, network, start, storage, transfer
+from benchmarks import agent, microvm, network, panes, start, storage, transfer
 from benchmarks.chart import chart
 from benchmarks.installation import installation
 from benchmarks.report import Run, table
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "agent": agent.measure,
     "microvm": microvm.measure,
     "transfer": transfer.measure,
+    "panes": panes.measure,
 }
 
 
