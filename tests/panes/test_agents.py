@@ -46,8 +46,13 @@ def test_an_agent_is_installed_once_and_a_failed_install_leaves_nothing(dev):
     [drive] = drives()
     assert first.run(["rm", "/opt/agent/bin/tool"], sudo=True).exit_code
     assert "Installing" not in dev.pane("start", "-yd", "-a", name).stderr
-    dev.leave()
+
+    sh(first, "echo precious > result")
+    first.stop()
     drive.delete()
+    machine = {"PINFOLD_PANES_HOME": str(dev.home / "a")}
+    assert "+precious" in dev.pane("diff", first.name, **machine).stdout
+    assert "was removed" in dev.pane("attach", first.name, code=1).stderr
 
 
 def test_keys_are_brokered_to_their_own_pane_and_egress_is_narrow(online, online_dev):

@@ -1,7 +1,9 @@
 import pytest
 
 import pinfold
+from pinfold.cli.panes.preparing import Preparation
 from pinfold.panes.consent import Consent
+from pinfold.panes.pane import Choices
 from pinfold.panes.project import load_project
 from pinfold.panes.state import State
 from tests.panes.developer import sh
@@ -44,7 +46,7 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path):
         ("ports = [true]", "ports must be a list"),
         ("allow = ['a.test,*']", "is a domain"),
         ("[env]\nPORT = 1", "env.PORT must be text"),
-        ("idle = 'soon'", "not a duration"),
+        ("idle = 'soon'", "idle: 'soon' is not a duration"),
         ("format = 2\nnovel = 1", "newer Pinfold"),
         ("\nports = ", "not TOML"),
         (SAMPLE.encode("utf-16"), "Save it as UTF-8"),
@@ -54,6 +56,14 @@ def test_a_mistake_is_named(tmp_path, content, said):
     with pytest.raises(pinfold.InvalidRequestError, match=r"pinfold\.toml: ") as raised:
         load(tmp_path, content)
     assert said in raised.value.message
+
+
+def test_it_cannot_be_a_link_to_another_tools_variables(tmp_path):
+    (tmp_path / "mise.toml").write_text("[env]\nPASSWORD = 'mine'")
+    (clone := tmp_path / "clone").mkdir()
+    (clone / "pinfold.toml").symlink_to("../mise.toml")
+    with pytest.raises(pinfold.InvalidRequestError, match="it is a symlink"):
+        load_project(clone)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +108,13 @@ def test_yes_does_not_speak_for_the_project_file(dev):
     sandbox = dev.start()
     assert sh(sandbox, "echo $MINE; ls") == "private\nnotes.txt\npinfold.toml\n"
     assert sandbox.info.private_previews
+
+
+@pytest.mark.parametrize("content", ["allow = ['pip']", "secrets = ['x.test']"])
+def test_a_mistake_that_is_found_after_the_yes_names_the_file(tmp_path, monkeypatch, content):
+    monkeypatch.setenv("PINFOLD_PANES_HOME", str(tmp_path / "state"))
+    with pytest.raises(pinfold.InvalidRequestError, match=rf"toml: {content.split()[0]}: [^-]"):
+        Preparation(load(tmp_path, content), [], Choices(), trust=True)
 
 
 def test_state_from_a_newer_version_is_refused(tmp_path, monkeypatch):

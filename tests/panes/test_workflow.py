@@ -82,13 +82,16 @@ def test_the_pane_asks_and_the_agent_outlives_its_client(dev):
 def test_edits_go_in_and_chosen_paths_come_back(dev):
     sandbox = dev.start("shell", "--history", "--name", "both")
     assert sh(sandbox, "git log --format=%s") == "First\n"
-    dev.write({"later.txt": "later\n"})
-    dev.pane("sync", "both")
+    dev.write(
+        {"later.txt": "later\n", "diary": "", "pinfold.toml": "exclude = ['diary', '*.toml']"}
+    )
+    assert "diary: it matches an exclude" in dev.pane("sync", "both").stdout
+    assert sh(sandbox, "ls").split() == ["later.txt", "notes.txt", "src"]
     sh(sandbox, "cat later.txt >> src/app.py; rm notes.txt; rm -rf .git")
     dev.pane("apply", "both", "--yes", "--branch", "theirs")
     assert dev.git("show", "theirs:src/app.py").endswith("later\n")
     dev.pane("apply", "both", "--yes", "app.py", cwd=dev.root / "src")
-    assert dev.git("status", "--short") == " M src/app.py\n?? later.txt\n"
+    assert dev.git("status", "--short", "-uno") == " M src/app.py\n"
 
 
 def test_attaching_to_a_stopped_pane_resumes_or_starts_afresh(dev):
@@ -137,6 +140,40 @@ def test_replace_creates_first_and_nothing_is_deleted_unasked(dev):
         assert namesake.refresh().status == "running"
     assert not [*dev.state.glob("panes/*"), *dev.state.glob("transfers/uploads/*")]
     assert dev.state.stat().st_mode & 0o077 == 0
+
+
+def test_work_that_is_done_while_a_question_is_open_is_not_deleted(dev):
+    old = dev.start("shell", "--name", "busy")
+    replacing, removing = dev.window("replace", "busy"), dev.window("rm", "busy")
+    replacing.shows("Delete busy")
+    replacing.enter("y")
+    replacing.shows("Upload these?")
+    removing.shows("Delete busy")
+    sh(old, "echo precious > result")
+    replacing.enter("y")
+    assert "busy has unapplied work" in replacing.ended(1)
+    removing.enter("y")
+    removing.shows("lose that work?")
+    assert [sh(each, "cat result") for each in dev.sandboxes()] == ["precious\n"]
+
+
+def test_work_that_the_files_do_not_show_is_not_deleted(dev):
+    sandbox = dev.start()
+    for hiding in ("git stash", "git stash clear; git switch -c b; git commit -amx; git switch -"):
+        sh(sandbox, f"echo more >> notes.txt; {hiding}")
+        assert "another branch" in dev.pane("rm", "--yes", sandbox.name, code=1).stderr
+
+
+def test_a_pane_is_known_at_any_address_and_not_missed_by_another_project(dev, server):
+    name = dev.start().name
+    moved = {"PINFOLD_URL": server.url.replace("127.0.0.1", "localhost")}
+    assert dev.pane("diff", name, **moved, PINFOLD_TOKEN=server.token).stdout == "No changes.\n"
+    stranger = server.mint(project="another")
+    assert "no pane" in dev.pane("rm", "--yes", name, code=1, PINFOLD_TOKEN=stranger).stderr
+
+
+def test_a_bare_word_is_not_taken_for_an_agents_argument(dev):
+    assert "--agent NAME" in dev.pane("start", "-yd", "-a", "shell", "codex", code=2).stderr
 
 
 def test_a_race_tiles_its_panes_and_the_prompt_stays_text(dev):

@@ -84,6 +84,15 @@ def test_a_rollback_keeps_what_was_edited_after_the_kill(pane, root):
     assert [(root / name).read_text() for name in ("edit", "old/gone")] == ["mine", "2"]
 
 
+def test_an_upload_takes_no_half_of_an_apply(pane, transfers, root):
+    changes, before = pane.changes(), transfers.plan(root).digest
+    for step in itertools.count():
+        assert not survives(step, lambda: pane.link.apply(changes))
+        if not (root / "old/gone").exists():
+            break
+    assert transfers.plan(root).digest == before
+
+
 def test_a_full_disk_rolls_back(pane, root, monkeypatch):
     before, real = exactly(root), journal.write_new
 

@@ -77,6 +77,12 @@ def test_overrides_are_exact_paths(transfers, root):
             transfers.plan(root, include=[wrong])
 
 
+def test_patterns_match_however_they_were_typed(transfers, root):
+    repository(root, dict.fromkeys(["caf\u00e9/a", "the\u0301/a", "b/a", "kept/b", ".env"], ""))
+    plan = transfers.plan(root, excludes=["cafe\u0301/", "th\u00e9/", "./b"], include=["./.env"])
+    assert plan.files == (".env", "kept/b")
+
+
 def test_what_git_counts_goes_and_its_directory_is_not_written(transfers, root, tmp_path):
     repository(root, {".gitignore": "*.log\n", "kept.log": "", "gone": "", "was/dir": ""})
     repository(root / "module", {"a": "", ".gitignore": "b\n"})

@@ -6,20 +6,29 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
-from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, PinfoldError
+from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.state import State
 from pinfold.sdk.client import Client
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.sdk.terminal import Terminal
+from pinfold.sdk.tokens import Tokens
 from pinfold.workspace.transfer import Link
 
 TERMINAL = "agent"
 _FORMAT = 1
 _FORMAT_TAG, _ID_TAG, _AGENT_TAG, _UNFINISHED_TAG = "pane", "pane-id", "pane-agent", "pane-starting"
+_AGENT_GONE_TAG = "pane-agent-gone"
 _QUIET = timedelta(seconds=10)
 _NO_LINK = "link_not_found"
+# One commit that the files do not show. The brackets make a pattern, so there need be no stash.
+_SET_ASIDE = "git rev-list -1 --branches '--glob=refs/stas[h]' --not HEAD --remotes 2>/dev/null"
 
 Status = Literal["working", "waiting", "exited", "stopped", "starting", "missing"]
+
+
+class UnappliedWorkError(PinfoldError):
+    """Deleting the pane would lose it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +53,8 @@ class Record:
     id: str
     """Also in the sandbox's tags, so that another of the same name is never taken for it."""
     server: str
+    project: str
+    """The server's, of the token that started it."""
     name: str
     agent: str
     root: str
@@ -115,11 +126,26 @@ class Pane:
 
     def awake(self, duration: timedelta = timedelta(minutes=1)) -> Sandbox:
         """The sandbox, running for at least that long if the server allows it."""
-        deadline = self.sandbox.resume().expires_at
+        try:
+            deadline = self.sandbox.resume().expires_at
+        except ConflictError as error:
+            if error.code != "drive_missing":
+                raise
+            # Its only drive is the agent's. The work must not be out of reach for want of that.
+            self.sandbox.update(mounts={}, tags={**self.sandbox.info.tags, _AGENT_GONE_TAG: "yes"})
+            deadline = self.sandbox.resume().expires_at
         if deadline and (lacking := datetime.now(UTC) + duration - deadline).total_seconds() >= 1:
             with suppress(InvalidRequestError):
                 self.sandbox.extend_timeout(lacking)
         return self.sandbox
+
+    def require_agent(self) -> None:
+        if _AGENT_GONE_TAG in self.awake().info.tags:
+            raise NotFoundError(
+                f"The drive with the agent of {self.name} was removed. Take its work with "
+                f"`pinfold pane apply {self.name}`, then use `pinfold pane replace {self.name}`.",
+                code="pane_agent_gone",
+            )
 
     def terminal(self) -> Terminal | None:
         """The agent's, if it is running."""
@@ -139,10 +165,17 @@ class Pane:
         is_busy = printed and datetime.now(UTC) - printed < _QUIET
         return "working" if is_busy else "waiting", terminal.info.clients
 
-    def has_unapplied(self) -> bool:
+    def require_applied(self) -> None:
+        """Raises if deleting it would lose work, or if that cannot be told."""
         if self.is_missing or self.is_unfinished:
-            return False
-        return self.link().has_unapplied(self.awake())
+            return
+        if self.link().has_unapplied(self.awake()):
+            where = f". `pinfold pane diff {self.name}` shows it."
+        elif self.sandbox.run(_SET_ASIDE, shell=True, cwd=WORKSPACE, timeout="1m").stdout:
+            where = " in a stash or on another branch. Only what is checked out there comes back."
+        else:
+            return
+        raise UnappliedWorkError(f"{self.name} has unapplied work{where}", code="pane_unapplied")
 
     def delete(self) -> None:
         if self._sandbox:
@@ -158,32 +191,40 @@ class Pane:
 
 def list_panes(state: State, client: Client) -> list[Pane]:
     """Those on the server, and those that this machine started there and are gone. By name."""
-    records, panes = _records(state, client), []
+    records, panes = _records(state), []
     for sandbox in Sandbox.list(tags={_FORMAT_TAG: str(_FORMAT)}, client=client):
         panes.append(Pane(state, sandbox, _take_own(records, sandbox)))
-    panes += [Pane(state, None, record) for record in records.values()]
+    panes += [Pane(state, None, record) for record in _expected(client, records)]
     return sorted(panes, key=lambda pane: pane.name)
 
 
 def find_pane(state: State, client: Client, name: str) -> Pane:
-    records = _records(state, client)
+    records = _records(state)
     with suppress(NotFoundError):
         sandbox = Sandbox.get(name, client=client)
         if _FORMAT_TAG in sandbox.info.tags:
             return Pane(state, sandbox, _take_own(records, sandbox))
-    for record in records.values():
+    for record in _expected(client, records):
         if record.name == name:
             return Pane(state, None, record)
     message = f"There is no pane {name!r} on {client.url}. `pinfold pane ls` lists them."
     raise NotFoundError(message, code="pane_not_found")
 
 
-def _records(state: State, client: Client) -> dict[str, Record]:
+def _records(state: State) -> dict[str, Record]:
+    """Of every server: one may have several addresses, or have moved."""
     return {
         stored["id"]: Record(choices=Choices(**stored.pop("choices")), **stored)
         for stored in state.read_all("panes")
-        if stored["server"] == client.url
     }
+
+
+def _expected(client: Client, records: dict[str, Record]) -> list[Record]:
+    """Those whose sandbox this client would see. Any other may well be there, with work in it."""
+    if not (here := [each for each in records.values() if each.server == client.url]):
+        return []
+    token = Tokens.current(client=client)
+    return [each for each in here if each.project == token.project and not token.sandbox]
 
 
 def _take_own(records: dict[str, Record], sandbox: Sandbox) -> Record | None:

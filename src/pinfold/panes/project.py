@@ -1,5 +1,6 @@
 """pinfold.toml. It comes with the repository, so whoever wrote it may be hostile."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -91,9 +92,12 @@ class Project:
 
 def load_project(root: Path) -> Project:
     path = root / FILE_NAME
-    if not path.exists():
+    if not os.path.lexists(path):
         return Project(root=root)
     try:
+        # Another tool's file may have an [env] too, with the user's secrets in it.
+        if path.is_symlink():
+            raise InvalidRequestError("it is a symlink, which could lead anywhere. Copy the file.")
         if not path.is_file() or path.stat().st_size > MAX_BYTES:
             raise InvalidRequestError(f"it must be a file of at most {format_size(MAX_BYTES)}.")
         return _project(root, tomllib.loads(path.read_bytes().decode("utf-8-sig")))
@@ -112,8 +116,11 @@ def _project(root: Path, table: dict[str, Any]) -> Project:
     check(table, _PROJECT)
     table.pop("format", None)
     for key, parse in (("memory", parse_size), ("idle", parse_duration)):
-        if key in table:
-            parse(table[key])
+        try:
+            if key in table:
+                parse(table[key])
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{key}: {error.message}") from None
     variables = table.get("env", {})
     if not all(map(_VARIABLE.fits, variables)):
         raise InvalidRequestError("each key of env must be a variable's name.")

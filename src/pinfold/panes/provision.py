@@ -19,6 +19,7 @@ from pinfold.panes.recipe import Outfit, Recipe
 from pinfold.panes.state import State
 from pinfold.sdk.client import Client
 from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.tokens import Tokens
 from pinfold.workspace.transfer import Plan, Progress
 
 _FURNISH = """
@@ -64,9 +65,14 @@ class Provisioner:
             undo.pop_all()
         return panes
 
-    def replace(self, old: Pane, outfit: Outfit) -> Pane:
+    def replace(self, old: Pane, outfit: Outfit, *, may_lose_work: bool) -> Pane:
         """The new pane is whole before the old one goes. A fork then gives it the old name."""
         [stand_in] = self.start([Order(outfit, f"{old.name[:100]}-new")])
+        with ExitStack() as undo:
+            undo.callback(_abandon, stand_in)
+            if not may_lose_work:  # Its agent has had all this time to do more.
+                old.require_applied()
+            undo.pop_all()
         try:
             self.say(f"Deleting the old {old.name}")
             old.delete()
@@ -110,6 +116,7 @@ class Provisioner:
         record = Record(
             id=os.urandom(16).hex(),
             server=self.client.url,
+            project=Tokens.current(client=self.client).project,
             name=order.name,
             agent=agent.name,
             root=str(project.root),

@@ -7,11 +7,13 @@ taken out and the rest is saved as a snapshot, from which panes start.
 from contextlib import suppress
 
 from pinfold.model.errors import NotFoundError
+from pinfold.model.images import DEFAULT_IMAGE
 from pinfold.panes import errands
 from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.recipe import Recipe
 from pinfold.panes.state import State, digest
 from pinfold.sdk.client import Client
+from pinfold.sdk.images import Images
 from pinfold.sdk.snapshots import Snapshot
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.workspace.transfer import Plan, Progress
@@ -54,9 +56,8 @@ def prepared(
     if not project.setup:
         return None
     inputs = state.transfers.fingerprint(plan, project.setup.inputs)
-    key = digest(
-        client.url, str(project.root), project.image, project.setup.run, {**recipe.env}, inputs
-    )
+    image = _image_version(client, project.image)
+    key = digest(client.url, str(project.root), image, project.setup.run, {**recipe.env}, inputs)
     with state.lock("setup", key):
         if known := state.read("setups", key):
             with suppress(NotFoundError):
@@ -71,6 +72,12 @@ def prepared(
 def put_back(sandbox: Sandbox) -> None:
     """Move what the set-up made in among the uploaded files, which win."""
     sandbox.run(["sh", "-c", _PUT_BACK], cwd="/", sudo=True, check=True)
+
+
+def _image_version(client: Client, name: str | None) -> list[str | None]:
+    """A name can be given to another image."""
+    listed = (name or DEFAULT_IMAGE).removesuffix(":latest")
+    return [name, *(each.digest for each in Images.list(client=client) if each.name == listed)]
 
 
 def _build(

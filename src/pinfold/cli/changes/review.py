@@ -91,9 +91,18 @@ def undo(link: Link, *, yes: bool) -> Outcome:
     return link.undo(force=True)
 
 
-def sync(link: Link, sandbox: Sandbox, *, markers: bool = False, dry_run: bool = False) -> Outcome:
+def sync(
+    link: Link,
+    sandbox: Sandbox,
+    *,
+    excludes: Sequence[str] = (),
+    markers: bool = False,
+    dry_run: bool = False,
+) -> Outcome:
     with steps(quiet=True) as progress:
-        outcome = link.sync(sandbox, markers=markers, dry_run=dry_run, progress=progress)
+        outcome = link.sync(
+            sandbox, excludes=excludes, markers=markers, dry_run=dry_run, progress=progress
+        )
     if outcome.paths:
         tell("\n".join(f"  {printable(path)}" for path in outcome.paths))
     return outcome

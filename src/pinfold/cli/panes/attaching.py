@@ -20,6 +20,7 @@ def running_or_resumed(pane: Pane) -> Terminal:
     if terminal := pane.terminal():
         return terminal
     mention_ending(pane.sandbox)
+    pane.require_agent()
     try:
         return launch(pane, launcher.RESUME)
     except ConflictError:

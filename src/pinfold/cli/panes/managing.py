@@ -14,7 +14,7 @@ from pinfold.cli.panes.attaching import running_or_resumed, sit
 from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY
 from pinfold.cli.terminal.options import Clipboard, DetachKey
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.panes.pane import Pane, find_pane, list_panes
+from pinfold.panes.pane import Pane, UnappliedWorkError, find_pane, list_panes
 from pinfold.panes.state import State
 
 
@@ -94,18 +94,21 @@ def rm(
     return for_each(names, remove)
 
 
-def confirm_deletion(pane: Pane, *, yes: bool, force: bool) -> None:
-    """`yes` is not enough where work would be lost, or might be."""
+def confirm_deletion(pane: Pane, *, yes: bool, force: bool) -> bool:
+    """Returns whether the user has agreed to lose work. `yes` is not enough for that."""
     if force:
-        return
-    try:
-        if at_risk := pane.has_unapplied():
-            complain(f"{pane.name} has unapplied work. `pinfold pane diff {pane.name}` shows it.")
-    except PinfoldError as error:
-        at_risk = True
-        complain(f"{pane.name} may have unapplied work. {error.message}")
+        return True
     kept = f"Pane {pane.name} was kept."
-    if at_risk:
+    try:
+        pane.require_applied()
+    except PinfoldError as error:
+        is_sure = isinstance(error, UnappliedWorkError)
+        doubt = "" if is_sure else f"{pane.name} may have unapplied work. "
+        complain(doubt + error.message)
         require_yes(f"Delete {pane.name}, and lose that work?", otherwise=kept, flag="--force")
-    elif not yes:
-        require_yes(f"Delete {pane.name}, with its files and conversation?", otherwise=kept)
+        return True
+    if yes:
+        return False
+    require_yes(f"Delete {pane.name}, with its files and conversation?", otherwise=kept)
+    # The agent has worked on while the question was open.
+    return confirm_deletion(pane, yes=True, force=False)

@@ -10,8 +10,10 @@ from pinfold.cli.changes.upload import approved_plan, in_words
 from pinfold.cli.display import printable
 from pinfold.cli.environment import gather_env
 from pinfold.cli.network_options import parse_allowed
+from pinfold.cli.outcome import UsageError
 from pinfold.cli.secret_specs import parse_secrets
 from pinfold.cli.terminal.local import require_support
+from pinfold.model.errors import InvalidRequestError
 from pinfold.panes.agents import Agent
 from pinfold.panes.consent import Consent
 from pinfold.panes.errands import ErrandFailedError
@@ -21,6 +23,7 @@ from pinfold.panes.provision import Provisioner
 from pinfold.panes.recipe import Outfit, Recipe
 from pinfold.panes.state import State
 from pinfold.sdk.client import Client
+from pinfold.sdk.policy import combined
 from pinfold.workspace.transfer import Plan
 
 _SHOWN_LINES = 20
@@ -48,11 +51,15 @@ class Preparation:
         # Until this has passed, nothing that the file names is read.
         obtain_consent(self.state, project, agents, trust=trust)
         passed = {name: os.environ[name] for name in project.pass_env if name in os.environ}
+        with _blaming(project, "allow"):
+            allowed = parse_allowed([*project.allow])
+        with _blaming(project, "secrets"):
+            secrets = parse_secrets([*project.secrets])
         self.recipe = Recipe(
             project=project,
             choices=choices,
-            network=parse_allowed([*project.allow, *choices.allow]),
-            secrets=parse_secrets([*choices.secrets, *project.secrets]),
+            network=combined(allowed, parse_allowed([*choices.allow])),
+            secrets=[*parse_secrets([*choices.secrets]), *secrets],
             env={**project.env, **passed, **(gather_env(choices.env, None) or {})},
         )
         self.outfits = [Outfit(self.state, self.recipe, agent) for agent in agents]
@@ -75,6 +82,17 @@ class Preparation:
     def provisioning(self, client: Client, plan: Plan) -> Iterator[Provisioner]:
         with showing_failed_output(), display.progress() as say:
             yield Provisioner(self.state, client, self.recipe, plan, say, in_words(say))
+
+
+@contextmanager
+def _blaming(project: Project, key: str) -> Iterator[None]:
+    """The parsers are the command line's, and speak of its flags."""
+    try:
+        yield
+    except UsageError as error:
+        cause = error.message.removeprefix("--secret").lstrip(": ")
+        message = f"{project.root / FILE_NAME}: {key}: {cause}"
+        raise InvalidRequestError(message, code="project_file_invalid") from None
 
 
 @contextmanager

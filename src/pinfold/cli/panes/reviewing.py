@@ -17,6 +17,7 @@ from pinfold.model.errors import NotFoundError
 from pinfold.model.units import parse_duration
 from pinfold.panes import comparison
 from pinfold.panes.pane import list_panes
+from pinfold.panes.project import load_project
 from pinfold.panes.state import State
 from pinfold.workspace.transfer import repository_root
 
@@ -74,7 +75,9 @@ def sync(
 ) -> int:
     """Send your later edits into a pane, merged with the agent's."""
     pane = found(name)
-    outcome = review.sync(pane.link(), pane.awake(), markers=markers, dry_run=dry_run)
+    link = pane.link()
+    excludes = load_project(link.root).exclude
+    outcome = review.sync(link, pane.awake(), excludes=excludes, markers=markers, dry_run=dry_run)
     return review.report(outcome, dry_run=dry_run, as_json=as_json)
 
 

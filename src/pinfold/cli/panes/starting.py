@@ -1,6 +1,7 @@
 """`pane start`, `race`, `replace` and `login`."""
 
 import re
+import sys
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -60,6 +61,8 @@ def start(
     detach_key: DetachKey = DEFAULT_DETACH_KEY,
 ) -> int:
     """Start an agent on a copy of this repository, and attach to it."""
+    if args and "--" not in sys.argv:  # `start codex` would be a prompt for the default agent.
+        raise UsageError("Use --agent NAME or --prompt TEXT. Arguments for the agent go after --.")
     project = load_project(repository_root("."))
     choices = _choices(project, context)
     chosen = project.find_agent(agent or project.agent or DEFAULT_AGENT)
@@ -132,9 +135,9 @@ def replace(
     project = load_project(Path(record.root))
     agent = project.find_agent(record.agent)
     preparation = Preparation(project, [agent], record.choices, trust=trust)
-    confirm_deletion(old, yes=yes, force=force)
+    may_lose_work = confirm_deletion(old, yes=yes, force=force)
     with preparation.provisioning(client, preparation.approve(yes=yes)) as provisioner:
-        pane = provisioner.replace(old, preparation.outfits[0])
+        pane = provisioner.replace(old, preparation.outfits[0], may_lose_work=may_lose_work)
     argv = launcher.first_start([])
     return _open(pane, argv, detach=detach, clipboard=clipboard, detach_key=detach_key)
 

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from pinfold.cli.display import complain
 from pinfold.model.errors import PinfoldError
@@ -45,7 +46,9 @@ def open_tiled(state: State, title: str, names: Sequence[str]) -> int:
         _tmux("set-option", "-w", "-t", window, option, value)
     for name in names:
         split = ["split-window", "-t", window, "-P", "-F", "#{pane_id}"]
-        _tmux("set-option", "-p", "-t", _tmux(*split, *_attach(state, name)), "@pinfold", name)
+        with _attaching(state, name) as command:
+            opened = _tmux(*split, *command)
+        _tmux("set-option", "-p", "-t", opened, "@pinfold", name)
         if name == names[0]:
             _tmux("kill-pane", "-t", holder)
         _tmux("select-layout", "-t", window, "tiled")
@@ -60,7 +63,8 @@ def open_tiled(state: State, title: str, names: Sequence[str]) -> int:
     return 0
 
 
-def _attach(state: State, name: str) -> list[str]:
+@contextmanager
+def _attaching(state: State, name: str) -> Iterator[list[str]]:
     """The variables go by a private file: a token in an argument is there for all to read."""
     with tempfile.NamedTemporaryFile("w", dir=state.private("handover"), delete=False) as file:
         for variable in _CARRIED:
@@ -69,7 +73,11 @@ def _attach(state: State, name: str) -> list[str]:
             print(line, file=file)
     # Without -P, Python would import from the repository.
     pinfold = [sys.executable, "-P", "-m", "pinfold", "pane", "attach", "--no-start", name]
-    return ["sh", "-c", _WITH_VARIABLES, "sh", file.name, *pinfold]
+    try:
+        yield ["sh", "-c", _WITH_VARIABLES, "sh", file.name, *pinfold]
+    except PinfoldError:
+        os.unlink(file.name)
+        raise
 
 
 def _tmux(*arguments: str) -> str:

@@ -1,7 +1,7 @@
 """The tie between a local directory and its copy in one sandbox."""
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -122,14 +122,18 @@ class Link:
         self,
         sandbox: Sandbox,
         *,
+        excludes: Sequence[str] = (),
         markers: bool = False,
         dry_run: bool = False,
         progress: Progress = no_progress,
     ) -> Outcome:
-        """Merge later local edits into the sandbox, all or nothing, under the upload's rules."""
+        """Merge later local edits into the sandbox, all or nothing, under the upload's rules.
+
+        `excludes` can hold back more than those did, and never less.
+        """
         with self._opened(local=True) as context:
             remote = Remote(sandbox, context.record)
-            return syncing.sync(context, remote, markers, dry_run, progress)
+            return syncing.sync(context, remote, excludes, markers, dry_run, progress)
 
     def recover(self) -> None:
         """Finish or roll back an interrupted apply or undo. The other methods do so themselves."""

@@ -5,8 +5,8 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from pinfold.model.errors import InvalidRequestError
 from pinfold.workspace.transfer.names import fold, names_git, parents
+from pinfold.workspace.transfer.patterns import Patterns
 from pinfold.workspace.transfer.records import Note
 
 
@@ -52,15 +52,7 @@ class Rules:
     def __init__(self, excludes: Sequence[str], include: Sequence[str]) -> None:
         self.include = frozenset(include)
         self._directories: dict[str, Note | None] = {"": None}
-        self._excludes = None
-        if excludes:
-            from pathspec import GitIgnoreSpec  # Slow to import.
-
-            try:
-                self._excludes = GitIgnoreSpec.from_lines(excludes)
-            except ValueError as error:
-                message = f"An exclude is not a .gitignore pattern: {error}"
-                raise InvalidRequestError(message) from None
+        self._excludes = Patterns(excludes, kind="exclude") if excludes else None
 
     def hold(self, path: str) -> Note | None:
         """Why `path`, or a directory above it, stays here."""
@@ -80,7 +72,7 @@ class Rules:
             return Note(path, _CREDENTIALS)
         if name == "config.json" and posixpath.basename(directory) == ".docker":
             return Note(path, _CREDENTIALS)
-        if self._excludes and self._excludes.match_file(path):
+        if self._excludes and self._excludes.match(path):
             return Note(path, "it matches an exclude")
         return None
 

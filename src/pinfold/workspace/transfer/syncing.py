@@ -1,6 +1,7 @@
 """Sending later local edits into the sandbox."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pinfold.model.errors import ConflictError
@@ -11,6 +12,7 @@ from pinfold.workspace.transfer.merging import merge
 from pinfold.workspace.transfer.names import parents
 from pinfold.workspace.transfer.records import Entry, Note, Outcome, Progress, Versions, portable
 from pinfold.workspace.transfer.remote import Remote
+from pinfold.workspace.transfer.rules import Rules
 from pinfold.workspace.transfer.scanning import scan
 from pinfold.workspace.transfer.state import Marker, index_info
 from pinfold.workspace.transfer.worktree import read_entry
@@ -33,10 +35,15 @@ git read-tree -m -u "$old" "$new" || exit {_CHANGED}
 
 
 def sync(
-    context: Context, remote: Remote, markers: bool, dry_run: bool, progress: Progress
+    context: Context,
+    remote: Remote,
+    excludes: Sequence[str],
+    markers: bool,
+    dry_run: bool,
+    progress: Progress,
 ) -> Outcome:
     marker, objects = context.marker, context.objects
-    edits, skipped = _local_edits(context, progress)
+    edits, skipped = _local_edits(context, excludes, progress)
     if not edits:
         return Outcome(result="no-changes", skipped=skipped)
     # Told to expect the local files, the sandbox also reports those that it would ignore.
@@ -81,7 +88,7 @@ def sync(
 
 
 def _local_edits(
-    context: Context, progress: Progress
+    context: Context, excludes: Sequence[str], progress: Progress
 ) -> tuple[dict[str, Entry | None], tuple[Note, ...]]:
     """What differs from the marker, and what is held back but was not at the upload."""
     known = context.marker.files()
@@ -90,6 +97,11 @@ def _local_edits(
     edits: dict[str, Entry | None] = {
         path: entry for path, entry in taken.files.items() if entry != known.get(path)
     }
+    later_rules = Rules(excludes, context.origin.include)
+    for path in [*edits]:
+        if note := later_rules.hold(path):
+            del edits[path]
+            taken.held_back.add(note)
     unchanged = set()
     for path in known.keys() - taken.files.keys():
         # A file that is now held back is not thereby deleted.

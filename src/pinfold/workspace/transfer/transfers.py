@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.workspace.transfer import journal
 from pinfold.workspace.transfer.capture import capture
 from pinfold.workspace.transfer.disk import sync_directory, write_durably
 from pinfold.workspace.transfer.git import Git
@@ -17,6 +18,7 @@ from pinfold.workspace.transfer.link import Link
 from pinfold.workspace.transfer.listing import work_tree
 from pinfold.workspace.transfer.names import refusal
 from pinfold.workspace.transfer.objects import Objects
+from pinfold.workspace.transfer.patterns import Patterns
 from pinfold.workspace.transfer.records import Plan, Progress, no_progress
 from pinfold.workspace.transfer.remote import Remote
 from pinfold.workspace.transfer.rules import Rules
@@ -44,7 +46,7 @@ class Transfers:
         `excludes` are .gitignore patterns. `include` has the exact paths of files to send although
         they are held back or ignored. A plan can be uploaded for a day, to any number of sandboxes.
         """
-        root = Path(directory).resolve()
+        root, include = Path(directory).resolve(), [path.removeprefix("./") for path in include]
         self._check(root, include)
         rules = Rules(excludes, include)
         self._state.sweep()
@@ -53,7 +55,9 @@ class Transfers:
         try:
             objects.create()
             head = Git(root).commit("HEAD") if work_tree(root) else None
-            taken = capture(root, rules, objects, progress)
+            with self._state.lock(f"root {root}"):  # Or half of an apply could be taken.
+                journal.recover(self._state, root)
+                taken = capture(root, rules, objects, progress)
             manifest, held_back = index_info(taken.files), sorted(taken.held_back)
             write_durably(objects.directory / "manifest", manifest)
             origin = Origin(
@@ -123,12 +127,7 @@ class Transfers:
         """A digest of the plan's files that match .gitignore `patterns`; with none, of all."""
         if not patterns:
             return plan.digest
-        from pathspec import GitIgnoreSpec  # Slow to import.
-
-        try:
-            matching = sorted(GitIgnoreSpec.from_lines(patterns).match_files(plan.files))
-        except ValueError as error:
-            raise InvalidRequestError(f"An input is not a .gitignore pattern: {error}") from None
+        matching = sorted(filter(Patterns(patterns, kind="input").match, plan.files))
         if not matching:
             raise InvalidRequestError(f"No uploaded file matches the inputs {', '.join(patterns)}.")
         marker = Marker(self._state.upload(plan.id) / "manifest", {})
