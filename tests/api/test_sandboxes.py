@@ -171,7 +171,7 @@ def test_filters_take_their_text_literally(listed, params, expected):
 
 
 def test_past_the_session_limit_a_create_is_told_to_retry(start_server):
-    api = start_server("[limits]\nsessions = 1").api
+    api = start_server('[limits]\nsessions = 1\n[capacity]\nwait = "0s"').api
     first = api.create()
     response = api.http.post("/v3/sandboxes", json={"image": "tiny"})
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")

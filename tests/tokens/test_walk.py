@@ -91,6 +91,7 @@ us. DELETE /XS/terminals/{terminal_id}
 ..r GET    /X/engines
 ... POST   /X/engines/microvm/prepare
 ..r GET    /X/storage
+..r GET    /X/capacity
 ... POST   /X/gc
 .s. DELETE /X/tokens/{token_id}
 .s. POST   /S/stop

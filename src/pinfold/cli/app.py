@@ -22,6 +22,7 @@ _MODULES = {
     "commands.drives": ("drive",),
     "commands.snapshots": ("snapshot",),
     "commands.storage": ("df", "gc"),
+    "commands.capacity": ("capacity",),
     "commands.images": ("image",),
     "commands.users": ("user",),
     "commands.groups": ("group",),

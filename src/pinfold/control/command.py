@@ -35,7 +35,8 @@ def explain_exit(
     messages = {
         "timeout": f"The command was killed at its timeout, after {format_duration(duration_ms)}.",
         "out_of_memory": "The sandbox ran out of memory, and the kernel killed its largest process."
-        f" Its limit is {format_size(resources.memory_mib * MIB)}; give it more memory.",
+        f" Its limit is {format_size(resources.memory_mib * MIB)}; give it more memory."
+        " If it used less, all sandboxes together filled the machine.",
         "process_limit": f"The sandbox reached its limit of {resources.processes} processes and "
         "threads, and the command that had the most was killed.",
     }

@@ -67,6 +67,8 @@ class Creation:
             self._sessions.check(project, config)
             snapshot_id = parent.snapshot_id
             if live and parent.status == "running":
+                # Or each refusal would leave a snapshot behind.
+                await self._sessions.admission.rehearse(project, config)
                 session = self._sessions.get(project, parent.session_id)
                 snapshot_id = (
                     await self._sandboxes.snapshot_running(session, "automatic", None)
@@ -91,6 +93,7 @@ class Creation:
                 stack.enter_context(context.reclaimer.pinned(key or ""))
             await stack.enter_async_context(context.sandbox_locks.hold(project, name))
             self._require_unused(project, name)
+            stack.enter_context(self._sessions.admission.quotas.new_sandbox(project, name))
             config = await self._policies.applied(project, config, changes.network, base)
             now = now_ms()
             sandbox = Sandbox(

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
+from pinfold.control.quotas import require_drive, require_storage
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.records import (
     DEFAULT_REGION,
@@ -103,7 +104,7 @@ class Drives:
             if existing := self._read.drives.first(project=project, name=name):
                 return existing, False
             drive = self.draft(project, name, options)
-            return await self._context.catalog.write(lambda t: t.drives.insert(drive)), True
+            return await self._context.catalog.write(lambda t: self._insert(t, drive)), True
 
     async def update(self, project: str, name: str, options: DriveOptions) -> Drive:
         async with self._context.drive_locks.hold(project, self.get(project, name).name):
@@ -142,6 +143,7 @@ class Drives:
         async with self._context.drive_locks.hold(project, name):
             parent = self.get(project, source)
             version = self.version(parent, number)
+            require_storage(self._context, project)
             options = DriveOptions(parent.region, None, parent.keep_versions)
             drive = dataclasses.replace(
                 self.draft(project, name, options),
@@ -184,11 +186,7 @@ class Drives:
         settings = self._context.settings
         if self._read.drives.first(project=project, name=name):
             raise ConflictError(f"name: there is already a drive {name!r}. Pick another.")
-        if self._read.drives.count(project=project) >= settings.limits.drives:
-            raise InvalidRequestError(
-                f"The project has {settings.limits.drives:,} drives. Delete some, or raise "
-                "limits.drives in config.toml."
-            )
+        require_drive(settings, self._read, project)
         now = now_ms()
         drive = Drive(
             id=new_id("drv"),
@@ -215,11 +213,16 @@ class Drives:
         """Add a draft with a sealed volume as its first version."""
 
         def insert(tables: Tables) -> Drive:
-            tables.drives.insert(drive)
+            self._insert(tables, drive)
             add_version(tables, drive.id, volume, size_bytes, origin, source)
             return tables.drives.one(id=drive.id)
 
         return await self._context.catalog.write(insert)
+
+    def _insert(self, tables: Tables, drive: Drive) -> Drive:
+        # Again within the transaction, where no other new drive can come between.
+        require_drive(self._context.settings, tables, drive.project)
+        return tables.drives.insert(drive)
 
     def _checked(self, options: DriveOptions) -> dict[str, Any]:
         most = self._context.settings.limits.drive_size

@@ -81,7 +81,8 @@ class Endings:
             released = await self._context.catalog.write(
                 lambda tables: self._record_end(tables, session, ending, saved, commits)
             )
-        self._sessions.live.pop(session.id, None)
+        if self._sessions.live.pop(session.id, None):
+            self._sessions.admission.ended(session)
         self._traffic.pop(session.id, None)
         if ending.delete_sandbox:
             self._context.previews.expose(session.sandbox_id, ())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
+from pinfold.control.quotas import require_storage
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.images import BUILTIN_IMAGES, DEFAULT_IMAGE, Image, Progress
 from pinfold.model.records import Base, ImageName, new_id
@@ -82,6 +83,8 @@ class Images:
         if self._context.catalog.read.images.count(project=project) >= MAX_IMAGES:
             raise InvalidRequestError(f"The project has {MAX_IMAGES:,} images. Remove some.")
         self._context.require_room()
+        if project != _EVERYONE:
+            require_storage(self._context, project)
         async with self._context.reclaimer.image_arriving():
             image = await fetch()
             record = ImageName(new_id("img"), project, _canonical(name), image.digest, now_ms())

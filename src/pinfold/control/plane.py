@@ -34,6 +34,7 @@ from pinfold.control.tokens import Tokens
 from pinfold.control.transfers import Transfers
 from pinfold.control.usage import Usage, measure_usage
 from pinfold.control.vault import Vault
+from pinfold.host.cgroups.envelope import CapacityOptions
 from pinfold.host.engines.microvm.engine import MicrovmOptions
 from pinfold.host.machine import Host, HostOptions
 from pinfold.host.network import NetworkOptions
@@ -64,6 +65,7 @@ class ControlPlane:
         self._history = CommandHistory(context.catalog, home / "output")
         self._mounts = Mounts(context, self.drives)
         self.sessions = Sessions(context, self._history, self._mounts, self.egress)
+        self.admission = self.sessions.admission
         self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
         self.sandboxes = Sandboxes(
             context, self.sessions, self._endings, self.snapshots, self.egress, self.policies
@@ -102,7 +104,9 @@ class ControlPlane:
                 ),
             )
             await plane._recover()
+            plane.admission.count_adopted()
             background.start(plane._supervisor.patrol())
+            background.start(plane.admission.patrol(plane._supervisor.end))
             background.start(plane.tokens.patrol())
             background.start(plane.retention.collect_regularly())
             background.start(plane._history.sweep())
@@ -167,6 +171,9 @@ def _host_options(settings: Settings, found: Surroundings) -> HostOptions:
         max_image_bytes=settings.limits.image,
         insecure_registries=settings.images.insecure_registries,
         cgroup_parent=settings.engine.cgroup_parent,
+        capacity=CapacityOptions(
+            settings.capacity.memory, settings.capacity.reserve, settings.capacity.processes
+        ),
         microvm=MicrovmOptions(settings.engine.emulation, settings.engine.microvm_patience / 1000),
         network=NetworkOptions(
             exceptions=(*settings.network.exceptions, *found.exceptions),

@@ -17,6 +17,7 @@ from pinfold.control.egress import Egress
 from pinfold.control.endings import Endings
 from pinfold.control.engines import require_changeable, require_same_engine
 from pinfold.control.policies import Policies
+from pinfold.control.quotas import require_storage
 from pinfold.control.sessions import Sessions
 from pinfold.control.snapshots import SavedFiles, Snapshots, make_current
 from pinfold.model.errors import (
@@ -195,6 +196,7 @@ class Sandboxes:
     ) -> Snapshot:
         context = self._context
         context.require_room()
+        require_storage(context, session.project)
         assert session.volume
         async with context.reclaimer.new_volume() as volume:
             frozen = context.instances[session.id].frozen

@@ -25,11 +25,14 @@ from pinfold.model.engines import EngineName
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.home import DEFAULT_HOME
 from pinfold.model.storage import DriverSetting
+from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN
 from pinfold.model.units import (
     DAY_MS,
     GIB,
     HOUR_MS,
+    MIB,
     MINUTE_MS,
+    SECOND_MS,
     TIB,
     parse_duration,
     parse_size,
@@ -69,12 +72,21 @@ def _check_wildcard(url: str) -> None:
         raise ValueError('write it in lower case, like "https://*.previews.example.com"')
 
 
+def _check_project(name: str) -> str:
+    if not re.fullmatch(PROJECT_PATTERN, name):
+        raise ValueError(PROJECT_ADVICE)
+    return name
+
+
 Duration = Annotated[int, _spelled(parse_duration, "10m"), Field(gt=0, le=3650 * DAY_MS)]
 Expiration = Annotated[
     int, _spelled(lambda text: 0 if text == "never" else parse_duration(text), "30d")
 ]
 Size = Annotated[int, _spelled(parse_size, "2G"), Field(gt=0, le=1024 * TIB)]
 Count = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
+_OR_UNLIMITED = BeforeValidator(lambda value: None if value == "unlimited" else value)
+CountQuota = Annotated[Annotated[int, Field(ge=0, le=10**9, strict=True)] | None, _OR_UNLIMITED]
+SizeQuota = Annotated[Size | None, _OR_UNLIMITED]
 
 
 class _Section(BaseModel):
@@ -107,9 +119,38 @@ class Limits(_Section):
     disk: Size = TIB
     drive_size: Size = 16 * TIB
     sessions: Count = 1000
-    drives: Count = 10_000
     upload: Size = 32 * GIB
     image: Size = 32 * GIB
+
+
+class Capacity(_Section):
+    memory: Annotated[Size, Field(ge=64 * MIB)] | None = None
+    reserve: Size | None = None
+    processes: Annotated[Count, Field(ge=64)] | None = None
+    wait: Annotated[int, _spelled(parse_duration, "5s"), Field(le=MINUTE_MS)] = 5 * SECOND_MS
+
+
+class Quota(_Section):
+    """None is no limit."""
+
+    sessions: CountQuota = None
+    vcpus: CountQuota = None
+    memory: SizeQuota = None
+    sandboxes: CountQuota = None
+    drives: CountQuota = 10_000
+    storage: SizeQuota = None
+
+
+class Quotas(Quota):
+    projects: dict[Annotated[str, AfterValidator(_check_project)], Quota] = {}
+
+    def of(self, project: str, key: str) -> tuple[int | None, str]:
+        """A quota, and the setting that it comes from."""
+        own = self.projects.get(project)
+        if own and key in own.model_fields_set:
+            table = project if re.fullmatch(r"[\w-]+", project) else f'"{project}"'
+            return getattr(own, key), f"quotas.projects.{table}.{key}"
+        return getattr(self, key), f"quotas.{key}"
 
 
 class Retention(_Section):
@@ -187,6 +228,8 @@ class Settings(_Section):
     server: Server = Server()
     defaults: Defaults = Defaults()
     limits: Limits = Limits()
+    capacity: Capacity = Capacity()
+    quotas: Quotas = Quotas()
     retention: Retention = Retention()
     storage: Storage = Storage()
     images: Images = Images()
@@ -258,6 +301,8 @@ def _explain(error: Any) -> str:
             known += [f"{name}.{field}" for field in type(section).model_fields]
     if error["loc"][0] == "oidc":
         known = [f"oidc.{error['loc'][1]}.{field}" for field in OidcRule.model_fields]
+    elif error["loc"][:2] == ("quotas", "projects"):
+        known = [f"quotas.projects.{error['loc'][2]}.{field}" for field in Quota.model_fields]
     misplaced = [each for each in known if each.endswith(f".{error['loc'][-1]}")]
     nearest = misplaced or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
     return f"{key} is not a setting." + (f" Did you mean {nearest[0]}?" if nearest else "")

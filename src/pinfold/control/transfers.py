@@ -14,6 +14,7 @@ from pinfold.control.archive_format import (
 from pinfold.control.context import Context
 from pinfold.control.drives import DriveOptions, Drives
 from pinfold.control.images import Images
+from pinfold.control.quotas import require_storage
 from pinfold.control.snapshots import Snapshots
 from pinfold.model.errors import CapacityError, InvalidRequestError
 from pinfold.model.records import DEFAULT_REGION, Drive, Snapshot, new_id
@@ -77,6 +78,7 @@ class Transfers:
     async def import_drive(self, project: str, name: str, source: AsyncIterable[bytes]) -> Drive:
         context, most = self._context, self._context.settings.limits.drive_size
         context.require_room()
+        require_storage(context, project)
         self._drives.draft(project, name, DriveOptions())  # Refused now, not after the upload.
         archive = ArchiveReader(source, max_bytes=2 * most)
         async with self._turn(), context.reclaimer.new_volume() as volume:
@@ -97,6 +99,7 @@ class Transfers:
     async def import_snapshot(self, project: str, source: AsyncIterable[bytes]) -> Snapshot:
         context, limits = self._context, self._context.settings.limits
         context.require_room()
+        require_storage(context, project)
         archive = ArchiveReader(source, max_bytes=2 * (limits.image + limits.disk))
         async with (
             self._turn(),

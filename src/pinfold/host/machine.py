@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.contract import Attachment, Engine, Instance, Plan
@@ -46,6 +47,7 @@ class HostOptions:
     max_image_bytes: int
     insecure_registries: Sequence[str]
     cgroup_parent: Path | None
+    capacity: CapacityOptions
     network: NetworkOptions
     microvm: MicrovmOptions
 
@@ -68,6 +70,7 @@ class Host:
     images: ImageStore
     volumes: Storage
     network: Network
+    envelope: Envelope
     _containers: ContainerEngine
     _machines: MicrovmEngine
     _ids: IdRange
@@ -80,6 +83,7 @@ class Host:
         cgroups = CgroupTree(home, run / "cgroups.json", options.cgroup_parent)
         async with contextlib.AsyncExitStack() as undo:
             undo.callback(cgroups.close)
+            envelope = Envelope(cgroups.roots, options.capacity)
             # First, so that the gateway starts while the rest does.
             network = await Network.open(run / "network", ids, options.network)
             undo.push_async_callback(network.close)
@@ -98,7 +102,7 @@ class Host:
                 home / "volumes", driver=options.storage_driver, reserve_bytes=options.reserve_bytes
             )
             undo.pop_all()
-        return cls(images, volumes, network, containers, machines, ids)
+        return cls(images, volumes, network, envelope, containers, machines, ids)
 
     async def close(self) -> None:
         await self.network.close()

@@ -125,6 +125,7 @@ NEEDS = {
         f"GET {EXTRAS}/images",
         f"GET {EXTRAS}/engines",
         f"GET {EXTRAS}/storage",
+        f"GET {EXTRAS}/capacity",
         f"GET {EXTRAS}/network/presets",
         f"GET {EXTRAS}/network/jwks",
     ),

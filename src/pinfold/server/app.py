@@ -14,6 +14,7 @@ from pinfold.server.failures import install_handlers
 from pinfold.server.gate import OPEN_PATHS, Gate
 from pinfold.server.present import answer, described
 from pinfold.server.routes import (
+    capacity,
     commands,
     drives,
     engines,
@@ -41,6 +42,7 @@ _MODULES = (
     network,
     images,
     storage,
+    capacity,
     users,
     tokens,
     sandboxes,

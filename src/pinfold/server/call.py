@@ -1,7 +1,9 @@
 """What routes ask for: who is calling, and which page of a list."""
 
 from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import Depends, Query
@@ -12,9 +14,11 @@ from pinfold.control.command import CommandHandle
 from pinfold.control.live import LiveSession
 from pinfold.control.plane import ControlPlane
 from pinfold.control.tokens import Caller
+from pinfold.control.waiting import attended_by
 from pinfold.model.errors import ForbiddenError
 from pinfold.model.records import Command, PageRequest
 from pinfold.server.gate import allow_body
+from pinfold.server.streaming import while_connected
 
 MAX_PAGE = 100
 
@@ -65,6 +69,10 @@ class CallContext:
         url = self.connection.app.state.preview_url
         previews = self.plane.previews.of(sandbox_id)
         return [{"port": p.port, "url": url(p), "subdomain": p.subdomain} for p in previews]
+
+    def attending(self) -> AbstractContextManager[None]:
+        """Within this, a wait for room on the machine ends if the client leaves."""
+        return attended_by(partial(while_connected, self.request.receive))
 
     def upload(self, limit: int) -> AsyncIterator[bytes]:
         allow_body(self.request.scope, limit)

@@ -47,9 +47,9 @@ class Rows(Generic[R]):
         statement = statement if where is None else statement.where(where)
         return [tuple(row) for row in self._connection.execute(statement)]
 
-    def count(self, **equal: object) -> int:
+    def count(self, *conditions: Condition, **equal: object) -> int:
         statement = sa.select(sa.func.count()).select_from(self._table).filter_by(**equal)
-        return self._connection.execute(statement).scalar_one()
+        return self._connection.execute(statement.where(*conditions)).scalar_one()
 
     def page(self, request: PageRequest, *conditions: Condition, **equal: object) -> Page[R]:
         """The cursor is a place in the order, so rows that come and go shift no other."""

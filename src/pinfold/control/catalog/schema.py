@@ -121,6 +121,7 @@ snapshots = sa.Table(
     sa.Index("snapshots_by_name", "project", "sandbox_name", "created_at", "id"),
     sa.Index("snapshots_by_sandbox", "sandbox_id"),
     sa.Index("snapshots_by_parent", "parent_id"),
+    sa.Index("snapshots_by_size", "project", "volume", "size_bytes"),
     sa.Index("snapshots_by_volume", "volume"),
 )
 

@@ -1,6 +1,6 @@
 """The cgroups of one home.
 
-    pinfold-HOME/        all sessions
+    pinfold-HOME/        all sessions: the envelope
       SESSION/           the guest and its commands: their limits, plus a reserve
         work/            the commands: the limits that were asked for
           USER/          made by the guest: a user's limits
@@ -59,16 +59,15 @@ class CgroupTree:
             and all(path.name == name for path in roots.values())
             and any(path.exists() for path in roots.values())
         ]
-        every = [{c: str(path) for c, path in r.items()} for r in (*self._earlier, self._roots)]
+        self.roots = (*self._earlier, self._roots)
+        """Wherever sessions may be. `Envelope` limits them."""
+        every = [{c: str(path) for c, path in roots.items()} for roots in self.roots]
         write_durably(record, json.dumps(every).encode())
 
         pids = _directory(self._roots, "pids")
         pids.mkdir(exist_ok=True)
         if placement.is_v2():
             placement.enable_controllers(pids)
-        # However many sandboxes fork to their limits, the host keeps pids of its own.
-        most = min(int(Path("/proc/sys/kernel", f).read_text()) for f in ("pid_max", "threads-max"))
-        (pids / "pids.max").write_text(str(most * 3 // 4))
 
     def session(self, name: str) -> "SessionCgroup":
         return SessionCgroup(self._roots, name, prune=False)

@@ -53,7 +53,8 @@ async def create_sandbox(call: Call, body: CreateBody | None = None) -> Response
         # As on Vercel, the older route clones straight into the working directory.
         fetched = source.fetched(in_subdirectory=call.request.url.path != SANDBOXES)
         origin = Origin(origin.image, None if fetched else source.snapshot_id, fetched)
-    sandbox = await call.plane.creation.create(call.project, body.name, body.changes(), origin)
+    with call.attending():
+        sandbox = await call.plane.creation.create(call.project, body.name, body.changes(), origin)
     return _full(call, sandbox)
 
 
@@ -77,7 +78,8 @@ async def list_sandboxes(
 async def get_sandbox(call: Call, name: str, resume: bool = False) -> Response:
     if not resume:
         return _full(call, call.plane.sandboxes.get(call.project, name), resumed=False)
-    sandbox, resumed = await call.plane.sandboxes.resume(call.project, name)
+    with call.attending():
+        sandbox, resumed = await call.plane.sandboxes.resume(call.project, name)
     require_sandbox(call.caller, sandbox.id)  # The name may have changed hands during the wait.
     return _full(call, sandbox, resumed=resumed)
 
@@ -105,7 +107,8 @@ async def delete_sandbox(
 async def fork_sandbox(call: Call, name: str, body: ForkBody | None = None) -> Response:
     body = body or ForkBody()
     require_project(call.caller, body.project_id)
-    sandbox = await call.plane.creation.fork(
-        call.project, name, body.name, body.changes(), image=body.image, live=body.live
-    )
+    with call.attending():
+        sandbox = await call.plane.creation.fork(
+            call.project, name, body.name, body.changes(), image=body.image, live=body.live
+        )
     return _full(call, sandbox)

@@ -70,6 +70,7 @@ _INDEXES = (
     ("snapshots_by_name", "snapshots", "project sandbox_name created_at id", False),
     ("snapshots_by_parent", "snapshots", "parent_id", False),
     ("snapshots_by_sandbox", "snapshots", "sandbox_id", False),
+    ("snapshots_by_size", "snapshots", "project volume size_bytes", False),
     ("snapshots_by_volume", "snapshots", "volume", False),
     ("drives_by_name", "drives", "project name", True),
     ("drive_versions_by_number", "drive_versions", "drive_id number", True),

@@ -1,0 +1,169 @@
+"""What each project may have. A check and the claim that follows it have no await between them."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from pinfold.control.catalog import Tables, schema
+from pinfold.control.context import Context
+from pinfold.control.settings import Settings
+from pinfold.model.errors import CapacityError, InvalidRequestError, StorageFullError
+from pinfold.model.execution import Resources
+from pinfold.model.records import Session
+from pinfold.model.units import MIB, format_size
+
+_CODE = "quota_exceeded"
+_NOUNS = {
+    "sessions": "running sandboxes",
+    "vcpus": "vCPUs",
+    "memory": "of memory",
+    "sandboxes": "sandboxes, running or not",
+    "drives": "drives",
+    "storage": "of snapshots, drives and images",
+}
+
+_snapshots, _drives, _versions = schema.snapshots.c, schema.drives.c, schema.drive_versions.c
+_STORED = sa.select(
+    sa.select(sa.func.total(_snapshots.size_bytes))
+    .where(_snapshots.project == sa.bindparam("project"), _snapshots.volume > "")
+    .scalar_subquery()
+    + sa.select(sa.func.total(_versions.size_bytes))
+    .where(_drives.project == sa.bindparam("project"))
+    .where(_versions.drive_id == _drives.id, _versions.number == _drives.head)
+    .scalar_subquery()
+)
+
+
+class Allowance(NamedTuple):
+    used: int
+    limit: int | None
+
+
+class Quotas:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._quotas = context.settings.quotas
+        self._running: dict[str, Counter[str]] = defaultdict(Counter)
+        """By project: what its sessions may use, from when they are asked for until they end."""
+        self._unrecorded: set[tuple[str, str]] = set()
+
+    def claim(self, project: str, resources: Resources) -> None:
+        """For a session. `release` it."""
+        asked, held = _shares(resources), self._running.get(project, Counter())
+        for key, amount in asked.items():
+            limit, setting = self._quotas.of(project, key)
+            if limit is not None and amount > limit:
+                raise InvalidRequestError(
+                    f"{_rule(project, key, limit)}, and this sandbox alone takes "
+                    f"{_shown(key, amount)}. Ask for less, or raise {setting} in config.toml.",
+                    code=_CODE,
+                    details={"quota": key},
+                )
+        for key, amount in asked.items():
+            limit, setting = self._quotas.of(project, key)
+            if limit is not None and held[key] + amount > limit:
+                raise CapacityError(
+                    f"{_rule(project, key, limit)}, and has {_shown(key, held[key])}. Stop a "
+                    f"sandbox, or raise {setting} in config.toml.",
+                    code=_CODE,
+                    details={"quota": key},
+                )
+        self._running[project].update(asked)
+
+    def release(self, project: str, resources: Resources) -> None:
+        self._running[project].subtract(_shares(resources))
+        if not self._running[project]["sessions"]:
+            del self._running[project]
+
+    def recount(self, sessions: Iterable[Session]) -> None:
+        """They run already, so they count even past a quota."""
+        self._running.clear()
+        for session in sessions:
+            self._running[session.project].update(_shares(session.resources))
+
+    @contextlib.contextmanager
+    def new_sandbox(self, project: str, name: str) -> Iterator[None]:
+        """Holds its place until it is in the catalog. The caller holds the lock of its name."""
+        self.require_sandbox(project)
+        self._unrecorded.add((project, name))
+        try:
+            yield
+        finally:
+            self._unrecorded.remove((project, name))
+
+    def require_sandbox(self, project: str) -> None:
+        limit, setting = self._quotas.of(project, "sandboxes")
+        if limit is None:
+            return
+        # In one query, since the catalog's thread may record one of them at any moment.
+        rows = self._context.catalog.read.sandboxes
+        starting = [name for owner, name in self._unrecorded if owner == project]
+        if rows.count(rows.c.name.not_in(starting), project=project) + len(starting) >= limit:
+            raise _too_many(project, "sandboxes", limit, setting)
+
+    def projects(self) -> list[str]:
+        """Those that have something, or quotas of their own."""
+        read = self._context.catalog.read
+        tables = (read.sandboxes, read.drives, read.snapshots, read.images)
+        found = {project for rows in tables for (project,) in rows.values("project") if project}
+        return sorted(found | self._running.keys() | self._quotas.projects.keys())
+
+    def of(self, project: str) -> dict[str, Allowance]:
+        read = self._context.catalog.read
+        used = {
+            **self._running.get(project, {}),
+            "sandboxes": read.sandboxes.count(project=project),
+            "drives": read.drives.count(project=project),
+            "storage": _stored_bytes(self._context, project),
+        }
+        return {
+            key: Allowance(used.get(key, 0), self._quotas.of(project, key)[0]) for key in _NOUNS
+        }
+
+
+def require_drive(settings: Settings, tables: Tables, project: str) -> None:
+    limit, setting = settings.quotas.of(project, "drives")
+    if limit is not None and tables.drives.count(project=project) >= limit:
+        raise _too_many(project, "drives", limit, setting)
+
+
+def require_storage(context: Context, project: str) -> None:
+    """Before work that may store more. Never before a stop, whose files must be saved."""
+    limit, setting = context.settings.quotas.of(project, "storage")
+    if limit is not None and (stored := _stored_bytes(context, project)) >= limit:
+        raise StorageFullError(
+            f"{_rule(project, 'storage', limit)}, and has {format_size(stored)}. Delete some "
+            f"(`pinfold df` shows their sizes), or raise {setting} in config.toml.",
+            details={"quota": "storage"},
+        )
+
+
+def _stored_bytes(context: Context, project: str) -> int:
+    read, images = context.catalog.read, context.host.images
+    saved = int(read.connection.execute(_STORED, {"project": project}).scalar_one())
+    return saved + sum(
+        images.get(each.digest).size_bytes for each in read.images.all(project=project)
+    )
+
+
+def _shares(resources: Resources) -> dict[str, int]:
+    return {"sessions": 1, "vcpus": resources.vcpus, "memory": resources.memory_mib * MIB}
+
+
+def _too_many(project: str, key: str, limit: int, setting: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{_rule(project, key, limit)}. Delete some, or raise {setting} in config.toml.",
+        code=_CODE,
+        details={"quota": key},
+    )
+
+
+def _rule(project: str, key: str, limit: int) -> str:
+    return f"The project {project!r} has a quota of {_shown(key, limit)} {_NOUNS[key]}"
+
+
+def _shown(key: str, amount: int) -> str:
+    return format_size(amount) if key in ("memory", "storage") else f"{amount:,}"
