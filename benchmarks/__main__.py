@@ -5,7 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import agent, microvm, network, panes, start, storage, transfer
+from benchmarks import agent, microvm, neighbour, network, panes, start, storage, transfer
 from benchmarks.chart import chart
 from benchmarks.installation import installation
 from benchmarks.report import Run, table
@@ -13,6 +13,7 @@ from benchmarks.timing import progress
 
 BENCHMARKS = {
     "start": start.measure,
+    "neighbour": neighbour.measure,
     "storage": storage.measure,
     "network": network.measure,
     "agent": agent.measure,

@@ -104,6 +104,8 @@ class Api:
             outcome = await self._attempt(call)
             if not isinstance(outcome, PinfoldError):
                 return outcome
+            if isinstance(outcome, CapacityError):
+                self.client._on_busy(outcome)
             try:
                 await patience.wait_or_raise(outcome)
             except UnavailableError:

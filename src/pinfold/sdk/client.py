@@ -2,9 +2,15 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import final
 
-from pinfold.model.errors import AuthenticationError, InvalidRequestError, UnavailableError
+from pinfold.model.errors import (
+    AuthenticationError,
+    CapacityError,
+    InvalidRequestError,
+    UnavailableError,
+)
 from pinfold.model.home import current_home, find_server, token_path
 from pinfold.sdk.backends.origin import Origin
 from pinfold.sdk.contexts import LOCAL, Endpoint, load_contexts
@@ -37,6 +43,8 @@ class Client:
         self._home = current_home()
         self._retry_seconds = seconds(retry_for, "retry_for")
         self._has_answered = False
+        self._on_busy: Callable[[CapacityError], None] = lambda error: None
+        """Told of each 429 that is about to be waited out. It may raise to give up."""
 
     @property
     def url(self) -> str:

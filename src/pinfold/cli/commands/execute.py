@@ -10,6 +10,7 @@ from typer.core import TyperCommand, TyperOption
 
 from pinfold.cli import network_options, options, source_options, stdio, storage_options
 from pinfold.cli.attached import Event, catching_signals, signalled, stand_in
+from pinfold.cli.busy import mention_waits
 from pinfold.cli.connect import connect
 from pinfold.cli.drive_wait import when_drives_are_free
 from pinfold.cli.endings import mention_ending, mention_full_drives
@@ -20,7 +21,7 @@ from pinfold.cli.secret_specs import parse_secrets
 from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY
 from pinfold.cli.terminal.options import Clipboard, Cwd, DetachKey, Interactive, Tty
 from pinfold.cli.throwaway import throwaway
-from pinfold.model.errors import ConflictError
+from pinfold.model.errors import CapacityError, ConflictError
 from pinfold.sdk.sync_sandbox import Sandbox
 
 Argv = Annotated[
@@ -121,6 +122,7 @@ def run(
 
     def attempt() -> int:
         with catching_signals() as events:
+            mention_waits(client, unless=lambda: not events.empty())
             try:
                 with throwaway(client, create) as sandbox:
                     mention_previews(sandbox)
@@ -131,7 +133,7 @@ def run(
                     if code and code not in _ENDED_BY_CALLER:
                         mention_refusals(sandbox)
                     return code
-            except ConflictError:
+            except (CapacityError, ConflictError):
                 # A signal that came during a refused attempt must end the wait.
                 if early := signalled(events):
                     return early

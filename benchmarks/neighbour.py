@@ -1,0 +1,110 @@
+"""Exec in one sandbox while another abuses everything that it has."""
+
+import http.client
+import json
+import multiprocessing
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from multiprocessing.synchronize import Event
+from pathlib import Path
+from typing import Any
+
+from benchmarks.installation import SANDBOXES, Installation
+from benchmarks.timing import Row, Stopwatch, progress, summarise
+from pinfold.model.home import find_server, token_path
+from pinfold.model.units import MIB
+
+WORK = "exec of `true` beside a neighbour"
+TARGET = 5
+_TURNS = 3
+_RAMP_UP_S = 1.5
+_RESOURCES = {"memory": 512, "processes": 512, "diskBytes": 256 * MIB}
+# Each goes a little past the neighbour's limit, and so would harm nothing without it.
+HOGS = {
+    "cpu": "for i in $(seq $((2 * $(nproc)))); do while :; do :; done & done; wait",
+    "memory": "while :; do dd if=/dev/zero of=/dev/null bs=600M count=1; done",
+    "disk": "while :; do dd if=/dev/zero of=fill bs=1M count=300; sync fill; rm fill; done",
+    "forks": "for i in $(seq 600); do sleep 10 & done; wait",
+    "flood": "exec yes 'a line of output that is about as long as one in the log of a build'",
+}
+_HOG_TIMEOUT_MS = 60_000
+
+
+def measure(pinfold: Installation, rounds: int) -> list[Row]:
+    progress(f"  {WORK}")
+    victim = pinfold.create(timeout=3_600_000)
+    times: dict[str, list[float]] = defaultdict(list)
+    count = -(-rounds // _TURNS)
+    for _ in range(_TURNS):
+        for name, read in (("hogs, flood read", True), ("hogs, flood unread", False)):
+            time.sleep(_RAMP_UP_S)  # For the last neighbour's remains to go.
+            times["quiet"] += execs(pinfold, victim, -(-count // 2))
+            with neighbour(pinfold, HOGS, read=read):
+                times[name] += execs(pinfold, victim, count)
+    pinfold.delete(victim)
+    targets = {name: TARGET for name in times if name != "quiet"}
+    return summarise(WORK, times, peer="quiet", targets=targets)
+
+
+def execs(pinfold: Installation, victim: Any, count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        time.sleep(0.05)
+        with (stopwatch := Stopwatch())():
+            pinfold.run(victim, "true")
+        times.append(stopwatch.seconds * 1000)
+    return times
+
+
+@contextmanager
+def neighbour(pinfold: Installation, hogs: Mapping[str, str], *, read: bool) -> Iterator[None]:
+    created = pinfold.create(resources=_RESOURCES, persistent=False)
+    # A process of its own, so that reading the flood does not hold this one's interpreter.
+    context = multiprocessing.get_context("fork")
+    failed = context.Event()
+    arguments = (pinfold.home, created["session"]["id"], hogs, read, failed)
+    client = context.Process(target=_keep_hogging, args=arguments, daemon=True)
+    client.start()
+    try:
+        time.sleep(_RAMP_UP_S)
+        yield
+        if failed.is_set():
+            raise RuntimeError("The neighbour stopped hogging before the measurement ended.")
+    finally:
+        client.kill()
+        client.join()
+        pinfold.delete(created)
+
+
+def _keep_hogging(
+    home: Path, session: str, hogs: Mapping[str, str], read: bool, failed: Event
+) -> None:
+    """Starts each hog again whenever a limit kills it."""
+    server = find_server(home)
+    assert server
+    token = token_path(home, 0).read_text().strip()
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+
+    def repeat(script: str) -> None:
+        connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        body = {"command": "bash", "args": ["-c", script], "timeout": _HOG_TIMEOUT_MS}
+        request = json.dumps({**body, "wait": True, "logs": read})
+        try:
+            while True:
+                connection.request("POST", f"{SANDBOXES}/sessions/{session}/cmd", request, headers)
+                response = connection.getresponse()
+                while response.read(MIB):
+                    pass
+                if response.status not in (200, 429):  # 429: it has no process to spare.
+                    raise RuntimeError(f"a hog was refused with {response.status}")
+        finally:
+            failed.set()
+
+    threads = [threading.Thread(target=repeat, args=(each,)) for each in hogs.values()]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
