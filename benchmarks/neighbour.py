@@ -30,6 +30,12 @@ HOGS = {
     "forks": "for i in $(seq 600); do sleep 10 & done; wait",
     "flood": "exec yes 'a line of output that is about as long as one in the log of a build'",
 }
+_NEIGHBOURS = {
+    "all hogs, flood read": (HOGS, True),
+    "all hogs, flood unread": (HOGS, False),
+    # The other hogs starve a flood, so this is harder on the server.
+    "four floods, read": ({f"flood {number}": HOGS["flood"] for number in range(4)}, True),
+}
 _HOG_TIMEOUT_MS = 60_000
 
 
@@ -39,10 +45,10 @@ def measure(pinfold: Installation, rounds: int) -> list[Row]:
     times: dict[str, list[float]] = defaultdict(list)
     count = -(-rounds // _TURNS)
     for _ in range(_TURNS):
-        for name, read in (("hogs, flood read", True), ("hogs, flood unread", False)):
+        for name, (hogs, read) in _NEIGHBOURS.items():
             time.sleep(_RAMP_UP_S)  # For the last neighbour's remains to go.
-            times["quiet"] += execs(pinfold, victim, -(-count // 2))
-            with neighbour(pinfold, HOGS, read=read):
+            times["quiet"] += execs(pinfold, victim, -(-count // len(_NEIGHBOURS)))
+            with neighbour(pinfold, hogs, read=read):
                 times[name] += execs(pinfold, victim, count)
     pinfold.delete(victim)
     targets = {name: TARGET for name in times if name != "quiet"}

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import signal
 
+from pinfold.control.fairness import Pace
 from pinfold.control.spool import Spool
 from pinfold.host.guest.channel import Channel, InputClosedError
 from pinfold.model.errors import PinfoldError, SandboxStoppedError
@@ -90,7 +91,7 @@ class CommandHandle:
         if self._channel:
             self._channel.resize(size)
 
-    async def pump(self, resources: Resources) -> bool:
+    async def pump(self, resources: Resources, pace: Pace) -> bool:
         """Spool its output until it exits. False if the session went first."""
         assert self._channel
         with contextlib.suppress(SandboxStoppedError):
@@ -112,6 +113,7 @@ class CommandHandle:
                     )
                     self.end(ended)
                     return True
+                await pace.after_chunk(sum(len(output.data) for output in outputs))
         return False
 
     def end(self, record: Command) -> None:

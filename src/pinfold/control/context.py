@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background, KeyedLocks
+from pinfold.control.fairness import Fairness
 from pinfold.control.previews import Previews
 from pinfold.control.reclaim import Reclaimer
 from pinfold.control.settings import Settings
@@ -29,6 +30,7 @@ class Context:
     """By project and name. Held for every change to a sandbox or its session."""
     drive_locks: KeyedLocks = field(default_factory=KeyedLocks)
     """By project and name. Take one at a time, and never a sandbox's lock after it."""
+    fairness: Fairness = field(default_factory=Fairness)
     instances: dict[str, Instance] = field(default_factory=dict)
     """By session, from boot until no process of it is left."""
 

@@ -7,6 +7,7 @@ import functools
 from pinfold.control.command import CommandHandle, channel_number, cut_short, explain_exit
 from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.context import Context
+from pinfold.control.fairness import Pace
 from pinfold.control.furnishing import placeholders, variables
 from pinfold.control.history import CommandHistory
 from pinfold.control.spool import SEGMENT_BYTES, Spool
@@ -145,7 +146,9 @@ class LiveSession:
         return command
 
     async def _pump(self, command: CommandHandle, channel: Channel) -> None:
-        if not await command.pump(self.record.resources):
+        if not await command.pump(
+            self.record.resources, Pace(self._context.fairness, self.record.id)
+        ):
             return
         # Whoever waits for the exit goes first. The guest remembers it until it is released.
         await asyncio.sleep(0)

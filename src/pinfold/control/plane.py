@@ -59,6 +59,7 @@ class ControlPlane:
         self.snapshots = Snapshots(context)
         self.drives = Drives(context)
         self.previews = context.previews
+        self.fairness = context.fairness
         self.egress = Egress(context, home)
         self.policies = Policies(context, self.egress, self.images)
         self._context = context

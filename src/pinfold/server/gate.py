@@ -28,6 +28,7 @@ class Gate:
     def __init__(self, app: ASGIApp, plane: ControlPlane, routes: Sequence[BaseRoute]) -> None:
         self._app = app
         self._tokens = plane.tokens
+        self._fairness = plane.fairness
         self._access = Access(plane, routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,7 +38,10 @@ class Gate:
                 await self._app(scope, receive, passage.send)
                 return
             scope["caller"] = await self._admit(scope)
-            with self._tokens.lease(scope["caller"]) as passage.lease:
+            with (
+                self._tokens.lease(scope["caller"]) as passage.lease,
+                self._fairness.serving(scope["path"]),
+            ):
                 await self._app(scope, passage.receive, passage.send)
         except asyncio.CancelledError:
             # uvicorn would answer 500, after which clients do not try again.

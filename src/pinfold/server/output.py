@@ -8,6 +8,7 @@ from itertools import groupby
 from starlette.requests import Request
 
 from pinfold.control.command import CommandHandle
+from pinfold.control.fairness import Pace
 from pinfold.control.spool import Chunk, Dropped, SpoolReader
 from pinfold.model import frames
 from pinfold.model.execution import Stream as OutputStream
@@ -95,14 +96,16 @@ def waited(request: Request, command: CommandHandle, *, logs: bool) -> Stream:
     if not logs:
         return Stream(_exit_only(form, command), form.media_type, first=first)
     reader = command.spool.reader()
-    chunks = _output(form, command, reader, follow=True, closing_record=True)
+    chunks = _output(request, form, command, reader, follow=True, closing_record=True)
     return Stream(chunks, form.media_type, first=first, on_end=reader.close)
 
 
 def logs(request: Request, command: CommandHandle, reader: SpoolReader, *, follow: bool) -> Stream:
     form = _form(request)
     # Vercel's clients take anything but output here as fatal.
-    chunks = _output(form, command, reader, follow=follow, closing_record=isinstance(form, _Frames))
+    chunks = _output(
+        request, form, command, reader, follow=follow, closing_record=isinstance(form, _Frames)
+    )
     return Stream(chunks, form.media_type, on_end=reader.close)
 
 
@@ -114,6 +117,7 @@ def _form(request: Request) -> _Frames | _Text:
 
 
 async def _output(
+    request: Request,
     form: _Frames | _Text,
     command: CommandHandle,
     reader: SpoolReader,
@@ -121,13 +125,15 @@ async def _output(
     follow: bool,
     closing_record: bool,
 ) -> AsyncGenerator[bytes]:
+    pace = Pace(request.app.state.plane.fairness, command.record.session_id)
     stop_at = None if follow else command.spool.cursor
     while not reader.at_end and (stop_at is None or reader.cursor < stop_at):
         await reader.wait(_KEEP_ALIVE_S)
         if pieces := reader.read():
-            yield form.output(pieces)
+            yield (chunk := form.output(pieces))
             # With a quick client nothing above ever waits, and other requests would starve.
             await asyncio.sleep(0)
+            await pace.after_chunk(len(chunk))
         elif not reader.at_end:
             yield form.keep_alive(reader.cursor)
     reader.close(cut_off=False)
