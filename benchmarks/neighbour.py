@@ -25,18 +25,24 @@ _RESOURCES = {"memory": 512, "processes": 512, "diskBytes": 256 * MIB}
 # Each goes a little past the neighbour's limit, and so would harm nothing without it.
 HOGS = {
     "cpu": "for i in $(seq $((2 * $(nproc)))); do while :; do :; done & done; wait",
-    "memory": "while :; do dd if=/dev/zero of=/dev/null bs=600M count=1; done",
-    "disk": "while :; do dd if=/dev/zero of=fill bs=1M count=300; sync fill; rm fill; done",
+    "memory": "fallocate -l 250M /dev/shm/fill; exec dd if=/dev/zero of=/dev/null bs=350M count=1",
+    "disk": "rm -f fill; dd if=/dev/zero of=fill bs=1M count=300 || { sync fill; exit 28; }",
     "forks": "for i in $(seq 600); do sleep 10 & done; wait",
     "flood": "exec yes 'a line of output that is about as long as one in the log of a build'",
 }
+_AT_LIMIT = {
+    "memory": b'"out_of_memory"',
+    "disk": b'"exitCode":28',
+    "forks": b'"process_limit"',
+}
+"""In the last record of a hog that has reached its limit. Timing starts once all have."""
 _NEIGHBOURS = {
     "all hogs, flood read": (HOGS, True),
     "all hogs, flood unread": (HOGS, False),
     # The other hogs starve a flood, so this is harder on the server.
     "four floods, read": ({f"flood {number}": HOGS["flood"] for number in range(4)}, True),
 }
-_HOG_TIMEOUT_MS = 60_000
+_PATIENCE_S = 60
 
 
 def measure(pinfold: Installation, rounds: int) -> list[Row]:
@@ -71,11 +77,15 @@ def neighbour(pinfold: Installation, hogs: Mapping[str, str], *, read: bool) -> 
     # A process of its own, so that reading the flood does not hold this one's interpreter.
     context = multiprocessing.get_context("fork")
     failed = context.Event()
-    arguments = (pinfold.home, created["session"]["id"], hogs, read, failed)
+    at_limit = {name: context.Event() for name in hogs.keys() & _AT_LIMIT.keys()}
+    arguments = (pinfold.home, created["session"]["id"], hogs, read, at_limit, failed)
     client = context.Process(target=_keep_hogging, args=arguments, daemon=True)
     client.start()
     try:
         time.sleep(_RAMP_UP_S)
+        for name, reached in at_limit.items():
+            if not reached.wait(_PATIENCE_S):
+                raise RuntimeError(f"The neighbour's {name} hog did not reach its limit.")
         yield
         if failed.is_set():
             raise RuntimeError("The neighbour stopped hogging before the measurement ended.")
@@ -86,7 +96,12 @@ def neighbour(pinfold: Installation, hogs: Mapping[str, str], *, read: bool) -> 
 
 
 def _keep_hogging(
-    home: Path, session: str, hogs: Mapping[str, str], read: bool, failed: Event
+    home: Path,
+    session: str,
+    hogs: Mapping[str, str],
+    read: bool,
+    at_limit: Mapping[str, Event],
+    failed: Event,
 ) -> None:
     """Starts each hog again whenever a limit kills it."""
     server = find_server(home)
@@ -94,22 +109,25 @@ def _keep_hogging(
     token = token_path(home, 0).read_text().strip()
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
 
-    def repeat(script: str) -> None:
+    def repeat(name: str, script: str) -> None:
         connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-        body = {"command": "bash", "args": ["-c", script], "timeout": _HOG_TIMEOUT_MS}
+        body = {"command": "bash", "args": ["-c", script], "timeout": 2 * _PATIENCE_S * 1000}
         request = json.dumps({**body, "wait": True, "logs": read})
         try:
             while True:
                 connection.request("POST", f"{SANDBOXES}/sessions/{session}/cmd", request, headers)
                 response = connection.getresponse()
-                while response.read(MIB):
-                    pass
+                end = b""
+                while block := response.read(MIB):
+                    end = end[-4096:] + block[-4096:]
+                if name in at_limit and _AT_LIMIT[name] in end:
+                    at_limit[name].set()
                 if response.status not in (200, 429):  # 429: it has no process to spare.
                     raise RuntimeError(f"a hog was refused with {response.status}")
         finally:
             failed.set()
 
-    threads = [threading.Thread(target=repeat, args=(each,)) for each in hogs.values()]
+    threads = [threading.Thread(target=repeat, args=each) for each in hogs.items()]
     for thread in threads:
         thread.start()
     for thread in threads:

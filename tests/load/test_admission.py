@@ -6,10 +6,13 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
 import pinfold
+from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
+from pinfold.model.errors import UnavailableError
 from pinfold.model.units import GIB, MIB
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, ApiError, refusal
 from tests.support.oci import busybox_archive
@@ -156,6 +159,23 @@ def test_together_they_cannot_pass_the_limit_and_the_largest_command_dies(small)
     # The kernel goes by size, so an idle guest would outlast even this command.
     guest, command = idle.sh("cut -d ' ' -f 2 /proc/1/statm /proc/self/statm").split()
     assert int(guest) < int(command)
+
+
+def test_a_cgroup_above_the_server_stands_in_for_the_machine(small):
+    """The small server's own cgroup is the one above, and its sandbox the other program."""
+    outer = json.loads((small.home / "run/cgroups.json").read_text())[-1]
+    roots = {controller: Path(path, "inner") for controller, path in outer.items()}
+    try:
+        inner = Envelope([roots], CapacityOptions(None, 100 * MIB, None))
+        hold_memory(small.api.create(), 120)
+        load = inner.measure()
+        assert (load.memory_limit, load.process_limit) == (156 * MIB, 150)
+        assert load.memory < MIB < load.host_available < 136 * MIB
+        with pytest.raises(UnavailableError, match=r"Lower capacity\.reserve"):
+            Envelope([roots], CapacityOptions(None, 250 * MIB, None))
+    finally:
+        for root in filter(Path.exists, roots.values()):
+            root.rmdir()
 
 
 def test_memory_that_no_kill_frees_ends_the_sandbox_that_holds_it(small):

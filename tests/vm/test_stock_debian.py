@@ -28,6 +28,8 @@ _TESTS = [
 ]
 # These move hundreds of megabytes, or need a built-in image.
 _SELECTION = "not flood and not slow_reader and not through_sudo"
+# These must act within a create's short wait.
+_SELECTION += " and not next_waits and not told_to_retry and not count_too and not wait_it_out"
 _LEFTOVERS = """
     find /sys/fs/cgroup -type d -name '*pinfold*'
     systemctl list-units --all --plain --no-legend 'pinfold*'
