@@ -103,7 +103,7 @@ def test_what_keeps_the_server_from_starting_is_named(idle):
         return result.stderr
 
     path = idle.home / "config.toml"
-    original = path.read_text().partition("[network]")[0]
+    original = path.read_text().partition("[engine]")[0]
     with socket.create_server(("127.0.0.1", int(original.split()[-1]))):
         assert "Change server.host or server.port" in complaint()
     path.write_text(original + 'host = "0.0.0.0"')
@@ -131,6 +131,7 @@ def test_after_setup_daily_use_needs_no_root(server):
         assert (server.home / f"tokens/{NOBODY}").stat().st_mode & 0o777 == 0o600
     finally:
         (server.home / f"tokens/{NOBODY}").unlink()
+        server.connect()  # Setup restarts a server whose user has other mirrors.
 
 
 def test_a_user_who_may_not_start_the_server_is_told_how(idle):
@@ -145,7 +146,8 @@ def failures(result):
 
 
 def test_doctor_is_content_and_names_the_storage_driver(server):
-    assert failures(server.cli("doctor", "--json")) == {}
+    # Once any test has tried microVMs here, doctor warns if they are emulated.
+    assert failures(server.cli("doctor", "--json")).keys() <= {"microvm"}
     assert "btrfs: snapshots" in server.cli("doctor").stdout
 
 

@@ -138,7 +138,7 @@ async def test_an_unwatched_writer_cannot_fill_the_disk_under_the_pool(storage, 
     await storage.delete("hog")
     image = disk / "volumes/pool.img"
     await maintained(storage, lambda: image.stat().st_blocks * 512 < 64 * MIB)
-    assert storage.room().level == "ok"
+    await maintained(storage, lambda: storage.room().level == "ok")
     assert (storage.path("saved") / "file").read_text() == "saved"
 
 
