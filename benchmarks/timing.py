@@ -6,11 +6,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 from benchmarks.rows import Row as Row
 
 Trial = Callable[["Stopwatch"], object]
 """Does the work once. Only what it does inside `with stopwatch():` counts."""
+
+_LONGEST_WAIT_S = 30
 
 
 class Stopwatch:
@@ -26,6 +29,26 @@ class Stopwatch:
         self.seconds += time.perf_counter() - start
 
 
+def briefly() -> None:
+    """The kernel tears namespaces down in the background, which would bill the next in line."""
+    time.sleep(0.05)
+
+
+def until_idle() -> None:
+    """Also outlasts the refilling of a warm pool, so that no peer pays for it."""
+
+    def busy_ticks() -> int:
+        user, nice, system = Path("/proc/stat").read_text().split()[1:4]
+        return int(user) + int(nice) + int(system)
+
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    while time.monotonic() < deadline:
+        before = busy_ticks()
+        time.sleep(0.15)
+        if busy_ticks() - before <= 2:
+            return
+
+
 def compare(
     work: str,
     trials: Mapping[str, Trial],
@@ -33,6 +56,7 @@ def compare(
     peer: str,
     rounds: int,
     targets: Mapping[str, float] | None = None,
+    pause: Callable[[], None] = briefly,
 ) -> list[Row]:
     """`targets` has the most that some contenders' ratios should be."""
     if unknown := {peer, *(targets or ())} - set(trials):
@@ -44,8 +68,7 @@ def compare(
     for _ in range(warm_up + rounds):
         shuffler.shuffle(order)
         for name in order:
-            # The kernel tears namespaces down in the background, which would bill the next in line.
-            time.sleep(0.05)
+            pause()
             trials[name](stopwatch := Stopwatch())
             samples[name].append(stopwatch.seconds * 1000)
     kept = {name: times[warm_up:] for name, times in samples.items()}
