@@ -25,12 +25,11 @@ uint64_t session_cookie(void) {
 }
 
 /* Files in /dev/shm count as memory but belong to no process, so no kill would free a full one. */
-static bool finish_mounts(uint64_t shm_bytes) {
+static bool size_shared_memory(uint64_t shm_bytes) {
     char options[32];
     snprintf(options, sizeof options, "size=%" PRIu64, shm_bytes);
     long flags = MS_REMOUNT | MS_NOSUID | MS_NODEV;
-    return !syscall(SYS_mount, "shm", "/dev/shm", "tmpfs", flags, options, cookie) &&
-           !syscall(SYS_umount2, "/etc", (long)(MNT_DETACH | UMOUNT_NOFOLLOW), 0L, 0L, 0L, cookie);
+    return !syscall(SYS_mount, "shm", "/dev/shm", "tmpfs", flags, options, cookie);
 }
 
 static bool drop_capabilities(uint64_t dropped) {
@@ -58,7 +57,7 @@ int bind_session(struct cursor payload) {
         return EINVAL;
     cookie = request.cookie;
     if (sethostname(hostname, strlen(hostname))) return errno;
-    if (request.shm_bytes && !finish_mounts(request.shm_bytes)) return errno;
+    if (request.shm_bytes && !size_shared_memory(request.shm_bytes)) return errno;
     while (payload.left) {
         const char *path = take_string(&payload), *value = take_string(&payload);
         if (!path || !value) return EINVAL;

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "bind.h"
 #include "channel.h"
 #include "loop.h"
 #include "request.h"
@@ -79,6 +80,8 @@ static void receive(void *unused) {
     ssize_t length = read(host, chunk, sizeof chunk);
     if (length < 0 && errno == EAGAIN) return;
     if (length > 0) buffer_append(&incoming, chunk, (size_t)length);
+    /* No server adopts a session that was never bound. */
+    if (length <= 0 && !session_is_bound()) _exit(0);
     if (length <= 0 || !serve_requests()) disconnect();
 }
 

@@ -34,7 +34,7 @@ def _remove(server):
 def _reused(home):
     """For work on one test: the images stay from run to run, and the server has today's code."""
     home.mkdir(exist_ok=True)
-    shared = Server(home=home)
+    shared = Server("[pool]", home=home)
     shared.cli("setup")
     yield shared.connect().add_tiny_image()
     shared.cli("server", "stop", "--sandboxes")
@@ -42,11 +42,11 @@ def _reused(home):
 
 @pytest.fixture(scope="session")
 def server():
-    """One server for most tests, with the built-in images and the tiny one."""
+    """One server for most tests, with the built-in images, the tiny one and a warm pool."""
     if kept := os.environ.get("PINFOLD_TEST_REUSE"):
         yield from _reused(Path(kept))
         return
-    shared = Server()
+    shared = Server("[pool]")
     try:
         # tests/vm has no network to build them with.
         shared.cli(

@@ -41,6 +41,7 @@ def test_two_hundred_lifecycles_leave_nothing(start_server):
     server = start_server()
     server.api.http.close()
     cycles(server, 4)
+    leftovers.assert_none(server)
     before = eventually(lambda: (now := held(server)) == held(server) and now)
     cycles(server, scaled(200, microvm=16))
     leftovers.assert_none(server)

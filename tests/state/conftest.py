@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import leftovers
 from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS
-from tests.support.server import Server
+from tests.support.server import Server, eventually
 
 
 @pytest.fixture(scope="package", params=["btrfs", "directory"])
@@ -32,7 +32,7 @@ def clear(server):
             if each.get("status") != "deleted":
                 api.delete(f"{path}/{each[label]}")
     leftovers.assert_none(server)
-    assert leftovers.volumes(server) == []
+    assert eventually(lambda: not leftovers.volumes(server))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import signal
 import sys
 
 from pinfold.control.catalog import database
-from pinfold.host.engines.container import engine
+from pinfold.host.engines.container import engine, instance
 from pinfold.host.machine import Host
 from pinfold.host.storage.btrfs import BtrfsStorage
 from pinfold.host.storage.directory import DirectoryStorage
@@ -26,7 +26,7 @@ STEPS = {
     BtrfsStorage: ["create", "clone", "seal", "delete"],
     DirectoryStorage: ["create", "clone", "seal", "delete"],
     engine.ContainerEngine: ["_run_runc"],
-    engine._Container: ["bind", "attach", "destroy"],
+    instance.Container: ["take_root", "bind", "attach", "destroy"],
     Host: ["keep_paths"],
 }
 

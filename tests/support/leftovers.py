@@ -1,6 +1,7 @@
 """What a home holds on the machine, found by looking rather than by asking the server."""
 
 import os
+import re
 import signal
 import sqlite3
 from contextlib import closing, suppress
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from pinfold.host.cgroups.tree import root_name
 from tests.support.server import eventually
+
+_STAGED = {"guest", "empty", "devices"}
 
 
 def cgroups(home):
@@ -29,6 +32,18 @@ def processes(server):
             fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
             if 0 <= int(fields["Uid"].split()[0]) - base < 65536 and "Z" not in fields["State"]:
                 found.append(int(fields["Pid"]))
+    return found
+
+
+def blanks(server):
+    """The pids of the warm pool's containers, by name. Only an unbound guest has CAP_SYS_ADMIN."""
+    found = {}
+    for pid in processes(server):
+        with suppress(OSError):
+            status = Path(f"/proc/{pid}/status").read_text()
+            held = int(re.search(r"CapPrm:\s*(\w+)", status)[1], 16)
+            if held >> 21 & 1 and "pinfold-guest" in status:
+                found[re.search(r"sbx_\w+|$", Path(f"/proc/{pid}/cgroup").read_text())[0]] = pid
     return found
 
 
@@ -78,10 +93,15 @@ def of_sessions(server):
     """Whatever is held although the catalog does not account for it. Empty if all is well."""
     home = server.home
     active = {name for (name,) in rows(home, "SELECT id FROM sessions WHERE volume NOT NULL")}
+    pooled = blanks(server)
+    active |= pooled.keys()
     sandboxes = {name for (name,) in rows(home, "SELECT id FROM sandboxes")}
     mounted = Path(f"/proc/{server.pid}/mounts").read_text().split()[1::6]
+    stored, named = set(volumes(server)), set(named_volumes(home))
+    # A blank that has its files has a volume too.
+    rooted = sum(Path(f"/proc/{pid}/root/etc").exists() for pid in pooled.values())
     found = {
-        "processes": [] if active else processes(server),
+        "processes": set(processes(server)) - set(pooled.values()) if active == set(pooled) else [],
         "cgroups": [path for path in cgroups(home) if path.name not in active],
         "sockets": set(os.listdir(home / "run/guests")) ^ active,
         "mounts": [
@@ -89,8 +109,8 @@ def of_sessions(server):
             for path in mounted
             if path.startswith("/run/pinfold/") and path != "/run/pinfold/devices"
         ],
-        "bundles": set(os.listdir(f"/proc/{server.pid}/root/run/pinfold")) - {"guest", "devices"},
-        "volumes": set(volumes(server)) ^ set(named_volumes(home)),
+        "bundles": set(os.listdir(f"/proc/{server.pid}/root/run/pinfold")) - _STAGED,
+        "volumes": named - stored if len(stored - named) == rooted else stored ^ named,
         "leases": {name for (name,) in rows(home, "SELECT session_id FROM mounts")} - active,
         "output": set(os.listdir(home / "output")) - sandboxes,
     }

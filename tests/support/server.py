@@ -62,7 +62,9 @@ class Server:
         # Only a server inside a network namespace that a test made lets its sandboxes out.
         closed = "" if "[network]" in config else '[network]\ndefault_policy = "deny-all"\n'
         engine = "" if "[engine]" in config else f'[engine]\ndefault = "{self.engine}"\n'
-        path.write_text(f"{self._base_config}\n{engine}{closed}{config}\n")
+        # Most private servers are there to be killed or have their leftovers counted.
+        pool = "" if "[pool]" in config else "[pool]\nmost = 0\n"
+        path.write_text(f"{self._base_config}\n{engine}{closed}{pool}{config}\n")
 
     def cli(self, *arguments, check=True, **options):
         result = subprocess.run(

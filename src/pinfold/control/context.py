@@ -8,6 +8,7 @@ from pinfold.control.fairness import Fairness
 from pinfold.control.previews import Previews
 from pinfold.control.reclaim import Reclaimer
 from pinfold.control.settings import Settings
+from pinfold.control.teardown import Teardown
 from pinfold.control.vault import Vault
 from pinfold.host.engines.contract import Instance
 from pinfold.host.machine import Host
@@ -23,6 +24,7 @@ class Context:
     host: Host
     reclaimer: Reclaimer
     background: Background
+    teardown: Teardown
     vault: Vault
     surroundings: Surroundings
     previews: Previews

@@ -30,7 +30,7 @@ from pinfold.model.network import (
     merged,
     with_secrets,
 )
-from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session
+from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session, new_id
 
 KEPT_LOGS = 5
 """Of a sandbox's ended sessions."""
@@ -84,7 +84,7 @@ class Egress:
         """Oldest first, over its latest sessions."""
         live = await self._network.connections(sandbox.session_id)
         ended = self._context.catalog.read.network_logs.all(sandbox_id=sandbox.id)
-        if ended and ended[-1].id == sandbox.session_id:
+        if ended and ended[-1].session_id == sandbox.session_id:
             live = []
         return [connection for log in ended for connection in log.connections] + live
 
@@ -121,7 +121,7 @@ def record_traffic(tables: Tables, session: Session, summary: Summary) -> None:
     )
     closed = tuple(dataclasses.replace(each, open=False) for each in summary.connections)
     logs = tables.network_logs
-    logs.insert(NetworkLog(session.id, sandbox.id, closed))
+    logs.insert(NetworkLog(new_id("log"), sandbox.id, session.id, closed))
     kept = sorted(logs.values("id", where=logs.c.sandbox_id == sandbox.id))
     for (old,) in kept[:-KEPT_LOGS]:
         logs.delete(id=old)

@@ -2,9 +2,11 @@
 
 The ending is recorded, the processes are killed, the files are sealed, and one transaction then
 adds the snapshot and the drive versions and frees the leases. Each step can be repeated, so a
-failure or a crash at any point is mended by calling `finish` again.
+failure or a crash at any point is mended by calling `finish` again. The caller does not wait for
+what is no longer needed to be deleted nor, if there is nothing to save, for the processes to die.
 """
 
+import contextlib
 import dataclasses
 import logging
 
@@ -15,6 +17,7 @@ from pinfold.control.history import CommandHistory
 from pinfold.control.mounts import Commit, Mounts
 from pinfold.control.sessions import Sessions
 from pinfold.control.snapshots import SavedFiles, Snapshots
+from pinfold.host.engines.contract import Instance
 from pinfold.host.network import Summary
 from pinfold.model.errors import NotFoundError
 from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus
@@ -38,6 +41,7 @@ class Endings:
         self._mounts = mounts
         self._snapshots = snapshots
         self._traffic: dict[str, Summary] = {}
+        self._dying: dict[str, Instance] = {}
 
     async def stop(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
         """End it, saving its files if its sandbox is persistent."""
@@ -64,7 +68,7 @@ class Endings:
             await self._context.catalog.write(lambda t: _record_start(t, session), sync=False)
         except Exception:
             # A deadline holds even when the disk is too full to say so.
-            await self._kill(session)
+            await self._kill(session, wait=self._saves_files(session, ending))
             raise
         await self.finish(session)
 
@@ -72,7 +76,7 @@ class Endings:
         """Carry out the session's recorded ending, if any of that is left to do."""
         if not (ending := session.ending) or not session.volume:
             return
-        await self._kill(session)
+        await self._kill(session, wait=self._saves_files(session, ending))
         if not ending.delete_sandbox:
             await self._history.close_session(session, ending.reason)
         saved = await self._seal(session, session.volume, ending)
@@ -87,23 +91,48 @@ class Endings:
         if ending.delete_sandbox:
             self._context.previews.expose(session.sandbox_id, ())
         log.info("session %s ended: %s", session.id, ending.reason.code)
-        await self._context.reclaimer.release([session.volume, *released])
-        if ending.delete_sandbox:
-            await self._history.drop_output(session.sandbox_id)
+        await self._clear_up(
+            [session.volume, *released],
+            dying=self._dying.pop(session.id, None),
+            deleted=session.sandbox_id if ending.delete_sandbox else None,
+        )
 
     async def delete_stopped(self, sandbox: Sandbox, *, snapshots: bool) -> None:
         released = await self._context.catalog.write(lambda t: self._delete(t, sandbox, snapshots))
         self._context.previews.expose(sandbox.id, ())
-        await self._context.reclaimer.release(released)
-        await self._history.drop_output(sandbox.id)
+        await self._clear_up(released, dying=None, deleted=sandbox.id)
 
-    async def _kill(self, session: Session) -> None:
+    def _saves_files(self, session: Session, ending: Ending) -> bool:
+        return bool(ending.snapshot) or any(m.lease for m in self._mounts.of_session(session.id))
+
+    async def _kill(self, session: Session, *, wait: bool) -> None:
         assert session.ending
+        host = self._context.host
         if instance := self._context.instances.get(session.id):
-            self._traffic[session.id] = await self._context.host.destroy(session.id, instance)
+            end = host.destroy if wait else host.kill
+            self._traffic[session.id] = await end(session.id, instance)
             del self._context.instances[session.id]
+            if not wait:
+                self._dying[session.id] = instance
         if live := self._sessions.live.get(session.id):
             await live.end_commands(session.ending.reason)
+
+    async def _clear_up(
+        self, volumes: list[str | None], *, dying: Instance | None, deleted: str | None
+    ) -> None:
+        reclaimer, pins = self._context.reclaimer, contextlib.ExitStack()
+        for volume in filter(None, volumes):
+            pins.enter_context(reclaimer.pinned(volume))
+
+        async def work() -> None:
+            with pins:
+                if dying:
+                    await dying.destroy()
+            await reclaimer.release(volumes)
+            if deleted:
+                await self._history.drop_output(deleted)
+
+        await self._context.teardown.defer(work)
 
     async def _seal(self, session: Session, volume: str, ending: Ending) -> SavedFiles | None:
         """The session's own volume becomes the snapshot, so nothing is copied."""

@@ -29,6 +29,7 @@ from pinfold.control.settings import Settings
 from pinfold.control.snapshots import Snapshots
 from pinfold.control.supervisor import Supervisor, timed_out
 from pinfold.control.surroundings import load_surroundings
+from pinfold.control.teardown import Teardown
 from pinfold.control.terminals import Terminals
 from pinfold.control.tokens import Tokens
 from pinfold.control.transfers import Transfers
@@ -97,15 +98,14 @@ class ControlPlane:
             stack.push_async_callback(host.close)
             background = Background()
             stack.push_async_callback(background.close)
-            reclaimer = Reclaimer(catalog, host, background)
-            plane = cls(
-                home,
-                Context(
-                    settings, catalog, host, reclaimer, background, vault, found, Previews(vault)
-                ),
-            )
+            reclaimer, teardown = Reclaimer(catalog, host, background), Teardown(background)
+            stack.push_async_callback(teardown.drain)
+            parts = reclaimer, background, teardown, vault, found, Previews(vault)
+            plane = cls(home, Context(settings, catalog, host, *parts))
             await plane._recover()
             plane.admission.count_adopted()
+            stack.push_async_callback(plane.sessions.pool.close)
+            plane.sessions.pool.start()
             background.start(plane._supervisor.patrol())
             background.start(plane.admission.patrol(plane._supervisor.end))
             background.start(plane.tokens.patrol())
@@ -152,6 +152,7 @@ class ControlPlane:
                 await self._end(session, _LOST, failed=True)
             elif now_ms() >= session.deadline:
                 await self._end(session, timed_out(session), failed=False)
+        await context.teardown.drain()
         await context.reclaimer.release(context.reclaimer.orphan_volumes())
         if active:
             log.info("adopted %d of %d sessions", len(adopted), len(active))

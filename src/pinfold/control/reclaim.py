@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background
@@ -29,6 +29,8 @@ class Reclaimer:
         self._deleting: set[str] = set()
         self._arriving_images = 0
         self._image_sweep = asyncio.Lock()
+        self.before_image_removal: Callable[[str], Awaitable[None]] | None = None
+        """For the warm pool, whose blanks lie on images but are no reason to keep one."""
 
     @contextlib.contextmanager
     def pinned(self, key: str) -> Iterator[None]:
@@ -106,6 +108,8 @@ class Reclaimer:
     async def sweep_images(self) -> None:
         async with self._image_sweep:
             for digest in self.orphan_images():
+                if self.before_image_removal:
+                    await self.before_image_removal(digest)
                 await self._host.images.remove(digest)
 
     def _is_named(self, volume: str) -> bool:

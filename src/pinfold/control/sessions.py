@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from pinfold.control import sources
 from pinfold.control.admission import Admission
+from pinfold.control.blank import Blank, Recipe
 from pinfold.control.catalog import Tables
 from pinfold.control.command import CommandHandle
 from pinfold.control.context import Context
@@ -15,6 +16,7 @@ from pinfold.control.engines import require_engine
 from pinfold.control.history import CommandHistory
 from pinfold.control.live import LiveSession
 from pinfold.control.mounts import Mounts
+from pinfold.control.pool import Pool
 from pinfold.host.engines.contract import Instance
 from pinfold.model.errors import (
     NotFoundError,
@@ -25,13 +27,13 @@ from pinfold.model.errors import (
 from pinfold.model.network import Source, without_secrets
 from pinfold.model.records import (
     Command,
+    Mount,
     Page,
     PageRequest,
     Sandbox,
     SandboxConfig,
     Session,
     Snapshot,
-    new_id,
 )
 from pinfold.model.units import now_ms
 
@@ -51,6 +53,7 @@ class Sessions:
         self.live: dict[str, LiveSession] = {}
         """From the moment that it is recorded as running until its end is recorded."""
         self.admission = Admission(context, self.live)
+        self.pool = Pool(context, self.admission)
         self.on_running: Callable[[LiveSession, Instance], None] = lambda live, instance: None
 
     def get(self, project: str, session_id: str) -> Session:
@@ -102,38 +105,24 @@ class Sessions:
         source: Source | None = None,
     ) -> Sandbox:
         """Start a session, and record it with its sandbox. A failure leaves nothing of either."""
-        self.check(sandbox.project, sandbox.config)
-        context, volumes = self._context, self._context.host.volumes
-        config = sandbox.config
+        context, config = self._context, sandbox.config
+        self.check(sandbox.project, config)
         require_engine(context.settings, sandbox.project, config.engine, snapshot)
-        limit = context.host.layer_limit(config.engine, config.resources.disk_bytes)
+        recipe = Recipe(config.engine, sandbox.image_digest, config.resources)
+        files = snapshot.volume if snapshot else None
         async with contextlib.AsyncExitStack() as stack:
-            for key in (sandbox.image_digest, snapshot and snapshot.volume):
+            for key in (sandbox.image_digest, files):
                 stack.enter_context(context.reclaimer.pinned(key or ""))
             await stack.enter_async_context(self.admission.admitted(sandbox.project, config))
-            volume = await stack.enter_async_context(context.reclaimer.new_volume())
-            session = _draft(sandbox, snapshot, volume)
-            if snapshot and snapshot.volume:
-                await volumes.clone(snapshot.volume, volume, limit_bytes=limit)
-            else:
-                await context.host.create_volume(volume, "layer", limit_bytes=limit)
-
+            blank = stack.enter_context(
+                self.pool.serving(recipe, has_files=bool(files), has_drives=bool(config.mounts))
+            )
+            session = _draft(sandbox, snapshot, blank)
             try:
                 mounts = await self._mounts.acquire(session, config.mounts)
-                instance = await context.host.boot(
-                    session.id,
-                    image=session.image_digest,
-                    volume=volume,
-                    engine=config.engine,
-                    resources=config.resources,
-                    mounts=mounts,
-                )
-            except Exception:
-                await self._mounts.abandon(session.id)
-                raise
-            context.instances[session.id] = instance
-            try:
-                await self._bind(instance, session, sandbox, source)
+                instance = await blank.boot(recipe, source=files, mounts=mounts)
+                context.instances[session.id] = instance
+                await self._bind(instance, session, sandbox, mounts, source)
                 now = now_ms()
                 session = dataclasses.replace(
                     session, created_at=now, updated_at=now, accelerator=instance.accelerator
@@ -142,13 +131,14 @@ class Sessions:
                     lambda tables: _record_boot(tables, sandbox, session, is_new=is_new)
                 )
             except Exception as error:
-                await context.host.destroy(session.id, instance)
-                del context.instances[session.id]
+                await blank.discard()
+                context.instances.pop(session.id, None)
                 await self._mounts.abandon(session.id)
                 if isinstance(error, SandboxStoppedError):
                     # Clients take a 410 here to mean that the sandbox's files are lost.
                     raise UnavailableError("The sandbox died while it was starting.") from error
                 raise
+            blank.hand_over()
             self.go_live(session, sandbox, instance)
         log.info("session %s of %s/%s started", session.id, sandbox.project, sandbox.name)
         return sandbox
@@ -170,13 +160,19 @@ class Sessions:
         self._mounts.check(project, config.mounts)
 
     async def _bind(
-        self, instance: Instance, session: Session, sandbox: Sandbox, source: Source | None
+        self,
+        instance: Instance,
+        session: Session,
+        sandbox: Sandbox,
+        mounts: list[Mount],
+        source: Source | None,
     ) -> None:
         """Turn a blank instance into this session."""
         host, egress = self._context.host, self._egress
         image = host.images.get(session.image_digest)
         hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
         await instance.bind(hostname, session.resources)
+        await egress.apply(session.id, sandbox)
         await egress.furnish(
             instance.guest,
             hostname=hostname,
@@ -185,7 +181,7 @@ class Sessions:
             image_name=session.image_name,
             ca_pem=sandbox.authority.certificate,
         )
-        if mounts := self._mounts.of_session(session.id):
+        if mounts:
             await self._mounts.wait_for_readers(session)
             await host.attach(instance, mounts, user=image.user)
         if source:
@@ -194,13 +190,13 @@ class Sessions:
             await sources.fetch(
                 instance.guest, source, image, env, lambda: egress.last_refusal(session.id)
             )
-        await egress.apply(session.id, sandbox)
+            await egress.apply(session.id, sandbox)
 
 
-def _draft(sandbox: Sandbox, snapshot: Snapshot | None, volume: str) -> Session:
+def _draft(sandbox: Sandbox, snapshot: Snapshot | None, blank: Blank) -> Session:
     now = now_ms()
     return Session(
-        id=new_id("sbx"),
+        id=blank.name,
         project=sandbox.project,
         sandbox_id=sandbox.id,
         sandbox_name=sandbox.name,
@@ -213,7 +209,7 @@ def _draft(sandbox: Sandbox, snapshot: Snapshot | None, volume: str) -> Session:
         cwd=sandbox.cwd,
         env=sandbox.config.env,
         network=without_secrets(sandbox.config.network),
-        volume=volume,
+        volume=blank.volume,
         requested_at=now,
         created_at=now,
         updated_at=now,

@@ -160,6 +160,13 @@ class Retention(_Section):
     history: Expiration = 90 * DAY_MS
 
 
+class Pool(_Section):
+    most: Annotated[int, Field(ge=0, le=10_000, strict=True)] = 128
+    spare: Annotated[int, Field(ge=0, le=10_000, strict=True)] = 2
+    microvms: Annotated[int, Field(ge=0, le=10_000, strict=True)] = 2
+    window: Duration = 10 * MINUTE_MS
+
+
 class Storage(_Section):
     driver: DriverSetting = "auto"
     reserve: Size = 2 * GIB
@@ -231,6 +238,7 @@ class Settings(_Section):
     capacity: Capacity = Capacity()
     quotas: Quotas = Quotas()
     retention: Retention = Retention()
+    pool: Pool = Pool()
     storage: Storage = Storage()
     images: Images = Images()
     network: Network = Network()

@@ -8,12 +8,12 @@ import resource
 from collections.abc import AsyncGenerator, AsyncIterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
-from pinfold.host.engines.contract import Attachment, Engine, Instance, Plan
+from pinfold.host.engines.contract import Attachment, Instance, Plan, Shell
 from pinfold.host.engines.microvm.disks import volume_limit
 from pinfold.host.engines.microvm.engine import MicrovmEngine, MicrovmOptions
 from pinfold.host.guest.files import Files
@@ -34,6 +34,7 @@ from pinfold.model.storage import DriverSetting, TreeDiff
 
 log = logging.getLogger(__name__)
 
+AnyInstance = TypeVar("AnyInstance", bound=Instance)
 VolumeKind = Literal["drive", "layer"]
 _TREES: dict[VolumeKind, str] = {"drive": "files", "layer": "upper"}
 """Where in a volume the files are. Sandboxes never see, and so cannot replace, this name."""
@@ -124,6 +125,10 @@ class Host:
         """For the volume of a session whose own files may take `disk_bytes`."""
         return volume_limit(disk_bytes) if engine == "microvm" else disk_bytes
 
+    async def boot_shell(self, name: str) -> Shell:
+        """The part of a container's boot that needs no image and no volume."""
+        return await self._connected(name, await self._containers.boot_shell(name))
+
     async def boot(
         self,
         name: str,
@@ -133,21 +138,23 @@ class Host:
         engine: EngineName,
         resources: Resources,
         mounts: Sequence[Mount] = (),
+        shell: Shell | None = None,
     ) -> Instance:
-        """A blank instance, whose network leads nowhere until it is configured."""
-        engines: dict[EngineName, Engine] = {
-            "container": self._containers,
-            "microvm": self._machines,
-        }
+        """A blank instance, whose network leads nowhere until it is configured.
+
+        A container carries on from `shell`, which has the same name. A failure leaves nothing.
+        """
         drives = self._attachments(mounts)
         plan = Plan(self.images.rootfs(image), self._tree(volume, "layer"), resources, drives)
-        instance = await engines[engine].boot(name, plan)
+        if engine == "microvm":
+            return await self._connected(name, await self._machines.boot(name, plan))
+        shell = shell or await self.boot_shell(name)
         try:
-            await self.network.attach(name, instance.pid)
+            await shell.take_root(plan)
         except BaseException:
-            await self.destroy(name, instance)
+            await self.destroy(name, shell)
             raise
-        return instance
+        return shell
 
     async def adopt(self, wanted: Mapping[str, EngineName]) -> dict[str, Instance]:
         """Those of the named instances that still run. Every other is destroyed."""
@@ -170,6 +177,17 @@ class Host:
         finally:
             await instance.destroy()
         return traffic
+
+    async def kill(self, name: str, instance: Instance) -> Summary:
+        """`destroy`, without saving or waiting. Call the instance's `destroy` later."""
+        instance.kill()
+        return await self.network.detach(name)
+
+    @staticmethod
+    def has_idle_cpu() -> bool:
+        """At this instant, once the caller sleeps."""
+        runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+        return runnable <= len(os.sched_getaffinity(0))
 
     async def create_volume(self, volume: str, kind: VolumeKind, *, limit_bytes: int) -> None:
         await self.volumes.create(volume, limit_bytes=limit_bytes)
@@ -215,6 +233,14 @@ class Host:
     async def keep_paths(self, source: str, target: str, paths: Sequence[str]) -> None:
         """Make `paths` in one volume of a drive what they are in another."""
         await keep_paths(self._tree(source), self._tree(target), paths)
+
+    async def _connected(self, name: str, instance: AnyInstance) -> AnyInstance:
+        try:
+            await self.network.attach(name, instance.pid)
+        except BaseException:
+            await self.destroy(name, instance)
+            raise
+        return instance
 
     def _attachments(self, mounts: Sequence[Mount]) -> list[Attachment]:
         return [Attachment(self._tree(m.volume), m.path, not m.lease) for m in mounts]

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def new_id(prefix: str) -> str:
-    """Unguessable, and in order of creation."""
+    """Unguessable, and in order of creation. A session may get its own in the warm pool."""
     return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(8)}"
 
 
@@ -171,8 +171,8 @@ class Session:
 @dataclass(frozen=True, slots=True)
 class NetworkLog:
     id: str
-    """The session's."""
     sandbox_id: str
+    session_id: str
     connections: tuple[Connection, ...]
 
 

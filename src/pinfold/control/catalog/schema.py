@@ -91,7 +91,7 @@ network_logs = sa.Table(
     "network_logs",
     metadata,
     _id(),
-    *_columns(sa.Text, "sandbox_id"),
+    *_columns(sa.Text, "sandbox_id", "session_id"),
     *_columns(Json(tuple[Connection, ...]), "connections"),
     sa.Index("network_logs_by_sandbox", "sandbox_id"),
 )

@@ -60,10 +60,15 @@ class Instance(Protocol):
     def cpu_ms(self) -> int:
         """The processor time that it has used."""
 
+    def kill(self) -> None:
+        """Have its processes die at once, saving nothing. Destroy it afterwards."""
+
     async def destroy(self) -> None:
         """Returns once no process of it is left and nothing holds its files. Twice is fine."""
 
 
-class Engine(Protocol):
-    async def boot(self, name: str, plan: Plan) -> Instance:
-        """Start a blank instance. A failure or a cancellation leaves nothing running."""
+class Shell(Instance, Protocol):
+    """An instance that was booted before its files were known, as only a container can be."""
+
+    async def take_root(self, plan: Plan) -> None:
+        """Once, before `bind`. After a failure, destroy it."""

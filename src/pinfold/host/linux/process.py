@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import select
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
@@ -62,6 +63,13 @@ class Process:
     async def wait(self) -> int:
         """The exit code, or 128 plus the fatal signal; -1 for a process that is not our child."""
         return await asyncio.shield(self._exited)
+
+    def is_alive(self) -> bool:
+        if self._exited.done():
+            return False
+        exits = select.poll()
+        exits.register(self._pidfd, select.POLLIN)
+        return not exits.poll(0)
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         if not self._exited.done():

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 StrPath = str | os.PathLike[str]
 
@@ -30,6 +30,7 @@ MOUNT_ATTR_RDONLY = 1
 MOUNT_ATTR_NOSUID = 2
 MOUNT_ATTR_NODEV = 4
 MOUNT_ATTR_NOEXEC = 8
+MOUNT_ATTR_NOATIME = 16
 
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
@@ -48,6 +49,9 @@ CAP_SETFCAP = 31
 _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _OPEN_TREE_CLONE = 1
+_FSOPEN_CLOEXEC = _FSMOUNT_CLOEXEC = 1
+_FSCONFIG_SET_STRING = 1
+_FSCONFIG_CMD_CREATE = 6
 _MOVE_MOUNT_F_EMPTY_PATH = 0x04
 _MOVE_MOUNT_T_EMPTY_PATH = 0x40
 _CAPABILITY_VERSION_3 = 0x20080522
@@ -55,6 +59,9 @@ _CAPABILITY_VERSION_3 = 0x20080522
 # Calls added since Linux 5.1 have one number on every architecture.
 _SYS_OPEN_TREE = 428
 _SYS_MOVE_MOUNT = 429
+_SYS_FSOPEN = 430
+_SYS_FSCONFIG = 431
+_SYS_FSMOUNT = 432
 _SYS_MOUNT_SETATTR = 442
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -117,6 +124,20 @@ def open_tree(path: StrPath) -> int:
     )
 
 
+def fsmount(kind: str, options: Mapping[str, str], attributes: int) -> int:
+    """A new filesystem as a detached mount, which no mount table shows."""
+    context = _call("fsopen", kind.encode(), _FSOPEN_CLOEXEC, subject=kind, number=_SYS_FSOPEN)
+    try:
+        for key, value in {"source": kind, **options}.items():
+            setting = _FSCONFIG_SET_STRING, key.encode(), os.fsencode(value), 0
+            _call("fsconfig", context, *setting, subject=key, number=_SYS_FSCONFIG)
+        creation = _FSCONFIG_CMD_CREATE, None, None, 0
+        _call("fsconfig", context, *creation, subject=kind, number=_SYS_FSCONFIG)
+        return _call("fsmount", context, _FSMOUNT_CLOEXEC, attributes, number=_SYS_FSMOUNT)
+    finally:
+        os.close(context)
+
+
 def mount_setattr(tree: int, attributes: int) -> None:
     """Set MOUNT_ATTR_ flags on a detached mount, and cut it off from its source's propagation."""
     mount_attr = (ctypes.c_uint64 * 4)(attributes, 0, MS_PRIVATE, 0)
@@ -125,7 +146,7 @@ def mount_setattr(tree: int, attributes: int) -> None:
 
 
 def move_mount(tree: int, target: int) -> None:
-    """Attach a detached mount onto the directory that `target` has open."""
+    """Put a mount, detached or not, onto the directory that `target` has open."""
     flags = _MOVE_MOUNT_F_EMPTY_PATH | _MOVE_MOUNT_T_EMPTY_PATH
     _call("move_mount", tree, b"", target, b"", flags, number=_SYS_MOVE_MOUNT)
 

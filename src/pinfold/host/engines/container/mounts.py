@@ -1,95 +1,78 @@
-"""A container's root filesystem, and the directories attached to it later."""
+"""Mounts put into a running container from outside: its root filesystem, and its drives."""
 
 import asyncio
 import contextlib
 import errno
 import os
-import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from pinfold.host.engines.container.spec import MOUNT_POINTS
+from pinfold.host.engines.container.staging import NEXT_ROOT
 from pinfold.host.engines.contract import Attachment
-from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 from pinfold.model.errors import InvalidRequestError
 
-STAGING = Path("/run/pinfold")
-"""Empty on the host. Each server mounts its own tmpfs there, in its own mount namespace, because
-runc sets a container up as sandbox root, which cannot enter PINFOLD_HOME."""
-STAGED_GUEST = STAGING / "guest"
-KVM = Path("/dev/kvm")
-
 # Without redirect_dir, renaming a directory of the image fails. The other two would tie the upper
 # layer to this copy of the image, and it must move to other machines.
-_OVERLAY_OPTIONS = "redirect_dir=on,index=off,metacopy=off"
+_OVERLAY_OPTIONS = {"redirect_dir": "on", "index": "off", "metacopy": "off"}
 
 
-def mount_staging() -> None:
-    STAGING.mkdir(exist_ok=True)
-    linux.mount("pinfold", STAGING, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=711")
-    # A copy, so that upgrading the package does not change the program under running sessions.
-    shutil.copyfile(GUEST_PROGRAM, STAGED_GUEST)
-    # A program that its user cannot read starts out safe from that user's ptrace.
-    STAGED_GUEST.chmod(0o711)
+async def replace_root(namespace: int, *, image: Path, layer: Path, ids: IdRange) -> None:
+    """The container holds the only mount of its root, which so goes when the container does."""
+    await _on_spare_thread(partial(_replace_root, namespace, image, layer, ids))
 
 
-@contextlib.contextmanager
-def mounted_root(target: Path, *, image: Path, layer: Path, ids: IdRange) -> Iterator[None]:
-    """Keep the overlay at `target` just long enough for runc to take it.
+async def attach(namespace: int, attachments: Sequence[Attachment]) -> None:
+    await _on_spare_thread(partial(_attach, namespace, attachments))
 
-    The container then holds the only mount, which goes when it does. Mounts kept here would also
-    be copied into every later container, slowing each start.
-    """
+
+async def _on_spare_thread(work: Callable[[], None]) -> None:
+    # Entering a mount namespace changes a thread for good, so this one is never used again.
+    thread = ThreadPoolExecutor(1)
+    call = asyncio.get_running_loop().run_in_executor(thread, work)
+    thread.shutdown(wait=False)
+    try:
+        await asyncio.shield(call)
+    finally:
+        # Even if cancelled: the caller is about to close the descriptor that the thread uses.
+        if not call.done():
+            await asyncio.wait([call])
+
+
+def _replace_root(namespace: int, image: Path, layer: Path, ids: IdRange) -> None:
+    # Real directories here hide any symlink by which an image could steer the mounts, or the
+    # files that are written for the session.
+    for name in (*MOUNT_POINTS, "etc"):
+        _ensure_directory(layer / name, ids)
+    with closing_fd(_overlay(image, layer)) as root:
+        _enter(namespace)
+        _move(root, f"/{NEXT_ROOT}")
+    for name in MOUNT_POINTS:
+        with closing_fd(os.open(f"/{name}", os.O_PATH)) as tree:
+            _move(tree, f"/{NEXT_ROOT}/{name}")
+    os.chdir(f"/{NEXT_ROOT}")
+    # The kernel moves the guest's root and working directory along with this thread's.
+    linux.pivot_root(".", ".")
+    linux.umount2(".", linux.MNT_DETACH)
+
+
+def _overlay(image: Path, layer: Path) -> int:
     work = layer.with_name("work")
     work.mkdir(exist_ok=True)
-    # Real directories here hide any symlink by which an image could steer runc's mounts.
-    for name in MOUNT_POINTS:
-        _ensure_directory(layer / name, ids)
-    target.mkdir()
     with contextlib.ExitStack() as stack:
         # By descriptor: a path may hold a comma or a colon, and the sandbox can read these options.
-        options = [
-            f"{key}=/proc/self/fd/{stack.enter_context(closing_fd(os.open(path, os.O_PATH)))}"
+        layers = {
+            key: f"/proc/self/fd/{stack.enter_context(closing_fd(os.open(path, os.O_PATH)))}"
             for key, path in (("lowerdir", image), ("upperdir", layer), ("workdir", work))
-        ]
-        data = ",".join([*options, _OVERLAY_OPTIONS])
-        linux.mount("overlay", target, "overlay", linux.MS_NODEV | linux.MS_NOATIME, data)
-    try:
-        yield
-    finally:
-        linux.umount2(target, linux.MNT_DETACH)
-
-
-@contextlib.contextmanager
-def read_only_root(target: Path, *, source: Path) -> Iterator[None]:
-    target.mkdir()
-    with (
-        closing_fd(linux.open_tree(source)) as tree,
-        closing_fd(os.open(target, os.O_PATH)) as place,
-    ):
-        inert = linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOSUID
-        linux.mount_setattr(tree, linux.MOUNT_ATTR_RDONLY | inert)
-        linux.move_mount(tree, place)
-    try:
-        yield
-    finally:
-        linux.umount2(target, linux.MNT_DETACH)
-
-
-def stage_kvm(owner: int) -> Path:
-    """A node of our own for /dev/kvm, so that the host's keeps its owner and mode."""
-    node = STAGING / "devices" / "kvm"
-    if not node.parent.exists():
-        node.parent.mkdir()
-        linux.mount("pinfold", node.parent, "tmpfs", linux.MS_NOSUID, "mode=711,size=4k")
-        os.mknod(node, stat.S_IFCHR | 0o600, KVM.stat().st_rdev)
-        os.chown(node, owner, owner)
-    return node
+        }
+        attributes = linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOATIME
+        return linux.fsmount("overlay", layers | _OVERLAY_OPTIONS, attributes)
 
 
 def _ensure_directory(path: Path, ids: IdRange) -> None:
@@ -101,16 +84,7 @@ def _ensure_directory(path: Path, ids: IdRange) -> None:
     os.chown(path, ids.base, ids.base)
 
 
-async def attach(pid: int, attachments: Sequence[Attachment]) -> None:
-    # Entering a mount namespace changes a thread for good, so this one is never used again.
-    thread = ThreadPoolExecutor(1)
-    try:
-        await asyncio.get_running_loop().run_in_executor(thread, _attach, pid, attachments)
-    finally:
-        thread.shutdown(wait=False)
-
-
-def _attach(pid: int, attachments: Sequence[Attachment]) -> None:
+def _attach(namespace: int, attachments: Sequence[Attachment]) -> None:
     with contextlib.ExitStack() as stack:
         trees = []
         for attachment in attachments:
@@ -119,12 +93,19 @@ def _attach(pid: int, attachments: Sequence[Attachment]) -> None:
             read_only = linux.MOUNT_ATTR_RDONLY if attachment.read_only else 0
             linux.mount_setattr(tree, linux.MOUNT_ATTR_NODEV | read_only)
             trees.append(tree)
-        namespace = stack.enter_context(closing_fd(os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)))
-        linux.unshare(linux.CLONE_FS)
-        linux.setns(namespace, linux.CLONE_NEWNS)
+        _enter(namespace)
         for attachment, tree in zip(attachments, trees, strict=True):
-            with closing_fd(_open_without_symlinks(attachment.path)) as target:
-                linux.move_mount(tree, target)
+            _move(tree, attachment.path)
+
+
+def _enter(namespace: int) -> None:
+    linux.unshare(linux.CLONE_FS)
+    linux.setns(namespace, linux.CLONE_NEWNS)
+
+
+def _move(tree: int, path: str) -> None:
+    with closing_fd(_open_without_symlinks(path)) as target:
+        linux.move_mount(tree, target)
 
 
 def _open_without_symlinks(path: str) -> int:

@@ -59,7 +59,7 @@ _ALLOWED = "".join(
 ).split()
 
 # Programs take EPERM from these to mean "in a container", and say so.
-_NOT_PERMITTED = ["bpf", "perf_event_open", "pivot_root", "setns", "syslog"]
+_NOT_PERMITTED = ["bpf", "perf_event_open", "pivot_root", "setns", "syslog", "umount2"]
 
 _CLONE_NEWCGROUP = 0x02000000
 _NEW_NAMESPACES = (
@@ -82,17 +82,14 @@ _REFLINK_IOCTLS = (0x40049409, 0x4020940D)
 def seccomp_profile(cookie: int) -> dict[str, Any]:
     """The profile in runc's form, for the machine's native ABI alone.
 
-    The guest needs clone3, whose flags a filter cannot see, a mount and an unmount. It passes
-    `cookie` as a sixth argument, which they ignore. Commands cannot read the filter or the guest's
-    memory.
+    The guest needs clone3, whose flags a filter cannot see, and one mount. It passes `cookie` as a
+    sixth argument, which they ignore. Commands cannot read the filter or the guest's memory.
     """
     rules = [
         _rule(_ALLOWED),
         _rule(_NOT_PERMITTED, refuse=True),
-        _rule(["clone3", "mount", "umount2"], _equals(5, cookie)),
-        _rule(
-            ["mount", "umount2"], {"index": 5, "op": "SCMP_CMP_NE", "value": cookie}, refuse=True
-        ),
+        _rule(["clone3", "mount"], _equals(5, cookie)),
+        _rule(["mount"], {"index": 5, "op": "SCMP_CMP_NE", "value": cookie}, refuse=True),
         _rule(["clone", "unshare"], _masked(0, sum(_NEW_NAMESPACES), 0)),
         *(_rule(["clone", "unshare"], _masked(0, f, f), refuse=True) for f in _NEW_NAMESPACES),
         *(_rule(["socket", "socketpair"], _equals(0, int(f))) for f in _SOCKET_FAMILIES),

@@ -11,7 +11,7 @@ from pinfold.host.linux.syscalls import kernel_version
 
 # On the /dev tmpfs, so that it leaves no mount point in the session's saved files.
 _GUEST_PATH = "/dev/pinfold-guest"
-MOUNT_POINTS = ("dev", "etc", "proc", "sys")
+MOUNT_POINTS = ("dev", "proc", "sys")
 
 # What package managers, sudo and servers need. All hold only within the user namespace.
 _CAPABILITIES = """
@@ -129,8 +129,6 @@ def _mounts(guest: Path, kvm: Path | None) -> list[dict[str, Any]]:
         mount("sysfs", "/sys", "nosuid,noexec,nodev,ro"),
         # Runtimes size their heaps and thread pools by the limits that they find here.
         mount("cgroup", "/sys/fs/cgroup", "nosuid,noexec,nodev,ro"),
-        # runc reads /etc/passwd, which may be a FIFO. The guest takes this cover off when it binds.
-        mount("tmpfs", "/etc", "ro,size=4k"),
         mount("bind", _GUEST_PATH, "bind,ro,nosuid,nodev", guest),
         *([mount("bind", "/dev/kvm", "bind,nosuid", kvm)] if kvm else []),
     ]

@@ -99,6 +99,13 @@ class VirtualMachine:
     def cpu_ms(self) -> int:
         return self._jail.cpu_ms()
 
+    def kill(self) -> None:
+        self.guest.close()
+        self._last_request = None
+        if self._watching:
+            self._watching.cancel()
+        self._jail.kill()
+
     async def destroy(self) -> None:
         """What the guest has in memory is written out first, if it still answers."""
         if hasattr(self, "guest"):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.engines.container.engine import ContainerEngine
-from pinfold.host.engines.container.mounts import KVM, STAGED_GUEST
+from pinfold.host.engines.container.staging import KVM, STAGED_GUEST
 from pinfold.host.engines.contract import Attachment
 from pinfold.host.engines.microvm import disks, qemu
 from pinfold.host.engines.microvm.cache import Cache, Probe

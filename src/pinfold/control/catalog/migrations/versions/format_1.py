@@ -21,7 +21,7 @@ _TABLES = {
         "timeout_ms requested_at created_at updated_at requested_stop_at? stopped_at? cpu_ms? "
         "sent_bytes? received_bytes?",
     ),
-    "network_logs": ("sandbox_id connections", ""),
+    "network_logs": ("sandbox_id session_id connections", ""),
     "commands": (
         "sandbox_id session_id argv cwd reason? user? key? terminal?",
         "started_at exit_code? duration_ms? output_bytes spooled_bytes",

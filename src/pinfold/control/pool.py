@@ -1,0 +1,185 @@
+"""The warm pool: blank sessions, booted before anyone asks. One that is taken never comes back."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+
+from pinfold.control.admission import Admission
+from pinfold.control.blank import Blank, Recipe
+from pinfold.control.configuration import default_config
+from pinfold.control.context import Context
+from pinfold.control.demand import Demand, share_out
+from pinfold.control.images import Images
+from pinfold.model.errors import NotFoundError, PinfoldError
+
+log = logging.getLogger(__name__)
+
+Kind = Recipe | None
+"""Blanks of one kind can stand in for each other. None is a container that has no files yet, which
+can take any image or snapshot."""
+
+_REVIEW_S = 5
+_LULL_S = 0.04
+"""After a create, so that its first command has the machine."""
+_LONGEST_WAIT_FOR_LULL_S = 1
+_REST_AFTER_FAILURE_S = 30
+
+
+class Pool:
+    def __init__(self, context: Context, admission: Admission) -> None:
+        self._context = context
+        self._admission = admission
+        self._settings = context.settings.pool
+        self._usual_size = default_config(context.settings).resources
+        self._ready: defaultdict[Kind, deque[Blank]] = defaultdict(deque)
+        self._booting: dict[asyncio.Task[None], Kind] = {}
+        self._leaving: set[asyncio.Task[None]] = set()
+        self._demand = Demand[Kind](self._settings.window / 1000)
+        self._changed = asyncio.Event()
+        self._serving = 0
+        self._served_at = self._resting_until = 0.0
+        self._keeper: asyncio.Task[None] | None = None
+        admission.on_shortage = lambda: self._shrink_to(Counter())
+        context.reclaimer.before_image_removal = self._give_up_image
+
+    def __len__(self) -> int:
+        return sum(map(len, self._ready.values()))
+
+    @contextlib.contextmanager
+    def serving(self, recipe: Recipe, *, has_files: bool, has_drives: bool) -> Iterator[Blank]:
+        """The blank that is furthest along. Refilling waits for the block."""
+        kinds: list[Kind]
+        if recipe.engine == "container":
+            # Its limits are set when it is bound.
+            kinds = [None] if has_files else [self._container_of(recipe.image), None]
+        else:
+            kinds = [] if has_files or has_drives else [recipe]
+        asked_at = time.monotonic()
+        self._serving += 1
+        try:
+            yield next(filter(None, map(self._take, kinds)), None) or Blank(self._context)
+            # Only now: what cannot be booted is not worth booting in advance.
+            if kinds:
+                self._demand.note(kinds[0], asked_at)
+        finally:
+            self._serving -= 1
+            self._served_at = time.monotonic()
+            self._changed.set()
+
+    def start(self) -> None:
+        if self._settings.most:
+            self._keeper = self._context.background.start(self._keep())
+
+    async def close(self) -> None:
+        await _cancel([*filter(None, [self._keeper]), *self._booting])
+        self._shrink_to(Counter())
+        await asyncio.gather(*self._leaving, return_exceptions=True)
+
+    def _take(self, kind: Kind) -> Blank | None:
+        while self._ready.get(kind):
+            blank = self._ready[kind].popleft()
+            if not blank.has_died:
+                return blank
+            self._discard(blank)
+        return None
+
+    async def _keep(self) -> None:
+        at_once = max(1, len(os.sched_getaffinity(0)) // 2)
+        while True:
+            await self._lull()
+            self._changed.clear()
+            self._shrink_to(wanted := self._wanted())
+            held = Counter(self._booting.values())
+            held.update({kind: len(blanks) for kind, blanks in self._ready.items()})
+            if (lacking := wanted - held) and len(self._booting) < at_once and self._has_room():
+                kind = min(lacking, key=held.__getitem__)
+                task = self._context.background.start(self._add(kind))
+                self._booting[task] = kind
+                task.add_done_callback(self._booted)
+                await asyncio.sleep(0)
+                continue
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _REVIEW_S)
+
+    async def _lull(self) -> None:
+        """A machine that is never idle still gets a blank now and then."""
+        give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_LULL_S
+        while (now := time.monotonic()) < give_up_at:
+            busy = self._serving or now < self._served_at + _LULL_S
+            if not busy and self._context.host.has_idle_cpu():
+                return
+            await asyncio.sleep(_LULL_S / 2)
+
+    def _has_room(self) -> bool:
+        return (
+            time.monotonic() >= self._resting_until
+            and self._context.host.volumes.room().level == "ok"
+            and self._admission.has_spare_room()
+        )
+
+    def _wanted(self) -> Counter[Kind]:
+        settings, peaks = self._settings, self._demand.peaks(time.monotonic())
+        machines = {kind: peaks.pop(kind) for kind in [*peaks] if kind and kind.engine == "microvm"}
+        if self._context.settings.engine.of("").default == "container":
+            peaks.setdefault(None, 0)
+            with contextlib.suppress(NotFoundError):
+                default = Images(self._context).resolve("", None).digest
+                peaks.setdefault(self._container_of(default), 0)
+        containers = {kind: max(count, settings.spare) for kind, count in peaks.items()}
+        return share_out({**share_out(machines, settings.microvms), **containers}, settings.most)
+
+    def _container_of(self, image: str) -> Recipe:
+        return Recipe("container", image, self._usual_size)
+
+    async def _add(self, kind: Kind) -> None:
+        blank = Blank(self._context)
+        try:
+            await (blank.boot(kind) if kind else blank.start_shell())
+        except BaseException as error:
+            self._discard(blank)
+            self._demand.forget(kind)
+            if isinstance(error, Exception):
+                self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_S
+            if not isinstance(error, OSError | PinfoldError):
+                raise
+            log.warning("a blank session could not be booted for the pool: %s", error)
+        else:
+            self._ready[kind].append(blank)
+
+    def _booted(self, task: asyncio.Task[None]) -> None:
+        del self._booting[task]
+        self._changed.set()
+
+    def _shrink_to(self, wanted: Counter[Kind]) -> None:
+        for kind, blanks in [*self._ready.items()]:
+            for blank in [each for each in blanks if each.has_died]:
+                blanks.remove(blank)
+                self._discard(blank)
+            while len(blanks) > wanted[kind]:
+                self._discard(blanks.popleft())
+            if not blanks:
+                del self._ready[kind]
+
+    def _discard(self, blank: Blank) -> None:
+        task = self._context.background.start(self._context.teardown.defer(blank.discard))
+        self._leaving.add(task)
+        task.add_done_callback(self._leaving.discard)
+
+    async def _give_up_image(self, digest: str) -> None:
+        known = {*self._demand.peaks(time.monotonic()), *self._ready, *self._booting.values()}
+        kinds = {kind for kind in known if kind and kind.image == digest}
+        for kind in kinds:
+            self._demand.forget(kind)
+        await _cancel([task for task, kind in self._booting.items() if kind in kinds])
+        blanks = [blank for kind in kinds for blank in self._ready.pop(kind, ())]
+        await asyncio.gather(*(blank.discard() for blank in blanks))
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

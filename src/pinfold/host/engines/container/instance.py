@@ -1,0 +1,135 @@
+"""A session in a container: a cgroup and a socket, which a restarted server can find again."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+
+from pinfold.host.cgroups.tree import SessionCgroup
+from pinfold.host.engines.container import mounts
+from pinfold.host.engines.container.spec import BIND_CAPABILITIES, BIND_SYSCTLS
+from pinfold.host.engines.contract import Attachment, Plan
+from pinfold.host.guest import wire
+from pinfold.host.guest.link import Guest
+from pinfold.host.ids import IdRange
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.process import Process
+from pinfold.model.errors import UnavailableError
+from pinfold.model.execution import Resources
+from pinfold.model.units import MIB
+
+
+class Container:
+    guest: Guest
+    accelerator = None
+
+    def __init__(
+        self, socket_path: Path, cgroup: SessionCgroup, ids: IdRange, cpu_users: Counter[int]
+    ) -> None:
+        self.socket_path = socket_path
+        self.cgroup = cgroup
+        self.cookie = secrets.randbits(64)
+        self._ids = ids
+        self._cpu_users = cpu_users
+        self._cpus: list[int] = []
+        self._init: Process | None = None
+        self._stillness = asyncio.Lock()
+
+    async def connect(self, pid: int, *, fresh: bool) -> None:
+        self._init = Process(pid)
+        if fresh:
+            await self.cgroup.settle(pid)
+        else:
+            self._use_cpus(list(os.sched_getaffinity(pid) & self._cpu_users.keys()))
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.setblocking(False)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.INPUT_WINDOW)
+            with short_address(self.socket_path) as address:
+                connection.connect(address)
+        except OSError as error:
+            connection.close()
+            raise UnavailableError(f"The sandbox's first process is gone: {error}.") from None
+        self.guest = await Guest.connect(connection)
+
+    @property
+    def pid(self) -> int:
+        assert self._init
+        return self._init.pid
+
+    async def take_root(self, plan: Plan) -> None:
+        with self._mount_namespace() as namespace:
+            await mounts.replace_root(namespace, image=plan.image, layer=plan.layer, ids=self._ids)
+
+    async def bind(self, hostname: str, resources: Resources) -> None:
+        self.cgroup.limit(resources)
+        # The quota alone leaves nproc at the host's count, and build tools size themselves by it.
+        idlest = sorted(self._cpu_users, key=self._cpu_users.__getitem__)
+        self._use_cpus(idlest[: resources.vcpus])
+        os.sched_setaffinity(self.pid, self._cpus)
+        request = wire.bind_request(
+            hostname=hostname,
+            cookie=self.cookie,
+            shm_bytes=resources.memory_mib * MIB // 2,
+            dropped=sum(1 << number for number in BIND_CAPABILITIES.values()),
+            sysctls=BIND_SYSCTLS,
+        )
+        await self.guest.bind(request)
+
+    async def attach(self, attachments: Sequence[Attachment]) -> None:
+        with self._mount_namespace() as namespace:
+            await mounts.attach(namespace, attachments)
+
+    @contextlib.asynccontextmanager
+    async def frozen(self) -> AsyncIterator[None]:
+        async with self._stillness, self.cgroup.frozen():
+            yield
+
+    def cpu_ms(self) -> int:
+        return self.cgroup.cpu_ms()
+
+    def kill(self) -> None:
+        self.guest.close()
+        if self._init:
+            self._init.kill()
+
+    async def destroy(self) -> None:
+        if hasattr(self, "guest"):
+            self.guest.close()
+        self._use_cpus([])
+        # Dying takes a thaw, which would let writers run under whoever is copying their files.
+        async with self._stillness:
+            if self._init:
+                # The kernel ends a pid namespace with its first process.
+                self._init.kill()
+            await self.cgroup.destroy(self._init)
+        self.socket_path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _mount_namespace(self) -> Iterator[int]:
+        assert self._init
+        with contextlib.ExitStack() as stack:
+            namespace = None
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                opened = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
+                namespace = stack.enter_context(closing_fd(opened))
+            # Checked after the opening: a dead guest's pid may be a process of the host's by now.
+            if namespace is None or not self._init.is_alive():
+                raise UnavailableError("The sandbox's first process is gone.")
+            yield namespace
+
+    def _use_cpus(self, cpus: list[int]) -> None:
+        self._cpu_users.subtract(self._cpus)
+        self._cpu_users.update(cpus)
+        self._cpus = cpus
+
+
+@contextlib.contextmanager
+def short_address(path: Path) -> Iterator[str]:
+    """A socket's address has room for 107 bytes, and PINFOLD_HOME may be longer."""
+    with closing_fd(os.open(path.parent, os.O_PATH)) as directory:
+        yield f"/proc/self/fd/{directory}/{path.name}"

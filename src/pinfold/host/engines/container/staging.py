@@ -1,0 +1,61 @@
+"""Where runc finds what it needs: it works as sandbox root, which cannot enter PINFOLD_HOME."""
+
+import contextlib
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from pinfold.host.engines.container.spec import MOUNT_POINTS
+from pinfold.host.guest import GUEST_PROGRAM
+from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.files import closing_fd
+
+STAGING = Path("/run/pinfold")
+"""Empty on the host. Each server mounts its own tmpfs there, in its own mount namespace."""
+STAGED_GUEST = STAGING / "guest"
+EMPTY_ROOT = STAGING / "empty"
+"""Every shell's, until it has one of its own."""
+NEXT_ROOT = "next"
+"""The directory of EMPTY_ROOT on which that one arrives."""
+KVM = Path("/dev/kvm")
+
+
+def mount_staging() -> None:
+    STAGING.mkdir(exist_ok=True)
+    linux.mount("pinfold", STAGING, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=711")
+    # A copy, so that upgrading the package does not change the program under running sessions.
+    shutil.copyfile(GUEST_PROGRAM, STAGED_GUEST)
+    # A program that its user cannot read starts out safe from that user's ptrace.
+    STAGED_GUEST.chmod(0o711)
+    for name in (*MOUNT_POINTS, NEXT_ROOT):
+        (EMPTY_ROOT / name).mkdir(parents=True)
+
+
+@contextlib.contextmanager
+def read_only_root(target: Path, *, source: Path) -> Iterator[None]:
+    """Just long enough for runc to take it: a mount kept here is copied into each later start."""
+    target.mkdir()
+    with (
+        closing_fd(linux.open_tree(source)) as tree,
+        closing_fd(os.open(target, os.O_PATH)) as place,
+    ):
+        inert = linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOSUID
+        linux.mount_setattr(tree, linux.MOUNT_ATTR_RDONLY | inert)
+        linux.move_mount(tree, place)
+    try:
+        yield
+    finally:
+        linux.umount2(target, linux.MNT_DETACH)
+
+
+def stage_kvm(owner: int) -> Path:
+    """A node of our own for /dev/kvm, so that the host's keeps its owner and mode."""
+    node = STAGING / "devices" / "kvm"
+    if not node.parent.exists():
+        node.parent.mkdir()
+        linux.mount("pinfold", node.parent, "tmpfs", linux.MS_NOSUID, "mode=711,size=4k")
+        os.mknod(node, stat.S_IFCHR | 0o600, KVM.stat().st_rdev)
+        os.chown(node, owner, owner)
+    return node
