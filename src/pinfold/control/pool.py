@@ -123,7 +123,9 @@ class Pool:
 
     def _wanted(self) -> Counter[Kind]:
         settings, peaks = self._settings, self._demand.peaks(time.monotonic())
-        machines = {kind: peaks.pop(kind) for kind in [*peaks] if kind and kind.engine == "microvm"}
+        machines: dict[Kind, int] = {
+            kind: peaks.pop(kind) for kind in [*peaks] if kind and kind.engine == "microvm"
+        }
         if self._context.settings.engine.of("").default == "container":
             peaks.setdefault(None, 0)
             with contextlib.suppress(NotFoundError):
