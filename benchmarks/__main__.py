@@ -5,7 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import agent, microvm, neighbour, network, panes, start, storage, transfer
+from benchmarks import agent, microvm, neighbour, network, panes, scale, start, storage, transfer
 from benchmarks.chart import chart
 from benchmarks.installation import installation
 from benchmarks.report import Run, table
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "agent": agent.measure,
     "microvm": microvm.measure,
     "transfer": transfer.measure,
+    "scale": scale.measure,
     "panes": panes.measure,
 }
 

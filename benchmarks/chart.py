@@ -14,6 +14,7 @@ _WIDTH, _LINE = 800, 19
 _BARS_AT, _TARGET_WIDTH, _FIGURES_AT = 400, 120, 665
 _LONGEST_BAR = 1.75
 """In targets. A longer one is cut off there, and ends in a point."""
+_LONGEST_LABEL = 52
 
 
 def chart(runs: Sequence[Run]) -> str:
@@ -28,14 +29,12 @@ def chart(runs: Sequence[Run]) -> str:
     for work, group in itertools.groupby(targeted, lambda rows: rows[0].work):
         y += _LINE + 5
         members = list(group)
-        if len(members) > 1:
-            parts.append(_text(8, y, work, bold=True))
+        inline = len(members) == 1 and len(work + _against(members[0][0])) <= _LONGEST_LABEL
+        parts.append(_text(8, y, work, bold=True, then=_against(members[0][0]) if inline else ""))
         for rows in members:
-            if len(members) > 1:
+            if not inline:
                 y += _LINE
                 parts.append(_text(20, y, _against(rows[0])))
-            else:
-                parts.append(_text(8, y, work, bold=True, then=_against(rows[0])))
             parts += _bar(rows, y)
     parts.append(f'<path d="M{target_at} 20V{y + 6}" stroke="{_TEXT}" stroke-dasharray="3 2"/>')
     return (
