@@ -65,7 +65,7 @@ def _first_command(
         "fork": fork,
         "runc run": _process(runc_run),
         "bubblewrap": _process(bubblewrap),
-        "bare": _process([str(rootfs / "usr/bin/node"), "-v"]),
+        "bare": _process([str(rootfs / "opt/conda-forge/bin/node"), "-v"]),
     }
     targets = {"warm": 0.4, "pool empty": 1.5, "resume": 1.5}
     work = "create until `node -v` returns"
