@@ -85,8 +85,8 @@ def test_version_and_help(cli):
 
 def test_exec_imports_nothing_slow(cli, sandbox):
     cli.env["PYTHONPROFILEIMPORTTIME"] = "1"
-    with_options = set(cli("exec", "-n", sandbox, "--", "true").stderr.decode().split())
-    plain = set(cli("exec", sandbox, "--", "true").stderr.decode().split())
+    with_options = set(cli("exec", "-ni", sandbox, "--", "true").stderr.decode().split())
+    plain = set(cli("exec", "-e", "A=b", sandbox, "--", "true").stderr.decode().split())
     assert "typer" in with_options - plain
-    slow = {"rich", "httpx", "asyncio", "tarfile", "dotenv", "pinfold.host"}
+    slow = {"rich", "httpx", "asyncio", "tarfile", "dotenv", "ssl", "http.client", "pinfold.host"}
     assert not (with_options | plain) & slow

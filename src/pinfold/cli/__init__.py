@@ -26,12 +26,12 @@ def main() -> None:
 
 
 def _load(arguments: list[str]) -> Callable[[], object]:
-    match arguments:
-        # This form has nothing to parse, and Typer would take half of its time.
-        case ["exec", name, "--", *argv] if argv and not name.startswith("-"):
-            from pinfold.cli.attached import exec_attached
+    from pinfold.cli.shortcut import parse_exec
 
-            return partial(exec_attached, name, argv)
+    if arguments[:1] == ["exec"] and (parsed := parse_exec(arguments[1:])):
+        from pinfold.cli.attached import exec_attached
+
+        return partial(exec_attached, **parsed)
     from pinfold.cli.app import build, invoke
 
     return partial(invoke, build(arguments), arguments)

@@ -12,6 +12,7 @@ from pinfold.cli import stdio
 from pinfold.cli.connect import connect
 from pinfold.cli.display import complain
 from pinfold.cli.endings import mention_ending
+from pinfold.cli.environment import gather_env
 from pinfold.cli.outcome import BROKEN_PIPE
 from pinfold.cli.terminal.watching import Watcher
 from pinfold.model.errors import PinfoldError
@@ -32,11 +33,27 @@ Event = int | Command | CommandInfo | Exception
 """A signal was caught; the command started; it ended; its output could not be relayed."""
 
 
-def exec_attached(name: str, argv: list[str]) -> int:
-    """`pinfold exec` without options, which is spared the parser."""
+def exec_attached(
+    name: str,
+    argv: list[str],
+    *,
+    env: list[str] | None = None,
+    cwd: str | None = None,
+    user: str | None = None,
+    timeout: str | None = None,
+    sudo: bool = False,
+    no_stdin: bool = False,
+) -> int:
+    """`pinfold exec`, for the forms that `shortcut` understands."""
+    variables = gather_env(env, None)
     sandbox = mention_ending(Sandbox.get(name, client=connect()))
+    sandbox = sandbox if user is None else sandbox.as_user(user)
     with catching_signals() as events:
-        return stand_in(sandbox.stream(argv, stdin=stdio.stdin_chunks()), events, clipboard=False)
+        stdin = None if no_stdin else stdio.stdin_chunks()
+        stream = sandbox.stream(
+            argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
+        )
+        return stand_in(stream, events, clipboard=False)
 
 
 @contextmanager

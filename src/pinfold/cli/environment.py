@@ -4,7 +4,6 @@ import io
 import os
 import re
 
-from pinfold.cli.text_files import bad_line, read_text
 from pinfold.model.errors import InvalidRequestError
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
@@ -28,6 +27,8 @@ def gather_env(assignments: list[str] | None, files: list[str] | None) -> dict[s
 
 def _read_file(path: str) -> dict[str, str]:
     from dotenv.parser import parse_stream
+
+    from pinfold.cli.text_files import bad_line, read_text
 
     env = {}
     for binding in parse_stream(io.StringIO(read_text(path))):
