@@ -1,12 +1,11 @@
 """The backend of the sync client. Its coroutines block and never suspend.
 
 So there is no event loop and no hand-over to a thread: calls work inside someone else's running
-loop, and Ctrl-C interrupts them like any other blocking call. It uses `http.client` because
-importing httpx takes longer than all the rest of `pinfold exec`.
+loop, and Ctrl-C interrupts them like any other blocking call. It does without httpx, because
+importing that takes longer than all the rest of `pinfold exec`.
 """
 
 import atexit
-import base64
 import os
 import select
 import socket
@@ -15,8 +14,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from typing import TypeVar, cast
 from urllib.parse import SplitResult, unquote
 
@@ -31,6 +29,7 @@ from pinfold.sdk.backends.contract import (
     Response,
     SilenceError,
 )
+from pinfold.sdk.backends.http1 import BadResponseError, IncomingResponse, send_request
 from pinfold.sdk.backends.origin import SOCKET_OPTIONS, Origin, tls_context
 
 T = TypeVar("T")
@@ -56,16 +55,15 @@ class BlockingBackend:
     async def send(self, origin: Origin, request: Request) -> Response:
         proxy = origin.proxy()
         connection = _take_idle(origin) or _connect(origin, proxy)
+        target, headers = request.target, {"Host": origin.authority, **request.headers}
         if proxy and origin.scheme == "http":
-            request = request._replace(
-                target=f"{origin}{request.target}",
-                headers={**request.headers, **_proxy_headers(proxy)},
-            )
+            target, headers = f"{origin}{target}", headers | _proxy_headers(proxy)
         try:
-            return _Response(origin, connection, _exchange(connection, request))
+            response = _exchange(connection, request._replace(target=target, headers=headers))
         except BaseException:
             connection.close()
             raise
+        return _Response(origin, connection, response)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
@@ -89,23 +87,23 @@ class BlockingBackend:
 
 
 class _Response:
-    def __init__(self, origin: Origin, connection: HTTPConnection, response: HTTPResponse) -> None:
+    def __init__(
+        self, origin: Origin, connection: socket.socket, response: IncomingResponse
+    ) -> None:
         self.status = response.status
         self._origin = origin
-        self._connection: HTTPConnection | None = connection
+        self._connection: socket.socket | None = connection
         self._response = response
         self._complete = False
 
     def header(self, name: str) -> str | None:
-        return self._response.getheader(name)
+        return self._response.headers.get(name.lower())
 
     async def receive_some(self) -> bytes:
         try:
-            data = self._response.read1(_RECEIVE_BYTES)
-        except (OSError, HTTPException) as error:
+            data = self._response.read_some(_RECEIVE_BYTES)
+        except (OSError, BadResponseError) as error:
             raise _link_error(error) from error
-        if not data and self._response.length:
-            raise LinkError("the response was cut short")
         self._complete = not data
         return data
 
@@ -120,22 +118,22 @@ class _Response:
         if connection is None:
             return
         self._response.close()
-        if self._complete and connection.sock and len(_idle[self._origin]) < MAX_IDLE_CONNECTIONS:
+        reusable = self._complete and self._response.keeps_alive
+        if reusable and len(_idle[self._origin]) < MAX_IDLE_CONNECTIONS:
             _idle[self._origin].append((connection, time.monotonic()))
         else:
             connection.close()
 
 
-def _exchange(connection: HTTPConnection, request: Request) -> HTTPResponse:
-    connection.sock.settimeout(request.timeout)
-    headers, body = dict(request.headers), request.body
+def _exchange(connection: socket.socket, request: Request) -> IncomingResponse:
+    connection.settimeout(request.timeout)
+    body = _tag_errors(request.body) if isinstance(request.body, Iterator) else request.body
     try:
         # A server that refuses a request may hang up on its body, and still have said why.
         with suppress(BrokenPipeError, ConnectionResetError):
-            streamed = _tag_errors(body) if isinstance(body, Iterator) else body
-            connection.request(request.method, request.target, streamed, headers)
-        return connection.getresponse()
-    except (OSError, HTTPException) as error:
+            send_request(connection, request.method, request.target, request.headers, body)
+        return IncomingResponse(connection)
+    except (OSError, BadResponseError) as error:
         raise _link_error(error) from error
     except _BodyError as tagged:
         raise tagged.error from None
@@ -161,44 +159,56 @@ def _link_error(error: Exception) -> LinkError:
     return LinkError(getattr(error, "strerror", None) or "the response was cut short")
 
 
-def _connect(origin: Origin, proxy: SplitResult | None) -> HTTPConnection:
-    host, port = (proxy.hostname or "", proxy.port or 80) if proxy else (origin.host, origin.port)
-    if origin.scheme == "http":
-        connection = HTTPConnection(host, port, CONNECT_TIMEOUT_SECONDS)
-    else:
-        connection = HTTPSConnection(
-            host, port, timeout=CONNECT_TIMEOUT_SECONDS, context=tls_context()
-        )
-        if proxy:
-            connection.set_tunnel(origin.host, origin.port, _proxy_headers(proxy))
+def _connect(origin: Origin, proxy: SplitResult | None) -> socket.socket:
+    address = (proxy.hostname, proxy.port or 80) if proxy else (origin.host, origin.port)
     try:
-        connection.connect()
-        for option in SOCKET_OPTIONS:
-            connection.sock.setsockopt(*option)
-    except (OSError, HTTPException) as error:
-        connection.close()
-        raise ConnectError(getattr(error, "strerror", None) or str(error)) from error
+        with ExitStack() as undo:
+            connection = socket.create_connection(address, CONNECT_TIMEOUT_SECONDS)
+            undo.enter_context(connection)
+            for option in SOCKET_OPTIONS:
+                connection.setsockopt(*option)
+            if origin.scheme == "https":
+                if proxy:
+                    _open_tunnel(connection, origin, proxy)
+                connection = tls_context().wrap_socket(connection, server_hostname=origin.host)
+            undo.pop_all()
+    except OSError as error:
+        raise ConnectError(error.strerror or str(error)) from error
     return connection
+
+
+def _open_tunnel(connection: socket.socket, origin: Origin, proxy: SplitResult) -> None:
+    target = f"{origin.bracketed_host}:{origin.port}"
+    send_request(connection, "CONNECT", target, {"Host": target, **_proxy_headers(proxy)}, None)
+    try:
+        response = IncomingResponse(connection)
+    except BadResponseError:
+        raise ConnectError("the proxy's answer is not HTTP") from None
+    response.close()
+    if response.status >= 300:
+        raise ConnectError(f"the proxy answered with status {response.status}")
 
 
 def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
     if proxy.username is None:
         return {}
+    import base64
+
     login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
     return {"Proxy-Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
 
 
 # Shared by all threads without a lock, which a signal or a fork could leave held.
-_idle: defaultdict[Origin, deque[tuple[HTTPConnection, float]]] = defaultdict(deque)
+_idle: defaultdict[Origin, deque[tuple[socket.socket, float]]] = defaultdict(deque)
 
 
-def _take_idle(origin: Origin) -> HTTPConnection | None:
+def _take_idle(origin: Origin) -> socket.socket | None:
     while True:
         try:
             connection, since = _idle[origin].pop()
         except IndexError:
             return None
-        if time.monotonic() - since < MAX_IDLE_SECONDS and not _hung_up(connection.sock):
+        if time.monotonic() - since < MAX_IDLE_SECONDS and not _hung_up(connection):
             return connection
         connection.close()
 

@@ -2,12 +2,14 @@
 
 import ipaddress
 import socket
-import ssl
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from pinfold.model.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    import ssl
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -46,9 +48,16 @@ class Origin(NamedTuple):
         )
 
     def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{self.authority}"
+
+    @property
+    def authority(self) -> str:
         port = "" if self.port == _DEFAULT_PORTS[self.scheme] else f":{self.port}"
-        return f"{self.scheme}://{host}{port}"
+        return self.bracketed_host + port
+
+    @property
+    def bracketed_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
 
     def proxy(self) -> SplitResult | None:
         """The HTTP proxy that the environment names for this origin. Loopback never has one."""
@@ -80,6 +89,8 @@ class Origin(NamedTuple):
 
 
 @cache
-def tls_context() -> ssl.SSLContext:
+def tls_context() -> "ssl.SSLContext":
     """Trusts the system's authorities, or SSL_CERT_FILE. Slow to make, so only https asks."""
+    import ssl
+
     return ssl.create_default_context()
