@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -14,6 +15,7 @@
 #define OUTPUT_BUDGET (16u << 20)
 #define SMALL_WINDOW (16u << 10)
 #define DEFAULT_PIPE_BYTES (64 << 10)
+#define SPARE_READ_BYTES (4u << 10)
 
 struct channel *channels;
 static size_t channel_count, logged_bytes;
@@ -47,12 +49,23 @@ void channel_free(struct channel *channel) {
     free(channel);
 }
 
-void channel_emit(struct channel *channel, enum kind kind, const void *payload, size_t length) {
+/* Where the next event's payload goes. */
+static char *reserve_event(struct channel *channel, size_t length) {
+    return buffer_reserve(&channel->log, sizeof(struct header) + length) + sizeof(struct header);
+}
+
+static void commit_event(struct channel *channel, enum kind kind, size_t length) {
     uint64_t offset = channel->acknowledged + channel->log.length;
     struct header header = {kind, (uint32_t)length, channel->id, offset};
-    buffer_append(&channel->log, &header, sizeof header);
-    buffer_append(&channel->log, payload, length);
+    memcpy(buffer_head(&channel->log) + channel->log.length, &header, sizeof header);
+    channel->log.length += sizeof header + length;
     logged_bytes += sizeof header + length;
+}
+
+void channel_emit(struct channel *channel, enum kind kind, const void *payload, size_t length) {
+    char *place = reserve_event(channel, length);
+    if (length) memcpy(place, payload, length);
+    commit_event(channel, kind, length);
     if (kind == STARTED) channel->phase = RUNNING;
     if (kind == FAILED || kind == EXITED) channel->phase = FINISHED;
 }
@@ -86,6 +99,11 @@ void channel_close_input(struct channel *channel) {
     channel->input_changed = true;
 }
 
+/* Pipe memory is an allowance per host uid, so only a pipe that was filled gets more. */
+static void widen_if_busy(int fd, ssize_t moved) {
+    if (moved == DEFAULT_PIPE_BYTES) fcntl(fd, F_SETPIPE_SZ, MAX_EVENT_BYTES);
+}
+
 static void write_input(void *subject) {
     struct channel *channel = subject;
     int fd = channel->child.input;
@@ -96,6 +114,7 @@ static void write_input(void *subject) {
             if (errno != EAGAIN) channel_close_input(channel);
             return;
         }
+        widen_if_busy(fd, written);
         buffer_consume(&channel->input, (size_t)written);
         channel->input_changed = true;
     }
@@ -111,9 +130,13 @@ bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor 
     if (channel->child.input < 0 || channel->input_ending) return true;
     if (offset != channel->input_received || channel->input.length + data.left > INPUT_WINDOW)
         return false;
-    buffer_append(&channel->input, data.at, data.left);
     channel->input_received += data.left;
-    write_input(channel);
+    /* Only what cannot be written at once is kept. A failure shows again in write_input. */
+    bool is_next = channel->phase != STARTING && !channel->input.length && data.left;
+    ssize_t written = is_next ? write(channel->child.input, data.at, data.left) : 0;
+    widen_if_busy(channel->child.input, written);
+    if (written < 0) written = 0;
+    buffer_append(&channel->input, data.at + written, data.left - (size_t)written);
     return true;
 }
 
@@ -128,20 +151,23 @@ static size_t output_room(const struct channel *channel) {
 }
 
 bool channel_read_output(struct channel *channel, int stream) {
-    static char chunk[MAX_EVENT_BYTES];
     int *fd = &channel->child.output[stream];
     bool draining = channel->phase == DRAINING;
     if (*fd < 0 || (draining && !channel->drain_left[stream])) return false;
     for (size_t room; (room = output_room(channel));) {
-        ssize_t length = read(*fd, chunk, draining ? MIN(room, channel->drain_left[stream]) : room);
+        if (draining) room = MIN(room, channel->drain_left[stream]);
+        /* So that a quiet channel's log stays small. A terminal may have more than it says. */
+        int waiting = 0;
+        ioctl(*fd, FIONREAD, &waiting);
+        room = MIN(room, (size_t)waiting + SPARE_READ_BYTES);
+        ssize_t length = read(*fd, reserve_event(channel, room), room);
         if (length <= 0) {
             if (!length || errno != EAGAIN) close_fd(fd);
             return false;
         }
-        channel_emit(channel, stream ? STDERR : STDOUT, chunk, (size_t)length);
+        commit_event(channel, stream ? STDERR : STDOUT, (size_t)length);
         if (!draining) {
-            /* Pipe memory is an allowance per host uid, so only a busy pipe gets more. */
-            if (length == DEFAULT_PIPE_BYTES) fcntl(*fd, F_SETPIPE_SZ, MAX_EVENT_BYTES);
+            widen_if_busy(*fd, length);
             break;
         }
         if (!(channel->drain_left[stream] -= (size_t)length)) return false;

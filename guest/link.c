@@ -15,6 +15,9 @@
 /* Events join the queue only while it is shorter than this, one per channel in turn, so that a
  * flood on one channel delays the others little. */
 #define QUEUE_BYTES (256u << 10)
+/* An event this large is worth a system call of its own, which spares copying it to the queue. */
+#define LARGE_EVENT_BYTES (16u << 10)
+#define FIRST_READ_BYTES (8u << 10)
 
 static int listener, host = -1;
 static struct buffer incoming, outgoing;
@@ -76,13 +79,27 @@ static bool serve_requests(void) {
 }
 
 static void receive(void *unused) {
-    static char chunk[256 << 10];
-    ssize_t length = read(host, chunk, sizeof chunk);
+    /* A frame that has begun is read to its end and no further, so that nothing has to be moved. */
+    struct header header = {0};
+    if (incoming.length >= sizeof header) memcpy(&header, buffer_head(&incoming), sizeof header);
+    size_t room =
+        header.length ? sizeof header + header.length - incoming.length : FIRST_READ_BYTES;
+    ssize_t length = read(host, buffer_reserve(&incoming, room), room);
     if (length < 0 && errno == EAGAIN) return;
-    if (length > 0) buffer_append(&incoming, chunk, (size_t)length);
+    if (length > 0) incoming.length += (size_t)length;
     /* No server adopts a session that was never bound. */
     if (length <= 0 && !session_is_bound()) _exit(0);
     if (length <= 0 || !serve_requests()) disconnect();
+}
+
+/* A broken connection shows up in receive. */
+static size_t write_some(const char *data, size_t size) {
+    ssize_t written = size ? write(host, data, size) : 0;
+    return written < 0 ? 0 : (size_t)written;
+}
+
+static void flush(void) {
+    buffer_consume(&outgoing, write_some(buffer_head(&outgoing), outgoing.length));
 }
 
 /* True if it had anything to send. */
@@ -103,8 +120,13 @@ static bool queue_next(struct channel *channel) {
     const char *event = buffer_head(&channel->log) + done;
     struct header header;
     memcpy(&header, event, sizeof header);
-    buffer_append(&outgoing, event, sizeof header + header.length);
-    channel->sent += sizeof header + header.length;
+    size_t size = sizeof header + header.length, written = 0;
+    if (size >= LARGE_EVENT_BYTES) {
+        flush();
+        if (!outgoing.length) written = write_some(event, size);
+    }
+    buffer_append(&outgoing, event + written, size - written);
+    channel->sent += size;
     return true;
 }
 
@@ -116,10 +138,7 @@ static bool transmit(void) {
         for (struct channel *channel = channels; channel; channel = channel->next)
             queued |= queue_next(channel);
     }
-    if (!outgoing.length) return false;
-    /* A broken connection shows up in receive. */
-    ssize_t written = write(host, buffer_head(&outgoing), outgoing.length);
-    if (written > 0) buffer_consume(&outgoing, (size_t)written);
+    flush();
     return queued || outgoing.length;
 }
 

@@ -50,8 +50,7 @@ bool write_text(int directory, const char *path, const char *text) {
     return written;
 }
 
-void buffer_append(struct buffer *buffer, const void *data, size_t size) {
-    if (!size) return;
+char *buffer_reserve(struct buffer *buffer, size_t size) {
     size_t needed = buffer->length + size;
     if (buffer->start + needed > buffer->capacity) {
         if (buffer->length) memmove(buffer->data, buffer_head(buffer), buffer->length);
@@ -63,8 +62,13 @@ void buffer_append(struct buffer *buffer, const void *data, size_t size) {
             if (!buffer->data) die("grow a buffer");
         }
     }
-    memcpy(buffer_head(buffer) + buffer->length, data, size);
-    buffer->length = needed;
+    return buffer_head(buffer) + buffer->length;
+}
+
+void buffer_append(struct buffer *buffer, const void *data, size_t size) {
+    if (!size) return;
+    memcpy(buffer_reserve(buffer, size), data, size);
+    buffer->length += size;
 }
 
 void buffer_consume(struct buffer *buffer, size_t size) {

@@ -26,6 +26,8 @@ struct buffer {
 static inline char *buffer_head(const struct buffer *buffer) {
     return buffer->data + buffer->start;
 }
+/* Room for `size` more bytes at the end. Whoever fills it adds to `length`. */
+char *buffer_reserve(struct buffer *buffer, size_t size);
 void buffer_append(struct buffer *buffer, const void *data, size_t size);
 void buffer_consume(struct buffer *buffer, size_t size);
 void buffer_free(struct buffer *buffer);

@@ -43,6 +43,12 @@ static void send_entry(int directory, const char *leaf, const char *name, const 
 /* Returns how much was sent, which is less than `most` if the file ended first. */
 static uint64_t send_content(int fd, uint64_t most, const char *name) {
     uint64_t sent = 0;
+    /* Splicing spares two copies. What it cannot do, reading either does or explains. */
+    if (most >= sizeof chunk && most != UINT64_MAX && !fflush(stdout))
+        for (ssize_t length; sent < most; sent += (uint64_t)length)
+            if ((length =
+                     splice(fd, NULL, STDOUT_FILENO, NULL, MIN(sizeof chunk, most - sent), 0)) <= 0)
+                break;
     while (sent < most) {
         ssize_t length = read(fd, chunk, MIN(sizeof chunk, most - sent));
         if (length < 0) fail_at(name);

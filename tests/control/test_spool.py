@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -21,6 +22,9 @@ writes = st.lists(
 def _small(monkeypatch):
     monkeypatch.setattr(spooling, "SEGMENT_BYTES", 100)
     monkeypatch.setattr(spooling, "MAX_SEGMENTS", 3)
+    monkeypatch.setattr(spooling, "_JOINED_BYTES", 80)
+    monkeypatch.setattr(spooling, "_RECORDS_PER_READ", 3)
+    monkeypatch.setattr(spooling, "_MOST_PARTS", 9)
 
 
 def spread(pieces):
@@ -60,6 +64,21 @@ def test_from_any_cursor_each_byte_is_right_or_accounted_for(outputs, cursor):
         assert None not in spread(drain(spool.reader()))[:7]
 
 
+@given(st.lists(writes.filter(bool), min_size=1, max_size=2))
+def test_outputs_that_come_together_keep_their_order_and_their_last_offset(batches):
+    async def append_all(spool):
+        numbers = itertools.count(1)
+        for batch in batches:
+            await spool.append([Output(*each, next(numbers)) for each in batch])
+
+    outputs = [*itertools.chain(*batches)]
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(append_all(Spool(Path(scratch))))
+        spool = Spool.load(Path(scratch))
+        assert spread(drain(spool.reader())) == spread(outputs)
+        assert spool.attach_offset == len(outputs)
+
+
 @given(writes.map(lambda outputs: outputs[:4]).filter(bool), st.integers(1, 13))
 def test_a_torn_last_record_is_asked_for_again(outputs, lost):
     with tempfile.TemporaryDirectory() as scratch:
@@ -96,7 +115,7 @@ async def test_output_that_a_full_disk_refuses_is_reported_as_dropped(tmp_path, 
     spool = Spool(tmp_path / "spool")
     await fill(spool, [(Stream.STDOUT, b"a")])
     with monkeypatch.context() as full:
-        full.setattr(os, "pwrite", refuse)
+        full.setattr(os, "pwritev", refuse)
         await fill(spool, [(Stream.STDOUT, b"bb"), (Stream.STDOUT, b"c")])
     await fill(spool, [(Stream.STDERR, b"d")])
     pieces = [Chunk(Stream.STDOUT, b"a", 1), Dropped(3, 4), Chunk(Stream.STDERR, b"d", 5)]

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinfold.host.guest import wire
-from pinfold.host.guest.link import Guest, new_channel_number
+from pinfold.host.guest.link import FRAMES_PER_TURN, Guest, new_channel_number
 from pinfold.host.guest.wire import Frame, FrameDecoder, Kind, SpawnFlag
 from pinfold.model.errors import PinfoldError
 from pinfold.model.execution import Identity, Program
@@ -160,6 +160,22 @@ def test_the_host_holds_no_more_than_a_window_of_output():
         for n in range(8)
     ]
     assert "past the window" in asyncio.run(_against(b"".join(f.encode() for f in flood)))
+
+
+async def test_a_flood_of_tiny_frames_is_taken_in_turns():
+    count, size = 20 * FRAMES_PER_TURN, wire.HEADER.size + 1
+    flood = [Frame(Kind.STDOUT, 1, wire.HEADER.size + n * size, b"x") for n in range(count)]
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall(Frame(Kind.HELLO, 0, wire.VERSION).encode())
+        guest = await Guest.connect(ours)
+        channel = guest.attach(1, 0)
+        theirs.sendall(b"".join(frame.encode() for frame in [Frame(Kind.STARTED, 1), *flood]))
+        batches = []
+        while sum(batches) < count:
+            batches.append(len(await channel.receive()))
+        guest.close()
+    assert max(batches) <= 2 * FRAMES_PER_TURN
 
 
 def test_the_host_refuses_a_huge_frame_before_it_arrives():

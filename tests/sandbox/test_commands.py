@@ -174,6 +174,20 @@ def test_stdin_skips_what_it_already_has(box):
     assert refusal(box.feed, command, b"late").code == "command_stdin_unavailable"
 
 
+def test_stdin_takes_raw_bytes_up_to_a_limit(box):
+    command = box.start("wc", "-c", attachStdin=True)
+    path = command.replace(box.session_path, box.extras_path) + "/stdin"
+
+    def feed(content, **query):
+        return box.api.post(path, content=content, params=query)["bytesWritten"]
+
+    assert feed(b"\xff" * (1 << 20)) == 1 << 20
+    assert refusal(feed, bytes((1 << 20) + 1)).status == 413
+    assert refusal(feed, b"z", offset=-1).message.startswith("offset:")
+    assert feed(b"\xffab", offset=(1 << 20) - 1, close=True) == (1 << 20) + 2
+    assert int(box.finish(command).stdout) == (1 << 20) + 2
+
+
 def test_stdin_that_was_not_attached_is_unavailable(box):
     assert refusal(box.feed, box.start("sleep", "99"), b"x").code == "command_stdin_unavailable"
 

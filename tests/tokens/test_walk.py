@@ -37,6 +37,7 @@ usr GET    /S/cmd/{command_id}
 usr GET    /S/cmd/{command_id}/logs
 us. POST   /S/cmd/{command_id}/kill
 us. POST   /S/cmd/{command_id}/stdin
+us. POST   /XS/cmd/{command_id}/stdin
 us. POST   /XS/cmd/{command_id}/resize
 usr POST   /S/fs/read
 us. POST   /S/fs/write

@@ -8,6 +8,7 @@ reader still needs it: then the command waits, as it would on a full pipe.
 import asyncio
 import bisect
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -27,15 +28,18 @@ log = logging.getLogger(__name__)
 SEGMENT_BYTES = 8 * MIB
 MAX_SEGMENTS = 8
 RECONNECT_GRACE_S = 10
-_READ_BYTES = MIB // 2
+_JOINED_BYTES = MIB // 4
+_READ_BYTES = MIB + 4096
 """More than the largest record."""
+_RECORDS_PER_READ = 256
+_MOST_PARTS = 256
 _RECORD = struct.Struct("<BIQ")
 """The stream, the length of the data, and where to attach to the guest after it."""
 
 
 class Chunk(NamedTuple):
     stream: Stream
-    data: bytes
+    data: bytes | memoryview
     cursor: int
     """Where to read on from."""
 
@@ -113,20 +117,19 @@ class Spool:
         if self._torn or not self._segments or self._segments[-1].file_bytes >= SEGMENT_BYTES:
             await self._add_segment()
         segment = self._segments[-1]
-        content = b"".join(
-            part for o in outputs for part in (_RECORD.pack(o.stream, len(o.data), o.end), o.data)
-        )
+        parts = _as_records(outputs)
+        size = sum(map(len, parts))
         try:
             if not segment.file_bytes:
                 self.directory.mkdir(parents=True, exist_ok=True)
             with closing_fd(os.open(self._path(segment), os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
-                self._torn = os.pwrite(fd, content, segment.file_bytes) < len(content)
+                self._torn = os.pwritev(fd, parts, segment.file_bytes) < size
         except OSError as error:
             if not self._torn:
                 log.warning("dropping a command's output: %s", error)
             self._torn = True
         if not self._torn:
-            segment.file_bytes += len(content)
+            segment.file_bytes += size
         self.cursor += sum(len(output.data) for output in outputs)
         self._changed.set()
 
@@ -241,19 +244,33 @@ class SpoolReader:
                 block = os.pread(fd, min(_READ_BYTES, segment.file_bytes - offset), offset)
         except FileNotFoundError:
             return
-        for stream, data, _ in _records(block):
+        for stream, data, _ in itertools.islice(_records(block), _RECORDS_PER_READ):
             offset += _RECORD.size + len(data)
             cursor += len(data)
             self._place = segment, offset, cursor
             yield Chunk(stream, data, cursor)
 
 
-def _records(block: bytes) -> Iterator[Output]:
-    offset = 0
+def _as_records(outputs: Sequence[Output]) -> list[bytes]:
+    """Neighbours of one stream share a record, since each record costs every reader time."""
+    parts: list[bytes] = []
+    header_at, length, stream = 0, 0, None
+    for output in outputs:
+        if output.stream != stream or length + len(output.data) > _JOINED_BYTES:
+            header_at, length, stream = len(parts), 0, output.stream
+            parts.append(b"")
+        length += len(output.data)
+        parts[header_at] = _RECORD.pack(output.stream, length, output.end)
+        parts.append(output.data)
+    return parts if len(parts) <= _MOST_PARTS else [b"".join(parts)]
+
+
+def _records(block: bytes) -> Iterator[tuple[Stream, memoryview, int]]:
+    view, offset = memoryview(block), 0
     while offset + _RECORD.size <= len(block):
         stream, length, end = _RECORD.unpack_from(block, offset)
         offset += _RECORD.size + length
         # After a crash of the machine, a file's end may be missing or all zeroes.
         if offset > len(block) or stream not in (Stream.STDOUT, Stream.STDERR):
             return
-        yield Output(Stream(stream), block[offset - length : offset], end)
+        yield Stream(stream), view[offset - length : offset], end

@@ -1,4 +1,4 @@
-"""Reading exact amounts from a stream of chunks."""
+"""Streams of chunks: reading exact amounts from one, and joining its small ones."""
 
 from collections.abc import AsyncIterable, AsyncIterator
 
@@ -36,3 +36,19 @@ class ChunkReader:
         piece = await self.read_some(1)
         self._used -= len(piece)
         return not piece
+
+
+async def batched(pieces: AsyncIterable[bytes], size: int) -> AsyncIterator[bytes]:
+    """Small pieces joined to about `size`. Larger ones pass as they are, without a copy."""
+    batch = bytearray()
+    async for piece in pieces:
+        is_large = len(piece) >= size
+        if not is_large:
+            batch += piece
+        if batch and (is_large or len(batch) >= size):
+            yield bytes(batch)
+            batch.clear()
+        if is_large:
+            yield piece
+    if batch:
+        yield bytes(batch)

@@ -9,6 +9,7 @@ import contextlib
 import decimal
 import os
 import stat
+import sys
 import tarfile
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
@@ -99,7 +100,7 @@ async def _expanded(body: AsyncIterable[bytes], max_bytes: int) -> AsyncIterator
     if data != _GZIP_MAGIC:
         while data:
             yield data
-            data = await reader.read_some(_CHUNK_BYTES)
+            data = await reader.read_some(sys.maxsize)
         return
     inflater = zlib.decompressobj(wbits=31)
     received, produced = len(data), 0

@@ -13,6 +13,7 @@ from pinfold.model.errors import (
     UnavailableError,
     error_from_body,
 )
+from pinfold.model.heap import keep_freed_buffers
 from pinfold.model.units import KIB, MIB
 from pinfold.sdk.backends.contract import (
     Backend,
@@ -38,7 +39,7 @@ NO_ANSWER = "no_answer"
 
 class Upload(NamedTuple):
     content_type: str
-    open: Callable[[], Iterator[bytes]]
+    open: Callable[[], bytes | Iterator[bytes]]
     """Gives the same bytes each time, so that a refused request can be sent again."""
 
 
@@ -84,6 +85,7 @@ class Api:
     def __init__(self, client: Client, backend: Backend) -> None:
         self.client = client
         self.backend = backend
+        keep_freed_buffers()
 
     @classmethod
     def of(cls, client: "Client | Api | None") -> "Api":

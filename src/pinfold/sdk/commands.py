@@ -45,6 +45,7 @@ class AsyncCommand:
         self._api = api
         self._info = command_info(raw)
         self._path = f"{SESSION.format(session=self._info.session_id)}/cmd/{self.id}"
+        self._extras_path = f"{SESSION_EXTRAS.format(session=self._info.session_id)}/cmd/{self.id}"
 
     @property
     def id(self) -> str:
@@ -105,20 +106,23 @@ class AsyncCommand:
 
         Handles may take turns, but must not write at the same time.
         """
-        writer = StdinWriter(self._api, self._path)
+        writer = self._stdin()
         await writer.seek_end()
         await writer.write(data)
 
     async def close_stdin(self) -> None:
         """Let the command read the end of its stdin."""
-        writer = StdinWriter(self._api, self._path)
+        writer = self._stdin()
         await writer.seek_end()
         await writer.close()
 
     async def resize(self, *, cols: int, rows: int) -> None:
         """Set the size of the terminal of a command started with `pty`."""
-        path = f"{SESSION_EXTRAS.format(session=self._info.session_id)}/cmd/{self.id}/resize"
+        path = f"{self._extras_path}/resize"
         await self._api.json(Call("POST", path, body={"cols": cols, "rows": rows}, idempotent=True))
+
+    def _stdin(self) -> StdinWriter:
+        return StdinWriter(self._api, f"{self._extras_path}/stdin")
 
     def _learn(self, answer: Json) -> None:
         if self._info.exit_code is None:  # Answers to concurrent calls arrive in any order.

@@ -11,20 +11,14 @@ MAX_FRAME_BYTES = 16 * MIB
 class FrameReader:
     def __init__(self, response: Response) -> None:
         self._response = response
-        self._buffer = bytearray()
+        self._unread = memoryview(b"")
 
     async def next(self) -> tuple[int, int, bytes]:
         """A kind, a cursor and a payload. A stream says when it is over, so any end is a cut."""
-        await self._fill(HEADER.size)
-        kind, cursor, length = HEADER.unpack_from(self._buffer)
+        kind, cursor, length = HEADER.unpack(await self._read(HEADER.size))
         if length > MAX_FRAME_BYTES:
             raise not_pinfold()
-        end = HEADER.size + length
-        await self._fill(end)
-        with memoryview(self._buffer) as view:
-            payload = bytes(view[HEADER.size : end])
-        del self._buffer[:end]
-        return kind, cursor, payload
+        return kind, cursor, await self._read(length)
 
     async def finish(self) -> None:
         """Read past the last frame, so that the connection can be used again."""
@@ -38,8 +32,14 @@ class FrameReader:
     async def close(self) -> None:
         await self._response.close()
 
-    async def _fill(self, size: int) -> None:
-        while len(self._buffer) < size:
-            if not (chunk := await self._response.receive_some()):
+    async def _read(self, size: int) -> bytes:
+        pieces = []
+        while size > len(self._unread):
+            pieces.append(self._unread)
+            size -= len(self._unread)
+            self._unread = memoryview(await self._response.receive_some())
+            if not self._unread:
                 raise LinkError("the stream ended early")
-            self._buffer += chunk
+        pieces.append(self._unread[:size])
+        self._unread = self._unread[size:]
+        return b"".join(pieces)

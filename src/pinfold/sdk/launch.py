@@ -12,7 +12,6 @@ from pinfold.sdk.commands import SIGKILL, AsyncCommand, AsyncOutput
 from pinfold.sdk.frames import FrameReader
 from pinfold.sdk.link import SESSION, SandboxLink
 from pinfold.sdk.sources import Source
-from pinfold.sdk.stdin import StdinWriter
 from pinfold.sdk.values import Duration, Json, StrPath, milliseconds, present, remote_path
 
 _DEFAULT_TERMINAL = (80, 24)
@@ -104,7 +103,7 @@ class _Feeder:
         self.failure: Exception | None = None
 
     async def feed(self, source: Source) -> None:
-        writer = StdinWriter(self._command._api, self._command._path)
+        writer = self._command._stdin()
         try:
             await writer.write(source)
             await writer.close()

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import IO, TypeAlias, cast
 
-from pinfold.model.units import KIB
+from pinfold.model.units import MIB
 from pinfold.sdk.backends.contract import Backend
 
 Source: TypeAlias = (
@@ -17,7 +17,7 @@ Source: TypeAlias = (
 """Text is sent as UTF-8. Only the async client takes an async iterable."""
 
 _WHOLE = (bytes, bytearray, memoryview, str)
-_READ_BYTES = 512 * KIB
+_READ_BYTES = MIB
 
 
 def _as_bytes(piece: object) -> bytes:

@@ -32,8 +32,7 @@ def save_file(receive: Receive, destination: Path, *, mode: int, mtime: float, l
     """Replace `destination`, once all of the content has arrived."""
     _require_replaceable(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    source = _Reader(receive, limit)
-    _write(destination, lambda: source.read(MIB), mode, mtime)
+    _write(destination, _limited(receive, limit), mode, mtime)
 
 
 def save_durably(receive: Receive, destination: Path) -> None:
@@ -63,7 +62,7 @@ def _require_replaceable(destination: Path) -> None:
 
 def extract(receive: Receive, destination: Path, *, limit: int) -> None:
     """Merge a tar stream into the directory `destination`. Devices and FIFOs are left out."""
-    source = _Reader(receive, limit)
+    source = _Reader(_limited(receive, limit))
     destination.mkdir(parents=True, exist_ok=True)
     try:
         source.start_header()
@@ -79,12 +78,24 @@ def extract(receive: Receive, destination: Path, *, limit: int) -> None:
         pass
 
 
-class _Reader:
-    """A file-like view of a response, which enforces the limits on its size."""
+def _limited(receive: Receive, limit: int) -> Receive:
+    received = 0
 
-    def __init__(self, receive: Receive, limit: int) -> None:
+    def receive_within_limit() -> bytes:
+        nonlocal received
+        received += len(data := receive())
+        if received > limit:
+            raise TooLargeError(f"The download is larger than {format_size(limit)}.")
+        return data
+
+    return receive_within_limit
+
+
+class _Reader:
+    """A file-like view of a response, which enforces the limit on a header's size."""
+
+    def __init__(self, receive: Receive) -> None:
         self._receive = receive
-        self._limit = limit
         self._unread = memoryview(b"")
         self._position = 0
         self._header_start: int | None = None
@@ -101,8 +112,6 @@ class _Reader:
             self._unread = memoryview(self._receive())
         data, self._unread = bytes(self._unread[:size]), self._unread[size:]
         self._position += len(data)
-        if self._position > self._limit:
-            raise TooLargeError(f"The download is larger than {format_size(self._limit)}.")
         start = self._header_start
         if start is not None and self._position - start > MAX_HEADER_BYTES:
             raise _refused(f"a header is longer than {format_size(MAX_HEADER_BYTES)}")

@@ -72,6 +72,7 @@ NEEDS = {
         f"POST {SESSION}/cmd",
         f"POST {_COMMAND}/kill",
         f"POST {_COMMAND}/stdin",
+        f"POST {SESSION_EXTRAS}/cmd/{{command_id}}/stdin",
         f"POST {SESSION_EXTRAS}/cmd/{{command_id}}/resize",
         f"POST {SESSION}/fs/write",
         f"POST {SESSION}/fs/mkdir",

@@ -28,7 +28,7 @@ class _Frames:
         return self._record({"command": present.command(record)}, cursor)
 
     def output(self, pieces: Iterable[Chunk | Dropped]) -> bytes:
-        parts = []
+        parts: list[bytes | memoryview] = []
         for piece in pieces:
             if isinstance(piece, Dropped):
                 parts.append(self._record({"dropped": piece.size}, piece.cursor))

@@ -19,6 +19,7 @@ from pinfold.control.installation import claim_home, ensure_root_token
 from pinfold.control.plane import ControlPlane
 from pinfold.control.settings import Settings, settings_path
 from pinfold.model.errors import UnavailableError
+from pinfold.model.heap import keep_freed_buffers
 from pinfold.model.home import RunningServer, announcement_path, process_identity
 from pinfold.model.units import MIB
 from pinfold.server.app import create_app
@@ -96,6 +97,7 @@ async def _serve(
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, STOP_SANDBOXES_TOO):
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
         gc.freeze()
+        keep_freed_buffers()
         with _announced(home, listener):
             async with previews.serving():
                 await server.serve([listener])

@@ -19,12 +19,12 @@ from pinfold.model.errors import (
     TooLargeError,
 )
 from pinfold.model.execution import Entry, Exit, Furnishings, Identity, Program, Stream, TreePiece
-from pinfold.model.streams import ChunkReader
+from pinfold.model.streams import ChunkReader, batched
 
 MAX_PATH_BYTES = 4095
 MAX_LISTED_ENTRIES = 100_000
 MAX_LISTED_CHARACTERS = 8 << 20
-_BATCH_BYTES = 128 << 10
+_BATCH_BYTES = 64 << 10
 _ADVICE = {
     errno.ENXIO: "Not a regular file",
     errno.ESTALE: "It shrank while it was being read",
@@ -81,7 +81,7 @@ class Files:
             try:
                 # If it closes its input, the applet has failed and will say why.
                 with contextlib.suppress(InputClosedError):
-                    async for batch in _encode(pieces):
+                    async for batch in batched(_encode(pieces), _BATCH_BYTES):
                         await channel.write(batch)
             except PinfoldError:
                 # Let it tidy up before the caller hears of the failure and looks.
@@ -203,18 +203,14 @@ async def _read_entry(reader: ChunkReader) -> Entry:
 
 
 async def _encode(pieces: AsyncIterable[TreePiece]) -> AsyncIterator[bytes]:
-    batch = bytearray()
     async for piece in pieces:
         if isinstance(piece, Entry):
             name, target = os.fsencode(piece.name), os.fsencode(piece.target)
             lengths = len(name), len(target)
             fields = piece.mode, 0, 0, *lengths, piece.keep_mode, piece.size, piece.mtime_ns
             piece = wire.ENTRY.pack(*fields) + name + target
-        batch += piece
-        if len(batch) >= _BATCH_BYTES:
-            yield bytes(batch)
-            batch.clear()
-    yield bytes(batch) + bytes(wire.ENTRY.size)
+        yield piece
+    yield bytes(wire.ENTRY.size)
 
 
 def _file_error(message: str) -> PinfoldError:

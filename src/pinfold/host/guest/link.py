@@ -5,7 +5,7 @@ import errno
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from pinfold.host.guest import wire
@@ -24,6 +24,8 @@ from pinfold.model.execution import Program, SignalScope
 
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
+FRAMES_PER_TURN = 64
+"""Then the rest of the server has its turn: one read can hold ten thousand tiny frames."""
 _MOST_UNSENT_BYTES = 256 << 20
 
 
@@ -119,11 +121,26 @@ class Guest(asyncio.Protocol):
         self.close(self._when_lost)
 
     def data_received(self, data: bytes) -> None:
+        if self._dispatch_some(frames := self._decoder.feed(data)):
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._catch_up, frames)
+
+    def _catch_up(self, frames: Iterator[Frame]) -> None:
+        if self._dispatch_some(frames):
+            asyncio.get_running_loop().call_soon(self._catch_up, frames)
+        elif not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _dispatch_some(self, frames: Iterator[Frame]) -> bool:
+        """Whether there may be more."""
         try:
-            for frame in self._decoder.feed(data):
+            for _ in range(FRAMES_PER_TURN):
+                if self.closed.done() or (frame := next(frames, None)) is None:
+                    return False
                 self._dispatch(frame)
         except ProtocolError as error:
             self.close(f"its first process sent {error}")
+        return not self.closed.done()
 
     def _dispatch(self, frame: Frame) -> None:
         if frame.kind in (Kind.HELLO, Kind.BOUND):
@@ -143,7 +160,7 @@ class Guest(asyncio.Protocol):
             self._quotas.pop(frame.channel, None)
         if self.closed.done() or self._transport.is_closing():
             return
-        self._transport.write(frame.encode())
+        self._transport.writelines((frame.header(), frame.payload))
         if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self.close("its first process stopped reading")
 

@@ -14,6 +14,7 @@ MAX_EVENT_BYTES = 256 << 10
 OUTPUT_WINDOW = 1 << 20
 INPUT_WINDOW = 512 << 10
 MAX_CHANNELS = 1024
+_MOST_PIECES = 64
 
 HEADER = struct.Struct("<IIQQ")
 BIND_REQUEST = struct.Struct("<QQQ")
@@ -80,29 +81,43 @@ class Frame(NamedTuple):
     offset: int = 0
     payload: bytes = b""
 
+    def header(self) -> bytes:
+        return HEADER.pack(self.kind, len(self.payload), self.channel, self.offset)
+
     def encode(self) -> bytes:
-        return HEADER.pack(self.kind, len(self.payload), self.channel, self.offset) + self.payload
+        return self.header() + self.payload
 
 
 class FrameDecoder:
     """Cuts a byte stream into frames, holding at most one partial frame."""
 
     def __init__(self) -> None:
-        self._partial = b""
+        self._header = b""
+        self._pieces: list[bytes | memoryview] = []
+        """Of the payload, so that it is copied only once."""
+        self._held = 0
 
     def feed(self, data: bytes) -> Iterator[Frame]:
-        data = self._partial + data
-        start = 0
-        while len(data) - start >= HEADER.size:
-            kind, length, channel, offset = HEADER.unpack_from(data, start)
+        """Take all the frames before feeding more."""
+        rest = memoryview(data)
+        while True:
+            if missing := HEADER.size - len(self._header):
+                self._header, rest = self._header + rest[:missing], rest[missing:]
+                if len(self._header) < HEADER.size:
+                    return
+            kind, length, channel, offset = HEADER.unpack(self._header)
             if length > MAX_EVENT_BYTES:
                 raise ProtocolError(f"a frame of {length} bytes")
-            end = start + HEADER.size + length
-            if end > len(data):
-                break
-            yield Frame(kind, channel, offset, data[end - length : end])
-            start = end
-        self._partial = data[start:]
+            missing = length - self._held
+            self._pieces.append(rest[:missing])
+            if len(rest) < missing:
+                self._held += len(rest)
+                if len(self._pieces) > _MOST_PIECES:
+                    self._pieces = [b"".join(self._pieces)]
+                return
+            payload, rest = b"".join(self._pieces), rest[missing:]
+            self._header, self._pieces, self._held = b"", [], 0
+            yield Frame(kind, channel, offset, payload)
 
 
 def unpack(layout: struct.Struct, payload: bytes) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ class Step(IntEnum):
     RESIZE = 3
 
 
-def pack(step: Step, payload: bytes) -> bytes:
+def pack(step: Step, payload: bytes | memoryview) -> bytes:
     return _HEADER.pack(step, len(payload)) + payload
 
 

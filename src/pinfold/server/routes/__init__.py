@@ -8,6 +8,7 @@ SANDBOXES = "/v2/sandboxes"
 SESSION = "/v2/sandboxes/sessions/{session_id}"
 EXTRAS = "/pinfold/v1"
 SESSION_EXTRAS = "/pinfold/v1/sessions/{session_id}"
+BYTES = "application/octet-stream"
 TAR = "application/x-tar"
 
 

@@ -3,7 +3,7 @@
 import base64
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
@@ -12,16 +12,17 @@ from pinfold.model import frames
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.execution import SignalScope, TerminalSize
 from pinfold.model.screens import MAX_COLS, MAX_ROWS
-from pinfold.model.units import DAY_MS, KIB
+from pinfold.model.units import DAY_MS, KIB, MIB
 from pinfold.server import fields, output, present, shapes
 from pinfold.server.call import Call
 from pinfold.server.present import answer, described
-from pinfold.server.routes import SESSION, SESSION_EXTRAS
+from pinfold.server.routes import BYTES, SESSION, SESSION_EXTRAS, binary_body
 from pinfold.server.streaming import NDJSON, while_connected
 
 router = APIRouter(tags=["commands"])
 
 MAX_STDIN_BYTES = 512 * KIB
+MAX_RAW_STDIN_BYTES = MIB
 OBSERVER_PATIENCE_S = 60
 """How long a reader of the logs that has stalled may hold a command up."""
 
@@ -29,6 +30,8 @@ COMMAND = SESSION + "/cmd/{command_id}"
 One = described("OneCommand", command=shapes.Command)
 Many = described("Commands", commands=list[shapes.Command])
 Written = described("StdinWritten", command=shapes.Command, bytes_written=int)
+Taken = described("StdinTaken", bytes_written=int)
+Cursor = Annotated[int, Field(ge=0, le=2**63)]
 _STREAMS: dict[int | str, Any] = {200: {"content": {NDJSON: {}, frames.CONTENT_TYPE: {}}}}
 
 
@@ -110,7 +113,7 @@ async def command_logs(
     call: Call,
     session_id: str,
     command_id: str,
-    cursor: Annotated[int, Query(ge=0, le=2**63)] = 0,
+    cursor: Cursor = 0,
     follow: bool = True,
 ) -> Response:
     command = call.command(session_id, command_id)
@@ -134,6 +137,15 @@ async def write_stdin(call: Call, session_id: str, command_id: str, body: StdinB
     data = _decode(body.data or "")
     total = await command.write_stdin(data, offset=body.offset, close=body.close)
     return answer(command=present.command(command.record), bytesWritten=total)
+
+
+@router.post(SESSION_EXTRAS + "/cmd/{command_id}/stdin", response_model=Taken, **binary_body(BYTES))
+async def write_stdin_bytes(
+    call: Call, session_id: str, command_id: str, offset: Cursor | None = None, close: bool = False
+) -> Response:
+    command = call.command(session_id, command_id)
+    data = b"".join([chunk async for chunk in call.upload(MAX_RAW_STDIN_BYTES)])
+    return answer(bytesWritten=await command.write_stdin(data, offset=offset, close=close))
 
 
 @router.post(SESSION_EXTRAS + "/cmd/{command_id}/resize", response_model=One)

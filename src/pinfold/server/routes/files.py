@@ -12,7 +12,7 @@ from pinfold.model.tar import read_archive, write_archive
 from pinfold.server import fields, present, shapes
 from pinfold.server.call import Call
 from pinfold.server.present import answer, described
-from pinfold.server.routes import SESSION, SESSION_EXTRAS, TAR, binary_body, binary_response
+from pinfold.server.routes import BYTES, SESSION, SESSION_EXTRAS, TAR, binary_body, binary_response
 from pinfold.server.streaming import Stream
 
 router = APIRouter(tags=["files"])
@@ -20,7 +20,6 @@ router = APIRouter(tags=["files"])
 Done = described("Done")
 One = described("OneEntry", entry=shapes.Entry)
 Many = described("Entries", entries=list[shapes.Entry])
-_BYTES = "application/octet-stream"
 
 
 class PathBody(fields.Body):
@@ -42,11 +41,11 @@ class RemoveBody(PathBody):
     recursive: bool = False
 
 
-@router.post(SESSION + "/fs/read", **binary_response(_BYTES))
+@router.post(SESSION + "/fs/read", **binary_response(BYTES))
 async def read_file(call: Call, session_id: str, body: PathBody) -> Response:
     actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
     chunks = actor.files.read(actor.absolute(body.path, body.cwd))
-    return await Stream.once_started(chunks, _BYTES)
+    return await Stream.once_started(chunks, BYTES)
 
 
 @router.post(SESSION + "/fs/write", response_model=Done, **binary_body("application/gzip", TAR))
