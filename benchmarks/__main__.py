@@ -5,7 +5,20 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import agent, microvm, neighbour, network, panes, scale, start, storage, transfer
+from benchmarks import (
+    agent,
+    builds,
+    cli,
+    microvm,
+    neighbour,
+    network,
+    panes,
+    scale,
+    start,
+    storage,
+    throughput,
+    transfer,
+)
 from benchmarks.chart import chart
 from benchmarks.installation import installation
 from benchmarks.report import Run, table
@@ -14,6 +27,9 @@ from benchmarks.timing import progress
 BENCHMARKS = {
     "start": start.measure,
     "neighbour": neighbour.measure,
+    "throughput": throughput.measure,
+    "builds": builds.measure,
+    "cli": cli.measure,
     "storage": storage.measure,
     "network": network.measure,
     "agent": agent.measure,

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pinfold import Client
 from pinfold.control.settings import settings_path, write_first_settings
 from pinfold.model.home import find_server, token_path
 
@@ -31,6 +32,11 @@ class Installation:
         self._connection = http.client.HTTPConnection(self._address)
         token = token_path(home, 0).read_text().strip()
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+
+    def client(self) -> Client:
+        """For the SDK."""
+        token = token_path(self.home, 0).read_text().strip()
+        return Client(url=f"http://{self._address}", token=token)
 
     def call(self, method: str, path: str, **body: object) -> Any:
         """The last JSON document of the answer."""
