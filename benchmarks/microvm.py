@@ -15,7 +15,7 @@ from pinfold.control.settings import Settings
 from pinfold.host.cgroups.tree import root_name
 from pinfold.host.engines.microvm.cache import Cache
 from pinfold.host.engines.microvm.disks import image_directory
-from pinfold.host.engines.microvm.initramfs import cpio_entry
+from pinfold.host.engines.microvm.initramfs import cpio_archive, cpio_entry
 from pinfold.host.engines.microvm.qemu import machine_memory_mib
 
 _MOST_ROUNDS = 20
@@ -71,7 +71,7 @@ def _plain_qemu(pinfold: Installation, scratch: Path, accelerator: str) -> list[
     files = {"init": _INIT, "busybox": (toolchain.root / "usr/bin/busybox").read_bytes()}
     files |= {module.name: module.read_bytes() for module in modules}
     entries = [cpio_entry(name, stat.S_IFREG | 0o755, content) for name, content in files.items()]
-    (scratch / "initramfs").write_bytes(b"".join([*entries, cpio_entry("TRAILER!!!", 0)]))
+    (scratch / "initramfs").write_bytes(cpio_archive(entries))
 
     kernel, processor = "console=ttyS0 quiet panic=-1", ["-accel", "kvm", "-cpu", "host"]
     if accelerator == "emulation":

@@ -25,7 +25,7 @@ static int control, stream;
 
 static const char *carry_out(const char *verb, const char *arguments) {
     struct start_request start;
-    unsigned drive, read_only;
+    unsigned drive, read_only, most_cached;
     int path_at;
     if (!strcmp(verb, "ping")) return NULL;
     if (!strcmp(verb, "link")) return relay_restart(stream, arguments);
@@ -35,8 +35,11 @@ static const char *carry_out(const char *verb, const char *arguments) {
         sscanf(arguments, "%" SCNu64 " %" SCNu64 " %" SCNu64 " %" SCNu64 " %128s", &start.time_ns,
                &start.memory_bytes, &start.processes, &start.disk_bytes, start.seed) == 5)
         return sandbox_start(&start);
-    if (!strcmp(verb, "attach") && sscanf(arguments, "%u %u %n", &drive, &read_only, &path_at) == 2)
+    if (!strcmp(verb, "attach") &&
+        sscanf(arguments, "%u %u %u %n", &drive, &read_only, &most_cached, &path_at) == 3) {
+        if (!drive && !start_forgetting(most_cached)) return "watch the drives";
         return sandbox_attach(drive, read_only, arguments + path_at);
+    }
     errno = EINVAL;
     return "understand the request";
 }

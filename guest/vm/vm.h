@@ -32,6 +32,9 @@ int sandbox_watch(void);
 /* A new connection to the sandbox's first process, or -1. */
 int sandbox_connect(void);
 
+/* forgetting.c. From now on, the kernel remembers only about so many files of the drives. */
+bool start_forgetting(unsigned most_files);
+
 /* rehearsal.c */
 void start_rehearsal(void);
 

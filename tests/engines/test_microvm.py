@@ -1,16 +1,24 @@
 """What only a virtual machine can do, and what it must not."""
 
+import asyncio
 import contextlib
+import fcntl
 import os
 import platform
+import re
+import resource
 import signal
+import subprocess
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
 import pinfold
-from pinfold.host.engines.microvm.toolchain import QEMU_ID
+from pinfold.control.settings import Settings
+from pinfold.host.engines.microvm.toolchain import MAX_DRIVES, QEMU_ID, remove_retired
+from pinfold.host.linux.files import closing_fd
 from tests.engines.test_contract import SMALL
 from tests.support import leftovers
 from tests.support.server import TINY, eventually
@@ -38,6 +46,18 @@ def private(start_server, microvm):
         return server
 
     return start
+
+
+@pytest.fixture
+def own_cache(microvm):
+    """The machine's, as hard links: replace a file to change it."""
+    shared = Settings().images.cache
+    with tempfile.TemporaryDirectory(dir=shared) as cache:
+        (own := Path(cache, "microvm")).mkdir()
+        with closing_fd(os.open(shared / "microvm", os.O_RDONLY)) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            subprocess.run(["cp", "-al", *shared.glob("microvm/*"), own], check=True)
+        yield own
 
 
 def test_the_command_line_shows_the_guests_kernel(cli, microvm):
@@ -135,8 +155,72 @@ def test_a_guest_that_hangs_or_loses_qemu_ends_with_a_cause(private):
     sandbox.resume()
     os.kill(process_named(server, "qemu-system"), signal.SIGKILL)
     assert "QEMU ended" in ending_of(sandbox)
+
+    sandbox.resume()
+    resource.prlimit(process_named(server, "qemu-system"), resource.RLIMIT_FSIZE, (1, 1))
+    with pytest.raises(pinfold.SandboxStoppedError):
+        sh(sandbox, "echo lost > note; sync")
+    assert "could not write its disk (File too large)" in ending_of(sandbox)
+
+    sandbox.resume()
+    server.kill()
+    os.kill(process_named(server, "qemu-system"), signal.SIGSTOP)
+    server.start()
+    assert sandbox.refresh().status == "failed"
+    # The wait for an answer has left none for its disk.
+    assert re.findall(r"did not answer in (\d+) s", server.log()) == ["6", "0"]
     sandbox.delete()
     leftovers.assert_none(server)
+
+
+def test_the_most_drives_hold_many_files_and_outlive_the_server(private):
+    server = private()
+    client, names = server.client, [f"d{number}" for number in range(MAX_DRIVES)]
+    mounts = {f"/{name}": pinfold.Drive.get_or_create(name, client=client) for name in names}
+    with pinfold.Sandbox.create(mounts={"/d0": "d0"}, client=client, **SMALL) as filler:
+        sh(filler, "cd /d0; seq 3000 | xargs touch")
+    # virtiofsd gets no more descriptors than the server has, and these are fewer than the files.
+    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (2048, 2048))
+    sandbox = pinfold.Sandbox.create(engine="microvm", mounts=mounts, client=client, **SMALL)
+    assert sh(sandbox, "find /d0 -size 0 -type f | wc -l") == "3000\n"
+
+    write = "for d in /d?; do echo $d >> $d/log; done"
+    sh(sandbox, write)
+    server.kill()
+    server.start()
+    sh(sandbox, write)
+
+    # A reader needs nothing of the writer's kernel, which here has ended its part for good.
+    os.kill(process_named(server, "qemu-system"), signal.SIGSTOP)
+    frozen = {path: pinfold.Mount(drive, read_only=True) for path, drive in mounts.items()}
+    with pinfold.Sandbox.create(mounts=frozen, client=client, **SMALL) as reader:
+        assert sh(reader, "cat /d?/log").split() == sorted([*mounts, *mounts])
+    os.kill(process_named(server, "qemu-system"), signal.SIGCONT)
+    sandbox.delete()
+    leftovers.assert_none(server)
+
+
+def test_a_damaged_template_is_replaced_and_an_old_toolchain_outlasts_its_machines(
+    own_cache, private
+):
+    server = private(f'[images]\ncache = "{own_cache.parent}"')
+    pinfold.Sandbox.create(engine="microvm", client=server.client, **SMALL).delete()
+    for state in own_cache.glob("template-*/state"):
+        state.unlink()
+        state.write_text("damaged")
+    sandbox = pinfold.Sandbox.create(engine="microvm", client=server.client, **SMALL)
+
+    # As a rebuild leaves it.
+    [root] = own_cache.glob("root-*")
+    retired = root.rename(own_cache / f"retired-{root.name}")
+    asyncio.run(remove_retired(own_cache))
+    server.restart()
+    assert sh(sandbox, "echo fine") == "fine\n"
+    assert len(list(sandbox.sessions())) == 1
+    sandbox.delete()
+    leftovers.assert_none(server)
+    asyncio.run(remove_retired(own_cache))
+    assert not retired.exists()
 
 
 def test_a_guest_that_sends_nonsense_ends_alone(make):

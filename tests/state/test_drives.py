@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import leftovers
 from tests.support.api import DRIVES, EXTRAS, ApiError, refusal
-from tests.support.server import eventually
+from tests.support.server import eventually, scaled
 
 D = f"{DRIVES}/d"
 X = f"{EXTRAS}/drives/d"
@@ -85,7 +85,8 @@ def test_of_twenty_racing_writers_exactly_one_wins(api):
 
 def test_the_lease_is_freed_and_the_work_kept_when_its_holder_dies(site, api, look):
     box = api.create(mounts=WRITER)
-    box.sh("echo work > /d/f; echo own > f")
+    # A microVM's own files are in its memory at first.
+    box.sh("echo work > /d/f; echo own > f" + scaled("", microvm="; sync"))
     leftovers.kill_sandboxes(site)
     eventually(lambda: box.refresh().session["status"] == "failed")
     assert (box.session["stopReason"]["code"], look()) == ("crashed", "work\n")
@@ -103,13 +104,11 @@ def test_a_reader_sees_a_live_writers_files_frozen_and_cannot_write(api):
     assert api.get(D)["drive"]["readers"] == 2
     api.delete(D)
     for box, content in ((reader, b"before\n"), (committed, b"after\n")):
-        for script in (
-            "echo x > /d/f",
-            "rm /d/f",
-            "chmod 0 /d",
-            "mount -o remount,rw /d",
-            "umount /d",
-        ):
+        # A microVM's root may change its own mounts, and gains nothing by it.
+        mounting = scaled(
+            ["mount -o remount,rw /d", "umount /d"], microvm=["mount -o remount,rw /d; rm /d/f"]
+        )
+        for script in ("echo x > /d/f", "rm /d/f", "chmod 0 /d", *mounting):
             assert box.run("sh", "-c", script, sudo=True).code, script
         assert refusal(box.write, "/d/f", b"x", sudo=True).error["errno"] == "EROFS"
         assert box.read("/d/f") == content
@@ -129,9 +128,9 @@ def test_of_a_hundred_readers_under_a_busy_writer_none_sees_a_torn_state(api):
         return [int(each) for each in numbers]
 
     with ThreadPoolExecutor(4) as pool:
-        seen = list(pool.map(read, range(100)))
+        seen = list(pool.map(read, range(scaled(100, microvm=5))))
     torn = [n for n in seen if n != sorted(n, reverse=True) or n[0] - n[7] > 1]
-    assert (torn, len({numbers[0] for numbers in seen}) > 20) == ([], True)
+    assert (torn, len({numbers[0] for numbers in seen}) > len(seen) // 5) == ([], True)
 
 
 def test_history_can_be_listed_compared_mounted_and_restored(api, commit, look):

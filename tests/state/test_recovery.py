@@ -15,7 +15,7 @@ from pinfold.host.linux.files import closing_fd
 from pinfold.model.units import GIB, MIB
 from tests.support import leftovers
 from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS, refusal
-from tests.support.server import Server, eventually
+from tests.support.server import Server, eventually, scaled
 from tests.trees.mounts import private_mounts
 
 MOUNTS = {"/d": {"drive": "d"}}
@@ -61,7 +61,7 @@ def test_after_a_kill_a_restart_and_a_delete_nothing_is_left(start_server, drive
     box = server.api.create()
     box.sh("httpd -p 8080; setsid sleep 99 &")
     server.kill()
-    assert len(leftovers.processes(server)) == 3
+    assert len(leftovers.processes(server)) == scaled(3, microvm=2)
     box.api = server.start().api
     box.delete()
     assert leftovers.of_sessions(server) == {}

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import oci
 from tests.support.api import EXTRAS, SANDBOXES, SNAPSHOTS, ApiError, refusal
-from tests.support.server import eventually
+from tests.support.server import eventually, scaled
 
 DAY = 86_400_000
 
@@ -32,7 +32,7 @@ def test_three_rounds_of_write_stop_and_resume_keep_every_write(api):
 
 
 def test_a_write_just_before_the_deadline_is_kept(api):
-    box = api.create(timeout=1500)
+    box = api.create(timeout=scaled(1500, microvm=8000))
     ran = box.run(
         "sh", "-c", "i=0; while :; do i=$((i+1)); echo $i >> log; echo $i; usleep 5000; done"
     )
@@ -220,8 +220,9 @@ def test_gc_removes_only_sandboxes_that_cannot_resume(start_server):
 def test_a_sandboxs_own_disk_has_a_limit_and_works_again_after_a_delete(api, driver):
     box = api.create(resources={"diskBytes": 32 << 20})
     ran = box.run("sh", "-c", "dd if=/dev/urandom of=big bs=1M count=100 && sleep 60")
-    if driver == "btrfs":
-        assert "quota" in ran.stderr
+    # A microVM's filesystem is its limit, with either driver.
+    if scaled(driver == "btrfs", microvm=True):
+        assert scaled("quota", microvm="No space") in ran.stderr
         assert refusal(box.write, "more", bytes(5 << 20)).code == "storage_full"
     else:
         eventually(lambda: box.refresh().session["status"] == "stopped")
@@ -231,7 +232,7 @@ def test_a_sandboxs_own_disk_has_a_limit_and_works_again_after_a_delete(api, dri
     assert eventually(lambda: box.run("sh", "-c", "head -c 10000000 /dev/urandom > new").code == 0)
 
 
-@pytest.mark.parametrize("delay_ms", [0, 10, 30, 60])
+@pytest.mark.parametrize("delay_ms", scaled([0, 10, 30, 60], microvm=[60]))
 def test_delete_during_create_leaves_nothing(api, delay_ms):
     api.drive("d")
 

@@ -35,7 +35,7 @@ def _tiny_archive():
 
 
 def scaled(usual, *, microvm):
-    """A count or a size, for a test that would take an emulated machine many minutes."""
+    """What differs in the second pass: mostly a count, a size or a time, as it is emulated."""
     return microvm if Server.engine == "microvm" else usual
 
 

@@ -147,11 +147,12 @@ class ControlPlane:
         has_ports = sa.func.json_array_length(read.sandboxes.c.config, "$.ports") > 0
         for sandbox in read.sandboxes.all(has_ports):
             self.previews.expose(sandbox.id, sandbox.config.ports)
-        for session in active:
-            if session.id not in adopted:
-                await self._end(session, _LOST, failed=True)
-            elif now_ms() >= session.deadline:
-                await self._end(session, timed_out(session), failed=False)
+        overdue = [s for s in active if s.id in adopted and now_ms() >= s.deadline]
+        # Together, since each virtual machine may take its time.
+        await asyncio.gather(
+            *(self._end(s, _LOST, failed=True) for s in active if s.id not in adopted),
+            *(self._end(s, timed_out(s), failed=False) for s in overdue),
+        )
         await context.teardown.drain()
         await context.reclaimer.release(context.reclaimer.orphan_volumes())
         if active:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import AsyncIterator
 from typing import Literal
 
@@ -199,7 +200,7 @@ class Sandboxes:
         require_storage(context, session.project)
         assert session.volume
         async with context.reclaimer.new_volume() as volume:
-            frozen = context.instances[session.id].frozen
+            frozen = functools.partial(context.instances[session.id].frozen, flushed=True)
             volumes = context.host.volumes
             await volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
             saved = SavedFiles(volume, await volumes.size(volume), method, expiration_ms)

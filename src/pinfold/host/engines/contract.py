@@ -54,8 +54,11 @@ class Instance(Protocol):
     async def attach(self, attachments: Sequence[Attachment]) -> None:
         """Only between `bind` and the first command."""
 
-    def frozen(self) -> AbstractAsyncContextManager[None]:
-        """While this is entered, none of its processes runs."""
+    def frozen(self, *, flushed: bool = False) -> AbstractAsyncContextManager[None]:
+        """While this is entered, none of its processes runs.
+
+        Its drives have all that was written to them. For its own layer that takes `flushed`.
+        """
 
     def cpu_ms(self) -> int:
         """The processor time that it has used."""

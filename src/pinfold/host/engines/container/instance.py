@@ -85,7 +85,7 @@ class Container:
             await mounts.attach(namespace, attachments)
 
     @contextlib.asynccontextmanager
-    async def frozen(self) -> AsyncIterator[None]:
+    async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
         async with self._stillness, self.cgroup.frozen():
             yield
 

@@ -87,10 +87,13 @@ class Cache:
                 os.chown(path, 0, 0)
                 path.chmod(mode)
             await sync_tree(draft)
-            kin = self.directory.glob(f"{place.name.partition('-')[0]}-*")
+            kin = set(self.directory.glob(f"{place.name.partition('-')[0]}-*")) - {place}
             for stale in sorted(kin, key=lambda each: -each.stat().st_mtime)[KEPT_OF_A_KIND - 1 :]:
                 await remove_tree(stale.replace(self.work / stale.name))
+            with contextlib.suppress(FileNotFoundError):
+                place.replace(self.work / place.name)
             draft.replace(place)
+            await remove_tree(self.work / place.name)
 
 
 def _basis(toolchain: Toolchain) -> str:

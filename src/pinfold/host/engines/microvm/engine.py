@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +21,12 @@ from pinfold.host.engines.microvm.toolchain import QEMU_ID
 from pinfold.host.engines.microvm.workshop import Kit, Workshop
 from pinfold.host.ids import IdRange
 from pinfold.model.engines import MicrovmReport
-from pinfold.model.errors import InvalidRequestError, PinfoldError
+from pinfold.model.errors import (
+    InvalidRequestError,
+    PinfoldError,
+    SandboxStoppedError,
+    UnavailableError,
+)
 from pinfold.model.execution import Resources
 from pinfold.model.images import Progress
 
@@ -30,6 +37,10 @@ log = logging.getLogger(__name__)
 class MicrovmOptions:
     allow_emulation: bool
     patience_s: float
+
+
+class _BlankFailedError(UnavailableError):
+    """Before the machine had read anything of the session's."""
 
 
 class MicrovmEngine:
@@ -62,45 +73,11 @@ class MicrovmEngine:
         await self._workshop.template(kit, kit.hardware(resources), progress)
 
     async def boot(self, name: str, plan: Plan) -> Instance:
-        def progress(step: str) -> None:
-            log.info("%s", step)
-
-        kit = self._allowed(await self._workshop.kit(progress))
-        hardware = kit.hardware(plan.resources)
-        places = [kit.boot_files, await self._workshop.image(kit, plan.image, progress)]
-        # virtiofsd maps the machine's memory, which a clone of a template cannot share.
-        start: qemu.Start = "with drives" if plan.drives else "restored"
-        if start == "restored":
-            places.append(await self._workshop.template(kit, hardware, progress))
-        # virtiofsd sees them as the container engine mounts them, read-only where they must be.
-        for number, each in enumerate(plan.drives):
-            places.append(Attachment(each.source, f"/drives/{number}", each.read_only))
-        size, owner = disks.disk_size(plan.resources), self._ids.base + QEMU_ID
-        is_new = disks.claim_session_disk(plan.layer, size, owner)
-        async with (
-            self._boot_slots,
-            new_jail(
-                self._containers,
-                name,
-                kit.toolchain,
-                [*places, Attachment(plan.layer, "/disk", False)],
-                cpus=hardware.cpus,
-                memory_mib=hardware.memory_mib,
-                kvm=hardware.accelerator == "kvm",
-            ) as jail,
-            contextlib.AsyncExitStack() as undo,
-        ):
-            # The machine does not look at its disk until it is told to start.
-            formatting = asyncio.create_task(
-                disks.format_session_disk(jail) if is_new else _nothing()
-            )
-            undo.push_async_callback(_abandon, formatting)
-            machine = await Machine.start(jail, hardware, start, drives=len(plan.drives))
-            instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)
-            undo.push_async_callback(instance.leave)
-            await formatting
-            await instance.start(plan.resources)
-            undo.pop_all()
+        try:
+            instance = await self._boot(name, plan)
+        except SandboxStoppedError as error:
+            # Clients take a 410 here to mean that the sandbox's files are lost.
+            raise UnavailableError("QEMU's container ended while it was starting.") from error
         self._machines.add(instance)
         return instance
 
@@ -113,7 +90,10 @@ class MicrovmEngine:
             await machine.resume()
         except PinfoldError as error:
             log.warning("session %s cannot be adopted: %s", name, error)
-            await instance.destroy()
+            try:
+                await instance.destroy()
+            except UnavailableError as failure:
+                log.error("%s", failure)
             return None
         self._machines.add(machine)
         return machine
@@ -122,6 +102,71 @@ class MicrovmEngine:
         """Machines keep running."""
         for each in list(self._machines):
             await each.leave()
+
+    async def _boot(self, name: str, plan: Plan) -> VirtualMachine:
+        kit = self._allowed(await self._workshop.kit(log.info))
+        places = [kit.boot_files, await self._workshop.image(kit, plan.image, log.info)]
+        places.append(Attachment(plan.layer, "/disk", False))
+        # virtiofsd sees them as the container engine mounts them, read-only where they must be.
+        for number, each in enumerate(plan.drives):
+            places.append(Attachment(each.source, f"/drives/{number}", each.read_only))
+        size, owner = disks.disk_size(plan.resources), self._ids.base + QEMU_ID
+        is_new = disks.claim_session_disk(plan.layer, size, owner)
+        launch = functools.partial(self._launch, name, plan, kit, format_disk=is_new)
+        if plan.drives:
+            # virtiofsd maps the machine's memory, which a clone of a template cannot share.
+            return await launch("with drives", places)
+        hardware = kit.hardware(plan.resources)
+        template = await self._workshop.template(kit, hardware, log.info)
+        try:
+            return await launch("restored", [*places, template.files])
+        except _BlankFailedError as error:
+            log.warning("a template is made again, as its clone did not start: %s", error)
+        template = await self._workshop.template(kit, hardware, log.info, damaged=template)
+        return await launch("restored", [*places, template.files])
+
+    async def _launch(
+        self,
+        name: str,
+        plan: Plan,
+        kit: Kit,
+        start: qemu.Start,
+        places: Sequence[Attachment],
+        *,
+        format_disk: bool,
+    ) -> VirtualMachine:
+        hardware = kit.hardware(plan.resources)
+        async with contextlib.AsyncExitStack() as slot:
+            await slot.enter_async_context(self._boot_slots)
+            async with (
+                new_jail(
+                    self._containers,
+                    name,
+                    kit.toolchain,
+                    places,
+                    cpus=hardware.cpus,
+                    memory_mib=hardware.memory_mib,
+                    kvm=hardware.accelerator == "kvm",
+                ) as jail,
+                contextlib.AsyncExitStack() as undo,
+            ):
+                # The machine does not look at its disk until it is told to start.
+                formatting = asyncio.create_task(
+                    disks.format_session_disk(jail) if format_disk else _nothing()
+                )
+                undo.push_async_callback(_abandon, formatting)
+                try:
+                    machine = await Machine.start(jail, hardware, start, drives=len(plan.drives))
+                except UnavailableError as error:
+                    raise _BlankFailedError(error.message) from None
+                instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)
+                undo.push_async_callback(instance.leave)
+                await formatting
+                # From here a hostile disk can stall it, and others must not queue behind that.
+                await slot.aclose()
+                await instance.start(plan.resources)
+                undo.pop_all()
+        return instance
 
     def _allowed(self, kit: Kit) -> Kit:
         if kit.probe.why_emulated and not self._options.allow_emulation:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 GUEST_PATH = "/pinfold-guest"
+_PAGE_BYTES = 4096
 
 
 def build_initramfs(guest: Path, modules: Sequence[Path]) -> bytes:
@@ -16,9 +17,17 @@ def build_initramfs(guest: Path, modules: Sequence[Path]) -> bytes:
         cpio_entry(GUEST_PATH.lstrip("/"), stat.S_IFREG | 0o711, guest.read_bytes()),
         cpio_entry("modules", stat.S_IFDIR | 0o755),
         *(cpio_entry(f"modules/{m.name}", stat.S_IFREG | 0o600, m.read_bytes()) for m in modules),
-        cpio_entry("TRAILER!!!", 0),
     ]
-    return b"".join(entries)
+    return cpio_archive(entries)
+
+
+def cpio_archive(entries: Sequence[bytes]) -> bytes:
+    """Of whole pages, which makes QEMU load it a page below the top of memory.
+
+    That page has the ACPI tables, by which the kernel finds its devices. Any other size leaves them
+    less, and QEMU does not check.
+    """
+    return _padded(b"".join([*entries, cpio_entry("TRAILER!!!", 0)]), _PAGE_BYTES)
 
 
 def cpio_entry(name: str, mode: int, content: bytes = b"", *, device: int = 0) -> bytes:
@@ -28,5 +37,5 @@ def cpio_entry(name: str, mode: int, content: bytes = b"", *, device: int = 0) -
     return _padded(f"{header}{name}\0".encode()) + _padded(content)
 
 
-def _padded(data: bytes) -> bytes:
-    return data + bytes(-len(data) % 4)
+def _padded(data: bytes, unit: int = 4) -> bytes:
+    return data + bytes(-len(data) % unit)

@@ -13,6 +13,7 @@ from pinfold.host.engines.microvm.control import RefusedError
 from pinfold.host.engines.microvm.disks import disk_size
 from pinfold.host.engines.microvm.jail import connect
 from pinfold.host.engines.microvm.machine import BOOT_TIMEOUT_S, Machine, first_of
+from pinfold.host.engines.microvm.qemu import most_cached_files
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
 from pinfold.model.engines import Accelerator
@@ -45,21 +46,32 @@ class VirtualMachine:
     async def start(self, resources: Resources) -> None:
         """Give a blank machine what must differ between clones, and start the sandbox's guest."""
         control = self._machine.control
-        await self._machine.within(BOOT_TIMEOUT_S, control.ask("ping"))
         limits = resources.memory_mib * MIB, resources.processes, disk_size(resources)
         request = control.ask("start", time.time_ns(), *limits, secrets.token_hex(64))
         await self._machine.within(BOOT_TIMEOUT_S, request)
-        await self.connect()
+        await self._machine.within(self._patience_s, self._connect())
 
     async def resume(self) -> None:
-        """After another server, which may have died while the disk was frozen."""
-        await self._ask("thaw")
-        await self.connect()
+        """After another server, which may have died while the disk was frozen.
 
-    async def connect(self) -> None:
+        The server is waiting to start, so this and a `destroy` after its failure share one wait.
+        """
+
+        async def reconnect() -> None:
+            await self._machine.control.ask("thaw")
+            await self._connect()
+
+        deadline = time.monotonic() + self._patience_s
+        try:
+            await self._machine.within(self._patience_s, reconnect())
+        except UnavailableError:
+            self._patience_s = max(deadline - time.monotonic(), 0)
+            raise
+
+    async def _connect(self) -> None:
         with contextlib.ExitStack() as undo:
             stream = undo.enter_context(await connect(self._jail, "stream"))
-            await self._machine.within(self._patience_s, self._machine.control.link(stream))
+            await self._machine.control.link(stream)
             undo.pop_all()
         self.guest = await Guest.connect(stream, when_lost="QEMU ended")
         self._watching = asyncio.create_task(self._watch())
@@ -74,9 +86,10 @@ class VirtualMachine:
         await self.guest.bind(request)
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
+        cached = most_cached_files()
         for number, each in enumerate(attachments):
             try:
-                await self._ask("attach", number, int(each.read_only), each.path)
+                await self._ask("attach", number, int(each.read_only), cached, each.path)
             except RefusedError as error:
                 if error.errno not in (errno.ELOOP, errno.ENOTDIR):
                     raise
@@ -85,16 +98,11 @@ class VirtualMachine:
                 ) from None
 
     @contextlib.asynccontextmanager
-    async def frozen(self) -> AsyncIterator[None]:
-        """With all that it has written on the disk, and the filesystem there clean."""
-        async with self._stillness:
-            try:
-                await self._ask("freeze")
-                async with self._jail.frozen():
-                    yield
-            finally:
-                with contextlib.suppress(UnavailableError):
-                    await self._ask("thaw")
+    async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
+        """Only `flushed` asks anything of the guest, which so cannot keep a drive from readers."""
+        disk = self._clean_disk() if flushed else contextlib.nullcontext()
+        async with self._stillness, disk, self._jail.frozen():
+            yield
 
     def cpu_ms(self) -> int:
         return self._jail.cpu_ms()
@@ -110,8 +118,8 @@ class VirtualMachine:
         """What the guest has in memory is written out first, if it still answers."""
         if hasattr(self, "guest"):
             self.guest.close()
+        await self._stop_watching()
         async with self._stillness:
-            await self._stop_watching()
             verb, self._last_request = self._last_request, None
             if verb:
                 try:
@@ -128,6 +136,15 @@ class VirtualMachine:
 
     async def _ask(self, verb: str, *arguments: object) -> None:
         await self._machine.within(self._patience_s, self._machine.control.ask(verb, *arguments))
+
+    @contextlib.asynccontextmanager
+    async def _clean_disk(self) -> AsyncIterator[None]:
+        try:
+            await self._ask("freeze")
+            yield
+        finally:
+            with contextlib.suppress(UnavailableError):
+                await self._ask("thaw")
 
     async def _stop_watching(self) -> None:
         if self._watching:

@@ -63,7 +63,12 @@ async def run_tool(jail: Instance, argv: Sequence[str], identity: Identity) -> s
 
 
 async def wait_for_socket(jail: Instance, name: str) -> None:
-    while not os.path.lexists(_socket_path(jail, name)):  # noqa: ASYNC110
+    """Of the container's root, who makes it first and then gives it to QEMU's group."""
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(_socket_path(jail, name))
+            if status.st_gid - status.st_uid == QEMU_ID:
+                return
         await asyncio.sleep(_SOCKET_POLL_S)
 
 

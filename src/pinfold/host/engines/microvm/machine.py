@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ from pinfold.model.execution import ROOT
 T = TypeVar("T")
 
 BOOT_TIMEOUT_S = 300
+_RESTORE_TIMEOUT_S = 60
 _QEMU_CHANNEL = 1
 _VIRTIOFSD_CHANNELS = range(2, 2 + MAX_DRIVES)
 _POLL_S = 0.002
@@ -42,10 +43,12 @@ class Machine:
         *,
         blank: bool = False,
         drives: int = 0,
+        timeout_s: float | None = None,
     ) -> "Machine":
-        """Its kernel may still be booting. Close it."""
+        """Returns once its first process answers. Close it."""
+        usual_s = _RESTORE_TIMEOUT_S if start == "restored" else BOOT_TIMEOUT_S
         with contextlib.ExitStack() as undo:
-            async with asyncio.timeout(BOOT_TIMEOUT_S):
+            async with _answering_within(timeout_s or usual_s):
                 daemons = [await _serve_drive(jail, number) for number in range(drives)]
                 command = qemu.qemu_command(hardware, start, blank=blank, drives=drives)
                 channel = await jail.guest.run(_QEMU_CHANNEL, program(command, AS_QEMU, stdin=True))
@@ -57,6 +60,7 @@ class Machine:
                     await monitor.call("migrate-incoming", uri=f"file:{qemu.TEMPLATE_STATE}")
                     await _migration(monitor)
                     await monitor.call("cont")
+                await _unless(control.ask("ping"), monitor.ended())
             undo.pop_all()
         return Machine(jail, monitor, control, daemons)
 
@@ -71,18 +75,12 @@ class Machine:
 
     async def within(self, seconds: float, work: Awaitable[T]) -> T:
         """Raises UnavailableError if the machine fails first, or the time passes."""
-        try:
-            async with asyncio.timeout(seconds):
-                return await _unless(work, self.monitor.ended())
-        except TimeoutError:
-            raise UnavailableError(
-                f"The virtual machine did not answer in {seconds:g} s."
-            ) from None
+        async with _answering_within(seconds):
+            return await _unless(work, self.monitor.ended())
 
     async def save(self) -> None:
-        """As a template, once it has booted. It then runs no more."""
-        await self.within(BOOT_TIMEOUT_S, self.control.ask("ping"))
-        async with asyncio.timeout(BOOT_TIMEOUT_S):
+        """As a template. It then runs no more."""
+        async with _answering_within(BOOT_TIMEOUT_S):
             await self.monitor.call("stop")
             await self.monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
             await self.monitor.call("migrate", uri=f"file:{qemu.TEMPLATE_STATE}")
@@ -108,6 +106,15 @@ async def first_of(*works: Awaitable[T]) -> T:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     return next(task for task in tasks if not task.cancelled()).result()
+
+
+@contextlib.asynccontextmanager
+async def _answering_within(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise UnavailableError(f"The virtual machine did not answer in {seconds:.0f} s.") from None
 
 
 async def _unless(work: Awaitable[T], failure: Awaitable[str]) -> T:

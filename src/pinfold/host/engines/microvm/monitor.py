@@ -22,6 +22,7 @@ class Monitor:
         self._answers: dict[str, asyncio.Future[dict[str, Any]]] = {}
         self._turn = asyncio.Lock()
         self._guest_ended = asyncio.Event()
+        self._disk_error: str | None = None
         self._reading = asyncio.create_task(self._read())
 
     async def call(self, command: str, **arguments: object) -> Any:
@@ -38,7 +39,7 @@ class Monitor:
         finally:
             del self._answers[key]
         if not answer.done():
-            raise UnavailableError(f"The virtual machine failed: {self._reading.result()}.")
+            raise UnavailableError(f"The virtual machine failed: {self._why_unread()}.")
         if "return" not in answer.result():
             raise UnavailableError(f"QEMU refused {command}: {_tidy(str(answer.result()))}.")
         return answer.result()["return"]
@@ -51,7 +52,12 @@ class Monitor:
         finally:
             waiting.cancel()
         if self._reading.done():
-            return self._reading.result()
+            return self._why_unread()
+        if self._disk_error:
+            return (
+                f"the host could not write its disk ({self._disk_error}). Make room on the "
+                "server, or give the sandbox a larger disk"
+            )
         console = ""
         with contextlib.suppress(PinfoldError, TimeoutError):
             async with asyncio.timeout(_CONSOLE_PATIENCE_S):
@@ -64,6 +70,9 @@ class Monitor:
     def close(self) -> None:
         """QEMU keeps running."""
         self._reading.cancel()
+
+    def _why_unread(self) -> str:
+        return "it is being stopped" if self._reading.cancelled() else self._reading.result()
 
     async def _read(self) -> str:
         partial = complaint = b""
@@ -80,12 +89,17 @@ class Monitor:
                     return "QEMU sent nonsense"
                 for line in lines:
                     self._take(line)
+                    await asyncio.sleep(0)  # A flood must not hold up the server.
         return "QEMU's container ended"
 
     def _take(self, line: bytes) -> None:
         # A restarted server may come in halfway through a line.
-        with contextlib.suppress(ValueError, AttributeError, TypeError, RecursionError):
+        with contextlib.suppress(
+            ValueError, AttributeError, LookupError, TypeError, RecursionError
+        ):
             message = json.loads(line)
+            if message.get("event") == "BLOCK_IO_ERROR" and message["data"]["action"] == "stop":
+                self._disk_error = _tidy(str(message["data"]["reason"]))
             # A stop that was not asked for is a fault, such as one of KVM's.
             if message.get("event") in ("SHUTDOWN", "STOP"):
                 self._guest_ended.set()

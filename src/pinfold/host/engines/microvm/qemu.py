@@ -1,5 +1,6 @@
 """The command lines of QEMU and virtiofsd. Paths are those inside their container."""
 
+import resource
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,8 @@ _SYSTEM_DISK = "/vm/system.erofs"
 # A restored kernel never asks its disks for their size again, so these exceed any real one.
 _STAND_IN = f"driver=null-co,read-zeroes=on,size={1 << 50}"
 _KERNEL_RESERVE_MIB = 128
+_MOST_CACHED_FILES = 100_000
+_DESCRIPTORS_OF_VIRTIOFSD = 1024
 
 Start = Literal["cold", "with drives", "to save", "restored"]
 
@@ -57,7 +60,8 @@ def qemu_command(
         ("-global", "virtio-mmio.force-legacy=false"),
         *_disk("system", _file(_SYSTEM_DISK), "readonly=on"),
         *_disk("image", image, "readonly=on"),
-        *_disk("root", disk, "discard=unmap,werror=report"),
+        # A guest that was told of a failed write would carry on, with a hole in some file.
+        *_disk("root", disk, "discard=unmap,werror=stop"),
         # QEMU's own stack makes the machine's connections from the container, like any program's.
         # guest/vm/blank.c has these addresses too.
         ("-netdev", "user,id=net,ipv6=off,net=198.18.0.8/29,host=198.18.0.10,dns=198.18.0.11"
@@ -94,6 +98,12 @@ def virtiofsd_command(number: int) -> list[str]:
     ]
 
 
+def most_cached_files() -> int:
+    """Of its drives' files. virtiofsd has each one open for as long as the guest remembers it."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1] - _DESCRIPTORS_OF_VIRTIOFSD
+    return max(min(descriptors // 2, _MOST_CACHED_FILES), 256)
+
+
 _MEMORY: dict[Start, str] = {
     "cold": "memory-backend-ram",
     "with drives": "memory-backend-memfd,share=on",
@@ -103,7 +113,7 @@ _MEMORY: dict[Start, str] = {
 
 
 def _processor(hardware: Hardware) -> list[tuple[str, str]]:
-    """With one kernel argument, this is all that KVM changes."""
+    """With three kernel arguments, this is all that KVM changes."""
     if hardware.accelerator == "kvm":
         return [("-accel", "kvm"), ("-cpu", "host")]
     # Emulating the vector instructions of a later one is slower than doing without them.

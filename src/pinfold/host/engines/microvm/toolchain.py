@@ -5,7 +5,9 @@ are, and every host runs the same versions.
 """
 
 import asyncio
+import contextlib
 import hashlib
+import os
 import secrets
 import struct
 from dataclasses import dataclass
@@ -95,11 +97,26 @@ async def build_toolchain(directory: Path, work: Path, progress: Progress) -> To
         await bootstrap(options, scratch, steps, progress, env={"CUSTOMIZE": _CUSTOMIZE})
         await uninterrupted(asyncio.to_thread(_unpack_kernel, scratch / "root/vm"))
         await sync_tree(scratch)
-        # Running machines have what they need of it open.
         for stale in list(directory.glob("root-*")):
-            await remove_tree(stale.replace(scratch / stale.name))
+            stale.replace(directory / f"retired-{stale.name}")
         name = f"root-{_RECIPE}-{secrets.token_hex(4)}"
         return Toolchain((scratch / "root").replace(directory / name))
+
+
+async def remove_retired(directory: Path) -> None:
+    """Not from under a machine: it would lose its mounts, and with them the way to its ports."""
+    for root in list(directory.glob("retired-*")):
+        if not await asyncio.to_thread(_is_a_root, root):
+            await remove_tree(root)
+
+
+def _is_a_root(directory: Path) -> bool:
+    status = directory.stat()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(status, (process / "root").stat()):
+                return True
+    return False
 
 
 def _unpack_kernel(directory: Path) -> None:

@@ -18,7 +18,12 @@ from pinfold.host.engines.microvm.cache import Cache, Probe
 from pinfold.host.engines.microvm.initramfs import build_initramfs
 from pinfold.host.engines.microvm.jail import new_jail, run_tool
 from pinfold.host.engines.microvm.machine import Machine
-from pinfold.host.engines.microvm.toolchain import QEMU_ID, Toolchain, build_toolchain
+from pinfold.host.engines.microvm.toolchain import (
+    QEMU_ID,
+    Toolchain,
+    build_toolchain,
+    remove_retired,
+)
 from pinfold.host.ids import IdRange
 from pinfold.model.errors import UnavailableError
 from pinfold.model.execution import ROOT, Resources
@@ -46,13 +51,22 @@ class Kit:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Template:
+    """A machine that has booted with no disks and no network, and has run nothing else."""
+
+    files: Attachment
+    inode: int
+    """Tells it from the one that replaces it."""
+
+
 class Workshop:
     def __init__(self, containers: ContainerEngine, cache: Cache, ids: IdRange, work: Path) -> None:
         self._containers = containers
         self._cache = cache
         self._ids = ids
         self._work = work
-        self._guest_version = hashlib.sha256(STAGED_GUEST.read_bytes()).hexdigest()
+        self._guest_version = hashlib.sha256(build_initramfs(STAGED_GUEST, ())).hexdigest()
         self._packing = asyncio.Lock()
 
     async def kit(self, progress: Progress, *, rebuild: bool = False, probe: bool = False) -> Kit:
@@ -67,6 +81,7 @@ class Workshop:
         async with cache.locked(progress):
             if rebuild or not (toolchain := cache.toolchain()):
                 toolchain = await build_toolchain(cache.directory, cache.work, progress)
+            await remove_retired(cache.directory)
             if not cache.has((boot_files := self._boot_files(toolchain)).source):
                 async with cache.making(boot_files.source) as draft:
                     content = build_initramfs(STAGED_GUEST, toolchain.early_modules())
@@ -78,16 +93,25 @@ class Workshop:
                 found = cache.keep_probe(toolchain, why, int(counter))
         return Kit(toolchain, boot_files, found)
 
-    async def template(self, kit: Kit, hardware: qemu.Hardware, progress: Progress) -> Attachment:
-        """A machine that has booted with no disks and no network, and has run nothing else."""
+    async def template(
+        self, kit: Kit, hardware: qemu.Hardware, progress: Progress, damaged: Template | None = None
+    ) -> Template:
+        """Another than `damaged`."""
         command = qemu.qemu_command(hardware, "restored")
         place = self._cache.place("template", kit.probe, kit.boot_files.source.name, command)
-        if not self._cache.has(place):
+
+        def present() -> Template:
+            return Template(Attachment(place, "/template", True), place.stat().st_ino)
+
+        def is_usable() -> bool:
+            return self._cache.has(place) and present() != damaged
+
+        if not is_usable():
             async with self._cache.locked(progress):
-                if not self._cache.has(place):
+                if not is_usable():
                     progress("Booting a blank machine, for sessions to start from")
                     await self._save_template(kit, hardware, place)
-        return Attachment(place, "/template", True)
+        return present()
 
     async def image(self, kit: Kit, rootfs: Path, progress: Progress) -> Attachment:
         async def errand(places: Sequence[Attachment], argv: Sequence[str]) -> None:
@@ -110,11 +134,10 @@ class Workshop:
             return f"There is no {KVM}."
         try:
             hardware = qemu.Hardware("kvm", 0, 1, 256)
-            async with self._blank(toolchain, [boot_files], hardware, "cold") as machine:
-                await machine.within(_KVM_PATIENCE_S, machine.control.ask("ping"))
+            async with self._blank(toolchain, [boot_files], hardware, "cold", _KVM_PATIENCE_S):
+                return None
         except UnavailableError as error:
             return f"A trial boot with KVM failed. {error.message}"
-        return None
 
     async def _save_template(self, kit: Kit, hardware: qemu.Hardware, place: Path) -> None:
         async with self._cache.making(place) as draft:
@@ -131,6 +154,7 @@ class Workshop:
         places: Sequence[Attachment],
         hardware: qemu.Hardware,
         start: qemu.Start,
+        timeout_s: float | None = None,
     ) -> AsyncIterator[Machine]:
         async with new_jail(
             self._containers,
@@ -141,8 +165,9 @@ class Workshop:
             memory_mib=hardware.memory_mib,
             kvm=hardware.accelerator == "kvm",
         ) as jail:
-            with contextlib.closing(await Machine.start(jail, hardware, start, blank=True)) as made:
-                yield made
+            machine = await Machine.start(jail, hardware, start, blank=True, timeout_s=timeout_s)
+            with contextlib.closing(machine):
+                yield machine
             await jail.destroy()
 
     async def _errand(
