@@ -11,14 +11,16 @@ from queue import Empty, SimpleQueue
 from pinfold.cli import stdio
 from pinfold.cli.connect import connect
 from pinfold.cli.display import complain
-from pinfold.cli.endings import mention_ending
 from pinfold.cli.environment import gather_env
 from pinfold.cli.outcome import BROKEN_PIPE
 from pinfold.cli.terminal.watching import Watcher
 from pinfold.model.errors import PinfoldError
+from pinfold.sdk.backends.blocking import finish
 from pinfold.sdk.commands import SIGKILL, Command, Output
+from pinfold.sdk.facade import blocking_api, entered_as
+from pinfold.sdk.link import SandboxLink
 from pinfold.sdk.records import CommandInfo
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.runner import CommandRunner
 
 GRACE_SECONDS = 5.0
 """How long a command gets to end by itself once this process is told to terminate."""
@@ -46,14 +48,26 @@ def exec_attached(
 ) -> int:
     """`pinfold exec`, for the forms that `shortcut` understands."""
     variables = gather_env(env, None)
-    sandbox = mention_ending(Sandbox.get(name, client=connect()))
-    sandbox = sandbox if user is None else sandbox.as_user(user)
+    link = _link_to(name)
+    runner = CommandRunner(link if user is None else link.for_user(user))
     with catching_signals() as events:
         stdin = None if no_stdin else stdio.stdin_chunks()
-        stream = sandbox.stream(
+        stream = entered_as(Output, runner.stream)(
             argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
         )
         return stand_in(stream, events, clipboard=False)
+
+
+def _link_to(name: str) -> SandboxLink:
+    """Not a `Sandbox`, which imports the rest of the SDK."""
+    link = finish(SandboxLink.find(blocking_api(connect()), name))
+    if link.info.status != "running":
+        from pinfold.cli.endings import mention_ending
+        from pinfold.sdk.sandbox import AsyncSandbox
+        from pinfold.sdk.sync_sandbox import Sandbox
+
+        mention_ending(Sandbox(AsyncSandbox(link)))
+    return link
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pinfold.cli.display import complain
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.units import format_size
 from pinfold.sdk.client import Client
+from pinfold.sdk.drives import Drive
 from pinfold.sdk.mounts import Mount
 from pinfold.sdk.records import Reason
 from pinfold.sdk.sync_sandbox import Sandbox
@@ -35,8 +36,6 @@ def mention_ending(sandbox: Sandbox) -> Sandbox:
 
 def mention_full_drives(mounts: Iterable[Mount], client: Client) -> None:
     """For after a failure. Where the kernel refuses the write, programs report it obscurely."""
-    from pinfold.sdk.drives import Drive  # It would slow the start of `exec`.
-
     for mount in mounts:
         if mount.read_only or mount.discard:
             continue

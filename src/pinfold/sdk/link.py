@@ -34,6 +34,11 @@ class SandboxLink:
         self.user: str | None = None
         """Whom commands, file calls and terminals act as, if not the token's own user."""
 
+    @classmethod
+    async def find(cls, api: Api, name: str, *, wait: Duration = 0) -> "SandboxLink":
+        answer = await api.json(Call("GET", sandbox_path(name)))
+        return cls(api, answer["sandbox"], wait=wait)
+
     def for_user(self, name: str) -> "SandboxLink":
         if not name:
             raise InvalidRequestError("The user's name is empty.")

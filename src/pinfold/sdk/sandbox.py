@@ -12,7 +12,7 @@ from pinfold.sdk.lifecycle import (
     delete_sandbox,
     require_files_to_fork,
 )
-from pinfold.sdk.link import SANDBOXES, SandboxLink, sandbox_path
+from pinfold.sdk.link import SANDBOXES, SandboxLink
 from pinfold.sdk.mounts import Mounts
 from pinfold.sdk.policy import NetworkPolicy
 from pinfold.sdk.secrets import Secret
@@ -109,9 +109,7 @@ class AsyncSandbox(SandboxControls):
     @staticmethod
     async def get(name: str, *, wait: Duration = 0, client: Client | None = None) -> "AsyncSandbox":
         """Find a sandbox, without resuming it. A later resume waits up to `wait` for its drives."""
-        api = Api.of(client)
-        answer = await api.json(Call("GET", sandbox_path(name)))
-        return AsyncSandbox(SandboxLink(api, answer["sandbox"], wait=wait))
+        return AsyncSandbox(await SandboxLink.find(Api.of(client), name, wait=wait))
 
     @staticmethod
     async def get_or_create(
