@@ -2,21 +2,28 @@
 
 import os
 import random
-import resource
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.installation import Installation
-from benchmarks.timing import Row, Stopwatch, compare
+from benchmarks.rows import AnyRow, Row, SizeRow
+from benchmarks.timing import Stopwatch, Trial, compare
 from pinfold import Client, Sandbox
 from pinfold.model.home import find_server, token_path
 from pinfold.workspace.transfer import Transfers
 
 FILES = 50_000
 TOTAL_BYTES = 1 << 30
+# From a fresh parent, since a child's peak starts at its parent's.
+_PEAK_MEMORY = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def _fill(root: Path, files: int, total: int) -> None:
@@ -36,11 +43,28 @@ def _fill(root: Path, files: int, total: int) -> None:
 
 
 class _Subject:
-    def __init__(self, client: Client, scratch: Path) -> None:
+    def __init__(self, client: Client, home: Path, scratch: Path) -> None:
         self._client = client
         self._copy = scratch / "copy"
         self.root = scratch / "repository"
-        self.transfers = Transfers(scratch / "state")
+        self.transfers = Transfers(scratch / "panes" / "transfers")
+        self._env = {
+            "PATH": os.environ["PATH"],
+            "PINFOLD_HOME": str(home),
+            "PINFOLD_PANES_HOME": str(scratch / "panes"),
+        }
+
+    def pane(self, *arguments: str, under: Sequence[str] = ()) -> str:
+        argv = [*under, sys.executable, "-P", "-m", "pinfold", "pane", *arguments]
+        return subprocess.run(
+            argv, cwd=self.root, env=self._env, capture_output=True, text=True, check=True
+        ).stdout
+
+    def start(self, name: str, *excludes: str) -> float:
+        """Returns the peak memory, in megabytes."""
+        options = ["--agent=shell", f"--name={name}", *(f"--exclude={each}" for each in excludes)]
+        said = self.pane("start", "-yd", *options, under=[sys.executable, "-c", _PEAK_MEMORY])
+        return int(said.split()[-1]) / 1024
 
     def create(self) -> Sandbox:
         return Sandbox.create(client=self._client, timeout="1h")
@@ -63,13 +87,13 @@ class _Subject:
         link.forget()
 
 
-def measure(pinfold: Installation, rounds: int, *, scale: float = 1) -> list[Row]:
+def measure(pinfold: Installation, rounds: int, *, scale: float = 1) -> Iterator[AnyRow]:
     server = find_server(pinfold.home)
     assert server
     client = Client(url=server.url, token=token_path(pinfold.home, 0).read_text().strip())
     files, total = int(FILES * scale), int(TOTAL_BYTES * scale)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        subject = _Subject(client, Path(scratch))
+        subject = _Subject(client, pinfold.home, Path(scratch))
         _fill(subject.root, files, total)
         trials = {
             "plan and upload": lambda stopwatch: subject.upload(stopwatch, planning=True),
@@ -78,29 +102,41 @@ def measure(pinfold: Installation, rounds: int, *, scale: float = 1) -> list[Row
             "tar to tar, synced": lambda stopwatch: subject.tar(stopwatch, '&& sync -f "$2"'),
         }
         work = f"{total / (1 << 30):.2g} GB in {files:,} files"
-        rows = compare(work, trials, peer="tar to tar", rounds=max(rounds // 30, 1))
-        rows += _diffs(subject, max(rounds // 5, 10))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    print(f"The client's memory peaked at {peak} MB.", file=sys.stderr)
-    return rows
+        targets = {"plan and upload": 2}
+        yield from compare(
+            work, trials, peer="tar to tar", rounds=max(rounds // 30, 1), targets=targets
+        )
+        memory = "The client's largest process in `pane start`"
+        yield SizeRow(memory, "a tenth of those files", subject.start("tenth", "/[!0]/"))
+        subject.pane("rm", "--force", "tenth")
+        yield SizeRow(memory, work, subject.start("whole"))
+        yield from _diffs(subject, Sandbox.get("whole", client=client), max(rounds // 5, 10))
 
 
-def _diffs(subject: _Subject, rounds: int) -> list[Row]:
-    with subject.create() as sandbox:
-        subject.transfers.upload(subject.transfers.plan(subject.root), sandbox)
+def _diffs(subject: _Subject, sandbox: Sandbox, rounds: int) -> list[Row]:
+    def in_library() -> str:
+        link = subject.transfers.open(sandbox.info.tags["pane-id"])
+        return "\n".join(link.diff(link.changes(sandbox)))
 
-        def diff(stopwatch: Stopwatch) -> None:
+    def after_an_edit(diff: Callable[[], str]) -> Trial:
+        def trial(stopwatch: Stopwatch) -> None:
             sandbox.run("date +%N >>/workspace/0/0/1", shell=True, check=True)
             with stopwatch():
-                link = subject.transfers.open(sandbox.name)
-                lines = list(link.diff(link.changes(sandbox)))
-            assert lines[0].startswith("modified 0/0/1 ")
+                shown = diff()
+            assert shown.startswith("modified 0/0/1 ")
 
-        def status(stopwatch: Stopwatch) -> None:
-            with (subject.root / "0/0/1").open("a") as file:
-                file.write("more\n")
-            with stopwatch():
-                subprocess.run(["git", "status"], cwd=subject.root, capture_output=True, check=True)
+        return trial
 
-        trials = {"diff": diff, "git status": status}
-        return compare("One changed file", trials, peer="git status", rounds=rounds)
+    def status(stopwatch: Stopwatch) -> None:
+        with (subject.root / "0/0/1").open("a") as file:
+            file.write("more\n")
+        with stopwatch():
+            subprocess.run(["git", "status"], cwd=subject.root, capture_output=True, check=True)
+
+    trials = {
+        "diff": after_an_edit(in_library),
+        "diff, from the command line": after_an_edit(lambda: subject.pane("diff", sandbox.name)),
+        "git status": status,
+    }
+    targets = {"diff": 3, "diff, from the command line": 3}
+    return compare("One changed file", trials, peer="git status", rounds=rounds, targets=targets)

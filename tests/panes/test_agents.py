@@ -1,5 +1,6 @@
 """Installs, keys, logins, settings and the set-up, with small agents that a project describes."""
 
+import io
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pinfold
-from pinfold.panes import keys, personal
+from pinfold.panes import keys, personal, setups
 from pinfold.panes.builtin import BUILT_IN
 from tests.panes.developer import sh, shown
+from tests.support.oci import busybox_archive
 
 KEY = "real-key-0123456789"
 TOOL = """
@@ -141,3 +143,13 @@ def test_the_setup_runs_once_for_its_inputs(dev):
 
     dev.write({"a.lock": "2"})
     assert sh(dev.start(), probe) != first
+
+
+def test_a_setup_is_for_an_images_content_and_not_its_name(dev):
+    def version(content):
+        archive = io.BytesIO(busybox_archive(files={"/tool": content}))
+        pinfold.Images.import_archive(archive, name="pane-tools", client=dev.client)
+        return setups.image_version(dev.client, "pane-tools:latest")
+
+    assert version(b"old") != version(b"new")
+    pinfold.Images.remove("pane-tools", client=dev.client)

@@ -80,6 +80,7 @@ def test_the_pane_asks_and_the_agent_outlives_its_client(dev):
 
 
 def test_edits_go_in_and_chosen_paths_come_back(dev):
+    dev.git("remote", "add", "origin", "http://192.0.2.7:3000/shop.git")  # It is no domain.
     sandbox = dev.start("shell", "--history", "--name", "both")
     assert sh(sandbox, "git log --format=%s") == "First\n"
     dev.write(
@@ -200,5 +201,8 @@ def test_a_race_tiles_its_panes_and_the_prompt_stays_text(dev):
     assert "tmux attach-session" in dev.pane(*racers, "--name", "out", "task").stderr
     try:
         settles(lambda: screens(default_tmux), {"out-writer": fresh, "out-writer-2": fresh})
+        cramped = dev.pane("race", "-y", "-a", "shell", code=1, COLUMNS="2", LINES="2")
+        assert "The panes are running" in cramped.stderr
+        assert not os.listdir(dev.state / "handover")
     finally:
         default_tmux("kill-server")

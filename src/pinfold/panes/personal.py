@@ -11,6 +11,8 @@ from pinfold.model.presets import FIXED_HOSTS
 from pinfold.model.units import MIB, format_size
 from pinfold.panes.agents import Agent
 from pinfold.panes.keys import PROVIDER_OF
+from pinfold.sdk.network import is_cidr
+from pinfold.sdk.policy import NetworkPolicy
 from pinfold.workspace.transfer import Note
 from pinfold.workspace.transfer.git import Git
 from pinfold.workspace.transfer.rules import Rules
@@ -31,12 +33,14 @@ def git_identity(root: Path) -> tuple[str, str]:
     return git.ask("config", "user.name") or "", git.ask("config", "user.email") or ""
 
 
-def repository_hosts(root: Path) -> list[str]:
+def origin_policy(root: Path) -> NetworkPolicy:
     """From the clone's own settings, which a repository's author cannot write."""
     found = _REMOTE.match(Git(root).ask("config", "remote.origin.url") or "")
     if not found:
-        return []
-    return [*FIXED_HOSTS["github"]] if found[1].lower() == "github.com" else [found[1].lower()]
+        return NetworkPolicy()
+    if is_cidr(host := found[1].lower()):
+        return NetworkPolicy(allowed_cidrs=[host])
+    return NetworkPolicy(domains=FIXED_HOSTS["github"] if host == "github.com" else [host])
 
 
 @dataclass

@@ -39,8 +39,8 @@ class Recipe:
         return self.choices.idle or self.project.idle or DEFAULT_IDLE
 
     def policy(self, *more: str) -> NetworkPolicy:
-        hosts = [*personal.repository_hosts(self.project.root), *more]
-        return combined(errands.reaching(hosts), self.network)
+        origin = personal.origin_policy(self.project.root)
+        return combined(errands.reaching([*more]), origin, self.network)
 
 
 class Outfit:

@@ -56,7 +56,7 @@ def prepared(
     if not project.setup:
         return None
     inputs = state.transfers.fingerprint(plan, project.setup.inputs)
-    image = _image_version(client, project.image)
+    image = image_version(client, project.image)
     key = digest(client.url, str(project.root), image, project.setup.run, {**recipe.env}, inputs)
     with state.lock("setup", key):
         if known := state.read("setups", key):
@@ -74,7 +74,7 @@ def put_back(sandbox: Sandbox) -> None:
     sandbox.run(["sh", "-c", _PUT_BACK], cwd="/", sudo=True, check=True)
 
 
-def _image_version(client: Client, name: str | None) -> list[str | None]:
+def image_version(client: Client, name: str | None) -> list[str | None]:
     """A name can be given to another image."""
     listed = (name or DEFAULT_IMAGE).removesuffix(":latest")
     return [name, *(each.digest for each in Images.list(client=client) if each.name == listed)]

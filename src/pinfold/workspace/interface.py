@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.workspace.alarm import Alarm
 from pinfold.workspace.options import Hook, WorkspaceOptions
 from pinfold.workspace.results import CommandResult, FileInfo, Notice
 from pinfold.workspace.state import WorkspaceState
@@ -35,6 +34,8 @@ class Workspace(ABC):
     """Whether commands are kept away from the caller's machine."""
 
     def __init__(self, state: WorkspaceState, options: WorkspaceOptions) -> None:
+        from pinfold.workspace.alarm import Alarm  # It needs asyncio, which `transfer` does not.
+
         self.options = options
         self._state = state
         self._notices: list[Notice] = []
