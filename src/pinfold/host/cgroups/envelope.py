@@ -14,6 +14,7 @@ from pinfold.model.units import MIB, format_size
 
 _LEAST_RESERVE = 512 * MIB
 _LEAST_MEMORY = 64 * MIB
+_SAFELY_BELOW = 0.9
 _LEEWAY = 64 * MIB
 """How far sessions that hold more than their share may still grow."""
 
@@ -85,8 +86,10 @@ class Envelope:
         for root, own_bytes in held.items():
             share = (self._memory_limit - (sum(held.values()) - own_bytes)) // MIB * MIB
             with gauges.unless_gone():
-                lowest = min(gauges.number(root / self._limit_file), own_bytes + _LEEWAY)
-                _set(root / self._limit_file, max(share, lowest))
+                if own_bytes >= share * _SAFELY_BELOW:
+                    current = gauges.number(root / self._limit_file)
+                    share = max(share, min(current, own_bytes + _LEEWAY))
+                _set(root / self._limit_file, share)
 
     def hoarder(self) -> str | None:
         """The session with the most memory that no kill frees, if that is a tenth of the limit."""
