@@ -1,9 +1,10 @@
 """Snapshots, forks and reader mounts beside `cp -a`, and as files and snapshots multiply."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.installation import SANDBOXES, Installation
-from benchmarks.timing import Row, Stopwatch, Trial, compare
+from benchmarks.timing import Row, Stopwatch, Trial, compare, until_idle
 
 FILES = 100_000
 TOTAL_BYTES = 1 << 30
@@ -73,7 +74,7 @@ class _Subject:
         self._pinfold.delete(created)
 
 
-def measure(pinfold: Installation, rounds: int) -> list[Row]:
+def measure(pinfold: Installation, rounds: int) -> Iterator[Row]:
     driver = pinfold.call("GET", "/pinfold/v1/storage")["storage"]["driver"]
     if driver != "btrfs":
         raise RuntimeError("This benchmark is for the btrfs driver. See `pinfold doctor`.")
@@ -81,8 +82,9 @@ def measure(pinfold: Installation, rounds: int) -> list[Row]:
     plain = _Subject(pinfold, "plain", FILES)
     trials = {**plain.trials(), "empty create": plain.create_empty, "cp -a": plain.copy}
     targets = dict.fromkeys(plain.trials(), 0.01)
-    rows = compare(
-        "1 GB in 100,000 files", trials, peer="cp -a", rounds=min(rounds, 5), targets=targets
+    work = "1 GB in 100,000 files"
+    yield from compare(
+        work, trials, peer="cp -a", rounds=min(rounds, 5), targets=targets, pause=until_idle
     )
 
     large = _Subject(pinfold, "large", 10 * FILES)
@@ -96,5 +98,6 @@ def measure(pinfold: Installation, rounds: int) -> list[Row]:
             "after 1,000 snapshots": old.trials()[name],
         }
         targets = {"1,000,000 files": 2, "after 1,000 snapshots": 2}
-        rows += compare(name, trials, peer="100,000 files", rounds=rounds, targets=targets)
-    return rows
+        yield from compare(
+            name, trials, peer="100,000 files", rounds=rounds, targets=targets, pause=until_idle
+        )
