@@ -7,8 +7,10 @@ import threading
 import pytest
 
 import pinfold
+from pinfold.sdk.backends.blocking import BlockingBackend, finish
+from pinfold.sdk.backends.contract import Request
 from pinfold.sdk.backends.http1 import BadResponseError, IncomingResponse, send_request
-from pinfold.sdk.backends.origin import tls_context
+from pinfold.sdk.backends.origin import Origin, tls_context
 from tests.sdk.relay import answer
 from tests.support.network import Authority
 
@@ -105,3 +107,27 @@ def test_https_goes_through_a_proxys_tunnel_and_checks_the_certificate(
     assert b"Basic bWU6cHc=" in tunnel
     assert b"hunter2" not in tunnel
     assert [b"Host: pinfold.invalid\r\n" in each for each in inside] == [True] * trusted
+
+
+def test_a_refusal_is_read_though_the_server_hung_up_on_the_body(tmp_path, monkeypatch, request):
+    """Over TLS, where writing then fails with another error than on a bare socket."""
+    authority = Authority(tmp_path)
+
+    def refuse():
+        with listener.accept()[0] as peer, authority.accept(peer) as secured:
+            secured.recv(4096)
+            secured.sendall(answer(413, b"too large"))
+
+    def body():
+        thread.join()
+        yield from [bytes(1 << 20)] * 64
+
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.path))
+    tls_context.cache_clear()
+    request.addfinalizer(tls_context.cache_clear)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=refuse, daemon=True)).start()
+        origin = Origin("https", "localhost", listener.getsockname()[1])
+        response = finish(BlockingBackend().send(origin, Request("POST", "/", {}, body(), 30)))
+    assert (response.status, finish(response.receive_some())) == (413, b"too large")
+    finish(response.close())

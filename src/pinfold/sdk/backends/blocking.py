@@ -14,7 +14,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
 from typing import TypeVar, cast
 from urllib.parse import SplitResult, unquote
 
@@ -129,9 +129,13 @@ def _exchange(connection: socket.socket, request: Request) -> IncomingResponse:
     connection.settimeout(request.timeout)
     body = _tag_errors(request.body) if isinstance(request.body, Iterator) else request.body
     try:
-        # A server that refuses a request may hang up on its body, and still have said why.
-        with suppress(BrokenPipeError, ConnectionResetError):
+        try:
             send_request(connection, request.method, request.target, request.headers, body)
+        except OSError as error:
+            # A server that refuses a request may hang up on its body, and still have said why.
+            # TLS has errors of its own for that.
+            if isinstance(error, TimeoutError):
+                raise
         return IncomingResponse(connection)
     except (OSError, BadResponseError) as error:
         raise _link_error(error) from error
