@@ -34,6 +34,17 @@ async def test_stdin_is_not_repeated_when_an_answer_is_lost(relayed, relay):
     assert relay.cuts == 2
 
 
+async def test_stdin_keeps_its_place_when_the_server_has_lost_count(relayed, relay):
+    blocked = b'{"error": {"code": "command_stdin_blocked", "message": "", "bytesWritten": 0}}'
+
+    def stdin():
+        yield bytes(2 << 20)
+        relay.canned_answers = [answer(504, blocked)]
+        yield b"end"
+
+    assert (await relayed.run(["tail", "-c3"], stdin=stdin())).stdout == b"end"
+
+
 async def test_a_call_with_a_side_effect_is_not_repeated(relayed, relay):
     relay.lose_answers_to = [b"/cmd "]
     with pytest.raises(pinfold.UnavailableError, match="may have taken effect"):

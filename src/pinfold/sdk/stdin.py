@@ -31,7 +31,8 @@ class StdinWriter:
         while (piece := await read()) is not None:
             start = self._offset
             while data := piece[self._offset - start : self._offset - start + _MAX_WRITE_BYTES]:
-                self._offset = await self._post(data, self._offset)
+                # A restarted server that has yet to hear from the sandbox counts from 0.
+                self._offset = max(self._offset, await self._post(data, self._offset))
 
     async def close(self) -> None:
         await self._post(b"", self._offset, close=True)
