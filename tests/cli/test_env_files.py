@@ -66,6 +66,12 @@ def test_a_huge_file_is_refused(tmp_path):
         read(tmp_path, b"A=1\n" * 300_000)
 
 
+def test_exec_reads_them_too(cli, sandbox, tmp_path):
+    (tmp_path / "env").write_text("A=file\n")
+    done = cli("exec", "--env-file", tmp_path / "env", sandbox, "--", "printenv", "A")
+    assert done.stdout == b"file\n"
+
+
 def test_options_win_over_files(cli, tmp_path):
     (tmp_path / "env").write_text("A=file\nB=file\nC\n")
     cli.env["C"] = "copied"

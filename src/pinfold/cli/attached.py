@@ -40,14 +40,16 @@ def exec_attached(
     argv: list[str],
     *,
     env: list[str] | None = None,
+    env_files: list[str] | None = None,
     cwd: str | None = None,
     user: str | None = None,
     timeout: str | None = None,
     sudo: bool = False,
     no_stdin: bool = False,
+    clipboard: bool = False,
 ) -> int:
-    """`pinfold exec`, for the forms that `shortcut` understands."""
-    variables = gather_env(env, None)
+    """`pinfold exec` without a terminal, whether Typer or `shortcut` read its options."""
+    variables = gather_env(env, env_files)
     link = _link_to(name)
     runner = CommandRunner(link if user is None else link.for_user(user))
     with catching_signals() as events:
@@ -55,7 +57,7 @@ def exec_attached(
         stream = entered_as(Output, runner.stream)(
             argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
         )
-        return stand_in(stream, events, clipboard=False)
+        return stand_in(stream, events, clipboard=clipboard)
 
 
 def _link_to(name: str) -> SandboxLink:

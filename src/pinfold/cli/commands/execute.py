@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from pinfold.cli import network_options, options, source_options, stdio, storage_options
-from pinfold.cli.attached import Event, catching_signals, signalled, stand_in
+from pinfold.cli.attached import Event, catching_signals, exec_attached, signalled, stand_in
 from pinfold.cli.busy import mention_waits
 from pinfold.cli.connect import connect
 from pinfold.cli.drive_wait import when_drives_are_free
@@ -164,6 +164,19 @@ def execute(
     detach_key: DetachKey = DEFAULT_DETACH_KEY,
 ) -> int:
     """Run a command in an existing sandbox."""
+    if not detach and not tty:
+        return exec_attached(
+            name,
+            argv,
+            env=env,
+            env_files=env_files,
+            cwd=cwd,
+            user=user,
+            timeout=timeout,
+            sudo=sudo,
+            no_stdin=no_stdin,
+            clipboard=clipboard,
+        )
     variables = gather_env(env, env_files)
     sandbox = mention_ending(Sandbox.get(name, client=connect()))
     sandbox = sandbox if user is None else sandbox.as_user(user)
@@ -171,10 +184,7 @@ def execute(
     if detach:
         print(launch.detached(sandbox, tty=tty))
         return 0
-    if tty:
-        return launch.in_terminal(sandbox, detach_key)
-    with catching_signals() as events:
-        return launch.on_our_streams(sandbox, events)
+    return launch.in_terminal(sandbox, detach_key)
 
 
 @dataclass(frozen=True, slots=True)
