@@ -49,6 +49,14 @@ def test_they_read_the_same_however_they_are_saved(agent):
     assert loaded.endswith("Review $& \\1.\nBe kind.")
 
 
+def test_characters_lost_to_another_encoding_are_mentioned(agent):
+    (agent.work / "AGENTS.md").write_bytes("Ask José first.".encode("cp1252"))
+    put(agent.work, ".agents/skills/a/SKILL.md", plain("\ufffd"))
+    [notice] = events(agent.run(Reply("Done.")), "notice")
+    assert "AGENTS.md are lost: it is not UTF-8" in notice["text"]
+    assert "Ask Jos" in agent.model.requests[0].system
+
+
 @pytest.mark.parametrize(
     ("value", "meant"),
     [

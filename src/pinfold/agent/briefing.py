@@ -91,4 +91,7 @@ async def _read(workspace: Workspace, path: str, warn: Warn) -> str | None:
     if b"\0" in data:
         warn(f"{path} is left out: it is not UTF-8. Save it as that.")
         return None
-    return re.sub(r"\r+\n|\r", "\n", data.decode("utf-8-sig", "replace"))
+    text = data.decode("utf-8-sig", "replace")
+    if "\ufffd" in text and "\ufffd".encode() not in data:
+        warn(f"Some characters of {path} are lost: it is not UTF-8. Save it as that.")
+    return re.sub(r"\r+\n|\r", "\n", text)
