@@ -160,7 +160,8 @@ class Guest(asyncio.Protocol):
             self._quotas.pop(frame.channel, None)
         if self.closed.done() or self._transport.is_closing():
             return
-        self._transport.writelines((frame.header(), frame.payload))
+        # Some versions of asyncio never finish writing an empty piece, and spin.
+        self._transport.writelines(filter(None, (frame.header(), frame.payload)))
         if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self.close("its first process stopped reading")
 
