@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from pinfold.control.context import Context
@@ -121,13 +121,12 @@ class Admission:
         self._sessions = len(self._live)
         self.quotas.recount(live.record for live in self._live.values())
 
-    def has_spare_room(self) -> bool:
-        """For a blank session, which nobody is waiting for."""
-        return not (
-            self._line
-            or self._at_session_limit()
-            or self._lacking(_BOOT["container"], _FULL_FOR_BLANKS)
-        )
+    def has_spare_room(self, boots: Iterable[EngineName]) -> bool:
+        """For blank sessions, which nobody is waiting for."""
+        need = _Need()
+        for engine in boots:
+            need = need.plus(_BOOT[engine])
+        return not (self._line or self._at_session_limit() or self._lacking(need, _FULL_FOR_BLANKS))
 
     def occupancy(self) -> Occupancy:
         self._measure()

@@ -77,8 +77,8 @@ class Blank:
     async def discard(self) -> None:
         with self._pin:
             if started := self._instance or self._shell:
-                await self._context.host.kill(self.name, started)
-                await started.destroy()
+                started.kill()
+                await self._context.host.destroy(self.name, started)
         await self._context.reclaimer.release([self.volume])
 
     async def _fit_volume(self, recipe: Recipe, source: str | None) -> None:

@@ -26,7 +26,10 @@ _REVIEW_S = 5
 _LULL_S = 0.04
 """After a create, so that its first command has the machine."""
 _LONGEST_WAIT_FOR_LULL_S = 1
+_SLOW_CREATE_S = 1
+"""One that takes longer is waiting for something else, such as its source."""
 _REST_AFTER_FAILURE_S = 30
+_DISCARDS_AT_ONCE = 16
 
 
 class Pool:
@@ -38,16 +41,14 @@ class Pool:
         self._ready: defaultdict[Kind, deque[Blank]] = defaultdict(deque)
         self._booting: dict[asyncio.Task[None], Kind] = {}
         self._leaving: set[asyncio.Task[None]] = set()
+        self._discards = asyncio.Semaphore(_DISCARDS_AT_ONCE)
         self._demand = Demand[Kind](self._settings.window / 1000)
         self._changed = asyncio.Event()
         self._serving = 0
-        self._served_at = self._resting_until = 0.0
+        self._asked_at = self._served_at = self._resting_until = 0.0
         self._keeper: asyncio.Task[None] | None = None
         admission.on_shortage = lambda: self._shrink_to(Counter())
         context.reclaimer.before_image_removal = self._give_up_image
-
-    def __len__(self) -> int:
-        return sum(map(len, self._ready.values()))
 
     @contextlib.contextmanager
     def serving(self, recipe: Recipe, *, has_files: bool, has_drives: bool) -> Iterator[Blank]:
@@ -58,7 +59,7 @@ class Pool:
             kinds = [None] if has_files else [self._container_of(recipe.image), None]
         else:
             kinds = [] if has_files or has_drives else [recipe]
-        asked_at = time.monotonic()
+        asked_at = self._asked_at = time.monotonic()
         self._serving += 1
         try:
             yield next(filter(None, map(self._take, kinds)), None) or Blank(self._context)
@@ -77,7 +78,7 @@ class Pool:
     async def close(self) -> None:
         await _cancel([*filter(None, [self._keeper]), *self._booting])
         self._shrink_to(Counter())
-        await asyncio.gather(*self._leaving, return_exceptions=True)
+        await self._until_discarded()
 
     def _take(self, kind: Kind) -> Blank | None:
         while self._ready.get(kind):
@@ -88,37 +89,51 @@ class Pool:
         return None
 
     async def _keep(self) -> None:
-        at_once = max(1, len(os.sched_getaffinity(0)) // 2)
         while True:
-            await self._lull()
-            self._changed.clear()
-            self._shrink_to(wanted := self._wanted())
-            held = Counter(self._booting.values())
-            held.update({kind: len(blanks) for kind, blanks in self._ready.items()})
-            if (lacking := wanted - held) and len(self._booting) < at_once and self._has_room():
-                kind = min(lacking, key=held.__getitem__)
+            try:
+                await self._lull()
+                self._changed.clear()
+                self._shrink_to(wanted := self._wanted())
+                if self._boot_one_of(wanted):
+                    await asyncio.sleep(0)
+                    continue
+            except OSError as error:
+                self._changed.clear()
+                log.warning("the pool could not be refilled: %s", error)
+            # Before Python 3.12, `wait_for` loses a cancellation that comes with the event.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REVIEW_S):
+                    await self._changed.wait()
+
+    def _boot_one_of(self, wanted: Counter[Kind]) -> bool:
+        if len(self._booting) >= max(1, len(os.sched_getaffinity(0)) // 2):
+            return False
+        held = Counter(self._booting.values())
+        held.update({kind: len(blanks) for kind, blanks in self._ready.items()})
+        for kind in sorted(wanted - held, key=held.__getitem__):
+            if self._has_room_for(kind):
                 task = self._context.background.start(self._add(kind))
                 self._booting[task] = kind
                 task.add_done_callback(self._booted)
-                await asyncio.sleep(0)
-                continue
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _REVIEW_S)
+                return True
+        return False
 
     async def _lull(self) -> None:
         """A machine that is never idle still gets a blank now and then."""
         give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_LULL_S
         while (now := time.monotonic()) < give_up_at:
-            busy = self._serving or now < self._served_at + _LULL_S
+            creating = self._serving and now < self._asked_at + _SLOW_CREATE_S
+            busy = creating or now < self._served_at + _LULL_S
             if not busy and self._context.host.has_idle_cpu():
                 return
             await asyncio.sleep(_LULL_S / 2)
 
-    def _has_room(self) -> bool:
+    def _has_room_for(self, kind: Kind) -> bool:
+        kinds = (kind, *self._booting.values())
         return (
             time.monotonic() >= self._resting_until
             and self._context.host.volumes.room().level == "ok"
-            and self._admission.has_spare_room()
+            and self._admission.has_spare_room(k.engine if k else "container" for k in kinds)
         )
 
     def _wanted(self) -> Counter[Kind]:
@@ -167,9 +182,19 @@ class Pool:
                 del self._ready[kind]
 
     def _discard(self, blank: Blank) -> None:
-        task = self._context.background.start(self._context.teardown.defer(blank.discard))
+        """Not by the teardown, whose backlog a shrinking pool would fill ahead of deletes."""
+
+        async def in_turn() -> None:
+            async with self._discards:
+                await blank.discard()
+
+        task = self._context.background.start(in_turn())
         self._leaving.add(task)
         task.add_done_callback(self._leaving.discard)
+
+    async def _until_discarded(self) -> None:
+        if self._leaving:
+            await asyncio.wait([*self._leaving])
 
     async def _give_up_image(self, digest: str) -> None:
         known = {*self._demand.peaks(time.monotonic()), *self._ready, *self._booting.values()}
@@ -177,8 +202,11 @@ class Pool:
         for kind in kinds:
             self._demand.forget(kind)
         await _cancel([task for task, kind in self._booting.items() if kind in kinds])
-        blanks = [blank for kind in kinds for blank in self._ready.pop(kind, ())]
-        await asyncio.gather(*(blank.discard() for blank in blanks))
+        for kind in kinds:
+            for blank in self._ready.pop(kind, ()):
+                self._discard(blank)
+        # Those that were booting or leaving already lie on it too.
+        await self._until_discarded()
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:

@@ -141,7 +141,8 @@ class ContainerEngine:
             argv += ["--no-new-keyring", bundle.name]
             async with spawn(argv, [None, None, None, *passed], {"PATH": STANDARD_PATH}) as runc:
                 try:
-                    code = await asyncio.wait_for(runc.wait(), _BOOT_TIMEOUT_S)
+                    async with asyncio.timeout(_BOOT_TIMEOUT_S):
+                        code = await runc.wait()
                 except TimeoutError:
                     raise UnavailableError(f"runc did not finish in {_BOOT_TIMEOUT_S} s.") from None
         if code:

@@ -22,6 +22,8 @@ from pinfold.model.errors import UnavailableError
 from pinfold.model.execution import Resources
 from pinfold.model.units import MIB
 
+_GONE = "The sandbox's first process is gone."
+
 
 class Container:
     guest: Guest
@@ -66,6 +68,7 @@ class Container:
             await mounts.replace_root(namespace, image=plan.image, layer=plan.layer, ids=self._ids)
 
     async def bind(self, hostname: str, resources: Resources) -> None:
+        self._require_alive()
         self.cgroup.limit(resources)
         # The quota alone leaves nproc at the host's count, and build tools size themselves by it.
         idlest = sorted(self._cpu_users, key=self._cpu_users.__getitem__)
@@ -111,16 +114,18 @@ class Container:
 
     @contextlib.contextmanager
     def _mount_namespace(self) -> Iterator[int]:
-        assert self._init
-        with contextlib.ExitStack() as stack:
-            namespace = None
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                opened = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
-                namespace = stack.enter_context(closing_fd(opened))
-            # Checked after the opening: a dead guest's pid may be a process of the host's by now.
-            if namespace is None or not self._init.is_alive():
-                raise UnavailableError("The sandbox's first process is gone.")
+        try:
+            opened = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
+        except (FileNotFoundError, ProcessLookupError):
+            raise UnavailableError(_GONE) from None
+        with closing_fd(opened) as namespace:
+            self._require_alive()  # After the opening, so that it was the guest's.
             yield namespace
+
+    def _require_alive(self) -> None:
+        """A dead guest's pid may be a process of the host's by now."""
+        if not (self._init and self._init.is_alive()):
+            raise UnavailableError(_GONE)
 
     def _use_cpus(self, cpus: list[int]) -> None:
         self._cpu_users.subtract(self._cpus)
