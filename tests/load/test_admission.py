@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import pinfold
+from pinfold.control.settings import load_settings
 from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
-from pinfold.model.errors import UnavailableError
+from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.units import GIB, MIB
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, ApiError, refusal
 from tests.support.oci import busybox_archive
@@ -289,3 +290,17 @@ def test_a_lower_limit_kills_nothing_that_was_adopted_and_holds_once_it_can(smal
     box.sh("killall dd")
     eat = ("dd", "if=/dev/zero", "of=/dev/null", "bs=120M", "count=1")
     eventually(lambda: box.run("sleep", "0.5") and box.run(*eat).reason == "out_of_memory")
+
+
+@pytest.mark.parametrize(
+    ("config", "advice"),
+    [
+        ('[capacity]\nmemory = "1M"', 'capacity.memory: at least "64M"'),
+        ('[capacity]\nwait = "2m"', 'capacity.wait: at most "1m"'),
+        ("[quotas.ci]\nsessions = 1", "Did you mean quotas.projects.ci"),
+    ],
+)
+def test_a_bad_setting_is_explained_as_it_is_written(tmp_path, config, advice):
+    (tmp_path / "config.toml").write_text(config)
+    with pytest.raises(InvalidRequestError, match=advice):
+        load_settings(tmp_path)

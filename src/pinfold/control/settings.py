@@ -67,6 +67,17 @@ def _checked(check: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(validate)
 
 
+def _such_that(holds: Callable[[int], bool], advice: str) -> AfterValidator:
+    """For a bound that pydantic would give in bytes or milliseconds."""
+
+    def validate(value: int) -> int:
+        if not holds(value):
+            raise ValueError(advice)
+        return value
+
+    return AfterValidator(validate)
+
+
 def _check_wildcard(url: str) -> None:
     if not re.fullmatch(r"https?://\*(\.[a-z0-9-]+)+(:[0-9]{1,5})?", url):
         raise ValueError('write it in lower case, like "https://*.previews.example.com"')
@@ -124,10 +135,12 @@ class Limits(_Section):
 
 
 class Capacity(_Section):
-    memory: Annotated[Size, Field(ge=64 * MIB)] | None = None
+    memory: Annotated[Size, _such_that(lambda n: n >= 64 * MIB, 'at least "64M"')] | None = None
     reserve: Size | None = None
     processes: Annotated[Count, Field(ge=64)] | None = None
-    wait: Annotated[int, _spelled(parse_duration, "5s"), Field(le=MINUTE_MS)] = 5 * SECOND_MS
+    wait: Annotated[
+        int, _spelled(parse_duration, "5s"), _such_that(lambda n: n <= MINUTE_MS, 'at most "1m"')
+    ] = 5 * SECOND_MS
 
 
 class Quota(_Section):
@@ -311,6 +324,8 @@ def _explain(error: Any) -> str:
         known = [f"oidc.{error['loc'][1]}.{field}" for field in OidcRule.model_fields]
     elif error["loc"][:2] == ("quotas", "projects"):
         known = [f"quotas.projects.{error['loc'][2]}.{field}" for field in Quota.model_fields]
+    elif error["loc"][0] == "quotas" and isinstance(error["input"], dict):
+        known = [f"quotas.projects.{error['loc'][1]}"]
     misplaced = [each for each in known if each.endswith(f".{error['loc'][-1]}")]
     nearest = misplaced or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
     return f"{key} is not a setting." + (f" Did you mean {nearest[0]}?" if nearest else "")
