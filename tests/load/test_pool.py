@@ -11,6 +11,7 @@ import pytest
 from pinfold.control.demand import MAX_KINDS, Demand, share_out
 from tests.support import leftovers, oci
 from tests.support.api import SANDBOXES
+from tests.support.online import online_server
 from tests.support.server import TINY, Server, eventually
 
 IMAGES = "/pinfold/v1/images"
@@ -102,6 +103,21 @@ def test_a_blank_runs_nothing_until_it_has_its_limits_and_policy(pooled):
     assert seen == ["bound", "1", "50", str(256 << 20)]
     assert not int(capabilities, 16) >> 21 & 1
     assert box.run("dd", "if=/dev/urandom", "of=/tmp/f", "bs=1M", "count=100", "conv=fsync").code
+
+
+@containers
+@pytest.mark.slow
+def test_a_pooled_session_has_its_own_policy_from_its_first_command():
+    with online_server("[pool]") as server, server.internet.host.entered():
+        for name in ("first.test", "second.test"):
+            server.internet.dns.add(name)
+        script = "wget -qO- first.test/first; wget -qO- second.test/second"
+        for own, other in (("first", "second"), ("second", "first")):
+            blanks = warmed(server, networkPolicy={"allow": [f"{other}.test"]})
+            box = server.api.create(networkPolicy={"allow": [f"{own}.test"]})
+            assert box.session["id"] in blanks
+            fetched = box.run("sh", "-c", script).stdout
+            assert (f'"/{own}"' in fetched, f'"/{other}"' in fetched) == (True, False)
 
 
 @containers
