@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 
-from pinfold.control.installation import prepare_home
+from pinfold.control.home import prepare_home
 from pinfold.control.surroundings import save_surroundings
 from pinfold.model.network import Surroundings
 from tests.support.network import RESOLVER, Internet

@@ -1,4 +1,4 @@
-"""PINFOLD_HOME: making one, and taking it for a server."""
+"""Taking a PINFOLD_HOME for a server, and the tokens that its users find there."""
 
 import contextlib
 import fcntl
@@ -6,14 +6,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pinfold.control.settings import Settings, load_settings, settings_path, write_first_settings
+from pinfold.control.home import prepare_home
+from pinfold.control.settings import Settings, load_settings
 from pinfold.control.tokens import Caller, Grant, Tokens
 from pinfold.control.tokens.minting import MAX_LIFETIME_MS
 from pinfold.host.linux.files import closing_fd, write_durably
 from pinfold.host.machine import isolate_process
 from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import AuthenticationError, ConflictError, UnavailableError
-from pinfold.model.home import marker_path, token_path
+from pinfold.model.home import token_path
 from pinfold.model.tokens import DEFAULT_PROJECT
 from pinfold.model.units import now_ms
 
@@ -22,25 +23,6 @@ _MAX_TOKEN_BYTES = 4096
 
 class AlreadyServedError(ConflictError):
     pass
-
-
-def prepare_home(home: Path) -> None:
-    """Make it if need be. Users may enter it to find the server and their token, and no more."""
-    if os.geteuid():
-        raise UnavailableError("The server needs root. Run this with sudo.")
-    home.mkdir(parents=True, exist_ok=True)
-    present = {path.name for path in home.iterdir()} - {"lost+found", settings_path(home).name}
-    if present and marker_path(home).name not in present:
-        raise UnavailableError(
-            f"PINFOLD_HOME is {home}, which holds other things. Point it at an empty directory."
-        )
-    marker_path(home).touch()
-    # Whoever could write here could swap the keys, or make root write elsewhere.
-    os.chown(home, 0, 0)
-    home.chmod(0o755)
-    (home / "logs").mkdir(mode=0o700, exist_ok=True)
-    write_first_settings(home)
-    os.chown(settings_path(home), 0, 0)
 
 
 def read_local_token(home: Path, uid: int) -> str:

@@ -97,6 +97,7 @@ async def _serve(
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, STOP_SANDBOXES_TOO):
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
         gc.freeze()
+        gc.enable()
         keep_freed_buffers()
         with _announced(home, listener):
             async with previews.serving():

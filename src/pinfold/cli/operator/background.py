@@ -101,7 +101,7 @@ def _server_environment() -> dict[str, str]:
 def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
     complaints = log_path(home).with_name("stderr.log")
     if not (complaints.parent.exists() and marker_path(home).exists()):
-        from pinfold.control.installation import prepare_home
+        from pinfold.control.home import prepare_home
 
         prepare_home(home)
     with complaints.open("ab") as file:

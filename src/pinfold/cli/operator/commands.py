@@ -1,5 +1,6 @@
 """`pinfold setup`, `serve`, `server` and `doctor`."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -54,9 +55,11 @@ def serve(
     """Run the server in the foreground."""
     home = current_home()
     become_root(home)
+    gc.disable()  # It would take a fifth of the start, and find nothing. The server enables it.
     import logging.handlers
 
-    from pinfold.control.installation import AlreadyServedError, prepare_home
+    from pinfold.control.home import prepare_home
+    from pinfold.control.installation import AlreadyServedError
     from pinfold.server.serve import serve as run_server
 
     prepare_home(home)

@@ -15,7 +15,7 @@ from pinfold.cli.display import printable, progress
 from pinfold.cli.operator.background import start_server, stop_server
 from pinfold.cli.operator.local_token import grant_local_token
 from pinfold.cli.operator.surroundings import describe, look_around, with_exceptions
-from pinfold.control.installation import prepare_home
+from pinfold.control.home import prepare_home
 from pinfold.control.surroundings import load_surroundings, save_surroundings
 from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import InvalidRequestError, UnavailableError, error_from_body
