@@ -128,6 +128,7 @@ class Retention:
 
     async def _orphans(self) -> AsyncIterator[_Found]:
         reclaimer, why = self._context.reclaimer, "nothing refers to it"
+        await self._context.teardown.drain()  # What it has yet to delete is no garbage.
         for volume in reclaimer.orphan_volumes():
             release = functools.partial(reclaimer.release, [volume])
             yield Garbage("volume", volume, None, 0, why), release
