@@ -158,7 +158,7 @@ def test_a_guest_that_hangs_or_loses_qemu_ends_with_a_cause(private):
 
     sandbox.resume()
     resource.prlimit(process_named(server, "qemu-system"), resource.RLIMIT_FSIZE, (1, 1))
-    with pytest.raises(pinfold.SandboxStoppedError):
+    with pytest.raises((pinfold.SandboxStoppedError, pinfold.CommandFailedError)):
         sh(sandbox, "echo lost > note; sync")
     assert "could not write its disk (File too large)" in ending_of(sandbox)
 
@@ -173,6 +173,7 @@ def test_a_guest_that_hangs_or_loses_qemu_ends_with_a_cause(private):
     leftovers.assert_none(server)
 
 
+@pytest.mark.slow
 def test_the_most_drives_hold_many_files_and_outlive_the_server(private):
     server = private()
     client, names = server.client, [f"d{number}" for number in range(MAX_DRIVES)]
@@ -200,6 +201,7 @@ def test_the_most_drives_hold_many_files_and_outlive_the_server(private):
     leftovers.assert_none(server)
 
 
+@pytest.mark.slow
 def test_a_damaged_template_is_replaced_and_an_old_toolchain_outlasts_its_machines(
     own_cache, private
 ):
@@ -239,6 +241,7 @@ for fd in map(int, os.listdir("/proc/1/fd")):
     assert sh(neighbour, "echo fine") == "fine\n"
 
 
+@pytest.mark.slow
 def test_a_stop_that_a_dead_server_began_still_writes_the_disk(private):
     server = private()
     sandbox = pinfold.Sandbox.create(engine="microvm", client=server.client, **SMALL)

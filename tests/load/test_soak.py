@@ -31,7 +31,7 @@ def test_a_long_soak(capsys):
 
 
 def _soak(capsys, *, most_growth_mb, **size):
-    with online_server() as server, server.internet.host.entered():
+    with online_server("[pool]") as server, server.internet.host.entered():
         soak = Soak(server, **size)
         soak.run()
         with capsys.disabled():

@@ -91,6 +91,7 @@ def test_the_machines_own_loopback_is_not_asked_of_the_proxy():
         assert (said, internet.tunnels) == ("hello\n", [])
 
 
+@pytest.mark.slow
 def test_idle_visitors_of_one_preview_do_not_shut_another(site):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     crowded, quiet = (site.api.create(ports=[80]).full["routes"][0]["url"] for _ in range(2))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support import leftovers
@@ -68,9 +70,13 @@ def look(commit):
     )
 
 
+_SLOW_WITHOUT_BTRFS = ("test_kills", "test_recovery", "test_model", "hostile_trees", "hundred")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Killing the server at every step is slow, so by default only btrfs gets it."""
+    """By default, only btrfs gets the longest tests."""
     for item in items:
-        if item.path.name == "test_kills.py" and "directory" in item.name:
+        ours = item.path.parent == Path(__file__).parent and "directory" in item.name
+        if ours and any(word in item.nodeid for word in _SLOW_WITHOUT_BTRFS):
             item.add_marker(pytest.mark.slow)
