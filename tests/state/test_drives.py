@@ -233,9 +233,11 @@ def test_usage_is_shown_by_drive_snapshot_and_project(api, driver, commit):
     snapshot = box.snapshot()
     usage = api.get(f"{EXTRAS}/storage")
     megabytes = {each["name"]: round(each["sizeBytes"] / 1e6) for each in usage["items"]}
-    assert (usage["storage"]["driver"], megabytes["d"], megabytes[snapshot["id"]]) == (driver, 3, 5)
+    assert (usage["storage"]["driver"], megabytes["d"]) == (driver, 3)
+    # A microVM's disk holds its filesystem's own tables too.
+    assert (saved := megabytes[snapshot["id"]]) in scaled([5], microvm=[5, 6, 7])
     (project,) = usage["projects"]
-    assert [round(project[key] / 1e6) for key in ("drivesBytes", "snapshotsBytes")] == [3, 5]
+    assert [round(project[key] / 1e6) for key in ("drivesBytes", "snapshotsBytes")] == [3, saved]
 
 
 def test_a_writer_starts_from_its_version_only_once(api, commit):

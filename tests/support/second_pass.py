@@ -12,6 +12,12 @@ from tests.support.server import Server, scaled
 
 CONTAINER_ONLY = {
     "tests/api/test_fuzzing.py::*": "its server allows containers alone",
+    "tests/panes/test_real_agents.py::*": "emulation is too slow for them",
+    # These are variants of tests that the pass has anyway, and differ in nothing that a VM sees.
+    "tests/sdk/*[[]async*": "the async client sends what the sync one does",
+    "tests/sdk/*[[]ASYNC*": "the async client sends what the sync one does",
+    "tests/state/test_[kmr]*[[]directory*": "kills, the model and recovery have btrfs",
+    "tests/transfer/test_round_trip.py::*[[][123]?]": "ten seeds are enough",
 }
 """Like the marker, by a pattern of the test's id."""
 
