@@ -11,6 +11,7 @@ import pytest
 from pinfold.model.units import GIB, MIB
 from tests.support import oci
 from tests.support.api import refusal, tar_of
+from tests.support.server import scaled
 
 
 def header(name, size):
@@ -35,10 +36,11 @@ def test_a_file_goes_there_and_back(box, size):
 
 def test_a_gigabyte_goes_there_and_back(box):
     block, sent = random.Random(4).randbytes(MIB), hashlib.sha256()
+    size = scaled(GIB, microvm=128 * MIB)
 
     def archive():
-        yield header("big", GIB)
-        for number in range(GIB // MIB):
+        yield header("big", size)
+        for number in range(size // MIB):
             sent.update(chunk := b"%08d" % number + block[8:])
             yield chunk
         yield bytes(1024)
@@ -148,6 +150,7 @@ def test_a_bad_archive_is_refused_and_harms_no_file(box, name):
 
 
 @pytest.mark.slow
+@pytest.mark.container_only("the server refuses it, after more than an emulator should write")
 def test_a_bomb_that_would_fit_the_disk_is_refused_too(box):
     bomb = b"".join([gzip.compress(header("f", 4 * GIB)), gzip.compress(bytes(64 * MIB)) * 64])
     error = refusal(box.upload, bomb)

@@ -3,7 +3,7 @@ import { PassThrough, Readable } from "node:stream";
 import { text } from "node:stream/consumers";
 import { Sandbox, SandboxUserAlreadyExistsError, StreamError } from "@vercel/sandbox";
 import WebSocket from "ws";
-import { once, refusal, sh, test } from "./harness.js";
+import { firstOutput, once, refusal, sh, test } from "./harness.js";
 
 const shared = once(() => Sandbox.create());
 const start = (box, script, more) =>
@@ -110,7 +110,7 @@ test("users have private homes and no sudo", async () => {
   assert.notEqual((await bob.runCommand("sudo", ["-n", "true"])).exitCode, 0);
 
   const sleeper = await start(ann, "echo up; exec sleep 600");
-  await sleeper.logs().next();
+  await firstOutput(sleeper);
   assert.doesNotMatch(await sh(bob, "ps -eo args"), /sleep 600/);
   await sleeper.kill("SIGKILL");
   assert.equal((await sleeper.wait()).exitCode, 137);

@@ -30,5 +30,10 @@ export async function sh(runner, script, options) {
   return (await done.stdout()).trim();
 }
 
+/** Past the empty lines that keep a silent stream open. */
+export async function firstOutput(command) {
+  for await (const line of command.logs()) if (line.data) return;
+}
+
 export const refusal = (status, code) => (error) =>
   error.response?.status === status && (!code || error.json.error.code === code);

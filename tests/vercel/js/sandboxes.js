@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { APIError, Sandbox, defineSandboxProxy } from "@vercel/sandbox";
-import { refusal, sh, test } from "./harness.js";
+import { firstOutput, refusal, sh, test } from "./harness.js";
 
 const DAY = 86_400_000;
 const isRecent = (date) => Math.abs(Date.now() - date.getTime()) < 600_000;
@@ -141,7 +141,7 @@ test("domain gives a URL that reaches the port", async () => {
   const serve =
     "http.createServer((_, out) => out.end('inside')).listen(3000, () => console.log('up'))";
   const server = await box.runCommand({ cmd: "node", args: ["-e", serve], detached: true });
-  await server.logs().next();
+  await firstOutput(server);
   assert.equal(await (await fetch(box.domain(3000))).text(), "inside");
   assert.equal(box.currentSession().domain(3000), box.routes[0].url);
   assert.throws(() => box.domain(3001), /No route for port 3001/);
