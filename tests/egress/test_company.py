@@ -106,6 +106,7 @@ def company(internet, mirror, tmp_path):
     assert "Traceback" not in log, log
 
 
+@pytest.mark.slow
 def test_setup_carries_a_private_mirror_and_a_proxy_into_sandboxes(company, internet):
     secrets = [*spellings(USER, PASSWORD), *spellings(*PROXY_LOGIN.split(":"))]
     assert f"Added an exception: sandboxes may reach {MIRROR}:443" in company.said

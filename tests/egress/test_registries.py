@@ -1,5 +1,7 @@
 """The package clients against the machine's real registries. No other test leaves its namespace."""
 
+import pytest
+
 from tests.egress.probes import log_of
 
 INSTALLS = {
@@ -9,6 +11,7 @@ INSTALLS = {
 }
 
 
+@pytest.mark.slow
 def test_packages_install_unless_the_policy_forbids(start_server):
     server = start_server("[network]", image=False)
     server.cli("setup")

@@ -2,6 +2,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from tests.support import leftovers
 from tests.support.api import Api, refusal
 from tests.support.server import eventually, scaled
@@ -37,6 +39,7 @@ def cycles(server, count):
         list(pool.map(cycle, range(count)))
 
 
+@pytest.mark.slow
 def test_two_hundred_lifecycles_leave_nothing(start_server):
     server = start_server()
     server.api.http.close()

@@ -108,6 +108,7 @@ def test_create(mortal):
         assert box.sh("touch /d/f; echo works") == "works\n"
 
 
+@pytest.mark.slow
 def test_resume(mortal):
     for _ in mortal.deaths(stopped, Box.resume):
         assert_work_is_there(mortal.server.api)
@@ -122,7 +123,7 @@ def test_stop_and_commit(mortal):
         assert_work_is_there(api)
 
 
-@pytest.mark.parametrize("stop", [True, False])
+@pytest.mark.parametrize("stop", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_snapshot(mortal, stop):
     for _ in mortal.deaths(working, lambda box: box.snapshot(stop=stop)):
         api = mortal.server.api
@@ -131,6 +132,7 @@ def test_snapshot(mortal, stop):
         assert_work_is_there(api)
 
 
+@pytest.mark.slow
 def test_reader_under_a_writer(mortal):
     def read(box):
         box.api.create(name="reader", mounts={"/d": {"drive": "d", "mode": "snapshot"}})
@@ -139,6 +141,7 @@ def test_reader_under_a_writer(mortal):
         assert_work_is_there(mortal.server.api)
 
 
+@pytest.mark.slow
 def test_delete(mortal):
     for _ in mortal.deaths(working, lambda box: box.delete(deleteOrphanSnapshots=True)):
         api = mortal.server.api

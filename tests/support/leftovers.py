@@ -55,6 +55,14 @@ def kill_sandboxes(server):
                 os.kill(pid, signal.SIGKILL)
 
 
+def kill_session(server, session_id):
+    """On either engine."""
+    for pid in processes(server):
+        with suppress(OSError):
+            if session_id in Path(f"/proc/{pid}/cgroup").read_text():
+                os.kill(pid, signal.SIGKILL)
+
+
 def loop_devices(home):
     found = []
     for backing in Path("/sys/block").glob("loop*/loop/backing_file"):

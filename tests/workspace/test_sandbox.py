@@ -1,13 +1,8 @@
 """What only a sandbox can go through."""
 
 import asyncio
-import contextlib
-import os
-import re
-import signal
 import time
 import uuid
-from pathlib import Path
 
 import pytest
 
@@ -23,6 +18,7 @@ from pinfold import (
 )
 from pinfold.workspace import Hooks, WorkspaceLostError, WorkspaceOptions, WorkspaceState, connect
 from pinfold.workspace.deadline import keep_ahead
+from tests.support import leftovers
 from tests.support.server import TINY
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("environment")]
@@ -155,29 +151,18 @@ async def test_the_timeout_hook_can_put_off_the_deadline(opened):
 
 
 @pytest.mark.slow
-async def test_a_command_in_a_sandbox_that_dies_is_not_run_again(opened):
+async def test_a_command_in_a_sandbox_that_dies_is_not_run_again(server, opened):
     workspace = await opened(NEW, image=TINY)
-    mark = uuid.uuid4().hex
-    line = f"echo ran >> runs; sleep 300; echo {mark}"
+    line = "echo ran >> runs; sleep 300"
     started = await workspace.start(line, key="k")
-    await workspace.exec("until [ -s runs ]; do sleep .05; done")
-    os.kill(guest_above(mark), signal.SIGKILL)
+    # A machine that dies takes its page cache with it.
+    await workspace.exec("until [ -s runs ]; do sleep .05; done; sync runs")
+    leftovers.kill_session(server, Sandbox.get(workspace.state.name).info.session_id)
     assert (await workspace.wait(started)).status == "interrupted"
     heir = await opened(workspace.state)
     assert (await heir.exec(line, key="k")).status == "interrupted"
     assert await heir.read_file("runs") == b"ran\n"
     assert kinds(heir) == ["restarted"]
-
-
-def guest_above(mark):
-    """The pid of the first process of the sandbox that runs the command with `mark` in it."""
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if mark.encode() in (process / "cmdline").read_bytes():
-                parent = re.search(r"PPid:\s+(\d+)", (process / "status").read_text())[1]
-                if re.search(r"NSpid:.*\d\s+1\n", Path(f"/proc/{parent}/status").read_text()):
-                    return int(parent)
-    raise AssertionError("The command is not running.")
 
 
 @pytest.mark.slow
