@@ -64,7 +64,7 @@ def test_after_a_kill_a_restart_and_a_delete_nothing_is_left(start_server, drive
     assert len(leftovers.processes(server)) == scaled(3, microvm=2)
     box.api = server.start().api
     box.delete()
-    assert leftovers.of_sessions(server) == {}
+    leftovers.assert_none(server)
     server.stop()
     assert (leftovers.processes(server), leftovers.cgroups(server.home)) == ([], [])
     assert not list(Path("/sys/fs/cgroup").rglob(leftovers.root_name(server.home)))
