@@ -3,13 +3,14 @@
 import stat
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from benchmarks.installation import Installation
-from benchmarks.timing import Row, Stopwatch, compare
+from benchmarks.installation import Installation, installation
+from benchmarks.rows import AnyRow, SizeRow
+from benchmarks.timing import Stopwatch, compare, until_idle
 from pinfold.control.configuration import default_config
 from pinfold.control.settings import Settings
 from pinfold.host.cgroups.tree import root_name
@@ -18,6 +19,7 @@ from pinfold.host.engines.microvm.disks import image_directory
 from pinfold.host.engines.microvm.initramfs import cpio_archive, cpio_entry
 from pinfold.host.engines.microvm.qemu import machine_memory_mib
 
+TARGET = 0.2
 _MOST_ROUNDS = 20
 _IDLE_SESSIONS = 3
 # As little as will run a program of the image: no network, no writable disk, no init system.
@@ -31,17 +33,22 @@ for module in /*.ko; do /busybox insmod $module; done
 """
 
 
-def measure(pinfold: Installation, rounds: int) -> list[Row]:
+def measure(pinfold: Installation, rounds: int) -> list[AnyRow]:
     engines = pinfold.call("POST", "/pinfold/v1/engines/microvm/prepare")["engines"]
     accelerator = next(each["accelerator"] for each in engines if each["name"] == "microvm")
 
-    def create_and_run(stopwatch: Stopwatch) -> None:
+    def create_and_run(server: Installation, stopwatch: Stopwatch) -> None:
         with stopwatch():
-            created = pinfold.create(engine="microvm")
-            pinfold.run(created, "true")
-        pinfold.delete(created)
+            created = server.create(engine="microvm")
+            server.run(created, "true")
+        server.delete(created)
 
-    with tempfile.TemporaryDirectory(prefix="pinfold-peer-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="pinfold-peer-") as scratch,
+        installation("[pool]\nmost = 0") as cold,
+    ):
+        for server in (pinfold, cold):  # The first one packs the image and makes the template.
+            create_and_run(server, Stopwatch())
         argv = _plain_qemu(pinfold, Path(scratch), accelerator)
 
         def boot(stopwatch: Stopwatch) -> None:
@@ -52,11 +59,19 @@ def measure(pinfold: Installation, rounds: int) -> list[Row]:
             with qemu:
                 qemu.kill()
 
-        work = f"create until `true` returns ({accelerator})"
-        trials = {"pinfold": create_and_run, "plain boot": boot}
-        rows = compare(work, trials, peer="plain boot", rounds=min(rounds, _MOST_ROUNDS))
-    print(f"An idle session has {_idle_private_mib(pinfold):.0f} MiB of its own.", file=sys.stderr)
-    return rows
+        ours = {
+            "warm": partial(create_and_run, pinfold),
+            "pool empty": partial(create_and_run, cold),
+        }
+        rows = compare(
+            f"a microVM until `true` returns ({accelerator})",
+            {**ours, "plain boot": boot},
+            peer="plain boot",
+            rounds=min(rounds, _MOST_ROUNDS),
+            targets=dict.fromkeys(ours, TARGET),
+            pause=until_idle,
+        )
+    return [*rows, SizeRow("an idle microVM", "private memory", _idle_private_mb(pinfold))]
 
 
 def _plain_qemu(pinfold: Installation, scratch: Path, accelerator: str) -> list[str]:
@@ -102,13 +117,13 @@ def _plain_qemu(pinfold: Installation, scratch: Path, accelerator: str) -> list[
     ]
 
 
-def _idle_private_mib(pinfold: Installation) -> float:
+def _idle_private_mb(pinfold: Installation) -> float:
     """Of QEMU and its container. Several run, so that what they share is counted as shared."""
     sessions = [pinfold.create(engine="microvm") for _ in range(_IDLE_SESSIONS)]
     for created in sessions:
         pinfold.run(created, "true")
     time.sleep(5)
-    sizes = [_private_kib(pinfold.home, each["session"]["id"]) / 1024 for each in sessions]
+    sizes = [_private_kib(pinfold.home, each["session"]["id"]) * 1024 / 1e6 for each in sessions]
     for created in sessions:
         pinfold.delete(created)
     return statistics.median(sizes)
