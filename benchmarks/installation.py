@@ -18,6 +18,7 @@ from pinfold.control.settings import settings_path, write_first_settings
 from pinfold.model.home import find_server, token_path
 
 SANDBOXES = "/v2/sandboxes"
+TRY_KVM = "PINFOLD_TEST_KVM" in os.environ
 
 
 class Installation:
@@ -94,7 +95,7 @@ def installation(config: str = "") -> Iterator[Installation]:
         pinfold, env = [sys.executable, "-m", "pinfold"], {**os.environ, "PINFOLD_HOME": home}
         write_first_settings(Path(home))
         with settings_path(Path(home)).open("a") as settings:
-            settings.write(f"\n{config}\n")
+            settings.write(f"\n[engine]\nkvm = {json.dumps(TRY_KVM)}\n\n{config}\n")
         try:
             subprocess.run([*pinfold, "setup"], env=env, stdout=subprocess.DEVNULL, check=True)
             yield Installation(Path(home))

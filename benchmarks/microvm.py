@@ -8,7 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.installation import Installation, installation
+from benchmarks.installation import TRY_KVM, Installation, installation
 from benchmarks.rows import AnyRow, SizeRow
 from benchmarks.timing import Stopwatch, compare, until_idle
 from pinfold.control.configuration import default_config
@@ -76,7 +76,8 @@ def measure(pinfold: Installation, rounds: int) -> list[AnyRow]:
 
 def _plain_qemu(pinfold: Installation, scratch: Path, accelerator: str) -> list[str]:
     settings = Settings()
-    cache, resources = Cache(settings.images.cache), default_config(settings).resources
+    cache = Cache(settings.images.cache, allow_kvm=TRY_KVM)
+    resources = default_config(settings).resources
     toolchain = cache.toolchain()
     probe = toolchain and cache.probe(toolchain)
     assert toolchain

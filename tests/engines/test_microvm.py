@@ -294,6 +294,17 @@ def test_a_project_can_be_held_to_microvms(private):
     ]
 
 
+def test_an_operator_can_keep_kvm_untouched(private):
+    server = private("[engine]\nkvm = false")
+    steps = []
+    report = pinfold.Engines.prepare_microvm(
+        image=TINY, probe=True, progress=steps.append, client=server.client
+    )
+    assert report.accelerator == "emulation"
+    assert "engine.kvm is false" in report.warning
+    assert "KVM" not in str(steps)
+
+
 def test_an_operator_can_forbid_emulation(private, microvm):
     server = private("[engine]\nemulation = false")
     try:

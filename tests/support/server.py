@@ -18,6 +18,8 @@ from tests.support.oci import busybox_archive
 PINFOLD = [sys.executable, "-m", "pinfold"]
 TINY = "tiny"
 """An image of busybox alone, with the user `app`. Every test server has it."""
+TRY_KVM = "PINFOLD_TEST_KVM" in os.environ
+"""Not by default: where KVM is nested, as on many CI machines, a trial boot can hang the host."""
 
 
 def eventually(probe, *, within=30):
@@ -64,7 +66,10 @@ class Server:
         engine = "" if "[engine]" in config else f'[engine]\ndefault = "{self.engine}"\n'
         # Most private servers are there to be killed or have their leftovers counted.
         pool = "" if "[pool]" in config else "[pool]\nmost = 0\n"
-        path.write_text(f"{self._base_config}\n{engine}{closed}{pool}{config}\n")
+        text = f"{self._base_config}\n{engine}{closed}{pool}{config}\n"
+        if not TRY_KVM and "kvm =" not in config:
+            text = text.replace("[engine]\n", "[engine]\nkvm = false\n")
+        path.write_text(text)
 
     def cli(self, *arguments, check=True, **options):
         result = subprocess.run(

@@ -177,7 +177,11 @@ def _host_options(settings: Settings, found: Surroundings) -> HostOptions:
         capacity=CapacityOptions(
             settings.capacity.memory, settings.capacity.reserve, settings.capacity.processes
         ),
-        microvm=MicrovmOptions(settings.engine.emulation, settings.engine.microvm_patience / 1000),
+        microvm=MicrovmOptions(
+            allow_kvm=settings.engine.kvm,
+            allow_emulation=settings.engine.emulation,
+            patience_s=settings.engine.microvm_patience / 1000,
+        ),
         network=NetworkOptions(
             exceptions=(*settings.network.exceptions, *found.exceptions),
             upstream_proxy=found.proxy,

@@ -217,6 +217,7 @@ class EngineChoice(_Section):
 
 class Engine(EngineChoice):
     projects: dict[str, EngineChoice] = {}
+    kvm: bool = True
     emulation: bool = True
     microvm_patience: Duration = MINUTE_MS
     cgroup_parent: Path | None = None

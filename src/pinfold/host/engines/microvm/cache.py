@@ -34,9 +34,12 @@ class Probe:
 
 
 class Cache:
-    def __init__(self, parent: Path) -> None:
+    def __init__(self, parent: Path, *, allow_kvm: bool) -> None:
         self.directory = parent / "microvm"
         self.work = self.directory / "work"
+        self.allow_kvm = allow_kvm
+        # Apart, so that one home's choice decides nothing for another.
+        self._probe_file = self.directory / ("probe.json" if allow_kvm else "probe-no-kvm.json")
 
     def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:
         """Hold this to change anything."""
@@ -49,13 +52,13 @@ class Cache:
 
     def probe(self, toolchain: Toolchain) -> Probe | None:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            found = Probe(**json.loads((self.directory / "probe.json").read_bytes()))
+            found = Probe(**json.loads(self._probe_file.read_bytes()))
             return found if found.basis == _basis(toolchain) else None
         return None
 
     def keep_probe(self, toolchain: Toolchain, why_emulated: str | None, counter_khz: int) -> Probe:
         probe = Probe(_basis(toolchain), why_emulated, counter_khz)
-        write_durably(self.directory / "probe.json", json.dumps(dataclasses.asdict(probe)).encode())
+        write_durably(self._probe_file, json.dumps(dataclasses.asdict(probe)).encode())
         return probe
 
     def report(self) -> MicrovmReport | None:

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class MicrovmOptions:
+    allow_kvm: bool
     allow_emulation: bool
     patience_s: float
 
@@ -56,7 +57,7 @@ class MicrovmEngine:
         self._containers = containers
         self._ids = ids
         self._options = options
-        self._cache = Cache(cache)
+        self._cache = Cache(cache, allow_kvm=options.allow_kvm)
         self._workshop = Workshop(containers, self._cache, ids, work)
         self._boot_slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._machines: weakref.WeakSet[VirtualMachine] = weakref.WeakSet()

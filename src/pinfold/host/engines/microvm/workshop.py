@@ -87,9 +87,8 @@ class Workshop:
                     content = build_initramfs(STAGED_GUEST, toolchain.early_modules())
                     (draft / "initramfs").write_bytes(content)
             if probe or not (found := cache.probe(toolchain)):
-                progress("Trying KVM")
                 counter = await self._errand(toolchain, (), ["/dev/pinfold-guest", "counter"])
-                why = await self._try_kvm(toolchain, boot_files)
+                why = await self._try_kvm(toolchain, boot_files, progress)
                 found = cache.keep_probe(toolchain, why, int(counter))
         return Kit(toolchain, boot_files, found)
 
@@ -128,8 +127,13 @@ class Workshop:
         place = self._cache.place("boot", toolchain.root.name, self._guest_version)
         return Attachment(place, "/boot-files", True)
 
-    async def _try_kvm(self, toolchain: Toolchain, boot_files: Attachment) -> str | None:
+    async def _try_kvm(
+        self, toolchain: Toolchain, boot_files: Attachment, progress: Progress
+    ) -> str | None:
         """Why it cannot be used."""
+        if not self._cache.allow_kvm:
+            return "engine.kvm is false in config.toml."
+        progress("Trying KVM")
         if not KVM.exists():
             return f"There is no {KVM}."
         try:
