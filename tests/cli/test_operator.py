@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import leftovers
 from tests.support.api import SANDBOXES, Api, refusal
-from tests.support.server import PINFOLD, Server
+from tests.support.server import PINFOLD, Server, eventually
 
 NOBODY = 65534
 
@@ -65,6 +65,21 @@ def test_start_status_logs_and_stop(idle):
     assert status(idle)["running"] is False
     assert "not running" in idle.cli("server", "stop").stdout
     assert idle.start().url == running["url"]
+
+
+def test_a_start_that_loses_the_race_leaves_no_server_to_take_over(idle, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "if 'serve' in sys.orig_argv:\n"
+        f"    os.symlink(f'/proc/{{os.getpid()}}', '{tmp_path}/loser')\n"
+        "    time.sleep(60)\n"
+        "    os._exit(1)\n"
+    )
+    slow = idle.env | {"PYTHONPATH": str(tmp_path)}
+    with subprocess.Popen([*PINFOLD, "server", "start"], env=slow) as start:
+        eventually((tmp_path / "loser").exists)
+        idle.start()
+    assert (start.returncode, (tmp_path / "loser").exists()) == (0, False)
 
 
 def test_stop_leaves_sandboxes_running_unless_told_otherwise(start_server):

@@ -70,6 +70,10 @@ def start_server(home: Path) -> RunningServer:
                 f"The server has not started in {_START_TIMEOUT_S} s. See `pinfold server logs`."
             )
         time.sleep(0.02)
+    if process and process.pid != server.pid:
+        # It lost the race. Still loading, it would take the home as soon as the winner is stopped.
+        process.kill()
+        process.wait()
     return server
 
 
