@@ -74,7 +74,10 @@ def booted(suite, scratch):
         )
     try:
         machine = Machine(ours, console)
-        machine.run("true", within=300)
+        # The kernel rewrites its scheduler when the first CPU quota comes and the last goes. QEMU
+        # may miss that on the other emulated core, which panics the kernel, so one quota stays.
+        code, said = machine.run("systemd-run -p CPUQuota=100% sleep infinity", within=300)
+        assert code == 0, said
         yield machine
     finally:
         qemu.kill()
