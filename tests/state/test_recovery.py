@@ -1,5 +1,6 @@
 """Sandboxes outlive the server, and their files outlive the machine."""
 
+import contextlib
 import fcntl
 import os
 import select
@@ -178,6 +179,23 @@ async def test_a_nearly_full_disk_refuses_new_work_and_harms_nothing(on_own_disk
     assert eventually(lambda: api.http.get(running.path, params={"resume": True}).is_success)
     assert running.refresh().read("f") == b"running"
     assert stored.resume().sh("cat f /d/f") == "own\ndrive\n"
+
+
+@pytest.mark.anyio
+async def test_a_sandbox_can_be_deleted_when_the_disk_has_not_a_byte_free(on_own_disk):
+    server, _ = on_own_disk
+    box = server.api.create()
+    box.write("f", b"unwanted")
+    with (server.home / "filler").open("wb", buffering=0) as filler:
+        for size in (1 << 20, 1 << 10):
+            with contextlib.suppress(OSError):
+                while filler.write(bytes(size)):
+                    pass
+    try:
+        box.delete(deleteOrphanSnapshots=True)
+        assert server.api.get(SANDBOXES)["sandboxes"] == []
+    finally:
+        (server.home / "filler").unlink()
 
 
 @pytest.mark.anyio

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from pinfold.model.errors import StorageFullError, UnavailableError
 from pinfold.model.tokens import Token
 
 T = TypeVar("T")
+_LOG_ROOM = 16 << 20
+"""What SQLite's log holds before its index needs more of the disk."""
 
 
 class Tables:
@@ -52,6 +55,7 @@ class Catalog:
                 migrate(self._synced.connection, path)
         except sa.exc.DatabaseError as error:
             raise UnavailableError(f"The catalog {path} cannot be opened: {error.orig}.") from None
+        _set_room_aside(path.with_name(f"{path.name}-wal"))
         self._unsynced = self._connect("synchronous=NORMAL")
         self.read = self._connect("query_only=ON")
         """Each call sees every write that has finished. Two calls may see different states."""
@@ -90,6 +94,15 @@ class Catalog:
         for pragma in pragmas:
             connection.exec_driver_sql(f"PRAGMA {pragma}").close()
         return Tables(connection)
+
+
+def _set_room_aside(log: Path) -> None:
+    """So that a full disk can still record the stop or the delete that frees it.
+
+    SQLite reads its log only as far as the checksums hold, and never shortens it.
+    """
+    with contextlib.suppress(OSError), log.open("r+b") as file:
+        os.posix_fallocate(file.fileno(), 0, _LOG_ROOM)
 
 
 def _commit(tables: Tables, change: Callable[[Tables], T]) -> T:
