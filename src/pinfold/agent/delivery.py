@@ -57,6 +57,8 @@ class Delivery:
             diff = await self._output("git diff --cached --stat --patch --no-ext-diff")
             if not diff:
                 return
+            # A microVM that dies while the model writes would otherwise forget what was staged.
+            await self._save()
             await self._write_message(diff)
         options = self._site.options
         env = {"AUTHOR_NAME": options.git_name, "AUTHOR_EMAIL": options.git_email}
@@ -64,10 +66,13 @@ class Delivery:
         await self._git(
             "git commit", lambda key: self._workspace.exec(_COMMIT, key=key, env=env, timeout=600)
         )
-        self._site.has_changed = True
-        await self._site.checkpoint(now=True)
+        await self._save()
         commit = await self._output("git rev-parse HEAD")
         self._history.record("git", action="commit", commit=commit, message=env["MESSAGE"])
+
+    async def _save(self) -> None:
+        self._site.has_changed = True
+        await self._site.checkpoint(now=True)
 
     async def _write_message(self, diff: str) -> None:
         task, account = self._history.main.task[:_MAX_CONTEXT], self._account[:_MAX_CONTEXT]

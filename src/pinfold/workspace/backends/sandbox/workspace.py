@@ -28,6 +28,11 @@ _REVERTED = Notice(
     "The workspace stopped without saving, and has been started again from its last snapshot. "
     "Later changes to files are lost, and every process is gone.",
 )
+_REBOOTED = Notice(
+    "restarted",
+    f"{common.RESTARTED.message} If it crashed, what commands wrote in its last seconds "
+    "may be lost.",
+)
 
 
 async def connect(state: WorkspaceState, options: WorkspaceOptions) -> "SandboxWorkspace":
@@ -101,7 +106,8 @@ class SandboxWorkspace(Workspace):
             if is_replacement:
                 notice = provision.restored_notice(info)
             elif info.session_id != self.state.data["session"]:
-                notice = common.RESTARTED if info.persistent else _REVERTED
+                kept = _REBOOTED if info.engine == "microvm" else common.RESTARTED
+                notice = kept if info.persistent else _REVERTED
             data = {
                 **self.state.data,
                 "identity": provision.identity(info),
