@@ -45,7 +45,7 @@ class FileInfo:
 class Notice:
     """Something that happened to the workspace. `message` is written for the model.
 
-    `restarted`: its processes are gone and its files are kept.
+    `restarted`: its processes are gone and its files are kept, unless the message says otherwise.
 
     `restored`: it was lost, and another was made from its last checkpoint or its drives. The new
     one knows none of the old keys, so a command that was in flight must not be sent again.
