@@ -13,6 +13,7 @@ from tests.support.server import Server, scaled
 CONTAINER_ONLY = {
     "tests/api/test_fuzzing.py::*": "its server allows containers alone",
     "tests/panes/test_real_agents.py::*": "emulation is too slow for them",
+    "tests/vercel/test_examples.py::test_chromium*": "emulated, it overruns the example's timeout",
     # These are variants of tests that the pass has anyway, and differ in nothing that a VM sees.
     "tests/sdk/*[[]async*": "the async client sends what the sync one does",
     "tests/sdk/*[[]ASYNC*": "the async client sends what the sync one does",
