@@ -169,6 +169,8 @@ def test_a_cgroup_above_the_server_stands_in_for_the_machine(small):
     try:
         inner = Envelope([roots], CapacityOptions(None, 100 * MIB, None))
         hold_memory(small.api.create(), 120)
+        # The kernel adds a cgroup's figures to those above it lazily.
+        eventually(lambda: inner.measure().host_available < 136 * MIB)
         load = inner.measure()
         assert (load.memory_limit, load.process_limit) == (156 * MIB, 150)
         assert load.memory < MIB < load.host_available < 136 * MIB
