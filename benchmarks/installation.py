@@ -16,9 +16,9 @@ from typing import Any
 from pinfold import Client
 from pinfold.control.settings import settings_path, write_first_settings
 from pinfold.model.home import find_server, token_path
+from tests.support.server import TRY_KVM
 
 SANDBOXES = "/v2/sandboxes"
-TRY_KVM = "PINFOLD_TEST_KVM" in os.environ
 
 
 class Installation:

@@ -8,7 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.installation import TRY_KVM, Installation, installation
+from benchmarks.installation import Installation, installation
 from benchmarks.rows import AnyRow, SizeRow
 from benchmarks.timing import Stopwatch, compare, until_idle
 from pinfold.control.configuration import default_config
@@ -18,6 +18,7 @@ from pinfold.host.engines.microvm.cache import Cache
 from pinfold.host.engines.microvm.disks import image_directory
 from pinfold.host.engines.microvm.initramfs import cpio_archive, cpio_entry
 from pinfold.host.engines.microvm.qemu import machine_memory_mib
+from tests.support.server import TRY_KVM
 
 TARGET = 0.2
 _MOST_ROUNDS = 20

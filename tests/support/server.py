@@ -19,7 +19,7 @@ PINFOLD = [sys.executable, "-m", "pinfold"]
 TINY = "tiny"
 """An image of busybox alone, with the user `app`. Every test server has it."""
 TRY_KVM = "PINFOLD_TEST_KVM" in os.environ
-"""Not by default: where KVM is nested, as on many CI machines, a trial boot can hang the host."""
+"""Not by default: where KVM is nested, a trial boot is suspected of taking the host down."""
 
 
 def eventually(probe, *, within=30):

@@ -17,9 +17,10 @@ from pinfold.control.catalog.rows import Rows
 from pinfold.model import records
 from pinfold.model.errors import StorageFullError, UnavailableError
 from pinfold.model.tokens import Token
+from pinfold.model.units import MIB
 
 T = TypeVar("T")
-_LOG_ROOM = 16 << 20
+_LOG_ROOM = 16 * MIB
 """What SQLite's log holds before its index needs more of the disk."""
 
 
