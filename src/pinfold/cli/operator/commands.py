@@ -1,8 +1,6 @@
 """`pinfold setup`, `serve`, `server` and `doctor`."""
 
 import gc
-import os
-import sys
 from typing import Annotated
 
 import typer
@@ -10,13 +8,13 @@ import typer
 from pinfold.cli.display import complain, print_json
 from pinfold.cli.engine_option import EngineName
 from pinfold.cli.operator import background
+from pinfold.cli.operator.logs import logs, start_logging
 from pinfold.cli.operator.privilege import become_root
 from pinfold.model.home import current_home, find_server
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 _NOT_RUNNING = 3
 """As for `systemctl status`."""
-_LOG_BYTES = 16 << 20
 
 
 def register(app: typer.Typer) -> None:
@@ -56,20 +54,12 @@ def serve(
     home = current_home()
     become_root(home)
     gc.disable()  # It would take a fifth of the start, and find nothing. The server enables it.
-    import logging.handlers
-
     from pinfold.control.home import prepare_home
     from pinfold.control.installation import AlreadyServedError
     from pinfold.server.serve import serve as run_server
 
     prepare_home(home)
-    handler: logging.Handler = logging.StreamHandler()
-    if log_to_file:
-        handler = logging.handlers.RotatingFileHandler(
-            background.log_path(home), maxBytes=_LOG_BYTES, backupCount=3, errors="backslashreplace"
-        )
-    logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("pinfold").setLevel(logging.INFO)
+    start_logging(home, to_file=log_to_file)
     try:
         run_server(home)
     except AlreadyServedError as error:
@@ -134,17 +124,3 @@ def status(json: Json = False) -> int:
     else:
         print(f"The server of {home} is not running. `pinfold server start` starts it.")
     return 0 if server else _NOT_RUNNING
-
-
-def logs(
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
-    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How many to show.")] = 100,
-) -> None:
-    """Print the end of the background server's log."""
-    home = current_home()
-    become_root(home)
-    path = background.log_path(home)
-    if not path.exists():
-        print(f"No background server has run in {home} yet.", file=sys.stderr)
-        return
-    os.execvp("tail", ["tail", "-n", str(lines), *["-F"] * follow, str(path)])
