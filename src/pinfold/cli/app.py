@@ -32,7 +32,13 @@ _MODULES = {
     "commands.tokens": ("token",),
     "commands.contexts": ("login", "logout", "context"),
     "commands.env": ("env",),
+    "commands.ui": ("ui",),
+    "commands.events": ("events", "audit"),
+    "commands.completion": ("completion",),
     "operator.commands": ("setup", "serve", "server", "doctor"),
+    "operator.config": ("config",),
+    "operator.backups": ("backup", "restore"),
+    "operator.uninstall": ("uninstall",),
 }
 
 

@@ -1,0 +1,7 @@
+"""`pinfold completion`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`pinfold events` and `audit`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`pinfold ui`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

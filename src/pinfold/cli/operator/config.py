@@ -1,0 +1,7 @@
+"""`pinfold config`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

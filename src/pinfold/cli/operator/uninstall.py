@@ -1,0 +1,7 @@
+"""`pinfold uninstall`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass
