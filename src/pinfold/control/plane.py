@@ -8,6 +8,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from pinfold.control.activity import Activity
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background
 from pinfold.control.context import Context
@@ -68,6 +69,7 @@ class ControlPlane:
         self._mounts = Mounts(context, self.drives)
         self.sessions = Sessions(context, self._history, self._mounts, self.egress)
         self.admission = self.sessions.admission
+        self.activity = Activity(context, self.sessions.live)
         self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
         self.sandboxes = Sandboxes(
             context, self.sessions, self._endings, self.snapshots, self.egress, self.policies
@@ -108,6 +110,7 @@ class ControlPlane:
             plane.sessions.pool.start()
             background.start(plane._supervisor.patrol())
             background.start(plane.admission.patrol(plane._supervisor.end))
+            background.start(plane.activity.patrol())
             background.start(plane.tokens.patrol())
             background.start(plane.retention.collect_regularly())
             background.start(plane._history.sweep())

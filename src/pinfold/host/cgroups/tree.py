@@ -19,7 +19,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 
-from pinfold.host.cgroups import placement
+from pinfold.host.cgroups import gauges, placement
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd, write_durably
@@ -154,6 +154,11 @@ class SessionCgroup:
             if self._v2:
                 return int(self._at(V2, "cpu.stat").read_text().split()[1]) // 1000
             return int(self._at("cpuacct", "cpuacct.usage").read_text()) // 1_000_000
+        return 0
+
+    def memory_bytes(self) -> int:
+        with _unless_gone():
+            return gauges.held_memory(self._at("memory"), gauges.machine_memory(), v2=self._v2)
         return 0
 
     def init_pid(self) -> int | None:

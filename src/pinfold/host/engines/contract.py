@@ -63,6 +63,9 @@ class Instance(Protocol):
     def cpu_ms(self) -> int:
         """The processor time that it has used."""
 
+    def memory_bytes(self) -> int:
+        """What it holds of the host's memory, less caches."""
+
     def kill(self) -> None:
         """Have its processes die at once, saving nothing. Destroy it afterwards."""
 

@@ -95,6 +95,9 @@ class Container:
     def cpu_ms(self) -> int:
         return self.cgroup.cpu_ms()
 
+    def memory_bytes(self) -> int:
+        return self.cgroup.memory_bytes()
+
     def kill(self) -> None:
         self.guest.close()
         if self._init:

@@ -107,6 +107,9 @@ class VirtualMachine:
     def cpu_ms(self) -> int:
         return self._jail.cpu_ms()
 
+    def memory_bytes(self) -> int:
+        return self._jail.memory_bytes()
+
     def kill(self) -> None:
         self.guest.close()
         self._last_request = None
