@@ -9,15 +9,19 @@ from starlette.routing import Route
 from pinfold.model.errors import ForbiddenError
 from pinfold.model.tokens import Caller, SandboxRef
 from pinfold.server import access, app
-from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS, Api
+from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api
 from tests.support.server import eventually
 from tests.tokens.issuer import new_key
-from tests.tokens.world import INTERACTIVE, TOKENS, WHOAMI, World, socket_status
+from tests.tokens.world import INTERACTIVE, LOGINS, TOKENS, WHOAMI, World, socket_status
 
 # Who may call what, written from docs/tokens.md. u: a user's token, s: a sandbox's, r: a project's
 # read-only one. The calls are made in this order, so those that end things come last.
 EXPECTED = """
 usr GET    /X/whoami
+usr POST   /X/logins
+usr POST   /X/logins/codes
+usr DELETE /X/logins/current
+.sr GET    /X/activity
 .sr GET    /X/tokens
 .s. POST   /X/tokens
 ..r GET    /B
@@ -105,6 +109,7 @@ PREFIXES = {
     "/S": "/v2/sandboxes/sessions/{session_id}",
     "/B": "/v2/sandboxes",
 }
+NAMELESS = (WHOAMI, f"{SANDBOXES}/sessions", f"{EXTRAS}/activity")
 BODY = {"command": "true", "path": "/tmp/x", "duration": 1000, "cols": 9, "rows": 9, "name": "copy"}
 
 
@@ -222,7 +227,7 @@ def test_another_project_cannot_tell_these_things_from_none(guarded, world):
 def test_another_sandboxs_token_reaches_nothing_of_this_one(guarded, world, box):
     before = state_of(world)
     for route, status, text in walk(guarded, world, guarded.mint(sandbox=box.name)):
-        if route[1].startswith(TOKENS) or route[1] in (WHOAMI, f"{SANDBOXES}/sessions"):
+        if route[1].startswith((TOKENS, LOGINS)) or route[1] in NAMELESS:
             assert status == 404 if "{" in route[1] else status < 500
             assert world.box.name not in text
         else:

@@ -8,6 +8,7 @@ from websockets.sync.client import connect
 from tests.support.api import EXTRAS
 
 TOKENS = f"{EXTRAS}/tokens"
+LOGINS = f"{EXTRAS}/logins"
 WHOAMI = f"{EXTRAS}/whoami"
 INTERACTIVE = f"{EXTRAS}/interactive"
 PORT = 4000

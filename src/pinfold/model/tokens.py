@@ -7,7 +7,8 @@ DEFAULT_PROJECT = "default"
 PROJECT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}"
 PROJECT_ADVICE = "use 1 to 128 letters, digits and _ . / -, starting with a letter or digit"
 
-TokenForm = Literal["opaque", "jwt"]
+TokenForm = Literal["opaque", "jwt", "login"]
+"""A login is what a browser holds: a stand-in for its parent, for some hours."""
 
 
 class SandboxRef(NamedTuple):
@@ -31,6 +32,7 @@ class Caller:
     user: str | None = None
     """The only user, of that sandbox, that it acts as."""
     read_only: bool = False
+    is_login: bool = False
     exchange_ms: int = 0
     """How long the tokens that it makes may last, even past its own expiry."""
 
@@ -64,4 +66,5 @@ class Token:
             sandbox=bound,
             user=self.user,
             read_only=self.read_only,
+            is_login=self.form == "login",
         )

@@ -100,6 +100,14 @@ class AsyncTokens:
         """What the caller's own token allows."""
         return _token_info((await Api.of(client).json(Call("GET", "/pinfold/v1/whoami")))["token"])
 
+    @staticmethod
+    async def dashboard_link(*, client: Client | None = None) -> str:
+        """A link that signs one browser in with the caller's scope, within five minutes."""
+        client = client or Client()
+        answer = await Api.of(client).json(Call("POST", "/pinfold/v1/logins/codes"))
+        # After the #, it reaches no proxy's log.
+        return f"{client.url}/ui/#code={answer['code']}"
+
 
 @final
 class Tokens:
@@ -109,3 +117,4 @@ class Tokens:
     list = static(waited(AsyncTokens.list))
     revoke = static(waited(AsyncTokens.revoke))
     current = static(waited(AsyncTokens.current))
+    dashboard_link = static(waited(AsyncTokens.dashboard_link))

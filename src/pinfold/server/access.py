@@ -20,6 +20,7 @@ from pinfold.server.routes import EXTRAS, SANDBOXES, SESSION, SESSION_EXTRAS
 
 WEBSOCKET = "WEBSOCKET"
 TICKET_PATH = f"{EXTRAS}/interactive"
+LOGINS_PATH = f"{EXTRAS}/logins"
 
 Query = list[tuple[str, str]]
 
@@ -57,6 +58,10 @@ NEEDS = {
     **_reads(
         Scope.USER,
         f"GET {EXTRAS}/whoami",
+        # A login allows what its token does, so even a read-only token may have one.
+        f"POST {LOGINS_PATH}",
+        f"POST {LOGINS_PATH}/codes",
+        f"DELETE {LOGINS_PATH}/current",
         f"GET {_SANDBOX}",
         f"GET {SESSION}",
         f"GET {SESSION}/cmd",
@@ -89,6 +94,7 @@ NEEDS = {
     **_reads(
         Scope.SANDBOX,
         f"GET {SANDBOXES}/sessions",
+        f"GET {EXTRAS}/activity",
         f"GET {_SANDBOX_EXTRAS}/network/log",
         f"GET {_SANDBOX_EXTRAS}/network/suggestion",
         f"GET {SESSION_EXTRAS}/users",

@@ -10,10 +10,12 @@ from starlette.responses import Response
 from pinfold.control.plane import ControlPlane
 from pinfold.control.previews import Preview
 from pinfold.server import shapes
+from pinfold.server.dashboard import dashboard_routes
 from pinfold.server.failures import install_handlers
 from pinfold.server.gate import OPEN_PATHS, Gate
 from pinfold.server.present import answer, described
 from pinfold.server.routes import (
+    activity,
     capacity,
     commands,
     drives,
@@ -43,6 +45,7 @@ _MODULES = (
     images,
     storage,
     capacity,
+    activity,
     users,
     tokens,
     sandboxes,
@@ -74,6 +77,7 @@ def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> Fa
     for module in _MODULES:
         app.include_router(module.router)
     app.get("/health", response_model=described("Health", status=str))(health)
+    app.router.routes.extend(dashboard_routes())
     install_handlers(app)
     app.add_middleware(Gate, plane=plane, routes=app.routes)
     return app

@@ -11,10 +11,11 @@ from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.control.plane import ControlPlane
-from pinfold.control.tokens import Caller, Lease
+from pinfold.control.tokens import CODE_PREFIX, Caller, Lease
 from pinfold.model.errors import AuthenticationError, TooLargeError, UnavailableError
 from pinfold.model.units import format_size
-from pinfold.server.access import TICKET_PATH, WEBSOCKET, Access
+from pinfold.server.access import LOGINS_PATH, TICKET_PATH, WEBSOCKET, Access
+from pinfold.server.dashboard import is_dashboard, require_own_origin
 from pinfold.server.failures import as_pinfold_error, error_response
 from pinfold.server.fields import MAX_JSON_BYTES
 
@@ -34,7 +35,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         passage = _Passage(scope, receive, send)
         try:
-            if scope["path"] in OPEN_PATHS:
+            if scope["path"] in OPEN_PATHS or is_dashboard(scope["path"]):
                 await self._app(scope, receive, passage.send)
                 return
             scope["caller"] = await self._admit(scope)
@@ -59,8 +60,12 @@ class Gate:
         if (method, path) == (WEBSOCKET, TICKET_PATH):
             ticket = self._tokens.verify_ticket(dict(query).get("token", ""))
             caller, scope["ticket_session_id"] = ticket.caller, ticket.session_id
+        elif (method, path) == ("POST", LOGINS_PATH) and _bearer(scope).startswith(CODE_PREFIX):
+            caller = self._tokens.verify_code(_bearer(scope))
         else:
             caller = await self._tokens.verify(_bearer(scope))
+        if caller.is_login:
+            require_own_origin(scope)
         self._access.check(caller, method, path, query)
         return caller
 

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
 from pinfold.control.tokens.leases import Lease
+from pinfold.control.tokens.logins import MAX_LOGINS, Codes, login_grant
 from pinfold.control.tokens.minting import Grant, digest_of, mint
 from pinfold.control.tokens.oidc import Federation
 from pinfold.control.tokens.tickets import Ticket, Tickets
@@ -45,6 +46,7 @@ class Tokens:
         self._catalog = context.catalog
         self._federation = Federation(context)
         self._tickets = Tickets()
+        self.codes = Codes()
         self._leases: set[Lease] = set()
         self._changing = asyncio.Lock()
         self._by_id: dict[str, Token] = {}
@@ -88,12 +90,37 @@ class Tokens:
         self.require_current(ticket.caller)
         return ticket
 
+    def verify_code(self, text: str) -> Caller:
+        if (caller := self.codes.spend(text)) is None:
+            raise AuthenticationError(
+                "This sign-in link has expired, or was already used. `pinfold ui` makes another."
+            )
+        self.require_current(caller)
+        return caller
+
+    async def sign_in(self, maker: Caller) -> tuple[Token, str]:
+        made = await self.create(maker, login_grant(maker))
+        async with self._changing:
+            logins = [
+                each
+                for each in self._by_id.values()
+                if each.form == "login" and each.created_by == maker.subject
+            ]
+            await self._remove(sorted(logins, key=lambda each: each.created_at)[:-MAX_LOGINS])
+        return made
+
+    async def sign_out(self, caller: Caller) -> None:
+        if not caller.is_login:
+            raise InvalidRequestError("This token is no login. `pinfold token revoke` ends it.")
+        async with self._changing:
+            await self._remove(filter(None, [self.record_of(caller)]))
+
     async def create(self, maker: Caller, grant: Grant) -> tuple[Token, str]:
         """The record, and the token itself, which cannot be had again."""
         async with self._changing:
             # Or one made while its maker was being revoked would be overlooked.
             self.require_current(maker)
-            token, text = mint(maker, grant)
+            token, text = mint(self._behind(maker), grant)
             if grant.sandbox and grant.user:
                 self._require_ordinary(grant.sandbox, grant.user)
             self._require_room(token)
@@ -178,6 +205,12 @@ class Tokens:
         self._by_id[token.id] = token
         self._by_digest[token.digest] = token.caller()
 
+    def _behind(self, caller: Caller) -> Caller:
+        """The token that a login stands for. What is made in a browser must outlive the login."""
+        login = self.record_of(caller) if caller.is_login else None
+        parent = login and self._by_id.get(login.parent_id or "")
+        return parent.caller() if parent else caller
+
     def _of_sandbox(self, sandbox_id: str) -> list[Token]:
         return [each for each in self._by_id.values() if each.sandbox_id == sandbox_id]
 
@@ -186,7 +219,7 @@ class Tokens:
         if caller.operator:
             return [*self._by_id.values()]
         if caller.sandbox:
-            return self._with_descendants(filter(None, [self.record_of(caller)]))
+            return self._with_descendants(filter(None, [self.record_of(self._behind(caller))]))
         return [t for t in self._by_id.values() if t.project == caller.project and not t.operator]
 
     def _with_descendants(self, tokens: Iterable[Token]) -> list[Token]:

@@ -1,6 +1,6 @@
 """Making, listing and revoking tokens."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
 from pydantic import ConfigDict
@@ -10,7 +10,7 @@ from pinfold.control.tokens import Caller, Grant
 from pinfold.model.errors import ForbiddenError
 from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN, SandboxRef, Token, TokenForm
 from pinfold.server import fields, present, shapes
-from pinfold.server.access import require_project
+from pinfold.server.access import LOGINS_PATH, require_project
 from pinfold.server.call import Call, CallContext, Paging
 from pinfold.server.present import Json, answer, described, without_absent
 from pinfold.server.routes import EXTRAS
@@ -41,6 +41,7 @@ class TokenInfo(fields.Body):
 One = described("OneToken", token=TokenInfo)
 New = described("NewToken", token=TokenInfo, secret=str)
 Many = described("Tokens", tokens=list[TokenInfo], pagination=shapes.Pagination)
+Code = described("LoginCode", code=str, expires_at=int)
 Revoked = described("RevokedTokens", tokens=list[TokenInfo])
 
 
@@ -55,7 +56,7 @@ class GrantBody(fields.Body):
     read_only: bool = False
     operator: bool = False
     expiration: fields.Timeout | None = None
-    form: TokenForm = "opaque"
+    form: Literal["opaque", "jwt"] = "opaque"
 
 
 @router.post(TOKENS, response_model=New)
@@ -74,9 +75,7 @@ async def create_token(call: Call, body: GrantBody) -> Response:
         form=body.form,
     )
     token, secret = await call.plane.tokens.create(call.caller, grant)
-    response = answer(token=_present(token), secret=secret)
-    response.headers["Cache-Control"] = "no-store"
-    return response
+    return _secret_answer(token=_present(token), secret=secret)
 
 
 @router.get(TOKENS, response_model=Many)
@@ -93,6 +92,31 @@ async def revoke_token(call: Call, token_id: str) -> Response:
 async def whoami(call: Call) -> Response:
     token = call.plane.tokens.record_of(call.caller)
     return answer(token=_present(token) if token else _scope(call.caller))
+
+
+@router.post(LOGINS_PATH + "/codes", response_model=Code)
+async def create_login_code(call: Call) -> Response:
+    code, expires_at = call.plane.tokens.codes.issue(call.caller)
+    return _secret_answer(code=code, expiresAt=expires_at)
+
+
+@router.post(LOGINS_PATH, response_model=New)
+async def sign_in(call: Call) -> Response:
+    """Takes a code in place of a token, too."""
+    token, secret = await call.plane.tokens.sign_in(call.caller)
+    return _secret_answer(token=_present(token), secret=secret)
+
+
+@router.delete(LOGINS_PATH + "/current", response_model=described("SignedOut"))
+async def sign_out(call: Call) -> Response:
+    await call.plane.tokens.sign_out(call.caller)
+    return answer()
+
+
+def _secret_answer(**members: Any) -> Response:
+    response = answer(**members)
+    response.headers["Cache-Control"] = "no-store"
+    return response
 
 
 def _sandbox(call: CallContext, project: str, name: str | None) -> SandboxRef | None:
