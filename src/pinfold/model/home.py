@@ -17,6 +17,13 @@ def marker_path(home: Path) -> Path:
     return home / "pinfold-home"
 
 
+def home_label(home: Path) -> str:
+    """What names this home's cgroups and units, among those of the machine's other homes."""
+    import hashlib
+
+    return "pinfold-" + hashlib.sha256(bytes(home)).hexdigest()[:12]
+
+
 def token_path(home: Path, uid: int) -> Path:
     """Where `pinfold setup` leaves the token of a local user. Only that user can read it."""
     return home / "tokens" / str(uid)

@@ -12,7 +12,6 @@ So a hog in `work` dies while the guest goes on answering.
 import asyncio
 import contextlib
 import errno
-import hashlib
 import json
 import os
 import time
@@ -26,6 +25,7 @@ from pinfold.host.linux.files import closing_fd, write_durably
 from pinfold.host.linux.process import Process
 from pinfold.model.errors import UnavailableError
 from pinfold.model.execution import Resources
+from pinfold.model.home import home_label
 from pinfold.model.units import MIB
 
 _GUEST_RESERVE_MIB = 128
@@ -40,7 +40,7 @@ Directories = Mapping[str, Path]
 
 
 def root_name(home: Path) -> str:
-    return "pinfold-" + hashlib.sha256(bytes(home)).hexdigest()[:12]
+    return home_label(home)
 
 
 class CgroupTree:
