@@ -1,0 +1,52 @@
+// xterm.js, under a policy that forbids inline styles.
+//
+// It styles itself with <style> elements and style attributes. The same rules are allowed through
+// the CSSOM, which only a script can reach, so the elements that it makes are given that way.
+
+import { FitAddon } from "../vendor/xterm-fit.js";
+import { Terminal } from "../vendor/xterm.js";
+
+customElements.define(
+  "adopted-style",
+  class extends HTMLElement {
+    #sheet = new CSSStyleSheet();
+    set textContent(rules) {
+      this.#sheet.replaceSync(rules);
+    }
+    connectedCallback() {
+      document.adoptedStyleSheets = [...document.adoptedStyleSheets, this.#sheet];
+    }
+    disconnectedCallback() {
+      document.adoptedStyleSheets = document.adoptedStyleSheets.filter((each) => each !== this.#sheet);
+    }
+  },
+);
+
+function setAttribute(name, value) {
+  if (name === "style") this.style.cssText = value;
+  else Element.prototype.setAttribute.call(this, name, value);
+}
+
+const create = document.createElement.bind(document);
+document.createElement = (tag) =>
+  tag === "style" ? create("adopted-style") : Object.assign(create(tag), { setAttribute });
+
+/** A terminal that fills `element`. It has no add-on for the clipboard, and opens no link. */
+export function openTerminal(element) {
+  const style = getComputedStyle(element);
+  const terminal = new Terminal({
+    fontFamily: style.fontFamily,
+    fontSize: 14,
+    scrollback: 5000,
+    theme: { background: style.backgroundColor, foreground: style.color },
+    linkHandler: { activate() {} },
+  });
+  const fit = new FitAddon();
+  terminal.loadAddon(fit);
+  terminal.open(element);
+  fit.fit();
+  const observer = new ResizeObserver(() => fit.fit());
+  observer.observe(element);
+  terminal.loadAddon({ activate() {}, dispose: () => observer.disconnect() });
+  return terminal;
+}

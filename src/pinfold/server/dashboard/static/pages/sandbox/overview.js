@@ -1,0 +1,55 @@
+import { SANDBOXES } from "../../lib/api.js";
+import { html } from "../../lib/html.js";
+import { scope } from "../../lib/login.js";
+import { MIB, formatDuration, formatSize, plural } from "../../lib/units.js";
+import { DriveLink, Facts, Loaded, Section, Status, Text, When } from "../../parts/bits.js";
+import { Chart, useActivity } from "../../parts/charts.js";
+import { Table, usePaged } from "../../parts/table.js";
+import { describePolicy } from "./policy.js";
+
+export function Overview({ sandbox }) {
+  const lines = (things, draw) => {
+    const entries = Object.entries(things ?? {});
+    return entries.length > 0 && entries.map((entry) => html`<div>${draw(...entry)}</div>`);
+  };
+  const facts = {
+    Image: sandbox.image,
+    Engine: sandbox.engine,
+    Resources: `${plural(sandbox.vcpus, "vCPU")}, ${formatSize(sandbox.memory * MIB)} memory, ${formatSize(sandbox.diskBytes)} disk`,
+    Timeout: formatDuration(sandbox.timeout),
+    "When it stops": sandbox.persistent ? "Its files are saved" : "Its files are discarded",
+    "May reach": describePolicy(sandbox.networkPolicy),
+    Created: html`<${When} at=${sandbox.createdAt} />`,
+    Drives: lines(sandbox.mounts, (path, { drive, mode }) =>
+      html`<${DriveLink} name=${drive} /> at <${Text} mono of=${path} />${mode === "snapshot" && ", read-only"}`),
+    Tags: lines(sandbox.tags, (key, value) => html`<${Text} of=${key} />: <${Text} of=${value} />`),
+  };
+  const sees = scope().seesSandbox;
+  return html`${sees && sandbox.status === "running" && html`<${Charts} name=${sandbox.name} />`}
+    <${Facts} of=${facts} />
+    ${sees && html`<${Sessions} name=${sandbox.name} />`}`;
+}
+
+function Charts({ name }) {
+  const session = useActivity([name]).get(name);
+  return html`<div class="charts">
+    <${Chart} session=${session} measure="CPU" /><${Chart} session=${session} measure="Memory" />
+  </div>`;
+}
+
+function Sessions({ name }) {
+  const page = usePaged(`${SANDBOXES}/sessions`, { name, limit: 10 });
+  const columns = {
+    Started: (session) => html`<${When} at=${session.startedAt} />`,
+    State: (session) => html`<${Status} of=${session.status} />`,
+    Lasted: ({ duration }) => duration !== undefined && formatDuration(duration),
+    "CPU time": ({ activeCpuDurationMs: used }) => used !== undefined && formatDuration(used),
+    "Why it ended": ({ stopReason }) => stopReason && html`<${Text} of=${stopReason.message} />`,
+  };
+  return html`<${Section} title="Sessions">
+    <${Loaded} from=${page}>
+      ${({ sessions }) => html`<${Table} label="Sessions" columns=${columns} rows=${sessions} />`}
+    <//>
+    ${page.pager}
+  <//>`;
+}
