@@ -1,6 +1,6 @@
 """An agent of the OpenAI Agents SDK mends a script in a Pinfold sandbox.
 
-    pip install 'pinfold[openai-agents]'
+    pip install '.[openai-agents]'
     python examples/openai_agents_sandbox.py [MODEL]
 
 With a MODEL it calls OpenAI, and needs OPENAI_API_KEY, which stays out of the sandbox. Without one

@@ -160,4 +160,4 @@ def test_a_missing_extra_is_explained():
     program = "import sys; sys.modules['mcp'] = None; import pinfold.cli; pinfold.cli.main()"
     result = subprocess.run([sys.executable, "-c", program, "mcp"], capture_output=True, text=True)
     assert result.returncode == 1
-    assert 'pip install "pinfold[mcp]"' in result.stderr
+    assert "Add the extra `mcp`" in result.stderr

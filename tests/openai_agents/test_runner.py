@@ -109,4 +109,4 @@ async def test_the_example(server):
 
 async def test_without_the_extra_the_import_says_what_to_install():
     code = "import sys; sys.modules['agents'] = None; import pinfold.integrations.openai_agents"
-    assert "pip install 'pinfold[openai-agents]'" in await python("-c", code)
+    assert "Add the extra `openai-agents`" in await python("-c", code)

@@ -13,8 +13,10 @@ try:
     from pinfold.agent.run import Report, Run
     from pinfold.agent.settings import Settings
 except ModuleNotFoundError as error:
+    from pinfold.model.extras import how_to_install
+
     raise InvalidRequestError(
-        f"The agent needs more packages, such as {error.name}: pip install 'pinfold[agent]'"
+        f"The agent needs more packages, such as {error.name}. {how_to_install('agent')}"
     ) from error
 
 __all__ = ["Approvals", "Report", "Run", "Settings"]

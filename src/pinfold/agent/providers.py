@@ -62,7 +62,9 @@ def api_key(model: str, base_url: str | None) -> str:
 
 def require_libraries() -> None:
     if not all(map(find_spec, ("pydantic_ai", "yaml", "tree_sitter_bash"))):
-        raise InvalidRequestError("The agent needs more packages: pip install 'pinfold[agent]'")
+        from pinfold.model.extras import how_to_install
+
+        raise InvalidRequestError(f"The agent needs more packages. {how_to_install('agent')}")
 
 
 def git_token(source: Source | None) -> str | None:

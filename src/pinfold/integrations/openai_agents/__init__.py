@@ -3,8 +3,10 @@
 try:
     import agents.sandbox  # noqa: F401
 except ModuleNotFoundError as error:
+    from pinfold.model.extras import how_to_install
+
     raise ModuleNotFoundError(
-        "This needs the OpenAI Agents SDK. Run `pip install 'pinfold[openai-agents]'`.",
+        f"This needs the OpenAI Agents SDK. {how_to_install('openai-agents')}",
         name=error.name,
     ) from error
 
