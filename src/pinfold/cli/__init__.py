@@ -32,6 +32,10 @@ def _load(arguments: list[str]) -> Callable[[], object]:
         from pinfold.cli.attached import exec_attached
 
         return partial(exec_attached, **parsed)
+    if arguments == ["__complete"]:
+        from pinfold.cli.completion.offers import answer
+
+        return answer
     from pinfold.cli.app import build, invoke
 
     return partial(invoke, build(arguments), arguments)

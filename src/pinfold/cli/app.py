@@ -50,7 +50,8 @@ def build(arguments: list[str]) -> TyperGroup:
     )
     app.callback()(_root)
     first = arguments[0] if arguments else None
-    for module in [module for module, names in _MODULES.items() if first in names] or _MODULES:
+    wanted = [module for module, names in _MODULES.items() if first in names] or _MODULES
+    for module in () if arguments == ["--version"] else wanted:
         import_module(f"pinfold.cli.{module}").register(app)
     return typer.main.get_group(app)
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from pinfold.cli.completion import known
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import parse_duration, parse_size
 
@@ -23,8 +24,12 @@ def _validated_by(parse: Callable[[str], int]) -> Callable[[str], str]:
 duration = _validated_by(parse_duration)
 size = _validated_by(parse_size)
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The sandbox.")]
-Names = Annotated[list[str], typer.Argument(metavar="NAME", help="The sandboxes.")]
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="The sandbox.", autocompletion=known.sandboxes)
+]
+Names = Annotated[
+    list[str], typer.Argument(metavar="NAME", help="The sandboxes.", autocompletion=known.sandboxes)
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Sudo = Annotated[bool, typer.Option("--sudo", help="Act as root.")]
 AsUser = Annotated[
@@ -38,7 +43,10 @@ Force = Annotated[bool, typer.Option("--force", "-f", help="Ignore missing ones.
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 Image = Annotated[
-    str | None, typer.Option("--image", metavar="NAME", help="One from `pinfold image ls`.")
+    str | None,
+    typer.Option(
+        "--image", metavar="NAME", help="One from `pinfold image ls`.", autocompletion=known.images
+    ),
 ]
 Runtime = Annotated[
     str | None,

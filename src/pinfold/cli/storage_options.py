@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli import options
+from pinfold.cli.completion import known
 from pinfold.cli.outcome import UsageError
 from pinfold.sdk.mounts import Mount
 from pinfold.sdk.settings import SnapshotCount
@@ -33,6 +34,7 @@ Mounts = Annotated[
         metavar="DRIVE:/PATH",
         help="Mount a drive, or an earlier DRIVE@VERSION. End it with :ro to read only, :discard "
         "to commit nothing, or :keep=a,b to commit only those paths. Repeatable.",
+        autocompletion=known.mounts,
     ),
 ]
 Wait = Annotated[

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from pinfold.cli.completion import known
 from pinfold.cli.options import duration
 
 
@@ -20,7 +21,12 @@ Yes = Annotated[
     typer.Option("--yes", "-y", help="Never wait: agree to the upload and to every approval."),
 ]
 
-Sandbox = Annotated[str | None, _text("--sandbox", "NAME", "Work in this sandbox.")]
+Sandbox = Annotated[
+    str | None,
+    typer.Option(
+        "--sandbox", metavar="NAME", help="Work in this sandbox.", autocompletion=known.sandboxes
+    ),
+]
 Repo = Annotated[
     str | None, _text("--repo", "URL", "Work on a clone, with any token in PINFOLD_GIT_PASSWORD.")
 ]

@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from pinfold.cli import options, stdio
+from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.endings import mention_ending
 from pinfold.model.errors import InvalidRequestError, NotFoundError
@@ -29,8 +30,18 @@ def register(app: typer.Typer) -> None:
 
 
 def cp(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A path, NAME:PATH or -.")],
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="A path, NAME:PATH or -.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="A path, NAME:PATH or -.", autocompletion=known.sandbox_paths
+        ),
+    ],
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="TARGET", help="A path, NAME:PATH or -.", autocompletion=known.sandbox_paths
+        ),
+    ],
     sudo: options.Sudo = False,
     user: options.AsUser = None,
     recursive: Annotated[bool, typer.Option("-r", "-R", hidden=True)] = False,

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli import network_options, options, source_options, storage_options
+from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.display import print_json
 from pinfold.cli.drive_wait import when_drives_are_free
@@ -105,7 +106,12 @@ def create(
 
 
 def fork(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The sandbox to copy.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="The sandbox to copy.", autocompletion=known.sandboxes
+        ),
+    ],
     name: NewName = None,
     last_snapshot: Annotated[
         bool,

@@ -6,6 +6,7 @@ import typer
 
 from pinfold.cli import archives, options, storage_options
 from pinfold.cli.batch import confirm, for_each
+from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.display import ago, complain, counted, print_json, print_table, printable, span
 from pinfold.cli.outcome import UsageError
@@ -14,10 +15,17 @@ from pinfold.sdk.drive_records import DriveInfo, DriveVersion
 from pinfold.sdk.drives import Drive
 from pinfold.sdk.values import expiration_ms, size_in_bytes
 
-Name = Annotated[str, typer.Argument(metavar="DRIVE", help="The drive.")]
+Name = Annotated[
+    str, typer.Argument(metavar="DRIVE", help="The drive.", autocompletion=known.drives)
+]
 NewName = Annotated[str, typer.Argument(metavar="NAME", help="What to call the new drive.")]
 Versioned = Annotated[
-    str, typer.Argument(metavar="DRIVE[@VERSION]", help="The drive, by default as it is now.")
+    str,
+    typer.Argument(
+        metavar="DRIVE[@VERSION]",
+        help="The drive, by default as it is now.",
+        autocompletion=known.drives,
+    ),
 ]
 MaxSize = Annotated[
     str | None,
@@ -144,7 +152,9 @@ def _describe(info: DriveInfo, as_json: bool) -> None:
 
 
 def rm(
-    names: Annotated[list[str], typer.Argument(metavar="DRIVE", help="The drives.")],
+    names: Annotated[
+        list[str], typer.Argument(metavar="DRIVE", help="The drives.", autocompletion=known.drives)
+    ],
     yes: options.Yes = False,
     force: options.Force = False,
 ) -> int:
@@ -206,7 +216,12 @@ def diff(
 
 
 def restore(
-    name: Annotated[str, typer.Argument(metavar="DRIVE@VERSION", help="Such as cache@3.")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="DRIVE@VERSION", help="Such as cache@3.", autocompletion=known.drives
+        ),
+    ],
     as_json: options.AsJson = False,
 ) -> None:
     """Make an earlier version the latest, as a new version."""

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli import options
+from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.display import ago, complain, print_json, print_table, printable, progress
 from pinfold.model.errors import InvalidRequestError, PinfoldError
@@ -109,7 +110,11 @@ def _announce(image: ImageInfo, as_json: bool) -> None:
         print(printable(image.name))
 
 
-def rm(names: Annotated[list[str], typer.Argument(metavar="NAME", help="The images.")]) -> int:
+def rm(
+    names: Annotated[
+        list[str], typer.Argument(metavar="NAME", help="The images.", autocompletion=known.images)
+    ],
+) -> int:
     """Remove images. Sandboxes made from them keep working."""
     client, exit_code = connect(), 0
     for name in dict.fromkeys(names):

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from pinfold.cli import network_options, options, storage_options
+from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.environment import gather_env
 from pinfold.cli.outcome import UsageError
@@ -25,7 +26,10 @@ _ADDRESS = r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})"
 Given = Annotated[
     list[str] | None,
     typer.Option(
-        "--sandbox", metavar="NAME", help="Lend it this existing sandbox, as it is. Repeatable."
+        "--sandbox",
+        metavar="NAME",
+        help="Lend it this existing sandbox, as it is. Repeatable.",
+        autocompletion=known.sandboxes,
     ),
 ]
 Directory = Annotated[
@@ -106,7 +110,9 @@ def mcp(
     These options apply to every sandbox that the model makes, and it cannot change them.
     """
     if find_spec("mcp") is None:
-        raise PinfoldError('The MCP server is an extra. Install it: pip install "pinfold[mcp]"')
+        from pinfold.model.extras import how_to_install
+
+        raise PinfoldError(f"The MCP server needs more packages. {how_to_install('mcp')}")
     import asyncio
 
     from pinfold.integrations.mcp.grant import Grant

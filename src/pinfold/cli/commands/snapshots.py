@@ -8,6 +8,7 @@ import typer
 
 from pinfold.cli import archives, options, storage_options
 from pinfold.cli.batch import confirm, for_each
+from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.display import ago, print_json, print_table, until
 from pinfold.cli.endings import mention_ending
@@ -54,7 +55,10 @@ def create(
 
 def ls(
     name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="Only those of this sandbox.")
+        str | None,
+        typer.Argument(
+            metavar="NAME", help="Only those of this sandbox.", autocompletion=known.sandboxes
+        ),
     ] = None,
     deleted: Annotated[bool, typer.Option("--all", "-a", help="Also deleted ones.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the ids.")] = False,
@@ -74,7 +78,12 @@ def ls(
 
 
 def tree(
-    which: Annotated[str, typer.Argument(metavar="ID|NAME", help="A snapshot, or a sandbox.")],
+    which: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID|NAME", help="A snapshot, or a sandbox.", autocompletion=known.sandboxes
+        ),
+    ],
     as_json: options.AsJson = False,
 ) -> None:
     """Show which snapshots descend from which, oldest first."""

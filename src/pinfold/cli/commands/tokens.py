@@ -8,6 +8,7 @@ import typer
 
 from pinfold.cli import options
 from pinfold.cli.batch import for_each
+from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.display import counted, print_json, print_table, printable, until
 from pinfold.sdk.tokens import TokenInfo, Tokens
@@ -28,7 +29,13 @@ def create(
         str | None, typer.Option("--project", metavar="NAME", help="If not your own project.")
     ] = None,
     sandbox: Annotated[
-        str | None, typer.Option("--sandbox", metavar="NAME", help="Only for this sandbox.")
+        str | None,
+        typer.Option(
+            "--sandbox",
+            metavar="NAME",
+            help="Only for this sandbox.",
+            autocompletion=known.sandboxes,
+        ),
     ] = None,
     user: Annotated[
         str | None,
