@@ -22,6 +22,10 @@ usr POST   /X/logins
 usr POST   /X/logins/codes
 usr DELETE /X/logins/current
 .sr GET    /X/activity
+.sr GET    /X/events
+.sr GET    /X/warnings
+..r GET    /X/audit
+... GET    /metrics
 .sr GET    /X/tokens
 .s. POST   /X/tokens
 ..r GET    /B
@@ -109,7 +113,11 @@ PREFIXES = {
     "/S": "/v2/sandboxes/sessions/{session_id}",
     "/B": "/v2/sandboxes",
 }
-NAMELESS = (WHOAMI, f"{SANDBOXES}/sessions", f"{EXTRAS}/activity")
+NAMELESS = (
+    WHOAMI,
+    f"{SANDBOXES}/sessions",
+    *(f"{EXTRAS}/{each}" for each in ("activity", "events", "warnings")),
+)
 BODY = {"command": "true", "path": "/tmp/x", "duration": 1000, "cols": 9, "rows": 9, "name": "copy"}
 
 
@@ -138,7 +146,9 @@ def walk(server, world, token):
                 yield (method, template), socket_status(server, path, token), ""
                 continue
             body = {"mode": "allow-all"} if path.endswith("policy") else BODY | {"version": 1}
-            response = http.request(method, path, json=None if method == "GET" else body)
+            query = {"follow": False} if path.endswith("/events") else {}
+            sent = None if method == "GET" else body
+            response = http.request(method, path, json=sent, params=query)
             yield (method, template), response.status_code, response.text
 
 

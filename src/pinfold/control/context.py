@@ -1,10 +1,14 @@
 """What every part of control works with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from pinfold.control.catalog import Catalog
+from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.concurrency import Background, KeyedLocks
 from pinfold.control.fairness import Fairness
+from pinfold.control.monitoring.events import Events
+from pinfold.control.monitoring.notices import News
 from pinfold.control.previews import Previews
 from pinfold.control.reclaim import Reclaimer
 from pinfold.control.settings import Settings
@@ -15,6 +19,8 @@ from pinfold.host.machine import Host
 from pinfold.model.errors import StorageFullError
 from pinfold.model.network import Surroundings
 from pinfold.model.units import format_size
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,14 @@ class Context:
     fairness: Fairness = field(default_factory=Fairness)
     instances: dict[str, Instance] = field(default_factory=dict)
     """By session, from boot until no process of it is left."""
+    events: Events = field(default_factory=Events)
+
+    async def commit(self, change: Callable[[Tables, News], T]) -> T:
+        """A synced write to the catalog, whose news is published only if it succeeds."""
+        news: News = []
+        result = await self.catalog.write(lambda tables: change(tables, news))
+        self.events.publish(*news)
+        return result
 
     def require_room(self) -> None:
         room = self.host.volumes.room()

@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
+from pinfold.control.monitoring import notices
+from pinfold.control.monitoring.notices import News
 from pinfold.control.quotas import require_drive, require_storage
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.records import (
@@ -104,17 +106,18 @@ class Drives:
             if existing := self._read.drives.first(project=project, name=name):
                 return existing, False
             drive = self.draft(project, name, options)
-            return await self._context.catalog.write(lambda t: self._insert(t, drive)), True
+            return await self._context.commit(lambda t, news: self._insert(t, news, drive)), True
 
     async def update(self, project: str, name: str, options: DriveOptions) -> Drive:
         async with self._context.drive_locks.hold(project, self.get(project, name).name):
             drive, changes = self.get(project, name), self._checked(options)
 
-            def change(tables: Tables) -> tuple[str, ...]:
+            def change(tables: Tables, news: News) -> tuple[str, ...]:
+                news.append(notices.of_drive("drive.updated", drive))
                 tables.drives.update(drive.id, **changes, updated_at=now_ms())
                 return _trim_versions(tables, drive.id)
 
-            await self._context.reclaimer.release(await self._context.catalog.write(change))
+            await self._context.reclaimer.release(await self._context.commit(change))
             holder = self._read.mounts.first(lease=drive.id)
             if holder and options.max_size_bytes and holder.session_id in self._context.instances:
                 await self._context.host.volumes.set_limit(holder.volume, options.max_size_bytes)
@@ -130,13 +133,14 @@ class Drives:
             if unless_used_since is not None and drive.last_used_at > unless_used_since:
                 raise ConflictError(f"The drive {drive.name!r} has just been used.")
 
-            def remove(tables: Tables) -> set[str]:
+            def remove(tables: Tables, news: News) -> set[str]:
                 volumes = {version.volume for version in tables.versions.all(drive_id=drive.id)}
                 tables.versions.delete(drive_id=drive.id)
                 tables.drives.delete(id=drive.id)
+                news.append(notices.of_drive("drive.deleted", drive))
                 return volumes
 
-            await self._context.reclaimer.release(await self._context.catalog.write(remove))
+            await self._context.reclaimer.release(await self._context.commit(remove))
             return drive
 
     async def fork(self, project: str, source: str, name: str, number: int | None) -> Drive:
@@ -167,8 +171,10 @@ class Drives:
                     t, drive.id, old.volume, old.size_bytes, "restore", str(number)
                 )
             )
+            drive = self.get(project, drive.id)
+            self._context.events.publish(notices.of_commit(drive, None))
             await self._context.reclaimer.release(evicted)
-            return self.get(project, drive.id)
+            return drive
 
     async def diff(
         self, drive: Drive, old: int | None, new: int | None, *, limit: int
@@ -212,16 +218,17 @@ class Drives:
     ) -> Drive:
         """Add a draft with a sealed volume as its first version."""
 
-        def insert(tables: Tables) -> Drive:
-            self._insert(tables, drive)
+        def insert(tables: Tables, news: News) -> Drive:
+            self._insert(tables, news, drive)
             add_version(tables, drive.id, volume, size_bytes, origin, source)
             return tables.drives.one(id=drive.id)
 
-        return await self._context.catalog.write(insert)
+        return await self._context.commit(insert)
 
-    def _insert(self, tables: Tables, drive: Drive) -> Drive:
+    def _insert(self, tables: Tables, news: News, drive: Drive) -> Drive:
         # Again within the transaction, where no other new drive can come between.
         require_drive(self._context.settings, tables, drive.project)
+        news.append(notices.of_drive("drive.created", drive))
         return tables.drives.insert(drive)
 
     def _checked(self, options: DriveOptions) -> dict[str, Any]:

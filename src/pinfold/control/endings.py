@@ -14,6 +14,8 @@ from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
 from pinfold.control.egress import record_traffic
 from pinfold.control.history import CommandHistory
+from pinfold.control.monitoring import notices
+from pinfold.control.monitoring.notices import News
 from pinfold.control.mounts import Commit, Mounts
 from pinfold.control.sessions import Sessions
 from pinfold.control.snapshots import SavedFiles, Snapshots
@@ -82,8 +84,8 @@ class Endings:
         saved = await self._seal(session, session.volume, ending)
         async with self._mounts.sealed(session) as (commits, troubles):
             session = _noting(session, troubles)
-            released = await self._context.catalog.write(
-                lambda tables: self._record_end(tables, session, ending, saved, commits)
+            released = await self._context.commit(
+                lambda tables, news: self._record_end(tables, news, session, ending, saved, commits)
             )
         if self._sessions.live.pop(session.id, None):
             self._sessions.admission.ended(session)
@@ -98,7 +100,9 @@ class Endings:
         )
 
     async def delete_stopped(self, sandbox: Sandbox, *, snapshots: bool) -> None:
-        released = await self._context.catalog.write(lambda t: self._delete(t, sandbox, snapshots))
+        released = await self._context.commit(
+            lambda tables, news: self._delete(tables, news, sandbox, snapshots)
+        )
         self._context.previews.expose(sandbox.id, ())
         await self._clear_up(released, dying=None, deleted=sandbox.id)
 
@@ -154,17 +158,20 @@ class Endings:
     def _record_end(
         self,
         tables: Tables,
+        news: News,
         session: Session,
         ending: Ending,
         saved: SavedFiles | None,
         commits: list[Commit],
     ) -> list[str | None]:
-        released: list[str | None] = [*self._mounts.commit(tables, session.id, commits)]
+        released: list[str | None] = [*self._mounts.commit(tables, news, session, commits)]
         if saved:
-            released += self._snapshots.record(tables, session, saved)[1]
+            released += self._snapshots.record(tables, news, session, saved)[1]
+        what = f"no longer runs. {ending.reason.message}"
+        news.append(notices.of_session("session.stopped", session, what))
         sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
         if ending.delete_sandbox:
-            return released + self._delete(tables, sandbox, ending.delete_snapshots)
+            return released + self._delete(tables, news, sandbox, ending.delete_snapshots)
         _record_start(tables, session)
         record_traffic(tables, session, self._traffic.get(session.id, Summary()))
         status: SessionStatus = "failed" if ending.failed else "stopped"
@@ -181,12 +188,15 @@ class Endings:
         )
         return released
 
-    def _delete(self, tables: Tables, sandbox: Sandbox, snapshots: bool) -> list[str | None]:
+    def _delete(
+        self, tables: Tables, news: News, sandbox: Sandbox, snapshots: bool
+    ) -> list[str | None]:
         tables.commands.delete(sandbox_id=sandbox.id)
         tables.network_logs.delete(sandbox_id=sandbox.id)
         tables.sessions.delete(sandbox_id=sandbox.id)
         tables.sandboxes.delete(id=sandbox.id)
-        return list(self._snapshots.delete_orphans(tables, sandbox)) if snapshots else []
+        news.append(notices.of_sandbox("sandbox.deleted", sandbox))
+        return list(self._snapshots.delete_orphans(tables, news, sandbox)) if snapshots else []
 
 
 def _noting(session: Session, troubles: list[Reason]) -> Session:

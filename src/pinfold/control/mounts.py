@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
 from pinfold.control.drives import Drives, add_version
+from pinfold.control.monitoring import notices
+from pinfold.control.monitoring.notices import News
 from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
 from pinfold.model.records import Drive, Mount, MountRequest, Reason, Session, new_id
 from pinfold.model.units import MIB, format_size, now_ms
@@ -83,7 +85,9 @@ class Mounts:
                         outcomes.append(await self._seal(session, drive, mount, spare))
             yield [c for c, _ in outcomes if c], [trouble for _, trouble in outcomes if trouble]
 
-    def commit(self, tables: Tables, session_id: str, commits: list[Commit]) -> list[str]:
+    def commit(
+        self, tables: Tables, news: News, session: Session, commits: list[Commit]
+    ) -> list[str]:
         """Within a transaction: add the versions, free the leases. Returns the volumes let go."""
         released: list[str] = []
         for each in commits:
@@ -91,11 +95,12 @@ class Mounts:
             released += add_version(
                 tables, drive_id, each.volume, each.size_bytes, "session", writer
             )
-        for mount in tables.mounts.all(session_id=session_id):
+            news.append(notices.of_commit(tables.drives.one(id=drive_id), session))
+        for mount in tables.mounts.all(session_id=session.id):
             tables.drives.update(mount.drive_id, last_used_at=now_ms())
             released.append(mount.volume)
         if released:
-            tables.mounts.delete(session_id=session_id)
+            tables.mounts.delete(session_id=session.id)
         return released
 
     async def _seal(

@@ -19,6 +19,10 @@ from pinfold.control.endings import Endings
 from pinfold.control.engines import Engines
 from pinfold.control.history import CommandHistory
 from pinfold.control.images import Images
+from pinfold.control.monitoring.audit import AuditLog
+from pinfold.control.monitoring.health import Health
+from pinfold.control.monitoring.limits import Limits
+from pinfold.control.monitoring.stray_output import keep_short
 from pinfold.control.mounts import Mounts
 from pinfold.control.policies import Policies
 from pinfold.control.previews import Previews
@@ -34,7 +38,7 @@ from pinfold.control.teardown import Teardown
 from pinfold.control.terminals import Terminals
 from pinfold.control.tokens import Tokens
 from pinfold.control.transfers import Transfers
-from pinfold.control.usage import Usage, measure_usage
+from pinfold.control.usage import Census, Usage, measure_usage, take_census
 from pinfold.control.vault import Vault
 from pinfold.host.cgroups.envelope import CapacityOptions
 from pinfold.host.engines.microvm.engine import MicrovmOptions
@@ -43,6 +47,7 @@ from pinfold.host.network import NetworkOptions
 from pinfold.model.errors import PinfoldError
 from pinfold.model.network import Surroundings
 from pinfold.model.records import Reason, Session
+from pinfold.model.storage import Room
 from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
@@ -53,8 +58,11 @@ _LOST = Reason(
 
 
 class ControlPlane:
-    def __init__(self, home: Path, context: Context) -> None:
+    def __init__(self, home: Path, context: Context, audit: AuditLog) -> None:
         self.settings = context.settings
+        self.events = context.events
+        self.audit = audit
+        self.health = Health(context, home)
         self.tokens = Tokens(context)
         self.images = Images(context)
         self.engines = Engines(context, self.images)
@@ -70,6 +78,7 @@ class ControlPlane:
         self.sessions = Sessions(context, self._history, self._mounts, self.egress)
         self.admission = self.sessions.admission
         self.activity = Activity(context, self.sessions.live)
+        self.limits = Limits(context, self.sessions.live, self.admission.quotas, home)
         self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
         self.sandboxes = Sandboxes(
             context, self.sessions, self._endings, self.snapshots, self.egress, self.policies
@@ -95,6 +104,7 @@ class ControlPlane:
         async with contextlib.AsyncExitStack() as stack:
             catalog = Catalog(home / "catalog")
             stack.callback(catalog.close)
+            audit = await stack.enter_async_context(AuditLog.open(home / "logs" / "audit.db"))
             found, vault = load_surroundings(home), Vault(home)
             host = await Host.open(home, _host_options(settings, found))
             stack.push_async_callback(host.close)
@@ -103,7 +113,7 @@ class ControlPlane:
             reclaimer, teardown = Reclaimer(catalog, host, background), Teardown(background)
             stack.push_async_callback(teardown.drain)
             parts = reclaimer, background, teardown, vault, found, Previews(vault)
-            plane = cls(home, Context(settings, catalog, host, *parts))
+            plane = cls(home, Context(settings, catalog, host, *parts), audit)
             await plane._recover()
             plane.admission.count_adopted()
             stack.push_async_callback(plane.sessions.pool.close)
@@ -114,10 +124,20 @@ class ControlPlane:
             background.start(plane.tokens.patrol())
             background.start(plane.retention.collect_regularly())
             background.start(plane._history.sweep())
+            background.start(plane.limits.patrol())
+            background.start(plane.limits.growth.patrol())
+            background.start(audit.patrol())
+            background.start(keep_short(home / "logs" / "stderr.log"))
             yield plane
 
     async def usage(self, project: str | None) -> Usage:
         return await measure_usage(self._context, project)
+
+    async def census(self) -> Census:
+        return await self._context.catalog.scan(take_census)
+
+    def room(self) -> Room:
+        return self._context.host.volumes.room()
 
     async def stop_sessions(self) -> None:
         reason = Reason("server_stopped", "The server was stopped, with its sandboxes.")

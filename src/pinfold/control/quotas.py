@@ -117,11 +117,53 @@ class Quotas:
             **self._running.get(project, {}),
             "sandboxes": read.sandboxes.count(project=project),
             "drives": read.drives.count(project=project),
-            "storage": _stored_bytes(self._context, project),
+            "storage": _stored_bytes(self._context, read, project),
         }
+        return {key: self._allowance(project, key, used.get(key, 0)) for key in _NOUNS}
+
+    def running(self) -> dict[tuple[str, str], Allowance]:
+        """By project and quota: what sessions hold."""
         return {
-            key: Allowance(used.get(key, 0), self._quotas.of(project, key)[0]) for key in _NOUNS
+            (project, key): self._allowance(project, key, used)
+            for project, held in self._running.items()
+            for key, used in held.items()
         }
+
+    def stored(self, tables: Tables) -> dict[tuple[str, str], Allowance]:
+        """The same for what the catalog holds, where a quota applies. It reads whole tables."""
+        found = {}
+        projects: set[str] = set()
+        for key, rows in (("sandboxes", tables.sandboxes), ("drives", tables.drives)):
+            if self._is_set(key):
+                counts = sa.select(rows.c.project, sa.func.count()).group_by(rows.c.project)
+                for project, count in tables.connection.execute(counts):
+                    found[project, key] = self._allowance(project, key, count)
+        if self._is_set("storage"):
+            holders = (tables.drives, tables.snapshots, tables.images)
+            projects = {project for rows in holders for (project,) in rows.values("project")}
+        for project in projects:
+            if project and self._quotas.of(project, "storage")[0] is not None:
+                used = _stored_bytes(self._context, tables, project)
+                found[project, "storage"] = self._allowance(project, "storage", used)
+        return found
+
+    def _is_set(self, key: str) -> bool:
+        tables = (self._quotas, *self._quotas.projects.values())
+        return any(getattr(each, key) is not None for each in tables)
+
+    def _allowance(self, project: str, key: str, used: int) -> Allowance:
+        return Allowance(used, self._quotas.of(project, key)[0])
+
+
+def describe_use(settings: Settings, project: str, key: str, used: int) -> str:
+    """For a warning. The project has that quota."""
+    limit, setting = settings.quotas.of(project, key)
+    assert limit is not None
+    remedy = "Stop a sandbox" if key in ("sessions", "vcpus", "memory") else "Delete some"
+    return (
+        f"{_rule(project, key, limit)}, and has {_shown(key, used)}. {remedy}, or raise {setting} "
+        "in config.toml."
+    )
 
 
 def require_drive(settings: Settings, tables: Tables, project: str) -> None:
@@ -133,7 +175,8 @@ def require_drive(settings: Settings, tables: Tables, project: str) -> None:
 def require_storage(context: Context, project: str) -> None:
     """Before work that may store more. Never before a stop, whose files must be saved."""
     limit, setting = context.settings.quotas.of(project, "storage")
-    if limit is not None and (stored := _stored_bytes(context, project)) >= limit:
+    read = context.catalog.read
+    if limit is not None and (stored := _stored_bytes(context, read, project)) >= limit:
         raise StorageFullError(
             f"{_rule(project, 'storage', limit)}, and has {format_size(stored)}. Delete some "
             f"(`pinfold df` shows their sizes), or raise {setting} in config.toml.",
@@ -141,8 +184,8 @@ def require_storage(context: Context, project: str) -> None:
         )
 
 
-def _stored_bytes(context: Context, project: str) -> int:
-    read, images = context.catalog.read, context.host.images
+def _stored_bytes(context: Context, read: Tables, project: str) -> int:
+    images = context.host.images
     saved = int(read.connection.execute(_STORED, {"project": project}).scalar_one())
     return saved + sum(
         images.get(each.digest).size_bytes for each in read.images.all(project=project)

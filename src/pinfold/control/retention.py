@@ -14,6 +14,7 @@ from pinfold.control.catalog import Tables
 from pinfold.control.catalog.rows import Condition, Rows
 from pinfold.control.context import Context
 from pinfold.control.drives import Drives
+from pinfold.control.monitoring.notices import News
 from pinfold.control.sandboxes import Sandboxes
 from pinfold.control.snapshots import mark_deleted
 from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
@@ -83,12 +84,12 @@ class Retention:
             yield garbage, functools.partial(self._expire, each)
 
     async def _expire(self, snapshot: Snapshot) -> None:
-        def expire(tables: Tables) -> None:
+        def expire(tables: Tables, news: News) -> None:
             if tables.snapshots.first(id=snapshot.id) != snapshot:
                 raise ConflictError("The snapshot has just been used.")
-            mark_deleted(tables, snapshot)
+            mark_deleted(tables, news, snapshot)
 
-        await self._context.catalog.write(expire)
+        await self._context.commit(expire)
         await self._context.reclaimer.release([snapshot.volume])
 
     async def _idle_drives(self) -> AsyncIterator[_Found]:

@@ -17,6 +17,7 @@ from pinfold.control.context import Context
 from pinfold.control.egress import Egress
 from pinfold.control.endings import Endings
 from pinfold.control.engines import require_changeable, require_same_engine
+from pinfold.control.monitoring import notices
 from pinfold.control.policies import Policies
 from pinfold.control.quotas import require_storage
 from pinfold.control.sessions import Sessions
@@ -37,7 +38,7 @@ from pinfold.model.records import (
     Session,
     Snapshot,
 )
-from pinfold.model.units import now_ms
+from pinfold.model.units import format_duration, now_ms
 
 _INDEXED_ORDERS = ("created_at", "name")
 _STOPPED = Reason("stopped", "It was stopped on request.")
@@ -135,6 +136,7 @@ class Sandboxes:
             self._sessions.reload(sandbox.session_id)
             self._context.previews.expose(sandbox.id, config.ports)
             sandbox = self.get(project, name)
+            self._context.events.publish(notices.of_sandbox("sandbox.updated", sandbox))
             if live:
                 live.persistent = config.persistent
                 if changes.network:
@@ -178,6 +180,8 @@ class Sandboxes:
                 lambda t: t.sessions.update(session_id, timeout_ms=timeout_ms, updated_at=now)
             )
             self._sessions.reload(session_id)
+            what = f"got {format_duration(duration_ms)} more."
+            self._context.events.publish(notices.of_session("session.extended", live.record, what))
             return live.record
 
     async def snapshot(
@@ -204,8 +208,8 @@ class Sandboxes:
             volumes = context.host.volumes
             await volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
             saved = SavedFiles(volume, await volumes.size(volume), method, expiration_ms)
-            snapshot, evicted = await context.catalog.write(
-                lambda tables: self._snapshots.record(tables, session, saved)
+            snapshot, evicted = await context.commit(
+                lambda tables, news: self._snapshots.record(tables, news, session, saved)
             )
         self._sessions.reload(session.id)
         await context.reclaimer.release(evicted)

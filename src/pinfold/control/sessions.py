@@ -15,6 +15,7 @@ from pinfold.control.egress import Egress
 from pinfold.control.engines import require_engine
 from pinfold.control.history import CommandHistory
 from pinfold.control.live import LiveSession
+from pinfold.control.monitoring import notices
 from pinfold.control.mounts import Mounts
 from pinfold.control.pool import Pool
 from pinfold.host.engines.contract import Instance
@@ -140,6 +141,9 @@ class Sessions:
                 raise
             blank.hand_over()
             self.go_live(session, sandbox, instance)
+        if is_new:
+            context.events.publish(notices.of_sandbox("sandbox.created", sandbox))
+        context.events.publish(notices.of_session("session.started", session, "started."))
         log.info("session %s of %s/%s started", session.id, sandbox.project, sandbox.name)
         return sandbox
 

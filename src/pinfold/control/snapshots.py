@@ -5,6 +5,8 @@ from typing import Literal
 
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
+from pinfold.control.monitoring import notices
+from pinfold.control.monitoring.notices import News
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
 from pinfold.model.records import Page, PageRequest, Sandbox, Session, Snapshot, new_id
 from pinfold.model.units import now_ms
@@ -72,12 +74,12 @@ class Snapshots:
 
     async def delete(self, project: str, snapshot_id: str) -> Snapshot:
         snapshot = self.get(project, snapshot_id)
-        await self._context.catalog.write(lambda tables: mark_deleted(tables, snapshot))
+        await self._context.commit(lambda tables, news: mark_deleted(tables, news, snapshot))
         await self._context.reclaimer.release([snapshot.volume])
         return self.get(project, snapshot_id)
 
     def record(
-        self, tables: Tables, session: Session, saved: SavedFiles
+        self, tables: Tables, news: News, session: Session, saved: SavedFiles
     ) -> tuple[Snapshot, tuple[str | None, ...]]:
         """Within a transaction: add a session's snapshot. Also returns the volumes it evicted."""
         sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
@@ -103,6 +105,7 @@ class Snapshots:
             engine=session.engine,
         )
         tables.snapshots.insert(snapshot)
+        news.append(notices.of_snapshot("snapshot.created", snapshot))
         # Only a snapshot that was asked for overrules a rollback.
         rolled_back = session.rolled_back and saved.method != "manual"
         if not rolled_back:
@@ -110,13 +113,17 @@ class Snapshots:
         tables.sessions.update(
             session.id, latest_snapshot_id=snapshot.id, rolled_back=rolled_back, updated_at=now
         )
-        return snapshot, self._evict(tables, sandbox)
+        return snapshot, self._evict(tables, news, sandbox)
 
-    def delete_orphans(self, tables: Tables, sandbox: Sandbox) -> tuple[str | None, ...]:
+    def delete_orphans(
+        self, tables: Tables, news: News, sandbox: Sandbox
+    ) -> tuple[str | None, ...]:
         """Those that a removed sandbox made and no other uses. Returns their volumes."""
-        return self._delete_unused(tables, _live_snapshots(tables, sandbox))
+        return self._delete_unused(tables, news, _live_snapshots(tables, sandbox))
 
-    def _delete_unused(self, tables: Tables, snapshots: list[Snapshot]) -> tuple[str | None, ...]:
+    def _delete_unused(
+        self, tables: Tables, news: News, snapshots: list[Snapshot]
+    ) -> tuple[str | None, ...]:
         unused = [
             each
             for each in snapshots
@@ -125,15 +132,15 @@ class Snapshots:
             and not tables.sandboxes.first(snapshot_id=each.id)
         ]
         for snapshot in unused:
-            mark_deleted(tables, snapshot)
+            mark_deleted(tables, news, snapshot)
         return tuple(snapshot.volume for snapshot in unused)
 
-    def _evict(self, tables: Tables, sandbox: Sandbox) -> tuple[str | None, ...]:
+    def _evict(self, tables: Tables, news: News, sandbox: Sandbox) -> tuple[str | None, ...]:
         if (keep := sandbox.config.keep_last) is None:
             return ()
         excess = _live_snapshots(tables, sandbox)[: -keep.count]
         if keep.delete_evicted:
-            return self._delete_unused(tables, excess)
+            return self._delete_unused(tables, news, excess)
         for snapshot in excess:
             if snapshot.expiration_ms == keep.expiration_ms:
                 tables.snapshots.update(snapshot.id, expiration_ms=self._expiration(sandbox))
@@ -169,9 +176,10 @@ def make_current(tables: Tables, sandbox: Sandbox, snapshot: Snapshot) -> None:
     tables.snapshots.update(snapshot.id, last_used_at=max(now_ms(), snapshot.last_used_at))
 
 
-def mark_deleted(tables: Tables, snapshot: Snapshot) -> None:
+def mark_deleted(tables: Tables, news: News, snapshot: Snapshot) -> None:
     if snapshot.volume:
         tables.snapshots.update(snapshot.id, volume=None, updated_at=now_ms())
+        news.append(notices.of_snapshot("snapshot.deleted", snapshot))
 
 
 def _live_snapshots(tables: Tables, sandbox: Sandbox) -> list[Snapshot]:

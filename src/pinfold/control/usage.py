@@ -3,10 +3,14 @@
 import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
+import sqlalchemy as sa
+
+from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
 from pinfold.model.errors import NotFoundError
+from pinfold.model.records import SessionStatus
 from pinfold.model.storage import Room, StorageReport
 
 Kind = Literal["drive", "snapshot", "sandbox", "image"]
@@ -37,6 +41,22 @@ class Usage:
         for use in self.uses:
             totals[use.project][use.kind] += use.size_bytes
         return dict(sorted(totals.items()))
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    sandboxes: dict[str, int]
+    """By status."""
+    drives: int
+    snapshots: int
+
+
+def take_census(tables: Tables) -> Census:
+    """Of every project. It reads whole tables."""
+    status, kept = tables.sandboxes.c.status, tables.snapshots.c.volume.is_not(None)
+    counts = tables.connection.execute(sa.select(status, sa.func.count()).group_by(status))
+    sandboxes = dict.fromkeys(get_args(SessionStatus), 0) | dict(counts.tuples().all())
+    return Census(sandboxes, tables.drives.count(), tables.snapshots.count(kept))
 
 
 async def measure_usage(context: Context, project: str | None) -> Usage:

@@ -19,6 +19,7 @@ from pinfold.model.tokens import Caller
 from pinfold.server.routes import EXTRAS, SANDBOXES, SESSION, SESSION_EXTRAS
 
 WEBSOCKET = "WEBSOCKET"
+NO_ROUTE = "unknown"
 TICKET_PATH = f"{EXTRAS}/interactive"
 LOGINS_PATH = f"{EXTRAS}/logins"
 
@@ -95,6 +96,8 @@ NEEDS = {
         Scope.SANDBOX,
         f"GET {SANDBOXES}/sessions",
         f"GET {EXTRAS}/activity",
+        f"GET {EXTRAS}/events",
+        f"GET {EXTRAS}/warnings",
         f"GET {_SANDBOX_EXTRAS}/network/log",
         f"GET {_SANDBOX_EXTRAS}/network/suggestion",
         f"GET {SESSION_EXTRAS}/users",
@@ -133,6 +136,8 @@ NEEDS = {
         f"GET {EXTRAS}/engines",
         f"GET {EXTRAS}/storage",
         f"GET {EXTRAS}/capacity",
+        f"GET {EXTRAS}/audit",
+        "GET /metrics",  # The route narrows this to one project.
         f"GET {EXTRAS}/network/presets",
         f"GET {EXTRAS}/network/jwks",
     ),
@@ -172,13 +177,24 @@ def named_routes(routes: Sequence[BaseRoute]) -> Iterator[tuple[str, str, Patter
             yield method, route.path or "", route.path_regex
 
 
+class RouteTable:
+    def __init__(self, routes: Sequence[BaseRoute]) -> None:
+        self._routes: dict[str, list[tuple[Pattern[str], str]]] = {}
+        for method, template, pattern in named_routes(routes):
+            self._routes.setdefault(method, []).append((pattern, f"{method} {template}"))
+
+    def find(self, method: str, path: str) -> tuple[str, dict[str, str]]:
+        """The route, as `METHOD TEMPLATE` or NO_ROUTE, and the path's parameters."""
+        for pattern, route in self._routes.get(method, ()):
+            if found := pattern.match(path):
+                return route, found.groupdict()
+        return NO_ROUTE, {}
+
+
 class Access:
     def __init__(self, plane: ControlPlane, routes: Sequence[BaseRoute]) -> None:
         self._plane = plane
-        self._routes: dict[str, list[tuple[Pattern[str], Need]]] = {}
-        for method, template, pattern in named_routes(routes):
-            need = NEEDS.get(f"{method} {template}", _UNLISTED)
-            self._routes.setdefault(method, []).append((pattern, need))
+        self._routes = RouteTable(routes)
 
     def check(self, caller: Caller, method: str, path: str, query: Query) -> None:
         for name, value in query:
@@ -186,7 +202,8 @@ class Access:
                 require_project(caller, value, name)
         if caller.operator:
             return
-        need, parameters = self._find(method, path)
+        route, parameters = self._routes.find(method, path)
+        need = NEEDS.get(route, _UNLISTED)
         if need.scope is Scope.OPERATOR:
             raise ForbiddenError("This needs an operator's token, as `pinfold setup` makes.")
         if need.scope > _scope_of(caller):
@@ -200,12 +217,6 @@ class Access:
             for name, value in (*parameters.items(), *query):
                 if name in ("name", "session_id"):
                     require_sandbox(caller, self._sandbox_id(caller.project, name, value))
-
-    def _find(self, method: str, path: str) -> tuple[Need, dict[str, str]]:
-        for pattern, need in self._routes.get(method, ()):
-            if found := pattern.match(path):
-                return need, found.groupdict()
-        return _UNLISTED, {}
 
     def _sandbox_id(self, project: str, parameter: str, value: str) -> str | None:
         with contextlib.suppress(NotFoundError):

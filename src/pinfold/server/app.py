@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.requests import Request
 from starlette.responses import Response
 
 from pinfold.control.plane import ControlPlane
@@ -13,15 +14,20 @@ from pinfold.server import shapes
 from pinfold.server.dashboard import dashboard_routes
 from pinfold.server.failures import install_handlers
 from pinfold.server.gate import OPEN_PATHS, Gate
+from pinfold.server.metrics import Metrics
+from pinfold.server.observer import Observer
 from pinfold.server.present import answer, described
 from pinfold.server.routes import (
     activity,
+    audit,
     capacity,
     commands,
     drives,
     engines,
+    events,
     files,
     images,
+    metrics,
     network,
     sandboxes,
     sessions,
@@ -46,6 +52,9 @@ _MODULES = (
     storage,
     capacity,
     activity,
+    events,
+    audit,
+    metrics,
     users,
     tokens,
     sandboxes,
@@ -74,14 +83,20 @@ def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> Fa
     )
     app.state.plane = plane
     app.state.preview_url = preview_url
+    app.state.metrics = Metrics(plane)
     for module in _MODULES:
         app.include_router(module.router)
     app.get("/health", response_model=described("Health", status=str))(health)
     app.router.routes.extend(dashboard_routes())
     install_handlers(app)
     app.add_middleware(Gate, plane=plane, routes=app.routes)
+    app.add_middleware(Observer, plane=plane, routes=app.routes, metrics=app.state.metrics)
     return app
 
 
-async def health() -> Response:
-    return answer(status="ok")
+async def health(request: Request) -> Response:
+    if await request.app.state.plane.health.is_good():
+        return answer(status="ok")
+    # Anyone may ask, so the cause is left to the log.
+    error = {"code": "unavailable", "message": "The server is unhealthy. Its log says why."}
+    return answer(503, status="unavailable", error=error)

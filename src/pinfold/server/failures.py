@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from pinfold.control.monitoring.tracing import current_trace
 from pinfold.model.errors import InvalidRequestError, PinfoldError, StorageFullError, error_body
 from pinfold.server.present import answer
 
@@ -26,13 +27,21 @@ def as_pinfold_error(error: Exception) -> PinfoldError:
     if isinstance(error, PinfoldError):
         if error.status in (500, 503):
             log.error("%s", error.message)
+        if error.status == 500:
+            message = f"{error.message} {_where_to_look()}"
+            return PinfoldError(message, code=error.code, details=error.details)
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return StorageFullError("The server's disk is full. Free some space there.")
     if isinstance(error, ClientDisconnect):
         return InvalidRequestError("The connection closed before the whole body had arrived.")
     log.error("a request failed", exc_info=error)
-    return PinfoldError("The server hit a fault of its own. `pinfold server logs` has the details.")
+    return PinfoldError(f"The server hit a fault of its own. {_where_to_look()}")
+
+
+def _where_to_look() -> str:
+    option = f" --request {trace.request_id}" if (trace := current_trace()) else ""
+    return f"`pinfold server logs{option}` has the details."
 
 
 def error_response(error: PinfoldError) -> Response:

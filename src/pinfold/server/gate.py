@@ -64,6 +64,7 @@ class Gate:
             caller = self._tokens.verify_code(_bearer(scope))
         else:
             caller = await self._tokens.verify(_bearer(scope))
+        scope["auditor"].admit(caller)
         if caller.is_login:
             require_own_origin(scope)
         self._access.check(caller, method, path, query)

@@ -1,40 +1,89 @@
 """The server's log: where it goes, and `pinfold server logs`."""
 
+import json
 import os
+import subprocess
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pinfold.cli.display import printable
 from pinfold.cli.operator import background
 from pinfold.cli.operator.privilege import become_root
 from pinfold.model.home import current_home
 
-_LOG_BYTES = 16 << 20
-
 
 def start_logging(home: Path, *, to_file: bool) -> None:
-    import logging.handlers
+    """JSON lines, except on a terminal."""
+    import logging
 
-    handler: logging.Handler = logging.StreamHandler()
-    if to_file:
-        handler = logging.handlers.RotatingFileHandler(
-            background.log_path(home), maxBytes=_LOG_BYTES, backupCount=3, errors="backslashreplace"
-        )
-    logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(message)s")
+    from pinfold.server.logs import JsonLines, LogFiles
+
+    class Readable(JsonLines):
+        def format(self, record: logging.LogRecord) -> str:
+            return _readable(self.fields(record))
+
+    handler = LogFiles(background.log_path(home)) if to_file else logging.StreamHandler()
+    handler.setFormatter(Readable() if not to_file and sys.stderr.isatty() else JsonLines())
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     logging.getLogger("pinfold").setLevel(logging.INFO)
 
 
 def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
     lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How many to show.")] = 100,
-) -> None:
+    request: Annotated[
+        str | None, typer.Option("--request", metavar="ID", help="All lines of this request.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines, for scripts.")] = False,
+) -> int:
     """Print the end of the background server's log."""
     home = current_home()
     become_root(home)
     path = background.log_path(home)
     if not path.exists():
         print(f"No background server has run in {home} yet.", file=sys.stderr)
-        return
-    os.execvp("tail", ["tail", "-n", str(lines), *["-F"] * follow, str(path)])
+        return 0
+    older = (
+        sorted(path.parent.glob(f"{path.name}.*"), reverse=True) if request and not follow else []
+    )
+    argv = ["tail", "-q", "-n", "+1" if request else str(lines)]
+    argv += ["-F", f"--pid={os.getpid()}"] if follow else []
+    shown = 0
+    with subprocess.Popen([*argv, *older, path], stdout=subprocess.PIPE) as tail:
+        try:
+            for fields in map(_parse, tail.stdout or ()):
+                if request in (None, fields.get("requestId")):
+                    print(json.dumps(fields) if as_json else _readable(fields), flush=follow)
+                    shown += 1
+        except BaseException:
+            tail.kill()
+            raise
+    if request and not shown:
+        print("The log has no line of that request. `pinfold audit` may have it.", file=sys.stderr)
+    return tail.returncode
+
+
+def _parse(line: bytes) -> Mapping[str, object]:
+    """A line may be an earlier release's plain text, or have been cut short by a full disk."""
+    text = line.decode(errors="backslashreplace").rstrip("\n")
+    with suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(text), dict):
+            return fields
+    return {"message": text}
+
+
+def _readable(fields: Mapping[str, object]) -> str:
+    level = str(fields.get("level", "")).upper()
+    request = f"[{fields['requestId']}]" if "requestId" in fields else None
+    head = " ".join(
+        map(str, filter(None, (fields.get("time"), level, request, fields.get("message"))))
+    )
+    # Indented, so that no line of an exception's text can pass for an entry.
+    trace = [f"    {line}" for line in str(fields.get("exception", "")).split("\n") if line]
+    return "\n".join(map(printable, (head, *trace)))

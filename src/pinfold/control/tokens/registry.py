@@ -15,6 +15,7 @@ import sqlalchemy as sa
 
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
+from pinfold.control.monitoring import notices
 from pinfold.control.tokens.leases import Lease
 from pinfold.control.tokens.logins import MAX_LOGINS, Codes, login_grant
 from pinfold.control.tokens.minting import Grant, digest_of, mint
@@ -120,17 +121,24 @@ class Tokens:
         async with self._changing:
             # Or one made while its maker was being revoked would be overlooked.
             self.require_current(maker)
-            token, text = mint(self._behind(maker), grant)
+            token, text = mint(self.behind(maker), grant)
             if grant.sandbox and grant.user:
                 self._require_ordinary(grant.sandbox, grant.user)
             self._require_room(token)
             await self._catalog.write(lambda tables: tables.tokens.insert(token))
             self._remember(token)
+            self._context.events.publish(notices.of_token("token.created", token, "was created"))
         log.info("%s made the token %s in project %s", maker.subject, token.id, token.project)
         return token, text
 
     def record_of(self, caller: Caller) -> Token | None:
         return self._by_id.get(caller.token_id or "")
+
+    def behind(self, caller: Caller) -> Caller:
+        """The token that a login stands for. What is made in a browser must outlive the login."""
+        login = self.record_of(caller) if caller.is_login else None
+        parent = login and self._by_id.get(login.parent_id or "")
+        return parent.caller() if parent else caller
 
     def page(self, caller: Caller, page: PageRequest) -> Page[Token]:
         rows = self._catalog.read.tokens
@@ -196,6 +204,8 @@ class Tokens:
             await self._catalog.write(delete)
         for token in doomed:
             del self._by_id[token.id], self._by_digest[token.digest]
+            what = "expired" if now_ms() >= token.expires_at else "was revoked"
+            self._context.events.publish(notices.of_token("token.revoked", token, what))
         for lease in self._leases:
             if self.is_revoked(lease.caller.token_id):
                 lease.end()
@@ -205,12 +215,6 @@ class Tokens:
         self._by_id[token.id] = token
         self._by_digest[token.digest] = token.caller()
 
-    def _behind(self, caller: Caller) -> Caller:
-        """The token that a login stands for. What is made in a browser must outlive the login."""
-        login = self.record_of(caller) if caller.is_login else None
-        parent = login and self._by_id.get(login.parent_id or "")
-        return parent.caller() if parent else caller
-
     def _of_sandbox(self, sandbox_id: str) -> list[Token]:
         return [each for each in self._by_id.values() if each.sandbox_id == sandbox_id]
 
@@ -219,7 +223,7 @@ class Tokens:
         if caller.operator:
             return [*self._by_id.values()]
         if caller.sandbox:
-            return self._with_descendants(filter(None, [self.record_of(self._behind(caller))]))
+            return self._with_descendants(filter(None, [self.record_of(self.behind(caller))]))
         return [t for t in self._by_id.values() if t.project == caller.project and not t.operator]
 
     def _with_descendants(self, tokens: Iterable[Token]) -> list[Token]:

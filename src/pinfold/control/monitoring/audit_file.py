@@ -1,0 +1,180 @@
+"""The audit log on disk: a SQLite file of its own, of bounded size. Every call blocks."""
+
+import contextlib
+import logging
+import os
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pinfold.model.errors import UnavailableError
+from pinfold.model.units import MIB
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_ROWS_AT_ONCE = 500
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE entries (
+    serial INTEGER PRIMARY KEY, time INTEGER NOT NULL, action TEXT NOT NULL,
+    status INTEGER NOT NULL, subject TEXT NOT NULL, project TEXT, request_id TEXT, address TEXT,
+    actor_name TEXT, actor_sandbox TEXT, actor_user TEXT, login INTEGER NOT NULL, target TEXT,
+    sandbox TEXT, detail TEXT, calls INTEGER, shelf TEXT NOT NULL
+);
+CREATE INDEX entries_by_project ON entries (project);
+CREATE INDEX entries_by_sandbox ON entries (sandbox) WHERE sandbox NOT NULL;
+CREATE INDEX entries_by_shelf ON entries (shelf);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class Entry(NamedTuple):
+    time: int
+    action: str
+    status: int
+    subject: str
+    project: str | None = None
+    """None is for operators' eyes alone."""
+    request_id: str | None = None
+    address: str | None = None
+    actor_name: str | None = None
+    actor_sandbox: str | None = None
+    actor_user: str | None = None
+    login: bool = False
+    target: str | None = None
+    sandbox: str | None = None
+    detail: str | None = None
+    calls: int | None = None
+    """How many it stands for, if it tells of calls that were not recorded."""
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.status in (401, 403)
+
+    @property
+    def shelf(self) -> str:
+        """The fullest shelf loses its oldest, so a flood pushes out only its own kind."""
+        kind = "refused" if self.is_refusal else self.action.partition(".")[0]
+        return f"{self.project or ''} {kind}"
+
+
+_COLUMNS = ", ".join(Entry._fields)
+_INSERT = (
+    f"INSERT INTO entries (serial, {_COLUMNS}, shelf) VALUES (?{', ?' * len(Entry._fields)}, ?)"
+)
+_TRIM = """
+DELETE FROM entries WHERE serial IN (
+    SELECT serial FROM entries WHERE shelf = ? ORDER BY serial LIMIT ?
+)"""
+_USED = """
+SELECT (page_count - freelist_count) * page_size
+FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+
+
+class AuditFile:
+    """Calls raise sqlite3.Error or OSError when the disk fails them, and can be tried again."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self._path = path
+        self._max_bytes = max_bytes
+        self._connection: sqlite3.Connection | None = None
+        self._shelves: Counter[str] | None = None
+        """Counted only once the file is full."""
+
+    def check_format(self) -> None:
+        """Raises UnavailableError for the file of a later release."""
+        with self._opened():
+            pass
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        """All of them, or none."""
+        with self._opened() as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            (serial,) = db.execute("SELECT coalesce(max(serial), 0) FROM entries").fetchone()
+            rows = []
+            for entry in entries:
+                # By the clock, since a count would tell one project how busy the others are.
+                serial = max(serial + 1, entry.time * 1000)
+                rows.append((serial, *entry, entry.shelf))
+            db.executemany(_INSERT, rows)
+            if self._shelves is not None:
+                self._shelves.update(row[-1] for row in rows)
+            self._trim(db)
+
+    def select(
+        self, equal: Mapping[str, str], past: int | None, *, descending: bool, limit: int
+    ) -> list[tuple[int, Entry]]:
+        """With their serials. The keys of `equal` are fields of an entry."""
+        assert equal.keys() <= {*Entry._fields}
+        tests: dict[str, object] = {f"{field} = ?": value for field, value in equal.items()}
+        if past is not None:
+            tests["serial < ?" if descending else "serial > ?"] = past
+        query = (
+            f"SELECT serial, {_COLUMNS} FROM entries WHERE {' AND '.join(tests) or 'true'} "
+            f"ORDER BY serial {'DESC' if descending else 'ASC'} LIMIT ?"
+        )
+        with self._opened() as db:
+            rows = db.execute(query, (*tests.values(), limit)).fetchall()
+        return [(serial, Entry(*fields)) for serial, *fields in rows]
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = self._shelves = None
+
+    def _trim(self, db: sqlite3.Connection) -> None:
+        while db.execute(_USED).fetchone()[0] > self._max_bytes:
+            if self._shelves is None:
+                counts = db.execute("SELECT shelf, count(*) FROM entries GROUP BY shelf")
+                self._shelves = Counter(dict(counts))
+            ((shelf, count),) = self._shelves.most_common(1)
+            excess = min(_ROWS_AT_ONCE, count // 8 + 1)
+            if not (removed := db.execute(_TRIM, (shelf, excess)).rowcount):
+                return
+            self._shelves[shelf] -= removed
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            yield self._connection or self._open()
+        except sqlite3.Error as error:
+            self._shelves = None
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                self._set_aside()
+            raise
+
+    def _open(self) -> sqlite3.Connection:
+        os.close(os.open(self._path, os.O_CREAT | os.O_RDONLY, 0o600))
+        db = sqlite3.connect(self._path, isolation_level=None, timeout=1)
+        with contextlib.ExitStack() as undo:
+            undo.callback(db.close)
+            (found,) = db.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise UnavailableError(
+                    f"The audit log {self._path} has format {found}, and this release reads up to "
+                    f"{FORMAT}. Upgrade Pinfold, or move that file away."
+                )
+            for pragma in (
+                "journal_mode=WAL",
+                "synchronous=NORMAL",
+                f"journal_size_limit={4 * MIB}",
+            ):
+                db.execute(f"PRAGMA {pragma}").close()
+            if not found:
+                db.executescript(_SCHEMA)
+            undo.pop_all()
+        self._connection = db
+        return db
+
+    def _set_aside(self) -> None:
+        self.close()
+        damaged = self._path.with_suffix(".damaged")
+        log.error("the audit log is damaged. It is kept as %s, and a new one begins", damaged)
+        for suffix in ("-shm", "-wal", ""):
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(f"{self._path}{suffix}", f"{damaged}{suffix}")

@@ -1,0 +1,128 @@
+"""The latest events, in memory, and those who follow them.
+
+A follower is only a place in the one list. So a slow one costs nothing and holds up nobody: it
+falls off the end, and is told so.
+"""
+
+import asyncio
+import bisect
+import contextlib
+import time
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from pinfold.control.monitoring.notices import Audience, EventType, Notice
+from pinfold.control.monitoring.tracing import current_trace
+from pinfold.model.errors import CapacityError
+from pinfold.model.tokens import Caller
+from pinfold.model.units import now_ms
+
+MAX_EVENTS = 10_000
+MAX_FOLLOWERS = 1024
+MAX_PROJECT_FOLLOWERS = 128
+"""Operators have as many again, whatever the projects take."""
+MAX_SANDBOX_FOLLOWERS = 16
+_BATCH = 100
+_DROPPED = "Some events may be missing here: they were too old, or the server restarted."
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    serial: int
+    """Microseconds, made to rise. A count would tell one project how busy the others are."""
+    time: int
+    notice: Notice
+    request_id: str | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Follower:
+    caller: Caller
+    place: int
+    """The serial of the last event that it has had, or has no right to."""
+    behind: asyncio.Event
+
+    async def wait(self, seconds: float) -> bool:
+        """Whether there is more to take."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.behind.wait()
+        return self.behind.is_set()
+
+
+class Events:
+    def __init__(self, most: int = MAX_EVENTS) -> None:
+        self.latest = self._horizon = time.time_ns() // 1000
+        """Every event after the horizon is kept."""
+        self.counts = Counter[EventType]()
+        self.stop_reasons = Counter[str]()
+        self.followers: set[Follower] = set()
+        self._kept: deque[Event] = deque(maxlen=most)
+
+    def publish(self, *notices: Notice) -> None:
+        """On the loop, once what they tell of is in the catalog."""
+        trace, now = current_trace(), time.time_ns() // 1000
+        for notice in notices:
+            self.latest = max(self.latest + 1, now)
+            if len(self._kept) == self._kept.maxlen:
+                self._horizon = self._kept[0].serial
+            request_id = trace.request_id if trace else None
+            self._kept.append(Event(self.latest, now // 1000, notice, request_id))
+            self.counts[notice.type] += 1
+            if notice.reason:
+                self.stop_reasons[notice.reason.code] += 1
+            if trace:
+                trace.caused.setdefault(notice.type, notice)
+            for follower in self.followers:
+                if notice.audience.includes(follower.caller):
+                    follower.behind.set()
+                elif not follower.behind.is_set():
+                    follower.place = self.latest
+
+    def follow(self, caller: Caller, after: int | None) -> Follower:
+        """From the oldest that is kept if `after` is 0, and from now if it is None. `leave` it."""
+        self._require_room(caller)
+        follower = Follower(caller, self.latest, asyncio.Event())
+        if after is not None:
+            # One from the future is another server's, or from before the clock was set back.
+            follower.place = 0 if after > self.latest else after or self._horizon
+            follower.behind.set()
+        self.followers.add(follower)
+        return follower
+
+    def leave(self, follower: Follower) -> None:
+        self.followers.discard(follower)
+
+    def take(self, follower: Follower) -> list[Event]:
+        """Its next few events. An empty list means that it has had them all."""
+        caller, found = follower.caller, []
+        if follower.place < self._horizon:
+            follower.place = self._horizon
+            gap = Notice("events.dropped", Audience(), caller.project, _DROPPED)
+            found.append(Event(self._horizon, now_ms(), gap))
+        start = bisect.bisect_right(self._kept, follower.place, key=lambda event: event.serial)
+        for index in range(start, len(self._kept)):
+            event = self._kept[index]
+            follower.place = event.serial
+            if event.notice.audience.includes(caller):
+                found.append(event)
+                if len(found) >= _BATCH:
+                    return found
+        follower.behind.clear()
+        return found
+
+    def _require_room(self, caller: Caller) -> None:
+        peers = [f.caller for f in self.followers if f.caller.operator == caller.operator]
+        near = [each for each in peers if caller.operator or each.project == caller.project]
+        nearest = [each for each in near if caller.sandbox and each.sandbox == caller.sandbox]
+        for held, most, holder in (
+            (nearest, MAX_SANDBOX_FOLLOWERS, "This sandbox's tokens have"),
+            (
+                near,
+                MAX_PROJECT_FOLLOWERS,
+                "Operators have" if caller.operator else "The project has",
+            ),
+            (peers, MAX_FOLLOWERS, "The server has"),
+        ):
+            if len(held) >= most:
+                raise CapacityError(f"{holder} {most:,} streams of events open. Close some.")

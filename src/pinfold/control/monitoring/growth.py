@@ -1,0 +1,78 @@
+"""How large the volumes are that running sessions write, without measuring them all the time.
+
+A volume cannot change by more than the disk's free space has. So one is measured soon only if
+that could have taken it across its mark, and otherwise now and then, in case the change was hidden.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pinfold.host.storage.contract import Storage
+from pinfold.model.errors import PinfoldError
+
+_PATROL_S = 1
+_IDLE_S = 60
+_REST = 19
+"""After each measurement, as a multiple of its duration: they take a twentieth of the time."""
+
+
+@dataclass(slots=True)
+class _Gauge:
+    mark: int
+    size: int | None = None
+    churn: int = 0
+    measured_at: float = -math.inf
+
+
+class Growth:
+    def __init__(self, volumes: Storage) -> None:
+        self._volumes = volumes
+        self._gauges: dict[str, _Gauge] = {}
+        self._churn = 0
+        """The sum of all changes in the free space, up or down."""
+        self._free = volumes.room().free_bytes
+
+    def watch(self, marks: Mapping[str, int], free_bytes: int) -> None:
+        """These volumes and no others, each with the size whose crossing would be news."""
+        self._churn += abs(free_bytes - self._free)
+        self._free = free_bytes
+        self._gauges = {key: self._gauges.get(key) or _Gauge(0) for key in marks}
+        for key, gauge in self._gauges.items():
+            gauge.mark = marks[key]
+
+    def size(self, volume: str) -> int | None:
+        gauge = self._gauges.get(volume)
+        return gauge.size if gauge else None
+
+    async def patrol(self) -> None:
+        while True:
+            await asyncio.sleep(_PATROL_S)
+            owed = 0.0
+            for volume in self._due():
+                owed += _REST * await self._measure(volume)
+                if owed >= _PATROL_S:
+                    break  # Others may have become more pressing.
+            await asyncio.sleep(max(0, owed - _PATROL_S))
+
+    def _due(self) -> list[str]:
+        """Those that may have crossed go first, unless another has waited ten times its turn."""
+        now, due = time.monotonic(), []
+        for volume, gauge in self._gauges.items():
+            moved, waited = self._churn - gauge.churn, now - gauge.measured_at
+            may_have_crossed = gauge.size is None or moved >= abs(gauge.mark - gauge.size)
+            if may_have_crossed or waited >= _IDLE_S:
+                due.append((waited + 10 * _IDLE_S * may_have_crossed, volume))
+        return [volume for _, volume in sorted(due, reverse=True)]
+
+    async def _measure(self, volume: str) -> float:
+        """Returns the seconds that it took."""
+        began = time.monotonic()
+        if gauge := self._gauges.get(volume):
+            gauge.churn, gauge.measured_at = self._churn, began
+            with contextlib.suppress(OSError, PinfoldError):  # Its writer has just ended.
+                gauge.size = await self._volumes.size(volume)
+        return time.monotonic() - began

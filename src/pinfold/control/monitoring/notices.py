@@ -1,0 +1,154 @@
+"""What an event says, and who may hear it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pinfold.model.records import Drive, Reason, Sandbox, Session, Snapshot
+from pinfold.model.tokens import Caller, Token
+
+EventType = Literal[
+    "sandbox.created",
+    "sandbox.updated",
+    "sandbox.deleted",
+    "session.started",
+    "session.extended",
+    "session.stopped",
+    "snapshot.created",
+    "snapshot.deleted",
+    "drive.created",
+    "drive.updated",
+    "drive.committed",
+    "drive.deleted",
+    "token.created",
+    "token.revoked",
+    "limit.near",
+    "limit.cleared",
+    "events.dropped",
+]
+LimitKind = Literal["drive", "sandbox", "project", "disk"]
+
+
+@dataclass(frozen=True, slots=True)
+class Audience:
+    """Operators always. With a project, its tokens too; with a sandbox, also that sandbox's."""
+
+    project: str | None = None
+    sandbox_id: str | None = None
+
+    def includes(self, caller: Caller) -> bool:
+        if caller.operator:
+            return True
+        own = caller.sandbox is None or caller.sandbox.id == self.sandbox_id
+        return own and caller.project == self.project
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NearLimit:
+    kind: LimitKind
+    name: str
+    project: str | None
+    used: int
+    limit: int
+    message: str
+    audience: Audience
+    quota: str | None = None
+    since: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    type: EventType
+    audience: Audience
+    project: str | None
+    message: str
+    sandbox: str | None = None
+    session_id: str | None = None
+    drive: str | None = None
+    version: int | None = None
+    snapshot_id: str | None = None
+    token_id: str | None = None
+    reason: Reason | None = None
+    warning: NearLimit | None = None
+
+
+News = list[Notice]
+"""What a transaction has to tell, if it commits."""
+
+
+def of_sandbox(kind: EventType, sandbox: Sandbox) -> Notice:
+    message = f"The sandbox {sandbox.name!r} was {_verb(kind)}."
+    audience = Audience(sandbox.project, sandbox.id)
+    return Notice(kind, audience, sandbox.project, message, sandbox=sandbox.name)
+
+
+def of_session(kind: EventType, session: Session, what: str) -> Notice:
+    return Notice(
+        kind,
+        Audience(session.project, session.sandbox_id),
+        session.project,
+        f"The sandbox {session.sandbox_name!r} {what}",
+        sandbox=session.sandbox_name,
+        session_id=session.id,
+        reason=session.ending.reason if session.ending else None,
+    )
+
+
+def of_snapshot(kind: EventType, snapshot: Snapshot) -> Notice:
+    origin = f" of {snapshot.sandbox_name!r}" if snapshot.sandbox_name else ""
+    return Notice(
+        kind,
+        Audience(snapshot.project, snapshot.sandbox_id),
+        snapshot.project,
+        f"The snapshot {snapshot.id}{origin} was {_verb(kind)}.",
+        sandbox=snapshot.sandbox_name,
+        snapshot_id=snapshot.id,
+    )
+
+
+def of_drive(kind: EventType, drive: Drive) -> Notice:
+    message = f"The drive {drive.name!r} was {_verb(kind)}."
+    return Notice(kind, Audience(drive.project), drive.project, message, drive=drive.name)
+
+
+def of_commit(drive: Drive, writer: Session | None) -> Notice:
+    """`drive` has the new version as its head. A restore has no writer."""
+    origin = repr(writer.sandbox_name) if writer else "an earlier one"
+    return Notice(
+        "drive.committed",
+        Audience(drive.project, writer.sandbox_id if writer else None),
+        drive.project,
+        f"The drive {drive.name!r} got version {drive.head}, from {origin}.",
+        sandbox=writer.sandbox_name if writer else None,
+        session_id=writer.id if writer else None,
+        drive=drive.name,
+        version=drive.head,
+    )
+
+
+def of_token(kind: EventType, token: Token, what: str) -> Notice:
+    """Only for those who can list it: a project sees no operator's, a sandbox not its peers'."""
+    label = f" ({token.name})" if token.name else ""
+    return Notice(
+        kind,
+        Audience(None if token.operator else token.project),
+        token.project,
+        f"The token {token.id}{label} {what}.",
+        sandbox=token.sandbox_name,
+        token_id=token.id,
+    )
+
+
+def of_limit(kind: EventType, warning: NearLimit, message: str) -> Notice:
+    return Notice(
+        kind,
+        warning.audience,
+        warning.project,
+        message,
+        sandbox=warning.name if warning.kind == "sandbox" else None,
+        drive=warning.name if warning.kind == "drive" else None,
+        warning=warning,
+    )
+
+
+def _verb(kind: EventType) -> str:
+    return kind.partition(".")[2]

@@ -1,0 +1,52 @@
+"""The server's log: a JSON object on each line, in files of bounded size."""
+
+import json
+import logging
+import logging.handlers
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pinfold.control.monitoring.tracing import current_trace
+from pinfold.model.units import KIB, MIB
+
+FILE_BYTES = 16 * MIB
+OLDER_FILES = 3
+_MAX_FIELD_CHARACTERS = 16 * KIB
+
+
+class JsonLines(logging.Formatter):
+    """ASCII only, so that nothing from a sandbox can begin a line or drive a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps(self.fields(record), separators=(",", ":"))
+
+    def fields(self, record: logging.LogRecord) -> dict[str, str]:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {
+            "time": moment.replace("+00:00", "Z"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": _shortened(record.getMessage()),
+        }
+        if trace := current_trace():
+            fields |= {"requestId": trace.request_id, "route": trace.route}
+        if record.exc_info:
+            fields["exception"] = _shortened(self.formatException(record.exc_info))
+        return fields
+
+
+class LogFiles(logging.handlers.RotatingFileHandler):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, maxBytes=FILE_BYTES, backupCount=OLDER_FILES)
+
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """On a full disk the line is lost. A complaint of it would need the same disk."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
+def _shortened(text: str) -> str:
+    """Both ends are kept: a traceback says what it is first, and what went wrong last."""
+    half = _MAX_FIELD_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}"
