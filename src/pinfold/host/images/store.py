@@ -22,7 +22,7 @@ from pinfold.host.images.reference import Reference
 from pinfold.host.images.registry import RegistryClient
 from pinfold.host.images.shelf import ROOTFS, Shelf
 from pinfold.host.images.unpack import Unpacker
-from pinfold.host.trees.archive import export_tree, import_tree
+from pinfold.host.trees.archive import export_tree, import_tree, restore_tree
 from pinfold.model.errors import StorageFullError
 from pinfold.model.images import Image, Progress
 
@@ -78,9 +78,13 @@ class ImageStore:
             async with self._shelf.scratch() as upload:
                 return await self._add(await self._unpacker.split(source, upload / "files"))
 
-    def export_flat(self, digest: str) -> AsyncGenerator[bytes]:
-        """The image's files as one tar archive, for `import_flat` in another installation."""
-        return export_tree(self.rootfs(digest), self._ids, layer=False)
+    def export_flat(self, digest: str, *, earlier: str | None = None) -> AsyncGenerator[bytes]:
+        """The image's files as one tar archive, for `import_flat` in another installation.
+
+        Made against an `earlier` image, it is for `restore` alone.
+        """
+        behind = self.rootfs(earlier) if earlier else None
+        return export_tree(self.rootfs(digest), self._ids, layer=False, earlier=behind)
 
     async def import_flat(
         self, source: AsyncIterable[bytes], *, user: str, env: Mapping[str, str], cwd: str
@@ -102,6 +106,28 @@ class ImageStore:
                 # Its own prefix: as an OCI layer, the same bytes could unpack differently.
                 layers = [f"flat:{checksum.hexdigest()}"]
                 return await self._shelf.add(stage, layers, Settings(user, env, cwd), size)
+
+    async def restore(
+        self,
+        image: Image,
+        layers: Sequence[str],
+        source: AsyncIterable[bytes],
+        *,
+        earlier: str | None,
+    ) -> Image:
+        """Under the digest that it had. `layers` are believed, so only root's backup may say."""
+        with _naming_a_full_disk():
+            async with self._shelf.scratch() as stage:
+                (rootfs := stage / ROOTFS).mkdir()
+                behind = self.rootfs(earlier) if earlier else None
+                await restore_tree(
+                    rootfs, self._ids, source, layer=False, earlier=behind, may_link=True
+                )
+                settings = Settings(image.user, image.env, image.cwd)
+                return await self._shelf.add(stage, layers, settings, image.size_bytes)
+
+    def layers(self, digest: str) -> Sequence[str]:
+        return self._shelf.diff_ids(self.get(digest).digest)
 
     def get(self, digest: str) -> Image:
         return self._shelf.get(digest)

@@ -13,8 +13,14 @@ A layer, the upper directory of an overlay, has OCI's whiteouts as well:
   `PINFOLD.kind=whiteout` the removal of a file named `.wh..opq`.
 - `PINFOLD.redirect` on a renamed directory gives its place in the image: an absolute path, or
   its old name in the same parent.
+
+An archive made against an earlier tree leaves out what the file at the same path has there:
+
+- `PINFOLD.shared=START-END,...` on a sparse file lists the holes to fill from that file.
+- `PINFOLD.shared=inode` makes the entry a hard link to it.
 """
 
+import os
 from collections.abc import AsyncGenerator, AsyncIterable
 from pathlib import Path
 
@@ -22,11 +28,21 @@ from pinfold.host.confined.run import Job, Tree, run_job, stream_job
 from pinfold.host.ids import IdRange
 from pinfold.host.trees.jobs.pack import pack
 from pinfold.host.trees.jobs.unpack import unpack
+from pinfold.model.units import GIB, TIB
+
+UNLIMITED_BYTES = 1024 * TIB
+_MOST_RESTORED_HEADER_BYTES = GIB
+"""Above all the attributes that Linux can list, so that no sandbox can spoil a backup with them."""
 
 
-def export_tree(path: Path, ids: IdRange, *, layer: bool) -> AsyncGenerator[bytes]:
+def export_tree(
+    path: Path, ids: IdRange, *, layer: bool, earlier: Path | None = None
+) -> AsyncGenerator[bytes]:
     """The archive of a tree that has no writer. Close the generator to stop early."""
-    return stream_job(Job(pack, {"/tree": Tree(path)}, _arguments(ids, layer)))
+    trees, arguments = {"/tree": Tree(path)}, _arguments(ids, layer)
+    if earlier:
+        trees["/earlier"], arguments["earlier"] = Tree(earlier), "/earlier"
+    return stream_job(Job(pack, trees, arguments))
 
 
 async def import_tree(
@@ -39,6 +55,33 @@ async def import_tree(
     """
     arguments = _arguments(ids, layer) | {"max_bytes": max_bytes}
     await run_job(Job(unpack, {"/tree": Tree(path, writable=True)}, arguments), source)
+
+
+async def restore_tree(
+    path: Path,
+    ids: IdRange,
+    source: AsyncIterable[bytes],
+    *,
+    layer: bool,
+    earlier: Path | None,
+    may_link: bool = False,
+) -> None:
+    """`import_tree` for a backup: of any size, and with the earlier tree that it was made against.
+
+    With `may_link` the helper sees all below the two trees' common parent, since no hard link can
+    cross from one mount to another.
+    """
+    trees = {"/tree": Tree(path, writable=True)}
+    arguments = _arguments(ids, layer)
+    arguments |= {"max_bytes": UNLIMITED_BYTES, "most_record_bytes": _MOST_RESTORED_HEADER_BYTES}
+    if earlier and may_link:
+        common = Path(os.path.commonpath([path, earlier]))
+        trees["/tree"] = Tree(common, writable=True)
+        arguments["root"] = f"/tree/{path.relative_to(common)}"
+        arguments["earlier"] = f"/tree/{earlier.relative_to(common)}"
+    elif earlier:
+        trees["/earlier"], arguments["earlier"] = Tree(earlier), "/earlier"
+    await run_job(Job(unpack, trees, arguments), source)
 
 
 def _arguments(ids: IdRange, layer: bool) -> dict[str, object]:

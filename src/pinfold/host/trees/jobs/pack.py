@@ -1,5 +1,6 @@
 """Write a tree to standard output as tar. `trees.archive` describes the format."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -10,17 +11,20 @@ from pinfold.host.trees.jobs import tar
 from pinfold.host.trees.jobs.cursor import Cursor
 from pinfold.host.trees.jobs.inodes import Metadata, data_ranges, read_metadata
 from pinfold.host.trees.jobs.owners import map_ids
+from pinfold.host.trees.jobs.sharing import Earlier
 
 _CHUNK_BYTES = 1 << 20
 _NOBODY = 65534
 
 
-def pack(root: str, base: int, count: int, layer: bool) -> None:
+def pack(root: str, base: int, count: int, layer: bool, earlier: str | None = None) -> None:
     with (
         Cursor(root) as cursor,
+        Cursor(earlier) if earlier else contextlib.nullcontext() as behind,
         open(sys.stdout.fileno(), "wb", _CHUNK_BYTES, closefd=False) as out,
     ):
-        _Packer(cursor, out, range(base, base + count), layer).pack()
+        compared = Earlier(behind, earlier, root) if earlier and behind else None
+        _Packer(cursor, out, range(base, base + count), layer, compared).pack()
 
 
 class _Place(NamedTuple):
@@ -39,8 +43,11 @@ class _Place(NamedTuple):
 
 
 class _Packer:
-    def __init__(self, cursor: Cursor, out: BinaryIO, ids: range, layer: bool) -> None:
+    def __init__(
+        self, cursor: Cursor, out: BinaryIO, ids: range, layer: bool, earlier: Earlier | None
+    ) -> None:
         self._cursor = cursor
+        self._earlier = earlier
         self._out = out
         self._ids = ids
         self._layer = layer
@@ -55,11 +62,15 @@ class _Packer:
                 if finished and self._place:
                     self._prefix = self._prefix[: -len(self._place.name) - 1]
                     self._place = self._place.parent
+                    if self._earlier:
+                        self._earlier.leave()
                     continue
                 self._add(name, status)
                 if stat.S_ISDIR(status.st_mode):
                     self._place = _Place(self._place, os.fsencode(name))
                     self._prefix += self._place.name + b"/"
+                    if self._earlier:
+                        self._earlier.enter(name)
         self._out.write(bytes(2 * tar.BLOCK))
 
     def _add(self, name: str, status: os.stat_result) -> None:
@@ -77,9 +88,12 @@ class _Packer:
         elif first := self._first_name(name, status):
             records = {key: value for key, value in header.records.items() if key == tar.KIND}
             self._write(header._replace(kind=tar.HARD_LINK, link=first.path(), records=records))
+        elif self._earlier and stat.S_ISREG(mode) and self._earlier.has_inode(name, status):
+            header.records[tar.SHARED] = tar.SHARED_INODE
+            self._write(header)
         elif stat.S_ISREG(mode):
             with open(self._cursor.open(name), "rb", buffering=0) as file:
-                self._add_file(header, file.fileno(), status.st_size)
+                self._add_file(name, header, file.fileno(), status.st_size)
         elif stat.S_ISLNK(mode):
             link = os.fsencode(os.readlink(name, dir_fd=self._cursor.fd))
             self._write(header._replace(kind=tar.SYMLINK, link=link))
@@ -119,8 +133,12 @@ class _Packer:
     def _add_marker(self, path: bytes, records: dict[bytes, bytes]) -> None:
         self._write(tar.Header(path, tar.FILE, 0, 0, 0, 0, 0, b"", records))
 
-    def _add_file(self, header: tar.Header, fd: int, size: int) -> None:
+    def _add_file(self, name: str, header: tar.Header, fd: int, size: int) -> None:
         ranges = list(data_ranges(fd, size))
+        if self._earlier and ranges:
+            ranges, shared = self._earlier.split(name, fd, size, ranges)
+            if shared:
+                header.records[tar.SHARED] = b",".join(b"%d-%d" % each for each in shared)
         stored = sum(end - start for start, end in ranges)
         if stored == size:
             self._write(header._replace(size=size))

@@ -17,6 +17,9 @@ XATTR = b"SCHILY.xattr."
 SPARSE = b"GNU.sparse."
 KIND = b"PINFOLD.kind"
 REDIRECT = b"PINFOLD.redirect"
+SHARED = b"PINFOLD.shared"
+SHARED_INODE = b"inode"
+MOST_RECORD_BYTES = 32 << 20
 WHITEOUT_PREFIX = ".wh."
 OPAQUE_NAME = ".wh..wh..opq"
 OPAQUE_XATTR = "trusted.overlay.opaque"
@@ -24,7 +27,6 @@ REDIRECT_XATTR = "trusted.overlay.redirect"
 
 _RECORDS, _GLOBAL_RECORDS = b"x", b"g"
 _GNU_LONG = {b"L": b"path", b"K": b"linkpath"}
-_MOST_RECORD_BYTES = 32 << 20
 _MOST_PREAMBLES = 8
 _MOST_PADDING_BYTES = 1 << 20
 _NS = 1_000_000_000
@@ -99,8 +101,9 @@ def _block(header: Header) -> bytes:
 class Reader:
     """Raises ValueError for what is not tar."""
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: BinaryIO, most_record_bytes: int = MOST_RECORD_BYTES) -> None:
         self._stream = stream
+        self._most_record_bytes = most_record_bytes
 
     def read(self, count: int) -> bytes:
         data = self._stream.read(count)
@@ -119,8 +122,8 @@ class Reader:
             header = _decode(block)
             if header.kind not in (_RECORDS, _GLOBAL_RECORDS, *_GNU_LONG):
                 return _amend(header, records)
-            if header.size > _MOST_RECORD_BYTES:
-                raise TooLargeError(f"A header in the archive is over {_MOST_RECORD_BYTES} bytes.")
+            if header.size > (most := self._most_record_bytes):
+                raise TooLargeError(f"A header in the archive is over {most} bytes.")
             text = self.read(header.size)
             self.read(-header.size % BLOCK)
             if header.kind == _RECORDS:

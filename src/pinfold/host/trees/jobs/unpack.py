@@ -1,5 +1,6 @@
 """Build a tree from the untrusted tar on standard input. `trees.archive` describes the format."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -18,6 +19,7 @@ from pinfold.host.trees.jobs.inodes import (
     write_metadata,
 )
 from pinfold.host.trees.jobs.owners import map_ids
+from pinfold.host.trees.jobs.sharing import copy_range
 from pinfold.model.errors import InvalidRequestError, TooLargeError
 
 _CHUNK_BYTES = 1 << 20
@@ -34,14 +36,24 @@ _FILE_TYPES = {
 _NOT_THE_ARCHIVES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENOMEM)
 
 
-def unpack(root: str, base: int, count: int, layer: bool, max_bytes: int) -> None:
+def unpack(
+    root: str,
+    base: int,
+    count: int,
+    layer: bool,
+    max_bytes: int,
+    earlier: str | None = None,
+    most_record_bytes: int = tar.MOST_RECORD_BYTES,
+) -> None:
     with (
         Cursor(root) as cursor,
         Cursor(root) as linked,
+        Cursor(earlier) if earlier else contextlib.nullcontext() as behind,
         open(sys.stdin.fileno(), "rb", _CHUNK_BYTES, closefd=False) as stream,
     ):
-        reader = tar.Reader(stream)
-        unpacker = _Unpacker(reader, cursor, linked, range(base, base + count), layer, max_bytes)
+        reader = tar.Reader(stream, most_record_bytes)
+        ids = range(base, base + count)
+        unpacker = _Unpacker(reader, cursor, linked, behind, ids, layer, max_bytes)
         while header := _next_header(reader):
             try:
                 unpacker.add(header)
@@ -113,6 +125,7 @@ class _Unpacker:
         reader: tar.Reader,
         cursor: Cursor,
         linked: Cursor,
+        earlier: Cursor | None,
         ids: range,
         layer: bool,
         max_bytes: int,
@@ -122,6 +135,7 @@ class _Unpacker:
         self._linked = linked
         self._position = _Position(cursor, self._make_parent)
         self._linked_position = _Position(linked, None)
+        self._earlier = earlier and (earlier, _Position(earlier, None))
         self._ids = ids
         self._layer = layer
         self._max_bytes = max_bytes
@@ -144,6 +158,9 @@ class _Unpacker:
             self._add_marker(name, header)
         elif header.kind == tar.HARD_LINK:
             self._add_link(name, header.link)
+        elif header.records.get(tar.SHARED) == tar.SHARED_INODE:
+            there, here = self._earlier_parent(header).fd, self._cursor.fd
+            os.link(name, name, src_dir_fd=there, dst_dir_fd=here, follow_symlinks=False)
         else:
             self._make(name, header)
             write_metadata(self._cursor, name, metadata)
@@ -183,6 +200,8 @@ class _Unpacker:
         else:
             with open(self._cursor.create(name), "wb", buffering=0) as file:
                 self._fill(file.fileno(), header)
+                if tar.SHARED in header.records:
+                    self._fill_shared(file.fileno(), name, header)
 
     def _make_parent(self, name: str) -> None:
         self._spend(ENTRY_BYTES)
@@ -219,6 +238,22 @@ class _Unpacker:
                     written = os.pwrite(fd, chunk, start)
                     start, chunk = start + written, chunk[written:]
         self._reader.read(-header.size % tar.BLOCK)
+
+    def _fill_shared(self, fd: int, name: str, header: tar.Header) -> None:
+        with open(self._earlier_parent(header).open(name), "rb", buffering=0) as source:
+            for span in header.records[tar.SHARED].split(b","):
+                start, end = map(tar.decimal, span.split(b"-"))
+                self._spend(max(0, end - start))
+                copy_range(source.fileno(), fd, start, end)
+
+    def _earlier_parent(self, header: tar.Header) -> Cursor:
+        """Where the earlier tree has the file at this entry's path."""
+        if not self._earlier:
+            raise ValueError("it is part of a backup, and needs another tree of that")
+        cursor, position = self._earlier
+        if not stat.S_ISREG(cursor.stat(position.go_to_parent(header.path)).st_mode):
+            raise ValueError("the earlier tree has no such file")
+        return cursor
 
     def _read_layout(self, header: tar.Header, size: int) -> "array[int]":
         """The start and length of each range of a sparse file, in turn."""

@@ -1,0 +1,95 @@
+"""What a tree's files have in common with those at the same paths in an earlier tree."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+
+from pinfold.host.linux import btrfs
+from pinfold.host.trees.jobs.cursor import Cursor
+from pinfold.host.trees.jobs.extents import extent_map
+
+Range = tuple[int, int]
+"""A start and an end."""
+
+_STEP_BYTES = 64 << 10
+_MOST_SHARED_RANGES = 100_000
+"""Of one file, so that its header stays small. The rest of it is stored in full."""
+_CANNOT_COPY_RANGES = (errno.EXDEV, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
+
+
+class Earlier:
+    """Follows the walk of the later tree, as far as this one has the same directories."""
+
+    def __init__(self, cursor: Cursor, root: str, later_root: str) -> None:
+        self._cursor = cursor
+        self._levels_astray = 0
+        filesystem = btrfs.filesystem_id(root)
+        self._may_share = filesystem is not None and filesystem == btrfs.filesystem_id(later_root)
+
+    def enter(self, name: str) -> None:
+        if self._levels_astray or not self._cursor.try_enter(name):
+            self._levels_astray += 1
+
+    def leave(self) -> None:
+        if self._levels_astray:
+            self._levels_astray -= 1
+        else:
+            self._cursor.leave()
+
+    def has_inode(self, name: str, status: os.stat_result) -> bool:
+        found = self._file(name)
+        return found is not None and os.path.samestat(found, status)
+
+    def split(
+        self, name: str, fd: int, size: int, ranges: list[Range]
+    ) -> tuple[list[Range], list[Range]]:
+        """Divide the ranges of the later file: those that differ here, and those that do not."""
+        if not (found := self._file(name)):
+            return ranges, []
+        with open(self._cursor.open(name), "rb", buffering=0) as file:
+            if (
+                self._may_share
+                and found.st_size == size
+                and len(ranges) <= _MOST_SHARED_RANGES
+                and (extents := extent_map(fd, size))
+                and extents == extent_map(file.fileno(), size)
+            ):
+                return [], ranges
+            own: list[Range] = []
+            shared: list[Range] = []
+            for start, end in _steps(ranges):
+                same = (
+                    end <= found.st_size
+                    and len(shared) < _MOST_SHARED_RANGES
+                    and os.pread(fd, end - start, start)
+                    == os.pread(file.fileno(), end - start, start)
+                )
+                side = shared if same else own
+                side.append((side.pop()[0] if side and side[-1][1] == start else start, end))
+            return own, shared
+
+    def _file(self, name: str) -> os.stat_result | None:
+        found = None if self._levels_astray else self._cursor.find(name)
+        return found if found and stat.S_ISREG(found.st_mode) else None
+
+
+def copy_range(source: int, target: int, start: int, end: int) -> None:
+    """To the same place in `target`. The two then share the blocks, where the filesystem can."""
+    while start < end:
+        try:
+            count = os.copy_file_range(source, target, end - start, start, start)
+        except OSError as error:
+            if error.errno not in _CANNOT_COPY_RANGES:
+                raise
+            os.lseek(target, start, os.SEEK_SET)
+            count = os.sendfile(target, source, start, end - start)
+        if not count:
+            raise ValueError("it shares more than the earlier file has")
+        start += count
+
+
+def _steps(ranges: list[Range]) -> Iterator[Range]:
+    for start, end in ranges:
+        for offset in range(start, end, _STEP_BYTES):
+            yield offset, min(offset + _STEP_BYTES, end)
