@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from pinfold.control.catalog import schema
-from pinfold.control.catalog.migrate import migrate
+from pinfold.control.catalog.instant import FILE_NAME
+from pinfold.control.catalog.migrate import MIGRATIONS, migrate
 from pinfold.control.catalog.rows import Rows
 from pinfold.model import records
 from pinfold.model.errors import StorageFullError, UnavailableError
@@ -40,9 +41,9 @@ class Tables:
 
 
 class Catalog:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, migrations: Path = MIGRATIONS) -> None:
         directory.mkdir(mode=0o700, exist_ok=True)
-        path = directory / "catalog.db"
+        path = directory / FILE_NAME
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path)),
             isolation_level="AUTOCOMMIT",
@@ -53,7 +54,7 @@ class Catalog:
         try:
             self._synced = self._connect("journal_mode=WAL", "synchronous=FULL")
             with _transaction(self._synced.connection):
-                migrate(self._synced.connection, path)
+                self.format = migrate(self._synced.connection, path, migrations)
         except sa.exc.DatabaseError as error:
             raise UnavailableError(f"The catalog {path} cannot be opened: {error.orig}.") from None
         _set_room_aside(path.with_name(f"{path.name}-wal"))

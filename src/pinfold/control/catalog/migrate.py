@@ -1,5 +1,7 @@
 """Bringing a catalog of any earlier release up to date."""
 
+import contextlib
+import logging
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -8,19 +10,53 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from pinfold.control.catalog.instant import Instant
 from pinfold.model.errors import UnavailableError
 
+log = logging.getLogger(__name__)
 
-def migrate(connection: sa.Connection, path: Path) -> None:
-    config = Config(attributes={"connection": connection})
-    scripts = str(Path(__file__).with_name("migrations"))
-    config.set_main_option("script_location", scripts.replace("%", "%%"))
-    known = [each.revision for each in ScriptDirectory.from_config(config).walk_revisions()]
+MIGRATIONS = Path(__file__).with_name("migrations")
+KEPT_COPIES = 3
+
+
+def migrate(connection: sa.Connection, path: Path, migrations: Path) -> str:
+    """Within the caller's write transaction, so that the copy lacks nothing. Returns the format."""
+    config = _configure(migrations)
+    config.attributes["connection"] = connection
+    known = _formats(config)
     current = MigrationContext.configure(connection).get_current_revision()
-    if current and current not in known:
+    if current == known[0]:
+        return known[0]
+    if current:
+        require_known_format(current, f"The catalog {path}", migrations)
+        with contextlib.closing(Instant(path)) as instant:
+            instant.save(copy := _copy_path(path, current))
+        log.info("migrating the catalog to format %s; %s has it as it was", known[0], copy)
+        earlier = [_copy_path(path, each) for each in known[known.index(current) :]]
+        for stale in [each for each in earlier if each.exists()][KEPT_COPIES:]:
+            stale.unlink()
+    command.upgrade(config, "head")
+    return known[0]
+
+
+def require_known_format(found: str, subject: str, migrations: Path = MIGRATIONS) -> None:
+    if found not in (known := _formats(_configure(migrations))):
         raise UnavailableError(
-            f"The catalog {path} has format {current}, and this Pinfold knows only up to "
-            f"{known[0]}. Upgrade Pinfold."
+            f"{subject} has format {found}, from a newer Pinfold: this one knows only up to "
+            f"{known[0]}, and has changed nothing. Upgrade Pinfold."
         )
-    if current != known[0]:
-        command.upgrade(config, "head")
+
+
+def _configure(migrations: Path) -> Config:
+    config = Config()
+    config.set_main_option("script_location", str(migrations).replace("%", "%%"))
+    return config
+
+
+def _formats(config: Config) -> list[str]:
+    """Newest first."""
+    return [each.revision for each in ScriptDirectory.from_config(config).walk_revisions()]
+
+
+def _copy_path(path: Path, found: str) -> Path:
+    return path.with_name(f"before-upgrade-{found}.db")
