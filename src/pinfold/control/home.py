@@ -8,10 +8,24 @@ from pinfold.model.errors import UnavailableError
 from pinfold.model.home import marker_path
 
 
+def restoring_path(home: Path) -> Path:
+    """A directory that exists from the start of a restore until all of it is durable."""
+    return home / "restoring"
+
+
+def require_whole(home: Path) -> None:
+    if restoring_path(home).exists() and marker_path(home).exists():
+        raise UnavailableError(
+            f"A restore into {home} has not finished. Wait for it or, if it was cut short, run "
+            "`pinfold restore` again."
+        )
+
+
 def prepare_home(home: Path) -> None:
     """Make it if need be. Users may enter it to find the server and their token, and no more."""
     if os.geteuid():
         raise UnavailableError("The server needs root. Run this with sudo.")
+    require_whole(home)
     home.mkdir(parents=True, exist_ok=True)
     present = {path.name for path in home.iterdir()} - {"lost+found", settings_path(home).name}
     if present and marker_path(home).name not in present:

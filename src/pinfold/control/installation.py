@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pinfold.control.home import prepare_home
+from pinfold.control.home import prepare_home, require_whole
 from pinfold.control.settings import Settings, load_settings
 from pinfold.control.tokens import Caller, Grant, Tokens
 from pinfold.control.tokens.minting import MAX_LIFETIME_MS
@@ -18,6 +18,7 @@ from pinfold.model.home import token_path
 from pinfold.model.tokens import DEFAULT_PROJECT
 from pinfold.model.units import now_ms
 
+LOCK_NAME = "server.lock"
 _MAX_TOKEN_BYTES = 4096
 
 
@@ -65,23 +66,38 @@ async def ensure_root_token(home: Path, tokens: Tokens) -> None:
 
 
 @contextlib.contextmanager
-def claim_home(home: Path) -> Iterator[Settings]:
-    """Become the home's one server. Call it before any thread starts."""
-    prepare_home(home)
-    with closing_fd(os.open(home / "server.lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:
+def lock_home(home: Path) -> Iterator[None]:
+    """Keep every server out of the home, and whoever else would open its stores."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    with closing_fd(os.open(home / LOCK_NAME, flags, 0o600)) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise AlreadyServedError(
-                f"Another server is using {home}. See `pinfold server status`."
+                f"Another server is using {home}, or a backup, restore or uninstall is. "
+                "See `pinfold server status`."
             ) from None
+        yield
+
+
+def own_mounts() -> None:
+    """Before the home's stores are opened, and before any thread starts."""
+    try:
+        isolate_process()
+    except PermissionError:
+        raise UnavailableError(
+            "The server may not make a mount namespace. Run it on the host, or in a "
+            "privileged container."
+        ) from None
+
+
+@contextlib.contextmanager
+def claim_home(home: Path) -> Iterator[Settings]:
+    """Become the home's one server. Call it before any thread starts."""
+    prepare_home(home)
+    with lock_home(home):
+        require_whole(home)
         settings = load_settings(home)
         require_sandbox_support()
-        try:
-            isolate_process()
-        except PermissionError:
-            raise UnavailableError(
-                "The server may not make a mount namespace. Run it on the host, or in a "
-                "privileged container."
-            ) from None
+        own_mounts()
         yield settings

@@ -9,6 +9,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from pinfold.control.activity import Activity
+from pinfold.control.backup.hatch import serve_backups
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background
 from pinfold.control.context import Context
@@ -122,6 +123,7 @@ class ControlPlane:
             background.start(plane.admission.patrol(plane._supervisor.end))
             background.start(plane.activity.patrol())
             background.start(plane.tokens.patrol())
+            background.start(serve_backups(home, plane._context))
             background.start(plane.retention.collect_regularly())
             background.start(plane._history.sweep())
             background.start(plane.limits.patrol())

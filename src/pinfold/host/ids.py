@@ -1,14 +1,17 @@
 """The range of host ids that stands for users 0 to 65535 in every sandbox of one home."""
 
 import contextlib
+import fcntl
 import grp
+import os
 import pwd
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from pinfold.host.linux.files import locked, write_durably
+from pinfold.host.linux.files import closing_fd, write_durably
 from pinfold.model.errors import UnavailableError
 
 # Above what useradd and systemd hand out, and below 2**31, which some programs read as negative.
@@ -35,8 +38,7 @@ class IdRange:
 
 def claim_id_range(home: Path) -> IdRange:
     """The range recorded in `home`, or a free one if there is none yet."""
-    _CLAIMS.mkdir(mode=0o700, exist_ok=True)
-    with locked(_CLAIMS):
+    with _claims_locked():
         owners = _host_owners() | _other_homes(home)
         base = _recorded_base(home)
         if base is None:
@@ -52,6 +54,51 @@ def claim_id_range(home: Path) -> IdRange:
         if _recorded_base(home) is None:
             write_durably(home / _RECORD, f"{base}\n".encode())
     return IdRange(base)
+
+
+def recorded_id_range(home: Path) -> IdRange | None:
+    base = _recorded_base(home)
+    return None if base is None else IdRange(base)
+
+
+def other_homes(home: Path) -> list[Path]:
+    """Every other home on this machine whose server has ever started."""
+    with _claims_locked():
+        return sorted(set(_claims().values()) - {home})
+
+
+def release_id_range(home: Path) -> None:
+    """For a home in which no file is owned by its range any more."""
+    with _claims_locked():
+        (home / _RECORD).unlink(missing_ok=True)
+        _claims()  # Drops the claim that has just lost its record.
+
+
+@contextlib.contextmanager
+def as_last_home() -> Iterator[bool]:
+    """Yields whether no home has a range. If so, none begins until the block ends."""
+    with _claims_locked():
+        last = not _claims()
+        yield last
+        if last:
+            with contextlib.suppress(OSError):
+                _CLAIMS.rmdir()
+
+
+@contextlib.contextmanager
+def _claims_locked() -> Iterator[None]:
+    while True:
+        _CLAIMS.mkdir(mode=0o700, exist_ok=True)
+        try:
+            fd = os.open(_CLAIMS, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        with closing_fd(fd):
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            # The last home takes the directory with it, perhaps while this one waited.
+            if _CLAIMS.exists() and os.path.samestat(os.fstat(fd), _CLAIMS.stat()):
+                yield
+                return
 
 
 def _recorded_base(home: Path) -> int | None:
@@ -73,15 +120,19 @@ def _free_base(owners: dict[int, str]) -> int:
 
 
 def _other_homes(home: Path) -> dict[int, str]:
-    """The claims of other homes, dropping those whose home is gone."""
-    owners = {}
+    return {base: f"the home {each}" for base, each in _claims().items() if each != home}
+
+
+def _claims() -> dict[int, Path]:
+    """Homes by the base of their range. The claim of one that is gone is dropped."""
+    homes = {}
     for claim in _CLAIMS.iterdir():
         claimant = claim.readlink()
         if _recorded_base(claimant) != int(claim.name):
             claim.unlink()
-        elif claimant != home:
-            owners[int(claim.name)] = f"the home {claimant}"
-    return owners
+        else:
+            homes[int(claim.name)] = claimant
+    return homes
 
 
 def _host_owners() -> dict[int, str]:

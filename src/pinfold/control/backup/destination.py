@@ -1,0 +1,86 @@
+"""Where a backup is written, so that only root reads it and only a whole one replaces another."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from pinfold.control.settings import Settings, load_settings
+from pinfold.host.linux.files import sync_directory
+from pinfold.model.errors import InvalidRequestError, StorageFullError
+from pinfold.model.units import format_size
+
+
+class FileSink:
+    def __init__(self, file: IO[bytes], home: Path, show: Callable[[str], None]) -> None:
+        self.written_bytes = 0
+        self._file = file
+        self._show = show
+        self._step = ""
+        beside_home = os.fstat(file.fileno()).st_dev == home.stat().st_dev
+        self._reserve_bytes = _reserve_bytes(home) if beside_home else 0
+
+    async def write(self, data: bytes) -> None:
+        if self._reserve_bytes:
+            disk = os.fstatvfs(self._file.fileno())
+            # Or the server would soon refuse work, and then stop every sandbox.
+            if disk.f_bavail * disk.f_frsize - len(data) < self._reserve_bytes:
+                raise StorageFullError(
+                    "It would leave the server's own disk less than its reserve of "
+                    f"{format_size(self._reserve_bytes)}. Write the backup to another disk."
+                )
+        self._file.write(data)
+        self.written_bytes += len(data)
+        await self.report(self._step)
+
+    async def report(self, step: str) -> None:
+        self._step = step
+        self._show(f"{step} ({format_size(self.written_bytes)} so far)")
+
+
+@contextlib.contextmanager
+def replacing(path: Path, home: Path) -> Iterator[IO[bytes]]:
+    """A draft, which takes the name once the block has ended well and the disk has it all."""
+    if path.parent.resolve().is_relative_to(home):
+        raise InvalidRequestError(
+            f"{path} is in the home, and would be lost with it. Pick another."
+        )
+    if not path.parent.is_dir():
+        raise InvalidRequestError(f"There is no directory {path.parent}. Make it first.")
+    if os.path.lexists(path) and not stat.S_ISREG(path.lstat().st_mode):
+        raise InvalidRequestError(
+            f"{path} is a directory, a link or a device. Name a file, or - to write to stdout."
+        )
+    fd, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:60]}.", suffix=".partial")
+    try:
+        with open(fd, "wb") as file, given(file):
+            yield file
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+    sync_directory(path.parent)
+
+
+@contextlib.contextmanager
+def given(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """One that is already open. A shell will have made it for all to read."""
+    regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    if regular:
+        with contextlib.suppress(PermissionError):  # FAT has no modes.
+            os.fchmod(file.fileno(), 0o600)
+    yield file
+    file.flush()
+    if regular:
+        os.fsync(file.fileno())
+
+
+def _reserve_bytes(home: Path) -> int:
+    try:
+        return load_settings(home).storage.reserve
+    except InvalidRequestError:
+        # A mistake made since the server started is no reason to go without a backup.
+        return Settings().storage.reserve

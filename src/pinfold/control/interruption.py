@@ -1,0 +1,22 @@
+"""Long work of a command, which must clear up however it is told to stop."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, with SIGTERM and SIGHUP doing what Ctrl-C does: cancel, then raise."""
+
+    def interrupt(*_: object) -> None:
+        signal.raise_signal(signal.SIGINT)
+
+    # A shell's background job ignores SIGINT, and asyncio then leaves it alone.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, interrupt)
+    return asyncio.run(work)

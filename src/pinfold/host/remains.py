@@ -1,0 +1,112 @@
+"""What a home has on the machine while no server has it. The caller holds the home's lock."""
+
+import asyncio
+import contextlib
+import fcntl
+import json
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+from pinfold.host.cgroups.tree import Directories, SessionCgroup, root_name
+from pinfold.host.ids import recorded_id_range
+from pinfold.host.linux import btrfs
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.network.link import Link
+from pinfold.host.trees.remove import remove_tree
+from pinfold.model.errors import UnavailableError
+
+_POOL_PATIENCE_S = 10
+_SUBVOLUME_INODE = 256
+
+
+def sessions(home: Path) -> dict[str, SessionCgroup]:
+    """Those that have a cgroup, by name."""
+    return {
+        child.name: SessionCgroup(roots, child.name, prune=False)
+        for roots in _cgroup_roots(home)
+        for root in roots.values()
+        for child in root.glob("*/")
+        if child.is_dir()
+    }
+
+
+def mounts_below(directory: Path) -> list[Path]:
+    """In this process's namespace, where no server's own mounts show."""
+    found = set()
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        target = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split(b" ")[4])
+        found.add(Path(os.fsdecode(target)))
+    return sorted(each for each in found if directory in each.parents)
+
+
+async def end_processes(home: Path) -> None:
+    """Kill its sandboxes and its gateway, saving nothing, and remove its cgroups."""
+    network, ids = _own(home, "run/network"), recorded_id_range(home)
+    if network and ids and (gateway := await Link.adopt(network, ids.gateway)):
+        await gateway.end()
+    # Again, in case a killed server's runc was still starting one.
+    while found := sessions(home):
+        await asyncio.gather(*(cgroup.destroy(None) for cgroup in found.values()))
+    for roots in _cgroup_roots(home):
+        for root in roots.values():
+            with contextlib.suppress(FileNotFoundError):
+                root.rmdir()
+
+
+async def await_pool_release(home: Path) -> None:
+    """The pool's loop device goes by itself, soon after the last process that had it mounted."""
+    image = _own(home, "volumes/pool.img")
+    deadline = time.monotonic() + _POOL_PATIENCE_S
+    while image and _is_open(image):
+        if time.monotonic() > deadline:
+            raise UnavailableError(
+                f"Something else is using {image}. `losetup -j` on it shows any loop device: "
+                "unmount and detach that, then run this again."
+            )
+        await asyncio.sleep(0.05)
+
+
+async def remove_volumes(home: Path) -> None:
+    """Once no process of the home is left."""
+    if (slots := _own(home, "volumes/slots")) and btrfs.filesystem_id(slots):
+        # Sealed ones are read-only, so they cannot be emptied as directories.
+        for slot in slots.iterdir():
+            tree = _own(slots, f"{slot.name}/tree")
+            if tree and tree.stat().st_ino == _SUBVOLUME_INODE:
+                await asyncio.to_thread(btrfs.destroy_subvolume, tree)
+    await remove_tree(home / "volumes")
+
+
+def _is_open(path: Path) -> bool:
+    """Linux grants a write lease only on a file that nothing else has open, a loop device included.
+
+    That holds in whichever namespace it was opened, where a device's stated path would mislead.
+    """
+    with closing_fd(os.open(path, os.O_RDONLY)) as fd:
+        # An open that breaks the lease sends a signal. Unlike SIGIO, this one does nothing.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
+def _own(directory: Path, relative: str) -> Path | None:
+    """That path, if it exists and no symlink leads to it."""
+    path = directory / relative
+    return path if os.path.lexists(path) and os.path.realpath(path) == str(path) else None
+
+
+def _cgroup_roots(home: Path) -> list[Directories]:
+    record = _own(home, "run/cgroups.json")
+    every = json.loads(record.read_bytes()) if record else []
+    # A copy of a home has the original's record, but another name.
+    return [
+        {controller: Path(path) for controller, path in roots.items()}
+        for roots in every
+        if all(Path(path).name == root_name(home) for path in roots.values())
+    ]

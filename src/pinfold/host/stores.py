@@ -1,0 +1,69 @@
+"""A home's images and volumes without its engines: all that a backup reads and a restore fills."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.host.ids import IdRange, claim_id_range
+from pinfold.host.images import ImageStore
+from pinfold.host.images.scratch import scratch_directory
+from pinfold.host.machine import Host, VolumeKind
+from pinfold.host.storage import Storage, open_storage
+from pinfold.host.trees.archive import UNLIMITED_BYTES, export_tree, restore_tree
+from pinfold.model.storage import DriverSetting
+
+
+@dataclass(frozen=True, slots=True)
+class Stores:
+    images: ImageStore
+    volumes: Storage
+    _ids: IdRange
+
+    @classmethod
+    def of(cls, home: Path, host: Host) -> "Stores":
+        return cls(host.images, host.volumes, claim_id_range(home))
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls, home: Path, *, driver: DriverSetting, reserve_bytes: int, cache: Path
+    ) -> AsyncIterator["Stores"]:
+        """The caller holds the home's lock, and has a mount namespace of its own."""
+        ids = claim_id_range(home)
+        images = ImageStore(home / "images", ids, cache=cache, max_bytes=UNLIMITED_BYTES)
+        volumes = await open_storage(home / "volumes", driver=driver, reserve_bytes=reserve_bytes)
+        try:
+            yield cls(images, volumes, ids)
+        finally:
+            await volumes.close()
+
+    def scratch(self) -> contextlib.AbstractAsyncContextManager[Path]:
+        """A directory for root alone, which the next start removes if this process dies."""
+        return scratch_directory(self.images.work)
+
+    def has_files(self, volume: str, kind: VolumeKind) -> bool:
+        """A crash of the machine can take back a volume that nothing was synced to."""
+        return self._tree(volume, kind).is_dir()
+
+    def export_volume(
+        self, volume: str, kind: VolumeKind, *, earlier: str | None
+    ) -> AsyncGenerator[bytes]:
+        behind = self._tree(earlier, kind) if earlier else None
+        # Drives too, since a sandbox can keep the layers of an overlay of its own on one.
+        return export_tree(self._tree(volume, kind), self._ids, layer=True, earlier=behind)
+
+    async def restore_volume(
+        self, volume: str, kind: VolumeKind, source: AsyncIterable[bytes], *, earlier: str | None
+    ) -> None:
+        """Make a sealed volume of what `export_volume` gave."""
+        await self.volumes.create(volume, limit_bytes=UNLIMITED_BYTES)
+        (tree := self._tree(volume, kind)).mkdir()
+        behind = self._tree(earlier, kind) if earlier else None
+        await restore_tree(tree, self._ids, source, layer=True, earlier=behind)
+        await self.volumes.seal(volume)
+        # An estimate would miss what is shared in, and the next writer's limit starts from it.
+        await self.volumes.size(volume, exact=True)
+
+    def _tree(self, volume: str, kind: VolumeKind) -> Path:
+        return self.volumes.path(volume) / ("files" if kind == "drive" else "upper")
