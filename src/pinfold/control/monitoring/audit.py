@@ -36,7 +36,7 @@ class AuditLog:
     def __init__(self, file: AuditFile) -> None:
         self._file = file
         self._thread = ThreadPoolExecutor(1, "audit")
-        self._turn = asyncio.Lock()
+        self._reading, self._writing = asyncio.Lock(), asyncio.Lock()
         self._refusals = _Refusals()
         self._failing = False
         self._untold = 0
@@ -71,15 +71,16 @@ class AuditLog:
         self, equal: Mapping[str, str], past: int | None, *, descending: bool, limit: int
     ) -> list[tuple[int, Entry]]:
         """Sees all that was recorded before the call, unless the disk refuses it."""
-        await self._write()
         query = functools.partial(
             self._file.select, equal, past, descending=descending, limit=limit
         )
-        try:
-            async with self._turn:
+        # One at a time, so that no number of searches can hold the writes up until some are lost.
+        async with self._reading:
+            await self._write()
+            try:
                 return await self._call(query)
-        except _DISK_ERRORS as error:
-            raise UnavailableError(f"The audit log cannot be read just now: {error}.") from None
+            except _DISK_ERRORS as error:
+                raise UnavailableError(f"The audit log cannot be read now: {error}.") from None
 
     async def patrol(self) -> None:
         while True:
@@ -96,7 +97,7 @@ class AuditLog:
         await asyncio.shield(self._write_in_turn())
 
     async def _write_in_turn(self) -> None:
-        async with self._turn:
+        async with self._writing:
             batch, untold = self.unwritten[:], self._untold
             gap = [Entry(now_ms(), "audit.lost", 507, SERVER, calls=untold)] if untold else []
             if not batch and not gap:
