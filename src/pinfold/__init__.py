@@ -12,9 +12,11 @@ manual names one.
 TYPE_CHECKING = False
 
 __all__ = [
+    "AsyncAudit",
     "AsyncCommand",
     "AsyncDrive",
     "AsyncEngines",
+    "AsyncEvents",
     "AsyncFiles",
     "AsyncGroups",
     "AsyncImages",
@@ -27,6 +29,8 @@ __all__ = [
     "AsyncTerminals",
     "AsyncTokens",
     "AsyncUsers",
+    "Audit",
+    "AuditEntry",
     "AuthenticationError",
     "CapacityError",
     "Chunk",
@@ -43,6 +47,8 @@ __all__ = [
     "DriveVersion",
     "EngineInfo",
     "Engines",
+    "Event",
+    "Events",
     "ExecutableNotFoundError",
     "FileInfo",
     "Files",
@@ -55,6 +61,7 @@ __all__ = [
     "Images",
     "InvalidRequestError",
     "ItemUsage",
+    "LimitWarning",
     "LocalAddress",
     "Mount",
     "Network",
@@ -117,6 +124,8 @@ _MODULES = (
     "pinfold.sdk.terminals",
     "pinfold.sdk.tokens",
     "pinfold.sdk.engines",
+    "pinfold.sdk.events",
+    "pinfold.sdk.audit",
 )
 
 if TYPE_CHECKING:
@@ -134,11 +143,13 @@ if TYPE_CHECKING:
         TooLargeError,
         UnavailableError,
     )
+    from pinfold.sdk.audit import AsyncAudit, Audit, AuditEntry
     from pinfold.sdk.client import Client
     from pinfold.sdk.commands import AsyncCommand, AsyncOutput, Command, Output
     from pinfold.sdk.drive_records import DriveChange, DriveDiff, DriveInfo, DriveVersion
     from pinfold.sdk.drives import AsyncDrive, Drive
     from pinfold.sdk.engines import AsyncEngines, EngineInfo, Engines
+    from pinfold.sdk.events import AsyncEvents, Event, Events, LimitWarning
     from pinfold.sdk.files import AsyncFiles, FileInfo, Files
     from pinfold.sdk.groups import AsyncGroups, GroupInfo, Groups
     from pinfold.sdk.images import AsyncImages, ImageInfo, Images

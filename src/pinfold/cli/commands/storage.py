@@ -7,11 +7,13 @@ import typer
 from pinfold.cli import options
 from pinfold.cli.connect import connect
 from pinfold.cli.display import counted, print_json, print_table, printable
+from pinfold.model.errors import NotFoundError
 from pinfold.model.units import format_size
+from pinfold.sdk.events import Events
 from pinfold.sdk.storage import Garbage, ItemUsage, ProjectUsage, Storage
 
 _ITEMS_SHOWN = 20
-_WARNINGS = {
+_LEVELS = {
     "low": "The disk is nearly full, so new work is refused.",
     "critical": "The disk is full, so sandboxes are being stopped.",
 }
@@ -28,16 +30,21 @@ def df(
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show disk use by project, drive and snapshot.
+    """Show disk use by project, drive and snapshot, and what is near its limit.
 
     Data that several things share is counted in each, so the parts can exceed the whole.
     """
-    usage = Storage.usage(client=connect())
+    client = connect()
+    usage = Storage.usage(client=client)
+    try:
+        warnings = Events.warnings(client=client)
+    except NotFoundError:  # The server is of an earlier release.
+        warnings = ()
     if as_json:
-        print_json(usage.raw)
+        print_json({**usage.raw, "warnings": [each.raw for each in warnings]})
         return
     room = f"{format_size(usage.used)} used, {format_size(usage.free)} free"
-    print(printable(f"Driver {usage.driver}: {room}. {_WARNINGS.get(usage.level, '')}".strip()))
+    print(printable(f"Driver {usage.driver}: {room}. {_LEVELS.get(usage.level, '')}".strip()))
     if usage.projects:
         print()
         headings = ("PROJECT", "DRIVES", "SNAPSHOTS", "SANDBOXES", "IMAGES")
@@ -48,6 +55,12 @@ def df(
         print_table(columns, map(_item_row, shown))
     if hidden := len(usage.items) - len(shown):
         print(f"--all shows {hidden:,} more.")
+    if warnings:
+        print()
+    for warning in warnings:
+        elsewhere = len(usage.projects) > 1 and warning.kind in ("drive", "sandbox")
+        where = f" in project {warning.project}" if elsewhere else ""
+        print(printable(f"Warning{where}: {warning.message}"))
 
 
 def _project_row(each: ProjectUsage) -> tuple[str, ...]:
