@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+from tests.support.server import eventually
 from tests.vm import disks
 
 PYTHON = "/opt/python/venv/bin/python"
@@ -37,6 +38,21 @@ class Machine:
             output += received
         return int(end[1]), output[: end.start()].decode(errors="replace")
 
+    def await_boot(self):
+        # The kernel rewrites its scheduler when the first CPU quota comes and the last goes. QEMU
+        # may miss that on the other emulated core, which panics the kernel, so one quota stays.
+        code, said = self.run("systemd-run -p CPUQuota=100% sleep infinity", within=600)
+        assert code == 0, said
+
+    def reboot(self):
+        def boots():
+            return self._console.read_bytes().count(b"] Linux version ")
+
+        before = boots()
+        self._shell.sendall(b"systemctl reboot\n")
+        eventually(lambda: boots() > before, within=600)
+        self.await_boot()
+
     def _last_words(self):
         return self._console.read_text(errors="replace")[-4000:]
 
@@ -48,18 +64,10 @@ def booted(suite, scratch):
     megahertz = re.search(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())[1]
     # An emulated kernel cannot calibrate its clock on a busy host.
     kernel = f"tsc_early_khz={int(float(megahertz) * 1000)} tsc=reliable no_timer_check"
-    kernel += " root=/dev/vda rw console=ttyS0 panic=-1 mitigations=off"
+    kernel += " root=/dev/vda rw console=ttyS0 mitigations=off"
     ours, theirs = socket.socketpair()
-    argv = [
-        "nice",
-        "-n",
-        "3",
-        "qemu-system-x86_64",
-        "-nodefaults",
-        "-no-reboot",
-        "-display",
-        "none",
-    ]
+    argv = ["nice", "-n", "3", "qemu-system-x86_64", "-nodefaults", "-display", "none"]
+    argv += ["-device", "pvpanic", "-action", "panic=shutdown"]
     argv += ["-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "2G", "-nic", "none"]
     argv += ["-kernel", system / "vmlinuz", "-initrd", system / "initrd.img", "-append", kernel]
     argv += ["-drive", f"file={system / 'disk'},format=raw,if=virtio,snapshot=on"]
@@ -74,10 +82,7 @@ def booted(suite, scratch):
         )
     try:
         machine = Machine(ours, console)
-        # The kernel rewrites its scheduler when the first CPU quota comes and the last goes. QEMU
-        # may miss that on the other emulated core, which panics the kernel, so one quota stays.
-        code, said = machine.run("systemd-run -p CPUQuota=100% sleep infinity", within=300)
-        assert code == 0, said
+        machine.await_boot()
         yield machine
     finally:
         qemu.kill()

@@ -39,18 +39,29 @@ _LEFTOVERS = """
 """
 
 
+def check(machine, *selection):
+    argv = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "-p", "tests.vm.stand_in"]
+    argv += ["--timeout=900", "--tb=short", "--durations=10", *selection]
+    # Debian 13's /tmp is in memory, and too small for a storage pool.
+    settings = "TMPDIR=/var/tmp PINFOLD_TEST_NO_BUILTINS=1"
+    code, report = machine.run(f"cd /opt/checkout; {settings} {shlex.join(argv)}", within=3600)
+    print(report)
+    assert code == 0, report
+
+
 def test_sandboxes_work_and_leave_nothing_behind(tmp_path):
-    """PINFOLD_TEST_DEBIAN=bookworm tries Debian 12 and its Linux 6.1."""
+    """PINFOLD_TEST_DEBIAN=bookworm tries Debian 12 and its Linux 6.1.
+
+    PINFOLD_TEST_INSIDE=installed runs only the checks with that word, as pytest's -k would.
+    """
     assert (platform.machine(), os.geteuid()) == ("x86_64", 0), "This needs root, on x86-64."
     missing = [package for tool, package in _TOOLS.items() if not shutil.which(tool)]
     assert not missing, f"Run: sudo apt-get install {' '.join(missing)}"
 
-    argv = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "-p", "tests.vm.stand_in"]
-    argv += ["--timeout=900", "--tb=short", "--durations=10", "-k", _SELECTION, *_TESTS]
-    # Debian 13's /tmp is in memory, and too small for a storage pool.
-    settings = "TMPDIR=/var/tmp PINFOLD_TEST_NO_BUILTINS=1"
     with booted(os.environ.get("PINFOLD_TEST_DEBIAN", "trixie"), tmp_path) as machine:
-        code, report = machine.run(f"cd /opt/checkout; {settings} {shlex.join(argv)}", within=3600)
-        print(report)
-        assert code == 0, report
+        check(machine, "-k", os.environ.get("PINFOLD_TEST_INSIDE", _SELECTION), *_TESTS)
+        assert machine.run(_LEFTOVERS, within=120)[1] == ""
+        check(machine, "tests/vm/across_a_reboot.py::test_before")
+        machine.reboot()
+        check(machine, "tests/vm/across_a_reboot.py::test_after")
         assert machine.run(_LEFTOVERS, within=120)[1] == ""

@@ -8,17 +8,29 @@ import os
 import platform
 import pwd
 import shlex
+import socket
+import socketserver
 import subprocess
+import threading
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
 
 from pinfold.cli.operator.local_token import grant_local_token
+from pinfold.cli.operator.service import UNITS, remove_service
+from pinfold.host.cgroups.tree import root_name
+from pinfold.host.network import HOST_ALIAS
 from pinfold.model.home import find_server
-from tests.support.api import EXTRAS, Box
+from tests.support.api import EXTRAS, Box, text_of
+from tests.support.network import echo
 from tests.support.server import PINFOLD, eventually
+from tests.vm.service_home import as_service, set_up, shown
 
 CGROUPS = Path("/sys/fs/cgroup")
 EAT_100_MB = "dd if=/dev/zero of=/dev/null bs=100M count=1"
+AWKWARD = 'a "b" %h $HOME [c]'
 
 
 def output(*argv):
@@ -152,3 +164,92 @@ def test_a_service_must_be_delegated_and_then_keeps_its_sandboxes(server):
     assert unit_of(server).name == "pinfold.service"
     assert box.run("sh", "-c", EAT_100_MB).reason == "out_of_memory"
     assert output("systemctl", "is-active", "pinfold") == "active"
+
+
+@pytest.fixture(scope="module")
+def echo_port():
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), lambda peer, *_: echo(peer)) as echoing:
+        echoing.daemon_threads = True
+        threading.Thread(target=echoing.serve_forever, daemon=True).start()
+        yield echoing.server_address[1]
+        echoing.shutdown()
+
+
+@pytest.fixture(scope="module")
+def installed(echo_port):
+    """From `setup --service`, in a home whose name a careless unit would misread."""
+    network = f'[network]\nexceptions = ["{HOST_ALIAS}:{echo_port}"]\n'
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", AWKWARD)
+        server = as_service(Path("/var/tmp", AWKWARD), network)
+    yield server
+    remove_service(server.home)
+    assert "Traceback" not in server.remove()
+
+
+def test_installed_it_is_enabled_and_has_setups_variables_in_private(installed):
+    assert shown(installed.unit, "MainPID") == str(installed.pid)
+    assert (
+        f"{installed.unit}, is active, and starts at boot"
+        in installed.cli("server", "status").stdout
+    )
+    assert installed.url in installed.cli("server", "logs").stdout
+    assert f"no_proxy={AWKWARD}\0" in Path(f"/proc/{installed.pid}/environ").read_text()
+    assert "no_proxy" not in output("systemctl", "show", installed.unit)
+    assert (installed.home / "service.env").stat().st_mode & 0o777 == 0o600
+
+
+def test_installed_it_restarts_around_commands_connections_and_limits(installed, echo_port):
+    talker = installed.api.create(timeout=3_600_000)
+    idle = installed.api.create(timeout=3_600_000, resources={"memory": 64})
+    command = talker.start("nc", HOST_ALIAS, str(echo_port), attachStdin=True)
+
+    def converse(word):
+        talker.feed(command, f"{word}\n".encode())
+        eventually(lambda: word in text_of(talker.logs(command, follow=False), "stdout"))
+
+    converse("first")
+    output("systemctl", "stop", installed.unit)
+    output("systemctl", "daemon-reload")
+    output("systemctl", "start", installed.unit)
+    assert find_server(installed.home), "the start returned before the server was ready"
+    converse("second")
+    installed.kill()
+    eventually(lambda: find_server(installed.home), within=300)
+    converse("third")
+    assert shown(installed.unit, "MainPID") == str(installed.connect().pid)
+    assert idle.run("sh", "-c", EAT_100_MB).reason == "out_of_memory"
+    assert installed.api.create().sh("echo new") == "new\n"
+
+
+def test_installed_its_ceilings_hold_its_sandboxes_too(installed):
+    ceilings = ("MemoryMax=1500M", "TasksMax=5000", "CPUQuota=150%")
+    output("systemctl", "set-property", "--runtime", installed.unit, *ceilings)
+    installed.cli("server", "restart")
+    [scope] = CGROUPS.glob(f"system.slice/pinfold-*-{installed.connect().pid}.scope")
+    found = [(scope / name).read_text() for name in ("memory.max", "pids.max", "cpu.max")]
+    assert found == [f"{1500 << 20}\n", "5000\n", "150000 100000\n"]
+    assert (scope / root_name(installed.home)).is_dir()
+    output("systemctl", "revert", installed.unit)
+
+
+def test_installed_it_is_what_setup_and_a_users_command_start(installed):
+    before = installed.connect().pid
+    assert set_up(installed, "--user", "alice").pid == before
+    installed.cli("server", "stop", "--sandboxes")
+    assert shown(installed.unit, "ActiveState") == "inactive"
+    eventually(lambda: not list(CGROUPS.rglob(f"{root_name(installed.home)}*")))
+    listed = as_alice(installed.home, "ls")
+    assert listed.returncode == 0, listed
+    assert shown(installed.unit, "MainPID") == str(installed.connect().pid)
+
+
+def test_installed_it_says_why_it_cannot_start_and_is_removed_whole(installed):
+    installed.cli("server", "stop")
+    with socket.create_server(("127.0.0.1", urlsplit(installed.url).port)):
+        said = installed.cli("server", "start", check=False).stderr
+    assert "did not start. Cannot listen" in said
+    assert shown(installed.unit, "ActiveState") == "inactive"
+    remove_service(installed.home)
+    assert shown(installed.unit, "LoadState") == "not-found"
+    assert not list(UNITS.rglob(installed.unit))

@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import gc
-import json
 import logging
 import os
 import signal
 import socket
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 import uvicorn
@@ -20,11 +18,12 @@ from pinfold.control.plane import ControlPlane
 from pinfold.control.settings import Settings, settings_path
 from pinfold.model.errors import UnavailableError
 from pinfold.model.heap import keep_freed_buffers
-from pinfold.model.home import RunningServer, announcement_path, process_identity
+from pinfold.model.home import RunningServer, process_identity
 from pinfold.model.units import MIB
 from pinfold.server.app import create_app
 from pinfold.server.connection import LimitedConnection
 from pinfold.server.previews.listeners import PreviewListeners
+from pinfold.server.readiness import announced
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +98,9 @@ async def _serve(
         gc.freeze()
         gc.enable()
         keep_freed_buffers()
-        with _announced(home, listener):
+        url = _local_url(listener)
+        log.info("serving %s at %s", home, url)
+        with announced(home, RunningServer(os.getpid(), url, process_identity(os.getpid()) or "")):
             async with previews.serving():
                 await server.serve([listener])
             if STOP_SANDBOXES_TOO in received:
@@ -119,18 +120,7 @@ def _listen(home: Path, section: str, host: str, port: int) -> socket.socket:
         ) from None
 
 
-@contextlib.contextmanager
-def _announced(home: Path, listener: socket.socket) -> Iterator[None]:
+def _local_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    running = RunningServer(os.getpid(), url, process_identity(os.getpid()) or "")
-    path = announcement_path(home)
-    draft = path.with_suffix(".new")
-    draft.write_text(json.dumps(dataclasses.asdict(running)))
-    draft.replace(path)
-    log.info("serving %s at %s", home, url)
-    try:
-        yield
-    finally:
-        path.unlink(missing_ok=True)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,4 +1,4 @@
-"""Starting and stopping a server in the background."""
+"""Starting and stopping a server in the background, through its service if it has one."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from pinfold.cli.operator import service
 from pinfold.cli.operator.privilege import (
     NETWORK_SETTINGS,
     pinfold_argv,
@@ -58,7 +59,9 @@ def start_server(home: Path) -> RunningServer:
     process = None
     while not (server := find_server(home)):
         # Another may hold the home while it starts or stops, so keep trying.
-        if process is None or process.poll() == ALREADY_SERVED:
+        if service.is_service(home):
+            service.start_service(home)
+        elif process is None or process.poll() == ALREADY_SERVED:
             process, complaints = _launch(home)
         elif process.returncode is not None:
             lines = complaints.read_text(errors="replace").strip().splitlines() or ["no message"]
@@ -79,8 +82,14 @@ def start_server(home: Path) -> RunningServer:
 
 def stop_server(home: Path, signal_number: int) -> bool:
     """As root. Returns once it has exited; False if none was running."""
-    if not (server := find_server(home)):
-        return False
+    if server := find_server(home):
+        _end(home, server, signal_number)
+    if service.is_service(home):
+        service.stop_service(home)  # It may be starting one, or about to.
+    return server is not None
+
+
+def _end(home: Path, server: RunningServer, signal_number: int) -> None:
     with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(server.pid)) as held:
         # Looked up again once it is held, in case the pid has gone to a stranger.
         if find_server(home) == server:
@@ -90,7 +99,6 @@ def stop_server(home: Path, signal_number: int) -> bool:
                     f"The server has not stopped in {_STOP_TIMEOUT_S} s. `kill -9 {server.pid}` "
                     "is safe: the next one mends what was cut off."
                 )
-    return True
 
 
 def _server_environment() -> dict[str, str]:

@@ -1,13 +1,14 @@
 """`pinfold setup`, `serve`, `server` and `doctor`."""
 
 import gc
+import signal
 from typing import Annotated
 
 import typer
 
 from pinfold.cli.display import complain, print_json
 from pinfold.cli.engine_option import EngineName
-from pinfold.cli.operator import background
+from pinfold.cli.operator import background, service
 from pinfold.cli.operator.logs import logs, start_logging
 from pinfold.cli.operator.privilege import become_root
 from pinfold.model.home import current_home, find_server
@@ -21,7 +22,7 @@ def register(app: typer.Typer) -> None:
     for command in (setup, serve, doctor):
         app.command()(command)
     server = typer.Typer(help="Manage the background server.", no_args_is_help=True)
-    for each in (start, stop, status, logs):
+    for each in (start, stop, restart, status, logs):
         server.command()(each)
     app.add_typer(server, name="server")
 
@@ -37,12 +38,21 @@ def setup(
         EngineName | None,
         typer.Option("--engine", help="With microvm, also install QEMU and a kernel, and try KVM."),
     ] = None,
+    as_service: Annotated[
+        bool, typer.Option("--service", help="Have systemd run the server, now and at each boot.")
+    ] = False,
 ) -> None:
     """Prepare this machine: start the server, build the images, and give you a token."""
     become_root(current_home())
     from pinfold.cli.operator.setup import set_up
 
-    set_up(current_home(), user, rebuild_images=rebuild_images, microvm=engine == "microvm")
+    set_up(
+        current_home(),
+        user,
+        rebuild_images=rebuild_images,
+        microvm=engine == "microvm",
+        as_service=as_service,
+    )
 
 
 def serve(
@@ -93,10 +103,8 @@ def stop(
     ] = False,
 ) -> None:
     """Stop the server. Sandboxes keep running, and the next server adopts them."""
-    import signal
-
     home = current_home()
-    if not sandboxes and not find_server(home):
+    if not (sandboxes or find_server(home) or service.is_service(home)):
         print("The server is not running.")
         return
     become_root(home)
@@ -112,15 +120,32 @@ def stop(
         )
 
 
+def restart() -> None:
+    """Stop the server and start another, as after an upgrade. Sandboxes keep running."""
+    home = current_home()
+    become_root(home)
+    from pinfold.control.settings import load_settings
+
+    load_settings(home)  # A mistake there must not cost the server that is running.
+    background.stop_server(home, signal.SIGTERM)
+    start()
+
+
 def status(json: Json = False) -> int:
     """Say whether the server is running. Exits with 3 if it is not."""
     home = current_home()
     server = find_server(home)
+    unit = service.unit_name(home) if service.is_service(home) else None
     if json:
         pid, url = (server.pid, server.url) if server else (None, None)
-        print_json({"running": bool(server), "pid": pid, "url": url, "home": str(home)})
-    elif server:
+        print_json(
+            {"running": bool(server), "pid": pid, "url": url, "home": str(home), "service": unit}
+        )
+        return 0 if server else _NOT_RUNNING
+    if server:
         print(f"The server of {home} is running at {server.url} (pid {server.pid}).")
     else:
         print(f"The server of {home} is not running. `pinfold server start` starts it.")
+    if unit:
+        print(service.describe(home))
     return 0 if server else _NOT_RUNNING

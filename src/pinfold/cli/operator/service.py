@@ -113,6 +113,13 @@ def service_pid(home: Path) -> int | None:
     return int(_systemctl("show", "--value", "--property=MainPID", unit_name(home))) or None
 
 
+def describe(home: Path) -> str:
+    said = _systemctl("show", "--property=ActiveState,UnitFileState", unit_name(home))
+    state = dict(line.split("=", 1) for line in said.splitlines())
+    boot = "starts" if state["UnitFileState"] == "enabled" else "does not start"
+    return f"Its service, {unit_name(home)}, is {state['ActiveState']}, and {boot} at boot."
+
+
 def _variables_path(home: Path) -> Path:
     return home / "service.env"
 

@@ -12,25 +12,35 @@ from urllib.parse import urlsplit
 import httpx
 
 from pinfold.cli.display import printable, progress
+from pinfold.cli.operator import service
 from pinfold.cli.operator.background import start_server, stop_server
 from pinfold.cli.operator.local_token import grant_local_token
 from pinfold.cli.operator.surroundings import describe, look_around, with_exceptions
 from pinfold.control.home import prepare_home
+from pinfold.control.settings import load_settings
 from pinfold.control.surroundings import load_surroundings, save_surroundings
 from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import InvalidRequestError, UnavailableError, error_from_body
+from pinfold.model.home import find_server
 from pinfold.model.network import Surroundings
 from pinfold.model.presets import REGISTRIES
 from pinfold.sdk.client import Client
 from pinfold.sdk.engines import Engines
 
 
-def set_up(home: Path, user: str | None, *, rebuild_images: bool, microvm: bool) -> None:
+def set_up(
+    home: Path, user: str | None, *, rebuild_images: bool, microvm: bool, as_service: bool
+) -> None:
     account = _account(user)
+    if as_service:
+        service.require_systemd()
     require_sandbox_support()
     with progress() as report:
         report(f"Starting the server in {home}")
         prepare_home(home)
+        load_settings(home)  # A mistake there must not cost the server that is running.
+        if as_service or service.is_service(home):
+            _hand_to_systemd(home, enable=as_service)
         found, warnings = look_around(Path(account.pw_dir))
         # Until the registries have been looked up again, below, what was opened for them stays.
         earlier = load_surroundings(home).exceptions
@@ -52,7 +62,18 @@ def set_up(home: Path, user: str | None, *, rebuild_images: bool, microvm: bool)
     for line in (*describe(found), *notes, *(f"Warning: {each}" for each in warnings)):
         print(printable(line))
     print(f"Pinfold is ready at {server.url}, with the images {', '.join(images)}.")
+    if service.is_service(home):
+        print(service.describe(home))
     print(f"{account.pw_name} has a token, and needs no root to use it: pinfold run -- node -v")
+
+
+def _hand_to_systemd(home: Path, *, enable: bool) -> None:
+    """A server that the unit, as it is now, did not start is stopped. Its sandboxes go on."""
+    changed = service.write_service(home)
+    if enable:
+        service.enable_service(home)
+    if (server := find_server(home)) and (changed or server.pid != service.service_pid(home)):
+        stop_server(home, signal.SIGTERM)
 
 
 def _adopt(home: Path, found: Surroundings) -> None:

@@ -1,25 +1,24 @@
 """Where this server's cgroups go: below its own, so that whatever limits it also limits them."""
 
 import os
-import subprocess
 import time
 from pathlib import Path
 
+from pinfold.host.cgroups import systemd
 from pinfold.model.errors import UnavailableError
 
 CONTROLLERS = ("cpu", "memory", "pids")
 V2 = ""
 """The key of the v2 hierarchy, which /proc/self/cgroup gives no name."""
 MOUNT = Path("/sys/fs/cgroup")
-_SCOPE_STOP_TIMEOUT_S = 10
 
 
 def is_v2() -> bool:
     return (MOUNT / "cgroup.controllers").exists()
 
 
-def own_cgroups() -> dict[str, Path]:
-    """This process's directory in each mounted hierarchy, by controller."""
+def own_cgroups(pid: int | None = None) -> dict[str, Path]:
+    """A process's directory in each mounted hierarchy, by controller."""
     mounts = {}
     for line in Path("/proc/self/mountinfo").read_text().splitlines():
         (*_, root, target), (kind, _, options) = line.split()[:5], line.split(" ")[-3:]
@@ -27,7 +26,7 @@ def own_cgroups() -> dict[str, Path]:
             for name in [V2] if kind == "cgroup2" else options.split(","):
                 mounts[name] = root, target
     found = {}
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in Path(f"/proc/{pid or 'self'}/cgroup").read_text().splitlines():
         _, names, path = line.split(":", 2)
         for name in names.split(","):
             if name in mounts:
@@ -62,19 +61,29 @@ def claim_v2_parent(name: str, chosen: Path | None) -> Path:
 
 
 def _vacate_own_cgroup(name: str) -> Path:
-    own = own_cgroups()[V2]
+    own, pid = own_cgroups()[V2], os.getpid()
     if _is_root(own):
         return own
-    alone = (own / "cgroup.procs").read_text().split() == [str(os.getpid())]
+    scope = f"{name}-{pid}.scope"
+    alone = (own / "cgroup.procs").read_text().split() == [str(pid)]
+    delegated = systemd.runs() and systemd.is_delegated(own)
+    if delegated and systemd.is_to_be_outlived(own):
+        # Sandboxes cannot stay in a service that restarts. systemd removes a stopped unit's empty
+        # cgroups, which idle sandboxes need, and cannot start a process in one with controllers.
+        pid = systemd.start_placeholder()
+        systemd.start_scope(scope, pid, beside=own)
+        own = _arrival(pid, scope)
     # In a unit that it has not delegated, systemd takes controllers back when it reloads, and stops
     # the whole unit when one command runs out of memory.
-    if _systemd_runs() and not (alone and _is_delegated(own)):
+    elif systemd.runs() and not (alone and delegated):
         if alone and own.suffix == ".service":
             # A scope would take the sandboxes out of the limits that the service was given.
             raise UnavailableError(
                 f"The server cannot limit sandboxes in {own.name}. Add Delegate=yes to that unit."
             )
-        own = _enter_systemd_scope(f"{name}-{os.getpid()}.scope")
+        # It lasts while the server or any sandbox runs, whoever logs out.
+        systemd.start_scope(scope, pid)
+        own = _arrival(pid, scope)
     elif not alone:
         raise UnavailableError(
             f"The server shares the cgroup {own} with other processes, so it cannot limit "
@@ -82,38 +91,17 @@ def _vacate_own_cgroup(name: str) -> Path:
             "engine.cgroup_parent in config.toml."
         )
     (own / "server").mkdir(exist_ok=True)
-    (own / "server" / "cgroup.procs").write_text("0")
+    (own / "server" / "cgroup.procs").write_text(str(pid))
     return own
 
 
-def _enter_systemd_scope(unit: str) -> Path:
-    """The scope lasts while the server or any sandbox runs, whoever logs out."""
-    call = ["busctl", "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"]
-    call += ["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"]
-    call += [unit, "fail", "5", "PIDs", "au", "1", str(os.getpid()), "Delegate", "b", "true"]
-    # Guests ignore SIGTERM, so each shutdown of the machine waits this long for them.
-    call += ["TimeoutStopUSec", "t", str(_SCOPE_STOP_TIMEOUT_S * 1_000_000)]
-    call += ["TasksMax", "t", str(2**64 - 1), "CollectMode", "s", "inactive-or-failed", "0"]
-    result = subprocess.run(call, capture_output=True, text=True, check=False)
-    for _ in range(0 if result.returncode else 1000):
-        if (own := own_cgroups()[V2]).name == unit:
-            return own
+def _arrival(pid: int, scope: str) -> Path:
+    for _ in range(1000):
+        if (found := own_cgroups(pid)[V2]).name == scope:
+            return found
         time.sleep(0.01)
-    raise UnavailableError(
-        f"systemd did not give the server a cgroup ({result.stderr.strip() or 'timed out'}). "
-        "Run it as `systemd-run --scope -p Delegate=yes pinfold serve`."
-    )
-
-
-def _is_delegated(directory: Path) -> bool:
-    """systemd marks a delegated unit's cgroup. With DelegateSubgroup, processes are one below."""
-    marks = {"trusted.delegate", "user.delegate"}
-    return any(marks.intersection(os.listxattr(each)) for each in (directory, directory.parent))
+    raise systemd.no_scope("timed out")
 
 
 def _is_root(directory: Path) -> bool:
     return not (directory / "cgroup.type").exists()
-
-
-def _systemd_runs() -> bool:
-    return Path("/run/systemd/system").is_dir()
