@@ -48,6 +48,7 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path, bom, encoding, newline
     ("line", "cause"),
     [
         (b'KEY="hunter2', "quote"),
+        ("KEY=\u201chunter2\u201d".encode(), "curly quotes"),
         (b"KEY: hunter2", "KEY=VALUE"),
         (b"hunter2", "no =VALUE"),
         (b"hunter2/+=", "a name has"),
@@ -59,6 +60,11 @@ def test_a_bad_line_is_named_but_not_quoted(tmp_path, line, cause):
     with pytest.raises(InvalidRequestError, match=f"line 4: .*{cause}") as raised:
         read(tmp_path, b"A=1\r\n\r\n\r\n" + line + b"\r\n")
     assert "hunter2" not in str(raised.value)
+
+
+def test_files_that_were_joined_keep_no_byte_order_mark(tmp_path):
+    joined = "A=1\r\n".encode("utf-8-sig") + "B= # none\n".encode("utf-8-sig")
+    assert read(tmp_path, joined) == {"A": "1", "B": ""}
 
 
 def test_a_huge_file_is_refused(tmp_path):

@@ -8,6 +8,7 @@ from pinfold.model.errors import InvalidRequestError
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 _NAME_RULE = "a name has letters, digits, _, . and -, and starts with a letter or _"
+_CURLY_QUOTED = r"[\u2018-\u201e][^\n]*[\u2018-\u201e](\s+#.*)?"
 
 
 def gather_env(assignments: list[str] | None, files: list[str] | None) -> dict[str, str] | None:
@@ -28,7 +29,7 @@ def gather_env(assignments: list[str] | None, files: list[str] | None) -> dict[s
 def _read_file(path: str) -> dict[str, str]:
     from dotenv.parser import parse_stream
 
-    from pinfold.cli.text_files import bad_line, read_text
+    from pinfold.model.text_files import bad_line, read_text
 
     env = {}
     for binding in parse_stream(io.StringIO(read_text(path))):
@@ -40,6 +41,9 @@ def _read_file(path: str) -> dict[str, str]:
             continue
         if not re.fullmatch(_NAME, binding.key):
             raise bad_line(path, line, f"expected KEY=VALUE, where {_NAME_RULE}")
+        if re.fullmatch(_CURLY_QUOTED, text.partition("=")[2].strip()):
+            cause = "the value is in curly quotes; use straight ones, around them if they belong"
+            raise bad_line(path, line, cause)
         value = os.environ.get(binding.key) if binding.value is None else binding.value
         if value is None:
             raise bad_line(path, line, "there is no =VALUE, and no such variable here to copy")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,15 @@ DEFAULT_HOME = Path("/var/lib/pinfold")
 
 def current_home() -> Path:
     return Path(os.environ.get("PINFOLD_HOME") or DEFAULT_HOME).expanduser().resolve()
+
+
+def setting_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that override config.toml. No other variable of ours has two underscores in a row."""
+    return {
+        name: value
+        for name, value in sorted(environment.items())
+        if name.startswith("PINFOLD_") and "__" in name and value.strip()
+    }
 
 
 def marker_path(home: Path) -> Path:
@@ -46,6 +56,8 @@ class RunningServer:
     pid: int
     url: str
     identity: str
+    public_url: str | None = None
+    """Where other machines reach it, if it knows. `url` is for this one."""
 
 
 def announcement_path(home: Path) -> Path:
@@ -60,7 +72,9 @@ def find_server(home: Path) -> RunningServer | None:
     """
     try:
         fields = json.loads(announcement_path(home).read_bytes())
-        server = RunningServer(fields["pid"], fields["url"], fields["identity"])
+        server = RunningServer(
+            fields["pid"], fields["url"], fields["identity"], fields.get("public_url")
+        )
     except (OSError, ValueError, KeyError):
         return None
     return server if process_identity(server.pid) == server.identity else None

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from pinfold.model.errors import UnavailableError
+from pinfold.model.home import setting_variables
 
 # The server fetches packages and images, and sudo would drop the settings that make that work.
 NETWORK_SETTINGS = (
@@ -51,6 +52,7 @@ def with_sudo(home: Path, *arguments: str, interactive: bool) -> list[str] | Non
             return None
     # By name: a proxy's address may hold a password, which must stay out of argv.
     kept = [name for name in NETWORK_SETTINGS if name in os.environ]
+    kept += setting_variables(os.environ)
     preserve = [f"--preserve-env={','.join(kept)}"] if kept else []
     # -B: root's bytecode in the user's environment could not be removed by that user.
     python, *rest = pinfold_argv(*arguments)
@@ -72,4 +74,5 @@ def become_root(home: Path) -> None:
 def _as_root(home: Path, *arguments: str) -> str:
     """A line to type. sudo has its own PATH and environment, so both are spelled out."""
     setting = [f"PINFOLD_HOME={home}"] if "PINFOLD_HOME" in os.environ else []
+    setting += map("=".join, setting_variables(os.environ).items())
     return shlex.join(["sudo", *setting, sys.executable, "-m", "pinfold", *arguments])

@@ -1,0 +1,80 @@
+"""Every setting as people would write it, with its source; and those of the running server."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from pinfold.control.settings.loading import settings_path
+from pinfold.control.settings.schema import Settings, sections, table_name
+from pinfold.control.settings.variables import read_overrides
+from pinfold.host.linux.files import write_durably
+from pinfold.model.home import find_server
+
+DEFAULT = "default"
+FILE = "config.toml"
+
+
+class Entry(NamedTuple):
+    value: Any
+    source: str
+    """DEFAULT, FILE, or the name of a variable."""
+
+    @property
+    def is_overridden(self) -> bool:
+        return self.source not in (DEFAULT, FILE)
+
+
+Listing = dict[str, Entry]
+
+
+def list_settings(settings: Settings, environment: Mapping[str, str]) -> Listing:
+    """`settings` were loaded with `environment`."""
+    listing: Listing = {}
+    for name in sections():
+        section = getattr(settings, name)
+        listing |= _entries(name, section)
+        for project, own in getattr(section, "projects", {}).items():
+            # What a project's table leaves out is the section's, not the default.
+            entries = _entries(f"{name}.projects.{table_name(project)}", own)
+            listing |= {key: entry for key, entry in entries.items() if entry.source == FILE}
+    for index, rule in enumerate(settings.oidc):
+        listing |= _entries(f"oidc.{index}", rule)
+    for key, override in read_overrides(environment).items():
+        listing[key] = listing[key]._replace(source=override.variable)
+    return listing
+
+
+@contextlib.contextmanager
+def in_use(home: Path, listing: Listing) -> Iterator[None]:
+    """For the server, so that `running_settings` can tell what it has read."""
+    # No more widely readable than the file that it repeats.
+    mode = settings_path(home).stat().st_mode & 0o644
+    write_durably(_record_path(home), json.dumps(listing).encode(), mode=mode)
+    try:
+        yield
+    finally:
+        _record_path(home).unlink(missing_ok=True)
+
+
+def running_settings(home: Path) -> Listing | None:
+    """None if no server runs, or it does not say."""
+    with contextlib.suppress(OSError, ValueError):
+        if find_server(home):
+            record = json.loads(_record_path(home).read_bytes())
+            return {key: Entry(*entry) for key, entry in record.items()}
+    return None
+
+
+def _record_path(home: Path) -> Path:
+    return home / "server-settings.json"
+
+
+def _entries(prefix: str, table: BaseModel) -> Listing:
+    return {
+        f"{prefix}.{name}": Entry(value, FILE if name in table.model_fields_set else DEFAULT)
+        for name, value in table.model_dump(mode="json", exclude={"projects"}).items()
+    }
