@@ -30,7 +30,7 @@ from pinfold.sdk.backends.contract import (
     SilenceError,
 )
 from pinfold.sdk.backends.http1 import BadResponseError, IncomingResponse, send_request
-from pinfold.sdk.backends.origin import SOCKET_OPTIONS, Origin, tls_context
+from pinfold.sdk.backends.origin import SOCKET_OPTIONS, Origin, connect_failure, tls_context
 
 T = TypeVar("T")
 
@@ -177,7 +177,7 @@ def _connect(origin: Origin, proxy: SplitResult | None) -> socket.socket:
                 connection = tls_context().wrap_socket(connection, server_hostname=origin.host)
             undo.pop_all()
     except OSError as error:
-        raise ConnectError(error.strerror or str(error)) from error
+        raise ConnectError(connect_failure(error)) from error
     return connection
 
 

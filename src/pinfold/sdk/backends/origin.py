@@ -1,6 +1,7 @@
 """Where a server is and how to get there. Decided here, so that both backends agree."""
 
 import ipaddress
+import os
 import socket
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     import ssl
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_UNKNOWN_ISSUER = (2, 18, 19, 20, 21)
+"""Among OpenSSL's X509_V_ERR codes."""
 
 SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
@@ -90,7 +93,35 @@ class Origin(NamedTuple):
 
 @cache
 def tls_context() -> "ssl.SSLContext":
-    """Trusts the system's authorities, or SSL_CERT_FILE. Slow to make, so only https asks."""
+    """Trusts the system's authorities, or SSL_CERT_FILE, and also those in PINFOLD_CA_FILE.
+
+    Slow to make, so only https asks.
+    """
     import ssl
 
-    return ssl.create_default_context()
+    context = ssl.create_default_context()
+    if path := os.environ.get("PINFOLD_CA_FILE"):
+        try:
+            context.load_verify_locations(os.path.expanduser(path))
+        except OSError as error:
+            cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise InvalidRequestError(
+                f"PINFOLD_CA_FILE is {path}: {cause}. Name the CA's certificate, as PEM."
+            ) from None
+    return context
+
+
+def connect_failure(error: BaseException) -> str:
+    """Why no connection was made. OpenSSL's own words name no fix."""
+    import ssl
+
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLError):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        fix = ". If a private CA issued it, set PINFOLD_CA_FILE to that CA's certificate"
+        advice = fix if cause.verify_code in _UNKNOWN_ISSUER else ""
+        return f"its certificate was refused ({cause.verify_message.rstrip('.')}){advice}"
+    if getattr(cause, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "that port does not speak TLS. Use the server's tls.port, or its proxy's"
+    return getattr(error, "strerror", None) or str(error) or "timed out"

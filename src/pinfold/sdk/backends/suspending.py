@@ -21,7 +21,7 @@ from pinfold.sdk.backends.contract import (
     Response,
     SilenceError,
 )
-from pinfold.sdk.backends.origin import SOCKET_OPTIONS, Origin, tls_context
+from pinfold.sdk.backends.origin import SOCKET_OPTIONS, Origin, connect_failure, tls_context
 
 T = TypeVar("T")
 
@@ -111,7 +111,7 @@ class _Response:
 
 def _link_error(error: Exception) -> LinkError:
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
-        return ConnectError(str(error) or "timed out")
+        return ConnectError(connect_failure(error))
     if isinstance(error, httpx.TimeoutException):
         return SilenceError("timed out")
     return LinkError(str(error) or "the response was cut short")
