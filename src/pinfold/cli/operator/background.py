@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from pinfold.cli.display import complain
 from pinfold.cli.operator import service
 from pinfold.cli.operator.privilege import (
     NETWORK_SETTINGS,
@@ -17,7 +18,13 @@ from pinfold.cli.operator.privilege import (
     with_sudo,
 )
 from pinfold.model.errors import UnavailableError
-from pinfold.model.home import RunningServer, current_home, find_server, marker_path
+from pinfold.model.home import (
+    RunningServer,
+    current_home,
+    find_server,
+    marker_path,
+    setting_variables,
+)
 
 ALREADY_SERVED = 75
 """The exit code of `pinfold serve` when another server has the home."""
@@ -34,6 +41,8 @@ def ensure_local_server() -> None:
     """Start the server of PINFOLD_HOME if that takes no password, and otherwise say how."""
     home = current_home()
     require_server_package()
+    for note in service.unreached(home):
+        complain(note)
     if not os.geteuid():
         start_server(home)
         return
@@ -103,7 +112,7 @@ def _end(home: Path, server: RunningServer, signal_number: int) -> None:
 
 def _server_environment() -> dict[str, str]:
     """Any command may be the one that starts the server, and may have been given keys."""
-    return {
+    return setting_variables(os.environ) | {
         name: value
         for name, value in os.environ.items()
         if name in (*NETWORK_SETTINGS, *_SYSTEM_SETTINGS) or name.startswith(("PYTHON", "LC_"))

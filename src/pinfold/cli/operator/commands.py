@@ -1,7 +1,9 @@
 """`pinfold setup`, `serve`, `server` and `doctor`."""
 
 import gc
+import os
 import signal
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,8 +12,8 @@ from pinfold.cli.display import complain, print_json
 from pinfold.cli.engine_option import EngineName
 from pinfold.cli.operator import background, service
 from pinfold.cli.operator.logs import logs, start_logging
-from pinfold.cli.operator.privilege import become_root
-from pinfold.model.home import current_home, find_server
+from pinfold.cli.operator.privilege import become_root, can_serve
+from pinfold.model.home import RunningServer, current_home, find_server, setting_variables
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 _NOT_RUNNING = 3
@@ -59,10 +61,15 @@ def serve(
     log_to_file: Annotated[
         bool, typer.Option("--log-to-file", help="Log where `pinfold server logs` reads.")
     ] = False,
+    allow_plain_http: Annotated[
+        bool, typer.Option("--allow-plain-http", help="Listen beyond loopback without TLS.")
+    ] = False,
 ) -> int:
     """Run the server in the foreground."""
     home = current_home()
     become_root(home)
+    if allow_plain_http:
+        os.environ["PINFOLD_SERVER__ALLOW_PLAIN_HTTP"] = "true"
     gc.disable()  # It would take a fifth of the start, and find nothing. The server enables it.
     from pinfold.control.home import prepare_home
     from pinfold.control.installation import AlreadyServedError
@@ -93,7 +100,9 @@ def start() -> None:
     if not (server := find_server(home)):
         become_root(home)
         server = background.start_server(home)
-    print(f"The server is running at {server.url} (pid {server.pid}).")
+    print(f"The server {_whereabouts(server)}")
+    if setting_variables(os.environ):
+        _mention_drift(home)
 
 
 def stop(
@@ -124,11 +133,11 @@ def restart() -> None:
     """Stop the server and start another, as after an upgrade. Sandboxes keep running."""
     home = current_home()
     become_root(home)
-    from pinfold.control.settings import load_settings
+    from pinfold.cli.operator.drift import replacing_server
 
-    load_settings(home)  # A mistake there must not cost the server that is running.
-    background.stop_server(home, signal.SIGTERM)
-    start()
+    with replacing_server(home):
+        background.stop_server(home, signal.SIGTERM)
+        print(f"The server {_whereabouts(background.start_server(home))}")
 
 
 def status(json: Json = False) -> int:
@@ -137,15 +146,27 @@ def status(json: Json = False) -> int:
     server = find_server(home)
     unit = service.unit_name(home) if service.is_service(home) else None
     if json:
-        pid, url = (server.pid, server.url) if server else (None, None)
-        print_json(
-            {"running": bool(server), "pid": pid, "url": url, "home": str(home), "service": unit}
-        )
+        facts = {name: server and getattr(server, name) for name in ("pid", "url", "public_url")}
+        print_json({"running": bool(server), **facts, "home": str(home), "service": unit})
         return 0 if server else _NOT_RUNNING
     if server:
-        print(f"The server of {home} is running at {server.url} (pid {server.pid}).")
+        print(f"The server of {home} {_whereabouts(server)}")
+        _mention_drift(home)
     else:
         print(f"The server of {home} is not running. `pinfold server start` starts it.")
     if unit:
         print(service.describe(home))
     return 0 if server else _NOT_RUNNING
+
+
+def _whereabouts(server: RunningServer) -> str:
+    public = f" and {server.public_url}" if server.public_url else ""
+    return f"is running at {server.url}{public} (pid {server.pid})."
+
+
+def _mention_drift(home: Path) -> None:
+    if can_serve():
+        from pinfold.cli.operator.drift import drift
+
+        for note in drift(home):
+            complain(note)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from pinfold.cli.display import print_json, printable
@@ -67,8 +68,29 @@ def _home(home: Path) -> Iterator[Check]:
         yield Check("home", f"{settings_path(home)} cannot be read.", fix)
         return
     except PinfoldError as error:
-        yield Check("home", error.message, "Correct that file.")
+        yield Check("home", error.message, "Correct that, then run `pinfold config show`.")
     yield from storage_checks(home, settings.storage.driver, settings.storage.reserve)
+    for section, each in (("tls", settings.tls), ("previews", settings.previews)):
+        if each.certificate:
+            yield _certificate(section, each.certificate)
+
+
+def _certificate(section: str, path: Path) -> Check:
+    from cryptography.x509 import load_pem_x509_certificate
+
+    try:
+        certificate = load_pem_x509_certificate(path.read_bytes())
+    except PermissionError:
+        return Check(section, f"{path}, which only root can check")
+    except (OSError, ValueError):
+        return Check(section, f"{path} is not a certificate.", f"Correct {section}.certificate.")
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    left, finding = end - datetime.now(UTC), f"valid until {end:%Y-%m-%d %H:%M} UTC"
+    # Automatic renewal comes with a third of its life left, so by now that has failed.
+    if left < min((end - start) / 6, timedelta(days=30)):
+        fix = f"Renew {path}. The server needs no restart."
+        return Check(section, f"Its certificate is {finding}.", fix, required=left < timedelta())
+    return Check(section, f"certificate {finding}")
 
 
 def _local_server(home: Path) -> Iterator[Check]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pinfold.cli.operator.privilege import NETWORK_SETTINGS, pinfold_argv
 from pinfold.cli.operator.unit_file import HEADING, unit_text, variables_text
 from pinfold.model.errors import ConflictError, UnavailableError
-from pinfold.model.home import DEFAULT_HOME, home_label
+from pinfold.model.home import DEFAULT_HOME, home_label, setting_variables
 
 UNITS = Path("/etc/systemd/system")
 _KEPT_VARIABLES = (*NETWORK_SETTINGS, "PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
@@ -118,6 +118,13 @@ def describe(home: Path) -> str:
     state = dict(line.split("=", 1) for line in said.splitlines())
     boot = "starts" if state["UnitFileState"] == "enabled" else "does not start"
     return f"Its service, {unit_name(home)}, is {state['ActiveState']}, and {boot} at boot."
+
+
+def unreached(home: Path) -> list[str]:
+    """A note, if this process has settings in its environment that systemd will not pass on."""
+    if not (is_service(home) and (names := ", ".join(setting_variables(os.environ)))):
+        return []
+    return [f"The service does not get variables from here ({names}). Set those in config.toml."]
 
 
 def _variables_path(home: Path) -> Path:

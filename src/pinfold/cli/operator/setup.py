@@ -14,10 +14,10 @@ import httpx
 from pinfold.cli.display import printable, progress
 from pinfold.cli.operator import service
 from pinfold.cli.operator.background import start_server, stop_server
+from pinfold.cli.operator.drift import replacing_server
 from pinfold.cli.operator.local_token import grant_local_token
 from pinfold.cli.operator.surroundings import describe, look_around, with_exceptions
 from pinfold.control.home import prepare_home
-from pinfold.control.settings import load_settings
 from pinfold.control.surroundings import load_surroundings, save_surroundings
 from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import InvalidRequestError, UnavailableError, error_from_body
@@ -35,10 +35,9 @@ def set_up(
     if as_service:
         service.require_systemd()
     require_sandbox_support()
-    with progress() as report:
+    with replacing_server(home), progress() as report:
         report(f"Starting the server in {home}")
         prepare_home(home)
-        load_settings(home)  # A mistake there must not cost the server that is running.
         if as_service or service.is_service(home):
             _hand_to_systemd(home, enable=as_service)
         found, warnings = look_around(Path(account.pw_dir))
@@ -62,6 +61,8 @@ def set_up(
     for line in (*describe(found), *notes, *(f"Warning: {each}" for each in warnings)):
         print(printable(line))
     print(f"Pinfold is ready at {server.url}, with the images {', '.join(images)}.")
+    if server.public_url:
+        print(f"From other machines: pinfold login {server.public_url}")
     if service.is_service(home):
         print(service.describe(home))
     print(f"{account.pw_name} has a token, and needs no root to use it: pinfold run -- node -v")

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from pinfold.control.concurrency import Background
 from pinfold.control.plane import ControlPlane
 from pinfold.control.previews import Preview
+from pinfold.server.listening import Listener
 from pinfold.server.previews.proxy import Proxy
 
 log = logging.getLogger(__name__)
@@ -18,8 +19,8 @@ MAX_CONNECTIONS = 4096
 
 
 class PreviewListeners:
-    def __init__(self, plane: ControlPlane, port: int, shared: socket.socket | None) -> None:
-        """`shared` is the wildcard domain's socket, if the settings name a domain."""
+    def __init__(self, plane: ControlPlane, port: int, shared: Listener | None) -> None:
+        """`shared` is the wildcard domain's, if the settings name a domain."""
         self._previews = plane.previews
         self._settings = plane.settings.previews
         self._port = port
@@ -27,6 +28,8 @@ class PreviewListeners:
         self._proxy = Proxy(plane)
         self._tasks = Background()
         self._connections = 0
+        self._opening: dict[socket.socket, None] = {}
+        """The connections that have yet to finish a TLS handshake, oldest first."""
         self._listening: dict[Preview, tuple[socket.socket, asyncio.Task[None]]] = {}
 
     def url(self, preview: Preview) -> str:
@@ -37,7 +40,7 @@ class PreviewListeners:
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         if self._shared:
-            self._tasks.start(self._accept(self._shared, None))
+            self._tasks.start(self._accept(self._shared.socket, None))
         else:
             self._previews.on_change = self._follow
             self._follow()
@@ -75,7 +78,7 @@ class PreviewListeners:
             except OSError:  # Out of descriptors, or the client has left.
                 await asyncio.sleep(0.1)
                 continue
-            if self._connections >= MAX_CONNECTIONS and not self._proxy.drop_idlest():
+            if self._connections >= MAX_CONNECTIONS and not self._make_room():
                 connection.close()
             else:
                 self._connections += 1
@@ -84,11 +87,40 @@ class PreviewListeners:
     async def _attend(self, connection: socket.socket, own: Preview | None) -> None:
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            reader, writer = await asyncio.open_connection(sock=connection)
-            with contextlib.closing(writer):
-                await self._proxy.serve(reader, writer, functools.partial(self._find, own))
+            if streams := await self._open(connection):
+                with contextlib.closing(streams[1]):
+                    await self._proxy.serve(*streams, functools.partial(self._find, own))
         finally:
             self._connections -= 1
+
+    async def _open(
+        self, connection: socket.socket
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+        """None if the handshake fails, which is the visitor's business."""
+        if not (self._shared and self._shared.tls):
+            return await asyncio.open_connection(sock=connection)
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+        protocol = asyncio.StreamReaderProtocol(reader)
+        self._opening[connection] = None
+        try:
+            transport, _ = await loop.connect_accepted_socket(
+                lambda: protocol, connection, ssl=self._shared.tls
+            )
+        except OSError:
+            return None
+        finally:
+            self._opening.pop(connection, None)
+        return reader, asyncio.StreamWriter(transport, protocol, reader, loop)
+
+    def _make_room(self) -> bool:
+        """At the cost of a connection that has asked for nothing: holding one takes no token."""
+        if self._proxy.drop_idlest():
+            return True
+        if oldest := next(iter(self._opening), None):
+            del self._opening[oldest]
+            with contextlib.suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+        return oldest is not None
 
     def _find(self, own: Preview | None, host: str) -> Preview | None:
         """The Host must be the preview's own, or a page could reach it by rebinding a name."""

@@ -63,6 +63,7 @@ class Proxy:
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
         self._secure = (plane.settings.previews.url or "").startswith("https:")
+        self._ends_tls = plane.settings.previews.certificate is not None
         self._requests: Counter[str] = Counter()
         self._idle: dict[asyncio.StreamWriter, None] = {}
         """The connections that have yet to send a request's head, longest waiting first."""
@@ -123,6 +124,10 @@ class Proxy:
             raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
         raw = request.headers.raw_items()
         headers = admit(self._plane, sandbox, request.target, raw, secure=self._secure)
+        if self._ends_tls:
+            # As a proxy in front would say, so that the site's own links come out as https.
+            headers = [each for each in headers if each[0].lower() != b"x-forwarded-proto"]
+            headers.append((b"X-Forwarded-Proto", b"https"))
         live = self._plane.sessions.live.get(sandbox.session_id)
         if live is None or live.record.ending:
             advice = f"`pinfold resume {sandbox.name}` starts it. Then start its server again."

@@ -1,17 +1,15 @@
 """Terminals that outlive their clients."""
 
-import re
 from typing import Annotated
 
 from fastapi import APIRouter
 from pydantic import Field
-from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.websockets import WebSocket
 
 from pinfold.control.actor import CommandRequest
 from pinfold.control.terminals.terminal import Terminal
-from pinfold.model.errors import ForbiddenError, InvalidRequestError
+from pinfold.model.errors import ForbiddenError
 from pinfold.model.execution import TerminalSize
 from pinfold.model.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
 from pinfold.model.units import DAY_MS
@@ -20,13 +18,13 @@ from pinfold.server.access import TICKET_PATH
 from pinfold.server.call import Call, CallContext
 from pinfold.server.interactive import converse
 from pinfold.server.present import answer, described
+from pinfold.server.public_origin import websocket_origin
 from pinfold.server.routes import SESSION, SESSION_EXTRAS
 
 router = APIRouter(tags=["terminals"])
 
 TERMINALS = SESSION_EXTRAS + "/terminals"
 TERMINAL = TERMINALS + "/{terminal_id}"
-_AUTHORITY = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", re.ASCII)
 
 
 class TerminalShape(fields.Body):
@@ -65,7 +63,7 @@ class TerminalBody(TerminalSizeBody):
 @router.post(SESSION + "/interactive", response_model=Ticket)
 async def open_interactive(call: Call, session_id: str) -> Response:
     call.running(session_id)
-    url = _public_origin(call.request) + TICKET_PATH
+    url = websocket_origin(call.request, call.plane.settings.server.public_url) + TICKET_PATH
     return answer(url=url, token=call.plane.tokens.issue_ticket(call.caller, session_id))
 
 
@@ -146,18 +144,3 @@ def _present(call: CallContext, terminal: Terminal) -> present.Json:
         clients=len(terminal.viewers),
         lastOutputAt=terminal.command.spool.written_at,
     )
-
-
-def _public_origin(request: HTTPConnection) -> str:
-    """As the caller reached it. A proxy's headers need no trust: only their sender is told."""
-
-    def forwarded(key: str) -> str:
-        first = request.headers.get("forwarded", "").partition(",")[0]
-        found = re.search(rf'(?:^|;)\s*{key}="?([^";]+)', first, re.IGNORECASE)
-        value = found[1] if found else request.headers.get(f"x-forwarded-{key}", "")
-        return value.partition(",")[0].strip()
-
-    host = forwarded("host") or request.headers.get("host", "")
-    if not _AUTHORITY.fullmatch(host):
-        raise InvalidRequestError("Host: is not a host and port. Check the proxy's headers.")
-    return f"{'wss' if forwarded('proto').lower() in ('https', 'wss') else 'ws'}://{host}"

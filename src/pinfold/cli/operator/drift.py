@@ -1,0 +1,77 @@
+"""Saying where the running server's settings are not those that one would expect from here."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pinfold.cli.display import complain
+from pinfold.cli.operator import service
+from pinfold.control.settings import load_settings
+from pinfold.control.settings.listing import (
+    DEFAULT,
+    Entry,
+    Listing,
+    list_settings,
+    running_settings,
+)
+from pinfold.model.errors import InvalidRequestError
+
+_ABSENT = Entry(None, DEFAULT)
+_RESTART = "`pinfold server restart`"
+
+
+def differences(wanted: Listing, running: Listing) -> Iterator[str]:
+    unread = []
+    for key in {**wanted, **running}:
+        ours, its = wanted.get(key, _ABSENT), running.get(key, _ABSENT)
+        # A default that only this version has is no change to the file.
+        if ours.value == its.value or (key not in running and ours.source == DEFAULT):
+            continue
+        if ours.is_overridden:
+            yield f"The running server was not given this {ours.source}. {_RESTART} gives it that."
+        elif its.is_overridden:
+            yield f"The running server has {key} = {json.dumps(its.value)}, from {its.source}."
+        else:
+            unread.append(key)
+    if unread:
+        yield (
+            f"The running server has not read the present config.toml, which changes "
+            f"{', '.join(unread)}. Run {_RESTART}."
+        )
+
+
+def next_environment(home: Path) -> Mapping[str, str]:
+    """What a server that is started from here has of this process's environment."""
+    return {} if service.is_service(home) else os.environ
+
+
+def drift(home: Path) -> Iterator[str]:
+    """For a command that has found the server running, or started it."""
+    yield from service.unreached(home)
+    if running := running_settings(home):
+        environment = next_environment(home)
+        try:
+            wanted = list_settings(load_settings(home, environment), environment)
+        except InvalidRequestError as error:
+            yield f"The next server will not start. {error.message}"
+        else:
+            yield from differences(wanted, running)
+
+
+@contextlib.contextmanager
+def replacing_server(home: Path) -> Iterator[None]:
+    """As root. A mistake in the settings is raised first, while the old server still runs."""
+    from pinfold.server.listening import encryption
+
+    encryption(load_settings(home, next_environment(home)))
+    before = running_settings(home) or {}
+    yield
+    after = running_settings(home) or {}
+    for key, was in before.items():
+        if was.is_overridden and after.get(key, was).value != was.value:
+            now = json.dumps(after[key].value)
+            complain(f"The last server had another {was.source}, so {key} is now {now}.")
+    for note in drift(home):
+        complain(note)
