@@ -19,6 +19,7 @@ from websockets.sync.client import connect
 
 import pinfold
 from pinfold.sdk.backends.origin import tls_context
+from tests.support.api import DRIVES, EXTRAS
 from tests.support.network import Namespace
 from tests.support.server import TINY, Server, eventually
 
@@ -131,6 +132,18 @@ def sandbox_with_site(server, url):
         yield sandbox
 
 
+def authorised(server):
+    return {"Authorization": f"Bearer {server.token}"}
+
+
+def recorded_address(server, http, url, drive):
+    """In the audit log, for a caller who claims to be 192.0.2.66."""
+    headers = authorised(server) | {"X-Forwarded-For": "192.0.2.66"}
+    http.post(f"{url}{DRIVES}/{drive}", json={}, headers=headers)
+    entries = eventually(lambda: server.api.get(f"{EXTRAS}/audit", target=drive)["entries"])
+    return entries[0]["address"]
+
+
 def check_streaming(sandbox):
     """The command cannot end until its first words have been read."""
     script = "echo early; until [ -e seen ]; do usleep 20000; done; echo late"
@@ -150,8 +163,7 @@ def check_transfer(sandbox, size):
 def check_terminal(server, sandbox, url):
     """As Vercel's CLI and the dashboard do it: by the URL that the server gives."""
     path = f"{url}/v2/sandboxes/sessions/{sandbox.info.session_id}/interactive"
-    headers = {"Authorization": f"Bearer {server.token}"}
-    ticket = server.browser.post(path, json={}, headers=headers).json()
+    ticket = server.browser.post(path, json={}, headers=authorised(server)).json()
     assert ticket["url"] == f"wss{url.removeprefix('https')}/pinfold/v1/interactive"
     with connect(f"{ticket['url']}?token={ticket['token']}", ssl=server.issuer.context) as terminal:
         terminal.send(json.dumps({"type": "start", "command": "sh", "cols": 80, "rows": 24}))

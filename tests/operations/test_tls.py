@@ -62,6 +62,10 @@ def test_plain_http_stays_on_loopback_for_the_machines_own_clients(secure, sandb
                 assert not plain.recv(100).startswith(b"HTTP")
 
 
+def test_no_proxy_is_believed_unless_it_is_named(secure):
+    assert from_afar.recorded_address(secure, secure.api.http, secure.url, "a") == "127.0.0.1"
+
+
 def test_a_private_ca_is_trusted_only_once_it_is_named(secure, tmp_path):
     def login(**variables):
         env = secure.env | {"XDG_CONFIG_HOME": str(tmp_path), **variables}
