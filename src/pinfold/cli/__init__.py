@@ -29,9 +29,9 @@ def _load(arguments: list[str]) -> Callable[[], object]:
     from pinfold.cli.shortcut import parse_exec
 
     if arguments[:1] == ["exec"] and (parsed := parse_exec(arguments[1:])):
-        from pinfold.cli.attached import exec_attached
+        from pinfold.cli.plain_exec import plain_exec
 
-        return partial(exec_attached, **parsed)
+        return partial(plain_exec, **parsed)
     if arguments == ["__complete"]:
         from pinfold.cli.completion.offers import answer
 

@@ -9,18 +9,12 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from pinfold.cli import stdio
-from pinfold.cli.connect import connect
 from pinfold.cli.display import complain
-from pinfold.cli.environment import gather_env
 from pinfold.cli.outcome import BROKEN_PIPE
 from pinfold.cli.terminal.watching import Watcher
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.backends.blocking import finish
 from pinfold.sdk.commands import SIGKILL, Command, Output
-from pinfold.sdk.facade import blocking_api, entered_as
-from pinfold.sdk.link import SandboxLink
 from pinfold.sdk.records import CommandInfo
-from pinfold.sdk.runner import CommandRunner
 
 GRACE_SECONDS = 5.0
 """How long a command gets to end by itself once this process is told to terminate."""
@@ -33,43 +27,6 @@ _TERMINATING = (_LINUX_NUMBERS["SIGHUP"], _LINUX_NUMBERS["SIGTERM"])
 
 Event = int | Command | CommandInfo | Exception
 """A signal was caught; the command started; it ended; its output could not be relayed."""
-
-
-def exec_attached(
-    name: str,
-    argv: list[str],
-    *,
-    env: list[str] | None = None,
-    env_files: list[str] | None = None,
-    cwd: str | None = None,
-    user: str | None = None,
-    timeout: str | None = None,
-    sudo: bool = False,
-    no_stdin: bool = False,
-    clipboard: bool = False,
-) -> int:
-    """`pinfold exec` without a terminal, whether Typer or `shortcut` read its options."""
-    variables = gather_env(env, env_files)
-    link = _link_to(name)
-    runner = CommandRunner(link if user is None else link.for_user(user))
-    with catching_signals() as events:
-        stdin = None if no_stdin else stdio.stdin_chunks()
-        stream = entered_as(Output, runner.stream)(
-            argv, stdin=stdin, env=variables, cwd=cwd, sudo=sudo, timeout=timeout
-        )
-        return stand_in(stream, events, clipboard=clipboard)
-
-
-def _link_to(name: str) -> SandboxLink:
-    """Not a `Sandbox`, which imports the rest of the SDK."""
-    link = finish(SandboxLink.find(blocking_api(connect()), name))
-    if link.info.status != "running":
-        from pinfold.cli.endings import mention_ending
-        from pinfold.sdk.sandbox import AsyncSandbox
-        from pinfold.sdk.sync_sandbox import Sandbox
-
-        mention_ending(Sandbox(AsyncSandbox(link)))
-    return link
 
 
 @contextmanager

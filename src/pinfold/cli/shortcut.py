@@ -21,7 +21,7 @@ _VALUED = {
 
 
 def parse_exec(arguments: list[str]) -> dict[str, Any] | None:
-    """The arguments of `exec_attached`, from those that follow `exec`."""
+    """The arguments of `plain_exec`, from those that follow `exec`."""
     if "--" not in arguments[:-1]:
         return None
     end = arguments.index("--")

@@ -39,5 +39,6 @@ def _as_before(installed: Distribution, extra: str) -> list[str] | None:
     if origin.get("dir_info", {}).get("editable"):
         return ["--editable", f"{path}[{extra}]"]
     if checkout := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # Older pips insist on a host here.
         url = f"{checkout['vcs']}+{url}@{checkout['commit_id']}"
     return [f"pinfold[{extra}] @ {url}"]

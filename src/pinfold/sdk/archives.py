@@ -12,7 +12,7 @@ from pinfold.model.errors import UnavailableError
 from pinfold.model.units import KIB
 from pinfold.sdk.api import Api, Call, Upload, connection_lost
 from pinfold.sdk.backends.contract import LinkError
-from pinfold.sdk.sources import can_rewind
+from pinfold.sdk.content import can_rewind
 from pinfold.sdk.values import Json, StrPath
 
 Archive: TypeAlias = StrPath | IO[bytes]

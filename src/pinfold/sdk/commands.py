@@ -10,6 +10,7 @@ from pinfold.model.frames import CONTENT_TYPE, FrameKind
 from pinfold.sdk.api import NO_ANSWER, Api, Call, connection_lost, error_from_record
 from pinfold.sdk.backends.blocking import finish
 from pinfold.sdk.backends.contract import LinkError
+from pinfold.sdk.content import Content
 from pinfold.sdk.facade import Facade, method, waited
 from pinfold.sdk.frames import FrameReader
 from pinfold.sdk.link import SESSION, SESSION_EXTRAS
@@ -21,7 +22,6 @@ from pinfold.sdk.results import (
     OutputLimitError,
     Result,
 )
-from pinfold.sdk.sources import Source
 from pinfold.sdk.stdin import StdinWriter
 from pinfold.sdk.values import Duration, Json, Size, seconds, size_in_bytes
 
@@ -101,7 +101,7 @@ class AsyncCommand:
         with suppress(SandboxStoppedError):
             await self._api.json(call)
 
-    async def write_stdin(self, data: Source) -> None:
+    async def write_stdin(self, data: Content) -> None:
         """Append to the stdin of a command started with `open_stdin`, waiting while it is full.
 
         Handles may take turns, but must not write at the same time.

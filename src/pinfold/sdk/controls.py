@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.api import Call
 from pinfold.sdk.files import AsyncFiles
-from pinfold.sdk.lifecycle import (
-    roll_back,
-)
+from pinfold.sdk.lifecycle import roll_back
 from pinfold.sdk.link import SANDBOXES, SESSION
 from pinfold.sdk.mounts import Mounts
 from pinfold.sdk.policy import NetworkPolicy

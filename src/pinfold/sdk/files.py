@@ -14,10 +14,10 @@ from pinfold.model.errors import InvalidRequestError, NotFoundError, TooLargeErr
 from pinfold.model.units import format_size
 from pinfold.sdk.api import Call, Upload, connection_lost, read_body
 from pinfold.sdk.backends.contract import LinkError
+from pinfold.sdk.content import Content, rewindable
 from pinfold.sdk.facade import Facade, iterated, method, waited
 from pinfold.sdk.link import SESSION, SESSION_EXTRAS, SandboxLink
 from pinfold.sdk.records import moment
-from pinfold.sdk.sources import Source, rewindable
 from pinfold.sdk.values import Json, Size, StrPath, present, remote_path, size_in_bytes
 
 # `packing` and `unpacking` are imported where they are used: tarfile would slow every start-up.
@@ -98,7 +98,7 @@ class AsyncFiles:
         return (await self.read_bytes(path, sudo=sudo, max_size=max_size)).decode(encoding)
 
     async def write(
-        self, path: StrPath, data: Source, *, mode: int | None = None, sudo: bool = False
+        self, path: StrPath, data: Content, *, mode: int | None = None, sudo: bool = False
     ) -> None:
         """Create or replace a file, and its parents. It changes only once all has arrived.
 

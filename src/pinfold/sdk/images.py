@@ -10,9 +10,9 @@ from typing import IO, final
 from pinfold.model.units import KIB, format_size
 from pinfold.sdk.api import Api, Call, Upload
 from pinfold.sdk.client import Client
+from pinfold.sdk.content import rewindable
 from pinfold.sdk.facade import static, waited
 from pinfold.sdk.records import moment
-from pinfold.sdk.sources import rewindable
 from pinfold.sdk.values import Json, StrPath, present
 
 _IMAGES = "/pinfold/v1/images"

@@ -9,9 +9,9 @@ from pinfold.model.frames import CONTENT_TYPE
 from pinfold.sdk.api import Call, connection_lost, error_from_record
 from pinfold.sdk.backends.contract import LinkError
 from pinfold.sdk.commands import SIGKILL, AsyncCommand, AsyncOutput
+from pinfold.sdk.content import Content
 from pinfold.sdk.frames import FrameReader
 from pinfold.sdk.link import SESSION, SandboxLink
-from pinfold.sdk.sources import Source
 from pinfold.sdk.values import Duration, Json, StrPath, milliseconds, present, remote_path
 
 _DEFAULT_TERMINAL = (80, 24)
@@ -55,7 +55,9 @@ async def detach(
 
 
 @asynccontextmanager
-async def attach(link: SandboxLink, body: Json, stdin: Source | None) -> AsyncIterator[AsyncOutput]:
+async def attach(
+    link: SandboxLink, body: Json, stdin: Content | None
+) -> AsyncIterator[AsyncOutput]:
     """Start a command that does not outlive the block."""
     output = await _start_streaming(link, {**body, "attachStdin": stdin is not None})
     feeder = _Feeder(output.command)
@@ -102,7 +104,7 @@ class _Feeder:
         self._command = command
         self.failure: Exception | None = None
 
-    async def feed(self, source: Source) -> None:
+    async def feed(self, source: Content) -> None:
         writer = self._command._stdin()
         try:
             await writer.write(source)

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from pinfold.model.errors import InvalidRequestError, SandboxStoppedError
 from pinfold.sdk.api import Api, Call
+from pinfold.sdk.drive_wait import boot
 from pinfold.sdk.records import SessionInfo, sandbox_info, session_info
 from pinfold.sdk.values import Duration, Json, seconds, segment
-from pinfold.sdk.waiting import boot
 
 T = TypeVar("T")
 

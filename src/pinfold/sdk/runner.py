@@ -5,10 +5,10 @@ from contextlib import AbstractAsyncContextManager
 
 from pinfold.sdk.api import Call
 from pinfold.sdk.commands import DEFAULT_MAX_OUTPUT, AsyncCommand, AsyncOutput, collect
+from pinfold.sdk.content import Content
 from pinfold.sdk.launch import attach, command_body, detach
 from pinfold.sdk.link import SESSION, SandboxLink
 from pinfold.sdk.results import Result
-from pinfold.sdk.sources import Source
 from pinfold.sdk.values import Duration, Size, StrPath, segment, size_in_bytes
 
 
@@ -21,7 +21,7 @@ class CommandRunner:
         argv: Sequence[str],
         *,
         shell: bool = False,
-        stdin: Source | None = None,
+        stdin: Content | None = None,
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         sudo: bool = False,
@@ -49,7 +49,7 @@ class CommandRunner:
         argv: Sequence[str],
         *,
         shell: bool = False,
-        stdin: Source | None = None,
+        stdin: Content | None = None,
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         sudo: bool = False,

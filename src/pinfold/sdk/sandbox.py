@@ -7,11 +7,8 @@ from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldErro
 from pinfold.sdk.api import ANSWER_TIMEOUT_SECONDS, Api, Call
 from pinfold.sdk.client import Client
 from pinfold.sdk.controls import SandboxControls
-from pinfold.sdk.lifecycle import (
-    SnapshotsToDelete,
-    delete_sandbox,
-    require_files_to_fork,
-)
+from pinfold.sdk.drive_wait import boot
+from pinfold.sdk.lifecycle import SnapshotsToDelete, delete_sandbox, require_files_to_fork
 from pinfold.sdk.link import SANDBOXES, SandboxLink
 from pinfold.sdk.mounts import Mounts
 from pinfold.sdk.policy import NetworkPolicy
@@ -20,7 +17,6 @@ from pinfold.sdk.settings import SnapshotCount, settings_body
 from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
 from pinfold.sdk.starting_files import FETCH_SECONDS, GitSource, TarballSource, source_body
 from pinfold.sdk.values import Duration, Size, present
-from pinfold.sdk.waiting import boot
 
 
 @final

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
-from pinfold.model.errors import InvalidRequestError
-from pinfold.model.units import MIB
 from pinfold.sdk.mounts import Mounts, mounts_body
 from pinfold.sdk.policy import NetworkPolicy, policy_body
 from pinfold.sdk.secrets import Secret
@@ -13,6 +11,7 @@ from pinfold.sdk.values import (
     Json,
     Size,
     expiration_ms,
+    mebibytes,
     milliseconds,
     present,
     size_in_bytes,
@@ -62,9 +61,3 @@ def settings_body(
     elif keep_last_snapshots is not None:
         body["keepLastSnapshots"] = {"count": keep_last_snapshots}
     return body
-
-
-def mebibytes(memory: Size) -> int:
-    if (size := size_in_bytes(memory)) < MIB:
-        raise InvalidRequestError(f"memory is only {size} bytes. Give it a unit, as in 512M or 2G.")
-    return -(-size // MIB)

@@ -3,7 +3,7 @@
 from pinfold.model.errors import NotFoundError, PinfoldError, SandboxStoppedError
 from pinfold.model.units import MIB
 from pinfold.sdk.api import Api, Call, Upload
-from pinfold.sdk.sources import Source, reader
+from pinfold.sdk.content import Content, reader
 
 _BYTES = "application/octet-stream"
 _MAX_WRITE_BYTES = MIB
@@ -26,7 +26,7 @@ class StdinWriter:
         """Continue after whatever has been written already, by anyone."""
         self._offset = await self._post(b"", None)
 
-    async def write(self, source: Source) -> None:
+    async def write(self, source: Content) -> None:
         read = reader(self._api.backend, source)
         while (piece := await read()) is not None:
             start = self._offset

@@ -8,8 +8,7 @@ from pinfold.model.units import MIB
 from pinfold.sdk.api import Call
 from pinfold.sdk.facade import Facade, method, waited
 from pinfold.sdk.link import SESSION_EXTRAS, SandboxLink
-from pinfold.sdk.settings import mebibytes
-from pinfold.sdk.values import Json, Size, StrPath, present, remote_path, segment
+from pinfold.sdk.values import Json, Size, StrPath, mebibytes, present, remote_path, segment
 
 _USERS = f"{SESSION_EXTRAS}/users"
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from urllib.parse import quote
 
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.units import SECOND_MS, parse_duration, parse_size
+from pinfold.model.units import MIB, SECOND_MS, parse_duration, parse_size
 
 Duration: TypeAlias = float | timedelta | str
 """Seconds, a timedelta, or text such as "10m"."""
@@ -41,6 +41,12 @@ def expiration_ms(duration: Duration | None, field: str) -> int | None:
     if (value := milliseconds(duration, field)) == 0:
         raise InvalidRequestError(f'{field} must be more than 0, or "never".')
     return value
+
+
+def mebibytes(memory: Size) -> int:
+    if (size := size_in_bytes(memory)) < MIB:
+        raise InvalidRequestError(f"memory is only {size} bytes. Give it a unit, as in 512M or 2G.")
+    return -(-size // MIB)
 
 
 def size_in_bytes(size: Size) -> int:

@@ -9,13 +9,14 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from pinfold.cli import network_options, options, source_options, stdio, storage_options
-from pinfold.cli.attached import Event, catching_signals, exec_attached, signalled, stand_in
+from pinfold.cli.attached import Event, catching_signals, signalled, stand_in
 from pinfold.cli.busy import mention_waits
 from pinfold.cli.connect import connect
 from pinfold.cli.drive_wait import when_drives_are_free
 from pinfold.cli.endings import mention_ending, mention_full_drives
 from pinfold.cli.engine_option import Engine, prepare_engine
 from pinfold.cli.environment import gather_env
+from pinfold.cli.plain_exec import plain_exec
 from pinfold.cli.reach import mention_previews, mention_refusals
 from pinfold.cli.secret_specs import parse_secrets
 from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY
@@ -165,7 +166,7 @@ def execute(
 ) -> int:
     """Run a command in an existing sandbox."""
     if not detach and not tty:
-        return exec_attached(
+        return plain_exec(
             name,
             argv,
             env=env,

@@ -14,8 +14,8 @@ from pinfold.server import present, shapes
 from pinfold.server.access import require_project, require_sandbox
 from pinfold.server.call import Call, CallContext, NamePrefix, Paging
 from pinfold.server.present import answer, described
-from pinfold.server.requests import CreateBody, ForkBody, UpdateBody
 from pinfold.server.routes import SANDBOXES
+from pinfold.server.sandbox_bodies import CreateBody, ForkBody, UpdateBody
 
 router = APIRouter(tags=["sandboxes"])
 

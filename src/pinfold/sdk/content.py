@@ -11,7 +11,7 @@ from typing import IO, TypeAlias, cast
 from pinfold.model.units import MIB
 from pinfold.sdk.backends.contract import Backend
 
-Source: TypeAlias = (
+Content: TypeAlias = (
     bytes | str | IO[bytes] | IO[str] | Iterable[bytes | str] | AsyncIterable[bytes | str]
 )
 """Text is sent as UTF-8. Only the async client takes an async iterable."""
@@ -26,7 +26,7 @@ def _as_bytes(piece: object) -> bytes:
     return piece.encode() if isinstance(piece, str) else bytes(piece)
 
 
-def reader(backend: Backend, source: Source) -> Callable[[], Awaitable[bytes | None]]:
+def reader(backend: Backend, source: Content) -> Callable[[], Awaitable[bytes | None]]:
     """A function that gives each piece of `source` as soon as there is one, and then None."""
     fetch: Callable[[], Awaitable[object]]
     if isinstance(source, _WHOLE):
@@ -45,7 +45,7 @@ def reader(backend: Backend, source: Source) -> Callable[[], Awaitable[bytes | N
 
 
 @asynccontextmanager
-async def rewindable(backend: Backend, source: Source) -> AsyncIterator[IO[bytes]]:
+async def rewindable(backend: Backend, source: Content) -> AsyncIterator[IO[bytes]]:
     """`source` as a file that can be measured and read twice, positioned at its start."""
     if isinstance(source, _WHOLE):
         yield io.BytesIO(_as_bytes(source))
