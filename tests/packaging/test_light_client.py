@@ -47,7 +47,7 @@ def test_a_day_of_work_on_a_server_elsewhere(server, tmp_path):
     pinfold("pane ls")
     pinfold("snapshot create NAME")
     pinfold("stop NAME")
-    assert name in pinfold("ls --all")
+    assert name in pinfold("ls")
     pinfold("drive export NAME drive.tar")
     pinfold("rm NAME --snapshots all")
     pinfold("drive rm NAME --yes")
