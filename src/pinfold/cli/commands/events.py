@@ -45,7 +45,7 @@ def events(
     kept = Events.list(client=client)
     past = [*filter(wanted, kept)][-limit:] if limit else []
     if not (past or follow or as_json):
-        print("No events since the server started. -f waits for some.", file=sys.stderr)
+        print("The server has no such events. -f waits for some.", file=sys.stderr)
     coming = Events.follow(after=kept[-1].id if kept else "0", client=client) if follow else ()
     for event in itertools.chain(past, filter(wanted, coming)):
         line = f"{_local(event.time)}  {event.project or '-'}  {event.type:16}  {event.message}"
