@@ -103,10 +103,10 @@ class AsyncTokens:
     @staticmethod
     async def dashboard_link(*, client: Client | None = None) -> str:
         """A link that signs one browser in with the caller's scope, within five minutes."""
-        client = client or Client()
-        answer = await Api.of(client).json(Call("POST", "/pinfold/v1/logins/codes"))
+        api = Api.of(client)
+        answer = await api.json(Call("POST", "/pinfold/v1/logins/codes"))
         # After the #, it reaches no proxy's log.
-        return f"{client.url}/ui/#code={answer['code']}"
+        return f"{api.client.url}/ui/#code={answer['code']}"
 
 
 @final

@@ -195,6 +195,7 @@ class Drive(Shape):
     region: str
     max_size_bytes: int
     size_bytes: int
+    live_size_bytes: int | None = None
     version: int
     readers: int
     keep_versions: int

@@ -26,6 +26,7 @@ class _Gauge:
     size: int | None = None
     churn: int = 0
     measured_at: float = -math.inf
+    shown: bool = False
 
 
 class Growth:
@@ -48,6 +49,12 @@ class Growth:
         gauge = self._gauges.get(volume)
         return gauge.size if gauge else None
 
+    def shown_size(self, volume: str) -> int | None:
+        """For someone who is watching it, and so has it measured again soon."""
+        if gauge := self._gauges.get(volume):
+            gauge.shown = True
+        return self.size(volume)
+
     async def patrol(self) -> None:
         while True:
             await asyncio.sleep(_PATROL_S)
@@ -64,7 +71,7 @@ class Growth:
         for volume, gauge in self._gauges.items():
             moved, waited = self._churn - gauge.churn, now - gauge.measured_at
             may_have_crossed = gauge.size is None or moved >= abs(gauge.mark - gauge.size)
-            if may_have_crossed or waited >= _IDLE_S:
+            if may_have_crossed or gauge.shown or waited >= _IDLE_S:
                 due.append((waited + 10 * _IDLE_S * may_have_crossed, volume))
         return [volume for _, volume in sorted(due, reverse=True)]
 
@@ -72,7 +79,7 @@ class Growth:
         """Returns the seconds that it took."""
         began = time.monotonic()
         if gauge := self._gauges.get(volume):
-            gauge.churn, gauge.measured_at = self._churn, began
+            gauge.churn, gauge.measured_at, gauge.shown = self._churn, began, False
             with contextlib.suppress(OSError, PinfoldError):  # Its writer has just ended.
                 gauge.size = await self._volumes.size(volume)
         return time.monotonic() - began

@@ -54,7 +54,10 @@ class RestoreBody(fields.Body):
 
 
 def _present(call: CallContext, drive: Drive) -> present.Json:
-    return present.drive(call.plane.drives.status(drive))
+    status = call.plane.drives.status(drive)
+    volume = status.holder and status.holder.volume
+    live_size = call.plane.limits.growth.shown_size(volume) if volume else None
+    return present.drive(status) | present.without_absent(liveSizeBytes=live_size)
 
 
 @router.get(DRIVES, response_model=Many)

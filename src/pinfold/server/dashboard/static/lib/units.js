@@ -15,6 +15,11 @@ export function formatDuration(ms) {
   return parts.slice(0, 2).join("");
 }
 
+export function roughDuration(ms) {
+  const [unit, scale] = Object.entries(DURATIONS).find(([, each]) => ms >= 0.98 * each) ?? ["s", 1000];
+  return Math.round(ms / scale) + unit;
+}
+
 export function formatSize(bytes) {
   const [unit, scale] = Object.entries(SIZES).find(([, each]) => bytes >= each) ?? ["B", 1];
   return Number((bytes / scale).toFixed(1)) + unit;

@@ -24,7 +24,7 @@ const resize = (drive) =>
 
 const destroy = (drive) =>
   ask({
-    title: `Delete ${drive.name}?`,
+    title: `Delete the drive ${drive.name}?`,
     text: "All of its versions are lost. This cannot be undone.",
     fields: { name: { label: "Type its name to confirm", required: true } },
     verb: "Delete",
@@ -94,14 +94,16 @@ function Versions({ drive, chosen }) {
 }
 
 function Changes({ drive, version }) {
-  const found = useLive(() => get(`${driveExtras(drive.name)}/diff`, { version }), [], { still: true });
+  const compare = (base) => get(`${driveExtras(drive.name)}/diff`, { version, base });
+  // The version before the oldest that is kept is gone, so that one is compared with nothing.
+  const found = useLive(() => compare().catch((error) => (error.status === 404 ? compare(0) : Promise.reject(error))), [], { still: true });
   const element = useRef();
   useLayoutEffect(() => element.current.scrollIntoView({ block: "nearest" }), [found.data]);
   const columns = {
     Path: ({ path }) => html`<${Text} mono of=${path} />`,
     Change: ({ kind }) => html`<${Badge} tone=${TONES[kind]}>${kind}<//>`,
   };
-  const since = found.data?.base ? `, since version ${found.data.base}` : "";
+  const since = found.data && `, from ${found.data.base ? `version ${found.data.base}` : "an empty drive"}`;
   return html`<div ref=${element}>
     <${Section} title=${html`Changes in version <${Text} of=${version} />${since}`}>
       <${Loaded} from=${found}>

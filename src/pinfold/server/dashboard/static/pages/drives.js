@@ -9,7 +9,7 @@ import { Filter, Table, usePaged } from "../parts/table.js";
 
 /** What the list and a drive's own page both say of it. */
 export const DRIVE_FACTS = {
-  Use: (drive) => html`<${Use} used=${drive.sizeBytes} limit=${drive.maxSizeBytes} />`,
+  Use: (drive) => html`<${Use} used=${drive.liveSizeBytes ?? drive.sizeBytes} limit=${drive.maxSizeBytes} />`,
   Holder: ({ currentSandboxName: name }) =>
     name ? html`<${SandboxLink} name=${name} />` : html`<span class="muted">none</span>`,
   Readers: (drive) => String(drive.readers),

@@ -2,7 +2,7 @@
 
 import { html, shared, useState } from "../lib/html.js";
 import { refresh } from "../lib/live.js";
-import { Text } from "./bits.js";
+import { Message } from "./bits.js";
 
 const NOTICE_MS = 6000;
 const notice = shared(null);
@@ -19,7 +19,7 @@ export function Notices() {
   return html`<div class="notices" role="status">
     ${shown &&
     html`<div class="notice ${shown.failed ? "failed" : ""}">
-      <${Text} of=${shown.text} />
+      <${Message} of=${shown.text} />
       <button class="quiet" onClick=${() => notice.set(null)}>Dismiss</button>
     </div>`}
   </div>`;

@@ -4,7 +4,7 @@ import { html, useEffect } from "../lib/html.js";
 import { useNow } from "../lib/live.js";
 import { link } from "../lib/route.js";
 import { visible } from "../lib/text.js";
-import { formatDuration, formatSize } from "../lib/units.js";
+import { formatDuration, formatSize, roughDuration } from "../lib/units.js";
 
 const NEARLY_FULL = 0.9;
 
@@ -27,6 +27,10 @@ export function Heading({ title, parent, beside, children }) {
 /** A name or a line from a sandbox, or from another user. */
 export const Text = ({ of, mono }) => html`<bdi class=${mono ? "mono" : ""}>${visible(of)}</bdi>`;
 
+/** One of the server's, which puts commands between backticks. */
+export const Message = ({ of }) =>
+  html`<bdi>${visible(of).split(/`(pinfold [^`]*)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part))}</bdi>`;
+
 export const Badge = ({ tone = "plain", children }) =>
   html`<span class="badge ${tone}">${children}</span>`;
 
@@ -40,7 +44,7 @@ export const Empty = ({ command, children }) =>
   </div>`;
 
 export const Problem = ({ error }) =>
-  error && html`<p class="problem" role="alert"><${Text} of=${error.message ?? error} /></p>`;
+  error && html`<p class="problem" role="alert"><${Message} of=${error.message ?? error} /></p>`;
 
 /** Gives the data of a `useLive` to its child, a function, once there is some. */
 export function Loaded({ from, children }) {
@@ -50,7 +54,7 @@ export function Loaded({ from, children }) {
 
 export function When({ at }) {
   const ahead = at - useNow();
-  const span = formatDuration(Math.abs(ahead)).match(/^\d+[a-z]+/)[0];
+  const span = roughDuration(Math.abs(ahead));
   const words = Math.abs(ahead) < 5000 ? "just now" : ahead > 0 ? `in ${span}` : `${span} ago`;
   const date = new Date(at);
   // A sandbox may give its files any time at all.

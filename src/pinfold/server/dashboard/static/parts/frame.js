@@ -6,7 +6,7 @@ import { useLive, useReachable } from "../lib/live.js";
 import { scope, signOut } from "../lib/login.js";
 import { link } from "../lib/route.js";
 import { Notices } from "./action.js";
-import { Badge, Text } from "./bits.js";
+import { Badge, Message } from "./bits.js";
 import { Dialogs } from "./dialog.js";
 
 const THEME_KEY = "pinfold.theme.v1";
@@ -62,7 +62,7 @@ function Theme() {
 
 function Warnings() {
   const warnings = useLive(() => get(`${EXTRAS}/warnings`), [], { every: 30_000 }).data?.warnings ?? [];
-  const lines = warnings.map((each) => html`<p><${Text} of=${each.message} /></p>`);
+  const lines = warnings.map((each) => html`<p><${Message} of=${each.message} /></p>`);
   const hidden = lines.splice(MAX_WARNINGS);
   return html`<div class="warnings" role="status" aria-label="Warnings">
     ${lines.length ? lines : null}

@@ -50,7 +50,7 @@ const fork = (sandbox) =>
 
 const destroy = (sandbox) =>
   ask({
-    title: `Delete ${sandbox.name}?`,
+    title: `Delete the sandbox ${sandbox.name}?`,
     text: "Whatever is in no snapshot or drive is lost. This cannot be undone.",
     fields: { deleteOrphanSnapshots: { label: "Delete its snapshots too", check: true } },
     verb: "Delete",

@@ -39,7 +39,7 @@ export function Commands({ sandbox, session, item: chosen }) {
     refresh();
   }
   const columns = {
-    Command: (each) => html`<a href=${link(...address(each.id))}><${Text} mono of=${shortened(lineOf(each), 120)} /></a>`,
+    Command: (each) => html`<a href=${link(...address(each.id))}><${Text} mono of=${shortened(lineOf(each), 80)} /></a>`,
     Outcome: (each) => html`<${Outcome} command=${each} />`,
     User: (each) => each.user && html`<${Text} of=${each.user} />`,
     Started: (each) => html`<${When} at=${each.startedAt} />`,
@@ -128,7 +128,7 @@ function Output({ command, path }) {
     ${tail.cut && html`<p class="muted">This is only its end. <code>pinfold logs</code> prints all that is kept.</p>`}
     <pre class="output" role="region" aria-label="Output" tabindex="0" ref=${element} onScroll=${note}>
       ${tail.pieces.map(({ stream, text }) => html`<span class=${stream}>${plainOutput(text)}</span>`)}
-      ${ended && !tail.size && html`<span class="muted">It printed nothing.</span>`}
+      ${!tail.size && html`<span class="muted">${ended ? "It printed nothing." : "Waiting for output…"}</span>`}
     </pre>
     ${command.exitReason && html`<p class="muted"><${Text} of=${command.exitReason.message} /></p>`}
     <${Problem} error=${error} />

@@ -13,7 +13,8 @@ export const allowing = (hosts) => ({
 
 /** Of presets, domains and CIDRs, as `--allow` takes them. */
 export async function parseAllowed(words) {
-  const { presets } = await get(`${EXTRAS}/network/presets`);
+  const mayBePreset = words.some((word) => /^\w+$/.test(word));
+  const { presets = {} } = mayBePreset ? await get(`${EXTRAS}/network/presets`) : {};
   const isPreset = (word) => Object.hasOwn(presets, word);
   return { ...allowing(words.filter((word) => !isPreset(word))), presets: words.filter(isPreset) };
 }
