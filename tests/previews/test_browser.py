@@ -1,12 +1,12 @@
 """A real development server in a sandbox, and a real browser outside."""
 
-import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.api import EXTRAS, tar_of, text_of
+from tests.support.browser import chromium
 from tests.support.server import eventually
 
 APP = Path(__file__).with_name("vite-app")
@@ -23,15 +23,7 @@ def test_vites_hot_reload_works_through_a_private_preview(create):
     url = box.full["routes"][0]["url"]
     token = box.api.post(f"{EXTRAS}/sandboxes/{box.name}/preview-token")["token"]
 
-    with sync_playwright() as playwright:
-        only_the_preview = (
-            f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {urlsplit(url).hostname}"
-        )
-        chromium = shutil.which("chromium")
-        assert chromium, "Install Chromium."
-        browser = playwright.chromium.launch(
-            executable_path=chromium, args=[only_the_preview, "--no-proxy-server"]
-        )
+    with chromium(urlsplit(url).hostname) as browser:
         page = browser.new_page()
         with page.expect_console_message(lambda message: "[vite] connected" in message.text):
             page.goto(f"{url}/?pinfold_token={token}")
@@ -45,4 +37,3 @@ def test_vites_hot_reload_works_through_a_private_preview(create):
         box.stop()
         page.goto(url)
         expect(page.locator("h1")).to_have_text("This sandbox has stopped")
-        browser.close()
