@@ -18,7 +18,7 @@ from pinfold.host.network.link import Link
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import UnavailableError
 
-_POOL_PATIENCE_S = 10
+_POOL_PATIENCE_S = 30
 _SUBVOLUME_INODE = 256
 
 

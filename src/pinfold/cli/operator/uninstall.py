@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pinfold.cli.display import counted, printable
+from pinfold.cli.display import counted, printable, progress
 from pinfold.cli.operator.background import stop_server
 from pinfold.cli.operator.privilege import become_root
 from pinfold.cli.operator.service import installed_unit, remove_service
@@ -43,9 +43,11 @@ def uninstall(
     if not yes:
         require_yes("Remove all this for good?", otherwise="Nothing was removed.")
         plan_removal(home)  # The answer may have been long in coming.
-    remove_service(home)
-    with _vacated(home):
-        shared_too = run_interruptibly(remove_home(plan))
+    with progress() as report:
+        report(f"Removing {home}")
+        remove_service(home)
+        with _vacated(home):
+            shared_too = run_interruptibly(remove_home(plan))
     left = " It is a mount point, so the empty directory stays." if home.exists() else ""
     print(printable(f"Removed {home}.{left}"))
     if shared_too:

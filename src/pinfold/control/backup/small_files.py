@@ -13,6 +13,7 @@ from pinfold.control.settings import load_settings, settings_path, write_first_s
 from pinfold.host.linux.files import write_durably
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.home import marker_path, token_path
+from pinfold.model.text_files import read_text
 
 SET_ASIDE = "config.from-backup.toml"
 _NETWORK = "network.json"
@@ -57,10 +58,10 @@ def write_settings(stage: Path, config: bytes | None, *, home: Path, origin: Pat
     write_first_settings(stage)
     if config is None:
         return []
-    free_port = load_settings(stage).server.port
+    free_port = load_settings(stage, {}).server.port
     write_durably(settings_path(stage), config, mode=0o644)
     try:
-        port = load_settings(stage).server.port
+        port = load_settings(stage, {}).server.port
     except InvalidRequestError as error:
         cause = error.message.replace(f"{stage}/", "")
         raise InvalidRequestError(
@@ -70,15 +71,14 @@ def write_settings(stage: Path, config: bytes | None, *, home: Path, origin: Pat
     # The original's server may be stopped just now, and would find its port taken later.
     if not port or (_is_free(port) and (origin == home or not marker_path(origin).exists())):
         return []
-    if (moved := with_port(config, free_port)) is None:
+    if (moved := with_port(read_text(str(settings_path(stage))), free_port)) is None:
         return [f"Port {port} is another server's. Change server.port in {settings_path(home)}."]
-    write_durably(settings_path(stage), moved, mode=0o644)
+    write_durably(settings_path(stage), moved.encode(), mode=0o644)
     return [f"Port {port} is another server's, so this home has {free_port}."]
 
 
-def with_port(config: bytes, port: int) -> bytes | None:
-    """The same file, comments and all, with that `server.port`. None if no edit gives that."""
-    text = config.decode("utf-16" if config[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+def with_port(text: str, port: int) -> str | None:
+    """The same settings, comments and all, with that `server.port`. None if no edit gives that."""
     wanted = tomllib.loads(text)
     wanted.setdefault("server", {})["port"] = port
     edits = [(m.span(1), str(port)) for m in re.finditer(r"\bport[ \t]*=[ \t]*([0-9_]+)", text)]
@@ -87,7 +87,7 @@ def with_port(config: bytes, port: int) -> bytes | None:
     for (start, end), replacement in edits:
         with contextlib.suppress(tomllib.TOMLDecodeError):
             if tomllib.loads(edited := text[:start] + replacement + text[end:]) == wanted:
-                return edited.encode()
+                return edited
     return None
 
 

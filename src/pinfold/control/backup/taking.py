@@ -119,7 +119,7 @@ def _survey(source: Source, instant: Instant, path: Path, scratch: Path) -> _Sur
             drives=read.drives.count(),
             drive_versions=read.versions.count(),
             snapshots=read.snapshots.count(read.snapshots.c.volume.is_not(None)),
-            images=len(contents.images),
+            images=read.images.count(),
             running_sandboxes=len(sessions),
         )
     return _Survey(manifest, contents, sessions)

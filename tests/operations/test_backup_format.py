@@ -1,0 +1,232 @@
+"""The backup's container, its trees and the catalog's copies, without a server."""
+
+import io
+import os
+import shutil
+import sqlite3
+import tomllib
+from contextlib import closing
+
+import pytest
+
+from pinfold.control.backup.contents import CONTENTS, Contents, SmallFiles
+from pinfold.control.backup.format import PART_BYTES, Manifest, Reader, Writer
+from pinfold.control.backup.restoring import check_backup
+from pinfold.control.backup.small_files import with_port
+from pinfold.control.catalog import Catalog
+from pinfold.control.catalog.migrate import KEPT_COPIES, MIGRATIONS
+from pinfold.host.trees.archive import export_tree, restore_tree
+from pinfold.host.trees.copy import copy_tree
+from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableError
+from pinfold.model.records import ImageName
+from pinfold.model.units import MIB
+from tests.operations.rewriting import rewritten
+from tests.support.oci import chunks
+from tests.trees.conftest import mounts as mounts
+from tests.trees.conftest import top as top
+from tests.trees.support import (
+    IDS,
+    describe,
+    directory,
+    import_bytes,
+    make_rich_tree,
+    scramble,
+)
+
+pytestmark = pytest.mark.anyio
+
+
+async def written(catalog=b"catalog"):
+    pieces = []
+
+    async def send(piece):
+        pieces.append(piece)
+
+    counts = dict.fromkeys(("drives", "drive_versions", "snapshots", "images"), 0)
+    manifest = Manifest(
+        pinfold="1", catalog_format="1", created_at=0, home="/h", running_sandboxes=0, **counts
+    )
+    files = SmallFiles(config=None, network=None, keys={"secrets.key": b"\xff"}, tokens={})
+    contents = Contents(files=files, images=[], volumes=[]).model_dump_json().encode()
+    await (writer := Writer(send)).begin(manifest)
+    await writer.add(CONTENTS, chunks(contents))
+    await writer.add("catalog.db", chunks(catalog))
+    await writer.finish()
+    return b"".join(pieces)
+
+
+async def check(backup):
+    (reader := Reader(io.BytesIO(backup))).manifest()
+    await check_backup(reader, lambda step: None)
+
+
+@pytest.mark.parametrize("size", [0, PART_BYTES - 1, PART_BYTES, 2 * PART_BYTES + 1])
+async def test_a_stream_of_any_length_comes_back(size):
+    reader = Reader(io.BytesIO(await written(b"x" * size)))
+    reader.manifest()
+    assert [part async for part in reader.stream(CONTENTS)]
+    assert b"".join([part async for part in reader.stream("catalog.db")]) == b"x" * size
+    reader.verify()
+
+
+async def test_a_cut_or_a_changed_bit_is_noticed_anywhere():
+    await check(backup := await written())
+    for at in [*range(0, len(backup), 37), len(backup) - 1]:
+        for damaged in (backup[:at], backup[:at] + bytes([backup[at] ^ 1]) + backup[at + 1 :]):
+            with pytest.raises(PinfoldError, match="backup"):
+                await check(damaged)
+    with pytest.raises(InvalidRequestError, match="more after its end"):
+        await check(backup + backup)
+
+
+@pytest.mark.parametrize("newer", [{"format": 2, "drives": "other"}, {"catalogFormat": "999"}])
+async def test_a_newer_backup_is_refused(newer):
+    backup = rewritten(await written(), lambda n, c: c | newer if n == "backup.json" else c)
+    with pytest.raises(PinfoldError, match=r"from a newer Pinfold.*Upgrade"):
+        await check(backup)
+
+
+async def test_a_key_cannot_be_named_out_of_its_directory():
+    def astray(name, content):
+        if name == CONTENTS:
+            content["files"]["keys"] = {"../../astray": "c2VjcmV0"}
+        return content
+
+    with pytest.raises(InvalidRequestError, match="cannot be read") as refusal:
+        await check(rewritten(await written(), astray))
+    assert "c2VjcmV0" not in refusal.value.message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "# port = 1\n[previews]\nport = 7\n[server]\nport = 7 # mine\n",
+        '[server]\nhost = "::1"\n',
+        "server.port=7_000",
+        "server = { port = 7 }",
+    ],
+)
+def test_only_the_port_changes_in_restored_settings(text):
+    wanted = tomllib.loads(text)
+    wanted.setdefault("server", {})["port"] = 9000
+    edited = with_port(text, 9000)
+    assert (tomllib.loads(edited), edited.count("#")) == (wanted, text.count("#"))
+
+
+async def change_to(earlier, later):
+    packed = export_tree(later, IDS, layer=True, earlier=earlier)
+    return b"".join([chunk async for chunk in packed])
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 9))]
+)
+async def test_a_tree_comes_back_from_its_change_to_an_earlier_one(top, seed):
+    earlier, later, back = (directory(top / name) for name in ("earlier", "later", "back"))
+    os.chown(earlier, IDS.base, IDS.base)
+    scramble(directory(earlier / "mess"), seed, 80)
+    make_rich_tree(earlier / "rich")
+    for name in ("edited", "shortened", "grown", "punched", "a-directory-later"):
+        (earlier / name).write_bytes(os.urandom(MIB))
+        os.chown(earlier / name, IDS.base, IDS.base)
+    await copy_tree(earlier, later)
+    before = (later / "edited").stat()
+    with (later / "edited").open("r+b") as file:
+        os.pwrite(file.fileno(), b"the same size and time", 300_000)
+    os.utime(later / "edited", ns=(0, before.st_mtime_ns))
+    os.truncate(later / "shortened", 70_001)
+    os.truncate(later / "punched", 200_000)
+    os.truncate(later / "punched", MIB)
+    with (later / "grown").open("ab") as file:
+        file.write(b"more")
+    (later / "a-directory-later").unlink()
+    (directory(later / "a-directory-later") / "edited").write_text("no kin of the other")
+    for path in (later / "a-directory-later", later / "a-directory-later/edited"):
+        os.chown(path, IDS.base, IDS.base)
+    scramble(later / "mess", seed + 100, 40)
+
+    change = await change_to(earlier, later)
+    await restore_tree(back, IDS, chunks(change), layer=True, earlier=earlier)
+    assert describe(back) == describe(later)
+    assert len(change) < MIB
+
+
+async def test_files_that_two_images_share_are_linked_again(top):
+    earlier, later, back = (directory(top / name) for name in ("earlier", "later", "back"))
+    (earlier / "file").write_bytes(bytes(MIB))
+    os.link(earlier / "file", later / "file")
+    change = await change_to(earlier, later)
+    await restore_tree(back, IDS, chunks(change), layer=False, earlier=earlier, may_link=True)
+    assert (back / "file").samefile(earlier / "file")
+
+
+async def test_nothing_is_shared_through_a_symlink_or_by_an_ordinary_import(top):
+    earlier, later = directory(top / "earlier"), directory(top / "later")
+    for root in (earlier, later):
+        (directory(root / "inner") / "file").write_text("the same")
+    change = await change_to(earlier, later)
+    with pytest.raises(InvalidRequestError, match="part of a backup"):
+        await import_bytes(directory(top / "imported"), change)
+    for name, target in (("inner/file", "real"), ("inner", "elsewhere")):
+        (earlier / name).rename((earlier / name).with_name(target))
+        (earlier / name).symlink_to(target)
+        back = directory(top / target)
+        with pytest.raises(InvalidRequestError, match="is refused"):
+            await restore_tree(back, IDS, chunks(change), layer=True, earlier=earlier)
+
+
+@pytest.mark.slow
+async def test_a_mass_of_attributes_does_not_spoil_a_backup(mounts):
+    disk = mounts.disk("btrfs", 512 * MIB)
+    crowded, back = directory(disk / "crowded"), directory(disk / "back")
+    for number in range(2500):
+        os.setxattr(crowded, f"user.{number}", bytes(15_000))
+    packed = export_tree(crowded, IDS, layer=True)
+    await restore_tree(back, IDS, packed, layer=True, earlier=None)
+    assert len(os.listxattr(back)) == 2500
+
+
+def later_release(tmp_path, number, step="pass"):
+    """Today's migrations, and made-up ones up to the format `number`."""
+    if not (scripts := tmp_path / "migrations").exists():
+        shutil.copytree(MIGRATIONS, scripts, ignore=shutil.ignore_patterns("__pycache__"))
+    head = f'from alembic import op\nrevision, down_revision = "{number}", "{number - 1}"\n'
+    (scripts / f"versions/format_{number}.py").write_text(f"{head}def upgrade():\n    {step}\n")
+    return scripts
+
+
+def look(path):
+    with closing(sqlite3.connect(path)) as database:
+        query = "SELECT version_num, (SELECT count(*) FROM images) FROM alembic_version"
+        return database.execute(query).fetchone()
+
+
+async def test_a_migration_takes_a_copy_first_and_keeps_the_latest_few(tmp_path):
+    place = tmp_path / "catalog"
+    with closing(Catalog(place)) as first:
+        await first.write(lambda t: t.images.insert(ImageName("a", "", "a", "digest", 0)))
+        assert not list(place.glob("before-*"))
+        # It is still open, so the row is only in the log, as after a crash.
+        today = int(first.format)
+        scripts = later_release(tmp_path, today + 1, 'op.execute("DELETE FROM images")')
+        Catalog(place, migrations=scripts).close()
+    copy = place / f"before-upgrade-{today}.db"
+    assert (look(copy), look(place / "catalog.db")) == ((str(today), 1), (str(today + 1), 0))
+    assert copy.stat().st_mode == 0o100600
+    with pytest.raises(UnavailableError, match="from a newer Pinfold"):
+        Catalog(place)
+
+    for number in range(today + 2, today + 12):
+        Catalog(place, migrations=later_release(tmp_path, number)).close()
+    kept = {f"before-upgrade-{today + 10 - age}.db" for age in range(KEPT_COPIES)}
+    assert {path.name for path in place.glob("before-*")} == kept
+
+
+def test_a_migration_that_fails_changes_nothing(tmp_path):
+    with closing(Catalog(tmp_path / "catalog")) as catalog:
+        today = catalog.format
+    step = 'op.execute("DROP TABLE images"); op.execute("NO SUCH STATEMENT")'
+    with pytest.raises(UnavailableError, match="cannot be opened"):
+        Catalog(tmp_path / "catalog", migrations=later_release(tmp_path, int(today) + 1, step))
+    assert look(tmp_path / "catalog/catalog.db") == (today, 0)
