@@ -27,7 +27,7 @@ def test_a_unit_written_by_hand_is_neither_replaced_nor_removed(tmp_path, monkey
     unit = tmp_path / service.unit_name(home)
     unit.write_text("[Service]\n")
     with pytest.raises(ConflictError, match="not written by Pinfold"):
-        service.write_service(home)
+        service.write_service(home, enable=True)
     service.remove_service(home)
     assert (service.installed_unit(home), unit.read_text()) == (None, "[Service]\n")
 

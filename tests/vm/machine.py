@@ -65,6 +65,8 @@ def booted(suite, scratch):
     # An emulated kernel cannot calibrate its clock on a busy host.
     kernel = f"tsc_early_khz={int(float(megahertz) * 1000)} tsc=reliable no_timer_check"
     kernel += " root=/dev/vda rw console=ttyS0 mitigations=off"
+    # On a busy host, the usual 90 s for a disk to appear end in emergency mode.
+    kernel += " systemd.default_device_timeout_sec=600 systemd.default_timeout_start_sec=600"
     ours, theirs = socket.socketpair()
     argv = ["nice", "-n", "3", "qemu-system-x86_64", "-nodefaults", "-display", "none"]
     argv += ["-device", "pvpanic", "-action", "panic=shutdown"]

@@ -45,9 +45,10 @@ def unit_of(server):
     return cgroup_of(server.pid).parent
 
 
-def as_alice(home, *arguments):
+def as_alice(home, *arguments, **variables):
     """In a login session of her own, which ends with the command."""
-    command = shlex.join(["env", f"PINFOLD_HOME={home}", *PINFOLD, *arguments])
+    settings = [f"PINFOLD_HOME={home}", *map("=".join, variables.items())]
+    command = shlex.join(["env", *settings, *PINFOLD, *arguments]).replace("$", "$$")
     argv = ["systemd-run", "--quiet", "--pipe", "--wait", "--collect"]
     argv += ["runuser", "--login", "alice", "--command", command]
     return subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
@@ -215,7 +216,7 @@ def test_installed_it_restarts_around_commands_connections_and_limits(installed,
     assert find_server(installed.home), "the start returned before the server was ready"
     converse("second")
     installed.kill()
-    eventually(lambda: find_server(installed.home), within=300)
+    eventually(lambda: find_server(installed.home), within=900)
     converse("third")
     assert shown(installed.unit, "MainPID") == str(installed.connect().pid)
     assert idle.run("sh", "-c", EAT_100_MB).reason == "out_of_memory"
@@ -239,8 +240,8 @@ def test_installed_it_is_what_setup_and_a_users_command_start(installed):
     installed.cli("server", "stop", "--sandboxes")
     assert shown(installed.unit, "ActiveState") == "inactive"
     eventually(lambda: not list(CGROUPS.rglob(f"{root_name(installed.home)}*")))
-    listed = as_alice(installed.home, "ls")
-    assert listed.returncode == 0, listed
+    listed = as_alice(installed.home, "ls", PINFOLD_POOL__MOST="1")
+    assert (listed.returncode, "does not get variables" in listed.stderr) == (0, True), listed
     assert shown(installed.unit, "MainPID") == str(installed.connect().pid)
 
 

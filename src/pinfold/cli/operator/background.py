@@ -67,6 +67,10 @@ def start_server(home: Path) -> RunningServer:
     deadline = time.monotonic() + _START_TIMEOUT_S
     process = None
     while not (server := find_server(home)):
+        if time.monotonic() > deadline:
+            raise UnavailableError(
+                f"The server has not started in {_START_TIMEOUT_S} s. See `pinfold server logs`."
+            )
         # Another may hold the home while it starts or stops, so keep trying.
         if service.is_service(home):
             service.start_service(home)
@@ -76,10 +80,6 @@ def start_server(home: Path) -> RunningServer:
             lines = complaints.read_text(errors="replace").strip().splitlines() or ["no message"]
             raise UnavailableError(
                 f"The server did not start. {lines[-1].removeprefix('pinfold: ')}"
-            )
-        if time.monotonic() > deadline:
-            raise UnavailableError(
-                f"The server has not started in {_START_TIMEOUT_S} s. See `pinfold server logs`."
             )
         time.sleep(0.02)
     if process and process.pid != server.pid:

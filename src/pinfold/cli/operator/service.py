@@ -47,7 +47,7 @@ def require_systemd() -> None:
         )
 
 
-def write_service(home: Path) -> bool:
+def write_service(home: Path, *, enable: bool) -> bool:
     """As root. Whether anything changed, which a server that is running has then not seen."""
     from pinfold.host.linux.files import write_durably
 
@@ -68,12 +68,10 @@ def write_service(home: Path) -> bool:
         if not path.exists() or path.read_bytes() != os.fsencode(text):
             write_durably(path, os.fsencode(text), mode=mode)
             changed = True
+    if enable:
+        _systemctl("enable", "--no-reload", unit.name)
     _systemctl("daemon-reload")
     return changed
-
-
-def enable_service(home: Path) -> None:
-    _systemctl("enable", unit_name(home))
 
 
 def remove_service(home: Path) -> None:

@@ -70,9 +70,7 @@ def set_up(
 
 def _hand_to_systemd(home: Path, *, enable: bool) -> None:
     """A server that the unit, as it is now, did not start is stopped. Its sandboxes go on."""
-    changed = service.write_service(home)
-    if enable:
-        service.enable_service(home)
+    changed = service.write_service(home, enable=enable)
     if (server := find_server(home)) and (changed or server.pid != service.service_pid(home)):
         stop_server(home, signal.SIGTERM)
 
