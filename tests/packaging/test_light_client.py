@@ -61,7 +61,7 @@ def test_a_day_of_work_on_a_server_elsewhere(server, tmp_path):
         ("agent run task", "agent"),
         *(
             pytest.param(line, "server", marks=pytest.mark.slow)
-            for line in ("serve", "server start", "doctor", "ls", "run -- true")
+            for line in ("serve", "server start", "doctor", "ls", "backup a", "config show")
         ),
         pytest.param("agent ls", "agent", marks=pytest.mark.slow),
     ],
