@@ -58,11 +58,11 @@ def test_a_day_of_work_on_a_server_elsewhere(server, tmp_path):
     [
         ("setup", "server"),
         ("mcp", "mcp"),
-        ("agent run task", "agent"),
         *(
             pytest.param(line, "server", marks=pytest.mark.slow)
             for line in ("serve", "server start", "doctor", "ls", "backup a", "config show")
         ),
+        pytest.param("agent run task", "agent", marks=pytest.mark.slow),
         pytest.param("agent ls", "agent", marks=pytest.mark.slow),
     ],
 )
