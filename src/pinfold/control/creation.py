@@ -5,6 +5,7 @@ import dataclasses
 import secrets
 from dataclasses import dataclass
 
+from pinfold.control.booting import Booting
 from pinfold.control.configuration import ConfigChanges, apply_changes, default_config
 from pinfold.control.context import Context
 from pinfold.control.egress import Egress
@@ -21,7 +22,7 @@ from pinfold.model.units import now_ms
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class StartingPoint:
     """Where a new sandbox's files come from."""
 
     image: str | Base | None = None
@@ -34,20 +35,21 @@ class Creation:
     _context: Context
     _sandboxes: Sandboxes
     _sessions: Sessions
+    _booting: Booting
     _snapshots: Snapshots
     _images: Images
     _egress: Egress
     _policies: Policies
 
     async def create(
-        self, project: str, name: str | None, changes: ConfigChanges, origin: Origin
+        self, project: str, name: str | None, changes: ConfigChanges, start: StartingPoint
     ) -> Sandbox:
         settings = self._context.settings
-        snapshot = self._snapshots.find(project, origin.snapshot_id or "")
+        snapshot = self._snapshots.find(project, start.snapshot_id or "")
         engine = snapshot.engine if snapshot else settings.engine.of(project).default
         config = dataclasses.replace(default_config(settings), engine=engine)
         config = apply_changes(config, changes, settings)
-        return await self._create(project, name, config, changes, origin)
+        return await self._create(project, name, config, changes, start)
 
     async def fork(
         self,
@@ -64,7 +66,7 @@ class Creation:
             inherited = dataclasses.replace(parent.config, mounts={})
             config = apply_changes(inherited, changes, self._context.settings)
             self._require_unused(project, name)
-            self._sessions.check(project, config)
+            self._booting.check(project, config)
             snapshot_id = parent.snapshot_id
             if live and parent.status == "running":
                 # Or each refusal would leave a snapshot behind.
@@ -74,7 +76,7 @@ class Creation:
                     await self._sandboxes.snapshot_running(session, "automatic", None)
                 ).id
         base = image or (None if snapshot_id else Base(parent.image_name, parent.image_digest))
-        return await self._create(project, name, config, changes, Origin(base, snapshot_id))
+        return await self._create(project, name, config, changes, StartingPoint(base, snapshot_id))
 
     async def _create(
         self,
@@ -82,11 +84,11 @@ class Creation:
         name: str | None,
         config: SandboxConfig,
         changes: ConfigChanges,
-        origin: Origin,
+        start: StartingPoint,
     ) -> Sandbox:
         context, name = self._context, name or f"sandbox-{secrets.token_hex(5)}"
         context.previews.require_room(None, config.ports)
-        base, snapshot = self._find(project, origin)
+        base, snapshot = self._find(project, start)
         require_engine(context.settings, project, config.engine, snapshot)
         async with contextlib.AsyncExitStack() as stack:
             for key in (base.digest, *((snapshot.id, snapshot.volume) if snapshot else ())):
@@ -107,18 +109,18 @@ class Creation:
                 cwd=context.host.images.get(base.digest).cwd,
                 status="running",
                 session_id="",
-                snapshot_id=origin.snapshot_id,
+                snapshot_id=start.snapshot_id,
                 created_at=now,
                 updated_at=now,
                 status_updated_at=now,
             )
-            return await self._sessions.boot(sandbox, snapshot, is_new=True, source=origin.source)
+            return await self._booting.boot(sandbox, snapshot, is_new=True, source=start.source)
 
-    def _find(self, project: str, origin: Origin) -> tuple[Base, Snapshot | None]:
-        image = origin.image
-        if origin.snapshot_id is None:
+    def _find(self, project: str, start: StartingPoint) -> tuple[Base, Snapshot | None]:
+        image = start.image
+        if start.snapshot_id is None:
             return image if isinstance(image, Base) else self._images.resolve(project, image), None
-        snapshot = self._snapshots.usable(project, origin.snapshot_id)
+        snapshot = self._snapshots.usable(project, start.snapshot_id)
         if isinstance(image, str) and image != snapshot.image_name:
             raise InvalidRequestError(
                 f"image: the snapshot's files lie on {snapshot.image_name!r}, and cannot move to "

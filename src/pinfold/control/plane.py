@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from pinfold.control.activity import Activity
 from pinfold.control.backup.hatch import serve_backups
+from pinfold.control.booting import Booting
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background
 from pinfold.control.context import Context
@@ -76,19 +77,27 @@ class ControlPlane:
         self._context = context
         self._history = CommandHistory(context.catalog, home / "output")
         self._mounts = Mounts(context, self.drives)
-        self.sessions = Sessions(context, self._history, self._mounts, self.egress)
+        self.sessions = Sessions(context, self._history, self._mounts)
+        booting = Booting(context, self.sessions, self._mounts, self.egress)
         self.admission = self.sessions.admission
         self.activity = Activity(context, self.sessions.live)
         self.limits = Limits(context, self.sessions.live, self.admission.quotas, home)
         self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
         self.sandboxes = Sandboxes(
-            context, self.sessions, self._endings, self.snapshots, self.egress, self.policies
+            context,
+            self.sessions,
+            booting,
+            self._endings,
+            self.snapshots,
+            self.egress,
+            self.policies,
         )
         self.terminals = Terminals(context, self.sessions, self.sandboxes, home)
         self.creation = Creation(
             context,
             self.sandboxes,
             self.sessions,
+            booting,
             self.snapshots,
             self.images,
             self.egress,

@@ -6,6 +6,7 @@ import functools
 from collections.abc import AsyncIterator
 from typing import Literal
 
+from pinfold.control.booting import Booting
 from pinfold.control.catalog import Tables
 from pinfold.control.catalog.search import search_sandboxes
 from pinfold.control.configuration import (
@@ -51,6 +52,7 @@ class Sandboxes:
         self,
         context: Context,
         sessions: Sessions,
+        booting: Booting,
         endings: Endings,
         snapshots: Snapshots,
         egress: Egress,
@@ -58,6 +60,7 @@ class Sandboxes:
     ) -> None:
         self._context = context
         self._sessions = sessions
+        self._booting = booting
         self._endings = endings
         self._snapshots = snapshots
         self._egress = egress
@@ -96,7 +99,7 @@ class Sandboxes:
             cwd = self._context.host.images.get(sandbox.image_digest).cwd
             sandbox = dataclasses.replace(sandbox, cwd=cwd)
             try:
-                return await self._sessions.boot(sandbox, snapshot, is_new=False), True
+                return await self._booting.boot(sandbox, snapshot, is_new=False), True
             except NotFoundError as error:
                 # To a client, a 404 here means that the sandbox is gone.
                 advice = "Or change the sandbox's mounts."

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from pydantic.alias_generators import to_snake
 from starlette.responses import Response
 
-from pinfold.control.creation import Origin
+from pinfold.control.creation import StartingPoint
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.records import Sandbox
 from pinfold.server import present, shapes
@@ -48,13 +48,13 @@ def _full(call: CallContext, sandbox: Sandbox, *, resumed: bool | None = None) -
 async def create_sandbox(call: Call, body: CreateBody | None = None) -> Response:
     body = body or CreateBody()
     require_project(call.caller, body.project_id)
-    origin = Origin(body.image or body.runtime)
+    start = StartingPoint(body.image or body.runtime)
     if source := body.source:
         # As on Vercel, the older route clones straight into the working directory.
         fetched = source.fetched(in_subdirectory=call.request.url.path != SANDBOXES)
-        origin = Origin(origin.image, None if fetched else source.snapshot_id, fetched)
+        start = StartingPoint(start.image, None if fetched else source.snapshot_id, fetched)
     with call.attending():
-        sandbox = await call.plane.creation.create(call.project, body.name, body.changes(), origin)
+        sandbox = await call.plane.creation.create(call.project, body.name, body.changes(), start)
     return _full(call, sandbox)
 
 
