@@ -8,9 +8,12 @@ from pathlib import Path
 
 from pinfold.agent.store import Folder
 from pinfold.model.errors import PinfoldError
+from pinfold.model.units import MIB
 from pinfold.workspace import WorkspaceOptions
 
 LOG = "worker.log"
+_MAX_LOG_BYTES = MIB
+"""It gets only the faults that end a worker, so a check as each one starts is enough."""
 _READY = b"ready\n"
 
 
@@ -19,8 +22,10 @@ def spawn(folder: Folder) -> None:
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+    path = folder.directory / LOG
+    is_full = path.exists() and path.stat().st_size > _MAX_LOG_BYTES
     with (
-        (folder.directory / LOG).open("ab") as log,
+        path.open("wb" if is_full else "ab") as log,
         subprocess.Popen(
             # With -P, a project in the current directory cannot stand in for a module.
             [sys.executable, "-P", "-m", "pinfold.agent.worker", str(folder.directory)],
@@ -36,7 +41,7 @@ def spawn(folder: Folder) -> None:
         if sys.platform == "win32":
             process.returncode = 0  # It has no fork to leave by, and is not to be waited for.
     if not is_ready:
-        raise PinfoldError(f"The run's worker did not start. See {folder.directory / LOG}.")
+        raise PinfoldError(f"The run's worker did not start. See {path}.")
 
 
 async def _serve(folder: Folder) -> None:
