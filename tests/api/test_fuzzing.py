@@ -54,6 +54,8 @@ def faults_of(operation, world, session, examples):
     def call(case, dice):
         if dice < 4:
             make_real(case, world)
+        if case.operation.path.endswith("/events"):  # Or its answer would have no end.
+            case.query = (case.query if isinstance(case.query, dict) else {}) | {"follow": "false"}
         with contextlib.suppress(requests.exceptions.InvalidHeader):
             response = case.call(session=session, timeout=120)
             statuses.add(response.status_code)

@@ -53,7 +53,8 @@ def test_responses_match_the_openapi_document(server, create):
             path = template.format(
                 **names | ({"name": "described"} if "drives" in template else {})
             )
-            answers.append((template, "get", api.get(path, snapshotId=names["snapshot_id"])))
+            query = {"snapshotId": names["snapshot_id"], "name": box.name}
+            answers.append((template, "get", api.get(path, **query)))
     assert len(answers) > 15
     for schema in document["components"]["schemas"].values():
         schema.setdefault("additionalProperties", False)

@@ -14,6 +14,7 @@ from pinfold.control.archive_format import (
 from pinfold.control.context import Context
 from pinfold.control.drives import DriveOptions, Drives
 from pinfold.control.images import Images
+from pinfold.control.monitoring import notices
 from pinfold.control.quotas import require_storage
 from pinfold.control.snapshots import Snapshots
 from pinfold.model.errors import CapacityError, InvalidRequestError
@@ -133,7 +134,9 @@ class Transfers:
                 last_used_at=now,
                 engine=manifest.engine,
             )
-            return await context.catalog.write(lambda tables: tables.snapshots.insert(snapshot))
+            await context.catalog.write(lambda tables: tables.snapshots.insert(snapshot))
+        context.events.publish(notices.of_snapshot("snapshot.created", snapshot))
+        return snapshot
 
     async def _import_image(
         self, project: str, image: ImageManifest, archive: ArchiveReader

@@ -13,7 +13,7 @@ from pinfold.control.monitoring.notices import LimitKind, NearLimit
 from pinfold.server import fields
 from pinfold.server.call import Call
 from pinfold.server.present import Json, answer, described, encode, without_absent
-from pinfold.server.routes import EXTRAS
+from pinfold.server.routes import EXTRAS, binary_response
 from pinfold.server.streaming import NDJSON, Stream
 
 router = APIRouter(tags=["monitoring"])
@@ -37,8 +37,7 @@ class LimitWarning(fields.Body):
     since: int
 
 
-# Not in OpenAPI: a client made from that, such as a fuzzer, would wait for the body to end.
-@router.get(EXTRAS + "/events", include_in_schema=False)
+@router.get(EXTRAS + "/events", **binary_response(NDJSON))
 async def stream_events(
     call: Call, after: Annotated[After | None, Query()] = None, follow: bool = True
 ) -> Response:
