@@ -21,6 +21,7 @@ from tests.support.server import TINY, eventually
 HOSTILE = "a\x1b]52;c;AAAA\x07\x9b2J\r\u202eb[bold]"
 
 
+@pytest.mark.slow
 def test_a_run_on_the_current_directory_from_upload_to_apply(sandboxed):
     agent, app = sandboxed, sandboxed.work / "app"
     app.mkdir()

@@ -152,6 +152,7 @@ def kill_along(run, share):
 
 
 @pytest.mark.parametrize("share", [0.05, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_killed_at_each_step_nothing_runs_twice_in_a_sandbox(connected, far_forge, share):
     run = in_sandbox(connected, far_forge)
     assert kill_along(run, share) >= int(72 * share)

@@ -177,6 +177,7 @@ def test_the_policy_holds_and_a_secret_stays_outside(engine, online):
     assert DENIED in {each.host for each in sandbox.network.log() if each.verdict == "denied"}
 
 
+@pytest.mark.slow
 def test_it_outlives_its_server_then_meets_its_deadline_and_leaves_nothing(engine, start_server):
     server = start_server()
     client = pinfold.Client(url=server.url, token=server.token)

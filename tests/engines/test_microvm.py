@@ -147,6 +147,7 @@ def test_a_guest_that_dies_says_why_and_keeps_what_it_had_synced(make, script, c
     assert sh(neighbour, "echo fine") == "fine\n"
 
 
+@pytest.mark.slow
 def test_a_guest_that_hangs_or_loses_qemu_ends_with_a_cause(private):
     server = private('[engine]\nmicrovm_patience = "6s"')
     sandbox = pinfold.Sandbox.create(engine="microvm", client=server.client, **SMALL)

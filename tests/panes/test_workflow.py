@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 
+import pytest
+
 import pinfold
 from tests.panes.developer import sh, shown
 from tests.terminals.tmux import settles
@@ -113,6 +115,7 @@ def test_attaching_to_a_stopped_pane_resumes_or_starts_afresh(dev):
     assert sandbox.info.raw["snapshotExpiration"] == 0
 
 
+@pytest.mark.slow
 def test_replace_creates_first_and_nothing_is_deleted_unasked(dev):
     old = dev.start("shell", "--name", "work", "--env", "KEPT=yes")
     sh(old, "echo precious > result")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.api import EXTRAS, tar_of, text_of
@@ -12,6 +13,7 @@ from tests.support.server import eventually
 APP = Path(__file__).with_name("vite-app")
 
 
+@pytest.mark.slow
 def test_vites_hot_reload_works_through_a_private_preview(create):
     box = create(
         image="default", ports=[5173], privatePreviews=True, networkPolicy={"presets": ["npm"]}

@@ -109,7 +109,9 @@ async def test_a_server_that_never_answered_is_not_waited_for(sdk):
 
 
 @pytest.mark.parametrize(
-    ("sdk", "ending"), [(SYNC, "stop"), (ASYNC, "kill")], ids=["sync", "async"]
+    ("sdk", "ending"),
+    [(SYNC, "stop"), pytest.param(ASYNC, "kill", marks=pytest.mark.slow)],
+    ids=["sync", "async"],
 )
 async def test_a_command_carries_on_across_a_server_restart(sdk, start_server, ending):
     server = start_server()

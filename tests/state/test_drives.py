@@ -114,6 +114,7 @@ def test_a_reader_sees_a_live_writers_files_frozen_and_cannot_write(api):
         assert box.read("/d/f") == content
 
 
+@pytest.mark.slow
 def test_of_a_hundred_readers_under_a_busy_writer_none_sees_a_torn_state(api):
     # At any instant the numbers fall by at most one, once, from the first file to the last.
     writer = api.create(mounts=WRITER, resources={"vcpus": 1})

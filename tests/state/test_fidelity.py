@@ -69,6 +69,7 @@ def test_resuming_and_forking_change_nothing(original):
     fork.delete()
 
 
+@pytest.mark.slow
 def test_an_export_restores_in_a_home_with_no_images_and_other_ids(server, original, start_server):
     _, snapshot, description = original
     other = start_server('[storage]\ndriver = "directory"', image=False)

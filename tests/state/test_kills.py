@@ -100,6 +100,7 @@ def heads(api):
     return [api.get(f"{DRIVES}/{name}")["drive"]["version"] for name in "dk"]
 
 
+@pytest.mark.slow
 def test_create(mortal):
     for _ in mortal.deaths(lambda api: api, lambda api: api.create(name="box", mounts=MOUNTS)):
         api = mortal.server.api
@@ -123,7 +124,8 @@ def test_stop_and_commit(mortal):
         assert_work_is_there(api)
 
 
-@pytest.mark.parametrize("stop", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stop", [True, False])
+@pytest.mark.slow
 def test_snapshot(mortal, stop):
     for _ in mortal.deaths(working, lambda box: box.snapshot(stop=stop)):
         api = mortal.server.api

@@ -182,6 +182,7 @@ async def test_a_nearly_full_disk_refuses_new_work_and_harms_nothing(on_own_disk
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_a_sandbox_can_be_deleted_when_the_disk_has_not_a_byte_free(on_own_disk):
     server, _ = on_own_disk
     box = server.api.create()

@@ -79,6 +79,7 @@ def test_a_session_does_not_time_out_under_a_client(client):
         settles(lambda: next(box.sessions()).timeout > timedelta(seconds=100), True)
 
 
+@pytest.mark.slow
 def test_the_screen_outlasts_a_restart_a_stalled_client_and_what_the_spool_keeps(private):
     server, box = private
     top = r"printf '\033[Htop\033[3;20r\033[3H'"

@@ -66,6 +66,7 @@ def test_a_tool_loop_passes_files_between_steps_on_a_drive(shell, node, examples
         assert api.everything(f"{SANDBOXES}/drives", "drives") == []
 
 
+@pytest.mark.slow
 def test_an_openai_agent_works_in_a_sandbox(shell, node, agents):
     script = "echo $(id -un) $(awk -F, '{sum += $2} END {print sum}' orders.csv)"
     argv = "--import=./beside/openai-agents.js", "agent.js", "Total the orders"
@@ -74,6 +75,7 @@ def test_an_openai_agent_works_in_a_sandbox(shell, node, agents):
         assert {each["status"] for each in api.everything(SANDBOXES, "sandboxes")} == {"stopped"}
 
 
+@pytest.mark.slow
 def test_the_rest_of_the_client_that_openai_agents_use(node, agents):
     assert node("beside/v1.js", cwd=agents) == ""
 
