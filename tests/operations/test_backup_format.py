@@ -4,8 +4,10 @@ import io
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 import tomllib
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -185,6 +187,25 @@ async def test_a_mass_of_attributes_does_not_spoil_a_backup(mounts):
     packed = export_tree(crowded, IDS, layer=True)
     await restore_tree(back, IDS, packed, layer=True, earlier=None)
     assert len(os.listxattr(back)) == 2500
+
+
+@contextmanager
+def leased(path):
+    """As a drive's reader may. The signal that asks for the lease back ends its holder."""
+    hold = "import fcntl, sys; file = open(sys.argv[1])\n"
+    hold += "fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK); print(flush=True); input()"
+    argv = [sys.executable, "-S", "-c", hold, path]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        yield
+
+
+async def test_a_lease_on_a_file_does_not_spoil_a_backup(top):
+    tree, back = directory(top / "tree"), directory(top / "back")
+    (tree / "file").write_text("leased")
+    with leased(tree / "file"):
+        await restore_tree(back, IDS, export_tree(tree, IDS, layer=True), layer=True, earlier=None)
+    assert (back / "file").read_text() == "leased"
 
 
 def later_release(tmp_path, number, step="pass"):

@@ -2,11 +2,14 @@
 
 import os
 import stat
+import time
 from collections.abc import Iterator
 
 from pinfold.model.errors import ConflictError
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_LEASE_PATIENCE_S = 300
+"""For a whole tree, since a sandbox can hold a lease on each of its files."""
 
 
 class Cursor:
@@ -21,6 +24,7 @@ class Cursor:
         self.names: list[str] = []
         """The way here from the root."""
         self._inodes = [os.fstat(self.fd).st_ino]
+        self._waited_s = 0.0
 
     def enter(self, name: str) -> None:
         """Step into a subdirectory. A symlink raises NotADirectoryError, as a file does."""
@@ -61,7 +65,20 @@ class Cursor:
             return None
 
     def open(self, name: str) -> int:
-        return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.fd)
+        flags = os.O_RDONLY | os.O_NOFOLLOW
+        try:
+            return os.open(name, flags | os.O_NONBLOCK, dir_fd=self.fd)
+        except BlockingIOError:
+            if self._waited_s > _LEASE_PATIENCE_S:
+                raise ConflictError(
+                    "A sandbox keeps its files from being read, with leases (F_SETLEASE) that it "
+                    "does not give up. Stop that sandbox, then try again."
+                ) from None
+        # It is leased. The kernel takes that back within fs.lease-break-time.
+        began = time.monotonic()
+        fd = os.open(name, flags, dir_fd=self.fd)
+        self._waited_s += time.monotonic() - began
+        return fd
 
     def create(self, name: str) -> int:
         """A new file. O_EXCL keeps a write from passing through a symlink or a hard link."""
