@@ -17,6 +17,8 @@ from pinfold.control.backup.restoring import check_backup
 from pinfold.control.backup.small_files import with_port
 from pinfold.control.catalog import Catalog
 from pinfold.control.catalog.migrate import KEPT_COPIES, MIGRATIONS
+from pinfold.host.linux import loop
+from pinfold.host.linux.files import closing_fd
 from pinfold.host.trees.archive import export_tree, restore_tree
 from pinfold.host.trees.copy import copy_tree
 from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableError
@@ -206,6 +208,24 @@ async def test_a_lease_on_a_file_does_not_spoil_a_backup(top):
     with leased(tree / "file"):
         await restore_tree(back, IDS, export_tree(tree, IDS, layer=True), layer=True, earlier=None)
     assert (back / "file").read_text() == "leased"
+
+
+def disk_with_an_empty_capability(mounts, image):
+    """Only some kernels let a sandbox set one, so it is put straight on the disk."""
+    subprocess.run(["mkfs.ext4", "-q", "-b4096", image, "16M"], check=True)
+    script = 'mkdir odd\nea_set odd security.capability ""\nea_set odd user.kept yes\n'
+    subprocess.run(["debugfs", "-w", image], input=script, text=True, check=True)
+    device, fd = loop.open_loop(image)
+    with closing_fd(fd):
+        return mounts.mount(device, "ext4")
+
+
+@pytest.mark.slow
+async def test_an_empty_capability_does_not_spoil_a_backup(mounts, top, tmp_path):
+    tree = disk_with_an_empty_capability(mounts, tmp_path / "image")
+    assert "security.capability" in os.listxattr(tree / "odd")
+    await restore_tree(top, IDS, export_tree(tree, IDS, layer=True), layer=True, earlier=None)
+    assert os.listxattr(top / "odd") == ["user.kept"]
 
 
 def later_release(tmp_path, number, step="pass"):

@@ -28,12 +28,23 @@ class Metadata(NamedTuple):
 
 
 def read_metadata(cursor: Cursor, name: str, status: os.stat_result) -> Metadata:
-    xattrs = {
-        key: os.getxattr(name, key, follow_symlinks=False) for key in _xattr_names(cursor, name)
-    }
+    values = {key: read_xattr(name, key) for key in _xattr_names(cursor, name)}
+    xattrs = {key: value for key, value in values.items() if value is not None}
     return Metadata(
         status.st_mode, status.st_uid, status.st_gid, status.st_atime_ns, status.st_mtime_ns, xattrs
     )
+
+
+def read_xattr(entry: str | int, key: str) -> bytes | None:
+    """Of a name in the working directory, or of a descriptor."""
+    try:
+        return os.getxattr(entry, key, follow_symlinks=isinstance(entry, int))
+    except OSError as error:
+        # Some kernels store an empty capability, which grants nothing, and then refuse to read it.
+        malformed = key == CAPABILITY and error.errno == errno.EINVAL
+        if not malformed and error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+            raise
+        return None
 
 
 def write_metadata(cursor: Cursor, name: str, metadata: Metadata) -> None:
@@ -77,15 +88,5 @@ def _xattr_names(cursor: Cursor, name: str) -> list[str]:
             return []
         if error.errno == errno.E2BIG:
             # btrfs takes more names than Linux will list. No program can find the others either.
-            return [key for key in _SYSTEM if _has_xattr(name, key)]
+            return [key for key in _SYSTEM if read_xattr(name, key) is not None]
         raise
-
-
-def _has_xattr(name: str, key: str) -> bool:
-    try:
-        os.getxattr(name, key, follow_symlinks=False)
-    except OSError as error:
-        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
-            raise
-        return False
-    return True
