@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import sqlite3
+import struct
 import subprocess
 import sys
 import tomllib
@@ -226,6 +227,34 @@ async def test_an_empty_capability_does_not_spoil_a_backup(mounts, top, tmp_path
     assert "security.capability" in os.listxattr(tree / "odd")
     await restore_tree(top, IDS, export_tree(tree, IDS, layer=True), layer=True, earlier=None)
     assert os.listxattr(top / "odd") == ["user.kept"]
+
+
+def large_default_acl(path):
+    """There is no room for it twice, as a new subdirectory would have it."""
+    (path / "older").mkdir()
+    users = [(2, 7, IDS.base + number) for number in range(300)]
+    entries = [(1, 7, -1), *users, (4, 7, -1), (16, 7, -1), (32, 7, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+    os.setxattr(path, "system.posix_acl_default", acl)
+
+
+def tightly_packed(path):
+    """The first fills the inode, and the others the one block."""
+    for name, size in (("z", 68), ("a", 1), ("m", 4016)):
+        os.setxattr(path, f"user.{name}", bytes(size))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("crowd", [large_default_acl, tightly_packed])
+async def test_attributes_that_ext4_held_fit_there_again(mounts, crowd):
+    disk = mounts.disk("ext4", 512 * MIB)
+    tree, back = directory(disk / "tree"), directory(disk / "back")
+    for path in (directory(tree / "inner"), tree):
+        crowd(path)
+    for path in (tree, *tree.rglob("*")):
+        os.chown(path, IDS.base, IDS.base)
+    await restore_tree(back, IDS, export_tree(tree, IDS, layer=True), layer=True, earlier=None)
+    assert describe(back) == describe(tree)
 
 
 def later_release(tmp_path, number, step="pass"):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from pinfold.host.trees.jobs.cursor import Cursor
 
 CAPABILITY = "security.capability"
-ACLS = ("system.posix_acl_access", "system.posix_acl_default")
+DEFAULT_ACL = "system.posix_acl_default"
+ACLS = ("system.posix_acl_access", DEFAULT_ACL)
 ENTRY_BYTES = 512
 """The least that an entry counts for, so that empty files are not free."""
 

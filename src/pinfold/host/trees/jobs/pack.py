@@ -101,9 +101,10 @@ class _Packer:
             self._write(header._replace(kind=tar.FIFO))
 
     def _header(self, name: str, metadata: Metadata) -> tar.Header:
+        # In the order listed: ext4 places each where it first fits, so another may not fit.
         records = {
             tar.xattr_key(os.fsencode(key)): value
-            for key, value in sorted(metadata.xattrs.items())
+            for key, value in metadata.xattrs.items()
             if not key.startswith("trusted.")
         }
         if stat.S_ISSOCK(metadata.mode):

@@ -14,8 +14,10 @@ from pinfold.host.trees.jobs.cursor import Cursor
 from pinfold.host.trees.jobs.inodes import (
     ACLS,
     CAPABILITY,
+    DEFAULT_ACL,
     ENTRY_BYTES,
     Metadata,
+    read_xattr,
     write_metadata,
 )
 from pinfold.host.trees.jobs.owners import map_ids
@@ -74,13 +76,17 @@ def _next_header(reader: tar.Reader) -> tar.Header | None:
 
 
 class _Position:
-    """A cursor that goes from path to path by the fewest steps, and keeps directories' times."""
+    """A cursor that goes from path to path by the fewest steps.
+
+    One that writes keeps directories' times. It also takes a default ACL off while it is inside,
+    since a new entry may have no room for the two copies that it would inherit.
+    """
 
     def __init__(self, cursor: Cursor, make_missing: Callable[[str], None] | None) -> None:
         self._cursor = cursor
         self._make_missing = make_missing
         self._prefix = b""
-        self._mtimes = [cursor.stat(".").st_mtime_ns]
+        self._kept = [self._set_aside()]
 
     def go_to_parent(self, path: bytes) -> str:
         """Returns the last name in `path`, or `.` for the top."""
@@ -98,23 +104,30 @@ class _Position:
             if not self._cursor.try_enter(parent):
                 raise ValueError("its path leads through something that is not a directory")
             self._prefix += os.fsencode(parent) + b"/"
-            self._mtimes.append(self._cursor.stat(".").st_mtime_ns)
+            self._kept.append(self._set_aside())
         return name
 
-    def note_mtime(self) -> None:
-        self._mtimes[-1] = self._cursor.stat(".").st_mtime_ns
+    def note_metadata(self) -> None:
+        self._kept[-1] = self._set_aside()
 
     def finish(self) -> None:
         self._ascend(b"")
-        self._restore_mtime()
+        self._put_back()
 
     def _ascend(self, path: bytes) -> None:
         while not path.startswith(self._prefix):
-            self._restore_mtime()
+            self._put_back()
             self._prefix = self._prefix[: -len(os.fsencode(self._cursor.leave())) - 1]
 
-    def _restore_mtime(self) -> None:
-        mtime_ns = self._mtimes.pop()
+    def _set_aside(self) -> tuple[int, bytes | None]:
+        if acl := read_xattr(self._cursor.fd, DEFAULT_ACL) if self._make_missing else None:
+            os.removexattr(self._cursor.fd, DEFAULT_ACL)
+        return self._cursor.stat(".").st_mtime_ns, acl
+
+    def _put_back(self) -> None:
+        mtime_ns, acl = self._kept.pop()
+        if acl:
+            os.setxattr(self._cursor.fd, DEFAULT_ACL, acl)
         if self._make_missing:
             os.utime(self._cursor.fd, ns=(mtime_ns, mtime_ns))
 
@@ -165,7 +178,7 @@ class _Unpacker:
             self._make(name, header)
             write_metadata(self._cursor, name, metadata)
             if name == ".":
-                self._position.note_mtime()
+                self._position.note_metadata()
 
     def finish(self) -> None:
         self._position.finish()
