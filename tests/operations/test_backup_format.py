@@ -13,12 +13,13 @@ from contextlib import closing, contextmanager
 import pytest
 
 from pinfold.control.backup.contents import CONTENTS, Contents, SmallFiles
+from pinfold.control.backup.destination import FileSink
 from pinfold.control.backup.format import PART_BYTES, Manifest, Reader, Writer
 from pinfold.control.backup.restoring import check_backup
 from pinfold.control.backup.small_files import with_port
 from pinfold.control.catalog import Catalog
 from pinfold.control.catalog.migrate import KEPT_COPIES, MIGRATIONS
-from pinfold.host.linux import loop
+from pinfold.host.linux import btrfs, loop
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.trees.archive import export_tree, restore_tree
 from pinfold.host.trees.copy import copy_tree
@@ -255,6 +256,15 @@ async def test_attributes_that_ext4_held_fit_there_again(mounts, crowd):
         os.chown(path, IDS.base, IDS.base)
     await restore_tree(back, IDS, export_tree(tree, IDS, layer=True), layer=True, earlier=None)
     assert describe(back) == describe(tree)
+
+
+@pytest.mark.slow
+async def test_another_subvolume_is_still_the_homes_disk(mounts):
+    disk = mounts.disk("btrfs", 512 * MIB)
+    btrfs.create_subvolume(home := disk / "home")
+    (home / "config.toml").write_text('[storage]\nreserve = "1G"\n')
+    with (disk / "backup").open("wb") as file, pytest.raises(PinfoldError, match="its reserve"):
+        await FileSink(file, home, print).write(b"more")
 
 
 def later_release(tmp_path, number, step="pass"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from pinfold.control.settings import Settings, load_settings
+from pinfold.host.linux import btrfs
 from pinfold.host.linux.files import sync_directory
 from pinfold.model.errors import InvalidRequestError, StorageFullError
 from pinfold.model.units import format_size
@@ -20,8 +21,7 @@ class FileSink:
         self._file = file
         self._show = show
         self._step = ""
-        beside_home = os.fstat(file.fileno()).st_dev == home.stat().st_dev
-        self._reserve_bytes = _reserve_bytes(home) if beside_home else 0
+        self._reserve_bytes = _reserve_bytes(home) if _shares_disk(file.fileno(), home) else 0
 
     async def write(self, data: bytes) -> None:
         if self._reserve_bytes:
@@ -76,6 +76,16 @@ def given(file: IO[bytes]) -> Iterator[IO[bytes]]:
     file.flush()
     if regular:
         os.fsync(file.fileno())
+
+
+def _shares_disk(fd: int, home: Path) -> bool:
+    status = os.fstat(fd)
+    if status.st_dev == home.stat().st_dev:
+        return True
+    # Each btrfs subvolume has a device number of its own.
+    filesystem = stat.S_ISREG(status.st_mode) and btrfs.filesystem_id(home)
+    directory = Path(f"/proc/self/fd/{fd}").resolve().parent
+    return bool(filesystem) and directory.is_dir() and filesystem == btrfs.filesystem_id(directory)
 
 
 def _reserve_bytes(home: Path) -> int:
