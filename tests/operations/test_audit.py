@@ -15,7 +15,7 @@ from pinfold.control.monitoring.audit_file import FORMAT, Entry
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import GIB, KIB, MIB
 from pinfold.server import access, actions, app
-from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, refusal
+from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, refusal, tar_of
 from tests.support.server import Server, eventually
 from tests.tokens.world import INTERACTIVE, LOGINS, TOKENS, socket_status
 from tests.trees.mounts import private_mounts
@@ -196,6 +196,24 @@ def test_a_flood_of_refusals_is_counted_and_all_outlasts_a_restart(start_server)
     skipped = {e.get("project"): e["count"] for e in found if e["action"] == "audit.skipped"}
     assert skipped == {None: 10, "default": 10}
     assert 401 not in {e["status"] for e in entries(Api(server.url, server.mint()))}
+
+
+@pytest.mark.slow
+def test_a_call_that_ends_with_its_token_is_no_refusal(server, box):
+    """Or one could use up the refusals that are recorded, and then write files unseen."""
+    made = server.api.post(TOKENS, {"sandbox": box.name})
+    api = Api(server.url, made["secret"])
+    for _ in range(recording.REFUSALS_OF_ONE):
+        assert refusal(api.get, DRIVES).status == 403
+
+    def body():
+        yield tar_of({"planted": b"x", "rest": bytes(4 * MIB)}, compress=False)[: 2 * MIB]
+        eventually(lambda: box.run("test", "-e", "planted").code == 0)
+        server.api.delete(f"{TOKENS}/{made['token']['id']}")
+
+    assert api.http.post(f"{box.session_path}/fs/write", content=body()).status_code == 401
+    (entry,) = entries(server.api, subject=made["token"]["id"], action="file.write")
+    assert entry["status"] == 499
 
 
 async def everything(audit, **equal):

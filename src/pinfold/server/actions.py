@@ -23,6 +23,8 @@ from pinfold.server.access import LOGINS_PATH, NEEDS, NO_ROUTE, TICKET_PATH, WEB
 from pinfold.server.routes import EXTRAS, SANDBOXES, SESSION, SESSION_EXTRAS
 
 ANONYMOUS = "anonymous"
+CUT_SHORT = 499
+"""As nginx logs a client that has left."""
 _NAME = re.compile(r"[\w.:/@+-]{1,384}", re.ASCII)
 _SECRET = re.compile(r"(pinfold|code)_[0-9a-f]{48}|eyJ[\w-]{8,}\.")
 """A token that someone has pasted where a name or an id belongs."""
@@ -144,6 +146,9 @@ class Auditor:
 
     def answer(self, status: int) -> None:
         caller, action = self._caller, self._action
+        if status == 401 and caller and action:
+            # Its token ended under it. It may have taken effect, and refusals can be skipped.
+            status = CUT_SHORT
         if status in (401, 403):
             if caller and not action:
                 self._place = self._find_place(caller.project)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pinfold.control.monitoring.tracing import Trace, tracing
 from pinfold.control.plane import ControlPlane
 from pinfold.server.access import WEBSOCKET, RouteTable
-from pinfold.server.actions import Auditor
+from pinfold.server.actions import CUT_SHORT, Auditor
 from pinfold.server.metrics import Metrics
 
 _HEADER = b"x-request-id"
@@ -24,8 +24,6 @@ _FIRST_MESSAGES = {
     "websocket.close": 403,
 }
 """Those that can begin an answer, each with its status unless it carries one."""
-_UNANSWERED = 499
-"""As nginx logs a client that has left."""
 
 
 class Observer:
@@ -62,7 +60,7 @@ class Observer:
                 await self._app(scope, receive, send_with_id)
             finally:
                 if not answered:
-                    note(_UNANSWERED)
+                    note(CUT_SHORT)
                 del scope["auditor"]  # It refers to the scope, and a cycle would wait for the GC.
 
 
