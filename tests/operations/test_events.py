@@ -197,6 +197,22 @@ def test_projects_cannot_take_each_others_places_or_the_operators():
     assert events.follow(caller("0", operator=True), None) in events.followers
 
 
+def test_where_a_stream_starts_does_not_tell_when_another_project_last_acted():
+    events = feed.Events()
+    theirs = events.follow(caller("other"), None)
+    events.publish(notice("other"))
+    (event,) = events.take(theirs)
+    assert events.follow(caller(), None).place > event.serial
+
+    # Nor does the line between the ids that are taken and those that are from the future.
+    events.publish(notice("other"))
+    (event,) = events.take(theirs)
+    mine = events.follow(caller(), event.serial + 1)
+    assert events.take(mine) == []
+    events.publish(notice("p"))
+    assert [each.notice.project for each in events.take(mine)] == ["p"]
+
+
 def test_a_slow_follower_holds_nothing_and_is_told_what_it_missed():
     events = feed.Events(most=10)
     slow, idle = events.follow(caller("busy"), None), events.follow(caller("quiet"), None)

@@ -52,7 +52,7 @@ class Follower:
 
 class Events:
     def __init__(self, most: int = MAX_EVENTS) -> None:
-        self.latest = self._horizon = time.time_ns() // 1000
+        self.latest = self._issued = self._horizon = time.time_ns() // 1000
         """Every event after the horizon is kept."""
         self.counts = Counter[EventType]()
         self.stop_reasons = Counter[str]()
@@ -61,13 +61,13 @@ class Events:
 
     def publish(self, *notices: Notice) -> None:
         """On the loop, once what they tell of is in the catalog."""
-        trace, now = current_trace(), time.time_ns() // 1000
+        trace, now = current_trace(), now_ms()
         for notice in notices:
-            self.latest = max(self.latest + 1, now)
+            self.latest = self._next_serial()
             if len(self._kept) == self._kept.maxlen:
                 self._horizon = self._kept[0].serial
             request_id = trace.request_id if trace else None
-            self._kept.append(Event(self.latest, now // 1000, notice, request_id))
+            self._kept.append(Event(self.latest, now, notice, request_id))
             self.counts[notice.type] += 1
             if notice.reason:
                 self.stop_reasons[notice.reason.code] += 1
@@ -82,10 +82,12 @@ class Events:
     def follow(self, caller: Caller, after: int | None) -> Follower:
         """From the oldest that is kept if `after` is 0, and from now if it is None. `leave` it."""
         self._require_room(caller)
-        follower = Follower(caller, self.latest, asyncio.Event())
+        # Not the latest event's, which would tell when another project last acted.
+        present = self._next_serial()
+        follower = Follower(caller, present, asyncio.Event())
         if after is not None:
             # One from the future is another server's, or from before the clock was set back.
-            follower.place = 0 if after > self.latest else after or self._horizon
+            follower.place = 0 if after > present else after or self._horizon
             follower.behind.set()
         self.followers.add(follower)
         return follower
@@ -110,6 +112,10 @@ class Events:
                     return found
         follower.behind.clear()
         return found
+
+    def _next_serial(self) -> int:
+        self._issued = max(self._issued + 1, time.time_ns() // 1000)
+        return self._issued
 
     def _require_room(self, caller: Caller) -> None:
         peers = [f.caller for f in self.followers if f.caller.operator == caller.operator]
