@@ -5,11 +5,12 @@ import pytest
 
 from pinfold.control.settings import load_settings
 from pinfold.control.tokens.issuer import FETCHES_PER_MINUTE
+from pinfold.control.tokens.logins import MAX_CODES, MAX_LOGINS
 from pinfold.model.errors import InvalidRequestError
 from tests.support.api import SANDBOXES, Api, refusal
 from tests.support.server import eventually
 from tests.tokens.issuer import AUDIENCE, new_key
-from tests.tokens.world import TOKENS, WHOAMI
+from tests.tokens.world import LOGINS, TOKENS, WHOAMI
 
 GITHUB = "https://token.actions.githubusercontent.com"
 HOUR_MS = 3_600_000
@@ -63,6 +64,21 @@ def test_the_first_rule_that_the_claims_meet_gives_the_scope(guarded, issuers, w
 )
 def test_a_token_that_is_off_in_any_way_is_refused(issuers, whoami, change):
     assert refusal(whoami, issuers["steady"].token(**change)).status == 401
+
+
+@pytest.mark.slow
+def test_a_subjects_logins_in_one_project_end_none_in_another(guarded, issuers, whoami):
+    mine, theirs = (
+        Api(guarded.url, issuers["steady"].token(**claims))
+        for claims in ({}, {"ref": "refs/pull/1/merge"})
+    )
+    login = mine.post(LOGINS)["secret"]
+    for _ in range(MAX_LOGINS):
+        theirs.post(LOGINS)
+    assert whoami(login)["project"] == "ci-acme/web"
+    for _ in range(MAX_CODES):
+        theirs.post(f"{LOGINS}/codes")
+    assert mine.post(f"{LOGINS}/codes")["code"]
 
 
 def test_one_issuer_cannot_speak_for_another(issuers, whoami):

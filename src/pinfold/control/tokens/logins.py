@@ -39,7 +39,8 @@ class Codes:
         _require_no_login(caller)
         now = now_ms()
         self._by_digest = {key: held for key, held in self._by_digest.items() if now < held[1]}
-        if sum(each.subject == caller.subject for each, _ in self._by_digest.values()) >= MAX_CODES:
+        holders = [(each.project, each.subject) for each, _ in self._by_digest.values()]
+        if holders.count((caller.project, caller.subject)) >= MAX_CODES:
             raise CapacityError(
                 f"This token has {MAX_CODES} unused sign-in links. Use one of them."
             )

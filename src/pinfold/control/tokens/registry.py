@@ -105,7 +105,9 @@ class Tokens:
             logins = [
                 each
                 for each in self._by_id.values()
-                if each.form == "login" and each.created_by == maker.subject
+                if each.form == "login"
+                # An OIDC subject may be in several projects, and each issuer has its own.
+                and (each.project, each.created_by) == (maker.project, maker.subject)
             ]
             await self._remove(sorted(logins, key=lambda each: each.created_at)[:-MAX_LOGINS])
         return made
