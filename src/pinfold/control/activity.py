@@ -1,6 +1,7 @@
 """The processor and memory use of running sessions, over the last ten minutes."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from pinfold.control.context import Context
 from pinfold.control.live import LiveSession
 from pinfold.model.records import Session
 from pinfold.model.units import SECOND_MS, now_ms
+
+log = logging.getLogger(__name__)
 
 INTERVAL_MS = 3 * SECOND_MS
 MAX_SAMPLES = 200
@@ -47,9 +50,15 @@ class Activity:
     async def patrol(self) -> None:
         while True:
             self._series = {key: each for key, each in self._series.items() if key in self._live}
+            failure = None
             for session_id in [*self._live]:
-                self._sample(session_id)
+                try:
+                    self._sample(session_id)
+                except OSError as error:
+                    failure = error
                 await asyncio.sleep(0)  # A thousand of these must not hold up a request.
+            if failure:
+                log.warning("the activity of a session could not be sampled: %s", failure)
             await asyncio.sleep(INTERVAL_MS / SECOND_MS)
 
     def _sample(self, session_id: str) -> None:
