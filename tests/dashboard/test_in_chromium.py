@@ -338,3 +338,114 @@ def test_a_narrow_token_is_offered_what_it_may_do(site, visit, project, grant, t
 
     project.delete(f"{EXTRAS}/tokens/{made['token']['id']}")
     expect(ui.page.get_by_role("alert")).to_have_text("Your login has ended.")
+
+
+@pytest.mark.slow
+def test_a_terminal_outlasts_huge_counts_and_keeps_the_focus_on_altgr(ui, project):
+    box = project.create()
+    box.write("counts", "".join(f"x\x1b[2147483647{final}\r\n" for final in "LMSTIZb").encode())
+    keyboard, screen = ui.page.keyboard, ui.page.locator(".xterm-rows")
+    ui.open(f"sandboxes/{box.name}/terminal")
+    ui.button("New terminal").click()
+    ui.sees("Connected")
+    keyboard.type("cat counts; echo counted-$((6 * 7))\n")
+    expect(screen).to_contain_text("counted-42")
+    # AltGr, with which many layouts type a backslash.
+    keyboard.press("Control+Alt+\\")
+    expect(ui.page.get_by_label("Terminal input")).to_be_focused()
+
+
+@pytest.mark.slow
+def test_a_flood_is_interrupted_while_the_page_catches_up(ui, project):
+    box = project.create()
+    ui.open(f"sandboxes/{box.name}/terminal")
+    ui.button("New terminal").click()
+    ui.sees("Connected")
+    # The one Ctrl-C comes just when the page has left the flood, and asks to join again.
+    rejoining = []
+    ui.page.route("**/interactive", lambda route: rejoining.append(route), times=1)
+    ui.page.keyboard.type("yes flood | head -c 2000m\n")
+    eventually(lambda: ui.page.wait_for_timeout(20) or rejoining, within=120)
+    ui.page.keyboard.press("Control+c")
+    rejoining[0].continue_()
+    eventually(lambda: ui.page.wait_for_timeout(20) or box.run("pidof", "yes").code)
+
+
+@pytest.mark.slow
+def test_a_sandbox_that_never_answers_holds_up_no_other_page(ui, project):
+    """A browser has six connections to a host, and a sandbox can freeze what serves its files."""
+    box = project.create()
+    asked, given_up = [], []
+    for pattern in ("**/fs/stat", "**/users"):
+        ui.page.route(pattern, lambda route: asked.append(route.request))
+    ui.page.on("requestfailed", lambda request: given_up.append(request))
+    for tab in ("files", "users"):
+        asked.clear()
+        ui.open(f"sandboxes/{box.name}/{tab}")
+        eventually(lambda: ui.page.wait_for_timeout(20) or asked)
+        ui.link("Overview").click()
+        eventually(lambda: ui.page.wait_for_timeout(20) or asked[0] in given_up)
+
+
+@pytest.mark.slow
+def test_a_link_replaces_another_tokens_login_only_if_asked_to(site, ui, project):
+    def follow_link_of(api):
+        code = api.post(f"{EXTRAS}/logins/codes")["code"]
+        ui.page.goto(f"{site.url}/ui/#code={code}")
+
+    other, first = site.api_for("other"), ui.secret()
+    follow_link_of(other)
+    expect(ui.page.get_by_role("dialog")).to_contain_text("other")
+    ui.confirm("Cancel")
+    assert ui.secret() == first
+
+    ui.page.goto(f"{site.url}/ui/#code=code_spent")
+    expect(ui.page.locator(".notice")).to_contain_text("was already used")
+
+    follow_link_of(other)
+    ui.confirm("Switch")
+    expect(ui.page.locator(".project")).to_have_text("other")
+    second = ui.secret()
+    with ui.page.expect_response("**/logins/current"):
+        follow_link_of(other)
+    for replaced in (first, second):
+        assert refusal(Api(site.url, replaced).get, SANDBOXES).status == 401
+
+
+@pytest.mark.slow
+def test_a_users_login_asks_for_nothing_that_is_refused(site, visit, project):
+    box = project.create()
+    made = project.post(f"{EXTRAS}/tokens", {"sandbox": box.name, "user": "coder"})
+    ui = visit().sign_in(Api(site.url, made["secret"]))
+    ui.sees("running")
+    box.stop()
+    ui.sees("stopped")
+    entries = project.get(f"{EXTRAS}/audit", subject=made["token"]["id"])["entries"]
+    assert [each["action"] for each in entries if each["status"] == 403] == []
+
+
+@pytest.mark.slow
+def test_a_slow_answer_loses_no_failure_and_repeats_no_command(ui, project):
+    box, held = project.create(), []
+
+    def hold_posts(route):
+        held.append(route) if route.request.method == "POST" else route.continue_()
+
+    ui.page.route(re.compile("/(cmd|fork)$"), hold_posts)
+    ui.open(f"sandboxes/{box.name}/commands")
+    line = ui.page.get_by_label("Command to run")
+    line.fill("echo once")
+    line.press("Enter")
+    line.press("Enter")
+    line.fill("echo next")
+    eventually(lambda: ui.page.wait_for_timeout(20) or held)
+    held.pop().continue_()
+    expect(ui.page.get_by_role("region", name="Output")).to_have_text("once")
+    assert (line.input_value(), held) == ("echo next", [])
+
+    ui.button(f"Fork {box.name}").click()
+    ui.submit("Fork", name=MARKUP)
+    eventually(lambda: ui.page.wait_for_timeout(20) or held)
+    ui.page.keyboard.press("Escape")
+    held.pop().continue_()
+    expect(ui.page.locator(".notice")).to_contain_text("name: use 1")

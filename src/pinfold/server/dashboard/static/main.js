@@ -2,7 +2,7 @@
 
 import { html, render, useEffect } from "./lib/html.js";
 import { followEvents } from "./lib/live.js";
-import { signInFromLink, useLogin } from "./lib/login.js";
+import { adopt, signInFromLink, useLogin } from "./lib/login.js";
 import { useRoute } from "./lib/route.js";
 import { Audit } from "./pages/audit.js";
 import { Drive } from "./pages/drive.js";
@@ -12,7 +12,9 @@ import { Sandboxes } from "./pages/sandboxes.js";
 import { SignIn } from "./pages/sign_in.js";
 import { Snapshots } from "./pages/snapshots.js";
 import { Tokens } from "./pages/tokens.js";
+import { notify } from "./parts/action.js";
 import { Empty, Heading } from "./parts/bits.js";
+import { ask } from "./parts/dialog.js";
 import { Frame } from "./parts/frame.js";
 
 const LISTS = new Map([
@@ -29,8 +31,20 @@ function NoPage() {
     <${Empty}>This address names nothing. <a href="#/">Go to the start</a>.<//>`;
 }
 
-function SignedIn({ token }) {
+const askToSwitch = (offered) =>
+  ask({
+    title: `Switch to the project ${offered.token.project}?`,
+    text: "This link signs you in with another token. If it is someone else's, they see all that you then type or upload.",
+    verb: "Switch",
+    run: () => adopt(offered),
+  });
+
+function SignedIn({ token, offered, problem }) {
   useEffect(followEvents, []);
+  useEffect(() => {
+    if (offered) askToSwitch(offered);
+    if (problem) notify(problem, { failed: true });
+  }, [offered, problem]);
   const [section = "sandboxes", named, ...rest] = useRoute();
   // A sandbox's token can list nothing, so its home is that sandbox.
   const name = named ?? (section === "sandboxes" ? token.sandbox : undefined);
@@ -39,9 +53,9 @@ function SignedIn({ token }) {
 }
 
 function App() {
-  const { login, problem } = useLogin();
+  const { login, offered, problem } = useLogin();
   return login
-    ? html`<${SignedIn} key=${login.token.id} token=${login.token} />`
+    ? html`<${SignedIn} key=${login.token.id} token=${login.token} offered=${offered} problem=${problem} />`
     : html`<${SignIn} problem=${problem} />`;
 }
 

@@ -1,7 +1,7 @@
 // The public API, called with the login.
 
 import { ApiError, send } from "./http.js";
-import { forgetLogin, secret } from "./login.js";
+import { noteRefusal, secret } from "./login.js";
 
 export const SANDBOXES = "/v2/sandboxes";
 export const EXTRAS = "/pinfold/v1";
@@ -24,14 +24,14 @@ export async function request(method, path, options) {
   try {
     return await send(used, method, path, options);
   } catch (error) {
-    if (error.status === 401 && used && used === secret()) forgetLogin("Your login has ended.");
+    if (error.status === 401) noteRefusal(used);
     throw error;
   }
 }
 
 const call = async (method, path, options) => (await request(method, path, options)).json();
-export const get = (path, query) => call("GET", path, { query });
-export const post = (path, body = {}, query) => call("POST", path, { body, query });
+export const get = (path, query, signal) => call("GET", path, { query, signal });
+export const post = (path, body = {}, query, signal) => call("POST", path, { body, query, signal });
 export const patch = (path, body) => call("PATCH", path, { body });
 export const remove = (path, query) => call("DELETE", path, { query });
 

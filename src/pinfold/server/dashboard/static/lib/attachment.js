@@ -11,6 +11,7 @@ const RESET = "\x1bc";
 /** Calls `report` with its state, in words. Returns what detaches it. */
 export function attach(screen, sessionId, id, report) {
   let socket, ended;
+  let held; // What is typed while the page catches up with a flood, such as the Ctrl-C that ends it.
   const size = () => ({ cols: screen.cols, rows: screen.rows });
   const send = (message) => socket?.readyState === WebSocket.OPEN && socket.send(message);
   const end = (why) => {
@@ -19,6 +20,7 @@ export function attach(screen, sessionId, id, report) {
   };
 
   function type(bytes) {
+    if (held) return held.push(bytes);
     for (let at = 0; at < bytes.length; at += MESSAGE_BYTES) {
       send(bytes.subarray(at, at + MESSAGE_BYTES));
     }
@@ -27,13 +29,21 @@ export function attach(screen, sessionId, id, report) {
   screen.onBinary((text) => type(Uint8Array.from(text, (each) => each.charCodeAt(0))));
   screen.onResize(() => send(JSON.stringify({ type: "resize", ...size() })));
 
+  function resume() {
+    const typed = held ?? [];
+    held = undefined;
+    typed.forEach(type);
+    report("Connected");
+  }
+
   function hear({ type: kind, code, reason, error }) {
-    if (kind === "attached") report("Connected");
+    if (kind === "attached") resume();
     else if (kind === "redraw") screen.write(RESET);
     else if (kind === "exit") end(reason?.message ?? `Exited with ${code}`);
     else if (kind === "error") end(error.message);
   }
 
+  /** Returns whether it left because of a flood. */
   async function converse() {
     const { url, token } = await post(`${sessionPath(sessionId)}/interactive`);
     if (ended) return;
@@ -42,26 +52,30 @@ export function attach(screen, sessionId, id, report) {
     address.protocol = address.protocol.replace("http", "ws");
     socket = Object.assign(new WebSocket(address), { binaryType: "arraybuffer" });
     socket.onopen = () => send(JSON.stringify({ type: "attach", id, ...size() }));
-    await new Promise((leave) => {
+    const flooded = await new Promise((leave) => {
       let backlog = 0;
-      socket.onclose = leave;
+      socket.onclose = () => leave(false);
       socket.onmessage = ({ data }) => {
         if (typeof data === "string") return hear(JSON.parse(data));
         screen.write(new Uint8Array(data), () => (backlog -= data.byteLength));
         // A browser cannot slow a WebSocket down. Joining again skips to the present screen.
-        if ((backlog += data.byteLength) > MAX_BACKLOG) leave();
+        if ((backlog += data.byteLength) > MAX_BACKLOG) leave(true);
       };
     });
     socket.onmessage = null;
     socket.close();
+    if (flooded) held = [];
     if (!ended) await new Promise((drawn) => screen.write("", drawn));
+    return flooded;
   }
 
   (async () => {
     while (!ended) {
-      await converse().catch((error) => {
+      const flooded = await converse().catch((error) => {
         if (error.status >= 400 && error.status < 500 && error.status !== 429) end(error.message);
       });
+      if (flooded) continue;
+      held = undefined; // After an outage, old keys could reach another program than was meant.
       if (!ended) report("Reconnecting…");
       await pause(RETRY_MS);
     }

@@ -1,8 +1,9 @@
 // Keeps pages current: they load again on the server's events, and by the clock where it has none.
 
-import { EXTRAS, records } from "./api.js";
+import { EXTRAS, get, records } from "./api.js";
 import { shared, useEffect, useRef, useState } from "./html.js";
 import { now } from "./http.js";
+import { scope } from "./login.js";
 
 const RETRY_MS = 2000;
 const EVENT_GAP_MS = 500;
@@ -26,18 +27,25 @@ export function followEvents() {
       refresh();
     }, EVENT_GAP_MS);
   };
+  async function listen(signal) {
+    let first = true; // Whatever happened before the stream opened has been missed.
+    for await (const event of records(`${EXTRAS}/events`, { signal })) {
+      if (first) reachable.set(true);
+      if (first || event.type) refreshSoon();
+      first = false;
+    }
+  }
+  // A user's token has no events, and asking for them would fill the audit log with refusals.
+  async function poll(signal) {
+    await get(`${EXTRAS}/whoami`, {}, signal);
+    reachable.set(true);
+  }
   async function follow(signal) {
     while (!signal.aborted) {
       try {
-        let first = true; // Whatever happened before the stream opened has been missed.
-        for await (const event of records(`${EXTRAS}/events`, { signal })) {
-          if (first) reachable.set(true);
-          if (first || event.type) refreshSoon();
-          first = false;
-        }
+        await (scope().seesSandbox ? listen(signal) : poll(signal));
       } catch (error) {
         if (!signal.aborted) reachable.set(error.status >= 400 && error.status < 500);
-        if (error.status === 403) await pause(RETRY_MS); // A user's token has no events.
       }
       await pause(RETRY_MS);
       if (!signal.aborted) refreshSoon();
@@ -57,13 +65,15 @@ export function followEvents() {
 
 /**
  * `{data, error, reload}` of `fetcher`, which starts afresh when `inputs` change. It runs again on
- * each `refresh` unless it is `still`, and `every` so many milliseconds.
+ * each `refresh` unless it is `still`, and `every` so many milliseconds. One that a sandbox could
+ * leave unanswered must use the signal that it is given, or it would keep one of the six connections.
  */
 export function useLive(fetcher, inputs, { every, still } = {}) {
   const key = JSON.stringify(inputs);
   const [result, setResult] = useState({});
   const reload = useRef();
   useEffect(() => {
+    const wanted = new AbortController();
     let ended, busy, again;
     async function load() {
       again = true;
@@ -71,7 +81,7 @@ export function useLive(fetcher, inputs, { every, still } = {}) {
       for (busy = true; again && !ended; ) {
         again = false;
         try {
-          const data = await fetcher();
+          const data = await fetcher(wanted.signal);
           if (!ended) setResult({ key, data });
         } catch (error) {
           // What is on the page stays through a restart of the server.
@@ -87,6 +97,7 @@ export function useLive(fetcher, inputs, { every, still } = {}) {
     const timer = every && setInterval(() => document.hidden || load(), every);
     return () => {
       ended = true;
+      wanted.abort();
       loaders.delete(load);
       clearInterval(timer);
     };

@@ -35,23 +35,48 @@ export function scope() {
 }
 
 /** Trades a token or a one-time code for a login, so that neither is ever stored. */
-export async function signIn(credential) {
+async function trade(credential) {
   if (!/^[!-~]+$/.test(credential)) throw new Error("That has a character that no token has.");
-  const login = await (await send(credential, "POST", LOGINS)).json();
-  localStorage.setItem(KEY, JSON.stringify(login));
-  state.set({ login });
+  return (await send(credential, "POST", LOGINS)).json();
 }
 
+/** The login that it replaces ends, since nobody could sign out of that any more. */
+export function adopt(login) {
+  const replaced = secret();
+  localStorage.setItem(KEY, JSON.stringify(login));
+  state.set({ login });
+  if (replaced) send(replaced, "DELETE", `${LOGINS}/current`).catch(() => {});
+}
+
+export const signIn = async (credential) => adopt(await trade(credential));
+
+const isGood = (login) =>
+  send(login.secret, "GET", "/pinfold/v1/whoami").then(() => true, (error) => error.status !== 401);
+
+/** Any page can send the browser to a link, so another token's login is only `offered`. */
 export async function signInFromLink() {
   const code = location.hash.match(/^#code=(\w+)$/)?.[1];
   if (!code) return;
   location.replace("#/");
-  await signIn(code).catch((error) => state.set({ ...state.get(), problem: error.message }));
+  try {
+    const offered = await trade(code);
+    const { login } = state.get();
+    const isOwn = ["createdBy", "project"].every((key) => login?.token[key] === offered.token[key]);
+    if (login && !isOwn && (await isGood(login))) state.set({ login, offered });
+    else adopt(offered);
+  } catch (error) {
+    state.set({ login: state.get().login, problem: error.message });
+  }
 }
 
-export function forgetLogin(problem) {
+function forgetLogin(problem) {
   localStorage.removeItem(KEY);
   state.set({ login: null, problem });
+}
+
+/** By the storage, where another tab may just have replaced the one that was `used`. */
+export function noteRefusal(used) {
+  if (used && used === (stored() ?? state.get().login)?.secret) forgetLogin("Your login has ended.");
 }
 
 export async function signOut() {

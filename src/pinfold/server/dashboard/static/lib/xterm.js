@@ -31,6 +31,18 @@ const create = document.createElement.bind(document);
 document.createElement = (tag) =>
   tag === "style" ? create("adopted-style") : Object.assign(create(tag), { setAttribute });
 
+/** xterm.js loops as often as these sequences say, so a dozen bytes would freeze the page. */
+function boundCounts(terminal) {
+  const bounds = { L: "rows", M: "rows", S: "rows", T: "rows", I: "cols", Z: "cols", b: "cols" };
+  for (const [final, side] of Object.entries(bounds)) {
+    // The public parser hands out only a copy of the parameters.
+    terminal._core.registerCsiHandler({ final }, ({ params }) => {
+      params[0] = Math.min(params[0], terminal[side]);
+      return false;
+    });
+  }
+}
+
 /** A terminal that fills `element`. It has no add-on for the clipboard, and opens no link. */
 export function openTerminal(element) {
   const style = getComputedStyle(element);
@@ -41,6 +53,7 @@ export function openTerminal(element) {
     theme: { background: style.backgroundColor, foreground: style.color },
     linkHandler: { activate() {} },
   });
+  boundCounts(terminal);
   const fit = new FitAddon();
   terminal.loadAddon(fit);
   terminal.open(element);

@@ -3,6 +3,7 @@
 import { html, shared, useLayoutEffect, useRef, useState } from "../lib/html.js";
 import { refresh } from "../lib/live.js";
 import { visible } from "../lib/text.js";
+import { notify } from "./action.js";
 import { Problem } from "./bits.js";
 
 const asked = shared(null);
@@ -37,7 +38,8 @@ function Dialog({ question }) {
       await run(Object.fromEntries(fields.map(([name, field]) => [name, valueOf(field, form.get(name))])));
       close();
     } catch (error) {
-      setState({ error });
+      if (element.current?.open) setState({ error });
+      else notify(error.message, { failed: true }); // Closing it did not stop the call.
     }
     refresh();
   }

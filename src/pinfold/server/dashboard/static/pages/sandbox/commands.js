@@ -30,10 +30,13 @@ export function Commands({ sandbox, session, item: chosen }) {
   async function run(event) {
     event.preventDefault();
     const input = event.target.elements.line;
+    const line = input.value;
+    input.value = ""; // Now, or a second Enter would run it again.
     try {
-      go(...address((await post(path, { command: "sh", args: ["-c", input.value] })).command.id));
-      input.value = "";
+      const { command } = await post(path, { command: "sh", args: ["-c", line] });
+      if (input.isConnected) go(...address(command.id));
     } catch (error) {
+      input.value ||= line;
       notify(error.message, { failed: true });
     }
     refresh();

@@ -28,12 +28,12 @@ function unspelled(text) {
 }
 
 /** The file calls of one session, as one user. */
-function filesOf(session, sudo) {
+function filesOf(session, sudo, signal) {
   const [plain, extra] = [`${sessionPath(session.id)}/fs`, `${sessionExtras(session.id)}/fs`];
   return {
-    stat: async (path) => (await post(`${extra}/stat`, { path, sudo })).entry,
-    list: async (path) => (await post(`${extra}/list`, { path, sudo })).entries,
-    read: async (path, limit) => bytesOf(await request("POST", `${plain}/read`, { body: { path, sudo } }), limit),
+    stat: async (path) => (await post(`${extra}/stat`, { path, sudo }, {}, signal)).entry,
+    list: async (path) => (await post(`${extra}/list`, { path, sudo }, {}, signal)).entries,
+    read: async (path, limit) => bytesOf(await request("POST", `${plain}/read`, { body: { path, sudo }, signal }), limit),
     write: (cwd, files) => post(`${plain}/write`, tarOf(files), { cwd, sudo }),
     mkdir: (path) => post(`${plain}/mkdir`, { path, sudo }),
     remove: (path) => post(`${extra}/remove`, { path, sudo, recursive: true }),
@@ -61,7 +61,7 @@ export function Files({ sandbox, session, item }) {
   const [sudo, setSudo] = useState(false);
   const files = filesOf(session, sudo);
   // Each look runs a program in the sandbox and is audited, so none is taken unasked.
-  const found = useLive(() => open(files, path), [path, sudo], { still: true });
+  const found = useLive((signal) => open(filesOf(session, sudo, signal), path), [path, sudo], { still: true });
   const { entries, entry } = found.data ?? {};
   const address = (to) => link("sandboxes", sandbox.name, "files", spelled(to));
   const parts = path.split("/").filter(Boolean);

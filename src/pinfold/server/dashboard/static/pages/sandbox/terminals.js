@@ -63,7 +63,8 @@ function Screen({ sessionId, id }) {
       const screen = openTerminal(element.current);
       // Tab belongs to the program, so the keyboard needs another way out.
       screen.attachCustomKeyEventHandler((event) => {
-        const leaves = event.ctrlKey && event.key === "\\";
+        // Many layouts type a backslash with AltGr, which may count as Ctrl and Alt.
+        const leaves = event.ctrlKey && !event.altKey && (event.key === "\\" || event.code === "Backslash");
         if (leaves) status.current.focus();
         return !leaves;
       });

@@ -17,7 +17,8 @@ const limitsOf = ({ vcpus, memory, processes }) =>
 
 export function Users({ sandbox, session }) {
   const path = sessionExtras(session.id);
-  const found = useLive(() => Promise.all([get(`${path}/users`), get(`${path}/groups`)]), [], { every: 5000 });
+  const read = (signal) => Promise.all(["users", "groups"].map((kind) => get(`${path}/${kind}`, {}, signal)));
+  const found = useLive(read, [], { every: 5000 });
   const manages = scope().managesSandbox;
 
   const add = () =>
