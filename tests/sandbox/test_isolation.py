@@ -48,6 +48,17 @@ def test_host_files_are_out_of_sight(server, as_root, tmp_path):
     assert str(server.home) not in as_root("cat /proc/self/mountinfo").stdout
 
 
+@pytest.mark.container_only("a microVM's leases are its own kernel's")
+def test_no_file_can_be_leased_but_the_rest_of_fcntl_works(shared):
+    def fcntl(command, argument):
+        file = "os.open('/tmp/leased', os.O_CREAT)"
+        return attempt(shared, f"call(25 if ARM else 72, {file}, {command}, {argument})")
+
+    set_lease, get_lease, duplicate, get_flags = 1024, 1025, 1030, 3
+    assert [fcntl(set_lease | high, 1) for high in (0, 1 << 32)] == ["ENOSYS"] * 2
+    assert [fcntl(each, 0) for each in (get_lease, duplicate, get_flags)] == ["ok"] * 3
+
+
 def test_a_chroot_escape_ends_at_the_sandboxes_own_root(shared):
     escape = (
         "import os; os.chroot('/tmp'); os.chdir('../' * 30); os.chroot('.'); print(os.listdir())"

@@ -8,7 +8,7 @@ from pinfold.host.linux import syscalls as linux
 
 _FILES = """
     access cachestat chdir chmod chown chroot close close_range copy_file_range creat dup dup2 dup3
-    faccessat faccessat2 fadvise64 fallocate fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl
+    faccessat faccessat2 fadvise64 fallocate fchdir fchmod fchmodat fchmodat2 fchown fchownat
     fdatasync flock fstat fstatfs fsync ftruncate futimesat getcwd getdents getdents64 lchown link
     linkat lseek lstat mkdir mkdirat mknod mknodat name_to_handle_at newfstatat open openat openat2
     pipe pipe2 pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead readlink readlinkat
@@ -75,6 +75,7 @@ _AF_NETLINK = 16
 _SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, _AF_NETLINK)
 # The default, 32-bit names, no address randomisation (for debuggers), and a query.
 _PERSONALITIES = (0, 0x8, 0x40000, 0xFFFFFFFF)
+_F_SETLEASE = 0x400
 _BTRFS_IOCTL_TYPE = 0x9400
 _REFLINK_IOCTLS = (0x40049409, 0x4020940D)
 
@@ -95,6 +96,7 @@ def seccomp_profile(cookie: int) -> dict[str, Any]:
         *(_rule(["socket", "socketpair"], _equals(0, int(f))) for f in _SOCKET_FAMILIES),
         *(_rule(["personality"], _masked(0, 0xFFFFFFFF, each)) for each in _PERSONALITIES),
         *_ioctl_rules(),
+        *_fcntl_rules(),
     ]
     return {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": errno.ENOSYS, "syscalls": rules}
 
@@ -107,6 +109,15 @@ def _ioctl_rules() -> list[dict[str, Any]]:
     bits = [1 << shift for shift in range(8, 16)]
     rules = [_rule(["ioctl"], _masked(1, bit, ~_BTRFS_IOCTL_TYPE & bit)) for bit in bits]
     return rules + [_rule(["ioctl"], _masked(1, 0xFFFFFFFF, each)) for each in _REFLINK_IOCTLS]
+
+
+def _fcntl_rules() -> list[dict[str, Any]]:
+    """All but leases, with which a drive's reader could keep backups and other readers waiting.
+
+    Every other command has that one's bit clear, or one of the lowest six set.
+    """
+    others = [_masked(1, _F_SETLEASE, 0), *(_masked(1, 1 << n, 1 << n) for n in range(6))]
+    return [_rule(["fcntl"], each) for each in others]
 
 
 def _rule(names: list[str], *arguments: dict[str, Any], refuse: bool = False) -> dict[str, Any]:
