@@ -113,6 +113,13 @@ def bare(tmp_path):
     return Server(config("directory", tmp_path / "cache"), home=home)
 
 
+def test_a_home_that_is_hard_linked_with_another_is_refused(bare, tmp_path):
+    (lock := bare.home / "server.lock").touch()
+    (tmp_path / "the-others.lock").hardlink_to(lock)
+    assert "is hard-linked with a copy" in bare.cli("uninstall", "--yes", check=False).stderr
+    assert lock.exists()
+
+
 def test_silence_is_no_yes(bare):
     refused = bare.cli("uninstall", check=False, input="y\n")
     assert (refused.returncode, "add --yes" in refused.stderr) == (1, True)

@@ -59,6 +59,11 @@ def plan_removal(home: Path) -> Removal:
         raise NotFoundError(
             f"{home} is not a Pinfold home: it {found}. Nothing was removed. Check PINFOLD_HOME."
         )
+    if (lock := home / LOCK_NAME).exists() and lock.stat().st_nlink > 1:
+        raise ConflictError(
+            f"{lock} is hard-linked with a copy of this home, so their servers cannot be told "
+            "apart. Delete the copy with rm; nothing was removed."
+        )
     if mounts := remains.mounts_below(home):
         raise ConflictError(f"{mounts[0]} is a mount in the home. Unmount it; nothing was removed.")
     others = other_homes(home)

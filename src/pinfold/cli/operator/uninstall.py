@@ -45,8 +45,8 @@ def uninstall(
         plan_removal(home)  # The answer may have been long in coming.
     with progress() as report:
         report(f"Removing {home}")
-        remove_service(home)
         with _vacated(home):
+            remove_service(home)
             shared_too = run_interruptibly(remove_home(plan))
     left = " It is a mount point, so the empty directory stays." if home.exists() else ""
     print(printable(f"Removed {home}.{left}"))
