@@ -193,9 +193,31 @@ async def test_a_mass_of_attributes_does_not_spoil_a_backup(mounts):
     assert len(os.listxattr(back)) == 2500
 
 
+async def test_a_deep_tree_takes_room_in_step_with_its_depth(top):
+    tree, back = directory(top / "tree"), directory(top / "back")
+    depth, name, fd = 100, "d" * 250, os.open(tree, os.O_RDONLY)
+    for _ in range(depth):
+        os.mkdir(name, dir_fd=fd)
+        os.ftruncate(sparse := os.open("sparse", os.O_WRONLY | os.O_CREAT, dir_fd=fd), MIB)
+        os.close(sparse)
+        fd, parent = os.open(name, os.O_RDONLY, dir_fd=fd), fd
+        os.close(parent)
+    os.close(fd)
+
+    async def packed(path, **options):
+        return b"".join([each async for each in export_tree(path, IDS, layer=True, **options)])
+
+    brief, whole = await packed(tree, brief=True), await packed(tree)
+    assert len(brief) < depth * 5000 < len(whole) / 4
+    await restore_tree(
+        back, IDS, export_tree(tree, IDS, layer=True, brief=True), layer=True, earlier=None
+    )
+    assert await packed(back) == whole
+
+
 @contextmanager
 def leased(path):
-    """As a drive's reader may. The signal that asks for the lease back ends its holder."""
+    """The signal that asks for the lease back ends its holder."""
     hold = "import fcntl, sys; file = open(sys.argv[1])\n"
     hold += "fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK); print(flush=True); input()"
     argv = [sys.executable, "-S", "-c", hold, path]

@@ -51,7 +51,9 @@ class Stores:
     ) -> AsyncGenerator[bytes]:
         behind = self._tree(earlier, kind) if earlier else None
         # Drives too, since a sandbox can keep the layers of an overlay of its own on one.
-        return export_tree(self._tree(volume, kind), self._ids, layer=True, earlier=behind)
+        return export_tree(
+            self._tree(volume, kind), self._ids, layer=True, earlier=behind, brief=True
+        )
 
     async def restore_volume(
         self, volume: str, kind: VolumeKind, source: AsyncIterable[bytes], *, earlier: str | None

@@ -18,6 +18,10 @@ An archive made against an earlier tree leaves out what the file at the same pat
 
 - `PINFOLD.shared=START-END,...` on a sparse file lists the holes to fill from that file.
 - `PINFOLD.shared=inode` makes the entry a hard link to it.
+
+A brief archive, which only `restore_tree` reads, does not grow with the square of a tree's depth:
+
+- `PINFOLD.same=N` says that a path goes on from the first N bytes of the one before.
 """
 
 import os
@@ -36,10 +40,10 @@ _MOST_RESTORED_HEADER_BYTES = GIB
 
 
 def export_tree(
-    path: Path, ids: IdRange, *, layer: bool, earlier: Path | None = None
+    path: Path, ids: IdRange, *, layer: bool, earlier: Path | None = None, brief: bool = False
 ) -> AsyncGenerator[bytes]:
     """The archive of a tree that has no writer. Close the generator to stop early."""
-    trees, arguments = {"/tree": Tree(path)}, _arguments(ids, layer)
+    trees, arguments = {"/tree": Tree(path)}, _arguments(ids, layer) | {"brief": brief}
     if earlier:
         trees["/earlier"], arguments["earlier"] = Tree(earlier), "/earlier"
     return stream_job(Job(pack, trees, arguments))
@@ -72,7 +76,7 @@ async def restore_tree(
     cross from one mount to another.
     """
     trees = {"/tree": Tree(path, writable=True)}
-    arguments = _arguments(ids, layer)
+    arguments = _arguments(ids, layer) | {"brief": True}
     arguments |= {"max_bytes": UNLIMITED_BYTES, "most_record_bytes": _MOST_RESTORED_HEADER_BYTES}
     if earlier and may_link:
         common = Path(os.path.commonpath([path, earlier]))

@@ -15,16 +15,19 @@ from pinfold.host.trees.jobs.sharing import Earlier
 
 _CHUNK_BYTES = 1 << 20
 _NOBODY = 65534
+_LONG_PATH_BYTES = 4096
 
 
-def pack(root: str, base: int, count: int, layer: bool, earlier: str | None = None) -> None:
+def pack(
+    root: str, base: int, count: int, layer: bool, brief: bool, earlier: str | None = None
+) -> None:
     with (
         Cursor(root) as cursor,
         Cursor(earlier) if earlier else contextlib.nullcontext() as behind,
         open(sys.stdout.fileno(), "wb", _CHUNK_BYTES, closefd=False) as out,
     ):
         compared = Earlier(behind, earlier, root) if earlier and behind else None
-        _Packer(cursor, out, range(base, base + count), layer, compared).pack()
+        _Packer(cursor, out, range(base, base + count), layer, brief, compared).pack()
 
 
 class _Place(NamedTuple):
@@ -44,13 +47,20 @@ class _Place(NamedTuple):
 
 class _Packer:
     def __init__(
-        self, cursor: Cursor, out: BinaryIO, ids: range, layer: bool, earlier: Earlier | None
+        self,
+        cursor: Cursor,
+        out: BinaryIO,
+        ids: range,
+        layer: bool,
+        brief: bool,
+        earlier: Earlier | None,
     ) -> None:
         self._cursor = cursor
         self._earlier = earlier
         self._out = out
         self._ids = ids
         self._layer = layer
+        self._brief = brief
         self._place: _Place | None = None
         self._prefix = b""
         self._first_names: dict[int, _Place] = {}
@@ -163,6 +173,13 @@ class _Packer:
         self._out.write(tar.padding(stored))
 
     def _write(self, header: tar.Header) -> None:
+        # The entry before is this directory or in it, so its path starts with the prefix too.
+        if self._brief and (same := len(self._prefix)) > _LONG_PATH_BYTES:
+            header.records[tar.SAME_START] = b"%d" % same
+            if (name := tar.SPARSE + b"name") in header.records:
+                header.records[name] = header.records[name][same:]
+            else:
+                header = header._replace(path=header.path[same:])
         self._out.write(tar.encode(header))
 
     def _unshift(self, host_id: int) -> int:

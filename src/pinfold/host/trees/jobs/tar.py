@@ -17,6 +17,7 @@ XATTR = b"SCHILY.xattr."
 SPARSE = b"GNU.sparse."
 KIND = b"PINFOLD.kind"
 REDIRECT = b"PINFOLD.redirect"
+SAME_START = b"PINFOLD.same"
 SHARED = b"PINFOLD.shared"
 SHARED_INODE = b"inode"
 MOST_RECORD_BYTES = 32 << 20

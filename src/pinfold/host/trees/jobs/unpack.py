@@ -46,6 +46,7 @@ def unpack(
     max_bytes: int,
     earlier: str | None = None,
     most_record_bytes: int = tar.MOST_RECORD_BYTES,
+    brief: bool = False,
 ) -> None:
     with (
         Cursor(root) as cursor,
@@ -56,8 +57,12 @@ def unpack(
         reader = tar.Reader(stream, most_record_bytes)
         ids = range(base, base + count)
         unpacker = _Unpacker(reader, cursor, linked, behind, ids, layer, max_bytes)
+        before = b""
         while header := _next_header(reader):
             try:
+                if brief and (same := header.records.get(tar.SAME_START)):
+                    header = header._replace(path=before[: tar.decimal(same)] + header.path)
+                before = header.path
                 unpacker.add(header)
             except (ValueError, OverflowError, struct.error, OSError) as error:
                 if isinstance(error, OSError) and error.errno in _NOT_THE_ARCHIVES_FAULT:
