@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from pinfold.cli.outcome import UsageError
-from pinfold.cli.text_files import bad_line, read_text
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.presets import PRESETS
+from pinfold.model.text_files import bad_line, read_text
 from pinfold.sdk.network import is_cidr
 from pinfold.sdk.policy import NetworkPolicy, combined
 

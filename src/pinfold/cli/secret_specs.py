@@ -4,9 +4,9 @@ import os
 import re
 
 from pinfold.cli.outcome import UsageError
-from pinfold.cli.text_files import read_text
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.presets import PROVIDERS
+from pinfold.model.text_files import read_text
 from pinfold.sdk.secrets import DEFAULT_GIT_USERNAME, Secret
 
 _GIT = r"git:https://(?:(?P<username>[^:/@]+)@)?(?P<place>.+)"

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 AnyInstance = TypeVar("AnyInstance", bound=Instance)
 VolumeKind = Literal["drive", "layer"]
-_TREES: dict[VolumeKind, str] = {"drive": "files", "layer": "upper"}
+TREES: dict[VolumeKind, str] = {"drive": "files", "layer": "upper"}
 """Where in a volume the files are. Sandboxes never see, and so cannot replace, this name."""
 
 
@@ -250,4 +250,4 @@ class Host:
         os.chown(self._tree(volume, kind), self._ids.base, self._ids.base)
 
     def _tree(self, volume: str, kind: VolumeKind = "drive") -> Path:
-        return self.volumes.path(volume) / _TREES[kind]
+        return self.volumes.path(volume) / TREES[kind]

@@ -8,7 +8,7 @@ from pathlib import Path
 from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
 from pinfold.host.images.scratch import scratch_directory
-from pinfold.host.machine import Host, VolumeKind
+from pinfold.host.machine import TREES, Host, VolumeKind
 from pinfold.host.storage import Storage, open_storage
 from pinfold.host.trees.archive import UNLIMITED_BYTES, export_tree, restore_tree
 from pinfold.model.storage import DriverSetting
@@ -68,4 +68,4 @@ class Stores:
         await self.volumes.size(volume, exact=True)
 
     def _tree(self, volume: str, kind: VolumeKind) -> Path:
-        return self.volumes.path(volume) / ("files" if kind == "drive" else "upper")
+        return self.volumes.path(volume) / TREES[kind]

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from pinfold.cli import options
 from pinfold.cli.display import complain, print_json
 from pinfold.cli.engine_option import EngineName
 from pinfold.cli.operator import background, service
@@ -15,7 +16,6 @@ from pinfold.cli.operator.logs import logs, start_logging
 from pinfold.cli.operator.privilege import become_root, can_serve
 from pinfold.model.home import RunningServer, current_home, find_server, setting_variables
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 _NOT_RUNNING = 3
 """As for `systemctl status`."""
 
@@ -85,7 +85,7 @@ def serve(
     return 0
 
 
-def doctor(json: Json = False) -> int:
+def doctor(json: options.AsJson = False) -> int:
     """Check this machine, and name the fix for whatever is missing."""
     from pinfold.cli.operator.doctor import examine, show
 
@@ -140,7 +140,7 @@ def restart() -> None:
         print(f"The server {_whereabouts(background.start_server(home))}")
 
 
-def status(json: Json = False) -> int:
+def status(json: options.AsJson = False) -> int:
     """Say whether the server is running. Exits with 3 if it is not."""
     home = current_home()
     server = find_server(home)

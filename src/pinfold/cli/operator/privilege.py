@@ -31,9 +31,11 @@ def require_server_package() -> None:
             "Pinfold's server runs on Linux. Use one there with `pinfold login URL`."
         )
     if not can_serve():
+        from pinfold.model.extras import how_to_install
+
         raise UnavailableError(
-            "Only Pinfold's client is installed. Install it again with the extra `server`, as in "
-            "`pip install '.[server]'`, or use one elsewhere with `pinfold login URL`."
+            "Only Pinfold's client is installed, which can use a server elsewhere with "
+            f"`pinfold login URL`. {how_to_install('server')}"
         )
 
 

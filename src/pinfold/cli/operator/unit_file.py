@@ -17,8 +17,8 @@ Description=Pinfold sandbox server
 Wants=network-online.target
 After=network-online.target
 RequiresMountsFor={mounts}
-StartLimitIntervalSec=120
-StartLimitBurst=10
+# It never gives up, since a backup can hold the home for a long time.
+StartLimitIntervalSec=0
 
 [Service]
 Type=notify
@@ -30,7 +30,7 @@ ExecStart=:{command}
 ExecStop=-/bin/sh -c '[ "$$(systemctl is-system-running)" != stopping ] || kill -USR1 $$MAINPID'
 SyslogIdentifier={name}
 Restart=on-failure
-RestartSec=2
+RestartSec=3
 TimeoutSec={patience}
 Delegate=yes
 # Sandboxes and their gateway outlive the server.

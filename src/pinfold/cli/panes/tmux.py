@@ -16,7 +16,7 @@ from pinfold.panes.state import State
 # A tmux server that is already running has an environment of its own.
 _CARRIED = (
     *("PINFOLD_URL", "PINFOLD_TOKEN", "PINFOLD_CONTEXT", "PINFOLD_HOME", "PINFOLD_PANES_HOME"),
-    *("XDG_CONFIG_HOME", "XDG_STATE_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR"),
+    *("XDG_CONFIG_HOME", "XDG_STATE_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR", "PINFOLD_CA_FILE"),
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
 )
 _WITH_VARIABLES = '. "$1"; rm -f "$1"; shift; exec "$@"'
