@@ -4,6 +4,7 @@ import contextlib
 import json
 import resource
 import socket
+import ssl
 import subprocess
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import pinfold
 from pinfold.control.settings import Settings
 from pinfold.model.errors import PinfoldError
+from pinfold.server.certificates import Certificate
 from pinfold.server.listening import encryption
 from pinfold.server.previews.listeners import MAX_CONNECTIONS
 from tests.operations import from_afar
@@ -108,6 +110,28 @@ def test_a_renewal_is_taken_up_and_half_of_one_is_not(secure, stem, names, port)
     assert "the earlier certificate stays in use" in secure.log()
     key.write_bytes(its_key)
     assert presented(secure, name, port) == next_one
+
+
+def test_a_renewal_that_could_not_be_read_at_first_is_taken_up_later(tmp_path):
+    issuer = Issuer(tmp_path)
+    context = Certificate("tls", tmp_path / "api.crt", tmp_path / "api.key").context
+
+    def shake_hands():
+        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client = issuer.context.wrap_bio(down, up, server_hostname=API_NAME)
+        for side in (client, context.wrap_bio(up, down, server_side=True), client):
+            with contextlib.suppress(ssl.SSLWantReadError):
+                side.do_handshake()
+        return client.getpeercert(binary_form=True)
+
+    renewed = issuer.issue("api", API_NAME)
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, usual[1]))
+    try:
+        assert shake_hands() != renewed
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+    assert shake_hands() == renewed
 
 
 def test_a_restart_that_could_not_finish_leaves_the_server_running(secure):

@@ -21,7 +21,7 @@ class Certificate:
     def __init__(self, section: str, chain: Path, key: Path) -> None:
         self._section = section
         self._files = {"certificate": chain, "key": key}
-        self._seen = self._stamp()
+        self._loaded = self._tried = self._stamp()
         self._current = self._load()
         self.context = self._current
         """To listen with. Each handshake moves on to the latest."""
@@ -29,14 +29,16 @@ class Certificate:
 
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
         """OpenSSL calls this for a client that sends no name too."""
-        if (stamp := self._stamp()) != self._seen:
-            self._seen = stamp
+        if (stamp := self._stamp()) != self._loaded:
             try:
-                self._current = self._load()
+                self._current, self._loaded = self._load(), stamp
                 log.info("loaded the new %s", self._files["certificate"])
             except InvalidRequestError as error:
-                # As it may between the writing of one file and of the other.
-                log.warning("the earlier certificate stays in use. %s", error.message)
+                # As it may between the writing of one file and of the other. The next handshake
+                # tries again, since the cause may pass with no change to the files.
+                if stamp != self._tried:
+                    log.warning("the earlier certificate stays in use. %s", error.message)
+            self._tried = stamp
         connection.context = self._current
 
     def _stamp(self) -> list[tuple[int, int, int]] | None:
