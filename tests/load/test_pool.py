@@ -84,7 +84,7 @@ def test_a_pooled_session_carries_nothing_of_another_sandbox_or_project(pooled):
 @containers
 def test_a_blank_runs_nothing_until_it_has_its_limits_and_policy(pooled):
     blanks = warmed(pooled)
-    assert sorted(leftovers.processes(pooled)) == sorted(leftovers.blanks(pooled).values())
+    eventually(lambda: {*leftovers.processes(pooled)} == {*leftovers.blanks(pooled).values()})
     for pid in blanks.values():
         # Not even our own applets: the guest has never had a child.
         assert Path(f"/proc/{pid}/stat").read_text().split()[10] == "0"

@@ -126,6 +126,8 @@ def of_sessions(server):
 
 
 def assert_none(server):
-    with suppress(AssertionError):
-        eventually(lambda: not of_sessions(server), within=10)
-    assert not (found := of_sessions(server)), found
+    """One clean look is enough: a leak stays, while the next look may meet a blank as it boots."""
+    try:
+        eventually(lambda: not of_sessions(server))
+    except AssertionError:
+        raise AssertionError(of_sessions(server)) from None

@@ -175,8 +175,9 @@ def require_drive(settings: Settings, tables: Tables, project: str) -> None:
 def require_storage(context: Context, project: str) -> None:
     """Before work that may store more. Never before a stop, whose files must be saved."""
     limit, setting = context.settings.quotas.of(project, "storage")
-    read = context.catalog.read
-    if limit is not None and (stored := _stored_bytes(context, read, project)) >= limit:
+    if limit is None:
+        return
+    if (stored := _stored_bytes(context, context.catalog.read, project)) >= limit:
         raise StorageFullError(
             f"{_rule(project, 'storage', limit)}, and has {format_size(stored)}. Delete some "
             f"(`pinfold df` shows their sizes), or raise {setting} in config.toml.",
