@@ -1,8 +1,8 @@
 """TLS without a proxy, set up as the manual says."""
 
 import contextlib
+import errno
 import json
-import resource
 import socket
 import ssl
 import subprocess
@@ -112,7 +112,7 @@ def test_a_renewal_is_taken_up_and_half_of_one_is_not(secure, stem, names, port)
     assert presented(secure, name, port) == next_one
 
 
-def test_a_renewal_that_could_not_be_read_at_first_is_taken_up_later(tmp_path):
+def test_a_renewal_that_could_not_be_read_at_first_is_taken_up_later(tmp_path, monkeypatch):
     issuer = Issuer(tmp_path)
     context = Certificate("tls", tmp_path / "api.crt", tmp_path / "api.key").context
 
@@ -125,12 +125,14 @@ def test_a_renewal_that_could_not_be_read_at_first_is_taken_up_later(tmp_path):
         return client.getpeercert(binary_form=True)
 
     renewed = issuer.issue("api", API_NAME)
-    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, usual[1]))
-    try:
+
+    def out_of_descriptors(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    # Not by lowering the real limit, which would break this process's other threads.
+    with monkeypatch.context() as patch:
+        patch.setattr(ssl.SSLContext, "load_cert_chain", out_of_descriptors)
         assert shake_hands() != renewed
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
     assert shake_hands() == renewed
 
 
