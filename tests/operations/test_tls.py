@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import resource
 import socket
 import ssl
 import subprocess
