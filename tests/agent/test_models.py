@@ -25,6 +25,7 @@ def one_by_one(*replies):
 
 
 @pytest.mark.parametrize("model", [*FORMATS[:2], pytest.param(FORMATS[2], marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_overloads_and_broken_streams_are_retried(agent, model):
     never = Call("write", file_path="never", content="")
     script = one_by_one(

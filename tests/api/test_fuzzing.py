@@ -67,8 +67,8 @@ def faults_of(operation, world, session, examples):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("examples", [5, pytest.param(100, marks=pytest.mark.slow)])
-def test_no_request_makes_the_server_fail(sealed, examples):
+@pytest.mark.slow
+def test_no_request_makes_the_server_fail(sealed):
     server, namespace = sealed
     with namespace.entered(), requests.Session() as session:
         # Not an operator's, which could have the built-in images built.
@@ -84,7 +84,7 @@ def test_no_request_makes_the_server_fail(sealed, examples):
 
         world, faults, succeeded = World(api), [], 0
         for operation in operations:
-            found, statuses = faults_of(operation, world, session, examples)
+            found, statuses = faults_of(operation, world, session, examples=100)
             faults += found
             succeeded += min(statuses) < 300
             if operation.method != "get" and "/sandboxes" in operation.path:

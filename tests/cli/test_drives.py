@@ -112,6 +112,7 @@ def test_df_and_gc(cli, drive):
     assert drive in [each["name"] for each in cli.json("gc")]
 
 
+@pytest.mark.slow
 def test_a_limit_that_ends_a_session_is_named(start_server):
     cli = Cli(start_server('[storage]\ndriver = "directory"').env)
     cli("drive", "create", "small", "--max-size", "16M")

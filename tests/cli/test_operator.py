@@ -53,6 +53,7 @@ def as_nobody(server, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_start_status_logs_and_stop(idle):
     assert (status(idle)["code"], status(idle)["pid"]) == (3, None)
     with ThreadPoolExecutor() as pool:

@@ -109,6 +109,7 @@ def test_it_is_not_stopped_in_the_background_of_a_terminal(cli, tag):
     assert done.returncode == 5
 
 
+@pytest.mark.slow
 def test_the_sandbox_outlasts_the_default_timeout_while_attached(start_server):
     server = start_server('[defaults]\ntimeout = "3s"')
     done = Cli(server.env)("run", "--image", TINY, "sh", "-c", "sleep 7; echo alive")

@@ -19,6 +19,7 @@ def test_a_printing_terminal_keeps_its_session_with_no_client_and_across_a_resta
     settles(lambda: sandbox.refresh().expires_at > deadline, True)
 
 
+@pytest.mark.slow
 def test_a_session_ends_once_its_terminal_falls_silent(server):
     client = pinfold.Client(url=server.url, token=server.token)
     with pinfold.Sandbox.create(client=client, image=TINY, timeout=3) as sandbox:

@@ -34,6 +34,7 @@ def test_a_file_goes_there_and_back(box, size):
     assert box.sh("sha256sum < deep/er/file")[:64] == hashlib.sha256(content).hexdigest()
 
 
+@pytest.mark.slow
 def test_a_gigabyte_goes_there_and_back(box):
     block, sent = random.Random(4).randbytes(MIB), hashlib.sha256()
     size = scaled(GIB, microvm=128 * MIB)

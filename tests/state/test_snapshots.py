@@ -19,6 +19,7 @@ def statuses(api, box):
     return [each["status"] for each in listed]
 
 
+@pytest.mark.slow
 def test_three_rounds_of_write_stop_and_resume_keep_every_write(api):
     box = api.create()
     for number in range(3):

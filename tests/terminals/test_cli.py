@@ -120,6 +120,7 @@ def test_a_user_has_a_shell_that_others_do_not_land_in(tmux, sandbox, server):
     assert "add `-u coder`" in server.cli("attach", sandbox.name, "work", check=False).stderr
 
 
+@pytest.mark.slow
 def test_a_client_rides_out_a_restart(tmux_for, private):
     server, box = private
     window = tmux_for(server).pinfold("shell", box.name, "--name", "kept")

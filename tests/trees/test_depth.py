@@ -13,8 +13,9 @@ from tests.trees.support import IDS, deep_leaf, directory, make_deep_tree
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize("depth", [2500, pytest.param(10_000, marks=pytest.mark.slow)])
-async def test_every_walk_reaches_past_path_max(top, depth):
+@pytest.mark.slow
+async def test_every_walk_reaches_past_path_max(top):
+    depth = 10_000
     tree, copy, imported = (directory(top / name) for name in ("tree", "copy", "imported"))
     make_deep_tree(tree, depth)
     assert await measure_tree(tree) > depth * 512
