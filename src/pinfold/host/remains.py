@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import fcntl
-import json
 import os
 import re
 import signal
 import time
 from pathlib import Path
 
-from pinfold.host.cgroups.tree import Directories, SessionCgroup, root_name
+from pinfold.host.cgroups.tree import Directories, SessionCgroup, recorded_roots
 from pinfold.host.ids import recorded_id_range
 from pinfold.host.linux import btrfs
 from pinfold.host.linux.files import closing_fd
@@ -103,10 +102,4 @@ def _own(directory: Path, relative: str) -> Path | None:
 
 def _cgroup_roots(home: Path) -> list[Directories]:
     record = _own(home, "run/cgroups.json")
-    every = json.loads(record.read_bytes()) if record else []
-    # A copy of a home has the original's record, but another name.
-    return [
-        {controller: Path(path) for controller, path in roots.items()}
-        for roots in every
-        if all(Path(path).name == root_name(home) for path in roots.values())
-    ]
+    return recorded_roots(home, record) if record else []

@@ -50,14 +50,11 @@ class CgroupTree:
         if placement.is_v2():
             own = {V2: placement.claim_v2_parent(name, chosen_parent)}
         self._roots = {controller: path / name for controller, path in own.items()}
-        # Sessions stay where an earlier server put them, which may have had another cgroup. A copy
-        # of the home has the record too, but another name, so it leaves them alone.
+        # Sessions stay where an earlier server put them, which may have had another cgroup.
         self._earlier = [
             roots
-            for roots in _read_record(record)
-            if roots != self._roots
-            and all(path.name == name for path in roots.values())
-            and any(path.exists() for path in roots.values())
+            for roots in recorded_roots(home, record)
+            if roots != self._roots and any(path.exists() for path in roots.values())
         ]
         self.roots = (*self._earlier, self._roots)
         """Wherever sessions may be. `Envelope` limits them."""
@@ -150,14 +147,14 @@ class SessionCgroup:
                     raise
 
     def cpu_ms(self) -> int:
-        with _unless_gone():
+        with gauges.unless_gone():
             if self._v2:
                 return int(self._at(V2, "cpu.stat").read_text().split()[1]) // 1000
             return int(self._at("cpuacct", "cpuacct.usage").read_text()) // 1_000_000
         return 0
 
     def memory_bytes(self) -> int:
-        with _unless_gone():
+        with gauges.unless_gone():
             return gauges.held_memory(self._at("memory"), gauges.machine_memory(), v2=self._v2)
         return 0
 
@@ -185,7 +182,7 @@ class SessionCgroup:
 
     def thaw(self) -> None:
         file, value = ("cgroup.freeze", "0") if self._v2 else ("freezer.state", "THAWED")
-        with _unless_gone():
+        with gauges.unless_gone():
             self._at("freezer", file).write_text(value)
 
     async def destroy(self, dying: Process | None) -> None:
@@ -215,7 +212,7 @@ class SessionCgroup:
             swap.write_text("0" if self._v2 else memory)
 
     def _try_freezing(self) -> bool:
-        with _unless_gone():
+        with gauges.unless_gone():
             if self._v2:
                 self._at(V2, "cgroup.freeze").write_text("1")
                 return "frozen 1" in self._at(V2, "cgroup.events").read_text()
@@ -266,16 +263,6 @@ def _directory(directories: Directories, controller: str) -> Path:
     return directories.get(controller) or directories[V2]
 
 
-@contextlib.contextmanager
-def _unless_gone() -> Iterator[None]:
-    """systemd removes an earlier server's scope as it empties, even under a file that is open."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _GONE:
-            raise
-
-
 def _children(directory: Path) -> list[Path]:
     try:
         # Two links mean no subdirectory, which spares listing dozens of control files.
@@ -294,7 +281,7 @@ def _post_order(directory: Path) -> Iterator[Path]:
 
 
 def _members(directory: Path) -> list[int]:
-    with _unless_gone():
+    with gauges.unless_gone():
         return [int(pid) for pid in (directory / "cgroup.procs").read_text().split()]
     return []
 
@@ -305,8 +292,14 @@ def _remove_if_empty(directories: Directories) -> None:
             directory.rmdir()
 
 
-def _read_record(record: Path) -> list[dict[str, Path]]:
+def recorded_roots(home: Path, record: Path) -> list[Directories]:
+    """A copy of the home has the record too, but another name, so it leaves those alone."""
     try:
-        return [{c: Path(p) for c, p in roots.items()} for roots in json.loads(record.read_bytes())]
+        every = json.loads(record.read_bytes())
     except FileNotFoundError:
         return []
+    return [
+        {controller: Path(path) for controller, path in roots.items()}
+        for roots in every
+        if all(Path(path).name == root_name(home) for path in roots.values())
+    ]
