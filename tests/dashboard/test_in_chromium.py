@@ -79,7 +79,7 @@ def test_a_sandbox_is_created_extended_forked_stopped_and_deleted(ui, project):
 
 def test_typing_in_a_terminal_with_the_keyboard_alone(site, ui, project):
     box = project.create()
-    box.write("hostile", f"{MARKUP}\x1b]0;{MARKUP}\x07\x1b]52;c;aGk=\x07\n".encode())
+    box.write("hostile", f"{MARKUP}\x1b]0;{MARKUP}\x07\n".encode())
     keyboard, screen = ui.page.keyboard, ui.page.locator(".xterm-rows")
 
     def press(target):
@@ -111,6 +111,26 @@ def test_typing_in_a_terminal_with_the_keyboard_alone(site, ui, project):
     ui.sees("Exited with 7")
     keyboard.press("Control+\\")
     expect(ui.page.get_by_text("Exited with 7").locator("..")).to_be_focused()
+
+
+def test_a_terminal_reaches_no_clipboard_and_opens_no_link(ui, project):
+    box = project.create()
+    link = f"\x1b]8;;http://{OTHER_SITE}/\x07bait\x1b]8;;\x07"
+    box.write("hostile", f"\x1b]52;c;aGk=\x07\x1b]52;c;?\x07{link}\n".encode())
+    ui.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    ui.open(f"sandboxes/{box.name}/terminal")
+    ui.page.evaluate("navigator.clipboard.writeText('mine')")
+    ui.button("New terminal").click()
+    ui.sees("Connected")
+    ui.page.keyboard.type("cat hostile; cat > answered\n")
+    bait = ui.page.locator(".xterm-rows").get_by_text("bait")
+    bait.hover(force=True)
+    expect(ui.page.locator(".xterm-cursor-pointer")).to_be_attached()
+    bait.click(force=True)
+    ui.page.keyboard.type("typed\n")
+    assert eventually(lambda: ui.page.wait_for_timeout(20) or box.read("answered")) == b"typed\n"
+    assert ui.page.evaluate("navigator.clipboard.readText()") == "mine"
+    assert (ui.context.pages, ui.faults) == ([ui.page], [])
 
 
 def test_commands_and_their_output_stay_text(ui, project):

@@ -65,6 +65,16 @@ def test_plain_http_stays_on_loopback_for_the_machines_own_clients(secure, sandb
                 assert not plain.recv(100).startswith(b"HTTP")
 
 
+@pytest.mark.parametrize("port", [443, 8443])
+def test_nothing_older_than_tls_1_2_is_spoken(secure, port):
+    def connects(version):
+        argv = ["openssl", "s_client", "-connect", f"{ADDRESS}:{port}", version]
+        argv += ["-cipher", "DEFAULT@SECLEVEL=0"]
+        return not subprocess.run(argv, input=b"", capture_output=True).returncode
+
+    assert [connects("-tls1_1"), connects("-tls1_2")] == [False, True]
+
+
 def test_no_proxy_is_believed_unless_it_is_named(secure):
     assert from_afar.recorded_address(secure, secure.api.http, secure.url, "a") == "127.0.0.1"
 
