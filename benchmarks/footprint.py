@@ -12,7 +12,7 @@ from typing import Self
 
 from benchmarks.installation import Installation
 from benchmarks.rows import SizeRow
-from pinfold.host.cgroups.tree import root_name
+from pinfold.model.home import home_label
 
 _SETTLE_S = 10
 """For the kernel to free what runc left, and for the pool to refill."""
@@ -77,7 +77,7 @@ def _free_on_processors() -> int:
 
 def _memory_cgroup(home: Path) -> Path:
     top = Path("/sys/fs/cgroup")
-    return next((top / "memory" if (top / "memory").is_dir() else top).rglob(root_name(home)))
+    return next((top / "memory" if (top / "memory").is_dir() else top).rglob(home_label(home)))
 
 
 def _gateway(home: Path) -> str:

@@ -13,11 +13,11 @@ from benchmarks.rows import AnyRow, SizeRow
 from benchmarks.timing import Stopwatch, compare, until_idle
 from pinfold.control.configuration import default_config
 from pinfold.control.settings import Settings
-from pinfold.host.cgroups.tree import root_name
 from pinfold.host.engines.microvm.cache import Cache
 from pinfold.host.engines.microvm.disks import image_directory
 from pinfold.host.engines.microvm.initramfs import cpio_archive, cpio_entry
 from pinfold.host.engines.microvm.qemu import machine_memory_mib
+from pinfold.model.home import home_label
 from tests.support.server import TRY_KVM
 
 TARGET = 0.2
@@ -132,7 +132,7 @@ def _idle_private_mb(pinfold: Installation) -> float:
 
 
 def _private_kib(home: Path, session_id: str) -> int:
-    lists = Path("/sys/fs/cgroup").glob(f"**/{root_name(home)}/{session_id}/**/cgroup.procs")
+    lists = Path("/sys/fs/cgroup").glob(f"**/{home_label(home)}/{session_id}/**/cgroup.procs")
     pids = {pid for path in lists for pid in path.read_text().split()}
     lines = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids).splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith("Private_"))

@@ -109,7 +109,7 @@ def test_what_a_sandbox_wrote_stays_inert_in_the_file_and_on_the_screen(written)
     path = home.home / "logs/server.log"
     assert re.fullmatch(rb"[ -~]+\n", path.read_bytes())
     with path.open("ab") as file:
-        file.write(b"plain text of an earlier release \x1b[2J\xff\n[1]\n")
+        file.write(b"plain text \x1b[2J\xff\n[1]\n")
 
     shown = home.cli("server", "logs").stdout
     assert re.fullmatch(r"[ -~\n]+", shown)

@@ -11,8 +11,8 @@ import pytest
 
 from pinfold.cli.operator.service import UNITS, unit_name
 from pinfold.cli.operator.unit_file import HEADING
-from pinfold.host.cgroups.tree import root_name
 from pinfold.host.ids import IdRange
+from pinfold.model.home import home_label
 from pinfold.model.units import GIB
 from tests.operations.homes import commit, config
 from tests.support import leftovers
@@ -67,7 +67,7 @@ def traces(server):
             if home + b"/" in held or home + b"\0" in held or process.stat().st_uid == ids.gateway:
                 found.append(process)
     for directory, children, _ in os.walk("/sys/fs/cgroup"):
-        found += [f"{directory}/{name}" for name in children if root_name(server.home) in name]
+        found += [f"{directory}/{name}" for name in children if home_label(server.home) in name]
     return found + [p for p in (server.home, CLAIMS / str(ids.base)) if os.path.lexists(p)]
 
 

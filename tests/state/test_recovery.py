@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from pinfold.host.linux.files import closing_fd
+from pinfold.model.home import home_label
 from pinfold.model.units import GIB, MIB
 from tests.support import leftovers
 from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS, refusal
@@ -68,7 +69,7 @@ def test_after_a_kill_a_restart_and_a_delete_nothing_is_left(start_server, drive
     leftovers.assert_none(server)
     server.stop()
     assert (leftovers.processes(server), leftovers.cgroups(server.home)) == ([], [])
-    assert not list(Path("/sys/fs/cgroup").rglob(leftovers.root_name(server.home)))
+    assert not list(Path("/sys/fs/cgroup").rglob(home_label(server.home)))
     assert eventually(lambda: not leftovers.loop_devices(server.home))
 
 

@@ -7,7 +7,7 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
-from pinfold.host.cgroups.tree import root_name
+from pinfold.model.home import home_label
 from tests.support.server import eventually
 
 _STAGED = {"guest", "empty", "devices"}
@@ -15,7 +15,7 @@ _STAGED = {"guest", "empty", "devices"}
 
 def cgroups(home):
     """Those of its sessions, in every hierarchy."""
-    name = root_name(home)
+    name = home_label(home)
     return sorted(
         Path(directory, child)
         for directory, children, _ in os.walk("/sys/fs/cgroup")

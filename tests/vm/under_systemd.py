@@ -20,9 +20,8 @@ import pytest
 
 from pinfold.cli.operator.local_token import grant_local_token
 from pinfold.cli.operator.service import UNITS, remove_service
-from pinfold.host.cgroups.tree import root_name
 from pinfold.host.network import HOST_ALIAS
-from pinfold.model.home import find_server
+from pinfold.model.home import find_server, home_label
 from tests.support.api import EXTRAS, Box, text_of
 from tests.support.network import echo
 from tests.support.server import PINFOLD, eventually
@@ -230,7 +229,7 @@ def test_installed_its_ceilings_hold_its_sandboxes_too(installed):
     [scope] = CGROUPS.glob(f"system.slice/pinfold-*-{installed.connect().pid}.scope")
     found = [(scope / name).read_text() for name in ("memory.max", "pids.max", "cpu.max")]
     assert found == [f"{1500 << 20}\n", "5000\n", "150000 100000\n"]
-    assert (scope / root_name(installed.home)).is_dir()
+    assert (scope / home_label(installed.home)).is_dir()
     output("systemctl", "revert", installed.unit)
 
 
@@ -239,7 +238,7 @@ def test_installed_it_is_what_setup_and_a_users_command_start(installed):
     assert set_up(installed, "--user", "alice").pid == before
     installed.cli("server", "stop", "--sandboxes")
     assert shown(installed.unit, "ActiveState") == "inactive"
-    eventually(lambda: not list(CGROUPS.rglob(f"{root_name(installed.home)}*")))
+    eventually(lambda: not list(CGROUPS.rglob(f"{home_label(installed.home)}*")))
     listed = as_alice(installed.home, "ls", PINFOLD_POOL__MOST="1")
     assert (listed.returncode, "does not get variables" in listed.stderr) == (0, True), listed
     assert shown(installed.unit, "MainPID") == str(installed.connect().pid)

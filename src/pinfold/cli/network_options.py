@@ -62,7 +62,7 @@ def parse_policy(
         parts.append(parse_allowed(allow))
     if mode:
         parts.append(NetworkPolicy.from_api({"mode": mode}))
-    denied = _items(deny or [])
+    denied = split_lists(deny or [])
     if wrong := next((each for each in denied if not is_cidr(each)), None):
         raise UsageError(f"--deny takes addresses or CIDRs like 203.0.113.0/24, not {wrong!r}.")
     if not parts and not denied:
@@ -72,7 +72,7 @@ def parse_policy(
 
 def parse_allowed(lists: list[str]) -> NetworkPolicy:
     domains, presets, cidrs = [], [], []
-    for item in _items(lists):
+    for item in split_lists(lists):
         if item in PRESETS:
             presets.append(item)
         elif is_cidr(item):
@@ -89,7 +89,7 @@ def parse_allowed(lists: list[str]) -> NetworkPolicy:
     return NetworkPolicy(domains=domains, presets=presets, allowed_cidrs=cidrs)
 
 
-def _items(lists: list[str]) -> list[str]:
+def split_lists(lists: list[str]) -> list[str]:
     return [item for each in lists for item in each.replace(",", " ").split()]
 
 

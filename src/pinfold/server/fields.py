@@ -20,7 +20,7 @@ class Body(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel)
 
 
-def _matching(pattern: str, advice: str) -> AfterValidator:
+def matching(pattern: str, advice: str) -> AfterValidator:
     compiled = re.compile(pattern)
 
     def check(text: str) -> str:
@@ -67,31 +67,29 @@ def _integer(least: int, most: int) -> Any:
 
 Name = Annotated[
     str,
-    _matching(r"[A-Za-z0-9_-]{1,128}", "use 1 to 128 letters, digits, - and _"),
+    matching(r"[A-Za-z0-9_-]{1,128}", "use 1 to 128 letters, digits, - and _"),
     AfterValidator(_not_reserved),
 ]
-Identifier = Annotated[str, _matching(r"[!-~]{1,128}", "is not an id or a name")]
+Identifier = Annotated[str, matching(r"[!-~]{1,128}", "is not an id or a name")]
 ImageName = Annotated[
     str,
-    _matching(
+    matching(
         r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,383}", "use up to 384 letters, digits and _ . : / @ + -"
     ),
 ]
-Region = Annotated[str, _matching(r"[a-z0-9-]{1,32}", "use up to 32 of a-z, 0-9 and -")]
+Region = Annotated[str, matching(r"[a-z0-9-]{1,32}", "use up to 32 of a-z, 0-9 and -")]
 Text = Annotated[str, AfterValidator(_passable)]
 """Anything that Linux takes as an argument, a variable or a path."""
 Path = Annotated[Text, AfterValidator(_not_empty)]
-VariableName = Annotated[
-    Text, _matching(r"[^=]+", "a variable's name must be non-empty, without =")
-]
+VariableName = Annotated[Text, matching(r"[^=]+", "a variable's name must be non-empty, without =")]
 Environment = Annotated[
     dict[VariableName, Text], Field(max_length=4096), AfterValidator(_fits_linux)
 ]
 TagKey = Annotated[
-    str, _matching(r"[^:\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 characters, and no colon")
+    str, matching(r"[^:\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 characters, and no colon")
 ]
 TagValue = Annotated[
-    str, _matching(r"[^\x00-\x1f\ud800-\udfff]{0,256}", "use up to 256 printable characters")
+    str, matching(r"[^\x00-\x1f\ud800-\udfff]{0,256}", "use up to 256 printable characters")
 ]
 Tags = Annotated[dict[TagKey, TagValue], Field(max_length=5)]
 Port = Annotated[int, _integer(1, 65535)]

@@ -110,7 +110,7 @@ class Start:
             forge_api=self.forge_api,
             image=self.image,
             ports=self.ports or (),
-            allow=network_options._items(self.allow) if self.allow else None,
+            allow=network_options.split_lists(self.allow) if self.allow else None,
         )
 
 

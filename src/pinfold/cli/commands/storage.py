@@ -7,7 +7,6 @@ import typer
 from pinfold.cli import options
 from pinfold.cli.connect import connect
 from pinfold.cli.display import counted, print_json, print_table, printable
-from pinfold.model.errors import NotFoundError
 from pinfold.model.units import format_size
 from pinfold.sdk.events import Events
 from pinfold.sdk.storage import Garbage, ItemUsage, ProjectUsage, Storage
@@ -36,10 +35,7 @@ def df(
     """
     client = connect()
     usage = Storage.usage(client=client)
-    try:
-        warnings = Events.warnings(client=client)
-    except NotFoundError:  # The server is of an earlier release.
-        warnings = ()
+    warnings = Events.warnings(client=client)
     if as_json:
         print_json({**usage.raw, "warnings": [each.raw for each in warnings]})
         return

@@ -70,7 +70,7 @@ def logs(
 
 
 def _parse(line: bytes) -> Mapping[str, object]:
-    """A line may be an earlier release's plain text, or have been cut short by a full disk."""
+    """A line may have been cut short by a full disk."""
     text = line.decode(errors="backslashreplace").rstrip("\n")
     with suppress(ValueError, RecursionError):
         if isinstance(fields := json.loads(text), dict):

@@ -1,6 +1,5 @@
 """The steps of `pinfold setup`, run as root. Each is skipped if it is already done."""
 
-import json
 import os
 import pwd
 import signal
@@ -8,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
-
-import httpx
 
 from pinfold.cli.display import printable, progress
 from pinfold.cli.operator import service
@@ -20,12 +17,16 @@ from pinfold.cli.operator.surroundings import describe, look_around, with_except
 from pinfold.control.home import prepare_home
 from pinfold.control.surroundings import load_surroundings, save_surroundings
 from pinfold.host.prerequisites import require_sandbox_support
-from pinfold.model.errors import InvalidRequestError, UnavailableError, error_from_body
+from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.home import find_server
 from pinfold.model.network import Surroundings
 from pinfold.model.presets import REGISTRIES
+from pinfold.sdk.api import CONNECTION_LOST, Call
+from pinfold.sdk.backends.blocking import finish
 from pinfold.sdk.client import Client
 from pinfold.sdk.engines import Engines
+from pinfold.sdk.facade import blocking_api
+from pinfold.sdk.network import Network
 
 
 def set_up(
@@ -45,10 +46,10 @@ def set_up(
         earlier = load_surroundings(home).exceptions
         _adopt(home, replace(found, exceptions=tuple(dict.fromkeys(earlier + found.exceptions))))
         token = grant_local_token(home, account)
-        server = start_server(home)
-        images = _build_images(server.url, token, report, rebuild=rebuild_images)
+        client = Client(url=start_server(home).url, token=token)
+        images = _build_images(client, report, rebuild=rebuild_images)
         report("Looking up the package registries")
-        found = with_exceptions(found, _registries(server.url, token, found))
+        found = with_exceptions(found, _registries(client, found))
         _adopt(home, found)
         server = start_server(home)
         client, notes = Client(url=server.url, token=token), []
@@ -83,14 +84,10 @@ def _adopt(home: Path, found: Surroundings) -> None:
         stop_server(home, signal.SIGTERM)
 
 
-def _registries(url: str, token: str, found: Surroundings) -> list[tuple[str, int]]:
+def _registries(client: Client, found: Surroundings) -> list[tuple[str, int]]:
     """Where the images' own settings lead. A company's DNS may send those names to its cache."""
-    headers = {"Authorization": f"Bearer {token}"}
-    path = f"{url}/pinfold/v1/network/presets"
-    answer = httpx.get(path, headers=headers, timeout=None, trust_env=False)
-    if answer.is_error:
-        raise error_from_body(answer.status_code, answer.json()["error"])
-    hosts = {host for name in REGISTRIES for host in answer.json()["presets"][name]}
+    presets = Network.presets(client=client)
+    hosts = {host for name in REGISTRIES for host in presets[name]}
     hosts -= {urlsplit(mirror.url).hostname for mirror in found.mirrors}
     return [(host, port) for host in sorted(hosts) for port in (80, 443)]
 
@@ -102,24 +99,14 @@ def _account(user: str | None) -> pwd.struct_passwd:
         raise InvalidRequestError(f"--user: this machine has no account {user!r}.") from None
 
 
-def _build_images(
-    url: str, token: str, report: Callable[[str], None], *, rebuild: bool
-) -> list[str]:
+def _build_images(client: Client, report: Callable[[str], None], *, rebuild: bool) -> list[str]:
+    call = Call("POST", "/pinfold/v1/images/build", body={"rebuild": rebuild}, timeout=None)
     try:
-        with httpx.stream(
-            "POST",
-            f"{url}/pinfold/v1/images/build",
-            json={"rebuild": rebuild},
-            headers={"Authorization": f"Bearer {token}"},
-            timeout=None,
-            trust_env=False,
-        ) as response:
-            for record in map(json.loads, response.iter_lines()):
-                if error := record.get("error"):
-                    raise error_from_body(error.get("status", response.status_code), error)
-                if "images" in record:
-                    return [image["name"] for image in record["images"]]
-                report(record["progress"])
-    except httpx.TransportError:
-        pass
-    raise UnavailableError("The server stopped while building images. See `pinfold server logs`.")
+        images = finish(blocking_api(client).outcome(call, "images", report))
+    except UnavailableError as error:
+        if error.code != CONNECTION_LOST:
+            raise
+        raise UnavailableError(
+            "The server stopped while building images. See `pinfold server logs`."
+        ) from None
+    return [each["name"] for each in images]

@@ -18,7 +18,7 @@ from pinfold.control.backup.format import Manifest
 from pinfold.control.backup.sources import ServedSource
 from pinfold.control.backup.taking import Sink, take_backup
 from pinfold.control.context import Context
-from pinfold.host.engines.container.instance import short_address
+from pinfold.host.linux.files import short_address
 from pinfold.model.errors import PinfoldError, UnavailableError
 
 log = logging.getLogger(__name__)

@@ -39,13 +39,9 @@ Directories = Mapping[str, Path]
 """One cgroup's directory in each hierarchy, by controller."""
 
 
-def root_name(home: Path) -> str:
-    return home_label(home)
-
-
 class CgroupTree:
     def __init__(self, home: Path, record: Path, chosen_parent: Path | None) -> None:
-        name = root_name(home)
+        name = home_label(home)
         own = placement.own_cgroups()
         if placement.is_v2():
             own = {V2: placement.claim_v2_parent(name, chosen_parent)}
@@ -301,5 +297,5 @@ def recorded_roots(home: Path, record: Path) -> list[Directories]:
     return [
         {controller: Path(path) for controller, path in roots.items()}
         for roots in every
-        if all(Path(path).name == root_name(home) for path in roots.values())
+        if all(Path(path).name == home_label(home) for path in roots.values())
     ]

@@ -44,3 +44,10 @@ def write_durably(path: Path, content: bytes, *, mode: int = 0o600, owner: int =
         os.unlink(draft)
         raise
     sync_directory(path.parent)
+
+
+@contextlib.contextmanager
+def short_address(path: Path) -> Iterator[str]:
+    """A socket's address has room for 107 bytes, and PINFOLD_HOME may be longer."""
+    with closing_fd(os.open(path.parent, os.O_PATH)) as directory:
+        yield f"/proc/self/fd/{directory}/{path.name}"

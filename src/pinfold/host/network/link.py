@@ -7,11 +7,11 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.files import closing_fd, short_address
 from pinfold.host.linux.process import Process, spawn
 from pinfold.host.network.channel import VERSION, Channel, Message, close_all
 from pinfold.model.errors import UnavailableError
@@ -48,7 +48,7 @@ class Link:
         with (
             socket.socket(socket.AF_UNIX) as listener,
             closing_fd(os.open(directory / _LOG, flags, 0o600)) as log,
-            _address(directory) as address,
+            short_address(directory / _SOCKET) as address,
             contextlib.ExitStack() as undo,
         ):
             listener.bind(address)
@@ -62,7 +62,7 @@ class Link:
     @classmethod
     async def adopt(cls, directory: Path, uid: int) -> "Link | None":
         """The gateway that an earlier server left. One that cannot be used is ended."""
-        with contextlib.ExitStack() as undo, _address(directory) as address:
+        with contextlib.ExitStack() as undo, short_address(directory / _SOCKET) as address:
             connection = undo.enter_context(socket.socket(socket.AF_UNIX))
             connection.setblocking(False)
             try:
@@ -137,10 +137,3 @@ class Link:
         for call in self._calls.values():
             if not call.done():
                 call.set_result(None)
-
-
-@contextlib.contextmanager
-def _address(directory: Path) -> Iterator[str]:
-    """A socket's address has room for 107 bytes, and the directory's path may be longer."""
-    with closing_fd(os.open(directory, os.O_PATH)) as fd:
-        yield f"/proc/self/fd/{fd}/{_SOCKET}"

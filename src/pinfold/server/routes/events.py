@@ -22,7 +22,7 @@ _KEEP_ALIVE = b"{}\n"
 _KEEP_ALIVE_S = 15
 _PREFIX = "evt_"
 After = Annotated[
-    str, fields._matching(rf"0|{_PREFIX}[0-9a-f]{{14}}", "pass an event's id, or 0 for the oldest")
+    str, fields.matching(rf"0|{_PREFIX}[0-9a-f]{{14}}", "pass an event's id, or 0 for the oldest")
 ]
 
 

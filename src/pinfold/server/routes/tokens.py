@@ -18,8 +18,8 @@ from pinfold.server.routes import EXTRAS
 router = APIRouter(tags=["tokens"])
 
 TOKENS = EXTRAS + "/tokens"
-_LABEL = fields._matching(r"[^\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 printable characters")
-_USER = fields._matching(r"[a-z_][a-z0-9_-]{0,31}", "is not a user's name")
+_LABEL = fields.matching(r"[^\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 printable characters")
+_USER = fields.matching(r"[a-z_][a-z0-9_-]{0,31}", "is not a user's name")
 
 
 class TokenInfo(fields.Body):
@@ -50,7 +50,7 @@ class GrantBody(fields.Body):
     model_config = ConfigDict(extra="forbid")
 
     name: Annotated[str, _LABEL] | None = None
-    project: Annotated[str, fields._matching(PROJECT_PATTERN, PROJECT_ADVICE)] | None = None
+    project: Annotated[str, fields.matching(PROJECT_PATTERN, PROJECT_ADVICE)] | None = None
     sandbox: fields.Name | None = None
     user: Annotated[str, _USER] | None = None
     read_only: bool = False

@@ -40,9 +40,7 @@ def _none_or_at_least(least: float) -> AfterValidator:
 
 Name = Annotated[
     str,
-    fields._matching(
-        r"[a-z_][a-z0-9_-]{0,28}", "use up to 29 of a-z, 0-9, _ and -, a letter first"
-    ),
+    fields.matching(r"[a-z_][a-z0-9_-]{0,28}", "use up to 29 of a-z, 0-9, _ and -, a letter first"),
 ]
 Directory = Annotated[str, Field(max_length=256), AfterValidator(_directory)]
 _Limit = Annotated[int, Field(ge=0, le=2**22, strict=True)]

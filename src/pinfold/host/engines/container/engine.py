@@ -13,11 +13,12 @@ from pathlib import Path
 
 from pinfold.host.cgroups.tree import CgroupTree, SessionCgroup
 from pinfold.host.engines.container import staging
-from pinfold.host.engines.container.instance import Container, short_address
+from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.container.spec import container_spec
 from pinfold.host.engines.contract import Instance, Shell
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.files import short_address
 from pinfold.host.linux.process import STANDARD_PATH, find_program, spawn
 from pinfold.model.errors import UnavailableError
 

@@ -16,7 +16,7 @@ from pinfold.host.engines.contract import Attachment, Plan
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
 from pinfold.host.ids import IdRange
-from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.files import closing_fd, short_address
 from pinfold.host.linux.process import Process
 from pinfold.model.errors import UnavailableError
 from pinfold.model.execution import Resources
@@ -134,10 +134,3 @@ class Container:
         self._cpu_users.subtract(self._cpus)
         self._cpu_users.update(cpus)
         self._cpus = cpus
-
-
-@contextlib.contextmanager
-def short_address(path: Path) -> Iterator[str]:
-    """A socket's address has room for 107 bytes, and PINFOLD_HOME may be longer."""
-    with closing_fd(os.open(path.parent, os.O_PATH)) as directory:
-        yield f"/proc/self/fd/{directory}/{path.name}"
