@@ -41,7 +41,7 @@ has_package() {
 
 install_packages() {
     command -v apt-get >/dev/null ||
-        fail "this script is for Debian and Ubuntu. Elsewhere, see 'Other systems' in README.md."
+        fail "this script is for Debian and Ubuntu. Elsewhere, see docs/install.md."
     local missing=() package
     for package in "$@"; do
         has_package "$package" || missing+=("$package")
@@ -90,7 +90,9 @@ unless_unchanged() {
 
 install_dependencies() {
     step "Installing Python packages into .venv"
-    quietly "$venv/bin/python" -m pip install --requirement "$root/requirements.lock"
+    quietly "$venv/bin/python" -m pip install --no-compile --requirement "$root/requirements.lock"
+    # Beside the build of the guest, which leaves a core idle.
+    "$venv/bin/python" -m compileall -qq "$venv/lib" >/dev/null 2>&1 </dev/null &
 }
 
 install_pinfold() {
@@ -105,4 +107,5 @@ prepare() {
     unless_unchanged install_pinfold "$root"/{pyproject.toml,hatch_build.py} \
         "$root"/guest/{compile_flags.txt,*.[ch],*/*.[ch]}
     [ -f "$root/src/pinfold/host/guest/pinfold-guest" ] || install_pinfold
+    wait
 }

@@ -112,6 +112,7 @@ def test_homes_coexist_and_share_nothing(server, start_server):
     assert refusal(Api(other.url, server.token).get, SANDBOXES).status == 401
 
 
+@pytest.mark.slow
 def test_what_keeps_the_server_from_starting_is_named(idle):
     def complaint():
         result = idle.cli("server", "start", check=False)

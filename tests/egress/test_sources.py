@@ -37,6 +37,7 @@ def serve(internet, path, content, *, login=None):
         ("{:.8}", "middle", "HEAD", 3),
     ],
 )
+@pytest.mark.slow
 def test_git_revisions(sandbox, forge, depth, revision, name, branch, commits):
     # An abbreviated id can be found only in the whole history.
     commits = depth if depth and revision != "{:.8}" else commits

@@ -138,6 +138,7 @@ def test_qemu_and_virtiofsd_are_confined(private):
         ("poweroff -f", "it shut itself down"),
     ],
 )
+@pytest.mark.slow
 def test_a_guest_that_dies_says_why_and_keeps_what_it_had_synced(make, script, cause):
     sandbox, neighbour = make(**SMALL), make(engine="container")
     sandbox.files.write("note", "kept")

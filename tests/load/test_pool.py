@@ -175,6 +175,7 @@ def test_blanks_do_not_keep_a_removed_image(pooled):
     assert not on_the_image()
 
 
+@pytest.mark.slow
 @containers
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_blanks_end_with_their_server(start_server, number):

@@ -172,6 +172,7 @@ def test_the_sdk_and_the_cli_read_it(server, box):
     assert row.split()[-3:] == ["command.run", box.name, "200"]
 
 
+@pytest.mark.slow
 def test_a_flood_of_refusals_is_counted_and_all_outlasts_a_restart(start_server):
     server = start_server(image=False)
     noisy, quiet = (Api(server.url, server.mint(readOnly=True)) for _ in range(2))

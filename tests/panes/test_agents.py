@@ -26,6 +26,7 @@ launch = ["tool"]
 """
 
 
+@pytest.mark.slow
 def test_an_agent_is_installed_once_and_a_failed_install_leaves_nothing(dev):
     name = f"tool{os.urandom(4).hex()}"
 

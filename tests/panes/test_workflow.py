@@ -180,6 +180,7 @@ def test_a_bare_word_is_not_taken_for_an_agents_argument(dev):
     assert "--agent NAME" in dev.pane("start", "-yd", "-a", "shell", "codex", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_race_tiles_its_panes_and_the_prompt_stays_text(dev):
     dev.write({"pinfold.toml": WRITER, "typer.py": "open('ran-locally', 'w')"})
     prompt = 'it\'s $(touch no) `id` #{pane_id} {prompt} "é";'

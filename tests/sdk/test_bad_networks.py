@@ -113,6 +113,7 @@ async def test_a_server_that_never_answered_is_not_waited_for(sdk):
     [(SYNC, "stop"), pytest.param(ASYNC, "kill", marks=pytest.mark.slow)],
     ids=["sync", "async"],
 )
+@pytest.mark.slow
 async def test_a_command_carries_on_across_a_server_restart(sdk, start_server, ending):
     server = start_server()
     content = random.Random(6).randbytes(3_000_000)

@@ -114,7 +114,10 @@ ACKNOWLEDGED = {
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("last", ACKNOWLEDGED)
+@pytest.mark.parametrize(
+    "last",
+    [pytest.param(key, marks=() if key == "a stop" else pytest.mark.slow) for key in ACKNOWLEDGED],
+)
 async def test_a_power_cut_loses_nothing_that_was_acknowledged(on_own_disk, last):
     server, mounts = on_own_disk
     api = server.api
@@ -200,6 +203,7 @@ async def test_a_sandbox_can_be_deleted_when_the_disk_has_not_a_byte_free(on_own
         (server.home / "filler").unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_sandbox_that_fills_the_disk_harms_nothing_stored(on_own_disk):
     server, _ = on_own_disk

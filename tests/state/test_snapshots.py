@@ -32,6 +32,7 @@ def test_three_rounds_of_write_stop_and_resume_keep_every_write(api):
     assert box.resume().full["resumed"] is False
 
 
+@pytest.mark.slow
 def test_a_write_just_before_the_deadline_is_kept(api):
     box = api.create(timeout=scaled(1500, microvm=8000))
     ran = box.run(

@@ -152,6 +152,7 @@ def test_an_upload_ends_with_its_token(guarded, box):
     assert box.run("test", "-e", "/tmp/late").code == 1
 
 
+@pytest.mark.slow
 def test_tokens_outlast_a_crash_and_setup_replaces_its_own(start_server):
     server, nobody = start_server(), pwd.getpwnam("nobody")
     box = server.api.create(persistent=False)

@@ -42,6 +42,7 @@ def node(shell):
     assert shell.internet.dns.questions == []
 
 
+@pytest.mark.slow
 def test_a_coder_and_a_reviewer_share_a_sandbox(node, examples):
     assert node("coder-and-reviewer.js", cwd=examples).splitlines() == [
         "coder shares a draft: ok",
