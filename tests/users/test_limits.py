@@ -57,7 +57,9 @@ def test_a_user_cannot_take_every_command(server, tiny):
 
 def test_what_is_run_through_sudo_for_a_user_has_its_limits(sandbox):
     add_users(sandbox, "hog", memory="64M")
-    assert sandbox.run(["sudo", "-u", "hog", "--", *EAT_200_MB]).exit_reason.code == "out_of_memory"
+    reason = sandbox.run(["sudo", "-u", "hog", "--", *EAT_200_MB]).exit_reason
+    assert reason.code == "out_of_memory"
+    assert reason.message.startswith("The user 'hog'")
 
 
 def test_nothing_runs_as_a_user_whose_limits_are_unreadable(tiny):

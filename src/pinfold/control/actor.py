@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pinfold.control.accounts.roster import Roster
 from pinfold.control.accounts.storage import load_roster
-from pinfold.control.command import CommandHandle
+from pinfold.control.command import CommandHandle, delegate_of
 from pinfold.control.live import LiveSession
 from pinfold.host.guest.files import MAX_PATH_BYTES, Files
 from pinfold.model.accounts import User
@@ -91,7 +91,7 @@ class Actor:
 
     async def _identity_for(self, argv: Sequence[str]) -> Identity:
         """What Vercel's clients run for a user counts against that user's limits."""
-        name = None if self.user else _delegate(argv)
+        name = None if self.user else delegate_of(argv)
         user = (await _roster(self.session)).find(name) if name else None
         if user is None or user.administrator or user.uid == 0:
             return self._identity
@@ -124,10 +124,3 @@ async def _roster(session: LiveSession) -> Roster:
     """Read each time: a command may have run `useradd`."""
     async with session.lookups:
         return await load_roster(session.files(ROOT), session.image.user)
-
-
-def _delegate(argv: Sequence[str]) -> str | None:
-    match argv:
-        case ["sudo", "-u", name, *_] | ["/usr/bin/setpriv", "--pdeathsig", _, "--reuid", name, *_]:
-            return name
-    return None

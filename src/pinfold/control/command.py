@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import signal
+from collections.abc import Sequence
 
 from pinfold.control.fairness import Pace
 from pinfold.control.spool import Spool
@@ -26,9 +27,18 @@ def channel_number(command_id: str) -> int:
     return int(command_id[-16:], 16)
 
 
+def delegate_of(argv: Sequence[str]) -> str | None:
+    """The user that it runs a program for, if it has a form that Vercel's clients send."""
+    match argv:
+        case ["sudo", "-u", name, *_] | ["/usr/bin/setpriv", "--pdeathsig", _, "--reuid", name, *_]:
+            return name
+    return None
+
+
 def explain_exit(
-    cause: ExitCause, resources: Resources, user: str | None, duration_ms: int = 0
+    cause: ExitCause, resources: Resources, command: Command, duration_ms: int = 0
 ) -> Reason:
+    user = command.user or delegate_of(command.argv)
     if user and cause != "timeout":
         what = "ran out of memory" if cause == "out_of_memory" else "had too many processes"
         advice = "`pinfold user ls` shows its limits."
@@ -101,7 +111,7 @@ class CommandHandle:
                     self._channel.acknowledge(outputs[-1].end)
                 if isinstance(last := events[-1], Exit):
                     reason = last.cause and explain_exit(
-                        last.cause, resources, self.record.user, last.duration_ms
+                        last.cause, resources, self.record, last.duration_ms
                     )
                     ended = dataclasses.replace(
                         self.record,

@@ -71,15 +71,14 @@ class CommandHistory:
         return self._catalog.write(lambda t: t.commands.delete(id=command.id), sync=False)
 
     async def amend_reason(
-        self, session: Session, channel: int, explain: Callable[[str | None], Reason]
+        self, session: Session, channel: int, explain: Callable[[Command], Reason]
     ) -> None:
-        """`explain` is given the command's user."""
-
         def amend(tables: Tables) -> None:
             mine = tables.commands.c.sandbox_id == session.sandbox_id
-            for command_id, user in tables.commands.values("id", "user", where=mine):
+            for (command_id,) in tables.commands.values("id", where=mine):
                 if channel_number(command_id) == channel:
-                    tables.commands.update(command_id, reason=explain(user))
+                    reason = explain(tables.commands.one(id=command_id))
+                    tables.commands.update(command_id, reason=reason)
 
         await self._catalog.write(amend, sync=False)
 
