@@ -13,9 +13,10 @@ from playwright.sync_api import expect
 from tests.dashboard.visitor import MARKUP, OTHER_SITE
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, Api, Box, refusal
 from tests.support.network import PUBLIC
-from tests.support.server import eventually
+from tests.support.server import eventually, scaled
 
 QUOTED = shlex.quote(MARKUP)
+floods = pytest.mark.container_only("an emulated terminal is too slow to flood a browser")
 
 
 def test_the_command_signs_one_browser_in_until_it_signs_out(site, visit):
@@ -73,7 +74,8 @@ def test_a_sandbox_is_created_extended_forked_stopped_and_deleted(ui, project):
 
     box.resume().start("sh", "-c", "head -c 40m /dev/zero > /dev/shm/held; while :; do :; done")
     expect(ui.row("made")).to_contain_text("running")
-    expect(ui.row("made").locator(".memory")).to_have_text(re.compile(r"4\d(\.\d)?M"))
+    held = scaled(r"4\d", microvm=r"\b([6-9]|[12]\d)\d")  # A machine's kernel and QEMU count too.
+    expect(ui.row("made").locator(".memory")).to_have_text(re.compile(rf"{held}(\.\d)?M"))
     expect(ui.row("made").locator(".cpu")).to_have_text(re.compile(r"[1-9]\d*%"))
 
 
@@ -318,6 +320,7 @@ def test_tokens_users_snapshots_warnings_and_the_audit_log(site, ui, project):
 
 
 @pytest.mark.slow
+@floods
 def test_a_flood_leaves_the_terminal_usable(ui, project):
     box = project.create()
     ui.open(f"sandboxes/{box.name}/terminal")
@@ -376,6 +379,7 @@ def test_a_terminal_outlasts_huge_counts_and_keeps_the_focus_on_altgr(ui, projec
 
 
 @pytest.mark.slow
+@floods
 def test_a_flood_is_interrupted_while_the_page_catches_up(ui, project):
     box = project.create()
     ui.open(f"sandboxes/{box.name}/terminal")

@@ -34,6 +34,7 @@ from tests.trees.mounts import private_mounts
 from tests.trees.support import make_rich_tree
 
 slow = pytest.mark.slow
+sees_files = pytest.mark.container_only("it looks at a sandbox's files from the host")
 # Each number reaches its own files and then its drive, so no instant has them further apart.
 COUNT = "n=0; while :; do n=$((n+1)); for d in ~ /d; do echo $n > $d/.n; mv $d/.n $d/n; done; done"
 STAMP = "head -c 100000 /dev/urandom > data; md5sum data > sum"
@@ -63,9 +64,9 @@ def resumed(server, name):
     return Box(server.api, server.api.get(f"{SANDBOXES}/{name}", resume=True))
 
 
-def start_counting(server, name):
+def start_counting(server, name, **body):
     server.api.drive(name)
-    box = server.api.create(name=name, mounts={"/d": {"drive": name}})
+    box = server.api.create(name=name, mounts={"/d": {"drive": name}}, **body)
     box.start("sh", "-c", COUNT)
     eventually(lambda: box.run("test", "-e", "/d/n").code == 0)
     return box
@@ -132,6 +133,7 @@ def furnish(server):
     api.post(f"{EXTRAS}/images/import", params={"name": "other"}, content=other)
 
 
+@sees_files
 @pytest.mark.parametrize(
     ("driver", "next_driver"),
     [
@@ -256,6 +258,7 @@ def test_a_cut_backup_leaves_a_prepared_directory_as_it_was(small, new_home, tmp
 
 
 @slow
+@sees_files
 def test_a_killed_restore_serves_nothing_and_can_be_repeated(small, new_home):
     (source, file), target = small, new_home()
     restore = [*PINFOLD, "restore", "-"]
@@ -358,6 +361,7 @@ def test_one_backup_runs_at_a_time_and_a_dead_one_holds_nothing(small, tmp_path)
 
 
 @slow
+@pytest.mark.container_only("with no server, nothing asks a machine to write out its memory")
 @pytest.mark.parametrize("driver", ["btrfs", "directory"])
 def test_a_home_whose_server_died_is_backed_up_with_its_running_sandboxes(
     start_server, new_home, tmp_path, driver
@@ -391,6 +395,7 @@ def test_microvms_resume_from_their_restored_disks(start_server, new_home, tmp_p
     box.stop()
     volumes = volume_sums(source, sealed_volumes(source))
     box.resume().sh("echo unflushed > ~/second; echo shared > /d/third")
+    least = counts(start_counting(source, "counter", engine="microvm"))[1]
     source.cli("backup", tmp_path / "backup")
     target = new_home()
     target.cli("restore", tmp_path / "backup")
@@ -398,6 +403,8 @@ def test_microvms_resume_from_their_restored_disks(start_server, new_home, tmp_p
     assert any(volumes.values())
     said = resumed(target, "vm").sh("cat ~/first ~/second /d/third")
     assert said == "first\nunflushed\nshared\n"
+    own, on_drive = counts(resumed(target, "counter"))
+    assert least <= on_drive <= own <= on_drive + 1
 
 
 def volume_sums(server, volumes):

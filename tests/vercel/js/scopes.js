@@ -45,12 +45,15 @@ test("a user's token sees no other user's commands", async () => {
 test("a user's limits hold for its token and for asUser", async () => {
   const allocate = ["-c", "b'x' * (200 << 20)"];
   const fork = ["-c", "for n in $(seq 40); do sleep 1 >&- 2>&- & done; wait"];
+  // Less Python's own start, which is long under emulation.
   const quota =
-    "import time; end = time.time() + 1\nwhile time.time() < end: pass\nprint(time.process_time())";
+    "import time; end, used = time.time() + 1, time.process_time()\n" +
+    "while time.time() < end: pass\nprint(time.process_time() - used)";
   for (const limited of [await coder(), (await admin()).asUser("coder")]) {
     assert.equal((await limited.runCommand("python3", allocate)).exitCode, 137);
     assert(Number(await (await limited.runCommand("python3", ["-c", quota])).stdout()) < 0.75);
-    assert.match(await (await limited.runCommand("sh", fork)).stderr(), /fork/i);
+    // The shell complains, unless it is killed first.
+    assert.match(await (await limited.runCommand("sh", fork)).stderr(), /fork|too many/i);
     await sh(await admin(), "while pgrep -u coder; do pkill -KILL -u coder; sleep 0.05; done", {
       sudo: true,
     });
