@@ -8,7 +8,6 @@ import signal
 import struct
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -69,7 +68,8 @@ def test_after_a_kill_a_restart_and_a_delete_nothing_is_left(start_server, drive
     leftovers.assert_none(server)
     server.stop()
     assert (leftovers.processes(server), leftovers.cgroups(server.home)) == ([], [])
-    assert not list(Path("/sys/fs/cgroup").rglob(home_label(server.home)))
+    # Not rglob, which fails when another server's cgroup goes from under it.
+    assert not [top for top, _, _ in os.walk("/sys/fs/cgroup") if home_label(server.home) in top]
     assert eventually(lambda: not leftovers.loop_devices(server.home))
 
 
