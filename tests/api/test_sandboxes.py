@@ -80,7 +80,10 @@ def test_stop_is_final_and_can_be_repeated(create):
     first, second = box.stop(), box.stop()
     assert first == second
     assert (first["session"]["status"], first["sandbox"]["status"]) == ("stopped", "stopped")
-    assert (first["session"]["stopReason"]["code"], "snapshot" in first) == ("stopped", False)
+    assert (first["session"]["pinfoldStopReason"]["code"], "snapshot" in first) == (
+        "stopped",
+        False,
+    )
     assert box.refresh().full["resumed"] is False
     for call in (lambda: box.read("f"), lambda: box.write("f", b""), lambda: box.fs("mkdir", "d")):
         assert refusal(call).status == 410
@@ -100,7 +103,7 @@ def test_a_session_ends_at_its_timeout_and_says_so(create):
     ran = box.run("sleep", "99")
     assert (ran.code, ran.reason) == (137, "session_ended")
     eventually(lambda: box.refresh().session["status"] == "stopped")
-    assert box.session["stopReason"]["code"] == "timeout"
+    assert box.session["pinfoldStopReason"]["code"] == "timeout"
     assert box.session["stoppedAt"] >= box.session["createdAt"] + 1000
 
 

@@ -92,7 +92,7 @@ def test_stop_leaves_sandboxes_running_unless_told_otherwise(start_server):
     server.cli("server", "stop", "--sandboxes")
     assert leftovers.processes(server) == []
     box.api = server.start().api
-    assert box.refresh().session["stopReason"]["code"] == "server_stopped"
+    assert box.refresh().session["pinfoldStopReason"]["code"] == "server_stopped"
     assert box.resume().read("f") == b"saved"
 
 

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.anyio
 CONFIG = default_config(Settings())
 
 
-def sandbox(name, *, project="p", age=0, **tags):
+def sandbox(name, *, project="p", **tags):
     config = dataclasses.replace(CONFIG, tags=tags)
-    rest = Authority("", ""), "tiny", "digest", "/", "stopped", "session", -age, 0, 0
+    rest = Authority("", ""), "tiny", "digest", "/", "stopped", "session", 0, 0, 0
     return Sandbox(f"{project}-{name}", project, name, config, *rest)
 
 
@@ -47,16 +47,16 @@ def catalog(tmp_path):
 
 async def test_a_search_costs_no_more_among_more_sandboxes(catalog):
     def crowd(numbers):
-        return [sandbox(f"many-{n}", age=n, kind="many") for n in numbers]
+        return [sandbox(f"many-{9999 - n}", kind="many") for n in numbers]
 
-    await add(catalog, [sandbox("rare", age=9999, kind="rare"), *crowd(range(600))])
+    await add(catalog, [sandbox("rare", kind="rare"), *crowd(range(600))])
     await add(catalog, [sandbox(name, project="q", kind=name) for name in ("rare", "many")])
     queries = [{"prefix": "ra"}, {"kind": "rare"}, {"prefix": "ma"}, {"kind": "many"}]
     before = [steps(catalog, **query) for query in queries]
     await add(catalog, crowd(range(600, 2400)))
     for query, earlier in zip(queries, before, strict=True):
         assert steps(catalog, **query) < 1.3 * earlier, query
-    newest = ["p-many-0", "p-many-1", "p-many-2"]
+    newest = ["p-many-9999", "p-many-9998", "p-many-9997"]
     assert [search(catalog, **query) for query in queries] == [["p-rare"]] * 2 + [newest] * 2
     assert search(catalog, "ma", kind="rare") == search(catalog, "ra", kind="many") == []
 

@@ -177,7 +177,7 @@ def test_a_backup_under_load_restores_every_drive_and_snapshot(
     for path in stamped:
         subprocess.run(["md5sum", "--quiet", "-c", "sum"], cwd=path.parent, check=True)
     stopped = target.api.get(f"{SANDBOXES}/counter")["session"]
-    assert (stopped["status"], stopped["stopReason"]["code"]) == ("stopped", "restored")
+    assert (stopped["status"], stopped["pinfoldStopReason"]["code"]) == ("stopped", "restored")
     own, on_drive = counts(resumed(target, "counter"))
     assert least <= on_drive <= own <= min(on_drive + 1, most)
     script = "cat /tmp/later /d/later; ls -d /home/moved; test ! -e /bin/yes"

@@ -89,7 +89,7 @@ def test_the_lease_is_freed_and_the_work_kept_when_its_holder_dies(site, api, lo
     box.sh("echo work > /d/f; echo own > f" + scaled("", microvm="; sync"))
     leftovers.kill_sandboxes(site)
     eventually(lambda: box.refresh().session["status"] == "failed")
-    assert (box.session["stopReason"]["code"], look()) == ("crashed", "work\n")
+    assert (box.session["pinfoldStopReason"]["code"], look()) == ("crashed", "work\n")
     assert box.resume().read("f") == b"own\n"
 
 
@@ -201,7 +201,7 @@ def test_the_size_limit_holds_and_a_full_drive_works_again_after_a_delete(api, d
         assert "quota" in ran.stderr
     else:
         eventually(lambda: box.refresh().session["status"] == "stopped")
-        reason = box.session["stopReason"]
+        reason = box.session["pinfoldStopReason"]
         assert (reason["code"], "'d'" in reason["message"]) == ("drive_limit", True)
     box.resume().sh("rm /d/big /d/inherited")
     assert eventually(
@@ -256,7 +256,7 @@ def test_kept_paths_cannot_take_a_drive_past_its_limit(api, commit, look):
     box = api.create(mounts={"/d": {"drive": "d", "keepPaths": ["new"]}})
     box.sh("rm /d/old")
     eventually(lambda: box.run("sh", "-c", "head -c 12000000 /dev/urandom > /d/new").code == 0)
-    assert box.stop()["session"]["stopReason"]["code"] == "drive_not_committed"
+    assert box.stop()["session"]["pinfoldStopReason"]["code"] == "drive_not_committed"
     assert look("ls") == "old\n"
 
 

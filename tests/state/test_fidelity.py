@@ -155,7 +155,7 @@ def test_more_attributes_than_linux_can_list_stop_neither_a_commit_nor_an_export
     box.write("/d/f", b"content")
     crowd = "import os; [os.setxattr('/d/f', f'user.{n:0245}', b'') for n in range(300)]"
     assert box.run("python", "-c", crowd).code == 0
-    assert box.stop()["session"]["stopReason"]["code"] == "stopped"
+    assert box.stop()["session"]["pinfoldStopReason"]["code"] == "stopped"
     export = f"{EXTRAS}/drives/crowded/export"
     assert transfer(server.api, export, server.api, f"{EXTRAS}/drives/roomy/import")["drive"]
     assert box.resume().read("/d/f") == b"content"

@@ -120,7 +120,7 @@ def test_stop_and_commit(mortal):
     for _ in mortal.deaths(working, Box.stop):
         api = mortal.server.api
         box = find(api)
-        assert (box.session["stopReason"]["code"], heads(api)) == ("stopped", [1, 1])
+        assert (box.session["pinfoldStopReason"]["code"], heads(api)) == ("stopped", [1, 1])
         assert_work_is_there(api)
 
 

@@ -53,7 +53,7 @@ def test_a_deadline_that_passed_meanwhile_is_enforced_before_any_request(site):
     site.kill()
     time.sleep(max(0, box.session["expiresAt"] / 1000 - time.time()))
     box.api = site.start().api
-    assert box.refresh().session["stopReason"]["code"] == "timeout"
+    assert box.refresh().session["pinfoldStopReason"]["code"] == "timeout"
     assert box.resume().read("f") == b"saved"
 
 
@@ -82,7 +82,7 @@ def test_a_copy_of_a_home_leaves_the_originals_sandboxes_alone(site, start_serve
         check=True,
     )
     other = start_server(home=copy, image=False)
-    assert other.api.get(box.path)["session"]["stopReason"]["code"] == "host_crashed"
+    assert other.api.get(box.path)["session"]["pinfoldStopReason"]["code"] == "host_crashed"
     assert box.sh("echo alive") == "alive\n"
 
 
@@ -144,7 +144,7 @@ async def test_a_power_cut_loses_nothing_that_was_acknowledged(on_own_disk, last
 
     names = {each["name"] for each in api.get(SANDBOXES)["sandboxes"]}
     assert names == {box.name, resumed.name, fresh.name}
-    assert resumed.refresh().session["stopReason"]["code"] == "host_crashed"
+    assert resumed.refresh().session["pinfoldStopReason"]["code"] == "host_crashed"
     assert resumed.resume().sh("cat f g") == "first\nsecond\n"
     assert fresh.resume().sh("touch /d/f; echo works") == "works\n"
     assert box.resume().sh("cat /tmp/f /d/deep/f") == "owndrive"
@@ -176,7 +176,7 @@ async def test_a_nearly_full_disk_refuses_new_work_and_harms_nothing(on_own_disk
 
     leave_free(40 * MIB)
     eventually(lambda: running.refresh().session["status"] == "stopped")
-    assert running.session["stopReason"]["code"] == "disk_full"
+    assert running.session["pinfoldStopReason"]["code"] == "disk_full"
     assert len(api.get(SNAPSHOTS)["snapshots"]) + len(api.get(DRIVES)["drives"]) == 3
 
     (server.home / "filler").unlink()

@@ -228,7 +228,7 @@ def test_a_sandboxs_own_disk_has_a_limit_and_works_again_after_a_delete(api, dri
         assert refusal(box.write, "more", bytes(5 << 20)).code == "storage_full"
     else:
         eventually(lambda: box.refresh().session["status"] == "stopped")
-        assert box.session["stopReason"]["code"] == "disk_limit"
+        assert box.session["pinfoldStopReason"]["code"] == "disk_limit"
     box.stop()
     box.resume().sh("rm big")
     assert eventually(lambda: box.run("sh", "-c", "head -c 10000000 /dev/urandom > new").code == 0)

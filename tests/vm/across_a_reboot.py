@@ -20,7 +20,7 @@ def test_after():
     eventually((HOME / "server.json").exists, within=600)
     box = Box(server.connect().api, server.api.get(f"{SANDBOXES}/survivor"))
     # Not `host_crashed`, which is what the next server would have made of it.
-    assert box.session["stopReason"]["code"] == "server_stopped"
+    assert box.session["pinfoldStopReason"]["code"] == "server_stopped"
     assert box.resume().read("file") == b"unsaved\n"
     server.cli("server", "stop", "--sandboxes")
     remove_service(HOME)

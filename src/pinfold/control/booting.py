@@ -26,6 +26,7 @@ from pinfold.model.records import (
     Session,
     Snapshot,
 )
+from pinfold.model.sequence import next_in_sequence
 from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,11 @@ class Booting:
                 await self._bind(instance, session, sandbox, mounts, source)
                 now = now_ms()
                 session = dataclasses.replace(
-                    session, created_at=now, updated_at=now, accelerator=instance.accelerator
+                    session,
+                    created_at=now,
+                    updated_at=now,
+                    sequence=next_in_sequence(),
+                    accelerator=instance.accelerator,
                 )
                 sandbox = await context.catalog.write(
                     lambda tables: _record_boot(tables, sandbox, session, is_new=is_new)
@@ -143,6 +148,7 @@ def _draft(sandbox: Sandbox, snapshot: Snapshot | None, blank: Blank) -> Session
         status="running",
         resources=sandbox.config.resources,
         timeout_ms=sandbox.config.timeout_ms,
+        timeout_is_default=sandbox.config.timeout_is_default,
         region=sandbox.config.region,
         image_name=sandbox.image_name,
         image_digest=sandbox.image_digest,

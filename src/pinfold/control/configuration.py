@@ -34,9 +34,8 @@ def default_config(settings: Settings) -> SandboxConfig:
         disk_bytes=min(defaults.disk, limits.disk),
     )
     timeout_ms = min(defaults.timeout, limits.timeout)
-    return SandboxConfig(
-        resources, timeout_ms, DEFAULT_REGION, Policy(settings.network.default_policy)
-    )
+    network = Policy(settings.network.default_policy)
+    return SandboxConfig(resources, timeout_ms, DEFAULT_REGION, network, timeout_is_default=True)
 
 
 def apply_changes(
@@ -58,6 +57,8 @@ def apply_changes(
     check_timeout("timeout", changes.fields.get("timeout_ms", 0), settings)
     resources = dataclasses.replace(config.resources, **asked)
     config = dataclasses.replace(config, **changes.fields, resources=resources)
+    if "timeout_ms" in changes.fields:
+        config = dataclasses.replace(config, timeout_is_default=False)
     if config.region in config.failover_regions:
         raise InvalidRequestError(f"failoverRegions: must not hold the region, {config.region!r}.")
     return config

@@ -78,6 +78,11 @@ class Exit(NamedTuple):
     code: int
     cause: ExitCause | None
     duration_ms: int
+    lingers: bool = False
+    """Whether something that the command started still holds its stdout or stderr.
+
+    More output may then follow on the channel, which ends when the last holder has let go.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,17 @@
 """What the catalog holds. Times are epoch milliseconds."""
 
 import secrets
-import time
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from pinfold.model.engines import Accelerator, EngineName
 from pinfold.model.execution import Resources, TerminalSize
 from pinfold.model.network import Connection, Policy
+from pinfold.model.sequence import next_in_sequence
 
 SessionStatus = Literal["running", "stopping", "snapshotting", "stopped", "failed"]
+SnapshotMethod = Literal["automatic", "manual", "imported", "fork"]
+"""A stop saves an automatic one. One that is made for a fork lasts only while that needs it."""
 TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
 """Vercel's. Regions select nothing here, but its clients require one."""
@@ -20,8 +22,16 @@ T = TypeVar("T")
 
 
 def new_id(prefix: str) -> str:
-    """Unguessable, and in order of creation. A session may get its own in the warm pool."""
-    return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(8)}"
+    """Make an unguessable id that sorts after every earlier one, whatever the clock does.
+
+    A session may get its id in the warm pool, so sessions are ordered by their `sequence`.
+    """
+    return f"{prefix}_{next_in_sequence():013x}{secrets.token_hex(8)}"
+
+
+def sequence_of(identifier: str) -> int:
+    """Return the place in the sequence that `new_id` gave to an id."""
+    return int(identifier[-29:-16], 16)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +80,10 @@ class SandboxConfig:
     mounts: dict[str, MountRequest] = field(default_factory=dict)
     snapshot_expiration_ms: int | None = None
     keep_last: KeepLast | None = None
+    keep_all: bool = False
+    """Whether its owner lifted every limit on the number of its snapshots, the default one too."""
+    timeout_is_default: bool = False
+    """Whether nobody chose `timeout_ms`, so that a command may keep a session alive past it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +134,7 @@ class Ending:
     failed: bool = False
     delete_sandbox: bool = False
     delete_snapshots: bool = False
+    delete_automatic_snapshots: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +172,10 @@ class Session:
     cpu_ms: int | None = None
     sent_bytes: int | None = None
     received_bytes: int | None = None
+    sequence: int = 0
+    """Its place in the order of all sessions, which no change of the clock can upset."""
+    timeout_is_default: bool = False
+    """The sandbox's, as it was at boot."""
 
     @property
     def deadline(self) -> int:
@@ -196,6 +215,8 @@ class Command:
     """The size that its terminal began with."""
     key: str | None = None
     """The caller's name for it. No second command of the sandbox and user starts under that."""
+    keeps_alive: bool = False
+    """Whether a session that has the default timeout goes on for as long as this runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,7 +227,7 @@ class Snapshot:
     sandbox_name: str | None
     session_id: str
     parent_id: str | None
-    method: Literal["automatic", "manual", "imported"]
+    method: SnapshotMethod
     region: str
     image_name: str
     image_digest: str
@@ -219,6 +240,13 @@ class Snapshot:
     last_used_at: int
     engine: EngineName = "container"
     """Each keeps a sandbox's files in a form of its own."""
+    disposable: bool = False
+    """Whether nobody asked for it, nor for how long it is kept.
+
+    Once no sandbox would resume from such a snapshot, the server's own limits apply to it.
+    """
+    network: Policy | None = None
+    """Its source's, with the secrets left out. None if that is not known."""
 
     @property
     def expires_at(self) -> int | None:

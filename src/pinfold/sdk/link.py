@@ -90,7 +90,7 @@ class SandboxLink:
                 why += f" {refusal.message}"
             raise SandboxStoppedError(
                 f"Sandbox {self.info.name} has stopped and has nothing to resume from.{why}",
-                details={"stopReason": session.raw.get("stopReason")},
+                details={"stopReason": session.raw.get("pinfoldStopReason")},
             ) from refusal
         self.learn(answer)
         return session_info(answer["session"])

@@ -118,7 +118,7 @@ def session_info(raw: Json) -> SessionInfo:
         created_at=moment(raw["createdAt"]),
         expires_at=optional_moment(raw.get("expiresAt")),
         stopped_at=optional_moment(raw.get("stoppedAt")),
-        stop_reason=reason(raw.get("stopReason")),
+        stop_reason=reason(raw.get("pinfoldStopReason")),
         accelerator=raw.get("accelerator"),
         raw=raw,
     )

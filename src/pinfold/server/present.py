@@ -25,6 +25,14 @@ T = TypeVar("T")
 
 _INTERACTIVE_PORT = 1023
 """Vercel's CLI fails without one, and hides its route. It is below the ports that CLI exposes."""
+_VERCEL_STOP_REASONS = {
+    "stopped": "requested",
+    "deleted": "requested",
+    "server_stopped": "requested",
+    "snapshot": "snapshot",
+    "timeout": "timeout",
+}
+"""By the code of Pinfold's own reason. Every other is an "error"."""
 _ENTRY_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
@@ -107,7 +115,8 @@ def session(record: records.Session) -> Json:
         networkTransfer=None
         if record.sent_bytes is None
         else {"ingress": record.received_bytes, "egress": record.sent_bytes},
-        stopReason=record.ending and _reason(record.ending.reason),
+        stopReason=record.ending and _vercel_stop_reason(record.ending),
+        pinfoldStopReason=record.ending and _reason(record.ending.reason),
     )
 
 
@@ -165,7 +174,7 @@ def snapshot(record: records.Snapshot) -> Json:
         image=record.image_name,
         imageDigest=record.image_digest,
         engine=record.engine,
-        creationMethod=record.method,
+        creationMethod="automatic" if record.method == "fork" else record.method,
         parentId=record.parent_id,
         createdAt=record.created_at,
         updatedAt=record.updated_at,
@@ -238,6 +247,10 @@ def _mount(request: records.MountRequest) -> Json:
         discard=request.keep_paths == () or None,
         keepPaths=request.keep_paths or None,
     )
+
+
+def _vercel_stop_reason(ending: records.Ending) -> str:
+    return _VERCEL_STOP_REASONS.get(ending.reason.code, "error")
 
 
 def _reason(reason: records.Reason) -> Json:

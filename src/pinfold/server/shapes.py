@@ -126,7 +126,8 @@ class Session(_Machine):
     duration: int | None = None
     active_cpu_duration_ms: int | None = None
     network_transfer: Transfer | None = None
-    stop_reason: Reason | None = None
+    stop_reason: Literal["requested", "snapshot", "timeout", "error"] | None = None
+    pinfold_stop_reason: Reason | None = None
     accelerator: Accelerator | None = None
 
 

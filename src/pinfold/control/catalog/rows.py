@@ -51,21 +51,30 @@ class Rows(Generic[R]):
         statement = sa.select(sa.func.count()).select_from(self._table).filter_by(**equal)
         return self._connection.execute(statement.where(*conditions)).scalar_one()
 
+    def highest(self, column: str) -> Any:
+        """Return the greatest value of an indexed column, or None if there are no rows."""
+        return self._connection.execute(sa.select(sa.func.max(self.c[column]))).scalar()
+
     def page(self, request: PageRequest, *conditions: Condition, **equal: object) -> Page[R]:
         """The cursor is a place in the order, so rows that come and go shift no other."""
-        column = self.c[request.sort_by]
+        # A clock can step back, and a sequence cannot. Ids are in the order of that sequence.
+        creation_order = "sequence" if "sequence" in self.c else "id"
+        sort_by = creation_order if request.sort_by == "created_at" else request.sort_by
+        column = self.c[sort_by]
         key = sa.func.coalesce(column, "") if column.nullable else column
+        keys = (key,) if sort_by == "id" else (key, self.c.id)
         statement = self._table.select().filter_by(**equal).where(*conditions)
         if request.cursor:
-            place, after = sa.tuple_(key, self.c.id), _decode(request.cursor, request.sort_by)
+            last_seen = _decode(request.cursor, sort_by)[-len(keys) :]
+            place, after = sa.tuple_(*keys), sa.tuple_(*map(sa.literal, last_seen))
             statement = statement.where(place < after if request.descending else place > after)
-        order = [each.desc() if request.descending else each for each in (key, self.c.id)]
+        order = [each.desc() if request.descending else each for each in keys]
         found = self._records(statement.order_by(*order).limit(request.limit + 1), {})
         if len(found) <= request.limit:
             return Page(found, None)
         last: Any = found[request.limit - 1]
-        value = getattr(last, request.sort_by)
-        cursor = json.dumps([request.sort_by, "" if value is None else value, last.id]).encode()
+        value = getattr(last, sort_by)
+        cursor = json.dumps([sort_by, "" if value is None else value, last.id]).encode()
         return Page(found[: request.limit], base64.urlsafe_b64encode(cursor).decode().rstrip("="))
 
     def starting_with(self, column: str, prefix: str | None) -> list[Condition]:
@@ -91,12 +100,12 @@ class Rows(Generic[R]):
         return [self._record(**row) for row in result.mappings().all()]
 
 
-def _decode(cursor: str, sort_by: str) -> sa.Tuple:
+def _decode(cursor: str, sort_by: str) -> tuple[int | str, str]:
     try:
         order, value, key = json.loads(base64.urlsafe_b64decode(cursor + "=="))
         fits = abs(value) < 2**63 if isinstance(value, int) else value.isascii()
         if order == sort_by and fits and key.isascii():
-            return sa.tuple_(sa.literal(value), sa.literal(key))
+            return value, key
     except (ValueError, TypeError, AttributeError, RecursionError):
         pass
     raise InvalidRequestError("cursor: pass the last page's pagination.next, with the same sortBy.")

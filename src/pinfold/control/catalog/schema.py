@@ -55,7 +55,7 @@ sandboxes = sa.Table(
     *_columns(sa.BigInteger, "created_at", "updated_at", "status_updated_at"),
     *_columns(sa.BigInteger, "total_cpu_ms", "total_duration_ms"),
     sa.Index("sandboxes_by_name", "project", "name", unique=True),
-    sa.Index("sandboxes_by_age", "project", "created_at", "id"),
+    sa.Index("sandboxes_by_age", "project", "id"),
     sa.Index("sandboxes_by_snapshot", "snapshot_id"),
 )
 
@@ -68,6 +68,19 @@ sandbox_tags = sa.Table(
 )
 """An index of the tags in each sandbox's config, which triggers keep. It has no records."""
 
+sandbox_mounts = sa.Table(
+    "sandbox_mounts",
+    metadata,
+    *_columns(sa.Text, "sandbox_id", "project", "drive"),
+    *_columns(sa.BigInteger, "version?"),
+    sa.Index("sandbox_mounts_by_sandbox", "sandbox_id"),
+    sa.Index("sandbox_mounts_by_drive", "project", "drive"),
+)
+"""An index of the mounts in each sandbox's config, which triggers keep. It has no records.
+
+`drive` is as the sandbox names it: a drive's name or its id.
+"""
+
 sessions = sa.Table(
     "sessions",
     metadata,
@@ -78,12 +91,14 @@ sessions = sa.Table(
     *_columns(Json(Resources), "resources"),
     *_columns(Json(Policy), "network"),
     *_columns(sa.BigInteger, "sent_bytes?", "received_bytes?"),
-    *_columns(Json(), "env", "rolled_back"),
+    *_columns(Json(), "env", "rolled_back", "timeout_is_default"),
+    *_columns(sa.BigInteger, "sequence"),
     *_columns(Json(records.Ending), "ending?"),
     *_columns(sa.BigInteger, "timeout_ms", "requested_at", "created_at", "updated_at"),
     *_columns(sa.BigInteger, "requested_stop_at?", "stopped_at?", "cpu_ms?"),
-    sa.Index("sessions_by_age", "project", "created_at", "id"),
-    sa.Index("sessions_by_sandbox", "sandbox_id", "created_at", "id"),
+    sa.Index("sessions_by_age", "project", "sequence", "id"),
+    sa.Index("sessions_by_sandbox", "sandbox_id", "sequence", "id"),
+    sa.Index("sessions_by_sequence", "sequence"),
     sa.Index("sessions_by_volume", "volume"),
 )
 
@@ -102,7 +117,7 @@ commands = sa.Table(
     _id(),
     *_columns(sa.Text, "sandbox_id", "session_id", "user?", "key?"),
     *_columns(Json(TerminalSize), "terminal?"),
-    *_columns(Json(), "argv", "cwd"),
+    *_columns(Json(), "argv", "cwd", "keeps_alive"),
     *_columns(Json(records.Reason), "reason?"),
     *_columns(sa.BigInteger, "started_at", "exit_code?", "duration_ms?", "output_bytes"),
     *_columns(sa.BigInteger, "spooled_bytes"),
@@ -117,9 +132,11 @@ snapshots = sa.Table(
     *_columns(sa.Text, "method", "region", "image_name", "image_digest", "volume?", "engine"),
     *_columns(sa.BigInteger, "size_bytes", "expiration_ms"),
     *_columns(sa.BigInteger, "created_at", "updated_at", "last_used_at"),
-    sa.Index("snapshots_by_age", "project", "created_at", "id"),
-    sa.Index("snapshots_by_name", "project", "sandbox_name", "created_at", "id"),
-    sa.Index("snapshots_by_sandbox", "sandbox_id"),
+    *_columns(Json(), "disposable"),
+    *_columns(Json(Policy), "network?"),
+    sa.Index("snapshots_by_age", "project", "id"),
+    sa.Index("snapshots_by_name", "project", "sandbox_name", "id"),
+    sa.Index("snapshots_by_sandbox", "sandbox_id", "volume"),
     sa.Index("snapshots_by_parent", "parent_id"),
     sa.Index("snapshots_by_size", "project", "volume", "size_bytes"),
     sa.Index("snapshots_by_volume", "volume"),

@@ -28,6 +28,7 @@ from pinfold.control.settings.values import (
 )
 from pinfold.host.network.patterns import normalise_cidr, normalise_exception, parse_resolver
 from pinfold.model.engines import EngineName
+from pinfold.model.records import NEVER
 from pinfold.model.storage import DriverSetting
 from pinfold.model.units import DAY_MS, GIB, HOUR_MS, MIB, MINUTE_MS, SECOND_MS, TIB
 
@@ -125,7 +126,9 @@ class Quotas(Quota):
 
 
 class Retention(_Section):
-    snapshots: Expiration = 30 * DAY_MS
+    snapshots: Expiration = NEVER
+    superseded_snapshots: CountQuota = 2
+    superseded_snapshot_age: Expiration = 30 * DAY_MS
     drive_versions: Count = 20
     unresumable_sandboxes: Expiration = 14 * DAY_MS
     history: Expiration = 90 * DAY_MS
@@ -184,6 +187,9 @@ class Engine(EngineChoice):
     kvm: bool = True
     emulation: bool = True
     microvm_patience: Duration = MINUTE_MS
+    stop_grace: Annotated[Interval, such_that(lambda n: n <= MINUTE_MS, 'at most "1m"')] = (
+        10 * SECOND_MS
+    )
     cgroup_parent: Path | None = None
 
     def of(self, project: str) -> EngineChoice:

@@ -44,7 +44,7 @@ function Sessions({ name }) {
     State: (session) => html`<${Status} of=${session.status} />`,
     Lasted: ({ duration }) => duration !== undefined && formatDuration(duration),
     "CPU time": ({ activeCpuDurationMs: used }) => used !== undefined && formatDuration(used),
-    "Why it ended": ({ stopReason }) => stopReason && html`<${Text} of=${stopReason.message} />`,
+    "Why it ended": ({ pinfoldStopReason }) => pinfoldStopReason && html`<${Text} of=${pinfoldStopReason.message} />`,
   };
   return html`<${Section} title="Sessions">
     <${Loaded} from=${page}>

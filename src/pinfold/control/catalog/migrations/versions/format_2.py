@@ -1,0 +1,124 @@
+"""The second format of the catalog.
+
+Snapshots that nobody gave an expiry lose the one that they had by default, and learn their source's
+network policy. Lists are ordered by a sequence in place of the clock. Mounts get an index.
+"""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "2"
+down_revision = "1"
+
+_DEFAULT_EXPIRATION_MS = 30 * 24 * 3600 * 1000
+_DEFAULT_TIMEOUT_MS = 5 * 60 * 1000
+"""Both as they were in format 1."""
+
+_REBUILT_INDEXES = (
+    ("sandboxes_by_age", "sandboxes", "project id"),
+    ("sessions_by_age", "sessions", "project sequence id"),
+    ("sessions_by_sandbox", "sessions", "sandbox_id sequence id"),
+    ("snapshots_by_age", "snapshots", "project id"),
+    ("snapshots_by_name", "snapshots", "project sandbox_name id"),
+    ("snapshots_by_sandbox", "snapshots", "sandbox_id volume"),
+)
+_ADD_MOUNTS = (
+    "INSERT INTO sandbox_mounts SELECT new.id, new.project, json_extract(value, '$.drive'), "
+    "json_extract(value, '$.version') FROM json_each(new.config, '$.mounts');"
+)
+_DROP_MOUNTS = "DELETE FROM sandbox_mounts WHERE sandbox_id = old.id;"
+_TRIGGERS = {
+    "mounts_added": ("INSERT", _ADD_MOUNTS),
+    "mounts_changed": ("UPDATE OF config", _DROP_MOUNTS + _ADD_MOUNTS),
+    "mounts_removed": ("DELETE", _DROP_MOUNTS),
+}
+
+
+def upgrade() -> None:
+    _add_columns()
+    _index_mounts()
+    _mark_default_timeouts(_DEFAULT_TIMEOUT_MS)
+    _lift_default_expiry()
+    _give_snapshots_their_policies()
+    op.execute("UPDATE sessions SET sequence = created_at * 1000")
+    op.create_index("sessions_by_sequence", "sessions", ["sequence"])
+    for index, table, names in _REBUILT_INDEXES:
+        op.drop_index(index)
+        op.create_index(index, table, names.split())
+
+
+def _add_columns() -> None:
+    for table, flag in (
+        ("sessions", "timeout_is_default"),
+        ("commands", "keeps_alive"),
+        ("snapshots", "disposable"),
+    ):
+        op.add_column(table, sa.Column(flag, sa.Text, nullable=False, server_default="false"))
+    sequence = sa.Column("sequence", sa.BigInteger, nullable=False, server_default="0")
+    op.add_column("sessions", sequence)
+    op.add_column("snapshots", sa.Column("network", sa.Text))
+
+
+def _index_mounts() -> None:
+    op.create_table(
+        "sandbox_mounts",
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("sandbox_id", "project", "drive")),
+        sa.Column("version", sa.BigInteger),
+    )
+    op.create_index("sandbox_mounts_by_sandbox", "sandbox_mounts", ["sandbox_id"])
+    op.create_index("sandbox_mounts_by_drive", "sandbox_mounts", ["project", "drive"])
+    for trigger, (event, body) in _TRIGGERS.items():
+        op.execute(f"CREATE TRIGGER {trigger} AFTER {event} ON sandboxes BEGIN {body} END")
+    op.execute("UPDATE sandboxes SET config = config")  # Fires the trigger for every row.
+
+
+def _mark_default_timeouts(default_ms: int) -> None:
+    """Format 1 did not say who chose a timeout, so one that equals the default is taken for it."""
+    op.execute(
+        "UPDATE sandboxes SET config = json_set(config, '$.timeout_is_default', json('true')) "
+        f"WHERE json_extract(config, '$.timeout_ms') = {default_ms}"
+    )
+    op.execute(
+        "UPDATE sessions SET timeout_is_default = 'true' WHERE volume IS NOT NULL AND sandbox_id "
+        "IN (SELECT id FROM sandboxes WHERE json_extract(config, '$.timeout_is_default'))"
+    )
+
+
+def _lift_default_expiry() -> None:
+    """An expiry of 30 days stays only where a sandbox or a stop is known to have asked for it.
+
+    What a stop saved becomes disposable, unless a rollback left it behind.
+    """
+    op.execute(f"""
+        UPDATE snapshots SET expiration_ms = 0, disposable = CASE
+            WHEN method = 'automatic' AND NOT EXISTS (
+                SELECT 1 FROM sessions WHERE sessions.id = snapshots.session_id
+                AND latest_snapshot_id = snapshots.id AND rolled_back = 'true'
+            ) THEN 'true' ELSE 'false' END
+        WHERE expiration_ms = {_DEFAULT_EXPIRATION_MS} AND volume IS NOT NULL
+        AND NOT EXISTS (
+            SELECT 1 FROM sandboxes WHERE sandboxes.id = snapshots.sandbox_id
+            AND snapshots.expiration_ms IN (
+                json_extract(config, '$.snapshot_expiration_ms'),
+                json_extract(config, '$.keep_last.expiration_ms')
+            )
+        ) AND NOT EXISTS (
+            SELECT 1 FROM sessions WHERE sessions.id = snapshots.session_id
+            AND latest_snapshot_id = snapshots.id
+            AND json_extract(ending, '$.expiration_ms') = snapshots.expiration_ms
+        )
+    """)
+
+
+def _give_snapshots_their_policies() -> None:
+    """A session's record has its policy with the secrets left out.
+
+    Where that record is gone, the sandbox's latest session stands in for it.
+    """
+    op.execute("""
+        UPDATE snapshots SET network = coalesce(
+            (SELECT network FROM sessions WHERE sessions.id = snapshots.session_id),
+            (SELECT network FROM sessions JOIN sandboxes ON sessions.id = sandboxes.session_id
+             WHERE sandboxes.id = snapshots.sandbox_id)
+        ) WHERE volume IS NOT NULL
+    """)
