@@ -12,6 +12,7 @@ from pinfold.agent import providers, store
 from pinfold.agent.journal import Event, public
 from pinfold.agent.settings import Settings
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from pinfold.model.work import run_sandbox_name
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 
 _POLL_SECONDS = 0.04
@@ -66,7 +67,7 @@ class Run:
         check_message(task)
         settings = prepared(settings, workspace)
         header = {"task": task, "owned": not workspace.name, **header}
-        workspace = replace(workspace, name=workspace.name or f"agent-{run_id}")
+        workspace = replace(workspace, name=workspace.name or run_sandbox_name(run_id))
         if (source := workspace.source) and source.repo and not source.new_branch:
             workspace = replace(workspace, source=replace(source, new_branch=f"pinfold/{run_id}"))
         header |= {"workspace": workspace.to_json(), "settings": settings._to_json()}

@@ -6,29 +6,22 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
-from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, PinfoldError
-from pinfold.panes.agents import WORKSPACE
+from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from pinfold.model.work import PANE_TAG, UNFINISHED_PANE_TAG
 from pinfold.panes.state import State
 from pinfold.sdk.client import Client
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.sdk.terminal import Terminal
 from pinfold.sdk.tokens import Tokens
-from pinfold.workspace.transfer import Link
+from pinfold.workspace.transfer import Link, unapplied
 
 TERMINAL = "agent"
 _FORMAT = 1
-_FORMAT_TAG, _ID_TAG, _AGENT_TAG, _UNFINISHED_TAG = "pane", "pane-id", "pane-agent", "pane-starting"
-_AGENT_GONE_TAG = "pane-agent-gone"
+_ID_TAG, _AGENT_TAG, _AGENT_GONE_TAG = "pane-id", "pane-agent", "pane-agent-gone"
 _QUIET = timedelta(seconds=10)
 _NO_LINK = "link_not_found"
-# One commit that the files do not show. The brackets make a pattern, so there need be no stash.
-_SET_ASIDE = "git rev-list -1 --branches '--glob=refs/stas[h]' --not HEAD --remotes 2>/dev/null"
 
 Status = Literal["working", "waiting", "exited", "stopped", "starting", "missing"]
-
-
-class UnappliedWorkError(PinfoldError):
-    """Deleting the pane would lose it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +57,8 @@ class Record:
         state.write("panes", self.id, asdict(self))
 
     def tags(self, *, finished: bool) -> dict[str, str]:
-        tags = {_FORMAT_TAG: str(_FORMAT), _ID_TAG: self.id, _AGENT_TAG: self.agent}
-        return tags if finished else tags | {_UNFINISHED_TAG: "yes"}
+        tags = {PANE_TAG: str(_FORMAT), _ID_TAG: self.id, _AGENT_TAG: self.agent}
+        return tags if finished else tags | {UNFINISHED_PANE_TAG: "yes"}
 
 
 class Pane:
@@ -94,13 +87,13 @@ class Pane:
                 f"starts another, and `pinfold pane rm {self.name}` forgets it.",
                 code="pane_missing",
             )
-        if self._sandbox.info.tags[_FORMAT_TAG] != str(_FORMAT):
+        if self._sandbox.info.tags[PANE_TAG] != str(_FORMAT):
             raise InvalidRequestError(f"A newer Pinfold started pane {self.name}. Upgrade.")
         return self._sandbox
 
     @property
     def is_unfinished(self) -> bool:
-        return _UNFINISHED_TAG in self.sandbox.info.tags
+        return UNFINISHED_PANE_TAG in self.sandbox.info.tags
 
     def require_finished(self) -> None:
         if self.is_unfinished:
@@ -169,13 +162,8 @@ class Pane:
         """Raises if deleting it would lose work, or if that cannot be told."""
         if self.is_missing or self.is_unfinished:
             return
-        if self.link().has_unapplied(self.awake()):
-            where = f". `pinfold pane diff {self.name}` shows it."
-        elif self.sandbox.run(_SET_ASIDE, shell=True, cwd=WORKSPACE, timeout="1m").stdout:
-            where = " in a stash or on another branch. Only what is checked out there comes back."
-        else:
-            return
-        raise UnappliedWorkError(f"{self.name} has unapplied work{where}", code="pane_unapplied")
+        link, diff = self.link(), f"pinfold pane diff {self.name}"
+        unapplied.require_applied(link, self.awake(), diff_command=diff, code="pane_unapplied")
 
     def delete(self) -> None:
         if self._sandbox:
@@ -192,7 +180,7 @@ class Pane:
 def list_panes(state: State, client: Client) -> list[Pane]:
     """Those on the server, and those that this machine started there and are gone. By name."""
     records, panes = _records(state), []
-    for sandbox in Sandbox.list(tags={_FORMAT_TAG: str(_FORMAT)}, client=client):
+    for sandbox in Sandbox.list(tags={PANE_TAG: str(_FORMAT)}, client=client):
         panes.append(Pane(state, sandbox, _take_own(records, sandbox)))
     panes += [Pane(state, None, record) for record in _expected(client, records)]
     return sorted(panes, key=lambda pane: pane.name)
@@ -202,7 +190,7 @@ def find_pane(state: State, client: Client, name: str) -> Pane:
     records = _records(state)
     with suppress(NotFoundError):
         sandbox = Sandbox.get(name, client=client)
-        if _FORMAT_TAG in sandbox.info.tags:
+        if PANE_TAG in sandbox.info.tags:
             return Pane(state, sandbox, _take_own(records, sandbox))
     for record in _expected(client, records):
         if record.name == name:

@@ -11,11 +11,15 @@ from pinfold.agent import Run, Settings, store
 from pinfold.agent.run import check_message
 from pinfold.cli.changes import upload
 from pinfold.cli.connect import connect
-from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from pinfold.model.work import run_id_of, run_sandbox_name
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace import connect as connect_workspace
-from pinfold.workspace.transfer import Link, Transfers, repository_root
+from pinfold.workspace.backends.sandbox.provision import is_of
+from pinfold.workspace.transfer import Link, Transfers, repository_root, unapplied
+
+_UNAPPLIED = "run_unapplied"
 
 
 def create(task: str, settings: Settings, excludes: Sequence[str], include: Sequence[str]) -> Run:
@@ -28,7 +32,7 @@ def create(task: str, settings: Settings, excludes: Sequence[str], include: Sequ
     with ExitStack() as undo:
         undo.callback(transfers.discard, plan)
         client = connect()
-        state = asyncio.run(_new_workspace(f"agent-{run_id}", settings))
+        state = asyncio.run(_new_workspace(run_sandbox_name(run_id), settings))
         sandbox = Sandbox.get(state.name or "", client=client)
         undo.callback(sandbox.delete)
         with upload.steps(quiet=True) as progress:
@@ -55,14 +59,53 @@ def link_of(run: Run) -> Link:
     return _transfers().open(run._folder.header["upload"])
 
 
-def sandbox_of(run: Run) -> Sandbox:
+def find_sandbox(run: Run) -> Sandbox | None:
+    """Returns the run's sandbox, unless it is gone or its name is now another's."""
+    state = run.workspace
     try:
-        return Sandbox.get(run.workspace.name or "", client=connect())
+        sandbox = Sandbox.get(state.name or "", client=connect())
     except NotFoundError:
+        return None
+    return sandbox if not state.data or is_of(sandbox.info, state) else None
+
+
+def sandbox_of(run: Run) -> Sandbox:
+    if sandbox := find_sandbox(run):
+        return sandbox
+    raise NotFoundError(
+        f"The run's sandbox {run.workspace.name} is gone. To restore it from its last "
+        f'checkpoint: pinfold agent resume {run.id} "MESSAGE"'
+    )
+
+
+def run_in(sandbox: Sandbox) -> Run:
+    """Finds the run that the sandbox was made for."""
+    run_id = run_id_of(sandbox.name)
+    if run_id not in store.run_ids():
         raise NotFoundError(
-            f"The run's sandbox {run.workspace.name} is gone. To restore it from its last "
-            f'checkpoint: pinfold agent resume {run.id} "MESSAGE"'
-        ) from None
+            f"It has the name of the sandbox of agent run {run_id}, which was started on another "
+            "machine or with another PINFOLD_AGENT_HOME."
+        )
+    run = Run.get(run_id)
+    if run.workspace.data and not is_of(sandbox.info, run.workspace):
+        raise NotFoundError(f"It is not the sandbox that agent run {run_id} of this machine had.")
+    if run.report().status == "running":
+        raise ConflictError(f"Run {run_id} is working in it. Wait for it, or cancel it.")
+    return run
+
+
+def require_delivered(run: Run, sandbox: Sandbox) -> None:
+    """Raises if the run's sandbox has work that is nowhere else, or if that cannot be told."""
+    state = run.workspace
+    if not state.data:  # The model has never been in it.
+        return
+    if is_upload(run):
+        diff = f"pinfold agent diff {run.id}"
+        unapplied.require_applied(link_of(run), sandbox, diff_command=diff, code=_UNAPPLIED)
+    elif state.source and state.source.repo:
+        unapplied.require_pushed(sandbox, state.directory or "/", code=_UNAPPLIED)
+    else:
+        raise InvalidRequestError(f"Run {run.id} has no directory or remote to compare it with.")
 
 
 def _transfers() -> Transfers:

@@ -1,6 +1,9 @@
 """Taking a run's work, and throwing a run away."""
 
 from contextlib import suppress
+from typing import Annotated
+
+import typer
 
 from pinfold.cli.agent.options import RunId
 from pinfold.cli.agent.runs import get_run
@@ -61,29 +64,40 @@ def undo(run_id: RunId, yes: Yes = False, as_json: AsJson = False) -> int:
     return review.report(review.undo(link_of(get_run(run_id)), yes=yes), as_json=as_json)
 
 
-def rm(run_id: RunId, yes: Yes = False) -> None:
+def rm(
+    run_id: RunId,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Do not ask, but keep a run with unapplied work.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Delete without asking, even unapplied work.")
+    ] = False,
+) -> None:
     """Delete a run's transcript, and the sandbox that was made for it."""
     import asyncio
 
     from pinfold.cli.agent import directory
     from pinfold.cli.connect import connect
+    from pinfold.cli.unapplied import refusing_to_lose_work
     from pinfold.workspace import WorkspaceOptions
     from pinfold.workspace.backends.sandbox import SandboxWorkspace
 
     run = get_run(run_id)
     state = run.workspace
     has_sandbox = run._folder.header["owned"] and state.type == "pinfold"
-    if not yes:
-        also = f", and the sandbox {state.name} with all the work in it" if has_sandbox else ""
+    if not (yes or force):
+        also = f", and the sandbox {state.name}" if has_sandbox else ""
         require_yes(f"Delete run {run.id}{also}?", otherwise="Nothing was deleted.")
     with run._claimed():
         state = run.workspace  # It may have moved on while the question stood.
+        if has_sandbox and not force and (sandbox := directory.find_sandbox(run)):
+            with refusing_to_lose_work(sandbox.name):
+                directory.require_delivered(run, sandbox)
         if has_sandbox and state.data:  # Connecting would first wake it, or even restore it.
             connect()
             asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete())
-        elif has_sandbox:  # The run may have ended during its clone.
-            with suppress(NotFoundError):
-                directory.sandbox_of(run).delete()
+        elif has_sandbox and (sandbox := directory.find_sandbox(run)):  # It ended during its clone.
+            sandbox.delete(missing_ok=True)
         if directory.is_upload(run):
             with suppress(NotFoundError):
                 directory.link_of(run).forget()

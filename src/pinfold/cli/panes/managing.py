@@ -14,8 +14,9 @@ from pinfold.cli.panes.attaching import running_or_resumed, sit
 from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY
 from pinfold.cli.terminal.options import Clipboard, DetachKey
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.panes.pane import Pane, UnappliedWorkError, find_pane, list_panes
+from pinfold.panes.pane import Pane, find_pane, list_panes
 from pinfold.panes.state import State
+from pinfold.workspace.transfer.unapplied import UnappliedWorkError
 
 
 def found(name: str) -> Pane:

@@ -49,8 +49,9 @@ def identity(info: SandboxInfo) -> str:
     return str(info.raw["createdAt"])
 
 
-def replaces(info: SandboxInfo, state: WorkspaceState) -> bool:
-    return bool(info.tags.get(_REPLACES) == state.data["identity"])
+def is_of(info: SandboxInfo, state: WorkspaceState) -> bool:
+    """Tells whether it is the sandbox that the state knows, or one restored in its place."""
+    return state.data["identity"] in (identity(info), info.tags.get(_REPLACES))
 
 
 def settings_to_remember(info: SandboxInfo) -> Json:

@@ -95,7 +95,7 @@ class SandboxWorkspace(Workspace):
             sandbox = await self._lookup() or await provision.restore(self.state, self.options)
             info = sandbox.info
             is_replacement = provision.identity(info) != self.state.data["identity"]
-            if is_replacement and not provision.replaces(info, self.state):
+            if not provision.is_of(info, self.state):
                 raise provision.lost(self.state, "another sandbox has its name now")
             if info.status != "running":
                 try:
@@ -226,8 +226,7 @@ class SandboxWorkspace(Workspace):
     async def _own(self) -> AsyncSandbox | None:
         """The sandbox as it is, unless it is gone or the name is now another's."""
         sandbox = await self._lookup()
-        is_own = sandbox and provision.identity(sandbox.info) == self.state.data["identity"]
-        return sandbox if is_own else None
+        return sandbox if sandbox and provision.is_of(sandbox.info, self.state) else None
 
     async def _command(self, command_id: str) -> AsyncCommand:
         if command := self._started.get(command_id):
