@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pinfold.model.errors import PinfoldError
+from pinfold.model.errors import PinfoldError, SandboxStoppedError
 from pinfold.model.units import format_size
 from pinfold.sdk.records import CommandInfo, Reason
 
@@ -66,6 +66,27 @@ class CommandFailedError(PinfoldError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.result,)
+
+
+class CommandInterruptedError(SandboxStoppedError):
+    """The session ended before the command did, so its exit code says nothing about its work.
+
+    `command` describes it. After `run` and `result`, `stdout` and `stderr` hold all that it wrote.
+    """
+
+    default_code = "session_ended"
+
+    def __init__(self, command: CommandInfo, stdout: bytes = b"", stderr: bytes = b"") -> None:
+        why = command.exit_reason.message if command.exit_reason else ""
+        super().__init__(
+            f"{shlex.quote(command.argv[0])} was cut short, because its sandbox stopped. {why}"
+        )
+        self.command = command
+        self.stdout = stdout
+        self.stderr = stderr
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.command, self.stdout, self.stderr)
 
 
 class OutputLimitError(PinfoldError):
