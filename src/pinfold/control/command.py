@@ -70,6 +70,8 @@ class CommandHandle:
     def __init__(self, record: Command, spool: Spool, channel: Channel | None = None) -> None:
         self.record = record
         self.spool = spool
+        self.blame: Reason | None = None
+        """Why the server killed a process of it. That explains a failure, should one follow."""
         self._channel = channel
         self._ended = asyncio.Event()
         self._stdin_turn = asyncio.Lock()
@@ -113,6 +115,8 @@ class CommandHandle:
                     reason = last.cause and explain_exit(
                         last.cause, resources, self.record, last.duration_ms
                     )
+                    if last.code and last.cause != "timeout":
+                        reason = self.blame or reason
                     ended = dataclasses.replace(
                         self.record,
                         exit_code=last.code,

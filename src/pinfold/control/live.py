@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from collections.abc import Callable, Iterable
 
 from pinfold.control.command import CommandHandle, channel_number, cut_short, explain_exit
 from pinfold.control.concurrency import KeyedLocks
@@ -83,6 +84,15 @@ class LiveSession:
         command.spool.stop_waiting(for_absent_only=True)
         self._guest.signal(channel_number(command.record.id), number, scope)
 
+    def blame(self, channels: Iterable[int], reason: Reason) -> None:
+        """Say why processes of these commands are being killed from outside the sandbox."""
+        running = {channel_number(key): command for key, command in self._commands.items()}
+        for number in channels:
+            if command := running.get(number):
+                command.blame = reason
+            else:
+                self._amend_reason(number, lambda _: reason)
+
     async def adopt_commands(self) -> None:
         """Carry on with what an earlier server started."""
         unclaimed = set(self._guest.survivors)
@@ -160,8 +170,11 @@ class LiveSession:
             await self._history.prune(self.record.sandbox_id)
 
     def _note_culled(self, number: int) -> None:
+        reason = functools.partial(explain_exit, "process_limit", self.record.resources)
+        self._amend_reason(number, reason)
+
+    def _amend_reason(self, number: int, reason: Callable[[Command], Reason]) -> None:
         # One at a time, so that a guest cannot queue work for the catalog without end.
         if self._noting is None or self._noting.done():
-            reason = functools.partial(explain_exit, "process_limit", self.record.resources)
             amending = self._history.amend_reason(self.record, number, reason)
             self._noting = self._context.background.start(amending)
