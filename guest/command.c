@@ -13,6 +13,7 @@
 #include "loop.h"
 #include "quota.h"
 #include "sink.h"
+#include "stop.h"
 
 /* More than a PTY can hold. It cannot say how much it has. */
 #define PTY_DRAIN_BYTES (1u << 20)
@@ -24,6 +25,7 @@ void commands_reap(void) {
     int status;
     pid_t pid;
     for (int i = 0; i < REAP_BATCH && (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0; i++) {
+        stop_note_reaped(pid);
         for (struct channel *channel = channels; channel; channel = channel->next) {
             if (channel->child.pid != pid || channel->reaped) continue;
             int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
@@ -139,6 +141,7 @@ static void finish(struct channel *channel) {
         for (int stream = 0; stream < 2; stream++) sink_adopt(&channel->child.output[stream]);
     child_close(&channel->child);
     cgroup_release(channel->id);
+    if (sandbox_is_empty()) channel->exit.flags |= EXIT_LAST;
     channel_emit(channel, EXITED, &channel->exit, sizeof channel->exit);
 }
 

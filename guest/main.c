@@ -1,8 +1,9 @@
 /* PID 1 of every session, and the applets that it runs for file calls.
  *
- *   pinfold-guest serve N    in a container: see serve.h
- *   pinfold-guest machine    in a virtual machine: see vm/vm.h
- *   pinfold-guest VERB ...   see applets/applet.h
+ *   pinfold-guest serve N              in a container: see serve.h
+ *   pinfold-guest machine              in a virtual machine: see vm/vm.h
+ *   pinfold-guest terminate GRACE_MS   under a first process of version 1: see terminate.h
+ *   pinfold-guest VERB ...             see applets/applet.h
  */
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,7 @@
 
 #include "applets/applet.h"
 #include "serve.h"
+#include "terminate.h"
 #include "vm/vm.h"
 
 int main(int argc, char **argv) {
@@ -17,5 +19,10 @@ int main(int argc, char **argv) {
     if (argc == 3 && !strcmp(verb, "serve")) serve(atoi(argv[2]));
     if (getpid() == 1 && !strcmp(verb, "machine")) run_machine();
     if (!strcmp(verb, "counter")) return measure_counter();
+    /* On a host it would end everything, so it works only as a child of a sandbox's guest. */
+    if (argc == 3 && !strcmp(verb, "terminate") && getppid() == 1 && getenv("PINFOLD_GUEST")) {
+        terminate_all(strtoull(argv[2], NULL, 10));
+        return 0;
+    }
     return run_applet(argc - 1, argv + 1);
 }

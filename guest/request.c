@@ -4,6 +4,7 @@
 #include "command.h"
 #include "dial.h"
 #include "link.h"
+#include "stop.h"
 
 void release_channel(struct channel *channel) {
     if (!channel->port) command_abandon(channel);
@@ -59,6 +60,9 @@ bool serve_request(const struct header *header, struct cursor payload) {
     case SIGNAL:
         if (!header->channel || !take(&payload, &signal, sizeof signal)) return false;
         command_signal(header->channel, signal);
+        return true;
+    case TERMINATE:
+        stop_begin(header->offset);
         return true;
     default:
         channel = channel_find(header->channel);

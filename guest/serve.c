@@ -14,6 +14,7 @@
 #include "link.h"
 #include "loop.h"
 #include "sink.h"
+#include "stop.h"
 
 #define TICK_MS 250
 
@@ -67,6 +68,7 @@ void serve(int cgroup_fds) {
             channel_watch(channel);
             if (channel->deadline_ms) wake = MIN(wake, channel->deadline_ms);
         }
+        stop_advance();
         sinks_watch();
         loop_watch(child_signals, POLLIN, on_child_signal, NULL);
         link_watch();

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +29,11 @@ uint64_t now_ms(void) {
 void close_fd(int *fd) {
     if (*fd >= 0) close(*fd);
     *fd = -1;
+}
+
+bool is_hung_up(int fd) {
+    struct pollfd polled = {.fd = fd};
+    return poll(&polled, 1, 0) > 0 && polled.revents & POLLHUP;
 }
 
 bool write_all(int fd, const void *data, size_t size) {

@@ -6,6 +6,7 @@
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 /* Zeroed memory. The windows bound what the guest holds, so running out is fatal. */
 void *allocate(size_t size);
@@ -13,6 +14,8 @@ _Noreturn void die(const char *step);
 uint64_t now_ms(void);
 /* Closes *fd if it is open, and leaves it -1. */
 void close_fd(int *fd);
+/* Whether all who could write to it have let go. Some of what they wrote may still be unread. */
+bool is_hung_up(int fd);
 bool write_all(int fd, const void *data, size_t size);
 /* Writes text to a file that exists. False leaves the cause in errno. */
 bool write_text(int directory, const char *path, const char *text);

@@ -9,7 +9,8 @@
 #pragma once
 #include <stdint.h>
 
-#define WIRE_VERSION 1
+/* Version 1 had no TERMINATE and no exit flags. The host still speaks to such a guest. */
+#define WIRE_VERSION 2
 #define MAX_REQUEST_BYTES (4u << 20)
 #define MAX_EVENT_BYTES (256u << 10)
 #define OUTPUT_WINDOW (1u << 20)
@@ -30,15 +31,17 @@ enum kind {
     ACK = 5,    /* the events before offset are safe with the host */
     INPUT = 6,  /* the bytes of stdin at offset */
     END_INPUT = 7,
-    SIGNAL = 8,   /* struct signal_request */
-    RESIZE = 9,   /* struct resize_request */
-    RELEASE = 10, /* forget the channel, ending its process if that still runs */
+    SIGNAL = 8,     /* struct signal_request */
+    RESIZE = 9,     /* struct resize_request */
+    RELEASE = 10,   /* forget the channel, ending its process if that still runs */
+    TERMINATE = 11, /* ask every process to exit; offset is the grace in milliseconds */
 
     /* From the guest. */
     HELLO = 64,       /* offset is WIRE_VERSION; the ids of the channels that survived */
     BOUND = 65,       /* offset is 0 or an errno */
     INPUT_STATE = 66, /* struct input_state */
     CULLED = 67,      /* what this finished command left running hit the process limit */
+    TERMINATED = 68,  /* after TERMINATE: no process is left. Their last events may still follow */
 
     /* Events. STARTED or FAILED comes first; FAILED or EXITED comes last. */
     STARTED = 80,
@@ -103,8 +106,13 @@ struct failure {
 
 enum exit_reason { REASON_NONE, REASON_TIMEOUT, REASON_MEMORY, REASON_PROCESSES };
 
+enum exit_flag {
+    EXIT_LAST = 1, /* no process was left in the sandbox */
+};
+
 struct exit_status {
-    uint32_t code, reason;
+    uint32_t code;
+    uint16_t reason, flags;
     uint64_t duration_ms;
 };
 

@@ -19,6 +19,7 @@ from pinfold.host.linux.process import STANDARD_PATH, Process, spawn
 from pinfold.model.execution import Resources
 
 SOURCES = Path(__file__).parents[2] / "guest"
+_LAST_OF_VERSION_1 = "2458ce0"
 # Commands get the environment that the host sends, so the options are compiled in.
 _OPTIONS = """
 const char *__asan_default_options(void) { return "detect_leaks=0:log_path=/tmp/reports/asan"; }
@@ -31,6 +32,12 @@ def program(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("guest")
     if request.param == "shipped":
         return Path(shutil.copy(GUEST_PROGRAM, directory))
+    if request.param == "version 1":
+        sources = subprocess.check_output(["git", "archive", _LAST_OF_VERSION_1], cwd=SOURCES)
+        subprocess.run(["tar", "-x", "-C", directory], input=sources, check=True)
+        command = ["gcc", f"@{directory / 'compile_flags.txt'}", "-o", directory / "guest"]
+        subprocess.run([*command, *directory.rglob("*.c")], check=True)
+        return directory / "guest"
     (directory / "options.c").write_text(_OPTIONS)
     command = ["gcc", f"@{SOURCES / 'compile_flags.txt'}", "-O1", "-g", "-o", directory / "guest"]
     command += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -44,6 +51,7 @@ class Bench:
     work: Path
     """The guest's /tmp."""
     cgroup: object
+    pid: int
 
     def dial(self):
         connection = socket.socket(socket.AF_UNIX)
@@ -96,7 +104,7 @@ async def bench(program, cgroups, tmp_path):
     try:
         await cgroup.settle(init.pid)
         cgroup.limit(Resources(vcpus=1, memory_mib=256, processes=100, disk_bytes=0))
-        yield Bench(address, work, cgroup)
+        yield Bench(address, work, cgroup, init.pid)
         assert [path.read_text() for path in (work / "reports").iterdir()] == []
         assert Path(f"/proc/{init.pid}/exe").exists(), "the guest died"
     finally:

@@ -92,7 +92,7 @@ spawns = st.builds(
     st.lists(st.sampled_from([b"app", b"/", b"/bin/cat", b"", b"A=b"]), max_size=7).map(b"\0".join),
 )
 requests = st.builds(
-    Frame, st.integers(0, 11), st.integers(0, 3), numbers, st.binary(max_size=40) | spawns
+    Frame, st.integers(0, 12), st.integers(0, 3), numbers, st.binary(max_size=40) | spawns
 ).map(Frame.encode)
 
 
@@ -180,3 +180,14 @@ async def test_a_flood_of_tiny_frames_is_taken_in_turns():
 
 def test_the_host_refuses_a_huge_frame_before_it_arrives():
     assert "a frame of" in asyncio.run(_against(wire.HEADER.pack(Kind.STDOUT, 2**31, 1, 0)))
+
+
+@pytest.mark.parametrize("version", [1, wire.VERSION])
+async def test_a_guest_that_says_nothing_holds_a_stop_only_for_its_grace(version):
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall(Frame(Kind.HELLO, 0, version).encode())
+        guest = await Guest.connect(ours)
+        await asyncio.wait_for(guest.terminate(50), 20)
+        assert next(frames_from(theirs)).kind == (Kind.SPAWN if version == 1 else Kind.TERMINATE)
+        guest.close()

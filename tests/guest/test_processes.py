@@ -242,3 +242,9 @@ async def test_a_port_is_dialled_with_half_close(guest, address):
 
     _, (echoed, _, _) = await asyncio.gather(feed(), collect(channel))
     assert echoed == data
+
+
+async def test_stopping_an_idle_sandbox_asks_the_guest_nothing(guest, bench):
+    await sh(guest, "true")
+    os.kill(bench.pid, signal.SIGSTOP)
+    await asyncio.wait_for(guest.terminate(600_000), 20)

@@ -46,6 +46,8 @@ class Channel:
         self._started = bool(resume_at)
         self._finished = False
         self._failure: StartError | None = None
+        self.was_last = False
+        """Whether its exit left the sandbox without a process."""
 
         self.input_sent = 0
         self._input_received = self._input_consumed = 0
@@ -56,6 +58,10 @@ class Channel:
         await self._until(lambda: self._started or self._finished)
         if self._failure:
             raise self._failure
+
+    async def wait_finished(self) -> None:
+        """Wait until its last event has arrived, or nobody wants that any more."""
+        await self._until(lambda: self._finished or self._released)
 
     async def receive(self) -> list[Output | Exit]:
         """The events that have arrived, waiting for one. None follows an Exit."""
@@ -161,10 +167,11 @@ class Channel:
             self._failure = StartError(Stage(stage), errno)
             self._finished = True
         elif frame.kind == Kind.EXITED:
-            code, cause, duration_ms = wire.unpack(wire.EXIT_STATUS, frame.payload)
+            code, cause, flags, duration_ms = wire.unpack(wire.EXIT_STATUS, frame.payload)
             if code > 255 or cause >= len(wire.EXIT_CAUSES) or duration_ms > _LONGEST_RUN_MS:
                 raise ProtocolError("an impossible exit")
             self._events.append(Exit(code, wire.EXIT_CAUSES[cause], duration_ms))
+            self.was_last = bool(flags & wire.ExitFlag.LAST)
             self._finished = True
         else:
             raise ProtocolError(f"a frame of kind {frame.kind}")

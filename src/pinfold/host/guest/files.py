@@ -10,7 +10,7 @@ from stat import S_IFREG
 
 from pinfold.host.guest import wire
 from pinfold.host.guest.channel import Channel, InputClosedError
-from pinfold.host.guest.link import Guest
+from pinfold.host.guest.link import Guest, session_ended
 from pinfold.model.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -30,6 +30,10 @@ _ADVICE = {
     errno.ESTALE: "It shrank while it was being read",
     errno.EACCES: "Permission denied (a file call has only the rights of its user)",
 }
+
+
+class _KilledError(InvalidRequestError):
+    default_code = "file_error"
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,6 +174,10 @@ class Files:
         channel = await self.guest.run_applet(program)
         try:
             yield channel
+        except _KilledError:
+            if self.guest.terminating:
+                raise session_ended() from None
+            raise
         finally:
             channel.release()
 
@@ -204,13 +212,8 @@ async def _read_entry(reader: ChunkReader) -> Entry:
 
 async def _encode(pieces: AsyncIterable[TreePiece]) -> AsyncIterator[bytes]:
     async for piece in pieces:
-        if isinstance(piece, Entry):
-            name, target = os.fsencode(piece.name), os.fsencode(piece.target)
-            lengths = len(name), len(target)
-            fields = piece.mode, 0, 0, *lengths, piece.keep_mode, piece.size, piece.mtime_ns
-            piece = wire.ENTRY.pack(*fields) + name + target
-        yield piece
-    yield bytes(wire.ENTRY.size)
+        yield wire.upload_entry(piece) if isinstance(piece, Entry) else piece
+    yield wire.END_OF_UPLOAD
 
 
 def _file_error(message: str) -> PinfoldError:
@@ -222,7 +225,7 @@ def _explain(end: Exit, complaint: str) -> PinfoldError:
     number = int(text) if text.isascii() and text.isdigit() and len(text) < 4 else 0
     if number not in errno.errorcode:
         cause = (end.cause or f"exit code {end.code}").replace("_", " ")
-        return _file_error(f"The file call was killed inside the sandbox: {cause}.")
+        return _KilledError(f"The file call was killed inside the sandbox: {cause}.")
     message = f"{path!r}: {_ADVICE.get(number, os.strerror(number))}."
     details = {"errno": errno.errorcode[number]}
     if number == errno.ENOENT:

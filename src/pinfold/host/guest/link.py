@@ -1,14 +1,16 @@
 """The connection to one guest, and the channels that share it."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import secrets
 import socket
+import stat
 from collections.abc import Callable, Iterator
 from typing import cast
 
-from pinfold.host.guest import wire
+from pinfold.host.guest import GUEST_PROGRAM, wire
 from pinfold.host.guest.channel import Channel, StartError
 from pinfold.host.guest.wire import Frame, Kind, ProtocolError, SpawnFlag, Stage
 from pinfold.model.errors import (
@@ -20,13 +22,15 @@ from pinfold.model.errors import (
     TooLargeError,
     UnavailableError,
 )
-from pinfold.model.execution import Program, SignalScope
+from pinfold.model.execution import ROOT, Entry, Program, SignalScope
 
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
 FRAMES_PER_TURN = 64
 """Then the rest of the server has its turn: one read can hold ten thousand tiny frames."""
 _MOST_UNSENT_BYTES = 256 << 20
+_TERMINATOR = (1 << 64) - 1
+"""The channel that stops a guest of version 1, by which a restarted server finds that stop."""
 
 
 def new_channel_number() -> int:
@@ -44,11 +48,18 @@ class Guest(asyncio.Protocol):
         """Why the link ended."""
         self.survivors: frozenset[int] = frozenset()
         """The channels that an earlier connection left. Attach to each, or `forget` it."""
+        self.version = wire.VERSION
+        self.terminating = False
         self._transport: asyncio.Transport
         self._decoder = wire.FrameDecoder()
         self._channels: dict[int, Channel] = {}
         self._quotas: dict[int, int] = {}
         """For each channel that runs under a user's quota, that quota's number."""
+        self._commands: set[int] = set()
+        """The channels that are neither applets nor connections."""
+        self._latest: Channel | None = None
+        """The process that was started last, whose exit says whether any other is left."""
+        self._terminated = asyncio.Event()
         self._answers: dict[int, asyncio.Future[Frame]] = {Kind.HELLO: loop.create_future()}
 
     @classmethod
@@ -60,12 +71,17 @@ class Guest(asyncio.Protocol):
         await asyncio.get_running_loop().create_unix_connection(lambda: guest, sock=connection)
         try:
             hello = await guest._answer(Kind.HELLO)
-            if hello.offset != wire.VERSION or len(hello.payload) % wire.CHANNEL_ID.size:
+            known = wire.OLDEST_VERSION <= hello.offset <= wire.VERSION
+            if not known or len(hello.payload) % wire.CHANNEL_ID.size:
                 raise UnavailableError(f"The guest speaks version {hello.offset}, not ours.")
         except BaseException:
             guest.close()
             raise
-        guest.survivors = frozenset(each for (each,) in wire.CHANNEL_ID.iter_unpack(hello.payload))
+        guest.version = hello.offset
+        found = frozenset(each for (each,) in wire.CHANNEL_ID.iter_unpack(hello.payload))
+        guest.survivors = found - {_TERMINATOR}
+        if _TERMINATOR in found:
+            guest.attach(_TERMINATOR, 0)
         return guest
 
     async def bind(self, request: bytes) -> None:
@@ -93,9 +109,10 @@ class Guest(asyncio.Protocol):
     def attach(self, number: int, offset: int) -> Channel:
         """Carry on with one of the `survivors`."""
         channel = self._channels[number] = Channel(number, self._send, offset)
+        self._commands.add(number)
         self._send(Frame(Kind.ATTACH, number, offset))
         if self.closed.done():
-            channel.lose(_session_ended())
+            channel.lose(session_ended())
         return channel
 
     def forget(self, number: int) -> None:
@@ -105,14 +122,37 @@ class Guest(asyncio.Protocol):
         payload = wire.SIGNAL_REQUEST.pack(signal, wire.SIGNAL_SCOPES.index(scope))
         self._send(Frame(Kind.SIGNAL, number, 0, payload))
 
+    async def terminate(self, grace_ms: int) -> None:
+        """Ask every process to exit, as guest/terminate.c describes. This never raises.
+
+        It returns once none is left and the last events of every command have arrived, or when
+        the grace has passed or the guest is gone. Output that nobody acknowledges holds it up.
+        """
+        self.terminating = True
+        if grace_ms <= 0 or self.closed.done():
+            return
+        with contextlib.suppress(PinfoldError, TimeoutError, OSError):
+            async with asyncio.timeout(grace_ms / 1000):
+                if self.version == 1:
+                    running = self._channels.get(_TERMINATOR)
+                    await (running or await self._run_terminator(grace_ms)).wait_finished()
+                elif not (self._latest and self._latest.was_last):
+                    self._terminated.clear()
+                    self._send(Frame(Kind.TERMINATE, 0, grace_ms))
+                    await self._terminated.wait()
+                for channel in [c for n, c in self._channels.items() if n in self._commands]:
+                    await channel.wait_finished()
+
     def close(self, reason: str = "the link was closed") -> None:
         if self.closed.done():
             return
         self.closed.set_result(reason)
         self._transport.abort()
         for channel in self._channels.values():
-            channel.lose(_session_ended())
+            channel.lose(session_ended())
         self._channels.clear()
+        self._commands.clear()
+        self._terminated.set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -150,6 +190,8 @@ class Guest(asyncio.Protocol):
             answer.set_result(frame)
         elif frame.kind == Kind.CULLED:
             self.on_culled(frame.channel)
+        elif frame.kind == Kind.TERMINATED:
+            self._terminated.set()
         # Frames for a released channel may still be on their way.
         elif channel := self._channels.get(frame.channel):
             channel.deliver(frame)
@@ -158,6 +200,7 @@ class Guest(asyncio.Protocol):
         if frame.kind == Kind.RELEASE:
             self._channels.pop(frame.channel, None)
             self._quotas.pop(frame.channel, None)
+            self._commands.discard(frame.channel)
         if self.closed.done() or self._transport.is_closing():
             return
         # Some versions of asyncio never finish writing an empty piece, and spin.
@@ -174,6 +217,21 @@ class Guest(asyncio.Protocol):
             raise UnavailableError(f"The sandbox cannot be reached: {reason}.")
         return answer.result()
 
+    async def _run_terminator(self, grace_ms: int) -> Channel:
+        """A guest of version 1 cannot end its processes, so it is sent today's program to run."""
+        content = GUEST_PROGRAM.read_bytes()
+        # No snapshot holds /dev, and only root can write there.
+        entry = Entry("dev/pinfold-terminate", stat.S_IFREG | 0o700, len(content))
+        unpack = Program(["pinfold-guest", "unpack", "/", "0"], ROOT, "/", {}, stdin=True)
+        upload = await self.run_applet(unpack)
+        try:
+            await upload.write(wire.upload_entry(entry) + content + wire.END_OF_UPLOAD)
+            await upload.wait_finished()
+        finally:
+            upload.release()
+        argv = [f"/{entry.name}", "terminate", str(grace_ms)]
+        return await self.run(_TERMINATOR, Program(argv, ROOT, "/", {"PINFOLD_GUEST": "1"}))
+
     async def _spawn(self, number: int, program: Program, flags: SpawnFlag) -> Channel:
         request = wire.spawn_request(program, flags)
         if len(request) > wire.MAX_REQUEST_BYTES:
@@ -188,22 +246,26 @@ class Guest(asyncio.Protocol):
                 )
             self._quotas[number] = quota.number
         try:
-            return await self._open(Frame(Kind.SPAWN, number, 0, request))
+            return await self._open(Frame(Kind.SPAWN, number, 0, request), flags)
         except StartError as failure:
             raise _explain(failure, program) from None
         finally:
             if number not in self._channels:
                 self._quotas.pop(number, None)
 
-    async def _open(self, request: Frame) -> Channel:
+    async def _open(self, request: Frame, flags: SpawnFlag | None = None) -> Channel:
         if self.closed.done():
-            raise _session_ended()
+            raise session_ended()
         if len(self._channels) >= wire.MAX_CHANNELS:
             raise CapacityError(
                 f"The sandbox has {wire.MAX_CHANNELS} commands, file calls and connections open. "
                 "Wait for some to finish."
             )
         channel = self._channels[request.channel] = Channel(request.channel, self._send, None)
+        if flags is not None:
+            self._latest = channel
+        if flags == SpawnFlag.DURABLE:
+            self._commands.add(channel.number)
         self._send(request)
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT_S):
@@ -216,7 +278,7 @@ class Guest(asyncio.Protocol):
         return channel
 
 
-def _session_ended() -> PinfoldError:
+def session_ended() -> PinfoldError:
     return SandboxStoppedError("The session ended during this call.")
 
 

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from pinfold.model.execution import ExitCause, Program, Quota, SignalScope
+from pinfold.model.execution import Entry, ExitCause, Program, Quota, SignalScope
 
-VERSION = 1
+VERSION = 2
+OLDEST_VERSION = 1
+"""Running guests outlive an upgrade of the server."""
 MAX_REQUEST_BYTES = 4 << 20
 MAX_EVENT_BYTES = 256 << 10
 OUTPUT_WINDOW = 1 << 20
@@ -24,8 +26,9 @@ RESIZE_REQUEST = struct.Struct("<HH")
 CHANNEL_ID = struct.Struct("<Q")
 INPUT_STATE = struct.Struct("<QQQ")
 FAILURE = struct.Struct("<II")
-EXIT_STATUS = struct.Struct("<IIQ")
+EXIT_STATUS = struct.Struct("<IHHQ")
 ENTRY = struct.Struct("<IIIIIIQq")
+END_OF_UPLOAD = bytes(ENTRY.size)
 
 SIGNAL_SCOPES: tuple[SignalScope, ...] = ("process", "group", "all")
 EXIT_CAUSES: tuple[ExitCause | None, ...] = (None, "timeout", "out_of_memory", "process_limit")
@@ -42,11 +45,13 @@ class Kind(IntEnum):
     SIGNAL = 8
     RESIZE = 9
     RELEASE = 10
+    TERMINATE = 11
 
     HELLO = 64
     BOUND = 65
     INPUT_STATE = 66
     CULLED = 67
+    TERMINATED = 68
 
     STARTED = 80
     FAILED = 81
@@ -61,6 +66,10 @@ class SpawnFlag(IntFlag):
     PTY = 4
     APPLET = 8
     CONFINED = 16
+
+
+class ExitFlag(IntEnum):
+    LAST = 1
 
 
 class Stage(IntEnum):
@@ -145,6 +154,12 @@ def spawn_request(program: Program, flags: SpawnFlag) -> bytes:
     fixed = SPAWN_REQUEST.pack(flags, *counts, *size, program.timeout_ms or 0, *quota)
     env = (f"{name}={value}" for name, value in program.env.items())
     return fixed + _strings([program.identity.user, program.cwd, *program.argv, *env])
+
+
+def upload_entry(entry: Entry) -> bytes:
+    name, target = os.fsencode(entry.name), os.fsencode(entry.target)
+    fields = entry.mode, 0, 0, len(name), len(target), entry.keep_mode, entry.size, entry.mtime_ns
+    return ENTRY.pack(*fields) + name + target
 
 
 def _quota(quota: Quota | None) -> tuple[int, int, int, int]:
