@@ -53,7 +53,10 @@ Disk = Annotated[
     ),
 ]
 FromSnapshot = Annotated[
-    str | None, typer.Option("--from-snapshot", metavar="ID", help="Start from these files.")
+    str | None,
+    typer.Option(
+        "--from-snapshot", metavar="ID", help="Start from these files, and their network policy."
+    ),
 ]
 KeepSnapshots = Annotated[
     str | None,

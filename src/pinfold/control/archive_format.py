@@ -19,6 +19,7 @@ from pydantic.alias_generators import to_camel
 from pinfold.model.engines import EngineName
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.execution import Entry, TreePiece
+from pinfold.model.network import Policy
 from pinfold.model.tar import read_archive, write_archive
 from pinfold.model.units import MIB, now_ms
 
@@ -57,6 +58,8 @@ class SnapshotManifest(_Part):
     id: _Text
     image: ImageManifest
     engine: EngineName = "container"
+    network: Policy | None = None
+    """Its source's policy, without the rules that add secrets."""
 
 
 Manifest = DriveManifest | SnapshotManifest

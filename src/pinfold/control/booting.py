@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 
 from pinfold.control import sources
-from pinfold.control.blank import Blank, Recipe
+from pinfold.control.blank import Recipe
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
 from pinfold.control.egress import Egress
@@ -13,6 +14,7 @@ from pinfold.control.engines import require_engine
 from pinfold.control.monitoring import notices
 from pinfold.control.mounts import Mounts
 from pinfold.control.sessions import Sessions
+from pinfold.control.waiting import attended
 from pinfold.host.engines.contract import Instance
 from pinfold.model.errors import (
     SandboxStoppedError,
@@ -66,7 +68,7 @@ class Booting:
                     recipe, has_files=bool(files), has_drives=bool(config.mounts)
                 )
             )
-            session = _draft(sandbox, snapshot, blank)
+            session = draft_session(sandbox, blank.name, blank.volume)
             try:
                 mounts = await self._mounts.acquire(session, config.mounts)
                 instance = await blank.boot(recipe, source=files, mounts=mounts)
@@ -132,20 +134,20 @@ class Booting:
         if source:
             await egress.apply(session.id, sandbox, also=sources.access_for(source))
             env = {**egress.variables, **image.env, **session.env}
-            await sources.fetch(
-                instance.guest, source, image, env, lambda: egress.last_refusal(session.id)
-            )
+            last_refusal = functools.partial(egress.last_refusal, session.id)
+            await attended(sources.fetch(instance.guest, source, image, env, last_refusal))
             await egress.apply(session.id, sandbox)
 
 
-def _draft(sandbox: Sandbox, snapshot: Snapshot | None, blank: Blank) -> Session:
+def draft_session(sandbox: Sandbox, session_id: str, volume: str | None) -> Session:
+    """Describe a sandbox's next session, which is pending if it has no volume yet."""
     now = now_ms()
     return Session(
-        id=blank.name,
+        id=session_id,
         project=sandbox.project,
         sandbox_id=sandbox.id,
         sandbox_name=sandbox.name,
-        status="running",
+        status="running" if volume else "pending",
         resources=sandbox.config.resources,
         timeout_ms=sandbox.config.timeout_ms,
         timeout_is_default=sandbox.config.timeout_is_default,
@@ -155,12 +157,12 @@ def _draft(sandbox: Sandbox, snapshot: Snapshot | None, blank: Blank) -> Session
         cwd=sandbox.cwd,
         env=sandbox.config.env,
         network=without_secrets(sandbox.config.network),
-        volume=blank.volume,
+        volume=volume,
         requested_at=now,
         created_at=now,
         updated_at=now,
         engine=sandbox.config.engine,
-        source_snapshot_id=snapshot.id if snapshot else None,
+        source_snapshot_id=sandbox.snapshot_id,
     )
 
 

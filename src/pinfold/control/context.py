@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from pinfold.control.arrivals import Arrivals
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.concurrency import Background, KeyedLocks
 from pinfold.control.fairness import Fairness
@@ -38,6 +39,7 @@ class Context:
     """By project and name. Held for every change to a sandbox or its session."""
     drive_locks: KeyedLocks = field(default_factory=KeyedLocks)
     """By project and name. Take one at a time, and never a sandbox's lock after it."""
+    arrivals: Arrivals = field(default_factory=Arrivals)
     fairness: Fairness = field(default_factory=Fairness)
     instances: dict[str, Instance] = field(default_factory=dict)
     """By session, from boot until no process of it is left."""

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import secrets
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from pinfold.control.arrivals import PENDING_SESSION
 from pinfold.control.booting import Booting
 from pinfold.control.configuration import ConfigChanges, apply_changes, default_config
 from pinfold.control.context import Context
@@ -14,10 +16,10 @@ from pinfold.control.images import Images
 from pinfold.control.policies import Policies
 from pinfold.control.sandboxes import Sandboxes
 from pinfold.control.sessions import Sessions
-from pinfold.control.snapshots import Snapshots
+from pinfold.control.snapshots import Snapshots, keep_for_good
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.network import Source
-from pinfold.model.records import Base, Sandbox, SandboxConfig, Snapshot, new_id
+from pinfold.model.network import Source, without_secret_rules
+from pinfold.model.records import NEVER, Authority, Base, Sandbox, SandboxConfig, Snapshot, new_id
 from pinfold.model.units import now_ms
 
 
@@ -28,6 +30,8 @@ class StartingPoint:
     image: str | Base | None = None
     snapshot_id: str | None = None
     source: Source | None = None
+    inherits_policy: bool = False
+    """Whether the snapshot's network policy takes the place of the server's default."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +49,22 @@ class Creation:
         self, project: str, name: str | None, changes: ConfigChanges, start: StartingPoint
     ) -> Sandbox:
         settings = self._context.settings
-        snapshot = self._snapshots.find(project, start.snapshot_id or "")
-        engine = snapshot.engine if snapshot else settings.engine.of(project).default
-        config = dataclasses.replace(default_config(settings), engine=engine)
-        config = apply_changes(config, changes, settings)
-        return await self._create(project, name, config, changes, start)
+        async with self._new_name(project, name) as name:
+            config = default_config(settings)
+            engine, network = settings.engine.of(project).default, config.network
+            if snapshot := self._snapshots.find(project, start.snapshot_id or ""):
+                engine = snapshot.engine
+                if start.inherits_policy and snapshot.network:
+                    network = without_secret_rules(snapshot.network)
+            config = dataclasses.replace(config, engine=engine, network=network)
+            config = apply_changes(config, changes, settings)
+            base, snapshot = self._find(project, start)
+            draft = self._draft(project, name, config, base)
+            with self._context.arrivals.expecting(draft):
+                sandbox = await self._boot(draft, changes, snapshot, start.source)
+        if snapshot and snapshot.disposable:
+            await self._context.catalog.write(lambda tables: keep_for_good(tables, snapshot.id))
+        return sandbox
 
     async def fork(
         self,
@@ -62,59 +77,95 @@ class Creation:
         live: bool,
     ) -> Sandbox:
         """From the parent's current snapshot or, with `live`, from its files as they are now."""
-        async with self._sandboxes.settled(project, parent_name) as parent:
-            inherited = dataclasses.replace(parent.config, mounts={})
-            config = apply_changes(inherited, changes, self._context.settings)
-            self._require_unused(project, name)
-            self._booting.check(project, config)
-            snapshot_id = parent.snapshot_id
+        context = self._context
+        async with self._new_name(project, name) as name, contextlib.AsyncExitStack() as stack:
+            parent = self._sandboxes.get(project, parent_name)
+            base = Base(parent.image_name, parent.image_digest)
+            draft = self._draft(project, name, self._inherited(parent, changes), base)
+            stack.enter_context(context.arrivals.expecting(draft))
+            self._booting.check(project, draft.config)
             if live and parent.status == "running":
-                # Or each refusal would leave a snapshot behind.
-                await self._sessions.admission.rehearse(project, config)
-                session = self._sessions.get(project, parent.session_id)
-                snapshot_id = (
-                    await self._sandboxes.snapshot_running(session, "automatic", None)
-                ).id
-        base = image or (None if snapshot_id else Base(parent.image_name, parent.image_digest))
-        return await self._create(project, name, config, changes, StartingPoint(base, snapshot_id))
+                # So that no files are copied for a fork that would be refused.
+                await self._sessions.admission.rehearse(project, draft.config)
+            async with self._sandboxes.settled(project, parent_name) as parent:
+                config, snapshot_id = self._inherited(parent, changes), parent.snapshot_id
+                if live and parent.status == "running":
+                    snapshot_id = await stack.enter_async_context(self._files_for_fork(parent))
+            base = Base(parent.image_name, parent.image_digest)
+            start = StartingPoint(image or (None if snapshot_id else base), snapshot_id)
+            base, snapshot = self._find(project, start)
+            draft = dataclasses.replace(self._draft(project, name, config, base), id=draft.id)
+            return await self._boot(draft, changes, snapshot, None)
 
-    async def _create(
+    @contextlib.asynccontextmanager
+    async def _new_name(self, project: str, name: str | None) -> AsyncIterator[str]:
+        """Hold the lock of a name that no sandbox has."""
+        name = name or f"sandbox-{secrets.token_hex(5)}"
+        async with self._context.sandbox_locks.hold(project, name):
+            if self._context.catalog.read.sandboxes.first(project=project, name=name):
+                raise InvalidRequestError(
+                    f"name: there is already a sandbox {name!r}. Use that, or pick another name.",
+                    code="name_taken",
+                )
+            yield name
+
+    @contextlib.asynccontextmanager
+    async def _files_for_fork(self, parent: Sandbox) -> AsyncIterator[str]:
+        """Snapshot a running sandbox. If the block fails, the snapshot goes again."""
+        snapshot_id = new_id("snap")
+        session = self._sessions.get(parent.project, parent.session_id)
+        try:
+            with self._context.reclaimer.pinned(snapshot_id):
+                await self._sandboxes.snapshot_running(session, snapshot_id, "fork", NEVER)
+                yield snapshot_id
+        except Exception:
+            await self._snapshots.release(snapshot_id)
+            raise
+
+    def _inherited(self, parent: Sandbox, changes: ConfigChanges) -> SandboxConfig:
+        config = dataclasses.replace(parent.config, mounts={})
+        return apply_changes(config, changes, self._context.settings)
+
+    def _draft(self, project: str, name: str, config: SandboxConfig, base: Base) -> Sandbox:
+        now = now_ms()
+        return Sandbox(
+            id=new_id("box"),
+            project=project,
+            name=name,
+            config=config,
+            authority=Authority("", ""),
+            image_name=base.name,
+            image_digest=base.digest,
+            cwd=self._context.host.images.get(base.digest).cwd,
+            status="pending",
+            session_id=PENDING_SESSION,
+            created_at=now,
+            updated_at=now,
+            status_updated_at=now,
+        )
+
+    async def _boot(
         self,
-        project: str,
-        name: str | None,
-        config: SandboxConfig,
+        draft: Sandbox,
         changes: ConfigChanges,
-        start: StartingPoint,
+        snapshot: Snapshot | None,
+        source: Source | None,
     ) -> Sandbox:
-        context, name = self._context, name or f"sandbox-{secrets.token_hex(5)}"
-        context.previews.require_room(None, config.ports)
-        base, snapshot = self._find(project, start)
-        require_engine(context.settings, project, config.engine, snapshot)
-        async with contextlib.AsyncExitStack() as stack:
+        context, project = self._context, draft.project
+        context.previews.require_room(None, draft.config.ports)
+        require_engine(context.settings, project, draft.config.engine, snapshot)
+        base = Base(draft.image_name, draft.image_digest)
+        with contextlib.ExitStack() as stack:
             for key in (base.digest, *((snapshot.id, snapshot.volume) if snapshot else ())):
                 stack.enter_context(context.reclaimer.pinned(key or ""))
-            await stack.enter_async_context(context.sandbox_locks.hold(project, name))
-            self._require_unused(project, name)
-            stack.enter_context(self._sessions.admission.quotas.new_sandbox(project, name))
-            config = await self._policies.applied(project, config, changes.network, base)
-            now = now_ms()
-            sandbox = Sandbox(
-                id=new_id("box"),
-                project=project,
-                name=name,
-                config=config,
-                authority=self._egress.new_authority(name),
-                image_name=base.name,
-                image_digest=base.digest,
-                cwd=context.host.images.get(base.digest).cwd,
-                status="running",
-                session_id="",
-                snapshot_id=start.snapshot_id,
-                created_at=now,
-                updated_at=now,
-                status_updated_at=now,
+            stack.enter_context(self._sessions.admission.quotas.new_sandbox(project, draft.name))
+            sandbox = dataclasses.replace(
+                draft,
+                config=await self._policies.applied(project, draft.config, changes.network, base),
+                authority=self._egress.new_authority(draft.name),
+                snapshot_id=snapshot.id if snapshot else None,
             )
-            return await self._booting.boot(sandbox, snapshot, is_new=True, source=start.source)
+            return await self._booting.boot(sandbox, snapshot, is_new=True, source=source)
 
     def _find(self, project: str, start: StartingPoint) -> tuple[Base, Snapshot | None]:
         image = start.image
@@ -127,10 +178,3 @@ class Creation:
                 "another image. Leave it out."
             )
         return Base(snapshot.image_name, snapshot.image_digest), snapshot
-
-    def _require_unused(self, project: str, name: str | None) -> None:
-        if name and self._context.catalog.read.sandboxes.first(project=project, name=name):
-            raise InvalidRequestError(
-                f"name: there is already a sandbox {name!r}. Use that, or pick another name.",
-                code="name_taken",
-            )

@@ -12,6 +12,7 @@ from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
 from pinfold.control.monitoring import notices
 from pinfold.control.monitoring.notices import News
+from pinfold.control.pinning import pinned_versions, sandboxes_mounting
 from pinfold.control.quotas import require_drive, require_storage
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.records import (
@@ -26,6 +27,8 @@ from pinfold.model.records import (
 )
 from pinfold.model.storage import TreeDiff
 from pinfold.model.units import format_size, now_ms
+
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +129,10 @@ class Drives:
     async def delete(
         self, project: str, name: str, *, unless_used_since: int | None = None
     ) -> Drive:
-        """Readers keep their frozen files until they end."""
+        """Delete a drive, unless a sandbox writes it or would need it to resume.
+
+        Other readers keep their frozen files until they end.
+        """
         async with self._context.drive_locks.hold(project, self.get(project, name).name):
             drive = self.get(project, name)
             self.require_free(drive)
@@ -134,6 +140,8 @@ class Drives:
                 raise ConflictError(f"The drive {drive.name!r} has just been used.")
 
             def remove(tables: Tables, news: News) -> set[str]:
+                if names := sandboxes_mounting(tables, drive):
+                    raise _still_mounted(drive, names)
                 volumes = {version.volume for version in tables.versions.all(drive_id=drive.id)}
                 tables.versions.delete(drive_id=drive.id)
                 tables.drives.delete(id=drive.id)
@@ -258,8 +266,34 @@ def add_version(
 
 
 def _trim_versions(tables: Tables, drive_id: str) -> tuple[str, ...]:
-    drive = tables.drives.one(id=drive_id)
-    too_old = tables.versions.c.number <= drive.head - drive.keep_versions
-    volumes = tuple(version.volume for version in tables.versions.all(too_old, drive_id=drive_id))
-    tables.versions.delete(too_old, drive_id=drive_id)
-    return volumes
+    """Drop the versions past a drive's limit that no sandbox mounts, and return their volumes.
+
+    The limit counts different contents. A restore names a volume again, so it pushes out nothing
+    that would otherwise be lost.
+    """
+    drive, rows = tables.drives.one(id=drive_id), tables.versions
+    seen: set[str] = set()
+    excess: dict[int, str] = {}
+    stored = rows.values("number", "volume", where=rows.c.drive_id == drive_id)
+    for place, (number, volume) in enumerate(sorted(stored, reverse=True)):
+        if place >= drive.keep_versions and (volume in seen or len(seen) >= drive.keep_versions):
+            excess[number] = volume
+        seen.add(volume)
+    if not excess:
+        return ()
+    doomed = excess.keys() - pinned_versions(tables, drive)
+    rows.delete(rows.c.number.in_(doomed), drive_id=drive_id)
+    return tuple(excess[number] for number in doomed)
+
+
+def _still_mounted(drive: Drive, names: list[str]) -> ConflictError:
+    shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
+    if len(names) > _NAMES_SHOWN:
+        shown += f" and {len(names) - _NAMES_SHOWN:,} more"
+    who, them = ("sandbox", "it") if len(names) == 1 else ("sandboxes", "them")
+    return ConflictError(
+        f"The {who} {shown} could not resume without the drive {drive.name!r}. Delete {them} "
+        "first, or change the mounts. A fork has the same files and no mounts.",
+        code="drive_mounted",
+        details={"drive": drive.name, "sandboxes": names[:_NAMES_SHOWN]},
+    )

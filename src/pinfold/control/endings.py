@@ -22,7 +22,7 @@ from pinfold.control.snapshots import SavedFiles, Snapshots
 from pinfold.host.engines.contract import Instance
 from pinfold.host.network import Summary
 from pinfold.model.errors import NotFoundError
-from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus
+from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus, SnapshotsToDelete
 from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class Endings:
             deleted=session.sandbox_id if ending.delete_sandbox else None,
         )
 
-    async def delete_stopped(self, sandbox: Sandbox, *, snapshots: bool) -> None:
+    async def delete_stopped(self, sandbox: Sandbox, *, snapshots: SnapshotsToDelete) -> None:
         released = await self._context.commit(
             lambda tables, news: self._delete(tables, news, sandbox, snapshots)
         )
@@ -171,7 +171,7 @@ class Endings:
         news.append(notices.of_session("session.stopped", session, what))
         sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
         if ending.delete_sandbox:
-            return released + self._delete(tables, news, sandbox, ending.delete_snapshots)
+            return released + self._delete(tables, news, sandbox, ending.snapshots_to_delete)
         _record_start(tables, session)
         record_traffic(tables, session, self._traffic.get(session.id, Summary()))
         status: SessionStatus = "failed" if ending.failed else "stopped"
@@ -189,14 +189,14 @@ class Endings:
         return released
 
     def _delete(
-        self, tables: Tables, news: News, sandbox: Sandbox, snapshots: bool
+        self, tables: Tables, news: News, sandbox: Sandbox, snapshots: SnapshotsToDelete
     ) -> list[str | None]:
         tables.commands.delete(sandbox_id=sandbox.id)
         tables.network_logs.delete(sandbox_id=sandbox.id)
         tables.sessions.delete(sandbox_id=sandbox.id)
         tables.sandboxes.delete(id=sandbox.id)
         news.append(notices.of_sandbox("sandbox.deleted", sandbox))
-        return list(self._snapshots.delete_orphans(tables, news, sandbox)) if snapshots else []
+        return self._snapshots.delete_own(tables, news, sandbox, snapshots)
 
 
 def _noting(session: Session, troubles: list[Reason]) -> Session:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pinfold.control.catalog import Tables
@@ -10,6 +10,8 @@ from pinfold.control.context import Context
 from pinfold.control.drives import Drives, add_version
 from pinfold.control.monitoring import notices
 from pinfold.control.monitoring.notices import News
+from pinfold.host.machine import TREES
+from pinfold.host.trees.diff import trees_are_identical
 from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
 from pinfold.model.records import Drive, Mount, MountRequest, Reason, Session, new_id
 from pinfold.model.units import MIB, format_size, now_ms
@@ -110,6 +112,8 @@ class Mounts:
             await self._context.host.seal_volume(mount.volume, "drive")
         except NotFoundError:
             return None, None  # The machine crashed before anything in a new drive was synced.
+        if await self._changed_nothing(session, drive, mount):
+            return None, None
         if not mount.keep_paths:
             size = await self._volumes.size(mount.volume)
             if self._outgrew(drive, size):
@@ -119,6 +123,8 @@ class Mounts:
             return Commit(mount, mount.volume, size), trouble
         try:
             size = await self._merge(drive, mount, spare)
+            if drive.head and await self._is_latest(drive, spare, mount.keep_paths):
+                return None, None
         except PinfoldError as error:
             # Room may yet be made. Anything else would fail for ever, and hold the lease.
             deleting = session.ending and session.ending.delete_sandbox
@@ -128,6 +134,29 @@ class Mounts:
         if self._outgrew(drive, size):
             return None, _not_committed(drive, "With the kept paths it would be past its limit.")
         return Commit(mount, spare, size), None
+
+    async def _changed_nothing(self, session: Session, drive: Drive, mount: Mount) -> bool:
+        """Say whether a writer's sealed volume is still the drive's latest version.
+
+        A drive's first writer always commits, since readers need a version to mount.
+        """
+        if not drive.head:
+            return False
+        latest = self._drives.version(drive).volume
+        # After a crash of the machine, the filesystem's own record of changes may be behind.
+        crashed = session.ending and session.ending.reason.code == "host_crashed"
+        untouched = None if crashed else await self._volumes.is_untouched(mount.volume, latest)
+        if untouched is None and not mount.keep_paths:
+            return await self._is_latest(drive, mount.volume, None)
+        return bool(untouched)
+
+    async def _is_latest(self, drive: Drive, volume: str, paths: Sequence[str] | None) -> bool:
+        """Compare a sealed volume with the latest version. What cannot be compared is committed."""
+        latest = self._drives.version(drive).volume
+        old, new = (self._volumes.path(each) / TREES["drive"] for each in (latest, volume))
+        with contextlib.suppress(OSError, PinfoldError):
+            return await trees_are_identical(old, new, paths)
+        return False
 
     async def _merge(self, drive: Drive, mount: Mount, volume: str) -> int:
         """Make `volume` the latest version with the writer's kept paths. Returns its size."""

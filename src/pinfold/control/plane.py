@@ -12,6 +12,7 @@ from pinfold.control.activity import Activity
 from pinfold.control.backup.hatch import serve_backups
 from pinfold.control.booting import Booting
 from pinfold.control.catalog import Catalog
+from pinfold.control.clock import Clock
 from pinfold.control.concurrency import Background
 from pinfold.control.context import Context
 from pinfold.control.creation import Creation
@@ -103,9 +104,13 @@ class ControlPlane:
             self.egress,
             self.policies,
         )
-        self.retention = Retention(context, self.sandboxes, self.drives)
         self.transfers = Transfers(context, self.drives, self.snapshots, self.images)
-        self._supervisor = Supervisor(context, self.sessions, self.sandboxes)
+        latest_session = context.catalog.read.sessions.highest("sequence")
+        clock = Clock(home / "clock.json", last_active_at=latest_session and latest_session // 1000)
+        self._supervisor = Supervisor(context, self.sessions, self.sandboxes, clock)
+        self.retention = Retention(
+            context, self.sandboxes, self.snapshots, self.drives, self._supervisor, clock
+        )
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -158,6 +163,7 @@ class ControlPlane:
 
     async def _recover(self) -> None:
         context, read = self._context, self._context.catalog.read
+        await self._supervisor.follow_clock()
         active = read.sessions.all(read.sessions.c.volume.is_not(None))
         # A virtual machine that was being stopped may still have to write its disk.
         wanted = {s.id: s.engine for s in active if not s.ending or s.engine == "microvm"}

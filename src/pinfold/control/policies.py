@@ -9,6 +9,7 @@ from pinfold.control.configuration import default_config
 from pinfold.control.context import Context
 from pinfold.control.egress import Egress
 from pinfold.control.images import Images
+from pinfold.control.waiting import attended
 from pinfold.host.guest.errands import run_errand
 from pinfold.host.network import normalise_cidr, normalise_domain
 from pinfold.host.network.broker import check_rule
@@ -56,7 +57,7 @@ class Policies:
     ) -> SandboxConfig:
         if change is None:
             return config
-        policy = with_secrets(_checked(change.policy), self._context.vault.seal)
+        policy = with_secrets(checked_policy(change.policy), self._context.vault.seal)
         for preset in change.presets:
             policy = merged(
                 policy, allowing(await self.hosts(project, preset, base, config.engine))
@@ -119,7 +120,7 @@ class Policies:
                     ["sh", "-c", script], Identity(image.user), "/", env, timeout_ms=MINUTE_MS
                 )
                 with contextlib.suppress(ExecutableNotFoundError):
-                    return (await run_errand(instance.guest, program)).stdout
+                    return (await attended(run_errand(instance.guest, program))).stdout
                 return ""
             finally:
                 await context.host.destroy(name, instance)
@@ -135,7 +136,8 @@ def _hosts_in(output: str) -> list[str]:
     return [*found][:_MAX_LEARNED]
 
 
-def _checked(policy: Policy) -> Policy:
+def checked_policy(policy: Policy) -> Policy:
+    """Return a policy with its names and ranges in normal form, or refuse it."""
     _check_size(policy)
     try:
         for rule in (rule for domain in policy.domains for rule in domain.rules):

@@ -1,12 +1,12 @@
 """What callers can do to a sandbox that exists. Each change holds its lock."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
 from collections.abc import AsyncIterator
-from typing import Literal
 
-from pinfold.control.booting import Booting
+from pinfold.control.booting import Booting, draft_session
 from pinfold.control.catalog import Tables
 from pinfold.control.catalog.search import search_sandboxes
 from pinfold.control.configuration import (
@@ -19,10 +19,17 @@ from pinfold.control.egress import Egress
 from pinfold.control.endings import Endings
 from pinfold.control.engines import require_changeable, require_same_engine
 from pinfold.control.monitoring import notices
+from pinfold.control.monitoring.notices import News
 from pinfold.control.policies import Policies
 from pinfold.control.quotas import require_storage
 from pinfold.control.sessions import Sessions
-from pinfold.control.snapshots import SavedFiles, Snapshots, make_current
+from pinfold.control.snapshots import (
+    SavedFiles,
+    Snapshots,
+    keep_for_good,
+    keep_history,
+    sets_retention,
+)
 from pinfold.model.errors import (
     ConflictError,
     NotFoundError,
@@ -38,10 +45,14 @@ from pinfold.model.records import (
     Sandbox,
     Session,
     Snapshot,
+    SnapshotMethod,
+    SnapshotsToDelete,
+    new_id,
 )
 from pinfold.model.units import format_duration, now_ms
 
 _INDEXED_ORDERS = ("created_at", "name")
+_CREATE_PATIENCE_S = 1
 _STOPPED = Reason("stopped", "It was stopped on request.")
 _SNAPSHOTTED = Reason("snapshot", "It was stopped to take a snapshot.")
 _DELETED = Reason("deleted", "It was deleted.")
@@ -72,17 +83,47 @@ class Sandboxes:
             return found
         raise NotFoundError(f"There is no sandbox {name!r}. `pinfold ls` lists them.")
 
+    async def look_up(self, project: str, name: str) -> Sandbox:
+        """Like `get`, but also find one that is still being created.
+
+        Most creates take a moment, so this waits that long in order to show the outcome.
+        """
+        arrival = self._context.arrivals.find(project, name)
+        if arrival and arrival.sandbox.status == "pending":
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(arrival.is_over.wait(), _CREATE_PATIENCE_S)
+            if not arrival.is_over.is_set():
+                return arrival.sandbox
+        return self.get(project, name)
+
+    def session_of(self, sandbox: Sandbox) -> Session:
+        """Return a sandbox's latest session, or for a pending one the session that it will have."""
+        if sandbox.status == "pending":
+            return draft_session(sandbox, sandbox.session_id, None)
+        return self._sessions.get(sandbox.project, sandbox.session_id)
+
     def by_id(self, sandbox_id: str) -> Sandbox | None:
         return self._rows.first(id=sandbox_id)
 
     async def page(
         self, project: str, page: PageRequest, *, prefix: str | None, tags: list[tuple[str, str]]
     ) -> Page[Sandbox]:
+        """List sandboxes. Those still being created come first, on top of the page's limit."""
+        pending = [] if page.cursor else self._context.arrivals.pending(project)
         if not prefix and not tags and page.sort_by in _INDEXED_ORDERS:
-            return self._rows.page(page, project=project)
-        return await self._context.catalog.scan(
-            lambda tables: search_sandboxes(tables, project, page, prefix, tags)
-        )
+            found = self._rows.page(page, project=project)
+        else:
+            found = await self._context.catalog.scan(
+                lambda tables: search_sandboxes(tables, project, page, prefix, tags)
+            )
+        matching = [
+            each
+            for each in pending
+            if each.name.startswith(prefix or "")
+            and set(tags) <= each.config.tags.items()
+            and not self.by_id(each.id)
+        ]
+        return Page(matching + found.items, found.next)
 
     async def resume(self, project: str, name: str) -> tuple[Sandbox, bool]:
         """Also says whether that took a new session."""
@@ -99,7 +140,8 @@ class Sandboxes:
             cwd = self._context.host.images.get(sandbox.image_digest).cwd
             sandbox = dataclasses.replace(sandbox, cwd=cwd)
             try:
-                return await self._booting.boot(sandbox, snapshot, is_new=False), True
+                with self._context.arrivals.expecting(sandbox):
+                    return await self._booting.boot(sandbox, snapshot, is_new=False), True
             except NotFoundError as error:
                 # To a client, a 404 here means that the sandbox is gone.
                 advice = "Or change the sandbox's mounts."
@@ -116,10 +158,13 @@ class Sandboxes:
             config = await self._policies.applied(project, config, changes.network, base)
             live = self._sessions.live.get(sandbox.session_id)
 
-            def change(tables: Tables) -> None:
+            def change(tables: Tables, news: News) -> list[str | None]:
+                released: list[str | None] = []
                 if live:
                     tables.sessions.update(live.record.id, network=without_secrets(config.network))
                 tables.sandboxes.update(sandbox.id, config=config, updated_at=now_ms())
+                if sets_retention(config):
+                    keep_history(tables, sandbox)
                 if snapshot_id:
                     snapshot = tables.snapshots.first(id=snapshot_id, project=project)
                     if snapshot is None or snapshot.volume is None:
@@ -127,15 +172,19 @@ class Sandboxes:
                             f"currentSnapshotId: {snapshot_id!r} does not exist, or was deleted."
                         )
                     require_same_engine(config.engine, snapshot)
-                    make_current(tables, sandbox, snapshot)
+                    keep_for_good(tables, snapshot.id)
+                    if sandbox.snapshot_id and not (live and config.persistent):
+                        keep_for_good(tables, sandbox.snapshot_id)  # No stop will save its files.
+                    released = self._snapshots.make_current(tables, news, sandbox, snapshot)
                     tables.sessions.update(sandbox.session_id, rolled_back=True)
                 # Whoever lengthens it means above all the snapshot that holds the sandbox's files.
                 expiration_ms = changes.fields.get("snapshot_expiration_ms")
                 current = tables.snapshots.first(id=snapshot_id or sandbox.snapshot_id)
                 if current and expiration_ms is not None and current.expires_before(expiration_ms):
                     tables.snapshots.update(current.id, expiration_ms=expiration_ms)
+                return released
 
-            await self._context.catalog.write(change)
+            released = await self._context.commit(change)
             self._sessions.reload(sandbox.session_id)
             self._context.previews.expose(sandbox.id, config.ports)
             sandbox = self.get(project, name)
@@ -144,19 +193,38 @@ class Sandboxes:
                 live.persistent = config.persistent
                 if changes.network:
                     await self._egress.apply(live.record.id, sandbox)
+            await self._context.reclaimer.release(released)
             return sandbox
 
     async def delete(
-        self, project: str, name: str, *, snapshots: bool, only_if: Sandbox | None = None
+        self,
+        project: str,
+        name: str,
+        *,
+        snapshots: SnapshotsToDelete,
+        only_if: Sandbox | None = None,
     ) -> Sandbox:
-        """`only_if` is the sandbox as the caller saw it: one that has changed is left alone."""
+        """Stop a sandbox and remove it. If it is being created or resumed, that fails.
+
+        `only_if` is the sandbox as the caller saw it: one that has changed is left alone.
+        """
+        while not only_if and (arrival := self._context.arrivals.find(project, name)):
+            arrival.cancel()
+            await arrival.is_over.wait()
+            if arrival.sandbox.status == "pending" and not self.by_id(arrival.sandbox.id):
+                return dataclasses.replace(arrival.sandbox, status="stopped")
         async with self._context.sandbox_locks.hold(project, name):
             sandbox = self.get(project, name)
             if only_if not in (None, sandbox):
                 return sandbox
             session = self._sessions.get(project, sandbox.session_id)
             if session.volume:
-                ending = Ending(_DELETED, delete_sandbox=True, delete_snapshots=snapshots)
+                ending = Ending(
+                    _DELETED,
+                    delete_sandbox=True,
+                    delete_snapshots=snapshots == "all",
+                    delete_automatic_snapshots=snapshots == "automatic",
+                )
                 await self._endings.end(session, ending)
             else:
                 await self._endings.delete_stopped(sandbox, snapshots=snapshots)
@@ -195,13 +263,14 @@ class Sandboxes:
             if stop:
                 await self._endings.end(session, Ending(_SNAPSHOTTED, "manual", expiration_ms))
             else:
-                await self.snapshot_running(session, "manual", expiration_ms)
+                await self.snapshot_running(session, new_id("snap"), "manual", expiration_ms)
             session = self._sessions.get(project, session_id)
             return self._snapshots.get(project, session.latest_snapshot_id or ""), session
 
     async def snapshot_running(
-        self, session: Session, method: Literal["automatic", "manual"], expiration_ms: int | None
-    ) -> Snapshot:
+        self, session: Session, snapshot_id: str, method: SnapshotMethod, expiration_ms: int | None
+    ) -> None:
+        """Snapshot a session that goes on running. The caller holds its sandbox's lock."""
         context = self._context
         context.require_room()
         require_storage(context, session.project)
@@ -210,13 +279,13 @@ class Sandboxes:
             frozen = functools.partial(context.instances[session.id].frozen, flushed=True)
             volumes = context.host.volumes
             await volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
-            saved = SavedFiles(volume, await volumes.size(volume), method, expiration_ms)
-            snapshot, evicted = await context.commit(
+            size = await volumes.size(volume)
+            saved = SavedFiles(volume, size, method, expiration_ms, snapshot_id)
+            _, evicted = await context.commit(
                 lambda tables, news: self._snapshots.record(tables, news, session, saved)
             )
         self._sessions.reload(session.id)
         await context.reclaimer.release(evicted)
-        return snapshot
 
     @contextlib.asynccontextmanager
     async def settled(self, project: str, name: str) -> AsyncIterator[Sandbox]:

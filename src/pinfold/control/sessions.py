@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from pinfold.control.admission import Admission
+from pinfold.control.arrivals import PENDING_SESSION
 from pinfold.control.command import CommandHandle
 from pinfold.control.context import Context
 from pinfold.control.history import CommandHistory
@@ -38,6 +39,8 @@ class Sessions:
     def get(self, project: str, session_id: str) -> Session:
         live = self.live.get(session_id)
         found = live.record if live else self._context.catalog.read.sessions.first(id=session_id)
+        if session_id == PENDING_SESSION:
+            raise SandboxStoppedError("The sandbox was still being created. Resume it to wait.")
         if found is None or found.project != project:
             raise NotFoundError(f"There is no session {session_id!r}.")
         return found

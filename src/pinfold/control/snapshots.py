@@ -1,14 +1,28 @@
 """Snapshots in the catalog: adding, finding, evicting and deleting them."""
 
-from dataclasses import dataclass
-from typing import Literal
+import dataclasses
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
 
 from pinfold.control.catalog import Tables
+from pinfold.control.catalog.rows import Condition
 from pinfold.control.context import Context
 from pinfold.control.monitoring import notices
 from pinfold.control.monitoring.notices import News
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
-from pinfold.model.records import Page, PageRequest, Sandbox, Session, Snapshot, new_id
+from pinfold.model.records import (
+    NEVER,
+    Page,
+    PageRequest,
+    Sandbox,
+    SandboxConfig,
+    Session,
+    Snapshot,
+    SnapshotMethod,
+    SnapshotsToDelete,
+    new_id,
+)
 from pinfold.model.units import now_ms
 
 _SIBLINGS_SHOWN = 10
@@ -20,8 +34,9 @@ class SavedFiles:
 
     volume: str
     size_bytes: int
-    method: Literal["automatic", "manual"]
+    method: SnapshotMethod
     expiration_ms: int | None
+    id: str = field(default_factory=lambda: new_id("snap"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +56,7 @@ class Snapshots:
 
     def get(self, project: str, snapshot_id: str) -> Snapshot:
         if found := self.find(project, snapshot_id):
-            return found
+            return self.with_expiry(found)
         raise NotFoundError(f"There is no snapshot {snapshot_id!r}. See `pinfold snapshot ls`.")
 
     def usable(self, project: str, snapshot_id: str) -> Snapshot:
@@ -56,7 +71,8 @@ class Snapshots:
 
     def page(self, project: str, sandbox: str | None, page: PageRequest) -> Page[Snapshot]:
         named = {"sandbox_name": sandbox} if sandbox else {}
-        return self._rows.page(page, project=project, **named)
+        found = self._rows.page(page, project=project, **named)
+        return Page([self.with_expiry(each) for each in found.items], found.next)
 
     def tree(
         self, project: str, snapshot_id: str, *, limit: int, ancestors: bool
@@ -78,15 +94,25 @@ class Snapshots:
         await self._context.reclaimer.release([snapshot.volume])
         return self.get(project, snapshot_id)
 
+    async def release(self, snapshot_id: str) -> None:
+        """Delete a snapshot that was made for a fork, unless some sandbox needs it."""
+        context = self._context
+        released = await context.commit(lambda t, news: self.let_go(t, news, snapshot_id))
+        await context.reclaimer.release(released)
+
     def record(
         self, tables: Tables, news: News, session: Session, saved: SavedFiles
-    ) -> tuple[Snapshot, tuple[str | None, ...]]:
+    ) -> tuple[Snapshot, list[str | None]]:
         """Within a transaction: add a session's snapshot. Also returns the volumes it evicted."""
         sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
-        keep = sandbox.config.keep_last
+        config, for_fork = sandbox.config, saved.method == "fork"
+        keep = config.keep_last
         choices = saved.expiration_ms, keep and keep.expiration_ms, self._expiration(sandbox)
+        # Only a snapshot that was asked for overrules a rollback.
+        left_behind = session.rolled_back and saved.method != "manual"
+        unasked = saved.method == "automatic" and not left_behind and not sets_retention(config)
         snapshot = Snapshot(
-            id=new_id("snap"),
+            id=saved.id,
             project=session.project,
             sandbox_id=sandbox.id,
             sandbox_name=sandbox.name,
@@ -103,48 +129,106 @@ class Snapshots:
             updated_at=now,
             last_used_at=now,
             engine=session.engine,
+            disposable=unasked or for_fork,
+            network=session.network,
         )
         tables.snapshots.insert(snapshot)
         news.append(notices.of_snapshot("snapshot.created", snapshot))
-        # Only a snapshot that was asked for overrules a rollback.
-        rolled_back = session.rolled_back and saved.method != "manual"
-        if not rolled_back:
-            make_current(tables, sandbox, snapshot)
+        if for_fork:
+            return snapshot, []
         tables.sessions.update(
-            session.id, latest_snapshot_id=snapshot.id, rolled_back=rolled_back, updated_at=now
+            session.id, latest_snapshot_id=snapshot.id, rolled_back=left_behind, updated_at=now
         )
-        return snapshot, self._evict(tables, news, sandbox)
+        if left_behind:
+            return snapshot, []
+        released = self.make_current(tables, news, sandbox, snapshot)
+        return snapshot, released + self._evict(tables, news, sandbox)
 
-    def delete_orphans(
-        self, tables: Tables, news: News, sandbox: Sandbox
-    ) -> tuple[str | None, ...]:
-        """Those that a removed sandbox made and no other uses. Returns their volumes."""
-        return self._delete_unused(tables, news, _live_snapshots(tables, sandbox))
+    def make_current(
+        self, tables: Tables, news: News, sandbox: Sandbox, snapshot: Snapshot
+    ) -> list[str | None]:
+        """Have the sandbox's next session start from `snapshot`, on the image below that.
+
+        Returns the volume of the snapshot that it had, if that is no longer needed.
+        """
+        tables.sandboxes.update(
+            sandbox.id,
+            snapshot_id=snapshot.id,
+            image_name=snapshot.image_name,
+            image_digest=snapshot.image_digest,
+        )
+        _note_use(tables, snapshot)
+        return self.let_go(tables, news, sandbox.snapshot_id)
+
+    def let_go(self, tables: Tables, news: News, snapshot_id: str | None) -> list[str | None]:
+        """Within a transaction: note that a sandbox no longer resumes from a snapshot.
+
+        One that was made for a fork goes if nothing else needs it, and its volume is returned.
+        """
+        snapshot = tables.snapshots.first(id=snapshot_id) if snapshot_id else None
+        if snapshot is None or not snapshot.volume or not snapshot.disposable:
+            return []
+        if snapshot.method == "fork":
+            return self._delete_unused(tables, news, [snapshot])
+        _note_use(tables, snapshot)
+        return []
+
+    def delete_own(
+        self, tables: Tables, news: News, sandbox: Sandbox, which: SnapshotsToDelete
+    ) -> list[str | None]:
+        """Within a transaction: delete a removed sandbox's snapshots, and return their volumes.
+
+        An automatic one that another sandbox resumes from is left to go when that is done with it.
+        """
+        own = _live_snapshots(tables, sandbox) if which != "none" else []
+        doomed = [each for each in own if which == "all" or each.method == "automatic"]
+        released = self._delete_unused(tables, news, doomed)
+        for snapshot in doomed:
+            if snapshot.method == "automatic" and snapshot.volume not in released:
+                tables.snapshots.update(snapshot.id, method="fork", disposable=True)
+        return released + self.let_go(tables, news, sandbox.snapshot_id)
+
+    def is_needed(self, tables: Tables, snapshot: Snapshot) -> bool:
+        """Say whether some sandbox would resume from a snapshot, or is starting from it."""
+        # The pin first: a sandbox that is starting has its row by the time that it lets go.
+        is_pinned = self._context.reclaimer.is_pinned(snapshot.id)
+        return is_pinned or tables.sandboxes.count(snapshot_id=snapshot.id) > 0
+
+    def with_expiry(self, snapshot: Snapshot) -> Snapshot:
+        """Give a superseded snapshot the expiry that the server's own limit amounts to."""
+        age_ms = self._context.settings.retention.superseded_snapshot_age
+        is_later = age_ms == NEVER or snapshot.expires_before(age_ms)
+        if not snapshot.disposable or not snapshot.volume or is_later:
+            return snapshot
+        if self.is_needed(self._context.catalog.read, snapshot):
+            return snapshot
+        return dataclasses.replace(snapshot, expiration_ms=age_ms)
 
     def _delete_unused(
         self, tables: Tables, news: News, snapshots: list[Snapshot]
-    ) -> tuple[str | None, ...]:
-        unused = [
-            each
-            for each in snapshots
-            # A sandbox that is starting from it has no row yet.
-            if not self._context.reclaimer.is_pinned(each.id)
-            and not tables.sandboxes.first(snapshot_id=each.id)
-        ]
+    ) -> list[str | None]:
+        unused = [each for each in snapshots if not self.is_needed(tables, each)]
         for snapshot in unused:
             mark_deleted(tables, news, snapshot)
-        return tuple(snapshot.volume for snapshot in unused)
+        return [snapshot.volume for snapshot in unused]
 
-    def _evict(self, tables: Tables, news: News, sandbox: Sandbox) -> tuple[str | None, ...]:
+    def _evict(self, tables: Tables, news: News, sandbox: Sandbox) -> list[str | None]:
         if (keep := sandbox.config.keep_last) is None:
-            return ()
+            return self._evict_superseded(tables, news, sandbox)
         excess = _live_snapshots(tables, sandbox)[: -keep.count]
         if keep.delete_evicted:
             return self._delete_unused(tables, news, excess)
         for snapshot in excess:
             if snapshot.expiration_ms == keep.expiration_ms:
                 tables.snapshots.update(snapshot.id, expiration_ms=self._expiration(sandbox))
-        return ()
+        return []
+
+    def _evict_superseded(self, tables: Tables, news: News, sandbox: Sandbox) -> list[str | None]:
+        if (kept := self._context.settings.retention.superseded_snapshots) is None:
+            return []
+        disposable = _live_snapshots(tables, sandbox, is_disposable(tables))
+        superseded = [each for each in disposable if not self.is_needed(tables, each)]
+        return self._delete_unused(tables, news, superseded[::-1][kept:])
 
     def _expiration(self, sandbox: Sandbox) -> int:
         own = sandbox.config.snapshot_expiration_ms
@@ -165,15 +249,26 @@ class Snapshots:
         return TreeNode(snapshot, page.items, page.next is not None)
 
 
-def make_current(tables: Tables, sandbox: Sandbox, snapshot: Snapshot) -> None:
-    """Have the sandbox's next session start from `snapshot`, on the image below that."""
-    tables.sandboxes.update(
-        sandbox.id,
-        snapshot_id=snapshot.id,
-        image_name=snapshot.image_name,
-        image_digest=snapshot.image_digest,
-    )
-    tables.snapshots.update(snapshot.id, last_used_at=max(now_ms(), snapshot.last_used_at))
+def sets_retention(config: SandboxConfig) -> bool:
+    """Say whether a sandbox's owner has chosen how long, or how many, snapshots are kept."""
+    return config.keep_all or (config.keep_last, config.snapshot_expiration_ms) != (None, None)
+
+
+def is_disposable(tables: Tables) -> Condition:
+    """Select the snapshots that the server's own limits apply to."""
+    column = tables.snapshots.c.disposable
+    return column == sa.literal(True, column.type)
+
+
+def keep_for_good(tables: Tables, snapshot_id: str) -> None:
+    """Lift the server's own limits from a snapshot, since someone has shown that they want it."""
+    tables.snapshots.update(snapshot_id, disposable=False)
+
+
+def keep_history(tables: Tables, sandbox: Sandbox) -> None:
+    """Lift the server's own limits from the snapshots that a sandbox's stops have saved."""
+    for snapshot in _live_snapshots(tables, sandbox, is_disposable(tables)):
+        keep_for_good(tables, snapshot.id)
 
 
 def mark_deleted(tables: Tables, news: News, snapshot: Snapshot) -> None:
@@ -182,5 +277,13 @@ def mark_deleted(tables: Tables, news: News, snapshot: Snapshot) -> None:
         news.append(notices.of_snapshot("snapshot.deleted", snapshot))
 
 
-def _live_snapshots(tables: Tables, sandbox: Sandbox) -> list[Snapshot]:
-    return tables.snapshots.all(tables.snapshots.c.volume.is_not(None), sandbox_id=sandbox.id)
+def _note_use(tables: Tables, snapshot: Snapshot) -> None:
+    tables.snapshots.update(snapshot.id, last_used_at=max(now_ms(), snapshot.last_used_at))
+
+
+def _live_snapshots(tables: Tables, sandbox: Sandbox, *conditions: Condition) -> list[Snapshot]:
+    """Return a sandbox's history, oldest first. What was made for its forks is no part of that."""
+    c = tables.snapshots.c
+    return tables.snapshots.all(
+        c.volume > "", c.method != "fork", *conditions, sandbox_id=sandbox.id
+    )

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 
+from pinfold.control.catalog import Tables
+from pinfold.control.clock import Clock
 from pinfold.control.context import Context
 from pinfold.control.live import LiveSession
 from pinfold.control.mounts import past_limit
@@ -12,6 +14,7 @@ from pinfold.control.sessions import Sessions
 from pinfold.host.engines.contract import Instance
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.records import Reason, Session
+from pinfold.model.sequence import next_in_sequence
 from pinfold.model.units import format_duration, format_size, now_ms
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,12 @@ def timed_out(session: Session) -> Reason:
 
 
 class Supervisor:
-    def __init__(self, context: Context, sessions: Sessions, sandboxes: Sandboxes) -> None:
+    def __init__(
+        self, context: Context, sessions: Sessions, sandboxes: Sandboxes, clock: Clock
+    ) -> None:
+        self._clock = clock
+        self._clock_turn = asyncio.Lock()
+        self._clock_seen_at = next_in_sequence()
         self._context = context
         self._sessions = sessions
         self._sandboxes = sandboxes
@@ -47,10 +55,32 @@ class Supervisor:
         while True:
             await asyncio.sleep(_PATROL_S)
             try:
+                await self.follow_clock()
                 await self._context.host.volumes.maintain()
                 await self._check_disks()
             except (OSError, PinfoldError):
                 log.exception("the disks could not be checked")
+
+    async def follow_clock(self) -> None:
+        """If the clock has been stepped, move running sessions' times by as much.
+
+        Their deadlines then come when they would have. A jump ahead would otherwise stop them all.
+        """
+        async with self._clock_turn:
+            earlier, self._clock_seen_at = self._clock_seen_at, next_in_sequence()
+            if not (step_ms := self._clock.observe()):
+                return
+
+            def shift(tables: Tables) -> None:
+                for session in tables.sessions.all(tables.sessions.c.volume.is_not(None)):
+                    is_by_new_clock = abs(session.created_at - now_ms()) < abs(step_ms) / 2
+                    if session.sequence < earlier or not is_by_new_clock:
+                        tables.sessions.update(session.id, created_at=session.created_at + step_ms)
+
+            await self._context.catalog.write(shift)
+            for session_id, live in self._sessions.live.items():
+                if not live.record.ending:
+                    self._sessions.reload(session_id)
 
     def _watch(self, live: LiveSession, instance: Instance) -> None:
         self._context.background.start(self._watch_session(live, instance.guest.closed))
@@ -59,6 +89,9 @@ class Supervisor:
         while not closed.done():
             left_s = (live.record.deadline - now_ms()) / 1000
             await asyncio.wait([closed], timeout=min(max(left_s, 0.001), _LONGEST_NAP_S))
+            if not closed.done():
+                with contextlib.suppress(PinfoldError):
+                    await self.follow_clock()
             session = live.record
             if not closed.done() and now_ms() >= session.deadline:
                 try:

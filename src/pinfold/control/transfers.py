@@ -15,9 +15,11 @@ from pinfold.control.context import Context
 from pinfold.control.drives import DriveOptions, Drives
 from pinfold.control.images import Images
 from pinfold.control.monitoring import notices
+from pinfold.control.policies import checked_policy
 from pinfold.control.quotas import require_storage
 from pinfold.control.snapshots import Snapshots
 from pinfold.model.errors import CapacityError, InvalidRequestError
+from pinfold.model.network import Policy, without_secret_rules
 from pinfold.model.records import DEFAULT_REGION, Drive, Snapshot, new_id
 from pinfold.model.units import now_ms
 
@@ -62,7 +64,12 @@ class Transfers:
             env=dict(image.env),
             cwd=image.cwd,
         )
-        manifest = SnapshotManifest(id=snapshot.id, image=described, engine=snapshot.engine)
+        manifest = SnapshotManifest(
+            id=snapshot.id,
+            image=described,
+            engine=snapshot.engine,
+            network=snapshot.network and without_secret_rules(snapshot.network),
+        )
         trees = {
             "image": functools.partial(self._host.images.export_flat, image.digest),
             "layer": functools.partial(self._host.export_volume, snapshot.volume, "layer"),
@@ -109,6 +116,7 @@ class Transfers:
         ):
             if not isinstance(manifest := await archive.manifest(), SnapshotManifest):
                 raise InvalidRequestError("body: this is a drive. Use `pinfold drive import`.")
+            network = self._imported_policy(manifest.network)
             digest = await self._import_image(project, manifest.image, archive)
             layer = self._guarded(archive, "layer")
             await self._host.import_volume(volume, "layer", layer, limits.disk)
@@ -133,10 +141,17 @@ class Transfers:
                 updated_at=now,
                 last_used_at=now,
                 engine=manifest.engine,
+                network=network,
             )
             await context.catalog.write(lambda tables: tables.snapshots.insert(snapshot))
         context.events.publish(notices.of_snapshot("snapshot.created", snapshot))
         return snapshot
+
+    def _imported_policy(self, policy: Policy | None) -> Policy | None:
+        """Anyone may have written an archive, so its policy may only narrow the default one."""
+        if policy is None or self._context.settings.network.default_policy != "allow-all":
+            return None
+        return checked_policy(without_secret_rules(policy))
 
     async def _import_image(
         self, project: str, image: ImageManifest, archive: ArchiveReader

@@ -5,26 +5,37 @@ import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 MAX_WAITING = 1024
 MAX_WAITING_OF_PROJECT = 256
 _RECHECK_S = 0.05
 """Nothing announces that a command has freed its memory."""
 
-Attendance = Callable[[Awaitable[None]], Awaitable[None]]
-"""Awaits what it is given, but cancels that and raises if the client leaves."""
+T = TypeVar("T")
+Attendance = Callable[[Awaitable[Any]], Awaitable[Any]]
+"""Awaits what it is given, but cancels that and raises if it is no longer wanted."""
 _attendance: ContextVar[Attendance] = ContextVar("attendance", default=lambda wait: wait)
 
 
 @contextlib.contextmanager
 def attended_by(attendance: Attendance) -> Iterator[None]:
-    """Only the wait can be abandoned like this: a boot that has begun is seen through."""
-    token = _attendance.set(attendance)
+    """Add someone for whom the waits within the block are abandoned.
+
+    Only what is passed to `attended` can be: a boot that has begun is seen through.
+    """
+    outer = _attendance.get()
+    token = _attendance.set(lambda wait: outer(attendance(wait)))
     try:
         yield
     finally:
         _attendance.reset(token)
+
+
+async def attended(wait: Awaitable[T]) -> T:
+    """Await something that is safe to cancel, for as long as its outcome is still wanted."""
+    outcome: T = await _attendance.get()(wait)
+    return outcome
 
 
 class _Waiter(NamedTuple):
@@ -57,7 +68,7 @@ class WaitingLine:
             self._recheck_soon()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(patience_s):
-                    await _attendance.get()(asyncio.shield(waiter.served))
+                    await attended(asyncio.shield(waiter.served))
         finally:
             if not waiter.served.done():
                 self._remove(project, waiter)

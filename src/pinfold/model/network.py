@@ -150,6 +150,15 @@ def without_secrets(policy: Policy) -> Policy:
     return with_secrets(policy, lambda _: "")
 
 
+def without_secret_rules(policy: Policy) -> Policy:
+    """Return a policy that reaches the same places, but has no rule that adds a secret."""
+    domains = (
+        Domain(each.pattern, tuple(rule for rule in each.rules if rule.headers is None))
+        for each in policy.domains
+    )
+    return merged(replace(policy, domains=tuple(domains)), Policy("deny-all"))
+
+
 def merged(first: Policy, second: Policy) -> Policy:
     """Allows what either does, less what either denies by address. `first`'s rules come first."""
     # Entries are never joined: a wildcard's rules would move past the ones that come between.

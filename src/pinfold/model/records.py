@@ -9,9 +9,12 @@ from pinfold.model.execution import Resources, TerminalSize
 from pinfold.model.network import Connection, Policy
 from pinfold.model.sequence import next_in_sequence
 
-SessionStatus = Literal["running", "stopping", "snapshotting", "stopped", "failed"]
+SessionStatus = Literal["pending", "running", "stopping", "snapshotting", "stopped", "failed"]
+"""A pending sandbox is still being created. It is in no catalog yet."""
 SnapshotMethod = Literal["automatic", "manual", "imported", "fork"]
 """A stop saves an automatic one. One that is made for a fork lasts only while that needs it."""
+SnapshotsToDelete = Literal["automatic", "all", "none"]
+"""Which of a sandbox's own snapshots go when it does."""
 TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
 """Vercel's. Regions select nothing here, but its clients require one."""
@@ -135,6 +138,12 @@ class Ending:
     delete_sandbox: bool = False
     delete_snapshots: bool = False
     delete_automatic_snapshots: bool = False
+
+    @property
+    def snapshots_to_delete(self) -> SnapshotsToDelete:
+        if self.delete_snapshots:
+            return "all"
+        return "automatic" if self.delete_automatic_snapshots else "none"
 
 
 @dataclass(frozen=True, slots=True)

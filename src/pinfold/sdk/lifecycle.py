@@ -1,14 +1,12 @@
 """The changes to a sandbox that take several calls, in an order that loses no files."""
 
-from contextlib import suppress
 from typing import Literal, TypeAlias, get_args
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.sdk.api import Api, Call
-from pinfold.sdk.link import SANDBOXES, SESSION, SandboxLink
-from pinfold.sdk.records import SandboxInfo
-from pinfold.sdk.snapshots import SNAPSHOTS, AsyncSnapshot, find_snapshot
-from pinfold.sdk.values import Json, present
+from pinfold.sdk.api import Call
+from pinfold.sdk.link import SESSION, SandboxLink
+from pinfold.sdk.snapshots import AsyncSnapshot, find_snapshot
+from pinfold.sdk.values import Json
 
 SnapshotsToDelete: TypeAlias = Literal["automatic", "all", "none"]
 
@@ -21,20 +19,16 @@ async def roll_back(link: SandboxLink, snapshot_id: str) -> AsyncSnapshot | None
         await _patch(link, target)
         return await find_snapshot(link.api, before.snapshot_id) if before.snapshot_id else None
 
-    # The stop must save the present files and evict no snapshot, least of all the one asked for.
-    # Should this process die before the settings are back, the sandbox only keeps more.
-    lifted = present(
-        persistent=None if before.persistent else False,
-        keepLastSnapshots=before.raw.get("keepLastSnapshots"),
-    )
-    await _patch(link, {**target, "persistent": True, "keepLastSnapshots": None})
+    # The stop must save the present files. Should this process die before the setting is back,
+    # the sandbox only keeps more.
+    await _patch(link, {**target, "persistent": True})
     try:
         stop = Call("POST", f"{SESSION.format(session=session.id)}/stop", body={}, idempotent=True)
         saved = (await link.change(stop)).get("snapshot")
     finally:
-        if lifted:
+        if not before.persistent:
             with link.api.backend.shielded():
-                await _patch(link, lifted)
+                await _patch(link, {"persistent": False})
     return AsyncSnapshot(link.api, saved) if saved else None
 
 
@@ -51,37 +45,15 @@ async def delete_sandbox(
 ) -> None:
     if snapshots not in get_args(SnapshotsToDelete):
         raise InvalidRequestError(f"snapshots is 'automatic', 'all' or 'none', not {snapshots!r}.")
-    query = {"deleteOrphanSnapshots": snapshots == "all"}
+    query = {
+        "deleteOrphanSnapshots": snapshots == "all",
+        "deleteAutomaticSnapshots": snapshots == "automatic",
+    }
     try:
         await link.change(Call("DELETE", link.path, query, idempotent=missing_ok))
     except NotFoundError:
         if not missing_ok:
             raise
-        return  # Whoever deleted it chose what became of its snapshots.
-    if snapshots == "automatic" and link.info.snapshot_id:
-        await _delete_automatic_snapshots(link.api, link.info)
-
-
-async def _delete_automatic_snapshots(api: Api, deleted: SandboxInfo) -> None:
-    """The API deletes all of a sandbox's snapshots or none, so these go one by one."""
-    # Snapshots are listed by name, and other sandboxes may have had it before, or have it now.
-    doomed = [
-        AsyncSnapshot(api, raw)
-        async for raw in api.pages(SNAPSHOTS, "snapshots", {"name": deleted.name})
-        if (raw["creationMethod"], raw["status"]) == ("automatic", "created")
-        and raw["createdAt"] >= deleted.raw["createdAt"]
-    ]
-    if not doomed:
-        return
-    in_use = set()
-    async for other in api.pages(SANDBOXES, "sandboxes", {}):
-        in_use.add(other.get("currentSnapshotId"))
-        if other["name"] == deleted.name:
-            doomed = [each for each in doomed if each.info.raw["createdAt"] < other["createdAt"]]
-    for snapshot in doomed:
-        if snapshot.id not in in_use:
-            with suppress(NotFoundError):
-                await snapshot.delete()
 
 
 async def _patch(link: SandboxLink, body: Json) -> None:

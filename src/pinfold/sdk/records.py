@@ -64,6 +64,8 @@ class SandboxInfo:
     tags: Mapping[str, str]
     created_at: datetime
     expires_at: datetime | None
+    files_expire_at: datetime | None
+    """When a stopped sandbox's snapshot expires, if it was given an expiry."""
     raw: Json = field(repr=False, compare=False)
 
 
@@ -87,6 +89,7 @@ def sandbox_info(raw: Json) -> SandboxInfo:
         tags=raw.get("tags", {}),
         created_at=moment(raw["createdAt"]),
         expires_at=optional_moment(raw.get("expiresAt")),
+        files_expire_at=optional_moment(raw.get("pinfoldFilesExpireAt")),
         raw=raw,
     )
 

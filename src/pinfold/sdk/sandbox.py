@@ -1,6 +1,7 @@
 """Sandboxes. `sync_sandbox` has the blocking face of this class."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
 from typing import Self, final
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
@@ -66,7 +67,8 @@ class AsyncSandbox(SandboxControls):
         If another sandbox holds one of its drives, this call and each later resume through this
         handle wait up to `wait` for it, and then raise `ConflictError`.
 
-        `secrets` without `network` leave it the server's default reach. If `source` cannot be
+        Without `network` it has the policy of the sandbox that `snapshot` was taken of, less the
+        secrets, or else the server's default. `secrets` are added to that. If `source` cannot be
         fetched, there is no sandbox, and the error's code is "source_failed".
 
         It stops after `timeout`, even if this call was cancelled before it could return it.
@@ -140,10 +142,11 @@ class AsyncSandbox(SandboxControls):
         """
         patience = Api.of(client).patience()
         while True:
-            try:
-                return await AsyncSandbox.get(name, wait=wait, client=client)
-            except NotFoundError:
-                pass
+            with suppress(NotFoundError):
+                found = await AsyncSandbox.get(name, wait=wait, client=client)
+                # The other create may yet fail. Ours waits for it, and then takes its place.
+                if found.info.status != "pending":
+                    return found
             try:
                 sandbox = await AsyncSandbox.create(
                     name,

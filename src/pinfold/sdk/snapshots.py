@@ -53,7 +53,7 @@ def _snapshot_info(raw: Json) -> SnapshotInfo:
 
 @final
 class AsyncSnapshot:
-    """A sandbox's files at one moment, without its drives, its processes or its settings."""
+    """A sandbox's files at one moment, without its drives or its processes."""
 
     def __init__(self, api: Api, raw: Json) -> None:
         self._api = api
@@ -136,7 +136,7 @@ def _snapshot(inner: AsyncSnapshot) -> "Snapshot":
 
 @final
 class Snapshot(Facade[AsyncSnapshot]):
-    """A sandbox's files at one moment, without its drives, its processes or its settings."""
+    """A sandbox's files at one moment, without its drives or its processes."""
 
     get = static(waited_as(_snapshot, AsyncSnapshot.get))
     list = static(iterated_as(_snapshot, AsyncSnapshot.list))

@@ -49,7 +49,9 @@ def source_body(
         return present(type="git" if isinstance(source, GitSource) else "tarball", **vars(source))
     if source is not None:
         raise InvalidRequestError("source takes GitSource(url) or TarballSource(url).")
-    return None if snapshot is None else {"type": "snapshot", "snapshotId": id_of(snapshot)}
+    if snapshot is None:
+        return None
+    return {"type": "snapshot", "snapshotId": id_of(snapshot), "inheritNetworkPolicy": True}
 
 
 def _without_secrets(url: str) -> str:

@@ -60,7 +60,12 @@ def page(name: str, found: records.Page[T], present: Callable[[T], Json]) -> Jso
     return {name: [present(item) for item in found.items], "pagination": pagination}
 
 
-def sandbox(record: records.Sandbox, running: records.Session | None, routes: list[Json]) -> Json:
+def sandbox(
+    record: records.Sandbox,
+    running: records.Session | None,
+    resumes_from: records.Snapshot | None,
+    routes: list[Json],
+) -> Json:
     config, keep = record.config, record.config.keep_last
     return without_absent(
         name=record.name,
@@ -72,6 +77,9 @@ def sandbox(record: records.Sandbox, running: records.Session | None, routes: li
         persistent=config.persistent,
         currentSessionId=record.session_id,
         currentSnapshotId=record.snapshot_id,
+        pinfoldFilesExpireAt=resumes_from.expires_at
+        if resumes_from and resumes_from.volume
+        else None,
         statusUpdatedAt=record.status_updated_at,
         failoverRegions=config.failover_regions,
         tags=config.tags,

@@ -141,6 +141,7 @@ class ConfigBody(Body):
             changed["keep_last"] = keep and KeepLast(
                 keep.count, keep.expiration, keep.delete_evicted
             )
+            changed["keep_all"] = keep is None
         resources = self.resources.model_dump(exclude_none=True) if self.resources else {}
         return ConfigChanges(
             changed, resources, self.network_policy.change() if self.network_policy else None
@@ -150,6 +151,7 @@ class ConfigBody(Body):
 class SourceBody(Body):
     type: Literal["snapshot", "git", "tarball"]
     snapshot_id: fields.Identifier | None = None
+    inherit_network_policy: bool = False
     url: Annotated[str, Field(max_length=8192)] | None = None
     depth: fields.Count | None = None
     revision: Annotated[str, Field(max_length=255)] | None = None

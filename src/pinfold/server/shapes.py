@@ -7,7 +7,7 @@ from pydantic import Field
 from pinfold.model.engines import Accelerator, EngineName
 from pinfold.server.fields import Body as Shape
 
-Status = Literal["running", "stopping", "snapshotting", "stopped", "failed"]
+Status = Literal["pending", "running", "stopping", "snapshotting", "stopped", "failed"]
 
 
 class Reason(Shape):
@@ -98,6 +98,7 @@ class Sandbox(_Machine):
     persistent: bool
     current_session_id: str
     current_snapshot_id: str | None = None
+    pinfold_files_expire_at: int | None = None
     status_updated_at: int
     failover_regions: list[str]
     tags: dict[str, str]

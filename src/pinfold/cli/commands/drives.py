@@ -8,7 +8,16 @@ from pinfold.cli import archives, options, storage_options
 from pinfold.cli.batch import confirm, for_each
 from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
-from pinfold.cli.display import ago, complain, counted, print_json, print_table, printable, span
+from pinfold.cli.display import (
+    ago,
+    complain,
+    counted,
+    print_json,
+    print_table,
+    printable,
+    span,
+    until,
+)
 from pinfold.cli.outcome import UsageError
 from pinfold.model.units import format_size
 from pinfold.sdk.drive_records import DriveInfo, DriveVersion
@@ -95,11 +104,12 @@ def ls(
         for info in found:
             print(info.name)
     else:
-        headings = ("NAME", "VERSION", "SIZE", "LIMIT", "WRITER", "READERS", "USED")
+        headings = ("NAME", "VERSION", "SIZE", "LIMIT", "WRITER", "READERS", "USED", "EXPIRES IN")
         print_table(headings, map(_row, found))
 
 
 def _row(info: DriveInfo) -> tuple[str, ...]:
+    idle = info.idle_expiration
     return (
         info.name,
         str(info.version),
@@ -108,6 +118,7 @@ def _row(info: DriveInfo) -> tuple[str, ...]:
         info.holder or "-",
         str(info.readers),
         ago(info.last_used_at),
+        until(info.last_used_at + idle) if idle and not (info.holder or info.readers) else "-",
     )
 
 

@@ -40,7 +40,7 @@ def create(
             "--expiration",
             metavar="DURATION|never",
             parser=storage_options.expiration,
-            help="Delete it once unused for this long. Unless set elsewhere, 30d.",
+            help="Delete it once unused for this long. Unless set elsewhere, never.",
         ),
     ] = None,
     as_json: options.AsJson = False,

@@ -1,10 +1,11 @@
 """What an event says, and who may hear it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pinfold.model.records import Drive, Reason, Sandbox, Session, Snapshot
 from pinfold.model.tokens import Caller, Token
+from pinfold.model.units import format_duration, now_ms
 
 EventType = Literal[
     "sandbox.created",
@@ -14,10 +15,12 @@ EventType = Literal[
     "session.extended",
     "session.stopped",
     "snapshot.created",
+    "snapshot.expiring",
     "snapshot.deleted",
     "drive.created",
     "drive.updated",
     "drive.committed",
+    "drive.expiring",
     "drive.deleted",
     "token.created",
     "token.revoked",
@@ -110,6 +113,23 @@ def of_drive(kind: EventType, drive: Drive) -> Notice:
     return Notice(kind, Audience(drive.project), drive.project, message, drive=drive.name)
 
 
+def of_expiring_snapshot(snapshot: Snapshot) -> Notice:
+    origin = f" of {snapshot.sandbox_name!r}" if snapshot.sandbox_name else ""
+    message = (
+        f"The snapshot {snapshot.id}{origin} {_expires(snapshot.expires_at or 0)}. To put that "
+        "off, resume or create a sandbox from it."
+    )
+    return replace(of_snapshot("snapshot.expiring", snapshot), message=message)
+
+
+def of_expiring_drive(drive: Drive) -> Notice:
+    message = (
+        f"The drive {drive.name!r} {_expires(drive.last_used_at + drive.idle_expiration_ms)}. "
+        "To keep it, mount it or change its idle expiration."
+    )
+    return replace(of_drive("drive.expiring", drive), message=message)
+
+
 def of_commit(drive: Drive, writer: Session | None) -> Notice:
     """`drive` has the new version as its head. A restore has no writer."""
     origin = repr(writer.sandbox_name) if writer else "an earlier one"
@@ -148,6 +168,11 @@ def of_limit(kind: EventType, warning: NearLimit, message: str) -> Notice:
         drive=warning.name if warning.kind == "drive" else None,
         warning=warning,
     )
+
+
+def _expires(moment: int) -> str:
+    left_ms = moment - now_ms()
+    return f"expires in {format_duration(left_ms)}" if left_ms > 0 else "is due to be deleted"
 
 
 def _verb(kind: EventType) -> str:

@@ -26,7 +26,7 @@ _FIRST_DEVICE = 1
 
 _VOL_ARGS = struct.Struct("=q4088s")
 _VOL_ARGS_V2 = struct.Struct("=q8xQ32x4040s")
-_SUBVOL_INFO = struct.Struct("=Q272xQ88xQI116x")
+_SUBVOL_INFO = struct.Struct("=Q272xQ8x16s16s16xQ24xQI116x")
 _SEARCH_KEY = struct.Struct("=7Q3I36xQ")
 _SEARCH_COUNT = struct.Struct("=64xI")
 _SEARCH_HEADER = struct.Struct("=8xQQII")
@@ -42,6 +42,11 @@ _DEV_EXTENT_LENGTH = struct.Struct("<24xQ")
 class Subvolume(NamedTuple):
     id: int
     generation: int
+    uuid: bytes
+    parent_uuid: bytes
+    """Of the subvolume that this is a snapshot of."""
+    changed_transaction: int
+    """The last in which any inode changed. A snapshot starts with its parent's."""
     changed_seconds: int
     changed_nanoseconds: int
 

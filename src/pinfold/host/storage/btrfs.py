@@ -87,6 +87,13 @@ class BtrfsStorage:
                 await self._threads.run(self._pool.make_way)
                 await self._seal(volume)
 
+    async def is_untouched(self, volume: str, source: str) -> bool:
+        clone = await self._threads.run(btrfs.subvolume_info, self.path(volume))
+        origin = await self._threads.run(btrfs.subvolume_info, self.path(source))
+        # Cloning commits, so the least change to the clone falls in a later transaction.
+        unchanged = clone.changed_transaction == origin.changed_transaction
+        return unchanged and clone.parent_uuid == origin.uuid
+
     async def delete(self, volume: str) -> None:
         async with self._shelf.lock(volume):
             await self._remove(volume)

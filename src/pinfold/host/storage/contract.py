@@ -55,6 +55,12 @@ class Storage(Protocol):
         btrfs refuses writes from then on. The directory driver relies on read-only mounts.
         """
 
+    async def is_untouched(self, volume: str, source: str) -> bool | None:
+        """Say whether a volume is a clone of `source` in which nothing has been written.
+
+        Both are sealed. btrfs knows at once. The directory driver cannot tell, and returns None.
+        """
+
     async def delete(self, volume: str) -> None:
         """Remove a volume that is no longer mounted, all at once. A missing one is fine."""
 

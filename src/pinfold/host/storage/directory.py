@@ -71,6 +71,9 @@ class DirectoryStorage:
                 await self._limits.forget(volume)
             await self._threads.run(sync_directory, self._shelf.slot(volume))
 
+    async def is_untouched(self, volume: str, source: str) -> None:
+        """A directory keeps no record of changes below it."""
+
     async def delete(self, volume: str) -> None:
         async with self._shelf.lock(volume):
             await self._remove(volume)

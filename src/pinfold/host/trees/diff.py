@@ -1,9 +1,10 @@
 """List the paths that differ between two trees."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from pinfold.host.confined.run import Job, Tree, run_job
-from pinfold.host.trees.jobs.diff import diff
+from pinfold.host.trees.jobs.diff import are_identical, diff
 from pinfold.model.storage import Change, TreeDiff
 
 
@@ -18,3 +19,10 @@ async def diff_trees(old: Path | None, new: Path, *, limit: int) -> TreeDiff:
     arguments = {"old_root": "/old" if old else None, "new_root": "/new", "limit": limit}
     changes, truncated = await run_job(Job(diff, trees, arguments))
     return TreeDiff(tuple(Change(path, kind) for path, kind in sorted(changes)), truncated)
+
+
+async def trees_are_identical(old: Path, new: Path, paths: Sequence[str] | None) -> bool:
+    """Say whether two trees, or just `paths` in them, are the same in every way that is stored."""
+    arguments = {"old_root": "/old", "new_root": "/new", "paths": paths and [*paths]}
+    trees = {"/old": Tree(old), "/new": Tree(new)}
+    return bool(await run_job(Job(are_identical, trees, arguments)))

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from pinfold.control.creation import StartingPoint
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.records import Sandbox
+from pinfold.model.records import Sandbox, SnapshotsToDelete
 from pinfold.server import present, shapes
 from pinfold.server.access import require_project, require_sandbox
 from pinfold.server.call import Call, CallContext, NamePrefix, Paging
@@ -34,11 +34,13 @@ SortBy = Literal["createdAt", "name", "statusUpdatedAt", "currentSnapshotId"]
 def present_sandbox(call: CallContext, sandbox: Sandbox) -> present.Json:
     live = call.plane.sessions.live.get(sandbox.session_id)
     running = live.record if live and sandbox.status == "running" else None
-    return present.sandbox(sandbox, running, call.routes(sandbox.id))
+    stopped_with = sandbox.snapshot_id if sandbox.status in ("stopped", "failed") else None
+    snapshot = call.plane.snapshots.find(call.project, stopped_with) if stopped_with else None
+    return present.sandbox(sandbox, running, snapshot, call.routes(sandbox.id))
 
 
 def _full(call: CallContext, sandbox: Sandbox, *, resumed: bool | None = None) -> Response:
-    session = present.session(call.plane.sessions.get(call.project, sandbox.session_id))
+    session = present.session(call.plane.sandboxes.session_of(sandbox))
     shown = present_sandbox(call, sandbox)
     return answer(sandbox=shown, session=session, routes=shown["routes"], resumed=resumed)
 
@@ -52,7 +54,8 @@ async def create_sandbox(call: Call, body: CreateBody | None = None) -> Response
     if source := body.source:
         # As on Vercel, the older route clones straight into the working directory.
         fetched = source.fetched(in_subdirectory=call.request.url.path != SANDBOXES)
-        start = StartingPoint(start.image, None if fetched else source.snapshot_id, fetched)
+        snapshot_id = None if fetched else source.snapshot_id
+        start = StartingPoint(start.image, snapshot_id, fetched, source.inherit_network_policy)
     with call.attending():
         sandbox = await call.plane.creation.create(call.project, body.name, body.changes(), start)
     return _full(call, sandbox)
@@ -77,7 +80,9 @@ async def list_sandboxes(
 @router.get(SANDBOXES + "/{name}", response_model=Full)
 async def get_sandbox(call: Call, name: str, resume: bool = False) -> Response:
     if not resume:
-        return _full(call, call.plane.sandboxes.get(call.project, name), resumed=False)
+        sandbox = await call.plane.sandboxes.look_up(call.project, name)
+        require_sandbox(call.caller, sandbox.id)
+        return _full(call, sandbox, resumed=False)
     with call.attending():
         sandbox, resumed = await call.plane.sandboxes.resume(call.project, name)
     require_sandbox(call.caller, sandbox.id)  # The name may have changed hands during the wait.
@@ -96,8 +101,12 @@ async def update_sandbox(call: Call, name: str, body: UpdateBody) -> Response:
 
 @router.delete(SANDBOXES + "/{name}", response_model=One)
 async def delete_sandbox(
-    call: Call, name: str, snapshots: Annotated[bool, Query(alias="deleteOrphanSnapshots")] = False
+    call: Call,
+    name: str,
+    orphans: Annotated[bool, Query(alias="deleteOrphanSnapshots")] = False,
+    automatic: Annotated[bool, Query(alias="deleteAutomaticSnapshots")] = False,
 ) -> Response:
+    snapshots: SnapshotsToDelete = "all" if orphans else "automatic" if automatic else "none"
     sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots)
     await call.plane.tokens.revoke_sandbox(sandbox.id)
     return answer(sandbox=present_sandbox(call, sandbox))

@@ -27,7 +27,19 @@ def diff(old_root: str | None, new_root: str, limit: int) -> tuple[list[tuple[st
     return changes, False
 
 
-def _changes(old_root: str | None, new_root: str) -> Iterator[tuple[list[str], str]]:
+def are_identical(old_root: str, new_root: str, paths: list[str] | None) -> bool:
+    """Say whether nothing at all sets two trees apart, or with `paths` nothing at or below those.
+
+    This is stricter than `diff`: the times of directories and the counts of hard links matter too.
+    """
+    strict = [path.split("/") for path in paths] if paths else [[]]
+    return next(_changes(old_root, new_root, strict), None) is None
+
+
+def _changes(
+    old_root: str | None, new_root: str, strict: list[list[str]] | None = None
+) -> Iterator[tuple[list[str], str]]:
+    """With `strict`, only those subtrees and the directories above them are looked at."""
     with Cursor(new_root) as new:
         if old_root is None:
             for name in sorted(os.listdir(new.fd)):
@@ -36,11 +48,16 @@ def _changes(old_root: str | None, new_root: str) -> Iterator[tuple[list[str], s
         with Cursor(old_root) as old:
             filesystem = btrfs.filesystem_id(old_root)
             may_share = filesystem is not None and filesystem == btrfs.filesystem_id(new_root)
-            yield from _compare(old, new, may_share)
+            yield from _compare(old, new, may_share, strict)
 
 
-def _compare(old: Cursor, new: Cursor, may_share: bool) -> Iterator[tuple[list[str], str]]:
-    if not _same_inode(old, new, ".", old.stat("."), new.stat(".")):
+def _compare(
+    old: Cursor, new: Cursor, may_share: bool, strict: list[list[str]] | None
+) -> Iterator[tuple[list[str], str]]:
+    before: os.stat_result | None
+    after: os.stat_result | None
+    before, after = old.stat("."), new.stat(".")
+    if not _same_inode(old, new, ".", before, after, strictly=strict == [[]]):
         yield ["."], "changed"
     pending = [_names(old, new)]
     while pending[-1] or new.names:
@@ -50,13 +67,17 @@ def _compare(old: Cursor, new: Cursor, may_share: bool) -> Iterator[tuple[list[s
             new.leave()
             continue
         name = pending[-1].pop()
+        related = [top for top in strict or () if _starts_alike(top, new.names, name)]
+        if strict and not related:
+            continue
         before, after = old.find(name), new.find(name)
         if before is None:
             yield from _all(new, name, "added")
         elif after is None:
             yield from _all(old, name, "removed")
         else:
-            same = _same_inode(old, new, name, before, after)
+            is_inside = any(len(top) <= len(new.names) + 1 for top in related)
+            same = _same_inode(old, new, name, before, after, strictly=is_inside)
             if same and stat.S_ISREG(after.st_mode):
                 same = _same_data(old, new, name, after.st_size, may_share)
             if not same:
@@ -71,6 +92,11 @@ def _compare(old: Cursor, new: Cursor, may_share: bool) -> Iterator[tuple[list[s
                 yield from itertools.islice(_all(new, name, "added"), 1, None)
 
 
+def _starts_alike(top: list[str], directory: list[str], name: str) -> bool:
+    """Say whether a directory's entry is `top`, lies below it or leads to it."""
+    return all(a == b for a, b in zip(top, itertools.chain(directory, [name]), strict=False))
+
+
 def _names(old: Cursor, new: Cursor) -> list[str]:
     return sorted({*os.listdir(old.fd), *os.listdir(new.fd)}, reverse=True)
 
@@ -82,8 +108,16 @@ def _all(cursor: Cursor, top: str, kind: str) -> Iterator[tuple[list[str], str]]
 
 
 def _same_inode(
-    old: Cursor, new: Cursor, name: str, before: os.stat_result, after: os.stat_result
+    old: Cursor,
+    new: Cursor,
+    name: str,
+    before: os.stat_result,
+    after: os.stat_result,
+    *,
+    strictly: bool,
 ) -> bool:
+    if strictly and (before.st_mtime_ns, before.st_nlink) != (after.st_mtime_ns, after.st_nlink):
+        return False
     first, second = read_metadata(old, name, before), read_metadata(new, name, after)
     # A directory's time only repeats what its entries show.
     mtime_ns = first.mtime_ns if stat.S_ISDIR(after.st_mode) else second.mtime_ns

@@ -35,7 +35,11 @@ export async function askToCreate(snapshotId) {
       mode: {
         label: "Network",
         half: true,
-        choices: [["", DEFAULT], ["allow-all", "The whole internet"], ["deny-all", "Nothing"]],
+        choices: [
+          ["", snapshotId ? "As its source had" : DEFAULT],
+          ["allow-all", "The whole internet"],
+          ["deny-all", "Nothing"],
+        ],
       },
       allowed: { label: "Or allow only", half: true, hint: "As in pypi, example.com", parse: parseList },
       mounts: { label: "Drives", hint: "As in cache:/cache, models:/models:ro", parse: parseMounts },
@@ -48,7 +52,7 @@ export async function askToCreate(snapshotId) {
         ...body,
         resources: { vcpus, memory },
         networkPolicy: allowed ? await parseAllowed(allowed) : mode && { mode },
-        source: snapshotId && { type: "snapshot", snapshotId },
+        source: snapshotId && { type: "snapshot", snapshotId, inheritNetworkPolicy: true },
       });
       go("sandboxes", sandbox.name);
     },

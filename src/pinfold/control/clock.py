@@ -1,0 +1,108 @@
+"""Protection from a wall clock that steps.
+
+Times are stored by the wall clock, which a bad time server, a flat battery or a typing mistake can
+move by years. So time that the server did not see pass, whether the clock jumped or the server was
+down, ages nothing until it has stood for a while. Meanwhile the warnings go out, and whoever set
+the clock wrongly can set it right.
+"""
+
+import contextlib
+import logging
+import time
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from pinfold.host.linux.files import write_durably
+from pinfold.model.units import DAY_MS, MINUTE_MS, SECOND_MS, format_duration, now_ms
+
+log = logging.getLogger(__name__)
+
+LONGEST_DOUBT_MS = 3 * DAY_MS
+_LEAST_GAP_MS = 15 * MINUTE_MS
+"""A restart takes less. It is more than `_SAVE_EVERY_MS`, by which a gap may be overestimated."""
+_SAVE_EVERY_MS = 10 * MINUTE_MS
+_LEAST_STEP_MS = 2 * SECOND_MS
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class _Gap(BaseModel):
+    """A stretch of the wall clock that the server did not see pass."""
+
+    size_ms: int
+    ended_at: int
+    doubted_for_ms: int
+    """How much longer the server must run before the gap counts."""
+
+
+class _State(BaseModel):
+    """The content of `clock.json`."""
+
+    format: int = 1
+    seen_at: int
+    boot_id: str = ""
+    booted_at: int = 0
+    """When the machine booted, by the wall clock. It moves just when that clock is stepped."""
+    gaps: list[_Gap] = []
+
+
+class Clock:
+    def __init__(self, path: Path, *, last_active_at: int | None) -> None:
+        """`last_active_at` stands in for the file where there is none, as after a restore."""
+        self._path = path
+        try:
+            self._state = _State.model_validate_json(path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            self._state = _State(seen_at=last_active_at or now_ms())
+        if self._state.boot_id != (boot_id := _BOOT_ID.read_text().strip()):
+            self._state.boot_id, self._state.booted_at = boot_id, _booted_at()
+        self._running_ms = _running_ms()
+        self._unsaved_ms = _SAVE_EVERY_MS
+
+    def observe(self) -> int:
+        """Look at the clock, and return by how much it has been stepped since the last look."""
+        state, now, running_ms = self._state, now_ms(), _running_ms()
+        ran_ms, self._running_ms = running_ms - self._running_ms, running_ms
+        for gap in state.gaps:
+            gap.doubted_for_ms -= ran_ms
+        state.gaps = [gap for gap in state.gaps if gap.doubted_for_ms > 0]
+        last_seen_at, state.seen_at = state.seen_at, now
+        unseen_ms = now - last_seen_at - ran_ms
+        if has_gap := unseen_ms > _LEAST_GAP_MS:
+            doubt_ms = min(unseen_ms, LONGEST_DOUBT_MS)
+            ended_at = last_seen_at + unseen_ms
+            state.gaps.append(_Gap(size_ms=unseen_ms, ended_at=ended_at, doubted_for_ms=doubt_ms))
+            log.info(
+                "the clock is %s ahead of when it was last seen; that ages nothing for %s",
+                format_duration(unseen_ms),
+                format_duration(doubt_ms),
+            )
+        step_ms = _booted_at() - state.booted_at
+        # Twice, since this process may have been held up between reading the two clocks.
+        step_ms = min(step_ms, _booted_at() - state.booted_at, key=abs)
+        step_ms = step_ms if abs(step_ms) >= _LEAST_STEP_MS else 0
+        state.booted_at += step_ms
+        self._unsaved_ms += ran_ms
+        if step_ms or has_gap or self._unsaved_ms >= _SAVE_EVERY_MS:
+            self._unsaved_ms = 0
+            with contextlib.suppress(OSError):  # On a full disk, the next server only doubts more.
+                write_durably(self._path, state.model_dump_json().encode())
+        return step_ms
+
+    def age_ms(self, stamp: int) -> int:
+        """Return how long ago a stored time is known to be, as of the last `observe`."""
+        doubted_ms = sum(gap.size_ms for gap in self._state.gaps if stamp < gap.ended_at)
+        return self._state.seen_at - stamp - doubted_ms
+
+    def surely_before(self, age_ms: int) -> int:
+        """Return a time such that every stored time up to it is at least `age_ms` old."""
+        return self._state.seen_at - age_ms - sum(gap.size_ms for gap in self._state.gaps)
+
+
+def _running_ms() -> int:
+    """Read a clock that stands still while the machine is suspended."""
+    return time.monotonic_ns() // 1_000_000
+
+
+def _booted_at() -> int:
+    return now_ms() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) // 1_000_000
