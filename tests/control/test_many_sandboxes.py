@@ -5,12 +5,12 @@ from contextlib import closing
 
 import pytest
 
-from pinfold.control.catalog import Catalog
 from pinfold.control.catalog.search import search_sandboxes
 from pinfold.control.configuration import default_config
 from pinfold.control.history import CommandHistory
 from pinfold.control.settings import Settings
 from pinfold.model.records import Authority, Command, PageRequest, Sandbox
+from tests.control.catalogs import open_catalog
 
 pytestmark = pytest.mark.anyio
 
@@ -41,7 +41,7 @@ def steps(catalog, **query):
 
 @pytest.fixture
 def catalog(tmp_path):
-    with closing(Catalog(tmp_path / "catalog")) as opened:
+    with closing(open_catalog(tmp_path)) as opened:
         yield opened
 
 

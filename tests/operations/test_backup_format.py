@@ -17,7 +17,6 @@ from pinfold.control.backup.destination import FileSink
 from pinfold.control.backup.format import PART_BYTES, Manifest, Reader, Writer
 from pinfold.control.backup.restoring import check_backup
 from pinfold.control.backup.small_files import with_port
-from pinfold.control.catalog import Catalog
 from pinfold.control.catalog.migrate import KEPT_COPIES, MIGRATIONS
 from pinfold.host.linux import btrfs, loop
 from pinfold.host.linux.files import closing_fd
@@ -26,6 +25,7 @@ from pinfold.host.trees.copy import copy_tree
 from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableError
 from pinfold.model.records import ImageName
 from pinfold.model.units import MIB
+from tests.control.catalogs import open_catalog
 from tests.operations.rewriting import rewritten
 from tests.support.oci import chunks
 from tests.trees.conftest import mounts as mounts
@@ -306,29 +306,29 @@ def look(path):
 
 async def test_a_migration_takes_a_copy_first_and_keeps_the_latest_few(tmp_path):
     place = tmp_path / "catalog"
-    with closing(Catalog(place)) as first:
+    with closing(open_catalog(tmp_path)) as first:
         await first.write(lambda t: t.images.insert(ImageName("a", "", "a", "digest", 0)))
         assert not list(place.glob("before-*"))
         # It is still open, so the row is only in the log, as after a crash.
         today = int(first.format)
         scripts = later_release(tmp_path, today + 1, 'op.execute("DELETE FROM images")')
-        Catalog(place, migrations=scripts).close()
+        open_catalog(tmp_path, migrations=scripts).close()
     copy = place / f"before-upgrade-{today}.db"
     assert (look(copy), look(place / "catalog.db")) == ((str(today), 1), (str(today + 1), 0))
     assert copy.stat().st_mode == 0o100600
     with pytest.raises(UnavailableError, match="from a newer Pinfold"):
-        Catalog(place)
+        open_catalog(tmp_path)
 
     for number in range(today + 2, today + 12):
-        Catalog(place, migrations=later_release(tmp_path, number)).close()
+        open_catalog(tmp_path, migrations=later_release(tmp_path, number)).close()
     kept = {f"before-upgrade-{today + 10 - age}.db" for age in range(KEPT_COPIES)}
     assert {path.name for path in place.glob("before-*")} == kept
 
 
 def test_a_migration_that_fails_changes_nothing(tmp_path):
-    with closing(Catalog(tmp_path / "catalog")) as catalog:
+    with closing(open_catalog(tmp_path)) as catalog:
         today = catalog.format
     step = 'op.execute("DROP TABLE images"); op.execute("NO SUCH STATEMENT")'
     with pytest.raises(UnavailableError, match="cannot be opened"):
-        Catalog(tmp_path / "catalog", migrations=later_release(tmp_path, int(today) + 1, step))
+        open_catalog(tmp_path, migrations=later_release(tmp_path, int(today) + 1, step))
     assert look(tmp_path / "catalog/catalog.db") == (today, 0)

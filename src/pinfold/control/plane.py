@@ -117,10 +117,10 @@ class ControlPlane:
     async def open(cls, home: Path, settings: Settings) -> AsyncIterator["ControlPlane"]:
         """The caller holds the home's lock. Sandboxes keep running after the block."""
         async with contextlib.AsyncExitStack() as stack:
-            catalog = Catalog(home / "catalog")
+            found, vault = load_surroundings(home), Vault(home)
+            catalog = Catalog(home / "catalog", vault, settings)
             stack.callback(catalog.close)
             audit = await stack.enter_async_context(AuditLog.open(home / "logs" / "audit.db"))
-            found, vault = load_surroundings(home), Vault(home)
             host = await Host.open(home, _host_options(settings, found))
             stack.push_async_callback(host.close)
             background = Background()

@@ -48,4 +48,4 @@ async def _take_alone(home: Path, sink: Sink) -> Manifest:
     async with Stores.open(
         home, driver="auto", reserve_bytes=settings.storage.reserve, cache=settings.images.cache
     ) as stores:
-        return await take_backup(UnservedSource(home, stores), sink)
+        return await take_backup(UnservedSource(home, settings, stores), sink)

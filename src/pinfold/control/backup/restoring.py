@@ -15,6 +15,7 @@ from pinfold.control.home import restoring_path
 from pinfold.control.installation import LOCK_NAME, lock_home, own_mounts
 from pinfold.control.interruption import run_interruptibly
 from pinfold.control.settings import Settings, load_settings, settings_path
+from pinfold.control.vault import Vault
 from pinfold.host import remains
 from pinfold.host.ids import release_id_range
 from pinfold.host.images.scratch import uninterrupted
@@ -112,7 +113,7 @@ async def _restore(home: Path, reader: Reader, manifest: Manifest, show: Show) -
         await _restore_trees(home, settings, reader, contents, show)
         reader.verify()
         notes += write_secrets(home, contents.files)
-        with contextlib.closing(Catalog(home / "catalog")) as catalog:
+        with contextlib.closing(Catalog(home / "catalog", Vault(home), settings)) as catalog:
             await catalog.write(lambda tables: _bring_forward(tables, manifest.created_at))
         show("Waiting for the disk")
         await asyncio.to_thread(sync_filesystem, home)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pinfold.control.context import Context
+from pinfold.control.settings import Settings
 from pinfold.host import remains
 from pinfold.host.stores import Stores
 from pinfold.model.errors import UnavailableError
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 class Source(Protocol):
     home: Path
+    settings: Settings
     stores: Stores
 
     def pinned(self, key: str) -> contextlib.AbstractContextManager[None]:
@@ -32,6 +34,7 @@ class Source(Protocol):
 class ServedSource:
     def __init__(self, home: Path, context: Context) -> None:
         self.home = home
+        self.settings = context.settings
         self.stores = Stores.of(home, context.host)
         self._context = context
 
@@ -64,8 +67,9 @@ class ServedSource:
 class UnservedSource:
     """The caller holds the home's lock, so nothing is deleted. Sandboxes may still be running."""
 
-    def __init__(self, home: Path, stores: Stores) -> None:
+    def __init__(self, home: Path, settings: Settings, stores: Stores) -> None:
         self.home = home
+        self.settings = settings
         self.stores = stores
         self._cgroups = remains.sessions(home)
 

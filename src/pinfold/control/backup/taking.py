@@ -21,6 +21,7 @@ from pinfold.control.backup.sources import Source
 from pinfold.control.catalog import Catalog
 from pinfold.control.catalog.instant import FILE_NAME, Instant
 from pinfold.control.catalog.migrate import require_known_format
+from pinfold.control.vault import Vault
 from pinfold.host.images.scratch import uninterrupted
 from pinfold.model.errors import PinfoldError, StorageFullError, UnavailableError
 from pinfold.model.records import Session
@@ -94,7 +95,7 @@ def _survey(source: Source, instant: Instant, path: Path, scratch: Path) -> _Sur
     require_known_format(instant.format, f"The catalog {path}")
     instant.save(scratch / FILE_NAME)
     # Opening migrates the copy, if no server has run since an upgrade.
-    with contextlib.closing(Catalog(scratch)) as catalog:
+    with contextlib.closing(Catalog(scratch, Vault(source.home), source.settings)) as catalog:
         read = catalog.read
         volumes = []
         for each in list_volumes(read):

@@ -15,6 +15,8 @@ from pinfold.control.catalog import schema
 from pinfold.control.catalog.instant import FILE_NAME
 from pinfold.control.catalog.migrate import MIGRATIONS, migrate
 from pinfold.control.catalog.rows import Rows
+from pinfold.control.settings import Settings
+from pinfold.control.vault import Vault
 from pinfold.model import records
 from pinfold.model.errors import StorageFullError, UnavailableError
 from pinfold.model.tokens import Token
@@ -41,7 +43,10 @@ class Tables:
 
 
 class Catalog:
-    def __init__(self, directory: Path, *, migrations: Path = MIGRATIONS) -> None:
+    def __init__(
+        self, directory: Path, vault: Vault, settings: Settings, *, migrations: Path = MIGRATIONS
+    ) -> None:
+        """Open it, and migrate it if an earlier release wrote it under these `settings`."""
         directory.mkdir(mode=0o700, exist_ok=True)
         path = directory / FILE_NAME
         self._engine = sa.create_engine(
@@ -54,7 +59,7 @@ class Catalog:
         try:
             self._synced = self._connect("journal_mode=WAL", "synchronous=FULL")
             with _transaction(self._synced.connection):
-                self.format = migrate(self._synced.connection, path, migrations)
+                self.format = migrate(self._synced.connection, path, vault, settings, migrations)
         except sa.exc.DatabaseError as error:
             raise UnavailableError(f"The catalog {path} cannot be opened: {error.orig}.") from None
         _set_room_aside(path.with_name(f"{path.name}-wal"))

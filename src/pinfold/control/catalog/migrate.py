@@ -11,6 +11,8 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from pinfold.control.catalog.instant import Instant
+from pinfold.control.settings import Settings
+from pinfold.control.vault import Vault
 from pinfold.model.errors import UnavailableError
 
 log = logging.getLogger(__name__)
@@ -19,10 +21,12 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 KEPT_COPIES = 3
 
 
-def migrate(connection: sa.Connection, path: Path, migrations: Path) -> str:
+def migrate(
+    connection: sa.Connection, path: Path, vault: Vault, settings: Settings, migrations: Path
+) -> str:
     """Within the caller's write transaction, so that the copy lacks nothing. Returns the format."""
     config = _configure(migrations)
-    config.attributes["connection"] = connection
+    config.attributes.update(connection=connection, vault=vault, settings=settings)
     known = _formats(config)
     current = MigrationContext.configure(connection).get_current_revision()
     if current == known[0]:
