@@ -59,7 +59,7 @@ def test_a_run_on_the_current_directory_from_upload_to_apply(sandboxed):
     assert (last["type"], last["status"]) == ("status", "finished")
     agent.cli("rm", run.id, exits=1)
     name = run.workspace.name
-    agent.cli("rm", run.id, "--yes")
+    agent.cli("rm", run.id, "--force")
     assert not Run.list()
     with pytest.raises(NotFoundError):
         Sandbox.get(name)

@@ -473,3 +473,19 @@ def test_a_slow_answer_loses_no_failure_and_repeats_no_command(ui, project):
     ui.page.keyboard.press("Escape")
     held.pop().continue_()
     expect(ui.page.locator(".notice")).to_contain_text("name: use 1")
+
+
+@pytest.mark.parametrize(("name", "tags"), [("shop", {"pane": "1"}), ("agent-0123abcd", {})])
+def test_an_agents_work_is_deleted_only_by_force(ui, project, name, tags):
+    project.create(name=name, tags=tags, persistent=True).stop()
+    snapshot = project.get(f"{SANDBOXES}/{name}")["sandbox"]["currentSnapshotId"]
+    for page, doomed in (("snapshots", snapshot), ("sandboxes", name)):
+        ui.open(page)
+        ui.button(f"Delete {doomed}").click()
+        expect(dialog := ui.submit("Delete")).to_contain_text("so nothing was deleted")
+        assert project.get(f"{SANDBOXES}/snapshots/{snapshot}")["snapshot"]["status"] == "created"
+        dialog.get_by_role("button", name="Cancel").click()
+    ui.button(f"Delete {name}").click()
+    ui.page.get_by_label("even if it holds unapplied work").check()
+    ui.confirm("Delete")
+    assert project.everything(SANDBOXES, "sandboxes") == []

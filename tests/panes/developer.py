@@ -38,10 +38,13 @@ class Developer:
         argv = ["git", *arguments]
         return subprocess.check_output(argv, cwd=self.root, env=self.env, text=True)
 
-    def pane(self, *arguments, code=0, cwd=None, **env):
+    def pane(self, *arguments, **options):
+        return self.pinfold("pane", *arguments, **options)
+
+    def pinfold(self, *arguments, code=0, cwd=None, **env):
         """With no terminal, as from a script."""
         done = subprocess.run(
-            [PINFOLD, "pane", *arguments],
+            [PINFOLD, *arguments],
             cwd=cwd or self.root,
             env=self.env | env,
             stdin=subprocess.DEVNULL,

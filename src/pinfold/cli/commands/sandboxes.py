@@ -10,6 +10,7 @@ from pinfold.cli.connect import connect
 from pinfold.cli.display import ago, complain, counted, print_json, print_table, until
 from pinfold.cli.drive_wait import when_drives_are_free
 from pinfold.cli.endings import mention_ending, unexpected_ending
+from pinfold.cli.unapplied import require_no_unapplied_work
 from pinfold.model.units import format_size
 from pinfold.sdk.lifecycle import SnapshotsToDelete
 from pinfold.sdk.snapshots import Snapshot
@@ -98,13 +99,20 @@ def rm(
             "--snapshots", help="Which of their snapshots to delete too. Stops save automatic ones."
         ),
     ] = "automatic",
-    force: options.Force = False,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force", "-f", help="Ignore missing ones, and delete an agent's unapplied work too."
+        ),
+    ] = False,
 ) -> int:
     """Stop sandboxes and remove them, but not their drives."""
     client = connect()
 
     def delete(name: str) -> None:
         sandbox = Sandbox.get(name, client=client)
+        if not force:
+            require_no_unapplied_work(sandbox, client)
         sandbox.delete(snapshots=snapshots)
         if not sandbox.info.snapshot_id or snapshots == "none":
             return

@@ -12,6 +12,7 @@ from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.display import ago, print_json, print_table, until
 from pinfold.cli.endings import mention_ending
+from pinfold.cli.unapplied import require_no_work_in_snapshot
 from pinfold.model.errors import NotFoundError
 from pinfold.model.units import format_size
 from pinfold.sdk.client import Client
@@ -146,15 +147,22 @@ def _details(info: SnapshotInfo, users: dict[str | None, list[str]]) -> tuple[st
 def rm(
     ids: Annotated[list[str], typer.Argument(metavar="ID", help="The snapshots.")],
     yes: options.Yes = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", "-f", help="Do not ask, and delete an agent's unapplied work too."),
+    ] = False,
 ) -> int:
     """Delete snapshots."""
     client = connect()
-    users = {} if yes else _users(client)
+    users = {} if force else _users(client)
 
     def delete(snapshot_id: str) -> None:
         snapshot = Snapshot.get(snapshot_id, client=client)
         if snapshot.info.status != "deleted" and (names := users.get(snapshot.id)):
-            confirm(f"{', '.join(names)} would resume from {snapshot.id}. Delete it anyway?")
+            for name in names:
+                require_no_work_in_snapshot(snapshot.id, Sandbox.get(name, client=client))
+            if not yes:
+                confirm(f"{', '.join(names)} would resume from {snapshot.id}. Delete it anyway?")
         snapshot.delete()
 
     return for_each(ids, delete)

@@ -33,7 +33,9 @@ def require_applied(link: Link, sandbox: Sandbox, *, diff_command: str, code: st
 def require_pushed(sandbox: Sandbox, directory: str, *, code: str) -> None:
     """Raises unless all the work on a clone has been committed and pushed."""
     if _finds(sandbox, _UNPUSHED, directory):
-        message = f"{sandbox.name} has unapplied work: {directory} has changes that were not pushed."
+        message = (
+            f"{sandbox.name} has unapplied work: {directory} has changes that were not pushed."
+        )
         raise UnappliedWorkError(message, code=code)
 
 

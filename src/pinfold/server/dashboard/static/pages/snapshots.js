@@ -1,7 +1,8 @@
-import { SANDBOXES, remove, segment } from "../lib/api.js";
+import { SANDBOXES, get, remove, sandboxPath, segment } from "../lib/api.js";
 import { html } from "../lib/html.js";
 import { scope } from "../lib/login.js";
 import { formatSize } from "../lib/units.js";
+import { forceField, requireForced } from "../lib/work.js";
 import { Action } from "../parts/action.js";
 import { Badge, Empty, Heading, Loaded, SandboxLink, When } from "../parts/bits.js";
 import { ask } from "../parts/dialog.js";
@@ -10,14 +11,31 @@ import { askToCreate } from "./sandbox/creation.js";
 
 const SNAPSHOTS = `${SANDBOXES}/snapshots`;
 
-const destroy = ({ id }) =>
+/** The stopped sandbox that the snapshot was taken of, if that would resume from it. */
+async function restingOn({ id, sourceSandboxName: name }) {
+  try {
+    const sandbox = name && (await get(sandboxPath(name), { resume: false })).sandbox;
+    return sandbox?.currentSnapshotId === id && sandbox.status !== "running" ? sandbox : undefined;
+  } catch (error) {
+    if (error.status !== 404) throw error;
+  }
+}
+
+async function destroy(snapshot) {
+  const { id } = snapshot;
+  const sandbox = await restingOn(snapshot);
   ask({
     title: `Delete ${id}?`,
     text: "A stopped sandbox whose files these are can then not be resumed. This cannot be undone.",
+    fields: { force: forceField(sandbox) },
     verb: "Delete",
     danger: true,
-    run: () => remove(`${SNAPSHOTS}/${segment(id)}`),
+    async run({ force }) {
+      requireForced(sandbox, force);
+      await remove(`${SNAPSHOTS}/${segment(id)}`);
+    },
   });
+}
 
 export function Snapshots() {
   const page = usePaged(SNAPSHOTS);
@@ -32,7 +50,7 @@ export function Snapshots() {
     Expires: ifKept(({ expiresAt }) => (expiresAt ? html`<${When} at=${expiresAt} />` : "never")),
     Actions: scope().managesProject && ifKept((snapshot) => html`
       <${Action} label="New sandbox from ${snapshot.id}" run=${() => askToCreate(snapshot.id)}>New sandbox<//>
-      <button class="danger" aria-label="Delete ${snapshot.id}" onClick=${() => destroy(snapshot)}>Delete</button>`),
+      <${Action} class="danger" label="Delete ${snapshot.id}" run=${() => destroy(snapshot)}>Delete<//>`),
   };
   const empty = html`<${Empty} command="pinfold snapshot create dev">
     There are no snapshots yet. A sandbox leaves one when it stops.

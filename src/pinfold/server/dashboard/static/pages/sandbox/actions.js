@@ -5,6 +5,7 @@ import { html } from "../../lib/html.js";
 import { scope } from "../../lib/login.js";
 import { go } from "../../lib/route.js";
 import { parseDuration } from "../../lib/units.js";
+import { forceField, requireForced } from "../../lib/work.js";
 import { Action, notify } from "../../parts/action.js";
 import { ask } from "../../parts/dialog.js";
 
@@ -52,10 +53,11 @@ const destroy = (sandbox) =>
   ask({
     title: `Delete the sandbox ${sandbox.name}?`,
     text: "Whatever is in no snapshot or drive is lost. This cannot be undone.",
-    fields: { deleteOrphanSnapshots: { label: "Delete its snapshots too", check: true } },
+    fields: { deleteOrphanSnapshots: { label: "Delete its snapshots too", check: true }, force: forceField(sandbox) },
     verb: "Delete",
     danger: true,
-    async run(query) {
+    async run({ force, ...query }) {
+      requireForced(sandbox, force);
       await remove(sandboxPath(sandbox.name), query);
       go("sandboxes");
     },
