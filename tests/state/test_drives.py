@@ -58,13 +58,13 @@ def test_a_second_writer_is_told_who_holds_it(api):
     assert api.create(name="second", mounts=WRITER).session["status"] == "running"
 
 
-def test_a_resume_whose_drive_is_held_or_gone_is_a_409(api):
+def test_a_resume_whose_drive_is_held_or_missing_is_a_409(api):
     first = api.create(mounts=WRITER)
     first.stop()
     second = api.create(mounts=WRITER)
     assert (refusal(first.resume).status, first.refresh().sandbox["status"]) == (409, "stopped")
     second.delete()
-    api.delete(D)
+    api.patch(first.path, {"mounts": {"/d": {"drive": "misspelt"}}})
     assert (refusal(first.resume).status, refusal(first.resume).code) == (409, "drive_missing")
     api.patch(first.path, {"mounts": {}})
     assert first.resume().full["resumed"]
@@ -97,10 +97,10 @@ def test_a_reader_sees_a_live_writers_files_frozen_and_cannot_write(api):
     assert refusal(api.create, mounts=READER).code == "drive_not_initialized"
     writer = api.create(mounts=WRITER)
     writer.sh("echo before > /d/f")
-    reader = api.create(mounts=READER)
+    reader = api.create(mounts=READER, persistent=False)
     writer.sh("echo after > /d/f")
-    writer.stop()
-    committed = api.create(mounts=READER)
+    writer.delete()
+    committed = api.create(mounts=READER, persistent=False)
     assert api.get(D)["drive"]["readers"] == 2
     api.delete(D)
     for box, content in ((reader, b"before\n"), (committed, b"after\n")):

@@ -45,6 +45,9 @@ class Machine(RuleBasedStateMachine):
         self.server, self.api = server, server.api
         self.sandboxes, self.snapshots, self.brief, self.versions = [], {}, set(), []
         self.writes = 0
+        self.trimmed = set()
+        self.volumes = []
+        """For each version, the number of the one that first held its files."""
         self.api.drive("d", keepVersions=KEPT_VERSIONS)
 
     def teardown(self):
@@ -89,18 +92,30 @@ class Machine(RuleBasedStateMachine):
     def add(self, call, snapshot, mode, persistent, **body):
         mounts = {"/d": {"drive": "d", **MODES[mode]}} if mode else {}
         sandbox = Sandbox(None, persistent, mode, snapshot)
+        body["keepLastSnapshots"] = None  # All are kept.
         if self.boot(sandbox, lambda: call(mounts=mounts, persistent=persistent, **body)):
             self.sandboxes.append(sandbox)
+
+    def trim(self):
+        """The latest versions stay, and so does the newest with each of the latest contents."""
+        newest = {volume: number for number, volume in enumerate(self.volumes, 1)}
+        stays = sorted(newest.values())[-KEPT_VERSIONS:]
+        older = range(1, len(self.versions) - KEPT_VERSIONS + 1)
+        self.trimmed |= {number for number in older if number not in stays}
 
     def saved(self, sandbox, snapshot_id):
         self.snapshots[snapshot_id], sandbox.snapshot = dict(sandbox.disk), snapshot_id
 
     def ended(self, sandbox):
-        if sandbox.mode == "write":
-            self.versions.append(sandbox.drive)
-        elif sandbox.mode == "keep":
-            others = {k: v for k, v in ([{}, *self.versions])[-1].items() if k != "a"}
-            self.versions.append(others | {k: v for k, v in sandbox.drive.items() if k == "a"})
+        if sandbox.mode in ("write", "keep"):
+            latest, files = ([{}, *self.versions])[-1], sandbox.drive
+            if sandbox.mode == "keep":
+                others = {k: v for k, v in latest.items() if k != "a"}
+                files = others | {k: v for k, v in files.items() if k == "a"}
+            if files != latest or not self.versions:
+                self.versions.append(files)
+                self.volumes.append(len(self.versions))
+                self.trim()
         sandbox.disk = None
         assert self.api.get(f"{DRIVES}/d")["drive"]["version"] == len(self.versions)
 
@@ -181,9 +196,11 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks)
     def restore(self, pick):
         number, restore = pick % len(self.versions) + 1, f"{EXTRAS}/drives/d/restore"
-        if number > len(self.versions) - KEPT_VERSIONS:
+        if number not in self.trimmed:
             self.api.post(restore, {"version": number})
             self.versions.append(self.versions[number - 1])
+            self.volumes.append(self.volumes[number - 1])
+            self.trim()
         else:
             assert refusal(self.api.post, restore, {"version": number}).status == 404
 

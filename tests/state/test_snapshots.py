@@ -57,7 +57,7 @@ def test_a_manual_snapshot_stops_even_a_sandbox_that_is_not_persistent_and_lets_
     box.write("f", b"saved")
     answer = api.post(f"{box.session_path}/snapshot")
     assert (answer["session"]["status"], answer["snapshot"]["status"]) == ("stopped", "created")
-    assert answer["snapshot"]["expiresAt"] == answer["snapshot"]["lastUsedAt"] + 30 * DAY
+    assert "expiresAt" not in answer["snapshot"]
     box.resume().write("f", b"not saved")
     box.stop()
     assert box.resume().read("f") == b"saved"
@@ -248,7 +248,8 @@ def test_delete_during_create_leaves_nothing(api, delay_ms):
     with ThreadPoolExecutor() as pool:
         created = pool.submit(api.create, name="brief", mounts={"/d": {"drive": "d"}})
         eventually(delete)
-        created.result()
+        # Only a create that is waiting for something is cut short.
+        assert not (error := created.exception()) or error.code == "sandbox_deleted"
     assert refusal(api.get, f"{SANDBOXES}/brief").status == 404
     assert "currentSessionId" not in api.drive("d")
 

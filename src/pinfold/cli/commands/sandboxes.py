@@ -45,9 +45,12 @@ def ls(
 
 def _row(sandbox: Sandbox) -> tuple[str, ...]:
     info, ending = sandbox.info, unexpected_ending(sandbox)
+    notes = [ending.code] if ending else []
+    if info.files_expire_at:
+        notes.append(f"files expire in {until(info.files_expire_at)}")
     return (
         info.name,
-        f"{info.status} ({ending.code})" if ending else info.status,
+        f"{info.status} ({', '.join(notes)})" if notes else info.status,
         info.runtime or info.image or "",
         str(info.vcpus),
         format_size(info.memory),
@@ -111,7 +114,7 @@ def rm(
 
     def delete(name: str) -> None:
         sandbox = Sandbox.get(name, client=client)
-        if not force:
+        if not force and sandbox.info.status != "pending":
             require_no_unapplied_work(sandbox, client)
         sandbox.delete(snapshots=snapshots)
         if not sandbox.info.snapshot_id or snapshots == "none":

@@ -10,6 +10,11 @@ import { askToCreate } from "./sandbox/creation.js";
 
 const SPARKLINE_SAMPLES = 30;
 
+function timeLeft({ expiresAt, pinfoldFilesExpireAt: filesExpireAt }) {
+  if (filesExpireAt) return html`Files expire <${When} at=${filesExpireAt} />`;
+  return expiresAt && html`<${TimeLeft} until=${expiresAt} />`;
+}
+
 export function Sandboxes() {
   const [namePrefix, filter] = useState();
   const page = usePaged(SANDBOXES, { namePrefix });
@@ -19,7 +24,7 @@ export function Sandboxes() {
   const columns = {
     Name: (box) => html`<${SandboxLink} name=${box.name} />`,
     State: (box) => html`<${Status} of=${box.status} />`,
-    "Time left": (box) => box.expiresAt && html`<${TimeLeft} until=${box.expiresAt} />`,
+    "Time left": timeLeft,
     CPU: sparkline("CPU"),
     Memory: sparkline("Memory"),
     Image: (box) => box.image,

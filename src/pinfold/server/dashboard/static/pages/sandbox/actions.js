@@ -66,12 +66,13 @@ const destroy = (sandbox) =>
 export function SandboxActions({ sandbox, onItsPage }) {
   const may = scope();
   const running = sandbox.status === "running";
+  const exists = sandbox.status !== "pending";
   const offered = [
-    ["Resume", resume, !running && may.runs],
+    ["Resume", resume, exists && !running && may.runs],
     ["Extend", extend, running && may.managesSandbox],
     ["Stop", stop, running && may.managesSandbox],
     ["Snapshot", snapshot, running && onItsPage && may.managesProject],
-    ["Fork", fork, may.managesProject],
+    ["Fork", fork, exists && may.managesProject],
     ["Delete", destroy, may.managesProject],
   ];
   return offered.map(
