@@ -13,25 +13,20 @@
 #include <unistd.h>
 
 #include "../util.h"
+#include "acl.h"
 #include "applet.h"
 
 #define LOCK_PATIENCE_S 15
 #define MAX_DEPTH 256
 #define OPEN_DIRECTORY (O_RDONLY | O_DIRECTORY | O_NOFOLLOW)
-#define ACCESS_ACL "system.posix_acl_access"
-#define DEFAULT_ACL "system.posix_acl_default"
 
 struct team {
     uint32_t administrator, writers, readers;
 };
 
-/* As the kernel takes it, with the entries in the order that it demands. */
 struct acl {
     uint32_t version;
-    struct acl_entry {
-        uint16_t tag, permissions;
-        uint32_t id;
-    } entries[7];
+    struct acl_entry entries[7];
 };
 
 static uint32_t id_of(const char *text) {
@@ -52,15 +47,15 @@ void end_processes(char **unused) {
     if (getuid()) kill(-1, SIGKILL);
 }
 
-/* Makes what is missing. The last directory is closed to all until it has its owner. */
-static int open_directory(const char *path) {
+int open_directory(const char *path, bool make) {
     char *copy = strdup(path), *rest = copy;
     int fd = open("/", OPEN_DIRECTORY);
-    for (char *name; (name = strsep(&rest, "/"));) {
+    for (char *name; fd >= 0 && (name = strsep(&rest, "/"));) {
         if (!*name) continue;
-        if (mkdirat(fd, name, rest ? 0755 : 0700) && errno != EEXIST) fail_at(path);
+        /* The last directory is closed to all until it has its owner. */
+        if (make && mkdirat(fd, name, rest ? 0755 : 0700) && errno != EEXIST) fail_at(path);
         int child = openat(fd, name, OPEN_DIRECTORY);
-        if (child < 0) fail_at(path);
+        if (child < 0 && (make || errno != ENOENT)) fail_at(path);
         close(fd);
         fd = child;
     }
@@ -78,7 +73,7 @@ static bool is_empty(int fd) {
 
 void make_home(char **arguments) {
     const char *path = arguments[0];
-    int fd = open_directory(path);
+    int fd = open_directory(path, true);
     struct stat info, parent;
     if (fstat(fd, &info) || fstatat(fd, "..", &parent, 0)) fail_at(path);
     if (info.st_uid == id_of(arguments[1])) return;
@@ -94,18 +89,18 @@ void make_home(char **arguments) {
 }
 
 static struct acl acl_for(struct team team, bool executable) {
-    enum { OWNER = 1, USER = 2, OWNING_GROUP = 4, GROUP = 8, MASK = 16, OTHERS = 32 };
-    uint16_t reading = 4 | executable, all = reading | 2;
-    struct acl_entry writers = {GROUP, all, team.writers}, readers = {GROUP, reading, team.readers};
+    uint16_t reading = executable ? ACL_READ | ACL_EXECUTE : ACL_READ, all = reading | ACL_WRITE;
+    struct acl_entry writers = {ACL_GROUP, all, team.writers};
+    struct acl_entry readers = {ACL_GROUP, reading, team.readers};
     bool ordered = team.writers < team.readers;
-    return (struct acl){2,
-                        {{OWNER, all, ~0u},
-                         {USER, all, team.administrator},
-                         {OWNING_GROUP, all, ~0u},
+    return (struct acl){ACL_VERSION,
+                        {{ACL_OWNER, all, ~0u},
+                         {ACL_USER, all, team.administrator},
+                         {ACL_OWNING_GROUP, all, ~0u},
                          ordered ? writers : readers,
                          ordered ? readers : writers,
-                         {MASK, all, ~0u},
-                         {OTHERS, 0, ~0u}}};
+                         {ACL_MASK, all, ~0u},
+                         {ACL_OTHERS, 0, ~0u}}};
 }
 
 static bool grant(int fd, mode_t mode, struct team team) {
@@ -145,7 +140,7 @@ static bool grant_below(int parent, dev_t device, struct team team, int depth) {
 void share_directory(char **arguments) {
     const char *path = arguments[0];
     struct team team = {id_of(arguments[1]), id_of(arguments[2]), id_of(arguments[3])};
-    int fd = open_directory(path);
+    int fd = open_directory(path, true);
     /* Another sandbox may have shared it already, on a drive that is read-only here. */
     struct acl wanted = acl_for(team, true), found;
     if (fgetxattr(fd, ACCESS_ACL, &found, sizeof found) == sizeof found &&

@@ -21,7 +21,7 @@ static const struct {
     {"unpack", 2, unpack},         {"prepare", 5, prepare},
     {"claim", 2, claim},           {"lock", 1, hold_lock},
     {"end", 0, end_processes},     {"home", 3, make_home},
-    {"share", 4, share_directory},
+    {"share", 4, share_directory}, {"withdraw", 4, withdraw},
 };
 
 int run_applet(int argc, char **argv) {

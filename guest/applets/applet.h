@@ -26,9 +26,14 @@ void end_processes(char **arguments); /* kill all of this user's */
 void make_home(char **arguments);     /* PATH UID GID: says so on stdout if it is new */
 /* PATH UID WRITERS READERS: give a directory, and what is in it, to two groups. */
 void share_directory(char **arguments);
+/* PATH USER HEIR GID...: leave USER no way to change what is in a directory. The uid HEIR gets its
+ * files there, and its processes that have a GID to which it no longer belongs are killed. */
+void withdraw(char **arguments);
 
 _Noreturn void fail_at(const char *path);
 bool is_set(const char *flag);
 bool is_dot_or_dot_dot(const char *name);
+/* Follows no symlink. What is missing is made, or else gives -1. */
+int open_directory(const char *path, bool make);
 void make_parents(char *path);
 void sync_parent(char *path);

@@ -1,5 +1,8 @@
 """One user cannot starve another. Each hog is bounded, and harmless without its limit."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import pinfold
@@ -40,6 +43,36 @@ def test_a_limit_on_processor_time_applies_to_what_is_running(tiny):
     throttled = f"{script} 2>/dev/null | grep '^nr_throttled [1-9]' || true"
     eventually(lambda: sh(tiny, throttled))
     command.kill()
+
+
+def test_calls_that_race_a_change_of_limits_do_not_put_the_old_ones_back(tiny):
+    [busy], done = add_users(tiny, "busy", processes=100), threading.Event()
+    sh(busy, "true")
+    script = """file=$(ls /sys/fs/cgroup/pids/work/user-*/pids.max \\
+        /sys/fs/cgroup/work/user-*/pids.max | xargs grep -lx 100); echo ready
+        until [ -e /tmp/done ]; do
+            read now < $file; [ "$now" = "$last" ] || echo $now; last=$now
+        done"""
+    watcher = tiny.start(["sh", "-c", script], timeout=60)
+    with watcher.output() as output:
+        next(output)
+
+    def keep_calling():
+        while not done.is_set():
+            busy.files.exists("/")
+
+    with ThreadPoolExecutor() as pool:
+        callers = [pool.submit(keep_calling) for _ in range(4)]
+        try:
+            for limit in range(101, 121):
+                tiny.users.update("busy", processes=limit)
+        finally:
+            done.set()
+        for caller in callers:
+            caller.result()
+    tiny.files.write("/tmp/done", "")
+    seen = [*map(int, watcher.result(check=True).stdout.split()[1:])]
+    assert (seen, seen[-1]) == (sorted(seen), 120)
 
 
 def test_a_user_cannot_take_every_command(server, tiny):

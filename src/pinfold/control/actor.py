@@ -48,6 +48,7 @@ class Actor:
             raise InvalidRequestError("Set sudo or user, not both: users have no sudo.")
         user = (await _roster(session)).user(name)
         if not (user.administrator or user.uid == 0):
+            await session.readers.check(session.files(ROOT), session.image.user, user)
             return Actor(session, user)
         if confined:
             raise ForbiddenError(
@@ -95,6 +96,7 @@ class Actor:
         user = (await _roster(self.session)).find(name) if name else None
         if user is None or user.administrator or user.uid == 0:
             return self._identity
+        await self.session.readers.check(self.session.files(ROOT), self.session.image.user, user)
         quota = quota_of(user, self.session.record.resources)
         return dataclasses.replace(self._identity, quota=quota)
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable
 
+from pinfold.control.accounts.withdrawal import Readers
 from pinfold.control.command import CommandHandle, channel_number, cut_short, explain_exit
 from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.context import Context
@@ -35,6 +36,7 @@ class LiveSession:
         self.image = context.host.images.get(record.image_digest)
         self.lookups = asyncio.Semaphore(4)
         """For reading the accounts, which is done as root and so counts against no user."""
+        self.readers = Readers()
         self._context = context
         self._history = history
         self._guest = guest

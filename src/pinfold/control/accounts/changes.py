@@ -9,6 +9,7 @@ from typing import Any
 
 from pinfold.control.accounts.roster import Roster
 from pinfold.control.accounts.storage import editing_roster, load_roster
+from pinfold.control.accounts.withdrawal import withdraw
 from pinfold.control.actor import quota_of
 from pinfold.control.live import LiveSession
 from pinfold.model.accounts import Group, User
@@ -65,6 +66,8 @@ class Accounts:
             roster.remove_user(user := _ordinary(roster, name))
             if delete_home:
                 _require_apart(roster, user.home, "home")
+        number = quota_of(user, self._session.record.resources).number
+        self._root.guest.latest_quotas.pop(number, None)
         return user
 
     async def clear_after(self, user: User, *, delete_home: bool) -> None:
@@ -104,6 +107,11 @@ class Accounts:
             if reader and name not in roster.extras.paths:
                 await self._share(roster, group)
             roster.set_membership(group, user, writer=writer, reader=reader)
+        # Only now that the change is saved, or a new command could start with the old rights.
+        if not writer and (account := roster.find(user)):
+            is_complete = await withdraw(self._root, roster, group, account)
+            if not is_complete and user in (*group.members, *(() if reader else group.readers)):
+                await self._session.files(_by_number(account)).end_processes()
         return roster.shared_group(name)
 
     def _editing(self) -> AbstractAsyncContextManager[Roster]:
@@ -116,6 +124,7 @@ class Accounts:
     async def _put_in_force(self, user: User) -> None:
         """The guest brings a user's limits up to date whenever it starts anything under them."""
         quota = quota_of(user, self._session.record.resources)
+        self._root.guest.latest_quotas[quota.number] = quota
         await self._session.files(dataclasses.replace(ROOT, quota=quota)).stat("/", follow=True)
 
     async def _exists(self, path: str) -> bool:

@@ -117,6 +117,11 @@ class Roster:
             self._put_group(name, gid := self._free_id(f"group {name}"))
         return gid
 
+    def gids_of(self, group: Group) -> list[int]:
+        """That of its writers, and that of its readers if it has one."""
+        readers = self.group.get(group.name + _READERS)
+        return [*filter(None, (group.gid, _number(readers[2]) if readers else None))]
+
     def remove_group(self, group: Group) -> None:
         self._drop_group(group.name)
         self._drop_group(group.name + _READERS)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from stat import S_IFREG
 
@@ -34,6 +34,10 @@ _ADVICE = {
 
 class _KilledError(InvalidRequestError):
     default_code = "file_error"
+
+
+class _UnknownAppletError(InvalidRequestError):
+    """The guest has been running since before an upgrade."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +152,14 @@ class Files:
         """Give a directory to two groups, with what it holds and whatever is made in it later."""
         await self._call("share", path, str(uid), str(writers), str(readers))
 
+    async def withdraw(self, path: str, *, user: str, heir: int, gids: Iterable[int]) -> bool:
+        """Leave a user no way to change a group's directory. False if the guest is too old."""
+        try:
+            await self._call("withdraw", path, user, str(heir), *map(str, gids))
+        except _UnknownAppletError:
+            return False
+        return True
+
     async def end_processes(self) -> None:
         """Kill all that belong to this user."""
         await self._call("end")
@@ -221,6 +233,8 @@ def _file_error(message: str) -> PinfoldError:
 
 
 def _explain(end: Exit, complaint: str) -> PinfoldError:
+    if end.code == 2:
+        return _UnknownAppletError("The session is too old for this. Stop it, then resume it.")
     text, _, path = complaint.partition(" ")
     number = int(text) if text.isascii() and text.isdigit() and len(text) < 4 else 0
     if number not in errno.errorcode:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import errno
 import os
 import secrets
@@ -22,7 +23,7 @@ from pinfold.model.errors import (
     TooLargeError,
     UnavailableError,
 )
-from pinfold.model.execution import ROOT, Entry, Program, SignalScope
+from pinfold.model.execution import ROOT, Entry, Program, Quota, SignalScope
 
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
@@ -50,6 +51,9 @@ class Guest(asyncio.Protocol):
         """The channels that an earlier connection left. Attach to each, or `forget` it."""
         self.version = wire.VERSION
         self.terminating = False
+        self.latest_quotas: dict[int, Quota] = {}
+        """By number. Each start sets its user's limits, so one that was prepared before they
+        changed would put the old ones back."""
         self._transport: asyncio.Transport
         self._decoder = wire.FrameDecoder()
         self._channels: dict[int, Channel] = {}
@@ -233,6 +237,9 @@ class Guest(asyncio.Protocol):
         return await self.run(_TERMINATOR, Program(argv, ROOT, "/", {"PINFOLD_GUEST": "1"}))
 
     async def _spawn(self, number: int, program: Program, flags: SpawnFlag) -> Channel:
+        if (asked := program.identity.quota) and (latest := self.latest_quotas.get(asked.number)):
+            identity = dataclasses.replace(program.identity, quota=latest)
+            program = dataclasses.replace(program, identity=identity)
         request = wire.spawn_request(program, flags)
         if len(request) > wire.MAX_REQUEST_BYTES:
             raise _explain(StartError(Stage.EXEC, errno.E2BIG), program)

@@ -1,0 +1,69 @@
+"""Ending a user's power to change a group's directory, which membership alone does not decide."""
+
+import contextlib
+
+from pinfold.control.accounts.roster import Roster
+from pinfold.control.accounts.storage import load_roster
+from pinfold.control.concurrency import KeyedLocks
+from pinfold.host.guest.files import Files
+from pinfold.host.guest.link import new_channel_number
+from pinfold.model.accounts import Group, User
+from pinfold.model.errors import ConflictError, InvalidRequestError
+from pinfold.model.execution import Program
+
+
+async def withdraw(root: Files, roster: Roster, group: Group, user: User) -> bool:
+    """Give the administrator the user's files there, and kill what runs with its old rights.
+
+    False if the guest is too old to do the killing.
+    """
+    if user.administrator or user.uid == 0:
+        return True
+    heir, gids = roster.administrator_ids()[0], roster.gids_of(group)
+    try:
+        if await root.withdraw(group.path, user=user.name, heir=heir, gids=gids):
+            return True
+    except InvalidRequestError as error:
+        raise ConflictError(
+            f"The user {user.name!r} may still be able to change the files of {group.name!r}. "
+            f"{error.message} Mend that with sudo, and try again. The group's path must lead "
+            "through no symlink, to a tree less than 2,048 directories deep."
+        ) from None
+    await _take_files_with_find(root, group.path, user.uid, heir)
+    return False
+
+
+class Readers:
+    """Makes sure, once in a session, that a read-only member owns nothing in its groups.
+
+    It may have made files where it could write: in another sandbox that had the same drive, or
+    before a snapshot. This waits for the user's first call, so that no boot pays for it.
+    """
+
+    def __init__(self) -> None:
+        self._checked: set[str] = set()
+        self._turns = KeyedLocks()
+
+    async def check(self, root: Files, image_user: str, user: User) -> None:
+        async with self._turns.hold(user.name):
+            if user.name in self._checked:
+                return
+            roster = await load_roster(root, image_user, whole=True)
+            for group in roster.groups():
+                if user.name in group.readers and user.name not in group.members:
+                    await withdraw(root, roster, group, user)
+            self._checked.add(user.name)
+
+
+async def _take_files_with_find(root: Files, path: str, uid: int, heir: int) -> None:
+    """For a session that has run since before an upgrade. Its next one does the rest."""
+    change = ["-exec", "chmod", "o-w", "{}", "+", "-exec", "chown", "-h", str(heir), "{}", "+"]
+    argv = ["find", path, "-user", str(uid), "!", "-type", "l", *change]
+    program = Program(argv, root.identity, "/", {"PATH": "/usr/bin:/bin"})
+    with contextlib.suppress(InvalidRequestError):  # The image has no `find`.
+        channel = await root.guest.run(new_channel_number(), program)
+        try:
+            async for _ in channel.events():
+                pass
+        finally:
+            channel.release()
