@@ -1,9 +1,10 @@
 """How a session ends. Callers hold the sandbox's lock.
 
-The ending is recorded, the processes are killed, the files are sealed, and one transaction then
-adds the snapshot and the drive versions and frees the leases. Each step can be repeated, so a
-failure or a crash at any point is mended by calling `finish` again. The caller does not wait for
-what is no longer needed to be deleted nor, if there is nothing to save, for the processes to die.
+The ending is recorded, the processes are asked to exit and then killed, the files are sealed, and
+one transaction then adds the snapshot and the drive versions and frees the leases. Each step can be
+repeated, so a failure or a crash at any point is mended by calling `finish` again. The caller does
+not wait for what is no longer needed to be deleted nor, if there is nothing to save, for the
+processes to die.
 """
 
 import contextlib
@@ -26,6 +27,9 @@ from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatu
 from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
+
+_GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "server_stopped")
+"""The other reasons are crashes and limits, where more time would only let the harm grow."""
 
 
 class Endings:
@@ -109,10 +113,20 @@ class Endings:
     def _saves_files(self, session: Session, ending: Ending) -> bool:
         return bool(ending.snapshot) or any(m.lease for m in self._mounts.of_session(session.id))
 
+    def _deserves_grace(self, session: Session, ending: Ending) -> bool:
+        """Say whether anything that its processes write as they exit would be kept."""
+        if ending.reason.code not in _GRACEFUL:
+            return False
+        return bool(ending.snapshot) or any(
+            mount.lease and mount.keep_paths != () for mount in self._mounts.of_session(session.id)
+        )
+
     async def _kill(self, session: Session, *, wait: bool) -> None:
         assert session.ending
         host = self._context.host
         if instance := self._context.instances.get(session.id):
+            if wait and self._deserves_grace(session, session.ending):
+                await instance.guest.terminate(self._context.settings.engine.stop_grace)
             end = host.destroy if wait else host.kill
             self._traffic[session.id] = await end(session.id, instance)
             del self._context.instances[session.id]

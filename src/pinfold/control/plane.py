@@ -165,9 +165,8 @@ class ControlPlane:
         context, read = self._context, self._context.catalog.read
         await self._supervisor.follow_clock()
         active = read.sessions.all(read.sessions.c.volume.is_not(None))
-        # A virtual machine that was being stopped may still have to write its disk.
-        wanted = {s.id: s.engine for s in active if not s.ending or s.engine == "microvm"}
-        context.instances.update(await context.host.adopt(wanted))
+        # Also those that were being stopped, whose processes may still be saving their work.
+        context.instances.update(await context.host.adopt({s.id: s.engine for s in active}))
         adopted = {s.id: i for s in active if not s.ending and (i := context.instances.get(s.id))}
         # Taken by a boot that the last server did not live to record.
         for (session_id,) in read.mounts.values("session_id"):
