@@ -13,7 +13,7 @@ from tests.agent.scenario import bash, events, kill
 from tests.support.models import Reply
 from tests.support.server import TINY, eventually
 
-NEW = {"state": WorkspaceState("pinfold"), "image": TINY}
+NEW = {"state": WorkspaceState("pinfold"), "image": TINY, "allow": []}
 SCRIPT = (
     bash("echo first >> counter"),
     bash("echo second >> counter; sync; sleep 600"),

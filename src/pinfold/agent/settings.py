@@ -43,6 +43,7 @@ class Settings:
     """With `ports`, `allow` and `drives`: for a new workspace, as in `WorkspaceOptions`."""
     ports: Sequence[int] = ()
     allow: Sequence[str] | None = None
+    """By default, PyPI, npm, apt and the repository's host."""
     drives: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -19,6 +19,7 @@ from pinfold.model.errors import (
 )
 from pinfold.workspace import Workspace, WorkspaceOptions, WorkspaceState, connect
 from pinfold.workspace.deadline import keep_ahead
+from pinfold.workspace.reach import default_allow_list
 
 _T = TypeVar("_T")
 PASSING = (UnavailableError, SandboxStoppedError, CapacityError)
@@ -51,7 +52,7 @@ class Site:
             create=owned,
             image=settings.image or options.image,
             ports=settings.ports or options.ports,
-            allow=options.allow if settings.allow is None else settings.allow,
+            allow=_allow_list(settings, options, first),
             drives=settings.drives or options.drives,
             git_token=options.git_token or providers.git_token(first.source),
             git_username=os.environ.get("PINFOLD_GIT_USERNAME") or options.git_username,
@@ -139,3 +140,15 @@ class Site:
             self._history.record("notice", kind=notice.kind, text=notice.message)
         if (state := workspace.state.to_json()) != self._history.workspace:
             self._history.record("_state", state=state)
+
+
+def _allow_list(
+    settings: Settings, options: WorkspaceOptions, first: WorkspaceState
+) -> Sequence[str] | None:
+    """A new sandbox gets a pane's list, unless the caller or its snapshot gives it a policy."""
+    if settings.allow is not None:
+        return settings.allow
+    has_policy = options.allow is not None or options.backend.get("network") or first.snapshot_id
+    if has_policy or first.type != "pinfold":
+        return options.allow
+    return default_allow_list(first.source.repo if first.source else None)

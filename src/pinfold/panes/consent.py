@@ -8,7 +8,7 @@ from pinfold.panes.state import State, digest
 
 
 class Consent:
-    """Holds for one directory, and for exactly these `requests`."""
+    """Holds for one directory, and for these `requests` or fewer."""
 
     def __init__(self, state: State, project: Project, agents: Iterable[Agent]) -> None:
         requests = [f"reach {each}" for each in project.allow]
@@ -23,11 +23,14 @@ class Consent:
                 requests += [f"lend {each} to the agent {agent.name}" for each in agent.keys]
         self.requests = sorted(set(requests))
         self._state, self._root = state, str(project.root)
-        self._key = digest(self._root, self.requests)
 
     @property
     def is_needed(self) -> bool:
-        return bool(self.requests) and self._state.read("consents", self._key) is None
+        return bool(self.requests) and not any(
+            given["root"] == self._root and set(self.requests) <= set(given["requests"])
+            for given in self._state.read_all("consents")
+        )
 
     def remember(self) -> None:
-        self._state.write("consents", self._key, {"root": self._root, "requests": self.requests})
+        document = {"root": self._root, "requests": self.requests}
+        self._state.write("consents", digest(self._root, self.requests), document)

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pinfold.model.errors import TooLargeError
-from pinfold.model.presets import FIXED_HOSTS
 from pinfold.model.units import MIB, format_size
 from pinfold.panes.agents import Agent
 from pinfold.panes.keys import PROVIDER_OF
-from pinfold.sdk.network import is_cidr
-from pinfold.sdk.policy import NetworkPolicy
+from pinfold.workspace.reach import default_allow_list
 from pinfold.workspace.transfer import Note
 from pinfold.workspace.transfer.git import Git
 from pinfold.workspace.transfer.rules import Rules
@@ -20,7 +18,6 @@ from pinfold.workspace.transfer.secrets import SecretFoundError, screened
 
 MAX_SETTINGS_BYTES = 32 * MIB
 
-_REMOTE = re.compile(r"(?:[a-z+]+://)?(?:[^/]*@)?([a-z0-9-]+(?:\.[a-z0-9-]+)+)[:/]", re.IGNORECASE)
 # Settings name their secrets, as in an MCP server's environment. `$X` and `{env:X}` only refer.
 _NAMED_SECRET = re.compile(
     rb"""(?:key|token|secret|password|authorization)["']?\s*[:=]\s*["'][^"'${\n]{8}""", re.I
@@ -33,14 +30,12 @@ def git_identity(root: Path) -> tuple[str, str]:
     return git.ask("config", "user.name") or "", git.ask("config", "user.email") or ""
 
 
-def origin_policy(root: Path) -> NetworkPolicy:
-    """From the clone's own settings, which a repository's author cannot write."""
-    found = _REMOTE.match(Git(root).ask("config", "remote.origin.url") or "")
-    if not found:
-        return NetworkPolicy()
-    if is_cidr(host := found[1].lower()):
-        return NetworkPolicy(allowed_cidrs=[host])
-    return NetworkPolicy(domains=FIXED_HOSTS["github"] if host == "github.com" else [host])
+def allow_list(root: Path) -> list[str]:
+    """Lists what an agent on this directory may reach by default.
+
+    The remote comes from the clone's own settings, which a repository's author cannot write.
+    """
+    return default_allow_list(Git(root).ask("config", "remote.origin.url"))
 
 
 @dataclass

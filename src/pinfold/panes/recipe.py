@@ -7,7 +7,7 @@ from typing import Any
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.presets import PROVIDERS
 from pinfold.model.units import MINUTE_MS, parse_duration
-from pinfold.panes import errands, keys, launcher, personal
+from pinfold.panes import keys, launcher, personal
 from pinfold.panes.agents import Agent
 from pinfold.panes.logins import Login
 from pinfold.panes.pane import Choices
@@ -15,6 +15,7 @@ from pinfold.panes.project import Project
 from pinfold.panes.state import State
 from pinfold.sdk.policy import NetworkPolicy, combined
 from pinfold.sdk.secrets import Secret
+from pinfold.workspace.policies import allowing
 
 DEFAULT_IDLE = "1h"
 _LEAST_IDLE_MS = 5 * MINUTE_MS
@@ -39,8 +40,8 @@ class Recipe:
         return self.choices.idle or self.project.idle or DEFAULT_IDLE
 
     def policy(self, *more: str) -> NetworkPolicy:
-        origin = personal.origin_policy(self.project.root)
-        return combined(errands.reaching([*more]), origin, self.network)
+        usual = allowing(personal.allow_list(self.project.root))
+        return combined(usual, NetworkPolicy(domains=more), self.network)
 
 
 class Outfit:

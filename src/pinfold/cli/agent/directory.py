@@ -3,44 +3,68 @@
 import asyncio
 import posixpath
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from pinfold.agent import Run, Settings, store
 from pinfold.agent.run import check_message
 from pinfold.cli.changes import upload
+from pinfold.cli.changes.project import blaming, obtain_consent
 from pinfold.cli.connect import connect
-from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from pinfold.cli.network_options import parse_allowed
+from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.model.work import run_id_of, run_sandbox_name
+from pinfold.panes import personal
+from pinfold.panes.project import Project, load_project
+from pinfold.panes.state import State
+from pinfold.sdk.client import Client
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace import connect as connect_workspace
 from pinfold.workspace.backends.sandbox.provision import is_of
+from pinfold.workspace.deadline import keep_ahead
 from pinfold.workspace.transfer import Link, Transfers, repository_root, unapplied
 
 _UNAPPLIED = "run_unapplied"
+_UPLOAD_SECONDS = 1200
 
 
-def create(task: str, settings: Settings, excludes: Sequence[str], include: Sequence[str]) -> Run:
+def trusted_project(settings: Settings, *, trust: bool) -> Project:
+    """Returns the parts of the current project's file that a run uses, once the user agrees."""
+    whole = load_project(repository_root("."))
+    allow = whole.allow if settings.allow is None else ()
+    project = Project(root=whole.root, exclude=whole.exclude, include=whole.include, allow=allow)
+    obtain_consent(State(), project, (), trust=trust)
+    with blaming(project, "allow"):
+        parse_allowed([*allow])
+    return project
+
+
+def create(
+    task: str, project: Project, settings: Settings, excludes: Sequence[str], include: Sequence[str]
+) -> Run:
     """The whole repository is sent, and the agent starts where the user stands in it."""
     check_message(task)
-    transfers, root, run_id = _transfers(), repository_root("."), store.new_id()
+    transfers, root, run_id = _transfers(), project.root, store.new_id()
+    if settings.allow is None:
+        settings = replace(settings, allow=[*personal.allow_list(root), *project.allow])
     plan = upload.approved_plan(
-        transfers, root, yes=settings.unattended, excludes=excludes, include=include
+        transfers, project, yes=settings.unattended, excludes=excludes, include=include
     )
     with ExitStack() as undo:
         undo.callback(transfers.discard, plan)
         client = connect()
-        state = asyncio.run(_new_workspace(run_sandbox_name(run_id), settings))
-        sandbox = Sandbox.get(state.name or "", client=client)
-        undo.callback(sandbox.delete)
+        undo.callback(_abandon, name := run_sandbox_name(run_id), client)
+        state = asyncio.run(_new_workspace(name, settings))
+        sandbox = Sandbox.get(name, client=client)
         with upload.steps(quiet=True) as progress:
             link = transfers.upload(plan, sandbox, progress=progress)
         undo.callback(link.forget)
         here = posixpath.join(link.directory, *Path.cwd().resolve().relative_to(root).parts)
         sandbox.files.mkdir(here)
         state = replace(state, directory=here)
+        sandbox.update(persistent=True)
         run = Run._create(run_id, task, state, settings, owned=True, upload=link.name)
         undo.pop_all()
     return run
@@ -108,13 +132,24 @@ def require_delivered(run: Run, sandbox: Sandbox) -> None:
         raise InvalidRequestError(f"Run {run.id} has no directory or remote to compare it with.")
 
 
+def _abandon(name: str, client: Client) -> None:
+    with suppress(PinfoldError):
+        Sandbox.get(name, client=client).delete()
+
+
 def _transfers() -> Transfers:
     return Transfers(store.private("transfers"))
 
 
 async def _new_workspace(name: str, settings: Settings) -> WorkspaceState:
+    """It is not yet persistent, so that a process killed in its upload leaves no files behind."""
     options = WorkspaceOptions(
-        create=True, image=settings.image, ports=settings.ports, allow=settings.allow
+        create=True,
+        image=settings.image,
+        ports=settings.ports,
+        allow=settings.allow,
+        backend={"persistent": False},
     )
     async with await connect_workspace(WorkspaceState("pinfold", name), options) as workspace:
+        await keep_ahead(workspace, _UPLOAD_SECONDS)
         return workspace.state

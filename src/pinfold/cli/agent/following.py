@@ -11,15 +11,17 @@ from itertools import islice
 from typing import Any
 
 from pinfold.agent import Report, Run
-from pinfold.cli.agent.directory import is_upload
+from pinfold.cli.agent.directory import find_sandbox, is_upload
 from pinfold.cli.agent.rendering import Renderer
 from pinfold.cli.connect import connect
-from pinfold.cli.display import printable
-from pinfold.model.errors import NotFoundError
+from pinfold.cli.display import complain, printable
+from pinfold.cli.reach import allow_flag, refused_hosts
+from pinfold.model.errors import NotFoundError, PinfoldError
 
 _EXIT_CODES = {"finished": 0, "running": 0, "waiting": 3, "exhausted": 4, "cancelled": 5}
 _DETACHED = 130
 _LOOK_SECONDS = 0.3
+_HOSTS_NAMED = 8
 
 
 def start(run: Run) -> None:
@@ -50,7 +52,10 @@ class Follower:
             return 0
         if not self._as_json:
             self.renderer.line((f"Run {run.id}, with {run.settings.model}", "dim"))
-        return self.finish()
+        code = self.finish()
+        if not self._as_json:
+            _mention_refusals(run)
+        return code
 
     def catch_up(self, *, follow: bool = False) -> Report:
         for event in islice(self._run.events(follow=follow), self._seen, None):
@@ -161,6 +166,15 @@ def _read_line(label: str, is_wanted: Callable[[], bool]) -> str:
     if not (line := sys.stdin.readline()):
         raise KeyboardInterrupt
     return line.strip()
+
+
+def _mention_refusals(run: Run) -> None:
+    """The model may have worked round a refusal without a word."""
+    with suppress(PinfoldError):
+        sandbox = find_sandbox(run) if run.workspace.type == "pinfold" else None
+        if sandbox and (hosts := refused_hosts(sandbox.network.suggest())[:_HOSTS_NAMED]):
+            command = f"pinfold net allow {sandbox.name} {allow_flag(hosts).split(' ', 1)[1]}"
+            complain(f"The network policy refused {', '.join(hosts)}. To permit that: {command}")
 
 
 def _next_steps(run: Run, report: Report) -> list[tuple[str, str]]:

@@ -18,7 +18,11 @@ Events = Annotated[bool, typer.Option("--json", help="Print each event as a line
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the id, and leave it running.")]
 Yes = Annotated[
     bool,
-    typer.Option("--yes", "-y", help="Never wait: agree to the upload and to every approval."),
+    typer.Option(
+        "--yes",
+        "-y",
+        help="Never wait: agree to the upload and to every approval.",
+    ),
 ]
 
 Sandbox = Annotated[
@@ -29,6 +33,15 @@ Sandbox = Annotated[
 ]
 Repo = Annotated[
     str | None, _text("--repo", "URL", "Work on a clone, with any token in PINFOLD_GIT_PASSWORD.")
+]
+Allow = Annotated[
+    list[str] | None,
+    _text(
+        "--allow",
+        "LIST",
+        "Reach only these presets, domains and CIDRs. Repeatable. By default: pypi, npm, apt, the "
+        "repository's host, and what pinfold.toml allows.",
+    ),
 ]
 Workdir = Annotated[str | None, _text("--workdir", "DIR", "Where in the sandbox to work.")]
 Base = Annotated[str | None, _text("--base", "BRANCH", "The repository's branch to start from.")]

@@ -11,7 +11,7 @@ import typer
 
 from pinfold.cli import network_options
 from pinfold.cli.agent import options
-from pinfold.cli.changes.options import Exclude, Include
+from pinfold.cli.changes.options import Exclude, Include, Trust
 from pinfold.cli.options import Image
 from pinfold.cli.outcome import UsageError
 from pinfold.model.units import SECOND_MS, parse_duration
@@ -45,9 +45,10 @@ class Start:
     idle_timeout: options.IdleTimeout = "30m"
     image: Image = None
     ports: network_options.Ports = None
-    allow: network_options.Allow = None
+    allow: options.Allow = None
     exclude: Exclude = None
     include: Include = None
+    trust: Trust = False
 
     def prepare(self) -> Callable[[str], "Run"]:
         """Check all that can be checked. The result makes the run, given its task."""
@@ -64,7 +65,9 @@ class Start:
             Sandbox.get(self.sandbox, client=connect())
         if self.sandbox or self.repo:
             return lambda task: Run.create(task, state, settings)
-        return lambda task: directory.create(task, settings, self.exclude or (), self.include or ())
+        project = directory.trusted_project(settings, trust=self.trust)
+        excludes, include = self.exclude or (), self.include or ()
+        return lambda task: directory.create(task, project, settings, excludes, include)
 
     def _check(self) -> None:
         if self.sandbox and self.repo:
@@ -74,8 +77,10 @@ class Start:
         if not self.repo and (self.base or self.push or self.pull_request or self.forge_api):
             raise UsageError("--base, --push, --pr and --forge-api need --repo.")
         if self.sandbox or self.repo:
-            if self.exclude or self.include:
-                raise UsageError("--exclude and --include are for uploading the current directory.")
+            if self.exclude or self.include or self.trust:
+                raise UsageError(
+                    "--exclude, --include and --trust are for uploading the current directory."
+                )
         elif self.workdir or self.branch:
             raise UsageError("--workdir and --branch need --sandbox or --repo.")
         if self.repo and not self.repo.startswith(("https://", "http://")):

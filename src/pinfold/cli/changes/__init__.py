@@ -1,6 +1,6 @@
 """Uploads, diffs and applies at the terminal, for any command that holds a `Link`.
 
-    plan = upload.approved_plan(transfers, root, yes=yes)
+    plan = upload.approved_plan(transfers, project, yes=yes)
     with upload.steps() as progress:
         link = transfers.upload(plan, sandbox, progress=progress)
     review.show_diff(link, sandbox, paths)

@@ -38,6 +38,9 @@ Include = Annotated[
         "--include", metavar="PATH", help="Send this held-back or ignored file. Repeatable."
     ),
 ]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Agree to all that pinfold.toml asks for, this once.")
+]
 History = Annotated[
     bool, typer.Option("--history", help="Send git history too. It is not searched for secrets.")
 ]

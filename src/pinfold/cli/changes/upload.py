@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from pinfold.cli import display
 from pinfold.cli.changes.questions import require_yes, tell
 from pinfold.model.units import format_size
+from pinfold.panes.project import Project
 from pinfold.workspace.transfer import Plan, Progress, Transfers, render_plan
 
 _VERBS = {"read": "Reading", "send": "Sending", "unpack": "Unpacking", "fetch": "Fetching"}
@@ -15,16 +15,20 @@ _VERBS = {"read": "Reading", "send": "Sending", "unpack": "Unpacking", "fetch": 
 
 def approved_plan(
     transfers: Transfers,
-    root: Path,
+    project: Project,
     *,
     yes: bool,
     excludes: Sequence[str] = (),
     include: Sequence[str] = (),
     history: bool = False,
 ) -> Plan:
-    """The plan holds a copy of the files, so the yes is for exactly what will be sent."""
+    """Plans the project's upload, by its file's rules and these, and gets a yes for it.
+
+    The plan holds a copy of the files, so the yes is for exactly what will be sent.
+    """
+    excludes, include = [*project.exclude, *excludes], [*project.include, *include]
     with steps(quiet=True) as progress:
-        plan = transfers.plan(root, excludes=excludes, include=include, progress=progress)
+        plan = transfers.plan(project.root, excludes=excludes, include=include, progress=progress)
     try:
         tell(render_plan(plan))
         if include:

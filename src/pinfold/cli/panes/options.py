@@ -11,9 +11,6 @@ Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="The panes."
 Yes = Annotated[
     bool, typer.Option("--yes", "-y", help="Upload without asking. It does not imply --trust.")
 ]
-Trust = Annotated[
-    bool, typer.Option("--trust", help="Agree to all that pinfold.toml asks for, this once.")
-]
 Force = Annotated[
     bool, typer.Option("--force", "-f", help="Delete without asking, even unapplied work.")
 ]

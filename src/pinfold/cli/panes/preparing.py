@@ -5,20 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pinfold.cli import display
-from pinfold.cli.changes.questions import require_yes, tell
+from pinfold.cli.changes.project import blaming, obtain_consent
+from pinfold.cli.changes.questions import tell
 from pinfold.cli.changes.upload import approved_plan, in_words
 from pinfold.cli.display import printable
 from pinfold.cli.environment import gather_env
 from pinfold.cli.network_options import parse_allowed
-from pinfold.cli.outcome import UsageError
 from pinfold.cli.secret_specs import parse_secrets
 from pinfold.cli.terminal.local import require_support
-from pinfold.model.errors import InvalidRequestError
 from pinfold.panes.agents import Agent
-from pinfold.panes.consent import Consent
 from pinfold.panes.errands import ErrandFailedError
 from pinfold.panes.pane import Choices
-from pinfold.panes.project import FILE_NAME, Project
+from pinfold.panes.project import Project
 from pinfold.panes.provision import Provisioner
 from pinfold.panes.recipe import Outfit, Recipe
 from pinfold.panes.state import State
@@ -27,17 +25,6 @@ from pinfold.sdk.policy import combined
 from pinfold.workspace.transfer import Plan
 
 _SHOWN_LINES = 20
-
-
-def obtain_consent(state: State, project: Project, agents: Sequence[Agent], *, trust: bool) -> None:
-    consent = Consent(state, project, agents)
-    if not consent.is_needed:
-        return
-    tell(f"{printable(str(project.root / FILE_NAME))} asks to:")
-    tell("\n".join(f"  {printable(request)}" for request in consent.requests))
-    if not trust:
-        require_yes("Allow that, now and later?", otherwise="Nothing was started.", flag="--trust")
-        consent.remember()
 
 
 class Preparation:
@@ -51,9 +38,9 @@ class Preparation:
         # Until this has passed, nothing that the file names is read.
         obtain_consent(self.state, project, agents, trust=trust)
         passed = {name: os.environ[name] for name in project.pass_env if name in os.environ}
-        with _blaming(project, "allow"):
+        with blaming(project, "allow"):
             allowed = parse_allowed([*project.allow])
-        with _blaming(project, "secrets"):
+        with blaming(project, "secrets"):
             secrets = parse_secrets([*project.secrets])
         self.recipe = Recipe(
             project=project,
@@ -71,10 +58,10 @@ class Preparation:
                 tell(printable(line))
         return approved_plan(
             self.state.transfers,
-            project.root,
+            project,
             yes=yes,
-            excludes=[*project.exclude, *choices.exclude],
-            include=[*project.include, *choices.include],
+            excludes=choices.exclude,
+            include=choices.include,
             history=choices.history,
         )
 
@@ -82,17 +69,6 @@ class Preparation:
     def provisioning(self, client: Client, plan: Plan) -> Iterator[Provisioner]:
         with showing_failed_output(), display.progress() as say:
             yield Provisioner(self.state, client, self.recipe, plan, say, in_words(say))
-
-
-@contextmanager
-def _blaming(project: Project, key: str) -> Iterator[None]:
-    """The parsers are the command line's, and speak of its flags."""
-    try:
-        yield
-    except UsageError as error:
-        cause = error.message.removeprefix("--secret").lstrip(": ")
-        message = f"{project.root / FILE_NAME}: {key}: {cause}"
-        raise InvalidRequestError(message, code="project_file_invalid") from None
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import typer
 
 from pinfold.cli import network_options
 from pinfold.cli.changes import options as transfer
+from pinfold.cli.changes.project import obtain_consent
 from pinfold.cli.connect import connect
 from pinfold.cli.display import complain
 from pinfold.cli.options import Env
@@ -18,7 +19,7 @@ from pinfold.cli.outcome import UsageError
 from pinfold.cli.panes import options, tmux
 from pinfold.cli.panes.attaching import launch, sit
 from pinfold.cli.panes.managing import confirm_deletion
-from pinfold.cli.panes.preparing import Preparation, obtain_consent, showing_failed_output
+from pinfold.cli.panes.preparing import Preparation, showing_failed_output
 from pinfold.cli.reach import mention_previews
 from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY
 from pinfold.cli.terminal.launch import attend, start_terminal
@@ -46,7 +47,7 @@ def start(
     name: Annotated[str | None, typer.Option("--name", help="By default, PROJECT-AGENT.")] = None,
     prompt: Annotated[str | None, typer.Option("--prompt", help="Its first task.")] = None,
     yes: options.Yes = False,
-    trust: options.Trust = False,
+    trust: transfer.Trust = False,
     detach: options.Detach = False,
     settings: options.Settings = False,
     history: transfer.History = False,
@@ -85,7 +86,7 @@ def race(
     prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The task.")] = None,
     name: Annotated[str | None, typer.Option("--name", help="Name the panes NAME-AGENT.")] = None,
     yes: options.Yes = False,
-    trust: options.Trust = False,
+    trust: transfer.Trust = False,
     detach: options.Detach = False,
     settings: options.Settings = False,
     history: transfer.History = False,
@@ -123,7 +124,7 @@ def replace(
         bool, typer.Option("--yes", "-y", help="Do not ask, but keep a pane with unapplied work.")
     ] = False,
     force: options.Force = False,
-    trust: options.Trust = False,
+    trust: transfer.Trust = False,
     detach: options.Detach = False,
     clipboard: Clipboard = False,
     detach_key: DetachKey = DEFAULT_DETACH_KEY,
@@ -145,7 +146,7 @@ def replace(
 def login(
     agent: Annotated[str, typer.Argument(metavar="AGENT", help=_AGENTS)],
     forget: Annotated[bool, typer.Option("--forget", help="Give later panes no login.")] = False,
-    trust: options.Trust = False,
+    trust: transfer.Trust = False,
 ) -> None:
     """Log in to a subscription once, for all later panes. Code in a pane can read the login."""
     state, project = State(), load_project(repository_root("."))

@@ -14,7 +14,7 @@ from agents.sandbox.types import ExecResult, User
 
 from pinfold.integrations.openai_agents.processes import Processes
 from pinfold.model.errors import ExecutableNotFoundError, NotFoundError, PinfoldError
-from pinfold.sdk.results import OutputLimitError
+from pinfold.sdk.results import CommandInterruptedError, OutputLimitError
 from pinfold.sdk.sandbox import AsyncSandbox
 
 _CANNOT_RUN = {ExecutableNotFoundError.default_code: 127, "executable_not_runnable": 126}
@@ -165,7 +165,7 @@ def _reporting(argv: Sequence[str]) -> Iterator[None]:
         yield
     except PinfoldError as error:
         context: dict[str, object] = {"code": error.code}
-        if isinstance(error, OutputLimitError):
+        if isinstance(error, OutputLimitError | CommandInterruptedError):
             context |= {"stdout": error.stdout, "stderr": error.stderr}
         raise errors.ExecTransportError(
             command=argv, message=error.message, context=context, cause=error

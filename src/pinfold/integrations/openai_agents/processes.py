@@ -10,7 +10,7 @@ from agents.sandbox.session.pty_types import PtyExecUpdate
 
 from pinfold.model.errors import NotFoundError, PinfoldError, SandboxStoppedError
 from pinfold.sdk.commands import SIGKILL, AsyncCommand
-from pinfold.sdk.results import OutputDroppedError
+from pinfold.sdk.results import CommandInterruptedError, OutputDroppedError
 
 KEPT_CHARACTERS = 500_000
 """Of the output between two reads, this much is kept from each end."""
@@ -60,6 +60,10 @@ class _Process:
                     except StopAsyncIteration:
                         break
             exit_code = await self.command.wait()
+        except CommandInterruptedError as error:
+            # It may have answered TERM with 0, which the model would take for success.
+            self.unread.add(f"\n[{error.message}]\n")
+            return error.command.exit_code or 128 + SIGKILL
         except PinfoldError as error:
             return error
         if reason := self.command.info.exit_reason:
@@ -83,7 +87,7 @@ class _Process:
     async def end(self) -> None:
         self.reader.cancel()
         if self.command.info.exit_code is None:
-            with suppress(NotFoundError):
+            with suppress(NotFoundError, SandboxStoppedError):
                 await self.command.kill(SIGKILL, scope="all")
                 await self.command.wait()
 

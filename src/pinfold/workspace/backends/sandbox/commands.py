@@ -5,7 +5,7 @@ from contextlib import suppress
 from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
 from pinfold.sdk.commands import AsyncCommand
 from pinfold.sdk.records import CommandInfo
-from pinfold.sdk.results import OutputDroppedError
+from pinfold.sdk.results import CommandInterruptedError, OutputDroppedError
 from pinfold.sdk.sandbox import AsyncSandbox
 from pinfold.workspace.backends.excerpt import Excerpt, command_result
 from pinfold.workspace.results import CommandResult, CommandStatus
@@ -30,10 +30,11 @@ async def result_of(command: AsyncCommand, timeout: float | None, max_output: in
     try:
         if timeout is None:
             await _read(command, streams, follow=True)
-            await command.wait()
+            with suppress(CommandInterruptedError):
+                await command.wait()
             info = command.info
         else:
-            with suppress(TimeoutError):
+            with suppress(TimeoutError, CommandInterruptedError):
                 await command.wait(timeout=timeout)
             # Taken first: were it to end meanwhile, the output might lack its last part.
             info = command.info

@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pinfold.model.errors import ConflictError, NotFoundError
-from pinfold.model.presets import PRESETS
 from pinfold.sdk.client import Client
 from pinfold.sdk.mounts import mount_from
 from pinfold.sdk.network import is_cidr
@@ -19,6 +18,7 @@ from pinfold.sdk.secrets import Secret, secret_rules
 from pinfold.sdk.snapshots import AsyncSnapshot
 from pinfold.sdk.values import Json, present
 from pinfold.workspace.options import WorkspaceOptions
+from pinfold.workspace.policies import allowing
 from pinfold.workspace.results import Notice, WorkspaceLostError
 from pinfold.workspace.state import WorkspaceState
 
@@ -64,6 +64,7 @@ def settings_to_remember(info: SandboxInfo) -> Json:
     return present(
         image=None if info.runtime else info.image,
         runtime=info.runtime,
+        engine=info.engine,
         vcpus=info.vcpus,
         memory=info.memory,
         disk=info.disk,
@@ -143,17 +144,12 @@ async def _last_snapshot(state: WorkspaceState, client: Client | None) -> str | 
 
 def _policy(state: WorkspaceState, options: WorkspaceOptions) -> NetworkPolicy | None:
     parts: list[NetworkPolicy] = [*filter(None, [options.backend.get("network")])]
-    if (allow := options.allow) is not None:
-        parts.append(
-            NetworkPolicy(
-                domains=[each for each in allow if each not in PRESETS and not is_cidr(each)],
-                presets=[each for each in allow if each in PRESETS],
-                allowed_cidrs=[each for each in allow if is_cidr(each)],
-            )
-        )
+    if options.allow is not None:
+        parts.append(allowing(options.allow))
     if host := urlsplit((state.source and state.source.repo) or "").hostname:
         # With no policy given, the host is added to the server's default.
-        return combined(*parts, NetworkPolicy(domains=[host]), merge=not parts)
+        source = allowing([host]) if is_cidr(host) else NetworkPolicy(domains=[host])
+        return combined(*parts, source, merge=not parts)
     return combined(*parts) if parts else None
 
 

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
 from pinfold.sdk.commands import SIGKILL, AsyncCommand
@@ -22,6 +23,7 @@ from pinfold.workspace.state import WorkspaceState
 
 _KEPT_CHECKPOINTS = 2  # The caller may die before it saves the state that names the newer.
 _KEPT_HANDLES = 256
+_HOSTS_NAMED = 40
 _KINDS: dict[str, FileKind] = {"file": "file", "directory": "directory", "symlink": "symlink"}
 _REVERTED = Notice(
     "restarted",
@@ -81,7 +83,8 @@ class SandboxWorkspace(Workspace):
         settings = self.state.data["settings"]
         facts = [
             "You work in an isolated Linux sandbox. If it stops, its files are kept and its "
-            "processes end. Its network may be restricted, which you cannot change."
+            "processes end.",
+            _reach(settings["network"]),
         ]
         if settings["mounts"]:
             facts.append(f"Drives, which outlive it, are at: {', '.join(settings['mounts'])}")
@@ -237,6 +240,17 @@ class SandboxWorkspace(Workspace):
         for snapshot_id in snapshot_ids:
             with suppress(NotFoundError):
                 await (await AsyncSnapshot.get(snapshot_id, client=self._client)).delete()
+
+
+def _reach(policy: Mapping[str, Any]) -> str:
+    """Tells the model, which would otherwise take a refusal for a passing fault."""
+    hosts = [*policy.get("allowedDomains", ()), *policy.get("allowedCIDRs", ())]
+    if policy.get("mode") == "allow-all" or "*" in hosts or len(hosts) > _HOSTS_NAMED:
+        return "Its network may be restricted, which you cannot change."
+    return (
+        f"On the network it reaches {'only ' + ', '.join(hosts) if hosts else 'nothing'}. "
+        "You cannot change that: if you need another host, tell the user."
+    )
 
 
 def _file_info(entry: Entry) -> FileInfo:
