@@ -38,6 +38,7 @@ __all__ = [
     "Command",
     "CommandFailedError",
     "CommandInfo",
+    "CommandInterruptedError",
     "ConflictError",
     "ConnectionInfo",
     "Drive",
@@ -161,6 +162,7 @@ if TYPE_CHECKING:
     from pinfold.sdk.results import (
         Chunk,
         CommandFailedError,
+        CommandInterruptedError,
         OutputDroppedError,
         OutputLimitError,
         Result,

@@ -215,7 +215,8 @@ def test_stopping_the_session_ends_its_commands_and_says_why(box):
         waiting = pool.submit(box.finish, command)
         box.stop()
         ran = waiting.result()
-    assert (ran.stdout, ran.code, ran.reason) == ("begun\n", 137, "session_ended")
+    assert (ran.stdout, ran.reason) == ("begun\n", "session_ended")
+    assert ran.code in (137, 143)
     assert (error := refusal(box.run, "true")).status == 410
     assert error.code == "sandbox_stopped"
 

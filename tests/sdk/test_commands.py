@@ -168,7 +168,8 @@ async def test_commands_outlast_their_session(sandbox):
     second = await sandbox.start(["sleep", "99"])
     assert [each.id async for each in sandbox.commands()] == [second.id, first.id]
     await sandbox.stop()
-    assert (await second.result()).exit_reason.code == "session_ended"
+    with pytest.raises(pinfold.CommandInterruptedError, match="stopped on request"):
+        await second.result()
     await sandbox.run(["true"])
     replayed = await sandbox.get_command(first.id, session_id=first.session_id)
     assert (await replayed.result()).stdout == b"first\n"

@@ -84,7 +84,7 @@ def test_the_local_terminal_is_restored(tmux, client, how):
             window.signal_client(signal.Signals[how])
         else:
             window.keys("Enter" if how == "exit" else "C-\\")
-        window.ended({"exit": 0, "key": 0, "SIGTERM": 143, "SIGHUP": 129, "stop": 137}[how])
+        window.ended({"exit": 0, "key": 0, "SIGTERM": 143, "SIGHUP": 129, "stop": 125}[how])
         assert window.state() == plain
         assert len(list(box.terminals.list())) == (how not in ("exit", "stop"))
 

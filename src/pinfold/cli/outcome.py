@@ -8,7 +8,7 @@ from pinfold.cli.display import complain
 from pinfold.model.errors import PinfoldError
 
 BROKEN_PIPE = 141
-_OWN_FAILURE = 125
+OWN_FAILURE = 125
 """For commands that pass on another program's exit code, as `env` and `timeout` do."""
 _SHELL_CODES = {"executable_not_found": 127, "executable_not_runnable": 126}
 
@@ -29,7 +29,7 @@ def exit_code_of(command: Callable[[], object], *, wraps_program: bool) -> int:
     except PinfoldError as error:
         complain(error.message)
         if wraps_program:
-            return _SHELL_CODES.get(error.code, _OWN_FAILURE)
+            return _SHELL_CODES.get(error.code, OWN_FAILURE)
         return 2 if isinstance(error, UsageError) else 1
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
@@ -37,4 +37,4 @@ def exit_code_of(command: Callable[[], object], *, wraps_program: bool) -> int:
         if os.environ.get("PINFOLD_DEBUG"):
             raise
         complain(f"Unexpected {type(error).__name__}: {error} (PINFOLD_DEBUG=1 shows where)")
-    return _OWN_FAILURE if wraps_program else 1
+    return OWN_FAILURE if wraps_program else 1

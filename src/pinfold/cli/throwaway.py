@@ -1,18 +1,14 @@
 """A sandbox that lasts as long as this process needs it."""
 
 import os
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from pinfold.cli.display import complain
-from pinfold.model.errors import InvalidRequestError, PinfoldError
+from pinfold.model.errors import PinfoldError
 from pinfold.sdk.api import CONNECTION_LOST, NO_ANSWER
 from pinfold.sdk.client import Client
 from pinfold.sdk.sync_sandbox import Sandbox
-
-_SHORTEST_EXTENSION_SECONDS = 1.0
 
 
 @contextmanager
@@ -26,12 +22,9 @@ def throwaway(client: Client, create: Callable[[str], Sandbox]) -> Iterator[Sand
             with suppress(PinfoldError):
                 Sandbox.get(name, client=client).delete()
         raise
-    done = threading.Event()
     try:
-        threading.Thread(target=_keep_alive, args=(sandbox, done), daemon=True).start()
         yield sandbox
     finally:
-        done.set()
         try:
             sandbox.delete(missing_ok=True)
         except PinfoldError as error:
@@ -42,20 +35,3 @@ def throwaway(client: Client, create: Callable[[str], Sandbox]) -> Iterator[Sand
                     f"{error.message}"
                 ) from error
             complain(f"Could not remove sandbox {name}: {error.message}")
-
-
-def _keep_alive(sandbox: Sandbox, done: threading.Event) -> None:
-    """Keep the deadline one timeout ahead: if this process is killed, the sandbox stops by then."""
-    started = time.monotonic()
-    lease = granted = sandbox.info.timeout.total_seconds()
-    while not done.wait(lease / 4):
-        shortfall = time.monotonic() - started + lease - granted
-        if shortfall <= 0:
-            continue
-        try:
-            session = sandbox.extend_timeout(max(shortfall, _SHORTEST_EXTENSION_SECONDS))
-            granted = session.timeout.total_seconds()
-        except InvalidRequestError:
-            return  # The longest session allowed. The command's exit reason will say so.
-        except PinfoldError:
-            continue

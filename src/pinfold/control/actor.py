@@ -28,6 +28,8 @@ class CommandRequest:
     terminal: TerminalSize | None
     timeout_ms: int | None
     key: str | None = None
+    keeps_alive: bool = False
+    """Whether a session with the default timeout goes on for as long as it runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,9 @@ class Actor:
             timeout_ms=request.timeout_ms,
         )
         name = self.user.name if self.user else None
-        return await self.session.run(program, user=name, key=request.key)
+        return await self.session.run(
+            program, user=name, key=request.key, keeps_alive=request.keeps_alive
+        )
 
     @property
     def _identity(self) -> Identity:

@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import signal
+import time
 from collections.abc import Sequence
 
 from pinfold.control.fairness import Pace
 from pinfold.control.spool import Spool
 from pinfold.host.guest.channel import Channel, InputClosedError
 from pinfold.model.errors import PinfoldError, SandboxStoppedError
-from pinfold.model.execution import Exit, ExitCause, Output, Resources, TerminalSize
+from pinfold.model.execution import Exit, ExitCause, Output, Resources, Stream, TerminalSize
 from pinfold.model.records import Command, Reason
 from pinfold.model.units import MIB, format_duration, format_size, now_ms
 
 STDIN_PATIENCE_S = 20
+_LATEST_START_S = 1
+"""How long after its record a command is taken to have started, if this server did not see it."""
 
 
 class StdinBlockedError(PinfoldError):
@@ -60,14 +64,25 @@ def cut_short(record: Command, reason: Reason, spool: Spool) -> Command:
         record,
         exit_code=128 + signal.SIGKILL,
         duration_ms=max(0, now_ms() - record.started_at),
-        reason=Reason("session_ended", reason.message),
+        reason=_session_ended(reason),
         output_bytes=spool.cursor,
         spooled_bytes=spool.disk_bytes,
     )
 
 
+def _session_ended(why: Reason) -> Reason:
+    return Reason("session_ended", why.message)
+
+
 class CommandHandle:
-    def __init__(self, record: Command, spool: Spool, channel: Channel | None = None) -> None:
+    def __init__(
+        self,
+        record: Command,
+        spool: Spool,
+        channel: Channel | None = None,
+        *,
+        adopted: bool = False,
+    ) -> None:
         self.record = record
         self.spool = spool
         self.blame: Reason | None = None
@@ -75,8 +90,15 @@ class CommandHandle:
         self._channel = channel
         self._ended = asyncio.Event()
         self._stdin_turn = asyncio.Lock()
-        if channel is None:
-            self.end(record)
+        self._began_by = time.monotonic()
+        if adopted:
+            self._began_by -= max(0, (now_ms() - record.started_at) / 1000 - _LATEST_START_S)
+        self._held_up = False
+        self._ending: Reason | None = None
+        self._spared_below_ms = -math.inf
+        self._after_exit: list[Output] = []
+        if channel is None or record.exit_code is not None:
+            self._ended.set()
 
     async def wait(self) -> Command:
         await self._ended.wait()
@@ -103,34 +125,77 @@ class CommandHandle:
         if self._channel:
             self._channel.resize(size)
 
+    def note_ending(self, reason: Reason) -> None:
+        """Take note that the session has begun to end, so that an exit from now on is its doing."""
+        self._ending = reason
+        if self._held_up:
+            # It may have exited long ago, with word of that stuck behind a stalled reader.
+            self._spared_below_ms = 1000 * (time.monotonic() - self._began_by)
+        self.spool.hurry()
+
     async def pump(self, resources: Resources, pace: Pace) -> bool:
         """Spool its output until it exits. False if the session went first."""
         assert self._channel
         with contextlib.suppress(SandboxStoppedError):
             while events := await self._channel.receive():
-                if outputs := [event for event in events if isinstance(event, Output)]:
-                    await self.spool.append(outputs)
-                    self._channel.acknowledge(outputs[-1].end)
-                if isinstance(last := events[-1], Exit):
-                    reason = last.cause and explain_exit(
-                        last.cause, resources, self.record, last.duration_ms
-                    )
-                    if last.code and last.cause != "timeout":
-                        reason = self.blame or reason
-                    ended = dataclasses.replace(
-                        self.record,
-                        exit_code=last.code,
-                        duration_ms=last.duration_ms,
-                        reason=reason,
-                        output_bytes=self.spool.cursor,
-                        spooled_bytes=self.spool.disk_bytes,
-                    )
-                    self.end(ended)
+                at = next((i for i, e in enumerate(events) if isinstance(e, Exit)), len(events))
+                size = await self._keep(_outputs(events[:at]))
+                if at < len(events) and isinstance(last := events[at], Exit):
+                    self._after_exit = _outputs(events[at:])
+                    self.end(self._exited(last, resources), lingers=last.lingers)
                     return True
-                await pace.after_chunk(sum(len(output.data) for output in outputs))
+                await pace.after_chunk(size)
         return False
 
-    def end(self, record: Command) -> None:
-        self.record = record
+    async def pump_daemons(self, pace: Pace) -> None:
+        """Spool what is printed after the exit, until nothing holds the pipes any more."""
+        assert self._channel
+        outputs, self._after_exit = self._after_exit, []
+        with contextlib.suppress(SandboxStoppedError):
+            await self._keep(outputs)
+            while events := await self._channel.receive():
+                await pace.after_chunk(await self._keep(_outputs(events)))
+        self._channel.release()
         self.spool.finish()
+
+    async def discard_daemons(self, why: str) -> None:
+        """Stop keeping what they print, and say so in the output. Cancel `pump_daemons` first."""
+        assert self._channel
+        self._channel.release()
+        self.spool.stop_waiting()
+        notice = f"pinfold: {why}\n".encode()
+        await self.spool.append([Output(Stream.STDERR, notice, self.spool.attach_offset)])
+        self.spool.finish()
+
+    def end(self, record: Command, *, lingers: bool = False) -> None:
+        self.record = record
+        self.spool.mark_exit(lingers=lingers)
         self._ended.set()
+
+    async def _keep(self, outputs: list[Output]) -> int:
+        assert self._channel
+        if outputs:
+            self._held_up = True  # Others see this only if the spool makes it wait.
+            await self.spool.append(outputs)
+            self._held_up = False
+            self._channel.acknowledge(outputs[-1].end)
+        return sum(len(output.data) for output in outputs)
+
+    def _exited(self, end: Exit, resources: Resources) -> Command:
+        reason = end.cause and explain_exit(end.cause, resources, self.record, end.duration_ms)
+        if end.code and end.cause != "timeout":
+            reason = self.blame or reason
+        if self._ending and end.cause != "timeout" and end.duration_ms >= self._spared_below_ms - 1:
+            reason = _session_ended(self._ending)
+        return dataclasses.replace(
+            self.record,
+            exit_code=end.code,
+            duration_ms=end.duration_ms,
+            reason=reason,
+            output_bytes=self.spool.cursor,
+            spooled_bytes=self.spool.disk_bytes,
+        )
+
+
+def _outputs(events: Sequence[Output | Exit]) -> list[Output]:
+    return [event for event in events if isinstance(event, Output)]

@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+import signal
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
 
 from pinfold.control.accounts.withdrawal import Readers
 from pinfold.control.command import CommandHandle, channel_number, cut_short, explain_exit
@@ -12,6 +15,7 @@ from pinfold.control.context import Context
 from pinfold.control.fairness import Pace
 from pinfold.control.furnishing import placeholders, variables
 from pinfold.control.history import CommandHistory
+from pinfold.control.lease import MARGIN_S, Lease, Need
 from pinfold.control.spool import SEGMENT_BYTES, Spool
 from pinfold.host.guest.channel import Channel
 from pinfold.host.guest.files import Files
@@ -23,6 +27,14 @@ from pinfold.model.records import Command, Reason, Session, new_id
 from pinfold.model.units import now_ms
 
 MAX_RUNNING_COMMANDS = 256
+MAX_LINGERING_COMMANDS = 128
+"""Those that have exited, and whose daemons can still print."""
+_TOO_MANY_LINGER = (
+    f"The daemons of over {MAX_LINGERING_COMMANDS} commands have output open in this sandbox, and "
+    "this command's were quiet the longest. What they print from here on is not kept."
+)
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
+_HURRY_AFTER_SIGNAL_S = 30
 _PRUNE_EVERY = 64
 _CUT_AT_START = Reason("session_ended", "The session or the server ended as the command started.")
 
@@ -31,7 +43,8 @@ class LiveSession:
     def __init__(
         self, context: Context, history: CommandHistory, record: Session, guest: Guest
     ) -> None:
-        self.record = record
+        self._record = record
+        self.lease = Lease(context.settings.limits.timeout)
         self.persistent = self.has_drives = False
         self.image = context.host.images.get(record.image_digest)
         self.lookups = asyncio.Semaphore(4)
@@ -43,10 +56,28 @@ class LiveSession:
         self._environment = {**variables(context.surroundings), **self.image.env}
         self._keys = KeyedLocks()
         self._commands: dict[str, CommandHandle] = {}
+        self._lingering: dict[CommandHandle, asyncio.Task[None]] = {}
         self._pumps: set[asyncio.Task[None]] = set()
         self._starting = self._finished = 0
         self._noting: asyncio.Task[None] | None = None
         guest.on_culled = self._note_culled
+        history.open_session(record)
+
+    @property
+    def record(self) -> Session:
+        return self._record
+
+    @record.setter
+    def record(self, record: Session) -> None:
+        was_ending, self._record = self._record.ending, record
+        if record.ending and not was_ending:
+            for command in (*self._commands.values(), *self._lingering):
+                command.note_ending(record.ending.reason)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether its deadline has passed, and nothing that runs in it moves that."""
+        return now_ms() >= self.record.deadline and not self.lease.extension_ms(self.record)
 
     def files(self, identity: Identity) -> Files:
         return Files(self._guest, identity, durable=self.persistent or self.has_drives)
@@ -55,7 +86,9 @@ class LiveSession:
         """What the server and the image set. The sandbox's own variables go on top."""
         return placeholders(self.record.network) | self._environment
 
-    async def run(self, program: Program, *, user: str | None, key: str | None) -> CommandHandle:
+    async def run(
+        self, program: Program, *, user: str | None, key: str | None, keeps_alive: bool = False
+    ) -> CommandHandle:
         session = self.record
         record = Command(
             new_id("cmd"),
@@ -67,6 +100,7 @@ class LiveSession:
             user=user,
             terminal=program.terminal,
             key=key,
+            keeps_alive=keeps_alive,
         )
         if key is None:
             return await self._start(record, program)
@@ -83,7 +117,8 @@ class LiveSession:
         return self._commands.get(command_id)
 
     def signal(self, command: CommandHandle, number: int, scope: SignalScope) -> None:
-        command.spool.stop_waiting(for_absent_only=True)
+        if number in _ENDING_SIGNALS:
+            command.spool.hurry(_HURRY_AFTER_SIGNAL_S)
         self._guest.signal(channel_number(command.record.id), number, scope)
 
     def blame(self, channels: Iterable[int], reason: Reason) -> None:
@@ -97,36 +132,42 @@ class LiveSession:
 
     async def adopt_commands(self) -> None:
         """Carry on with what an earlier server started."""
-        unclaimed = set(self._guest.survivors)
+        unclaimed, never_started = set(self._guest.survivors), []
         for record in self._history.unfinished(self.record):
+            if (number := channel_number(record.id)) in unclaimed:
+                unclaimed.remove(number)
+                self._follow(*self._reattach(record))
+            else:
+                never_started.append(record)
+        for record in self._history.of_session(self.record) if unclaimed else ():
             number = channel_number(record.id)
-            if number not in unclaimed:
-                await self._history.forget(record)
-                continue
-            unclaimed.remove(number)
-            spool = Spool.load(self._history.spool_path(record))
-            spool.expect_reader()
-            self._follow(record, spool, self._guest.attach(number, spool.attach_offset))
+            if number in unclaimed and self._history.spool_of(record).lingered:
+                unclaimed.remove(number)
+                self._linger(self._reattach(record)[0])
         for number in unclaimed:
             self._guest.forget(number)
+        # Last, since the supervisor must not see the session without its commands.
+        for record in never_started:
+            await self._history.forget(record)
 
     async def end_commands(self, reason: Reason) -> None:
         """Once the guest is gone: keep the last of their output, and tell whoever waits."""
-        for command in self._commands.values():
-            command.spool.stop_waiting(for_absent_only=False)
-        await asyncio.gather(*self._pumps, return_exceptions=True)
+        for command in (*self._commands.values(), *self._lingering):
+            command.spool.stop_waiting()
+        while self._pumps:
+            await asyncio.wait(self._pumps)
         for command in self._commands.values():
             if command.record.exit_code is None:
                 command.end(cut_short(command.record, reason, command.spool))
+            command.spool.finish()
         await asyncio.gather(*(self._history.save_end(c.record) for c in self._commands.values()))
 
     async def _start(self, record: Command, program: Program) -> CommandHandle:
-        if len(self._pumps) + self._starting >= MAX_RUNNING_COMMANDS:
+        if len(self._commands) + self._starting >= MAX_RUNNING_COMMANDS:
             raise CapacityError(
                 f"The sandbox is running {MAX_RUNNING_COMMANDS} commands, which is the most. "
                 "Wait for some to finish, or kill them."
             )
-        spool = Spool(self._history.spool_path(record))
         self._starting += 1
         channel = None
         try:
@@ -142,34 +183,81 @@ class LiveSession:
             with contextlib.suppress(PinfoldError):
                 # Unless it was refused it may have run for a moment, and then its key is spent.
                 if record.key and not isinstance(error, InvalidRequestError | CapacityError):
+                    spool = Spool(self._history.spool_path(record))
                     await self._history.save_end(cut_short(record, _CUT_AT_START, spool))
                 else:
                     await self._history.forget(record)
             raise
         finally:
             self._starting -= 1
-        return self._follow(record, spool, channel)
-
-    def _follow(self, record: Command, spool: Spool, channel: Channel) -> CommandHandle:
-        command = self._commands[record.id] = CommandHandle(record, spool, channel)
-        pump = self._context.background.start(self._pump(command, channel))
-        self._pumps.add(pump)
-        pump.add_done_callback(self._pumps.discard)
+        command = CommandHandle(record, self._history.new_spool(record), channel)
+        self._follow(command, channel)
         return command
 
-    async def _pump(self, command: CommandHandle, channel: Channel) -> None:
-        if not await command.pump(
-            self.record.resources, Pace(self._context.fairness, self.record.id)
-        ):
-            return
+    def _reattach(self, record: Command) -> tuple[CommandHandle, Channel]:
+        spool = self._history.spool_of(record)
+        spool.finished = False
+        if not spool.holds:
+            spool.holds.expect_unnamed()
+        channel = self._guest.attach(channel_number(record.id), spool.attach_offset)
+        return CommandHandle(record, spool, channel, adopted=True), channel
+
+    def _follow(self, command: CommandHandle, channel: Channel) -> None:
+        self._commands[command.record.id] = command
+        if ending := self.record.ending:
+            command.note_ending(ending.reason)
+        release = self.lease.hold(functools.partial(self._need_of, command))
+        self._start_pump(self._pump(command, channel, release))
+
+    def _need_of(self, command: CommandHandle) -> Need:
+        if not self.record.timeout_is_default:
+            return Need(0)
+        margin_s = min(MARGIN_S, self._context.settings.defaults.timeout / 2000)
+        idle_s = 0 if command.record.keeps_alive else command.spool.holds.unawaited_for_s()
+        return Need(margin_s - idle_s, 0 if idle_s else margin_s)
+
+    def _start_pump(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._pumps.add(pump := self._context.background.start(work))
+        pump.add_done_callback(self._pumps.discard)
+        return pump
+
+    def _pace(self) -> Pace:
+        return Pace(self._context.fairness, self.record.id)
+
+    async def _pump(
+        self, command: CommandHandle, channel: Channel, release_lease: Callable[[], None]
+    ) -> None:
+        try:
+            if not await command.pump(self.record.resources, self._pace()):
+                return
+        finally:
+            release_lease()
         # Whoever waits for the exit goes first. The guest remembers it until it is released.
         await asyncio.sleep(0)
         await self._history.save_end(command.record)
-        channel.release()
         del self._commands[command.record.id]
+        if command.spool.lingered:
+            self._linger(command)
+            await self._bound_lingering()
+        else:
+            channel.release()
         self._finished += 1
         if self._finished % _PRUNE_EVERY == 0 or command.record.spooled_bytes > SEGMENT_BYTES:
             await self._history.prune(self.record.sandbox_id)
+
+    def _linger(self, command: CommandHandle) -> None:
+        pump = self._lingering[command] = self._start_pump(command.pump_daemons(self._pace()))
+        pump.add_done_callback(lambda _: self._lingering.pop(command, None))
+
+    async def _bound_lingering(self) -> None:
+        """The user with the most loses one, so that no user can cut off another's."""
+        if len(self._lingering) > MAX_LINGERING_COMMANDS:
+            counts = Counter(each.record.user for each in self._lingering)
+            quietest = min(
+                self._lingering, key=lambda c: (-counts[c.record.user], c.spool.appended_at)
+            )
+            if self._lingering.pop(quietest).cancel():
+                await quietest.discard_daemons(_TOO_MANY_LINGER)
 
     def _note_culled(self, number: int) -> None:
         reason = functools.partial(explain_exit, "process_limit", self.record.resources)

@@ -20,6 +20,7 @@ from pinfold.control.drives import Drives
 from pinfold.control.egress import Egress
 from pinfold.control.endings import Endings
 from pinfold.control.engines import Engines
+from pinfold.control.followers import Followers
 from pinfold.control.history import CommandHistory
 from pinfold.control.images import Images
 from pinfold.control.monitoring.audit import AuditLog
@@ -51,7 +52,6 @@ from pinfold.model.errors import PinfoldError
 from pinfold.model.network import Surroundings
 from pinfold.model.records import Reason, Session
 from pinfold.model.storage import Room
-from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +73,7 @@ class ControlPlane:
         self.drives = Drives(context)
         self.previews = context.previews
         self.fairness = context.fairness
+        self.followers = Followers()
         self.egress = Egress(context, home)
         self.policies = Policies(context, self.egress, self.images)
         self._context = context
@@ -93,7 +94,7 @@ class ControlPlane:
             self.egress,
             self.policies,
         )
-        self.terminals = Terminals(context, self.sessions, self.sandboxes, home)
+        self.terminals = Terminals(context, self.sessions, home)
         self.creation = Creation(
             context,
             self.sandboxes,
@@ -140,6 +141,7 @@ class ControlPlane:
             background.start(serve_backups(home, plane._context))
             background.start(plane.retention.collect_regularly())
             background.start(plane._history.sweep())
+            background.start(plane._history.patrol(plane.limits.growth))
             background.start(plane.limits.patrol())
             background.start(plane.limits.growth.patrol())
             background.start(audit.patrol())
@@ -147,7 +149,7 @@ class ControlPlane:
             yield plane
 
     async def usage(self, project: str | None) -> Usage:
-        return await measure_usage(self._context, project)
+        return await measure_usage(self._context, self._history, project)
 
     async def census(self) -> Census:
         return await self._context.catalog.scan(take_census)
@@ -186,7 +188,7 @@ class ControlPlane:
         has_ports = sa.func.json_array_length(read.sandboxes.c.config, "$.ports") > 0
         for sandbox in read.sandboxes.all(has_ports):
             self.previews.expose(sandbox.id, sandbox.config.ports)
-        overdue = [s for s in active if s.id in adopted and now_ms() >= s.deadline]
+        overdue = [live.record for live in self.sessions.live.values() if live.is_overdue]
         # Together, since each virtual machine may take its time.
         await asyncio.gather(
             *(self._end(s, _LOST, failed=True) for s in active if s.id not in adopted),

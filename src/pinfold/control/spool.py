@@ -8,17 +8,18 @@ reader still needs it: then the command waits, as it would on a full pipe.
 import asyncio
 import bisect
 import contextlib
-import itertools
 import logging
 import math
 import os
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from pinfold.control.spool_holds import Hold, Holds
+from pinfold.control.spool_notes import write_note
 from pinfold.host.linux.files import closing_fd
 from pinfold.model.execution import Output, Stream
 from pinfold.model.units import MIB
@@ -27,10 +28,14 @@ log = logging.getLogger(__name__)
 
 SEGMENT_BYTES = 8 * MIB
 MAX_SEGMENTS = 8
-RECONNECT_GRACE_S = 10
+HURRIED_FACTOR = 4
+"""How many times its cap a spool may hold for a stalled reader, to let its command exit."""
+CHECKPOINT = "screen"
+"""The one file beside the segments that is large enough to count."""
+_LINGERED = "lingered"
+_RETRY_S = 0.5
+_STALLED_AFTER_S = 10
 _JOINED_BYTES = MIB // 4
-_READ_BYTES = MIB + 4096
-"""More than the largest record."""
 _RECORDS_PER_READ = 256
 _MOST_PARTS = 256
 _RECORD = struct.Struct("<BIQ")
@@ -55,49 +60,65 @@ class _Segment:
     file_bytes: int
 
 
-@dataclass(slots=True, eq=False)
-class _Hold:
-    cursor: int
-    until: float
-
-
 class Spool:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         """Files whose names start with a letter may be put here, and go when the output does."""
-        self._segments: list[_Segment] = []
-        self._holds: set[_Hold] = set()
         self._changed = asyncio.Event()
-        self._torn = False
+        self.holds = Holds(directory, self._changed.set)
         self.cursor = 0
         self.attach_offset = 0
+        self.exit_cursor: int | None = None
+        """Where the command exited. What follows is from its daemons."""
+        self.lingered = False
         self.finished = False
+        self.checkpoint_bytes = 0
+        self.appended_at = time.monotonic()
+
+        # The sandbox's budget sets these four.
+        self.segment_bytes = SEGMENT_BYTES
+        self.cap_bytes = MAX_SEGMENTS * SEGMENT_BYTES
+        self.admit: Callable[[int], bool] = lambda size: True
+        self.admits_checkpoint: Callable[[int], bool] = lambda size: True
+
+        self._segments: list[_Segment] = []
+        self._file_bytes = 0
+        self._hurried_until = -math.inf
+        self._never_waits = self._refused = self._torn = False
 
     @classmethod
-    def load(cls, directory: Path, *, final_cursor: int | None = None) -> "Spool":
-        """One that was written earlier, up to its last whole record.
+    def load(cls, directory: Path, *, exit_cursor: int | None = None) -> "Spool":
+        """Open one that was written earlier, up to its last whole record.
 
-        Finding that means reading a segment, which knowing its `final_cursor` spares.
+        Finding that means reading a segment, unless the output is known to end at `exit_cursor`.
         """
         spool = cls(directory)
-        with contextlib.suppress(FileNotFoundError):
-            found = (_Segment(int(p.name), p.stat().st_size) for p in directory.glob("[0-9]*"))
-            spool._segments = sorted(found, key=lambda segment: segment.start)
-        spool.cursor = final_cursor or 0
-        while final_cursor is None and spool._segments and not spool.attach_offset:
-            last = spool._segments[-1]
-            spool.cursor, last.file_bytes = last.start, 0
-            for _, data, end in _records(spool._path(last).read_bytes()):
-                spool.cursor += len(data)
-                spool.attach_offset = end
-                last.file_bytes += _RECORD.size + len(data)
-            if not last.file_bytes:
-                spool._segments.pop()
+        with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
+            for entry in entries:
+                if entry.name.isdecimal():
+                    spool._segments.append(_Segment(int(entry.name), entry.stat().st_size))
+                elif entry.name == CHECKPOINT:
+                    spool.checkpoint_bytes = entry.stat().st_size
+                spool.lingered |= entry.name == _LINGERED
+        spool._segments.sort(key=lambda segment: segment.start)
+        if exit_cursor is None or spool.lingered:
+            spool._find_end()
+        spool.exit_cursor = exit_cursor
+        spool.cursor = max(spool.cursor, exit_cursor or 0)
+        spool._file_bytes = sum(segment.file_bytes for segment in spool._segments)
         return spool
 
     @property
     def disk_bytes(self) -> int:
-        return sum(segment.file_bytes for segment in self._segments)
+        return self._file_bytes + self.checkpoint_bytes
+
+    @property
+    def is_empty(self) -> bool:
+        return self._file_bytes <= _RECORD.size
+
+    @property
+    def hurried(self) -> bool:
+        return time.monotonic() < self._hurried_until
 
     @property
     def written_at(self) -> int | None:
@@ -106,64 +127,144 @@ class Spool:
             return self._path(self._segments[-1]).stat().st_mtime_ns // 1_000_000
         return None
 
-    async def reaches(self, cursor: int) -> bool:
-        """Wait until there is that much output. False if it ends first."""
-        while self.cursor < cursor and not self.finished:
-            await self._change(math.inf)
-        return not self.finished
+    async def until(self, ready: Callable[[], bool], timeout: float = math.inf) -> None:
+        """Wait until `ready`, which is asked again at each change of the output or its holds."""
+        deadline = time.monotonic() + timeout
+        while not ready() and (left := deadline - time.monotonic()) > 0:
+            await self._change(left)
 
     async def append(self, outputs: Sequence[Output]) -> None:
-        """Output that the disk refuses is dropped, and readers are told so."""
-        if self._torn or not self._segments or self._segments[-1].file_bytes >= SEGMENT_BYTES:
-            await self._add_segment()
-        segment = self._segments[-1]
+        """Add output, once its readers, its sandbox's budget and the disk leave room for it.
+
+        It is dropped only if the disk refuses it as the command is being ended. Readers are told.
+        """
+        size = sum(len(output.data) for output in outputs)
+        if size > self.segment_bytes and (half := len(outputs) // 2):
+            await self.append(outputs[:half])
+            await self.append(outputs[half:])
+            return
         parts = _as_records(outputs)
-        size = sum(map(len, parts))
-        try:
-            if not segment.file_bytes:
-                self.directory.mkdir(parents=True, exist_ok=True)
-            with closing_fd(os.open(self._path(segment), os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
-                self._torn = os.pwritev(fd, parts, segment.file_bytes) < size
-        except OSError as error:
-            if not self._torn:
-                log.warning("dropping a command's output: %s", error)
-            self._torn = True
-        if not self._torn:
-            segment.file_bytes += size
-        self.cursor += sum(len(output.data) for output in outputs)
+        file_bytes = sum(map(len, parts))
+        while True:
+            if self._make_room(file_bytes) or self._never_waits:
+                written = self._write(parts, new_segment=self._needs_segment())
+                if written or self.hurried:
+                    break
+            await self._change(_RETRY_S)
+        self._torn = not written
+        self.cursor += size
+        self.attach_offset, self.appended_at = outputs[-1].end, time.monotonic()
+        self._changed.set()
+
+    def mark_exit(self, *, lingers: bool = False) -> None:
+        """Note that the command has exited. If it `lingers`, more may be appended."""
+        self.exit_cursor = self.cursor
+        self.lingered, self.finished = lingers, not lingers
+        if lingers:
+            write_note(self.directory / _LINGERED, {})
         self._changed.set()
 
     def finish(self) -> None:
         self.finished = True
         self._changed.set()
 
-    def reader(self, cursor: int = 0, *, patience_s: float = math.inf) -> "SpoolReader":
-        """The command waits for it, but only `patience_s` since it last read. Close it."""
-        return SpoolReader(self, cursor, patience_s)
-
-    def expect_reader(self, cursor: int = 0) -> None:
-        """Drop nothing for a while: a reader was cut off, and may come back."""
-        self._holds = {hold for hold in self._holds if hold.until > time.monotonic()}
-        self._holds.add(_Hold(cursor, time.monotonic() + RECONNECT_GRACE_S))
-
-    def stop_waiting(self, *, for_absent_only: bool) -> None:
-        soon = time.monotonic() + RECONNECT_GRACE_S
-        self._holds = {hold for hold in self._holds if for_absent_only and hold.until > soon}
+    def hurry(self, seconds: float = math.inf) -> None:
+        """Keep more for stalled readers, so that a command which is told to end can do so."""
+        self._hurried_until = max(self._hurried_until, time.monotonic() + seconds)
         self._changed.set()
 
-    async def _add_segment(self) -> None:
-        if self._segments and not self._segments[-1].file_bytes:
-            self._path(self._segments.pop()).unlink(missing_ok=True)
-        if len(self._segments) >= MAX_SEGMENTS:
-            while (wait := self._held_for(self._segments[2].start)) > 0:
-                await self._change(wait)
-            self._path(self._segments.pop(1)).unlink(missing_ok=True)
-        self._segments.append(_Segment(self.cursor, 0))
+    def stop_waiting(self) -> None:
+        """Take whatever still comes. The guest is gone, so that is a megabyte at most."""
+        self._never_waits = True
+        self.hurry()
 
-    def _held_for(self, cursor: int) -> float:
-        """The seconds for which some reader may yet want what lies before `cursor`."""
-        until = max((hold.until for hold in self._holds if hold.cursor < cursor), default=0)
-        return until - time.monotonic()
+    def reader(self, hold: Hold, *, returning: bool = True) -> "SpoolReader":
+        """Start reading at the hold's cursor. Close the reader."""
+        hold.cursor = min(hold.cursor, self.cursor)
+        return SpoolReader(self, self.holds.add(hold, returning=returning))
+
+    def drop_segment(self) -> bool:
+        """Drop the part that is least worth keeping, and return False if a reader needs it."""
+        if self.is_empty:
+            return False
+        index = self._next_to_drop()
+        segment, end = self._segments[index], self._end_of(index)
+        if self.holds.block(end):
+            return False
+        # A restarted server learns from the last record where to carry on.
+        if segment is self._segments[-1] and not self.finished:
+            marker = _RECORD.pack(Stream.STDOUT, 0, self.attach_offset)
+            if not self._write([marker], new_segment=True):
+                return False
+        self._path(self._segments.pop(index)).unlink(missing_ok=True)
+        self._file_bytes -= segment.file_bytes
+        return True
+
+    def drop_checkpoint(self) -> None:
+        (self.directory / CHECKPOINT).unlink(missing_ok=True)
+        self.checkpoint_bytes = 0
+
+    def press_readers(self) -> None:
+        """Ask those who keep `drop_segment` from working to let go."""
+        if not self.is_empty:
+            self.holds.press(self._end_of(self._next_to_drop()))
+
+    def _next_to_drop(self) -> int:
+        return int(len(self._segments) > 2 and self._segments[0].start == 0)
+
+    def _end_of(self, index: int) -> int:
+        return self._segments[index + 1].start if index + 1 < len(self._segments) else self.cursor
+
+    def _needs_segment(self) -> bool:
+        last = self._segments[-1] if self._segments else None
+        return last is None or self._torn or last.file_bytes >= self.segment_bytes
+
+    def _make_room(self, size: int) -> bool:
+        while self._needs_segment() and self._file_bytes >= self.cap_bytes:
+            if not self.drop_segment():
+                self.press_readers()
+                if not self.hurried or self._file_bytes >= HURRIED_FACTOR * self.cap_bytes:
+                    return False
+                break
+        return self.admit(size)
+
+    def _write(self, parts: list[bytes], *, new_segment: bool) -> bool:
+        """Return False if the disk refuses. Trying again overwrites any part that it took."""
+        if self._segments and self._segments[-1].start == self.cursor:
+            new_segment = False
+        segment = _Segment(self.cursor, 0) if new_segment else self._segments[-1]
+        size = sum(map(len, parts))
+        try:
+            if new_segment:
+                self.directory.mkdir(parents=True, exist_ok=True)
+            with closing_fd(os.open(self._path(segment), os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+                if os.pwritev(fd, parts, segment.file_bytes) < size:
+                    raise OSError("only a part was written")
+        except OSError as error:
+            if not self._refused:
+                log.warning("the disk refuses the output of %s: %s", self.directory.name, error)
+            self._refused = True
+            return False
+        if new_segment:
+            self._segments.append(segment)
+        segment.file_bytes += size
+        self._file_bytes += size
+        self._refused = False
+        return True
+
+    def _find_end(self) -> None:
+        while self._segments:
+            last = self._segments[-1]
+            self.cursor, last.file_bytes = last.start, 0
+            block = self._path(last).read_bytes()
+            for _, length, end in _headers(block):
+                if last.file_bytes + _RECORD.size + length <= len(block):
+                    self.cursor += length
+                    self.attach_offset = end
+                    last.file_bytes += _RECORD.size + length
+            if last.file_bytes:
+                return
+            self._path(self._segments.pop()).unlink()
 
     async def _change(self, timeout: float) -> None:
         self._changed.clear()
@@ -176,79 +277,94 @@ class Spool:
 
 
 class SpoolReader:
-    def __init__(self, spool: Spool, cursor: int, patience_s: float) -> None:
+    """Reading moves an unnamed hold. A named one moves when its client confirms."""
+
+    def __init__(self, spool: Spool, hold: Hold) -> None:
         self._spool = spool
-        self._patience_s = patience_s
-        self._hold = _Hold(min(cursor, spool.cursor), time.monotonic() + patience_s)
+        self.hold = hold
+        self.cursor = int(hold.cursor)
         # The next record to look at: its segment, its place in that file, and its cursor.
         self._place: tuple[_Segment, int, int] | None = None
-        # It may be the one that was expected.
-        spool.stop_waiting(for_absent_only=True)
-        spool._holds.add(self._hold)
-
-    @property
-    def cursor(self) -> int:
-        return self._hold.cursor
+        self._closed = False
 
     @property
     def at_end(self) -> bool:
         return self._spool.finished and self.cursor >= self._spool.cursor
 
     async def wait(self, timeout: float) -> None:
-        """Until there is more to read, the output has ended, or `timeout` seconds have passed."""
-        deadline = time.monotonic() + timeout
-        while self.cursor >= self._spool.cursor and not self._spool.finished:
-            if (left := deadline - time.monotonic()) <= 0:
-                return
-            await self._spool._change(left)
+        """Wait until there is more to read, the output has ended, or `timeout` seconds pass."""
+        spool = self._spool
+        await spool.until(lambda: self.cursor < spool.cursor or spool.finished, timeout)
 
-    def read(self) -> list[Chunk | Dropped]:
-        """Some of what is there now; nothing only if this reader has caught up."""
-        self._hold.until = time.monotonic() + self._patience_s
+    def read(self, most: int, *, end: int | None = None) -> list[Chunk | Dropped]:
+        """Return up to `most` bytes of what lies before `end`; nothing only if there is none."""
+        end = self._spool.cursor if end is None else min(end, self._spool.cursor)
         found: list[Chunk | Dropped] = []
-        while not found and self.cursor < self._spool.cursor:
-            found = self._read_block()
+        while not found and self.cursor < end:
+            found = self._read_block(most, end)
         if found:
-            self._hold.cursor = found[-1].cursor
-            self._spool._changed.set()
+            self.cursor = found[-1].cursor
+            self._spool.holds.move(self.hold, 0 if self.hold.name else self.cursor)
         return found
 
-    def close(self, *, cut_off: bool = True) -> None:
-        """Twice is fine: the first call counts."""
-        spool = self._spool
-        if cut_off and self._hold in spool._holds and not spool.finished:
-            # What was sent last may not have arrived, so it may come back for a little earlier.
-            spool.expect_reader(0)
-        spool._holds.discard(self._hold)
-        spool._changed.set()
+    def close(self, *, cut_off: bool = False, unconfirmed: bool = False) -> None:
+        """End the hold, unless its reader may yet come back. Only the first call counts."""
+        spool, closed, self._closed = self._spool, self._closed, True
+        if closed:
+            return
+        if unconfirmed or (cut_off and (self.hold.name or not spool.finished)):
+            idle_s = time.monotonic() - self.hold.active_at
+            stalled = self.cursor < spool.cursor and idle_s > _STALLED_AFTER_S
+            spool.holds.leave(self.hold, unaware=unconfirmed or stalled)
+        else:
+            spool.holds.remove(self.hold)
 
-    def _read_block(self) -> list[Chunk | Dropped]:
+    def _read_block(self, most: int, end: int) -> list[Chunk | Dropped]:
         segments = self._spool._segments
         following = bisect.bisect_right(segments, self.cursor, key=lambda each: each.start)
-        records = list(self._next_records(segments[following - 1])) if following else []
-        if not records:
-            resume = segments[following].start if following < len(segments) else self._spool.cursor
-            return [Dropped(resume - self.cursor, resume)]
-        return [
-            Chunk(stream, data[max(0, len(data) - (end - self.cursor)) :], end)
-            for stream, data, end in records
-            if end > self.cursor
-        ]
+        if following:
+            segment = segments[following - 1]
+            path = self._spool._path(segment)
+            with (
+                contextlib.suppress(FileNotFoundError),
+                closing_fd(os.open(path, os.O_RDONLY)) as fd,
+            ):
+                if (chunks := self._read_records(fd, segment, most, end)) is not None:
+                    return chunks
+        resume = min(segments[following].start, end) if following < len(segments) else end
+        return [Dropped(resume - self.cursor, resume)]
 
-    def _next_records(self, segment: _Segment) -> Iterator[Chunk]:
+    def _read_records(
+        self, fd: int, segment: _Segment, most: int, end: int
+    ) -> list[Chunk | Dropped] | None:
+        """Return None if the segment has no more."""
         if not self._place or self._place[0] is not segment:
             self._place = segment, 0, segment.start
-        _, offset, cursor = self._place
-        try:
-            with closing_fd(os.open(self._spool._path(segment), os.O_RDONLY)) as fd:
-                block = os.pread(fd, min(_READ_BYTES, segment.file_bytes - offset), offset)
-        except FileNotFoundError:
-            return
-        for stream, data, _ in itertools.islice(_records(block), _RECORDS_PER_READ):
-            offset += _RECORD.size + len(data)
-            cursor += len(data)
-            self._place = segment, offset, cursor
-            yield Chunk(stream, data, cursor)
+        _, first, start = self._place
+        block = memoryview(
+            os.pread(fd, min(most + _RECORD.size, segment.file_bytes - first), first)
+        )
+        chunks: list[Chunk | Dropped] = []
+        offset = 0
+        for count, (stream, length, _) in enumerate(_headers(block)):
+            offset += _RECORD.size
+            begin, stop = max(self.cursor - start, 0), min(end - start, length)
+            if count == _RECORDS_PER_READ or (chunks and offset + stop > len(block)):
+                break
+            if begin < stop:
+                data: bytes | memoryview = block[offset + begin : offset + stop]
+                if offset + stop > len(block):
+                    data = os.pread(fd, min(most, stop - begin), first + offset + begin)
+                if not data:
+                    return None
+                chunks.append(Chunk(stream, data, start + begin + len(data)))
+                if begin + len(data) < length:
+                    break
+            elif start >= end:
+                break
+            offset, start = offset + length, start + length
+            self._place = segment, first + offset, start
+        return chunks if offset else None
 
 
 def _as_records(outputs: Sequence[Output]) -> list[bytes]:
@@ -265,12 +381,13 @@ def _as_records(outputs: Sequence[Output]) -> list[bytes]:
     return parts if len(parts) <= _MOST_PARTS else [b"".join(parts)]
 
 
-def _records(block: bytes) -> Iterator[tuple[Stream, memoryview, int]]:
-    view, offset = memoryview(block), 0
+def _headers(block: bytes | memoryview) -> Iterator[tuple[Stream, int, int]]:
+    """Yield the header of each record that begins in `block`. The last one's data may not fit."""
+    offset = 0
     while offset + _RECORD.size <= len(block):
         stream, length, end = _RECORD.unpack_from(block, offset)
-        offset += _RECORD.size + length
         # After a crash of the machine, a file's end may be missing or all zeroes.
-        if offset > len(block) or stream not in (Stream.STDOUT, Stream.STDERR):
+        if stream not in (Stream.STDOUT, Stream.STDERR):
             return
-        yield Stream(stream), view[offset - length : offset], end
+        yield Stream(stream), length, end
+        offset += _RECORD.size + length

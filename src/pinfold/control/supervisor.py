@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _PATROL_S = 1
 _RETRY_S = 10
+_SHORTEST_NAP_S = 0.25
 _LONGEST_NAP_S = 60
 """The loop's clock stands still while the machine is suspended, and deadlines do not."""
 _DISK_FULL = Reason(
@@ -88,10 +89,14 @@ class Supervisor:
     async def _watch_session(self, live: LiveSession, closed: asyncio.Future[str]) -> None:
         while not closed.done():
             left_s = (live.record.deadline - now_ms()) / 1000
-            await asyncio.wait([closed], timeout=min(max(left_s, 0.001), _LONGEST_NAP_S))
+            # Ever more often towards the deadline, so that the lease is renewed in good time.
+            nap_s = min(max(left_s / 4, _SHORTEST_NAP_S), _LONGEST_NAP_S, max(left_s, 0.001))
+            await asyncio.wait([closed], timeout=nap_s)
             if not closed.done():
                 with contextlib.suppress(PinfoldError):
                     await self.follow_clock()
+            if not closed.done() and await self._renew(live):
+                continue
             session = live.record
             if not closed.done() and now_ms() >= session.deadline:
                 try:
@@ -103,6 +108,14 @@ class Supervisor:
                     return
         # Also after a stop on request, which then waits its turn and retries one that failed.
         self.end(live.record, crashed(closed.result()), failed=True)
+
+    async def _renew(self, live: LiveSession) -> bool:
+        """Extend the session if its commands or terminals need that, and return whether it was."""
+        if more_ms := live.lease.extension_ms(session := live.record):
+            with contextlib.suppress(PinfoldError):
+                await self._sandboxes.extend(session.project, session.id, more_ms)
+                return True
+        return False
 
     async def _end(self, session: Session, reason: Reason, failed: bool) -> None:
         try:

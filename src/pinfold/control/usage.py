@@ -9,11 +9,13 @@ import sqlalchemy as sa
 
 from pinfold.control.catalog import Tables
 from pinfold.control.context import Context
+from pinfold.control.history import CommandHistory
 from pinfold.model.errors import NotFoundError
 from pinfold.model.records import SessionStatus
 from pinfold.model.storage import Room, StorageReport
 
-Kind = Literal["drive", "snapshot", "sandbox", "image"]
+Kind = Literal["drive", "snapshot", "sandbox", "output", "image"]
+"""A running sandbox's size includes its output. That of a stopped one is listed by itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,8 @@ class Use:
     sandbox: str | None = None
     """The one that made a snapshot, or holds a drive."""
     versions: int | None = None
+    output_bytes: int | None = None
+    """The part of a sandbox's size that is its commands' output."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +63,7 @@ def take_census(tables: Tables) -> Census:
     return Census(sandboxes, tables.drives.count(), tables.snapshots.count(kept))
 
 
-async def measure_usage(context: Context, project: str | None) -> Usage:
+async def measure_usage(context: Context, history: CommandHistory, project: str | None) -> Usage:
     """Of one project or, with None, of all."""
     read, volumes = context.catalog.read, context.host.volumes
     scope = {"project": project} if project else {}
@@ -83,8 +87,16 @@ async def measure_usage(context: Context, project: str | None) -> Usage:
         size = await size_now(holder.volume if holder else None, size)
         writer, limit = holder.sandbox_name if holder else None, drive.max_size_bytes
         uses.append(Use("drive", drive.project, drive.name, size, limit, writer, len(versions)))
+    output = await history.output_bytes()
     for session in read.sessions.all(read.sessions.c.volume.is_not(None), **scope):
-        size, limit = await size_now(session.volume, 0), session.resources.disk_bytes
-        uses.append(Use("sandbox", session.project, session.sandbox_name, size, limit))
+        printed, limit = output.pop(session.sandbox_id, 0), session.resources.disk_bytes
+        size = await size_now(session.volume, 0) + printed
+        uses.append(
+            Use("sandbox", session.project, session.sandbox_name, size, limit, output_bytes=printed)
+        )
+    names = await context.catalog.scan(lambda t: t.sandboxes.values("id", "project", "name"))
+    for sandbox_id, owner, name in names:
+        if (printed := output.get(sandbox_id, 0)) and project in (None, owner):
+            uses.append(Use("output", owner, name, printed, sandbox=name, output_bytes=printed))
     uses.sort(key=lambda use: -use.size_bytes)
     return Usage(volumes.report(), volumes.room(), uses)

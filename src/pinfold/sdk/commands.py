@@ -1,6 +1,7 @@
 """A command in a sandbox, and its output."""
 
 import json
+import os
 import time
 from contextlib import suppress
 from typing import Literal, Self, final
@@ -18,6 +19,7 @@ from pinfold.sdk.records import CommandInfo, command_info
 from pinfold.sdk.results import (
     Chunk,
     CommandFailedError,
+    CommandInterruptedError,
     OutputDroppedError,
     OutputLimitError,
     Result,
@@ -35,6 +37,13 @@ _STREAMS: dict[int, Literal["stdout", "stderr"]] = {
     FrameKind.STDOUT: "stdout",
     FrameKind.STDERR: "stderr",
 }
+
+Daemons = Literal["skip", "replay", "follow"]
+
+
+def new_reader_name() -> str:
+    """Make the name under which the server keeps output for one reader."""
+    return os.urandom(8).hex()
 
 
 @final
@@ -65,29 +74,36 @@ class AsyncCommand:
         return self._info
 
     async def wait(self, *, timeout: Duration | None = None) -> int:
-        """Wait for the exit code. After `timeout`, raise `TimeoutError` and leave it running."""
+        """Wait for the exit code. After `timeout`, raise `TimeoutError` and leave it running.
+
+        Raises `CommandInterruptedError` if the session's end cut the command short.
+        """
+        query = {"wait": True, "keepAlive": True}
         deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
         while self._info.exit_code is None:
             left = deadline and max(deadline - time.monotonic(), _SHORTEST_WAIT_SECONDS)
             try:
-                self._learn(
-                    await self._api.json(Call("GET", self._path, {"wait": True}, timeout=left))
-                )
+                self._learn(await self._api.json(Call("GET", self._path, query, timeout=left)))
             except UnavailableError as error:
                 if error.code != NO_ANSWER:
                     raise
                 if (await self.refresh()).exit_code is None:
                     raise TimeoutError(f"Command {self.id} is still running.") from None
+        self._raise_if_interrupted()
         return self._info.exit_code
 
     async def result(self, *, check: bool = False, max_output: Size = DEFAULT_MAX_OUTPUT) -> Result:
         """Wait for the end, and return all the output. The options are those of `run`."""
-        async with self.output() as output:
+        async with self.output(daemons="skip") as output:
             return await collect(output, check=check, limit=size_in_bytes(max_output))
 
-    def output(self, *, follow: bool = True) -> "AsyncOutput":
-        """The output from its start: until the command ends, or without `follow` what there is."""
-        return AsyncOutput(self, follow=follow)
+    def output(self, *, follow: bool = True, daemons: Daemons = "replay") -> "AsyncOutput":
+        """The output from its start: until the command ends, or without `follow` what there is.
+
+        `daemons` is for what its background processes print after its exit: `skip` that, `replay`
+        what there is of it, or `follow` it until they have all closed their output.
+        """
+        return AsyncOutput(self, follow=follow, daemons=daemons)
 
     async def kill(
         self, signal: int = SIGTERM, *, scope: Literal["process", "group", "all"] = "group"
@@ -124,6 +140,10 @@ class AsyncCommand:
     def _stdin(self) -> StdinWriter:
         return StdinWriter(self._api, f"{self._extras_path}/stdin")
 
+    def _raise_if_interrupted(self) -> None:
+        if self._info.exit_reason and self._info.exit_reason.code == "session_ended":
+            raise CommandInterruptedError(self._info)
+
     def _learn(self, answer: Json) -> None:
         if self._info.exit_code is None:  # Answers to concurrent calls arrive in any order.
             self._info = command_info(answer["command"])
@@ -137,11 +157,20 @@ class AsyncOutput:
     """
 
     def __init__(
-        self, command: AsyncCommand, *, follow: bool, frames: FrameReader | None = None
+        self,
+        command: AsyncCommand,
+        *,
+        follow: bool,
+        daemons: Daemons = "skip",
+        started: tuple[str, FrameReader] | None = None,
     ) -> None:
+        """`started` is the reader's name and the response, for the call that started it."""
         self._command = command
         self._follow = follow
-        self._frames = frames
+        self._daemons = daemons
+        self._name = started[0] if started else new_reader_name()
+        self._frames = started[1] if started else None
+        self._is_starter = self._is_owed = started is not None
         self._cursor = 0
         self._ended = False
         self._tails = {"stdout": b"", "stderr": b""}
@@ -168,6 +197,8 @@ class AsyncOutput:
                 self._tails[stream] = (before + payload[-3:])[-3:]
                 self._patience.note_progress()
                 return Chunk(stream, payload, before)
+        if self._is_starter:
+            self._command._raise_if_interrupted()
         raise StopAsyncIteration
 
     async def __aenter__(self) -> Self:
@@ -176,14 +207,23 @@ class AsyncOutput:
     async def __aexit__(self, *exception: object) -> None:
         self._ended = True
         await self._disconnect()
+        with self._command._api.backend.shielded():
+            await self._let_go()
 
     async def _next_frame(self) -> tuple[int, bytes]:
         while True:
             if self._frames is None:
-                query = {"cursor": self._cursor, "follow": self._follow}
+                query = {
+                    "cursor": self._cursor,
+                    "follow": self._follow,
+                    "daemons": self._daemons,
+                    "reader": self._name,
+                    "keepAlive": True,
+                }
                 path = f"{self._command._path}/logs"
                 call = Call("GET", path, query, accept=CONTENT_TYPE, timeout=None)
                 self._frames = FrameReader(await self._command._api.open(call))
+                self._is_owed = True
             try:
                 kind, cursor, payload = await self._frames.next()
             except LinkError as error:
@@ -205,8 +245,27 @@ class AsyncOutput:
             self._patience.note_progress()
         elif "command" in record and self._frames:
             self._command._learn(record)
-            self._ended = True
+            self._ended, self._is_owed = True, "confirm" in record
             await self._frames.finish()
+            await self._let_go()
+        elif "confirm" in record:
+            await self._confirm({"received": self._cursor})
+
+    async def _let_go(self) -> None:
+        """Tell the server that it need keep nothing more for this reader."""
+        if self._is_owed:
+            self._is_owed = False
+            await self._confirm({"done": True})
+
+    async def _confirm(self, query: Json) -> None:
+        call = Call("GET", self._command._path, {"reader": self._name, **query})
+        try:
+            await self._command._api.json(call)
+        except BaseException as error:
+            # The command may be waiting for this. Connecting again says the same.
+            await self._disconnect()
+            if not isinstance(error, PinfoldError):
+                raise
 
     async def _recover(self, error: PinfoldError) -> None:
         await self._disconnect()
@@ -223,11 +282,15 @@ class AsyncOutput:
 async def collect(output: AsyncOutput, *, check: bool, limit: int) -> Result:
     collected = {"stdout": bytearray(), "stderr": bytearray()}
     room = limit
-    async for chunk in output:
-        collected[chunk.stream] += chunk.data[:room]
-        if (room := room - len(chunk.data)) < 0:
-            raise OutputLimitError(bytes(collected["stdout"]), bytes(collected["stderr"]))
-    exit_code = await output.command.wait()
+    try:
+        async for chunk in output:
+            collected[chunk.stream] += chunk.data[:room]
+            if (room := room - len(chunk.data)) < 0:
+                raise OutputLimitError(bytes(collected["stdout"]), bytes(collected["stderr"]))
+        exit_code = await output.command.wait()
+    except CommandInterruptedError as error:
+        error.stdout, error.stderr = bytes(collected["stdout"]), bytes(collected["stderr"])
+        raise
     result = Result(
         command=output.command.info,
         exit_code=exit_code,
@@ -253,9 +316,13 @@ class Command(Facade[AsyncCommand]):
         """As of the last answer from the server."""
         return self._inner.info
 
-    def output(self, *, follow: bool = True) -> "Output":
-        """The output from its start: until the command ends, or without `follow` what there is."""
-        return Output(self._inner.output(follow=follow))
+    def output(self, *, follow: bool = True, daemons: Daemons = "replay") -> "Output":
+        """The output from its start: until the command ends, or without `follow` what there is.
+
+        `daemons` is for what its background processes print after its exit: `skip` that, `replay`
+        what there is of it, or `follow` it until they have all closed their output.
+        """
+        return Output(self._inner.output(follow=follow, daemons=daemons))
 
     refresh = method(waited(AsyncCommand.refresh))
     wait = method(waited(AsyncCommand.wait))

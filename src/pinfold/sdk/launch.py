@@ -8,7 +8,7 @@ from pinfold.model.errors import InvalidRequestError, PinfoldError
 from pinfold.model.frames import CONTENT_TYPE
 from pinfold.sdk.api import Call, connection_lost, error_from_record
 from pinfold.sdk.backends.contract import LinkError
-from pinfold.sdk.commands import SIGKILL, AsyncCommand, AsyncOutput
+from pinfold.sdk.commands import SIGKILL, AsyncCommand, AsyncOutput, new_reader_name
 from pinfold.sdk.content import Content
 from pinfold.sdk.frames import FrameReader
 from pinfold.sdk.link import SESSION, SandboxLink
@@ -50,7 +50,7 @@ async def detach(
     link: SandboxLink, body: Json, *, open_stdin: bool, key: str | None
 ) -> AsyncCommand:
     body = present(**body, attachStdin=open_stdin, user=link.user, idempotencyKey=key)
-    call = Call("POST", f"{SESSION}/cmd", body=body, idempotent=key is not None)
+    call = Call("POST", f"{SESSION}/cmd", {"keepAlive": True}, body, idempotent=key is not None)
     return AsyncCommand(link.api, (await link.json(call))["command"])
 
 
@@ -77,7 +77,8 @@ async def attach(
 
 async def _start_streaming(link: SandboxLink, body: Json) -> AsyncOutput:
     body = present(**body, wait=True, logs=True, user=link.user)
-    call = Call("POST", f"{SESSION}/cmd", body=body, accept=CONTENT_TYPE, timeout=None)
+    query = {"reader": (name := new_reader_name()), "keepAlive": True}
+    call = Call("POST", f"{SESSION}/cmd", query, body, accept=CONTENT_TYPE, timeout=None)
     frames = FrameReader(await link.resuming(link.api.open, call))
     try:
         _, _, payload = await frames.next()
@@ -88,7 +89,9 @@ async def _start_streaming(link: SandboxLink, body: Json) -> AsyncOutput:
         if isinstance(error, LinkError):
             raise connection_lost(error) from error
         raise
-    return AsyncOutput(AsyncCommand(link.api, record["command"]), follow=True, frames=frames)
+    return AsyncOutput(
+        AsyncCommand(link.api, record["command"]), follow=True, started=(name, frames)
+    )
 
 
 async def _kill_if_running(command: AsyncCommand) -> None:

@@ -36,6 +36,9 @@ class CommandRunner:
         started, which gives 137. `pty` is true or `(cols, rows)`. With `check`, a failure raises
         `CommandFailedError`. The command is killed if this call is interrupted, or raises
         `OutputLimitError` because the two streams together passed `max_output`.
+
+        A sandbox with the default timeout lasts as long as the command. If the sandbox stops
+        first, this raises `CommandInterruptedError`, which holds the output.
         """
         limit = size_in_bytes(max_output)
         body = command_body(

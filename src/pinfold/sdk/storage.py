@@ -22,7 +22,7 @@ class ProjectUsage:
 @dataclass(frozen=True, kw_only=True)
 class ItemUsage:
     kind: str
-    """`drive`, `snapshot`, `sandbox` (a running one) or `image`."""
+    """`drive`, `snapshot`, `sandbox` (a running one), `output` (of a stopped one) or `image`."""
     name: str
     project: str | None
     size: int
@@ -30,6 +30,8 @@ class ItemUsage:
     sandbox: str | None
     """The one that holds a drive, or that a snapshot was taken of."""
     versions: int | None
+    output: int | None
+    """The part of a sandbox's size that is its commands' output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +103,7 @@ def _item_usage(raw: Json) -> ItemUsage:
         limit=raw.get("limitBytes"),
         sandbox=raw.get("sandbox"),
         versions=raw.get("versions"),
+        output=raw.get("outputBytes"),
     )
 
 

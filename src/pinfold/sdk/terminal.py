@@ -4,11 +4,12 @@ import base64
 import functools
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Self, final
 
-from pinfold.model.errors import InvalidRequestError
+from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import KIB
 from pinfold.sdk.api import Api, Call
@@ -16,6 +17,7 @@ from pinfold.sdk.commands import AsyncCommand
 from pinfold.sdk.facade import Facade, method, waited
 from pinfold.sdk.link import SESSION, SESSION_EXTRAS
 from pinfold.sdk.records import CommandInfo, command_info, moment
+from pinfold.sdk.results import CommandInterruptedError
 from pinfold.sdk.values import Duration, Json, seconds, segment
 
 if TYPE_CHECKING:
@@ -158,8 +160,16 @@ class AsyncTerminal:
         return str((await self._api.json(Call("GET", f"{self._path}/screen")))["text"])
 
     async def wait(self, *, timeout: Duration | None = None) -> int:
-        """Wait for the exit code. After `timeout`, raise `TimeoutError` and leave it running."""
-        code = await AsyncCommand(self._api, self._info.command.raw).wait(timeout=timeout)
+        """Wait for the exit code. After `timeout`, raise `TimeoutError` and leave it running.
+
+        Raises `CommandInterruptedError` if the session's end cut the program short.
+        """
+        try:
+            code = await AsyncCommand(self._api, self._info.command.raw).wait(timeout=timeout)
+        except CommandInterruptedError:
+            with suppress(NotFoundError):  # The sandbox may have been deleted.
+                await self.refresh()
+            raise
         await self.refresh()
         return code
 

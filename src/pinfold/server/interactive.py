@@ -9,7 +9,6 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from pinfold.control.actor import CommandRequest
-from pinfold.control.terminals.lease import keep_running
 from pinfold.control.terminals.terminal import Terminal, Viewer
 from pinfold.model.errors import InvalidRequestError, PinfoldError, error_body
 from pinfold.model.execution import TerminalSize
@@ -17,6 +16,7 @@ from pinfold.model.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
 from pinfold.model.units import KIB
 from pinfold.server import fields, present
 from pinfold.server.call import CallContext
+from pinfold.server.output import admit_follower, may_keep_alive
 
 OPENING_TIMEOUT_S = 30
 _MESSAGE_BYTES = 64 * KIB
@@ -107,12 +107,13 @@ async def _serve_new(client: WebSocket, call: CallContext, session_id: str, star
         timeout_ms=None,
     )
     terminals = call.plane.terminals
-    terminal = await terminals.start(await call.actor(session_id), request, transient=True)
-    try:
-        with terminal.attached(start.size, redraw=False) as viewer:
-            await _relay(client, terminal, viewer, 0, extended=False)
-    finally:
-        terminals.hang_up(terminal)
+    actor = await call.actor(session_id)
+    with contextlib.ExitStack() as stack:
+        stack.callback(admit_follower(call, actor.session.record.sandbox_id))
+        terminal = await terminals.start(actor, request, transient=True)
+        stack.callback(terminals.hang_up, terminal)
+        viewer = stack.enter_context(terminal.attached(start.size, redraw=False))
+        await _relay(client, terminal, viewer, 0, extended=False)
     await _say(client, "exit", code=terminal.command.record.exit_code)
 
 
@@ -120,24 +121,16 @@ async def _serve_existing(
     client: WebSocket, call: CallContext, session_id: str, attach: _Attach
 ) -> None:
     terminal = call.plane.terminals.of(call.command(session_id, attach.id), follow=True)
-    with terminal.attached(attach.size, redraw=attach.cursor is None) as viewer:
-        lease = asyncio.create_task(_hold_session(call, terminal))
-        try:
-            await _say(client, "attached")
-            await _relay(client, terminal, viewer, attach.cursor, extended=True)
-        finally:
-            lease.cancel()
+    with contextlib.ExitStack() as stack:
+        stack.callback(admit_follower(call, terminal.command.record.sandbox_id, attach.id))
+        viewer = stack.enter_context(terminal.attached(attach.size, redraw=attach.cursor is None))
+        if may_keep_alive(call):
+            stack.enter_context(terminal.keeping_session())
+        await _say(client, "attached")
+        await _relay(client, terminal, viewer, attach.cursor, extended=True)
     record = terminal.command.record
     reason = record.reason and dataclasses.asdict(record.reason)
     await _say(client, "exit", code=record.exit_code, reason=reason)
-
-
-async def _hold_session(call: CallContext, terminal: Terminal) -> None:
-    """A user's token may not extend the timeout, by this way or any other."""
-    if call.caller.user is None:
-        plane, record = call.plane, terminal.command.record
-        longest = plane.settings.limits.timeout
-        await keep_running(plane.sessions, plane.sandboxes, record, longest_ms=longest)
 
 
 async def _relay(

@@ -2,30 +2,68 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncGenerator, Iterable
+import math
+import secrets
+from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import dataclass
 from itertools import groupby
-
-from starlette.requests import Request
+from typing import Literal
 
 from pinfold.control.command import CommandHandle
 from pinfold.control.fairness import Pace
 from pinfold.control.spool import Chunk, Dropped, SpoolReader
+from pinfold.control.spool_holds import Hold
 from pinfold.model import frames
 from pinfold.model.execution import Stream as OutputStream
 from pinfold.model.frames import FrameKind
 from pinfold.model.records import Command
-from pinfold.model.units import format_size
+from pinfold.model.units import KIB, MIB, format_size
 from pinfold.server import present
-from pinfold.server.streaming import NDJSON, Stream
+from pinfold.server.call import CallContext
+from pinfold.server.streaming import NDJSON, Stream, while_connected
 
+OBSERVER_PATIENCE_S = 60
+"""How long a reader of the logs that has stalled may hold a command up."""
 _KEEP_ALIVE_S = 15
+_CONFIRMATIONS_PER_CAP = 4
+_UNCONFIRMED_BYTES = 64 * KIB
+"""So little has left the server once it is written, and is not worth another request."""
+
+Daemons = Literal["skip", "replay", "follow"]
+"""What a reader gets of the output that comes after the command's exit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Follower:
+    """What a client that waits on a command asks for."""
+
+    name: str | None = None
+    """With a name it confirms what it has received, and may come back for the rest."""
+    keeps_alive: bool = False
+
+
+def may_keep_alive(call: CallContext) -> bool:
+    """A token that may not extend the timeout may not do so by waiting either."""
+    return call.caller.user is None and not call.caller.read_only
+
+
+def admit_follower(
+    call: CallContext, sandbox_id: str, command_id: str | None = None
+) -> Callable[[], None]:
+    """Count the caller against the limits on followers, and return what ends that."""
+    return call.plane.followers.admit(sandbox_id, command_id, call.caller.user)
 
 
 class _Frames:
     media_type = frames.CONTENT_TYPE
+    small_read, large_read = 64 * KIB, MIB
 
-    def command(self, record: Command, cursor: int) -> bytes:
-        return self._record({"command": present.command(record)}, cursor)
+    def command(self, record: Command, cursor: int, *, confirm: bool = False) -> bytes:
+        asking = {"confirm": True} if confirm else {}
+        return self._record({"command": present.command(record), **asking}, cursor)
+
+    def confirm(self, cursor: int) -> bytes:
+        return self._record({"confirm": True}, cursor)
 
     def output(self, pieces: Iterable[Chunk | Dropped]) -> bytes:
         parts: list[bytes | memoryview] = []
@@ -39,9 +77,6 @@ class _Frames:
     def keep_alive(self, cursor: int) -> bytes:
         return self._record({}, cursor)
 
-    def last_words(self, record: Command) -> bytes:
-        return b""
-
     def _record(self, document: object, cursor: int) -> bytes:
         payload = present.encode(document)
         return frames.HEADER.pack(FrameKind.RECORD, cursor, len(payload)) + payload
@@ -49,6 +84,8 @@ class _Frames:
 
 class _Text:
     media_type = NDJSON
+    small_read, large_read = 16 * KIB, 256 * KIB
+    """Less than for frames, since JSON may take six bytes for one."""
 
     def __init__(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")
@@ -88,63 +125,190 @@ class _Text:
         )
 
 
-def waited(request: Request, command: CommandHandle, *, logs: bool) -> Stream:
+def waited(
+    call: CallContext,
+    command: CommandHandle,
+    follower: Follower,
+    *,
+    logs: bool,
+    on_end: Callable[[], None],
+) -> Stream:
     """The command, its output if that is wanted, and the command again once it has exited."""
-    form = _form(request)
+    form = _form(call)
     started = Command(*(getattr(command.record, name) for name in _FIELDS_AT_START))
     first = form.command(started, 0)
     if not logs:
-        return Stream(_exit_only(form, command), form.media_type, first=first)
-    reader = command.spool.reader()
-    chunks = _output(request, form, command, reader, follow=True, closing_record=True)
-    return Stream(chunks, form.media_type, first=first, on_end=reader.close)
+        chunks = _exit_only(form, command, follower)
+        return Stream(chunks, form.media_type, first=first, on_end=on_end)
+    reading = _Reading(call, form, command, _hold(form, follower, 0, math.inf), on_end)
+    chunks = reading.chunks(lambda: command.spool.exit_cursor, closing_record=True)
+    return Stream(chunks, form.media_type, first=first, on_end=reading.close)
 
 
-def logs(request: Request, command: CommandHandle, reader: SpoolReader, *, follow: bool) -> Stream:
-    form = _form(request)
+def logs(
+    call: CallContext,
+    command: CommandHandle,
+    follower: Follower,
+    *,
+    cursor: int,
+    follow: bool,
+    daemons: Daemons,
+) -> Stream:
+    form, spool = _form(call), command.spool
+    so_far = spool.cursor
+
+    def end() -> int | None:
+        if daemons == "skip" and spool.exit_cursor is not None:
+            return spool.exit_cursor if follow else min(spool.exit_cursor, so_far)
+        if not follow:
+            return so_far
+        if daemons == "follow":
+            return spool.cursor if spool.finished else None
+        return None if spool.exit_cursor is None else max(spool.exit_cursor, so_far)
+
+    on_end = admit_follower(call, command.record.sandbox_id, command.record.id)
+    hold = _hold(form, follower, cursor, OBSERVER_PATIENCE_S)
+    reading = _Reading(call, form, command, hold, on_end)
     # Vercel's clients take anything but output here as fatal.
-    chunks = _output(
-        request, form, command, reader, follow=follow, closing_record=isinstance(form, _Frames)
-    )
-    return Stream(chunks, form.media_type, on_end=reader.close)
+    chunks = reading.chunks(end, closing_record=isinstance(form, _Frames))
+    return Stream(chunks, form.media_type, on_end=reading.close)
+
+
+async def wait_for_exit(call: CallContext, command: CommandHandle, follower: Follower) -> None:
+    if command.record.exit_code is not None:
+        return
+    on_end = admit_follower(call, command.record.sandbox_id, command.record.id)
+    hold = command.spool.holds.add(_waiting_hold(follower), returning=False)
+    try:
+        await while_connected(call.request.receive, command.wait())
+    except asyncio.CancelledError:
+        # The server is shutting down, and the next one must know that someone waits.
+        if hold.name:
+            command.spool.holds.leave(hold, unaware=True)
+        raise
+    finally:
+        if not hold.absent:
+            command.spool.holds.remove(hold)
+        on_end()
 
 
 _FIELDS_AT_START = ("id", "sandbox_id", "session_id", "argv", "cwd", "started_at")
 
 
-def _form(request: Request) -> _Frames | _Text:
-    return _Frames() if frames.CONTENT_TYPE in request.headers.get("accept", "") else _Text()
+def _form(call: CallContext) -> _Frames | _Text:
+    return _Frames() if frames.CONTENT_TYPE in call.request.headers.get("accept", "") else _Text()
 
 
-async def _output(
-    request: Request,
-    form: _Frames | _Text,
-    command: CommandHandle,
-    reader: SpoolReader,
-    *,
-    follow: bool,
-    closing_record: bool,
+def _hold(form: _Frames | _Text, follower: Follower, cursor: int, patience_s: float) -> Hold:
+    """Text has no cursors, so its reader can neither confirm nor carry on."""
+    name = follower.name if isinstance(form, _Frames) else None
+    return Hold(cursor, patience_s, name, follower.keeps_alive)
+
+
+def _waiting_hold(follower: Follower) -> Hold:
+    """It needs no output. A name makes it outlast a restart."""
+    name = secrets.token_hex(8) if follower.keeps_alive else None
+    return Hold(math.inf, 0, name, follower.keeps_alive)
+
+
+class _Reading:
+    """One response's way through a spool."""
+
+    def __init__(
+        self,
+        call: CallContext,
+        form: _Frames | _Text,
+        command: CommandHandle,
+        hold: Hold,
+        on_end: Callable[[], None],
+    ) -> None:
+        self._form = form
+        self._command = command
+        self._spool = command.spool
+        self._followers = call.plane.followers
+        self._pace = Pace(call.plane.fairness, command.record.session_id)
+        self._reader: SpoolReader = command.spool.reader(hold)
+        self._on_end = on_end
+        self._asked_at = self._reader.cursor
+        self._chunk_bytes = 0
+
+    async def chunks(
+        self, end: Callable[[], int | None], *, closing_record: bool
+    ) -> AsyncGenerator[bytes]:
+        """Yield the output up to the cursor that `end` gives, once that is known."""
+        form, reader, spool = self._form, self._reader, self._spool
+
+        def is_done() -> bool:
+            return (last := end()) is not None and reader.cursor >= last
+
+        def has_news() -> bool:
+            return reader.cursor < spool.cursor or is_done() or self._should_ask()
+
+        while not is_done():
+            await spool.until(has_news, _KEEP_ALIVE_S)
+            if self._should_ask() and isinstance(form, _Frames):
+                self._asked_at = reader.cursor
+                yield form.confirm(reader.cursor)
+            elif not has_news():
+                yield form.keep_alive(reader.cursor)
+            elif not is_done():
+                if spool.cursor - reader.cursor <= form.small_read:
+                    yield self._next_chunk(form.small_read, end())
+                else:
+                    with self._followers.large_buffer(self._command.record.sandbox_id) as large:
+                        yield self._next_chunk(form.large_read if large else form.small_read, end())
+                        yield b""  # Sending this waits until the connection has taken that.
+                # With a quick client nothing above ever waits, and other requests would starve.
+                await asyncio.sleep(0)
+                await self._pace.after_chunk(self._chunk_bytes)
+        yield self._last_chunk(closing_record=closing_record)
+        reader.close()
+
+    def close(self) -> None:
+        self._reader.close(cut_off=True)
+        self._on_end()
+
+    def _next_chunk(self, most: int, end: int | None) -> bytes:
+        chunk = self._form.output(self._reader.read(most, end=end))
+        self._chunk_bytes = len(chunk)
+        return chunk
+
+    def _last_chunk(self, *, closing_record: bool) -> bytes:
+        form, reader, record = self._form, self._reader, self._command.record
+        if isinstance(form, _Frames):
+            confirm = (
+                bool(reader.hold.name) and reader.cursor - reader.hold.cursor > _UNCONFIRMED_BYTES
+            )
+            if confirm:
+                reader.close(unconfirmed=True)
+            return form.command(record, reader.cursor, confirm=confirm)
+        exited = (
+            exit_cursor := self._spool.exit_cursor
+        ) is not None and reader.cursor >= exit_cursor
+        ending = form.last_words(record) if exited else b""
+        return ending + (form.command(record, reader.cursor) if closing_record else b"")
+
+    def _should_ask(self) -> bool:
+        """Return whether the client is to confirm what it has, so that the spool may drop that."""
+        hold, cursor = self._reader.hold, self._reader.cursor
+        if not hold.name or cursor == self._asked_at:
+            return False
+        is_awaited = hold.pressed and cursor == self._spool.cursor
+        return (
+            is_awaited or cursor - self._asked_at >= self._spool.cap_bytes // _CONFIRMATIONS_PER_CAP
+        )
+
+
+async def _exit_only(
+    form: _Frames | _Text, command: CommandHandle, follower: Follower
 ) -> AsyncGenerator[bytes]:
-    pace = Pace(request.app.state.plane.fairness, command.record.session_id)
-    stop_at = None if follow else command.spool.cursor
-    while not reader.at_end and (stop_at is None or reader.cursor < stop_at):
-        await reader.wait(_KEEP_ALIVE_S)
-        if pieces := reader.read():
-            yield (chunk := form.output(pieces))
-            # With a quick client nothing above ever waits, and other requests would starve.
-            await asyncio.sleep(0)
-            await pace.after_chunk(len(chunk))
-        elif not reader.at_end:
-            yield form.keep_alive(reader.cursor)
-    reader.close(cut_off=False)
-    ending = form.last_words(command.record) if reader.at_end else b""
-    yield ending + (form.command(command.record, reader.cursor) if closing_record else b"")
-
-
-async def _exit_only(form: _Frames | _Text, command: CommandHandle) -> AsyncGenerator[bytes]:
-    while command.record.exit_code is None:
-        try:
-            await asyncio.wait_for(command.wait(), _KEEP_ALIVE_S)
-        except TimeoutError:
-            yield form.keep_alive(0)
+    hold = command.spool.holds.add(_waiting_hold(follower), returning=False)
+    try:
+        while command.record.exit_code is None:
+            try:
+                await asyncio.wait_for(command.wait(), _KEEP_ALIVE_S)
+            except TimeoutError:
+                yield form.keep_alive(0)
+    finally:
+        command.spool.holds.remove(hold)
     yield form.command(command.record, 0)

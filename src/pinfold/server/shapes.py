@@ -241,10 +241,11 @@ class ProjectUse(Shape):
 
 
 class Use(Shape):
-    kind: Literal["drive", "snapshot", "sandbox", "image"]
+    kind: Literal["drive", "snapshot", "sandbox", "output", "image"]
     name: str
     project: str | None = None
     size_bytes: int
+    output_bytes: int | None = None
     limit_bytes: int | None = None
     sandbox: str | None = None
     versions: int | None = None

@@ -73,13 +73,16 @@ def logs(
         str | None, typer.Argument(metavar="COMMAND_ID", help="The latest if you give none.")
     ] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on until the command ends.")
+        bool, typer.Option("--follow", "-f", help="Go on until the command and its daemons end.")
     ] = False,
-) -> None:
-    """Print the output of a command, each stream to its own."""
+) -> int:
+    """Print the output of a command and its daemons, each stream to its own.
+
+    Exits with 1 if a part of it is no longer kept.
+    """
     command = _find(Sandbox.get(name, client=connect()), command_id)
-    watcher = Watcher()
-    with command.output(follow=follow) as output:
+    watcher, is_whole = Watcher(), True
+    with command.output(follow=follow, daemons="follow") as output:
         while True:
             try:
                 for chunk in output:
@@ -87,8 +90,10 @@ def logs(
                 break
             except OutputDroppedError as gap:
                 complain(gap.message)
+                is_whole = False
     if command.info.exit_reason:
         complain(command.info.exit_reason.message)
+    return 0 if is_whole else 1
 
 
 def _find(sandbox: Sandbox, command_id: str | None) -> Command:

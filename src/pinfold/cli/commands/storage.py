@@ -29,7 +29,7 @@ def df(
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show disk use by project, drive and snapshot, and what is near its limit.
+    """Show disk use by project, drive, snapshot and sandbox, and what is near its limit.
 
     Data that several things share is counted in each, so the parts can exceed the whole.
     """
@@ -47,7 +47,7 @@ def df(
         print_table(headings, map(_project_row, usage.projects))
     if shown := usage.items if everything else usage.items[:_ITEMS_SHOWN]:
         print()
-        columns = ("KIND", "NAME", "PROJECT", "SIZE", "LIMIT", "VERSIONS", "SANDBOX")
+        columns = ("KIND", "NAME", "PROJECT", "SIZE", "LIMIT", "VERSIONS", "SANDBOX", "OUTPUT")
         print_table(columns, map(_item_row, shown))
     if hidden := len(usage.items) - len(shown):
         print(f"--all shows {hidden:,} more.")
@@ -73,6 +73,7 @@ def _item_row(each: ItemUsage) -> tuple[str, ...]:
         "-" if each.limit is None else format_size(each.limit),
         "-" if each.versions is None else str(each.versions),
         each.sandbox or "-",
+        "-" if each.output is None else format_size(each.output),
     )
 
 

@@ -12,11 +12,13 @@ from queue import Empty, Queue, SimpleQueue
 from typing import Literal, NamedTuple
 
 from pinfold.cli.attached import catching_signals
+from pinfold.cli.outcome import OWN_FAILURE
 from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY, detach_pattern
 from pinfold.cli.terminal.local import Display, local_size, raw_keyboard, require_support
 from pinfold.model.errors import PinfoldError
 from pinfold.model.units import KIB
 from pinfold.sdk.records import Reason
+from pinfold.sdk.results import CommandInterruptedError
 from pinfold.sdk.terminal import Terminal
 
 _POLL_SECONDS = 0.05
@@ -31,7 +33,7 @@ class Ending(NamedTuple):
     how: Literal["exited", "detached", "stopped"]
     """The program ended; this client left it running; or the session ended under it."""
     code: int
-    """To exit with: the program's, or on detaching 0, or 128 plus the signal that caused it."""
+    """To exit with: the program's; 125 if stopped; on detaching 0, or 128 plus a signal."""
     reason: Reason | None = None
 
 
@@ -65,10 +67,10 @@ def attach(
                 relay.type(_SIGNAL_KEYS[number])
             if not relay.attend_keyboard():
                 return Ending("detached", 0 if relay.has_keyboard else 128 + signal.SIGHUP)
-    code, reason = terminal.wait(), terminal.info.command.exit_reason
-    return Ending(
-        "stopped" if reason and reason.code == "session_ended" else "exited", code, reason
-    )
+    try:
+        return Ending("exited", terminal.wait(), terminal.info.command.exit_reason)
+    except CommandInterruptedError as error:
+        return Ending("stopped", OWN_FAILURE, error.command.exit_reason)
 
 
 class _Relay:

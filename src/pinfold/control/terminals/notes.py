@@ -1,20 +1,15 @@
 """What is kept of a terminal beside its output, so that a restarted server knows it too."""
 
 import dataclasses
-import json
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pinfold.model.errors import UnavailableError
+from pinfold.control.spool import CHECKPOINT
+from pinfold.control.spool_notes import read_note, write_note
 from pinfold.model.execution import TerminalSize
 
-log = logging.getLogger(__name__)
-
-_FORMAT = 1
 _NOTES = "terminal"
-_CHECKPOINT = "screen"
 
 
 @dataclass(slots=True)
@@ -29,11 +24,11 @@ class Notes:
 
     @classmethod
     def load(cls, directory: Path) -> "Notes | None":
-        found = _read(directory / _NOTES)
+        found = read_note(directory / _NOTES)
         return cls(**found[0]) if found else None
 
     def save(self, directory: Path) -> None:
-        _write(directory / _NOTES, dataclasses.asdict(self))
+        write_note(directory / _NOTES, dataclasses.asdict(self))
 
 
 class Checkpoint(NamedTuple):
@@ -45,31 +40,9 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def load(cls, directory: Path) -> "Checkpoint | None":
-        if found := _read(directory / _CHECKPOINT):
+        if found := read_note(directory / CHECKPOINT):
             return cls(found[0]["cursor"], TerminalSize(*found[0]["size"]), found[1])
         return None
 
     def save(self, directory: Path) -> None:
-        _write(directory / _CHECKPOINT, {"cursor": self.cursor, "size": self.size}, self.state)
-
-
-def _read(path: Path) -> tuple[dict[str, Any], bytes] | None:
-    try:
-        head, _, body = path.read_bytes().partition(b"\n")
-        fields = json.loads(head)
-    except (FileNotFoundError, ValueError):  # A crash of the machine may leave it empty.
-        return None
-    if fields.pop("format") > _FORMAT:
-        raise UnavailableError("A newer Pinfold started this terminal. Upgrade the server.")
-    return fields, body
-
-
-def _write(path: Path, fields: dict[str, Any], body: bytes = b"") -> None:
-    """A full disk must not take a terminal away from whoever is about to free some space."""
-    draft = path.with_suffix(".new")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(json.dumps({"format": _FORMAT, **fields}).encode() + b"\n" + body)
-        draft.replace(path)
-    except OSError as error:
-        log.warning("a terminal's state was not saved: %s", error)
+        write_note(directory / CHECKPOINT, {"cursor": self.cursor, "size": self.size}, self.state)

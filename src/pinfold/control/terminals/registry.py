@@ -8,9 +8,7 @@ from pinfold.control.actor import Actor, CommandRequest
 from pinfold.control.command import CommandHandle
 from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.context import Context
-from pinfold.control.sandboxes import Sandboxes
 from pinfold.control.sessions import Sessions
-from pinfold.control.terminals.lease import keep_while_used
 from pinfold.control.terminals.notes import Notes
 from pinfold.control.terminals.terminal import Terminal
 from pinfold.host.ids import claim_id_range
@@ -25,12 +23,9 @@ _ADOPTION_POLL_S = 0.25
 
 
 class Terminals:
-    def __init__(
-        self, context: Context, sessions: Sessions, sandboxes: Sandboxes, home: Path
-    ) -> None:
+    def __init__(self, context: Context, sessions: Sessions, home: Path) -> None:
         self._context = context
         self._sessions = sessions
-        self._sandboxes = sandboxes
         self._running: dict[str, Terminal] = {}
         self._ids = claim_id_range(home)
         self._locks = KeyedLocks()
@@ -94,13 +89,6 @@ class Terminals:
     def _track(self, command: CommandHandle, notes: Notes) -> Terminal:
         terminal = self._running[command.record.id] = self._open(command, notes)
         self._context.background.start(self._attend(terminal))
-        if idle_ms := notes.keep_alive_ms:
-            longest = self._context.settings.limits.timeout
-            self._context.background.start(
-                keep_while_used(
-                    self._sessions, self._sandboxes, terminal, idle_ms, longest_ms=longest
-                )
-            )
         return terminal
 
     async def _attend(self, terminal: Terminal) -> None:
@@ -108,7 +96,8 @@ class Terminals:
             if terminal.notes.transient:
                 await terminal.command.wait()
             else:
-                await terminal.screen.keep_up()
+                with terminal.keeping_session_while_used():
+                    await terminal.screen.keep_up()
         finally:
             del self._running[terminal.command.record.id]
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 from pinfold.control.spool import Chunk, Spool, SpoolReader
+from pinfold.control.spool_holds import Hold
 from pinfold.control.terminals.notes import Checkpoint, Notes
 from pinfold.host.screens.emulate import Emulated, View
 from pinfold.host.screens.steps import SIZE, Step, pack
@@ -23,6 +25,7 @@ CHECKPOINT_BYTES = 16 * MIB
 """Well under what a spool keeps."""
 _WORTH_SAVING_BYTES = MIB
 _PATIENCE_S = 60
+_READ_BYTES = MIB
 
 
 class Shown(NamedTuple):
@@ -56,9 +59,22 @@ class Screen:
 
     async def keep_up(self) -> None:
         """Until the output ends, take it in before the spool drops it."""
-        while await self._spool.reaches(self._saved_cursor + CHECKPOINT_BYTES):
-            async with self._turn:
-                self._saved_cursor = (await self._show("none")).cursor
+        spool = self._spool
+        hold = spool.holds.add(Hold(0, math.inf), returning=False)
+
+        def is_due() -> bool:
+            behind = spool.cursor - self._saved_cursor
+            return spool.exit_cursor is not None or hold.pressed or behind >= CHECKPOINT_BYTES
+
+        try:
+            await spool.until(is_due)
+            while spool.exit_cursor is None:
+                async with self._turn:
+                    await self._show("none")
+                spool.holds.move(hold, self._saved_cursor)
+                await spool.until(is_due)
+        finally:
+            spool.holds.remove(hold)
 
     async def _show(self, view: View) -> Shown:
         directory = self._spool.directory
@@ -66,7 +82,7 @@ class Screen:
         end = self._spool.cursor
         resizes = deque(each for each in self._notes.resizes if each[0] >= start.cursor)
         size = TerminalSize(*resizes[-1][1:]) if resizes else start.size
-        reader = self._spool.reader(start.cursor, patience_s=_PATIENCE_S)
+        reader = self._spool.reader(Hold(start.cursor, _PATIENCE_S), returning=False)
         try:
             shown, state = await self._emulate(
                 start.size, _steps(start, reader, end, resizes), view
@@ -76,9 +92,13 @@ class Screen:
             log.warning("the screen of %s was lost: %r", directory.name, error)
             shown = state = b""
         finally:
-            reader.close(cut_off=False)
-        # So that checkpoints never take more of the disk than the output did.
-        if not state or end - start.cursor >= max(_WORTH_SAVING_BYTES, len(state)):
+            reader.close()
+        is_worthwhile = end - start.cursor >= max(_WORTH_SAVING_BYTES, len(state))
+        if view == "none" or not state or is_worthwhile:
+            if not self._spool.admits_checkpoint(len(state)):
+                log.warning("the screen of %s was lost: its disk has no room", directory.name)
+                state = b""
+            self._spool.checkpoint_bytes = len(state)
             await asyncio.to_thread(Checkpoint(end, size, state).save, directory)
             self._saved_cursor = end
         return Shown(shown, end)
@@ -100,8 +120,8 @@ async def _steps(
     while reader.cursor < end:
         yield b"".join(
             resizes_up_to(each.cursor - len(each.data)) + pack(Step.OUTPUT, each.data)
-            for each in reader.read()
-            if isinstance(each, Chunk) and each.cursor <= end
+            for each in reader.read(_READ_BYTES, end=end)
+            if isinstance(each, Chunk)
         )
         await asyncio.sleep(0)  # Sending does not yield while the helper keeps up.
     yield resizes_up_to(end)

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 
 from pinfold.control.command import CommandHandle
+from pinfold.control.lease import MARGIN_S, Need
 from pinfold.control.live import LiveSession
 from pinfold.control.spool import Chunk
+from pinfold.control.spool_holds import Hold
 from pinfold.control.terminals.notes import Notes
 from pinfold.control.terminals.screen import Emulate, Screen, Shown
 from pinfold.model.errors import CapacityError, PinfoldError
 from pinfold.model.execution import TerminalSize
-from pinfold.model.units import MIB
+from pinfold.model.units import KIB, MIB, now_ms
 
 MAX_CLIENTS = 16
 HANG_UP_GRACE_S = 5
@@ -21,6 +23,8 @@ _KEPT_RESIZES = 256
 _CTRL_C = b"\x03"
 _FLUSHED_BACKLOG_BYTES = MIB
 _IDLE_S = 3600
+_READ_BYTES = 64 * KIB
+"""A client that stalls keeps no more than this waiting."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +48,7 @@ class Terminal:
         self.viewers: list[Viewer] = []
         """The one that was active last comes last."""
         self._session = session
+        self._viewed_at = 0
 
     @property
     def running(self) -> bool:
@@ -63,8 +68,25 @@ class Terminal:
             yield viewer
         finally:
             self.viewers.remove(viewer)
+            self._viewed_at = now_ms()
             if sizes := [each.size for each in self.viewers if each.size]:
                 self.resize(sizes[-1])
+
+    def keeping_session(self) -> contextlib.AbstractContextManager[None]:
+        """Within this the session always has a minute or two left, whatever its timeout."""
+        return self._leasing(lambda: Need(MARGIN_S, MARGIN_S))
+
+    def keeping_session_while_used(self) -> contextlib.AbstractContextManager[None]:
+        """Within this the session lasts until the terminal has been idle for its `keep_alive`."""
+
+        def need() -> Need:
+            if not self.running or not (idle_ms := self.notes.keep_alive_ms):
+                return Need(0)
+            written_at = self.command.spool.written_at or self.command.record.started_at
+            idle_for_ms = 0 if self.viewers else now_ms() - max(written_at, self._viewed_at)
+            return Need((idle_ms - max(idle_for_ms, 0)) / 1000)
+
+        return self._leasing(need)
 
     def favour(self, viewer: Viewer) -> None:
         """The terminal has the size of the client that last attached, resized or typed."""
@@ -97,13 +119,13 @@ class Terminal:
             if cursor is None:
                 yield (shown := await self.screen.paint())
                 cursor = shown.cursor
-            reader = self.command.spool.reader(cursor, patience_s=0)
+            reader = self.command.spool.reader(Hold(cursor, patience_s=0), returning=False)
             try:
                 while not reader.at_end:
                     await reader.wait(_IDLE_S)
                     if self._wants_flush(viewer, reader.cursor):
                         break
-                    found = reader.read()
+                    found = reader.read(_READ_BYTES)
                     chunks = [each.data for each in found if isinstance(each, Chunk)]
                     if len(chunks) < len(found):
                         break
@@ -113,7 +135,7 @@ class Terminal:
                 else:
                     return
             finally:
-                reader.close(cut_off=False)
+                reader.close()
             cursor = None
 
     async def hang_up(self) -> None:
@@ -127,6 +149,9 @@ class Terminal:
                 except TimeoutError:
                     self._session.signal(self.command, signal.SIGKILL, "all")
                     await self.command.wait()
+
+    def _leasing(self, need: Callable[[], Need]) -> contextlib.AbstractContextManager[None]:
+        return self._session.lease.held(need) if self._session else contextlib.nullcontext()
 
     def _wants_flush(self, viewer: Viewer, cursor: int) -> bool:
         """After Ctrl-C, nobody wants to watch the backlog of a flood go by."""

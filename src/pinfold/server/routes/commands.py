@@ -3,7 +3,7 @@
 import base64
 from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response
 
@@ -14,17 +14,15 @@ from pinfold.model.execution import SignalScope, TerminalSize
 from pinfold.model.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import DAY_MS, KIB, MIB
 from pinfold.server import fields, output, present, shapes
-from pinfold.server.call import Call
+from pinfold.server.call import Call, CallContext
 from pinfold.server.present import answer, described
 from pinfold.server.routes import BYTES, SESSION, SESSION_EXTRAS, binary_body
-from pinfold.server.streaming import NDJSON, while_connected
+from pinfold.server.streaming import NDJSON
 
 router = APIRouter(tags=["commands"])
 
 MAX_STDIN_BYTES = 512 * KIB
 MAX_RAW_STDIN_BYTES = MIB
-OBSERVER_PATIENCE_S = 60
-"""How long a reader of the logs that has stalled may hold a command up."""
 
 COMMAND = SESSION + "/cmd/{command_id}"
 One = described("OneCommand", command=shapes.Command)
@@ -32,6 +30,8 @@ Many = described("Commands", commands=list[shapes.Command])
 Written = described("StdinWritten", command=shapes.Command, bytes_written=int)
 Taken = described("StdinTaken", bytes_written=int)
 Cursor = Annotated[int, Field(ge=0, le=2**63)]
+Reader = Annotated[str | None, Query(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+KeepAlive = Annotated[bool, Query(alias="keepAlive")]
 _STREAMS: dict[int | str, Any] = {200: {"content": {NDJSON: {}, frames.CONTENT_TYPE: {}}}}
 
 
@@ -76,8 +76,15 @@ class StdinBody(fields.Body):
     close: bool = False
 
 
+def _follower(call: CallContext, reader: str | None, keep_alive: bool) -> output.Follower:
+    return output.Follower(reader, keep_alive and output.may_keep_alive(call))
+
+
 @router.post(SESSION + "/cmd", response_model=One, responses=_STREAMS)
-async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
+async def run_command(
+    call: Call, session_id: str, body: RunBody, reader: Reader = None, keep_alive: KeepAlive = False
+) -> Response:
+    follower = _follower(call, reader, keep_alive)
     request = CommandRequest(
         argv=[body.command, *(body.args or ())],
         cwd=body.cwd,
@@ -86,12 +93,19 @@ async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
         terminal=TerminalSize(body.pty.cols, body.pty.rows) if body.pty else None,
         timeout_ms=body.timeout,
         key=body.idempotency_key,
+        keeps_alive=follower.keeps_alive and bool(body.timeout),
     )
     actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
-    command = await actor.run(request)
-    if body.wait:
-        return output.waited(call.request, command, logs=body.logs)
-    return answer(command=present.command(command.record))
+    if not body.wait:
+        return answer(command=present.command((await actor.run(request)).record))
+    # First, since a refusal must mean that nothing has started.
+    on_end = output.admit_follower(call, actor.session.record.sandbox_id)
+    try:
+        command = await actor.run(request)
+        return output.waited(call, command, follower, logs=body.logs, on_end=on_end)
+    except BaseException:
+        on_end()
+        raise
 
 
 @router.get(SESSION + "/cmd", response_model=Many)
@@ -101,10 +115,21 @@ async def list_commands(call: Call, session_id: str) -> Response:
 
 
 @router.get(COMMAND, response_model=One)
-async def get_command(call: Call, session_id: str, command_id: str, wait: bool = False) -> Response:
+async def get_command(
+    call: Call,
+    session_id: str,
+    command_id: str,
+    wait: bool = False,
+    keep_alive: KeepAlive = False,
+    reader: Reader = None,
+    received: Cursor = 0,
+    done: bool = False,
+) -> Response:
     command = call.command(session_id, command_id)
+    if reader:
+        command.spool.holds.confirm(reader, min(received, command.spool.cursor), done=done)
     if wait:
-        await while_connected(call.request.receive, command.wait())
+        await output.wait_for_exit(call, command, _follower(call, None, keep_alive))
     return answer(command=present.command(command.record))
 
 
@@ -115,10 +140,13 @@ async def command_logs(
     command_id: str,
     cursor: Cursor = 0,
     follow: bool = True,
+    daemons: output.Daemons = "replay",
+    reader: Reader = None,
+    keep_alive: KeepAlive = False,
 ) -> Response:
     command = call.command(session_id, command_id)
-    reader = command.spool.reader(cursor, patience_s=OBSERVER_PATIENCE_S)
-    return output.logs(call.request, command, reader, follow=follow)
+    follower = _follower(call, reader, keep_alive and follow)
+    return output.logs(call, command, follower, cursor=cursor, follow=follow, daemons=daemons)
 
 
 @router.post(COMMAND + "/kill", response_model=One)

@@ -31,7 +31,10 @@ async def storage_usage(call: Call) -> Response:
     usage = await call.plane.usage(_scope(call))
     report = usage.storage
     # The machine's total would tell one project how much the others hold.
-    used = report.used_bytes if call.caller.operator else sum(u.size_bytes for u in usage.uses)
+    if call.caller.operator:
+        used = report.used_bytes + sum(use.output_bytes or 0 for use in usage.uses)
+    else:
+        used = sum(use.size_bytes for use in usage.uses)
     storage = {
         "driver": report.driver,
         "usedBytes": used,
@@ -44,7 +47,7 @@ async def storage_usage(call: Call) -> Response:
             "project": project,
             "drivesBytes": totals["drive"],
             "snapshotsBytes": totals["snapshot"],
-            "sandboxesBytes": totals["sandbox"],
+            "sandboxesBytes": totals["sandbox"] + totals["output"],
             "imagesBytes": totals["image"],
         }
         for project, totals in usage.by_project().items()
@@ -78,4 +81,5 @@ def _use(use: Use) -> Json:
         limitBytes=use.limit_bytes,
         sandbox=use.sandbox,
         versions=use.versions,
+        outputBytes=use.output_bytes,
     )

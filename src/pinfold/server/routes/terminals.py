@@ -17,6 +17,7 @@ from pinfold.server import fields, present, shapes
 from pinfold.server.access import TICKET_PATH
 from pinfold.server.call import Call, CallContext
 from pinfold.server.interactive import converse
+from pinfold.server.output import may_keep_alive
 from pinfold.server.present import answer, described
 from pinfold.server.public_origin import websocket_origin
 from pinfold.server.routes import SESSION, SESSION_EXTRAS
@@ -84,6 +85,7 @@ async def start_terminal(call: Call, session_id: str, body: TerminalBody) -> Res
         stdin=True,
         terminal=TerminalSize(body.cols, body.rows),
         timeout_ms=body.timeout,
+        keeps_alive=bool(body.timeout) and may_keep_alive(call),
     )
     actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
     terminal = await call.plane.terminals.start(

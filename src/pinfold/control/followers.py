@@ -1,0 +1,77 @@
+"""Bounds the clients that wait on commands, and the memory that their unsent output takes."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+
+from pinfold.model.errors import CapacityError
+
+MAX_OF_COMMAND = 64
+MAX_OF_USER = 128
+MAX_OF_SANDBOX = 384
+MAX_IN_ALL = 2048
+ALWAYS_OF_SANDBOX = 4
+"""A sandbox with fewer is still served when others fill the server, up to twice `MAX_IN_ALL`."""
+LARGE_BUFFERS_OF_SANDBOX = 4
+LARGE_BUFFERS_IN_ALL = 32
+
+_ALL = object()
+
+
+class Followers:
+    """Counts readers of output, waiters for an exit and viewers of terminals alike."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+        self._large: Counter[Hashable] = Counter()
+
+    def admit(
+        self, sandbox_id: str, command_id: str | None, user: str | None
+    ) -> Callable[[], None]:
+        """Count one more, and return what ends that. `user` is the one that its token is for."""
+        is_modest = self._counts[sandbox_id] < ALWAYS_OF_SANDBOX
+        limits: list[tuple[Hashable, int, str]] = [
+            *([(command_id, MAX_OF_COMMAND, "The command")] if command_id else []),
+            *([((sandbox_id, user), MAX_OF_USER, "The user")] if user else []),
+            (sandbox_id, MAX_OF_SANDBOX, "The sandbox"),
+            (_ALL, MAX_IN_ALL * (2 if is_modest else 1), "The server"),
+        ]
+        for key, most, who in limits:
+            if self._counts[key] >= most:
+                raise CapacityError(
+                    f"{who} has {most:,} clients that follow output, wait for an exit or watch a "
+                    "terminal, which is the most. Close some of them.",
+                    code="too_many_followers",
+                )
+        keys = [key for key, _, _ in limits]
+        self._counts.update(keys)
+
+        def release() -> None:
+            _count_down(self._counts, keys)
+            keys.clear()
+
+        return release
+
+    @contextlib.contextmanager
+    def large_buffer(self, sandbox_id: str) -> Iterator[bool]:
+        """Say whether one is free. Hold it until the client's connection has taken the data.
+
+        Large writes are what makes output fast, but a client that never reads keeps its last one.
+        """
+        is_free = (
+            self._large[sandbox_id] < LARGE_BUFFERS_OF_SANDBOX
+            and self._large[_ALL] < LARGE_BUFFERS_IN_ALL
+        )
+        keys: list[Hashable] = [sandbox_id, _ALL] if is_free else []
+        self._large.update(keys)
+        try:
+            yield is_free
+        finally:
+            _count_down(self._large, keys)
+
+
+def _count_down(counts: Counter[Hashable], keys: list[Hashable]) -> None:
+    for key in keys:
+        counts[key] -= 1
+        if not counts[key]:
+            del counts[key]

@@ -1,0 +1,64 @@
+"""Keeps a session from timing out under the commands and terminals that are using it."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from pinfold.model.records import Session
+from pinfold.model.units import now_ms
+
+MARGIN_S = 60
+"""What a session has left after it was last used, so that the next call finds it running."""
+_LEAST_SLACK_S = 0.25
+
+
+class Need(NamedTuple):
+    """How long from now the session should last."""
+
+    seconds: float
+    slack_s: float = 0
+    """What an extension adds to that, so that a need which goes on does not take many."""
+
+
+class Lease:
+    """The needs of one session. The supervisor looks at them ever more often as its end nears."""
+
+    def __init__(self, longest_ms: int) -> None:
+        self._longest_ms = longest_ms
+        self._needs: dict[object, Callable[[], Need]] = {}
+        self._promised_until = -math.inf
+
+    def hold(self, need: Callable[[], Need]) -> Callable[[], None]:
+        """Take `need` into account, and return what ends that. Its last answer still holds."""
+        self._needs[key := object()] = need
+
+        def release() -> None:
+            if self._needs.pop(key, None):
+                self._promised_until = max(self._promised_until, time.monotonic() + need().seconds)
+
+        return release
+
+    @contextlib.contextmanager
+    def held(self, need: Callable[[], Need]) -> Iterator[None]:
+        release = self.hold(need)
+        try:
+            yield
+        finally:
+            release()
+
+    def extension_ms(self, session: Session) -> int:
+        """Return what to add to the session's timeout now, which is usually nothing."""
+        left_s = (session.deadline - now_ms()) / 1000
+        needs = [Need(self._promised_until - time.monotonic())]
+        needs += (need() for need in self._needs.values())
+        wanted_s = max(
+            (
+                need.seconds + max(need.slack_s, _LEAST_SLACK_S)
+                for need in needs
+                if need.seconds > max(left_s, 0)
+            ),
+            default=left_s,
+        )
+        return max(0, min(round(1000 * (wanted_s - left_s)), self._longest_ms - session.timeout_ms))
