@@ -10,8 +10,8 @@ import zstandard
 _PART = 4 << 20
 
 
-def rewritten(backup, change):
-    """`change` is given each stream's name and content, which is parsed if it is JSON."""
+def streams_of(backup):
+    """Return the content of each, by name."""
     streams = {}
     with tarfile.open(fileobj=io.BytesIO(backup)) as archive:
         for member in archive.getmembers()[:-1]:
@@ -19,8 +19,13 @@ def rewritten(backup, change):
             content = archive.extractfile(member).read()
             content = zstandard.decompress(content) if packed else content
             streams[name] = streams.get(name, b"") + content
+    return streams
+
+
+def rewritten(backup, change):
+    """`change` is given each stream's name and content, which is parsed if it is JSON."""
     result = b""
-    for name, content in streams.items():
+    for name, content in streams_of(backup).items():
         if name.endswith(".json"):
             content = json.dumps(change(name, json.loads(content))).encode()
         else:

@@ -23,7 +23,7 @@ from pinfold.host.linux.files import closing_fd
 from pinfold.host.trees.archive import export_tree, restore_tree
 from pinfold.host.trees.copy import copy_tree
 from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableError
-from pinfold.model.records import ImageName
+from pinfold.model.records import ImageName, new_id
 from pinfold.model.units import MIB
 from tests.control.catalogs import open_catalog
 from tests.operations.rewriting import rewritten
@@ -307,7 +307,7 @@ def look(path):
 async def test_a_migration_takes_a_copy_first_and_keeps_the_latest_few(tmp_path):
     place = tmp_path / "catalog"
     with closing(open_catalog(tmp_path)) as first:
-        await first.write(lambda t: t.images.insert(ImageName("a", "", "a", "digest", 0)))
+        await first.write(lambda t: t.images.insert(ImageName(new_id("img"), "", "a", "digest", 0)))
         assert not list(place.glob("before-*"))
         # It is still open, so the row is only in the log, as after a crash.
         today = int(first.format)

@@ -12,13 +12,16 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from pinfold.control.catalog import schema
+from pinfold.control.catalog.columns import encrypt_with
 from pinfold.control.catalog.instant import FILE_NAME
 from pinfold.control.catalog.migrate import MIGRATIONS, migrate
+from pinfold.control.catalog.remnants import erase_remnants
 from pinfold.control.catalog.rows import Rows
 from pinfold.control.settings import Settings
 from pinfold.control.vault import Vault
 from pinfold.model import records
 from pinfold.model.errors import StorageFullError, UnavailableError
+from pinfold.model.sequence import continue_after
 from pinfold.model.tokens import Token
 from pinfold.model.units import MIB
 
@@ -56,12 +59,15 @@ class Catalog:
             connect_args={"check_same_thread": False, "timeout": 30},
             hide_parameters=True,  # They hold environments, and errors reach the log.
         )
+        encrypt_with(self._engine, vault)
         try:
             self._synced = self._connect("journal_mode=WAL", "synchronous=FULL")
             with _transaction(self._synced.connection):
                 self.format = migrate(self._synced.connection, path, vault, settings, migrations)
+            erase_remnants(self._synced.connection, path)
         except sa.exc.DatabaseError as error:
             raise UnavailableError(f"The catalog {path} cannot be opened: {error.orig}.") from None
+        _continue_sequence(self._synced)
         _set_room_aside(path.with_name(f"{path.name}-wal"))
         self._unsynced = self._connect("synchronous=NORMAL")
         self.read = self._connect("query_only=ON")
@@ -101,6 +107,23 @@ class Catalog:
         for pragma in pragmas:
             connection.exec_driver_sql(f"PRAGMA {pragma}").close()
         return Tables(connection)
+
+
+def _continue_sequence(tables: Tables) -> None:
+    """Keep new rows after the stored ones, even if the clock is now behind the last server's."""
+    continue_after(tables.sessions.highest("sequence") or 0)
+    for rows in (
+        tables.sandboxes,
+        tables.commands,
+        tables.network_logs,
+        tables.snapshots,
+        tables.drives,
+        tables.versions,
+        tables.images,
+        tables.tokens,
+    ):
+        if latest := rows.highest("id"):
+            continue_after(records.sequence_of(latest))
 
 
 def _set_room_aside(log: Path) -> None:

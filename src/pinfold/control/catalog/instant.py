@@ -29,8 +29,11 @@ class Instant:
             self.format: str = self._source.execute(query).fetchone()[0]
             undo.pop_all()
 
-    def save(self, target: Path) -> None:
-        """A checked and durable copy, which takes its name only when whole. Blocks."""
+    def save(self, target: Path, *, redaction: str | None = None) -> None:
+        """Make a checked and durable copy, which takes its name only when whole. Blocks.
+
+        What the SQL in `redaction` overwrites is nowhere in the copy, not even in unused space.
+        """
         draft = target.with_name(f".{target.name}.new")
         draft.unlink(missing_ok=True)
         try:
@@ -41,6 +44,8 @@ class Instant:
                 with contextlib.closing(sqlite3.connect(draft)) as copy:
                     copy.execute("PRAGMA journal_mode=OFF")
                     self._source.backup(copy)
+                    if redaction:
+                        copy.executescript(f"PRAGMA journal_mode=OFF; {redaction}; VACUUM")
                     (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()
                 if verdict != "ok":
                     raise sqlite3.DatabaseError(verdict)

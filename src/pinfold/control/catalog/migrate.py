@@ -11,6 +11,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from pinfold.control.catalog.instant import Instant
+from pinfold.control.catalog.remnants import mark_remnants
 from pinfold.control.settings import Settings
 from pinfold.control.vault import Vault
 from pinfold.model.errors import UnavailableError
@@ -19,6 +20,14 @@ log = logging.getLogger(__name__)
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 KEPT_COPIES = 3
+_REDACTIONS = {
+    "1": """
+        UPDATE sandboxes SET config = json_set(config, '$.env', json('{}'));
+        UPDATE sessions SET env = '{}';
+        UPDATE commands SET argv = '["(left out)"]'
+    """
+}
+"""By format, what it held in clear that the copy must not. Its release can still open the rest."""
 
 
 def migrate(
@@ -34,11 +43,12 @@ def migrate(
     if current:
         require_known_format(current, f"The catalog {path}", migrations)
         with contextlib.closing(Instant(path)) as instant:
-            instant.save(copy := _copy_path(path, current))
-        log.info("migrating the catalog to format %s; %s has it as it was", known[0], copy)
+            instant.save(copy := _copy_path(path, current), redaction=_REDACTIONS.get(current))
+        log.info("migrating the catalog to format %s; %s is a copy from before", known[0], copy)
         earlier = [_copy_path(path, each) for each in known[known.index(current) :]]
         for stale in [each for each in earlier if each.exists()][KEPT_COPIES:]:
             stale.unlink()
+        mark_remnants(connection)
     command.upgrade(config, "head")
     return known[0]
 

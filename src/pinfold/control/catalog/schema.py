@@ -3,33 +3,14 @@
 A change here needs a migration; a test compares the two.
 """
 
-import json
 from typing import Any
 
 import sqlalchemy as sa
-from pydantic import TypeAdapter
 
+from pinfold.control.catalog.columns import Arguments, Config, Json, Variables
 from pinfold.model import records
 from pinfold.model.execution import Resources, TerminalSize
 from pinfold.model.network import Connection, Policy
-
-
-class Json(sa.TypeDecorator[Any]):
-    """A value as ASCII JSON, which can also hold a file name that is not UTF-8."""
-
-    impl = sa.Text
-    cache_ok = True
-
-    def __init__(self, shape: Any = None) -> None:
-        super().__init__()
-        self.shape = shape
-        self._adapter: TypeAdapter[Any] = TypeAdapter(shape or Any)
-
-    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
-        return None if value is None else json.dumps(self._adapter.dump_python(value))
-
-    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
-        return None if value is None else self._adapter.validate_python(json.loads(value))
 
 
 def _id() -> sa.Column[str]:
@@ -49,7 +30,7 @@ sandboxes = sa.Table(
     _id(),
     *_columns(sa.Text, "project", "name", "image_name", "image_digest", "cwd", "status"),
     *_columns(sa.Text, "session_id", "snapshot_id?"),
-    *_columns(Json(records.SandboxConfig), "config"),
+    *_columns(Config(), "config"),
     *_columns(Json(records.Authority), "authority"),
     *_columns(sa.BigInteger, "total_sent_bytes", "total_received_bytes"),
     *_columns(sa.BigInteger, "created_at", "updated_at", "status_updated_at"),
@@ -91,7 +72,8 @@ sessions = sa.Table(
     *_columns(Json(Resources), "resources"),
     *_columns(Json(Policy), "network"),
     *_columns(sa.BigInteger, "sent_bytes?", "received_bytes?"),
-    *_columns(Json(), "env", "rolled_back", "timeout_is_default"),
+    *_columns(Variables(), "env"),
+    *_columns(Json(), "rolled_back", "timeout_is_default"),
     *_columns(sa.BigInteger, "sequence"),
     *_columns(Json(records.Ending), "ending?"),
     *_columns(sa.BigInteger, "timeout_ms", "requested_at", "created_at", "updated_at"),
@@ -117,7 +99,8 @@ commands = sa.Table(
     _id(),
     *_columns(sa.Text, "sandbox_id", "session_id", "user?", "key?"),
     *_columns(Json(TerminalSize), "terminal?"),
-    *_columns(Json(), "argv", "cwd", "keeps_alive"),
+    *_columns(Arguments(), "argv"),
+    *_columns(Json(), "cwd", "keeps_alive"),
     *_columns(Json(records.Reason), "reason?"),
     *_columns(sa.BigInteger, "started_at", "exit_code?", "duration_ms?", "output_bytes"),
     *_columns(sa.BigInteger, "spooled_bytes"),

@@ -1,18 +1,25 @@
 """The second format of the catalog.
 
-Snapshots that nobody gave an expiry lose the one that they had by default, and learn their source's
-network policy. Lists are ordered by a sequence in place of the clock. Mounts get an index.
+Variables and arguments are encrypted. Snapshots that nobody gave an expiry lose the one that they
+had by default, and learn their source's network policy. Lists are ordered by a sequence in place of
+the clock. Mounts get an index.
 """
 
+import json
+import sqlite3
+
 import sqlalchemy as sa
-from alembic import op
+from alembic import context, op
+
+from pinfold.control.settings import Settings
+from pinfold.control.vault import Vault
 
 revision = "2"
 down_revision = "1"
 
 _DEFAULT_EXPIRATION_MS = 30 * 24 * 3600 * 1000
-_DEFAULT_TIMEOUT_MS = 5 * 60 * 1000
-"""Both as they were in format 1."""
+"""As it was in format 1."""
+_NEVER = 0
 
 _REBUILT_INDEXES = (
     ("sandboxes_by_age", "sandboxes", "project id"),
@@ -35,10 +42,12 @@ _TRIGGERS = {
 
 
 def upgrade() -> None:
+    settings: Settings = context.config.attributes["settings"]
     _add_columns()
     _index_mounts()
-    _mark_default_timeouts(_DEFAULT_TIMEOUT_MS)
-    _lift_default_expiry()
+    _encrypt(context.config.attributes["vault"])
+    _mark_default_timeouts(min(settings.defaults.timeout, settings.limits.timeout))
+    _replace_default_expiry(settings.retention.snapshots)
     _give_snapshots_their_policies()
     op.execute("UPDATE sessions SET sequence = created_at * 1000")
     op.create_index("sessions_by_sequence", "sessions", ["sequence"])
@@ -72,6 +81,20 @@ def _index_mounts() -> None:
     op.execute("UPDATE sandboxes SET config = config")  # Fires the trigger for every row.
 
 
+def _encrypt(vault: Vault) -> None:
+    """Replace each environment and command line with a JSON string that holds it encrypted."""
+    driver = op.get_bind().connection.driver_connection
+    assert isinstance(driver, sqlite3.Connection)
+    driver.create_function("seal", 1, lambda text: json.dumps(vault.seal(text)))
+    op.execute("UPDATE commands SET argv = seal(argv)")
+    op.execute("UPDATE sessions SET env = seal(env) WHERE env != '{}'")
+    op.execute(
+        "UPDATE sandboxes "
+        "SET config = json_set(config, '$.env', json(seal(json_extract(config, '$.env')))) "
+        "WHERE json_extract(config, '$.env') != '{}'"
+    )
+
+
 def _mark_default_timeouts(default_ms: int) -> None:
     """Format 1 did not say who chose a timeout, so one that equals the default is taken for it."""
     op.execute(
@@ -84,14 +107,18 @@ def _mark_default_timeouts(default_ms: int) -> None:
     )
 
 
-def _lift_default_expiry() -> None:
-    """An expiry of 30 days stays only where a sandbox or a stop is known to have asked for it.
+def _replace_default_expiry(operators_ms: int) -> None:
+    """An expiry of 30 days stays only where someone is known to have asked for it.
 
-    What a stop saved becomes disposable, unless a rollback left it behind.
+    That is a sandbox, a stop, or an operator whose `retention.snapshots` is no longer than that.
+    Where nobody asked for any, what a stop saved becomes disposable, unless a rollback left it
+    behind.
     """
+    if _NEVER < operators_ms <= _DEFAULT_EXPIRATION_MS:
+        return
     op.execute(f"""
-        UPDATE snapshots SET expiration_ms = 0, disposable = CASE
-            WHEN method = 'automatic' AND NOT EXISTS (
+        UPDATE snapshots SET expiration_ms = {operators_ms}, disposable = CASE
+            WHEN {operators_ms} = {_NEVER} AND method = 'automatic' AND NOT EXISTS (
                 SELECT 1 FROM sessions WHERE sessions.id = snapshots.session_id
                 AND latest_snapshot_id = snapshots.id AND rolled_back = 'true'
             ) THEN 'true' ELSE 'false' END

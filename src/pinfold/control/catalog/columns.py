@@ -1,0 +1,128 @@
+"""Column types: how a record's field becomes text in the catalog, and which are encrypted."""
+
+import dataclasses
+import json
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from pinfold.control.vault import Vault, WrongKeyError
+from pinfold.model.records import SandboxConfig
+
+UNREADABLE_ARGV = ["(encrypted with a key that the server lacks)"]
+
+_vaults: weakref.WeakKeyDictionary[sa.Dialect, Vault] = weakref.WeakKeyDictionary()
+"""The tables are shared by every catalog, and a type is told only of its engine's dialect."""
+
+
+def encrypt_with(engine: sa.Engine, vault: Vault) -> None:
+    """Give the encrypted columns of that engine their key."""
+    _vaults[engine.dialect] = vault
+
+
+class Json(sa.TypeDecorator[Any]):
+    """A value as ASCII JSON, which can also hold a file name that is not UTF-8."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def __init__(self, shape: Any = None) -> None:
+        super().__init__()
+        self.shape = shape
+        self._adapter: TypeAdapter[Any] = TypeAdapter(shape or Any)
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else json.dumps(self._dump(value, dialect))
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return None if value is None else self._load(json.loads(value), dialect)
+
+    def _dump(self, value: Any, dialect: sa.Dialect) -> Any:
+        return self._adapter.dump_python(value)
+
+    def _load(self, stored: Any, dialect: sa.Dialect) -> Any:
+        return self._adapter.validate_python(stored)
+
+
+class Arguments(Json):
+    """A command line, encrypted. Without its key, the command is listed under a stand-in."""
+
+    cache_ok = True
+
+    def _dump(self, value: Any, dialect: sa.Dialect) -> Any:
+        return _vaults[dialect].seal(json.dumps(value))
+
+    def _load(self, stored: Any, dialect: sa.Dialect) -> Any:
+        try:
+            return json.loads(_vaults[dialect].open(stored))
+        except WrongKeyError:
+            return list(UNREADABLE_ARGV)
+
+
+class Variables(Json):
+    """An environment, encrypted unless it is empty."""
+
+    cache_ok = True
+
+    def _dump(self, value: Any, dialect: sa.Dialect) -> Any:
+        return _seal_variables(value, _vaults[dialect])
+
+    def _load(self, stored: Any, dialect: sa.Dialect) -> Any:
+        return _open_variables(stored, _vaults[dialect])
+
+
+class Config(Json):
+    """A sandbox's settings. Only `env` is encrypted, since SQL looks into the other fields."""
+
+    cache_ok = True
+
+    def __init__(self) -> None:
+        super().__init__(SandboxConfig)
+
+    def _dump(self, value: Any, dialect: sa.Dialect) -> Any:
+        stored = self._adapter.dump_python(value, exclude={"env"})
+        return stored | {"env": _seal_variables(value.env, _vaults[dialect])}
+
+    def _load(self, stored: Any, dialect: sa.Dialect) -> Any:
+        env = _open_variables(stored.pop("env"), _vaults[dialect])
+        if isinstance(env, _LockedVariables):
+            return dataclasses.replace(self._adapter.validate_python(stored), env=env)
+        return self._adapter.validate_python(stored | {"env": env})
+
+
+@dataclasses.dataclass(frozen=True)
+class _LockedVariables(Mapping[str, str]):
+    """Variables whose key is missing. Reading them fails, and storing them again loses nothing.
+
+    Failing when the row is read would make its sandbox impossible to list, stop or copy files from.
+    """
+
+    sealed: str
+
+    def __getitem__(self, name: str) -> str:
+        raise self._error()
+
+    def __iter__(self) -> Iterator[str]:
+        raise self._error()
+
+    def __len__(self) -> int:
+        raise self._error()
+
+    def _error(self) -> WrongKeyError:
+        return WrongKeyError("The sandbox's variables")
+
+
+def _seal_variables(variables: Mapping[str, str], vault: Vault) -> Any:
+    if isinstance(variables, _LockedVariables):
+        return variables.sealed
+    return vault.seal(json.dumps(variables)) if variables else {}
+
+
+def _open_variables(stored: Any, vault: Vault) -> Any:
+    try:
+        return json.loads(vault.open(stored)) if stored else {}
+    except WrongKeyError:
+        return _LockedVariables(stored)
