@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import sqlite3
-import time
 from contextlib import closing
 
 import pytest
@@ -18,7 +17,7 @@ from alembic.config import Config
 from pinfold.control.catalog.migrate import MIGRATIONS
 from pinfold.control.settings import Settings
 from pinfold.model.records import NEVER, new_id, sequence_of
-from pinfold.model.units import DAY_MS, HOUR_MS, MINUTE_MS
+from pinfold.model.units import DAY_MS, HOUR_MS, MINUTE_MS, now_ms
 from tests.control.catalogs import files_holding, open_catalog
 
 MONTH_MS = 30 * DAY_MS
@@ -157,6 +156,15 @@ def test_the_default_expiry_goes_unless_the_operator_wants_one(old, tmp_path, se
     assert [each.id for each in found if each.disposable] == [saved] * (expiry == NEVER)
 
 
+def test_a_snapshot_that_was_overdue_starts_its_days_anew(old, tmp_path):
+    now = now_ms()
+    old.snapshot(last_used_at=now - 31 * DAY_MS)
+    old.snapshot(last_used_at=now - DAY_MS)
+    with closing(open_catalog(tmp_path)) as catalog:
+        overdue, recent = catalog.read.snapshots.all()
+    assert (overdue.last_used_at >= now, recent.last_used_at) == (True, now - DAY_MS)
+
+
 @pytest.mark.parametrize(
     ("settings", "default_ms"),
     [
@@ -177,7 +185,7 @@ def test_a_timeout_is_the_default_if_it_equals_this_homes(old, tmp_path, setting
 @pytest.mark.parametrize("table", ["commands", "snapshots", "tokens", "sessions"])
 def test_ids_go_on_from_the_stored_ones_when_the_clock_is_behind(old, tmp_path, monkeypatch, table):
     monkeypatch.setattr("pinfold.model.sequence._latest", 0)
-    ahead_ms = int(time.time() * 1000) + HOUR_MS
+    ahead_ms = now_ms() + HOUR_MS
     if table == "sessions":
         old.session("box", created_at=ahead_ms)
     else:

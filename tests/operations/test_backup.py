@@ -27,7 +27,7 @@ from tests.operations.homes import (
 )
 from tests.operations.rewriting import rewritten
 from tests.support import leftovers
-from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, Box
+from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, Box, refusal
 from tests.support.oci import busybox_archive
 from tests.support.server import PINFOLD, Server, eventually
 from tests.trees.mounts import private_mounts
@@ -200,7 +200,9 @@ def small(tmp_path_factory):
         commit(server, "d", "echo two > small")
         box = server.api.create(name="box")
         box.sh("echo said; echo kept > ~/file")
+        box.sh("seq 1500000")
         box.stop()
+        server.tokens = [server.api.post(f"{EXTRAS}/tokens", {}) for _ in range(2)]
         said = server.cli("backup", directory / "small.pinfold").stdout
         assert "1 drive with 2 versions, 1 snapshot and 1 image" in said
         yield server, directory / "small.pinfold"
@@ -219,7 +221,23 @@ def test_only_root_can_get_or_read_a_backup(small):
 
 
 def test_versions_are_stored_as_changes(small):
-    assert 12_000_000 < small[1].stat().st_size < 18_000_000
+    assert 12_000_000 < small[1].stat().st_size < 20_000_000
+
+
+def test_output_and_the_audit_log_come_back_and_a_revoked_token_does_not(small, new_home):
+    (source, file), target = small, new_home("directory")
+    kept, revoked = source.tokens
+    source.api.delete(f"{EXTRAS}/tokens/{revoked['token']['id']}")
+    said = target.cli("restore", file).stdout
+    box = Box(target.start().api, target.api.get(f"{SANDBOXES}/box"))
+    commands = target.api.get(f"{box.session_path}/cmd")["commands"]
+    printed = {box.finish(f"{box.session_path}/cmd/{each['id']}").stdout for each in commands}
+    is_whole = printed == {"said\n", "".join(f"{n}\n" for n in range(1, 1500001))}
+    assert is_whole
+    assert "sandbox.create" in target.cli("audit", "--sandbox", "box").stdout
+    assert Api(target.url, kept["secret"]).get(SNAPSHOTS)["snapshots"]
+    assert refusal(Api(target.url, revoked["secret"]).get, SNAPSHOTS).status == 401
+    assert "stay revoked: 1." in said
 
 
 def test_a_home_with_data_is_refused_untouched(small):
@@ -275,7 +293,7 @@ def test_a_killed_restore_serves_nothing_and_can_be_repeated(small, new_home):
     used = target.api.get(f"{EXTRAS}/storage")["storage"]["usedBytes"]
     assert 12_000_000 < used < 20_000_000, "the two versions share their data"
     box = Box(target.api, target.api.get(f"{SANDBOXES}/box"))
-    (command,) = target.api.get(f"{box.session_path}/cmd")["commands"]
+    command, _ = target.api.get(f"{box.session_path}/cmd")["commands"]
     assert box.finish(f"{box.session_path}/cmd/{command['id']}").code == 0
 
 

@@ -13,8 +13,9 @@ from contextlib import closing, contextmanager
 import pytest
 
 from pinfold.control.backup.contents import CONTENTS, Contents, SmallFiles
-from pinfold.control.backup.destination import FileSink
+from pinfold.control.backup.destination import FileSink, replacing
 from pinfold.control.backup.format import PART_BYTES, Manifest, Reader, Writer
+from pinfold.control.backup.output import unpack_output
 from pinfold.control.backup.restoring import check_backup
 from pinfold.control.backup.small_files import with_port
 from pinfold.control.catalog.migrate import KEPT_COPIES, MIGRATIONS
@@ -27,6 +28,7 @@ from pinfold.model.records import ImageName, new_id
 from pinfold.model.units import MIB
 from tests.control.catalogs import open_catalog
 from tests.operations.rewriting import rewritten
+from tests.support.api import tar_of
 from tests.support.oci import chunks
 from tests.trees.conftest import mounts as mounts
 from tests.trees.conftest import top as top
@@ -85,7 +87,7 @@ async def test_a_cut_or_a_changed_bit_is_noticed_anywhere():
         await check(backup + backup)
 
 
-@pytest.mark.parametrize("newer", [{"format": 2, "drives": "other"}, {"catalogFormat": "999"}])
+@pytest.mark.parametrize("newer", [{"format": 3, "drives": "other"}, {"catalogFormat": "999"}])
 async def test_a_newer_backup_is_refused(newer):
     backup = rewritten(await written(), lambda n, c: c | newer if n == "backup.json" else c)
     with pytest.raises(PinfoldError, match=r"from a newer Pinfold.*Upgrade"):
@@ -101,6 +103,22 @@ async def test_a_key_cannot_be_named_out_of_its_directory():
     with pytest.raises(InvalidRequestError, match="cannot be read") as refusal:
         await check(rewritten(await written(), astray))
     assert "c2VjcmV0" not in refusal.value.message
+
+
+async def test_output_cannot_be_named_out_of_its_directory(tmp_path):
+    with pytest.raises(InvalidRequestError, match="other than a command's output"):
+        await unpack_output(tmp_path, chunks(tar_of({"../a/b": b"x"}, compress=False)))
+    assert os.listdir(tmp_path) == ["output"]
+
+
+def test_a_killed_backups_draft_goes_at_the_next_and_a_running_ones_stays(tmp_path):
+    target, home = tmp_path / "[nightly]", tmp_path / "home"
+    (tmp_path / ".[nightly].abcd1234.partial").write_text("keys")
+    with replacing(target, home) as slower:
+        with replacing(target, home):
+            pass
+        slower.write(b"whole")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"[nightly]": "whole"}
 
 
 @pytest.mark.parametrize(

@@ -63,9 +63,12 @@ class SmallFiles(Document):
 
 
 class Contents(Document):
-    """The trees follow in this order, each after the one that it is a change to."""
+    """What follows the catalog, in this order. A tree comes after the one it is a change to."""
 
     files: SmallFiles
+    has_audit_log: bool = False
+    has_output: bool = False
+    """Format 1 had neither."""
     images: list[SavedImage]
     volumes: list[SavedVolume]
 

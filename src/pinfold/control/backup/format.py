@@ -19,7 +19,7 @@ from pinfold.control.catalog.migrate import require_known_format
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB
 
-FORMAT = 1
+FORMAT = 2
 PART_BYTES = 4 * MIB
 _MANIFEST = "backup.json"
 _CHECKSUM = "sha256"
@@ -42,7 +42,7 @@ class Document(BaseModel):
 class Manifest(Document):
     """It holds nothing secret."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     pinfold: str
     catalog_format: str
     created_at: int

@@ -6,9 +6,16 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
+from pinfold.control.backup import audit_log, output
 from pinfold.control.backup.contents import CONTENTS, MAX_CONTENTS_BYTES, Contents
 from pinfold.control.backup.format import DamagedError, Manifest, Reader
-from pinfold.control.backup.small_files import SET_ASIDE, write_secrets, write_settings
+from pinfold.control.backup.revocations import revoke_again, tokens_left_in
+from pinfold.control.backup.small_files import (
+    SET_ASIDE,
+    original_settings,
+    write_secrets,
+    write_settings,
+)
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.catalog.instant import FILE_NAME
 from pinfold.control.home import restoring_path
@@ -29,7 +36,17 @@ from pinfold.model.records import NEVER, Ending, Reason
 from pinfold.model.units import format_size, now_ms
 
 _RESTORED = Reason("restored", "It was running when the backup that was restored here was taken.")
-_MADE = ("catalog", "keys", "tokens", "network.json", "images", "volumes.json", SET_ASIDE)
+_MADE = (
+    "catalog",
+    "keys",
+    "tokens",
+    "network.json",
+    "images",
+    "volumes.json",
+    output.DIRECTORY,
+    audit_log.PATH,
+    SET_ASIDE,
+)
 """What a restore puts in a home, besides its volumes, its ids and its settings."""
 _UPKEEP_S = 1
 
@@ -40,7 +57,8 @@ async def check_backup(reader: Reader, show: Show) -> None:
     """Read all that follows the manifest, and keep nothing."""
     contents = await _read_contents(reader)
     trees = [each.stream for each in contents.images] + [each.stream for each in contents.volumes]
-    for name in (FILE_NAME, *trees):
+    history = [audit_log.STREAM] * contents.has_audit_log + [output.STREAM] * contents.has_output
+    for name in (FILE_NAME, *history, *trees):
         async for _ in reader.stream(name):
             show(f"Checked {format_size(reader.position)}")
     reader.verify()
@@ -107,25 +125,43 @@ async def _restore(home: Path, reader: Reader, manifest: Manifest, show: Show) -
         notes = write_settings(stage, config, home=home, origin=origin)
         settings = load_settings(home if settings_path(home).exists() else stage)
         (home / "catalog").mkdir(mode=0o700)
-        with (home / "catalog" / FILE_NAME).open("xb") as file:
-            async for part in reader.stream(FILE_NAME):
-                file.write(part)
+        await _restore_file(home / "catalog" / FILE_NAME, reader.stream(FILE_NAME))
+        if contents.has_audit_log:
+            await _restore_file(stage / audit_log.STREAM, reader.stream(audit_log.STREAM))
+        if contents.has_output:
+            show("Restoring the commands' output")
+            await output.unpack_output(home, reader.stream(output.STREAM))
         await _restore_trees(home, settings, reader, contents, show)
         reader.verify()
+        # Before the keys are here, or a restore in place would pass for its own original.
+        still_good = tokens_left_in(origin, contents.files)
         notes += write_secrets(home, contents.files)
-        with contextlib.closing(Catalog(home / "catalog", Vault(home), settings)) as catalog:
+        catalog = Catalog(home / "catalog", Vault(home), original_settings(stage))
+        with contextlib.closing(catalog):
             await catalog.write(lambda tables: _bring_forward(tables, manifest.created_at))
+            notes += await catalog.write(lambda tables: revoke_again(tables, still_good))
         show("Waiting for the disk")
         await asyncio.to_thread(sync_filesystem, home)
     except BaseException:
         await uninterrupted(_clear(home))
         raise
+    if contents.has_audit_log:
+        (logs := (home / audit_log.PATH).parent).mkdir(mode=0o700, exist_ok=True)
+        (stage / audit_log.STREAM).rename(home / audit_log.PATH)
+        sync_directory(logs)
     for path in stage.iterdir():
         path.rename(home / path.name)
     sync_directory(home)
     stage.rmdir()
     sync_directory(home)
     return notes
+
+
+async def _restore_file(path: Path, parts: AsyncIterator[bytes]) -> None:
+    path.touch(mode=0o600, exist_ok=False)
+    with path.open("wb") as file:
+        async for part in parts:
+            file.write(part)
 
 
 async def _read_contents(reader: Reader) -> Contents:

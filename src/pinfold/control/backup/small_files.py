@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pinfold.control.backup.contents import SmallFiles
 from pinfold.control.installation import read_local_token, save_local_token
-from pinfold.control.settings import load_settings, settings_path, write_first_settings
+from pinfold.control.settings import Settings, load_settings, settings_path, write_first_settings
 from pinfold.host.linux.files import write_durably
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.home import marker_path, token_path
@@ -75,6 +75,19 @@ def write_settings(stage: Path, config: bytes | None, *, home: Path, origin: Pat
         return [f"Port {port} is another server's. Change server.port in {settings_path(home)}."]
     write_durably(settings_path(stage), moved.encode(), mode=0o644)
     return [f"Port {port} is another server's, so this home has {free_port}."]
+
+
+def original_settings(stage: Path) -> Settings:
+    """Return what a migration goes by: the backup's own settings, as `write_settings` left them.
+
+    Only the sections that it needs are read. The others may name files that this machine lacks.
+    """
+    path = stage / SET_ASIDE if (stage / SET_ASIDE).exists() else settings_path(stage)
+    with contextlib.suppress(FileNotFoundError, InvalidRequestError, ValueError):
+        document = tomllib.loads(read_text(str(path)))
+        sections = document.keys() & {"defaults", "limits", "retention"}
+        return Settings.model_validate({name: document[name] for name in sections})
+    return Settings()  # No server ran with that file. By the defaults, nothing expires.
 
 
 def with_port(text: str, port: int) -> str | None:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
 
+from pinfold.control.backup import audit_log, output
 from pinfold.control.backup.contents import (
     CONTENTS,
     Contents,
@@ -39,6 +40,7 @@ class _Survey:
     manifest: Manifest
     contents: Contents
     sessions: list[Session]
+    commands: list[tuple[str, str]]
 
 
 async def take_backup(source: Source, sink: Sink) -> Manifest:
@@ -55,6 +57,10 @@ async def take_backup(source: Source, sink: Sink) -> Manifest:
         await writer.begin(survey.manifest)
         await _add(writer, CONTENTS, _once(contents.model_dump_json().encode()))
         await _add(writer, FILE_NAME, _read(scratch / FILE_NAME))
+        if contents.has_audit_log:
+            await _add(writer, audit_log.STREAM, _read(scratch / audit_log.STREAM))
+        await sink.report("Saving the commands' output")
+        await _add(writer, output.STREAM, output.pack_output(source.home, survey.commands))
         for image in contents.images:
             await sink.report(f"Saving {image.label}")
             with _naming(image.label):
@@ -108,6 +114,8 @@ def _survey(source: Source, instant: Instant, path: Path, scratch: Path) -> _Sur
                 )
         contents = Contents(
             files=read_small_files(source.home),
+            has_audit_log=audit_log.copy_audit_log(source.home, scratch / audit_log.STREAM),
+            has_output=True,
             images=list_images(read, stores.images),
             volumes=volumes,
         )
@@ -123,7 +131,8 @@ def _survey(source: Source, instant: Instant, path: Path, scratch: Path) -> _Sur
             images=read.images.count(),
             running_sandboxes=len(sessions),
         )
-    return _Survey(manifest, contents, sessions)
+        commands = read.commands.values("sandbox_id", "id")
+    return _Survey(manifest, contents, sessions, commands)
 
 
 async def _copy_running(

@@ -13,6 +13,7 @@ from alembic import context, op
 
 from pinfold.control.settings import Settings
 from pinfold.control.vault import Vault
+from pinfold.model.units import now_ms
 
 revision = "2"
 down_revision = "1"
@@ -48,6 +49,7 @@ def upgrade() -> None:
     _encrypt(context.config.attributes["vault"])
     _mark_default_timeouts(min(settings.defaults.timeout, settings.limits.timeout))
     _replace_default_expiry(settings.retention.snapshots)
+    _reprieve_overdue()
     _give_snapshots_their_policies()
     op.execute("UPDATE sessions SET sequence = created_at * 1000")
     op.create_index("sessions_by_sequence", "sessions", ["sequence"])
@@ -135,6 +137,15 @@ def _replace_default_expiry(operators_ms: int) -> None:
             AND json_extract(ending, '$.expiration_ms') = snapshots.expiration_ms
         )
     """)
+
+
+def _reprieve_overdue() -> None:
+    """Start their days anew, or the first collection would take what has just lost its expiry."""
+    now = now_ms()
+    op.execute(
+        f"UPDATE snapshots SET last_used_at = {now} "
+        f"WHERE disposable = 'true' AND last_used_at <= {now - _DEFAULT_EXPIRATION_MS}"
+    )
 
 
 def _give_snapshots_their_policies() -> None:
