@@ -1,0 +1,194 @@
+"""The stored-data promise: all that an earlier release stored is whole and usable today.
+
+The tests share a home, so each changes only what no other looks at.
+"""
+
+import json
+import subprocess
+
+import httpx
+import pytest
+
+from pinfold import Drive, Mount, Sandbox, Snapshot
+from pinfold.model.units import DAY_MS
+from tests.operations.rewriting import streams_of
+from tests.support import leftovers
+from tests.support.api import SANDBOXES, SNAPSHOTS, Api, Box, refusal
+from tests.support.models import Call, Reply, in_order
+from tests.support.server import eventually
+from tests.upgrade.fill import ARGUMENT, BROKERED, IMAGE, VARIABLE, sh
+
+CHANGED = {
+    "sandboxes": {"stopReason", "updatedAt"},
+    "sessions": {"stopReason", "updatedAt"},
+    "snapshots": {"expiresAt", "lastUsedAt"},
+}
+"""The fields that an upgrade may change. Every other must come through as it was."""
+NUMBERS = "".join(f"{n}\n" for n in range(1, 100001))
+
+
+def within(old, new):
+    """Return `new` without the fields that have been added since `old`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: within(value, new.get(key)) for key, value in old.items()}
+    return new
+
+
+def assert_policy_holds(site, sandbox):
+    site.internet.forget()
+    sh(sandbox, "curl -fsS http://app.test/ https://api.test/")
+    assert sandbox.run(["curl", "-fsS", "http://other.test/"]).exit_code
+    plain, brokered = (json.dumps(each) for each in site.internet.requests)
+    assert (BROKERED in plain, BROKERED in brokered) == (False, True)
+
+
+def test_every_record_and_setting_is_as_it_was(upgraded):
+    for kind, records in upgraded.before.items():
+        assert records, kind
+        old = {
+            key: {name: value for name, value in each.items() if name not in CHANGED.get(kind, ())}
+            for key, each in records.items()
+        }
+        assert within(old, upgraded.after[kind]) == old
+        assert [key for key in upgraded.after[kind] if key in old] == list(old), "the order"
+    assert (upgraded.server.home / "config.toml").read_text() == upgraded.settings
+    with Sandbox.create(image=IMAGE, client=upgraded.client()) as new:
+        assert (new.info.raw["timeout"], new.info.raw["vcpus"]) == (7_200_000, 1)
+
+
+def test_commands_keep_their_arguments_and_output(upgraded):
+    box = Box(upgraded.server.api, upgraded.server.api.get(f"{SANDBOXES}/team"))
+    ran = box.finish("{}/sessions/{session}/cmd/{command}".format(SANDBOXES, **upgraded.made))
+    assert (ran.code, ran.stderr, ran.stdout == NUMBERS) == (3, "oops\n", True)
+    assert ran.command["args"][-1] == ARGUMENT
+
+
+def test_a_new_backup_has_no_variable_or_argument_in_clear(upgraded, tmp_path):
+    upgraded.cli("backup", tmp_path / "backup")
+    backup = b"".join(streams_of((tmp_path / "backup").read_bytes()).values())
+    assert [value for value in (VARIABLE, ARGUMENT, BROKERED) if value.encode() in backup] == []
+
+
+def test_no_variable_or_argument_is_left_in_clear(either):
+    search = ["grep", "-rl", "--exclude-dir=volumes", "--exclude-dir=images", "hunter2"]
+    assert subprocess.run([*search, either.server.home], capture_output=True).stdout == b""
+
+
+def test_a_stopped_sandbox_resumes_with_its_users_variables_and_secrets(either):
+    team = either.sandbox("team")
+    assert sh(team, f'test "$KEY" = {VARIABLE} && cat /d/n') == "two\n"
+    assert_policy_holds(either, team)
+    assert {"coder", "reviewer"} <= {user.name for user in team.users.list()}
+    sh(team.as_user("coder"), "echo more >> /shared/code/main")
+    reviewer = team.as_user("reviewer")
+    assert reviewer.run(["rm", "-f", "/shared/code/main"]).exit_code
+    assert sh(reviewer, "cat /shared/code/main") == "draft\nmore\n"
+
+
+def test_tokens_keep_their_scopes(either):
+    url, made = either.server.url, either.made
+    assert sh(either.sandbox("team", made["coder"]), "whoami") == "coder\n"
+    assert Api(url, made["other"]).get(SANDBOXES)["sandboxes"] == []
+    assert Api(url, made["reader"]).get(SNAPSHOTS)["snapshots"]
+    assert refusal(Api(url, made["reader"]).delete, f"{SANDBOXES}/team").status == 403
+    assert refusal(Api(url, made["revoked"]).get, SANDBOXES).status == 401
+
+
+def test_every_version_of_a_drive_is_read_restored_and_written(either):
+    client = either.client()
+    data, branch = (Drive.get(name, client=client) for name in ("data", "branch"))
+    mounts = {"/1": Mount(data.fork("first", version=1)), "/2": Mount(data, read_only=True)}
+    with Sandbox.create(image=IMAGE, mounts=mounts | {"/b": branch}, client=client) as sandbox:
+        script = "seq 50000 | cmp - /2/big; cat /1/link /2/link /b/n; stat -c %a /2/n"
+        assert sh(sandbox, f"set -e; {script}; echo new > /b/n") == "one\ntwo\none\n640\n"
+    branch.restore(1)
+    assert [each.path for each in branch.diff().changes] == ["n"]
+    with Sandbox.create(image=IMAGE, mounts={"/b": branch}, client=client) as sandbox:
+        assert sh(sandbox, "cat /b/n") == "one\n"
+
+
+def test_only_the_expiries_that_were_asked_for_remain(either):
+    found = either.after["snapshots"].values()
+    assert {each["id"]: each["status"] for each in found}.items() >= {
+        key: each["status"] for key, each in either.before["snapshots"].items()
+    }.items()
+    days = {
+        each["id"]: round((each["expiresAt"] - each["createdAt"]) / DAY_MS)
+        for each in found
+        if each.get("expiresAt") and each["status"] == "created"
+    }
+    assert days == {either.made["brief"]: 3, either.made["asked"]: 30}
+    assert sh(either.sandbox("closed"), "cat note") == "second\n"
+
+
+def test_a_snapshot_starts_a_sandbox_with_its_files_and_its_policy(either):
+    either.cli("create", "again", "--from-snapshot", either.made["taken"])
+    again = either.sandbox("again")
+    assert sh(again, "test ! -e /bin/yes && cat note") == "first\n"
+    assert again.info.raw["networkPolicy"]["mode"] == "deny-all"
+    assert again.run(["curl", "-fsS", "http://app.test/"]).exit_code
+
+
+def test_exports_are_imported(upgraded):
+    client = upgraded.client(upgraded.server.mint(project="importer"))
+    drive = Drive.import_archive(upgraded.directory / "drive.pinfold", name="d", client=client)
+    snapshot = Snapshot.import_archive(upgraded.directory / "snapshot.pinfold", client=client)
+    with Sandbox.create(snapshot=snapshot, mounts={"/d": drive}, client=client) as sandbox:
+        assert sh(sandbox, "seq 50000 | cmp - /d/big && cat note /d/link") == "first\ntwo\n"
+
+
+def test_a_running_sandbox_is_adopted_and_then_stopped(upgraded):
+    running = upgraded.sandbox("running")
+    assert upgraded.old_gateway
+    assert running.info.raw["status"] == "running"
+    assert sh(running, f'test "$KEY" = {VARIABLE} && cat note') == "unsaved\n"
+    assert_policy_holds(upgraded, running)
+    assert httpx.get(upgraded.made["preview"], trust_env=False).text == "page\n"
+    terminal = running.terminals.get("shell")
+    terminal.write("echo was-$kept\r")
+    eventually(lambda: "was-in-memory" in terminal.screen())
+    assert "on-42" in terminal.screen()
+
+    job = running.get_command(upgraded.made["job"])
+    running.files.write("go", "")
+    job.write_stdin(b"after\n")
+    result = job.result()
+    assert (result.exit_code, result.stdout_text.replace(".", "")) == (7, "before\nafter\n")
+
+    running.stop()
+    assert [each.version for each in Drive.get("live", client=upgraded.client()).versions()] == [1]
+    assert sh(running, "cat note /d/note") == "unsaved\nuncommitted\n"
+    assert_policy_holds(upgraded, running)
+    leftovers.assert_none(upgraded.server)
+
+
+def test_a_sandbox_that_ran_during_the_backup_resumes_from_there(restored):
+    running = restored.sandbox("running")
+    assert sh(running, "cat note /d/note") == "unsaved\nuncommitted\n"
+
+
+@pytest.mark.parametrize("name", ["running", "team"])
+def test_a_timeout_is_the_default_only_if_it_was_that_homes(either, name):
+    query = "SELECT json_extract(config, '$.timeout_is_default') FROM sandboxes WHERE name = '{}'"
+    [(is_default,)] = leftovers.rows(either.server.home, query.format(name))
+    assert bool(is_default) == (name == "running")
+
+
+def test_a_panes_work_is_guarded_and_applied(upgraded):
+    assert "fresh" in upgraded.sandbox("pane").terminals.get("agent").screen()
+    upgraded.cli("rm", "pane", code=1)
+    upgraded.cli("pane", "stop", "pane")
+    upgraded.cli("pane", "apply", "--yes", "pane")
+    assert (upgraded.repository / "pane.txt").read_text() == "from-pane\n"
+    upgraded.cli("pane", "rm", "--yes", "pane")
+
+
+def test_an_agent_run_goes_on_and_is_applied(upgraded):
+    (run,) = json.loads(upgraded.cli("agent", "ls", "--json"))
+    more = Call("bash", command="echo and-more >> agent.txt")
+    upgraded.model.script = in_order(None, None, Reply("", more), Reply("Done again."))
+    assert "Done again." in upgraded.cli("agent", "resume", run["id"], "Go on")
+    assert "Write a file" in upgraded.model.requests[-1].texts("user")[0]
+    upgraded.cli("agent", "apply", "--yes", run["id"])
+    assert (upgraded.repository / "agent.txt").read_text() == "from-agent\nand-more\n"
+    upgraded.cli("agent", "rm", run["id"])
