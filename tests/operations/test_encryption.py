@@ -41,6 +41,10 @@ def test_no_variable_or_argument_is_stored_in_clear(start_server, tmp_path):
 def test_a_lost_key_is_named_and_costs_no_files(start_server, tmp_path):
     server = start_server()
     box = server.api.create(name="box", env={"A": "first"})
+    rule = {"transform": [{"headers": {"x-key": SECRET}}]}
+    brokered = server.api.create(networkPolicy={"allow": {"api.test": [rule]}})
+    brokered.sh("echo kept > /tmp/file")
+    saved = brokered.snapshot()["id"]
     box.sh("echo kept > /tmp/file")
     server.stop()
     (server.home / "keys/secrets.key").rename(tmp_path / "key")
@@ -52,13 +56,14 @@ def test_a_lost_key_is_named_and_costs_no_files(start_server, tmp_path):
     assert "encrypted" in listed["name"]
     server.api.patch(f"{SANDBOXES}/box", {"tags": {"changed": "meanwhile"}})
     box.stop()
-    server.cli("cp", "box:/tmp/file", tmp_path / "file")
-    assert (tmp_path / "file").read_text() == "kept\n"
-    saved = server.api.get(f"{SANDBOXES}/box")["sandbox"]["currentSnapshotId"]
-    server.cli("create", "copy", "--from-snapshot", saved, "--env", "A=second")
+    assert box.resume().read("/tmp/file") == b"kept\n"
+    brokered.api = server.api
+    with pytest.raises(ApiError, match="secret cannot be decrypted"):
+        brokered.resume()
+    copy = server.api.create(source={"type": "snapshot", "snapshotId": saved}, env={"A": "second"})
 
     (tmp_path / "key").rename(server.home / "keys/secrets.old.key")
     server.restart()
-    for name, value in (("box", "first"), ("copy", "second")):
-        said = server.cli("exec", name, "--", "sh", "-c", "cat /tmp/file; echo $A").stdout
-        assert said == f"kept\n{value}\n"
+    for each, value in ((box, "first"), (copy, "second")):
+        each.api = server.api
+        assert each.resume().sh("cat /tmp/file; echo $A") == f"kept\n{value}\n"

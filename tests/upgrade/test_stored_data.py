@@ -191,4 +191,4 @@ def test_an_agent_run_goes_on_and_is_applied(upgraded):
     assert "Write a file" in upgraded.model.requests[-1].texts("user")[0]
     upgraded.cli("agent", "apply", "--yes", run["id"])
     assert (upgraded.repository / "agent.txt").read_text() == "from-agent\nand-more\n"
-    upgraded.cli("agent", "rm", run["id"])
+    upgraded.cli("agent", "rm", "--yes", run["id"])

@@ -27,8 +27,8 @@ class WrongKeyError(UnavailableError):
         super().__init__(
             f"{what} cannot be decrypted, since the server's keys/secrets.key was lost or "
             "replaced. Its operator can put the earlier key beside it, as keys/secrets.old.key, "
-            "and restart the server. No files are lost: without that key, make a new sandbox "
-            "from this one's snapshot."
+            "and restart the server. No files are lost: without that key, replace each sandbox "
+            "that needs it with a new one from its snapshot."
         )
 
 
