@@ -45,12 +45,10 @@ def assert_policy_holds(site, sandbox):
 def test_every_record_and_setting_is_as_it_was(upgraded):
     for kind, records in upgraded.before.items():
         assert records, kind
-        old = {
-            key: {name: value for name, value in each.items() if name not in CHANGED.get(kind, ())}
-            for key, each in records.items()
-        }
-        assert within(old, upgraded.after[kind]) == old
-        assert [key for key in upgraded.after[kind] if key in old] == list(old), "the order"
+        for key, each in records.items():
+            old = {name: each[name] for name in each.keys() - CHANGED.get(kind, set())}
+            assert within(old, upgraded.after[kind][key]) == old, (kind, key)
+        assert [key for key in upgraded.after[kind] if key in records] == list(records), kind
     assert (upgraded.server.home / "config.toml").read_text() == upgraded.settings
     with Sandbox.create(image=IMAGE, client=upgraded.client()) as new:
         assert (new.info.raw["timeout"], new.info.raw["vcpus"]) == (7_200_000, 1)
