@@ -14,7 +14,7 @@ def client(online, internet):
 
 
 def reaches(sandbox, host):
-    return sandbox.run(["wget", "-qO-", "-T", "10", f"http://{host}/"]).exit_code == 0
+    return sandbox.run(["wget", "-qO-", f"http://{host}/"], timeout=60).exit_code == 0
 
 
 def test_the_cli_starts_with_the_sources_policy_unless_given_another(online, client):
