@@ -1,6 +1,12 @@
 import codecs
+import json
+import shlex
+import subprocess
+import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pinfold import InvalidRequestError
 from pinfold.cli.environment import gather_env
@@ -49,6 +55,13 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path, bom, encoding, newline
     [
         (b'KEY="hunter2', "quote"),
         ("KEY=\u201chunter2\u201d".encode(), "curly quotes"),
+        (b'KEY="hunter2\nNEXT="x"', "quote"),
+        (rb"KEY='hunter2\'s'", "quote"),
+        (rb'KEY="C:\new\temp\hunter2"', "single quotes"),
+        (rb'KEY="hunter2\d\t"', "single quotes"),
+        (rb"KEY=hunter2\ b", "single quotes"),
+        (rb"KEY=$'hunter2\n'", "single quotes"),
+        (b"export KEY=hunter2 NEXT=x", "a line for each"),
         (b"KEY: hunter2", "KEY=VALUE"),
         (b"hunter2", "no =VALUE"),
         (b"hunter2/+=", "a name has"),
@@ -60,6 +73,48 @@ def test_a_bad_line_is_named_but_not_quoted(tmp_path, line, cause):
     with pytest.raises(InvalidRequestError, match=f"line 4: .*{cause}") as raised:
         read(tmp_path, b"A=1\r\n\r\n\r\n" + line + b"\r\n")
     assert "hunter2" not in str(raised.value)
+
+
+SHELL_TEXT = r"""
+TWO='a\\b'
+LAST='C:\dir\'
+NO_ESCAPE='a\nb\"'
+APOSTROPHE='it'\''s'
+JOINED='a'"'"'b'
+DOUBLE="a\\b \"c\" \$d \`e\` 'f' #g"
+KEPT="\d+\a\b\f\v\'"
+CONTINUED="a\
+b"
+export LINES='a
+# b
+C=d'
+HASH=a#b
+FIRST=#a
+COMMENT='a' # it's "b
+EQUALS=a=b==
+EMPTY=''
+"""
+
+
+def test_quotes_and_comments_are_read_as_a_shell_reads_them(tmp_path):
+    found = read(tmp_path, SHELL_TEXT.encode())
+    dump = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
+    shell = ["bash", "-aec", '. ./.env; exec "$@"', "bash", *dump]
+    expected = json.loads(subprocess.check_output(shell, cwd=tmp_path, env={}))
+    assert (len(found), found["TWO"]) == (14, "a\\\\b")
+    assert found == {name: expected[name] for name in found}
+
+
+@given(st.text("a \\'\"$`#=\nnt\u00e9"))
+def test_whatever_is_quoted_for_a_shell_comes_back(tmp_path, value):
+    assert read(tmp_path, f"A={shlex.quote(value)}\nB=1\n".encode()) == {"A": value, "B": "1"}
+
+
+@pytest.mark.parametrize(
+    "value", [r"C:\new\\dir", '{"a": "b"}', "$A ${B} $(c)", "-Da=1 b=2", "it's"]
+)
+def test_a_value_without_quotes_is_taken_as_it_stands(tmp_path, value):
+    assert read(tmp_path, f"A={value} # note\n".encode()) == {"A": value}
 
 
 def test_files_that_were_joined_keep_no_byte_order_mark(tmp_path):
