@@ -11,6 +11,7 @@ from pinfold.sdk.backends.blocking import BlockingBackend, finish
 from pinfold.sdk.backends.contract import Request
 from pinfold.sdk.backends.http1 import BadResponseError, IncomingResponse, send_request
 from pinfold.sdk.backends.origin import Origin, tls_context
+from pinfold.sdk.backends.watched_socket import WatchedSocket
 from tests.sdk.relay import answer
 from tests.support.network import Authority
 
@@ -23,7 +24,7 @@ def read(sent):
     with ours:
         with theirs:
             theirs.sendall(sent)
-        with contextlib.closing(IncomingResponse(ours)) as response:
+        with contextlib.closing(IncomingResponse(WatchedSocket(ours, None, None))) as response:
             return b"".join(iter(lambda: response.read_some(2), b"")), response.keeps_alive
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 DEFAULT_HOME = Path("/var/lib/pinfold")
 
@@ -39,14 +40,39 @@ def token_path(home: Path, uid: int) -> Path:
     return home / "tokens" / str(uid)
 
 
+class ProcessState(NamedTuple):
+    """What `/proc/PID/stat` says of a live process. Times are in clock ticks."""
+
+    letter: bytes
+    processor_time: int
+    started_at: int
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.letter in (b"T", b"t")
+
+    def has_worked_since(self, before: "ProcessState | None") -> bool:
+        """Waiting for a processor or for a disk counts as work."""
+        computed = before is not None and self.processor_time > before.processor_time
+        return computed or self.letter in (b"R", b"D")
+
+
+def process_state(pid: int) -> ProcessState | None:
+    try:
+        letter, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    state = ProcessState(letter, int(fields[10]) + int(fields[11]), int(fields[18]))
+    return None if letter in (b"Z", b"X") else state
+
+
 def process_identity(pid: int) -> str | None:
     """What tells a live process from any other that had or will have its pid."""
     try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return None
-    return None if state in (b"Z", b"X") else f"{boot}:{int(fields[18])}"
+    return f"{boot}:{state.started_at}" if (state := process_state(pid)) else None
 
 
 @dataclass(frozen=True, slots=True)

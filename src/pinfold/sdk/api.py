@@ -22,9 +22,12 @@ from pinfold.sdk.backends.contract import (
     Request,
     Response,
     SilenceError,
+    UnresponsiveError,
+    Watch,
 )
 from pinfold.sdk.client import Client
 from pinfold.sdk.values import Json, present
+from pinfold.sdk.watchdog import Watchdog
 
 ANSWER_TIMEOUT_SECONDS = 300.0
 MAX_JSON_BYTES = 64 * MIB
@@ -166,14 +169,18 @@ class Api:
             origin, token = self.client._endpoint()
         except UnavailableError as error:
             return self._if_restarting(error)
+        watchdog = Watchdog(origin, self.client._home, patience=self.client._retry_seconds)
         try:
-            response = await self.backend.send(origin, _request(call, token))
+            response = await self.backend.send(origin, _request(call, token, watchdog))
             self.client._has_answered = True
             if response.status < 300:
                 return response
             body = await _read(response, _MAX_ERROR_BYTES)
         except ConnectError as error:
             return self._if_restarting(UnavailableError(f"Cannot reach {origin}: {error}."))
+        except UnresponsiveError as error:
+            doubt = "" if _repeatable(call) else " The call may still take effect."
+            raise UnavailableError(f"{error}{doubt}", code=NO_ANSWER) from error
         except SilenceError as error:
             raise UnavailableError(f"{origin} did not answer in time.", code=NO_ANSWER) from error
         except LinkError as error:
@@ -206,6 +213,8 @@ async def read_body(response: Response) -> AsyncGenerator[bytes, None]:
 
 
 def connection_lost(error: LinkError) -> UnavailableError:
+    if isinstance(error, UnresponsiveError):
+        return UnavailableError(f"{error} The call may have taken effect.", code=CONNECTION_LOST)
     return UnavailableError(
         f"Lost the connection to the server ({error}). The call may have taken effect.",
         code=CONNECTION_LOST,
@@ -228,7 +237,7 @@ def _repeatable(call: Call) -> bool:
     return call.idempotent or call.method == "GET"
 
 
-def _request(call: Call, token: str) -> Request:
+def _request(call: Call, token: str, watch: Watch) -> Request:
     headers = {"Authorization": f"Bearer {token}", "Accept": call.accept, "User-Agent": "pinfold"}
     body: bytes | Iterator[bytes] | None = None
     if isinstance(call.body, Upload):
@@ -240,7 +249,7 @@ def _request(call: Call, token: str) -> Request:
         for name, value in present(**call.query or {}).items()
     }
     target = f"{call.path}?{urlencode(query, errors='surrogateescape')}" if query else call.path
-    return Request(call.method, target, headers, body, call.timeout)
+    return Request(call.method, target, headers, body, call.timeout, watch)
 
 
 async def _read(response: Response, limit: int) -> bytearray:

@@ -25,6 +25,10 @@ from pinfold.model.home import (
     marker_path,
     setting_variables,
 )
+from pinfold.sdk.api import NO_ANSWER
+from pinfold.sdk.backends.contract import TICK_SECONDS, UnresponsiveError
+from pinfold.sdk.backends.origin import Origin
+from pinfold.sdk.watchdog import Watchdog, check_health
 
 ALREADY_SERVED = 75
 """The exit code of `pinfold serve` when another server has the home."""
@@ -89,25 +93,54 @@ def start_server(home: Path) -> RunningServer:
     return server
 
 
+def require_answer(home: Path, server: RunningServer) -> None:
+    """A process that exists may be suspended, or stuck."""
+    origin = Origin.parse(server.url)
+    try:
+        check_health(origin, Watchdog(origin, home))
+    except UnresponsiveError as error:
+        raise UnavailableError(str(error), code=NO_ANSWER) from None
+
+
 def stop_server(home: Path, signal_number: int) -> bool:
     """As root. Returns once it has exited; False if none was running."""
-    if server := find_server(home):
-        _end(home, server, signal_number)
+    server = find_server(home)
+    if server and not _end(home, server, signal_number) and signal_number != signal.SIGTERM:
+        _end(home, start_server(home), signal_number)  # It died with the sandboxes unsaved.
     if service.is_service(home):
         service.stop_service(home)  # It may be starting one, or about to.
     return server is not None
 
 
-def _end(home: Path, server: RunningServer, signal_number: int) -> None:
+def _end(home: Path, server: RunningServer, signal_number: int) -> bool:
+    """False if it had to be killed, which is safe: the next one mends what was cut off."""
     with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(server.pid)) as held:
         # Looked up again once it is held, in case the pid has gone to a stranger.
-        if find_server(home) == server:
-            signal.pidfd_send_signal(held.fileno(), signal_number)
-            if not select.select([held], [], [], _STOP_TIMEOUT_S)[0]:
-                raise UnavailableError(
-                    f"The server has not stopped in {_STOP_TIMEOUT_S} s. `kill -9 {server.pid}` "
-                    "is safe: the next one mends what was cut off."
-                )
+        if find_server(home) != server:
+            return True
+        for number in (signal_number, signal.SIGCONT):  # A suspended process handles nothing.
+            signal.pidfd_send_signal(held.fileno(), number)
+        try:
+            # One that has heard refuses connections, and then may take its time.
+            _await_exit(held.fileno(), server, Watchdog(Origin.parse(server.url), home))
+        except UnresponsiveError:
+            complain("The server does not answer, so it is killed. Its sandboxes are not.")
+            signal.pidfd_send_signal(held.fileno(), signal.SIGKILL)
+            _await_exit(held.fileno(), server, None)
+            return False
+    return True
+
+
+def _await_exit(pidfd: int, server: RunningServer, watchdog: Watchdog | None) -> None:
+    deadline = time.monotonic() + _STOP_TIMEOUT_S
+    while not select.select([pidfd], [], [], TICK_SECONDS)[0]:
+        if time.monotonic() > deadline:
+            raise UnavailableError(
+                f"The server has not stopped in {_STOP_TIMEOUT_S} s. `kill -9 {server.pid}` "
+                "is safe: the next one mends what was cut off."
+            )
+        if watchdog:
+            watchdog.tick()
 
 
 def _server_environment() -> dict[str, str]:

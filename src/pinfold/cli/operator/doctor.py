@@ -11,6 +11,7 @@ from pinfold.model.checks import Check
 from pinfold.model.errors import PinfoldError
 from pinfold.model.home import find_server
 from pinfold.model.images import BUILTIN_IMAGES
+from pinfold.sdk.api import NO_ANSWER
 from pinfold.sdk.engines import EngineInfo
 
 
@@ -123,7 +124,11 @@ def _connection() -> Iterator[Check]:
         yield from map(_microvm, (e for e in Engines.list(client=client) if e.name == "microvm"))
     except PinfoldError as error:
         fix = "Check PINFOLD_URL, PINFOLD_TOKEN and `pinfold context ls`, or run setup."
-        yield Check("server", error.message, fix)
+        problem = error.message
+        if error.code == NO_ANSWER and ". " in problem:
+            problem, _, fix = problem.partition(". ")
+            problem += "."
+        yield Check("server", problem, fix)
         return
     if missing := [name for name in BUILTIN_IMAGES if name not in names]:
         yield Check("images", f"Not built: {', '.join(missing)}.", "Run `pinfold setup`.")

@@ -31,6 +31,7 @@ from pinfold.sdk.backends.contract import (
 )
 from pinfold.sdk.backends.http1 import BadResponseError, IncomingResponse, send_request
 from pinfold.sdk.backends.origin import SOCKET_OPTIONS, Origin, connect_failure, tls_context
+from pinfold.sdk.backends.watched_socket import WatchedSocket
 
 T = TypeVar("T")
 
@@ -126,17 +127,17 @@ class _Response:
 
 
 def _exchange(connection: socket.socket, request: Request) -> IncomingResponse:
-    connection.settimeout(request.timeout)
+    watched = WatchedSocket(connection, request.timeout, request.watch)
     body = _tag_errors(request.body) if isinstance(request.body, Iterator) else request.body
     try:
         try:
-            send_request(connection, request.method, request.target, request.headers, body)
+            send_request(watched, request.method, request.target, request.headers, body)
         except OSError as error:
             # A server that refuses a request may hang up on its body, and still have said why.
             # TLS has errors of its own for that.
             if isinstance(error, TimeoutError):
                 raise
-        return IncomingResponse(connection)
+        return IncomingResponse(watched)
     except (OSError, BadResponseError) as error:
         raise _link_error(error) from error
     except _BodyError as tagged:
@@ -183,12 +184,14 @@ def _connect(origin: Origin, proxy: SplitResult | None) -> socket.socket:
 
 def _open_tunnel(connection: socket.socket, origin: Origin, proxy: SplitResult) -> None:
     target = f"{origin.bracketed_host}:{origin.port}"
-    send_request(connection, "CONNECT", target, {"Host": target, **_proxy_headers(proxy)}, None)
+    watched = WatchedSocket(connection, CONNECT_TIMEOUT_SECONDS, None)
+    send_request(watched, "CONNECT", target, {"Host": target, **_proxy_headers(proxy)}, None)
     try:
-        response = IncomingResponse(connection)
+        response = IncomingResponse(watched)
     except BadResponseError:
         raise ConnectError("the proxy's answer is not HTTP") from None
     response.close()
+    connection.settimeout(CONNECT_TIMEOUT_SECONDS)
     if response.status >= 300:
         raise ConnectError(f"the proxy answered with status {response.status}")
 

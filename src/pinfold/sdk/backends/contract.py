@@ -9,6 +9,7 @@ from pinfold.sdk.backends.origin import Origin
 T = TypeVar("T")
 
 CONNECT_TIMEOUT_SECONDS = 10.0
+TICK_SECONDS = 1.0
 MAX_IDLE_CONNECTIONS = 16
 MAX_IDLE_SECONDS = 2.0
 """Well under any server's keep-alive, so that a request never races with the server's close."""
@@ -26,6 +27,19 @@ class SilenceError(LinkError):
     """The server sent nothing for as long as the request allowed."""
 
 
+class UnresponsiveError(SilenceError):
+    """The server answers nothing at all. The text is a whole message for the user."""
+
+
+class Watch(Protocol):
+    """Is told how a request fares, and ends one whose server has stopped answering."""
+
+    def note_progress(self, *, answered: bool) -> None: ...
+
+    def tick(self) -> None:
+        """After each TICK_SECONDS of waiting. May raise `UnresponsiveError`."""
+
+
 class Request(NamedTuple):
     method: str
     target: str
@@ -34,6 +48,7 @@ class Request(NamedTuple):
     """An iterator may block on the disk. What it raises reaches the caller unchanged."""
     timeout: float | None
     """The longest silence, in seconds."""
+    watch: Watch | None = None
 
 
 class Response(Protocol):

@@ -3,11 +3,12 @@
 Importing `http.client`, with `email` and `ssl` behind it, takes longer than starting Python.
 """
 
+import io
 import re
-import socket
 from collections.abc import Iterator, Mapping
 
 from pinfold.model.units import KIB
+from pinfold.sdk.backends.watched_socket import WatchedSocket
 
 MAX_LINE_BYTES = 64 * KIB
 MAX_HEADERS = 100
@@ -20,7 +21,7 @@ class BadResponseError(Exception):
 
 
 def send_request(
-    connection: socket.socket,
+    connection: WatchedSocket,
     method: str,
     target: str,
     headers: Mapping[str, str],
@@ -45,7 +46,7 @@ def send_request(
     connection.sendall(ending + b"0\r\n\r\n")
 
 
-def _send(connection: socket.socket, prefix: bytes, content: bytes) -> None:
+def _send(connection: WatchedSocket, prefix: bytes, content: bytes) -> None:
     for part in (prefix, content) if len(content) > _JOINED_BYTES else (prefix + content,):
         connection.sendall(part)
 
@@ -56,10 +57,10 @@ class IncomingResponse:
     status = 0
     keeps_alive = False
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: WatchedSocket) -> None:
         self.headers: dict[str, str] = {}
         """By their names in lower case."""
-        self._stream = connection.makefile("rb")
+        self._stream = io.BufferedReader(connection)
         self._left: int | None = 0
         """Of the body or the current chunk. None if the body lasts as long as the connection."""
         self._more_chunks = self._after_chunk = False

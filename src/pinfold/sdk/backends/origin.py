@@ -63,13 +63,13 @@ class Origin(NamedTuple):
         return f"[{self.host}]" if ":" in self.host else self.host
 
     def proxy(self) -> SplitResult | None:
-        """The HTTP proxy that the environment names for this origin. Loopback never has one."""
+        """The HTTP proxy that the environment names for this origin. This machine never has one."""
         if self._is_this_machine():
             return None
         from urllib.request import getproxies, proxy_bypass
 
         url = getproxies().get(self.scheme)
-        if not url or proxy_bypass(f"{self.host}:{self.port}"):
+        if not url or proxy_bypass(f"{self.host}:{self.port}") or self._is_own_address():
             return None
         try:
             proxy = urlsplit(url if "://" in url else f"http://{url}")
@@ -89,6 +89,18 @@ class Origin(NamedTuple):
             return self.host.rstrip(".").rpartition(".")[2] == "localhost"
         address = getattr(address, "ipv4_mapped", None) or address
         return address.is_loopback or address.is_unspecified
+
+    def _is_own_address(self) -> bool:
+        """Whether the kernel would send to it from that same address. Asking sends nothing."""
+        try:
+            family, kind, _, _, address = socket.getaddrinfo(
+                self.host, self.port, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST
+            )[0]
+            with socket.socket(family, kind) as unused:
+                unused.connect(address)
+                return bool(unused.getsockname()[0] == address[0])
+        except OSError:
+            return False
 
 
 @cache

@@ -22,6 +22,7 @@ from pinfold.sdk.backends.contract import (
     SilenceError,
 )
 from pinfold.sdk.backends.origin import SOCKET_OPTIONS, Origin, connect_failure, tls_context
+from pinfold.sdk.backends.watched_task import WatchedTask
 
 T = TypeVar("T")
 
@@ -31,17 +32,18 @@ _NETWORK_ERRORS = (httpx.TransportError, ssl.SSLError)
 class SuspendingBackend:
     async def send(self, origin: Origin, request: Request) -> Response:
         timeout = httpx.Timeout(request.timeout, connect=CONNECT_TIMEOUT_SECONDS)
-        body = request.body
+        body, watched = request.body, WatchedTask(request.watch)
         outgoing = httpx.Request(
             request.method,
             f"{origin}{request.target}",
             headers=request.headers,
-            content=self._off_the_loop(body) if isinstance(body, Iterator) else body,
+            content=self._off_the_loop(body, watched) if isinstance(body, Iterator) else body,
             extensions={"timeout": timeout.as_dict()},
         )
         transport = await _transport(origin)
         try:
-            return _Response(await transport.handle_async_request(outgoing))
+            response = await watched.wait_for(transport.handle_async_request(outgoing))
+            return _Response(response, watched)
         except _NETWORK_ERRORS as error:
             raise _link_error(error) from error
 
@@ -83,13 +85,17 @@ class SuspendingBackend:
     def shielded(self) -> AbstractContextManager[object]:
         return anyio.CancelScope(shield=True)
 
-    async def _off_the_loop(self, body: Iterator[bytes]) -> AsyncIterator[bytes]:
+    async def _off_the_loop(
+        self, body: Iterator[bytes], watched: WatchedTask
+    ) -> AsyncIterator[bytes]:
         while (chunk := await self.offload(lambda: next(body, None))) is not None:
             yield chunk
+            watched.note_progress(answered=False)
 
 
 class _Response:
-    def __init__(self, response: httpx.Response) -> None:
+    def __init__(self, response: httpx.Response, watched: WatchedTask) -> None:
+        self._watched = watched
         self.status = response.status_code
         self._response = response
         self._chunks = response.aiter_raw()
@@ -100,7 +106,7 @@ class _Response:
 
     async def receive_some(self) -> bytes:
         try:
-            return await anext(self._chunks, b"")
+            return await self._watched.wait_for(anext(self._chunks, b""))
         except _NETWORK_ERRORS as error:
             raise _link_error(error) from error
 
