@@ -19,6 +19,7 @@ from pinfold.model.tokens import DEFAULT_PROJECT
 from pinfold.model.units import now_ms
 
 LOCK_NAME = "server.lock"
+ROOT_TOKEN_NAME = "setup:root"
 _MAX_TOKEN_BYTES = 4096
 
 
@@ -58,7 +59,7 @@ async def ensure_root_token(home: Path, tokens: Tokens) -> None:
         project=DEFAULT_PROJECT,
         operator=True,
         lifetime_ms=MAX_LIFETIME_MS,
-        name="setup:root",
+        name=ROOT_TOKEN_NAME,
         form="jwt",
     )
     _, token = await tokens.create(server, grant)

@@ -14,6 +14,7 @@ from pinfold.cli.engine_option import EngineName
 from pinfold.cli.operator import background, service
 from pinfold.cli.operator.logs import logs, start_logging
 from pinfold.cli.operator.privilege import become_root, can_serve
+from pinfold.model.errors import UnavailableError
 from pinfold.model.home import RunningServer, current_home, find_server, setting_variables
 
 _NOT_RUNNING = 3
@@ -31,7 +32,11 @@ def register(app: typer.Typer) -> None:
 
 def setup(
     user: Annotated[
-        str | None, typer.Option(help="Give this account the token, rather than your own.")
+        str | None, typer.Option(help="Give this account a token too, for a project of its own.")
+    ] = None,
+    project: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="With --user: this project, in place of what it has."),
     ] = None,
     rebuild_images: Annotated[
         bool, typer.Option("--rebuild-images", help="Build the images again, from fresh packages.")
@@ -51,6 +56,7 @@ def setup(
     set_up(
         current_home(),
         user,
+        project=project,
         rebuild_images=rebuild_images,
         microvm=engine == "microvm",
         as_service=as_service,
@@ -97,7 +103,9 @@ def doctor(json: options.AsJson = False) -> int:
 def start() -> None:
     """Start the server, unless it is running."""
     home = current_home()
-    if not (server := find_server(home)):
+    if server := find_server(home):
+        background.require_answer(home, server)
+    else:
         become_root(home)
         server = background.start_server(home)
     print(f"The server {_whereabouts(server)}")
@@ -141,22 +149,31 @@ def restart() -> None:
 
 
 def status(json: options.AsJson = False) -> int:
-    """Say whether the server is running. Exits with 3 if it is not."""
+    """Say whether the server is running. Exits with 3 if it is not, and 1 if it does not answer."""
     home = current_home()
     server = find_server(home)
     unit = service.unit_name(home) if service.is_service(home) else None
+    code, silence = 0 if server else _NOT_RUNNING, None
+    try:
+        if server:
+            background.require_answer(home, server)
+    except UnavailableError as error:
+        code, silence = 1, error.message
     if json:
         facts = {name: server and getattr(server, name) for name in ("pid", "url", "public_url")}
-        print_json({"running": bool(server), **facts, "home": str(home), "service": unit})
-        return 0 if server else _NOT_RUNNING
-    if server:
+        state = {"running": bool(server), "answers": not code}
+        print_json({**state, **facts, "home": str(home), "service": unit})
+        return code
+    if silence:
+        print(silence)
+    elif server:
         print(f"The server of {home} {_whereabouts(server)}")
         _mention_drift(home)
     else:
         print(f"The server of {home} is not running. `pinfold server start` starts it.")
     if unit:
         print(service.describe(home))
-    return 0 if server else _NOT_RUNNING
+    return code
 
 
 def _whereabouts(server: RunningServer) -> str:

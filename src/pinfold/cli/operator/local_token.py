@@ -1,39 +1,124 @@
-"""The operator's token that `pinfold setup` leaves for a user of the machine."""
+"""The token that `pinfold setup` leaves for an account of the machine."""
 
+import hashlib
 import pwd
+import re
 import signal
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
+
+import jwt
 
 from pinfold.cli.operator.background import start_server, stop_server
-from pinfold.control.installation import read_local_token, save_local_token
-from pinfold.model.errors import AuthenticationError
+from pinfold.control.installation import ROOT_TOKEN_NAME, read_local_token, save_local_token
+from pinfold.model.errors import AuthenticationError, NotFoundError
+from pinfold.model.tokens import DEFAULT_PROJECT
 from pinfold.sdk.client import Client
-from pinfold.sdk.tokens import Tokens
+from pinfold.sdk.tokens import TokenInfo, Tokens
 
 _MARGIN = timedelta(hours=1)
 """Within the life of root's token, which makes it."""
 
 
-def grant_local_token(home: Path, account: pwd.struct_passwd) -> str:
-    """As root. A good one is kept."""
-    if not _operator_token(home, 0):
+class Scope(NamedTuple):
+    project: str
+    operator: bool = False
+
+
+OPERATOR = Scope(DEFAULT_PROJECT, operator=True)
+
+
+def own_project(name: str) -> str:
+    """No two accounts get the same: a name that must be altered is followed by its hash."""
+    plain = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:64]
+    if plain == name:
+        return f"user/{name}"
+    return f"user/{plain}/{hashlib.sha256(name.encode(errors='surrogateescape')).hexdigest()[:16]}"
+
+
+def root_client(home: Path) -> Client:
+    """As root. Starts the server, and sees that root has an operator's token."""
+    if not ((held := _held(home, 0)) and held.operator):
         stop_server(home, signal.SIGTERM)  # A server that starts gives root another.
-    if not _operator_token(home, account.pw_uid):
-        root = _client(home, 0)
-        left = Tokens.current(client=root).expires_at - datetime.now(UTC)
-        name = f"setup:{account.pw_name}"
-        made = Tokens.create(name, operator=True, jwt=True, expires=left - _MARGIN, client=root)
-        save_local_token(home, account.pw_uid, made.secret)
+    return _client(home, 0)
+
+
+def grant_local_token(home: Path, account: pwd.struct_passwd, first: Scope = OPERATOR) -> str:
+    """As root. `first` is for an account that has none.
+
+    One that has a token keeps its scope, or its sandboxes would be out of its reach.
+    """
+    root = root_client(home)
+    if not _held(home, account.pw_uid):
+        if earlier := _given_to(account, root):  # Only the file is lost.
+            first = _scope_of(earlier[0])
+        elif _claimed_project(home, account) == own_project(account.pw_name):
+            first = Scope(own_project(account.pw_name))
+        _issue(home, account, first, root)
     return read_local_token(home, account.pw_uid)
+
+
+def confine_local_token(home: Path, account: pwd.struct_passwd, project: str) -> int:
+    """As root. Leave the account only an ordinary token of `project`. Counts those revoked."""
+    root, scope = root_client(home), Scope(project)
+    if not ((held := _held(home, account.pw_uid)) and _scope_of(held) == scope):
+        _issue(home, account, scope, root)
+    revoked = 0
+    # By the server's records: the file is its user's to change.
+    for token in _given_to(account, root):
+        if token.id and _scope_of(token) != scope:
+            with suppress(NotFoundError):
+                revoked += len(Tokens.revoke(token.id, client=root))
+    return revoked
+
+
+def local_scope(home: Path, account: pwd.struct_passwd) -> Scope:
+    return _scope_of(Tokens.current(client=_client(home, account.pw_uid)))
+
+
+def _issue(home: Path, account: pwd.struct_passwd, scope: Scope, root: Client) -> None:
+    made = Tokens.create(
+        _label(account),
+        project=scope.project,
+        operator=scope.operator,
+        jwt=True,
+        expires=Tokens.current(client=root).expires_at - datetime.now(UTC) - _MARGIN,
+        client=root,
+    )
+    save_local_token(home, account.pw_uid, made.secret)
+
+
+def _given_to(account: pwd.struct_passwd, root: Client) -> list[TokenInfo]:
+    """Newest first. Anyone can label a token so, but only setup does it with root's."""
+    tokens = [*Tokens.list(client=root)]
+    roots = {each.id for each in tokens if each.operator and each.name == ROOT_TOKEN_NAME}
+    labelled = [each for each in tokens if each.name == _label(account)]
+    return [each for each in labelled if each.raw["createdBy"] in roots]
+
+
+def _claimed_project(home: Path, account: pwd.struct_passwd) -> object:
+    """What a token that is no longer good says that it was for. Its user could have written it."""
+    with suppress(jwt.PyJWTError):
+        text = read_local_token(home, account.pw_uid)
+        return jwt.decode(text, options={"verify_signature": False}).get("project_id")
+    return None
+
+
+def _label(account: pwd.struct_passwd) -> str:
+    return f"setup:{account.pw_name}"
+
+
+def _scope_of(token: TokenInfo) -> Scope:
+    return Scope(token.project, token.operator)
 
 
 def _client(home: Path, uid: int) -> Client:
     return Client(url=start_server(home).url, token=read_local_token(home, uid) or "absent")
 
 
-def _operator_token(home: Path, uid: int) -> bool:
+def _held(home: Path, uid: int) -> TokenInfo | None:
     with suppress(AuthenticationError):
-        return Tokens.current(client=_client(home, uid)).operator
-    return False
+        return Tokens.current(client=_client(home, uid))
+    return None

@@ -2,8 +2,10 @@
 
 import os
 import pwd
+import re
+import shlex
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,7 +14,14 @@ from pinfold.cli.display import printable, progress
 from pinfold.cli.operator import service
 from pinfold.cli.operator.background import start_server, stop_server
 from pinfold.cli.operator.drift import replacing_server
-from pinfold.cli.operator.local_token import grant_local_token
+from pinfold.cli.operator.local_token import (
+    Scope,
+    confine_local_token,
+    grant_local_token,
+    local_scope,
+    own_project,
+    root_client,
+)
 from pinfold.cli.operator.surroundings import describe, look_around, with_exceptions
 from pinfold.control.home import prepare_home
 from pinfold.control.surroundings import load_surroundings, save_surroundings
@@ -21,6 +30,7 @@ from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.home import find_server
 from pinfold.model.network import Surroundings
 from pinfold.model.presets import REGISTRIES
+from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN
 from pinfold.sdk.api import CONNECTION_LOST, Call
 from pinfold.sdk.backends.blocking import finish
 from pinfold.sdk.client import Client
@@ -30,9 +40,16 @@ from pinfold.sdk.network import Network
 
 
 def set_up(
-    home: Path, user: str | None, *, rebuild_images: bool, microvm: bool, as_service: bool
+    home: Path,
+    user: str | None,
+    *,
+    project: str | None,
+    rebuild_images: bool,
+    microvm: bool,
+    as_service: bool,
 ) -> None:
-    account = _account(user)
+    installer, other = _account(None), _account(user) if user is not None else None
+    _check_project(project, other)
     if as_service:
         service.require_systemd()
     require_sandbox_support()
@@ -41,18 +58,19 @@ def set_up(
         prepare_home(home)
         if as_service or service.is_service(home):
             _hand_to_systemd(home, enable=as_service)
-        found, warnings = look_around(Path(account.pw_dir))
+        # Never the other account's settings, with which it could steer every project's sandboxes.
+        found, warnings = look_around(Path(installer.pw_dir))
         # Until the registries have been looked up again, below, what was opened for them stays.
         earlier = load_surroundings(home).exceptions
         _adopt(home, replace(found, exceptions=tuple(dict.fromkeys(earlier + found.exceptions))))
-        token = grant_local_token(home, account)
-        client = Client(url=start_server(home).url, token=token)
+        grants = [*_grant_tokens(home, installer, other, project)]
+        client = root_client(home)
         images = _build_images(client, report, rebuild=rebuild_images)
         report("Looking up the package registries")
         found = with_exceptions(found, _registries(client, found))
         _adopt(home, found)
         server = start_server(home)
-        client, notes = Client(url=server.url, token=token), []
+        client, notes = root_client(home), []
         if microvm or any(e.default and e.name == "microvm" for e in Engines.list(client=client)):
             engine = Engines.prepare_microvm(
                 rebuild=rebuild_images, probe=True, progress=report, client=client
@@ -66,7 +84,40 @@ def set_up(
         print(f"From other machines: pinfold login {server.public_url}")
     if service.is_service(home):
         print(service.describe(home))
-    print(f"{account.pw_name} has a token, and needs no root to use it: pinfold run -- node -v")
+    for line in grants:
+        print(printable(line))
+
+
+def _check_project(project: str | None, account: pwd.struct_passwd | None) -> None:
+    if project is None:
+        return
+    if account is None or account.pw_uid == 0:
+        raise InvalidRequestError("--project: also give --user, with an account other than root.")
+    if not re.fullmatch(PROJECT_PATTERN, project):
+        raise InvalidRequestError(f"--project: {PROJECT_ADVICE}.")
+
+
+def _grant_tokens(
+    home: Path, installer: pwd.struct_passwd, other: pwd.struct_passwd | None, project: str | None
+) -> Iterator[str]:
+    """Whoever runs this is root, and so an operator. Yields what to tell them."""
+    if other and project:
+        if revoked := confine_local_token(home, other, project):
+            yield f"Revoked {other.pw_name}'s earlier token and those from it, {revoked} in all."
+    elif other:
+        grant_local_token(home, other, Scope(own_project(other.pw_name)))
+    grant_local_token(home, installer)
+    account = other or installer
+    name, scope = account.pw_name, local_scope(home, account)
+    if other and scope.operator and other.pw_uid not in (0, installer.pw_uid):
+        step = shlex.join(["pinfold", "setup", "--user", name, "--project", own_project(name)])
+        yield (
+            f"{name} keeps its operator's token, since it may have work in the shared project "
+            f"{scope.project}. Once it has exported that, confine it with: {step}"
+        )
+    else:
+        kind = "an operator's token" if scope.operator else f"a token for project {scope.project}"
+        yield f"{name} has {kind}, and needs no root to use it: pinfold run -- node -v"
 
 
 def _hand_to_systemd(home: Path, *, enable: bool) -> None:
@@ -93,10 +144,14 @@ def _registries(client: Client, found: Surroundings) -> list[tuple[str, int]]:
 
 
 def _account(user: str | None) -> pwd.struct_passwd:
+    """With no name, the one that used sudo."""
+    source, name = (
+        ("SUDO_UID", os.environ.get("SUDO_UID", "0")) if user is None else ("--user", user)
+    )
     try:
-        return pwd.getpwnam(user) if user else pwd.getpwuid(int(os.environ.get("SUDO_UID", 0)))
+        return pwd.getpwuid(int(name)) if user is None else pwd.getpwnam(name)
     except (KeyError, ValueError):
-        raise InvalidRequestError(f"--user: this machine has no account {user!r}.") from None
+        raise InvalidRequestError(f"{source}: this machine has no account {name!r}.") from None
 
 
 def _build_images(client: Client, report: Callable[[str], None], *, rebuild: bool) -> list[str]:
