@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.api import EXTRAS
+from tests.support.api import EXTRAS, Api
 from tests.support.server import eventually
 
 INSIDE = Path(__file__).with_name("inside.js").read_text()
@@ -105,6 +105,23 @@ def test_a_url_lasts_through_stops_and_restarts_and_goes_with_its_port(start_ser
     box.delete()
     with pytest.raises(httpx.TransportError):
         httpx.get(url, trust_env=False, verify=False)
+
+
+def test_what_is_open_to_a_private_preview_ends_with_its_token(server, create):
+    box = create(image="default", ports=[3000], privatePreviews=True)
+    url, maker = serve(box).replace("http", "ws"), Api(server.url, server.mint(sandbox=box.name))
+
+    def opened_by(api):
+        token = api.post(f"{EXTRAS}/sandboxes/{box.name}/preview-token")["token"]
+        return connect(url, proxy=None, additional_headers={"X-Pinfold-Preview-Token": token})
+
+    with opened_by(server.api) as kept, opened_by(maker) as doomed:
+        assert kept.recv(30) == doomed.recv(30)
+        server.api.delete(f"{EXTRAS}/tokens/{maker.get(f'{EXTRAS}/whoami')['token']['id']}")
+        with pytest.raises(ConnectionClosed):
+            doomed.recv(15)
+        kept.send("ping")
+        assert kept.recv(30) == "ping"
 
 
 def test_a_private_preview_needs_its_own_current_token_and_never_shows_it_inside(create, site):

@@ -17,14 +17,17 @@ from pinfold.control.live import LiveSession
 from pinfold.control.plane import ControlPlane
 from pinfold.control.previews import Preview
 from pinfold.model.errors import PinfoldError
+from pinfold.model.records import Sandbox
 from pinfold.model.units import KIB
-from pinfold.server.previews.admission import PageError, admit
+from pinfold.server.previews.admission import Headers, PageError, admit
 
 MAX_REQUESTS = 512
 """At once, for one sandbox: half its channels, so that visitors cannot lock its owner out."""
 MAX_HEAD_BYTES = 64 * KIB
 IDLE_S = 75
 _CHUNK_BYTES = 256 * KIB
+_RECHECK_PRIVATE_S = 1
+_RECHECK_PUBLIC_S = 10
 
 
 class _Side:
@@ -122,8 +125,7 @@ class Proxy:
         sandbox = preview and self._plane.sandboxes.by_id(preview.sandbox_id)
         if not preview or not sandbox:
             raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
-        raw = request.headers.raw_items()
-        headers = admit(self._plane, sandbox, request.target, raw, secure=self._secure)
+        headers = self._admit(sandbox, request)
         if self._ends_tls:
             # As a proxy in front would say, so that the site's own links come out as https.
             headers = [each for each in headers if each[0].lower() != b"x-forwarded-proto"]
@@ -135,11 +137,28 @@ class Proxy:
         onward = h11.Request(method=request.method, target=request.target, headers=headers)
         async with self._connected(live, preview.port) as inside:
             try:
-                await _relay(onward, visitor, inside)
+                await _first_of(_relay(onward, visitor, inside), self._recheck(sandbox, request))
             except (PinfoldError, h11.ProtocolError):
                 trouble = f"What listens on port {preview.port} hung up, or does not speak HTTP."
                 raise PageError(502, "No answer", trouble) from None
         return visitor.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
+
+    async def _recheck(self, sandbox: Sandbox, request: h11.Request) -> None:
+        """Raises once the visitor would be refused, so that a stream ends with its token."""
+        while True:
+            is_private = sandbox.config.private_previews
+            await asyncio.sleep(_RECHECK_PRIVATE_S if is_private else _RECHECK_PUBLIC_S)
+            # The catalog is read only if it may say otherwise.
+            with contextlib.suppress(PageError):
+                if is_private:
+                    self._admit(sandbox, request)
+                    continue
+            sandbox = self._plane.sandboxes.by_id(sandbox.id) or sandbox
+            self._admit(sandbox, request)
+
+    def _admit(self, sandbox: Sandbox, request: h11.Request) -> Headers:
+        raw = request.headers.raw_items()
+        return admit(self._plane, sandbox, request.target, raw, secure=self._secure)
 
     @contextlib.asynccontextmanager
     async def _connected(self, live: LiveSession, port: int) -> AsyncIterator[_Side]:
