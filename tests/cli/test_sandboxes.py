@@ -88,5 +88,5 @@ def test_exec_imports_nothing_slow(cli, sandbox):
     with_options = set(cli("exec", "-ni", sandbox, "--", "true").stderr.decode().split())
     plain = set(cli("exec", "-e", "A=b", sandbox, "--", "true").stderr.decode().split())
     assert {"typer", "pinfold.sdk.sandbox"} <= with_options - plain
-    slow = {"rich", "httpx", "asyncio", "tarfile", "dotenv", "ssl", "http.client", "pinfold.host"}
+    slow = {"rich", "httpx", "asyncio", "tarfile", "ssl", "http.client", "pinfold.host"}
     assert not (with_options | plain) & slow

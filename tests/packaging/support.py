@@ -22,7 +22,6 @@ BASE_INSTALL = {
     "pydantic": "pydantic",
     "pydantic-core": "pydantic_core",
     "pygments": "pygments",
-    "python-dotenv": "dotenv",
     "rich": "rich",
     "shellingham": "shellingham",
     "typer": "typer",
