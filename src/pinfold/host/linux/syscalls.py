@@ -49,6 +49,7 @@ CAP_SETFCAP = 31
 _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _OPEN_TREE_CLONE = 1
+_MOUNT_ATTR_ATIME = 0x70
 _FSOPEN_CLOEXEC = _FSMOUNT_CLOEXEC = 1
 _FSCONFIG_SET_STRING = 1
 _FSCONFIG_CMD_CREATE = 6
@@ -140,7 +141,9 @@ def fsmount(kind: str, options: Mapping[str, str], attributes: int) -> int:
 
 def mount_setattr(tree: int, attributes: int) -> None:
     """Set MOUNT_ATTR_ flags on a detached mount, and cut it off from its source's propagation."""
-    mount_attr = (ctypes.c_uint64 * 4)(attributes, 0, MS_PRIVATE, 0)
+    # The ways of keeping access times are values of one field, which must be cleared to be set.
+    cleared = _MOUNT_ATTR_ATIME if attributes & MOUNT_ATTR_NOATIME else 0
+    mount_attr = (ctypes.c_uint64 * 4)(attributes, cleared, MS_PRIVATE, 0)
     arguments = tree, b"", _AT_EMPTY_PATH, mount_attr, ctypes.sizeof(mount_attr)
     _call("mount_setattr", *arguments, number=_SYS_MOUNT_SETATTR)
 
