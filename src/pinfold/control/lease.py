@@ -30,13 +30,16 @@ class Lease:
         self._needs: dict[object, Callable[[], Need]] = {}
         self._promised_until = -math.inf
 
+    def promise(self, need: Need) -> None:
+        self._promised_until = max(self._promised_until, time.monotonic() + need.seconds)
+
     def hold(self, need: Callable[[], Need]) -> Callable[[], None]:
         """Take `need` into account, and return what ends that. Its last answer still holds."""
         self._needs[key := object()] = need
 
         def release() -> None:
             if self._needs.pop(key, None):
-                self._promised_until = max(self._promised_until, time.monotonic() + need().seconds)
+                self.promise(need())
 
         return release
 

@@ -109,6 +109,10 @@ class LiveSession:
                 return await self._start(record, program)
             return self._commands.get(earlier.id) or self._history.reopen(earlier)
 
+    def keep_alive_briefly(self) -> None:
+        """Have a default timeout wait for a command that is about to start and keep it alive."""
+        self.lease.promise(self._need(0))
+
     async def dial(self, port: int) -> Tunnel:
         """A connection to a port on the sandbox's loopback. Close it."""
         return Tunnel(await self._guest.dial(port))
@@ -210,10 +214,13 @@ class LiveSession:
         self._start_pump(self._pump(command, channel, release))
 
     def _need_of(self, command: CommandHandle) -> Need:
+        return self._need(0 if command.record.keeps_alive else command.spool.holds.unawaited_for_s())
+
+    def _need(self, idle_s: float) -> Need:
+        """Return what the session needs if a command last kept it alive `idle_s` ago."""
         if not self.record.timeout_is_default:
             return Need(0)
         margin_s = min(MARGIN_S, self._context.settings.defaults.timeout / 2000)
-        idle_s = 0 if command.record.keeps_alive else command.spool.holds.unawaited_for_s()
         return Need(margin_s - idle_s, 0 if idle_s else margin_s)
 
     def _start_pump(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

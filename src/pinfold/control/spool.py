@@ -139,14 +139,13 @@ class Spool:
         It is dropped only if the disk refuses it as the command is being ended. Readers are told.
         """
         size = sum(len(output.data) for output in outputs)
-        if size > self.segment_bytes and (half := len(outputs) // 2):
-            await self.append(outputs[:half])
-            await self.append(outputs[half:])
-            return
         parts = _as_records(outputs)
-        file_bytes = sum(map(len, parts))
         while True:
-            if self._make_room(file_bytes) or self._never_waits:
+            if size > self.segment_bytes and (half := len(outputs) // 2):
+                await self.append(outputs[:half])
+                await self.append(outputs[half:])
+                return
+            if self._make_room(sum(map(len, parts))) or self._never_waits:
                 written = self._write(parts, new_segment=self._needs_segment())
                 if written or self.hurried:
                     break
@@ -289,12 +288,12 @@ class SpoolReader:
 
     @property
     def at_end(self) -> bool:
-        return self._spool.finished and self.cursor >= self._spool.cursor
+        """Whether it has read up to the command's exit."""
+        return self._spool.exit_cursor is not None and self.cursor >= self._spool.exit_cursor
 
     async def wait(self, timeout: float) -> None:
-        """Wait until there is more to read, the output has ended, or `timeout` seconds pass."""
-        spool = self._spool
-        await spool.until(lambda: self.cursor < spool.cursor or spool.finished, timeout)
+        """Wait until there is more to read, the command has exited, or `timeout` seconds pass."""
+        await self._spool.until(lambda: self.cursor < self._spool.cursor or self.at_end, timeout)
 
     def read(self, most: int, *, end: int | None = None) -> list[Chunk | Dropped]:
         """Return up to `most` bytes of what lies before `end`; nothing only if there is none."""

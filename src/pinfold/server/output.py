@@ -282,10 +282,7 @@ class _Reading:
             if confirm:
                 reader.close(unconfirmed=True)
             return form.command(record, reader.cursor, confirm=confirm)
-        exited = (
-            exit_cursor := self._spool.exit_cursor
-        ) is not None and reader.cursor >= exit_cursor
-        ending = form.last_words(record) if exited else b""
+        ending = form.last_words(record) if reader.at_end else b""
         return ending + (form.command(record, reader.cursor) if closing_record else b"")
 
     def _should_ask(self) -> bool:

@@ -96,6 +96,8 @@ async def run_command(
         keeps_alive=follower.keeps_alive and bool(body.timeout),
     )
     actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
+    if follower.keeps_alive and (body.wait or body.timeout):
+        actor.session.keep_alive_briefly()
     if not body.wait:
         return answer(command=present.command((await actor.run(request)).record))
     # First, since a refusal must mean that nothing has started.
