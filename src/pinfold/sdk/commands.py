@@ -87,7 +87,8 @@ class AsyncCommand:
             except UnavailableError as error:
                 if error.code != NO_ANSWER:
                     raise
-                if (await self.refresh()).exit_code is None:
+                is_over = deadline is not None and time.monotonic() >= deadline
+                if (await self.refresh()).exit_code is None and is_over:
                     raise TimeoutError(f"Command {self.id} is still running.") from None
         self._raise_if_interrupted()
         return self._info.exit_code
