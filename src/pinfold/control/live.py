@@ -214,7 +214,9 @@ class LiveSession:
         self._start_pump(self._pump(command, channel, release))
 
     def _need_of(self, command: CommandHandle) -> Need:
-        return self._need(0 if command.record.keeps_alive else command.spool.holds.unawaited_for_s())
+        return self._need(
+            0 if command.record.keeps_alive else command.spool.holds.unawaited_for_s()
+        )
 
     def _need(self, idle_s: float) -> Need:
         """Return what the session needs if a command last kept it alive `idle_s` ago."""

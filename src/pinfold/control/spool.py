@@ -57,7 +57,8 @@ class Dropped(NamedTuple):
 @dataclass(slots=True)
 class _Segment:
     start: int
-    file_bytes: int
+    path: Path
+    file_bytes: int = 0
 
 
 class Spool:
@@ -96,7 +97,8 @@ class Spool:
         with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
             for entry in entries:
                 if entry.name.isdecimal():
-                    spool._segments.append(_Segment(int(entry.name), entry.stat().st_size))
+                    size = entry.stat().st_size
+                    spool._segments.append(_Segment(int(entry.name), Path(entry.path), size))
                 elif entry.name == CHECKPOINT:
                     spool.checkpoint_bytes = entry.stat().st_size
                 spool.lingered |= entry.name == _LINGERED
@@ -124,7 +126,7 @@ class Spool:
     def written_at(self) -> int | None:
         """When the latest output came, in milliseconds."""
         with contextlib.suppress(IndexError, FileNotFoundError):
-            return self._path(self._segments[-1]).stat().st_mtime_ns // 1_000_000
+            return self._segments[-1].path.stat().st_mtime_ns // 1_000_000
         return None
 
     async def until(self, ready: Callable[[], bool], timeout: float = math.inf) -> None:
@@ -195,7 +197,7 @@ class Spool:
             marker = _RECORD.pack(Stream.STDOUT, 0, self.attach_offset)
             if not self._write([marker], new_segment=True):
                 return False
-        self._path(self._segments.pop(index)).unlink(missing_ok=True)
+        self._segments.pop(index).path.unlink(missing_ok=True)
         self._file_bytes -= segment.file_bytes
         return True
 
@@ -231,12 +233,15 @@ class Spool:
         """Return False if the disk refuses. Trying again overwrites any part that it took."""
         if self._segments and self._segments[-1].start == self.cursor:
             new_segment = False
-        segment = _Segment(self.cursor, 0) if new_segment else self._segments[-1]
+        if new_segment:
+            segment = _Segment(self.cursor, self.directory / str(self.cursor))
+        else:
+            segment = self._segments[-1]
         size = sum(map(len, parts))
         try:
             if new_segment:
                 self.directory.mkdir(parents=True, exist_ok=True)
-            with closing_fd(os.open(self._path(segment), os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+            with closing_fd(os.open(segment.path, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
                 if os.pwritev(fd, parts, segment.file_bytes) < size:
                     raise OSError("only a part was written")
         except OSError as error:
@@ -255,7 +260,7 @@ class Spool:
         while self._segments:
             last = self._segments[-1]
             self.cursor, last.file_bytes = last.start, 0
-            block = self._path(last).read_bytes()
+            block = last.path.read_bytes()
             for _, length, end in _headers(block):
                 if last.file_bytes + _RECORD.size + length <= len(block):
                     self.cursor += length
@@ -263,16 +268,13 @@ class Spool:
                     last.file_bytes += _RECORD.size + length
             if last.file_bytes:
                 return
-            self._path(self._segments.pop()).unlink()
+            self._segments.pop().path.unlink()
 
     async def _change(self, timeout: float) -> None:
         self._changed.clear()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if math.isinf(timeout) else timeout):
                 await self._changed.wait()
-
-    def _path(self, segment: _Segment) -> Path:
-        return self.directory / str(segment.start)
 
 
 class SpoolReader:
@@ -323,10 +325,9 @@ class SpoolReader:
         following = bisect.bisect_right(segments, self.cursor, key=lambda each: each.start)
         if following:
             segment = segments[following - 1]
-            path = self._spool._path(segment)
             with (
                 contextlib.suppress(FileNotFoundError),
-                closing_fd(os.open(path, os.O_RDONLY)) as fd,
+                closing_fd(os.open(segment.path, os.O_RDONLY)) as fd,
             ):
                 if (chunks := self._read_records(fd, segment, most, end)) is not None:
                     return chunks

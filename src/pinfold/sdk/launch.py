@@ -49,8 +49,10 @@ def command_body(
 async def detach(
     link: SandboxLink, body: Json, *, open_stdin: bool, key: str | None
 ) -> AsyncCommand:
-    body = present(**body, attachStdin=open_stdin, user=link.user, idempotencyKey=key)
-    call = Call("POST", f"{SESSION}/cmd", {"keepAlive": True}, body, idempotent=key is not None)
+    body = present(
+        **body, attachStdin=open_stdin, user=link.user, idempotencyKey=key, pinfoldKeepAlive=True
+    )
+    call = Call("POST", f"{SESSION}/cmd", body=body, idempotent=key is not None)
     return AsyncCommand(link.api, (await link.json(call))["command"])
 
 
@@ -76,9 +78,11 @@ async def attach(
 
 
 async def _start_streaming(link: SandboxLink, body: Json) -> AsyncOutput:
-    body = present(**body, wait=True, logs=True, user=link.user)
-    query = {"reader": (name := new_reader_name()), "keepAlive": True}
-    call = Call("POST", f"{SESSION}/cmd", query, body, accept=CONTENT_TYPE, timeout=None)
+    name = new_reader_name()
+    body = present(
+        **body, wait=True, logs=True, user=link.user, pinfoldReader=name, pinfoldKeepAlive=True
+    )
+    call = Call("POST", f"{SESSION}/cmd", body=body, accept=CONTENT_TYPE, timeout=None)
     frames = FrameReader(await link.resuming(link.api.open, call))
     try:
         _, _, payload = await frames.next()

@@ -30,7 +30,7 @@ Many = described("Commands", commands=list[shapes.Command])
 Written = described("StdinWritten", command=shapes.Command, bytes_written=int)
 Taken = described("StdinTaken", bytes_written=int)
 Cursor = Annotated[int, Field(ge=0, le=2**63)]
-Reader = Annotated[str | None, Query(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+Reader = Annotated[str | None, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 KeepAlive = Annotated[bool, Query(alias="keepAlive")]
 _STREAMS: dict[int | str, Any] = {200: {"content": {NDJSON: {}, frames.CONTENT_TYPE: {}}}}
 
@@ -53,6 +53,8 @@ class RunBody(fields.Body):
     pty: SizeBody | None = None
     wait: bool = False
     logs: bool = False
+    pinfold_reader: Reader = None
+    pinfold_keep_alive: bool = False
 
 
 class KillBody(fields.Body):
@@ -81,10 +83,8 @@ def _follower(call: CallContext, reader: str | None, keep_alive: bool) -> output
 
 
 @router.post(SESSION + "/cmd", response_model=One, responses=_STREAMS)
-async def run_command(
-    call: Call, session_id: str, body: RunBody, reader: Reader = None, keep_alive: KeepAlive = False
-) -> Response:
-    follower = _follower(call, reader, keep_alive)
+async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
+    follower = _follower(call, body.pinfold_reader, body.pinfold_keep_alive)
     request = CommandRequest(
         argv=[body.command, *(body.args or ())],
         cwd=body.cwd,
