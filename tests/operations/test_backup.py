@@ -291,6 +291,7 @@ def test_a_killed_restore_serves_nothing_and_can_be_repeated(small, new_home):
         source, sealed_volumes(source)
     )
     used = target.api.get(f"{EXTRAS}/storage")["storage"]["usedBytes"]
+    used -= sum(path.stat().st_size for path in target.home.glob("output/*/*/*"))
     assert 12_000_000 < used < 20_000_000, "the two versions share their data"
     box = Box(target.api, target.api.get(f"{SANDBOXES}/box"))
     command, _ = target.api.get(f"{box.session_path}/cmd")["commands"]

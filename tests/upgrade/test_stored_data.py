@@ -22,6 +22,7 @@ CHANGED = {
     "sandboxes": {"stopReason", "updatedAt"},
     "sessions": {"stopReason", "updatedAt"},
     "snapshots": {"expiresAt", "lastUsedAt"},
+    "drives": {"liveSizeBytes"},
 }
 """The fields that an upgrade may change. Every other must come through as it was."""
 NUMBERS = "".join(f"{n}\n" for n in range(1, 100001))

@@ -50,6 +50,7 @@ async def unpack_output(home: Path, parts: AsyncIterator[bytes]) -> None:
         with path.open("wb") as file:
             for start in range(0, member.size, PART_BYTES):
                 file.write(await take(min(PART_BYTES, member.size - start)))
+        os.utime(path, (member.mtime, member.mtime))
         await take(-member.size % _BLOCK)
     async for _ in parts:
         pass
@@ -63,8 +64,11 @@ def _pieces(directory: Path, commands: Iterable[tuple[str, str]]) -> Iterator[by
             names = sorted(os.listdir(directory / sandbox_id / command_id))
         for name in names:
             member = tarfile.TarInfo(f"{sandbox_id}/{command_id}/{name}")
-            with contextlib.suppress(FileNotFoundError):
-                content = (directory / member.name).read_bytes()
+            with (
+                contextlib.suppress(FileNotFoundError),
+                open(directory / member.name, "rb") as file,
+            ):
+                content, member.mtime = file.read(), int(os.fstat(file.fileno()).st_mtime)
                 member.size, member.mode = len(content), 0o600
                 yield member.tobuf(tarfile.USTAR_FORMAT) + content + bytes(-member.size % _BLOCK)
 
