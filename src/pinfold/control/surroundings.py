@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter
 
-from pinfold.control.vault import Vault
+from pinfold.control.vault import Vault, WrongKeyError
 from pinfold.host.linux.files import write_durably
 from pinfold.model.errors import UnavailableError
 from pinfold.model.network import Mirror, MirrorKind, Surroundings
@@ -26,6 +26,12 @@ def load_surroundings(home: Path) -> Surroundings:
         return _with_secrets(_SHAPE.validate_python(stored), Vault(home).open)
     except FileNotFoundError:
         return Surroundings()
+    except WrongKeyError:
+        raise UnavailableError(
+            f"{path} cannot be decrypted, since keys/secrets.key was lost or replaced. Put the "
+            "earlier key beside it, as keys/secrets.old.key. Or delete network.json, then run "
+            "`pinfold setup`."
+        ) from None
     except (ValueError, KeyError, TypeError):
         raise UnavailableError(f"{path} is damaged. Delete it, then run `pinfold setup`.") from None
 
