@@ -66,13 +66,29 @@ pid_t cgroup_fork(uint64_t id, struct quota quota, uint64_t cookie) {
     return cgroupfs_is_v2() ? fork_into_v2(group, cookie) : fork_into_v1(group);
 }
 
-void cgroup_signal(uint64_t id, int number) {
+/* NULL if it is gone. */
+static FILE *open_members(uint64_t id) {
     const struct group *group = find(id);
-    if (!group) return;
+    if (!group) return NULL;
     int fd = openat(cgroupfs_directory(PIDS), path_of(group, "cgroup.procs"), O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return;
+    if (fd < 0) return NULL;
     FILE *members = fdopen(fd, "r");
     if (!members) die("list a cgroup");
+    return members;
+}
+
+size_t cgroup_list(uint64_t id, pid_t *pids, size_t most) {
+    FILE *members = open_members(id);
+    if (!members) return 0;
+    size_t count = 0;
+    while (count < most && fscanf(members, "%d", &pids[count]) == 1) count++;
+    fclose(members);
+    return count;
+}
+
+void cgroup_signal(uint64_t id, int number) {
+    FILE *members = open_members(id);
+    if (!members) return;
     for (int pid; fscanf(members, "%d", &pid) == 1;)
         if (pid > 1) kill(pid, number);
     fclose(members);

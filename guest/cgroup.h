@@ -9,6 +9,8 @@
 
 /* Like fork, with the child in a new cgroup named by id. */
 pid_t cgroup_fork(uint64_t id, struct quota quota, uint64_t cookie);
+/* Its first `most` processes. Returns how many that is. */
+size_t cgroup_list(uint64_t id, pid_t *pids, size_t most);
 void cgroup_signal(uint64_t id, int number);
 /* Returns once its processes are gone, or after two seconds. Calls reap while it waits. */
 void cgroup_kill(uint64_t id, void (*reap)(void));

@@ -31,7 +31,7 @@ struct channel *channel_open(uint64_t id) {
     struct channel *channel = allocate(sizeof *channel);
     channel->next = channels;
     channel->id = id;
-    channel->child = (struct child){.input = -1, .output = {-1, -1}, .status = -1, .terminal = -1};
+    channel->child = NO_CHILD;
     channel->attached = true;
     channel_count++;
     return channels = channel;
@@ -67,7 +67,7 @@ void channel_emit(struct channel *channel, enum kind kind, const void *payload, 
     if (length) memcpy(place, payload, length);
     commit_event(channel, kind, length);
     if (kind == STARTED) channel->phase = RUNNING;
-    if (kind == FAILED || kind == EXITED) channel->phase = FINISHED;
+    if (kind == FAILED || kind == EXITED || kind == ENDED) channel->phase = FINISHED;
 }
 
 void channel_fail(struct channel *channel, enum stage stage, int error) {
@@ -186,7 +186,8 @@ static void read_stderr(void *channel) {
 void channel_watch(struct channel *channel) {
     if (channel->phase != STARTING && (channel->input.length || channel->input_ending))
         loop_watch(channel->child.input, POLLOUT, write_input, channel);
-    if (channel->phase == RUNNING && output_room(channel)) {
+    enum phase phase = channel->phase;
+    if ((phase == RUNNING || phase == SETTLING || phase == LINGERING) && output_room(channel)) {
         loop_watch(channel->child.output[0], POLLIN, read_stdout, channel);
         loop_watch(channel->child.output[1], POLLIN, read_stderr, channel);
     }

@@ -1,6 +1,7 @@
 /* A channel's bytes: its log of events going out, and its input coming in. What is behind it is in
  * command.c or dial.c. */
 #pragma once
+#include "settle.h"
 #include "spawn.h"
 #include "util.h"
 #include "wire.h"
@@ -8,8 +9,10 @@
 enum phase {
     STARTING,
     RUNNING,
-    DRAINING, /* the process has exited; what it wrote before is still being read */
-    FINISHED, /* the last event is in the log */
+    SETTLING,  /* the process has exited, and its helpers may still owe output */
+    DRAINING,  /* what was written until then is still being read */
+    LINGERING, /* the exit is in the log, and daemons hold the output */
+    FINISHED,  /* the last event is in the log */
 };
 
 /* How often the sandbox had hit its limits by some moment. */
@@ -37,7 +40,8 @@ struct channel {
     uint64_t user, started_ms, deadline_ms;
     struct pressure at_start, lately, latest; /* `lately` is one to two seconds old */
     struct exit_status exit;
-    bool reaped;
+    bool reaped, out_of_time;
+    struct settling settling;
 
     /* Connections only. */
     uint16_t port;
@@ -63,5 +67,5 @@ void channel_close_input(struct channel *channel);
 
 /* Reads output into the log if the window has room. False once nothing more is there to read. */
 bool channel_read_output(struct channel *channel, int stream);
-/* Adds its input and, while it runs, its output to the loop. */
+/* Adds its input and, unless it is draining, its output to the loop. */
 void channel_watch(struct channel *channel);

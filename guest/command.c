@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/wait.h>
+#include <termios.h>
 #include <unistd.h>
 
 #include "bind.h"
@@ -20,6 +21,7 @@
 /* A fork loop makes orphans as fast as they are reaped, and the loop has other work. */
 #define REAP_BATCH 1024
 #define PRESSURE_SAMPLE_MS 1000
+#define STOP_POLL_MS 10
 
 void commands_reap(void) {
     int status;
@@ -27,6 +29,8 @@ void commands_reap(void) {
     for (int i = 0; i < REAP_BATCH && (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0; i++) {
         stop_note_reaped(pid);
         for (struct channel *channel = channels; channel; channel = channel->next) {
+            if (channel->child.keeper == pid) channel->child.keeper = 0;
+            child_learn_pid(&channel->child);
             if (channel->child.pid != pid || channel->reaped) continue;
             int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
             channel->reaped = true;
@@ -42,7 +46,7 @@ void commands_cull(void) {
     uint64_t hog = cgroups_find_fork_hog();
     if (!hog) return;
     struct channel *channel = channel_find(hog);
-    if (channel && channel->phase != FINISHED)
+    if (channel && channel->phase < LINGERING)
         channel->exit.reason = REASON_PROCESSES;
     else
         link_send(CULLED, hog, 0, NULL, 0);
@@ -77,6 +81,7 @@ static bool is_alive(const struct channel *channel) {
 void command_signal(uint64_t id, struct signal_request request) {
     struct channel *channel = channel_find(id);
     int number = (int)request.number;
+    if (channel) child_learn_pid(&channel->child);
     if (request.scope == TO_ALL && number == SIGKILL) {
         /* A child that is still starting may not have reached its cgroup. */
         if (is_alive(channel)) kill(channel->child.pid, SIGKILL);
@@ -86,6 +91,8 @@ void command_signal(uint64_t id, struct signal_request request) {
     } else if (is_alive(channel)) {
         if (request.scope != TO_GROUP || kill(-channel->child.pid, number))
             kill(channel->child.pid, number);
+    } else if (channel && channel->phase == SETTLING && request.scope == TO_GROUP) {
+        kill(-channel->child.pid, number);
     }
 }
 
@@ -94,17 +101,23 @@ void command_resize(struct channel *channel, struct resize_request size) {
     if (channel->flags & SPAWN_PTY) ioctl(channel->child.output[0], TIOCSWINSZ, &window);
 }
 
+static void discard_output(struct channel *channel) {
+    for (int stream = 0; stream < 2; stream++) sink_adopt(&channel->child.output[stream]);
+}
+
 void command_abandon(struct channel *channel) {
     /* An applet has a half-written file to remove. */
     bool gently = channel->flags & SPAWN_APPLET;
     struct signal_request request = {gently ? SIGTERM : SIGKILL, gently ? TO_PROCESS : TO_ALL};
     if (is_alive(channel)) command_signal(channel->id, request);
+    if (channel->reaped) discard_output(channel);
     cgroup_release(channel->id);
 }
 
 static void read_status(void *subject) {
     struct channel *channel = subject;
     struct failure failure;
+    if (!child_learn_pid(&channel->child) && !channel->reaped) return;
     ssize_t length = read(channel->child.status, &failure, sizeof failure);
     if (length < 0 && !channel->reaped) return;
     close_fd(&channel->child.status);
@@ -114,16 +127,9 @@ static void read_status(void *subject) {
         channel_emit(channel, STARTED, NULL, 0);
 }
 
-/* A daemon may hold the pipes open for ever, so the command's output is what they hold now. */
-static void begin_draining(struct channel *channel) {
-    channel->phase = DRAINING;
+static void begin_settling(struct channel *channel) {
+    channel->phase = SETTLING;
     channel_close_input(channel);
-    for (int stream = 0; stream < 2; stream++) {
-        int waiting = 0;
-        ioctl(channel->child.output[stream], FIONREAD, &waiting);
-        channel->drain_left[stream] =
-            channel->flags & SPAWN_PTY ? PTY_DRAIN_BYTES : (size_t)waiting;
-    }
     if (!channel->exit.code || channel->exit.reason) return;
     /* A limit that some other command hit long ago says nothing about an ordinary failure. */
     struct pressure now = pressure_now(channel);
@@ -136,13 +142,75 @@ static void begin_draining(struct channel *channel) {
     }
 }
 
+static bool has_settled(struct channel *channel) {
+    const struct child *child = &channel->child;
+    bool held = false;
+    for (int stream = 0; stream < 2; stream++)
+        held |= child->output[stream] >= 0 && !is_hung_up(child->output[stream]);
+    if (!held || channel->out_of_time) return true;
+    /* The end of a terminal would hang up programs that are saving their work. */
+    if (child->keeper && stop_is_under_way() && cgroup_list(channel->id, (pid_t[2]){0}, 2) > 1) {
+        channel->settling.next_look_ms = now_ms() + STOP_POLL_MS;
+        return false;
+    }
+    uint64_t bytes = channel->acknowledged + channel->log.length;
+    return is_settled(&channel->settling, channel->id, child, bytes);
+}
+
+/* A daemon may hold the pipes open for ever, so the command's output is what they hold now. */
+static void begin_draining(struct channel *channel) {
+    channel->phase = DRAINING;
+    for (int stream = 0; stream < 2; stream++) {
+        int waiting = 0;
+        ioctl(channel->child.output[stream], FIONREAD, &waiting);
+        channel->drain_left[stream] =
+            channel->flags & SPAWN_PTY ? PTY_DRAIN_BYTES : (size_t)waiting;
+    }
+}
+
+static bool has_output(const struct channel *channel) {
+    return channel->child.output[0] >= 0 || channel->child.output[1] >= 0;
+}
+
+static void close_if_spent(int *fd) {
+    int waiting = 0;
+    if (*fd >= 0 && is_hung_up(*fd) && !ioctl(*fd, FIONREAD, &waiting) && !waiting) close_fd(fd);
+}
+
+/* What only writes to the terminal may go on. What reads it must not wait for ever. */
+static void end_terminal(struct child *child) {
+    struct termios modes;
+    bool by_lines = !tcgetattr(child->terminal, &modes) && modes.c_lflag & ICANON;
+    child_leave_terminal(child);
+    if (!by_lines || !write_all(child->output[0], &modes.c_cc[VEOF], 1))
+        close_fd(&child->output[0]);
+}
+
+/* Of the same user if it has one, so that no user can silence another's daemons. */
+static void make_room_to_linger(uint64_t user) {
+    struct channel *oldest = NULL;
+    size_t count = 0;
+    for (struct channel *channel = channels; channel; channel = channel->next) {
+        if (channel->phase != LINGERING) continue;
+        count++;
+        if (!oldest || oldest->user != user || channel->user == user) oldest = channel;
+    }
+    if (count < MAX_LINGERING) return;
+    discard_output(oldest);
+    channel_emit(oldest, ENDED, NULL, 0);
+}
+
 static void finish(struct channel *channel) {
-    if (!(channel->flags & SPAWN_PTY))
-        for (int stream = 0; stream < 2; stream++) sink_adopt(&channel->child.output[stream]);
-    child_close(&channel->child);
+    if (channel->flags & SPAWN_PTY) end_terminal(&channel->child);
+    for (int stream = 0; stream < 2; stream++) close_if_spent(&channel->child.output[stream]);
     cgroup_release(channel->id);
+    if (has_output(channel)) {
+        make_room_to_linger(channel->user);
+        channel->exit.flags |= EXIT_LINGERS;
+    }
     if (sandbox_is_empty()) channel->exit.flags |= EXIT_LAST;
     channel_emit(channel, EXITED, &channel->exit, sizeof channel->exit);
+    if (has_output(channel)) channel->phase = LINGERING;
 }
 
 void command_advance(struct channel *channel) {
@@ -152,6 +220,8 @@ void command_advance(struct channel *channel) {
         if (is_alive(channel)) {
             channel->exit.reason = REASON_TIMEOUT;
             command_signal(channel->id, (struct signal_request){SIGKILL, TO_ALL});
+        } else {
+            channel->out_of_time = true;
         }
     }
     if (is_alive(channel) && now_ms() >= channel->latest.at_ms + PRESSURE_SAMPLE_MS) {
@@ -160,10 +230,12 @@ void command_advance(struct channel *channel) {
     }
     if (channel->phase == STARTING && channel->reaped) read_status(channel);
     if (channel->phase == STARTING) loop_watch(channel->child.status, POLLIN, read_status, channel);
-    if (channel->phase == RUNNING && channel->reaped) begin_draining(channel);
+    if (channel->phase == RUNNING && channel->reaped) begin_settling(channel);
+    if (channel->phase == SETTLING && has_settled(channel)) begin_draining(channel);
     if (channel->phase == DRAINING) {
         for (int stream = 0; stream < 2; stream++)
             if (!channel_read_output(channel, stream)) channel->drain_left[stream] = 0;
         if (!channel->drain_left[0] && !channel->drain_left[1]) finish(channel);
     }
+    if (channel->phase == LINGERING && !has_output(channel)) channel_emit(channel, ENDED, NULL, 0);
 }

@@ -2,6 +2,7 @@
  *
  *   pinfold-guest serve N              in a container: see serve.h
  *   pinfold-guest machine              in a virtual machine: see vm/vm.h
+ *   pinfold-guest terminal             the keeper of spawn.h
  *   pinfold-guest terminate GRACE_MS   under a first process of version 1: see terminate.h
  *   pinfold-guest VERB ...             see applets/applet.h
  */
@@ -11,6 +12,7 @@
 
 #include "applets/applet.h"
 #include "serve.h"
+#include "spawn.h"
 #include "terminate.h"
 #include "vm/vm.h"
 
@@ -18,6 +20,7 @@ int main(int argc, char **argv) {
     const char *verb = argc > 1 ? argv[1] : "";
     if (argc == 3 && !strcmp(verb, "serve")) serve(atoi(argv[2]));
     if (getpid() == 1 && !strcmp(verb, "machine")) run_machine();
+    if (!strcmp(verb, "terminal")) keep_terminal();
     if (!strcmp(verb, "counter")) return measure_counter();
     /* On a host it would end everything, so it works only as a child of a sandbox's guest. */
     if (argc == 3 && !strcmp(verb, "terminate") && getppid() == 1 && getenv("PINFOLD_GUEST")) {

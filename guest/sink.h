@@ -1,5 +1,5 @@
-/* Pipes that a finished command's daemons still write to. Closing one would kill the daemon with
- * SIGPIPE at its next log line, so they are read and the bytes dropped. */
+/* Pipes that daemons still write to, though nobody wants that. Closing one would kill the daemon
+ * with SIGPIPE at its next log line, so they are read and the bytes dropped. */
 #pragma once
 
 /* Takes *fd, and leaves it -1. */

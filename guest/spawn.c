@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -77,19 +78,42 @@ static void use_own_temporary_directory(const char *home) {
     if (!access(path, W_OK)) setenv("TMPDIR", path, false);
 }
 
+void keep_terminal(void) {
+    for (;;) pause();
+}
+
+/* Returns in a new process, in the terminal's foreground. The caller becomes the keeper. */
+static void fork_from_keeper(void) {
+    /* All but ILL: see process.c. */
+    sigset_t most;
+    sigfillset(&most);
+    sigdelset(&most, SIGILL);
+    sigprocmask(SIG_SETMASK, &most, NULL);
+    /* As a child of the guest, which so gets its exit. */
+    long pid =
+        ioctl(0, TIOCSCTTY, 0) ? -1 : syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0L, 0L, 0L, 0L);
+    if (pid > 0) {
+        syscall(SYS_close_range, 0, ~0u, 0);
+        execle("/proc/self/exe", "pinfold-guest", "terminal", NULL, (char *[]){NULL});
+        keep_terminal();
+    }
+    write_all(STATUS_FD, &(pid_t){getpid()}, sizeof(pid_t));
+    if (pid < 0 || setpgid(0, 0) || tcsetpgrp(0, getpid())) fail(STAGE_RESOURCES);
+}
+
 /* The child, from fork to exec. */
 static _Noreturn void run(const struct program *program, const int stdio[3], int status) {
     /* Before any path is followed: /proc/self/fd would lead to the guest's own descriptors. */
     for (int fd = 0; fd < 3; fd++) dup2(stdio[fd], fd);
     if (dup3(status, STATUS_FD, O_CLOEXEC) < 0) _exit(127);
+    setsid();
+    if (program->flags & SPAWN_PTY) fork_from_keeper();
     if (syscall(SYS_close_range, STATUS_FD + 1, ~0u, 0)) fail(STAGE_RESOURCES);
 
     sigset_t none;
     sigemptyset(&none);
     for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    setsid();
-    if (program->flags & SPAWN_PTY && ioctl(0, TIOCSCTTY, 0)) fail(STAGE_RESOURCES);
 
     struct account account;
     if (!account_find(program->user, &account)) fail(STAGE_USER);
@@ -159,6 +183,10 @@ static bool start(uint64_t id, const struct program *program, struct resize_requ
                    (child->pid = cgroup_fork(id, program->quota, session_cookie())) >= 0;
     if (started && !child->pid) run(program, stdio, status);
     int error = errno;
+    struct stat input;
+    if (started && !fstat(stdio[0], &input)) child->input_pipe = input.st_ino;
+    child->session = child->pid;
+    if ((child->pid_is_keepers = started && program->flags & SPAWN_PTY)) child->keeper = child->pid;
     for (int fd = 0; fd < 3; fd++) close_fd(&stdio[fd]);
     close_fd(&status);
     if (!started) {
@@ -193,10 +221,25 @@ bool spawn(uint64_t id, const struct spawn_request *request, struct cursor strin
     return started;
 }
 
+bool child_learn_pid(struct child *child) {
+    if (!child->pid_is_keepers) return true;
+    ssize_t length = read(child->status, &child->pid, sizeof child->pid);
+    /* The program was killed before it could say, so the keeper's exit stands for its own. */
+    if (!length) child_leave_terminal(child);
+    child->pid_is_keepers = length < 0;
+    return length >= 0;
+}
+
+void child_leave_terminal(struct child *child) {
+    if (child->keeper) kill(child->keeper, SIGKILL);
+    child->keeper = 0;
+    close_fd(&child->terminal);
+}
+
 void child_close(struct child *child) {
+    child_leave_terminal(child);
     close_fd(&child->input);
     close_fd(&child->output[0]);
     close_fd(&child->output[1]);
     close_fd(&child->status);
-    close_fd(&child->terminal);
 }

@@ -7,13 +7,25 @@
 
 /* The guest's ends, all non-blocking; -1 where there is none. */
 struct child {
-    pid_t pid;
+    pid_t pid, session;
+    /* When a terminal's session leader exits, Linux hangs up the processes in the foreground,
+     * helpers that still have output among them. So one that does nothing else leads. Or 0. */
+    pid_t keeper;
+    bool pid_is_keepers; /* for now: the program's own comes first on `status` */
+    ino_t input_pipe;
     int input, output[2];
     int status;   /* yields a struct failure, or nothing once the program runs */
     int terminal; /* the child's side of its PTY: held open, so that the other never hangs up */
 };
 
+#define NO_CHILD ((struct child){.input = -1, .output = {-1, -1}, .status = -1, .terminal = -1})
+
 /* `strings` is what follows the request. False leaves the cause in errno, and nothing open. */
 bool spawn(uint64_t id, const struct spawn_request *request, struct cursor strings,
            struct child *child);
+/* Call it before reading `status` or comparing `pid`. False if the pid has yet to come. */
+bool child_learn_pid(struct child *child);
+/* Ends its terminal's session, if it has one. What has the terminal open can still write to it. */
+void child_leave_terminal(struct child *child);
 void child_close(struct child *child);
+_Noreturn void keep_terminal(void);

@@ -9,13 +9,15 @@
 #pragma once
 #include <stdint.h>
 
-/* Version 1 had no TERMINATE and no exit flags. The host still speaks to such a guest. */
+/* Version 1 had no TERMINATE, exit flags or ENDED. The host still speaks to such a guest. */
 #define WIRE_VERSION 2
 #define MAX_REQUEST_BYTES (4u << 20)
 #define MAX_EVENT_BYTES (256u << 10)
 #define OUTPUT_WINDOW (1u << 20)
 #define INPUT_WINDOW (512u << 10)
 #define MAX_CHANNELS 1024
+/* Of channels that only carry their daemons' output. One more ends the oldest. */
+#define MAX_LINGERING 256
 
 struct header {
     uint32_t kind, length;
@@ -43,12 +45,13 @@ enum kind {
     CULLED = 67,      /* what this finished command left running hit the process limit */
     TERMINATED = 68,  /* after TERMINATE: no process is left. Their last events may still follow */
 
-    /* Events. STARTED or FAILED comes first; FAILED or EXITED comes last. */
+    /* Events. STARTED or FAILED comes first; FAILED or EXITED comes last, unless it lingers. */
     STARTED = 80,
     FAILED = 81, /* struct failure */
     STDOUT = 82,
     STDERR = 83,
     EXITED = 84, /* struct exit_status; on a connection, the peer has finished sending */
+    ENDED = 85,  /* after an exit that lingers: no more output follows */
 };
 
 /* Strings follow their struct, each ending in NUL. */
@@ -107,7 +110,8 @@ struct failure {
 enum exit_reason { REASON_NONE, REASON_TIMEOUT, REASON_MEMORY, REASON_PROCESSES };
 
 enum exit_flag {
-    EXIT_LAST = 1, /* no process was left in the sandbox */
+    EXIT_LAST = 1,    /* no process was left in the sandbox */
+    EXIT_LINGERS = 2, /* what it left running holds its output, so more may follow */
 };
 
 struct exit_status {

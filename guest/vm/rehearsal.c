@@ -17,7 +17,7 @@
 static void rehearse(void) {
     char strings[] = "1:1\0/\0pinfold-guest\0list\0/system";
     struct spawn_request request = {.flags = SPAWN_APPLET, .argc = 3};
-    struct child child = {0, -1, {-1, -1}, -1, -1};
+    struct child child = NO_CHILD;
     cgroupfs_init(open("/sys/fs/cgroup/work", O_RDONLY | O_DIRECTORY), 1);
     cgroup_refused_forks(ADMINISTRATOR, CHANNEL);
     if (!spawn(CHANNEL, &request, (struct cursor){strings, sizeof strings}, &child)) return;

@@ -46,6 +46,9 @@ class Channel:
         self._started = bool(resume_at)
         self._finished = False
         self._failure: StartError | None = None
+        self._attached = resume_at is not None
+        self.lingers = False
+        """Whether an Exit that lingers has arrived."""
         self.was_last = False
         """Whether its exit left the sandbox without a process."""
 
@@ -64,9 +67,18 @@ class Channel:
         await self._until(lambda: self._finished or self._released)
 
     async def receive(self) -> list[Output | Exit]:
-        """The events that have arrived, waiting for one. None follows an Exit."""
-        await self._until(lambda: bool(self._events))
+        """The events that have arrived, waiting for one. Empty once no more can come.
+
+        An Exit is the last of its batch. Output follows only one that lingers. After an attach the
+        Exit comes again, unless output that followed it was acknowledged.
+        """
+        await self._until(lambda: bool(self._events) or self._finished)
         events, self._events = self._events, []
+        if self.lingers:
+            end = next(
+                (n + 1 for n, each in enumerate(events) if isinstance(each, Exit)), len(events)
+            )
+            events, self._events = events[:end], events[end:]
         return events
 
     def acknowledge(self, end: int) -> None:
@@ -75,8 +87,8 @@ class Channel:
 
     async def events(self) -> AsyncGenerator[Output | Exit]:
         """Every event up to the Exit, each batch acknowledged once it has been taken."""
-        while True:
-            for event in await self.receive():
+        while events := await self.receive():
+            for event in events:
                 yield event
             if isinstance(event, Exit):
                 return
@@ -116,7 +128,10 @@ class Channel:
         self._request(Kind.RESIZE, 0, wire.RESIZE_REQUEST.pack(*size))
 
     def release(self) -> None:
-        """Have the guest forget it, ending the process if that still runs. Twice is fine."""
+        """Have the guest forget it, ending the process if that still runs. Twice is fine.
+
+        Its daemons live on, and what they print from now on is discarded.
+        """
         self._request(Kind.RELEASE)
         self._released = self._input_closed = self._input_known = True
         self._changed.set()
@@ -166,12 +181,15 @@ class Channel:
                 raise ProtocolError("an unknown failure")
             self._failure = StartError(Stage(stage), errno)
             self._finished = True
-        elif frame.kind == Kind.EXITED:
+        elif frame.kind == Kind.EXITED and not self.lingers:
             code, cause, flags, duration_ms = wire.unpack(wire.EXIT_STATUS, frame.payload)
             if code > 255 or cause >= len(wire.EXIT_CAUSES) or duration_ms > _LONGEST_RUN_MS:
                 raise ProtocolError("an impossible exit")
-            self._events.append(Exit(code, wire.EXIT_CAUSES[cause], duration_ms))
+            self.lingers = bool(flags & wire.ExitFlag.LINGERS)
+            self._events.append(Exit(code, wire.EXIT_CAUSES[cause], duration_ms, self.lingers))
             self.was_last = bool(flags & wire.ExitFlag.LAST)
+            self._finished = not self.lingers
+        elif frame.kind == Kind.ENDED and (self.lingers or self._attached):
             self._finished = True
         else:
             raise ProtocolError(f"a frame of kind {frame.kind}")

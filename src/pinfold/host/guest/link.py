@@ -199,6 +199,8 @@ class Guest(asyncio.Protocol):
         # Frames for a released channel may still be on their way.
         elif channel := self._channels.get(frame.channel):
             channel.deliver(frame)
+            if channel.lingers:
+                self._quotas.pop(frame.channel, None)  # The guest bounds these.
 
     def _send(self, frame: Frame) -> None:
         if frame.kind == Kind.RELEASE:

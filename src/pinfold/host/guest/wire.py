@@ -16,6 +16,7 @@ MAX_EVENT_BYTES = 256 << 10
 OUTPUT_WINDOW = 1 << 20
 INPUT_WINDOW = 512 << 10
 MAX_CHANNELS = 1024
+MAX_LINGERING = 256
 _MOST_PIECES = 64
 
 HEADER = struct.Struct("<IIQQ")
@@ -58,6 +59,7 @@ class Kind(IntEnum):
     STDOUT = 82
     STDERR = 83
     EXITED = 84
+    ENDED = 85
 
 
 class SpawnFlag(IntFlag):
@@ -70,6 +72,7 @@ class SpawnFlag(IntFlag):
 
 class ExitFlag(IntEnum):
     LAST = 1
+    LINGERS = 2
 
 
 class Stage(IntEnum):
