@@ -1,8 +1,7 @@
 """Bounds the clients that wait on commands, and the memory that their unsent output takes."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 
 from pinfold.model.errors import CapacityError
 
@@ -23,7 +22,8 @@ class Followers:
 
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
-        self._large: Counter[Hashable] = Counter()
+        self._large: list[str] = []
+        """The sandbox of each large buffer that is in use."""
 
     def admit(
         self, sandbox_id: str, command_id: str | None, user: str | None
@@ -47,31 +47,25 @@ class Followers:
         self._counts.update(keys)
 
         def release() -> None:
-            _count_down(self._counts, keys)
-            keys.clear()
+            while keys:
+                self._counts[key := keys.pop()] -= 1
+                if not self._counts[key]:
+                    del self._counts[key]
 
         return release
 
-    @contextlib.contextmanager
-    def large_buffer(self, sandbox_id: str) -> Iterator[bool]:
-        """Say whether one is free. Hold it until the client's connection has taken the data.
+    def take_large_buffer(self, sandbox_id: str) -> bool:
+        """Take one if one is free. Return it once the client's connection has taken the data.
 
         Large writes are what makes output fast, but a client that never reads keeps its last one.
         """
         is_free = (
-            self._large[sandbox_id] < LARGE_BUFFERS_OF_SANDBOX
-            and self._large[_ALL] < LARGE_BUFFERS_IN_ALL
+            len(self._large) < LARGE_BUFFERS_IN_ALL
+            and self._large.count(sandbox_id) < LARGE_BUFFERS_OF_SANDBOX
         )
-        keys: list[Hashable] = [sandbox_id, _ALL] if is_free else []
-        self._large.update(keys)
-        try:
-            yield is_free
-        finally:
-            _count_down(self._large, keys)
+        if is_free:
+            self._large.append(sandbox_id)
+        return is_free
 
-
-def _count_down(counts: Counter[Hashable], keys: list[Hashable]) -> None:
-    for key in keys:
-        counts[key] -= 1
-        if not counts[key]:
-            del counts[key]
+    def return_large_buffer(self, sandbox_id: str) -> None:
+        self._large.remove(sandbox_id)

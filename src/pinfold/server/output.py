@@ -25,7 +25,7 @@ from pinfold.server.streaming import NDJSON, Stream, while_connected
 OBSERVER_PATIENCE_S = 60
 """How long a reader of the logs that has stalled may hold a command up."""
 _KEEP_ALIVE_S = 15
-_CONFIRMATIONS_PER_CAP = 4
+_CONFIRMATIONS_PER_CAP = 2
 _UNCONFIRMED_BYTES = 64 * KIB
 """So little has left the server once it is written, and is not worth another request."""
 
@@ -237,6 +237,7 @@ class _Reading:
     ) -> AsyncGenerator[bytes]:
         """Yield the output up to the cursor that `end` gives, once that is known."""
         form, reader, spool = self._form, self._reader, self._spool
+        sandbox_id = self._command.record.sandbox_id
 
         def is_done() -> bool:
             return (last := end()) is not None and reader.cursor >= last
@@ -252,12 +253,15 @@ class _Reading:
             elif not has_news():
                 yield form.keep_alive(reader.cursor)
             elif not is_done():
-                if spool.cursor - reader.cursor <= form.small_read:
-                    yield self._next_chunk(form.small_read, end())
-                else:
-                    with self._followers.large_buffer(self._command.record.sandbox_id) as large:
-                        yield self._next_chunk(form.large_read if large else form.small_read, end())
+                is_behind = spool.cursor - reader.cursor > form.small_read
+                if is_behind and self._followers.take_large_buffer(sandbox_id):
+                    try:
+                        yield self._next_chunk(form.large_read, end())
                         yield b""  # Sending this waits until the connection has taken that.
+                    finally:
+                        self._followers.return_large_buffer(sandbox_id)
+                else:
+                    yield self._next_chunk(form.small_read, end())
                 # With a quick client nothing above ever waits, and other requests would starve.
                 await asyncio.sleep(0)
                 await self._pace.after_chunk(self._chunk_bytes)
