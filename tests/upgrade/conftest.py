@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -129,12 +128,14 @@ def _remove(server):
 
 
 @pytest.fixture(scope="module", params=releases.RELEASES, ids=lambda commit: commit[:7])
-def upgraded(request):
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def upgraded(release):
     with contextlib.ExitStack() as stack:
-        # Not under pytest's directories, which the gateway's user cannot enter.
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pinfold-test-")))
-        directory.chmod(0o755)
-        python = releases.install(request.param, directory / "release")
+        directory, python = stack.enter_context(releases.installed(release))
         internet = stack.enter_context(Internet())
         for name in ("app.test", "api.test", "other.test"):
             internet.dns.add(name)

@@ -1,9 +1,11 @@
 """Earlier releases, installed from the repository's history."""
 
+import contextlib
 import io
 import subprocess
 import sysconfig
 import tarfile
+import tempfile
 import venv
 from pathlib import Path
 
@@ -15,7 +17,16 @@ RELEASES = [
 _REPOSITORY = Path(__file__).parents[2]
 
 
-def install(commit, directory):
+@contextlib.contextmanager
+def installed(commit):
+    """Yield a new directory, and the Python of the release that is in `release` below it."""
+    # Not under pytest's directories, which the gateway's user cannot enter.
+    with tempfile.TemporaryDirectory(prefix="pinfold-test-") as name:
+        (directory := Path(name)).chmod(0o755)
+        yield directory, _install(commit, directory / "release")
+
+
+def _install(commit, directory):
     """Return a Python that has that release's code and guest, with today's dependencies.
 
     It is an environment of its own because the server gives its helpers no PYTHONPATH.

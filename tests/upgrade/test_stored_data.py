@@ -18,6 +18,8 @@ from tests.support.models import Call, Reply, in_order
 from tests.support.server import eventually
 from tests.upgrade.fill import ARGUMENT, BROKERED, IMAGE, VARIABLE, sh
 
+pytestmark = pytest.mark.container_only("test_microvm.py has what an engine changes")
+
 CHANGED = {
     "sandboxes": {"stopReason", "updatedAt"},
     "sessions": {"stopReason", "updatedAt"},
