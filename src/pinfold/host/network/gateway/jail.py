@@ -8,8 +8,10 @@ import ssl
 import sys
 import sysconfig
 
+from pinfold.host.linux import seccomp
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
+from pinfold.host.network.gateway.syscalls import ALLOWED
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ssl", "/etc/pki", "/etc/ca-certificates")
 _MOST_FILES = 1 << 20
@@ -21,6 +23,7 @@ _INERT = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 def enter(uid: int) -> None:
     """Call it before any thread starts."""
     os.umask(0o022)
+    seccomp.library()  # While it can still be found.
     _change_root()
     _set_limits()
     with contextlib.suppress(OSError):
@@ -33,6 +36,7 @@ def enter(uid: int) -> None:
     linux.capset(())
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)
+    seccomp.allow_only(ALLOWED)
 
 
 def _readable_paths() -> list[str]:

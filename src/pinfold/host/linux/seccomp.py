@@ -1,0 +1,76 @@
+"""A seccomp allow-list for the calling process. libseccomp knows each architecture's numbers."""
+
+import ctypes
+import errno
+import functools
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_ACT_KILL_PROCESS = 0x80000000
+_ACT_ERRNO = 0x00050000
+_ACT_ALLOW = 0x7FFF0000
+_ATTR_ACT_BADARCH = 2
+_ATTR_CTL_TSYNC = 4
+_CMP_MASKED_EQ = 7
+_UNKNOWN_NAME = -1
+
+
+class Argument(NamedTuple):
+    """It holds if the argument at `position`, with only the bits of `mask`, equals `value`."""
+
+    position: int
+    value: int
+    mask: int = 0xFFFFFFFF
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: tuple[Argument, ...] = ()
+
+
+class _Comparison(ctypes.Structure):
+    _fields_ = (
+        ("arg", ctypes.c_uint),
+        ("op", ctypes.c_int),
+        ("datum_a", ctypes.c_uint64),
+        ("datum_b", ctypes.c_uint64),
+    )
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Raises OSError if it is not installed."""
+    loaded = ctypes.CDLL("libseccomp.so.2")
+    loaded.seccomp_init.restype = ctypes.c_void_p
+    return loaded
+
+
+def allow_only(calls: Iterable[Call]) -> None:
+    """From now on other calls fail with ENOSYS, and one of another ABI kills the process.
+
+    A name that this architecture has no call for is left out. Raises OSError if the filter is not
+    in force.
+    """
+    lib = library()
+    context = ctypes.c_void_p(lib.seccomp_init(_ACT_ERRNO | errno.ENOSYS))
+
+    def check(function: str, *arguments: object) -> None:
+        if (result := getattr(lib, function)(context, *arguments)) < 0:
+            raise OSError(-result, f"{function}: {os.strerror(-result)}")
+
+    try:
+        check("seccomp_attr_set", _ATTR_ACT_BADARCH, ctypes.c_uint32(_ACT_KILL_PROCESS))
+        check("seccomp_attr_set", _ATTR_CTL_TSYNC, 1)
+        for name, arguments in calls:
+            if (number := lib.seccomp_syscall_resolve_name(name.encode())) == _UNKNOWN_NAME:
+                raise OSError(errno.EINVAL, f"libseccomp does not know the system call {name}")
+            if number >= 0:
+                tests = [
+                    _Comparison(at, _CMP_MASKED_EQ, mask, value) for at, value, mask in arguments
+                ]
+                array = (_Comparison * len(tests))(*tests)
+                check("seccomp_rule_add_array", _ACT_ALLOW, number, len(tests), array)
+        check("seccomp_load")
+    finally:
+        lib.seccomp_release(context)
