@@ -13,6 +13,7 @@ import pytest
 import pinfold
 from pinfold.control.settings import load_settings
 from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
+from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.units import GIB, MIB
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, ApiError, refusal
@@ -149,15 +150,15 @@ def test_processes_count_too(small, threads):
     assert waiting.result().session["status"] == "running"
 
 
-def test_together_they_cannot_pass_the_limit_and_the_largest_command_dies(small):
+def test_together_they_cannot_pass_the_limit_and_the_largest_pays(small):
     idle, modest, hog = (small.api.create() for _ in range(3))
     bystander = hold_memory(modest, 80)
     ran = hog.run("dd", "if=/dev/zero", "of=/dev/null", "bs=220M", "count=1")
     assert (ran.code, ran.reason) == (137, "out_of_memory")
-    assert "filled the machine" in ran.stderr
+    assert "that all sandboxes share ran out" in ran.stderr
     assert modest.api.get(bystander)["command"]["exitCode"] is None
     assert modest.sh("pidof dd")
-    # The kernel goes by size, so an idle guest would outlast even this command.
+    # With no server the kernel goes by size, so an idle guest would outlast even this command.
     guest, command = idle.sh("cut -d ' ' -f 2 /proc/1/statm /proc/self/statm").split()
     assert int(guest) < int(command)
 
@@ -167,7 +168,7 @@ def test_a_cgroup_above_the_server_stands_in_for_the_machine(small):
     outer = json.loads((small.home / "run/cgroups.json").read_text())[-1]
     roots = {controller: Path(path, "inner") for controller, path in outer.items()}
     try:
-        inner = Envelope([roots], CapacityOptions(None, 100 * MIB, None))
+        inner = Envelope([roots], CapacityOptions(None, 100 * MIB, None), Uncharged())
         hold_memory(small.api.create(), 120)
         # The kernel adds a cgroup's figures to those above it lazily.
         eventually(lambda: inner.measure().host_available < 136 * MIB)
@@ -175,7 +176,7 @@ def test_a_cgroup_above_the_server_stands_in_for_the_machine(small):
         assert (load.memory_limit, load.process_limit) == (156 * MIB, 150)
         assert load.memory < MIB < load.host_available < 136 * MIB
         with pytest.raises(UnavailableError, match=r"Lower capacity\.reserve"):
-            Envelope([roots], CapacityOptions(None, 250 * MIB, None))
+            Envelope([roots], CapacityOptions(None, 250 * MIB, None), Uncharged())
     finally:
         for root in filter(Path.exists, roots.values()):
             root.rmdir()

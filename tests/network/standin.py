@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import secrets
 import socket
 import ssl
 import subprocess
@@ -11,9 +12,13 @@ import time
 import dns.message
 import dns.query
 
+from pinfold.host.cgroups import placement
+from pinfold.host.cgroups.gateway import GatewayCgroup
+from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.ids import IdRange
 from pinfold.host.network import NAMESERVER, Network, NetworkOptions, SessionNetwork
 from pinfold.model.network import Domain, Policy
+from pinfold.model.units import MIB
 from tests.support.network import RESOLVER, Namespace
 
 IDS = IdRange(0x7FFE_0000)
@@ -75,18 +80,25 @@ class Rig:
         self.directory = directory
         self.network = None
         self.keeper = None
+        self.uncharged = Uncharged()
+        parent = placement.MOUNT if placement.is_v2() else placement.own_cgroups()["memory"]
+        self.cgroup = GatewayCgroup(parent / f"test-gateway-{secrets.token_hex(4)}", 768 * MIB)
         self._boxes = []
 
     async def open(self, **options):
         """Also stands for a restart of the server."""
         await self.leave()
         options = {"resolvers": [RESOLVER], "extra_ca_pem": self.internet.ca.pem} | options
-        self.network = await Network.open(self.directory, IDS, NetworkOptions(**options))
+        self.network = await Network.open(
+            self.directory, IDS, NetworkOptions(**options), self.cgroup, self.uncharged
+        )
 
     async def leave(self):
         if self.network:
             await self.network.close()
             self.network = None
+        with contextlib.suppress(OSError):  # Its gateway may be serving on.
+            self.cgroup.directory.rmdir()
 
     async def box(self, policy=None, **settings):
         box = Box(self)
@@ -156,8 +168,9 @@ class Box:
         stream.connect((self.resolve(host), port))
         return stream
 
-    def secure(self, stream, name, ca_pem=None):
+    def secure(self, stream, name, ca_pem=None, *, protocols=()):
         context = ssl.create_default_context(cadata=ca_pem or self._rig.internet.ca.pem)
+        context.set_alpn_protocols(protocols)
         self._streams.append(context.wrap_socket(stream, server_hostname=name))
         return self._streams[-1]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pinfold.control.context import Context
 from pinfold.control.live import LiveSession
 from pinfold.control.quotas import Quotas, require_storage
 from pinfold.control.waiting import WaitingLine
+from pinfold.host.cgroups.killer import Kill, Shortage
 from pinfold.model.capacity import Load
 from pinfold.model.engines import EngineName
 from pinfold.model.errors import CapacityError
@@ -23,12 +25,30 @@ _FULL = 0.9
 """Of each limit. The rest is for running sandboxes to grow into."""
 _FULL_FOR_BLANKS = 0.8
 """Lower, so that the pool does not boot what it would next be asked to drop."""
-_EXHAUSTED = 0.95
 _PATROL_S = 1
+_USED_UP = "that all sandboxes share ran out, and this sandbox used the most, so"
+_MEMORY_ADVICE = "A higher limit for it would not help. Use less, or stop other sandboxes."
+_KILLED: dict[Shortage, Reason] = {
+    "memory": Reason(
+        "out_of_memory",
+        f"The memory {_USED_UP} its largest processes were killed. {_MEMORY_ADVICE}",
+    ),
+    "processes": Reason(
+        "process_limit",
+        f"The processes and threads {_USED_UP} the command that had the most was killed. "
+        "Start fewer, or stop other sandboxes.",
+    ),
+    "sockets": Reason(
+        "out_of_memory",
+        "The sandbox's connections held more unread data than it may have in memory, so its "
+        "largest processes were killed. Accept, read or close connections sooner.",
+    ),
+}
+_MACHINE_KILLED = Reason("out_of_memory", f"The memory {_USED_UP} it was killed. {_MEMORY_ADVICE}")
 _HOARDED = Reason(
     "out_of_memory",
-    "The machine's memory for sandboxes was used up, and this one held the most in /dev/shm and "
-    "other shared memory, which only stopping it frees.",
+    f"The memory {_USED_UP} it was stopped. It held that in /dev/shm or other shared memory, which "
+    "nothing else frees.",
 )
 
 
@@ -134,23 +154,29 @@ class Admission:
         return Occupancy(self._load, self._sessions, len(self._line), shortage)
 
     async def patrol(self, end: Callable[[Session, Reason], None]) -> None:
-        was_exhausted = False
+        self._context.host.hog_killer.on_kill = functools.partial(self._explain, end)
         while True:
             try:
                 await asyncio.to_thread(self._envelope.enforce)
                 self._measure()
                 if self._lack(_Need(), _FULL):
                     self.on_shortage()
-                # The kernel would go on killing others' processes, and free none of this.
-                exhausted = self._load.memory > self._load.memory_limit * _EXHAUSTED
-                if exhausted and was_exhausted:
-                    hoarder = await asyncio.to_thread(self._envelope.hoarder)
-                    if live := self._live.get(hoarder or ""):
-                        end(live.record, _HOARDED)
-                was_exhausted = exhausted and not was_exhausted
             except OSError:
                 log.exception("the sandboxes' cgroup could not be checked")
             await asyncio.sleep(_PATROL_S)
+
+    def _explain(self, end: Callable[[Session, Reason], None], kill: Kill) -> None:
+        """To the guest it was a kill like any other, so only the server can say why."""
+        self.on_shortage()
+        if (live := self._live.get(kill.session)) is None:
+            return
+        reason = _KILLED[kill.shortage]
+        if live.record.engine == "microvm":
+            end(live.record, _MACHINE_KILLED if kill.shortage == "memory" else reason)
+        elif kill.commands:
+            live.blame(kill.commands, reason)
+        else:
+            end(live.record, _HOARDED)
 
     def _take(self, need: _Need) -> bool:
         if self._at_session_limit():

@@ -31,9 +31,12 @@ from pinfold.model.network import (
     with_secrets,
 )
 from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session, new_id
+from pinfold.model.units import MIB
 
 KEPT_LOGS = 5
 """Of a sandbox's ended sessions."""
+_LEAST_BUFFERS, _MOST_BUFFERS = 32 * MIB, 128 * MIB
+"""The gateway holds up to half of a sandbox's memory for it, within these."""
 
 
 class Egress:
@@ -64,7 +67,9 @@ class Egress:
         policy = with_secrets(sandbox.config.network, vault.open)
         policy = self._with_mirror_logins(merged(also, policy) if also else policy)
         rules = [rule for domain in policy.domains for rule in domain.rules]
-        settings = SessionNetwork(policy)
+        share = sandbox.config.resources.memory_mib * MIB // 2
+        buffers = min(max(share, _LEAST_BUFFERS), _MOST_BUFFERS)
+        settings = SessionNetwork(policy, buffer_bytes=buffers)
         if rules:
             forwards = any(rule.forward_url for rule in rules)
             identity = {"iss": "pinfold", "team_id": TEAM, "project_id": sandbox.project}
@@ -74,6 +79,7 @@ class Egress:
                 vault.open(sandbox.authority.sealed_key),
                 identity | {"sandbox_id": session_id, "sandbox_name": sandbox.name},
                 await self._signing_key() if forwards else None,
+                buffers,
             )
         await self._network.configure(session_id, settings)
 

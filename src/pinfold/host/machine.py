@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
+from pinfold.host.cgroups.gateway import GatewayCgroup
+from pinfold.host.cgroups.killer import HogKiller
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.contract import Attachment, Instance, Plan, Shell
@@ -72,6 +74,7 @@ class Host:
     volumes: Storage
     network: Network
     envelope: Envelope
+    hog_killer: HogKiller
     _containers: ContainerEngine
     _machines: MicrovmEngine
     _ids: IdRange
@@ -84,9 +87,15 @@ class Host:
         cgroups = CgroupTree(home, run / "cgroups.json", options.cgroup_parent)
         async with contextlib.AsyncExitStack() as undo:
             undo.callback(cgroups.close)
-            envelope = Envelope(cgroups.roots, options.capacity)
+            envelope = Envelope(cgroups.roots, options.capacity, cgroups.uncharged)
+            # Before any session is adopted, since a guest that waits for memory cannot answer.
+            hog_killer = HogKiller(cgroups, envelope)
+            undo.callback(hog_killer.close)
             # First, so that the gateway starts while the rest does.
-            network = await Network.open(run / "network", ids, options.network)
+            gateway = GatewayCgroup(cgroups.gateway, envelope.gateway_memory)
+            network = await Network.open(
+                run / "network", ids, options.network, gateway, cgroups.uncharged
+            )
             undo.push_async_callback(network.close)
             containers = ContainerEngine(run / "guests", ids, cgroups)
             images = ImageStore(
@@ -103,11 +112,12 @@ class Host:
                 home / "volumes", driver=options.storage_driver, reserve_bytes=options.reserve_bytes
             )
             undo.pop_all()
-        return cls(images, volumes, network, envelope, containers, machines, ids)
+        return cls(images, volumes, network, envelope, hog_killer, containers, machines, ids)
 
     async def close(self) -> None:
         await self.network.close()
         await self._machines.close()
+        self.hog_killer.close()
         self._containers.close()
         await self.volumes.close()
 

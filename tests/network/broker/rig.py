@@ -11,7 +11,9 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
+from pinfold.host.network import Limits
 from pinfold.host.network.broker import Broker, new_authority, new_signing_key
+from pinfold.host.network.buffers import Account, Budget, Ledger
 from pinfold.model.network import Rule
 from tests.network.broker.servers import UPSTREAM_CA
 
@@ -67,6 +69,22 @@ async def run(*command, stdin=None, **environment):
     return output
 
 
+@contextlib.contextmanager
+def account_for(client):
+    account = Account(Budget(Ledger(Limits)), client)
+    try:
+        yield account
+    finally:
+        account.budget.close()
+        account.close()
+
+
+async def serve(broker, client, **options):
+    """Closes `client` afterwards, as the gateway does."""
+    with account_for(client) as account:
+        await broker.serve(account, **options)
+
+
 class Rig:
     """Whatever is dialled, it is `upstream` that answers."""
 
@@ -117,7 +135,8 @@ class Rig:
     def _accept(self):
         client, _ = self._listener.accept()
         client.setblocking(False)
-        serving = self._broker.serve(
+        serving = serve(
+            self._broker,
             client,
             host=HOST,
             port=self.port,

@@ -15,6 +15,8 @@ async def test_serving_imports_nothing():
     script = """
 import asyncio, socket, sys, uvloop
 from pinfold.host.network.broker import Broker
+from pinfold.host.network import Limits
+from pinfold.host.network.buffers import Account, Budget, Ledger
 from pinfold.model.network import Match, Matcher, Rule
 ca, extra, key, signing, port = sys.stdin.read().split("|")
 class Meter:
@@ -40,9 +42,11 @@ async def main():
     for _ in range(2):
         client = listener.accept()[0]
         client.setblocking(False)
+        account = Account(Budget(Ledger(Limits)), client)
         await broker.serve(
-            client, host="localhost", port=here, tls=True, rules=rules, dial=dial, meter=Meter()
+            account, host="localhost", port=here, tls=True, rules=rules, dial=dial, meter=Meter()
         )
+        account.close()
     print(sorted(set(sys.modules) - before))
 uvloop.run(main())
 """

@@ -15,7 +15,7 @@ from pinfold.host.network.broker.paths import normalise
 from pinfold.host.network.broker.redaction import Redactor, Secrets
 from pinfold.host.network.broker.websocket import MaskedFrames
 from pinfold.host.network.broker.wire import Wire
-from tests.network.broker.rig import Log, new_broker
+from tests.network.broker.rig import Log, account_for, new_broker
 
 LITERALS = [b"abaaba", b"aabbab", b"abaabab a"]
 TEXT = st.lists(st.sampled_from([*LITERALS, b"a", b"b", b"aba", b" ", b"\n", b"\xff"])).map(
@@ -142,10 +142,11 @@ def test_arbitrary_http1_neither_crashes_nor_names_another_host(requests, noise)
         theirs.setblocking(False)
         return theirs
 
-    def serve(sock):
-        return new_broker().serve(
-            sock, host="good.test", port=80, tls=False, rules=(), dial=dial, meter=Log()
-        )
+    async def serve(sock):
+        with account_for(sock) as account:
+            await new_broker().serve(
+                account, host="good.test", port=80, tls=False, rules=(), dial=dial, meter=Log()
+            )
 
     uvloop.run(converse(b"".join(requests), serve))
     for server in servers:
@@ -173,9 +174,10 @@ def test_arbitrary_http2_does_not_crash(frames):
         yield Response(200, [], request.body)
 
     async def serve(sock):
-        wire = await Wire.accept(sock, None, Log())
-        await Http2Front(wire, reflect, Log()).run()
-        await wire.close()
+        with account_for(sock) as account:
+            wire = await Wire.accept(account.client, None, Log())
+            await Http2Front(wire, reflect, Log()).run()
+            await wire.close()
 
     opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
     request = b"\0\0\6\1\4\0\0\0\1\x83\x87\x84\x01\x01a"

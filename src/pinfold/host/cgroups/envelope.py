@@ -1,20 +1,24 @@
 """The limits on all of a home's sessions together, which leave the host room of its own."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.cgroups import gauges
 from pinfold.host.cgroups.placement import V2
+from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.cgroups.tree import Directories
 from pinfold.model.capacity import Load
 from pinfold.model.errors import UnavailableError
-from pinfold.model.units import MIB, format_size
+from pinfold.model.units import GIB, MIB, format_size
 
 _LEAST_RESERVE = 512 * MIB
 _LEAST_MEMORY = 64 * MIB
 _SAFELY_BELOW = 0.9
+_MARGIN = 0.05
+"""Of each limit: what is still free when the session that uses the most has to pay."""
+_LEAST_FOR_GATEWAY, _MOST_FOR_GATEWAY = 384 * MIB, 4 * GIB
 _LEEWAY = 64 * MIB
 """How far sessions that hold more than their share may still grow."""
 
@@ -29,8 +33,14 @@ class CapacityOptions:
 
 
 class Envelope:
-    def __init__(self, roots: Sequence[Directories], options: CapacityOptions) -> None:
+    def __init__(
+        self, roots: Sequence[Directories], options: CapacityOptions, uncharged: Uncharged
+    ) -> None:
         """The last of `roots` is this server's. Adopted sessions may be in the others."""
+        self._uncharged = uncharged
+        self._stalling = False
+        self._inherited_memory = self._inherited_processes = True
+        """Until use is seen well below the limit, it may be what a higher limit allowed."""
         self._v2 = V2 in roots[-1] and "memory" not in roots[-1]
         self._limit_file = "memory.max" if self._v2 else "memory.limit_in_bytes"
         self._memory, self._pids = (self._places(roots, each) for each in ("memory", "pids"))
@@ -46,6 +56,8 @@ class Envelope:
                 "config.toml."
             )
         self._memory_limit = min(most - self._reserve, options.memory or most) // MIB * MIB
+        half = self._reserve // 2 // MIB * MIB
+        self.gateway_memory = min(max(half, _LEAST_FOR_GATEWAY), _MOST_FOR_GATEWAY)
 
         # However many sandboxes fork to their limits, the host keeps pids of its own.
         pids = min(
@@ -62,7 +74,7 @@ class Envelope:
             held = gauges.held_memory(self._confiner, machine, v2=self._v2)
             available = min(available, self._confinement - held)
         return Load(
-            memory=sum(self._held(machine).values()),
+            memory=sum(self._held(machine).values()) + self._uncharged.total(),
             memory_limit=self._memory_limit,
             processes=sum(self._processes().values()),
             process_limit=self._process_limit,
@@ -79,10 +91,12 @@ class Envelope:
         for own in (self._memory[0], self._pids[0]):
             own.mkdir(exist_ok=True)  # In v1 it can go with an earlier server's, if they share it.
         counts = self._processes()
+        self._inherited_processes &= sum(counts.values()) >= self._process_limit * _SAFELY_BELOW
         for root, count in counts.items():
             share = self._process_limit - (sum(counts.values()) - count)
             _set(root / "pids.max", max(share, 0))
         held = self._held(gauges.machine_memory())
+        self._inherited_memory &= sum(held.values()) >= self._memory_limit * _SAFELY_BELOW
         for root, own_bytes in held.items():
             share = (self._memory_limit - (sum(held.values()) - own_bytes)) // MIB * MIB
             with gauges.unless_gone():
@@ -90,25 +104,71 @@ class Envelope:
                     current = gauges.number(root / self._limit_file)
                     share = max(share, min(current, own_bytes + _LEEWAY))
                 _set(root / self._limit_file, share)
+                if self._v2 and self._stalling:
+                    self._throttle(root)
 
-    def hoarder(self) -> str | None:
-        """The session with the most memory that no kill frees, if that is a tenth of the limit."""
-        hoards = {}
+    def stall_at_limit(self, stall: bool) -> None:
+        """Whether processes wait at the memory limit, rather than have the kernel kill one."""
+        self._stalling = stall
         for root in self._memory:
             with gauges.unless_gone():
-                if gauges.ownerless_memory(root, v2=self._v2):
-                    for session in filter(Path.is_dir, root.iterdir()):
-                        with gauges.unless_gone():
-                            hoards[session.name] = gauges.ownerless_memory(session, v2=self._v2)
-        if sum(hoards.values()) < self._memory_limit // 10:
-            return None
-        return max(hoards, key=hoards.__getitem__)
+                if not self._v2:
+                    (root / "memory.oom_control").write_text(str(int(stall)))
+                elif stall:
+                    self._throttle(root)
+                else:
+                    (root / "memory.high").write_text("max")
+
+    def is_stalled(self) -> bool:
+        """Whether v1 keeps processes waiting. It can tell caches from use better than we can."""
+        for root in () if self._v2 else self._memory:
+            with gauges.unless_gone():
+                if gauges.is_under_oom(root):
+                    used = gauges.number(root / "memory.usage_in_bytes")
+                    if used > gauges.number(root / self._limit_file) - self._margin():
+                        return True
+        return False
+
+    def memory_ceiling(self) -> int:
+        """How much all sessions may hold before one must pay."""
+        if not self._inherited_memory:
+            return self._memory_limit - self._margin()
+        limits = self._each(lambda root: gauges.number(root / self._limit_file))
+        return sum(limits.values()) + self._uncharged.total() - self._margin()
+
+    def memory_room(self) -> int:
+        """A quick estimate of what is left below the ceiling. Do not kill on its word alone."""
+        ceiling = self.memory_ceiling() - self._uncharged.total()
+        used = sum(self._each(lambda root: gauges.used_memory(root, v2=self._v2)).values())
+        if used < ceiling:
+            return ceiling - used
+        machine = gauges.machine_memory()
+        uncached = self._each(lambda root: gauges.uncached_memory(root, machine, v2=self._v2))
+        return ceiling - max(sum(uncached.values()), sum(self._held(machine).values()))
+
+    def process_room(self) -> int:
+        """How many more processes and threads sessions may start before one must pay."""
+        if self._inherited_processes:
+            return self._process_limit
+        return int(self._process_limit * (1 - _MARGIN)) - sum(self._processes().values())
+
+    def _margin(self) -> int:
+        margin = int(self._memory_limit * _MARGIN) // MIB * MIB
+        return min(margin, _LEEWAY // 2) if self._inherited_memory else margin
+
+    def _throttle(self, root: Path) -> None:
+        """v2 cannot stop its killer, but slows a cgroup to a crawl as it passes `memory.high`."""
+        limit = gauges.number(root / self._limit_file)
+        _set(root / "memory.high", max(limit - self._margin(), limit // 2))
 
     def _held(self, machine: gauges.MachineMemory) -> dict[Path, int]:
+        return self._each(lambda root: gauges.held_memory(root, machine, v2=self._v2))
+
+    def _each(self, read: Callable[[Path], int]) -> dict[Path, int]:
         found = {}
         for root in self._memory:
             with gauges.unless_gone():
-                found[root] = gauges.held_memory(root, machine, v2=self._v2)
+                found[root] = read(root)
         return found
 
     def _processes(self) -> dict[Path, int]:

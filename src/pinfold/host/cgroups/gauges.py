@@ -3,7 +3,8 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+import resource
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,26 +50,85 @@ def tightest(directory: Path, name: str) -> tuple[int, Path | None]:
 
 
 def held_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int:
-    """What only a kill or a delete would free, in a cgroup and all below it."""
+    """What only a kill or a delete would free, in a cgroup and all below it.
+
+    The kernel adds up what is below lazily, so this can be two seconds old.
+    """
     stat = _read(directory / "memory.stat")
     if v2:
         caches = (b"active_file ", b"inactive_file ", b"slab_reclaimable ")
         return max(0, number(directory / "memory.current") - sum(_field(stat, k) for k in caches))
+    return _field(stat, b"total_rss ") + _field(stat, b"total_shmem ") + _kernel(directory, machine)
+
+
+def held_memory_now(
+    directory: Path, parts: Iterable[Path], machine: MachineMemory, *, v2: bool
+) -> int:
+    """The same without the delay, from the `parts` of it that processes are in."""
+    total = 0 if v2 else _kernel(directory, machine)
+    for part in parts:
+        with unless_gone():
+            if v2:
+                total += held_memory(part, machine, v2=True)
+            else:
+                stat = _read(part / "memory.stat")
+                total += _field(stat, b"rss ") + _field(stat, b"shmem ")
+    return total
+
+
+def used_memory(directory: Path, *, v2: bool) -> int:
+    """With its caches. This one is exact, and cheap."""
+    if v2:
+        return number(directory / "memory.current")
+    return number(directory / "memory.usage_in_bytes") + socket_memory(directory, v2=False)
+
+
+def _kernel(directory: Path, machine: MachineMemory) -> int:
     # v1 does not say how much of its kernel memory is cached inodes and names, which one `find`
     # makes plenty of. It is no more than the whole machine has, and each session needs some.
     kernel = number(directory / "memory.kmem.usage_in_bytes")
     needed = min(kernel, (directory.stat().st_nlink - 2) * _KERNEL_BYTES_OF_SESSION)
-    kernel = max(kernel - machine.reclaimable_slab, needed)
-    return _field(stat, b"total_rss ") + _field(stat, b"total_shmem ") + kernel
+    return max(kernel - machine.reclaimable_slab, needed) + socket_memory(directory, v2=False)
 
 
-def ownerless_memory(directory: Path, *, v2: bool) -> int:
-    """At least this much is in files in memory that no process maps, so that no kill frees it."""
+def uncached_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int:
+    """Like `held_memory`, but it is late about caches rather than about processes."""
+    if v2:
+        return held_memory(directory, machine, v2=True)
     stat = _read(directory / "memory.stat")
-    shared, mapped = (
-        (b"shmem ", b"file_mapped ") if v2 else (b"total_shmem ", b"total_mapped_file ")
-    )
-    return max(0, _field(stat, shared) - _field(stat, mapped))
+    kernel = number(directory / "memory.kmem.usage_in_bytes")
+    caches = _field(stat, b"total_active_file ") + _field(stat, b"total_inactive_file ")
+    return used_memory(directory, v2=False) - caches - min(kernel, machine.reclaimable_slab)
+
+
+def socket_memory(directory: Path, *, v2: bool) -> int:
+    """What its TCP and UDP sockets hold. In v1 that is kept apart from the rest of its memory."""
+    if v2:
+        return _field(_read(directory / "memory.stat"), b"sock ")
+    return number(directory / "memory.kmem.tcp.usage_in_bytes")
+
+
+def is_under_oom(directory: Path) -> bool:
+    """Whether processes are waiting for memory at a v1 limit, its own or one above it."""
+    return bool(_field(_read(directory / "memory.oom_control"), b"under_oom "))
+
+
+def process_count(directory: Path) -> int:
+    with unless_gone():
+        return number(directory / "pids.current")
+    return 0
+
+
+def members(directory: Path) -> list[int]:
+    with unless_gone():
+        return [int(pid) for pid in (directory / "cgroup.procs").read_text().split()]
+    return []
+
+
+def resident_bytes(pid: int) -> int:
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return int(_read(f"/proc/{pid}/statm").split()[1]) * resource.getpagesize()
+    return 0
 
 
 def _upwards(directory: Path) -> Iterator[Path]:

@@ -5,6 +5,7 @@
         work/            the commands: the limits that were asked for
           USER/          made by the guest: a user's limits
             COMMAND/
+    pinfold-HOME-gateway/
 
 So a hog in `work` dies while the guest goes on answering.
 """
@@ -19,7 +20,9 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 
 from pinfold.host.cgroups import gauges, placement
+from pinfold.host.cgroups.gateway import gateway_directory
 from pinfold.host.cgroups.placement import V2
+from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd, write_durably
 from pinfold.host.linux.process import Process
@@ -30,6 +33,7 @@ from pinfold.model.units import MIB
 
 _GUEST_RESERVE_MIB = 128
 _GUEST_RESERVE_PROCESSES = 256
+_MOST_FOR_V1_SOCKETS_MIB = 256
 _CPU_PERIOD_US = 100_000
 _FREEZE_TIMEOUT_S = 30
 _DEATH_TIMEOUT_S = 120
@@ -50,10 +54,12 @@ class CgroupTree:
         self._earlier = [
             roots
             for roots in recorded_roots(home, record)
-            if roots != self._roots and any(path.exists() for path in roots.values())
+            if roots != self._roots and any(path.exists() for path in all_directories(roots))
         ]
         self.roots = (*self._earlier, self._roots)
         """Wherever sessions may be. `Envelope` limits them."""
+        self.gateway = gateway_directory(self._roots)
+        self.uncharged = Uncharged()
         every = [{c: str(path) for c, path in roots.items()} for roots in self.roots]
         write_durably(record, json.dumps(every).encode())
 
@@ -63,14 +69,23 @@ class CgroupTree:
             placement.enable_controllers(pids)
 
     def session(self, name: str) -> "SessionCgroup":
-        return SessionCgroup(self._roots, name, prune=False)
+        return SessionCgroup(self._roots, name, prune=False, uncharged=self.uncharged)
+
+    def sessions(self) -> dict[str, "SessionCgroup"]:
+        """Those that can hold memory. Unlike `existing`, it changes nothing."""
+        return {
+            child.name: SessionCgroup(roots, child.name, prune=False, uncharged=self.uncharged)
+            for roots in self.roots
+            for child in _children(_directory(roots, "memory"))
+        }
 
     def existing(self) -> dict[str, "SessionCgroup"]:
         found = {}
         for roots in (*self._earlier, self._roots):
             for root in roots.values():
                 for child in _children(root):
-                    found[child.name] = SessionCgroup(roots, child.name, roots is not self._roots)
+                    prune = roots is not self._roots
+                    found[child.name] = SessionCgroup(roots, child.name, prune, self.uncharged)
         for roots in self._earlier:
             _remove_if_empty(roots)
         return found
@@ -80,8 +95,12 @@ class CgroupTree:
 
 
 class SessionCgroup:
-    def __init__(self, roots: Directories, name: str, prune: bool) -> None:
+    def __init__(
+        self, roots: Directories, name: str, prune: bool, uncharged: Uncharged | None = None
+    ) -> None:
         self._roots = roots
+        self._name = name
+        self._uncharged = uncharged or Uncharged()
         self._prune = prune
         self._directories = {controller: root / name for controller, root in roots.items()}
         self._v2 = set(roots) == {V2}
@@ -95,6 +114,10 @@ class SessionCgroup:
     @contextlib.contextmanager
     def create(self, owner: int) -> Iterator[list[int]]:
         """Make it, and yield the descriptors that guest/cgroupfs.h asks for."""
+        if not self._v2:
+            # It would inherit the envelope's setting, and wait for ever at its own limit.
+            self._at("memory").mkdir(parents=True, exist_ok=True)
+            self._at("memory", "memory.oom_control").write_text("0")
         for controller in placement.CONTROLLERS:
             self._at(controller, "work").mkdir(parents=True, exist_ok=True)
         if self._v2:
@@ -135,6 +158,10 @@ class SessionCgroup:
         if self._v2:
             self._at(V2, "cpu.max").write_text(f"{quota} {_CPU_PERIOD_US}")
         else:
+            # v1 counts a socket only if the very cgroup that makes it has a limit for sockets.
+            sockets = str(min(resources.memory_mib // 2, _MOST_FOR_V1_SOCKETS_MIB) * MIB)
+            for child in ("work", "."):
+                self._at("memory", child, "memory.kmem.tcp.limit_in_bytes").write_text(sockets)
             try:
                 self._at("cpu", "cpu.cfs_quota_us").write_text(str(quota))
             except OSError as error:
@@ -149,14 +176,47 @@ class SessionCgroup:
             return int(self._at("cpuacct", "cpuacct.usage").read_text()) // 1_000_000
         return 0
 
-    def memory_bytes(self) -> int:
+    def memory_bytes(self, machine: gauges.MachineMemory | None = None) -> int:
+        """With all that its connections hold, on either side of the gateway."""
         with gauges.unless_gone():
-            return gauges.held_memory(self._at("memory"), gauges.machine_memory(), v2=self._v2)
+            machine = machine or gauges.machine_memory()
+            if self._v2:
+                parts = [self._at(V2, "guest"), *_children(self._at(V2, "work"))]
+            else:
+                parts = list(_post_order(self._at("memory")))
+            charged = gauges.held_memory_now(self._at("memory"), parts, machine, v2=self._v2)
+            return charged + self._uncharged.of(self._name)
         return 0
+
+    def memory_limit(self) -> int:
+        """With the guest's reserve."""
+        with gauges.unless_gone():
+            files = _V2_MEMORY_FILES if self._v2 else _V1_MEMORY_FILES
+            return gauges.number(self._at("memory", files[0]))
+        return gauges.UNLIMITED
+
+    def socket_bytes(self) -> int:
+        with gauges.unless_gone():
+            return gauges.socket_memory(self._at("memory"), v2=self._v2)
+        return 0
+
+    def process_count(self) -> int:
+        return gauges.process_count(self._at("pids"))
+
+    def commands(self) -> dict[int, Path]:
+        """The cgroups of its commands, by channel number."""
+        users = _children(self._at("pids", "work"))
+        return {int(each.name, 16): each for user in users for each in _children(user)}
+
+    def guest_pids(self) -> list[int]:
+        return gauges.members(self._at("pids", "guest" if self._v2 else "."))
+
+    def pids(self) -> set[int]:
+        return {pid for each in _post_order(self._at("pids")) for pid in gauges.members(each)}
 
     def init_pid(self) -> int | None:
         """The host's pid for the process that is 1 inside."""
-        for pid in _members(self._at("pids", "guest" if self._v2 else ".")):
+        for pid in self.guest_pids():
             with contextlib.suppress(OSError):
                 for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
                     if line.startswith(b"NSpid:") and line.split()[-1] == b"1":
@@ -236,12 +296,12 @@ class SessionCgroup:
         dying = []
         for directory in self._tree():
             held = []
-            for pid in _members(directory):
+            for pid in gauges.members(directory):
                 with contextlib.suppress(ProcessLookupError):
                     held.append(Process(pid))
                     break  # One from each is enough: the guest's death takes the others.
             # Checked again once it is held, in case the pid has gone to a stranger.
-            dying += [process for process in held if process.pid in _members(directory)]
+            dying += [process for process in held if process.pid in gauges.members(directory)]
         for process in dying:
             process.kill()
         await asyncio.gather(asyncio.sleep(0.005), *(process.wait() for process in dying))
@@ -276,14 +336,13 @@ def _post_order(directory: Path) -> Iterator[Path]:
     yield directory
 
 
-def _members(directory: Path) -> list[int]:
-    with gauges.unless_gone():
-        return [int(pid) for pid in (directory / "cgroup.procs").read_text().split()]
-    return []
+def all_directories(roots: Directories) -> list[Path]:
+    """What a server makes directly below its own cgroups."""
+    return [*roots.values(), gateway_directory(roots)]
 
 
-def _remove_if_empty(directories: Directories) -> None:
-    for directory in directories.values():
+def _remove_if_empty(roots: Directories) -> None:
+    for directory in all_directories(roots):
         with contextlib.suppress(OSError):
             directory.rmdir()
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 """Of the messages and the wiring. A server replaces a gateway that has another."""
 LISTENER_FD = 3
 
@@ -39,6 +39,10 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         connection.setblocking(False)
         self._loop.add_reader(connection.fileno(), self._read)
+
+    @property
+    def congested(self) -> bool:
+        return bool(self._outgoing)
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Never waits, so no cancellation can tear a message. The caller keeps its descriptors."""

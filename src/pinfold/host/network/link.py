@@ -7,10 +7,11 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.linux.files import closing_fd, short_address
 from pinfold.host.linux.process import Process, spawn
 from pinfold.host.network.channel import VERSION, Channel, Message, close_all
@@ -32,6 +33,8 @@ class Link:
         self.sessions: set[str] = set()
         """Those that this gateway has."""
         self.lost = asyncio.Event()
+        self.on_held: Callable[[object], None] = lambda _: None
+        """Hears what the gateway says that it holds for each session."""
         self._directory = directory
         self._process = process
         self._numbers = itertools.count()
@@ -86,6 +89,17 @@ class Link:
         await link.end()
         return None
 
+    async def confine(self, cgroup: GatewayCgroup) -> None:
+        """Before it is given any session. A gateway that cannot be limited is ended."""
+        try:
+            cgroup.confine(self._process.pid)
+        except UnavailableError:
+            # One that has died is replaced like any other, and its log says why it did.
+            alive = self._process.is_alive()
+            await self.end()
+            if alive:
+                raise
+
     def tell(self, verb: str, fds: Sequence[int] = (), **arguments: Any) -> int:
         """Without waiting. The gateway carries out what it is told in order."""
         number = next(self._numbers)
@@ -128,6 +142,8 @@ class Link:
 
     def _on_reply(self, reply: Message, fds: list[int]) -> None:
         close_all(fds)
+        if "held" in reply:
+            self.on_held(reply["held"])
         number = reply.get("number")
         if isinstance(number, int) and (call := self._calls.get(number)) and not call.done():
             call.set_result(reply)

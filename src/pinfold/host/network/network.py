@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import io
 import logging
 import os
@@ -10,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pinfold.host.cgroups.gateway import GatewayCgroup
+from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.network import codec, patterns
@@ -26,6 +29,8 @@ _HOST_FILES_POLL_S = 5
 _LONGEST_PAUSE_S = 5
 _STEADY_AFTER_S = 30
 _RESTART_PATIENCE_S = 10
+_BUFFERS_SHARE = 1 / 3
+"""Of the gateway's memory. The rest is for itself, and for what comes between two measurements."""
 
 
 @dataclass(slots=True)
@@ -47,10 +52,22 @@ class Network:
     Detach it even if attaching failed or was cancelled.
     """
 
-    def __init__(self, run_dir: Path, uid: int, options: NetworkOptions, link: Link) -> None:
+    def __init__(
+        self,
+        run_dir: Path,
+        uid: int,
+        options: NetworkOptions,
+        link: Link,
+        cgroup: GatewayCgroup,
+        uncharged: Uncharged,
+    ) -> None:
         self._run_dir = run_dir
         self._uid = uid
-        self._options = options
+        self._cgroup = cgroup
+        self._uncharged = uncharged
+        buffers = min(int(cgroup.memory_limit * _BUFFERS_SHARE), options.limits.all_buffer_bytes)
+        limits = dataclasses.replace(options.limits, all_buffer_bytes=buffers)
+        self._options = dataclasses.replace(options, limits=limits)
         self._sessions: dict[str, _Session] = {}
         self._threads = ThreadPoolExecutor(2, "wiring")
         self._replaced = asyncio.Event()
@@ -60,12 +77,23 @@ class Network:
             self._chores.append(asyncio.create_task(self._follow_host_files()))
 
     @classmethod
-    async def open(cls, run_dir: Path, ids: IdRange, options: NetworkOptions) -> "Network":
-        """Adopt the gateway that an earlier server left, or start one in the background."""
+    async def open(
+        cls,
+        run_dir: Path,
+        ids: IdRange,
+        options: NetworkOptions,
+        cgroup: GatewayCgroup,
+        uncharged: Uncharged,
+    ) -> "Network":
+        """Adopt the gateway that an earlier server left, or start one in the background.
+
+        What it holds for each session is kept up to date in `uncharged`.
+        """
         _check(options)
         (run_dir / "names").mkdir(mode=0o700, parents=True, exist_ok=True)
         link = await Link.adopt(run_dir, ids.gateway) or Link.start(run_dir, ids.gateway)
-        return cls(run_dir, ids.gateway, options, link)
+        await link.confine(cgroup)
+        return cls(run_dir, ids.gateway, options, link, cgroup, uncharged)
 
     async def attach(self, session: str, pid: int) -> None:
         """Give the network namespace of `pid` an eth0, which reaches nothing until configured.
@@ -169,10 +197,20 @@ class Network:
 
     def _use(self, link: Link) -> None:
         self._link = link
+        link.on_held = self._note_held
         self._host_files = _read_host_files()
         link.tell("apply", options=codec.encode(self._options), host_files=self._host_files)
         self._replaced.set()
         self._replaced = asyncio.Event()
+
+    def _note_held(self, held: object) -> None:
+        """Sessions can be killed over these figures, so none is believed beyond its bound."""
+        most = self._options.limits.all_buffer_bytes // 2
+        self._uncharged.in_gateway = {
+            name: min(size, most)
+            for name, size in (held.items() if isinstance(held, dict) else ())
+            if name in self._link.sessions and isinstance(size, int) and size > 0
+        }
 
     async def _live_link(self) -> Link:
         if self._link.lost.is_set():
@@ -187,16 +225,19 @@ class Network:
                 started = time.monotonic()
                 await self._link.lost.wait()
                 await self._link.end()
+                self._note_held({})
                 log.warning("the network gateway stopped. %s", self._link.last_words())
                 if time.monotonic() - started > _STEADY_AFTER_S:
                     pause = 0
                 await asyncio.sleep(pause)
                 pause = min(2 * pause + 0.1, _LONGEST_PAUSE_S)
                 try:
-                    self._use(Link.start(self._run_dir, self._uid))
-                except OSError as error:
+                    link = Link.start(self._run_dir, self._uid)
+                    await link.confine(self._cgroup)
+                except (OSError, UnavailableError) as error:
                     log.error("the network gateway could not be started: %s", error)
                     continue
+                self._use(link)
                 for session in self._sessions.values():
                     restorations.create_task(self._restore(session))
 

@@ -21,6 +21,8 @@ class Limits:
     opening_s: float = 10
     connect_s: float = 15
     idle_s: float = 3600
+    all_buffer_bytes: int = 1 << 30
+    """For all sessions together. None may have more than half."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,8 @@ class SessionNetwork:
     identity: Mapping[str, str] = field(default_factory=dict)
     """The claims of the token that a forwarded request carries."""
     signing_key_pem: str | None = field(default=None, repr=False)
+    buffer_bytes: int | None = None
+    """The most that the gateway may hold for its connections."""
 
 
 @dataclass(frozen=True, slots=True)

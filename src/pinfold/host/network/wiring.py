@@ -21,6 +21,7 @@ from pinfold.host.linux.routing import Interface
 NAMESERVER = "198.18.0.1"
 DNS_PORT = 53
 IP_PKTINFO = 8
+SO_BUF_LOCK = 72
 RESET_ON_CLOSE = struct.pack("=ii", 1, 0)
 
 # Each session has this link to itself, so all can have the same addresses. The indexes are past
@@ -30,6 +31,7 @@ _SANDBOX = Interface("eth0", 101, bytes.fromhex("0270696e0002"), "198.18.0.2")
 _PREFIX_LENGTH = 30
 _LISTENER_PORT = 1
 _BACKLOG = 1024
+_OPENING_WINDOW = 24 << 10
 _SO_ATTACH_FILTER = 26
 
 _RULES = nftables.prerouting_table(
@@ -79,6 +81,13 @@ def wire(sandbox_namespace: int) -> Sockets:
     return sockets
 
 
+def open_narrowly(stream: socket.socket, window: int) -> None:
+    """Before the handshake, since a window that has been offered cannot be taken back."""
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
+    # Left locked, that size would also fix the window's scale, and it could never grow.
+    stream.setsockopt(socket.SOL_SOCKET, SO_BUF_LOCK, 0)
+
+
 @contextlib.contextmanager
 def _returning_home() -> Iterator[int]:
     with closing_fd(os.open("/proc/thread-self/ns/net", os.O_RDONLY)) as home:
@@ -96,6 +105,7 @@ def _listen(stack: contextlib.ExitStack) -> Sockets:
     streams.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
     streams.setsockopt(socket.SOL_SOCKET, socket.SO_OOBINLINE, 1)
     streams.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
+    open_narrowly(streams, _OPENING_WINDOW)
     streams.bind(("", _LISTENER_PORT))
     streams.listen(_BACKLOG)
 

@@ -25,6 +25,7 @@ from pinfold.host.network.broker.redaction import Secrets, secrets_of
 from pinfold.host.network.broker.screening import screened
 from pinfold.host.network.broker.upstream import Dial, Upstream
 from pinfold.host.network.broker.wire import Meter, Pace
+from pinfold.host.network.buffers import Account
 from pinfold.model.network import Reply, Rule
 
 # With these a front end may hand the request, secret and all, to another of its tenants.
@@ -45,6 +46,7 @@ class Exchanges:
         rules: Sequence[Rule],
         *,
         dial: Dial,
+        account: Account,
         meter: Meter,
         signer: Signer,
         extra_ca_pem: str,
@@ -52,6 +54,7 @@ class Exchanges:
         self._origin = origin
         self._rules = rules
         self._dial = dial
+        self._account = account
         self._meter = meter
         self._signer = signer
         self._extra_ca_pem = extra_ca_pem
@@ -128,7 +131,9 @@ class Exchanges:
         self, origin: Origin, request: Request, secrets: Secrets
     ) -> AbstractAsyncContextManager[Response]:
         if origin not in self._upstreams:
-            self._upstreams[origin] = Upstream(origin, self._dial, self._extra_ca_pem)
+            self._upstreams[origin] = Upstream(
+                origin, self._dial, self._account, self._extra_ca_pem
+            )
         send = self._upstreams[origin].exchange
         return screened(send, request, secrets) if secrets else send(request)
 

@@ -20,6 +20,7 @@ from pinfold.host.network.broker.messages import (
     bodiless,
     end_to_end,
     explain,
+    headers_memory,
     tokens,
     values,
     well_formed,
@@ -39,6 +40,8 @@ class _Peer:
         self.http = h11.Connection(role, max_incomplete_event_size=limits.HEAD_SIZE)
         self.trailers: Headers = []
         self._unfed = b""
+        self._largest_head = 0
+        wire.parsed = lambda: len(self._unfed) + self._largest_head
 
     async def next_event(self) -> object:
         await self.wire.pace.breathe()
@@ -55,6 +58,7 @@ class _Peer:
             size = sum(len(name) + len(value) for name, value in event.headers)
             if size + len(getattr(event, "target", b"")) > limits.HEAD_SIZE:
                 raise self._failure(431)
+            self._largest_head = max(self._largest_head, headers_memory(event.headers))
         return event
 
     async def read(self) -> bytes:

@@ -19,7 +19,12 @@ STREAMS = 100
 STREAM_WINDOW = 256 * 1024
 CONNECTION_WINDOW = 512 * 1024
 TLS_CONNECTIONS = 256
-"""For each session; more wait. With the windows, this bounds the memory that a sandbox can hold."""
+"""For each session; more wait."""
+WIRE_MEMORY = 16 * 1024
+TLS_MEMORY = 96 * 1024
+STREAM_MEMORY = 16 * 1024
+HEADER_MEMORY = 256
+"""What each of these four counts as holding, besides its data."""
 FRAME_SIZE = 64 * 1024
 RESET_BURST = 200
 RESETS_PER_SECOND = 20

@@ -1,11 +1,12 @@
 """Requests and responses as they are in every version of HTTP."""
 
 import re
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.wire import Wire
 
 Headers = list[tuple[bytes, bytes]]
@@ -111,6 +112,10 @@ def end_to_end(headers: Headers) -> Headers:
 
 def well_formed(headers: Headers) -> bool:
     return all(TOKEN.fullmatch(name) and not CONTROL.search(value) for name, value in headers)
+
+
+def headers_memory(headers: Iterable[tuple[bytes, bytes]]) -> int:
+    return sum(limits.HEADER_MEMORY + len(name) + len(value) for name, value in headers)
 
 
 def bodiless(method: bytes, status: int) -> bool:

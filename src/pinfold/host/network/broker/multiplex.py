@@ -14,7 +14,14 @@ from h2.settings import SettingCodes, Settings
 from hpack import Encoder
 
 from pinfold.host.network.broker import limits
-from pinfold.host.network.broker.messages import Body, BrokerError, Headers, end_to_end, well_formed
+from pinfold.host.network.broker.messages import (
+    Body,
+    BrokerError,
+    Headers,
+    end_to_end,
+    headers_memory,
+    well_formed,
+)
 from pinfold.host.network.broker.wire import Wire
 
 _PREFACE_SIZE = 24
@@ -33,6 +40,10 @@ class Stream:
         self.trailers: Headers = []
         self.unread = bytearray()
         self.size = 0
+        self.kept = limits.STREAM_MEMORY
+        """With its headers, which HPACK lets a peer send for next to nothing."""
+        self.sending = 0
+        """The size of the piece that waits for the peer's window."""
         self.declared_size: int | None = None
         self.ended = False
         self.failure: BrokerError | None = None
@@ -90,6 +101,7 @@ class Multiplexer:
         self._input = bytearray()
         self._header_block_size = 0
         self._window_opened = asyncio.Event()
+        wire.parsed = self._parsed
 
     def handle(self, event: events.Event) -> None:
         """Sees every event, after the streams have."""
@@ -110,6 +122,7 @@ class Multiplexer:
                 for event in self.http.receive_data(frame):
                     self._deliver(event)
                     self.handle(event)
+                    self._count_headers(event)
                 self.flush()
                 if self.wire.unsent > _UNSENT_LIMIT:  # It asks for replies and reads none.
                     await self.wire.drain()
@@ -129,6 +142,7 @@ class Multiplexer:
         with suppress(H2Error):
             self.http.reset_stream(stream.id, code)
         self._acknowledge(len(stream.unread), stream.id)
+        stream.unread.clear()
         self.flush()
 
     def send_head(self, stream: Stream, headers: Headers, *, end: bool) -> None:
@@ -137,7 +151,7 @@ class Multiplexer:
 
     async def send_body(self, stream: Stream, body: Body) -> None:
         while data := await body.read():
-            sent = 0
+            sent, stream.sending = 0, len(data)
             while sent < len(data):
                 await self.wire.pace.breathe()
                 await self.wire.drain()
@@ -157,6 +171,14 @@ class Multiplexer:
         else:
             self.http.end_stream(stream.id)
         self.flush()
+
+    def _parsed(self) -> int:
+        streams = self.streams.values()
+        return len(self._input) + sum(s.kept + s.sending + len(s.unread) for s in streams)
+
+    def _count_headers(self, event: events.Event) -> None:
+        if stream := self.streams.get(getattr(event, "stream_id", 0)):
+            stream.kept += headers_memory(getattr(event, "headers", ()))
 
     def _acknowledge(self, size: int, number: int) -> None:
         if size:

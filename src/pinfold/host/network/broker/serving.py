@@ -1,7 +1,6 @@
 """The life of one client connection."""
 
 import asyncio
-import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from pinfold.host.network.broker.http1 import Http1Front
 from pinfold.host.network.broker.http2 import Http2Front
 from pinfold.host.network.broker.upstream import Dial
 from pinfold.host.network.broker.wire import Meter, Wire
+from pinfold.host.network.buffers import Account
 from pinfold.model.network import Rule
 
 _LAST_WORDS = 1.0
@@ -41,7 +41,7 @@ class Broker:
 
     async def serve(
         self,
-        client: socket.socket,
+        account: Account,
         *,
         host: str,
         port: int,
@@ -50,26 +50,22 @@ class Broker:
         dial: Dial,
         meter: Meter,
     ) -> None:
-        """Answers requests for `host` until the client is done, then closes `client`.
+        """Answers requests for `host` until the client is done. The caller then closes `account`.
 
-        Nothing may have been read from `client`, and the rules must have passed `check_rule`.
+        Nothing may have been read from the client, and the rules must have passed `check_rule`.
         A peer's failure is noted on the meter, not raised. Cancelling cuts every connection.
         """
         origin = Origin(host.lower().removesuffix("."), port, tls)
         async with AsyncExitStack() as stack:
             context = None
-            try:
-                if tls:
-                    await stack.enter_async_context(self._tls_slots)
-                    context = self._authority.context(origin.host)
-            except BaseException:
-                client.close()
-                raise
-            await self._converse(client, context, origin, rules, dial, meter)
+            if tls:
+                await stack.enter_async_context(self._tls_slots)
+                context = self._authority.context(origin.host)
+            await self._converse(account, context, origin, rules, dial, meter)
 
     async def _converse(
         self,
-        client: socket.socket,
+        account: Account,
         context: ssl.SSLContext | None,
         origin: Origin,
         rules: Sequence[Rule],
@@ -77,7 +73,7 @@ class Broker:
         meter: Meter,
     ) -> None:
         try:
-            wire = await Wire.accept(client, context, meter)
+            wire = await Wire.accept(account.client, context, meter)
         except OSError as error:
             cause = getattr(error, "reason", None) or type(error).__name__
             meter.note(f"TLS with the client failed ({cause}); does it trust the sandbox's CA?")
@@ -86,6 +82,7 @@ class Broker:
             origin,
             rules,
             dial=dial,
+            account=account,
             meter=meter,
             signer=self._signer,
             extra_ca_pem=self._extra_ca_pem,
@@ -106,22 +103,20 @@ class Broker:
 async def _while_alive(wire: Wire, meter: Meter) -> AsyncIterator[None]:
     """Ends the block with TimeoutError once the client has gone, or has been idle too long."""
     loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
-
-    def check_idle() -> None:
-        nonlocal timer
-        left = wire.last_active + limits.IDLE_TIME - time.monotonic()
-        if left > 0:
-            timer = loop.call_later(left, check_idle)
-        else:
-            meter.note(f"closed after {limits.IDLE_TIME:g} idle seconds")
-            wire.abort()
-
     async with asyncio.timeout(None) as deadline:
-        timer = loop.call_later(limits.IDLE_TIME, check_idle)
+        idling = loop.create_task(_abort_when_idle(wire, meter))
         wire.on_lost = lambda: deadline.reschedule(loop.time() + _LAST_WORDS)
         try:
             yield
         finally:
             wire.on_lost = None
-            timer.cancel()
+            idling.cancel()
+
+
+async def _abort_when_idle(wire: Wire, meter: Meter) -> None:
+    left = limits.IDLE_TIME
+    while left > 0:
+        await asyncio.sleep(left)
+        left = wire.last_active + limits.IDLE_TIME - time.monotonic()
+    meter.note(f"closed after {limits.IDLE_TIME:g} idle seconds")
+    wire.abort()

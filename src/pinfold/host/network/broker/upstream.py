@@ -12,14 +12,16 @@ from pinfold.host.network.broker.http1 import Http1Upstream
 from pinfold.host.network.broker.http2 import Http2Upstream
 from pinfold.host.network.broker.messages import BrokerError, Request, Response, UnansweredError
 from pinfold.host.network.broker.wire import Wire
+from pinfold.host.network.buffers import Account, Buffer
 
 Dial = Callable[[str, int], Awaitable[socket.socket]]
 
 
 class Upstream:
-    def __init__(self, origin: Origin, dial: Dial, extra_ca_pem: str) -> None:
+    def __init__(self, origin: Origin, dial: Dial, account: Account, extra_ca_pem: str) -> None:
         self._origin = origin
         self._dial = dial
+        self._account = account
         self._extra_ca_pem = extra_ca_pem
         self._idle: list[Http1Upstream] = []
         self._shared: list[Http2Upstream] = []
@@ -98,7 +100,7 @@ class Upstream:
         except OSError as error:
             raise BrokerError(502, f"cannot reach {origin}: {_cause(error)}") from None
         try:
-            return await Wire.connect(sock, tls, origin.host)
+            return await Wire.connect(Buffer(self._account, sock), tls, origin.host)
         except ssl.SSLCertVerificationError as error:
             problem = f"the certificate of {origin} did not verify: {error.verify_message}"
             raise BrokerError(502, problem) from None

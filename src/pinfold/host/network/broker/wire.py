@@ -10,8 +10,11 @@ from contextlib import suppress
 from typing import Protocol, Self, cast
 
 from pinfold.host.network.broker import limits
+from pinfold.host.network.buffers import Buffer
 
 _READ_AHEAD = 256 * 1024
+_COPIES = 3
+"""Of the largest piece: OpenSSL's buffers never shrink, and whoever passes it on has it too."""
 
 
 class Meter(Protocol):
@@ -42,10 +45,16 @@ class Pace:
 class Wire(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, *, tls: bool, meter: Meter | None) -> None:
+    def __init__(self, buffer: Buffer, *, tls: bool, meter: Meter | None) -> None:
+        self.parsed: Callable[[], int] = lambda: 0
+        """What its reader keeps of what came, which counts as held for this connection."""
         self.pace = Pace()
+        self.speaks_http2 = False
         self.last_active = time.monotonic()
         self.on_lost: Callable[[], object] | None = None
+        self._buffer = buffer
+        self._owns_buffer = self._connected = False
+        self._largest_read = self._largest_write = 0
         self._tls = tls
         self._meter = meter
         self._pieces: deque[bytes] = deque()
@@ -57,29 +66,37 @@ class Wire(asyncio.Protocol):
         self._writable = asyncio.Event()
         self._writable.set()
         self._lost = asyncio.Event()
+        buffer.outside_kernel = self._held
 
     @classmethod
-    async def accept(cls, sock: socket.socket, tls: ssl.SSLContext | None, meter: Meter) -> Self:
-        wire = cls(tls=tls is not None, meter=meter)
-        _send_promptly(sock)
+    async def accept(cls, buffer: Buffer, tls: ssl.SSLContext | None, meter: Meter) -> Self:
+        """The buffer stays open, so that its owner can turn a cut into a reset."""
+        wire = cls(buffer, tls=tls is not None, meter=meter)
         async with asyncio.timeout(limits.HANDSHAKE_TIME):
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: wire, sock, ssl=tls)
-        return wire
-
-    @classmethod
-    async def connect(cls, sock: socket.socket, tls: ssl.SSLContext | None, host: str) -> Self:
-        wire = cls(tls=tls is not None, meter=None)
-        _send_promptly(sock)
-        async with asyncio.timeout(limits.HANDSHAKE_TIME):
-            await asyncio.get_running_loop().create_connection(
-                lambda: wire, sock=sock, ssl=tls, server_hostname=host if tls else None
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: wire, _copy_for_loop(buffer), ssl=tls
             )
         return wire
 
-    @property
-    def speaks_http2(self) -> bool:
-        session = self._transport.get_extra_info("ssl_object") if self._tls else None
-        return session is not None and session.selected_alpn_protocol() == "h2"
+    @classmethod
+    async def connect(cls, buffer: Buffer, tls: ssl.SSLContext | None, host: str) -> Self:
+        """The buffer is closed with the wire."""
+        wire = cls(buffer, tls=tls is not None, meter=None)
+        try:
+            async with asyncio.timeout(limits.HANDSHAKE_TIME):
+                await asyncio.get_running_loop().create_connection(
+                    lambda: wire,
+                    sock=_copy_for_loop(buffer),
+                    ssl=tls,
+                    server_hostname=host if tls else None,
+                )
+        except BaseException:
+            buffer.close()
+            raise
+        wire._owns_buffer = True
+        if wire._lost.is_set():
+            buffer.close()
+        return wire
 
     @property
     def quiet(self) -> bool:
@@ -116,6 +133,10 @@ class Wire(asyncio.Protocol):
             self.last_active = time.monotonic()
             if self._meter:
                 self._meter.received(len(data))
+            if len(data) > self._largest_write:
+                self._largest_write = len(data)
+                self._buffer.limit_unsent(max(len(data), limits.WIRE_MEMORY))
+            self._buffer.stir()
             self._transport.write(data)
 
     async def drain(self) -> None:
@@ -139,12 +160,20 @@ class Wire(asyncio.Protocol):
         await self._lost.wait()
 
     def abort(self) -> None:
+        """Discards what is unread, too."""
+        self._broken |= bool(self._pieces)
+        self._pieces.clear()
+        self._buffered = 0
         if not self._lost.is_set():
             self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._connected = True
+        self._transport.set_write_buffer_limits(high=limits.WIRE_MEMORY)
         if self._tls:
+            session = transport.get_extra_info("ssl_object")
+            self.speaks_http2 = session.selected_alpn_protocol() == "h2"
             # Left to read ahead while paused, the TLS layer may meet the end of the stream, and
             # then drops what it has not yet decrypted.
             transport.set_read_buffer_limits(high=1, low=0)  # type: ignore[attr-defined]
@@ -155,8 +184,11 @@ class Wire(asyncio.Protocol):
             self._meter.sent(len(data))
         self._pieces.append(data)
         self._buffered += len(data)
+        self._largest_read = max(self._largest_read, len(data))
+        self._buffer.passed(len(data))
         self._readable.set()
-        if not self._paused and (self._buffered > _READ_AHEAD or len(self._pieces) > 64):
+        enough = min(self._buffer.step, _READ_AHEAD)
+        if not self._paused and (self._buffered >= enough or len(self._pieces) > 64):
             self._paused = True
             self._transport.pause_reading()
 
@@ -170,6 +202,11 @@ class Wire(asyncio.Protocol):
         self._ended = True
         for event in (self._lost, self._readable, self._writable):
             event.set()
+        # Its reader may be in a cycle, which would keep these buffers until a collection.
+        self.parsed = lambda: 0
+        del self._transport
+        if self._owns_buffer:
+            self._buffer.close()
         if self.on_lost:
             self.on_lost()
 
@@ -179,10 +216,19 @@ class Wire(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writable.set()
 
+    def _held(self) -> int:
+        fixed = limits.TLS_MEMORY if self._tls else limits.WIRE_MEMORY
+        unsent = self.unsent if self._connected else 0
+        copies = _COPIES * self._largest_read + self._largest_write
+        return fixed + self._buffered + unsent + copies + self.parsed()
 
-def _send_promptly(sock: socket.socket) -> None:
+
+def _copy_for_loop(buffer: Buffer) -> socket.socket:
+    """The event loop closes a socket when it likes, which may be while data still waits in it."""
     with suppress(OSError):  # Not every stream socket is TCP.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        buffer.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    buffer.start()
+    return buffer.socket.dup()
 
 
 async def stop(*tasks: asyncio.Task[None]) -> None:

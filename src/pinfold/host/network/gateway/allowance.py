@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 
+from pinfold.host.network.buffers import Budget
 from pinfold.host.network.gateway.pacing import Rate
 from pinfold.host.network.gateway.refusal import RefusedError
 from pinfold.host.network.settings import Limits
@@ -19,10 +20,11 @@ _RECOUNT_S = 0.1
 
 
 class Allowance:
-    def __init__(self, limits: Callable[[], Limits]) -> None:
+    def __init__(self, limits: Callable[[], Limits], budget: Budget) -> None:
         self.connections = 0
         """From the sandbox."""
         self._limits = limits
+        self._budget = budget
         self._dial_rate = Rate(lambda: limits().connections_per_second)
         self._dialling = 0
         self._lent: dict[int, int] = {}
@@ -30,13 +32,13 @@ class Allowance:
 
     def check_connection(self) -> None:
         """Raises unless one more may be accepted."""
-        self._check_count(self.connections)
+        self._check_count(self.connections + self._budget.lingering)
         self.check_descriptor()
 
     def check_descriptor(self) -> None:
         # The kernel hands out the lowest free number, so all below it are in use.
         os.close(lowest_free := os.dup(0))
-        modest = self.connections + self._held_by_broker() < _MODEST
+        modest = self.connections + self._budget.lingering + self._held_by_broker() < _MODEST
         share = _SHARE_FOR_MODEST if modest else _SHARE_FOR_ALL
         if lowest_free >= share * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             reason = "The gateway is short of file descriptors. Close some connections first."

@@ -1,6 +1,7 @@
 """What all sessions share: chiefly the operator's options, ready to use."""
 
 from pinfold.host.network import patterns
+from pinfold.host.network.buffers import Ledger
 from pinfold.host.network.gateway.guard import Guard
 from pinfold.host.network.gateway.relay import Pipe
 from pinfold.host.network.gateway.resolver import Upstream
@@ -12,6 +13,7 @@ class Commons:
         self.live_sessions = 0
         self.pipe = Pipe()
         self.guard = Guard()
+        self.ledger = Ledger(lambda: self.limits)
         self.apply(NetworkOptions(), hosts="", resolv_conf="")
 
     def apply(self, options: NetworkOptions, *, hosts: str, resolv_conf: str) -> None:

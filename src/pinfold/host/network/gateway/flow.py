@@ -5,12 +5,13 @@ import contextlib
 import socket
 
 from pinfold.host.network.broker import Broker
+from pinfold.host.network.buffers import Account, Buffer
 from pinfold.host.network.gateway import streams
 from pinfold.host.network.gateway.journal import Journal, Protocol
 from pinfold.host.network.gateway.names import Destination
 from pinfold.host.network.gateway.outlet import Outlet, Peer
 from pinfold.host.network.gateway.refusal import RefusedError, farewell
-from pinfold.host.network.gateway.relay import relay, step_bytes
+from pinfold.host.network.gateway.relay import relay
 from pinfold.host.network.gateway.rulebook import Route
 from pinfold.host.network.gateway.sniff import (
     POSTGRES_TLS_REQUEST,
@@ -41,19 +42,20 @@ _PROTOCOLS: dict[Kind, Protocol] = {
 
 
 class Flow:
-    """The client's socket stays the caller's. Closing it resets it, unless the flow ended well."""
+    """The caller closes the account. That resets the client, unless the flow ended well."""
 
     def __init__(
-        self, client: socket.socket, destination: Destination, outlet: Outlet, journal: Journal
+        self, account: Account, destination: Destination, outlet: Outlet, journal: Journal
     ) -> None:
-        self._client = client
+        self._account = account
+        self._client = account.client.socket
         self._destination = destination
         self._outlet = outlet
         self._journal = journal
         self._limits = outlet.commons.limits
         self._greeting = SILENT
         self._route: Route | None = None
-        self._server: socket.socket | None = None
+        self._server: Buffer | None = None
         self._peers: set[Peer] = set()
         self._broker: Broker | None = None
         self._late: list[bytes] = []
@@ -154,7 +156,7 @@ class Flow:
         assert self._server
         try:
             async with asyncio.timeout(self._limits.idle_s):
-                first = await streams.readable(self._client, self._server)
+                first = await streams.readable(self._client, self._server.socket)
         except TimeoutError:
             raise TimeoutError(f"Closed after {self._limits.idle_s:g} s without traffic.") from None
         if first is self._client:
@@ -186,8 +188,8 @@ class Flow:
     async def _ask_postgres(self, request: bytes) -> bytes:
         assert self._server
         async with asyncio.timeout(self._limits.connect_s):
-            await streams.send_all(self._server, request)
-            return await streams.receive(self._server, 1)
+            await streams.send_all(self._server.socket, request)
+            return await streams.receive(self._server.socket, 1)
 
     async def _settle(self) -> Route:
         """Judge what is known so far, and be connected to where it leads."""
@@ -199,8 +201,10 @@ class Flow:
             self._hang_up()
         elif not (self._server and former and former.host == route.host):
             self._hang_up()
-            self._server = await self._dial(route.host, self._destination.port)
-            streams.reset_on_close(self._server, True)
+            server = await self._dial(route.host, self._destination.port)
+            self._server = Buffer(self._account, server)
+            self._server.start()
+            streams.reset_on_close(server, True)
         self._entry.verdict = "allowed"
         return route
 
@@ -219,16 +223,16 @@ class Flow:
 
     async def _relay(self) -> None:
         assert self._server
+        self._account.client.start()
         clean = await relay(
-            self._client,
+            self._account.client,
             self._server,
             pipe=self._outlet.commons.pipe,
-            step=lambda: step_bytes(self._outlet.allowance.connections),
             meter=self._entry,
             idle_s=self._limits.idle_s,
             inspect=self._inspect if self._greeting.kind in ("silent", "unsure") else None,
         )
-        for each in (self._client, self._server):
+        for each in (self._client, self._server.socket):
             streams.reset_on_close(each, not clean)
 
     def _inspect(self, data: bytes) -> bool:
@@ -254,9 +258,10 @@ class Flow:
     async def _supervise(self, route: Route) -> None:
         async def dial(host: str, port: int) -> socket.socket:
             if ready := self._server:
-                self._server = None
-                streams.reset_on_close(ready, False)
-                return ready
+                streams.reset_on_close(ready.socket, False)
+                server, self._server = ready.socket.dup(), None
+                ready.release()
+                return server
             try:
                 return await self._outlet.allowance.lend(lambda: self._dial(host, port))
             except RefusedError as refusal:
@@ -269,8 +274,7 @@ class Flow:
         assert self._broker
         streams.reset_on_close(self._client, False)
         await self._broker.serve(
-            # The broker closes its copy. Ours is still there to turn a cut into a reset.
-            self._client.dup(),
+            self._account,
             host=route.host,
             port=self._destination.port,
             tls=self._greeting.kind == "tls",

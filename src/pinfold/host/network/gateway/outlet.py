@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pinfold.host.network import patterns
 from pinfold.host.network.broker import Broker
+from pinfold.host.network.buffers import Budget
 from pinfold.host.network.gateway import streams
 from pinfold.host.network.gateway.allowance import Allowance
 from pinfold.host.network.gateway.commons import Commons
@@ -36,7 +37,8 @@ class Outlet:
         self.rulebook = Rulebook(Policy("deny-all"))
         self.resolver = Resolver()
         self.broker: Broker | None = None
-        self.allowance = Allowance(lambda: commons.limits)
+        self.budget = Budget(commons.ledger)
+        self.allowance = Allowance(lambda: commons.limits, self.budget)
 
     def check(self, peer: Peer, route: Route) -> None:
         if peer.address:

@@ -7,11 +7,11 @@ import os
 import socket
 from collections.abc import Callable
 
+from pinfold.host.network.buffers import Buffer
 from pinfold.host.network.gateway.journal import Entry
 
 _PIPE_BYTES = 1 << 20
-_SMALLEST_STEP = 16 << 10
-_SESSION_STEP = 8 << 20
+_INSPECTED_BYTES = 16 << 10
 _FLAGS = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 
 
@@ -40,17 +40,11 @@ class Pipe:
         return os.read(self._out, count) if count else b""
 
 
-def step_bytes(connections: int) -> int:
-    """A session's connections share one allowance: of time in a turn, and memory in a stall."""
-    return max(_SMALLEST_STEP, min(_PIPE_BYTES, _SESSION_STEP // connections))
-
-
 async def relay(
-    client: socket.socket,
-    server: socket.socket,
+    client: Buffer,
+    server: Buffer,
     *,
     pipe: Pipe,
-    step: Callable[[], int],
     meter: Entry,
     idle_s: float,
     inspect: Callable[[bytes], bool] | None,
@@ -70,8 +64,8 @@ async def relay(
             finished.set_result(not any(each.broken for each in directions))
 
     directions = (
-        _Direction(client, server, pipe, step, meter.sent, on_end, inspect),
-        _Direction(server, client, pipe, step, meter.received, on_end, None),
+        _Direction(client, server, pipe, meter.sent, on_end, inspect),
+        _Direction(server, client, pipe, meter.received, on_end, None),
     )
     try:
         while True:
@@ -91,26 +85,26 @@ async def relay(
 class _Direction:
     def __init__(
         self,
-        source: socket.socket,
-        sink: socket.socket,
+        source: Buffer,
+        sink: Buffer,
         pipe: Pipe,
-        step: Callable[[], int],
         count: Callable[[int], None],
         on_end: Callable[[OSError | None], None],
         inspect: Callable[[bytes], bool] | None,
     ) -> None:
         self.ended = False
         self.broken = False
-        self._source = source
-        self._sink = sink
+        self._inflow, self._source = source, source.socket
+        self._outflow, self._sink = sink, sink.socket
         self._pipe = pipe
-        self._step = step
         self._count = count
         self._on_end = on_end
         self._inspect = inspect
         self._backlog = memoryview(b"")
+        self._kept = 0
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(source.fileno(), self._read)
+        self._loop.add_reader(self._source.fileno(), self._read)
+        source.outside_kernel = lambda: self._kept
 
     def stop(self) -> None:
         self.ended = True
@@ -118,14 +112,14 @@ class _Direction:
         self._loop.remove_writer(self._sink.fileno())
 
     def _read(self) -> None:
+        step = self._inflow.step
+        self._outflow.limit_unsent(self._inflow.slack)
         try:
-            if not self._inspect and (
-                count := self._pipe.fill(self._source.fileno(), self._step())
-            ):
+            if not self._inspect and (count := self._pipe.fill(self._source.fileno(), step)):
                 rest = self._pipe.empty(self._sink.fileno(), count)
             else:
                 # Splicing also stops at urgent data, and only `recv` gets past it.
-                rest = self._source.recv(_SMALLEST_STEP)
+                rest = self._source.recv(_INSPECTED_BYTES)
                 count = len(rest)
                 if rest and self._inspect and self._inspect(rest):
                     self._inspect = None
@@ -135,12 +129,13 @@ class _Direction:
             self._end(error)
             return
         self._count(count)
+        self._inflow.passed(count)
         if not count:
             with contextlib.suppress(OSError):
                 self._sink.shutdown(socket.SHUT_WR)
             self._end(None)
         elif rest:
-            self._backlog = memoryview(rest)
+            self._backlog, self._kept = memoryview(rest), len(rest)
             self._loop.remove_reader(self._source.fileno())
             self._loop.add_writer(self._sink.fileno(), self._write)
 
@@ -155,7 +150,7 @@ class _Direction:
             self._end(None)
             return
         if not self._backlog:
-            self._backlog = memoryview(b"")
+            self._backlog, self._kept = memoryview(b""), 0
             self._loop.remove_writer(self._sink.fileno())
             self._loop.add_reader(self._source.fileno(), self._read)
 

@@ -16,6 +16,7 @@ from pinfold.host.network.wiring import Sockets
 log = logging.getLogger(__name__)
 
 _FDS_PER_SESSION = len(Sockets._fields) + 2
+_REPORT_S = 0.5
 
 
 async def serve(listener: socket.socket) -> None:
@@ -30,6 +31,8 @@ class _Service:
         self._server: Channel | None = None
         self._sessions: dict[str, Session] = {}
         self._commons = Commons()
+        self._commons.ledger.on_measured = self._report_soon
+        self._reporting = False
         self._replies: set[asyncio.Task[None]] = set()
         listener.setblocking(False)
         asyncio.get_running_loop().add_reader(listener.fileno(), self._accept)
@@ -41,6 +44,21 @@ class _Service:
         self._server = Channel(connection, self._obey, self._finish_if_unneeded)
         if former:
             former.close()
+        self._report_soon()
+
+    def _report_soon(self) -> None:
+        if not self._reporting:
+            self._reporting = True
+            asyncio.get_running_loop().call_later(_REPORT_S, self._report)
+
+    def _report(self) -> None:
+        """Tell the server what each session has here, so that it counts as that one's memory."""
+        self._reporting = False
+        if self._server and self._server.congested:
+            self._report_soon()
+        elif self._server:
+            held = {name: each.held for name, each in self._sessions.items() if each.held}
+            self._server.send({"held": held})
 
     def _finish_if_unneeded(self) -> None:
         if self._server and self._server.closed and not self._commons.live_sessions:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Literal
 
 from pinfold.host.network.broker import Broker
+from pinfold.host.network.buffers import Account
 from pinfold.host.network.gateway.commons import Commons
 from pinfold.host.network.gateway.flow import Flow
 from pinfold.host.network.gateway.journal import Journal
@@ -61,11 +62,16 @@ class Session:
         asyncio.get_running_loop().add_reader(pidfd, self.stop)
         commons.live_sessions += 1
 
+    @property
+    def held(self) -> int:
+        return 0 if self._stopped else self._outlet.budget.held
+
     def configure(self, settings: SessionNetwork) -> Awaitable[None]:
         """Takes effect at once. The result is ready when what it forbids has been cut."""
         try:
             self._outlet.rulebook = Rulebook(settings.policy, self._outlet.commons.guard.trusts)
             self._settings = settings
+            self._outlet.budget.asked = settings.buffer_bytes
             self._renew_broker()
         except Exception:
             # Neither the old policy, which may be the looser, nor half of the new one.
@@ -102,6 +108,7 @@ class Session:
             reader.close()
         for task in self._tasks:
             task.cancel()
+        self._outlet.budget.close()
         self._nameserver.close()
         self._names.close()
         self._commons.live_sessions -= 1
@@ -111,7 +118,7 @@ class Session:
         settings, extra_ca_pem = self._settings, self._commons.options.extra_ca_pem
         if not any(domain.rules for domain in settings.policy.domains):
             return
-        inputs = dataclasses.replace(settings, policy=_BLANK.policy), extra_ca_pem
+        inputs = dataclasses.replace(settings, policy=_BLANK.policy, buffer_bytes=0), extra_ca_pem
         if inputs != self._broker_inputs:
             assert settings.ca_cert_pem
             assert settings.ca_key_pem
@@ -140,19 +147,27 @@ class Session:
             self._note_blocked("tcp", address, port, "connection limit", str(refusal))
             return
         client.setblocking(False)
+        account = Account(self._outlet.budget, client)
+        target = self._names.destination(address, port)
         if port == DNS_PORT:
             flow, work = None, self._nameserver.converse(client)
         else:
-            flow = Flow(client, self._names.destination(address, port), self._outlet, self._journal)
+            flow = Flow(account, target, self._outlet, self._journal)
             work = flow.run()
         task = asyncio.create_task(work)
         self._tasks[task] = flow
         self._outlet.allowance.connections += 1
-        task.add_done_callback(lambda _: self._release(task, client))
+        task.add_done_callback(lambda _: self._release(task, account))
 
-    def _release(self, task: asyncio.Task[None], client: socket.socket) -> None:
+        def cut(reason: str) -> None:
+            self._note_blocked("tcp", address, port, "buffer limit", reason)
+            task.cancel()
+
+        account.on_cut = cut
+
+    def _release(self, task: asyncio.Task[None], account: Account) -> None:
         # Here and not in the task, which never runs if it is cancelled early enough.
-        client.close()
+        account.close()
         del self._tasks[task]
         self._outlet.allowance.connections -= 1
         if not task.cancelled() and (error := task.exception()):

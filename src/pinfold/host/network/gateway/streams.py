@@ -5,8 +5,9 @@ import errno
 import os
 import socket
 
+from pinfold.host.network.buffers import LEAST_WINDOW
 from pinfold.host.network.patterns import Address
-from pinfold.host.network.wiring import RESET_ON_CLOSE
+from pinfold.host.network.wiring import RESET_ON_CLOSE, open_narrowly
 
 _END_ON_CLOSE = bytes(len(RESET_ON_CLOSE))
 _KEEPALIVE_S = 60
@@ -43,6 +44,7 @@ async def connect(address: Address, port: int) -> socket.socket:
         # The sandbox's own keepalives end at the gateway, and would not hold a NAT entry open.
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         stream.setsockopt(socket.SOL_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
+        open_narrowly(stream, LEAST_WINDOW)
         code = stream.connect_ex((str(address), port))
         if code == errno.EINPROGRESS:
             await writable(stream)

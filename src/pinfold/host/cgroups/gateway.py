@@ -1,0 +1,50 @@
+"""The gateway's cgroup lies beside the sessions', so that neither can take the other's memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.host.cgroups.placement import V2
+from pinfold.model.errors import UnavailableError
+
+
+def gateway_directory(roots: Mapping[str, Path]) -> Path:
+    """Where the gateway goes, given the sessions' roots. It needs the memory hierarchy alone."""
+    sessions = roots.get("memory") or roots[V2]
+    return sessions.with_name(f"{sessions.name}-gateway")
+
+
+@dataclass(frozen=True, slots=True)
+class GatewayCgroup:
+    directory: Path
+    memory_limit: int
+
+    def confine(self, pid: int) -> None:
+        """Put the process under the limit. If this raises, do not let that process serve."""
+        try:
+            self.directory.mkdir(exist_ok=True)
+            self._limit()
+            (self.directory / "cgroup.procs").write_text(str(pid))
+        except OSError as error:
+            raise UnavailableError(
+                f"The network gateway's memory cannot be limited in {self.directory}: "
+                f"{error.strerror}. `pinfold doctor` checks the cgroups."
+            ) from None
+
+    def _limit(self) -> None:
+        if (self.directory / "memory.max").exists():
+            self._write("memory.max", self.memory_limit)
+            self._write_if_present("memory.swap.max", 0)
+            return
+        # The limit with swap may never be the lower of the two.
+        self._write_if_present("memory.memsw.limit_in_bytes", -1)
+        self._write("memory.limit_in_bytes", self.memory_limit)
+        self._write_if_present("memory.memsw.limit_in_bytes", self.memory_limit)
+        self._write("memory.kmem.tcp.limit_in_bytes", self.memory_limit)
+
+    def _write(self, name: str, value: int) -> None:
+        (self.directory / name).write_text(str(value))
+
+    def _write_if_present(self, name: str, value: int) -> None:
+        if (self.directory / name).exists():
+            self._write(name, value)

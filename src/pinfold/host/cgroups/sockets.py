@@ -1,0 +1,65 @@
+"""The memory of a session's connections that the kernel does not charge to its cgroup."""
+
+import contextlib
+import resource
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_PAGE = resource.getpagesize()
+_LISTENING = b"0A"
+
+
+@dataclass(slots=True)
+class Uncharged:
+    """Bytes by session. Each mapping is replaced whole, since two threads read it."""
+
+    in_gateway: Mapping[str, int] = field(default_factory=dict)
+    in_sockets: Mapping[str, int] = field(default_factory=dict)
+    """Chiefly in connections that nobody has accepted, which belong to no cgroup until then."""
+
+    def of(self, session: str) -> int:
+        return self.in_gateway.get(session, 0) + self.in_sockets.get(session, 0)
+
+    def total(self) -> int:
+        return sum(self.in_gateway.values()) + sum(self.in_sockets.values())
+
+
+def machine_bytes() -> int:
+    """What all of the machine's TCP and UDP sockets hold, in every namespace."""
+    lines = map(bytes.split, Path("/proc/net/sockstat").read_bytes().splitlines())
+    return sum(int(words[-1]) for words in lines if words[0] in (b"TCP:", b"UDP:")) * _PAGE
+
+
+def machine_allowance() -> int | None:
+    """Past this, the kernel squeezes every TCP connection. Only its first namespace shows it."""
+    try:
+        return int(Path("/proc/sys/net/ipv4/tcp_mem").read_text().split()[1]) * _PAGE
+    except FileNotFoundError:
+        return None
+
+
+def count(pid: int) -> int:
+    """How many TCP sockets are in the network namespace of that process."""
+    total = 0
+    for name in ("sockstat", "sockstat6"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            lines = map(bytes.split, Path(f"/proc/{pid}/net/{name}").read_bytes().splitlines())
+            total += sum(int(words[2]) for words in lines if words[0] in (b"TCP:", b"TCP6:"))
+    return total
+
+
+def queued_bytes(pid: int) -> int:
+    """What waits in those sockets. The kernel walks all of the machine's to tell, so ask seldom."""
+    total = 0
+    for name in ("tcp", "tcp6"):
+        with (
+            contextlib.suppress(FileNotFoundError, ProcessLookupError),
+            open(f"/proc/{pid}/net/{name}", "rb") as table,
+        ):
+            next(table)
+            for line in table:
+                state, queues = line.split(None, 5)[3:5]
+                if state != _LISTENING:
+                    total += sum(int(each, 16) for each in queues.split(b":"))
+    return total
