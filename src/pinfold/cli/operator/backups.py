@@ -10,10 +10,11 @@ from typing import IO, TYPE_CHECKING, Annotated
 import typer
 
 from pinfold.cli.display import counted, printable, progress
+from pinfold.cli.operator.background import require_answer
 from pinfold.cli.operator.privilege import become_root, require_server_package
 from pinfold.cli.outcome import UsageError
 from pinfold.model.errors import PinfoldError
-from pinfold.model.home import current_home
+from pinfold.model.home import current_home, find_server
 from pinfold.model.units import format_size
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ def backup(
     from pinfold.control.backup.fetching import fetch_backup, require_data
 
     require_data(home)
+    if server := find_server(home):
+        require_answer(home, server)
     try:
         with (
             given(sys.stdout.buffer) if file == "-" else replacing(Path(file), home) as output,
