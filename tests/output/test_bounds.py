@@ -19,6 +19,13 @@ def resident_bytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
 
 
+def unsent_bytes(server):
+    """What the kernel holds for the server's clients."""
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    port = f":{urlsplit(server.url).port:04X}"
+    return sum(int(row[4].split(":")[0], 16) for row in rows if row[1].endswith(port))
+
+
 def df_row(cli, sandbox):
     return next(each for each in cli.json("df")["items"] if each["name"] == sandbox.name)
 
@@ -110,6 +117,7 @@ def test_followers_that_never_read_are_bounded(start_server):
         assert (error.code, error.message[:18]) == ("too_many_followers", "The command has 64")
         assert (box.sh("echo ok"), neighbour.sh("echo ok")) == ("ok\n", "ok\n")
         assert resident_bytes(server.pid) - before < 40 * MIB
+        assert unsent_bytes(server) < 64 * MIB // 2
     eventually(
         lambda: box.api.http.get(f"{command}/logs?follow=false&cursor={29 * MIB}").is_success
     )

@@ -73,8 +73,9 @@ def test_a_stop_takes_nothing_from_a_stalled_reader_nor_waits_for_it(server):
         assert sandbox.files.read_bytes("/tmp/f") == b"saved\n"
 
 
-def test_a_command_that_had_ended_behind_a_stalled_reader_was_not_cut_short(server):
-    with sandbox_on(server, disk="16M", persistent=True) as sandbox:
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_command_that_had_ended_behind_a_stalled_reader_was_not_cut_short(server, saves):
+    with sandbox_on(server, disk="16M", persistent=saves) as sandbox:
         # The writer stops once the server does, with the rest of its output still in the guest.
         script = f"while :; do {zeroes(1)} & sleep .5; kill $! 2>/dev/null && break; done; : >done"
         with sandbox.stream(script, shell=True) as output:

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-import math
 import signal
-import time
 from collections.abc import Sequence
 
 from pinfold.control.fairness import Pace
@@ -17,8 +15,9 @@ from pinfold.model.records import Command, Reason
 from pinfold.model.units import MIB, format_duration, format_size, now_ms
 
 STDIN_PATIENCE_S = 20
-_LATEST_START_S = 1
-"""How long after its record a command is taken to have started, if this server did not see it."""
+_CATCH_UP_S = 2
+_CATCH_UP_BYTES = 4 * MIB
+"""More than the guest and the pipes hold, so a command that prints this much is still at work."""
 
 
 class StdinBlockedError(PinfoldError):
@@ -75,27 +74,17 @@ def _session_ended(why: Reason) -> Reason:
 
 
 class CommandHandle:
-    def __init__(
-        self,
-        record: Command,
-        spool: Spool,
-        channel: Channel | None = None,
-        *,
-        adopted: bool = False,
-    ) -> None:
+    def __init__(self, record: Command, spool: Spool, channel: Channel | None = None) -> None:
         self.record = record
         self.spool = spool
         self.blame: Reason | None = None
         """Why the server killed a process of it. That explains a failure, should one follow."""
+        self.ending: Reason | None = None
+        """Why its session is ending. An exit after that is set is the session's doing."""
         self._channel = channel
         self._ended = asyncio.Event()
         self._stdin_turn = asyncio.Lock()
-        self._began_by = time.monotonic()
-        if adopted:
-            self._began_by -= max(0, (now_ms() - record.started_at) / 1000 - _LATEST_START_S)
         self._held_up = False
-        self._ending: Reason | None = None
-        self._spared_below_ms = -math.inf
         self._after_exit: list[Output] = []
         if channel is None or record.exit_code is not None:
             self._ended.set()
@@ -125,13 +114,13 @@ class CommandHandle:
         if self._channel:
             self._channel.resize(size)
 
-    def note_ending(self, reason: Reason) -> None:
-        """Take note that the session has begun to end, so that an exit from now on is its doing."""
-        self._ending = reason
-        if self._held_up:
-            # It may have exited long ago, with word of that stuck behind a stalled reader.
-            self._spared_below_ms = 1000 * (time.monotonic() - self._began_by)
-        self.spool.hurry()
+    async def catch_up(self) -> None:
+        """Stop waiting for stalled readers, and take in an exit that was stuck behind them."""
+        spool, enough = self.spool, self.spool.cursor + _CATCH_UP_BYTES
+        was_held_up = self._held_up
+        spool.hurry()
+        if was_held_up:
+            await spool.until(lambda: self._ended.is_set() or spool.cursor > enough, _CATCH_UP_S)
 
     async def pump(self, resources: Resources, pace: Pace) -> bool:
         """Spool its output until it exits. False if the session went first."""
@@ -185,8 +174,8 @@ class CommandHandle:
         reason = end.cause and explain_exit(end.cause, resources, self.record, end.duration_ms)
         if end.code and end.cause != "timeout":
             reason = self.blame or reason
-        if self._ending and end.cause != "timeout" and end.duration_ms >= self._spared_below_ms - 1:
-            reason = _session_ended(self._ending)
+        if self.ending and end.cause != "timeout":
+            reason = _session_ended(self.ending)
         return dataclasses.replace(
             self.record,
             exit_code=end.code,

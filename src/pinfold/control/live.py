@@ -43,7 +43,7 @@ class LiveSession:
     def __init__(
         self, context: Context, history: CommandHistory, record: Session, guest: Guest
     ) -> None:
-        self._record = record
+        self.record = record
         self.lease = Lease(context.settings.limits.timeout)
         self.persistent = self.has_drives = False
         self.image = context.host.images.get(record.image_digest)
@@ -62,17 +62,6 @@ class LiveSession:
         self._noting: asyncio.Task[None] | None = None
         guest.on_culled = self._note_culled
         history.open_session(record)
-
-    @property
-    def record(self) -> Session:
-        return self._record
-
-    @record.setter
-    def record(self, record: Session) -> None:
-        was_ending, self._record = self._record.ending, record
-        if record.ending and not was_ending:
-            for command in (*self._commands.values(), *self._lingering):
-                command.note_ending(record.ending.reason)
 
     @property
     def is_overdue(self) -> bool:
@@ -154,6 +143,13 @@ class LiveSession:
         for record in never_started:
             await self._history.forget(record)
 
+    async def prepare_to_end(self, reason: Reason) -> None:
+        """Call it before processes are signalled. No reader then keeps one from exiting."""
+        if commands := [*self._commands.values(), *self._lingering]:
+            await asyncio.gather(*(command.catch_up() for command in commands))
+        for command in commands:
+            command.ending = reason
+
     async def end_commands(self, reason: Reason) -> None:
         """Once the guest is gone: keep the last of their output, and tell whoever waits."""
         for command in (*self._commands.values(), *self._lingering):
@@ -204,12 +200,13 @@ class LiveSession:
         if not spool.holds:
             spool.holds.expect_unnamed()
         channel = self._guest.attach(channel_number(record.id), spool.attach_offset)
-        return CommandHandle(record, spool, channel, adopted=True), channel
+        return CommandHandle(record, spool, channel), channel
 
     def _follow(self, command: CommandHandle, channel: Channel) -> None:
         self._commands[command.record.id] = command
         if ending := self.record.ending:
-            command.note_ending(ending.reason)
+            command.ending = ending.reason
+            command.spool.hurry()
         release = self.lease.hold(functools.partial(self._need_of, command))
         self._start_pump(self._pump(command, channel, release))
 
