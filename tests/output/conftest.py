@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import pytest
 
 import pinfold
@@ -33,11 +36,10 @@ def output_on_disk(server, sandbox):
         for command in sandbox.commands(session_id=each.id)
     }
     total = 0
-    for path in server.home.glob("output/*/*/*"):
-        try:
-            total += path.stat().st_size if path.parent.name in ids else 0
-        except FileNotFoundError:
-            continue
+    for directory, _, names in os.walk(server.home / "output"):
+        for name in names if os.path.basename(directory) in ids else ():
+            with contextlib.suppress(FileNotFoundError):
+                total += os.path.getsize(f"{directory}/{name}")
     return total
 
 

@@ -123,7 +123,9 @@ class Endings:
 
     async def _kill(self, session: Session, *, wait: bool) -> None:
         assert session.ending
-        host = self._context.host
+        host, live = self._context.host, self._sessions.live.get(session.id)
+        if live:
+            await live.prepare_to_end(session.ending.reason)
         if instance := self._context.instances.get(session.id):
             if wait and self._deserves_grace(session, session.ending):
                 await instance.guest.terminate(self._context.settings.engine.stop_grace)
@@ -132,7 +134,7 @@ class Endings:
             del self._context.instances[session.id]
             if not wait:
                 self._dying[session.id] = instance
-        if live := self._sessions.live.get(session.id):
+        if live:
             await live.end_commands(session.ending.reason)
 
     async def _clear_up(

@@ -12,8 +12,11 @@ from typing import NamedTuple
 from pinfold.control.oidc_rules import is_loopback
 from pinfold.control.settings import Settings, settings_path
 from pinfold.model.errors import UnavailableError
+from pinfold.model.units import KIB
 from pinfold.server.certificates import Certificate
 
+_UNSENT_BYTES = 256 * KIB
+"""What the kernel queues for a client that does not read. Left alone, it takes megabytes."""
 _OR_ALLOW = "or set server.allow_plain_http = true (`pinfold serve --allow-plain-http`)"
 
 
@@ -81,10 +84,12 @@ def listening(home: Path, settings: Settings) -> Iterator[Listeners]:
 def _bind(home: Path, section: str, host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        bound = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise UnavailableError(
             f"Cannot listen on {host} port {port}: "
             f"{os.strerror(error.errno) if error.errno and error.errno > 0 else error}. "
             f"Change {section}.host or {section}.port in {settings_path(home)}."
         ) from None
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    return bound
