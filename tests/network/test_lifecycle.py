@@ -19,7 +19,7 @@ from pinfold.host.network.gateway.journal import SHELF_ENTRIES
 from pinfold.model.errors import UnavailableError
 from pinfold.model.network import Domain, Rule
 from tests.network.standin import ALLOW_ALL, IDS, allow, echoes, eventually
-from tests.support.network import ECHO_PORT, PUBLIC
+from tests.support.network import ECHO_PORT, PUBLIC, echo
 
 pytestmark = pytest.mark.anyio
 
@@ -208,6 +208,18 @@ async def test_what_comes_too_fast_waits(rig):
     assert echoes(quiet.connect("app.test", ECHO_PORT))
     await eventually(lambda: hasty.log(protocol="tcp"))
     assert [entry.count for entry in await hasty.log()] == [1, 1]
+
+
+async def test_one_sandbox_cannot_use_up_the_hosts_ports_for_a_destination(rig, internet):
+    await rig.open(limits=Limits(dials_per_second=0.5))
+    hasty, quiet = await rig.box(ALLOW_ALL), await rig.box(ALLOW_ALL)
+    port = internet.serve(0, echo)
+    for _ in range(100):
+        hasty.connect(PUBLIC, port).send(b"\0")
+    await eventually(lambda: len(internet.arrivals) >= 14)
+    assert echoes(quiet.connect(PUBLIC, port))
+    await asyncio.sleep(1)
+    assert len(internet.arrivals) < 50
 
 
 async def test_nothing_is_left_after_many_sessions(rig):

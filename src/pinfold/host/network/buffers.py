@@ -215,6 +215,10 @@ class Buffer:
         """How much to take from it at once, which may then have to be kept."""
         return min(self.slack, _MOST_STEP)
 
+    def sharers(self) -> int:
+        """How many of the session's connections are busy, counting this one."""
+        return max(len(self._budget.busy), 1)
+
     def start(self) -> None:
         """Take the window over from the kernel, once the opening has been peeked at."""
         self._resize(LEAST_WINDOW)

@@ -15,6 +15,8 @@ class Limits:
 
     connections: int = 1024
     connections_per_second: int = 500
+    dials_per_second: float = 150
+    """To one address and port, of which half a minute's worth may come at once."""
     questions_per_second: int = 250
     opening_bytes: int = 32768
     """How much of a connection is read to find its ClientHello or Host header."""

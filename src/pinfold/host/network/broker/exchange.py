@@ -59,7 +59,7 @@ class Exchanges:
         self._signer = signer
         self._extra_ca_pem = extra_ca_pem
         self._upstreams: dict[Origin, Upstream] = {}
-        self._pace = Pace()
+        self._pace = Pace(account.client.sharers)
         self._secrets = secrets_of(rules)
 
     @asynccontextmanager

@@ -33,13 +33,15 @@ class Meter(Protocol):
 class Pace:
     """Keeps work that never has to wait from starving the rest of the event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, sharers: Callable[[], int] = lambda: 1) -> None:
+        """A session's busy connections are `sharers` of one turn, so more do not buy more time."""
+        self._sharers = sharers
         self._turn_ends = 0.0
 
     async def breathe(self) -> None:
         if time.monotonic() > self._turn_ends:
             await asyncio.sleep(0)
-            self._turn_ends = time.monotonic() + limits.TURN_TIME
+            self._turn_ends = time.monotonic() + limits.TURN_TIME / self._sharers()
 
 
 class Wire(asyncio.Protocol):
@@ -48,7 +50,7 @@ class Wire(asyncio.Protocol):
     def __init__(self, buffer: Buffer, *, tls: bool, meter: Meter | None) -> None:
         self.parsed: Callable[[], int] = lambda: 0
         """What its reader keeps of what came, which counts as held for this connection."""
-        self.pace = Pace()
+        self.pace = Pace(buffer.sharers)
         self.speaks_http2 = False
         self.last_active = time.monotonic()
         self.on_lost: Callable[[], object] | None = None

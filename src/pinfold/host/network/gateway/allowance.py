@@ -1,4 +1,4 @@
-"""One session's share of the gateway's descriptors."""
+"""One session's share of the gateway's descriptors, and of the host's ports."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,8 @@ _MODEST = 32
 _SHARE_FOR_ALL, _SHARE_FOR_MODEST = 0.6, 0.85
 """As descriptors run short the greedy are refused first. The last are for DNS and the server."""
 _RECOUNT_S = 0.1
+_DIAL_BURST_S = 30
+_DESTINATION_GROUPS = 64
 
 
 class Allowance:
@@ -26,6 +28,7 @@ class Allowance:
         self._limits = limits
         self._budget = budget
         self._dial_rate = Rate(lambda: limits().connections_per_second)
+        self._destinations: dict[int, Rate] = {}
         self._dialling = 0
         self._lent: dict[int, int] = {}
         self._counted_at = 0.0
@@ -43,6 +46,15 @@ class Allowance:
         if lowest_free >= share * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             reason = "The gateway is short of file descriptors. Close some connections first."
             raise RefusedError("blocked", "connection limit", reason)
+
+    async def await_port(self, destination: object) -> None:
+        """A closed connection keeps its port for a minute, and the host has 28,000 or so for each
+        destination. Destinations share a few rates, so that no number of them makes it forget."""
+        group = hash(destination) % _DESTINATION_GROUPS
+        if group not in self._destinations:
+            self._destinations[group] = Rate(lambda: self._limits().dials_per_second, _DIAL_BURST_S)
+        if delay := self._destinations[group].spend():
+            await asyncio.sleep(delay)
 
     async def lend(self, dial: Callable[[], Awaitable[socket.socket]]) -> socket.socket:
         """Dial for the broker, which may want a connection for each of a client's streams."""

@@ -112,7 +112,7 @@ class Outlet:
         local = peer.address is not None and peer.address.is_loopback
         if not proxy or local or covers(self.commons.no_proxy, *peer):
             assert peer.address
-            return await streams.connect(peer.address, peer.port)
+            return await self._open(peer.address, peer.port)
         # Given a name, the proxy would resolve it again, and might get another answer.
         if peer.name and self.proxy_resolves(peer.name, peer.port, route):
             host = peer.name
@@ -126,6 +126,10 @@ class Outlet:
             raise
         return tunnel
 
+    async def _open(self, address: Address, port: int) -> socket.socket:
+        await self.allowance.await_port((str(address), port))
+        return await streams.connect(address, port)
+
     async def _reach(self, proxy: Proxy) -> socket.socket:
         """The operator chose the proxy, so the guard does not apply to it."""
         if literal := patterns.as_address(proxy.host):
@@ -138,7 +142,7 @@ class Outlet:
         cause = "its name has no address"
         for address in addresses:
             try:
-                return await streams.connect(address, proxy.port)
+                return await self._open(address, proxy.port)
             except OSError as error:
                 cause = _cause(error)
         raise OSError(f"the upstream proxy is out of reach ({cause})")

@@ -1,6 +1,7 @@
 """Rates. What comes too fast waits in the kernel's bounded queues, where it costs no time."""
 
 import asyncio
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -11,14 +12,15 @@ _PAUSE_AFTER_ERROR_S = 0.1
 
 
 class Rate:
-    def __init__(self, per_second: Callable[[], float]) -> None:
+    def __init__(self, per_second: Callable[[], float], burst_s: float = _BURST_S) -> None:
         self._per_second = per_second
-        self._paid_until = 0.0
+        self._burst_s = burst_s
+        self._paid_until = -math.inf
 
     def spend(self) -> float:
         """Count one event, and return how long to wait before the next."""
         now = time.monotonic()
-        self._paid_until = max(self._paid_until, now - _BURST_S) + 1 / self._per_second()
+        self._paid_until = max(self._paid_until, now - self._burst_s) + 1 / self._per_second()
         return max(0, self._paid_until - now)
 
 
