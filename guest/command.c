@@ -106,7 +106,7 @@ static void discard_output(struct channel *channel) {
 }
 
 void command_abandon(struct channel *channel) {
-    /* An applet has a half-written file to remove. */
+    /* An applet may be putting a file in its place. */
     bool gently = channel->flags & SPAWN_APPLET;
     struct signal_request request = {gently ? SIGTERM : SIGKILL, gently ? TO_PROCESS : TO_ALL};
     if (is_alive(channel)) command_signal(channel->id, request);

@@ -110,10 +110,14 @@ static _Noreturn void run(const struct program *program, const int stdio[3], int
     if (program->flags & SPAWN_PTY) fork_from_keeper();
     if (syscall(SYS_close_range, STATUS_FD + 1, ~0u, 0)) fail(STAGE_RESOURCES);
 
-    sigset_t none;
-    sigemptyset(&none);
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    if (program->flags & SPAWN_APPLET) { /* see applets/draft.h */
+        sigaddset(&blocked, SIGUSR1);
+        sigaddset(&blocked, SIGUSR2);
+    }
     for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
-    sigprocmask(SIG_SETMASK, &none, NULL);
+    sigprocmask(SIG_SETMASK, &blocked, NULL);
 
     struct account account;
     if (!account_find(program->user, &account)) fail(STAGE_USER);

@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +11,7 @@
 #include "../util.h"
 #include "../wire.h"
 #include "applet.h"
+#include "draft.h"
 
 /* Syncing a filesystem also waits for what every other sandbox wrote there, so a small upload
  * syncs its files one by one. A large one would take too long that way. */
@@ -32,17 +32,15 @@ static struct {
 static size_t unsynced_count;
 
 static enum { NO_SYNC, SYNC_EACH, SYNC_AT_END } sync_mode;
-/* The file being written, until it takes the place of the real one. */
-static char draft[PATH_MAX + 32];
 
-static void remove_draft(void) {
-    if (*draft) unlink(draft);
-}
+static char chunk[MAX_EVENT_BYTES];
 
-static void on_terminate(int number) {
-    remove_draft();
-    _exit(128 + number);
-}
+/* The file being written. */
+static struct {
+    const char *path;
+    struct entry entry;
+    struct stat old; /* all zeroes if it is new */
+} current;
 
 static void receive(void *into, size_t size) {
     if (fread(into, 1, size, stdin) == size) return;
@@ -59,22 +57,13 @@ static void receive_path(char path[PATH_MAX], const char *root, uint32_t length)
     path[start + length] = 0;
 }
 
-static void name_draft(const char *path) {
-    int parent_length = (int)(strrchr(path, '/') - path);
-    snprintf(draft, sizeof draft, "%.*s/.pinfold-upload-%d", parent_length, path, getpid());
-    unlink(draft);
-}
-
-static void publish_draft(const char *path) {
-    if (rename(draft, path)) fail_at(path);
-    /* Renaming a hard link onto the file that it names leaves both. */
-    remove_draft();
-    *draft = 0;
+static struct timespec time_of(int64_t ns) {
+    return (struct timespec){ns / 1000000000, ns % 1000000000};
 }
 
 static void set_time(const char *path, int64_t ns) {
-    struct timespec time = {ns / 1000000000, ns % 1000000000};
-    if (ns > 0) utimensat(AT_FDCWD, path, (struct timespec[]){time, time}, AT_SYMLINK_NOFOLLOW);
+    struct timespec times[] = {time_of(ns), time_of(ns)};
+    if (ns > 0) utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW);
 }
 
 static void make_durable(char *path) {
@@ -96,32 +85,17 @@ static void make_durable(char *path) {
     unsynced[unsynced_count++].fd = fd;
 }
 
-/* Opens a draft where that gives the same result as writing in place, and else the file itself. */
-static int open_for_writing(char *path, mode_t *old_mode) {
+/* Follows a symlink at `path`. All zeroes if nothing is there, and a symlink if that dangles. */
+static struct stat find_file(char *path) {
     char resolved[PATH_MAX];
     struct stat info;
-    bool exists = !lstat(path, &info);
-    if (exists && S_ISLNK(info.st_mode) && realpath(path, resolved)) {
+    if (!lstat(path, &info) && S_ISLNK(info.st_mode) && realpath(path, resolved))
         strcpy(path, resolved);
-        exists = !lstat(path, &info);
-    }
-    if (exists && !S_ISLNK(info.st_mode)) {
-        errno = S_ISDIR(info.st_mode) ? EISDIR : ENXIO;
-        if (!S_ISREG(info.st_mode)) fail_at(path);
-        *old_mode = info.st_mode;
-    }
-    if (!exists || (S_ISREG(info.st_mode) && info.st_uid == geteuid() && info.st_nlink == 1)) {
-        name_draft(path);
-        int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL, 0600);
-        if (fd >= 0 && exists && fchown(fd, (uid_t)-1, info.st_gid) && errno != EPERM)
-            fail_at(path);
-        if (fd >= 0) return fd;
-        *draft = 0;
-        if (errno != EACCES) fail_at(path);
-    }
-    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK | O_NOCTTY, 0600);
-    if (fd < 0) fail_at(path);
-    return fd;
+    if (lstat(path, &info)) return (struct stat){0};
+    if (S_ISLNK(info.st_mode)) return info;
+    errno = S_ISDIR(info.st_mode) ? EISDIR : ENXIO;
+    if (!S_ISREG(info.st_mode)) fail_at(path);
+    return info;
 }
 
 /* In a group's directory, what the group may read it may also change. */
@@ -134,30 +108,70 @@ static mode_t mode_at(char *path, mode_t mode) {
     return shared && mode & S_IRGRP ? mode | (mode & S_IRWXU) >> 3 : mode;
 }
 
+static void finish_file(int fd) {
+    struct timespec times[] = {time_of(current.entry.mtime_ns), time_of(current.entry.mtime_ns)};
+    /* Someone else's file keeps its mode. */
+    if ((S_ISREG(current.old.st_mode) && fchown(fd, (uid_t)-1, current.old.st_gid) &&
+         errno != EPERM) ||
+        (fchmod(fd, current.entry.mode & 0777) && errno != EPERM))
+        fail_at(current.path);
+    if (current.entry.mtime_ns > 0) futimens(fd, times);
+    if (sync_mode == SYNC_EACH && fsync(fd) && errno != EINVAL) fail_at(current.path);
+}
+
+/* A read-only file may be sent again as it is, so that a copy of git's objects can be repeated. */
+static void require_unchanged(const char *path, const struct entry *entry, const struct stat *old) {
+    static char present[sizeof chunk];
+    int refusal = errno, fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+    bool same = fd >= 0 && !(entry->mode & 0222) && entry->size == (uint64_t)old->st_size;
+    for (uint64_t left = entry->size; same && left;) {
+        size_t size = MIN(left, sizeof chunk);
+        receive(chunk, size);
+        same = read(fd, present, size) == (ssize_t)size && !memcmp(chunk, present, size);
+        left -= size;
+    }
+    close_fd(&fd);
+    errno = refusal;
+    if (!same) fail_at(path);
+}
+
 static void write_file(char *path, const struct entry *entry) {
-    static char chunk[MAX_EVENT_BYTES];
-    mode_t old_mode = 0;
-    int fd = open_for_writing(path, &old_mode);
+    struct stat old = current.old = find_file(path);
+    /* A rename asks only the directory, and would replace a file that was made read-only. */
+    if (S_ISREG(old.st_mode) && access(path, W_OK)) {
+        require_unchanged(path, entry, &old);
+        return;
+    }
+    bool keeps_mode = S_ISREG(old.st_mode) && entry->flags & ENTRY_KEEP_MODE;
+    current.path = path;
+    current.entry = *entry;
+    current.entry.mode = keeps_mode ? old.st_mode : mode_at(path, entry->mode);
+
+    int draft = draft_open(path, entry->size), fd = draft;
+    if (draft < 0 &&
+        (fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK | O_NOCTTY, 0600)) < 0)
+        fail_at(path);
     for (uint64_t left = entry->size; left;) {
         size_t size = MIN(left, sizeof chunk);
         receive(chunk, size);
         if (!write_all(fd, chunk, size)) fail_at(path);
         left -= size;
     }
-    /* Someone else's file keeps its mode. */
-    mode_t mode =
-        old_mode && entry->flags & ENTRY_KEEP_MODE ? old_mode : mode_at(path, entry->mode);
-    if (fchmod(fd, mode & 0777) && errno != EPERM) fail_at(path);
-    set_time(*draft ? draft : path, entry->mtime_ns);
-    if ((sync_mode == SYNC_EACH && fsync(fd) && errno != EINVAL) || close(fd)) fail_at(path);
-    if (*draft) publish_draft(path);
+    if (draft < 0) {
+        finish_file(fd);
+        if (close(fd)) fail_at(path);
+    } else if (!old.st_mode ||
+               (S_ISREG(old.st_mode) && old.st_uid == geteuid() && old.st_nlink == 1)) {
+        draft_publish(draft, path, finish_file);
+    } else {
+        /* A new file in its place would lose its owner or its other names. */
+        draft_overwrite(draft, path, finish_file);
+    }
 }
 
 static void write_link(const char *path, const char *target, const struct entry *entry) {
-    name_draft(path);
-    if (S_ISLNK(entry->mode) ? symlink(target, draft) : link(target, draft)) fail_at(path);
-    set_time(draft, entry->mtime_ns);
-    publish_draft(path);
+    draft_publish_link(path, target, S_ISLNK(entry->mode));
+    set_time(path, entry->mtime_ns);
 }
 
 static void write_directory(char *path, const struct entry *entry) {
@@ -190,8 +204,7 @@ static void finish_directories(void) {
 void unpack(char **arguments) {
     const char *root = arguments[0];
     atexit(finish_directories);
-    atexit(remove_draft);
-    signal(SIGTERM, on_terminate);
+    drafts_init();
     sync_mode = is_set(arguments[1]) ? SYNC_EACH : NO_SYNC;
 
     struct entry entry;

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import random
 import stat
@@ -81,6 +82,43 @@ async def test_writing_keeps_symlinks_hard_links_and_if_asked_modes(files, bench
     await files.unpack("/tmp", stream(*file("soft", b"2", keep_mode=True), *file("hard", b"3")))
     assert [(bench.work / name).read_bytes() for name in "fg"] == [b"2", b"3"]
     assert (bench.work / "f").stat().st_mode == FILE | 0o700
+
+
+async def test_a_file_that_is_written_in_place_changes_only_once_all_has_arrived(files, bench):
+    await files.unpack("/tmp", stream(*file("f", b"old"), Entry("hard", FILE, target="f")))
+    cut = stream(Entry("f", FILE | 0o644, 10**6), bytes(500_000), InvalidRequestError("cut"))
+    with pytest.raises(InvalidRequestError, match="cut"):
+        await files.unpack("/tmp", cut)
+    assert (bench.work / "f").read_bytes() == b"old"
+
+
+async def test_paused_uploads_have_no_temporary_name(guest, bench):
+    """Each link and each file takes one, and every look would have its chance to see that."""
+    again = [Entry("link", LINK, target="f"), *file("f", b"new")] * 100
+    looks = []
+
+    async def pieces():
+        while True:
+            for piece in again:
+                yield piece
+
+    upload = asyncio.create_task(Files(guest, Identity("app")).unpack("/tmp/d", pieces()))
+    while len(looks) < 30 and not upload.done():
+        await asyncio.sleep(0.001)
+        async with guest.uploads.paused(), bench.cgroup.frozen():
+            looks += [{*os.listdir(bench.work / "d")}] if (bench.work / "d/f").exists() else []
+    assert upload.cancel()
+    await asyncio.wait([upload])
+    assert set().union(*looks) == {"f", "link"}
+
+
+async def test_a_read_only_file_can_only_be_sent_again_as_it_is(files, bench):
+    for _ in range(2):
+        await files.unpack("/tmp", stream(*file("f", b"kept", 0o444), *file("after", b"")))
+    for other in (file("f", b"lost", 0o444), file("f", b"", 0o444), file("f", b"kept")):
+        with pytest.raises(InvalidRequestError, match="Permission denied"):
+            await files.unpack("/tmp", stream(*other))
+    assert (bench.work / "f").read_bytes() == b"kept"
 
 
 async def test_setuid_is_not_uploaded(guest, bench):

@@ -10,7 +10,7 @@ import pytest
 
 from pinfold.model.units import GIB, MIB
 from tests.support import oci
-from tests.support.api import refusal, tar_of
+from tests.support.api import ApiError, refusal, tar_of
 from tests.support.server import scaled
 
 
@@ -163,3 +163,12 @@ def test_a_chunked_upload_with_several_gzip_members(box):
     archive = tar_of({"f": b"abc" * 1000}, compress=False)
     box.upload(chunk for part in (archive[:700], archive[700:]) for chunk in gzipped([part]))
     assert box.read("f") == b"abc" * 1000
+
+
+def test_a_file_that_was_made_read_only_is_not_replaced(box):
+    box.sh("echo kept > file; chmod 444 file")
+    with pytest.raises(ApiError, match="Permission denied"):
+        box.write("file", b"lost")
+    assert box.sh("cat file; stat -c %a file") == "kept\n444\n"
+    box.write("file", b"root may", sudo=True)
+    assert box.read("file") == b"root may"

@@ -58,6 +58,7 @@ class Instance(Protocol):
         """While this is entered, none of its processes runs.
 
         Its drives have all that was written to them. For its own layer that takes `flushed`.
+        No upload has a temporary name.
         """
 
     def cpu_ms(self) -> int:

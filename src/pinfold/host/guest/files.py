@@ -86,7 +86,9 @@ class Files:
     async def unpack(self, path: str, pieces: AsyncIterable[TreePiece]) -> None:
         """Write a tree under `path`. A failure keeps the files that had arrived whole."""
         async with self._applet("unpack", path, self.durable, stdin=True) as channel:
+            finishing = asyncio.create_task(self._follow_upload(channel, begun := asyncio.Event()))
             try:
+                await begun.wait()
                 # If it closes its input, the applet has failed and will say why.
                 with contextlib.suppress(InputClosedError):
                     async for batch in batched(_encode(pieces), _BATCH_BYTES):
@@ -94,11 +96,19 @@ class Files:
             except PinfoldError:
                 # Let it tidy up before the caller hears of the failure and looks.
                 channel.end_input()
-                with contextlib.suppress(PinfoldError, TimeoutError):
-                    async with asyncio.timeout(5):
-                        await _finish(channel)
+                await asyncio.wait([finishing], timeout=5)
                 raise
-            await _finish(channel)
+            else:
+                await finishing
+            finally:
+                finishing.cancel()
+                await asyncio.gather(finishing, return_exceptions=True)
+
+    async def _follow_upload(self, channel: Channel, begun: asyncio.Event) -> None:
+        async with self.guest.uploads.running(channel.number) as note_paused:
+            begun.set()
+            async for _ in _stdout(channel):
+                note_paused()
 
     async def mkdir(self, path: str, *, parents: bool) -> None:
         await self._call("mkdir", path, parents, self.durable)

@@ -13,6 +13,7 @@ from typing import cast
 
 from pinfold.host.guest import GUEST_PROGRAM, wire
 from pinfold.host.guest.channel import Channel, StartError
+from pinfold.host.guest.uploads import Uploads
 from pinfold.host.guest.wire import Frame, Kind, ProtocolError, SpawnFlag, Stage
 from pinfold.model.errors import (
     CapacityError,
@@ -51,6 +52,7 @@ class Guest(asyncio.Protocol):
         """The channels that an earlier connection left. Attach to each, or `forget` it."""
         self.version = wire.VERSION
         self.terminating = False
+        self.uploads = Uploads(self.signal)
         self.latest_quotas: dict[int, Quota] = {}
         """By number. Each start sets its user's limits, so one that was prepared before they
         changed would put the old ones back."""
@@ -82,6 +84,7 @@ class Guest(asyncio.Protocol):
             guest.close()
             raise
         guest.version = hello.offset
+        guest.uploads.can_pause = guest.version > 1
         found = frozenset(each for (each,) in wire.CHANNEL_ID.iter_unpack(hello.payload))
         guest.survivors = found - {_TERMINATOR}
         if _TERMINATOR in found:
@@ -146,6 +149,11 @@ class Guest(asyncio.Protocol):
                     await self._terminated.wait()
                 for channel in [c for n, c in self._channels.items() if n in self._commands]:
                     await channel.wait_finished()
+
+    async def close_between_drafts(self) -> None:
+        """Before a kill after which the files are saved: see `Uploads`."""
+        async with self.uploads.paused():
+            self.close()
 
     def close(self, reason: str = "the link was closed") -> None:
         if self.closed.done():

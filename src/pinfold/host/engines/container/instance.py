@@ -89,7 +89,7 @@ class Container:
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
-        async with self._stillness, self.cgroup.frozen():
+        async with self._stillness, self.guest.uploads.paused(), self.cgroup.frozen():
             yield
 
     def cpu_ms(self) -> int:
@@ -105,7 +105,7 @@ class Container:
 
     async def destroy(self) -> None:
         if hasattr(self, "guest"):
-            self.guest.close()
+            await self.guest.close_between_drafts()
         self._use_cpus([])
         # Dying takes a thaw, which would let writers run under whoever is copying their files.
         async with self._stillness:

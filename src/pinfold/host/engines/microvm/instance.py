@@ -99,9 +99,9 @@ class VirtualMachine:
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
-        """Only `flushed` asks anything of the guest, which so cannot keep a drive from readers."""
+        """Only `flushed` needs the guest's answer, so that it cannot keep a drive from readers."""
         disk = self._clean_disk() if flushed else contextlib.nullcontext()
-        async with self._stillness, disk, self._jail.frozen():
+        async with self._stillness, self.guest.uploads.paused(), disk, self._jail.frozen():
             yield
 
     def cpu_ms(self) -> int:
@@ -120,7 +120,7 @@ class VirtualMachine:
     async def destroy(self) -> None:
         """What the guest has in memory is written out first, if it still answers."""
         if hasattr(self, "guest"):
-            self.guest.close()
+            await self.guest.close_between_drafts()
         await self._stop_watching()
         async with self._stillness:
             verb, self._last_request = self._last_request, None
