@@ -24,6 +24,7 @@ _TESTS = [
     "tests/users/test_limits.py",
     "tests/users/test_boundary.py::test_a_read_only_member_reads_all_and_changes_nothing",
     "tests/load/test_admission.py",
+    "tests/load/test_hogs.py",
     "tests/vm/under_systemd.py",
 ]
 # These move hundreds of megabytes, or need a built-in image.

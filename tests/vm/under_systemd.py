@@ -127,10 +127,8 @@ def test_a_user_restarts_a_killed_server_through_sudo_and_it_adopts_from_a_new_s
     box.stop()
     assert box.resume().sh("cat /data/file") == "kept\n"
     box.delete()
-    # The adopted gateway is the old scope's last process, and goes with a server that has no use
-    # for it.
-    assert not list(old.glob("pinfold-*"))
-    server.restart()
+    # The gateway moved to the new scope when it was adopted.
+    assert cgroup_of(server.gateway_pid()).parent == unit_of(server)
     eventually(lambda: not old.exists())
 
 

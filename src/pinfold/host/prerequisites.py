@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pinfold.host.cgroups import placement
 from pinfold.host.guest import GUEST_PROGRAM
+from pinfold.host.linux import seccomp
 from pinfold.host.linux.process import find_program
 from pinfold.host.linux.syscalls import kernel_version
 from pinfold.host.storage import choose_driver
@@ -37,7 +38,7 @@ if libc.unshare(0x10000000) or libc.unshare(0x20000):
 
 def sandbox_checks() -> list[Check]:
     """No sandbox can start unless all of these pass."""
-    return [_kernel(), _user_namespaces(), _cgroups(), _modules(), _runc(), _guest()]
+    return [_kernel(), _user_namespaces(), _cgroups(), _modules(), _runc(), _seccomp(), _guest()]
 
 
 def require_sandbox_support() -> None:
@@ -138,6 +139,15 @@ def _runc() -> Check:
         fix = "Run `sudo apt-get install runc`, and put it first on PATH."
         return Check("runc", f"{runc} is broken, or was built without seccomp.", fix)
     return Check("runc", "runc is not installed.", "Run `sudo apt-get install runc`.")
+
+
+def _seccomp() -> Check:
+    try:
+        seccomp.library()
+    except OSError:
+        problem = "libseccomp is not installed, and the network gateway does not run without it."
+        return Check("libseccomp", problem, "Run `sudo apt-get install libseccomp2`.")
+    return Check("libseccomp", "installed")
 
 
 def _guest() -> Check:
