@@ -162,3 +162,21 @@ def test_what_a_stopped_sandbox_mounts_is_pinned(site, api, commit):
     assert versions(api) == [4]
     api.patch(by_id.path, {"mounts": {}})
     api.delete(D)
+
+
+def test_a_snapshot_that_is_given_up_stays_for_as_long_as_it_is_needed(api):
+    box = api.create()
+    older = box.snapshot(stop=False, label="mine")
+    current = box.snapshot(label="mine")
+    assert [each["pinfoldLabel"] for each in (older, current)] == ["mine"] * 2
+    for each in (older, current):
+        api.delete(f"{SNAPSHOTS}/{each['id']}", whenUnused=True)
+    assert kept(api) == [current["id"]]
+    assert stop_and_resume(box.resume(), 1) == kept(api)
+
+
+def test_the_servers_expiry_spares_an_agents_work(start_server):
+    api = start_server("[retention]\nsnapshots = '1h'\n").api_for("default")
+    made = ({}, {"tags": {"pane": "1"}}, {"name": "agent-0123abcd"})
+    saved = [api.create(persistent=True, **each).stop()["snapshot"] for each in made]
+    assert ["expiresAt" in each for each in saved] == [True, False, False]

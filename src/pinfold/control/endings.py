@@ -169,7 +169,7 @@ class Endings:
             await host.create_volume(volume, "layer", limit_bytes=session.resources.disk_bytes)
             await host.seal_volume(volume, "layer")
         size = await host.volumes.size(volume)
-        return SavedFiles(volume, size, ending.snapshot, ending.expiration_ms)
+        return SavedFiles(volume, size, ending.snapshot, ending.expiration_ms, label=ending.label)
 
     def _record_end(
         self,

@@ -256,19 +256,31 @@ class Sandboxes:
             return live.record
 
     async def snapshot(
-        self, project: str, session_id: str, *, expiration_ms: int | None, stop: bool
+        self,
+        project: str,
+        session_id: str,
+        *,
+        expiration_ms: int | None,
+        stop: bool,
+        label: str | None = None,
     ) -> tuple[Snapshot, Session]:
         async with self._session_lock(project, session_id):
             session = self._sessions.running(project, session_id).record
             if stop:
-                await self._endings.end(session, Ending(_SNAPSHOTTED, "manual", expiration_ms))
+                ending = Ending(_SNAPSHOTTED, "manual", expiration_ms, label=label)
+                await self._endings.end(session, ending)
             else:
-                await self.snapshot_running(session, new_id("snap"), "manual", expiration_ms)
+                await self.snapshot_running(session, new_id("snap"), "manual", expiration_ms, label)
             session = self._sessions.get(project, session_id)
             return self._snapshots.get(project, session.latest_snapshot_id or ""), session
 
     async def snapshot_running(
-        self, session: Session, snapshot_id: str, method: SnapshotMethod, expiration_ms: int | None
+        self,
+        session: Session,
+        snapshot_id: str,
+        method: SnapshotMethod,
+        expiration_ms: int | None,
+        label: str | None = None,
     ) -> None:
         """Snapshot a session that goes on running. The caller holds its sandbox's lock."""
         context = self._context
@@ -280,7 +292,7 @@ class Sandboxes:
             volumes = context.host.volumes
             await volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
             size = await volumes.size(volume)
-            saved = SavedFiles(volume, size, method, expiration_ms, snapshot_id)
+            saved = SavedFiles(volume, size, method, expiration_ms, snapshot_id, label)
             _, evicted = await context.commit(
                 lambda tables, news: self._snapshots.record(tables, news, session, saved)
             )

@@ -24,6 +24,7 @@ from pinfold.model.records import (
     new_id,
 )
 from pinfold.model.units import now_ms
+from pinfold.model.work import may_hold_work
 
 _SIBLINGS_SHOWN = 10
 
@@ -37,6 +38,7 @@ class SavedFiles:
     method: SnapshotMethod
     expiration_ms: int | None
     id: str = field(default_factory=lambda: new_id("snap"))
+    label: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +96,18 @@ class Snapshots:
         await self._context.reclaimer.release([snapshot.volume])
         return self.get(project, snapshot_id)
 
+    async def delete_when_unused(self, project: str, snapshot_id: str) -> Snapshot:
+        """Delete a snapshot now or else, like one made for a fork, once no sandbox needs it."""
+        self.get(project, snapshot_id)
+
+        def give_up(tables: Tables, news: News) -> list[str | None]:
+            if tables.snapshots.one(id=snapshot_id).volume:
+                tables.snapshots.update(snapshot_id, method="fork", disposable=True)
+            return self.let_go(tables, news, snapshot_id)
+
+        await self._context.reclaimer.release(await self._context.commit(give_up))
+        return self.get(project, snapshot_id)
+
     async def release(self, snapshot_id: str) -> None:
         """Delete a snapshot that was made for a fork, unless some sandbox needs it."""
         context = self._context
@@ -131,6 +145,7 @@ class Snapshots:
             engine=session.engine,
             disposable=unasked or for_fork,
             network=session.network,
+            label=saved.label,
         )
         tables.snapshots.insert(snapshot)
         news.append(notices.of_snapshot("snapshot.created", snapshot))
@@ -231,8 +246,11 @@ class Snapshots:
         return self._delete_unused(tables, news, superseded[::-1][kept:])
 
     def _expiration(self, sandbox: Sandbox) -> int:
-        own = sandbox.config.snapshot_expiration_ms
-        return self._context.settings.retention.snapshots if own is None else own
+        if (own := sandbox.config.snapshot_expiration_ms) is not None:
+            return own
+        # The server's expiry would take the only copy of an agent's unapplied work.
+        is_spared = may_hold_work(sandbox.name, sandbox.config.tags)
+        return NEVER if is_spared else self._context.settings.retention.snapshots
 
     def _parent(self, snapshot: Snapshot) -> tuple[Snapshot, ...]:
         parent = self._rows.first(id=snapshot.parent_id) if snapshot.parent_id else None

@@ -138,6 +138,7 @@ class Ending:
     delete_sandbox: bool = False
     delete_snapshots: bool = False
     delete_automatic_snapshots: bool = False
+    label: str | None = None
 
     @property
     def snapshots_to_delete(self) -> SnapshotsToDelete:
@@ -256,6 +257,8 @@ class Snapshot:
     """
     network: Policy | None = None
     """Its source's, with the secrets left out. None if that is not known."""
+    label: str | None = None
+    """What its taker knows it by, even if the answer with its id never arrived."""
 
     @property
     def expires_at(self) -> int | None:

@@ -134,14 +134,14 @@ class SandboxControls(CommandRunner):
         return await self._link.resume(self._link.wait if wait is None else wait)
 
     async def snapshot(
-        self, *, stop: bool = False, expiration: Duration | None = None
+        self, *, stop: bool = False, expiration: Duration | None = None, label: str | None = None
     ) -> AsyncSnapshot:
         """Save the files, but not the drives, as they are now. It runs on unless `stop` is true.
 
         The snapshot outlives the sandbox, until it goes unused for `expiration`, which may be
-        "never".
+        "never". `label` is any text, by which you can find it in a list.
         """
-        body = present(stop=stop, expiration=expiration_ms(expiration, "expiration"))
+        body = present(stop=stop, expiration=expiration_ms(expiration, "expiration"), label=label)
         answer = await self._link.json(Call("POST", f"{SESSION}/snapshot", body=body))
         self._link.learn_snapshot(answer["snapshot"]["id"], session_info(answer["session"]))
         return AsyncSnapshot(self._link.api, answer["snapshot"])

@@ -26,6 +26,8 @@ class SnapshotInfo:
     """`manual`, `automatic` (the end of a persistent sandbox's session) or `imported`."""
     sandbox: str | None
     """The name of the one that it was taken of."""
+    label: str | None = None
+    """What its taker gave it."""
     parent_id: str | None
     image: str
     size: int
@@ -42,6 +44,7 @@ def _snapshot_info(raw: Json) -> SnapshotInfo:
         status=raw["status"],
         origin=raw["creationMethod"],
         sandbox=raw.get("sourceSandboxName"),
+        label=raw.get("pinfoldLabel"),
         parent_id=raw.get("parentId"),
         image=raw["image"],
         size=raw["sizeBytes"],
@@ -124,9 +127,13 @@ class AsyncSnapshot:
         call = Call("GET", f"{_SNAPSHOT_EXTRAS}/{segment(self.id)}/export")
         await receive_archive(self._api, call, destination)
 
-    async def delete(self) -> None:
-        """Delete its files. A stopped sandbox that would resume from it no longer can."""
-        call = Call("DELETE", f"{SNAPSHOTS}/{segment(self.id)}", idempotent=True)
+    async def delete(self, *, when_unused: bool = False) -> None:
+        """Delete its files. A stopped sandbox that would resume from it no longer can.
+
+        With `when_unused`, the server keeps it for as long as some sandbox would resume from it.
+        """
+        query = {"whenUnused": when_unused or None}
+        call = Call("DELETE", f"{SNAPSHOTS}/{segment(self.id)}", query, idempotent=True)
         self._info = _snapshot_info((await self._api.json(call))["snapshot"])
 
 

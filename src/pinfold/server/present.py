@@ -183,6 +183,7 @@ def snapshot(record: records.Snapshot) -> Json:
         imageDigest=record.image_digest,
         engine=record.engine,
         creationMethod="automatic" if record.method == "fork" else record.method,
+        pinfoldLabel=record.label,
         parentId=record.parent_id,
         createdAt=record.created_at,
         updatedAt=record.updated_at,

@@ -177,6 +177,7 @@ class Snapshot(Shape):
     image_digest: str
     engine: EngineName
     creation_method: Literal["automatic", "manual", "imported"]
+    pinfold_label: str | None = None
     parent_id: str | None = None
     created_at: int
     updated_at: int

@@ -113,6 +113,7 @@ snapshots = sa.Table(
     _id(),
     *_columns(sa.Text, "project", "sandbox_id?", "sandbox_name?", "session_id", "parent_id?"),
     *_columns(sa.Text, "method", "region", "image_name", "image_digest", "volume?", "engine"),
+    *_columns(sa.Text, "label?"),
     *_columns(sa.BigInteger, "size_bytes", "expiration_ms"),
     *_columns(sa.BigInteger, "created_at", "updated_at", "last_used_at"),
     *_columns(Json(), "disposable"),

@@ -29,13 +29,14 @@ Tree = described(
 class SnapshotBody(fields.Body):
     expiration: fields.Expiration | None = None
     stop: bool = True
+    label: fields.TagValue | None = None
 
 
 @router.post(SESSION + "/snapshot", response_model=Taken)
 async def take_snapshot(call: Call, session_id: str, body: SnapshotBody | None = None) -> Response:
     body = body or SnapshotBody()
     snapshot, session = await call.plane.sandboxes.snapshot(
-        call.project, session_id, expiration_ms=body.expiration, stop=body.stop
+        call.project, session_id, expiration_ms=body.expiration, stop=body.stop, label=body.label
     )
     return answer(snapshot=present.snapshot(snapshot), session=present.session(session))
 
@@ -66,9 +67,12 @@ async def get_snapshot(call: Call, snapshot_id: str) -> Response:
 
 
 @router.delete(SNAPSHOTS + "/{snapshot_id}", response_model=One)
-async def delete_snapshot(call: Call, snapshot_id: str) -> Response:
-    snapshot = await call.plane.snapshots.delete(call.project, snapshot_id)
-    return answer(snapshot=present.snapshot(snapshot))
+async def delete_snapshot(
+    call: Call, snapshot_id: str, when_unused: Annotated[bool, Query(alias="whenUnused")] = False
+) -> Response:
+    snapshots = call.plane.snapshots
+    delete = snapshots.delete_when_unused if when_unused else snapshots.delete
+    return answer(snapshot=present.snapshot(await delete(call.project, snapshot_id)))
 
 
 @router.get(EXTRAS + "/snapshots/{snapshot_id}/export", **binary_response(TAR))

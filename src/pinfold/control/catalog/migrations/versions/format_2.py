@@ -68,6 +68,7 @@ def _add_columns() -> None:
     sequence = sa.Column("sequence", sa.BigInteger, nullable=False, server_default="0")
     op.add_column("sessions", sequence)
     op.add_column("snapshots", sa.Column("network", sa.Text))
+    op.add_column("snapshots", sa.Column("label", sa.Text))
 
 
 def _index_mounts() -> None:
