@@ -133,3 +133,36 @@ def test_the_run_outlasts_a_restart_of_the_server(agent, start_server, monkeypat
         sandbox.files.write("go", "")
         assert driving.result().status == "finished"
     assert agent.results[1:] == ["Exit code 0.", "Exit code 0.\nstdout:\nfirst\nsecond\nthird"]
+
+
+def test_no_commit_is_reported_that_was_lost_for_want_of_a_checkpoint(sandboxed):
+    with pinfold.Sandbox.create(keep_last_snapshots=1) as lent:
+        start = "git init -q; git -c user.name=A -c user.email=a@a.test commit --allow-empty -m One"
+        lent.files.mkdir("/tmp/app")
+        lent.run(start, shell=True, cwd="/tmp/app", check=True)
+        theirs = lent.snapshot()  # There is now no room for a checkpoint.
+        state = WorkspaceState("pinfold", lent.name, "/tmp/app")
+        run = sandboxed.create(state=state, commit=True)
+
+        def script(request):
+            if not request.tools:
+                lent.delete()
+                return Reply("Add the work")
+            return Reply("Done.") if request.results else bash("echo work > file")
+
+        sandboxed.model.script = script
+        assert sandboxed.drive(run).status == "finished"
+    assert [each["kind"] for each in events(run, "notice")][-1] == "restored"
+    assert events(run, "git") == []
+    theirs.delete()
+
+
+def test_a_command_that_answers_a_stop_with_success_still_counts_as_interrupted(sandboxed):
+    polite = bash("trap 'exit 0' TERM; echo second >> counter; sleep 600 & wait")
+    run = sandboxed.create(SCRIPT[0], polite, Reply("Done."), **NEW)
+    with ThreadPoolExecutor() as pool:
+        driving = pool.submit(sandboxed.drive, run)
+        in_second_command(run).stop()
+        assert driving.result().status == "finished"
+    assert sandboxed.results[1].startswith("Interrupted")
+    assert "deleted" not in sandboxed.results[1]

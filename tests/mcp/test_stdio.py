@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import subprocess
@@ -127,8 +128,9 @@ async def test_a_lent_sandbox_is_used_as_it_is_and_left(stdio, client, tiny):
     assert (info.expires_at - deadline).total_seconds() > 25 * 60
 
 
-@pytest.mark.slow
-def test_a_signal_stops_its_sandboxes(environment, client):
+@contextlib.contextmanager
+def after_calls(environment, flags, *calls):
+    """The process of a server that has answered these calls."""
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
     messages = [
         {
@@ -137,17 +139,34 @@ def test_a_signal_stops_its_sandboxes(environment, client):
             "params": hello | {"clientInfo": {"name": "", "version": ""}},
         },
         {"method": "notifications/initialized"},
-        {
-            "id": 2,
-            "method": "tools/call",
-            "params": {"name": "glob", "arguments": {"pattern": "*"}},
-        },
     ]
+    for number, (name, arguments) in enumerate(calls, 2):
+        params = {"name": name, "arguments": arguments}
+        messages.append({"id": number, "method": "tools/call", "params": params})
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([*PINFOLD, "mcp"], env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(
+        [*PINFOLD, "mcp", *flags], env=environment, text=True, **pipes
+    ) as process:
         for message in messages:
             print(json.dumps({"jsonrpc": "2.0", **message}), file=process.stdin, flush=True)
-        assert [json.loads(process.stdout.readline())["id"] for _ in range(2)] == [1, 2]
+            if "id" in message:
+                assert not json.loads(process.stdout.readline())["result"].get("isError")
+        yield process
+
+
+def test_what_was_to_be_deleted_on_exit_goes_after_a_kill_too(environment, client, tiny):
+    Sandbox.create("mcp-bystander", image=TINY, client=client)
+    calls = ("drive_create", {"name": "d"}), ("sandbox_create", {"name": "s", "drives": ["d"]})
+    with after_calls(environment, ["--image", TINY, "--on-exit", "delete"], *calls) as process:
+        assert len(list(Sandbox.list(client=client))) == 2
+        process.kill()
+    eventually(lambda: not list(Drive.list(client=client)))
+    assert [each.name for each in Sandbox.list(client=client)] == ["mcp-bystander"]
+
+
+@pytest.mark.slow
+def test_a_signal_stops_its_sandboxes(environment, client):
+    with after_calls(environment, [], ("glob", {"pattern": "*"})) as process:
         process.terminate()
         assert process.wait(60) == -signal.SIGTERM
         [sandbox] = Sandbox.list(client=client)

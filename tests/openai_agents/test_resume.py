@@ -241,3 +241,35 @@ async def test_an_open_session_moves_its_deadline(client):
             await asyncio.sleep(0.1)
     assert (info.status, info.session_id) == ("running", first.session_id)
     assert info.expires_at > first.expires_at
+
+
+async def test_each_native_save_deletes_the_snapshot_that_it_replaces(client, sdk_client, store):
+    options = Options(image=TINY, workspace_persistence="snapshot")
+    async with await client.create(manifest=NOTES, snapshot=store, options=options) as first:
+        await first.stop()
+    await client.delete(first)
+    async with await client.resume(saved(client, first)) as second:
+        assert await sh(second, "cat notes") == "first"
+    await client.delete(second)
+    left = [
+        len(list(pinfold.Snapshot.list(sandbox=each.sandbox.name, client=sdk_client)))
+        for each in (first, second)
+    ]
+    assert left == [0, 1]
+    delete_snapshots(second, sdk_client)
+
+
+async def test_a_command_that_a_stop_cuts_short_is_never_a_success(client):
+    polite = "trap 'exit 0' TERM; echo began | tee -a began; sleep 600 & wait"
+    async with await client.create(options=Options(image=TINY)) as session:
+        running = await session.pty_exec_start(polite, yield_time_s=0)
+        waited = asyncio.create_task(session.exec(polite))
+        await sh(session, 'until [ "$(cat began | wc -l)" = 2 ]; do sleep 0.05; done')
+        await session.sandbox.stop()
+        with pytest.raises(errors.ExecTransportError, match="cut short") as caught:
+            await waited
+        assert caught.value.context["stdout"] == b"began\n"
+        update = await session.pty_write_stdin(session_id=running.process_id, chars="")
+        assert update.exit_code
+        assert b"cut short" in update.output
+    await client.delete(session)

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -128,18 +129,20 @@ def test_settings_are_searched_for_secrets(tmp_path, monkeypatch):
 
 def test_the_setup_runs_once_for_its_inputs(dev):
     run = (
-        "mkdir node_modules; cat /proc/sys/kernel/random/uuid | tee node_modules/id src/made > ~/id"
+        "mkdir -p node_modules var/empty; cat /proc/sys/kernel/random/uuid"
+        " | tee node_modules/id src/made > ~/id"
     )
     dev.write({"pinfold.toml": f"[setup]\nrun = '{run}'\ninputs = ['*.lock']\n", "a.lock": "1"})
-    dev.write({".gitignore": "made\n"})
-    probe = "sort -u node_modules/id src/made ~/id"
+    dev.write({".gitignore": "made\n", "old/deep/file": ""})
+    probe = "test -d var/empty && sort -u node_modules/id src/made ~/id"
     first = sh(dev.start(), probe)
     assert len(first.split()) == 1
 
     (dev.root / "notes.txt").unlink()
+    shutil.rmtree(dev.root / "old")
     dev.write({"src/app.py": "edited\n"})
     second = dev.start()
-    assert sh(second, f"{probe}; cat src/app.py; ls notes.txt; :") == first + "edited\n"
+    assert sh(second, f"{probe}; cat src/app.py; ls -d notes.txt old; :") == first + "edited\n"
     assert dev.pane("diff", second.name).stdout == "No changes.\n"
 
     dev.write({"a.lock": "2"})

@@ -112,7 +112,6 @@ def test_attaching_to_a_stopped_pane_resumes_or_starts_afresh(dev):
     dev.window("attach", sandbox.name).shows("resumed yesterday")
     # The server has begun to keep it alive. test_lifetime.py shows for how long.
     settles(lambda: next(sandbox.sessions()).timeout > sandbox.info.timeout, True)
-    assert sandbox.info.raw["snapshotExpiration"] == 0
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from pinfold import ConflictError
@@ -86,3 +88,17 @@ def test_an_edit_that_could_not_be_sent_is_not_reverted_later(start, root):
     pane.sh("chmod 644 a")
     assert pane.apply().result == "no-changes"
     assert pane.sync().paths == ("a",)
+
+
+@pytest.mark.parametrize(("theirs", "mine"), [("out/notes.log", "out"), ("a.log", "a.log/file")])
+def test_an_ignored_file_is_not_lost_where_a_file_and_a_directory_trade_places(
+    start, root, theirs, mine
+):
+    pane = start({"out/tracked": ""})
+    pane.sh(f"echo '*.log' >.gitignore; echo agent >{theirs}")
+    shutil.rmtree(root / "out")
+    write(root, {mine: "me"})
+    outcome = pane.sync()
+    assert (outcome.result, [note.path for note in outcome.conflicts]) == ("conflict", [theirs])
+    assert pane.sh(f"cat {theirs}; rm {theirs}") == "agent\n"
+    assert pane.sync().result == "applied"

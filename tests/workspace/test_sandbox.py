@@ -178,3 +178,46 @@ async def test_a_command_is_followed_across_a_restart_of_the_server(start_server
         await workspace.write_file("go", b"")
         assert (await waiting).stdout == (await workspace.exec(line, key="k")).stdout == "ran\n"
         assert kinds(workspace) == []
+
+
+async def test_checkpoints_that_a_killed_caller_never_saved_are_deleted_too(opened):
+    workspace = await opened(NEW, image=TINY)
+    first = await workspace.checkpoint()
+    saved, name = workspace.state, workspace.state.name
+    theirs = Sandbox.get(name).snapshot()
+    await workspace.checkpoint()
+    latest = await (await opened(saved)).checkpoint()
+    assert [each.id for each in Snapshot.list(sandbox=name)] == [latest, theirs.id, first]
+    await (await opened(saved)).delete()
+    assert [each.id for each in Snapshot.list(sandbox=name)] == [theirs.id]
+    theirs.delete()
+
+
+async def test_a_checkpoint_stays_while_a_sandbox_would_resume_from_it(opened):
+    workspace = await opened(NEW, image=TINY)
+    await workspace.write_file("/tmp/f", b"first")
+    with Sandbox.create(snapshot=await workspace.checkpoint(), persistent=False) as copy:
+        copy.stop()
+        await workspace.delete()
+        assert copy.files.read_bytes("/tmp/f") == b"first"
+    assert not list(Snapshot.list(sandbox=workspace.state.name))
+
+
+async def test_hibernating_a_sandbox_that_is_not_persistent_keeps_a_bounded_history(opened):
+    workspace = await opened(NEW, image=TINY, backend={"persistent": False})
+    for _ in range(3):
+        await workspace.write_file("f", b"kept")
+        await workspace.stop()
+    assert len(list(Snapshot.list(sandbox=workspace.state.name))) == 2
+    await workspace.delete()
+    assert not list(Snapshot.list(sandbox=workspace.state.name))
+
+
+async def test_a_first_connection_that_fails_leaves_no_sandbox_that_nobody_knows():
+    async def fail(_):
+        raise RuntimeError
+
+    before = {each.name for each in Sandbox.list()}
+    with pytest.raises(RuntimeError):
+        await connect(NEW, WorkspaceOptions(image=TINY, hooks=Hooks(after_start=fail)))
+    assert {each.name for each in Sandbox.list()} <= before

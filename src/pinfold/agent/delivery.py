@@ -1,6 +1,7 @@
 """After a finished turn: the commit, the push and the pull request. Each is safe to repeat."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from pydantic_ai.messages import ModelRequest
 
@@ -18,11 +19,14 @@ _WRITER = Prompt(
     "You write git commit messages. Answer with the message alone: an imperative subject of at "
     "most 72 characters and, if it helps, a blank line and a few lines on why."
 )
+# It stages again: a microVM that died while the model wrote the message may have forgotten that.
 _COMMIT = """
+git add -A || exit
 git config user.email >/dev/null ||
     set -- -c "user.name=$AUTHOR_NAME" -c "user.email=$AUTHOR_EMAIL"
 git diff --cached --quiet || git "$@" commit -q -m "$MESSAGE"
 """
+_HEAD = "git rev-parse -q --verify HEAD || true"
 _DESTINATIONS = """
 git config --get-all remote.origin.pushurl || git config --get-all remote.origin.url || true
 """
@@ -34,57 +38,63 @@ class Delivery:
     ) -> None:
         self._run_id, self._settings = run_id, settings
         self._history, self._site, self._model = history, site, model
-        self._workspace = site.workspace
+        self._workspace, self._replacements = site.workspace, history.replacements
 
     async def deliver(self) -> None:
         """It stops early if the workspace was replaced: the model must look at that first."""
-        settings, replacements = self._settings, self._history.replacements
+        settings = self._settings
         stages = (
             ("commit", settings.commit, self._commit),
             ("push", settings.push, self._push),
             ("pull_request", settings.pull_request, self._open_pull_request),
         )
         for action, is_wanted, stage in stages:
-            await self._site.wake()
-            if self._history.replacements != replacements:
-                return
             if is_wanted and action not in self._history.delivered:
-                await self._site.patiently(stage)
+                await self._site.patiently(partial(self._unless_replaced, stage))
+        await self._site.wake()
+
+    async def _unless_replaced(self, stage: Callable[[], Awaitable[None]]) -> None:
+        await self._site.wake()
+        if self._history.replacements == self._replacements:
+            await stage()
 
     async def _commit(self) -> None:
+        """Relies on no checkpoint, since any may have failed."""
         if "message" not in self._history.delivered:
             await self._git("git add", lambda key: self._workspace.exec("git add -A", key=key))
             diff = await self._output("git diff --cached --stat --patch --no-ext-diff")
             if not diff:
                 return
-            # A microVM that dies while the model writes would otherwise forget what was staged.
-            await self._save()
-            await self._write_message(diff)
-        options = self._site.options
+            await self._write_message(diff, await self._output(_HEAD))
+        await self._unless_replaced(self._commit_with_message)
+
+    async def _commit_with_message(self) -> None:
+        history, options = self._history, self._site.options
+        message, setbacks = history.delivered["message"], history.setbacks
         env = {"AUTHOR_NAME": options.git_name, "AUTHOR_EMAIL": options.git_email}
-        env["MESSAGE"] = self._history.delivered["message"]["text"]
+        env["MESSAGE"] = message["text"]
         await self._git(
             "git commit", lambda key: self._workspace.exec(_COMMIT, key=key, env=env, timeout=600)
         )
-        await self._save()
-        commit = await self._output("git rev-parse HEAD")
-        self._history.record("git", action="commit", commit=commit, message=env["MESSAGE"])
-
-    async def _save(self) -> None:
         self._site.has_changed = True
         await self._site.checkpoint(now=True)
+        commit = await self._output(_HEAD)
+        if history.setbacks != setbacks:
+            raise UnavailableError("The workspace stopped, and may have lost the commit.")
+        if commit != message.get("parent"):  # Or else the changes went with a crash.
+            history.record("git", action="commit", commit=commit, message=message["text"])
 
-    async def _write_message(self, diff: str) -> None:
+    async def _write_message(self, diff: str, parent: str) -> None:
         task, account = self._history.main.task[:_MAX_CONTEXT], self._account[:_MAX_CONTEXT]
         question = f"The task:\n{task}\n\nWhat was done:\n{account}\n\nThe diff:\n{diff}"
         reply = await self._model.ask(_WRITER, [ModelRequest.user_text_prompt(question)])
         lines = [line for line in reply.text.splitlines() if not line.startswith("```")]
         text = "\n".join(lines).replace("\0", "").strip()[:_MAX_CONTEXT] or "Apply the changes"
-        self._history.record("_message", text=text, usage=reply.usage)
+        self._history.record("_message", text=text, parent=parent, usage=reply.usage)
 
     async def _push(self) -> None:
         start = self._history.baseline and self._history.baseline["commit"]
-        if await self._output("git rev-parse -q --verify HEAD || true") == (start or ""):
+        if await self._output(_HEAD) == (start or ""):
             return
         source = self._workspace.state.source
         branch = source and source.new_branch

@@ -107,10 +107,13 @@ class Site:
         self.has_changed = False
         try:
             await self.workspace.checkpoint()
-        except PASSING:
+        except asyncio.CancelledError:
             self.has_changed = True
+            raise
         except PinfoldError as error:
-            self.warn(f"No checkpoint was saved: {error.message}")
+            self.has_changed = True
+            if not isinstance(error, PASSING):
+                self.warn(f"No checkpoint was saved: {error.message}")
         self._next_checkpoint = start + (time.monotonic() - start) / _CHECKPOINT_SHARE
 
     async def hibernate(self) -> None:

@@ -80,7 +80,4 @@ class Outfit:
             "private_previews": True,
             "timeout": recipe.idle,
             "persistent": True,
-            # It may hold the only copy of some work.
-            "snapshot_expiration": "never",
-            "keep_last_snapshots": 3,
         }

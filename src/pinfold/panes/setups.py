@@ -5,6 +5,7 @@ taken out and the rest is saved as a snapshot, from which panes start.
 """
 
 from contextlib import suppress
+from operator import itemgetter
 
 from pinfold.model.errors import NotFoundError
 from pinfold.model.images import DEFAULT_IMAGE
@@ -17,17 +18,17 @@ from pinfold.sdk.images import Images
 from pinfold.sdk.snapshots import Snapshot
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.workspace.transfer import Plan, Progress
+from pinfold.workspace.transfer.names import join_records, parents
 
 _KEPT_FOR = "14d"
+_KEPT_PER_PROJECT = 3
 _ASIDE = "/var/tmp/pane-setup"
 
 # As root, because the set-up may have used sudo.
+_REMOVE_UPLOAD = "xargs -0r rm -rf -- && rm -rf .git /var/tmp/pinfold-*"
 _SET_ASIDE = f"""
 set -e
-cd {WORKSPACE}
-xargs -0r rm -rf --
-rm -rf .git /var/tmp/pinfold-*
-find . -mindepth 1 -type d -empty -delete
+xargs -0r rmdir -- 2>/dev/null || :  # A directory stays if the set-up put something in it.
 mkdir {_ASIDE}
 find . -mindepth 1 -maxdepth 1 -exec mv -t {_ASIDE} -- {{}} +
 """
@@ -65,7 +66,7 @@ def prepared(
                     return str(known["snapshot"])
         say(f"Running the set-up, once for these inputs: {project.setup.run}")
         snapshot = _build(state, client, recipe, project.setup.run, plan, progress)
-        state.write("setups", key, {"snapshot": snapshot})
+        _remember(state, client, digest(client.url, str(project.root)), key, snapshot)
         return snapshot
 
 
@@ -78,6 +79,20 @@ def image_version(client: Client, name: str | None) -> list[str | None]:
     """A name can be given to another image."""
     listed = (name or DEFAULT_IMAGE).removesuffix(":latest")
     return [name, *(each.digest for each in Images.list(client=client) if each.name == listed)]
+
+
+def _remember(state: State, client: Client, project: str, key: str, snapshot: str) -> None:
+    """Records a new set-up, and deletes all but its project's latest few."""
+    with state.lock("setups of", project):
+        known = [each for each in state.read_all("setups") if each.get("project") == project]
+        earlier = sorted((each for each in known if each["key"] != key), key=itemgetter("number"))
+        number = max((each["number"] for each in known), default=0) + 1
+        document = {"snapshot": snapshot, "project": project, "key": key, "number": number}
+        state.write("setups", key, document)
+        for each in earlier[::-1][_KEPT_PER_PROJECT - 1 :]:
+            with suppress(NotFoundError):
+                Snapshot.get(each["snapshot"], client=client).delete(when_unused=True)
+            state.remove("setups", each["key"])
 
 
 def _build(
@@ -98,6 +113,8 @@ def _build(
         state.transfers.send(plan, sandbox, directory=WORKSPACE, progress=progress)
         ran = errands.run(sandbox, f"set -e\n{script}", cwd=WORKSPACE)
         errands.require_success(sandbox, ran, "The set-up", code="setup_failed")
-        uploaded = "".join(f"{path}\0" for path in plan.files).encode(errors="surrogateescape")
-        sandbox.run(["sh", "-c", _SET_ASIDE], stdin=uploaded, cwd="/", sudo=True, check=True)
+        innermost_first = sorted({up for path in plan.files for up in parents(path)}, reverse=True)
+        for step, paths in ((_REMOVE_UPLOAD, plan.files), (_SET_ASIDE, innermost_first)):
+            listed = join_records(paths)
+            sandbox.run(["sh", "-c", step], stdin=listed, cwd=WORKSPACE, sudo=True, check=True)
         return sandbox.snapshot(stop=True, expiration=_KEPT_FOR).id

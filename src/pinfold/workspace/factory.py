@@ -1,10 +1,11 @@
 """From a state to a workspace, by way of the `pinfold.workspaces` entry points."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import entry_points
 from typing import Any
 
-from pinfold.model.errors import InvalidRequestError
+from pinfold.model.errors import InvalidRequestError, PinfoldError
 from pinfold.workspace.interface import Workspace
 from pinfold.workspace.options import WorkspaceOptions
 from pinfold.workspace.state import WorkspaceState
@@ -32,5 +33,8 @@ async def connect(
         await workspace._begin()
     except BaseException:
         await workspace.close()
+        if workspace.isolated and not (state.name or state.data):  # Nobody else knows its name.
+            with suppress(PinfoldError):
+                await workspace.delete()
         raise
     return workspace

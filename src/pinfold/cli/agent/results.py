@@ -73,7 +73,7 @@ def rm(
         bool, typer.Option("--force", "-f", help="Delete without asking, even unapplied work.")
     ] = False,
 ) -> None:
-    """Delete a run's transcript, and the sandbox that was made for it."""
+    """Delete a run's transcript and checkpoints, and the sandbox that was made for it."""
     import asyncio
 
     from pinfold.cli.agent import directory
@@ -98,6 +98,9 @@ def rm(
             asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete())
         elif has_sandbox and (sandbox := directory.find_sandbox(run)):  # It ended during its clone.
             sandbox.delete(missing_ok=True)
+        elif state.type == "pinfold" and state.data:
+            connect()
+            asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete_checkpoints())
         if directory.is_upload(run):
             with suppress(NotFoundError):
                 directory.link_of(run).forget()

@@ -7,7 +7,9 @@ has a random prefix there, so it cannot arrive at another's by choosing the same
 import asyncio
 import re
 import secrets
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import anyio
 
@@ -31,7 +33,8 @@ class Holdings:
         self.default = grant.sandboxes[0] if grant.sandboxes else "main"
         self.workspaces: dict[str, SandboxWorkspace] = {}
         self.drives: dict[str, AsyncDrive] = {}
-        self._prefix = f"mcp-{secrets.token_hex(5)}-"
+        self.prefix = f"mcp-{secrets.token_hex(5)}-"
+        """What the names of all that the model makes start with, on the server."""
         self._changing = asyncio.Lock()
 
     async def workspace(self, name: str | None) -> SandboxWorkspace:
@@ -67,7 +70,7 @@ class Holdings:
             if len(self.drives) >= self.grant.max_drives:
                 raise ToolError(f"You may make {self.grant.max_drives} drives, and no more.")
             self.drives[name] = await AsyncDrive.get_or_create(
-                self._prefix + name, max_size=self.grant.drive_size, client=self.grant.client
+                self.prefix + name, max_size=self.grant.drive_size, client=self.grant.client
             )
 
     async def delete_drive(self, name: str) -> None:
@@ -127,7 +130,17 @@ class Holdings:
             "ports": grant.ports or None,
             "timeout": grant.idle_seconds,
         }
-        return await self._connect(name, self._prefix + name, backend)
+        sandbox = self.prefix + name
+        try:
+            workspace = await self._connect(name, sandbox, backend)
+        except PinfoldError:
+            # It may have been made all the same, and nothing would count it or clean it up.
+            with anyio.CancelScope(shield=True), suppress(PinfoldError):
+                await (await AsyncSandbox.get(sandbox, client=grant.client)).delete()
+            raise
+        # Now, since a client that kills this process never gets the lines of `release`.
+        print(f"Sandbox {sandbox} is made.", file=sys.stderr, flush=True)
+        return workspace
 
     async def _connect(
         self, name: str, sandbox: str, backend: dict[str, object]

@@ -69,7 +69,7 @@ class Management:
         return "\n".join(rows) or "No drives."
 
     async def drive_delete(self, name: str) -> str:
-        """Delete a drive that you made, with all its files."""
+        """Delete a drive that you made, with its files, once no sandbox mounts it."""
         await self._holdings.delete_drive(name)
         return f"Deleted drive {name}."
 

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import uvicorn
@@ -19,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from pinfold.integrations.mcp.grant import Grant
 from pinfold.integrations.mcp.holdings import Holdings
 from pinfold.integrations.mcp.server import build_server
+from pinfold.integrations.mcp.sweeper import sweeping
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _GRACE_SECONDS = 1
@@ -35,6 +37,11 @@ class Http:
 async def serve(grant: Grant, http: Http | None) -> None:
     """Until stdin ends or a signal comes."""
     holdings = Holdings(grant)
+    with sweeping(grant.client, holdings.prefix) if grant.on_exit == "delete" else nullcontext():
+        await _serve(holdings, http)
+
+
+async def _serve(holdings: Holdings, http: Http | None) -> None:
     server, loop = build_server(holdings), asyncio.get_running_loop()
     signalled: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):

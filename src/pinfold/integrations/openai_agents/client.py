@@ -1,9 +1,11 @@
 """Creating, finding and deleting the sandboxes of sessions."""
 
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, final
 
+import anyio
 from agents.sandbox import Manifest
 from agents.sandbox.materialization import MaterializationResult
 from agents.sandbox.session import (
@@ -25,10 +27,16 @@ from pinfold.integrations.openai_agents.options import (
 )
 from pinfold.integrations.openai_agents.session import Session, was_started
 from pinfold.integrations.openai_agents.state import (
+    NAME_PREFIX,
     PinfoldSandboxSessionState,
     require_known_version,
 )
-from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
+from pinfold.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    PinfoldError,
+    SandboxStoppedError,
+)
 from pinfold.sdk.client import Client
 from pinfold.sdk.sandbox import AsyncSandbox
 
@@ -143,7 +151,14 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
         self, state: PinfoldSandboxSessionState, withheld: dict[str, Any]
     ) -> PinfoldSandboxSession:
         arguments = create_arguments(state.options) | withheld
-        sandbox = await AsyncSandbox.create(state.sandbox_name, client=self._client, **arguments)
+        name = state.sandbox_name
+        try:
+            sandbox = await AsyncSandbox.create(name, client=self._client, **arguments)
+        except BaseException:
+            # It may have been made all the same, and the caller never learns its name.
+            with anyio.CancelScope(shield=True), suppress(PinfoldError):
+                await (await AsyncSandbox.get(name, client=self._client)).delete()
+            raise
         if withheld:
             self._withheld[state.session_id] = withheld
             if len(self._withheld) > _REMEMBERED_SESSIONS:
@@ -154,7 +169,7 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
         self, sandbox: AsyncSandbox, state: PinfoldSandboxSessionState
     ) -> PinfoldSandboxSession:
         return PinfoldSandboxSession(
-            Session(sandbox, state),
+            Session(sandbox, state, self._client),
             instrumentation=self._instrumentation,
             dependencies=self._resolve_dependencies(),
         )
@@ -194,7 +209,7 @@ async def _wake(sandbox: AsyncSandbox) -> bool:
 
 
 def _new_name() -> str:
-    return f"openai-agents-{uuid.uuid4().hex[:16]}"
+    return f"{NAME_PREFIX}{uuid.uuid4().hex[:16]}"
 
 
 def _refuse_mount_entries(manifest: Manifest) -> None:

@@ -6,16 +6,18 @@ import json
 import re
 import tempfile
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import PurePosixPath
 from typing import IO
 
 from pinfold.integrations.openai_agents.accounts import administrator_uid
 from pinfold.integrations.openai_agents.archives import require_room, rewrite
-from pinfold.integrations.openai_agents.state import VERSION, require_known_version
-from pinfold.model.errors import InvalidRequestError, PinfoldError
+from pinfold.integrations.openai_agents.state import NAME_PREFIX, VERSION, require_known_version
+from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.model.units import KIB, MIB
+from pinfold.sdk.client import Client
 from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.snapshots import AsyncSnapshot
 
 _REFERENCE = b"pinfold-snapshot\n"
 """A sandbox cannot forge it: every name in a rewritten tar starts with a dot."""
@@ -31,9 +33,22 @@ def drives_within(sandbox: AsyncSandbox, root: str) -> set[PurePosixPath]:
     return {path.relative_to(top) for path in paths if path.is_relative_to(top)}
 
 
-async def save_reference(sandbox: AsyncSandbox) -> IO[bytes]:
-    reference = {"version": VERSION, "snapshot_id": (await sandbox.snapshot()).id}
+def reference_to(snapshot_id: str) -> IO[bytes]:
+    reference = {"version": VERSION, "snapshot_id": snapshot_id}
     return io.BytesIO(_REFERENCE + json.dumps(reference).encode())
+
+
+def referred_snapshot(data: IO[bytes]) -> str | None:
+    """Returns the id in what `reference_to` gave, or None for a tar."""
+    return _snapshot_id(data.read(KIB)) if data.read(len(_REFERENCE)) == _REFERENCE else None
+
+
+async def discard(snapshot_id: str, client: Client) -> None:
+    """Deletes a snapshot that a session saved and has now replaced. Any other is left alone."""
+    with suppress(NotFoundError):
+        snapshot = await AsyncSnapshot.get(snapshot_id, client=client)
+        if (snapshot.info.sandbox or "").startswith(NAME_PREFIX):
+            await snapshot.delete(when_unused=True)
 
 
 async def save_tar(sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixPath]) -> IO[bytes]:
@@ -55,8 +70,8 @@ async def restore(
     """Nothing in the sandbox changes until all of `data` has been read and found sound."""
     with tempfile.TemporaryFile() as raw, tempfile.TemporaryFile() as clean:
         await asyncio.to_thread(_spool, data, raw)
-        if raw.read(len(_REFERENCE)) == _REFERENCE:
-            await sandbox.rollback(_snapshot_id(raw.read(KIB)))
+        if snapshot_id := referred_snapshot(raw):
+            await sandbox.rollback(snapshot_id)
             await sandbox.resume()
             return
         raw.seek(0)

@@ -16,6 +16,7 @@ from pinfold.integrations.openai_agents.lease import Lease, logger
 from pinfold.integrations.openai_agents.operations import Operations
 from pinfold.integrations.openai_agents.state import PinfoldSandboxSessionState
 from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.sdk.client import Client
 from pinfold.sdk.sandbox import AsyncSandbox
 
 _READY = "/var/lib/openai-agents/ready-{name}"
@@ -29,11 +30,16 @@ async def was_started(sandbox: AsyncSandbox) -> bool:
 class Session(Operations):
     state: PinfoldSandboxSessionState
 
-    def __init__(self, sandbox: AsyncSandbox, state: PinfoldSandboxSessionState) -> None:
+    def __init__(
+        self, sandbox: AsyncSandbox, state: PinfoldSandboxSessionState, client: Client
+    ) -> None:
         super().__init__(sandbox)
         self.state = state
         self._lease = Lease(sandbox)
         self._started = False
+        self._client = client
+        self._taken: str | None = None
+        """The snapshot that the latest save took, if it took one."""
 
     async def running(self) -> bool:
         # The runner starts a session that it is handed only if this is false.
@@ -84,14 +90,34 @@ class Session(Operations):
         # The runner stops a session that failed to start too, and what is saved must survive that.
         if not self.state.workspace_root_ready:
             return
+        replaced, self._taken = await self._saved_snapshot(), None
         try:
             await super()._persist_snapshot()
         except Exception as error:
             # The runner's next step is to delete the sandbox, and with it the only copy.
             with suppress(PinfoldError):
-                rescue = await self.sandbox.snapshot()
-                error.add_note(f"The sandbox's files are kept in the snapshot {rescue.id}.")
+                rescue = self._taken or (await self.sandbox.snapshot()).id
+                error.add_note(f"The sandbox's files are kept in the snapshot {rescue}.")
             raise
+        if replaced:
+            try:
+                await persistence.discard(replaced, self._client)
+            except PinfoldError as error:
+                logger.warning("The snapshot %s could not be deleted: %s", replaced, error)
+
+    async def _saved_snapshot(self) -> str | None:
+        """Finds the snapshot that the store refers to, which the next save leaves unnamed."""
+        store, dependencies = self.state.snapshot, self.dependencies
+        if self.state.options.workspace_persistence != "snapshot":
+            return None
+        try:
+            if not await store.restorable(dependencies=dependencies):
+                return None
+            with await store.restore(dependencies=dependencies) as saved:
+                return persistence.referred_snapshot(cast(IO[bytes], saved))
+        except Exception as error:  # The store may be anyone's code, and the save must go on.
+            logger.warning("What the session last saved could not be read: %s", error)
+            return None
 
     async def persist_workspace(self) -> io.IOBase:
         root = self.state.manifest.root
@@ -101,7 +127,8 @@ class Session(Operations):
             native = False
         try:
             if native:
-                return cast(io.IOBase, await persistence.save_reference(self.sandbox))
+                self._taken = (await self.sandbox.snapshot()).id
+                return cast(io.IOBase, persistence.reference_to(self._taken))
             return cast(io.IOBase, await persistence.save_tar(self.sandbox, root, self._unsaved()))
         except PinfoldError as error:
             raise errors.WorkspaceArchiveReadError(

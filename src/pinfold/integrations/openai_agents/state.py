@@ -8,6 +8,7 @@ from pinfold.integrations.openai_agents.options import PinfoldSandboxClientOptio
 from pinfold.model.errors import InvalidRequestError
 
 VERSION = 1
+NAME_PREFIX = "openai-agents-"
 
 
 @final

@@ -9,7 +9,7 @@ from pinfold.workspace.transfer.capture import capture
 from pinfold.workspace.transfer.context import Context
 from pinfold.workspace.transfer.ignores import ignored_at_upload, is_gitignore
 from pinfold.workspace.transfer.merging import merge
-from pinfold.workspace.transfer.names import parents
+from pinfold.workspace.transfer.names import parents, split_records
 from pinfold.workspace.transfer.records import Entry, Note, Outcome, Progress, Versions, portable
 from pinfold.workspace.transfer.remote import Remote
 from pinfold.workspace.transfer.rules import Rules
@@ -18,6 +18,15 @@ from pinfold.workspace.transfer.state import Marker, index_info
 from pinfold.workspace.transfer.worktree import read_entry
 
 _CHANGED = 75
+# The files that writing these would remove, ignored ones too, to which read-tree pays no heed.
+_DISPLACED = """
+enter
+export GIT_INDEX_FILE="$own/displacing"
+rm -f "$GIT_INDEX_FILE"
+git update-index -z --index-info
+git ls-files -z --killed
+rm "$GIT_INDEX_FILE"
+"""
 # Given two trees, read-tree checks that every file is as the first says before it writes any.
 _SWAP = f"""
 enter
@@ -68,7 +77,7 @@ def sync(
         }
     conflicts = [Note(path, each.conflict) for path, each in merges.items() if each.conflict]
     wanted = {path: each.entry for path, each in merges.items() if each.entry != theirs[path]}
-    in_the_way = _in_the_way(wanted, found)
+    in_the_way = _in_the_way(wanted, found) or _displaced(remote, wanted, theirs)
     outcome = Outcome(
         result="conflict", conflicts=tuple(sorted(conflicts + in_the_way)), skipped=skipped
     )
@@ -127,6 +136,18 @@ def _in_the_way(wanted: Versions, found: Versions) -> list[Note]:
         Note(path, "one side has a file where the other has a directory")
         for path, entry in wanted.items()
         if entry and (path in directories or not files.isdisjoint(parents(path)))
+    ]
+
+
+def _displaced(remote: Remote, wanted: Versions, theirs: Versions) -> list[Note]:
+    if not (added := {path: entry for path, entry in wanted.items() if entry and not theirs[path]}):
+        return []
+    listed = remote.run(_DISPLACED, stdin=index_info(added)).stdout
+    removed = {path for path, entry in wanted.items() if entry is None}
+    return [
+        Note(path, "the sandbox ignores it, and a local file or directory would replace it")
+        for path in split_records(listed)
+        if path not in removed
     ]
 
 

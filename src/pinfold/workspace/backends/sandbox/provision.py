@@ -1,7 +1,6 @@
 """Making a workspace's sandbox: for the first time, or in place of one that was lost."""
 
 import posixpath
-import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,9 +25,12 @@ _REPLACES = "workspace-replaces"
 """The tag by which a restored sandbox is known again, should its new state not have been saved."""
 
 
-async def first_sandbox(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSandbox:
-    if state.name and not options.create:
-        return await AsyncSandbox.get(state.name, client=options.backend.get("client"))
+async def first_sandbox(
+    state: WorkspaceState, options: WorkspaceOptions, *, create: bool
+) -> AsyncSandbox:
+    name = state.name or ""
+    if not create:
+        return await AsyncSandbox.get(name, client=options.backend.get("client"))
     settings = present(
         image=None if state.snapshot_id else options.image,
         snapshot=state.snapshot_id,
@@ -40,7 +42,6 @@ async def first_sandbox(state: WorkspaceState, options: WorkspaceOptions) -> Asy
     settings |= options.backend
     settings["network"] = _policy(state, options)
     settings["secrets"] = _secrets(state, options)
-    name = state.name or f"workspace-{uuid.uuid4().hex[:12]}"
     return await AsyncSandbox.get_or_create(name, **settings)
 
 

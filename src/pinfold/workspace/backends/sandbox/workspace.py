@@ -2,12 +2,20 @@
 
 import asyncio
 import posixpath
-from collections.abc import Mapping
+import uuid
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
+import anyio
+
+from pinfold.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    PinfoldError,
+    SandboxStoppedError,
+)
 from pinfold.sdk.commands import SIGKILL, AsyncCommand
 from pinfold.sdk.files import FileInfo as Entry
 from pinfold.sdk.sandbox import AsyncSandbox
@@ -43,10 +51,24 @@ async def connect(state: WorkspaceState, options: WorkspaceOptions) -> "SandboxW
         await workspace.sandbox()
         return workspace
 
-    sandbox = await provision.first_sandbox(state, options)
+    name = state.name or f"workspace-{uuid.uuid4().hex[:12]}"
+    try:
+        return await _first_connection(replace(state, name=name), options, not state.name)
+    except BaseException:
+        if not state.name:  # The caller never learns the name, so nobody else can delete it.
+            with anyio.CancelScope(shield=True), suppress(PinfoldError):
+                client = options.backend.get("client")
+                await (await AsyncSandbox.get(name, client=client)).delete()
+        raise
+
+
+async def _first_connection(
+    state: WorkspaceState, options: WorkspaceOptions, is_unnamed: bool
+) -> "SandboxWorkspace":
+    sandbox = await provision.first_sandbox(state, options, create=options.create or is_unnamed)
     session = await sandbox.resume()
     data = {"identity": provision.identity(sandbox.info), "session": session.id}
-    state = replace(provision.with_directory(state, session.cwd), name=sandbox.name, data=data)
+    state = replace(provision.with_directory(state, session.cwd), data=data)
     workspace = SandboxWorkspace(state, options)
     try:
         await workspace._furnish(is_new=sandbox.created)
@@ -65,7 +87,9 @@ class SandboxWorkspace(Workspace):
         self._client = options.backend.get("client")
         self._sudo = options.user == "root"
         self._latest: AsyncSandbox | None = None
-        self._waking = asyncio.Lock()
+        self._waking, self._saving = asyncio.Lock(), asyncio.Lock()
+        self._may_have_strays = True
+        """Whether a checkpoint may exist that the state does not name, as after a kill."""
         self._started: dict[str, AsyncCommand] = {}
 
     @property
@@ -159,21 +183,19 @@ class SandboxWorkspace(Workspace):
                 await command.kill(SIGKILL, scope="all")
 
     async def checkpoint(self) -> str:
-        sandbox, earlier = await self.sandbox(), self.state.data.get("checkpoints", ())
-        await provision.require_room_for_snapshot(sandbox.info, earlier, self._client)
-        snapshot = await sandbox.snapshot()
-        taken = [snapshot.id, *earlier]
-        data = {**self.state.data, "saved": snapshot.id, "checkpoints": taken[:_KEPT_CHECKPOINTS]}
-        await self._record(snapshot_id=snapshot.id, data=data)
-        await self._delete_snapshots(taken[_KEPT_CHECKPOINTS:])
-        return snapshot.id
+        return await self._snapshot(await self.sandbox(), stop=False)
 
     async def delete(self) -> None:
         if sandbox := await self._own():
             await sandbox.delete(missing_ok=True)
         self._latest = None
         self._watch_deadline()
-        await self._delete_snapshots(self.state.data.get("checkpoints", []))
+        await self.delete_checkpoints()
+
+    async def delete_checkpoints(self) -> None:
+        """Deletes them, each as soon as no sandbox would resume from it."""
+        known = self.state.data.get("checkpoints", ())
+        await self._delete_snapshots({*known, *await self._labelled_snapshots()})
 
     async def _start(
         self, command: str, token: str, cwd: str, env: Mapping[str, str], timeout: float | None
@@ -205,7 +227,10 @@ class SandboxWorkspace(Workspace):
 
     async def _stop(self) -> None:
         if sandbox := self._latest:
-            await (sandbox.stop() if sandbox.info.persistent else sandbox.snapshot(stop=True))
+            if sandbox.info.persistent:
+                await sandbox.stop()
+            else:
+                await self._snapshot(sandbox, stop=True)
             await self._record(data={**self.state.data, "saved": sandbox.info.snapshot_id})
 
     async def _extend(self, seconds: float) -> None:
@@ -236,10 +261,38 @@ class SandboxWorkspace(Workspace):
             return command
         return await find_command(await self._own() or await self.sandbox(), command_id)
 
-    async def _delete_snapshots(self, snapshot_ids: list[str]) -> None:
+    async def _snapshot(self, sandbox: AsyncSandbox, *, stop: bool) -> str:
+        """Takes a checkpoint, and deletes all but the latest few."""
+        async with self._saving:
+            earlier = self.state.data.get("checkpoints", ())
+            strays = await self._labelled_snapshots() if self._may_have_strays else []
+            if "label" not in self.state.data:  # Saved first, so that they can be found again.
+                label = f"checkpoint-{uuid.uuid4().hex[:12]}"
+                await self._record(data={**self.state.data, "label": label})
+            if not stop:
+                ours = [*earlier, *strays]
+                await provision.require_room_for_snapshot(sandbox.info, ours, self._client)
+            self._may_have_strays = True
+            snapshot = await sandbox.snapshot(stop=stop, label=self.state.data["label"])
+            kept = [snapshot.id, *earlier][:_KEPT_CHECKPOINTS]
+            # The state that the caller has saved still names one of those that stay.
+            await self._delete_snapshots({*earlier, *strays} - {*kept})
+            data = {**self.state.data, "saved": snapshot.id, "checkpoints": kept}
+            await self._record(snapshot_id=snapshot.id, data=data)
+            self._may_have_strays = False
+            return snapshot.id
+
+    async def _labelled_snapshots(self) -> list[str]:
+        if not (label := self.state.data.get("label")):
+            return []
+        snapshots = AsyncSnapshot.list(sandbox=self.state.name, client=self._client)
+        return [each.id async for each in snapshots if each.info.label == label]
+
+    async def _delete_snapshots(self, snapshot_ids: Collection[str]) -> None:
         for snapshot_id in snapshot_ids:
             with suppress(NotFoundError):
-                await (await AsyncSnapshot.get(snapshot_id, client=self._client)).delete()
+                snapshot = await AsyncSnapshot.get(snapshot_id, client=self._client)
+                await snapshot.delete(when_unused=True)
 
 
 def _reach(policy: Mapping[str, Any]) -> str:

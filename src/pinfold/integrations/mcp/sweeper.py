@@ -1,0 +1,55 @@
+"""The process that honours `--on-exit delete` when the MCP server is killed, as clients often do.
+
+It waits for its stdin to end, which it does however the server dies, and then deletes whatever has
+the server's prefix: `python -m pinfold.integrations.mcp.sweeper`.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from pinfold.model.errors import PinfoldError
+from pinfold.sdk.client import Client
+from pinfold.sdk.drives import Drive
+from pinfold.sdk.sync_sandbox import Sandbox
+
+
+@contextlib.contextmanager
+def sweeping(client: Client, prefix: str) -> Iterator[None]:
+    """Has all that bears the prefix deleted once the block is left, or this process is gone."""
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+    with subprocess.Popen(
+        # With -P, a project in the current directory cannot stand in for a module.
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        creationflags=flags,
+    ) as process:
+        assert process.stdin
+        # The server is named in full, since the current context may change meanwhile.
+        order = {"url": client.url, "token": client._endpoint().token, "prefix": prefix}
+        process.stdin.write(json.dumps(order).encode())
+        process.stdin.flush()
+        yield
+
+
+def _main() -> None:
+    order = json.load(sys.stdin)
+    client, prefix = Client(url=order["url"], token=order["token"]), order["prefix"]
+    # Sandboxes first: a drive cannot go while one of them would mount it.
+    for sandbox in list(Sandbox.list(prefix=prefix, client=client)):
+        with contextlib.suppress(PinfoldError):
+            sandbox.delete(missing_ok=True)
+    for drive in list(Drive.list(prefix=prefix, client=client)):
+        with contextlib.suppress(PinfoldError):
+            drive.delete(missing_ok=True)
+
+
+if __name__ == "__main__":
+    _main()
