@@ -1,5 +1,8 @@
 """Every route, with every kind of token that it must refuse."""
 
+import json
+import re
+
 import httpx
 import jwt
 import pytest
@@ -86,6 +89,10 @@ us. DELETE /XS/terminals/{terminal_id}
 ..r GET    /B/drives/{name}
 ... DELETE /B/drives/{name}
 ... POST   /B/drives/{name}/fork
+..r GET    /v1/drives
+..r GET    /v1/drives/{name}
+... DELETE /v1/drives/{name}
+... POST   /v1/drives/{name}/fork
 ... PATCH  /X/drives/{name}
 ..r GET    /X/drives/{name}/versions
 ..r GET    /X/drives/{name}/diff
@@ -106,6 +113,7 @@ us. DELETE /XS/terminals/{terminal_id}
 .s. POST   /S/stop
 ... DELETE /B/{name}
 ... POST   /B/drives/{name}
+... POST   /v1/drives/{name}
 """
 PREFIXES = {
     "/XS": "/pinfold/v1/sessions/{session_id}",
@@ -119,6 +127,7 @@ NAMELESS = (
     *(f"{EXTRAS}/{each}" for each in ("activity", "events", "warnings")),
 )
 BODY = {"command": "true", "path": "/tmp/x", "duration": 1000, "cols": 9, "rows": 9, "name": "copy"}
+BODY |= {"version": 1}
 
 
 def _expected():
@@ -136,16 +145,25 @@ def world(guarded):
     return World(guarded.api)
 
 
+def fields_of(api, method, template):
+    """The names that a route's JSON body may have, by the OpenAPI document."""
+    body = json.dumps(api["paths"][template][method.lower()].get("requestBody"))
+    schemas = (api["components"]["schemas"][name] for name in re.findall(r'schemas/(.+?)"', body))
+    return {name for schema in schemas for name in schema["properties"]}
+
+
 def walk(server, world, token):
     """Yields each route with its status and its answer."""
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     with httpx.Client(base_url=server.url, headers=headers, trust_env=False, timeout=120) as http:
+        api = http.get("/openapi.json").json()
         for method, template in ROUTES:
             path = world.path(template)
             if method == "WEBSOCKET":
                 yield (method, template), socket_status(server, path, token), ""
                 continue
-            body = {"mode": "allow-all"} if path.endswith("policy") else BODY | {"version": 1}
+            body = {name: BODY[name] for name in BODY.keys() & fields_of(api, method, template)}
+            body |= {"mode": "allow-all"} if path.endswith("policy") else {}
             query = {"follow": False} if path.endswith("/events") else {}
             sent = None if method == "GET" else body
             response = http.request(method, path, json=sent, params=query)
@@ -225,7 +243,11 @@ def test_another_project_cannot_tell_these_things_from_none(guarded, world):
     names = [world.box.name, world.drive["name"], world.drive["id"], *world.ids.values()]
     names = [each for each in names if len(str(each)) > 8]
     # They make things of the caller's own.
-    makers = {"/v2/sandboxes/drives/{name}", "/pinfold/v1/drives/{name}/import"}
+    makers = {
+        "/v1/drives/{name}",
+        "/v2/sandboxes/drives/{name}",
+        "/pinfold/v1/drives/{name}/import",
+    }
     for (method, template), status, text in walk(guarded, world, token):
         if "{" in template and not (method == "POST" and template in makers):
             assert status == 404, (method, template)

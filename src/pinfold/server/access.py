@@ -16,7 +16,7 @@ from starlette.routing import BaseRoute
 from pinfold.control.plane import ControlPlane
 from pinfold.model.errors import ForbiddenError, NotFoundError
 from pinfold.model.tokens import Caller
-from pinfold.server.routes import EXTRAS, SANDBOXES, SESSION, SESSION_EXTRAS
+from pinfold.server.routes import DRIVES, EXTRAS, OLDER_DRIVES, SANDBOXES, SESSION, SESSION_EXTRAS
 
 WEBSOCKET = "WEBSOCKET"
 NO_ROUTE = "unknown"
@@ -51,7 +51,8 @@ def _acts(scope: Scope, *routes: str) -> dict[str, Need]:
 _SANDBOX, _SANDBOX_EXTRAS = f"{SANDBOXES}/{{name}}", f"{EXTRAS}/sandboxes/{{name}}"
 _COMMAND = f"{SESSION}/cmd/{{command_id}}"
 _TERMINAL = f"{SESSION_EXTRAS}/terminals/{{terminal_id}}"
-_DRIVE, _DRIVE_EXTRAS = f"{SANDBOXES}/drives/{{name}}", f"{EXTRAS}/drives/{{name}}"
+_DRIVE, _OLDER_DRIVE = f"{DRIVES}/{{name}}", f"{OLDER_DRIVES}/{{name}}"
+_DRIVE_EXTRAS = f"{EXTRAS}/drives/{{name}}"
 _SNAPSHOT = f"{SANDBOXES}/snapshots/{{snapshot_id}}"
 _USER, _GROUP = f"{SESSION_EXTRAS}/users/{{user}}", f"{SESSION_EXTRAS}/groups/{{group}}"
 
@@ -127,8 +128,10 @@ NEEDS = {
         f"GET {SANDBOXES}/snapshots/tree",
         f"GET {_SNAPSHOT}",
         f"GET {EXTRAS}/snapshots/{{snapshot_id}}/export",
-        f"GET {SANDBOXES}/drives",
+        f"GET {DRIVES}",
         f"GET {_DRIVE}",
+        f"GET {OLDER_DRIVES}",
+        f"GET {_OLDER_DRIVE}",
         f"GET {_DRIVE_EXTRAS}/versions",
         f"GET {_DRIVE_EXTRAS}/diff",
         f"GET {_DRIVE_EXTRAS}/export",
@@ -156,6 +159,9 @@ NEEDS = {
         f"POST {_DRIVE}",
         f"DELETE {_DRIVE}",
         f"POST {_DRIVE}/fork",
+        f"POST {_OLDER_DRIVE}",
+        f"DELETE {_OLDER_DRIVE}",
+        f"POST {_OLDER_DRIVE}/fork",
         f"PATCH {_DRIVE_EXTRAS}",
         f"POST {_DRIVE_EXTRAS}/restore",
         f"POST {_DRIVE_EXTRAS}/import",

@@ -20,7 +20,7 @@ from pinfold.model.errors import NotFoundError
 from pinfold.model.tokens import Caller
 from pinfold.model.units import now_ms
 from pinfold.server.access import LOGINS_PATH, NEEDS, NO_ROUTE, TICKET_PATH, WEBSOCKET
-from pinfold.server.routes import EXTRAS, SANDBOXES, SESSION, SESSION_EXTRAS
+from pinfold.server.routes import DRIVES, EXTRAS, OLDER_DRIVES, SANDBOXES, SESSION, SESSION_EXTRAS
 
 ANONYMOUS = "anonymous"
 CUT_SHORT = 499
@@ -32,7 +32,8 @@ _SECRET = re.compile(r"(pinfold|code)_[0-9a-f]{48}|eyJ[\w-]{8,}\.")
 _SANDBOX, _SANDBOX_EXTRAS = f"{SANDBOXES}/{{name}}", f"{EXTRAS}/sandboxes/{{name}}"
 _COMMAND, _COMMAND_EXTRAS = f"{SESSION}/cmd/{{command_id}}", f"{SESSION_EXTRAS}/cmd/{{command_id}}"
 _TERMINAL = f"{SESSION_EXTRAS}/terminals/{{terminal_id}}"
-_DRIVE, _DRIVE_EXTRAS = f"{SANDBOXES}/drives/{{name}}", f"{EXTRAS}/drives/{{name}}"
+_DRIVE, _OLDER_DRIVE = f"{DRIVES}/{{name}}", f"{OLDER_DRIVES}/{{name}}"
+_DRIVE_EXTRAS = f"{EXTRAS}/drives/{{name}}"
 _USER, _GROUP = f"{SESSION_EXTRAS}/users/{{user}}", f"{SESSION_EXTRAS}/groups/{{group}}"
 _GET_SANDBOX = f"GET {_SANDBOX}"
 
@@ -82,6 +83,9 @@ ACTIONS: dict[str, str | None] = {
     f"POST {_DRIVE}": "drive.create",
     f"DELETE {_DRIVE}": "drive.delete",
     f"POST {_DRIVE}/fork": "drive.fork",
+    f"POST {_OLDER_DRIVE}": "drive.create",
+    f"DELETE {_OLDER_DRIVE}": "drive.delete",
+    f"POST {_OLDER_DRIVE}/fork": "drive.fork",
     f"PATCH {_DRIVE_EXTRAS}": "drive.update",
     f"POST {_DRIVE_EXTRAS}/restore": "drive.restore",
     f"GET {_DRIVE_EXTRAS}/export": "drive.export",

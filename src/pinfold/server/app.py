@@ -1,10 +1,11 @@
 """The routes, put together."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -37,6 +38,7 @@ from pinfold.server.routes import (
     tokens,
     users,
 )
+from pinfold.server.unserved import refuse_unknown_input, refuse_unknown_route
 
 # The busiest first. Sandboxes last, since a sandbox's name stands where `sessions` and its like do.
 _MODULES = (
@@ -79,6 +81,7 @@ def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> Fa
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        dependencies=[Depends(refuse_unknown_input)],
         responses={"default": {"model": shapes.ErrorAnswer, "description": "A failure"}},
     )
     app.state.plane = plane
@@ -88,6 +91,7 @@ def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> Fa
         app.include_router(module.router)
     app.get("/health", response_model=described("Health", status=str))(health)
     app.router.routes.extend(dashboard_routes())
+    app.router.default = partial(refuse_unknown_route, app.router.not_found)
     install_handlers(app)
     app.add_middleware(Gate, plane=plane, routes=app.routes)
     app.add_middleware(Observer, plane=plane, routes=app.routes, metrics=app.state.metrics)

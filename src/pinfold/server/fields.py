@@ -1,10 +1,11 @@
 """The kinds of value that requests hold, each with its limit."""
 
+import functools
 import os
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from pinfold.model.units import DAY_MS
@@ -12,12 +13,52 @@ from pinfold.model.units import DAY_MS
 MAX_JSON_BYTES = 1 << 20
 _MAX_VARIABLE_BYTES = 128 << 10
 _RESERVED_NAMES = ("sessions", "snapshots", "drives")
+_VERCELS_ALONE = {
+    "credentials": "Pinfold has no credentials of Vercel's to inject. Give your own in a "
+    "`transform` rule of the network policy",
+    "expiryNotificationLeadTime": "Pinfold sends no webhooks. Leave it out, and read `expiresAt`",
+    "networkId": "Pinfold has no Secure Compute. Leave it out, and allow the private addresses in "
+    "the network policy",
+}
+"""Why each of these fields of Vercel's API is refused, and what to do instead."""
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored: Vercel's clients send private ones."""
+    """Refuses an unknown field by name, since the caller would not get what it asked for."""
 
     model_config = ConfigDict(alias_generator=to_camel)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_dropped(cls, given: Any) -> Any:
+        # A body that forbids extras has pydantic's own, stricter check.
+        if isinstance(given, dict) and cls.model_config.get("extra") != "forbid":
+            for name in sorted(given.keys() - _wire_names(cls)):
+                if not _asks_for_nothing(name, given[name]):
+                    raise ValueError(refusal_of(name))
+        return given
+
+
+@functools.cache
+def _wire_names(body: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in body.model_fields.items())
+
+
+def _asks_for_nothing(name: str, value: object) -> bool:
+    if name == "credentials" and isinstance(value, dict):
+        return not any(value.values())
+    return value is None or is_private(name)
+
+
+def is_private(name: str) -> bool:
+    """Vercel's clients pass such hints to its own service, and they are in no public API."""
+    return name.startswith("__")
+
+
+def refusal_of(name: str) -> str:
+    """Says why a field or a query parameter is not taken, without a final full stop."""
+    unknown = "this server does not know it. Leave it out, or upgrade Pinfold"
+    return f"{name[:60]!r} is refused: {_VERCELS_ALONE.get(name, unknown)}"
 
 
 def matching(pattern: str, advice: str) -> AfterValidator:

@@ -6,6 +6,9 @@ from starlette.responses import Response
 
 SANDBOXES = "/v2/sandboxes"
 SESSION = "/v2/sandboxes/sessions/{session_id}"
+DRIVES = "/v1/drives"
+OLDER_DRIVES = "/v2/sandboxes/drives"
+"""Where Vercel's clients other than `@vercel/drives` look for drives."""
 EXTRAS = "/pinfold/v1"
 SESSION_EXTRAS = "/pinfold/v1/sessions/{session_id}"
 BYTES = "application/octet-stream"

@@ -9,18 +9,19 @@ from pydantic.alias_generators import to_snake
 from starlette.responses import Response
 
 from pinfold.control.drives import DriveOptions
+from pinfold.model.errors import ConflictError
 from pinfold.model.records import Drive
 from pinfold.server import fields, present, shapes
 from pinfold.server.access import require_project
 from pinfold.server.call import Call, CallContext, NamePrefix, Paging
 from pinfold.server.present import answer, described
-from pinfold.server.routes import EXTRAS, SANDBOXES, TAR, binary_body, binary_response
+from pinfold.server.routes import DRIVES, EXTRAS, OLDER_DRIVES, TAR, binary_body, binary_response
 from pinfold.server.streaming import Stream, while_connected
 
 router = APIRouter(tags=["drives"])
 
-DRIVES = SANDBOXES + "/drives"
 DRIVE = DRIVES + "/{name}"
+OLDER_DRIVE = OLDER_DRIVES + "/{name}"
 DRIVE_EXTRAS = EXTRAS + "/drives/{name}"
 MAX_CHANGES = 100_000
 
@@ -61,6 +62,7 @@ def _present(call: CallContext, drive: Drive) -> present.Json:
 
 
 @router.get(DRIVES, response_model=Many)
+@router.get(OLDER_DRIVES, response_model=Many)
 async def list_drives(
     call: Call,
     page: Paging,
@@ -75,6 +77,7 @@ async def list_drives(
 
 
 @router.post(DRIVE, response_model=One, responses={201: {"model": One}})
+@router.post(OLDER_DRIVE, response_model=One, responses={201: {"model": One}})
 async def get_or_create_drive(
     call: Call, name: fields.Name, body: DriveBody | None = None
 ) -> Response:
@@ -85,16 +88,27 @@ async def get_or_create_drive(
 
 
 @router.get(DRIVE, response_model=One)
+@router.get(OLDER_DRIVE, response_model=One)
 async def get_drive(call: Call, name: str) -> Response:
     return answer(drive=_present(call, call.plane.drives.get(call.project, name)))
 
 
 @router.delete(DRIVE, response_model=One)
+async def delete_drive_by_id(call: Call, name: str) -> Response:
+    """Takes no name, so that a stale id cannot delete another drive that was named after it."""
+    drive = call.plane.drives.get(call.project, name)
+    if drive.id != name:
+        raise ConflictError(f"{name!r} is the name of the drive {drive.id}. This call takes an id.")
+    return await delete_drive(call, drive.id)
+
+
+@router.delete(OLDER_DRIVE, response_model=One)
 async def delete_drive(call: Call, name: str) -> Response:
     return answer(drive=_present(call, await call.plane.drives.delete(call.project, name)))
 
 
 @router.post(DRIVE + "/fork", response_model=One)
+@router.post(OLDER_DRIVE + "/fork", response_model=One)
 async def fork_drive(call: Call, name: str, body: DriveForkBody) -> Response:
     drive = await call.plane.drives.fork(call.project, name, body.name, body.version)
     return answer(drive=_present(call, drive))
