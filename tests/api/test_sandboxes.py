@@ -54,6 +54,9 @@ def test_responses_match_the_openapi_document(server, create):
                 **names | ({"name": "described"} if "drives" in template else {})
             )
             query = {"snapshotId": names["snapshot_id"], "name": box.name}
+            parameters = methods["get"].get("parameters", ())
+            taken = {each["name"] for each in parameters if each["in"] == "query"}
+            query = {name: query[name] for name in query.keys() & taken}
             answers.append((template, "get", api.get(path, **query)))
     assert len(answers) > 15
     for schema in document["components"]["schemas"].values():

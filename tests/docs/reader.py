@@ -12,6 +12,7 @@ from pathlib import Path
 import pinfold
 from pinfold.model.units import DAY_MS
 from tests.support.network import RESOLVER
+from tests.support.npm import path_with_node
 
 _INTERPRETERS = {
     "sh": ("sample.sh", ["bash", "-euo", "pipefail"]),
@@ -39,8 +40,9 @@ class Reader:
         project = f"reader-{secrets.token_hex(4)}"
         token = server.mint(project=project, operator=True, expiration=_LIFETIME_MS)
         self.client = pinfold.Client(url=server.url, token=token)
+        path = path_with_node() if node_modules else os.environ["PATH"]
         self.env = {
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PATH": f"{Path(sys.executable).parent}:{path}",
             "HOME": str(self.home),
             "LANG": "C.UTF-8",
             "TERM": "xterm-256color",

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.online import online_server
 from tests.vercel.conftest import js as js
+from tests.vercel.conftest import js_with as js_with
 from tests.vercel.shell import Shell
 
 

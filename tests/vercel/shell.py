@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -11,11 +10,16 @@ import pytest
 
 from tests.support.api import SANDBOXES, Api
 from tests.support.network import RESOLVER
+from tests.support.npm import path_with_node
 from tests.support.server import PINFOLD
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples/vercel"
 VERCEL_HOSTS = ("vercel.com", "api.vercel.com", "telemetry.vercel.com")
+QUIET = {"DENO_NO_UPDATE_CHECK": "1", "DO_NOT_TRACK": "1", "NO_COLOR": "1"}
+"""For Bun and Deno."""
+PINNED_AND_NEWEST = ["pinned", pytest.param("newest", marks=pytest.mark.slow)]
+"""Versions for the fixtures `js_with` and `python_with`."""
 
 # In a mount namespace of its own, so that names are looked up on the far side.
 _WITH_RESOLVER = 'mount --bind "$0" /etc/resolv.conf && exec "$@"'
@@ -34,7 +38,7 @@ class Shell:
         (home / "resolv.conf").write_text(f"nameserver {RESOLVER}\n")
         self.prefix = [*self.internet.prefix, "unshare", "--mount", "sh", "-c", _WITH_RESOLVER]
         self.prefix.append(home / "resolv.conf")
-        self.fresh = {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8"}
+        self.fresh = {"PATH": path_with_node(), "HOME": str(home), "LANG": "C.UTF-8"}
         self.fresh["PYTHONPYCACHEPREFIX"] = str(home.parent / "pycache")
         self.env = self.fresh | {"PINFOLD_URL": server.url, "PINFOLD_TOKEN": self.token}
         self.env = self.evaluated()
@@ -84,6 +88,12 @@ class Shell:
 def js_cases(*files):
     texts = ((HERE / "js" / name).read_text() for name in files)
     return [name for text in texts for name in re.findall(r'^test\("(.+?)",', text, re.M)]
+
+
+def explicit_sample(language):
+    """The manual's own, for a program that has no redirect."""
+    section = (HERE.parents[1] / "docs/vercel.md").read_text().split("## Explicit options")[1]
+    return re.search(rf"```{language}\n(.*?)```", section, re.S)[1]
 
 
 def assert_passed(report, case):

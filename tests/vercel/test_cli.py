@@ -8,13 +8,19 @@ import termios
 import pytest
 
 from tests.support.api import SANDBOXES
-from tests.vercel.shell import assert_passed, js_cases
+from tests.vercel.shell import PINNED_AND_NEWEST, assert_passed, js_cases
 
 IN_A_TERMINAL = {"connect": ["connect", "standing"], "sh": ["sh", "--rm"]}
 
 
+@pytest.fixture(scope="module", params=PINNED_AND_NEWEST)
+def js(js_with, request):
+    return js_with(request.param)
+
+
 @pytest.fixture(scope="module")
 def report(shell, js):
+    shell.clean()
     return shell.report("node", js / "cli.js")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import select
 import shutil
 import socket
@@ -15,7 +14,7 @@ import pytest
 
 from tests.support.api import SANDBOXES
 from tests.support.network import Namespace
-from tests.support.npm import with_packages
+from tests.support.npm import path_with_node, with_packages
 from tests.vercel.shell import EXAMPLES, HERE
 
 
@@ -106,7 +105,7 @@ def test_chromium_takes_a_screenshot_of_a_dev_server(start_server, examples, tmp
 def run_cut_off(server, *argv):
     """In a namespace with only a loopback, on which the server's port leads to the server."""
     address = urlsplit(server.url)
-    env = {"PATH": os.environ["PATH"], **json.loads(server.cli("env", "--json").stdout)}
+    env = {"PATH": path_with_node(), **json.loads(server.cli("env", "--json").stdout)}
     with contextlib.closing(Namespace()) as namespace, namespace.socket() as listener:
         listener.bind((address.hostname, address.port))
         listener.listen()

@@ -1,11 +1,10 @@
 """Vercel's Python client, async and sync, unedited. The cases are in python/."""
 
 import re
-import sys
 
 import pytest
 
-from tests.vercel.shell import HERE, assert_passed
+from tests.vercel.shell import HERE, PINNED_AND_NEWEST, assert_passed
 from tests.vercel.sites import SITES, serving_sites
 
 CASES = [
@@ -16,10 +15,11 @@ CASES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def report(shell):
+@pytest.fixture(scope="module", params=PINNED_AND_NEWEST)
+def report(shell, python_with, request):
+    shell.clean()
     with serving_sites(shell.internet):
-        return shell.report(sys.executable, HERE / "python")
+        return shell.report(python_with(request.param), HERE / "python")
 
 
 @pytest.mark.parametrize("case", CASES)

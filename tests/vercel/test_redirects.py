@@ -5,14 +5,30 @@ import sys
 
 import pytest
 
-from tests.support.api import EXTRAS
 from tests.support.network import PROXY_URL
-from tests.vercel.shell import assert_passed, js_cases
+from tests.vercel.shell import PINNED_AND_NEWEST, assert_passed, explicit_sample, js_cases
 from tests.vercel.sites import serving_sites
 
 REAL = {"VERCEL_TOKEN": "real-token", "VERCEL_TEAM_ID": "team_1", "VERCEL_PROJECT_ID": "prj_1"}
 LIST = "from vercel.sandbox import sync; print(len(list(sync.query_sandboxes())))"
-EXPLICIT = """
+BARE = dict.fromkeys(("NODE_OPTIONS", "PYTHONPATH", "VERCEL_OIDC_TOKEN"))
+USES_BOTH = """
+import { Drive } from "@vercel/sandbox";
+await (await Drive.getOrCreate({ name: "explicit", ...pinfold })).delete();
+console.log(await (await sandbox.runCommand("whoami")).stdout());
+await sandbox.delete();
+"""
+OLDER_EXPLICIT_JS = """
+import { Sandbox } from "@vercel/sandbox";
+const pinfold = {
+  fetch: (url, init) => fetch(url.replace("https://vercel.com/api", process.env.PINFOLD_URL), init),
+  token: process.env.PINFOLD_TOKEN,
+  teamId: "pinfold",
+  projectId: "",
+};
+const sandbox = await Sandbox.create({ ...pinfold });
+"""
+OLDER_EXPLICIT = """
 import os
 from vercel.api import session
 from vercel.sandbox import sync
@@ -24,6 +40,7 @@ options = sync.SandboxServiceOptions(
 with session(service_options=[options]), sync.create_sandbox() as sandbox:
     sandbox.run_process("whoami")
 """
+OTHER_CALLS = {"/api/v2/user", "/api/v2/sandboxes-like", "/docs/v2/sandboxes", "/v2/user"}
 ELSEWHERE = """
 from vercel.api import session
 from vercel.sandbox import sync
@@ -41,7 +58,7 @@ def trust(shell):
 
 @pytest.fixture(scope="module")
 def report(shell, js, trust):
-    found = shell.report("node", js / "redirect.js", **trust)
+    found = shell.report("node", js / "redirect.js", PROXY=PROXY_URL, **trust)
     return found | {"requests": list(shell.internet.requests)}
 
 
@@ -58,7 +75,7 @@ def test_node(report, case):
 
 def test_vercel_got_only_nodes_other_calls(shell, report):
     arrived = [each for each in report["requests"] if "vercel" in each["headers"]["host"]]
-    assert len(arrived) == 3
+    assert {each["path"].partition("?")[0] for each in arrived} == OTHER_CALLS
     assert shell.token not in json.dumps(arrived)
 
 
@@ -70,12 +87,6 @@ def test_the_placeholder_does_not_hide_a_real_token_in_a_file(shell, js, loader)
     finally:
         (js / ".env").unlink()
     assert shown.stdout.splitlines()[-1] == "real-token"
-
-
-def test_without_the_redirect_vercel_gets_only_the_placeholder(shell, python):
-    python(LIST, PYTHONPATH=None, exits=1, **REAL)
-    [request] = shell.internet.requests
-    assert request["headers"]["authorization"].endswith(".pinfold-placeholder")
 
 
 def test_python_swaps_a_real_token_for_pinfolds(shell, python):
@@ -113,12 +124,35 @@ def test_python_refuses_a_client_that_it_cannot_redirect(python, tmp_path):
     assert "cannot redirect" in python("import vercel.sandbox", cwd=tmp_path, exits=1).stderr
 
 
-def test_the_explicit_options_need_no_redirect(shell, js, python):
-    with shell.inside() as api:
-        opaque = api.post(f"{EXTRAS}/tokens", {})["secret"]
-    bare = dict.fromkeys(("NODE_OPTIONS", "PYTHONPATH", "VERCEL_OIDC_TOKEN"))
-    assert python(EXPLICIT, PINFOLD_TOKEN=opaque, **bare).stdout == "ubuntu\n"
-    assert (
-        shell.run("node", js / "explicit.js", PINFOLD_TOKEN=opaque, **bare).stdout == "ubuntu\n\n"
-    )
+def test_python_sends_no_pinfold_token_with_another_call_to_vercel(shell, python):
+    call = "import os, httpx2, vercel.oidc; httpx2.post('https://api.vercel.com/v2/user', {})"
+    for given in ("headers={'x-key': os.environ['PINFOLD_TOKEN']}", "json=dict(os.environ)"):
+        assert "must not be sent" in python(call.format(given), exits=1).stderr
+    python(call.format("headers={'authorization': 'Bearer real-token'}"))
+    assert shell.internet.requests[-1]["headers"]["authorization"] == "Bearer real-token"
+    assert shell.token not in json.dumps(shell.internet.requests)
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+@pytest.mark.parametrize("version", ["3", *PINNED_AND_NEWEST])
+def test_the_explicit_js_options_reach_pinfold(shell, js_with, version, redirected):
+    shell.internet.forget()
+    argv = "node", "--input-type=module", "-e", explicit_sample("js") + USES_BOTH
+    done = shell.run(*argv, cwd=js_with(version), **{} if redirected else BARE)
+    assert (done.stdout, shell.internet.dns.questions) == ("ubuntu\n\n", [])
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+@pytest.mark.parametrize("version", PINNED_AND_NEWEST)
+def test_the_explicit_python_options_reach_pinfold(shell, python_with, version, redirected):
+    shell.internet.forget()
+    argv = python_with(version), "-c", explicit_sample("python")
+    done = shell.run(*argv, **{} if redirected else BARE)
+    assert (done.stdout, shell.internet.dns.questions) == ("ubuntu\n", [])
+
+
+def test_the_explicit_options_of_the_last_release_reach_pinfold(shell, js, python):
+    assert python(OLDER_EXPLICIT).stdout == "ubuntu\n"
+    argv = "node", "--input-type=module", "-e", OLDER_EXPLICIT_JS + USES_BOTH
+    assert shell.run(*argv, cwd=js).stdout == "ubuntu\n\n"
     assert shell.internet.dns.questions == []

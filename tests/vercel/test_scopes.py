@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.api import EXTRAS
-from tests.vercel.shell import assert_passed, js_cases
+from tests.vercel.shell import PINNED_AND_NEWEST, assert_passed, js_cases
 
 GRANTS = {
     "coder": {"sandbox": "shared", "user": "coder"},
@@ -15,6 +15,13 @@ GRANTS = {
     "sandbox": {"sandbox": "shared"},
     "reader": {"readOnly": True},
 }
+JWTS = {"coderJwt": GRANTS["coderJwt"], "expiringJwt": GRANTS["coderJwt"] | {"expiration": 240_000}}
+WHOAMI_IN_JS = """
+import { Sandbox } from "@vercel/sandbox";
+const credentials = { token: process.env.TOKEN, teamId: "", projectId: "" };
+const box = await Sandbox.get({ name: "shared", ...credentials });
+console.log(await (await box.runCommand("whoami")).stdout());
+"""
 WHOAMI = """
 from vercel.sandbox import sync
 print(sync.get_sandbox(name="shared").run_process("whoami", capture_output=True).stdout, end="")
@@ -40,6 +47,15 @@ def report(shell, js, tokens):
 @pytest.mark.parametrize("case", js_cases("scopes.js"))
 def test_case(report, case):
     assert_passed(report, case)
+
+
+@pytest.mark.parametrize("version", ["3", *PINNED_AND_NEWEST])
+@pytest.mark.parametrize("token", ["coderJwt", "expiringJwt"])
+def test_a_narrow_jwt_given_as_an_option_stays_narrow(shell, js_with, tokens, version, token):
+    argv = "node", "--input-type=module", "-e", WHOAMI_IN_JS
+    with shell.inside() as api:
+        given = api.post(f"{EXTRAS}/tokens", JWTS[token])["secret"]
+    assert shell.run(*argv, cwd=js_with(version), TOKEN=given).stdout == "coder\n\n"
 
 
 @pytest.mark.parametrize(

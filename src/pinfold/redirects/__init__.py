@@ -1,7 +1,8 @@
 """The environment in which Vercel's Sandbox clients call Pinfold instead.
 
-Those clients have no setting for their server. So every Node program loads `node/preload.cjs`, and
-every Python `python/sitecustomize.py`: other people's runtimes, which have nothing of ours.
+Those clients have no setting for their server. So every Node, Bun and Deno program loads
+`node/preload.cjs`, and every Python `python/sitecustomize.py`: other people's runtimes, which have
+nothing of ours. Each redirects the calls that it knows, and stops the rest at their socket.
 """
 
 import base64
@@ -14,6 +15,7 @@ from pathlib import Path
 _HERE = Path(__file__).absolute().parent
 # Any installation's, so that a later `pinfold env` replaces what an earlier one added.
 _PRELOAD_OPTION = re.compile(r' ?--require "(?:[^"\\]|\\.)*/redirects/node/preload\.cjs"')
+_BUN_OPTION = re.compile(r" ?--preload=\S*/redirects/node/preload\.cjs")
 _SITE_DIRECTORY = ("pinfold", "redirects", "python")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 
@@ -22,15 +24,15 @@ def client_variables(current: Mapping[str, str]) -> dict[str, str]:
     """What to set on top of `current`, whose own options, paths and tokens stay."""
     variables = {
         "NODE_OPTIONS": _node_options(current.get("NODE_OPTIONS", "")),
+        "BUN_OPTIONS": _bun_options(current.get("BUN_OPTIONS", "")),
         "PYTHONPATH": _python_path(current.get("PYTHONPATH", "")),
     }
     # VERCEL_TOKEN stays unset: no client needs it, and it would override `vercel login`.
-    unless_set = {
-        "VERCEL_OIDC_TOKEN": _placeholder(),
-        "VERCEL_SANDBOX_TELEMETRY_DISABLED": "1",
-        "SANDBOX_SKIP_VERSION_CHECK": "1",
-    }
-    return variables | {name: value for name, value in unless_set.items() if not current.get(name)}
+    token = current.get("VERCEL_OIDC_TOKEN")
+    if not token or ".pinfold-placeholder" in token:
+        variables["VERCEL_OIDC_TOKEN"] = _placeholder()
+    unless_set = ("VERCEL_SANDBOX_TELEMETRY_DISABLED", "SANDBOX_SKIP_VERSION_CHECK")
+    return variables | {name: "1" for name in unless_set if not current.get(name)}
 
 
 def proxy_exemption(current: Mapping[str, str], host: str) -> dict[str, str]:
@@ -52,6 +54,12 @@ def _node_options(current: str) -> str:
     return f'--require "{path}" {_PRELOAD_OPTION.sub("", current).strip()}'.strip()
 
 
+def _bun_options(current: str) -> str:
+    path, others = (_HERE / "node/preload.cjs").as_posix(), _BUN_OPTION.sub("", current).strip()
+    # Bun has no quoting here, and would not start with half a path.
+    return others if re.search(r"[\s'\"\\]", path) else f"--preload={path} {others}".strip()
+
+
 def _python_path(current: str) -> str:
     entries = current.split(os.pathsep) if current else []
     others = [entry for entry in entries if Path(entry).parts[-3:] != _SITE_DIRECTORY]
@@ -59,8 +67,11 @@ def _python_path(current: str) -> str:
 
 
 def _placeholder() -> str:
-    """A JWT that the clients can read and no server accepts."""
+    """A JWT that the clients can read, and without the redirect cannot send.
+
+    It ends in a character that no HTTP library puts in a header.
+    """
     parts = json.loads((_HERE / "placeholder.json").read_bytes())
     encoded = (json.dumps(parts[name], separators=(",", ":")) for name in ("header", "claims"))
     head = (base64.urlsafe_b64encode(text.encode()).decode().rstrip("=") for text in encoded)
-    return ".".join([*head, parts["signature"]])
+    return ".".join([*head, parts["signature"] + parts["unsendable"]])

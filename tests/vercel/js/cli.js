@@ -48,7 +48,7 @@ const get = (name) => Sandbox.get({ name, resume: false });
 
 test("create, list, stop and remove", async () => {
   const options = "--vcpus 1 --timeout 10m -p 3000 -e A=a --tag k=v --network-policy deny-all";
-  const summary = await sandbox(`create --name first ${options} --region sfo1 --network-id any`);
+  const summary = await sandbox(`create --name first ${options} --region sfo1`);
   assert(summary.includes(`3000 -> ${(await get("first")).routes[0].url}`), summary);
   assert.match(await sandbox("list --tag k=v"), /first +running/);
   assert.match(await sandbox("stop first"), /first/);
@@ -132,7 +132,6 @@ test("config changes each setting", async () => {
     ["persistent", "false", "persistent", false],
     ["region", "sfo1", "region", "sfo1"],
     ["failover-regions", "cle1,iad1", "failoverRegions", ["cle1", "iad1"]],
-    ["network-id", "any", "networkId", undefined],
     ["snapshot-expiration", "3d", "snapshotExpiration", 3 * day],
     ["tags", "--tag a=b", "tags", { a: "b" }],
     ["network-policy", "--allowed-domain a.test", "networkPolicy", { allow: ["a.test"] }],
@@ -140,6 +139,7 @@ test("config changes each setting", async () => {
     await sandbox(`config ${command} tuned ${value}`);
     assert.deepEqual((await get("tuned"))[property], expected, command);
   }
+  assert.match(await sandbox("config network-id tuned any", { exits: 1 }), /Secure Compute/);
   await sandbox("config ports tuned -p 8080");
   assert.match(await sandbox("config list tuned"), /8080/);
 });

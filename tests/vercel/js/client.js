@@ -6,16 +6,23 @@ import "./files.js";
 import "./storage.js";
 import { runCases, used } from "./harness.js";
 
+if (client.DriveAPIError) await import("./later.js");
+
 // Private in the client's type declarations, or tagged @internal there.
 const INTERNAL = new Set(
   `constructor ensureClient resume doResume withResume resolveDefaultUser _sessionSnapshot client
   getCachedOutput resolveStdinOffset enqueueStdin buildUserCommand resolvePath catAsUser
-  primaryGroup resolvePrimaryGroup chownOrThrow chmodOrThrow ancestorDirsUnderHome`.split(/\s+/),
+  primaryGroup resolvePrimaryGroup chownOrThrow chmodOrThrow ancestorDirsUnderHome
+  listPage`.split(/\s+/),
 );
 
 const surface = [];
 for (const [className, type] of Object.entries(client)) {
-  if (!String(type).startsWith("class")) continue;
+  if (!String(type).startsWith("class")) {
+    // An export cannot be replaced, so the cases record these themselves.
+    if (typeof type === "function") surface.push(className);
+    continue;
+  }
   for (const [owner, mark] of [
     [type, "."],
     [type.prototype, "#"],

@@ -79,18 +79,80 @@ test("a wait outlasts the time that fetch gives an answer", async () => {
   const box = await Sandbox.create(plain);
   const { cmdId } = await box.runCommand({ cmd: "sleep", args: ["2"], detached: true });
   const session = `https://vercel.com/api/v2/sandboxes/sessions/${box.currentSession().sessionId}`;
-  const options = { method: "GET", dispatcher: new undici.Agent({ headersTimeout: 100 }) };
+  const agent = new undici.Agent({ headersTimeout: 100 });
+  const options = { method: "GET", dispatcher: new undici.Dispatcher1Wrapper(agent) };
   const answer = await fetch(`${session}/cmd/${cmdId}?wait=true`, options);
   assert.equal((await answer.json()).command.exitCode, 0);
 });
 
-test("a call that goes round the global fetch fails", async () => {
-  const refused = (error) => /Pinfold stopped/.test((error.cause ?? error).message);
-  await assert.rejects(Sandbox.create({ ...plain, ...real, fetch: undici.fetch }), refused);
-  const request = https.request("https://vercel.com/api/v3/sandboxes", { method: "POST" });
-  const failed = event(request, "error");
-  request.end("{}");
-  assert(refused((await failed)[0]));
+test("so does a wait in the client's own fetch", async () => {
+  const box = await Sandbox.create(plain);
+  const { cmdId } = await box.runCommand({ cmd: "sleep", args: ["2"], detached: true });
+  const session = `https://api.vercel.com/v2/sandboxes/sessions/${box.currentSession().sessionId}`;
+  const dispatcher = new undici.Agent({ headersTimeout: 100 });
+  const answer = await undici.fetch(`${session}/cmd/${cmdId}?wait=true`, { dispatcher });
+  assert.equal((await answer.json()).command.exitCode, 0);
+});
+
+test("one connection carries Sandbox calls and others, each to its own server", async () => {
+  const dispatcher = new undici.Client("https://api.vercel.com");
+  const call = async (path, more) =>
+    (await undici.fetch(`https://api.vercel.com${path}`, { dispatcher, ...more })).json();
+  // It only looks like a Sandbox call, and is larger than any buffer on the way.
+  const body = "GET /v2/sandboxes HTTP/1.1\r\n\r\n".padEnd(3e6, "x");
+  for (let round = 0; round < 2; round++) {
+    const seen = await call("/v2/user", { method: "POST", body, ...bearing("real-token") });
+    assert(seen.body === body && seen.headers.authorization === "Bearer real-token");
+    assert((await call("/v2/sandboxes", bearing("real-token"))).sandboxes);
+  }
+});
+
+test("both kinds work through a proxy", async () => {
+  const dispatcher = new undici.ProxyAgent(process.env.PROXY);
+  const call = async (path) =>
+    (await undici.fetch(`https://api.vercel.com${path}`, { dispatcher })).json();
+  assert((await call("/v2/sandboxes")).sandboxes);
+  assert.equal((await call("/v2/user")).path, "/v2/user");
+});
+
+test("another call keeps its own errors and timeouts", async () => {
+  const untrusting = https.get("https://api.vercel.com/v2/user", { ca: [], agent: false });
+  assert.match((await event(untrusting, "error"))[0].code, /CERT|VERIFY/);
+  const headers = { "content-length": 1 };
+  const options = { method: "POST", headers, timeout: 200, agent: false };
+  const silent = https.request("https://api.vercel.com/v2/user", options).on("error", () => {});
+  silent.flushHeaders();
+  await event(silent, "timeout");
+  silent.destroy();
+});
+
+test("a Pinfold token is refused in any part of another call", async () => {
+  const token = `pinfold_${"0".repeat(64)}`;
+  const refused = (error) => /must not be sent/.test((error.cause ?? error).message);
+  const halves = [token.slice(0, 30), token.slice(30)].map((half) => Buffer.from(half));
+  for (const [query, options] of [
+    [`?key=${token}`, {}],
+    ["", { headers: { "x-key": token } }],
+    ["", { method: "POST", body: JSON.stringify(process.env) }],
+    ["", { method: "POST", body: Buffer.concat(halves) }],
+  ]) {
+    for (const send of [fetch, undici.fetch]) {
+      await assert.rejects(send(`https://api.vercel.com/v2/user${query}`, options), refused);
+    }
+  }
+  const headers = { "content-length": token.length };
+  const request = https.request("https://api.vercel.com/v2/user", { method: "POST", headers });
+  request.write(halves[0], () => request.end(halves[1]));
+  assert(refused((await event(request, "error"))[0]));
+});
+
+test("no other credential of Vercel's goes to Pinfold", async () => {
+  await withVariables({ PINFOLD_URL: "https://allowed.test" }, async () => {
+    const headers = { dpop: "real", "x-api-key": "real", cookie: "real", "x-cwd": "/" };
+    const seen = await (await undici.fetch("https://api.vercel.com/v1/drives", { headers })).json();
+    assert.equal(seen.headers["x-cwd"], "/");
+    assert.doesNotMatch(JSON.stringify(seen), /real/);
+  });
 });
 
 test("without a server a call fails, and says why", async () => {
@@ -99,18 +161,22 @@ test("without a server a call fails, and says why", async () => {
   await withVariables({ PINFOLD_URL: "http://127.0.0.1:1025" }, () =>
     assert.rejects(call, /Pinfold at .*1025/),
   );
+  await withVariables({ PINFOLD_URL: "http://127.0.0.1:1025" }, () =>
+    assert.rejects(Sandbox.list(), ({ cause }) => /Pinfold at .*1025/.test(cause.message)),
+  );
 });
 
-test("other objects keep their own _client and domain", async () => {
+test("other objects keep their own _client, isJwtToken and domain", async () => {
   class Other {
     constructor() {
       this._client = "kept";
+      this.isJwtToken = true;
     }
     domain() {}
   }
   assert.deepEqual(
     Object.getOwnPropertyDescriptors(new Other()),
-    Object.getOwnPropertyDescriptors({ _client: "kept" }),
+    Object.getOwnPropertyDescriptors({ _client: "kept", isJwtToken: true }),
   );
   for (const name in {}) assert.fail(name);
 });

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { APIError, Sandbox, defineSandboxProxy } from "@vercel/sandbox";
-import { firstOutput, refusal, sh, test } from "./harness.js";
+import { firstOutput, refusal, sh, test, used } from "./harness.js";
 
 const DAY = 86_400_000;
 const isRecent = (date) => Math.abs(Date.now() - date.getTime()) < 600_000;
@@ -16,7 +16,6 @@ test("create takes every option and reads it back", async () => {
     tags: { team: "a" },
     region: "sfo1",
     failoverRegions: ["iad1"],
-    networkId: "ignored",
     networkPolicy: "deny-all",
     snapshotExpiration: 2 * DAY,
     keepLastSnapshots,
@@ -39,11 +38,14 @@ test("create takes every option and reads it back", async () => {
   assert(box.image && box.interactivePort);
   assert.equal(await sh(box, "echo $GREETING $(id -un) $HOME"), "hello ubuntu /vercel");
   await assert.rejects(Sandbox.create({ name: "options" }), refusal(400, "name_taken"));
+  await assert.rejects(Sandbox.create({ networkId: "net_1" }), /networkId.*Secure Compute/);
 });
 
 test("a runtime has the older user and directory", async () => {
-  const box = await Sandbox.create({ runtime: "node22", persistent: false });
-  assert.equal(box.runtime, "node22");
+  // Version 5 has no `runtime`, and an image of that name is the same thing.
+  const option = "runtime" in Sandbox.prototype ? "runtime" : "image";
+  const box = await Sandbox.create({ [option]: "node22", persistent: false });
+  assert.equal(box[option], "node22");
   assert.match(
     await sh(box, "echo $(id -un) $PWD $(node -v)"),
     /^vercel-sandbox \/vercel\/sandbox v22/,
@@ -183,6 +185,7 @@ test("forwardURL sends requests to a proxy, whose token defineSandboxProxy refus
   const { path, headers } = JSON.parse(await sh(box, "curl -sS https://allowed.test/page"));
   assert.deepEqual([path, headers["vercel-forwarded-host"]], ["/proxy/page", "allowed.test"]);
   const proxy = defineSandboxProxy(async () => new Response("trusted"));
+  used.add("defineSandboxProxy");
   assert.equal((await proxy(new Request(`https://other.test${path}`, { headers }))).status, 403);
 });
 

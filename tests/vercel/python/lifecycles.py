@@ -26,7 +26,6 @@ async def create_takes_every_option_and_reads_it_back(v):
         execution_time_limit=2 * MINUTE,
         resources=v.SandboxResources(vcpus=1, memory=512),
         network_policy=v.NetworkPolicy.deny_all(),
-        network_id="ignored",
         env={"A": "a"},
         tags={"k": "v"},
         snapshot_expiration=2 * DAY,

@@ -2,8 +2,10 @@
 "use strict";
 
 require("./domain.cjs");
+const { isPinfolds } = require("./marks.cjs");
 
 const SCOPE = ["teamId", "projectId", "project"];
+const CREDENTIAL = /auth|bypass|cookie|credential|dpop|key|secret|signature|token/;
 
 let healthProbe;
 
@@ -15,13 +17,11 @@ function server() {
   return { origin: new URL(url).origin, token };
 }
 
-/** Such a token may have a narrower scope than PINFOLD_TOKEN, so it is not replaced. */
-function isPinfolds(token) {
-  try {
-    return "pinfold" in JSON.parse(Buffer.from(token.split(".")[1], "base64url"));
-  } catch {
-    return token.startsWith("pinfold_");
-  }
+/** Leaves one credential: a Pinfold token of the program's, which may be narrower, or the shell's. */
+function authorize(headers, token) {
+  const given = [...headers.values()].flatMap((value) => value.split(" ")).find(isPinfolds);
+  for (const name of [...headers.keys()]) if (CREDENTIAL.test(name)) headers.delete(name);
+  headers.set("authorization", `Bearer ${given ?? token}`);
 }
 
 function withoutProject(body) {
@@ -33,7 +33,9 @@ function withoutProject(body) {
 async function optionsOf(input, init) {
   if (!(input instanceof Request)) return { ...init };
   const request = new Request(input, init);
-  const { method, headers, signal } = request;
+  const { method, headers } = request;
+  // The copy's signal stops following the original once the copy is collected.
+  const signal = init?.signal ?? input.signal;
   const isJson = headers.get("content-type")?.startsWith("application/json");
   const body = request.body && (await (isJson ? request.text() : request.arrayBuffer()));
   return { ...init, method, headers, signal, body };
@@ -43,8 +45,7 @@ async function send(fetch, call, input, init) {
   const { origin, token } = server();
   const options = await optionsOf(input, init);
   const headers = new Headers(options.headers);
-  const given = headers.get("authorization")?.replace(/^Bearer /i, "") ?? "";
-  headers.set("authorization", `Bearer ${isPinfolds(given) ? given : token}`);
+  authorize(headers, token);
   headers.delete("content-length");
 
   // A call that names no project acts on its token's.
@@ -62,7 +63,7 @@ async function send(fetch, call, input, init) {
       if (error.message === "fetch failed") error.message += ` to reach Pinfold at ${origin}`;
       throw error;
     });
-  return call.startsWith("/v1/")
+  return call.startsWith("/v1/sandboxes")
     ? require("./v1.cjs").translate(forward, url, options.method ?? "GET", body)
     : forward(url, body);
 }

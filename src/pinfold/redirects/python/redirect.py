@@ -4,19 +4,28 @@ import base64
 import inspect
 import json
 import os
+import runpy
 import sys
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
 _INTERNAL = "vercel.sandbox._internal"
-_SANDBOX_HOSTS = ("vercel.com", "api.vercel.com")
+_GUARD = runpy.run_path(os.path.join(os.path.dirname(__file__), "guard.py"))
+
+
+def guard() -> None:
+    _GUARD["guard_sockets"]()
+    if hpack := sys.modules.get("hpack"):
+        apply(hpack)
 
 
 def apply(module: ModuleType) -> None:
     if module.__name__ == "vercel.sandbox":
         _redirect(module)
         _probe_without_tls()
+    elif module.__name__ == "hpack":
+        _GUARD["guard_http2"](module)
     else:
         _ignore_placeholder(module)
 
@@ -25,20 +34,25 @@ def _redirect(package: Any) -> None:
     """Changes the one class that sends requests, so the server and the token change together."""
     client: Any = getattr(sys.modules.get(f"{_INTERNAL}.api_client"), "SandboxApiClient", object)
     construct = client.__init__
-    if not {"base_url", "credentials_factory"} <= inspect.signature(construct).parameters.keys():
+    default = getattr(getattr(package, "SandboxServiceOptions", object)(), "base_url", "")
+    parameters = inspect.signature(construct).parameters.keys()
+    if not (default and {"base_url", "credentials_factory"} <= parameters):
         raise ImportError(
             "Pinfold cannot redirect this version of vercel.sandbox, which would use Vercel. "
             "Install vercel-sandbox 0.10, or use a shell where `pinfold env` has not run."
         )
 
     def redirected(self: Any, *, base_url: str, credentials_factory: Any, **others: Any) -> None:
-        if urlsplit(base_url).hostname in _SANDBOX_HOSTS:
+        host = urlsplit(base_url).hostname or ""
+        if host == urlsplit(default).hostname or _GUARD["is_vercel"](host):
             base_url, token = os.environ.get("PINFOLD_URL", ""), os.environ.get("PINFOLD_TOKEN", "")
             if not (base_url and token):
                 raise package.SandboxCredentialsError(
                     'PINFOLD_URL or PINFOLD_TOKEN is unset. Run: eval "$(pinfold env)"'
                 )
             credentials_factory = _credentials(package, credentials_factory, token)
+        else:
+            _GUARD["chosen_hosts"].add(host)
         construct(self, base_url=base_url, credentials_factory=credentials_factory, **others)
 
     client.__init__ = redirected
@@ -78,5 +92,5 @@ def _ignore_placeholder(credentials: Any) -> None:
     """Other Vercel services would prefer it to the user's VERCEL_TOKEN."""
     if find := getattr(credentials, "get_vercel_oidc_token_from_context", None):
         credentials.get_vercel_oidc_token_from_context = lambda: (
-            None if (token := find()).endswith(".pinfold-placeholder") else token
+            None if ".pinfold-placeholder" in (token := find()) else token
         )

@@ -1,4 +1,4 @@
-"""Has `import vercel.sandbox` run `redirect.py`, then hands over to any other sitecustomize.
+"""Has an import of Vercel's packages run `redirect.py`, then hands over to any other sitecustomize.
 
 `pinfold env` puts this in the way of every Python on the machine. So it imports nothing that is not
 loaded already, keeps to the syntax of Python 3.4, and leaves `sys.path` as it would have been.
@@ -14,32 +14,39 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_WATCHED = ("vercel.sandbox", "vercel.oidc.credentials")
+_WATCHED = ("vercel.sandbox", "vercel.oidc.credentials", "hpack")
 
 
 class _Loader:
-    def __init__(self, loader: "Any") -> None:
+    def __init__(self, loader: "Any", apply: "Any") -> None:
         self._loader = loader
+        self._apply = apply
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
 
     def exec_module(self, module: "ModuleType") -> None:
-        import runpy
-
         self._loader.exec_module(module)
-        runpy.run_path(os.path.join(_HERE, "redirect.py"))["apply"](module)
+        self._apply(module)
 
 
 class _Finder:
+    _redirect = None  # type: Any
+
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name in _WATCHED:
+        if not self._redirect and name.startswith("vercel"):
+            import runpy
+
+            self._redirect = runpy.run_path(os.path.join(_HERE, "redirect.py"))
+            self._redirect["guard"]()
+        if self._redirect and name in _WATCHED:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
                 spec = (
                     finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
                 )
                 if spec and spec.loader:
-                    spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                    loader = _Loader(spec.loader, self._redirect["apply"])
+                    spec.loader = loader  # type: ignore[assignment]
                     return spec
         return None
 
