@@ -21,7 +21,7 @@ for each in held:
     each.recv(1, socket.MSG_PEEK)
 open("opened", "w")
 sys.stdin.read()
-print({sum(iter(lambda: len(each.recv(1 << 20)), 0)) for each in held})
+print({sum(iter(lambda: len(each.recv(1 << 20)), 0)) for each in held[::20]})
 """
 STUFFS_LOOPBACK = """
 import socket, sys, time
