@@ -29,8 +29,11 @@ static bool make_directories(uint64_t user) {
         if (mkdirat(cgroupfs_directory(each), user_path(user, ""), 0755) && errno != EEXIST)
             return false;
     }
-    return !cgroupfs_is_v2() ||
-           cgroupfs_write(PIDS, user_path(user, "cgroup.subtree_control"), "+pids");
+    if (cgroupfs_is_v2())
+        return cgroupfs_write(PIDS, user_path(user, "cgroup.subtree_control"), "+pids");
+    /* v1 holds a cgroup's sockets to the limits above it only once it has been given its own. */
+    return !has_own(MEMORY, user) ||
+           cgroupfs_write(MEMORY, user_path(user, "memory.kmem.tcp.limit_in_bytes"), "-1");
 }
 
 static bool set(enum controller controller, uint64_t user, const char *file, uint64_t limit) {

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from pinfold.host.cgroups import placement
 from pinfold.model.units import MIB
 from tests.network.gauges import socket_bytes
 from tests.support.api import EXTRAS
@@ -83,11 +84,14 @@ def test_connections_that_nobody_reads_hold_little_are_counted_and_lose_nothing(
     eventually(lambda: shown_memory(box) < 16 * MIB)
 
 
-def test_connections_over_loopback_are_held_to_the_sandboxs_memory(sandbox):
+@pytest.mark.parametrize("who", [{}, {"user": "coder"}], ids=["administrator", "user"])
+def test_connections_over_loopback_are_held_to_the_sandboxs_memory(sandbox, who):
     box = sandbox(resources={"memory": 128})
-    box.start("python3", "-c", STUFFS_LOOPBACK, "accepted", "300", "4000000")
+    box.api.post(f"{box.extras_path}/users", {"name": "coder"})
+    box.start("python3", "-c", STUFFS_LOOPBACK, "accepted", "300", "4000000", cwd="/tmp", **who)
     # On cgroup v2 they take from the same limit as the program does, which may end it.
-    box.sh("until [ -e opened ] || ! pgrep python3; do sleep 0.05; done")
+    box.sh("until [ -e /tmp/opened ] || ! pgrep python3; do sleep 0.05; done")
+    assert placement.is_v2() or queued_inside(box) > 16 * MIB
     assert queued_inside(box) < 160 * MIB
     eventually(lambda: shown_memory(box) >= queued_inside(box))
 
