@@ -80,6 +80,7 @@ def test_a_user_cannot_push_out_the_output_of_another(server):
         assert len(sandbox.get_command(mine.id).result().stdout) == 2 * MIB
 
 
+@pytest.mark.slow
 def test_a_terminal_keeps_its_screen_in_little_room(server):
     script = r"printf '\033[2;24r\033[Htop\033[2H'; seq 2000000; echo end; sleep 99"
     with sandbox_on(server, disk="16M") as sandbox:

@@ -111,6 +111,7 @@ def test_an_explicit_timeout_holds_and_is_not_taken_for_the_commands_failure(ser
     together(in_the_sdk, in_the_cli)
 
 
+@pytest.mark.slow
 def test_the_sandbox_is_kept_although_its_deadline_passed_while_the_server_was_down(start_server):
     server = start_server(f'[defaults]\ntimeout = "{TIMEOUT_S}s"')
     script = "until [ -e go ]; do sleep .1; done"
@@ -121,7 +122,7 @@ def test_the_sandbox_is_kept_although_its_deadline_passed_while_the_server_was_d
         waited = pool.submit(sandboxes[1].start(script, shell=True).wait)
         sandboxes.append(sandbox_on(server))
         ran = pool.submit(sandboxes[2].run, script, shell=True)
-        eventually(lambda: len(list(server.home.glob("output/*/*/readers"))) == 2, within=3)
+        eventually(lambda: len(list(server.home.glob("output/*/*/readers"))) == 2)
         server.stop()
         time.sleep(TIMEOUT_S)
         server.start()
