@@ -82,6 +82,7 @@ def test_a_project_file_that_cannot_be_read_stops_the_upload(sandboxed):
     assert not Run.list()
 
 
+@pytest.mark.slow
 def test_a_run_on_a_clone_reaches_its_host_and_the_registries(connected, online, tmp_path):
     with Forge(tmp_path / "forge").serving(online.internet) as forge:
         state = WorkspaceState("pinfold", source=Source(forge.url))

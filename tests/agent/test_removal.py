@@ -35,6 +35,7 @@ def test_a_run_on_a_directory_is_kept_until_its_work_is_applied(sandboxed, tmp_p
     assert not list(pinfold.Snapshot.list(sandbox=name))
 
 
+@pytest.mark.slow
 def test_a_run_on_a_clone_is_kept_until_its_work_is_pushed(connected, online, tmp_path):
     cli = Cli(os.environ)
     with Forge(tmp_path / "forge").serving(online.internet) as forge:

@@ -53,7 +53,9 @@ def test_an_agent_is_installed_once_and_a_failed_install_leaves_nothing(dev):
 
     sh(first, "echo precious > result")
     first.stop()
-    drive.delete()
+    with pytest.raises(pinfold.ConflictError, match=first.name):
+        drive.delete()
+    first.update(mounts={"/opt/agent": "removed"})  # As an earlier release could leave it.
     machine = {"PINFOLD_PANES_HOME": str(dev.home / "a")}
     assert "+precious" in dev.pane("diff", first.name, **machine).stdout
     assert "was removed" in dev.pane("attach", first.name, code=1).stderr

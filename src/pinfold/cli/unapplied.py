@@ -15,7 +15,7 @@ def require_no_unapplied_work(sandbox: Sandbox, client: Client) -> None:
     """Raises if deleting the sandbox may lose work. Only the machine that started it can tell."""
     info = sandbox.info
     has_no_files = info.status in ("stopped", "failed") and info.snapshot_id is None
-    if has_no_files or not may_hold_work(info.name, info.tags):
+    if has_no_files or info.status == "pending" or not may_hold_work(info.name, info.tags):
         return
     # These take long to import, and most sandboxes are neither.
     with refusing_to_lose_work(info.name):

@@ -2,8 +2,9 @@
 
 const AGREEMENT = "Delete it even if it holds unapplied work";
 
-/** The command that shows or takes the sandbox's work, if it is a pane's or an agent run's. */
-function remover({ name, tags = {} }) {
+/** The command that removes the sandbox safely, if it is a pane's or an agent run's. */
+function remover({ name, status, tags = {} }) {
+  if (status === "pending") return undefined;
   if ("pane" in tags) return "pane-starting" in tags ? undefined : `pinfold pane rm ${name}`;
   const run = /^agent-([0-9a-f]{8})$/.exec(name)?.[1];
   return run && `pinfold agent rm ${run}`;
