@@ -68,7 +68,7 @@ def test_commands_and_calls_say_that_a_suspended_server_does_not_answer(start_se
     server = start_server()
     monkeypatch.setenv("PINFOLD_HOME", str(server.home))
     sandbox = pinfold.Sandbox.create("box", image=TINY)
-    commands = ["ls", "doctor", "server status", "server start", "exec box -- true"]
+    commands = ["ls", "doctor", "server status", "server start", "exec box -- true", "backup -"]
 
     async def list_images():
         await pinfold.AsyncImages.list()
