@@ -9,8 +9,7 @@ import signal
 import time
 from pathlib import Path
 
-from pinfold.host.cgroups.gateway import gateway_directory
-from pinfold.host.cgroups.placement import V2
+from pinfold.host.cgroups.gateway import remove_gateway
 from pinfold.host.cgroups.tree import Directories, SessionCgroup, recorded_roots
 from pinfold.host.ids import recorded_id_range
 from pinfold.host.linux import btrfs
@@ -52,9 +51,7 @@ async def end_processes(home: Path) -> None:
     while found := sessions(home):
         await asyncio.gather(*(cgroup.destroy(None) for cgroup in found.values()))
     for roots in _cgroup_roots(home):
-        # With it goes a gateway that was still starting, and so could not be adopted.
-        own = gateway_directory(roots)
-        await SessionCgroup({V2: own.parent}, own.name, prune=False).destroy(None)
+        await remove_gateway(roots)
         for root in roots.values():
             with contextlib.suppress(FileNotFoundError):
                 root.rmdir()

@@ -1,10 +1,13 @@
 """The gateway's cgroup lies beside the sessions', so that neither can take the other's memory."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.host.cgroups import gauges
 from pinfold.host.cgroups.placement import V2
+from pinfold.host.linux.process import Process
 from pinfold.model.errors import UnavailableError
 
 
@@ -12,6 +15,19 @@ def gateway_directory(roots: Mapping[str, Path]) -> Path:
     """Where the gateway goes, given the sessions' roots. It needs the memory hierarchy alone."""
     sessions = roots.get("memory") or roots[V2]
     return sessions.with_name(f"{sessions.name}-gateway")
+
+
+async def remove_gateway(roots: Mapping[str, Path]) -> None:
+    """With its cgroup goes a gateway that was still starting, and so could not be adopted."""
+    directory = gateway_directory(roots)
+    while pids := gauges.members(directory):
+        with contextlib.suppress(ProcessLookupError):
+            process = Process(pids[0])
+            # Checked again once it is held, in case the pid has gone to a stranger.
+            if process.pid in gauges.members(directory):
+                await process.end()
+    with contextlib.suppress(FileNotFoundError):
+        directory.rmdir()
 
 
 @dataclass(frozen=True, slots=True)
