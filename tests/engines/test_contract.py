@@ -96,6 +96,14 @@ def test_a_preview_reaches_a_server_inside(shared):
     assert eventually(lambda: httpx.get(address, trust_env=False).text == "hello")
 
 
+def test_a_stop_lets_a_trap_save_and_log_through_tee(fresh):
+    trap = "trap 'sleep .2 && echo saved; exit' TERM; sleep 99 & touch ready; wait"
+    fresh.files.write("saver", trap)
+    sh(fresh, "sh saver | tee log & until [ -e ready ]; do sleep .1; done")
+    fresh.stop()
+    assert sh(fresh, "cat log") == "saved\n"
+
+
 def test_files_outlast_stops_snapshots_and_forks(fresh, client, engine, tmp_path):
     # No sync: whatever a command has written must count, wherever it still is.
     sh(fresh, "echo 1 > log; rm /bin/vi; mv /bin/yes /bin/no", sudo=True)
