@@ -111,7 +111,8 @@ async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
 
 
 @router.get(SESSION + "/cmd", response_model=Many)
-async def list_commands(call: Call, session_id: str) -> Response:
+async def list_commands(call: Call, session_id: str, limit: int | None = None) -> Response:
+    """All that are kept, newest first, in one page. The SDK sends `limit` with every list."""
     found = call.commands(session_id)
     return answer(commands=[present.command(each) for each in found])
 
