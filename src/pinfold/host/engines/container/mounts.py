@@ -91,7 +91,8 @@ def _attach(namespace: int, attachments: Sequence[Attachment]) -> None:
             tree = stack.enter_context(closing_fd(linux.open_tree(attachment.source)))
             # While it is detached: afterwards, only the sandbox's namespace could change it.
             read_only = linux.MOUNT_ATTR_RDONLY if attachment.read_only else 0
-            linux.mount_setattr(tree, linux.MOUNT_ATTR_NODEV | read_only)
+            # Without access times, or a writer that only read would count as having written.
+            linux.mount_setattr(tree, linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOATIME | read_only)
             trees.append(tree)
         _enter(namespace)
         for attachment, tree in zip(attachments, trees, strict=True):
