@@ -14,6 +14,7 @@ LIST = "from vercel.sandbox import sync; print(len(list(sync.query_sandboxes()))
 BARE = dict.fromkeys(("NODE_OPTIONS", "PYTHONPATH", "VERCEL_OIDC_TOKEN"))
 USES_BOTH = """
 import { Drive } from "@vercel/sandbox";
+await sandbox.stop();
 await (await Drive.getOrCreate({ name: "explicit", ...pinfold })).delete();
 console.log(await (await sandbox.runCommand("whoami")).stdout());
 await sandbox.delete();

@@ -14,6 +14,14 @@ function parse(address) {
   }
 }
 
+/** Of a body that can be read without using it up. */
+function textOf(body) {
+  if (typeof body === "string" || body instanceof URLSearchParams) return String(body);
+  const isBytes = ArrayBuffer.isView(body) || body instanceof ArrayBuffer;
+  // Node's fetch writes to a socket, where its bytes are checked without this copy.
+  return isNative && isBytes ? new TextDecoder().decode(body) : "";
+}
+
 function refusal(marks, url, input, init) {
   let headers;
   try {
@@ -22,10 +30,9 @@ function refusal(marks, url, input, init) {
     return error; // As `fetch` would reject.
   }
   const lines = headers.map(([name, value]) => `${name}: ${value}`).join("\n");
-  const isWatched = typeof init?.body === "string" && marks.isVercel(url.host);
   return (
     marks.refusal(url.host, url.pathname + url.search, lines) ??
-    (isWatched ? marks.bodyWatcher(url.host)(init.body) : undefined)
+    (marks.isVercel(url.host) ? marks.bodyWatcher(url.host)(textOf(init?.body)) : undefined)
   );
 }
 
