@@ -104,7 +104,7 @@ def test_delete_frees_the_name(create):
 def test_a_session_ends_at_its_timeout_and_says_so(create):
     box = create(timeout=1000)
     ran = box.run("sleep", "99")
-    assert (ran.code, ran.reason) == (137, "session_ended")
+    assert (ran.code, ran.reason) == (143, "session_ended")
     eventually(lambda: box.refresh().session["status"] == "stopped")
     assert box.session["pinfoldStopReason"]["code"] == "timeout"
     assert box.session["stoppedAt"] >= box.session["createdAt"] + 1000

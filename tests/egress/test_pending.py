@@ -87,6 +87,18 @@ def test_a_sandbox_that_waits_for_room_can_be_deleted(full_server, how):
     assert all(each["status"] == "deleted" for each in api.get(SNAPSHOTS)["snapshots"])
 
 
+def test_a_delete_does_not_queue_behind_resumes_that_would_each_wait(full_server):
+    api = full_server.api
+    (box := api.create()).stop()
+    hog = api.create()
+    with ThreadPoolExecutor(3) as pool:
+        resumes = [pool.submit(refusal, box.resume) for _ in range(3)]
+        eventually(lambda: api.get("/pinfold/v1/capacity")["machine"]["waiting"])
+        box.delete()
+        assert {each.result().code for each in resumes} <= {"sandbox_deleted", "not_found"}
+    hog.delete()
+
+
 def test_a_call_to_a_pending_sandbox_waits_for_it(full_server):
     api, client = full_server.api, Client(url=full_server.url, token=full_server.token)
     hog = api.create()

@@ -50,6 +50,7 @@ def busy_home(start_server, tmp_path):
         server.api.drive("d")
         commit(server, "d", "echo one > file")
         box = server.api.create(mounts={"/d": {"drive": "d"}})
+        box.sh("echo two > /d/file")
         box.stop()
         box.resume().start("sh", "-c", "while :; do echo more > /d/file; sleep 0.1; done")
         return server

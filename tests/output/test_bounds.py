@@ -66,9 +66,24 @@ def test_readers_that_fill_the_room_lose_nothing_and_hold_up_no_other_command(se
         stalled = [stack.enter_context(sandbox.stream(zeroes(20), shell=True)) for _ in range(4)]
         eventually(lambda: output_on_disk(server, sandbox) > 11 * MIB)
         assert len(sandbox.run(zeroes(10), shell=True).stdout) == 10 * MIB
+        detached = sandbox.start("for i in 1 2 3; do seq 10000; sleep .2; done", shell=True)
+        detached.wait()
+        assert len(detached.result().stdout.split()) == 30_000
         assert output_on_disk(server, sandbox) <= 16 * MIB
         for output in stalled:
             assert sum(len(chunk.data) for chunk in output) == 20 * MIB
+
+
+@pytest.mark.container_only("a microVM's disk has a filesystem's overhead")
+def test_files_that_take_a_stalled_readers_room_hold_up_no_other_command(server):
+    with sandbox_on(server, disk="64M") as sandbox, contextlib.ExitStack() as stack:
+        stack.enter_context(sandbox.stream(zeroes(100), shell=True))
+        eventually(lambda: output_on_disk(server, sandbox) > 30 * MIB)
+        old = sandbox.run(zeroes(9), shell=True).command
+        sandbox.run(f"head -c {50 * MIB} /dev/urandom >file; sync", shell=True, check=True)
+        # The earlier output goes once the server has seen the file.
+        eventually(lambda: not any(server.home.glob(f"output/*/{old.id}/[0-9]*")), within=90)
+        assert len(sandbox.run(zeroes(8), shell=True).stdout) == 8 * MIB
 
 
 def test_a_user_cannot_push_out_the_output_of_another(server):

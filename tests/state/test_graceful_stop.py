@@ -69,7 +69,10 @@ def test_a_trap_runs_before_a_delete_commits_a_drive(api, look):
 
 def test_a_stop_that_the_servers_death_interrupts_is_still_graceful(site, api):
     box = api.create()
-    start_daemon(box, SAVER.replace("sleep .3", "sleep 6"))
+    # More than the guest holds for a server that is not listening.
+    script = SAVER.replace("sleep .3", "sleep 3; seq 400000").replace("$1", ".")
+    command = box.start("sh", "-c", script)
+    box.sh("until [ -e /tmp/ready ]; do sleep .05; done")
 
     def stop():
         with suppress(httpx.TransportError):
@@ -80,6 +83,7 @@ def test_a_stop_that_the_servers_death_interrupts_is_still_graceful(site, api):
         eventually(lambda: box.refresh().session["status"] == "stopping")
         site.kill()
     site.start()
+    assert box.finish(command).stdout.endswith("\n399999\n400000\n")
     assert box.resume().read("saved") == b"saved\n"
 
 

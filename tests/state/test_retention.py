@@ -57,6 +57,16 @@ def test_a_sandbox_that_asks_keeps_its_whole_history(api, choice):
     assert kept(api) == saved
 
 
+def test_snapshots_that_a_delete_is_told_to_keep_do_not_expire(api, client):
+    told, untold = Sandbox.create(image="tiny", client=client), api.create()
+    told.stop()
+    untold.stop()
+    told.delete(snapshots="none")
+    untold.delete()
+    listed = api.everything(SNAPSHOTS, "snapshots", sortOrder="asc")
+    assert ["expiresAt" in each for each in listed if each["status"] == "created"] == [False, True]
+
+
 @pytest.mark.parametrize("forks", [3, pytest.param(200, marks=pytest.mark.slow)])
 def test_forks_leave_nothing(site, api, client, forks):
     sandbox = Sandbox.create(image="tiny", client=client)

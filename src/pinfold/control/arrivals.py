@@ -57,12 +57,15 @@ class Arrivals:
 
     def __init__(self) -> None:
         self._projects: dict[str, dict[str, Arrival]] = {}
+        self._doomed: list[tuple[str, str]] = []
 
     @contextlib.contextmanager
     def expecting(self, sandbox: Sandbox) -> Iterator[None]:
         """Show a sandbox for the length of the block. The caller holds the lock of its name."""
         arrival = Arrival(sandbox)
         self._projects.setdefault(sandbox.project, {})[sandbox.name] = arrival
+        if sandbox.status != "pending" and (sandbox.project, sandbox.name) in self._doomed:
+            arrival.cancel()
         try:
             with attended_by(arrival.attend):
                 yield
@@ -71,6 +74,15 @@ class Arrivals:
             if not self._projects[sandbox.project]:
                 del self._projects[sandbox.project]
             arrival.is_over.set()
+
+    @contextlib.contextmanager
+    def refusing_resumes(self, project: str, name: str) -> Iterator[None]:
+        """Let no resume wait during the block, since the sandbox is about to be deleted."""
+        self._doomed.append((project, name))
+        try:
+            yield
+        finally:
+            self._doomed.remove((project, name))
 
     def find(self, project: str, name: str) -> Arrival | None:
         return self._projects.get(project, {}).get(name)

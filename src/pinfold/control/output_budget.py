@@ -47,6 +47,8 @@ class OutputBudget:
     def __init__(self, directory: Path, finished: Finished, server_started_at: float) -> None:
         self.limit_bytes = 2**62
         """A stopped sandbox's output does not grow, so only a session sets this."""
+        self._ceiling_bytes = self.limit_bytes
+        """The limit, or more where files took room that readers still held."""
         self._directory = directory
         self._finished = finished
         self._server_started_at = server_started_at
@@ -72,6 +74,9 @@ class OutputBudget:
 
     def fit(self, disk_bytes: int, files_bytes: int = 0) -> None:
         self.limit_bytes = max(disk_bytes - files_bytes, LEAST_BYTES)
+        # What stalled readers hold cannot be dropped, and other commands must still get through.
+        needed = min(self._ceiling_bytes, self.counted_bytes + LEAST_BYTES)
+        self._ceiling_bytes = max(self.limit_bytes, needed)
 
     def create(self, command: Command) -> Spool:
         return self._track(command.id, _Entry(command.user, None), Spool(self._path(command.id)))
@@ -143,6 +148,11 @@ class OutputBudget:
         """So little that a thousand such commands take a quarter of the room."""
         return min(max(self.limit_bytes // 4096, 4 * KIB), 256 * KIB)
 
+    @property
+    def _modest_bytes(self) -> int:
+        """The latest outputs of up to this size stay whole, whatever larger ones are waiting."""
+        return self.limit_bytes // 16
+
     def _admit(self, writer: _Entry, size: int) -> bool:
         spool = writer.spool
         assert spool
@@ -155,7 +165,13 @@ class OutputBudget:
         usual_bytes = int(self.limit_bytes * _USUAL_SHARE)
         if self._free(self.used_bytes + size - usual_bytes, writer):
             return True
-        return (spool.is_empty or spool.hurried) and self.used_bytes + size <= self.limit_bytes
+        is_modest = spool.disk_bytes + size <= self._modest_bytes
+        if is_modest and self.used_bytes + size <= self._ceiling_bytes:
+            return True
+        excess = self.used_bytes + size - usual_bytes
+        if self._shrink(spool, excess) >= excess:
+            return True
+        return (spool.is_empty or spool.hurried) and self.used_bytes + size <= self._ceiling_bytes
 
     def _free(self, excess: int, writer: _Entry | None) -> bool:
         if excess <= 0:
@@ -167,7 +183,7 @@ class OutputBudget:
                 return True
         if searches:
             self._futile_until = time.monotonic() + _FUTILE_FOR_S
-        return bool(writer and writer.spool and self._shrink(writer.spool, excess) >= excess)
+        return False
 
     def _shrink(self, spool: Spool, excess: int) -> int:
         before = spool.disk_bytes
@@ -196,7 +212,18 @@ class OutputBudget:
             size, running = entry.disk_bytes, bool(entry.spool and not entry.spool.finished)
             return -used[entry.user], size <= small, running, -size * running, command_id
 
-        return sorted((item for item in entries if used[item[1].user] >= least), key=rank)
+        spared = self._latest_modest(entries)
+        droppable = (item for item in entries if item[0] not in spared)
+        return sorted((item for item in droppable if used[item[1].user] >= least), key=rank)
+
+    def _latest_modest(self, entries: list[tuple[str, _Entry]]) -> set[str]:
+        """Return the ids of as many of the latest modest outputs as fit an eighth of the room."""
+        found, room = set(), 2 * self._modest_bytes
+        for command_id, entry in sorted(entries, key=lambda item: item[0], reverse=True):
+            if entry.disk_bytes <= min(self._modest_bytes, room):
+                found.add(command_id)
+                room -= entry.disk_bytes
+        return found
 
     def _open_entry(self, command_id: str, entry: _Entry) -> Spool:
         if (known := self._open.get(command_id)) and known.spool:

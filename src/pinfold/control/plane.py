@@ -169,7 +169,12 @@ class ControlPlane:
         active = read.sessions.all(read.sessions.c.volume.is_not(None))
         # Also those that were being stopped, whose processes may still be saving their work.
         context.instances.update(await context.host.adopt({s.id: s.engine for s in active}))
-        adopted = {s.id: i for s in active if not s.ending and (i := context.instances.get(s.id))}
+        adopted = {
+            s.id: instance
+            for s in active
+            if (instance := context.instances.get(s.id))
+            and not (s.ending and instance.guest.closed.done())
+        }
         # Taken by a boot that the last server did not live to record.
         for (session_id,) in read.mounts.values("session_id"):
             if all(session.id != session_id for session in active):
@@ -191,8 +196,8 @@ class ControlPlane:
         overdue = [live.record for live in self.sessions.live.values() if live.is_overdue]
         # Together, since each virtual machine may take its time.
         await asyncio.gather(
-            *(self._end(s, _LOST, failed=True) for s in active if s.id not in adopted),
-            *(self._end(s, timed_out(s), failed=False) for s in overdue),
+            *(self._end(s, _LOST, failed=True) for s in active if s.ending or s.id not in adopted),
+            *(self._end(s, timed_out(s), failed=False) for s in overdue if not s.ending),
         )
         await context.teardown.drain()
         await context.reclaimer.release(context.reclaimer.orphan_volumes())

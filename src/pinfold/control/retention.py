@@ -194,10 +194,7 @@ class Retention:
     async def _delete_if(self, dead: Condition, sandbox_id: str) -> None:
         if not (found := self._read.sandboxes.all(dead, id=sandbox_id)):
             raise ConflictError("The sandbox has just been used.")
-        (sandbox,) = found
-        await self._sandboxes.delete(
-            sandbox.project, sandbox.name, snapshots="none", only_if=sandbox
-        )
+        await self._sandboxes.delete_if_unchanged(found[0])
 
     async def _orphans(self) -> AsyncIterator[_Found]:
         reclaimer, why = self._context.reclaimer, "nothing refers to it"

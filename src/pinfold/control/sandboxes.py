@@ -28,7 +28,6 @@ from pinfold.control.snapshots import (
     Snapshots,
     keep_for_good,
     keep_history,
-    sets_retention,
 )
 from pinfold.model.errors import (
     ConflictError,
@@ -37,6 +36,7 @@ from pinfold.model.errors import (
 )
 from pinfold.model.network import without_secrets
 from pinfold.model.records import (
+    NEVER,
     Base,
     Ending,
     Page,
@@ -163,7 +163,7 @@ class Sandboxes:
                 if live:
                     tables.sessions.update(live.record.id, network=without_secrets(config.network))
                 tables.sandboxes.update(sandbox.id, config=config, updated_at=now_ms())
-                if sets_retention(config):
+                if config.keep_all or config.keep_last or config.snapshot_expiration_ms == NEVER:
                     keep_history(tables, sandbox)
                 if snapshot_id:
                     snapshot = tables.snapshots.first(id=snapshot_id, project=project)
@@ -197,38 +197,44 @@ class Sandboxes:
             return sandbox
 
     async def delete(
-        self,
-        project: str,
-        name: str,
-        *,
-        snapshots: SnapshotsToDelete,
-        only_if: Sandbox | None = None,
+        self, project: str, name: str, *, snapshots: SnapshotsToDelete, keep: bool = False
     ) -> Sandbox:
         """Stop a sandbox and remove it. If it is being created or resumed, that fails.
 
-        `only_if` is the sandbox as the caller saw it: one that has changed is left alone.
+        With `keep`, the snapshots that it leaves stay until someone deletes them.
         """
-        while not only_if and (arrival := self._context.arrivals.find(project, name)):
-            arrival.cancel()
-            await arrival.is_over.wait()
-            if arrival.sandbox.status == "pending" and not self.by_id(arrival.sandbox.id):
-                return dataclasses.replace(arrival.sandbox, status="stopped")
-        async with self._context.sandbox_locks.hold(project, name):
-            sandbox = self.get(project, name)
-            if only_if not in (None, sandbox):
-                return sandbox
-            session = self._sessions.get(project, sandbox.session_id)
-            if session.volume:
-                ending = Ending(
-                    _DELETED,
-                    delete_sandbox=True,
-                    delete_snapshots=snapshots == "all",
-                    delete_automatic_snapshots=snapshots == "automatic",
-                )
-                await self._endings.end(session, ending)
-            else:
-                await self._endings.delete_stopped(sandbox, snapshots=snapshots)
-            return dataclasses.replace(sandbox, status="stopped")
+        context = self._context
+        with context.arrivals.refusing_resumes(project, name):
+            if arrival := context.arrivals.find(project, name):
+                arrival.cancel()
+                await arrival.is_over.wait()
+                if arrival.sandbox.status == "pending" and not self.by_id(arrival.sandbox.id):
+                    return dataclasses.replace(arrival.sandbox, status="stopped")
+            async with context.sandbox_locks.hold(project, name):
+                sandbox = self.get(project, name)
+                if keep:
+                    await context.catalog.write(lambda tables: keep_history(tables, sandbox))
+                await self._delete(sandbox, snapshots)
+                return dataclasses.replace(sandbox, status="stopped")
+
+    async def delete_if_unchanged(self, sandbox: Sandbox) -> None:
+        """Delete a sandbox, unless it has changed since the caller read it."""
+        async with self._context.sandbox_locks.hold(sandbox.project, sandbox.name):
+            if self.by_id(sandbox.id) == sandbox:
+                await self._delete(sandbox, "none")
+
+    async def _delete(self, sandbox: Sandbox, snapshots: SnapshotsToDelete) -> None:
+        session = self._sessions.get(sandbox.project, sandbox.session_id)
+        if not session.volume:
+            await self._endings.delete_stopped(sandbox, snapshots=snapshots)
+            return
+        ending = Ending(
+            _DELETED,
+            delete_sandbox=True,
+            delete_snapshots=snapshots == "all",
+            delete_automatic_snapshots=snapshots == "automatic",
+        )
+        await self._endings.end(session, ending)
 
     async def stop(
         self, project: str, session_id: str, reason: Reason = _STOPPED, *, failed: bool = False

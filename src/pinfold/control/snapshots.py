@@ -124,7 +124,7 @@ class Snapshots:
         choices = saved.expiration_ms, keep and keep.expiration_ms, self._expiration(sandbox)
         # Only a snapshot that was asked for overrules a rollback.
         left_behind = session.rolled_back and saved.method != "manual"
-        unasked = saved.method == "automatic" and not left_behind and not sets_retention(config)
+        unasked = saved.method == "automatic" and not left_behind and not _sets_retention(config)
         snapshot = Snapshot(
             id=saved.id,
             project=session.project,
@@ -267,7 +267,7 @@ class Snapshots:
         return TreeNode(snapshot, page.items, page.next is not None)
 
 
-def sets_retention(config: SandboxConfig) -> bool:
+def _sets_retention(config: SandboxConfig) -> bool:
     """Say whether a sandbox's owner has chosen how long, or how many, snapshots are kept."""
     return config.keep_all or (config.keep_last, config.snapshot_expiration_ms) != (None, None)
 

@@ -104,10 +104,11 @@ async def delete_sandbox(
     call: Call,
     name: str,
     orphans: Annotated[bool, Query(alias="deleteOrphanSnapshots")] = False,
-    automatic: Annotated[bool, Query(alias="deleteAutomaticSnapshots")] = False,
+    automatic: Annotated[bool | None, Query(alias="deleteAutomaticSnapshots")] = None,
 ) -> Response:
     snapshots: SnapshotsToDelete = "all" if orphans else "automatic" if automatic else "none"
-    sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots)
+    keep = automatic is False and not orphans
+    sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots, keep=keep)
     await call.plane.tokens.revoke_sandbox(sandbox.id)
     return answer(sandbox=present_sandbox(call, sandbox))
 

@@ -115,7 +115,7 @@ def _replace_default_expiry(operators_ms: int) -> None:
 
     That is a sandbox, a stop, or an operator whose `retention.snapshots` is no longer than that.
     Where nobody asked for any, what a stop saved becomes disposable, unless a rollback left it
-    behind.
+    behind or its sandbox says how many to keep.
     """
     if _NEVER < operators_ms <= _DEFAULT_EXPIRATION_MS:
         return
@@ -124,6 +124,9 @@ def _replace_default_expiry(operators_ms: int) -> None:
             WHEN {operators_ms} = {_NEVER} AND method = 'automatic' AND NOT EXISTS (
                 SELECT 1 FROM sessions WHERE sessions.id = snapshots.session_id
                 AND latest_snapshot_id = snapshots.id AND rolled_back = 'true'
+            ) AND NOT EXISTS (
+                SELECT 1 FROM sandboxes WHERE sandboxes.id = snapshots.sandbox_id
+                AND json_extract(config, '$.keep_last') IS NOT NULL
             ) THEN 'true' ELSE 'false' END
         WHERE expiration_ms = {_DEFAULT_EXPIRATION_MS} AND volume IS NOT NULL
         AND NOT EXISTS (

@@ -58,7 +58,7 @@ const destroy = (sandbox) =>
     danger: true,
     async run({ force, ...query }) {
       requireForced(sandbox, force);
-      await remove(sandboxPath(sandbox.name), query);
+      await remove(sandboxPath(sandbox.name), { ...query, deleteAutomaticSnapshots: false });
       go("sandboxes");
     },
   });
