@@ -23,7 +23,8 @@ async function sandbox(line, { exits = 0, rest = [] } = {}) {
   } catch (error) {
     if (!(error instanceof Exit)) [output, process.exitCode] = [output + error.message, 1];
   } finally {
-    (delete stdout.write, delete stderr.write);
+    delete stdout.write;
+    delete stderr.write;
     process.exit = exit;
   }
   const code = process.exitCode ?? 0;

@@ -79,7 +79,7 @@ class Junction extends Duplex {
     this.setTimeout(timeout);
     setImmediate(() => {
       this.connecting = false;
-      for (const event of ["connect", "ready", "secureConnect"]) this.destroyed || this.emit(event);
+      for (const event of ["connect", "ready", "secureConnect"]) if (!this.destroyed) this.emit(event);
     });
   }
 

@@ -20,7 +20,7 @@ function server() {
 /** Leaves one credential: a Pinfold token of the program's, which may be narrower, or the shell's. */
 function authorize(headers, token) {
   const given = [...headers.values()].flatMap((value) => value.split(" ")).find(isPinfolds);
-  for (const name of [...headers.keys()]) if (CREDENTIAL.test(name)) headers.delete(name);
+  for (const name of [...headers.keys()].filter((each) => CREDENTIAL.test(each))) headers.delete(name);
   headers.set("authorization", `Bearer ${given ?? token}`);
 }
 

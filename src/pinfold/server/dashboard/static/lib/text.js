@@ -1,6 +1,7 @@
 // Makes what a sandbox wrote safe to read. It is text already; these keep it from misleading.
 
 const UNSEEN = /[\p{Cc}\p{Cs}\p{Bidi_Control}\u200b\u2028\u2029\ufeff]/gu;
+// oxlint-disable-next-line no-control-regex -- Matching them is its job.
 const ESCAPES = /\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)|[()][0-~])/g;
 
 const spell = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
