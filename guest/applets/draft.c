@@ -122,11 +122,11 @@ static void publish_itself(int fd, const char *path, finisher *finish) {
     char own[32];
     snprintf(own, sizeof own, "/proc/self/fd/%d", fd);
     finish(fd);
-    if (!linkat(AT_FDCWD, own, AT_FDCWD, path, AT_SYMLINK_FOLLOW)) return;
-    if (errno != EEXIST) fail_at(path);
+    /* Linked straight to `path`, it would raise neither IN_MOVED_TO nor IN_CLOSE_WRITE there. */
     begin_naming(path);
     if (linkat(AT_FDCWD, own, AT_FDCWD, name, AT_SYMLINK_FOLLOW) || rename(name, path))
         fail_at(path);
+    has_name = false;
     end_naming();
 }
 
@@ -147,8 +147,6 @@ void draft_overwrite(int fd, const char *path, finisher *finish) {
 
 void draft_publish_link(const char *path, const char *target, bool symbolic) {
     int (*make)(const char *, const char *) = symbolic ? symlink : link;
-    if (!make(target, path)) return;
-    if (errno != EEXIST) fail_at(path);
     begin_naming(path);
     if (make(target, name) || rename(name, path)) fail_at(path);
     end_naming();

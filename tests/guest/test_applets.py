@@ -1,4 +1,5 @@
 import asyncio
+import ctypes
 import os
 import random
 import stat
@@ -6,6 +7,7 @@ import stat
 import pytest
 
 from pinfold.host.guest.files import Files
+from pinfold.host.linux.files import closing_fd
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.execution import Entry, Furnishings, Identity
 
@@ -32,6 +34,15 @@ def file(name, content, mode=0o644, **fields):
 
 async def read(files, path):
     return b"".join([chunk async for chunk in files.read(path)])
+
+
+async def test_a_watcher_hears_of_a_new_file_under_its_name(files, bench):
+    libc, close_write_or_moved_to = ctypes.CDLL(None), 0x08 | 0x80
+    with closing_fd(libc.inotify_init1(os.O_NONBLOCK)) as watcher:
+        assert libc.inotify_add_watch(watcher, bytes(bench.work), close_write_or_moved_to) > 0
+        await files.unpack("/tmp", stream(*file("fresh", b"x"), Entry("soft", LINK, target="a")))
+        events = os.read(watcher, 4096)
+    assert (b"fresh\0" in events, b"soft\0" in events) == (True, True)
 
 
 async def test_a_tree_goes_in_and_comes_out_the_same(files, bench):
