@@ -125,6 +125,7 @@ static void read_status(void *subject) {
         channel_fail(channel, (enum stage)failure.stage, (int)failure.error);
     else
         channel_emit(channel, STARTED, NULL, 0);
+    channel->settling.silent_bytes = channel->acknowledged + channel->log.length;
 }
 
 static void begin_settling(struct channel *channel) {
@@ -213,6 +214,10 @@ static void finish(struct channel *channel) {
     if (has_output(channel)) channel->phase = LINGERING;
 }
 
+bool command_is_watched(const struct channel *channel) {
+    return channel->phase == RUNNING && is_alive(channel) && !(channel->flags & SPAWN_APPLET);
+}
+
 void command_advance(struct channel *channel) {
     if (channel->deadline_ms && now_ms() >= channel->deadline_ms) {
         channel->deadline_ms = 0;
@@ -230,6 +235,8 @@ void command_advance(struct channel *channel) {
     }
     if (channel->phase == STARTING && channel->reaped) read_status(channel);
     if (channel->phase == STARTING) loop_watch(channel->child.status, POLLIN, read_status, channel);
+    if (command_is_watched(channel))
+        watch_pipes(&channel->settling, channel->id, &channel->child, channel->started_ms);
     if (channel->phase == RUNNING && channel->reaped) begin_settling(channel);
     if (channel->phase == SETTLING && has_settled(channel)) begin_draining(channel);
     if (channel->phase == DRAINING) {

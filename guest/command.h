@@ -9,6 +9,8 @@ void command_resize(struct channel *channel, struct resize_request size);
 /* Ends a command that the host no longer wants. */
 void command_abandon(struct channel *channel);
 /* Moves it on as far as it can go, and adds what it waits for to the loop. */
+/* Whether command_advance is due at settling.next_watch_ms. */
+bool command_is_watched(const struct channel *channel);
 void command_advance(struct channel *channel);
 
 void commands_reap(void);

@@ -5,18 +5,24 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/fsuid.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "util.h"
 
 #define MAX_THREADS 64
+#define MAX_DESCRIPTORS 32
+#define FORKED_WITHOUT_EXEC 0x40
 #define MS_PER_TICK 10
+/* A shell forks a pipe's reader right after it has made the pipe. */
+#define LONGEST_FORK_MS 10
 #define PIPE_FILESYSTEM 0x50495045
 /* AT_STATX_DONT_SYNC, without which a file on FUSE could keep us waiting. */
 #define AS_CACHED 0x4000
@@ -53,19 +59,24 @@ static bool has_active_thread(int directory) {
 
 static bool read_state(int directory, struct process *process) {
     int terminal, threads;
+    unsigned flags;
     uint64_t ticks[4], blocked, caught;
-    if (sscanf(read_stat(directory, "stat"),
-               "%c %d %*s %d %d %*s %*s %*s %*s %*s %*s %" SCNu64 " %" SCNu64 " %" SCNu64
-               " %" SCNu64 " %*s %*s %d %*s %" SCNu64 " %*s %*s %*s %*s %*s %*s %*s %*s %*s"
+    const char *fields = read_stat(directory, "stat");
+    if (sscanf(fields,
+               "%c %d %d %d %d %*s %u %*s %*s %*s %*s %" SCNu64 " %" SCNu64 " %" SCNu64 " %" SCNu64
+               " %*s %*s %d %*s %" SCNu64 " %*s %*s %*s %*s %*s %*s %*s %*s %*s"
                " %" SCNu64 " %" SCNu64 " %" SCNu64,
-               &process->state, &process->parent, &process->session, &terminal, &ticks[0],
-               &ticks[1], &ticks[2], &ticks[3], &threads, &process->started, &blocked,
-               &process->ignored, &caught) != 13)
+               &process->state, &process->parent, &process->group, &process->session, &terminal,
+               &flags, &ticks[0], &ticks[1], &ticks[2], &ticks[3], &threads, &process->started,
+               &blocked, &process->ignored, &caught) != 15)
         return false;
     process->on_terminal = terminal;
+    /* The fields follow the pid and the name, as in "7 (bash) ". */
+    process->is_subshell = flags & FORKED_WITHOUT_EXEC && !strncmp(fields - 4, "sh) ", 4);
     process->cpu_ms = (ticks[0] + ticks[1] + ticks[2] + ticks[3]) * MS_PER_TICK;
     /* No program waits for ILL. One that blocks it has blocked them all, for a moment. */
     if (blocked >> (SIGILL - 1) & 1) blocked = 0;
+    process->catches_child_signal = caught >> (SIGCHLD - 1) & 1;
     process->handled = (blocked | caught) & ~process->ignored;
     process->active = is_active(process->state) || (threads > 1 && has_active_thread(directory));
     return threads > 1 || (process->state != 'Z' && process->state != 'X');
@@ -79,43 +90,104 @@ static void look_as(uid_t uid, gid_t gid) {
     prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L);
 }
 
+static bool stat_cached(int directory, const char *path, struct stat *info) {
+    return !fstatat(directory, path, info, AT_EMPTY_PATH | AS_CACHED);
+}
+
 static ino_t pipe_at(int directory, const char *path) {
     struct stat info;
-    bool found = !fstatat(directory, path, &info, AT_EMPTY_PATH | AS_CACHED);
-    return found && S_ISFIFO(info.st_mode) ? info.st_ino : 0;
+    return stat_cached(directory, path, &info) && S_ISFIFO(info.st_mode) ? info.st_ino : 0;
+}
+
+static int64_t in_ms(struct timespec time) {
+    return time.tv_sec * 1000 + time.tv_nsec / 1000000;
+}
+
+static bool is_older(int pipe, const struct process *process) {
+    struct stat info;
+    struct timespec now, since_boot;
+    if (fstat(pipe, &info)) return false;
+    clock_gettime(CLOCK_REALTIME, &now);
+    clock_gettime(CLOCK_BOOTTIME, &since_boot);
+    int64_t age = in_ms(since_boot) - (int64_t)process->started * MS_PER_TICK;
+    return in_ms(now) - in_ms(info.st_ctim) > age + LONGEST_FORK_MS;
 }
 
 /* `handle` only names the pipe, so that nothing else is ever opened in its place. */
-static void measure_input(int handle, struct process *process) {
+static void measure_input(int handle, const struct process *process, struct input *input) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", handle);
     int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC), unread = 0, spare[2];
     if (fd < 0) return;
     struct statfs filesystem;
-    process->input_is_fifo = !fstatfs(fd, &filesystem) && filesystem.f_type != PIPE_FILESYSTEM;
-    process->input_is_last = is_hung_up(fd);
+    input->is_fifo = !fstatfs(fd, &filesystem) && filesystem.f_type != PIPE_FILESYSTEM;
+    input->is_older = !input->is_fifo && is_older(fd, process);
+    input->is_last = is_hung_up(fd);
     ioctl(fd, FIONREAD, &unread);
-    process->unread = (uint64_t)unread;
+    input->unread = (uint64_t)unread;
     /* A FIFO reports no hang-up to a reader that came after it. Peeking finds its end. */
-    if (process->input_is_fifo && !unread && !pipe2(spare, O_CLOEXEC)) {
-        process->input_is_last = !tee(fd, spare[1], 1, SPLICE_F_NONBLOCK);
+    if (input->is_fifo && !unread && !pipe2(spare, O_CLOEXEC)) {
+        input->is_last = !tee(fd, spare[1], 1, SPLICE_F_NONBLOCK);
         close(spare[0]);
         close(spare[1]);
     }
     close(fd);
 }
 
+/* Fills handles[1] and on. A pipe that the process also writes is only a way to wake itself. */
+static void open_other_inputs(int directory, ino_t standard_input, int handles[MAX_INPUTS]) {
+    int fd = openat(directory, "fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *descriptors = fd < 0 ? NULL : fdopendir(fd);
+    if (!descriptors) return;
+    struct {
+        int number;
+        ino_t inode;
+        bool writes;
+    } ends[MAX_DESCRIPTORS];
+    size_t count = 0;
+    struct dirent *each;
+    for (int i = 0; i < MAX_DESCRIPTORS && (each = readdir(descriptors));) {
+        if (*each->d_name == '.') continue;
+        i++;
+        struct stat link;
+        ends[count].inode = pipe_at(fd, each->d_name);
+        if (!ends[count].inode || fstatat(fd, each->d_name, &link, AT_SYMLINK_NOFOLLOW)) continue;
+        ends[count].number = atoi(each->d_name);
+        ends[count++].writes = link.st_mode & S_IWUSR;
+    }
+    for (size_t i = 0, found = 1; i < count && found < MAX_INPUTS; i++) {
+        bool skip = ends[i].inode == standard_input;
+        for (size_t j = 0; j < count; j++)
+            skip |= ends[j].inode == ends[i].inode && (ends[j].writes || j < i);
+        if (skip) continue;
+        char name[16];
+        snprintf(name, sizeof name, "%d", ends[i].number);
+        handles[found++] = openat(fd, name, O_PATH | O_CLOEXEC);
+    }
+    closedir(descriptors);
+}
+
 static void read_pipes(int directory, struct process *process) {
-    struct stat owner;
+    struct stat owner, info;
     if (fstat(directory, &owner)) return;
+    int handles[MAX_INPUTS];
+    for (size_t i = 0; i < MAX_INPUTS; i++) handles[i] = -1;
     look_as(owner.st_uid, owner.st_gid);
-    int input = openat(directory, "fd/0", O_PATH | O_CLOEXEC);
-    process->pipes[0] = pipe_at(input, "");
+    handles[0] = openat(directory, "fd/0", O_PATH | O_CLOEXEC);
+    process->pipes[0] = pipe_at(handles[0], "");
     process->pipes[1] = pipe_at(directory, "fd/1");
     process->pipes[2] = pipe_at(directory, "fd/2");
+    open_other_inputs(directory, process->pipes[0], handles);
     look_as(0, 0);
-    if (process->pipes[0]) measure_input(input, process);
-    close_fd(&input);
+    for (size_t i = 0; i < MAX_INPUTS; i++) {
+        struct input *input = &process->inputs[i];
+        if (handles[i] < 0) continue;
+        if ((input->inode = pipe_at(handles[i], "")))
+            measure_input(handles[i], process, input);
+        else if (!i && stat_cached(handles[i], "", &info) && S_ISSOCK(info.st_mode))
+            *input = (struct input){.inode = info.st_ino, .is_socket = true};
+        close_fd(&handles[i]);
+    }
 }
 
 bool process_read(pid_t pid, struct process *process) {

@@ -67,6 +67,7 @@ void serve(int cgroup_fds) {
                 command_advance(channel);
             channel_watch(channel);
             if (channel->deadline_ms) wake = MIN(wake, channel->deadline_ms);
+            if (command_is_watched(channel)) wake = MIN(wake, channel->settling.next_watch_ms);
             if (channel->phase == SETTLING) wake = MIN(wake, channel->settling.next_look_ms);
         }
         stop_advance();

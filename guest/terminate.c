@@ -2,6 +2,8 @@
  * are told late, because their exit would kill a process that is still saving:
  *
  * - A filter, such as tee, while a program that handles TERM writes to it. That would get SIGPIPE.
+ *   One that handles TERM too may have work of its own to save, or may just die, as any program in
+ *   Go or Node does. So it is spared for half of the grace at most.
  * - A terminal's shell, while its jobs run. They would get SIGHUP. It stays stopped until then, so
  *   that it does not go on to its next command.
  */
@@ -23,6 +25,7 @@ struct target {
     struct process process;
     bool untold;
     bool fed;                 /* what writes to its stdin will outlive TERM */
+    bool due;                 /* it, or an ancestor, handles TERM and can be spared no longer */
     uint64_t spared_until_ms; /* 0 unless it is a filter, or a filter's child */
 };
 
@@ -71,8 +74,9 @@ static struct targets list_again(struct targets earlier, bool after_first_stop) 
         const struct target *known =
             bsearch(target, earlier.each, earlier.count, sizeof *target, by_age);
         if (known) {
-            bool reads = known->process.unread != target->process.unread;
+            bool reads = known->process.inputs[0].unread != target->process.inputs[0].unread;
             target->untold = known->untold;
+            target->due = known->due;
             target->spared_until_ms = known->spared_until_ms;
             if (reads && known->spared_until_ms) spare(target);
             continue;
@@ -129,6 +133,15 @@ static void spare_filters(struct targets all) {
     }
 }
 
+/* With their children, since a shell runs no trap while it waits for one. */
+static void mark_due(struct targets all) {
+    for (struct target *target = all.each; target < all.each + all.count; target++) {
+        if (!target->untold || !target->spared_until_ms) continue;
+        const struct target *parent = parent_of(target, all);
+        target->due |= process_handles(&target->process, SIGTERM) || (parent && parent->due);
+    }
+}
+
 /* On a terminal each gets the signal that it is ready for, since the other would kill it. */
 static void tell(struct target *target) {
     const struct process *process = &target->process;
@@ -160,7 +173,7 @@ static bool advance(struct targets all, bool all_stopped) {
     uint64_t now = now_ms();
     bool waiting = false;
     for (struct target *target = all.each; target < all.each + all.count; target++) {
-        if (!target->untold || now < target->spared_until_ms) continue;
+        if (!target->untold || (now < target->spared_until_ms && !target->due)) continue;
         if (would_hang_up(&target->process) && has_jobs(target, all)) continue;
         if (all_stopped) tell(target);
         waiting |= target->untold;
@@ -186,6 +199,7 @@ void terminate_all(uint64_t grace_ms) {
         if (stopped) kill(-1, SIGSTOP);
         stopped_again |= stopped;
         all = list_again(all, !stopped_again);
+        if (now_ms() - began >= grace_ms / 2) mark_due(all);
         if (now_ms() >= last_call) {
             call_last(all);
             last_call = UINT64_MAX;

@@ -56,6 +56,8 @@ async def rest_of(channel):
 
 
 LOOP = "while read -r line; do echo $(echo x)$line; done"
+SOCKET = """socketpair(A, B, 1, 1, 0); fork or do { open STDIN, "<&B"; exec "sleep .3; cat" };
+syswrite A, "1\\n" """
 HELPERS = {
     "tee": ("exec > >(tee log) 2>&1; seq 100000", lines(100000)),
     "late start": ("exec > >(sleep .6; cat); seq 1", lines(1)),
@@ -64,6 +66,22 @@ HELPERS = {
     "for one program": ("seq 9 > >(sleep .2; cat)", lines(9)),
     "fifo": ("mkfifo p; (sleep .6; cat) < p & exec > p; seq 9", lines(9)),
     "of a job": (f"(exec > >({LOOP}); seq 300) & wait", lines(300, b"x")),
+    "calls system": (
+        """exec > >(perl -pe '$| = 1; system "sleep .1"'); seq 10""",
+        lines(10),
+    ),
+    "only prints": ("exec > >(xargs -n1 sh -c 'sleep .1; echo $0'); seq 25", lines(25)),
+    "reads first": ("exec > >(xargs sh -c 'sleep 1; echo $0'); seq 1", lines(1)),
+    "closes its input": (
+        """mkfifo p; perl -e 'open F, "p"; @all = <F>; close F; sleep 1; print @all' &
+        exec > p; seq 100000""",
+        lines(100000),
+    ),
+    "descriptor 4": (
+        "exec > >(exec 4<&0 <&-; sleep .3; while read -ru 4 n; do echo $n; done); seq 9",
+        lines(9),
+    ),
+    "socket": (f"perl -e '{SOCKET}'", lines(1)),
     "shared with a daemon": (f"exec > >(sleep .6; {LOOP}); sleep 99 & seq 300", lines(300, b"x")),
 }
 
@@ -99,6 +117,7 @@ async def test_a_helper_waits_for_a_slow_reader(guest):
         "while :; do echo x; sleep .001; done &",
         "echo y | sleep 999 &",
         "yes | cat &",
+        "echo y | while :; do echo x; sleep .05; done &",
         "exec > >(tee log); while :; do echo x; done &",
         "exec > >(tee /dev/null); yes &",
     ],
@@ -106,6 +125,26 @@ async def test_a_helper_waits_for_a_slow_reader(guest):
 async def test_a_daemon_does_not_hold_its_command_open(guest, daemon):
     out, _, end = await bash(guest, f"{daemon} echo ok; exit 4")
     assert (b"ok\n" in out, end.code, end.lingers) == (True, 4, True)
+
+
+async def test_nor_does_one_that_inherited_its_launchers_input(guest, bench):
+    """Taken for a filter, it would be waited for until it had printed."""
+    script = """echo 'fork or exec "sleep 1.8; echo late"; print "ok"' | perl; sleep .05"""
+    channel = await start(guest, "bash", "-c", script)
+    assert (await until_exit(channel)).lingers
+    assert await rest_of(channel) == b"late\n"
+
+
+@pytest.mark.slow
+async def test_even_if_that_prints_for_ever(guest):
+    script = """echo 'fork or exec "while :; do echo x; sleep .1; done"' | perl"""
+    assert (await bash(guest, script))[2].lingers
+
+
+@pytest.mark.slow
+async def test_a_known_helper_may_print_for_longer_than_that(guest):
+    script = "exec > >(xargs -n1 sh -c 'sleep .1; echo $0'); seq 130; sleep .1"
+    assert (await bash(guest, script))[0] == lines(130)
 
 
 async def test_a_daemon_that_has_let_go_does_not_linger(guest):

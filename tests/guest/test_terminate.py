@@ -75,6 +75,16 @@ async def test_a_reader_that_outlives_its_writer_is_told_too(guest, bench):
     assert (bench.work / "state").exists()
 
 
+async def test_a_reader_has_time_to_save_though_its_writer_stays(guest, bench):
+    reader = "trap 'sleep 1; touch state; exit' TERM; touch ready; cat"
+    (bench.work / "reader").write_text(reader)
+    await start(guest, "sh", "-c", "(trap : TERM; while :; do sleep 1; done) | bash reader")
+    await exists(bench.work / "ready")
+    await asyncio.sleep(0.1)
+    await guest.terminate(4000)
+    assert (bench.work / "state").exists()
+
+
 async def test_daemons_of_every_user_are_reached_even_if_stopped(guest, bench):
     await sh(guest, "setsid sleep 100 >&- 2>&- &", user="root")
     script = "setsid bash saver > /dev/null 2>&1 & until [ -e ready ]; do :; done; kill -STOP $!"
