@@ -147,7 +147,7 @@ def test_no_secret_reaches_it(server, create):
     opaque = server.mint()
     box = create(env={"KEY": "sk-audit-env"}, tags={"a": "sk-audit-tag"})
     box.run("echo", "sk-audit-argument", env={"OTHER": "sk-audit-variable"})
-    box.write("sk-audit-path", b"sk-audit-content", unknown="sk-audit-query")
+    box.write("sk-audit-path", b"sk-audit-content", __hint="sk-audit-query")
     ticket = box.api.post(f"{box.session_path}/interactive")["token"]
     socket_status(server, f"{INTERACTIVE}?token={ticket}")
     for token in (opaque, server.token):

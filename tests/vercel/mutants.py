@@ -31,7 +31,7 @@ async def with_async_httpx(url, headers):
 
 async def with_http2(url, headers):
     with httpx2.Client(verify=ssl.create_default_context(), http1=False, http2=True) as client:
-        client.get(httpx2.URL(url).copy_with(port=8443), headers=headers)
+        client.get(httpx2.URL(url).copy_with(port=9443), headers=headers)
 
 
 def open_url(url, headers):

@@ -17,7 +17,7 @@ import vercel.sandbox
 from tests.vercel.shell import HERE, QUIET, explicit_sample
 
 HOSTS = ("api.vercel.com", "compute.vercel.sh", "new-name.test")
-HTTP2_PORT = 8443
+HTTP2_PORT = 9443
 REAL = {"VERCEL_TOKEN": "real-token", "VERCEL_TEAM_ID": "team_1", "VERCEL_PROJECT_ID": "prj_1"}
 UNREDIRECTED = dict.fromkeys(("NODE_OPTIONS", "PYTHONPATH", "VERCEL_OIDC_TOKEN"))
 

@@ -52,7 +52,8 @@ class Creation:
         async with self._new_name(project, name) as name:
             config = default_config(settings)
             engine, network = settings.engine.of(project).default, config.network
-            if snapshot := self._snapshots.find(project, start.snapshot_id or ""):
+            snapshot_id = start.snapshot_id
+            if snapshot := self._snapshots.find(project, snapshot_id) if snapshot_id else None:
                 engine = snapshot.engine
                 if start.inherits_policy and snapshot.network:
                     network = without_secret_rules(snapshot.network)
@@ -102,7 +103,7 @@ class Creation:
         """Hold the lock of a name that no sandbox has."""
         name = name or f"sandbox-{secrets.token_hex(5)}"
         async with self._context.sandbox_locks.hold(project, name):
-            if self._context.catalog.read.sandboxes.first(project=project, name=name):
+            if self._context.catalog.read.sandboxes.exists(project=project, name=name):
                 raise InvalidRequestError(
                     f"name: there is already a sandbox {name!r}. Use that, or pick another name.",
                     code="name_taken",

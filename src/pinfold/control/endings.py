@@ -188,12 +188,11 @@ class Endings:
         sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
         if ending.delete_sandbox:
             return released + self._delete(tables, news, sandbox, ending.snapshots_to_delete)
-        _record_start(tables, session)
         record_traffic(tables, session, self._traffic.get(session.id, Summary()))
         status: SessionStatus = "failed" if ending.failed else "stopped"
-        tables.sessions.update(
-            session.id, status=status, volume=None, env={}, stopped_at=now, updated_at=now
-        )
+        # With how it began to end, which a full disk may have kept from being recorded.
+        changes = _ending_fields(session) | {"status": status, "updated_at": now}
+        tables.sessions.update(session.id, **changes, volume=None, env={}, stopped_at=now)
         tables.sandboxes.update(
             sandbox.id,
             status=status,
@@ -227,9 +226,13 @@ def _noting(session: Session, troubles: list[Reason]) -> Session:
     return dataclasses.replace(session, ending=dataclasses.replace(session.ending, reason=reason))
 
 
-def _record_start(tables: Tables, session: Session) -> None:
+def _ending_fields(session: Session) -> dict[str, object]:
     fields = ("status", "ending", "requested_stop_at", "updated_at", "cpu_ms")
-    tables.sessions.update(session.id, **{name: getattr(session, name) for name in fields})
+    return {name: getattr(session, name) for name in fields}
+
+
+def _record_start(tables: Tables, session: Session) -> None:
+    tables.sessions.update(session.id, **_ending_fields(session))
     tables.sandboxes.update(
         session.sandbox_id, status=session.status, status_updated_at=session.updated_at
     )

@@ -14,7 +14,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from pinfold.control.catalog import Catalog, Tables
+from pinfold.control.catalog import Catalog, Tables, schema
 from pinfold.control.command import CommandHandle, channel_number, cut_short
 from pinfold.control.monitoring.growth import Growth
 from pinfold.control.output_budget import OutputBudget
@@ -30,6 +30,19 @@ KEPT_OUTPUT_BYTES = GIB
 """Both for each sandbox, over all its sessions."""
 _SWEPT_AT_ONCE = 200
 _PATROL_S = 1
+
+_commands = schema.commands.c
+_OF_SANDBOX = _commands.sandbox_id == sa.bindparam("sandbox_id")
+_UNFINISHED = (
+    schema.commands.select()
+    .where(_OF_SANDBOX, _commands.session_id == sa.bindparam("session_id"))
+    .where(_commands.exit_code.is_(None))
+    .order_by(_commands.id)
+)
+_FINISHED = sa.select(_commands.id, _commands.user, _commands.spooled_bytes).where(
+    _OF_SANDBOX, _commands.exit_code.is_not(None)
+)
+"""Both are built once, since every stop runs them."""
 
 
 class CommandHistory:
@@ -63,8 +76,7 @@ class CommandHistory:
 
     def unfinished(self, session: Session) -> list[Command]:
         rows = self._catalog.read.commands
-        running = rows.c.exit_code.is_(None)
-        return rows.all(running, sandbox_id=session.sandbox_id, session_id=session.id)
+        return rows.selected(_UNFINISHED, sandbox_id=session.sandbox_id, session_id=session.id)
 
     def open(self, session: Session, command_id: str) -> CommandHandle:
         record = self._catalog.read.commands.first(id=command_id, session_id=session.id)
@@ -143,8 +155,8 @@ class CommandHistory:
     async def prune(self, sandbox_id: str) -> None:
         """Delete the commands that are beyond the limits, unless their output is still needed."""
         rows, budget = self._catalog.read.commands, self._budget(sandbox_id)
-        finished = (rows.c.sandbox_id == sandbox_id) & rows.c.exit_code.is_not(None)
-        excess = beyond_limits(rows.values("id", "user", "spooled_bytes", where=finished))
+        finished = self._catalog.read.connection.execute(_FINISHED, {"sandbox_id": sandbox_id})
+        excess = beyond_limits([tuple(row) for row in finished])
         if needed := {each for each in excess if budget.is_needed(each)}:
             self._unpruned.add(sandbox_id)
         if excess := excess - needed:

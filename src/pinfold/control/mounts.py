@@ -55,7 +55,7 @@ class Mounts:
             name = self._drives.get(session.project, request.drive).name
             async with self._context.drive_locks.hold(session.project, name):
                 await self._acquire(session, path, request)
-        return self.of_session(session.id)
+        return self.of_session(session.id) if requests else []
 
     async def wait_for_readers(self, session: Session) -> None:
         """A copy that began before the session had an instance could not hold it still."""

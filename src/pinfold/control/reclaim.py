@@ -115,4 +115,4 @@ class Reclaimer:
     def _is_named(self, volume: str) -> bool:
         read = self._catalog.read
         tables = (read.sessions, read.mounts, read.snapshots, read.versions)
-        return any(rows.first(volume=volume) for rows in tables)
+        return any(rows.exists(volume=volume) for rows in tables)

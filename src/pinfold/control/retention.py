@@ -20,7 +20,7 @@ from pinfold.control.monitoring import notices
 from pinfold.control.monitoring.notices import News
 from pinfold.control.pinning import sandboxes_mounting
 from pinfold.control.sandboxes import Sandboxes
-from pinfold.control.snapshots import Snapshots, is_disposable, mark_deleted
+from pinfold.control.snapshots import IS_DISPOSABLE, Snapshots, mark_deleted
 from pinfold.control.supervisor import Supervisor
 from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
 from pinfold.model.records import NEVER, Drive, Snapshot
@@ -128,9 +128,7 @@ class Retention:
     async def _old_snapshots(self) -> AsyncIterator[_Found]:
         c = self._read.snapshots.c
         overdue = (c.expiration_ms != NEVER) & (c.last_used_at + c.expiration_ms <= now_ms())
-        disposable = is_disposable(self._read) & ~sa.exists().where(
-            self._read.sandboxes.c.snapshot_id == c.id
-        )
+        disposable = IS_DISPOSABLE & ~sa.exists().where(self._read.sandboxes.c.snapshot_id == c.id)
         suspects = c.volume.is_not(None), overdue | disposable
         for each in await self._scan(lambda t: t.snapshots.all(*suspects)):
             if why := self._why_expired(self._read, each):

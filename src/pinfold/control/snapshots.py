@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from pinfold.control.catalog import Tables
-from pinfold.control.catalog.rows import Condition
+from pinfold.control.catalog import Tables, schema
 from pinfold.control.context import Context
 from pinfold.control.monitoring import notices
 from pinfold.control.monitoring.notices import News
@@ -27,6 +26,17 @@ from pinfold.model.units import now_ms
 from pinfold.model.work import may_hold_work
 
 _SIBLINGS_SHOWN = 10
+
+_columns = schema.snapshots.c
+IS_DISPOSABLE = _columns.disposable == sa.literal(True, _columns.disposable.type)
+"""Selects the snapshots that the server's own limits apply to."""
+_HISTORY = (
+    schema.snapshots.select()
+    .where(_columns.sandbox_id == sa.bindparam("sandbox_id"))
+    .where(_columns.volume > "", _columns.method != "fork")
+    .order_by(_columns.id)
+)
+_DISPOSABLE_HISTORY = _HISTORY.where(IS_DISPOSABLE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +217,7 @@ class Snapshots:
         """Say whether some sandbox would resume from a snapshot, or is starting from it."""
         # The pin first: a sandbox that is starting has its row by the time that it lets go.
         is_pinned = self._context.reclaimer.is_pinned(snapshot.id)
-        return is_pinned or tables.sandboxes.count(snapshot_id=snapshot.id) > 0
+        return is_pinned or tables.sandboxes.exists(snapshot_id=snapshot.id)
 
     def with_expiry(self, snapshot: Snapshot) -> Snapshot:
         """Give a superseded snapshot the expiry that the server's own limit amounts to."""
@@ -239,9 +249,12 @@ class Snapshots:
         return []
 
     def _evict_superseded(self, tables: Tables, news: News, sandbox: Sandbox) -> list[str | None]:
-        if (kept := self._context.settings.retention.superseded_snapshots) is None:
+        kept = self._context.settings.retention.superseded_snapshots
+        # Without an earlier snapshot, none has just been superseded.
+        if kept is None or sandbox.snapshot_id is None:
             return []
-        disposable = _live_snapshots(tables, sandbox, is_disposable(tables))
+        if len(disposable := _live_snapshots(tables, sandbox, disposable=True)) <= kept:
+            return []
         superseded = [each for each in disposable if not self.is_needed(tables, each)]
         return self._delete_unused(tables, news, superseded[::-1][kept:])
 
@@ -272,12 +285,6 @@ def _sets_retention(config: SandboxConfig) -> bool:
     return config.keep_all or (config.keep_last, config.snapshot_expiration_ms) != (None, None)
 
 
-def is_disposable(tables: Tables) -> Condition:
-    """Select the snapshots that the server's own limits apply to."""
-    column = tables.snapshots.c.disposable
-    return column == sa.literal(True, column.type)
-
-
 def keep_for_good(tables: Tables, snapshot_id: str) -> None:
     """Lift the server's own limits from a snapshot, since someone has shown that they want it."""
     tables.snapshots.update(snapshot_id, disposable=False)
@@ -285,7 +292,7 @@ def keep_for_good(tables: Tables, snapshot_id: str) -> None:
 
 def keep_history(tables: Tables, sandbox: Sandbox) -> None:
     """Lift the server's own limits from the snapshots that a sandbox's stops have saved."""
-    for snapshot in _live_snapshots(tables, sandbox, is_disposable(tables)):
+    for snapshot in _live_snapshots(tables, sandbox, disposable=True):
         keep_for_good(tables, snapshot.id)
 
 
@@ -299,9 +306,9 @@ def _note_use(tables: Tables, snapshot: Snapshot) -> None:
     tables.snapshots.update(snapshot.id, last_used_at=max(now_ms(), snapshot.last_used_at))
 
 
-def _live_snapshots(tables: Tables, sandbox: Sandbox, *conditions: Condition) -> list[Snapshot]:
+def _live_snapshots(
+    tables: Tables, sandbox: Sandbox, *, disposable: bool = False
+) -> list[Snapshot]:
     """Return a sandbox's history, oldest first. What was made for its forks is no part of that."""
-    c = tables.snapshots.c
-    return tables.snapshots.all(
-        c.volume > "", c.method != "fork", *conditions, sandbox_id=sandbox.id
-    )
+    statement = _DISPOSABLE_HISTORY if disposable else _HISTORY
+    return tables.snapshots.selected(statement, sandbox_id=sandbox.id)

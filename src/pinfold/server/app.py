@@ -5,7 +5,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import Depends, FastAPI
+from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -38,7 +38,7 @@ from pinfold.server.routes import (
     tokens,
     users,
 )
-from pinfold.server.unserved import refuse_unknown_input, refuse_unknown_route
+from pinfold.server.unserved import refuse_unknown_route
 
 # The busiest first. Sandboxes last, since a sandbox's name stands where `sessions` and its like do.
 _MODULES = (
@@ -81,7 +81,6 @@ def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> Fa
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        dependencies=[Depends(refuse_unknown_input)],
         responses={"default": {"model": shapes.ErrorAnswer, "description": "A failure"}},
     )
     app.state.plane = plane

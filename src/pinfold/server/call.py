@@ -19,6 +19,7 @@ from pinfold.model.errors import ForbiddenError
 from pinfold.model.records import Command, PageRequest
 from pinfold.server.gate import allow_body
 from pinfold.server.streaming import while_connected
+from pinfold.server.unserved import refuse_unknown_input
 
 MAX_PAGE = 100
 
@@ -80,6 +81,7 @@ class CallContext:
 
 
 async def _call(request: Request) -> CallContext:
+    await refuse_unknown_input(request)
     return CallContext(request, request.app.state.plane, request.scope["caller"])
 
 

@@ -24,16 +24,16 @@ _REPEATED = {"run_command": {"wait", "logs"}}
 _parameters: dict[str, frozenset[str]] = {}
 
 
-async def refuse_unknown_input(connection: HTTPConnection) -> None:
-    """Runs before every route, and checks the calls to Vercel's."""
-    if not (isinstance(connection, Request) and _VERCELS_PATH.match(connection.scope["path"])):
+async def refuse_unknown_input(request: Request) -> None:
+    """Runs before every route that has a caller, and checks the calls to Vercel's."""
+    if not _VERCELS_PATH.match(request.scope["path"]):
         return
-    route: APIRoute = connection.scope["route"]
-    for name in connection.query_params:
+    route: APIRoute = request.scope["route"]
+    for name in request.query_params:
         if name not in _parameters_of(route) and not fields.is_private(name):
             raise InvalidRequestError(f"query: {fields.refusal_of(name)}.")
     streams_its_body = "requestBody" in (route.openapi_extra or {})
-    if not (route.body_field or streams_its_body) and (body := await connection.body()):
+    if not (route.body_field or streams_its_body) and (body := await request.body()):
         try:
             fields.Body.model_validate_json(body)
         except ValidationError as error:

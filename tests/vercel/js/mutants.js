@@ -24,7 +24,7 @@ const LIBRARIES = {
   http: withNode(http, "http:"),
   async http2(url, { method, headers, body }) {
     const { hostname, pathname, search } = new URL(url);
-    const session = http2.connect(`https://${hostname}:8443`).on("error", () => {});
+    const session = http2.connect(`https://${hostname}:9443`).on("error", () => {});
     try {
       const stream = session.request({ ":method": method, ":path": pathname + search, ...headers });
       return new Response(await text(stream.end(body)));

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import sqlalchemy as sa
@@ -26,6 +27,8 @@ class Rows(Generic[R]):
         self._insert = table.insert()
         self._update = table.update().where(table.c.id == sa.bindparam("row_id"))
         self._select = functools.cache(self._build_select)
+        self._probe = functools.cache(self._build_probe)
+        self._delete = functools.cache(self._build_delete)
 
     def first(self, **equal: object) -> R | None:
         found = self._records(self._select(*equal, limit=1), equal)
@@ -40,6 +43,14 @@ class Rows(Generic[R]):
         """Oldest first."""
         statement = self._select(*equal, limit=None)
         return self._records(statement.where(*conditions) if conditions else statement, equal)
+
+    def exists(self, **equal: object) -> bool:
+        """Say whether there is such a row, without the cost of its record."""
+        return self._connection.execute(self._probe(*equal), equal).first() is not None
+
+    def selected(self, statement: sa.Select[Any], **parameters: object) -> list[R]:
+        """Run a statement that the caller has built once, as a hot path should."""
+        return self._records(statement, parameters)
 
     def values(self, *columns: str, where: Condition | None = None) -> list[tuple[Any, ...]]:
         """The distinct values of some columns, without the cost of whole records."""
@@ -89,10 +100,20 @@ class Rows(Generic[R]):
         self._connection.execute(self._update, {**changes, "row_id": key})
 
     def delete(self, *conditions: Condition, **equal: object) -> None:
-        self._connection.execute(self._table.delete().filter_by(**equal).where(*conditions))
+        statement = self._delete(*equal)
+        self._connection.execute(statement.where(*conditions) if conditions else statement, equal)
+
+    def _equal(self, names: Iterable[str]) -> list[Condition]:
+        return [self.c[name] == sa.bindparam(name) for name in names]
+
+    def _build_probe(self, *names: str) -> sa.Select[Any]:
+        return sa.select(self.c.id).where(*self._equal(names)).limit(1)
+
+    def _build_delete(self, *names: str) -> sa.Delete:
+        return self._table.delete().where(*self._equal(names))
 
     def _build_select(self, *names: str, limit: int | None) -> sa.Select[Any]:
-        statement = self._table.select().where(*(self.c[n] == sa.bindparam(n) for n in names))
+        statement = self._table.select().where(*self._equal(names))
         return statement.limit(limit) if limit else statement.order_by(self.c.id)
 
     def _records(self, statement: sa.Select[Any], parameters: dict[str, object]) -> list[R]:
