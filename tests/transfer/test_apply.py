@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pinfold import ConflictError, InvalidRequestError
+from pinfold import ConflictError, InvalidRequestError, Sandbox
 from pinfold.workspace.transfer import render_outcome, render_summary
+from tests.support.server import eventually
 from tests.transfer.projects import LINES, Pane, as_it_travels, exactly, git, repository, write
 
 
@@ -170,3 +171,17 @@ def test_a_branch_takes_no_quirk_of_the_checkout_for_an_edit(start, root):
     pane.link.apply_to_branch(pane.changes(), "work")
     changed = git(root, "log", "--format=", "--numstat", "--summary", "main..work")
     assert changed == "1\t0\tin/dos\n1\t0\tin/run\n"
+
+
+def test_a_stop_in_the_middle_of_reading_the_changes_loses_none(transfer_client, state, root):
+    with Sandbox.create(client=transfer_client) as sandbox:
+        pane = Pane.start(sandbox, state, repository(root, {"a": "old\n"}))
+        pane.sh("echo new > a")
+        slow_once = '#!/bin/sh\nmkdir /tmp/asked 2>/dev/null && sleep 60\nexec /usr/bin/git "$@"\n'
+        sandbox.files.write("/usr/local/bin/git", slow_once, mode=0o755, sudo=True)
+        with ThreadPoolExecutor() as pool:
+            applying = pool.submit(pane.apply)
+            eventually(lambda: sandbox.files.exists("/tmp/asked"))
+            Sandbox.get(sandbox.name, client=transfer_client).stop()
+            assert applying.result().result == "applied"
+    assert (root / "a").read_text() == "new\n"

@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pinfold.model.errors import NotFoundError
+from pinfold.model.errors import NotFoundError, SandboxStoppedError
 from pinfold.sdk.sync_sandbox import Sandbox
 from pinfold.workspace.transfer import applying, branching, journal, syncing
 from pinfold.workspace.transfer.changes import choose, find_changes
@@ -55,7 +55,11 @@ class Link:
     def changes(self, sandbox: Sandbox, *, progress: Progress = no_progress) -> Changes:
         """Fetch what differs from the marker. The result is false if nothing does."""
         with self._opened() as context:
-            return find_changes(context, Remote(sandbox, context.record), progress)
+            remote = Remote(sandbox, context.record)
+            # An idle pane or run may stop at any moment. This only reads, and resumes it.
+            with suppress(SandboxStoppedError):
+                return find_changes(context, remote, progress)
+            return find_changes(context, remote, progress)
 
     def has_unapplied(self, sandbox: Sandbox) -> bool:
         """Whether deleting the sandbox would lose work that is neither here nor on a branch."""
