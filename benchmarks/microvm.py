@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.installation import Installation, installation
 from benchmarks.rows import AnyRow, SizeRow
 from benchmarks.timing import Stopwatch, compare, until_idle
-from pinfold.control.configuration import default_config
+from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.settings import Settings
 from pinfold.host.engines.microvm.cache import Cache
 from pinfold.host.engines.microvm.disks import image_directory

@@ -19,9 +19,9 @@ from pathlib import Path
 from benchmarks.installation import Installation
 from benchmarks.rows import RateRow, Row
 from benchmarks.timing import Stopwatch, compare
-from pinfold.control.surroundings import save_surroundings
+from pinfold.control.network.host_network import save_host_network
 from pinfold.host.network import Limits
-from pinfold.model.network import Surroundings
+from pinfold.model.network import HostNetwork
 from tests.support.network import PUBLIC, RESOLVER, Internet, Namespace
 
 Runner = Callable[..., str]
@@ -128,7 +128,7 @@ def _moved_inside(home: Path, internet: Internet) -> Iterator[Installation]:
     server = [sys.executable, "-m", "pinfold", "server"]
     run = partial(subprocess.check_output, env={**os.environ, "PINFOLD_HOME": str(home)})
     run([*server, "stop"])
-    save_surroundings(home, Surroundings(extra_cas=(internet.ca.pem,)))
+    save_host_network(home, HostNetwork(extra_cas=(internet.ca.pem,)))
     with (home / "config.toml").open("a") as config:
         config.write(f'\n[network]\nresolvers = ["{RESOLVER}"]\n')
     try:

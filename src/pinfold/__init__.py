@@ -101,32 +101,32 @@ __all__ = [
 
 _MODULES = (
     "pinfold.model.errors",
-    "pinfold.sdk.client",
+    "pinfold.sdk.transport.client",
     "pinfold.sdk.records",
-    "pinfold.sdk.results",
-    "pinfold.sdk.commands",
-    "pinfold.sdk.files",
-    "pinfold.sdk.sandbox",
-    "pinfold.sdk.sync_sandbox",
-    "pinfold.sdk.images",
-    "pinfold.sdk.drive_records",
-    "pinfold.sdk.drives",
-    "pinfold.sdk.mounts",
-    "pinfold.sdk.snapshots",
-    "pinfold.sdk.storage",
-    "pinfold.sdk.network",
-    "pinfold.sdk.policy",
-    "pinfold.sdk.ports",
-    "pinfold.sdk.secrets",
-    "pinfold.sdk.starting_files",
-    "pinfold.sdk.users",
-    "pinfold.sdk.groups",
-    "pinfold.sdk.terminal",
-    "pinfold.sdk.terminals",
-    "pinfold.sdk.tokens",
-    "pinfold.sdk.engines",
-    "pinfold.sdk.events",
-    "pinfold.sdk.audit",
+    "pinfold.sdk.commands.results",
+    "pinfold.sdk.commands.command",
+    "pinfold.sdk.files.files",
+    "pinfold.sdk.sandbox.sandbox",
+    "pinfold.sdk.sandbox.sync",
+    "pinfold.sdk.storage.images",
+    "pinfold.sdk.storage.drive_records",
+    "pinfold.sdk.storage.drives",
+    "pinfold.sdk.storage.mounts",
+    "pinfold.sdk.storage.snapshots",
+    "pinfold.sdk.storage.usage",
+    "pinfold.sdk.network.network",
+    "pinfold.sdk.network.policy",
+    "pinfold.sdk.network.ports",
+    "pinfold.sdk.network.secrets",
+    "pinfold.sdk.sandbox.sources",
+    "pinfold.sdk.accounts.users",
+    "pinfold.sdk.accounts.groups",
+    "pinfold.sdk.terminals.terminal",
+    "pinfold.sdk.terminals.terminals",
+    "pinfold.sdk.admin.tokens",
+    "pinfold.sdk.admin.engines",
+    "pinfold.sdk.admin.events",
+    "pinfold.sdk.admin.audit",
 )
 
 if TYPE_CHECKING:
@@ -144,22 +144,14 @@ if TYPE_CHECKING:
         TooLargeError,
         UnavailableError,
     )
-    from pinfold.sdk.audit import AsyncAudit, Audit, AuditEntry
-    from pinfold.sdk.client import Client
-    from pinfold.sdk.commands import AsyncCommand, AsyncOutput, Command, Output
-    from pinfold.sdk.drive_records import DriveChange, DriveDiff, DriveInfo, DriveVersion
-    from pinfold.sdk.drives import AsyncDrive, Drive
-    from pinfold.sdk.engines import AsyncEngines, EngineInfo, Engines
-    from pinfold.sdk.events import AsyncEvents, Event, Events, LimitWarning
-    from pinfold.sdk.files import AsyncFiles, FileInfo, Files
-    from pinfold.sdk.groups import AsyncGroups, GroupInfo, Groups
-    from pinfold.sdk.images import AsyncImages, ImageInfo, Images
-    from pinfold.sdk.mounts import Mount
-    from pinfold.sdk.network import AsyncNetwork, ConnectionInfo, Network, NetworkSuggestion
-    from pinfold.sdk.policy import NetworkPolicy
-    from pinfold.sdk.ports import LocalAddress
-    from pinfold.sdk.records import CommandInfo, Reason, SandboxInfo, SessionInfo
-    from pinfold.sdk.results import (
+    from pinfold.sdk.accounts.groups import AsyncGroups, GroupInfo, Groups
+    from pinfold.sdk.accounts.users import AsyncUsers, UserInfo, Users
+    from pinfold.sdk.admin.audit import AsyncAudit, Audit, AuditEntry
+    from pinfold.sdk.admin.engines import AsyncEngines, EngineInfo, Engines
+    from pinfold.sdk.admin.events import AsyncEvents, Event, Events, LimitWarning
+    from pinfold.sdk.admin.tokens import AsyncTokens, NewToken, TokenInfo, Tokens
+    from pinfold.sdk.commands.command import AsyncCommand, AsyncOutput, Command, Output
+    from pinfold.sdk.commands.results import (
         Chunk,
         CommandFailedError,
         CommandInterruptedError,
@@ -167,11 +159,21 @@ if TYPE_CHECKING:
         OutputLimitError,
         Result,
     )
-    from pinfold.sdk.sandbox import AsyncSandbox
-    from pinfold.sdk.secrets import Secret
-    from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot, SnapshotInfo
-    from pinfold.sdk.starting_files import GitSource, TarballSource
-    from pinfold.sdk.storage import (
+    from pinfold.sdk.files.files import AsyncFiles, FileInfo, Files
+    from pinfold.sdk.network.network import AsyncNetwork, ConnectionInfo, Network, NetworkSuggestion
+    from pinfold.sdk.network.policy import NetworkPolicy
+    from pinfold.sdk.network.ports import LocalAddress
+    from pinfold.sdk.network.secrets import Secret
+    from pinfold.sdk.records import CommandInfo, Reason, SandboxInfo, SessionInfo
+    from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+    from pinfold.sdk.sandbox.sources import GitSource, TarballSource
+    from pinfold.sdk.sandbox.sync import Sandbox
+    from pinfold.sdk.storage.drive_records import DriveChange, DriveDiff, DriveInfo, DriveVersion
+    from pinfold.sdk.storage.drives import AsyncDrive, Drive
+    from pinfold.sdk.storage.images import AsyncImages, ImageInfo, Images
+    from pinfold.sdk.storage.mounts import Mount
+    from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot, SnapshotInfo
+    from pinfold.sdk.storage.usage import (
         AsyncStorage,
         Garbage,
         ItemUsage,
@@ -179,11 +181,9 @@ if TYPE_CHECKING:
         Storage,
         StorageUsage,
     )
-    from pinfold.sdk.sync_sandbox import Sandbox
-    from pinfold.sdk.terminal import AsyncTerminal, Terminal, TerminalInfo
-    from pinfold.sdk.terminals import AsyncTerminals, Terminals
-    from pinfold.sdk.tokens import AsyncTokens, NewToken, TokenInfo, Tokens
-    from pinfold.sdk.users import AsyncUsers, UserInfo, Users
+    from pinfold.sdk.terminals.terminal import AsyncTerminal, Terminal, TerminalInfo
+    from pinfold.sdk.terminals.terminals import AsyncTerminals, Terminals
+    from pinfold.sdk.transport.client import Client
 else:
 
     def __getattr__(name: str) -> object:

@@ -9,7 +9,8 @@ from unittest import mock
 
 import yaml
 
-from pinfold.agent import Approvals, skills
+from pinfold.agent import Approvals
+from pinfold.agent.prompts import skills
 from pinfold.cli.environment import gather_env
 from pinfold.control.settings import Settings, load_settings
 from pinfold.panes.project import load_project

@@ -73,7 +73,7 @@ def node_modules(sample, tmp_path):
     """Comes before `online`, inside which npm would reach no registry."""
     if "vercel clients" not in sample.givens:
         return None
-    return with_packages(ROOT / "tests/vercel/js", tmp_path / "js") / "node_modules"
+    return with_packages(ROOT / "tests/system/vercel/js", tmp_path / "js") / "node_modules"
 
 
 @pytest.mark.container_only("the samples name no engine, and emulation is too slow for them")

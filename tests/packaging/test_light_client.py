@@ -19,7 +19,7 @@ def test_every_command_has_its_help():
 
 
 def test_every_module_of_the_client_imports():
-    assert "pinfold.sdk.forwarder" in run(*PINFOLD, "--every-module").split()
+    assert "pinfold.sdk.network.forwarder" in run(*PINFOLD, "--every-module").split()
 
 
 @pytest.mark.slow

@@ -3,9 +3,9 @@
 import contextlib
 from dataclasses import replace
 
-from pinfold.control.home import prepare_home
-from pinfold.control.surroundings import save_surroundings
-from pinfold.model.network import Surroundings
+from pinfold.admin.home import prepare_home
+from pinfold.control.network.host_network import save_host_network
+from pinfold.model.network import HostNetwork
 from tests.support.network import RESOLVER, Internet
 from tests.support.server import Server
 
@@ -24,8 +24,8 @@ def online_server(config="", *, internet=None, **surroundings):
         server.internet = internet
         try:
             prepare_home(server.home)
-            found = replace(Surroundings(**surroundings), extra_cas=(internet.ca.pem,))
-            save_surroundings(server.home, found)
+            found = replace(HostNetwork(**surroundings), extra_cas=(internet.ca.pem,))
+            save_host_network(server.home, found)
             with internet.host.entered():
                 server.start().add_tiny_image()
             yield server

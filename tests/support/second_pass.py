@@ -11,18 +11,18 @@ from tests.support.api import Api
 from tests.support.server import Server, scaled
 
 CONTAINER_ONLY = {
-    "tests/api/test_fuzzing.py::*": "its server allows containers alone",
-    "tests/panes/test_real_agents.py::*": "emulation is too slow for them",
-    "tests/vercel/test_examples.py::test_chromium*": "emulated, it overruns the example's timeout",
+    "tests/system/api/test_fuzzing.py::*": "its server allows containers alone",
+    "tests/system/panes/test_real_agents.py::*": "emulation is too slow for them",
+    "tests/system/vercel/test_examples.py::test_chromium*": "emulated, it overruns its timeout",
     # These are variants of tests that the pass has anyway, and differ in nothing that a VM sees.
-    "tests/sdk/*[[]async*": "the async client sends what the sync one does",
-    "tests/sdk/*[[]ASYNC*": "the async client sends what the sync one does",
-    "tests/state/test_[kmr]*[[]directory*": "kills, the model and recovery have btrfs",
-    "tests/transfer/test_round_trip.py::*[[][123]?]": "ten seeds are enough",
+    "tests/system/sdk/*[[]async*": "the async client sends what the sync one does",
+    "tests/system/sdk/*[[]ASYNC*": "the async client sends what the sync one does",
+    "tests/system/state/test_[kmr]*[[]directory*": "kills, the model and recovery have btrfs",
+    "tests/system/transfer/test_round_trip.py::*[[][123]?]": "ten seeds are enough",
 }
 """Like the marker, by a pattern of the test's id."""
 
-_NAMES_ITS_ENGINES = "tests/engines/"
+_NAMES_ITS_ENGINES = "tests/system/engines/"
 _TIMEOUT_S = 1200
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import pinfold
 from tests.support.server import TINY, Server
+from tests.system.users.test_read_only import assert_only_reads, work_together
 from tests.upgrade import releases
-from tests.users.test_read_only import assert_only_reads, work_together
 
 
 @pytest.mark.slow

@@ -17,14 +17,14 @@ _TOOLS = {
     "mke2fs": "e2fsprogs",
 }
 _TESTS = [
-    "tests/sandbox/test_limits.py",
-    "tests/sandbox/test_isolation.py",
-    "tests/sandbox/test_commands.py::test_a_timeout_kills_everything_and_keeps_the_output",
-    "tests/sandbox/test_commands.py::test_a_finished_commands_daemons_can_be_killed",
-    "tests/users/test_limits.py",
-    "tests/users/test_boundary.py::test_a_read_only_member_reads_all_and_changes_nothing",
-    "tests/load/test_admission.py",
-    "tests/load/test_hogs.py",
+    "tests/system/sandbox/test_limits.py",
+    "tests/system/sandbox/test_isolation.py",
+    "tests/system/sandbox/test_commands.py::test_a_timeout_kills_everything_and_keeps_the_output",
+    "tests/system/sandbox/test_commands.py::test_a_finished_commands_daemons_can_be_killed",
+    "tests/system/users/test_limits.py",
+    "tests/system/users/test_boundary.py::test_a_read_only_member_reads_all_and_changes_nothing",
+    "tests/system/load/test_admission.py",
+    "tests/system/load/test_hogs.py",
     "tests/vm/under_systemd.py",
 ]
 # These move hundreds of megabytes, or need a built-in image.

@@ -10,8 +10,8 @@ from pinfold.model.errors import InvalidRequestError
 
 try:
     from pinfold.agent.approvals import Approvals
-    from pinfold.agent.run import Report, Run
-    from pinfold.agent.settings import Settings
+    from pinfold.agent.runs.run import Report, Run
+    from pinfold.agent.runs.settings import Settings
 except ModuleNotFoundError as error:
     from pinfold.model.extras import how_to_install
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli.outcome import UsageError
-from pinfold.sdk.archives import Archive
+from pinfold.sdk.storage.archives import Archive
 
 Destination = Annotated[
     str, typer.Argument(metavar="FILE", help="Where to write the archive, or - for stdout.")

@@ -13,7 +13,7 @@ from pinfold.cli.display import complain
 from pinfold.cli.outcome import BROKEN_PIPE
 from pinfold.cli.terminal.watching import Watcher
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.commands import SIGKILL, Command, Output
+from pinfold.sdk.commands.command import SIGKILL, Command, Output
 from pinfold.sdk.records import CommandInfo
 
 GRACE_SECONDS = 5.0

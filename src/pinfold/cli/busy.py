@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pinfold.cli.display import complain
 from pinfold.model.errors import CapacityError
-from pinfold.sdk.client import Client
+from pinfold.sdk.transport.client import Client
 
 _LASTING = ("at_capacity", "quota_exceeded")
 

@@ -2,7 +2,7 @@
 
 from pinfold.cli.busy import mention_waits
 from pinfold.model.home import current_home, find_server
-from pinfold.sdk.client import Client
+from pinfold.sdk.transport.client import Client
 
 
 def connect() -> Client:

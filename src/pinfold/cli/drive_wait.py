@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pinfold.cli.display import complain
 from pinfold.model.errors import ConflictError
-from pinfold.sdk.drive_wait import DriveWait
+from pinfold.sdk.storage.drive_wait import DriveWait
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pinfold.cli.display import complain
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.units import format_size
-from pinfold.sdk.client import Client
-from pinfold.sdk.drives import Drive
-from pinfold.sdk.mounts import Mount
 from pinfold.sdk.records import Reason
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.storage.drives import Drive
+from pinfold.sdk.storage.mounts import Mount
+from pinfold.sdk.transport.client import Client
 
 _EXPECTED = ("stopped", "snapshot", "timeout")
 _NEARLY_FULL = 0.95

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli.display import complain, progress
-from pinfold.sdk.client import Client
+from pinfold.sdk.transport.client import Client
 
 
 class EngineName(enum.StrEnum):
@@ -25,7 +25,7 @@ def prepare_engine(engine: str | None, image: str | None, client: Client) -> Non
     """The server would do this by itself, but with nothing to show for a minute or two."""
     if engine != EngineName.microvm:
         return
-    from pinfold.sdk.engines import Engines
+    from pinfold.sdk.admin.engines import Engines
 
     with ExitStack() as stack:
         shown: list[Callable[[str], None]] = []

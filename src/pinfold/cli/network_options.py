@@ -10,8 +10,8 @@ from pinfold.cli.outcome import UsageError
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.presets import PRESETS
 from pinfold.model.text_files import bad_line, read_text
-from pinfold.sdk.network import is_cidr
-from pinfold.sdk.policy import NetworkPolicy, combined
+from pinfold.sdk.network.network import is_cidr
+from pinfold.sdk.network.policy import NetworkPolicy, combined
 
 Allow = Annotated[
     list[str] | None,

@@ -4,11 +4,11 @@ from pinfold.cli import stdio
 from pinfold.cli.attached import catching_signals, stand_in
 from pinfold.cli.connect import connect
 from pinfold.cli.environment import gather_env
-from pinfold.sdk.backends.blocking import finish
-from pinfold.sdk.commands import Output
-from pinfold.sdk.facade import blocking_api, entered_as
-from pinfold.sdk.link import SandboxLink
-from pinfold.sdk.runner import CommandRunner
+from pinfold.sdk.commands.command import Output
+from pinfold.sdk.sandbox.runner import CommandRunner
+from pinfold.sdk.session import SandboxLink
+from pinfold.sdk.transport.backends.blocking import finish
+from pinfold.sdk.transport.facade import blocking_api, entered_as
 
 
 def plain_exec(
@@ -41,8 +41,8 @@ def _link_to(name: str) -> SandboxLink:
     link = finish(SandboxLink.find(blocking_api(connect()), name))
     if link.info.status != "running":
         from pinfold.cli.endings import mention_ending
-        from pinfold.sdk.sandbox import AsyncSandbox
-        from pinfold.sdk.sync_sandbox import Sandbox
+        from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+        from pinfold.sdk.sandbox.sync import Sandbox
 
         mention_ending(Sandbox(AsyncSandbox(link)))
     return link

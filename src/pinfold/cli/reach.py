@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from pinfold.cli.display import complain
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.network import NetworkSuggestion, is_cidr
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.network.network import NetworkSuggestion, is_cidr
+from pinfold.sdk.sandbox.sync import Sandbox
 
 _MOST_MENTIONED = 8
 

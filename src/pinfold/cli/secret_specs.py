@@ -7,7 +7,7 @@ from pinfold.cli.outcome import UsageError
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.presets import PROVIDERS
 from pinfold.model.text_files import read_text
-from pinfold.sdk.secrets import DEFAULT_GIT_USERNAME, Secret
+from pinfold.sdk.network.secrets import DEFAULT_GIT_USERNAME, Secret
 
 _GIT = r"git:https://(?:(?P<username>[^:/@]+)@)?(?P<place>.+)"
 _HEADER = r"(?P<domain>[^:/]+)(?P<path>/.*)?:(?P<name>[^:/]+)"

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli.outcome import UsageError
-from pinfold.sdk.starting_files import GitSource, TarballSource
+from pinfold.sdk.sandbox.sources import GitSource, TarballSource
 
 Git = Annotated[
     str | None,

@@ -8,8 +8,8 @@ import typer
 from pinfold.cli import options
 from pinfold.cli.completion import known
 from pinfold.cli.outcome import UsageError
-from pinfold.sdk.mounts import Mount
-from pinfold.sdk.settings import SnapshotCount
+from pinfold.sdk.sandbox.options import SnapshotCount
+from pinfold.sdk.storage.mounts import Mount
 
 _MOUNT = (
     r"(?P<drive>[^:@/]+)(?:@(?P<version>[0-9]{1,10}))?:(?P<path>/[^:]*)"

@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 
 from pinfold.cli.display import complain
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.api import CONNECTION_LOST, NO_ANSWER
-from pinfold.sdk.client import Client
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.transport.api import CONNECTION_LOST, NO_ANSWER
+from pinfold.sdk.transport.client import Client
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from pinfold.model.errors import PinfoldError
 from pinfold.model.work import PANE_TAG, may_hold_work, run_id_of
-from pinfold.sdk.client import Client
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.transport.client import Client
 
 _CODE = "unapplied_work"
 

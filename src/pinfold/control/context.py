@@ -4,21 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from pinfold.control.arrivals import Arrivals
 from pinfold.control.catalog import Catalog, Tables
+from pinfold.control.commands.fairness import Fairness
 from pinfold.control.concurrency import Background, KeyedLocks
-from pinfold.control.fairness import Fairness
 from pinfold.control.monitoring.events import Events
 from pinfold.control.monitoring.notices import News
-from pinfold.control.previews import Previews
-from pinfold.control.reclaim import Reclaimer
+from pinfold.control.network.previews import Previews
+from pinfold.control.sandboxes.pending import Arrivals
+from pinfold.control.sessions.teardown import Teardown
 from pinfold.control.settings import Settings
-from pinfold.control.teardown import Teardown
+from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.vault import Vault
 from pinfold.host.engines.contract import Instance
 from pinfold.host.machine import Host
 from pinfold.model.errors import StorageFullError
-from pinfold.model.network import Surroundings
+from pinfold.model.network import HostNetwork
 from pinfold.model.units import format_size
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Context:
     background: Background
     teardown: Teardown
     vault: Vault
-    surroundings: Surroundings
+    surroundings: HostNetwork
     previews: Previews
     sandbox_locks: KeyedLocks = field(default_factory=KeyedLocks)
     """By project and name. Held for every change to a sandbox or its session."""

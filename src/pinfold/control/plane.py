@@ -8,48 +8,48 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from pinfold.control.activity import Activity
-from pinfold.control.backup.hatch import serve_backups
-from pinfold.control.booting import Booting
+from pinfold.control.auth.tokens import Tokens
 from pinfold.control.catalog import Catalog
 from pinfold.control.clock import Clock
+from pinfold.control.commands.followers import Followers
+from pinfold.control.commands.history import CommandHistory
+from pinfold.control.commands.terminals import Terminals
 from pinfold.control.concurrency import Background
 from pinfold.control.context import Context
-from pinfold.control.creation import Creation
-from pinfold.control.drives import Drives
-from pinfold.control.egress import Egress
-from pinfold.control.endings import Endings
-from pinfold.control.engines import Engines
-from pinfold.control.followers import Followers
-from pinfold.control.history import CommandHistory
-from pinfold.control.images import Images
+from pinfold.control.monitoring.activity import Activity
 from pinfold.control.monitoring.audit import AuditLog
 from pinfold.control.monitoring.health import Health
 from pinfold.control.monitoring.limits import Limits
 from pinfold.control.monitoring.stray_output import keep_short
-from pinfold.control.mounts import Mounts
-from pinfold.control.policies import Policies
-from pinfold.control.previews import Previews
-from pinfold.control.reclaim import Reclaimer
-from pinfold.control.retention import Retention
-from pinfold.control.sandboxes import Sandboxes
-from pinfold.control.sessions import Sessions
+from pinfold.control.network.egress import Egress
+from pinfold.control.network.host_network import load_host_network
+from pinfold.control.network.policies import Policies
+from pinfold.control.network.previews import Previews
+from pinfold.control.sandboxes.creation import Creation
+from pinfold.control.sandboxes.service import Sandboxes
+from pinfold.control.sessions.boot import Booting
+from pinfold.control.sessions.engines import Engines
+from pinfold.control.sessions.registry import Sessions
+from pinfold.control.sessions.stop import Endings
+from pinfold.control.sessions.supervisor import Supervisor, timed_out
+from pinfold.control.sessions.teardown import Teardown
 from pinfold.control.settings import Settings
-from pinfold.control.snapshots import Snapshots
-from pinfold.control.supervisor import Supervisor, timed_out
-from pinfold.control.surroundings import load_surroundings
-from pinfold.control.teardown import Teardown
-from pinfold.control.terminals import Terminals
-from pinfold.control.tokens import Tokens
-from pinfold.control.transfers import Transfers
-from pinfold.control.usage import Census, Usage, measure_usage, take_census
+from pinfold.control.storage.backup_source import ServedSource
+from pinfold.control.storage.drives import Drives
+from pinfold.control.storage.export import Transfers
+from pinfold.control.storage.images import Images
+from pinfold.control.storage.mounts import Mounts
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.control.storage.retention import Retention
+from pinfold.control.storage.snapshots import Snapshots
+from pinfold.control.storage.usage import Census, Usage, measure_usage, take_census
 from pinfold.control.vault import Vault
 from pinfold.host.cgroups.envelope import CapacityOptions
 from pinfold.host.engines.microvm.engine import MicrovmOptions
 from pinfold.host.machine import Host, HostOptions
 from pinfold.host.network import NetworkOptions
 from pinfold.model.errors import PinfoldError
-from pinfold.model.network import Surroundings
+from pinfold.model.network import HostNetwork
 from pinfold.model.records import Reason, Session
 from pinfold.model.storage import Room
 
@@ -76,6 +76,7 @@ class ControlPlane:
         self.followers = Followers()
         self.egress = Egress(context, home)
         self.policies = Policies(context, self.egress, self.images)
+        self.backup_source = ServedSource(home, context)
         self._context = context
         self._history = CommandHistory(context.catalog, home / "output")
         self._mounts = Mounts(context, self.drives)
@@ -118,7 +119,7 @@ class ControlPlane:
     async def open(cls, home: Path, settings: Settings) -> AsyncIterator["ControlPlane"]:
         """The caller holds the home's lock. Sandboxes keep running after the block."""
         async with contextlib.AsyncExitStack() as stack:
-            found, vault = load_surroundings(home), Vault(home)
+            found, vault = load_host_network(home), Vault(home)
             catalog = Catalog(home / "catalog", vault, settings)
             stack.callback(catalog.close)
             audit = await stack.enter_async_context(AuditLog.open(home / "logs" / "audit.db"))
@@ -138,7 +139,6 @@ class ControlPlane:
             background.start(plane.admission.patrol(plane._supervisor.end))
             background.start(plane.activity.patrol())
             background.start(plane.tokens.patrol())
-            background.start(serve_backups(home, plane._context))
             background.start(plane.retention.collect_regularly())
             background.start(plane._history.sweep())
             background.start(plane._history.patrol(plane.limits.growth))
@@ -212,7 +212,7 @@ class ControlPlane:
             self._supervisor.end(session, reason, failed=failed)
 
 
-def _host_options(settings: Settings, found: Surroundings) -> HostOptions:
+def _host_options(settings: Settings, found: HostNetwork) -> HostOptions:
     return HostOptions(
         storage_driver=settings.storage.driver,
         reserve_bytes=settings.storage.reserve,

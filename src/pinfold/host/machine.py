@@ -15,7 +15,7 @@ from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.cgroups.killer import HogKiller
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
-from pinfold.host.engines.contract import Attachment, Instance, Plan, Shell
+from pinfold.host.engines.contract import Attachment, EmptyContainer, Instance, Plan
 from pinfold.host.engines.microvm.disks import volume_limit
 from pinfold.host.engines.microvm.engine import MicrovmEngine, MicrovmOptions
 from pinfold.host.guest.files import Files
@@ -135,7 +135,7 @@ class Host:
         """For the volume of a session whose own files may take `disk_bytes`."""
         return volume_limit(disk_bytes) if engine == "microvm" else disk_bytes
 
-    async def boot_shell(self, name: str) -> Shell:
+    async def boot_shell(self, name: str) -> EmptyContainer:
         """The part of a container's boot that needs no image and no volume."""
         return await self._connected(name, await self._containers.boot_shell(name))
 
@@ -148,7 +148,7 @@ class Host:
         engine: EngineName,
         resources: Resources,
         mounts: Sequence[Mount] = (),
-        shell: Shell | None = None,
+        shell: EmptyContainer | None = None,
     ) -> Instance:
         """A blank instance, whose network leads nowhere until it is configured.
 

@@ -86,7 +86,7 @@ class Exit(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class FileEntry:
     """A file, directory or link. A regular file with a `target` is a hard link."""
 
     name: str
@@ -105,12 +105,12 @@ class Entry:
         return stat.S_ISREG(self.mode) and not self.target
 
 
-TreePiece = Entry | bytes
+TreePiece = FileEntry | bytes
 """A tree streams as entries, each regular file's followed by exactly its `size` in bytes."""
 
 
 @dataclass(frozen=True, slots=True)
-class Furnishings:
+class EtcFiles:
     """What the server puts among a sandbox's files each time that it starts."""
 
     files: Mapping[str, str]

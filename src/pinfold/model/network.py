@@ -111,7 +111,7 @@ class Mirror:
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class HostNetwork:
     """What `pinfold setup` found out about the network that the machine is in."""
 
     mirrors: tuple[Mirror, ...] = ()

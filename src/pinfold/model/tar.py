@@ -15,7 +15,7 @@ import zlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
 from pinfold.model.errors import InvalidRequestError, TooLargeError
-from pinfold.model.execution import Entry, TreePiece
+from pinfold.model.execution import FileEntry, TreePiece
 from pinfold.model.streams import ChunkReader
 from pinfold.model.units import GIB, KIB, format_size
 
@@ -79,7 +79,7 @@ async def write_archive(pieces: AsyncGenerator[TreePiece]) -> AsyncGenerator[byt
     yield bytes(batch) + bytes(padding + 2 * _BLOCK)
 
 
-def _header(entry: Entry) -> bytes | None:
+def _header(entry: FileEntry) -> bytes | None:
     info = tarfile.TarInfo(entry.name)
     info.mode, info.uid, info.gid = stat.S_IMODE(entry.mode), entry.uid, entry.gid
     info.mtime = entry.mtime_ns // 10**9
@@ -130,7 +130,7 @@ async def _expanded(body: AsyncIterable[bytes], max_bytes: int) -> AsyncIterator
             received += len(data)
 
 
-async def _next_entry(reader: ChunkReader) -> Entry | None:
+async def _next_entry(reader: ChunkReader) -> FileEntry | None:
     extra: dict[str, str] = {}
     for _ in range(8):
         if not any(block := await reader.read(_BLOCK)):
@@ -163,7 +163,7 @@ def _pax_records(content: bytes) -> dict[str, str]:
     return records
 
 
-def _entry(info: tarfile.TarInfo, extra: dict[str, str]) -> Entry:
+def _entry(info: tarfile.TarInfo, extra: dict[str, str]) -> FileEntry:
     """The name of the archive's own top directory comes out empty."""
     spelled = extra.get("path", info.name)
     name, kind = _relative(spelled), _TYPES.get(info.type)
@@ -182,7 +182,7 @@ def _entry(info: tarfile.TarInfo, extra: dict[str, str]) -> Entry:
     if size < 0 or not (name or info.isdir()) or ((info.islnk() or info.issym()) and not target):
         raise _damaged(f"the entry {spelled!r} makes no sense")
     mode = kind | info.mode & 0o7777
-    return Entry(name, mode, size, mtime_ns, target, keep_mode=KEEP_MODE_HEADER in extra)
+    return FileEntry(name, mode, size, mtime_ns, target, keep_mode=KEEP_MODE_HEADER in extra)
 
 
 def _relative(name: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from pinfold.model.errors import PinfoldError
-from pinfold.panes import errands
+from pinfold.panes import setup_commands
 from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.pane import Pane, Status
 from pinfold.workspace.transfer import Changes
@@ -19,7 +19,7 @@ class Entrant:
     pane: Pane
     status: Status | None = None
     changes: Changes | None = None
-    test: errands.Ran | None = None
+    test: setup_commands.Ran | None = None
     error: str | None = None
 
 
@@ -34,7 +34,7 @@ def compare(panes: Sequence[Pane], test: str | None, timeout: timedelta) -> list
             entrant.changes = pane.link().changes(pane.awake())
             if test:
                 sandbox = pane.awake(timeout)
-                entrant.test = errands.run(sandbox, test, cwd=WORKSPACE, timeout=timeout)
+                entrant.test = setup_commands.run(sandbox, test, cwd=WORKSPACE, timeout=timeout)
         except PinfoldError as error:
             entrant.error = error.message
         return entrant

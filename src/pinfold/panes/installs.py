@@ -3,13 +3,13 @@
 from contextlib import suppress
 
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.panes import errands
+from pinfold.panes import setup_commands
 from pinfold.panes.agents import PREFIX, Agent
 from pinfold.panes.state import State, digest
-from pinfold.sdk.client import Client
-from pinfold.sdk.drives import Drive
-from pinfold.sdk.mounts import Mount
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.storage.drives import Drive
+from pinfold.sdk.storage.mounts import Mount
+from pinfold.sdk.transport.client import Client
 
 ON_PATH = f'export PATH="{PREFIX}/bin:$PATH"'
 
@@ -21,7 +21,7 @@ def drive_name(agent: Agent, image: str | None) -> str:
 
 
 def installed(
-    state: State, client: Client, agent: Agent, image: str | None, say: errands.Say
+    state: State, client: Client, agent: Agent, image: str | None, say: setup_commands.Say
 ) -> dict[str, Mount]:
     """The mounts that give a sandbox the agent."""
     if not agent.install:
@@ -44,23 +44,23 @@ def _exists(name: str, client: Client) -> bool:
 
 def _install(client: Client, agent: Agent, image: str | None, name: str) -> None:
     """On a draft, which gets the name only once it works. No repository or key is near it."""
-    helper = errands.helper_name("install")
+    helper = setup_commands.helper_name("install")
     draft = Drive.get_or_create(helper, idle_expiration="1d", client=client)
     try:
         with Sandbox.create(
             helper,
             image=image,
             mounts={PREFIX: draft},
-            network=errands.reaching([*agent.allow]),
+            network=setup_commands.reaching([*agent.allow]),
             env={"PREFIX": PREFIX, "NPM_CONFIG_PREFIX": PREFIX},
-            timeout=errands.HELPER_TIMEOUT,
+            timeout=setup_commands.HELPER_TIMEOUT,
             persistent=False,
             client=client,
         ) as sandbox:
             for script in filter(None, (agent.install, agent.version)):
-                ran = errands.run(sandbox, f"set -e; {ON_PATH}\n{script}")
+                ran = setup_commands.run(sandbox, f"set -e; {ON_PATH}\n{script}")
                 what = f"The install of {agent.name}"
-                errands.require_success(sandbox, ran, what, code="agent_install_failed")
+                setup_commands.require_success(sandbox, ran, what, code="agent_install_failed")
         try:
             draft.fork(name, version=1)
         except PinfoldError:

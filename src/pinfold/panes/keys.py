@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.presets import PROVIDERS
-from pinfold.sdk.secrets import Secret
+from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.values import Json
 
 PLACEHOLDER = "pinfold-adds-the-real-key"

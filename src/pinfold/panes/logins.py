@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.panes import errands, installs
+from pinfold.panes import installs, setup_commands
 from pinfold.panes.agents import Agent
 from pinfold.panes.project import Project
 from pinfold.panes.state import State, digest
-from pinfold.sdk.client import Client
-from pinfold.sdk.policy import NetworkPolicy
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.network.policy import NetworkPolicy
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.transport.client import Client
 
 
 class Login:
@@ -34,17 +34,17 @@ class Login:
         self._state.remove("logins", self._key)
 
     @contextmanager
-    def booth(self, client: Client, say: errands.Say) -> Iterator[tuple[Sandbox, list[str]]]:
+    def booth(self, client: Client, say: setup_commands.Say) -> Iterator[tuple[Sandbox, list[str]]]:
         """A sandbox to log in at, and the command for that."""
         agent = self._agent
         if not (agent.login and agent.login_files):
             raise InvalidRequestError(f"The agent {agent.name} has no login.")
         with Sandbox.create(
-            errands.helper_name("login"),
+            setup_commands.helper_name("login"),
             image=self._image,
             mounts=installs.installed(self._state, client, agent, self._image, say),
             network=NetworkPolicy(domains=[*agent.login_hosts, *agent.allow]),
-            timeout=errands.ERRAND_TIMEOUT,
+            timeout=setup_commands.ERRAND_TIMEOUT,
             persistent=False,
             client=client,
         ) as sandbox:

@@ -9,10 +9,10 @@ from typing import Literal
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.work import PANE_TAG, UNFINISHED_PANE_TAG
 from pinfold.panes.state import State
-from pinfold.sdk.client import Client
-from pinfold.sdk.sync_sandbox import Sandbox
-from pinfold.sdk.terminal import Terminal
-from pinfold.sdk.tokens import Tokens
+from pinfold.sdk.admin.tokens import Tokens
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.terminals.terminal import Terminal
+from pinfold.sdk.transport.client import Client
 from pinfold.workspace.transfer import Link, unapplied
 
 TERMINAL = "agent"

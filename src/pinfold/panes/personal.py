@@ -12,9 +12,9 @@ from pinfold.panes.agents import Agent
 from pinfold.panes.keys import PROVIDER_OF
 from pinfold.workspace.reach import default_allow_list
 from pinfold.workspace.transfer import Note
-from pinfold.workspace.transfer.git import Git
-from pinfold.workspace.transfer.rules import Rules
-from pinfold.workspace.transfer.secrets import SecretFoundError, screened
+from pinfold.workspace.transfer.git.run import Git
+from pinfold.workspace.transfer.safety.rules import Rules
+from pinfold.workspace.transfer.safety.secrets import SecretFoundError, screened
 
 MAX_SETTINGS_BYTES = 32 * MIB
 

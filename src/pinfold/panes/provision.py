@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableError
-from pinfold.panes import errands, installs, personal, setups
+from pinfold.panes import installs, personal, setup_commands, setups
 from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.pane import Pane, Record, list_panes
 from pinfold.panes.recipe import Outfit, Recipe
 from pinfold.panes.state import State
-from pinfold.sdk.client import Client
-from pinfold.sdk.sync_sandbox import Sandbox
-from pinfold.sdk.tokens import Tokens
+from pinfold.sdk.admin.tokens import Tokens
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.transport.client import Client
 from pinfold.workspace.transfer import Plan, Progress
 
 _FURNISH = """
@@ -49,7 +49,7 @@ class Provisioner:
     client: Client
     recipe: Recipe
     plan: Plan
-    say: errands.Say
+    say: setup_commands.Say
     progress: Progress
 
     def start(self, orders: Sequence[Order]) -> list[Pane]:

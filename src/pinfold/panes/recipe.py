@@ -13,8 +13,8 @@ from pinfold.panes.logins import Login
 from pinfold.panes.pane import Choices
 from pinfold.panes.project import Project
 from pinfold.panes.state import State
-from pinfold.sdk.policy import NetworkPolicy, combined
-from pinfold.sdk.secrets import Secret
+from pinfold.sdk.network.policy import NetworkPolicy, combined
+from pinfold.sdk.network.secrets import Secret
 from pinfold.workspace.policies import allowing
 
 DEFAULT_IDLE = "1h"

@@ -9,16 +9,16 @@ from operator import itemgetter
 
 from pinfold.model.errors import NotFoundError
 from pinfold.model.images import DEFAULT_IMAGE
-from pinfold.panes import errands
+from pinfold.panes import setup_commands
 from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.recipe import Recipe
 from pinfold.panes.state import State, digest
-from pinfold.sdk.client import Client
-from pinfold.sdk.images import Images
-from pinfold.sdk.snapshots import Snapshot
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.storage.images import Images
+from pinfold.sdk.storage.snapshots import Snapshot
+from pinfold.sdk.transport.client import Client
 from pinfold.workspace.transfer import Plan, Progress
-from pinfold.workspace.transfer.names import join_records, parents
+from pinfold.workspace.transfer.safety.paths import join_records, parents
 
 _KEPT_FOR = "14d"
 _KEPT_PER_PROJECT = 3
@@ -50,7 +50,12 @@ rm -rf {_ASIDE}
 
 
 def prepared(
-    state: State, client: Client, recipe: Recipe, plan: Plan, say: errands.Say, progress: Progress
+    state: State,
+    client: Client,
+    recipe: Recipe,
+    plan: Plan,
+    say: setup_commands.Say,
+    progress: Progress,
 ) -> str | None:
     """The id of the snapshot to start from, if the project has a set-up."""
     project = recipe.project
@@ -99,20 +104,20 @@ def _build(
     state: State, client: Client, recipe: Recipe, script: str, plan: Plan, progress: Progress
 ) -> str:
     with Sandbox.create(
-        errands.helper_name("setup"),
+        setup_commands.helper_name("setup"),
         image=recipe.project.image,
         vcpus=recipe.project.vcpus,
         memory=recipe.project.memory,
         network=recipe.policy(),
         secrets=recipe.secrets,
         env=recipe.env,
-        timeout=errands.HELPER_TIMEOUT,
+        timeout=setup_commands.HELPER_TIMEOUT,
         persistent=False,
         client=client,
     ) as sandbox:
         state.transfers.send(plan, sandbox, directory=WORKSPACE, progress=progress)
-        ran = errands.run(sandbox, f"set -e\n{script}", cwd=WORKSPACE)
-        errands.require_success(sandbox, ran, "The set-up", code="setup_failed")
+        ran = setup_commands.run(sandbox, f"set -e\n{script}", cwd=WORKSPACE)
+        setup_commands.require_success(sandbox, ran, "The set-up", code="setup_failed")
         innermost_first = sorted({up for path in plan.files for up in parents(path)}, reverse=True)
         for step, paths in ((_REMOVE_UPLOAD, plan.files), (_SET_ASIDE, innermost_first)):
             listed = join_records(paths)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, TypeAlias, cast
 
 from pinfold.model.units import MIB
-from pinfold.sdk.backends.contract import Backend
+from pinfold.sdk.transport.backends.contract import Backend
 
 Content: TypeAlias = (
     bytes | str | IO[bytes] | IO[str] | Iterable[bytes | str] | AsyncIterable[bytes | str]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from pinfold.model.units import MIB
-from pinfold.sdk.mounts import Mount, mount_from
+from pinfold.sdk.storage.mounts import Mount, mount_from
 from pinfold.sdk.values import Json
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -9,14 +9,15 @@ from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
+from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
-from pinfold.control.previews import Preview
 from pinfold.server import shapes
 from pinfold.server.dashboard import dashboard_routes
-from pinfold.server.failures import install_handlers
-from pinfold.server.gate import OPEN_PATHS, Gate
-from pinfold.server.metrics import Metrics
-from pinfold.server.observer import Observer
+from pinfold.server.middleware.failures import install_handlers
+from pinfold.server.middleware.gate import OPEN_PATHS, Gate
+from pinfold.server.middleware.metrics import Metrics
+from pinfold.server.middleware.observer import Observer
+from pinfold.server.middleware.unserved import refuse_unknown_route
 from pinfold.server.present import answer, described
 from pinfold.server.routes import (
     activity,
@@ -38,7 +39,6 @@ from pinfold.server.routes import (
     tokens,
     users,
 )
-from pinfold.server.unserved import refuse_unknown_route
 
 # The busiest first. Sandboxes last, since a sandbox's name stands where `sessions` and its like do.
 _MODULES = (

@@ -9,17 +9,17 @@ from typing import Annotated, Literal
 from fastapi import Depends, Query
 from starlette.requests import HTTPConnection, Request
 
-from pinfold.control.actor import Actor
-from pinfold.control.command import CommandHandle
-from pinfold.control.live import LiveSession
+from pinfold.control.capacity.queue import attended_by
+from pinfold.control.commands.actor import Actor
+from pinfold.control.commands.command import CommandHandle
 from pinfold.control.plane import ControlPlane
-from pinfold.control.tokens import Caller
-from pinfold.control.waiting import attended_by
+from pinfold.control.sessions.live import LiveSession
 from pinfold.model.errors import ForbiddenError
 from pinfold.model.records import Command, PageRequest
-from pinfold.server.gate import allow_body
+from pinfold.model.tokens import Caller
+from pinfold.server.middleware.gate import allow_body
+from pinfold.server.middleware.unserved import refuse_unknown_input
 from pinfold.server.streaming import while_connected
-from pinfold.server.unserved import refuse_unknown_input
 
 MAX_PAGE = 100
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
-from pinfold.control.command import CommandHandle
-from pinfold.control.fairness import Pace
-from pinfold.control.spool import Chunk, Dropped, SpoolReader
-from pinfold.control.spool_holds import Hold
+from pinfold.control.commands.command import CommandHandle
+from pinfold.control.commands.fairness import Pace
+from pinfold.control.commands.spool import Chunk, Dropped, SpoolReader
+from pinfold.control.commands.spool_holds import Hold
 from pinfold.model import frames
 from pinfold.model.execution import Stream as OutputStream
 from pinfold.model.frames import FrameKind

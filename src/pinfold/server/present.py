@@ -10,11 +10,11 @@ from pydantic import create_model
 from pydantic.alias_generators import to_camel
 from starlette.responses import Response
 
-from pinfold.control.drives import DriveStatus
-from pinfold.control.images import NamedImage
-from pinfold.control.snapshots import TreeNode
+from pinfold.control.storage.drives import DriveStatus
+from pinfold.control.storage.images import NamedImage
+from pinfold.control.storage.snapshots import TreeNode
 from pinfold.model import records
-from pinfold.model.execution import Entry, Resources
+from pinfold.model.execution import FileEntry, Resources
 from pinfold.model.images import RUNTIMES
 from pinfold.model.network import Connection
 from pinfold.server.fields import Body
@@ -146,7 +146,7 @@ def connection(record: Connection) -> Json:
     return without_absent(**{to_camel(k): v for k, v in dataclasses.asdict(record).items()})
 
 
-def entry(found: Entry) -> Json:
+def entry(found: FileEntry) -> Json:
     return without_absent(
         name=found.name,
         type=_ENTRY_TYPES.get(stat.S_IFMT(found.mode), "other"),

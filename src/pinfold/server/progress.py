@@ -6,7 +6,7 @@ from typing import Any
 
 from pinfold.model.errors import error_body
 from pinfold.model.images import Progress
-from pinfold.server.failures import as_pinfold_error
+from pinfold.server.middleware.failures import as_pinfold_error
 from pinfold.server.present import Json, encode
 from pinfold.server.streaming import NDJSON, Stream
 

@@ -4,7 +4,7 @@ import re
 
 from starlette.requests import HTTPConnection
 
-from pinfold.control.oidc_rules import is_loopback
+from pinfold.control.settings.oidc_rules import is_loopback
 from pinfold.model.errors import InvalidRequestError
 
 _AUTHORITY = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", re.ASCII)

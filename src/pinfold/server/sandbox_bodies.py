@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from pinfold.control.configuration import ConfigChanges
+from pinfold.control.sandboxes.configuration import ConfigChanges
 from pinfold.model.engines import EngineName
 from pinfold.model.network import Source
 from pinfold.model.records import KeepLast, MountRequest

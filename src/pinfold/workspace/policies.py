@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from pinfold.model.presets import PRESETS
-from pinfold.sdk.network import is_cidr
-from pinfold.sdk.policy import NetworkPolicy
+from pinfold.sdk.network.network import is_cidr
+from pinfold.sdk.network.policy import NetworkPolicy
 
 
 def allowing(allow: Iterable[str]) -> NetworkPolicy:

@@ -7,8 +7,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pinfold.agent import Run, Settings, store
-from pinfold.agent.run import check_message
+from pinfold.agent import Run, Settings
+from pinfold.agent.runs import store
+from pinfold.agent.runs.run import check_message
 from pinfold.cli.changes import upload
 from pinfold.cli.changes.project import blaming, obtain_consent
 from pinfold.cli.connect import connect
@@ -18,8 +19,8 @@ from pinfold.model.work import run_id_of, run_sandbox_name
 from pinfold.panes import personal
 from pinfold.panes.project import Project, load_project
 from pinfold.panes.state import State
-from pinfold.sdk.client import Client
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.transport.client import Client
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace import connect as connect_workspace
 from pinfold.workspace.backends.sandbox.provision import is_of

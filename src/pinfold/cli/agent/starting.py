@@ -53,10 +53,10 @@ class Start:
     def prepare(self) -> Callable[[str], "Run"]:
         """Check all that can be checked. The result makes the run, given its task."""
         from pinfold.agent import Run
-        from pinfold.agent.run import prepared
+        from pinfold.agent.runs.run import prepared
         from pinfold.cli.agent import directory
         from pinfold.cli.connect import connect
-        from pinfold.sdk.sync_sandbox import Sandbox
+        from pinfold.sdk.sandbox.sync import Sandbox
 
         self._check()
         state = self._workspace()
@@ -94,7 +94,7 @@ class Start:
 
     def _settings(self) -> "Settings":
         from pinfold.agent import Approvals, Settings
-        from pinfold.sdk.contexts import contexts_path
+        from pinfold.sdk.transport.contexts import contexts_path
 
         own = contexts_path().with_name("approvals.toml")
         policy = self.approvals or (own if own.exists() else None)

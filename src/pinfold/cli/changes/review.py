@@ -11,9 +11,9 @@ from pinfold.cli.changes.questions import require_yes, tell
 from pinfold.cli.changes.upload import steps
 from pinfold.cli.display import counted, print_json, printable
 from pinfold.cli.outcome import UsageError
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
 from pinfold.workspace.transfer import Changes, Link, Note, Outcome, render_outcome, render_summary
-from pinfold.workspace.transfer.changes import choose
+from pinfold.workspace.transfer.download.changes import choose
 
 _UNCHANGED = "Nothing was changed."
 

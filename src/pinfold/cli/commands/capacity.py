@@ -6,7 +6,7 @@ from pinfold.cli import options
 from pinfold.cli.connect import connect
 from pinfold.cli.display import print_json, print_table, printable
 from pinfold.model.units import format_size
-from pinfold.sdk.capacity import read_capacity
+from pinfold.sdk.admin.capacity import read_capacity
 from pinfold.sdk.values import Json
 
 _QUOTAS = ("sessions", "vcpus", "memory", "sandboxes", "drives", "storage")

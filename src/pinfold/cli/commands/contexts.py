@@ -14,10 +14,10 @@ from pinfold.cli.display import complain, print_json, print_table
 from pinfold.model.errors import ConflictError, ForbiddenError, InvalidRequestError
 from pinfold.model.home import current_home
 from pinfold.model.units import KIB
-from pinfold.sdk.backends.origin import Origin
-from pinfold.sdk.client import Client
-from pinfold.sdk.contexts import LOCAL, Contexts, Endpoint, load_contexts, save_contexts
-from pinfold.sdk.tokens import Tokens
+from pinfold.sdk.admin.tokens import Tokens
+from pinfold.sdk.transport.backends.origin import Origin
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.contexts import LOCAL, Contexts, Endpoint, load_contexts, save_contexts
 
 _MAX_TOKEN_BYTES = 32 * KIB
 _OVERRIDES = ("PINFOLD_URL", "PINFOLD_CONTEXT", "PINFOLD_HOME")

@@ -14,8 +14,8 @@ from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.endings import mention_ending
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.sdk.files import Files
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.files.files import Files
+from pinfold.sdk.sandbox.sync import Sandbox
 
 _NAMELESS = ("", ".", "..")
 

@@ -14,7 +14,7 @@ from pinfold.cli.environment import gather_env
 from pinfold.cli.reach import mention_previews
 from pinfold.cli.secret_specs import parse_secrets
 from pinfold.model.errors import InvalidRequestError
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
 
 NewName = Annotated[str | None, typer.Argument(metavar="NAME", help="Made up if you give none.")]
 Timeout = Annotated[

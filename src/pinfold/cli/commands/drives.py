@@ -20,8 +20,8 @@ from pinfold.cli.display import (
 )
 from pinfold.cli.outcome import UsageError
 from pinfold.model.units import format_size
-from pinfold.sdk.drive_records import DriveInfo, DriveVersion
-from pinfold.sdk.drives import Drive
+from pinfold.sdk.storage.drive_records import DriveInfo, DriveVersion
+from pinfold.sdk.storage.drives import Drive
 from pinfold.sdk.values import expiration_ms, size_in_bytes
 
 Name = Annotated[

@@ -11,8 +11,8 @@ import typer
 from pinfold.cli import options
 from pinfold.cli.connect import connect
 from pinfold.cli.display import counted, print_json, print_table, printable
-from pinfold.sdk.audit import Audit, AuditEntry
-from pinfold.sdk.events import Event, Events
+from pinfold.sdk.admin.audit import Audit, AuditEntry
+from pinfold.sdk.admin.events import Event, Events
 
 OfSandbox = Annotated[
     str | None, typer.Option("--sandbox", metavar="NAME", help="Only those of this sandbox.")

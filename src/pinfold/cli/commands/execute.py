@@ -23,7 +23,7 @@ from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY
 from pinfold.cli.terminal.options import Clipboard, Cwd, DetachKey, Interactive, Tty
 from pinfold.cli.throwaway import throwaway
 from pinfold.model.errors import CapacityError, ConflictError
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
 
 Argv = Annotated[
     list[str],

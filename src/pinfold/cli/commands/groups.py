@@ -9,8 +9,8 @@ from pinfold.cli.batch import for_each
 from pinfold.cli.connect import connect
 from pinfold.cli.display import print_json, print_table, printable
 from pinfold.cli.endings import mention_ending
-from pinfold.sdk.groups import GroupInfo, Groups
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.accounts.groups import GroupInfo, Groups
+from pinfold.sdk.sandbox.sync import Sandbox
 
 Group = Annotated[str, typer.Argument(metavar="GROUP", help="Its name, such as team.")]
 Members = Annotated[list[str], typer.Argument(metavar="USER", help="The users.")]

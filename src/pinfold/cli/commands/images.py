@@ -12,7 +12,7 @@ from pinfold.cli.connect import connect
 from pinfold.cli.display import ago, complain, print_json, print_table, printable, progress
 from pinfold.model.errors import InvalidRequestError, PinfoldError
 from pinfold.model.units import KIB, format_size
-from pinfold.sdk.images import ImageInfo, Images
+from pinfold.sdk.storage.images import ImageInfo, Images
 
 _MAX_PASSWORD_CHARACTERS = 64 * KIB
 _PASSWORD_VARIABLE = "PINFOLD_REGISTRY_PASSWORD"

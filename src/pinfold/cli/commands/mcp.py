@@ -17,8 +17,8 @@ from pinfold.cli.outcome import UsageError
 from pinfold.cli.secret_specs import parse_secrets
 from pinfold.model.errors import PinfoldError
 from pinfold.model.units import SECOND_MS, parse_duration
-from pinfold.sdk.drives import Drive
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.storage.drives import Drive
 
 _TOKEN_VARIABLE = "PINFOLD_MCP_TOKEN"
 _ADDRESS = r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})"

@@ -13,9 +13,9 @@ from pinfold.cli.outcome import UsageError
 from pinfold.cli.reach import allow_flag, refused_hosts
 from pinfold.cli.secret_specs import parse_secrets
 from pinfold.model.units import format_size
-from pinfold.sdk.network import ConnectionInfo, Network
-from pinfold.sdk.policy import combined
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.network.network import ConnectionInfo, Network
+from pinfold.sdk.network.policy import combined
+from pinfold.sdk.sandbox.sync import Sandbox
 from pinfold.sdk.values import Json
 
 

@@ -14,8 +14,8 @@ from pinfold.cli.display import complain, print_json, print_table, printable
 from pinfold.cli.endings import mention_ending
 from pinfold.cli.outcome import UsageError
 from pinfold.model.errors import InvalidRequestError, PinfoldError
-from pinfold.sdk.ports import LOOPBACK
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.network.ports import LOOPBACK
+from pinfold.sdk.sandbox.sync import Sandbox
 
 
 def register(app: typer.Typer) -> None:

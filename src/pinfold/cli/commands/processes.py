@@ -11,10 +11,10 @@ from pinfold.cli.display import ago, complain, print_json, print_table, span
 from pinfold.cli.terminal.watching import Watcher
 from pinfold.model.errors import NotFoundError
 from pinfold.model.screens import LOGIN_SHELL
-from pinfold.sdk.commands import Command
+from pinfold.sdk.commands.command import Command
+from pinfold.sdk.commands.results import OutputDroppedError
 from pinfold.sdk.records import CommandInfo
-from pinfold.sdk.results import OutputDroppedError
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
 
 _SHOWN_CHARACTERS = 200
 # Linux's numbers, whatever this machine is.

@@ -12,9 +12,9 @@ from pinfold.cli.drive_wait import when_drives_are_free
 from pinfold.cli.endings import mention_ending, unexpected_ending
 from pinfold.cli.unapplied import require_no_unapplied_work
 from pinfold.model.units import format_size
-from pinfold.sdk.lifecycle import SnapshotsToDelete
-from pinfold.sdk.snapshots import Snapshot
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.lifecycle import SnapshotsToDelete
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.storage.snapshots import Snapshot
 
 
 def register(app: typer.Typer) -> None:

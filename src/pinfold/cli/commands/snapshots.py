@@ -15,9 +15,9 @@ from pinfold.cli.endings import mention_ending
 from pinfold.cli.unapplied import require_no_work_in_snapshot
 from pinfold.model.errors import NotFoundError
 from pinfold.model.units import format_size
-from pinfold.sdk.client import Client
-from pinfold.sdk.snapshots import Snapshot, SnapshotInfo
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.storage.snapshots import Snapshot, SnapshotInfo
+from pinfold.sdk.transport.client import Client
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="From `pinfold snapshot ls`.")]
 

@@ -8,8 +8,8 @@ from pinfold.cli import options
 from pinfold.cli.connect import connect
 from pinfold.cli.display import counted, print_json, print_table, printable
 from pinfold.model.units import format_size
-from pinfold.sdk.events import Events
-from pinfold.sdk.storage import Garbage, ItemUsage, ProjectUsage, Storage
+from pinfold.sdk.admin.events import Events
+from pinfold.sdk.storage.usage import Garbage, ItemUsage, ProjectUsage, Storage
 
 _ITEMS_SHOWN = 20
 _LEVELS = {

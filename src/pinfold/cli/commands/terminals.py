@@ -14,8 +14,8 @@ from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY
 from pinfold.cli.terminal.launch import attend, start_terminal
 from pinfold.cli.terminal.options import Clipboard, Cwd, DetachKey
 from pinfold.model.errors import NotFoundError
-from pinfold.sdk.sync_sandbox import Sandbox
-from pinfold.sdk.terminal import Terminal, TerminalInfo
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.terminals.terminal import Terminal, TerminalInfo
 
 
 def register(app: typer.Typer) -> None:

@@ -11,7 +11,7 @@ from pinfold.cli.batch import for_each
 from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
 from pinfold.cli.display import counted, print_json, print_table, printable, until
-from pinfold.sdk.tokens import TokenInfo, Tokens
+from pinfold.sdk.admin.tokens import TokenInfo, Tokens
 
 
 def register(app: typer.Typer) -> None:

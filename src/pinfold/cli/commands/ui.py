@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli.connect import connect
-from pinfold.sdk.tokens import Tokens
+from pinfold.sdk.admin.tokens import Tokens
 
 _PAGE_LIFETIME_S = 600
 

@@ -11,8 +11,8 @@ from pinfold.cli.display import print_json, print_table, printable
 from pinfold.cli.endings import mention_ending
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import format_size
-from pinfold.sdk.sync_sandbox import Sandbox
-from pinfold.sdk.users import UserInfo, Users
+from pinfold.sdk.accounts.users import UserInfo, Users
+from pinfold.sdk.sandbox.sync import Sandbox
 
 User = Annotated[str, typer.Argument(metavar="USER", help="Its name, such as coder.")]
 Vcpus = Annotated[

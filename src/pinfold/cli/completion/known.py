@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.client import Client
+from pinfold.sdk.transport.client import Client
 
 _PATIENCE_SECONDS = 2.0
 _MOST = 1000
@@ -16,7 +16,7 @@ _PLAIN = re.compile(r"[\w.:/@+-]+", re.ASCII)
 
 
 def sandboxes(incomplete: str) -> list[str]:
-    from pinfold.sdk.sync_sandbox import Sandbox
+    from pinfold.sdk.sandbox.sync import Sandbox
 
     return _ask(
         lambda client: (each.name for each in Sandbox.list(prefix=incomplete, client=client))
@@ -24,13 +24,13 @@ def sandboxes(incomplete: str) -> list[str]:
 
 
 def drives(incomplete: str) -> list[str]:
-    from pinfold.sdk.drives import Drive
+    from pinfold.sdk.storage.drives import Drive
 
     return _ask(lambda client: (each.name for each in Drive.list(prefix=incomplete, client=client)))
 
 
 def images() -> list[str]:
-    from pinfold.sdk.images import Images
+    from pinfold.sdk.storage.images import Images
 
     return _ask(lambda client: (each.name for each in Images.list(client=client)))
 

@@ -25,10 +25,10 @@ from pinfold.model.home import (
     marker_path,
     setting_variables,
 )
-from pinfold.sdk.api import NO_ANSWER
-from pinfold.sdk.backends.contract import TICK_SECONDS, UnresponsiveError
-from pinfold.sdk.backends.origin import Origin
-from pinfold.sdk.watchdog import Watchdog, check_health
+from pinfold.sdk.transport.api import NO_ANSWER
+from pinfold.sdk.transport.backends.contract import TICK_SECONDS, UnresponsiveError
+from pinfold.sdk.transport.backends.origin import Origin
+from pinfold.sdk.transport.watchdog import Watchdog, check_health
 
 ALREADY_SERVED = 75
 """The exit code of `pinfold serve` when another server has the home."""
@@ -155,7 +155,7 @@ def _server_environment() -> dict[str, str]:
 def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
     complaints = log_path(home).with_name("stderr.log")
     if not (complaints.parent.exists() and marker_path(home).exists()):
-        from pinfold.control.home import prepare_home
+        from pinfold.admin.home import prepare_home
 
         prepare_home(home)
     with complaints.open("ab") as file:

@@ -18,7 +18,7 @@ from pinfold.model.home import current_home, find_server
 from pinfold.model.units import format_size
 
 if TYPE_CHECKING:
-    from pinfold.control.backup.format import Manifest
+    from pinfold.admin.backup.format import Manifest
 
 
 def register(app: typer.Typer) -> None:
@@ -39,8 +39,8 @@ def backup(
         raise UsageError("A backup is not for a terminal. Name a FILE, or redirect stdout.")
     home = current_home()
     become_root(home)
-    from pinfold.control.backup.destination import FileSink, given, replacing
-    from pinfold.control.backup.fetching import fetch_backup, require_data
+    from pinfold.admin.backup.destination import FileSink, given, replacing
+    from pinfold.admin.backup.fetch import fetch_backup, require_data
 
     require_data(home)
     if server := find_server(home):
@@ -76,9 +76,9 @@ def restore(
         require_server_package()
     else:
         become_root(home)
-    from pinfold.control.backup.format import Reader
-    from pinfold.control.backup.restoring import check_backup, restore_backup
-    from pinfold.control.interruption import run_interruptibly
+    from pinfold.admin.backup.format import Reader
+    from pinfold.admin.backup.restore import check_backup, restore_backup
+    from pinfold.admin.interruption import run_interruptibly
 
     with _opened(file, home) as source, _steps() as show:
         reader = Reader(source)

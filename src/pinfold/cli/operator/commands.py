@@ -77,9 +77,9 @@ def serve(
     if allow_plain_http:
         os.environ["PINFOLD_SERVER__ALLOW_PLAIN_HTTP"] = "true"
     gc.disable()  # It would take a fifth of the start, and find nothing. The server enables it.
-    from pinfold.control.home import prepare_home
-    from pinfold.control.installation import AlreadyServedError
-    from pinfold.server.serve import serve as run_server
+    from pinfold.admin.home import prepare_home
+    from pinfold.admin.installation import AlreadyServedError
+    from pinfold.server.process.serve import serve as run_server
 
     prepare_home(home)
     start_logging(home, to_file=log_to_file)

@@ -11,8 +11,8 @@ from pinfold.model.checks import Check
 from pinfold.model.errors import PinfoldError
 from pinfold.model.home import find_server
 from pinfold.model.images import BUILTIN_IMAGES
-from pinfold.sdk.api import NO_ANSWER
-from pinfold.sdk.engines import EngineInfo
+from pinfold.sdk.admin.engines import EngineInfo
+from pinfold.sdk.transport.api import NO_ANSWER
 
 
 def examine(home: Path) -> list[Check]:
@@ -112,7 +112,7 @@ def _microvm(engine: EngineInfo) -> Check:
 
 def _connection() -> Iterator[Check]:
     from pinfold import Client, Engines, Images
-    from pinfold.sdk.tokens import Tokens
+    from pinfold.sdk.admin.tokens import Tokens
 
     try:
         client = Client()

@@ -11,14 +11,14 @@ from pinfold.cli.operator import service
 from pinfold.control.settings import load_settings
 from pinfold.control.settings.listing import (
     DEFAULT,
-    Entry,
+    ListedSetting,
     Listing,
     list_settings,
     running_settings,
 )
 from pinfold.model.errors import InvalidRequestError
 
-_ABSENT = Entry(None, DEFAULT)
+_ABSENT = ListedSetting(None, DEFAULT)
 _RESTART = "`pinfold server restart`"
 
 
@@ -63,7 +63,7 @@ def drift(home: Path) -> Iterator[str]:
 @contextlib.contextmanager
 def replacing_server(home: Path) -> Iterator[None]:
     """As root. A mistake in the settings is raised first, while the old server still runs."""
-    from pinfold.server.listening import encryption
+    from pinfold.server.process.listening import encryption
 
     encryption(load_settings(home, next_environment(home)))
     before = running_settings(home) or {}

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import jwt
 
+from pinfold.admin.installation import ROOT_TOKEN_NAME, read_local_token, save_local_token
 from pinfold.cli.operator.background import start_server, stop_server
-from pinfold.control.installation import ROOT_TOKEN_NAME, read_local_token, save_local_token
 from pinfold.model.errors import AuthenticationError, NotFoundError
 from pinfold.model.tokens import DEFAULT_PROJECT
-from pinfold.sdk.client import Client
-from pinfold.sdk.tokens import TokenInfo, Tokens
+from pinfold.sdk.admin.tokens import TokenInfo, Tokens
+from pinfold.sdk.transport.client import Client
 
 _MARGIN = timedelta(hours=1)
 """Within the life of root's token, which makes it."""

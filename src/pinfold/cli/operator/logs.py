@@ -21,7 +21,7 @@ def start_logging(home: Path, *, to_file: bool) -> None:
     """JSON lines, except on a terminal."""
     import logging
 
-    from pinfold.server.logs import JsonLines, LogFiles
+    from pinfold.server.process.logs import JsonLines, LogFiles
 
     class Readable(JsonLines):
         def format(self, record: logging.LogRecord) -> str:

@@ -10,10 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from pinfold.admin.home import prepare_home
 from pinfold.cli.display import printable, progress
 from pinfold.cli.operator import service
 from pinfold.cli.operator.background import start_server, stop_server
 from pinfold.cli.operator.drift import replacing_server
+from pinfold.cli.operator.host_network import describe, look_around, with_exceptions
 from pinfold.cli.operator.local_token import (
     Scope,
     confine_local_token,
@@ -22,21 +24,19 @@ from pinfold.cli.operator.local_token import (
     own_project,
     root_client,
 )
-from pinfold.cli.operator.surroundings import describe, look_around, with_exceptions
-from pinfold.control.home import prepare_home
-from pinfold.control.surroundings import load_surroundings, save_surroundings
+from pinfold.control.network.host_network import load_host_network, save_host_network
 from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.home import find_server
-from pinfold.model.network import Surroundings
+from pinfold.model.network import HostNetwork
 from pinfold.model.presets import REGISTRIES
 from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN
-from pinfold.sdk.api import CONNECTION_LOST, Call
-from pinfold.sdk.backends.blocking import finish
-from pinfold.sdk.client import Client
-from pinfold.sdk.engines import Engines
-from pinfold.sdk.facade import blocking_api
-from pinfold.sdk.network import Network
+from pinfold.sdk.admin.engines import Engines
+from pinfold.sdk.network.network import Network
+from pinfold.sdk.transport.api import CONNECTION_LOST, Call
+from pinfold.sdk.transport.backends.blocking import finish
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import blocking_api
 
 
 def set_up(
@@ -61,7 +61,7 @@ def set_up(
         # Never the other account's settings, with which it could steer every project's sandboxes.
         found, warnings = look_around(Path(installer.pw_dir))
         # Until the registries have been looked up again, below, what was opened for them stays.
-        earlier = load_surroundings(home).exceptions
+        earlier = load_host_network(home).exceptions
         _adopt(home, replace(found, exceptions=tuple(dict.fromkeys(earlier + found.exceptions))))
         grants = [*_grant_tokens(home, installer, other, project)]
         client = root_client(home)
@@ -127,15 +127,15 @@ def _hand_to_systemd(home: Path, *, enable: bool) -> None:
         stop_server(home, signal.SIGTERM)
 
 
-def _adopt(home: Path, found: Surroundings) -> None:
+def _adopt(home: Path, found: HostNetwork) -> None:
     """A server reads this as it starts, so one that has read another is stopped."""
     found = replace(found, exceptions=tuple(sorted(found.exceptions)))
-    if found != load_surroundings(home):
-        save_surroundings(home, found)
+    if found != load_host_network(home):
+        save_host_network(home, found)
         stop_server(home, signal.SIGTERM)
 
 
-def _registries(client: Client, found: Surroundings) -> list[tuple[str, int]]:
+def _registries(client: Client, found: HostNetwork) -> list[tuple[str, int]]:
     """Where the images' own settings lead. A company's DNS may send those names to its cache."""
     presets = Network.presets(client=client)
     hosts = {host for name in REGISTRIES for host in presets[name]}

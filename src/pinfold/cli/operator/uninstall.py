@@ -17,7 +17,7 @@ from pinfold.model.errors import ConflictError
 from pinfold.model.home import current_home
 
 if TYPE_CHECKING:
-    from pinfold.control.removal import Removal
+    from pinfold.admin.uninstall import Removal
 
 _PATIENCE_S = 30
 """For a server that is still starting, and so cannot be found yet."""
@@ -33,9 +33,9 @@ def uninstall(
     """Remove PINFOLD_HOME from this machine, with every sandbox, drive and snapshot in it."""
     home = current_home()
     become_root(home)
+    from pinfold.admin.interruption import run_interruptibly
+    from pinfold.admin.uninstall import plan_removal, remove_home
     from pinfold.cli.changes.questions import require_yes
-    from pinfold.control.interruption import run_interruptibly
-    from pinfold.control.removal import plan_removal, remove_home
 
     plan = plan_removal(home)
     for line in _describe(plan):
@@ -59,7 +59,7 @@ def uninstall(
 @contextlib.contextmanager
 def _vacated(home: Path) -> Iterator[None]:
     """With its server stopped, and the next kept out."""
-    from pinfold.control.installation import AlreadyServedError, lock_home
+    from pinfold.admin.installation import AlreadyServedError, lock_home
 
     deadline = time.monotonic() + _PATIENCE_S
     with contextlib.ExitStack() as stack:

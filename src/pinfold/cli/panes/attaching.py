@@ -6,7 +6,7 @@ from pinfold.cli.terminal.launch import attend, start_terminal
 from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.panes import launcher
 from pinfold.panes.pane import TERMINAL, Pane
-from pinfold.sdk.terminal import Terminal
+from pinfold.sdk.terminals.terminal import Terminal
 
 
 def launch(pane: Pane, argv: list[str]) -> Terminal:

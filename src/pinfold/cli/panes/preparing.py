@@ -14,14 +14,14 @@ from pinfold.cli.network_options import parse_allowed
 from pinfold.cli.secret_specs import parse_secrets
 from pinfold.cli.terminal.local import require_support
 from pinfold.panes.agents import Agent
-from pinfold.panes.errands import ErrandFailedError
 from pinfold.panes.pane import Choices
 from pinfold.panes.project import Project
 from pinfold.panes.provision import Provisioner
 from pinfold.panes.recipe import Outfit, Recipe
+from pinfold.panes.setup_commands import ErrandFailedError
 from pinfold.panes.state import State
-from pinfold.sdk.client import Client
-from pinfold.sdk.policy import combined
+from pinfold.sdk.network.policy import combined
+from pinfold.sdk.transport.client import Client
 from pinfold.workspace.transfer import Plan
 
 _SHOWN_LINES = 20

@@ -17,9 +17,9 @@ from pinfold.cli.terminal.keys import DEFAULT_DETACH_KEY, detach_pattern
 from pinfold.cli.terminal.local import Display, local_size, raw_keyboard, require_support
 from pinfold.model.errors import PinfoldError
 from pinfold.model.units import KIB
+from pinfold.sdk.commands.results import CommandInterruptedError
 from pinfold.sdk.records import Reason
-from pinfold.sdk.results import CommandInterruptedError
-from pinfold.sdk.terminal import Terminal
+from pinfold.sdk.terminals.terminal import Terminal
 
 _POLL_SECONDS = 0.05
 _READ_BYTES = 16 * KIB

@@ -9,8 +9,8 @@ from pinfold.cli.display import complain
 from pinfold.cli.terminal.attach import attach
 from pinfold.cli.terminal.local import local_size, require_support
 from pinfold.model.errors import UnavailableError
-from pinfold.sdk.sync_sandbox import Sandbox
-from pinfold.sdk.terminal import Terminal
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.terminals.terminal import Terminal
 from pinfold.sdk.values import Duration
 
 _USUAL_TERM = "xterm-256color"

@@ -10,8 +10,8 @@ from typing import Any
 from pinfold.control.accounts.roster import Roster
 from pinfold.control.accounts.storage import editing_roster, load_roster
 from pinfold.control.accounts.withdrawal import withdraw
-from pinfold.control.actor import quota_of
-from pinfold.control.live import LiveSession
+from pinfold.control.commands.actor import quota_of
+from pinfold.control.sessions.live import LiveSession
 from pinfold.model.accounts import Group, User
 from pinfold.model.errors import CapacityError, ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.execution import ROOT, Identity

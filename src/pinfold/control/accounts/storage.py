@@ -11,7 +11,7 @@ from pinfold.control.accounts.roster import Roster
 from pinfold.control.accounts.table import Table
 from pinfold.host.guest.files import Files
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.model.execution import Entry, TreePiece
+from pinfold.model.execution import FileEntry, TreePiece
 from pinfold.model.units import KIB
 
 _MAX_FILE_BYTES = 256 * KIB
@@ -54,7 +54,7 @@ async def _changed_files(roster: Roster, extras_before: bytes) -> AsyncIterator[
         if table.changed:
             files[f"/etc/{name}"] = table.content()
     for path, content in files.items():
-        yield Entry(path.lstrip("/"), S_IFREG | 0o644, len(content), keep_mode=True)
+        yield FileEntry(path.lstrip("/"), S_IFREG | 0o644, len(content), keep_mode=True)
         yield content
 
 

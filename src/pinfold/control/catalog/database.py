@@ -13,8 +13,8 @@ import sqlalchemy as sa
 
 from pinfold.control.catalog import schema
 from pinfold.control.catalog.columns import encrypt_with
-from pinfold.control.catalog.instant import FILE_NAME
 from pinfold.control.catalog.migrate import MIGRATIONS, migrate
+from pinfold.control.catalog.read_snapshot import FILE_NAME
 from pinfold.control.catalog.remnants import erase_remnants
 from pinfold.control.catalog.rows import Rows
 from pinfold.control.settings import Settings

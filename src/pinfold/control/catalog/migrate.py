@@ -10,7 +10,7 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from pinfold.control.catalog.instant import Instant
+from pinfold.control.catalog.read_snapshot import ReadSnapshot
 from pinfold.control.catalog.remnants import mark_remnants
 from pinfold.control.settings import Settings
 from pinfold.control.vault import Vault
@@ -42,7 +42,7 @@ def migrate(
         return known[0]
     if current:
         require_known_format(current, f"The catalog {path}", migrations)
-        with contextlib.closing(Instant(path)) as instant:
+        with contextlib.closing(ReadSnapshot(path)) as instant:
             instant.save(copy := _copy_path(path, current), redaction=_REDACTIONS.get(current))
         log.info("migrating the catalog to format %s; %s is a copy from before", known[0], copy)
         earlier = [_copy_path(path, each) for each in known[known.index(current) :]]

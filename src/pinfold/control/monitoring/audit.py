@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from pinfold.control.monitoring.audit_file import AuditFile, Entry
+from pinfold.control.monitoring.audit_file import AuditFile, AuditRecord
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import MIB, now_ms
 
@@ -40,7 +40,7 @@ class AuditLog:
         self._refusals = _Refusals()
         self._failing = False
         self._untold = 0
-        self.unwritten: list[Entry] = []
+        self.unwritten: list[AuditRecord] = []
         self.lost = 0
 
     @classmethod
@@ -57,7 +57,7 @@ class AuditLog:
             await audit._call(audit._file.close)
             audit._thread.shutdown()
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: AuditRecord) -> None:
         """Never waits, and never fails."""
         if entry.is_refusal and not self._refusals.admit(entry):
             return
@@ -69,7 +69,7 @@ class AuditLog:
 
     async def select(
         self, equal: Mapping[str, str], past: int | None, *, descending: bool, limit: int
-    ) -> list[tuple[int, Entry]]:
+    ) -> list[tuple[int, AuditRecord]]:
         """Sees all that was recorded before the call, unless the disk refuses it."""
         query = functools.partial(
             self._file.select, equal, past, descending=descending, limit=limit
@@ -99,7 +99,7 @@ class AuditLog:
     async def _write_in_turn(self) -> None:
         async with self._writing:
             batch, untold = self.unwritten[:], self._untold
-            gap = [Entry(now_ms(), "audit.lost", 507, SERVER, calls=untold)] if untold else []
+            gap = [AuditRecord(now_ms(), "audit.lost", 507, SERVER, calls=untold)] if untold else []
             if not batch and not gap:
                 return
             try:
@@ -126,7 +126,7 @@ class _Refusals:
         self._of_all = Counter[str | None]()
         self._skipped = Counter[str | None]()
 
-    def admit(self, entry: Entry) -> bool:
+    def admit(self, entry: AuditRecord) -> bool:
         group = entry.project
         source = group, entry.subject if group else entry.address
         if self._of_all[group] >= REFUSALS_OF_ALL or self._of_one[source] >= REFUSALS_OF_ONE:
@@ -139,9 +139,11 @@ class _Refusals:
     def window_is_over(self) -> bool:
         return time.monotonic() - self._began >= _WINDOW_S
 
-    def close_window(self) -> list[Entry]:
+    def close_window(self) -> list[AuditRecord]:
         summaries = [
-            Entry(now_ms(), "audit.skipped", 403 if project else 401, SERVER, project, calls=count)
+            AuditRecord(
+                now_ms(), "audit.skipped", 403 if project else 401, SERVER, project, calls=count
+            )
             for project, count in self._skipped.items()
         ]
         self._began = time.monotonic()

@@ -32,7 +32,7 @@ COMMIT;
 """
 
 
-class Entry(NamedTuple):
+class AuditRecord(NamedTuple):
     time: int
     action: str
     status: int
@@ -62,10 +62,9 @@ class Entry(NamedTuple):
         return f"{self.project or ''} {kind}"
 
 
-_COLUMNS = ", ".join(Entry._fields)
-_INSERT = (
-    f"INSERT INTO entries (serial, {_COLUMNS}, shelf) VALUES (?{', ?' * len(Entry._fields)}, ?)"
-)
+_COLUMNS = ", ".join(AuditRecord._fields)
+_PLACEHOLDERS = ", ".join("?" * len(AuditRecord._fields))
+_INSERT = f"INSERT INTO entries (serial, {_COLUMNS}, shelf) VALUES (?, {_PLACEHOLDERS}, ?)"
 _TRIM = """
 DELETE FROM entries WHERE serial IN (
     SELECT serial FROM entries WHERE shelf = ? ORDER BY serial LIMIT ?
@@ -90,7 +89,7 @@ class AuditFile:
         with self._opened():
             pass
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[AuditRecord]) -> None:
         """All of them, or none."""
         with self._opened() as db, db:
             db.execute("BEGIN IMMEDIATE")
@@ -107,9 +106,9 @@ class AuditFile:
 
     def select(
         self, equal: Mapping[str, str], past: int | None, *, descending: bool, limit: int
-    ) -> list[tuple[int, Entry]]:
+    ) -> list[tuple[int, AuditRecord]]:
         """With their serials. The keys of `equal` are fields of an entry."""
-        assert equal.keys() <= {*Entry._fields}
+        assert equal.keys() <= {*AuditRecord._fields}
         tests: dict[str, object] = {f"{field} = ?": value for field, value in equal.items()}
         if past is not None:
             tests["serial < ?" if descending else "serial > ?"] = past
@@ -119,7 +118,7 @@ class AuditFile:
         )
         with self._opened() as db:
             rows = db.execute(query, (*tests.values(), limit)).fetchall()
-        return [(serial, Entry(*fields)) for serial, *fields in rows]
+        return [(serial, AuditRecord(*fields)) for serial, *fields in rows]
 
     def close(self) -> None:
         if self._connection:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from pinfold.control.capacity.quotas import Allowance, Quotas, describe_use
 from pinfold.control.catalog import Tables, schema
 from pinfold.control.context import Context
-from pinfold.control.live import LiveSession
 from pinfold.control.monitoring.growth import Growth
 from pinfold.control.monitoring.notices import Audience, LimitKind, NearLimit, of_limit
-from pinfold.control.quotas import Allowance, Quotas, describe_use
+from pinfold.control.sessions.live import LiveSession
 from pinfold.model.errors import PinfoldError
 from pinfold.model.tokens import Caller
 from pinfold.model.units import format_size, now_ms

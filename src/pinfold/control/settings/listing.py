@@ -18,7 +18,7 @@ DEFAULT = "default"
 FILE = "config.toml"
 
 
-class Entry(NamedTuple):
+class ListedSetting(NamedTuple):
     value: Any
     source: str
     """DEFAULT, FILE, or the name of a variable."""
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
         return self.source not in (DEFAULT, FILE)
 
 
-Listing = dict[str, Entry]
+Listing = dict[str, ListedSetting]
 
 
 def list_settings(settings: Settings, environment: Mapping[str, str]) -> Listing:
@@ -65,7 +65,7 @@ def running_settings(home: Path) -> Listing | None:
     with contextlib.suppress(OSError, ValueError):
         if find_server(home):
             record = json.loads(_record_path(home).read_bytes())
-            return {key: Entry(*entry) for key, entry in record.items()}
+            return {key: ListedSetting(*entry) for key, entry in record.items()}
     return None
 
 
@@ -75,6 +75,8 @@ def _record_path(home: Path) -> Path:
 
 def _entries(prefix: str, table: BaseModel) -> Listing:
     return {
-        f"{prefix}.{name}": Entry(value, FILE if name in table.model_fields_set else DEFAULT)
+        f"{prefix}.{name}": ListedSetting(
+            value, FILE if name in table.model_fields_set else DEFAULT
+        )
         for name, value in table.model_dump(mode="json", exclude={"projects"}).items()
     }

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from pinfold.control import oidc_rules
+from pinfold.control.settings import oidc_rules
 from pinfold.control.settings.values import (
     Count,
     CountQuota,

@@ -74,7 +74,7 @@ class Instance(Protocol):
         """Returns once no process of it is left and nothing holds its files. Twice is fine."""
 
 
-class Shell(Instance, Protocol):
+class EmptyContainer(Instance, Protocol):
     """An instance that was booted before its files were known, as only a container can be."""
 
     async def take_root(self, plan: Plan) -> None:

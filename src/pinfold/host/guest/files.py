@@ -18,7 +18,15 @@ from pinfold.model.errors import (
     StorageFullError,
     TooLargeError,
 )
-from pinfold.model.execution import Entry, Exit, Furnishings, Identity, Program, Stream, TreePiece
+from pinfold.model.execution import (
+    EtcFiles,
+    Exit,
+    FileEntry,
+    Identity,
+    Program,
+    Stream,
+    TreePiece,
+)
 from pinfold.model.streams import ChunkReader, batched
 
 MAX_PATH_BYTES = 4095
@@ -57,12 +65,12 @@ class Files:
             while chunk := await reader.read_some(wire.MAX_EVENT_BYTES):
                 yield chunk
 
-    async def stat(self, path: str, *, follow: bool) -> Entry:
+    async def stat(self, path: str, *, follow: bool) -> FileEntry:
         async with self._output("stat", path, follow) as reader:
             return await _read_entry(reader)
 
-    async def entries(self, path: str) -> list[Entry]:
-        entries: list[Entry] = []
+    async def entries(self, path: str) -> list[FileEntry]:
+        entries: list[FileEntry] = []
         characters = 0
         async with self._output("list", path) as reader:
             while not await reader.at_end():
@@ -122,7 +130,7 @@ class Files:
         hostname: str,
         user: str,
         cwd: str,
-        extras: Furnishings,
+        extras: EtcFiles,
         public_cas: Callable[[], bytes],
     ) -> None:
         """Fit /etc to this session, and make the working directory if it is missing."""
@@ -134,7 +142,7 @@ class Files:
 
         async def bundle() -> AsyncIterator[TreePiece]:
             content = public_cas()
-            yield Entry(extras.bundle.lstrip("/"), S_IFREG | 0o644, len(content))
+            yield FileEntry(extras.bundle.lstrip("/"), S_IFREG | 0o644, len(content))
             yield content
 
         # As in the applet, a sandbox whose files are broken must still start.
@@ -222,19 +230,19 @@ async def _finish(channel: Channel) -> None:
         pass
 
 
-async def _read_entry(reader: ChunkReader) -> Entry:
+async def _read_entry(reader: ChunkReader) -> FileEntry:
     fields = wire.ENTRY.unpack(await reader.read(wire.ENTRY.size))
     mode, uid, gid, name_length, target_length, _, size, mtime_ns = fields
     if max(name_length, target_length) > MAX_PATH_BYTES + 1:
         raise _file_error("The file call's answer made no sense.")
     text = await reader.read(name_length + target_length)
     name, target = os.fsdecode(text[:name_length]), os.fsdecode(text[name_length:])
-    return Entry(name, mode & 0xFFFF, size, mtime_ns, target, uid, gid)
+    return FileEntry(name, mode & 0xFFFF, size, mtime_ns, target, uid, gid)
 
 
 async def _encode(pieces: AsyncIterable[TreePiece]) -> AsyncIterator[bytes]:
     async for piece in pieces:
-        yield wire.upload_entry(piece) if isinstance(piece, Entry) else piece
+        yield wire.upload_entry(piece) if isinstance(piece, FileEntry) else piece
     yield wire.END_OF_UPLOAD
 
 

@@ -24,7 +24,7 @@ from pinfold.model.errors import (
     TooLargeError,
     UnavailableError,
 )
-from pinfold.model.execution import ROOT, Entry, Program, Quota, SignalScope
+from pinfold.model.execution import ROOT, FileEntry, Program, Quota, SignalScope
 
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
@@ -235,7 +235,7 @@ class Guest(asyncio.Protocol):
         """A guest of version 1 cannot end its processes, so it is sent today's program to run."""
         content = GUEST_PROGRAM.read_bytes()
         # No snapshot holds /dev, and only root can write there.
-        entry = Entry("dev/pinfold-terminate", stat.S_IFREG | 0o700, len(content))
+        entry = FileEntry("dev/pinfold-terminate", stat.S_IFREG | 0o700, len(content))
         unpack = Program(["pinfold-guest", "unpack", "/", "0"], ROOT, "/", {}, stdin=True)
         upload = await self.run_applet(unpack)
         try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from pinfold.model.execution import Entry, ExitCause, Program, Quota, SignalScope
+from pinfold.model.execution import ExitCause, FileEntry, Program, Quota, SignalScope
 
 VERSION = 2
 OLDEST_VERSION = 1
@@ -159,7 +159,7 @@ def spawn_request(program: Program, flags: SpawnFlag) -> bytes:
     return fixed + _strings([program.identity.user, program.cwd, *program.argv, *env])
 
 
-def upload_entry(entry: Entry) -> bytes:
+def upload_entry(entry: FileEntry) -> bytes:
     name, target = os.fsencode(entry.name), os.fsencode(entry.target)
     fields = entry.mode, 0, 0, len(name), len(target), entry.keep_mode, entry.size, entry.mtime_ns
     return ENTRY.pack(*fields) + name + target

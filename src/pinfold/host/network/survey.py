@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from pinfold.host.linux.process import find_program
 from pinfold.model.git import basic_authorization
-from pinfold.model.network import Mirror, MirrorKind, Surroundings
+from pinfold.model.network import HostNetwork, Mirror, MirrorKind
 
 _LOCAL_CAS = Path("/usr/local/share/ca-certificates")
 _DISTRIBUTION_CAS = Path("/usr/share/ca-certificates")
@@ -21,7 +21,7 @@ _APT_LABELS: dict[MirrorKind, str] = {"apt": "Debian", "apt-security": "Debian-S
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 
 
-def survey(env: Mapping[str, str], user_home: Path) -> Surroundings:
+def survey(env: Mapping[str, str], user_home: Path) -> HostNetwork:
     """From the system's settings, then those of the user at `user_home`, then `env`."""
     lower = {name.lower(): value for name, value in env.items() if value}
     pip, npm = _pip_settings(lower, user_home), _npm_settings(lower, user_home)
@@ -35,7 +35,7 @@ def survey(env: Mapping[str, str], user_home: Path) -> Surroundings:
         if _is_web_url(url)
     ]
     ca_files = [env.get(name) for name in _CA_VARIABLES] + [pip.get("cert"), npm.get("cafile")]
-    return Surroundings(
+    return HostNetwork(
         mirrors=tuple(dict.fromkeys(mirrors)),
         proxy=lower.get("https_proxy") or lower.get("all_proxy"),
         no_proxy=tuple(lower.get("no_proxy", "").replace(",", " ").split()),

@@ -11,8 +11,8 @@ from pinfold.host.storage.measured import MeasuredLimits
 from pinfold.host.storage.pool import Pool
 from pinfold.host.storage.qgroups import find_simple_qgroups
 from pinfold.host.storage.quota import QuotaLimits
-from pinfold.host.storage.shelf import Record, Shelf
 from pinfold.host.storage.upkeep import Upkeep
+from pinfold.host.storage.volume_slots import Record, Shelf
 from pinfold.host.storage.work import Threads
 from pinfold.model.errors import StorageFullError
 from pinfold.model.storage import Room, StorageReport

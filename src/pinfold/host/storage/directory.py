@@ -7,7 +7,7 @@ from pinfold.host.linux.files import sync_directory
 from pinfold.host.storage.contract import HoldStill
 from pinfold.host.storage.disk import Disk, sync_filesystem
 from pinfold.host.storage.measured import MeasuredLimits
-from pinfold.host.storage.shelf import Record, Shelf
+from pinfold.host.storage.volume_slots import Record, Shelf
 from pinfold.host.storage.work import Threads
 from pinfold.host.trees.copy import copy_tree
 from pinfold.host.trees.measure import measure_tree

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from pinfold.host.storage.disk import unwritten_bytes, used_bytes
-from pinfold.host.storage.shelf import Shelf
+from pinfold.host.storage.volume_slots import Shelf
 from pinfold.host.storage.work import Chores
 from pinfold.host.trees.measure import measure_small_tree, measure_tree
 from pinfold.model.units import KIB

@@ -11,7 +11,7 @@ from pinfold.host.storage.contract import Storage
 from pinfold.host.storage.directory import DirectoryStorage
 from pinfold.host.storage.disk import Disk
 from pinfold.host.storage.pool import Pool
-from pinfold.host.storage.shelf import Shelf
+from pinfold.host.storage.volume_slots import Shelf
 from pinfold.host.storage.work import Threads, explaining_full_disk
 from pinfold.model.errors import UnavailableError
 from pinfold.model.storage import DriverSetting

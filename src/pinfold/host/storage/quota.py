@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pinfold.host.confined.run import Job, Tree, run_job
 from pinfold.host.linux import btrfs
 from pinfold.host.storage.qgroups import Qgroups
-from pinfold.host.storage.shelf import Shelf
+from pinfold.host.storage.volume_slots import Shelf
 from pinfold.host.storage.work import Chores, Threads
 from pinfold.model.units import KIB
 

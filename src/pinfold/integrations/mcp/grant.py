@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pinfold.sdk.client import Client
-from pinfold.sdk.mounts import Mount
+from pinfold.sdk.storage.mounts import Mount
+from pinfold.sdk.transport.client import Client
 
 OnExit = Literal["stop", "delete", "keep"]
 

@@ -15,9 +15,9 @@ import anyio
 
 from pinfold.integrations.mcp.grant import Grant
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.drives import AsyncDrive
-from pinfold.sdk.mounts import Mount
-from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.storage.drives import AsyncDrive
+from pinfold.sdk.storage.mounts import Mount
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace.backends.sandbox import SandboxWorkspace, connect
 from pinfold.workspace.deadline import keep_ahead

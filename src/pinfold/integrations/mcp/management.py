@@ -4,7 +4,7 @@ import asyncio
 
 from pinfold.integrations.mcp.holdings import Holdings
 from pinfold.model.errors import NotFoundError
-from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.workspace.tools import ToolError
 
 

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Iterator
 
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.client import Client
-from pinfold.sdk.drives import Drive
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.storage.drives import Drive
+from pinfold.sdk.transport.client import Client
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import IO, cast
 
 from pinfold.model.errors import InvalidRequestError, TooLargeError
 from pinfold.model.units import GIB, format_size
-from pinfold.sdk.unpacking import MAX_DEPTH, MAX_ENTRIES, MAX_HEADER_BYTES
+from pinfold.sdk.files.unpacking import MAX_DEPTH, MAX_ENTRIES, MAX_HEADER_BYTES
 
 MAX_BYTES = 16 * GIB
 _MAX_PATH_BYTES = 4096

@@ -37,8 +37,8 @@ from pinfold.model.errors import (
     PinfoldError,
     SandboxStoppedError,
 )
-from pinfold.sdk.client import Client
-from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.transport.client import Client
 
 _REMEMBERED_SESSIONS = 1000
 

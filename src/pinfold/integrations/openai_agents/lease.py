@@ -6,7 +6,7 @@ import time
 from datetime import UTC, datetime
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
-from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 
 _SHORTEST_EXTENSION_SECONDS = 1
 

@@ -14,8 +14,8 @@ from agents.sandbox.types import ExecResult, User
 
 from pinfold.integrations.openai_agents.processes import Processes
 from pinfold.model.errors import ExecutableNotFoundError, NotFoundError, PinfoldError
-from pinfold.sdk.results import CommandInterruptedError, OutputLimitError
-from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.commands.results import CommandInterruptedError, OutputLimitError
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 
 _CANNOT_RUN = {ExecutableNotFoundError.default_code: 127, "executable_not_runnable": 126}
 """The exit codes that a shell would give."""

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, final
 from agents.sandbox.session import BaseSandboxClientOptions
 from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf
 
-from pinfold.sdk.drives import AsyncDrive, Drive
-from pinfold.sdk.mounts import Mount
-from pinfold.sdk.policy import NetworkPolicy
-from pinfold.sdk.secrets import Secret
-from pinfold.sdk.snapshots import AsyncSnapshot, Snapshot
-from pinfold.sdk.starting_files import GitSource, TarballSource
+from pinfold.sdk.network.policy import NetworkPolicy
+from pinfold.sdk.network.secrets import Secret
+from pinfold.sdk.sandbox.sources import GitSource, TarballSource
+from pinfold.sdk.storage.drives import AsyncDrive, Drive
+from pinfold.sdk.storage.mounts import Mount
+from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
 
 SENSITIVE = ("env", "network", "secrets", "source")
 """The options that may hold a credential, and so are never saved."""

@@ -15,9 +15,9 @@ from pinfold.integrations.openai_agents.archives import require_room, rewrite
 from pinfold.integrations.openai_agents.state import NAME_PREFIX, VERSION, require_known_version
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.model.units import KIB, MIB
-from pinfold.sdk.client import Client
-from pinfold.sdk.sandbox import AsyncSandbox
-from pinfold.sdk.snapshots import AsyncSnapshot
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.storage.snapshots import AsyncSnapshot
+from pinfold.sdk.transport.client import Client
 
 _REFERENCE = b"pinfold-snapshot\n"
 """A sandbox cannot forge it: every name in a rewritten tar starts with a dot."""

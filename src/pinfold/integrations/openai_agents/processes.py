@@ -9,8 +9,8 @@ from agents.sandbox.session import pty_types
 from agents.sandbox.session.pty_types import PtyExecUpdate
 
 from pinfold.model.errors import NotFoundError, PinfoldError, SandboxStoppedError
-from pinfold.sdk.commands import SIGKILL, AsyncCommand
-from pinfold.sdk.results import CommandInterruptedError, OutputDroppedError
+from pinfold.sdk.commands.command import SIGKILL, AsyncCommand
+from pinfold.sdk.commands.results import CommandInterruptedError, OutputDroppedError
 
 KEPT_CHARACTERS = 500_000
 """Of the output between two reads, this much is kept from each end."""

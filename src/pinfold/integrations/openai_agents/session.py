@@ -16,8 +16,8 @@ from pinfold.integrations.openai_agents.lease import Lease, logger
 from pinfold.integrations.openai_agents.operations import Operations
 from pinfold.integrations.openai_agents.state import PinfoldSandboxSessionState
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.sdk.client import Client
-from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.transport.client import Client
 
 _READY = "/var/lib/openai-agents/ready-{name}"
 """Made once the workspace is whole: a state may have been saved before that."""

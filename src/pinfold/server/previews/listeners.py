@@ -8,10 +8,10 @@ import socket
 from collections.abc import AsyncIterator
 
 from pinfold.control.concurrency import Background
+from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
-from pinfold.control.previews import Preview
-from pinfold.server.listening import Listener
 from pinfold.server.previews.proxy import Proxy
+from pinfold.server.process.listening import Listener
 
 log = logging.getLogger(__name__)
 

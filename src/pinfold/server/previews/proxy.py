@@ -13,9 +13,9 @@ from typing import Any
 
 import h11
 
-from pinfold.control.live import LiveSession
+from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
-from pinfold.control.previews import Preview
+from pinfold.control.sessions.live import LiveSession
 from pinfold.model.errors import PinfoldError
 from pinfold.model.records import Sandbox
 from pinfold.model.units import KIB

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from starlette.responses import Response
 
-from pinfold.control.activity import INTERVAL_MS, MAX_SAMPLES
+from pinfold.control.monitoring.activity import INTERVAL_MS, MAX_SAMPLES
 from pinfold.server import fields
 from pinfold.server.call import MAX_PAGE, Call
 from pinfold.server.present import answer, described

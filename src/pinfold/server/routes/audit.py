@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from starlette.responses import Response
 
-from pinfold.control.monitoring.audit_file import Entry
+from pinfold.control.monitoring.audit_file import AuditRecord
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.records import Page
 from pinfold.server import fields, present, shapes
@@ -85,7 +85,7 @@ def _serial(cursor: str) -> int:
     return int(found[1], 16)
 
 
-def _entry(serial: int, entry: Entry) -> Json:
+def _entry(serial: int, entry: AuditRecord) -> Json:
     return without_absent(
         id=_id(serial),
         time=entry.time,

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response
 
-from pinfold.control.actor import CommandRequest
+from pinfold.control.commands.actor import CommandRequest
 from pinfold.model import frames
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.execution import SignalScope, TerminalSize

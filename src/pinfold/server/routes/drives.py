@@ -8,12 +8,12 @@ from pydantic import Field
 from pydantic.alias_generators import to_snake
 from starlette.responses import Response
 
-from pinfold.control.drives import DriveOptions
+from pinfold.control.storage.drives import DriveOptions
 from pinfold.model.errors import ConflictError
 from pinfold.model.records import Drive
 from pinfold.server import fields, present, shapes
-from pinfold.server.access import require_project
 from pinfold.server.call import Call, CallContext, NamePrefix, Paging
+from pinfold.server.middleware.access import require_project
 from pinfold.server.present import answer, described
 from pinfold.server.routes import DRIVES, EXTRAS, OLDER_DRIVES, TAR, binary_body, binary_response
 from pinfold.server.streaming import Stream, while_connected

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
-from pinfold.control.images import NamedImage
+from pinfold.control.storage.images import NamedImage
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.images import BUILTIN_IMAGES, Progress
 from pinfold.server import fields, present, shapes

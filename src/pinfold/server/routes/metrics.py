@@ -5,7 +5,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from pinfold.model.errors import ForbiddenError
 from pinfold.server.call import Call
-from pinfold.server.metrics import CONTENT_TYPE
+from pinfold.server.middleware.metrics import CONTENT_TYPE
 
 router = APIRouter(tags=["monitoring"])
 

@@ -9,9 +9,9 @@ from pydantic import Field
 from starlette.responses import Response
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from pinfold.control.configuration import ConfigChanges
-from pinfold.control.egress import suggest
-from pinfold.control.live import Tunnel
+from pinfold.control.network.egress import suggest
+from pinfold.control.sandboxes.configuration import ConfigChanges
+from pinfold.control.sessions.live import Tunnel
 from pinfold.model.errors import PinfoldError
 from pinfold.model.network import allowing, merged
 from pinfold.model.presets import PRESETS

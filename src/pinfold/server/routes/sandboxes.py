@@ -7,12 +7,12 @@ from fastapi import APIRouter, Query
 from pydantic.alias_generators import to_snake
 from starlette.responses import Response
 
-from pinfold.control.creation import StartingPoint
+from pinfold.control.sandboxes.creation import StartingPoint
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.records import Sandbox, SnapshotsToDelete
 from pinfold.server import present, shapes
-from pinfold.server.access import require_project, require_sandbox
 from pinfold.server.call import Call, CallContext, NamePrefix, Paging
+from pinfold.server.middleware.access import require_project, require_sandbox
 from pinfold.server.present import answer, described
 from pinfold.server.routes import SANDBOXES
 from pinfold.server.sandbox_bodies import CreateBody, ForkBody, UpdateBody

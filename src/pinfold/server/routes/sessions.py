@@ -4,8 +4,8 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from pinfold.server import fields, present, shapes
-from pinfold.server.access import require_sandbox
 from pinfold.server.call import Call, Paging
+from pinfold.server.middleware.access import require_sandbox
 from pinfold.server.present import answer, described
 from pinfold.server.routes import SANDBOXES, SESSION
 from pinfold.server.routes.sandboxes import present_sandbox

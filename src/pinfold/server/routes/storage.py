@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from pinfold.control.usage import Use
+from pinfold.control.storage.usage import Use
 from pinfold.server import fields, shapes
 from pinfold.server.call import Call, CallContext
 from pinfold.server.present import Json, answer, described, without_absent

@@ -7,16 +7,16 @@ from pydantic import Field
 from starlette.responses import Response
 from starlette.websockets import WebSocket
 
-from pinfold.control.actor import CommandRequest
-from pinfold.control.terminals.terminal import Terminal
+from pinfold.control.commands.actor import CommandRequest
+from pinfold.control.commands.terminals.terminal import Terminal
 from pinfold.model.errors import ForbiddenError
 from pinfold.model.execution import TerminalSize
 from pinfold.model.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
 from pinfold.model.units import DAY_MS
 from pinfold.server import fields, present, shapes
-from pinfold.server.access import TICKET_PATH
 from pinfold.server.call import Call, CallContext
 from pinfold.server.interactive import converse
+from pinfold.server.middleware.access import TICKET_PATH
 from pinfold.server.output import may_keep_alive
 from pinfold.server.present import answer, described
 from pinfold.server.public_origin import websocket_origin

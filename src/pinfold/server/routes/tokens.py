@@ -6,12 +6,19 @@ from fastapi import APIRouter
 from pydantic import ConfigDict
 from starlette.responses import Response
 
-from pinfold.control.tokens import Caller, Grant
+from pinfold.control.auth.minting import Grant
 from pinfold.model.errors import ForbiddenError
-from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN, SandboxRef, Token, TokenForm
+from pinfold.model.tokens import (
+    PROJECT_ADVICE,
+    PROJECT_PATTERN,
+    Caller,
+    SandboxRef,
+    Token,
+    TokenForm,
+)
 from pinfold.server import fields, present, shapes
-from pinfold.server.access import LOGINS_PATH, require_project
 from pinfold.server.call import Call, CallContext, Paging
+from pinfold.server.middleware.access import LOGINS_PATH, require_project
 from pinfold.server.present import Json, answer, described, without_absent
 from pinfold.server.routes import EXTRAS
 

@@ -13,8 +13,8 @@ show them only through `printable` or a `render_` function. Failures are `Pinfol
 `OSError`s of the local disk. docs/changes.md has the rules and the stored format.
 """
 
+from pinfold.workspace.transfer.git.listing import repository_root
 from pinfold.workspace.transfer.link import Link
-from pinfold.workspace.transfer.listing import repository_root
 from pinfold.workspace.transfer.records import Change, Changes, Note, Outcome, Plan, Progress
 from pinfold.workspace.transfer.render import printable, render_outcome, render_plan, render_summary
 from pinfold.workspace.transfer.transfers import Transfers

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from pinfold.workspace.transfer.names import parents
-from pinfold.workspace.transfer.objects import Objects
-from pinfold.workspace.transfer.rules import Rules
+from pinfold.workspace.transfer.git.objects import Objects
+from pinfold.workspace.transfer.safety.paths import parents
+from pinfold.workspace.transfer.safety.rules import Rules
 from pinfold.workspace.transfer.state import Marker, Record, State
 
 

@@ -7,16 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
-from pinfold.sdk.sync_sandbox import Sandbox
-from pinfold.workspace.transfer import applying, branching, journal, syncing
-from pinfold.workspace.transfer.changes import choose, find_changes
-from pinfold.workspace.transfer.comparing import patches
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.workspace.transfer.apply import branch as branching
+from pinfold.workspace.transfer.apply import files as applying
+from pinfold.workspace.transfer.apply import journal
 from pinfold.workspace.transfer.context import Context
-from pinfold.workspace.transfer.objects import Objects
+from pinfold.workspace.transfer.download.changes import choose, find_changes
+from pinfold.workspace.transfer.git.diff import patches
+from pinfold.workspace.transfer.git.objects import Objects
 from pinfold.workspace.transfer.records import Changes, Outcome, Progress, no_progress
 from pinfold.workspace.transfer.remote import Remote
 from pinfold.workspace.transfer.render import render_patch
 from pinfold.workspace.transfer.state import Record, State
+from pinfold.workspace.transfer.upload import sync as syncing
 
 
 class Link:

@@ -7,8 +7,8 @@ is only a cache of file times: the agent can reach it, so nothing that it says i
 from collections.abc import Collection
 
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.results import OutputLimitError, Result
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.commands.results import OutputLimitError, Result
+from pinfold.sdk.sandbox.sync import Sandbox
 from pinfold.workspace.transfer.state import Record
 
 TIMEOUT = "30m"

@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 
 from pinfold.model.units import format_size
-from pinfold.workspace.transfer.names import decode
 from pinfold.workspace.transfer.records import (
     EXECUTABLE,
     FILE,
@@ -16,6 +15,7 @@ from pinfold.workspace.transfer.records import (
     Outcome,
     Plan,
 )
+from pinfold.workspace.transfer.safety.paths import decode
 
 _MODES = {FILE: "file", EXECUTABLE: "executable", SYMLINK: "symlink"}
 _COLORS = {"+": "32", "-": "31", "@": "36"}

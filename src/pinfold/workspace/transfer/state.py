@@ -14,8 +14,8 @@ from typing import Any
 
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.workspace.transfer.disk import locked, write_durably
-from pinfold.workspace.transfer.names import decode, encode, join_records, split_records
 from pinfold.workspace.transfer.records import Entry, Versions
+from pinfold.workspace.transfer.safety.paths import decode, encode, join_records, split_records
 
 FORMAT = 1
 UNSENT_SECONDS = 24 * 3600

@@ -9,21 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from pinfold.model.errors import InvalidRequestError
-from pinfold.sdk.sync_sandbox import Sandbox
-from pinfold.workspace.transfer import journal
-from pinfold.workspace.transfer.capture import capture
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.workspace.transfer.apply import journal
 from pinfold.workspace.transfer.disk import sync_directory, write_durably
-from pinfold.workspace.transfer.git import Git
+from pinfold.workspace.transfer.git.listing import work_tree
+from pinfold.workspace.transfer.git.objects import Objects
+from pinfold.workspace.transfer.git.run import Git
 from pinfold.workspace.transfer.link import Link
-from pinfold.workspace.transfer.listing import work_tree
-from pinfold.workspace.transfer.names import refusal
-from pinfold.workspace.transfer.objects import Objects
-from pinfold.workspace.transfer.patterns import Patterns
 from pinfold.workspace.transfer.records import Plan, Progress, no_progress
 from pinfold.workspace.transfer.remote import Remote
-from pinfold.workspace.transfer.rules import Rules
-from pinfold.workspace.transfer.sending import send
+from pinfold.workspace.transfer.safety.paths import refusal
+from pinfold.workspace.transfer.safety.patterns import Patterns
+from pinfold.workspace.transfer.safety.rules import Rules
 from pinfold.workspace.transfer.state import Marker, Origin, Record, State, index_info
+from pinfold.workspace.transfer.upload.capture import capture
+from pinfold.workspace.transfer.upload.send import send
 from pinfold.workspace.transfer.worktree import is_directory, status
 
 

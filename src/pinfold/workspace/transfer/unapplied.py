@@ -1,7 +1,7 @@
 """Whether a sandbox holds work that exists nowhere else. Where git cannot tell, these raise too."""
 
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.sync_sandbox import Sandbox
+from pinfold.sdk.sandbox.sync import Sandbox
 from pinfold.workspace.transfer.link import Link
 
 # One commit that the files do not show. The brackets make a pattern, so there need be no stash.

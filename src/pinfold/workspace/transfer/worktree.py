@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pinfold.model.errors import ConflictError
 from pinfold.workspace.transfer.disk import CHUNK_BYTES
-from pinfold.workspace.transfer.names import parents
-from pinfold.workspace.transfer.packs import WrongSizeError, blob_hash
+from pinfold.workspace.transfer.git.packs import WrongSizeError, blob_hash
 from pinfold.workspace.transfer.records import Entry
+from pinfold.workspace.transfer.safety.paths import parents
 
 _ATTEMPTS = 5
 _READ = os.O_RDONLY | sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))

@@ -15,7 +15,7 @@ from pinfold.host.cgroups.tree import CgroupTree, SessionCgroup
 from pinfold.host.engines.container import staging
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.container.spec import container_spec
-from pinfold.host.engines.contract import Instance, Shell
+from pinfold.host.engines.contract import EmptyContainer, Instance
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import short_address
@@ -43,7 +43,7 @@ class ContainerEngine:
         # Guests become our children when runc exits, so the host's init need not reap them.
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
 
-    async def boot_shell(self, name: str) -> Shell:
+    async def boot_shell(self, name: str) -> EmptyContainer:
         """runc never sees an image or a sandbox's files, so neither can mislead it."""
         return await self._boot(name, None, kvm=None)
 

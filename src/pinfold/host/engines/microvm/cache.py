@@ -14,8 +14,8 @@ from pathlib import Path
 
 from pinfold.host.engines.microvm.toolchain import Toolchain, find_toolchain
 from pinfold.host.images.builtin.cache import locked_cache, require_private
+from pinfold.host.images.image_directory import sync_tree
 from pinfold.host.images.scratch import scratch_directory
-from pinfold.host.images.shelf import sync_tree
 from pinfold.host.linux.files import write_durably
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.engines import MicrovmReport

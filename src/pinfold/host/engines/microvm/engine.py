@@ -17,8 +17,8 @@ from pinfold.host.engines.microvm.cache import Cache
 from pinfold.host.engines.microvm.instance import VirtualMachine
 from pinfold.host.engines.microvm.jail import new_jail
 from pinfold.host.engines.microvm.machine import Machine
+from pinfold.host.engines.microvm.templates import Kit, Workshop
 from pinfold.host.engines.microvm.toolchain import QEMU_ID
-from pinfold.host.engines.microvm.workshop import Kit, Workshop
 from pinfold.host.ids import IdRange
 from pinfold.model.engines import MicrovmReport
 from pinfold.model.errors import (

@@ -15,7 +15,7 @@ from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.contract import Attachment, Instance
 from pinfold.host.engines.microvm.qemu import SOCKETS
 from pinfold.host.engines.microvm.toolchain import QEMU_ID, Toolchain
-from pinfold.host.guest.errands import run_errand
+from pinfold.host.guest.internal_commands import run_errand
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH
 from pinfold.model.errors import StorageFullError, UnavailableError

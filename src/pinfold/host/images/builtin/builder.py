@@ -12,8 +12,8 @@ from pinfold.host.images.builtin.account import Account
 from pinfold.host.images.builtin.cache import LayerCache, Recipe
 from pinfold.host.images.builtin.debian import DEBIAN
 from pinfold.host.images.builtin.node import node_recipe
+from pinfold.host.images.image_directory import ROOTFS, Shelf, sync_tree
 from pinfold.host.images.scratch import uninterrupted
-from pinfold.host.images.shelf import ROOTFS, Shelf, sync_tree
 from pinfold.host.images.tools import ToolError, find_tool, run_tool
 from pinfold.host.images.unpack import Unpacker
 from pinfold.host.linux.files import sync_directory

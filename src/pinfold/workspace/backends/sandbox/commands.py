@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
-from pinfold.sdk.commands import AsyncCommand
+from pinfold.sdk.commands.command import AsyncCommand
+from pinfold.sdk.commands.results import CommandInterruptedError, OutputDroppedError
 from pinfold.sdk.records import CommandInfo
-from pinfold.sdk.results import CommandInterruptedError, OutputDroppedError
-from pinfold.sdk.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.workspace.backends.excerpt import Excerpt, command_result
 from pinfold.workspace.results import CommandResult, CommandStatus
 

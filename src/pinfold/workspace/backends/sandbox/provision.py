@@ -7,14 +7,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pinfold.model.errors import ConflictError, NotFoundError
-from pinfold.sdk.client import Client
-from pinfold.sdk.mounts import mount_from
-from pinfold.sdk.network import is_cidr
-from pinfold.sdk.policy import NetworkPolicy, combined
+from pinfold.sdk.network.network import is_cidr
+from pinfold.sdk.network.policy import NetworkPolicy, combined
+from pinfold.sdk.network.secrets import Secret, secret_rules
 from pinfold.sdk.records import SandboxInfo
-from pinfold.sdk.sandbox import AsyncSandbox
-from pinfold.sdk.secrets import Secret, secret_rules
-from pinfold.sdk.snapshots import AsyncSnapshot
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.storage.mounts import mount_from
+from pinfold.sdk.storage.snapshots import AsyncSnapshot
+from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Json, present
 from pinfold.workspace.options import WorkspaceOptions
 from pinfold.workspace.policies import allowing

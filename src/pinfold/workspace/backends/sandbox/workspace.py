@@ -16,10 +16,10 @@ from pinfold.model.errors import (
     PinfoldError,
     SandboxStoppedError,
 )
-from pinfold.sdk.commands import SIGKILL, AsyncCommand
-from pinfold.sdk.files import FileInfo as Entry
-from pinfold.sdk.sandbox import AsyncSandbox
-from pinfold.sdk.snapshots import AsyncSnapshot
+from pinfold.sdk.commands.command import SIGKILL, AsyncCommand
+from pinfold.sdk.files.files import FileInfo as Entry
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.workspace.backends import common
 from pinfold.workspace.backends.checkout import check_out
 from pinfold.workspace.backends.sandbox import provision

@@ -1,0 +1,164 @@
+"""What a backup holds besides the catalog, and what each tree is stored as a change to."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
+
+from pinfold.admin.backup.format import Document
+from pinfold.control.catalog import Tables
+from pinfold.host.images import ImageStore
+from pinfold.host.machine import VolumeKind
+from pinfold.model.images import Image
+from pinfold.model.records import Session, Snapshot
+from pinfold.model.units import GIB
+
+CONTENTS = "contents.json"
+MAX_CONTENTS_BYTES = GIB
+
+_Volume = Annotated[str, Field(pattern=r"^[a-z0-9_]{1,200}$")]
+_FileName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,200}$")]
+
+
+class SavedImage(Document):
+    digest: Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+    layers: list[str]
+    user: str
+    env: dict[str, str]
+    cwd: str
+    size_bytes: int
+    earlier: str | None
+
+    @property
+    def stream(self) -> str:
+        return f"images/{self.digest.removeprefix('sha256:')}.tar"
+
+    @property
+    def label(self) -> str:
+        return f"the image {self.digest[:19]}"
+
+    def image(self) -> Image:
+        return Image(self.digest, self.user, self.env, self.cwd, self.size_bytes)
+
+
+class SavedVolume(Document):
+    id: _Volume
+    kind: VolumeKind
+    label: str
+    earlier: _Volume | None
+    session: str | None = None
+    """The one that was writing it."""
+
+    @property
+    def stream(self) -> str:
+        return f"volumes/{self.id}.tar"
+
+
+class SmallFiles(Document):
+    config: bytes | None
+    network: bytes | None
+    keys: dict[_FileName, bytes]
+    tokens: dict[str, str]
+    """By the account's name: on another machine, its uid may be someone else's."""
+
+
+class Contents(Document):
+    """What follows the catalog, in this order. A tree comes after the one it is a change to."""
+
+    files: SmallFiles
+    has_audit_log: bool = False
+    has_output: bool = False
+    """Format 1 had neither."""
+    images: list[SavedImage]
+    volumes: list[SavedVolume]
+
+
+def list_images(tables: Tables, store: ImageStore) -> list[SavedImage]:
+    named = tables.images.values("digest") + tables.sandboxes.values("image_digest")
+    for rows in (tables.sessions, tables.snapshots):
+        named += rows.values("image_digest", where=rows.c.volume.is_not(None))
+    saved: list[SavedImage] = []
+    # In this order, each comes after the one with which it has the most layers in common.
+    for layers, digest in sorted((list(store.layers(each)), each) for (each,) in set(named)):
+        image = store.get(digest)
+        related = saved and saved[-1].layers[:1] == layers[:1]
+        saved.append(
+            SavedImage(
+                digest=digest,
+                layers=layers,
+                user=image.user,
+                env=dict(image.env),
+                cwd=image.cwd,
+                size_bytes=image.size_bytes,
+                earlier=saved[-1].digest if related else None,
+            )
+        )
+    return saved
+
+
+def list_volumes(tables: Tables) -> list[SavedVolume]:
+    saved: dict[str, SavedVolume] = {}
+    active = tables.sessions.all(tables.sessions.c.volume.is_not(None))
+    for each in (*_of_drives(tables, active), *_of_sandboxes(tables, active)):
+        saved.setdefault(each.id, each)  # A fork's or a restore's version has an older one's.
+    return list(saved.values())
+
+
+def _of_drives(tables: Tables, active: list[Session]) -> Iterator[SavedVolume]:
+    writers = {session.id for session in active}
+    latest_of_family: dict[str, str] = {}
+    for drive in tables.drives.all():
+        family, name = drive.root_id or drive.id, f"the drive {drive.project}/{drive.name}"
+        earlier = latest_of_family.get(family)
+        for version in sorted(tables.versions.all(drive_id=drive.id), key=lambda v: v.number):
+            label = f"version {version.number} of {name}"
+            yield SavedVolume(id=version.volume, kind="drive", label=label, earlier=earlier)
+            earlier = latest_of_family[family] = version.volume
+        mount = tables.mounts.first(lease=drive.id)
+        if mount and mount.session_id in writers and mount.keep_paths != ():
+            yield SavedVolume(
+                id=mount.volume, kind="drive", label=name, earlier=earlier, session=mount.session_id
+            )
+
+
+def _of_sandboxes(tables: Tables, active: list[Session]) -> Iterator[SavedVolume]:
+    lineage = _Lineage()
+    for snapshot in tables.snapshots.all():
+        earlier = lineage.add(snapshot)
+        if snapshot.volume:
+            label = f"the snapshot {snapshot.id}"
+            yield SavedVolume(id=snapshot.volume, kind="layer", label=label, earlier=earlier)
+    for session in active:
+        config = tables.sandboxes.one(id=session.sandbox_id).config
+        if session.volume and (session.ending.snapshot if session.ending else config.persistent):
+            yield SavedVolume(
+                id=session.volume,
+                kind="layer",
+                label=f"the sandbox {session.project}/{session.sandbox_name}",
+                earlier=lineage.closest(session.parent_snapshot_id),
+                session=session.id,
+            )
+
+
+class _Lineage:
+    """Among the snapshots added so far, the volume that a child of each is most like."""
+
+    def __init__(self) -> None:
+        self._stand_ins: dict[str, str] = {}
+        """By deleted snapshot: its nearest ancestor that is not deleted, or else its oldest."""
+        self._volumes: dict[str, str] = {}
+
+    def closest(self, parent_id: str | None) -> str | None:
+        return self._volumes.get(self._stand_ins.get(parent_id, parent_id)) if parent_id else None
+
+    def add(self, snapshot: Snapshot) -> str | None:
+        parent = snapshot.parent_id and self._stand_ins.get(snapshot.parent_id, snapshot.parent_id)
+        earlier = self.closest(snapshot.parent_id)
+        if snapshot.volume:
+            self._volumes[snapshot.id] = snapshot.volume
+            if parent:
+                # Forks of a snapshot that is gone still have its files in common.
+                self._volumes.setdefault(parent, snapshot.volume)
+        elif parent:
+            self._stand_ins[snapshot.id] = parent
+        return earlier

@@ -1,0 +1,180 @@
+"""Taking a backup: fix the instant, copy what is still being written, then stream it all."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Protocol
+
+from pinfold.admin.backup import audit_log, output
+from pinfold.admin.backup.contents import (
+    CONTENTS,
+    Contents,
+    SavedVolume,
+    list_images,
+    list_volumes,
+)
+from pinfold.admin.backup.format import PART_BYTES, Manifest, Writer
+from pinfold.admin.backup.small_files import read_small_files
+from pinfold.admin.backup.sources import Source
+from pinfold.control.catalog import Catalog
+from pinfold.control.catalog.migrate import require_known_format
+from pinfold.control.catalog.read_snapshot import FILE_NAME, ReadSnapshot
+from pinfold.control.vault import Vault
+from pinfold.host.images.scratch import uninterrupted
+from pinfold.model.errors import PinfoldError, StorageFullError, UnavailableError
+from pinfold.model.records import Session
+from pinfold.model.units import now_ms
+
+
+class Sink(Protocol):
+    async def write(self, data: bytes) -> None: ...
+
+    async def report(self, step: str) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class _Survey:
+    manifest: Manifest
+    contents: Contents
+    sessions: list[Session]
+    commands: list[tuple[str, str]]
+
+
+async def take_backup(source: Source, sink: Sink) -> Manifest:
+    """After a failure, what the sink has got lacks its checksum, and so cannot pass for whole."""
+    stores = source.stores
+    async with contextlib.AsyncExitStack() as held:
+        scratch = await held.enter_async_context(stores.scratch())
+        await sink.report("Copying the catalog")
+        survey = await _fix_instant(source, scratch, held)
+        contents = survey.contents
+        copies = await _copy_running(source, survey, sink, held)
+
+        writer = Writer(sink.write)
+        await writer.begin(survey.manifest)
+        await _add(writer, CONTENTS, _once(contents.model_dump_json().encode()))
+        await _add(writer, FILE_NAME, _read(scratch / FILE_NAME))
+        if contents.has_audit_log:
+            await _add(writer, audit_log.STREAM, _read(scratch / audit_log.STREAM))
+        await sink.report("Saving the commands' output")
+        await _add(writer, output.STREAM, output.pack_output(source.home, survey.commands))
+        for image in contents.images:
+            await sink.report(f"Saving {image.label}")
+            with _naming(image.label):
+                tree = stores.images.export_flat(image.digest, earlier=image.earlier)
+                await _add(writer, image.stream, tree)
+        for each in contents.volumes:
+            await sink.report(f"Saving {each.label}")
+            with _naming(each.label):
+                volume = copies.get(each.id, each.id)
+                tree = stores.export_volume(volume, each.kind, earlier=each.earlier)
+                await _add(writer, each.stream, tree)
+        await writer.finish()
+    return survey.manifest
+
+
+async def _fix_instant(source: Source, scratch: Path, held: contextlib.AsyncExitStack) -> _Survey:
+    """Copy the catalog, and pin in `held` whatever that copy names."""
+    stores, path = source.stores, source.home / "catalog" / FILE_NAME
+    with contextlib.ExitStack() as everything:
+        # With no await between these two, nothing that the instant names can have been deleted.
+        instant = everything.enter_context(contextlib.closing(ReadSnapshot(path)))
+        _pin(source, [*stores.volumes.volumes(), *stores.images.digests()], everything)
+        survey = await uninterrupted(asyncio.to_thread(_survey, source, instant, path, scratch))
+        _pin(source, (each.id for each in survey.contents.volumes), held)
+        _pin(source, (each.digest for each in survey.contents.images), held)
+    return survey
+
+
+def _pin(
+    source: Source, keys: Iterable[str], stack: contextlib.ExitStack | contextlib.AsyncExitStack
+) -> None:
+    for key in keys:
+        stack.enter_context(source.pinned(key))
+
+
+def _survey(source: Source, instant: ReadSnapshot, path: Path, scratch: Path) -> _Survey:
+    now, stores = now_ms(), source.stores
+    require_known_format(instant.format, f"The catalog {path}")
+    instant.save(scratch / FILE_NAME)
+    # Opening migrates the copy, if no server has run since an upgrade.
+    with contextlib.closing(Catalog(scratch, Vault(source.home), source.settings)) as catalog:
+        read = catalog.read
+        volumes = []
+        for each in list_volumes(read):
+            if stores.has_files(each.id, each.kind):
+                volumes.append(each)
+            elif not each.session:
+                raise UnavailableError(
+                    f"The files of {each.label} are missing from {source.home}, so no backup "
+                    "would be whole. Delete it, or restore an earlier backup."
+                )
+        contents = Contents(
+            files=read_small_files(source.home),
+            has_audit_log=audit_log.copy_audit_log(source.home, scratch / audit_log.STREAM),
+            has_output=True,
+            images=list_images(read, stores.images),
+            volumes=volumes,
+        )
+        sessions = read.sessions.all(read.sessions.c.volume.is_not(None))
+        manifest = Manifest(
+            pinfold=version("pinfold"),
+            catalog_format=catalog.format,
+            created_at=now,
+            home=str(source.home),
+            drives=read.drives.count(),
+            drive_versions=read.versions.count(),
+            snapshots=read.snapshots.count(read.snapshots.c.volume.is_not(None)),
+            images=read.images.count(),
+            running_sandboxes=len(sessions),
+        )
+        commands = read.commands.values("sandbox_id", "id")
+    return _Survey(manifest, contents, sessions, commands)
+
+
+async def _copy_running(
+    source: Source, survey: _Survey, sink: Sink, held: contextlib.AsyncExitStack
+) -> dict[str, str]:
+    """By volume, a copy of each that has a writer. Those of one sandbox are of one instant."""
+    written: dict[str | None, list[SavedVolume]] = {}
+    for each in survey.contents.volumes:
+        written.setdefault(each.session, []).append(each)
+    copies = {}
+    for session in survey.sessions:
+        if session.id not in written:
+            continue
+        label = f"the running sandbox {session.project}/{session.sandbox_name}"
+        await sink.report(f"Copying {label}")
+        with _naming(label, if_full=" A stopped sandbox needs no room for a copy."):
+            async with source.paused(session) as goes_on:
+                for each in written[session.id] if goes_on else ():
+                    copies[each.id] = await held.enter_async_context(source.new_volume())
+                    await source.stores.volumes.clone(each.id, copies[each.id], limit_bytes=None)
+    return copies
+
+
+@contextlib.contextmanager
+def _naming(label: str, *, if_full: str = "") -> Iterator[None]:
+    try:
+        yield
+    except PinfoldError as error:
+        advice = if_full if isinstance(error, StorageFullError) else ""
+        raise UnavailableError(f"The backup stopped at {label}. {error.message}{advice}") from error
+
+
+async def _add(writer: Writer, name: str, chunks: AsyncGenerator[bytes]) -> None:
+    async with contextlib.aclosing(chunks):
+        await writer.add(name, chunks)
+
+
+async def _once(content: bytes) -> AsyncGenerator[bytes]:
+    yield content
+
+
+async def _read(path: Path) -> AsyncGenerator[bytes]:
+    with path.open("rb") as file:
+        while chunk := await asyncio.to_thread(file.read, PART_BYTES):
+            yield chunk

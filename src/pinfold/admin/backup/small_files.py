@@ -1,0 +1,116 @@
+"""The settings, keys and local tokens: out of one home, and into another."""
+
+import contextlib
+import pwd
+import re
+import socket
+import tomllib
+from pathlib import Path
+
+from pinfold.admin.backup.contents import SmallFiles
+from pinfold.admin.installation import read_local_token, save_local_token
+from pinfold.control.settings import Settings, load_settings, settings_path, write_first_settings
+from pinfold.host.linux.files import write_durably
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.home import marker_path, token_path
+from pinfold.model.text_files import read_text
+
+SET_ASIDE = "config.from-backup.toml"
+_NETWORK = "network.json"
+
+
+def read_small_files(home: Path) -> SmallFiles:
+    tokens = {}
+    for path in token_path(home, 0).parent.glob("[0-9]*"):
+        with contextlib.suppress(KeyError, ValueError):
+            tokens[pwd.getpwuid(int(path.name)).pw_name] = read_local_token(home, int(path.name))
+    return SmallFiles(
+        config=_read(settings_path(home)),
+        network=_read(home / _NETWORK),
+        keys={path.name: path.read_bytes() for path in home.glob("keys/[!.]*")},
+        tokens=tokens,
+    )
+
+
+def write_secrets(home: Path, files: SmallFiles) -> list[str]:
+    """Returns what the operator should know."""
+    (home / "keys").mkdir(mode=0o700)
+    for name, key in files.keys.items():
+        write_durably(home / "keys" / name, key)
+    if files.network is not None:
+        write_durably(home / _NETWORK, files.network)
+    notes = []
+    for name, token in files.tokens.items():
+        try:
+            save_local_token(home, pwd.getpwnam(name).pw_uid, token)
+        except KeyError:
+            notes.append(f"This machine has no account {name}, so its token file was left out.")
+    return notes
+
+
+def write_settings(stage: Path, config: bytes | None, *, home: Path, origin: Path) -> list[str]:
+    """Put in `stage` what `home` is to have. Returns what the operator should know."""
+    if settings_path(home).exists():
+        if config is None:
+            return []
+        write_durably(stage / SET_ASIDE, config, mode=0o644)
+        return [f"{settings_path(home)} was kept. The backup's settings are in {SET_ASIDE}."]
+    write_first_settings(stage)
+    if config is None:
+        return []
+    free_port = load_settings(stage, {}).server.port
+    write_durably(settings_path(stage), config, mode=0o644)
+    try:
+        port = load_settings(stage, {}).server.port
+    except InvalidRequestError as error:
+        cause = error.message.replace(f"{stage}/", "")
+        raise InvalidRequestError(
+            f"The backup's settings cannot be used here. {cause} To restore without them, put a "
+            f"config.toml of your own in {home} first; it may be empty."
+        ) from None
+    # The original's server may be stopped just now, and would find its port taken later.
+    if not port or (_is_free(port) and (origin == home or not marker_path(origin).exists())):
+        return []
+    if (moved := with_port(read_text(str(settings_path(stage))), free_port)) is None:
+        return [f"Port {port} is another server's. Change server.port in {settings_path(home)}."]
+    write_durably(settings_path(stage), moved.encode(), mode=0o644)
+    return [f"Port {port} is another server's, so this home has {free_port}."]
+
+
+def original_settings(stage: Path) -> Settings:
+    """Return what a migration goes by: the backup's own settings, as `write_settings` left them.
+
+    Only the sections that it needs are read. The others may name files that this machine lacks.
+    """
+    path = stage / SET_ASIDE if (stage / SET_ASIDE).exists() else settings_path(stage)
+    with contextlib.suppress(FileNotFoundError, InvalidRequestError, ValueError):
+        document = tomllib.loads(read_text(str(path)))
+        sections = document.keys() & {"defaults", "limits", "retention"}
+        return Settings.model_validate({name: document[name] for name in sections})
+    return Settings()  # No server ran with that file. By the defaults, nothing expires.
+
+
+def with_port(text: str, port: int) -> str | None:
+    """The same settings, comments and all, with that `server.port`. None if no edit gives that."""
+    wanted = tomllib.loads(text)
+    wanted.setdefault("server", {})["port"] = port
+    edits = [(m.span(1), str(port)) for m in re.finditer(r"\bport[ \t]*=[ \t]*([0-9_]+)", text)]
+    edits += [(m.span(), f"{m[0]}\nport = {port}") for m in re.finditer(r"\[server\]", text)]
+    edits += [((len(text), len(text)), f"\n[server]\nport = {port}\n")]
+    for (start, end), replacement in edits:
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            if tomllib.loads(edited := text[:start] + replacement + text[end:]) == wanted:
+                return edited
+    return None
+
+
+def _is_free(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
+
+
+def _read(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None

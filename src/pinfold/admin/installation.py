@@ -1,0 +1,104 @@
+"""Taking a PINFOLD_HOME for a server, and the tokens that its users find there."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pinfold.admin.home import prepare_home, require_whole
+from pinfold.control.auth.minting import MAX_LIFETIME_MS, Grant
+from pinfold.control.auth.tokens import Tokens
+from pinfold.control.settings import Settings, load_settings
+from pinfold.host.linux.files import closing_fd, write_durably
+from pinfold.host.machine import isolate_process
+from pinfold.host.prerequisites import require_sandbox_support
+from pinfold.model.errors import AuthenticationError, ConflictError, UnavailableError
+from pinfold.model.home import token_path
+from pinfold.model.tokens import DEFAULT_PROJECT, Caller
+from pinfold.model.units import now_ms
+
+LOCK_NAME = "server.lock"
+ROOT_TOKEN_NAME = "setup:root"
+_MAX_TOKEN_BYTES = 4096
+
+
+class AlreadyServedError(ConflictError):
+    pass
+
+
+def read_local_token(home: Path, uid: int) -> str:
+    """Whatever is there, or nothing: the file is its user's to change."""
+    with contextlib.suppress(FileNotFoundError), token_path(home, uid).open("rb") as file:
+        text = file.read(_MAX_TOKEN_BYTES).decode("ascii", "replace").strip()
+        return text if text.isascii() and text.isprintable() else ""
+    return ""
+
+
+def save_local_token(home: Path, uid: int, token: str) -> None:
+    """Where that user's clients look."""
+    path = token_path(home, uid)
+    path.parent.mkdir(exist_ok=True)
+    path.parent.chmod(0o755)
+    write_durably(path, f"{token}\n".encode(), owner=uid)
+
+
+async def ensure_root_token(home: Path, tokens: Tokens) -> None:
+    """The first token, from which the others come. A good one is kept."""
+    with contextlib.suppress(AuthenticationError):
+        await tokens.verify(read_local_token(home, 0))
+        return
+    server = Caller(
+        project=DEFAULT_PROJECT,
+        subject="server",
+        expires_at=now_ms() + MAX_LIFETIME_MS,
+        operator=True,
+        exchange_ms=MAX_LIFETIME_MS,
+    )
+    grant = Grant(
+        project=DEFAULT_PROJECT,
+        operator=True,
+        lifetime_ms=MAX_LIFETIME_MS,
+        name=ROOT_TOKEN_NAME,
+        form="jwt",
+    )
+    _, token = await tokens.create(server, grant)
+    save_local_token(home, 0, token)
+
+
+@contextlib.contextmanager
+def lock_home(home: Path) -> Iterator[None]:
+    """Keep every server out of the home, and whoever else would open its stores."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    with closing_fd(os.open(home / LOCK_NAME, flags, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AlreadyServedError(
+                f"Another server is using {home}, or a backup, restore or uninstall is. "
+                "See `pinfold server status`."
+            ) from None
+        yield
+
+
+def own_mounts() -> None:
+    """Before the home's stores are opened, and before any thread starts."""
+    try:
+        isolate_process()
+    except PermissionError:
+        raise UnavailableError(
+            "The server may not make a mount namespace. Run it on the host, or in a "
+            "privileged container."
+        ) from None
+
+
+@contextlib.contextmanager
+def claim_home(home: Path) -> Iterator[Settings]:
+    """Become the home's one server. Call it before any thread starts."""
+    prepare_home(home)
+    with lock_home(home):
+        require_whole(home)
+        settings = load_settings(home)
+        require_sandbox_support()
+        own_mounts()
+        yield settings

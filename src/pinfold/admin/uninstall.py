@@ -1,0 +1,130 @@
+"""Taking a home off the machine."""
+
+import contextlib
+import os
+import sqlite3
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.admin.installation import LOCK_NAME
+from pinfold.control.catalog.read_snapshot import FILE_NAME
+from pinfold.control.settings import load_settings
+from pinfold.host import leftovers
+from pinfold.host.engines.container.staging import STAGING
+from pinfold.host.ids import as_last_home, other_homes, release_id_range
+from pinfold.host.trees.remove import remove_tree
+from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
+from pinfold.model.home import marker_path
+
+_CACHED = ("layers", "microvm")
+"""Pinfold's own in `images.cache`, which may be a directory that holds other things too."""
+_COUNTS = """SELECT
+    (SELECT count(*) FROM drives),
+    (SELECT count(*) FROM drive_versions),
+    (SELECT count(*) FROM snapshots WHERE volume NOT NULL),
+    (SELECT count(*) FROM sandboxes),
+    (SELECT count(*) FROM sessions WHERE volume NOT NULL),
+    (SELECT count(*) FROM images)"""
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    drives: int = 0
+    drive_versions: int = 0
+    snapshots: int = 0
+    sandboxes: int = 0
+    running_sandboxes: int = 0
+    images: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Removal:
+    home: Path
+    holdings: Holdings | None
+    """None if the catalog cannot be read."""
+    entries: list[str]
+    links: dict[str, str]
+    """The entries that are symlinks, with their targets, which stay."""
+    cache: Path | None
+    """None if the settings cannot be read."""
+    other_homes: list[Path]
+
+
+def plan_removal(home: Path) -> Removal:
+    """Raises if the directory is not wholly this home's to remove."""
+    marker = marker_path(home)
+    if not (os.path.lexists(marker) and stat.S_ISREG(marker.lstat().st_mode)):
+        found = f"has no file {marker.name}" if home.exists() else "does not exist"
+        raise NotFoundError(
+            f"{home} is not a Pinfold home: it {found}. Nothing was removed. Check PINFOLD_HOME."
+        )
+    if (lock := home / LOCK_NAME).exists() and lock.stat().st_nlink > 1:
+        raise ConflictError(
+            f"{lock} is hard-linked with a copy of this home, so their servers cannot be told "
+            "apart. Delete the copy with rm; nothing was removed."
+        )
+    if mounts := leftovers.mounts_below(home):
+        raise ConflictError(f"{mounts[0]} is a mount in the home. Unmount it; nothing was removed.")
+    others = other_homes(home)
+    if inside := [each for each in others if each.is_relative_to(home)]:
+        raise ConflictError(
+            f"Another home, {inside[0]}, lies inside this one. Uninstall it first; nothing was "
+            "removed."
+        )
+    entries = sorted(home.iterdir())
+    links = {each.name: os.readlink(each) for each in entries if each.is_symlink()}
+    try:
+        cache = load_settings(home).images.cache
+    except PinfoldError:
+        cache = None
+    return Removal(home, _count(home), [each.name for each in entries], links, cache, others)
+
+
+async def remove_home(plan: Removal) -> bool:
+    """The caller holds the home's lock. Returns whether what homes share went too.
+
+    If it is cut short, what is left is still a home, and this can be called again.
+    """
+    home = plan.home
+    await leftovers.end_processes(home)
+    await leftovers.await_pool_release(home)
+    # First, so that no server finds names whose data is gone.
+    await remove_tree(home / "catalog")
+    await leftovers.remove_volumes(home)
+    # Before the ids are given up, since the images' files are still theirs.
+    await remove_tree(home / "images")
+    release_id_range(home)
+    last = not plan.other_homes and await _remove_shared(plan.cache)
+    final = (LOCK_NAME, marker_path(home).name)
+    is_mount = home in leftovers.mounts_below(home.parent)
+    for name in set(os.listdir(home)) - {*final, *(["lost+found"] if is_mount else [])}:
+        await remove_tree(home / name)
+    for name in final:
+        (home / name).unlink()
+    if not is_mount:
+        home.rmdir()
+    return last
+
+
+async def _remove_shared(cache: Path | None) -> bool:
+    with as_last_home() as last:
+        if last:
+            if cache:
+                for name in _CACHED:
+                    await remove_tree(cache / name)
+            for directory in filter(None, (cache, STAGING)):
+                with contextlib.suppress(OSError):
+                    directory.rmdir()
+        return last
+
+
+def _count(home: Path) -> Holdings | None:
+    """Without the schema, so that a catalog of another release does not stand in the way."""
+    if not (path := home / "catalog" / FILE_NAME).exists():
+        return Holdings()
+    try:
+        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as catalog:
+            return Holdings(*catalog.execute(_COUNTS).fetchone())
+    except sqlite3.Error:
+        return None

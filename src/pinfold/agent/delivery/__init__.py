@@ -1,0 +1,1 @@
+"""A finished turn is committed, pushed and offered as a pull request here."""

@@ -1,0 +1,1 @@
+"""This package calls language models, and fits a thread into their window."""

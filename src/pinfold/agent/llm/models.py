@@ -1,0 +1,224 @@
+"""Asking a model, through pydantic-ai, until it gives a whole answer."""
+
+import asyncio
+import json
+import random
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from pydantic_ai import exceptions, models
+from pydantic_ai.direct import model_request_stream
+from pydantic_ai.messages import (
+    InstructionPart,
+    ModelMessage,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+)
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+
+from pinfold.agent.llm import providers
+from pinfold.agent.runs.history import TOKEN_COUNTS, History
+from pinfold.agent.runs.settings import Settings
+from pinfold.model.errors import PinfoldError
+
+_ATTEMPTS = 9
+_ATTEMPTS_AT_FIRST_CONTACT = 3
+_FIRST_DELAY, _LONGEST_DELAY, _LONGEST_RETRY_AFTER = 0.5, 60, 900
+_UNKNOWN_WINDOW, _LARGEST_WINDOW = 128_000, 200_000
+
+
+class ContextFullError(PinfoldError):
+    """The provider found the request too long."""
+
+
+class TextSink(Protocol):
+    def write(self, text: str) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The part of a request that stays the same from step to step."""
+
+    instructions: str
+    tools: Sequence[ToolDefinition] = ()
+
+    @cached_property
+    def size(self) -> int:
+        tools = [(tool.description, tool.parameters_json_schema) for tool in self.tools]
+        return len(self.instructions.encode()) + len(json.dumps(tools))
+
+
+@dataclass(frozen=True)
+class Reply:
+    response: ModelResponse
+
+    @property
+    def text(self) -> str:
+        return self.response.text or ""
+
+    @property
+    def usage(self) -> dict[str, int]:
+        return {name: getattr(self.response.usage, name) for name in TOKEN_COUNTS}
+
+
+class Model:
+    def __init__(self, name: str, settings: Settings, history: History, stack: AsyncExitStack):
+        self._name, self._history = name, history
+        self._model = _connect(name, settings.base_url, stack)
+        known = min(self._model.context_window or _UNKNOWN_WINDOW, _LARGEST_WINDOW)
+        self.window = settings.context_window or known
+
+    async def ask(
+        self,
+        prompt: Prompt,
+        messages: list[ModelMessage],
+        *,
+        sink: TextSink | None = None,
+    ) -> Reply:
+        """With no `sink`, the answer is for the program: text, and no calls."""
+        attempt = 0
+        while True:
+            attempt += 1
+            try:
+                reply = Reply(await self._stream(prompt, messages, sink))
+                if not sink and not reply.text.strip():
+                    if reply.response.tool_calls:  # Some servers ignore `tool_choice`.
+                        prompt = replace(prompt, tools=())
+                    raise exceptions.ModelEmptyResponseError(self._name, "The answer had no text")
+                return reply
+            except exceptions.ModelContextWindowExceededError as error:
+                raise ContextFullError(f"{self._name}: {_cause(error)}") from None
+            except exceptions.AgentRunError as error:
+                delay = _delay(error, attempt)
+                # A server that has never answered is more likely mistyped than restarting.
+                is_unheard_of = _is_unreachable(error) and not self._history.usage["steps"]
+                if delay is None or (is_unheard_of and attempt >= _ATTEMPTS_AT_FIRST_CONTACT):
+                    raise PinfoldError(self._explanation(error), code="model") from None
+                self._history.record(
+                    "retry", attempt=attempt, seconds=round(delay, 1), reason=_cause(error)
+                )
+                await asyncio.sleep(delay)
+
+    def _explanation(self, error: exceptions.AgentRunError) -> str:
+        # One from the environment may have a login in it.
+        host = urlsplit(self._model.base_url or "").netloc.rpartition("@")[2]
+        text = f"{self._name} at {host}: {_cause(error).rstrip('.')}."
+        status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else None
+        if status == 401:
+            return f"{text} {providers.key_advice(self._name)}"
+        if status in (404, 405):
+            return f"{text} Check the model's name and the base URL, which often ends in /v1."
+        return f"{text} Check the URL, and that it is up." if _is_unreachable(error) else text
+
+    async def _stream(
+        self,
+        prompt: Prompt,
+        messages: list[ModelMessage],
+        sink: TextSink | None,
+    ) -> ModelResponse:
+        settings = ModelSettings(cache=True)
+        if not sink and prompt.tools:
+            settings["tool_choice"] = "none"
+        parameters = models.ModelRequestParameters(
+            function_tools=list(prompt.tools),
+            instruction_parts=[InstructionPart(prompt.instructions)],
+        )
+        async with model_request_stream(
+            self._model, messages, model_settings=settings, model_request_parameters=parameters
+        ) as stream:
+            async for event in stream:
+                if not sink:
+                    continue
+                if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+                    sink.write(event.part.content)
+                elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+                    sink.write(event.delta.content_delta)
+                else:
+                    sink.flush()
+        response = stream.get()
+        if response.finish_reason == "content_filter":
+            raise exceptions.ContentFilterError("The provider's content filter stopped the answer")
+        # A stream from Google that was cut shows only by its want of a finish reason.
+        is_whole = response.state == "complete" and self._model.system != "google"
+        if response.finish_reason == "error" or not (response.finish_reason or is_whole):
+            raise exceptions.ModelAPIError(self._name, "The answer broke off")
+        return response
+
+
+def _delay(error: exceptions.AgentRunError, attempt: int) -> float | None:
+    """Seconds until the next try, or None if there should be none."""
+    final = (exceptions.ModelRequestRejectedError, exceptions.ModelQuotaExceededError)
+    if not isinstance(error, exceptions.ModelAPIError) or isinstance(error, final):
+        return None
+    status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else 500
+    if attempt == _ATTEMPTS or (status < 500 and status not in (408, 409, 429)):
+        return None
+    if error.retry_after is not None:
+        return error.retry_after if error.retry_after <= _LONGEST_RETRY_AFTER else None
+    return min(_FIRST_DELAY * 2.0 ** (attempt - 1), _LONGEST_DELAY) * random.uniform(0.75, 1.25)
+
+
+def _is_unreachable(error: exceptions.AgentRunError) -> bool:
+    return isinstance(error, exceptions.ModelConnectionError) and error.phase == "connect"
+
+
+def _cause(error: exceptions.AgentRunError) -> str:
+    text = error.message
+    if isinstance(error, exceptions.ModelHTTPError):
+        body = error.body.get("error", error.body) if isinstance(error.body, dict) else error.body
+        said = body.get("message", body) if isinstance(body, dict) else body
+        text = f"HTTP {error.status_code}, {said}"
+    return providers.quoted(text)
+
+
+def _connect(model: str, base_url: str | None, stack: AsyncExitStack) -> models.Model:
+    """Each library takes seconds to import. Their own retries are off: `ask` reports its own."""
+    provider, _, name = model.partition(":")
+    key = providers.api_key(model, base_url)
+    if provider == "anthropic":
+        from anthropic import AsyncAnthropic
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        root = base_url and base_url.rstrip("/").removesuffix("/v1")
+        anthropic = AsyncAnthropic(api_key=key, base_url=root, max_retries=0)
+        stack.push_async_callback(anthropic.close)
+        return AnthropicModel(name, provider=AnthropicProvider(anthropic_client=anthropic))
+    if provider == "google":
+        from pydantic_ai.models.google import GoogleModel
+        from pydantic_ai.providers.google import GoogleProvider
+
+        google = GoogleProvider(api_key=key, base_url=base_url)
+        stack.push_async_exit(google)
+        return GoogleModel(name, provider=google)
+
+    from openai import AsyncOpenAI
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.profiles.openai import OpenAIModelProfile
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    from pinfold.agent.llm.compatible import CompatibleClient
+
+    http = CompatibleClient() if base_url else None
+    client = AsyncOpenAI(api_key=key, base_url=base_url, max_retries=0, http_client=http)
+    stack.push_async_callback(client.close)
+    openai = OpenAIProvider(openai_client=client)
+    if not base_url:
+        return OpenAIResponsesModel(name, provider=openai)
+    profile = OpenAIModelProfile(
+        # Or a stream that was cut would pass for a whole answer.
+        openai_chat_streaming_requires_finish_reason=True,
+        # A gateway may serve OpenAI's models without OpenAI's own restriction.
+        openai_chat_function_tools_require_reasoning_off=False,
+    )
+    return OpenAIChatModel(name, provider=openai, profile=profile)

@@ -1,0 +1,1 @@
+"""The loop asks the model, carries out its tool calls, and repeats."""

@@ -1,0 +1,161 @@
+"""Carrying out one tool call, from wherever an earlier process left it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pinfold.agent.loop import toolbox
+from pinfold.agent.loop.previews import diff_of
+from pinfold.agent.prompts import skills
+from pinfold.agent.prompts.roles import Role
+from pinfold.agent.prompts.skills import Skill
+from pinfold.agent.runs.history import Call, History
+from pinfold.agent.runs.journal import Event
+from pinfold.agent.runs.settings import Settings
+from pinfold.agent.runs.workspace import PASSING, Site
+from pinfold.model.errors import AuthenticationError, PinfoldError
+from pinfold.workspace import WorkspaceLostError
+from pinfold.workspace.tools import TOOLS, ToolCall, ToolError
+
+_REPLACED = (
+    "Interrupted: the workspace was lost during this call. It was not run again, and may have "
+    "done part of its work, so check before you repeat it."
+)
+_CANCEL_SECONDS = 0.2
+_CANCEL_TRIES = 15
+
+
+class Pause(Exception):  # noqa: N818
+    """The turn stops here, and can go on later."""
+
+    def __init__(self, status: str, reason: str | None = None) -> None:
+        self.status, self.reason = status, reason
+
+
+def key_of(run_id: str, call: Call) -> str:
+    """Not the provider's id for the call, which may repeat."""
+    return f"{run_id}/{call.id}"
+
+
+class Calls:
+    def __init__(
+        self,
+        run_id: str,
+        settings: Settings,
+        history: History,
+        site: Site,
+        delegate: Callable[[Call, dict[str, Any]], Awaitable[str]],
+    ) -> None:
+        self._run_id, self._settings = run_id, settings
+        self._history, self._site, self._delegate = history, site, delegate
+        self.skills: dict[str, Skill] = {}
+
+    async def settle(self, call: Call, role: Role) -> None:
+        """Record the call's result, or raise `Pause`."""
+        try:
+            text, ok = await self._carry_out(call, role), True
+        except ToolError as error:
+            text, ok = str(error), False
+        self._announce(call)
+        text = text.encode(errors="replace").decode()
+        self._record("tool_result", call, ok=ok, text=text)
+
+    def load_skill(self, skill: Skill, arguments: str) -> str:
+        if skill.allowed_tools is not None:
+            self._history.record("_skill", name=skill.name, tools=skill.allowed_tools)
+        return skill.instructions(arguments)
+
+    async def _carry_out(self, call: Call, role: Role) -> str:
+        if call.tool not in role.tools:
+            raise ToolError(f"You have no tool {call.tool!r}. You have: {', '.join(role.tools)}.")
+        arguments = toolbox.validated(call.tool, call.arguments)
+        if not call.announced:
+            self._announce(call, await diff_of(self._site.workspace, call.tool, arguments))
+        self._authorise(call, arguments)
+        match call.tool:
+            case "todo_write":
+                if arguments["todos"] != self._history.todos:
+                    self._history.record("todos", todos=arguments["todos"])
+                return "The list is updated."
+            case "ask_user_question":
+                return self._ask(call, arguments["questions"])
+            case "skill":
+                skill = self.skills.get(arguments["skill"].lower().removeprefix("/"))
+                if not skill or not skill.for_model:
+                    raise ToolError("You have no such skill. Your prompt lists those you have.")
+                return self.load_skill(skill, arguments["args"])
+            case "task":
+                return await self._delegate(call, arguments)
+        return await self._in_workspace(call, arguments)
+
+    def _authorise(self, call: Call, arguments: dict[str, Any]) -> None:
+        directory = self._site.workspace.working_directory
+        for skill in self._history.main.skills:
+            if not skills.allows(skill["tools"], call.tool, arguments, directory):
+                raise ToolError(f"Denied. The skill {skill['name']} allows only: {skill['tools']}")
+        action, reason = self._settings.approvals._judge(call.tool, arguments, directory)
+        if action == "deny":
+            raise ToolError(f"Denied by the user's policy. {reason}")
+        if action == "ask" and not self._settings.unattended:
+            answer = self._await_answer("approval", call, arguments=arguments, reason=reason)
+            if not answer["approved"]:
+                raise ToolError(f"The user declined this call. {answer['text'] or ''}".strip())
+
+    def _ask(self, call: Call, questions: list[Event]) -> str:
+        if self._settings.unattended:
+            return "Nobody is there to answer. Decide, and say what you assumed."
+        answer = self._await_answer("question", call, questions=questions)
+        if not answer["approved"]:
+            return f"The user declined to answer. {answer['text'] or ''}".strip()
+        pairs = zip(questions, answer["answers"], strict=True)
+        return "\n".join(f"{asked['question']}\nThe user: {said}" for asked, said in pairs)
+
+    def _await_answer(self, kind: str, call: Call, **fields: Any) -> Event:
+        if call.answer:
+            return call.answer
+        if not call.prompt:
+            self._record(kind, call, **fields)
+        raise Pause("waiting")
+
+    async def _in_workspace(self, call: Call, arguments: dict[str, Any]) -> str:
+        tool, workspace = TOOLS[call.tool], self._site.workspace
+
+        async def attempt() -> str:
+            if not tool.read_only:
+                await workspace.exists(".")  # A loss must come to light before the next line.
+                if call.started_in is None:
+                    self._record("_start", call)
+                elif call.started_in != self._history.replacements:
+                    raise ToolError(_REPLACED)  # The new workspace does not know the key.
+                self._site.has_changed = True
+            return await tool.function(ToolCall(workspace, key_of(self._run_id, call)), **arguments)
+
+        work = asyncio.create_task(self._site.patiently(attempt))
+        try:
+            return await asyncio.shield(work)
+        except (*PASSING, AuthenticationError, WorkspaceLostError):
+            raise
+        except PinfoldError as error:
+            raise ToolError(error.message) from error
+        finally:
+            if not work.done():
+                await self._abandon(call, work)
+
+    async def _abandon(self, call: Call, work: "asyncio.Task[str]") -> None:
+        """On a cancel, the command may be just starting, where one kill would miss it."""
+        try:
+            for _ in range(_CANCEL_TRIES if self._history.cancelling else 0):
+                if call.started_in is None or work.done():
+                    break
+                await self._site.workspace.cancel(key_of(self._run_id, call))
+                await asyncio.wait([work], timeout=_CANCEL_SECONDS)
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+
+    def _announce(self, call: Call, diff: str | None = None) -> None:
+        if not call.announced:
+            self._record("tool_call", call, arguments=call.arguments, diff=diff, durable=False)
+
+    def _record(self, kind: str, call: Call, **fields: Any) -> None:
+        self._history.record(kind, agent=call.agent, call=call.id, tool=call.tool, **fields)

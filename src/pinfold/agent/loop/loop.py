@@ -1,0 +1,200 @@
+"""The agent's loop: ask the model, save its reply, carry out its calls, and again."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponsePart, TextPart
+
+from pinfold.agent.llm.compaction import Context
+from pinfold.agent.llm.models import ContextFullError, Model, Prompt, Reply
+from pinfold.agent.loop import toolbox
+from pinfold.agent.loop.calls import Calls, Pause
+from pinfold.agent.prompts import system_prompt
+from pinfold.agent.prompts.roles import MAIN_ROLE, SUBAGENTS, Role
+from pinfold.agent.runs.history import MAIN, Call, History, Step
+from pinfold.agent.runs.settings import Settings
+from pinfold.agent.runs.workspace import Site
+from pinfold.workspace.tools import TOOLS, ToolError
+
+_SUBAGENT_STEPS = 100
+_AT_ONCE = 8
+_SHRINKS = 4
+_TEXT_SECONDS = 0.05
+_CUT_OFF = "[Notice] Your reply was cut off at its length limit. Go on, in smaller pieces."
+_DELIVERED = (
+    "When you finish, your changes are committed for you, with whatever else the user chose. "
+    "Do not commit, push or change branch yourself."
+)
+
+
+class Loop:
+    """`take_messages` is called between the main agent's steps."""
+
+    def __init__(
+        self,
+        run_id: str,
+        settings: Settings,
+        history: History,
+        site: Site,
+        stack: AsyncExitStack,
+        take_messages: Callable[[], None],
+    ) -> None:
+        self._settings, self._history, self._site = settings, history, site
+        self._take_messages = take_messages
+        self._calls = Calls(run_id, settings, history, site, self._delegate)
+        self.model = Model(settings.model or "", settings, history, stack)
+        helper = settings.subagent_model
+        self._subagent_model = Model(helper, settings, history, stack) if helper else self.model
+        self._briefed_at: int | None = None
+        self._prompts: dict[Role, Prompt] = {}
+
+    async def converse(self, agent: str = MAIN, role: Role = MAIN_ROLE) -> None:
+        """Until the model has no more to do."""
+        thread = self._history.threads[agent]
+        await self._brief()
+        while True:
+            await self._settle(thread.unanswered, role)
+            await self._site.wake()
+            if agent == MAIN:
+                self._take_messages()
+            if thread.is_done:
+                return
+            await self._site.checkpoint()
+            await self._brief()
+            if agent == MAIN:
+                self._expand_skill()
+            elif thread.steps >= _SUBAGENT_STEPS:
+                said = thread.last_step and thread.last_step.text
+                raise ToolError(f"The subagent used up its {_SUBAGENT_STEPS} steps. {said}")
+            self._check_budget()
+            await self._step(agent, role)
+
+    async def _brief(self) -> None:
+        """Once a turn, as a changed prompt misses the cache, and again after a restart."""
+        if self._briefed_at == self._history.setbacks:
+            return
+        workspace, warn = self._site.workspace, self._site.warn
+        facts = await self._site.patiently(lambda: system_prompt.gather(workspace, warn))
+        self._briefed_at, self._calls.skills = self._history.setbacks, facts.skills
+        for role in (MAIN_ROLE, *SUBAGENTS.values()):
+            parts = [role.instructions, _DELIVERED if self._settings.commit else "", facts.text]
+            parts.append(facts.skill_list if "skill" in role.tools else "")
+            tools = [toolbox.definition(name) for name in role.tools]
+            self._prompts[role] = Prompt("\n\n".join(filter(None, parts)), tools)
+        self._history.record(
+            "workspace",
+            name=workspace.state.name,
+            directory=workspace.working_directory,
+            branch=facts.branch,
+            previews={str(port): url for port, url in workspace.preview_urls.items()},
+            isolated=workspace.isolated,
+        )
+
+    def _expand_skill(self) -> None:
+        """A message that starts with /NAME calls up that skill."""
+        thread = self._history.main
+        if thread.task.startswith("/") and not thread.is_expanded:
+            name, *rest = thread.task[1:].split(maxsplit=1) or [""]
+            if (skill := self._calls.skills.get(name.lower())) and skill.for_user:
+                text = self._calls.load_skill(skill, "".join(rest))
+                self._history.record("_expansion", text=text)
+
+    def _check_budget(self) -> None:
+        spent, settings = self._history.turn_usage, self._settings
+        if spent["steps"] >= settings.max_steps:
+            raise Pause("exhausted", f"The turn has used its {settings.max_steps:,} steps.")
+        tokens = spent["input_tokens"] + spent["output_tokens"]
+        if settings.max_tokens and tokens >= settings.max_tokens:
+            raise Pause("exhausted", f"The turn has used its {settings.max_tokens:,} tokens.")
+
+    async def _step(self, agent: str, role: Role) -> None:
+        thread, prompt = self._history.threads[agent], self._prompts[role]
+        model = self.model if agent == MAIN else self._subagent_model
+        for shrinks_left in reversed(range(_SHRINKS)):
+            context, stream = (
+                Context(self._history, agent, model, prompt),
+                _Text(self._history, agent),
+            )
+            try:
+                await context.make_room()
+                seen, size = len(thread.items), context.request_size()
+                reply = await model.ask(prompt, context.view.messages(thread.items), sink=stream)
+                break
+            except ContextFullError:
+                if not shrinks_left or not any(isinstance(item, Step) for item in thread.items):
+                    raise
+                context.shrink()
+        self._save(agent, reply, _seen=seen, _request_size=size)
+
+    def _save(self, agent: str, reply: Reply, **bookkeeping: Any) -> None:
+        # Providers refuse to be sent a blank text, or an empty message.
+        parts = [part for part in reply.response.parts if not _is_blank(part)]
+        if not (reply.text.strip() or reply.response.tool_calls):
+            parts.append(TextPart("(no answer)"))
+        response = replace(reply.response, parts=parts)
+        message = ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)[
+            0
+        ]
+        was_cut = response.finish_reason == "length" and not response.tool_calls
+        self._history.record(
+            "response",
+            agent=agent,
+            text=reply.text,
+            usage=reply.usage,
+            _message=message,
+            _size=len(json.dumps(message["parts"], ensure_ascii=False).encode()),
+            _calls=[(call.tool_name, call.args_as_dict()) for call in response.tool_calls],
+            _follow_up=_CUT_OFF if was_cut else None,
+            **bookkeeping,
+        )
+
+    async def _settle(self, calls: list[Call], role: Role) -> None:
+        """In order, unless none of them can change anything."""
+        width = _AT_ONCE if all(map(_only_reads, calls)) else 1
+        for start in range(0, len(calls), width):
+            batch = (self._calls.settle(call, role) for call in calls[start : start + width])
+            for failure in await asyncio.gather(*batch, return_exceptions=True):
+                if failure:
+                    raise failure
+
+    async def _delegate(self, call: Call, arguments: dict[str, Any]) -> str:
+        thread = self._history.threads[call.id]
+        if not thread.task:
+            text = f"{arguments['task']}\n\n{arguments['instructions']}"
+            self._history.record("user", agent=call.id, text=text)
+        await self.converse(call.id, SUBAGENTS[arguments["subagent_type"]])
+        return (thread.last_step and thread.last_step.text) or "The subagent said nothing."
+
+
+def _is_blank(part: ModelResponsePart) -> bool:
+    """One with details stays: Google's may carry the signature of its thoughts."""
+    return isinstance(part, TextPart) and not (part.content.strip() or part.provider_details)
+
+
+def _only_reads(call: Call) -> bool:
+    if call.tool == "task":
+        return call.arguments.get("subagent_type") == "explorer"
+    return call.tool in TOOLS and TOOLS[call.tool].read_only
+
+
+class _Text:
+    """Streams text into the journal, a few words to an event."""
+
+    def __init__(self, history: History, agent: str) -> None:
+        self._history, self._agent = history, agent
+        self._held, self._due = "", 0.0
+
+    def write(self, text: str) -> None:
+        self._held += text
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._held:
+            self._history.record("text", agent=self._agent, text=self._held, durable=False)
+        self._held, self._due = "", time.monotonic() + _TEXT_SECONDS

@@ -1,0 +1,1 @@
+"""This package composes what the model is told."""

@@ -1,0 +1,1 @@
+"""Runs are stored, resumed and driven here."""

@@ -1,0 +1,193 @@
+"""Driving a run: taking its mail, running its turns and ending them. It holds the run's lock."""
+
+import asyncio
+import logging
+import time
+from contextlib import AsyncExitStack, suppress
+from typing import Self
+
+from pinfold.agent.delivery import changes
+from pinfold.agent.delivery.delivery import Delivery
+from pinfold.agent.llm import providers
+from pinfold.agent.loop.calls import Pause, key_of
+from pinfold.agent.loop.loop import Loop
+from pinfold.agent.runs.history import MAIN, History
+from pinfold.agent.runs.journal import Event
+from pinfold.agent.runs.settings import Settings
+from pinfold.agent.runs.store import Folder
+from pinfold.agent.runs.workspace import Site
+from pinfold.model.errors import PinfoldError
+from pinfold.workspace import WorkspaceOptions, WorkspaceState
+
+_POLL_SECONDS = 0.1
+_HIBERNATION_MARGIN = 60
+_SUPERSEDED: Event = {"approved": False, "text": "They sent a message instead.", "answers": None}
+
+_log = logging.getLogger("pinfold.agent")
+
+
+class Driver:
+    def __init__(self, folder: Folder, options: WorkspaceOptions) -> None:
+        self._folder, self._id = folder, folder.directory.name
+        self._settings = Settings._from_json(folder.header["settings"])
+        self._history = History(folder.journal())
+        first, owned = WorkspaceState.from_json(folder.header["workspace"]), folder.header["owned"]
+        self._site = Site(self._history, first, self._settings, options, owned=owned)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._site.close()
+
+    async def work(self) -> None:
+        """Until there is nothing to do without the user. Cancelling this is as a crash."""
+        while self._history.status == "running" or self._has_news():
+            if self._history.status != "running":
+                self._history.record("status", status="running")
+            await self._end(*await self._turn())
+
+    async def serve(self) -> None:
+        """Work, wait for more, and hibernate. It ends by giving up the run's lock."""
+        while True:
+            await self.work()
+            # What failed may be this process's key or token, so the next try gets a new process.
+            if self._history.status != "failed" and self._site.is_connected:
+                await self._idle()
+            if self._folder.release(unless_mail=True):
+                return
+
+    def _has_news(self) -> bool:
+        """An answer that came too late must not set a cancelled run going."""
+        for name, item in self._folder.mail():
+            if item["type"] != "answer" or self._is_awaited(item):
+                return True
+            self._folder.discard(name)
+        return False
+
+    def _is_awaited(self, answer: Event) -> bool:
+        return any(prompt["call"] == answer["call"] for prompt in self._history.pending)
+
+    async def _idle(self) -> None:
+        deadline = time.time() + self._settings.idle_timeout
+        if self._folder.header["owned"]:
+            await self._site.extend(self._settings.idle_timeout + _HIBERNATION_MARGIN)
+        while not self._folder.has_mail() and not self._folder.is_dismissed():
+            if time.time() >= deadline:
+                await self._site.hibernate()
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _turn(self) -> tuple[str, str | None]:
+        try:
+            self._take_mail(messages=True)
+            if not self._history.cancelling:
+                await self._watch(asyncio.create_task(self._advance()))
+            if not self._history.cancelling:
+                return "finished", None
+            return "cancelled", await self._cancel()
+        except Pause as pause:
+            return pause.status, pause.reason
+        except PinfoldError as error:
+            return "failed", error.message
+        except Exception as error:
+            _log.exception("The run failed.")
+            return "failed", f"Unexpected {type(error).__name__}: {error}"
+
+    async def _watch(self, work: "asyncio.Task[None]") -> None:
+        keeper = asyncio.create_task(self._site.keep_awake())
+        try:
+            while not (work.done() or self._history.cancelling):
+                await asyncio.wait([work], timeout=_POLL_SECONDS)
+                self._take_mail(messages=False)
+        finally:
+            work.cancel()
+            keeper.cancel()
+            await asyncio.gather(work, keeper, return_exceptions=True)
+        if not self._history.cancelling:
+            work.result()
+
+    async def _advance(self) -> None:
+        history, site = self._history, self._site
+        if history.pending and not any(call.answer for call in history.open_calls.values()):
+            raise Pause("waiting")  # Which is no reason to wake the workspace.
+        async with AsyncExitStack() as stack:
+            loop = Loop(
+                self._id,
+                self._settings,
+                history,
+                site,
+                stack,
+                lambda: self._take_mail(messages=True),
+            )
+            await site.wake()
+            if history.baseline is None:
+                start = await site.patiently(lambda: changes.baseline(site.workspace))
+                history.record("_baseline", **start)
+            while True:
+                await loop.converse()
+                await site.checkpoint(now=True)
+                await Delivery(self._id, self._settings, history, site, loop.model).deliver()
+                if history.main.is_done:
+                    return
+
+    def _take_mail(self, *, messages: bool) -> None:
+        """Messages are left until the model is between steps, or a cancel has come after them."""
+        history, mail = self._history, list(self._folder.mail())
+        cancels = [name for name, item in mail if item["type"] == "cancel"]
+        for name, item in mail:
+            if history.cancelling:
+                return  # What came later is for the next turn.
+            is_message = item["type"] == "message"
+            if is_message and not (messages or cancels):
+                continue
+            if name not in history.mail_taken:
+                self._take(name, item)
+            self._folder.discard(name)
+
+    def _take(self, name: str, item: Event) -> None:
+        history = self._history
+        if item["type"] == "message":
+            for prompt in history.pending:
+                history.record("answer", call=prompt["call"], **_SUPERSEDED)
+            history.record("user", agent=MAIN, text=item["text"], _mail=name)
+        elif item["type"] == "cancel":
+            history.record("_cancel", _mail=name)
+        elif item["type"] == "answer" and self._is_awaited(item):
+            history.record("answer", **{field: item[field] for field in ("call", *_SUPERSEDED)})
+
+    async def _cancel(self) -> str | None:
+        """Says so if a command could not be killed."""
+        calls, problem = list(self._history.open_calls.values()), None
+        try:
+            for call in calls:
+                if call.started_in is not None:
+                    await self._site.wake()
+                    await self._site.workspace.cancel(key_of(self._id, call))
+        except PinfoldError as error:
+            problem = f"Its command may still be running: {error.message}"
+        for call in reversed(calls):
+            how = "before it began" if call.started_in is None else "and it may be part done"
+            fields: Event = {"agent": call.agent, "call": call.id, "tool": call.tool, "ok": False}
+            self._history.record("tool_result", **fields, text=f"The user cancelled this, {how}.")
+        return problem
+
+    async def _end(self, status: str, reason: str | None) -> None:
+        history, changed = self._history, None
+        tree = history.baseline and history.baseline["tree"]
+        if self._site.is_connected:
+            with suppress(PinfoldError):
+                await self._site.checkpoint(now=True)
+                if tree and status != "waiting":
+                    changed = await changes.since(self._site.workspace, tree)
+        last = history.main.last_step
+        history.record(
+            "status",
+            status=status,
+            reason=reason and providers.without_secrets(reason),
+            text=last.text if last and status == "finished" else "",
+            pending=history.pending,
+            changes=changed,
+            pull_request=history.pull_request,
+            usage=dict(history.usage),
+        )

@@ -1,0 +1,215 @@
+"""What a run knows. It changes only by events, so reading the journal rebuilds it exactly."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from pinfold.agent.runs.journal import Event, Journal
+
+MAIN = "main"
+TOKEN_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+
+
+@dataclass
+class Call:
+    """`id` is the call's position, such as 7.0, or 7.0/2.1 in that call's subagent."""
+
+    id: str
+    agent: str
+    tool: str
+    arguments: dict[str, Any]
+    announced: bool = False
+    prompt: Event | None = None
+    """The approval or the question that was put to the user."""
+    answer: Event | None = None
+    started_in: int | None = None
+    """How many times the workspace had been replaced when this call began."""
+    result: str | None = None
+    ok: bool = True
+
+
+@dataclass
+class Step:
+    """A reply of the model with its calls' results, which no compaction can part."""
+
+    number: int
+    text: str
+    message: Event
+    size: int
+    calls: list[Call]
+    parsed: Any = None
+
+
+@dataclass
+class Thread:
+    """One agent's conversation as its model sees it. A text in `items` is the user's."""
+
+    items: list[Step | str] = field(default_factory=list)
+    steps: int = 0
+    task: str = ""
+    is_expanded: bool = False
+    """Whether the skill that `task` names has been added."""
+    summary: str = ""
+    elided_through: int = 0
+    tokens_per_byte: float = 1 / 3
+    window: int | None = None
+    """Set once the provider has refused a request as too long."""
+    skills: list[Event] = field(default_factory=list)
+    """Those with allowed-tools that were loaded in this turn."""
+    last_step: Step | None = None
+
+    @property
+    def unanswered(self) -> list[Call]:
+        return (
+            [call for call in self.last_step.calls if call.result is None] if self.last_step else []
+        )
+
+    @property
+    def is_done(self) -> bool:
+        return not self.items or (isinstance(self.items[-1], Step) and not self.items[-1].calls)
+
+
+class History:
+    def __init__(self, journal: Journal) -> None:
+        self.threads: defaultdict[str, Thread] = defaultdict(Thread)
+        self.open_calls: dict[str, Call] = {}
+        self.status = "new"
+        self.cancelling = False
+        self.todos: list[Event] = []
+        self.usage = Counter(dict.fromkeys(("steps", *TOKEN_COUNTS), 0))
+        self.turn_usage: Counter[str] = Counter()
+        self.workspace: Event | None = None
+        self.baseline: Event | None = None
+        self.replacements = 0
+        self.setbacks = 0
+        """Failures and restarts so far. A git command is tried again, with a new key, after one."""
+        self.delivered: dict[str, Event] = {}
+        self.pull_request: str | None = None
+        self.mail_taken: set[str] = set()
+        self._journal = journal
+        for event in journal.read():
+            self._apply(event)
+
+    def record(self, kind: str, /, *, durable: bool = True, **fields: Any) -> None:
+        self._apply(self._journal.append(kind, fields, durable=durable))
+
+    @property
+    def main(self) -> Thread:
+        return self.threads[MAIN]
+
+    @property
+    def pending(self) -> list[Event]:
+        """The approvals and questions that wait for the user."""
+        return [call.prompt for call in self.open_calls.values() if call.prompt and not call.answer]
+
+    def _apply(self, event: Event) -> None:
+        if "_mail" in event:
+            self.mail_taken.add(event["_mail"])
+        if handle := getattr(self, f"_on_{event['type'].lstrip('_')}", None):
+            handle(event)
+
+    def _on_status(self, event: Event) -> None:
+        self.status = event["status"]
+        self.setbacks += self.status in ("failed", "cancelled")
+        if self.status not in ("running", "waiting"):
+            self.turn_usage.clear()
+            self.cancelling = False
+
+    def _on_cancel(self, _: Event) -> None:
+        self.cancelling = True
+
+    def _on_user(self, event: Event) -> None:
+        thread = self.threads[event["agent"]]
+        thread.items.append(event["text"])
+        thread.task, thread.skills, thread.is_expanded = event["text"], [], False
+
+    def _on_expansion(self, event: Event) -> None:
+        self.main.items.append(event["text"])
+        self.main.is_expanded = True
+
+    def _on_notice(self, event: Event) -> None:
+        if event["kind"] in ("restarted", "restored"):
+            self.replacements += event["kind"] == "restored"
+            self.setbacks += 1
+            for thread in self.threads.values():
+                thread.items.append(f"[Notice] {event['text']}")
+
+    def _on_state(self, event: Event) -> None:
+        self.workspace = event["state"]
+
+    def _on_baseline(self, event: Event) -> None:
+        self.baseline = event
+
+    def _on_response(self, event: Event) -> None:
+        agent = event["agent"]
+        thread = self.threads[agent]
+        thread.steps += 1
+        position = f"{thread.steps}" if agent == MAIN else f"{agent}/{thread.steps}"
+        calls = [
+            Call(f"{position}.{n}", agent, tool, arguments)
+            for n, (tool, arguments) in enumerate(event["_calls"])
+        ]
+        self.open_calls |= {call.id: call for call in calls}
+        thread.last_step = Step(
+            thread.steps, event["text"], event["_message"], event["_size"], calls
+        )
+        # A notice may have come while the model was answering, which it has yet to see.
+        thread.items.insert(event["_seen"], thread.last_step)
+        if event["_follow_up"]:
+            thread.items.append(event["_follow_up"])
+        if event["usage"]["input_tokens"]:
+            thread.tokens_per_byte = event["usage"]["input_tokens"] / event["_request_size"]
+        else:  # The server counts nothing, and a budget must still end.
+            size = event["_request_size"] + event["_size"]
+            self.turn_usage["input_tokens"] += round(size * thread.tokens_per_byte)
+        self.delivered.clear()
+        self._spend(event["usage"] | {"steps": 1})
+
+    def _on_tool_call(self, event: Event) -> None:
+        self.open_calls[event["call"]].announced = True
+
+    def _on_approval(self, event: Event) -> None:
+        self.open_calls[event["call"]].prompt = event
+
+    _on_question = _on_approval
+
+    def _on_answer(self, event: Event) -> None:
+        self.open_calls[event["call"]].answer = event
+
+    def _on_start(self, event: Event) -> None:
+        self.open_calls[event["call"]].started_in = self.replacements
+
+    def _on_tool_result(self, event: Event) -> None:
+        call = self.open_calls.pop(event["call"])
+        call.result, call.ok = event["text"], event["ok"]
+        self.threads.pop(call.id, None)
+
+    def _on_todos(self, event: Event) -> None:
+        self.todos = event["todos"]
+
+    def _on_skill(self, event: Event) -> None:
+        self.main.skills.append(event)
+
+    def _on_window(self, event: Event) -> None:
+        self.threads[event["agent"]].window = event["tokens"]
+
+    def _on_compaction(self, event: Event) -> None:
+        thread = self.threads[event["agent"]]
+        if event["kind"] == "elided":
+            thread.elided_through = event["_through"]
+        else:
+            thread.summary = event["text"]
+            del thread.items[: event["_items"]]
+            self._spend(event["usage"])
+
+    def _on_message(self, event: Event) -> None:
+        self.delivered["message"] = event
+        self._spend(event["usage"])
+
+    def _on_git(self, event: Event) -> None:
+        self.delivered[event["action"]] = event
+        self.pull_request = event.get("url", self.pull_request)
+
+    def _spend(self, usage: dict[str, int]) -> None:
+        self.usage.update(usage)
+        self.turn_usage.update(usage)

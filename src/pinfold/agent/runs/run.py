@@ -1,0 +1,230 @@
+"""A run, as any process may hold it."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from pinfold.agent.llm import providers
+from pinfold.agent.runs import store
+from pinfold.agent.runs.journal import Event, public
+from pinfold.agent.runs.settings import Settings
+from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from pinfold.model.work import run_sandbox_name
+from pinfold.workspace import WorkspaceOptions, WorkspaceState
+
+_POLL_SECONDS = 0.04
+_DISMISS_SECONDS = 30
+_MAX_MESSAGE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a run stands. All but `status` is as the last turn ended.
+
+    `status` is `running`, `waiting` (for what is in `pending`), `finished`, `cancelled`,
+    `exhausted` (its budget), `failed`, or `interrupted`: there is work, and no process to do it.
+    """
+
+    status: str
+    reason: str | None = None
+    text: str = ""
+    pending: Sequence[Mapping[str, Any]] = ()
+    changes: Sequence[Mapping[str, Any]] | None = None
+    pull_request: str | None = None
+    usage: Mapping[str, int] = field(default_factory=dict)
+
+
+class Run:
+    """A conversation with the agent, saved step by step. Get one from `create`, `get` or `list`.
+
+    `send`, `approve`, `decline`, `answer`, `cancel` and `resume` leave word for whichever process
+    drives the run. `start` sees that a worker does; `drive` does it in this process.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._folder = store.Folder(directory)
+        header = self._folder.header
+        self.id: str = directory.name
+        self.task: str = header["task"]
+        self.created_at = datetime.fromtimestamp(header["created"], UTC)
+        self.settings = Settings._from_json(header["settings"])
+
+    @classmethod
+    def create(cls, task: str, workspace: WorkspaceState, settings: Settings | None = None) -> Self:
+        """Save a new run. Nothing happens until `start` or `drive`.
+
+        A `workspace` with no name is made for the run, and a repository gets a branch for it.
+        """
+        return cls._create(store.new_id(), task, workspace, settings or Settings())
+
+    @classmethod
+    def _create(
+        cls, run_id: str, task: str, workspace: WorkspaceState, settings: Settings, **header: Any
+    ) -> Self:
+        check_message(task)
+        settings = prepared(settings, workspace)
+        header = {"task": task, "owned": not workspace.name, **header}
+        workspace = replace(workspace, name=workspace.name or run_sandbox_name(run_id))
+        if (source := workspace.source) and source.repo and not source.new_branch:
+            workspace = replace(workspace, source=replace(source, new_branch=f"pinfold/{run_id}"))
+        header |= {"workspace": workspace.to_json(), "settings": settings._to_json()}
+        run = cls(store.create(run_id, header))
+        run.send(task)
+        return run
+
+    @classmethod
+    def get(cls, run_id: str) -> Self:
+        """The start of the id is enough."""
+        return cls(store.find(run_id))
+
+    @classmethod
+    def list(cls) -> Sequence[Self]:
+        """The newest first."""
+        runs = [cls(store.home() / "runs" / run_id) for run_id in store.run_ids()]
+        return sorted(runs, key=lambda run: run.created_at, reverse=True)
+
+    @property
+    def workspace(self) -> WorkspaceState:
+        """For `pinfold.workspace.connect`."""
+        saved = self._folder.journal().last("_state")
+        return WorkspaceState.from_json(
+            saved["state"] if saved else self._folder.header["workspace"]
+        )
+
+    def report(self) -> Report:
+        # In this order: a driver says `running` before it takes mail, and leaves only after both.
+        is_driven, has_mail = self._folder.is_driven(), self._folder.has_mail()
+        last = self._folder.journal().last("status") or {"status": "running"}
+        if has_mail or last["status"] == "running":
+            return Report("running" if is_driven or self._folder.is_driven() else "interrupted")
+        return Report(**{name: last[name] for name in Report.__dataclass_fields__})
+
+    def events(self, *, follow: bool = False) -> Iterator[Event]:
+        """All that has happened. With `follow`, also what happens until it stops running."""
+        journal = self._folder.journal()
+        while True:
+            is_last = not follow or self.report().status != "running"
+            yield from filter(None, map(public, journal.read()))
+            if is_last:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def wait(self) -> Report:
+        """Until it stops running."""
+        while (report := self.report()).status == "running":
+            time.sleep(_POLL_SECONDS)
+        return report
+
+    def start(self) -> None:
+        """Start a worker process, which outlives this one, unless the run has a driver."""
+        from pinfold.agent.runs import worker
+
+        providers.require_libraries()
+        if not self._folder.is_driven():
+            worker.spawn(self._folder)
+
+    async def drive(self, options: WorkspaceOptions | None = None) -> Report:
+        """Work in this process until the run stops running. Cancelling leaves it `interrupted`."""
+        providers.require_libraries()
+        from pinfold.agent.runs.driver import Driver
+
+        with self._claimed():
+            async with Driver(self._folder, options or WorkspaceOptions()) as driver:
+                await driver.work()
+                while not self._folder.release(unless_mail=True):
+                    await driver.work()
+        return self.report()
+
+    def send(self, text: str) -> None:
+        """A message for the model's next step. It declines whatever waits for an answer."""
+        check_message(text)
+        self._folder.post("message", text=text)
+
+    def approve(self, call: str | None = None) -> None:
+        """`call` picks one of `Report.pending`, and may be left out if there is only one."""
+        self._reply(self._pending(call, "approval"), approved=True)
+
+    def decline(self, call: str | None = None, *, reason: str | None = None) -> None:
+        """Refuse an approval or a question. The model is told, and goes on."""
+        self._reply(self._pending(call), approved=False, text=reason)
+
+    def answer(self, *answers: str, call: str | None = None) -> None:
+        """One text for each question that was asked."""
+        prompt = self._pending(call, "question")
+        if len(answers) != (count := len(prompt["questions"])):
+            raise InvalidRequestError(f"Give one answer for each question: {count} in all.")
+        self._reply(prompt, approved=True, answers=answers)
+
+    def cancel(self) -> None:
+        """End the turn and kill its command. Background commands and files stay."""
+        if self.report().status in ("running", "waiting", "interrupted"):
+            self._folder.post("cancel")
+
+    def resume(self) -> None:
+        """Go on after a failure or a cancel, or with a fresh budget."""
+        if self.report().status in ("failed", "cancelled", "exhausted"):
+            self._folder.post("resume")
+
+    def delete(self) -> None:
+        """Forget a run that is not running. Its workspace stays."""
+        with self._claimed():
+            self._folder.remove()
+
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        """A worker that only waits for mail is asked to leave."""
+        deadline = time.monotonic() + _DISMISS_SECONDS
+        with self._folder.dismissing():
+            while not self._folder.claim():
+                last = self._folder.journal().last("status")
+                if not last or last["status"] == "running" or time.monotonic() > deadline:
+                    raise ConflictError(f"Run {self.id} is running. Wait for it, or cancel it.")
+                time.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self._folder.release()
+
+    def _pending(self, call: str | None, kind: str | None = None) -> Mapping[str, Any]:
+        last = self._folder.journal().last("status") or {}
+        fitting: Sequence[Event] = [
+            prompt
+            for prompt in last.get("pending", ())
+            if call in (None, prompt["call"]) and kind in (None, prompt["type"])
+        ]
+        if not fitting:
+            which = f" {call}" if call else ""
+            raise NotFoundError(f"Run {self.id} waits for no {kind or 'answer'}{which}.")
+        if len(fitting) > 1:
+            calls = ", ".join(prompt["call"] for prompt in fitting)
+            raise InvalidRequestError(f"Several calls wait. Name one of them: {calls}.")
+        return fitting[0]
+
+    def _reply(self, prompt: Mapping[str, Any], **reply: object) -> None:
+        self._folder.post("answer", call=prompt["call"], **{"text": None, "answers": None, **reply})
+
+
+def prepared(settings: Settings, workspace: WorkspaceState) -> Settings:
+    """With the defaults filled in. Raises for what is sure to fail later."""
+    providers.require_libraries()
+    settings = settings._completed()
+    for model in filter(None, (settings.model, settings.subagent_model)):
+        providers.api_key(model, settings.base_url)
+    if settings.push and not (workspace.source and workspace.source.repo):
+        raise InvalidRequestError("To push or open a pull request, start from a repository's URL.")
+    if settings.pull_request and not providers.git_token(workspace.source):
+        raise InvalidRequestError("A pull request needs a token. Set PINFOLD_GIT_PASSWORD.")
+    return settings
+
+
+def check_message(text: str) -> None:
+    if not text.strip():
+        raise InvalidRequestError("The message is empty. Say what the agent is to do.")
+    if len(text) > _MAX_MESSAGE:
+        raise InvalidRequestError(f"A message may have {_MAX_MESSAGE:,} characters.")
+    if text.encode(errors="replace").decode() != text:
+        raise InvalidRequestError("The message is not valid Unicode. Send it as UTF-8.")

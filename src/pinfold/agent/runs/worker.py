@@ -1,0 +1,70 @@
+"""This program drives a run apart from any terminal. Its argument is the run's directory."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from pinfold.agent.runs.store import Folder
+from pinfold.model.errors import PinfoldError
+from pinfold.model.units import MIB
+from pinfold.workspace import WorkspaceOptions
+
+LOG = "worker.log"
+_MAX_LOG_BYTES = MIB
+"""It gets only the faults that end a worker, so a check as each one starts is enough."""
+_READY = b"ready\n"
+
+
+def spawn(folder: Folder) -> None:
+    """Returns once the run has a driver. Keys reach the worker in its environment."""
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+    path = folder.directory / LOG
+    is_full = path.exists() and path.stat().st_size > _MAX_LOG_BYTES
+    with (
+        path.open("wb" if is_full else "ab") as log,
+        subprocess.Popen(
+            # With -P, a project in the current directory cannot stand in for a module.
+            [sys.executable, "-P", "-m", "pinfold.agent.runs.worker", str(folder.directory)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+            creationflags=flags,
+        ) as process,
+    ):
+        assert process.stdout
+        is_ready = process.stdout.readline().strip() == _READY.strip()
+        if sys.platform == "win32":
+            process.returncode = 0  # It has no fork to leave by, and is not to be waited for.
+    if not is_ready:
+        raise PinfoldError(f"The run's worker did not start. See {path}.")
+
+
+async def _serve(folder: Folder) -> None:
+    from pinfold.agent.runs.driver import Driver
+
+    async with Driver(folder, WorkspaceOptions()) as driver:
+        await driver.serve()
+
+
+def _main() -> None:
+    if sys.platform != "win32" and os.fork():
+        os._exit(0)
+    folder = Folder(Path(sys.argv[1]))
+    is_driver = folder.claim()
+    if is_driver:
+        (folder.directory / "pid").write_text(f"{os.getpid()}\n")
+    try:
+        os.write(1, _READY)
+    finally:
+        os.dup2(2, 1)
+        if is_driver:
+            asyncio.run(_serve(folder))
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,157 @@
+"""Looking after a run's workspace: finding it again, keeping it awake, and saving its files."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+from pinfold.agent.llm import providers
+from pinfold.agent.runs.history import History
+from pinfold.agent.runs.settings import Settings
+from pinfold.model.errors import (
+    CapacityError,
+    PinfoldError,
+    SandboxStoppedError,
+    UnavailableError,
+)
+from pinfold.workspace import Workspace, WorkspaceOptions, WorkspaceState, connect
+from pinfold.workspace.deadline import keep_ahead
+from pinfold.workspace.reach import default_allow_list
+
+_T = TypeVar("_T")
+PASSING = (UnavailableError, SandboxStoppedError, CapacityError)
+_DELAYS = (0.1, 0.5, 1, 2, 4, 8, 15, 30)
+_MARGIN, _EXTENSION = 300, 1200
+_LOOK_SECONDS = 5
+_CHECKPOINT_SHARE = 0.1
+"""Of the run's time, at most. With a slow storage driver, checkpoints are further apart."""
+
+
+class Site:
+    def __init__(
+        self,
+        history: History,
+        first: WorkspaceState,
+        settings: Settings,
+        options: WorkspaceOptions,
+        *,
+        owned: bool,
+    ) -> None:
+        self._history, self._first, self._owned = history, first, owned
+        self._workspace: Workspace | None = None
+        self._callers_hook = options.hooks.on_state_change
+        self._next_checkpoint = 0.0
+        self._warned: set[str] = set()
+        self.has_changed = True
+        """Whether files may differ from the last checkpoint."""
+        self.options = replace(
+            options,
+            create=owned,
+            image=settings.image or options.image,
+            ports=settings.ports or options.ports,
+            allow=_allow_list(settings, options, first),
+            drives=settings.drives or options.drives,
+            git_token=options.git_token or providers.git_token(first.source),
+            git_username=os.environ.get("PINFOLD_GIT_USERNAME") or options.git_username,
+            hooks=replace(options.hooks, on_state_change=self._on_state_change),
+        )
+
+    @property
+    def is_connected(self) -> bool:
+        return self._workspace is not None
+
+    @property
+    def workspace(self) -> Workspace:
+        assert self._workspace
+        return self._workspace
+
+    async def wake(self) -> None:
+        """Have it running, with whatever became of it in the history."""
+        if self._workspace:
+            await self.patiently(lambda: self.workspace.exists("."))
+            return
+        state = self._history.workspace or self._first
+        self._workspace = await self.patiently(lambda: connect(state, self.options))
+        self._save(self._workspace)
+
+    async def patiently(self, action: Callable[[], Awaitable[_T]]) -> _T:
+        """Outlast a server's restart or a sandbox's stop. `action` must be safe to repeat."""
+        for attempt, delay in enumerate(_DELAYS, 1):
+            try:
+                return await action()
+            except PASSING as error:
+                reason = providers.without_secrets(error.message)
+                self._history.record("retry", attempt=attempt, seconds=delay, reason=reason)
+                await asyncio.sleep(delay)
+        return await action()
+
+    async def keep_awake(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            await self.extend(_MARGIN)
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def extend(self, at_least: float) -> None:
+        """Have that many seconds left. Past the server's limit it stops, and is woken again."""
+        if self._workspace:
+            with suppress(PinfoldError):
+                await keep_ahead(self._workspace, at_least, step=_EXTENSION)
+
+    async def checkpoint(self, *, now: bool = False) -> None:
+        start = time.monotonic()
+        if not self.has_changed or (start < self._next_checkpoint and not now):
+            return
+        self.has_changed = False
+        try:
+            await self.workspace.checkpoint()
+        except asyncio.CancelledError:
+            self.has_changed = True
+            raise
+        except PinfoldError as error:
+            self.has_changed = True
+            if not isinstance(error, PASSING):
+                self.warn(f"No checkpoint was saved: {error.message}")
+        self._next_checkpoint = start + (time.monotonic() - start) / _CHECKPOINT_SHARE
+
+    async def hibernate(self) -> None:
+        """A sandbox that the run was lent may be in other use, and keeps its own timeout."""
+        if self._owned and self._workspace:
+            with suppress(PinfoldError):
+                await self._workspace.stop()
+                self._history.record("hibernated")
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._history.record("notice", kind="warning", text=text)
+
+    async def close(self) -> None:
+        if self._workspace:
+            await self._workspace.close()
+
+    async def _on_state_change(self, workspace: Workspace) -> None:
+        self._save(workspace)
+        if self._callers_hook:
+            await self._callers_hook(workspace)
+
+    def _save(self, workspace: Workspace) -> None:
+        # Notices first: while the old state stands, the next connection raises them again.
+        for notice in workspace.take_notices():
+            self._history.record("notice", kind=notice.kind, text=notice.message)
+        if (state := workspace.state.to_json()) != self._history.workspace:
+            self._history.record("_state", state=state)
+
+
+def _allow_list(
+    settings: Settings, options: WorkspaceOptions, first: WorkspaceState
+) -> Sequence[str] | None:
+    """A new sandbox gets a pane's list, unless the caller or its snapshot gives it a policy."""
+    if settings.allow is not None:
+        return settings.allow
+    has_policy = options.allow is not None or options.backend.get("network") or first.snapshot_id
+    if has_policy or first.type != "pinfold":
+        return options.allow
+    return default_allow_list(first.source.repo if first.source else None)

@@ -1,0 +1,1 @@
+"""Tokens are made, recognised and revoked here."""

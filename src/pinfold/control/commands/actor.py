@@ -1,0 +1,132 @@
+"""Acting in a running session as someone: its administrator, root, or one of its users."""
+
+import dataclasses
+import hashlib
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pinfold.control.accounts.roster import Roster
+from pinfold.control.accounts.storage import load_roster
+from pinfold.control.commands.command import CommandHandle, delegate_of
+from pinfold.control.sessions.live import LiveSession
+from pinfold.host.guest.files import MAX_PATH_BYTES, Files
+from pinfold.model.accounts import User
+from pinfold.model.errors import ForbiddenError, InvalidRequestError
+from pinfold.model.execution import ROOT, Identity, Program, Quota, Resources, TerminalSize
+
+_PERSONAL = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR")
+"""An image or a sandbox sets these for its administrator."""
+
+
+@dataclass(frozen=True, slots=True)
+class CommandRequest:
+    argv: Sequence[str]
+    cwd: str | None
+    env: Mapping[str, str]
+    stdin: bool
+    terminal: TerminalSize | None
+    timeout_ms: int | None
+    key: str | None = None
+    keeps_alive: bool = False
+    """Whether a session with the default timeout goes on for as long as it runs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Actor:
+    session: LiveSession
+    user: User | None
+    """None for the administrator."""
+    sudo: bool = False
+
+    @staticmethod
+    async def of(
+        session: LiveSession, name: str | None, *, sudo: bool = False, confined: bool = False
+    ) -> "Actor":
+        """A `confined` caller is refused if `name` turns out to be root or the administrator."""
+        if name is None:
+            return Actor(session, None, sudo)
+        if sudo:
+            raise InvalidRequestError("Set sudo or user, not both: users have no sudo.")
+        user = (await _roster(session)).user(name)
+        if not (user.administrator or user.uid == 0):
+            await session.readers.check(session.files(ROOT), session.image.user, user)
+            return Actor(session, user)
+        if confined:
+            raise ForbiddenError(
+                f"This token is for {name!r}, who administers the sandbox. "
+                "Use one for another user, or for the whole sandbox."
+            )
+        return Actor(session, None, sudo=not user.administrator)
+
+    @property
+    def files(self) -> Files:
+        return self.session.files(self._identity)
+
+    def absolute(self, path: str, cwd: str | None = None) -> str:
+        """`..` stays: only the sandbox knows which components are symlinks."""
+        start = self.user.home if self.user else self.session.record.cwd
+        joined = posixpath.join(start, cwd or "", path)
+        if len(joined.encode(errors="surrogateescape")) > MAX_PATH_BYTES:
+            field = "path" if path else "cwd"
+            raise InvalidRequestError(f"{field}: over {MAX_PATH_BYTES} bytes once made absolute.")
+        return "/" + "/".join(part for part in joined.split("/") if part not in ("", "."))
+
+    async def run(self, request: CommandRequest) -> CommandHandle:
+        program = Program(
+            argv=request.argv,
+            identity=await self._identity_for(request.argv),
+            cwd=self.absolute("", request.cwd),
+            env={**self._environment(terminal=bool(request.terminal)), **request.env},
+            stdin=request.stdin,
+            terminal=request.terminal,
+            timeout_ms=request.timeout_ms,
+        )
+        name = self.user.name if self.user else None
+        return await self.session.run(
+            program, user=name, key=request.key, keeps_alive=request.keeps_alive
+        )
+
+    @property
+    def _identity(self) -> Identity:
+        if self.user is None:
+            return ROOT if self.sudo else Identity(self.session.image.user)
+        quota = quota_of(self.user, self.session.record.resources)
+        return Identity(self.user.name, quota, confined=True)
+
+    async def _identity_for(self, argv: Sequence[str]) -> Identity:
+        """What Vercel's clients run for a user counts against that user's limits."""
+        name = None if self.user else delegate_of(argv)
+        user = (await _roster(self.session)).find(name) if name else None
+        if user is None or user.administrator or user.uid == 0:
+            return self._identity
+        await self.session.readers.check(self.session.files(ROOT), self.session.image.user, user)
+        quota = quota_of(user, self.session.record.resources)
+        return dataclasses.replace(self._identity, quota=quota)
+
+    def _environment(self, *, terminal: bool) -> dict[str, str]:
+        env = self.session.base_environment()
+        if self.sudo:
+            user = self.session.image.user.partition(":")[0]
+            env |= {"USER": "root", "LOGNAME": "root", "HOME": "/root", "SUDO_USER": user}
+        if terminal:
+            env.setdefault("TERM", "xterm-256color")
+        env |= self.session.record.env
+        if self.user:
+            env = {name: value for name, value in env.items() if name not in _PERSONAL}
+            env["SHELL"] = self.user.shell
+            if "PATH" in env:
+                env["PATH"] = f"{self.user.home}/.local/bin:{env['PATH']}"
+        return env
+
+
+def quota_of(user: User, resources: Resources) -> Quota:
+    number = int.from_bytes(hashlib.sha256(ascii(user.name).encode()).digest()[:8]) | 1
+    limits = user.limits
+    return Quota(number, dataclasses.replace(limits, vcpus=min(limits.vcpus, resources.vcpus)))
+
+
+async def _roster(session: LiveSession) -> Roster:
+    """Read each time: a command may have run `useradd`."""
+    async with session.lookups:
+        return await load_roster(session.files(ROOT), session.image.user)

@@ -1,0 +1,190 @@
+"""One command: its record, its output and, while it runs, its channel."""
+
+import asyncio
+import contextlib
+import dataclasses
+import signal
+from collections.abc import Sequence
+
+from pinfold.control.commands.fairness import Pace
+from pinfold.control.commands.spool import Spool
+from pinfold.host.guest.channel import Channel, InputClosedError
+from pinfold.model.errors import PinfoldError, SandboxStoppedError
+from pinfold.model.execution import Exit, ExitCause, Output, Resources, Stream, TerminalSize
+from pinfold.model.records import Command, Reason
+from pinfold.model.units import MIB, format_duration, format_size, now_ms
+
+STDIN_PATIENCE_S = 20
+_CATCH_UP_S = 2
+_CATCH_UP_BYTES = 4 * MIB
+"""More than the guest and the pipes hold, so a command that prints this much is still at work."""
+
+
+class StdinBlockedError(PinfoldError):
+    status = 504
+    default_code = "command_stdin_blocked"
+
+
+def channel_number(command_id: str) -> int:
+    """From the random end of the id, so that a restarted server can match the two up."""
+    return int(command_id[-16:], 16)
+
+
+def delegate_of(argv: Sequence[str]) -> str | None:
+    """The user that it runs a program for, if it has a form that Vercel's clients send."""
+    match argv:
+        case ["sudo", "-u", name, *_] | ["/usr/bin/setpriv", "--pdeathsig", _, "--reuid", name, *_]:
+            return name
+    return None
+
+
+def explain_exit(
+    cause: ExitCause, resources: Resources, command: Command, duration_ms: int = 0
+) -> Reason:
+    user = command.user or delegate_of(command.argv)
+    if user and cause != "timeout":
+        what = "ran out of memory" if cause == "out_of_memory" else "had too many processes"
+        advice = "`pinfold user ls` shows its limits."
+        return Reason(cause, f"The user {user!r}, or the whole sandbox, {what}. {advice}")
+    messages = {
+        "timeout": f"The command was killed at its timeout, after {format_duration(duration_ms)}.",
+        "out_of_memory": "The sandbox ran out of memory, and the kernel killed its largest process."
+        f" Its limit is {format_size(resources.memory_mib * MIB)}; give it more memory."
+        " If it used less, all sandboxes together filled the machine.",
+        "process_limit": f"The sandbox reached its limit of {resources.processes} processes and "
+        "threads, and the command that had the most was killed.",
+    }
+    return Reason(cause, messages[cause])
+
+
+def cut_short(record: Command, reason: Reason, spool: Spool) -> Command:
+    """The record of a command whose session ended first."""
+    return dataclasses.replace(
+        record,
+        exit_code=128 + signal.SIGKILL,
+        duration_ms=max(0, now_ms() - record.started_at),
+        reason=_session_ended(reason),
+        output_bytes=spool.cursor,
+        spooled_bytes=spool.disk_bytes,
+    )
+
+
+def _session_ended(why: Reason) -> Reason:
+    return Reason("session_ended", why.message)
+
+
+class CommandHandle:
+    def __init__(self, record: Command, spool: Spool, channel: Channel | None = None) -> None:
+        self.record = record
+        self.spool = spool
+        self.blame: Reason | None = None
+        """Why the server killed a process of it. That explains a failure, should one follow."""
+        self.ending: Reason | None = None
+        """Why its session is ending. An exit after that is set is the session's doing."""
+        self._channel = channel
+        self._ended = asyncio.Event()
+        self._stdin_turn = asyncio.Lock()
+        self._held_up = False
+        self._after_exit: list[Output] = []
+        if channel is None or record.exit_code is not None:
+            self._ended.set()
+
+    async def wait(self) -> Command:
+        await self._ended.wait()
+        return self.record
+
+    async def write_stdin(self, data: bytes, *, offset: int | None, close: bool) -> int:
+        """Returns how many bytes stdin has taken in all."""
+        if (channel := self._channel) is None or self._ended.is_set():
+            raise InputClosedError("The command has ended, so its stdin is closed.")
+        try:
+            async with asyncio.timeout(STDIN_PATIENCE_S), self._stdin_turn:
+                await channel.write(data, offset=offset)
+                await channel.flush()
+        except TimeoutError:
+            raise StdinBlockedError(
+                "The command is not reading its stdin. Send the rest again from bytesWritten.",
+                details={"bytesWritten": channel.input_sent},
+            ) from None
+        if close:
+            channel.end_input()
+        return channel.input_sent
+
+    def resize(self, size: TerminalSize) -> None:
+        if self._channel:
+            self._channel.resize(size)
+
+    async def catch_up(self) -> None:
+        """Stop waiting for stalled readers, and take in an exit that was stuck behind them."""
+        spool, enough = self.spool, self.spool.cursor + _CATCH_UP_BYTES
+        was_held_up = self._held_up
+        spool.hurry()
+        if was_held_up:
+            await spool.until(lambda: self._ended.is_set() or spool.cursor > enough, _CATCH_UP_S)
+
+    async def pump(self, resources: Resources, pace: Pace) -> bool:
+        """Spool its output until it exits. False if the session went first."""
+        assert self._channel
+        with contextlib.suppress(SandboxStoppedError):
+            while events := await self._channel.receive():
+                at = next((i for i, e in enumerate(events) if isinstance(e, Exit)), len(events))
+                size = await self._keep(_outputs(events[:at]))
+                if at < len(events) and isinstance(last := events[at], Exit):
+                    self._after_exit = _outputs(events[at:])
+                    self.end(self._exited(last, resources), lingers=last.lingers)
+                    return True
+                await pace.after_chunk(size)
+        return False
+
+    async def pump_daemons(self, pace: Pace) -> None:
+        """Spool what is printed after the exit, until nothing holds the pipes any more."""
+        assert self._channel
+        outputs, self._after_exit = self._after_exit, []
+        with contextlib.suppress(SandboxStoppedError):
+            await self._keep(outputs)
+            while events := await self._channel.receive():
+                await pace.after_chunk(await self._keep(_outputs(events)))
+        self._channel.release()
+        self.spool.finish()
+
+    async def discard_daemons(self, why: str) -> None:
+        """Stop keeping what they print, and say so in the output. Cancel `pump_daemons` first."""
+        assert self._channel
+        self._channel.release()
+        self.spool.stop_waiting()
+        notice = f"pinfold: {why}\n".encode()
+        await self.spool.append([Output(Stream.STDERR, notice, self.spool.attach_offset)])
+        self.spool.finish()
+
+    def end(self, record: Command, *, lingers: bool = False) -> None:
+        self.record = record
+        self.spool.mark_exit(lingers=lingers)
+        self._ended.set()
+
+    async def _keep(self, outputs: list[Output]) -> int:
+        assert self._channel
+        if outputs:
+            self._held_up = True  # Others see this only if the spool makes it wait.
+            await self.spool.append(outputs)
+            self._held_up = False
+            self._channel.acknowledge(outputs[-1].end)
+        return sum(len(output.data) for output in outputs)
+
+    def _exited(self, end: Exit, resources: Resources) -> Command:
+        reason = end.cause and explain_exit(end.cause, resources, self.record, end.duration_ms)
+        if end.code and end.cause != "timeout":
+            reason = self.blame or reason
+        if self.ending and end.cause != "timeout":
+            reason = _session_ended(self.ending)
+        return dataclasses.replace(
+            self.record,
+            exit_code=end.code,
+            duration_ms=end.duration_ms,
+            reason=reason,
+            output_bytes=self.spool.cursor,
+            spooled_bytes=self.spool.disk_bytes,
+        )
+
+
+def _outputs(events: Sequence[Output | Exit]) -> list[Output]:
+    return [event for event in events if isinstance(event, Output)]

@@ -1,0 +1,286 @@
+"""The commands that sandboxes have run, and the output that is kept of them."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from pinfold.control.catalog import Catalog, Tables, schema
+from pinfold.control.commands.command import CommandHandle, channel_number, cut_short
+from pinfold.control.commands.output_budget import OutputBudget
+from pinfold.control.commands.spool import Spool
+from pinfold.control.monitoring.growth import Growth
+from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError, StorageFullError
+from pinfold.model.records import Command, Reason, Session
+from pinfold.model.units import GIB
+
+log = logging.getLogger(__name__)
+
+KEPT_COMMANDS = 1000
+KEPT_OUTPUT_BYTES = GIB
+"""Both for each sandbox, over all its sessions."""
+_SWEPT_AT_ONCE = 200
+_PATROL_S = 1
+
+_commands = schema.commands.c
+_OF_SANDBOX = _commands.sandbox_id == sa.bindparam("sandbox_id")
+_UNFINISHED = (
+    schema.commands.select()
+    .where(_OF_SANDBOX, _commands.session_id == sa.bindparam("session_id"))
+    .where(_commands.exit_code.is_(None))
+    .order_by(_commands.id)
+)
+_FINISHED = sa.select(_commands.id, _commands.user, _commands.spooled_bytes).where(
+    _OF_SANDBOX, _commands.exit_code.is_not(None)
+)
+"""Both are built once, since every stop runs them."""
+
+
+class CommandHistory:
+    def __init__(self, catalog: Catalog, directory: Path) -> None:
+        self._catalog = catalog
+        self._directory = directory
+        directory.mkdir(mode=0o700, exist_ok=True)
+        self._started_at = time.monotonic()
+        self._budgets: dict[str, OutputBudget] = {}
+        """By sandbox, while it runs or some of its output is read."""
+        self._sessions: dict[str, Session] = {}
+        """By sandbox."""
+        self._unpruned: set[str] = set()
+        """The sandboxes that keep more than the limits, for a reader's sake."""
+
+    def open_session(self, session: Session) -> None:
+        self._sessions[session.sandbox_id] = session
+        self._budget(session.sandbox_id).fit(session.resources.disk_bytes)
+
+    def new_spool(self, command: Command) -> Spool:
+        return self._budget(command.sandbox_id).create(command)
+
+    def spool_of(self, command: Command) -> Spool:
+        return self._budget(command.sandbox_id).open(command)
+
+    def spool_path(self, command: Command) -> Path:
+        return self._directory / command.sandbox_id / command.id
+
+    def of_session(self, session: Session) -> list[Command]:
+        return self._catalog.read.commands.all(sandbox_id=session.sandbox_id, session_id=session.id)
+
+    def unfinished(self, session: Session) -> list[Command]:
+        rows = self._catalog.read.commands
+        return rows.selected(_UNFINISHED, sandbox_id=session.sandbox_id, session_id=session.id)
+
+    def open(self, session: Session, command_id: str) -> CommandHandle:
+        record = self._catalog.read.commands.first(id=command_id, session_id=session.id)
+        if record is None:
+            raise NotFoundError(
+                f"The session has no command {command_id!r}. Only a sandbox's latest "
+                f"{KEPT_COMMANDS:,} are kept."
+            )
+        return self.reopen(record)
+
+    def with_key_of(self, command: Command) -> Command | None:
+        """The one that the same user started under the same key, in any session."""
+        found = self._catalog.read.commands.all(sandbox_id=command.sandbox_id, key=command.key)
+        earlier = next((each for each in found if each.user == command.user), None)
+        if earlier and earlier.argv != command.argv:
+            raise ConflictError("idempotencyKey: another command has it. Use a new one for each.")
+        return earlier
+
+    def reopen(self, record: Command) -> CommandHandle:
+        if record.exit_code is not None:
+            return CommandHandle(record, self.spool_of(record))
+        # It is only just starting, or its session's end is yet to be recorded.
+        spool = Spool.load(self.spool_path(record))
+        spool.mark_exit()
+        spool.holds.abandon()
+        return CommandHandle(record, spool)
+
+    async def output_bytes(self) -> dict[str, int]:
+        """Return what the output of each sandbox takes on disk."""
+
+        def add_up(tables: Tables) -> dict[str, int]:
+            c = tables.commands.c
+            sums = sa.select(c.sandbox_id, sa.func.sum(c.spooled_bytes)).group_by(c.sandbox_id)
+            return dict(tables.connection.execute(sums).tuples().all())
+
+        recorded = await self._catalog.scan(add_up)
+        return recorded | {key: b.used_bytes for key, b in self._budgets.items() if b.in_use}
+
+    # A crash of the machine ends every command anyway, so these writes need not wait for the disk.
+    # Only a key must outlast it, or its command would run again.
+
+    def save_start(self, command: Command) -> asyncio.Future[Command]:
+        return self._catalog.write(lambda t: t.commands.insert(command), sync=bool(command.key))
+
+    def forget(self, command: Command) -> asyncio.Future[None]:
+        """For one that never started."""
+        return self._catalog.write(lambda t: t.commands.delete(id=command.id), sync=False)
+
+    async def amend_reason(
+        self, session: Session, channel: int, explain: Callable[[Command], Reason]
+    ) -> None:
+        def amend(tables: Tables) -> None:
+            mine = tables.commands.c.sandbox_id == session.sandbox_id
+            for (command_id,) in tables.commands.values("id", where=mine):
+                if channel_number(command_id) == channel:
+                    reason = explain(tables.commands.one(id=command_id))
+                    tables.commands.update(command_id, reason=reason)
+
+        await self._catalog.write(amend, sync=False)
+
+    async def save_end(self, command: Command) -> None:
+        fields = ("exit_code", "duration_ms", "reason", "output_bytes", "spooled_bytes")
+        changes = {name: getattr(command, name) for name in fields}
+        await self._catalog.write(lambda t: t.commands.update(command.id, **changes), sync=False)
+        if budget := self._budgets.get(command.sandbox_id):
+            budget.note_recorded(command.id, command.spooled_bytes)
+
+    async def close_session(self, session: Session, reason: Reason) -> None:
+        """End the records of the commands that died with it."""
+        for command in self.unfinished(session):
+            await self.save_end(cut_short(command, reason, Spool.load(self.spool_path(command))))
+        self._sessions.pop(session.sandbox_id, None)
+        await self._record_sizes([self._budget(session.sandbox_id)])
+        await self.prune(session.sandbox_id)
+
+    async def prune(self, sandbox_id: str) -> None:
+        """Delete the commands that are beyond the limits, unless their output is still needed."""
+        rows, budget = self._catalog.read.commands, self._budget(sandbox_id)
+        finished = self._catalog.read.connection.execute(_FINISHED, {"sandbox_id": sandbox_id})
+        excess = beyond_limits([tuple(row) for row in finished])
+        if needed := {each for each in excess if budget.is_needed(each)}:
+            self._unpruned.add(sandbox_id)
+        if excess := excess - needed:
+            budget.forget(excess)
+            await _remove(self._directory / sandbox_id / each for each in excess)
+            await self._catalog.write(
+                lambda t: t.commands.delete(rows.c.id.in_(excess)), sync=False
+            )
+            budget.forget(excess)  # A reader may have opened one meanwhile.
+
+    async def drop_output(self, sandbox_id: str) -> None:
+        self._sessions.pop(sandbox_id, None)
+        self._unpruned.discard(sandbox_id)
+        if budget := self._budgets.pop(sandbox_id, None):
+            budget.forget()
+        await _remove([self._directory / sandbox_id])
+
+    async def patrol(self, growth: Growth) -> None:
+        """Fit output to what files leave of each disk, and prune what readers have let go of."""
+        while True:
+            await asyncio.sleep(_PATROL_S)
+            try:
+                for sandbox_id, session in self._sessions.items():
+                    _fit(self._budget(sandbox_id), session, growth)
+                await self._record_sizes(self._budgets.values())
+                for sandbox_id in self._close_idle() & self._unpruned:
+                    self._unpruned.discard(sandbox_id)
+                    await self.prune(sandbox_id)
+            except (OSError, PinfoldError, sa.exc.DatabaseError) as error:
+                log.error("the output of commands could not be tidied: %s", error)
+
+    async def sweep(self) -> None:
+        """Remove the output that the catalog does not name. Commands may start meanwhile."""
+        sandboxes = await asyncio.to_thread(os.listdir, self._directory)
+        for start in range(0, len(sandboxes), _SWEPT_AT_ONCE):
+            batch = sandboxes[start : start + _SWEPT_AT_ONCE]
+            suspects = await self._catalog.scan(functools.partial(self._unnamed, batch))
+            # A record is on its way to the catalog before its command has any output.
+            await self._catalog.settle()
+            await _remove(path for path in suspects if not self._is_named(path))
+
+    def _budget(self, sandbox_id: str) -> OutputBudget:
+        def finished() -> list[tuple[Any, ...]]:
+            rows = self._catalog.read.commands
+            where = (rows.c.sandbox_id == sandbox_id) & rows.c.exit_code.is_not(None)
+            return rows.values("id", "user", "spooled_bytes", "output_bytes", where=where)
+
+        if sandbox_id not in self._budgets:
+            directory = self._directory / sandbox_id
+            self._budgets[sandbox_id] = OutputBudget(directory, finished, self._started_at)
+        return self._budgets[sandbox_id]
+
+    def _close_idle(self) -> set[str]:
+        """Return the sandboxes that had a spool which nobody uses any more."""
+        closed = set()
+        for sandbox_id, budget in [*self._budgets.items()]:
+            if budget.close_idle():
+                closed.add(sandbox_id)
+            if not budget.in_use and sandbox_id not in self._sessions:
+                del self._budgets[sandbox_id]
+        return closed
+
+    async def _record_sizes(self, budgets: Iterable[OutputBudget]) -> None:
+        """Tell the catalog of finished commands' output that daemons or the budget have changed."""
+        changes = [(budget, *change) for budget in budgets for change in budget.unrecorded()]
+
+        def record(tables: Tables) -> None:
+            for _, command_id, size in changes:
+                tables.commands.update(command_id, spooled_bytes=size)
+
+        if changes:
+            with contextlib.suppress(StorageFullError):
+                await self._catalog.write(record, sync=False)
+                for budget, command_id, size in changes:
+                    budget.note_recorded(command_id, size)
+
+    def _unnamed(self, sandboxes: list[str], tables: Tables) -> list[Path]:
+        rows = tables.commands
+        named = set(rows.values("sandbox_id", "id", where=rows.c.sandbox_id.in_(sandboxes)))
+        with_commands = {sandbox_id for sandbox_id, _ in named}
+        found = [self._directory / each for each in sandboxes if each not in with_commands]
+        for sandbox_id in sandboxes:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                spools = os.listdir(directory := self._directory / sandbox_id)
+                found += [directory / each for each in spools if (sandbox_id, each) not in named]
+        return found
+
+    def _is_named(self, path: Path) -> bool:
+        read = self._catalog.read
+        rows = read.sandboxes if path.parent == self._directory else read.commands
+        return rows.first(id=path.name) is not None
+
+
+def _fit(budget: OutputBudget, session: Session, growth: Growth) -> None:
+    disk_bytes = session.resources.disk_bytes
+    # Measuring files costs, so it is done often only where the output is worth it.
+    size = growth.shown_size if budget.counted_bytes > disk_bytes // 16 else growth.size
+    if (files_bytes := size(session.volume or "")) is not None:
+        budget.fit(disk_bytes, files_bytes)
+    budget.trim()
+
+
+def beyond_limits(commands: Iterable[tuple[str, str | None, int]]) -> set[str]:
+    """The ids to drop, given each command's id, user and bytes of output."""
+    newest_first = sorted(commands, reverse=True)
+    counts = [(command_id, user, 1) for command_id, user, _ in newest_first]
+    return _overflow(counts, KEPT_COMMANDS) | _overflow(newest_first, KEPT_OUTPUT_BYTES)
+
+
+def _overflow(newest_first: list[tuple[str, str | None, int]], room: int) -> set[str]:
+    """The oldest of whoever has the most, so that no user can push out another's logs and keys."""
+    used: Counter[str | None] = Counter()
+    ranked = []
+    for command_id, user, cost in newest_first:
+        used[user] += cost
+        ranked.append((used[user], command_id, cost))
+    excess = set()
+    for _, command_id, cost in sorted(ranked):
+        room -= cost
+        if cost and room < 0:
+            excess.add(command_id)
+    return excess
+
+
+async def _remove(directories: Iterable[Path]) -> None:
+    for directory in [each for each in directories if each.exists()]:
+        await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)

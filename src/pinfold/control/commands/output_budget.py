@@ -1,0 +1,259 @@
+"""The room that one sandbox's output has: the part of its disk limit that its files leave.
+
+Output gives way to files and never the reverse, so a long log cannot make a write fail. When the
+room is used up, old output that no reader is owed goes first. If there is none, commands wait.
+"""
+
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pinfold.control.commands import spool_holds
+from pinfold.control.commands.spool import MAX_SEGMENTS, SEGMENT_BYTES, Spool
+from pinfold.model.records import Command
+from pinfold.model.units import GIB, KIB, MIB
+
+LEAST_BYTES = 4 * MIB
+"""What output has even when files fill the disk, so that one can still look and delete."""
+_USUAL_SHARE = 0.75
+"""The rest is for commands that keep nothing yet or are being ended, whatever others hold."""
+_LEAST_SEGMENT_BYTES = 64 * KIB
+_FUTILE_FOR_S = 0.1
+
+
+@dataclass(slots=True)
+class _Entry:
+    user: str | None
+    recorded_bytes: int | None
+    """What the catalog says, once the command has exited."""
+    exit_cursor: int | None = None
+    spool: Spool | None = None
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.spool.disk_bytes if self.spool else self.recorded_bytes or 0
+
+
+Finished = Callable[[], Iterable[tuple[Any, ...]]]
+"""Lists each finished command's id, user, bytes on disk and bytes of output."""
+
+
+class OutputBudget:
+    def __init__(self, directory: Path, finished: Finished, server_started_at: float) -> None:
+        self.limit_bytes = 2**62
+        """A stopped sandbox's output does not grow, so only a session sets this."""
+        self._ceiling_bytes = self.limit_bytes
+        """The limit, or more where files took room that readers still held."""
+        self._directory = directory
+        self._finished = finished
+        self._server_started_at = server_started_at
+        self._open: dict[str, _Entry] = {}
+        """The spools that are written or read. There is one object for each."""
+        self._closed: dict[str, _Entry] | None = None
+        self._closed_bytes = 0
+        self._futile_until = -math.inf
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._open)
+
+    @property
+    def used_bytes(self) -> int:
+        self._load()
+        return self.counted_bytes
+
+    @property
+    def counted_bytes(self) -> int:
+        """It leaves out finished commands until something has needed `used_bytes`."""
+        return self._closed_bytes + sum(each.disk_bytes for each in self._open.values())
+
+    def fit(self, disk_bytes: int, files_bytes: int = 0) -> None:
+        self.limit_bytes = max(disk_bytes - files_bytes, LEAST_BYTES)
+        # What stalled readers hold cannot be dropped, and other commands must still get through.
+        needed = min(self._ceiling_bytes, self.counted_bytes + LEAST_BYTES)
+        self._ceiling_bytes = max(self.limit_bytes, needed)
+
+    def create(self, command: Command) -> Spool:
+        return self._track(command.id, _Entry(command.user, None), Spool(self._path(command.id)))
+
+    def open(self, command: Command) -> Spool:
+        if command.exit_code is None:
+            return self._open_entry(command.id, _Entry(command.user, None))
+        entry = _Entry(command.user, command.spooled_bytes, command.output_bytes)
+        return self._open_entry(command.id, entry)
+
+    def note_recorded(self, command_id: str, disk_bytes: int) -> None:
+        if entry := self._open.get(command_id):
+            entry.recorded_bytes = disk_bytes
+
+    def unrecorded(self) -> Iterator[tuple[str, int]]:
+        """Yield the id and the size of each finished command whose output has grown or shrunk."""
+        for command_id, entry in self._open.items():
+            if entry.recorded_bytes not in (None, entry.disk_bytes):
+                yield command_id, entry.disk_bytes
+
+    def is_needed(self, command_id: str) -> bool:
+        """Return whether a finished command has a reader, or a daemon that may print."""
+        if (
+            command_id not in self._open
+            and (self._path(command_id) / spool_holds.NOTE).exists()
+            and (entry := self._load().get(command_id))
+        ):
+            self._open_entry(command_id, entry)
+        spool = entry.spool if (entry := self._open.get(command_id)) else None
+        return spool is not None and (not spool.finished or bool(spool.holds))
+
+    def forget(self, command_ids: Iterable[str] | None = None) -> None:
+        """Stop counting these commands, or all, because their output is about to be deleted."""
+        for command_id in [*self._open] if command_ids is None else command_ids:
+            if (entry := self._open.pop(command_id, None)) and entry.spool:
+                entry.spool.holds.abandon()
+            self._take_closed(command_id)
+
+    def close_idle(self) -> bool:
+        """Let go of the spools that nobody uses, and return whether there were any."""
+        idle = [
+            command_id
+            for command_id, entry in self._open.items()
+            if entry.recorded_bytes == entry.disk_bytes and not self.is_needed(command_id)
+        ]
+        for command_id in idle:
+            entry = self._open.pop(command_id)
+            assert entry.spool
+            entry.exit_cursor, entry.spool = entry.spool.exit_cursor, None
+            if self._closed is not None:
+                self._closed[command_id] = entry
+                self._closed_bytes += entry.disk_bytes
+        return bool(idle)
+
+    def trim(self) -> None:
+        """Drop what no longer fits, as far as readers allow."""
+        # Until something has been counted, there is no more than the history keeps.
+        if self._closed is not None or self.limit_bytes < 2 * GIB:
+            self._free(self.used_bytes - self.limit_bytes, writer=None)
+
+    def _admits_checkpoint(self, spool: Spool, size: int) -> bool:
+        """Screens of running terminals cannot be dropped, so together they get only a share."""
+        spools = (each.spool for each in self._open.values())
+        others = sum(each.checkpoint_bytes for each in spools if each and each is not spool)
+        return others + size <= self.limit_bytes // 4
+
+    @property
+    def _small_bytes(self) -> int:
+        """So little that a thousand such commands take a quarter of the room."""
+        return min(max(self.limit_bytes // 4096, 4 * KIB), 256 * KIB)
+
+    @property
+    def _modest_bytes(self) -> int:
+        """The latest outputs of up to this size stay whole, whatever larger ones are waiting."""
+        return self.limit_bytes // 16
+
+    def _admit(self, writer: _Entry, size: int) -> bool:
+        spool = writer.spool
+        assert spool
+        if spool.disk_bytes + size <= self._small_bytes:
+            return True
+        writers = sum(each.recorded_bytes is None for each in self._open.values())
+        segment_bytes = self.limit_bytes // (2 * MAX_SEGMENTS * max(writers, 1))
+        spool.segment_bytes = min(max(segment_bytes, _LEAST_SEGMENT_BYTES), SEGMENT_BYTES)
+        spool.cap_bytes = min(self.limit_bytes // 2, MAX_SEGMENTS * SEGMENT_BYTES)
+        usual_bytes = int(self.limit_bytes * _USUAL_SHARE)
+        if self._free(self.used_bytes + size - usual_bytes, writer):
+            return True
+        is_modest = spool.disk_bytes + size <= self._modest_bytes
+        if is_modest and self.used_bytes + size <= self._ceiling_bytes:
+            return True
+        excess = self.used_bytes + size - usual_bytes
+        if self._shrink(spool, excess) >= excess:
+            return True
+        return (spool.is_empty or spool.hurried) and self.used_bytes + size <= self._ceiling_bytes
+
+    def _free(self, excess: int, writer: _Entry | None) -> bool:
+        if excess <= 0:
+            return True
+        # Many commands may be waiting, and each would go through them all.
+        searches = time.monotonic() >= self._futile_until
+        for command_id, entry in self._in_order_of_dropping(writer) if searches else ():
+            if (excess := excess - self._shrink(self._open_entry(command_id, entry), excess)) <= 0:
+                return True
+        if searches:
+            self._futile_until = time.monotonic() + _FUTILE_FOR_S
+        return False
+
+    def _shrink(self, spool: Spool, excess: int) -> int:
+        before = spool.disk_bytes
+        while before - spool.disk_bytes < excess and spool.drop_segment():
+            pass
+        if before - spool.disk_bytes < excess:
+            spool.press_readers()
+            if spool.finished and spool.is_empty:
+                spool.drop_checkpoint()
+        return before - spool.disk_bytes
+
+    def _in_order_of_dropping(self, writer: _Entry | None) -> list[tuple[str, _Entry]]:
+        """The user with the most loses first, and none loses to a user who has more.
+
+        Of that user's, finished commands go from the oldest, then running ones from the largest.
+        Short outputs go last, since they free next to nothing.
+        """
+        entries = [item for item in (self._load() | self._open).items() if item[1].disk_bytes]
+        used: Counter[str | None] = Counter()
+        for _, entry in entries:
+            used[entry.user] += entry.disk_bytes
+        least, small = used[writer.user] if writer else 0, self._small_bytes
+
+        def rank(item: tuple[str, _Entry]) -> tuple[int, bool, bool, int, str]:
+            command_id, entry = item
+            size, running = entry.disk_bytes, bool(entry.spool and not entry.spool.finished)
+            return -used[entry.user], size <= small, running, -size * running, command_id
+
+        spared = self._latest_modest(entries)
+        droppable = (item for item in entries if item[0] not in spared)
+        return sorted((item for item in droppable if used[item[1].user] >= least), key=rank)
+
+    def _latest_modest(self, entries: list[tuple[str, _Entry]]) -> set[str]:
+        """Return the ids of as many of the latest modest outputs as fit an eighth of the room."""
+        found, room = set(), 2 * self._modest_bytes
+        for command_id, entry in sorted(entries, key=lambda item: item[0], reverse=True):
+            if entry.disk_bytes <= min(self._modest_bytes, room):
+                found.add(command_id)
+                room -= entry.disk_bytes
+        return found
+
+    def _open_entry(self, command_id: str, entry: _Entry) -> Spool:
+        if (known := self._open.get(command_id)) and known.spool:
+            return known.spool
+        spool = Spool.load(self._path(command_id), exit_cursor=entry.exit_cursor)
+        spool.finished = entry.exit_cursor is not None
+        spool.holds.restore(self._server_started_at)
+        self._take_closed(command_id)
+        return self._track(command_id, entry, spool)
+
+    def _track(self, command_id: str, entry: _Entry, spool: Spool) -> Spool:
+        entry.spool, self._open[command_id] = spool, entry
+        spool.admit = functools.partial(self._admit, entry)
+        spool.admits_checkpoint = functools.partial(self._admits_checkpoint, spool)
+        return spool
+
+    def _take_closed(self, command_id: str) -> None:
+        if self._closed and (entry := self._closed.pop(command_id, None)):
+            self._closed_bytes -= entry.disk_bytes
+
+    def _load(self) -> dict[str, _Entry]:
+        """Only when it matters, since most sandboxes never print enough."""
+        if self._closed is None:
+            self._closed = {
+                command_id: _Entry(user, disk_bytes, output_bytes)
+                for command_id, user, disk_bytes, output_bytes in self._finished()
+                if command_id not in self._open
+            }
+            self._closed_bytes = sum(each.disk_bytes for each in self._closed.values())
+        return self._closed
+
+    def _path(self, command_id: str) -> Path:
+        return self._directory / command_id

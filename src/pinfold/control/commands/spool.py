@@ -1,0 +1,393 @@
+"""A command's output on disk: its start and its latest part, for any number of readers.
+
+The spool is a directory of segments. Each is named by its cursor, the count of output bytes before
+it, and holds records of a header and data. Past the cap the second-oldest segment goes, unless a
+reader still needs it: then the command waits, as it would on a full pipe.
+"""
+
+import asyncio
+import bisect
+import contextlib
+import logging
+import math
+import os
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pinfold.control.commands.spool_holds import Hold, Holds
+from pinfold.control.commands.spool_notes import write_note
+from pinfold.host.linux.files import closing_fd
+from pinfold.model.execution import Output, Stream
+from pinfold.model.units import MIB
+
+log = logging.getLogger(__name__)
+
+SEGMENT_BYTES = 8 * MIB
+MAX_SEGMENTS = 8
+HURRIED_FACTOR = 4
+"""How many times its cap a spool may hold for a stalled reader, to let its command exit."""
+CHECKPOINT = "screen"
+"""The one file beside the segments that is large enough to count."""
+_LINGERED = "lingered"
+_RETRY_S = 0.5
+_STALLED_AFTER_S = 10
+_JOINED_BYTES = MIB // 4
+_RECORDS_PER_READ = 256
+_MOST_PARTS = 256
+_RECORD = struct.Struct("<BIQ")
+"""The stream, the length of the data, and where to attach to the guest after it."""
+
+
+class Chunk(NamedTuple):
+    stream: Stream
+    data: bytes | memoryview
+    cursor: int
+    """Where to read on from."""
+
+
+class Dropped(NamedTuple):
+    size: int
+    cursor: int
+
+
+@dataclass(slots=True)
+class _Segment:
+    start: int
+    path: Path
+    file_bytes: int = 0
+
+
+class Spool:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        """Files whose names start with a letter may be put here, and go when the output does."""
+        self._changed = asyncio.Event()
+        self.holds = Holds(directory, self._changed.set)
+        self.cursor = 0
+        self.attach_offset = 0
+        self.exit_cursor: int | None = None
+        """Where the command exited. What follows is from its daemons."""
+        self.lingered = False
+        self.finished = False
+        self.checkpoint_bytes = 0
+        self.appended_at = time.monotonic()
+
+        # The sandbox's budget sets these four.
+        self.segment_bytes = SEGMENT_BYTES
+        self.cap_bytes = MAX_SEGMENTS * SEGMENT_BYTES
+        self.admit: Callable[[int], bool] = lambda size: True
+        self.admits_checkpoint: Callable[[int], bool] = lambda size: True
+
+        self._segments: list[_Segment] = []
+        self._file_bytes = 0
+        self._hurried_until = -math.inf
+        self._never_waits = self._refused = self._torn = False
+
+    @classmethod
+    def load(cls, directory: Path, *, exit_cursor: int | None = None) -> "Spool":
+        """Open one that was written earlier, up to its last whole record.
+
+        Finding that means reading a segment, unless the output is known to end at `exit_cursor`.
+        """
+        spool = cls(directory)
+        with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
+            for entry in entries:
+                if entry.name.isdecimal():
+                    size = entry.stat().st_size
+                    spool._segments.append(_Segment(int(entry.name), Path(entry.path), size))
+                elif entry.name == CHECKPOINT:
+                    spool.checkpoint_bytes = entry.stat().st_size
+                spool.lingered |= entry.name == _LINGERED
+        spool._segments.sort(key=lambda segment: segment.start)
+        if exit_cursor is None or spool.lingered:
+            spool._find_end()
+        spool.exit_cursor = exit_cursor
+        spool.cursor = max(spool.cursor, exit_cursor or 0)
+        spool._file_bytes = sum(segment.file_bytes for segment in spool._segments)
+        return spool
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._file_bytes + self.checkpoint_bytes
+
+    @property
+    def is_empty(self) -> bool:
+        return self._file_bytes <= _RECORD.size
+
+    @property
+    def hurried(self) -> bool:
+        return time.monotonic() < self._hurried_until
+
+    @property
+    def written_at(self) -> int | None:
+        """When the latest output came, in milliseconds."""
+        with contextlib.suppress(IndexError, FileNotFoundError):
+            return self._segments[-1].path.stat().st_mtime_ns // 1_000_000
+        return None
+
+    async def until(self, ready: Callable[[], bool], timeout: float = math.inf) -> None:
+        """Wait until `ready`, which is asked again at each change of the output or its holds."""
+        deadline = time.monotonic() + timeout
+        while not ready() and (left := deadline - time.monotonic()) > 0:
+            await self._change(left)
+
+    async def append(self, outputs: Sequence[Output]) -> None:
+        """Add output, once its readers, its sandbox's budget and the disk leave room for it.
+
+        It is dropped only if the disk refuses it as the command is being ended. Readers are told.
+        """
+        size = sum(len(output.data) for output in outputs)
+        parts = _as_records(outputs)
+        while True:
+            if size > self.segment_bytes and (half := len(outputs) // 2):
+                await self.append(outputs[:half])
+                await self.append(outputs[half:])
+                return
+            if self._make_room(sum(map(len, parts))) or self._never_waits:
+                written = self._write(parts, new_segment=self._needs_segment())
+                if written or self.hurried:
+                    break
+            await self._change(_RETRY_S)
+        self._torn = not written
+        self.cursor += size
+        self.attach_offset, self.appended_at = outputs[-1].end, time.monotonic()
+        self._changed.set()
+
+    def mark_exit(self, *, lingers: bool = False) -> None:
+        """Note that the command has exited. If it `lingers`, more may be appended."""
+        self.exit_cursor = self.cursor
+        self.lingered, self.finished = lingers, not lingers
+        if lingers:
+            write_note(self.directory / _LINGERED, {})
+        self._changed.set()
+
+    def finish(self) -> None:
+        self.finished = True
+        self._changed.set()
+
+    def hurry(self, seconds: float = math.inf) -> None:
+        """Keep more for stalled readers, so that a command which is told to end can do so."""
+        self._hurried_until = max(self._hurried_until, time.monotonic() + seconds)
+        self._changed.set()
+
+    def stop_waiting(self) -> None:
+        """Take whatever still comes. The guest is gone, so that is a megabyte at most."""
+        self._never_waits = True
+        self.hurry()
+
+    def reader(self, hold: Hold, *, returning: bool = True) -> "SpoolReader":
+        """Start reading at the hold's cursor. Close the reader."""
+        hold.cursor = min(hold.cursor, self.cursor)
+        return SpoolReader(self, self.holds.add(hold, returning=returning))
+
+    def drop_segment(self) -> bool:
+        """Drop the part that is least worth keeping, and return False if a reader needs it."""
+        if self.is_empty:
+            return False
+        index = self._next_to_drop()
+        segment, end = self._segments[index], self._end_of(index)
+        if self.holds.block(end):
+            return False
+        # A restarted server learns from the last record where to carry on.
+        if segment is self._segments[-1] and not self.finished:
+            marker = _RECORD.pack(Stream.STDOUT, 0, self.attach_offset)
+            if not self._write([marker], new_segment=True):
+                return False
+        self._segments.pop(index).path.unlink(missing_ok=True)
+        self._file_bytes -= segment.file_bytes
+        return True
+
+    def drop_checkpoint(self) -> None:
+        (self.directory / CHECKPOINT).unlink(missing_ok=True)
+        self.checkpoint_bytes = 0
+
+    def press_readers(self) -> None:
+        """Ask those who keep `drop_segment` from working to let go."""
+        if not self.is_empty:
+            self.holds.press(self._end_of(self._next_to_drop()))
+
+    def _next_to_drop(self) -> int:
+        return int(len(self._segments) > 2 and self._segments[0].start == 0)
+
+    def _end_of(self, index: int) -> int:
+        return self._segments[index + 1].start if index + 1 < len(self._segments) else self.cursor
+
+    def _needs_segment(self) -> bool:
+        last = self._segments[-1] if self._segments else None
+        return last is None or self._torn or last.file_bytes >= self.segment_bytes
+
+    def _make_room(self, size: int) -> bool:
+        while self._needs_segment() and self._file_bytes >= self.cap_bytes:
+            if not self.drop_segment():
+                self.press_readers()
+                if not self.hurried or self._file_bytes >= HURRIED_FACTOR * self.cap_bytes:
+                    return False
+                break
+        return self.admit(size)
+
+    def _write(self, parts: list[bytes], *, new_segment: bool) -> bool:
+        """Return False if the disk refuses. Trying again overwrites any part that it took."""
+        if self._segments and self._segments[-1].start == self.cursor:
+            new_segment = False
+        if new_segment:
+            segment = _Segment(self.cursor, self.directory / str(self.cursor))
+        else:
+            segment = self._segments[-1]
+        size = sum(map(len, parts))
+        try:
+            if new_segment:
+                self.directory.mkdir(parents=True, exist_ok=True)
+            with closing_fd(os.open(segment.path, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+                if os.pwritev(fd, parts, segment.file_bytes) < size:
+                    raise OSError("only a part was written")
+        except OSError as error:
+            if not self._refused:
+                log.warning("the disk refuses the output of %s: %s", self.directory.name, error)
+            self._refused = True
+            return False
+        if new_segment:
+            self._segments.append(segment)
+        segment.file_bytes += size
+        self._file_bytes += size
+        self._refused = False
+        return True
+
+    def _find_end(self) -> None:
+        while self._segments:
+            last = self._segments[-1]
+            self.cursor, last.file_bytes = last.start, 0
+            block = last.path.read_bytes()
+            for _, length, end in _headers(block):
+                if last.file_bytes + _RECORD.size + length <= len(block):
+                    self.cursor += length
+                    self.attach_offset = end
+                    last.file_bytes += _RECORD.size + length
+            if last.file_bytes:
+                return
+            self._segments.pop().path.unlink()
+
+    async def _change(self, timeout: float) -> None:
+        self._changed.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if math.isinf(timeout) else timeout):
+                await self._changed.wait()
+
+
+class SpoolReader:
+    """Reading moves an unnamed hold. A named one moves when its client confirms."""
+
+    def __init__(self, spool: Spool, hold: Hold) -> None:
+        self._spool = spool
+        self.hold = hold
+        self.cursor = int(hold.cursor)
+        # The next record to look at: its segment, its place in that file, and its cursor.
+        self._place: tuple[_Segment, int, int] | None = None
+        self._closed = False
+
+    @property
+    def at_end(self) -> bool:
+        """Whether it has read up to the command's exit."""
+        return self._spool.exit_cursor is not None and self.cursor >= self._spool.exit_cursor
+
+    async def wait(self, timeout: float) -> None:
+        """Wait until there is more to read, the command has exited, or `timeout` seconds pass."""
+        await self._spool.until(lambda: self.cursor < self._spool.cursor or self.at_end, timeout)
+
+    def read(self, most: int, *, end: int | None = None) -> list[Chunk | Dropped]:
+        """Return up to `most` bytes of what lies before `end`; nothing only if there is none."""
+        end = self._spool.cursor if end is None else min(end, self._spool.cursor)
+        found: list[Chunk | Dropped] = []
+        while not found and self.cursor < end:
+            found = self._read_block(most, end)
+        if found:
+            self.cursor = found[-1].cursor
+            self._spool.holds.move(self.hold, 0 if self.hold.name else self.cursor)
+        return found
+
+    def close(self, *, cut_off: bool = False, unconfirmed: bool = False) -> None:
+        """End the hold, unless its reader may yet come back. Only the first call counts."""
+        spool, closed, self._closed = self._spool, self._closed, True
+        if closed:
+            return
+        if unconfirmed or (cut_off and (self.hold.name or not spool.finished)):
+            idle_s = time.monotonic() - self.hold.active_at
+            stalled = self.cursor < spool.cursor and idle_s > _STALLED_AFTER_S
+            spool.holds.leave(self.hold, unaware=unconfirmed or stalled)
+        else:
+            spool.holds.remove(self.hold)
+
+    def _read_block(self, most: int, end: int) -> list[Chunk | Dropped]:
+        segments = self._spool._segments
+        following = bisect.bisect_right(segments, self.cursor, key=lambda each: each.start)
+        if following:
+            segment = segments[following - 1]
+            with (
+                contextlib.suppress(FileNotFoundError),
+                closing_fd(os.open(segment.path, os.O_RDONLY)) as fd,
+            ):
+                if (chunks := self._read_records(fd, segment, most, end)) is not None:
+                    return chunks
+        resume = min(segments[following].start, end) if following < len(segments) else end
+        return [Dropped(resume - self.cursor, resume)]
+
+    def _read_records(
+        self, fd: int, segment: _Segment, most: int, end: int
+    ) -> list[Chunk | Dropped] | None:
+        """Return None if the segment has no more."""
+        if not self._place or self._place[0] is not segment:
+            self._place = segment, 0, segment.start
+        _, first, start = self._place
+        block = memoryview(
+            os.pread(fd, min(most + _RECORD.size, segment.file_bytes - first), first)
+        )
+        chunks: list[Chunk | Dropped] = []
+        offset = 0
+        for count, (stream, length, _) in enumerate(_headers(block)):
+            offset += _RECORD.size
+            begin, stop = max(self.cursor - start, 0), min(end - start, length)
+            if count == _RECORDS_PER_READ or (chunks and offset + stop > len(block)):
+                break
+            if begin < stop:
+                data: bytes | memoryview = block[offset + begin : offset + stop]
+                if offset + stop > len(block):
+                    data = os.pread(fd, min(most, stop - begin), first + offset + begin)
+                if not data:
+                    return None
+                chunks.append(Chunk(stream, data, start + begin + len(data)))
+                if begin + len(data) < length:
+                    break
+            elif start >= end:
+                break
+            offset, start = offset + length, start + length
+            self._place = segment, first + offset, start
+        return chunks if offset else None
+
+
+def _as_records(outputs: Sequence[Output]) -> list[bytes]:
+    """Neighbours of one stream share a record, since each record costs every reader time."""
+    parts: list[bytes] = []
+    header_at, length, stream = 0, 0, None
+    for output in outputs:
+        if output.stream != stream or length + len(output.data) > _JOINED_BYTES:
+            header_at, length, stream = len(parts), 0, output.stream
+            parts.append(b"")
+        length += len(output.data)
+        parts[header_at] = _RECORD.pack(output.stream, length, output.end)
+        parts.append(output.data)
+    return parts if len(parts) <= _MOST_PARTS else [b"".join(parts)]
+
+
+def _headers(block: bytes | memoryview) -> Iterator[tuple[Stream, int, int]]:
+    """Yield the header of each record that begins in `block`. The last one's data may not fit."""
+    offset = 0
+    while offset + _RECORD.size <= len(block):
+        stream, length, end = _RECORD.unpack_from(block, offset)
+        # After a crash of the machine, a file's end may be missing or all zeroes.
+        if stream not in (Stream.STDOUT, Stream.STDERR):
+            return
+        yield Stream(stream), length, end
+        offset += _RECORD.size + length

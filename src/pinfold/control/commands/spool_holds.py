@@ -1,0 +1,193 @@
+"""Who is still owed a command's output, and for how long.
+
+A reader that gives itself a name says how much has reached it, so its hold also covers bytes that
+were sent and lost. The name lets it claim the hold again after a cut or a restart of the server.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.control.commands.spool_notes import read_note, write_note
+
+RECONNECT_GRACE_S = 60
+"""For a named reader that was cut off, and can tell. Pinfold's clients try again for 30 s."""
+STALLED_GRACE_S = 3600
+"""For one that cannot tell, because it is not reading: it learns of the cut when it next does."""
+UNNAMED_GRACE_S = 10
+MAX_ABSENT = 64
+NOTE = "readers"
+_SAVED_AFTER_S = 0.25
+"""Most commands are over by then, and never pay for the note."""
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    cursor: float
+    """Output from here on is wanted. It is infinite for one who waits only for the exit."""
+    patience_s: float
+    """How long the command waits for it since it last read."""
+    name: str | None = None
+    keeps_alive: bool = False
+    active_at: float = 0
+    expires_at: float = math.inf
+    """It is infinite while the reader is connected."""
+    unaware: bool = False
+    """Whether the reader may not know that its connection has ended."""
+    pressed: bool = False
+    """Whether the command waits for this, so that the reader should move it as far as it can."""
+
+    @property
+    def absent(self) -> bool:
+        return self.expires_at < math.inf
+
+
+class Holds:
+    def __init__(self, directory: Path, on_change: Callable[[], None]) -> None:
+        self._path: Path | None = directory / NOTE
+        self._on_change = on_change
+        self._holds: list[Hold] = []
+        self._saved: list[tuple[str, float | None, bool]] = []
+        self._saving: asyncio.TimerHandle | None = None
+        self._awaited_at = -math.inf
+
+    def __bool__(self) -> bool:
+        return bool(self._current())
+
+    def restore(self, server_started_at: float) -> None:
+        """Expect back the readers that an earlier server had."""
+        assert self._path
+        note = read_note(self._path)
+        self._saved = [tuple(each) for each in note[0]["readers"]] if note else []
+        for name, patience_s, keeps_alive in self._saved:
+            # One that only waits is never stalled, so it is back at once or not at all.
+            grace_s = RECONNECT_GRACE_S if patience_s == 0 else STALLED_GRACE_S
+            patience_s = math.inf if patience_s is None else patience_s
+            hold = Hold(0 if patience_s else math.inf, patience_s, name, keeps_alive, unaware=True)
+            hold.active_at, hold.expires_at = server_started_at, server_started_at + grace_s
+            self._holds.append(hold)
+
+    def expect_unnamed(self) -> None:
+        """Drop nothing for a moment: a reader that cannot say what it has may come back."""
+        now = time.monotonic()
+        self._add_absent(Hold(0, math.inf, active_at=now, expires_at=now + UNNAMED_GRACE_S))
+
+    def add(self, hold: Hold, *, returning: bool = True) -> Hold:
+        """Add a connected reader's hold, in place of the one that it had before."""
+        same = (each for each in self._current() if each.name == hold.name)
+        if returning and (earlier := next((e for e in same if e.name or e.absent), None)):
+            self._holds.remove(earlier)
+            if hold.name:
+                hold.patience_s = max(hold.patience_s, earlier.patience_s)
+        self._holds.append(hold)
+        hold.active_at = time.monotonic()
+        self._changed()
+        return hold
+
+    def move(self, hold: Hold, cursor: float) -> None:
+        hold.active_at = time.monotonic()
+        if cursor > hold.cursor:
+            hold.cursor, hold.pressed = cursor, False
+            self._on_change()
+
+    def confirm(self, name: str, cursor: int, *, done: bool) -> None:
+        """Take a reader's word that it has the output up to `cursor`, or wants no more."""
+        for hold in [each for each in self._current() if each.name == name]:
+            if done:
+                self.remove(hold)
+            else:
+                self.move(hold, cursor)
+
+    def remove(self, hold: Hold) -> None:
+        if hold in self._holds:
+            self._take_out(hold)
+            self._changed()
+
+    def leave(self, hold: Hold, *, unaware: bool = False) -> None:
+        """Keep the hold of a reader whose connection has ended, for as long as it may come back."""
+        if hold not in self._holds:
+            return
+        self._take_out(hold)
+        if hold.name is None:
+            self.expect_unnamed()
+            return
+        hold.unaware = unaware
+        hold.expires_at = time.monotonic() + (STALLED_GRACE_S if unaware else RECONNECT_GRACE_S)
+        self._add_absent(hold)
+        self._save()
+
+    def block(self, cursor: int) -> bool:
+        """Return whether output before `cursor` must stay, though the command has to wait."""
+        return any(self._blocks(hold, cursor) for hold in self._current())
+
+    def press(self, cursor: int) -> None:
+        """Ask the readers that hold output before `cursor` to let go of what they can."""
+        for hold in self._current():
+            if not hold.pressed and self._blocks(hold, cursor):
+                hold.pressed = True
+                self._on_change()
+
+    def unawaited_for_s(self) -> float:
+        """Return how long ago a client that keeps the session alive last waited."""
+        now = time.monotonic()
+        for hold in self._current():
+            expected_until = hold.active_at + max(hold.patience_s, RECONNECT_GRACE_S)
+            if hold.keeps_alive and (not hold.absent or (hold.unaware and now < expected_until)):
+                return 0
+        return now - self._awaited_at
+
+    def abandon(self) -> None:
+        """Stop writing the note, because the directory is about to be deleted."""
+        self._path = None
+
+    def _take_out(self, hold: Hold) -> None:
+        self._holds.remove(hold)
+        if hold.keeps_alive:
+            self._awaited_at = time.monotonic()
+
+    def _blocks(self, hold: Hold, cursor: int) -> bool:
+        return hold.cursor < cursor and time.monotonic() < hold.active_at + hold.patience_s
+
+    def _add_absent(self, hold: Hold) -> None:
+        self._holds.append(hold)
+        if len(absent := [each for each in self._current() if each.absent]) > MAX_ABSENT:
+            # The client that started the command goes last.
+            self._holds.remove(min(absent, key=lambda e: (bool(e.name), e.patience_s, e.active_at)))
+        self._changed()
+
+    def _current(self) -> list[Hold]:
+        now = time.monotonic()
+        if any(hold.expires_at <= now for hold in self._holds):
+            self._holds = [hold for hold in self._holds if hold.expires_at > now]
+            self._changed()
+        return self._holds
+
+    def _changed(self) -> None:
+        self._on_change()
+        if not (named := self._named()):
+            self._save()
+        elif self._saving is None and named != self._saved:
+            self._saving = asyncio.get_running_loop().call_later(_SAVED_AFTER_S, self._save)
+
+    def _named(self) -> list[tuple[str, float | None, bool]]:
+        return [
+            (hold.name, None if math.isinf(hold.patience_s) else hold.patience_s, hold.keeps_alive)
+            for hold in self._holds
+            if hold.name
+        ]
+
+    def _save(self) -> None:
+        if self._saving:
+            self._saving.cancel()
+        self._saving = None
+        if self._path and (named := self._named()) != self._saved:
+            self._saved = named
+            if named:
+                write_note(self._path, {"readers": named})
+            else:
+                with contextlib.suppress(OSError):
+                    self._path.unlink()

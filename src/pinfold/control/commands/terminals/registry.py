@@ -1,0 +1,116 @@
+"""The terminals of all sessions."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from pathlib import Path
+
+from pinfold.control.commands.actor import Actor, CommandRequest
+from pinfold.control.commands.command import CommandHandle
+from pinfold.control.commands.terminals.notes import Notes
+from pinfold.control.commands.terminals.terminal import Terminal
+from pinfold.control.concurrency import KeyedLocks
+from pinfold.control.context import Context
+from pinfold.control.sessions.registry import Sessions
+from pinfold.host.ids import claim_id_range
+from pinfold.host.screens.emulate import Emulated, View, emulate
+from pinfold.model.errors import ConflictError, NotFoundError
+from pinfold.model.execution import TerminalSize
+from pinfold.model.records import Command
+
+MAX_EMULATIONS = 4
+"""At once, and at most one for each session."""
+_ADOPTION_POLL_S = 0.25
+
+
+class Terminals:
+    def __init__(self, context: Context, sessions: Sessions, home: Path) -> None:
+        self._context = context
+        self._sessions = sessions
+        self._running: dict[str, Terminal] = {}
+        self._ids = claim_id_range(home)
+        self._locks = KeyedLocks()
+        self._helpers = asyncio.Semaphore(MAX_EMULATIONS)
+        commands = context.catalog.read.commands
+        survivors = commands.all(commands.c.exit_code.is_(None))
+        context.background.start(self._adopt([each for each in survivors if each.terminal]))
+
+    async def start(
+        self,
+        actor: Actor,
+        request: CommandRequest,
+        *,
+        name: str | None = None,
+        transient: bool = False,
+        keep_alive_ms: int | None = None,
+    ) -> Terminal:
+        """A user's running terminals have different names."""
+        session_id, user = actor.session.record.id, actor.user and actor.user.name
+        async with self._locks.hold("name", session_id, user, name):
+            for other in self._running.values() if name else ():
+                record = other.command.record
+                same = (record.session_id, record.user, other.notes.name) == (
+                    session_id,
+                    user,
+                    name,
+                )
+                if same and other.running:
+                    raise ConflictError(
+                        f"A terminal named {name!r} is running. Attach to it, or pick another name."
+                    )
+            command = await actor.run(request)
+            notes = Notes(name, transient, keep_alive_ms=keep_alive_ms)
+            notes.save(command.spool.directory)
+            return self._track(command, notes)
+
+    def of(self, command: CommandHandle, *, follow: bool = False) -> Terminal:
+        """Any command with a PTY is one. Its screen is kept only once someone has `follow`ed it."""
+        if not command.record.terminal:
+            raise NotFoundError(f"The command {command.record.id} has no terminal.")
+        if known := self._running.get(command.record.id):
+            return known
+        notes = Notes.load(command.spool.directory)
+        if command.record.exit_code is None and (notes or follow):
+            return self._track(command, notes or Notes())
+        return self._open(command, notes or Notes())
+
+    def hang_up(self, terminal: Terminal) -> Awaitable[None]:
+        """It goes on whether or not the caller waits."""
+        return self._context.background.start(terminal.hang_up())
+
+    def _open(self, command: CommandHandle, notes: Notes) -> Terminal:
+        session_id = command.record.session_id
+
+        async def in_turn(size: TerminalSize, steps: AsyncIterator[bytes], view: View) -> Emulated:
+            async with self._locks.hold("emulation", session_id), self._helpers:
+                return await emulate(size, steps, view, self._ids)
+
+        return Terminal(self._sessions.live.get(session_id), command, notes, in_turn)
+
+    def _track(self, command: CommandHandle, notes: Notes) -> Terminal:
+        terminal = self._running[command.record.id] = self._open(command, notes)
+        self._context.background.start(self._attend(terminal))
+        return terminal
+
+    async def _attend(self, terminal: Terminal) -> None:
+        try:
+            if terminal.notes.transient:
+                await terminal.command.wait()
+            else:
+                with terminal.keeping_session_while_used():
+                    await terminal.screen.keep_up()
+        finally:
+            del self._running[terminal.command.record.id]
+
+    async def _adopt(self, survivors: list[Command]) -> None:
+        """Carry on with each of the last server's terminals, as soon as its session is back."""
+        commands = self._context.catalog.read.commands
+        while survivors:
+            await asyncio.sleep(_ADOPTION_POLL_S)
+            for record in [*survivors]:
+                live = self._sessions.live.get(record.session_id)
+                if command := live.running_command(record.id) if live else None:
+                    if (terminal := self.of(command)).notes.transient:
+                        self.hang_up(terminal)
+                elif commands.first(id=record.id, exit_code=None):
+                    continue
+                survivors.remove(record)

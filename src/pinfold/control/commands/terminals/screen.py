@@ -1,0 +1,127 @@
+"""A terminal's screen, worked out on demand from the last checkpoint and the output since."""
+
+import asyncio
+import logging
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
+
+from pinfold.control.commands.spool import Chunk, Spool, SpoolReader
+from pinfold.control.commands.spool_holds import Hold
+from pinfold.control.commands.terminals.notes import Checkpoint, Notes
+from pinfold.host.screens.emulate import Emulated, View
+from pinfold.host.screens.steps import SIZE, Step, pack
+from pinfold.model.errors import PinfoldError
+from pinfold.model.execution import TerminalSize
+from pinfold.model.screens import MAX_COLS, MAX_ROWS
+from pinfold.model.units import MIB
+
+log = logging.getLogger(__name__)
+
+Emulate = Callable[[TerminalSize, AsyncIterator[bytes], View], Awaitable[Emulated]]
+
+CHECKPOINT_BYTES = 16 * MIB
+"""Well under what a spool keeps."""
+_WORTH_SAVING_BYTES = MIB
+_PATIENCE_S = 60
+_READ_BYTES = MIB
+
+
+class Shown(NamedTuple):
+    data: bytes
+    cursor: int
+    """The output up to here is in it."""
+
+
+class Screen:
+    def __init__(self, spool: Spool, size: TerminalSize, notes: Notes, emulate: Emulate) -> None:
+        self._spool = spool
+        self._first = Checkpoint(
+            0, TerminalSize(min(size.cols, MAX_COLS), min(size.rows, MAX_ROWS))
+        )
+        self._notes = notes
+        self._emulate = emulate
+        self._turn = asyncio.Lock()
+        self._saved_cursor = 0
+        self._text: tuple[object, Shown] | None = None
+
+    async def paint(self) -> Shown:
+        async with self._turn:
+            return await self._show("paint")
+
+    async def text(self) -> str:
+        async with self._turn:
+            moment = self._spool.cursor, self._notes.resizes[-1:]
+            if not self._text or self._text[0] != moment:
+                self._text = moment, await self._show("text")
+            return self._text[1].data.decode(errors="replace")
+
+    async def keep_up(self) -> None:
+        """Until the output ends, take it in before the spool drops it."""
+        spool = self._spool
+        hold = spool.holds.add(Hold(0, math.inf), returning=False)
+
+        def is_due() -> bool:
+            behind = spool.cursor - self._saved_cursor
+            return spool.exit_cursor is not None or hold.pressed or behind >= CHECKPOINT_BYTES
+
+        try:
+            await spool.until(is_due)
+            while spool.exit_cursor is None:
+                async with self._turn:
+                    await self._show("none")
+                spool.holds.move(hold, self._saved_cursor)
+                await spool.until(is_due)
+        finally:
+            spool.holds.remove(hold)
+
+    async def _show(self, view: View) -> Shown:
+        directory = self._spool.directory
+        start = await asyncio.to_thread(Checkpoint.load, directory) or self._first
+        end = self._spool.cursor
+        resizes = deque(each for each in self._notes.resizes if each[0] >= start.cursor)
+        size = TerminalSize(*resizes[-1][1:]) if resizes else start.size
+        reader = self._spool.reader(Hold(start.cursor, _PATIENCE_S), returning=False)
+        try:
+            shown, state = await self._emulate(
+                start.size, _steps(start, reader, end, resizes), view
+            )
+        except (PinfoldError, TimeoutError) as error:
+            # Going on from a blank screen means that the same output cannot cost this again.
+            log.warning("the screen of %s was lost: %r", directory.name, error)
+            shown = state = b""
+        finally:
+            reader.close()
+        is_worthwhile = end - start.cursor >= max(_WORTH_SAVING_BYTES, len(state))
+        if view == "none" or not state or is_worthwhile:
+            if not self._spool.admits_checkpoint(len(state)):
+                log.warning("the screen of %s was lost: its disk has no room", directory.name)
+                state = b""
+            self._spool.checkpoint_bytes = len(state)
+            await asyncio.to_thread(Checkpoint(end, size, state).save, directory)
+            self._saved_cursor = end
+        return Shown(shown, end)
+
+
+async def _steps(
+    start: Checkpoint, reader: SpoolReader, end: int, resizes: deque[tuple[int, int, int]]
+) -> AsyncIterator[bytes]:
+    """`end` and the resizes lie between records."""
+
+    def resizes_up_to(cursor: int) -> bytes:
+        due = []
+        while resizes and resizes[0][0] <= cursor:
+            due.append(pack(Step.RESIZE, SIZE.pack(*resizes.popleft()[1:])))
+        return b"".join(due)
+
+    if start.state:
+        yield pack(Step.RESTORE, start.state)
+    while reader.cursor < end:
+        yield b"".join(
+            resizes_up_to(each.cursor - len(each.data)) + pack(Step.OUTPUT, each.data)
+            for each in reader.read(_READ_BYTES, end=end)
+            if isinstance(each, Chunk)
+        )
+        await asyncio.sleep(0)  # Sending does not yield while the helper keeps up.
+    yield resizes_up_to(end)

@@ -1,0 +1,159 @@
+"""One terminal, and the clients that are attached to it."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import dataclass
+
+from pinfold.control.commands.command import CommandHandle
+from pinfold.control.commands.spool import Chunk
+from pinfold.control.commands.spool_holds import Hold
+from pinfold.control.commands.terminals.notes import Notes
+from pinfold.control.commands.terminals.screen import Emulate, Screen, Shown
+from pinfold.control.sessions.keep_alive import MARGIN_S, Need
+from pinfold.control.sessions.live import LiveSession
+from pinfold.model.errors import CapacityError, PinfoldError
+from pinfold.model.execution import TerminalSize
+from pinfold.model.units import KIB, MIB, now_ms
+
+MAX_CLIENTS = 16
+HANG_UP_GRACE_S = 5
+_KEPT_RESIZES = 256
+_CTRL_C = b"\x03"
+_FLUSHED_BACKLOG_BYTES = MIB
+_IDLE_S = 3600
+_READ_BYTES = 64 * KIB
+"""A client that stalls keeps no more than this waiting."""
+
+
+@dataclass(slots=True, eq=False)
+class Viewer:
+    size: TerminalSize | None
+    """None for one that takes the terminal as it is."""
+    interrupted: bool = False
+
+
+class Terminal:
+    def __init__(
+        self, session: LiveSession | None, command: CommandHandle, notes: Notes, emulate: Emulate
+    ) -> None:
+        assert command.record.terminal
+        self.command = command
+        self.notes = notes
+        self.size = (
+            TerminalSize(*notes.resizes[-1][1:]) if notes.resizes else command.record.terminal
+        )
+        self.screen = Screen(command.spool, command.record.terminal, notes, emulate)
+        self.viewers: list[Viewer] = []
+        """The one that was active last comes last."""
+        self._session = session
+        self._viewed_at = 0
+
+    @property
+    def running(self) -> bool:
+        return self.command.record.exit_code is None
+
+    @contextlib.contextmanager
+    def attached(self, size: TerminalSize | None, *, redraw: bool) -> Iterator[Viewer]:
+        if len(self.viewers) >= MAX_CLIENTS:
+            raise CapacityError(f"The terminal has {MAX_CLIENTS} clients, the most. Detach one.")
+        if redraw and size == self.size:
+            # The kernel signals only a change.
+            self.command.resize(self.size._replace(rows=self.size.rows + 1))
+            self.command.resize(self.size)
+        self.viewers.append(viewer := Viewer(size))
+        try:
+            self.favour(viewer)
+            yield viewer
+        finally:
+            self.viewers.remove(viewer)
+            self._viewed_at = now_ms()
+            if sizes := [each.size for each in self.viewers if each.size]:
+                self.resize(sizes[-1])
+
+    def keeping_session(self) -> contextlib.AbstractContextManager[None]:
+        """Within this the session always has a minute or two left, whatever its timeout."""
+        return self._leasing(lambda: Need(MARGIN_S, MARGIN_S))
+
+    def keeping_session_while_used(self) -> contextlib.AbstractContextManager[None]:
+        """Within this the session lasts until the terminal has been idle for its `keep_alive`."""
+
+        def need() -> Need:
+            if not self.running or not (idle_ms := self.notes.keep_alive_ms):
+                return Need(0)
+            written_at = self.command.spool.written_at or self.command.record.started_at
+            idle_for_ms = 0 if self.viewers else now_ms() - max(written_at, self._viewed_at)
+            return Need((idle_ms - max(idle_for_ms, 0)) / 1000)
+
+        return self._leasing(need)
+
+    def favour(self, viewer: Viewer) -> None:
+        """The terminal has the size of the client that last attached, resized or typed."""
+        self.viewers.remove(viewer)
+        self.viewers.append(viewer)
+        if viewer.size:
+            self.resize(viewer.size)
+
+    def resize(self, size: TerminalSize) -> None:
+        if size == self.size:
+            return
+        self.size, spool = size, self.command.spool
+        self.notes.resizes = [*self.notes.resizes[1 - _KEPT_RESIZES :], (spool.cursor, *size)]
+        self.notes.save(spool.directory)
+        self.command.resize(size)
+
+    async def type(self, viewer: Viewer, data: bytes) -> None:
+        """As on any terminal, input is lost if the program has gone or long left it unread."""
+        self.favour(viewer)
+        viewer.interrupted |= _CTRL_C in data
+        with contextlib.suppress(PinfoldError):
+            await self.command.write_stdin(data, offset=None, close=False)
+
+    async def follow(self, viewer: Viewer, cursor: int | None) -> AsyncGenerator[bytes | Shown]:
+        """The output from `cursor` to its end, with the screen in place of any that is skipped.
+
+        The program never waits for this.
+        """
+        while True:
+            if cursor is None:
+                yield (shown := await self.screen.paint())
+                cursor = shown.cursor
+            reader = self.command.spool.reader(Hold(cursor, patience_s=0), returning=False)
+            try:
+                while not reader.at_end:
+                    await reader.wait(_IDLE_S)
+                    if self._wants_flush(viewer, reader.cursor):
+                        break
+                    found = reader.read(_READ_BYTES)
+                    chunks = [each.data for each in found if isinstance(each, Chunk)]
+                    if len(chunks) < len(found):
+                        break
+                    if chunks:
+                        yield b"".join(chunks)
+                        await asyncio.sleep(0)  # Sending does not yield while the client keeps up.
+                else:
+                    return
+            finally:
+                reader.close()
+            cursor = None
+
+    async def hang_up(self) -> None:
+        """What has not ended after a grace is killed, with all that it started."""
+        with contextlib.suppress(PinfoldError):
+            if self._session and self.running:
+                self._session.signal(self.command, signal.SIGHUP, "group")
+                self._session.signal(self.command, signal.SIGCONT, "group")
+                try:
+                    await asyncio.wait_for(self.command.wait(), HANG_UP_GRACE_S)
+                except TimeoutError:
+                    self._session.signal(self.command, signal.SIGKILL, "all")
+                    await self.command.wait()
+
+    def _leasing(self, need: Callable[[], Need]) -> contextlib.AbstractContextManager[None]:
+        return self._session.lease.held(need) if self._session else contextlib.nullcontext()
+
+    def _wants_flush(self, viewer: Viewer, cursor: int) -> bool:
+        """After Ctrl-C, nobody wants to watch the backlog of a flood go by."""
+        interrupted, viewer.interrupted = viewer.interrupted, False
+        return interrupted and self.command.spool.cursor - cursor > _FLUSHED_BACKLOG_BYTES

@@ -1,0 +1,73 @@
+"""The processor and memory use of running sessions, over the last ten minutes."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pinfold.control.context import Context
+from pinfold.control.sessions.live import LiveSession
+from pinfold.model.records import Session
+from pinfold.model.units import SECOND_MS, now_ms
+
+log = logging.getLogger(__name__)
+
+INTERVAL_MS = 3 * SECOND_MS
+MAX_SAMPLES = 200
+
+
+class Sample(NamedTuple):
+    time: int
+    cpus: float
+    """How many processors it kept busy since the sample before."""
+    memory_bytes: int
+
+
+@dataclass(slots=True)
+class _Series:
+    read_at: float
+    cpu_ms: int
+    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=MAX_SAMPLES))
+
+
+class Activity:
+    def __init__(self, context: Context, live: Mapping[str, LiveSession]) -> None:
+        self._instances = context.instances
+        self._live = live
+        self._series: dict[str, _Series] = {}
+
+    def of(self, project: str) -> list[Session]:
+        return [each.record for each in self._live.values() if each.record.project == project]
+
+    def samples(self, session_id: str) -> list[Sample]:
+        """Oldest first."""
+        series = self._series.get(session_id)
+        return [*series.samples] if series else []
+
+    async def patrol(self) -> None:
+        while True:
+            self._series = {key: each for key, each in self._series.items() if key in self._live}
+            failure = None
+            for session_id in [*self._live]:
+                try:
+                    self._sample(session_id)
+                except OSError as error:
+                    failure = error
+                await asyncio.sleep(0)  # A thousand of these must not hold up a request.
+            if failure:
+                log.warning("the activity of a session could not be sampled: %s", failure)
+            await asyncio.sleep(INTERVAL_MS / SECOND_MS)
+
+    def _sample(self, session_id: str) -> None:
+        if (instance := self._instances.get(session_id)) is None:
+            return
+        now, cpu_ms = time.monotonic(), instance.cpu_ms()
+        if series := self._series.get(session_id):
+            cpus = max(0, cpu_ms - series.cpu_ms) / ((now - series.read_at) * SECOND_MS)
+            series.samples.append(Sample(now_ms(), round(cpus, 3), instance.memory_bytes()))
+            series.read_at, series.cpu_ms = now, cpu_ms
+        else:
+            self._series[session_id] = _Series(now, cpu_ms)

@@ -1,0 +1,1 @@
+"""This package checks network policies, hands them to the gateway, and names previews."""

@@ -1,0 +1,175 @@
+"""A session's way out: its policy in the gateway, and the record of what it did."""
+
+import asyncio
+import dataclasses
+import ipaddress
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pinfold.control.catalog import Tables
+from pinfold.control.context import Context
+from pinfold.control.network import etc_files
+from pinfold.control.vault import load_key
+from pinfold.host.guest.files import Files
+from pinfold.host.guest.link import Guest
+from pinfold.host.network import SessionNetwork, Summary
+from pinfold.host.network.broker import new_authority, new_signing_key, public_jwks
+from pinfold.host.network.patterns import as_address, matches
+from pinfold.model.execution import ROOT
+from pinfold.model.images import BUILTIN_IMAGES
+from pinfold.model.network import (
+    Connection,
+    Domain,
+    Match,
+    Matcher,
+    Mirror,
+    Policy,
+    Rule,
+    merged,
+    with_secrets,
+)
+from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session, new_id
+from pinfold.model.units import MIB
+
+KEPT_LOGS = 5
+"""Of a sandbox's ended sessions."""
+_LEAST_BUFFERS, _MOST_BUFFERS = 32 * MIB, 128 * MIB
+"""The gateway holds up to half of a sandbox's memory for it, within these."""
+
+
+class Egress:
+    def __init__(self, context: Context, home: Path) -> None:
+        self._context = context
+        self._home = home
+        self._network = context.host.network
+        self.variables = etc_files.variables(context.surroundings)
+
+    def new_authority(self, sandbox_name: str) -> Authority:
+        certificate, key = new_authority(sandbox_name)
+        return Authority(certificate, self._context.vault.seal(key))
+
+    async def furnish(
+        self, guest: Guest, *, hostname: str, user: str, cwd: str, image_name: str, ca_pem: str
+    ) -> None:
+        """Every sandbox trusts its CA from the start: a rule may come later, under programs that
+        have already read their settings."""
+        builtin = image_name in BUILTIN_IMAGES
+        extras = etc_files.furnishings(self._context.surroundings, ca_pem, builtin=builtin)
+        await Files(guest, ROOT).prepare(
+            hostname=hostname, user=user, cwd=cwd, extras=extras, public_cas=etc_files.public_cas
+        )
+
+    async def apply(self, session_id: str, sandbox: Sandbox, *, also: Policy | None = None) -> None:
+        """Put the sandbox's policy in force. `also` is allowed too, until the next call."""
+        vault = self._context.vault
+        policy = with_secrets(sandbox.config.network, vault.open)
+        policy = self._with_mirror_logins(merged(also, policy) if also else policy)
+        rules = [rule for domain in policy.domains for rule in domain.rules]
+        share = sandbox.config.resources.memory_mib * MIB // 2
+        buffers = min(max(share, _LEAST_BUFFERS), _MOST_BUFFERS)
+        settings = SessionNetwork(policy, buffer_bytes=buffers)
+        if rules:
+            forwards = any(rule.forward_url for rule in rules)
+            identity = {"iss": "pinfold", "team_id": TEAM, "project_id": sandbox.project}
+            settings = SessionNetwork(
+                policy,
+                sandbox.authority.certificate,
+                vault.open(sandbox.authority.sealed_key),
+                identity | {"sandbox_id": session_id, "sandbox_name": sandbox.name},
+                await self._signing_key() if forwards else None,
+                buffers,
+            )
+        await self._network.configure(session_id, settings)
+
+    async def public_keys(self) -> dict[str, Any]:
+        return public_jwks(await self._signing_key())
+
+    async def connections(self, sandbox: Sandbox) -> list[Connection]:
+        """Oldest first, over its latest sessions."""
+        live = await self._network.connections(sandbox.session_id)
+        ended = self._context.catalog.read.network_logs.all(sandbox_id=sandbox.id)
+        if ended and ended[-1].session_id == sandbox.session_id:
+            live = []
+        return [connection for log in ended for connection in log.connections] + live
+
+    async def last_refusal(self, session_id: str) -> str | None:
+        """Why the running session's latest unsuccessful connection went no further."""
+        found = reversed(await self._network.connections(session_id))
+        return next((each.detail for each in found if each.verdict != "allowed"), None)
+
+    def _with_mirror_logins(self, policy: Policy) -> Policy:
+        """Only where the policy allows the mirror anyway. The sandbox's own rules come first."""
+        mirrors = sorted(self._context.surroundings.mirrors, key=lambda each: -len(each.url))
+        logins = [login for login in map(_login_for, mirrors) if login]
+        wanted = tuple(login for login in logins if _allows(policy, login.pattern))
+        return merged(policy, Policy("custom", wanted)) if wanted else policy
+
+    async def _signing_key(self) -> str:
+        key = await asyncio.to_thread(
+            load_key, self._home, "forwarding.pem", lambda: new_signing_key().encode()
+        )
+        return key.decode()
+
+
+def record_traffic(tables: Tables, session: Session, summary: Summary) -> None:
+    """Within the transaction that ends the session."""
+    sent, received = summary.sent_bytes, summary.received_bytes
+    tables.sessions.update(session.id, sent_bytes=sent, received_bytes=received)
+    if not summary.connections:
+        return
+    sandbox = tables.sandboxes.one(id=session.sandbox_id)
+    tables.sandboxes.update(
+        sandbox.id,
+        total_sent_bytes=sandbox.total_sent_bytes + sent,
+        total_received_bytes=sandbox.total_received_bytes + received,
+    )
+    closed = tuple(dataclasses.replace(each, open=False) for each in summary.connections)
+    logs = tables.network_logs
+    logs.insert(NetworkLog(new_id("log"), sandbox.id, session.id, closed))
+    kept = sorted(logs.values("id", where=logs.c.sandbox_id == sandbox.id))
+    for (old,) in kept[:-KEPT_LOGS]:
+        logs.delete(id=old)
+
+
+def suggest(connections: list[Connection], policy: Policy) -> tuple[list[str], list[str]]:
+    """The hosts that a policy lacks, and the exceptions that only the operator can add."""
+    hosts: dict[str, None] = {}
+    exceptions: dict[str, None] = {}
+    for each in connections:
+        target = each.host or each.address
+        if not target or each.protocol == "udp":
+            continue
+        if each.verdict == "denied":
+            # A denied range is the owner's own choice, and the policy may have grown since.
+            if each.rule not in policy.denied_cidrs and not _allows(policy, target):
+                hosts[target] = None
+        elif each.verdict == "blocked" and each.rule.endswith(" address"):
+            exceptions[f"{target if each.host else _as_range(target)}:{each.port}"] = None
+    return [*hosts], [*exceptions]
+
+
+def _login_for(mirror: Mirror) -> Domain | None:
+    """For reading that mirror alone: on a forge, the same token opens much else."""
+    url = urlsplit(mirror.url)
+    if not mirror.authorization or url.scheme != "https" or as_address(url.hostname or ""):
+        return None
+    # An index's files lie beside its list of them.
+    top = re.sub(r"/\+?simple$", "", url.path.rstrip("/")) + "/"
+    match = Match(Matcher("starts_with", top), ("GET", "HEAD"))
+    rule = Rule(match, {"Authorization": mirror.authorization}, tls_port=url.port or 443)
+    return Domain(url.hostname or "", (rule,))
+
+
+def _allows(policy: Policy, host: str) -> bool:
+    if address := as_address(host):
+        listed = any(address in ipaddress.ip_network(each) for each in policy.allowed_cidrs)
+    else:
+        listed = any(matches(domain.pattern, host) for domain in policy.domains)
+    return listed or policy.mode == "allow-all"
+
+
+def _as_range(address: str) -> str:
+    found = ipaddress.ip_network(address)
+    return f"[{found}]" if found.version == 6 else str(found)

@@ -1,0 +1,1 @@
+"""Sandboxes are created, found, changed and deleted here."""

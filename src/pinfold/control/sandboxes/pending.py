@@ -1,0 +1,93 @@
+"""Sandboxes that are being created or resumed, so that they can be seen and deleted meanwhile.
+
+A boot holds its sandbox's lock and is recorded only when it is complete, but it may first wait for
+room or fetch a large repository.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Iterator
+from typing import TypeVar
+
+from pinfold.control.capacity.queue import attended_by
+from pinfold.model.errors import ConflictError
+from pinfold.model.records import Sandbox
+
+T = TypeVar("T")
+
+PENDING_SESSION = "sbx_pending"
+"""The session id of every pending sandbox. A call to it is told to resume, which waits."""
+
+
+class Arrival:
+    """One sandbox whose session is on its way."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.is_over = asyncio.Event()
+        self._is_cancelled = False
+        self._wait: asyncio.Timeout | None = None
+
+    def cancel(self) -> None:
+        """Have the boot fail at its present wait, or at its next one."""
+        if self._wait and not self._is_cancelled:
+            self._wait.reschedule(0)
+        self._is_cancelled = True
+
+    async def attend(self, wait: Awaitable[T]) -> T:
+        """Await `wait`, unless the sandbox is deleted first."""
+        try:
+            async with asyncio.timeout(0 if self._is_cancelled else None) as self._wait:
+                outcome = await wait
+        except TimeoutError:
+            if not self._is_cancelled:
+                raise
+        finally:
+            self._wait = None
+        if self._is_cancelled:
+            raise ConflictError(
+                f"The sandbox {self.sandbox.name!r} was deleted while it was starting.",
+                code="sandbox_deleted",
+            )
+        return outcome
+
+
+class Arrivals:
+    """Every arrival, by project and name."""
+
+    def __init__(self) -> None:
+        self._projects: dict[str, dict[str, Arrival]] = {}
+        self._doomed: list[tuple[str, str]] = []
+
+    @contextlib.contextmanager
+    def expecting(self, sandbox: Sandbox) -> Iterator[None]:
+        """Show a sandbox for the length of the block. The caller holds the lock of its name."""
+        arrival = Arrival(sandbox)
+        self._projects.setdefault(sandbox.project, {})[sandbox.name] = arrival
+        if sandbox.status != "pending" and (sandbox.project, sandbox.name) in self._doomed:
+            arrival.cancel()
+        try:
+            with attended_by(arrival.attend):
+                yield
+        finally:
+            del self._projects[sandbox.project][sandbox.name]
+            if not self._projects[sandbox.project]:
+                del self._projects[sandbox.project]
+            arrival.is_over.set()
+
+    @contextlib.contextmanager
+    def refusing_resumes(self, project: str, name: str) -> Iterator[None]:
+        """Let no resume wait during the block, since the sandbox is about to be deleted."""
+        self._doomed.append((project, name))
+        try:
+            yield
+        finally:
+            self._doomed.remove((project, name))
+
+    def find(self, project: str, name: str) -> Arrival | None:
+        return self._projects.get(project, {}).get(name)
+
+    def pending(self, project: str) -> list[Sandbox]:
+        """Return a project's sandboxes that are being created, newest first."""
+        arriving = reversed(self._projects.get(project, {}).values())
+        return [each.sandbox for each in arriving if each.sandbox.status == "pending"]

@@ -1,0 +1,69 @@
+"""Which engine a sandbox may have, and making the microVM engine ready."""
+
+from dataclasses import dataclass
+
+from pinfold.control.context import Context
+from pinfold.control.sandboxes.configuration import default_config
+from pinfold.control.settings import Settings
+from pinfold.control.storage.images import Images
+from pinfold.model.engines import EngineName, MicrovmReport
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.images import Progress
+from pinfold.model.records import SandboxConfig, Snapshot
+
+
+def require_engine(
+    settings: Settings, project: str, engine: EngineName, snapshot: Snapshot | None = None
+) -> None:
+    """There is never a fallback to another."""
+    if engine not in (allowed := settings.engine.of(project).allowed):
+        raise InvalidRequestError(
+            f"engine: the project {project!r} may use only {' and '.join(allowed)}, not {engine} "
+            "(see [engine] in config.toml).",
+            code="engine_unavailable",
+        )
+    if snapshot:
+        require_same_engine(engine, snapshot)
+
+
+def require_same_engine(engine: EngineName, snapshot: Snapshot) -> None:
+    if snapshot.engine != engine:
+        raise InvalidRequestError(
+            f"engine: the snapshot {snapshot.id} holds a {snapshot.engine}'s files, which a "
+            f"{engine} cannot start from. Move the files on a drive, or with `pinfold cp`.",
+            code="engine_mismatch",
+        )
+
+
+def require_changeable(before: SandboxConfig, after: SandboxConfig) -> None:
+    """Refused now, rather than when the sandbox next resumes."""
+    if after.engine != before.engine:
+        raise InvalidRequestError(
+            f"engine: a sandbox keeps the one it was created with, here {before.engine}.",
+            code="engine_mismatch",
+        )
+    if after.engine == "microvm" and after.resources.disk_bytes < before.resources.disk_bytes:
+        raise InvalidRequestError("resources.diskBytes: a virtual machine's disk cannot shrink.")
+
+
+@dataclass(frozen=True, slots=True)
+class Engines:
+    _context: Context
+    _images: Images
+
+    def microvm_report(self) -> MicrovmReport | None:
+        return self._context.host.microvm_report()
+
+    async def prepare_microvm(
+        self, project: str, image: str | None, progress: Progress, *, rebuild: bool, probe: bool
+    ) -> None:
+        """For a sandbox of the default size."""
+        context = self._context
+        require_engine(context.settings, project, "microvm")
+        context.require_room()
+        digest = self._images.resolve(project, image).digest
+        resources = default_config(context.settings).resources
+        with context.reclaimer.pinned(digest):
+            await context.host.prepare_microvm(
+                digest, resources, progress, rebuild=rebuild, probe=probe
+            )

@@ -1,0 +1,276 @@
+"""A session that is running: its commands and its files."""
+
+import asyncio
+import contextlib
+import functools
+import signal
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+from pinfold.control.accounts.withdrawal import Readers
+from pinfold.control.commands.command import CommandHandle, channel_number, cut_short, explain_exit
+from pinfold.control.commands.fairness import Pace
+from pinfold.control.commands.history import CommandHistory
+from pinfold.control.commands.spool import SEGMENT_BYTES, Spool
+from pinfold.control.concurrency import KeyedLocks
+from pinfold.control.context import Context
+from pinfold.control.network.etc_files import placeholders, variables
+from pinfold.control.sessions.keep_alive import MARGIN_S, Lease, Need
+from pinfold.host.guest.channel import Channel
+from pinfold.host.guest.files import Files
+from pinfold.host.guest.link import Guest
+from pinfold.host.guest.tunnel import Tunnel as Tunnel
+from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
+from pinfold.model.execution import Identity, Program, SignalScope
+from pinfold.model.records import Command, Reason, Session, new_id
+from pinfold.model.units import now_ms
+
+MAX_RUNNING_COMMANDS = 256
+MAX_LINGERING_COMMANDS = 128
+"""Those that have exited, and whose daemons can still print."""
+_TOO_MANY_LINGER = (
+    f"The daemons of over {MAX_LINGERING_COMMANDS} commands have output open in this sandbox, and "
+    "this command's were quiet the longest. What they print from here on is not kept."
+)
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
+_HURRY_AFTER_SIGNAL_S = 30
+_PRUNE_EVERY = 64
+_CUT_AT_START = Reason("session_ended", "The session or the server ended as the command started.")
+
+
+class LiveSession:
+    def __init__(
+        self, context: Context, history: CommandHistory, record: Session, guest: Guest
+    ) -> None:
+        self.record = record
+        self.lease = Lease(context.settings.limits.timeout)
+        self.persistent = self.has_drives = False
+        self.image = context.host.images.get(record.image_digest)
+        self.lookups = asyncio.Semaphore(4)
+        """For reading the accounts, which is done as root and so counts against no user."""
+        self.readers = Readers()
+        self._context = context
+        self._history = history
+        self._guest = guest
+        self._environment = {**variables(context.surroundings), **self.image.env}
+        self._keys = KeyedLocks()
+        self._commands: dict[str, CommandHandle] = {}
+        self._lingering: dict[CommandHandle, asyncio.Task[None]] = {}
+        self._pumps: set[asyncio.Task[None]] = set()
+        self._starting = self._finished = 0
+        self._noting: asyncio.Task[None] | None = None
+        guest.on_culled = self._note_culled
+        history.open_session(record)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether its deadline has passed, and nothing that runs in it moves that."""
+        return now_ms() >= self.record.deadline and not self.lease.extension_ms(self.record)
+
+    def files(self, identity: Identity) -> Files:
+        return Files(self._guest, identity, durable=self.persistent or self.has_drives)
+
+    def base_environment(self) -> dict[str, str]:
+        """What the server and the image set. The sandbox's own variables go on top."""
+        return placeholders(self.record.network) | self._environment
+
+    async def run(
+        self, program: Program, *, user: str | None, key: str | None, keeps_alive: bool = False
+    ) -> CommandHandle:
+        session = self.record
+        record = Command(
+            new_id("cmd"),
+            session.sandbox_id,
+            session.id,
+            list(program.argv),
+            program.cwd,
+            now_ms(),
+            user=user,
+            terminal=program.terminal,
+            key=key,
+            keeps_alive=keeps_alive,
+        )
+        if key is None:
+            return await self._start(record, program)
+        async with self._keys.hold(key):
+            if (earlier := self._history.with_key_of(record)) is None:
+                return await self._start(record, program)
+            return self._commands.get(earlier.id) or self._history.reopen(earlier)
+
+    def keep_alive_briefly(self) -> None:
+        """Have a default timeout wait for a command that is about to start and keep it alive."""
+        self.lease.promise(self._need(0))
+
+    async def dial(self, port: int) -> Tunnel:
+        """A connection to a port on the sandbox's loopback. Close it."""
+        return Tunnel(await self._guest.dial(port))
+
+    def running_command(self, command_id: str) -> CommandHandle | None:
+        return self._commands.get(command_id)
+
+    def signal(self, command: CommandHandle, number: int, scope: SignalScope) -> None:
+        if number in _ENDING_SIGNALS:
+            command.spool.hurry(_HURRY_AFTER_SIGNAL_S)
+        self._guest.signal(channel_number(command.record.id), number, scope)
+
+    def blame(self, channels: Iterable[int], reason: Reason) -> None:
+        """Say why processes of these commands are being killed from outside the sandbox."""
+        running = {channel_number(key): command for key, command in self._commands.items()}
+        for number in channels:
+            if command := running.get(number):
+                command.blame = reason
+            else:
+                self._amend_reason(number, lambda _: reason)
+
+    async def adopt_commands(self) -> None:
+        """Carry on with what an earlier server started."""
+        unclaimed, never_started = set(self._guest.survivors), []
+        for record in self._history.unfinished(self.record):
+            if (number := channel_number(record.id)) in unclaimed:
+                unclaimed.remove(number)
+                self._follow(*self._reattach(record))
+            else:
+                never_started.append(record)
+        for record in self._history.of_session(self.record) if unclaimed else ():
+            number = channel_number(record.id)
+            if number in unclaimed and self._history.spool_of(record).lingered:
+                unclaimed.remove(number)
+                self._linger(self._reattach(record)[0])
+        for number in unclaimed:
+            self._guest.forget(number)
+        # Last, since the supervisor must not see the session without its commands.
+        for record in never_started:
+            await self._history.forget(record)
+
+    async def prepare_to_end(self, reason: Reason) -> None:
+        """Call it before processes are signalled. No reader then keeps one from exiting."""
+        if commands := [*self._commands.values(), *self._lingering]:
+            await asyncio.gather(*(command.catch_up() for command in commands))
+        for command in commands:
+            command.ending = reason
+
+    async def end_commands(self, reason: Reason) -> None:
+        """Once the guest is gone: keep the last of their output, and tell whoever waits."""
+        for command in (*self._commands.values(), *self._lingering):
+            command.spool.stop_waiting()
+        while self._pumps:
+            await asyncio.wait(self._pumps)
+        for command in self._commands.values():
+            if command.record.exit_code is None:
+                command.end(cut_short(command.record, reason, command.spool))
+            command.spool.finish()
+        await asyncio.gather(*(self._history.save_end(c.record) for c in self._commands.values()))
+
+    async def _start(self, record: Command, program: Program) -> CommandHandle:
+        if len(self._commands) + self._starting >= MAX_RUNNING_COMMANDS:
+            raise CapacityError(
+                f"The sandbox is running {MAX_RUNNING_COMMANDS} commands, which is the most. "
+                "Wait for some to finish, or kill them."
+            )
+        self._starting += 1
+        channel = None
+        try:
+            # Both at once. If the server dies with only one done, adoption undoes that one.
+            inserted = self._history.save_start(record)
+            if record.key:
+                await inserted
+            channel = await self._guest.run(channel_number(record.id), program)
+            await inserted
+        except BaseException as error:
+            if channel:
+                channel.release()
+            with contextlib.suppress(PinfoldError):
+                # Unless it was refused it may have run for a moment, and then its key is spent.
+                if record.key and not isinstance(error, InvalidRequestError | CapacityError):
+                    spool = Spool(self._history.spool_path(record))
+                    await self._history.save_end(cut_short(record, _CUT_AT_START, spool))
+                else:
+                    await self._history.forget(record)
+            raise
+        finally:
+            self._starting -= 1
+        command = CommandHandle(record, self._history.new_spool(record), channel)
+        self._follow(command, channel)
+        return command
+
+    def _reattach(self, record: Command) -> tuple[CommandHandle, Channel]:
+        spool = self._history.spool_of(record)
+        spool.finished = False
+        if not spool.holds:
+            spool.holds.expect_unnamed()
+        channel = self._guest.attach(channel_number(record.id), spool.attach_offset)
+        return CommandHandle(record, spool, channel), channel
+
+    def _follow(self, command: CommandHandle, channel: Channel) -> None:
+        self._commands[command.record.id] = command
+        if ending := self.record.ending:
+            command.ending = ending.reason
+            command.spool.hurry()
+        release = self.lease.hold(functools.partial(self._need_of, command))
+        self._start_pump(self._pump(command, channel, release))
+
+    def _need_of(self, command: CommandHandle) -> Need:
+        return self._need(
+            0 if command.record.keeps_alive else command.spool.holds.unawaited_for_s()
+        )
+
+    def _need(self, idle_s: float) -> Need:
+        """Return what the session needs if a command last kept it alive `idle_s` ago."""
+        if not self.record.timeout_is_default:
+            return Need(0)
+        margin_s = min(MARGIN_S, self._context.settings.defaults.timeout / 2000)
+        return Need(margin_s - idle_s, 0 if idle_s else margin_s)
+
+    def _start_pump(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._pumps.add(pump := self._context.background.start(work))
+        pump.add_done_callback(self._pumps.discard)
+        return pump
+
+    def _pace(self) -> Pace:
+        return Pace(self._context.fairness, self.record.id)
+
+    async def _pump(
+        self, command: CommandHandle, channel: Channel, release_lease: Callable[[], None]
+    ) -> None:
+        try:
+            if not await command.pump(self.record.resources, self._pace()):
+                return
+        finally:
+            release_lease()
+        # Whoever waits for the exit goes first. The guest remembers it until it is released.
+        await asyncio.sleep(0)
+        await self._history.save_end(command.record)
+        del self._commands[command.record.id]
+        if command.spool.lingered:
+            self._linger(command)
+            await self._bound_lingering()
+        else:
+            channel.release()
+        self._finished += 1
+        if self._finished % _PRUNE_EVERY == 0 or command.record.spooled_bytes > SEGMENT_BYTES:
+            await self._history.prune(self.record.sandbox_id)
+
+    def _linger(self, command: CommandHandle) -> None:
+        pump = self._lingering[command] = self._start_pump(command.pump_daemons(self._pace()))
+        pump.add_done_callback(lambda _: self._lingering.pop(command, None))
+
+    async def _bound_lingering(self) -> None:
+        """The user with the most loses one, so that no user can cut off another's."""
+        if len(self._lingering) > MAX_LINGERING_COMMANDS:
+            counts = Counter(each.record.user for each in self._lingering)
+            quietest = min(
+                self._lingering, key=lambda c: (-counts[c.record.user], c.spool.appended_at)
+            )
+            if self._lingering.pop(quietest).cancel():
+                await quietest.discard_daemons(_TOO_MANY_LINGER)
+
+    def _note_culled(self, number: int) -> None:
+        reason = functools.partial(explain_exit, "process_limit", self.record.resources)
+        self._amend_reason(number, reason)
+
+    def _amend_reason(self, number: int, reason: Callable[[Command], Reason]) -> None:
+        # One at a time, so that a guest cannot queue work for the catalog without end.
+        if self._noting is None or self._noting.done():
+            amending = self._history.amend_reason(self.record, number, reason)
+            self._noting = self._context.background.start(amending)

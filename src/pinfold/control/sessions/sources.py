@@ -1,0 +1,116 @@
+"""Fetching a new sandbox's git repository or tarball, from inside it."""
+
+import posixpath
+from collections.abc import Awaitable, Callable, Mapping
+from urllib.parse import urlsplit
+
+from pinfold.host.guest.internal_commands import run_errand
+from pinfold.host.guest.link import Guest
+from pinfold.model.errors import ExecutableNotFoundError, InvalidRequestError
+from pinfold.model.execution import Identity, Program
+from pinfold.model.git import basic_authorization, repository_rule
+from pinfold.model.images import Image
+from pinfold.model.network import Domain, Match, Matcher, Policy, Rule, Source, allowing
+from pinfold.model.units import MINUTE_MS, format_duration
+
+TIMEOUT_MS = 10 * MINUTE_MS
+
+# Whatever the caller gave comes in variables, so it is never read as shell or as an option.
+_GIT = """
+command -v git >/dev/null || { echo "the image has no git" >&2; exit 1; }
+git init -q -- "$SOURCE_DIRECTORY"
+cd -- "$SOURCE_DIRECTORY"
+git remote add -- origin "$SOURCE_URL"
+depth=${SOURCE_DEPTH:+--depth=$SOURCE_DEPTH}
+wanted=$SOURCE_REVISION
+refs=$(git ls-remote --symref origin HEAD ${wanted:+"refs/heads/$wanted"})
+if [ -z "$wanted" ]; then
+    wanted=$(echo "$refs" | sed -n 's|^ref: refs/heads/\\(.*\\)\\tHEAD$|\\1|p')
+    refs="refs/heads/$wanted"
+fi
+if [ -z "$wanted" ]; then
+    git fetch -q $depth origin
+elif echo "$refs" | cut -f2 | grep -qxF "refs/heads/$wanted"; then
+    [ -z "$depth" ] || git remote set-branches origin "$wanted"
+    git fetch -q $depth origin
+    git checkout -q -B "$wanted" --track "refs/remotes/origin/$wanted"
+else
+    # A tag or a whole commit id can be asked for. An abbreviated one needs the history.
+    if [ -n "$depth" ] && git fetch -q $depth origin "$wanted" 2>/dev/null; then
+        wanted=FETCH_HEAD
+    else
+        git fetch -q --tags origin
+    fi
+    commit=$(git rev-parse -q --verify "$wanted^{commit}") ||
+        { git fetch -q origin "$wanted" && commit=FETCH_HEAD; }
+    git checkout -q --detach "$commit"
+fi
+"""
+_TARBALL = """
+archive=$(mktemp)
+if command -v curl >/dev/null; then
+    printf 'url = "%s"' "$SOURCE_URL" | curl -fsSL -g --proto =http,https -K - -o "$archive"
+else
+    wget -q -O "$archive" -- "$SOURCE_URL"
+fi
+# BusyBox's tar may not notice compression by itself.
+case $(head -c 2 "$archive") in "$(printf '\\037\\213')") gzip=-z ;; *) gzip= ;; esac
+tar -x $gzip -f "$archive"
+rm "$archive"
+"""
+_SYNC = "\nsync -f . 2>/dev/null || sync\n"
+
+
+def access_for(source: Source) -> Policy:
+    """What the fetch needs on top of the sandbox's policy: the one host, and its login."""
+    url = urlsplit(source.url)
+    if source.login is None:
+        return allowing([url.hostname or ""])
+    rule = repository_rule(source.url, *source.login)
+    if source.kind == "tarball":
+        match = Match(Matcher("exact", url.path or "/"), ("GET",))
+        rule = Rule(match, {"Authorization": basic_authorization(*source.login)})
+    return Policy("custom", (Domain(url.hostname or "", (rule,)),))
+
+
+async def fetch(
+    guest: Guest,
+    source: Source,
+    image: Image,
+    env: Mapping[str, str],
+    last_refusal: Callable[[], Awaitable[str | None]],
+) -> None:
+    url = urlsplit(source.url)
+    name = posixpath.basename(url.path.rstrip("/")).removesuffix(".git").strip(".") or "repository"
+    given = {
+        "SOURCE_URL": source.url,
+        "SOURCE_DIRECTORY": f"./{name}" if source.in_subdirectory else ".",
+        "SOURCE_DEPTH": str(source.depth or ""),
+        "SOURCE_REVISION": source.revision or "",
+        "GIT_TERMINAL_PROMPT": "0",
+    }
+    argv = ["sh", "-ec", (_GIT if source.kind == "git" else _TARBALL) + _SYNC]
+    program = Program(
+        argv, Identity(image.user), image.cwd, {**env, **given}, timeout_ms=TIMEOUT_MS
+    )
+    try:
+        outcome = await run_errand(guest, program)
+    except ExecutableNotFoundError:
+        raise _failure(source, "the image has no shell") from None
+    if outcome.exit.cause == "timeout":
+        raise _failure(source, f"it took over {format_duration(TIMEOUT_MS)}")
+    if outcome.exit.code:
+        said = " ".join(outcome.stderr.replace(url.query or "\0", "...").split())[-600:]
+        if "terminal prompts disabled" in said:
+            said = "the server wants a login. Check source.username and source.password"
+        # A TLS alert carries no reason, and the network log goes with the sandbox.
+        elif (refusal := await last_refusal()) and refusal not in said:
+            said = f"{said.rstrip('.')}. {refusal}".removeprefix(". ")
+        raise _failure(source, said or f"exit code {outcome.exit.code}")
+
+
+def _failure(source: Source, why: str) -> InvalidRequestError:
+    place = urlsplit(source.url)._replace(query="", fragment="").geturl()
+    return InvalidRequestError(
+        f"source: {place} could not be fetched: {why.rstrip('.')}.", code="source_failed"
+    )

@@ -1,0 +1,233 @@
+"""Drives in sessions: the writer's lease and its commit, and the readers' frozen copies."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from pinfold.control.catalog import Tables
+from pinfold.control.context import Context
+from pinfold.control.monitoring import notices
+from pinfold.control.monitoring.notices import News
+from pinfold.control.storage.drives import Drives, add_version
+from pinfold.host.machine import TREES
+from pinfold.host.trees.diff import trees_are_identical
+from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
+from pinfold.model.records import Drive, Mount, MountRequest, Reason, Session, new_id
+from pinfold.model.units import MIB, format_size, now_ms
+
+_SLACK = MIB
+"""The drivers let a full volume grow a little, so that it can be mounted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """A sealed volume that is about to become a drive's next version."""
+
+    mount: Mount
+    volume: str
+    size_bytes: int
+
+
+class Mounts:
+    def __init__(self, context: Context, drives: Drives) -> None:
+        self._context = context
+        self._drives = drives
+        self._rows = context.catalog.read.mounts
+        self._volumes = context.host.volumes
+
+    def of_session(self, session_id: str) -> list[Mount]:
+        return self._rows.all(session_id=session_id)
+
+    def check(self, project: str, requests: Mapping[str, MountRequest]) -> None:
+        """Refuse early what `acquire` would, before a session is booted for nothing."""
+        for request in requests.values():
+            drive = self._drives.get(project, request.drive)
+            if request.writable:
+                self._drives.require_free(drive)
+            if request.version:
+                self._drives.version(drive, request.version)
+
+    async def acquire(self, session: Session, requests: Mapping[str, MountRequest]) -> list[Mount]:
+        """After a failure, `abandon` gives back those that were taken."""
+        # In one order, so that of two sessions that want the same drives, one gets them all.
+        for path, request in sorted(requests.items(), key=lambda item: item[1].drive):
+            name = self._drives.get(session.project, request.drive).name
+            async with self._context.drive_locks.hold(session.project, name):
+                await self._acquire(session, path, request)
+        return self.of_session(session.id) if requests else []
+
+    async def wait_for_readers(self, session: Session) -> None:
+        """A copy that began before the session had an instance could not hold it still."""
+        for mount in self.of_session(session.id):
+            if mount.lease:
+                name = self._drives.get(session.project, mount.drive_id).name
+                async with self._context.drive_locks.hold(session.project, name):
+                    pass
+
+    async def abandon(self, session_id: str) -> None:
+        """For a session that never ran a command."""
+        if mounts := self.of_session(session_id):
+            await self._context.catalog.write(lambda t: t.mounts.delete(session_id=session_id))
+            await self._context.reclaimer.release(mount.volume for mount in mounts)
+
+    @contextlib.asynccontextmanager
+    async def sealed(self, session: Session) -> AsyncIterator[tuple[list[Commit], list[Reason]]]:
+        """What an ended session leaves to its drives, and what went wrong with that.
+
+        Pass the commits to `commit` inside the block.
+        """
+        async with contextlib.AsyncExitStack() as stack:
+            outcomes = []
+            for mount in self.of_session(session.id):
+                if mount.lease and mount.keep_paths != ():
+                    spare = await stack.enter_async_context(self._context.reclaimer.new_volume())
+                    drive = self._drives.get(session.project, mount.drive_id)
+                    async with self._context.drive_locks.hold(drive.project, drive.name):
+                        outcomes.append(await self._seal(session, drive, mount, spare))
+            yield [c for c, _ in outcomes if c], [trouble for _, trouble in outcomes if trouble]
+
+    def commit(
+        self, tables: Tables, news: News, session: Session, commits: list[Commit]
+    ) -> list[str]:
+        """Within a transaction: add the versions, free the leases. Returns the volumes let go."""
+        released: list[str] = []
+        for each in commits:
+            drive_id, writer = each.mount.drive_id, each.mount.sandbox_name
+            released += add_version(
+                tables, drive_id, each.volume, each.size_bytes, "session", writer
+            )
+            news.append(notices.of_commit(tables.drives.one(id=drive_id), session))
+        for mount in tables.mounts.all(session_id=session.id):
+            tables.drives.update(mount.drive_id, last_used_at=now_ms())
+            released.append(mount.volume)
+        if released:
+            tables.mounts.delete(session_id=session.id)
+        return released
+
+    async def _seal(
+        self, session: Session, drive: Drive, mount: Mount, spare: str
+    ) -> tuple[Commit | None, Reason | None]:
+        try:
+            await self._context.host.seal_volume(mount.volume, "drive")
+        except NotFoundError:
+            return None, None  # The machine crashed before anything in a new drive was synced.
+        if await self._changed_nothing(session, drive, mount):
+            return None, None
+        if not mount.keep_paths:
+            size = await self._volumes.size(mount.volume)
+            if self._outgrew(drive, size):
+                size = await self._volumes.size(mount.volume, exact=True)
+            # Committed even so: it is the writer's work, and the next writer can delete.
+            trouble = past_limit(drive) if self._outgrew(drive, size) else None
+            return Commit(mount, mount.volume, size), trouble
+        try:
+            size = await self._merge(drive, mount, spare)
+            if drive.head and await self._is_latest(drive, spare, mount.keep_paths):
+                return None, None
+        except PinfoldError as error:
+            # Room may yet be made. Anything else would fail for ever, and hold the lease.
+            deleting = session.ending and session.ending.delete_sandbox
+            if isinstance(error, StorageFullError) and not deleting:
+                raise
+            return None, _not_committed(drive, error.message)
+        if self._outgrew(drive, size):
+            return None, _not_committed(drive, "With the kept paths it would be past its limit.")
+        return Commit(mount, spare, size), None
+
+    async def _changed_nothing(self, session: Session, drive: Drive, mount: Mount) -> bool:
+        """Say whether a writer's sealed volume is still the drive's latest version.
+
+        A drive's first writer always commits, since readers need a version to mount.
+        """
+        if not drive.head:
+            return False
+        latest = self._drives.version(drive).volume
+        # After a crash of the machine, the filesystem's own record of changes may be behind.
+        crashed = session.ending and session.ending.reason.code == "host_crashed"
+        untouched = None if crashed else await self._volumes.is_untouched(mount.volume, latest)
+        if untouched is None and not mount.keep_paths:
+            return await self._is_latest(drive, mount.volume, None)
+        return bool(untouched)
+
+    async def _is_latest(self, drive: Drive, volume: str, paths: Sequence[str] | None) -> bool:
+        """Compare a sealed volume with the latest version. What cannot be compared is committed."""
+        latest = self._drives.version(drive).volume
+        old, new = (self._volumes.path(each) / TREES["drive"] for each in (latest, volume))
+        with contextlib.suppress(OSError, PinfoldError):
+            return await trees_are_identical(old, new, paths)
+        return False
+
+    async def _merge(self, drive: Drive, mount: Mount, volume: str) -> int:
+        """Make `volume` the latest version with the writer's kept paths. Returns its size."""
+        assert mount.keep_paths
+        host = self._context.host
+        await self._start_volume(drive, None, volume, 2 * self._context.settings.limits.drive_size)
+        await host.keep_paths(mount.volume, volume, mount.keep_paths)
+        await host.seal_volume(volume, "drive")
+        # An estimate would miss the kept paths, whose data is shared in.
+        return await self._volumes.size(volume, exact=True)
+
+    def _outgrew(self, drive: Drive, size: int) -> bool:
+        return size > max(drive.max_size_bytes, self._drives.status(drive).size_bytes) + _SLACK
+
+    async def _acquire(self, session: Session, path: str, request: MountRequest) -> None:
+        # The holder first: with none, and the lock held, the latest version cannot change.
+        drive = self._drives.get(session.project, request.drive)
+        holder = self._rows.first(lease=drive.id)
+        drive = self._drives.get(session.project, drive.id)
+        async with self._context.reclaimer.new_volume() as volume:
+            mount = Mount(
+                new_id("mnt"), session.id, session.sandbox_name, drive.id, path, volume, None
+            )
+            if request.writable:
+                if holder:
+                    self._drives.require_free(drive)
+                    drive = self._drives.get(session.project, drive.id)
+                await self._start_volume(drive, request.version, volume, drive.max_size_bytes)
+                mount = dataclasses.replace(mount, lease=drive.id, keep_paths=request.keep_paths)
+            elif holder and holder.keep_paths is None and not request.version:
+                await self._copy_under_writer(holder, volume)
+            else:
+                committed = self._drives.version(drive, request.version).volume
+                mount = dataclasses.replace(mount, volume=committed)
+
+            def insert(tables: Tables) -> None:
+                tables.mounts.insert(mount)
+                tables.drives.update(drive.id, last_used_at=now_ms())
+
+            with self._context.reclaimer.pinned(mount.volume):
+                # The session's own record follows, and syncs this one with it.
+                await self._context.catalog.write(insert, sync=False)
+
+    async def _start_volume(
+        self, drive: Drive, number: int | None, volume: str, limit: int
+    ) -> None:
+        if not drive.head and not number:
+            await self._context.host.create_volume(volume, "drive", limit_bytes=limit)
+            return
+        source = self._drives.version(drive, number).volume
+        with self._context.reclaimer.pinned(source):
+            await self._volumes.clone(source, volume, limit_bytes=limit)
+
+    async def _copy_under_writer(self, holder: Mount, volume: str) -> None:
+        writer = self._context.instances.get(holder.session_id)
+        with self._context.reclaimer.pinned(holder.volume):
+            await self._volumes.clone(
+                holder.volume,
+                volume,
+                limit_bytes=None,
+                hold_still=writer.frozen if writer else None,
+            )
+
+
+def past_limit(drive: Drive) -> Reason:
+    return Reason(
+        "drive_limit",
+        f"The drive {drive.name!r} grew past its limit of {format_size(drive.max_size_bytes)}. "
+        "Delete files there, or raise the limit.",
+    )
+
+
+def _not_committed(drive: Drive, why: str) -> Reason:
+    return Reason("drive_not_committed", f"Nothing was committed to {drive.name!r}. {why}")

@@ -1,0 +1,242 @@
+"""What has outlived its time, and removing it."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from pinfold.control.catalog import Tables
+from pinfold.control.catalog.rows import Condition, Rows
+from pinfold.control.clock import Clock
+from pinfold.control.context import Context
+from pinfold.control.monitoring import notices
+from pinfold.control.monitoring.notices import News
+from pinfold.control.sandboxes.service import Sandboxes
+from pinfold.control.sessions.supervisor import Supervisor
+from pinfold.control.storage.drives import Drives
+from pinfold.control.storage.pinning import sandboxes_mounting
+from pinfold.control.storage.snapshots import IS_DISPOSABLE, Snapshots, mark_deleted
+from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
+from pinfold.model.records import NEVER, Drive, Snapshot
+from pinfold.model.units import DAY_MS, format_duration, now_ms
+
+log = logging.getLogger(__name__)
+
+_INTERVAL_S = 60
+_TURNS_PER_COLLECTION = 10
+_NOTICE_MS = 7 * DAY_MS
+_FORGOTTEN_AT_ONCE = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Garbage:
+    kind: Literal["snapshot", "drive", "sandbox", "volume", "image"]
+    name: str
+    project: str | None
+    size_bytes: int
+    why: str
+
+
+_Found = tuple[Garbage, Callable[[], Awaitable[object]]]
+
+
+class Retention:
+    def __init__(
+        self,
+        context: Context,
+        sandboxes: Sandboxes,
+        snapshots: Snapshots,
+        drives: Drives,
+        supervisor: Supervisor,
+        clock: Clock,
+    ) -> None:
+        self._context = context
+        self._read = context.catalog.read
+        self._scan = context.catalog.scan
+        self._sandboxes = sandboxes
+        self._snapshots = snapshots
+        self._drives = drives
+        self._supervisor = supervisor
+        self._clock = clock
+        self._announced: set[tuple[str, int]] = set()
+        """Each expiry that an event has told of, as the thing's id and the time."""
+        self._turn = asyncio.Lock()
+
+    async def collect(self, project: str | None, *, dry_run: bool) -> list[Garbage]:
+        """One project's garbage or, with None, all, including what belongs to no project."""
+        collected = []
+        async with self._turn:
+            await self._supervisor.follow_clock()
+            if not dry_run:
+                await self._announce_expiries()
+            # In this order, since each kind may free more of the later ones.
+            for find in (
+                self._old_snapshots,
+                self._idle_drives,
+                self._dead_sandboxes,
+                self._orphans,
+            ):
+                for garbage, remove in [each async for each in find()]:
+                    if project not in (None, garbage.project):
+                        continue
+                    # It has just been used, or removed by someone else.
+                    with contextlib.suppress(ConflictError, NotFoundError):
+                        if not dry_run:
+                            await remove()
+                            log.info("removed %s %s: %s", garbage.kind, garbage.name, garbage.why)
+                        collected.append(garbage)
+            if project is None and not dry_run:
+                await self._forget_history()
+        return collected
+
+    async def collect_regularly(self) -> None:
+        """Collect garbage every ten minutes, and look for expiries to announce every minute."""
+        for turn in itertools.count(1):
+            await asyncio.sleep(_INTERVAL_S)
+            try:
+                if turn % _TURNS_PER_COLLECTION:
+                    async with self._turn:
+                        await self._announce_expiries()
+                else:
+                    await self.collect(None, dry_run=False)
+            except (OSError, PinfoldError):
+                log.exception("garbage could not be collected")
+
+    async def _announce_expiries(self) -> None:
+        """Raise an event, once, for each expiry that was asked for and is drawing near."""
+        snapshot, drive = self._read.snapshots.c, self._read.drives.c
+        near = _expires_soon(snapshot.last_used_at, snapshot.expiration_ms)
+        found = await self._scan(lambda t: t.snapshots.all(near, snapshot.volume.is_not(None)))
+        news = {
+            (each.id, each.last_used_at + each.expiration_ms): notices.of_expiring_snapshot(each)
+            for each in found
+        }
+        idle = _expires_soon(drive.last_used_at, drive.idle_expiration_ms)
+        for each in await self._scan(lambda t: t.drives.all(idle)):
+            if not self._is_mounted(each):
+                expires_at = each.last_used_at + each.idle_expiration_ms
+                news[each.id, expires_at] = notices.of_expiring_drive(each)
+        self._context.events.publish(*(news[key] for key in news if key not in self._announced))
+        self._announced = set(news)
+
+    async def _old_snapshots(self) -> AsyncIterator[_Found]:
+        c = self._read.snapshots.c
+        overdue = (c.expiration_ms != NEVER) & (c.last_used_at + c.expiration_ms <= now_ms())
+        disposable = IS_DISPOSABLE & ~sa.exists().where(self._read.sandboxes.c.snapshot_id == c.id)
+        suspects = c.volume.is_not(None), overdue | disposable
+        for each in await self._scan(lambda t: t.snapshots.all(*suspects)):
+            if why := self._why_expired(self._read, each):
+                garbage = Garbage("snapshot", each.id, each.project, each.size_bytes, why)
+                yield garbage, functools.partial(self._expire, each)
+
+    def _why_expired(self, tables: Tables, snapshot: Snapshot) -> str | None:
+        age_ms = self._clock.age_ms(snapshot.last_used_at)
+        if NEVER < snapshot.expiration_ms <= age_ms:
+            return f"unused for {format_duration(snapshot.expiration_ms)}"
+        most_ms = self._context.settings.retention.superseded_snapshot_age
+        is_due = snapshot.method == "fork" or NEVER < most_ms <= age_ms
+        if not (snapshot.disposable and is_due) or self._snapshots.is_needed(tables, snapshot):
+            return None
+        if snapshot.method == "fork":
+            return "made for a fork that no longer needs it"
+        return f"no sandbox has needed it for {format_duration(most_ms)}"
+
+    async def _expire(self, snapshot: Snapshot) -> None:
+        def expire(tables: Tables, news: News) -> None:
+            is_unchanged = tables.snapshots.first(id=snapshot.id) == snapshot
+            if not (is_unchanged and self._why_expired(tables, snapshot)):
+                raise ConflictError("The snapshot has just been used.")
+            mark_deleted(tables, news, snapshot)
+
+        await self._context.commit(expire)
+        await self._context.reclaimer.release([snapshot.volume])
+
+    async def _idle_drives(self) -> AsyncIterator[_Found]:
+        c = self._read.drives.c
+        idle = (c.idle_expiration_ms != NEVER) & (c.last_used_at + c.idle_expiration_ms <= now_ms())
+        for drive in await self._scan(lambda t: t.drives.all(idle)):
+            is_due = self._clock.age_ms(drive.last_used_at) >= drive.idle_expiration_ms
+            if is_due and not self._is_mounted(drive):
+                why = f"unused for {format_duration(drive.idle_expiration_ms)}"
+                size = self._drives.status(drive).size_bytes
+                garbage = Garbage("drive", drive.name, drive.project, size, why)
+                delete = functools.partial(self._drives.delete, drive.project, drive.id)
+                yield garbage, functools.partial(delete, unless_used_since=drive.last_used_at)
+
+    def _is_mounted(self, drive: Drive) -> bool:
+        in_a_session = self._read.mounts.first(drive_id=drive.id)
+        return bool(in_a_session or sandboxes_mounting(self._read, drive))
+
+    async def _dead_sandboxes(self) -> AsyncIterator[_Found]:
+        patience = self._context.settings.retention.unresumable_sandboxes
+        if patience == NEVER:
+            return
+        c, snapshot = self._read.sandboxes.c, self._read.snapshots.c
+        dead = (
+            c.status.in_(("stopped", "failed"))
+            & (c.updated_at <= self._clock.surely_before(patience))
+            & ~sa.exists().where(snapshot.id == c.snapshot_id, snapshot.volume.is_not(None))
+        )
+        why = f"stopped for {format_duration(patience)}, with no snapshot to resume from"
+        found = await self._scan(lambda t: t.sandboxes.values("id", "name", "project", where=dead))
+        for key, name, project in sorted(found):
+            garbage = Garbage("sandbox", name, project, 0, why)
+            yield garbage, functools.partial(self._delete_if, dead, key)
+
+    async def _delete_if(self, dead: Condition, sandbox_id: str) -> None:
+        if not (found := self._read.sandboxes.all(dead, id=sandbox_id)):
+            raise ConflictError("The sandbox has just been used.")
+        await self._sandboxes.delete_if_unchanged(found[0])
+
+    async def _orphans(self) -> AsyncIterator[_Found]:
+        reclaimer, why = self._context.reclaimer, "nothing refers to it"
+        await self._context.teardown.drain()  # What it has yet to delete is no garbage.
+        for volume in reclaimer.orphan_volumes():
+            release = functools.partial(reclaimer.release, [volume])
+            yield Garbage("volume", volume, None, 0, why), release
+        for digest in reclaimer.orphan_images():
+            size = self._context.host.images.get(digest).size_bytes
+            yield Garbage("image", digest, None, size, why), reclaimer.sweep_images
+
+    async def _forget_history(self) -> None:
+        """The rows of long-ended sessions and long-deleted snapshots."""
+        if (kept := self._context.settings.retention.history) == NEVER:
+            return
+        c, before = self._read.sandboxes.c, self._clock.surely_before(kept)
+        await self._forget(
+            lambda tables: tables.sessions,
+            lambda session: (c.id == session.sandbox_id) & (c.session_id == session.id),
+            before,
+        )
+        await self._forget(
+            lambda tables: tables.snapshots, lambda snapshot: c.snapshot_id == snapshot.id, before
+        )
+
+    async def _forget(
+        self, table: Callable[[Tables], Rows[Any]], uses: Callable[[Any], Condition], before: int
+    ) -> None:
+        """In short transactions, since every command waits for the same writer."""
+        c = table(self._read).c
+        old = c.volume.is_(None) & (c.updated_at < before) & ~sa.exists().where(uses(c))
+
+        def delete(ids: list[str], tables: Tables) -> None:
+            table(tables).delete(c.id.in_(ids))
+
+        found = [key for (key,) in await self._scan(lambda t: table(t).values("id", where=old))]
+        for start in range(0, len(found), _FORGOTTEN_AT_ONCE):
+            batch = functools.partial(delete, found[start : start + _FORGOTTEN_AT_ONCE])
+            await self._context.catalog.write(batch, sync=False)
+
+
+def _expires_soon(
+    last_used_at: sa.ColumnElement[int], after_ms: sa.ColumnElement[int]
+) -> Condition:
+    """Select what expires within a week, or within the second half of a shorter life."""
+    left_ms = last_used_at + after_ms - now_ms()
+    return (after_ms != NEVER) & (left_ms <= _NOTICE_MS) & (left_ms * 2 <= after_ms)

@@ -1,0 +1,102 @@
+"""What takes up the disk. Data that several things share is counted in each."""
+
+import contextlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import sqlalchemy as sa
+
+from pinfold.control.catalog import Tables
+from pinfold.control.commands.history import CommandHistory
+from pinfold.control.context import Context
+from pinfold.model.errors import NotFoundError
+from pinfold.model.records import SessionStatus
+from pinfold.model.storage import Room, StorageReport
+
+Kind = Literal["drive", "snapshot", "sandbox", "output", "image"]
+"""A running sandbox's size includes its output. That of a stopped one is listed by itself."""
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    kind: Kind
+    project: str
+    """Empty for a built-in image."""
+    name: str
+    size_bytes: int
+    limit_bytes: int | None = None
+    sandbox: str | None = None
+    """The one that made a snapshot, or holds a drive."""
+    versions: int | None = None
+    output_bytes: int | None = None
+    """The part of a sandbox's size that is its commands' output."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    storage: StorageReport
+    room: Room
+    uses: list[Use]
+    """Largest first."""
+
+    def by_project(self) -> dict[str, Counter[Kind]]:
+        totals: dict[str, Counter[Kind]] = defaultdict(Counter)
+        for use in self.uses:
+            totals[use.project][use.kind] += use.size_bytes
+        return dict(sorted(totals.items()))
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    sandboxes: dict[str, int]
+    """By status."""
+    drives: int
+    snapshots: int
+
+
+def take_census(tables: Tables) -> Census:
+    """Of every project. It reads whole tables."""
+    status, kept = tables.sandboxes.c.status, tables.snapshots.c.volume.is_not(None)
+    counts = tables.connection.execute(sa.select(status, sa.func.count()).group_by(status))
+    sandboxes = dict.fromkeys(get_args(SessionStatus), 0) | dict(counts.tuples().all())
+    return Census(sandboxes, tables.drives.count(), tables.snapshots.count(kept))
+
+
+async def measure_usage(context: Context, history: CommandHistory, project: str | None) -> Usage:
+    """Of one project or, with None, of all."""
+    read, volumes = context.catalog.read, context.host.volumes
+    scope = {"project": project} if project else {}
+    uses = [
+        Use("image", each.project, each.name, context.host.images.get(each.digest).size_bytes)
+        for each in read.images.all(**scope)
+    ]
+    for each in read.snapshots.all(read.snapshots.c.volume.is_not(None), **scope):
+        uses.append(
+            Use("snapshot", each.project, each.id, each.size_bytes, None, each.sandbox_name)
+        )
+
+    async def size_now(volume: str | None, otherwise: int) -> int:
+        with contextlib.suppress(NotFoundError):  # Its writer has just ended.
+            return await volumes.size(volume) if volume else otherwise
+        return otherwise
+
+    for drive in read.drives.all(**scope):
+        versions, holder = read.versions.all(drive_id=drive.id), read.mounts.first(lease=drive.id)
+        size = next((each.size_bytes for each in versions if each.number == drive.head), 0)
+        size = await size_now(holder.volume if holder else None, size)
+        writer, limit = holder.sandbox_name if holder else None, drive.max_size_bytes
+        uses.append(Use("drive", drive.project, drive.name, size, limit, writer, len(versions)))
+    output = await history.output_bytes()
+    for session in read.sessions.all(read.sessions.c.volume.is_not(None), **scope):
+        printed, limit = output.pop(session.sandbox_id, 0), session.resources.disk_bytes
+        size = await size_now(session.volume, 0) + printed
+        uses.append(
+            Use("sandbox", session.project, session.sandbox_name, size, limit, output_bytes=printed)
+        )
+    names = await context.catalog.scan(lambda t: t.sandboxes.values("id", "project", "name"))
+    for sandbox_id, owner, name in names:
+        if (printed := output.get(sandbox_id, 0)) and project in (None, owner):
+            uses.append(Use("output", owner, name, printed, sandbox=name, output_bytes=printed))
+    uses.sort(key=lambda use: -use.size_bytes)
+    return Usage(volumes.report(), volumes.room(), uses)

@@ -1,0 +1,1 @@
+"""This package manages a sandbox's users and groups."""

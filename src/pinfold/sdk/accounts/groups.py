@@ -1,0 +1,86 @@
+"""Groups of a sandbox's users, each with a directory that they share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import final
+
+from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
+from pinfold.sdk.transport.api import Call
+from pinfold.sdk.transport.facade import Facade, method, waited
+from pinfold.sdk.values import Json, StrPath, present, remote_path, segment
+
+_GROUPS = f"{SESSION_EXTRAS}/groups"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupInfo:
+    name: str
+    gid: int
+    path: str
+    members: tuple[str, ...]
+    """Those who can change what is in `path`."""
+    readers: tuple[str, ...]
+    """Those who can only read it."""
+    raw: Json = field(repr=False, compare=False)
+
+
+@final
+class AsyncGroups:
+    """`sandbox.groups`. A running command keeps the memberships that it started with."""
+
+    def __init__(self, link: SandboxLink) -> None:
+        self._link = link
+
+    def __repr__(self) -> str:
+        return f"<AsyncGroups of {self._link.info.name}>"
+
+    async def create(self, name: str, *, path: StrPath | None = None) -> GroupInfo:
+        """Add a group whose directory is `path`, or `/shared/NAME`. It may hold files already."""
+        body = present(name=name, path=None if path is None else remote_path(path))
+        return await self._one(Call("POST", _GROUPS, body=body))
+
+    async def list(self) -> Sequence[GroupInfo]:
+        """Without the system's groups and each user's own."""
+        return [_group(raw) for raw in (await self._link.json(Call("GET", _GROUPS)))["groups"]]
+
+    async def add_member(self, group: str, user: str, *, read_only: bool = False) -> GroupInfo:
+        """Let a user into the group's directory, or change whether a member can write there."""
+        body = {"readOnly": read_only}
+        return await self._one(Call("PUT", _member(group, user), body=body, idempotent=True))
+
+    async def remove_member(self, group: str, user: str) -> GroupInfo:
+        """Does nothing if the user is no member."""
+        return await self._one(Call("DELETE", _member(group, user), idempotent=True))
+
+    async def remove(self, name: str) -> None:
+        """Remove a group. Its directory stays, for the administrator."""
+        await self._link.json(Call("DELETE", f"{_GROUPS}/{segment(name)}"))
+
+    async def _one(self, call: Call) -> GroupInfo:
+        return _group((await self._link.json(call))["group"])
+
+
+@final
+class Groups(Facade[AsyncGroups]):
+    """`sandbox.groups`. A running command keeps the memberships that it started with."""
+
+    create = method(waited(AsyncGroups.create))
+    list = method(waited(AsyncGroups.list))
+    add_member = method(waited(AsyncGroups.add_member))
+    remove_member = method(waited(AsyncGroups.remove_member))
+    remove = method(waited(AsyncGroups.remove))
+
+
+def _member(group: str, user: str) -> str:
+    return f"{_GROUPS}/{segment(group)}/members/{segment(user)}"
+
+
+def _group(raw: Json) -> GroupInfo:
+    return GroupInfo(
+        name=raw["name"],
+        gid=raw["gid"],
+        path=raw["path"],
+        members=tuple(raw["members"]),
+        readers=tuple(raw["readers"]),
+        raw=raw,
+    )

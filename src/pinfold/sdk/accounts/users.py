@@ -1,0 +1,113 @@
+"""The Linux users of a sandbox."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import final
+
+from pinfold.model.units import MIB
+from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
+from pinfold.sdk.transport.api import Call
+from pinfold.sdk.transport.facade import Facade, method, waited
+from pinfold.sdk.values import Json, Size, StrPath, mebibytes, present, remote_path, segment
+
+_USERS = f"{SESSION_EXTRAS}/users"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserInfo:
+    """A limit is None where the user has only the sandbox's."""
+
+    name: str
+    uid: int
+    home: str
+    administrator: bool
+    memory: int | None
+    """In bytes."""
+    vcpus: float | None
+    processes: int | None
+    raw: Json = field(repr=False, compare=False)
+
+
+@final
+class AsyncUsers:
+    """`sandbox.users`. To act as one of them, see `sandbox.as_user`."""
+
+    def __init__(self, link: SandboxLink) -> None:
+        self._link = link
+
+    def __repr__(self) -> str:
+        return f"<AsyncUsers of {self._link.info.name}>"
+
+    async def create(
+        self,
+        name: str,
+        *,
+        memory: Size | None = None,
+        vcpus: float | None = None,
+        processes: int | None = None,
+        home: StrPath | None = None,
+        uid: int | None = None,
+    ) -> UserInfo:
+        """Add a user with a private home and no sudo. Raises `ConflictError` if it exists.
+
+        All of its processes share the limits. The same name gets the same uid in every sandbox,
+        unless that is taken there.
+        """
+        place = None if home is None else remote_path(home)
+        body = present(name=name, home=place, uid=uid, **_limits(memory, vcpus, processes))
+        return await self._one(Call("POST", _USERS, body=body))
+
+    async def list(self) -> Sequence[UserInfo]:
+        """With the administrator, and without the system's accounts."""
+        return [_user(raw) for raw in (await self._link.json(Call("GET", _USERS)))["users"]]
+
+    async def update(
+        self,
+        name: str,
+        *,
+        memory: Size | None = None,
+        vcpus: float | None = None,
+        processes: int | None = None,
+    ) -> UserInfo:
+        """Change the limits that are given, also for what it is running. 0 lifts one."""
+        body = _limits(memory, vcpus, processes)
+        return await self._one(Call("PATCH", _path(name), body=body, idempotent=True))
+
+    async def remove(self, name: str, *, delete_home: bool = False) -> None:
+        """Remove a user, kill its processes and revoke its tokens."""
+        await self._link.json(Call("DELETE", _path(name), {"deleteHome": delete_home}))
+
+    async def _one(self, call: Call) -> UserInfo:
+        return _user((await self._link.json(call))["user"])
+
+
+@final
+class Users(Facade[AsyncUsers]):
+    """`sandbox.users`. To act as one of them, see `sandbox.as_user`."""
+
+    create = method(waited(AsyncUsers.create))
+    list = method(waited(AsyncUsers.list))
+    update = method(waited(AsyncUsers.update))
+    remove = method(waited(AsyncUsers.remove))
+
+
+def _path(name: str) -> str:
+    return f"{_USERS}/{segment(name)}"
+
+
+def _limits(memory: Size | None, vcpus: float | None, processes: int | None) -> Json:
+    amount = None if memory is None else 0 if memory in (0, "0") else mebibytes(memory)
+    return present(memory=amount, vcpus=vcpus, processes=processes)
+
+
+def _user(raw: Json) -> UserInfo:
+    return UserInfo(
+        name=raw["name"],
+        uid=raw["uid"],
+        home=raw["home"],
+        administrator=raw["administrator"],
+        memory=raw["memory"] * MIB if "memory" in raw else None,
+        vcpus=raw.get("vcpus"),
+        processes=raw.get("processes"),
+        raw=raw,
+    )

@@ -1,0 +1,1 @@
+"""This package asks about the server itself: its tokens, events, engines and capacity."""

@@ -1,0 +1,85 @@
+"""Who did what on a server."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import final
+
+from pinfold.sdk.records import moment
+from pinfold.sdk.transport.api import Api
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import iterated, static
+from pinfold.sdk.values import Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditEntry:
+    id: str
+    time: datetime
+    request_id: str | None
+    project: str | None
+    subject: str
+    """A token's id, `oidc:SUBJECT`, `anonymous` or `server`."""
+    token_name: str | None
+    address: str | None
+    action: str
+    """Such as `command.run`."""
+    target: str | None
+    sandbox: str | None
+    detail: str | None
+    status: int
+    """The HTTP status of the answer."""
+    raw: Json = field(repr=False, compare=False)
+
+
+@final
+class AsyncAudit:
+    """An operator's token covers every project here, and a project's token its own."""
+
+    @staticmethod
+    async def list(
+        *,
+        sandbox: str | None = None,
+        action: str | None = None,
+        subject: str | None = None,
+        target: str | None = None,
+        request_id: str | None = None,
+        client: Client | None = None,
+    ) -> AsyncGenerator[AuditEntry, None]:
+        """The entries that have all the values given, newest first."""
+        query = {
+            "sandbox": sandbox,
+            "action": action,
+            "subject": subject,
+            "target": target,
+            "requestId": request_id,
+        }
+        async with aclosing(Api.of(client).pages("/pinfold/v1/audit", "entries", query)) as found:
+            async for raw in found:
+                yield _entry(raw)
+
+
+def _entry(raw: Json) -> AuditEntry:
+    return AuditEntry(
+        id=raw["id"],
+        time=moment(raw["time"]),
+        request_id=raw.get("requestId"),
+        project=raw.get("project"),
+        subject=raw["actor"]["subject"],
+        token_name=raw["actor"].get("name"),
+        address=raw.get("address"),
+        action=raw["action"],
+        target=raw.get("target"),
+        sandbox=raw.get("sandbox"),
+        detail=raw.get("detail"),
+        status=raw["status"],
+        raw=raw,
+    )
+
+
+@final
+class Audit:
+    """An operator's token covers every project here, and a project's token its own."""
+
+    list = static(iterated(AsyncAudit.list))

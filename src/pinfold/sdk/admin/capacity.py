@@ -1,0 +1,11 @@
+"""The machine's capacity and the projects' quotas, for the CLI. Not a public name."""
+
+from pinfold.sdk.transport.api import Call
+from pinfold.sdk.transport.backends.blocking import finish
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import blocking_api
+from pinfold.sdk.values import Json
+
+
+def read_capacity(client: Client) -> Json:
+    return finish(blocking_api(client).json(Call("GET", "/pinfold/v1/capacity")))

@@ -1,0 +1,75 @@
+"""What can isolate a sandbox on a server."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import final
+
+from pinfold.sdk.transport.api import Api, Call
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import static, waited
+from pinfold.sdk.values import Json, present
+
+_ENGINES = "/pinfold/v1/engines"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    name: str
+    default: bool
+    ready: bool
+    """False if its first sandbox will have to wait for it to be set up, or will be refused."""
+    accelerator: str | None
+    """For microVMs: `kvm` or `emulation`."""
+    warning: str | None
+    versions: Mapping[str, str]
+    raw: Json = field(repr=False, compare=False)
+
+
+@final
+class AsyncEngines:
+    """`container` shares the host's kernel, and `microvm` gives each sandbox its own."""
+
+    @staticmethod
+    async def list(*, client: Client | None = None) -> Sequence[EngineInfo]:
+        """Those that this project may use."""
+        answer = await Api.of(client).json(Call("GET", _ENGINES))
+        return [_engine(raw) for raw in answer["engines"]]
+
+    @staticmethod
+    async def prepare_microvm(
+        *,
+        image: str | None = None,
+        rebuild: bool = False,
+        probe: bool = False,
+        progress: Callable[[str], object] | None = None,
+        client: Client | None = None,
+    ) -> EngineInfo:
+        """Do now what the first microVM of `image` would wait for, unless that is done.
+
+        With an operator's token, `rebuild` fetches a current QEMU and kernel, and `probe` tries
+        KVM again.
+        """
+        body = present(image=image, rebuild=rebuild, probe=probe)
+        call = Call("POST", f"{_ENGINES}/microvm/prepare", body=body, timeout=None)
+        engines = await Api.of(client).outcome(call, "engines", progress)
+        return next(_engine(raw) for raw in engines if raw["name"] == "microvm")
+
+
+@final
+class Engines:
+    """`container` shares the host's kernel, and `microvm` gives each sandbox its own."""
+
+    list = static(waited(AsyncEngines.list))
+    prepare_microvm = static(waited(AsyncEngines.prepare_microvm))
+
+
+def _engine(raw: Json) -> EngineInfo:
+    return EngineInfo(
+        name=raw["name"],
+        default=raw["default"],
+        ready=raw["ready"],
+        accelerator=raw.get("accelerator"),
+        warning=raw.get("warning"),
+        versions=raw.get("versions", {}),
+        raw=raw,
+    )

@@ -1,0 +1,120 @@
+"""Tokens: what a program may do on a server, and for how long."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import final
+
+from pinfold.sdk.records import moment
+from pinfold.sdk.transport.api import Api, Call
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import static, waited
+from pinfold.sdk.values import Duration, Json, milliseconds, present, segment
+
+_TOKENS = "/pinfold/v1/tokens"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenInfo:
+    id: str | None
+    """None for an OIDC token, of which the server keeps no record."""
+    name: str | None
+    project: str
+    sandbox: str | None
+    user: str | None
+    read_only: bool
+    operator: bool
+    expires_at: datetime
+    raw: Json = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewToken:
+    secret: str = field(repr=False)
+    """The token itself, for `Client(token=...)`. The server cannot show it again."""
+    info: TokenInfo
+
+
+def _token_info(raw: Json) -> TokenInfo:
+    return TokenInfo(
+        id=raw.get("id"),
+        name=raw.get("name"),
+        project=raw["project"],
+        sandbox=raw.get("sandbox"),
+        user=raw.get("user"),
+        read_only=raw["readOnly"],
+        operator=raw["operator"],
+        expires_at=moment(raw["expiresAt"]),
+        raw=raw,
+    )
+
+
+@final
+class AsyncTokens:
+    """A token makes none that allows more than itself, or lasts longer."""
+
+    @staticmethod
+    async def create(
+        name: str | None = None,
+        *,
+        project: str | None = None,
+        sandbox: str | None = None,
+        user: str | None = None,
+        read_only: bool = False,
+        operator: bool = False,
+        expires: Duration | None = None,
+        jwt: bool = False,
+        client: Client | None = None,
+    ) -> NewToken:
+        """A token for a project, one `sandbox` in it, or one `user` of that sandbox.
+
+        `name` is a label for people. It `expires` in 30 days, or with the caller's own token if
+        that is sooner. With `jwt` it has the claims that Vercel's clients read.
+        """
+        body = present(
+            name=name,
+            project=project,
+            sandbox=sandbox,
+            user=user,
+            readOnly=read_only,
+            operator=operator,
+            expiration=milliseconds(expires, "expires"),
+            form="jwt" if jwt else "opaque",
+        )
+        answer = await Api.of(client).json(Call("POST", _TOKENS, body=body))
+        return NewToken(secret=answer["secret"], info=_token_info(answer["token"]))
+
+    @staticmethod
+    async def list(*, client: Client | None = None) -> Sequence[TokenInfo]:
+        """The good tokens that the caller governs, newest first."""
+        return [_token_info(raw) async for raw in Api.of(client).pages(_TOKENS, "tokens", {})]
+
+    @staticmethod
+    async def revoke(token_id: str, *, client: Client | None = None) -> Sequence[TokenInfo]:
+        """End a token, all that came from it, and their open streams. Returns those tokens."""
+        answer = await Api.of(client).json(Call("DELETE", f"{_TOKENS}/{segment(token_id)}"))
+        return [_token_info(raw) for raw in answer["tokens"]]
+
+    @staticmethod
+    async def current(*, client: Client | None = None) -> TokenInfo:
+        """What the caller's own token allows."""
+        return _token_info((await Api.of(client).json(Call("GET", "/pinfold/v1/whoami")))["token"])
+
+    @staticmethod
+    async def dashboard_link(*, client: Client | None = None) -> str:
+        """A link that signs one browser in with the caller's scope, within five minutes."""
+        api = Api.of(client)
+        answer = await api.json(Call("POST", "/pinfold/v1/logins/codes"))
+        # After the #, it reaches no proxy's log.
+        return f"{api.client.url}/ui/#code={answer['code']}"
+
+
+@final
+class Tokens:
+    """A token makes none that allows more than itself, or lasts longer."""
+
+    create = static(waited(AsyncTokens.create))
+    list = static(waited(AsyncTokens.list))
+    revoke = static(waited(AsyncTokens.revoke))
+    current = static(waited(AsyncTokens.current))
+    dashboard_link = static(waited(AsyncTokens.dashboard_link))

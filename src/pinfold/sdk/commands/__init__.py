@@ -1,0 +1,1 @@
+"""This package starts commands, feeds them and reads their output."""

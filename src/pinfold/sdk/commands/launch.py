@@ -1,0 +1,123 @@
+"""Starting a command: detached, or attached to a block of the caller's code."""
+
+import json
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from pinfold.model.errors import InvalidRequestError, PinfoldError
+from pinfold.model.frames import CONTENT_TYPE
+from pinfold.sdk.commands.command import SIGKILL, AsyncCommand, AsyncOutput, new_reader_name
+from pinfold.sdk.commands.frames import FrameReader
+from pinfold.sdk.content import Content
+from pinfold.sdk.session import SESSION, SandboxLink
+from pinfold.sdk.transport.api import Call, connection_lost, error_from_record
+from pinfold.sdk.transport.backends.contract import LinkError
+from pinfold.sdk.values import Duration, Json, StrPath, milliseconds, present, remote_path
+
+_DEFAULT_TERMINAL = (80, 24)
+
+
+def command_body(
+    argv: Sequence[str],
+    *,
+    shell: bool,
+    env: Mapping[str, str] | None,
+    cwd: StrPath | None,
+    sudo: bool,
+    timeout: Duration | None,
+    pty: bool | tuple[int, int],
+) -> Json:
+    if shell != isinstance(argv, str):
+        raise TypeError(
+            'Pass a list of arguments, as in ["ls", "-l"], or one string with shell=True.'
+        )
+    words = ["sh", "-c", argv] if isinstance(argv, str) else list(map(remote_path, argv))
+    if not words:
+        raise InvalidRequestError("The command is empty.")
+    terminal = _DEFAULT_TERMINAL if pty is True else pty
+    return present(
+        command=words[0],
+        args=words[1:],
+        env=None if env is None else dict(env),
+        cwd=None if cwd is None else remote_path(cwd),
+        sudo=sudo,
+        timeout=milliseconds(timeout, "timeout"),
+        pty={"cols": terminal[0], "rows": terminal[1]} if terminal else None,
+    )
+
+
+async def detach(
+    link: SandboxLink, body: Json, *, open_stdin: bool, key: str | None
+) -> AsyncCommand:
+    body = present(
+        **body, attachStdin=open_stdin, user=link.user, idempotencyKey=key, pinfoldKeepAlive=True
+    )
+    call = Call("POST", f"{SESSION}/cmd", body=body, idempotent=key is not None)
+    return AsyncCommand(link.api, (await link.json(call))["command"])
+
+
+@asynccontextmanager
+async def attach(
+    link: SandboxLink, body: Json, stdin: Content | None
+) -> AsyncIterator[AsyncOutput]:
+    """Start a command that does not outlive the block."""
+    output = await _start_streaming(link, {**body, "attachStdin": stdin is not None})
+    feeder = _Feeder(output.command)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(_kill_if_running, output.command)
+        await stack.enter_async_context(output)
+        if stdin is not None:
+            await stack.enter_async_context(link.api.backend.alongside(lambda: feeder.feed(stdin)))
+        try:
+            yield output
+        except Exception:
+            if feeder.failure is None:
+                raise
+    if feeder.failure is not None:
+        raise feeder.failure
+
+
+async def _start_streaming(link: SandboxLink, body: Json) -> AsyncOutput:
+    name = new_reader_name()
+    body = present(
+        **body, wait=True, logs=True, user=link.user, pinfoldReader=name, pinfoldKeepAlive=True
+    )
+    call = Call("POST", f"{SESSION}/cmd", body=body, accept=CONTENT_TYPE, timeout=None)
+    frames = FrameReader(await link.resuming(link.api.open, call))
+    try:
+        _, _, payload = await frames.next()
+        if "error" in (record := json.loads(payload)):
+            raise error_from_record(record["error"])
+    except BaseException as error:
+        await frames.close()
+        if isinstance(error, LinkError):
+            raise connection_lost(error) from error
+        raise
+    return AsyncOutput(
+        AsyncCommand(link.api, record["command"]), follow=True, started=(name, frames)
+    )
+
+
+async def _kill_if_running(command: AsyncCommand) -> None:
+    if command.info.exit_code is None:
+        with command._api.backend.shielded(), suppress(PinfoldError):
+            # The exit may only be unread, and then its daemons are to live on.
+            if (await command.refresh()).exit_code is None:
+                await command.kill(SIGKILL, scope="all")
+
+
+class _Feeder:
+    def __init__(self, command: AsyncCommand) -> None:
+        self._command = command
+        self.failure: Exception | None = None
+
+    async def feed(self, source: Content) -> None:
+        writer = self._command._stdin()
+        try:
+            await writer.write(source)
+            await writer.close()
+        except Exception as error:
+            if not writer.pipe_closed:
+                # Closing stdin instead would pass off a part of the input as the whole.
+                self.failure = error
+                await _kill_if_running(self._command)

@@ -1,0 +1,1 @@
+"""This package moves files between this machine and a sandbox."""

@@ -1,0 +1,241 @@
+"""The files of a sandbox."""
+
+import io
+import stat
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import final
+
+from pinfold.model.errors import InvalidRequestError, NotFoundError, TooLargeError
+from pinfold.model.units import format_size
+from pinfold.sdk.content import Content, rewindable
+from pinfold.sdk.records import moment
+from pinfold.sdk.session import SESSION, SESSION_EXTRAS, SandboxLink
+from pinfold.sdk.transport.api import Call, Upload, connection_lost, read_body
+from pinfold.sdk.transport.backends.contract import LinkError
+from pinfold.sdk.transport.facade import Facade, iterated, method, waited
+from pinfold.sdk.values import Json, Size, StrPath, present, remote_path, size_in_bytes
+
+# `packing` and `unpacking` are imported where they are used: tarfile would slow every start-up.
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    name: str
+    type: str
+    """`file`, `directory`, `symlink` or `other`."""
+    size: int
+    mode: int
+    """The permission bits."""
+    uid: int
+    gid: int
+    modified_at: datetime
+    target: str | None
+    """Where a symlink points."""
+    raw: Json = field(repr=False, compare=False)
+
+
+def _file_info(raw: Json) -> FileInfo:
+    return FileInfo(
+        name=raw["name"],
+        type=raw["type"],
+        size=raw["size"],
+        mode=raw["mode"] & 0o7777,
+        uid=raw["uid"],
+        gid=raw["gid"],
+        modified_at=moment(raw["modifiedAt"]),
+        target=raw.get("target"),
+        raw=raw,
+    )
+
+
+@final
+class AsyncFiles:
+    """Calls act as the image's user, or as root with `sudo`.
+
+    Relative paths start at the sandbox's working directory. A missing one raises `NotFoundError`.
+    """
+
+    def __init__(self, link: SandboxLink) -> None:
+        self._link = link
+
+    def __repr__(self) -> str:
+        return f"<AsyncFiles of {self._link.info.name}>"
+
+    async def read_chunks(
+        self, path: StrPath, *, sudo: bool = False
+    ) -> AsyncGenerator[bytes, None]:
+        """Stream a file of any size."""
+        call = self._call(f"{SESSION}/fs/read", path, sudo)
+        response = await self._link.resuming(self._link.api.open, call)
+        async with aclosing(read_body(response)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def read_bytes(
+        self, path: StrPath, *, sudo: bool = False, max_size: Size = "256M"
+    ) -> bytes:
+        """The content of a file. Past `max_size`, raises `TooLargeError`."""
+        content, limit = io.BytesIO(), size_in_bytes(max_size)
+        async with aclosing(self.read_chunks(path, sudo=sudo)) as chunks:
+            async for chunk in chunks:
+                if content.tell() + len(chunk) > limit:
+                    raise TooLargeError(
+                        f"{remote_path(path)} is larger than {format_size(limit)}. "
+                        "Raise max_size, or use read_chunks or download."
+                    )
+                content.write(chunk)
+        return content.getvalue()
+
+    async def read_text(
+        self, path: StrPath, *, encoding: str = "utf-8", sudo: bool = False, max_size: Size = "256M"
+    ) -> str:
+        """The content of a file, decoded strictly and with its line endings as they are."""
+        return (await self.read_bytes(path, sudo=sudo, max_size=max_size)).decode(encoding)
+
+    async def write(
+        self, path: StrPath, data: Content, *, mode: int | None = None, sudo: bool = False
+    ) -> None:
+        """Create or replace a file, and its parents. It changes only once all has arrived.
+
+        Without `mode`, a file that exists keeps its own, and a new one gets 0o644.
+        A stream that cannot seek is first copied to a local temporary file.
+        """
+        from pinfold.sdk.files.packing import pack_stream
+
+        directory, name = _split(path, needs_name=True)
+        async with rewindable(self._link.api.backend, data) as content:
+            archive = partial(pack_stream, name, content, start=content.tell(), mode=mode)
+            await self._send(directory, archive, sudo)
+
+    async def upload(self, local: StrPath, remote: StrPath, *, sudo: bool = False) -> None:
+        """Copy a file or a directory so that it becomes `remote`. Directories are merged.
+
+        Modes, times and symlinks are kept. Sockets, FIFOs and devices in a directory are left out.
+        """
+        from pinfold.sdk.files.packing import pack_path
+
+        source = Path(local)
+        status = source.stat()
+        kind = status.st_mode
+        if stat.S_ISREG(kind) and not status.st_size:  # Files in /proc only claim to be empty.
+            with await self._link.api.backend.offload(lambda: source.open("rb")) as content:
+                await self.write(remote, content, mode=kind & 0o777, sudo=sudo)
+            return
+        if not (stat.S_ISREG(kind) or stat.S_ISDIR(kind)):
+            raise InvalidRequestError(f"{source} is neither a regular file nor a directory.")
+        directory, name = _split(remote, needs_name=stat.S_ISREG(kind))
+        if stat.S_ISDIR(kind) and await self.exists(remote, sudo=sudo):
+            # It keeps its own mode, and may be a symlink or another user's, as /tmp is.
+            directory, name = remote_path(remote), ""
+        await self._send(directory, partial(pack_path, name, source), sudo)
+
+    async def download(
+        self, remote: StrPath, local: StrPath, *, sudo: bool = False, max_size: Size = "64G"
+    ) -> None:
+        """Copy a file or a directory so that it becomes `local`. Directories are merged.
+
+        Nothing is written outside `local` or through a symlink in it, and no device or setuid file
+        is made. Each file is replaced only once all of it has arrived. Symlinks are copied as they
+        are, so they may point anywhere.
+        """
+        from pinfold.sdk.files.unpacking import extract, save_file
+
+        entry = await self.stat(remote, sudo=sudo)
+        destination, limit = Path(local), size_in_bytes(max_size)
+        if entry.type == "directory":
+            route = f"{SESSION_EXTRAS}/fs/archive"
+            save = partial(extract, destination=destination, limit=limit)
+        else:
+            route, mtime = f"{SESSION}/fs/read", entry.raw["modifiedAt"] / 1000
+            save = partial(
+                save_file, destination=destination, mode=entry.mode, mtime=mtime, limit=limit
+            )
+        response = await self._link.resuming(self._link.api.open, self._call(route, remote, sudo))
+        try:
+            await self._link.api.backend.consume(response, save)
+        except LinkError as error:
+            raise connection_lost(error) from error
+        finally:
+            await response.close()
+
+    async def mkdir(self, path: StrPath, *, parents: bool = True, sudo: bool = False) -> None:
+        """Make a directory. With `parents`, like `mkdir -p`."""
+        call = self._call(f"{SESSION}/fs/mkdir", path, sudo, recursive=parents)
+        await self._link.json(call._replace(idempotent=parents))
+
+    async def stat(
+        self, path: StrPath, *, follow_symlinks: bool = True, sudo: bool = False
+    ) -> FileInfo:
+        """Describe a file or a directory."""
+        call = self._call(f"{SESSION_EXTRAS}/fs/stat", path, sudo, follow=follow_symlinks)
+        return _file_info((await self._link.json(call))["entry"])
+
+    async def exists(self, path: StrPath, *, sudo: bool = False) -> bool:
+        """Whether `path` leads to anything."""
+        try:
+            await self.stat(path, sudo=sudo)
+        except NotFoundError:
+            await self._link.refresh()  # Raises if it is the sandbox that is missing.
+            return False
+        except InvalidRequestError as error:
+            if error.details.get("errno") in ("ENOTDIR", "ELOOP"):
+                return False
+            raise
+        return True
+
+    async def list(self, path: StrPath = ".", *, sudo: bool = False) -> Sequence[FileInfo]:
+        """The entries of a directory, by name."""
+        answer = await self._link.json(self._call(f"{SESSION_EXTRAS}/fs/list", path, sudo))
+        return sorted(map(_file_info, answer["entries"]), key=lambda entry: entry.name)
+
+    async def remove(self, path: StrPath, *, recursive: bool = False, sudo: bool = False) -> None:
+        """Remove a file, a symlink or an empty directory; with `recursive`, any directory."""
+        call = self._call(f"{SESSION_EXTRAS}/fs/remove", path, sudo, recursive=recursive)
+        await self._link.json(call._replace(idempotent=False))
+
+    async def _send(
+        self, directory: str, archive: Callable[[], Iterator[bytes]], sudo: bool
+    ) -> None:
+        query = present(cwd=directory, sudo=sudo, user=self._link.user)
+        body = Upload("application/x-tar", archive)
+        await self._link.json(Call("POST", f"{SESSION}/fs/write", query, body))
+
+    def _call(self, route: str, path: StrPath, sudo: bool, **fields: bool) -> Call:
+        body = present(path=remote_path(path), sudo=sudo, user=self._link.user, **fields)
+        return Call("POST", route, body=body, idempotent=True)
+
+
+def _split(path: StrPath, *, needs_name: bool) -> tuple[str, str]:
+    """A directory to extract in, and a name within it that is relative and has no `..`."""
+    text = remote_path(path)
+    if not text or "\0" in text or (needs_name and text.rpartition("/")[2] in ("", ".", "..")):
+        raise InvalidRequestError(f"{text!r} cannot be the path of a file.")
+    parts = [part for part in text.split("/") if part not in ("", ".")]
+    start = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=0)
+    directory = ("/" if text.startswith("/") else "") + "/".join(parts[:start])
+    return directory or ".", "/".join(parts[start:])
+
+
+@final
+class Files(Facade[AsyncFiles]):
+    """Calls act as the image's user, or as root with `sudo`.
+
+    Relative paths start at the sandbox's working directory. A missing one raises `NotFoundError`.
+    """
+
+    read_chunks = method(iterated(AsyncFiles.read_chunks))
+    read_bytes = method(waited(AsyncFiles.read_bytes))
+    read_text = method(waited(AsyncFiles.read_text))
+    write = method(waited(AsyncFiles.write))
+    upload = method(waited(AsyncFiles.upload))
+    download = method(waited(AsyncFiles.download))
+    mkdir = method(waited(AsyncFiles.mkdir))
+    stat = method(waited(AsyncFiles.stat))
+    exists = method(waited(AsyncFiles.exists))
+    list = method(waited(AsyncFiles.list))
+    remove = method(waited(AsyncFiles.remove))

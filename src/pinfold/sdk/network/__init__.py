@@ -1,0 +1,1 @@
+"""This package has network policies, secrets, previews and forwarded ports."""

@@ -1,0 +1,159 @@
+"""Carries local TCP connections into a sandbox, each over a WebSocket of its own.
+
+It has a thread and an event loop to itself. So it serves the sync client, asyncio and Trio alike,
+and goes on while the caller blocks on the very connection that it carries.
+"""
+
+import asyncio
+import logging
+import socket
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+
+from pinfold.model.errors import PinfoldError, SandboxStoppedError, UnavailableError
+from pinfold.model.units import KIB, MIB
+from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
+from pinfold.sdk.transport.api import CONNECTION_LOST, Api, refusal
+from pinfold.sdk.transport.backends.origin import SOCKET_OPTIONS, tls_context
+
+_READ_BYTES = 256 * KIB
+_QUEUED_MESSAGES = 4
+_OPEN_SECONDS = 30.0
+_ACCEPT_PAUSE_SECONDS = 0.5
+_RESET_ON_CLOSE = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)
+# At its debug level, websockets logs the token and all that is carried.
+_QUIET = logging.Logger(__name__, logging.CRITICAL)
+
+
+class Forwarder:
+    """Serves `listener` from now until `close`."""
+
+    def __init__(
+        self,
+        link: SandboxLink,
+        port: int,
+        listener: socket.socket,
+        on_error: Callable[[PinfoldError], object] | None,
+    ) -> None:
+        self._link = SandboxLink(Api.of(link.api.client), link.info.raw)
+        self._port = port
+        self._listener = listener
+        self._on_error = on_error
+        self._closing = asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="pinfold-forward", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Reset the connections that are still open, and wait for the thread."""
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        accepting = asyncio.create_task(self._accept())
+        await self._closing.wait()
+        accepting.cancel()
+        await asyncio.wait([accepting])
+
+    async def _accept(self) -> None:
+        self._listener.setblocking(False)
+        async with asyncio.TaskGroup() as connections:
+            while True:
+                try:
+                    peer, _ = await self._loop.sock_accept(self._listener)
+                except OSError as error:  # Out of descriptors, most likely, which passes.
+                    self._report(UnavailableError(f"Cannot accept a connection: {error.strerror}."))
+                    await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
+                else:
+                    connections.create_task(self._attend(peer))
+
+    async def _attend(self, peer: socket.socket) -> None:
+        finished = False
+        try:
+            finished = await self._carry(peer, await self._dial())
+        except PinfoldError as error:
+            self._report(error)
+        finally:
+            if not finished:  # A plain close would pass a cut stream off as a whole one.
+                with suppress(OSError):
+                    peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            peer.close()
+
+    async def _dial(self) -> ClientConnection:
+        # It follows a sandbox that has resumed, but resumes none: nothing would be listening.
+        with suppress(SandboxStoppedError):
+            return await self._open()
+        await self._link.refresh()
+        return await self._open()
+
+    async def _open(self) -> ClientConnection:
+        origin, token = self._link.api.client._endpoint()
+        path = f"{SESSION_EXTRAS.format(session=self._link.info.session_id)}/ports/{self._port}"
+        proxy = origin.proxy()
+        try:
+            return await connect(
+                f"ws{str(origin).removeprefix('http')}{path}",
+                additional_headers={"Authorization": f"Bearer {token}"},
+                user_agent_header="pinfold",
+                ssl=tls_context() if origin.scheme == "https" else None,
+                proxy=proxy.geturl() if proxy else None,
+                compression=None,
+                open_timeout=_OPEN_SECONDS,
+                # Pings and the close queue behind data, for as long as its reader is slow.
+                ping_interval=None,
+                close_timeout=None,
+                max_size=MIB,
+                max_queue=_QUEUED_MESSAGES,
+                logger=_QUIET,
+            )
+        except InvalidStatus as error:
+            raise refusal(error.response.status_code, error.response.body) from None
+        except (OSError, WebSocketException) as error:
+            raise UnavailableError(f"Cannot reach {origin}: {error}.") from None
+
+    async def _carry(self, peer: socket.socket, tunnel: ClientConnection) -> bool:
+        """Whether both directions reached their end."""
+        finished = False
+        try:
+            for option in SOCKET_OPTIONS:
+                peer.setsockopt(*option)
+                tunnel.transport.get_extra_info("socket").setsockopt(*option)
+            async with asyncio.TaskGroup() as both:
+                both.create_task(self._inwards(peer, tunnel))
+                both.create_task(self._outwards(tunnel, peer))
+            await tunnel.close()
+            finished = True
+        except* WebSocketException:
+            message = f"A connection to port {self._port} was cut at the sandbox's end."
+            self._report(UnavailableError(message, code=CONNECTION_LOST))
+        except* OSError:
+            pass  # The local program hung up, which it knows.
+        finally:
+            tunnel.transport.abort()
+        return finished
+
+    async def _inwards(self, peer: socket.socket, tunnel: ClientConnection) -> None:
+        while data := await self._loop.sock_recv(peer, _READ_BYTES):
+            await tunnel.send(data)
+            await asyncio.sleep(0)  # Neither call yields while it has no need to wait.
+        await tunnel.send("end")
+
+    async def _outwards(self, tunnel: ClientConnection, peer: socket.socket) -> None:
+        while isinstance(message := await tunnel.recv(), bytes):
+            await self._loop.sock_sendall(peer, message)
+        peer.shutdown(socket.SHUT_WR)
+
+    def _report(self, error: PinfoldError) -> None:
+        if self._on_error:
+            # From the loop itself, so that a callback that raises ends no other connection.
+            self._loop.call_soon(self._on_error, error)

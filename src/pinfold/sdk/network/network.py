@@ -1,0 +1,135 @@
+"""A sandbox's way out: changing its policy, and reading what it tried."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import final
+
+from pinfold.sdk.network.policy import NetworkPolicy, combined, policy_body
+from pinfold.sdk.network.secrets import Secret
+from pinfold.sdk.records import moment
+from pinfold.sdk.session import SandboxLink
+from pinfold.sdk.transport.api import Api, Call
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import Facade, method, static, waited
+from pinfold.sdk.values import Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConnectionInfo:
+    """An attempt to reach something, or `count` alike. The sandbox chose `host`: distrust it."""
+
+    started_at: datetime
+    protocol: str
+    host: str | None
+    address: str | None
+    port: int
+    verdict: str
+    """`allowed`, `denied` by the policy, `blocked` whatever the policy says, or `failed`."""
+    rule: str
+    """The part of the policy, or the guard, that decided."""
+    detail: str | None
+    brokered: bool
+    sent_bytes: int
+    received_bytes: int
+    open: bool
+    count: int
+    raw: Json = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSuggestion:
+    """What would have let the refused connections through. The sandbox chose these: read them."""
+
+    domains: tuple[str, ...]
+    cidrs: tuple[str, ...]
+    exceptions: tuple[str, ...]
+    """Each a `host:port` that only the operator can open, in `network.exceptions`."""
+    raw: Json = field(repr=False, compare=False)
+
+
+@final
+class AsyncNetwork:
+    """`sandbox.network`. Changes apply at once and to later sessions. No call resumes it."""
+
+    def __init__(self, link: SandboxLink) -> None:
+        self._link = link
+
+    @staticmethod
+    async def presets(*, client: Client | None = None) -> dict[str, list[str]]:
+        """The hosts of each preset. A registry's are those that the default image would use."""
+        answer = await Api.of(client).json(Call("GET", "/pinfold/v1/network/presets"))
+        return dict(answer["presets"])
+
+    async def set(self, policy: NetworkPolicy, *, secrets: Sequence[Secret] = ()) -> None:
+        """Replace the policy and all secrets. Open connections that it does not allow are cut."""
+        body = {"networkPolicy": policy_body(policy, secrets)}
+        await self._link.change(Call("PATCH", self._link.path, body=body, idempotent=True))
+
+    async def allow(
+        self, *, domains: Sequence[str] = (), presets: Sequence[str] = (), cidrs: Sequence[str] = ()
+    ) -> None:
+        """Allow these too. The rest of the policy stays, and so do the secrets."""
+        more = NetworkPolicy(domains=domains, presets=presets, allowed_cidrs=cidrs)
+        await self.set(combined(more, merge=True))
+
+    async def log(self) -> list[ConnectionInfo]:
+        """The connections and look-ups of its latest sessions, oldest first."""
+        return [_connection(raw) for raw in (await self._get("log"))["connections"]]
+
+    async def suggest(self) -> NetworkSuggestion:
+        """What to pass to `allow`, so that the connections that were denied would succeed."""
+        raw = await self._get("suggestion")
+        return NetworkSuggestion(
+            domains=tuple(each for each in raw["allow"] if not is_cidr(each)),
+            cidrs=tuple(filter(is_cidr, raw["allow"])),
+            exceptions=tuple(raw["exceptions"]),
+            raw=raw,
+        )
+
+    async def _get(self, what: str) -> Json:
+        return await self._link.api.json(Call("GET", f"{self._link.extras_path}/network/{what}"))
+
+    def __repr__(self) -> str:
+        return f"<AsyncNetwork of {self._link.info.name}>"
+
+
+@final
+class Network(Facade[AsyncNetwork]):
+    """`sandbox.network`. Changes apply at once and to later sessions. No call resumes it."""
+
+    presets = static(waited(AsyncNetwork.presets))
+    set = method(waited(AsyncNetwork.set))
+    allow = method(waited(AsyncNetwork.allow))
+    log = method(waited(AsyncNetwork.log))
+    suggest = method(waited(AsyncNetwork.suggest))
+
+
+def is_cidr(text: str) -> bool:
+    """A single address counts."""
+    import ipaddress
+
+    try:
+        ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _connection(raw: Json) -> ConnectionInfo:
+    return ConnectionInfo(
+        started_at=moment(raw["startedAt"]),
+        protocol=raw["protocol"],
+        host=raw.get("host"),
+        address=raw.get("address"),
+        port=raw["port"],
+        verdict=raw["verdict"],
+        rule=raw["rule"],
+        detail=raw.get("detail"),
+        brokered=raw["brokered"],
+        sent_bytes=raw["sentBytes"],
+        received_bytes=raw["receivedBytes"],
+        open=raw["open"],
+        count=raw["count"],
+        raw=raw,
+    )

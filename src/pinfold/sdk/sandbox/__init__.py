@@ -1,0 +1,1 @@
+"""This package has the sandbox class and its options."""

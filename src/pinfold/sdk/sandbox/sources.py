@@ -1,0 +1,63 @@
+"""Where a new sandbox's files come from."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import final
+from urllib.parse import urlsplit
+
+from pinfold.model.errors import InvalidRequestError
+from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot, id_of
+from pinfold.sdk.values import Json, present
+
+FETCH_SECONDS = 600.0
+"""How long the server lets a fetch take. It sends nothing meanwhile."""
+
+
+@final
+@dataclass(frozen=True)
+class GitSource:
+    """A repository to clone. The login serves that one clone, and never enters the sandbox."""
+
+    url: str
+    _: KW_ONLY
+    revision: str | None = None
+    """A branch, a tag or a commit."""
+    depth: int | None = None
+    username: str | None = None
+    password: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<GitSource {_without_secrets(self.url)}>"
+
+
+@final
+@dataclass(frozen=True)
+class TarballSource:
+    """A tar archive, compressed or not, to unpack into the working directory."""
+
+    url: str
+
+    def __repr__(self) -> str:
+        return f"<TarballSource {_without_secrets(self.url)}>"
+
+
+def source_body(
+    source: GitSource | TarballSource | None, snapshot: Snapshot | AsyncSnapshot | str | None
+) -> Json | None:
+    if source is not None and snapshot is not None:
+        raise InvalidRequestError("Start from a snapshot or fetch a source, not both.")
+    if isinstance(source, GitSource | TarballSource):
+        return present(type="git" if isinstance(source, GitSource) else "tarball", **vars(source))
+    if source is not None:
+        raise InvalidRequestError("source takes GitSource(url) or TarballSource(url).")
+    if snapshot is None:
+        return None
+    return {"type": "snapshot", "snapshotId": id_of(snapshot), "inheritNetworkPolicy": True}
+
+
+def _without_secrets(url: str) -> str:
+    """A URL may have a login, and its query a signature."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return "with an invalid URL"
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()

@@ -1,0 +1,117 @@
+"""The blocking face of `AsyncSandbox`."""
+
+from typing import TYPE_CHECKING, Self, final
+
+from pinfold.sdk.commands.command import Command, Output
+from pinfold.sdk.files.files import Files
+from pinfold.sdk.records import SandboxInfo
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
+from pinfold.sdk.transport.backends.blocking import finish
+from pinfold.sdk.transport.facade import (
+    Facade,
+    as_facade,
+    entered,
+    entered_as,
+    iterated,
+    iterated_as,
+    method,
+    static,
+    waited,
+    waited_as,
+)
+
+if TYPE_CHECKING:
+    from pinfold.sdk.accounts.groups import Groups
+    from pinfold.sdk.accounts.users import Users
+    from pinfold.sdk.network.network import Network
+    from pinfold.sdk.terminals.terminals import Terminals
+
+
+def _sandbox(inner: AsyncSandbox) -> "Sandbox":
+    return Sandbox(inner)
+
+
+def _snapshot_if_any(inner: AsyncSnapshot | None) -> Snapshot | None:
+    return None if inner is None else Snapshot(inner)
+
+
+@final
+class Sandbox(Facade[AsyncSandbox]):
+    """A named Linux computer. A call that needs it running resumes it if it has stopped.
+
+    Leaving the `with` block of a sandbox from `create` or `fork` deletes it. One that was found by
+    name, `get_or_create` included, is never deleted for you.
+    """
+
+    create = static(waited_as(_sandbox, AsyncSandbox.create))
+    get = static(waited_as(_sandbox, AsyncSandbox.get))
+    get_or_create = static(waited_as(_sandbox, AsyncSandbox.get_or_create))
+    list = static(iterated_as(_sandbox, AsyncSandbox.list))
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def info(self) -> SandboxInfo:
+        """As of the last answer from the server."""
+        return self._inner.info
+
+    @property
+    def created(self) -> bool:
+        """Whether the call that gave this handle also made the sandbox."""
+        return self._inner.created
+
+    @property
+    def files(self) -> Files:
+        return Files(self._inner.files)
+
+    @property
+    def network(self) -> "Network":
+        from pinfold.sdk.network.network import Network  # Slow, and most programs never ask.
+
+        return Network(self._inner.network)
+
+    @property
+    def terminals(self) -> "Terminals":
+        from pinfold.sdk.terminals.terminals import Terminals
+
+        return Terminals(self._inner.terminals)
+
+    @property
+    def users(self) -> "Users":
+        from pinfold.sdk.accounts.users import Users
+
+        return Users(self._inner.users)
+
+    @property
+    def groups(self) -> "Groups":
+        from pinfold.sdk.accounts.groups import Groups
+
+        return Groups(self._inner.groups)
+
+    as_user = method(as_facade(_sandbox, AsyncSandbox.as_user))
+    run = method(waited(AsyncSandbox.run))
+    stream = method(entered_as(Output, AsyncSandbox.stream))
+    start = method(waited_as(Command, AsyncSandbox.start))
+    get_command = method(waited_as(Command, AsyncSandbox.get_command))
+    commands = method(iterated_as(Command, AsyncSandbox.commands))
+    sessions = method(iterated(AsyncSandbox.sessions))
+    refresh = method(waited(AsyncSandbox.refresh))
+    update = method(waited(AsyncSandbox.update))
+    extend_timeout = method(waited(AsyncSandbox.extend_timeout))
+    resume = method(waited(AsyncSandbox.resume))
+    snapshot = method(waited_as(Snapshot, AsyncSandbox.snapshot))
+    rollback = method(waited_as(_snapshot_if_any, AsyncSandbox.rollback))
+    fork = method(waited_as(_sandbox, AsyncSandbox.fork))
+    url = method(waited(AsyncSandbox.url))
+    forward_port = method(entered(AsyncSandbox.forward_port))
+    stop = method(waited(AsyncSandbox.stop))
+    delete = method(waited(AsyncSandbox.delete))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        finish(self._inner.__aexit__(kind, error, trace))

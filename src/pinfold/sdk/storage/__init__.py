@@ -1,0 +1,1 @@
+"""This package has drives, snapshots, images and the disk's use."""

@@ -1,0 +1,172 @@
+"""Snapshots: a sandbox's files at one moment."""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import final
+
+from pinfold.sdk.records import moment, optional_moment
+from pinfold.sdk.storage.archives import Archive, receive_archive, send_archive
+from pinfold.sdk.transport.api import Api, Call
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import Facade, iterated_as, method, static, waited, waited_as
+from pinfold.sdk.values import Json, segment
+
+SNAPSHOTS = "/v2/sandboxes/snapshots"
+_SNAPSHOT_EXTRAS = "/pinfold/v1/snapshots"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotInfo:
+    id: str
+    status: str
+    """`created` or `deleted`."""
+    origin: str
+    """`manual`, `automatic` (the end of a persistent sandbox's session) or `imported`."""
+    sandbox: str | None
+    """The name of the one that it was taken of."""
+    label: str | None = None
+    """What its taker gave it."""
+    parent_id: str | None
+    image: str
+    size: int
+    """In bytes, without the image."""
+    created_at: datetime
+    expires_at: datetime | None
+    """Each use puts it off. None is never."""
+    raw: Json = field(repr=False, compare=False)
+
+
+def _snapshot_info(raw: Json) -> SnapshotInfo:
+    return SnapshotInfo(
+        id=raw["id"],
+        status=raw["status"],
+        origin=raw["creationMethod"],
+        sandbox=raw.get("sourceSandboxName"),
+        label=raw.get("pinfoldLabel"),
+        parent_id=raw.get("parentId"),
+        image=raw["image"],
+        size=raw["sizeBytes"],
+        created_at=moment(raw["createdAt"]),
+        expires_at=optional_moment(raw.get("expiresAt")),
+        raw=raw,
+    )
+
+
+@final
+class AsyncSnapshot:
+    """A sandbox's files at one moment, without its drives or its processes."""
+
+    def __init__(self, api: Api, raw: Json) -> None:
+        self._api = api
+        self._info = _snapshot_info(raw)
+
+    @staticmethod
+    async def get(snapshot_id: str, *, client: Client | None = None) -> "AsyncSnapshot":
+        """Find a snapshot. One that was deleted is still found for a time, with that status."""
+        return await find_snapshot(Api.of(client), snapshot_id)
+
+    @staticmethod
+    async def list(
+        *, sandbox: str | None = None, deleted: bool = False, client: Client | None = None
+    ) -> AsyncGenerator["AsyncSnapshot", None]:
+        """The project's snapshots, or those taken under one sandbox's name, newest first.
+
+        With `deleted`, also those that were deleted or have expired.
+        """
+        api = Api.of(client)
+        name = None if sandbox is None else segment(sandbox)  # An empty one would match them all.
+        async for raw in api.pages(SNAPSHOTS, "snapshots", {"name": name}):
+            if deleted or raw["status"] != "deleted":
+                yield AsyncSnapshot(api, raw)
+
+    @staticmethod
+    async def import_archive(archive: Archive, *, client: Client | None = None) -> "AsyncSnapshot":
+        """Make a new snapshot from what `export` wrote, given as a path or a binary file."""
+        api = Api.of(client)
+        answer = await send_archive(api, f"{_SNAPSHOT_EXTRAS}/import", archive)
+        return AsyncSnapshot(api, answer["snapshot"])
+
+    @property
+    def id(self) -> str:
+        return self._info.id
+
+    @property
+    def info(self) -> SnapshotInfo:
+        """As of the last answer from the server."""
+        return self._info
+
+    def __repr__(self) -> str:
+        return f"<AsyncSnapshot {self.id} {self._info.status}>"
+
+    async def tree(self) -> Sequence[SnapshotInfo]:
+        """Its whole family, deleted ones included: each snapshot, then its descendants by age."""
+        # The API's own tree gives one line of descent, and only some of the branches off it.
+        pages = self._api.pages(SNAPSHOTS, "snapshots", {"sortOrder": "asc"})
+        known = {raw["id"]: _snapshot_info(raw) async for raw in pages}
+        children = defaultdict(list)
+        for each in known.values():
+            children[each.parent_id].append(each)
+        root = known.get(self.id, self._info)
+        while root.parent_id in known:
+            root = known[root.parent_id]
+        # The server may have forgotten an ancestor, whose children are still kin.
+        pending = children[root.parent_id][::-1] if root.parent_id else [root]
+        family = []
+        while pending:
+            family.append(pending.pop())
+            pending += reversed(children[family[-1].id])
+        return family
+
+    async def export(self, destination: Archive) -> None:
+        """Write an archive of it, with its image, to a path or a binary file.
+
+        A path is replaced only once all of the archive is on the disk.
+        """
+        call = Call("GET", f"{_SNAPSHOT_EXTRAS}/{segment(self.id)}/export")
+        await receive_archive(self._api, call, destination)
+
+    async def delete(self, *, when_unused: bool = False) -> None:
+        """Delete its files. A stopped sandbox that would resume from it no longer can.
+
+        With `when_unused`, the server keeps it for as long as some sandbox would resume from it.
+        """
+        query = {"whenUnused": when_unused or None}
+        call = Call("DELETE", f"{SNAPSHOTS}/{segment(self.id)}", query, idempotent=True)
+        self._info = _snapshot_info((await self._api.json(call))["snapshot"])
+
+
+def _snapshot(inner: AsyncSnapshot) -> "Snapshot":
+    return Snapshot(inner)
+
+
+@final
+class Snapshot(Facade[AsyncSnapshot]):
+    """A sandbox's files at one moment, without its drives or its processes."""
+
+    get = static(waited_as(_snapshot, AsyncSnapshot.get))
+    list = static(iterated_as(_snapshot, AsyncSnapshot.list))
+    import_archive = static(waited_as(_snapshot, AsyncSnapshot.import_archive))
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def info(self) -> SnapshotInfo:
+        """As of the last answer from the server."""
+        return self._inner.info
+
+    tree = method(waited(AsyncSnapshot.tree))
+    export = method(waited(AsyncSnapshot.export))
+    delete = method(waited(AsyncSnapshot.delete))
+
+
+async def find_snapshot(api: Api, snapshot_id: str) -> AsyncSnapshot:
+    answer = await api.json(Call("GET", f"{SNAPSHOTS}/{segment(snapshot_id)}"))
+    return AsyncSnapshot(api, answer["snapshot"])
+
+
+def id_of(snapshot: Snapshot | AsyncSnapshot | str) -> str:
+    return snapshot if isinstance(snapshot, str) else snapshot.id

@@ -1,0 +1,1 @@
+"""This package opens terminals in a sandbox and attaches to them."""

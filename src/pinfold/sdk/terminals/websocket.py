@@ -1,0 +1,178 @@
+"""A terminal's WebSocket, which is dialled again whenever it breaks.
+
+It has a thread of its own and every method blocks, so it serves both clients alike.
+"""
+
+import json
+import logging
+import threading
+from contextlib import ExitStack, suppress
+from urllib.parse import urlencode
+
+from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from pinfold.model.errors import SandboxStoppedError, UnavailableError
+from pinfold.model.units import MIB
+from pinfold.sdk.transport.api import CONNECTION_LOST, Call, error_from_record, refusal
+from pinfold.sdk.transport.backends.blocking import finish
+from pinfold.sdk.transport.backends.origin import tls_context
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import blocking_api
+from pinfold.sdk.values import Json, present
+
+_PATH = "/pinfold/v1/interactive"
+_BUFFERED_BYTES = MIB // 4
+_OPEN_SECONDS = 30.0
+_PING_SECONDS = 15.0
+# At its debug level, websockets logs the ticket and all that is typed.
+_QUIET = logging.Logger(__name__, logging.CRITICAL)
+
+
+class Attachment:
+    def __init__(
+        self,
+        client: Client,
+        session_path: str,
+        terminal_id: str,
+        size: tuple[int, int] | None,
+        cursor: int | None,
+    ) -> None:
+        self.size = size
+        self._api = blocking_api(client)
+        self._ticket_call = Call("POST", f"{session_path}/interactive", body={}, idempotent=True)
+        self._terminal_id = terminal_id
+        self._cursor = cursor
+        """Where the output goes on from. None while the screen is still to come."""
+        self._changed = threading.Condition()
+        self._socket: ClientConnection | None = None
+        self._output = bytearray()
+        self._over = False
+        self._failure: Exception | None = None
+        threading.Thread(target=self._run, name="pinfold-terminal", daemon=True).start()
+
+    def await_connection(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._socket or self._output or self._over)
+            if self._failure:
+                raise self._failure
+
+    def await_output(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._output or self._over, timeout)
+
+    def take(self) -> bytes | None:
+        """What has come, without waiting: None if nothing has, and `b""` if nothing will."""
+        with self._changed:
+            data, self._output = bytes(self._output), bytearray()
+            self._changed.notify_all()
+            if not data and self._failure:
+                raise self._failure
+            return data if data or self._over else None
+
+    def send(self, message: bytes | str) -> bool:
+        """False if the link is down."""
+        if socket := self._socket:
+            with suppress(WebSocketException, OSError):
+                socket.send(message)
+                return True
+        return False
+
+    def resize(self, size: tuple[int, int]) -> None:
+        """If the link is down, the next one opens at this size."""
+        self.size = size
+        self.send(json.dumps({"type": "resize", **self._dimensions()}))
+
+    def close(self) -> None:
+        with self._changed:
+            self._over, socket = True, self._socket
+            self._output.clear()
+            self._changed.notify_all()
+        if socket:
+            socket.close()
+
+    def _dimensions(self) -> Json:
+        return dict(zip(("cols", "rows"), self.size or (), strict=False))
+
+    def _run(self) -> None:
+        patience = self._api.patience()
+        try:
+            while not self._over:
+                ticket = finish(self._api.json(self._ticket_call))["token"]
+                try:
+                    with ExitStack() as stack:
+                        socket = self._dial(stack, ticket)
+                        patience.note_progress()
+                        return self._receive(socket)
+                except UnavailableError as error:
+                    finish(patience.wait_or_raise(error))
+                except (WebSocketException, OSError) as error:
+                    message = f"Lost the connection to the terminal ({error})."
+                    finish(patience.wait_or_raise(UnavailableError(message, code=CONNECTION_LOST)))
+        except SandboxStoppedError:
+            pass  # Its command has ended too, and says why.
+        except Exception as error:
+            self._failure = error
+        finally:
+            with self._changed:
+                self._over = True
+                self._changed.notify_all()
+
+    def _dial(self, stack: ExitStack, ticket: str) -> ClientConnection:
+        origin, _ = self._api.client._endpoint()
+        proxy = origin.proxy()
+        try:
+            socket = stack.enter_context(
+                connect(
+                    f"ws{str(origin).removeprefix('http')}{_PATH}?{urlencode({'token': ticket})}",
+                    user_agent_header="pinfold",
+                    ssl=tls_context() if origin.scheme == "https" else None,
+                    proxy=proxy.geturl() if proxy else None,
+                    compression=None,
+                    open_timeout=_OPEN_SECONDS,
+                    ping_interval=_PING_SECONDS,
+                    ping_timeout=_PING_SECONDS,
+                    close_timeout=1,
+                    max_queue=4,
+                    logger=_QUIET,
+                )
+            )
+        except InvalidStatus as error:
+            raise refusal(error.response.status_code, error.response.body) from None
+        size = self.size
+        opening = present(type="attach", id=self._terminal_id, cursor=self._cursor)
+        socket.send(json.dumps({**opening, **self._dimensions()}))
+        if (answer := json.loads(socket.recv(_OPEN_SECONDS)))["type"] == "error":
+            raise error_from_record(answer["error"])
+        with self._changed:
+            self._socket = socket
+            stack.callback(setattr, self, "_socket", None)
+            self._changed.notify_all()
+        if self.size and self.size != size:
+            self.resize(self.size)
+        return socket
+
+    def _receive(self, socket: ClientConnection) -> None:
+        """Until the program has ended, or this is closed."""
+        while not self._over:
+            if isinstance(message := socket.recv(), bytes):
+                self._keep(message)
+                continue
+            match json.loads(message):
+                case {"type": "redraw"}:
+                    self._cursor = None
+                case {"type": "output", "cursor": cursor}:
+                    self._cursor = cursor
+                case {"type": "error", "error": error}:
+                    raise error_from_record(error)
+                case {"type": "exit"}:
+                    return
+
+    def _keep(self, data: bytes) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._output) < _BUFFERED_BYTES or self._over)
+            if not self._over:
+                self._output += data
+            self._changed.notify_all()
+        if self._cursor is not None:
+            self._cursor += len(data)

@@ -1,0 +1,289 @@
+"""Requests to a server: authentication, safe retries, errors and paging."""
+
+import json
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from pinfold.model.errors import (
+    CapacityError,
+    PinfoldError,
+    UnavailableError,
+    error_from_body,
+)
+from pinfold.model.heap import keep_freed_buffers
+from pinfold.model.units import KIB, MIB
+from pinfold.sdk.transport.backends.contract import (
+    Backend,
+    ConnectError,
+    LinkError,
+    Request,
+    Response,
+    SilenceError,
+    UnresponsiveError,
+    Watch,
+)
+from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.watchdog import Watchdog
+from pinfold.sdk.values import Json, present
+
+ANSWER_TIMEOUT_SECONDS = 300.0
+MAX_JSON_BYTES = 64 * MIB
+_MAX_ERROR_BYTES = 64 * KIB
+_PAGE_SIZE = 100
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 1.0
+
+CONNECTION_LOST = "connection_lost"
+NO_ANSWER = "no_answer"
+
+
+class Upload(NamedTuple):
+    content_type: str
+    open: Callable[[], bytes | Iterator[bytes]]
+    """Gives the same bytes each time, so that a refused request can be sent again."""
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    query: Json | None = None
+    body: Json | Upload | None = None
+    accept: str = "*/*"
+    idempotent: bool = False
+    """Whether it may be repeated though the server may have acted on it. A GET always may."""
+    timeout: float | None = ANSWER_TIMEOUT_SECONDS
+    """The longest silence, in seconds."""
+
+
+class Patience:
+    """Paces the attempts at one thing, and gives up a fixed time after the first failure."""
+
+    def __init__(self, backend: Backend, seconds: float) -> None:
+        self._backend = backend
+        self._seconds = seconds
+        self._deadline: float | None = None
+        self._pause = _FIRST_PAUSE_SECONDS
+
+    async def wait_or_raise(self, error: PinfoldError) -> None:
+        now = time.monotonic()
+        if self._deadline is None:
+            self._deadline = now + self._seconds
+        pause = max(self._pause, error.details.get("retryAfter", 0))
+        if now + pause > self._deadline:
+            raise error
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
+        await self._backend.sleep(pause)
+
+    def note_progress(self) -> None:
+        self._deadline = None
+        self._pause = _FIRST_PAUSE_SECONDS
+
+
+class Api:
+    """A client, and the backend that makes its calls sync or async."""
+
+    def __init__(self, client: Client, backend: Backend) -> None:
+        self.client = client
+        self.backend = backend
+        keep_freed_buffers()
+
+    @classmethod
+    def of(cls, client: "Client | Api | None") -> "Api":
+        """Resolve the `client` option. The sync classes put a blocking `Api` in its place."""
+        if isinstance(client, Api):
+            return client
+        from pinfold.sdk.transport.backends.suspending import SuspendingBackend
+
+        return cls(client or Client(), SuspendingBackend())
+
+    def patience(self) -> Patience:
+        return Patience(self.backend, self.client._retry_seconds)
+
+    async def open(self, call: Call) -> Response:
+        """A successful response, whose body the caller reads and closes."""
+        patience = self.patience()
+        while True:
+            outcome = await self._attempt(call)
+            if not isinstance(outcome, PinfoldError):
+                return outcome
+            if isinstance(outcome, CapacityError):
+                self.client._on_busy(outcome)
+            try:
+                await patience.wait_or_raise(outcome)
+            except UnavailableError:
+                self.client._has_answered = False  # Or each step of clean-up would wait as long.
+                raise
+
+    async def json(self, call: Call) -> Json:
+        patience = self.patience()
+        while True:
+            response = await self.open(call)
+            try:
+                return _parse(await _read(response, MAX_JSON_BYTES))
+            except LinkError as error:
+                if not _repeatable(call):
+                    raise connection_lost(error) from error
+                await patience.wait_or_raise(connection_lost(error))
+
+    async def records(self, call: Call) -> AsyncGenerator[Json, None]:
+        """The records of an ndjson response. An error among them is raised."""
+        partial = b""
+        async with aclosing(read_body(await self.open(call))) as chunks:
+            async for chunk in chunks:
+                *lines, partial = (partial + chunk).split(b"\n")
+                if len(partial) > MAX_JSON_BYTES:
+                    raise not_pinfold()
+                for record in map(_parse, filter(None, lines)):
+                    if "error" in record:
+                        raise error_from_record(record["error"])
+                    yield record
+
+    async def outcome(self, call: Call, key: str, progress: Callable[[str], object] | None) -> Any:
+        """What is under `key` at the end of a stream that reports its progress."""
+        async with aclosing(self.records(call)) as records:
+            async for record in records:
+                if key in record:
+                    return record[key]
+                if progress and "progress" in record:
+                    progress(record["progress"])
+        raise connection_lost(LinkError("the stream ended early"))
+
+    async def pages(self, path: str, key: str, query: Json) -> AsyncGenerator[Json, None]:
+        """Every item under `key` of a paged list."""
+        cursor = None
+        while True:
+            page = await self.json(
+                Call("GET", path, {**query, "limit": _PAGE_SIZE, "cursor": cursor})
+            )
+            for item in page[key]:
+                yield item
+            if (cursor := page.get("pagination", {}).get("next")) is None:
+                return
+
+    async def _attempt(self, call: Call) -> Response | PinfoldError:
+        """Return a failure after which `call` can safely be sent again; raise any other."""
+        try:
+            origin, token = self.client._endpoint()
+        except UnavailableError as error:
+            return self._if_restarting(error)
+        watchdog = Watchdog(origin, self.client._home, patience=self.client._retry_seconds)
+        try:
+            response = await self.backend.send(origin, _request(call, token, watchdog))
+            self.client._has_answered = True
+            if response.status < 300:
+                return response
+            body = await _read(response, _MAX_ERROR_BYTES)
+        except ConnectError as error:
+            return self._if_restarting(UnavailableError(f"Cannot reach {origin}: {error}."))
+        except UnresponsiveError as error:
+            doubt = "" if _repeatable(call) else " The call may still take effect."
+            raise UnavailableError(f"{error}{doubt}", code=NO_ANSWER) from error
+        except SilenceError as error:
+            raise UnavailableError(f"{origin} did not answer in time.", code=NO_ANSWER) from error
+        except LinkError as error:
+            if _repeatable(call):
+                return self._if_restarting(connection_lost(error))
+            raise connection_lost(error) from error
+        refused = refusal(response.status, body, response.header("Retry-After"))
+        if isinstance(refused, CapacityError):
+            return refused
+        if isinstance(refused, UnavailableError) and _repeatable(call):
+            return refused
+        raise refused
+
+    def _if_restarting(self, error: PinfoldError) -> PinfoldError:
+        """A server that has answered before is worth waiting for. A wrong URL fails at once."""
+        if not self.client._has_answered:
+            raise error
+        return error
+
+
+async def read_body(response: Response) -> AsyncGenerator[bytes, None]:
+    """Stream the body of `response`, and close it."""
+    try:
+        while chunk := await response.receive_some():
+            yield chunk
+    except LinkError as error:
+        raise connection_lost(error) from error
+    finally:
+        await response.close()
+
+
+def connection_lost(error: LinkError) -> UnavailableError:
+    if isinstance(error, UnresponsiveError):
+        return UnavailableError(f"{error} The call may have taken effect.", code=CONNECTION_LOST)
+    return UnavailableError(
+        f"Lost the connection to the server ({error}). The call may have taken effect.",
+        code=CONNECTION_LOST,
+    )
+
+
+def not_pinfold() -> PinfoldError:
+    return PinfoldError(
+        "The answer is not one that a Pinfold server gives. Check PINFOLD_URL.", code="bad_response"
+    )
+
+
+def error_from_record(body: Json) -> PinfoldError:
+    """An error that arrived inside a stream, after its status line."""
+    fields = dict(body)
+    return error_from_body(fields.pop("status", 500), fields)
+
+
+def _repeatable(call: Call) -> bool:
+    return call.idempotent or call.method == "GET"
+
+
+def _request(call: Call, token: str, watch: Watch) -> Request:
+    headers = {"Authorization": f"Bearer {token}", "Accept": call.accept, "User-Agent": "pinfold"}
+    body: bytes | Iterator[bytes] | None = None
+    if isinstance(call.body, Upload):
+        headers["Content-Type"], body = call.body.content_type, call.body.open()
+    elif call.body is not None:
+        headers["Content-Type"], body = "application/json", json.dumps(call.body).encode()
+    query = {
+        name: json.dumps(value) if isinstance(value, bool) else value
+        for name, value in present(**call.query or {}).items()
+    }
+    target = f"{call.path}?{urlencode(query, errors='surrogateescape')}" if query else call.path
+    return Request(call.method, target, headers, body, call.timeout, watch)
+
+
+async def _read(response: Response, limit: int) -> bytearray:
+    """The body, or just over `limit` bytes of it, which then fail to parse."""
+    body = bytearray()
+    try:
+        while len(body) <= limit and (chunk := await response.receive_some()):
+            body += chunk
+    finally:
+        await response.close()
+    return body
+
+
+def _parse(text: bytes | bytearray) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except ValueError:
+        raise not_pinfold() from None
+    if not isinstance(document, dict):
+        raise not_pinfold()
+    return document
+
+
+def refusal(status: int, body: bytes | bytearray, retry_after: str | None = None) -> PinfoldError:
+    try:
+        error = error_from_body(status, _parse(body)["error"])
+    except (PinfoldError, KeyError, TypeError, ValueError):
+        # Not ours, so a 404 here must not pass for a missing sandbox or file.
+        kinds = {429: CapacityError, **dict.fromkeys((502, 503, 504), UnavailableError)}
+        error = kinds.get(status, PinfoldError)(
+            f"Got HTTP status {status} from something other than Pinfold's API. "
+            "Check PINFOLD_URL and any proxy.",
+            code="bad_response",
+        )
+    if retry_after and retry_after.isdecimal():
+        error.details["retryAfter"] = int(retry_after)
+    return error

@@ -1,0 +1,132 @@
+"""Which server to call, and with which token."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import final
+
+from pinfold.model.errors import (
+    AuthenticationError,
+    CapacityError,
+    InvalidRequestError,
+    UnavailableError,
+)
+from pinfold.model.home import current_home, find_server, token_path
+from pinfold.sdk.transport.backends.origin import Origin
+from pinfold.sdk.transport.contexts import LOCAL, Endpoint, load_contexts
+from pinfold.sdk.values import Duration, seconds
+
+
+@final
+class Client:
+    """Names a server, for sync and async calls alike. It holds nothing that needs closing.
+
+    The server is the first of: `url` or `context`, PINFOLD_URL, PINFOLD_CONTEXT, the running server
+    of PINFOLD_HOME, the current context, and the local server. `token` defaults to PINFOLD_TOKEN,
+    and then to the one that `pinfold login` or `pinfold setup` left for that same server. A call
+    waits up to `retry_for` for a server that is busy or restarting.
+    """
+
+    def __init__(
+        self,
+        *,
+        url: str | None = None,
+        token: str | None = None,
+        context: str | None = None,
+        retry_for: Duration = 30,
+    ) -> None:
+        if url and context:
+            raise InvalidRequestError("Give url or context, not both.")
+        self._origin, found = _of_context(context) if context else _of_environment(url, token)
+        token = token or found
+        self._token = _checked(token) if token else None
+        self._home = current_home()
+        self._retry_seconds = seconds(retry_for, "retry_for")
+        self._has_answered = False
+        self._on_busy: Callable[[CapacityError], None] = lambda error: None
+        """Told of each 429 that is about to be waited out. It may raise to give up."""
+
+    @property
+    def url(self) -> str:
+        """The server's origin. Raises `UnavailableError` if it is the local one and not running."""
+        return str(self._origin or self._local_origin())
+
+    def __repr__(self) -> str:
+        return f"<Client of {self._origin or self._home}>"
+
+    def _endpoint(self) -> Endpoint:
+        """Asked before every request: a local server may have died, or moved to another port."""
+        if self._origin is None:
+            return Endpoint(self._local_origin(), self._token or self._local_token())
+        if self._token:
+            return Endpoint(self._origin, self._token)
+        local = find_server(self._home)
+        if local and Origin.parse(local.url) == self._origin:
+            return Endpoint(self._origin, self._local_token())
+        if self._has_answered:
+            raise UnavailableError(f"The server at {self._origin} is no longer running.")
+        raise AuthenticationError(
+            f"There is no token for {self._origin}. Set PINFOLD_TOKEN, or use `pinfold login`. "
+            "`pinfold token create` on the server's machine makes one."
+        )
+
+    def _local_origin(self) -> Origin:
+        if local := find_server(self._home):
+            return Origin.parse(local.url)
+        raise UnavailableError(
+            f"No server is running for {self._home}. Start it with `pinfold server start`, "
+            "or use one elsewhere with `pinfold login URL`."
+        )
+
+    def _local_token(self) -> str:
+        if sys.platform == "win32":
+            raise AuthenticationError("Set PINFOLD_TOKEN.")
+        path = token_path(self._home, os.getuid())
+        try:
+            return _checked(path.read_text("ascii", "replace"))
+        except OSError as error:
+            raise AuthenticationError(
+                f"Cannot read your token at {path}: {error.strerror}. "
+                "Run `pinfold setup`, or set PINFOLD_TOKEN."
+            ) from None
+
+
+def _of_context(name: str) -> tuple[Origin | None, str | None]:
+    """The origin is None for the local server."""
+    return (None if name == LOCAL else load_contexts().get(name)) or (None, None)
+
+
+def _of_environment(url: str | None, given_token: str | None) -> tuple[Origin | None, str | None]:
+    ambient_url, token = os.environ.get("PINFOLD_URL"), os.environ.get("PINFOLD_TOKEN")
+    context = os.environ.get("PINFOLD_CONTEXT")
+    if url and given_token:
+        return Origin.parse(url), None
+    origin, stored = _of_context(context or LOCAL)
+    if ambient_url:
+        if origin not in (None, Origin.parse(ambient_url)):
+            raise InvalidRequestError(
+                "PINFOLD_URL and PINFOLD_CONTEXT name different servers. Unset one."
+            )
+        origin = Origin.parse(ambient_url)
+    if url:
+        # A token that belongs to another server does not go to this one.
+        asked = Origin.parse(url)
+        return asked, (token or stored) if origin in (None, asked) else None
+    if origin or context or os.environ.get("PINFOLD_HOME"):
+        return origin, token or stored
+    contexts = load_contexts()
+    current = contexts.get(contexts.current)
+    if current and token and not given_token:
+        raise InvalidRequestError(
+            "PINFOLD_TOKEN is set, but not which server it is for. Unset it, or also set "
+            f"PINFOLD_URL, or PINFOLD_CONTEXT to {contexts.current} or {LOCAL}."
+        )
+    return current or (None, token)
+
+
+def _checked(token: str) -> str:
+    # HTTP libraries quote a header that they refuse, so none may get that far.
+    token = token.strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise AuthenticationError("The token is blank, or has a character that no token has.")
+    return token

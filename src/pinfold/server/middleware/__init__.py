@@ -1,0 +1,1 @@
+"""Every request passes these checks and observers on the way to its route."""

@@ -1,0 +1,1 @@
+"""The server's process has its sockets, certificates and log here."""

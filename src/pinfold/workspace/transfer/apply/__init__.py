@@ -1,0 +1,1 @@
+"""This package writes a sandbox's changes to local files or to a branch."""

@@ -1,0 +1,1 @@
+"""This package finds what a sandbox has changed, and fetches it."""

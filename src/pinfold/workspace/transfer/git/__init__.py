@@ -1,0 +1,1 @@
+"""This package runs git, and keeps contents as git objects."""

@@ -1,0 +1,97 @@
+"""What a path's name says: that it should stay here, or that it deserves a second look."""
+
+import fnmatch
+import posixpath
+import re
+from collections.abc import Sequence
+
+from pinfold.workspace.transfer.records import Note
+from pinfold.workspace.transfer.safety.paths import fold, names_git, parents
+from pinfold.workspace.transfer.safety.patterns import Patterns
+
+
+def _any_of(patterns: str) -> re.Pattern[str]:
+    """Matches a whole name, against globs with spaces between them."""
+    return re.compile("|".join(map(fnmatch.translate, patterns.split())))
+
+
+_CREDENTIALS = "it usually holds credentials"
+_SECRET_DIRECTORY = _any_of(
+    ".ssh .aws .azure .gnupg .kube .gcloud .terraform .password-store .env .envs"
+)
+_ENVIRONMENT = _any_of(".env .env.* .env-* .env_* *.env .envrc .envrc.* .dev.vars")
+_EXAMPLE = re.compile(r"(^|[._-])(example|sample|template|dist)([._-]|$)")
+_SECRET_FILE = _any_of(
+    ".npmrc .pypirc .yarnrc* .netrc _netrc .git-credentials .pgpass .htpasswd .dockercfg .s3cfg "
+    ".vault-token auth.json credentials credentials.json credentials.toml "
+    "application_default_credentials.json *service-account*.json *service_account*.json "
+    "*serviceaccount*.json client_secret*.json id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key "
+    "*.p12 *.pfx *.ppk *.jks *.keystore *.kdbx *.tfstate *.tfstate.* *.tfvars *.tfvars.json "
+    "kubeconfig kubeconfig.y*ml *.kubeconfig"
+)
+_BACKUP_MARKS = re.compile(r"^#|(#|~|\.(bak|backup|old|orig|save))$")
+_RUNNING_DIRECTORY = _any_of(
+    ".husky .githooks .git-hooks .hooks .vscode .idea .zed .devcontainer .github .gitea .forgejo "
+    ".circleci .buildkite .claude .codex .opencode .cursor .gemini .agents .cargo .yarn .mvn "
+    ".direnv .venv .pinfold node_modules"
+)
+_RUNNING_FILE = _any_of(
+    ".envrc .gitattributes .gitmodules .gitconfig .lfsconfig .gitlab-ci.yml jenkinsfile "
+    ".pre-commit-config.yaml lefthook.y*ml .lefthook.y*ml package.json .npmrc .yarnrc* .pnpmfile.* "
+    "makefile gnumakefile justfile setup.py pyproject.toml conftest.py sitecustomize.py "
+    "usercustomize.py *.pth tox.ini noxfile.py build.rs build.gradle* gradlew mvnw gemfile "
+    "rakefile *mise.toml flake.nix shell.nix .exrc .nvim.lua .nvimrc .vimrc .dir-locals.el "
+    ".gdbinit .lldbinit .bashrc .zshrc .profile .mcp.json opencode.json* pinfold.toml "
+    ".pinfold.toml *.code-workspace .eslintrc.*js eslint.config.* prettier.config.* .prettierrc.*js"
+)
+
+
+class Rules:
+    """`excludes` read like the lines of a .gitignore. `include` has exact paths, and beats all."""
+
+    def __init__(self, excludes: Sequence[str], include: Sequence[str]) -> None:
+        self.include = frozenset(include)
+        self._directories: dict[str, Note | None] = {"": None}
+        self._excludes = Patterns(excludes, kind="exclude") if excludes else None
+
+    def hold(self, path: str) -> Note | None:
+        """Why `path`, or a directory above it, stays here."""
+        if path in self.include:
+            return None
+        directory, _, name = path.rpartition("/")
+        if directory not in self._directories:
+            self._directories[directory] = _held_directory(directory)
+        if note := self._directories[directory]:
+            return note
+        if names_git(name):
+            return Note(path, "it could be taken for .git")
+        name = _BACKUP_MARKS.sub("", name.lower())
+        if _ENVIRONMENT.match(name) and not _EXAMPLE.search(name):
+            return Note(path, "environment files usually hold secrets")
+        if _SECRET_FILE.match(name) and not name.endswith(".pub"):
+            return Note(path, _CREDENTIALS)
+        if name == "config.json" and posixpath.basename(directory) == ".docker":
+            return Note(path, _CREDENTIALS)
+        if self._excludes and self._excludes.match(path):
+            return Note(path, "it matches an exclude")
+        return None
+
+
+def _held_directory(directory: str) -> Note | None:
+    for path in parents(f"{directory}/"):
+        name = posixpath.basename(path).lower()
+        if names_git(name):
+            return Note(f"{path}/", "it could be taken for .git")
+        if name == "node_modules":
+            return Note(f"{path}/", "dependencies are installed in the sandbox")
+        if _SECRET_DIRECTORY.match(name) or f"/{path}".endswith("/.config/gcloud"):
+            return Note(f"{path}/", _CREDENTIALS)
+    return None
+
+
+def runs_by_itself(path: str) -> bool:
+    """Whether an editor, a shell, git, CI or a package manager may act on it unasked."""
+    *directories, name = fold(path).split("/")
+    return bool(
+        _RUNNING_FILE.match(name) or any(map(_RUNNING_DIRECTORY.match, (*directories, name)))
+    )

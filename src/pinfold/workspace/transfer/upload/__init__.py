@@ -1,0 +1,1 @@
+"""This package sends local files to a sandbox."""

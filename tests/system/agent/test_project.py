@@ -1,0 +1,103 @@
+"""What a run uploads and reaches, by default and by the project file."""
+
+import subprocess
+
+import pytest
+
+import pinfold
+from pinfold.agent import Run
+from pinfold.workspace import Source, WorkspaceState
+from tests.support.models import Reply, in_order
+from tests.support.network import PUBLIC
+from tests.support.server import TINY
+from tests.system.agent.scenario import Forge, bash
+
+
+def start(agent, *flags, **options):
+    flags = ("--yes", "--base-url", agent.model.url + "/v1", *flags)
+    return agent.cli("run", "Look around", *flags, **{"cwd": agent.work} | options)
+
+
+def allowed(run):
+    policy = pinfold.Sandbox.get(run.workspace.name).info.raw["networkPolicy"]
+    return set(policy.get("allowedDomains", ["*"]))
+
+
+def registries():
+    presets = pinfold.Network.presets()
+    return {host for name in ("pypi", "npm", "apt") for host in presets[name]}
+
+
+def test_what_the_project_file_excludes_stays_here_and_the_network_is_a_panes(connected, online):
+    agent, (private, app) = connected, (connected.work / "private", connected.work / "app")
+    for directory in (private, app):
+        directory.mkdir()
+        (directory / "notes").write_text("words\n")
+    (agent.work / "pinfold.toml").write_text('exclude = ["private/"]\n')
+    for command in (["init", "-q"], ["remote", "add", "origin", "git@origin.test:team/app.git"]):
+        subprocess.run(["git", *command], cwd=agent.work, check=True)
+    for host in ("origin.test", "other.test"):
+        online.internet.dns.add(host, PUBLIC)
+    fetches = (bash(f"curl -fsS -m 30 http://{host}.test/") for host in ("origin", "other"))
+    agent.model.script = in_order(bash("ls .."), *fetches, Reply("Done."))
+
+    said = start(agent, cwd=app).stderr.decode()
+    [run] = Run.list()
+    assert agent.results[0].split("stdout:")[1].split() == ["app", "pinfold.toml"]
+    assert "private/" in said
+    assert [each.startswith("Exit code 0.") for each in agent.results[1:]] == [True, False]
+    assert allowed(run) == {"origin.test", *registries()}
+    assert f"pinfold net allow {run.workspace.name} other.test" in said
+    assert pinfold.Sandbox.get(run.workspace.name).info.persistent
+
+
+def test_a_cloned_project_file_widens_nothing_unasked(sandboxed):
+    agent = sandboxed
+    (agent.work / ".env").write_text("PASSWORD=1\n")
+    project = agent.work / "pinfold.toml"
+    project.write_text("allow = ['far.test']\ninclude = ['.env']\npass_env = ['HOME']\n")
+    refused = start(agent, exits=1).stderr.decode()
+    for part in ("reach far.test", "upload .env", "add --trust"):
+        assert part in refused
+    assert "HOME" not in refused
+    assert not Run.list()
+
+    agent.model.script = in_order(bash("cat .env"), Reply("Done."))
+    start(agent, "--trust")
+    assert "PASSWORD=1" in agent.results[0]
+    assert allowed(Run.list()[0]) == {"far.test", *registries()}
+
+
+@pytest.mark.slow
+def test_the_command_lines_list_is_the_whole_list(sandboxed):
+    (sandboxed.work / "pinfold.toml").write_text("allow = ['far.test']\n")
+    sandboxed.model.script = in_order(Reply("Done."))
+    start(sandboxed, "--allow", "mine.test")
+    assert allowed(Run.list()[0]) == {"mine.test"}
+
+
+def test_a_project_file_that_cannot_be_read_stops_the_upload(sandboxed):
+    (sandboxed.work / "pinfold.toml").write_text("excludes = ['private/']\n")
+    assert b"The nearest is 'exclude'" in start(sandboxed, exits=1).stderr
+    assert not Run.list()
+
+
+@pytest.mark.slow
+def test_a_run_on_a_clone_reaches_its_host_and_the_registries(connected, online, tmp_path):
+    with Forge(tmp_path / "forge").serving(online.internet) as forge:
+        state = WorkspaceState("pinfold", source=Source(forge.url))
+        replies = in_order(bash("echo new > file"), Reply("Done."))
+        run = connected.create(state=state, push=True)
+        connected.model.script = lambda asked: replies(asked) if asked.tools else Reply("Add it")
+        assert connected.drive(run).status == "finished"
+        assert forge.git("show", f"pinfold/{run.id}:file") == b"new\n"
+    assert allowed(run) == {"git.test", *registries()}
+
+
+def test_a_run_from_a_snapshot_is_not_opened_to_the_registries(sandboxed):
+    with pinfold.Sandbox.create(image=TINY, network=pinfold.NetworkPolicy.deny_all()) as closed:
+        snapshot = closed.snapshot()
+    run = sandboxed.run(Reply("Done."), state=WorkspaceState("pinfold", snapshot_id=snapshot.id))
+    policy = pinfold.Sandbox.get(run.workspace.name).info.raw["networkPolicy"]
+    assert policy["mode"] == "deny-all"
+    snapshot.delete()

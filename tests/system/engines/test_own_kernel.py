@@ -1,0 +1,71 @@
+"""What a kernel of its own is for. The programs come from Debian's registry, by apt."""
+
+import pytest
+
+import pinfold
+from tests.support.server import Server, eventually
+from tests.system.users.support import sh
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+PACKAGES = "bindfs busybox-static crun docker-cli docker.io fuse3 iptables nftables podman"
+RECIPE = """
+FROM scratch
+COPY busybox /busybox
+RUN ["/busybox", "sh", "-c", "echo built > /note"]
+ENTRYPOINT ["/busybox"]
+"""
+
+
+@pytest.fixture(scope="module")
+def machine(microvm):
+    server = Server("[network]")
+    try:
+        server.cli("setup")
+        server.connect()
+        sandbox = pinfold.Sandbox.create(
+            engine="microvm",
+            network=pinfold.NetworkPolicy(presets=["apt"]),
+            timeout="45m",
+            client=pinfold.Client(url=server.url, token=server.token),
+        )
+        install = f"apt-get update; apt-get install -y --no-install-recommends {PACKAGES}"
+        sh(sandbox, install, sudo=True)
+        sandbox.files.write("image/Dockerfile", RECIPE)
+        sh(sandbox, "cp /usr/bin/busybox image")
+        yield sandbox
+    finally:
+        log = server.remove()
+    assert "Traceback" not in log, log
+
+
+def succeeds(machine, *argv):
+    return machine.run(argv, sudo=True).exit_code == 0
+
+
+def start_docker(machine):
+    # dockerd gives a containerd of its own 15 s, which an emulated one can exceed.
+    machine.start(["containerd"], sudo=True)
+    eventually(lambda: succeeds(machine, "ctr", "version"), within=300)
+    machine.start(["dockerd"], sudo=True)
+    eventually(lambda: succeeds(machine, "docker", "version"), within=300)
+
+
+@pytest.mark.parametrize("tool", ["podman", "docker"])
+def test_an_image_built_from_scratch_runs_and_does_again_after_a_stop(machine, tool):
+    start_daemon = start_docker if tool == "docker" else lambda _: None
+    start_daemon(machine)
+    sh(machine, f"{tool} build -t mine image", sudo=True)
+    sh(machine, f"{tool} run -d -p 8000:80 mine httpd -f -h /", sudo=True)
+    fetch = ["curl", "-sm", "20", "127.0.0.1:8000/note"]
+    assert eventually(lambda: machine.run(fetch).stdout_text, within=120) == "built\n"
+    machine.stop()
+    start_daemon(machine)
+    assert sh(machine, f"{tool} run --rm mine cat /note", sudo=True) == "built\n"
+
+
+def test_an_ordinary_user_mounts_a_fuse_filesystem(machine):
+    sh(machine, "mkdir real seen; bindfs --no-allow-other real seen; echo through > seen/f")
+    assert sh(machine, "findmnt -no FSTYPE seen").startswith("fuse")
+    assert machine.files.read_text("seen/f") == "through\n"
+    assert sh(machine, "fusermount3 -u seen; ls seen; cat real/f") == "through\n"

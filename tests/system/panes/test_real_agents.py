@@ -1,0 +1,91 @@
+"""The real agents. They are installed where only the registries are in reach, and run only in the
+made-up internet."""
+
+from pathlib import Path
+
+import pytest
+
+import pinfold
+from pinfold.panes import installs
+from pinfold.panes.builtin import BUILT_IN
+from pinfold.panes.state import State
+from tests.support.models import Call, Reply, ScriptedModel
+from tests.system.panes.developer import sh
+from tests.system.terminals.tmux import settles
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+ARCHIVES = Path("/var/cache/pinfold-tests")
+KEY = "sk-real-0123456789-never-inside"
+TASK = "--add 'four' to $(the) notes"
+EDIT = "echo four >> /workspace/notes.txt"
+FIRST_SCREENS = {
+    "claude": "bypass permissions",
+    "codex": "OpenAI Codex",
+    "opencode": "Ask anything",
+}
+SHELL_CALLS = (
+    Call("Bash", command=EDIT),
+    Call("exec_command", cmd=EDIT),
+    Call("bash", command=EDIT, description="Add a line"),
+)
+
+
+def script(request):
+    call = next((each for each in SHELL_CALLS if each.name in request.tools), None)
+    if call is None:
+        return Reply("Add a line")
+    return Reply("The notes now end in four.") if request.results else Reply("Adding it.", call)
+
+
+@pytest.fixture
+def archive(name, start_server, monkeypatch, tmp_path):
+    drive = installs.drive_name(BUILT_IN[name], None)
+    if not (path := ARCHIVES / f"{drive}.pinfold").exists():
+        monkeypatch.setenv("PINFOLD_PANES_HOME", str(tmp_path / "installer"))
+        server = start_server("[network]", image=False)
+        server.cli("setup")
+        client = pinfold.Client(url=server.connect().url, token=server.token)
+        installs.installed(State(), client, BUILT_IN[name], None, print)
+        ARCHIVES.mkdir(exist_ok=True)
+        pinfold.Drive.get(drive, client=client).export(path)
+    return path
+
+
+@pytest.mark.parametrize("name", FIRST_SCREENS)
+def test_an_agent_edits_a_file_through_the_brokered_key(name, archive, online, online_dev):
+    dev, model = online_dev, ScriptedModel(script, unique_ids=True)
+    pinfold.Drive.import_archive(archive, name=archive.stem, client=dev.client)
+    online.internet.dns.add("models.test")
+    url = f"https://models.test:{online.internet.serve(0, model.handle, tls=True)}"
+    if name == "codex":
+        # For its default model it sends tools in a form that the scripted one does not read.
+        dev.write({"pinfold.toml": '[agents.codex]\nargs = ["--model", "scripted"]'})
+        dev.env |= {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{url}/v1"}
+    else:
+        dev.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url}
+
+    # With nobody to answer its questions to the terminal, and then with no conversation to resume.
+    dev.start(name, "--name", "idle")
+    dev.window("attach", "idle").shows(FIRST_SCREENS[name])
+    dev.pane("stop", "idle")
+    dev.window("attach", "idle").shows(FIRST_SCREENS[name])
+    dev.pane("rm", "--yes", "idle")
+
+    window = dev.window("start", "--yes", "--agent", name, "--name", "real", f"--prompt={TASK}")
+    print(window.shows("now end in four"))
+    assert any(TASK in text for each in model.requests for text in each.texts("user"))
+    assert all(KEY in str(each.headers.values()) for each in model.requests)
+    sandbox = dev.sandbox("real")
+    places = "/workspace /vercel /tmp /var/tmp /etc /run /proc/[0-9]*/environ /proc/[0-9]*/cmdline"
+    search = sandbox.run(f"grep -rlsF -D skip -f - {places}", shell=True, sudo=True, stdin=KEY)
+    assert not search.stdout
+    reached = {each.host for each in sandbox.network.log() if each.sent_bytes and each.brokered}
+    assert reached == {"models.test"}
+    assert sh(sandbox, "git status --short") == " M notes.txt\n"
+    settles(dev.statuses, {"real": "waiting"})
+
+    dev.pane("stop", "real")
+    dev.window("attach", "real").shows("now end in four")
+    dev.pane("apply", "--yes", "real")
+    assert (dev.root / "notes.txt").read_text().endswith("three\nfour\n")

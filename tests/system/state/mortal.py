@@ -1,0 +1,88 @@
+"""Runs a server that can be made to die between any two steps of its work.
+
+Each line on stdin starts one, by fork, so that a restart costs no imports. While the file `fuse`
+is in the home, every step counts its number down; at zero the server writes the step's name there
+and gets SIGKILL.
+"""
+
+import functools
+import inspect
+import logging
+import os
+import signal
+import sys
+
+from pinfold.control.catalog import database
+from pinfold.host.engines.container import engine, instance
+from pinfold.host.machine import Host
+from pinfold.host.storage.btrfs import BtrfsStorage
+from pinfold.host.storage.directory import DirectoryStorage
+from pinfold.model.home import current_home
+from pinfold.server.process.serve import serve
+
+FUSE = current_home() / "fuse"
+STEPS = {
+    database: ["_commit"],
+    BtrfsStorage: ["create", "clone", "seal", "delete"],
+    DirectoryStorage: ["create", "clone", "seal", "delete"],
+    engine.ContainerEngine: ["_run_runc"],
+    instance.Container: ["take_root", "bind", "attach", "destroy"],
+    Host: ["keep_paths"],
+}
+
+
+def burn(name):
+    if FUSE.exists() and (left := FUSE.read_text()).isdigit():
+        FUSE.write_text(str(int(left) - 1) if int(left) else name)
+        if not int(left):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def watched(function):
+    @functools.wraps(function)
+    def blocking(*arguments, **options):
+        result = function(*arguments, **options)
+        burn(function.__name__)
+        return result
+
+    @functools.wraps(function)
+    async def awaited(*arguments, **options):
+        # While the writer is frozen is a step of its own.
+        if hold_still := options.get("hold_still"):
+            options["hold_still"] = functools.partial(Frozen, hold_still)
+        result = await function(*arguments, **options)
+        burn(function.__name__)
+        return result
+
+    return awaited if inspect.iscoroutinefunction(function) else blocking
+
+
+class Frozen:
+    def __init__(self, hold_still):
+        self._held = hold_still()
+
+    async def __aenter__(self):
+        await self._held.__aenter__()
+        burn("frozen")
+
+    async def __aexit__(self, *details):
+        await self._held.__aexit__(*details)
+
+
+def main():
+    for owner, names in STEPS.items():
+        for name in names:
+            setattr(owner, name, watched(getattr(owner, name)))
+    logging.basicConfig(filename=current_home() / "logs/mortal.log")
+    for _ in sys.stdin:
+        if not (pid := os.fork()):
+            try:
+                serve(current_home())
+            except BaseException:
+                logging.exception("the server failed")
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+
+if __name__ == "__main__":
+    main()
