@@ -26,9 +26,9 @@ from pinfold.host.network import Network, NetworkOptions, Summary
 from pinfold.host.storage import Storage, open_storage
 from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
-from pinfold.host.trees.diff import diff_trees
+from pinfold.host.trees.diff import diff_trees, trees_are_identical
 from pinfold.model.engines import EngineName, MicrovmReport
-from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
+from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError, UnavailableError
 from pinfold.model.execution import ROOT, Identity, Resources
 from pinfold.model.images import Progress
 from pinfold.model.records import Mount
@@ -239,6 +239,15 @@ class Host:
         """Between two sealed volumes of a drive."""
         before = self._tree(old) if old else None
         return await diff_trees(before, self._tree(new), limit=limit)
+
+    async def are_identical(self, old: str, new: str, paths: Sequence[str] | None) -> bool:
+        """Say whether two sealed volumes of a drive, or just `paths` in them, are the same.
+
+        Volumes that cannot be compared count as different, so that the caller keeps both.
+        """
+        with contextlib.suppress(OSError, PinfoldError):
+            return await trees_are_identical(self._tree(old), self._tree(new), paths)
+        return False
 
     async def keep_paths(self, source: str, target: str, paths: Sequence[str]) -> None:
         """Make `paths` in one volume of a drive what they are in another."""
