@@ -1,0 +1,1 @@
+"""These programs help to maintain Pinfold, and are not installed with it."""
