@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import Process, spawn
@@ -108,19 +109,9 @@ async def _start(job: Job, *, stdin: int | None, stdout: int | None) -> AsyncIte
         try:
             yield _Helper(job.function.__name__, process, answer)
         finally:
-            await _end(process)
-
-
-async def _end(process: Process) -> None:
-    """Wait even if cancelled again: the caller may go on to remove what the helper writes."""
-    try:
-        await process.end()
-    except asyncio.CancelledError:
-        while True:
-            with contextlib.suppress(asyncio.CancelledError):
-                await process.wait()
-                break
-        raise
+            process.kill()
+            # Even if cancelled again: the caller may go on to remove what the helper writes.
+            await uninterrupted(process.wait())
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:

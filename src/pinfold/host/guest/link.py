@@ -8,7 +8,7 @@ import os
 import secrets
 import socket
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import cast
 
 from pinfold.host.guest import GUEST_PROGRAM, wire
@@ -45,7 +45,7 @@ class Guest(asyncio.Protocol):
         self._when_lost = when_lost
         loop = asyncio.get_running_loop()
         self.on_culled: Callable[[int], None] = lambda number: None
-        """Told the channel of a finished command whose daemons hit the process limit."""
+        self._culled: asyncio.Queue[int | None] = asyncio.Queue()
         self.closed: asyncio.Future[str] = loop.create_future()
         """Why the link ended."""
         self.survivors: frozenset[int] = frozenset()
@@ -129,6 +129,14 @@ class Guest(asyncio.Protocol):
         payload = wire.SIGNAL_REQUEST.pack(signal, wire.SIGNAL_SCOPES.index(scope))
         self._send(Frame(Kind.SIGNAL, number, 0, payload))
 
+    async def culled_commands(self) -> AsyncIterator[int]:
+        """Yield the channel of each finished command whose daemons hit the process limit.
+
+        This ends with the link. At most one report waits, so a guest cannot pile them up.
+        """
+        while (number := await self._culled.get()) is not None:
+            yield number
+
     async def terminate(self, grace_ms: int) -> None:
         """Ask every process to exit, as guest/terminate.c describes. This never raises.
 
@@ -164,6 +172,7 @@ class Guest(asyncio.Protocol):
             channel.lose(session_ended())
         self._channels.clear()
         self._commands.clear()
+        self._culled.put_nowait(None)
         self._terminated.set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -202,6 +211,8 @@ class Guest(asyncio.Protocol):
             answer.set_result(frame)
         elif frame.kind == Kind.CULLED:
             self.on_culled(frame.channel)
+            if self._culled.empty():
+                self._culled.put_nowait(frame.channel)
         elif frame.kind == Kind.TERMINATED:
             self._terminated.set()
         # Frames for a released channel may still be on their way.

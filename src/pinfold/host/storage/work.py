@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
+from pinfold.host.cancellation import uninterrupted
 from pinfold.model.errors import StorageFullError
 
 _log = logging.getLogger(__name__)
@@ -42,13 +43,8 @@ class Threads:
     ) -> _Result:
         """A cancelled call still waits for the thread, so that no clean-up can overtake it."""
         call = asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
-        try:
-            with explaining_full_disk():
-                return await asyncio.shield(call)
-        except asyncio.CancelledError:
-            with contextlib.suppress(Exception):
-                await asyncio.shield(call)
-            raise
+        with explaining_full_disk():
+            return await uninterrupted(call)
 
     def close(self) -> None:
         self._executor.shutdown(wait=False)

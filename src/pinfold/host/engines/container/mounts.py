@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.engines.container.spec import MOUNT_POINTS
 from pinfold.host.engines.container.staging import NEXT_ROOT
 from pinfold.host.engines.contract import Attachment
@@ -37,12 +38,8 @@ async def _on_spare_thread(work: Callable[[], None]) -> None:
     thread = ThreadPoolExecutor(1)
     call = asyncio.get_running_loop().run_in_executor(thread, work)
     thread.shutdown(wait=False)
-    try:
-        await asyncio.shield(call)
-    finally:
-        # Even if cancelled: the caller is about to close the descriptor that the thread uses.
-        if not call.done():
-            await asyncio.wait([call])
+    # Even if cancelled: the caller is about to close the descriptor that the thread uses.
+    await uninterrupted(call)
 
 
 def _replace_root(namespace: int, image: Path, layer: Path, ids: IdRange) -> None:

@@ -8,11 +8,12 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 
+from pinfold.host.cancellation import first_of
 from pinfold.host.engines.contract import Attachment
 from pinfold.host.engines.microvm.control import RefusedError
 from pinfold.host.engines.microvm.disks import disk_size
 from pinfold.host.engines.microvm.jail import connect
-from pinfold.host.engines.microvm.machine import BOOT_TIMEOUT_S, Machine, first_of
+from pinfold.host.engines.microvm.machine import BOOT_TIMEOUT_S, Machine
 from pinfold.host.engines.microvm.qemu import most_cached_files
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from pinfold.host.cancellation import first_of
 from pinfold.host.engines.contract import Instance
 from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.control import ControlPort
@@ -94,18 +95,6 @@ class Machine:
         """It keeps running for as long as its container does."""
         self.monitor.close()
         self.control.close()
-
-
-async def first_of(*works: Awaitable[T]) -> T:
-    """The outcome of whichever ends first. The others are cancelled."""
-    tasks = [asyncio.ensure_future(each) for each in works]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    return next(task for task in tasks if not task.cancelled()).result()
 
 
 @contextlib.asynccontextmanager

@@ -15,10 +15,11 @@ from pathlib import Path
 
 import zstandard
 
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.images.builtin.debian import SUITE, bootstrap
 from pinfold.host.images.image_directory import sync_tree
 from pinfold.host.images.launcher import SCRATCH
-from pinfold.host.images.scratch import scratch_directory, uninterrupted
+from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import UnavailableError
 from pinfold.model.images import Progress
