@@ -10,9 +10,10 @@ from pinfold.admin.home import prepare_home, require_whole
 from pinfold.control.auth.minting import MAX_LIFETIME_MS, Grant
 from pinfold.control.auth.tokens import Tokens
 from pinfold.control.settings import Settings, load_settings
-from pinfold.host.linux.files import closing_fd, write_durably
+from pinfold.host.linux.files import closing_fd
 from pinfold.host.machine import isolate_process
 from pinfold.host.prerequisites import require_sandbox_support
+from pinfold.model.durable import write_durably
 from pinfold.model.errors import AuthenticationError, ConflictError, UnavailableError
 from pinfold.model.home import token_path
 from pinfold.model.tokens import DEFAULT_PROJECT, Caller

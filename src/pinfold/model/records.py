@@ -313,6 +313,11 @@ class Mount:
     """The drive's id, if this is its writer. The catalog refuses a second."""
     keep_paths: tuple[str, ...] | None = None
 
+    @property
+    def commits(self) -> bool:
+        """Whether the session's changes to the drive are saved when it ends."""
+        return bool(self.lease) and self.keep_paths != ()
+
 
 @dataclass(frozen=True, slots=True)
 class ImageName:

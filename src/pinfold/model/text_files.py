@@ -1,34 +1,32 @@
-"""Small text files, as any editor may have saved them. No error quotes what they hold."""
+"""Reading a user's small text and TOML files, as any editor may have saved them.
 
-import codecs
+These files may hold secrets, so an error names the file and the line, and never quotes a value.
+"""
+
+import json
+import os
 import re
+from typing import Any
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB, format_size
 
 MAX_FILE_BYTES = MIB
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
 
-
-def read_text(path: str) -> str:
+def read_text(path: str | os.PathLike[str]) -> str:
+    """Return the text of a file in UTF-8, UTF-16 or UTF-32, with Unix line ends."""
     with open(path, "rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise InvalidRequestError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}.")
-    encoding = next((name for bom, name in _ENCODINGS.items() if content.startswith(bom)), "UTF-8")
     try:
-        text = content.decode(encoding)
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = _unix_lines(content[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise bad_line(path, line, f"this is not {encoding}; save the file as UTF-8") from None
-    # Files that were joined together have a mark at the start of each.
+        line = _unix_lines(error.object[: error.start].decode(error.encoding)).count("\n") + 1
+        cause = f"this is not {error.encoding.upper()}; save the file as UTF-8"
+        raise bad_line(path, line, cause) from None
+    # Files that were joined together have a byte-order mark at the start of each.
     text = re.sub("(?m)^\ufeff+", "", _unix_lines(text))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -36,9 +34,23 @@ def read_text(path: str) -> str:
     return text
 
 
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Parse a TOML file. The message of every InvalidRequestError starts with its path."""
+    import tomllib
+
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        cause = f'{error}. Write each key once, like key = "text", key = 1 or key = true'
+    except RecursionError:
+        cause = "its lists are nested too deeply"
+    raise InvalidRequestError(f"{path}: it is not valid TOML: {cause}.")
+
+
+def bad_line(path: str | os.PathLike[str], line: int, cause: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{path}, line {line}: {cause}.")
+
+
 def _unix_lines(text: str) -> str:
     return re.sub(r"\r+\n|\r", "\n", text)
-
-
-def bad_line(path: str, line: int, cause: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{path}, line {line}: {cause}.")

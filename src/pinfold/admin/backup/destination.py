@@ -12,7 +12,8 @@ from typing import IO
 
 from pinfold.control.settings import Settings, load_settings
 from pinfold.host.linux import btrfs
-from pinfold.host.linux.files import closing_fd, sync_directory
+from pinfold.host.linux.files import closing_fd
+from pinfold.model.durable import sync_directory
 from pinfold.model.errors import InvalidRequestError, StorageFullError
 from pinfold.model.units import format_size
 

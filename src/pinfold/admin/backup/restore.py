@@ -26,10 +26,10 @@ from pinfold.control.vault import Vault
 from pinfold.host import leftovers
 from pinfold.host.ids import release_id_range
 from pinfold.host.images.scratch import uninterrupted
-from pinfold.host.linux.files import sync_directory
 from pinfold.host.storage.disk import sync_filesystem
 from pinfold.host.stores import Stores
 from pinfold.host.trees.remove import remove_tree
+from pinfold.model.durable import sync_directory
 from pinfold.model.errors import ConflictError, PinfoldError, StorageFullError, UnavailableError
 from pinfold.model.home import marker_path
 from pinfold.model.records import NEVER, Ending, Reason

@@ -10,10 +10,10 @@ from pathlib import Path
 from pinfold.admin.backup.contents import SmallFiles
 from pinfold.admin.installation import read_local_token, save_local_token
 from pinfold.control.settings import Settings, load_settings, settings_path, write_first_settings
-from pinfold.host.linux.files import write_durably
+from pinfold.model.durable import write_durably
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.home import marker_path, token_path
-from pinfold.model.text_files import read_text
+from pinfold.model.text_files import read_text, read_toml
 
 SET_ASIDE = "config.from-backup.toml"
 _NETWORK = "network.json"
@@ -84,7 +84,7 @@ def original_settings(stage: Path) -> Settings:
     """
     path = stage / SET_ASIDE if (stage / SET_ASIDE).exists() else settings_path(stage)
     with contextlib.suppress(FileNotFoundError, InvalidRequestError, ValueError):
-        document = tomllib.loads(read_text(str(path)))
+        document = read_toml(path)
         sections = document.keys() & {"defaults", "limits", "retention"}
         return Settings.model_validate({name: document[name] for name in sections})
     return Settings()  # No server ran with that file. By the defaults, nothing expires.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pinfold.control.settings.loading import settings_path
 from pinfold.control.settings.schema import DEFAULT_PORT, FORMAT, Server
-from pinfold.host.linux.files import write_durably
+from pinfold.model.durable import write_durably
 from pinfold.model.home import DEFAULT_HOME
 
 _OTHER_PORTS = range(7467, 32768)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pinfold.control.settings.loading import settings_path
 from pinfold.control.settings.schema import Settings, sections, table_name
 from pinfold.control.settings.variables import read_overrides
-from pinfold.host.linux.files import write_durably
+from pinfold.model.durable import write_durably
 from pinfold.model.home import find_server
 
 DEFAULT = "default"

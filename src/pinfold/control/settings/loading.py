@@ -1,10 +1,8 @@
 """Reading config.toml and the variables, into settings that have been checked."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -12,7 +10,7 @@ from pinfold.control.settings import mistakes
 from pinfold.control.settings.schema import FORMAT, Settings
 from pinfold.control.settings.variables import Override, read_overrides
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.text_files import read_text
+from pinfold.model.text_files import read_toml
 
 
 def settings_path(home: Path) -> Path:
@@ -21,7 +19,10 @@ def settings_path(home: Path) -> Path:
 
 def load_settings(home: Path, environment: Mapping[str, str] = os.environ) -> Settings:
     path, overrides = settings_path(home), read_overrides(environment)
-    document = _read(path)
+    try:
+        document = read_toml(path)
+    except FileNotFoundError:
+        document = {}
     if isinstance(found := document.get("format"), int) and found > FORMAT:
         raise InvalidRequestError(f"{path} has format {found}, from a newer Pinfold. Upgrade.")
     for key, override in overrides.items():
@@ -33,22 +34,6 @@ def load_settings(home: Path, environment: Mapping[str, str] = os.environ) -> Se
     except ValidationError as error:
         key, explanation = mistakes.in_value(error.errors()[0])
         raise InvalidRequestError(f"{_blame(path, key, overrides)}: {explanation}") from None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        text = read_text(str(path))
-    except FileNotFoundError:
-        return {}
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        explanation = mistakes.in_syntax(text, error)
-        raise InvalidRequestError(f"{path} is not valid TOML: {explanation}") from None
-    except RecursionError:
-        raise InvalidRequestError(
-            f"{path} has lists nested too deeply. No setting needs any."
-        ) from None
 
 
 def _blame(path: Path, key: str, overrides: Mapping[str, Override]) -> str:

@@ -1,9 +1,6 @@
 """Saying what is wrong with a setting, and how to put it right."""
 
 import difflib
-import re
-import tomllib
-import unicodedata
 from typing import Any
 
 from pinfold.control.settings.schema import EngineChoice, OidcRule, Quota, Settings, sections
@@ -19,19 +16,6 @@ _ADVICE = {
     "string_type": "write it in quotes",
     "too_short": "it is empty. List at least one",
     "tuple_type": 'write a list, like ["a", "b"]',
-}
-_KEY = r"[\w.-]+"
-_BY_LINE = {
-    r"```.*": "Remove the code fence",
-    r"(;|//).*": "Start a comment with #",
-    rf"export\s+{_KEY}\s*=.*": "Remove `export`",
-    rf"{_KEY}\s*:.*": "Write key = value",
-    rf"{_KEY}\s*=\s*(#.*)?": "Give it a value, or remove the line",
-    rf"{_KEY}\s*=\s*(True|False|TRUE|FALSE|yes|no|on|off)\b.*": "Write true or false",
-    rf"{_KEY}\s*=\s*[0-9]+,[0-9,]+": "Write the number without commas",
-    rf"{_KEY}\s*=\s*[^\s\"'\[{{].*": 'Put text in quotes, like "10m"',
-    rf"{_KEY}\s*=\s*\[[^\"']+\].*": "Put each item in quotes",
-    rf"{_KEY}\s*=\s*(\"[^\"]*|'[^']*)": "Close the quote",
 }
 
 
@@ -51,31 +35,11 @@ def in_value(error: Any) -> tuple[str, str]:
     return key, f"{key}: {advice}." if key else f"{advice}."
 
 
-def in_syntax(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """tomllib says where, but seldom why."""
-    lines, place = text.split("\n"), re.search(r"at line (\d+)", str(error))
-    line = lines[int(place[1]) - 1 if place else -1].strip(" \t")
-    named = re.match(rf"({_KEY})\s*[=:]", line)
-    advice = _advice_on(line, str(error))
-    return f"{error}{f', in {named[1]}' if named else ''}.{f' {advice}.' if advice else ''}"
-
-
 def nearest(key: str, known: list[str]) -> str | None:
     misplaced = [each for each in known if each.endswith("." + key.rpartition(".")[2])]
     close = difflib.get_close_matches(key.lower(), misplaced or known, n=1, cutoff=0.5)
     # With no table to go by, the first of several is the likeliest.
     return next(iter([*close, *misplaced] if "." in key else [*misplaced, *close]), None)
-
-
-def _advice_on(line: str, complaint: str) -> str | None:
-    if "twice" in complaint:
-        return "Put all of that table's settings under its first heading"
-    if "overwrite" in complaint:
-        return "It is set twice. Keep one"
-    for char in line.partition("#")[0]:
-        if not char.isascii() and unicodedata.category(char) in ("Zs", "Cf", "Pi", "Pf"):
-            return f"Retype the line, which has a {unicodedata.name(char).lower()}"
-    return next((said for pattern, said in _BY_LINE.items() if re.fullmatch(pattern, line)), None)
 
 
 def _known_beside(error: Any) -> list[str]:

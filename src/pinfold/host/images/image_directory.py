@@ -10,9 +10,10 @@ from pathlib import Path
 
 from pinfold.host.images.blueprint import Settings, image_digest
 from pinfold.host.images.scratch import scratch_directory, uninterrupted
-from pinfold.host.linux.files import closing_fd, sync_directory, write_durably
+from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.syscalls import syncfs
 from pinfold.host.trees.remove import remove_tree
+from pinfold.model.durable import sync_directory, write_durably
 from pinfold.model.errors import NotFoundError, UnavailableError
 from pinfold.model.images import Image
 

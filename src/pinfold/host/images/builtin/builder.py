@@ -16,7 +16,7 @@ from pinfold.host.images.image_directory import ROOTFS, Shelf, sync_tree
 from pinfold.host.images.scratch import uninterrupted
 from pinfold.host.images.tools import ToolError, find_tool, run_tool
 from pinfold.host.images.unpack import Unpacker
-from pinfold.host.linux.files import sync_directory
+from pinfold.model.durable import sync_directory
 from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
 from pinfold.model.images import DEFAULT_IMAGE, Image, Progress
 from pinfold.model.units import GIB
