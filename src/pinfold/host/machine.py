@@ -5,14 +5,14 @@ import contextlib
 import logging
 import os
 import resource
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
 from pinfold.host.cgroups.gateway import GatewayCgroup
-from pinfold.host.cgroups.killer import HogKiller
+from pinfold.host.cgroups.killer import HogKiller, Kill
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.contract import Attachment, EmptyContainer, Instance, Plan
@@ -80,7 +80,10 @@ class Host:
     _ids: IdRange
 
     @classmethod
-    async def open(cls, home: Path, options: HostOptions) -> "Host":
+    async def open(
+        cls, home: Path, options: HostOptions, on_kill: Callable[[Kill], None] = lambda _: None
+    ) -> "Host":
+        """Take over a home. `on_kill` hears of each kill for a shortage, ahead of the deaths."""
         ids = claim_id_range(home)
         run = home / "run"
         run.mkdir(mode=0o700, exist_ok=True)
@@ -89,7 +92,7 @@ class Host:
             undo.callback(cgroups.close)
             envelope = Envelope(cgroups.roots, options.capacity, cgroups.uncharged)
             # Before any session is adopted, since a guest that waits for memory cannot answer.
-            hog_killer = HogKiller(cgroups, envelope)
+            hog_killer = HogKiller(cgroups, envelope, on_kill)
             undo.callback(hog_killer.close)
             # First, so that the gateway starts while the rest does.
             gateway = GatewayCgroup(cgroups.gateway, envelope.gateway_memory)

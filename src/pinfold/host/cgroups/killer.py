@@ -14,7 +14,7 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,9 +52,11 @@ class Kill:
 
 
 class HogKiller:
-    def __init__(self, tree: CgroupTree, envelope: Envelope) -> None:
-        self.on_kill: Callable[[Kill], None] = lambda _: None
-        self._listeners: list[Callable[[Kill], None]] = []
+    def __init__(
+        self, tree: CgroupTree, envelope: Envelope, on_kill: Callable[[Kill], None]
+    ) -> None:
+        """`on_kill` is called on the event loop, before that can hear of the deaths."""
+        self.on_kill = on_kill
         self._tree = tree
         self._envelope = envelope
         self._loop = asyncio.get_running_loop()
@@ -66,15 +68,6 @@ class HogKiller:
         envelope.stall_at_limit(True)
         self._thread = threading.Thread(target=self._watch, name="hog killer", daemon=True)
         self._thread.start()
-
-    @contextlib.contextmanager
-    def reporting_to(self, listener: Callable[[Kill], None]) -> Iterator[None]:
-        """Call `listener` for each kill, on the event loop, before that can hear of the deaths."""
-        self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)
 
     def close(self) -> None:
         """Leave the choice to the kernel again."""
@@ -194,8 +187,6 @@ class HogKiller:
         def tell() -> None:
             log.warning("session %s pays for a shortage of %s", kill.session, kill.shortage)
             self.on_kill(kill)
-            for listener in self._listeners:
-                listener(kill)
 
         self._loop.call_soon_threadsafe(tell)
 

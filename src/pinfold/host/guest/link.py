@@ -129,7 +129,7 @@ class Guest(asyncio.Protocol):
         payload = wire.SIGNAL_REQUEST.pack(signal, wire.SIGNAL_SCOPES.index(scope))
         self._send(Frame(Kind.SIGNAL, number, 0, payload))
 
-    async def culled_commands(self) -> AsyncIterator[int]:
+    async def culled(self) -> AsyncIterator[int]:
         """Yield the channel of each finished command whose daemons hit the process limit.
 
         This ends with the link. At most one report waits, so a guest cannot pile them up.
