@@ -2,8 +2,10 @@
 
 import secrets
 from dataclasses import dataclass, field
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, Self, TypeVar
 
+from pinfold.model.choices import SnapshotDisposal
+from pinfold.model.choices import SnapshotsToDelete as SnapshotsToDelete
 from pinfold.model.engines import Accelerator, EngineName
 from pinfold.model.execution import Resources, TerminalSize
 from pinfold.model.network import Connection, Policy
@@ -13,8 +15,6 @@ SessionStatus = Literal["pending", "running", "stopping", "snapshotting", "stopp
 """A pending sandbox is still being created. It is in no catalog yet."""
 SnapshotMethod = Literal["automatic", "manual", "imported", "fork"]
 """A stop saves an automatic one. One that is made for a fork lasts only while that needs it."""
-SnapshotsToDelete = Literal["automatic", "all", "none"]
-"""Which of a sandbox's own snapshots go when it does."""
 TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
 """Vercel's. Regions select nothing here, but its clients require one."""
@@ -139,6 +139,16 @@ class Ending:
     delete_snapshots: bool = False
     delete_automatic_snapshots: bool = False
     label: str | None = None
+
+    @classmethod
+    def of_deletion(cls, reason: Reason, snapshots: SnapshotDisposal) -> Self:
+        """Return the ending of a deleted sandbox. "keep" is carried out first, so is not stored."""
+        return cls(
+            reason,
+            delete_sandbox=True,
+            delete_snapshots=snapshots == "all",
+            delete_automatic_snapshots=snapshots == "automatic",
+        )
 
     @property
     def snapshots_to_delete(self) -> SnapshotsToDelete:
