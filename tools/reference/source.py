@@ -35,7 +35,7 @@ def fields(kind: type) -> dict[str, Field]:
         for node, following in zip(body, [*body[1:], None], strict=True):
             if isinstance(node, ast.AnnAssign) and (name := ast.unparse(node.target))[0] != "_":
                 text = _string(following) or (found[name].docstring if name in found else "")
-                default = node.value and ast.unparse(node.value)
+                default = ast.unparse(node.value) if node.value else None
                 found[name] = Field(_plain(node.annotation), default, text)
     return found
 
