@@ -164,7 +164,8 @@ if TYPE_CHECKING:
     from pinfold.sdk.network.policy import NetworkPolicy
     from pinfold.sdk.network.ports import LocalAddress
     from pinfold.sdk.network.secrets import Secret
-    from pinfold.sdk.records import CommandInfo, Reason, SandboxInfo, SessionInfo
+    from pinfold.sdk.records import CommandInfo, Reason, SessionInfo
+    from pinfold.sdk.sandbox.options import SandboxInfo
     from pinfold.sdk.sandbox.sandbox import AsyncSandbox
     from pinfold.sdk.sandbox.sources import GitSource, TarballSource
     from pinfold.sdk.sandbox.sync import Sandbox

@@ -1,159 +1,166 @@
-"""What the server says about things, as immutable data.
+"""Records are the server's answers as immutable data. `parse` makes any of them from its JSON.
 
-Each record has `raw`, the API's own JSON, which may hold fields that this client does not know.
+The records here are shared by several parts of the SDK. Each other one is beside its calls.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime, timedelta
+from functools import cache, partial
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast, get_args, get_origin
 
-from pinfold.model.units import MIB
-from pinfold.sdk.storage.mounts import Mount, mount_from
 from pinfold.sdk.values import Json
+
+if TYPE_CHECKING:
+    from pinfold.sdk.sandbox.options import SandboxInfo as SandboxInfo
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "SandboxInfo":
+            raise AttributeError(name)
+        from pinfold.sdk.sandbox.options import SandboxInfo
+
+        return SandboxInfo
+
+
+T = TypeVar("T")
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def moment(epoch_ms: int) -> datetime:
-    """A sandbox can give a file any time at all, so times past the calendar's ends are clamped."""
+class Wire:
+    """An annotation that says how a field appears in the API's JSON.
+
+    `key` defaults to the field's name in camel case. It may be a dotted path, or "" for the whole
+    object. `convert` is applied to a value that is not None. `default` stands in for a missing one.
+    """
+
+    def __init__(
+        self,
+        key: str | None = None,
+        convert: Callable[[Any], object] | None = None,
+        *,
+        default: object = None,
+    ) -> None:
+        self.key = key
+        self.convert = convert
+        self.default = default
+
+    def path(self, name: str) -> list[str]:
+        """Return the keys that lead to the field `name`, outermost first."""
+        if self.key is None:
+            first, *rest = name.split("_")
+            return [first + "".join(map(str.capitalize, rest))]
+        return self.key.split(".") if self.key else []
+
+
+def split_annotation(annotation: Any) -> tuple[Any, Wire]:
+    """Return a field's type and its `Wire`, which is the default one unless it was annotated."""
+    return get_args(annotation) if get_origin(annotation) is Annotated else (annotation, Wire())
+
+
+def parse(kind: type[T], raw: Json) -> T:
+    """Make the dataclass `kind` from the API's JSON.
+
+    Unless a field's `Wire` says otherwise, its type decides how it is converted: times and
+    durations are in milliseconds, and a dataclass is parsed in turn. An optional field may be
+    missing.
+    """
+    return kind(**{name: read(raw) for name, read in _readers(cast(Any, kind)).items()})
+
+
+@cache
+def _readers(kind: Any) -> dict[str, Callable[[Json], object]]:
+    return {each.name: _reader(each.name, each.type) for each in fields(kind)}
+
+
+def _reader(name: str, annotation: Any) -> Callable[[Json], object]:
+    kind, wire = split_annotation(annotation)
+    if is_optional := isinstance(kind, UnionType) and NoneType in get_args(kind):
+        kind = get_args(kind)[0]
+    path, convert = wire.path(name), wire.convert or _converter(kind)
+    may_be_missing = is_optional or wire.default is not None
+
+    def read(value: Any) -> object:
+        for key in path:
+            value = value.get(key, wire.default) if may_be_missing else value[key]
+        return None if value is None else convert(value)
+
+    return read
+
+
+def _converter(kind: Any) -> Callable[[Any], object]:
+    if kind is datetime:
+        return _datetime
+    if kind is timedelta:
+        return lambda milliseconds: timedelta(milliseconds=milliseconds)
+    if isinstance(kind, type) and is_dataclass(kind):
+        return partial(parse, kind)
+    if get_origin(kind) in (tuple, Sequence):
+        convert = _converter(get_args(kind)[0])
+        return lambda items: tuple(map(convert, items))
+    return dict if get_origin(kind) is Mapping else lambda value: value
+
+
+def _datetime(epoch_ms: int) -> datetime:
+    """Convert a time, clamped to the calendar: a sandbox can give a file any time at all."""
     try:
         return _EPOCH + timedelta(milliseconds=epoch_ms)
     except OverflowError:
         return (datetime.max if epoch_ms > 0 else datetime.min).replace(tzinfo=UTC)
 
 
-def optional_moment(epoch_ms: int | None) -> datetime | None:
-    return None if epoch_ms is None else moment(epoch_ms)
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The base of the records that keep the JSON they were made from."""
+
+    raw: Annotated[Json, Wire("")] = field(repr=False, compare=False)
+    """The API's own JSON, which may hold fields that this client does not know."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reason:
-    """Why a command or a session ended. `code` is stable; `message` is for people."""
+    """Why a command or a session ended. `code` is stable, and `message` is for people."""
 
     code: str
     message: str
 
 
-def reason(raw: Json | None) -> Reason | None:
-    return Reason(code=raw["code"], message=raw["message"]) if raw else None
-
-
 @dataclass(frozen=True, kw_only=True)
-class SandboxInfo:
-    name: str
-    status: str
-    session_id: str
-    """Of the running session, or else the last one."""
-    image: str | None
-    runtime: str | None
-    engine: str
-    vcpus: int
-    memory: int
-    """In bytes."""
-    disk: int
-    """The limit on its own files, in bytes."""
-    timeout: timedelta
-    """How long each new session may last."""
-    persistent: bool
-    snapshot_id: str | None
-    """Its current snapshot, which it resumes from."""
-    mounts: Mapping[str, Mount]
-    ports: tuple[int, ...]
-    """Those that have a preview URL."""
-    private_previews: bool
-    tags: Mapping[str, str]
-    created_at: datetime
-    expires_at: datetime | None
-    files_expire_at: datetime | None
-    """When a stopped sandbox's snapshot expires, if it was given an expiry."""
-    raw: Json = field(repr=False, compare=False)
-
-
-def sandbox_info(raw: Json) -> SandboxInfo:
-    return SandboxInfo(
-        name=raw["name"],
-        status=raw["status"],
-        session_id=raw["currentSessionId"],
-        image=raw.get("image"),
-        runtime=raw.get("runtime"),
-        engine=raw["engine"],
-        vcpus=raw["vcpus"],
-        memory=raw["memory"] * MIB,
-        disk=raw["diskBytes"],
-        timeout=timedelta(milliseconds=raw["timeout"]),
-        persistent=raw["persistent"],
-        snapshot_id=raw.get("currentSnapshotId"),
-        mounts={path: mount_from(each) for path, each in raw.get("mounts", {}).items()},
-        ports=tuple(each["port"] for each in raw.get("routes", ())),
-        private_previews=raw.get("privatePreviews", False),
-        tags=raw.get("tags", {}),
-        created_at=moment(raw["createdAt"]),
-        expires_at=optional_moment(raw.get("expiresAt")),
-        files_expire_at=optional_moment(raw.get("pinfoldFilesExpireAt")),
-        raw=raw,
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class SessionInfo:
-    """One boot of a sandbox."""
+class SessionInfo(Record):
+    """A session is one boot of a sandbox."""
 
     id: str
     status: str
+    """`pending`, `running`, `stopping`, `snapshotting`, `stopped` or `failed`."""
     cwd: str
+    """The working directory, where commands and relative paths start."""
     timeout: timedelta
-    """With every extension so far."""
+    """How long it may last, with every extension so far."""
     created_at: datetime
     expires_at: datetime | None
+    """When it will time out."""
     stopped_at: datetime | None
-    stop_reason: Reason | None
+    stop_reason: Annotated[Reason | None, Wire("pinfoldStopReason")]
     accelerator: str | None
-    """For a microVM: `kvm` or `emulation`."""
-    raw: Json = field(repr=False, compare=False)
-
-
-def session_info(raw: Json) -> SessionInfo:
-    return SessionInfo(
-        id=raw["id"],
-        status=raw["status"],
-        cwd=raw["cwd"],
-        timeout=timedelta(milliseconds=raw["timeout"]),
-        created_at=moment(raw["createdAt"]),
-        expires_at=optional_moment(raw.get("expiresAt")),
-        stopped_at=optional_moment(raw.get("stoppedAt")),
-        stop_reason=reason(raw.get("pinfoldStopReason")),
-        accelerator=raw.get("accelerator"),
-        raw=raw,
-    )
+    """How a microVM runs: `kvm` or `emulation`. A container has none."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommandInfo:
+class CommandInfo(Record):
+    """What the server knows about a command."""
+
     id: str
     session_id: str
-    argv: tuple[str, ...]
+    argv: Annotated[tuple[str, ...], Wire("", lambda raw: (raw["name"], *raw["args"]))]
     cwd: str
     started_at: datetime
-    duration: timedelta | None
+    duration: Annotated[timedelta | None, Wire("durationMs")]
+    """How long it ran, once it has ended."""
     exit_code: int | None
-    """None while it runs; 128 + n after death by signal n."""
+    """None while it runs, and 128 + n if signal n killed it."""
     exit_reason: Reason | None
-    """Set if Pinfold or the kernel ended it."""
+    """Why it ended, if Pinfold or the kernel ended it."""
     user: str | None
-    """Whom it ran as, unless that was the administrator."""
-    raw: Json = field(repr=False, compare=False)
-
-
-def command_info(raw: Json) -> CommandInfo:
-    return CommandInfo(
-        id=raw["id"],
-        session_id=raw["sessionId"],
-        argv=(raw["name"], *raw["args"]),
-        cwd=raw["cwd"],
-        started_at=moment(raw["startedAt"]),
-        duration=timedelta(milliseconds=raw["durationMs"]) if "durationMs" in raw else None,
-        exit_code=raw["exitCode"],
-        exit_reason=reason(raw.get("exitReason")),
-        user=raw.get("user"),
-        raw=raw,
-    )
+    """The user that it ran as, unless that was the administrator."""

@@ -1,11 +1,12 @@
-"""A sandbox's tie to its current session, which changes whenever the sandbox resumes."""
+"""A handle's link to its sandbox's current session, which changes at each resume."""
 
 import copy
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from pinfold.model.errors import InvalidRequestError, SandboxStoppedError
-from pinfold.sdk.records import SessionInfo, sandbox_info, session_info
+from pinfold.sdk import records
+from pinfold.sdk.records import SessionInfo, parse
 from pinfold.sdk.storage.drive_wait import boot
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.values import Duration, Json, seconds, segment
@@ -22,17 +23,27 @@ def sandbox_path(name: str) -> str:
 
 
 class SandboxLink:
-    """Calls made through here have a path under `SESSION` or `SESSION_EXTRAS`."""
+    """Sends calls to a sandbox's current session, and resumes the sandbox if that has ended.
+
+    A call's path may have `{session}` in it, as `SESSION` and `SESSION_EXTRAS` do. This is all that
+    `pinfold exec` needs of a sandbox, so it imports little.
+    """
 
     def __init__(self, api: Api, sandbox: Json, *, wait: Duration = 0) -> None:
         self.api = api
         self.wait = seconds(wait, "wait")
         """How long a resume waits for a held drive."""
-        self.info = sandbox_info(sandbox)
-        self.path = sandbox_path(self.info.name)
-        self.extras_path = f"/pinfold/v1/sandboxes/{segment(self.info.name)}"
+        self.raw = sandbox
+        """The server's latest description of the sandbox."""
+        self.name: str = sandbox["name"]
+        self.path = sandbox_path(self.name)
+        self.extras_path = f"/pinfold/v1/sandboxes/{segment(self.name)}"
         self.user: str | None = None
-        """Whom commands, file calls and terminals act as, if not the token's own user."""
+        """The user that commands, file calls and terminals act as, if not the token's own."""
+
+    @property
+    def info(self) -> "records.SandboxInfo":
+        return parse(records.SandboxInfo, self.raw)
 
     @classmethod
     async def find(cls, api: Api, name: str, *, wait: Duration = 0) -> "SandboxLink":
@@ -46,27 +57,23 @@ class SandboxLink:
         link.user = name
         return link
 
-    def learn(self, answer: Json) -> None:
-        self.info = sandbox_info(answer["sandbox"])
-
-    def learn_deadline(self, session: SessionInfo) -> None:
-        self.info = sandbox_info({**self.info.raw, "expiresAt": session.raw.get("expiresAt")})
-
-    def learn_snapshot(self, snapshot_id: str, session: SessionInfo) -> None:
-        changed = {"currentSnapshotId": snapshot_id, "status": session.status}
-        self.info = sandbox_info({**self.info.raw, **changed})
-        self.learn_deadline(session)
-
     async def change(self, call: Call) -> Json:
-        """Send a call whose answer describes the sandbox."""
-        self.learn(answer := await self.api.json(call))
+        """Send a call whose answer describes the sandbox, and remember that description."""
+        answer = await self.api.json(call)
+        self.raw = answer["sandbox"]
         return answer
 
+    async def patch(self, settings: Json) -> None:
+        """Replace some of the sandbox's settings, which are given in their wire form."""
+        await self.change(Call("PATCH", self.path, body=settings, idempotent=True))
+
     async def refresh(self) -> SessionInfo:
-        return session_info((await self.change(Call("GET", self.path)))["session"])
+        """Fetch the sandbox's description again, and return its latest session."""
+        return parse(SessionInfo, (await self.change(Call("GET", self.path)))["session"])
 
     def in_session(self, call: Call) -> Call:
-        return call._replace(path=call.path.format(session=self.info.session_id))
+        """Return `call` with the current session's id in its path."""
+        return call._replace(path=call.path.format(session=self.raw["currentSessionId"]))
 
     async def json(self, call: Call) -> Json:
         return await self.resuming(self.api.json, call)
@@ -86,11 +93,11 @@ class SandboxLink:
         except SandboxStoppedError as refusal:
             session = await self.refresh()
             why = f" {session.stop_reason.message}" if session.stop_reason else ""
-            if self.info.snapshot_id:
+            if self.raw.get("currentSnapshotId"):
                 why += f" {refusal.message}"
             raise SandboxStoppedError(
-                f"Sandbox {self.info.name} has stopped and has nothing to resume from.{why}",
+                f"Sandbox {self.name} has stopped and has nothing to resume from.{why}",
                 details={"stopReason": session.raw.get("pinfoldStopReason")},
             ) from refusal
-        self.learn(answer)
-        return session_info(answer["session"])
+        self.raw = answer["sandbox"]
+        return parse(SessionInfo, answer["session"])

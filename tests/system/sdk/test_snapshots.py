@@ -103,6 +103,13 @@ async def test_retention_settings(tiny, name, origins):
         await sandbox.update(snapshot_expiration=0)
 
 
+async def test_a_fork_can_lift_the_limit_on_snapshots(tiny):
+    sandbox = await tiny(keep_last_snapshots=1)
+    async with await sandbox.fork(keep_last_snapshots="all") as fork:
+        assert "keepLastSnapshots" in sandbox.info.raw
+        assert "keepLastSnapshots" not in fork.info.raw
+
+
 @pytest.mark.parametrize(
     ("options", "left"),
     [

@@ -40,6 +40,12 @@ def test_sync_and_async_offer_the_same(name):
     assert members(getattr(pinfold, name)) == members(getattr(pinfold, f"Async{name}"))
 
 
+@pytest.mark.parametrize("call", [pinfold.Sandbox.create, pinfold.Sandbox.get_or_create])
+def test_an_unknown_option_is_a_type_error(call):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'memroy'"):
+        call("a", memroy="2G", client=pinfold.Client(url="http://127.0.0.1:1", token="t"))
+
+
 def test_type_checkers_see_the_sync_signatures(tmp_path):
     (tmp_path / "use.py").write_text("""
 from typing import assert_type
@@ -60,6 +66,9 @@ with Sandbox.create("a", memory="2G") as sandbox:
 assert_type(next(Sandbox.list()), Sandbox)
 assert_type(Images.pull("a"), ImageInfo)
 Sandbox.create(memroy="2G")  # type: ignore[call-arg]
+Sandbox.get_or_create("a", vcpus="2")  # type: ignore[arg-type]
+sandbox.update(image="a")  # type: ignore[call-arg]
+sandbox.fork(ports=80)  # type: ignore[arg-type]
 """)
     argv = [sys.executable, "-m", "mypy", "--strict", "use.py"]
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)

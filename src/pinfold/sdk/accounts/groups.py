@@ -1,19 +1,20 @@
 """Groups of a sandbox's users, each with a directory that they share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import final
 
+from pinfold.sdk.records import Record, parse
 from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
 from pinfold.sdk.transport.api import Call
 from pinfold.sdk.transport.facade import Facade, method, waited
-from pinfold.sdk.values import Json, StrPath, present, remote_path, segment
+from pinfold.sdk.values import StrPath, present, remote_path, segment
 
 _GROUPS = f"{SESSION_EXTRAS}/groups"
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupInfo:
+class GroupInfo(Record):
     name: str
     gid: int
     path: str
@@ -21,7 +22,6 @@ class GroupInfo:
     """Those who can change what is in `path`."""
     readers: tuple[str, ...]
     """Those who can only read it."""
-    raw: Json = field(repr=False, compare=False)
 
 
 @final
@@ -32,7 +32,7 @@ class AsyncGroups:
         self._link = link
 
     def __repr__(self) -> str:
-        return f"<AsyncGroups of {self._link.info.name}>"
+        return f"<AsyncGroups of {self._link.name}>"
 
     async def create(self, name: str, *, path: StrPath | None = None) -> GroupInfo:
         """Add a group whose directory is `path`, or `/shared/NAME`. It may hold files already."""
@@ -41,7 +41,9 @@ class AsyncGroups:
 
     async def list(self) -> Sequence[GroupInfo]:
         """Without the system's groups and each user's own."""
-        return [_group(raw) for raw in (await self._link.json(Call("GET", _GROUPS)))["groups"]]
+        return [
+            parse(GroupInfo, raw) for raw in (await self._link.json(Call("GET", _GROUPS)))["groups"]
+        ]
 
     async def add_member(self, group: str, user: str, *, read_only: bool = False) -> GroupInfo:
         """Let a user into the group's directory, or change whether a member can write there."""
@@ -57,7 +59,7 @@ class AsyncGroups:
         await self._link.json(Call("DELETE", f"{_GROUPS}/{segment(name)}"))
 
     async def _one(self, call: Call) -> GroupInfo:
-        return _group((await self._link.json(call))["group"])
+        return parse(GroupInfo, (await self._link.json(call))["group"])
 
 
 @final
@@ -73,14 +75,3 @@ class Groups(Facade[AsyncGroups]):
 
 def _member(group: str, user: str) -> str:
     return f"{_GROUPS}/{segment(group)}/members/{segment(user)}"
-
-
-def _group(raw: Json) -> GroupInfo:
-    return GroupInfo(
-        name=raw["name"],
-        gid=raw["gid"],
-        path=raw["path"],
-        members=tuple(raw["members"]),
-        readers=tuple(raw["readers"]),
-        raw=raw,
-    )

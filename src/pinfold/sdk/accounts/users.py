@@ -1,10 +1,11 @@
 """The Linux users of a sandbox."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import final
+from dataclasses import dataclass
+from typing import Annotated, final
 
 from pinfold.model.units import MIB
+from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
 from pinfold.sdk.transport.api import Call
 from pinfold.sdk.transport.facade import Facade, method, waited
@@ -14,18 +15,17 @@ _USERS = f"{SESSION_EXTRAS}/users"
 
 
 @dataclass(frozen=True, kw_only=True)
-class UserInfo:
+class UserInfo(Record):
     """A limit is None where the user has only the sandbox's."""
 
     name: str
     uid: int
     home: str
     administrator: bool
-    memory: int | None
+    memory: Annotated[int | None, Wire(convert=lambda count: count * MIB)]
     """In bytes."""
     vcpus: float | None
     processes: int | None
-    raw: Json = field(repr=False, compare=False)
 
 
 @final
@@ -36,7 +36,7 @@ class AsyncUsers:
         self._link = link
 
     def __repr__(self) -> str:
-        return f"<AsyncUsers of {self._link.info.name}>"
+        return f"<AsyncUsers of {self._link.name}>"
 
     async def create(
         self,
@@ -59,7 +59,9 @@ class AsyncUsers:
 
     async def list(self) -> Sequence[UserInfo]:
         """With the administrator, and without the system's accounts."""
-        return [_user(raw) for raw in (await self._link.json(Call("GET", _USERS)))["users"]]
+        return [
+            parse(UserInfo, raw) for raw in (await self._link.json(Call("GET", _USERS)))["users"]
+        ]
 
     async def update(
         self,
@@ -78,7 +80,7 @@ class AsyncUsers:
         await self._link.json(Call("DELETE", _path(name), {"deleteHome": delete_home}))
 
     async def _one(self, call: Call) -> UserInfo:
-        return _user((await self._link.json(call))["user"])
+        return parse(UserInfo, (await self._link.json(call))["user"])
 
 
 @final
@@ -98,16 +100,3 @@ def _path(name: str) -> str:
 def _limits(memory: Size | None, vcpus: float | None, processes: int | None) -> Json:
     amount = None if memory is None else 0 if memory in (0, "0") else mebibytes(memory)
     return present(memory=amount, vcpus=vcpus, processes=processes)
-
-
-def _user(raw: Json) -> UserInfo:
-    return UserInfo(
-        name=raw["name"],
-        uid=raw["uid"],
-        home=raw["home"],
-        administrator=raw["administrator"],
-        memory=raw["memory"] * MIB if "memory" in raw else None,
-        vcpus=raw.get("vcpus"),
-        processes=raw.get("processes"),
-        raw=raw,
-    )

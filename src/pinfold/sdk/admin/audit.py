@@ -2,26 +2,25 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
-from typing import final
+from typing import Annotated, final
 
-from pinfold.sdk.records import moment
+from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.transport.api import Api
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import iterated, static
-from pinfold.sdk.values import Json
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditEntry:
+class AuditEntry(Record):
     id: str
     time: datetime
     request_id: str | None
     project: str | None
-    subject: str
+    subject: Annotated[str, Wire("actor.subject")]
     """A token's id, `oidc:SUBJECT`, `anonymous` or `server`."""
-    token_name: str | None
+    token_name: Annotated[str | None, Wire("actor.name")]
     address: str | None
     action: str
     """Such as `command.run`."""
@@ -30,7 +29,6 @@ class AuditEntry:
     detail: str | None
     status: int
     """The HTTP status of the answer."""
-    raw: Json = field(repr=False, compare=False)
 
 
 @final
@@ -57,25 +55,7 @@ class AsyncAudit:
         }
         async with aclosing(Api.of(client).pages("/pinfold/v1/audit", "entries", query)) as found:
             async for raw in found:
-                yield _entry(raw)
-
-
-def _entry(raw: Json) -> AuditEntry:
-    return AuditEntry(
-        id=raw["id"],
-        time=moment(raw["time"]),
-        request_id=raw.get("requestId"),
-        project=raw.get("project"),
-        subject=raw["actor"]["subject"],
-        token_name=raw["actor"].get("name"),
-        address=raw.get("address"),
-        action=raw["action"],
-        target=raw.get("target"),
-        sandbox=raw.get("sandbox"),
-        detail=raw.get("detail"),
-        status=raw["status"],
-        raw=raw,
-    )
+                yield parse(AuditEntry, raw)
 
 
 @final

@@ -1,19 +1,20 @@
 """What can isolate a sandbox on a server."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import final
+from dataclasses import dataclass
+from typing import Annotated, final
 
+from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import static, waited
-from pinfold.sdk.values import Json, present
+from pinfold.sdk.values import present
 
 _ENGINES = "/pinfold/v1/engines"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineInfo:
+class EngineInfo(Record):
     name: str
     default: bool
     ready: bool
@@ -21,8 +22,7 @@ class EngineInfo:
     accelerator: str | None
     """For microVMs: `kvm` or `emulation`."""
     warning: str | None
-    versions: Mapping[str, str]
-    raw: Json = field(repr=False, compare=False)
+    versions: Annotated[Mapping[str, str], Wire(default={})]
 
 
 @final
@@ -33,7 +33,7 @@ class AsyncEngines:
     async def list(*, client: Client | None = None) -> Sequence[EngineInfo]:
         """Those that this project may use."""
         answer = await Api.of(client).json(Call("GET", _ENGINES))
-        return [_engine(raw) for raw in answer["engines"]]
+        return [parse(EngineInfo, raw) for raw in answer["engines"]]
 
     @staticmethod
     async def prepare_microvm(
@@ -52,7 +52,7 @@ class AsyncEngines:
         body = present(image=image, rebuild=rebuild, probe=probe)
         call = Call("POST", f"{_ENGINES}/microvm/prepare", body=body, timeout=None)
         engines = await Api.of(client).outcome(call, "engines", progress)
-        return next(_engine(raw) for raw in engines if raw["name"] == "microvm")
+        return next(parse(EngineInfo, raw) for raw in engines if raw["name"] == "microvm")
 
 
 @final
@@ -61,15 +61,3 @@ class Engines:
 
     list = static(waited(AsyncEngines.list))
     prepare_microvm = static(waited(AsyncEngines.prepare_microvm))
-
-
-def _engine(raw: Json) -> EngineInfo:
-    return EngineInfo(
-        name=raw["name"],
-        default=raw["default"],
-        ready=raw["ready"],
-        accelerator=raw.get("accelerator"),
-        warning=raw.get("warning"),
-        versions=raw.get("versions", {}),
-        raw=raw,
-    )

@@ -3,13 +3,13 @@
 import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import final
 
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import MIB
-from pinfold.sdk.records import Reason, moment
+from pinfold.sdk.records import Reason, Record, parse
 from pinfold.sdk.transport.api import Api, Call, connection_lost, not_pinfold, read_body
 from pinfold.sdk.transport.backends.contract import LinkError, Response
 from pinfold.sdk.transport.client import Client
@@ -23,7 +23,7 @@ _MAX_RECORD_BYTES = MIB
 
 
 @dataclass(frozen=True, kw_only=True)
-class LimitWarning:
+class LimitWarning(Record):
     kind: str
     """`drive`, `sandbox`, `project` or `disk`."""
     project: str | None
@@ -34,11 +34,10 @@ class LimitWarning:
     limit: int
     message: str
     since: datetime
-    raw: Json = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Event:
+class Event(Record):
     id: str
     time: datetime
     type: str
@@ -53,7 +52,6 @@ class Event:
     reason: Reason | None
     """Why a session stopped."""
     warning: LimitWarning | None
-    raw: Json = field(repr=False, compare=False)
 
 
 @final
@@ -64,7 +62,7 @@ class AsyncEvents:
     async def list(*, after: str | None = None, client: Client | None = None) -> Sequence[Event]:
         """The events that the server still has, or those `after` an id. Oldest first."""
         call = Call("GET", _EVENTS, {"follow": False, "after": after})
-        return [_event(raw) async for raw in Api.of(client).records(call)]
+        return [parse(Event, raw) async for raw in Api.of(client).records(call)]
 
     @staticmethod
     async def follow(
@@ -88,7 +86,7 @@ class AsyncEvents:
                         patience.note_progress()
                         if raw:
                             after = raw["id"]
-                            yield _event(raw)
+                            yield parse(Event, raw)
             except UnavailableError as error:
                 lost = error
             await patience.wait_or_raise(lost)
@@ -97,7 +95,7 @@ class AsyncEvents:
     async def warnings(*, client: Client | None = None) -> Sequence[LimitWarning]:
         """What is near its limit now, the fullest first."""
         answer = await Api.of(client).json(Call("GET", "/pinfold/v1/warnings"))
-        return [_warning(raw) for raw in answer["warnings"]]
+        return [parse(LimitWarning, raw) for raw in answer["warnings"]]
 
 
 async def _records(response: Response) -> AsyncGenerator[Json, None]:
@@ -113,39 +111,6 @@ async def _records(response: Response) -> AsyncGenerator[Json, None]:
                 raise not_pinfold() from None
             for record in records:
                 yield record
-
-
-def _event(raw: Json) -> Event:
-    reason, warning = raw.get("reason"), raw.get("warning")
-    return Event(
-        id=raw["id"],
-        time=moment(raw["time"]),
-        type=raw["type"],
-        project=raw.get("project"),
-        message=raw["message"],
-        sandbox=raw.get("sandbox"),
-        session_id=raw.get("sessionId"),
-        drive=raw.get("drive"),
-        snapshot_id=raw.get("snapshotId"),
-        token_id=raw.get("tokenId"),
-        reason=Reason(code=reason["code"], message=reason["message"]) if reason else None,
-        warning=_warning(warning) if warning else None,
-        raw=raw,
-    )
-
-
-def _warning(raw: Json) -> LimitWarning:
-    return LimitWarning(
-        kind=raw["kind"],
-        project=raw.get("project"),
-        name=raw["name"],
-        quota=raw.get("quota"),
-        used=raw["used"],
-        limit=raw["limit"],
-        message=raw["message"],
-        since=moment(raw["since"]),
-        raw=raw,
-    )
 
 
 @final

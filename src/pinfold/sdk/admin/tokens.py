@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import final
 
-from pinfold.sdk.records import moment
+from pinfold.sdk.records import Record, parse
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import static, waited
-from pinfold.sdk.values import Duration, Json, milliseconds, present, segment
+from pinfold.sdk.values import Duration, milliseconds, present, segment
 
 _TOKENS = "/pinfold/v1/tokens"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenInfo:
+class TokenInfo(Record):
     id: str | None
     """None for an OIDC token, of which the server keeps no record."""
     name: str | None
@@ -25,7 +25,6 @@ class TokenInfo:
     read_only: bool
     operator: bool
     expires_at: datetime
-    raw: Json = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,20 +32,6 @@ class NewToken:
     secret: str = field(repr=False)
     """The token itself, for `Client(token=...)`. The server cannot show it again."""
     info: TokenInfo
-
-
-def _token_info(raw: Json) -> TokenInfo:
-    return TokenInfo(
-        id=raw.get("id"),
-        name=raw.get("name"),
-        project=raw["project"],
-        sandbox=raw.get("sandbox"),
-        user=raw.get("user"),
-        read_only=raw["readOnly"],
-        operator=raw["operator"],
-        expires_at=moment(raw["expiresAt"]),
-        raw=raw,
-    )
 
 
 @final
@@ -82,23 +67,25 @@ class AsyncTokens:
             form="jwt" if jwt else "opaque",
         )
         answer = await Api.of(client).json(Call("POST", _TOKENS, body=body))
-        return NewToken(secret=answer["secret"], info=_token_info(answer["token"]))
+        return NewToken(secret=answer["secret"], info=parse(TokenInfo, answer["token"]))
 
     @staticmethod
     async def list(*, client: Client | None = None) -> Sequence[TokenInfo]:
         """The good tokens that the caller governs, newest first."""
-        return [_token_info(raw) async for raw in Api.of(client).pages(_TOKENS, "tokens", {})]
+        return [parse(TokenInfo, raw) async for raw in Api.of(client).pages(_TOKENS, "tokens", {})]
 
     @staticmethod
     async def revoke(token_id: str, *, client: Client | None = None) -> Sequence[TokenInfo]:
         """End a token, all that came from it, and their open streams. Returns those tokens."""
         answer = await Api.of(client).json(Call("DELETE", f"{_TOKENS}/{segment(token_id)}"))
-        return [_token_info(raw) for raw in answer["tokens"]]
+        return [parse(TokenInfo, raw) for raw in answer["tokens"]]
 
     @staticmethod
     async def current(*, client: Client | None = None) -> TokenInfo:
         """What the caller's own token allows."""
-        return _token_info((await Api.of(client).json(Call("GET", "/pinfold/v1/whoami")))["token"])
+        return parse(
+            TokenInfo, (await Api.of(client).json(Call("GET", "/pinfold/v1/whoami")))["token"]
+        )
 
     @staticmethod
     async def dashboard_link(*, client: Client | None = None) -> str:

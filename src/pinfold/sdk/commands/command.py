@@ -19,7 +19,7 @@ from pinfold.sdk.commands.results import (
 )
 from pinfold.sdk.commands.stdin import StdinWriter
 from pinfold.sdk.content import Content
-from pinfold.sdk.records import CommandInfo, command_info
+from pinfold.sdk.records import CommandInfo, parse
 from pinfold.sdk.session import SESSION, SESSION_EXTRAS
 from pinfold.sdk.transport.api import NO_ANSWER, Api, Call, connection_lost, error_from_record
 from pinfold.sdk.transport.backends.blocking import finish
@@ -52,7 +52,7 @@ class AsyncCommand:
 
     def __init__(self, api: Api, raw: Json) -> None:
         self._api = api
-        self._info = command_info(raw)
+        self._info = parse(CommandInfo, raw)
         self._path = f"{SESSION.format(session=self._info.session_id)}/cmd/{self.id}"
         self._extras_path = f"{SESSION_EXTRAS.format(session=self._info.session_id)}/cmd/{self.id}"
 
@@ -147,7 +147,7 @@ class AsyncCommand:
 
     def _learn(self, answer: Json) -> None:
         if self._info.exit_code is None:  # Answers to concurrent calls arrive in any order.
-            self._info = command_info(answer["command"])
+            self._info = parse(CommandInfo, answer["command"])
 
 
 @final

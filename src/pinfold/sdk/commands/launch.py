@@ -20,12 +20,12 @@ _DEFAULT_TERMINAL = (80, 24)
 def command_body(
     argv: Sequence[str],
     *,
-    shell: bool,
+    shell: bool = False,
     env: Mapping[str, str] | None,
     cwd: StrPath | None,
     sudo: bool,
     timeout: Duration | None,
-    pty: bool | tuple[int, int],
+    pty: bool | tuple[int, int] = False,
 ) -> Json:
     if shell != isinstance(argv, str):
         raise TypeError(

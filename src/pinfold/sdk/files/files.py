@@ -4,53 +4,38 @@ import io
 import stat
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import final
+from typing import Annotated, final
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, TooLargeError
 from pinfold.model.units import format_size
 from pinfold.sdk.content import Content, rewindable
-from pinfold.sdk.records import moment
+from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.session import SESSION, SESSION_EXTRAS, SandboxLink
 from pinfold.sdk.transport.api import Call, Upload, connection_lost, read_body
 from pinfold.sdk.transport.backends.contract import LinkError
 from pinfold.sdk.transport.facade import Facade, iterated, method, waited
-from pinfold.sdk.values import Json, Size, StrPath, present, remote_path, size_in_bytes
+from pinfold.sdk.values import Size, StrPath, present, remote_path, size_in_bytes
 
 # `packing` and `unpacking` are imported where they are used: tarfile would slow every start-up.
 
 
 @dataclass(frozen=True, kw_only=True)
-class FileInfo:
+class FileInfo(Record):
     name: str
     type: str
     """`file`, `directory`, `symlink` or `other`."""
     size: int
-    mode: int
+    mode: Annotated[int, Wire(convert=lambda mode: mode & 0o7777)]
     """The permission bits."""
     uid: int
     gid: int
     modified_at: datetime
     target: str | None
     """Where a symlink points."""
-    raw: Json = field(repr=False, compare=False)
-
-
-def _file_info(raw: Json) -> FileInfo:
-    return FileInfo(
-        name=raw["name"],
-        type=raw["type"],
-        size=raw["size"],
-        mode=raw["mode"] & 0o7777,
-        uid=raw["uid"],
-        gid=raw["gid"],
-        modified_at=moment(raw["modifiedAt"]),
-        target=raw.get("target"),
-        raw=raw,
-    )
 
 
 @final
@@ -64,7 +49,7 @@ class AsyncFiles:
         self._link = link
 
     def __repr__(self) -> str:
-        return f"<AsyncFiles of {self._link.info.name}>"
+        return f"<AsyncFiles of {self._link.name}>"
 
     async def read_chunks(
         self, path: StrPath, *, sudo: bool = False
@@ -173,7 +158,7 @@ class AsyncFiles:
     ) -> FileInfo:
         """Describe a file or a directory."""
         call = self._call(f"{SESSION_EXTRAS}/fs/stat", path, sudo, follow=follow_symlinks)
-        return _file_info((await self._link.json(call))["entry"])
+        return parse(FileInfo, (await self._link.json(call))["entry"])
 
     async def exists(self, path: StrPath, *, sudo: bool = False) -> bool:
         """Whether `path` leads to anything."""
@@ -191,7 +176,8 @@ class AsyncFiles:
     async def list(self, path: StrPath = ".", *, sudo: bool = False) -> Sequence[FileInfo]:
         """The entries of a directory, by name."""
         answer = await self._link.json(self._call(f"{SESSION_EXTRAS}/fs/list", path, sudo))
-        return sorted(map(_file_info, answer["entries"]), key=lambda entry: entry.name)
+        entries = (parse(FileInfo, raw) for raw in answer["entries"])
+        return sorted(entries, key=lambda entry: entry.name)
 
     async def remove(self, path: StrPath, *, recursive: bool = False, sudo: bool = False) -> None:
         """Remove a file, a symlink or an empty directory; with `recursive`, any directory."""

@@ -19,7 +19,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from pinfold.model.errors import PinfoldError, SandboxStoppedError, UnavailableError
 from pinfold.model.units import KIB, MIB
 from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
-from pinfold.sdk.transport.api import CONNECTION_LOST, Api, refusal
+from pinfold.sdk.transport.api import CONNECTION_LOST, Api, Call, refusal
 from pinfold.sdk.transport.backends.origin import SOCKET_OPTIONS, tls_context
 
 _READ_BYTES = 256 * KIB
@@ -41,7 +41,7 @@ class Forwarder:
         listener: socket.socket,
         on_error: Callable[[PinfoldError], object] | None,
     ) -> None:
-        self._link = SandboxLink(Api.of(link.api.client), link.info.raw)
+        self._link = SandboxLink(Api.of(link.api.client), link.raw)
         self._port = port
         self._listener = listener
         self._on_error = on_error
@@ -98,7 +98,7 @@ class Forwarder:
 
     async def _open(self) -> ClientConnection:
         origin, token = self._link.api.client._endpoint()
-        path = f"{SESSION_EXTRAS.format(session=self._link.info.session_id)}/ports/{self._port}"
+        path = self._link.in_session(Call("GET", f"{SESSION_EXTRAS}/ports/{self._port}")).path
         proxy = origin.proxy()
         try:
             return await connect(

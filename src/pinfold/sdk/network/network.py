@@ -1,13 +1,13 @@
 """A sandbox's way out: changing its policy, and reading what it tried."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import final
 
 from pinfold.sdk.network.policy import NetworkPolicy, combined, policy_body
 from pinfold.sdk.network.secrets import Secret
-from pinfold.sdk.records import moment
+from pinfold.sdk.records import Record, parse
 from pinfold.sdk.session import SandboxLink
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
@@ -16,7 +16,7 @@ from pinfold.sdk.values import Json
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConnectionInfo:
+class ConnectionInfo(Record):
     """An attempt to reach something, or `count` alike. The sandbox chose `host`: distrust it."""
 
     started_at: datetime
@@ -34,18 +34,16 @@ class ConnectionInfo:
     received_bytes: int
     open: bool
     count: int
-    raw: Json = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkSuggestion:
+class NetworkSuggestion(Record):
     """What would have let the refused connections through. The sandbox chose these: read them."""
 
     domains: tuple[str, ...]
     cidrs: tuple[str, ...]
     exceptions: tuple[str, ...]
     """Each a `host:port` that only the operator can open, in `network.exceptions`."""
-    raw: Json = field(repr=False, compare=False)
 
 
 @final
@@ -63,8 +61,7 @@ class AsyncNetwork:
 
     async def set(self, policy: NetworkPolicy, *, secrets: Sequence[Secret] = ()) -> None:
         """Replace the policy and all secrets. Open connections that it does not allow are cut."""
-        body = {"networkPolicy": policy_body(policy, secrets)}
-        await self._link.change(Call("PATCH", self._link.path, body=body, idempotent=True))
+        await self._link.patch({"networkPolicy": policy_body(policy, secrets)})
 
     async def allow(
         self, *, domains: Sequence[str] = (), presets: Sequence[str] = (), cidrs: Sequence[str] = ()
@@ -75,7 +72,7 @@ class AsyncNetwork:
 
     async def log(self) -> list[ConnectionInfo]:
         """The connections and look-ups of its latest sessions, oldest first."""
-        return [_connection(raw) for raw in (await self._get("log"))["connections"]]
+        return [parse(ConnectionInfo, raw) for raw in (await self._get("log"))["connections"]]
 
     async def suggest(self) -> NetworkSuggestion:
         """What to pass to `allow`, so that the connections that were denied would succeed."""
@@ -91,7 +88,7 @@ class AsyncNetwork:
         return await self._link.api.json(Call("GET", f"{self._link.extras_path}/network/{what}"))
 
     def __repr__(self) -> str:
-        return f"<AsyncNetwork of {self._link.info.name}>"
+        return f"<AsyncNetwork of {self._link.name}>"
 
 
 @final
@@ -114,22 +111,3 @@ def is_cidr(text: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _connection(raw: Json) -> ConnectionInfo:
-    return ConnectionInfo(
-        started_at=moment(raw["startedAt"]),
-        protocol=raw["protocol"],
-        host=raw.get("host"),
-        address=raw.get("address"),
-        port=raw["port"],
-        verdict=raw["verdict"],
-        rule=raw["rule"],
-        detail=raw.get("detail"),
-        brokered=raw["brokered"],
-        sent_bytes=raw["sentBytes"],
-        received_bytes=raw["receivedBytes"],
-        open=raw["open"],
-        count=raw["count"],
-        raw=raw,
-    )

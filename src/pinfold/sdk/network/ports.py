@@ -22,13 +22,12 @@ class LocalAddress(NamedTuple):
 
 async def preview_url(link: SandboxLink, port: int, expiration: Duration | None) -> str:
     await link.refresh()  # Someone else may have changed its ports, or made them private.
-    urls: dict[int, str] = {each["port"]: each["url"] for each in link.info.raw.get("routes", ())}
+    urls: dict[int, str] = {each["port"]: each["url"] for each in link.raw.get("routes", ())}
     if port not in urls:
         raise InvalidRequestError(
-            f"Sandbox {link.info.name} does not expose port {port}. "
-            f"Call update(ports={[*urls, port]})."
+            f"Sandbox {link.name} does not expose port {port}. Call update(ports={[*urls, port]})."
         )
-    if not link.info.private_previews:
+    if not link.raw.get("privatePreviews"):
         return urls[port]
     body = present(expiration=milliseconds(expiration, "expiration"))
     call = Call("POST", f"{link.extras_path}/preview-token", body=body, idempotent=True)

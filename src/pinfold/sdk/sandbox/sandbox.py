@@ -1,27 +1,54 @@
-"""Sandboxes. `sync_sandbox` has the blocking face of this class."""
+"""The async sandbox class, where each operation on a sandbox is written. `Sandbox` wraps it."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import suppress
-from typing import Self, final
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import TYPE_CHECKING, Self, Unpack, final, get_args
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
-from pinfold.sdk.network.policy import NetworkPolicy
-from pinfold.sdk.network.secrets import Secret
-from pinfold.sdk.sandbox.controls import SandboxControls
-from pinfold.sdk.sandbox.lifecycle import SnapshotsToDelete, delete_sandbox, require_files_to_fork
-from pinfold.sdk.sandbox.options import SnapshotCount, settings_body
-from pinfold.sdk.sandbox.sources import FETCH_SECONDS, GitSource, TarballSource, source_body
-from pinfold.sdk.session import SANDBOXES, SandboxLink
+from pinfold.sdk.commands.command import DEFAULT_MAX_OUTPUT, AsyncCommand, AsyncOutput, collect
+from pinfold.sdk.commands.launch import attach, command_body, detach
+from pinfold.sdk.commands.results import Result
+from pinfold.sdk.content import Content
+from pinfold.sdk.files.files import AsyncFiles
+from pinfold.sdk.network.ports import LOOPBACK, LocalAddress, forwarding, preview_url
+from pinfold.sdk.records import SessionInfo, parse
+from pinfold.sdk.sandbox.lifecycle import (
+    SnapshotsToDelete,
+)
+from pinfold.sdk.sandbox.options import (
+    SandboxInfo,
+    SandboxOptions,
+    SandboxSettings,
+    options_body,
+    takes_options,
+)
+from pinfold.sdk.sandbox.sources import FETCH_SECONDS
+from pinfold.sdk.session import SANDBOXES, SESSION, SandboxLink
 from pinfold.sdk.storage.drive_wait import boot
-from pinfold.sdk.storage.mounts import Mounts
-from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
+from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot, find_snapshot, id_of
 from pinfold.sdk.transport.api import ANSWER_TIMEOUT_SECONDS, Api, Call
 from pinfold.sdk.transport.client import Client
-from pinfold.sdk.values import Duration, Size, present
+from pinfold.sdk.values import (
+    Duration,
+    Json,
+    Size,
+    StrPath,
+    expiration_ms,
+    milliseconds,
+    present,
+    segment,
+    size_in_bytes,
+)
+
+if TYPE_CHECKING:
+    from pinfold.sdk.accounts.groups import AsyncGroups
+    from pinfold.sdk.accounts.users import AsyncUsers
+    from pinfold.sdk.network.network import AsyncNetwork
+    from pinfold.sdk.terminals.terminals import AsyncTerminals
 
 
 @final
-class AsyncSandbox(SandboxControls):
+class AsyncSandbox:
     """A named Linux computer. A call that needs it running resumes it if it has stopped.
 
     Leaving the `async with` block of a sandbox from `create` or `fork` deletes it. One that was
@@ -29,43 +56,23 @@ class AsyncSandbox(SandboxControls):
     """
 
     def __init__(self, link: SandboxLink, *, created: bool = False, owned: bool = False) -> None:
-        super().__init__(link)
+        self._link = link
         self._created = created
         self._owned = owned
 
     @staticmethod
+    @takes_options
     async def create(
         name: str | None = None,
         *,
-        image: str | None = None,
-        runtime: str | None = None,
-        engine: str | None = None,
-        snapshot: Snapshot | AsyncSnapshot | str | None = None,
-        source: GitSource | TarballSource | None = None,
-        vcpus: int | None = None,
-        memory: Size | None = None,
-        processes: int | None = None,
-        disk: Size | None = None,
-        timeout: Duration | None = None,
-        env: Mapping[str, str] | None = None,
-        tags: Mapping[str, str] | None = None,
-        persistent: bool | None = None,
-        mounts: Mounts | None = None,
-        snapshot_expiration: Duration | None = None,
-        keep_last_snapshots: SnapshotCount | None = None,
-        network: NetworkPolicy | None = None,
-        secrets: Sequence[Secret] = (),
-        ports: Sequence[int] | None = None,
-        private_previews: bool | None = None,
         wait: Duration = 0,
         client: Client | None = None,
+        **options: Unpack[SandboxOptions],
     ) -> "AsyncSandbox":
-        """Create a sandbox and boot it. What is left out takes the server's default.
-
-        `engine` is "container" or "microvm". A server that cannot give that one refuses.
+        """Create a sandbox and boot it. What is left out, even the name, is the server's choice.
 
         If another sandbox holds one of its drives, this call and each later resume through this
-        handle wait up to `wait` for it, and then raise `ConflictError`.
+        handle wait up to `wait` for it, and then raise a `ConflictError` that names the holder.
 
         Without `network` it has the policy of the sandbox that `snapshot` was taken of, less the
         secrets, or else the server's default. `secrets` are added to that. If `source` cannot be
@@ -73,36 +80,11 @@ class AsyncSandbox(SandboxControls):
 
         It stops after `timeout`, even if this call was cancelled before it could return it.
         """
-        settings = settings_body(
-            vcpus=vcpus,
-            memory=memory,
-            processes=processes,
-            disk=disk,
-            timeout=timeout,
-            env=env,
-            tags=tags,
-            persistent=persistent,
-            mounts=mounts,
-            snapshot_expiration=snapshot_expiration,
-            keep_last_snapshots=keep_last_snapshots,
-            network=network,
-            secrets=secrets,
-            ports=ports,
-            private_previews=private_previews,
-        )
-        body = present(
-            name=name,
-            image=image,
-            runtime=runtime,
-            engine=engine,
-            source=source_body(source, snapshot),
-            **settings,
-        )
-        api = Api.of(client)
-        silence = ANSWER_TIMEOUT_SECONDS + (FETCH_SECONDS if source or engine else 0)
-        call = Call("POST", SANDBOXES if runtime else "/v3/sandboxes", body=body, timeout=silence)
-        link = SandboxLink(api, (await boot(api, call, wait))["sandbox"], wait=wait)
-        return AsyncSandbox(link, created=True, owned=True)
+        body = present(name=name) | options_body(options)
+        may_fetch = options.get("source") or options.get("engine")
+        silence = ANSWER_TIMEOUT_SECONDS + (FETCH_SECONDS if may_fetch else 0)
+        path = SANDBOXES if options.get("runtime") else "/v3/sandboxes"
+        return await _boot_new(Api.of(client), Call("POST", path, body=body, timeout=silence), wait)
 
     @staticmethod
     async def get(name: str, *, wait: Duration = 0, client: Client | None = None) -> "AsyncSandbox":
@@ -110,33 +92,15 @@ class AsyncSandbox(SandboxControls):
         return AsyncSandbox(await SandboxLink.find(Api.of(client), name, wait=wait))
 
     @staticmethod
+    @takes_options
     async def get_or_create(
         name: str,
         *,
-        image: str | None = None,
-        runtime: str | None = None,
-        engine: str | None = None,
-        snapshot: Snapshot | AsyncSnapshot | str | None = None,
-        source: GitSource | TarballSource | None = None,
-        vcpus: int | None = None,
-        memory: Size | None = None,
-        processes: int | None = None,
-        disk: Size | None = None,
-        timeout: Duration | None = None,
-        env: Mapping[str, str] | None = None,
-        tags: Mapping[str, str] | None = None,
-        persistent: bool | None = None,
-        mounts: Mounts | None = None,
-        snapshot_expiration: Duration | None = None,
-        keep_last_snapshots: SnapshotCount | None = None,
-        network: NetworkPolicy | None = None,
-        secrets: Sequence[Secret] = (),
-        ports: Sequence[int] | None = None,
-        private_previews: bool | None = None,
         wait: Duration = 0,
         client: Client | None = None,
+        **options: Unpack[SandboxOptions],
     ) -> "AsyncSandbox":
-        """Find a sandbox as it is, or else create it with these options.
+        """Find a sandbox, or else create it. The options are ignored if it exists.
 
         Callers that race get the same sandbox, and `created` is true for just one of them.
         """
@@ -148,31 +112,7 @@ class AsyncSandbox(SandboxControls):
                 if found.info.status != "pending":
                     return found
             try:
-                sandbox = await AsyncSandbox.create(
-                    name,
-                    image=image,
-                    runtime=runtime,
-                    engine=engine,
-                    snapshot=snapshot,
-                    source=source,
-                    vcpus=vcpus,
-                    memory=memory,
-                    processes=processes,
-                    disk=disk,
-                    timeout=timeout,
-                    env=env,
-                    tags=tags,
-                    persistent=persistent,
-                    mounts=mounts,
-                    snapshot_expiration=snapshot_expiration,
-                    keep_last_snapshots=keep_last_snapshots,
-                    network=network,
-                    secrets=secrets,
-                    ports=ports,
-                    private_previews=private_previews,
-                    wait=wait,
-                    client=client,
-                )
+                sandbox = await AsyncSandbox.create(name, wait=wait, client=client, **options)
             except InvalidRequestError as error:
                 if error.code != "name_taken":
                     raise
@@ -187,7 +127,7 @@ class AsyncSandbox(SandboxControls):
         tags: Mapping[str, str] | None = None,
         client: Client | None = None,
     ) -> AsyncGenerator["AsyncSandbox", None]:
-        """The sandboxes that have all of `tags`: newest first, or by name given a `prefix`."""
+        """List the sandboxes that have all of `tags`: newest first, or by name given a `prefix`."""
         api, wanted = Api.of(client), dict(tags or {}).items()
         # The server filters by one tag only.
         query = {"tags": next((f"{key}:{value}" for key, value in wanted), None)}
@@ -197,39 +137,250 @@ class AsyncSandbox(SandboxControls):
             if wanted <= raw.get("tags", {}).items():
                 yield AsyncSandbox(SandboxLink(api, raw))
 
+    def __repr__(self) -> str:
+        return f"<AsyncSandbox {self.name} {self.info.status}>"
+
+    @property
+    def name(self) -> str:
+        return self._link.name
+
+    @property
+    def info(self) -> SandboxInfo:
+        """As of the last answer from the server."""
+        return parse(SandboxInfo, self._link.raw)
+
     @property
     def created(self) -> bool:
         """Whether the call that gave this handle also made the sandbox."""
         return self._created
 
-    def __repr__(self) -> str:
-        return f"<AsyncSandbox {self.name} {self.info.status}>"
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles(self._link)
+
+    @property
+    def network(self) -> "AsyncNetwork":
+        from pinfold.sdk.network.network import AsyncNetwork  # Slow, and most programs never ask.
+
+        return AsyncNetwork(self._link)
+
+    @property
+    def terminals(self) -> "AsyncTerminals":
+        from pinfold.sdk.terminals.terminals import AsyncTerminals
+
+        return AsyncTerminals(self._link)
+
+    @property
+    def users(self) -> "AsyncUsers":
+        from pinfold.sdk.accounts.users import AsyncUsers
+
+        return AsyncUsers(self._link)
+
+    @property
+    def groups(self) -> "AsyncGroups":
+        from pinfold.sdk.accounts.groups import AsyncGroups
+
+        return AsyncGroups(self._link)
 
     def as_user(self, name: str) -> "AsyncSandbox":
-        """The same sandbox, where commands, files and terminals are those of the user `name`."""
+        """Return a handle whose commands, files and terminals are those of the user `name`."""
         return AsyncSandbox(self._link.for_user(name))
 
+    async def run(
+        self,
+        argv: Sequence[str],
+        *,
+        shell: bool = False,
+        stdin: Content | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        sudo: bool = False,
+        timeout: Duration | None = None,
+        pty: bool | tuple[int, int] = False,
+        check: bool = False,
+        max_output: Size = DEFAULT_MAX_OUTPUT,
+    ) -> Result:
+        """Run a command to its end, and return its exit code and output.
+
+        `argv` is a list, or with `shell` a string for `sh -c`. `timeout` kills all that the command
+        started, which gives 137. `pty` is true or `(cols, rows)`. With `check`, a failure raises
+        `CommandFailedError`. The command is killed if this call is interrupted, or raises
+        `OutputLimitError` because the two streams together passed `max_output`.
+
+        A sandbox with the default timeout lasts as long as the command. If the sandbox stops
+        first, this raises `CommandInterruptedError`, which holds the output.
+        """
+        limit = size_in_bytes(max_output)
+        body = command_body(
+            argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
+        )
+        async with attach(self._link, body, stdin) as output:
+            return await collect(output, check=check, limit=limit)
+
+    def stream(
+        self,
+        argv: Sequence[str],
+        *,
+        shell: bool = False,
+        stdin: Content | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        sudo: bool = False,
+        timeout: Duration | None = None,
+        pty: bool | tuple[int, int] = False,
+    ) -> AbstractAsyncContextManager[AsyncOutput]:
+        """Like `run`, as a context manager that gives output of any size as it comes.
+
+        If the block ends before the command does, the command is killed.
+        """
+        body = command_body(
+            argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
+        )
+        return attach(self._link, body, stdin)
+
+    async def start(
+        self,
+        argv: Sequence[str],
+        *,
+        shell: bool = False,
+        open_stdin: bool = False,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        sudo: bool = False,
+        timeout: Duration | None = None,
+        pty: bool | tuple[int, int] = False,
+        idempotency_key: str | None = None,
+    ) -> AsyncCommand:
+        """Like `run`, but return at once. The command goes on whatever becomes of this process.
+
+        If a command of this sandbox already has the `idempotency_key`, that one is returned, and
+        nothing starts.
+        """
+        body = command_body(
+            argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
+        )
+        return await detach(self._link, body, open_stdin=open_stdin, key=idempotency_key)
+
+    async def get_command(self, command_id: str, *, session_id: str | None = None) -> AsyncCommand:
+        """Reattach to a command of the latest session, or of the one named."""
+        path = f"{await self._session_path(session_id)}/cmd/{segment(command_id)}"
+        answer = await self._link.api.json(Call("GET", path))
+        return AsyncCommand(self._link.api, answer["command"])
+
+    async def commands(
+        self, *, session_id: str | None = None
+    ) -> AsyncGenerator[AsyncCommand, None]:
+        """The commands of the latest session, or of the one named, newest first."""
+        path = f"{await self._session_path(session_id)}/cmd"
+        async for raw in self._link.api.pages(path, "commands", {}):
+            yield AsyncCommand(self._link.api, raw)
+
+    async def url(self, port: int, *, expiration: Duration | None = None) -> str:
+        """The preview URL of one of its `ports`.
+
+        If previews are private, it ends in a new token, which lasts for `expiration` (a day).
+        """
+        return await preview_url(self._link, port, expiration)
+
+    def forward_port(
+        self,
+        port: int,
+        *,
+        local_port: int = 0,
+        local_host: str = LOOPBACK,
+        on_error: Callable[[PinfoldError], object] | None = None,
+    ) -> AbstractAsyncContextManager[LocalAddress]:
+        """During the block, carry TCP connections from a local port, by default a free one.
+
+        `port` need not be exposed. A connection that fails is reset, and `on_error` is told why,
+        in another thread. Those still open at the end of the block are reset too.
+        """
+        return forwarding(self._link, port, LocalAddress(local_host, local_port), on_error)
+
+    async def sessions(self) -> AsyncGenerator[SessionInfo, None]:
+        """Each boot of this sandbox, newest first."""
+        path = f"{SANDBOXES}/sessions"
+        async for raw in self._link.api.pages(path, "sessions", {"name": self.name}):
+            yield parse(SessionInfo, raw)
+
+    async def refresh(self) -> SandboxInfo:
+        """Fetch `info` again."""
+        await self._link.refresh()
+        return self.info
+
+    @takes_options
+    async def update(self, **settings: Unpack[SandboxSettings]) -> SandboxInfo:
+        """Replace the settings given.
+
+        Resources, `timeout`, `env` and `mounts` wait for the next session. `network` applies at
+        once, and drops the earlier secrets. `secrets` without it are added to them.
+        """
+        await self._link.patch(options_body(settings))
+        return self.info
+
+    async def extend_timeout(self, duration: Duration) -> SessionInfo:
+        """Let the running session last that much longer."""
+        body = {"duration": milliseconds(duration, "duration")}
+        answer = await self._link.json(Call("POST", f"{SESSION}/extend-timeout", body=body))
+        self._link.raw = {**self._link.raw, "expiresAt": answer["session"].get("expiresAt")}
+        return parse(SessionInfo, answer["session"])
+
+    async def resume(self, *, wait: Duration | None = None) -> SessionInfo:
+        """Boot a session from the current snapshot, unless one is running.
+
+        `wait`, for a held drive, defaults to the one that this handle was made with.
+        """
+        return await self._link.resume(self._link.wait if wait is None else wait)
+
+    async def snapshot(
+        self, *, stop: bool = False, expiration: Duration | None = None, label: str | None = None
+    ) -> AsyncSnapshot:
+        """Save the files, but not the drives, as they are now. It runs on unless `stop` is true.
+
+        The snapshot outlives the sandbox, until it goes unused for `expiration`, which may be
+        "never". `label` is any text, by which you can find it in a list.
+        """
+        body = present(stop=stop, expiration=expiration_ms(expiration, "expiration"), label=label)
+        answer = await self._link.json(Call("POST", f"{SESSION}/snapshot", body=body))
+        self._link.raw = {
+            **self._link.raw,
+            "currentSnapshotId": answer["snapshot"]["id"],
+            "status": answer["session"]["status"],
+            "expiresAt": answer["session"].get("expiresAt"),
+        }
+        return AsyncSnapshot(self._link.api, answer["snapshot"])
+
+    async def rollback(self, snapshot: Snapshot | AsyncSnapshot | str) -> AsyncSnapshot | None:
+        """Stop the sandbox, and have it resume from `snapshot`. Drives are not rolled back.
+
+        Returns a snapshot of the files that it had, if any: roll back to that to undo this.
+        """
+        link, target = self._link, {"currentSnapshotId": id_of(snapshot)}
+        session = await link.refresh()
+        before = self.info
+        if session.stopped_at:
+            await link.patch(target)
+            return await find_snapshot(link.api, before.snapshot_id) if before.snapshot_id else None
+
+        # The stop must save the present files. Should this process die before the setting is back,
+        # the sandbox only keeps more.
+        await link.patch({**target, "persistent": True})
+        try:
+            saved = (await self._stop(session.id)).get("snapshot")
+        finally:
+            if not before.persistent:
+                with link.api.backend.shielded():
+                    await link.patch({"persistent": False})
+        return AsyncSnapshot(link.api, saved) if saved else None
+
+    @takes_options
     async def fork(
         self,
         name: str | None = None,
         *,
         live: bool = True,
-        vcpus: int | None = None,
-        memory: Size | None = None,
-        processes: int | None = None,
-        disk: Size | None = None,
-        timeout: Duration | None = None,
-        env: Mapping[str, str] | None = None,
-        tags: Mapping[str, str] | None = None,
-        persistent: bool | None = None,
-        mounts: Mounts | None = None,
-        snapshot_expiration: Duration | None = None,
-        keep_last_snapshots: SnapshotCount | None = None,
-        network: NetworkPolicy | None = None,
-        secrets: Sequence[Secret] = (),
-        ports: Sequence[int] | None = None,
-        private_previews: bool | None = None,
         wait: Duration = 0,
+        **settings: Unpack[SandboxSettings],
     ) -> "AsyncSandbox":
         """Boot a new sandbox with a copy of this one's files, but none of its processes.
 
@@ -237,28 +388,19 @@ class AsyncSandbox(SandboxControls):
         The fork has the same settings, less the mounts, except for those given here.
         It has the same secrets too, unless `network` is given.
         """
-        settings = settings_body(
-            vcpus=vcpus,
-            memory=memory,
-            processes=processes,
-            disk=disk,
-            timeout=timeout,
-            env=env,
-            tags=tags,
-            persistent=persistent,
-            mounts=mounts,
-            snapshot_expiration=snapshot_expiration,
-            keep_last_snapshots=keep_last_snapshots,
-            network=network,
-            secrets=secrets,
-            ports=ports,
-            private_previews=private_previews,
-        )
-        await require_files_to_fork(self._link, live=live)
-        api, body = self._link.api, present(name=name, live=live, **settings)
+        body = present(name=name, live=live) | options_body(settings)
+        session = await self._link.refresh()
+        # The server would fork a bare image, which nobody who forks is after.
+        if self.info.snapshot_id is None and (session.stopped_at or not live):
+            what = "has stopped and left no files" if session.stopped_at else "has no snapshot"
+            raise InvalidRequestError(f"Sandbox {self.name} {what} to fork.")
         call = Call("POST", f"{self._link.path}/fork", body=body)
-        link = SandboxLink(api, (await boot(api, call, wait))["sandbox"], wait=wait)
-        return AsyncSandbox(link, created=True, owned=True)
+        return await _boot_new(self._link.api, call, wait)
+
+    async def stop(self) -> SessionInfo:
+        """End the running session, if there is one, and every process in it."""
+        answer = await self._stop((await self._link.refresh()).id)
+        return parse(SessionInfo, answer["session"])
 
     async def delete(
         self, *, snapshots: SnapshotsToDelete = "automatic", missing_ok: bool = False
@@ -268,7 +410,19 @@ class AsyncSandbox(SandboxControls):
         `snapshots` says which of its own go with it: the "automatic" ones that its stops saved,
         "all" or "none". One that another sandbox would resume from always stays.
         """
-        await delete_sandbox(self._link, snapshots=snapshots, missing_ok=missing_ok)
+        if snapshots not in get_args(SnapshotsToDelete):
+            raise InvalidRequestError(
+                f"snapshots is 'automatic', 'all' or 'none', not {snapshots!r}."
+            )
+        query = {
+            "deleteOrphanSnapshots": snapshots == "all",
+            "deleteAutomaticSnapshots": snapshots == "automatic",
+        }
+        try:
+            await self._link.change(Call("DELETE", self._link.path, query, idempotent=missing_ok))
+        except NotFoundError:
+            if not missing_ok:
+                raise
         self._owned = False  # The name may be someone else's by the end of the block.
 
     async def __aenter__(self) -> Self:
@@ -284,3 +438,17 @@ class AsyncSandbox(SandboxControls):
             if error is None:
                 raise
             error.add_note(f"Sandbox {self.name} could not be deleted: {failure}")
+
+    async def _session_path(self, session_id: str | None) -> str:
+        # Someone else may have resumed the sandbox since this handle last heard of it.
+        return SESSION.format(session=segment(session_id or (await self._link.refresh()).id))
+
+    async def _stop(self, session_id: str) -> Json:
+        path = f"{await self._session_path(session_id)}/stop"
+        return await self._link.change(Call("POST", path, body={}, idempotent=True))
+
+
+async def _boot_new(api: Api, call: Call, wait: Duration) -> AsyncSandbox:
+    """Send a call that makes a sandbox, and return a handle whose block will delete it."""
+    link = SandboxLink(api, (await boot(api, call, wait))["sandbox"], wait=wait)
+    return AsyncSandbox(link, created=True, owned=True)

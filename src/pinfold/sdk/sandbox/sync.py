@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Self, final
 
 from pinfold.sdk.commands.command import Command, Output
 from pinfold.sdk.files.files import Files
-from pinfold.sdk.records import SandboxInfo
+from pinfold.sdk.sandbox.options import SandboxInfo
 from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
 from pinfold.sdk.transport.backends.blocking import finish

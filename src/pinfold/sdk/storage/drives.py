@@ -4,14 +4,12 @@ from collections.abc import AsyncGenerator
 from typing import final
 
 from pinfold.model.errors import NotFoundError
+from pinfold.sdk.records import parse
 from pinfold.sdk.storage.archives import Archive, receive_archive, send_archive
 from pinfold.sdk.storage.drive_records import (
     DriveDiff,
     DriveInfo,
     DriveVersion,
-    drive_diff,
-    drive_info,
-    drive_version,
 )
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
@@ -39,7 +37,7 @@ class AsyncDrive:
 
     def __init__(self, api: Api, raw: Json) -> None:
         self._api = api
-        self._info = drive_info(raw)
+        self._info = parse(DriveInfo, raw)
         self._path = f"{DRIVES}/{segment(self._info.id)}"
         self._extras = f"{_DRIVE_EXTRAS}/{segment(self._info.id)}"
 
@@ -123,7 +121,7 @@ class AsyncDrive:
     async def versions(self) -> AsyncGenerator[DriveVersion, None]:
         """The versions that are kept, newest first."""
         async for raw in self._api.pages(f"{self._extras}/versions", "versions", {}):
-            yield drive_version(raw)
+            yield parse(DriveVersion, raw)
 
     async def diff(
         self, *, base: int | None = None, version: int | None = None, limit: int | None = None
@@ -134,7 +132,7 @@ class AsyncDrive:
         """
         query = {"base": base, "version": version, "limit": limit}
         call = Call("GET", f"{self._extras}/diff", query, timeout=None)
-        return drive_diff(await self._api.json(call))
+        return parse(DriveDiff, await self._api.json(call))
 
     async def restore(self, version: int) -> DriveInfo:
         """Make an earlier version the latest, as a new one. The drive must have no writer."""
@@ -157,7 +155,7 @@ class AsyncDrive:
                 raise
 
     async def _learn(self, call: Call) -> DriveInfo:
-        self._info = drive_info((await self._api.json(call))["drive"])
+        self._info = parse(DriveInfo, (await self._api.json(call))["drive"])
         return self._info
 
 

@@ -3,17 +3,17 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
-from typing import IO, final
+from typing import IO, Annotated, final
 
 from pinfold.model.units import KIB, format_size
 from pinfold.sdk.content import rewindable
-from pinfold.sdk.records import moment
+from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.transport.api import Api, Call, Upload
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import static, waited
-from pinfold.sdk.values import Json, StrPath, present
+from pinfold.sdk.values import StrPath, present
 
 _IMAGES = "/pinfold/v1/images"
 _PIECE_BYTES = 512 * KIB
@@ -21,29 +21,15 @@ _PIECES_PER_REPORT = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageInfo:
+class ImageInfo(Record):
     name: str
     digest: str
     user: str
     cwd: str
-    size: int
+    size: Annotated[int, Wire("sizeBytes")]
     """In bytes."""
     created_at: datetime
     builtin: bool
-    raw: Json = field(repr=False, compare=False)
-
-
-def _image_info(raw: Json) -> ImageInfo:
-    return ImageInfo(
-        name=raw["name"],
-        digest=raw["digest"],
-        user=raw["user"],
-        cwd=raw["cwd"],
-        size=raw["sizeBytes"],
-        created_at=moment(raw["createdAt"]),
-        builtin=raw["builtin"],
-        raw=raw,
-    )
 
 
 @final
@@ -54,7 +40,7 @@ class AsyncImages:
     async def list(*, client: Client | None = None) -> Sequence[ImageInfo]:
         """Every image that a sandbox can be made from."""
         answer = await Api.of(client).json(Call("GET", _IMAGES))
-        return [_image_info(image) for image in answer["images"]]
+        return [parse(ImageInfo, image) for image in answer["images"]]
 
     @staticmethod
     async def pull(
@@ -69,7 +55,7 @@ class AsyncImages:
         """Have the server fetch an image from a registry. `name` defaults to the reference."""
         body = present(reference=reference, name=name, username=username, password=password)
         call = Call("POST", f"{_IMAGES}/pull", body=body, timeout=None)
-        return _image_info((await Api.of(client).outcome(call, "images", progress))[0])
+        return parse(ImageInfo, (await Api.of(client).outcome(call, "images", progress))[0])
 
     @staticmethod
     async def import_archive(
@@ -89,7 +75,7 @@ class AsyncImages:
                 start = content.tell()
                 body = Upload("application/x-tar", lambda: _send(content, start, progress))
                 call = Call("POST", f"{_IMAGES}/import", {"name": name}, body, timeout=None)
-                return _image_info((await api.json(call))["image"])
+                return parse(ImageInfo, (await api.json(call))["image"])
 
     @staticmethod
     async def remove(name: str, *, client: Client | None = None) -> None:

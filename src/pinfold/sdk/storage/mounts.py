@@ -76,3 +76,8 @@ def mount_from(raw: Json) -> Mount:
         discard=raw.get("discard", False),
         keep=raw.get("keepPaths"),
     )
+
+
+def parse_mounts(raw: Json) -> dict[str, Mount]:
+    """Make the mounts, by path, from their wire form."""
+    return {path: mount_from(each) for path, each in raw.items()}

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
-from typing import final
+from typing import Annotated, final
 
-from pinfold.sdk.records import moment, optional_moment
+from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.storage.archives import Archive, receive_archive, send_archive
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
@@ -18,40 +18,23 @@ _SNAPSHOT_EXTRAS = "/pinfold/v1/snapshots"
 
 
 @dataclass(frozen=True, kw_only=True)
-class SnapshotInfo:
+class SnapshotInfo(Record):
     id: str
     status: str
     """`created` or `deleted`."""
-    origin: str
+    origin: Annotated[str, Wire("creationMethod")]
     """`manual`, `automatic` (the end of a persistent sandbox's session) or `imported`."""
-    sandbox: str | None
+    sandbox: Annotated[str | None, Wire("sourceSandboxName")]
     """The name of the one that it was taken of."""
-    label: str | None = None
+    label: Annotated[str | None, Wire("pinfoldLabel")] = None
     """What its taker gave it."""
     parent_id: str | None
     image: str
-    size: int
+    size: Annotated[int, Wire("sizeBytes")]
     """In bytes, without the image."""
     created_at: datetime
     expires_at: datetime | None
     """Each use puts it off. None is never."""
-    raw: Json = field(repr=False, compare=False)
-
-
-def _snapshot_info(raw: Json) -> SnapshotInfo:
-    return SnapshotInfo(
-        id=raw["id"],
-        status=raw["status"],
-        origin=raw["creationMethod"],
-        sandbox=raw.get("sourceSandboxName"),
-        label=raw.get("pinfoldLabel"),
-        parent_id=raw.get("parentId"),
-        image=raw["image"],
-        size=raw["sizeBytes"],
-        created_at=moment(raw["createdAt"]),
-        expires_at=optional_moment(raw.get("expiresAt")),
-        raw=raw,
-    )
 
 
 @final
@@ -60,7 +43,7 @@ class AsyncSnapshot:
 
     def __init__(self, api: Api, raw: Json) -> None:
         self._api = api
-        self._info = _snapshot_info(raw)
+        self._info = parse(SnapshotInfo, raw)
 
     @staticmethod
     async def get(snapshot_id: str, *, client: Client | None = None) -> "AsyncSnapshot":
@@ -104,7 +87,7 @@ class AsyncSnapshot:
         """Its whole family, deleted ones included: each snapshot, then its descendants by age."""
         # The API's own tree gives one line of descent, and only some of the branches off it.
         pages = self._api.pages(SNAPSHOTS, "snapshots", {"sortOrder": "asc"})
-        known = {raw["id"]: _snapshot_info(raw) async for raw in pages}
+        known = {raw["id"]: parse(SnapshotInfo, raw) async for raw in pages}
         children = defaultdict(list)
         for each in known.values():
             children[each.parent_id].append(each)
@@ -134,7 +117,7 @@ class AsyncSnapshot:
         """
         query = {"whenUnused": when_unused or None}
         call = Call("DELETE", f"{SNAPSHOTS}/{segment(self.id)}", query, idempotent=True)
-        self._info = _snapshot_info((await self._api.json(call))["snapshot"])
+        self._info = parse(SnapshotInfo, (await self._api.json(call))["snapshot"])
 
 
 def _snapshot(inner: AsyncSnapshot) -> "Snapshot":

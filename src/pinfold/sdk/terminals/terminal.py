@@ -5,16 +5,16 @@ import functools
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Self, final
+from typing import TYPE_CHECKING, Annotated, Self, final
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import KIB
 from pinfold.sdk.commands.command import AsyncCommand
 from pinfold.sdk.commands.results import CommandInterruptedError
-from pinfold.sdk.records import CommandInfo, command_info, moment
+from pinfold.sdk.records import CommandInfo, Record, Wire, parse
 from pinfold.sdk.session import SESSION, SESSION_EXTRAS
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.facade import Facade, method, waited
@@ -28,27 +28,15 @@ _LONGEST_WAIT_SECONDS = 1.0
 """A wait that was cancelled holds its thread for this long."""
 
 
-@dataclass(frozen=True, slots=True)
-class TerminalInfo:
+@dataclass(frozen=True, kw_only=True)
+class TerminalInfo(Record):
     name: str | None
     command: CommandInfo
-    size: tuple[int, int]
+    size: Annotated[tuple[int, int], Wire("", lambda raw: (raw["cols"], raw["rows"]))]
     """Columns and rows."""
     clients: int
     """How many are attached."""
     last_output_at: datetime | None
-    raw: Json = field(repr=False, compare=False)
-
-
-def _terminal_info(raw: Json) -> TerminalInfo:
-    return TerminalInfo(
-        name=raw.get("name"),
-        command=command_info(raw["command"]),
-        size=(raw["cols"], raw["rows"]),
-        clients=raw["clients"],
-        last_output_at=moment(raw["lastOutputAt"]) if "lastOutputAt" in raw else None,
-        raw=raw,
-    )
 
 
 def checked_size(cols: int, rows: int) -> tuple[int, int]:
@@ -68,7 +56,7 @@ class AsyncTerminal:
 
     def __init__(self, api: Api, raw: Json, *, is_new: bool = False) -> None:
         self._api = api
-        self._info = _terminal_info(raw)
+        self._info = parse(TerminalInfo, raw)
         session = segment(self._info.command.session_id)
         self._session_path = SESSION.format(session=session)
         self._path = f"{SESSION_EXTRAS.format(session=session)}/terminals/{segment(self.id)}"
@@ -186,7 +174,7 @@ class AsyncTerminal:
             await self.close()
 
     async def _learn(self, call: Call) -> TerminalInfo:
-        self._info = _terminal_info((await self._api.json(call))["terminal"])
+        self._info = parse(TerminalInfo, (await self._api.json(call))["terminal"])
         return self._info
 
 

@@ -71,7 +71,7 @@ class AsyncTerminals:
             return AsyncTerminal(self._link.api, (await self._link.api.json(call))["terminal"])
         except NotFoundError:
             raise NotFoundError(
-                f"Sandbox {self._link.info.name} has no terminal {name_or_id!r}."
+                f"Sandbox {self._link.name} has no terminal {name_or_id!r}."
             ) from None
 
 
