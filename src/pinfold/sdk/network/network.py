@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import final
 
 from pinfold.sdk.network.policy import NetworkPolicy, combined, policy_body
+from pinfold.sdk.network.policy import is_cidr as is_cidr
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.records import Record, parse
 from pinfold.sdk.session import SandboxLink
@@ -100,14 +101,3 @@ class Network(Facade[AsyncNetwork]):
     allow = method(waited(AsyncNetwork.allow))
     log = method(waited(AsyncNetwork.log))
     suggest = method(waited(AsyncNetwork.suggest))
-
-
-def is_cidr(text: str) -> bool:
-    """A single address counts."""
-    import ipaddress
-
-    try:
-        ipaddress.ip_network(text, strict=False)
-    except ValueError:
-        return False
-    return True

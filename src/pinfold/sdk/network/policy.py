@@ -1,7 +1,8 @@
 """What a sandbox may reach, and its wire form."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import ipaddress
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, final
 
 from pinfold.model.errors import InvalidRequestError
@@ -86,6 +87,27 @@ class NetworkPolicy:
         }
         shown = " ".join(f"{name}={part}" for name, part in parts.items() if part)
         return f"<NetworkPolicy {shown or 'deny-all'}>"
+
+
+def allowing(allow: Iterable[str]) -> NetworkPolicy:
+    """Return the policy that allows these presets, domains and addresses, and nothing else."""
+    from pinfold.model.presets import PRESETS  # Most programs never need it.
+
+    entries = [*dict.fromkeys(allow)]
+    return NetworkPolicy(
+        domains=[each for each in entries if each not in PRESETS and not is_cidr(each)],
+        presets=[each for each in entries if each in PRESETS],
+        allowed_cidrs=[each for each in entries if is_cidr(each)],
+    )
+
+
+def is_cidr(text: str) -> bool:
+    """Tell whether `text` is a CIDR or a single address."""
+    try:
+        ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        return False
+    return True
 
 
 def combined(*policies: NetworkPolicy, merge: bool = False) -> NetworkPolicy:
