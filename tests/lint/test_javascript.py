@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checkout import CHECKOUT
 from tests.support.npm import path_with_node, with_packages
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,9 @@ def lint(tmp_path_factory):
     def run(*paths):
         argv = [installed / "node_modules/.bin/oxlint", "-c", ".oxlintrc.json", "--format=unix"]
         env = os.environ | {"PATH": path_with_node()}
-        return subprocess.run([*argv, *paths], cwd=ROOT, env=env, capture_output=True, text=True)
+        return subprocess.run(
+            [*argv, *paths], cwd=CHECKOUT, env=env, capture_output=True, text=True
+        )
 
     return run
 

@@ -22,7 +22,7 @@ CONTAINER_ONLY = {
 }
 """Like the marker, by a pattern of the test's id."""
 
-_NAMES_ITS_ENGINES = "tests/system/engines/"
+_NAMES_ITS_ENGINES = ("tests/system/engines/", "tests/contract/engines/")
 _TIMEOUT_S = 1200
 
 

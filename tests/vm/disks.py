@@ -11,8 +11,9 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from tests.support.checkout import CHECKOUT
+
 CACHE = Path("/var/cache/pinfold-tests")
-CHECKOUT = Path(__file__).parents[2]
 
 _PACKAGES = """
     bubblewrap btrfs-progs busybox-static ca-certificates dbus libbz2-1.0 libexpat1 libffi8

@@ -13,7 +13,7 @@ from anyio.from_thread import start_blocking_portal
 
 from pinfold.model.git import basic_authorization
 from tests.support.models import Call, Reply, in_order
-from tests.system.network.broker.servers import Upstream, git_app
+from tests.support.upstreams import Upstream, git_app
 
 KEY, TOKEN = "model-key-5f0c1d7be2a94466", "forge-token-93ab61c07d2e48f5"
 LOGIN = basic_authorization("x-access-token", TOKEN)

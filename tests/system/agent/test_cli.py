@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ from pinfold import NotFoundError, Sandbox
 from pinfold.agent import Run
 from pinfold.cli.agent import directory
 from pinfold.workspace import WorkspaceState
+from tests.support.checkout import CHECKOUT
 from tests.support.models import Call, Reply, in_order
 from tests.support.server import TINY, eventually
 from tests.system.agent.scenario import KEY, bash, events, worker_pid
@@ -160,6 +160,6 @@ def test_the_example(sandboxed, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_BASE_URL", sandboxed.model.url)
     edit = Call("edit", file_path="calc.py", old_string="-", new_string="+")
     sandboxed.model.script = in_order(Reply("", edit), Reply("Fixed."))
-    example = Path(__file__).parents[3] / "examples/agent_fixes_a_test.py"
+    example = CHECKOUT / "examples/agent_fixes_a_test.py"
     printed = subprocess.check_output([sys.executable, example], text=True)
     assert printed == "finished after 2 steps: 'Fixed.'\nThe test passes.\n"

@@ -5,7 +5,6 @@ import base64
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
@@ -15,6 +14,7 @@ from pinfold.agent import Run
 from pinfold.agent.delivery import forge as forges
 from pinfold.agent.llm import providers
 from pinfold.workspace import Source, WorkspaceState
+from tests.support.checkout import CHECKOUT
 from tests.support.models import Call, Reply
 from tests.system.agent.scenario import (
     COMMANDS,
@@ -149,7 +149,7 @@ def test_the_same_run_on_the_local_backend(agent, forge):
 
 def kill_along(run, share):
     argv = [sys.executable, "-m", "tests.system.agent.killer", run.id, str(share)]
-    return int(subprocess.check_output(argv, cwd=Path(__file__).parents[3]))
+    return int(subprocess.check_output(argv, cwd=CHECKOUT))
 
 
 @pytest.mark.parametrize("share", [0.05, pytest.param(1, marks=pytest.mark.slow)])

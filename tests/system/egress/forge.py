@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from anyio.from_thread import start_blocking_portal
 
 from pinfold.model.git import basic_authorization
-from tests.system.network.broker.servers import Upstream, git_app
+from tests.support.upstreams import Upstream, git_app
 
 FORGE, PORT = "forge.test", 8443
 PUBLIC_URL = f"https://{FORGE}:{PORT}/public/project.git"

@@ -19,9 +19,9 @@ import pinfold
 from pinfold.control.settings import Settings
 from pinfold.host.engines.microvm.toolchain import MAX_DRIVES, QEMU_ID, remove_retired
 from pinfold.host.linux.files import closing_fd
+from tests.contract.engines.test_contract import SMALL
 from tests.support import leftovers
 from tests.support.server import TINY, eventually
-from tests.system.engines.test_contract import SMALL
 from tests.system.users.support import sh
 
 

@@ -2,13 +2,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import pinfold
+from tests.support.checkout import CHECKOUT
 
-EXAMPLES = Path(__file__).parents[3] / "examples"
+EXAMPLES = CHECKOUT / "examples"
 
 
 @pytest.fixture

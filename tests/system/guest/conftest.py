@@ -17,8 +17,9 @@ from pinfold.host.guest.link import Guest
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH, Process, spawn
 from pinfold.model.execution import Resources
+from tests.support.checkout import CHECKOUT
 
-SOURCES = Path(__file__).parents[3] / "guest"
+SOURCES = CHECKOUT / "guest"
 _LAST_OF_VERSION_1 = "2458ce0"
 # Commands get the environment that the host sends, so the options are compiled in.
 _OPTIONS = """

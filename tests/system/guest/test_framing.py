@@ -7,7 +7,6 @@ import re
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -18,10 +17,10 @@ from pinfold.host.guest.link import FRAMES_PER_TURN, Guest, new_channel_number
 from pinfold.host.guest.wire import Frame, FrameDecoder, Kind, SpawnFlag
 from pinfold.model.errors import PinfoldError
 from pinfold.model.execution import Identity, Program
+from tests.support.checkout import CHECKOUT
 
 pytestmark = pytest.mark.anyio
 
-ROOT = Path(__file__).parents[3]
 CAT = Program(["/bin/cat"], Identity("app"), "/", {}, stdin=True)
 cuts = st.lists(st.integers(1, 300), min_size=1, max_size=20)
 numbers = st.integers(0, 3) | st.integers(0, 200) | st.integers(0, 2**64 - 1)
@@ -42,7 +41,7 @@ def frames_from(connection):
 
 
 def test_both_ends_define_the_same_constants():
-    header = (ROOT / "guest/wire.h").read_text()
+    header = (CHECKOUT / "guest/wire.h").read_text()
     kinds = header[header.index("enum kind") : header.index("struct bind_request {")]
     assert {n: int(v) for n, v in re.findall(r"(\w+) = (\d+),", kinds)} == dict(Kind.__members__)
     for name in ("MAX_REQUEST_BYTES", "MAX_EVENT_BYTES", "OUTPUT_WINDOW", "INPUT_WINDOW"):
@@ -53,7 +52,7 @@ def test_both_ends_define_the_same_constants():
 @pytest.mark.slow
 def test_the_guest_builds_for_arm64(tmp_path):
     build = f"import hatch_build as b; b.compile_guest('aarch64', b.Path('{tmp_path}/guest'))"
-    subprocess.run([sys.executable, "-c", build], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-c", build], cwd=CHECKOUT, check=True)
     assert (tmp_path / "guest").read_bytes()[18] == 183  # EM_AARCH64
 
 

@@ -1,7 +1,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import anyio
 import pytest
@@ -12,11 +11,11 @@ from agents.sandbox.entries import File
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
 import pinfold
+from tests.support.checkout import CHECKOUT
 from tests.system.openai_agents.helpers import command, names, sh, tool_outputs
 
 pytestmark = pytest.mark.anyio
 
-ROOT = Path(__file__).parents[3]
 DONE = [assistant_message("done")]
 
 
@@ -29,7 +28,9 @@ def config(**sandbox):
 
 
 async def python(*arguments, **options):
-    done = await anyio.run_process([sys.executable, *arguments], cwd=ROOT, check=False, **options)
+    done = await anyio.run_process(
+        [sys.executable, *arguments], cwd=CHECKOUT, check=False, **options
+    )
     return done.stdout.decode() + done.stderr.decode()
 
 

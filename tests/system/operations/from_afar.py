@@ -8,7 +8,6 @@ import random
 import re
 import socket
 import ssl
-from pathlib import Path
 
 import httpx
 import pytest
@@ -20,10 +19,11 @@ from websockets.sync.client import connect
 import pinfold
 from pinfold.sdk.transport.backends.origin import tls_context
 from tests.support.api import DRIVES, EXTRAS
+from tests.support.checkout import CHECKOUT
 from tests.support.network import Namespace
 from tests.support.server import TINY, Server, eventually
 
-MANUAL = Path(__file__).parents[3] / "docs/server.md"
+MANUAL = CHECKOUT / "docs/server.md"
 API_NAME, PREVIEW_NAMES = "pinfold.example.com", "*.previews.example.net"
 ADDRESS = "198.51.100.2"
 """The server's, in its namespace."""

@@ -27,8 +27,8 @@ from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableE
 from pinfold.model.records import ImageName, new_id
 from pinfold.model.units import MIB
 from tests.support.api import tar_of
+from tests.support.catalogs import open_catalog
 from tests.support.oci import chunks
-from tests.system.control.catalogs import open_catalog
 from tests.system.operations.rewriting import rewritten
 from tests.system.trees.conftest import mounts as mounts
 from tests.system.trees.conftest import top as top

@@ -4,15 +4,15 @@ import json
 import shlex
 import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
 
+from tests.support.checkout import CHECKOUT
 from tests.support.server import eventually
 from tests.system.panes.developer import sh
 from tests.system.terminals.tmux import PINFOLD
 
-PLUGIN = Path(__file__).parents[3] / "herdr-plugin"
+PLUGIN = CHECKOUT / "herdr-plugin"
 MANIFEST = tomllib.loads((PLUGIN / "herdr-plugin.toml").read_text())
 MARK = "HERDR_SANDBOX_RESULT: "
 SCRIPTED = """#!/bin/sh

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.api import SANDBOXES, Api
+from tests.support.checkout import CHECKOUT
 from tests.support.network import RESOLVER
 from tests.support.npm import path_with_node
 from tests.support.server import PINFOLD
 
 HERE = Path(__file__).parent
-EXAMPLES = HERE.parents[2] / "examples/vercel"
+EXAMPLES = CHECKOUT / "examples/vercel"
 VERCEL_HOSTS = ("vercel.com", "api.vercel.com", "telemetry.vercel.com")
 QUIET = {"DENO_NO_UPDATE_CHECK": "1", "DO_NOT_TRACK": "1", "NO_COLOR": "1"}
 """For Bun and Deno."""
@@ -92,7 +93,7 @@ def js_cases(*files):
 
 def explicit_sample(language):
     """The manual's own, for a program that has no redirect."""
-    section = (HERE.parents[2] / "docs/vercel.md").read_text().split("## Explicit options")[1]
+    section = (CHECKOUT / "docs/vercel.md").read_text().split("## Explicit options")[1]
     return re.search(rf"```{language}\n(.*?)```", section, re.S)[1]
 
 

@@ -7,7 +7,7 @@ from pinfold.host.linux import loop
 from pinfold.host.storage import choice, choose_driver
 from pinfold.model.errors import UnavailableError
 from pinfold.model.storage import DriverChoice
-from tests.system.storage.support import LIMIT, only
+from tests.contract.storage.support import LIMIT, only
 
 pytestmark = pytest.mark.anyio
 

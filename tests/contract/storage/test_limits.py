@@ -11,7 +11,7 @@ from pinfold.host.linux import btrfs
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.storage import quota
 from pinfold.model.units import MIB
-from tests.system.storage.support import LIMIT, eventually, make_large, only, watch, write
+from tests.contract.storage.support import LIMIT, eventually, make_large, only, watch, write
 from tests.system.trees.support import directory
 
 pytestmark = pytest.mark.anyio

@@ -9,7 +9,7 @@ from alembic.runtime.migration import MigrationContext
 from pinfold.control.catalog import schema
 from pinfold.model.errors import UnavailableError
 from pinfold.model.records import ImageName, Mount
-from tests.system.control.catalogs import open_catalog
+from tests.support.catalogs import open_catalog
 
 
 def test_the_migrations_build_todays_schema(tmp_path):

@@ -13,8 +13,8 @@ from websockets.asyncio.server import serve
 
 from pinfold.host.network.broker import limits
 from pinfold.model.network import Rule
-from tests.system.network.broker.rig import BEARER, HOST, INJECT, SECRET, client_context, run
-from tests.system.network.broker.servers import Listener, git_app, server_context
+from tests.support.upstreams import Listener, git_app, server_context
+from tests.unit.host.network.broker.rig import BEARER, HOST, INJECT, SECRET, client_context, run
 
 pytestmark = pytest.mark.anyio
 

@@ -15,7 +15,7 @@ from pinfold.host.network.broker.paths import normalise
 from pinfold.host.network.broker.redaction import Redactor, Secrets
 from pinfold.host.network.broker.websocket import MaskedFrames
 from pinfold.host.network.broker.wire import Wire
-from tests.system.network.broker.rig import Log, account_for, new_broker
+from tests.unit.host.network.broker.rig import Log, account_for, new_broker
 
 LITERALS = [b"abaaba", b"aabbab", b"abaabab a"]
 TEXT = st.lists(st.sampled_from([*LITERALS, b"a", b"b", b"aba", b" ", b"\n", b"\xff"])).map(

@@ -10,7 +10,7 @@ import pytest
 
 from pinfold.host.network.broker import limits
 from pinfold.model.network import Match, Matcher, Rule
-from tests.system.network.broker.rig import INJECT, SECRET
+from tests.unit.host.network.broker.rig import INJECT, SECRET
 
 pytestmark = pytest.mark.anyio
 

@@ -9,7 +9,7 @@ from pinfold.host.linux import syscalls as linux
 from pinfold.host.storage.disk import sync_filesystem
 from pinfold.model.errors import StorageFullError
 from pinfold.model.units import GIB, MIB
-from tests.system.storage.support import LIMIT, ROOMY, eventually, only, write
+from tests.contract.storage.support import LIMIT, ROOMY, eventually, only, write
 from tests.system.trees.mounts import loop_devices_under
 
 pytestmark = pytest.mark.anyio

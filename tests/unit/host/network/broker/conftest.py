@@ -4,8 +4,8 @@ import inspect
 
 import pytest
 
-from tests.system.network.broker.rig import CA, HOST, INJECT, Rig
-from tests.system.network.broker.servers import Listener, Upstream, echo, server_context
+from tests.support.upstreams import Listener, Upstream, echo, server_context
+from tests.unit.host.network.broker.rig import CA, HOST, INJECT, Rig
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,7 +15,7 @@ from pinfold.host.network import Limits
 from pinfold.host.network.broker import Broker, new_authority, new_signing_key
 from pinfold.host.network.buffers import Account, Budget, Ledger
 from pinfold.model.network import Rule
-from tests.system.network.broker.servers import UPSTREAM_CA
+from tests.support.upstreams import UPSTREAM_CA
 
 HOST = "localhost"
 SECRET = "sk-live-4fJ9/x2+Qm7TzR0aLw"

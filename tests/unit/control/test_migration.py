@@ -18,7 +18,7 @@ from pinfold.control.catalog.migrate import MIGRATIONS
 from pinfold.control.settings import Settings
 from pinfold.model.records import NEVER, new_id, sequence_of
 from pinfold.model.units import DAY_MS, HOUR_MS, MINUTE_MS, now_ms
-from tests.system.control.catalogs import files_holding, open_catalog
+from tests.support.catalogs import files_holding, open_catalog
 
 MONTH_MS = 30 * DAY_MS
 SECRET = "hunter2-hunter2"

@@ -11,8 +11,8 @@ from h2.errors import ErrorCodes
 from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.authority import Authority
 from pinfold.model.network import Reply, Rule
-from tests.system.network.broker.rig import CA, CA_KEY, HOST, INJECT, client_context
-from tests.system.network.broker.servers import Listener, server_context
+from tests.support.upstreams import Listener, server_context
+from tests.unit.host.network.broker.rig import CA, CA_KEY, HOST, INJECT, client_context
 
 pytestmark = pytest.mark.anyio
 

@@ -5,8 +5,8 @@ import sys
 import httpx
 import pytest
 
-from tests.system.network.broker.rig import CA, CA_KEY, HOST, SIGNING_KEY, client_context
-from tests.system.network.broker.servers import UPSTREAM_CA, Upstream, server_context
+from tests.support.upstreams import UPSTREAM_CA, Upstream, server_context
+from tests.unit.host.network.broker.rig import CA, CA_KEY, HOST, SIGNING_KEY, client_context
 
 
 @pytest.mark.anyio

@@ -10,7 +10,7 @@ from pinfold.control.commands.history import CommandHistory
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.settings import Settings
 from pinfold.model.records import Authority, Command, PageRequest, Sandbox
-from tests.system.control.catalogs import open_catalog
+from tests.support.catalogs import open_catalog
 
 pytestmark = pytest.mark.anyio
 

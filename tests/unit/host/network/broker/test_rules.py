@@ -5,8 +5,8 @@ import pytest
 
 from pinfold.host.network.broker import new_authority, public_jwks
 from pinfold.model.network import Match, Matcher, PairMatcher, Reply, Rule
-from tests.system.network.broker.rig import BEARER, HOST, INJECT, SIGNING_KEY
-from tests.system.network.broker.servers import Upstream, server_context
+from tests.support.upstreams import Upstream, server_context
+from tests.unit.host.network.broker.rig import BEARER, HOST, INJECT, SIGNING_KEY
 
 pytestmark = pytest.mark.anyio
 
