@@ -1,5 +1,3 @@
-"""The changes to a sandbox that take several calls, in an order that loses no files."""
+"""The CLI still imports this name from here."""
 
-from typing import Literal, TypeAlias
-
-SnapshotsToDelete: TypeAlias = Literal["automatic", "all", "none"]
+from pinfold.model.choices import SnapshotsToDelete as SnapshotsToDelete

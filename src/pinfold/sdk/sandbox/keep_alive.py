@@ -1,0 +1,54 @@
+"""Keeps a sandbox's session from timing out: once for a while, or for as long as a task runs."""
+
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.model.keep_alive import extend_by
+from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.transport.backends.blocking import finish
+
+_SLACK_SECONDS = 1
+"""The server takes no shorter extension."""
+
+
+def keep_running(sandbox: Sandbox, duration: timedelta) -> None:
+    """Resume the sandbox if it has stopped, and give it `duration` as far as the server allows."""
+    if deadline := sandbox.resume().expires_at:
+        missing = (datetime.now(UTC) + duration - deadline).total_seconds()
+        finish(extend_by(sandbox._inner.extend_timeout, missing, slack=_SLACK_SECONDS))
+
+
+async def keep_alive(sandbox: AsyncSandbox, on_error: Callable[[object], object]) -> None:
+    """Hold the deadline one `timeout` ahead, until this is cancelled or the sandbox is deleted.
+
+    So the sandbox outlives a killed process by no more than its timeout. `on_error` is told why an
+    extension failed, and the next one is tried all the same.
+    """
+    info, now = sandbox.info, datetime.now(UTC)
+    length = info.timeout.total_seconds()
+    # Only this first estimate compares our clock with the server's.
+    left = min(max(((info.expires_at or now) - now).total_seconds(), 0), length)
+    deadline = time.monotonic() + left
+    exhausted = None
+    while True:
+        missing = time.monotonic() + length - deadline
+        try:
+            if missing > _SLACK_SECONDS:
+                info = await sandbox.refresh()
+                # An extension would wake a sandbox that someone has stopped.
+                can_extend = info.status == "running" and info.session_id != exhausted
+                if can_extend and not await extend_by(
+                    sandbox.extend_timeout, missing, slack=_SLACK_SECONDS
+                ):
+                    exhausted = info.session_id
+                    on_error("it has reached the longest session that the server allows")
+                if info.status != "snapshotting":
+                    deadline += missing
+        except NotFoundError:
+            return
+        except PinfoldError as error:
+            on_error(error)
+        await sandbox._link.api.backend.sleep(length / 4)
