@@ -1,8 +1,6 @@
 """Taking a PINFOLD_HOME for a server, and the tokens that its users find there."""
 
 import contextlib
-import fcntl
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,10 +8,9 @@ from pinfold.admin.home import prepare_home, require_whole
 from pinfold.control.auth.minting import MAX_LIFETIME_MS, Grant
 from pinfold.control.auth.tokens import Tokens
 from pinfold.control.settings import Settings, load_settings
-from pinfold.host.linux.files import closing_fd
 from pinfold.host.machine import isolate_process
 from pinfold.host.prerequisites import require_sandbox_support
-from pinfold.model.durable import write_durably
+from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import AuthenticationError, ConflictError, UnavailableError
 from pinfold.model.home import token_path
 from pinfold.model.tokens import DEFAULT_PROJECT, Caller
@@ -70,10 +67,9 @@ async def ensure_root_token(home: Path, tokens: Tokens) -> None:
 @contextlib.contextmanager
 def lock_home(home: Path) -> Iterator[None]:
     """Keep every server out of the home, and whoever else would open its stores."""
-    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-    with closing_fd(os.open(home / LOCK_NAME, flags, 0o600)) as lock:
+    with contextlib.ExitStack() as held:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(locked(home / LOCK_NAME, wait=False))
         except BlockingIOError:
             raise AlreadyServedError(
                 f"Another server is using {home}, or a backup, restore or uninstall is. "

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 _PRIVATE = 0o600
+_DRAFT_SUFFIX = ".partial"
 _CANNOT_SYNC = (errno.EACCES, errno.EINVAL, errno.ENOTSUP)
 _WINDOWS_POLL_SECONDS = 0.05
 
@@ -38,7 +39,7 @@ def replacing(path: Path, *, mode: int = _PRIVATE, owner: int = -1) -> Iterator[
     name of its own that starts with a dot, so writers need no lock. A symlink at `path` is
     replaced, not followed.
     """
-    draft = path.with_name(f".{path.name[:60]}.{os.urandom(6).hex()}")
+    draft = path.with_name(f"{_draft_prefix(path)}{os.urandom(4).hex()}{_DRAFT_SUFFIX}")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, _PRIVATE)) as file:
             yield file
@@ -56,6 +57,13 @@ def replacing(path: Path, *, mode: int = _PRIVATE, owner: int = -1) -> Iterator[
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
     sync_directory(path.parent)
+
+
+def drafts_of(path: Path) -> Iterator[Path]:
+    """Find the files that `replacing` is writing for `path`, or was writing when it was killed."""
+    import glob
+
+    return path.parent.glob(f"{glob.escape(_draft_prefix(path))}????????{_DRAFT_SUFFIX}")
 
 
 def write_durably(path: Path, content: bytes, *, mode: int = _PRIVATE, owner: int = -1) -> None:
@@ -77,6 +85,10 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
         yield
     finally:
         os.close(fd)
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".{path.name[:59]}."  # Even at four bytes a character, the draft's name fits in 255.
 
 
 def _lock(fd: int, wait: bool) -> None:

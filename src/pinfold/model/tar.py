@@ -1,12 +1,10 @@
-"""Tar archives to and from streams of entries, holding no more than a chunk.
+"""Converts between tar archives and streams of file entries, holding no more than a chunk.
 
-`tarfile` reads and writes the headers. Its own streams block, and would hold a thread for as long
-as a slow client likes.
+It is asynchronous, since a blocking reader would hold a thread for as long as a slow client likes.
 """
 
 import asyncio
 import contextlib
-import decimal
 import os
 import stat
 import sys
@@ -16,6 +14,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
 from pinfold.model.errors import InvalidRequestError, TooLargeError
 from pinfold.model.execution import FileEntry, TreePiece
+from pinfold.model.io import tar
 from pinfold.model.streams import ChunkReader
 from pinfold.model.units import GIB, KIB, format_size
 
@@ -23,21 +22,17 @@ MAX_ENTRIES = 1_000_000
 MAX_RATIO = 200
 FREE_EXPANSION_BYTES = 2 * GIB
 """Beyond this much, an archive may expand only MAX_RATIO times. Gzip can reach 1,000."""
-KEEP_MODE_HEADER = "PINFOLD.keepmode"
 
-_BLOCK = tarfile.BLOCKSIZE
+_KEEP_MODE_RECORD = b"PINFOLD.keepmode"
 _CHUNK_BYTES = 256 * KIB
 _MAX_HEADER_BYTES = 64 * KIB
 _MAX_NAME_BYTES = 4000
-_MAX_PADDING_BYTES = 1024 * KIB
 _GZIP_MAGIC = b"\x1f\x8b"
-_LONG_NAMES = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 _TYPES = {
-    tarfile.REGTYPE: stat.S_IFREG,
-    tarfile.AREGTYPE: stat.S_IFREG,
-    tarfile.LNKTYPE: stat.S_IFREG,
-    tarfile.DIRTYPE: stat.S_IFDIR,
-    tarfile.SYMTYPE: stat.S_IFLNK,
+    tar.FILE: stat.S_IFREG,
+    tar.HARD_LINK: stat.S_IFREG,
+    tar.DIRECTORY: stat.S_IFDIR,
+    tar.SYMLINK: stat.S_IFLNK,
 }
 
 
@@ -56,9 +51,11 @@ async def read_archive(body: AsyncIterable[bytes], *, max_bytes: int) -> AsyncIt
                 yield entry
             async for chunk in reader.stream(entry.size):
                 yield chunk
-            await reader.read(-entry.size % _BLOCK)
+            await reader.read(-entry.size % tar.BLOCK)
     except EOFError:
         raise _damaged("it ends too early") from None
+    except tar.TarError as error:
+        raise _damaged(str(error)) from None
     raise TooLargeError(f"body: the archive has over {MAX_ENTRIES:,} entries. Send it in parts.")
 
 
@@ -72,14 +69,15 @@ async def write_archive(pieces: AsyncGenerator[TreePiece]) -> AsyncGenerator[byt
                 batch += piece
             elif header := _header(piece):
                 batch += bytes(padding) + header
-                padding = -piece.size % _BLOCK if piece.has_content else 0
+                padding = -piece.size % tar.BLOCK if piece.has_content else 0
             if len(batch) >= _CHUNK_BYTES:
                 yield bytes(batch)
                 batch.clear()
-    yield bytes(batch) + bytes(padding + 2 * _BLOCK)
+    yield bytes(batch) + bytes(padding) + tar.END
 
 
 def _header(entry: FileEntry) -> bytes | None:
+    # By `tarfile`, which marks names that are not ASCII so that any platform reads them alike.
     info = tarfile.TarInfo(entry.name)
     info.mode, info.uid, info.gid = stat.S_IMODE(entry.mode), entry.uid, entry.gid
     info.mtime = entry.mtime_ns // 10**9
@@ -112,7 +110,7 @@ async def _expanded(body: AsyncIterable[bytes], max_bytes: int) -> AsyncIterator
         except zlib.error as error:
             raise _damaged(f"its gzip data is corrupt ({error})") from None
         produced += len(chunk)
-        if produced > 2 * max_bytes + _MAX_PADDING_BYTES:
+        if produced > 2 * max_bytes + tar.MAX_TRAILER_BYTES:
             raise _too_large(max_bytes)
         if produced > max(FREE_EXPANSION_BYTES, MAX_RATIO * received):
             raise TooLargeError(
@@ -131,58 +129,31 @@ async def _expanded(body: AsyncIterable[bytes], max_bytes: int) -> AsyncIterator
 
 
 async def _next_entry(reader: ChunkReader) -> FileEntry | None:
-    extra: dict[str, str] = {}
-    for _ in range(8):
-        if not any(block := await reader.read(_BLOCK)):
-            return None
-        try:
-            info = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
-        except tarfile.HeaderError as error:
-            raise _damaged(str(error)) from None
-        if info.type not in (tarfile.XHDTYPE, tarfile.XGLTYPE, *_LONG_NAMES):
-            return _entry(info, extra)
-        if not 0 <= info.size <= _MAX_HEADER_BYTES:
-            raise _damaged(f"a header is over {format_size(_MAX_HEADER_BYTES)}")
-        content = (await reader.read(info.size + -info.size % _BLOCK))[: info.size]
-        if info.type in _LONG_NAMES:
-            extra[_LONG_NAMES[info.type]] = os.fsdecode(content.rstrip(b"\0"))
-        elif info.type == tarfile.XHDTYPE:
-            extra |= _pax_records(content)
-    raise _damaged("it has headers that describe nothing")
+    parser = tar.parse_header(_MAX_HEADER_BYTES)
+    count = next(parser)
+    try:
+        while True:
+            count = parser.send(await reader.read(count))
+    except StopIteration as finished:
+        return _entry(finished.value) if finished.value else None
 
 
-def _pax_records(content: bytes) -> dict[str, str]:
-    records = {}
-    while content.strip(b"\0"):
-        digits = content[:8].partition(b" ")[0]
-        if not digits.isdigit() or not len(digits) + 1 < int(digits) <= len(content):
-            raise _damaged("an extended header is malformed")
-        key, _, value = content[len(digits) + 1 : int(digits) - 1].partition(b"=")
-        records[os.fsdecode(key)] = os.fsdecode(value)
-        content = content[int(digits) :]
-    return records
-
-
-def _entry(info: tarfile.TarInfo, extra: dict[str, str]) -> FileEntry:
-    """The name of the archive's own top directory comes out empty."""
-    spelled = extra.get("path", info.name)
-    name, kind = _relative(spelled), _TYPES.get(info.type)
-    if kind is None or any(key.startswith("GNU.sparse") for key in extra):
+def _entry(header: tar.Header) -> FileEntry:
+    """Check a header, and convert it. The name of the archive's top directory comes out empty."""
+    spelled = os.fsdecode(header.path)
+    name, kind = _relative(spelled), _TYPES.get(header.kind)
+    if kind is None or header.is_sparse:
         raise InvalidRequestError(
             f"body: {spelled!r} is a device, FIFO or sparse entry. Leave it out of the archive."
         )
-    try:
-        size = int(extra.get("size", info.size)) if info.isreg() else 0
-        mtime = decimal.Decimal(extra.get("mtime", info.mtime))
-        mtime_ns = int(min(max(mtime, decimal.Decimal(0)), decimal.Decimal(2**33)) * 10**9)
-    except (ValueError, ArithmeticError):
-        raise _damaged(f"the size or time of {spelled!r} is not a number") from None
-    target = extra.get("linkpath", info.linkname) if info.islnk() or info.issym() else ""
-    target = _relative(target) if info.islnk() else _checked(target)
-    if size < 0 or not (name or info.isdir()) or ((info.islnk() or info.issym()) and not target):
+    is_link = header.kind in (tar.HARD_LINK, tar.SYMLINK)
+    target = os.fsdecode(header.link) if is_link else ""
+    target = _relative(target) if header.kind == tar.HARD_LINK else _checked(target)
+    if not (name or header.kind == tar.DIRECTORY) or (is_link and not target):
         raise _damaged(f"the entry {spelled!r} makes no sense")
-    mode = kind | info.mode & 0o7777
-    return FileEntry(name, mode, size, mtime_ns, target, keep_mode=KEEP_MODE_HEADER in extra)
+    mode, mtime_ns = kind | header.mode & 0o7777, min(max(header.mtime_ns, 0), 2**33 * 10**9)
+    keep_mode = _KEEP_MODE_RECORD in header.records
+    return FileEntry(name, mode, header.data_bytes, mtime_ns, target, keep_mode=keep_mode)
 
 
 def _relative(name: str) -> str:
@@ -205,7 +176,7 @@ async def _skip_padding(reader: ChunkReader) -> None:
     skipped = 0
     while chunk := await reader.read_some(_CHUNK_BYTES):
         skipped += len(chunk)
-        if skipped > _MAX_PADDING_BYTES or chunk.strip(b"\0"):
+        if skipped > tar.MAX_TRAILER_BYTES or chunk.strip(b"\0"):
             raise _damaged("data follows its end")
 
 

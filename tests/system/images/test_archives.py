@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.host.images.config import STANDARD_PATH, read_config
+from pinfold.host.images.manifests import STANDARD_PATH, read_config
 from pinfold.model.errors import InvalidRequestError
 from tests.support import oci
 from tests.support.oci import file, layer, oci_archive

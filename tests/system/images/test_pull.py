@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pinfold.host.images import registry as client
-from pinfold.host.images.reference import Reference
+from pinfold.host.images.registry import Reference
 from pinfold.model.errors import (
     InvalidRequestError,
     NotFoundError,

@@ -14,11 +14,12 @@ import pytest
 
 from pinfold.admin.backup.contents import CONTENTS, Contents, SmallFiles
 from pinfold.admin.backup.destination import FileSink, replacing
-from pinfold.admin.backup.format import PART_BYTES, Manifest, Reader, Writer
-from pinfold.admin.backup.output import unpack_output
+from pinfold.admin.backup.format import Manifest, Reader, Writer
+from pinfold.admin.backup.history import unpack_output
 from pinfold.admin.backup.restore import check_backup
 from pinfold.admin.backup.small_files import with_port
 from pinfold.control.catalog.migrate import KEPT_COPIES, MIGRATIONS
+from pinfold.control.storage.archive_parts import PART_BYTES
 from pinfold.host.linux import btrfs, loop
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.trees.archive import export_tree, restore_tree

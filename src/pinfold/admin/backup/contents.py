@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pinfold.admin.backup.format import Document
 from pinfold.control.catalog import Tables
+from pinfold.control.storage.archive_parts import Document
 from pinfold.host.images import ImageStore
 from pinfold.host.machine import VolumeKind
 from pinfold.model.images import Image
@@ -115,7 +115,7 @@ def _of_drives(tables: Tables, active: list[Session]) -> Iterator[SavedVolume]:
             yield SavedVolume(id=version.volume, kind="drive", label=label, earlier=earlier)
             earlier = latest_of_family[family] = version.volume
         mount = tables.mounts.first(lease=drive.id)
-        if mount and mount.session_id in writers and mount.keep_paths != ():
+        if mount and mount.session_id in writers and mount.commits:
             yield SavedVolume(
                 id=mount.volume, kind="drive", label=name, earlier=earlier, session=mount.session_id
             )

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
 
-from pinfold.admin.backup import audit_log, output
+from pinfold.admin.backup import history
 from pinfold.admin.backup.contents import (
     CONTENTS,
     Contents,
@@ -16,17 +16,61 @@ from pinfold.admin.backup.contents import (
     list_images,
     list_volumes,
 )
-from pinfold.admin.backup.format import PART_BYTES, Manifest, Writer
+from pinfold.admin.backup.format import Manifest, Writer
 from pinfold.admin.backup.small_files import read_small_files
-from pinfold.admin.backup.sources import Source
 from pinfold.control.catalog import Catalog
 from pinfold.control.catalog.migrate import require_known_format
 from pinfold.control.catalog.read_snapshot import FILE_NAME, ReadSnapshot
+from pinfold.control.settings import Settings
+from pinfold.control.storage.archive_parts import PART_BYTES
 from pinfold.control.vault import Vault
-from pinfold.host.images.scratch import uninterrupted
+from pinfold.host import leftovers
+from pinfold.host.cancellation import uninterrupted
+from pinfold.host.stores import Stores
 from pinfold.model.errors import PinfoldError, StorageFullError, UnavailableError
-from pinfold.model.records import Session
+from pinfold.model.records import Session, new_id
 from pinfold.model.units import now_ms
+
+
+class Source(Protocol):
+    home: Path
+    settings: Settings
+    stores: Stores
+
+    def pinned(self, key: str) -> contextlib.AbstractContextManager[None]:
+        """Keep a volume or an image, even if it loses its last name."""
+
+    def new_volume(self) -> contextlib.AbstractAsyncContextManager[str]:
+        """An id for a volume that is deleted after the block."""
+
+    def paused(self, session: Session) -> contextlib.AbstractAsyncContextManager[bool]:
+        """Nothing writes its volumes within this. Yields whether anything may afterwards."""
+
+
+class UnservedSource:
+    """The caller holds the home's lock, so nothing is deleted. Sandboxes may still be running."""
+
+    def __init__(self, home: Path, settings: Settings, stores: Stores) -> None:
+        self.home = home
+        self.settings = settings
+        self.stores = stores
+        self._cgroups = leftovers.sessions(home)
+
+    def pinned(self, key: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    @contextlib.asynccontextmanager
+    async def new_volume(self) -> AsyncIterator[str]:
+        try:
+            yield (volume := new_id("vol"))
+        finally:
+            await self.stores.volumes.delete(volume)
+
+    @contextlib.asynccontextmanager
+    async def paused(self, session: Session) -> AsyncIterator[bool]:
+        cgroup = self._cgroups.get(session.id)
+        async with cgroup.frozen() if cgroup else contextlib.nullcontext():
+            yield cgroup is not None
 
 
 class Sink(Protocol):
@@ -55,23 +99,23 @@ async def take_backup(source: Source, sink: Sink) -> Manifest:
 
         writer = Writer(sink.write)
         await writer.begin(survey.manifest)
-        await _add(writer, CONTENTS, _once(contents.model_dump_json().encode()))
-        await _add(writer, FILE_NAME, _read(scratch / FILE_NAME))
+        await writer.add(CONTENTS, _once(contents.model_dump_json().encode()))
+        await writer.add(FILE_NAME, _read(scratch / FILE_NAME))
         if contents.has_audit_log:
-            await _add(writer, audit_log.STREAM, _read(scratch / audit_log.STREAM))
+            await writer.add(history.AUDIT_STREAM, _read(scratch / history.AUDIT_STREAM))
         await sink.report("Saving the commands' output")
-        await _add(writer, output.STREAM, output.pack_output(source.home, survey.commands))
+        await writer.add(history.OUTPUT_STREAM, history.pack_output(source.home, survey.commands))
         for image in contents.images:
             await sink.report(f"Saving {image.label}")
             with _naming(image.label):
                 tree = stores.images.export_flat(image.digest, earlier=image.earlier)
-                await _add(writer, image.stream, tree)
+                await writer.add(image.stream, tree)
         for each in contents.volumes:
             await sink.report(f"Saving {each.label}")
             with _naming(each.label):
                 volume = copies.get(each.id, each.id)
                 tree = stores.export_volume(volume, each.kind, earlier=each.earlier)
-                await _add(writer, each.stream, tree)
+                await writer.add(each.stream, tree)
         await writer.finish()
     return survey.manifest
 
@@ -114,7 +158,7 @@ def _survey(source: Source, instant: ReadSnapshot, path: Path, scratch: Path) ->
                 )
         contents = Contents(
             files=read_small_files(source.home),
-            has_audit_log=audit_log.copy_audit_log(source.home, scratch / audit_log.STREAM),
+            has_audit_log=history.copy_audit_log(source.home, scratch / history.AUDIT_STREAM),
             has_output=True,
             images=list_images(read, stores.images),
             volumes=volumes,
@@ -163,11 +207,6 @@ def _naming(label: str, *, if_full: str = "") -> Iterator[None]:
     except PinfoldError as error:
         advice = if_full if isinstance(error, StorageFullError) else ""
         raise UnavailableError(f"The backup stopped at {label}. {error.message}{advice}") from error
-
-
-async def _add(writer: Writer, name: str, chunks: AsyncGenerator[bytes]) -> None:
-    async with contextlib.aclosing(chunks):
-        await writer.add(name, chunks)
 
 
 async def _once(content: bytes) -> AsyncGenerator[bytes]:

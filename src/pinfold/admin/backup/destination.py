@@ -1,23 +1,17 @@
 """Where a backup is written, so that only root reads it and only a whole one replaces another."""
 
 import contextlib
-import fcntl
-import glob
 import os
 import stat
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 from pinfold.control.settings import Settings, load_settings
 from pinfold.host.linux import btrfs
-from pinfold.host.linux.files import closing_fd
-from pinfold.model.durable import sync_directory
+from pinfold.model import durable
 from pinfold.model.errors import InvalidRequestError, StorageFullError
 from pinfold.model.units import format_size
-
-_DRAFT = ".partial"
 
 
 class FileSink:
@@ -59,20 +53,14 @@ def replacing(path: Path, home: Path) -> Iterator[IO[bytes]]:
         raise InvalidRequestError(
             f"{path} is a directory, a link or a device. Name a file, or - to write to stdout."
         )
-    prefix = f".{path.name[:60]}."
-    _remove_abandoned(path.parent.glob(f"{glob.escape(prefix)}????????{_DRAFT}"))
-    fd, draft = tempfile.mkstemp(dir=path.parent, prefix=prefix, suffix=_DRAFT)
-    try:
-        with open(fd, "wb") as file:
-            with contextlib.suppress(OSError):  # Without locks, no draft counts as abandoned.
-                fcntl.flock(fd, fcntl.LOCK_EX)
-            with given(file):
-                yield file
-            os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
-    sync_directory(path.parent)
+    # Each draft that a killed backup left holds the keys, and may be very large.
+    for draft in durable.drafts_of(path):
+        with contextlib.suppress(OSError), durable.locked(draft, wait=False):
+            draft.unlink()
+    with contextlib.ExitStack() as in_use, durable.replacing(path) as file:
+        with contextlib.suppress(OSError):  # Without locks, no draft counts as abandoned.
+            in_use.enter_context(durable.locked(Path(file.name)))
+        yield file
 
 
 @contextlib.contextmanager
@@ -86,15 +74,6 @@ def given(file: IO[bytes]) -> Iterator[IO[bytes]]:
     file.flush()
     if regular:
         os.fsync(file.fileno())
-
-
-def _remove_abandoned(drafts: Iterable[Path]) -> None:
-    """Remove those that killed backups left: each holds the keys, and may be very large."""
-    for draft in drafts:
-        flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
-        with contextlib.suppress(OSError), closing_fd(os.open(draft, flags)) as fd:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            draft.unlink()
 
 
 def _shares_disk(fd: int, home: Path) -> bool:

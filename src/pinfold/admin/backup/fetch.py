@@ -5,9 +5,8 @@ import time
 from pathlib import Path
 
 from pinfold.admin.backup import socket as hatch
-from pinfold.admin.backup.create import Sink, take_backup
+from pinfold.admin.backup.create import Sink, UnservedSource, take_backup
 from pinfold.admin.backup.format import Manifest
-from pinfold.admin.backup.sources import UnservedSource
 from pinfold.admin.home import require_whole
 from pinfold.admin.installation import AlreadyServedError, lock_home, own_mounts
 from pinfold.admin.interruption import run_interruptibly

@@ -6,13 +6,14 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
-from pinfold.admin.backup import audit_log, output
+from pinfold.admin.backup import history
 from pinfold.admin.backup.contents import CONTENTS, MAX_CONTENTS_BYTES, Contents
 from pinfold.admin.backup.format import DamagedError, Manifest, Reader
-from pinfold.admin.backup.revocations import revoke_again, tokens_left_in
 from pinfold.admin.backup.small_files import (
     SET_ASIDE,
     original_settings,
+    revoke_again,
+    tokens_left_in,
     write_secrets,
     write_settings,
 )
@@ -24,8 +25,8 @@ from pinfold.control.catalog.read_snapshot import FILE_NAME
 from pinfold.control.settings import Settings, load_settings, settings_path
 from pinfold.control.vault import Vault
 from pinfold.host import leftovers
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.ids import release_id_range
-from pinfold.host.images.scratch import uninterrupted
 from pinfold.host.storage.disk import sync_filesystem
 from pinfold.host.stores import Stores
 from pinfold.host.trees.remove import remove_tree
@@ -43,8 +44,8 @@ _MADE = (
     "network.json",
     "images",
     "volumes.json",
-    output.DIRECTORY,
-    audit_log.PATH,
+    history.OUTPUT_DIRECTORY,
+    history.AUDIT_PATH,
     SET_ASIDE,
 )
 """What a restore puts in a home, besides its volumes, its ids and its settings."""
@@ -57,8 +58,10 @@ async def check_backup(reader: Reader, show: Show) -> None:
     """Read all that follows the manifest, and keep nothing."""
     contents = await _read_contents(reader)
     trees = [each.stream for each in contents.images] + [each.stream for each in contents.volumes]
-    history = [audit_log.STREAM] * contents.has_audit_log + [output.STREAM] * contents.has_output
-    for name in (FILE_NAME, *history, *trees):
+    logs = [history.AUDIT_STREAM] * contents.has_audit_log + [
+        history.OUTPUT_STREAM
+    ] * contents.has_output
+    for name in (FILE_NAME, *logs, *trees):
         async for _ in reader.stream(name):
             show(f"Checked {format_size(reader.position)}")
     reader.verify()
@@ -127,10 +130,10 @@ async def _restore(home: Path, reader: Reader, manifest: Manifest, show: Show) -
         (home / "catalog").mkdir(mode=0o700)
         await _restore_file(home / "catalog" / FILE_NAME, reader.stream(FILE_NAME))
         if contents.has_audit_log:
-            await _restore_file(stage / audit_log.STREAM, reader.stream(audit_log.STREAM))
+            await _restore_file(stage / history.AUDIT_STREAM, reader.stream(history.AUDIT_STREAM))
         if contents.has_output:
             show("Restoring the commands' output")
-            await output.unpack_output(home, reader.stream(output.STREAM))
+            await history.unpack_output(home, reader.stream(history.OUTPUT_STREAM))
         await _restore_trees(home, settings, reader, contents, show)
         reader.verify()
         # Before the keys are here, or a restore in place would pass for its own original.
@@ -146,8 +149,8 @@ async def _restore(home: Path, reader: Reader, manifest: Manifest, show: Show) -
         await uninterrupted(_clear(home))
         raise
     if contents.has_audit_log:
-        (logs := (home / audit_log.PATH).parent).mkdir(mode=0o700, exist_ok=True)
-        (stage / audit_log.STREAM).rename(home / audit_log.PATH)
+        (logs := (home / history.AUDIT_PATH).parent).mkdir(mode=0o700, exist_ok=True)
+        (stage / history.AUDIT_STREAM).rename(home / history.AUDIT_PATH)
         sync_directory(logs)
     for path in stage.iterdir():
         path.rename(home / path.name)

@@ -15,9 +15,8 @@ import struct
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from pinfold.admin.backup.create import Sink, take_backup
+from pinfold.admin.backup.create import Sink, Source, take_backup
 from pinfold.admin.backup.format import Manifest
-from pinfold.admin.backup.sources import Source
 from pinfold.control.concurrency import Background
 from pinfold.host.linux.files import short_address
 from pinfold.model.errors import PinfoldError, UnavailableError

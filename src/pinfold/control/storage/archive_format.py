@@ -1,50 +1,47 @@
-"""The archive that carries a drive or a snapshot to another installation. docs/storage.md has it.
+"""The archive that carries a drive or a snapshot to another installation.
 
-It is a tar of `manifest.json`, then each tree, then `sha256.json`. A tree is itself a tar, whose
-length is unknown until it has been written, so it goes in numbered parts of one zstd frame each.
+It holds `manifest.json`, then each tree as a stream (see `archive_parts`), then `sha256.json`, with
+the checksum of each tree. No part is empty.
 """
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import json
-import stat
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
 from typing import Annotated, Literal
 
-import zstandard
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
-from pydantic.alias_generators import to_camel
+from pydantic import Field, TypeAdapter, ValidationError
 
+from pinfold.control.storage import archive_parts
+from pinfold.control.storage.archive_parts import Document, part_name
 from pinfold.model.engines import EngineName
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.execution import FileEntry, TreePiece
+from pinfold.model.execution import FileEntry
+from pinfold.model.io import tar
 from pinfold.model.network import Policy
-from pinfold.model.tar import read_archive, write_archive
-from pinfold.model.units import MIB, now_ms
+from pinfold.model.streams import batched
+from pinfold.model.tar import read_archive
+from pinfold.model.units import KIB, MIB, now_ms
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
 _CHECKSUMS = "sha256.json"
-_PART_BYTES = 4 * MIB
-_MAX_MEMBER_BYTES = 2 * _PART_BYTES
+_CHUNK_BYTES = 256 * KIB
 
 _Text = Annotated[str, Field(max_length=131072, pattern=r"^[^\x00]*$")]
 _Size = Annotated[int, Field(ge=0, le=2**53)]
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True)
-
-
-class DriveManifest(_Part):
+class DriveManifest(Document):
     format: int = FORMAT
     kind: Literal["drive"] = "drive"
     name: _Text
     max_size_bytes: Annotated[_Size, Field(ge=16 * MIB)]
 
 
-class ImageManifest(_Part):
+class ImageManifest(Document):
     name: Annotated[str, Field(pattern=r"^[!-~]{1,384}$")]
     digest: _Text
     user: Annotated[str, Field(pattern=r"^[^\x00]{1,255}$")]
@@ -52,7 +49,7 @@ class ImageManifest(_Part):
     cwd: Annotated[str, Field(max_length=1024, pattern=r"^/[^\x00]*$")]
 
 
-class SnapshotManifest(_Part):
+class SnapshotManifest(Document):
     format: int = FORMAT
     kind: Literal["snapshot"] = "snapshot"
     id: _Text
@@ -66,28 +63,29 @@ Manifest = DriveManifest | SnapshotManifest
 _MANIFESTS: TypeAdapter[Manifest] = TypeAdapter(Annotated[Manifest, Field(discriminator="kind")])
 
 
-def write(
+async def write(
     manifest: Manifest, trees: Mapping[str, Callable[[], AsyncGenerator[bytes]]]
 ) -> AsyncGenerator[bytes]:
-    async def members() -> AsyncGenerator[tuple[str, bytes]]:
-        yield _MANIFEST, manifest.model_dump_json(by_alias=True, indent=2).encode()
-        checksums = {}
-        for name, tree in trees.items():
-            digest, number = hashlib.sha256(), 0
-            async with contextlib.aclosing(tree()) as chunks:
-                async for part in _parts(chunks):
-                    yield _part_name(name, number), await asyncio.to_thread(_pack, part, digest)
-                    number += 1
-            checksums[name] = digest.hexdigest()
-        yield _CHECKSUMS, json.dumps(checksums, indent=2).encode()
+    """Stream an export of the trees. Close the generator to stop early."""
+    # Batching holds the manifest back, so that an early failure comes before the first byte.
+    async with contextlib.aclosing(_members(manifest, trees)) as members:
+        async for chunk in batched(members, _CHUNK_BYTES):
+            yield chunk
 
-    async def pieces() -> AsyncGenerator[TreePiece]:
-        async with contextlib.aclosing(members()) as named:
-            async for name, content in named:
-                yield FileEntry(name, stat.S_IFREG | 0o600, len(content), now_ms() * 10**6)
-                yield content
 
-    return write_archive(pieces())
+async def _members(
+    manifest: Manifest, trees: Mapping[str, Callable[[], AsyncGenerator[bytes]]]
+) -> AsyncGenerator[bytes]:
+    yield _member(_MANIFEST, manifest.model_dump_json(indent=2).encode())
+    checksums = {}
+    for name, tree in trees.items():
+        encode = functools.partial(_pack, digest := hashlib.sha256())
+        parts = archive_parts.encode_parts(f"{name}.tar", tree(), encode)
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                yield part
+        checksums[name] = digest.hexdigest()
+    yield _member(_CHECKSUMS, json.dumps(checksums, indent=2).encode()) + tar.END
 
 
 class ArchiveReader:
@@ -102,8 +100,7 @@ class ArchiveReader:
         await self._advance()
         content = await self._take(_MANIFEST)
         try:
-            found = json.loads(content)["format"]
-            if found > FORMAT:
+            if found := archive_parts.newer_format(content, FORMAT):
                 raise InvalidRequestError(
                     f"body: the archive has format {found}, and this Pinfold reads only up to "
                     f"{FORMAT}. Upgrade Pinfold."
@@ -112,13 +109,13 @@ class ArchiveReader:
         except ValidationError as error:
             field = ".".join(map(str, error.errors()[0]["loc"][1:]))[:100]
             raise _damaged(f"{_MANIFEST} has a bad {field or 'kind'}") from None
-        except (ValueError, TypeError, KeyError, RecursionError):
+        except ValueError:
             raise _damaged(f"{_MANIFEST} cannot be read") from None
 
     async def tree(self, name: str) -> AsyncIterator[bytes]:
-        digest, number = hashlib.sha256(), 0
-        while not number or (self._next and self._next.name == _part_name(name, number)):
-            packed = await self._take(_part_name(name, number))
+        stream, digest, number = f"{name}.tar", hashlib.sha256(), 0
+        while not number or (self._next and self._next.name == part_name(stream, number)):
+            packed = await self._take(part_name(stream, number))
             yield await asyncio.to_thread(_unpack, packed, digest)
             number += 1
         self._checksums[name] = digest.hexdigest()
@@ -133,7 +130,7 @@ class ArchiveReader:
     async def _take(self, name: str) -> bytes:
         if self._next is None or self._next.name != name:
             raise _damaged(f"{name} is not where it belongs")
-        if self._next.size > _MAX_MEMBER_BYTES:
+        if self._next.size > archive_parts.MAX_MEMBER_BYTES:
             raise _damaged(f"{name} is too large")
         return await self._advance()
 
@@ -146,34 +143,20 @@ class ArchiveReader:
         return b"".join(chunks)
 
 
-def _part_name(tree: str, number: int) -> str:
-    return f"{tree}.tar.zst.{number:08d}"
+def _member(name: str, content: bytes) -> bytes:
+    return tar.private_file(name, content, now_ms() // 1000)
 
 
-async def _parts(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    pending = bytearray()
-    async for chunk in chunks:
-        pending += chunk
-        while len(pending) >= _PART_BYTES:
-            yield bytes(pending[:_PART_BYTES])
-            del pending[:_PART_BYTES]
-    if pending:
-        yield bytes(pending)
-
-
-def _pack(part: bytes, digest: "hashlib._Hash") -> bytes:
+def _pack(digest: "hashlib._Hash", name: str, part: bytes) -> bytes:
     digest.update(part)
-    return zstandard.ZstdCompressor(level=1).compress(part)
+    return _member(name, archive_parts.compress(part, with_checksum=False)) if part else b""
 
 
 def _unpack(packed: bytes, digest: "hashlib._Hash") -> bytes:
     try:
-        # A stated size is believed over max_output_size, so it is checked first.
-        if zstandard.frame_content_size(packed) > _PART_BYTES:
-            raise _damaged("a part expands too far")
-        part = zstandard.ZstdDecompressor().decompress(packed, max_output_size=_PART_BYTES)
-    except zstandard.ZstdError as error:
-        raise _damaged(f"a part is corrupt ({error})") from None
+        part = archive_parts.expand(packed)
+    except ValueError as error:
+        raise _damaged(f"a part {error}") from None
     digest.update(part)
     return part
 

@@ -2,9 +2,14 @@
 
 import hashlib
 import json
+import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+"""This machine's architecture, as both OCI and Debian spell it."""
+PLATFORM = f"linux/{ARCHITECTURE}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.images.blueprint import Settings, image_digest
-from pinfold.host.images.scratch import scratch_directory, uninterrupted
+from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.syscalls import syncfs
 from pinfold.host.trees.remove import remove_tree

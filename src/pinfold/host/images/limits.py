@@ -7,8 +7,6 @@ MAX_ENTRIES = 1_000_000
 """Over all layers, counting directories that are only implied."""
 MAX_PATH_BYTES = 256 * MIB
 """Of all the paths looked up while unpacking, which bounds both its time and its memory."""
-MAX_HEADER_BYTES = MIB
-"""Of the extended headers before one tar entry."""
 MAX_ARCHIVE_ENTRIES = 4096
 MAX_DOCUMENT_BYTES = 4 * MIB
 """Of an index, a manifest or a configuration."""

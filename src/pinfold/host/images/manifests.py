@@ -5,20 +5,18 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pinfold.host.images.blueprint import Blueprint, Layer, digest_of
-from pinfold.host.images.config import (
-    PLATFORM,
-    checked_digest,
-    malformed,
-    member,
-    platform_of,
-    read_config,
-    wrong_platform,
-)
+from pinfold.host.ids import IdRange
+from pinfold.host.images.blueprint import PLATFORM, Blueprint, Layer, Settings, digest_of
 from pinfold.host.images.jobs.tar import quoted
-from pinfold.host.images.limits import MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, MAX_LAYERS
+from pinfold.host.images.limits import (
+    MAX_DOCUMENT_BYTES,
+    MAX_ENV_BYTES,
+    MAX_INDEX_DEPTH,
+    MAX_LAYERS,
+)
+from pinfold.host.linux.process import STANDARD_PATH
 from pinfold.model.errors import InvalidRequestError, TooLargeError
 from pinfold.model.units import format_size
 
@@ -27,11 +25,12 @@ Files = Mapping[str, Path]
 
 _NAMED_BY_DIGEST = re.compile(r"blobs/sha256/([0-9a-f]{64})|([0-9a-f]{64})\.json")
 _BASELINE_VARIANTS = ("", "v1", "v8")
+_Value = TypeVar("_Value")
 
 
 def read_blueprint(files: Files) -> Blueprint:
     """Documents are verified here; layers are verified as they are unpacked."""
-    if "index.json" in files and member(index := _load(files, "index.json"), "manifests", list):
+    if "index.json" in files and _member(index := _load(files, "index.json"), "manifests", list):
         return _from_oci_index(files, index)
     if "manifest.json" in files:
         return _from_docker_manifest(files, _load(files, "manifest.json"))
@@ -47,31 +46,31 @@ def _from_oci_index(files: Files, index: object) -> Blueprint:
         raise _several_images()
     for _ in range(MAX_INDEX_DEPTH):
         document = _load(files, names[0])
-        if not member(document, "manifests", list):
-            layers = [_blob_name(each) for each in member(document, "layers", list)]
-            return _assemble(files, _blob_name(member(document, "config", dict)), layers)
+        if not _member(document, "manifests", list):
+            layers = [_blob_name(each) for each in _member(document, "layers", list)]
+            return _assemble(files, _blob_name(_member(document, "config", dict)), layers)
         names = _for_this_machine(document)
     raise TooLargeError(f"The image's indexes nest over {MAX_INDEX_DEPTH} deep. Flatten them.")
 
 
 def _for_this_machine(index: object) -> list[str]:
     """The blobs in an index that may run here. Those for newer processors are a last resort."""
-    offers = [(member(each, "platform", dict), each) for each in member(index, "manifests", list)]
-    usable = [(on, each) for on, each in offers if not on or platform_of(on) == PLATFORM]
+    offers = [(_member(each, "platform", dict), each) for each in _member(index, "manifests", list)]
+    usable = [(on, each) for on, each in offers if not on or _platform_of(on) == PLATFORM]
     if not usable:
-        raise wrong_platform(", ".join(sorted({platform_of(on) for on, _ in offers})))
+        raise _wrong_platform(", ".join(sorted({_platform_of(on) for on, _ in offers})))
     baseline = [(on, each) for on, each in usable if on.get("variant", "") in _BASELINE_VARIANTS]
     return list(dict.fromkeys(_blob_name(each) for _, each in baseline or usable))
 
 
 def _from_docker_manifest(files: Files, images: object) -> Blueprint:
     if not isinstance(images, list) or not images:
-        raise malformed("manifest.json")
+        raise _malformed("manifest.json")
     if len(images) > 1:
         raise _several_images()
-    names = [member(images[0], "Config", str), *member(images[0], "Layers", list)]
+    names = [_member(images[0], "Config", str), *_member(images[0], "Layers", list)]
     if not all(isinstance(name, str) for name in names):
-        raise malformed("manifest.json")
+        raise _malformed("manifest.json")
     config, *layers = map(posixpath.normpath, names)
     return _assemble(files, config, layers)
 
@@ -81,7 +80,7 @@ def _assemble(files: Files, config: str, layers: Sequence[str]) -> Blueprint:
         raise TooLargeError(f"The image has over {MAX_LAYERS} layers. Squash some of them.")
     diff_ids, settings = read_config(_load(files, config))
     if len(diff_ids) != len(layers):
-        raise malformed("list of diff ids")
+        raise _malformed("list of diff ids")
     pairs = zip(layers, diff_ids, strict=True)
     return Blueprint(
         [Layer(_find(files, name), diff_id, _digest_in(name)) for name, diff_id in pairs], settings
@@ -89,7 +88,7 @@ def _assemble(files: Files, config: str, layers: Sequence[str]) -> Blueprint:
 
 
 def _blob_name(descriptor: object) -> str:
-    return "blobs/" + checked_digest(member(descriptor, "digest", str)).replace(":", "/")
+    return "blobs/" + _checked_digest(_member(descriptor, "digest", str)).replace(":", "/")
 
 
 def _digest_in(name: str) -> str | None:
@@ -122,8 +121,90 @@ def _load(files: Files, name: str) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError):
-        raise malformed(f"document {quoted(name)}") from None
+        raise _malformed(f"document {quoted(name)}") from None
 
 
 def _several_images() -> InvalidRequestError:
     return InvalidRequestError("The archive holds several images. Save one image to each archive.")
+
+
+def _malformed(field: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The image's {field} is malformed. Build or export it again.")
+
+
+def _member(document: object, key: str, kind: type[_Value]) -> _Value:
+    """`document[key]`, or the empty value of its kind if it is absent or null."""
+    if not isinstance(document, dict):
+        raise _malformed(f"object around {key!r}")
+    value = document.get(key)
+    if value is None:
+        return kind()
+    if not isinstance(value, kind):
+        raise _malformed(f"field {key!r}")
+    return value
+
+
+def _checked_digest(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch("sha256:[0-9a-f]{64}", value):
+        raise InvalidRequestError(
+            f"The image holds {quoted(str(value))} in place of a sha256 digest. Export it again."
+        )
+    return value
+
+
+def _platform_of(document: object) -> str:
+    return f"{_member(document, 'os', str) or 'linux'}/{_member(document, 'architecture', str)}"
+
+
+def _wrong_platform(offered: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"The image is for {quoted(offered)}, but this machine runs {PLATFORM}. "
+        f"Use an image built for {PLATFORM}."
+    )
+
+
+def read_config(config: object) -> tuple[list[str], Settings]:
+    if _platform_of(config) != PLATFORM:
+        raise _wrong_platform(_platform_of(config))
+    diff_ids = _member(_member(config, "rootfs", dict), "diff_ids", list)
+    section = _member(config, "config", dict)
+    settings = Settings(
+        user=_user(_text(_member(section, "User", str), "USER")),
+        env=_env(_member(section, "Env", list)),
+        cwd=_cwd(_text(_member(section, "WorkingDir", str), "WORKDIR")),
+    )
+    return [_checked_digest(each) for each in diff_ids], settings
+
+
+def _text(value: object, field: str) -> str:
+    if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value):
+        raise _malformed(field)
+    return value
+
+
+def _user(spelled: str) -> str:
+    user, _, group = spelled.partition(":")
+    parts = [user or "root", group] if group else [user or "root"]
+    for part in parts:
+        if not re.fullmatch(r"[^\s:-][^\s:]{0,255}", part):
+            raise _malformed("USER")
+        if re.fullmatch("[0-9]+", part) and int(part) >= IdRange.size:
+            raise InvalidRequestError(
+                f"The image's USER has the id {part}, but a sandbox has ids up to "
+                f"{IdRange.size - 1}. Build it with a lower id."
+            )
+    return ":".join(parts)
+
+
+def _env(assignments: list[Any]) -> dict[str, str]:
+    texts = [_text(each, "ENV") for each in assignments]
+    if sum(len(text.encode()) + 1 for text in texts) > MAX_ENV_BYTES:
+        raise TooLargeError(f"The image's ENV is over {format_size(MAX_ENV_BYTES)}. Shorten it.")
+    pairs = (text.partition("=") for text in texts)
+    return {"PATH": STANDARD_PATH} | {name: value for name, sign, value in pairs if name and sign}
+
+
+def _cwd(spelled: str) -> str:
+    if len(spelled.encode()) >= 4096:
+        raise _malformed("WORKDIR")
+    return posixpath.normpath("/" + spelled.lstrip("/"))

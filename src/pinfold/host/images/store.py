@@ -19,8 +19,7 @@ from pinfold.host.images.builtin.builder import Builder
 from pinfold.host.images.builtin.cache import LayerCache
 from pinfold.host.images.image_directory import ROOTFS, Shelf
 from pinfold.host.images.manifests import Files, read_blueprint
-from pinfold.host.images.reference import Reference
-from pinfold.host.images.registry import RegistryClient
+from pinfold.host.images.registry import Reference, RegistryClient
 from pinfold.host.images.unpack import Unpacker
 from pinfold.host.trees.archive import export_tree, import_tree, restore_tree
 from pinfold.model.errors import StorageFullError

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.images import launcher
-from pinfold.host.images.scratch import uninterrupted
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH, find_program, spawn
 from pinfold.model.errors import UnavailableError

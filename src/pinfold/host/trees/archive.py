@@ -77,7 +77,7 @@ async def restore_tree(
     """
     trees = {"/tree": Tree(path, writable=True)}
     arguments = _arguments(ids, layer) | {"brief": True}
-    arguments |= {"max_bytes": UNLIMITED_BYTES, "most_record_bytes": _MOST_RESTORED_HEADER_BYTES}
+    arguments |= {"max_bytes": UNLIMITED_BYTES, "max_header_bytes": _MOST_RESTORED_HEADER_BYTES}
     if earlier and may_link:
         common = Path(os.path.commonpath([path, earlier]))
         trees["/tree"] = Tree(common, writable=True)

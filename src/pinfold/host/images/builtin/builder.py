@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.ids import IdRange
 from pinfold.host.images.blueprint import Layer, digest_of, image_digest
 from pinfold.host.images.builtin.account import Account
@@ -13,7 +14,6 @@ from pinfold.host.images.builtin.cache import LayerCache, Recipe
 from pinfold.host.images.builtin.debian import DEBIAN
 from pinfold.host.images.builtin.node import node_recipe
 from pinfold.host.images.image_directory import ROOTFS, Shelf, sync_tree
-from pinfold.host.images.scratch import uninterrupted
 from pinfold.host.images.tools import ToolError, find_tool, run_tool
 from pinfold.host.images.unpack import Unpacker
 from pinfold.model.durable import sync_directory

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -12,12 +11,12 @@ from pathlib import Path
 
 import zstandard
 
-from pinfold.host.images.blueprint import Layer
-from pinfold.host.images.config import ARCHITECTURE
+from pinfold.host.cancellation import uninterrupted
+from pinfold.host.images.blueprint import ARCHITECTURE, Layer
 from pinfold.host.images.jobs.streams import Hashed, copy
-from pinfold.host.images.scratch import scratch_directory, uninterrupted
-from pinfold.host.linux.files import closing_fd
+from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.trees.remove import remove_tree
+from pinfold.model.durable import locked
 from pinfold.model.errors import UnavailableError
 from pinfold.model.images import Progress
 
@@ -74,11 +73,11 @@ async def locked_cache(directory: Path, on_wait: Callable[[], None]) -> AsyncIte
     """Have a directory of the cache to oneself, with an empty `work` in it."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     require_private(directory)
-    with closing_fd(os.open(directory, os.O_RDONLY | os.O_DIRECTORY)) as fd:
-        if not _try_lock(fd):
+    with contextlib.ExitStack() as held:
+        if not _try_lock(directory, held):
             on_wait()
             # Polled, because a thread that is blocked in flock cannot be cancelled.
-            while not _try_lock(fd):  # noqa: ASYNC110
+            while not _try_lock(directory, held):  # noqa: ASYNC110
                 await asyncio.sleep(_LOCK_POLL_SECONDS)
         await remove_tree(directory / "work")
         (directory / "work").mkdir()
@@ -94,9 +93,9 @@ def require_private(directory: Path) -> None:
             )
 
 
-def _try_lock(fd: int) -> bool:
+def _try_lock(directory: Path, held: contextlib.ExitStack) -> bool:
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        held.enter_context(locked(directory, wait=False))
     except BlockingIOError:
         return False
     return True

@@ -4,8 +4,9 @@ import posixpath
 import sys
 
 from pinfold.host.images.jobs.streams import Budget, Decompressed, Metered, copy, size_complaint
-from pinfold.host.images.jobs.tar import read_entries
+from pinfold.host.images.jobs.tar import reading_tar
 from pinfold.host.images.limits import MAX_ARCHIVE_ENTRIES
+from pinfold.model.io import tar
 
 
 def split_archive(max_bytes: int) -> dict[str, int]:
@@ -14,7 +15,7 @@ def split_archive(max_bytes: int) -> dict[str, int]:
     No name from the archive becomes a path, so the server can safely open the results.
     """
     upload = Metered(sys.stdin.buffer, Budget(max_bytes, size_complaint(max_bytes)))
-    tar = Metered(Decompressed(upload), Budget(max_bytes, size_complaint(max_bytes)))
+    expanded = Metered(Decompressed(upload), Budget(max_bytes, size_complaint(max_bytes)))
     entries = Budget(
         MAX_ARCHIVE_ENTRIES,
         f"The archive has over {MAX_ARCHIVE_ENTRIES} entries, so it is not an image archive. "
@@ -22,15 +23,16 @@ def split_archive(max_bytes: int) -> dict[str, int]:
     )
     files: dict[str, int] = {}
     links: dict[str, str] = {}
-    for number, entry in enumerate(read_entries(tar)):
-        entries.spend(1)
-        header = entry.header
-        if header.isreg():
-            with open(f"/{number}", "xb") as file:
-                copy(entry.content, file)
-            files[header.name] = number
-        elif header.issym() or header.islnk():
-            # How `docker save` stores a layer that it has stored already.
-            start = posixpath.dirname(header.name) if header.issym() else ""
-            links[header.name] = posixpath.normpath(posixpath.join(start, header.linkname))
+    with reading_tar(expanded) as members:
+        for number, member in enumerate(members):
+            entries.spend(1)
+            kind = member.header.kind
+            if member.header.is_file:
+                with open(f"/{number}", "xb") as file:
+                    copy(member.content, file)
+                files[member.name] = number
+            elif kind in (tar.SYMLINK, tar.HARD_LINK):
+                # This is how `docker save` stores a layer that it has stored already.
+                start = posixpath.dirname(member.name) if kind == tar.SYMLINK else ""
+                links[member.name] = posixpath.normpath(posixpath.join(start, member.link))
     return {name: files[target] for name, target in links.items() if target in files} | files

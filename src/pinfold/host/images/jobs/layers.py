@@ -18,12 +18,12 @@ from pinfold.host.images.jobs.streams import (
     copy,
     size_complaint,
 )
-from pinfold.host.images.jobs.tar import Entry, clean_name, quoted, read_entries
+from pinfold.host.images.jobs.tar import Member, clean_name, quoted, reading_tar
+from pinfold.host.trees.jobs.records import OPAQUE_NAME, WHITEOUT_PREFIX
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.io import tar
 
-_WHITEOUT = ".wh."
 _AUFS_PRIVATE = ".wh..wh."
-_OPAQUE = ".wh..wh..opq"
 _NOBODY = 65534
 _KEPT_XATTRS = ("user.", "security.capability", "system.posix_acl_")
 _OVERLAY_XATTRS = ("user.overlay.", "user.fuseoverlayfs.")
@@ -52,13 +52,14 @@ def apply_layers(layers: list[tuple[int, str | None, str]], cwd: str, max_bytes:
     unpacked = Budget(max_bytes, size_complaint(max_bytes))
     for number, (length, digest, diff_id) in enumerate(layers, 1):
         blob = Hashed(Slice(sys.stdin.buffer, length))
-        tar = Hashed(Metered(Decompressed(blob), unpacked))
+        expanded = Hashed(Metered(Decompressed(blob), unpacked))
         rootfs.begin_layer()
-        for entry in read_entries(tar):
-            rootfs.entries.spend(1)
-            with _blaming(f"The entry {quoted(entry.header.name)} of layer {number}"):
-                _apply(rootfs, entry)
-        for actual, claimed in ((tar.finish(), diff_id), (blob.finish(), digest)):
+        with reading_tar(expanded) as members:
+            for member in members:
+                rootfs.entries.spend(1)
+                with _blaming(f"The entry {quoted(member.name)} of layer {number}"):
+                    _apply(rootfs, member)
+        for actual, claimed in ((expanded.finish(), diff_id), (blob.finish(), digest)):
             if claimed not in (actual, None):
                 raise InvalidRequestError(
                     f"Layer {number} has the digest {actual}, but the image claims {claimed}. "
@@ -81,42 +82,42 @@ def _blaming(subject: str) -> Iterator[None]:
         ) from None
 
 
-def _apply(rootfs: Rootfs, entry: Entry) -> None:
-    parent, _, leaf = entry.header.name.rpartition("/")
+def _apply(rootfs: Rootfs, member: Member) -> None:
+    parent, _, leaf = member.name.rpartition("/")
     if f"/{_AUFS_PRIVATE}" in f"/{parent}":
         return
-    if leaf.startswith(_WHITEOUT):
+    if leaf.startswith(WHITEOUT_PREFIX):
         _apply_whiteout(rootfs, parent, leaf)
-    elif leaf or entry.header.isdir():
-        _create(rootfs, entry)
+    elif leaf or member.header.kind == tar.DIRECTORY:
+        _create(rootfs, member)
     else:
         raise OSError(errno.EINVAL, "the root must be a directory")
 
 
-def _create(rootfs: Rootfs, entry: Entry) -> None:
-    header = entry.header
-    path = rootfs.vacate(header.name, keep_directory=header.isdir())
-    if header.isdir():
+def _create(rootfs: Rootfs, member: Member) -> None:
+    header = member.header
+    path = rootfs.vacate(member.name, keep_directory=header.kind == tar.DIRECTORY)
+    if header.kind == tar.DIRECTORY:
         with contextlib.suppress(FileExistsError):
             os.mkdir(path, 0o700)
-        rootfs.date_directory(path, header.mtime)
-    elif header.isreg():
+        rootfs.date_directory(path, member.mtime)
+    elif header.is_file:
         with open(path, "xb") as file:
-            copy(entry.content, file)
-    elif header.issym():
-        os.symlink(header.linkname, path)
-    elif header.isfifo():
+            copy(member.content, file)
+    elif header.kind == tar.SYMLINK:
+        os.symlink(member.link, path)
+    elif header.kind == tar.FIFO:
         os.mkfifo(path)
-    elif header.islnk():
-        os.link("/" + clean_name(header.linkname), path, follow_symlinks=False)
+    elif header.kind == tar.HARD_LINK:
+        os.link("/" + clean_name(member.link), path, follow_symlinks=False)
         # The inode has its metadata already, and other images may share it.
         return
-    elif header.isdev():
+    elif header.kind in tar.DEVICES:
         # Left out, not refused: many old images hold a /dev, which every sandbox covers.
         return
     else:
-        raise OSError(errno.EINVAL, f"its type {header.type!r} is unknown")
-    _set_metadata(path, entry)
+        raise OSError(errno.EINVAL, f"its type {header.kind!r} is unknown")
+    _set_metadata(path, member)
 
 
 def _apply_whiteout(rootfs: Rootfs, parent: str, marker: str) -> None:
@@ -124,8 +125,8 @@ def _apply_whiteout(rootfs: Rootfs, parent: str, marker: str) -> None:
         directory = rootfs.directory(parent)
     except NotADirectoryError:
         return  # A file has replaced the directory, so all that was in it is gone.
-    hidden = marker.removeprefix(_WHITEOUT)
-    if marker == _OPAQUE:
+    hidden = marker.removeprefix(WHITEOUT_PREFIX)
+    if marker == OPAQUE_NAME:
         rootfs.hide(directory, only_content=True)
     elif hidden in ("", ".", ".."):
         raise OSError(errno.EINVAL, "a whiteout must name a file")
@@ -133,8 +134,8 @@ def _apply_whiteout(rootfs: Rootfs, parent: str, marker: str) -> None:
         rootfs.hide(os.path.join(directory, hidden))
 
 
-def _set_metadata(path: str, entry: Entry) -> None:
-    header = entry.header
+def _set_metadata(path: str, member: Member) -> None:
+    header = member.header
     uid, gid, mode = header.uid, header.gid, header.mode & 0o7777
     if not 0 <= uid < IdRange.size:
         uid, mode = _NOBODY, mode & ~stat.S_ISUID
@@ -142,13 +143,14 @@ def _set_metadata(path: str, entry: Entry) -> None:
         gid, mode = _NOBODY, mode & ~stat.S_ISGID
     # First, because a change of owner clears set-id bits and capabilities.
     os.chown(path, uid, gid, follow_symlinks=False)
-    if not header.issym():
+    if header.kind != tar.SYMLINK:
         os.chmod(path, mode)
-    if header.isreg() or header.isdir():
-        for name, value in entry.xattrs.items():
+    if header.is_file or header.kind == tar.DIRECTORY:
+        for key, value in header.records.items():
+            name = os.fsdecode(key.removeprefix(tar.XATTR)) if key.startswith(tar.XATTR) else ""
             if name.startswith(_KEPT_XATTRS) and not name.startswith(_OVERLAY_XATTRS):
                 _set_xattr(path, name, value)
-    os.utime(path, (header.mtime, header.mtime), follow_symlinks=False)
+    os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
 
 
 def _set_xattr(path: str, name: str, value: bytes) -> None:

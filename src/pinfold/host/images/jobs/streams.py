@@ -84,7 +84,8 @@ class Hashed:
 
     def finish(self) -> str:
         """The digest of the whole stream, the unread rest included."""
-        drain(self)
+        while self.read(CHUNK_BYTES):
+            pass
         return "sha256:" + self._hash.hexdigest()
 
 
@@ -122,11 +123,6 @@ class _Prefixed:
             return self._rest.read(size)
         chunk, self._head = self._head[:size], self._head[size:]
         return chunk + self._rest.read(size - len(chunk))
-
-
-def drain(source: Readable) -> None:
-    while source.read(CHUNK_BYTES):
-        pass
 
 
 def copy(source: Readable, target: IO[bytes]) -> None:

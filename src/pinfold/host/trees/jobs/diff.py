@@ -5,10 +5,9 @@ import os
 import stat
 from collections.abc import Iterator
 
-from pinfold.host.linux import btrfs
 from pinfold.host.trees.jobs.cursor import Cursor
-from pinfold.host.trees.jobs.extents import extent_map
 from pinfold.host.trees.jobs.inodes import data_ranges, read_metadata
+from pinfold.host.trees.jobs.sharing import have_same_blocks, may_share_blocks
 
 _CHUNK_BYTES = 1 << 18
 _MOST_PATH_CHARACTERS = 16 << 20
@@ -46,9 +45,7 @@ def _changes(
                 yield from _all(new, name, "added")
             return
         with Cursor(old_root) as old:
-            filesystem = btrfs.filesystem_id(old_root)
-            may_share = filesystem is not None and filesystem == btrfs.filesystem_id(new_root)
-            yield from _compare(old, new, may_share, strict)
+            yield from _compare(old, new, may_share_blocks(old_root, new_root), strict)
 
 
 def _compare(
@@ -136,11 +133,7 @@ def _same_data(old: Cursor, new: Cursor, name: str, size: int, may_share: bool) 
         open(new.open(name), "rb", buffering=0) as new_file,
     ):
         first, second = old_file.fileno(), new_file.fileno()
-        if (
-            may_share
-            and (extents := extent_map(first, size))
-            and extents == extent_map(second, size)
-        ):
+        if may_share and have_same_blocks(first, second, size):
             return True
         ranges = [(0, size)]
         if size > _CHUNK_BYTES:

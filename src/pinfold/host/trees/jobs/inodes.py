@@ -3,7 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pinfold.host.trees.jobs.cursor import Cursor
@@ -17,6 +18,12 @@ ENTRY_BYTES = 512
 # The rest, such as SELinux labels and btrfs properties, belong to the host.
 _CARRIED = ("user.", "trusted.", CAPABILITY, *ACLS)
 _SYSTEM = (CAPABILITY, *ACLS, "trusted.overlay.opaque", "trusted.overlay.redirect")
+_ACL_HEADER_BYTES = 4
+_ACL_ENTRY = struct.Struct("<HHI")
+_ACL_TAGS_WITH_IDS = (0x02, 0x08)
+_CAPABILITY_2 = struct.Struct("<I16s")
+_CAPABILITY_3 = struct.Struct("<I16sI")
+_CAPABILITY_EFFECTIVE = 1
 
 
 class Metadata(NamedTuple):
@@ -91,3 +98,32 @@ def _xattr_names(cursor: Cursor, name: str) -> list[str]:
             # btrfs takes more names than Linux will list. No program can find the others either.
             return [key for key in _SYSTEM if read_xattr(name, key) is not None]
         raise
+
+
+def map_ids(metadata: Metadata, convert: Callable[[int], int]) -> Metadata:
+    """Raises struct.error for an attribute of the wrong length."""
+    xattrs = dict(metadata.xattrs)
+    for key, value in xattrs.items():
+        if key in ACLS:
+            xattrs[key] = _map_acl(value, convert)
+        elif key == CAPABILITY:
+            xattrs[key] = _map_capability(value, convert)
+    return metadata._replace(uid=convert(metadata.uid), gid=convert(metadata.gid), xattrs=xattrs)
+
+
+def _map_acl(value: bytes, convert: Callable[[int], int]) -> bytes:
+    return value[:_ACL_HEADER_BYTES] + b"".join(
+        _ACL_ENTRY.pack(tag, allowed, convert(who) if tag in _ACL_TAGS_WITH_IDS else who)
+        for tag, allowed, who in _ACL_ENTRY.iter_unpack(value[_ACL_HEADER_BYTES:])
+    )
+
+
+def _map_capability(value: bytes, convert: Callable[[int], int]) -> bytes:
+    """Revision 3 names the root whose namespace it holds in. Revision 2 means id 0."""
+    if len(value) == _CAPABILITY_2.size:
+        value += bytes(4)
+    magic, sets, root = _CAPABILITY_3.unpack(value)
+    effective = magic & _CAPABILITY_EFFECTIVE
+    if root := convert(root):
+        return _CAPABILITY_3.pack(3 << 24 | effective, sets, root)
+    return _CAPABILITY_2.pack(2 << 24 | effective, sets)

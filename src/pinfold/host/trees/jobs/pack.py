@@ -7,11 +7,11 @@ import stat
 import sys
 from typing import BinaryIO, NamedTuple
 
-from pinfold.host.trees.jobs import tar
+from pinfold.host.trees.jobs import records
 from pinfold.host.trees.jobs.cursor import Cursor
-from pinfold.host.trees.jobs.inodes import Metadata, data_ranges, read_metadata
-from pinfold.host.trees.jobs.owners import map_ids
+from pinfold.host.trees.jobs.inodes import Metadata, data_ranges, map_ids, read_metadata
 from pinfold.host.trees.jobs.sharing import Earlier
+from pinfold.model.io import tar
 
 _CHUNK_BYTES = 1 << 20
 _NOBODY = 65534
@@ -81,25 +81,25 @@ class _Packer:
                     self._prefix += self._place.name + b"/"
                     if self._earlier:
                         self._earlier.enter(name)
-        self._out.write(bytes(2 * tar.BLOCK))
+        self._out.write(tar.END)
 
     def _add(self, name: str, status: os.stat_result) -> None:
         mode = status.st_mode
         if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
             if self._layer and stat.S_ISCHR(mode) and not status.st_rdev:
-                marker = tar.WHITEOUT_PREFIX + name
-                records = {tar.KIND: b"whiteout"} if marker == tar.OPAQUE_NAME else {}
-                self._add_marker(self._prefix + os.fsencode(marker), records)
+                marker = records.WHITEOUT_PREFIX + name
+                extra = {records.KIND: b"whiteout"} if marker == records.OPAQUE_NAME else {}
+                self._add_marker(self._prefix + os.fsencode(marker), extra)
             return
         metadata = map_ids(read_metadata(self._cursor, name, status), self._unshift)
         header = self._header(name, metadata)
         if stat.S_ISDIR(mode):
             self._add_directory(header, metadata)
         elif first := self._first_name(name, status):
-            records = {key: value for key, value in header.records.items() if key == tar.KIND}
-            self._write(header._replace(kind=tar.HARD_LINK, link=first.path(), records=records))
+            extra = {key: value for key, value in header.records.items() if key == records.KIND}
+            self._write(header._replace(kind=tar.HARD_LINK, link=first.path(), records=extra))
         elif self._earlier and stat.S_ISREG(mode) and self._earlier.has_inode(name, status):
-            header.records[tar.SHARED] = tar.SHARED_INODE
+            header.records[records.SHARED] = records.SHARED_INODE
             self._write(header)
         elif stat.S_ISREG(mode):
             with open(self._cursor.open(name), "rb", buffering=0) as file:
@@ -112,18 +112,18 @@ class _Packer:
 
     def _header(self, name: str, metadata: Metadata) -> tar.Header:
         # In the order listed: ext4 places each where it first fits, so another may not fit.
-        records = {
-            tar.xattr_key(os.fsencode(key)): value
+        extra = {
+            records.xattr_key(os.fsencode(key)): value
             for key, value in metadata.xattrs.items()
             if not key.startswith("trusted.")
         }
         if stat.S_ISSOCK(metadata.mode):
-            records[tar.KIND] = b"socket"
-        elif self._layer and name.startswith(tar.WHITEOUT_PREFIX):
-            records[tar.KIND] = b"literal"
+            extra[records.KIND] = b"socket"
+        elif self._layer and name.startswith(records.WHITEOUT_PREFIX):
+            extra[records.KIND] = b"literal"
         path, mode = self._prefix + os.fsencode(name), stat.S_IMODE(metadata.mode)
         return tar.Header(
-            path, tar.FILE, mode, metadata.uid, metadata.gid, metadata.mtime_ns, 0, b"", records
+            path, tar.FILE, mode, metadata.uid, metadata.gid, metadata.mtime_ns, 0, b"", extra
         )
 
     def _first_name(self, name: str, status: os.stat_result) -> _Place | None:
@@ -135,21 +135,21 @@ class _Packer:
 
     def _add_directory(self, header: tar.Header, metadata: Metadata) -> None:
         markers = metadata.xattrs if self._layer else {}
-        if redirect := markers.get(tar.REDIRECT_XATTR):
-            header.records[tar.REDIRECT] = redirect
+        if redirect := markers.get(records.REDIRECT_XATTR):
+            header.records[records.REDIRECT] = redirect
         self._write(header._replace(path=header.path + b"/", kind=tar.DIRECTORY))
-        if markers.get(tar.OPAQUE_XATTR) == b"y":
-            self._add_marker(header.path + b"/" + tar.OPAQUE_NAME.encode(), {})
+        if markers.get(records.OPAQUE_XATTR) == b"y":
+            self._add_marker(header.path + b"/" + records.OPAQUE_NAME.encode(), {})
 
-    def _add_marker(self, path: bytes, records: dict[bytes, bytes]) -> None:
-        self._write(tar.Header(path, tar.FILE, 0, 0, 0, 0, 0, b"", records))
+    def _add_marker(self, path: bytes, extra: dict[bytes, bytes]) -> None:
+        self._write(tar.Header(path, tar.FILE, 0, 0, 0, 0, 0, b"", extra))
 
     def _add_file(self, name: str, header: tar.Header, fd: int, size: int) -> None:
         ranges = list(data_ranges(fd, size))
         if self._earlier and ranges:
             ranges, shared = self._earlier.split(name, fd, size, ranges)
             if shared:
-                header.records[tar.SHARED] = b",".join(b"%d-%d" % each for each in shared)
+                header.records[records.SHARED] = b",".join(b"%d-%d" % each for each in shared)
         stored = sum(end - start for start, end in ranges)
         if stored == size:
             self._write(header._replace(size=size))
@@ -175,7 +175,7 @@ class _Packer:
     def _write(self, header: tar.Header) -> None:
         # The entry before is this directory or in it, so its path starts with the prefix too.
         if self._brief and (same := len(self._prefix)) > _LONG_PATH_BYTES:
-            header.records[tar.SAME_START] = b"%d" % same
+            header.records[records.SAME_START] = b"%d" % same
             if (name := tar.SPARSE + b"name") in header.records:
                 header.records[name] = header.records[name][same:]
             else:

@@ -1,13 +1,14 @@
 """What a tree's files have in common with those at the same paths in an earlier tree."""
 
 import errno
+import fcntl
 import os
 import stat
+import struct
 from collections.abc import Iterator
 
 from pinfold.host.linux import btrfs
 from pinfold.host.trees.jobs.cursor import Cursor
-from pinfold.host.trees.jobs.extents import extent_map
 
 Range = tuple[int, int]
 """A start and an end."""
@@ -17,6 +18,15 @@ _MOST_SHARED_RANGES = 100_000
 """Of one file, so that its header stays small. The rest of it is stored in full."""
 _CANNOT_COPY_RANGES = (errno.EXDEV, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
+# From linux/fiemap.h.
+_FS_IOC_FIEMAP = 0xC020660B
+_FLAG_SYNC = 1
+_EXTENT_LAST = 1
+_EXTENT_SHARED = 0x2000
+_BATCH = 16
+_REQUEST = struct.Struct("=QQIII4x")
+_EXTENT = struct.Struct("=QQQ16xI12x")
+
 
 class Earlier:
     """Follows the walk of the later tree, as far as this one has the same directories."""
@@ -24,8 +34,7 @@ class Earlier:
     def __init__(self, cursor: Cursor, root: str, later_root: str) -> None:
         self._cursor = cursor
         self._levels_astray = 0
-        filesystem = btrfs.filesystem_id(root)
-        self._may_share = filesystem is not None and filesystem == btrfs.filesystem_id(later_root)
+        self._may_share = may_share_blocks(root, later_root)
 
     def enter(self, name: str) -> None:
         if self._levels_astray or not self._cursor.try_enter(name):
@@ -52,8 +61,7 @@ class Earlier:
                 self._may_share
                 and found.st_size == size
                 and len(ranges) <= _MOST_SHARED_RANGES
-                and (extents := extent_map(fd, size))
-                and extents == extent_map(file.fileno(), size)
+                and have_same_blocks(fd, file.fileno(), size)
             ):
                 return [], ranges
             own: list[Range] = []
@@ -72,6 +80,17 @@ class Earlier:
     def _file(self, name: str) -> os.stat_result | None:
         found = None if self._levels_astray else self._cursor.find(name)
         return found if found and stat.S_ISREG(found.st_mode) else None
+
+
+def may_share_blocks(root: str, other_root: str) -> bool:
+    """Say whether two trees are on one btrfs filesystem, where `have_same_blocks` can be asked."""
+    filesystem = btrfs.filesystem_id(root)
+    return filesystem is not None and filesystem == btrfs.filesystem_id(other_root)
+
+
+def have_same_blocks(first: int, second: int, size: int) -> bool:
+    """Say whether two files of this size are known to be equal without reading them."""
+    return bool(extents := _extent_map(first, size)) and extents == _extent_map(second, size)
 
 
 def copy_range(source: int, target: int, start: int, end: int) -> None:
@@ -93,3 +112,26 @@ def _steps(ranges: list[Range]) -> Iterator[Range]:
     for start, end in ranges:
         for offset in range(start, end, _STEP_BYTES):
             yield offset, min(offset + _STEP_BYTES, end)
+
+
+def _extent_map(fd: int, size: int) -> list[tuple[int, int, int]] | None:
+    """Each extent's offset, address and length. None if those do not settle the content."""
+    extents = []
+    start = 0
+    while start < size:
+        buffer = bytearray(_REQUEST.pack(start, size - start, _FLAG_SYNC, 0, _BATCH))
+        buffer += bytes(_BATCH * _EXTENT.size)
+        fcntl.ioctl(fd, _FS_IOC_FIEMAP, buffer)
+        count = _REQUEST.unpack_from(buffer)[3]
+        for index in range(count):
+            offset, address, length, flags = _EXTENT.unpack_from(
+                buffer, _REQUEST.size + index * _EXTENT.size
+            )
+            # Inline data has no address, and all parts of a compressed extent have the same one.
+            if flags & ~(_EXTENT_LAST | _EXTENT_SHARED):
+                return None
+            extents.append((offset, address, length))
+            start = offset + length
+        if count < _BATCH:
+            break
+    return extents

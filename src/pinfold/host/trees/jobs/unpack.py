@@ -9,7 +9,7 @@ import sys
 from array import array
 from collections.abc import Callable, Iterator
 
-from pinfold.host.trees.jobs import tar
+from pinfold.host.trees.jobs import records
 from pinfold.host.trees.jobs.cursor import Cursor
 from pinfold.host.trees.jobs.inodes import (
     ACLS,
@@ -17,15 +17,17 @@ from pinfold.host.trees.jobs.inodes import (
     DEFAULT_ACL,
     ENTRY_BYTES,
     Metadata,
+    map_ids,
     read_xattr,
     write_metadata,
 )
-from pinfold.host.trees.jobs.owners import map_ids
 from pinfold.host.trees.jobs.sharing import copy_range
 from pinfold.model.errors import InvalidRequestError, TooLargeError
+from pinfold.model.io import tar
 
 _CHUNK_BYTES = 1 << 20
 _DISK_BLOCK_BYTES = 4096
+_MAX_HEADER_BYTES = 32 << 20
 _PATH_MAX = 4096
 _KEPT_XATTRS = ("user.", CAPABILITY, *ACLS)
 _FILE_TYPES = {
@@ -45,7 +47,7 @@ def unpack(
     layer: bool,
     max_bytes: int,
     earlier: str | None = None,
-    most_record_bytes: int = tar.MOST_RECORD_BYTES,
+    max_header_bytes: int = _MAX_HEADER_BYTES,
     brief: bool = False,
 ) -> None:
     with (
@@ -54,30 +56,37 @@ def unpack(
         Cursor(earlier) if earlier else contextlib.nullcontext() as behind,
         open(sys.stdin.fileno(), "rb", _CHUNK_BYTES, closefd=False) as stream,
     ):
-        reader = tar.Reader(stream, most_record_bytes)
+        reader = tar.Reader(stream.read, max_header_bytes)
         ids = range(base, base + count)
         unpacker = _Unpacker(reader, cursor, linked, behind, ids, layer, max_bytes)
-        before = b""
-        while header := _next_header(reader):
-            try:
-                if brief and (same := header.records.get(tar.SAME_START)):
-                    header = header._replace(path=before[: tar.decimal(same)] + header.path)
-                before = header.path
-                unpacker.add(header)
-            except (ValueError, OverflowError, struct.error, OSError) as error:
-                if isinstance(error, OSError) and error.errno in _NOT_THE_ARCHIVES_FAULT:
-                    raise
-                reason = error.strerror if isinstance(error, OSError) else error
-                path = repr(header.path[-200:]).removeprefix("b")
-                raise InvalidRequestError(f"The archive's {path} is refused: {reason}.") from None
+        try:
+            _add_all(reader, unpacker, brief)
+            reader.check_end()
+        except tar.CutShortError:
+            raise InvalidRequestError(
+                "The archive is cut short. Export or upload it again."
+            ) from None
+        except tar.HeaderTooLargeError as error:
+            raise TooLargeError(f"The archive is refused: {error}.") from None
+        except tar.TarError as error:
+            raise InvalidRequestError(f"The archive is not valid tar: {error}.") from None
         unpacker.finish()
 
 
-def _next_header(reader: tar.Reader) -> tar.Header | None:
-    try:
-        return reader.next_header()
-    except ValueError as error:
-        raise InvalidRequestError(f"The archive is not valid tar: {error}.") from None
+def _add_all(reader: tar.Reader, unpacker: "_Unpacker", brief: bool) -> None:
+    before = b""
+    for header in reader:
+        try:
+            if brief and (same := header.records.get(records.SAME_START)):
+                header = header._replace(path=before[: _decimal(same)] + header.path)
+            before = header.path
+            unpacker.add(header)
+        except (ValueError, OverflowError, struct.error, OSError) as error:
+            if isinstance(error, OSError) and error.errno in _NOT_THE_ARCHIVES_FAULT:
+                raise
+            reason = error.strerror if isinstance(error, OSError) else error
+            path = repr(header.path[-200:]).removeprefix("b")
+            raise InvalidRequestError(f"The archive's {path} is refused: {reason}.") from None
 
 
 class _Position:
@@ -171,12 +180,12 @@ class _Unpacker:
         link_bytes = len(header.link) if header.kind == tar.SYMLINK else 0
         self._spend(max(header.size + link_bytes, ENTRY_BYTES) + attribute_bytes)
         name = self._position.go_to_parent(header.path)
-        kind = header.records.get(tar.KIND)
-        if self._layer and name.startswith(tar.WHITEOUT_PREFIX) and kind in (None, b"whiteout"):
+        kind = header.records.get(records.KIND)
+        if self._layer and name.startswith(records.WHITEOUT_PREFIX) and kind in (None, b"whiteout"):
             self._add_marker(name, header)
         elif header.kind == tar.HARD_LINK:
             self._add_link(name, header.link)
-        elif header.records.get(tar.SHARED) == tar.SHARED_INODE:
+        elif header.records.get(records.SHARED) == records.SHARED_INODE:
             there, here = self._earlier_parent(header).fd, self._cursor.fd
             os.link(name, name, src_dir_fd=there, dst_dir_fd=here, follow_symlinks=False)
         else:
@@ -193,13 +202,13 @@ class _Unpacker:
         for key, value in header.records.items():
             if key.startswith((tar.XATTR + b"trusted.", b"LIBARCHIVE.xattr.trusted.")):
                 raise ValueError("it has a trusted.* attribute")
-            name = os.fsdecode(tar.xattr_name(key))
+            name = os.fsdecode(records.xattr_name(key))
             if key.startswith(tar.XATTR) and name.startswith(_KEPT_XATTRS):
                 xattrs[name] = value
-        if (redirect := header.records.get(tar.REDIRECT)) is not None:
+        if (redirect := header.records.get(records.REDIRECT)) is not None:
             if not self._layer or header.kind != tar.DIRECTORY:
                 raise ValueError("only a layer's directories can have been renamed")
-            xattrs[tar.REDIRECT_XATTR] = _checked_redirect(redirect)
+            xattrs[records.REDIRECT_XATTR] = _checked_redirect(redirect)
         mode = _FILE_TYPES[header.kind] | header.mode & 0o7777
         metadata = Metadata(mode, header.uid, header.gid, header.mtime_ns, header.mtime_ns, xattrs)
         return map_ids(metadata, self._shift)
@@ -213,12 +222,12 @@ class _Unpacker:
         elif header.kind == tar.SYMLINK:
             os.symlink(header.link, name, dir_fd=here)
         elif header.kind == tar.FIFO:
-            is_socket = header.records.get(tar.KIND) == b"socket"
+            is_socket = header.records.get(records.KIND) == b"socket"
             os.mknod(name, stat.S_IFSOCK if is_socket else stat.S_IFIFO, dir_fd=here)
         else:
             with open(self._cursor.create(name), "wb", buffering=0) as file:
                 self._fill(file.fileno(), header)
-                if tar.SHARED in header.records:
+                if records.SHARED in header.records:
                     self._fill_shared(file.fileno(), name, header)
 
     def _make_parent(self, name: str) -> None:
@@ -230,11 +239,11 @@ class _Unpacker:
     def _add_marker(self, name: str, header: tar.Header) -> None:
         if header.kind != tar.FILE or header.size:
             raise ValueError("a whiteout must be an empty file")
-        if name == tar.OPAQUE_NAME and tar.KIND not in header.records:
-            os.setxattr(self._cursor.fd, tar.OPAQUE_XATTR, b"y")
+        if name == records.OPAQUE_NAME and records.KIND not in header.records:
+            os.setxattr(self._cursor.fd, records.OPAQUE_XATTR, b"y")
         else:
             os.mknod(
-                name.removeprefix(tar.WHITEOUT_PREFIX), stat.S_IFCHR, 0, dir_fd=self._cursor.fd
+                name.removeprefix(records.WHITEOUT_PREFIX), stat.S_IFCHR, 0, dir_fd=self._cursor.fd
             )
 
     def _add_link(self, name: str, path: bytes) -> None:
@@ -244,8 +253,8 @@ class _Unpacker:
 
     def _fill(self, fd: int, header: tar.Header) -> None:
         ranges = array("q", (0, header.size))
-        if any(key.startswith(tar.SPARSE) for key in header.records):
-            size = tar.decimal(header.records.get(tar.SPARSE + b"realsize", b""))
+        if header.is_sparse:
+            size = _decimal(header.records.get(tar.SPARSE + b"realsize", b""))
             ranges = self._read_layout(header, size)
             os.ftruncate(fd, size)
         for start, length in zip(ranges[::2], ranges[1::2], strict=True):
@@ -255,12 +264,11 @@ class _Unpacker:
                 while chunk:
                     written = os.pwrite(fd, chunk, start)
                     start, chunk = start + written, chunk[written:]
-        self._reader.read(-header.size % tar.BLOCK)
 
     def _fill_shared(self, fd: int, name: str, header: tar.Header) -> None:
         with open(self._earlier_parent(header).open(name), "rb", buffering=0) as source:
-            for span in header.records[tar.SHARED].split(b","):
-                start, end = map(tar.decimal, span.split(b"-"))
+            for span in header.records[records.SHARED].split(b","):
+                start, end = map(_decimal, span.split(b"-"))
                 self._spend(max(0, end - start))
                 copy_range(source.fileno(), fd, start, end)
 
@@ -285,7 +293,7 @@ class _Unpacker:
             while len(rest) < tar.BLOCK and unread >= tar.BLOCK:
                 unread -= tar.BLOCK
                 *lines, rest = (rest + self._reader.read(tar.BLOCK)).split(b"\n")
-                yield from map(tar.decimal, lines)
+                yield from map(_decimal, lines)
             raise ValueError("its map of holes has no end")
 
         numbers = read_numbers()
@@ -305,6 +313,8 @@ class _Unpacker:
         return ranges
 
     def _shift(self, sandbox_id: int) -> int:
+        if sandbox_id < 0:
+            raise ValueError("an id is malformed")
         if sandbox_id >= len(self._ids):
             raise ValueError(f"the id {sandbox_id} is above {len(self._ids) - 1}")
         return self._ids[sandbox_id]
@@ -315,6 +325,12 @@ class _Unpacker:
             raise TooLargeError(
                 f"The archive holds more than the limit of {self._max_bytes} bytes."
             )
+
+
+def _decimal(digits: bytes) -> int:
+    if not digits.isdigit() or len(digits) > 19:
+        raise ValueError("a number is malformed")
+    return int(digits)
 
 
 def _plain_names(path: bytes) -> list[str]:

@@ -1,0 +1,1 @@
+"""Files, byte streams and tar archives, as clients and the server both handle them."""
