@@ -1,4 +1,4 @@
-"""Making a PINFOLD_HOME. The CLI does so before a first start, so this imports little."""
+"""Makes a PINFOLD_HOME. The CLI does so before a first start, so this imports little."""
 
 import os
 from pathlib import Path
@@ -9,11 +9,12 @@ from pinfold.model.home import marker_path
 
 
 def restoring_path(home: Path) -> Path:
-    """A directory that exists from the start of a restore until all of it is durable."""
+    """Return the directory that exists from the start of a restore until all of it is durable."""
     return home / "restoring"
 
 
 def require_whole(home: Path) -> None:
+    """Refuse a home whose restore has not finished."""
     if restoring_path(home).exists() and marker_path(home).exists():
         raise UnavailableError(
             f"A restore into {home} has not finished. Wait for it or, if it was cut short, run "
@@ -22,7 +23,7 @@ def require_whole(home: Path) -> None:
 
 
 def prepare_home(home: Path) -> None:
-    """Make it if need be. Users may enter it to find the server and their token, and no more."""
+    """Make the home if need be. Users may enter it to find the server and their token, no more."""
     if os.geteuid():
         raise UnavailableError("The server needs root. Run this with sudo.")
     require_whole(home)

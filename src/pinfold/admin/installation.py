@@ -1,4 +1,4 @@
-"""Taking a PINFOLD_HOME for a server, and the tokens that its users find there."""
+"""Claims a PINFOLD_HOME for a server, and keeps the tokens that local users find there."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,11 +22,11 @@ _MAX_TOKEN_BYTES = 4096
 
 
 class AlreadyServedError(ConflictError):
-    pass
+    """Another process holds the home's lock."""
 
 
 def read_local_token(home: Path, uid: int) -> str:
-    """Whatever is there, or nothing: the file is its user's to change."""
+    """Return a user's token, or "" if the file (which that user can change) has no usable one."""
     with contextlib.suppress(FileNotFoundError), token_path(home, uid).open("rb") as file:
         text = file.read(_MAX_TOKEN_BYTES).decode("ascii", "replace").strip()
         return text if text.isascii() and text.isprintable() else ""
@@ -34,7 +34,7 @@ def read_local_token(home: Path, uid: int) -> str:
 
 
 def save_local_token(home: Path, uid: int, token: str) -> None:
-    """Where that user's clients look."""
+    """Save a token where that user's clients look for it."""
     path = token_path(home, uid)
     path.parent.mkdir(exist_ok=True)
     path.parent.chmod(0o755)
@@ -42,7 +42,7 @@ def save_local_token(home: Path, uid: int, token: str) -> None:
 
 
 async def ensure_root_token(home: Path, tokens: Tokens) -> None:
-    """The first token, from which the others come. A good one is kept."""
+    """Give root the first token, from which the others come, unless it has a valid one."""
     with contextlib.suppress(AuthenticationError):
         await tokens.verify(read_local_token(home, 0))
         return
@@ -79,7 +79,7 @@ def lock_home(home: Path) -> Iterator[None]:
 
 
 def own_mounts() -> None:
-    """Before the home's stores are opened, and before any thread starts."""
+    """Enter a private mount namespace. Call it before opening the stores or starting a thread."""
     try:
         isolate_process()
     except PermissionError:

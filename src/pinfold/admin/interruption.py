@@ -1,4 +1,4 @@
-"""Long work of a command, which must clear up however it is told to stop."""
+"""Runs a command's long work so that it cleans up, whichever signal stops it."""
 
 import asyncio
 import signal
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, with SIGTERM and SIGHUP doing what Ctrl-C does: cancel, then raise."""
+    """Run `work` like `asyncio.run`, but let SIGTERM and SIGHUP cancel it as Ctrl-C does."""
 
     def interrupt(*_: object) -> None:
         signal.raise_signal(signal.SIGINT)

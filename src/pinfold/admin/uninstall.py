@@ -1,4 +1,4 @@
-"""Taking a home off the machine."""
+"""Removes a home from the machine, with everything in it."""
 
 import contextlib
 import os
@@ -29,7 +29,9 @@ _COUNTS = """SELECT
 
 
 @dataclass(frozen=True, slots=True)
-class Holdings:
+class Counts:
+    """How many things of each kind a home holds."""
+
     drives: int = 0
     drive_versions: int = 0
     snapshots: int = 0
@@ -40,8 +42,10 @@ class Holdings:
 
 @dataclass(frozen=True, slots=True)
 class Removal:
+    """What an uninstall will remove, to show before it asks."""
+
     home: Path
-    holdings: Holdings | None
+    holdings: Counts | None
     """None if the catalog cannot be read."""
     entries: list[str]
     links: dict[str, str]
@@ -52,7 +56,7 @@ class Removal:
 
 
 def plan_removal(home: Path) -> Removal:
-    """Raises if the directory is not wholly this home's to remove."""
+    """Find what would be removed. Raises if the directory is not wholly this home's to remove."""
     marker = marker_path(home)
     if not (os.path.lexists(marker) and stat.S_ISREG(marker.lstat().st_mode)):
         found = f"has no file {marker.name}" if home.exists() else "does not exist"
@@ -82,7 +86,7 @@ def plan_removal(home: Path) -> Removal:
 
 
 async def remove_home(plan: Removal) -> bool:
-    """The caller holds the home's lock. Returns whether what homes share went too.
+    """Remove the home, whose lock the caller holds. Return whether what homes share went too.
 
     If it is cut short, what is left is still a home, and this can be called again.
     """
@@ -119,12 +123,12 @@ async def _remove_shared(cache: Path | None) -> bool:
         return last
 
 
-def _count(home: Path) -> Holdings | None:
-    """Without the schema, so that a catalog of another release does not stand in the way."""
+def _count(home: Path) -> Counts | None:
+    """Count with plain SQL, so that a catalog of another release does not stand in the way."""
     if not (path := home / "catalog" / FILE_NAME).exists():
-        return Holdings()
+        return Counts()
     try:
         with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as catalog:
-            return Holdings(*catalog.execute(_COUNTS).fetchone())
+            return Counts(*catalog.execute(_COUNTS).fetchone())
     except sqlite3.Error:
         return None

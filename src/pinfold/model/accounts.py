@@ -1,11 +1,11 @@
-"""A sandbox's users and groups."""
+"""Describes the users and groups of a sandbox."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
 class UserLimits:
-    """Shared by all of a user's processes. Each is 0 for none but the sandbox's."""
+    """The limits that all of a user's processes share. With 0, only the sandbox's limit applies."""
 
     memory_mib: int = 0
     vcpus: float = 0
@@ -14,6 +14,8 @@ class UserLimits:
 
 @dataclass(frozen=True, slots=True)
 class User:
+    """An account in a sandbox."""
+
     name: str
     uid: int
     gid: int
@@ -25,6 +27,8 @@ class User:
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """A group of users with a shared directory, which members may write and readers only read."""
+
     name: str
     gid: int
     path: str

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """Memory is in bytes, and leaves out caches that the kernel can drop."""
+    """What all sandboxes use and may use.
+
+    Memory is in bytes, without caches that can be dropped.
+    """
 
     memory: int
     memory_limit: int
     processes: int
     process_limit: int
     host_available: int
-    """What anything on the host could still take, or anything in the cgroup that limits it."""
+    """The memory that is still free on the host, or in the cgroup that limits the server."""
     reserve: int

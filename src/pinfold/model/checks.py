@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """One thing that `pinfold doctor` looked at, what it found, and how to fix that."""
+
     name: str
     finding: str
     fix: str | None = None

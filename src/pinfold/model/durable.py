@@ -81,8 +81,8 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     as_file = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
     fd = os.open(path, os.O_RDONLY if path.is_dir() else as_file, _PRIVATE)
     try:
-        _lock(fd, wait)
-        yield
+        with _holding(fd, wait):
+            yield
     finally:
         os.close(fd)
 
@@ -91,7 +91,9 @@ def _draft_prefix(path: Path) -> str:
     return f".{path.name[:59]}."  # Even at four bytes a character, the draft's name fits in 255.
 
 
-def _lock(fd: int, wait: bool) -> None:
+@contextlib.contextmanager
+def _holding(fd: int, wait: bool) -> Iterator[None]:
+    """Lock and unlock. Merely closing would leave the lock with any child that was just forked."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -103,7 +105,15 @@ def _lock(fd: int, wait: bool) -> None:
                 if not wait:
                     raise BlockingIOError(errno.EAGAIN, "The lock is held") from None
                 time.sleep(_WINDOWS_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)
     else:
         import fcntl
 
         fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        try:
+            yield
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)

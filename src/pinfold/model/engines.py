@@ -1,4 +1,4 @@
-"""What isolates a session."""
+"""Names the engines, which are what isolates a session."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,9 +14,9 @@ EMULATION_WARNING = (
 
 @dataclass(frozen=True, slots=True)
 class MicrovmReport:
-    """What virtual machines run on here."""
+    """Says what microVMs run on, on this machine."""
 
     accelerator: Accelerator
     why_emulated: str | None
     versions: dict[str, str]
-    """Of QEMU, the kernel and virtiofsd."""
+    """The versions of QEMU, the kernel and virtiofsd."""

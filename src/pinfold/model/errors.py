@@ -123,12 +123,12 @@ _BY_CODE: dict[str, type[PinfoldError]] = {
 
 
 def error_body(error: PinfoldError) -> dict[str, Any]:
-    """The wire form of `error`."""
+    """Return the wire form of `error`."""
     return {**error.details, "code": error.code, "message": error.message}
 
 
 def error_from_body(status: int, body: Mapping[str, Any]) -> PinfoldError:
-    """The inverse of `error_body`."""
+    """Rebuild an error from its wire form."""
     details = dict(body)
     code = str(details.pop("code", ""))
     message = str(details.pop("message", f"The server answered with status {status}."))

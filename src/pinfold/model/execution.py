@@ -14,6 +14,8 @@ ExitCause = Literal["timeout", "out_of_memory", "process_limit"]
 
 @dataclass(frozen=True, slots=True)
 class Resources:
+    """The limits of one session."""
+
     vcpus: int
     memory_mib: int
     processes: int
@@ -21,6 +23,8 @@ class Resources:
 
 
 class TerminalSize(NamedTuple):
+    """The size of a terminal, in characters."""
+
     cols: int
     rows: int
 
@@ -35,18 +39,18 @@ class Quota:
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """Whom a process runs as."""
+    """Says whom a process runs as."""
 
     user: str
     """A name or a number, perhaps with `:group`."""
     quota: Quota | None = None
-    """None for the administrator's, which has only the sandbox's limits."""
+    """The user's limits, or None for the administrator, who has only the sandbox's."""
     confined: bool = False
-    """It can gain no privilege, and sees no other user's processes."""
+    """Whether the process can gain no privilege, and sees no other user's processes."""
 
 
 ROOT = Identity("0:0")
-"""By number, so that it works whatever has become of /etc/passwd."""
+"""Root is given by number, so that it works whatever has become of /etc/passwd."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,18 +67,24 @@ class Program:
 
 
 class Stream(IntEnum):
+    """Says which of a command's two outputs some bytes came from."""
+
     STDOUT = 1
     STDERR = 2
 
 
 class Output(NamedTuple):
+    """A piece of a command's output, as the guest sends it."""
+
     stream: Stream
     data: bytes
     end: int
-    """What to acknowledge once this is safe, and where to attach to carry on after it."""
+    """The offset after it: what to acknowledge once it is safe, and where to attach to carry on."""
 
 
 class Exit(NamedTuple):
+    """The guest's report that a command has ended."""
+
     code: int
     cause: ExitCause | None
     duration_ms: int
@@ -91,14 +101,14 @@ class FileEntry:
 
     name: str
     mode: int
-    """With the type bits, as in `os.stat`."""
+    """The permissions and the type bits, as in `os.stat`."""
     size: int = 0
     mtime_ns: int = 0
     target: str = ""
     uid: int = 0
     gid: int = 0
     keep_mode: bool = False
-    """In an upload: a file that exists keeps its permissions."""
+    """Whether an upload leaves the permissions of an existing file as they are."""
 
     @property
     def has_content(self) -> bool:
@@ -114,7 +124,7 @@ class EtcFiles:
     """What the server puts among a sandbox's files each time that it starts."""
 
     files: Mapping[str, str]
-    """By path. An empty text removes the file."""
+    """The texts by their paths. An empty text removes the file."""
     bundle: str
     cas: str
-    """To add to the file `bundle`."""
+    """The certificates to add to the file at the path `bundle`."""

@@ -1,4 +1,4 @@
-"""Telling someone how to add an extra to the Pinfold that they have."""
+"""Tells someone how to add an optional extra to the Pinfold that they have."""
 
 import json
 import os
@@ -11,10 +11,10 @@ from urllib.request import url2pathname
 
 
 def how_to_install(extra: str) -> str:
-    """A sentence that ends in a command.
+    """Return a sentence that ends in the command which installs the extra.
 
-    Never by name alone: Pinfold is on no index, so a pip that does not have it already would fetch
-    a stranger's package.
+    The command never has the package's name alone: Pinfold is on no index, so a pip that does not
+    have it already would fetch a stranger's package.
     """
     installed = distribution("pinfold")
     if (installed.read_text("INSTALLER") or "").strip() == "uv":
@@ -28,7 +28,10 @@ def how_to_install(extra: str) -> str:
 
 
 def _as_before(installed: Distribution, extra: str) -> list[str] | None:
-    """From where it came, if that is still there. Installers record no password in that URL."""
+    """Return pip's arguments for the source that Pinfold was installed from, if it is still there.
+
+    Installers record no password in that URL.
+    """
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     if not (url := origin.get("url")):
         return None

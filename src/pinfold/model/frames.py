@@ -10,6 +10,8 @@ HEADER = struct.Struct(">BQI")
 
 
 class FrameKind(IntEnum):
+    """Says what the payload of a frame is."""
+
     RECORD = 0
     """One JSON object: `{"command": ...}`, `{"dropped": bytes}`, `{"error": ...}` or `{}`."""
     STDOUT = 1

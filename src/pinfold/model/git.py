@@ -1,4 +1,4 @@
-"""Lending a login to git for one repository."""
+"""Lends a login to git for one repository."""
 
 import base64
 import re
@@ -12,7 +12,7 @@ def basic_authorization(user: str, password: str) -> str:
 
 
 def repository_rule(url: str, user: str, password: str) -> Rule:
-    """Covers fetching, pushing and LFS, and none of the forge's pages or other repositories."""
+    """Return a rule that adds the login to fetches, pushes and LFS, and to nothing else there."""
     path = urlsplit(url).path.rstrip("/").removesuffix(".git")
     # The gateway wants a match both as the path is sent and as a server would decode it.
     spellings = path, quote(unquote(path), safe="/!$&'()*+,=:@"), unquote(path)

@@ -1,4 +1,4 @@
-"""Sparing a stream of large buffers the cost of fresh memory."""
+"""Spares a stream of large buffers the cost of fresh memory."""
 
 from functools import cache
 

@@ -15,7 +15,7 @@ def current_home() -> Path:
 
 
 def setting_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those that override config.toml. No other variable of ours has two underscores in a row."""
+    """Pick the variables that override config.toml. No other of ours has a double underscore."""
     return {
         name: value
         for name, value in sorted(environment.items())
@@ -24,19 +24,22 @@ def setting_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def marker_path(home: Path) -> Path:
-    """The server deletes what it does not recognise in its directories, so they must be its own."""
+    """Return the file that marks a directory as a home.
+
+    The server deletes what it does not recognise in its directories, so they must be its own.
+    """
     return home / "pinfold-home"
 
 
 def home_label(home: Path) -> str:
-    """What names this home's cgroups and units, among those of the machine's other homes."""
+    """Return the name that tells this home's cgroups and units from those of other homes."""
     import hashlib
 
     return "pinfold-" + hashlib.sha256(bytes(home)).hexdigest()[:12]
 
 
 def token_path(home: Path, uid: int) -> Path:
-    """Where `pinfold setup` leaves the token of a local user. Only that user can read it."""
+    """Return where `pinfold setup` leaves the token of a local user. Only that user can read it."""
     return home / "tokens" / str(uid)
 
 
@@ -52,7 +55,10 @@ class ProcessState(NamedTuple):
         return self.letter in (b"T", b"t")
 
     def has_worked_since(self, before: "ProcessState | None") -> bool:
-        """Waiting for a processor or for a disk counts as work."""
+        """Say whether it has made progress.
+
+        Waiting for a processor or for a disk counts as work.
+        """
         computed = before is not None and self.processor_time > before.processor_time
         return computed or self.letter in (b"R", b"D")
 
@@ -67,7 +73,7 @@ def process_state(pid: int) -> ProcessState | None:
 
 
 def process_identity(pid: int) -> str | None:
-    """What tells a live process from any other that had or will have its pid."""
+    """Return a text that tells a live process from any other that had or will have its pid."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -91,7 +97,7 @@ def announcement_path(home: Path) -> Path:
 
 
 def find_server(home: Path) -> RunningServer | None:
-    """The live server of `home`.
+    """Return the live server of `home`, if it has one.
 
     A dead server's announcement is ignored: anyone may hold its port by now, and would be sent
     the token.

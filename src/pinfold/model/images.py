@@ -1,4 +1,4 @@
-"""Images as plain data."""
+"""Describes images as plain data, and names the built-in ones."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,5 +21,5 @@ class Image:
     """As OCI spells it: `name`, `uid`, `name:group` or `uid:gid`. Never empty."""
     env: Mapping[str, str]
     cwd: str
-    """Absolute."""
+    """The absolute path at which commands start."""
     size_bytes: int

@@ -8,6 +8,8 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Matcher:
+    """A test on a text, such as a path or the value of a header."""
+
     kind: Literal["exact", "starts_with", "regex"]
     """A regex is RE2, and unanchored."""
     text: str
@@ -15,7 +17,7 @@ class Matcher:
 
 @dataclass(frozen=True, slots=True)
 class PairMatcher:
-    """For one header or query parameter. An absent half matches anything."""
+    """A test on one header or query parameter. An absent half matches anything."""
 
     key: Matcher | None = None
     value: Matcher | None = None
@@ -23,7 +25,7 @@ class PairMatcher:
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """A request must satisfy every part: any one of the methods, and all of the pairs."""
+    """Selects requests. One must satisfy every part: any of the methods, and all of the pairs."""
 
     path: Matcher | None = None
     methods: tuple[str, ...] = ()
@@ -33,6 +35,8 @@ class Match:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """An answer that the gateway gives by itself, in place of the server's."""
+
     status: int
     headers: dict[str, str] = field(default_factory=dict)
     body: str = ""
@@ -41,11 +45,14 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """Exactly one of `headers`, `forward_url` and `reply` is set."""
+    """Says what to do with matching requests.
+
+    It has one of `headers`, `forward_url` and `reply`.
+    """
 
     match: Match | None = None
     headers: dict[str, str] | None = field(default=None, repr=False)
-    """To set on the way out. The values are secrets."""
+    """The headers to set on the way out. Their values are secrets."""
     forward_url: str | None = None
     reply: Reply | None = None
     tls_port: int | None = None
@@ -54,6 +61,8 @@ class Rule:
 
 @dataclass(frozen=True, slots=True)
 class Domain:
+    """The names that a pattern allows, with the rules for requests to them."""
+
     pattern: str
     """Lower-case ASCII. `*` alone is everything, a leading `*` any depth, an inner one a label."""
     rules: tuple[Rule, ...] = ()
@@ -61,6 +70,8 @@ class Domain:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """Says what a sandbox may reach."""
+
     mode: Literal["allow-all", "deny-all", "custom"]
     domains: tuple[Domain, ...] = ()
     allowed_cidrs: tuple[str, ...] = ()
@@ -75,7 +86,7 @@ class Connection:
     protocol: Literal["dns", "tcp", "tls", "http", "udp"]
     host: str | None
     address: str | None
-    """The real one, where it was named or dialled. Never a synthetic one."""
+    """The real address, if one was named or dialled. It is never one that the gateway made up."""
     port: int
     verdict: Literal["allowed", "denied", "blocked", "failed"]
     """`denied` by the policy, `blocked` whatever the policy says, or allowed and then `failed`."""
@@ -92,9 +103,11 @@ class Connection:
 
 @dataclass(frozen=True, slots=True)
 class PolicyChange:
+    """A request to replace a sandbox's policy, or to add to it."""
+
     policy: Policy
     presets: tuple[str, ...] = ()
-    """More to allow, by the names in `presets`."""
+    """The names of presets whose hosts are allowed too."""
     merge: bool = False
     """Add to the present policy, whose secrets the caller cannot read, rather than replace it."""
 
@@ -104,9 +117,11 @@ MirrorKind = Literal["pip", "pip-extra", "npm", "apt", "apt-security"]
 
 @dataclass(frozen=True, slots=True)
 class Mirror:
+    """A package mirror that the host uses, and so its sandboxes too."""
+
     kind: MirrorKind
     url: str
-    """With no login in it."""
+    """The URL, with no login in it."""
     authorization: str | None = field(default=None, repr=False)
 
 
@@ -127,7 +142,7 @@ class Source:
 
     kind: Literal["git", "tarball"]
     url: str = field(repr=False)
-    """With no login in it, but its query may be a signature."""
+    """The URL has no login in it, but its query may be a signature."""
     depth: int | None = None
     revision: str | None = None
     login: tuple[str, str] | None = field(default=None, repr=False)
@@ -135,7 +150,7 @@ class Source:
 
 
 def with_secrets(policy: Policy, change: Callable[[str], str]) -> Policy:
-    """`policy`, with each secret put through `change`."""
+    """Return `policy` with each secret put through `change`."""
 
     def changed(rule: Rule) -> Rule:
         if rule.headers is None:
@@ -160,7 +175,7 @@ def without_secret_rules(policy: Policy) -> Policy:
 
 
 def merged(first: Policy, second: Policy) -> Policy:
-    """Allows what either does, less what either denies by address. `first`'s rules come first."""
+    """Allow what either policy does, less what either denies by address. `first`'s rules lead."""
     # Entries are never joined: a wildcard's rules would move past the ones that come between.
     renewed = {_purpose(domain, rule) for domain in first.domains for rule in domain.rules}
     older = [
@@ -185,12 +200,15 @@ def merged(first: Policy, second: Policy) -> Policy:
 
 
 def _purpose(domain: Domain, rule: Rule) -> object:
-    """A later rule with the same purpose could never apply, and would keep an old secret stored."""
+    """Return what a rule applies to.
+
+    Of two alike, the later would only keep an old secret stored.
+    """
     return domain.pattern, rule.match, rule.tls_port
 
 
 def allowing(hosts: Iterable[str]) -> Policy:
-    """Allows exactly these names and addresses."""
+    """Return a policy that allows exactly these names and addresses."""
     names, ranges = [], []
     for host in dict.fromkeys(hosts):
         try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 REGISTRIES = ("pypi", "npm", "apt")
-"""Their hosts are whatever the image's own pip, npm and apt would use."""
+"""The hosts of these presets are whatever the image's own pip, npm and apt would use."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +17,7 @@ class Provider:
     prefix: str
     post_paths: str
     get_paths: str
-    """Both are regular expressions for a whole path."""
+    """This and `post_paths` are regular expressions for a whole path."""
 
 
 PROVIDERS = {

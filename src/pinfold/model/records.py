@@ -1,4 +1,4 @@
-"""What the catalog holds. Times are epoch milliseconds."""
+"""Defines the records that the catalog holds. Times are epoch milliseconds."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -14,12 +14,15 @@ from pinfold.model.sequence import next_in_sequence
 SessionStatus = Literal["pending", "running", "stopping", "snapshotting", "stopped", "failed"]
 """A pending sandbox is still being created. It is in no catalog yet."""
 SnapshotMethod = Literal["automatic", "manual", "imported", "fork"]
-"""A stop saves an automatic one. One that is made for a fork lasts only while that needs it."""
+"""A stop saves an automatic snapshot.
+
+One that is made for a fork lasts only while that needs it.
+"""
 TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
-"""Vercel's. Regions select nothing here, but its clients require one."""
+"""This is Vercel's default. Regions select nothing here, but Vercel's clients require one."""
 NEVER = 0
-"""As an expiration."""
+"""The expiration of something that never expires."""
 
 T = TypeVar("T")
 
@@ -47,10 +50,12 @@ class Reason:
 
 @dataclass(frozen=True, slots=True)
 class MountRequest:
+    """Asks for a drive to be mounted in each session of a sandbox."""
+
     drive: str
     writable: bool
     version: int | None = None
-    """What to start from, if not the latest."""
+    """The version to start from, if not the latest."""
     keep_paths: tuple[str, ...] | None = None
     """The only paths whose changes are committed. Empty discards all; None keeps all."""
 
@@ -61,6 +66,8 @@ class MountRequest:
 
 @dataclass(frozen=True, slots=True)
 class KeepLast:
+    """Limits a sandbox to its latest snapshots."""
+
     count: int
     expiration_ms: int | None = None
     delete_evicted: bool = True
@@ -68,11 +75,13 @@ class KeepLast:
 
 @dataclass(frozen=True, slots=True)
 class SandboxConfig:
+    """The options of a sandbox. It is stored as JSON, so a new field needs only a default."""
+
     resources: Resources
     timeout_ms: int
     region: str
     network: Policy
-    """With its secrets sealed."""
+    """The policy, with its secrets encrypted."""
     engine: EngineName = "container"
     private_previews: bool = False
     persistent: bool = True
@@ -99,7 +108,7 @@ class Base:
 
 @dataclass(frozen=True, slots=True)
 class Authority:
-    """A sandbox's own CA."""
+    """A sandbox's own certificate authority, with which the gateway terminates its TLS."""
 
     certificate: str
     sealed_key: str
@@ -107,6 +116,8 @@ class Authority:
 
 @dataclass(frozen=True, slots=True)
 class Sandbox:
+    """A named environment that outlives its sessions. `session_id` is that of the latest."""
+
     id: str
     project: str
     name: str
@@ -159,6 +170,8 @@ class Ending:
 
 @dataclass(frozen=True, slots=True)
 class Session:
+    """One run of a sandbox, from its boot to its stop."""
+
     id: str
     project: str
     sandbox_id: str
@@ -171,11 +184,11 @@ class Session:
     image_digest: str
     cwd: str
     env: dict[str, str]
-    """The sandbox's, as it was at boot. Emptied at the end."""
+    """The sandbox's variables as they were at boot. They are emptied when the session ends."""
     network: Policy
-    """With its secrets left out."""
+    """The policy, with its secrets left out."""
     volume: str | None
-    """None once it has ended."""
+    """The volume that holds its files, or None once it has ended."""
     requested_at: int
     created_at: int
     updated_at: int
@@ -183,7 +196,7 @@ class Session:
     accelerator: Accelerator | None = None
     source_snapshot_id: str | None = None
     latest_snapshot_id: str | None = None
-    """The last one that it made."""
+    """The last snapshot that it made."""
     rolled_back: bool = False
     """Whether the sandbox has been told to start its next session from some other snapshot."""
     ending: Ending | None = None
@@ -195,7 +208,7 @@ class Session:
     sequence: int = 0
     """Its place in the order of all sessions, which no change of the clock can upset."""
     timeout_is_default: bool = False
-    """The sandbox's, as it was at boot."""
+    """The sandbox's option of this name, as it was at boot."""
 
     @property
     def deadline(self) -> int:
@@ -209,6 +222,8 @@ class Session:
 
 @dataclass(frozen=True, slots=True)
 class NetworkLog:
+    """The connections that a session attempted."""
+
     id: str
     sandbox_id: str
     session_id: str
@@ -217,6 +232,8 @@ class NetworkLog:
 
 @dataclass(frozen=True, slots=True)
 class Command:
+    """A command that was started in a session. Its output is kept outside the catalog."""
+
     id: str
     sandbox_id: str
     session_id: str
@@ -241,6 +258,8 @@ class Command:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """The saved files of a sandbox, as changes to an image."""
+
     id: str
     project: str
     sandbox_id: str | None
@@ -252,23 +271,23 @@ class Snapshot:
     image_name: str
     image_digest: str
     volume: str | None
-    """None once it is deleted."""
+    """The volume that holds its files, or None once it is deleted."""
     size_bytes: int
     expiration_ms: int
     created_at: int
     updated_at: int
     last_used_at: int
     engine: EngineName = "container"
-    """Each keeps a sandbox's files in a form of its own."""
+    """The engine that made it. Each engine keeps a sandbox's files in a form of its own."""
     disposable: bool = False
     """Whether nobody asked for it, nor for how long it is kept.
 
     Once no sandbox would resume from such a snapshot, the server's own limits apply to it.
     """
     network: Policy | None = None
-    """Its source's, with the secrets left out. None if that is not known."""
+    """The policy of the sandbox that it came from, without secrets. None if that is not known."""
     label: str | None = None
-    """What its taker knows it by, even if the answer with its id never arrived."""
+    """A name by which the caller can find it, even if the answer with its id never arrived."""
 
     @property
     def expires_at(self) -> int | None:
@@ -280,6 +299,8 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Drive:
+    """Versioned storage that sandboxes mount, with one writer at a time."""
+
     id: str
     project: str
     name: str
@@ -298,6 +319,8 @@ class Drive:
 
 @dataclass(frozen=True, slots=True)
 class DriveVersion:
+    """One committed state of a drive."""
+
     id: str
     drive_id: str
     number: int
@@ -311,7 +334,7 @@ class DriveVersion:
 
 @dataclass(frozen=True, slots=True)
 class Mount:
-    """A drive as one session has it."""
+    """A drive as it is mounted in one session."""
 
     id: str
     session_id: str
@@ -331,9 +354,11 @@ class Mount:
 
 @dataclass(frozen=True, slots=True)
 class ImageName:
+    """A name by which a project knows an image."""
+
     id: str
     project: str
-    """Empty for a built-in image."""
+    """The project, or "" for a built-in image."""
     name: str
     digest: str
     created_at: int
@@ -341,6 +366,8 @@ class ImageName:
 
 @dataclass(frozen=True, slots=True)
 class PageRequest:
+    """Asks for one page of a listing."""
+
     limit: int
     cursor: str | None = None
     descending: bool = True
@@ -349,5 +376,7 @@ class PageRequest:
 
 @dataclass(frozen=True, slots=True)
 class Page(Generic[T]):
+    """One page of a listing. `next` is the cursor of the following page, if there is one."""
+
     items: list[T]
     next: str | None

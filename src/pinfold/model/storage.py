@@ -18,11 +18,13 @@ class Room:
 
 @dataclass(frozen=True, slots=True)
 class StorageReport:
+    """Says how a home stores its volumes, and how much room they have."""
+
     driver: Driver
     location: str
     """The pool file, or the directory, that holds the volumes."""
     used_bytes: int
-    """Of the pool. Without a pool, the sum of the volumes' known sizes, shared or not."""
+    """What the pool uses or, without a pool, the sum of the volumes' known sizes, shared or not."""
     free_bytes: int
     kernel_limits: bool
     """Whether a write past a limit is refused, rather than noticed afterwards."""
@@ -44,6 +46,8 @@ class DriverChoice:
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One path that differs between two trees."""
+
     path: str
     r"""Relative. A byte that is not UTF-8 is spelled `\xNN`, and a backslash is doubled."""
     kind: Literal["added", "changed", "removed"]
@@ -51,6 +55,8 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class TreeDiff:
+    """The changes between two trees. It is `truncated` if there are more."""
+
     changes: tuple[Change, ...]
     """Sorted by path."""
     truncated: bool

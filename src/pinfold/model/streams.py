@@ -1,16 +1,18 @@
-"""Streams of chunks: reading exact amounts from one, and joining its small ones."""
+"""Reads exact amounts from a stream of chunks, and joins its small chunks."""
 
 from collections.abc import AsyncIterable, AsyncIterator
 
 
 class ChunkReader:
+    """Reads any number of bytes from an asynchronous stream of chunks."""
+
     def __init__(self, chunks: AsyncIterable[bytes]) -> None:
         self._chunks = aiter(chunks)
         self._chunk = b""
         self._used = 0
 
     async def read_some(self, most: int) -> bytes:
-        """At least one byte, unless the stream has ended."""
+        """Return up to `most` bytes, and at least one unless the stream has ended."""
         while self._used == len(self._chunk):
             chunk = await anext(self._chunks, None)
             if chunk is None:
@@ -21,7 +23,7 @@ class ChunkReader:
         return piece
 
     async def stream(self, size: int) -> AsyncIterator[bytes]:
-        """The next `size` bytes, in pieces. Raises EOFError if there are fewer."""
+        """Yield the next `size` bytes, in pieces. Raises EOFError if there are fewer."""
         while size:
             if not (piece := await self.read_some(size)):
                 raise EOFError
@@ -29,7 +31,7 @@ class ChunkReader:
             yield piece
 
     async def read(self, size: int) -> bytes:
-        """The next `size` bytes. Raises EOFError if there are fewer."""
+        """Return the next `size` bytes. Raises EOFError if there are fewer."""
         return b"".join([piece async for piece in self.stream(size)])
 
     async def at_end(self) -> bool:
@@ -39,7 +41,7 @@ class ChunkReader:
 
 
 async def batched(pieces: AsyncIterable[bytes], size: int) -> AsyncIterator[bytes]:
-    """Small pieces joined to about `size`. Larger ones pass as they are, without a copy."""
+    """Join small pieces to about `size`. Larger ones pass as they are, without a copy."""
     batch = bytearray()
     async for piece in pieces:
         is_large = len(piece) >= size

@@ -37,7 +37,7 @@ _TYPES = {
 
 
 async def read_archive(body: AsyncIterable[bytes], *, max_bytes: int) -> AsyncIterator[TreePiece]:
-    """The entries of a tar archive, plain or gzipped."""
+    """Yield the entries of a tar archive, plain or gzipped, each followed by its content."""
     reader = ChunkReader(_expanded(body, max_bytes))
     announced = 0
     try:
@@ -60,7 +60,7 @@ async def read_archive(body: AsyncIterable[bytes], *, max_bytes: int) -> AsyncIt
 
 
 async def write_archive(pieces: AsyncGenerator[TreePiece]) -> AsyncGenerator[bytes]:
-    """Devices, FIFOs and sockets are left out."""
+    """Stream entries as a tar archive. Devices, FIFOs and sockets are left out."""
     batch = bytearray()
     padding = 0
     async with contextlib.aclosing(pieces):

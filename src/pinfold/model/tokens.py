@@ -12,7 +12,7 @@ TokenForm = Literal["opaque", "jwt", "login"]
 
 
 class SandboxRef(NamedTuple):
-    """The id tells a sandbox from a later one of the same name."""
+    """Names one sandbox. The id tells it from a later one of the same name."""
 
     id: str
     name: str
@@ -20,13 +20,15 @@ class SandboxRef(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Caller:
+    """Whoever sent a request, with the rights that their token gives them."""
+
     project: str
     subject: str
     expires_at: int
     token_id: str | None = None
     """None for an OIDC token, of which there is no record."""
     operator: bool = False
-    """May act on the machine as a whole: build its images, make tokens for any project."""
+    """Whether it may act on the machine as a whole: build images, make tokens for any project."""
     sandbox: SandboxRef | None = None
     """The only sandbox that it reaches."""
     user: str | None = None
@@ -39,9 +41,11 @@ class Caller:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Token:
+    """The catalog's record of a token."""
+
     id: str
     digest: str
-    """Of the token's text, which is not kept."""
+    """The hash of the token's text, which is not kept."""
     form: TokenForm
     name: str | None
     project: str

@@ -22,12 +22,12 @@ _SIZE_UNITS = {"t": TIB, "g": GIB, "m": MIB, "k": KIB, "": 1}
 
 
 def now_ms() -> int:
-    """Epoch milliseconds, the unit of every stored time."""
+    """Return the time in epoch milliseconds, the unit of every stored time."""
     return time.time_ns() // 1_000_000
 
 
 def parse_duration(text: str) -> int:
-    """Milliseconds in `90s`, `10m` or `1h30m`. A bare number is seconds."""
+    """Return the milliseconds in `90s`, `10m` or `1h30m`. A bare number is seconds."""
     spelled = text.strip().lower()
     if re.fullmatch(_NUMBER, spelled):
         spelled += "s"
@@ -38,7 +38,7 @@ def parse_duration(text: str) -> int:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `512M`, `2G` or `2GiB`. Units are powers of 1024; a bare number is bytes."""
+    """Return the bytes in `512M`, `2G` or `2GiB`. Units are powers of 1024; no unit is bytes."""
     match = re.fullmatch(rf"{_NUMBER} ?(?:([kmgt])i?)?b?", text.strip().lower())
     if not match:
         raise InvalidRequestError(f"{text!r} is not a size. Write it like 512M or 2G.")
@@ -46,7 +46,7 @@ def parse_size(text: str) -> int:
 
 
 def format_duration(milliseconds: int) -> str:
-    """The two largest units of a duration: `1h30m`, `45s`."""
+    """Spell the two largest units of a duration: `1h30m`, `45s`."""
     if milliseconds < SECOND_MS:
         return f"{milliseconds}ms"
     parts: list[str] = []
@@ -58,7 +58,7 @@ def format_duration(milliseconds: int) -> str:
 
 
 def format_size(size: int) -> str:
-    """A size with at most one decimal: `1.5G`, `512M`, `12B`."""
+    """Spell a size with at most one decimal: `1.5G`, `512M`, `12B`."""
     for unit, scale in _SIZE_UNITS.items():
         if unit and size >= scale:
             return f"{size / scale:.1f}".removesuffix(".0") + unit.upper()

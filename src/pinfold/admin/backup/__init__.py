@@ -1,1 +1,1 @@
-"""A whole home as one stream, and a home made from that. docs/backup.md has the format."""
+"""Saves a whole home as one stream, and makes a home from such a stream."""

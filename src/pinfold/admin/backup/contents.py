@@ -1,4 +1,4 @@
-"""What a backup holds besides the catalog, and what each tree is stored as a change to."""
+"""Lists what a backup holds besides the catalog, and which tree each is stored as a change to."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -21,6 +21,8 @@ _FileName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,200}$")]
 
 
 class SavedImage(Document):
+    """An image in a backup. `earlier` is the digest of the one that it is stored as a change to."""
+
     digest: Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
     layers: list[str]
     user: str
@@ -42,12 +44,14 @@ class SavedImage(Document):
 
 
 class SavedVolume(Document):
+    """A volume in a backup. `earlier` is the id of the one that it is stored as a change to."""
+
     id: _Volume
     kind: VolumeKind
     label: str
     earlier: _Volume | None
     session: str | None = None
-    """The one that was writing it."""
+    """The id of the session that was writing it, if one was."""
 
     @property
     def stream(self) -> str:
@@ -55,20 +59,25 @@ class SavedVolume(Document):
 
 
 class SmallFiles(Document):
+    """The settings, keys and local tokens of a home."""
+
     config: bytes | None
     network: bytes | None
     keys: dict[_FileName, bytes]
     tokens: dict[str, str]
-    """By the account's name: on another machine, its uid may be someone else's."""
+    """Keyed by the account's name, since on another machine its uid may be someone else's."""
 
 
 class Contents(Document):
-    """What follows the catalog, in this order. A tree comes after the one it is a change to."""
+    """The list of what follows the catalog, in order.
+
+    A tree comes after the one that it changes.
+    """
 
     files: SmallFiles
     has_audit_log: bool = False
     has_output: bool = False
-    """Format 1 had neither."""
+    """Backups of format 1 have neither an audit log nor output."""
     images: list[SavedImage]
     volumes: list[SavedVolume]
 
@@ -141,7 +150,7 @@ def _of_sandboxes(tables: Tables, active: list[Session]) -> Iterator[SavedVolume
 
 
 class _Lineage:
-    """Among the snapshots added so far, the volume that a child of each is most like."""
+    """Finds, among the snapshots added so far, the volume that a snapshot's child is most like."""
 
     def __init__(self) -> None:
         self._stand_ins: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Taking a backup: fix the instant, copy what is still being written, then stream it all."""
+"""Takes a backup: fixes the instant, copies what is still being written, then streams it all."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,9 @@ from pinfold.model.records import Session, new_id
 from pinfold.model.units import now_ms
 
 
-class Source(Protocol):
+class BackupSource(Protocol):
+    """A home that is being backed up, by its server or by the backup command itself."""
+
     home: Path
     settings: Settings
     stores: Stores
@@ -41,14 +43,17 @@ class Source(Protocol):
         """Keep a volume or an image, even if it loses its last name."""
 
     def new_volume(self) -> contextlib.AbstractAsyncContextManager[str]:
-        """An id for a volume that is deleted after the block."""
+        """Give an id for a volume that is deleted after the block."""
 
     def paused(self, session: Session) -> contextlib.AbstractAsyncContextManager[bool]:
-        """Nothing writes its volumes within this. Yields whether anything may afterwards."""
+        """Stop a session from writing during the block. Yields whether it may write afterwards."""
 
 
 class UnservedSource:
-    """The caller holds the home's lock, so nothing is deleted. Sandboxes may still be running."""
+    """A home with no server.
+
+    Nothing is deleted under its lock, but sandboxes may still be running.
+    """
 
     def __init__(self, home: Path, settings: Settings, stores: Stores) -> None:
         self.home = home
@@ -74,37 +79,43 @@ class UnservedSource:
 
 
 class Sink(Protocol):
+    """Receives the bytes of a backup, and a line about each step."""
+
     async def write(self, data: bytes) -> None: ...
 
     async def report(self, step: str) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
-class _Survey:
+class _Inventory:
+    """What the home held at the backup's instant."""
+
     manifest: Manifest
     contents: Contents
     sessions: list[Session]
     commands: list[tuple[str, str]]
 
 
-async def take_backup(source: Source, sink: Sink) -> Manifest:
-    """After a failure, what the sink has got lacks its checksum, and so cannot pass for whole."""
+async def take_backup(source: BackupSource, sink: Sink) -> Manifest:
+    """Write a backup to `sink`. A failed one lacks its checksum, and so cannot pass for whole."""
     stores = source.stores
     async with contextlib.AsyncExitStack() as held:
         scratch = await held.enter_async_context(stores.scratch())
         await sink.report("Copying the catalog")
-        survey = await _fix_instant(source, scratch, held)
-        contents = survey.contents
-        copies = await _copy_running(source, survey, sink, held)
+        inventory = await _fix_instant(source, scratch, held)
+        contents = inventory.contents
+        copies = await _copy_running(source, inventory, sink, held)
 
         writer = Writer(sink.write)
-        await writer.begin(survey.manifest)
+        await writer.begin(inventory.manifest)
         await writer.add(CONTENTS, _once(contents.model_dump_json().encode()))
         await writer.add(FILE_NAME, _read(scratch / FILE_NAME))
         if contents.has_audit_log:
             await writer.add(history.AUDIT_STREAM, _read(scratch / history.AUDIT_STREAM))
         await sink.report("Saving the commands' output")
-        await writer.add(history.OUTPUT_STREAM, history.pack_output(source.home, survey.commands))
+        await writer.add(
+            history.OUTPUT_STREAM, history.pack_output(source.home, inventory.commands)
+        )
         for image in contents.images:
             await sink.report(f"Saving {image.label}")
             with _naming(image.label):
@@ -117,30 +128,38 @@ async def take_backup(source: Source, sink: Sink) -> Manifest:
                 tree = stores.export_volume(volume, each.kind, earlier=each.earlier)
                 await writer.add(each.stream, tree)
         await writer.finish()
-    return survey.manifest
+    return inventory.manifest
 
 
-async def _fix_instant(source: Source, scratch: Path, held: contextlib.AsyncExitStack) -> _Survey:
+async def _fix_instant(
+    source: BackupSource, scratch: Path, held: contextlib.AsyncExitStack
+) -> _Inventory:
     """Copy the catalog, and pin in `held` whatever that copy names."""
     stores, path = source.stores, source.home / "catalog" / FILE_NAME
     with contextlib.ExitStack() as everything:
         # With no await between these two, nothing that the instant names can have been deleted.
         instant = everything.enter_context(contextlib.closing(ReadSnapshot(path)))
         _pin(source, [*stores.volumes.volumes(), *stores.images.digests()], everything)
-        survey = await uninterrupted(asyncio.to_thread(_survey, source, instant, path, scratch))
-        _pin(source, (each.id for each in survey.contents.volumes), held)
-        _pin(source, (each.digest for each in survey.contents.images), held)
-    return survey
+        inventory = await uninterrupted(
+            asyncio.to_thread(_take_inventory, source, instant, path, scratch)
+        )
+        _pin(source, (each.id for each in inventory.contents.volumes), held)
+        _pin(source, (each.digest for each in inventory.contents.images), held)
+    return inventory
 
 
 def _pin(
-    source: Source, keys: Iterable[str], stack: contextlib.ExitStack | contextlib.AsyncExitStack
+    source: BackupSource,
+    keys: Iterable[str],
+    stack: contextlib.ExitStack | contextlib.AsyncExitStack,
 ) -> None:
     for key in keys:
         stack.enter_context(source.pinned(key))
 
 
-def _survey(source: Source, instant: ReadSnapshot, path: Path, scratch: Path) -> _Survey:
+def _take_inventory(
+    source: BackupSource, instant: ReadSnapshot, path: Path, scratch: Path
+) -> _Inventory:
     now, stores = now_ms(), source.stores
     require_known_format(instant.format, f"The catalog {path}")
     instant.save(scratch / FILE_NAME)
@@ -176,18 +195,21 @@ def _survey(source: Source, instant: ReadSnapshot, path: Path, scratch: Path) ->
             running_sandboxes=len(sessions),
         )
         commands = read.commands.values("sandbox_id", "id")
-    return _Survey(manifest, contents, sessions, commands)
+    return _Inventory(manifest, contents, sessions, commands)
 
 
 async def _copy_running(
-    source: Source, survey: _Survey, sink: Sink, held: contextlib.AsyncExitStack
+    source: BackupSource, inventory: _Inventory, sink: Sink, held: contextlib.AsyncExitStack
 ) -> dict[str, str]:
-    """By volume, a copy of each that has a writer. Those of one sandbox are of one instant."""
+    """Copy each volume that has a writer, and return the copies by the ids of their originals.
+
+    The volumes of one sandbox are copied at one instant.
+    """
     written: dict[str | None, list[SavedVolume]] = {}
-    for each in survey.contents.volumes:
+    for each in inventory.contents.volumes:
         written.setdefault(each.session, []).append(each)
     copies = {}
-    for session in survey.sessions:
+    for session in inventory.sessions:
         if session.id not in written:
             continue
         label = f"the running sandbox {session.project}/{session.sandbox_name}"

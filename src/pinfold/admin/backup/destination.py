@@ -1,4 +1,4 @@
-"""Where a backup is written, so that only root reads it and only a whole one replaces another."""
+"""Writes a backup to a file, so that only root reads it and only a whole one replaces another."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ from pinfold.model.units import format_size
 
 
 class FileSink:
+    """Writes a backup to an open file, and never eats into the reserve of the server's own disk."""
+
     def __init__(self, file: IO[bytes], home: Path, show: Callable[[str], None]) -> None:
         self.written_bytes = 0
         self._file = file
@@ -42,7 +44,7 @@ class FileSink:
 
 @contextlib.contextmanager
 def replacing(path: Path, home: Path) -> Iterator[IO[bytes]]:
-    """A draft, which takes the name once the block has ended well and the disk has it all."""
+    """Give a draft that takes the name `path` once the block has ended well and it is durable."""
     if path.parent.resolve().is_relative_to(home):
         raise InvalidRequestError(
             f"{path} is in the home, and would be lost with it. Pick another."
@@ -65,7 +67,7 @@ def replacing(path: Path, home: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def given(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    """One that is already open. A shell will have made it for all to read."""
+    """Make a file that is already open private, and sync it afterwards. A shell makes it public."""
     regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
     if regular:
         with contextlib.suppress(PermissionError):  # FAT has no modes.

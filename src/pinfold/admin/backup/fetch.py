@@ -1,12 +1,12 @@
-"""Getting a home's backup: from its server or, if it has none, without one."""
+"""Gets a home's backup from its server or, if none is running, takes it directly."""
 
 import contextlib
 import time
 from pathlib import Path
 
-from pinfold.admin.backup import socket as hatch
 from pinfold.admin.backup.create import Sink, UnservedSource, take_backup
 from pinfold.admin.backup.format import Manifest
+from pinfold.admin.backup.socket import connect, receive_backup
 from pinfold.admin.home import require_whole
 from pinfold.admin.installation import AlreadyServedError, lock_home, own_mounts
 from pinfold.admin.interruption import run_interruptibly
@@ -17,7 +17,7 @@ from pinfold.model.errors import NotFoundError, UnavailableError
 from pinfold.model.home import marker_path
 
 _PATIENCE_S = 60
-"""For a server that is starting or stopping."""
+"""How long to wait for a server that is starting or stopping."""
 
 
 def require_data(home: Path) -> None:
@@ -27,11 +27,11 @@ def require_data(home: Path) -> None:
 
 
 def fetch_backup(home: Path, sink: Sink) -> Manifest:
-    """As root, before any thread starts."""
+    """Write the home's backup to `sink`. Call it as root, before any thread starts."""
     deadline = time.monotonic() + _PATIENCE_S
     while time.monotonic() < deadline:
-        if connection := hatch.connect(home):
-            return run_interruptibly(hatch.receive_backup(connection, sink))
+        if connection := connect(home):
+            return run_interruptibly(receive_backup(connection, sink))
         with contextlib.suppress(AlreadyServedError), lock_home(home):
             own_mounts()
             return run_interruptibly(_take_alone(home, sink))

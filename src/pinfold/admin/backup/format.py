@@ -21,7 +21,7 @@ _CHECKSUM = "sha256"
 
 
 class Manifest(Document):
-    """It holds nothing secret."""
+    """The first member of a backup, which sums it up. It holds nothing secret."""
 
     format: Literal[1, 2] = 2
     pinfold: str
@@ -36,12 +36,14 @@ class Manifest(Document):
 
 
 class DamagedError(InvalidRequestError):
+    """The backup has been cut short or changed."""
+
     def __init__(self, why: str) -> None:
         super().__init__(f"The backup is not whole: {why}. Copy it again, or use another.")
 
 
 class Writer:
-    """Call `begin`, then `add` for each stream, then `finish`."""
+    """Writes a backup. Call `begin`, then `add` for each stream, then `finish`."""
 
     def __init__(self, send: Callable[[bytes], Awaitable[None]]) -> None:
         self._send = send
@@ -72,7 +74,10 @@ class Writer:
 
 
 class Reader:
-    """Call `manifest`, then `stream` for each in order, then `verify` before keeping any of it."""
+    """Reads a backup.
+
+    Call `manifest`, `stream` for each in order, then `verify` before keeping it.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -1,6 +1,7 @@
-"""Commands' output as one tar archive, of the files `SANDBOX/COMMAND/NAME` below `output/`.
+"""Backs up the audit log and the commands' output, both of which the server may be writing.
 
-They are the server's own plain files and may be growing, so they need none of a tree's machinery.
+The output is one tar of the files `SANDBOX/COMMAND/NAME` below `output/`. They are the server's own
+plain files, so they need no confined helper.
 """
 
 import asyncio
@@ -28,7 +29,10 @@ _OUTPUT_NAME = re.compile(rb"\w+/\w+/\w[\w.-]*")
 
 
 def copy_audit_log(home: Path, target: Path) -> bool:
-    """Return whether there was one to copy. Blocks."""
+    """Copy the audit log as it is at one instant, blocking.
+
+    Return whether there was one to copy.
+    """
     if not (path := home / AUDIT_PATH).exists():
         return False
     try:
@@ -56,7 +60,7 @@ async def pack_output(home: Path, commands: Iterable[tuple[str, str]]) -> AsyncG
 
 
 async def unpack_output(home: Path, parts: AsyncIterator[bytes]) -> None:
-    """Make the home's directory of output from such an archive."""
+    """Make the home's directory of output from what `pack_output` wrote."""
     (home / OUTPUT_DIRECTORY).mkdir(mode=0o700)
     reader = ChunkReader(parts)
     try:

@@ -1,4 +1,4 @@
-"""Making a home from a backup. Until the last step it is marked unfinished, and serves nothing."""
+"""Makes a home from a backup. Until the last step it is marked unfinished, and serves nothing."""
 
 import asyncio
 import contextlib
@@ -83,7 +83,7 @@ def require_empty(home: Path) -> None:
 
 
 def restore_backup(home: Path, reader: Reader, manifest: Manifest, show: Show) -> list[str]:
-    """As root, before any thread starts. Returns what the operator should know."""
+    """Restore, and return notes for the operator. Call it as root, before any thread starts."""
     require_empty(home)
     own_mounts()
     with _taken(home):
@@ -96,7 +96,10 @@ def _is_unfinished(home: Path) -> bool:
 
 @contextlib.contextmanager
 def _taken(home: Path) -> Iterator[None]:
-    """Marked and locked. A failure that was cleared up leaves the directory as it was found."""
+    """Mark and lock the home.
+
+    A failure that was cleared up leaves the directory as it was found.
+    """
     made = [each for each in (marker_path(home), home / LOCK_NAME) if not each.exists()]
     is_new = not home.exists()
     home.mkdir(parents=True, exist_ok=True)
@@ -216,7 +219,7 @@ async def _restore_trees(
 
 @contextlib.asynccontextmanager
 async def _kept_up(stores: Stores) -> AsyncIterator[None]:
-    """The pool grows only while someone asks it to."""
+    """Maintain the storage pool during the block, since it grows only when it is asked to."""
 
     async def maintain() -> None:
         while True:
@@ -250,14 +253,14 @@ def _bring_forward(tables: Tables, taken_at: int) -> None:
                 session.id, status="stopping", ending=ending, requested_stop_at=taken_at
             )
     # Time in a backup is not disuse: an old one's snapshots would expire ten minutes from now.
-    shelved_ms = max(0, now_ms() - taken_at)
+    elapsed_ms = max(0, now_ms() - taken_at)
     snapshots, drives = tables.snapshots, tables.drives
     expiring = (snapshots.c.expiration_ms != NEVER) & snapshots.c.volume.is_not(None)
     for key, used_at in snapshots.values("id", "last_used_at", where=expiring):
-        snapshots.update(key, last_used_at=used_at + shelved_ms)
+        snapshots.update(key, last_used_at=used_at + elapsed_ms)
     may_idle = drives.c.idle_expiration_ms != NEVER
     for key, used_at in drives.values("id", "last_used_at", where=may_idle):
-        drives.update(key, last_used_at=used_at + shelved_ms)
+        drives.update(key, last_used_at=used_at + elapsed_ms)
 
 
 async def _clear(home: Path) -> None:

@@ -1,4 +1,4 @@
-"""The settings, keys and local tokens: out of one home, and into another."""
+"""Carries the settings, keys and tokens out of one home and into another."""
 
 import contextlib
 import pwd
@@ -21,7 +21,7 @@ from pinfold.model.units import now_ms
 
 SET_ASIDE = "config.from-backup.toml"
 _NETWORK = "network.json"
-_KEY = "secrets.key"
+_ORIGIN_KEY = "secrets.key"
 
 
 def read_small_files(home: Path) -> SmallFiles:
@@ -38,7 +38,7 @@ def read_small_files(home: Path) -> SmallFiles:
 
 
 def write_secrets(home: Path, files: SmallFiles) -> list[str]:
-    """Returns what the operator should know."""
+    """Write the keys, the network's findings and the tokens. Return notes for the operator."""
     (home / "keys").mkdir(mode=0o700)
     for name, key in files.keys.items():
         write_durably(home / "keys" / name, key)
@@ -54,7 +54,7 @@ def write_secrets(home: Path, files: SmallFiles) -> list[str]:
 
 
 def write_settings(stage: Path, config: bytes | None, *, home: Path, origin: Path) -> list[str]:
-    """Put in `stage` what `home` is to have. Returns what the operator should know."""
+    """Put in `stage` the settings that `home` is to have. Return notes for the operator."""
     if settings_path(home).exists():
         if config is None:
             return []
@@ -96,7 +96,7 @@ def original_settings(stage: Path) -> Settings:
 
 
 def with_port(text: str, port: int) -> str | None:
-    """The same settings, comments and all, with that `server.port`. None if no edit gives that."""
+    """Edit `server.port` in the text of a config.toml, keeping its comments. None if that fails."""
     wanted = tomllib.loads(text)
     wanted.setdefault("server", {})["port"] = port
     edits = [(m.span(1), str(port)) for m in re.finditer(r"\bport[ \t]*=[ \t]*([0-9_]+)", text)]
@@ -122,12 +122,12 @@ def _read(path: Path) -> bytes | None:
 
 
 def tokens_left_in(origin: Path, files: SmallFiles) -> set[str] | None:
-    """Return the ids of those that the original home has now, or None if it cannot be asked.
+    """Return the ids of the tokens that the original home has now, or None if it cannot be asked.
 
     The key tells the original from some other home at the same path.
     """
     with contextlib.suppress(OSError, sqlite3.Error):
-        if (origin / "keys" / _KEY).read_bytes() == files.keys.get(_KEY):
+        if (origin / "keys" / _ORIGIN_KEY).read_bytes() == files.keys.get(_ORIGIN_KEY):
             uri = f"{(origin / 'catalog' / FILE_NAME).absolute().as_uri()}?mode=ro"
             with contextlib.closing(sqlite3.connect(uri, timeout=30, uri=True)) as catalog:
                 return {key for (key,) in catalog.execute("SELECT id FROM tokens")}
@@ -135,7 +135,7 @@ def tokens_left_in(origin: Path, files: SmallFiles) -> set[str] | None:
 
 
 def revoke_again(tables: Tables, still_good: set[str] | None) -> list[str]:
-    """Remove every other token. Returns what the operator should know."""
+    """Remove the tokens that were revoked after the backup. Return notes for the operator."""
     tokens = tables.tokens.all(tables.tokens.c.expires_at > now_ms())
     if still_good is None:
         return [

@@ -1,4 +1,4 @@
-"""The Unix socket at which a server hands out its backup.
+"""A server hands out its backup at a Unix socket.
 
 It is no HTTP route because a backup holds the keys. No token may read those, not even an
 operator's, and only root can enter the directory that this is in.
@@ -15,7 +15,7 @@ import struct
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from pinfold.admin.backup.create import Sink, Source, take_backup
+from pinfold.admin.backup.create import BackupSource, Sink, take_backup
 from pinfold.admin.backup.format import Manifest
 from pinfold.control.concurrency import Background
 from pinfold.host.linux.files import short_address
@@ -35,7 +35,7 @@ def _path(home: Path) -> Path:
 
 
 @contextlib.asynccontextmanager
-async def serving_backups(source: Source) -> AsyncIterator[None]:
+async def serving_backups(source: BackupSource) -> AsyncIterator[None]:
     """Hand out backups of the source at its home's socket, until the block ends."""
     background = Background()
     background.start(_accept(source, background))
@@ -45,7 +45,7 @@ async def serving_backups(source: Source) -> AsyncIterator[None]:
         await background.close()
 
 
-async def _accept(source: Source, background: Background) -> None:
+async def _accept(source: BackupSource, background: Background) -> None:
     home, turn = source.home, asyncio.Lock()
     _path(home).unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
@@ -64,8 +64,8 @@ async def _accept(source: Source, background: Background) -> None:
                 background.start(_answer(source, connection, turn))
 
 
-async def _answer(source: Source, connection: socket.socket, turn: asyncio.Lock) -> None:
-    sink = _Frames(connection)
+async def _answer(source: BackupSource, connection: socket.socket, turn: asyncio.Lock) -> None:
+    sink = _FrameSink(connection)
     with connection, contextlib.suppress(ConnectionError, TimeoutError):
         if turn.locked():
             await sink.send(_FAILED, b"Another backup of this home is running. Wait for it.")
@@ -83,7 +83,9 @@ async def _answer(source: Source, connection: socket.socket, turn: asyncio.Lock)
             await sink.send(_DONE, manifest.model_dump_json().encode())
 
 
-class _Frames:
+class _FrameSink:
+    """Sends a backup to the command that connected."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
 
@@ -100,7 +102,7 @@ class _Frames:
 
 
 def connect(home: Path) -> socket.socket | None:
-    """None unless a server listens."""
+    """Connect to the home's backup socket, or return None if no server listens there."""
     with (
         contextlib.suppress(FileNotFoundError, ConnectionError),
         contextlib.ExitStack() as undo,

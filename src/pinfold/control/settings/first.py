@@ -1,4 +1,4 @@
-"""The config.toml of a new home."""
+"""Writes the config.toml of a new home."""
 
 import socket
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Every setting as people would write it, with its source; and those of the running server."""
+"""Lists each setting with its value and its source, and records those of the running server."""
 
 import contextlib
 import json
@@ -19,6 +19,8 @@ FILE = "config.toml"
 
 
 class ListedSetting(NamedTuple):
+    """The value of a setting as people would write it, and where it comes from."""
+
     value: Any
     source: str
     """DEFAULT, FILE, or the name of a variable."""
@@ -32,7 +34,7 @@ Listing = dict[str, ListedSetting]
 
 
 def list_settings(settings: Settings, environment: Mapping[str, str]) -> Listing:
-    """`settings` were loaded with `environment`."""
+    """List `settings`, which must have been loaded with `environment`."""
     listing: Listing = {}
     for name in sections():
         section = getattr(settings, name)
@@ -50,7 +52,7 @@ def list_settings(settings: Settings, environment: Mapping[str, str]) -> Listing
 
 @contextlib.contextmanager
 def in_use(home: Path, listing: Listing) -> Iterator[None]:
-    """For the server, so that `running_settings` can tell what it has read."""
+    """Record the server's settings during the block, for `running_settings` to read."""
     # No more widely readable than the file that it repeats.
     mode = settings_path(home).stat().st_mode & 0o644
     write_durably(_record_path(home), json.dumps(listing).encode(), mode=mode)
@@ -61,7 +63,7 @@ def in_use(home: Path, listing: Listing) -> Iterator[None]:
 
 
 def running_settings(home: Path) -> Listing | None:
-    """None if no server runs, or it does not say."""
+    """Return the settings of the home's running server, or None if there is no such record."""
     with contextlib.suppress(OSError, ValueError):
         if find_server(home):
             record = json.loads(_record_path(home).read_bytes())

@@ -1,4 +1,4 @@
-"""Reading config.toml and the variables, into settings that have been checked."""
+"""Reads config.toml and the variables that override it, and checks the result."""
 
 import os
 from collections.abc import Mapping
@@ -37,7 +37,10 @@ def load_settings(home: Path, environment: Mapping[str, str] = os.environ) -> Se
 
 
 def _blame(path: Path, key: str, overrides: Mapping[str, Override]) -> str:
-    """Where the mistake is. One about several settings at once may be in either place."""
+    """Name the file or variable that has the mistake.
+
+    One about several settings may be in either.
+    """
     if own := overrides.get(".".join(key.split(".")[:2])):
         return own.variable
     within = [

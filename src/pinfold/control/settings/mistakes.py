@@ -1,4 +1,4 @@
-"""Saying what is wrong with a setting, and how to put it right."""
+"""Says what is wrong with a setting, and how to put it right."""
 
 import difflib
 from typing import Any
@@ -20,7 +20,7 @@ _ADVICE = {
 
 
 def in_value(error: Any) -> tuple[str, str]:
-    """The key that one of pydantic's errors is about, and a sentence."""
+    """Return the key that one of pydantic's errors is about, and a sentence that explains it."""
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
         meant = nearest(key, _known_beside(error))
@@ -36,6 +36,7 @@ def in_value(error: Any) -> tuple[str, str]:
 
 
 def nearest(key: str, known: list[str]) -> str | None:
+    """Guess which of the known keys was meant."""
     misplaced = [each for each in known if each.endswith("." + key.rpartition(".")[2])]
     close = difflib.get_close_matches(key.lower(), misplaced or known, n=1, cutoff=0.5)
     # With no table to go by, the first of several is the likeliest.

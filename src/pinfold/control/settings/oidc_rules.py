@@ -1,4 +1,4 @@
-"""The `[[oidc]]` tables of config.toml: whose OIDC tokens are accepted, and for which project."""
+"""Checks the `[[oidc]]` tables of config.toml, and matches a token's claims against them."""
 
 import ipaddress
 import re
@@ -55,7 +55,10 @@ def as_values(given: object) -> list[str]:
 
 
 def check_conditions(issuer: str, conditions: Conditions) -> None:
-    """A public issuer signs for anyone, with any audience. Only the claims tell who it is."""
+    """Refuse claims that a stranger could meet.
+
+    A public issuer signs for anyone, with any audience.
+    """
     if all(name in _IN_EVERY_TOKEN for name in conditions):
         raise ValueError("claims must say whose tokens to accept, or anyone's would do")
     for name, values in conditions.items():
@@ -80,7 +83,10 @@ def meets(claims: Mapping[str, Any], conditions: Conditions) -> bool:
 
 
 def project_for(claims: Mapping[str, Any], template: str) -> str | None:
-    """Values are never tidied to fit, since two owners could then share a project."""
+    """Fill a project's template from the claims, or return None if that gives no valid name.
+
+    Values are never tidied to fit, since two owners could then share a project.
+    """
     values = {name: _texts(claims.get(name)) for name in _PLACEHOLDER.findall(template)}
     if any(len(each) != 1 or not each[0] for each in values.values()):
         return None
@@ -93,7 +99,7 @@ def _matches(text: str, wanted: str) -> bool:
 
 
 def _texts(claim: object) -> list[str]:
-    """A list, such as `groups`, meets a condition if any of its items does."""
+    """Spell a claim's values as text. A claim that is a list, such as `groups`, has several."""
     items = claim if isinstance(claim, list) else [claim]
     return [
         each if isinstance(each, str) else str(each).lower()

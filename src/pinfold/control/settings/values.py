@@ -1,4 +1,4 @@
-"""The kinds of value that settings have, read and written as people spell them."""
+"""Defines the kinds of value that settings have, read and written as people spell them."""
 
 import ipaddress
 import re
@@ -37,7 +37,7 @@ def checked(check: Callable[[str], object]) -> AfterValidator:
 
 
 def such_that(holds: Callable[[int], bool], advice: str) -> AfterValidator:
-    """For a bound that pydantic would give in bytes or milliseconds."""
+    """Check a bound with advice of its own, since pydantic's would be in bytes or milliseconds."""
 
     def validate(value: int) -> int:
         if not holds(value):
@@ -48,7 +48,7 @@ def such_that(holds: Callable[[int], bool], advice: str) -> AfterValidator:
 
 
 def whole(least: int, most: int, *, otherwise: str = "") -> BeforeValidator:
-    """Digits in quotes count, since a variable has nothing else. `true` and 1.5 do not."""
+    """Accept a whole number in a range, also as text, since a variable is nothing else."""
 
     def convert(value: object) -> int:
         if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
@@ -77,7 +77,7 @@ def _written(spell: Callable[..., object]) -> PlainSerializer:
 
 
 def spell_duration(milliseconds: int) -> str:
-    """Exactly, which `format_duration` is not."""
+    """Spell a duration exactly. `format_duration` drops the smaller units."""
     text = format_duration(milliseconds) if milliseconds else "0s"
     rest = milliseconds - parse_duration(text)
     return text + spell_duration(rest) if rest else text

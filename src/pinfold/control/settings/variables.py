@@ -1,4 +1,4 @@
-"""Settings as environment variables: PINFOLD_SERVER__PORT is server.port."""
+"""Reads settings from environment variables: PINFOLD_SERVER__PORT is server.port."""
 
 import json
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ _FIELDS = {
 
 
 class Override(NamedTuple):
+    """A variable that overrides a setting, and its value."""
+
     variable: str
     value: object
 
@@ -27,7 +29,7 @@ def variable_for(key: str) -> str:
 
 
 def read_overrides(environment: Mapping[str, str]) -> dict[str, Override]:
-    """By key. Values are not checked yet."""
+    """Return the overrides by the keys of their settings. Their values are not checked yet."""
     keys, found = {variable_for(key): key for key in _FIELDS}, {}
     for variable, text in setting_variables(environment).items():
         if not (key := keys.get(variable)):
@@ -39,7 +41,10 @@ def read_overrides(environment: Mapping[str, str]) -> dict[str, Override]:
 
 
 def near_misses(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those with one underscore for two. No error: Kubernetes sets PINFOLD_SERVER_PORT itself."""
+    """Map each variable that has one underscore instead of two to the one that was probably meant.
+
+    They are no error, because Kubernetes sets PINFOLD_SERVER_PORT itself.
+    """
     meant = {name.replace("__", "_"): name for name in map(variable_for, _FIELDS)}
     return {name: meant[name] for name in sorted(environment) if name in meant}
 
@@ -53,7 +58,7 @@ def _advice(variable: str) -> str:
 
 
 def _unquoted(text: str) -> str:
-    """`docker run --env-file` leaves quotes on, and a script saved on Windows its line's end."""
+    """Strip the quotes that `docker run --env-file` leaves on, and a Windows line's end."""
     text = text.strip()
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 

@@ -35,6 +35,8 @@ _Size = Annotated[int, Field(ge=0, le=2**53)]
 
 
 class DriveManifest(Document):
+    """Describes an exported drive."""
+
     format: int = FORMAT
     kind: Literal["drive"] = "drive"
     name: _Text
@@ -42,6 +44,8 @@ class DriveManifest(Document):
 
 
 class ImageManifest(Document):
+    """Describes the image that an exported snapshot carries with it."""
+
     name: Annotated[str, Field(pattern=r"^[!-~]{1,384}$")]
     digest: _Text
     user: Annotated[str, Field(pattern=r"^[^\x00]{1,255}$")]
@@ -50,13 +54,15 @@ class ImageManifest(Document):
 
 
 class SnapshotManifest(Document):
+    """Describes an exported snapshot."""
+
     format: int = FORMAT
     kind: Literal["snapshot"] = "snapshot"
     id: _Text
     image: ImageManifest
     engine: EngineName = "container"
     network: Policy | None = None
-    """Its source's policy, without the rules that add secrets."""
+    """The policy of the sandbox that it came from, without the rules that add secrets."""
 
 
 Manifest = DriveManifest | SnapshotManifest
@@ -89,7 +95,10 @@ async def _members(
 
 
 class ArchiveReader:
-    """Call `manifest`, then `tree` for each in order, then `verify` before trusting any of it."""
+    """Reads an export.
+
+    Call `manifest`, `tree` for each in order, then `verify` before trusting it.
+    """
 
     def __init__(self, source: AsyncIterable[bytes], *, max_bytes: int) -> None:
         self._pieces = aiter(read_archive(source, max_bytes=max_bytes))
@@ -135,7 +144,7 @@ class ArchiveReader:
         return await self._advance()
 
     async def _advance(self) -> bytes:
-        """Move to the next member. Returns the content on the way."""
+        """Move to the next member, and return the content of the one that was passed."""
         chunks = []
         while isinstance(piece := await anext(self._pieces, None), bytes):
             chunks.append(piece)

@@ -1,4 +1,4 @@
-"""Base filesystems for sandboxes: built here, pulled from a registry or read from an archive."""
+"""Provides sandboxes' base filesystems: built here, pulled from a registry or read from a tar."""
 
 from pinfold.host.images.store import ImageStore
 

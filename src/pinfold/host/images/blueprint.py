@@ -1,4 +1,4 @@
-"""What an image is made of, and the digest that follows from it."""
+"""Describes what an image is made of, and computes the digest that follows from that."""
 
 import hashlib
 import json
@@ -13,8 +13,8 @@ PLATFORM = f"linux/{ARCHITECTURE}"
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    """The fields of `Image` that are not files."""
+class ImageSettings:
+    """The user, environment and directory that an image's commands start with."""
 
     user: str
     env: Mapping[str, str]
@@ -34,15 +34,17 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class Blueprint:
+    """The layers and settings of an image that has not been unpacked yet."""
+
     layers: Sequence[Layer]
-    settings: Settings
+    settings: ImageSettings
 
 
 def digest_of(content: bytes) -> str:
     return "sha256:" + hashlib.sha256(content).hexdigest()
 
 
-def image_digest(diff_ids: Sequence[str], settings: Settings) -> str:
-    """Covers everything that shapes the image and nothing else, such as compression or dates."""
+def image_digest(diff_ids: Sequence[str], settings: ImageSettings) -> str:
+    """Hash everything that shapes an image and nothing else, such as compression or dates."""
     identity = [list(diff_ids), settings.user, sorted(settings.env.items()), settings.cwd]
     return digest_of(json.dumps(identity, separators=(",", ":")).encode())

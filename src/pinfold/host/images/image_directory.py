@@ -1,4 +1,4 @@
-"""The images on disk. docs/images.md describes the format."""
+"""Keeps the unpacked images on disk, each in a directory named after its digest."""
 
 import asyncio
 import concurrent.futures
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pinfold.host.cancellation import uninterrupted
-from pinfold.host.images.blueprint import Settings, image_digest
+from pinfold.host.images.blueprint import ImageSettings, image_digest
 from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.syscalls import syncfs
@@ -23,27 +23,27 @@ ROOTFS = "rootfs"
 _RECORD = "image.json"
 
 
-class Shelf:
-    """A directory enters or leaves by one rename, so whatever is on the shelf is whole."""
+class ImageDirectory:
+    """The images of a home. Each enters or leaves by one rename, so whatever is here is whole."""
 
     def __init__(self, root: Path) -> None:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         # The trees hold setuid programs, which no host user may reach.
         root.chmod(0o700)
         _check_format(root / "format")
-        self._shelved = root / "sha256"
+        self._by_digest = root / "sha256"
         self.work = root / "work"
         # In a thread, because the caller may or may not be inside an event loop.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, remove_tree(self.work)).result()
         self.work.mkdir()
-        self._shelved.mkdir(exist_ok=True)
+        self._by_digest.mkdir(exist_ok=True)
         sync_directory(root)
         sync_directory(root.parent)
         self._changing = asyncio.Lock()
         self._images: dict[str, Image] = {}
         self._diff_ids: dict[str, list[str]] = {}
-        for place in self._shelved.iterdir():
+        for place in self._by_digest.iterdir():
             self._load(place)
 
     def __contains__(self, digest: str) -> bool:
@@ -64,11 +64,11 @@ class Shelf:
         return self._diff_ids[digest]
 
     def scratch(self) -> contextlib.AbstractAsyncContextManager[Path]:
-        """A directory to work in, which the next start removes if this process dies."""
+        """Give a directory to work in, which the next start removes if this process dies."""
         return scratch_directory(self.work)
 
     async def add(
-        self, stage: Path, diff_ids: Sequence[str], settings: Settings, size_bytes: int
+        self, stage: Path, diff_ids: Sequence[str], settings: ImageSettings, size_bytes: int
     ) -> Image:
         """Make an image of `stage`, a scratch directory with the finished tree in its `rootfs`.
 
@@ -90,27 +90,27 @@ class Shelf:
         return self.get(digest)
 
     async def remove(self, digest: str) -> None:
-        async with self.scratch() as grave:
-            await uninterrupted(self._leave(digest, grave))
+        async with self.scratch() as trash:
+            await uninterrupted(self._leave(digest, trash))
 
     async def _enter(self, stage: Path, digest: str) -> Image:
         async with self._changing:
             if digest not in self:
                 place = stage.replace(self._place(digest))
-                await asyncio.to_thread(sync_directory, self._shelved)
+                await asyncio.to_thread(sync_directory, self._by_digest)
                 self._load(place)
             return self.get(digest)
 
-    async def _leave(self, digest: str, grave: Path) -> None:
+    async def _leave(self, digest: str, trash: Path) -> None:
         async with self._changing:
             if digest in self:
-                self._place(digest).replace(grave)
+                self._place(digest).replace(trash)
                 del self._images[digest], self._diff_ids[digest]
                 # Or a crash could bring the name back, with some of its files gone.
-                await asyncio.to_thread(sync_directory, self._shelved)
+                await asyncio.to_thread(sync_directory, self._by_digest)
 
     def _place(self, digest: str) -> Path:
-        return self._shelved / digest.removeprefix("sha256:")
+        return self._by_digest / digest.removeprefix("sha256:")
 
     def _load(self, place: Path) -> None:
         digest = f"sha256:{place.name}"
@@ -127,7 +127,7 @@ class Shelf:
 
 
 async def sync_tree(path: Path) -> None:
-    """One call for the whole filesystem costs far less than one for each of 30,000 files."""
+    """Make a tree durable by syncing its filesystem, which costs far less than 30,000 fsyncs."""
 
     def sync() -> None:
         with closing_fd(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)) as fd:

@@ -1,14 +1,14 @@
-"""What one image may cost, besides the store's `max_bytes`. docs/images.md lists these."""
+"""These limit what one image may cost, besides the store's `max_bytes`."""
 
 from pinfold.model.units import KIB, MIB
 
 MAX_LAYERS = 256
 MAX_ENTRIES = 1_000_000
-"""Over all layers, counting directories that are only implied."""
+"""The entries of all layers together, counting directories that are only implied."""
 MAX_PATH_BYTES = 256 * MIB
-"""Of all the paths looked up while unpacking, which bounds both its time and its memory."""
+"""The length of all paths looked up while unpacking, which bounds both its time and its memory."""
 MAX_ARCHIVE_ENTRIES = 4096
 MAX_DOCUMENT_BYTES = 4 * MIB
-"""Of an index, a manifest or a configuration."""
+"""The size of an index, a manifest or a configuration."""
 MAX_INDEX_DEPTH = 4
 MAX_ENV_BYTES = 128 * KIB

@@ -1,4 +1,4 @@
-"""Find this machine's image among the files of an OCI layout or a Docker archive."""
+"""Finds this machine's image in an OCI layout or a Docker archive, and checks its documents."""
 
 import json
 import posixpath
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pinfold.host.ids import IdRange
-from pinfold.host.images.blueprint import PLATFORM, Blueprint, Layer, Settings, digest_of
+from pinfold.host.images.blueprint import PLATFORM, Blueprint, ImageSettings, Layer, digest_of
 from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.images.limits import (
     MAX_DOCUMENT_BYTES,
@@ -21,7 +21,10 @@ from pinfold.model.errors import InvalidRequestError, TooLargeError
 from pinfold.model.units import format_size
 
 Files = Mapping[str, Path]
-"""By name in the layout. Documents choose among these, and so can never name a host path."""
+"""The files by their names in the layout.
+
+Documents choose among these, so cannot name a host path.
+"""
 
 _NAMED_BY_DIGEST = re.compile(r"blobs/sha256/([0-9a-f]{64})|([0-9a-f]{64})\.json")
 _BASELINE_VARIANTS = ("", "v1", "v8")
@@ -29,7 +32,7 @@ _Value = TypeVar("_Value")
 
 
 def read_blueprint(files: Files) -> Blueprint:
-    """Documents are verified here; layers are verified as they are unpacked."""
+    """Find the image and verify its documents. Its layers are verified as they are unpacked."""
     if "index.json" in files and _member(index := _load(files, "index.json"), "manifests", list):
         return _from_oci_index(files, index)
     if "manifest.json" in files:
@@ -54,7 +57,10 @@ def _from_oci_index(files: Files, index: object) -> Blueprint:
 
 
 def _for_this_machine(index: object) -> list[str]:
-    """The blobs in an index that may run here. Those for newer processors are a last resort."""
+    """List the blobs of an index that may run here.
+
+    Those for newer processors are a last resort.
+    """
     offers = [(_member(each, "platform", dict), each) for each in _member(index, "manifests", list)]
     usable = [(on, each) for on, each in offers if not on or _platform_of(on) == PLATFORM]
     if not usable:
@@ -133,7 +139,7 @@ def _malformed(field: str) -> InvalidRequestError:
 
 
 def _member(document: object, key: str, kind: type[_Value]) -> _Value:
-    """`document[key]`, or the empty value of its kind if it is absent or null."""
+    """Return `document[key]`, or the empty value of its kind if it is absent or null."""
     if not isinstance(document, dict):
         raise _malformed(f"object around {key!r}")
     value = document.get(key)
@@ -163,12 +169,13 @@ def _wrong_platform(offered: str) -> InvalidRequestError:
     )
 
 
-def read_config(config: object) -> tuple[list[str], Settings]:
+def read_config(config: object) -> tuple[list[str], ImageSettings]:
+    """Check an image's configuration, and return its diff ids and its settings."""
     if _platform_of(config) != PLATFORM:
         raise _wrong_platform(_platform_of(config))
     diff_ids = _member(_member(config, "rootfs", dict), "diff_ids", list)
     section = _member(config, "config", dict)
-    settings = Settings(
+    settings = ImageSettings(
         user=_user(_text(_member(section, "User", str), "USER")),
         env=_env(_member(section, "Env", list)),
         cwd=_cwd(_text(_member(section, "WorkingDir", str), "WORKDIR")),

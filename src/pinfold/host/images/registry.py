@@ -72,6 +72,8 @@ _FAILURES: list[tuple[str, type[PinfoldError], str]] = [
 
 @dataclass(frozen=True, slots=True)
 class Reference:
+    """The name of an image in a registry, such as `alpine:3` or `localhost:5000/a@sha256:...`."""
+
     registry: str
     """Host and optional port. Empty in a short name, which skopeo completes as Docker does."""
     image: str
@@ -105,6 +107,8 @@ class Reference:
 
 @dataclass(frozen=True, slots=True)
 class RegistryClient:
+    """Runs skopeo as an unprivileged user, within limits of size and time."""
+
     ids: IdRange
     max_bytes: int
     insecure_registries: Sequence[str]
@@ -119,7 +123,7 @@ class RegistryClient:
         """Fill the empty `directory`, and return the layout's files by name."""
         # An id that no account on the host shares, so none can inspect the process.
         uid = self.ids.base + IdRange.size - 1
-        env = _furnish(directory, uid, _logins(reference, credentials))
+        env = _prepare_home(directory, uid, _logins(reference, credentials))
         verify = not reference.may_skip_tls(self.insecure_registries)
         argv = [
             find_tool("skopeo", package="skopeo"),
@@ -184,7 +188,7 @@ def _logins(reference: Reference, credentials: tuple[str, str] | None) -> dict[s
     return {reference.registry: {"auth": base64.b64encode(login).decode()}}
 
 
-def _furnish(directory: Path, uid: int, logins: dict[str, object]) -> dict[str, str]:
+def _prepare_home(directory: Path, uid: int, logins: dict[str, object]) -> dict[str, str]:
     """Make `directory` skopeo's home, and return its environment."""
     env = {**proxy_settings(), "HOME": SCRATCH, "XDG_RUNTIME_DIR": SCRATCH}
     (directory / "auth.json").write_text(json.dumps({"auths": logins}))
@@ -200,7 +204,7 @@ def _furnish(directory: Path, uid: int, logins: dict[str, object]) -> dict[str, 
 
 
 def _regular_files(directory: Path) -> dict[Path, int]:
-    """Their sizes. No symlink is followed, so a subverted skopeo cannot offer a host file."""
+    """Find the files and their sizes. No symlink is followed, or skopeo could offer a host file."""
     sizes = {}
     for parent, _, names in os.walk(directory):
         for path in (Path(parent, name) for name in names):

@@ -1,4 +1,4 @@
-"""Work that leaves nothing behind, however often it is cancelled."""
+"""A scratch directory leaves nothing behind, however often its work is cancelled."""
 
 import contextlib
 import tempfile
@@ -11,7 +11,7 @@ from pinfold.host.trees.remove import remove_tree
 
 @contextlib.asynccontextmanager
 async def scratch_directory(parent: Path) -> AsyncIterator[Path]:
-    """A new directory, removed at the end unless it has been renamed away."""
+    """Give a new directory, and remove it at the end unless it has been renamed away."""
     path = Path(tempfile.mkdtemp(dir=parent))
     try:
         yield path

@@ -1,4 +1,4 @@
-"""The one interface to images."""
+"""The image store is the one interface to images."""
 
 import contextlib
 import errno
@@ -14,10 +14,10 @@ from collections.abc import (
 from pathlib import Path
 
 from pinfold.host.ids import IdRange
-from pinfold.host.images.blueprint import Settings
+from pinfold.host.images.blueprint import ImageSettings
 from pinfold.host.images.builtin.builder import Builder
 from pinfold.host.images.builtin.cache import LayerCache
-from pinfold.host.images.image_directory import ROOTFS, Shelf
+from pinfold.host.images.image_directory import ROOTFS, ImageDirectory
 from pinfold.host.images.manifests import Files, read_blueprint
 from pinfold.host.images.registry import Reference, RegistryClient
 from pinfold.host.images.unpack import Unpacker
@@ -27,7 +27,7 @@ from pinfold.model.images import Image, Progress
 
 
 class ImageStore:
-    """Unpacked images by digest. Names, and which images are still needed, are the caller's.
+    """Keeps unpacked images by digest. Their names, and which are still needed, are the caller's.
 
     An image appears whole and synced to disk, or not at all; a call that fails or is cancelled
     leaves no partial work. Calls may overlap, but only one store may have `root` open: opening
@@ -45,15 +45,15 @@ class ImageStore:
     ) -> None:
         self._ids = ids
         self._most = max_bytes
-        self._shelf = Shelf(root)
-        self.work = self._shelf.work
+        self._images = ImageDirectory(root)
+        self.work = self._images.work
         """For drafts of what is kept beside an image's tree. The next start empties it."""
         self._unpacker = Unpacker(ids, max_bytes)
         self._registries = RegistryClient(ids, max_bytes, tuple(insecure_registries))
-        self._builder = Builder(root / "bases", self._shelf, ids, LayerCache(cache))
+        self._builder = Builder(root / "bases", self._images, ids, LayerCache(cache))
 
     async def build(self, name: str, progress: Progress, *, rebuild: bool = False) -> Image:
-        """A built-in image, from cached layers where there are any.
+        """Build a built-in image, from cached layers where there are any.
 
         `rebuild` fetches current packages. Rebuilding several images in a row does so once.
         """
@@ -66,19 +66,19 @@ class ImageStore:
         parsed = Reference.parse(reference)
         progress(f"Pulling {parsed}")
         with _naming_a_full_disk():
-            async with self._shelf.scratch() as download:
+            async with self._images.scratch() as download:
                 files = await self._registries.download(parsed, credentials, download, progress)
                 progress(f"Unpacking {parsed}")
                 return await self._add(files)
 
     async def import_archive(self, source: AsyncIterable[bytes]) -> Image:
-        """The image in an OCI or Docker archive, which may be compressed with gzip or zstd."""
+        """Add the image in an OCI or Docker archive, which may be compressed with gzip or zstd."""
         with _naming_a_full_disk():
-            async with self._shelf.scratch() as upload:
+            async with self._images.scratch() as upload:
                 return await self._add(await self._unpacker.split(source, upload / "files"))
 
     def export_flat(self, digest: str, *, earlier: str | None = None) -> AsyncGenerator[bytes]:
-        """The image's files as one tar archive, for `import_flat` in another installation.
+        """Stream an image's files as one tar archive, for `import_flat` in another installation.
 
         Made against an `earlier` image, it is for `restore` alone.
         """
@@ -88,7 +88,10 @@ class ImageStore:
     async def import_flat(
         self, source: AsyncIterable[bytes], *, user: str, env: Mapping[str, str], cwd: str
     ) -> Image:
-        """It has one layer, and so another digest than the image that was exported."""
+        """Add what `export_flat` wrote.
+
+        It has one layer, and so another digest than the original.
+        """
         checksum, size = hashlib.sha256(), 0
 
         async def measured() -> AsyncIterator[bytes]:
@@ -99,12 +102,12 @@ class ImageStore:
                 yield chunk
 
         with _naming_a_full_disk():
-            async with self._shelf.scratch() as stage:
+            async with self._images.scratch() as stage:
                 (rootfs := stage / ROOTFS).mkdir()
                 await import_tree(rootfs, self._ids, measured(), layer=False, max_bytes=self._most)
                 # Its own prefix: as an OCI layer, the same bytes could unpack differently.
                 layers = [f"flat:{checksum.hexdigest()}"]
-                return await self._shelf.add(stage, layers, Settings(user, env, cwd), size)
+                return await self._images.add(stage, layers, ImageSettings(user, env, cwd), size)
 
     async def restore(
         self,
@@ -114,33 +117,36 @@ class ImageStore:
         *,
         earlier: str | None,
     ) -> Image:
-        """Under the digest that it had. `layers` are believed, so only root's backup may say."""
+        """Add a backup's image under its old digest.
+
+        `layers` are trusted, so this is for root alone.
+        """
         with _naming_a_full_disk():
-            async with self._shelf.scratch() as stage:
+            async with self._images.scratch() as stage:
                 (rootfs := stage / ROOTFS).mkdir()
                 behind = self.rootfs(earlier) if earlier else None
                 await restore_tree(
                     rootfs, self._ids, source, layer=False, earlier=behind, may_link=True
                 )
-                settings = Settings(image.user, image.env, image.cwd)
-                return await self._shelf.add(stage, layers, settings, image.size_bytes)
+                settings = ImageSettings(image.user, image.env, image.cwd)
+                return await self._images.add(stage, layers, settings, image.size_bytes)
 
     def layers(self, digest: str) -> Sequence[str]:
-        return self._shelf.diff_ids(self.get(digest).digest)
+        return self._images.diff_ids(self.get(digest).digest)
 
     def get(self, digest: str) -> Image:
-        return self._shelf.get(digest)
+        return self._images.get(digest)
 
     def rootfs(self, digest: str) -> Path:
-        """The image's tree, with shifted owners. Images share inodes: never write to it."""
-        return self._shelf.rootfs(digest)
+        """Return the image's tree, with shifted owners. Images share inodes: never write to it."""
+        return self._images.rootfs(digest)
 
     def digests(self) -> list[str]:
-        return self._shelf.digests()
+        return self._images.digests()
 
     async def remove(self, digest: str) -> None:
         """Remove an image that no mount uses. Removing one that is not here is fine."""
-        await self._shelf.remove(digest)
+        await self._images.remove(digest)
         await self._builder.tidy()
 
     async def _add(self, files: Files) -> Image:
@@ -148,9 +154,9 @@ class ImageStore:
         layers, settings = blueprint.layers, blueprint.settings
         # Unpacked even if the claimed digest is here: knowing the diff ids of another project's
         # image must not be enough to obtain its files.
-        async with self._shelf.scratch() as stage:
+        async with self._images.scratch() as stage:
             size = await self._unpacker.apply(layers, stage / ROOTFS, cwd=settings.cwd)
-            return await self._shelf.add(stage, [each.diff_id for each in layers], settings, size)
+            return await self._images.add(stage, [each.diff_id for each in layers], settings, size)
 
 
 @contextlib.contextmanager

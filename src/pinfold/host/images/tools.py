@@ -36,7 +36,7 @@ def proxy_settings() -> dict[str, str]:
 
 
 def python_call(function: Callable[..., Any], *arguments: str) -> list[str]:
-    """The command that calls a module-level function in a new interpreter."""
+    """Return the command that calls a module-level function in a new interpreter."""
     program = (
         f"import sys; sys.path[:] = {json.dumps(list(filter(None, sys.path)), ensure_ascii=False)};"
         f"from {function.__module__} import {function.__name__} as call; call(*sys.argv[1:])"
@@ -79,7 +79,7 @@ async def run_tool(
 
 
 async def _lines(fd: int) -> AsyncIterator[str]:
-    """The lines from a pipe that are not blank, cut to a bounded length."""
+    """Yield the lines from a pipe that are not blank, cut to a bounded length."""
     loop = asyncio.get_running_loop()
     partial = b""
     while True:

@@ -1,4 +1,4 @@
-"""The server's side of unpacking. It moves bytes; confined jobs interpret them."""
+"""This is the server's side of unpacking. It moves bytes, and confined jobs interpret them."""
 
 import asyncio
 import os
@@ -17,7 +17,10 @@ from pinfold.model.errors import TooLargeError
 
 @dataclass(frozen=True, slots=True)
 class Unpacker:
-    """A failed or cancelled call leaves a partial directory for the caller to remove."""
+    """Runs the jobs that unpack.
+
+    A failed call leaves a partial directory for the caller to remove.
+    """
 
     ids: IdRange
     max_bytes: int

@@ -1,1 +1,1 @@
-"""System calls that the standard library lacks, and process plumbing."""
+"""Wraps the system calls that the standard library lacks, and starts child processes."""

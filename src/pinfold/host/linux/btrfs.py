@@ -1,4 +1,4 @@
-"""The btrfs ioctls, from linux/btrfs.h and linux/btrfs_tree.h. Helpers load this: import little."""
+"""Wraps the btrfs ioctls of linux/btrfs.h and btrfs_tree.h. Helpers load this: import little."""
 
 import errno
 import os
@@ -40,13 +40,15 @@ _DEV_EXTENT_LENGTH = struct.Struct("<24xQ")
 
 
 class Subvolume(NamedTuple):
+    """What the kernel reports about a subvolume."""
+
     id: int
     generation: int
     uuid: bytes
     parent_uuid: bytes
-    """Of the subvolume that this is a snapshot of."""
+    """The uuid of the subvolume that this is a snapshot of."""
     changed_transaction: int
-    """The last in which any inode changed. A snapshot starts with its parent's."""
+    """The last transaction in which any inode changed. A snapshot starts with its parent's."""
     changed_seconds: int
     changed_nanoseconds: int
 
@@ -57,7 +59,7 @@ def create_subvolume(path: StrPath) -> None:
 
 
 def snapshot(source: StrPath, path: StrPath, *, read_only: bool) -> None:
-    """Write out the source's dirty pages, and commit."""
+    """Snapshot `source` at `path`. The kernel first writes out its dirty pages, and commits."""
     parent, name = os.path.split(os.fsencode(path))
     fd = os.open(source, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -73,7 +75,7 @@ def destroy_subvolume(path: StrPath) -> None:
 
 
 def make_read_only(subvolume: StrPath) -> None:
-    """Commits, but does not write out dirty pages."""
+    """Make a subvolume read-only. This commits, but does not write out dirty pages."""
     _ioctl(subvolume, _WRITE, 26, struct.pack("=Q", _SUBVOL_RDONLY))
 
 
@@ -92,7 +94,7 @@ def sync_and_clean(path: StrPath) -> None:
 
 
 def filesystem_id(path: StrPath) -> bytes | None:
-    """The id that it is mounted under, or None if `path` is not on btrfs. Needs no privilege."""
+    """Return the id of the btrfs filesystem that has `path`, or None. This needs no privilege."""
     try:
         return bytes(_ioctl(path, _READ, 31, bytes(1024))[16:32])
     except OSError as error:
@@ -124,7 +126,7 @@ def destroy_qgroup(path: StrPath, qgroup: int) -> None:
 
 
 def metadata_bytes(subvolume: StrPath) -> int:
-    """The size of the subvolume's own B-tree at the last commit."""
+    """Return the size of the subvolume's own B-tree at the last commit."""
     root = subvolume_info(subvolume).id
     for _, buffer, at in _search(subvolume, _ROOT_TREE, _ROOT_ITEM_KEY, root):
         return int(_ROOT_BYTES_USED.unpack_from(buffer, at)[0])
@@ -132,7 +134,7 @@ def metadata_bytes(subvolume: StrPath) -> int:
 
 
 def referenced_bytes(subvolume: str) -> int:
-    """All that the subvolume keeps allocated, in the units of its quota.
+    """Return all that the subvolume keeps allocated, counted as its quota counts.
 
     Unlike a walk, this sees unlinked files and the unused ends of extents, and opens no file.
     """
@@ -145,7 +147,7 @@ def referenced_bytes(subvolume: str) -> int:
 
 
 def allocated_end(path: StrPath) -> int:
-    """Where the last chunk on the first device ends. Shrinking to here moves no data."""
+    """Return where the last chunk on the first device ends. Shrinking to there moves no data."""
     chunks = _search(path, _DEV_TREE, _DEV_EXTENT_KEY, _FIRST_DEVICE)
     return max(
         int(start + _DEV_EXTENT_LENGTH.unpack_from(buffer, at)[0]) for start, buffer, at in chunks
@@ -155,7 +157,7 @@ def allocated_end(path: StrPath) -> int:
 def _search(
     path: StrPath, tree: int, kind: int, only: int | None = None
 ) -> Iterator[tuple[int, bytearray, int]]:
-    """Each item of a kind, of one object or of all: its key's offset, a buffer and its place."""
+    """Yield the items of a kind, of one object or of all, as (key's offset, buffer, position)."""
     first, last = (0, _U64_MAX) if only is None else (only, only)
     owner, found, offset = first, kind, 0
     while True:

@@ -1,4 +1,4 @@
-"""Loop devices that detach themselves when their last user goes."""
+"""Attaches loop devices, which detach themselves when their last user goes."""
 
 import errno
 import fcntl
@@ -22,7 +22,7 @@ _CONFIG = struct.Struct("=II52xI240x")  # loop_config: descriptor, block size, f
 
 
 def open_loop(image: Path) -> tuple[str, int]:
-    """The path and an open descriptor of the device that shows `image`, attached if none does.
+    """Return the path and a descriptor of the device that shows `image`, attaching one if need be.
 
     Two devices on one file would corrupt it, so callers must keep each other out meanwhile.
     """

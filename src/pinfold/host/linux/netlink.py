@@ -1,4 +1,4 @@
-"""Netlink framing. pyroute2 takes longer to import than the rest of the server's start."""
+"""Frames netlink messages. pyroute2 takes longer to import than the rest of the server's start."""
 
 import os
 import socket
@@ -21,6 +21,8 @@ _ATTRIBUTE = struct.Struct("=HH")
 
 
 class Request(NamedTuple):
+    """One message for the kernel."""
+
     step: str
     """What an error says could not be done."""
     kind: int
@@ -50,7 +52,7 @@ def parse_attributes(data: bytes) -> dict[int, bytes]:
 
 
 def open_socket(protocol: int) -> socket.socket:
-    """It acts on the calling thread's present network namespace for as long as it lives."""
+    """Open a socket, which stays in the calling thread's present network namespace for good."""
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
 
 

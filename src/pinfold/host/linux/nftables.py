@@ -1,4 +1,4 @@
-"""An IPv4 prerouting chain and its expressions, from linux/netfilter/nf_tables.h."""
+"""Builds an IPv4 prerouting chain and its expressions, after linux/netfilter/nf_tables.h."""
 
 import struct
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _CHAIN = "prerouting"
 
 
 def prerouting_table(name: str, rules: Sequence[bytes]) -> list[Request]:
-    """One transaction that makes the table. A rule is its expressions, joined."""
+    """Return one transaction that makes the table. A rule is its expressions, joined."""
     table = _HEADER.pack(_NFPROTO_IPV4, 0) + text(1, name)
     hook = nested(4, _number(1, _HOOK_PREROUTING), _number(2, _PRIORITY_MANGLE))
     changes = [

@@ -1,4 +1,4 @@
-"""Child processes for an event loop.
+"""Starts and awaits child processes on an event loop.
 
 asyncio's own fork the whole server first, which costs milliseconds, and cannot number the
 descriptors that they pass.
@@ -17,7 +17,7 @@ STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def find_program(name: str) -> str | None:
-    """On PATH, or where an ordinary user's PATH may not reach."""
+    """Find a program on PATH, or in the system's directories that a user's PATH may lack."""
     return shutil.which(name) or shutil.which(name, path=STANDARD_PATH)
 
 
@@ -61,7 +61,7 @@ class Process:
         self._exited.get_loop().add_reader(self._pidfd, self._reap)
 
     async def wait(self) -> int:
-        """The exit code, or 128 plus the fatal signal; -1 for a process that is not our child."""
+        """Return the exit code, or 128 plus the fatal signal, or -1 if it is not our child."""
         return await asyncio.shield(self._exited)
 
     def is_alive(self) -> bool:

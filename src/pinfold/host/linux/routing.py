@@ -1,4 +1,4 @@
-"""Requests about links, addresses and routes, from linux/rtnetlink.h and linux/if_link.h."""
+"""Builds netlink requests about links, addresses and routes, after linux/rtnetlink.h."""
 
 import socket
 import struct
@@ -39,6 +39,8 @@ _ROUTE = struct.Struct("=BB2xBBBBI")
 
 
 class Interface(NamedTuple):
+    """One end of a veth pair."""
+
     name: str
     number: int
     mac: bytes
@@ -46,6 +48,8 @@ class Interface(NamedTuple):
 
 
 class FoundRoute(NamedTuple):
+    """What the kernel says of the route to an address."""
+
     leaves_machine: bool
     on_link: bool
     prefix_length: int
@@ -67,7 +71,7 @@ def set_up(index: int) -> Request:
 
 
 def settle_link(index: int) -> Request:
-    """Asking about a link makes the kernel act on its new carrier now, and not in a worker."""
+    """Ask about a link, which makes the kernel act on its new carrier now, and not in a worker."""
     return Request("read a link", _RTM_GETLINK, 0, _LINK.pack(index, 0, 0))
 
 
@@ -104,7 +108,7 @@ def add_local_default_route() -> Request:
 
 
 def find_route(link: socket.socket, address: bytes) -> FoundRoute:
-    """The route that a packet to the packed address would take. Needs no privilege."""
+    """Return the route that a packet to the packed address would take. This needs no privilege."""
     family = socket.AF_INET if len(address) == 4 else socket.AF_INET6
     # IPv4 knows its own and broadcast addresses best from the resolved route; IPv6 gives the
     # prefix only from the table's entry.

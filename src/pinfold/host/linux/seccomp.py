@@ -1,4 +1,4 @@
-"""A seccomp allow-list for the calling process. libseccomp knows each architecture's numbers."""
+"""Puts the calling process under a seccomp allow-list. libseccomp knows each call's number."""
 
 import ctypes
 import errno
@@ -17,7 +17,7 @@ _UNKNOWN_NAME = -1
 
 
 class Argument(NamedTuple):
-    """It holds if the argument at `position`, with only the bits of `mask`, equals `value`."""
+    """A condition: the argument at `position`, with only the bits of `mask`, equals `value`."""
 
     position: int
     value: int
@@ -25,11 +25,15 @@ class Argument(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A system call to allow, if all the conditions on its arguments hold."""
+
     name: str
     arguments: tuple[Argument, ...] = ()
 
 
 class _Comparison(ctypes.Structure):
+    """This is libseccomp's `struct scmp_arg_cmp`."""
+
     _fields_ = (
         ("arg", ctypes.c_uint),
         ("op", ctypes.c_int),
@@ -40,14 +44,14 @@ class _Comparison(ctypes.Structure):
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Raises OSError if it is not installed."""
+    """Load libseccomp. Raises OSError if it is not installed."""
     loaded = ctypes.CDLL("libseccomp.so.2")
     loaded.seccomp_init.restype = ctypes.c_void_p
     return loaded
 
 
 def allow_only(calls: Iterable[Call]) -> None:
-    """From now on other calls fail with ENOSYS, and one of another ABI kills the process.
+    """Make all other calls fail with ENOSYS from now on. A call of another ABI kills the process.
 
     A name that this architecture has no call for is left out. Raises OSError if the filter is not
     in force.

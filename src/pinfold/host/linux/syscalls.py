@@ -100,7 +100,7 @@ def syncfs(fd: int) -> None:
 
 
 def ioctl(fd: int, request: int, buffer: bytearray, subject: StrPath) -> None:
-    """Unlike `fcntl.ioctl`, this lets other threads run when the buffer is over 1 KiB."""
+    """Call ioctl. Unlike `fcntl.ioctl`, it lets other threads run when the buffer is over 1 KiB."""
     _call("ioctl", fd, request, (ctypes.c_char * len(buffer)).from_buffer(buffer), subject=subject)
 
 
@@ -118,7 +118,7 @@ def pivot_root(new_root: StrPath, put_old: StrPath) -> None:
 
 
 def open_tree(path: StrPath) -> int:
-    """A detached copy of the mount at `path`. From this descriptor `..` leads nowhere."""
+    """Return a detached copy of the mount at `path`. From this descriptor `..` leads nowhere."""
     flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
     return _call(
         "open_tree", _AT_FDCWD, os.fsencode(path), flags, subject=path, number=_SYS_OPEN_TREE
@@ -126,7 +126,7 @@ def open_tree(path: StrPath) -> int:
 
 
 def fsmount(kind: str, options: Mapping[str, str], attributes: int) -> int:
-    """A new filesystem as a detached mount, which no mount table shows."""
+    """Make a new filesystem as a detached mount, which no mount table shows."""
     context = _call("fsopen", kind.encode(), _FSOPEN_CLOEXEC, subject=kind, number=_SYS_FSOPEN)
     try:
         for key, value in {"source": kind, **options}.items():

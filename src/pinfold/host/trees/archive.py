@@ -1,4 +1,4 @@
-"""A tree as a stream of PAX tar that any installation can import, and GNU tar can read.
+"""Converts a tree to and from PAX tar that any installation can import, and GNU tar can read.
 
 - Paths are relative and raw bytes, parents first; the top is `./`. Times are mtimes, in ns.
 - Ids are the sandbox's own, in ACLs and file capabilities too. One outside its range is 65534.
@@ -36,13 +36,13 @@ from pinfold.model.units import GIB, TIB
 
 UNLIMITED_BYTES = 1024 * TIB
 _MOST_RESTORED_HEADER_BYTES = GIB
-"""Above all the attributes that Linux can list, so that no sandbox can spoil a backup with them."""
+"""This is above all the attributes that Linux can list, so that no sandbox can spoil a backup."""
 
 
 def export_tree(
     path: Path, ids: IdRange, *, layer: bool, earlier: Path | None = None, brief: bool = False
 ) -> AsyncGenerator[bytes]:
-    """The archive of a tree that has no writer. Close the generator to stop early."""
+    """Stream the archive of a tree that has no writer. Close the generator to stop early."""
     trees, arguments = {"/tree": Tree(path)}, _arguments(ids, layer) | {"brief": brief}
     if earlier:
         trees["/earlier"], arguments["earlier"] = Tree(earlier), "/earlier"
@@ -70,7 +70,7 @@ async def restore_tree(
     earlier: Path | None,
     may_link: bool = False,
 ) -> None:
-    """`import_tree` for a backup: of any size, and with the earlier tree that it was made against.
+    """Import a backup's tree, of any size, given the earlier tree that it was made against.
 
     With `may_link` the helper sees all below the two trees' common parent, since no hard link can
     cross from one mount to another.

@@ -35,7 +35,7 @@ async def keep_paths(source: Path, target: Path, paths: Sequence[str]) -> None:
 
 
 def split_kept_path(path: str) -> list[str]:
-    """The names in `path`. Raises InvalidRequestError for one that `keep_paths` would refuse."""
+    """Split a path into names. Raises InvalidRequestError if `keep_paths` would refuse it."""
     names = [name for name in path.split("/") if name not in ("", ".")]
     try:
         fits = all(len(os.fsencode(name)) <= _NAME_MAX for name in names)

@@ -9,7 +9,7 @@ from pinfold.model.storage import Change, TreeDiff
 
 
 async def diff_trees(old: Path | None, new: Path, *, limit: int) -> TreeDiff:
-    """At most `limit` changes from `old`, or from nothing, to `new`. Neither may have a writer.
+    """List up to `limit` changes from `old`, or from nothing, to `new`. Neither may have a writer.
 
     A path has changed if its type, mode, owner, attributes or content have, or the time of
     anything but a directory. Files that look alike are read in full, unless btrfs shows that they

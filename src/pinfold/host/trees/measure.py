@@ -12,7 +12,7 @@ from pinfold.host.trees.small import NotSmallError, SmallWalk
 
 
 async def measure_tree(path: Path) -> int:
-    """The bytes allocated below `path`. What a writer moves meanwhile may be missed."""
+    """Return the bytes allocated below `path`. What a writer moves meanwhile may be missed."""
     size = await measure_small_tree(path)
     if size is None:
         size = int(await run_job(Job(measure, {"/tree": Tree(path)}, {"root": "/tree"})))
@@ -20,7 +20,7 @@ async def measure_tree(path: Path) -> int:
 
 
 async def measure_small_tree(path: Path) -> int | None:
-    """The same at a bounded cost, or None if the tree is too large for that."""
+    """Measure a tree at a bounded cost, or return None if it is too large for that."""
     tally = Tally()
     try:
         await asyncio.to_thread(_add_directory, SmallWalk(), tally, os.fspath(path), None)

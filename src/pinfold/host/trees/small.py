@@ -1,4 +1,4 @@
-"""Walks so short that starting a helper would cost a hundred times the walk."""
+"""Walks a small tree in the server's own process. A helper would cost a hundred times more."""
 
 import contextlib
 import itertools
@@ -29,7 +29,7 @@ class SmallWalk:
 
     @contextlib.contextmanager
     def listing(self, name: str, parent: int | None) -> Iterator[tuple[int, list[str]]]:
-        """The open directory and the names in it."""
+        """Open a directory, and give its descriptor and the names in it."""
         with closing_fd(os.open(name, DIRECTORY, dir_fd=parent)) as directory:
             with os.scandir(directory) as entries:
                 names = [entry.name for entry in itertools.islice(entries, _MAX_ENTRIES + 1)]

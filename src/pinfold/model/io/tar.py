@@ -146,7 +146,7 @@ def decode_block(block: bytes) -> Header:
         raise TarError("a header's checksum is wrong")
     mode, uid, gid, size, mtime = map(_number, fields)
     if size < 0:
-        raise TarError("a size is negative")
+        raise TarError("an entry has a negative size")
     path, link, prefix = (text.partition(b"\0")[0] for text in (path, link, prefix))
     if prefix and magic == _USTAR:
         path = prefix + b"/" + path
@@ -264,7 +264,7 @@ def _amend(header: Header, records: dict[bytes, bytes]) -> Header:
     link = records.get(b"linkpath") or header.link
     mtime_ns = _time_ns(text) if (text := records.get(b"mtime")) else header.mtime_ns
     if (size := integer(b"size", header.size)) < 0:
-        raise TarError("a size is negative")
+        raise TarError("an entry has a negative size")
     if (kind := header.kind) == _OLD_FILE:
         kind = DIRECTORY if path.endswith(b"/") else FILE
     uid, gid = integer(b"uid", header.uid), integer(b"gid", header.gid)

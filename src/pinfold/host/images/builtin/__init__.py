@@ -1,1 +1,1 @@
-"""The built-in images: a Debian layer, a Node layer and an account layer, in that order."""
+"""Builds the built-in images, from a Debian layer, a Node layer and an account layer."""

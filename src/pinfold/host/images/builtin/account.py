@@ -1,4 +1,4 @@
-"""The last layer of a built-in image: its user, that user's home, and sudo."""
+"""Makes the last layer of a built-in image: its user, that user's home, and sudo."""
 
 import io
 import struct
@@ -6,7 +6,7 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.host.images.blueprint import Layer, Settings, digest_of
+from pinfold.host.images.blueprint import ImageSettings, Layer, digest_of
 from pinfold.host.linux.process import STANDARD_PATH
 
 UID = 1000
@@ -32,16 +32,18 @@ _GROUPS_WRITE = struct.pack("<I" + 3 * "HHI", 2, 0x01, 7, 0, 0x04, 7, 0, 0x20, 5
 
 @dataclass(frozen=True, slots=True)
 class Account:
+    """The default user of a built-in image."""
+
     user: str
     home: str
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> ImageSettings:
         path = f"/vercel/bin:{self.home}/.local/bin:{STANDARD_PATH}"
-        return Settings(self.user, {"PATH": path, "LANG": "C.UTF-8"}, self.home)
+        return ImageSettings(self.user, {"PATH": path, "LANG": "C.UTF-8"}, self.home)
 
     def write_layer(self, base: Path, target: Path) -> Layer:
-        """A layer for the Debian tree at `base`. The same tree gives the same bytes."""
+        """Write the layer for the Debian tree at `base`. The same tree gives the same bytes."""
         records = {
             "etc/passwd": f"{self.user}:x:{UID}:{UID}::{self.home}:/bin/bash\n",
             "etc/shadow": f"{self.user}:*:::::::\n",

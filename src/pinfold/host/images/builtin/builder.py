@@ -13,7 +13,7 @@ from pinfold.host.images.builtin.account import Account
 from pinfold.host.images.builtin.cache import LayerCache, Recipe
 from pinfold.host.images.builtin.debian import DEBIAN
 from pinfold.host.images.builtin.node import node_recipe
-from pinfold.host.images.image_directory import ROOTFS, Shelf, sync_tree
+from pinfold.host.images.image_directory import ROOTFS, ImageDirectory, sync_tree
 from pinfold.host.images.tools import ToolError, find_tool, run_tool
 from pinfold.host.images.unpack import Unpacker
 from pinfold.model.durable import sync_directory
@@ -35,12 +35,14 @@ _REBUILD_ROUND_SECONDS = 15 * 60
 
 
 class Builder:
-    """A base is the tree after some first layers. Trees above it start as hard links to it."""
+    """Builds images on bases: trees of their first layers, which they share through hard links."""
 
-    def __init__(self, bases: Path, shelf: Shelf, ids: IdRange, cache: LayerCache) -> None:
+    def __init__(
+        self, bases: Path, images: ImageDirectory, ids: IdRange, cache: LayerCache
+    ) -> None:
         bases.mkdir(exist_ok=True)
         self._bases = bases
-        self._shelf = shelf
+        self._images = images
         self._unpacker = Unpacker(ids, _MAX_BYTES)
         self._cache = cache
         self._building = asyncio.Lock()
@@ -69,32 +71,32 @@ class Builder:
         async with self._cache.locked(progress):
             layers = [await self._layer(each, name, progress, rebuild) for each in recipes]
             base = await self._base(layers, progress)
-        async with self._shelf.scratch() as stage, self._shelf.scratch() as extra:
+        async with self._images.scratch() as stage, self._images.scratch() as extra:
             top = account.write_layer(base, extra / "account.tar")
             diff_ids = [layer.diff_id for layer in (*layers, top)]
-            if (digest := image_digest(diff_ids, account.settings)) in self._shelf:
-                return self._shelf.get(digest)
+            if (digest := image_digest(diff_ids, account.settings)) in self._images:
+                return self._images.get(digest)
             progress(f"Assembling the image {name}")
             await _link_tree(base, stage / ROOTFS)
             size = await self._unpacker.apply([top], stage / ROOTFS)
-            return await self._shelf.add(stage, diff_ids, account.settings, size)
+            return await self._images.add(stage, diff_ids, account.settings, size)
 
     async def _drop_unused_bases(self) -> None:
         while unused := set(self._bases.iterdir()) - self._used_bases():
-            async with self._shelf.scratch() as grave:
-                unused.pop().replace(grave)
+            async with self._images.scratch() as trash:
+                unused.pop().replace(trash)
                 await asyncio.to_thread(sync_directory, self._bases)
 
     def _used_bases(self) -> set[Path]:
-        chains = [self._shelf.diff_ids(digest) for digest in self._shelf.digests()]
+        chains = [self._images.diff_ids(digest) for digest in self._images.digests()]
         depth = max(len(recipes) for recipes, _ in IMAGES.values())
         return {self._place(chain[: end + 1]) for chain in chains for end in range(depth)}
 
     async def _layer(self, recipe: Recipe, image: str, progress: Progress, rebuild: bool) -> Layer:
         made_at, served = self._rebuilt.get(recipe.name, (-math.inf, set()))
-        is_news = image not in served and time.monotonic() - made_at < _REBUILD_ROUND_SECONDS
+        is_fresh = image not in served and time.monotonic() - made_at < _REBUILD_ROUND_SECONDS
         layer = self._cache.find(recipe)
-        if layer is None or (rebuild and not is_news):
+        if layer is None or (rebuild and not is_fresh):
             layer, served = await self._cache.make(recipe, progress), set()
             self._rebuilt[recipe.name] = time.monotonic(), served
         served.add(image)
@@ -104,7 +106,7 @@ class Builder:
         place = self._place([layer.diff_id for layer in layers])
         if not place.exists():
             *lower, top = layers
-            async with self._shelf.scratch() as stage:
+            async with self._images.scratch() as stage:
                 if lower:
                     await _link_tree(await self._base(lower, progress), stage / ROOTFS)
                 progress(f"Unpacking the {top.path.name.partition('.')[0]} layer")
@@ -124,7 +126,7 @@ class Builder:
 
 
 async def _link_tree(source: Path, target: Path) -> None:
-    """Only for trees that were built here: cp is not confined."""
+    """Copy a tree as hard links. Use it only on trees that were built here: cp is not confined."""
     copy = find_tool("cp", package="coreutils")
     try:
         await run_tool([copy, "--archive", "--link", "--", str(source), str(target)])

@@ -1,4 +1,4 @@
-"""Built layers, shared by every home on the machine."""
+"""Caches built layers, for every home on the machine."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,8 @@ _LOCK_POLL_SECONDS = 0.1
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """Says how to build one layer, and when a cached one is out of date."""
+
     name: str
     inputs: object
     """JSON. Whatever changes the layer, other than newer packages, must change this."""
@@ -39,7 +41,7 @@ class Recipe:
 
 
 class LayerCache:
-    """Each layer is one file, named NAME.KEY.DIFF_ID.tar.zst. Only the newest of a name is kept."""
+    """Keeps the newest layer of each name, in a file called NAME.KEY.DIFF_ID.tar.zst."""
 
     def __init__(self, directory: Path) -> None:
         self._layers = directory / "layers"

@@ -1,4 +1,4 @@
-"""The Debian layer, made by mmdebstrap."""
+"""Makes the Debian layer, with mmdebstrap."""
 
 import asyncio
 import re
@@ -100,7 +100,7 @@ async def bootstrap(
 
 
 def _apt_proxies() -> dict[str, str]:
-    """The host's apt proxies as variables: mmdebstrap would save apt options in the image."""
+    """Return the host's apt proxies as variables. As apt options they would stay in the image."""
     proxies = {}
     for scheme in ("http", "https"):
         argv = ["apt-config", "dump", "--format=%f %v%n", f"Acquire::{scheme}::Proxy"]

@@ -1,4 +1,4 @@
-"""The layers with Node and uv, from conda-forge."""
+"""Makes the layers that have Node and uv, from conda-forge."""
 
 import functools
 import os

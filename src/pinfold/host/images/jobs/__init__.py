@@ -1,1 +1,1 @@
-"""What runs in a confined helper: all code that parses a tar or acts on the names in one."""
+"""These jobs run in a confined helper: all code that parses an image's tar or acts on its names."""

@@ -1,4 +1,4 @@
-"""The tree at `/`, as layers change it.
+"""Changes the tree at `/` as layers ask.
 
 The kernel keeps every path inside the tree, since the tree is the helper's whole filesystem.
 Symlinks are resolved here all the same, so that each file has one path: whiteouts can then tell
@@ -17,7 +17,7 @@ _MAX_SYMLINKS = 40
 
 
 class Rootfs:
-    """Paths are absolute, and free of symlinks but for their last component."""
+    """The image being unpacked. Its paths are absolute, with no symlink before the last name."""
 
     def __init__(self) -> None:
         self.entries = Budget(
@@ -37,7 +37,7 @@ class Rootfs:
         self._opaque.clear()
 
     def directory(self, name: str) -> str:
-        """The path of the directory `name`, which is made if it is missing."""
+        """Return the path of the directory `name`, which is made if it is missing."""
         path = "/" + name
         if path in self._in_layer and path in self._directory_times:
             return path
@@ -60,7 +60,7 @@ class Rootfs:
         return path
 
     def vacate(self, name: str, *, keep_directory: bool = False) -> str:
-        """The path for a new entry, with whatever was there removed.
+        """Return the path for a new entry, with whatever was there removed.
 
         Nothing is ever written in place: other images may share the old inode.
         """
@@ -73,7 +73,7 @@ class Rootfs:
         return path
 
     def date_directory(self, path: str, mtime: float) -> None:
-        """Takes effect in `finish`, since each change inside a directory moves its time."""
+        """Note a directory's time for `finish` to set: each change inside it moves its time."""
         self._directory_times[path] = mtime
 
     def hide(self, path: str, *, only_content: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Byte streams that are counted, hashed and decompressed in bounded pieces."""
+"""These wrap byte streams to count, hash and decompress them in bounded pieces."""
 
 import gzip
 import hashlib
@@ -19,12 +19,14 @@ _UNSUPPORTED = {b"\xfd7zXZ\x00": "xz", **{b"BZh%d1AY" % level: "bzip2" for level
 
 
 class Readable(Protocol):
+    """A blocking stream of bytes."""
+
     def read(self, size: int, /) -> bytes:
-        """Exactly `size` bytes, or fewer at the end."""
+        """Return exactly `size` bytes, or fewer at the end."""
 
 
 class Budget:
-    """An amount that can be spent once."""
+    """An allowance that raises TooLargeError, with its complaint, once it is overspent."""
 
     def __init__(self, amount: int, complaint: str) -> None:
         self._left = amount
@@ -73,6 +75,8 @@ class Slice:
 
 
 class Hashed:
+    """Computes the SHA-256 of what is read through it."""
+
     def __init__(self, source: Readable) -> None:
         self._source = source
         self._hash = hashlib.sha256()
@@ -83,14 +87,17 @@ class Hashed:
         return chunk
 
     def finish(self) -> str:
-        """The digest of the whole stream, the unread rest included."""
+        """Return the digest of the whole stream, the unread rest included."""
         while self.read(CHUNK_BYTES):
             pass
         return "sha256:" + self._hash.hexdigest()
 
 
 class Decompressed:
-    """Goes by the first bytes, because the media types of layers are often wrong."""
+    """Undoes gzip or zstd.
+
+    It goes by the first bytes, since layers' media types are often wrong.
+    """
 
     def __init__(self, source: Readable) -> None:
         head = source.read(8)
@@ -114,6 +121,8 @@ class Decompressed:
 
 
 class _Prefixed:
+    """A stream with the bytes that were already read from it put back in front."""
+
     def __init__(self, head: bytes, rest: Readable) -> None:
         self._head = head
         self._rest = rest

@@ -1,4 +1,4 @@
-"""What runs inside a confined helper: iterative, relative to descriptors, following no symlink.
+"""These jobs run in a confined helper. They never recurse, build a path or follow a symlink.
 
 Names are `str` as `os.fsdecode` gives them, so bytes that are not UTF-8 survive as surrogates.
 """

@@ -1,4 +1,4 @@
-"""Exact copies of a tree, or of chosen paths in it."""
+"""Makes exact copies of a tree, or of chosen paths in it."""
 
 import contextlib
 import errno
@@ -26,7 +26,7 @@ def copy_all(source_root: str, target_root: str, spare_bytes: int) -> None:
 
 
 def copy_paths(source_root: str, target_root: str, paths: list[list[str]]) -> None:
-    """No path may lie below another. One that passes through a symlink counts as absent."""
+    """Copy paths, none of which lies below another. One that passes through a symlink is absent."""
     with (
         Cursor(source_root) as source,
         Cursor(target_root) as target,
@@ -66,6 +66,8 @@ def _copying(source: Cursor, target: Cursor, spare_bytes: int) -> Iterator["_Cop
 
 
 class _Copier:
+    """Copies entries between two cursors, keeping hard links and the disk's spare room."""
+
     def __init__(self, source: Cursor, target: Cursor, links: int, spare_bytes: int) -> None:
         self._source = source
         self._target = target

@@ -1,4 +1,4 @@
-"""A position in a tree of any depth."""
+"""A cursor moves about in a tree of any depth."""
 
 import os
 import stat
@@ -9,7 +9,7 @@ from pinfold.model.errors import ConflictError
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _LEASE_PATIENCE_S = 300
-"""For a whole tree, since a sandbox can hold a lease on each of its files."""
+"""How long to wait for file leases (F_SETLEASE) in a whole tree, since each file may have one."""
 
 
 class Cursor:
@@ -81,11 +81,11 @@ class Cursor:
         return fd
 
     def create(self, name: str) -> int:
-        """A new file. O_EXCL keeps a write from passing through a symlink or a hard link."""
+        """Open a new file. O_EXCL keeps a write from passing through a symlink or a hard link."""
         return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.fd)
 
     def walk(self, name: str) -> Iterator[tuple[str, os.stat_result, bool]]:
-        """`name` and all below it, in order, as (name, status, finished).
+        """Yield `name` and all below it, in order, as (name, status, finished).
 
         The cursor is at the entry's parent each time. A directory comes twice: before what it
         holds, and after it with `finished` set.

@@ -1,4 +1,4 @@
-"""The differences between two trees, by content: a writer can forge sizes and times."""
+"""Compares two trees by their content, because a writer can forge sizes and times."""
 
 import itertools
 import os
@@ -14,7 +14,7 @@ _MOST_PATH_CHARACTERS = 16 << 20
 
 
 def diff(old_root: str | None, new_root: str, limit: int) -> tuple[list[tuple[str, str]], bool]:
-    """The first changes as (path, kind), and whether there are more."""
+    """Return the first changes as (path, kind), and whether there are more."""
     changes: list[tuple[str, str]] = []
     characters = 0
     for names, kind in _changes(old_root, new_root):
@@ -38,7 +38,7 @@ def are_identical(old_root: str, new_root: str, paths: list[str] | None) -> bool
 def _changes(
     old_root: str | None, new_root: str, strict: list[list[str]] | None = None
 ) -> Iterator[tuple[list[str], str]]:
-    """With `strict`, only those subtrees and the directories above them are looked at."""
+    """Yield the changes. With `strict`, look only at those subtrees and the directories above."""
     with Cursor(new_root) as new:
         if old_root is None:
             for name in sorted(os.listdir(new.fd)):

@@ -1,4 +1,4 @@
-"""What an entry has besides its name: owner, mode, times, attributes and ranges of data."""
+"""Reads and writes what an entry has besides its name: owner, mode, times, attributes and holes."""
 
 import errno
 import os
@@ -27,6 +27,8 @@ _CAPABILITY_EFFECTIVE = 1
 
 
 class Metadata(NamedTuple):
+    """The type, mode, owner, times and extended attributes of an entry."""
+
     mode: int
     uid: int
     gid: int
@@ -44,7 +46,7 @@ def read_metadata(cursor: Cursor, name: str, status: os.stat_result) -> Metadata
 
 
 def read_xattr(entry: str | int, key: str) -> bytes | None:
-    """Of a name in the working directory, or of a descriptor."""
+    """Read an attribute of a descriptor, or of a name in the working directory. None if absent."""
     try:
         return os.getxattr(entry, key, follow_symlinks=isinstance(entry, int))
     except OSError as error:
@@ -71,7 +73,7 @@ def write_metadata(cursor: Cursor, name: str, metadata: Metadata) -> None:
 
 
 def data_ranges(fd: int, size: int) -> Iterator[tuple[int, int]]:
-    """The start and end of each part of a file that is not a hole."""
+    """Yield the start and end of each part of a file that is not a hole."""
     end = 0
     while end < size:
         try:
@@ -85,7 +87,7 @@ def data_ranges(fd: int, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _xattr_names(cursor: Cursor, name: str) -> list[str]:
-    """Also moves the process there: the calls for attributes take no directory descriptor."""
+    """List an entry's attributes. This changes directory, since those calls take no `dir_fd`."""
     os.fchdir(cursor.fd)
     try:
         return [
@@ -101,7 +103,10 @@ def _xattr_names(cursor: Cursor, name: str) -> list[str]:
 
 
 def map_ids(metadata: Metadata, convert: Callable[[int], int]) -> Metadata:
-    """Raises struct.error for an attribute of the wrong length."""
+    """Convert each id in the metadata, those inside ACLs and file capabilities included.
+
+    Raises struct.error for an attribute of the wrong length.
+    """
     xattrs = dict(metadata.xattrs)
     for key, value in xattrs.items():
         if key in ACLS:
@@ -119,7 +124,7 @@ def _map_acl(value: bytes, convert: Callable[[int], int]) -> bytes:
 
 
 def _map_capability(value: bytes, convert: Callable[[int], int]) -> bytes:
-    """Revision 3 names the root whose namespace it holds in. Revision 2 means id 0."""
+    """Convert the root id of a capability. Revision 3 names one, and revision 2 means id 0."""
     if len(value) == _CAPABILITY_2.size:
         value += bytes(4)
     magic, sets, root = _CAPABILITY_3.unpack(value)

@@ -1,4 +1,4 @@
-"""The space that a tree takes, even while it is being written."""
+"""Measures the space that a tree takes, even while it is being written."""
 
 import os
 import stat
@@ -9,7 +9,7 @@ from pinfold.model.errors import ConflictError
 
 
 class Tally:
-    """Allocated bytes, counting a file with several names once."""
+    """Adds up allocated bytes, counting a file with several names once."""
 
     def __init__(self) -> None:
         self.total = 0

@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 from pinfold.host.trees.jobs import records
 from pinfold.host.trees.jobs.cursor import Cursor
 from pinfold.host.trees.jobs.inodes import Metadata, data_ranges, map_ids, read_metadata
-from pinfold.host.trees.jobs.sharing import Earlier
+from pinfold.host.trees.jobs.sharing import EarlierTree
 from pinfold.model.io import tar
 
 _CHUNK_BYTES = 1 << 20
@@ -26,12 +26,12 @@ def pack(
         Cursor(earlier) if earlier else contextlib.nullcontext() as behind,
         open(sys.stdout.fileno(), "wb", _CHUNK_BYTES, closefd=False) as out,
     ):
-        compared = Earlier(behind, earlier, root) if earlier and behind else None
+        compared = EarlierTree(behind, earlier, root) if earlier and behind else None
         _Packer(cursor, out, range(base, base + count), layer, brief, compared).pack()
 
 
 class _Place(NamedTuple):
-    """A path that shares its beginning with others: whole ones would take depth squared."""
+    """A path, kept as a name and its parent. Whole paths would take the square of the depth."""
 
     parent: "_Place | None"
     name: bytes
@@ -46,6 +46,8 @@ class _Place(NamedTuple):
 
 
 class _Packer:
+    """Walks a tree, and writes each entry to the archive."""
+
     def __init__(
         self,
         cursor: Cursor,
@@ -53,7 +55,7 @@ class _Packer:
         ids: range,
         layer: bool,
         brief: bool,
-        earlier: Earlier | None,
+        earlier: EarlierTree | None,
     ) -> None:
         self._cursor = cursor
         self._earlier = earlier
@@ -127,7 +129,7 @@ class _Packer:
         )
 
     def _first_name(self, name: str, status: os.stat_result) -> _Place | None:
-        """Where the archive already has this file, if it does."""
+        """Return the path at which the archive already has this file, if it does."""
         first = self._first_names.get(status.st_ino)
         if first is None and status.st_nlink > 1:
             self._first_names[status.st_ino] = _Place(self._place, os.fsencode(name))

@@ -1,4 +1,4 @@
-"""Removal of a tree of any shape."""
+"""Removes a tree of any shape."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""What a tree's files have in common with those at the same paths in an earlier tree."""
+"""Finds what a tree's files have in common with those at the same paths in an earlier tree."""
 
 import errno
 import fcntl
@@ -11,11 +11,11 @@ from pinfold.host.linux import btrfs
 from pinfold.host.trees.jobs.cursor import Cursor
 
 Range = tuple[int, int]
-"""A start and an end."""
+"""The start and the end of some bytes in a file."""
 
 _STEP_BYTES = 64 << 10
 _MOST_SHARED_RANGES = 100_000
-"""Of one file, so that its header stays small. The rest of it is stored in full."""
+"""This limit for one file keeps its header small. The rest of the file is stored in full."""
 _CANNOT_COPY_RANGES = (errno.EXDEV, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
 # From linux/fiemap.h.
@@ -28,8 +28,8 @@ _REQUEST = struct.Struct("=QQIII4x")
 _EXTENT = struct.Struct("=QQQ16xI12x")
 
 
-class Earlier:
-    """Follows the walk of the later tree, as far as this one has the same directories."""
+class EarlierTree:
+    """Follows the walk of the later tree, as far as the earlier one has the same directories."""
 
     def __init__(self, cursor: Cursor, root: str, later_root: str) -> None:
         self._cursor = cursor
@@ -94,7 +94,7 @@ def have_same_blocks(first: int, second: int, size: int) -> bool:
 
 
 def copy_range(source: int, target: int, start: int, end: int) -> None:
-    """To the same place in `target`. The two then share the blocks, where the filesystem can."""
+    """Copy a range to the same place in `target`, sharing the blocks where the filesystem can."""
     while start < end:
         try:
             count = os.copy_file_range(source, target, end - start, start, start)
@@ -115,7 +115,7 @@ def _steps(ranges: list[Range]) -> Iterator[Range]:
 
 
 def _extent_map(fd: int, size: int) -> list[tuple[int, int, int]] | None:
-    """Each extent's offset, address and length. None if those do not settle the content."""
+    """List each extent's offset, address and length. None if those do not settle the content."""
     extents = []
     start = 0
     while start < size:

@@ -103,7 +103,7 @@ class _Position:
         self._kept = [self._set_aside()]
 
     def go_to_parent(self, path: bytes) -> str:
-        """Returns the last name in `path`, or `.` for the top."""
+        """Go to the directory that holds `path`, and return its last name, or `.` for the top."""
         if path.startswith(b"/"):
             raise ValueError("its path is absolute")
         path = path.removeprefix(b"./").removesuffix(b"/")
@@ -147,6 +147,8 @@ class _Position:
 
 
 class _Unpacker:
+    """Checks each entry of the archive and makes it, within a budget of bytes."""
+
     def __init__(
         self,
         reader: tar.Reader,
@@ -273,7 +275,7 @@ class _Unpacker:
                 copy_range(source.fileno(), fd, start, end)
 
     def _earlier_parent(self, header: tar.Header) -> Cursor:
-        """Where the earlier tree has the file at this entry's path."""
+        """Go to the directory in which the earlier tree has the file at this entry's path."""
         if not self._earlier:
             raise ValueError("it is part of a backup, and needs another tree of that")
         cursor, position = self._earlier
@@ -282,7 +284,7 @@ class _Unpacker:
         return cursor
 
     def _read_layout(self, header: tar.Header, size: int) -> "array[int]":
-        """The start and length of each range of a sparse file, in turn."""
+        """Read a sparse file's map, and return the start and length of each range in turn."""
         if header.records.get(tar.SPARSE + b"major") != b"1":
             raise ValueError("only sparse format 1.0 is known")
         unread = header.size
