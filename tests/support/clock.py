@@ -2,7 +2,8 @@
 
 import contextlib
 
-from tests.support.server import Server
+from tests.support.fork_server import ForkServer
+from tests.support.server import Server, running
 
 HOUR, DAY = 3_600_000, 86_400_000
 
@@ -22,7 +23,7 @@ class ClockedServer(Server):
         super().__init__(config)
         self._offset, self._offset_ms = directory / "offset_ms", 0
         (directory / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-        self.env["PYTHONPATH"] = str(directory)
+        self.env["PYTHONPATH"] = self.forks_with["PYTHONPATH"] = str(directory)
         self.step_clock(0)
 
     def step_clock(self, milliseconds):
@@ -34,8 +35,6 @@ class ClockedServer(Server):
 @contextlib.contextmanager
 def clocked_server(directory, config=""):
     server = ClockedServer(directory, config)
-    try:
-        yield server.start().add_tiny_image()
-    finally:
-        log = server.remove()
-    assert "Traceback" not in log, log
+    server.fork_server = ForkServer(env=server.env)
+    with contextlib.closing(server.fork_server), running(server):
+        yield server

@@ -11,6 +11,7 @@ from pinfold.model.home import home_label
 from tests.support.server import eventually
 
 _STAGED = {"guest", "empty", "devices"}
+_STATE_AND_UID = re.compile(rb"\nState:\s(\w).*?\nUid:\s(\d+)", re.DOTALL)
 
 
 def cgroups(home):
@@ -27,11 +28,11 @@ def cgroups(home):
 def processes(server):
     """Every process that runs as one of its sandboxes' users."""
     base, found = server.id_base, []
-    for status in Path("/proc").glob("[0-9]*/status"):
-        with suppress(OSError):
-            fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
-            if 0 <= int(fields["Uid"].split()[0]) - base < 65536 and "Z" not in fields["State"]:
-                found.append(int(fields["Pid"]))
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{pid}/status", "rb", buffering=0) as status:
+            state, uid = _STATE_AND_UID.search(status.read()).groups()
+            if 0 <= int(uid) - base < 65536 and state != b"Z":
+                found.append(int(pid))
     return found
 
 

@@ -1,5 +1,6 @@
-"""A real server in a home of its own, started and stopped through the `pinfold` command."""
+"""A real server in a home of its own."""
 
+import atexit
 import os
 import select
 import signal
@@ -7,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 from pinfold.model.home import find_server, token_path
 from tests.support.api import Api
+from tests.support.fork_server import ForkServer
 from tests.support.oci import busybox_archive
 
 PINFOLD = [sys.executable, "-m", "pinfold"]
@@ -24,16 +26,38 @@ TRY_KVM = "PINFOLD_TEST_KVM" in os.environ
 
 def eventually(probe, *, within=30):
     """The first true result of `probe`. The limit is only there to fail rather than hang."""
-    deadline = time.monotonic() + (within := within * scaled(1, microvm=4))
+    began, within = time.monotonic(), within * scaled(1, microvm=4)
     while not (result := probe()):
-        assert time.monotonic() < deadline, f"still {result!r} after {within} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < within, f"still {result!r} after {within} s"
+        pause_after(waited)
     return result
+
+
+def pause_after(waited_s):
+    """Sleep between two polls, longer as the wait goes on, which leaves the cores to others."""
+    time.sleep(min(max(0.02, waited_s / 20), 0.25))
 
 
 @cache
 def _tiny_archive():
     return busybox_archive()
+
+
+@cache
+def _usual_fork_server():
+    atexit.register((made := ForkServer()).close)
+    return made
+
+
+@contextmanager
+def running(server):
+    """Start a server with the tiny image, and remove it afterwards. It must log no traceback."""
+    try:
+        yield server.start().add_tiny_image()
+    finally:
+        log = server.remove()
+    assert "Traceback" not in log, log
 
 
 def scaled(usual, *, microvm):
@@ -44,6 +68,10 @@ def scaled(usual, *, microvm):
 class Server:
     engine = "container"
     """The default of every server that does not configure its engines. `--engine` sets it."""
+    may_fork = True
+    """False where systemd may be in charge of the server, so that only the command will do."""
+    fork_server = None
+    """A test may name one whose servers are patched, for the next start."""
 
     def __init__(self, config="", *, home=None):
         # Not under pytest's directories, which other users cannot enter.
@@ -52,6 +80,8 @@ class Server:
             self.configure(config)
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("PINFOLD_")}
         self.env["PINFOLD_HOME"] = str(self.home)
+        self.forks_with = dict(self.env)
+        """The `env` with which it is started by a fork."""
 
     def configure(self, config):
         """For the next start. A port stays the same across restarts once it has been picked."""
@@ -79,8 +109,22 @@ class Server:
         return result
 
     def start(self):
-        self.cli("server", "start")
+        """Start it by a fork, which is quick, or else with `pinfold server start`."""
+        if not self._is_usual() or find_server(self.home) or not self._fork():
+            assert not self.fork_server, f"the patched server did not start: {self.log()}"
+            self.cli("server", "start")
         return self.connect()
+
+    def _is_usual(self):
+        """A test that has changed `env` wants to see what the real commands make of it."""
+        return self.may_fork and self.env == self.forks_with
+
+    def _fork(self):
+        with open((self.fork_server or _usual_fork_server()).start(self.env)) as held:
+            eventually(
+                lambda: find_server(self.home) or select.select([held], [], [], 0)[0], within=300
+            )
+        return find_server(self.home)
 
     def connect(self):
         found = eventually(lambda: find_server(self.home))
@@ -109,6 +153,8 @@ class Server:
         if found := find_server(self.home):
             with open(os.pidfd_open(found.pid)) as held:
                 signal.pidfd_send_signal(held.fileno(), number)
+                with suppress(ProcessLookupError):  # In case a test left it suspended.
+                    signal.pidfd_send_signal(held.fileno(), signal.SIGCONT)
                 assert select.select([held], [], [], 120)[0]
 
     def kill(self):
@@ -132,7 +178,9 @@ class Server:
 
     def remove(self):
         """Stop everything and delete the home. Returns the server's log."""
-        if (self.home / "run").exists():
+        if usual := self._is_usual():
+            self.stop(signal.SIGUSR1)  # What the command below sends, without its imports.
+        if any(self.home.glob("run/guests/*" if usual else "run")):
             self.cli("server", "stop", "--sandboxes")
         log = self.log()
         subprocess.run(["rm", "-rf", "--one-file-system", self.home], check=True)

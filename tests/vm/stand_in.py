@@ -10,11 +10,16 @@ import pytest
 
 from tests.support import oci
 from tests.support.api import EXTRAS, Api
+from tests.support.server import Server
 
 _NAME = "stand-in"
 _TOOLS = ("bash", "find", "head", "ls", "pgrep", "ps")
 _MODULES = ("ctypes/__init__", "ctypes/_endian", "struct", "types")
 _ENCODINGS = ("__init__", "aliases", "utf_8")
+
+
+def pytest_configure():
+    Server.may_fork = False
 
 
 def _archive():

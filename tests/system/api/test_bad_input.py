@@ -118,7 +118,8 @@ values = st.recursive(
 )
 
 
-def test_no_request_gets_a_500(start_server):
+@pytest.mark.parametrize("requests", [400, pytest.param(1000, marks=pytest.mark.slow)])
+def test_no_request_gets_a_500(start_server, requests):
     server = start_server()
     document, box = server.api.get("/openapi.json"), server.api.create(persistent=False)
     server.api.drive("d")
@@ -145,7 +146,7 @@ def test_no_request_gets_a_500(start_server):
             sorted(document["components"]["schemas"][named[0]]["properties"]) if named else fields
         )
 
-    @settings(max_examples=1000)
+    @settings(max_examples=requests)
     @given(st.data())
     def check(data):
         method, template, operation = data.draw(st.sampled_from(operations))

@@ -118,7 +118,7 @@ def test_a_limit_that_ends_a_session_is_named(start_server):
     cli("drive", "create", "small", "--max-size", "16M")
     cli("create", "box", "--image", TINY, "--mount", "small:/data")
     flood = "head -c 30000000 /dev/urandom > /data/big; sleep 99"
-    assert "limit of 16M" in cli.error("exec", "box", "sh", "-c", flood, exits=137)
+    assert "limit of 16M" in cli.error("exec", "box", "sh", "-c", flood, exits=125)
     assert b"(drive_limit)" in cli("ls").stdout
     cli("drive", "set", "small", "--max-size", "64M")
     assert b"limit of 16M" in cli("exec", "box", "true").stderr

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import leftovers
 from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS
-from tests.support.server import Server, eventually
+from tests.support.server import Server, eventually, running
 
 
 @pytest.fixture(scope="package", params=["btrfs", "directory"])
@@ -14,12 +14,8 @@ def driver(request):
 
 @pytest.fixture(scope="package")
 def _driver_server(driver):
-    private = Server(f'[storage]\ndriver = "{driver}"')
-    try:
-        yield private.start().add_tiny_image()
-    finally:
-        log = private.remove()
-    assert "Traceback" not in log, log
+    with running(Server(f'[storage]\ndriver = "{driver}"')) as private:
+        yield private
 
 
 def clear(server):
@@ -70,13 +66,20 @@ def look(commit):
     )
 
 
-_SLOW_WITHOUT_BTRFS = ("test_kills", "test_recovery", "test_model", "hostile_trees", "hundred")
+_LONGEST = ("test_kills", "test_recovery", "test_model", "hostile_trees", "hundred")
+_DECIDED_BY_THE_CATALOG = (
+    *("test_creating_is_201", "test_a_second_writer", "test_of_twenty_racing", "test_racing_"),
+    *("test_a_resume_whose", "test_a_resume_that", "test_keep_last", "test_evicted_"),
+    *("test_the_tree_walks", "test_a_longer_expiration", "test_rolling_back_to_the_latest"),
+    *("test_stops_leave_a_bounded", "test_a_sandbox_that_asks", "test_snapshots_that_a_delete"),
+    *("test_a_restore_pushes", "test_what_a_stopped_sandbox", "test_a_snapshot_that_is_given"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """By default, only btrfs gets the longest tests."""
+    """The directory driver's turn is slow where it is long, or where the driver has no say."""
     for item in items:
         ours = item.path.parent == Path(__file__).parent and "directory" in item.name
-        if ours and any(word in item.nodeid for word in _SLOW_WITHOUT_BTRFS):
+        if ours and any(word in item.nodeid for word in _LONGEST + _DECIDED_BY_THE_CATALOG):
             item.add_marker(pytest.mark.slow)

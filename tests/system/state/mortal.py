@@ -1,16 +1,13 @@
-"""Runs a server that can be made to die between any two steps of its work.
+"""A fork server whose servers can be made to die between any two steps of their work.
 
-Each line on stdin starts one, by fork, so that a restart costs no imports. While the file `fuse`
-is in the home, every step counts its number down; at zero the server writes the step's name there
-and gets SIGKILL.
+While the file `fuse` is in the home, every step counts its number down. At zero the server writes
+the step's name there and gets SIGKILL.
 """
 
 import functools
 import inspect
-import logging
 import os
 import signal
-import sys
 
 from pinfold.control.catalog import database
 from pinfold.host.engines.container import engine, instance
@@ -18,9 +15,8 @@ from pinfold.host.machine import Host
 from pinfold.host.storage.btrfs import BtrfsStorage
 from pinfold.host.storage.directory import DirectoryStorage
 from pinfold.model.home import current_home
-from pinfold.server.process.serve import serve
+from tests.support.fork_server import serve_requests
 
-FUSE = current_home() / "fuse"
 STEPS = {
     database: ["_commit"],
     BtrfsStorage: ["create", "clone", "seal", "delete"],
@@ -32,8 +28,9 @@ STEPS = {
 
 
 def burn(name):
-    if FUSE.exists() and (left := FUSE.read_text()).isdigit():
-        FUSE.write_text(str(int(left) - 1) if int(left) else name)
+    fuse = current_home() / "fuse"
+    if fuse.exists() and (left := fuse.read_text()).isdigit():
+        fuse.write_text(str(int(left) - 1) if int(left) else name)
         if not int(left):
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -73,15 +70,7 @@ def main():
     for owner, names in STEPS.items():
         for name in names:
             setattr(owner, name, watched(getattr(owner, name)))
-    logging.basicConfig(filename=current_home() / "logs/mortal.log")
-    for _ in sys.stdin:
-        if not (pid := os.fork()):
-            try:
-                serve(current_home())
-            except BaseException:
-                logging.exception("the server failed")
-            os._exit(0)
-        os.waitpid(pid, 0)
+    serve_requests()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from pinfold import Client, Sandbox
-from tests.support.server import Server, eventually, scaled
+from tests.support.server import Server, eventually, running, scaled
 
 SAVER = """
 trap 'sleep .3; echo saved > $1/saved; exit' TERM
@@ -18,12 +18,8 @@ while :; do sleep 600 & wait; done
 
 @pytest.fixture(scope="module")
 def site():
-    server = Server()
-    try:
-        yield server.start().add_tiny_image()
-    finally:
-        log = server.remove()
-    assert "Traceback" not in log, log
+    with running(Server()) as server:
+        yield server
 
 
 def start_daemon(box, script=SAVER, directory="."):

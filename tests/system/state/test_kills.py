@@ -1,36 +1,41 @@
 """The server is killed after each step of each operation. Nothing acknowledged is lost or leaks."""
 
 import itertools
-import subprocess
-import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import pytest
 
 from tests.support import leftovers
 from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS, ApiError, Box
+from tests.support.fork_server import ForkServer
 from tests.support.server import eventually, scaled
 from tests.system.state.conftest import clear
 
 MOUNTS = {"/d": {"drive": "d"}, "/k": {"drive": "k", "keepPaths": ["f"]}}
 PLACES = ("/tmp/f", "/d/f", "/k/f")
+BOOT = "_run_runc bind attach _commit"
+STOP = "destroy seal create keep_paths _commit delete"
+COPY = "frozen clone _commit"
 
 
 class Mortal:
-    def __init__(self, server, process):
-        self.server, self._process = server, process
+    """A server that dies after whichever step of its work the fuse names."""
+
+    def __init__(self, server):
+        self.server = server
         self._fuse = server.home / "fuse"
         self.revive()
 
     def revive(self):
-        self._process.stdin.write(b"\n")
-        self._process.stdin.flush()
-        self.server.connect()
+        self.server.start()
         eventually(self._answers)
 
-    def deaths(self, arrange, act):
-        """Yields what `arrange` made, once the server has died in `act` and been started again."""
+    def deaths(self, arrange, act, passes):
+        """Yields what `arrange` made, once the server has died in `act` and been started again.
+
+        `passes` names steps that `act` must take.
+        """
         steps = []
         for number in itertools.count(step=scaled(1, microvm=3)):
             api = self.server.api
@@ -45,6 +50,8 @@ class Mortal:
             if step.isdigit() and self._answers():
                 clear(self.server)
                 assert len(steps) >= scaled(3, microvm=1), steps
+                # A step that the server no longer takes under that name would go untested.
+                assert set(scaled(passes.split(), microvm=[])) <= set(steps), steps
                 return
             steps.append(step)
             self.server.kill()
@@ -59,16 +66,21 @@ class Mortal:
         return None
 
 
+@pytest.fixture(scope="module")
+def mortal_forks():
+    with closing(ForkServer("tests.system.state.mortal")) as made:
+        yield made
+
+
 @pytest.fixture
-def mortal(site):
+def mortal(site, mortal_forks):
     site.stop()
-    command = [sys.executable, "-m", "tests.system.state.mortal"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, env=site.env) as process:
-        try:
-            yield Mortal(site, process)
-        finally:
-            site.stop()
-    site.start()
+    site.fork_server = mortal_forks
+    try:
+        yield Mortal(site)
+    finally:
+        site.fork_server = None
+        site.restart()
 
 
 def working(api):
@@ -100,24 +112,25 @@ def heads(api):
     return [api.get(f"{DRIVES}/{name}")["drive"]["version"] for name in "dk"]
 
 
-@pytest.mark.slow
 def test_create(mortal):
-    for _ in mortal.deaths(lambda api: api, lambda api: api.create(name="box", mounts=MOUNTS)):
+    def create(api):
+        api.create(name="box", mounts=MOUNTS)
+
+    for _ in mortal.deaths(lambda api: api, create, f"create take_root {BOOT}"):
         api = mortal.server.api
         assert heads(api) == [0, 0]
         box = find(api) or api.create(name="box", mounts=MOUNTS)
         assert box.sh("touch /d/f; echo works") == "works\n"
 
 
-@pytest.mark.slow
 def test_resume(mortal):
-    for _ in mortal.deaths(stopped, Box.resume):
+    for _ in mortal.deaths(stopped, Box.resume, f"clone {BOOT}"):
         assert_work_is_there(mortal.server.api)
         assert heads(mortal.server.api) == [1, 1]
 
 
 def test_stop_and_commit(mortal):
-    for _ in mortal.deaths(working, Box.stop):
+    for _ in mortal.deaths(working, Box.stop, STOP):
         api = mortal.server.api
         box = find(api)
         assert (box.session["pinfoldStopReason"]["code"], heads(api)) == ("stopped", [1, 1])
@@ -125,27 +138,24 @@ def test_stop_and_commit(mortal):
 
 
 @pytest.mark.parametrize("stop", [True, False])
-@pytest.mark.slow
 def test_snapshot(mortal, stop):
-    for _ in mortal.deaths(working, lambda box: box.snapshot(stop=stop)):
+    for _ in mortal.deaths(working, lambda box: box.snapshot(stop=stop), STOP if stop else COPY):
         api = mortal.server.api
         assert find(api).session["status"] == ("stopped" if stop else "running")
         assert [s["status"] for s in api.get(SNAPSHOTS)["snapshots"]].count("created") == 1
         assert_work_is_there(api)
 
 
-@pytest.mark.slow
 def test_reader_under_a_writer(mortal):
     def read(box):
         box.api.create(name="reader", mounts={"/d": {"drive": "d", "mode": "snapshot"}})
 
-    for _ in mortal.deaths(working, read):
+    for _ in mortal.deaths(working, read, f"{COPY} {BOOT}"):
         assert_work_is_there(mortal.server.api)
 
 
-@pytest.mark.slow
 def test_delete(mortal):
-    for _ in mortal.deaths(working, lambda box: box.delete(deleteOrphanSnapshots=True)):
+    for _ in mortal.deaths(working, lambda box: box.delete(deleteOrphanSnapshots=True), STOP):
         api = mortal.server.api
         assert (find(api), heads(api)) == (None, [1, 1])
         assert {each["status"] for each in api.get(SNAPSHOTS)["snapshots"]} == {"deleted"}

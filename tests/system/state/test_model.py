@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
@@ -216,7 +215,6 @@ def choose(items, pick):
     return items[pick % len(items)]
 
 
-@pytest.mark.slow
 def test_any_history_matches_the_model(site):
     # Shrinking would replay histories on real sandboxes for many minutes.
     examples, steps = scaled((12, 40), microvm=(3, 20))

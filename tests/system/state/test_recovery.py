@@ -114,10 +114,7 @@ ACKNOWLEDGED = {
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize(
-    "last",
-    [pytest.param(key, marks=() if key == "a stop" else pytest.mark.slow) for key in ACKNOWLEDGED],
-)
+@pytest.mark.parametrize("last", ACKNOWLEDGED)
 async def test_a_power_cut_loses_nothing_that_was_acknowledged(on_own_disk, last):
     server, mounts = on_own_disk
     api = server.api

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.server import scaled
+from tests.support.server import pause_after, scaled
 
 PINFOLD = str(Path(sys.executable).with_name("pinfold"))
 MODES = (
@@ -19,10 +19,10 @@ MODES = (
 
 def settles(probe, wanted):
     """Wait until `probe()` gives `wanted`, or satisfies it."""
-    deadline = time.monotonic() + scaled(60, microvm=600)
+    began, within = time.monotonic(), scaled(60, microvm=600)
     accepts = wanted if callable(wanted) else lambda found: found == wanted
-    while not accepts(found := probe()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    while not accepts(found := probe()) and (waited := time.monotonic() - began) < within:
+        pause_after(waited + 1)
     assert accepts(found), f"{found!r} is not {wanted!r}"
     return found
 

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.server import Server
+from tests.support.server import Server, running
 from tests.system.tokens.issuer import Issuer
 
 MAIN_BRANCH = """
@@ -34,12 +34,8 @@ def guarded(issuers):
     """A server with the tiny image, which lists those issuers."""
     rules = [each.rule(MAIN_BRANCH) for each in issuers.values()]
     rules += [issuers["steady"].rule(each) for each in (OTHER_BRANCHES, DEPLOYMENTS)]
-    private = Server("".join(rules))
-    try:
-        yield private.start().add_tiny_image()
-    finally:
-        log = private.remove()
-    assert "Traceback" not in log, log
+    with running(Server("".join(rules))) as private:
+        yield private
 
 
 @pytest.fixture
