@@ -100,12 +100,17 @@ install_pinfold() {
     quietly "$venv/bin/python" -m pip install --no-deps --no-build-isolation --editable "$root"
 }
 
-prepare() {
-    install_packages "${SERVER_PACKAGES[@]}" "$@"
+# Makes .venv and installs Pinfold there. With a suitable Python on the machine, it needs no root.
+prepare_venv() {
     "$venv/bin/python" -c 'import pip' 2>/dev/null || make_venv
     unless_unchanged install_dependencies "$root/requirements.lock"
     unless_unchanged install_pinfold "$root"/{pyproject.toml,hatch_build.py} \
         "$root"/guest/{compile_flags.txt,*.[ch],*/*.[ch]}
     [ -f "$root/src/pinfold/host/guest/pinfold-guest" ] || install_pinfold
     wait
+}
+
+prepare() {
+    install_packages "${SERVER_PACKAGES[@]}" "$@"
+    prepare_venv
 }

@@ -1,28 +1,66 @@
-"""`pytest --engine microvm`: the same tests, on servers whose sandboxes are microVMs by default."""
+"""The microVM pass, `pytest --engine microvm -m microvm`, which repeats tests on the other engine.
 
-import inspect
-import re
+`--engine` sets the default engine of every test server, and works with any test. The mark chooses
+those whose outcome can depend on it, since an emulated microVM takes seconds to boot.
+"""
+
 from fnmatch import fnmatchcase
-from functools import cache
 
 import pytest
 
 from tests.support.api import Api
 from tests.support.server import Server, scaled
 
-CONTAINER_ONLY = {
-    "tests/system/api/test_fuzzing.py::*": "its server allows containers alone",
-    "tests/system/panes/test_real_agents.py::*": "emulation is too slow for them",
-    "tests/system/vercel/test_examples.py::test_chromium*": "emulated, it overruns its timeout",
-    # These are variants of tests that the pass has anyway, and differ in nothing that a VM sees.
-    "tests/system/sdk/*[[]async*": "the async client sends what the sync one does",
-    "tests/system/sdk/*[[]ASYNC*": "the async client sends what the sync one does",
-    "tests/system/state/test_[kmr]*[[]directory*": "kills, the model and recovery have btrfs",
-    "tests/system/transfer/test_round_trip.py::*[[][123]?]": "ten seeds are enough",
+CHOSEN = {
+    "sandbox/test_commands.py": """
+        frames_carry a_terminal_ a_background_child a_daemon_outlives a_missing_ a_timeout_kills
+        the_environment sudo_needs a_finished_commands stdin_skips a_full_stdin
+        stopping_the_session many_commands""",
+    "sandbox/test_whole_output.py": "output_through_a_helper a_daemon_does_not_hold",
+    "sandbox/test_files.py": """
+        a_gigabyte files_belong the_root_directory a_read_is long_unicode a_directory_comes_back
+        a_file_that_was_made_read_only""",
+    "sandbox/test_unfinished_uploads.py": "a_stop_leaves so_does_a_crash nor_does_a_fork",
+    "sandbox/test_images.py": """
+        the_default_user a_directory_of_the_image an_images_own an_image_with_no_files symlinks_""",
+    "sandbox/test_isolation.py": """
+        host_ a_chroot_escape a_neighbours_files the_api a_symlink sandboxes_leave""",
+    "sandbox/test_limits.py": """
+        a_memory_hog an_ordinary_kill shared_memory a_fork_ a_slow_reader a_later_failure""",
+    "sandbox/test_leaks.py": "two_hundred a_create_that_fails",
+    "api/test_sandboxes.py": "create_returns stop_is_final patch_changes",
+    "output/test_daemons.py": "logs_shows it_is_kept",
+    "output/test_owed.py": "a_stop_takes_nothing a_command_whose_client",
+    "state/test_graceful_stop.py": "a_trap_runs a_stop_that what_ignores",
+    "state/test_snapshots.py": """
+        three_rounds a_write_just_before a_running_sandbox rolling_back_keeps replacing_or_removing
+        a_sandboxs_own_disk delete_during_create a_sandbox_that_wrecks""",
+    "state/test_fidelity.py": "resuming_and_forking an_export_restores",
+    "state/test_drives.py": """
+        a_drive_outlives the_lease_is_freed a_reader_sees of_a_hundred_readers a_writer_may_keep
+        the_size_limit a_mount_point a_resume_that_cannot_place""",
+    "state/test_retention.py": "forks_leave_nothing[[]btrfs-3 a_writer_that_changed_nothing",
+    "state/test_recovery.py": """
+        a_restarted_server after_a_kill a_power_cut*-a?write a_power_cut*-a?stop""",
+    "state/test_kills.py": "create stop_and_commit",
+    "operations/test_backup.py": "a_backup_under_load*btrfs-btrfs",
+    "egress/test_clients.py": "clients_reach a_brokered_download git_fails",
+    "egress/test_escapes.py": """
+        a_direct_address dns_is_no_tunnel private_addresses udp_is_refused neither_a_neighbour""",
+    "egress/test_policy.py": "a_change_holds tightening_cuts",
+    "egress/test_secrets.py": "root_finds it_is_in_no_export",
+    "egress/test_restarts.py": "connections_survive a_killed_gateway",
+    "previews/test_previews.py": "a_websocket large_bodies a_page_explains a_forwarded_port",
+    "users/test_boundary.py": """
+        a_user_gains only_the_administrator each_user_has members_edit a_read_only_member""",
+    "users/test_lifecycle.py": "all_of_it_survives a_drive_keeps removing_a_user",
+    "users/test_limits.py": "a_user_runs_out a_users_fork_loop a_limit_on_processor_time",
+    "users/test_read_only.py": "a_read_only_member a_reader_cannot_change",
+    "terminals/test_sdk.py": "a_program_drives ctrl_c the_screen_outlasts",
+    "terminals/test_cli.py": "job_control every_line",
 }
-"""Like the marker, by a pattern of the test's id."""
+"""For each file in tests/system, how the names of its chosen tests begin, after `test_`."""
 
-_NAMES_ITS_ENGINES = ("tests/system/engines/", "tests/contract/engines/")
 _TIMEOUT_S = 1200
 
 
@@ -31,21 +69,31 @@ def pytest_addoption(parser):
         "--engine",
         choices=("container", "microvm"),
         default="container",
-        help="the test servers' default. microvm leaves out the tests that it would not change",
+        help="the default engine of the test servers",
     )
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "microvm: the microVM pass repeats it")
     Server.engine = config.getoption("engine")
     Api.patience_s = scaled(Api.patience_s, microvm=_TIMEOUT_S)
+
+
+def pytest_itemcollected(item):
+    path, _, name = item.nodeid.removeprefix("tests/system/").partition("::test_")
+    # The default storage driver is enough: tests/contract has the differences between drivers.
+    if "[directory" not in name and any(
+        fnmatchcase(name, f"{start}*") for start in CHOSEN.get(path, "").split()
+    ):
+        item.add_marker(pytest.mark.microvm)
 
 
 def pytest_collection_modifyitems(config, items):
     if Server.engine == "container":
         return
-    kept = {item for item in items if _depends_on_the_default(item) and not _container_only(item)}
-    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = [item for item in items if item in kept]
+    left_out = {item for item in items if item.get_closest_marker("container_only")}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         item.add_marker(pytest.mark.timeout(_TIMEOUT_S))
 
@@ -58,22 +106,3 @@ def _toolchain(request):
         engines = server.api.get("/pinfold/v1/engines")["engines"]
         assert [each["name"] for each in engines if each["default"]] == ["microvm"], server.home
         server.cli("setup", "--engine", "microvm")
-
-
-def _container_only(item):
-    listed = any(fnmatchcase(item.nodeid, pattern) for pattern in CONTAINER_ONLY)
-    return listed or item.get_closest_marker("container_only")
-
-
-def _depends_on_the_default(item):
-    fixtures = [
-        each.func for found in item._fixtureinfo.name2fixturedefs.values() for each in found
-    ]
-    return not item.nodeid.startswith(_NAMES_ITS_ENGINES) and any(
-        map(_makes_a_server, [item.function, *fixtures])
-    )
-
-
-@cache
-def _makes_a_server(function):
-    return re.search(r"\b(Server|online_server)\(", inspect.getsource(function))
