@@ -13,8 +13,8 @@
 #define MAX_GROUPS 1024
 #define MAX_FILE_BYTES (16 << 20)
 
-/* With a FIFO in its place a lookup would never return, and not even root could get in to mend it.
- */
+/* Says whether an account file is safe to read. With a FIFO in its place a lookup would never
+ * return, and not even root could get in to mend it. */
 static bool is_plain(const char *path) {
     struct stat info;
     return !stat(path, &info) && S_ISREG(info.st_mode) && info.st_size < MAX_FILE_BYTES;

@@ -1,5 +1,5 @@
-/* The sandbox's own users. Only children of the guest call this: the files are the sandbox's, and
- * reading one could block for ever. */
+/* These look up and become the sandbox's users. Only children of the guest call them: the files are
+ * the sandbox's, and reading one could block for ever. */
 #pragma once
 #include <stdbool.h>
 #include <sys/types.h>
@@ -11,8 +11,8 @@ struct account {
     const char *home;
 };
 
-/* Takes `user` or `user:group`, each a name or a number. */
+/* Looks up `user` or `user:group`, each a name or a number. */
 bool account_find(const char *spec, struct account *account);
-/* A confined user is never root, and cannot become another. Any other joins group 0, whose members
- * /proc shows every process. */
+/* Takes on the account's ids. A confined user is never root, and cannot become another. Any other
+ * joins group 0, whose members /proc shows every process. */
 bool account_become(const struct account *account, bool confined);

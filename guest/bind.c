@@ -33,7 +33,7 @@ static bool size_shared_memory(uint64_t shm_bytes) {
 }
 
 static bool drop_capabilities(uint64_t dropped) {
-    /* The bounding set too, or executing anything as root would bring them back. */
+    /* Drop them from the bounding set too, or executing anything as root would bring them back. */
     for (unsigned long number = 0; number < 64; number++)
         if (dropped >> number & 1 && prctl(PR_CAPBSET_DROP, number, 0L, 0L, 0L)) return false;
 

@@ -1,4 +1,4 @@
-/* The one step that turns a blank session into a particular sandbox. */
+/* Binding is the one step that turns an unbound session into a particular sandbox's. */
 #pragma once
 #include "util.h"
 

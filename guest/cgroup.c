@@ -66,7 +66,7 @@ pid_t cgroup_fork(uint64_t id, struct quota quota, uint64_t cookie) {
     return cgroupfs_is_v2() ? fork_into_v2(group, cookie) : fork_into_v1(group);
 }
 
-/* NULL if it is gone. */
+/* Opens the list of a command's processes. Returns NULL if its cgroup is gone. */
 static FILE *open_members(uint64_t id) {
     const struct group *group = find(id);
     if (!group) return NULL;
@@ -107,7 +107,7 @@ void cgroup_kill(uint64_t id, void (*reap)(void)) {
     }
 }
 
-/* Only those that are released and empty go. */
+/* Removes the cgroups of one command or of all, but only those that are released and empty. */
 static void remove_groups(uint64_t id) {
     for (struct group **link = &groups, *group; (group = *link);) {
         group->released |= group->id == id;
@@ -155,7 +155,7 @@ static bool is_nearly_full(const char *count_path, uint64_t limit) {
     return limit && cgroupfs_read(PIDS, count_path, "") * 10 >= limit * 9;
 }
 
-/* Among the commands of `user`, or with NULL among all. */
+/* Finds the command with the most processes, among those of `user` or, for NULL, among all. */
 static uint64_t find_hog(const struct user_group *user, bool refused) {
     uint64_t hog = 0, most = 0;
     for (struct group *group = groups; group; group = group->next) {

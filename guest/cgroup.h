@@ -1,4 +1,4 @@
-/* A cgroup for each command, so that all it started can be found, whatever it does to its process
+/* Each command has a cgroup, so that all it started can be found, whatever it does to its process
  * group. Each lies in its user's. */
 #pragma once
 #include <stdbool.h>
@@ -9,10 +9,10 @@
 
 /* Like fork, with the child in a new cgroup named by id. */
 pid_t cgroup_fork(uint64_t id, struct quota quota, uint64_t cookie);
-/* Its first `most` processes. Returns how many that is. */
+/* Lists up to `most` of a command's processes, and returns how many it listed. */
 size_t cgroup_list(uint64_t id, pid_t *pids, size_t most);
 void cgroup_signal(uint64_t id, int number);
-/* Returns once its processes are gone, or after two seconds. Calls reap while it waits. */
+/* Kills a command's processes, and waits up to two seconds for them, calling `reap` meanwhile. */
 void cgroup_kill(uint64_t id, void (*reap)(void));
 
 /* Removes the cgroup if it is empty, and otherwise leaves that to cgroups_sweep. */
@@ -20,9 +20,9 @@ void cgroup_release(uint64_t id);
 void cgroups_sweep(void);
 bool cgroups_exist(void);
 
-/* Only ever grows. */
+/* Counts the forks that a limit has refused this command. The count only ever grows. */
 uint64_t cgroup_refused_forks(uint64_t user, uint64_t id);
 
-/* The command with the most processes, of a user or a sandbox that is at its limit and was refused
- * a fork since the last call; otherwise 0. */
+/* Returns the command with the most processes, of a user or a sandbox that is at its limit and was
+ * refused a fork since the last call; otherwise 0. */
 uint64_t cgroups_find_fork_hog(void);

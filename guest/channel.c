@@ -49,7 +49,7 @@ void channel_free(struct channel *channel) {
     free(channel);
 }
 
-/* Where the next event's payload goes. */
+/* Makes room in the log for the next event, and returns where its payload goes. */
 static char *reserve_event(struct channel *channel, size_t length) {
     return buffer_reserve(&channel->log, sizeof(struct header) + length) + sizeof(struct header);
 }

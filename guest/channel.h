@@ -50,17 +50,17 @@ struct channel {
 
 extern struct channel *channels;
 
-/* NULL if the id is 0 or taken, or there are too many. */
+/* Opens a channel. Returns NULL if the id is 0 or taken, or there are too many. */
 struct channel *channel_open(uint64_t id);
 struct channel *channel_find(uint64_t id);
 void channel_free(struct channel *channel);
 
 void channel_emit(struct channel *channel, enum kind kind, const void *payload, size_t length);
 void channel_fail(struct channel *channel, enum stage stage, int error);
-/* False if offset is not the start of an event that was sent. */
+/* Drops the log before `offset`. Returns false if no event that was sent starts there. */
 bool channel_acknowledge(struct channel *channel, uint64_t offset);
 
-/* False if the bytes are out of place or past the window. */
+/* Accepts bytes for stdin. Returns false if they are out of place or past the window. */
 bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor data);
 void channel_end_input(struct channel *channel);
 void channel_close_input(struct channel *channel);

@@ -16,7 +16,7 @@
 #include "sink.h"
 #include "stop.h"
 
-/* More than a PTY can hold. It cannot say how much it has. */
+/* How much to drain from a PTY, which cannot say what it has. This is more than one can hold. */
 #define PTY_DRAIN_BYTES (1u << 20)
 /* A fork loop makes orphans as fast as they are reaped, and the loop has other work. */
 #define REAP_BATCH 1024
@@ -178,7 +178,7 @@ static void close_if_spent(int *fd) {
     if (*fd >= 0 && is_hung_up(*fd) && !ioctl(*fd, FIONREAD, &waiting) && !waiting) close_fd(fd);
 }
 
-/* What only writes to the terminal may go on. What reads it must not wait for ever. */
+/* Ends a terminal so that its writers may go on, but its readers do not wait for ever. */
 static void end_terminal(struct child *child) {
     struct termios modes;
     bool by_lines = !tcgetattr(child->terminal, &modes) && modes.c_lflag & ICANON;
@@ -187,7 +187,8 @@ static void end_terminal(struct child *child) {
         close_fd(&child->output[0]);
 }
 
-/* Of the same user if it has one, so that no user can silence another's daemons. */
+/* At the limit, ends the oldest lingering channel. It takes one of the same user if there is one,
+ * so that no user can silence another's daemons. */
 static void make_room_to_linger(uint64_t user) {
     struct channel *oldest = NULL;
     size_t count = 0;

@@ -3,5 +3,5 @@
 #include "channel.h"
 
 void dial_start(struct channel *channel, uint16_t port);
-/* Moves it on as far as it can go, and adds what it waits for to the loop. */
+/* Moves a connection on as far as it can go, and adds what it waits for to the loop. */
 void dial_advance(struct channel *channel);

@@ -92,7 +92,7 @@ static void receive(void *unused) {
     if (length <= 0 || !serve_requests()) disconnect();
 }
 
-/* A broken connection shows up in receive. */
+/* Writes what the socket takes. It ignores a broken connection, which `receive` notices. */
 static size_t write_some(const char *data, size_t size) {
     ssize_t written = size ? write(host, data, size) : 0;
     return written < 0 ? 0 : (size_t)written;
@@ -102,7 +102,7 @@ static void flush(void) {
     buffer_consume(&outgoing, write_some(buffer_head(&outgoing), outgoing.length));
 }
 
-/* True if it had anything to send. */
+/* Sends or queues what a channel has next. Returns true if it had anything. */
 static bool queue_next(struct channel *channel) {
     if (!channel->attached) return false;
     if (channel->input_changed) {
@@ -130,7 +130,7 @@ static bool queue_next(struct channel *channel) {
     return true;
 }
 
-/* True if more is waiting. */
+/* Sends what it can to the host. Returns true if more is waiting. */
 static bool transmit(void) {
     bool queued = true;
     while (queued && outgoing.length < QUEUE_BYTES) {

@@ -27,7 +27,7 @@
 /* AT_STATX_DONT_SYNC, without which a file on FUSE could keep us waiting. */
 #define AS_CACHED 0x4000
 
-/* The fields after the name, which may itself hold anything. Valid until the next call. */
+/* Returns the stat fields after the name, which may hold anything. Valid until the next call. */
 static const char *read_stat(int directory, const char *path) {
     static char text[1024];
     int fd = openat(directory, path, O_RDONLY | O_CLOEXEC);

@@ -32,7 +32,7 @@ struct process {
     struct input inputs[MAX_INPUTS]; /* stdin first. Those without an inode are unused */
 };
 
-/* False if it has ended. */
+/* Reads what /proc has on a process. Returns false if it has ended. */
 bool process_read(pid_t pid, struct process *process);
 bool process_handles(const struct process *process, int signal);
 bool process_ignores(const struct process *process, int signal);

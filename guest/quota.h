@@ -1,4 +1,4 @@
-/* A cgroup for each user, with that user's limits. They lie within the sandbox's own, so they need
+/* Each user has a cgroup, with that user's limits. They lie within the sandbox's own, so they need
  * no more trust than its administrator has. */
 #pragma once
 #include <stdbool.h>
@@ -16,7 +16,7 @@ extern struct user_group *user_groups;
 
 /* Makes the cgroup if need be, and brings its limits up to date. NULL leaves the cause in errno. */
 struct user_group *quota_apply(struct quota quota);
-/* For a child of the guest, under cgroup v1. Outside these it would be outside every limit. */
+/* Moves a child of the guest into its user's v1 cgroups, outside which it would have no limit. */
 bool quota_join(uint64_t user);
-/* Only ever grows. */
+/* Counts a user's processes that were killed for lack of memory. The count only ever grows. */
 uint64_t quota_oom_kills(uint64_t user);

@@ -2,6 +2,6 @@
 #pragma once
 #include "channel.h"
 
-/* False if the frame breaks the protocol. */
+/* Carries out one frame from the host. Returns false if it breaks the protocol. */
 bool serve_request(const struct header *header, struct cursor payload);
 void release_channel(struct channel *channel);

@@ -28,7 +28,7 @@ static void on_child_signal(void *unused) {
     reaped_since_tick = true;
 }
 
-/* What no descriptor announces. An idle sandbox has no ticks. */
+/* Does the periodic checks that no descriptor announces. An idle sandbox has no ticks. */
 static void tick(void) {
     commands_cull();
     if (reaped_since_tick) cgroups_sweep();

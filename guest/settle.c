@@ -11,7 +11,7 @@
 #define MAX_WATCHED 16
 #define LONGEST_PAUSE_MS 25
 #define LONGEST_WATCH_PAUSE_MS 5000
-/* Any more between two looks, and the sandbox was frozen or starved, holders and all. */
+/* The most time charged between two looks. A longer gap means a frozen or starved sandbox. */
 #define LONGEST_CHARGE_MS 100
 /* By the clock, a holder that never gets to run has this many times its patience. */
 #define STALL_FACTOR 50
@@ -20,7 +20,8 @@
 /* For this long after a read, output counts as progress even if it may be a daemon's. */
 #define DOUBTFUL_OUTPUT_MS 10000
 
-/* docs/commands.md states these. asleep_ms replaces idle_ms while there is nothing to read. */
+/* How long each kind of holder is waited for, as the manual states. asleep_ms replaces idle_ms
+ * while there is nothing to read. */
 static const struct {
     uint64_t idle_ms, asleep_ms, used_ms, bytes;
 } patience[] = {
@@ -67,7 +68,7 @@ static bool reads(const struct process *process, ino_t inode) {
     return false;
 }
 
-/* A new one takes the place of the one that has gone unseen for longest. */
+/* Finds what is known of a pipe. A new pipe replaces the one that has gone unseen for longest. */
 static struct known_pipe *recall(struct settling *settling, ino_t inode) {
     struct known_pipe *known = settling->pipes;
     for (size_t i = 0; i < COUNT(settling->pipes) && known->inode != inode; i++) {
@@ -79,7 +80,8 @@ static struct known_pipe *recall(struct settling *settling, ino_t inode) {
     return known;
 }
 
-/* NULL if it is no filter's input, or if an earlier process reads it too. */
+/* Updates what is known of one input of a process. Returns NULL if it is no filter's input, or if
+ * an earlier process reads it too. */
 static struct known_pipe *learn(struct settling *settling, struct processes all,
                                 const struct process *reader, const struct input *input,
                                 const struct child *child) {
@@ -88,7 +90,7 @@ static struct known_pipe *learn(struct settling *settling, struct processes all,
     if (input->is_socket && reader->parent != getpid()) return NULL;
     bool in_foreground = true, is_fed = false, is_substituted = false;
     for (const struct process *other = all.each; other < all.each + all.count; other++) {
-        /* Not by a sibling, as in `echo y | server &`. */
+        /* Input from a sibling, as in `echo y | server &`, does not count as the command's. */
         if (input->is_fifo || other->pid == reader->parent || other->pid == child->pid)
             is_fed |= other->pipes[1] == input->inode || other->pipes[2] == input->inode;
         if (!reads(other, input->inode)) continue;

@@ -1,4 +1,4 @@
-/* After a command's process has exited: whether what it left behind still owes it output.
+/* After a command's process has exited, this decides whether what it left still owes it output.
  *
  * A helper such as tee holds the command's pipes just as a daemon does. What tells them apart is
  * that a helper reads a pipe, and has input left or has reached its end. Each kind of holder gets
@@ -13,7 +13,7 @@
 
 #include "spawn.h"
 
-/* In order of their claim to be waited for. */
+/* The kinds of process that can hold a command's output open, from least to most waited for. */
 enum holder {
     DAEMON,
     BACKGROUND_FILTER, /* started with & or in a session of its own, so more likely a job */
@@ -32,7 +32,7 @@ struct known_pipe {
     bool has_helper;    /* it carried the command's output, so its reader is no daemon */
 };
 
-/* All zeroes when the command starts. */
+/* What has been learned about one command's helpers. It is all zeroes when the command starts. */
 struct settling {
     struct known_pipe pipes[32];
     uint64_t next_watch_ms;
@@ -49,5 +49,6 @@ struct settling {
 /* While the command runs: notes who feeds whom, unless next_watch_ms has yet to come. */
 void watch_pipes(struct settling *settling, uint64_t id, const struct child *child,
                  uint64_t started_ms);
-/* Looks, unless next_look_ms has yet to come. `bytes` grows with the output that has been read. */
+/* Says whether the wait is over, looking at the processes unless next_look_ms has yet to come.
+ * `bytes` grows with the output that has been read. */
 bool is_settled(struct settling *settling, uint64_t id, const struct child *child, uint64_t bytes);

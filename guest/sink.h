@@ -1,5 +1,5 @@
-/* Pipes that daemons still write to, though nobody wants that. Closing one would kill the daemon
- * with SIGPIPE at its next log line, so they are read and the bytes dropped. */
+/* The sink takes pipes that daemons still write to, though nobody listens. Closing one would kill
+ * the daemon with SIGPIPE at its next log line, so they are read and the bytes dropped. */
 #pragma once
 
 /* Takes *fd, and leaves it -1. */

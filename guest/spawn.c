@@ -70,7 +70,7 @@ static void exec_on_path(char **argv) {
     errno = error;
 }
 
-/* In the home, because in /tmp another user could take the name first. */
+/* Puts TMPDIR in the user's home, because in /tmp another user could take the name first. */
 static void use_own_temporary_directory(const char *home) {
     char path[PATH_MAX];
     if (snprintf(path, sizeof path, "%s/.tmp", home) >= (int)sizeof path) return;
@@ -84,12 +84,12 @@ void keep_terminal(void) {
 
 /* Returns in a new process, in the terminal's foreground. The caller becomes the keeper. */
 static void fork_from_keeper(void) {
-    /* All but ILL: see process.c. */
+    /* Block every signal but ILL: see process.c. */
     sigset_t most;
     sigfillset(&most);
     sigdelset(&most, SIGILL);
     sigprocmask(SIG_SETMASK, &most, NULL);
-    /* As a child of the guest, which so gets its exit. */
+    /* The new process is a child of the guest, so that the guest gets its exit. */
     long pid =
         ioctl(0, TIOCSCTTY, 0) ? -1 : syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0L, 0L, 0L, 0L);
     if (pid > 0) {

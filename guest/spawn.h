@@ -5,11 +5,12 @@
 #include "util.h"
 #include "wire.h"
 
-/* The guest's ends, all non-blocking; -1 where there is none. */
+/* A started process, with the guest's ends of its pipes: all non-blocking, or -1 if absent. */
 struct child {
     pid_t pid, session;
     /* When a terminal's session leader exits, Linux hangs up the processes in the foreground,
-     * helpers that still have output among them. So one that does nothing else leads. Or 0. */
+     * helpers that still have output among them. So an idle process, the keeper, leads the
+     * session. This is 0 without a terminal. */
     pid_t keeper;
     bool pid_is_keepers; /* for now: the program's own comes first on `status` */
     ino_t input_pipe;

@@ -11,7 +11,7 @@
 static pid_t terminator;
 static bool host_waits;
 
-/* Every process descends from the first. */
+/* Every process descends from the first, so the sandbox is empty once that has no child. */
 bool sandbox_is_empty(void) {
     siginfo_t unused;
     return waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT | __WALL) && errno == ECHILD;

@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* While one is under way this signals nobody again: many programs take that for "quit now". */
+/* Begins a stop, unless one is under way: many programs take a second signal for "quit now". */
 void stop_begin(uint64_t grace_ms);
 bool stop_is_under_way(void);
 void stop_note_reaped(pid_t pid);

@@ -1,5 +1,5 @@
-/* Each process is told once, and what starts afterwards, such as a trap's helper, never. Two kinds
- * are told late, because their exit would kill a process that is still saving:
+/* Each process is told to exit once, and what starts afterwards, such as a trap's helper, never.
+ * Two kinds are told late, because their exit would kill a process that is still saving:
  *
  * - A filter, such as tee, while a program that handles TERM writes to it. That would get SIGPIPE.
  *   One that handles TERM too may have work of its own to save, or may just die, as any program in
@@ -44,7 +44,7 @@ static int by_age(const void *one, const void *other) {
     return a->pid - b->pid;
 }
 
-/* Oldest first. Free `each`. */
+/* Lists the sandbox's other processes, oldest first. The caller frees `each`. */
 static struct targets list_targets(void) {
     struct buffer found = {0};
     DIR *proc = opendir("/proc");
@@ -67,7 +67,7 @@ static const struct target *parent_of(const struct target *target, struct target
     return NULL;
 }
 
-/* The processes of this moment, with what is known of them. It frees `earlier`. */
+/* Lists the processes afresh, keeping what was known of them. It frees `earlier`. */
 static struct targets list_again(struct targets earlier, bool after_first_stop) {
     struct targets all = list_targets();
     for (struct target *target = all.each; target < all.each + all.count; target++) {
@@ -133,7 +133,7 @@ static void spare_filters(struct targets all) {
     }
 }
 
-/* With their children, since a shell runs no trap while it waits for one. */
+/* Stops sparing those that handle TERM, and their children: a shell runs no trap as it waits. */
 static void mark_due(struct targets all) {
     for (struct target *target = all.each; target < all.each + all.count; target++) {
         if (!target->untold || !target->spared_until_ms) continue;
@@ -142,7 +142,7 @@ static void mark_due(struct targets all) {
     }
 }
 
-/* On a terminal each gets the signal that it is ready for, since the other would kill it. */
+/* Signals a process. On a terminal it gets TERM or HUP as it expects: the other would kill it. */
 static void tell(struct target *target) {
     const struct process *process = &target->process;
     bool takes_term = process_handles(process, SIGTERM);
@@ -167,7 +167,7 @@ static void call_last(struct targets all) {
     }
 }
 
-/* Only while all are stopped is anyone told. True if one is waiting for that. */
+/* Signals those whose turn it is, but only while all are stopped. True if one waits for that. */
 static bool advance(struct targets all, bool all_stopped) {
     spare_filters(all);
     uint64_t now = now_ms();

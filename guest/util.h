@@ -8,13 +8,13 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* Zeroed memory. The windows bound what the guest holds, so running out is fatal. */
+/* Allocates zeroed memory. The windows bound what the guest holds, so running out is fatal. */
 void *allocate(size_t size);
 _Noreturn void die(const char *step);
 uint64_t now_ms(void);
 /* Closes *fd if it is open, and leaves it -1. */
 void close_fd(int *fd);
-/* Whether all who could write to it have let go. Some of what they wrote may still be unread. */
+/* Says whether all writers of `fd` have closed it. Some of what they wrote may still be unread. */
 bool is_hung_up(int fd);
 bool write_all(int fd, const void *data, size_t size);
 /* Writes text to a file that exists. False leaves the cause in errno. */
@@ -29,7 +29,7 @@ struct buffer {
 static inline char *buffer_head(const struct buffer *buffer) {
     return buffer->data + buffer->start;
 }
-/* Room for `size` more bytes at the end. Whoever fills it adds to `length`. */
+/* Makes room for `size` more bytes at the end. Whoever fills it adds to `length`. */
 char *buffer_reserve(struct buffer *buffer, size_t size);
 void buffer_append(struct buffer *buffer, const void *data, size_t size);
 void buffer_consume(struct buffer *buffer, size_t size);

@@ -16,7 +16,7 @@
 #define OUTPUT_WINDOW (1u << 20)
 #define INPUT_WINDOW (512u << 10)
 #define MAX_CHANNELS 1024
-/* Of channels that only carry their daemons' output. One more ends the oldest. */
+/* The most channels that may stay open only for their daemons' output. One more ends the oldest. */
 #define MAX_LINGERING 256
 
 struct header {

@@ -112,7 +112,7 @@ static bool grant(int fd, mode_t mode, struct team team) {
     return !fsetxattr(fd, ACCESS_ACL, &acl, sizeof acl, 0);
 }
 
-/* What is closed to the group, such as a key or someone's home, stays closed. */
+/* Only what the group can already read is shared, so a key or someone's home stays closed. */
 static bool is_readable_by(struct team team, const struct stat *info) {
     return info->st_mode & (info->st_gid == team.writers ? S_IRGRP : S_IROTH);
 }

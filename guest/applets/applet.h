@@ -22,7 +22,7 @@ void claim(char **arguments);          /* PATH USER: give a directory that nobod
 void prepare(char **arguments);
 
 void hold_lock(char **arguments);     /* PATH: say so on stdout, and hold it until killed */
-void end_processes(char **arguments); /* kill all of this user's */
+void end_processes(char **arguments); /* kill all of this user's processes */
 void make_home(char **arguments);     /* PATH UID GID: says so on stdout if it is new */
 /* PATH UID WRITERS READERS: give a directory, and what is in it, to two groups. */
 void share_directory(char **arguments);
@@ -33,7 +33,7 @@ void withdraw(char **arguments);
 _Noreturn void fail_at(const char *path);
 bool is_set(const char *flag);
 bool is_dot_or_dot_dot(const char *name);
-/* Follows no symlink. What is missing is made, or else gives -1. */
+/* Opens a directory, following no symlink. A missing one is made if `make`, or else gives -1. */
 int open_directory(const char *path, bool make);
 void make_parents(char *path);
 void sync_parent(char *path);

@@ -33,13 +33,13 @@ static void pause_for_host(int number) {
     sigemptyset(&resume);
     sigaddset(&resume, SIGUSR2);
     write_all(STDOUT_FILENO, "", 1);
-    /* A stop and a continuation interrupt it. */
+    /* SIGSTOP followed by SIGCONT interrupts the wait, so it is repeated. */
     int error = errno;
     while (sigwaitinfo(&resume, NULL) < 0) continue;
     errno = error;
 }
 
-/* The guest starts an applet with both blocked, so that neither can come too early. */
+/* The guest starts an applet with USR1 and USR2 blocked, so that neither can come too early. */
 void drafts_init(void) {
     atexit(remove_name);
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = pause_for_host, .sa_flags = SA_RESTART},
@@ -68,7 +68,7 @@ static void begin_naming(const char *path) {
     has_name = true;
 }
 
-/* Also after a rename: that of a hard link onto the file that it names leaves both. */
+/* Removes the temporary name even after a rename, which keeps it if both names are one file. */
 static void end_naming(void) {
     int error = errno;
     remove_name();
@@ -76,7 +76,7 @@ static void end_naming(void) {
     errno = error;
 }
 
-/* /proc and /sys, which have no blocks, seem to let root. */
+/* Root seems able to create files in /proc and /sys, which are told by having no blocks. */
 static bool can_create_in(const char *directory) {
     struct statvfs filesystem;
     return !access(directory, W_OK) && !statvfs(directory, &filesystem) && filesystem.f_blocks;
@@ -97,7 +97,7 @@ int draft_open(const char *path, uint64_t size) {
     return fd;
 }
 
-/* btrfs shares the data, and so takes no time and no room. */
+/* Copies a whole file. btrfs shares the data, so there it takes no time and no room. */
 static void copy(int from, int to, const char *path) {
     off_t offset = 0;
     ssize_t length;

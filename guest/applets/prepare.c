@@ -87,7 +87,7 @@ static void make_working_directory(char *path, const char *user) {
     if (chown(path, account.uid, account.gid)) rmdir(path);
 }
 
-/* In place of those that an earlier session, perhaps of another sandbox, added. */
+/* Adds CAs to the bundle, replacing those of an earlier session, perhaps of another sandbox. */
 static void trust(const char *bundle, const char *cas) {
     char path[PATH_MAX];
     if (!realpath(bundle, path)) {
@@ -106,7 +106,7 @@ static void trust(const char *bundle, const char *cas) {
     buffer_free(&new);
 }
 
-/* Whatever is there goes, even a symlink: many images link resolv.conf to a daemon's file. */
+/* Replaces whatever is at `path`, even a symlink: many images link resolv.conf elsewhere. */
 static void place(char *path, char *text) {
     if (!*text) {
         unlink(path);

@@ -59,7 +59,7 @@ static uint64_t send_content(int fd, uint64_t most, const char *name) {
     return sent;
 }
 
-/* Anything else could block, or never end. */
+/* Opens a file only if it is regular, since any other kind could block or never end. */
 static int open_regular(int directory, const char *leaf, const char *name, struct stat *info) {
     int fd = openat(directory, leaf, O_RDONLY | O_NONBLOCK | O_NOCTTY);
     if (fd < 0 || fstat(fd, info)) fail_at(name);

@@ -85,7 +85,7 @@ static void make_durable(char *path) {
     unsynced[unsynced_count++].fd = fd;
 }
 
-/* Follows a symlink at `path`. All zeroes if nothing is there, and a symlink if that dangles. */
+/* Stats `path` through any symlink that does not dangle. Returns zeroes if nothing is there. */
 static struct stat find_file(char *path) {
     char resolved[PATH_MAX];
     struct stat info;
@@ -190,7 +190,7 @@ static void write_directory(char *path, const struct entry *entry) {
     made_directories = made;
 }
 
-/* Also after a failure, or the directories would stay closed to everyone else. */
+/* Sets the new directories' modes, even after a failure, or they would stay closed to others. */
 static void finish_directories(void) {
     for (struct made_directory *made; (made = made_directories); free(made)) {
         made_directories = made->next;

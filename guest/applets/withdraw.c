@@ -42,7 +42,7 @@ static bool is_member(gid_t gid) {
     return false;
 }
 
-/* Whether it is the user's, is not yet dead, and has one of `gids` that the user has lost. */
+/* Says whether a live process of the user still has one of the `gids` that the user has lost. */
 static bool is_stale(int pid, char **gids) {
     char path[32], *line = NULL;
     snprintf(path, sizeof path, "/proc/%d/status", pid);
@@ -64,7 +64,7 @@ static bool is_stale(int pid, char **gids) {
     return theirs && holds && alive;
 }
 
-/* Returns once they are gone, so that none changes a file behind the walk. */
+/* Kills those processes and waits for them, so that none changes a file behind the walk. */
 static void kill_stale_processes(char **gids) {
     uint64_t deadline = now_ms() + KILL_PATIENCE_MS;
     for (bool any = true; any;) {

@@ -14,8 +14,8 @@
     "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,index=off,"           \
     "metacopy=off"
 
-/* A sandbox that has broken these must still start. Container engines cannot build overlays on an
- * overlay, so their directories lie on the disk itself. */
+/* The mounts inside the root. A sandbox that has broken these must still start. Container engines
+ * cannot build overlays on an overlay, so their directories lie on the disk itself. */
 static const struct {
     const char *source, *parent, *path;
 } extras[] = {

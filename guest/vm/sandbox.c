@@ -1,4 +1,4 @@
-/* Turning a blank machine into one session's, and ending that session. */
+/* These turn a machine without disks into one session's, and end that session. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -29,7 +29,7 @@
 #define RESIZE_EXT4 _IOW('f', 16, uint64_t)
 #define BLOCK_BYTES 4096
 
-/* A path, which the sandbox's root does not lead to. Abstract names would be open to all. */
+/* The guest listens at a path outside the sandbox's root. An abstract name would be open to all. */
 static const struct sockaddr_un guest_address = {AF_UNIX, "/guest.socket"};
 static int disk = -1, first_process = -1;
 static pid_t first_pid;
@@ -63,7 +63,7 @@ static void grow_filesystem(uint64_t blocks) {
         syscall(SYS_ioctl, disk, RESIZE_EXT4, &blocks);
 }
 
-/* A template has seen only stand-ins for these, and has kept nothing of them. */
+/* Mounts the session's disks. A template has seen only stand-ins, and has kept nothing of them. */
 static const char *mount_disks(uint64_t disk_bytes) {
     mkdir("/image", 0755);
     mkdir("/disk", 0755);
@@ -152,7 +152,7 @@ const char *sandbox_attach(unsigned drive, bool read_only, const char *path) {
 
 const char *sandbox_freeze(bool frozen) {
     bool done = !syscall(SYS_ioctl, disk, frozen ? FREEZE_FILESYSTEM : THAW_FILESYSTEM, 0L);
-    /* Each of these says that it was so already. */
+    /* These errors only say that the disk was already frozen, or already thawed. */
     return done || errno == (frozen ? EBUSY : EINVAL) ? NULL : "freeze or thaw the disk";
 }
 

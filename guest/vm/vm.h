@@ -27,15 +27,15 @@ const char *sandbox_attach(unsigned drive, bool read_only, const char *path);
 const char *sandbox_freeze(bool frozen);
 /* Kills every process of the sandbox, and leaves its disk clean. */
 const char *sandbox_halt(void);
-/* Readable once the sandbox's first process has died; -1 while there is none. */
+/* Returns a descriptor that is readable once the sandbox's first process has died, or else -1. */
 int sandbox_watch(void);
-/* A new connection to the sandbox's first process, or -1. */
+/* Opens a connection to the sandbox's first process, or -1. */
 int sandbox_connect(void);
 
 /* forgetting.c. From now on, the kernel remembers only about so many files of the drives. */
 bool start_forgetting(unsigned most_files);
 
-/* rehearsal.c */
+/* rehearsal.c. Warms up an emulated kernel by going through the steps of a command. */
 void start_rehearsal(void);
 
 /* relay.c. Drops the host's earlier connection, and all that the port holds before `marker`. */

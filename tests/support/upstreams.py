@@ -18,7 +18,7 @@ from h2.connection import H2Connection
 from h2.exceptions import H2Error
 
 from pinfold.host.network.broker import new_authority
-from pinfold.host.network.broker.authority import Authority, load_identity
+from pinfold.host.network.broker.keys import Authority, load_identity
 
 UPSTREAM_CA, _UPSTREAM_KEY = new_authority("upstream")
 

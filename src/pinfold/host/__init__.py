@@ -1,1 +1,1 @@
-"""One machine: engines, storage, images and the link to each guest."""
+"""This package runs sandboxes on one machine: its engines, storage, images and network."""

@@ -1,4 +1,4 @@
-"""The range of host ids that stands for users 0 to 65535 in every sandbox of one home."""
+"""Each home claims a range of host ids, which stands for users 0 to 65535 in its sandboxes."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from pinfold.host.linux.files import closing_fd, write_durably
+from pinfold.host.linux.files import closing_fd
+from pinfold.model.durable import write_durably
 from pinfold.model.errors import UnavailableError
 
 # Above what useradd and systemd hand out, and below 2**31, which some programs read as negative.
@@ -25,19 +26,19 @@ _CLAIMS = Path("/var/lib/pinfold-id-ranges")
 
 @dataclass(frozen=True, slots=True)
 class IdRange:
-    """Sandbox uid or gid `n` is host id `base + n`."""
+    """A home's range of host ids, in which sandbox uid or gid `n` is host id `base + n`."""
 
     base: int
     size: ClassVar[int] = 65536
 
     @property
     def gateway(self) -> int:
-        """The uid and gid of this home's gateway: claimed with the range, and outside every one."""
+        """The uid and gid of this home's gateway, which lies outside every range."""
         return _FIRST_GATEWAY_ID + (self.base - _FIRST_BASE) // self.size
 
 
 def claim_id_range(home: Path) -> IdRange:
-    """The range recorded in `home`, or a free one if there is none yet."""
+    """Return the range recorded in `home`, or claim a free one if there is none yet."""
     with _claims_locked():
         owners = _host_owners() | _other_homes(home)
         base = _recorded_base(home)
@@ -62,13 +63,13 @@ def recorded_id_range(home: Path) -> IdRange | None:
 
 
 def other_homes(home: Path) -> list[Path]:
-    """Every other home on this machine whose server has ever started."""
+    """List every other home on this machine whose server has ever started."""
     with _claims_locked():
         return sorted(set(_claims().values()) - {home})
 
 
 def release_id_range(home: Path) -> None:
-    """For a home in which no file is owned by its range any more."""
+    """Give up a home's range. Call it only once the range owns no file there."""
     with _claims_locked():
         (home / _RECORD).unlink(missing_ok=True)
         _claims()  # Drops the claim that has just lost its record.
@@ -76,7 +77,7 @@ def release_id_range(home: Path) -> None:
 
 @contextlib.contextmanager
 def as_last_home() -> Iterator[bool]:
-    """Yields whether no home has a range. If so, none begins until the block ends."""
+    """Yield whether no home has a range. If so, none can claim one until the block ends."""
     with _claims_locked():
         last = not _claims()
         yield last
@@ -124,7 +125,7 @@ def _other_homes(home: Path) -> dict[int, str]:
 
 
 def _claims() -> dict[int, Path]:
-    """Homes by the base of their range. The claim of one that is gone is dropped."""
+    """Return the homes by the base of their range, dropping the claims of vanished homes."""
     homes = {}
     for claim in _CLAIMS.iterdir():
         claimant = claim.readlink()
@@ -136,7 +137,7 @@ def _claims() -> dict[int, Path]:
 
 
 def _host_owners() -> dict[int, str]:
-    """Each base whose range or gateway id is an account, group or subordinate id of the host."""
+    """Map each base whose ids the host already uses to the account or group that does."""
     spans = [(user.pw_uid, 1, f"the user {user.pw_name}") for user in pwd.getpwall()]
     spans += [(group.gr_gid, 1, f"the group {group.gr_name}") for group in grp.getgrall()]
     for path in (Path("/etc/subuid"), Path("/etc/subgid")):

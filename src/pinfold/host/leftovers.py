@@ -1,4 +1,7 @@
-"""What a home has on the machine while no server has it. The caller holds the home's lock."""
+"""This module finds and removes what a home leaves on the machine while no server runs.
+
+The caller must hold the home's lock.
+"""
 
 import asyncio
 import contextlib
@@ -14,7 +17,7 @@ from pinfold.host.cgroups.tree import Directories, SessionCgroup, recorded_roots
 from pinfold.host.ids import recorded_id_range
 from pinfold.host.linux import btrfs
 from pinfold.host.linux.files import closing_fd
-from pinfold.host.network.link import Link
+from pinfold.host.network.gateway_process import GatewayProcess
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import UnavailableError
 
@@ -23,7 +26,7 @@ _SUBVOLUME_INODE = 256
 
 
 def sessions(home: Path) -> dict[str, SessionCgroup]:
-    """Those that have a cgroup, by name."""
+    """Return the home's sessions that still have a cgroup, by name."""
     return {
         child.name: SessionCgroup(roots, child.name, prune=False)
         for roots in _cgroup_roots(home)
@@ -34,7 +37,7 @@ def sessions(home: Path) -> dict[str, SessionCgroup]:
 
 
 def mounts_below(directory: Path) -> list[Path]:
-    """In this process's namespace, where no server's own mounts show."""
+    """List the mounts below a directory. A server's own mounts do not show here."""
     found = set()
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         target = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split(b" ")[4])
@@ -43,9 +46,9 @@ def mounts_below(directory: Path) -> list[Path]:
 
 
 async def end_processes(home: Path) -> None:
-    """Kill its sandboxes and its gateway, saving nothing, and remove its cgroups."""
+    """Kill a home's sandboxes and gateway, saving nothing, and remove its cgroups."""
     network, ids = _own(home, "run/network"), recorded_id_range(home)
-    if network and ids and (gateway := await Link.adopt(network, ids.gateway)):
+    if network and ids and (gateway := await GatewayProcess.adopt(network, ids.gateway)):
         await gateway.end()
     # Again, in case a killed server's runc was still starting one.
     while found := sessions(home):
@@ -58,7 +61,7 @@ async def end_processes(home: Path) -> None:
 
 
 async def await_pool_release(home: Path) -> None:
-    """The pool's loop device goes by itself, soon after the last process that had it mounted."""
+    """Wait for the pool's loop device, which goes soon after its last mount does."""
     image = _own(home, "volumes/pool.img")
     deadline = time.monotonic() + _POOL_PATIENCE_S
     while image and _is_open(image):
@@ -71,7 +74,7 @@ async def await_pool_release(home: Path) -> None:
 
 
 async def remove_volumes(home: Path) -> None:
-    """Once no process of the home is left."""
+    """Delete all of a home's volumes. No process of the home may be left."""
     if (slots := _own(home, "volumes/slots")) and btrfs.filesystem_id(slots):
         # Sealed ones are read-only, so they cannot be emptied as directories.
         for slot in slots.iterdir():
@@ -82,9 +85,10 @@ async def remove_volumes(home: Path) -> None:
 
 
 def _is_open(path: Path) -> bool:
-    """Linux grants a write lease only on a file that nothing else has open, a loop device included.
+    """Say whether anything else has a file open, a loop device included.
 
-    That holds in whichever namespace it was opened, where a device's stated path would mislead.
+    Linux grants F_SETLEASE only if nothing has. That holds in whichever namespace the file was
+    opened, where a device's stated path would mislead.
     """
     with closing_fd(os.open(path, os.O_RDONLY)) as fd:
         # An open that breaks the lease sends a signal. Unlike SIGIO, this one does nothing.
@@ -97,7 +101,7 @@ def _is_open(path: Path) -> bool:
 
 
 def _own(directory: Path, relative: str) -> Path | None:
-    """That path, if it exists and no symlink leads to it."""
+    """Return the path below `directory`, if it exists and no symlink leads to it."""
     path = directory / relative
     return path if os.path.lexists(path) and os.path.realpath(path) == str(path) else None
 

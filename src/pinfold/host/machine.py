@@ -1,4 +1,9 @@
-"""One machine, as control sees it: names, plain data and streams, never a path."""
+"""`Host` is how control starts, finds and ends sessions on this machine, and fills volumes.
+
+It takes sessions, volumes and images by name, so control never builds a path to a sandbox's files.
+It is not a boundary of plain data: control also calls the `images`, `volumes`, `network` and
+`envelope` that it holds, and each `Instance` that it returns, with that one's `Guest`.
+"""
 
 import asyncio
 import contextlib
@@ -39,11 +44,13 @@ log = logging.getLogger(__name__)
 AnyInstance = TypeVar("AnyInstance", bound=Instance)
 VolumeKind = Literal["drive", "layer"]
 TREES: dict[VolumeKind, str] = {"drive": "files", "layer": "upper"}
-"""Where in a volume the files are. Sandboxes never see, and so cannot replace, this name."""
+"""The directory of a volume that holds its files. Sandboxes can neither see nor replace it."""
 
 
 @dataclass(frozen=True, slots=True)
 class HostOptions:
+    """The settings from config.toml that concern the machine."""
+
     storage_driver: DriverSetting
     reserve_bytes: int
     image_cache: Path
@@ -70,6 +77,8 @@ def isolate_process() -> None:
 
 @dataclass(frozen=True, slots=True)
 class Host:
+    """One home's share of this machine, with its engines, images, volumes and network."""
+
     images: ImageStore
     volumes: Storage
     network: Network
@@ -135,12 +144,12 @@ class Host:
 
     @staticmethod
     def layer_limit(engine: EngineName, disk_bytes: int) -> int:
-        """For the volume of a session whose own files may take `disk_bytes`."""
+        """Return the limit for the volume of a session whose files may take `disk_bytes`."""
         return volume_limit(disk_bytes) if engine == "microvm" else disk_bytes
 
     async def boot_shell(self, name: str) -> EmptyContainer:
-        """The part of a container's boot that needs no image and no volume."""
-        return await self._connected(name, await self._containers.boot_shell(name))
+        """Do the part of a container's boot that needs no image and no volume."""
+        return await self._connected(name, await self._containers.boot_empty(name))
 
     async def boot(
         self,
@@ -153,9 +162,10 @@ class Host:
         mounts: Sequence[Mount] = (),
         shell: EmptyContainer | None = None,
     ) -> Instance:
-        """A blank instance, whose network leads nowhere until it is configured.
+        """Boot an unbound instance, whose network leads nowhere until it is configured.
 
-        A container carries on from `shell`, which has the same name. A failure leaves nothing.
+        A container carries on from the empty one, if given, which has the same name. A failure
+        leaves nothing.
         """
         drives = self._attachments(mounts)
         plan = Plan(self.images.rootfs(image), self._tree(volume, "layer"), resources, drives)
@@ -170,7 +180,7 @@ class Host:
         return shell
 
     async def adopt(self, wanted: Mapping[str, EngineName]) -> dict[str, Instance]:
-        """Those of the named instances that still run. Every other is destroyed."""
+        """Return those of the named instances that still run, and destroy every other."""
         adopted = await self._containers.adopt(set(wanted))
         jails = [name for name in adopted if wanted[name] == "microvm"]
         found = await asyncio.gather(*(self._machines.adopt(n, adopted.pop(n)) for n in jails))
@@ -184,7 +194,7 @@ class Host:
         return adopted
 
     async def destroy(self, name: str, instance: Instance) -> Summary:
-        """Returns what its network carried."""
+        """Destroy an instance, and return the log and totals of its network traffic."""
         try:
             traffic = await self.network.detach(name)
         finally:
@@ -192,13 +202,13 @@ class Host:
         return traffic
 
     async def kill(self, name: str, instance: Instance) -> Summary:
-        """`destroy`, without saving or waiting. Call the instance's `destroy` later."""
+        """Kill an instance without saving or waiting. Call the instance's `destroy` later."""
         instance.kill()
         return await self.network.detach(name)
 
     @staticmethod
     def has_idle_cpu() -> bool:
-        """At this instant, once the caller sleeps."""
+        """Say whether a processor would be idle right now if the caller slept."""
         runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
         return runnable <= len(os.sched_getaffinity(0))
 
@@ -207,7 +217,7 @@ class Host:
         self._make_tree(volume, kind)
 
     async def seal_volume(self, volume: str, kind: VolumeKind) -> None:
-        """Raises NotFoundError for a new volume that a crash of the machine took back."""
+        """Make a volume final. Raises NotFoundError if a crash of the machine lost it."""
         if not self._tree(volume, kind).is_dir():
             if volume not in self.volumes.volumes():
                 raise NotFoundError(f"There is no volume {volume}.")
@@ -239,7 +249,7 @@ class Host:
                 await as_root.claim(mount.path, user=user)
 
     async def diff(self, old: str | None, new: str, limit: int) -> TreeDiff:
-        """Between two sealed volumes of a drive."""
+        """List the paths that differ between two sealed volumes of a drive."""
         before = self._tree(old) if old else None
         return await diff_trees(before, self._tree(new), limit=limit)
 

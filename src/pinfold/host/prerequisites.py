@@ -1,4 +1,4 @@
-"""What a machine needs in order to run sandboxes. The checks change nothing and need no root."""
+"""These checks say whether a machine can run sandboxes. They change nothing and need no root."""
 
 import os
 import platform
@@ -37,7 +37,7 @@ if libc.unshare(0x10000000) or libc.unshare(0x20000):
 
 
 def sandbox_checks() -> list[Check]:
-    """No sandbox can start unless all of these pass."""
+    """Run the checks that must all pass before any sandbox can start."""
     return [_kernel(), _user_namespaces(), _cgroups(), _modules(), _runc(), _seccomp(), _guest()]
 
 

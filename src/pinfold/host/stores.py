@@ -1,4 +1,4 @@
-"""A home's images and volumes without its engines: all that a backup reads and a restore fills."""
+"""Backups and restores reach a home's images and volumes through this module."""
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
@@ -16,6 +16,8 @@ from pinfold.model.storage import DriverSetting
 
 @dataclass(frozen=True, slots=True)
 class Stores:
+    """A home's images and volumes, which can be opened without its engines or network."""
+
     images: ImageStore
     volumes: Storage
     _ids: IdRange
@@ -29,7 +31,7 @@ class Stores:
     async def open(
         cls, home: Path, *, driver: DriverSetting, reserve_bytes: int, cache: Path
     ) -> AsyncIterator["Stores"]:
-        """The caller holds the home's lock, and has a mount namespace of its own."""
+        """Open them. The caller must hold the home's lock, in its own mount namespace."""
         ids = claim_id_range(home)
         images = ImageStore(home / "images", ids, cache=cache, max_bytes=UNLIMITED_BYTES)
         volumes = await open_storage(home / "volumes", driver=driver, reserve_bytes=reserve_bytes)
@@ -39,18 +41,18 @@ class Stores:
             await volumes.close()
 
     def scratch(self) -> contextlib.AbstractAsyncContextManager[Path]:
-        """A directory for root alone, which the next start removes if this process dies."""
+        """Make a directory for root alone. The next start removes it if this process dies."""
         return scratch_directory(self.images.work)
 
     def has_files(self, volume: str, kind: VolumeKind) -> bool:
-        """A crash of the machine can take back a volume that nothing was synced to."""
+        """Say whether a volume has its tree. A crash can lose one that was never synced."""
         return self._tree(volume, kind).is_dir()
 
     def export_volume(
         self, volume: str, kind: VolumeKind, *, earlier: str | None
     ) -> AsyncGenerator[bytes]:
         behind = self._tree(earlier, kind) if earlier else None
-        # Drives too, since a sandbox can keep the layers of an overlay of its own on one.
+        # A drive counts as a layer too, since a sandbox can keep an overlay's layers on one.
         return export_tree(
             self._tree(volume, kind), self._ids, layer=True, earlier=behind, brief=True
         )

@@ -1,4 +1,4 @@
-"""The environment in which Vercel's Sandbox clients call Pinfold instead.
+"""This package builds the environment in which Vercel's Sandbox clients call Pinfold instead.
 
 Those clients have no setting for their server. So every Node, Bun and Deno program loads
 `node/preload.cjs`, and every Python `python/sitecustomize.py`: other people's runtimes, which have
@@ -21,7 +21,7 @@ _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 
 
 def client_variables(current: Mapping[str, str]) -> dict[str, str]:
-    """What to set on top of `current`, whose own options, paths and tokens stay."""
+    """Return the variables to set on top of `current`, keeping its options and tokens."""
     variables = {
         "NODE_OPTIONS": _node_options(current.get("NODE_OPTIONS", "")),
         "BUN_OPTIONS": _bun_options(current.get("BUN_OPTIONS", "")),
@@ -36,7 +36,7 @@ def client_variables(current: Mapping[str, str]) -> dict[str, str]:
 
 
 def proxy_exemption(current: Mapping[str, str], host: str) -> dict[str, str]:
-    """Keeps calls to `host`, and their token, away from the proxy that `current` may name."""
+    """Return the variables that keep calls to `host`, and their token, away from any proxy."""
     if not any(value for name, value in current.items() if name.lower() in _PROXIES):
         return {}
     # Programs differ in which spelling they prefer.
@@ -67,7 +67,7 @@ def _python_path(current: str) -> str:
 
 
 def _placeholder() -> str:
-    """A JWT that the clients can read, and without the redirect cannot send.
+    """Make a JWT that the clients can read, but cannot send without the redirect.
 
     It ends in a character that no HTTP library puts in a header.
     """

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from pinfold.host.linux import loop
-from pinfold.host.storage import choice, choose_driver
+from pinfold.host.storage import choose_driver, drivers
 from pinfold.model.errors import UnavailableError
 from pinfold.model.storage import DriverChoice
 from tests.contract.storage.support import LIMIT, only
@@ -38,7 +38,7 @@ async def test_anyone_may_ask_but_only_root_may_enter(storage, disk, monkeypatch
 @only("pool")
 async def test_without_the_tools_auto_takes_directories_for_good(disk, reopen, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(choice, "find_mkfs", lambda: None)
+        patch.setattr(drivers, "find_mkfs", lambda: None)
         assert "btrfs-progs" in choose_driver(disk / "volumes").fix
         with pytest.raises(UnavailableError, match="btrfs-progs"):
             await reopen(driver="btrfs")

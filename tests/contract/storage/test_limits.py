@@ -9,7 +9,7 @@ import pytest
 
 from pinfold.host.linux import btrfs
 from pinfold.host.linux import syscalls as linux
-from pinfold.host.storage import quota
+from pinfold.host.storage import quota_limits
 from pinfold.model.units import MIB
 from tests.contract.storage.support import LIMIT, eventually, make_large, only, watch, write
 from tests.system.trees.support import directory
@@ -132,7 +132,7 @@ async def test_fooling_the_scan_gains_no_new_space(storage, monkeypatch):
 
 @by_kernel
 async def test_data_shared_in_from_another_volume_comes_to_count(storage, monkeypatch):
-    monkeypatch.setattr(quota, "_RELAXED_SECONDS", 0)
+    monkeypatch.setattr(quota_limits, "_RELAXED_SECONDS", 0)
     other = await filled(storage, "other", 12 * MIB)
     await storage.create("one", limit_bytes=LIMIT)
     command = ["cp", "--reflink=always", other / "old", storage.path("one")]

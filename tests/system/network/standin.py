@@ -110,7 +110,7 @@ class Rig:
 
     @property
     def gateway_pid(self):
-        return self.network._link._process.pid
+        return self.network._gateway._process.pid
 
     async def clear(self):
         kept = [self.keeper] if self.keeper else []

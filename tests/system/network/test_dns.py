@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinfold.host.network import NAMESERVER, Limits
-from pinfold.host.network.gateway.names import CAPACITY, SYNTHETIC, Names
+from pinfold.host.network.gateway.nameserver import CAPACITY, SYNTHETIC, SyntheticAddresses
 from tests.support.network import ECHO_PORT, PUBLIC, PUBLIC_V6, RESOLVER
 from tests.system.network.standin import ALLOW_ALL, DENY_ALL, allow, echoes
 
@@ -85,7 +85,7 @@ async def test_mangled_questions_harm_nothing(rig, internet):
 
 def test_the_mapping_is_bounded_kept_and_never_reused(tmp_path):
     def reopen():
-        return Names(os.open(tmp_path / "names", os.O_RDWR | os.O_CREAT))
+        return SyntheticAddresses(os.open(tmp_path / "names", os.O_RDWR | os.O_CREAT))
 
     names = reopen()
     given_out = {names.address_for(f"n{n}.test"): f"n{n}.test" for n in range(CAPACITY + 100)}

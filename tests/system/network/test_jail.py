@@ -15,8 +15,8 @@ import pytest
 
 from pinfold.host.cgroups import placement
 from pinfold.host.linux import seccomp
-from pinfold.host.network import link
-from pinfold.host.network.gateway.syscalls import ALLOWED
+from pinfold.host.network import gateway_process
+from pinfold.host.network.gateway.jail import ALLOWED
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import MIB
 from tests.support.network import ECHO_PORT, PUBLIC
@@ -61,8 +61,10 @@ import pinfold.host.network.gateway.__main__
 
 def starting_with(patch, code):
     """The next gateway is the real one, started by this code."""
-    start = link.spawn
-    patch.setattr(link, "spawn", lambda argv, *a: start([argv[0], "-c", code, argv[-1]], *a))
+    start = gateway_process.spawn
+    patch.setattr(
+        gateway_process, "spawn", lambda argv, *a: start([argv[0], "-c", code, argv[-1]], *a)
+    )
 
 
 def memory_cgroup(pid):
@@ -96,8 +98,8 @@ def test_each_architecture_has_the_calls_that_python_makes_there(machine):
 async def test_a_gateway_that_cannot_load_its_filter_serves_nobody(own_rig, monkeypatch):
     code = """
 from pinfold.host.linux.seccomp import Call
-from pinfold.host.network.gateway import syscalls
-syscalls.ALLOWED += (Call("no_such_call"),)
+from pinfold.host.network.gateway import jail
+jail.ALLOWED += (Call("no_such_call"),)
 import pinfold.host.network.gateway.__main__
 """
     starting_with(monkeypatch, code)
@@ -136,6 +138,6 @@ async def test_a_gateway_that_cannot_be_limited_is_not_left_running(internet, tm
     rig.cgroup = dataclasses.replace(rig.cgroup, directory=rig.cgroup.directory / "missing")
     with pytest.raises(UnavailableError, match="gateway's memory cannot be limited"):
         await rig.open()
-    assert await link.Link.adopt(tmp_path, IDS.gateway) is None
+    assert await gateway_process.GatewayProcess.adopt(tmp_path, IDS.gateway) is None
     with socket.socket(socket.AF_UNIX) as caller, pytest.raises(ConnectionRefusedError):
         caller.connect(str(tmp_path / "gateway.sock"))

@@ -13,9 +13,9 @@ import dns.message
 import pytest
 
 from pinfold.host import ids
-from pinfold.host.network import NAMESERVER, Limits, Summary, link
+from pinfold.host.network import NAMESERVER, Limits, Summary, gateway_process
 from pinfold.host.network.broker import new_authority
-from pinfold.host.network.gateway.journal import SHELF_ENTRIES
+from pinfold.host.network.gateway.refusal import KEPT_OF_EACH_KIND
 from pinfold.model.errors import UnavailableError
 from pinfold.model.network import Domain, Rule
 from tests.support.network import ECHO_PORT, PUBLIC, echo
@@ -127,7 +127,7 @@ async def test_sessions_outlast_the_server_and_the_gateway_outlasts_none(own_rig
 async def test_a_gateway_of_another_version_is_replaced(own_rig, monkeypatch):
     box = await own_rig.box(ALLOW_ALL)
     address = box.resolve("app.test")
-    monkeypatch.setattr(link, "VERSION", link.VERSION + 1)
+    monkeypatch.setattr(gateway_process, "VERSION", gateway_process.VERSION + 1)
     with watching(own_rig.gateway_pid) as exited:
         await own_rig.open()
         assert exited()
@@ -160,7 +160,7 @@ async def test_a_flood_meets_its_limits_and_spares_the_neighbour(rig, internet):
     assert "200 OK" in quiet.get("app.test")
     await eventually(lambda: flooder.log(rule="connection limit", port=1399))
     assert sum(map(echoes, held)) in (49, 50)
-    assert len(await flooder.log(open=False)) <= 3 * SHELF_ENTRIES + 3
+    assert len(await flooder.log(open=False)) <= 3 * KEPT_OF_EACH_KIND + 3
     assert await flooder.log(protocol="http", verdict="allowed")
 
 
@@ -168,8 +168,10 @@ async def test_a_shortage_of_descriptors_falls_on_the_greedy(own_rig):
     # The gateway inherits the limit, and the test's own process must keep its own.
     script = 'ulimit -n 400 && exec setpriv --bounding-set -sys_resource "$@"'
     with pytest.MonkeyPatch.context() as patch:
-        start = link.spawn
-        patch.setattr(link, "spawn", lambda argv, *a: start(["sh", "-c", script, "-", *argv], *a))
+        start = gateway_process.spawn
+        patch.setattr(
+            gateway_process, "spawn", lambda argv, *a: start(["sh", "-c", script, "-", *argv], *a)
+        )
         await own_rig.open()
     greedy, modest = await own_rig.box(ALLOW_ALL), await own_rig.box(ALLOW_ALL)
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from pinfold.host.network.broker.matching import compile_regex
+from pinfold.host.network.broker.rules import compile_regex
 from pinfold.model.git import repository_rule
 from pinfold.model.network import Mirror
 from tests.support.api import refusal

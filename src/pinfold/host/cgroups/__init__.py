@@ -1,1 +1,1 @@
-"""Control groups, v2 or hybrid v1: where ours go, and the limits of each session."""
+"""This package limits and measures sessions with control groups, v2 or hybrid v1."""

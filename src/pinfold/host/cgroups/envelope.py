@@ -1,4 +1,4 @@
-"""The limits on all of a home's sessions together, which leave the host room of its own."""
+"""The envelope limits all of a home's sessions together, to leave the host room of its own."""
 
 import errno
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _LEAST_RESERVE = 512 * MIB
 _LEAST_MEMORY = 64 * MIB
 _SAFELY_BELOW = 0.9
 _MARGIN = 0.05
-"""Of each limit: what is still free when the session that uses the most has to pay."""
+"""The share of each limit that is still free when the largest session loses processes."""
 _LEAST_FOR_GATEWAY, _MOST_FOR_GATEWAY = 384 * MIB, 4 * GIB
 _LEEWAY = 64 * MIB
 """How far sessions that hold more than their share may still grow."""
@@ -25,7 +25,7 @@ _LEEWAY = 64 * MIB
 
 @dataclass(frozen=True, slots=True)
 class CapacityOptions:
-    """None is as much as suits the machine."""
+    """The `capacity` settings. None stands for as much as suits the machine."""
 
     memory: int | None
     reserve: int | None
@@ -33,6 +33,8 @@ class CapacityOptions:
 
 
 class Envelope:
+    """Sets and measures the limits on memory and processes that all sessions share."""
+
     def __init__(
         self, roots: Sequence[Directories], options: CapacityOptions, uncharged: Uncharged
     ) -> None:
@@ -45,8 +47,8 @@ class Envelope:
         self._limit_file = "memory.max" if self._v2 else "memory.limit_in_bytes"
         self._memory, self._pids = (self._places(roots, each) for each in ("memory", "pids"))
 
-        most, self._confiner = gauges.tightest(self._memory[0].parent, self._limit_file)
-        self._confinement = most
+        most, self._limiting_ancestor = gauges.tightest(self._memory[0].parent, self._limit_file)
+        self._ancestor_limit = most
         most = min(most, gauges.machine_memory().total)
         self._reserve = options.reserve or min(max(most // 10, _LEAST_RESERVE), most // 2)
         if most - self._reserve < _LEAST_MEMORY:
@@ -70,9 +72,9 @@ class Envelope:
     def measure(self) -> Load:
         machine = gauges.machine_memory()
         available = machine.available
-        if self._confiner:
-            held = gauges.held_memory(self._confiner, machine, v2=self._v2)
-            available = min(available, self._confinement - held)
+        if self._limiting_ancestor:
+            held = gauges.held_memory(self._limiting_ancestor, machine, v2=self._v2)
+            available = min(available, self._ancestor_limit - held)
         return Load(
             memory=sum(self._held(machine).values()) + self._uncharged.total(),
             memory_limit=self._memory_limit,
@@ -108,7 +110,7 @@ class Envelope:
                     self._throttle(root)
 
     def stall_at_limit(self, stall: bool) -> None:
-        """Whether processes wait at the memory limit, rather than have the kernel kill one."""
+        """Choose whether processes wait at the memory limit, or the kernel kills one."""
         self._stalling = stall
         for root in self._memory:
             with gauges.unless_gone():
@@ -120,7 +122,7 @@ class Envelope:
                     (root / "memory.high").write_text("max")
 
     def is_stalled(self) -> bool:
-        """Whether v1 keeps processes waiting. It can tell caches from use better than we can."""
+        """Say whether v1 has processes waiting. It tells caches from use better than we can."""
         for root in () if self._v2 else self._memory:
             with gauges.unless_gone():
                 if gauges.is_under_oom(root):
@@ -130,24 +132,26 @@ class Envelope:
         return False
 
     def memory_ceiling(self) -> int:
-        """How much all sessions may hold before one must pay."""
+        """Return how much all sessions may hold before the largest loses processes."""
         if not self._inherited_memory:
             return self._memory_limit - self._margin()
-        limits = self._each(lambda root: gauges.number(root / self._limit_file))
+        limits = _each(self._memory, lambda root: gauges.number(root / self._limit_file))
         return sum(limits.values()) + self._uncharged.total() - self._margin()
 
     def memory_room(self) -> int:
-        """A quick estimate of what is left below the ceiling. Do not kill on its word alone."""
+        """Estimate quickly what is left below the ceiling. Do not kill on this alone."""
         ceiling = self.memory_ceiling() - self._uncharged.total()
-        used = sum(self._each(lambda root: gauges.used_memory(root, v2=self._v2)).values())
+        used = sum(_each(self._memory, lambda root: gauges.used_memory(root, v2=self._v2)).values())
         if used < ceiling:
             return ceiling - used
         machine = gauges.machine_memory()
-        uncached = self._each(lambda root: gauges.uncached_memory(root, machine, v2=self._v2))
+        uncached = _each(
+            self._memory, lambda root: gauges.uncached_memory(root, machine, v2=self._v2)
+        )
         return ceiling - max(sum(uncached.values()), sum(self._held(machine).values()))
 
     def process_room(self) -> int:
-        """How many more processes and threads sessions may start before one must pay."""
+        """Return how many more processes and threads may start before some are killed."""
         if self._inherited_processes:
             return self._process_limit
         return int(self._process_limit * (1 - _MARGIN)) - sum(self._processes().values())
@@ -157,31 +161,28 @@ class Envelope:
         return min(margin, _LEEWAY // 2) if self._inherited_memory else margin
 
     def _throttle(self, root: Path) -> None:
-        """v2 cannot stop its killer, but slows a cgroup to a crawl as it passes `memory.high`."""
+        """Set `memory.high`, past which v2 slows a cgroup. Its killer cannot be paused."""
         limit = gauges.number(root / self._limit_file)
         _set(root / "memory.high", max(limit - self._margin(), limit // 2))
 
     def _held(self, machine: gauges.MachineMemory) -> dict[Path, int]:
-        return self._each(lambda root: gauges.held_memory(root, machine, v2=self._v2))
-
-    def _each(self, read: Callable[[Path], int]) -> dict[Path, int]:
-        found = {}
-        for root in self._memory:
-            with gauges.unless_gone():
-                found[root] = read(root)
-        return found
+        return _each(self._memory, lambda root: gauges.held_memory(root, machine, v2=self._v2))
 
     def _processes(self) -> dict[Path, int]:
-        found = {}
-        for root in self._pids:
-            with gauges.unless_gone():
-                found[root] = gauges.number(root / "pids.current")
-        return found
+        return _each(self._pids, lambda root: gauges.number(root / "pids.current"))
 
     def _places(self, roots: Sequence[Directories], controller: str) -> list[Path]:
-        """This server's first. In v1, two servers' roots may differ in one hierarchy alone."""
+        """List a controller's distinct roots, ours first. Two servers may share one in v1."""
         key = V2 if self._v2 else controller
         return list(dict.fromkeys(each[key] for each in reversed(roots) if key in each))
+
+
+def _each(roots: Sequence[Path], read: Callable[[Path], int]) -> dict[Path, int]:
+    found = {}
+    for root in roots:
+        with gauges.unless_gone():
+            found[root] = read(root)
+    return found
 
 
 def _set(file: Path, limit: int) -> None:

@@ -12,13 +12,13 @@ from pinfold.model.errors import UnavailableError
 
 
 def gateway_directory(roots: Mapping[str, Path]) -> Path:
-    """Where the gateway goes, given the sessions' roots. It needs the memory hierarchy alone."""
+    """Return the gateway's cgroup, beside `roots`. It needs only the memory hierarchy."""
     sessions = roots.get("memory") or roots[V2]
     return sessions.with_name(f"{sessions.name}-gateway")
 
 
 async def remove_gateway(roots: Mapping[str, Path]) -> None:
-    """With its cgroup goes a gateway that was still starting, and so could not be adopted."""
+    """Remove the gateway's cgroup, killing any gateway that was too new to be adopted."""
     directory = gateway_directory(roots)
     while pids := gauges.members(directory):
         with contextlib.suppress(ProcessLookupError):
@@ -32,6 +32,8 @@ async def remove_gateway(roots: Mapping[str, Path]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class GatewayCgroup:
+    """The cgroup that limits the network gateway's memory."""
+
     directory: Path
     memory_limit: int
 

@@ -1,4 +1,4 @@
-"""What a cgroup or the machine uses and may use. Each reading is a file or two, never a walk."""
+"""These functions read what a cgroup or the machine uses, each from a file or two."""
 
 import contextlib
 import errno
@@ -16,6 +16,8 @@ _KERNEL_BYTES_OF_SESSION = 2 * MIB
 
 
 class MachineMemory(NamedTuple):
+    """The figures of /proc/meminfo that matter here, in bytes."""
+
     total: int
     available: int
     reclaimable_slab: int
@@ -23,7 +25,7 @@ class MachineMemory(NamedTuple):
 
 @contextlib.contextmanager
 def unless_gone() -> Iterator[None]:
-    """A session's cgroup, or an earlier server's, may go at any moment."""
+    """Skip the rest of the block if a cgroup has vanished, as one may at any moment."""
     try:
         yield
     except OSError as error:
@@ -43,14 +45,14 @@ def number(file: Path) -> int:
 
 
 def tightest(directory: Path, name: str) -> tuple[int, Path | None]:
-    """The lowest of the limits in the file `name` at or above `directory`, and whose it is."""
+    """Find the lowest limit in the file `name` at or above `directory`, and its cgroup."""
     limits = [(number(each / name), each) for each in _upwards(directory) if (each / name).exists()]
     found = min(limits, default=(UNLIMITED, None))
     return found if found[0] < UNLIMITED else (UNLIMITED, None)
 
 
 def held_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int:
-    """What only a kill or a delete would free, in a cgroup and all below it.
+    """Return what only a kill or a delete would free, in a cgroup and all below it.
 
     The kernel adds up what is below lazily, so this can be two seconds old.
     """
@@ -64,7 +66,7 @@ def held_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int:
 def held_memory_now(
     directory: Path, parts: Iterable[Path], machine: MachineMemory, *, v2: bool
 ) -> int:
-    """The same without the delay, from the `parts` of it that processes are in."""
+    """Return `held_memory` without its delay, by adding up the `parts` that have processes."""
     total = 0 if v2 else _kernel(directory, machine)
     for part in parts:
         with unless_gone():
@@ -77,7 +79,7 @@ def held_memory_now(
 
 
 def used_memory(directory: Path, *, v2: bool) -> int:
-    """With its caches. This one is exact, and cheap."""
+    """Return a cgroup's memory including caches. This reading is exact and cheap."""
     if v2:
         return number(directory / "memory.current")
     return number(directory / "memory.usage_in_bytes") + socket_memory(directory, v2=False)
@@ -92,7 +94,7 @@ def _kernel(directory: Path, machine: MachineMemory) -> int:
 
 
 def uncached_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int:
-    """Like `held_memory`, but it is late about caches rather than about processes."""
+    """Return `held_memory` by a count that lags on caches rather than on processes."""
     if v2:
         return held_memory(directory, machine, v2=True)
     stat = _read(directory / "memory.stat")
@@ -102,14 +104,14 @@ def uncached_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int
 
 
 def socket_memory(directory: Path, *, v2: bool) -> int:
-    """What its TCP and UDP sockets hold. In v1 that is kept apart from the rest of its memory."""
+    """Return what a cgroup's TCP and UDP sockets hold, which v1 counts apart."""
     if v2:
         return _field(_read(directory / "memory.stat"), b"sock ")
     return number(directory / "memory.kmem.tcp.usage_in_bytes")
 
 
 def is_under_oom(directory: Path) -> bool:
-    """Whether processes are waiting for memory at a v1 limit, its own or one above it."""
+    """Say whether processes are waiting for memory at a v1 limit, here or above."""
     return bool(_field(_read(directory / "memory.oom_control"), b"under_oom "))
 
 

@@ -1,4 +1,4 @@
-"""When what all sessions share runs out, the session that uses the most pays.
+"""When memory or processes run short, the session that uses the most loses processes.
 
 The kernel would kill the largest process instead, which may be a modest neighbour's. So a thread
 watches, more often as room shrinks, and acts a little before the limit. Should a session outrun
@@ -30,28 +30,32 @@ Shortage = Literal["memory", "processes", "sockets"]
 _GROWTH_PER_CPU, _FORKS_PER_CPU = 2 * GIB, 4000
 """About how much memory one processor can fill in a second, and how many processes it can start."""
 _LEAST_FORKING_S = 0.2
-_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.01, 1
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 1
 _HIGHEST_PRIORITY = -20
 _DEATH_PATIENCE_S = 1
 _RELEASE_PATIENCE_S = 5
 _RELAPSE_S = 5
-_FIRST_SURPLUS = 4 * MIB
+_FIRST_PENALTY = 4 * MIB
 _SOCKETS_WORTH_COUNTING = 32 * MIB
 _SESSIONS_WORTH_COUNTING = 8
 _SOCKETS_SHARE_OF_MEMORY = 1 / 32
-"""Half of the kernel's usual allowance, for a server whose namespace does not show the real one."""
+"""A session's bound if the kernel's own is hidden from us: half of the usual one."""
 _COUNTING_SHARE_OF_TIME = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class Kill:
+    """A notice that processes of a session are about to be killed, and for what shortage."""
+
     session: str
     shortage: Shortage
     commands: frozenset[int]
-    """The channel numbers of those that lose a process. With none, the whole session is killed."""
+    """The channels of the commands that lose a process. If empty, the whole session dies."""
 
 
 class HogKiller:
+    """A thread that kills in the largest session just before a shared limit is reached."""
+
     def __init__(
         self, tree: CgroupTree, envelope: Envelope, on_kill: Callable[[Kill], None]
     ) -> None:
@@ -61,7 +65,7 @@ class HogKiller:
         self._envelope = envelope
         self._loop = asyncio.get_running_loop()
         self._cpus = len(os.sched_getaffinity(0))
-        self._surplus: dict[str, tuple[int, float]] = {}
+        self._penalties: dict[str, tuple[int, float]] = {}
         self._emptied: dict[str, float] = {}
         self._next_count = 0.0
         self._closing = threading.Event()
@@ -70,7 +74,7 @@ class HogKiller:
         self._thread.start()
 
     def close(self) -> None:
-        """Leave the choice to the kernel again."""
+        """Stop watching, and leave the choice of victim to the kernel again."""
         self._closing.set()
         self._thread.join()
         self._envelope.stall_at_limit(False)
@@ -79,20 +83,20 @@ class HogKiller:
         with contextlib.suppress(PermissionError):
             # It is in a race with the hog, and is needed most when the machine is busy.
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _HIGHEST_PRIORITY)
-        nap: float = 0
-        while not self._closing.wait(nap):
+        pause: float = 0
+        while not self._closing.wait(pause):
             try:
                 self._check_sockets()
                 forking_s = max(self._check_processes() / _FORKS_PER_CPU, _LEAST_FORKING_S)
                 growing_s = self._check_memory() / _GROWTH_PER_CPU
-                nap = min(min(forking_s, growing_s) / self._cpus, _LONGEST_NAP_S)
-                nap = max(nap, _SHORTEST_NAP_S)
+                pause = min(min(forking_s, growing_s) / self._cpus, _LONGEST_PAUSE_S)
+                pause = max(pause, _SHORTEST_PAUSE_S)
             except Exception:
                 log.exception("the sandboxes' cgroup could not be checked")
-                nap = _LONGEST_NAP_S
+                pause = _LONGEST_PAUSE_S
 
     def _check_memory(self) -> int:
-        """Returns how much more the sessions may take."""
+        """Kill if memory is short, and return how many more bytes the sessions may take."""
         room, stalled = self._envelope.memory_room(), self._envelope.is_stalled()
         if room > 0 and not stalled:
             return room
@@ -106,11 +110,11 @@ class HogKiller:
         room = self._envelope.memory_ceiling() - sum(uses.values())
         if room > 0 and not (stalled and self._envelope.is_stalled()):
             return 0
-        # A killed session's memory comes back a little later. Until then nobody else need pay.
-        payers = [n for n in uses if now < self._emptied.get(n, now) + _RELEASE_PATIENCE_S]
-        if not payers:
+        # A killed session's memory comes back a little later. Until then no other is killed.
+        candidates = [n for n in uses if now < self._emptied.get(n, now) + _RELEASE_PATIENCE_S]
+        if not candidates:
             return 0
-        name = max(payers, key=uses.__getitem__)
+        name = max(candidates, key=uses.__getitem__)
         cgroup = sessions[name]
         if name not in self._emptied and not self._free(name, cgroup, "memory", max(-room, 0)):
             # What it holds belongs to no process, such as files in /dev/shm.
@@ -120,7 +124,7 @@ class HogKiller:
         return 0
 
     def _check_processes(self) -> int:
-        """Returns how many more the sessions may start."""
+        """Kill a command if pids are short, and return how many more processes may start."""
         if (room := self._envelope.process_room()) > 0 or not (sessions := self._tree.sessions()):
             return room
         name = max(sessions, key=lambda each: sessions[each].process_count())
@@ -131,22 +135,22 @@ class HogKiller:
                 # With its forks refused, nothing takes the place of those that die.
                 (commands[number] / "pids.max").write_text("0")
             _kill(sessions[name], gauges.members(commands[number]))
-            # They count until their guest has reaped them, and nobody else should pay meanwhile.
+            # They count until their guest has reaped them, and no other should be killed meanwhile.
             deadline = time.monotonic() + _DEATH_PATIENCE_S
             while gauges.process_count(commands[number]) and time.monotonic() < deadline:
                 self._check_memory()
-                time.sleep(_SHORTEST_NAP_S)
+                time.sleep(_SHORTEST_PAUSE_S)
         return 0
 
     def _check_sockets(self) -> None:
-        """A cgroup's limit slows sockets down but does not stop them, and some escape it."""
+        """Kill in sessions whose sockets hold too much, which a cgroup's limit only slows."""
         if (started := time.monotonic()) < self._next_count:
             return
         busy = sockets.machine_bytes() > _SOCKETS_WORTH_COUNTING
         sessions = self._tree.sessions() if busy else {}
         self._tree.uncharged.in_sockets = _uncharged_in_sockets(sessions)
         spent = time.monotonic() - started
-        self._next_count = started + max(spent / _COUNTING_SHARE_OF_TIME, _LONGEST_NAP_S)
+        self._next_count = started + max(spent / _COUNTING_SHARE_OF_TIME, _LONGEST_PAUSE_S)
         if not sessions:
             return
         machine, allowance = gauges.machine_memory(), sockets.machine_allowance()
@@ -159,11 +163,11 @@ class HogKiller:
                     self._free(name, cgroup, "sockets", excess)
 
     def _free(self, name: str, cgroup: SessionCgroup, shortage: Shortage, need: int) -> bool:
-        """Kill its largest processes until they add up to `need`. False if it has none."""
-        # Each relapse costs double, so that starting new processes cannot keep the others waiting.
-        surplus, at = self._surplus.get(name, (0, 0.0))
-        surplus = 2 * surplus if time.monotonic() < at + _RELAPSE_S else 0
-        surplus = max(surplus, _FIRST_SURPLUS)
+        """Kill a session's largest processes to free `need`. Return False if it has none."""
+        # The penalty doubles each time, so that new processes cannot keep other sessions waiting.
+        penalty, at = self._penalties.get(name, (0, 0.0))
+        penalty = 2 * penalty if time.monotonic() < at + _RELAPSE_S else 0
+        penalty = max(penalty, _FIRST_PENALTY)
         processes = [
             (gauges.resident_bytes(pid), pid, number)
             for number, directory in cgroup.commands().items()
@@ -171,14 +175,14 @@ class HogKiller:
         ]
         victims, freed = {}, 0
         for size, pid, number in sorted(processes, reverse=True):
-            if freed >= need + surplus:
+            if freed >= need + penalty:
                 break
             victims[pid], freed = number, freed + size
         if not victims:
             return False
         self._announce(Kill(name, shortage, frozenset(victims.values())))
         if _kill(cgroup, victims):
-            self._surplus = {name: (surplus, time.monotonic())}
+            self._penalties = {name: (penalty, time.monotonic())}
         if name in self._tree.uncharged.in_sockets:
             self._tree.uncharged.in_sockets = _uncharged_in_sockets(self._tree.sessions())
         return True
@@ -192,7 +196,7 @@ class HogKiller:
 
 
 def _kill(cgroup: SessionCgroup, pids: Iterable[int]) -> bool:
-    """Returns whether they died in good time. A frozen process, for one, does not."""
+    """Kill processes, and say whether they died in good time. A frozen one does not."""
     with contextlib.ExitStack() as stack:
         held = {}
         for pid in pids:

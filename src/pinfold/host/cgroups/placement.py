@@ -1,4 +1,4 @@
-"""Where this server's cgroups go: below its own, so that whatever limits it also limits them."""
+"""The server's cgroups go below its own, so that whatever limits it also limits them."""
 
 import os
 import time
@@ -18,7 +18,7 @@ def is_v2() -> bool:
 
 
 def own_cgroups(pid: int | None = None) -> dict[str, Path]:
-    """A process's directory in each mounted hierarchy, by controller."""
+    """Return a process's cgroup directory in each mounted hierarchy, by controller."""
     mounts = {}
     for line in Path("/proc/self/mountinfo").read_text().splitlines():
         (*_, root, target), (kind, _, options) = line.split()[:5], line.split(" ")[-3:]
@@ -48,7 +48,7 @@ def enable_controllers(directory: Path) -> None:
 
 
 def claim_v2_parent(name: str, chosen: Path | None) -> Path:
-    """A cgroup that can have limited children. In v2, that is one with no process in it."""
+    """Return a cgroup that can have limited children. In v2 it must have no process."""
     parent = chosen or _vacate_own_cgroup(name)
     try:
         enable_controllers(parent)

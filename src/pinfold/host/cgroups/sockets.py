@@ -1,4 +1,4 @@
-"""The memory of a session's connections that the kernel does not charge to its cgroup."""
+"""This module measures the memory of connections that the kernel charges to no session."""
 
 import contextlib
 import resource
@@ -12,11 +12,14 @@ _LISTENING = b"0A"
 
 @dataclass(slots=True)
 class Uncharged:
-    """Bytes by session. Each mapping is replaced whole, since two threads read it."""
+    """The bytes that each session holds outside its cgroup.
+
+    Each mapping is replaced whole, since two threads read it.
+    """
 
     in_gateway: Mapping[str, int] = field(default_factory=dict)
     in_sockets: Mapping[str, int] = field(default_factory=dict)
-    """Chiefly in connections that nobody has accepted, which belong to no cgroup until then."""
+    """This is chiefly in connections that have no cgroup, since nobody has accepted them."""
 
     def of(self, session: str) -> int:
         return self.in_gateway.get(session, 0) + self.in_sockets.get(session, 0)
@@ -26,13 +29,13 @@ class Uncharged:
 
 
 def machine_bytes() -> int:
-    """What all of the machine's TCP and UDP sockets hold, in every namespace."""
+    """Return what all of the machine's TCP and UDP sockets hold, in every namespace."""
     lines = map(bytes.split, Path("/proc/net/sockstat").read_bytes().splitlines())
     return sum(int(words[-1]) for words in lines if words[0] in (b"TCP:", b"UDP:")) * _PAGE
 
 
 def machine_allowance() -> int | None:
-    """Past this, the kernel squeezes every TCP connection. Only its first namespace shows it."""
+    """Return the total past which the kernel squeezes TCP, if this namespace shows it."""
     try:
         return int(Path("/proc/sys/net/ipv4/tcp_mem").read_text().split()[1]) * _PAGE
     except FileNotFoundError:
@@ -40,7 +43,7 @@ def machine_allowance() -> int | None:
 
 
 def count(pid: int) -> int:
-    """How many TCP sockets are in the network namespace of that process."""
+    """Count the TCP sockets in the network namespace of a process."""
     total = 0
     for name in ("sockstat", "sockstat6"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
@@ -50,7 +53,7 @@ def count(pid: int) -> int:
 
 
 def queued_bytes(pid: int) -> int:
-    """What waits in those sockets. The kernel walks all of the machine's to tell, so ask seldom."""
+    """Add up the TCP queues in a process's namespace. It is slow: the kernel walks them all."""
     total = 0
     for name in ("tcp", "tcp6"):
         with (

@@ -1,4 +1,4 @@
-"""Asking systemd for a delegated cgroup that lasts as long as the sandboxes in it."""
+"""This module asks systemd for a delegated cgroup that lasts as long as its sandboxes."""
 
 import os
 import subprocess
@@ -16,13 +16,13 @@ def runs() -> bool:
 
 
 def is_delegated(directory: Path) -> bool:
-    """systemd marks a delegated unit's cgroup. With DelegateSubgroup, processes are one below."""
+    """Look for systemd's mark of delegation, which DelegateSubgroup puts on the parent."""
     marks = {"trusted.delegate", "user.delegate"}
     return any(marks.intersection(os.listxattr(each)) for each in (directory, directory.parent))
 
 
 def is_to_be_outlived(directory: Path) -> bool:
-    """Whether this process is a service whose stop is meant to leave its children running."""
+    """Say whether this process is a service whose stop should leave its children running."""
     if directory.suffix != ".service":
         return False
     ask = ["systemctl", "show", "--property=MainPID,KillMode", directory.name]
@@ -31,7 +31,7 @@ def is_to_be_outlived(directory: Path) -> bool:
 
 
 def start_placeholder() -> int:
-    """A process that lasts as long as this one. A scope with no process in it would end."""
+    """Start a process that lasts as long as this one, since an empty scope would end."""
     reader, _held_until_exit = os.pipe()
     try:
         actions = [(os.POSIX_SPAWN_DUP2, reader, 0)]
@@ -41,24 +41,19 @@ def start_placeholder() -> int:
 
 
 def start_scope(unit: str, pid: int, *, beside: Path | None = None) -> None:
-    """Moves `pid` there, soon. `beside` is the cgroup of a service whose ceilings it takes."""
+    """Have systemd move `pid` to a new scope soon, with the limits of the service `beside`."""
     properties: list[Sequence[object]] = [
         ("PIDs", "au", 1, pid),
         ("Delegate", "b", "true"),
         # Guests ignore SIGTERM, so each shutdown of the machine waits this long for them.
         ("TimeoutStopUSec", "t", _SCOPE_STOP_TIMEOUT_S * 1_000_000),
         ("CollectMode", "s", "inactive-or-failed"),
-        *(_like(beside) if beside else [("TasksMax", "t", _INFINITY)]),
+        *(_properties_like(beside) if beside else [("TasksMax", "t", _INFINITY)]),
     ]
     call = ["busctl", "call", "--", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"]
     call += ["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"]
-    call += [
-        unit,
-        "fail",
-        str(len(properties)),
-        *(str(w) for each in properties for w in each),
-        "0",
-    ]
+    call += [unit, "fail", str(len(properties))]
+    call += [*(str(word) for each in properties for word in each), "0"]
     result = subprocess.run(call, capture_output=True, text=True, check=False)
     if result.returncode:
         raise no_scope(result.stderr.strip())
@@ -71,7 +66,7 @@ def no_scope(cause: str) -> UnavailableError:
     )
 
 
-def _like(service: Path) -> list[Sequence[object]]:
+def _properties_like(service: Path) -> list[Sequence[object]]:
     def ceiling(file: str) -> list[int]:
         words = (service / file).read_text().split()
         return [_INFINITY if word == "max" else int(word) for word in words]

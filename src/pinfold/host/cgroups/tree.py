@@ -1,4 +1,4 @@
-"""The cgroups of one home.
+"""This module makes, limits, freezes and removes the cgroups of one home.
 
     pinfold-HOME/        all sessions: the envelope
       SESSION/           the guest and its commands: their limits, plus a reserve
@@ -24,8 +24,9 @@ from pinfold.host.cgroups.gateway import gateway_directory
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.linux import syscalls as linux
-from pinfold.host.linux.files import closing_fd, write_durably
+from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import Process
+from pinfold.model.durable import write_durably
 from pinfold.model.errors import UnavailableError
 from pinfold.model.execution import Resources
 from pinfold.model.home import home_label
@@ -37,13 +38,17 @@ _MOST_FOR_V1_SOCKETS_MIB = 256
 _CPU_PERIOD_US = 100_000
 _FREEZE_TIMEOUT_S = 30
 _DEATH_TIMEOUT_S = 120
-_GONE = (errno.ENOENT, errno.ENODEV)
+_GUEST_CONTROLLERS = ("pids", "memory", "cpu")
+_V1_MEMORY_FILES = ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
+_V2_MEMORY_FILES = ("memory.max", "memory.swap.max")
 
 Directories = Mapping[str, Path]
 """One cgroup's directory in each hierarchy, by controller."""
 
 
 class CgroupTree:
+    """The root cgroups of one home, including any that an earlier server left sessions in."""
+
     def __init__(self, home: Path, record: Path, chosen_parent: Path | None) -> None:
         name = home_label(home)
         own = placement.own_cgroups()
@@ -57,7 +62,7 @@ class CgroupTree:
             if roots != self._roots and any(path.exists() for path in all_directories(roots))
         ]
         self.roots = (*self._earlier, self._roots)
-        """Wherever sessions may be. `Envelope` limits them."""
+        """Every root below which sessions may be, ours last. `Envelope` limits them."""
         self.gateway = gateway_directory(self._roots)
         self.uncharged = Uncharged()
         every = [{c: str(path) for c, path in roots.items()} for roots in self.roots]
@@ -72,7 +77,7 @@ class CgroupTree:
         return SessionCgroup(self._roots, name, prune=False, uncharged=self.uncharged)
 
     def sessions(self) -> dict[str, "SessionCgroup"]:
-        """Those that can hold memory. Unlike `existing`, it changes nothing."""
+        """Return the sessions that can hold memory. Unlike `existing`, this changes nothing."""
         return {
             child.name: SessionCgroup(roots, child.name, prune=False, uncharged=self.uncharged)
             for roots in self.roots
@@ -81,7 +86,7 @@ class CgroupTree:
 
     def existing(self) -> dict[str, "SessionCgroup"]:
         found = {}
-        for roots in (*self._earlier, self._roots):
+        for roots in self.roots:
             for root in roots.values():
                 for child in _children(root):
                     prune = roots is not self._roots
@@ -95,6 +100,8 @@ class CgroupTree:
 
 
 class SessionCgroup:
+    """One session's cgroup, in every hierarchy."""
+
     def __init__(
         self, roots: Directories, name: str, prune: bool, uncharged: Uncharged | None = None
     ) -> None:
@@ -104,16 +111,17 @@ class SessionCgroup:
         self._prune = prune
         self._directories = {controller: root / name for controller, root in roots.items()}
         self._v2 = set(roots) == {V2}
+        self._memory_files = _V2_MEMORY_FILES if self._v2 else _V1_MEMORY_FILES
 
     @property
     def runc_path(self) -> str:
-        """runc takes a relative path from its own v1 cgroups, but from their parent in v2."""
+        """The path as runc takes it: relative to its own cgroups in v1, and absolute in v2."""
         path = self._at("pids")
         return f"/{path.relative_to(placement.MOUNT)}" if self._v2 else "/".join(path.parts[-2:])
 
     @contextlib.contextmanager
     def create(self, owner: int) -> Iterator[list[int]]:
-        """Make it, and yield the descriptors that guest/cgroupfs.h asks for."""
+        """Make the cgroup, and yield the descriptors that guest/cgroupfs.h asks for."""
         if not self._v2:
             # It would inherit the envelope's setting, and wait for ever at its own limit.
             self._at("memory").mkdir(parents=True, exist_ok=True)
@@ -133,7 +141,7 @@ class SessionCgroup:
                 fds.append(stack.enter_context(closing_fd(linux.open_tree(work))))
             yield fds
 
-    async def settle(self, guest_pid: int) -> None:
+    async def move_guest_to_leaf(self, guest_pid: int) -> None:
         """Finish what `create` began, now that the guest runs.
 
         In v2 a cgroup with a process cannot limit its children. Yet the guest had to start here:
@@ -177,7 +185,7 @@ class SessionCgroup:
         return 0
 
     def memory_bytes(self, machine: gauges.MachineMemory | None = None) -> int:
-        """With all that its connections hold, on either side of the gateway."""
+        """Return the session's memory, with all that its connections and the gateway hold."""
         with gauges.unless_gone():
             machine = machine or gauges.machine_memory()
             if self._v2:
@@ -189,10 +197,9 @@ class SessionCgroup:
         return 0
 
     def memory_limit(self) -> int:
-        """With the guest's reserve."""
+        """Return the session's memory limit, including the guest's reserve."""
         with gauges.unless_gone():
-            files = _V2_MEMORY_FILES if self._v2 else _V1_MEMORY_FILES
-            return gauges.number(self._at("memory", files[0]))
+            return gauges.number(self._at("memory", self._memory_files[0]))
         return gauges.UNLIMITED
 
     def socket_bytes(self) -> int:
@@ -204,7 +211,7 @@ class SessionCgroup:
         return gauges.process_count(self._at("pids"))
 
     def commands(self) -> dict[int, Path]:
-        """The cgroups of its commands, by channel number."""
+        """Return the cgroups of the session's commands, by channel number."""
         users = _children(self._at("pids", "work"))
         return {int(each.name, 16): each for user in users for each in _children(user)}
 
@@ -215,7 +222,7 @@ class SessionCgroup:
         return {pid for each in _post_order(self._at("pids")) for pid in gauges.members(each)}
 
     def init_pid(self) -> int | None:
-        """The host's pid for the process that is 1 inside."""
+        """Find the host's pid for the process that is 1 inside the session."""
         for pid in self.guest_pids():
             with contextlib.suppress(OSError):
                 for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
@@ -225,7 +232,7 @@ class SessionCgroup:
 
     @contextlib.asynccontextmanager
     async def frozen(self) -> AsyncIterator[None]:
-        """A cgroup that is gone counts as frozen."""
+        """Keep the session frozen during the block. A cgroup that is gone counts as frozen."""
         try:
             deadline = time.monotonic() + _FREEZE_TIMEOUT_S
             while not self._try_freezing():
@@ -242,7 +249,7 @@ class SessionCgroup:
             self._at("freezer", file).write_text(value)
 
     async def destroy(self, dying: Process | None) -> None:
-        """Kill whatever is in it, and remove it. `dying` has been killed, and takes the rest."""
+        """Kill all in the cgroup and remove it, after waiting for `dying`, the killed guest."""
         self.thaw()  # In v1 a frozen process cannot even die.
         try:
             async with asyncio.timeout(_DEATH_TIMEOUT_S):
@@ -261,8 +268,7 @@ class SessionCgroup:
     def _limit(self, child: str, memory_mib: int, processes: int) -> None:
         memory = str(memory_mib * MIB)
         self._at("pids", child, "pids.max").write_text(str(processes))
-        files = _V2_MEMORY_FILES if self._v2 else _V1_MEMORY_FILES
-        limit, swap = (self._at("memory", child, name) for name in files)
+        limit, swap = (self._at("memory", child, name) for name in self._memory_files)
         limit.write_text(memory)
         if swap.exists():
             swap.write_text("0" if self._v2 else memory)
@@ -277,19 +283,19 @@ class SessionCgroup:
         return True
 
     def _tree(self) -> Iterator[Path]:
-        """Every directory, children first."""
+        """Yield every directory of the cgroup, children first."""
         for directory in set(self._directories.values()):
             yield from _post_order(directory)
 
     def _try_removing(self) -> bool:
         for directory in self._tree():
             try:
-                directory.rmdir()
+                with gauges.unless_gone():
+                    directory.rmdir()
             except OSError as error:
                 if error.errno == errno.EBUSY:
                     return False
-                if error.errno not in _GONE:
-                    raise
+                raise
         return True
 
     async def _kill_members(self) -> None:
@@ -308,11 +314,6 @@ class SessionCgroup:
 
     def _at(self, controller: str, *names: str) -> Path:
         return _directory(self._directories, controller).joinpath(*names)
-
-
-_GUEST_CONTROLLERS = ("pids", "memory", "cpu")
-_V1_MEMORY_FILES = ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
-_V2_MEMORY_FILES = ("memory.max", "memory.swap.max")
 
 
 def _directory(directories: Directories, controller: str) -> Path:
@@ -337,7 +338,7 @@ def _post_order(directory: Path) -> Iterator[Path]:
 
 
 def all_directories(roots: Directories) -> list[Path]:
-    """What a server makes directly below its own cgroups."""
+    """List the cgroups that a server makes directly below its own."""
     return [*roots.values(), gateway_directory(roots)]
 
 
@@ -348,7 +349,7 @@ def _remove_if_empty(roots: Directories) -> None:
 
 
 def recorded_roots(home: Path, record: Path) -> list[Directories]:
-    """A copy of the home has the record too, but another name, so it leaves those alone."""
+    """Read the roots that servers of this home recorded, ignoring those of a copied home."""
     try:
         every = json.loads(record.read_bytes())
     except FileNotFoundError:

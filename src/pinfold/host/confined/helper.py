@@ -1,4 +1,4 @@
-"""The helper's side of a confined job, in the order it runs. It starts often: import little."""
+"""This is the helper's side of a confined job, in running order. It starts often: import little."""
 
 import errno
 import importlib
@@ -11,7 +11,7 @@ from typing import Any
 from pinfold.host.linux import syscalls as linux
 from pinfold.model.errors import PinfoldError, StorageFullError, error_body
 
-_ORDER_FD = 3
+_REQUEST_FD = 3
 _ANSWER_FD = 4
 _FILE_CAPABILITIES = (
     linux.CAP_CHOWN,
@@ -25,34 +25,34 @@ _OVERLAY_CAPABILITIES = (linux.CAP_SYS_ADMIN, linux.CAP_MKNOD)
 
 
 def main() -> None:
-    with open(_ORDER_FD, "rb") as file:
-        order = json.load(file)
+    with open(_REQUEST_FD, "rb") as file:
+        request = json.load(file)
     try:
-        answer = {"result": _run(order)}
+        answer = {"result": _run(request)}
     except Exception as error:
-        failure = _explain(error, order["function"])
+        failure = _explain(error, request["function"])
         answer = {"status": failure.status, "error": error_body(failure)}
     with open(_ANSWER_FD, "w") as file:
         file.write(json.dumps(answer))
 
 
-def _run(order: dict[str, Any]) -> Any:
-    function = getattr(importlib.import_module(order["module"]), order["function"])
+def _run(request: dict[str, Any]) -> Any:
+    function = getattr(importlib.import_module(request["module"]), request["function"])
     own_proc = os.open("/proc/self", os.O_PATH)
-    _enter(order["trees"])
-    if order["id_map"]:
-        _become_sandbox_root(own_proc, order["id_map"])
+    _enter(request["trees"])
+    if request["id_map"]:
+        _become_sandbox_root(own_proc, request["id_map"])
     os.close(own_proc)
     # Set after the ids change, which clears it.
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != order["parent"]:
+    if os.getppid() != request["parent"]:
         os._exit(1)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    linux.capset(_FILE_CAPABILITIES + (() if order["id_map"] else _OVERLAY_CAPABILITIES))
+    linux.capset(_FILE_CAPABILITIES + (() if request["id_map"] else _OVERLAY_CAPABILITIES))
     # From here on every path is hostile, those of Python's own modules included.
     sys.meta_path.clear()
     os.umask(0)
-    result = function(**order["arguments"])
+    result = function(**request["arguments"])
     sys.stdout.flush()
     return result
 

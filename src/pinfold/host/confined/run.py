@@ -1,4 +1,4 @@
-"""The server's side of a confined job."""
+"""This is the server's side of a confined job: it starts the helper and reads its answer."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,7 @@ class Job:
 
     function: Callable[..., Any]
     trees: Mapping[str, Tree]
-    """By place in the helper: `/` alone, or names such as `/old` and `/new`."""
+    """The trees by their path in the helper: `/` alone, or names such as `/old` and `/new`."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     as_root_of: IdRange | None = None
     """Run as sandbox root, which sees unshifted ids and cannot make devices or `trusted.*`
@@ -50,32 +50,29 @@ class Job:
 
 
 async def run_job(job: Job, source: AsyncIterable[bytes] | None = None) -> Any:
-    """The job's result. It reads `source` as its standard input."""
-    ours, theirs = _socket_pair()
-    with ours, theirs:
-        async with _start(job, stdin=theirs.fileno(), stdout=None) as helper:
-            theirs.close()
-            if source is not None:
-                await _feed(ours, source)
-            ours.close()
-            return await helper.result()
+    """Run a job with `source` as its standard input, and return its result."""
+    async with _start(job, stream_fd=0) as helper:
+        if source is not None:
+            await _feed(helper.stream, source)
+        helper.stream.close()
+        return await helper.result()
 
 
 async def stream_job(job: Job) -> AsyncGenerator[bytes]:
-    """The job's standard output. A failure is raised after the last byte."""
-    ours, theirs = _socket_pair()
-    with ours, theirs:
-        async with _start(job, stdin=None, stdout=theirs.fileno()) as helper:
-            theirs.close()
-            while chunk := await asyncio.get_running_loop().sock_recv(ours, _CHUNK_BYTES):
-                yield chunk
-            await helper.result()
+    """Run a job and yield its standard output. A failure is raised after the last byte."""
+    async with _start(job, stream_fd=1) as helper:
+        while chunk := await asyncio.get_running_loop().sock_recv(helper.stream, _CHUNK_BYTES):
+            yield chunk
+        await helper.result()
 
 
 @dataclass(frozen=True, slots=True)
 class _Helper:
+    """A running helper process, with its socket and the file that it answers in."""
+
     name: str
     process: Process
+    stream: socket.socket
     answer: int
 
     async def result(self) -> Any:
@@ -90,8 +87,9 @@ class _Helper:
 
 
 @contextlib.asynccontextmanager
-async def _start(job: Job, *, stdin: int | None, stdout: int | None) -> AsyncIterator[_Helper]:
-    order = {
+async def _start(job: Job, *, stream_fd: int) -> AsyncIterator[_Helper]:
+    """Start a helper whose stdin (0) or stdout (1) is a socket that leads to this process."""
+    request = {
         "module": job.function.__module__,
         "function": job.function.__name__,
         "arguments": dict(job.arguments),
@@ -100,26 +98,27 @@ async def _start(job: Job, *, stdin: int | None, stdout: int | None) -> AsyncIte
         "parent": os.getpid(),
     }
     argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, *filter(None, sys.path)]
+    ours, theirs = socket.socketpair()
     with (
-        closing_fd(os.memfd_create("order")) as order_fd,
+        ours,
+        theirs,
+        closing_fd(os.memfd_create("request")) as request_fd,
         closing_fd(os.memfd_create("answer")) as answer,
     ):
-        os.pwrite(order_fd, json.dumps(order).encode(), 0)
-        process = spawn(argv, [stdin, stdout, 2, order_fd, answer], {})
+        os.pwrite(request_fd, json.dumps(request).encode(), 0)
+        ours.setblocking(False)
+        for end in (ours, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CHUNK_BYTES)
+        fds = [None, None, 2, request_fd, answer]
+        fds[stream_fd] = theirs.fileno()
+        process = spawn(argv, fds, {})
         try:
-            yield _Helper(job.function.__name__, process, answer)
+            theirs.close()
+            yield _Helper(job.function.__name__, process, ours, answer)
         finally:
             process.kill()
             # Even if cancelled again: the caller may go on to remove what the helper writes.
             await uninterrupted(process.wait())
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    ours, theirs = socket.socketpair()
-    ours.setblocking(False)
-    for end in (ours, theirs):
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CHUNK_BYTES)
-    return ours, theirs
 
 
 async def _feed(helper: socket.socket, source: AsyncIterable[bytes]) -> None:

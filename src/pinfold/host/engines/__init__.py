@@ -1,1 +1,1 @@
-"""What isolates a session."""
+"""An engine isolates a session, in a container or in a microVM."""

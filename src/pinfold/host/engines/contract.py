@@ -1,7 +1,8 @@
-"""What every engine provides.
+"""Every engine provides these interfaces.
 
-An instance is a running session as its host sees it. It boots blank, is bound once, and is then
-destroyed. Until it is bound it runs nothing. It outlives the server, and the next one adopts it.
+An instance is a running session as its host sees it. It boots unbound, is bound to a sandbox once,
+and is then destroyed. Until it is bound it runs nothing. It outlives the server, and the next one
+adopts it.
 """
 
 from collections.abc import Sequence
@@ -37,45 +38,47 @@ class Plan:
 
 
 class Instance(Protocol):
+    """A running session, whichever engine runs it."""
+
     @property
     def accelerator(self) -> Accelerator | None:
-        """For a virtual machine that this server booted."""
+        """Whether a microVM that this server booted uses KVM. Any other instance has None."""
 
     @property
     def guest(self) -> Guest: ...
 
     @property
     def pid(self) -> int:
-        """A process in the network namespace from which its traffic leaves."""
+        """The pid of a process in the network namespace from which its traffic leaves."""
 
     async def bind(self, hostname: str, resources: Resources) -> None:
-        """Give it its name and limits. After a failure, destroy it."""
+        """Give the instance its hostname and limits. After a failure, destroy it."""
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
-        """Only between `bind` and the first command."""
+        """Mount drives. Call it only between `bind` and the first command."""
 
     def frozen(self, *, flushed: bool = False) -> AbstractAsyncContextManager[None]:
-        """While this is entered, none of its processes runs.
+        """Keep all of the instance's processes from running during the block.
 
-        Its drives have all that was written to them. For its own layer that takes `flushed`.
-        No upload has a temporary name.
+        Its drives then have all that was written to them, and so does its own layer if `flushed` is
+        set. No upload has a temporary name.
         """
 
     def cpu_ms(self) -> int:
-        """The processor time that it has used."""
+        """Return the processor time that the instance has used."""
 
     def memory_bytes(self) -> int:
-        """What it holds of the host's memory, less caches."""
+        """Return what the instance holds of the host's memory, less caches."""
 
     def kill(self) -> None:
         """Have its processes die at once, saving nothing. Destroy it afterwards."""
 
     async def destroy(self) -> None:
-        """Returns once no process of it is left and nothing holds its files. Twice is fine."""
+        """End the instance, and wait until nothing holds its files. Twice is fine."""
 
 
 class EmptyContainer(Instance, Protocol):
     """An instance that was booted before its files were known, as only a container can be."""
 
     async def take_root(self, plan: Plan) -> None:
-        """Once, before `bind`. After a failure, destroy it."""
+        """Give the container its files, once, before `bind`. After a failure, destroy it."""

@@ -1,4 +1,4 @@
-"""The host's end of the link to a session's PID 1. Nothing that comes over it is trusted."""
+"""This is the host's end of the link to a session's PID 1. Nothing that it sends is trusted."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""One process or connection inside a session."""
+"""A channel is the host's handle on one process or TCP connection inside a session."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -23,14 +23,16 @@ class StartError(Exception):
 
 
 class InputClosedError(InvalidRequestError):
+    """A command's stdin is closed, or was never attached."""
+
     default_code = "command_stdin_unavailable"
 
 
 class Channel:
-    """Events come in order, and the guest holds back output until they are acknowledged.
+    """Carries input to one process or connection, and its events back, in order.
 
-    One task may receive while another writes. Cancelling either loses nothing. Whoever opened the
-    channel must release it.
+    The guest holds back output until events are acknowledged. One task may receive while another
+    writes, and cancelling either loses nothing. Whoever opened the channel must release it.
     """
 
     def __init__(self, number: int, send: Callable[[Frame], None], resume_at: int | None) -> None:
@@ -48,7 +50,7 @@ class Channel:
         self._failure: StartError | None = None
         self._attached = resume_at is not None
         self.lingers = False
-        """Whether an Exit that lingers has arrived."""
+        """Whether the process has exited while its daemons may still print."""
         self.was_last = False
         """Whether its exit left the sandbox without a process."""
 
@@ -67,7 +69,7 @@ class Channel:
         await self._until(lambda: self._finished or self._released)
 
     async def receive(self) -> list[Output | Exit]:
-        """The events that have arrived, waiting for one. Empty once no more can come.
+        """Return the events that have arrived, waiting for one. An empty list is the end.
 
         An Exit is the last of its batch. Output follows only one that lingers. After an attach the
         Exit comes again, unless output that followed it was acknowledged.
@@ -86,7 +88,7 @@ class Channel:
         self._request(Kind.ACK, end)
 
     async def events(self) -> AsyncGenerator[Output | Exit]:
-        """Every event up to the Exit, each batch acknowledged once it has been taken."""
+        """Yield every event up to the Exit, acknowledging each batch once it is taken."""
         while events := await self.receive():
             for event in events:
                 yield event
@@ -95,7 +97,7 @@ class Channel:
             self.acknowledge(event.end)
 
     async def write(self, data: bytes, *, offset: int | None = None) -> None:
-        """Send input as the window allows, less any that was sent before `offset + len(data)`."""
+        """Send input as the window allows. With `offset`, bytes already sent are skipped."""
         await self._until(lambda: self._input_known)
         start = self.input_sent if offset is None else offset
         if start > self.input_sent:
@@ -128,7 +130,7 @@ class Channel:
         self._request(Kind.RESIZE, 0, wire.RESIZE_REQUEST.pack(*size))
 
     def release(self) -> None:
-        """Have the guest forget it, ending the process if that still runs. Twice is fine.
+        """Have the guest forget the channel, and end its process if need be. Twice is fine.
 
         Its daemons live on, and what they print from now on is discarded.
         """
@@ -137,7 +139,7 @@ class Channel:
         self._changed.set()
 
     def deliver(self, frame: Frame) -> None:
-        """For the link: take a frame from the guest."""
+        """Take a frame from the guest. Only `Guest` calls this."""
         if frame.kind == Kind.INPUT_STATE:
             self._take_input_state(*wire.unpack(wire.INPUT_STATE, frame.payload))
         else:
@@ -145,7 +147,7 @@ class Channel:
         self._changed.set()
 
     def lose(self, error: PinfoldError) -> None:
-        """For the link: the guest is gone. Events that had arrived can still be received."""
+        """Note that the guest is gone. Events that had arrived can still be received."""
         self._lost = error
         self._changed.set()
 

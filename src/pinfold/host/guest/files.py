@@ -1,4 +1,4 @@
-"""File calls, each carried out by an applet of the guest inside the sandbox."""
+"""File calls are carried out inside the sandbox, each by an applet of the guest."""
 
 import asyncio
 import contextlib
@@ -41,11 +41,13 @@ _ADVICE = {
 
 
 class _KilledError(InvalidRequestError):
+    """An applet was killed before it could finish its file call."""
+
     default_code = "file_error"
 
 
 class _UnknownAppletError(InvalidRequestError):
-    """The guest has been running since before an upgrade."""
+    """The guest lacks an applet, because it has been running since before an upgrade."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,7 @@ class Files:
     """Whether a change must be on disk before the call returns."""
 
     async def read(self, path: str) -> AsyncGenerator[bytes]:
-        """The file's bytes. The first chunk is empty, and says that it could be opened."""
+        """Yield a file's bytes. The first chunk is empty, and says that it could be opened."""
         async with self._output("read", path) as reader:
             await _read_entry(reader)
             yield b""
@@ -162,7 +164,7 @@ class Files:
             yield
 
     async def make_home(self, path: str, *, uid: int, gid: int) -> bool:
-        """Whether it is new. One that is the user's already stays as it is."""
+        """Make a home directory and say whether it is new. One that the user owns is kept."""
         async with self._output("home", path, str(uid), str(gid)) as said:
             return not await said.at_end()
 
@@ -171,7 +173,7 @@ class Files:
         await self._call("share", path, str(uid), str(writers), str(readers))
 
     async def withdraw(self, path: str, *, user: str, heir: int, gids: Iterable[int]) -> bool:
-        """Leave a user no way to change a group's directory. False if the guest is too old."""
+        """End a user's power to change a group's directory. An older guest returns False."""
         try:
             await self._call("withdraw", path, user, str(heir), *map(str, gids))
         except _UnknownAppletError:
@@ -179,12 +181,13 @@ class Files:
         return True
 
     async def end_processes(self) -> None:
-        """Kill all that belong to this user."""
+        """Kill all processes that belong to this user."""
         await self._call("end")
 
     async def _call(self, *arguments: str | bool) -> None:
         async with self._applet(*arguments) as channel:
-            await _finish(channel)
+            async for _ in _stdout(channel):
+                pass
 
     @contextlib.asynccontextmanager
     async def _output(self, *arguments: str | bool) -> AsyncIterator[ChunkReader]:
@@ -213,7 +216,7 @@ class Files:
 
 
 async def _stdout(channel: Channel) -> AsyncGenerator[bytes]:
-    """An applet's output, then its failure if it had one."""
+    """Yield an applet's output, and then raise its failure if it had one."""
     complaint = b""
     async for event in channel.events():
         if isinstance(event, Exit):
@@ -223,11 +226,6 @@ async def _stdout(channel: Channel) -> AsyncGenerator[bytes]:
             yield event.data
         else:
             complaint = (complaint + event.data)[: 2 * MAX_PATH_BYTES]
-
-
-async def _finish(channel: Channel) -> None:
-    async for _ in _stdout(channel):
-        pass
 
 
 async def _read_entry(reader: ChunkReader) -> FileEntry:

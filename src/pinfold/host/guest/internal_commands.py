@@ -1,4 +1,4 @@
-"""Commands that the server runs in a session for its own ends, and keeps no record of."""
+"""The server runs some commands in a session for its own ends, and keeps no record of them."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ _KEPT_BYTES = 16384
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """With only the end of each stream."""
+    """How an internal command exited, with the last 16 KiB of each stream."""
 
     exit: Exit
     stdout: str

@@ -1,4 +1,4 @@
-"""The connection to one guest, and the channels that share it."""
+"""The link is the one socket to a guest, which all of its channels share."""
 
 import asyncio
 import contextlib
@@ -29,33 +29,35 @@ from pinfold.model.execution import ROOT, FileEntry, Program, Quota, SignalScope
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
 FRAMES_PER_TURN = 64
-"""Then the rest of the server has its turn: one read can hold ten thousand tiny frames."""
+"""The event loop gets a turn after this many: one read can hold ten thousand tiny frames."""
 _MOST_UNSENT_BYTES = 256 << 20
 _TERMINATOR = (1 << 64) - 1
 """The channel that stops a guest of version 1, by which a restarted server finds that stop."""
 
 
 def new_channel_number() -> int:
-    """Random, so that a restarted server needs no counter."""
+    """Pick a channel's number at random, so that a restarted server needs no counter."""
     return secrets.randbits(64) or 1
 
 
 class Guest(asyncio.Protocol):
+    """The connection to a session's PID 1, through which its processes are started."""
+
     def __init__(self, when_lost: str) -> None:
         self._when_lost = when_lost
         loop = asyncio.get_running_loop()
         self.on_culled: Callable[[int], None] = lambda number: None
         self._culled: asyncio.Queue[int | None] = asyncio.Queue()
         self.closed: asyncio.Future[str] = loop.create_future()
-        """Why the link ended."""
+        """This resolves, when the link ends, to the reason why."""
         self.survivors: frozenset[int] = frozenset()
         """The channels that an earlier connection left. Attach to each, or `forget` it."""
         self.version = wire.VERSION
         self.terminating = False
         self.uploads = Uploads(self.signal)
         self.latest_quotas: dict[int, Quota] = {}
-        """By number. Each start sets its user's limits, so one that was prepared before they
-        changed would put the old ones back."""
+        """Each user's current limits, by quota number. Every start sets its user's limits, so
+        one that was prepared before a change would otherwise put the old ones back."""
         self._transport: asyncio.Transport
         self._decoder = wire.FrameDecoder()
         self._channels: dict[int, Channel] = {}
@@ -107,14 +109,14 @@ class Guest(asyncio.Protocol):
     async def dial(self, port: int) -> Channel:
         """Connect to a port on the sandbox's loopback. An Exit means the peer stopped sending."""
         try:
-            return await self._open(Frame(Kind.DIAL, new_channel_number(), port))
+            return await _started(self._open(Frame(Kind.DIAL, new_channel_number(), port)))
         except StartError as failure:
             raise UnavailableError(
                 f"Port {port} in the sandbox: {os.strerror(failure.errno)}.", code="port_closed"
             ) from None
 
     def attach(self, number: int, offset: int) -> Channel:
-        """Carry on with one of the `survivors`."""
+        """Reopen the channel of one of the `survivors`, with its events from `offset` on."""
         channel = self._channels[number] = Channel(number, self._send, offset)
         self._commands.add(number)
         self._send(Frame(Kind.ATTACH, number, offset))
@@ -159,7 +161,7 @@ class Guest(asyncio.Protocol):
                     await channel.wait_finished()
 
     async def close_between_drafts(self) -> None:
-        """Before a kill after which the files are saved: see `Uploads`."""
+        """Close the link once no upload has a temporary name that a snapshot could keep."""
         async with self.uploads.paused():
             self.close()
 
@@ -193,7 +195,7 @@ class Guest(asyncio.Protocol):
             self._transport.resume_reading()
 
     def _dispatch_some(self, frames: Iterator[Frame]) -> bool:
-        """Whether there may be more."""
+        """Handle up to FRAMES_PER_TURN frames, and say whether there may be more."""
         try:
             for _ in range(FRAMES_PER_TURN):
                 if self.closed.done() or (frame := next(frames, None)) is None:
@@ -243,7 +245,7 @@ class Guest(asyncio.Protocol):
         return answer.result()
 
     async def _run_terminator(self, grace_ms: int) -> Channel:
-        """A guest of version 1 cannot end its processes, so it is sent today's program to run."""
+        """Upload today's program to end the processes, which a guest of version 1 cannot."""
         content = GUEST_PROGRAM.read_bytes()
         # No snapshot holds /dev, and only root can write there.
         entry = FileEntry("dev/pinfold-terminate", stat.S_IFREG | 0o700, len(content))
@@ -258,30 +260,35 @@ class Guest(asyncio.Protocol):
         return await self.run(_TERMINATOR, Program(argv, ROOT, "/", {"PINFOLD_GUEST": "1"}))
 
     async def _spawn(self, number: int, program: Program, flags: SpawnFlag) -> Channel:
+        try:
+            return await _started(self._request_spawn(number, program, flags))
+        except StartError as failure:
+            raise _explain(failure, program) from None
+
+    def _request_spawn(self, number: int, program: Program, flags: SpawnFlag) -> Channel:
+        """Check the user's limits and send the request in one step, so that no start overtakes."""
         if (asked := program.identity.quota) and (latest := self.latest_quotas.get(asked.number)):
             identity = dataclasses.replace(program.identity, quota=latest)
             program = dataclasses.replace(program, identity=identity)
         request = wire.spawn_request(program, flags)
         if len(request) > wire.MAX_REQUEST_BYTES:
-            raise _explain(StartError(Stage.EXEC, errno.E2BIG), program)
+            raise StartError(Stage.EXEC, errno.E2BIG)
         # The administrator's file call that changes a user's limits must not wait for that user.
         is_theirs = program.identity.confined or flags != SpawnFlag.APPLET
-        if is_theirs and (quota := program.identity.quota):
-            if [*self._quotas.values()].count(quota.number) >= MAX_CHANNELS_OF_USER:
-                raise CapacityError(
-                    f"The user has {MAX_CHANNELS_OF_USER} commands and file calls open, which is "
-                    "the most. Wait for some to finish."
-                )
+        quota = program.identity.quota if is_theirs else None
+        if quota and [*self._quotas.values()].count(quota.number) >= MAX_CHANNELS_OF_USER:
+            raise CapacityError(
+                f"The user has {MAX_CHANNELS_OF_USER} commands and file calls open, which is "
+                "the most. Wait for some to finish."
+            )
+        channel = self._latest = self._open(Frame(Kind.SPAWN, number, 0, request))
+        if quota:
             self._quotas[number] = quota.number
-        try:
-            return await self._open(Frame(Kind.SPAWN, number, 0, request), flags)
-        except StartError as failure:
-            raise _explain(failure, program) from None
-        finally:
-            if number not in self._channels:
-                self._quotas.pop(number, None)
+        if flags == SpawnFlag.DURABLE:
+            self._commands.add(number)
+        return channel
 
-    async def _open(self, request: Frame, flags: SpawnFlag | None = None) -> Channel:
+    def _open(self, request: Frame) -> Channel:
         if self.closed.done():
             raise session_ended()
         if len(self._channels) >= wire.MAX_CHANNELS:
@@ -290,20 +297,21 @@ class Guest(asyncio.Protocol):
                 "Wait for some to finish."
             )
         channel = self._channels[request.channel] = Channel(request.channel, self._send, None)
-        if flags is not None:
-            self._latest = channel
-        if flags == SpawnFlag.DURABLE:
-            self._commands.add(channel.number)
         self._send(request)
-        try:
-            async with asyncio.timeout(ANSWER_TIMEOUT_S):
-                await channel.wait_started()
-        except BaseException as error:
-            channel.release()
-            if isinstance(error, TimeoutError):
-                raise StartError(Stage.RESOURCES, errno.ETIMEDOUT) from None
-            raise
         return channel
+
+
+async def _started(channel: Channel) -> Channel:
+    """Wait for a new channel to start, and release it if it does not."""
+    try:
+        async with asyncio.timeout(ANSWER_TIMEOUT_S):
+            await channel.wait_started()
+    except BaseException as error:
+        channel.release()
+        if isinstance(error, TimeoutError):
+            raise StartError(Stage.RESOURCES, errno.ETIMEDOUT) from None
+        raise
+    return channel
 
 
 def session_ended() -> PinfoldError:

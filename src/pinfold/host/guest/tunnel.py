@@ -1,11 +1,11 @@
-"""A TCP connection to a port inside a sandbox."""
+"""A tunnel is a TCP connection to a port inside a sandbox, carried by a channel of its guest."""
 
 from pinfold.host.guest.channel import Channel
 from pinfold.model.execution import Exit, Output
 
 
 class Tunnel:
-    """One task may read while another writes. Cancelling a read loses nothing."""
+    """One such connection. One task may read while another writes, or be safely cancelled."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -13,7 +13,7 @@ class Tunnel:
         self._ended = False
 
     async def read(self) -> bytes:
-        """Empty once the peer has finished sending. Asking for more is what lets it send more."""
+        """Return the next bytes, or none at the end. Each call lets the peer send more."""
         if self._ended:
             return b""
         if self._taken:
@@ -28,7 +28,7 @@ class Tunnel:
         await self._channel.write(data)
 
     async def end_writing(self) -> None:
-        """Returns once the peer's socket has taken everything, so that closing loses nothing."""
+        """Send the end once the peer's socket has everything, so that closing loses nothing."""
         await self._channel.drain()
         self._channel.end_input()
 

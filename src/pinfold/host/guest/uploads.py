@@ -1,4 +1,4 @@
-"""Keeping the temporary names of uploads out of every copy of a sandbox's files.
+"""This module keeps the temporary names of uploads out of every copy of a sandbox's files.
 
 An upload has no name while it arrives. To replace a file it needs one for a moment, and whoever
 freezes or kills the sandbox first has the uploads wait between two such moments.
@@ -12,22 +12,22 @@ from collections.abc import AsyncIterator, Callable
 from pinfold.model.execution import SignalScope
 
 PATIENCE_S = 30
-"""For an upload to get there. One that does not is stuck or hostile, and is not waited for."""
+"""How long an upload has to pause. One that takes longer is stuck or hostile."""
 
 
 class Uploads:
-    """Those of one guest. guest/applets/draft.h is the other end."""
+    """Pauses and resumes one guest's uploads. guest/applets/draft.h is the other end."""
 
     def __init__(self, send_signal: Callable[[int, int, SignalScope], None]) -> None:
         self._signal = send_signal
         self._paused: dict[int, asyncio.Event] = {}
         self._turn = asyncio.Lock()
         self.can_pause = True
-        """The applet of a guest of version 1 would die of the signal."""
+        """This is False for a guest of version 1, whose applet would die of the signal."""
 
     @contextlib.asynccontextmanager
     async def running(self, channel: int) -> AsyncIterator[Callable[[], None]]:
-        """Send it nothing before this. Call what it yields when the applet says it has paused."""
+        """Register an upload before its data is sent. Call the result each time it pauses."""
         async with self._turn:
             paused = asyncio.Event()
             if self.can_pause:

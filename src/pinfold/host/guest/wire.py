@@ -1,4 +1,4 @@
-"""Frames between host and guest. guest/wire.h describes them, and the two must agree."""
+"""This module encodes the frames between host and guest. It must agree with guest/wire.h."""
 
 import os
 import struct
@@ -10,7 +10,7 @@ from pinfold.model.execution import ExitCause, FileEntry, Program, Quota, Signal
 
 VERSION = 2
 OLDEST_VERSION = 1
-"""Running guests outlive an upgrade of the server."""
+"""The oldest guest that we speak to, since running guests outlive an upgrade of the server."""
 MAX_REQUEST_BYTES = 4 << 20
 MAX_EVENT_BYTES = 256 << 10
 OUTPUT_WINDOW = 1 << 20
@@ -36,6 +36,8 @@ EXIT_CAUSES: tuple[ExitCause | None, ...] = (None, "timeout", "out_of_memory", "
 
 
 class Kind(IntEnum):
+    """What a frame is: a request from the host, a notice from the guest, or a channel's event."""
+
     BIND = 1
     SPAWN = 2
     DIAL = 3
@@ -63,6 +65,8 @@ class Kind(IntEnum):
 
 
 class SpawnFlag(IntFlag):
+    """The options with which a process is started."""
+
     DURABLE = 1
     STDIN = 2
     PTY = 4
@@ -71,11 +75,15 @@ class SpawnFlag(IntFlag):
 
 
 class ExitFlag(IntEnum):
+    """What else the guest says when a process exits."""
+
     LAST = 1
     LINGERS = 2
 
 
 class Stage(IntEnum):
+    """The step at which a process or a connection failed to start."""
+
     RESOURCES = 0
     USER = 1
     DIRECTORY = 2
@@ -88,6 +96,8 @@ class ProtocolError(Exception):
 
 
 class Frame(NamedTuple):
+    """One message between host and guest."""
+
     kind: int
     channel: int = 0
     offset: int = 0
@@ -106,11 +116,11 @@ class FrameDecoder:
     def __init__(self) -> None:
         self._header = b""
         self._pieces: list[bytes | memoryview] = []
-        """Of the payload, so that it is copied only once."""
+        """The payload so far, kept in pieces so that it is copied only once."""
         self._held = 0
 
     def feed(self, data: bytes) -> Iterator[Frame]:
-        """Take all the frames before feeding more."""
+        """Yield the frames that `data` completes. Take them all before feeding more."""
         rest = memoryview(data)
         while True:
             if missing := HEADER.size - len(self._header):

@@ -1,10 +1,9 @@
-"""Each session's only way to the network.
+"""This package gives each session its only way to the network.
 
 The server, as root, wires a session to sockets in a namespace that leads nowhere else. The
 `gateway` package is the unprivileged process that serves those sockets.
 """
 
-from pinfold.host.network.network import Network
 from pinfold.host.network.patterns import normalise_cidr, normalise_domain, normalise_exception
 from pinfold.host.network.settings import (
     HOST_ALIAS,
@@ -13,6 +12,7 @@ from pinfold.host.network.settings import (
     SessionNetwork,
     Summary,
 )
+from pinfold.host.network.supervisor import Network
 from pinfold.host.network.wiring import NAMESERVER
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""What the gateway holds for each connection, each session and all sessions, and its bounds.
+"""This module bounds the memory that the gateway holds for connections and sessions.
 
 Bounds are kept in two ways. A socket's window starts small and doubles as data passes, out of a
 pool of which each takes no more than it leaves. That loses nothing, and is all that ordinary
@@ -23,9 +23,9 @@ LEAST_WINDOW = 16 * KIB
 _MOST_WINDOW = 8 * MIB
 _MOST_STEP = MIB
 _POOL_SHARE = 1 / 8
-"""Of a bound. A stalled socket holds up to twice its window, and its peer a step or two more."""
+"""The share of a bound that windows get. A stalled socket holds over twice its window."""
 _ASSURED_POOL = 4 * MIB
-"""What a session can have however much the others took."""
+"""A session can have this much for its windows, however much the others took."""
 _PROVEN_BYTES, _KEPT_FOR_PROVEN = 384 * KIB, MIB
 """A connection that has carried more than the sandbox's own socket holds is being read."""
 _SOCKET_BYTES = 6 * KIB
@@ -36,18 +36,20 @@ _IDLE_S = 1
 
 _SO_MEMINFO = 55
 _MEMINFO = struct.Struct("=I16xI")
-"""What is queued to be read, and to be sent."""
+"""This picks what is queued to be read, and to be sent, out of SO_MEMINFO."""
 _RCVBUF_LOCKED = 2
 
 
-class Ledger:
-    """Keeps the budgets of all sessions. It runs only while some socket is busy."""
+class GatewayBudget:
+    """Bounds the memory of all sessions together. It measures only while a socket is busy."""
 
-    def __init__(self, limits: Callable[[], Limits]) -> None:
+    def __init__(
+        self, limits: Callable[[], Limits], on_measured: Callable[[], None] = lambda: None
+    ) -> None:
         self.limits = limits
-        self.budgets: set[Budget] = set()
+        self.budgets: set[SessionBudget] = set()
         self.granted = 0
-        self.on_measured: Callable[[], None] = lambda: None
+        self._on_measured = on_measured
         self._timer: asyncio.TimerHandle | None = None
 
     def wake(self) -> None:
@@ -67,7 +69,7 @@ class Ledger:
             reason = f"This sandbox had the most when all {_held_over(most)}"
             largest.cut_down_to(max(before - excess, before * 3 // 4), reason)
             excess -= before - largest.held
-        self.on_measured()
+        self._on_measured()
 
 
 def _held_over(limit: int) -> str:
@@ -77,33 +79,33 @@ def _held_over(limit: int) -> str:
     )
 
 
-class Budget:
+class SessionBudget:
     """One session's part of the gateway's memory."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, total: GatewayBudget) -> None:
+        self.total = total
         self.asked: int | None = None
         """The session's own bound, if it has one."""
         self.held = 0
         self.granted = 0
-        self.accounts: set[Account] = set()
-        self.busy: set[Account] = set()
-        """Those whose holdings may have changed. The rest cost nothing to keep track of."""
-        self.wide: set[Buffer] = set()
-        """Those that have something from the pool."""
+        self.accounts: set[ConnectionAccount] = set()
+        self.busy: set[ConnectionAccount] = set()
+        """The accounts whose memory may have changed. The rest cost nothing to track."""
+        self.wide: set[SocketBuffer] = set()
+        """The sockets whose windows have taken something from the pool."""
         self.lingering = 0
         self.closed = False
-        ledger.budgets.add(self)
+        total.budgets.add(self)
 
     @property
     def limit(self) -> int:
-        most = self.ledger.limits().all_buffer_bytes // 2
+        most = self.total.limits().all_buffer_bytes // 2
         return min(self.asked or most, most)
 
     @property
     def free(self) -> int:
         """What is left of the pool for windows. It can be negative."""
-        left_by_all = self.ledger.limits().all_buffer_bytes * _POOL_SHARE - self.ledger.granted
+        left_by_all = self.total.limits().all_buffer_bytes * _POOL_SHARE - self.total.granted
         pool = min(self.limit * _POOL_SHARE, max(left_by_all, _ASSURED_POOL))
         return int(pool) - self.granted
 
@@ -123,31 +125,36 @@ class Budget:
             account.cut(reason)
 
     def close(self) -> None:
-        """What is still unsent is left to the kernel, which gives up on it in time."""
+        """Stop counting. What is still unsent is left to the kernel, which gives up in time."""
         self.closed = True
-        self.ledger.budgets.discard(self)
+        self.total.budgets.discard(self)
         for account in list(self.accounts):
             for buffer in [each for each in account.buffers if each.lingers]:
                 buffer.release()
-        self.ledger.wake()
+        self.total.wake()
 
 
-class Account:
-    """One connection from a sandbox, with the sockets that were opened for it."""
+class ConnectionAccount:
+    """The memory of one connection from a sandbox, and of the sockets opened for it."""
 
-    def __init__(self, budget: Budget, client: socket.socket) -> None:
+    def __init__(
+        self,
+        budget: SessionBudget,
+        client: socket.socket,
+        on_cut: Callable[[str], None] | None = None,
+    ) -> None:
+        """`on_cut` is given the reason for a cut, and must bring about `close`."""
         self.budget = budget
         self.held = 0
-        self.buffers: set[Buffer] = set()
-        self.on_cut: Callable[[str], object] = lambda _: None
-        """Must bring about `close`."""
+        self.buffers: set[SocketBuffer] = set()
+        self._on_cut = on_cut
         budget.accounts.add(self)
-        self.client = Buffer(self, client)
+        self.client = SocketBuffer(self, client)
 
-    def stir(self) -> None:
+    def mark_busy(self) -> None:
         if self in self.budget.accounts:
             self.budget.busy.add(self)
-            self.budget.ledger.wake()
+            self.budget.total.wake()
 
     def measure(self) -> None:
         now = time.monotonic()
@@ -157,26 +164,27 @@ class Account:
         elif all(buffer.at_rest for buffer in self.buffers):
             self.budget.busy.discard(self)
         else:
-            self.stir()
+            self.mark_busy()
 
     def cut(self, reason: str) -> None:
-        """Reset its sockets, which frees what they hold."""
+        """Reset the connection's sockets, which frees what they hold."""
         for buffer in list(self.buffers):
             buffer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             if buffer.lingers:
                 buffer.release()
         self.forget()
-        self.on_cut(reason)
+        if self._on_cut:
+            self._on_cut(reason)
 
     def close(self) -> None:
-        self.on_cut = lambda _: None
+        self._on_cut = None
         for buffer in list(self.buffers):
             buffer.close()
 
     def forget(self) -> None:
         if self in self.budget.accounts:
             self._hold(0)
-            self.budget.ledger.wake()
+            self.budget.total.wake()
             self.budget.accounts.remove(self)
             self.budget.busy.discard(self)
 
@@ -186,16 +194,15 @@ class Account:
             self.held = held
 
 
-class Buffer:
+class SocketBuffer:
     """Owns one socket, sizes its window, and tells what waits in it and because of it."""
 
-    def __init__(self, account: Account, stream: socket.socket) -> None:
+    def __init__(self, account: ConnectionAccount, stream: socket.socket) -> None:
         self.socket = stream
         self.lingers = False
         self.at_rest = False
-        self.outside_kernel: Callable[[], int] = lambda: 0
-        """What its user keeps in this process. That user calls `stir` when it may have grown."""
-        self.stir = account.stir
+        self._outside_kernel: Callable[[], int] = lambda: 0
+        self.mark_busy = account.mark_busy
         self._account = account
         self._budget = account.budget
         self._window = 0
@@ -203,20 +210,20 @@ class Buffer:
         self._active_at = time.monotonic()
         self._unsent_limit = 0
         account.buffers.add(self)
-        account.stir()
+        account.mark_busy()
 
     @property
     def slack(self) -> int:
-        """How much of what came from it may wait in the socket that it goes to."""
+        """How much of what was read from this socket may wait in the one that it goes to."""
         return max(LEAST_WINDOW, self._window // 2)
 
     @property
     def step(self) -> int:
-        """How much to take from it at once, which may then have to be kept."""
+        """How much to read from the socket at once, which may then have to be kept."""
         return min(self.slack, _MOST_STEP)
 
-    def sharers(self) -> int:
-        """How many of the session's connections are busy, counting this one."""
+    def busy_connections(self) -> int:
+        """Count the session's busy connections, this one included."""
         return max(len(self._budget.busy), 1)
 
     def start(self) -> None:
@@ -224,11 +231,15 @@ class Buffer:
         self._resize(LEAST_WINDOW)
         self.limit_unsent(LEAST_WINDOW)
 
+    def also_count(self, held: Callable[[], int]) -> None:
+        """Count what the socket's reader keeps in this process. Call `mark_busy` as that grows."""
+        self._outside_kernel = held
+
     def passed(self, count: int) -> None:
-        """This much was read from it."""
+        """Note that `count` bytes were read, and grow or shrink the window to suit."""
         self._passed += count
         self._active_at = time.monotonic()
-        self.stir()
+        self.mark_busy()
         window = self._window
         # Ahead of TCP's own doubling, which takes a whole window.
         if not window or self._passed < self._resized_at + window // 4:
@@ -242,7 +253,7 @@ class Buffer:
             self._shrink(max(window // 2, LEAST_WINDOW))
 
     def limit_unsent(self, most: int) -> None:
-        """What is in flight is not limited, so a long path stays full."""
+        """Limit what waits to be sent, but not what is in flight, so a long path stays full."""
         if most != self._unsent_limit:
             self._unsent_limit = most
             with contextlib.suppress(OSError):  # Not every stream socket is TCP.
@@ -252,21 +263,21 @@ class Buffer:
         if self.lingers and (
             self._unsent() <= _NOT_WORTH_WAITING_FOR
             or self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            or now > self._active_at + self._budget.ledger.limits().idle_s
+            or now > self._active_at + self._budget.total.limits().idle_s
         ):
             self.release()
             return 0
         queued = sum(self._queued())
         # Before `start` nobody reads it, so data can arrive unannounced.
         self.at_rest = bool(self._window) and not queued and now > self._active_at + _IDLE_S
-        return _SOCKET_BYTES + queued + self.outside_kernel()
+        return _SOCKET_BYTES + queued + self._outside_kernel()
 
     def give_back_if_idle(self) -> None:
         if time.monotonic() > self._active_at + _IDLE_S:
             self._shrink(LEAST_WINDOW)
 
     def close(self) -> None:
-        """With much unsent it stays until that has gone, or the kernel would hold it unseen."""
+        """Close the socket, but only once little is unsent: the kernel would hold that unseen."""
         if self.lingers or self not in self._account.buffers:
             return
         linger = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, len(RESET_ON_CLOSE))
@@ -276,19 +287,19 @@ class Buffer:
             return
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
-        self.lingers, self.outside_kernel = True, lambda: 0
+        self.lingers, self._outside_kernel = True, lambda: 0
         self._active_at = time.monotonic()
         self._budget.lingering += 1
-        self.stir()
+        self.mark_busy()
 
     def release(self) -> None:
         self._grant(0)
         self._budget.lingering -= self.lingers
-        self.lingers, self.outside_kernel = False, lambda: 0
+        self.lingers, self._outside_kernel = False, lambda: 0
         self._account.buffers.remove(self)
         self.socket.close()
         if self._account.buffers:
-            self.stir()
+            self.mark_busy()
         else:
             self._account.forget()
 
@@ -302,7 +313,7 @@ class Buffer:
         return count
 
     def _shrink(self, window: int) -> None:
-        """A window that is in use stays counted until it has been read."""
+        """Shrink the window, unless more than that is unread and so must stay counted."""
         if self._queued()[0] <= window:
             self._resize(window)
 
@@ -321,9 +332,9 @@ class Buffer:
         self._grant(window)
 
     def _grant(self, window: int) -> None:
-        """The least window is not taken from the pool, so idle connections leave it whole."""
+        """Charge a window to the pool. The least is free, so idle connections take nothing."""
         change = max(window, LEAST_WINDOW) - max(self._window, LEAST_WINDOW)
         self._budget.granted += change
-        self._budget.ledger.granted += change
+        self._budget.total.granted += change
         self._window = window
         (self._budget.wide.add if window > LEAST_WINDOW else self._budget.wide.discard)(self)

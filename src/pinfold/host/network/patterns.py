@@ -1,4 +1,4 @@
-"""The written forms of domains, ranges, exceptions and servers."""
+"""This module parses and normalises domains, address ranges, exceptions and servers."""
 
 import ipaddress
 import re
@@ -17,8 +17,8 @@ _LONGEST_NAME = 253
 
 
 @dataclass(frozen=True, slots=True)
-class Opening:
-    """An operator's exception to the guard."""
+class HostPattern:
+    """A domain pattern or address range, on one port or all: an exception or a no_proxy entry."""
 
     where: str | Range
     port: int | None
@@ -32,13 +32,15 @@ class Opening:
 
 @dataclass(frozen=True, slots=True)
 class Proxy:
+    """The HTTP proxy through which the operator has the gateway connect."""
+
     host: str
     port: int
     credentials: str | None = field(repr=False)
 
 
 def host_name(text: str) -> str | None:
-    """The canonical form of a name. None for anything else, an address in any notation included."""
+    """Return a name's canonical form, or None for anything else, such as any form of address."""
     name = text.lower().removesuffix(".")
     labels = name.split(".")
     if not text.isascii() or len(name) > _LONGEST_NAME or _NUMBER.fullmatch(labels[-1]):
@@ -47,7 +49,7 @@ def host_name(text: str) -> str | None:
 
 
 def as_address(text: str) -> Address | None:
-    """An IPv4 address mapped into IPv6 comes back as itself, since that is where it leads."""
+    """Parse an address. IPv4 mapped into IPv6 comes back as IPv4, since that is where it leads."""
     try:
         address = ipaddress.ip_address(text)
     except ValueError:
@@ -65,7 +67,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def normalise_domain(text: str) -> str:
-    """Lower-case ASCII, with no final dot."""
+    """Return a domain pattern in lower-case ASCII with no final dot, or say what is wrong."""
 
     def invalid(cause: str) -> InvalidRequestError:
         # A pasted URL may have a login or a key in it.
@@ -101,9 +103,9 @@ def normalise_exception(text: str) -> str:
     return str(parse_exception(text))
 
 
-def parse_exception(text: str) -> Opening:
+def parse_exception(text: str) -> HostPattern:
     if whole := _as_range(text):
-        return Opening(whole, None)
+        return HostPattern(whole, None)
     where, port = split_port(text)
     if port is None:
         raise InvalidRequestError(
@@ -111,14 +113,14 @@ def parse_exception(text: str) -> Opening:
             "with a port from 1 to 65535."
         )
     if found := _as_range(where):
-        return Opening(found, port)
+        return HostPattern(found, port)
     pattern = normalise_domain(where)
     if pattern.endswith("*"):
         raise InvalidRequestError(
             f"The exception {text!r} would let anyone's domain lead into your network. "
             "Name a domain that you control, or a CIDR."
         )
-    return Opening(pattern, port)
+    return HostPattern(pattern, port)
 
 
 def parse_resolver(text: str) -> tuple[str, int]:
@@ -140,15 +142,15 @@ def parse_proxy(url: str) -> Proxy:
     raise InvalidRequestError("Write the upstream proxy as http://[user:password@]host:port.")
 
 
-def parse_no_proxy(text: str) -> list[Opening]:
-    """As curl reads it: a name covers its subdomains, and what makes no sense covers nothing."""
+def parse_no_proxy(text: str) -> list[HostPattern]:
+    """Parse an entry as curl does: a name covers its subdomains, and nonsense covers nothing."""
     where, port = split_port(text.strip())
     if found := _as_range(where):
-        return [Opening(found, port)]
+        return [HostPattern(found, port)]
     if where == "*":
-        return [Opening(each, port) for each in ("*", ipaddress.IPv4Network("0.0.0.0/0"))]
+        return [HostPattern(each, port) for each in ("*", ipaddress.IPv4Network("0.0.0.0/0"))]
     name = host_name(where.lstrip("*."))
-    return [Opening(name, port), Opening(f"*.{name}", port)] if name else []
+    return [HostPattern(name, port), HostPattern(f"*.{name}", port)] if name else []
 
 
 def split_port(text: str) -> tuple[str, int | None]:

@@ -1,4 +1,4 @@
-"""What the network is told, and what it gives back."""
+"""These are the settings that the gateway is given, and the summary that it gives back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from pinfold.model.network import Connection, Policy
 
 HOST_ALIAS = "host.pinfold.internal"
-"""Leads to the machine's own loopback, which an exception must still open."""
+"""This name leads to the machine's own loopback, which an exception must still open."""
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """For each session. Past a rate, work waits its turn; two seconds' worth may come at once."""
+    """The gateway's limits on each session. Work over a rate waits, after a two-second burst."""
 
     connections: int = 1024
     connections_per_second: int = 500
     dials_per_second: float = 150
-    """To one address and port, of which half a minute's worth may come at once."""
+    """The rate to one address and port. Half a minute's worth may come at once."""
     questions_per_second: int = 250
     opening_bytes: int = 32768
     """How much of a connection is read to find its ClientHello or Host header."""
@@ -24,13 +24,15 @@ class Limits:
     connect_s: float = 15
     idle_s: float = 3600
     all_buffer_bytes: int = 1 << 30
-    """For all sessions together. None may have more than half."""
+    """The buffers of all sessions together. No session may have more than half."""
 
 
 @dataclass(frozen=True, slots=True)
 class NetworkOptions:
+    """The operator's network settings, which apply to every session."""
+
     exceptions: Sequence[str] = ()
-    """Holes in the guard: `name:port`, `*.name:port`, `CIDR` or `CIDR:port`."""
+    """The guarded places to allow: `name:port`, `*.name:port`, `CIDR` or `CIDR:port`."""
     upstream_proxy: str | None = field(default=None, repr=False)
     """`http://[user:password@]host:port`, used by CONNECT."""
     no_proxy: Sequence[str] = ()
@@ -40,25 +42,29 @@ class NetworkOptions:
     proxy_resolves: bool = False
     """Give the proxy names instead of checked addresses, and so trust it with the guard's job."""
     guarded_cidrs: Sequence[str] = ()
-    """More to keep out of reach, such as a public address that a router maps to this host."""
+    """More ranges to keep out of reach, such as this host's address on a router."""
     limits: Limits = Limits()
 
 
 @dataclass(frozen=True, slots=True)
 class SessionNetwork:
+    """One session's network policy, with the keys that its rules need."""
+
     policy: Policy
     ca_cert_pem: str | None = None
-    """With its key, needed only if some domain has rules."""
+    """The sandbox's CA. It and its key are needed only if some domain has rules."""
     ca_key_pem: str | None = field(default=None, repr=False)
     identity: Mapping[str, str] = field(default_factory=dict)
     """The claims of the token that a forwarded request carries."""
     signing_key_pem: str | None = field(default=None, repr=False)
     buffer_bytes: int | None = None
-    """The most that the gateway may hold for its connections."""
+    """The most that the gateway may hold for the session's connections."""
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """A session's connection log, with its traffic in total."""
+
     connections: list[Connection] = field(default_factory=list)
     sent_bytes: int = 0
     received_bytes: int = 0

@@ -1,4 +1,4 @@
-"""How this machine reaches packages: its mirrors, its proxy and the CAs that it adds."""
+"""This module finds the machine's package mirrors, its proxy and the CAs that it adds."""
 
 import base64
 import configparser
@@ -22,7 +22,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE--
 
 
 def survey(env: Mapping[str, str], user_home: Path) -> HostNetwork:
-    """From the system's settings, then those of the user at `user_home`, then `env`."""
+    """Read the system's settings, then those of the user at `user_home`, then `env`."""
     lower = {name.lower(): value for name, value in env.items() if value}
     pip, npm = _pip_settings(lower, user_home), _npm_settings(lower, user_home)
     netrc = _text(user_home / ".netrc") + "\n" + "\n".join(map(_text, _apt_logins()))
@@ -76,7 +76,7 @@ def _npm_settings(env: Mapping[str, str], user_home: Path) -> dict[str, str]:
 
 
 def _npm_login(settings: Mapping[str, str], url: str) -> str | None:
-    """npm keys a login by the registry's address or any directory above that."""
+    """Find a registry's login, which npm keys by its address or any directory above that."""
     place = "//" + url.partition("//")[2].rstrip("/")
     while place.strip("/"):
         if token := settings.get(f"{place}/:_authToken"):
@@ -92,7 +92,7 @@ def _npm_login(settings: Mapping[str, str], url: str) -> str | None:
 
 
 def _apt_sources() -> Iterator[tuple[MirrorKind, str]]:
-    """Only Debian's own archives: the built-in images can use no other."""
+    """Yield the mirrors of Debian's own archives. The built-in images can use no other."""
     if not (apt := find_program("apt-get")):
         return
     # Asked once, since apt may read all its lists first.
@@ -116,7 +116,7 @@ def _is_web_url(url: str) -> bool:
 
 
 def _netrc_login(netrc: str, host: str) -> str | None:
-    """Not by the `netrc` module, which gives up a whole file at one word that it does not know."""
+    """Find a host's login. The `netrc` module would reject the file for one unknown word."""
     found = re.findall(r'(?m)^\s*#.*|"(.*?)"|(\S+)', netrc)
     words = (quoted or bare for quoted, bare in found if quoted or bare)
     entries: list[dict[str, str]] = [{}]
@@ -142,7 +142,7 @@ def _mirror(kind: MirrorKind, url: str, login: str | None, netrc: str) -> Mirror
 
 
 def _extra_cas(named: list[Path]) -> tuple[str, ...]:
-    """Those that the machine trusts beyond its distribution's, which images already have."""
+    """Return the CAs that the machine trusts beyond its distribution's, which images have."""
     public = set(_certificates(sorted(_DISTRIBUTION_CAS.rglob("*.crt"))))
     system = Path(ssl.get_default_verify_paths().openssl_cafile)
     sources = [*sorted(_LOCAL_CAS.rglob("*.crt")), *([system, *named] if public else [])]
@@ -150,7 +150,7 @@ def _extra_cas(named: list[Path]) -> tuple[str, ...]:
 
 
 def _certificates(paths: list[Path]) -> Iterator[str]:
-    """Each in one spelling, and with no key that shares its file."""
+    """Yield the certificates in these files, in canonical PEM and without any private key."""
     for path in dict.fromkeys(paths):
         for block in _CERTIFICATE.findall(_text(path)):
             with contextlib.suppress(ValueError):

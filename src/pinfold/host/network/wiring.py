@@ -1,4 +1,4 @@
-"""The privileged part: a veth from a sandbox into a new namespace where every address is local.
+"""As root, this module wires a sandbox by veth to a new namespace where every address is local.
 
 That namespace has no other link, so nothing leaves it except through the sockets made here. They
 alone keep it alive: when they close, it goes, and takes the sandbox's eth0 along.
@@ -54,6 +54,8 @@ _HEADERS_UNLESS_DNS = [
 
 
 class Sockets(NamedTuple):
+    """The three sockets through which the gateway gets all of one session's traffic."""
+
     streams: socket.socket
     """Accepts every TCP connection. The accepted socket's own address is the destination."""
     questions: socket.socket
@@ -63,7 +65,7 @@ class Sockets(NamedTuple):
 
 
 def wire(sandbox_namespace: int) -> Sockets:
-    """Replaces any earlier wiring. Blocks, and moves the calling thread between namespaces."""
+    """Wire a sandbox, replacing earlier wiring. This blocks, and moves the thread's namespace."""
     with contextlib.ExitStack() as temporary, contextlib.ExitStack() as kept:
         with _returning_home() as home:
             if os.path.sameopenfile(home, sandbox_namespace):
@@ -82,7 +84,7 @@ def wire(sandbox_namespace: int) -> Sockets:
 
 
 def open_narrowly(stream: socket.socket, window: int) -> None:
-    """Before the handshake, since a window that has been offered cannot be taken back."""
+    """Set a small receive window before the handshake, since an offer cannot be taken back."""
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
     # Left locked, that size would also fix the window's scale, and it could never grow.
     stream.setsockopt(socket.SOL_SOCKET, SO_BUF_LOCK, 0)
@@ -123,7 +125,7 @@ def _listen(stack: contextlib.ExitStack) -> Sockets:
 
 
 def _refuse_without_rate_limit() -> None:
-    """By default, all but a few ICMP errors a second are withheld, and those clients wait."""
+    """Lift the kernel's limit on ICMP errors, which would keep refused UDP clients waiting."""
     with (
         _ignoring(errno.EROFS),
         closing_fd(os.open("/proc/sys/net/ipv4/icmp_ratemask", os.O_WRONLY)) as mask,

@@ -1,1 +1,1 @@
-"""Works out what a terminal shows from what was written to it, in a confined helper."""
+"""This package works out what a terminal shows from its output, in a confined helper."""

@@ -1,4 +1,4 @@
-"""The server's side of an emulation."""
+"""The server runs the terminal emulator through this module, in a helper process."""
 
 import asyncio
 import base64
@@ -11,21 +11,23 @@ from pinfold.host.ids import IdRange
 from pinfold.model.execution import TerminalSize
 
 View = Literal["paint", "text", "none"]
-"""Bytes that redraw the screen on a terminal, its plain text, or only the state."""
+"""What to return: bytes that redraw the screen, its plain text, or only the state."""
 
 _TIMEOUT_S = 120
 
 
 class Emulated(NamedTuple):
+    """The result of an emulation: the view that was asked for, and the emulator's state."""
+
     view: bytes
     state: bytes
-    """For `Step.RESTORE`."""
+    """A later emulation can carry on from this, with `Step.RESTORE`."""
 
 
 async def emulate(
     size: TerminalSize, steps: AsyncIterable[bytes], view: View, ids: IdRange
 ) -> Emulated:
-    """Raises a PinfoldError or TimeoutError if the output is too much for the helper's limits."""
+    """Replay `steps`. Raise a PinfoldError or TimeoutError if they pass the helper's limits."""
     # Slow to import, and most servers never need it.
     module = await asyncio.to_thread(import_module, "pinfold.host.screens.job")
     job = Job(module.replay, {}, {**size._asdict(), "view": view}, as_root_of=ids)

@@ -1,4 +1,4 @@
-"""Ghostty's terminal emulator. All use of its C interface is here."""
+"""This module wraps Ghostty's terminal emulator. All use of its C interface is here."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -35,18 +35,24 @@ _SPACERS = (lib.GHOSTTY_CELL_WIDE_SPACER_HEAD, lib.GHOSTTY_CELL_WIDE_SPACER_TAIL
 
 
 class Cell(NamedTuple):
+    """One character cell of the screen."""
+
     text: str
-    """Empty where a wide character covers the cell, or did not fit in it."""
+    """This is empty where a wide character covers the cell, or did not fit in it."""
     style: str
     """SGR parameters, each after a semicolon."""
 
 
 class Row(NamedTuple):
+    """One line of the screen, and whether its text wraps onto the next."""
+
     cells: list[Cell]
     wraps: bool
 
 
 class Emulator:
+    """A terminal in memory, which is fed output and can then be asked about its screen."""
+
     def __init__(self, cols: int, rows: int) -> None:
         self._terminal = Terminal(cols, rows)
         self._handle = self._terminal._t
@@ -64,7 +70,7 @@ class Emulator:
         return _filled(lib.ghostty_snapshot_encode_buf, self._handle[0]) or b""
 
     def restore(self, state: bytes) -> None:
-        """One that this version of the library cannot read leaves the screen blank."""
+        """Load a saved state. If this version cannot read it, the screen stays blank."""
         decoder, restored = ffi.new("GhosttySnapshotDecoder*"), ffi.new("GhosttyTerminal*")
         check(lib.ghostty_snapshot_decoder_new_buf(ffi.NULL, decoder, state, len(state)), "decode")
         retain = lib.GHOSTTY_SNAPSHOT_DECODER_OPT_RETAIN_CONTINUATION
@@ -74,7 +80,7 @@ class Emulator:
             self._configure()
 
     def unfinished(self) -> bytes | None:
-        """The start of the sequence or character that the output ends in. None if it is long."""
+        """Return the incomplete sequence that the output ends in, or None if that is long."""
         return _filled(lib.ghostty_terminal_continuation_buf, self._handle[0])
 
     def text(self) -> str:
@@ -118,7 +124,7 @@ class Emulator:
 
     @property
     def cursor_shape(self) -> int:
-        """As DECSCUSR numbers it. A block counts as the terminal's own default."""
+        """The cursor's shape as DECSCUSR numbers it. A block counts as the default."""
         state, shape = ffi.new("GhosttyRenderState*"), ffi.new("int*")
         check(lib.ghostty_render_state_new(ffi.NULL, state), "render")
         check(lib.ghostty_render_state_update(state[0], self._handle[0]), "render")
@@ -127,7 +133,7 @@ class Emulator:
         return _CURSOR_SHAPES[shape[0]] - self.mode(12) if shape[0] in _CURSOR_SHAPES else 0
 
     def settings(self) -> str:
-        """The library's own redraw, which alone tells of margins, key modes and character sets.
+        """Return the library's own redraw, our only source of margins, key modes and charsets.
 
         It loses colours and blank rows, so it does not serve for the text.
         """
@@ -175,7 +181,7 @@ class Emulator:
 
 
 def _filled(function: Callable[..., int], subject: Any) -> bytes | None:
-    """Ask for the size, and then for the bytes."""
+    """Call a C function that fills a buffer: once for the size, and then for the bytes."""
     size = ffi.new("size_t*")
     function(subject, ffi.NULL, 0, size)
     buffer = ffi.new("uint8_t[]", size[0] + 1)

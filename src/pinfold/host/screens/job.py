@@ -1,4 +1,4 @@
-"""The helper's side of an emulation."""
+"""This is the part of a terminal emulation that runs in the confined helper."""
 
 import atexit  # noqa: F401  (The library imports it late, when a helper no longer can.)
 import base64
@@ -14,7 +14,7 @@ _LIMITS = {resource.RLIMIT_CPU: 10, resource.RLIMIT_DATA: GIB // 2, resource.RLI
 
 
 def replay(cols: int, rows: int, view: str) -> list[str]:
-    """Take the steps on standard input. Returns the view and the state, in base64."""
+    """Replay the steps on standard input, and return the view and the state in base64."""
     for kind, most in _LIMITS.items():
         resource.setrlimit(kind, (most, most))
     emulator = Emulator(cols, rows)

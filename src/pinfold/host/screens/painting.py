@@ -1,4 +1,4 @@
-"""The bytes that bring a real terminal to an emulator's state.
+"""This module makes the bytes that bring a real terminal to an emulator's state.
 
 They are made from that state and never copied from the output, so no query is asked twice.
 """
@@ -20,7 +20,7 @@ _PRELUDE = f"\x1b7{PLAIN_KEYS}\x1b[?1049l\x1b8{PLAIN_MODES}\r\x1b[J"
 
 
 def paint(emulator: Emulator) -> bytes:
-    """What the real terminal showed above its cursor scrolls away. This spoils the emulator."""
+    """Return bytes that redraw the screen below what is there. This spoils the emulator."""
     unfinished = emulator.unfinished() or b""
     rows = list(emulator.rows(scrollback=True))
     drawn, settings = _draw(rows), _settings(emulator, rows)
@@ -36,7 +36,7 @@ def paint(emulator: Emulator) -> bytes:
 
 
 def _draw(rows: list[Row]) -> str:
-    """Lines that wrapped are left to wrap again, so that they reflow and copy as one."""
+    """Draw rows. Lines that wrapped are left to wrap again, so that they reflow and copy as one."""
     parts = []
     continues = False
     for index, (cells, wraps) in enumerate(rows):
@@ -67,7 +67,7 @@ def _styled(cells: list[Cell]) -> str:
 
 
 def _settings(emulator: Emulator, rows: list[Row]) -> str:
-    """In an order in which none disturbs another."""
+    """Restore the modes, margins and cursor, in an order in which none disturbs another."""
     described = emulator.settings()
     region, margins = _REGION.search(described), _MARGINS.search(described)
     parts = [f"\x1b[?{mode}h" for mode in MODES_OFF if emulator.mode(mode)]

@@ -1,4 +1,4 @@
-"""What the server tells the emulator, as a stream."""
+"""The server drives the terminal emulator with a stream of steps, which this module encodes."""
 
 import struct
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ _HEADER = struct.Struct("<BI")
 
 
 class Step(IntEnum):
+    """What the emulator is to do with a payload."""
+
     RESTORE = 1
     OUTPUT = 2
     RESIZE = 3

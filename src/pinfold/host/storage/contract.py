@@ -1,4 +1,4 @@
-"""What every storage driver promises."""
+"""Every storage driver keeps the promises of `Storage`."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -25,7 +25,7 @@ class Storage(Protocol):
     """
 
     def path(self, volume: str) -> Path:
-        """Where the volume's tree is, in this process's mount namespace. Sealing keeps it."""
+        """Return where a volume's tree is in this mount namespace. Sealing does not move it."""
 
     def volumes(self) -> list[str]: ...
 
@@ -65,7 +65,7 @@ class Storage(Protocol):
         """Remove a volume that is no longer mounted, all at once. A missing one is fine."""
 
     async def size(self, volume: str, *, exact: bool = False) -> int:
-        """The bytes that the volume's data and metadata take, shared with others or not.
+        """Return the bytes that a volume's data and metadata take, shared with others or not.
 
         Past some hundreds of files btrfs answers with an estimate, which can miss the latest
         deletions and data shared in from other volumes. `exact` reads the whole volume instead,
@@ -76,7 +76,7 @@ class Storage(Protocol):
         """Change the limit of a writable volume. Inherited data counts towards it."""
 
     async def over_limit(self, volume: str) -> bool:
-        """Whether to stop the writer. Call it about once a second for each volume being written.
+        """Say whether to stop a volume's writer. Call it about once a second for each.
 
         It never waits: it starts a measurement if one is due, and answers from the last. Where
         the kernel enforces limits the answer is False, and the measurement gives back the room
@@ -87,9 +87,9 @@ class Storage(Protocol):
         """Fit the pool to the disk, and give freed space back. Call it about once a second."""
 
     def room(self) -> Room:
-        """As cheap as `statfs`."""
+        """Return the free space and how short it is. This is as cheap as `statfs`."""
 
     def report(self) -> StorageReport: ...
 
     async def close(self) -> None:
-        """Let go. Sandboxes that have volumes mounted keep them. Closing twice is fine."""
+        """Close the storage. Sandboxes keep the volumes that they have mounted. Twice is fine."""

@@ -1,4 +1,4 @@
-"""The filesystem below the volumes, and how much of it must stay free."""
+"""This module measures the filesystem below the volumes."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ from pinfold.model.units import MIB
 
 @dataclass(frozen=True, slots=True)
 class Disk:
+    """The filesystem that holds the volumes, and how much of it must stay free."""
+
     path: Path
     reserve_bytes: int
 
@@ -35,7 +37,7 @@ class Disk:
 
 
 def free_bytes(path: Path) -> int:
-    """Zero once errors have turned the filesystem read-only."""
+    """Return the free space, which is zero once errors have made the filesystem read-only."""
     status = os.statvfs(path)
     return 0 if status.f_flag & os.ST_RDONLY else status.f_bavail * status.f_frsize
 
@@ -46,7 +48,7 @@ def used_bytes(path: Path) -> int:
 
 
 def unwritten_bytes(path: Path) -> int:
-    """Data that is on its way to the disk and not yet in `used_bytes`. Only btrfs has any."""
+    """Return the data that btrfs has yet to write, which `used_bytes` does not count."""
     if sysfs := btrfs_sysfs(path):
         with contextlib.suppress(FileNotFoundError):
             return int((sysfs / "allocation/data/bytes_may_use").read_bytes())

@@ -1,4 +1,4 @@
-"""A btrfs filesystem in a sparse file, for homes that are not on btrfs. Most calls block.
+"""The pool is a btrfs filesystem in a sparse file, for homes that are not on btrfs.
 
 A write into a hole that the disk cannot fill turns the whole pool read-only. So the filesystem is
 kept no larger than the disk could back in full: however fast a writer is, and whether or not a
@@ -14,9 +14,10 @@ from pathlib import Path
 
 from pinfold.host.linux import btrfs, loop
 from pinfold.host.linux import syscalls as linux
-from pinfold.host.linux.files import closing_fd, sync_directory
-from pinfold.host.storage.choice import find_mkfs
+from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.process import find_program
 from pinfold.host.storage.disk import Disk, free_bytes, unwritten_bytes, used_bytes
+from pinfold.model.durable import sync_directory
 from pinfold.model.storage import Room
 from pinfold.model.units import GIB, KIB, MIB
 
@@ -27,6 +28,8 @@ _TRIM_RANGE_BYTES = 64 * KIB
 
 
 class Pool:
+    """Makes, mounts and resizes the pool. Most of its methods block."""
+
     def __init__(self, disk: Disk) -> None:
         self.image = disk.path / "pool.img"
         self.mount = disk.path / "pool"
@@ -37,7 +40,7 @@ class Pool:
         self._resizing = threading.Lock()
 
     def make(self) -> None:
-        """The image gets its name only once it has proved to mount."""
+        """Make the pool's image, which gets its name only once it has proved to mount."""
         if self._disk.room().level == "critical":
             raise OSError(errno.ENOSPC, "The disk has too little room for a storage pool")
         draft = self.image.with_suffix(".new")
@@ -98,7 +101,7 @@ class Pool:
                 if least < capacity and self._disk.free_bytes() > self._margin // 2:
                     btrfs.resize(self.mount, least)
 
-    def make_way(self) -> None:
+    def grow_into_margin(self) -> None:
         """Grow into the margin, so that a full pool can still record a seal."""
         with self._resizing:
             self._spare.unlink(missing_ok=True)
@@ -107,7 +110,7 @@ class Pool:
                 self._grow(size)
 
     def slack_bytes(self) -> int:
-        """What the image takes of the disk beyond what the pool uses."""
+        """Return what the image takes of the disk beyond what the pool uses."""
         return self._allocated() - used_bytes(self.mount)
 
     def trim(self) -> None:
@@ -151,6 +154,10 @@ class Pool:
 
     def _allocated(self) -> int:
         return self.image.stat().st_blocks * 512
+
+
+def find_mkfs() -> str | None:
+    return find_program("mkfs.btrfs")
 
 
 def _whole(size: int) -> int:

@@ -1,4 +1,4 @@
-"""Where volumes lie, and what is remembered about each.
+"""This module keeps track of where volumes lie, and of what is recorded about each.
 
 A volume has a slot: a directory named by its id, with its record in an attribute. The volume
 exists while the slot holds `tree`, so one atomic step makes or unmakes it. A slot without a tree
@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pinfold.host.storage.work import Threads
+from pinfold.host.storage.background import StorageThreads
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 
@@ -27,24 +27,26 @@ _ATTRIBUTE = "trusted.pinfold.volume"
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
-    """The defaults are what is safe to assume of a volume whose record was lost."""
+class VolumeRecord:
+    """What is recorded about a volume. The defaults are safe for one whose record was lost."""
 
     sealed: bool = False
     limit_bytes: int | None = None
     size_bytes: int | None = None
-    """When the volume was sealed or, if it is writable, when it was made."""
+    """The size when the volume was sealed or, if it is writable, when it was made."""
     exact: bool = False
     """Whether that size was measured, not estimated."""
     lent_bytes: int = 0
     """The most that clones can be keeping of what this volume wrote."""
 
 
-class Shelf:
-    def __init__(self, directory: Path, threads: Threads) -> None:
+class VolumeSlots:
+    """The directory of all slots, with each volume's record and lock."""
+
+    def __init__(self, directory: Path, threads: StorageThreads) -> None:
         self.directory = directory
         self._threads = threads
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, VolumeRecord] = {}
         self._unfinished: set[str] = set()
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
@@ -70,24 +72,24 @@ class Shelf:
     def __contains__(self, volume: str) -> bool:
         return volume in self._records and volume not in self._unfinished
 
-    def __getitem__(self, volume: str) -> Record:
+    def __getitem__(self, volume: str) -> VolumeRecord:
         if volume not in self._records:
             raise NotFoundError(f"There is no volume {volume!r}.")
         return self._records[volume]
 
-    def finished(self, volume: str) -> Record:
-        """The record of a volume that is whole, and so can be cloned."""
+    def finished(self, volume: str) -> VolumeRecord:
+        """Return the record of a volume that is whole, and so can be cloned."""
         if volume in self._unfinished:
             raise NotFoundError(f"The volume {volume!r} is still being made.")
         return self[volume]
 
     def lock(self, volume: str) -> asyncio.Lock:
-        """Held by whatever makes, changes or removes the volume."""
+        """Return the lock that whatever makes, changes or removes the volume must hold."""
         return self._locks.setdefault(volume, asyncio.Lock())
 
     @contextlib.asynccontextmanager
     async def adding(
-        self, volume: str, record: Record, *, undo: Callable[[str], Awaitable[None]]
+        self, volume: str, record: VolumeRecord, *, undo: Callable[[str], Awaitable[None]]
     ) -> AsyncIterator[None]:
         """Hold a new id while the body makes its slot and tree. It is listed once that is done."""
         self.slot(volume)
@@ -104,8 +106,8 @@ class Shelf:
             finally:
                 self._unfinished.remove(volume)
 
-    def make_slot(self, volume: str, record: Record) -> None:
-        """Blocks."""
+    def make_slot(self, volume: str, record: VolumeRecord) -> None:
+        """Make a volume's slot and store its record there. This blocks."""
         self.slot(volume).mkdir(0o711)
         self._store(volume, record)
 
@@ -124,7 +126,7 @@ class Shelf:
     def drop(self, volume: str) -> None:
         self._records.pop(volume, None)
 
-    def _store(self, volume: str, record: Record) -> None:
+    def _store(self, volume: str, record: VolumeRecord) -> None:
         os.setxattr(self.slot(volume), _ATTRIBUTE, json.dumps(dataclasses.asdict(record)).encode())
 
     def _load(self) -> list[Path]:
@@ -140,10 +142,10 @@ class Shelf:
         return leftovers
 
 
-def _read_record(slot: Path) -> Record:
+def _read_record(slot: Path) -> VolumeRecord:
     try:
-        return Record(**json.loads(os.getxattr(slot, _ATTRIBUTE)))
+        return VolumeRecord(**json.loads(os.getxattr(slot, _ATTRIBUTE)))
     except OSError as error:
         if error.errno != errno.ENODATA:
             raise
-        return Record()
+        return VolumeRecord()

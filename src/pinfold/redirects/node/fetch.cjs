@@ -14,7 +14,7 @@ function parse(address) {
   }
 }
 
-/** Of a body that can be read without using it up. */
+/** Returns the content of a body, if that can be read without using it up. */
 function textOf(body) {
   if (typeof body === "string" || body instanceof URLSearchParams) return String(body);
   const isBytes = ArrayBuffer.isView(body) || body instanceof ArrayBuffer;

@@ -8,7 +8,7 @@ const MARKS = Object.fromEntries(
 const BASE64 = new RegExp(MARKS.base64, "g");
 const API_HOSTS = ["vercel.com", "api.vercel.com"];
 const SERVED_PATH = /^(?:\/api)?(\/v\d+\/(?:sandboxes|drives)(?:[/?].*)?)$/;
-// Any shorter, and it would turn up by chance.
+// A shorter token is not looked for, since it would turn up by chance.
 const SHORTEST_TOKEN = 16;
 
 const bare = (host) =>
@@ -21,7 +21,7 @@ const isApi = (host) => API_HOSTS.includes(bare(host));
 /** The path and query below the API's base, if this is a call for Pinfold to serve. */
 const servedCall = (host, path) => isApi(host) && SERVED_PATH.exec(path)?.[1];
 
-/** Also inside a JWT, a Basic login, or both. */
+/** Adds to the text what a JWT, a Basic login, or one inside the other holds. */
 function decoded(text, depth = 2) {
   const runs = depth ? (text.match(BASE64) ?? []) : [];
   const inner = runs.map((run) => Buffer.from(run, "base64").toString("latin1")).join("\n");

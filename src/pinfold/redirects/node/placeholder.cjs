@@ -41,7 +41,7 @@ function disguise() {
   process.env = new Proxy(process.env, { get });
 }
 
-/** Also if `{ ...process.env }` has lost it, for the client would then use the user's login. */
+/** A child needs it even if `{ ...process.env }` lost it, or it would use the user's login. */
 const needsPlaceholder = (token, server) => (token ? !isReal(token) : Boolean(server));
 
 function restoreForChildren() {

@@ -11,7 +11,7 @@ const tls = require("tls");
 const METHOD = /^[A-Z]{3,7} [^ ]/;
 const HEAD = /^[A-Z]+ (?:https?:\/\/[^/ ]*)?(\S*) HTTP\/1\.[01]\r\n([^]*?)(?:\r\n\r\n|$)/;
 
-/** Of each socket or HTTP/2 stream that leads to Vercel. */
+/** The check on the bytes of each socket or HTTP/2 stream that leads to Vercel. */
 const watchers = new WeakMap();
 // Held, because Node collects a channel that nothing refers to.
 const undiciRequests = channel("undici:request:create");

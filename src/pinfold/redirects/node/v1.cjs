@@ -29,7 +29,7 @@ function asCreation({ networkPolicy, ...rest }) {
   return { runtime, ...rest, networkPolicy: asPolicy(networkPolicy), persistent: false };
 }
 
-/** Its pages are spans of time, newest first. */
+/** Serves a list as this client pages it: by spans of time, newest first. */
 async function list(forward, url, kind, name, present) {
   const bound = (key, otherwise) => Number(url.searchParams.get(key) ?? otherwise);
   const [limit, since, until] = [bound("limit", 20), bound("since", 0), bound("until", Infinity)];

@@ -27,7 +27,7 @@ _HEAD = re.compile(r"[A-Z]+ (?:https?://[^/ ]*)?(\S*) HTTP/1\.[01]\r\n(.*?)(?:\r
 _HOST = re.compile(r"^(?:host|:authority): *(\S+)", re.IGNORECASE | re.MULTILINE)
 _CLIENT_MODULE = re.compile(r"vercel[._](?:sandbox|drive)")
 _SHORTEST_TOKEN = 16
-"""Any shorter, and it would turn up by chance."""
+"""A shorter token is not looked for, since it would turn up by chance."""
 _ADVICE = "Upgrade Pinfold, or use an older version of the client"
 
 chosen_hosts: set[str] = set()
@@ -37,7 +37,7 @@ _tails: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 class StoppedError(RuntimeError):
-    """Not an OSError, after which HTTP libraries go on to wait for an answer."""
+    """A request was stopped. After an OSError, HTTP libraries would wait for an answer."""
 
     def __init__(self, what: str) -> None:
         super().__init__(
@@ -56,7 +56,7 @@ def guard_sockets() -> None:
 
 
 def guard_http2(hpack: Any) -> None:
-    """Its headers reach the socket compressed, so they are checked on their way in."""
+    """Check HTTP/2 headers as they are encoded, since they reach the socket compressed."""
     encode = hpack.Encoder.encode
 
     def checked(self: Any, headers: Any, *rest: Any, **options: Any) -> Any:
@@ -141,7 +141,7 @@ def _holds_token(text: str) -> bool:
 
 
 def _decoded(text: str, depth: int = 2) -> str:
-    """Adds what a JWT, a Basic login, or one inside the other holds."""
+    """Append to `text` what any JWT or Basic login in it holds, even one inside another."""
     runs = _MARKS["base64"].findall(text) if depth else []
     inner = "\n".join(_text(base64.urlsafe_b64decode(run + "A" * (-len(run) % 4))) for run in runs)
     return f"{text}\n{_decoded(inner, depth - 1)}" if inner else text

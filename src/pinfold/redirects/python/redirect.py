@@ -80,7 +80,7 @@ def _is_pinfolds(token: str) -> bool:
 
 
 def _probe_without_tls() -> None:
-    """Before it opens a terminal the client tries https for a second, even on plain HTTP."""
+    """Keep the client from trying https for a second before it opens a plain HTTP terminal."""
     terminals: Any = sys.modules.get(f"{_INTERNAL}.interactive_session")
     if secure := getattr(terminals, "health_url", None):
         terminals.health_url = lambda url: (
@@ -89,7 +89,7 @@ def _probe_without_tls() -> None:
 
 
 def _ignore_placeholder(credentials: Any) -> None:
-    """Other Vercel services would prefer it to the user's VERCEL_TOKEN."""
+    """Hide the placeholder from other Vercel services, which would prefer it to VERCEL_TOKEN."""
     if find := getattr(credentials, "get_vercel_oidc_token_from_context", None):
         credentials.get_vercel_oidc_token_from_context = lambda: (
             None if ".pinfold-placeholder" in (token := find()) else token

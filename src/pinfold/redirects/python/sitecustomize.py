@@ -18,6 +18,8 @@ _WATCHED = ("vercel.sandbox", "vercel.oidc.credentials", "hpack")
 
 
 class _Loader:
+    """Wraps a module's loader, to patch the module as soon as it has run."""
+
     def __init__(self, loader: "Any", apply: "Any") -> None:
         self._loader = loader
         self._apply = apply
@@ -31,6 +33,8 @@ class _Loader:
 
 
 class _Finder:
+    """Notices imports of Vercel's packages, and has the watched modules patched."""
+
     _redirect = None  # type: Any
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":

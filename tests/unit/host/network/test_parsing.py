@@ -1,9 +1,11 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pinfold.host.network import codec, normalise_domain, normalise_exception
-from pinfold.host.network.gateway.sniff import Greeting, read_greeting
+from pinfold.host.network import normalise_domain, normalise_exception, protocol
+from pinfold.host.network.gateway.greeting import Greeting, read_greeting
 from pinfold.host.network.patterns import matches
 from pinfold.host.network.settings import SessionNetwork
 from pinfold.model.errors import InvalidRequestError
@@ -113,4 +115,4 @@ def test_settings_cross_the_control_connection_whole():
     rules = Rule(match, headers={"a": "b"}), Rule(reply=Reply(204)), Rule(Match(), forward_url="u")
     policy = Policy("custom", (Domain("a.com", rules),), ("10.0.0.0/8",), ("::/0",))
     settings = SessionNetwork(policy, "certificate", "key", {"claim": "value"}, "signer")
-    assert codec.decode_session(codec.encode(settings)) == settings
+    assert protocol.decode(SessionNetwork, json.loads(protocol.encode(settings))) == settings

@@ -1,1 +1,1 @@
-"""The container engine: runc, namespaces, seccomp and cgroups, on the host's own kernel."""
+"""The container engine runs sessions on the host's kernel, with runc, seccomp and cgroups."""

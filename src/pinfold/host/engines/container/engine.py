@@ -1,4 +1,4 @@
-"""Starting containers with runc, which is not used again, and adopting them."""
+"""This module starts containers with runc, which is not used again, and adopts running ones."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ _BOOT_TIMEOUT_S = 60
 
 
 class ContainerEngine:
-    """The calling process must have a mount namespace of its own."""
+    """Starts and adopts containers. The calling process needs its own mount namespace."""
 
     def __init__(self, directory: Path, ids: IdRange, cgroups: CgroupTree) -> None:
         self._sockets = directory
@@ -43,12 +43,12 @@ class ContainerEngine:
         # Guests become our children when runc exits, so the host's init need not reap them.
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
 
-    async def boot_shell(self, name: str) -> EmptyContainer:
-        """runc never sees an image or a sandbox's files, so neither can mislead it."""
+    async def boot_empty(self, name: str) -> EmptyContainer:
+        """Boot on an empty root, so that no image or sandbox's file can mislead runc."""
         return await self._boot(name, None, kvm=None)
 
     async def boot_read_only(self, name: str, root: Path, *, kvm_user: int | None) -> Instance:
-        """For our own tools, in a root that has every mount point. `kvm_user` gets /dev/kvm."""
+        """Boot on our own tools, whose root has all mount points. `kvm_user` gets /dev/kvm."""
         kvm = None if kvm_user is None else staging.stage_kvm(self._ids.base + kvm_user)
         return await self._boot(name, root, kvm=kvm)
 
@@ -68,7 +68,7 @@ class ContainerEngine:
         return container
 
     async def adopt(self, wanted: set[str]) -> dict[str, Instance]:
-        """Those of the named instances that still run. Every other is destroyed."""
+        """Return those of the named instances that still run, and destroy every other."""
         adopted: dict[str, Instance] = {}
 
         async def consider(name: str, cgroup: SessionCgroup) -> None:
@@ -115,7 +115,7 @@ class ContainerEngine:
     async def _run_runc(
         self, container: Container, bundle: Path, root: Path, kvm: Path | None
     ) -> int:
-        """Returns the guest's pid."""
+        """Have runc start the guest, and return the guest's pid."""
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             with short_address(container.socket_path) as address:

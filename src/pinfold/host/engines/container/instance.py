@@ -1,4 +1,4 @@
-"""A session in a container: a cgroup and a socket, which a restarted server can find again."""
+"""A container is a cgroup and a socket, by which a restarted server can find it again."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,8 @@ _GONE = "The sandbox's first process is gone."
 
 
 class Container:
+    """An `Instance` that runs in a container."""
+
     guest: Guest
     accelerator = None
 
@@ -39,12 +41,12 @@ class Container:
         self._cpu_users = cpu_users
         self._cpus: list[int] = []
         self._init: Process | None = None
-        self._stillness = asyncio.Lock()
+        self._freeze_lock = asyncio.Lock()
 
     async def connect(self, pid: int, *, fresh: bool) -> None:
         self._init = Process(pid)
         if fresh:
-            await self.cgroup.settle(pid)
+            await self.cgroup.move_guest_to_leaf(pid)
         else:
             self._use_cpus(list(os.sched_getaffinity(pid) & self._cpu_users.keys()))
         connection = socket.socket(socket.AF_UNIX)
@@ -68,12 +70,7 @@ class Container:
             await mounts.replace_root(namespace, image=plan.image, layer=plan.layer, ids=self._ids)
 
     async def bind(self, hostname: str, resources: Resources) -> None:
-        self._require_alive()
-        self.cgroup.limit(resources)
-        # The quota alone leaves nproc at the host's count, and build tools size themselves by it.
-        idlest = sorted(self._cpu_users, key=self._cpu_users.__getitem__)
-        self._use_cpus(idlest[: resources.vcpus])
-        os.sched_setaffinity(self.pid, self._cpus)
+        self._apply_limits(resources)
         request = wire.bind_request(
             hostname=hostname,
             cookie=self.cookie,
@@ -89,7 +86,7 @@ class Container:
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
-        async with self._stillness, self.guest.uploads.paused(), self.cgroup.frozen():
+        async with self._freeze_lock, self.guest.uploads.paused(), self.cgroup.frozen():
             yield
 
     def cpu_ms(self) -> int:
@@ -108,12 +105,21 @@ class Container:
             await self.guest.close_between_drafts()
         self._use_cpus([])
         # Dying takes a thaw, which would let writers run under whoever is copying their files.
-        async with self._stillness:
+        async with self._freeze_lock:
             if self._init:
                 # The kernel ends a pid namespace with its first process.
                 self._init.kill()
             await self.cgroup.destroy(self._init)
         self.socket_path.unlink(missing_ok=True)
+
+    def _apply_limits(self, resources: Resources) -> None:
+        """Write the limits and pick the processors. This acts by pid, so it must not await."""
+        self._require_alive()
+        self.cgroup.limit(resources)
+        # The quota alone leaves nproc at the host's count, and build tools size themselves by it.
+        idlest = sorted(self._cpu_users, key=self._cpu_users.__getitem__)
+        self._use_cpus(idlest[: resources.vcpus])
+        os.sched_setaffinity(self.pid, self._cpus)
 
     @contextlib.contextmanager
     def _mount_namespace(self) -> Iterator[int]:
@@ -126,7 +132,7 @@ class Container:
             yield namespace
 
     def _require_alive(self) -> None:
-        """A dead guest's pid may be a process of the host's by now."""
+        """Raise if the guest has died, since its pid may be a host process's by now."""
         if not (self._init and self._init.is_alive()):
             raise UnavailableError(_GONE)
 

@@ -1,4 +1,4 @@
-"""Mounts put into a running container from outside: its root filesystem, and its drives."""
+"""This module mounts a running container's root filesystem and drives, from outside it."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _OVERLAY_OPTIONS = {"redirect_dir": "on", "index": "off", "metacopy": "off"}
 
 
 async def replace_root(namespace: int, *, image: Path, layer: Path, ids: IdRange) -> None:
-    """The container holds the only mount of its root, which so goes when the container does."""
+    """Swap in an overlay as the root. Only the container mounts it, so it goes with that."""
     await _on_spare_thread(partial(_replace_root, namespace, image, layer, ids))
 
 

@@ -1,4 +1,4 @@
-"""The system calls that a container may make. Any other fails, with ENOSYS unless named here."""
+"""A container may make only these system calls. Others fail, with ENOSYS unless named here."""
 
 import errno
 import socket
@@ -81,7 +81,7 @@ _REFLINK_IOCTLS = (0x40049409, 0x4020940D)
 
 
 def seccomp_profile(cookie: int) -> dict[str, Any]:
-    """The profile in runc's form, for the machine's native ABI alone.
+    """Return the profile in runc's form, for the machine's native ABI alone.
 
     The guest needs clone3, whose flags a filter cannot see, and one mount. It passes `cookie` as a
     sixth argument, which they ignore. Commands cannot read the filter or the guest's memory.
@@ -102,7 +102,7 @@ def seccomp_profile(cookie: int) -> dict[str, Any]:
 
 
 def _ioctl_rules() -> list[dict[str, Any]]:
-    """All but btrfs's own, with which root could make subvolumes that dodge quotas and snapshots.
+    """Allow all ioctls but btrfs's, whose subvolumes could dodge quotas and snapshots.
 
     A filter cannot say "these bits differ", so there is a rule for each bit that may.
     """
@@ -112,7 +112,7 @@ def _ioctl_rules() -> list[dict[str, Any]]:
 
 
 def _fcntl_rules() -> list[dict[str, Any]]:
-    """All but leases, with which a drive's reader could keep backups and other readers waiting.
+    """Allow all but F_SETLEASE, with which a drive's reader could stall backups and readers.
 
     Every other command has that one's bit clear, or one of the lowest six set.
     """

@@ -1,4 +1,4 @@
-"""The OCI runtime configuration of a blank session."""
+"""This module builds runc's configuration for a container that is not yet bound."""
 
 import os
 import resource

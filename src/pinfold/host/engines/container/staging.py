@@ -1,4 +1,4 @@
-"""Where runc finds what it needs: it works as sandbox root, which cannot enter PINFOLD_HOME."""
+"""runc works as sandbox root, which cannot enter PINFOLD_HOME, so its files are staged here."""
 
 import contextlib
 import os
@@ -13,12 +13,12 @@ from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 
 STAGING = Path("/run/pinfold")
-"""Empty on the host. Each server mounts its own tmpfs there, in its own mount namespace."""
+"""This is empty on the host. Each server mounts a tmpfs on it, in its own mount namespace."""
 STAGED_GUEST = STAGING / "guest"
 EMPTY_ROOT = STAGING / "empty"
-"""Every shell's, until it has one of its own."""
+"""Every container starts with this root, until it is given its own."""
 NEXT_ROOT = "next"
-"""The directory of EMPTY_ROOT on which that one arrives."""
+"""The directory of EMPTY_ROOT on which a container's own root is first mounted."""
 KVM = Path("/dev/kvm")
 
 
@@ -35,7 +35,7 @@ def mount_staging() -> None:
 
 @contextlib.contextmanager
 def read_only_root(target: Path, *, source: Path) -> Iterator[None]:
-    """Just long enough for runc to take it: a mount kept here is copied into each later start."""
+    """Mount `source` just while runc takes it: a kept mount is copied into each later start."""
     target.mkdir()
     with (
         closing_fd(linux.open_tree(source)) as tree,
@@ -51,7 +51,7 @@ def read_only_root(target: Path, *, source: Path) -> Iterator[None]:
 
 
 def stage_kvm(owner: int) -> Path:
-    """A node of our own for /dev/kvm, so that the host's keeps its owner and mode."""
+    """Make our own node for /dev/kvm, so that the host's keeps its owner and mode."""
     node = STAGING / "devices" / "kvm"
     if not node.parent.exists():
         node.parent.mkdir()

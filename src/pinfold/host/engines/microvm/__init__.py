@@ -1,1 +1,1 @@
-"""A kernel of its own for each session: QEMU's microvm machine, run inside a container."""
+"""The microVM engine gives each session its own kernel, in a QEMU that runs in a container."""

@@ -1,4 +1,4 @@
-"""What all homes on a machine share: the toolchain, what the probe found, and the templates.
+"""All homes on a machine share this cache of the toolchain, the KVM probe and the templates.
 
 Nothing that is stored depends on any of it. Whatever is missing or stale is made again.
 """
@@ -16,8 +16,8 @@ from pinfold.host.engines.microvm.toolchain import Toolchain, find_toolchain
 from pinfold.host.images.builtin.cache import locked_cache, require_private
 from pinfold.host.images.image_directory import sync_tree
 from pinfold.host.images.scratch import scratch_directory
-from pinfold.host.linux.files import write_durably
 from pinfold.host.trees.remove import remove_tree
+from pinfold.model.durable import write_durably
 from pinfold.model.engines import MicrovmReport
 from pinfold.model.images import Progress
 
@@ -26,7 +26,7 @@ KEPT_OF_A_KIND = 8
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """It holds until the host restarts or the toolchain is rebuilt."""
+    """The result of trying KVM. It holds until the host restarts or the toolchain is rebuilt."""
 
     basis: str
     why_emulated: str | None
@@ -34,6 +34,8 @@ class Probe:
 
 
 class Cache:
+    """The directory in which the microVM engine keeps what it has built."""
+
     def __init__(self, parent: Path, *, allow_kvm: bool) -> None:
         self.directory = parent / "microvm"
         self.work = self.directory / "work"
@@ -42,7 +44,7 @@ class Cache:
         self._probe_file = self.directory / ("probe.json" if allow_kvm else "probe-no-kvm.json")
 
     def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:
-        """Hold this to change anything."""
+        """Take the lock that any change to the cache needs."""
         return locked_cache(self.directory, lambda: progress("Waiting for another microVM set-up"))
 
     def toolchain(self) -> Toolchain | None:
@@ -62,19 +64,19 @@ class Cache:
         return probe
 
     def report(self) -> MicrovmReport | None:
-        """None until the engine has been set up since the host started."""
+        """Describe the engine, or return None if it has not been set up since the host booted."""
         if not (toolchain := self.toolchain()) or not (probe := self.probe(toolchain)):
             return None
         why = probe.why_emulated
         return MicrovmReport("emulation" if why else "kvm", why, toolchain.versions)
 
     def place(self, kind: str, *inputs: object) -> Path:
-        """Where the directory that is made from these belongs."""
+        """Return the path for the cached directory that is made from these inputs."""
         return self.directory / f"{kind}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
 
     @staticmethod
     def has(place: Path) -> bool:
-        """Also marks it as used."""
+        """Say whether a cached directory exists, and mark it as used."""
         try:
             os.utime(place)
         except FileNotFoundError:
@@ -83,7 +85,7 @@ class Cache:
 
     @contextlib.asynccontextmanager
     async def making(self, place: Path) -> AsyncIterator[Path]:
-        """A draft, which takes `place` whole, read-only and root's. The least used make room."""
+        """Yield a draft that then becomes `place`, read-only, and evict the least used."""
         async with scratch_directory(self.work) as draft:
             yield draft
             for path, mode in ((draft, 0o755), *((each, 0o644) for each in draft.iterdir())):

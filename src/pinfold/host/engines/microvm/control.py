@@ -1,4 +1,4 @@
-"""Requests to a machine's first process. guest/vm/init.c is the other end."""
+"""This module sends requests to a microVM's first process. guest/vm/init.c is the other end."""
 
 import asyncio
 import os
@@ -11,14 +11,16 @@ from pinfold.model.errors import UnavailableError
 _MOST_STRAY_BYTES = 16 << 10
 
 
-class RefusedError(UnavailableError):
+class RequestFailedError(UnavailableError):
+    """The microVM's first process answered a request with an errno."""
+
     def __init__(self, step: str, errno: int) -> None:
         super().__init__(f"The virtual machine could not {step}: {os.strerror(errno)}.")
         self.errno = errno
 
 
 class ControlPort:
-    """One request at a time, with no timeout of its own. A cancelled one may still take effect."""
+    """Sends one request at a time, with no timeout. A cancelled one may still take effect."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -41,7 +43,7 @@ class ControlPort:
             except OSError:
                 raise UnavailableError("QEMU has ended.") from None
         if errno := int(answer[1]):
-            raise RefusedError(answer[2].decode(), errno)
+            raise RequestFailedError(answer[2].decode(), errno)
 
     async def link(self, stream: socket.socket) -> None:
         """Make `stream` a new connection to the sandbox's guest. See guest/vm/relay.c."""

@@ -1,15 +1,13 @@
-"""A machine's two disks. The host makes them, and never reads what is in them."""
+"""A microVM has an image disk and a session disk. The host makes them, and never reads them."""
 
 import os
 import stat
-from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-from pinfold.host.engines.contract import Attachment, Instance
+from pinfold.host.engines.contract import Instance
 from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.jail import AS_QEMU, run_tool
-from pinfold.host.images.scratch import scratch_directory
-from pinfold.host.linux.files import closing_fd, sync_directory
+from pinfold.host.linux.files import closing_fd
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.execution import Resources
 from pinfold.model.units import MIB, format_size
@@ -19,12 +17,12 @@ _SESSION_FILE = PurePosixPath(qemu.SESSION_DISK).name
 _MKFS = """mke2fs -q -t ext4 -b 4096 -i 8192 -m 0 -O meta_bg,^resize_inode,^orphan_file
     -E nodiscard,assume_storage_prezeroed=1,root_owner=0:0"""
 
-Errand = Callable[[Sequence[Attachment], Sequence[str]], Awaitable[None]]
-"""Runs a tool of the toolchain as root of a container that has these directories."""
-
 
 def volume_limit(disk_bytes: int) -> int:
-    """The filesystem inside is the limit. Rewriting a file takes the host more than its size."""
+    """Return a loose limit for the disk's volume, where a rewritten file costs extra.
+
+    The real limit is the size of the filesystem inside.
+    """
     return 2 * disk_bytes + 64 * MIB
 
 
@@ -33,24 +31,12 @@ def disk_size(resources: Resources) -> int:
 
 
 def image_directory(rootfs: Path) -> Path:
-    """Beside the image's tree, so that it goes when the image does."""
+    """Return where an image's disk goes: beside its tree, so that both are deleted together."""
     return rootfs.with_name("microvm")
 
 
-async def pack_image(rootfs: Path, work: Path, owner: int, errand: Errand) -> None:
-    """In a container, since the image is hostile and its owners are shifted."""
-    async with scratch_directory(work) as draft:
-        os.chown(draft, owner, owner)
-        script = f"mkfs.erofs --quiet {qemu.IMAGE_DISK} /source && sync {qemu.IMAGE_DISK}"
-        places = Attachment(rootfs, "/source", True), Attachment(draft, "/image", False)
-        await errand(places, ["sh", "-c", script])
-        draft.chmod(0o755)
-        sync_directory(draft)
-        draft.replace(image_directory(rootfs))
-
-
 def claim_session_disk(layer: Path, size: int, owner: int) -> bool:
-    """Make the file if it is missing, and say whether it was. An archive may have brought it."""
+    """Size the disk's file for QEMU, and say whether it is new. An import may have made it."""
     path = layer / _SESSION_FILE
     new = not any(layer.iterdir())
     if not new and not (os.path.lexists(path) and stat.S_ISREG(path.lstat().st_mode)):

@@ -1,4 +1,4 @@
-"""Booting and adopting virtual machines."""
+"""This module boots microVMs, and adopts running ones."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from pinfold.host.engines.microvm import disks, qemu
 from pinfold.host.engines.microvm.cache import Cache
 from pinfold.host.engines.microvm.instance import VirtualMachine
 from pinfold.host.engines.microvm.jail import new_jail
-from pinfold.host.engines.microvm.machine import Machine
-from pinfold.host.engines.microvm.templates import Kit, Workshop
+from pinfold.host.engines.microvm.process import QemuProcess
+from pinfold.host.engines.microvm.templates import Setup, TemplateBuilder
 from pinfold.host.engines.microvm.toolchain import QEMU_ID
 from pinfold.host.ids import IdRange
 from pinfold.model.engines import MicrovmReport
@@ -35,16 +35,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class MicrovmOptions:
+    """The `engine` settings that concern microVMs."""
+
     allow_kvm: bool
     allow_emulation: bool
     patience_s: float
 
 
-class _BlankFailedError(UnavailableError):
-    """Before the machine had read anything of the session's."""
+class _QemuStartError(UnavailableError):
+    """QEMU failed before it had read anything of the session's, so a template may be at fault."""
 
 
 class MicrovmEngine:
+    """Boots each microVM in a container, from a template where that is possible."""
+
     def __init__(
         self,
         containers: ContainerEngine,
@@ -58,7 +62,7 @@ class MicrovmEngine:
         self._ids = ids
         self._options = options
         self._cache = Cache(cache, allow_kvm=options.allow_kvm)
-        self._workshop = Workshop(containers, self._cache, ids, work)
+        self._builder = TemplateBuilder(containers, self._cache, ids, work)
         self._boot_slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._machines: weakref.WeakSet[VirtualMachine] = weakref.WeakSet()
 
@@ -69,9 +73,9 @@ class MicrovmEngine:
         self, image: Path, resources: Resources, progress: Progress, *, rebuild: bool, probe: bool
     ) -> None:
         """Do now what the first boot of such a session would have to."""
-        kit = self._allowed(await self._workshop.kit(progress, rebuild=rebuild, probe=probe))
-        await self._workshop.image(kit, image, progress)
-        await self._workshop.template(kit, kit.hardware(resources), progress)
+        setup = self._allowed(await self._builder.setup(progress, rebuild=rebuild, probe=probe))
+        await self._builder.image(setup, image, progress)
+        await self._builder.template(setup, setup.hardware(resources), progress)
 
     async def boot(self, name: str, plan: Plan) -> Instance:
         try:
@@ -83,10 +87,10 @@ class MicrovmEngine:
         return instance
 
     async def adopt(self, name: str, jail: Instance) -> Instance | None:
-        """The machine in a container that was adopted. One that is lost is destroyed."""
+        """Reconnect to the microVM in an adopted container, or destroy it if that fails."""
         instance = jail
         try:
-            machine = VirtualMachine(await Machine.adopt(jail), None, self._options.patience_s)
+            machine = VirtualMachine(await QemuProcess.adopt(jail), None, self._options.patience_s)
             instance = machine
             await machine.resume()
         except PinfoldError as error:
@@ -100,66 +104,60 @@ class MicrovmEngine:
         return machine
 
     async def close(self) -> None:
-        """Machines keep running."""
+        """Disconnect from the microVMs, which keep running."""
         for each in list(self._machines):
             await each.leave()
 
     async def _boot(self, name: str, plan: Plan) -> VirtualMachine:
-        kit = self._allowed(await self._workshop.kit(log.info))
-        places = [kit.boot_files, await self._workshop.image(kit, plan.image, log.info)]
-        places.append(Attachment(plan.layer, "/disk", False))
+        setup = self._allowed(await self._builder.setup(log.info))
+        attachments = [setup.boot_files, await self._builder.image(setup, plan.image, log.info)]
+        attachments.append(Attachment(plan.layer, "/disk", False))
         # virtiofsd sees them as the container engine mounts them, read-only where they must be.
         for number, each in enumerate(plan.drives):
-            places.append(Attachment(each.source, f"/drives/{number}", each.read_only))
+            attachments.append(Attachment(each.source, f"/drives/{number}", each.read_only))
         size, owner = disks.disk_size(plan.resources), self._ids.base + QEMU_ID
         is_new = disks.claim_session_disk(plan.layer, size, owner)
-        launch = functools.partial(self._launch, name, plan, kit, format_disk=is_new)
+        launch = functools.partial(self._launch, name, plan, setup, format_disk=is_new)
         if plan.drives:
             # virtiofsd maps the machine's memory, which a clone of a template cannot share.
-            return await launch("with drives", places)
-        hardware = kit.hardware(plan.resources)
-        template = await self._workshop.template(kit, hardware, log.info)
+            return await launch("with drives", attachments)
+        hardware = setup.hardware(plan.resources)
+        template = await self._builder.template(setup, hardware, log.info)
         try:
-            return await launch("restored", [*places, template.files])
-        except _BlankFailedError as error:
+            return await launch("restored", [*attachments, template.files])
+        except _QemuStartError as error:
             log.warning("a template is made again, as its clone did not start: %s", error)
-        template = await self._workshop.template(kit, hardware, log.info, damaged=template)
-        return await launch("restored", [*places, template.files])
+        template = await self._builder.template(setup, hardware, log.info, damaged=template)
+        return await launch("restored", [*attachments, template.files])
 
     async def _launch(
         self,
         name: str,
         plan: Plan,
-        kit: Kit,
+        setup: Setup,
         start: qemu.Start,
-        places: Sequence[Attachment],
+        attachments: Sequence[Attachment],
         *,
         format_disk: bool,
     ) -> VirtualMachine:
-        hardware = kit.hardware(plan.resources)
+        hardware = setup.hardware(plan.resources)
         async with contextlib.AsyncExitStack() as slot:
             await slot.enter_async_context(self._boot_slots)
             async with (
-                new_jail(
-                    self._containers,
-                    name,
-                    kit.toolchain,
-                    places,
-                    cpus=hardware.cpus,
-                    memory_mib=hardware.memory_mib,
-                    kvm=hardware.accelerator == "kvm",
-                ) as jail,
+                new_jail(self._containers, name, setup.toolchain, attachments, hardware) as jail,
                 contextlib.AsyncExitStack() as undo,
             ):
                 # The machine does not look at its disk until it is told to start.
                 formatting = asyncio.create_task(
-                    disks.format_session_disk(jail) if format_disk else _nothing()
+                    disks.format_session_disk(jail) if format_disk else asyncio.sleep(0)
                 )
                 undo.push_async_callback(_abandon, formatting)
                 try:
-                    machine = await Machine.start(jail, hardware, start, drives=len(plan.drives))
+                    machine = await QemuProcess.start(
+                        jail, hardware, start, drives=len(plan.drives)
+                    )
                 except UnavailableError as error:
-                    raise _BlankFailedError(error.message) from None
+                    raise _QemuStartError(error.message) from None
                 instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)
                 undo.push_async_callback(instance.leave)
                 await formatting
@@ -169,18 +167,14 @@ class MicrovmEngine:
                 undo.pop_all()
         return instance
 
-    def _allowed(self, kit: Kit) -> Kit:
-        if kit.probe.why_emulated and not self._options.allow_emulation:
+    def _allowed(self, setup: Setup) -> Setup:
+        if setup.probe.why_emulated and not self._options.allow_emulation:
             raise InvalidRequestError(
                 f"engine: microvm needs KVM here, since engine.emulation is false in config.toml. "
-                f"{kit.probe.why_emulated} `pinfold setup --engine microvm` tries again.",
+                f"{setup.probe.why_emulated} `pinfold setup --engine microvm` tries again.",
                 code="engine_unavailable",
             )
-        return kit
-
-
-async def _nothing() -> None:
-    pass
+        return setup
 
 
 async def _abandon(task: asyncio.Task[None]) -> None:

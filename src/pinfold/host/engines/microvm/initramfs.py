@@ -1,4 +1,4 @@
-"""The first files of a machine: the guest, and the modules that it needs to find its disks."""
+"""The initramfs holds the guest, and the modules that a microVM needs to find its disks."""
 
 import os
 import stat
@@ -22,7 +22,7 @@ def build_initramfs(guest: Path, modules: Sequence[Path]) -> bytes:
 
 
 def cpio_archive(entries: Sequence[bytes]) -> bytes:
-    """Of whole pages, which makes QEMU load it a page below the top of memory.
+    """Join entries and pad them to whole pages, so that QEMU leaves the top page of memory free.
 
     That page has the ACPI tables, by which the kernel finds its devices. Any other size leaves them
     less, and QEMU does not check.
@@ -31,7 +31,7 @@ def cpio_archive(entries: Sequence[bytes]) -> bytes:
 
 
 def cpio_entry(name: str, mode: int, content: bytes = b"", *, device: int = 0) -> bytes:
-    """In cpio's "newc" form."""
+    """Encode one file in cpio's "newc" form."""
     numbers = 0, mode, 0, 0, 1, 0, len(content), 0, 0, os.major(device), os.minor(device)
     header = "070701" + "".join(f"{each:08x}" for each in (*numbers, len(name) + 1, 0))
     return _padded(f"{header}{name}\0".encode()) + _padded(content)

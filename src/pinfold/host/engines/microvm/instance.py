@@ -1,4 +1,4 @@
-"""A session in a virtual machine."""
+"""This module controls a session that runs in a microVM, and ends it if the microVM fails."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator, Sequence
 
 from pinfold.host.cancellation import first_of
 from pinfold.host.engines.contract import Attachment
-from pinfold.host.engines.microvm.control import RefusedError
+from pinfold.host.engines.microvm.control import RequestFailedError
 from pinfold.host.engines.microvm.disks import disk_size
 from pinfold.host.engines.microvm.jail import connect
-from pinfold.host.engines.microvm.machine import BOOT_TIMEOUT_S, Machine
+from pinfold.host.engines.microvm.process import BOOT_TIMEOUT_S, QemuProcess
 from pinfold.host.engines.microvm.qemu import most_cached_files
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
@@ -28,43 +28,43 @@ _PING_EVERY_S = 5
 
 
 class VirtualMachine:
-    """Nothing waits for the guest longer than `patience_s`."""
+    """An `Instance` in a microVM. Nothing waits for its guest longer than `patience_s`."""
 
     guest: Guest
 
     def __init__(
-        self, machine: Machine, accelerator: Accelerator | None, patience_s: float
+        self, qemu: QemuProcess, accelerator: Accelerator | None, patience_s: float
     ) -> None:
         self.accelerator = accelerator
-        self._machine = machine
-        self._jail = machine.jail
+        self._qemu = qemu
+        self._jail = qemu.jail
         self._patience_s = patience_s
-        self._stillness = asyncio.Lock()
+        self._freeze_lock = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
         self._last_request: str | None = "halt"
-        """What gets the most onto its disk before it is killed."""
+        """The request to send before the kill, which gets the most onto the disk."""
 
     async def start(self, resources: Resources) -> None:
-        """Give a blank machine what must differ between clones, and start the sandbox's guest."""
-        control = self._machine.control
+        """Send what must differ between clones of a template, and start the sandbox's guest."""
+        control = self._qemu.control
         limits = resources.memory_mib * MIB, resources.processes, disk_size(resources)
         request = control.ask("start", time.time_ns(), *limits, secrets.token_hex(64))
-        await self._machine.within(BOOT_TIMEOUT_S, request)
-        await self._machine.within(self._patience_s, self._connect())
+        await self._qemu.within(BOOT_TIMEOUT_S, request)
+        await self._qemu.within(self._patience_s, self._connect())
 
     async def resume(self) -> None:
-        """After another server, which may have died while the disk was frozen.
+        """Reconnect after another server, which may have died while the disk was frozen.
 
         The server is waiting to start, so this and a `destroy` after its failure share one wait.
         """
 
         async def reconnect() -> None:
-            await self._machine.control.ask("thaw")
+            await self._qemu.control.ask("thaw")
             await self._connect()
 
         deadline = time.monotonic() + self._patience_s
         try:
-            await self._machine.within(self._patience_s, reconnect())
+            await self._qemu.within(self._patience_s, reconnect())
         except UnavailableError:
             self._patience_s = max(deadline - time.monotonic(), 0)
             raise
@@ -72,7 +72,7 @@ class VirtualMachine:
     async def _connect(self) -> None:
         with contextlib.ExitStack() as undo:
             stream = undo.enter_context(await connect(self._jail, "stream"))
-            await self._machine.control.link(stream)
+            await self._qemu.control.link(stream)
             undo.pop_all()
         self.guest = await Guest.connect(stream, when_lost="QEMU ended")
         self._watching = asyncio.create_task(self._watch())
@@ -82,7 +82,7 @@ class VirtualMachine:
         return self._jail.pid
 
     async def bind(self, hostname: str, resources: Resources) -> None:
-        """Its size was fixed at boot. Root keeps every capability: the kernel is its own."""
+        """Set only the hostname. The size was fixed at boot, and root keeps every capability."""
         request = wire.bind_request(hostname=hostname, cookie=0, shm_bytes=0, dropped=0, sysctls={})
         await self.guest.bind(request)
 
@@ -91,7 +91,7 @@ class VirtualMachine:
         for number, each in enumerate(attachments):
             try:
                 await self._ask("attach", number, int(each.read_only), cached, each.path)
-            except RefusedError as error:
+            except RequestFailedError as error:
                 if error.errno not in (errno.ELOOP, errno.ENOTDIR):
                     raise
                 raise InvalidRequestError(
@@ -100,9 +100,9 @@ class VirtualMachine:
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
-        """Only `flushed` needs the guest's answer, so that it cannot keep a drive from readers."""
+        """Freeze QEMU. Only `flushed` waits for the guest, so it cannot stall a drive's readers."""
         disk = self._clean_disk() if flushed else contextlib.nullcontext()
-        async with self._stillness, self.guest.uploads.paused(), disk, self._jail.frozen():
+        async with self._freeze_lock, self.guest.uploads.paused(), disk, self._jail.frozen():
             yield
 
     def cpu_ms(self) -> int:
@@ -119,27 +119,27 @@ class VirtualMachine:
         self._jail.kill()
 
     async def destroy(self) -> None:
-        """What the guest has in memory is written out first, if it still answers."""
+        """End the microVM, after it has written out its memory if it still answers."""
         if hasattr(self, "guest"):
             await self.guest.close_between_drafts()
         await self._stop_watching()
-        async with self._stillness:
+        async with self._freeze_lock:
             verb, self._last_request = self._last_request, None
             if verb:
                 try:
                     await self._ask(verb)
                 except UnavailableError as error:
                     log.warning("a machine was ended before it had written its disk: %s", error)
-            self._machine.close()
+            self._qemu.close()
             await self._jail.destroy()
 
     async def leave(self) -> None:
-        """For the next server to adopt."""
+        """Disconnect, and leave the microVM running for the next server to adopt."""
         await self._stop_watching()
-        self._machine.close()
+        self._qemu.close()
 
     async def _ask(self, verb: str, *arguments: object) -> None:
-        await self._machine.within(self._patience_s, self._machine.control.ask(verb, *arguments))
+        await self._qemu.within(self._patience_s, self._qemu.control.ask(verb, *arguments))
 
     @contextlib.asynccontextmanager
     async def _clean_disk(self) -> AsyncIterator[None]:
@@ -159,7 +159,7 @@ class VirtualMachine:
         self.guest.close(await first_of(self._failure(), self._silence()))
 
     async def _failure(self) -> str:
-        cause = await self._machine.failure()
+        cause = await self._qemu.failure()
         # Without virtiofsd, a halt would wait for its drives for ever.
         self._last_request = "freeze"
         return cause
@@ -168,8 +168,8 @@ class VirtualMachine:
         while True:
             await asyncio.sleep(min(_PING_EVERY_S, self._patience_s))
             try:
-                async with self._stillness, asyncio.timeout(self._patience_s):
-                    await self._machine.control.ask("ping")
+                async with self._freeze_lock, asyncio.timeout(self._patience_s):
+                    await self._qemu.control.ask("ping")
             except TimeoutError:
                 self._last_request = None
                 return f"its kernel did not answer for {self._patience_s:g} s"

@@ -1,4 +1,4 @@
-"""The container that QEMU and its tools run in.
+"""The jail is the container that QEMU and its tools run in.
 
 It is an ordinary session of the container engine, with the toolchain as its read-only root. So
 it has that engine's namespaces, seccomp filter, limits and gateway, and is adopted as they are.
@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.contract import Attachment, Instance
-from pinfold.host.engines.microvm.qemu import SOCKETS
+from pinfold.host.engines.microvm.qemu import SOCKETS, Hardware
 from pinfold.host.engines.microvm.toolchain import QEMU_ID, Toolchain
 from pinfold.host.guest.internal_commands import run_errand
 from pinfold.host.linux.files import closing_fd
@@ -24,6 +24,7 @@ from pinfold.model.execution import Identity, Program, Resources
 AS_QEMU = Identity(f"{QEMU_ID}:{QEMU_ID}", confined=True)
 _OVERHEAD_MIB = 512
 _THREADS = 512
+_FOR_TOOLS = Hardware("emulation", counter_khz=0, cpus=1, memory_mib=2048)
 _SOCKET_POLL_S = 0.002
 
 
@@ -37,13 +38,12 @@ async def new_jail(
     name: str,
     toolchain: Toolchain,
     attachments: Sequence[Attachment],
-    *,
-    cpus: int,
-    memory_mib: int,
-    kvm: bool = False,
+    hardware: Hardware = _FOR_TOOLS,
 ) -> AsyncIterator[Instance]:
-    """Destroyed if the block fails, and otherwise the caller's to destroy."""
-    jail = await containers.boot_read_only(name, toolchain.root, kvm_user=QEMU_ID if kvm else None)
+    """Start a jail. It is destroyed if the block fails, and is otherwise the caller's."""
+    cpus, memory_mib = hardware.cpus, hardware.memory_mib
+    kvm_user = QEMU_ID if hardware.accelerator == "kvm" else None
+    jail = await containers.boot_read_only(name, toolchain.root, kvm_user=kvm_user)
     try:
         await jail.bind("monitor", Resources(cpus, memory_mib + _OVERHEAD_MIB, _THREADS + cpus, 0))
         await jail.attach(attachments)
@@ -63,7 +63,7 @@ async def run_tool(jail: Instance, argv: Sequence[str], identity: Identity) -> s
 
 
 async def wait_for_socket(jail: Instance, name: str) -> None:
-    """Of the container's root, who makes it first and then gives it to QEMU's group."""
+    """Wait until virtiofsd, as root, has made a socket and given it to QEMU's group."""
     while True:
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(_socket_path(jail, name))
@@ -73,7 +73,7 @@ async def wait_for_socket(jail: Instance, name: str) -> None:
 
 
 async def connect(jail: Instance, name: str) -> socket.socket:
-    """Whoever took QEMU over could put a link there, to a socket of the host's."""
+    """Connect to a socket of QEMU's, but not through a link that leads to one of the host's."""
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)

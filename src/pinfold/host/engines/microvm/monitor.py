@@ -1,4 +1,4 @@
-"""QEMU's monitor protocol, over its standard streams. It is trusted no more than the guest."""
+"""This module speaks QEMU's monitor protocol (QMP). QEMU is trusted no more than the guest."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,8 @@ _PANIC = "Kernel panic - not syncing: "
 
 
 class Monitor:
+    """Sends QMP commands over QEMU's standard streams, and watches for the microVM's end."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._answers: dict[str, asyncio.Future[dict[str, Any]]] = {}
@@ -45,7 +47,7 @@ class Monitor:
         return answer.result()["return"]
 
     async def ended(self) -> str:
-        """Waits until the machine runs no more, and says why."""
+        """Wait until the microVM runs no more, and say why."""
         waiting = asyncio.create_task(self._guest_ended.wait())
         try:
             await asyncio.wait([waiting, self._reading], return_when=asyncio.FIRST_COMPLETED)
@@ -68,7 +70,7 @@ class Monitor:
         return f"its kernel panicked ({_tidy(causes[0])})" if causes else "it shut itself down"
 
     def close(self) -> None:
-        """QEMU keeps running."""
+        """Stop reading. QEMU keeps running."""
         self._reading.cancel()
 
     def _why_unread(self) -> str:

@@ -1,4 +1,4 @@
-"""The command lines of QEMU and virtiofsd. Paths are those inside their container."""
+"""This module builds the command lines of QEMU and virtiofsd, with paths as in their jail."""
 
 import resource
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ Start = Literal["cold", "with drives", "to save", "restored"]
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
-    """A template can be restored only on the same."""
+    """A microVM's virtual hardware. A template can be restored only on the same hardware."""
 
     accelerator: Accelerator
     counter_khz: int
@@ -33,15 +33,15 @@ class Hardware:
 
 
 def machine_memory_mib(resources: Resources) -> int:
-    """So that commands get all that was asked for. The kernel's page tables take a share."""
+    """Return the memory that leaves commands all that was asked for, after the kernel's share."""
     return (resources.memory_mib * 41 // 40 + _KERNEL_RESERVE_MIB) // 2 * 2
 
 
 def qemu_command(
-    hardware: Hardware, start: Start, *, blank: bool = False, drives: int = 0
+    hardware: Hardware, start: Start, *, diskless: bool = False, drives: int = 0
 ) -> list[str]:
-    """A `blank` machine has stand-ins for the session's two disks."""
-    image, disk = (_STAND_IN, _STAND_IN) if blank else map(_file, (IMAGE_DISK, SESSION_DISK))
+    """Build QEMU's command line. A `diskless` one has stand-ins for the session's two disks."""
+    image, disk = (_STAND_IN, _STAND_IN) if diskless else map(_file, (IMAGE_DISK, SESSION_DISK))
     options = [
         *_processor(hardware),
         ("-machine", "microvm,memory-backend=ram,pcie=off,usb=off"),
@@ -63,7 +63,7 @@ def qemu_command(
         # A guest that was told of a failed write would carry on, with a hole in some file.
         *_disk("root", disk, "discard=unmap,werror=stop"),
         # QEMU's own stack makes the machine's connections from the container, like any program's.
-        # guest/vm/blank.c has these addresses too.
+        # guest/vm/diskless.c has these addresses too.
         ("-netdev", "user,id=net,ipv6=off,net=198.18.0.8/29,host=198.18.0.10,dns=198.18.0.11"
          ",dhcpstart=198.18.0.14"),
         ("-device", "virtio-net-device,netdev=net"),
@@ -81,12 +81,12 @@ def qemu_command(
 
 
 def drive_name(number: int) -> str:
-    """Of its socket, and the tag by which guest/vm/sandbox.c mounts it."""
+    """Name a drive's socket, which is also the tag by which guest/vm/sandbox.c mounts it."""
     return f"drive{number}"
 
 
 def virtiofsd_command(number: int) -> list[str]:
-    """One for each drive: Linux has no ACLs on the mounts below a shared directory.
+    """Build one drive's virtiofsd command. Mounts below a shared directory would lack ACLs.
 
     The machine is the only writer of its drives, so it may cache all that it reads.
     """
@@ -99,7 +99,7 @@ def virtiofsd_command(number: int) -> list[str]:
 
 
 def most_cached_files() -> int:
-    """Of its drives' files. virtiofsd has each one open for as long as the guest remembers it."""
+    """Return how many drive files the guest may cache. virtiofsd keeps each of them open."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1] - _DESCRIPTORS_OF_VIRTIOFSD
     return max(min(descriptors // 2, _MOST_CACHED_FILES), 256)
 
@@ -113,7 +113,7 @@ _MEMORY: dict[Start, str] = {
 
 
 def _processor(hardware: Hardware) -> list[tuple[str, str]]:
-    """With three kernel arguments, this is all that KVM changes."""
+    """Return the processor's options: all that KVM changes, besides three kernel arguments."""
     if hardware.accelerator == "kvm":
         return [("-accel", "kvm"), ("-cpu", "host")]
     # Emulating the vector instructions of a later one is slower than doing without them.

@@ -1,4 +1,4 @@
-"""Making what a machine starts from, once: the toolchain, the probe, templates and image disks."""
+"""This module builds what microVMs start from: the toolchain, templates and image disks."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from pinfold.host.engines.microvm import disks, qemu
 from pinfold.host.engines.microvm.cache import Cache, Probe
 from pinfold.host.engines.microvm.initramfs import build_initramfs
 from pinfold.host.engines.microvm.jail import new_jail, run_tool
-from pinfold.host.engines.microvm.machine import Machine
+from pinfold.host.engines.microvm.process import QemuProcess
 from pinfold.host.engines.microvm.toolchain import (
     QEMU_ID,
     Toolchain,
@@ -25,6 +25,8 @@ from pinfold.host.engines.microvm.toolchain import (
     remove_retired,
 )
 from pinfold.host.ids import IdRange
+from pinfold.host.images.scratch import scratch_directory
+from pinfold.model.durable import sync_directory
 from pinfold.model.errors import UnavailableError
 from pinfold.model.execution import ROOT, Resources
 from pinfold.model.images import Progress
@@ -37,7 +39,9 @@ _KVM_PATIENCE_S = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Kit:
+class Setup:
+    """What every microVM boot needs: the toolchain, the initramfs and the KVM probe's result."""
+
     toolchain: Toolchain
     boot_files: Attachment
     probe: Probe
@@ -53,14 +57,16 @@ class Kit:
 
 @dataclass(frozen=True, slots=True)
 class Template:
-    """A machine that has booted with no disks and no network, and has run nothing else."""
+    """A saved microVM that has booted with no disks and no network, and run nothing else."""
 
     files: Attachment
     inode: int
-    """Tells it from the one that replaces it."""
+    """This tells the template from one that later replaces it at the same path."""
 
 
-class Workshop:
+class TemplateBuilder:
+    """Builds each thing that a boot needs on first use, and finds it in the cache afterwards."""
+
     def __init__(self, containers: ContainerEngine, cache: Cache, ids: IdRange, work: Path) -> None:
         self._containers = containers
         self._cache = cache
@@ -69,15 +75,17 @@ class Workshop:
         self._guest_version = hashlib.sha256(build_initramfs(STAGED_GUEST, ())).hexdigest()
         self._packing = asyncio.Lock()
 
-    async def kit(self, progress: Progress, *, rebuild: bool = False, probe: bool = False) -> Kit:
-        """`rebuild` fetches current packages, and `probe` tries KVM again."""
+    async def setup(
+        self, progress: Progress, *, rebuild: bool = False, probe: bool = False
+    ) -> Setup:
+        """Find or build the set-up. `rebuild` fetches new packages, and `probe` retries KVM."""
         if platform.machine() != "x86_64":
             raise UnavailableError("The microvm engine needs an x86-64 host.")
         cache = self._cache
         if not (rebuild or probe) and (toolchain := cache.toolchain()):
             boot_files, found = self._boot_files(toolchain), cache.probe(toolchain)
             if found and cache.has(boot_files.source):
-                return Kit(toolchain, boot_files, found)
+                return Setup(toolchain, boot_files, found)
         async with cache.locked(progress):
             if rebuild or not (toolchain := cache.toolchain()):
                 toolchain = await build_toolchain(cache.directory, cache.work, progress)
@@ -87,17 +95,21 @@ class Workshop:
                     content = build_initramfs(STAGED_GUEST, toolchain.early_modules())
                     (draft / "initramfs").write_bytes(content)
             if probe or not (found := cache.probe(toolchain)):
-                counter = await self._errand(toolchain, (), ["/dev/pinfold-guest", "counter"])
+                counter = await self._run_in_jail(toolchain, (), ["/dev/pinfold-guest", "counter"])
                 why = await self._try_kvm(toolchain, boot_files, progress)
                 found = cache.keep_probe(toolchain, why, int(counter))
-        return Kit(toolchain, boot_files, found)
+        return Setup(toolchain, boot_files, found)
 
     async def template(
-        self, kit: Kit, hardware: qemu.Hardware, progress: Progress, damaged: Template | None = None
+        self,
+        setup: Setup,
+        hardware: qemu.Hardware,
+        progress: Progress,
+        damaged: Template | None = None,
     ) -> Template:
-        """Another than `damaged`."""
+        """Find or build the template for this hardware, replacing it if it is `damaged`."""
         command = qemu.qemu_command(hardware, "restored")
-        place = self._cache.place("template", kit.probe, kit.boot_files.source.name, command)
+        place = self._cache.place("template", setup.probe, setup.boot_files.source.name, command)
 
         def present() -> Template:
             return Template(Attachment(place, "/template", True), place.stat().st_ino)
@@ -108,20 +120,28 @@ class Workshop:
         if not is_usable():
             async with self._cache.locked(progress):
                 if not is_usable():
-                    progress("Booting a blank machine, for sessions to start from")
-                    await self._save_template(kit, hardware, place)
+                    progress("Booting a diskless machine, for sessions to start from")
+                    await self._save_template(setup, hardware, place)
         return present()
 
-    async def image(self, kit: Kit, rootfs: Path, progress: Progress) -> Attachment:
-        async def errand(places: Sequence[Attachment], argv: Sequence[str]) -> None:
-            await self._errand(kit.toolchain, places, argv)
-
+    async def image(self, setup: Setup, rootfs: Path, progress: Progress) -> Attachment:
         if not (place := disks.image_directory(rootfs)).exists():
             async with self._packing:
                 if not place.exists():
                     progress("Packing the image as a disk")
-                    await disks.pack_image(rootfs, self._work, self._ids.base, errand)
+                    await self._pack_image(setup.toolchain, rootfs)
         return Attachment(place, "/image", True)
+
+    async def _pack_image(self, toolchain: Toolchain, rootfs: Path) -> None:
+        """Make an image's disk in a container, since it is hostile and its owners are shifted."""
+        async with scratch_directory(self._work) as draft:
+            os.chown(draft, self._ids.base, self._ids.base)
+            script = f"mkfs.erofs --quiet {qemu.IMAGE_DISK} /source && sync {qemu.IMAGE_DISK}"
+            attachments = Attachment(rootfs, "/source", True), Attachment(draft, "/image", False)
+            await self._run_in_jail(toolchain, attachments, ["sh", "-c", script])
+            draft.chmod(0o755)
+            sync_directory(draft)
+            draft.replace(disks.image_directory(rootfs))
 
     def _boot_files(self, toolchain: Toolchain) -> Attachment:
         place = self._cache.place("boot", toolchain.root.name, self._guest_version)
@@ -130,7 +150,7 @@ class Workshop:
     async def _try_kvm(
         self, toolchain: Toolchain, boot_files: Attachment, progress: Progress
     ) -> str | None:
-        """Why it cannot be used."""
+        """Try a boot with KVM. Return why it cannot be used, or None if it can."""
         if not self._cache.allow_kvm:
             return "engine.kvm is false in config.toml."
         progress("Trying KVM")
@@ -138,49 +158,41 @@ class Workshop:
             return f"There is no {KVM}."
         try:
             hardware = qemu.Hardware("kvm", 0, 1, 256)
-            async with self._blank(toolchain, [boot_files], hardware, "cold", _KVM_PATIENCE_S):
+            async with self._diskless(toolchain, [boot_files], hardware, "cold", _KVM_PATIENCE_S):
                 return None
         except UnavailableError as error:
             return f"A trial boot with KVM failed. {error.message}"
 
-    async def _save_template(self, kit: Kit, hardware: qemu.Hardware, place: Path) -> None:
+    async def _save_template(self, setup: Setup, hardware: qemu.Hardware, place: Path) -> None:
         async with self._cache.making(place) as draft:
             os.chown(draft, self._ids.base + QEMU_ID, self._ids.base + QEMU_ID)
-            places = [kit.boot_files, Attachment(draft, "/template", False)]
-            async with self._blank(kit.toolchain, places, hardware, "to save") as machine:
+            attachments = [setup.boot_files, Attachment(draft, "/template", False)]
+            async with self._diskless(setup.toolchain, attachments, hardware, "to save") as machine:
                 await machine.save()
         log.info("saved a template for %s", hardware)
 
     @contextlib.asynccontextmanager
-    async def _blank(
+    async def _diskless(
         self,
         toolchain: Toolchain,
-        places: Sequence[Attachment],
+        attachments: Sequence[Attachment],
         hardware: qemu.Hardware,
         start: qemu.Start,
         timeout_s: float | None = None,
-    ) -> AsyncIterator[Machine]:
-        async with new_jail(
-            self._containers,
-            new_id("blank"),
-            toolchain,
-            places,
-            cpus=hardware.cpus,
-            memory_mib=hardware.memory_mib,
-            kvm=hardware.accelerator == "kvm",
-        ) as jail:
-            machine = await Machine.start(jail, hardware, start, blank=True, timeout_s=timeout_s)
+    ) -> AsyncIterator[QemuProcess]:
+        name = new_id("diskless")
+        async with new_jail(self._containers, name, toolchain, attachments, hardware) as jail:
+            machine = await QemuProcess.start(
+                jail, hardware, start, diskless=True, timeout_s=timeout_s
+            )
             with contextlib.closing(machine):
                 yield machine
             await jail.destroy()
 
-    async def _errand(
-        self, toolchain: Toolchain, places: Sequence[Attachment], argv: Sequence[str]
+    async def _run_in_jail(
+        self, toolchain: Toolchain, attachments: Sequence[Attachment], argv: Sequence[str]
     ) -> str:
-        name = new_id("tool")
-        async with new_jail(
-            self._containers, name, toolchain, places, cpus=1, memory_mib=2048
-        ) as jail:
+        async with new_jail(self._containers, new_id("tool"), toolchain, attachments) as jail:
             output = await run_tool(jail, argv, ROOT)
             await jail.destroy()
         return output

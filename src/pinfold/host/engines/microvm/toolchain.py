@@ -1,4 +1,4 @@
-"""QEMU, virtiofsd and a kernel, from Debian, in a tree that every home on the machine shares.
+"""The toolchain is a tree with Debian's QEMU, virtiofsd and kernel, which all homes share.
 
 The tree is the root of the container that QEMU runs in. So the host's own packages stay as they
 are, and every host runs the same versions.
@@ -69,8 +69,10 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 @dataclass(frozen=True, slots=True)
 class Toolchain:
+    """One build of the toolchain."""
+
     root: Path
-    """Its name is new with each build."""
+    """The directory, whose name is new with each build."""
 
     @property
     def versions(self) -> dict[str, str]:
@@ -78,7 +80,7 @@ class Toolchain:
         return dict(line.split() for line in lines)
 
     def early_modules(self) -> list[Path]:
-        """In the order to load them."""
+        """List the modules for the initramfs, in the order to load them."""
         return sorted((self.root / "vm/early").iterdir())
 
 
@@ -87,7 +89,7 @@ def find_toolchain(directory: Path) -> Toolchain | None:
 
 
 async def build_toolchain(directory: Path, work: Path, progress: Progress) -> Toolchain:
-    """It replaces the one that is there only if that succeeds."""
+    """Build a toolchain, which replaces the present one only if the build succeeds."""
     async with scratch_directory(work) as scratch:
         steps = {
             "I: downloading packages": "Downloading Debian's base system, for QEMU to run in",
@@ -105,7 +107,7 @@ async def build_toolchain(directory: Path, work: Path, progress: Progress) -> To
 
 
 async def remove_retired(directory: Path) -> None:
-    """Not from under a machine: it would lose its mounts, and with them the way to its ports."""
+    """Delete replaced toolchains, except any in use: its microVM would lose its ports."""
     for root in list(directory.glob("retired-*")):
         if not await asyncio.to_thread(_is_a_root, root):
             await remove_tree(root)
@@ -121,7 +123,7 @@ def _is_a_root(directory: Path) -> bool:
 
 
 def _unpack_kernel(directory: Path) -> None:
-    """QEMU starts an unpacked kernel directly, which under emulation saves seconds."""
+    """Unpack the kernel so that QEMU starts it directly, which saves seconds under emulation."""
     packed = (directory / "vmlinuz").read_bytes()
     # The x86 boot protocol: the size of the set-up code, and where the payload lies after that.
     offset, length = struct.unpack_from("<II", packed, 0x248)

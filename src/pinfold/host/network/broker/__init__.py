@@ -1,13 +1,12 @@
-"""The part of the gateway that speaks HTTP, and adds secrets that the sandbox never sees.
+"""The broker is the part of the gateway that speaks HTTP, and adds secrets for the sandbox.
 
-`http1` and `http2` turn either protocol into the plain `messages`, and back. No byte of a
-client's framing reaches a server. Between the two sides `exchange` applies the rules, and
-`redaction` takes the secrets out of whatever returns.
+`serving` takes a connection. `http1` and `http2` turn either protocol into the plain `messages`,
+and back, so no byte of a client's framing reaches a server. Between the two sides `exchange`
+applies the `rules`, and `responses` and `redaction` take the secrets out of whatever returns.
 """
 
-from pinfold.host.network.broker.authority import new_authority
-from pinfold.host.network.broker.checks import check_rule
-from pinfold.host.network.broker.forwarding import new_signing_key, public_jwks
+from pinfold.host.network.broker.keys import new_authority, new_signing_key, public_jwks
+from pinfold.host.network.broker.rules import check_rule
 from pinfold.host.network.broker.serving import Broker
 from pinfold.host.network.broker.wire import Meter
 

@@ -1,5 +1,6 @@
-"""What becomes of each request on one client connection."""
+"""Each request is checked here, matched to a rule, and then answered, forwarded or sent on."""
 
+import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
@@ -7,25 +8,36 @@ from urllib.parse import urlsplit
 
 from hpack import NeverIndexedHeaderTuple
 
-from pinfold.host.network.broker.admission import Origin, admit
-from pinfold.host.network.broker.forwarding import Signer
-from pinfold.host.network.broker.matching import METHOD_OVERRIDES, PATH_OVERRIDES, choose
+from pinfold.host.network.broker import limits
+from pinfold.host.network.broker.keys import Signer
 from pinfold.host.network.broker.messages import (
+    TOKEN,
     Body,
     BrokerError,
     FixedBody,
     Headers,
+    Origin,
     Request,
     Response,
+    end_to_end,
     folded,
+    tokens,
+    values,
+    well_formed,
     without,
 )
-from pinfold.host.network.broker.paths import normalise
 from pinfold.host.network.broker.redaction import Secrets, secrets_of
-from pinfold.host.network.broker.screening import screened
+from pinfold.host.network.broker.responses import send_redacted
+from pinfold.host.network.broker.rules import (
+    METHOD_OVERRIDES,
+    PATH_OVERRIDES,
+    choose,
+    method_readings,
+    normalise,
+)
 from pinfold.host.network.broker.upstream import Dial, Upstream
-from pinfold.host.network.broker.wire import Meter, Pace
-from pinfold.host.network.buffers import Account
+from pinfold.host.network.broker.wire import Meter, TimeSlice
+from pinfold.host.network.buffers import ConnectionAccount
 from pinfold.model.network import Reply, Rule
 
 # With these a front end may hand the request, secret and all, to another of its tenants.
@@ -40,13 +52,14 @@ _FORWARDING_PREFIXES = (b"vercel-forwarded-", b"vercel-sandbox-")
 
 
 class Exchanges:
+    """Handles the requests of one client connection, and owns its connections to servers."""
+
     def __init__(
         self,
         origin: Origin,
         rules: Sequence[Rule],
-        *,
         dial: Dial,
-        account: Account,
+        account: ConnectionAccount,
         meter: Meter,
         signer: Signer,
         extra_ca_pem: str,
@@ -59,13 +72,13 @@ class Exchanges:
         self._signer = signer
         self._extra_ca_pem = extra_ca_pem
         self._upstreams: dict[Origin, Upstream] = {}
-        self._pace = Pace(account.client.sharers)
+        self._time_slice = TimeSlice(account.client.busy_connections)
         self._secrets = secrets_of(rules)
 
     @asynccontextmanager
     async def handle(self, request: Request) -> AsyncIterator[Response]:
         request = admit(request, self._origin)
-        choice = await choose(self._rules, request, self._pace)
+        choice = await choose(self._rules, request, self._time_slice)
         request.target = choice.target
         rule = choice.rule or Rule()
         if rule.reply:
@@ -135,11 +148,11 @@ class Exchanges:
                 origin, self._dial, self._account, self._extra_ca_pem
             )
         send = self._upstreams[origin].exchange
-        return screened(send, request, secrets) if secrets else send(request)
+        return send_redacted(send, request, secrets) if secrets else send(request)
 
 
-class _ScreenedBody:
-    """Some servers merge trailers into the headers, after we have matched and set those."""
+class _FilteredTrailers:
+    """A request body less the trailers that a server might merge into the checked headers."""
 
     def __init__(self, body: Body, barred: frozenset[bytes]) -> None:
         self._body = body
@@ -157,7 +170,7 @@ def _with_headers(request: Request, added: Headers) -> Request:
     names = {folded(name) for name, _ in added}
     # Kept out of HPACK's table, where the size of a guess would show whether it was right.
     headers = without(request.headers, names) + [NeverIndexedHeaderTuple(*item) for item in added]
-    body = request.body and _ScreenedBody(request.body, _NEVER_TRAILERS | names)
+    body = request.body and _FilteredTrailers(request.body, _NEVER_TRAILERS | names)
     return replace(request, headers=headers, body=body)
 
 
@@ -174,3 +187,55 @@ def _reply(reply: Reply) -> Response:
     if reply.status not in (204, 304):
         headers.append((b"Content-Length", b"%d" % len(body)))
     return Response(reply.status, headers, FixedBody(body) if body else None)
+
+
+_TARGET = re.compile(rb"[\x21\x22\x24-\x7e]+")
+_ABSOLUTE = re.compile(rb"(https?)://([^/?]*)(.*)", re.IGNORECASE)
+_HOST_AND_PORT = re.compile(rb"(\[[^\]]*\]|[^:]*?)\.?(?::([0-9]{1,5}))?")
+
+
+def admit(request: Request, origin: Origin) -> Request:
+    """Refuse a request that is malformed or for another host, whatever the rules say.
+
+    The result has one `Host` and no hop-by-hop header. So the client's `Connection` header has had
+    its effect here, before any secret is added.
+    """
+    if len(request.headers) > limits.HEADER_COUNT:
+        raise BrokerError(431, f"the request has more than {limits.HEADER_COUNT} headers")
+    if not TOKEN.fullmatch(request.method) or not well_formed(request.headers):
+        raise BrokerError(400, "the method or a header has a forbidden character")
+    methods = method_readings(request)
+    if methods & {b"TRACE", b"TRACK"}:
+        raise BrokerError(405, "TRACE and TRACK are refused, because they echo credentials")
+    if b"CONNECT" in methods:
+        raise BrokerError(405, "CONNECT is refused: connect directly, without proxy settings")
+    hosts = values(request.headers, b"host")
+    if len(hosts) != 1:
+        raise BrokerError(400, "the request needs exactly one Host header")
+    headers = [(b"Host", _authority(hosts[0], origin))]
+    headers += without(end_to_end(request.headers), (b"host", b"expect"))
+    if b"trailers" in tokens(request.headers, b"te"):
+        headers.append((b"TE", b"trailers"))  # gRPC servers insist on it.
+    return replace(request, target=_origin_form(request, origin), headers=headers)
+
+
+def _origin_form(request: Request, origin: Origin) -> bytes:
+    target = request.target
+    if not _TARGET.fullmatch(target):
+        raise BrokerError(400, "the request target has a forbidden character")
+    if target.startswith(b"/") or (target == b"*" and request.method == b"OPTIONS"):
+        return target
+    absolute = _ABSOLUTE.fullmatch(target)
+    if not absolute or absolute[1].lower() != origin.scheme:
+        raise BrokerError(400, "the request target must be a path")
+    _authority(absolute[2], origin)
+    return b"/" + absolute[3].removeprefix(b"/")
+
+
+def _authority(claimed: bytes, origin: Origin) -> bytes:
+    """Check a claimed host and respell it, since a server might misroute an odd spelling."""
+    host = (f"[{origin.host}]" if ":" in origin.host else origin.host).encode()
+    parts = _HOST_AND_PORT.fullmatch(claimed.lower())
+    if not parts or parts[1] != host or int(parts[2] or origin.port) != origin.port:
+        raise BrokerError(421, f"this connection is for {origin}, but the request names another")
+    return b"%b:%d" % (host, origin.port) if parts[2] else host

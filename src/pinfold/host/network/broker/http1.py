@@ -1,4 +1,4 @@
-"""HTTP/1.1, towards the sandbox and towards a server."""
+"""This module speaks HTTP/1.1, as a server to the sandbox and as a client to real servers."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,8 +15,8 @@ from pinfold.host.network.broker.messages import (
     Headers,
     Request,
     Response,
-    Tunnel,
     UnansweredError,
+    WebSocketTunnel,
     bodiless,
     end_to_end,
     explain,
@@ -25,7 +25,7 @@ from pinfold.host.network.broker.messages import (
     values,
     well_formed,
 )
-from pinfold.host.network.broker.wire import Meter, Wire, stop
+from pinfold.host.network.broker.wire import Meter, Wire, discard, stop
 
 _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -41,10 +41,10 @@ class _Peer:
         self.trailers: Headers = []
         self._unfed = b""
         self._largest_head = 0
-        wire.parsed = lambda: len(self._unfed) + self._largest_head
+        wire.also_count(lambda: len(self._unfed) + self._largest_head)
 
     async def next_event(self) -> object:
-        await self.wire.pace.breathe()
+        await self.wire.time_slice.yield_if_spent()
         try:
             while (event := self.http.next_event()) is h11.NEED_DATA:
                 data = self._unfed or await self.wire.read()
@@ -104,7 +104,7 @@ class _Peer:
         return read
 
     def _failure(self, status: int) -> BrokerError:
-        """h11's own message is left out: it quotes the offending line."""
+        """Explain a protocol error without h11's own message, which quotes the offending line."""
         if self.http.our_role is h11.CLIENT:
             return BrokerError(502, "the server's response is malformed, too large or cut short")
         if status == 431:
@@ -112,8 +112,8 @@ class _Peer:
         return BrokerError(status, "the request is not valid HTTP/1.1, or is cut short")
 
 
-class Http1Front(_Peer):
-    """Serves one client connection."""
+class Http1Server(_Peer):
+    """Serves one HTTP/1.1 connection from the sandbox."""
 
     def __init__(self, wire: Wire, handle: Handler, meter: Meter) -> None:
         super().__init__(wire, h11.SERVER)
@@ -126,14 +126,17 @@ class Http1Front(_Peer):
             while request := await self._next_request():
                 async with self._handle(request) as response:
                     await self._respond(response)
-                await self._finish_reading()
+                if self.http.their_state is h11.SEND_BODY:
+                    await discard(self.read)
                 if not self.next_cycle():
                     return
         except BrokerError as error:
             self._meter.note(str(error))
             if self.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
                 await self._respond(explain(error), close=True)
-                await self._linger()
+                if self.http.their_state in (h11.SEND_BODY, h11.ERROR):
+                    self.wire.end_writing()
+                    await discard(self.wire.read)
 
     async def read(self) -> bytes:
         if self.http.they_are_waiting_for_100_continue:
@@ -181,7 +184,7 @@ class Http1Front(_Peer):
             raise BrokerError(502, "the server's response contradicts its own headers") from None
         await self.wire.drain()
 
-    async def _relay(self, tunnel: Tunnel) -> None:
+    async def _relay(self, tunnel: WebSocketTunnel) -> None:
         async def upload() -> None:
             read = self.switch_protocol()
             with suppress(OSError):
@@ -196,24 +199,9 @@ class Http1Front(_Peer):
         finally:
             await stop(uploading)
 
-    async def _finish_reading(self) -> None:
-        if self.http.their_state is h11.SEND_BODY:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limits.LINGER_TIME):
-                    while await self.read():
-                        pass
 
-    async def _linger(self) -> None:
-        if self.http.their_state in (h11.SEND_BODY, h11.ERROR):
-            self.wire.end_writing()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limits.LINGER_TIME):
-                    while await self.wire.read():
-                        pass
-
-
-class Http1Upstream(_Peer):
-    """One connection to a server, for one request at a time."""
+class Http1Client(_Peer):
+    """One HTTP/1.1 connection to a server, for one request at a time."""
 
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire, h11.CLIENT)
@@ -277,7 +265,10 @@ class Http1Upstream(_Peer):
         if event.status_code == 101:
             if tokens(raw, b"upgrade") != [b"websocket"]:
                 raise BrokerError(502, "the server switched to a protocol other than WebSocket")
-            response.body, response.tunnel = None, Tunnel(self.switch_protocol(), self.wire)
+            response.body, response.tunnel = (
+                None,
+                WebSocketTunnel(self.switch_protocol(), self.wire),
+            )
         elif bodiless(request.method, event.status_code):
             response.body = None
             await self.read()

@@ -1,25 +1,25 @@
-"""Every limit of the broker. Sizes are in bytes and times in seconds."""
+"""These are all the limits of the broker. Sizes are in bytes and times in seconds."""
 
 HEAD_SIZE = 64 * 1024
-"""Of a request line or status line with its headers, and of trailers."""
+"""The most for a request line or status line with its headers, and for trailers."""
 HEADER_COUNT = 200
 PARAMETER_COUNT = 1000
-"""Of a query that a rule has to examine."""
+"""The most parameters in a query that a rule has to examine."""
 
 HANDSHAKE_TIME = 15.0
 HEAD_TIME = 120.0
-"""For the whole head of the next HTTP/1 request, so also the life of an unused connection."""
+"""The wait for the next HTTP/1 request's whole head, and so the life of an unused connection."""
 IDLE_TIME = 900.0
-"""Without a byte to or from the client. A model may think for ten minutes before it answers."""
+"""The longest silence on a client's connection. A model may think for ten minutes."""
 LINGER_TIME = 5.0
-"""To discard an unwanted request body, so that a reset does not destroy the answer to it."""
+"""How long to discard an unwanted request body, so that no reset destroys the answer."""
 
 STREAMS = 100
-"""Per HTTP/2 client connection. Each may need its own connection to an HTTP/1 server."""
+"""The most on one HTTP/2 client connection. Each may need a connection to an HTTP/1 server."""
 STREAM_WINDOW = 256 * 1024
 CONNECTION_WINDOW = 512 * 1024
 TLS_CONNECTIONS = 256
-"""For each session; more wait."""
+"""The most that one session can have brokered at once. More wait."""
 WIRE_MEMORY = 16 * 1024
 TLS_MEMORY = 96 * 1024
 STREAM_MEMORY = 16 * 1024
@@ -34,7 +34,7 @@ TURN_TIME = 0.002
 CACHED_LEAVES = 64
 
 SHORTEST_SECRET = 6
-"""Anything shorter occurs by chance, and masking it would damage innocent responses."""
+"""Shorter secrets are not masked: they occur by chance in innocent responses."""
 HOLD_TIME = 0.1
 """How long a stream must pause before its last bytes are compared with the start of a secret."""
 FREE_EXPANSION = 64 * 1024 * 1024
@@ -46,9 +46,9 @@ RULE_HEADER_NAME = 256
 RULE_HEADER_VALUE = 8 * 1024
 RULE_HEADERS_SIZE = 32 * 1024
 RULE_MATCHERS = 32
-"""Of each kind: methods, query parameters and headers."""
+"""The most methods, query parameters or headers that one rule may match on."""
 RULE_TEXT = 2048
-"""Of a matcher, and of a URL."""
+"""The longest matcher or URL in a rule."""
 REGEX_MEMORY = 256 * 1024
 REGEX_INSTRUCTIONS = 2000
 REPLY_SIZE = 64 * 1024

@@ -1,4 +1,4 @@
-"""Requests and responses as they are in every version of HTTP."""
+"""These are requests and responses in a form that is the same for every version of HTTP."""
 
 import re
 from collections.abc import Awaitable, Callable, Container, Iterable
@@ -36,15 +36,19 @@ class UnansweredError(BrokerError):
 
 
 class Body(Protocol):
+    """The body of a request or a response, which is read piece by piece."""
+
     @property
     def trailers(self) -> Headers:
-        """Complete once `read` has reported the end."""
+        """The trailers, which are complete once `read` has reported the end."""
 
     async def read(self) -> bytes:
-        """The next piece, or nothing at the end. A cancelled call loses no data."""
+        """Return the next piece, or nothing at the end. A cancelled call loses no data."""
 
 
 class FixedBody:
+    """A body that is already in memory."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self.trailers: Headers = []
@@ -54,18 +58,36 @@ class FixedBody:
         return data
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The host and port that a connection is for, and whether it uses TLS."""
+
+    host: str
+    port: int
+    tls: bool
+
+    @property
+    def scheme(self) -> bytes:
+        return b"https" if self.tls else b"http"
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
 @dataclass(slots=True)
 class Request:
+    """An HTTP request from the sandbox."""
+
     method: bytes
     target: bytes
     headers: Headers
-    """With `Host`, also where it came as `:authority`."""
+    """These include `Host`, even where it came as `:authority`."""
     body: Body | None
     websocket: bool = False
 
 
 @dataclass(slots=True)
-class Tunnel:
+class WebSocketTunnel:
     """The server's side of an accepted WebSocket."""
 
     read: Callable[[], Awaitable[bytes]]
@@ -74,15 +96,17 @@ class Tunnel:
 
 @dataclass(slots=True)
 class Response:
+    """An HTTP response for the sandbox. An accepted WebSocket has a tunnel and no body."""
+
     status: int
     headers: Headers
     body: Body | None
     reason: bytes = b""
-    tunnel: Tunnel | None = None
+    tunnel: WebSocketTunnel | None = None
 
 
 Handler = Callable[[Request], AbstractAsyncContextManager[Response]]
-"""The response can be read, and the request's body is in use, until the context ends."""
+"""Answers a request. The bodies of both can be used only until the context ends."""
 
 
 def values(headers: Headers, name: bytes) -> list[bytes]:
@@ -90,13 +114,13 @@ def values(headers: Headers, name: bytes) -> list[bytes]:
 
 
 def tokens(headers: Headers, name: bytes) -> list[bytes]:
-    """The lower-case members of a comma-separated header."""
+    """Return the lower-case members of a comma-separated header."""
     members = (item.strip() for item in b",".join(values(headers, name)).lower().split(b","))
     return [member for member in members if member]
 
 
 def folded(name: bytes) -> bytes:
-    """The name as CGI and its heirs see it: to them `X_Key` and `X.Key` are `X-Key`."""
+    """Return a name as CGI and its heirs see it: to them `X_Key` and `X.Key` are `X-Key`."""
     return name.lower().replace(b"_", b"-").replace(b".", b"-")
 
 

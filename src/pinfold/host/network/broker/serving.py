@@ -1,24 +1,22 @@
-"""The life of one client connection."""
+"""This module serves one client connection, from its TLS handshake to its end."""
 
 import asyncio
-import ssl
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 from pinfold.host.network.broker import limits
-from pinfold.host.network.broker.admission import Origin
-from pinfold.host.network.broker.authority import Authority
 from pinfold.host.network.broker.exchange import Exchanges
-from pinfold.host.network.broker.forwarding import Signer
-from pinfold.host.network.broker.http1 import Http1Front
-from pinfold.host.network.broker.http2 import Http2Front
+from pinfold.host.network.broker.http1 import Http1Server
+from pinfold.host.network.broker.http2 import Http2Server
+from pinfold.host.network.broker.keys import Authority, Signer
+from pinfold.host.network.broker.messages import Origin
 from pinfold.host.network.broker.upstream import Dial
 from pinfold.host.network.broker.wire import Meter, Wire
-from pinfold.host.network.buffers import Account
+from pinfold.host.network.buffers import ConnectionAccount
 from pinfold.model.network import Rule
 
-_LAST_WORDS = 1.0
+_GRACE_AFTER_LOSS = 1.0
 """Seconds in which what a departed client sent can still be passed on."""
 
 
@@ -41,7 +39,7 @@ class Broker:
 
     async def serve(
         self,
-        account: Account,
+        account: ConnectionAccount,
         *,
         host: str,
         port: int,
@@ -56,61 +54,45 @@ class Broker:
         A peer's failure is noted on the meter, not raised. Cancelling cuts every connection.
         """
         origin = Origin(host.lower().removesuffix("."), port, tls)
-        async with AsyncExitStack() as stack:
-            context = None
-            if tls:
-                await stack.enter_async_context(self._tls_slots)
-                context = self._authority.context(origin.host)
-            await self._converse(account, context, origin, rules, dial, meter)
-
-    async def _converse(
-        self,
-        account: Account,
-        context: ssl.SSLContext | None,
-        origin: Origin,
-        rules: Sequence[Rule],
-        dial: Dial,
-        meter: Meter,
-    ) -> None:
-        try:
-            wire = await Wire.accept(account.client, context, meter)
-        except OSError as error:
-            cause = getattr(error, "reason", None) or type(error).__name__
-            meter.note(f"TLS with the client failed ({cause}); does it trust the sandbox's CA?")
-            return
-        exchanges = Exchanges(
-            origin,
-            rules,
-            dial=dial,
-            account=account,
-            meter=meter,
-            signer=self._signer,
-            extra_ca_pem=self._extra_ca_pem,
-        )
-        try:
-            with suppress(OSError):
-                async with _while_alive(wire, meter):
-                    front = Http2Front if wire.speaks_http2 else Http1Front
-                    await front(wire, exchanges.handle, meter).run()
-                    exchanges.abort()
-                    await wire.close()
-        finally:
-            wire.abort()
-            exchanges.abort()
+        async with self._tls_slots if tls else nullcontext():
+            context = self._authority.context(origin.host) if tls else None
+            try:
+                wire = await Wire.accept(account.client, context, meter)
+            except OSError as error:
+                cause = getattr(error, "reason", None) or type(error).__name__
+                meter.note(f"TLS with the client failed ({cause}); does it trust the sandbox's CA?")
+                return
+            exchanges = Exchanges(
+                origin, rules, dial, account, meter, self._signer, self._extra_ca_pem
+            )
+            try:
+                with suppress(OSError):
+                    async with _while_alive(wire, meter):
+                        server = Http2Server if wire.speaks_http2 else Http1Server
+                        await server(wire, exchanges.handle, meter).run()
+                        exchanges.abort()
+                        await wire.close()
+            finally:
+                wire.abort()
+                exchanges.abort()
 
 
 @asynccontextmanager
 async def _while_alive(wire: Wire, meter: Meter) -> AsyncIterator[None]:
-    """Ends the block with TimeoutError once the client has gone, or has been idle too long."""
+    """End the block with TimeoutError once the client has gone, or has been idle too long."""
     loop = asyncio.get_running_loop()
+
+    async def expire_once_lost() -> None:
+        await wire.lost.wait()
+        deadline.reschedule(loop.time() + _GRACE_AFTER_LOSS)
+
     async with asyncio.timeout(None) as deadline:
-        idling = loop.create_task(_abort_when_idle(wire, meter))
-        wire.on_lost = lambda: deadline.reschedule(loop.time() + _LAST_WORDS)
+        watchers = [*map(loop.create_task, (_abort_when_idle(wire, meter), expire_once_lost()))]
         try:
             yield
         finally:
-            wire.on_lost = None
-            idling.cancel()
+            for each in watchers:
+                each.cancel()
 
 
 async def _abort_when_idle(wire: Wire, meter: Meter) -> None:

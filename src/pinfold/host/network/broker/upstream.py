@@ -1,4 +1,4 @@
-"""The connections that one client connection has to one server. Sandboxes share none."""
+"""This module connects the broker to real servers. Sandboxes share no connection."""
 
 import asyncio
 import socket
@@ -6,25 +6,34 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from pinfold.host.network.broker.admission import Origin
-from pinfold.host.network.broker.authority import verifying_context
-from pinfold.host.network.broker.http1 import Http1Upstream
-from pinfold.host.network.broker.http2 import Http2Upstream
-from pinfold.host.network.broker.messages import BrokerError, Request, Response, UnansweredError
+from pinfold.host.network.broker.http1 import Http1Client
+from pinfold.host.network.broker.http2 import Http2Client
+from pinfold.host.network.broker.keys import verifying_context
+from pinfold.host.network.broker.messages import (
+    BrokerError,
+    Origin,
+    Request,
+    Response,
+    UnansweredError,
+)
 from pinfold.host.network.broker.wire import Wire
-from pinfold.host.network.buffers import Account, Buffer
+from pinfold.host.network.buffers import ConnectionAccount, SocketBuffer
 
 Dial = Callable[[str, int], Awaitable[socket.socket]]
 
 
 class Upstream:
-    def __init__(self, origin: Origin, dial: Dial, account: Account, extra_ca_pem: str) -> None:
+    """The pool of connections that one client connection has to one server."""
+
+    def __init__(
+        self, origin: Origin, dial: Dial, account: ConnectionAccount, extra_ca_pem: str
+    ) -> None:
         self._origin = origin
         self._dial = dial
         self._account = account
         self._extra_ca_pem = extra_ca_pem
-        self._idle: list[Http1Upstream] = []
-        self._shared: list[Http2Upstream] = []
+        self._idle: list[Http1Client] = []
+        self._shared: list[Http2Client] = []
         self._http1_only = not origin.tls
         self._dialling = asyncio.Lock()
 
@@ -50,35 +59,35 @@ class Upstream:
             async with connection.exchange(request) as response:
                 yield response
         finally:
-            if isinstance(connection, Http1Upstream):
+            if isinstance(connection, Http1Client):
                 self._release(connection)
 
-    async def _connection(self, request: Request) -> Http1Upstream | Http2Upstream:
+    async def _connection(self, request: Request) -> Http1Client | Http2Client:
         if self._http1_only or request.websocket:
-            return self._take_idle() or Http1Upstream(await self._connect(http2=False))
+            return self._take_idle() or Http1Client(await self._connect(http2=False))
         # One dial at a time, or a burst of streams would open a connection each.
         async with self._dialling:
             if not self._http1_only:
                 return self._find_shared() or await self._negotiate()
         return await self._connection(request)
 
-    async def _negotiate(self) -> Http1Upstream | Http2Upstream:
+    async def _negotiate(self) -> Http1Client | Http2Client:
         wire = await self._connect(http2=True)
         if not wire.speaks_http2:
             self._http1_only = True
-            return Http1Upstream(wire)
-        connection = Http2Upstream(wire)
+            return Http1Client(wire)
+        connection = Http2Client(wire)
         self._shared.append(connection)
         await connection.greeted()
         return connection
 
-    def _find_shared(self) -> Http2Upstream | None:
+    def _find_shared(self) -> Http2Client | None:
         for connection in [connection for connection in self._shared if connection.spent]:
             self._shared.remove(connection)
             connection.wire.abort()
         return next((connection for connection in self._shared if connection.usable), None)
 
-    def _take_idle(self) -> Http1Upstream | None:
+    def _take_idle(self) -> Http1Client | None:
         while self._idle:
             connection = self._idle.pop()
             if connection.usable:
@@ -86,7 +95,7 @@ class Upstream:
             connection.wire.abort()
         return None
 
-    def _release(self, connection: Http1Upstream) -> None:
+    def _release(self, connection: Http1Client) -> None:
         if connection.usable:
             self._idle.append(connection)
         else:
@@ -100,7 +109,7 @@ class Upstream:
         except OSError as error:
             raise BrokerError(502, f"cannot reach {origin}: {_cause(error)}") from None
         try:
-            return await Wire.connect(Buffer(self._account, sock), tls, origin.host)
+            return await Wire.connect(SocketBuffer(self._account, sock), tls, origin.host)
         except ssl.SSLCertVerificationError as error:
             problem = f"the certificate of {origin} did not verify: {error.verify_message}"
             raise BrokerError(502, problem) from None

@@ -1,20 +1,20 @@
-"""One connection's bytes, with or without TLS, and with back-pressure both ways."""
+"""A wire carries one connection's bytes, with or without TLS, and with back-pressure."""
 
 import asyncio
 import socket
 import ssl
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol, Self, cast
 
 from pinfold.host.network.broker import limits
-from pinfold.host.network.buffers import Buffer
+from pinfold.host.network.buffers import SocketBuffer
 
 _READ_AHEAD = 256 * 1024
 _COPIES = 3
-"""Of the largest piece: OpenSSL's buffers never shrink, and whoever passes it on has it too."""
+"""The copies kept of the largest read: OpenSSL's buffers never shrink, and the reader has one."""
 
 
 class Meter(Protocol):
@@ -30,30 +30,30 @@ class Meter(Protocol):
         """Something worth logging happened. The text holds no secret and no query string."""
 
 
-class Pace:
+class TimeSlice:
     """Keeps work that never has to wait from starving the rest of the event loop."""
 
-    def __init__(self, sharers: Callable[[], int] = lambda: 1) -> None:
-        """A session's busy connections are `sharers` of one turn, so more do not buy more time."""
-        self._sharers = sharers
+    def __init__(self, busy_connections: Callable[[], int] = lambda: 1) -> None:
+        """A session's busy connections share one slice, so that more of them buy no more time."""
+        self._busy_connections = busy_connections
         self._turn_ends = 0.0
 
-    async def breathe(self) -> None:
+    async def yield_if_spent(self) -> None:
         if time.monotonic() > self._turn_ends:
             await asyncio.sleep(0)
-            self._turn_ends = time.monotonic() + limits.TURN_TIME / self._sharers()
+            self._turn_ends = time.monotonic() + limits.TURN_TIME / self._busy_connections()
 
 
 class Wire(asyncio.Protocol):
+    """One of the broker's connections, whose memory counts against its session."""
+
     _transport: asyncio.Transport
 
-    def __init__(self, buffer: Buffer, *, tls: bool, meter: Meter | None) -> None:
-        self.parsed: Callable[[], int] = lambda: 0
-        """What its reader keeps of what came, which counts as held for this connection."""
-        self.pace = Pace(buffer.sharers)
+    def __init__(self, buffer: SocketBuffer, *, tls: bool, meter: Meter | None) -> None:
+        self._parsed: Callable[[], int] = lambda: 0
+        self.time_slice = TimeSlice(buffer.busy_connections)
         self.speaks_http2 = False
         self.last_active = time.monotonic()
-        self.on_lost: Callable[[], object] | None = None
         self._buffer = buffer
         self._owns_buffer = self._connected = False
         self._largest_read = self._largest_write = 0
@@ -67,12 +67,12 @@ class Wire(asyncio.Protocol):
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
-        self._lost = asyncio.Event()
-        buffer.outside_kernel = self._held
+        self.lost = asyncio.Event()
+        buffer.also_count(self._held)
 
     @classmethod
-    async def accept(cls, buffer: Buffer, tls: ssl.SSLContext | None, meter: Meter) -> Self:
-        """The buffer stays open, so that its owner can turn a cut into a reset."""
+    async def accept(cls, buffer: SocketBuffer, tls: ssl.SSLContext | None, meter: Meter) -> Self:
+        """Wrap a client's socket. It stays open, so that its owner can turn a cut into a reset."""
         wire = cls(buffer, tls=tls is not None, meter=meter)
         async with asyncio.timeout(limits.HANDSHAKE_TIME):
             await asyncio.get_running_loop().connect_accepted_socket(
@@ -81,8 +81,8 @@ class Wire(asyncio.Protocol):
         return wire
 
     @classmethod
-    async def connect(cls, buffer: Buffer, tls: ssl.SSLContext | None, host: str) -> Self:
-        """The buffer is closed with the wire."""
+    async def connect(cls, buffer: SocketBuffer, tls: ssl.SSLContext | None, host: str) -> Self:
+        """Wrap a socket to a server, which is then closed with the wire."""
         wire = cls(buffer, tls=tls is not None, meter=None)
         try:
             async with asyncio.timeout(limits.HANDSHAKE_TIME):
@@ -96,13 +96,13 @@ class Wire(asyncio.Protocol):
             buffer.close()
             raise
         wire._owns_buffer = True
-        if wire._lost.is_set():
+        if wire.lost.is_set():
             buffer.close()
         return wire
 
     @property
     def quiet(self) -> bool:
-        """Open, with nothing to read."""
+        """Whether the connection is open, with nothing to read."""
         return not self._ended and not self._pieces
 
     @property
@@ -111,11 +111,15 @@ class Wire(asyncio.Protocol):
 
     @property
     def _closing(self) -> bool:
-        return self._lost.is_set() or self._transport.is_closing()
+        return self.lost.is_set() or self._transport.is_closing()
+
+    def also_count(self, held: Callable[[], int]) -> None:
+        """Count what the HTTP parser keeps as held for this connection, until it is lost."""
+        self._parsed = held
 
     async def read(self) -> bytes:
-        """Nothing at the end. Raises if the peer vanished, which may have cut a message short."""
-        await self.pace.breathe()
+        """Return the next bytes, or none at the end. Raise if the peer vanished midway."""
+        await self.time_slice.yield_if_spent()
         while not self._pieces:
             if self._broken:
                 raise ConnectionResetError("the connection was reset")
@@ -138,7 +142,7 @@ class Wire(asyncio.Protocol):
             if len(data) > self._largest_write:
                 self._largest_write = len(data)
                 self._buffer.limit_unsent(max(len(data), limits.WIRE_MEMORY))
-            self._buffer.stir()
+            self._buffer.mark_busy()
             self._transport.write(data)
 
     async def drain(self) -> None:
@@ -156,17 +160,17 @@ class Wire(asyncio.Protocol):
             self._transport.write_eof()
 
     async def close(self) -> None:
-        """Delivers what was written first."""
+        """Close the connection after delivering what was written."""
         if not self._closing:
             self._transport.close()
-        await self._lost.wait()
+        await self.lost.wait()
 
     def abort(self) -> None:
-        """Discards what is unread, too."""
+        """Cut the connection at once, and discard what is unread."""
         self._broken |= bool(self._pieces)
         self._pieces.clear()
         self._buffered = 0
-        if not self._lost.is_set():
+        if not self.lost.is_set():
             self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -202,15 +206,13 @@ class Wire(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._broken = exc is not None and not self._ended
         self._ended = True
-        for event in (self._lost, self._readable, self._writable):
+        for event in (self.lost, self._readable, self._writable):
             event.set()
         # Its reader may be in a cycle, which would keep these buffers until a collection.
-        self.parsed = lambda: 0
+        self._parsed = lambda: 0
         del self._transport
         if self._owns_buffer:
             self._buffer.close()
-        if self.on_lost:
-            self.on_lost()
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -222,11 +224,11 @@ class Wire(asyncio.Protocol):
         fixed = limits.TLS_MEMORY if self._tls else limits.WIRE_MEMORY
         unsent = self.unsent if self._connected else 0
         copies = _COPIES * self._largest_read + self._largest_write
-        return fixed + self._buffered + unsent + copies + self.parsed()
+        return fixed + self._buffered + unsent + copies + self._parsed()
 
 
-def _copy_for_loop(buffer: Buffer) -> socket.socket:
-    """The event loop closes a socket when it likes, which may be while data still waits in it."""
+def _copy_for_loop(buffer: SocketBuffer) -> socket.socket:
+    """Duplicate a socket for the event loop, which may close it while data still waits."""
     with suppress(OSError):  # Not every stream socket is TCP.
         buffer.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     buffer.start()
@@ -241,3 +243,11 @@ async def stop(*tasks: asyncio.Task[None]) -> None:
     for task in tasks:
         if not task.cancelled():
             task.result()
+
+
+async def discard(read: Callable[[], Awaitable[bytes]]) -> None:
+    """Drop the rest of a request for a while, so that a reset does not destroy the answer."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(limits.LINGER_TIME):
+            while await read():
+                pass

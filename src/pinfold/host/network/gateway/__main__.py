@@ -1,4 +1,4 @@
-"""The gateway's start: load everything, give up root, and serve."""
+"""The gateway starts here: it loads everything, gives up root, and serves."""
 
 import gc
 import logging
@@ -9,9 +9,9 @@ import dns.asyncbackend
 import dns.rdata
 import uvloop
 
-from pinfold.host.network.channel import LISTENER_FD
 from pinfold.host.network.gateway import jail
 from pinfold.host.network.gateway.service import serve
+from pinfold.host.network.protocol import LISTENER_FD
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The addresses that no policy can open: the host, and the networks that it sits in."""
+"""The guard keeps sandboxes from the host and its private networks, whatever their policy."""
 
 import errno
 import ipaddress
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pinfold.host.linux import netlink, routing
 from pinfold.host.network import patterns
 from pinfold.host.network.gateway.refusal import RefusedError
-from pinfold.host.network.patterns import Address, Opening, Range
+from pinfold.host.network.patterns import Address, HostPattern, Range
 from pinfold.host.network.settings import NetworkOptions
 
 # The ranges kept for documentation are not here. They count as public, which lets a test build an
@@ -34,9 +34,11 @@ _NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EOPNOTSUPP)
 
 
 class Guard:
+    """Refuses private, local and reserved addresses, unless the operator made an exception."""
+
     def __init__(self) -> None:
         self._routes = netlink.open_socket(netlink.NETLINK_ROUTE)
-        self._exceptions: list[Opening] = []
+        self._exceptions: list[HostPattern] = []
         self._ranges: list[tuple[Range, str]] = _RANGES
 
     def apply(self, options: NetworkOptions) -> None:
@@ -45,7 +47,7 @@ class Guard:
         self._ranges = _RANGES + [(each, "guarded") for each in added]
 
     def check(self, name: str | None, address: Address, port: int) -> None:
-        """`name` is the one that was resolved to `address`, never one that the sandbox claims."""
+        """Raise if `address` is guarded. `name` is what we resolved, never the sandbox's claim."""
         if covers(self._exceptions, name, address, port) or not (kind := self._kind(address)):
             return
         subject = f"{name} leads to" if name else f"{address} is"
@@ -58,7 +60,7 @@ class Guard:
         )
 
     def trusts(self, name: str, port: int | None) -> bool:
-        """Whether an exception names it, on that port or, for None, on some port."""
+        """Say whether an exception covers a name on this port or, for None, on any port."""
         return any(covers([each], name, None, port or each.port or 0) for each in self._exceptions)
 
     def _kind(self, address: Address) -> str | None:
@@ -81,14 +83,14 @@ class Guard:
 
 
 def covers(
-    openings: Iterable[Opening], name: str | None, address: Address | None, port: int
+    entries: Iterable[HostPattern], name: str | None, address: Address | None, port: int
 ) -> bool:
-    for opening in openings:
-        if opening.port not in (None, port):
+    for entry in entries:
+        if entry.port not in (None, port):
             continue
-        if isinstance(opening.where, str):
-            if name and patterns.matches(opening.where, name):
+        if isinstance(entry.where, str):
+            if name and patterns.matches(entry.where, name):
                 return True
-        elif address and address in opening.where:
+        elif address and address in entry.where:
             return True
     return False

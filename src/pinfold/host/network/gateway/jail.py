@@ -1,17 +1,80 @@
-"""From root to a process that can open sockets, read its own code and CAs, and do little else."""
+"""The gateway confines itself here, to opening sockets and reading its own code and CAs."""
 
 import contextlib
 import itertools
 import os
 import resource
+import socket
 import ssl
 import sys
 import sysconfig
+import termios
 
-from pinfold.host.linux import seccomp
+from pinfold.host.linux import netlink, seccomp
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
-from pinfold.host.network.gateway.syscalls import ALLOWED
+from pinfold.host.linux.seccomp import Argument, Call
+
+_FILES = """
+    access close dup dup2 dup3 faccessat fcntl fstat ftruncate getcwd getdents64 lseek lstat
+    memfd_create newfstatat open openat pipe2 pread64 pwrite64 read readlink readlinkat readv splice
+    stat statx write writev
+"""
+_SOCKETS = """
+    accept accept4 bind connect getpeername getsockname getsockopt listen recvfrom recvmmsg recvmsg
+    sendmmsg sendmsg sendto setsockopt shutdown
+"""
+_WAITING = """
+    clock_getres clock_gettime clock_nanosleep epoll_create1 epoll_ctl epoll_pwait epoll_wait
+    eventfd2 futex gettimeofday nanosleep poll ppoll restart_syscall sched_yield time
+"""
+_MEMORY = "brk madvise mmap mprotect mremap munmap"
+_PROCESS = """
+    exit exit_group getegid geteuid getgid getpid getrandom getrlimit gettid getuid rseq
+    rt_sigaction rt_sigprocmask rt_sigreturn sched_getaffinity set_robust_list sigaltstack sysinfo
+    uname
+"""
+_SIOCGIFINDEX = 0x8933
+_IOCTLS = (
+    *(termios.FIONBIO, termios.FIONREAD, termios.FIOCLEX, termios.FIONCLEX),
+    *(termios.TIOCOUTQ, _SIOCGIFINDEX),
+)
+_CLONE_THREAD = 0x00010000
+_CLONE_NEW_NAMESPACES = 0x7E020000
+_TYPE_BITS = 0xF
+
+
+def _socket(family: int, kind: int, protocol: int) -> Call:
+    return Call(
+        "socket", (Argument(0, family), Argument(1, kind, _TYPE_BITS), Argument(2, protocol))
+    )
+
+
+# The gateway's system calls, by their names on x86-64 and arm64. It starts no process, and makes no
+# Unix socket that could connect: it shares the host's network namespace, and so its abstract names.
+ALLOWED = (
+    *map(Call, " ".join((_FILES, _SOCKETS, _WAITING, _MEMORY, _PROCESS)).split()),
+    *(Call("ioctl", (Argument(1, each),)) for each in _IOCTLS),
+    *(
+        _socket(family, kind, protocol)
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for kind, named in (
+            (socket.SOCK_STREAM, socket.IPPROTO_TCP),
+            (socket.SOCK_DGRAM, socket.IPPROTO_UDP),
+        )
+        for protocol in (0, named)
+    ),
+    *(
+        _socket(socket.AF_NETLINK, kind, netlink.NETLINK_ROUTE)
+        for kind in (socket.SOCK_RAW, socket.SOCK_DGRAM)
+    ),
+    # libuv parses an address with a scope, such as a resolver's on the local link, in a thread.
+    Call("clone", (Argument(0, _CLONE_THREAD, _CLONE_THREAD | _CLONE_NEW_NAMESPACES),)),
+    Call("socketpair", (Argument(0, socket.AF_UNIX), Argument(1, socket.SOCK_STREAM, _TYPE_BITS))),
+    # Only to read its own limits: a null pointer is all 64 bits.
+    Call("prlimit64", (Argument(0, 0), Argument(2, 0, (1 << 64) - 1))),
+)
+
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ssl", "/etc/pki", "/etc/ca-certificates")
 _MOST_FILES = 1 << 20
@@ -21,7 +84,7 @@ _INERT = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 
 
 def enter(uid: int) -> None:
-    """Call it before any thread starts."""
+    """Change root, drop all privilege and load the filter. Call it before any thread starts."""
     os.umask(0o022)
     seccomp.library()  # While it can still be found.
     _change_root()
@@ -49,7 +112,7 @@ def _readable_paths() -> list[str]:
 
 
 def _change_root() -> None:
-    """This also lets go of the server's mounts, which must end when the server does."""
+    """Move to a read-only root. This also lets go of the server's mounts, which end with it."""
     linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
     linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
     trees = {path: (linux.open_tree(path), os.path.isdir(path)) for path in _readable_paths()}

@@ -1,4 +1,4 @@
-"""DNS for one session, whichever resolver it thinks that it is asking.
+"""The gateway answers all of a session's DNS, whichever resolver it thinks it is asking.
 
 No message is passed on. For an allowed name the gateway asks a question of its own, and for any
 other it asks nothing, so there is no tunnel.
@@ -6,6 +6,9 @@ other it asks nothing, so there is no tunnel.
 
 import asyncio
 import contextlib
+import ipaddress
+import os
+import secrets
 import socket
 import struct
 
@@ -23,15 +26,66 @@ from dns.rdatatype import RdataType
 from dns.rdtypes.IN.A import A
 
 from pinfold.host.network import patterns
-from pinfold.host.network.gateway import streams
-from pinfold.host.network.gateway.journal import Entry, Journal
-from pinfold.host.network.gateway.names import Names
-from pinfold.host.network.gateway.outlet import Outlet
-from pinfold.host.network.gateway.pacing import Rate
-from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway import sockets
+from pinfold.host.network.gateway.dialer import Dialer
+from pinfold.host.network.gateway.policy import Destination, Route
+from pinfold.host.network.gateway.refusal import Attempt, ConnectionLog, RefusedError
 from pinfold.host.network.gateway.resolver import NoSuchNameError
-from pinfold.host.network.gateway.rulebook import Route
+from pinfold.host.network.gateway.throttling import Rate
 from pinfold.host.network.wiring import DNS_PORT, IP_PKTINFO
+
+SYNTHETIC = ipaddress.IPv4Network("240.0.0.0/5")
+CAPACITY = 8192
+
+_FIRST = int(SYNTHETIC.network_address)
+_COUNT = SYNTHETIC.num_addresses
+# A power of two, so that no record straddles two pages and a kill cannot tear one.
+_RECORD = struct.Struct("=Q504p")
+
+
+class SyntheticAddresses:
+    """Hands out the made-up addresses that stand for names in one session.
+
+    They go in sequence, from a random start, out of 134 million. So one that has been forgotten, or
+    that another session gave out, leads nowhere rather than to some other name. A ring of records
+    in the file `fd`, which this owns, carries them over to the next gateway.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        saved = os.pread(fd, min(os.fstat(fd).st_size, CAPACITY * _RECORD.size), 0)
+        records = _RECORD.iter_unpack(saved[: len(saved) - len(saved) % _RECORD.size])
+        self._names = {serial: name.decode() for serial, name in sorted(records) if name}
+        self._serials = {name: serial for serial, name in self._names.items()}
+        start = CAPACITY * secrets.randbelow(_COUNT // CAPACITY)
+        self._next: int = max(self._names, default=start - 1) + 1
+
+    def address_for(self, name: str) -> str:
+        serial = self._serials.get(name)
+        # An address that is soon to be forgotten is not given out again.
+        if serial is None or serial < self._next - CAPACITY // 2:
+            serial = self._assign(name)
+        return socket.inet_ntoa((_FIRST + serial % _COUNT).to_bytes(4))
+
+    def destination(self, address: str, port: int) -> Destination:
+        offset = int.from_bytes(socket.inet_aton(address)) - _FIRST
+        if not 0 <= offset < _COUNT:
+            return Destination(None, address, port)
+        return Destination(self._names.get(self._next - (self._next - offset) % _COUNT), None, port)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _assign(self, name: str) -> int:
+        serial = self._next
+        os.pwrite(self._fd, _RECORD.pack(serial, name.encode()), serial % CAPACITY * _RECORD.size)
+        self._next += 1
+        oldest = self._names.pop(serial - CAPACITY, None)
+        if oldest and self._serials[oldest] == serial - CAPACITY:
+            del self._serials[oldest]
+        self._names[serial], self._serials[name] = name, serial
+        return serial
+
 
 _HEADER = struct.Struct("!6H")
 _LONGEST_QUESTION = 512
@@ -45,10 +99,14 @@ _RELAYED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
 
 
 class Nameserver:
-    def __init__(self, outlet: Outlet, names: Names, journal: Journal, rate: Rate) -> None:
-        self._outlet = outlet
+    """Answers one session's DNS questions, over UDP and TCP."""
+
+    def __init__(
+        self, dialer: Dialer, names: SyntheticAddresses, log: ConnectionLog, rate: Rate
+    ) -> None:
+        self._dialer = dialer
         self._names = names
-        self._journal = journal
+        self._log = log
         self._rate = rate
         self._pending: set[asyncio.Task[None]] = set()
 
@@ -84,11 +142,11 @@ class Nameserver:
                 if not (answer := await self.answer(question, datagram=False)):
                     return
                 async with asyncio.timeout(_STREAM_IDLE_S):
-                    await streams.send_all(client, len(answer).to_bytes(2) + answer)
-                streams.reset_on_close(client, False)
+                    await sockets.send_all(client, len(answer).to_bytes(2) + answer)
+                sockets.reset_on_close(client, False)
 
     async def answer(self, wire: bytes, *, datagram: bool) -> bytes | None:
-        """None for what is not even a question."""
+        """Return the answer to a DNS message, or None if it is not even a question."""
         if len(wire) < _HEADER.size:
             return None
         number, flags, questions, answers, authorities, extras = _HEADER.unpack_from(wire)
@@ -115,32 +173,30 @@ class Nameserver:
         if name is None or name.endswith((".in-addr.arpa", ".ip6.arpa")):
             response.set_rcode(Rcode.NXDOMAIN)
             return
-        entry = self._journal.begin("dns", name, None, DNS_PORT)
+        attempt = self._log.begin("dns", name, None, DNS_PORT)
         try:
-            if records := await self._records(name, question.rdtype, entry):
+            if records := await self._records(name, question.rdtype, attempt):
                 response.answer.append(dns.rrset.from_rdata_list(question.name, _TTL_S, records))
         except RefusedError as refusal:
-            entry.verdict, entry.rule = refusal.verdict, refusal.rule or entry.rule
-            entry.note(str(refusal))
+            attempt.refuse(refusal)
             _explain(response, refusal)
         finally:
-            self._journal.end(entry)
+            self._log.end(attempt)
 
-    async def _records(self, name: str, kind: RdataType, entry: Entry) -> list[dns.rdata.Rdata]:
-        outlet = self._outlet
+    async def _records(self, name: str, kind: RdataType, attempt: Attempt) -> list[dns.rdata.Rdata]:
+        dialer = self._dialer
         try:
-            route = outlet.rulebook.judge_name(name)
+            route = dialer.policy.judge_name(name)
         except RefusedError as refusal:
-            if outlet.rulebook.closed or kind not in (RdataType.A, RdataType.AAAA):
+            if dialer.policy.closed or kind not in (RdataType.A, RdataType.AAAA):
                 raise
             # "No such host" would mislead. With an address, the client connects, and is told why
             # it may not in words that it shows to its user.
             if kind == RdataType.AAAA:
                 return []
-            entry.verdict, entry.rule = refusal.verdict, refusal.rule
-            entry.note(str(refusal))
+            attempt.refuse(refusal)
             return [self._synthetic(name)]
-        entry.rule = route.rule
+        attempt.rule = route.rule
         if kind != RdataType.A and kind not in _RELAYED:
             return []
         if len(self._pending) > _MOST_PENDING:
@@ -148,15 +204,15 @@ class Nameserver:
         if kind == RdataType.A:
             records = [self._synthetic(name)] if await self._exists(name, route) else []
         else:
-            records = await outlet.resolver.records(outlet.commons.upstream, name, kind)
-        entry.verdict = "allowed"
+            records = await dialer.resolver.records(dialer.shared.upstream, name, kind)
+        attempt.verdict = "allowed"
         return records
 
     async def _exists(self, name: str, route: Route) -> bool:
         # A rule can answer for a host that does not exist, and a proxy may know more than we do.
-        if route.rules or self._outlet.proxy_resolves(name, None, route):
+        if route.rules or self._dialer.proxy_resolves(name, None, route):
             return True
-        return bool(await self._outlet.addresses(name))
+        return bool(await self._dialer.addresses(name))
 
     def _synthetic(self, name: str) -> dns.rdata.Rdata:
         try:
@@ -183,7 +239,7 @@ def _explain(response: dns.message.Message, refusal: RefusedError) -> None:
 async def _receive_exactly(client: socket.socket, count: int) -> bytes:
     data = b""
     while len(data) < count:
-        if not (more := await streams.receive(client, count - len(data))):
+        if not (more := await sockets.receive(client, count - len(data))):
             raise EOFError
         data += more
     return data

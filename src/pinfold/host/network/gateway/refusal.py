@@ -1,16 +1,17 @@
-"""Why a connection goes no further, and how each protocol is told."""
+"""The gateway's verdicts are raised as refusals, and kept in each session's connection log."""
 
-import struct
+import itertools
+import time
+from collections import defaultdict
+from dataclasses import dataclass, fields
 from typing import Literal
 
-from pinfold.host.network.gateway.sniff import Kind
-
-_TLS_ACCESS_DENIED, _TLS_INTERNAL_ERROR = 49, 80
-_SSH_DISCONNECT, _SSH_HOST_NOT_ALLOWED = 1, 1
+from pinfold.host.network.settings import Summary
+from pinfold.model.network import Connection
 
 
 class RefusedError(OSError):
-    """The text is for the sandbox. `address` is for the log alone."""
+    """A connection or look-up may not go on. The sandbox sees the text, but never `address`."""
 
     def __init__(
         self,
@@ -25,36 +26,104 @@ class RefusedError(OSError):
         self.address = address
 
 
-def farewell(kind: Kind, refusal: RefusedError) -> bytes:
-    """Empty where the protocol is unknown, and a reset must do."""
-    failed = refusal.verdict == "failed"
-    reason = f"Pinfold: {refusal}".encode()
-    match kind:
-        case "http":
-            return _http(b"502 Bad Gateway" if failed else b"403 Forbidden", reason + b"\n")
-        case "tls" | "postgres-tls" | "bad-tls":
-            return b"\x15\x03\x03\x00\x02\x02%c" % (
-                _TLS_INTERNAL_ERROR if failed else _TLS_ACCESS_DENIED
-            )
-        case "ssh":
-            return _ssh(reason)
-        case "postgres":
-            fields = b"SFATAL\0C08004\0M%s\0\0" % reason
-            return b"E" + struct.pack("!I", 4 + len(fields)) + fields
-    return b""
+ProtocolName = Literal["dns", "tcp", "tls", "http", "udp"]
+Verdict = Literal["allowed", "denied", "blocked", "failed"]
+
+KEPT_OF_EACH_KIND = 128
+_LONGEST_DETAIL = 500
 
 
-def _http(status: bytes, body: bytes) -> bytes:
-    return (
-        b"HTTP/1.1 %s\r\nContent-Type: text/plain; charset=utf-8\r\nContent-Length: %d\r\n"
-        b"Connection: close\r\n\r\n%s" % (status, len(body), body)
-    )
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One connection or look-up in the log. The relay and the broker report its traffic to it."""
+
+    serial: int
+    started_at: int
+    protocol: ProtocolName
+    host: str | None
+    address: str | None
+    port: int
+    verdict: Verdict | None = None
+    rule: str = ""
+    detail: str | None = None
+    brokered: bool = False
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    open: bool = True
+    count: int = 1
+
+    def sent(self, n: int) -> None:
+        self.sent_bytes += n
+
+    def received(self, n: int) -> None:
+        self.received_bytes += n
+
+    def refuse(self, refusal: RefusedError) -> None:
+        self.verdict, self.rule = refusal.verdict, refusal.rule or self.rule
+        self.address = refusal.address or self.address
+        self.note(str(refusal))
+
+    def note(self, text: str) -> None:
+        # It may quote the sandbox, and will be shown on a terminal.
+        self.detail = "".join(c if c.isprintable() else "?" for c in text[:_LONGEST_DETAIL])
 
 
-def _ssh(reason: bytes) -> bytes:
-    """OpenSSH shows a line before the banner only with -v, but always shows a disconnection."""
-    payload = struct.pack("!BII", _SSH_DISCONNECT, _SSH_HOST_NOT_ALLOWED, len(reason))
-    payload += reason + bytes(4)
-    padding = 4 + -(len(payload) + 9) % 8
-    packet = struct.pack("!IB", 1 + len(payload) + padding, padding) + payload + bytes(padding)
-    return reason + b"\r\nSSH-2.0-Pinfold\r\n" + packet
+class ConnectionLog:
+    """What one session tried to reach, with repeats folded together.
+
+    Each protocol and verdict keeps its own latest attempts, so a flood of one hides no other.
+    """
+
+    def __init__(self) -> None:
+        self._serials = itertools.count()
+        self._open: set[Attempt] = set()
+        self._finished: defaultdict[object, dict[object, Attempt]] = defaultdict(dict)
+        self._sent_bytes = 0
+        self._received_bytes = 0
+
+    def begin(
+        self, protocol: ProtocolName, host: str | None, address: str | None, port: int
+    ) -> Attempt:
+        """Open an attempt, which shows in the summary once it has a verdict."""
+        attempt = Attempt(
+            next(self._serials), time.time_ns() // 10**6, protocol, host, address, port
+        )
+        self._open.add(attempt)
+        return attempt
+
+    def end(self, attempt: Attempt) -> None:
+        self._open.remove(attempt)
+        attempt.open = False
+        self._sent_bytes += attempt.sent_bytes
+        self._received_bytes += attempt.received_bytes
+        if not attempt.verdict:
+            return
+        kept = self._finished[attempt.protocol, attempt.verdict]
+        key = (
+            attempt.host,
+            attempt.address,
+            attempt.port,
+            attempt.rule,
+            attempt.detail,
+            attempt.brokered,
+        )
+        if first := kept.pop(key, None):
+            first.count += 1
+            first.sent(attempt.sent_bytes)
+            first.received(attempt.received_bytes)
+        kept[key] = first or attempt
+        if len(kept) > KEPT_OF_EACH_KIND:
+            del kept[next(iter(kept))]
+
+    def summary(self) -> Summary:
+        ended = (attempt for kept in self._finished.values() for attempt in kept.values())
+        connections = [
+            Connection(**{each.name: getattr(attempt, each.name) for each in fields(Connection)})
+            for attempt in sorted([*ended, *self._open], key=lambda attempt: attempt.serial)
+            if attempt.verdict
+        ]
+        return Summary(
+            connections,
+            self._sent_bytes + sum(attempt.sent_bytes for attempt in self._open),
+            self._received_bytes + sum(attempt.received_bytes for attempt in self._open),
+        )

@@ -1,6 +1,6 @@
-"""Real look-ups, for allowed names only.
+"""This module looks up the real addresses of allowed names.
 
-Not by getaddrinfo: it needs a thread for each, and one sandbox's slow names would take them all.
+It avoids getaddrinfo, which needs a thread for each: one sandbox's slow names would take them all.
 """
 
 import asyncio
@@ -29,12 +29,14 @@ _MOST_ADDRESSES = 8
 
 
 class NoSuchNameError(RefusedError):
+    """The name does not exist, or has no address."""
+
     def __init__(self, name: str) -> None:
         super().__init__("failed", "", f"There is no host {name}.")
 
 
-class Upstream:
-    """The servers to ask, and the names that need no asking."""
+class UpstreamDns:
+    """The host's DNS servers, and the names in its hosts file, which need no asking."""
 
     def __init__(self, resolvers: Sequence[str], *, hosts: str, resolv_conf: str) -> None:
         self.hosts = _parse_hosts(f"127.0.0.1 {HOST_ALIAS}\n" + ("" if resolvers else hosts))
@@ -51,7 +53,7 @@ class Upstream:
         self._resolver.use_edns(0, 0, 1232)
 
     async def ask(self, name: str, kind: RdataType) -> tuple[list[dns.rdata.Rdata], float]:
-        """The records, and how long they last."""
+        """Return a name's records, and for how many seconds they are valid."""
         try:
             answer = await self._resolver.resolve(
                 name, kind, search=True, raise_on_no_answer=False, lifetime=_LIFETIME_S
@@ -64,7 +66,7 @@ class Upstream:
 
 
 class Resolver:
-    """One session's. A shared cache would show each sandbox what the others look up."""
+    """Caches one session's look-ups. A shared cache would show sandboxes each other's."""
 
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(_AT_ONCE)
@@ -74,12 +76,12 @@ class Resolver:
         self._cache.clear()
 
     async def records(
-        self, upstream: Upstream, name: str, kind: RdataType
+        self, upstream: UpstreamDns, name: str, kind: RdataType
     ) -> list[dns.rdata.Rdata]:
         async with self._slots:
             return (await upstream.ask(name, kind))[0]
 
-    async def addresses(self, upstream: Upstream, name: str, version: int) -> list[Address]:
+    async def addresses(self, upstream: UpstreamDns, name: str, version: int) -> list[Address]:
         if listed := upstream.hosts.get(name):
             return [address for address in listed if address.version == version]
         async with self._slots:

@@ -1,4 +1,4 @@
-"""The gateway's side of the control connection, and the sessions that it was given."""
+"""This is the gateway's side of the control connection, which hands it its sessions."""
 
 import asyncio
 import inspect
@@ -6,11 +6,11 @@ import logging
 import socket
 from typing import Any
 
-from pinfold.host.network import codec
-from pinfold.host.network.channel import VERSION, Channel, Message, close_all
-from pinfold.host.network.gateway.commons import Commons
-from pinfold.host.network.gateway.session import Session
-from pinfold.host.network.settings import Summary
+from pinfold.host.network import protocol
+from pinfold.host.network.gateway.dialer import Shared
+from pinfold.host.network.gateway.session import GatewaySession
+from pinfold.host.network.protocol import VERSION, ControlConnection, Message, close_all
+from pinfold.host.network.settings import NetworkOptions, SessionNetwork, Summary
 from pinfold.host.network.wiring import Sockets
 
 log = logging.getLogger(__name__)
@@ -20,28 +20,29 @@ _REPORT_S = 0.5
 
 
 async def serve(listener: socket.socket) -> None:
-    """Until there is neither a server nor a live session."""
+    """Serve until there is neither a server nor a live session."""
     await _Service(listener).finished.wait()
 
 
 class _Service:
+    """Carries out the server's requests, and reports the memory that each session holds."""
+
     def __init__(self, listener: socket.socket) -> None:
         self.finished = asyncio.Event()
         self._listener = listener
-        self._server: Channel | None = None
-        self._sessions: dict[str, Session] = {}
-        self._commons = Commons()
-        self._commons.ledger.on_measured = self._report_soon
+        self._server: ControlConnection | None = None
+        self._sessions: dict[str, GatewaySession] = {}
+        self._shared = Shared(on_measured=self._report_soon)
         self._reporting = False
         self._replies: set[asyncio.Task[None]] = set()
         listener.setblocking(False)
         asyncio.get_running_loop().add_reader(listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        """Only root can reach the socket, and a home has one server, so the newest is the one."""
+        """Take the newest caller as the server: only root can connect, and a home has one."""
         connection, _ = self._listener.accept()
         former = self._server
-        self._server = Channel(connection, self._obey, self._finish_if_unneeded)
+        self._server = ControlConnection(connection, self._handle, self._finish_if_unneeded)
         if former:
             former.close()
         self._report_soon()
@@ -61,11 +62,11 @@ class _Service:
             self._server.send({"held": held})
 
     def _finish_if_unneeded(self) -> None:
-        if self._server and self._server.closed and not self._commons.live_sessions:
+        if self._server and self._server.closed and not self._shared.live_sessions:
             self.finished.set()
 
-    def _obey(self, message: Message, fds: list[int]) -> None:
-        """Each order takes effect here, in turn. Only its reply may have to wait."""
+    def _handle(self, message: Message, fds: list[int]) -> None:
+        """Carry out a request at once, so that they keep their order. Only replies may wait."""
         server, number = self._server, message["number"]
         assert server
         try:
@@ -81,7 +82,7 @@ class _Service:
             return
 
         async def reply() -> None:
-            server.send({"number": number, "result": codec.encode(await result)})
+            server.send({"number": number, "result": await result})
 
         task = asyncio.create_task(reply())
         self._replies.add(task)
@@ -92,22 +93,22 @@ class _Service:
             case "hello":
                 return {"version": VERSION, "sessions": list(self._sessions)}
             case "apply":
-                options = codec.decode_options(arguments["options"])
-                self._commons.apply(options, **arguments["host_files"])
+                options = protocol.decode(NetworkOptions, arguments["options"])
+                self._shared.apply(options, **arguments["host_files"])
                 for session in self._sessions.values():
                     session.follow_options()
                 return None
             case "attach":
                 return self._attach(arguments["session"], fds)
             case "configure":
-                settings = codec.decode_session(arguments["settings"])
+                settings = protocol.decode(SessionNetwork, arguments["settings"])
                 return self._sessions[arguments["session"]].configure(settings)
             case "summarise":
                 found = self._sessions.get(arguments["session"])
-                return codec.encode(found.summary() if found else Summary())
+                return found.summary() if found else Summary()
             case "detach":
                 found = self._sessions.pop(arguments["session"], None)
-                return found.finish() if found else codec.encode(Summary())
+                return found.finish() if found else Summary()
         raise ValueError(f"there is no verb {verb}")
 
     def _attach(self, name: str, fds: list[int]) -> None:
@@ -118,6 +119,6 @@ class _Service:
         fds.clear()
         if former := self._sessions.get(name):
             former.stop()
-        self._sessions[name] = Session(
-            self._commons, sockets, names=names, pidfd=pidfd, on_stop=self._finish_if_unneeded
+        self._sessions[name] = GatewaySession(
+            self._shared, sockets, names=names, pidfd=pidfd, on_stop=self._finish_if_unneeded
         )

@@ -1,4 +1,4 @@
-"""One session in the gateway: its sockets, its policy, and what it has open."""
+"""The gateway keeps each session's sockets, policy and open connections here."""
 
 import asyncio
 import dataclasses
@@ -9,84 +9,82 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Literal
 
 from pinfold.host.network.broker import Broker
-from pinfold.host.network.buffers import Account
-from pinfold.host.network.gateway.commons import Commons
+from pinfold.host.network.buffers import ConnectionAccount
+from pinfold.host.network.gateway.dialer import Dialer, Shared
 from pinfold.host.network.gateway.flow import Flow
-from pinfold.host.network.gateway.journal import Journal
-from pinfold.host.network.gateway.names import Names
-from pinfold.host.network.gateway.nameserver import Nameserver
-from pinfold.host.network.gateway.outlet import Outlet
-from pinfold.host.network.gateway.pacing import PacedReader, Rate
-from pinfold.host.network.gateway.rulebook import Rulebook
+from pinfold.host.network.gateway.nameserver import Nameserver, SyntheticAddresses
+from pinfold.host.network.gateway.policy import CompiledPolicy
+from pinfold.host.network.gateway.refusal import ConnectionLog
+from pinfold.host.network.gateway.throttling import PacedReader, Rate
 from pinfold.host.network.settings import SessionNetwork, Summary
 from pinfold.host.network.wiring import DNS_PORT, Sockets
 from pinfold.model.network import Policy
 
 log = logging.getLogger(__name__)
 
-_BLANK = SessionNetwork(Policy("deny-all"))
+_DENY_ALL = SessionNetwork(Policy("deny-all"))
 _UDP_NOTES_PER_SECOND = 50
 
 
-class Session:
-    """Owns the descriptors that it is given."""
+class GatewaySession:
+    """Accepts one session's connections and questions. It owns the descriptors it is given."""
 
     def __init__(
         self,
-        commons: Commons,
+        shared: Shared,
         sockets: Sockets,
         *,
         names: int,
         pidfd: int,
         on_stop: Callable[[], None],
     ) -> None:
-        self._commons = commons
+        self._shared = shared
         self._sockets = sockets
         self._pidfd = pidfd
         self._on_stop = on_stop
         self._stopped = False
-        self._settings = _BLANK
+        self._settings = _DENY_ALL
         self._broker_inputs: object = None
         self._tasks: dict[asyncio.Task[None], Flow | None] = {}
-        self._journal = Journal()
-        self._names = Names(names)
-        self._outlet = Outlet(commons)
-        questions = Rate(lambda: commons.limits.questions_per_second)
-        connections = Rate(lambda: commons.limits.connections_per_second)
-        self._nameserver = Nameserver(self._outlet, self._names, self._journal, questions)
+        self._log = ConnectionLog()
+        self._names = SyntheticAddresses(names)
+        self._dialer = Dialer(shared)
+        questions = Rate(lambda: shared.limits.questions_per_second)
+        connections = Rate(lambda: shared.limits.connections_per_second)
+        self._nameserver = Nameserver(self._dialer, self._names, self._log, questions)
         self._readers = [
             PacedReader(sockets.streams, connections, self._accept),
             PacedReader(sockets.questions, questions, self._nameserver.receive),
             PacedReader(sockets.refused, Rate(lambda: _UDP_NOTES_PER_SECOND), self._note_udp),
         ]
         asyncio.get_running_loop().add_reader(pidfd, self.stop)
-        commons.live_sessions += 1
+        shared.live_sessions += 1
 
     @property
     def held(self) -> int:
-        return 0 if self._stopped else self._outlet.budget.held
+        return 0 if self._stopped else self._dialer.budget.held
 
     def configure(self, settings: SessionNetwork) -> Awaitable[None]:
-        """Takes effect at once. The result is ready when what it forbids has been cut."""
+        """Apply a policy at once. The result is ready when what it forbids has been cut."""
         try:
-            self._outlet.rulebook = Rulebook(settings.policy, self._outlet.commons.guard.trusts)
+            self._dialer.policy = CompiledPolicy(settings.policy, self._dialer.shared.guard.trusts)
             self._settings = settings
-            self._outlet.budget.asked = settings.buffer_bytes
+            self._dialer.budget.asked = settings.buffer_bytes
             self._renew_broker()
         except Exception:
             # Neither the old policy, which may be the looser, nor half of the new one.
-            self._outlet.rulebook, self._settings = Rulebook(_BLANK.policy), _BLANK
+            self._dialer.policy, self._settings = CompiledPolicy(_DENY_ALL.policy), _DENY_ALL
             self._cut_forbidden()
             raise
         return _ended(self._cut_forbidden())
 
     def follow_options(self) -> None:
-        self._outlet.resolver.forget()
+        self._dialer.resolver.forget()
         self._renew_broker()
         self._cut_forbidden()
 
     def summary(self) -> Summary:
-        return self._journal.summary()
+        return self._log.summary()
 
     def finish(self) -> Awaitable[Summary]:
         self.stop()
@@ -98,7 +96,7 @@ class Session:
         return summary()
 
     def stop(self) -> None:
-        """Release all but the log."""
+        """Close the session's sockets and connections, but keep its log."""
         if self._stopped:
             return
         self._stopped = True
@@ -108,21 +106,24 @@ class Session:
             reader.close()
         for task in self._tasks:
             task.cancel()
-        self._outlet.budget.close()
+        self._dialer.budget.close()
         self._nameserver.close()
         self._names.close()
-        self._commons.live_sessions -= 1
+        self._shared.live_sessions -= 1
         self._on_stop()
 
     def _renew_broker(self) -> None:
-        settings, extra_ca_pem = self._settings, self._commons.options.extra_ca_pem
+        settings, extra_ca_pem = self._settings, self._shared.options.extra_ca_pem
         if not any(domain.rules for domain in settings.policy.domains):
             return
-        inputs = dataclasses.replace(settings, policy=_BLANK.policy, buffer_bytes=0), extra_ca_pem
+        inputs = (
+            dataclasses.replace(settings, policy=_DENY_ALL.policy, buffer_bytes=0),
+            extra_ca_pem,
+        )
         if inputs != self._broker_inputs:
             assert settings.ca_cert_pem
             assert settings.ca_key_pem
-            self._outlet.broker = Broker(
+            self._dialer.broker = Broker(
                 ca_cert_pem=settings.ca_cert_pem,
                 ca_key_pem=settings.ca_key_pem,
                 identity=settings.identity,
@@ -141,35 +142,34 @@ class Session:
         client, _ = listener.accept()
         address, port = client.getsockname()
         try:
-            self._outlet.allowance.check_connection()
+            self._dialer.limiter.check_connection()
         except OSError as refusal:
             client.close()
             self._note_blocked("tcp", address, port, "connection limit", str(refusal))
             return
         client.setblocking(False)
-        account = Account(self._outlet.budget, client)
-        target = self._names.destination(address, port)
-        if port == DNS_PORT:
-            flow, work = None, self._nameserver.converse(client)
-        else:
-            flow = Flow(account, target, self._outlet, self._journal)
-            work = flow.run()
-        task = asyncio.create_task(work)
-        self._tasks[task] = flow
-        self._outlet.allowance.connections += 1
-        task.add_done_callback(lambda _: self._release(task, account))
 
         def cut(reason: str) -> None:
             self._note_blocked("tcp", address, port, "buffer limit", reason)
             task.cancel()
 
-        account.on_cut = cut
+        account = ConnectionAccount(self._dialer.budget, client, on_cut=cut)
+        target = self._names.destination(address, port)
+        if port == DNS_PORT:
+            flow, work = None, self._nameserver.converse(client)
+        else:
+            flow = Flow(account, target, self._dialer, self._log)
+            work = flow.run()
+        task = asyncio.create_task(work)
+        self._tasks[task] = flow
+        self._dialer.limiter.connections += 1
+        task.add_done_callback(lambda _: self._release(task, account))
 
-    def _release(self, task: asyncio.Task[None], account: Account) -> None:
+    def _release(self, task: asyncio.Task[None], account: ConnectionAccount) -> None:
         # Here and not in the task, which never runs if it is cancelled early enough.
         account.close()
         del self._tasks[task]
-        self._outlet.allowance.connections -= 1
+        self._dialer.limiter.connections -= 1
         if not task.cancelled() and (error := task.exception()):
             log.error("a connection failed", exc_info=error)
 
@@ -183,9 +183,9 @@ class Session:
         self, protocol: Literal["tcp", "udp"], address: str, port: int, rule: str, detail: str
     ) -> None:
         target = self._names.destination(address, port)
-        entry = self._journal.begin(protocol, target.name, target.address, port)
-        entry.verdict, entry.rule, entry.detail = "blocked", rule, detail
-        self._journal.end(entry)
+        attempt = self._log.begin(protocol, target.name, target.address, port)
+        attempt.verdict, attempt.rule, attempt.detail = "blocked", rule, detail
+        self._log.end(attempt)
 
 
 async def _ended(tasks: Collection[asyncio.Task[None]]) -> None:

@@ -13,7 +13,7 @@ from h2.connection import H2Connection
 
 from pinfold.host.network import Limits
 from pinfold.host.network.broker import Broker, new_authority, new_signing_key
-from pinfold.host.network.buffers import Account, Budget, Ledger
+from pinfold.host.network.buffers import ConnectionAccount, GatewayBudget, SessionBudget
 from pinfold.model.network import Rule
 from tests.support.upstreams import UPSTREAM_CA
 
@@ -71,7 +71,7 @@ async def run(*command, stdin=None, **environment):
 
 @contextlib.contextmanager
 def account_for(client):
-    account = Account(Budget(Ledger(Limits)), client)
+    account = ConnectionAccount(SessionBudget(GatewayBudget(Limits)), client)
     try:
         yield account
     finally:

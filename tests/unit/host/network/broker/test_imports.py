@@ -16,7 +16,7 @@ async def test_serving_imports_nothing():
 import asyncio, socket, sys, uvloop
 from pinfold.host.network.broker import Broker
 from pinfold.host.network import Limits
-from pinfold.host.network.buffers import Account, Budget, Ledger
+from pinfold.host.network.buffers import ConnectionAccount, SessionBudget, GatewayBudget
 from pinfold.model.network import Match, Matcher, Rule
 ca, extra, key, signing, port = sys.stdin.read().split("|")
 class Meter:
@@ -42,7 +42,7 @@ async def main():
     for _ in range(2):
         client = listener.accept()[0]
         client.setblocking(False)
-        account = Account(Budget(Ledger(Limits)), client)
+        account = ConnectionAccount(SessionBudget(GatewayBudget(Limits)), client)
         await broker.serve(
             account, host="localhost", port=here, tls=True, rules=rules, dial=dial, meter=Meter()
         )

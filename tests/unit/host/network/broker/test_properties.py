@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 
-from pinfold.host.network.broker.http2 import Http2Front
+from pinfold.host.network.broker.http2 import Http2Server
 from pinfold.host.network.broker.messages import Response
-from pinfold.host.network.broker.paths import normalise
-from pinfold.host.network.broker.redaction import Redactor, Secrets
-from pinfold.host.network.broker.websocket import MaskedFrames
+from pinfold.host.network.broker.redaction import MaskedFrames, Redactor, Secrets
+from pinfold.host.network.broker.rules import normalise
 from pinfold.host.network.broker.wire import Wire
 from tests.unit.host.network.broker.rig import Log, account_for, new_broker
 
@@ -65,7 +64,7 @@ def test_any_chunking_is_masked_alike(text, sizes, pausing):
         fed += piece
         output += redactor.feed(piece)
         if pausing:
-            output += redactor.relent()
+            output += redactor.release_on_pause()
             assert any(literal.startswith(fed[len(output) :]) for literal in LITERALS)
     assert output + redactor.finish() == masked(text)
 
@@ -176,7 +175,7 @@ def test_arbitrary_http2_does_not_crash(frames):
     async def serve(sock):
         with account_for(sock) as account:
             wire = await Wire.accept(account.client, None, Log())
-            await Http2Front(wire, reflect, Log()).run()
+            await Http2Server(wire, reflect, Log()).run()
             await wire.close()
 
     opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"

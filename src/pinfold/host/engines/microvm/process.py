@@ -1,4 +1,4 @@
-"""One QEMU in its container: starting it, saving it, and finding it again."""
+"""This module starts a QEMU in its container, saves it as a template, and finds it again."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,9 @@ _WITHOUT_MEMORY = [{"capability": "x-ignore-shared", "state": True}]
 
 
 @dataclass(frozen=True, slots=True)
-class Machine:
+class QemuProcess:
+    """A running QEMU, with the connections to its monitor and to the kernel inside."""
+
     jail: Instance
     monitor: Monitor
     control: ControlPort
@@ -42,16 +44,16 @@ class Machine:
         hardware: qemu.Hardware,
         start: qemu.Start,
         *,
-        blank: bool = False,
+        diskless: bool = False,
         drives: int = 0,
         timeout_s: float | None = None,
-    ) -> "Machine":
-        """Returns once its first process answers. Close it."""
+    ) -> "QemuProcess":
+        """Start QEMU, and return once its first process answers. The caller must close it."""
         usual_s = _RESTORE_TIMEOUT_S if start == "restored" else BOOT_TIMEOUT_S
         with contextlib.ExitStack() as undo:
             async with _answering_within(timeout_s or usual_s):
                 daemons = [await _serve_drive(jail, number) for number in range(drives)]
-                command = qemu.qemu_command(hardware, start, blank=blank, drives=drives)
+                command = qemu.qemu_command(hardware, start, diskless=diskless, drives=drives)
                 channel = await jail.guest.run(_QEMU_CHANNEL, program(command, AS_QEMU, stdin=True))
                 undo.callback((monitor := Monitor(channel)).close)
                 await monitor.call("qmp_capabilities")
@@ -63,24 +65,24 @@ class Machine:
                     await monitor.call("cont")
                 await _unless(control.ask("ping"), monitor.ended())
             undo.pop_all()
-        return Machine(jail, monitor, control, daemons)
+        return QemuProcess(jail, monitor, control, daemons)
 
     @staticmethod
-    async def adopt(jail: Instance) -> "Machine":
+    async def adopt(jail: Instance) -> "QemuProcess":
         guest = jail.guest
         if _QEMU_CHANNEL not in guest.survivors:
             raise UnavailableError("QEMU is gone.")
         control = ControlPort(await connect(jail, "control"))
         daemons = [guest.attach(n, 0) for n in _VIRTIOFSD_CHANNELS if n in guest.survivors]
-        return Machine(jail, Monitor(guest.attach(_QEMU_CHANNEL, 0)), control, daemons)
+        return QemuProcess(jail, Monitor(guest.attach(_QEMU_CHANNEL, 0)), control, daemons)
 
     async def within(self, seconds: float, work: Awaitable[T]) -> T:
-        """Raises UnavailableError if the machine fails first, or the time passes."""
+        """Await `work`. Raise UnavailableError if the microVM fails or the time passes first."""
         async with _answering_within(seconds):
             return await _unless(work, self.monitor.ended())
 
     async def save(self) -> None:
-        """As a template. It then runs no more."""
+        """Save the microVM as a template, after which it runs no more."""
         async with _answering_within(BOOT_TIMEOUT_S):
             await self.monitor.call("stop")
             await self.monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
@@ -88,11 +90,11 @@ class Machine:
             await _migration(self.monitor)
 
     async def failure(self) -> str:
-        """Waits until it or its drives run no more, and says why."""
+        """Wait until QEMU or a virtiofsd has ended, and say why."""
         return await first_of(self.monitor.ended(), *map(_virtiofsd_end, self.daemons))
 
     def close(self) -> None:
-        """It keeps running for as long as its container does."""
+        """Disconnect. QEMU keeps running for as long as its container does."""
         self.monitor.close()
         self.control.close()
 

@@ -1,4 +1,4 @@
-"""The server's side: which sessions have a network, and keeping a gateway that knows it."""
+"""The server keeps a gateway running, and hands it each session's sockets and policy."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,8 @@ from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import closing_fd
-from pinfold.host.network import codec, patterns
-from pinfold.host.network.link import GatewayLostError, Link
+from pinfold.host.network import patterns, protocol
+from pinfold.host.network.gateway_process import GatewayLostError, GatewayProcess
 from pinfold.host.network.settings import NetworkOptions, SessionNetwork, Summary
 from pinfold.host.network.wiring import Sockets, wire
 from pinfold.model.errors import InvalidRequestError, UnavailableError
@@ -30,11 +30,13 @@ _LONGEST_PAUSE_S = 5
 _STEADY_AFTER_S = 30
 _RESTART_PATIENCE_S = 10
 _BUFFERS_SHARE = 1 / 3
-"""Of the gateway's memory. The rest is for itself, and for what comes between two measurements."""
+"""The share of the gateway's memory for buffers. The rest covers itself and sudden growth."""
 
 
 @dataclass(slots=True)
 class _Session:
+    """What the server keeps of a session, so that it can hand it to a new gateway."""
+
     name: str
     pidfd: int
     namespace: int
@@ -47,17 +49,18 @@ class _Session:
 
 
 class Network:
-    """A session is attached, configured any number of times, and detached.
+    """The network of all sessions. Each is attached, configured as often as need be, and detached.
 
-    Detach it even if attaching failed or was cancelled.
+    Detach a session even if attaching failed or was cancelled.
     """
+
+    _gateway: GatewayProcess
 
     def __init__(
         self,
         run_dir: Path,
         uid: int,
         options: NetworkOptions,
-        link: Link,
         cgroup: GatewayCgroup,
         uncharged: Uncharged,
     ) -> None:
@@ -71,10 +74,7 @@ class Network:
         self._sessions: dict[str, _Session] = {}
         self._threads = ThreadPoolExecutor(2, "wiring")
         self._replaced = asyncio.Event()
-        self._use(link)
-        self._chores = [asyncio.create_task(self._supervise())]
-        if not options.resolvers:
-            self._chores.append(asyncio.create_task(self._follow_host_files()))
+        self._tasks: list[asyncio.Task[None]] = []
 
     @classmethod
     async def open(
@@ -91,9 +91,12 @@ class Network:
         """
         _check(options)
         (run_dir / "names").mkdir(mode=0o700, parents=True, exist_ok=True)
-        link = await Link.adopt(run_dir, ids.gateway) or Link.start(run_dir, ids.gateway)
-        await link.confine(cgroup)
-        return cls(run_dir, ids.gateway, options, link, cgroup, uncharged)
+        network = cls(run_dir, ids.gateway, options, cgroup, uncharged)
+        await network._use(await GatewayProcess.adopt(run_dir, ids.gateway, network._note_held))
+        network._tasks.append(asyncio.create_task(network._supervise()))
+        if not options.resolvers:
+            network._tasks.append(asyncio.create_task(network._follow_host_files()))
+        return network
 
     async def attach(self, session: str, pid: int) -> None:
         """Give the network namespace of `pid` an eth0, which reaches nothing until configured.
@@ -105,7 +108,7 @@ class Network:
         await self._establish(self._sessions[session])
 
     async def configure(self, session: str, settings: SessionNetwork) -> None:
-        """On return the policy holds, and the connections that it would not allow are cut."""
+        """Apply a policy. On return it holds, and the connections that it forbids are cut."""
         has_rules = any(domain.rules for domain in settings.policy.domains)
         if has_rules and not (settings.ca_cert_pem and settings.ca_key_pem):
             raise InvalidRequestError("A policy with rules needs the sandbox's CA and its key.")
@@ -114,7 +117,7 @@ class Network:
         await self._establish(self._sessions[session], settings)
 
     async def connections(self, session: str) -> list[Connection]:
-        """Oldest first. The log starts afresh if the gateway dies."""
+        """Return a session's connection log, oldest first. It restarts if the gateway dies."""
         return (await self._summary("summarise", session)).connections
 
     async def detach(self, session: str) -> Summary:
@@ -122,21 +125,21 @@ class Network:
         return await asyncio.shield(self._detach(session))
 
     async def retain(self, sessions: set[str]) -> None:
-        known = {*self._sessions, *self._link.sessions, *os.listdir(self._run_dir / "names")}
+        known = {*self._sessions, *self._gateway.sessions, *os.listdir(self._run_dir / "names")}
         await asyncio.gather(*map(self.detach, known - sessions))
 
     async def close(self) -> None:
-        """The gateway goes on serving the attached sessions, and exits after the last has died."""
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.wait(self._chores)
+        """Disconnect. The gateway serves the attached sessions until the last has died."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
         await asyncio.to_thread(self._threads.shutdown)
         while self._sessions:
             self._sessions.popitem()[1].close()
-        if self._link.sessions:
-            self._link.leave()
+        if self._gateway.sessions:
+            self._gateway.leave()
         else:
-            await self._link.end()
+            await self._gateway.end()
 
     async def _establish(self, session: _Session, settings: SessionNetwork | None = None) -> None:
         async with session.lock:
@@ -144,18 +147,17 @@ class Network:
                 raise UnavailableError(f"The session {session.name} has stopped.")
             session.settings = settings or session.settings
             try:
-                await self._bring_up_to_date(await self._live_link(), session)
+                await self._bring_up_to_date(await self._live_gateway(), session)
             except GatewayLostError:
-                await self._bring_up_to_date(await self._live_link(), session)
+                await self._bring_up_to_date(await self._live_gateway(), session)
 
-    async def _bring_up_to_date(self, link: Link, session: _Session) -> None:
-        if session.name not in link.sessions:
-            await self._hand_over(link, session)
+    async def _bring_up_to_date(self, gateway: GatewayProcess, session: _Session) -> None:
+        if session.name not in gateway.sessions:
+            await self._hand_over(gateway, session)
         if session.settings:
-            settings = codec.encode(session.settings)
-            await link.call("configure", session=session.name, settings=settings)
+            await gateway.call("configure", session=session.name, settings=session.settings)
 
-    async def _hand_over(self, link: Link, session: _Session) -> None:
+    async def _hand_over(self, gateway: GatewayProcess, session: _Session) -> None:
         with contextlib.ExitStack() as stack:
             try:
                 # The thread gets a copy of its own, since it may outlast a cancelled call.
@@ -169,11 +171,11 @@ class Network:
                     f"The sandbox's network could not be set up: {error.strerror}. "
                     "The kernel needs veth, nf_tables, nft_tproxy and nft_reject_ipv4."
                 ) from None
-            link.sessions.add(session.name)
+            gateway.sessions.add(session.name)
             try:
-                await link.call("attach", fds, session=session.name)
+                await gateway.call("attach", fds, session=session.name)
             except UnavailableError:
-                link.sessions.discard(session.name)
+                gateway.sessions.discard(session.name)
                 raise
 
     async def _detach(self, name: str) -> Summary:
@@ -183,61 +185,60 @@ class Network:
                 session.close()
             self._names(name).unlink(missing_ok=True)
             summary = await self._summary("detach", name)
-            self._link.sessions.discard(name)
+            self._gateway.sessions.discard(name)
         return summary
 
     async def _summary(self, verb: str, session: str) -> Summary:
-        if session in self._link.sessions:
+        if session in self._gateway.sessions:
             with contextlib.suppress(GatewayLostError):
-                return codec.decode_summary(await self._link.call(verb, session=session))
+                return protocol.decode_summary(await self._gateway.call(verb, session=session))
         return Summary()
 
     def _names(self, session: str) -> Path:
         return self._run_dir / "names" / session
 
-    def _use(self, link: Link) -> None:
-        self._link = link
-        link.on_held = self._note_held
-        self._host_files = _read_host_files()
-        link.tell("apply", options=codec.encode(self._options), host_files=self._host_files)
+    async def _use(self, adopted: GatewayProcess | None) -> None:
+        """Limit an adopted gateway or a new one, and make it the current one."""
+        gateway = adopted or GatewayProcess.start(self._run_dir, self._uid, self._note_held)
+        await gateway.confine(self._cgroup)
+        self._gateway = gateway
+        self._send_options()
         self._replaced.set()
         self._replaced = asyncio.Event()
 
-    def _note_held(self, held: object) -> None:
-        """Sessions can be killed over these figures, so none is believed beyond its bound."""
-        most = self._options.limits.all_buffer_bytes // 2
-        self._uncharged.in_gateway = {
-            name: min(size, most)
-            for name, size in (held.items() if isinstance(held, dict) else ())
-            if name in self._link.sessions and isinstance(size, int) and size > 0
-        }
+    def _send_options(self) -> None:
+        self._host_files = _read_host_files()
+        self._gateway.tell("apply", options=self._options, host_files=self._host_files)
 
-    async def _live_link(self) -> Link:
-        if self._link.lost.is_set():
+    def _note_held(self, held: dict[str, int]) -> None:
+        """Record the gateway's figures, up to their bound, since sessions are killed over them."""
+        most = self._options.limits.all_buffer_bytes // 2
+        self._uncharged.in_gateway = {name: min(size, most) for name, size in held.items()}
+
+    async def _live_gateway(self) -> GatewayProcess:
+        if self._gateway.lost.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._replaced.wait(), _RESTART_PATIENCE_S)
-        return self._link
+        return self._gateway
 
     async def _supervise(self) -> None:
         pause = 0.0
         async with asyncio.TaskGroup() as restorations:
             while True:
                 started = time.monotonic()
-                await self._link.lost.wait()
-                await self._link.end()
+                await self._gateway.lost.wait()
+                await self._gateway.end()
                 self._note_held({})
-                log.warning("the network gateway stopped. %s", self._link.last_words())
+                log.warning("the network gateway stopped. %s", self._gateway.log_tail())
                 if time.monotonic() - started > _STEADY_AFTER_S:
                     pause = 0
                 await asyncio.sleep(pause)
                 pause = min(2 * pause + 0.1, _LONGEST_PAUSE_S)
                 try:
-                    link = Link.start(self._run_dir, self._uid)
-                    await link.confine(self._cgroup)
+                    await self._use(None)
                 except (OSError, UnavailableError) as error:
                     log.error("the network gateway could not be started: %s", error)
                     continue
-                self._use(link)
                 for session in self._sessions.values():
                     restorations.create_task(self._restore(session))
 
@@ -249,11 +250,11 @@ class Network:
                 log.warning("session %s is without a network: %s", session.name, error)
 
     async def _follow_host_files(self) -> None:
-        """The gateway cannot see /etc, and a laptop's resolvers change as it moves."""
+        """Resend /etc/hosts and resolv.conf as they change, since the gateway cannot see them."""
         while True:
             await asyncio.sleep(_HOST_FILES_POLL_S)
             if _read_host_files() != self._host_files:
-                self._use(self._link)
+                self._send_options()
 
 
 def _wire(namespace: io.FileIO) -> Sockets:

@@ -1,4 +1,4 @@
-"""Work that must not hold up the event loop: blocking calls, and chores in the background."""
+"""Storage runs its blocking calls and slow work here, so as not to hold up the event loop."""
 
 import asyncio
 import contextlib
@@ -29,8 +29,8 @@ def explaining_full_disk() -> Iterator[None]:
         raise
 
 
-class Threads:
-    """Apart from the loop's few, which waits for the disk would use up.
+class StorageThreads:
+    """A pool of threads for waits on the disk, which would use up the event loop's few.
 
     There are many, because btrfs serves all who wait at one time with one commit.
     """
@@ -41,7 +41,7 @@ class Threads:
     async def run(
         self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
     ) -> _Result:
-        """A cancelled call still waits for the thread, so that no clean-up can overtake it."""
+        """Call a function in a thread. If cancelled, wait for it, so no clean-up overtakes it."""
         call = asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
         with explaining_full_disk():
             return await uninterrupted(call)
@@ -50,8 +50,8 @@ class Threads:
         self._executor.shutdown(wait=False)
 
 
-class Chores:
-    """Background tasks, at most one per name."""
+class NamedTasks:
+    """Runs background tasks, at most one for each name, and logs their failures."""
 
     def __init__(self) -> None:
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -59,9 +59,9 @@ class Chores:
     def __contains__(self, name: str) -> bool:
         return name in self._running
 
-    def start(self, name: str, chore: Callable[[], Awaitable[object]]) -> None:
+    def start(self, name: str, work: Callable[[], Awaitable[object]]) -> None:
         if name not in self._running:
-            task = self._running[name] = asyncio.create_task(self._run(name, chore))
+            task = self._running[name] = asyncio.create_task(self._run(name, work))
             task.add_done_callback(lambda _: self._running.pop(name))
 
     async def stop(self, name: str) -> None:
@@ -72,9 +72,9 @@ class Chores:
     async def close(self) -> None:
         await asyncio.gather(*map(self.stop, list(self._running)))
 
-    async def _run(self, name: str, chore: Callable[[], Awaitable[object]]) -> None:
+    async def _run(self, name: str, work: Callable[[], Awaitable[object]]) -> None:
         try:
-            await chore()
+            await work()
         except Exception:
-            _log.exception("Storage upkeep failed for %s", name)
+            _log.exception("Storage maintenance failed for %s", name)
             await asyncio.sleep(_RETRY_SECONDS)

@@ -1,13 +1,12 @@
-"""A policy, ready to judge. Nothing here touches the network."""
+"""This module judges names and connections by a session's policy. It never uses the network."""
 
 import ipaddress
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from pinfold.host.network import patterns
-from pinfold.host.network.gateway.names import Destination
+from pinfold.host.network.gateway.greeting import Greeting
 from pinfold.host.network.gateway.refusal import RefusedError
-from pinfold.host.network.gateway.sniff import Greeting
 from pinfold.host.network.patterns import Address, Range
 from pinfold.model.network import Domain, Policy, Rule
 
@@ -15,18 +14,31 @@ _WEB_PORTS = (80, 443)
 
 
 @dataclass(frozen=True, slots=True)
+class Destination:
+    """Where the sandbox sent a packet. A forgotten address has neither a name nor an address."""
+
+    name: str | None
+    address: str | None
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
 class Route:
+    """Where an allowed connection is to go, and how it must be handled."""
+
     host: str
     """The name or address to dial."""
     rule: str
     rules: tuple[Rule, ...] = ()
-    supervised: bool = False
-    """The broker reads each request, to apply `rules` or only to hold it to `host`."""
+    via_broker: bool = False
+    """Whether the broker reads each request, to apply `rules` or only to hold it to `host`."""
     by_range: bool = False
-    """Only addresses in the allowed ranges may be dialled."""
+    """Whether only addresses in the allowed ranges may be dialled."""
 
 
-class Rulebook:
+class CompiledPolicy:
+    """A session's policy, indexed so that each connection is quick to judge."""
+
     def __init__(
         self, policy: Policy, is_excepted: Callable[[str, int], bool] = lambda name, port: False
     ) -> None:
@@ -44,18 +56,21 @@ class Rulebook:
             group.append((place, domain))
         starred = any(domain.pattern == "*" for domain in domains)
         self.open_by = "allow-all" if policy.mode == "allow-all" else "*" if starred else None
-        """The rule that allows every name, and traffic without one."""
+        """The rule, if any, that allows every name and also traffic without a name."""
         self.closed = not (self.open_by or domains or self._allowed)
         self._ranges_only = bool(self._allowed and not domains)
 
     def is_open(self, destination: Destination) -> bool:
-        """Whether anything may be said to it. An exception opens one name, not its neighbours at
-        the same private address, so there the name in the greeting is held to as in a list."""
+        """Say whether a destination may be sent anything, whatever name its greeting has.
+
+        An exception opens one name, not its neighbours at the same private address. So there the
+        greeting's name is enforced, as it is for an allow list.
+        """
         name = destination.name
         return bool(self.open_by) and not (name and self._is_excepted(name, destination.port))
 
     def judge_name(self, name: str) -> Route:
-        """Raises unless the name may be looked up."""
+        """Return the route for a name, or raise if it may not be looked up."""
         found = self._exact.get(name, [])
         found = found + [each for each in self._wild if patterns.matches(each[1].pattern, name)]
         if found:
@@ -70,7 +85,7 @@ class Rulebook:
         raise self._denial(name)
 
     def judge(self, destination: Destination, greeting: Greeting) -> Route:
-        """Raises unless a connection that opens like this may be made."""
+        """Return the route for a connection that opens like this, or raise if it is refused."""
         if destination.address:
             address = ipaddress.IPv4Address(destination.address)
             self._check_not_denied(address)
@@ -91,7 +106,7 @@ class Rulebook:
         tls_port = destination.port if greeting.kind == "tls" else None
         rules = tuple(rule for rule in route.rules if rule.tls_port in (None, tls_port))
         if rules and greeting.kind in ("tls", "http"):
-            return Route(name, route.rule, rules, supervised=True)
+            return Route(name, route.rule, rules, via_broker=True)
         if route.by_range:
             return route
         if self.is_open(destination) and not rules:
@@ -100,7 +115,7 @@ class Rulebook:
         if unknown or greeting.kind == "bad-tls":
             reason = f"The connection to {name} does not open with well-formed TLS or HTTP."
             raise RefusedError("blocked", "unreadable", reason)
-        return Route(name, route.rule, supervised=greeting.kind == "http")
+        return Route(name, route.rule, via_broker=greeting.kind == "http")
 
     def check_address(self, address: Address, route: Route) -> None:
         self._check_not_denied(address)
@@ -108,7 +123,7 @@ class Rulebook:
             raise self._denial(route.host, str(address))
 
     def needs_address(self, route: Route) -> bool:
-        """Whether the verdict depends on where a name leads."""
+        """Say whether the verdict depends on the address that a name resolves to."""
         return route.by_range or bool(self._denied)
 
     def _check_not_denied(self, address: Address) -> None:

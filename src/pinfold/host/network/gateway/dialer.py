@@ -1,65 +1,90 @@
-"""One session's way out. Every socket to the outside is opened here, after the checks."""
+"""Every socket from the gateway to the outside is opened here, after the checks."""
 
 import asyncio
 import base64
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from pinfold.host.network import patterns
 from pinfold.host.network.broker import Broker
-from pinfold.host.network.buffers import Budget
-from pinfold.host.network.gateway import streams
-from pinfold.host.network.gateway.allowance import Allowance
-from pinfold.host.network.gateway.commons import Commons
-from pinfold.host.network.gateway.guard import covers
+from pinfold.host.network.buffers import GatewayBudget, SessionBudget
+from pinfold.host.network.gateway import sockets
+from pinfold.host.network.gateway.guard import Guard, covers
+from pinfold.host.network.gateway.policy import CompiledPolicy, Route
 from pinfold.host.network.gateway.refusal import RefusedError
-from pinfold.host.network.gateway.resolver import NoSuchNameError, Resolver
-from pinfold.host.network.gateway.rulebook import Route, Rulebook
+from pinfold.host.network.gateway.resolver import NoSuchNameError, Resolver, UpstreamDns
+from pinfold.host.network.gateway.sockets import Pipe
+from pinfold.host.network.gateway.throttling import SocketLimiter
 from pinfold.host.network.patterns import Address, Proxy
+from pinfold.host.network.settings import NetworkOptions
 from pinfold.model.network import Policy
+
+
+class Shared:
+    """What all sessions share: the operator's options, the guard and the memory budget."""
+
+    def __init__(self, on_measured: Callable[[], None]) -> None:
+        self.live_sessions = 0
+        self.pipe = Pipe()
+        self.guard = Guard()
+        self.budget = GatewayBudget(lambda: self.limits, on_measured)
+        self.apply(NetworkOptions(), hosts="", resolv_conf="")
+
+    def apply(self, options: NetworkOptions, *, hosts: str, resolv_conf: str) -> None:
+        self.guard.apply(options)
+        self.options = options
+        self.limits = options.limits
+        self.upstream = UpstreamDns(options.resolvers, hosts=hosts, resolv_conf=resolv_conf)
+        self.proxy = patterns.parse_proxy(url) if (url := options.upstream_proxy) else None
+        self.no_proxy = [e for text in options.no_proxy for e in patterns.parse_no_proxy(text)]
+
 
 _LONGEST_PROXY_REPLY = 16384
 _FIRST_TRY_SHARE = 1 / 3
 
 
 class Peer(NamedTuple):
+    """A place that the gateway connects to for a sandbox."""
+
     name: str | None
     address: Address | None
-    """None where the upstream proxy resolves the name."""
+    """This is None where the upstream proxy resolves the name."""
     port: int
 
 
-class Outlet:
-    def __init__(self, commons: Commons) -> None:
-        self.commons = commons
-        self.rulebook = Rulebook(Policy("deny-all"))
+class Dialer:
+    """Opens one session's outgoing connections, within its policy and its limits."""
+
+    def __init__(self, shared: Shared) -> None:
+        self.shared = shared
+        self.policy = CompiledPolicy(Policy("deny-all"))
         self.resolver = Resolver()
         self.broker: Broker | None = None
-        self.budget = Budget(commons.ledger)
-        self.allowance = Allowance(lambda: commons.limits, self.budget)
+        self.budget = SessionBudget(shared.budget)
+        self.limiter = SocketLimiter(lambda: shared.limits, self.budget)
 
     def check(self, peer: Peer, route: Route) -> None:
         if peer.address:
-            self.rulebook.check_address(peer.address, route)
-            self.commons.guard.check(peer.name, peer.address, peer.port)
+            self.policy.check_address(peer.address, route)
+            self.shared.guard.check(peer.name, peer.address, peer.port)
         elif not (peer.name and self.proxy_resolves(peer.name, peer.port, route)):
             raise NoSuchNameError(peer.name or "")
 
     def proxy_resolves(self, name: str, port: int | None, route: Route) -> bool:
-        """Whether the proxy may be given the name, although the guard cannot see where it leads."""
-        commons = self.commons
+        """Say whether the proxy may be given a name, although the guard cannot check it then."""
+        shared = self.shared
         return (
-            commons.proxy is not None
-            and (commons.options.proxy_resolves or commons.guard.trusts(name, port))
-            and not covers(commons.no_proxy, name, None, port or 0)
-            and not self.rulebook.needs_address(route)
+            shared.proxy is not None
+            and (shared.options.proxy_resolves or shared.guard.trusts(name, port))
+            and not covers(shared.no_proxy, name, None, port or 0)
+            and not self.policy.needs_address(route)
         )
 
     async def dial(self, host: str, port: int, route: Route) -> tuple[socket.socket, Peer]:
         """Try each address that the policy and the guard allow. Raises RefusedError."""
-        patience = self.commons.limits.connect_s
+        patience = self.shared.limits.connect_s
         refusal: RefusedError | None = None
         barred_by_ipv4 = False
         try:
@@ -70,7 +95,7 @@ class Outlet:
                         break
                     try:
                         self.check(peer, route)
-                        self.allowance.check_descriptor()
+                        self.limiter.check_descriptor()
                         share = patience * _FIRST_TRY_SHARE if others_follow else None
                         async with asyncio.timeout(share):
                             return await self._connect(peer, route), peer
@@ -96,7 +121,7 @@ class Outlet:
         try:
             # IPv6 is looked up only if IPv4 leads nowhere.
             for version in (4, 6):
-                addresses = await self.resolver.addresses(self.commons.upstream, name, version)
+                addresses = await self.resolver.addresses(self.shared.upstream, name, version)
                 for place, address in enumerate(addresses, 1):
                     found = True
                     yield Peer(name, address, port), place < len(addresses)
@@ -107,10 +132,10 @@ class Outlet:
             yield Peer(name, None, port), False
 
     async def _connect(self, peer: Peer, route: Route) -> socket.socket:
-        proxy = self.commons.proxy
+        proxy = self.shared.proxy
         # To a proxy, loopback would mean its own machine.
         local = peer.address is not None and peer.address.is_loopback
-        if not proxy or local or covers(self.commons.no_proxy, *peer):
+        if not proxy or local or covers(self.shared.no_proxy, *peer):
             assert peer.address
             return await self._open(peer.address, peer.port)
         # Given a name, the proxy would resolve it again, and might get another answer.
@@ -127,11 +152,11 @@ class Outlet:
         return tunnel
 
     async def _open(self, address: Address, port: int) -> socket.socket:
-        await self.allowance.await_port((str(address), port))
-        return await streams.connect(address, port)
+        await self.limiter.await_port((str(address), port))
+        return await sockets.connect(address, port)
 
     async def _reach(self, proxy: Proxy) -> socket.socket:
-        """The operator chose the proxy, so the guard does not apply to it."""
+        """Connect to the upstream proxy. The operator chose it, so the guard does not apply."""
         if literal := patterns.as_address(proxy.host):
             addresses = [literal]
         else:
@@ -148,7 +173,7 @@ class Outlet:
         raise OSError(f"the upstream proxy is out of reach ({cause})")
 
     async def addresses(self, name: str) -> list[Address]:
-        lookup, upstream = self.resolver.addresses, self.commons.upstream
+        lookup, upstream = self.resolver.addresses, self.shared.upstream
         return await lookup(upstream, name, 4) or await lookup(upstream, name, 6)
 
 
@@ -157,11 +182,11 @@ async def _open_tunnel(tunnel: socket.socket, proxy: Proxy, authority: str) -> N
     if proxy.credentials:
         token = base64.b64encode(proxy.credentials.encode()).decode()
         request += f"Proxy-Authorization: Basic {token}\r\n"
-    await streams.send_all(tunnel, f"{request}\r\n".encode())
+    await sockets.send_all(tunnel, f"{request}\r\n".encode())
     # Peeked, because a server that speaks first may be right behind the proxy's reply.
     seen = b""
     while (end := seen.find(b"\r\n\r\n")) < 0:
-        more = await streams.peek_beyond(tunnel, len(seen), _LONGEST_PROXY_REPLY)
+        more = await sockets.peek_beyond(tunnel, len(seen), _LONGEST_PROXY_REPLY)
         if len(more) <= len(seen):
             raise OSError("the upstream proxy did not answer CONNECT")
         seen = more

@@ -1,26 +1,34 @@
-"""A sandbox's own certificate authority, and the TLS settings of both sides."""
+"""This module holds the broker's keys: each sandbox's CA, and the signer of forwarded requests."""
 
 # Unused imports are what the libraries would load on first use, when the gateway no longer can.
 import encodings.idna  # noqa: F401
+import hashlib
 import ipaddress
+import json
 import os
 import ssl
+import time
+from collections.abc import Mapping
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property, lru_cache
+from typing import Any
 
 import cryptography.hazmat.backends.openssl  # noqa: F401
+import jwt
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from jwt.utils import base64url_encode, to_base64url_uint
 
 from pinfold.host.network.broker import limits
+from pinfold.host.network.broker.messages import BrokerError
 
 _CLOCK_SKEW = timedelta(days=2)
 
 
 def new_authority(name: str) -> tuple[str, str]:
-    """A new CA for the sandbox `name`: its certificate and its key, as PEM."""
+    """Make a CA for the sandbox `name`, and return its certificate and its key as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     common_name = f"Pinfold sandbox {name}".encode()[:64].decode(errors="ignore")
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
@@ -56,7 +64,7 @@ class Authority:
         return context
 
     def issue(self, host: str) -> str:
-        """A certificate for `host` followed by its key, as PEM."""
+        """Return a new certificate for `host` followed by its key, as PEM."""
         issuer, issuer_key = self._issuer
         key = ec.generate_private_key(ec.SECP256R1())
         name: x509.GeneralName
@@ -88,7 +96,7 @@ class Authority:
 
 @lru_cache(maxsize=8)
 def verifying_context(extra_ca_pem: str, *, http2: bool) -> ssl.SSLContext:
-    """Trusts the system's CAs and the extra ones. Shared, since loading those is slow."""
+    """Return a client context that trusts the system's and extra CAs. Loading those is slow."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()
     if extra_ca_pem.strip():
@@ -100,7 +108,7 @@ def verifying_context(extra_ca_pem: str, *, http2: bool) -> ssl.SSLContext:
 
 
 def load_identity(context: ssl.SSLContext, pem: str) -> None:
-    """`ssl` reads keys only from a path, and this one must never touch a disk."""
+    """Load a certificate and key by way of a memfd, since the key must never touch a disk."""
     with open(os.memfd_create("leaf"), "wb", buffering=0) as file:
         file.write(pem.encode())
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
@@ -122,7 +130,7 @@ def _server_context(host: str, pem: str) -> ssl.SSLContext:
 def _draft(
     subject: x509.Name, key: ec.EllipticCurvePrivateKey, *, days: int, signs_certificates: bool
 ) -> x509.CertificateBuilder:
-    """With the extensions that strict verifiers, such as Python 3.13's, insist on."""
+    """Begin a certificate with the extensions that strict verifiers, as in Python 3.13, need."""
     now = datetime.now(UTC)
     constraints = x509.BasicConstraints(signs_certificates, 0 if signs_certificates else None)
     usage = x509.KeyUsage(
@@ -147,3 +155,60 @@ def _draft(
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
     )
+
+
+_TOKEN_LIFE = 600
+_TOKEN_REUSE = 60
+
+
+def new_signing_key() -> str:
+    return private_pem(rsa.generate_private_key(public_exponent=65537, key_size=2048))
+
+
+def public_jwks(pem: str) -> dict[str, Any]:
+    """Return the key set with which a proxy verifies tokens."""
+    numbers = _load_signing_key(pem).public_key().public_numbers()
+    key = {
+        "e": to_base64url_uint(numbers.e).decode(),
+        "kty": "RSA",
+        "n": to_base64url_uint(numbers.n).decode(),
+    }
+    thumbprint = hashlib.sha256(json.dumps(key, separators=(",", ":")).encode()).digest()
+    kid = base64url_encode(thumbprint).decode()
+    return {"keys": [{**key, "kid": kid, "alg": "RS256", "use": "sig"}]}
+
+
+class Signer:
+    """Signs the tokens that tell the proxy of a `forwardURL` rule which sandbox is calling."""
+
+    def __init__(self, identity: Mapping[str, str], key_pem: str | None) -> None:
+        self._identity = dict(identity)
+        self._key_pem = key_pem
+        self._issued_at = 0
+        self._tokens: dict[str, bytes] = {}
+
+    def token(self, audience: str) -> bytes:
+        """Return a token, reused for a while so that a flood of requests costs few signatures."""
+        if self._key_pem is None:
+            raise BrokerError(502, "a forwardURL rule applies, but the gateway has no signing key")
+        now = int(time.time())
+        if not 0 <= now - self._issued_at < _TOKEN_REUSE:
+            self._issued_at, self._tokens = now, {}
+        if audience not in self._tokens:
+            claims = {**self._identity, "aud": audience, "iat": now, "exp": now + _TOKEN_LIFE}
+            header = {"kid": public_jwks(self._key_pem)["keys"][0]["kid"]}
+            self._tokens[audience] = jwt.encode(
+                claims, _load_signing_key(self._key_pem), "RS256", header
+            ).encode()
+        return self._tokens[audience]
+
+
+@lru_cache(maxsize=4)
+def _load_signing_key(pem: str) -> rsa.RSAPrivateKey:
+    # The key is our own, and testing its primes would stall the event loop.
+    key = serialization.load_pem_private_key(
+        pem.encode(), None, unsafe_skip_rsa_key_validation=True
+    )
+    if not isinstance(key, rsa.RSAPrivateKey):
+        raise TypeError("The signing key must be one that new_signing_key made.")
+    return key

@@ -1,18 +1,24 @@
-"""The control connection between the server and the gateway: JSON objects, with descriptors."""
+"""The server controls the gateway with JSON objects and descriptors, over a Unix socket."""
 
 import asyncio
+import dataclasses
 import json
 import os
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
+
+from pinfold.host.network.settings import Summary
+from pinfold.model.network import Connection
 
 VERSION = 2
-"""Of the messages and the wiring. A server replaces a gateway that has another."""
+"""The version of the messages and the wiring. A server replaces a gateway that has another."""
 LISTENER_FD = 3
 
+T = TypeVar("T")
 Message = dict[str, Any]
 
 _LENGTH = struct.Struct("!I")
@@ -20,8 +26,8 @@ _LARGEST_MESSAGE = 64 << 20
 _MOST_FDS = 8
 
 
-class Channel:
-    """`on_message` owns the descriptors that it gets. `on_close` is called once."""
+class ControlConnection:
+    """One end of the control socket. `on_message` owns its descriptors; `on_close` runs once."""
 
     def __init__(
         self,
@@ -45,10 +51,10 @@ class Channel:
         return bool(self._outgoing)
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
-        """Never waits, so no cancellation can tear a message. The caller keeps its descriptors."""
+        """Queue a message whole, so no cancellation can tear it. The caller keeps `fds`."""
         if self.closed:
             return
-        body = json.dumps(message).encode()
+        body = encode(message)
         frame = memoryview(_LENGTH.pack(len(body)) + body)
         self._outgoing.append((frame, [os.dup(fd) for fd in fds]))
         if len(self._outgoing) == 1:
@@ -115,3 +121,34 @@ class Channel:
 def close_all(fds: list[int]) -> None:
     while fds:
         os.close(fds.pop())
+
+
+def encode(message: object) -> bytes:
+    """Return JSON in which each dataclass is an object of its fields."""
+    return json.dumps(message, default=_fields).encode()
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """Rebuild a dataclass from its JSON. This checks no types, so the sender must be trusted."""
+    return kind(**{name: _decode_field(kind.__annotations__[name], data[name]) for name in data})
+
+
+def _decode_field(kind: Any, data: Any) -> Any:
+    if data is None:
+        return None
+    if get_origin(kind) is UnionType:  # Each is some type or None.
+        kind = get_args(kind)[0]
+    if get_origin(kind) is tuple:
+        return tuple(_decode_field(get_args(kind)[0], each) for each in data)
+    return decode(kind, data) if isinstance(kind, type) and dataclasses.is_dataclass(kind) else data
+
+
+def decode_summary(data: Any) -> Summary:
+    connections = [Connection(**each) for each in data["connections"]]
+    return Summary(connections, int(data["sent_bytes"]), int(data["received_bytes"]))

@@ -1,4 +1,4 @@
-"""The server's hold on one gateway process: starting it, finding it again, and calling it."""
+"""The server starts the gateway, finds a running one and calls it through this module."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.linux.files import closing_fd, short_address
 from pinfold.host.linux.process import Process, spawn
-from pinfold.host.network.channel import VERSION, Channel, Message, close_all
+from pinfold.host.network.protocol import VERSION, ControlConnection, Message, close_all
 from pinfold.model.errors import UnavailableError
 
 _SOCKET = "gateway.sock"
@@ -23,27 +23,33 @@ _CREDENTIALS = struct.Struct("=iII")
 _PATIENCE_S = 30
 _INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
+HeldListener = Callable[[dict[str, int]], None]
+"""Is told how many bytes the gateway says that it holds for each of its sessions."""
+
 
 class GatewayLostError(UnavailableError):
-    """Try again: another gateway is on its way."""
+    """The gateway has stopped. Try again, since another is on its way."""
 
 
-class Link:
-    def __init__(self, directory: Path, connection: socket.socket, process: Process) -> None:
+class GatewayProcess:
+    """The server's handle on one gateway process."""
+
+    def __init__(
+        self, directory: Path, connection: socket.socket, process: Process, on_held: HeldListener
+    ) -> None:
         self.sessions: set[str] = set()
-        """Those that this gateway has."""
+        """The names of the sessions that have been handed to this gateway."""
         self.lost = asyncio.Event()
-        self.on_held: Callable[[object], None] = lambda _: None
-        """Hears what the gateway says that it holds for each session."""
+        self._on_held = on_held
         self._directory = directory
         self._process = process
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Message | None]] = {}
-        self._channel = Channel(connection, self._on_reply, self._on_close)
+        self._connection = ControlConnection(connection, self._on_reply, self._on_close)
 
     @classmethod
-    def start(cls, directory: Path, uid: int) -> "Link":
-        """Returns at once. Calls wait in the socket until the gateway is ready."""
+    def start(cls, directory: Path, uid: int, on_held: HeldListener) -> "GatewayProcess":
+        """Start a gateway without waiting. Calls queue in the socket until it is ready."""
         (directory / _SOCKET).unlink(missing_ok=True)
         argv = [sys.executable, "-P", "-m", "pinfold.host.network.gateway", str(uid)]
         env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
@@ -60,11 +66,13 @@ class Link:
             connection.connect(address)
             process = spawn(argv, [None, None, log, listener.fileno()], env)
             undo.pop_all()
-        return cls(directory, connection, process)
+        return cls(directory, connection, process, on_held)
 
     @classmethod
-    async def adopt(cls, directory: Path, uid: int) -> "Link | None":
-        """The gateway that an earlier server left. One that cannot be used is ended."""
+    async def adopt(
+        cls, directory: Path, uid: int, on_held: HeldListener = lambda _: None
+    ) -> "GatewayProcess | None":
+        """Connect to the gateway that an earlier server left. One that is unusable is ended."""
         with contextlib.ExitStack() as undo, short_address(directory / _SOCKET) as address:
             connection = undo.enter_context(socket.socket(socket.AF_UNIX))
             connection.setblocking(False)
@@ -77,20 +85,20 @@ class Link:
                 if owner != uid:
                     # It is still starting, so it has no sessions and will exit by itself.
                     return None
-                link = cls(directory, connection, Process(pid))
+                gateway = cls(directory, connection, Process(pid), on_held)
             except (FileNotFoundError, ConnectionError, BlockingIOError, ProcessLookupError):
                 return None
             undo.pop_all()
         with contextlib.suppress(UnavailableError, LookupError, TypeError):
-            hello = await link.call("hello")
+            hello = await gateway.call("hello")
             if hello["version"] == VERSION:
-                link.sessions = set(hello["sessions"])
-                return link
-        await link.end()
+                gateway.sessions = set(hello["sessions"])
+                return gateway
+        await gateway.end()
         return None
 
     async def confine(self, cgroup: GatewayCgroup) -> None:
-        """Before it is given any session. A gateway that cannot be limited is ended."""
+        """Limit the gateway's memory before it gets a session, or end it if that fails."""
         try:
             cgroup.confine(self._process.pid)
         except UnavailableError:
@@ -101,15 +109,15 @@ class Link:
                 raise
 
     def tell(self, verb: str, fds: Sequence[int] = (), **arguments: Any) -> int:
-        """Without waiting. The gateway carries out what it is told in order."""
+        """Send a request without waiting for its reply. The gateway handles them in order."""
         number = next(self._numbers)
-        self._channel.send({"number": number, "verb": verb, "arguments": arguments}, fds)
+        self._connection.send({"number": number, "verb": verb, "arguments": arguments}, fds)
         return number
 
     async def call(self, verb: str, fds: Sequence[int] = (), **arguments: Any) -> Any:
         number = self.tell(verb, fds, **arguments)
         reply = None
-        if not self._channel.closed:
+        if not self._connection.closed:
             self._calls[number] = asyncio.get_running_loop().create_future()
             try:
                 async with asyncio.timeout(_PATIENCE_S):
@@ -120,12 +128,12 @@ class Link:
             finally:
                 del self._calls[number]
         if reply is None:
-            raise GatewayLostError(f"The network gateway stopped. {self.last_words()}".strip())
+            raise GatewayLostError(f"The network gateway stopped. {self.log_tail()}".strip())
         if "error" in reply:
             raise UnavailableError(f"The network gateway could not {verb}: {reply['error']}")
         return reply.get("result")
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         try:
             with (self._directory / _LOG).open("rb") as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
@@ -134,16 +142,20 @@ class Link:
             return ""
 
     def leave(self) -> None:
-        self._channel.close()
+        self._connection.close()
 
     async def end(self) -> None:
-        self._channel.close()
+        self._connection.close()
         await self._process.end()
 
     def _on_reply(self, reply: Message, fds: list[int]) -> None:
         close_all(fds)
         if "held" in reply:
-            self.on_held(reply["held"])
+            held = reply["held"] if isinstance(reply["held"], dict) else {}
+            ours = {name: held[name] for name in self.sessions & held.keys()}
+            self._on_held(
+                {n: size for n, size in ours.items() if isinstance(size, int) and size > 0}
+            )
         number = reply.get("number")
         if isinstance(number, int) and (call := self._calls.get(number)) and not call.done():
             call.set_result(reply)

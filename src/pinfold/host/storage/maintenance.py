@@ -1,31 +1,33 @@
-"""Give back what deletions freed on btrfs, and keep the pool in step with the disk."""
+"""This module gives back what deletions freed on btrfs, and fits the pool to the disk."""
 
 import time
 from pathlib import Path
 
 from pinfold.host.linux import btrfs
+from pinfold.host.storage.background import NamedTasks, StorageThreads
 from pinfold.host.storage.pool import Pool
-from pinfold.host.storage.qgroups import Qgroups
-from pinfold.host.storage.work import Chores, Threads
+from pinfold.host.storage.quota_limits import Qgroups
 from pinfold.model.units import MIB
 
 _CLEAN_SECONDS = 3
 _SWEEP_SECONDS = 10
 _TRIM_BYTES = 64 * MIB
-_PRESSED_TRIM_BYTES = 4 * MIB
+_URGENT_TRIM_BYTES = 4 * MIB
 # Freed space shows only after the kernel's cleaner has run and a further commit.
 _CLEANS_PER_DELETION = 3
 
 
-class Upkeep:
+class Maintenance:
+    """Runs the btrfs driver's periodic work in the background."""
+
     def __init__(
-        self, directory: Path, pool: Pool | None, qgroups: Qgroups | None, threads: Threads
+        self, directory: Path, pool: Pool | None, qgroups: Qgroups | None, threads: StorageThreads
     ) -> None:
         self._directory = directory
         self._pool = pool
         self._qgroups = qgroups
         self._threads = threads
-        self._chores = Chores()
+        self._tasks = NamedTasks()
         self._cleans_due = 0
         self._clean_at = self._sweep_at = 0.0
         self._untrimmable_bytes = 0
@@ -33,21 +35,21 @@ class Upkeep:
     def note_deletion(self) -> None:
         self._cleans_due = _CLEANS_PER_DELETION
 
-    async def run(self, *, pressed: bool) -> None:
-        """Start what is due, and wait for none of it. `pressed` says that space is short."""
+    async def run(self, *, space_is_short: bool) -> None:
+        """Start the work that is due, and wait for none of it."""
         if pool := self._pool:
             if pool.has_failed():
                 return
             # Apart, so that a long trim never delays growth.
-            self._chores.start("the pool's size", lambda: self._threads.run(pool.fit))
-        self._chores.start("freed space", lambda: self._threads.run(self._reclaim, pressed))
+            self._tasks.start("the pool's size", lambda: self._threads.run(pool.fit))
+        self._tasks.start("freed space", lambda: self._threads.run(self._reclaim, space_is_short))
 
     async def close(self) -> None:
-        await self._chores.close()
+        await self._tasks.close()
 
-    def _reclaim(self, pressed: bool) -> None:
+    def _reclaim(self, space_is_short: bool) -> None:
         now = time.monotonic()
-        cleaning = self._cleans_due > 0 and (pressed or now >= self._clean_at)
+        cleaning = self._cleans_due > 0 and (space_is_short or now >= self._clean_at)
         if cleaning:
             self._cleans_due -= 1
             self._clean_at = now + _CLEAN_SECONDS
@@ -56,7 +58,7 @@ class Upkeep:
             self._qgroups.sweep()
             self._sweep_at = now + _SWEEP_SECONDS
         if self._pool:
-            self._trim(self._pool, _PRESSED_TRIM_BYTES if pressed else _TRIM_BYTES)
+            self._trim(self._pool, _URGENT_TRIM_BYTES if space_is_short else _TRIM_BYTES)
 
     def _trim(self, pool: Pool, worthwhile_bytes: int) -> None:
         slack = pool.slack_bytes()
