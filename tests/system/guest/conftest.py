@@ -103,7 +103,7 @@ async def bench(program, cgroups, tmp_path):
             await asyncio.sleep(0.005)
     init = Process(json.loads(told)["child-pid"])
     try:
-        await cgroup.settle(init.pid)
+        await cgroup.move_guest_to_leaf(init.pid)
         cgroup.limit(Resources(vcpus=1, memory_mib=256, processes=100, disk_bytes=0))
         yield Bench(address, work, cgroup, init.pid)
         assert [path.read_text() for path in (work / "reports").iterdir()] == []

@@ -177,6 +177,16 @@ async def test_a_flood_of_tiny_frames_is_taken_in_turns():
     assert max(batches) <= 2 * FRAMES_PER_TURN
 
 
+async def test_reports_of_culled_daemons_cannot_pile_up():
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall(Frame(Kind.HELLO, 0, wire.VERSION).encode())
+        guest = await Guest.connect(ours)
+        theirs.sendall(b"".join(Frame(Kind.CULLED, number).encode() for number in range(1, 50)))
+    await guest.closed
+    assert [number async for number in guest.culled()] == [1]
+
+
 def test_the_host_refuses_a_huge_frame_before_it_arrives():
     assert "a frame of" in asyncio.run(_against(wire.HEADER.pack(Kind.STDOUT, 2**31, 1, 0)))
 
