@@ -6,15 +6,17 @@ from collections.abc import Callable
 from functools import partial
 
 _WRAPPERS = ("run", "exec", "shell", "attach")
+"""The commands that exit with another program's code."""
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its code."""
     arguments = sys.argv[1:]
     # Importing makes many objects and no garbage: collecting then, and at exit, is wasted time.
     gc.disable()
     try:
-        from pinfold.cli.outcome import exit_code_of
-        from pinfold.cli.stdio import open_standard_streams
+        from pinfold.cli.output.outcome import exit_code_of
+        from pinfold.cli.output.stdio import open_standard_streams
 
         open_standard_streams()
         command = _load(arguments)
@@ -26,12 +28,12 @@ def main() -> None:
 
 
 def _load(arguments: list[str]) -> Callable[[], object]:
-    from pinfold.cli.shortcut import parse_exec
+    """Import what the command line needs, and return a function that runs it."""
+    if arguments[:1] == ["exec"]:
+        from pinfold.cli.shortcut import parse_exec, plain_exec
 
-    if arguments[:1] == ["exec"] and (parsed := parse_exec(arguments[1:])):
-        from pinfold.cli.plain_exec import plain_exec
-
-        return partial(plain_exec, **parsed)
+        if parsed := parse_exec(arguments[1:]):
+            return partial(plain_exec, **parsed)
     if arguments == ["__complete"]:
         from pinfold.cli.completion.offers import answer
 

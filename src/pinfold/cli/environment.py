@@ -1,4 +1,4 @@
-"""The variables of `--env` and `--env-file`. Values may be secrets, so no error quotes one."""
+"""Gathers the variables of `--env` and `--env-file`. No error quotes a value: it may be secret."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _NAME_RULE = "a name has letters, digits, _, . and -, and starts with a letter o
 
 
 def gather_env(assignments: list[str] | None, files: list[str] | None) -> dict[str, str] | None:
-    """Later ones win, and `--env` wins over every file."""
+    """Return the variables, or None. Later ones win, and `--env` wins over every file."""
     env: dict[str, str] = {}
     for path in files or ():
         env |= _read_file(path)
@@ -25,7 +25,7 @@ def gather_env(assignments: list[str] | None, files: list[str] | None) -> dict[s
 
 
 def _read_file(path: str) -> dict[str, str]:
-    from pinfold.cli.env_file import read_assignments
+    from pinfold.cli.options.env_file import read_assignments
     from pinfold.model.text_files import bad_line
 
     env = {}

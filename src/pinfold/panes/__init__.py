@@ -1,4 +1,4 @@
-"""Terminal agents, each in a sandbox of its own with a copy of a repository. See docs/panes.md.
+"""Runs terminal agents, each in a pane: a sandbox of its own with a copy of a repository.
 
-Nothing here prints or asks: `cli/panes` does.
+Nothing here prints or asks: `cli/commands/panes` does.
 """

@@ -1,4 +1,4 @@
-"""The agents that Pinfold knows.
+"""Describes the terminal agents that Pinfold knows.
 
 The sandbox is their boundary, so each runs with its own questions and its own sandbox turned off.
 """
@@ -7,14 +7,14 @@ import json
 from collections.abc import Mapping
 
 from pinfold.model.screens import LOGIN_SHELL
-from pinfold.panes.agents import PROMPT, WORKSPACE, Agent, Configuration
+from pinfold.panes.agents import PROMPT, WORKSPACE, Agent, AgentDefaults
 
 
 def _from_npm(package: str) -> str:
     return f"npm install --global --no-audit --no-fund {package}"
 
 
-def _claude(variables: Mapping[str, str]) -> Configuration:
+def _claude(variables: Mapping[str, str]) -> AgentDefaults:
     answers = {
         "hasCompletedOnboarding": True,
         "bypassPermissionsModeAccepted": True,
@@ -22,15 +22,15 @@ def _claude(variables: Mapping[str, str]) -> Configuration:
         "customApiKeyResponses": {"approved": [variables.get("ANTHROPIC_API_KEY", "")[-20:]]},
         "projects": {WORKSPACE: {"hasTrustDialogAccepted": True}},
     }
-    return Configuration(
+    return AgentDefaults(
         arguments=["--dangerously-skip-permissions"],
         env={"DISABLE_AUTOUPDATER": "1", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
         files={".claude.json": json.dumps(answers)},
     )
 
 
-def _codex(variables: Mapping[str, str]) -> Configuration:
-    # As arguments, so that config.toml is left to the user.
+def _codex(variables: Mapping[str, str]) -> AgentDefaults:
+    # The settings go as arguments, so that config.toml is left to the user.
     settings = [
         f'projects={{"{WORKSPACE}"={{trust_level="trusted"}}}}',
         "check_for_update_on_startup=false",
@@ -41,10 +41,10 @@ def _codex(variables: Mapping[str, str]) -> Configuration:
         provider = f'{{name="OpenAI",base_url={url},env_key="OPENAI_API_KEY"}}'
         settings += ['model_provider="pinfold"', f"model_providers.pinfold={provider}"]
     arguments = [word for setting in settings for word in ("-c", setting)]
-    return Configuration(["--dangerously-bypass-approvals-and-sandbox", *arguments])
+    return AgentDefaults(["--dangerously-bypass-approvals-and-sandbox", *arguments])
 
 
-def _opencode(variables: Mapping[str, str]) -> Configuration:
+def _opencode(variables: Mapping[str, str]) -> AgentDefaults:
     providers = {
         name: {"options": {"baseURL": variables[variable] + suffix}}
         for name, variable, suffix in (
@@ -54,7 +54,7 @@ def _opencode(variables: Mapping[str, str]) -> Configuration:
         if variable in variables
     }
     settings = {"permission": "allow", "provider": providers}
-    return Configuration(
+    return AgentDefaults(
         env={
             "OPENCODE_CONFIG_CONTENT": json.dumps(settings),
             "OPENCODE_DISABLE_AUTOUPDATE": "1",

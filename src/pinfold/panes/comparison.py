@@ -1,4 +1,4 @@
-"""What several panes changed, and how each fares in a test."""
+"""Compares panes: what each has changed, and how it fares in a test."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,32 +15,34 @@ _AT_ONCE = 16
 
 
 @dataclass
-class Entrant:
+class PaneResult:
+    """What the comparison found for one pane, or the error that cut it short."""
+
     pane: Pane
     status: Status | None = None
     changes: Changes | None = None
-    test: setup_commands.Ran | None = None
+    test: setup_commands.CommandSummary | None = None
     error: str | None = None
 
 
-def compare(panes: Sequence[Pane], test: str | None, timeout: timedelta) -> list[Entrant]:
-    """One pane's failure is its own row's `error`."""
+def compare(panes: Sequence[Pane], test: str | None, timeout: timedelta) -> list[PaneResult]:
+    """Examine the panes in parallel. A failure becomes that pane's `error`, and the rest go on."""
 
-    def judge(pane: Pane) -> Entrant:
-        entrant = Entrant(pane)
+    def examine(pane: Pane) -> PaneResult:
+        result = PaneResult(pane)
         try:
-            entrant.status, _ = pane.status()
-            # Before the test, whose leavings are not the agent's work.
-            entrant.changes = pane.link().changes(pane.awake())
+            result.status, _ = pane.status()
+            # Read the changes first, since what the test writes is not the agent's work.
+            result.changes = pane.link().changes(pane.awake())
             if test:
                 sandbox = pane.awake(timeout)
-                entrant.test = setup_commands.run(sandbox, test, cwd=WORKSPACE, timeout=timeout)
+                result.test = setup_commands.run(sandbox, test, cwd=WORKSPACE, timeout=timeout)
         except PinfoldError as error:
-            entrant.error = error.message
-        return entrant
+            result.error = error.message
+        return result
 
     pool = ThreadPoolExecutor(_AT_ONCE)
     try:
-        return list(pool.map(judge, panes))
+        return list(pool.map(examine, panes))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""The script that starts or resumes a pane's agent.
+"""Writes the script that starts or resumes a pane's agent.
 
 It is kept in the sandbox's environment, on the server: any machine can use it, and no agent can
 change it.
@@ -21,10 +21,10 @@ def first_start(prompt_arguments: Sequence[str]) -> list[str]:
 
 
 def script(agent: Agent, arguments: Sequence[str], directory: str) -> str:
-    """`directory` is relative to the workspace."""
+    """Write the script, which runs the agent in `directory`, relative to the workspace."""
     lines = [ON_PATH, f"cd {shlex.quote(f'{WORKSPACE}/{directory}')} 2>/dev/null || cd {WORKSPACE}"]
     if agent.resume:
-        # An agent with no conversation to continue fails at once. A signal is someone's wish.
+        # An agent with no conversation to continue fails at once. A signal is no such failure.
         lines += [
             'if [ "$1" = resume ]; then',
             "    trap : INT QUIT; began=$(date +%s)",

@@ -1,4 +1,4 @@
-"""One pane: a sandbox whose tags say so, and what this machine knows about it."""
+"""A pane is a sandbox with a pane's tags, together with this machine's record of it."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -10,6 +10,7 @@ from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundErr
 from pinfold.model.work import PANE_TAG, UNFINISHED_PANE_TAG
 from pinfold.panes.state import State
 from pinfold.sdk.admin.tokens import Tokens
+from pinfold.sdk.sandbox.keep_alive import keep_running
 from pinfold.sdk.sandbox.sync import Sandbox
 from pinfold.sdk.terminals.terminal import Terminal
 from pinfold.sdk.transport.client import Client
@@ -26,7 +27,7 @@ Status = Literal["working", "waiting", "exited", "stopped", "starting", "missing
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """What the command line asked for, kept for `replace`. Secrets are only referred to."""
+    """What the command line asked for, kept for `replace`. It names secrets but holds none."""
 
     directory: str = "."
     args: list[str] = field(default_factory=list)
@@ -42,12 +43,14 @@ class Choices:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class PaneRecord:
+    """What this machine stores about a pane that it started."""
+
     id: str
-    """Also in the sandbox's tags, so that another of the same name is never taken for it."""
+    """The sandbox's tags have it too, so that another of the same name is never taken for it."""
     server: str
     project: str
-    """The server's, of the token that started it."""
+    """The project, on the server, of the token that started the pane."""
     name: str
     agent: str
     root: str
@@ -62,9 +65,9 @@ class Record:
 
 
 class Pane:
-    """It lacks a record if another machine started it, and a sandbox if that was deleted."""
+    """One pane. It has no record if another machine started it, and no sandbox if that is gone."""
 
-    def __init__(self, state: State, sandbox: Sandbox | None, record: Record | None) -> None:
+    def __init__(self, state: State, sandbox: Sandbox | None, record: PaneRecord | None) -> None:
         self._state, self._sandbox, self.record = state, sandbox, record
         if record:
             self.name, self.agent = record.name, record.agent
@@ -103,7 +106,7 @@ class Pane:
                 code="pane_unfinished",
             )
 
-    def require_record(self) -> Record:
+    def require_record(self) -> PaneRecord:
         if self.record is None:
             raise NotFoundError(
                 f"Pane {self.name} was started on another machine, or with another "
@@ -113,23 +116,21 @@ class Pane:
         return self.record
 
     def link(self) -> Link:
+        """Return the link between the local directory and the pane's copy of it."""
         if not self.is_missing:
             self.require_finished()
         return self._state.transfers.open(self.require_record().id)
 
     def awake(self, duration: timedelta = timedelta(minutes=1)) -> Sandbox:
-        """The sandbox, running for at least that long if the server allows it."""
+        """Resume the sandbox, and keep it running for `duration` if the server allows that."""
         try:
-            deadline = self.sandbox.resume().expires_at
+            keep_running(self.sandbox, duration)
         except ConflictError as error:
             if error.code != "drive_missing":
                 raise
             # Its only drive is the agent's. The work must not be out of reach for want of that.
             self.sandbox.update(mounts={}, tags={**self.sandbox.info.tags, _AGENT_GONE_TAG: "yes"})
-            deadline = self.sandbox.resume().expires_at
-        if deadline and (lacking := datetime.now(UTC) + duration - deadline).total_seconds() >= 1:
-            with suppress(InvalidRequestError):
-                self.sandbox.extend_timeout(lacking)
+            keep_running(self.sandbox, duration)
         return self.sandbox
 
     def require_agent(self) -> None:
@@ -141,13 +142,13 @@ class Pane:
             )
 
     def terminal(self) -> Terminal | None:
-        """The agent's, if it is running."""
+        """Return the agent's terminal, or None if the agent is not running."""
         running = self.sandbox.terminals.list() if self.sandbox.info.status == "running" else ()
         ours = (each for each in running if each.info.name == TERMINAL and each.info.raw["own"])
         return next(ours, None)
 
     def status(self) -> tuple[Status, int]:
-        """With the number of attached clients."""
+        """Return the pane's status, and the number of attached clients."""
         if self._sandbox is None:
             return "missing", 0
         if self.is_unfinished:
@@ -159,7 +160,7 @@ class Pane:
         return "working" if is_busy else "waiting", terminal.info.clients
 
     def require_applied(self) -> None:
-        """Raises if deleting it would lose work, or if that cannot be told."""
+        """Raise if deleting the pane would lose work, or if that cannot be told."""
         if self.is_missing or self.is_unfinished:
             return
         link, diff = self.link(), f"pinfold pane diff {self.name}"
@@ -178,7 +179,7 @@ class Pane:
 
 
 def list_panes(state: State, client: Client) -> list[Pane]:
-    """Those on the server, and those that this machine started there and are gone. By name."""
+    """List by name the server's panes, and those started from here whose sandbox is gone."""
     records, panes = _records(state), []
     for sandbox in Sandbox.list(tags={PANE_TAG: str(_FORMAT)}, client=client):
         panes.append(Pane(state, sandbox, _take_own(records, sandbox)))
@@ -199,23 +200,23 @@ def find_pane(state: State, client: Client, name: str) -> Pane:
     raise NotFoundError(message, code="pane_not_found")
 
 
-def _records(state: State) -> dict[str, Record]:
-    """Of every server: one may have several addresses, or have moved."""
+def _records(state: State) -> dict[str, PaneRecord]:
+    """Read the records of every server, since one may have several addresses or have moved."""
     return {
-        stored["id"]: Record(choices=Choices(**stored.pop("choices")), **stored)
+        stored["id"]: PaneRecord(choices=Choices(**stored.pop("choices")), **stored)
         for stored in state.read_all("panes")
     }
 
 
-def _expected(client: Client, records: dict[str, Record]) -> list[Record]:
-    """Those whose sandbox this client would see. Any other may well be there, with work in it."""
+def _expected(client: Client, records: dict[str, PaneRecord]) -> list[PaneRecord]:
+    """Pick the records whose sandbox this client would see. Any other may still have work."""
     if not (here := [each for each in records.values() if each.server == client.url]):
         return []
     token = Tokens.current(client=client)
     return [each for each in here if each.project == token.project and not token.sandbox]
 
 
-def _take_own(records: dict[str, Record], sandbox: Sandbox) -> Record | None:
-    """A plain `pinfold fork` copies the tags too."""
+def _take_own(records: dict[str, PaneRecord], sandbox: Sandbox) -> PaneRecord | None:
+    """Remove and return the sandbox's record. The name must match, since a fork copies tags."""
     record = records.get(sandbox.info.tags.get(_ID_TAG, ""))
     return records.pop(record.id) if record and record.name == sandbox.name else None

@@ -1,4 +1,4 @@
-"""What comes along from the developer's own machine: git's identity and host, and settings."""
+"""Reads what a pane takes from the developer's machine: git's identity and host, and settings."""
 
 import os
 import re
@@ -8,8 +8,7 @@ from pathlib import Path
 
 from pinfold.model.errors import TooLargeError
 from pinfold.model.units import MIB, format_size
-from pinfold.panes.agents import Agent
-from pinfold.panes.keys import PROVIDER_OF
+from pinfold.panes.agents import PROVIDER_OF, Agent
 from pinfold.workspace.reach import default_allow_list
 from pinfold.workspace.transfer import Note
 from pinfold.workspace.transfer.git.run import Git
@@ -25,13 +24,13 @@ _NAMED_SECRET = re.compile(
 
 
 def git_identity(root: Path) -> tuple[str, str]:
-    """The name and the email, or empty text."""
+    """Return the user's name and email in git. Either may be empty."""
     git = Git(root)
     return git.ask("config", "user.name") or "", git.ask("config", "user.email") or ""
 
 
 def allow_list(root: Path) -> list[str]:
-    """Lists what an agent on this directory may reach by default.
+    """List what an agent on this directory may reach by default.
 
     The remote comes from the clone's own settings, which a repository's author cannot write.
     """
@@ -39,14 +38,16 @@ def allow_list(root: Path) -> list[str]:
 
 
 @dataclass
-class Settings:
+class UserSettings:
+    """The developer's own settings for an agent, less the files that may hold a secret."""
+
     files: dict[str, bytes] = field(default_factory=dict)
-    """By path below the home directory."""
+    """The content of each file, by its path below the home directory."""
     held_back: list[Note] = field(default_factory=list)
 
 
-def agent_settings(agent: Agent) -> Settings:
-    settings, rules, room = Settings(), Rules((), ()), MAX_SETTINGS_BYTES
+def agent_settings(agent: Agent) -> UserSettings:
+    settings, rules, room = UserSettings(), Rules((), ()), MAX_SETTINGS_BYTES
     for path in _settings_files(agent):
         name = path.relative_to(Path.home()).as_posix()
         if note := rules.hold(name):

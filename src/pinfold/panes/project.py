@@ -1,23 +1,25 @@
-"""pinfold.toml. It comes with the repository, so whoever wrote it may be hostile."""
+"""Reads pinfold.toml, and remembers what the user has let it ask for.
+
+The file comes with the repository, so whoever wrote it may be hostile.
+"""
 
 import os
 import re
-import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.units import MIB, format_size, parse_duration, parse_size
-from pinfold.panes.agents import Agent
+from pinfold.model.text_files import read_toml
+from pinfold.model.units import parse_duration, parse_size
+from pinfold.panes.agents import PROVIDER_OF, Agent
 from pinfold.panes.builtin import BUILT_IN
-from pinfold.panes.keys import PROVIDER_OF
 from pinfold.panes.schema import TABLE, check, list_of, nearest, number, text
+from pinfold.panes.state import State, digest
 
 FILE_NAME = "pinfold.toml"
 FORMAT = 1
-MAX_BYTES = MIB
 
 _TEXTS = list_of(text())
 _ARGV = list_of(text(), least=1)
@@ -58,13 +60,17 @@ _CUSTOM_AGENT = {
 
 @dataclass(frozen=True)
 class Setup:
+    """The command that prepares a project, such as by installing its dependencies."""
+
     run: str
     inputs: Sequence[str] = ()
-    """As in .gitignore. With none, every file is one."""
+    """Patterns, as in .gitignore, for the files that it depends on. By default, all files."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Project:
+    """A repository, and the settings that its pinfold.toml has for panes."""
+
     root: Path
     agent: str | None = None
     image: str | None = None
@@ -91,6 +97,7 @@ class Project:
 
 
 def load_project(root: Path) -> Project:
+    """Read the project file in `root`. Without one, the project has the defaults."""
     path = root / FILE_NAME
     if not os.path.lexists(path):
         return Project(root=root)
@@ -98,16 +105,12 @@ def load_project(root: Path) -> Project:
         # Another tool's file may have an [env] too, with the user's secrets in it.
         if path.is_symlink():
             raise InvalidRequestError("it is a symlink, which could lead anywhere. Copy the file.")
-        if not path.is_file() or path.stat().st_size > MAX_BYTES:
-            raise InvalidRequestError(f"it must be a file of at most {format_size(MAX_BYTES)}.")
-        return _project(root, tomllib.loads(path.read_bytes().decode("utf-8-sig")))
-    except UnicodeDecodeError:
-        cause = "it is not UTF-8. Save it as UTF-8."
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        cause = f"it is not TOML: {error}."
+        if not path.is_file():
+            raise InvalidRequestError("it must be a file.")
+        return _project(root, read_toml(path))
     except InvalidRequestError as error:
-        cause = error.message
-    raise InvalidRequestError(f"{path}: {cause}", code="project_file_invalid")
+        where = "" if error.message.startswith(str(path)) else f"{path}: "
+        raise InvalidRequestError(where + error.message, code="project_file_invalid") from None
 
 
 def _project(root: Path, table: dict[str, Any]) -> Project:
@@ -143,3 +146,35 @@ def _agent(name: str, table: dict[str, Any]) -> Agent:
         raise InvalidRequestError(f"name the agent {name!r} with up to 32 of a-z, 0-9, - and _.")
     check(table, _CUSTOM_AGENT, where, required="launch")
     return Agent(name=name, is_custom=True, **table)
+
+
+class Consent:
+    """What a project file asks for that needs the user's yes, and the memory of that yes.
+
+    A yes holds for one directory, and for these `requests` or fewer.
+    """
+
+    def __init__(self, state: State, project: Project, agents: Iterable[Agent]) -> None:
+        requests = [f"reach {each}" for each in project.allow]
+        requests += [f"copy your variable {each} into the sandbox" for each in project.pass_env]
+        requests += [f"lend the secret {each}" for each in project.secrets]
+        requests += [f"upload {each}, even if it holds a secret" for each in project.include]
+        if project.image:
+            requests.append(f"use the image {project.image}")
+        for agent in agents:
+            if agent.is_custom:
+                requests += [f"let the agent {agent.name} reach {each}" for each in agent.allow]
+                requests += [f"lend {each} to the agent {agent.name}" for each in agent.keys]
+        self.requests = sorted(set(requests))
+        self._state, self._root = state, str(project.root)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.requests) and not any(
+            given["root"] == self._root and set(self.requests) <= set(given["requests"])
+            for given in self._state.read_all("consents")
+        )
+
+    def remember(self) -> None:
+        document = {"root": self._root, "requests": self.requests}
+        self._state.write("consents", digest(self._root, self.requests), document)

@@ -1,4 +1,4 @@
-"""Checking a TOML table against the keys that it may have."""
+"""Checks a TOML table against the keys that it may have."""
 
 import difflib
 import re
@@ -9,6 +9,8 @@ from pinfold.model.errors import InvalidRequestError
 
 
 class Shape(NamedTuple):
+    """A rule for a value, and the words that describe it in an error."""
+
     description: str
     fits: Callable[[Any], bool]
 
@@ -45,7 +47,7 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 def check(
     table: Mapping[str, Any], shapes: Mapping[str, Shape], where: str = "", *, required: str = ""
 ) -> None:
-    """`where` is the table's own name with a dot. No error quotes a value."""
+    """Raise unless `table` fits. `where` is its own name and a dot. No error quotes a value."""
     for key, value in table.items():
         if key not in shapes:
             raise InvalidRequestError(

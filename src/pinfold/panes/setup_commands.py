@@ -1,4 +1,4 @@
-"""Commands that may run long and print much, and the short-lived sandboxes that run some."""
+"""Runs installs, set-ups and tests, which may take long and print much, and keeps their tail."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,22 +7,22 @@ from datetime import timedelta
 from typing import TypeAlias
 
 from pinfold.model.errors import PinfoldError
-from pinfold.model.presets import REGISTRIES
 from pinfold.sdk.commands.results import OutputDroppedError
-from pinfold.sdk.network.policy import NetworkPolicy
 from pinfold.sdk.sandbox.sync import Sandbox
 
-ERRAND_TIMEOUT = timedelta(minutes=30)
+COMMAND_TIMEOUT = timedelta(minutes=30)
 HELPER_TIMEOUT = timedelta(hours=1)
 """A helper sandbox whose client was killed stops by then."""
 _TAIL_CHARACTERS = 4000
 
-Say: TypeAlias = Callable[[str], None]
-"""Takes the step that has just begun."""
+ShowStep: TypeAlias = Callable[[str], None]
+"""A function that shows the user the step that has just begun."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ran:
+class CommandSummary:
+    """How a command ended, and the last of its output."""
+
     exit_code: int
     reason: str | None
     """Why Pinfold ended it, if it did."""
@@ -31,8 +31,8 @@ class Ran:
     """The end of both streams. It comes from the sandbox."""
 
 
-class ErrandFailedError(PinfoldError):
-    """`output` is the end of what the command printed."""
+class SetupCommandError(PinfoldError):
+    """An install or a set-up failed. `output` is the end of what it printed."""
 
     def __init__(self, message: str, *, code: str, output: str) -> None:
         super().__init__(message, code=code)
@@ -40,11 +40,8 @@ class ErrandFailedError(PinfoldError):
 
 
 def helper_name(job: str) -> str:
+    """Name a helper, which is a short-lived sandbox for one install, set-up or login."""
     return f"pane-{job}-{os.urandom(6).hex()}"
-
-
-def reaching(domains: list[str]) -> NetworkPolicy:
-    return NetworkPolicy(presets=REGISTRIES, domains=[*dict.fromkeys(domains)])
 
 
 def run(
@@ -53,8 +50,8 @@ def run(
     *,
     cwd: str | None = None,
     env: Mapping[str, str] | None = None,
-    timeout: timedelta = ERRAND_TIMEOUT,
-) -> Ran:
+    timeout: timedelta = COMMAND_TIMEOUT,
+) -> CommandSummary:
     tail = ""
     with sandbox.stream(script, shell=True, cwd=cwd, env=env, timeout=timeout) as output:
         while True:
@@ -65,7 +62,7 @@ def run(
             except OutputDroppedError:
                 continue
         exit_code, info = output.command.wait(), output.command.info
-    return Ran(
+    return CommandSummary(
         exit_code=exit_code,
         reason=info.exit_reason.message if info.exit_reason else None,
         seconds=(info.duration or timedelta()).total_seconds(),
@@ -73,12 +70,12 @@ def run(
     )
 
 
-def require_success(sandbox: Sandbox, ran: Ran, what: str, *, code: str) -> None:
-    if not ran.exit_code:
+def require_success(sandbox: Sandbox, summary: CommandSummary, what: str, *, code: str) -> None:
+    if not summary.exit_code:
         return
-    message = f"{what} failed with {ran.exit_code}, and nothing of it was kept."
-    if ran.reason:
-        message += f" {ran.reason}"
+    message = f"{what} failed with {summary.exit_code}, and nothing of it was kept."
+    if summary.reason:
+        message += f" {summary.reason}"
     if refused := sandbox.network.suggest().domains[:8]:
         message += f" The network policy refused {', '.join(refused)}: see `allow` in pinfold.toml."
-    raise ErrandFailedError(message, code=code, output=ran.tail)
+    raise SetupCommandError(message, code=code, output=summary.tail)

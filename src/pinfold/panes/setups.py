@@ -1,4 +1,4 @@
-"""A project's set-up command, run once for each state of its inputs.
+"""Runs a project's set-up command, once for each state of its inputs.
 
 It runs in a helper sandbox, with the files but no agent or model key. The uploaded files are then
 taken out and the rest is saved as a snapshot, from which panes start.
@@ -11,7 +11,7 @@ from pinfold.model.errors import NotFoundError
 from pinfold.model.images import DEFAULT_IMAGE
 from pinfold.panes import setup_commands
 from pinfold.panes.agents import WORKSPACE
-from pinfold.panes.recipe import Recipe
+from pinfold.panes.config import SharedConfig
 from pinfold.panes.state import State, digest
 from pinfold.sdk.sandbox.sync import Sandbox
 from pinfold.sdk.storage.images import Images
@@ -24,7 +24,7 @@ _KEPT_FOR = "14d"
 _KEPT_PER_PROJECT = 3
 _ASIDE = "/var/tmp/pane-setup"
 
-# As root, because the set-up may have used sudo.
+# These run as root, because the set-up may have used sudo.
 _REMOVE_UPLOAD = "xargs -0r rm -rf -- && rm -rf .git /var/tmp/pinfold-*"
 _SET_ASIDE = f"""
 set -e
@@ -52,25 +52,25 @@ rm -rf {_ASIDE}
 def prepared(
     state: State,
     client: Client,
-    recipe: Recipe,
+    shared: SharedConfig,
     plan: Plan,
-    say: setup_commands.Say,
+    show: setup_commands.ShowStep,
     progress: Progress,
 ) -> str | None:
-    """The id of the snapshot to start from, if the project has a set-up."""
-    project = recipe.project
+    """Return the snapshot that has the project's set-up, if any, and make it if need be."""
+    project = shared.project
     if not project.setup:
         return None
     inputs = state.transfers.fingerprint(plan, project.setup.inputs)
     image = image_version(client, project.image)
-    key = digest(client.url, str(project.root), image, project.setup.run, {**recipe.env}, inputs)
+    key = digest(client.url, str(project.root), image, project.setup.run, {**shared.env}, inputs)
     with state.lock("setup", key):
         if known := state.read("setups", key):
             with suppress(NotFoundError):
                 if Snapshot.get(known["snapshot"], client=client).info.status == "created":
                     return str(known["snapshot"])
-        say(f"Running the set-up, once for these inputs: {project.setup.run}")
-        snapshot = _build(state, client, recipe, project.setup.run, plan, progress)
+        show(f"Running the set-up, once for these inputs: {project.setup.run}")
+        snapshot = _build(state, client, shared, project.setup.run, plan, progress)
         _remember(state, client, digest(client.url, str(project.root)), key, snapshot)
         return snapshot
 
@@ -81,13 +81,13 @@ def put_back(sandbox: Sandbox) -> None:
 
 
 def image_version(client: Client, name: str | None) -> list[str | None]:
-    """A name can be given to another image."""
+    """Identify an image by its name and its digest, since a name can move to another image."""
     listed = (name or DEFAULT_IMAGE).removesuffix(":latest")
     return [name, *(each.digest for each in Images.list(client=client) if each.name == listed)]
 
 
 def _remember(state: State, client: Client, project: str, key: str, snapshot: str) -> None:
-    """Records a new set-up, and deletes all but its project's latest few."""
+    """Record a new set-up, and delete all but its project's latest few."""
     with state.lock("setups of", project):
         known = [each for each in state.read_all("setups") if each.get("project") == project]
         earlier = sorted((each for each in known if each["key"] != key), key=itemgetter("number"))
@@ -101,23 +101,14 @@ def _remember(state: State, client: Client, project: str, key: str, snapshot: st
 
 
 def _build(
-    state: State, client: Client, recipe: Recipe, script: str, plan: Plan, progress: Progress
+    state: State, client: Client, shared: SharedConfig, script: str, plan: Plan, progress: Progress
 ) -> str:
-    with Sandbox.create(
-        setup_commands.helper_name("setup"),
-        image=recipe.project.image,
-        vcpus=recipe.project.vcpus,
-        memory=recipe.project.memory,
-        network=recipe.policy(),
-        secrets=recipe.secrets,
-        env=recipe.env,
-        timeout=setup_commands.HELPER_TIMEOUT,
-        persistent=False,
-        client=client,
-    ) as sandbox:
+    name, options = setup_commands.helper_name("setup"), shared.sandbox_options()
+    options |= {"timeout": setup_commands.HELPER_TIMEOUT, "persistent": False}
+    with Sandbox.create(name, image=shared.project.image, client=client, **options) as sandbox:
         state.transfers.send(plan, sandbox, directory=WORKSPACE, progress=progress)
-        ran = setup_commands.run(sandbox, f"set -e\n{script}", cwd=WORKSPACE)
-        setup_commands.require_success(sandbox, ran, "The set-up", code="setup_failed")
+        summary = setup_commands.run(sandbox, f"set -e\n{script}", cwd=WORKSPACE)
+        setup_commands.require_success(sandbox, summary, "The set-up", code="setup_failed")
         innermost_first = sorted({up for path in plan.files for up in parents(path)}, reverse=True)
         for step, paths in ((_REMOVE_UPLOAD, plan.files), (_SET_ASIDE, innermost_first)):
             listed = join_records(paths)

@@ -1,4 +1,4 @@
-"""What this machine remembers about panes: small JSON documents, private and versioned."""
+"""Stores what this machine remembers about panes, as small, private, versioned JSON files."""
 
 import hashlib
 import json
@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeAlias
 
 from platformdirs import user_state_path
 
+from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import PinfoldError
 from pinfold.workspace.transfer import Transfers
-from pinfold.workspace.transfer.disk import locked, write_durably
 
 FORMAT = 1
 
@@ -21,11 +21,13 @@ Kind: TypeAlias = Literal["panes", "consents", "setups", "logins"]
 
 
 def digest(*parts: object) -> str:
-    """A name for `parts`, which must be JSON."""
+    """Hash `parts`, which must be JSON, into a name."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class State:
+    """The directory that holds this machine's pane records, consents, set-ups and logins."""
+
     def __init__(self) -> None:
         chosen = os.environ.get("PINFOLD_PANES_HOME")
         default = user_state_path("pinfold", appauthor=False) / "panes"
@@ -36,7 +38,7 @@ class State:
         return Transfers(self.private("transfers"))
 
     def private(self, name: str) -> Path:
-        """A directory that only this user can enter, whatever the mode of the one above."""
+        """Return a subdirectory that only this user can enter, whatever its parent's mode."""
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         (path := self.directory / name).mkdir(mode=0o700, exist_ok=True)
         return path

@@ -10,7 +10,7 @@ import pytest
 
 from pinfold import NotFoundError, Sandbox
 from pinfold.agent import Run
-from pinfold.cli.agent import directory
+from pinfold.cli.commands.agent import directory
 from pinfold.workspace import WorkspaceState
 from tests.support.checkout import CHECKOUT
 from tests.support.models import Call, Reply, in_order

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pinfold.cli.operator import service
-from pinfold.cli.operator.unit_file import unit_text
+from pinfold.cli.operator.service import unit_text
 from pinfold.model.errors import ConflictError, InvalidRequestError
 from pinfold.model.home import DEFAULT_HOME
 from tests.support.server import PINFOLD

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.cli.operator.service import UNITS, unit_name
-from pinfold.cli.operator.unit_file import HEADING
+from pinfold.cli.operator.service import HEADING, UNITS, unit_name
 from pinfold.host.ids import IdRange
 from pinfold.model.home import home_label
 from pinfold.model.units import GIB

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pinfold
-from pinfold.panes import keys, personal, setups
+from pinfold.panes import credentials, personal, setups
 from pinfold.panes.builtin import BUILT_IN
 from tests.support.oci import busybox_archive
 from tests.system.panes.developer import sh, shown
@@ -76,7 +76,7 @@ def test_keys_are_brokered_to_their_own_pane_and_egress_is_narrow(online, online
         (each["path"], each["headers"].get("authorization")) for each in online.internet.requests
     ]
     assert sent == [("/team/openai/responses", f"Bearer {KEY}"), ("/team/openai/files", None)]
-    assert sh(asker, "echo $OPENAI_API_KEY") == f"{keys.PLACEHOLDER}\n"
+    assert sh(asker, "echo $OPENAI_API_KEY") == f"{credentials.PLACEHOLDER}\n"
     assert "OPENAI" not in sh(shell, "env")
     probe = (
         "for h in forge other gateway; do curl -so /dev/null https://$h.test && echo $h; done; :"
@@ -90,7 +90,7 @@ def test_a_gateway_needs_tls_and_no_login(url, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
     monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
     with pytest.raises(pinfold.InvalidRequestError, match="ANTHROPIC_BASE_URL must") as raised:
-        keys.lend(["ANTHROPIC_API_KEY"])
+        credentials.broker_keys(["ANTHROPIC_API_KEY"])
     assert "hunter2" not in raised.value.message
 
 

@@ -1,10 +1,9 @@
 import pytest
 
 import pinfold
-from pinfold.cli.panes.preparing import Preparation
-from pinfold.panes.consent import Consent
+from pinfold.cli.commands.panes.preparing import Preparation
 from pinfold.panes.pane import Choices
-from pinfold.panes.project import load_project
+from pinfold.panes.project import Consent, load_project
 from pinfold.panes.state import State
 from tests.system.panes.developer import sh
 
@@ -31,6 +30,7 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path):
     plain = load(tmp_path, SAMPLE)
     assert (plain.env, plain.setup.run) == ({"GREETING": "héllo"}, "echo é\necho ü\n")
     assert load(tmp_path, SAMPLE.replace("\n", "\r\n").encode("utf-8-sig")) == plain
+    assert load(tmp_path, SAMPLE.encode("utf-16")) == plain
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,8 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path):
         ("[env]\nPORT = 1", "env.PORT must be text"),
         ("idle = 'soon'", "idle: 'soon' is not a duration"),
         ("format = 2\nnovel = 1", "newer Pinfold"),
-        ("\nports = ", "not TOML"),
-        (SAMPLE.encode("utf-16"), "Save it as UTF-8"),
+        ("\nports = ", "not valid TOML"),
+        ("# caf\xe9".encode("latin-1"), "save the file as UTF-8"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, content, said):

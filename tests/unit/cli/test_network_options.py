@@ -5,10 +5,10 @@ import json
 import pytest
 
 from pinfold import PinfoldError
-from pinfold.cli.network_options import parse_allowed, parse_policy
-from pinfold.cli.reach import allow_flag, refused_hosts
-from pinfold.cli.secret_specs import parse_secrets
-from pinfold.cli.source_options import parse_source
+from pinfold.cli.options.network import parse_allowed, parse_policy
+from pinfold.cli.options.sandbox import parse_source
+from pinfold.cli.options.secrets import parse_secrets
+from pinfold.cli.output.hints import allow_flag, refused_hosts
 from pinfold.model.git import basic_authorization
 from pinfold.sdk.network.network import NetworkSuggestion
 from pinfold.sdk.network.policy import policy_body

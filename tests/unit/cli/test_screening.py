@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from pinfold.cli.terminal.keys import detach_pattern
-from pinfold.cli.terminal.screening import MAX_STRING_BYTES, Screener
+from pinfold.cli.options.terminal import detach_pattern
+from pinfold.cli.output.screening import MAX_STRING_BYTES, Screener
 from pinfold.model.errors import InvalidRequestError
 
 COPIES = [b"\x1b]52;c;aGk=\x07", b"\x1b]52;;aGk=\x1b\\", b"\x1b]1337;Copy=:aGk=\x07"]

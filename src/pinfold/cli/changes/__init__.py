@@ -1,10 +1,4 @@
-"""Uploads, diffs and applies at the terminal, for any command that holds a `Link`.
+"""The previews, questions and results of uploads and applies, for panes and the agent alike.
 
-    plan = upload.approved_plan(transfers, project, yes=yes)
-    with upload.steps() as progress:
-        link = transfers.upload(plan, sandbox, progress=progress)
-    review.show_diff(link, sandbox, paths)
-    return review.report(review.apply(link, sandbox, paths, yes=yes))
-
-Previews and questions go to stderr, and results to stdout. `options` has the flags.
+Previews and questions go to stderr, and results to stdout.
 """

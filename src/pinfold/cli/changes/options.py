@@ -1,46 +1,48 @@
-"""Options of the commands that upload, show and apply changes."""
+"""The flags of the commands that upload, show and apply changes."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
-import typer
+from pinfold.cli.options.common import AsJson
+from pinfold.cli.options.declare import argument, option
 
 Paths = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[PATH]...", help="Only these files or directories."),
+    list[str] | None, argument("[PATH]...", "Take only these files or directories into account.")
 ]
-Stat = Annotated[bool, typer.Option("--stat", help="A line for each file, without its content.")]
-Color = Annotated[
-    bool | None, typer.Option("--color/--no-color", help="By default, on a terminal only.")
-]
-Branch = Annotated[
-    str | None,
-    typer.Option("--branch", metavar="NAME", help="Commit on a new branch, and change no file."),
-]
-Markers = Annotated[
-    bool, typer.Option("--markers", help="Write lines that conflict with conflict markers.")
-]
-Overwrite = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--overwrite", metavar="PATH", help="Let the sandbox's version win here. Repeatable."
-    ),
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and stop.")]
+Markers = Annotated[bool, option("--markers", "Write lines that conflict with conflict markers.")]
+DryRun = Annotated[bool, option("--dry-run", "Say what would happen, and change nothing.")]
 Exclude = Annotated[
     list[str] | None,
-    typer.Option(
-        "--exclude", metavar="PATTERN", help="Hold back these, as in .gitignore. Repeatable."
-    ),
+    option("--exclude PATTERN...", "Do not upload what matches this, written as in .gitignore."),
 ]
 Include = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--include", metavar="PATH", help="Send this held-back or ignored file. Repeatable."
-    ),
+    list[str] | None, option("--include PATH...", "Upload this file, even if held back or ignored.")
 ]
-Trust = Annotated[
-    bool, typer.Option("--trust", help="Agree to all that pinfold.toml asks for, this once.")
+Trust = Annotated[bool, option("--trust", "Agree to all that pinfold.toml asks for, this once.")]
+Force = Annotated[bool, option("--force -f", "Delete without asking, even unapplied work.")]
+YesUnlessUnapplied = Annotated[
+    bool, option("--yes -y", "Do not ask, but keep one that has unapplied work.")
 ]
-History = Annotated[
-    bool, typer.Option("--history", help="Send git history too. It is not searched for secrets.")
-]
+
+
+class DiffFlags(NamedTuple):
+    """The arguments and flags that say which changes to show, and how."""
+
+    paths: Paths = None
+    stat: Annotated[bool, option("--stat", "Print only a line for each file.")] = False
+    color: Annotated[
+        bool | None, option("--color/--no-color", "Color the diff. By default, on a terminal only.")
+    ] = None
+    as_json: AsJson = False
+
+
+class ApplyFlags(NamedTuple):
+    """The flags that say how to apply changes, and what to do about conflicts."""
+
+    branch: Annotated[
+        str | None, option("--branch NAME", "Commit on this new branch, and change no file.")
+    ] = None
+    markers: Markers = False
+    overwrite: Annotated[
+        list[str] | None, option("--overwrite PATH...", "Let the sandbox's version of a file win.")
+    ] = None
+    dry_run: DryRun = False

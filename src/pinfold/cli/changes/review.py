@@ -1,4 +1,4 @@
-"""Diffs, and the previews, questions and results of apply, undo and sync."""
+"""Shows diffs, and the previews, questions and results of an apply, an undo and a sync."""
 
 import os
 import sys
@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
-from pinfold.cli.changes.questions import require_yes, tell
-from pinfold.cli.changes.upload import steps
-from pinfold.cli.display import counted, print_json, printable
-from pinfold.cli.outcome import UsageError
+from pinfold.cli.changes.options import ApplyFlags, DiffFlags
+from pinfold.cli.changes.upload import transfer_progress
+from pinfold.cli.output.display import counted, print_json, print_stderr, printable
+from pinfold.cli.output.outcome import UsageError
+from pinfold.cli.output.questions import require_yes
 from pinfold.sdk.sandbox.sync import Sandbox
 from pinfold.workspace.transfer import Changes, Link, Note, Outcome, render_outcome, render_summary
 from pinfold.workspace.transfer.download.changes import choose
@@ -18,37 +19,21 @@ from pinfold.workspace.transfer.download.changes import choose
 _UNCHANGED = "Nothing was changed."
 
 
-def show_diff(
-    link: Link,
-    sandbox: Sandbox,
-    paths: Sequence[str] | None = None,
-    *,
-    stat: bool = False,
-    color: bool | None = None,
-    as_json: bool = False,
-) -> None:
-    changes = _fetch(link, sandbox, paths)
-    if as_json:
+def show_diff(link: Link, sandbox: Sandbox, flags: DiffFlags) -> None:
+    changes = _fetch(link, sandbox, flags.paths)
+    if flags.as_json:
         print_json(changes_document(changes))
         return
-    if not stat:
-        _print_diff(link, changes, sys.stdout, color)
+    if not flags.stat:
+        _print_diff(link, changes, sys.stdout, flags.color)
     print(render_summary(changes))
 
 
 def apply(
-    link: Link,
-    sandbox: Sandbox,
-    paths: Sequence[str] | None = None,
-    *,
-    yes: bool,
-    branch: str | None = None,
-    message: str | None = None,
-    markers: bool = False,
-    overwrite: Sequence[str] | None = None,
-    dry_run: bool = False,
+    link: Link, sandbox: Sandbox, paths: Sequence[str] | None, flags: ApplyFlags, *, yes: bool
 ) -> Outcome:
-    """What is previewed is what is applied, whatever the sandbox does meanwhile."""
+    """Preview the changes, ask, and apply exactly those, whatever the sandbox does meanwhile."""
+    branch, markers, overwrite, dry_run = flags
     if branch is not None and (markers or overwrite or dry_run):
         raise UsageError("--branch cannot conflict: leave out --markers, --overwrite, --dry-run.")
     changes = _fetch(link, sandbox, paths)
@@ -56,7 +41,7 @@ def apply(
     if unknown := set(winners) - {change.path for change in changes.files}:
         raise UsageError(f"--overwrite takes a changed file's exact path, not {min(unknown)!r}.")
     if changes.files:
-        tell(render_summary(replace(changes, refused=())))
+        print_stderr(render_summary(replace(changes, refused=())))
 
     def ask(question: str) -> None:
         if not yes:
@@ -66,52 +51,49 @@ def apply(
     if branch is not None:
         if changes.files:
             ask(f"Commit this on the new branch {branch}?")
-        message = message or f"Apply the changes from {sandbox.name}"
+        message = f"Apply the changes from {sandbox.name}"
         return link.apply_to_branch(changes, branch, message=message)
     preview = link.apply(changes, markers=markers, overwrite=winners, dry_run=True)
     if dry_run or preview.result == "conflict":
         return preview
     if preview.result == "applied":
         if not yes and (remarks := render_outcome(preview).partition("\n")[2]):
-            tell(remarks)
+            print_stderr(remarks)
         ask(f"Change {counted(len(preview.paths), 'file')} in {link.root}?")
     return link.apply(changes, markers=markers, overwrite=winners)
 
 
 def undo(link: Link, *, yes: bool) -> Outcome:
-    """Asks only if that would lose edits made since the apply."""
+    """Undo the latest apply. Ask only if that would lose edits made since."""
     outcome = link.undo()
     if outcome.result != "conflict":
         return outcome
     if (forced := link.undo(force=True, dry_run=True)).result == "conflict":
         return forced
-    tell("\n".join(f"  {printable(path)}: {printable(why)}" for path, why in outcome.conflicts))
+    for path, why in outcome.conflicts:
+        print_stderr(printable(f"  {path}: {why}"))
     if not yes:
         require_yes("Undo anyway, and lose those edits?", otherwise=_UNCHANGED)
     return link.undo(force=True)
 
 
 def sync(
-    link: Link,
-    sandbox: Sandbox,
-    *,
-    excludes: Sequence[str] = (),
-    markers: bool = False,
-    dry_run: bool = False,
+    link: Link, sandbox: Sandbox, *, excludes: Sequence[str], markers: bool, dry_run: bool
 ) -> Outcome:
-    with steps(quiet=True) as progress:
+    with transfer_progress() as progress:
         outcome = link.sync(
             sandbox, excludes=excludes, markers=markers, dry_run=dry_run, progress=progress
         )
-    if outcome.paths:
-        tell("\n".join(f"  {printable(path)}" for path in outcome.paths))
+    for path in outcome.paths:
+        print_stderr(printable(f"  {path}"))
     return outcome
 
 
 def report(outcome: Outcome, *, dry_run: bool = False, as_json: bool = False) -> int:
     """Print how it went, and return the exit code: 1 for a conflict."""
     if as_json:
-        print_json(outcome_document(outcome))
+        notes = {"conflicts": _notes(outcome.conflicts), "skipped": _notes(outcome.skipped)}
+        print_json(vars(outcome) | notes)
     else:
         headline, newline, remarks = render_outcome(outcome).partition("\n")
         files = counted(len(outcome.paths), "file")
@@ -140,23 +122,18 @@ def changes_document(changes: Changes) -> dict[str, Any]:
     return {"files": files, **totals, "refused": _notes(changes.refused)}
 
 
-def outcome_document(outcome: Outcome) -> dict[str, Any]:
-    notes = {"conflicts": _notes(outcome.conflicts), "skipped": _notes(outcome.skipped)}
-    return vars(outcome) | notes
-
-
 def _notes(notes: Sequence[Note]) -> list[dict[str, str]]:
     return [note._asdict() for note in notes]
 
 
 def _fetch(link: Link, sandbox: Sandbox, paths: Sequence[str] | None) -> Changes:
-    with steps(quiet=True) as progress:
+    with transfer_progress() as progress:
         changes = link.changes(sandbox, progress=progress)
     return choose(changes, [_as_changed(link, changes, path) for path in paths or ()])
 
 
 def _as_changed(link: Link, changes: Changes, path: str) -> str:
-    """From the current directory, as git reads it; or else from the top, as a diff shows it."""
+    """Resolve a path from the current directory, as git does, or else leave it as from the top."""
     here = Path(os.path.normpath(Path.cwd() / path))
     if here.is_relative_to(link.root):
         relative = here.relative_to(link.root).as_posix()

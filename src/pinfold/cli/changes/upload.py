@@ -1,13 +1,17 @@
-"""Showing what would be uploaded, and getting a yes for it."""
+"""Gets the user's yes for what a project file asks for, and for the files to be uploaded."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from pinfold.cli import display
-from pinfold.cli.changes.questions import require_yes, tell
+from pinfold.cli.output.display import counted, print_stderr, printable, progress
+from pinfold.cli.output.outcome import UsageError
+from pinfold.cli.output.questions import require_yes
+from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import format_size
-from pinfold.panes.project import Project
+from pinfold.panes.agents import Agent
+from pinfold.panes.project import FILE_NAME, Consent, Project
+from pinfold.panes.state import State
 from pinfold.workspace.transfer import Plan, Progress, Transfers, render_plan
 
 _VERBS = {"read": "Reading", "send": "Sending", "unpack": "Unpacking", "fetch": "Fetching"}
@@ -18,25 +22,25 @@ def approved_plan(
     project: Project,
     *,
     yes: bool,
-    excludes: Sequence[str] = (),
-    include: Sequence[str] = (),
+    excludes: Sequence[str],
+    include: Sequence[str],
     history: bool = False,
 ) -> Plan:
-    """Plans the project's upload, by its file's rules and these, and gets a yes for it.
+    """Plan the project's upload, by its file's rules and these, and get a yes for it.
 
     The plan holds a copy of the files, so the yes is for exactly what will be sent.
     """
     excludes, include = [*project.exclude, *excludes], [*project.include, *include]
-    with steps(quiet=True) as progress:
-        plan = transfers.plan(project.root, excludes=excludes, include=include, progress=progress)
+    with transfer_progress() as show:
+        plan = transfers.plan(project.root, excludes=excludes, include=include, progress=show)
     try:
-        tell(render_plan(plan))
+        print_stderr(render_plan(plan))
         if include:
-            tell(f"Sent by name, unsearched: {display.printable(', '.join(include))}")
+            print_stderr(f"Sent by name, unsearched: {printable(', '.join(include))}")
         if history:
-            tell("The git history goes too. It is not searched for secrets.")
+            print_stderr("The git history goes too. It is not searched for secrets.")
         if not yes:
-            listing = {"list": lambda: tell(render_plan(plan, limit=None))}
+            listing = {"list": lambda: print_stderr(render_plan(plan, limit=None))}
             require_yes("Upload these?", otherwise="Nothing was uploaded.", extras=listing)
     except BaseException:
         transfers.discard(plan)
@@ -45,26 +49,45 @@ def approved_plan(
 
 
 @contextmanager
-def steps(*, quiet: bool = False) -> Iterator[Progress]:
-    """Shows a transfer's progress. If `quiet`, only on a terminal."""
-    if quiet and not sys.stderr.isatty():
-        yield in_words(lambda _: None)
-        return
-    with display.progress() as show:
-        yield in_words(show)
+def transfer_progress() -> Iterator[Progress]:
+    """Show a transfer's progress, if stderr is a terminal."""
+    with progress(quiet=True) as show:
+        yield progress_through(show)
 
 
-def in_words(show: Callable[[str], None]) -> Progress:
-    """For a caller whose own `display.progress` is open. A log gets one line for each step."""
+def progress_through(show: Callable[[str], None]) -> Progress:
+    """Report a transfer's progress to `show`: on a terminal as it goes, or once for each step."""
     begun = set()
 
-    def progress(step: str, done: int, total: int) -> None:
+    def report(step: str, done: int, total: int) -> None:
         in_bytes = step in ("send", "fetch")
-        whole = format_size(total) if in_bytes else display.counted(total, "file")
+        whole = format_size(total) if in_bytes else counted(total, "file")
         if sys.stderr.isatty():
             show(f"{_VERBS[step]} {whole}: {100 * done // max(total, 1)}%")
         elif step not in begun:
             begun.add(step)
             show(f"{_VERBS[step]} {whole}")
 
-    return progress
+    return report
+
+
+def obtain_consent(state: State, project: Project, agents: Sequence[Agent], *, trust: bool) -> None:
+    consent = Consent(state, project, agents)
+    if not consent.is_needed:
+        return
+    print_stderr(f"{printable(str(project.root / FILE_NAME))} asks to:")
+    print_stderr("\n".join(f"  {printable(request)}" for request in consent.requests))
+    if not trust:
+        require_yes("Allow that, now and later?", otherwise="Nothing was started.", flag="--trust")
+        consent.remember()
+
+
+@contextmanager
+def naming_project_file(project: Project, key: str) -> Iterator[None]:
+    """Reword an error of a flag's parser, so that it names the project file and its key."""
+    try:
+        yield
+    except UsageError as error:
+        cause = error.message.removeprefix("--secret").lstrip(": ")
+        message = f"{project.root / FILE_NAME}: {key}: {cause}"
+        raise InvalidRequestError(message, code="project_file_invalid") from None

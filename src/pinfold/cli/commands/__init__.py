@@ -1,1 +1,5 @@
-"""The client's commands. Each module has `register(app)` and a row in `pinfold.cli.app`."""
+"""The commands, by subject. `pinfold.cli.app` lists the module of each.
+
+A command is a function. Its docstring and its parameters' help are what `--help` and the manual's
+reference show.
+"""

@@ -1,20 +1,15 @@
-"""`pinfold completion`."""
+"""The `completion` command, which prints a shell's script for Tab completion."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
-
 from pinfold.cli import completion as scripts
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(completion)
+from pinfold.cli.options.declare import argument
 
 
 def completion(
     shell: Annotated[
-        Literal["bash", "zsh", "fish"], typer.Argument(metavar="SHELL", help="bash, zsh or fish.")
+        Literal["bash", "zsh", "fish"], argument("SHELL", "The shell: bash, zsh or fish.")
     ],
 ) -> None:
     """Print a script that makes Tab complete commands, options and names.

@@ -1,4 +1,4 @@
-"""`mcp`."""
+"""The `mcp` command, which serves sandboxes to an MCP client."""
 
 import os
 import re
@@ -7,14 +7,12 @@ import sys
 from importlib.util import find_spec
 from typing import Annotated, Literal
 
-import typer
-
-from pinfold.cli import network_options, options, storage_options
-from pinfold.cli.completion import known
 from pinfold.cli.connect import connect
-from pinfold.cli.environment import gather_env
-from pinfold.cli.outcome import UsageError
-from pinfold.cli.secret_specs import parse_secrets
+from pinfold.cli.options import known
+from pinfold.cli.options.declare import option, without
+from pinfold.cli.options.sandbox import SandboxFlags, parse_mounts
+from pinfold.cli.output.display import print_stderr
+from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import PinfoldError
 from pinfold.model.units import SECOND_MS, parse_duration
 from pinfold.sdk.sandbox.sync import Sandbox
@@ -23,91 +21,52 @@ from pinfold.sdk.storage.drives import Drive
 _TOKEN_VARIABLE = "PINFOLD_MCP_TOKEN"
 _ADDRESS = r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})"
 
-Given = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--sandbox",
-        metavar="NAME",
-        help="Lend it this existing sandbox, as it is. Repeatable.",
-        autocompletion=known.sandboxes,
-    ),
-]
-Directory = Annotated[
-    str | None, typer.Option("--workdir", metavar="DIR", help="The tools' working directory.")
-]
-IdleTimeout = Annotated[
-    str,
-    typer.Option(
-        "--idle-timeout",
-        metavar="DURATION",
-        parser=options.duration,
-        help="Stop a sandbox, keeping its files, this long after its last use.",
-    ),
-]
-MaxSandboxes = Annotated[
-    int, typer.Option("--max-sandboxes", metavar="N", min=0, help="How many it may make.")
-]
-MaxDrives = Annotated[
-    int, typer.Option("--max-drives", metavar="N", min=0, help="How many it may make.")
-]
-DriveSize = Annotated[
-    str,
-    typer.Option(
-        "--drive-size", metavar="SIZE", parser=options.size, help="Limit on each of those."
-    ),
-]
-OnExit = Annotated[
-    Literal["stop", "delete", "keep"],
-    typer.Option("--on-exit", help="What becomes of the sandboxes that it made."),
-]
-Address = Annotated[
-    str | None,
-    typer.Option(
-        "--http",
-        metavar="[HOST:]PORT",
-        help=f"Serve HTTP instead of stdio, to clients that have the token in {_TOKEN_VARIABLE}.",
-    ),
-]
-PublicHosts = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--public-host", metavar="NAME", help="A name by which HTTP clients reach it. Repeatable."
-    ),
-]
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(mcp)
+_NOT_FOR_MCP = (
+    *("runtime", "engine", "processes", "wait", "snapshot", "git", "revision", "depth", "tarball"),
+    *("keep_last_snapshots", "snapshot_expiration", "timeout", "tags"),
+)
 
 
 def mcp(
-    given: Given = None,
-    directory: Directory = None,
-    image: options.Image = None,
-    vcpus: options.Vcpus = None,
-    memory: options.Memory = None,
-    disk: storage_options.Disk = None,
-    mounts: storage_options.Mounts = None,
-    allow: network_options.Allow = None,
-    deny: network_options.Deny = None,
-    mode: network_options.Mode = None,
-    policy_file: network_options.PolicyFile = None,
-    secret_specs: network_options.Secrets = None,
-    ports: network_options.Ports = None,
-    private_previews: network_options.PrivatePreviews = None,
-    env: options.Env = None,
-    env_files: options.EnvFiles = None,
-    idle_timeout: IdleTimeout = "30m",
-    max_sandboxes: MaxSandboxes = 4,
-    max_drives: MaxDrives = 4,
-    drive_size: DriveSize = "10G",
-    on_exit: OnExit = "stop",
-    address: Address = None,
-    public_hosts: PublicHosts = None,
+    *,
+    given: Annotated[
+        list[str] | None,
+        option(
+            "--sandbox NAME...",
+            "Lend the model an existing sandbox, as it is. The first is the default.",
+            autocompletion=known.sandboxes,
+        ),
+    ] = None,
+    directory: Annotated[
+        str | None, option("--workdir DIR", "Have the tools work in this directory.")
+    ] = None,
+    flags: Annotated[SandboxFlags, without(*_NOT_FOR_MCP)],
+    idle_timeout: Annotated[
+        str, option("--idle-timeout DURATION", "Stop a sandbox this long after its last call.")
+    ] = "30m",
+    max_sandboxes: Annotated[
+        int, option("--max-sandboxes N", "Let the model make this many sandboxes.", min=0)
+    ] = 4,
+    max_drives: Annotated[int, option("--max-drives N", "Let it make N drives.", min=0)] = 4,
+    drive_size: Annotated[str, option("--drive-size SIZE", "Limit each drive it makes.")] = "10G",
+    on_exit: Annotated[
+        Literal["stop", "delete", "keep"],
+        option("--on-exit", "Choose what becomes of the sandboxes that it made."),
+    ] = "stop",
+    address: Annotated[
+        str | None,
+        option("--http [HOST:]PORT", f"Serve HTTP instead, to whoever has {_TOKEN_VARIABLE}."),
+    ] = None,
+    public_hosts: Annotated[
+        list[str] | None,
+        option("--public-host NAME...", "Accept HTTP requests for this host name."),
+    ] = None,
 ) -> None:
     """Give sandboxes to an MCP client, such as Claude Code.
 
-    These options apply to every sandbox that the model makes, and it cannot change them.
+    The sandbox's flags apply to every sandbox that the model makes, and it cannot change them. Only
+    the default sandbox gets a --mount that is not read-only. With --port, no other port may have a
+    preview. Previews are private unless you say otherwise.
     """
     if find_spec("mcp") is None:
         from pinfold.model.extras import how_to_install
@@ -115,7 +74,7 @@ def mcp(
         raise PinfoldError(f"The MCP server needs more packages. {how_to_install('mcp')}")
     import asyncio
 
-    from pinfold.integrations.mcp.grant import Grant
+    from pinfold.integrations.mcp.resources import Grant
 
     if not (given or max_sandboxes):
         raise UsageError("With --max-sandboxes 0, lend one with --sandbox.")
@@ -123,19 +82,13 @@ def mcp(
         raise UsageError("--public-host needs --http.")
     token = _token() if address else ""
     listener = _listen(address, bool(public_hosts)) if address else None
+    options = flags.options()
+    options.setdefault("private_previews", True)
+    variables = options.pop("env", None) or {}  # They go to each command, not to the sandbox.
     grant = Grant(
-        settings={
-            "image": image,
-            "vcpus": vcpus,
-            "memory": memory,
-            "disk": disk,
-            "network": network_options.parse_policy(mode, allow, deny, policy_file),
-            "secrets": parse_secrets(secret_specs),
-            "private_previews": private_previews is not False,
-        },
-        mounts=storage_options.parse_mounts(mounts) or {},
-        ports=ports or (),
-        env=gather_env(env, env_files) or {},
+        options=options,
+        mounts=parse_mounts(flags.mounts) or {},
+        env=variables,
         sandboxes=given or (),
         directory=directory,
         idle_seconds=parse_duration(idle_timeout) / SECOND_MS,
@@ -145,7 +98,7 @@ def mcp(
         on_exit=on_exit,
         client=connect(),
     )
-    # A mistake in these is the operator's to see now, not the model's later.
+    # Look these up now, so that the operator sees a mistake, and not the model later.
     for name in grant.sandboxes:
         Sandbox.get(name, client=grant.client)
     for mount in grant.mounts.values():
@@ -155,9 +108,9 @@ def mcp(
     if listener:
         host, port = listener.getsockname()[:2]
         place = f"[{host}]" if ":" in host else host
-        print(f"Serving MCP at http://{place}:{port}/mcp", file=sys.stderr, flush=True)
+        print_stderr(f"Serving MCP at http://{place}:{port}/mcp")
     elif sys.stdin.isatty():
-        print("Waiting for an MCP client on stdin. Ctrl-D ends it.", file=sys.stderr)
+        print_stderr("Waiting for an MCP client on stdin. Ctrl-D ends it.")
     asyncio.run(serve(grant, Http(listener, token, public_hosts or ()) if listener else None))
 
 

@@ -1,4 +1,4 @@
-"""What may come next on a command line. The scripts beside this file ask with `pinfold __complete`.
+"""Answers `pinfold __complete`, by which the scripts beside this file ask what may come next.
 
 They send the line up to the cursor on stdin, since it may hold a secret. Each line of the answer
 is a whole word, a tab and a description, except for an empty one, which asks for file names too.
@@ -29,7 +29,7 @@ def answer() -> None:
 
 
 def _split(line: str) -> list[str]:
-    """From the program's name to the word that is being typed, which may be empty or in quotes."""
+    """Split the line into words. The last is being typed, and may be empty or in open quotes."""
     line = line.removesuffix("\n").replace("\\\n", "") + _CURSOR
     for closing in ("", '"', "'"):
         with suppress(ValueError):

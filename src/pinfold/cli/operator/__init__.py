@@ -1,1 +1,1 @@
-"""The commands that set up, run and check the server on this machine."""
+"""Sets up, starts, stops and checks the server on this machine, for the commands that need to."""

@@ -1,4 +1,4 @@
-"""Starting and stopping a server in the background, through its service if it has one."""
+"""Starts and stops a server in the background, through its systemd service if it has one."""
 
 import contextlib
 import os
@@ -9,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-from pinfold.cli.display import complain
 from pinfold.cli.operator import service
 from pinfold.cli.operator.privilege import (
     NETWORK_SETTINGS,
@@ -17,6 +16,7 @@ from pinfold.cli.operator.privilege import (
     require_server_package,
     with_sudo,
 )
+from pinfold.cli.output.display import notify
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import (
     RunningServer,
@@ -45,8 +45,8 @@ def ensure_local_server() -> None:
     """Start the server of PINFOLD_HOME if that takes no password, and otherwise say how."""
     home = current_home()
     require_server_package()
-    for note in service.unreached(home):
-        complain(note)
+    for note in service.ignored_variables(home):
+        notify(note)
     if not os.geteuid():
         start_server(home)
         return
@@ -67,7 +67,7 @@ def ensure_local_server() -> None:
 
 
 def start_server(home: Path) -> RunningServer:
-    """As root. Returns once it takes requests, or at once if one already does."""
+    """Start the server unless one is running, and return once it takes requests. Needs root."""
     deadline = time.monotonic() + _START_TIMEOUT_S
     process = None
     while not (server := find_server(home)):
@@ -79,22 +79,22 @@ def start_server(home: Path) -> RunningServer:
         if service.is_service(home):
             service.start_service(home)
         elif process is None or process.poll() == ALREADY_SERVED:
-            process, complaints = _launch(home)
+            process, stderr_log = _launch(home)
         elif process.returncode is not None:
-            lines = complaints.read_text(errors="replace").strip().splitlines() or ["no message"]
+            lines = stderr_log.read_text(errors="replace").strip().splitlines() or ["no message"]
             raise UnavailableError(
                 f"The server did not start. {lines[-1].removeprefix('pinfold: ')}"
             )
         time.sleep(0.02)
     if process and process.pid != server.pid:
-        # It lost the race. Still loading, it would take the home as soon as the winner is stopped.
+        # Ours lost the race and is still loading. It would take the home once the winner stops.
         process.kill()
         process.wait()
     return server
 
 
 def require_answer(home: Path, server: RunningServer) -> None:
-    """A process that exists may be suspended, or stuck."""
+    """Raise unless the server answers: a process that exists may be suspended or stuck."""
     origin = Origin.parse(server.url)
     try:
         check_health(origin, Watchdog(origin, home))
@@ -103,28 +103,28 @@ def require_answer(home: Path, server: RunningServer) -> None:
 
 
 def stop_server(home: Path, signal_number: int) -> bool:
-    """As root. Returns once it has exited; False if none was running."""
+    """Signal the server and wait for it to exit. Return False if none ran. Needs root."""
     server = find_server(home)
     if server and not _end(home, server, signal_number) and signal_number != signal.SIGTERM:
         _end(home, start_server(home), signal_number)  # It died with the sandboxes unsaved.
     if service.is_service(home):
-        service.stop_service(home)  # It may be starting one, or about to.
+        service.stop_service(home)  # The service may be starting a server, or about to.
     return server is not None
 
 
 def _end(home: Path, server: RunningServer, signal_number: int) -> bool:
-    """False if it had to be killed, which is safe: the next one mends what was cut off."""
+    """End the server. Return False if it had to be killed, from which the next one recovers."""
     with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(server.pid)) as held:
-        # Looked up again once it is held, in case the pid has gone to a stranger.
+        # Look it up again now that it is held, in case another process has its pid.
         if find_server(home) != server:
             return True
         for number in (signal_number, signal.SIGCONT):  # A suspended process handles nothing.
             signal.pidfd_send_signal(held.fileno(), number)
         try:
-            # One that has heard refuses connections, and then may take its time.
+            # A server that got the signal refuses connections, and may then take its time.
             _await_exit(held.fileno(), server, Watchdog(Origin.parse(server.url), home))
         except UnresponsiveError:
-            complain("The server does not answer, so it is killed. Its sandboxes are not.")
+            notify("The server does not answer, so it is killed. Its sandboxes are not.")
             signal.pidfd_send_signal(held.fileno(), signal.SIGKILL)
             _await_exit(held.fileno(), server, None)
             return False
@@ -144,7 +144,10 @@ def _await_exit(pidfd: int, server: RunningServer, watchdog: Watchdog | None) ->
 
 
 def _server_environment() -> dict[str, str]:
-    """Any command may be the one that starts the server, and may have been given keys."""
+    """Pick the variables that the server inherits.
+
+    Any command may be the one that starts it, and the rest of its environment may hold keys.
+    """
     return setting_variables(os.environ) | {
         name: value
         for name, value in os.environ.items()
@@ -153,12 +156,12 @@ def _server_environment() -> dict[str, str]:
 
 
 def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
-    complaints = log_path(home).with_name("stderr.log")
-    if not (complaints.parent.exists() and marker_path(home).exists()):
+    stderr_log = log_path(home).with_name("stderr.log")
+    if not (stderr_log.parent.exists() and marker_path(home).exists()):
         from pinfold.admin.home import prepare_home
 
         prepare_home(home)
-    with complaints.open("ab") as file:
+    with stderr_log.open("ab") as file:
         if file.tell() > 1 << 20:
             file.truncate(0)
         python, *rest = pinfold_argv("serve", "--log-to-file")
@@ -171,4 +174,4 @@ def _launch(home: Path) -> tuple[subprocess.Popen[bytes], Path]:
             env={**_server_environment(), "PINFOLD_HOME": str(home)},
             start_new_session=True,
         )
-    return process, complaints
+    return process, stderr_log

@@ -1,18 +1,21 @@
-"""The checks of `pinfold doctor`. They change nothing, and start nothing."""
+"""Runs and prints the checks of `pinfold doctor`. They change nothing, and start nothing."""
 
 import dataclasses
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from pinfold.cli.display import print_json, printable
 from pinfold.cli.operator.privilege import require_server_package
+from pinfold.cli.output.display import print_json, printable
 from pinfold.model.checks import Check
 from pinfold.model.errors import PinfoldError
 from pinfold.model.home import find_server
 from pinfold.model.images import BUILTIN_IMAGES
-from pinfold.sdk.admin.engines import EngineInfo
+from pinfold.sdk.admin.engines import EngineInfo, Engines
+from pinfold.sdk.admin.tokens import Tokens
+from pinfold.sdk.storage.images import Images
 from pinfold.sdk.transport.api import NO_ANSWER
+from pinfold.sdk.transport.client import Client
 
 
 def examine(home: Path) -> list[Check]:
@@ -22,7 +25,13 @@ def examine(home: Path) -> list[Check]:
     except PinfoldError as error:
         problem, _, fix = error.message.partition(". ")
         return [*_connection()] if remote else [Check("install", f"{problem}.", fix)]
-    return [*_machine(), *_home(home), *(_connection() if remote else _local_server(home))]
+    from pinfold.host.prerequisites import image_checks, sandbox_checks
+
+    checks = [*sandbox_checks(), *image_checks(), *_home(home)]
+    if remote or find_server(home):
+        return [*checks, *_connection()]
+    fix = "Run `pinfold server start`."
+    return [*checks, Check("server", "It is not running.", fix, required=False)]
 
 
 def show(checks: list[Check], *, as_json: bool) -> None:
@@ -38,19 +47,10 @@ def show(checks: list[Check], *, as_json: bool) -> None:
 
 
 def _is_remote() -> bool:
-    from pinfold import Client
-
     try:
         return Client()._origin is not None
     except PinfoldError:
         return True  # The check of the connection reports it.
-
-
-def _machine() -> Iterator[Check]:
-    from pinfold.host.prerequisites import image_checks, sandbox_checks
-
-    yield from sandbox_checks()
-    yield from image_checks()
 
 
 def _home(home: Path) -> Iterator[Check]:
@@ -94,13 +94,6 @@ def _certificate(section: str, path: Path) -> Check:
     return Check(section, f"certificate {finding}")
 
 
-def _local_server(home: Path) -> Iterator[Check]:
-    if find_server(home):
-        yield from _connection()
-    else:
-        yield Check("server", "It is not running.", "Run `pinfold server start`.", required=False)
-
-
 def _microvm(engine: EngineInfo) -> Check:
     if engine.warning:
         fix = "Give this machine working KVM, then run `pinfold setup --engine microvm`."
@@ -111,9 +104,6 @@ def _microvm(engine: EngineInfo) -> Check:
 
 
 def _connection() -> Iterator[Check]:
-    from pinfold import Client, Engines, Images
-    from pinfold.sdk.admin.tokens import Tokens
-
     try:
         client = Client()
         token = Tokens.current(client=client)

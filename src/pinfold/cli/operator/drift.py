@@ -1,4 +1,4 @@
-"""Saying where the running server's settings are not those that one would expect from here."""
+"""Reports where the running server's settings differ from those that a new one would have."""
 
 import contextlib
 import json
@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pinfold.cli.display import complain
 from pinfold.cli.operator import service
+from pinfold.cli.output.display import notify
 from pinfold.control.settings import load_settings
 from pinfold.control.settings.listing import (
     DEFAULT,
@@ -23,6 +23,7 @@ _RESTART = "`pinfold server restart`"
 
 
 def differences(wanted: Listing, running: Listing) -> Iterator[str]:
+    """Describe each setting in which the running server differs from what is wanted."""
     unread = []
     for key in {**wanted, **running}:
         ours, its = wanted.get(key, _ABSENT), running.get(key, _ABSENT)
@@ -43,13 +44,13 @@ def differences(wanted: Listing, running: Listing) -> Iterator[str]:
 
 
 def next_environment(home: Path) -> Mapping[str, str]:
-    """What a server that is started from here has of this process's environment."""
+    """Return the variables that a server started now would see. A service sees none of ours."""
     return {} if service.is_service(home) else os.environ
 
 
 def drift(home: Path) -> Iterator[str]:
-    """For a command that has found the server running, or started it."""
-    yield from service.unreached(home)
+    """Describe all that the running server has not taken from config.toml or the environment."""
+    yield from service.ignored_variables(home)
     if running := running_settings(home):
         environment = next_environment(home)
         try:
@@ -62,7 +63,7 @@ def drift(home: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def replacing_server(home: Path) -> Iterator[None]:
-    """As root. A mistake in the settings is raised first, while the old server still runs."""
+    """Wrap a restart: check the settings while the old server runs, and then report changes."""
     from pinfold.server.process.listening import encryption
 
     encryption(load_settings(home, next_environment(home)))
@@ -72,6 +73,6 @@ def replacing_server(home: Path) -> Iterator[None]:
     for key, was in before.items():
         if was.is_overridden and after.get(key, was).value != was.value:
             now = json.dumps(after[key].value)
-            complain(f"The last server had another {was.source}, so {key} is now {now}.")
+            notify(f"The last server had another {was.source}, so {key} is now {now}.")
     for note in drift(home):
-        complain(note)
+        notify(note)

@@ -1,4 +1,4 @@
-"""The part of `pinfold setup` that carries the machine's mirrors, proxy and CAs into sandboxes."""
+"""Finds the machine's package mirrors, proxy and CAs, for `pinfold setup` to give to sandboxes."""
 
 import dataclasses
 import os
@@ -19,8 +19,8 @@ _MAX_EXTRA_CAS = 40
 _WEB_PORTS = {"http": 80, "https": 443}
 
 
-def look_around(user_home: Path) -> tuple[HostNetwork, list[str]]:
-    """Also returns warnings about what cannot be carried over."""
+def survey_host_network(user_home: Path) -> tuple[HostNetwork, list[str]]:
+    """Return what sandboxes should use, and warnings about what they cannot."""
     found, warnings = survey(os.environ, user_home), []
     try:
         if found.proxy:
@@ -63,7 +63,7 @@ def describe(found: HostNetwork) -> Iterator[str]:
 
 
 def _as_seen_from_inside(mirror: Mirror) -> Mirror:
-    """A sandbox has a loopback of its own."""
+    """Give a mirror on the host's loopback the host's alias: a sandbox has its own loopback."""
     url = urlsplit(mirror.url)
     address = as_address(url.hostname or "")
     if url.hostname != "localhost" and not (address and address.is_loopback):

@@ -1,4 +1,4 @@
-"""The token that `pinfold setup` leaves for an account of the machine."""
+"""Issues the token that `pinfold setup` leaves for an account of this machine. Needs root."""
 
 import hashlib
 import pwd
@@ -19,10 +19,12 @@ from pinfold.sdk.admin.tokens import TokenInfo, Tokens
 from pinfold.sdk.transport.client import Client
 
 _MARGIN = timedelta(hours=1)
-"""Within the life of root's token, which makes it."""
+"""How much sooner an account's token expires than root's, which it may not outlive."""
 
 
 class Scope(NamedTuple):
+    """The project of a token, and whether it is an operator's."""
+
     project: str
     operator: bool = False
 
@@ -31,7 +33,7 @@ OPERATOR = Scope(DEFAULT_PROJECT, operator=True)
 
 
 def own_project(name: str) -> str:
-    """No two accounts get the same: a name that must be altered is followed by its hash."""
+    """Name an account's own project. A name that must be altered gets a hash, to stay unique."""
     plain = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:64]
     if plain == name:
         return f"user/{name}"
@@ -39,16 +41,16 @@ def own_project(name: str) -> str:
 
 
 def root_client(home: Path) -> Client:
-    """As root. Starts the server, and sees that root has an operator's token."""
+    """Start the server, and return a client that has root's token as an operator."""
     if not ((held := _held(home, 0)) and held.operator):
         stop_server(home, signal.SIGTERM)  # A server that starts gives root another.
     return _client(home, 0)
 
 
 def grant_local_token(home: Path, account: pwd.struct_passwd, first: Scope = OPERATOR) -> str:
-    """As root. `first` is for an account that has none.
+    """Return the account's token, and issue one of the scope `first` if it never had any.
 
-    One that has a token keeps its scope, or its sandboxes would be out of its reach.
+    An account that had a token keeps its scope, or its sandboxes would be out of its reach.
     """
     root = root_client(home)
     if not _held(home, account.pw_uid):
@@ -61,12 +63,12 @@ def grant_local_token(home: Path, account: pwd.struct_passwd, first: Scope = OPE
 
 
 def confine_local_token(home: Path, account: pwd.struct_passwd, project: str) -> int:
-    """As root. Leave the account only an ordinary token of `project`. Counts those revoked."""
+    """Leave the account only an ordinary token of `project`. Return how many were revoked."""
     root, scope = root_client(home), Scope(project)
     if not ((held := _held(home, account.pw_uid)) and _scope_of(held) == scope):
         _issue(home, account, scope, root)
     revoked = 0
-    # By the server's records: the file is its user's to change.
+    # Go by the server's records, since the user can change the file.
     for token in _given_to(account, root):
         if token.id and _scope_of(token) != scope:
             with suppress(NotFoundError):
@@ -91,7 +93,10 @@ def _issue(home: Path, account: pwd.struct_passwd, scope: Scope, root: Client) -
 
 
 def _given_to(account: pwd.struct_passwd, root: Client) -> list[TokenInfo]:
-    """Newest first. Anyone can label a token so, but only setup does it with root's."""
+    """List the tokens that setup gave the account, newest first.
+
+    Anyone can give a token the same label, so only those that root's token made count.
+    """
     tokens = [*Tokens.list(client=root)]
     roots = {each.id for each in tokens if each.operator and each.name == ROOT_TOKEN_NAME}
     labelled = [each for each in tokens if each.name == _label(account)]
@@ -99,7 +104,7 @@ def _given_to(account: pwd.struct_passwd, root: Client) -> list[TokenInfo]:
 
 
 def _claimed_project(home: Path, account: pwd.struct_passwd) -> object:
-    """What a token that is no longer good says that it was for. Its user could have written it."""
+    """Read the project from a token that is no longer valid. Its user could have forged it."""
     with suppress(jwt.PyJWTError):
         text = read_local_token(home, account.pw_uid)
         return jwt.decode(text, options={"verify_signature": False}).get("project_id")
@@ -119,6 +124,7 @@ def _client(home: Path, uid: int) -> Client:
 
 
 def _held(home: Path, uid: int) -> TokenInfo | None:
+    """Describe the token in the account's file, or return None if the server refuses it."""
     with suppress(AuthenticationError):
         return Tokens.current(client=_client(home, uid))
     return None

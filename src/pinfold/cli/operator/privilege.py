@@ -1,4 +1,4 @@
-"""Getting root for the few commands that need it."""
+"""Gets root, through sudo, for the few commands that need it."""
 
 import importlib.util
 import os
@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from pinfold.cli.output.display import print_stderr
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import setting_variables
 
@@ -45,14 +46,14 @@ def pinfold_argv(*arguments: str) -> list[str]:
 
 
 def with_sudo(home: Path, *arguments: str, interactive: bool) -> list[str] | None:
-    """The command that runs `pinfold ARGUMENTS` as root, if sudo will allow it."""
+    """Return the command that runs `pinfold ARGUMENTS` as root, or None if sudo cannot."""
     if not shutil.which("sudo"):
         return None
     if not interactive:
         probe = subprocess.run(["sudo", "-n", "true"], capture_output=True, check=False)
         if probe.returncode:
             return None
-    # By name: a proxy's address may hold a password, which must stay out of argv.
+    # Variables go by name: a proxy's address may hold a password, which must stay out of argv.
     kept = [name for name in NETWORK_SETTINGS if name in os.environ]
     kept += setting_variables(os.environ)
     preserve = [f"--preserve-env={','.join(kept)}"] if kept else []
@@ -69,12 +70,12 @@ def become_root(home: Path) -> None:
     command = with_sudo(home, *sys.argv[1:], interactive=os.isatty(0) or os.isatty(2))
     if command is None:
         raise UnavailableError(f"This needs root. Run: {_as_root(home, *sys.argv[1:])}")
-    print(f"`pinfold {' '.join(sys.argv[1:])}` needs root, so it uses sudo.", file=sys.stderr)
+    print_stderr(f"`pinfold {' '.join(sys.argv[1:])}` needs root, so it uses sudo.")
     os.execvp(command[0], command)
 
 
 def _as_root(home: Path, *arguments: str) -> str:
-    """A line to type. sudo has its own PATH and environment, so both are spelled out."""
+    """Return a line for the user to type. It spells out what sudo's own environment lacks."""
     setting = [f"PINFOLD_HOME={home}"] if "PINFOLD_HOME" in os.environ else []
     setting += map("=".join, setting_variables(os.environ).items())
     return shlex.join(["sudo", *setting, sys.executable, "-m", "pinfold", *arguments])

@@ -1,17 +1,52 @@
-"""A home's systemd service: installing it, starting and stopping it, and removing it."""
+"""Installs, starts, stops and removes a home's systemd service. Changing one needs root."""
 
 import os
+import re
 import subprocess
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pinfold.cli.operator.privilege import NETWORK_SETTINGS, pinfold_argv
-from pinfold.cli.operator.unit_file import HEADING, unit_text, variables_text
-from pinfold.model.errors import ConflictError, UnavailableError
+from pinfold.model.errors import ConflictError, InvalidRequestError, UnavailableError
 from pinfold.model.home import DEFAULT_HOME, home_label, setting_variables
 
 UNITS = Path("/etc/systemd/system")
 _KEPT_VARIABLES = (*NETWORK_SETTINGS, "PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+HEADING = "# Written by `pinfold setup`, which may write it again. Change it with `systemctl edit`."
+TIMEOUT_S = 300
+"""The limit on a start, which may have much to recover, and a stop, which may have much to save."""
+
+_TEMPLATE = """\
+{heading}
+[Unit]
+Description=Pinfold sandbox server
+Wants=network-online.target
+After=network-online.target
+RequiresMountsFor={mounts}
+# It never gives up, since a backup can hold the home for a long time.
+StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+User=root
+Environment={home}
+EnvironmentFile=-{variables}
+ExecStart=:{command}
+# Only when the machine is going down does a stop end the sandboxes too, saving their files.
+ExecStop=-/bin/sh -c '[ "$$(systemctl is-system-running)" != stopping ] || kill -USR1 $$MAINPID'
+SyslogIdentifier={name}
+Restart=on-failure
+RestartSec=3
+TimeoutSec={timeout}
+Delegate=yes
+# Sandboxes and their gateway outlive the server.
+KillMode=process
+TasksMax=infinity
+
+[Install]
+WantedBy=multi-user.target
+"""
 
 
 def unit_name(home: Path) -> str:
@@ -19,7 +54,7 @@ def unit_name(home: Path) -> str:
 
 
 def installed_unit(home: Path) -> Path | None:
-    """The file that `setup --service` wrote for this home. One written by hand does not count."""
+    """Return the file that `setup --service` wrote for this home, but none written by hand."""
     path = UNITS / unit_name(home)
     try:
         return path if path.read_bytes().startswith(HEADING.encode()) else None
@@ -28,7 +63,7 @@ def installed_unit(home: Path) -> Path | None:
 
 
 def is_service(home: Path) -> bool:
-    """Whether starting and stopping this home's server is systemd's job."""
+    """Tell whether starting and stopping this home's server is systemd's job."""
     return _systemd_runs() and installed_unit(home) is not None
 
 
@@ -48,8 +83,8 @@ def require_systemd() -> None:
 
 
 def write_service(home: Path, *, enable: bool) -> bool:
-    """As root. Whether anything changed, which a server that is running has then not seen."""
-    from pinfold.host.linux.files import write_durably
+    """Write the unit. Return whether it changed, and so differs from a running server's."""
+    from pinfold.model.durable import write_durably
 
     unit, variables = UNITS / unit_name(home), _variables_path(home)
     if os.path.lexists(unit) and not installed_unit(home):
@@ -59,7 +94,7 @@ def write_service(home: Path, *, enable: bool) -> bool:
     python, *rest = pinfold_argv("serve", "--log-to-file")
     kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     wanted = [
-        # Apart, since anyone may read a unit, and a proxy's address may hold a password.
+        # Variables get a private file: anyone may read a unit, and a proxy may have a password.
         (variables, variables_text(kept), 0o600),
         (unit, unit_text(unit.stem, home, [python, "-B", *rest], variables), 0o644),
     ]
@@ -75,7 +110,7 @@ def write_service(home: Path, *, enable: bool) -> bool:
 
 
 def remove_service(home: Path) -> None:
-    """As root. Stops the server if the unit runs it, but no sandbox. Safe to repeat."""
+    """Remove the unit and stop its server, but no sandbox. It is safe to repeat."""
     if not (unit := installed_unit(home)):
         return
     if _systemd_runs():
@@ -89,7 +124,7 @@ def remove_service(home: Path) -> None:
 
 
 def start_service(home: Path) -> None:
-    """As root. Returns once the server takes requests."""
+    """Start the service, and return once the server takes requests."""
     name, since = unit_name(home), time.time()
     _run("systemctl", "reset-failed", name)  # Or earlier starts would count against this one.
     if (started := _run("systemctl", "start", name)).returncode:
@@ -107,7 +142,7 @@ def stop_service(home: Path) -> None:
 
 
 def service_pid(home: Path) -> int | None:
-    """Of the server that the unit is running, or starting."""
+    """Return the pid of the server that the unit is running or starting."""
     return int(_systemctl("show", "--value", "--property=MainPID", unit_name(home))) or None
 
 
@@ -118,8 +153,8 @@ def describe(home: Path) -> str:
     return f"Its service, {unit_name(home)}, is {state['ActiveState']}, and {boot} at boot."
 
 
-def unreached(home: Path) -> list[str]:
-    """A note, if this process has settings in its environment that systemd will not pass on."""
+def ignored_variables(home: Path) -> list[str]:
+    """Warn of settings in this process's environment that systemd will not pass on."""
     if not (is_service(home) and (names := ", ".join(setting_variables(os.environ)))):
         return []
     return [f"The service does not get variables from here ({names}). Set those in config.toml."]
@@ -144,3 +179,37 @@ def _run(*argv: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
+
+
+def unit_text(name: str, home: Path, command: Sequence[str], variables: Path) -> str:
+    """Return the text of a home's unit, in which each directive has its own quoting rules."""
+    for path in (str(home), command[0]):
+        if not path.isprintable():
+            raise InvalidRequestError(
+                f"A unit cannot name {path!r}. Use a path with only printable characters."
+            )
+    if re.search(r"""["'\\]""", command[0]):
+        raise InvalidRequestError(
+            f"systemd will not run {command[0]}. Install Pinfold at a path with no quote or "
+            "backslash."
+        )
+    return _TEMPLATE.format(
+        heading=HEADING,
+        name=name,
+        mounts=f"{_word(str(home))} {_word(command[0])}",
+        home=_word(f"PINFOLD_HOME={home}"),
+        # EnvironmentFile takes no quotes, and is a glob.
+        variables=re.sub(r"[*?\[\]{}\\]", r"\\\g<0>", str(variables)).replace("%", "%%"),
+        command=" ".join(map(_word, command)),
+        timeout=TIMEOUT_S,
+    )
+
+
+def variables_text(variables: Mapping[str, str]) -> str:
+    """Return the text of an EnvironmentFile, which reads double quotes as a shell does."""
+    quoted = {name: re.sub(r'["\\`$]', r"\\\g<0>", value) for name, value in variables.items()}
+    return "".join(f'{name}="{value}"\n' for name, value in sorted(quoted.items()))
+
+
+def _word(text: str) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", text).replace("%", "%%") + '"'

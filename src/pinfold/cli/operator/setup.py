@@ -1,4 +1,4 @@
-"""The steps of `pinfold setup`, run as root. Each is skipped if it is already done."""
+"""Carries out `pinfold setup`, as root. Each step is skipped if it is already done."""
 
 import os
 import pwd
@@ -11,11 +11,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from pinfold.admin.home import prepare_home
-from pinfold.cli.display import printable, progress
 from pinfold.cli.operator import service
 from pinfold.cli.operator.background import start_server, stop_server
 from pinfold.cli.operator.drift import replacing_server
-from pinfold.cli.operator.host_network import describe, look_around, with_exceptions
+from pinfold.cli.operator.host_network import describe, survey_host_network, with_exceptions
 from pinfold.cli.operator.local_token import (
     Scope,
     confine_local_token,
@@ -24,6 +23,7 @@ from pinfold.cli.operator.local_token import (
     own_project,
     root_client,
 )
+from pinfold.cli.output.display import printable, progress
 from pinfold.control.network.host_network import load_host_network, save_host_network
 from pinfold.host.prerequisites import require_sandbox_support
 from pinfold.model.errors import InvalidRequestError, UnavailableError
@@ -58,17 +58,19 @@ def set_up(
         prepare_home(home)
         if as_service or service.is_service(home):
             _hand_to_systemd(home, enable=as_service)
-        # Never the other account's settings, with which it could steer every project's sandboxes.
-        found, warnings = look_around(Path(installer.pw_dir))
+        # Read only the installer's settings: the other account's could steer every sandbox.
+        found, warnings = survey_host_network(Path(installer.pw_dir))
         # Until the registries have been looked up again, below, what was opened for them stays.
         earlier = load_host_network(home).exceptions
-        _adopt(home, replace(found, exceptions=tuple(dict.fromkeys(earlier + found.exceptions))))
+        _save_network(
+            home, replace(found, exceptions=tuple(dict.fromkeys(earlier + found.exceptions)))
+        )
         grants = [*_grant_tokens(home, installer, other, project)]
         client = root_client(home)
         images = _build_images(client, report, rebuild=rebuild_images)
         report("Looking up the package registries")
         found = with_exceptions(found, _registries(client, found))
-        _adopt(home, found)
+        _save_network(home, found)
         server = start_server(home)
         client, notes = root_client(home), []
         if microvm or any(e.default and e.name == "microvm" for e in Engines.list(client=client)):
@@ -100,7 +102,7 @@ def _check_project(project: str | None, account: pwd.struct_passwd | None) -> No
 def _grant_tokens(
     home: Path, installer: pwd.struct_passwd, other: pwd.struct_passwd | None, project: str | None
 ) -> Iterator[str]:
-    """Whoever runs this is root, and so an operator. Yields what to tell them."""
+    """Give tokens to the installer, as an operator, and to `other`. Yield lines to print."""
     if other and project:
         if revoked := confine_local_token(home, other, project):
             yield f"Revoked {other.pw_name}'s earlier token and those from it, {revoked} in all."
@@ -121,14 +123,14 @@ def _grant_tokens(
 
 
 def _hand_to_systemd(home: Path, *, enable: bool) -> None:
-    """A server that the unit, as it is now, did not start is stopped. Its sandboxes go on."""
+    """Write the unit, and stop a server that this unit did not start. Its sandboxes go on."""
     changed = service.write_service(home, enable=enable)
     if (server := find_server(home)) and (changed or server.pid != service.service_pid(home)):
         stop_server(home, signal.SIGTERM)
 
 
-def _adopt(home: Path, found: HostNetwork) -> None:
-    """A server reads this as it starts, so one that has read another is stopped."""
+def _save_network(home: Path, found: HostNetwork) -> None:
+    """Save the host's network settings, and stop a server that started with other ones."""
     found = replace(found, exceptions=tuple(sorted(found.exceptions)))
     if found != load_host_network(home):
         save_host_network(home, found)
@@ -136,7 +138,7 @@ def _adopt(home: Path, found: HostNetwork) -> None:
 
 
 def _registries(client: Client, found: HostNetwork) -> list[tuple[str, int]]:
-    """Where the images' own settings lead. A company's DNS may send those names to its cache."""
+    """List the images' own package registries. A company's DNS may send those to its cache."""
     presets = Network.presets(client=client)
     hosts = {host for name in REGISTRIES for host in presets[name]}
     hosts -= {urlsplit(mirror.url).hostname for mirror in found.mirrors}
@@ -144,7 +146,7 @@ def _registries(client: Client, found: HostNetwork) -> list[tuple[str, int]]:
 
 
 def _account(user: str | None) -> pwd.struct_passwd:
-    """With no name, the one that used sudo."""
+    """Look up an account by name, or without one the account that used sudo."""
     source, name = (
         ("SUDO_UID", os.environ.get("SUDO_UID", "0")) if user is None else ("--user", user)
     )

@@ -1,1 +1,1 @@
-"""Sandboxes as an MCP server. Only `server` and `transports` need the `mcp` package."""
+"""Serves sandboxes to MCP clients. Only `server` and `transports` need the `mcp` package."""

@@ -1,4 +1,4 @@
-"""The workspace tools and those of `management`, as an `MCPServer`."""
+"""Builds the MCP server from the workspace tools and those of `Resources`."""
 
 import functools
 import inspect
@@ -13,8 +13,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError as McpToolError
 from mcp.types import ToolAnnotations
 
-from pinfold.integrations.mcp.holdings import Holdings
-from pinfold.integrations.mcp.management import Management
+from pinfold.integrations.mcp.resources import Resources
 from pinfold.model.errors import PinfoldError
 from pinfold.workspace import WorkspaceLostError
 from pinfold.workspace.tools import TOOLS, Tool, ToolCall, ToolError
@@ -34,7 +33,7 @@ _LONGEST_CALL_SECONDS = 3600
 _CANCEL_SECONDS = 5
 
 
-def build_server(holdings: Holdings) -> MCPServer:
+def build_server(resources: Resources) -> MCPServer:
     server = MCPServer(
         "pinfold", instructions=_INSTRUCTIONS, version=version("pinfold"), log_level="WARNING"
     )
@@ -48,24 +47,25 @@ def build_server(holdings: Holdings) -> MCPServer:
         )
 
     for tool in TOOLS.values():
-        add(_in_sandbox(tool, holdings), read_only=tool.read_only, destructive=not tool.read_only)
-    management = Management(holdings)
-    add(management.sandbox_create)
-    add(management.sandbox_list, read_only=True)
-    add(management.sandbox_stop)
-    add(management.sandbox_delete, destructive=True)
-    add(management.drive_create)
-    add(management.drive_list, read_only=True)
-    add(management.drive_delete, destructive=True)
-    add(management.preview_url)
+        add(_in_sandbox(tool, resources), read_only=tool.read_only, destructive=not tool.read_only)
+    add(resources.sandbox_create)
+    add(resources.sandbox_list, read_only=True)
+    add(resources.sandbox_stop)
+    add(resources.sandbox_delete, destructive=True)
+    add(resources.drive_create)
+    add(resources.drive_list, read_only=True)
+    add(resources.drive_delete, destructive=True)
+    add(resources.preview_url)
     return server
 
 
-def _in_sandbox(tool: Tool, holdings: Holdings) -> _Handler:
+def _in_sandbox(tool: Tool, resources: Resources) -> _Handler:
+    """Make a workspace tool into a handler that takes one more argument, the sandbox to use."""
+
     async def handler(sandbox: str | None = None, **arguments: Any) -> str:
-        workspace = await holdings.workspace(sandbox)
+        workspace = await resources.workspace(sandbox)
         busy = arguments.get("timeout") or arguments.get("wait") or 0
-        await holdings.keep_awake(workspace, min(max(busy, 0), _LONGEST_CALL_SECONDS))
+        await resources.keep_awake(workspace, min(max(busy, 0), _LONGEST_CALL_SECONDS))
         key = uuid.uuid4().hex
 
         def with_notices(text: str) -> str:
@@ -87,7 +87,7 @@ def _in_sandbox(tool: Tool, holdings: Holdings) -> _Handler:
 
 
 def _reporting(handler: _Handler) -> _Handler:
-    """The `mcp` package hides the text of every error but its own."""
+    """Pass our errors on to the model. The `mcp` package hides the text of all but its own."""
 
     @functools.wraps(handler)
     async def report(**arguments: Any) -> str:

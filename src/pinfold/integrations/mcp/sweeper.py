@@ -1,4 +1,4 @@
-"""The process that honours `--on-exit delete` when the MCP server is killed, as clients often do.
+"""This process honours `--on-exit delete` when the MCP server is killed, as it often is.
 
 It waits for its stdin to end, which it does however the server dies, and then deletes whatever has
 the server's prefix: `python -m pinfold.integrations.mcp.sweeper`.
@@ -18,7 +18,7 @@ from pinfold.sdk.transport.client import Client
 
 @contextlib.contextmanager
 def sweeping(client: Client, prefix: str) -> Iterator[None]:
-    """Has all that bears the prefix deleted once the block is left, or this process is gone."""
+    """Have all that bears the prefix deleted once the block is left, or this process is gone."""
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP

@@ -1,4 +1,4 @@
-"""Serving over stdio or HTTP, and what happens when that ends."""
+"""Serves MCP over stdio or HTTP, and releases the model's sandboxes when that ends."""
 
 import asyncio
 import hashlib
@@ -17,8 +17,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pinfold.integrations.mcp.grant import Grant
-from pinfold.integrations.mcp.holdings import Holdings
+from pinfold.integrations.mcp.resources import Grant, Resources
 from pinfold.integrations.mcp.server import build_server
 from pinfold.integrations.mcp.sweeper import sweeping
 
@@ -28,6 +27,8 @@ _GRACE_SECONDS = 1
 
 @dataclass(frozen=True)
 class Http:
+    """Where to serve HTTP, and the token that clients must send."""
+
     listener: socket.socket
     token: str = field(repr=False)
     public_hosts: Sequence[str]
@@ -35,14 +36,14 @@ class Http:
 
 
 async def serve(grant: Grant, http: Http | None) -> None:
-    """Until stdin ends or a signal comes."""
-    holdings = Holdings(grant)
-    with sweeping(grant.client, holdings.prefix) if grant.on_exit == "delete" else nullcontext():
-        await _serve(holdings, http)
+    """Serve until stdin ends or a signal comes."""
+    resources = Resources(grant)
+    with sweeping(grant.client, resources.prefix) if grant.on_exit == "delete" else nullcontext():
+        await _serve(resources, http)
 
 
-async def _serve(holdings: Holdings, http: Http | None) -> None:
-    server, loop = build_server(holdings), asyncio.get_running_loop()
+async def _serve(resources: Resources, http: Http | None) -> None:
+    server, loop = build_server(resources), asyncio.get_running_loop()
     signalled: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn takes these over while it runs, and passes them on once it has shut down.
@@ -50,7 +51,7 @@ async def _serve(holdings: Holdings, http: Http | None) -> None:
     serving = asyncio.create_task(_serve_http(server, http) if http else server.run_stdio_async())
     interruption = asyncio.create_task(signalled.get())
     await asyncio.wait([serving, interruption], return_when=asyncio.FIRST_COMPLETED)
-    for line in await holdings.release():
+    for line in await resources.release():
         print(line, file=sys.stderr, flush=True)
     if not serving.done():
         # A thread is reading stdin, and an ordinary exit would wait for it.
@@ -65,7 +66,7 @@ async def _serve_http(server: MCPServer, http: Http) -> None:
     origins = [f"http://{host}:{port}" for host in _LOOPBACK]
     security = TransportSecuritySettings(
         allowed_hosts=[*hosts, *_LOOPBACK, *http.public_hosts],
-        # Not other ports or names of this machine: sandboxes' previews are served there.
+        # Other ports and names of this machine are left out, since they serve previews.
         allowed_origins=[*origins, *(f"https://{host}" for host in http.public_hosts)],
     )
     config = uvicorn.Config(

@@ -11,8 +11,10 @@ except ModuleNotFoundError as error:
     ) from error
 
 from pinfold.integrations.openai_agents.client import PinfoldSandboxClient, PinfoldSandboxSession
-from pinfold.integrations.openai_agents.options import PinfoldSandboxClientOptions
-from pinfold.integrations.openai_agents.state import PinfoldSandboxSessionState
+from pinfold.integrations.openai_agents.options import (
+    PinfoldSandboxClientOptions,
+    PinfoldSandboxSessionState,
+)
 
 __all__ = [
     "PinfoldSandboxClient",

@@ -1,4 +1,4 @@
-"""The users and groups of a manifest, and the workspace that they share."""
+"""Creates the users and groups of a manifest, and the workspace that they share."""
 
 from pathlib import PurePosixPath
 
@@ -13,7 +13,7 @@ def user_names(manifest: Manifest) -> list[str]:
 
 
 async def add_accounts(sandbox: AsyncSandbox, manifest: Manifest) -> None:
-    """Adds only what is missing: the image, a snapshot or an earlier start may have the rest."""
+    """Add the accounts that are missing. The image, a snapshot or a start may have the rest."""
     if names := user_names(manifest):
         present = {"root", *(user.name for user in await sandbox.users.list())}
         for name in names:
@@ -34,7 +34,7 @@ async def administrator_uid(sandbox: AsyncSandbox) -> int:
 
 
 async def make_root(sandbox: AsyncSandbox, manifest: Manifest) -> None:
-    """A directory that the image or a drive provides keeps its owner and mode."""
+    """Make the workspace's directory. One from the image or a drive keeps its owner and mode."""
     root = PurePosixPath(manifest.root)
     holds_drive = any(root in PurePosixPath(path).parents for path in sandbox.info.mounts)
     if await sandbox.files.exists(root, sudo=True) and not holds_drive:

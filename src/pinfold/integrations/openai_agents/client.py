@@ -1,4 +1,4 @@
-"""Creating, finding and deleting the sandboxes of sessions."""
+"""Creates, finds and deletes the sandboxes of the Agents SDK's sessions."""
 
 import uuid
 from contextlib import suppress
@@ -18,19 +18,16 @@ from agents.sandbox.session import (
 from agents.sandbox.snapshot import SnapshotBase, SnapshotSpec, resolve_snapshot
 from agents.sandbox.types import ExecResult
 
-from pinfold.integrations.openai_agents.lease import logger
 from pinfold.integrations.openai_agents.options import (
+    NAME_PREFIX,
     SENSITIVE,
     PinfoldSandboxClientOptions,
-    create_arguments,
-    given,
-)
-from pinfold.integrations.openai_agents.session import Session, was_started
-from pinfold.integrations.openai_agents.state import (
-    NAME_PREFIX,
     PinfoldSandboxSessionState,
+    given,
     require_known_version,
+    sandbox_options,
 )
+from pinfold.integrations.openai_agents.session import Session, logger, was_started
 from pinfold.model.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -45,13 +42,13 @@ _REMEMBERED_SESSIONS = 1000
 
 @final
 class PinfoldSandboxSession(SandboxSession):
-    """What `create` and `resume` return."""
+    """A session on a Pinfold sandbox, as the client's `create` and `resume` return it."""
 
     _inner: Session
 
     @property
     def sandbox(self) -> AsyncSandbox:
-        """For all that the Agents SDK has no word for, such as the network log or a fork."""
+        """The sandbox, for what the Agents SDK lacks, such as the network log or a fork."""
         return self._inner.sandbox
 
     # The SDK's wrapper would do these three itself, with commands that only root can run.
@@ -131,7 +128,7 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
             logger.warning("Sandbox %s is gone, so another takes its place.", state.sandbox_name)
         if sandbox:
             await sandbox.delete(snapshots="none", missing_ok=True)
-        # Under a new name, or the old state would vouch for a workspace that is half restored.
+        # It gets a new name, or the old state would vouch for a workspace that is half restored.
         fresh = {"sandbox_name": _new_name(), "deleted": False, "workspace_root_ready": False}
         state = state.model_copy(update={"server": self._client.url, **fresh})
         return await self._boot(state, withheld)
@@ -150,10 +147,10 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
     async def _boot(
         self, state: PinfoldSandboxSessionState, withheld: dict[str, Any]
     ) -> PinfoldSandboxSession:
-        arguments = create_arguments(state.options) | withheld
-        name = state.sandbox_name
+        name, wait = state.sandbox_name, state.options.wait
+        options = sandbox_options(state.options, withheld)
         try:
-            sandbox = await AsyncSandbox.create(name, client=self._client, **arguments)
+            sandbox = await AsyncSandbox.create(name, wait=wait, client=self._client, **options)
         except BaseException:
             # It may have been made all the same, and the caller never learns its name.
             with anyio.CancelScope(shield=True), suppress(PinfoldError):
@@ -187,6 +184,7 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
             return None
 
     def _recall(self, state: PinfoldSandboxSessionState) -> dict[str, Any]:
+        """Find the options that saved state left out, from this process's memory or defaults."""
         known = self._withheld.get(state.session_id) or dict(self._defaults)
         # Without its policy, say, the new sandbox might reach more than the old one could.
         if missing := [name for name in state.withheld if known.get(name) is None]:
@@ -198,7 +196,7 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
 
 
 async def _wake(sandbox: AsyncSandbox) -> bool:
-    """False if it has stopped and left no files."""
+    """Resume the sandbox. Return False if it has stopped and left no files."""
     try:
         await sandbox.resume()
     except SandboxStoppedError as error:

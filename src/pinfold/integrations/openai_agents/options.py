@@ -1,19 +1,24 @@
-"""What a new sandbox is made with."""
+"""Declares the options of a new sandbox, and the state that is saved of a session."""
 
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Annotated, Any, Literal, final
+from typing import Annotated, Any, Literal, cast, final
 
-from agents.sandbox.session import BaseSandboxClientOptions
+from agents.sandbox.session import BaseSandboxClientOptions, SandboxSessionState
 from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf
 
+from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.network.policy import NetworkPolicy
 from pinfold.sdk.network.secrets import Secret
+from pinfold.sdk.sandbox.options import SandboxOptions
 from pinfold.sdk.sandbox.sources import GitSource, TarballSource
 from pinfold.sdk.storage.drives import AsyncDrive, Drive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
+from pinfold.sdk.values import present
 
+VERSION = 1
+NAME_PREFIX = "openai-agents-"
 SENSITIVE = ("env", "network", "secrets", "source")
 """The options that may hold a credential, and so are never saved."""
 
@@ -68,10 +73,38 @@ class PinfoldSandboxClientOptions(BaseSandboxClientOptions):
 
 
 def given(options: PinfoldSandboxClientOptions) -> dict[str, Any]:
-    """The options that the caller set."""
+    """Return the options that the caller set."""
     return {name: value for name, value in options if name in options.model_fields_set}
 
 
-def create_arguments(options: PinfoldSandboxClientOptions) -> dict[str, Any]:
-    own = ("type", "workspace_persistence")
-    return {name: value for name, value in options if name not in own and value is not None}
+def sandbox_options(
+    options: PinfoldSandboxClientOptions, withheld: dict[str, Any]
+) -> SandboxOptions:
+    """Pick the options that are the SDK's, and put back those that saved state leaves out."""
+    shared = {name: value for name, value in options if name in SandboxOptions.__annotations__}
+    return cast(SandboxOptions, present(**shared) | withheld)
+
+
+@final
+class PinfoldSandboxSessionState(SandboxSessionState):
+    """What is saved of a session, to find its sandbox again or make another like it.
+
+    It holds no token, and none of the options that may hold a credential.
+    """
+
+    type: Literal["pinfold"] = "pinfold"
+    version: Literal[1] = 1
+    server: str
+    sandbox_name: str
+    deleted: bool = False
+    options: PinfoldSandboxClientOptions
+    withheld: tuple[str, ...] = ()
+    """The names of the options that were given, and are left out of `options`."""
+
+
+def require_known_version(version: object, what: str) -> None:
+    if version != VERSION:
+        raise InvalidRequestError(
+            f"{what} has format {version!r}, and this Pinfold reads format {VERSION}. "
+            "If a newer one wrote it, upgrade."
+        )

@@ -1,4 +1,4 @@
-"""Saving and restoring a workspace: as a tar, or as a reference to a snapshot on the server."""
+"""Saves and restores a workspace: as a tar, or as a reference to a snapshot on the server."""
 
 import asyncio
 import io
@@ -12,7 +12,7 @@ from typing import IO
 
 from pinfold.integrations.openai_agents.accounts import administrator_uid
 from pinfold.integrations.openai_agents.archives import require_room, rewrite
-from pinfold.integrations.openai_agents.state import NAME_PREFIX, VERSION, require_known_version
+from pinfold.integrations.openai_agents.options import NAME_PREFIX, VERSION, require_known_version
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.model.units import KIB, MIB
 from pinfold.sdk.sandbox.sandbox import AsyncSandbox
@@ -20,13 +20,13 @@ from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.sdk.transport.client import Client
 
 _REFERENCE = b"pinfold-snapshot\n"
-"""A sandbox cannot forge it: every name in a rewritten tar starts with a dot."""
+"""The start of a reference. No sandbox can forge it, since a rewritten tar starts with a dot."""
 _HARMLESS = ("file changed as we read it", "File removed before we read it", "socket ignored")
 _ROOT = PurePosixPath()
 
 
 def drives_within(sandbox: AsyncSandbox, root: str) -> set[PurePosixPath]:
-    """The parts of the workspace that lie on drives, which keep their own history."""
+    """Return the parts of the workspace that lie on drives, which keep their own history."""
     top, paths = PurePosixPath(root), [PurePosixPath(each) for each in sandbox.info.mounts]
     if any(top.is_relative_to(path) for path in paths):
         return {_ROOT}
@@ -39,12 +39,12 @@ def reference_to(snapshot_id: str) -> IO[bytes]:
 
 
 def referred_snapshot(data: IO[bytes]) -> str | None:
-    """Returns the id in what `reference_to` gave, or None for a tar."""
+    """Return the id in what `reference_to` gave, or None for a tar."""
     return _snapshot_id(data.read(KIB)) if data.read(len(_REFERENCE)) == _REFERENCE else None
 
 
 async def discard(snapshot_id: str, client: Client) -> None:
-    """Deletes a snapshot that a session saved and has now replaced. Any other is left alone."""
+    """Delete a snapshot that a session saved and has now replaced. Any other is left alone."""
     with suppress(NotFoundError):
         snapshot = await AsyncSnapshot.get(snapshot_id, client=client)
         if (snapshot.info.sandbox or "").startswith(NAME_PREFIX):
@@ -67,7 +67,7 @@ async def save_tar(sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixP
 async def restore(
     sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixPath], data: IO[bytes]
 ) -> None:
-    """Nothing in the sandbox changes until all of `data` has been read and found sound."""
+    """Restore a save. Nothing changes until all of `data` has been read and found sound."""
     with tempfile.TemporaryFile() as raw, tempfile.TemporaryFile() as clean:
         await asyncio.to_thread(_spool, data, raw)
         if snapshot_id := referred_snapshot(raw):
@@ -94,7 +94,7 @@ async def _pack(
         excludes = ["--exclude=./" + re.sub(r"[\\*?[]", r"\\\g<0>", str(path)) for path in skip]
     argv = ["tar", "-c", "-f", "-", "-C", root, *excludes, "."]
     complaints = ""
-    # As root, since users may have closed their files to each other.
+    # It runs as root, since users may have closed their files to each other.
     async with sandbox.stream(argv, sudo=True, env={"LC_ALL": "C"}) as output:
         async for chunk in output:
             if chunk.stream == "stdout":

@@ -1,4 +1,4 @@
-"""Commands that outlive the tool call that started them, and that the model knows by a number."""
+"""Tracks the commands that outlive the tool call that started them."""
 
 import asyncio
 import time
@@ -21,6 +21,8 @@ _NO_STDIN = "stdin is not available for this process"
 
 
 class _Unread:
+    """The output that the model has not yet read. Of a long one, only both ends are kept."""
+
     def __init__(self) -> None:
         self._head = self._tail = ""
         self._length = 0
@@ -40,6 +42,8 @@ class _Unread:
 
 
 class _Process:
+    """One running command, with a task that collects its output."""
+
     def __init__(self, command: AsyncCommand, *, tty: bool) -> None:
         self.command = command
         self.tty = tty
@@ -49,7 +53,7 @@ class _Process:
         self.reader = asyncio.create_task(self._read())
 
     async def _read(self) -> int | PinfoldError:
-        """A failure is returned, since nobody may ever ask."""
+        """Collect output and return the exit code. A failure is returned, since none may ask."""
         try:
             async with self.command.output() as output:
                 while True:
@@ -93,13 +97,15 @@ class _Process:
 
 
 class Processes:
+    """A session's running commands, each under the number by which the model knows it."""
+
     def __init__(self) -> None:
         self._all: dict[int, _Process] = {}
 
     async def adopt(
         self, command: AsyncCommand, *, tty: bool, wait: float, max_tokens: int | None
     ) -> PtyExecUpdate:
-        """Wait for its end, for up to `wait` seconds. One that goes on gets a number."""
+        """Wait up to `wait` seconds for a command to end. One that goes on gets a number."""
         number = pty_types.allocate_pty_process_id(set(self._all))
         process = self._all[number] = _Process(command, tty=tty)
         if len(self._all) > pty_types.PTY_PROCESSES_MAX:

@@ -1,45 +1,68 @@
-"""A session's life: its start, what it saves, and its end."""
+"""Implements the Agents SDK's session on one Pinfold sandbox."""
 
+import asyncio
 import io
-from contextlib import suppress
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, cast
+from typing import IO, Any, cast
 from urllib.parse import urlsplit
 
 from agents.sandbox import errors
 from agents.sandbox.materialization import MaterializationResult
-from agents.sandbox.types import ExposedPortEndpoint
+from agents.sandbox.session import BaseSandboxSession
+from agents.sandbox.session.pty_types import PtyExecUpdate
+from agents.sandbox.session.runtime_helpers import RESOLVE_WORKSPACE_PATH_COMMAND
+from agents.sandbox.types import ExecResult, ExposedPortEndpoint, User
 
 from pinfold.integrations.openai_agents import persistence
 from pinfold.integrations.openai_agents.accounts import add_accounts, make_root
-from pinfold.integrations.openai_agents.lease import Lease, logger
-from pinfold.integrations.openai_agents.operations import Operations
-from pinfold.integrations.openai_agents.state import PinfoldSandboxSessionState
-from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.integrations.openai_agents.options import PinfoldSandboxSessionState
+from pinfold.integrations.openai_agents.processes import Processes
+from pinfold.model.errors import ExecutableNotFoundError, NotFoundError, PinfoldError
+from pinfold.sdk.commands.results import CommandInterruptedError, OutputLimitError
+from pinfold.sdk.sandbox.keep_alive import keep_alive
 from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.sdk.transport.client import Client
 
+_CANNOT_RUN = {ExecutableNotFoundError.default_code: 127, "executable_not_runnable": 126}
+"""The exit codes that a shell would give."""
+_START_WAIT_SECONDS = 10.0
+_WRITE_WAIT_SECONDS = 0.25
 _READY = "/var/lib/openai-agents/ready-{name}"
-"""Made once the workspace is whole: a state may have been saved before that."""
+"""This file is made once the workspace is whole. A state may have been saved before that."""
+
+logger = logging.getLogger(__package__)
 
 
 async def was_started(sandbox: AsyncSandbox) -> bool:
     return await sandbox.files.exists(_READY.format(name=sandbox.name))
 
 
-class Session(Operations):
+class Session(BaseSandboxSession):
+    """Starts, saves and ends a sandbox, and runs commands and reads and writes files in it.
+
+    A `user` is Pinfold's own, with its limits, so no `sudo` program is involved.
+    """
+
     state: PinfoldSandboxSessionState
 
     def __init__(
         self, sandbox: AsyncSandbox, state: PinfoldSandboxSessionState, client: Client
     ) -> None:
-        super().__init__(sandbox)
+        self.sandbox = sandbox
+        self._processes = Processes()
+        self._environment: dict[str, str] | None = None
         self.state = state
-        self._lease = Lease(sandbox)
+        self._keep_alive: asyncio.Task[None] | None = None
         self._started = False
         self._client = client
         self._taken: str | None = None
         """The snapshot that the latest save took, if it took one."""
+
+    # The start, the saves and the end.
 
     async def running(self) -> bool:
         # The runner starts a session that it is handed only if this is false.
@@ -50,14 +73,18 @@ class Session(Operations):
 
     async def _ensure_backend_started(self) -> None:
         await self.sandbox.resume()
-        self._lease.hold()
+        if self._keep_alive is None or self._keep_alive.done():
+            warn = partial(
+                logger.warning, "Sandbox %s could not be extended: %s", self.sandbox.name
+            )
+            self._keep_alive = asyncio.create_task(keep_alive(self.sandbox, warn))
         self._environment = None
         self._set_start_state_preserved(self.state.workspace_root_ready)
 
     async def _prepare_backend_workspace(self) -> None:
         if not self.state.workspace_root_ready:
             await make_root(self.sandbox, self.state.manifest)
-        # Before a restore, which gives files back to their owners.
+        # Accounts must exist before a restore, which gives files back to their owners.
         await self.provision_manifest_accounts()
 
     async def provision_manifest_accounts(self) -> None:
@@ -73,7 +100,7 @@ class Session(Operations):
         )
 
     async def _can_skip_snapshot_restore_on_resume(self, *, is_running: bool) -> bool:
-        """The SDK would restore over a workspace that differs, but that is the newer work."""
+        """Never restore over a workspace that differs from its save, since it is the newer work."""
         return True
 
     def _should_compute_snapshot_fingerprint_on_persist(self) -> bool:
@@ -84,7 +111,7 @@ class Session(Operations):
         self._started = True
 
     async def _after_start_failed(self) -> None:
-        await self._lease.release()
+        await self._end_keep_alive()
 
     async def _persist_snapshot(self) -> None:
         # The runner stops a session that failed to start too, and what is saved must survive that.
@@ -106,7 +133,7 @@ class Session(Operations):
                 logger.warning("The snapshot %s could not be deleted: %s", replaced, error)
 
     async def _saved_snapshot(self) -> str | None:
-        """Finds the snapshot that the store refers to, which the next save leaves unnamed."""
+        """Find the snapshot that the store refers to, which the next save leaves unnamed."""
         store, dependencies = self.state.snapshot, self.dependencies
         if self.state.options.workspace_persistence != "snapshot":
             return None
@@ -153,7 +180,7 @@ class Session(Operations):
         return {PurePosixPath(path.as_posix()) for path in paths}
 
     def _workspace_resume_mount_skip_relpaths(self) -> set[Path]:
-        """A restore clears the workspace first, except for these."""
+        """Name the drives in the workspace, which a restore must not clear."""
         return set(map(Path, persistence.drives_within(self.sandbox, self.state.manifest.root)))
 
     async def _remove_workspace_entry_on_resume(self, path: Path) -> None:
@@ -176,7 +203,7 @@ class Session(Operations):
 
     async def _before_shutdown(self) -> None:
         self._started = False
-        await self._lease.release()
+        await self._end_keep_alive()
         await super()._before_shutdown()
 
     async def _shutdown_backend(self) -> None:
@@ -187,3 +214,162 @@ class Session(Operations):
         await self._before_shutdown()
         await self.sandbox.delete(missing_ok=True)
         self.state.deleted = True
+
+    async def _end_keep_alive(self) -> None:
+        task, self._keep_alive = self._keep_alive, None
+        if task and not task.done():
+            task.cancel()
+            await asyncio.wait([task])
+
+    # Commands and files.
+
+    async def exec(
+        self,
+        *command: str | Path,
+        timeout: float | None = None,
+        shell: bool | list[str] = True,
+        user: str | User | None = None,
+    ) -> ExecResult:
+        argv = self._prepare_exec_command(*command, shell=shell, user=None)
+        return await self._exec_internal(*argv, timeout=timeout, user=user)
+
+    async def _exec_internal(
+        self, *command: str | Path, timeout: float | None = None, user: str | User | None = None
+    ) -> ExecResult:
+        argv = [str(word) for word in command]
+        sandbox, sudo = self._acting_as(user)
+        if user is None and command[:4] == RESOLVE_WORKSPACE_PATH_COMMAND:
+            # The SDK's check of a path names no user, yet must see into each user's directories.
+            options: dict[str, Any] = {"sudo": True}
+        else:
+            options = await self._command_options(sudo, timeout)
+        with _reporting(argv):
+            try:
+                result = await sandbox.run(argv, **options)
+            except PinfoldError as error:
+                if error.code not in _CANNOT_RUN:
+                    raise
+                message = error.message.encode()
+                return ExecResult(stdout=b"", stderr=message, exit_code=_CANNOT_RUN[error.code])
+        if result.exit_reason and result.exit_reason.code == "timeout":
+            output = {"stdout": result.stdout, "stderr": result.stderr}
+            raise errors.ExecTimeoutError(command=argv, timeout_s=timeout, context=output)
+        return ExecResult(stdout=result.stdout, stderr=result.stderr, exit_code=result.exit_code)
+
+    async def _exec_checked_nonzero(self, *command: str | Path) -> ExecResult:
+        if command[0] != "chgrp":
+            return await super()._exec_checked_nonzero(*command)
+        # This is an entry's `group`, and only root can give a file to any group.
+        result = await self.exec("chgrp", "-h", "--", *command[1:], shell=False, user="root")
+        if not result.ok():
+            raise errors.ExecNonZeroError(result, command=command)
+        return result
+
+    def supports_pty(self) -> bool:
+        return True
+
+    async def pty_exec_start(
+        self,
+        *command: str | Path,
+        timeout: float | None = None,
+        shell: bool | list[str] = True,
+        user: str | User | None = None,
+        tty: bool = False,
+        yield_time_s: float | None = None,
+        max_output_tokens: int | None = None,
+    ) -> PtyExecUpdate:
+        argv = self._prepare_exec_command(*command, shell=shell, user=None)
+        sandbox, sudo = self._acting_as(user)
+        options = await self._command_options(sudo, timeout)
+        wait = _START_WAIT_SECONDS if yield_time_s is None else yield_time_s
+        with _reporting(argv):
+            try:
+                started = await sandbox.start(argv, pty=tty, open_stdin=tty, **options)
+            except PinfoldError as error:
+                if error.code not in _CANNOT_RUN:
+                    raise
+                return PtyExecUpdate(None, error.message.encode(), _CANNOT_RUN[error.code], None)
+            return await self._processes.adopt(
+                started, tty=tty, wait=wait, max_tokens=max_output_tokens
+            )
+
+    async def pty_write_stdin(
+        self,
+        *,
+        session_id: int,
+        chars: str,
+        yield_time_s: float | None = None,
+        max_output_tokens: int | None = None,
+    ) -> PtyExecUpdate:
+        wait = _WRITE_WAIT_SECONDS if yield_time_s is None else yield_time_s
+        with _reporting(["write_stdin"]):
+            return await self._processes.write(
+                session_id, chars, wait=wait, max_tokens=max_output_tokens
+            )
+
+    async def pty_terminate_all(self) -> None:
+        await self._processes.end_all()
+
+    async def read(self, path: Path, *, user: str | User | None = None) -> io.IOBase:
+        place = await self._validate_path_access(path)
+        sandbox, sudo = self._acting_as(user)
+        with _reading(path):
+            return io.BytesIO(await sandbox.files.read_bytes(place.as_posix(), sudo=sudo))
+
+    async def _read_bounded(self, path: Path, *, max_bytes: int) -> bytes:
+        place, content = await self._validate_path_access(path), bytearray()
+        with _reading(path):
+            async with aclosing(self.sandbox.files.read_chunks(place.as_posix())) as chunks:
+                while len(content) < max_bytes and (chunk := await anext(chunks, None)):
+                    content += chunk
+        return bytes(content[:max_bytes])
+
+    async def write(self, path: Path, data: io.IOBase, *, user: str | User | None = None) -> None:
+        place = await self._validate_path_access(path, for_write=True)
+        sandbox, sudo = self._acting_as(user)
+        try:
+            await sandbox.files.write(place.as_posix(), cast(IO[bytes], data), sudo=sudo)
+        except PinfoldError as error:
+            raise errors.WorkspaceArchiveWriteError(
+                path=place, message=error.message, cause=error
+            ) from error
+
+    async def _validate_path_access(self, path: Path | str, *, for_write: bool = False) -> Path:
+        return await self._validate_remote_path_access(path, for_write=for_write)
+
+    def _acting_as(self, user: str | User | None) -> tuple[AsyncSandbox, bool]:
+        """Return the handle that acts as `user`, and whether to pass it `sudo`."""
+        name = user.name if isinstance(user, User) else user
+        if name is None or name == "root":
+            return self.sandbox, name == "root"
+        return self.sandbox.as_user(name), False
+
+    async def _command_options(self, sudo: bool, timeout: float | None) -> dict[str, Any]:
+        manifest = self.state.manifest
+        if self._environment is None:
+            self._environment = await manifest.environment.resolve()
+        return {"cwd": manifest.root, "env": self._environment, "sudo": sudo, "timeout": timeout}
+
+
+@contextmanager
+def _reporting(argv: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except PinfoldError as error:
+        context: dict[str, object] = {"code": error.code}
+        if isinstance(error, OutputLimitError | CommandInterruptedError):
+            context |= {"stdout": error.stdout, "stderr": error.stderr}
+        raise errors.ExecTransportError(
+            command=argv, message=error.message, context=context, cause=error
+        ) from error
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except NotFoundError as error:
+        raise errors.WorkspaceReadNotFoundError(path=path, cause=error) from error
+    except PinfoldError as error:
+        context = {"code": error.code, "reason": error.message}
+        raise errors.WorkspaceArchiveReadError(path=path, context=context, cause=error) from error

@@ -1,1 +1,0 @@
-"""`pinfold agent`. `pinfold.agent` is imported inside each command, so that `--help` is quick."""

@@ -1,0 +1,159 @@
+"""Gives a run a copy of a local directory, and later finds its sandbox and its changes.
+
+The agent itself knows only the sandbox.
+"""
+
+import asyncio
+import posixpath
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pinfold.agent import Run, Settings
+from pinfold.agent.runs import store
+from pinfold.agent.runs.run import check_message
+from pinfold.cli.changes import upload
+from pinfold.cli.changes.upload import naming_project_file, obtain_consent
+from pinfold.cli.connect import connect
+from pinfold.cli.options.network import parse_allowed
+from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, PinfoldError
+from pinfold.model.keep_alive import keep_ahead
+from pinfold.model.work import run_id_of, run_sandbox_name
+from pinfold.panes import personal
+from pinfold.panes.project import Project, load_project
+from pinfold.panes.state import State
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.transport.client import Client
+from pinfold.workspace import WorkspaceOptions, WorkspaceState
+from pinfold.workspace import connect as connect_workspace
+from pinfold.workspace.backends.sandbox.provision import is_of
+from pinfold.workspace.transfer import Link, Transfers, repository_root, unapplied
+
+_UNAPPLIED = "run_unapplied"
+_UPLOAD_SECONDS = 1200
+
+
+def trusted_project(settings: Settings, *, trust: bool) -> Project:
+    """Return the parts of the current project's file that a run uses, once the user agrees."""
+    whole = load_project(repository_root("."))
+    allow = whole.allow if settings.allow is None else ()
+    project = Project(root=whole.root, exclude=whole.exclude, include=whole.include, allow=allow)
+    obtain_consent(State(), project, (), trust=trust)
+    with naming_project_file(project, "allow"):
+        parse_allowed([*allow])
+    return project
+
+
+def create(
+    task: str, project: Project, settings: Settings, excludes: Sequence[str], include: Sequence[str]
+) -> Run:
+    """Upload the whole repository, and make a run that starts where the user stands in it."""
+    check_message(task)
+    transfers, root, run_id = _transfers(), project.root, store.new_id()
+    if settings.allow is None:
+        settings = replace(settings, allow=[*personal.allow_list(root), *project.allow])
+    plan = upload.approved_plan(
+        transfers, project, yes=settings.unattended, excludes=excludes, include=include
+    )
+    with ExitStack() as undo:
+        undo.callback(transfers.discard, plan)
+        client = connect()
+        undo.callback(_abandon, name := run_sandbox_name(run_id), client)
+        state = asyncio.run(_new_workspace(name, settings))
+        sandbox = Sandbox.get(name, client=client)
+        with upload.transfer_progress() as progress:
+            link = transfers.upload(plan, sandbox, progress=progress)
+        undo.callback(link.forget)
+        here = posixpath.join(link.directory, *Path.cwd().resolve().relative_to(root).parts)
+        sandbox.files.mkdir(here)
+        state = replace(state, directory=here)
+        sandbox.update(persistent=True)
+        run = Run._create(run_id, task, state, settings, owned=True, upload=link.name)
+        undo.pop_all()
+    return run
+
+
+def is_upload(run: Run) -> bool:
+    return "upload" in run._folder.header
+
+
+def link_of(run: Run) -> Link:
+    if not is_upload(run):
+        raise InvalidRequestError(
+            f"Run {run.id} did not start from a local directory. Its work is in the sandbox "
+            f"{run.workspace.name}: see `pinfold exec` and `pinfold cp`."
+        )
+    return _transfers().open(run._folder.header["upload"])
+
+
+def find_sandbox(run: Run) -> Sandbox | None:
+    """Return the run's sandbox, or None if it is gone or its name is now another's."""
+    state = run.workspace
+    try:
+        sandbox = Sandbox.get(state.name or "", client=connect())
+    except NotFoundError:
+        return None
+    return sandbox if not state.data or is_of(sandbox.info, state) else None
+
+
+def sandbox_of(run: Run) -> Sandbox:
+    if sandbox := find_sandbox(run):
+        return sandbox
+    raise NotFoundError(
+        f"The run's sandbox {run.workspace.name} is gone. To restore it from its last "
+        f'checkpoint: pinfold agent resume {run.id} "MESSAGE"'
+    )
+
+
+def run_in(sandbox: Sandbox) -> Run:
+    """Find the run that the sandbox was made for. Raise if it is unknown here, or at work."""
+    run_id = run_id_of(sandbox.name)
+    if run_id not in store.run_ids():
+        raise NotFoundError(
+            f"It has the name of the sandbox of agent run {run_id}, which was started on another "
+            "machine or with another PINFOLD_AGENT_HOME."
+        )
+    run = Run.get(run_id)
+    if run.workspace.data and not is_of(sandbox.info, run.workspace):
+        raise NotFoundError(f"It is not the sandbox that agent run {run_id} of this machine had.")
+    if run.report().status == "running":
+        raise ConflictError(f"Run {run_id} is working in it. Wait for it, or cancel it.")
+    return run
+
+
+def require_delivered(run: Run, sandbox: Sandbox) -> None:
+    """Raise if the run's sandbox has work that is nowhere else, or if that cannot be told."""
+    state = run.workspace
+    if not state.data:  # The model has never been in it.
+        return
+    if is_upload(run):
+        diff = f"pinfold agent diff {run.id}"
+        unapplied.require_applied(link_of(run), sandbox, diff_command=diff, code=_UNAPPLIED)
+    elif state.source and state.source.repo:
+        unapplied.require_pushed(sandbox, state.directory or "/", code=_UNAPPLIED)
+    else:
+        raise InvalidRequestError(f"Run {run.id} has no directory or remote to compare it with.")
+
+
+def _abandon(name: str, client: Client) -> None:
+    with suppress(PinfoldError):
+        Sandbox.get(name, client=client).delete()
+
+
+def _transfers() -> Transfers:
+    return Transfers(store.private("transfers"))
+
+
+async def _new_workspace(name: str, settings: Settings) -> WorkspaceState:
+    """Create the sandbox, not yet persistent, so that a killed upload leaves no files behind."""
+    options = WorkspaceOptions(
+        create=True,
+        image=settings.image,
+        ports=settings.ports,
+        allow=settings.allow,
+        backend={"persistent": False},
+    )
+    async with await connect_workspace(WorkspaceState("pinfold", name), options) as workspace:
+        await keep_ahead(workspace, _UPLOAD_SECONDS)
+        return workspace.state

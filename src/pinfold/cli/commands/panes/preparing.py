@@ -1,0 +1,106 @@
+"""Turns the command line and the project file into a pane's configuration, with consent."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pinfold.cli.changes.upload import (
+    approved_plan,
+    naming_project_file,
+    obtain_consent,
+    progress_through,
+)
+from pinfold.cli.environment import gather_env
+from pinfold.cli.foreground.local_terminal import require_support
+from pinfold.cli.options.network import parse_allowed
+from pinfold.cli.options.secrets import parse_secrets
+from pinfold.cli.output import display
+from pinfold.cli.output.display import print_stderr, printable
+from pinfold.panes.agents import Agent
+from pinfold.panes.config import AgentConfig, SharedConfig
+from pinfold.panes.pane import Choices
+from pinfold.panes.project import Project
+from pinfold.panes.provision import Provisioner
+from pinfold.panes.setup_commands import SetupCommandError
+from pinfold.panes.state import State
+from pinfold.sdk.network.policy import combined
+from pinfold.sdk.transport.client import Client
+from pinfold.workspace.transfer import Plan
+
+_SHOWN_LINES = 20
+
+
+class Preparation:
+    """Gathers and checks all that new panes need, and asks every question before any is made."""
+
+    def __init__(
+        self, project: Project, agents: Sequence[Agent], choices: Choices, *, trust: bool
+    ) -> None:
+        require_support()
+        self.state = State()
+        # Until this has passed, nothing that the file names is read.
+        obtain_consent(self.state, project, agents, trust=trust)
+        passed = {name: os.environ[name] for name in project.pass_env if name in os.environ}
+        with naming_project_file(project, "allow"):
+            allowed = parse_allowed([*project.allow])
+        with naming_project_file(project, "secrets"):
+            secrets = parse_secrets([*project.secrets])
+        self.shared = SharedConfig(
+            project=project,
+            choices=choices,
+            network=combined(allowed, parse_allowed([*choices.allow])),
+            secrets=[*parse_secrets([*choices.secrets]), *secrets],
+            env={**project.env, **passed, **(gather_env(choices.env, None) or {})},
+        )
+        self.configs = [AgentConfig(self.state, self.shared, agent) for agent in agents]
+
+    def approve(self, *, yes: bool) -> Plan:
+        """ShowStep what the agents get and what would be uploaded, and return the agreed plan."""
+        project, choices = self.shared.project, self.shared.choices
+        for config in {config.agent.name: config for config in self.configs}.values():
+            for line in _describe(config):
+                print_stderr(printable(line))
+        return approved_plan(
+            self.state.transfers,
+            project,
+            yes=yes,
+            excludes=choices.exclude,
+            include=choices.include,
+            history=choices.history,
+        )
+
+    @contextmanager
+    def provisioning(self, client: Client, plan: Plan) -> Iterator[Provisioner]:
+        with showing_failed_output(), display.progress() as show:
+            yield Provisioner(self.state, client, self.shared, plan, show, progress_through(show))
+
+
+@contextmanager
+def showing_failed_output() -> Iterator[None]:
+    """Print the end of a set-up command's output if the block fails because of it."""
+    try:
+        yield
+    except SetupCommandError as error:
+        if quoted := quoted_tail(error.output):
+            print_stderr(quoted)
+        raise
+
+
+def quoted_tail(output: str) -> str:
+    lines = output.rstrip().splitlines()[-_SHOWN_LINES:]
+    return "\n".join(f"  | {printable(line.expandtabs())}" for line in lines)
+
+
+def _describe(config: AgentConfig) -> Iterator[str]:
+    agent = config.agent
+    for variable, host in config.brokered.hosts.items():
+        yield f"{agent.name} uses {variable} at {host}. The key stays outside the sandbox."
+    if config.login:
+        yield f"{agent.name} gets a copy of your login, which code in the sandbox can read."
+    elif agent.keys and not config.brokered.hosts:
+        login = f", or run `pinfold pane login {agent.name}`" if agent.login else ""
+        yield f"{agent.name} has no key. For later panes, set {' or '.join(agent.keys)}{login}."
+    if config.settings.files or config.settings.held_back:
+        yield f"Your settings for {agent.name}:"
+        yield from (f"  ~/{path}" for path in config.settings.files)
+        yield from (f"  ~/{path} is held back: {why}" for path, why in config.settings.held_back)

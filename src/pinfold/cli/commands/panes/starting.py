@@ -1,0 +1,197 @@
+"""The commands that make panes, `start`, `race` and `replace`, and the `login` for them."""
+
+import re
+import sys
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pinfold.cli.changes.options import Exclude, Force, Include, Trust, YesUnlessUnapplied
+from pinfold.cli.changes.upload import obtain_consent
+from pinfold.cli.commands.panes import tmux
+from pinfold.cli.commands.panes.managing import (
+    PaneName,
+    attach_to_agent,
+    confirm_deletion,
+    launch_agent,
+)
+from pinfold.cli.commands.panes.preparing import Preparation, showing_failed_output
+from pinfold.cli.connect import connect
+from pinfold.cli.foreground.terminal import attach_and_report, start_terminal
+from pinfold.cli.options.common import Env
+from pinfold.cli.options.declare import argument, option
+from pinfold.cli.options.sandbox import Ports, Secrets
+from pinfold.cli.options.terminal import AttachFlags
+from pinfold.cli.output.display import notify
+from pinfold.cli.output.hints import mention_previews
+from pinfold.cli.output.outcome import UsageError
+from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
+from pinfold.panes import launcher
+from pinfold.panes.builtin import DEFAULT_AGENT
+from pinfold.panes.credentials import Login
+from pinfold.panes.pane import Choices, Pane, find_pane
+from pinfold.panes.project import Project, load_project
+from pinfold.panes.provision import PaneRequest, name_after
+from pinfold.panes.state import State
+from pinfold.workspace.transfer import repository_root
+
+MAX_RACERS = 16
+_AGENTS = "claude, codex, opencode, shell, or one from pinfold.toml."
+
+Detach = Annotated[bool, option("--detach -d", "Print the pane's name, and do not attach.")]
+
+
+class PaneFlags(NamedTuple):
+    """The flags of new panes. Those that are also fields of `Choices` are kept for `replace`."""
+
+    yes: Annotated[bool, option("--yes -y", "Upload without asking. It implies no --trust.")] = (
+        False
+    )
+    trust: Trust = False
+    detach: Detach = False
+    settings: Annotated[
+        bool, option("--settings", "Bring your settings for the agent, less files with secrets.")
+    ] = False
+    history: Annotated[
+        bool, option("--history", "Upload the git history too. It is not searched for secrets.")
+    ] = False
+    exclude: Exclude = None
+    include: Include = None
+    allow: Annotated[
+        list[str] | None, option("--allow LIST...", "Also allow these presets, domains and CIDRs.")
+    ] = None
+    secrets: Secrets = None
+    env: Env = None
+    ports: Ports = None
+    idle: Annotated[
+        str | None, option("--idle DURATION", "Stop the pane once unused for this long, not 1h.")
+    ] = None
+
+    def choices(self, project: Project, args: list[str] | None = None) -> Choices:
+        directory = Path.cwd().resolve().relative_to(project.root).as_posix()
+        given: dict[str, Any] = self._asdict() | {"args": args, "directory": directory}
+        kept = [each.name for each in fields(Choices)]
+        return Choices(**{name: given[name] for name in kept if given[name]})
+
+
+def start(
+    args: Annotated[list[str] | None, argument("[-- ARG...]", "Arguments for the agent.")] = None,
+    agent: Annotated[str | None, option("--agent -a AGENT", f"Run {_AGENTS}")] = None,
+    name: Annotated[str | None, option("--name NAME", "Name it this, not PROJECT-AGENT.")] = None,
+    prompt: Annotated[str | None, option("--prompt TEXT", "Give the agent its first task.")] = None,
+    *,
+    flags: PaneFlags,
+    attach: AttachFlags,
+) -> int:
+    """Start an agent, by default claude, on a copy of this repository, and attach to it.
+
+    --allow, --secret, --env and --port add to what the pane has. Its previews are private.
+    """
+    if args and "--" not in sys.argv:  # `start codex` would be a prompt for the default agent.
+        raise UsageError("Use --agent NAME or --prompt TEXT. Arguments for the agent go after --.")
+    project = load_project(repository_root("."))
+    choices = flags.choices(project, args)
+    chosen = project.find_agent(agent or project.agent or DEFAULT_AGENT)
+    argv = launcher.first_start(chosen.prompt_arguments(prompt))
+    preparation, client = Preparation(project, [chosen], choices, trust=flags.trust), connect()
+    if name is not None:
+        with suppress(NotFoundError):
+            find_pane(preparation.state, client, _checked(name))
+            raise ConflictError(f"There is a pane {name}. Attach to it, replace it or remove it.")
+    usual = f"{name_after(project.root.name)}-{chosen.name}"
+    request = PaneRequest(preparation.configs[0], name or usual, is_exact=bool(name))
+    with preparation.provisioning(client, preparation.approve(yes=flags.yes)) as provisioner:
+        [pane] = provisioner.start([request])
+    return _open(pane, argv, None if flags.detach else attach)
+
+
+def race(
+    agents: Annotated[list[str], option("--agent -a AGENT...", f"Run {_AGENTS}")],
+    prompt: Annotated[str | None, argument("[PROMPT]", "The task for every agent.")] = None,
+    name: Annotated[str | None, option("--name NAME", "Name the panes NAME-AGENT.")] = None,
+    *,
+    flags: PaneFlags,
+) -> int:
+    """Give up to 16 agents one task, side by side in tmux, from a single upload."""
+    project = load_project(repository_root("."))
+    choices = flags.choices(project)
+    if len(agents) > MAX_RACERS:
+        raise UsageError(f"A race has at most {MAX_RACERS} agents.")
+    racers = [project.find_agent(each) for each in agents]
+    commands = [launcher.first_start(each.prompt_arguments(prompt)) for each in racers]
+    title = name_after(project.root.name) if name is None else _checked(name)
+    if not flags.detach:
+        tmux.require_tmux()
+    preparation, client = Preparation(project, racers, choices, trust=flags.trust), connect()
+    requests = [PaneRequest(each, f"{title}-{each.agent.name}") for each in preparation.configs]
+    with preparation.provisioning(client, preparation.approve(yes=flags.yes)) as provisioner:
+        panes = provisioner.start(requests)
+    for pane, argv in zip(panes, commands, strict=True):
+        _open(pane, argv, None)
+    names = [pane.name for pane in panes]
+    return 0 if flags.detach else tmux.open_tiled(preparation.state, title, names)
+
+
+def replace(
+    name: PaneName,
+    yes: YesUnlessUnapplied = False,
+    force: Force = False,
+    trust: Trust = False,
+    detach: Detach = False,
+    *,
+    attach: AttachFlags,
+) -> int:
+    """Start a pane afresh from your files as they are now, with the same flags.
+
+    The old pane is deleted only once the new one is whole.
+    """
+    client = connect()
+    old = find_pane(State(), client, name)
+    record = old.require_record()
+    project = load_project(Path(record.root))
+    agent = project.find_agent(record.agent)
+    preparation = Preparation(project, [agent], record.choices, trust=trust)
+    may_lose_work = confirm_deletion(old, yes=yes, force=force)
+    with preparation.provisioning(client, preparation.approve(yes=yes)) as provisioner:
+        pane = provisioner.replace(old, preparation.configs[0], may_lose_work=may_lose_work)
+    argv = launcher.first_start([])
+    return _open(pane, argv, None if detach else attach)
+
+
+def login(
+    agent: Annotated[str, argument("AGENT", f"The agent: {_AGENTS}")],
+    forget: Annotated[bool, option("--forget", "Give later panes no login.")] = False,
+    trust: Trust = False,
+) -> None:
+    """Log in to a subscription once, for all later panes. Code in a pane can read the login."""
+    state, project = State(), load_project(repository_root("."))
+    chosen = project.find_agent(agent)
+    stored = Login(state, project, chosen)
+    if forget:
+        stored.forget()
+        notify(f"Later panes get no login for {agent}. Those that have one keep it.")
+        return
+    if chosen.is_custom:
+        obtain_consent(state, project, [chosen], trust=trust)
+    with showing_failed_output(), stored.login_sandbox(connect(), notify) as (sandbox, argv):
+        if attach_and_report(start_terminal(sandbox, argv), AttachFlags(), None):
+            raise PinfoldError(f"The login to {agent} failed. Nothing was kept.")
+        stored.keep(sandbox)
+    notify(f"Later panes of {agent} get this login, unless a key is set.")
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,79}", name):
+        raise UsageError("--name takes up to 80 letters, digits, - and _, and no - first.")
+    return name
+
+
+def _open(pane: Pane, argv: list[str], attach: AttachFlags | None) -> int:
+    """Start the pane's agent. Attach to it, or without `attach` only print the pane's name."""
+    terminal = launch_agent(pane, argv)
+    mention_previews(pane.sandbox)
+    if attach is None:
+        print(pane.name, flush=True)
+        return 0
+    return attach_to_agent(pane, terminal, attach)

@@ -1,0 +1,1 @@
+"""The commands that create sandboxes and work in them."""

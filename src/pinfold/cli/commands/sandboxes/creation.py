@@ -1,0 +1,93 @@
+"""The commands that make a sandbox: `create` and `fork`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Annotated
+
+from pinfold.cli.commands.sandboxes.shared import get_sandbox, when_drives_are_free
+from pinfold.cli.connect import connect
+from pinfold.cli.options import known
+from pinfold.cli.options.common import AsJson
+from pinfold.cli.options.declare import argument, option, without
+from pinfold.cli.options.sandbox import STARTING_FILES, SandboxFlags
+from pinfold.cli.output.display import notify, print_record, progress
+from pinfold.cli.output.hints import mention_previews
+from pinfold.model.errors import InvalidRequestError
+from pinfold.sdk.sandbox.options import SandboxSettings
+from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.transport.client import Client
+
+NewName = Annotated[
+    str | None, argument("NAME", "What to call the new sandbox. By default, a name is made up.")
+]
+
+
+def create(
+    name: NewName = None,
+    named: Annotated[str | None, option("--name NAME", "Give NAME as a flag instead.")] = None,
+    *,
+    flags: SandboxFlags,
+    as_json: AsJson = False,
+) -> None:
+    """Create a sandbox and print its name.
+
+    The preview URL of each --port goes to stderr, with its token if previews are private.
+
+    The network flags can be combined. Without --allow, --network or --policy, a --deny or a
+    --secret is added to the policy that the sandbox would otherwise get.
+    """
+    if name is not None and named not in (None, name):
+        raise InvalidRequestError(f"Give one name, not both {name!r} and {named!r}.")
+    options, client = flags.options(), connect()
+    prepare_engine(flags, client)
+    attempt = partial(Sandbox.create, named if name is None else name, client=client, **options)
+    _announce(when_drives_are_free(flags.wait, attempt), as_json)
+
+
+def fork(
+    source: Annotated[str, argument("SOURCE", "The sandbox to copy.", known.sandboxes)],
+    name: NewName = None,
+    last_snapshot: Annotated[
+        bool, option("--last-snapshot", "Copy its current snapshot, not its files as they are now.")
+    ] = False,
+    *,
+    flags: Annotated[SandboxFlags, without("engine", *STARTING_FILES)],
+    as_json: AsJson = False,
+) -> None:
+    """Copy a sandbox and print the new one's name.
+
+    The copy has the files and settings of SOURCE, but not its processes or its mounts. Flags
+    replace what it would inherit: --allow, --network and --policy replace its secrets too.
+    """
+    options: SandboxSettings = flags.options()
+    attempt = partial(get_sandbox(source).fork, name, live=not last_snapshot, **options)
+    _announce(when_drives_are_free(flags.wait, attempt), as_json)
+
+
+def _announce(sandbox: Sandbox, as_json: bool) -> None:
+    print_record(sandbox.info, sandbox.name, as_json)
+    mention_previews(sandbox)
+
+
+def prepare_engine(flags: SandboxFlags, client: Client) -> None:
+    """Set up microVMs at their first use, and show the steps.
+
+    The server would do this by itself, but with nothing to show for a minute or two.
+    """
+    if flags.engine != "microvm":
+        return
+    from pinfold.sdk.admin.engines import Engines
+
+    with ExitStack() as stack:
+        shown: list[Callable[[str], None]] = []
+
+        def show(step: str) -> None:
+            if not shown:
+                shown.append(stack.enter_context(progress()))
+            shown[0](step)
+
+        image = flags.image or flags.runtime
+        ready = Engines.prepare_microvm(image=image, progress=show, client=client)
+    if shown and ready.warning:
+        notify(ready.warning)

@@ -1,0 +1,1 @@
+"""Connects this process's streams, signals and terminal to a program in a sandbox."""

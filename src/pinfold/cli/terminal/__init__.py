@@ -1,1 +1,0 @@
-"""Attaches the local terminal to one in a sandbox."""

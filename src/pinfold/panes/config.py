@@ -1,0 +1,86 @@
+"""Gathers and checks all that goes into a pane, before anything is created."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.presets import PROVIDERS
+from pinfold.model.units import MINUTE_MS, parse_duration
+from pinfold.panes import launcher, personal
+from pinfold.panes.agents import PROVIDER_OF, Agent
+from pinfold.panes.credentials import Login, broker_keys
+from pinfold.panes.pane import Choices
+from pinfold.panes.project import Project
+from pinfold.panes.state import State
+from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined
+from pinfold.sdk.network.secrets import Secret
+from pinfold.sdk.sandbox.options import SandboxSettings
+
+DEFAULT_IDLE = "1h"
+_LEAST_IDLE_MS = 5 * MINUTE_MS
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedConfig:
+    """What the panes of one start share: the project file merged with the command line."""
+
+    project: Project
+    choices: Choices
+    network: NetworkPolicy
+    secrets: Sequence[Secret]
+    env: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        if parse_duration(self.idle) < _LEAST_IDLE_MS:
+            raise InvalidRequestError(f"A pane's idle time is at least 5m, not {self.idle}.")
+
+    @property
+    def idle(self) -> str:
+        return self.choices.idle or self.project.idle or DEFAULT_IDLE
+
+    def sandbox_options(self, *domains: str) -> SandboxSettings:
+        """Return the options of any sandbox of the project, which may also reach `domains`."""
+        usual = allowing(personal.allow_list(self.project.root))
+        return SandboxSettings(
+            network=combined(usual, NetworkPolicy(domains=domains), self.network),
+            secrets=self.secrets,
+            env=self.env,
+            vcpus=self.project.vcpus,
+            memory=self.project.memory,
+        )
+
+
+class AgentConfig:
+    """What one agent adds to the shared configuration: its keys or login, and its settings."""
+
+    def __init__(self, state: State, shared: SharedConfig, agent: Agent) -> None:
+        self.agent, self._shared = agent, shared
+        self.brokered = broker_keys(agent.keys)
+        self.login = {} if self.brokered.secrets else Login(state, shared.project, agent).files()
+        self.settings = personal.UserSettings()
+        if shared.choices.settings:
+            self.settings = personal.agent_settings(agent)
+        self._defaults = agent.configure(self.brokered.variables)
+
+    def home_files(self) -> dict[str, bytes]:
+        prepared = {path: text.encode() for path, text in self._defaults.files.items()}
+        return self.settings.files | prepared | self.login
+
+    def sandbox_options(self) -> SandboxSettings:
+        """Return the options for a create or a fork. They replace any other agent's keys."""
+        shared, agent, defaults = self._shared, self.agent, self._defaults
+        hosts = [*agent.allow]
+        if not self.brokered.secrets:
+            hosts += agent.login_hosts
+            hosts += [PROVIDERS[PROVIDER_OF[each]].host for each in agent.keys]
+        arguments = [*defaults.arguments, *agent.args, *shared.choices.args]
+        script = launcher.script(agent, arguments, shared.choices.directory)
+        env = {**defaults.env, **shared.env, **self.brokered.variables, launcher.VARIABLE: script}
+        return shared.sandbox_options(*hosts) | {
+            "secrets": [*self.brokered.secrets, *shared.secrets],
+            "env": env,
+            "ports": sorted({*shared.project.ports, *shared.choices.ports}),
+            "private_previews": True,
+            "timeout": shared.idle,
+            "persistent": True,
+        }
