@@ -53,7 +53,7 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path):
     ],
 )
 def test_a_mistake_is_named(tmp_path, content, said):
-    with pytest.raises(pinfold.InvalidRequestError, match=r"pinfold\.toml: ") as raised:
+    with pytest.raises(pinfold.InvalidRequestError, match=r"pinfold\.toml[:,] ") as raised:
         load(tmp_path, content)
     assert said in raised.value.message
 

@@ -31,7 +31,10 @@ def test_a_flag_that_two_sets_have_goes_to_the_later_one():
 def test_every_flag_becomes_an_option_of_the_sdk_or_is_used_up():
     plain = SandboxFlags(*["x"] * len(SandboxFlags._fields))._replace(
         **dict.fromkeys(("mounts", "tarball", "allow", "deny", "policy_file", "secrets", "tags")),
-        mode="deny-all", keep_last_snapshots="all", env=["A=b"], env_files=None,
+        mode="deny-all",
+        keep_last_snapshots="all",
+        env=["A=b"],
+        env_files=None,
     )
     assert plain.options().keys() <= SandboxOptions.__annotations__.keys()
 
