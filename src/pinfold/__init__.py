@@ -11,190 +11,144 @@ manual names one.
 # of its names is used. Type checkers take any variable of this name to be true.
 TYPE_CHECKING = False
 
-__all__ = [
-    "AsyncAudit",
-    "AsyncCommand",
-    "AsyncDrive",
-    "AsyncEngines",
-    "AsyncEvents",
-    "AsyncFiles",
-    "AsyncGroups",
-    "AsyncImages",
-    "AsyncNetwork",
-    "AsyncOutput",
-    "AsyncSandbox",
-    "AsyncSnapshot",
-    "AsyncStorage",
-    "AsyncTerminal",
-    "AsyncTerminals",
-    "AsyncTokens",
-    "AsyncUsers",
-    "Audit",
-    "AuditEntry",
-    "AuthenticationError",
-    "CapacityError",
-    "Chunk",
-    "Client",
-    "Command",
-    "CommandFailedError",
-    "CommandInfo",
-    "CommandInterruptedError",
-    "ConflictError",
-    "ConnectionInfo",
-    "Drive",
-    "DriveChange",
-    "DriveDiff",
-    "DriveInfo",
-    "DriveVersion",
-    "EngineInfo",
-    "Engines",
-    "Event",
-    "Events",
-    "ExecutableNotFoundError",
-    "FileInfo",
-    "Files",
-    "ForbiddenError",
-    "Garbage",
-    "GitSource",
-    "GroupInfo",
-    "Groups",
-    "ImageInfo",
-    "Images",
-    "InvalidRequestError",
-    "ItemUsage",
-    "LimitWarning",
-    "LocalAddress",
-    "Mount",
-    "Network",
-    "NetworkPolicy",
-    "NetworkSuggestion",
-    "NewToken",
-    "NotFoundError",
-    "Output",
-    "OutputDroppedError",
-    "OutputLimitError",
-    "PinfoldError",
-    "ProjectUsage",
-    "Reason",
-    "Result",
-    "Sandbox",
-    "SandboxInfo",
-    "SandboxStoppedError",
-    "Secret",
-    "SessionInfo",
-    "Snapshot",
-    "SnapshotInfo",
-    "Storage",
-    "StorageFullError",
-    "StorageUsage",
-    "TarballSource",
-    "Terminal",
-    "TerminalInfo",
-    "Terminals",
-    "TokenInfo",
-    "Tokens",
-    "TooLargeError",
-    "UnavailableError",
-    "UserInfo",
-    "Users",
-]
-
-_MODULES = (
-    "pinfold.model.errors",
-    "pinfold.sdk.transport.client",
-    "pinfold.sdk.records",
-    "pinfold.sdk.commands.results",
-    "pinfold.sdk.commands.command",
-    "pinfold.sdk.files.files",
-    "pinfold.sdk.sandbox.sandbox",
-    "pinfold.sdk.sandbox.sync",
-    "pinfold.sdk.storage.images",
-    "pinfold.sdk.storage.drive_records",
-    "pinfold.sdk.storage.drives",
-    "pinfold.sdk.storage.mounts",
-    "pinfold.sdk.storage.snapshots",
-    "pinfold.sdk.storage.usage",
-    "pinfold.sdk.network.network",
-    "pinfold.sdk.network.policy",
-    "pinfold.sdk.network.ports",
-    "pinfold.sdk.network.secrets",
-    "pinfold.sdk.sandbox.sources",
-    "pinfold.sdk.accounts.users",
-    "pinfold.sdk.accounts.groups",
-    "pinfold.sdk.terminals.terminal",
-    "pinfold.sdk.terminals.terminals",
-    "pinfold.sdk.admin.tokens",
-    "pinfold.sdk.admin.engines",
-    "pinfold.sdk.admin.events",
-    "pinfold.sdk.admin.audit",
-)
-
 if TYPE_CHECKING:
-    from pinfold.model.errors import (
-        AuthenticationError,
-        CapacityError,
-        ConflictError,
-        ExecutableNotFoundError,
-        ForbiddenError,
-        InvalidRequestError,
-        NotFoundError,
-        PinfoldError,
-        SandboxStoppedError,
-        StorageFullError,
-        TooLargeError,
-        UnavailableError,
-    )
-    from pinfold.sdk.accounts.groups import AsyncGroups, GroupInfo, Groups
-    from pinfold.sdk.accounts.users import AsyncUsers, UserInfo, Users
-    from pinfold.sdk.admin.audit import AsyncAudit, Audit, AuditEntry
-    from pinfold.sdk.admin.engines import AsyncEngines, EngineInfo, Engines
-    from pinfold.sdk.admin.events import AsyncEvents, Event, Events, LimitWarning
-    from pinfold.sdk.admin.tokens import AsyncTokens, NewToken, TokenInfo, Tokens
-    from pinfold.sdk.commands.command import AsyncCommand, AsyncOutput, Command, Output
-    from pinfold.sdk.commands.results import (
-        Chunk,
-        CommandFailedError,
-        CommandInterruptedError,
-        OutputDroppedError,
-        OutputLimitError,
-        Result,
-    )
-    from pinfold.sdk.files.files import AsyncFiles, FileInfo, Files
-    from pinfold.sdk.network.network import AsyncNetwork, ConnectionInfo, Network, NetworkSuggestion
-    from pinfold.sdk.network.policy import NetworkPolicy
-    from pinfold.sdk.network.ports import LocalAddress
-    from pinfold.sdk.network.secrets import Secret
-    from pinfold.sdk.records import CommandInfo, Reason, SessionInfo
-    from pinfold.sdk.sandbox.options import SandboxInfo
-    from pinfold.sdk.sandbox.sandbox import AsyncSandbox
-    from pinfold.sdk.sandbox.sources import GitSource, TarballSource
-    from pinfold.sdk.sandbox.sync import Sandbox
-    from pinfold.sdk.storage.drive_records import DriveChange, DriveDiff, DriveInfo, DriveVersion
-    from pinfold.sdk.storage.drives import AsyncDrive, Drive
-    from pinfold.sdk.storage.images import AsyncImages, ImageInfo, Images
-    from pinfold.sdk.storage.mounts import Mount
-    from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot, SnapshotInfo
-    from pinfold.sdk.storage.usage import (
-        AsyncStorage,
-        Garbage,
-        ItemUsage,
-        ProjectUsage,
-        Storage,
-        StorageUsage,
-    )
-    from pinfold.sdk.terminals.terminal import AsyncTerminal, Terminal, TerminalInfo
-    from pinfold.sdk.terminals.terminals import AsyncTerminals, Terminals
-    from pinfold.sdk.transport.client import Client
-else:
+    from pinfold.model.errors import AuthenticationError as AuthenticationError
+    from pinfold.model.errors import CapacityError as CapacityError
+    from pinfold.model.errors import ConflictError as ConflictError
+    from pinfold.model.errors import ExecutableNotFoundError as ExecutableNotFoundError
+    from pinfold.model.errors import ForbiddenError as ForbiddenError
+    from pinfold.model.errors import InvalidRequestError as InvalidRequestError
+    from pinfold.model.errors import NotFoundError as NotFoundError
+    from pinfold.model.errors import PinfoldError as PinfoldError
+    from pinfold.model.errors import SandboxStoppedError as SandboxStoppedError
+    from pinfold.model.errors import StorageFullError as StorageFullError
+    from pinfold.model.errors import TooLargeError as TooLargeError
+    from pinfold.model.errors import UnavailableError as UnavailableError
+    from pinfold.sdk.accounts.groups import AsyncGroups as AsyncGroups
+    from pinfold.sdk.accounts.groups import GroupInfo as GroupInfo
+    from pinfold.sdk.accounts.groups import Groups as Groups
+    from pinfold.sdk.accounts.users import AsyncUsers as AsyncUsers
+    from pinfold.sdk.accounts.users import UserInfo as UserInfo
+    from pinfold.sdk.accounts.users import Users as Users
+    from pinfold.sdk.admin.audit import AsyncAudit as AsyncAudit
+    from pinfold.sdk.admin.audit import Audit as Audit
+    from pinfold.sdk.admin.audit import AuditEntry as AuditEntry
+    from pinfold.sdk.admin.engines import AsyncEngines as AsyncEngines
+    from pinfold.sdk.admin.engines import EngineInfo as EngineInfo
+    from pinfold.sdk.admin.engines import Engines as Engines
+    from pinfold.sdk.admin.events import AsyncEvents as AsyncEvents
+    from pinfold.sdk.admin.events import Event as Event
+    from pinfold.sdk.admin.events import Events as Events
+    from pinfold.sdk.admin.events import LimitWarning as LimitWarning
+    from pinfold.sdk.admin.tokens import AsyncTokens as AsyncTokens
+    from pinfold.sdk.admin.tokens import NewToken as NewToken
+    from pinfold.sdk.admin.tokens import TokenInfo as TokenInfo
+    from pinfold.sdk.admin.tokens import Tokens as Tokens
+    from pinfold.sdk.commands.command import AsyncCommand as AsyncCommand
+    from pinfold.sdk.commands.command import AsyncOutput as AsyncOutput
+    from pinfold.sdk.commands.command import Command as Command
+    from pinfold.sdk.commands.command import Output as Output
+    from pinfold.sdk.commands.results import Chunk as Chunk
+    from pinfold.sdk.commands.results import CommandFailedError as CommandFailedError
+    from pinfold.sdk.commands.results import CommandInterruptedError as CommandInterruptedError
+    from pinfold.sdk.commands.results import OutputDroppedError as OutputDroppedError
+    from pinfold.sdk.commands.results import OutputLimitError as OutputLimitError
+    from pinfold.sdk.commands.results import Result as Result
+    from pinfold.sdk.files.files import AsyncFiles as AsyncFiles
+    from pinfold.sdk.files.files import FileInfo as FileInfo
+    from pinfold.sdk.files.files import Files as Files
+    from pinfold.sdk.network.network import AsyncNetwork as AsyncNetwork
+    from pinfold.sdk.network.network import ConnectionInfo as ConnectionInfo
+    from pinfold.sdk.network.network import Network as Network
+    from pinfold.sdk.network.network import NetworkSuggestion as NetworkSuggestion
+    from pinfold.sdk.network.policy import NetworkPolicy as NetworkPolicy
+    from pinfold.sdk.network.ports import LocalAddress as LocalAddress
+    from pinfold.sdk.network.secrets import Secret as Secret
+    from pinfold.sdk.records import CommandInfo as CommandInfo
+    from pinfold.sdk.records import Reason as Reason
+    from pinfold.sdk.records import SessionInfo as SessionInfo
+    from pinfold.sdk.sandbox.options import SandboxInfo as SandboxInfo
+    from pinfold.sdk.sandbox.sandbox import AsyncSandbox as AsyncSandbox
+    from pinfold.sdk.sandbox.sources import GitSource as GitSource
+    from pinfold.sdk.sandbox.sources import TarballSource as TarballSource
+    from pinfold.sdk.sandbox.sync import Sandbox as Sandbox
+    from pinfold.sdk.storage.drives import AsyncDrive as AsyncDrive
+    from pinfold.sdk.storage.drives import Drive as Drive
+    from pinfold.sdk.storage.drives import DriveChange as DriveChange
+    from pinfold.sdk.storage.drives import DriveDiff as DriveDiff
+    from pinfold.sdk.storage.drives import DriveInfo as DriveInfo
+    from pinfold.sdk.storage.drives import DriveVersion as DriveVersion
+    from pinfold.sdk.storage.images import AsyncImages as AsyncImages
+    from pinfold.sdk.storage.images import ImageInfo as ImageInfo
+    from pinfold.sdk.storage.images import Images as Images
+    from pinfold.sdk.storage.mounts import Mount as Mount
+    from pinfold.sdk.storage.snapshots import AsyncSnapshot as AsyncSnapshot
+    from pinfold.sdk.storage.snapshots import Snapshot as Snapshot
+    from pinfold.sdk.storage.snapshots import SnapshotInfo as SnapshotInfo
+    from pinfold.sdk.storage.usage import AsyncStorage as AsyncStorage
+    from pinfold.sdk.storage.usage import Garbage as Garbage
+    from pinfold.sdk.storage.usage import ItemUsage as ItemUsage
+    from pinfold.sdk.storage.usage import ProjectUsage as ProjectUsage
+    from pinfold.sdk.storage.usage import Storage as Storage
+    from pinfold.sdk.storage.usage import StorageUsage as StorageUsage
+    from pinfold.sdk.terminals.terminal import AsyncTerminal as AsyncTerminal
+    from pinfold.sdk.terminals.terminal import AsyncTerminals as AsyncTerminals
+    from pinfold.sdk.terminals.terminal import Terminal as Terminal
+    from pinfold.sdk.terminals.terminal import TerminalInfo as TerminalInfo
+    from pinfold.sdk.terminals.terminal import Terminals as Terminals
+    from pinfold.sdk.transport.client import Client as Client
+
+_NAMES_BY_MODULE = {
+    "pinfold.model.errors": (
+        "AuthenticationError CapacityError ConflictError ExecutableNotFoundError ForbiddenError "
+        "InvalidRequestError NotFoundError PinfoldError SandboxStoppedError StorageFullError "
+        "TooLargeError UnavailableError"
+    ),
+    "pinfold.sdk.accounts.groups": "AsyncGroups GroupInfo Groups",
+    "pinfold.sdk.accounts.users": "AsyncUsers UserInfo Users",
+    "pinfold.sdk.admin.audit": "AsyncAudit Audit AuditEntry",
+    "pinfold.sdk.admin.engines": "AsyncEngines EngineInfo Engines",
+    "pinfold.sdk.admin.events": "AsyncEvents Event Events LimitWarning",
+    "pinfold.sdk.admin.tokens": "AsyncTokens NewToken TokenInfo Tokens",
+    "pinfold.sdk.commands.command": "AsyncCommand AsyncOutput Command Output",
+    "pinfold.sdk.commands.results": (
+        "Chunk CommandFailedError CommandInterruptedError OutputDroppedError OutputLimitError "
+        "Result"
+    ),
+    "pinfold.sdk.files.files": "AsyncFiles FileInfo Files",
+    "pinfold.sdk.network.network": "AsyncNetwork ConnectionInfo Network NetworkSuggestion",
+    "pinfold.sdk.network.policy": "NetworkPolicy",
+    "pinfold.sdk.network.ports": "LocalAddress",
+    "pinfold.sdk.network.secrets": "Secret",
+    "pinfold.sdk.records": "CommandInfo Reason SessionInfo",
+    "pinfold.sdk.sandbox.options": "SandboxInfo",
+    "pinfold.sdk.sandbox.sandbox": "AsyncSandbox",
+    "pinfold.sdk.sandbox.sources": "GitSource TarballSource",
+    "pinfold.sdk.sandbox.sync": "Sandbox",
+    "pinfold.sdk.storage.drives": "AsyncDrive Drive DriveChange DriveDiff DriveInfo DriveVersion",
+    "pinfold.sdk.storage.images": "AsyncImages ImageInfo Images",
+    "pinfold.sdk.storage.mounts": "Mount",
+    "pinfold.sdk.storage.snapshots": "AsyncSnapshot Snapshot SnapshotInfo",
+    "pinfold.sdk.storage.usage": (
+        "AsyncStorage Garbage ItemUsage ProjectUsage Storage StorageUsage"
+    ),
+    "pinfold.sdk.terminals.terminal": (
+        "AsyncTerminal AsyncTerminals Terminal TerminalInfo Terminals"
+    ),
+    "pinfold.sdk.transport.client": "Client",
+}
+"""The same names as above, for run time. A test holds the two lists together."""
+
+if not TYPE_CHECKING:
+    _MODULES = {name: path for path, names in _NAMES_BY_MODULE.items() for name in names.split()}
+    __all__ = sorted(_MODULES)
 
     def __getattr__(name: str) -> object:
-        if name in __all__:
-            from importlib import import_module
+        if name not in _MODULES:
+            raise AttributeError(f"module 'pinfold' has no attribute {name!r}")
+        from importlib import import_module
 
-            for module in map(import_module, _MODULES):
-                if hasattr(module, name):
-                    return globals().setdefault(name, getattr(module, name))
-        raise AttributeError(f"module 'pinfold' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(import_module(_MODULES[name]), name))
 
     def __dir__() -> list[str]:
         return list(__all__)

@@ -1,4 +1,4 @@
-"""The bytes that callers may hand in, as stdin or as a file's content."""
+"""Reads what callers hand in as stdin or as a file's content, and checks where a file may go."""
 
 import io
 import os
@@ -6,8 +6,10 @@ import stat
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import IO, TypeAlias, cast
 
+from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB
 from pinfold.sdk.transport.backends.contract import Backend
 
@@ -27,7 +29,7 @@ def _as_bytes(piece: object) -> bytes:
 
 
 def reader(backend: Backend, source: Content) -> Callable[[], Awaitable[bytes | None]]:
-    """A function that gives each piece of `source` as soon as there is one, and then None."""
+    """Return a function that gives each piece of `source` as soon as there is one, then None."""
     fetch: Callable[[], Awaitable[object]]
     if isinstance(source, _WHOLE):
         fetch = partial(_next_at_hand, iter([source]))
@@ -46,7 +48,7 @@ def reader(backend: Backend, source: Content) -> Callable[[], Awaitable[bytes | 
 
 @asynccontextmanager
 async def rewindable(backend: Backend, source: Content) -> AsyncIterator[IO[bytes]]:
-    """`source` as a file that can be measured and read twice, positioned at its start."""
+    """Give `source` as a file that can be measured and read twice, positioned at its start."""
     if isinstance(source, _WHOLE):
         yield io.BytesIO(_as_bytes(source))
     elif isinstance(source, io.IOBase) and can_rewind(source):
@@ -63,10 +65,20 @@ async def rewindable(backend: Backend, source: Content) -> AsyncIterator[IO[byte
 
 
 def can_rewind(source: object) -> bool:
+    """Tell whether `source` is a file that will give the same bytes after a seek."""
     if isinstance(raw := getattr(source, "raw", source), io.FileIO):
         status = os.fstat(raw.fileno())
         return stat.S_ISREG(status.st_mode) and status.st_size > 0  # Files in /proc claim 0.
     return isinstance(source, io.BytesIO)
+
+
+def require_replaceable(destination: Path) -> None:
+    """Refuse to save over anything but a regular file.
+
+    A rename would replace /dev/null or /dev/stdout, and a symlink may be a sandbox's work.
+    """
+    if os.path.lexists(destination) and not stat.S_ISREG(destination.lstat().st_mode):
+        raise InvalidRequestError(f"{destination} exists and is not a regular file.")
 
 
 async def _next_at_hand(pieces: Iterator[object]) -> object:

@@ -1,13 +1,15 @@
-"""A handle's link to its sandbox's current session, which changes at each resume."""
+"""Connects a sandbox's handle to its current session, which changes at each resume."""
 
 import copy
+import os
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from pinfold.model.errors import InvalidRequestError, SandboxStoppedError
+from pinfold.model.errors import ConflictError, InvalidRequestError, SandboxStoppedError
+from pinfold.model.units import SECOND_MS, format_duration
 from pinfold.sdk import records
 from pinfold.sdk.records import SessionInfo, parse
-from pinfold.sdk.storage.drive_wait import boot
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.values import Duration, Json, seconds, segment
 
@@ -17,9 +19,8 @@ SANDBOXES = "/v2/sandboxes"
 SESSION = "/v2/sandboxes/sessions/{session}"
 SESSION_EXTRAS = "/pinfold/v1/sessions/{session}"
 
-
-def sandbox_path(name: str) -> str:
-    return f"{SANDBOXES}/{segment(name)}"
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 2.0
 
 
 class SandboxLink:
@@ -36,7 +37,7 @@ class SandboxLink:
         self.raw = sandbox
         """The server's latest description of the sandbox."""
         self.name: str = sandbox["name"]
-        self.path = sandbox_path(self.name)
+        self.path = f"{SANDBOXES}/{segment(self.name)}"
         self.extras_path = f"/pinfold/v1/sandboxes/{segment(self.name)}"
         self.user: str | None = None
         """The user that commands, file calls and terminals act as, if not the token's own."""
@@ -47,7 +48,7 @@ class SandboxLink:
 
     @classmethod
     async def find(cls, api: Api, name: str, *, wait: Duration = 0) -> "SandboxLink":
-        answer = await api.json(Call("GET", sandbox_path(name)))
+        answer = await api.json(Call("GET", f"{SANDBOXES}/{segment(name)}"))
         return cls(api, answer["sandbox"], wait=wait)
 
     def for_user(self, name: str) -> "SandboxLink":
@@ -76,6 +77,7 @@ class SandboxLink:
         return call._replace(path=call.path.format(session=self.raw["currentSessionId"]))
 
     async def json(self, call: Call) -> Json:
+        """Send `call` to the session, resuming the sandbox if need be, and return the answer."""
         return await self.resuming(self.api.json, call)
 
     async def resuming(self, send: Callable[[Call], Awaitable[T]], call: Call) -> T:
@@ -88,6 +90,7 @@ class SandboxLink:
         return await send(self.in_session(call))
 
     async def resume(self, wait: Duration) -> SessionInfo:
+        """Boot a session unless one is running, waiting up to `wait` for a held drive."""
         try:
             answer = await boot(self.api, Call("GET", self.path, {"resume": True}), wait)
         except SandboxStoppedError as refusal:
@@ -101,3 +104,47 @@ class SandboxLink:
             ) from refusal
         self.raw = answer["sandbox"]
         return parse(SessionInfo, answer["session"])
+
+
+class SandboxPart:
+    """The base of what hangs off a sandbox, such as `sandbox.files` and `sandbox.users`."""
+
+    def __init__(self, link: SandboxLink) -> None:
+        self._link = link
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self._link.name}>"
+
+
+class DriveWait:
+    """Paces the attempts to boot while a drive is held. A refused attempt changes nothing."""
+
+    def __init__(self, wait: Duration) -> None:
+        self._seconds = seconds(wait, "wait")
+        self._deadline = time.monotonic() + self._seconds
+        self._pause = _FIRST_PAUSE_SECONDS
+
+    def pause_or_raise(self, error: ConflictError) -> float:
+        """Return the seconds to sleep before the next attempt. The last falls on the deadline."""
+        if error.code != "drive_attached" or not self._seconds:
+            raise error
+        if (left := self._deadline - time.monotonic()) <= 0:
+            waited = format_duration(round(self._seconds * SECOND_MS))
+            raise ConflictError(
+                f"Gave up after {waited}. {error.message}", code=error.code, details=error.details
+            ) from None
+        # Waiters that began together must not keep asking together, even if they seeded `random`.
+        pause = self._pause * (0.5 + os.urandom(1)[0] / 512)
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
+        return min(pause, left)
+
+
+async def boot(api: Api, call: Call, wait: Duration) -> Json:
+    """Send a call that starts a session, again and again while one of its drives is held."""
+    pacing = DriveWait(wait)
+    while True:
+        try:
+            return await api.json(call)
+        except ConflictError as error:
+            pause = pacing.pause_or_raise(error)
+        await api.backend.sleep(pause)

@@ -1,4 +1,4 @@
-"""What callers may pass for a duration, a size or a path, and its wire form."""
+"""Converts the durations, sizes and paths that callers may pass to their wire form."""
 
 import math
 import os
@@ -22,6 +22,7 @@ Json: TypeAlias = Mapping[str, Any]
 
 
 def seconds(duration: Duration, field: str) -> float:
+    """Convert a duration. `field` names the argument in the error for a bad one."""
     if isinstance(duration, str):
         return parse_duration(duration) / SECOND_MS
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
@@ -35,7 +36,7 @@ def milliseconds(duration: Duration | None, field: str) -> int | None:
 
 
 def expiration_ms(duration: Duration | None, field: str) -> int | None:
-    """The API spells "never" as 0, which a caller could as well mean as "at once"."""
+    """Convert an expiry. The API spells "never" as 0, so a caller's own 0 is refused."""
     if duration == "never":
         return 0
     if (value := milliseconds(duration, field)) == 0:
@@ -44,6 +45,7 @@ def expiration_ms(duration: Duration | None, field: str) -> int | None:
 
 
 def mebibytes(memory: Size) -> int:
+    """Convert an amount of memory, rounding up. Less than one is taken for a forgotten unit."""
     if (size := size_in_bytes(memory)) < MIB:
         raise InvalidRequestError(f"memory is only {size} bytes. Give it a unit, as in 512M or 2G.")
     return -(-size // MIB)
@@ -54,24 +56,24 @@ def size_in_bytes(size: Size) -> int:
 
 
 def remote_path(path: StrPath) -> str:
-    """A path in a sandbox. A `Path` made on Windows has backslashes where Linux needs slashes."""
+    """Convert a path in a sandbox. A `Path` made on Windows has backslashes to replace."""
     return path if isinstance(path, str) else os.fspath(path).replace(os.sep, "/")
 
 
 def segment(name: str) -> str:
-    """`name` as one part of a URL's path, which cannot turn it into another route."""
+    """Quote `name` as one part of a URL's path, so that it cannot lead to another route."""
     if name in ("", ".", "..") or "/" in name:
         raise InvalidRequestError(f"{name!r} is not a valid name or id.")
     return quote(name, safe="", errors="replace")
 
 
 def present(**fields: Any) -> dict[str, Any]:
-    """The fields that are not None: the API takes no nulls."""
+    """Return the fields that are not None, since the API takes no nulls."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def strings(given: object, field: str) -> list[str]:
-    """A lone string is a sequence too, of letters, which no caller means."""
+    """Return `given` as a list of strings. A lone string is refused, not split into letters."""
     if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
         items = [*given]
         if all(isinstance(each, str) for each in items):

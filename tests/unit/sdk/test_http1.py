@@ -9,9 +9,13 @@ import pytest
 import pinfold
 from pinfold.sdk.transport.backends.blocking import BlockingBackend, finish
 from pinfold.sdk.transport.backends.contract import Request
-from pinfold.sdk.transport.backends.http1 import BadResponseError, IncomingResponse, send_request
+from pinfold.sdk.transport.backends.http1 import (
+    BadResponseError,
+    IncomingResponse,
+    WatchedSocket,
+    send_request,
+)
 from pinfold.sdk.transport.backends.origin import Origin, tls_context
-from pinfold.sdk.transport.backends.watched_socket import WatchedSocket
 from tests.support.network import Authority
 from tests.system.sdk.relay import answer
 

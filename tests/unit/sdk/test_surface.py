@@ -1,4 +1,5 @@
 import inspect
+import re
 import subprocess
 import sys
 
@@ -26,6 +27,11 @@ def test_the_sync_client_imports_nothing_slow_or_unix_only():
 def test_every_public_name_resolves():
     assert [getattr(pinfold, name).__name__ for name in pinfold.__all__] == pinfold.__all__
     assert not hasattr(pinfold, "Api")
+
+
+def test_type_checkers_see_the_public_names_and_no_others():
+    typed = re.findall(r"from (\S+) import (\w+) as \2\n", inspect.getsource(pinfold))
+    assert {name: module for module, name in typed} == pinfold._MODULES
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -1,11 +1,11 @@
-"""Groups of a sandbox's users, each with a directory that they share."""
+"""Manages the groups of a sandbox's users, each with a directory that they share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import final
 
 from pinfold.sdk.records import Record, parse
-from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
+from pinfold.sdk.session import SESSION_EXTRAS, SandboxPart
 from pinfold.sdk.transport.api import Call
 from pinfold.sdk.transport.facade import Facade, method, waited
 from pinfold.sdk.values import StrPath, present, remote_path, segment
@@ -15,24 +15,20 @@ _GROUPS = f"{SESSION_EXTRAS}/groups"
 
 @dataclass(frozen=True, kw_only=True)
 class GroupInfo(Record):
+    """A group of a sandbox's users, who share the directory `path`."""
+
     name: str
     gid: int
     path: str
     members: tuple[str, ...]
-    """Those who can change what is in `path`."""
+    """The users who can change what is in `path`."""
     readers: tuple[str, ...]
-    """Those who can only read it."""
+    """The users who can only read it."""
 
 
 @final
-class AsyncGroups:
-    """`sandbox.groups`. A running command keeps the memberships that it started with."""
-
-    def __init__(self, link: SandboxLink) -> None:
-        self._link = link
-
-    def __repr__(self) -> str:
-        return f"<AsyncGroups of {self._link.name}>"
+class AsyncGroups(SandboxPart):
+    """`sandbox.groups` manages its groups. A running command keeps those that it started with."""
 
     async def create(self, name: str, *, path: StrPath | None = None) -> GroupInfo:
         """Add a group whose directory is `path`, or `/shared/NAME`. It may hold files already."""
@@ -40,7 +36,7 @@ class AsyncGroups:
         return await self._one(Call("POST", _GROUPS, body=body))
 
     async def list(self) -> Sequence[GroupInfo]:
-        """Without the system's groups and each user's own."""
+        """List the groups, without the system's and each user's own."""
         return [
             parse(GroupInfo, raw) for raw in (await self._link.json(Call("GET", _GROUPS)))["groups"]
         ]
@@ -51,7 +47,7 @@ class AsyncGroups:
         return await self._one(Call("PUT", _member(group, user), body=body, idempotent=True))
 
     async def remove_member(self, group: str, user: str) -> GroupInfo:
-        """Does nothing if the user is no member."""
+        """Take a user out of a group. This does nothing if the user is no member."""
         return await self._one(Call("DELETE", _member(group, user), idempotent=True))
 
     async def remove(self, name: str) -> None:
@@ -64,7 +60,7 @@ class AsyncGroups:
 
 @final
 class Groups(Facade[AsyncGroups]):
-    """`sandbox.groups`. A running command keeps the memberships that it started with."""
+    """`sandbox.groups` manages its groups. A running command keeps those that it started with."""
 
     create = method(waited(AsyncGroups.create))
     list = method(waited(AsyncGroups.list))

@@ -1,4 +1,4 @@
-"""The Linux users of a sandbox."""
+"""Manages the Linux users of a sandbox."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Annotated, final
 
 from pinfold.model.units import MIB
 from pinfold.sdk.records import Record, Wire, parse
-from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
+from pinfold.sdk.session import SESSION_EXTRAS, SandboxPart
 from pinfold.sdk.transport.api import Call
 from pinfold.sdk.transport.facade import Facade, method, waited
 from pinfold.sdk.values import Json, Size, StrPath, mebibytes, present, remote_path, segment
@@ -16,27 +16,22 @@ _USERS = f"{SESSION_EXTRAS}/users"
 
 @dataclass(frozen=True, kw_only=True)
 class UserInfo(Record):
-    """A limit is None where the user has only the sandbox's."""
+    """A user of a sandbox. A limit is None where only the sandbox's own applies."""
 
     name: str
     uid: int
     home: str
     administrator: bool
+    """Whether it is the image's user, which calls act as unless they name another."""
     memory: Annotated[int | None, Wire(convert=lambda count: count * MIB)]
-    """In bytes."""
+    """The limit on its memory, in bytes."""
     vcpus: float | None
     processes: int | None
 
 
 @final
-class AsyncUsers:
-    """`sandbox.users`. To act as one of them, see `sandbox.as_user`."""
-
-    def __init__(self, link: SandboxLink) -> None:
-        self._link = link
-
-    def __repr__(self) -> str:
-        return f"<AsyncUsers of {self._link.name}>"
+class AsyncUsers(SandboxPart):
+    """`sandbox.users` manages its Linux users. To act as one of them, see `sandbox.as_user`."""
 
     async def create(
         self,
@@ -58,7 +53,7 @@ class AsyncUsers:
         return await self._one(Call("POST", _USERS, body=body))
 
     async def list(self) -> Sequence[UserInfo]:
-        """With the administrator, and without the system's accounts."""
+        """List the users, with the administrator and without the system's accounts."""
         return [
             parse(UserInfo, raw) for raw in (await self._link.json(Call("GET", _USERS)))["users"]
         ]
@@ -71,7 +66,7 @@ class AsyncUsers:
         vcpus: float | None = None,
         processes: int | None = None,
     ) -> UserInfo:
-        """Change the limits that are given, also for what it is running. 0 lifts one."""
+        """Change the limits given, also for the user's running processes. 0 lifts a limit."""
         body = _limits(memory, vcpus, processes)
         return await self._one(Call("PATCH", _path(name), body=body, idempotent=True))
 
@@ -85,7 +80,7 @@ class AsyncUsers:
 
 @final
 class Users(Facade[AsyncUsers]):
-    """`sandbox.users`. To act as one of them, see `sandbox.as_user`."""
+    """`sandbox.users` manages its Linux users. To act as one of them, see `sandbox.as_user`."""
 
     create = method(waited(AsyncUsers.create))
     list = method(waited(AsyncUsers.list))

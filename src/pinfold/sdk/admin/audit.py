@@ -1,4 +1,4 @@
-"""Who did what on a server."""
+"""Reads the audit log, which says who did what on a server."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -14,16 +14,19 @@ from pinfold.sdk.transport.facade import iterated, static
 
 @dataclass(frozen=True, kw_only=True)
 class AuditEntry(Record):
+    """One action in the audit log."""
+
     id: str
     time: datetime
     request_id: str | None
     project: str | None
     subject: Annotated[str, Wire("actor.subject")]
-    """A token's id, `oidc:SUBJECT`, `anonymous` or `server`."""
+    """Who acted: a token's id, `oidc:SUBJECT`, `anonymous` or `server`."""
     token_name: Annotated[str | None, Wire("actor.name")]
     address: str | None
+    """The address that the request came from."""
     action: str
-    """Such as `command.run`."""
+    """What was done, such as `command.run`."""
     target: str | None
     sandbox: str | None
     detail: str | None
@@ -33,7 +36,7 @@ class AuditEntry(Record):
 
 @final
 class AsyncAudit:
-    """An operator's token covers every project here, and a project's token its own."""
+    """Reads the audit log: every project's with an operator's token, or else the token's own."""
 
     @staticmethod
     async def list(
@@ -45,7 +48,7 @@ class AsyncAudit:
         request_id: str | None = None,
         client: Client | None = None,
     ) -> AsyncGenerator[AuditEntry, None]:
-        """The entries that have all the values given, newest first."""
+        """List the entries that have all the values given, newest first."""
         query = {
             "sandbox": sandbox,
             "action": action,
@@ -60,6 +63,6 @@ class AsyncAudit:
 
 @final
 class Audit:
-    """An operator's token covers every project here, and a project's token its own."""
+    """Reads the audit log: every project's with an operator's token, or else the token's own."""
 
     list = static(iterated(AsyncAudit.list))

@@ -1,4 +1,4 @@
-"""The machine's capacity and the projects' quotas, for the CLI. Not a public name."""
+"""Reads the machine's capacity and the projects' quotas. Only the CLI uses this."""
 
 from pinfold.sdk.transport.api import Call
 from pinfold.sdk.transport.backends.blocking import finish

@@ -1,4 +1,4 @@
-"""What can isolate a sandbox on a server."""
+"""Lists and prepares a server's engines. An engine is what isolates a sandbox."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,23 +15,26 @@ _ENGINES = "/pinfold/v1/engines"
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo(Record):
+    """An engine of a server: `container` or `microvm`."""
+
     name: str
     default: bool
+    """Whether a sandbox that names no engine gets this one."""
     ready: bool
     """False if its first sandbox will have to wait for it to be set up, or will be refused."""
     accelerator: str | None
-    """For microVMs: `kvm` or `emulation`."""
+    """How microVMs run: `kvm` or `emulation`."""
     warning: str | None
     versions: Annotated[Mapping[str, str], Wire(default={})]
 
 
 @final
 class AsyncEngines:
-    """`container` shares the host's kernel, and `microvm` gives each sandbox its own."""
+    """A server's engines: `container` shares the host's kernel, and `microvm` does not."""
 
     @staticmethod
     async def list(*, client: Client | None = None) -> Sequence[EngineInfo]:
-        """Those that this project may use."""
+        """List the engines that this project may use."""
         answer = await Api.of(client).json(Call("GET", _ENGINES))
         return [parse(EngineInfo, raw) for raw in answer["engines"]]
 
@@ -57,7 +60,7 @@ class AsyncEngines:
 
 @final
 class Engines:
-    """`container` shares the host's kernel, and `microvm` gives each sandbox its own."""
+    """A server's engines: `container` shares the host's kernel, and `microvm` does not."""
 
     list = static(waited(AsyncEngines.list))
     prepare_microvm = static(waited(AsyncEngines.prepare_microvm))

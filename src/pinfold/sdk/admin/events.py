@@ -1,6 +1,5 @@
-"""What happens on a server, and what is near its limit."""
+"""Reads a server's events, and its warnings about what is near a limit."""
 
-import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -10,26 +9,32 @@ from typing import final
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import MIB
 from pinfold.sdk.records import Reason, Record, parse
-from pinfold.sdk.transport.api import Api, Call, connection_lost, not_pinfold, read_body
-from pinfold.sdk.transport.backends.contract import LinkError, Response
+from pinfold.sdk.transport.api import (
+    Api,
+    Call,
+    connection_lost,
+    read_records,
+)
+from pinfold.sdk.transport.backends.contract import TransportError
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import iterated, static, waited
-from pinfold.sdk.values import Json
 
 _EVENTS = "/pinfold/v1/events"
 _SILENCE_SECONDS = 60
-"""Four of the server's keep-alives."""
+"""The server sends four keep-alives in this time."""
 _MAX_RECORD_BYTES = MIB
 
 
 @dataclass(frozen=True, kw_only=True)
 class LimitWarning(Record):
+    """A warning that something is near its limit."""
+
     kind: str
     """`drive`, `sandbox`, `project` or `disk`."""
     project: str | None
     name: str
     quota: str | None
-    """Which of a project's."""
+    """Which quota it is, if `kind` is `project`."""
     used: int
     limit: int
     message: str
@@ -38,10 +43,12 @@ class LimitWarning(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Event(Record):
+    """Something that happened on a server. The fields that do not concern it are None."""
+
     id: str
     time: datetime
     type: str
-    """Such as `session.stopped`. `events.dropped` stands where some may be missing."""
+    """What happened, such as `session.stopped`. `events.dropped` marks a possible gap."""
     project: str | None
     message: str
     sandbox: str | None
@@ -56,11 +63,11 @@ class Event(Record):
 
 @final
 class AsyncEvents:
-    """An operator's token covers every project here, and any other its project or sandbox."""
+    """Reads events: all with an operator's token, or else the token's project's or sandbox's."""
 
     @staticmethod
     async def list(*, after: str | None = None, client: Client | None = None) -> Sequence[Event]:
-        """The events that the server still has, or those `after` an id. Oldest first."""
+        """List the events that the server still has, or those `after` an id, oldest first."""
         call = Call("GET", _EVENTS, {"follow": False, "after": after})
         return [parse(Event, raw) async for raw in Api.of(client).records(call)]
 
@@ -68,54 +75,39 @@ class AsyncEvents:
     async def follow(
         *, after: str | None = None, client: Client | None = None
     ) -> AsyncGenerator[Event, None]:
-        """Events as they happen, from the first read or from `after` an id. "0" is the oldest.
+        """Yield events as they happen, from the first read or `after` an id. "0" is the oldest.
 
         It never ends, and resumes by itself when the connection is lost.
         """
         api = Api.of(client)
-        patience = api.patience()
+        backoff = api.backoff()
         while True:
             call = Call("GET", _EVENTS, {"after": after}, timeout=_SILENCE_SECONDS)
             response = await api.open(call)
             if after in (None, "0"):
                 after = response.header("X-Pinfold-After")
-            lost = connection_lost(LinkError("the stream ended"))
+            lost = connection_lost(TransportError("the stream ended"))
             try:
-                async with aclosing(_records(response)) as records:
+                async with aclosing(read_records(response, _MAX_RECORD_BYTES)) as records:
                     async for raw in records:
-                        patience.note_progress()
+                        backoff.note_progress()
                         if raw:
                             after = raw["id"]
                             yield parse(Event, raw)
             except UnavailableError as error:
                 lost = error
-            await patience.wait_or_raise(lost)
+            await backoff.wait_or_raise(lost)
 
     @staticmethod
     async def warnings(*, client: Client | None = None) -> Sequence[LimitWarning]:
-        """What is near its limit now, the fullest first."""
+        """List what is near its limit now, the fullest first."""
         answer = await Api.of(client).json(Call("GET", "/pinfold/v1/warnings"))
         return [parse(LimitWarning, raw) for raw in answer["warnings"]]
 
 
-async def _records(response: Response) -> AsyncGenerator[Json, None]:
-    partial = b""
-    async with aclosing(read_body(response)) as chunks:
-        async for chunk in chunks:
-            *lines, partial = (partial + chunk).split(b"\n")
-            if len(partial) > _MAX_RECORD_BYTES:
-                raise not_pinfold()
-            try:
-                records = [json.loads(line) for line in lines]
-            except ValueError:
-                raise not_pinfold() from None
-            for record in records:
-                yield record
-
-
 @final
 class Events:
-    """An operator's token covers every project here, and any other its project or sandbox."""
+    """Reads events: all with an operator's token, or else the token's project's or sandbox's."""
 
     list = static(waited(AsyncEvents.list))
     follow = static(iterated(AsyncEvents.follow))

@@ -1,4 +1,4 @@
-"""Tokens: what a program may do on a server, and for how long."""
+"""Manages tokens, which say what a program may do on a server, and for how long."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,8 +16,10 @@ _TOKENS = "/pinfold/v1/tokens"
 
 @dataclass(frozen=True, kw_only=True)
 class TokenInfo(Record):
+    """What a token allows: its project, or only one `sandbox` in it, or one `user` of that."""
+
     id: str | None
-    """None for an OIDC token, of which the server keeps no record."""
+    """It is None for an OIDC token, of which the server keeps no record."""
     name: str | None
     project: str
     sandbox: str | None
@@ -29,6 +31,8 @@ class TokenInfo(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class NewToken:
+    """A token that has just been made, with its secret."""
+
     secret: str = field(repr=False)
     """The token itself, for `Client(token=...)`. The server cannot show it again."""
     info: TokenInfo
@@ -36,7 +40,7 @@ class NewToken:
 
 @final
 class AsyncTokens:
-    """A token makes none that allows more than itself, or lasts longer."""
+    """Manages tokens. A token can make none that allows more than itself, or lasts longer."""
 
     @staticmethod
     async def create(
@@ -51,7 +55,7 @@ class AsyncTokens:
         jwt: bool = False,
         client: Client | None = None,
     ) -> NewToken:
-        """A token for a project, one `sandbox` in it, or one `user` of that sandbox.
+        """Make a token for a project, one `sandbox` in it, or one `user` of that sandbox.
 
         `name` is a label for people. It `expires` in 30 days, or with the caller's own token if
         that is sooner. With `jwt` it has the claims that Vercel's clients read.
@@ -71,25 +75,25 @@ class AsyncTokens:
 
     @staticmethod
     async def list(*, client: Client | None = None) -> Sequence[TokenInfo]:
-        """The good tokens that the caller governs, newest first."""
+        """List the valid tokens that the caller may manage, newest first."""
         return [parse(TokenInfo, raw) async for raw in Api.of(client).pages(_TOKENS, "tokens", {})]
 
     @staticmethod
     async def revoke(token_id: str, *, client: Client | None = None) -> Sequence[TokenInfo]:
-        """End a token, all that came from it, and their open streams. Returns those tokens."""
+        """End a token, all tokens made with it, and their open streams. Returns those tokens."""
         answer = await Api.of(client).json(Call("DELETE", f"{_TOKENS}/{segment(token_id)}"))
         return [parse(TokenInfo, raw) for raw in answer["tokens"]]
 
     @staticmethod
     async def current(*, client: Client | None = None) -> TokenInfo:
-        """What the caller's own token allows."""
+        """Return what the caller's own token allows."""
         return parse(
             TokenInfo, (await Api.of(client).json(Call("GET", "/pinfold/v1/whoami")))["token"]
         )
 
     @staticmethod
     async def dashboard_link(*, client: Client | None = None) -> str:
-        """A link that signs one browser in with the caller's scope, within five minutes."""
+        """Make a link that signs one browser in with the caller's scope, within five minutes."""
         api = Api.of(client)
         answer = await api.json(Call("POST", "/pinfold/v1/logins/codes"))
         # After the #, it reaches no proxy's log.
@@ -98,7 +102,7 @@ class AsyncTokens:
 
 @final
 class Tokens:
-    """A token makes none that allows more than itself, or lasts longer."""
+    """Manages tokens. A token can make none that allows more than itself, or lasts longer."""
 
     create = static(waited(AsyncTokens.create))
     list = static(waited(AsyncTokens.list))

@@ -1,4 +1,4 @@
-"""A command in a sandbox, and its output."""
+"""The handles of a command in a sandbox, and of its output."""
 
 import json
 import os
@@ -8,7 +8,6 @@ from typing import Literal, Self, final
 
 from pinfold.model.errors import PinfoldError, SandboxStoppedError, UnavailableError
 from pinfold.model.frames import CONTENT_TYPE, FrameKind
-from pinfold.sdk.commands.frames import FrameReader
 from pinfold.sdk.commands.results import (
     Chunk,
     CommandFailedError,
@@ -17,14 +16,14 @@ from pinfold.sdk.commands.results import (
     OutputLimitError,
     Result,
 )
-from pinfold.sdk.commands.stdin import StdinWriter
+from pinfold.sdk.commands.streams import FrameReader, StdinWriter
 from pinfold.sdk.content import Content
 from pinfold.sdk.records import CommandInfo, parse
 from pinfold.sdk.session import SESSION, SESSION_EXTRAS
 from pinfold.sdk.transport.api import NO_ANSWER, Api, Call, connection_lost, error_from_record
 from pinfold.sdk.transport.backends.blocking import finish
-from pinfold.sdk.transport.backends.contract import LinkError
-from pinfold.sdk.transport.facade import Facade, method, waited
+from pinfold.sdk.transport.backends.contract import TransportError
+from pinfold.sdk.transport.facade import Facade, as_facade, method, waited
 from pinfold.sdk.values import Duration, Json, Size, seconds, size_in_bytes
 
 DEFAULT_MAX_OUTPUT = "64M"
@@ -62,7 +61,7 @@ class AsyncCommand:
 
     @property
     def info(self) -> CommandInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return self._info
 
     def __repr__(self) -> str:
@@ -70,7 +69,7 @@ class AsyncCommand:
 
     async def refresh(self) -> CommandInfo:
         """Fetch `info` again."""
-        self._learn(await self._api.json(Call("GET", self._path)))
+        self._update_info(await self._api.json(Call("GET", self._path)))
         return self._info
 
     async def wait(self, *, timeout: Duration | None = None) -> int:
@@ -83,7 +82,9 @@ class AsyncCommand:
         while self._info.exit_code is None:
             left = deadline and max(deadline - time.monotonic(), _SHORTEST_WAIT_SECONDS)
             try:
-                self._learn(await self._api.json(Call("GET", self._path, query, timeout=left)))
+                self._update_info(
+                    await self._api.json(Call("GET", self._path, query, timeout=left))
+                )
             except UnavailableError as error:
                 if error.code != NO_ANSWER:
                     raise
@@ -99,7 +100,7 @@ class AsyncCommand:
             return await collect(output, check=check, limit=size_in_bytes(max_output))
 
     def output(self, *, follow: bool = True, daemons: Daemons = "replay") -> "AsyncOutput":
-        """The output from its start: until the command ends, or without `follow` what there is.
+        """Read the output from its start: to the end, or without `follow` what there is now.
 
         `daemons` is for what its background processes print after its exit: `skip` that, `replay`
         what there is of it, or `follow` it until they have all closed their output.
@@ -145,7 +146,7 @@ class AsyncCommand:
         if self._info.exit_reason and self._info.exit_reason.code == "session_ended":
             raise CommandInterruptedError(self._info)
 
-    def _learn(self, answer: Json) -> None:
+    def _update_info(self, answer: Json) -> None:
         if self._info.exit_code is None:  # Answers to concurrent calls arrive in any order.
             self._info = parse(CommandInfo, answer["command"])
 
@@ -165,21 +166,21 @@ class AsyncOutput:
         daemons: Daemons = "skip",
         started: tuple[str, FrameReader] | None = None,
     ) -> None:
-        """`started` is the reader's name and the response, for the call that started it."""
+        """If this call started the command, `started` is its reader's name and its response."""
         self._command = command
         self._follow = follow
         self._daemons = daemons
         self._name = started[0] if started else new_reader_name()
         self._frames = started[1] if started else None
-        self._is_starter = self._is_owed = started is not None
+        self._started_command = self._must_release = started is not None
         self._cursor = 0
         self._ended = False
         self._tails = {"stdout": b"", "stderr": b""}
-        self._patience = command._api.patience()
+        self._patience = command._api.backoff()
 
     @property
     def command(self) -> AsyncCommand:
-        """Its `info` has the exit code once the output has been followed to the end."""
+        """The command. Its `info` has the exit code once the output has been read to the end."""
         return self._command
 
     def __repr__(self) -> str:
@@ -198,7 +199,7 @@ class AsyncOutput:
                 self._tails[stream] = (before + payload[-3:])[-3:]
                 self._patience.note_progress()
                 return Chunk(stream, payload, before)
-        if self._is_starter:
+        if self._started_command:
             self._command._raise_if_interrupted()
         raise StopAsyncIteration
 
@@ -209,7 +210,7 @@ class AsyncOutput:
         self._ended = True
         await self._disconnect()
         with self._command._api.backend.shielded():
-            await self._let_go()
+            await self._release_reader()
 
     async def _next_frame(self) -> tuple[int, bytes]:
         while True:
@@ -224,10 +225,10 @@ class AsyncOutput:
                 path = f"{self._command._path}/logs"
                 call = Call("GET", path, query, accept=CONTENT_TYPE, timeout=None)
                 self._frames = FrameReader(await self._command._api.open(call))
-                self._is_owed = True
+                self._must_release = True
             try:
                 kind, cursor, payload = await self._frames.next()
-            except LinkError as error:
+            except TransportError as error:
                 await self._recover(connection_lost(error))
             except BaseException:
                 # An interrupted read leaves the connection in no known state; the cursor is sound.
@@ -238,6 +239,7 @@ class AsyncOutput:
                 return kind, payload
 
     async def _handle(self, record: Json) -> None:
+        """Act on a JSON record among the frames. An empty one is a keep-alive."""
         if "error" in record:
             await self._recover(error_from_record(record["error"]))
         elif "dropped" in record:
@@ -245,20 +247,21 @@ class AsyncOutput:
         elif not record:
             self._patience.note_progress()
         elif "command" in record and self._frames:
-            self._command._learn(record)
-            self._ended, self._is_owed = True, "confirm" in record
+            self._command._update_info(record)
+            self._ended, self._must_release = True, "confirm" in record
             await self._frames.finish()
-            await self._let_go()
+            await self._release_reader()
         elif "confirm" in record:
             await self._confirm({"received": self._cursor})
 
-    async def _let_go(self) -> None:
+    async def _release_reader(self) -> None:
         """Tell the server that it need keep nothing more for this reader."""
-        if self._is_owed:
-            self._is_owed = False
+        if self._must_release:
+            self._must_release = False
             await self._confirm({"done": True})
 
     async def _confirm(self, query: Json) -> None:
+        """Tell the server how far this reader has got, so that it can let go of that output."""
         call = Call("GET", self._command._path, {"reader": self._name, **query})
         try:
             await self._command._api.json(call)
@@ -269,6 +272,7 @@ class AsyncOutput:
                 raise
 
     async def _recover(self, error: PinfoldError) -> None:
+        """Drop the connection, and pause before the next one. Raise an error that will last."""
         await self._disconnect()
         if not isinstance(error, UnavailableError) and error.code not in _TRANSIENT_CODES:
             raise error
@@ -281,6 +285,7 @@ class AsyncOutput:
 
 
 async def collect(output: AsyncOutput, *, check: bool, limit: int) -> Result:
+    """Read `output` into a `Result`, holding at most `limit` bytes of it."""
     collected = {"stdout": bytearray(), "stderr": bytearray()}
     room = limit
     try:
@@ -305,36 +310,6 @@ async def collect(output: AsyncOutput, *, check: bool, limit: int) -> Result:
 
 
 @final
-class Command(Facade[AsyncCommand]):
-    """A command that runs or has run. It lives on the server, with or without this handle."""
-
-    @property
-    def id(self) -> str:
-        return self._inner.id
-
-    @property
-    def info(self) -> CommandInfo:
-        """As of the last answer from the server."""
-        return self._inner.info
-
-    def output(self, *, follow: bool = True, daemons: Daemons = "replay") -> "Output":
-        """The output from its start: until the command ends, or without `follow` what there is.
-
-        `daemons` is for what its background processes print after its exit: `skip` that, `replay`
-        what there is of it, or `follow` it until they have all closed their output.
-        """
-        return Output(self._inner.output(follow=follow, daemons=daemons))
-
-    refresh = method(waited(AsyncCommand.refresh))
-    wait = method(waited(AsyncCommand.wait))
-    result = method(waited(AsyncCommand.result))
-    kill = method(waited(AsyncCommand.kill))
-    write_stdin = method(waited(AsyncCommand.write_stdin))
-    close_stdin = method(waited(AsyncCommand.close_stdin))
-    resize = method(waited(AsyncCommand.resize))
-
-
-@final
 class Output(Facade[AsyncOutput]):
     """Iterates over a command's `Chunk`s. A broken connection loses and repeats nothing.
 
@@ -342,8 +317,8 @@ class Output(Facade[AsyncOutput]):
     """
 
     @property
-    def command(self) -> Command:
-        """Its `info` has the exit code once the output has been followed to the end."""
+    def command(self) -> "Command":
+        """The command. Its `info` has the exit code once the output has been read to the end."""
         return Command(self._inner.command)
 
     def __iter__(self) -> Self:
@@ -360,3 +335,26 @@ class Output(Facade[AsyncOutput]):
 
     def __exit__(self, *exception: object) -> None:
         finish(self._inner.__aexit__())
+
+
+@final
+class Command(Facade[AsyncCommand]):
+    """A command that runs or has run. It lives on the server, with or without this handle."""
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def info(self) -> CommandInfo:
+        """Its description, as of the last answer from the server."""
+        return self._inner.info
+
+    refresh = method(waited(AsyncCommand.refresh))
+    wait = method(waited(AsyncCommand.wait))
+    result = method(waited(AsyncCommand.result))
+    output = method(as_facade(Output, AsyncCommand.output))
+    kill = method(waited(AsyncCommand.kill))
+    write_stdin = method(waited(AsyncCommand.write_stdin))
+    close_stdin = method(waited(AsyncCommand.close_stdin))
+    resize = method(waited(AsyncCommand.resize))

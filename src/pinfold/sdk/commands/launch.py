@@ -1,4 +1,4 @@
-"""Starting a command: detached, or attached to a block of the caller's code."""
+"""Starts a command, either detached or tied to a block of the caller's code."""
 
 import json
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -7,11 +7,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pinfold.model.errors import InvalidRequestError, PinfoldError
 from pinfold.model.frames import CONTENT_TYPE
 from pinfold.sdk.commands.command import SIGKILL, AsyncCommand, AsyncOutput, new_reader_name
-from pinfold.sdk.commands.frames import FrameReader
+from pinfold.sdk.commands.streams import FrameReader
 from pinfold.sdk.content import Content
 from pinfold.sdk.session import SESSION, SandboxLink
 from pinfold.sdk.transport.api import Call, connection_lost, error_from_record
-from pinfold.sdk.transport.backends.contract import LinkError
+from pinfold.sdk.transport.backends.contract import TransportError
 from pinfold.sdk.values import Duration, Json, StrPath, milliseconds, present, remote_path
 
 _DEFAULT_TERMINAL = (80, 24)
@@ -27,6 +27,7 @@ def command_body(
     timeout: Duration | None,
     pty: bool | tuple[int, int] = False,
 ) -> Json:
+    """Return the wire form of a command and of the options that every way to start one has."""
     if shell != isinstance(argv, str):
         raise TypeError(
             'Pass a list of arguments, as in ["ls", "-l"], or one string with shell=True.'
@@ -49,6 +50,7 @@ def command_body(
 async def detach(
     link: SandboxLink, body: Json, *, open_stdin: bool, key: str | None
 ) -> AsyncCommand:
+    """Start a command that goes on without this process. `key` is its idempotency key."""
     body = present(
         **body, attachStdin=open_stdin, user=link.user, idempotencyKey=key, pinfoldKeepAlive=True
     )
@@ -62,12 +64,14 @@ async def attach(
 ) -> AsyncIterator[AsyncOutput]:
     """Start a command that does not outlive the block."""
     output = await _start_streaming(link, {**body, "attachStdin": stdin is not None})
-    feeder = _Feeder(output.command)
+    feeder = _StdinFeeder(output.command)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_kill_if_running, output.command)
         await stack.enter_async_context(output)
         if stdin is not None:
-            await stack.enter_async_context(link.api.backend.alongside(lambda: feeder.feed(stdin)))
+            await stack.enter_async_context(
+                link.api.backend.in_background(lambda: feeder.feed(stdin))
+            )
         try:
             yield output
         except Exception:
@@ -90,7 +94,7 @@ async def _start_streaming(link: SandboxLink, body: Json) -> AsyncOutput:
             raise error_from_record(record["error"])
     except BaseException as error:
         await frames.close()
-        if isinstance(error, LinkError):
+        if isinstance(error, TransportError):
             raise connection_lost(error) from error
         raise
     return AsyncOutput(
@@ -106,7 +110,9 @@ async def _kill_if_running(command: AsyncCommand) -> None:
                 await command.kill(SIGKILL, scope="all")
 
 
-class _Feeder:
+class _StdinFeeder:
+    """Writes the caller's content to a command's stdin in the background, and keeps any failure."""
+
     def __init__(self, command: AsyncCommand) -> None:
         self._command = command
         self.failure: Exception | None = None

@@ -1,4 +1,4 @@
-"""What a command gave, and the errors that only a client can raise about it."""
+"""The types of a command's output and result, and the errors that a client raises about it."""
 
 import codecs
 import shlex
@@ -14,7 +14,7 @@ _QUOTED_BYTES = 1000
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Some output of a command, cut at no particular place."""
+    """A piece of a command's output, cut at no particular place."""
 
     stream: Literal["stdout", "stderr"]
     data: bytes
@@ -35,17 +35,18 @@ class Result:
     command: CommandInfo = field(repr=False)
     exit_code: int
     exit_reason: Reason | None
+    """Why it ended, if Pinfold or the kernel ended it."""
     stdout: bytes
     stderr: bytes
 
     @property
     def stdout_text(self) -> str:
-        """`stdout` as UTF-8, with U+FFFD for what is not."""
+        """`stdout` decoded as UTF-8, with U+FFFD for any invalid bytes."""
         return self.stdout.decode(errors="replace")
 
     @property
     def stderr_text(self) -> str:
-        """`stderr` as UTF-8, with U+FFFD for what is not."""
+        """`stderr` decoded as UTF-8, with U+FFFD for any invalid bytes."""
         return self.stderr.decode(errors="replace")
 
 

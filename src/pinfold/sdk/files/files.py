@@ -1,4 +1,4 @@
-"""The files of a sandbox."""
+"""Reads, writes and copies the files of a sandbox."""
 
 import io
 import stat
@@ -14,9 +14,8 @@ from pinfold.model.errors import InvalidRequestError, NotFoundError, TooLargeErr
 from pinfold.model.units import format_size
 from pinfold.sdk.content import Content, rewindable
 from pinfold.sdk.records import Record, Wire, parse
-from pinfold.sdk.session import SESSION, SESSION_EXTRAS, SandboxLink
-from pinfold.sdk.transport.api import Call, Upload, connection_lost, read_body
-from pinfold.sdk.transport.backends.contract import LinkError
+from pinfold.sdk.session import SESSION, SESSION_EXTRAS, SandboxPart
+from pinfold.sdk.transport.api import Call, Upload, read_body
 from pinfold.sdk.transport.facade import Facade, iterated, method, waited
 from pinfold.sdk.values import Size, StrPath, present, remote_path, size_in_bytes
 
@@ -25,6 +24,8 @@ from pinfold.sdk.values import Size, StrPath, present, remote_path, size_in_byte
 
 @dataclass(frozen=True, kw_only=True)
 class FileInfo(Record):
+    """A file, directory or symlink in a sandbox. Its size is in bytes."""
+
     name: str
     type: str
     """`file`, `directory`, `symlink` or `other`."""
@@ -39,17 +40,11 @@ class FileInfo(Record):
 
 
 @final
-class AsyncFiles:
-    """Calls act as the image's user, or as root with `sudo`.
+class AsyncFiles(SandboxPart):
+    """`sandbox.files` reads and writes its files, as the image's user or as root with `sudo`.
 
     Relative paths start at the sandbox's working directory. A missing one raises `NotFoundError`.
     """
-
-    def __init__(self, link: SandboxLink) -> None:
-        self._link = link
-
-    def __repr__(self) -> str:
-        return f"<AsyncFiles of {self._link.name}>"
 
     async def read_chunks(
         self, path: StrPath, *, sudo: bool = False
@@ -64,7 +59,7 @@ class AsyncFiles:
     async def read_bytes(
         self, path: StrPath, *, sudo: bool = False, max_size: Size = "256M"
     ) -> bytes:
-        """The content of a file. Past `max_size`, raises `TooLargeError`."""
+        """Read a whole file. Past `max_size`, this raises `TooLargeError`."""
         content, limit = io.BytesIO(), size_in_bytes(max_size)
         async with aclosing(self.read_chunks(path, sudo=sudo)) as chunks:
             async for chunk in chunks:
@@ -79,7 +74,7 @@ class AsyncFiles:
     async def read_text(
         self, path: StrPath, *, encoding: str = "utf-8", sudo: bool = False, max_size: Size = "256M"
     ) -> str:
-        """The content of a file, decoded strictly and with its line endings as they are."""
+        """Read a whole file, decoded strictly and with its line endings as they are."""
         return (await self.read_bytes(path, sudo=sudo, max_size=max_size)).decode(encoding)
 
     async def write(
@@ -87,8 +82,8 @@ class AsyncFiles:
     ) -> None:
         """Create or replace a file, and its parents. It changes only once all has arrived.
 
-        Without `mode`, a file that exists keeps its own, and a new one gets 0o644.
-        A stream that cannot seek is first copied to a local temporary file.
+        `data` is bytes, text, a file or an iterable. A stream that cannot seek is first copied to a
+        local temporary file. Without `mode`, a file keeps its own, and a new one gets 0o644.
         """
         from pinfold.sdk.files.packing import pack_stream
 
@@ -124,9 +119,10 @@ class AsyncFiles:
     ) -> None:
         """Copy a file or a directory so that it becomes `local`. Directories are merged.
 
-        Nothing is written outside `local` or through a symlink in it, and no device or setuid file
-        is made. Each file is replaced only once all of it has arrived. Symlinks are copied as they
-        are, so they may point anywhere.
+        The sandbox is treated as hostile. Nothing is written outside `local` or through a symlink
+        in it, and no device, FIFO or setuid file is made. Each file is replaced only once all of it
+        has arrived. The download fails past `max_size`, 1,000,000 entries or 256 levels. Symlinks
+        are copied as they are and may point anywhere, so take care with what you open afterwards.
         """
         from pinfold.sdk.files.unpacking import extract, save_file
 
@@ -141,12 +137,7 @@ class AsyncFiles:
                 save_file, destination=destination, mode=entry.mode, mtime=mtime, limit=limit
             )
         response = await self._link.resuming(self._link.api.open, self._call(route, remote, sudo))
-        try:
-            await self._link.api.backend.consume(response, save)
-        except LinkError as error:
-            raise connection_lost(error) from error
-        finally:
-            await response.close()
+        await self._link.api.save(response, save)
 
     async def mkdir(self, path: StrPath, *, parents: bool = True, sudo: bool = False) -> None:
         """Make a directory. With `parents`, like `mkdir -p`."""
@@ -161,7 +152,7 @@ class AsyncFiles:
         return parse(FileInfo, (await self._link.json(call))["entry"])
 
     async def exists(self, path: StrPath, *, sudo: bool = False) -> bool:
-        """Whether `path` leads to anything."""
+        """Tell whether `path` leads to anything."""
         try:
             await self.stat(path, sudo=sudo)
         except NotFoundError:
@@ -174,7 +165,7 @@ class AsyncFiles:
         return True
 
     async def list(self, path: StrPath = ".", *, sudo: bool = False) -> Sequence[FileInfo]:
-        """The entries of a directory, by name."""
+        """List the entries of a directory, by name."""
         answer = await self._link.json(self._call(f"{SESSION_EXTRAS}/fs/list", path, sudo))
         entries = (parse(FileInfo, raw) for raw in answer["entries"])
         return sorted(entries, key=lambda entry: entry.name)
@@ -197,7 +188,7 @@ class AsyncFiles:
 
 
 def _split(path: StrPath, *, needs_name: bool) -> tuple[str, str]:
-    """A directory to extract in, and a name within it that is relative and has no `..`."""
+    """Split a path into a directory to extract in, and a relative name that has no `..`."""
     text = remote_path(path)
     if not text or "\0" in text or (needs_name and text.rpartition("/")[2] in ("", ".", "..")):
         raise InvalidRequestError(f"{text!r} cannot be the path of a file.")
@@ -209,7 +200,7 @@ def _split(path: StrPath, *, needs_name: bool) -> tuple[str, str]:
 
 @final
 class Files(Facade[AsyncFiles]):
-    """Calls act as the image's user, or as root with `sudo`.
+    """`sandbox.files` reads and writes its files, as the image's user or as root with `sudo`.
 
     Relative paths start at the sandbox's working directory. A missing one raises `NotFoundError`.
     """

@@ -1,4 +1,4 @@
-"""Local files as a tar stream, made piece by piece so that memory stays flat."""
+"""Turns local files into a tar stream, piece by piece, so that memory stays flat."""
 
 import os
 import stat
@@ -14,7 +14,7 @@ _KEEP_MODE_HEADER = "PINFOLD.keepmode"
 
 
 def pack_stream(name: str, content: IO[bytes], *, start: int, mode: int | None) -> Iterator[bytes]:
-    """An archive of one file, which holds what follows `start` in `content`."""
+    """Yield an archive of one file, which holds what follows `start` in `content`."""
     member = tarfile.TarInfo(name)
     member.size = max(0, content.seek(0, os.SEEK_END) - start)
     if mode is None:
@@ -26,7 +26,7 @@ def pack_stream(name: str, content: IO[bytes], *, start: int, mode: int | None) 
 
 
 def pack_path(name: str, source: Path) -> Iterator[bytes]:
-    """An archive of a file or a tree, as `name`. Only `source` itself is followed if a symlink."""
+    """Yield an archive of a file or a tree, as `name`. No symlink but `source` is followed."""
     return _archive(_walk(name, source.resolve()))
 
 

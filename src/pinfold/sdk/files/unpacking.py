@@ -15,8 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
 
-from pinfold.model.errors import InvalidRequestError, PinfoldError, TooLargeError
+from pinfold.model.errors import PinfoldError, TooLargeError
 from pinfold.model.units import KIB, MIB, format_size
+from pinfold.sdk.content import require_replaceable
 
 MAX_ENTRIES = 1_000_000
 MAX_DEPTH = 256
@@ -30,34 +31,9 @@ Receive = Callable[[], bytes]
 
 def save_file(receive: Receive, destination: Path, *, mode: int, mtime: float, limit: int) -> None:
     """Replace `destination`, once all of the content has arrived."""
-    _require_replaceable(destination)
+    require_replaceable(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
     _write(destination, _limited(receive, limit), mode, mtime)
-
-
-def save_durably(receive: Receive, destination: Path) -> None:
-    """Replace `destination` with a private file. Even a power cut leaves the old or the new."""
-    _require_replaceable(destination)
-    with (
-        _replacing(destination) as temporary,
-        open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
-    ):
-        while data := receive():
-            file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    with suppress(OSError):  # Not every system can open a directory, or sync one.
-        directory = os.open(destination.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
-
-
-def _require_replaceable(destination: Path) -> None:
-    # A rename would replace /dev/null or /dev/stdout, and a symlink may be a sandbox's work.
-    if os.path.lexists(destination) and not stat.S_ISREG(destination.lstat().st_mode):
-        raise InvalidRequestError(f"{destination} exists and is not a regular file.")
 
 
 def extract(receive: Receive, destination: Path, *, limit: int) -> None:

@@ -5,7 +5,6 @@ and goes on while the caller blocks on the very connection that it carries.
 """
 
 import asyncio
-import logging
 import socket
 import struct
 import sys
@@ -19,20 +18,16 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from pinfold.model.errors import PinfoldError, SandboxStoppedError, UnavailableError
 from pinfold.model.units import KIB, MIB
 from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
-from pinfold.sdk.transport.api import CONNECTION_LOST, Api, Call, refusal
-from pinfold.sdk.transport.backends.origin import SOCKET_OPTIONS, tls_context
+from pinfold.sdk.transport.api import CONNECTION_LOST, Api, Call, error_from_response
+from pinfold.sdk.transport.backends.origin import SOCKET_OPTIONS, websocket_options
 
 _READ_BYTES = 256 * KIB
-_QUEUED_MESSAGES = 4
-_OPEN_SECONDS = 30.0
 _ACCEPT_PAUSE_SECONDS = 0.5
 _RESET_ON_CLOSE = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)
-# At its debug level, websockets logs the token and all that is carried.
-_QUIET = logging.Logger(__name__, logging.CRITICAL)
 
 
 class Forwarder:
-    """Serves `listener` from now until `close`."""
+    """Forwards each connection to `listener` to a port of the sandbox, until it is closed."""
 
     def __init__(
         self,
@@ -75,12 +70,12 @@ class Forwarder:
                     self._report(UnavailableError(f"Cannot accept a connection: {error.strerror}."))
                     await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
                 else:
-                    connections.create_task(self._attend(peer))
+                    connections.create_task(self._handle(peer))
 
-    async def _attend(self, peer: socket.socket) -> None:
+    async def _handle(self, peer: socket.socket) -> None:
         finished = False
         try:
-            finished = await self._carry(peer, await self._dial())
+            finished = await self._relay(peer, await self._connect())
         except PinfoldError as error:
             self._report(error)
         finally:
@@ -89,7 +84,7 @@ class Forwarder:
                     peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             peer.close()
 
-    async def _dial(self) -> ClientConnection:
+    async def _connect(self) -> ClientConnection:
         # It follows a sandbox that has resumed, but resumes none: nothing would be listening.
         with suppress(SandboxStoppedError):
             return await self._open()
@@ -99,38 +94,30 @@ class Forwarder:
     async def _open(self) -> ClientConnection:
         origin, token = self._link.api.client._endpoint()
         path = self._link.in_session(Call("GET", f"{SESSION_EXTRAS}/ports/{self._port}")).path
-        proxy = origin.proxy()
         try:
             return await connect(
-                f"ws{str(origin).removeprefix('http')}{path}",
+                **websocket_options(origin, path),
                 additional_headers={"Authorization": f"Bearer {token}"},
-                user_agent_header="pinfold",
-                ssl=tls_context() if origin.scheme == "https" else None,
-                proxy=proxy.geturl() if proxy else None,
-                compression=None,
-                open_timeout=_OPEN_SECONDS,
                 # Pings and the close queue behind data, for as long as its reader is slow.
                 ping_interval=None,
                 close_timeout=None,
                 max_size=MIB,
-                max_queue=_QUEUED_MESSAGES,
-                logger=_QUIET,
             )
         except InvalidStatus as error:
-            raise refusal(error.response.status_code, error.response.body) from None
+            raise error_from_response(error.response.status_code, error.response.body) from None
         except (OSError, WebSocketException) as error:
             raise UnavailableError(f"Cannot reach {origin}: {error}.") from None
 
-    async def _carry(self, peer: socket.socket, tunnel: ClientConnection) -> bool:
-        """Whether both directions reached their end."""
+    async def _relay(self, peer: socket.socket, tunnel: ClientConnection) -> bool:
+        """Copy bytes both ways, and return whether both directions reached their end."""
         finished = False
         try:
             for option in SOCKET_OPTIONS:
                 peer.setsockopt(*option)
                 tunnel.transport.get_extra_info("socket").setsockopt(*option)
             async with asyncio.TaskGroup() as both:
-                both.create_task(self._inwards(peer, tunnel))
-                both.create_task(self._outwards(tunnel, peer))
+                both.create_task(self._to_sandbox(peer, tunnel))
+                both.create_task(self._from_sandbox(tunnel, peer))
             await tunnel.close()
             finished = True
         except* WebSocketException:
@@ -142,13 +129,13 @@ class Forwarder:
             tunnel.transport.abort()
         return finished
 
-    async def _inwards(self, peer: socket.socket, tunnel: ClientConnection) -> None:
+    async def _to_sandbox(self, peer: socket.socket, tunnel: ClientConnection) -> None:
         while data := await self._loop.sock_recv(peer, _READ_BYTES):
             await tunnel.send(data)
             await asyncio.sleep(0)  # Neither call yields while it has no need to wait.
         await tunnel.send("end")
 
-    async def _outwards(self, tunnel: ClientConnection, peer: socket.socket) -> None:
+    async def _from_sandbox(self, tunnel: ClientConnection, peer: socket.socket) -> None:
         while isinstance(message := await tunnel.recv(), bytes):
             await self._loop.sock_sendall(peer, message)
         peer.shutdown(socket.SHUT_WR)

@@ -1,4 +1,4 @@
-"""A sandbox's way out: changing its policy, and reading what it tried."""
+"""Changes a sandbox's network policy, and reads the log of what it tried to reach."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from pinfold.sdk.network.policy import NetworkPolicy, combined, policy_body
 from pinfold.sdk.network.policy import is_cidr as is_cidr
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.records import Record, parse
-from pinfold.sdk.session import SandboxLink
+from pinfold.sdk.session import SandboxPart
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import Facade, method, static, waited
@@ -18,7 +18,7 @@ from pinfold.sdk.values import Json
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectionInfo(Record):
-    """An attempt to reach something, or `count` alike. The sandbox chose `host`: distrust it."""
+    """A sandbox's attempt to reach something. The sandbox chose `host`, so distrust it."""
 
     started_at: datetime
     protocol: str
@@ -31,32 +31,31 @@ class ConnectionInfo(Record):
     """The part of the policy, or the guard, that decided."""
     detail: str | None
     brokered: bool
+    """Whether it went through the broker, which adds secrets."""
     sent_bytes: int
     received_bytes: int
     open: bool
     count: int
+    """How many like attempts this record stands for."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSuggestion(Record):
-    """What would have let the refused connections through. The sandbox chose these: read them."""
+    """What to allow so that refused connections succeed. The sandbox chose these, so read them."""
 
     domains: tuple[str, ...]
     cidrs: tuple[str, ...]
     exceptions: tuple[str, ...]
-    """Each a `host:port` that only the operator can open, in `network.exceptions`."""
+    """Each is a `host:port` that only the operator can open, in `network.exceptions`."""
 
 
 @final
-class AsyncNetwork:
-    """`sandbox.network`. Changes apply at once and to later sessions. No call resumes it."""
-
-    def __init__(self, link: SandboxLink) -> None:
-        self._link = link
+class AsyncNetwork(SandboxPart):
+    """`sandbox.network` changes its policy at once and for later sessions, without resuming it."""
 
     @staticmethod
     async def presets(*, client: Client | None = None) -> dict[str, list[str]]:
-        """The hosts of each preset. A registry's are those that the default image would use."""
+        """Return each preset's hosts. A registry's are those that the default image would use."""
         answer = await Api.of(client).json(Call("GET", "/pinfold/v1/network/presets"))
         return dict(answer["presets"])
 
@@ -72,11 +71,11 @@ class AsyncNetwork:
         await self.set(combined(more, merge=True))
 
     async def log(self) -> list[ConnectionInfo]:
-        """The connections and look-ups of its latest sessions, oldest first."""
+        """List the connections and look-ups of its latest sessions, oldest first."""
         return [parse(ConnectionInfo, raw) for raw in (await self._get("log"))["connections"]]
 
     async def suggest(self) -> NetworkSuggestion:
-        """What to pass to `allow`, so that the connections that were denied would succeed."""
+        """Return what to pass to `allow`, so that the denied connections would succeed."""
         raw = await self._get("suggestion")
         return NetworkSuggestion(
             domains=tuple(each for each in raw["allow"] if not is_cidr(each)),
@@ -88,13 +87,10 @@ class AsyncNetwork:
     async def _get(self, what: str) -> Json:
         return await self._link.api.json(Call("GET", f"{self._link.extras_path}/network/{what}"))
 
-    def __repr__(self) -> str:
-        return f"<AsyncNetwork of {self._link.name}>"
-
 
 @final
 class Network(Facade[AsyncNetwork]):
-    """`sandbox.network`. Changes apply at once and to later sessions. No call resumes it."""
+    """`sandbox.network` changes its policy at once and for later sessions, without resuming it."""
 
     presets = static(waited(AsyncNetwork.presets))
     set = method(waited(AsyncNetwork.set))

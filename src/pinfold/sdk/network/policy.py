@@ -1,4 +1,4 @@
-"""What a sandbox may reach, and its wire form."""
+"""A network policy says what a sandbox may reach. This module builds one and its wire form."""
 
 import copy
 import ipaddress
@@ -15,7 +15,7 @@ _RESPONSE_FIELDS = ("allowedDomains", "allowedCIDRs", "deniedCIDRs")
 
 @final
 class NetworkPolicy:
-    """Allows only what it lists. `denied_cidrs` beat everything else.
+    """A sandbox reaches only what its policy lists. `denied_cidrs` beat everything else.
 
     `*.example.com` is any name below that one, and `*` is every name and address. No policy reaches
     the server's machine or a private range, unless the operator has made an exception.
@@ -37,15 +37,17 @@ class NetworkPolicy:
 
     @staticmethod
     def allow_all() -> "NetworkPolicy":
+        """Return the policy that allows the whole internet."""
         return NetworkPolicy(domains=["*"])
 
     @staticmethod
     def deny_all() -> "NetworkPolicy":
+        """Return the policy that allows nothing."""
         return NetworkPolicy()
 
     @staticmethod
     def from_api(document: Mapping[str, Any]) -> "NetworkPolicy":
-        """A policy in the API's form, which also has matchers, `forwardURL` and `response`."""
+        """Read a policy in the API's form, which also has matchers, `forwardURL` and `response`."""
         _require_fields(document, "A policy", _FIELDS, _RESPONSE_FIELDS)
         _require_fields(subnets := document.get("subnets", {}), "subnets", ("allow", "deny"))
 
@@ -78,7 +80,7 @@ class NetworkPolicy:
         return hash(frozenset(self._rules))
 
     def __repr__(self) -> str:
-        """Without the rules, which may hold secrets."""
+        """Describe the policy without its rules, which may hold secrets."""
         parts = {
             "domains": [*self._rules],
             "presets": self._presets,
@@ -111,7 +113,7 @@ def is_cidr(text: str) -> bool:
 
 
 def combined(*policies: NetworkPolicy, merge: bool = False) -> NetworkPolicy:
-    """All that they list, with earlier rules first. With `merge`, it adds to the present policy."""
+    """Join policies, with earlier rules first. With `merge`, the result adds to a sandbox's own."""
     whole = NetworkPolicy(
         presets=[*dict.fromkeys(each for policy in policies for each in policy._presets)],
         allowed_cidrs=[each for policy in policies for each in policy._allowed],
@@ -125,13 +127,13 @@ def combined(*policies: NetworkPolicy, merge: bool = False) -> NetworkPolicy:
 
 
 def policy_body(policy: NetworkPolicy | None, secrets: Sequence[Secret]) -> Json | None:
-    """Secrets alone must not narrow what the sandbox would otherwise reach, so they are merged."""
+    """Return the wire form. Secrets without a policy are merged, so that they narrow nothing."""
     if policy is None and not secrets:
         return None
     if not isinstance(policy, NetworkPolicy | None):
         raise InvalidRequestError("network takes a NetworkPolicy, like NetworkPolicy.deny_all().")
-    lent = NetworkPolicy.from_api({"allow": secret_rules(secrets)})
-    whole = combined(lent, policy or NetworkPolicy(), merge=policy is None)
+    from_secrets = NetworkPolicy.from_api({"allow": secret_rules(secrets)})
+    whole = combined(from_secrets, policy or NetworkPolicy(), merge=policy is None)
     if whole == NetworkPolicy.allow_all():
         return {"mode": "allow-all"}
     if whole == NetworkPolicy.deny_all():
@@ -155,7 +157,7 @@ def _rules_in(allow: Any) -> dict[str, list[Json]]:
 def _require_fields(
     document: object, what: str, fields: Sequence[str], tolerated: Sequence[str] = ()
 ) -> None:
-    """A misspelt field would never reach the server, and may have held a denial."""
+    """Refuse an unknown field. It would never reach the server, and may have held a denial."""
     if not isinstance(document, Mapping):
         raise InvalidRequestError(f"{what} must be an object, with any of {', '.join(fields)}.")
     for name in document:

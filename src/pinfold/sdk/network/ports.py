@@ -1,4 +1,4 @@
-"""The ways into a sandbox: preview URLs and forwarded ports."""
+"""Reaches the ports of a sandbox, through a preview URL or by forwarding a local port."""
 
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -41,9 +41,8 @@ async def forwarding(
     local: LocalAddress,
     on_error: Callable[[PinfoldError], object] | None,
 ) -> AsyncIterator[LocalAddress]:
-    from pinfold.sdk.network.forwarder import (
-        Forwarder,  # It needs asyncio, which is slow to import.
-    )
+    """Listen on `local` during the block, and forward its connections to the sandbox's `port`."""
+    from pinfold.sdk.network.forwarder import Forwarder  # asyncio is slow to import.
 
     if not (1 <= port <= 65535 and 0 <= local.port <= 65535):
         raise InvalidRequestError("A port is a number from 1 to 65535.")

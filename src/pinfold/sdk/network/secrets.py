@@ -1,4 +1,4 @@
-"""Credentials that the gateway adds to a sandbox's requests, so that they never enter it."""
+"""Secrets are credentials that the gateway adds to a sandbox's requests. They never enter it."""
 
 import os
 import re
@@ -16,7 +16,11 @@ _HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 
 @final
 class Secret:
-    """Made by `header`, `provider` or `git`. Its domain is allowed, whatever the policy says."""
+    """A credential that is added to a sandbox's requests. `header`, `provider` and `git` make one.
+
+    Its domain is allowed, whatever the policy says. A request gets the first secret that matches
+    it, with any others that have the same conditions. Secrets with no conditions are tried last.
+    """
 
     def __init__(self, domain: str, headers: dict[str, str], matches: list[Json]) -> None:
         self._domain = domain
@@ -48,7 +52,7 @@ class Secret:
 
     @staticmethod
     def provider(name: str, *, key: str | None = None) -> "Secret":
-        """The key of "anthropic", "openai" or "google", for inference calls and no others.
+        """Add the key of "anthropic", "openai" or "google" to inference calls, and to no others.
 
         `key` defaults to the provider's usual variable, which in the sandbox holds a placeholder.
         """
@@ -67,7 +71,7 @@ class Secret:
 
     @staticmethod
     def git(url: str, *, password: str, username: str = DEFAULT_GIT_USERNAME) -> "Secret":
-        """A login for fetching from and pushing to one repository. `password` may be a token."""
+        """Add a login to fetches from and pushes to one repository. `password` may be a token."""
         from pinfold.model.git import repository_rule
 
         if not re.fullmatch(r"https://[\w.-]+(:[0-9]+)?/[^/\s?#][^\s?#]*", url):
@@ -86,7 +90,7 @@ class Secret:
 
 
 def secret_rules(secrets: Sequence[Secret]) -> dict[str, list[Json]]:
-    """The API's rules, by domain.
+    """Return the API's rules for these secrets, by domain.
 
     Only the first rule that matches applies, so secrets with the same conditions share one.
     """

@@ -23,8 +23,7 @@ from pinfold.sdk.sandbox.options import (
     takes_options,
 )
 from pinfold.sdk.sandbox.sources import FETCH_SECONDS
-from pinfold.sdk.session import SANDBOXES, SESSION, SandboxLink
-from pinfold.sdk.storage.drive_wait import boot
+from pinfold.sdk.session import SANDBOXES, SESSION, SandboxLink, boot
 from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot, find_snapshot, id_of
 from pinfold.sdk.transport.api import ANSWER_TIMEOUT_SECONDS, Api, Call
 from pinfold.sdk.transport.client import Client
@@ -40,19 +39,20 @@ from pinfold.sdk.values import (
     size_in_bytes,
 )
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     from pinfold.sdk.accounts.groups import AsyncGroups
     from pinfold.sdk.accounts.users import AsyncUsers
     from pinfold.sdk.network.network import AsyncNetwork
-    from pinfold.sdk.terminals.terminals import AsyncTerminals
+    from pinfold.sdk.terminals.terminal import AsyncTerminals
 
 
 @final
 class AsyncSandbox:
     """A named Linux computer. A call that needs it running resumes it if it has stopped.
 
-    Leaving the `async with` block of a sandbox from `create` or `fork` deletes it. One that was
-    found by name, `get_or_create` included, is never deleted for you.
+    If there is nothing to resume from, that call raises `SandboxStoppedError`, which says why it
+    stopped. Leaving the `async with` block of a sandbox from `create` or `fork` deletes it. One
+    from `get`, `get_or_create` or `list` is never deleted for you.
     """
 
     def __init__(self, link: SandboxLink, *, created: bool = False, owned: bool = False) -> None:
@@ -104,7 +104,7 @@ class AsyncSandbox:
 
         Callers that race get the same sandbox, and `created` is true for just one of them.
         """
-        patience = Api.of(client).patience()
+        backoff = Api.of(client).backoff()
         while True:
             with suppress(NotFoundError):
                 found = await AsyncSandbox.get(name, wait=wait, client=client)
@@ -116,7 +116,7 @@ class AsyncSandbox:
             except InvalidRequestError as error:
                 if error.code != "name_taken":
                     raise
-                await patience.wait_or_raise(error)
+                await backoff.wait_or_raise(error)
             else:
                 return AsyncSandbox(sandbox._link, created=True)
 
@@ -146,7 +146,7 @@ class AsyncSandbox:
 
     @property
     def info(self) -> SandboxInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return parse(SandboxInfo, self._link.raw)
 
     @property
@@ -160,13 +160,13 @@ class AsyncSandbox:
 
     @property
     def network(self) -> "AsyncNetwork":
-        from pinfold.sdk.network.network import AsyncNetwork  # Slow, and most programs never ask.
+        from pinfold.sdk.network.network import AsyncNetwork
 
         return AsyncNetwork(self._link)
 
     @property
     def terminals(self) -> "AsyncTerminals":
-        from pinfold.sdk.terminals.terminals import AsyncTerminals
+        from pinfold.sdk.terminals.terminal import AsyncTerminals
 
         return AsyncTerminals(self._link)
 
@@ -202,10 +202,15 @@ class AsyncSandbox:
     ) -> Result:
         """Run a command to its end, and return its exit code and output.
 
-        `argv` is a list, or with `shell` a string for `sh -c`. `timeout` kills all that the command
-        started, which gives 137. `pty` is true or `(cols, rows)`. With `check`, a failure raises
-        `CommandFailedError`. The command is killed if this call is interrupted, or raises
-        `OutputLimitError` because the two streams together passed `max_output`.
+        `argv` is a list that no shell reads, or with `shell` a string for `sh -c`. `env` adds
+        variables, and `sudo` runs it as root. `timeout` kills all that the command started, which
+        gives 137. `pty` is true or `(cols, rows)`, and makes all output stdout. With `check`, a
+        failure raises `CommandFailedError`. The command is killed if this call is interrupted, or
+        raises `OutputLimitError` because the two streams together passed `max_output`.
+
+        `stdin` is bytes, text, a file or an iterable, which may be async in the async client. To
+        pass on your own, give `sys.stdin.buffer.raw`: a thread reads the file, and Python aborts at
+        exit if that thread is still blocked in the buffered `sys.stdin.buffer`.
 
         A sandbox with the default timeout lasts as long as the command. If the sandbox stops
         first, this raises `CommandInterruptedError`, which holds the output.
@@ -229,7 +234,7 @@ class AsyncSandbox:
         timeout: Duration | None = None,
         pty: bool | tuple[int, int] = False,
     ) -> AbstractAsyncContextManager[AsyncOutput]:
-        """Like `run`, as a context manager that gives output of any size as it comes.
+        """Start a command as `run` does, in a block that gives output of any size as it comes.
 
         If the block ends before the command does, the command is killed.
         """
@@ -251,10 +256,10 @@ class AsyncSandbox:
         pty: bool | tuple[int, int] = False,
         idempotency_key: str | None = None,
     ) -> AsyncCommand:
-        """Like `run`, but return at once. The command goes on whatever becomes of this process.
+        """Start a command as `run` does, and return at once. It outlives this process.
 
-        If a command of this sandbox already has the `idempotency_key`, that one is returned, and
-        nothing starts.
+        With `open_stdin`, the command's `write_stdin` feeds it. If a command of this sandbox
+        already has the `idempotency_key`, that one is returned, and nothing starts.
         """
         body = command_body(
             argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
@@ -270,15 +275,16 @@ class AsyncSandbox:
     async def commands(
         self, *, session_id: str | None = None
     ) -> AsyncGenerator[AsyncCommand, None]:
-        """The commands of the latest session, or of the one named, newest first."""
+        """List the commands of the latest session, or of the one named, newest first."""
         path = f"{await self._session_path(session_id)}/cmd"
         async for raw in self._link.api.pages(path, "commands", {}):
             yield AsyncCommand(self._link.api, raw)
 
     async def url(self, port: int, *, expiration: Duration | None = None) -> str:
-        """The preview URL of one of its `ports`.
+        """Return the preview URL of one of its `ports`.
 
-        If previews are private, it ends in a new token, which lasts for `expiration` (a day).
+        If previews are private, it ends in a new token, which lasts for `expiration` (a day). A
+        client that keeps no cookies should send that token as `X-Pinfold-Preview-Token`.
         """
         return await preview_url(self._link, port, expiration)
 
@@ -292,13 +298,14 @@ class AsyncSandbox:
     ) -> AbstractAsyncContextManager[LocalAddress]:
         """During the block, carry TCP connections from a local port, by default a free one.
 
-        `port` need not be exposed. A connection that fails is reset, and `on_error` is told why,
-        in another thread. Those still open at the end of the block are reset too.
+        `port` need not be exposed, and whoever can connect to the local port needs no token. A
+        connection that fails is reset, and `on_error` is told why, in another thread. Those still
+        open at the end of the block are reset too.
         """
         return forwarding(self._link, port, LocalAddress(local_host, local_port), on_error)
 
     async def sessions(self) -> AsyncGenerator[SessionInfo, None]:
-        """Each boot of this sandbox, newest first."""
+        """List each boot of this sandbox, newest first."""
         path = f"{SANDBOXES}/sessions"
         async for raw in self._link.api.pages(path, "sessions", {"name": self.name}):
             yield parse(SessionInfo, raw)

@@ -1,4 +1,4 @@
-"""Where a new sandbox's files come from."""
+"""A source is a repository or an archive that a new sandbox's files are fetched from."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import final
@@ -15,13 +15,17 @@ FETCH_SECONDS = 600.0
 @final
 @dataclass(frozen=True)
 class GitSource:
-    """A repository to clone. The login serves that one clone, and never enters the sandbox."""
+    """A repository to clone. The login serves that one clone, and never enters the sandbox.
+
+    To push from the sandbox, also give it a `Secret.git`.
+    """
 
     url: str
     _: KW_ONLY
     revision: str | None = None
     """A branch, a tag or a commit."""
     depth: int | None = None
+    """How many commits of history to fetch."""
     username: str | None = None
     password: str | None = None
 
@@ -43,6 +47,7 @@ class TarballSource:
 def source_body(
     source: GitSource | TarballSource | None, snapshot: Snapshot | AsyncSnapshot | str | None
 ) -> Json | None:
+    """Return the wire form of a source or a snapshot, which the API takes in one field."""
     if source is not None and snapshot is not None:
         raise InvalidRequestError("Start from a snapshot or fetch a source, not both.")
     if isinstance(source, GitSource | TarballSource):
@@ -55,7 +60,7 @@ def source_body(
 
 
 def _without_secrets(url: str) -> str:
-    """A URL may have a login, and its query a signature."""
+    """Drop a URL's login, and its query, which may hold a signature."""
     try:
         parts = urlsplit(url)
     except ValueError:

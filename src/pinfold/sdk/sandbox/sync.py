@@ -1,4 +1,4 @@
-"""The blocking face of `AsyncSandbox`."""
+"""The sync sandbox class, which is derived from `AsyncSandbox`."""
 
 from typing import TYPE_CHECKING, Self, final
 
@@ -21,11 +21,11 @@ from pinfold.sdk.transport.facade import (
     waited_as,
 )
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     from pinfold.sdk.accounts.groups import Groups
     from pinfold.sdk.accounts.users import Users
     from pinfold.sdk.network.network import Network
-    from pinfold.sdk.terminals.terminals import Terminals
+    from pinfold.sdk.terminals.terminal import Terminals
 
 
 def _sandbox(inner: AsyncSandbox) -> "Sandbox":
@@ -55,7 +55,7 @@ class Sandbox(Facade[AsyncSandbox]):
 
     @property
     def info(self) -> SandboxInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return self._inner.info
 
     @property
@@ -69,13 +69,13 @@ class Sandbox(Facade[AsyncSandbox]):
 
     @property
     def network(self) -> "Network":
-        from pinfold.sdk.network.network import Network  # Slow, and most programs never ask.
+        from pinfold.sdk.network.network import Network
 
         return Network(self._inner.network)
 
     @property
     def terminals(self) -> "Terminals":
-        from pinfold.sdk.terminals.terminals import Terminals
+        from pinfold.sdk.terminals.terminal import Terminals
 
         return Terminals(self._inner.terminals)
 

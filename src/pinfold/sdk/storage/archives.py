@@ -1,18 +1,18 @@
-"""Moving the archive of a drive or a snapshot between the server and a file, in flat memory."""
+"""Moves an archive between the server and a local file, in constant memory."""
 
 import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import IO, TypeAlias
 
+from pinfold.model.durable import replacing
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import KIB
-from pinfold.sdk.content import can_rewind
-from pinfold.sdk.transport.api import Api, Call, Upload, connection_lost
-from pinfold.sdk.transport.backends.contract import LinkError
+from pinfold.sdk.content import can_rewind, require_replaceable
+from pinfold.sdk.transport.api import Api, Call, Upload
 from pinfold.sdk.values import Json, StrPath
 
 Archive: TypeAlias = StrPath | IO[bytes]
@@ -21,19 +21,17 @@ _PIECE_BYTES = 512 * KIB
 
 
 async def receive_archive(api: Api, call: Call, destination: Archive) -> None:
-    from pinfold.sdk.files.unpacking import save_durably  # tarfile would slow every start-up.
+    """Write the answer to `call` to an open file, or durably to a private file at a path."""
+    await api.save(await api.open(call), partial(_save, destination=destination))
 
+
+def _save(receive: Callable[[], bytes], destination: Archive) -> None:
     if isinstance(destination, str | os.PathLike):
-        save = partial(save_durably, destination=Path(destination))
+        require_replaceable(path := Path(destination))
+        with replacing(path) as file:
+            _copy(receive, file)
     else:
-        save = partial(_copy, destination=destination)
-    response = await api.open(call)
-    try:
-        await api.backend.consume(response, save)
-    except LinkError as error:
-        raise connection_lost(error) from error
-    finally:
-        await response.close()
+        _copy(receive, destination)
 
 
 def _copy(receive: Callable[[], bytes], destination: IO[bytes]) -> None:
@@ -46,20 +44,25 @@ def _copy(receive: Callable[[], bytes], destination: IO[bytes]) -> None:
     destination.flush()
 
 
+async def open_archive(api: Api, archive: Archive) -> AbstractContextManager[IO[bytes]]:
+    """Open a path for a `with` block. A caller's own file is left open after the block."""
+    if isinstance(archive, str | os.PathLike):
+        return await api.backend.offload(lambda: open(archive, "rb"))
+    return nullcontext(archive)
+
+
 async def send_archive(api: Api, path: str, source: Archive) -> Json:
-    with ExitStack() as stack:
-        if isinstance(source, str | os.PathLike):
-            local = Path(source)
-            file: IO[bytes] = await api.backend.offload(lambda: local.open("rb"))
-            stack.enter_context(file)
-        else:
-            file = source
-        body = Upload("application/x-tar", _Sender(file).pieces)
+    """Upload an archive to the route `path`, and return the answer."""
+    with await open_archive(api, source) as file:
+        body = Upload("application/x-tar", _ArchiveUpload(file).pieces)
         return await api.json(Call("POST", path, body=body, timeout=None))
 
 
-class _Sender:
-    """A pipe is sent as it comes: an archive may be larger than any room there is to spool it."""
+class _ArchiveUpload:
+    """Reads a file for each attempt to upload it, or a pipe for the first attempt only.
+
+    A pipe is sent as it comes, since an archive may be larger than any room there is to spool it.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -1,16 +1,13 @@
-"""Drives: named storage, with a history, that outlives sandboxes."""
+"""A drive is named storage, with a history of versions, that outlives sandboxes."""
 
-from collections.abc import AsyncGenerator
-from typing import final
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Annotated, final
 
 from pinfold.model.errors import NotFoundError
-from pinfold.sdk.records import parse
+from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.storage.archives import Archive, receive_archive, send_archive
-from pinfold.sdk.storage.drive_records import (
-    DriveDiff,
-    DriveInfo,
-    DriveVersion,
-)
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import (
@@ -28,9 +25,69 @@ DRIVES = "/v2/sandboxes/drives"
 _DRIVE_EXTRAS = "/pinfold/v1/drives"
 
 
+@dataclass(frozen=True, kw_only=True)
+class DriveInfo(Record):
+    """A drive's state and settings. Sizes are in bytes."""
+
+    id: str
+    name: str
+    version: int
+    """The latest version, or 0 until the first writer has ended."""
+    size: Annotated[int, Wire("sizeBytes")]
+    """The size of the latest version."""
+    max_size: Annotated[int, Wire("maxSizeBytes")]
+    keep_versions: int
+    """How many versions are kept."""
+    idle_expiration: Annotated[
+        timedelta | None, Wire(convert=lambda ms: timedelta(milliseconds=ms) or None)
+    ]
+    """How long it may go unused before it is deleted. None is for ever."""
+    holder: Annotated[str | None, Wire("currentSandboxName")]
+    """The name of the sandbox that has it read-write."""
+    readers: int
+    """How many read-only mounts it has."""
+    created_at: datetime
+    last_used_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriveVersion(Record):
+    """One version in a drive's history. Its size is in bytes."""
+
+    version: int
+    size: Annotated[int, Wire("sizeBytes")]
+    origin: str
+    """What made it: `session`, `restore`, `fork` or `import`."""
+    source: str | None
+    """The sandbox that wrote it, the version that was restored or the drive that was forked."""
+    created_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriveChange:
+    """A path that differs between two versions of a drive."""
+
+    path: str
+    r"""A sandbox chose this relative path. A non-UTF-8 byte is `\xNN`, and a backslash `\\`."""
+    kind: str
+    """`added`, `changed` or `removed`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriveDiff(Record):
+    """The paths that differ between two versions of a drive."""
+
+    base: int
+    version: int
+    changes: Sequence[DriveChange]
+    """The changes, sorted by path."""
+    truncated: bool
+    """Whether there were more changes than the limit."""
+
+
 @final
 class AsyncDrive:
-    """Files that outlive sandboxes. To read or write them, give the drive in a sandbox's `mounts`.
+    """A drive holds files that outlive sandboxes. To use them, give it in a sandbox's `mounts`.
 
     Its methods never act on another drive that has since taken its name.
     """
@@ -68,7 +125,7 @@ class AsyncDrive:
     async def list(
         *, prefix: str | None = None, client: Client | None = None
     ) -> AsyncGenerator["AsyncDrive", None]:
-        """The project's drives, by name."""
+        """List the project's drives, by name."""
         api = Api.of(client)
         query = {"namePrefix": prefix or None, "sortBy": "name", "sortOrder": "asc"}
         async for raw in api.pages(DRIVES, "drives", query):
@@ -78,7 +135,10 @@ class AsyncDrive:
     async def import_archive(
         archive: Archive, *, name: str, client: Client | None = None
     ) -> "AsyncDrive":
-        """Make a new drive from what `export` wrote, given as a path or a binary file."""
+        """Make a new drive from what `export` wrote, given as a path or a binary file.
+
+        An import from a pipe is not retried.
+        """
         api = Api.of(client)
         answer = await send_archive(api, f"{_DRIVE_EXTRAS}/{segment(name)}/import", archive)
         return AsyncDrive(api, answer["drive"])
@@ -89,7 +149,7 @@ class AsyncDrive:
 
     @property
     def info(self) -> DriveInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return self._info
 
     def __repr__(self) -> str:
@@ -97,7 +157,7 @@ class AsyncDrive:
 
     async def refresh(self) -> DriveInfo:
         """Fetch `info` again."""
-        return await self._learn(Call("GET", self._path))
+        return await self._update_info(Call("GET", self._path))
 
     async def update(
         self,
@@ -111,22 +171,22 @@ class AsyncDrive:
         `idle_expiration` may be "never".
         """
         body = _settings_body(max_size, keep_versions, idle_expiration)
-        return await self._learn(Call("PATCH", self._extras, body=body, idempotent=True))
+        return await self._update_info(Call("PATCH", self._extras, body=body, idempotent=True))
 
     async def fork(self, name: str, *, version: int | None = None) -> "AsyncDrive":
-        """A new drive that starts as the latest version, or the one given. Nothing is copied."""
+        """Make a new drive from the latest version, or the one given. Nothing is copied."""
         call = Call("POST", f"{self._path}/fork", body=present(name=name, version=version))
         return AsyncDrive(self._api, (await self._api.json(call))["drive"])
 
     async def versions(self) -> AsyncGenerator[DriveVersion, None]:
-        """The versions that are kept, newest first."""
+        """List the versions that are kept, newest first."""
         async for raw in self._api.pages(f"{self._extras}/versions", "versions", {}):
             yield parse(DriveVersion, raw)
 
     async def diff(
         self, *, base: int | None = None, version: int | None = None, limit: int | None = None
     ) -> DriveDiff:
-        """The paths that differ from `base` to `version`: by default, what the latest changed.
+        """List the paths that differ from `base` to `version`: by default, the latest changes.
 
         Version 0 is the empty drive. `limit` is 10,000 changes unless given, and at most 100,000.
         """
@@ -136,12 +196,14 @@ class AsyncDrive:
 
     async def restore(self, version: int) -> DriveInfo:
         """Make an earlier version the latest, as a new one. The drive must have no writer."""
-        return await self._learn(Call("POST", f"{self._extras}/restore", body={"version": version}))
+        return await self._update_info(
+            Call("POST", f"{self._extras}/restore", body={"version": version})
+        )
 
     async def export(self, destination: Archive, *, version: int | None = None) -> None:
         """Write an archive of the latest version, or the one given, to a path or a binary file.
 
-        A path is replaced only once all of the archive is on the disk.
+        A path gets mode 0o600, and is replaced only once all of the archive is on the disk.
         """
         call = Call("GET", f"{self._extras}/export", {"version": version})
         await receive_archive(self._api, call, destination)
@@ -154,7 +216,7 @@ class AsyncDrive:
             if not missing_ok:
                 raise
 
-    async def _learn(self, call: Call) -> DriveInfo:
+    async def _update_info(self, call: Call) -> DriveInfo:
         self._info = parse(DriveInfo, (await self._api.json(call))["drive"])
         return self._info
 
@@ -175,7 +237,7 @@ def _drive(inner: AsyncDrive) -> "Drive":
 
 @final
 class Drive(Facade[AsyncDrive]):
-    """Files that outlive sandboxes. To read or write them, give the drive in a sandbox's `mounts`.
+    """A drive holds files that outlive sandboxes. To use them, give it in a sandbox's `mounts`.
 
     Its methods never act on another drive that has since taken its name.
     """
@@ -191,7 +253,7 @@ class Drive(Facade[AsyncDrive]):
 
     @property
     def info(self) -> DriveInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return self._inner.info
 
     refresh = method(waited(AsyncDrive.refresh))

@@ -1,8 +1,7 @@
-"""The images that sandboxes start from."""
+"""Lists, pulls, imports and removes the images that sandboxes start from."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from typing import IO, Annotated, final
@@ -10,10 +9,11 @@ from typing import IO, Annotated, final
 from pinfold.model.units import KIB, format_size
 from pinfold.sdk.content import rewindable
 from pinfold.sdk.records import Record, Wire, parse
+from pinfold.sdk.storage.archives import Archive, open_archive
 from pinfold.sdk.transport.api import Api, Call, Upload
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import static, waited
-from pinfold.sdk.values import StrPath, present
+from pinfold.sdk.values import present
 
 _IMAGES = "/pinfold/v1/images"
 _PIECE_BYTES = 512 * KIB
@@ -22,23 +22,25 @@ _PIECES_PER_REPORT = 64
 
 @dataclass(frozen=True, kw_only=True)
 class ImageInfo(Record):
+    """An image that sandboxes can start from, with the user and directory that they get."""
+
     name: str
     digest: str
     user: str
     cwd: str
     size: Annotated[int, Wire("sizeBytes")]
-    """In bytes."""
+    """Its size in bytes."""
     created_at: datetime
     builtin: bool
 
 
 @final
 class AsyncImages:
-    """The built-in images and the project's own. `progress` gets short lines for people."""
+    """Manages the project's images. A `progress` function is given short lines for people."""
 
     @staticmethod
     async def list(*, client: Client | None = None) -> Sequence[ImageInfo]:
-        """Every image that a sandbox can be made from."""
+        """List every image that a sandbox can be made from, the built-in ones included."""
         answer = await Api.of(client).json(Call("GET", _IMAGES))
         return [parse(ImageInfo, image) for image in answer["images"]]
 
@@ -59,7 +61,7 @@ class AsyncImages:
 
     @staticmethod
     async def import_archive(
-        archive: StrPath | IO[bytes],
+        archive: Archive,
         *,
         name: str,
         progress: Callable[[str], object] | None = None,
@@ -70,7 +72,7 @@ class AsyncImages:
         The async client calls `progress` from a worker thread.
         """
         api = Api.of(client)
-        with _opened(archive) as file:
+        with await open_archive(api, archive) as file:
             async with rewindable(api.backend, file) as content:
                 start = content.tell()
                 body = Upload("application/x-tar", lambda: _send(content, start, progress))
@@ -81,10 +83,6 @@ class AsyncImages:
     async def remove(name: str, *, client: Client | None = None) -> None:
         """Remove an image's name. Sandboxes made from it keep working."""
         await Api.of(client).json(Call("DELETE", _IMAGES, {"name": name}))
-
-
-def _opened(archive: StrPath | IO[bytes]) -> AbstractContextManager[IO[bytes]]:
-    return open(archive, "rb") if isinstance(archive, str | os.PathLike) else nullcontext(archive)
 
 
 def _send(
@@ -102,7 +100,7 @@ def _send(
 
 @final
 class Images:
-    """The built-in images and the project's own. `progress` gets short lines for people."""
+    """Manages the project's images. A `progress` function is given short lines for people."""
 
     list = static(waited(AsyncImages.list))
     pull = static(waited(AsyncImages.pull))

@@ -1,4 +1,4 @@
-"""How a sandbox sees a drive."""
+"""A mount says how a sandbox gets a drive. This module has its type and its wire form."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -48,7 +48,6 @@ class Mount:
 
 
 Mounts: TypeAlias = Mapping[str, "Mount | Drive | AsyncDrive | str"]
-"""By absolute path. A bare drive, or its name, is mounted read-write."""
 
 
 def mounts_body(mounts: Mounts) -> Json:

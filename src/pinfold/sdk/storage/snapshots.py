@@ -1,4 +1,4 @@
-"""Snapshots: a sandbox's files at one moment."""
+"""A snapshot holds a sandbox's files as they were at one moment."""
 
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
@@ -19,22 +19,24 @@ _SNAPSHOT_EXTRAS = "/pinfold/v1/snapshots"
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotInfo(Record):
+    """What the server knows about a snapshot."""
+
     id: str
     status: str
     """`created` or `deleted`."""
     origin: Annotated[str, Wire("creationMethod")]
     """`manual`, `automatic` (the end of a persistent sandbox's session) or `imported`."""
     sandbox: Annotated[str | None, Wire("sourceSandboxName")]
-    """The name of the one that it was taken of."""
+    """The name of the sandbox that it was taken of."""
     label: Annotated[str | None, Wire("pinfoldLabel")] = None
-    """What its taker gave it."""
+    """The text that was given to `sandbox.snapshot`."""
     parent_id: str | None
     image: str
     size: Annotated[int, Wire("sizeBytes")]
-    """In bytes, without the image."""
+    """Its size in bytes, without the image."""
     created_at: datetime
     expires_at: datetime | None
-    """Each use puts it off. None is never."""
+    """When it will be deleted, or None for never. Each use of it puts this off."""
 
 
 @final
@@ -54,9 +56,9 @@ class AsyncSnapshot:
     async def list(
         *, sandbox: str | None = None, deleted: bool = False, client: Client | None = None
     ) -> AsyncGenerator["AsyncSnapshot", None]:
-        """The project's snapshots, or those taken under one sandbox's name, newest first.
+        """List the project's snapshots, or those taken under one sandbox's name, newest first.
 
-        With `deleted`, also those that were deleted or have expired.
+        With `deleted`, the list also has those that were deleted or have expired.
         """
         api = Api.of(client)
         name = None if sandbox is None else segment(sandbox)  # An empty one would match them all.
@@ -66,7 +68,10 @@ class AsyncSnapshot:
 
     @staticmethod
     async def import_archive(archive: Archive, *, client: Client | None = None) -> "AsyncSnapshot":
-        """Make a new snapshot from what `export` wrote, given as a path or a binary file."""
+        """Make a new snapshot from what `export` wrote, given as a path or a binary file.
+
+        An import from a pipe is not retried.
+        """
         api = Api.of(client)
         answer = await send_archive(api, f"{_SNAPSHOT_EXTRAS}/import", archive)
         return AsyncSnapshot(api, answer["snapshot"])
@@ -77,14 +82,14 @@ class AsyncSnapshot:
 
     @property
     def info(self) -> SnapshotInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return self._info
 
     def __repr__(self) -> str:
         return f"<AsyncSnapshot {self.id} {self._info.status}>"
 
     async def tree(self) -> Sequence[SnapshotInfo]:
-        """Its whole family, deleted ones included: each snapshot, then its descendants by age."""
+        """List its whole family, deleted ones too: each snapshot, then its descendants by age."""
         # The API's own tree gives one line of descent, and only some of the branches off it.
         pages = self._api.pages(SNAPSHOTS, "snapshots", {"sortOrder": "asc"})
         known = {raw["id"]: parse(SnapshotInfo, raw) async for raw in pages}
@@ -105,7 +110,7 @@ class AsyncSnapshot:
     async def export(self, destination: Archive) -> None:
         """Write an archive of it, with its image, to a path or a binary file.
 
-        A path is replaced only once all of the archive is on the disk.
+        A path gets mode 0o600, and is replaced only once all of the archive is on the disk.
         """
         call = Call("GET", f"{_SNAPSHOT_EXTRAS}/{segment(self.id)}/export")
         await receive_archive(self._api, call, destination)
@@ -138,7 +143,7 @@ class Snapshot(Facade[AsyncSnapshot]):
 
     @property
     def info(self) -> SnapshotInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return self._inner.info
 
     tree = method(waited(AsyncSnapshot.tree))

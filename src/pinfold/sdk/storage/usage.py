@@ -1,4 +1,4 @@
-"""What takes up the server's disk. Sizes are in bytes, and shared data counts in each sharer."""
+"""Reports what takes up the server's disk, and removes what has expired."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from pinfold.sdk.transport.facade import static, waited
 
 @dataclass(frozen=True, kw_only=True)
 class ProjectUsage:
+    """The bytes that one project's drives, snapshots, sandboxes and images take up."""
+
     project: str
     drives: Annotated[int, Wire("drivesBytes")]
     snapshots: Annotated[int, Wire("snapshotsBytes")]
@@ -21,6 +23,8 @@ class ProjectUsage:
 
 @dataclass(frozen=True, kw_only=True)
 class ItemUsage:
+    """One thing that takes up the server's disk. Sizes are in bytes."""
+
     kind: str
     """`drive`, `snapshot`, `sandbox` (a running one), `output` (of a stopped one) or `image`."""
     name: str
@@ -28,14 +32,17 @@ class ItemUsage:
     size: Annotated[int, Wire("sizeBytes")]
     limit: Annotated[int | None, Wire("limitBytes")]
     sandbox: str | None
-    """The one that holds a drive, or that a snapshot was taken of."""
+    """The sandbox that holds a drive, or that a snapshot was taken of."""
     versions: int | None
+    """How many versions a drive has."""
     output: Annotated[int | None, Wire("outputBytes")]
     """The part of a sandbox's size that is its commands' output."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StorageUsage(Record):
+    """The use of the server's disk, in bytes. Shared data counts in each thing that shares it."""
+
     driver: Annotated[str, Wire("storage.driver")]
     used: Annotated[int, Wire("storage.usedBytes")]
     free: Annotated[int, Wire("storage.freeBytes")]
@@ -43,11 +50,13 @@ class StorageUsage(Record):
     """`ok`; `low`, when new work is refused; or `critical`, when sandboxes are stopped too."""
     projects: Sequence[ProjectUsage]
     items: Sequence[ItemUsage]
-    """The 10,000 largest, largest first."""
+    """The 10,000 largest items, largest first."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Garbage(Record):
+    """Something that `gc` removed, or would remove. Its size is in bytes."""
+
     kind: str
     """`snapshot`, `drive`, `sandbox`, `volume` or `image`."""
     name: str
@@ -58,11 +67,11 @@ class Garbage(Record):
 
 @final
 class AsyncStorage:
-    """An operator's token covers every project here, and any other token its own."""
+    """Covers the disk use of every project with an operator's token, or else of the token's own."""
 
     @staticmethod
     async def usage(*, client: Client | None = None) -> StorageUsage:
-        """The room that is left, and what takes up the rest."""
+        """Report the room that is left, and what takes up the rest."""
         answer = await Api.of(client).json(Call("GET", "/pinfold/v1/storage"))
         return parse(StorageUsage, answer)
 
@@ -76,7 +85,7 @@ class AsyncStorage:
 
 @final
 class Storage:
-    """An operator's token covers every project here, and any other token its own."""
+    """Covers the disk use of every project with an operator's token, or else of the token's own."""
 
     usage = static(waited(AsyncStorage.usage))
     gc = static(waited(AsyncStorage.gc))

@@ -1,9 +1,10 @@
-"""One terminal in a sandbox."""
+"""Starts and finds the terminals of a sandbox, and reads from and types into one."""
 
 import base64
 import functools
 import math
 import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,16 +14,18 @@ from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import KIB
 from pinfold.sdk.commands.command import AsyncCommand
+from pinfold.sdk.commands.launch import command_body
 from pinfold.sdk.commands.results import CommandInterruptedError
 from pinfold.sdk.records import CommandInfo, Record, Wire, parse
-from pinfold.sdk.session import SESSION, SESSION_EXTRAS
+from pinfold.sdk.session import SESSION, SESSION_EXTRAS, SandboxPart
 from pinfold.sdk.transport.api import Api, Call
-from pinfold.sdk.transport.facade import Facade, method, waited
-from pinfold.sdk.values import Duration, Json, seconds, segment
+from pinfold.sdk.transport.facade import Facade, iterated_as, method, waited, waited_as
+from pinfold.sdk.values import Duration, Json, StrPath, milliseconds, present, seconds, segment
 
 if TYPE_CHECKING:
     from pinfold.sdk.terminals.websocket import Attachment
 
+_TERMINALS = f"{SESSION_EXTRAS}/terminals"
 _WRITE_BYTES = 64 * KIB
 _LONGEST_WAIT_SECONDS = 1.0
 """A wait that was cancelled holds its thread for this long."""
@@ -30,12 +33,14 @@ _LONGEST_WAIT_SECONDS = 1.0
 
 @dataclass(frozen=True, kw_only=True)
 class TerminalInfo(Record):
+    """What the server knows about a terminal."""
+
     name: str | None
     command: CommandInfo
     size: Annotated[tuple[int, int], Wire("", lambda raw: (raw["cols"], raw["rows"]))]
-    """Columns and rows."""
+    """Its columns and rows."""
     clients: int
-    """How many are attached."""
+    """How many clients are attached."""
     last_output_at: datetime | None
 
 
@@ -68,16 +73,17 @@ class AsyncTerminal:
 
     @property
     def id(self) -> str:
-        """Also the id of its command."""
+        """The terminal's id, which is also the id of its command."""
         return self._info.command.id
 
     @property
     def info(self) -> TerminalInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return self._info
 
     async def refresh(self) -> TerminalInfo:
-        return await self._learn(Call("GET", self._path))
+        """Fetch `info` again."""
+        return await self._update_info(Call("GET", self._path))
 
     async def attach(self, *, size: tuple[int, int] | None = None) -> None:
         """Become one of its clients, with a `size` of your own if you give one.
@@ -106,7 +112,7 @@ class AsyncTerminal:
                 await self._api.backend.offload(attachment.close)
 
     async def read(self, *, timeout: Duration | None = None) -> bytes:
-        """The next output, and `b""` at its end. Raises `TimeoutError` if none comes in time.
+        """Read the next output, or `b""` at its end. Raises `TimeoutError` if none comes in time.
 
         This attaches if need be. A broken connection is mended, and loses no output.
         """
@@ -122,7 +128,7 @@ class AsyncTerminal:
         return data
 
     async def write(self, data: bytes | str) -> None:
-        """Type it. Enter is `"\\r"`, and Ctrl-C is `"\\x03"`."""
+        """Type `data` into the terminal. Enter is `"\\r"`, and Ctrl-C is `"\\x03"`."""
         data = data.encode() if isinstance(data, str) else data
         for start in range(0, len(data), _WRITE_BYTES):
             piece, attachment = data[start : start + _WRITE_BYTES], self._attachment
@@ -136,15 +142,18 @@ class AsyncTerminal:
             await self._api.json(Call("POST", path, body=body))
 
     async def resize(self, cols: int, rows: int) -> None:
+        """Set its size. If this handle attached with a size, set that client's size."""
         size, attachment = checked_size(cols, rows), self._attachment
         if attachment and attachment.size:
             await self._api.backend.offload(functools.partial(attachment.resize, size))
         else:
             body = {"cols": cols, "rows": rows}
-            await self._learn(Call("POST", f"{self._path}/resize", body=body, idempotent=True))
+            await self._update_info(
+                Call("POST", f"{self._path}/resize", body=body, idempotent=True)
+            )
 
     async def screen(self) -> str:
-        """The text that it shows now, a line to a row, without blanks at the ends."""
+        """Return the text that it shows now, a line to a row, without blanks at the ends."""
         return str((await self._api.json(Call("GET", f"{self._path}/screen")))["text"])
 
     async def wait(self, *, timeout: Duration | None = None) -> int:
@@ -164,7 +173,7 @@ class AsyncTerminal:
     async def close(self) -> None:
         """Hang up, as closing a window does, and wait. What still runs 5 s later is killed."""
         await self.detach()
-        await self._learn(Call("DELETE", self._path, idempotent=True))
+        await self._update_info(Call("DELETE", self._path, idempotent=True))
 
     async def __aenter__(self) -> Self:
         return self
@@ -173,7 +182,7 @@ class AsyncTerminal:
         with self._api.backend.shielded():
             await self.close()
 
-    async def _learn(self, call: Call) -> TerminalInfo:
+    async def _update_info(self, call: Call) -> TerminalInfo:
         self._info = parse(TerminalInfo, (await self._api.json(call))["terminal"])
         return self._info
 
@@ -187,12 +196,12 @@ class Terminal(Facade[AsyncTerminal]):
 
     @property
     def id(self) -> str:
-        """Also the id of its command."""
+        """The terminal's id, which is also the id of its command."""
         return self._inner.id
 
     @property
     def info(self) -> TerminalInfo:
-        """As of the last answer from the server."""
+        """Its description, as of the last answer from the server."""
         return self._inner.info
 
     refresh = method(waited(AsyncTerminal.refresh))
@@ -210,3 +219,68 @@ class Terminal(Facade[AsyncTerminal]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class AsyncTerminals(SandboxPart):
+    """`sandbox.terminals` starts programs in terminals, and finds those that are running."""
+
+    async def start(
+        self,
+        argv: Sequence[str] | None = None,
+        *,
+        shell: bool = False,
+        name: str | None = None,
+        size: tuple[int, int] = (80, 24),
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        sudo: bool = False,
+        timeout: Duration | None = None,
+        keep_alive: Duration | None = None,
+    ) -> AsyncTerminal:
+        """Start a program, or else the user's login shell, in a terminal of `(cols, rows)`.
+
+        If the user has a running terminal of that `name`, this raises `ConflictError`. With
+        `keep_alive`, the session lasts until the terminal has gone that long with no output and no
+        client.
+        """
+        cols, rows = checked_size(*size)
+        program = ["sh"] if argv is None else argv
+        body = {
+            **command_body(program, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout),
+            **present(name=name, cols=cols, rows=rows, user=self._link.user),
+            **present(keepAlive=milliseconds(keep_alive, "keep_alive")),
+        }
+        if argv is None:
+            del body["command"]
+        answer = await self._link.json(Call("POST", _TERMINALS, body=body))
+        return AsyncTerminal(self._link.api, answer["terminal"], is_new=True)
+
+    async def list(self) -> AsyncGenerator[AsyncTerminal, None]:
+        """List the running terminals, newest first. This does not resume the sandbox."""
+        await self._link.refresh()
+        answer = await self._link.api.json(self._link.in_session(Call("GET", _TERMINALS)))
+        for raw in answer["terminals"]:
+            if self._link.user in (None, raw["command"].get("user")):
+                yield AsyncTerminal(self._link.api, raw)
+
+    async def get(self, name_or_id: str) -> AsyncTerminal:
+        """Find this user's running terminal by name, or any of the latest session by id."""
+        # Names are each user's own, so that none can pass a terminal off as another's.
+        named = [each async for each in self.list() if each.info.name == name_or_id]
+        if mine := [each for each in named if each.info.raw["own"] or self._link.user]:
+            return mine[0]
+        try:
+            call = self._link.in_session(Call("GET", f"{_TERMINALS}/{segment(name_or_id)}"))
+            return AsyncTerminal(self._link.api, (await self._link.api.json(call))["terminal"])
+        except NotFoundError:
+            raise NotFoundError(
+                f"Sandbox {self._link.name} has no terminal {name_or_id!r}."
+            ) from None
+
+
+class Terminals(Facade[AsyncTerminals]):
+    """`sandbox.terminals` starts programs in terminals, and finds those that are running."""
+
+    start = method(waited_as(Terminal, AsyncTerminals.start))
+    list = method(iterated_as(Terminal, AsyncTerminals.list))
+    get = method(waited_as(Terminal, AsyncTerminals.get))

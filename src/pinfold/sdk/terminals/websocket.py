@@ -1,10 +1,6 @@
-"""A terminal's WebSocket, which is dialled again whenever it breaks.
-
-It has a thread of its own and every method blocks, so it serves both clients alike.
-"""
+"""Holds a terminal's WebSocket open, and connects again whenever it breaks."""
 
 import json
-import logging
 import threading
 from contextlib import ExitStack, suppress
 from urllib.parse import urlencode
@@ -14,22 +10,27 @@ from websockets.sync.client import ClientConnection, connect
 
 from pinfold.model.errors import SandboxStoppedError, UnavailableError
 from pinfold.model.units import MIB
-from pinfold.sdk.transport.api import CONNECTION_LOST, Call, error_from_record, refusal
+from pinfold.sdk.transport.api import CONNECTION_LOST, Call, error_from_record, error_from_response
 from pinfold.sdk.transport.backends.blocking import finish
-from pinfold.sdk.transport.backends.origin import tls_context
+from pinfold.sdk.transport.backends.origin import (
+    WEBSOCKET_OPEN_SECONDS,
+    websocket_options,
+)
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import blocking_api
 from pinfold.sdk.values import Json, present
 
 _PATH = "/pinfold/v1/interactive"
 _BUFFERED_BYTES = MIB // 4
-_OPEN_SECONDS = 30.0
 _PING_SECONDS = 15.0
-# At its debug level, websockets logs the ticket and all that is typed.
-_QUIET = logging.Logger(__name__, logging.CRITICAL)
 
 
 class Attachment:
+    """One client's connection to a terminal, with a bounded buffer of its output.
+
+    It has a thread of its own and every method blocks, so it serves the sync and the async client.
+    """
+
     def __init__(
         self,
         client: Client,
@@ -43,7 +44,7 @@ class Attachment:
         self._ticket_call = Call("POST", f"{session_path}/interactive", body={}, idempotent=True)
         self._terminal_id = terminal_id
         self._cursor = cursor
-        """Where the output goes on from. None while the screen is still to come."""
+        """The offset that the output goes on from, or None while the screen is still to come."""
         self._changed = threading.Condition()
         self._socket: ClientConnection | None = None
         self._output = bytearray()
@@ -62,7 +63,7 @@ class Attachment:
             self._changed.wait_for(lambda: self._output or self._over, timeout)
 
     def take(self) -> bytes | None:
-        """What has come, without waiting: None if nothing has, and `b""` if nothing will."""
+        """Take the output so far, without waiting: None if there is none, `b""` at its end."""
         with self._changed:
             data, self._output = bytes(self._output), bytearray()
             self._changed.notify_all()
@@ -71,7 +72,7 @@ class Attachment:
             return data if data or self._over else None
 
     def send(self, message: bytes | str) -> bool:
-        """False if the link is down."""
+        """Send a message, and return False if the connection is down."""
         if socket := self._socket:
             with suppress(WebSocketException, OSError):
                 socket.send(message)
@@ -79,7 +80,7 @@ class Attachment:
         return False
 
     def resize(self, size: tuple[int, int]) -> None:
-        """If the link is down, the next one opens at this size."""
+        """Change this client's size. If the connection is down, the next one opens with it."""
         self.size = size
         self.send(json.dumps({"type": "resize", **self._dimensions()}))
 
@@ -95,20 +96,20 @@ class Attachment:
         return dict(zip(("cols", "rows"), self.size or (), strict=False))
 
     def _run(self) -> None:
-        patience = self._api.patience()
+        backoff = self._api.backoff()
         try:
             while not self._over:
                 ticket = finish(self._api.json(self._ticket_call))["token"]
                 try:
                     with ExitStack() as stack:
-                        socket = self._dial(stack, ticket)
-                        patience.note_progress()
+                        socket = self._connect(stack, ticket)
+                        backoff.note_progress()
                         return self._receive(socket)
                 except UnavailableError as error:
-                    finish(patience.wait_or_raise(error))
+                    finish(backoff.wait_or_raise(error))
                 except (WebSocketException, OSError) as error:
                     message = f"Lost the connection to the terminal ({error})."
-                    finish(patience.wait_or_raise(UnavailableError(message, code=CONNECTION_LOST)))
+                    finish(backoff.wait_or_raise(UnavailableError(message, code=CONNECTION_LOST)))
         except SandboxStoppedError:
             pass  # Its command has ended too, and says why.
         except Exception as error:
@@ -118,31 +119,23 @@ class Attachment:
                 self._over = True
                 self._changed.notify_all()
 
-    def _dial(self, stack: ExitStack, ticket: str) -> ClientConnection:
+    def _connect(self, stack: ExitStack, ticket: str) -> ClientConnection:
         origin, _ = self._api.client._endpoint()
-        proxy = origin.proxy()
         try:
-            socket = stack.enter_context(
+            socket: ClientConnection = stack.enter_context(
                 connect(
-                    f"ws{str(origin).removeprefix('http')}{_PATH}?{urlencode({'token': ticket})}",
-                    user_agent_header="pinfold",
-                    ssl=tls_context() if origin.scheme == "https" else None,
-                    proxy=proxy.geturl() if proxy else None,
-                    compression=None,
-                    open_timeout=_OPEN_SECONDS,
+                    **websocket_options(origin, f"{_PATH}?{urlencode({'token': ticket})}"),
                     ping_interval=_PING_SECONDS,
                     ping_timeout=_PING_SECONDS,
                     close_timeout=1,
-                    max_queue=4,
-                    logger=_QUIET,
                 )
             )
         except InvalidStatus as error:
-            raise refusal(error.response.status_code, error.response.body) from None
+            raise error_from_response(error.response.status_code, error.response.body) from None
         size = self.size
         opening = present(type="attach", id=self._terminal_id, cursor=self._cursor)
         socket.send(json.dumps({**opening, **self._dimensions()}))
-        if (answer := json.loads(socket.recv(_OPEN_SECONDS)))["type"] == "error":
+        if (answer := json.loads(socket.recv(WEBSOCKET_OPEN_SECONDS)))["type"] == "error":
             raise error_from_record(answer["error"])
         with self._changed:
             self._socket = socket
@@ -153,7 +146,7 @@ class Attachment:
         return socket
 
     def _receive(self, socket: ClientConnection) -> None:
-        """Until the program has ended, or this is closed."""
+        """Buffer the output until the program has ended, or this attachment is closed."""
         while not self._over:
             if isinstance(message := socket.recv(), bytes):
                 self._keep(message)

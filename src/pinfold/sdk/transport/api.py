@@ -1,4 +1,4 @@
-"""Requests to a server: authentication, safe retries, errors and paging."""
+"""Sends requests to a server, with authentication, safe retries, errors and paging."""
 
 import json
 import time
@@ -18,10 +18,10 @@ from pinfold.model.units import KIB, MIB
 from pinfold.sdk.transport.backends.contract import (
     Backend,
     ConnectError,
-    LinkError,
+    ReadTimeoutError,
     Request,
     Response,
-    SilenceError,
+    TransportError,
     UnresponsiveError,
     Watch,
 )
@@ -41,12 +41,16 @@ NO_ANSWER = "no_answer"
 
 
 class Upload(NamedTuple):
+    """A request body that is not JSON."""
+
     content_type: str
     open: Callable[[], bytes | Iterator[bytes]]
-    """Gives the same bytes each time, so that a refused request can be sent again."""
+    """It gives the same bytes each time, so that a refused request can be sent again."""
 
 
 class Call(NamedTuple):
+    """One call of the API, which `Api` may send more than once."""
+
     method: str
     path: str
     query: Json | None = None
@@ -55,10 +59,10 @@ class Call(NamedTuple):
     idempotent: bool = False
     """Whether it may be repeated though the server may have acted on it. A GET always may."""
     timeout: float | None = ANSWER_TIMEOUT_SECONDS
-    """The longest silence, in seconds."""
+    """How many seconds the server may stay silent, or None for no limit."""
 
 
-class Patience:
+class Backoff:
     """Paces the attempts at one thing, and gives up a fixed time after the first failure."""
 
     def __init__(self, backend: Backend, seconds: float) -> None:
@@ -83,7 +87,7 @@ class Patience:
 
 
 class Api:
-    """A client, and the backend that makes its calls sync or async."""
+    """Calls one client's server, through the backend that makes the calls sync or async."""
 
     def __init__(self, client: Client, backend: Backend) -> None:
         self.client = client
@@ -95,16 +99,16 @@ class Api:
         """Resolve the `client` option. The sync classes put a blocking `Api` in its place."""
         if isinstance(client, Api):
             return client
-        from pinfold.sdk.transport.backends.suspending import SuspendingBackend
+        from pinfold.sdk.transport.backends.asynchronous import AsyncBackend
 
-        return cls(client or Client(), SuspendingBackend())
+        return cls(client or Client(), AsyncBackend())
 
-    def patience(self) -> Patience:
-        return Patience(self.backend, self.client._retry_seconds)
+    def backoff(self) -> Backoff:
+        return Backoff(self.backend, self.client._retry_seconds)
 
     async def open(self, call: Call) -> Response:
-        """A successful response, whose body the caller reads and closes."""
-        patience = self.patience()
+        """Send `call`, and return a successful response, whose body the caller reads and closes."""
+        backoff = self.backoff()
         while True:
             outcome = await self._attempt(call)
             if not isinstance(outcome, PinfoldError):
@@ -112,47 +116,52 @@ class Api:
             if isinstance(outcome, CapacityError):
                 self.client._on_busy(outcome)
             try:
-                await patience.wait_or_raise(outcome)
+                await backoff.wait_or_raise(outcome)
             except UnavailableError:
                 self.client._has_answered = False  # Or each step of clean-up would wait as long.
                 raise
 
     async def json(self, call: Call) -> Json:
-        patience = self.patience()
+        """Send `call`, and return its answer as a JSON object."""
+        backoff = self.backoff()
         while True:
             response = await self.open(call)
             try:
                 return _parse(await _read(response, MAX_JSON_BYTES))
-            except LinkError as error:
+            except TransportError as error:
                 if not _repeatable(call):
                     raise connection_lost(error) from error
-                await patience.wait_or_raise(connection_lost(error))
+                await backoff.wait_or_raise(connection_lost(error))
 
     async def records(self, call: Call) -> AsyncGenerator[Json, None]:
-        """The records of an ndjson response. An error among them is raised."""
-        partial = b""
-        async with aclosing(read_body(await self.open(call))) as chunks:
-            async for chunk in chunks:
-                *lines, partial = (partial + chunk).split(b"\n")
-                if len(partial) > MAX_JSON_BYTES:
-                    raise not_pinfold()
-                for record in map(_parse, filter(None, lines)):
-                    if "error" in record:
-                        raise error_from_record(record["error"])
-                    yield record
+        """Yield the records of an ndjson response. An error among them is raised."""
+        async with aclosing(read_records(await self.open(call), MAX_JSON_BYTES)) as records:
+            async for record in records:
+                if "error" in record:
+                    raise error_from_record(record["error"])
+                yield record
+
+    async def save(self, response: Response, write: Callable[[Callable[[], bytes]], None]) -> None:
+        """Give `write`, which may block, a function that reads the body. Then close `response`."""
+        try:
+            await self.backend.consume(response, write)
+        except TransportError as error:
+            raise connection_lost(error) from error
+        finally:
+            await response.close()
 
     async def outcome(self, call: Call, key: str, progress: Callable[[str], object] | None) -> Any:
-        """What is under `key` at the end of a stream that reports its progress."""
+        """Follow a stream that reports its progress, and return what is under `key` at its end."""
         async with aclosing(self.records(call)) as records:
             async for record in records:
                 if key in record:
                     return record[key]
                 if progress and "progress" in record:
                     progress(record["progress"])
-        raise connection_lost(LinkError("the stream ended early"))
+        raise connection_lost(TransportError("the stream ended early"))
 
     async def pages(self, path: str, key: str, query: Json) -> AsyncGenerator[Json, None]:
-        """Every item under `key` of a paged list."""
+        """Yield every item under `key` of a paged list."""
         cursor = None
         while True:
             page = await self.json(
@@ -181,13 +190,13 @@ class Api:
         except UnresponsiveError as error:
             doubt = "" if _repeatable(call) else " The call may still take effect."
             raise UnavailableError(f"{error}{doubt}", code=NO_ANSWER) from error
-        except SilenceError as error:
+        except ReadTimeoutError as error:
             raise UnavailableError(f"{origin} did not answer in time.", code=NO_ANSWER) from error
-        except LinkError as error:
+        except TransportError as error:
             if _repeatable(call):
                 return self._if_restarting(connection_lost(error))
             raise connection_lost(error) from error
-        refused = refusal(response.status, body, response.header("Retry-After"))
+        refused = error_from_response(response.status, body, response.header("Retry-After"))
         if isinstance(refused, CapacityError):
             return refused
         if isinstance(refused, UnavailableError) and _repeatable(call):
@@ -195,7 +204,7 @@ class Api:
         raise refused
 
     def _if_restarting(self, error: PinfoldError) -> PinfoldError:
-        """A server that has answered before is worth waiting for. A wrong URL fails at once."""
+        """Return `error` for a retry if the server has answered before. A wrong URL raises it."""
         if not self.client._has_answered:
             raise error
         return error
@@ -206,13 +215,25 @@ async def read_body(response: Response) -> AsyncGenerator[bytes, None]:
     try:
         while chunk := await response.receive_some():
             yield chunk
-    except LinkError as error:
+    except TransportError as error:
         raise connection_lost(error) from error
     finally:
         await response.close()
 
 
-def connection_lost(error: LinkError) -> UnavailableError:
+async def read_records(response: Response, limit: int) -> AsyncGenerator[Json, None]:
+    """Stream an ndjson body, none of whose lines may pass `limit` bytes, and close it."""
+    partial = b""
+    async with aclosing(read_body(response)) as chunks:
+        async for chunk in chunks:
+            *lines, partial = (partial + chunk).split(b"\n")
+            if len(partial) > limit:
+                raise bad_response()
+            for line in filter(None, lines):
+                yield _parse(line)
+
+
+def connection_lost(error: TransportError) -> UnavailableError:
     if isinstance(error, UnresponsiveError):
         return UnavailableError(f"{error} The call may have taken effect.", code=CONNECTION_LOST)
     return UnavailableError(
@@ -221,14 +242,14 @@ def connection_lost(error: LinkError) -> UnavailableError:
     )
 
 
-def not_pinfold() -> PinfoldError:
+def bad_response() -> PinfoldError:
     return PinfoldError(
         "The answer is not one that a Pinfold server gives. Check PINFOLD_URL.", code="bad_response"
     )
 
 
 def error_from_record(body: Json) -> PinfoldError:
-    """An error that arrived inside a stream, after its status line."""
+    """Make the exception for an error that arrived inside a stream, after the status line."""
     fields = dict(body)
     return error_from_body(fields.pop("status", 500), fields)
 
@@ -253,7 +274,7 @@ def _request(call: Call, token: str, watch: Watch) -> Request:
 
 
 async def _read(response: Response, limit: int) -> bytearray:
-    """The body, or just over `limit` bytes of it, which then fail to parse."""
+    """Read and close the body. It is cut just over `limit` bytes, so that it fails to parse."""
     body = bytearray()
     try:
         while len(body) <= limit and (chunk := await response.receive_some()):
@@ -267,13 +288,16 @@ def _parse(text: bytes | bytearray) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except ValueError:
-        raise not_pinfold() from None
+        raise bad_response() from None
     if not isinstance(document, dict):
-        raise not_pinfold()
+        raise bad_response()
     return document
 
 
-def refusal(status: int, body: bytes | bytearray, retry_after: str | None = None) -> PinfoldError:
+def error_from_response(
+    status: int, body: bytes | bytearray, retry_after: str | None = None
+) -> PinfoldError:
+    """Make the exception for a response whose status is an error."""
     try:
         error = error_from_body(status, _parse(body)["error"])
     except (PinfoldError, KeyError, TypeError, ValueError):

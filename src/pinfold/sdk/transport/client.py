@@ -1,4 +1,4 @@
-"""Which server to call, and with which token."""
+"""Decides which server to call, and with which token."""
 
 import os
 import sys
@@ -19,12 +19,20 @@ from pinfold.sdk.values import Duration, seconds
 
 @final
 class Client:
-    """Names a server, for sync and async calls alike. It holds nothing that needs closing.
+    """Names a server, as the `client` of any sync or async static method. It needs no closing.
 
     The server is the first of: `url` or `context`, PINFOLD_URL, PINFOLD_CONTEXT, the running server
-    of PINFOLD_HOME, the current context, and the local server. `token` defaults to PINFOLD_TOKEN,
-    and then to the one that `pinfold login` or `pinfold setup` left for that same server. A call
-    waits up to `retry_for` for a server that is busy or restarting.
+    of PINFOLD_HOME, the current context, and the local server. The SDK never starts one. `token`
+    defaults to PINFOLD_TOKEN, unless that is for another URL, and then to the one that
+    `pinfold login` or `pinfold setup` left for that same server.
+
+    HTTP_PROXY, HTTPS_PROXY and NO_PROXY apply, except to this machine. TLS trusts the system's
+    authorities, or SSL_CERT_FILE, and also those in PINFOLD_CA_FILE.
+
+    A call is repeated only if the server did not act on it, or if that is harmless. Retries end
+    after `retry_for` without progress, and at once if the server has never answered this client.
+    A call times out after 5 minutes of silence, or 15 for a create with a source or an engine,
+    unless it waits for a command, an image, an import, a diff or `gc`.
     """
 
     def __init__(
@@ -44,7 +52,7 @@ class Client:
         self._retry_seconds = seconds(retry_for, "retry_for")
         self._has_answered = False
         self._on_busy: Callable[[CapacityError], None] = lambda error: None
-        """Told of each 429 that is about to be waited out. It may raise to give up."""
+        """This is told of each 429 that is about to be waited out. It may raise to give up."""
 
     @property
     def url(self) -> str:
@@ -55,7 +63,7 @@ class Client:
         return f"<Client of {self._origin or self._home}>"
 
     def _endpoint(self) -> Endpoint:
-        """Asked before every request: a local server may have died, or moved to another port."""
+        """Find the server and the token for one request: a local server may have died or moved."""
         if self._origin is None:
             return Endpoint(self._local_origin(), self._token or self._local_token())
         if self._token:
@@ -92,11 +100,12 @@ class Client:
 
 
 def _of_context(name: str) -> tuple[Origin | None, str | None]:
-    """The origin is None for the local server."""
+    """Return a context's origin and token. Both are None for the local server."""
     return (None if name == LOCAL else load_contexts().get(name)) or (None, None)
 
 
 def _of_environment(url: str | None, given_token: str | None) -> tuple[Origin | None, str | None]:
+    """Return the origin and token that the environment names, in the order given on `Client`."""
     ambient_url, token = os.environ.get("PINFOLD_URL"), os.environ.get("PINFOLD_TOKEN")
     context = os.environ.get("PINFOLD_CONTEXT")
     if url and given_token:

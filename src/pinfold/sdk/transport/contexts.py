@@ -1,4 +1,4 @@
-"""The servers that this user has logged in to, by name, and which of them is in use."""
+"""Stores contexts: the servers that this user has logged in to, by name."""
 
 import json
 import os
@@ -6,15 +6,18 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from pinfold.model.durable import write_durably
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.sdk.transport.backends.origin import Origin
 
 FORMAT = 1
 LOCAL = "local"
-"""Stands for the server of PINFOLD_HOME."""
+"""This context stands for the server of PINFOLD_HOME."""
 
 
 class Endpoint(NamedTuple):
+    """A server, and the token to call it with."""
+
     origin: Origin
     token: str
 
@@ -23,11 +26,13 @@ class Endpoint(NamedTuple):
 
 
 class Contexts(NamedTuple):
+    """All of this user's contexts, and the name of the one in use."""
+
     current: str
     by_name: dict[str, Endpoint]
 
     def get(self, name: str) -> Endpoint | None:
-        """None for the local server."""
+        """Find a context by its name. The local server's is None."""
         if name != LOCAL and name not in self.by_name:
             raise NotFoundError(
                 f"There is no context {name!r}. `pinfold context ls` lists them.",
@@ -67,9 +72,7 @@ def load_contexts() -> Contexts:
 
 
 def save_contexts(contexts: Contexts) -> None:
-    """Readable by this user alone, and never half written."""
-    import tempfile
-
+    """Store the contexts in a file that only this user can read, and that is never half written."""
     by_name = {
         name: {"url": str(each.origin), "token": each.token}
         for name, each in contexts.by_name.items()
@@ -77,12 +80,4 @@ def save_contexts(contexts: Contexts) -> None:
     stored = {"format": FORMAT, "current": contexts.current, "contexts": by_name}
     path = contexts_path().resolve()
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    fd, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(fd, "w", encoding="ascii") as file:
-            json.dump(stored, file, indent=2)
-            file.flush()
-            os.fsync(fd)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    write_durably(path, json.dumps(stored, indent=2).encode())

@@ -1,7 +1,8 @@
 """Makes a sync class from an async one, keeping its signatures and docstrings.
 
-`waited`, `iterated` and `entered` turn a coroutine function, an async generator and an async
-context manager into their blocking kin. `method` and `static` attach the result to a class.
+`waited`, `iterated` and `entered` make a blocking form of a coroutine function, an async generator
+and an async context manager. Their `_as` forms also wrap each result, as in a sync class of its
+own. `method` and `static` attach the outcome to a class.
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
@@ -20,7 +21,7 @@ U = TypeVar("U")
 
 
 class Facade(Generic[A]):
-    """Holds an async object whose backend blocks."""
+    """The base of a sync class. It holds the async twin, whose backend blocks."""
 
     def __init__(self, inner: A) -> None:
         self._inner = inner
@@ -34,6 +35,8 @@ def blocking_api(client: Client | None) -> Api:
 
 
 def method(function: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[Facade[A], P], T]:
+    """Make a sync class's method from a function whose first argument is the async twin."""
+
     @wraps(function)
     def call(self: Facade[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return function(self._inner, *args, **kwargs)
@@ -42,7 +45,10 @@ def method(function: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[Fac
 
 
 def static(function: Callable[P, T]) -> "staticmethod[P, T]":
-    """For a function with a `client` option. All that it returns inherits the blocking backend."""
+    """Make a static method from a function with a `client` option, which it makes blocking.
+
+    Every handle that the function returns inherits that blocking backend.
+    """
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -54,7 +60,7 @@ def static(function: Callable[P, T]) -> "staticmethod[P, T]":
 
 
 def as_facade(wrap: Callable[[T], U], function: Callable[P, T]) -> Callable[P, U]:
-    """For a plain function that returns an async object."""
+    """Wrap the async object that a plain function returns in its sync class."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> U:

@@ -1,4 +1,4 @@
-"""Telling a slow call from a server that has stopped answering.
+"""Tells a slow call from a server that has stopped answering.
 
 No timeout can: a create may wait for room, and a command may be silent for days. So a call that
 hears nothing has the server asked for its health on another connection, and goes on while that is
@@ -14,9 +14,9 @@ from pathlib import Path
 from pinfold.model.home import ProcessState, find_server, process_state
 from pinfold.sdk.transport.backends.blocking import BlockingBackend, finish
 from pinfold.sdk.transport.backends.contract import (
-    LinkError,
+    ReadTimeoutError,
     Request,
-    SilenceError,
+    TransportError,
     UnresponsiveError,
 )
 from pinfold.sdk.transport.backends.origin import Origin
@@ -25,15 +25,15 @@ _ASK_AFTER_SECONDS = 2
 _ASK_AGAIN_SECONDS = 10
 _PATIENCE_SECONDS = 12
 _STOPPED_PATIENCE_SECONDS = 5
-"""For a server on this machine that a signal or a debugger has stopped."""
+"""This applies to a server on this machine that a signal or a debugger has stopped."""
 _UNDER_WAY_PATIENCE_SECONDS = 30
-"""For a call that the server has taken up, where giving up may cost work."""
+"""This applies to a call that the server has taken up, where giving up may cost work."""
 _BUSY_PATIENCE_SECONDS = 120
-"""For a server on this machine that can be seen to compute, or to wait for a processor or disk."""
+"""This applies to a local server that is seen to compute, or to wait for a processor or disk."""
 
 
 class Watchdog:
-    """Judges the silences of one call.
+    """Decides when the silence of one call means that its server has stopped answering.
 
     It counts ticks and reads no clock, so that time for which this process was itself suspended
     is not held against the server.
@@ -49,7 +49,7 @@ class Watchdog:
         self._process: ProcessState | None = None
 
     def note_progress(self, *, answered: bool) -> None:
-        """Bytes have moved. Only an answer shows that the server has taken the call up."""
+        """Note that bytes have moved. Only an answer shows that the server took the call up."""
         self._silent = self._idle = 0
         self._under_way |= answered
 
@@ -89,7 +89,7 @@ class Watchdog:
 
 
 def check_health(origin: Origin, watchdog: Watchdog | None) -> None:
-    """Raise `SilenceError` unless the server answers. It takes no token.
+    """Raise `ReadTimeoutError` unless the server answers. It takes no token.
 
     Any answer will do, even a refused connection: a server that shuts down ends its own calls.
     """
@@ -98,16 +98,16 @@ def check_health(origin: Origin, watchdog: Watchdog | None) -> None:
     request = Request("GET", "/health", headers, None, timeout, watchdog)
     try:
         finish(finish(BlockingBackend().send(origin, request)).close())
-    except SilenceError:
+    except ReadTimeoutError:
         raise
-    except LinkError as error:
+    except TransportError as error:
         # Other failures, such as having no descriptor to spare, say nothing against the server.
         if isinstance(error.__cause__, TimeoutError):
             raise UnresponsiveError(f"The server at {origin} does not answer: {error}.") from error
 
 
 class _HealthChecks:
-    """Of one server. All of a process's calls share them, so a thousand waits ask no more than one.
+    """The health checks of one server. All calls share them, so many waits cost as much as one.
 
     There is no lock, which a signal or a fork could leave held. A race costs one more check.
     """
@@ -117,7 +117,7 @@ class _HealthChecks:
         self._asked_at = -math.inf
 
     def ask(self, origin: Origin) -> None:
-        """An earlier check may be stuck on a connection that a new one would not be."""
+        """Start a check unless one is recent. An earlier one may be stuck on its connection."""
         if time.monotonic() - self._asked_at >= _ASK_AGAIN_SECONDS / 2:
             self._asked_at = time.monotonic()
             asking = threading.Thread(target=self._ask, args=(origin,), name="pinfold", daemon=True)
@@ -129,7 +129,7 @@ class _HealthChecks:
     def _ask(self, origin: Origin) -> None:
         try:
             check_health(origin, None)
-        except LinkError:
+        except TransportError:
             return
         self.answers += 1
         self._asked_at = -math.inf

@@ -1,1 +1,1 @@
-"""All that differs between the sync and the async client: how to wait and how to speak HTTP."""
+"""A backend is all that differs between the sync and the async client: waiting, and HTTP."""

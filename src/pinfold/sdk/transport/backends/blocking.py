@@ -24,19 +24,23 @@ from pinfold.sdk.transport.backends.contract import (
     MAX_IDLE_CONNECTIONS,
     MAX_IDLE_SECONDS,
     ConnectError,
-    LinkError,
+    ReadTimeoutError,
     Request,
     Response,
-    SilenceError,
+    TransportError,
 )
-from pinfold.sdk.transport.backends.http1 import BadResponseError, IncomingResponse, send_request
+from pinfold.sdk.transport.backends.http1 import (
+    BadResponseError,
+    IncomingResponse,
+    WatchedSocket,
+    send_request,
+)
 from pinfold.sdk.transport.backends.origin import (
     SOCKET_OPTIONS,
     Origin,
     connect_failure,
     tls_context,
 )
-from pinfold.sdk.transport.backends.watched_socket import WatchedSocket
 
 T = TypeVar("T")
 
@@ -44,7 +48,7 @@ _RECEIVE_BYTES = 256 * KIB
 
 
 def finish(work: Awaitable[T]) -> T:
-    """The result of `work`, which awaits nothing but this backend."""
+    """Run `work` to its end, and return its result. It must await nothing but this backend."""
     # Or an event loop in this thread would adopt our async generators, and close them as it ends.
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, None)
@@ -58,6 +62,8 @@ def finish(work: Awaitable[T]) -> T:
 
 
 class BlockingBackend:
+    """A `Backend` on blocking sockets, whose idle connections all threads share."""
+
     async def send(self, origin: Origin, request: Request) -> Response:
         proxy = origin.proxy()
         connection = _take_idle(origin) or _connect(origin, proxy)
@@ -84,7 +90,7 @@ class BlockingBackend:
         raise TypeError("An async iterable needs AsyncSandbox.")
 
     @asynccontextmanager
-    async def alongside(self, work: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    async def in_background(self, work: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
         threading.Thread(target=lambda: finish(work()), name="pinfold", daemon=True).start()
         yield
 
@@ -93,6 +99,8 @@ class BlockingBackend:
 
 
 class _Response:
+    """A response that returns its connection to the pool if it was read to the end."""
+
     def __init__(
         self, origin: Origin, connection: socket.socket, response: IncomingResponse
     ) -> None:
@@ -109,7 +117,7 @@ class _Response:
         try:
             data = self._response.read_some(_RECEIVE_BYTES)
         except (OSError, BadResponseError) as error:
-            raise _link_error(error) from error
+            raise _transport_error(error) from error
         self._complete = not data
         return data
 
@@ -144,7 +152,7 @@ def _exchange(connection: socket.socket, request: Request) -> IncomingResponse:
                 raise
         return IncomingResponse(watched)
     except (OSError, BadResponseError) as error:
-        raise _link_error(error) from error
+        raise _transport_error(error) from error
     except _BodyError as tagged:
         raise tagged.error from None
 
@@ -163,10 +171,10 @@ def _tag_errors(body: Iterator[bytes]) -> Iterator[bytes]:
         raise _BodyError(error) from None
 
 
-def _link_error(error: Exception) -> LinkError:
+def _transport_error(error: Exception) -> TransportError:
     if isinstance(error, TimeoutError) and error.errno is None:
-        return SilenceError("timed out")
-    return LinkError(getattr(error, "strerror", None) or "the response was cut short")
+        return ReadTimeoutError("timed out")
+    return TransportError(getattr(error, "strerror", None) or "the response was cut short")
 
 
 def _connect(origin: Origin, proxy: SplitResult | None) -> socket.socket:

@@ -1,4 +1,4 @@
-"""What the rest of the SDK may ask of a backend."""
+"""The interface of a backend, which is all that the rest of the SDK may ask of one."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -12,58 +12,64 @@ CONNECT_TIMEOUT_SECONDS = 10.0
 TICK_SECONDS = 1.0
 MAX_IDLE_CONNECTIONS = 16
 MAX_IDLE_SECONDS = 2.0
-"""Well under any server's keep-alive, so that a request never races with the server's close."""
+"""This is well under any server's keep-alive, so that no request races with the server's close."""
 
 
-class LinkError(Exception):
+class TransportError(Exception):
     """The connection failed. The server may have acted on the request."""
 
 
-class ConnectError(LinkError):
+class ConnectError(TransportError):
     """No connection was made, so the server saw nothing."""
 
 
-class SilenceError(LinkError):
+class ReadTimeoutError(TransportError):
     """The server sent nothing for as long as the request allowed."""
 
 
-class UnresponsiveError(SilenceError):
+class UnresponsiveError(ReadTimeoutError):
     """The server answers nothing at all. The text is a whole message for the user."""
 
 
 class Watch(Protocol):
-    """Is told how a request fares, and ends one whose server has stopped answering."""
+    """A watchdog, as a backend sees it: it hears how a request fares, and may end it."""
 
     def note_progress(self, *, answered: bool) -> None: ...
 
     def tick(self) -> None:
-        """After each TICK_SECONDS of waiting. May raise `UnresponsiveError`."""
+        """Call this after each TICK_SECONDS of waiting. It may raise `UnresponsiveError`."""
 
 
 class Request(NamedTuple):
+    """One HTTP request, ready to be sent."""
+
     method: str
     target: str
     headers: Mapping[str, str]
     body: bytes | Iterator[bytes] | None
     """An iterator may block on the disk. What it raises reaches the caller unchanged."""
     timeout: float | None
-    """The longest silence, in seconds."""
+    """How many seconds the server may stay silent, or None for no limit."""
     watch: Watch | None = None
 
 
 class Response(Protocol):
+    """An HTTP response whose headers have arrived, and whose body is still to be read."""
+
     status: int
 
     def header(self, name: str) -> str | None: ...
 
     async def receive_some(self) -> bytes:
-        """The next bytes of the body, and `b""` at its end. A cut body raises `LinkError`."""
+        """Read the next bytes of the body, or `b""` at its end. A cut raises `TransportError`."""
 
     async def close(self) -> None:
-        """Safe to repeat, and in a cancelled task."""
+        """Release the connection. This is safe to repeat, and in a cancelled task."""
 
 
 class Backend(Protocol):
+    """Does the SDK's I/O and waiting, either by blocking or on an event loop."""
+
     async def send(self, origin: Origin, request: Request) -> Response:
         """Send the request once, and return when the response's headers have arrived."""
 
@@ -76,10 +82,12 @@ class Backend(Protocol):
         """Call `work`, which may block, with a blocking form of `response.receive_some`."""
 
     async def next_of(self, source: AsyncIterator[T]) -> T | None:
-        """The next item of a caller's async iterator, or None at its end."""
+        """Return the next item of a caller's async iterator, or None at its end."""
 
-    def alongside(self, work: Callable[[], Awaitable[None]]) -> AbstractAsyncContextManager[None]:
+    def in_background(
+        self, work: Callable[[], Awaitable[None]]
+    ) -> AbstractAsyncContextManager[None]:
         """Run `work`, which must not raise, during the block. It is abandoned at the end."""
 
     def shielded(self) -> AbstractContextManager[object]:
-        """A block for clean-up, which runs even if the caller has been cancelled."""
+        """Give a block for clean-up, which runs even if the caller has been cancelled."""

@@ -1,14 +1,20 @@
-"""HTTP/1.1 on a blocking socket, as far as a client of our API needs it.
+"""Speaks HTTP/1.1 on a blocking socket, as far as a client of our API needs it.
 
-Importing `http.client`, with `email` and `ssl` behind it, takes longer than starting Python.
+`http.client` is too slow to import. With `email` and `ssl` behind it, it was measured to add 22 ms
+to the 109 ms that `pinfold exec` spends on imports. h11 adds 10 ms.
 """
 
 import io
 import re
-from collections.abc import Iterator, Mapping
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from pinfold.model.units import KIB
-from pinfold.sdk.transport.backends.watched_socket import WatchedSocket
+from pinfold.sdk.transport.backends.contract import TICK_SECONDS, Watch
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 MAX_LINE_BYTES = 64 * KIB
 MAX_HEADERS = 100
@@ -17,7 +23,63 @@ _JOINED_BYTES = 64 * KIB
 
 
 class BadResponseError(Exception):
-    """It is cut short, or is not HTTP."""
+    """The response is cut short, or is not HTTP."""
+
+
+class WatchedSocket(io.RawIOBase):
+    """A socket for one request, whose waits are broken into ticks for a watchdog.
+
+    Closing it leaves the socket open. `socket.makefile` and `sendall` would not do: neither can go
+    on after a timeout.
+    """
+
+    def __init__(
+        self, connection: socket.socket, timeout: float | None, watch: Watch | None
+    ) -> None:
+        self._connection = connection
+        self._timeout = timeout
+        self._watch = watch
+        self._step = min(TICK_SECONDS, timeout or TICK_SECONDS)
+        connection.settimeout(self._step)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        return self._with_ticks(lambda: self._connection.recv_into(buffer), reading=True)
+
+    def sendall(self, data: bytes) -> None:
+        left = memoryview(data)
+
+        def send() -> int:
+            return self._connection.send(left)
+
+        while left:
+            left = left[self._with_ticks(send, reading=False) :]
+
+    def _with_ticks(self, transfer: Callable[[], int], *, reading: bool) -> int:
+        waited = 0.0
+        while True:
+            try:
+                count = transfer()
+            except TimeoutError as error:
+                waited += self._step
+                # With an errno it is the kernel's verdict on the connection.
+                if error.errno is not None or (self._timeout and waited >= self._timeout):
+                    raise
+                if self._watch:
+                    self._watch.tick()
+                self._set_step(self._timeout - waited if self._timeout else TICK_SECONDS)
+            else:
+                if waited:
+                    self._set_step(self._timeout or TICK_SECONDS)
+                if self._watch:
+                    self._watch.note_progress(answered=reading)
+                return count
+
+    def _set_step(self, most: float) -> None:
+        self._step = min(TICK_SECONDS, most)
+        self._connection.settimeout(self._step)
 
 
 def send_request(
@@ -52,17 +114,17 @@ def _send(connection: WatchedSocket, prefix: bytes, content: bytes) -> None:
 
 
 class IncomingResponse:
-    """Making one waits for its head. Close it before the socket is closed or used again."""
+    """Parses a response. Making one waits for its head. Close it before the socket is reused."""
 
     status = 0
     keeps_alive = False
 
     def __init__(self, connection: WatchedSocket) -> None:
         self.headers: dict[str, str] = {}
-        """By their names in lower case."""
+        """The headers, by their names in lower case."""
         self._stream = io.BufferedReader(connection)
         self._left: int | None = 0
-        """Of the body or the current chunk. None if the body lasts as long as the connection."""
+        """The unread bytes of the body or the chunk, or None if it ends with the connection."""
         self._more_chunks = self._after_chunk = False
         try:
             self._read_head()
@@ -71,7 +133,7 @@ class IncomingResponse:
             raise
 
     def read_some(self, most: int) -> bytes:
-        """The next bytes of the body, and `b""` at its end."""
+        """Read the next bytes of the body, or `b""` at its end."""
         if self._left is None:
             return self._stream.read1(most)
         if not self._left and self._more_chunks:
@@ -131,7 +193,7 @@ class IncomingResponse:
 
 
 def _number(text: str, base: int) -> int:
-    """`int` alone would also take a sign, underscores and `0x`."""
+    """Parse digits only. `int` alone would also take a sign, underscores and `0x`."""
     if not 0 < len(text) < 20 or not set(text.lower()) <= set("0123456789abcdef"[:base]):
         raise BadResponseError
     return int(text, base)

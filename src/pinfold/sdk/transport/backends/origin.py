@@ -1,10 +1,10 @@
-"""Where a server is and how to get there. Decided here, so that both backends agree."""
+"""Says where a server is and how to get there, in one place so that both backends agree."""
 
 import ipaddress
 import os
 import socket
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from pinfold.model.errors import InvalidRequestError
@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _UNKNOWN_ISSUER = (2, 18, 19, 20, 21)
-"""Among OpenSSL's X509_V_ERR codes."""
+"""These X509_V_ERR codes of OpenSSL mean that the certificate's issuer is not trusted."""
 
+WEBSOCKET_OPEN_SECONDS = 30.0
 SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     # A wait for a command has no timeout, so the kernel has to notice a server that vanished.
@@ -29,6 +30,8 @@ SOCKET_OPTIONS = [
 
 
 class Origin(NamedTuple):
+    """The scheme, host and port of a server."""
+
     scheme: str
     host: str
     port: int
@@ -63,7 +66,7 @@ class Origin(NamedTuple):
         return f"[{self.host}]" if ":" in self.host else self.host
 
     def proxy(self) -> SplitResult | None:
-        """The HTTP proxy that the environment names for this origin. This machine never has one."""
+        """Return the HTTP proxy that the environment names for it. This machine never has one."""
         if self._is_this_machine():
             return None
         from urllib.request import getproxies, proxy_bypass
@@ -91,7 +94,7 @@ class Origin(NamedTuple):
         return address.is_loopback or address.is_unspecified
 
     def _is_own_address(self) -> bool:
-        """Whether the kernel would send to it from that same address. Asking sends nothing."""
+        """Tell whether the kernel would send to it from that same address. This sends nothing."""
         try:
             family, kind, _, _, address = socket.getaddrinfo(
                 self.host, self.port, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST
@@ -105,9 +108,9 @@ class Origin(NamedTuple):
 
 @cache
 def tls_context() -> "ssl.SSLContext":
-    """Trusts the system's authorities, or SSL_CERT_FILE, and also those in PINFOLD_CA_FILE.
+    """Trust the system's authorities, or SSL_CERT_FILE, and also those in PINFOLD_CA_FILE.
 
-    Slow to make, so only https asks.
+    The context is slow to make, so only https asks for it.
     """
     import ssl
 
@@ -123,8 +126,26 @@ def tls_context() -> "ssl.SSLContext":
     return context
 
 
+def websocket_options(origin: Origin, target: str) -> dict[str, Any]:
+    """Return the arguments that every `connect` of the websockets library needs, sync or async."""
+    import logging
+
+    proxy = origin.proxy()
+    return {
+        "uri": f"ws{str(origin).removeprefix('http')}{target}",
+        "user_agent_header": "pinfold",
+        "ssl": tls_context() if origin.scheme == "https" else None,
+        "proxy": proxy.geturl() if proxy else None,
+        "compression": None,
+        "open_timeout": WEBSOCKET_OPEN_SECONDS,
+        "max_queue": 4,
+        # At its debug level, websockets logs the token and all that is carried.
+        "logger": logging.Logger(__name__, logging.CRITICAL),
+    }
+
+
 def connect_failure(error: BaseException) -> str:
-    """Why no connection was made. OpenSSL's own words name no fix."""
+    """Say why no connection was made, with the fix that OpenSSL's own words do not name."""
     import ssl
 
     cause: BaseException | None = error

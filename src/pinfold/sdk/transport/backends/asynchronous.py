@@ -1,8 +1,10 @@
 """The backend of the async client: httpx on anyio, so it runs under asyncio and Trio."""
 
+import asyncio
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager
+from importlib import import_module
 from typing import TypeVar
 
 import anyio
@@ -15,11 +17,14 @@ from pinfold.sdk.transport.backends.contract import (
     CONNECT_TIMEOUT_SECONDS,
     MAX_IDLE_CONNECTIONS,
     MAX_IDLE_SECONDS,
+    TICK_SECONDS,
     ConnectError,
-    LinkError,
+    ReadTimeoutError,
     Request,
     Response,
-    SilenceError,
+    TransportError,
+    UnresponsiveError,
+    Watch,
 )
 from pinfold.sdk.transport.backends.origin import (
     SOCKET_OPTIONS,
@@ -27,14 +32,74 @@ from pinfold.sdk.transport.backends.origin import (
     connect_failure,
     tls_context,
 )
-from pinfold.sdk.transport.backends.watched_task import WatchedTask
 
 T = TypeVar("T")
 
 _NETWORK_ERRORS = (httpx.TransportError, ssl.SSLError)
 
 
-class SuspendingBackend:
+class WatchedTask:
+    """Ticks for the watchdog of one request while a task waits, under asyncio or Trio.
+
+    httpx cannot go on after a timeout, and a task beside each read would slow a download by more
+    than a timer that lapses when it finds nobody waiting.
+    """
+
+    def __init__(self, watch: Watch | None) -> None:
+        self._watch = watch
+        self._waiting: anyio.CancelScope | None = None
+        self._is_armed = False
+        self._verdict: UnresponsiveError | None = None
+
+    async def wait_for(self, answer: Awaitable[T]) -> T:
+        """Await `answer`, and cancel it if the watchdog gives up."""
+        try:
+            with anyio.CancelScope() as self._waiting:
+                self._arm()
+                result = await answer
+                self.note_progress(answered=True)
+                return result
+        finally:
+            self._waiting = None
+        assert self._verdict
+        raise self._verdict
+
+    def note_progress(self, *, answered: bool) -> None:
+        if self._watch:
+            self._watch.note_progress(answered=answered)
+
+    def _arm(self) -> None:
+        if self._watch and not self._is_armed:
+            self._is_armed = True
+            _call_later(TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._is_armed = False
+        if self._watch and self._waiting:
+            try:
+                self._watch.tick()
+            except UnresponsiveError as verdict:
+                self._verdict = verdict
+                self._waiting.cancel()
+            else:
+                self._arm()
+
+
+def _call_later(seconds: float, callback: Callable[[], None]) -> None:
+    if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+        asyncio.get_running_loop().call_later(seconds, callback)
+        return
+
+    async def later() -> None:
+        await anyio.sleep(seconds)
+        callback()
+
+    import_module("trio").lowlevel.spawn_system_task(later)
+
+
+class AsyncBackend:
+    """A `Backend` that suspends. Each event loop has its own pool of connections."""
+
     async def send(self, origin: Origin, request: Request) -> Response:
         timeout = httpx.Timeout(request.timeout, connect=CONNECT_TIMEOUT_SECONDS)
         body, watched = request.body, WatchedTask(request.watch)
@@ -42,7 +107,7 @@ class SuspendingBackend:
             request.method,
             f"{origin}{request.target}",
             headers=request.headers,
-            content=self._off_the_loop(body, watched) if isinstance(body, Iterator) else body,
+            content=self._read_in_thread(body, watched) if isinstance(body, Iterator) else body,
             extensions={"timeout": timeout.as_dict()},
         )
         transport = await _transport(origin)
@@ -50,7 +115,7 @@ class SuspendingBackend:
             response = await watched.wait_for(transport.handle_async_request(outgoing))
             return _Response(response, watched)
         except _NETWORK_ERRORS as error:
-            raise _link_error(error) from error
+            raise _transport_error(error) from error
 
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
@@ -70,7 +135,7 @@ class SuspendingBackend:
         return await anext(source, None)
 
     @asynccontextmanager
-    async def alongside(self, work: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    async def in_background(self, work: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
         async def run() -> None:
             await work()
 
@@ -90,7 +155,7 @@ class SuspendingBackend:
     def shielded(self) -> AbstractContextManager[object]:
         return anyio.CancelScope(shield=True)
 
-    async def _off_the_loop(
+    async def _read_in_thread(
         self, body: Iterator[bytes], watched: WatchedTask
     ) -> AsyncIterator[bytes]:
         while (chunk := await self.offload(lambda: next(body, None))) is not None:
@@ -99,6 +164,8 @@ class SuspendingBackend:
 
 
 class _Response:
+    """An httpx response, whose reads are watched and whose errors become ours."""
+
     def __init__(self, response: httpx.Response, watched: WatchedTask) -> None:
         self._watched = watched
         self.status = response.status_code
@@ -113,19 +180,19 @@ class _Response:
         try:
             return await self._watched.wait_for(anext(self._chunks, b""))
         except _NETWORK_ERRORS as error:
-            raise _link_error(error) from error
+            raise _transport_error(error) from error
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await self._response.aclose()
 
 
-def _link_error(error: Exception) -> LinkError:
+def _transport_error(error: Exception) -> TransportError:
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
         return ConnectError(connect_failure(error))
     if isinstance(error, httpx.TimeoutException):
-        return SilenceError("timed out")
-    return LinkError(str(error) or "the response was cut short")
+        return ReadTimeoutError("timed out")
+    return TransportError(str(error) or "the response was cut short")
 
 
 _Pool = tuple[httpx.AsyncHTTPTransport, AsyncGenerator[None, None]]
@@ -133,7 +200,7 @@ _pools = RunVar[dict[Origin, _Pool]]("pinfold_pools")
 
 
 async def _transport(origin: Origin) -> httpx.AsyncHTTPTransport:
-    """The running event loop's connections to `origin`."""
+    """Return the running event loop's pool of connections to `origin`."""
     pools = _pools.get(None)
     if pools is None:
         _pools.set(pools := {})
@@ -161,7 +228,7 @@ async def _transport(origin: Origin) -> httpx.AsyncHTTPTransport:
 async def _close_with_loop(
     pools: dict[Origin, _Pool], origin: Origin
 ) -> AsyncGenerator[None, None]:
-    """A loop closes its async generators as it ends, so users have no client to close."""
+    """Close a pool when the loop closes its async generators, so that users close nothing."""
     try:
         yield
     finally:

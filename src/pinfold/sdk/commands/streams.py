@@ -1,12 +1,54 @@
-"""Writing to a command's stdin. Each write names its offset, so a repeated one is harmless."""
+"""The two byte streams of a command: frames of output from the server, and its stdin."""
 
 from pinfold.model.errors import NotFoundError, PinfoldError, SandboxStoppedError
+from pinfold.model.frames import HEADER
 from pinfold.model.units import MIB
 from pinfold.sdk.content import Content, reader
-from pinfold.sdk.transport.api import Api, Call, Upload
+from pinfold.sdk.transport.api import Api, Call, Upload, bad_response
+from pinfold.sdk.transport.backends.contract import Response, TransportError
 
+MAX_FRAME_BYTES = 16 * MIB
 _BYTES = "application/octet-stream"
 _MAX_WRITE_BYTES = MIB
+
+
+class FrameReader:
+    """Splits the body of one response into frames."""
+
+    def __init__(self, response: Response) -> None:
+        self._response = response
+        self._unread = memoryview(b"")
+
+    async def next(self) -> tuple[int, int, bytes]:
+        """Read a frame's kind, cursor and payload. The last frame says so, so any end is a cut."""
+        kind, cursor, length = HEADER.unpack(await self._read(HEADER.size))
+        if length > MAX_FRAME_BYTES:
+            raise bad_response()
+        return kind, cursor, await self._read(length)
+
+    async def finish(self) -> None:
+        """Read past the last frame, so that the connection can be used again."""
+        try:
+            await self._response.receive_some()
+        except TransportError:
+            pass
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        await self._response.close()
+
+    async def _read(self, size: int) -> bytes:
+        pieces = []
+        while size > len(self._unread):
+            pieces.append(self._unread)
+            size -= len(self._unread)
+            self._unread = memoryview(await self._response.receive_some())
+            if not self._unread:
+                raise TransportError("the stream ended early")
+        pieces.append(self._unread[:size])
+        self._unread = self._unread[size:]
+        return b"".join(pieces)
 
 
 def _is_closed_pipe(error: PinfoldError) -> bool:
@@ -15,6 +57,8 @@ def _is_closed_pipe(error: PinfoldError) -> bool:
 
 
 class StdinWriter:
+    """Writes to a command's stdin. Each write names its offset, so a repeated one is harmless."""
+
     def __init__(self, api: Api, path: str) -> None:
         self._api = api
         self._path = path
@@ -38,7 +82,7 @@ class StdinWriter:
         await self._post(b"", self._offset, close=True)
 
     async def _post(self, data: bytes, offset: int | None, *, close: bool = False) -> int:
-        """The count of bytes that the command has been given, which a full pipe leaves short."""
+        """Send `data`, and return the command's total so far. A full pipe takes only a part."""
         query, body = {"offset": offset, "close": close}, Upload(_BYTES, lambda: data)
         try:
             answer = await self._api.json(Call("POST", self._path, query, body, idempotent=True))
