@@ -107,7 +107,7 @@ class SandboxLink:
 
 
 class SandboxPart:
-    """The base of what hangs off a sandbox, such as `sandbox.files` and `sandbox.users`."""
+    """The base of the parts of a sandbox's handle, such as `sandbox.files` and `sandbox.users`."""
 
     def __init__(self, link: SandboxLink) -> None:
         self._link = link

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING, Self, Unpack, final, get_args
 
+from pinfold.model.choices import SnapshotsToDelete
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.sdk.commands.command import DEFAULT_MAX_OUTPUT, AsyncCommand, AsyncOutput, collect
 from pinfold.sdk.commands.launch import attach, command_body, detach
@@ -12,9 +13,6 @@ from pinfold.sdk.content import Content
 from pinfold.sdk.files.files import AsyncFiles
 from pinfold.sdk.network.ports import LOOPBACK, LocalAddress, forwarding, preview_url
 from pinfold.sdk.records import SessionInfo, parse
-from pinfold.sdk.sandbox.lifecycle import (
-    SnapshotsToDelete,
-)
 from pinfold.sdk.sandbox.options import (
     SandboxInfo,
     SandboxOptions,
@@ -156,28 +154,33 @@ class AsyncSandbox:
 
     @property
     def files(self) -> AsyncFiles:
+        """Reads, writes and copies its files."""
         return AsyncFiles(self._link)
 
     @property
     def network(self) -> "AsyncNetwork":
+        """Changes its network policy, and reads its log of connections."""
         from pinfold.sdk.network.network import AsyncNetwork
 
         return AsyncNetwork(self._link)
 
     @property
     def terminals(self) -> "AsyncTerminals":
+        """Starts and finds its terminals."""
         from pinfold.sdk.terminals.terminal import AsyncTerminals
 
         return AsyncTerminals(self._link)
 
     @property
     def users(self) -> "AsyncUsers":
+        """Manages its Linux users."""
         from pinfold.sdk.accounts.users import AsyncUsers
 
         return AsyncUsers(self._link)
 
     @property
     def groups(self) -> "AsyncGroups":
+        """Manages the groups of its users."""
         from pinfold.sdk.accounts.groups import AsyncGroups
 
         return AsyncGroups(self._link)

@@ -65,28 +65,33 @@ class Sandbox(Facade[AsyncSandbox]):
 
     @property
     def files(self) -> Files:
+        """Reads, writes and copies its files."""
         return Files(self._inner.files)
 
     @property
     def network(self) -> "Network":
+        """Changes its network policy, and reads its log of connections."""
         from pinfold.sdk.network.network import Network
 
         return Network(self._inner.network)
 
     @property
     def terminals(self) -> "Terminals":
+        """Starts and finds its terminals."""
         from pinfold.sdk.terminals.terminal import Terminals
 
         return Terminals(self._inner.terminals)
 
     @property
     def users(self) -> "Users":
+        """Manages its Linux users."""
         from pinfold.sdk.accounts.users import Users
 
         return Users(self._inner.users)
 
     @property
     def groups(self) -> "Groups":
+        """Manages the groups of its users."""
         from pinfold.sdk.accounts.groups import Groups
 
         return Groups(self._inner.groups)
