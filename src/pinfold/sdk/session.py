@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from pinfold.model.errors import ConflictError, InvalidRequestError, SandboxStoppedError
 from pinfold.model.units import SECOND_MS, format_duration
-from pinfold.sdk import records
 from pinfold.sdk.records import SessionInfo, parse
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.values import Duration, Json, seconds, segment
@@ -41,10 +40,6 @@ class SandboxLink:
         self.extras_path = f"/pinfold/v1/sandboxes/{segment(self.name)}"
         self.user: str | None = None
         """The user that commands, file calls and terminals act as, if not the token's own."""
-
-    @property
-    def info(self) -> "records.SandboxInfo":
-        return parse(records.SandboxInfo, self.raw)
 
     @classmethod
     async def find(cls, api: Api, name: str, *, wait: Duration = 0) -> "SandboxLink":

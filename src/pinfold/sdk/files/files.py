@@ -19,7 +19,7 @@ from pinfold.sdk.transport.api import Call, Upload, read_body
 from pinfold.sdk.transport.facade import Facade, iterated, method, waited
 from pinfold.sdk.values import Size, StrPath, present, remote_path, size_in_bytes
 
-# `packing` and `unpacking` are imported where they are used: tarfile would slow every start-up.
+# `packing` and `unpacking` are imported where they are used, since they would slow every start-up.
 
 
 @dataclass(frozen=True, kw_only=True)

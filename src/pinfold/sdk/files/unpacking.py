@@ -1,27 +1,26 @@
-"""Writing what comes out of a sandbox to the local disk. All of it is hostile.
+"""Writes what comes out of a sandbox to the local disk, treating all of it as hostile.
 
-tarfile only parses here. Its own extraction follows symlinks that are already in the destination,
+`tarfile` is not used: its extraction follows symlinks that are already in the destination,
 and its filters differ between patch releases of Python.
 """
 
+import io
 import os
 import re
 import secrets
 import stat
 import sys
-import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, cast
 
 from pinfold.model.errors import PinfoldError, TooLargeError
-from pinfold.model.units import KIB, MIB, format_size
+from pinfold.model.io import tar
+from pinfold.model.units import KIB, format_size
 from pinfold.sdk.content import require_replaceable
 
 MAX_ENTRIES = 1_000_000
 MAX_DEPTH = 256
-MAX_HEADER_BYTES = MIB
 
 _BUFFER_BYTES = 64 * KIB
 _SPECIAL_ON_WINDOWS = r'(?is).*[\\:<>"|?*].*|.*[. ]|(con|prn|aux|nul|com\d|lpt\d|con\w+\$) *(\..*)?'
@@ -38,19 +37,17 @@ def save_file(receive: Receive, destination: Path, *, mode: int, mtime: float, l
 
 def extract(receive: Receive, destination: Path, *, limit: int) -> None:
     """Merge a tar stream into the directory `destination`. Devices and FIFOs are left out."""
-    source = _Reader(_limited(receive, limit))
+    receive = _limited(receive, limit)
+    archive = tar.Reader(_exact_reads(receive))
     destination.mkdir(parents=True, exist_ok=True)
     try:
-        source.start_header()
-        with tarfile.open(
-            fileobj=cast(IO[bytes], source), mode="r|", bufsize=_BUFFER_BYTES, encoding="utf-8"
-        ) as archive:
-            for member in _members(archive, source):
-                _place(archive, member, destination)
-    except (tarfile.TarError, ValueError, RecursionError) as error:
+        for count, header in enumerate(archive):
+            if count == MAX_ENTRIES:
+                raise TooLargeError(f"The download has more than {MAX_ENTRIES:,} entries.")
+            _place(archive, header, destination)
+    except (tar.TarError, ValueError) as error:
         raise _refused(f"it is malformed ({error})") from error
-    # tarfile takes a stream that is cut between two members for a whole one.
-    while source.read(MIB):
+    while receive():  # The response may yet end in an error.
         pass
 
 
@@ -67,72 +64,45 @@ def _limited(receive: Receive, limit: int) -> Receive:
     return receive_within_limit
 
 
-class _Reader:
-    """A file-like view of a response, which enforces the limit on a header's size."""
+def _exact_reads(receive: Receive) -> Callable[[int], bytes]:
+    """Return a function that reads as many bytes as it is asked for, until the response ends."""
+    chunk = io.BytesIO()
 
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._unread = memoryview(b"")
-        self._position = 0
-        self._header_start: int | None = None
+    def read(size: int) -> bytes:
+        nonlocal chunk
+        pieces = [chunk.read(size)]
+        while (size := size - len(pieces[-1])) and (data := receive()):
+            pieces.append((chunk := io.BytesIO(data)).read(size))
+        return b"".join(pieces)
 
-    def start_header(self) -> None:
-        """tarfile reads a header into memory, whatever size it claims."""
-        self._header_start = self._position
-
-    def end_header(self) -> None:
-        self._header_start = None
-
-    def read(self, size: int) -> bytes:
-        if not self._unread:
-            self._unread = memoryview(self._receive())
-        data, self._unread = bytes(self._unread[:size]), self._unread[size:]
-        self._position += len(data)
-        start = self._header_start
-        if start is not None and self._position - start > MAX_HEADER_BYTES:
-            raise _refused(f"a header is longer than {format_size(MAX_HEADER_BYTES)}")
-        return data
+    return read
 
 
-def _members(archive: tarfile.TarFile, source: _Reader) -> Iterator[tarfile.TarInfo]:
-    for _ in range(MAX_ENTRIES + 1):
-        source.start_header()
-        member = archive.next()
-        source.end_header()
-        if member is None:
-            return
-        # tarfile would keep these for as long as it is open.
-        archive.members.clear()  # type: ignore[attr-defined]
-        archive.pax_headers = {}
-        yield member
-    raise TooLargeError(f"The download has more than {MAX_ENTRIES:,} entries.")
-
-
-def _place(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> None:
-    path = _locate(root, member.name)
+def _place(archive: tar.Reader, header: tar.Header, root: Path) -> None:
+    name, link = (each.decode(errors="surrogateescape") for each in (header.path, header.link))
+    path = _locate(root, name)
     if path == root:
-        if not member.isdir():
+        if header.kind != tar.DIRECTORY:
             raise _refused("an entry has no name")
-    elif member.isdir():
-        _ensure_directory(path, member.mode & 0o777 | 0o700)
-    elif member.issparse() or member.size < 0:
-        raise _refused(f"{member.name!r} is not as large as it claims")
-    elif member.isreg():
-        content = cast(IO[bytes], archive.extractfile(member))
-        _write(path, lambda: content.read(_BUFFER_BYTES), member.mode, member.mtime)
-    elif member.issym():
+    elif header.kind == tar.DIRECTORY:
+        _ensure_directory(path, header.mode & 0o777 | 0o700)
+    elif header.is_sparse:
+        raise _refused(f"{name!r} is not as large as it claims")
+    elif header.is_file:
+        _write(path, lambda: archive.read(_BUFFER_BYTES), header.mode, header.mtime_ns // 10**9)
+    elif header.kind == tar.SYMLINK:
         with _replacing(path) as temporary:
-            temporary.symlink_to(member.linkname)
-    elif member.islnk():
-        original = _locate(root, member.linkname)
+            temporary.symlink_to(link)
+    elif header.kind == tar.HARD_LINK:
+        original = _locate(root, link)
         if not (os.path.lexists(original) and stat.S_ISREG(original.lstat().st_mode)):
-            raise _refused(f"{member.name!r} is a hard link to something other than a file")
+            raise _refused(f"{name!r} is a hard link to something other than a file")
         with _replacing(path) as temporary:
             os.link(original, temporary)
 
 
 def _locate(root: Path, name: str) -> Path:
-    """The place of `name`, with nothing but real directories between it and `root`.
+    """Return the path of `name`, with nothing but real directories between it and `root`.
 
     The disk is asked every time. A record of what was made would be fooled by a file system that
     folds case or normalises Unicode.
@@ -175,7 +145,7 @@ def _write(path: Path, read: Receive, mode: int, mtime: float) -> None:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """A name to build under. Renaming it replaces a symlink at `path` rather than following it."""
+    """Give a name to build under, then rename it to `path`, replacing any symlink there."""
     temporary = path.with_name(f".pinfold-{secrets.token_hex(8)}")
     try:
         yield temporary
