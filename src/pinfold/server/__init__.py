@@ -1,1 +1,1 @@
-"""HTTP routes and authentication."""
+"""The server answers HTTP: the API, previews and the dashboard. `control` does the work."""

@@ -1,4 +1,4 @@
-"""The routes, put together."""
+"""The app puts the routes, the middleware and the dashboard together."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,37 +11,22 @@ from starlette.responses import Response
 
 from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
-from pinfold.server import shapes
-from pinfold.server.dashboard import dashboard_routes
-from pinfold.server.middleware.failures import install_handlers
+from pinfold.server.api import engines, files, network, sessions, tokens, users
+from pinfold.server.api.commands import routes as commands
+from pinfold.server.api.monitoring import activity, audit, capacity, events, metrics
+from pinfold.server.api.sandboxes import routes as sandboxes
+from pinfold.server.api.storage import drives, images, snapshots, usage
+from pinfold.server.api.terminals import routes as terminals
+from pinfold.server.dashboard.pages import dashboard_routes
 from pinfold.server.middleware.gate import OPEN_PATHS, Gate
-from pinfold.server.middleware.metrics import Metrics
 from pinfold.server.middleware.observer import Observer
-from pinfold.server.middleware.unserved import refuse_unknown_route
-from pinfold.server.present import answer, described
-from pinfold.server.routes import (
-    activity,
-    audit,
-    capacity,
-    commands,
-    drives,
-    engines,
-    events,
-    files,
-    images,
-    metrics,
-    network,
-    sandboxes,
-    sessions,
-    snapshots,
-    storage,
-    terminals,
-    tokens,
-    users,
-)
+from pinfold.server.routing.answers import Answer, json_response
+from pinfold.server.routing.errors import install_handlers, refuse_unknown_route
+from pinfold.server.routing.routes import FAILURE, SocketRoute
 
-# The busiest first. Sandboxes last, since a sandbox's name stands where `sessions` and its like do.
-_MODULES = (
+# Routes are tried in this order, so the busiest come first. Sandboxes come last, or a sandbox's
+# `{name}` would match the `sessions`, `snapshots` and `drives` in other resources' paths.
+_RESOURCES = (
     commands,
     files,
     terminals,
@@ -51,7 +36,7 @@ _MODULES = (
     engines,
     network,
     images,
-    storage,
+    usage,
     capacity,
     activity,
     events,
@@ -61,16 +46,20 @@ _MODULES = (
     tokens,
     sandboxes,
 )
+Health = Answer("Health", status=str)
 
 
 class _App(FastAPI):
+    """The app adds what FastAPI cannot know to its OpenAPI document: tokens and WebSockets."""
+
     def openapi(self) -> dict[str, Any]:
-        """With the token that the gate asks for, which FastAPI knows nothing of."""
         document = super().openapi()
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         for path, operations in document["paths"].items():
             for operation in operations.values():
                 operation["security"] = [] if path in OPEN_PATHS else [{"token": []}]
+        sockets = (route for route in self.routes if isinstance(route, SocketRoute))
+        document["x-websockets"] = {route.path: route.operation for route in sockets}
         return document
 
 
@@ -81,25 +70,27 @@ def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> Fa
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        responses={"default": {"model": shapes.ErrorAnswer, "description": "A failure"}},
+        responses={"default": FAILURE},
     )
     app.state.plane = plane
     app.state.preview_url = preview_url
-    app.state.metrics = Metrics(plane)
-    for module in _MODULES:
-        app.include_router(module.router)
-    app.get("/health", response_model=described("Health", status=str))(health)
+    app.state.metrics = metrics.Metrics(plane)
+    for resource in _RESOURCES:
+        app.router.routes.extend(resource.routes.declared)
+    app.get("/health", response_model=Health.model, tags=["monitoring"])(health)
     app.router.routes.extend(dashboard_routes())
     app.router.default = partial(refuse_unknown_route, app.router.not_found)
     install_handlers(app)
-    app.add_middleware(Gate, plane=plane, routes=app.routes)
-    app.add_middleware(Observer, plane=plane, routes=app.routes, metrics=app.state.metrics)
+    app.add_middleware(Gate, plane=plane)
+    count = app.state.metrics.count_request
+    app.add_middleware(Observer, plane=plane, routes=app.routes, count_request=count)
     return app
 
 
 async def health(request: Request) -> Response:
+    """Answer `{"status": "ok"}`, or 503 if the catalog or the storage fails. It needs no token."""
     if await request.app.state.plane.health.is_good():
-        return answer(status="ok")
+        return Health(status="ok")
     # Anyone may ask, so the cause is left to the log.
     error = {"code": "unavailable", "message": "The server is unhealthy. Its log says why."}
-    return answer(503, status="unavailable", error=error)
+    return json_response({"status": "unavailable", "error": error}, 503)

@@ -8,15 +8,16 @@ import uuid
 
 import httpx
 import pytest
+from starlette.routing import Route
 
 import pinfold
 from pinfold.control.monitoring import audit as recording
 from pinfold.control.monitoring.audit_file import FORMAT, AuditRecord
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import GIB, KIB, MIB
-from pinfold.server import app
-from pinfold.server.middleware import access
-from pinfold.server.middleware import audit as actions
+from pinfold.server.app import create_app
+from pinfold.server.routing.access import Scope, acts
+from pinfold.server.routing.routes import Routes, RouteTable, list_routes
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, refusal, tar_of
 from tests.support.server import Server, eventually
 from tests.system.tokens.world import INTERACTIVE, LOGINS, TOKENS, socket_status
@@ -36,15 +37,22 @@ def name():
 
 
 def test_every_route_that_acts_or_gives_out_files_has_an_action():
-    served = {
+    unaudited = {
         f"{method} {template}"
-        for module in app._MODULES
-        for method, template, _ in access.named_routes(module.router.routes)
+        for method, template, _, access in list_routes(create_app(None, str).routes)
+        if not access.action
+        and (method != "GET" or not access.read_only or template.endswith("/export"))
     }
-    acting = {r for r in served if not r.startswith("GET ") or not access.NEEDS[r].only_reads}
-    assert acting | {route for route in served if route.endswith("/export")} <= {*actions.ACTIONS}
-    assert {*actions.ACTIONS} <= served
-    assert all(route.startswith("GET ") for route, name in actions.ACTIONS.items() if not name)
+    # These are closed to read-only tokens, but they only describe.
+    terminals = f"GET {EXTRAS}/sessions/{{session_id}}/terminals"
+    assert unaudited == {terminals, terminals + "/{terminal_id}"}
+
+
+def test_a_route_cannot_escape_it_by_saying_nothing():
+    with pytest.raises(ValueError, match="must name its action"):
+        Routes("new").add("POST", "/new", acts(Scope.PROJECT, None))
+    undeclared = RouteTable([Route("/new", lambda: None)]).find("GET", "/new")
+    assert undeclared.access.action == "GET /new"
 
 
 def test_it_says_who_did_what_to_what(server, name):

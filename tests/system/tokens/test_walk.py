@@ -6,13 +6,15 @@ import re
 import httpx
 import jwt
 import pytest
-from fastapi import APIRouter
 from starlette.routing import Route
 
 from pinfold.model.errors import ForbiddenError
 from pinfold.model.tokens import Caller, SandboxRef
-from pinfold.server import app
-from pinfold.server.middleware import access
+from pinfold.server.app import create_app
+from pinfold.server.dashboard.pages import is_dashboard
+from pinfold.server.middleware.gate import OPEN_PATHS
+from pinfold.server.routing.access import require_access
+from pinfold.server.routing.routes import RouteTable, list_routes
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api
 from tests.support.server import eventually
 from tests.system.tokens.issuer import new_key
@@ -177,29 +179,25 @@ def state_of(world):
     return [api.get(each) for each in (*lists, f"{box.extras_path}/users")]
 
 
-def test_every_route_has_a_deliberate_entry_and_is_walked(guarded):
-    served = {
-        (method, template)
-        for module in app._MODULES
-        for method, template, _ in access.named_routes(module.router.routes)
-    }
-    assert {f"{method} {template}" for method, template in served} == set(access.NEEDS)
+def test_every_route_is_declared_and_walked(guarded):
+    routes = create_app(None, str).routes
+    guarded_routes = [r for r in routes if r.path not in OPEN_PATHS and not is_dashboard(r.path)]
+    assert all(hasattr(route, "access") for route in guarded_routes)
+    served = {(method, template) for method, template, *_ in list_routes(guarded_routes)}
     assert served == {*ROUTES, ("WEBSOCKET", INTERACTIVE)}
     paths = guarded.api.get("/openapi.json")["paths"]
     documented = {(method.upper(), path) for path in paths for method in paths[path]}
     assert documented - served == {("GET", "/health")}
 
 
-def test_a_route_with_no_entry_is_for_a_projects_full_tokens_only():
-    router = APIRouter(routes=[Route("/new", lambda: None)])
-    gate, scope = (
-        access.Access(None, router.routes),
-        {"project": "p", "subject": "", "expires_at": 0},
-    )
-    gate.check(Caller(**scope), "GET", "/new", [])
+@pytest.mark.parametrize("path", ["/new", "/no-such-route"])
+def test_an_undeclared_route_is_for_a_projects_full_tokens_only(path):
+    access = RouteTable([Route("/new", lambda: None)]).find("GET", path).access
+    scope = {"project": "p", "subject": "", "expires_at": 0}
+    require_access(None, Caller(**scope), access, [], [])
     for narrower in ({"read_only": True}, {"sandbox": SandboxRef("id", "name")}):
         with pytest.raises(ForbiddenError):
-            gate.check(Caller(**scope, **narrower), "GET", "/new", [])
+            require_access(None, Caller(**scope, **narrower), access, [], [])
 
 
 def test_every_route_refuses_every_kind_of_bad_token(guarded, world, issuers, start_server):

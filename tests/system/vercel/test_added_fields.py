@@ -5,6 +5,7 @@ had one. So the lists below say which names are Vercel's, and every other one mu
 its clients. If Vercel takes one, move ours to a name that starts with `pinfold`.
 """
 
+import functools
 import json
 import os
 import re
@@ -12,9 +13,11 @@ import subprocess
 
 import pytest
 
-from pinfold.server import sandbox_bodies, shapes
-from pinfold.server.middleware import access
-from pinfold.server.routes import commands, drives, files, snapshots
+from pinfold.server.api import files
+from pinfold.server.api.commands import routes as commands
+from pinfold.server.api.sandboxes import options
+from pinfold.server.api.storage import drives, snapshots
+from pinfold.server.app import create_app
 from tests.support.npm import path_with_node
 from tests.system.vercel.shell import PINNED_AND_NEWEST
 
@@ -37,9 +40,9 @@ ANSWERS = {
 _CONFIG = """projectId timeout resources persistent env tags ports region failoverRegions
     networkPolicy mounts snapshotExpiration keepLastSnapshots"""
 REQUESTS = {
-    "createSandbox": (sandbox_bodies.CreateBody, f"{_CONFIG} name image source"),
-    "forkSandbox": (sandbox_bodies.ForkBody, f"{_CONFIG} name image"),
-    "updateSandbox": (sandbox_bodies.UpdateBody, f"{_CONFIG} currentSnapshotId"),
+    "createSandbox": (options.CreateBody, f"{_CONFIG} name image source"),
+    "forkSandbox": (options.ForkBody, f"{_CONFIG} name image"),
+    "updateSandbox": (options.UpdateBody, f"{_CONFIG} currentSnapshotId"),
     "runCommand": (commands.RunBody, "command args cwd env sudo timeout attachStdin wait logs"),
     "killCommand": (commands.KillBody, "signal"),
     "readFile": (files.PathBody, "path cwd"),
@@ -77,12 +80,19 @@ PYTHON_NAMES = {
 }
 
 
-def added(model, vercels):
-    return {field.alias for field in model.model_fields.values()} - set(vercels.split())
+@functools.cache
+def openapi():
+    return create_app(None, str).openapi()
 
 
-ADDED = {name: added(getattr(shapes, name), vercels) for name, vercels in ANSWERS.items()}
-ADDED |= {method: added(*request) for method, request in REQUESTS.items()}
+def added(name):
+    """Return the fields that Pinfold adds to an answer's object, or to a client method's body."""
+    if name in ANSWERS:
+        ours, vercels = openapi()["components"]["schemas"][name]["properties"], ANSWERS[name]
+    else:
+        body, vercels = REQUESTS[name]
+        ours = [field.alias for field in body.model_fields.values()]
+    return set(ours) - set(vercels.split())
 
 
 def printed_json(*argv):
@@ -92,7 +102,7 @@ def printed_json(*argv):
 
 def clashes(theirs):
     assert all(theirs.values()), theirs
-    return {name: clash for name in theirs if (clash := ADDED[name] & set(theirs[name]))}
+    return {name: clash for name in theirs if (clash := added(name) & set(theirs[name]))}
 
 
 def source_of(js):
@@ -127,4 +137,4 @@ def test_every_path_of_the_js_clients_is_served(js_with, version):
 
     theirs = set(map(shape, re.findall(r"[`\"](/v\d+/.*?)[`\"]", source_of(js_with(version)))))
     assert "/v1/drives/*/fork" in theirs
-    assert theirs - {shape(route.split()[1]) for route in access.NEEDS} == set()
+    assert theirs - set(map(shape, openapi()["paths"])) == set()

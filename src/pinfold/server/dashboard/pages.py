@@ -1,4 +1,4 @@
-"""Serves the files of `static`. They are the same for everyone, so they need no token."""
+"""These routes serve the files in `static`, which are the same for everyone and need no token."""
 
 import hashlib
 from pathlib import Path
@@ -35,7 +35,7 @@ def is_dashboard(path: str) -> bool:
 
 
 def dashboard_routes() -> list[Route]:
-    # Read now: an upgrade replaces the files before the server that goes with them has started.
+    # The files are read now: an upgrade replaces them before the server that goes with them starts.
     files = {
         path.relative_to(_STATIC).as_posix(): (content, hashlib.sha256(content).hexdigest()[:32])
         for path in _STATIC.rglob("*.*")

@@ -1,81 +1,97 @@
-"""What every request passes first: its token is checked before any of its body is read."""
+"""The gate checks a request's token before any of its body is read, and bounds that body."""
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
 from urllib.parse import parse_qsl
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.routing import BaseRoute
 from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.control.auth.logins import CODE_PREFIX
 from pinfold.control.auth.revocation import TokenWatch
 from pinfold.control.plane import ControlPlane
-from pinfold.model.errors import AuthenticationError, TooLargeError, UnavailableError
+from pinfold.model.errors import (
+    AuthenticationError,
+    ForbiddenError,
+    TooLargeError,
+    UnavailableError,
+)
 from pinfold.model.tokens import Caller
-from pinfold.model.units import format_size
-from pinfold.server.dashboard import is_dashboard, require_own_origin
-from pinfold.server.fields import MAX_JSON_BYTES
-from pinfold.server.middleware.access import LOGINS_PATH, TICKET_PATH, WEBSOCKET, Access
-from pinfold.server.middleware.failures import as_pinfold_error, error_response
+from pinfold.model.units import MIB, format_size
+from pinfold.server.dashboard.pages import is_dashboard
+from pinfold.server.routing.access import require_access
+from pinfold.server.routing.errors import as_pinfold_error, error_response
+from pinfold.server.routing.routes import MatchedRoute
 
 OPEN_PATHS = ("/health", "/openapi.json")
-"""They say nothing about any sandbox."""
+"""These need no token, since they say nothing about any sandbox."""
+MAX_JSON_BYTES = MIB
 _SHUTTING_DOWN = "The server is shutting down. The call may have taken effect."
 _ENDED = "The token has expired, or was revoked."
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, plane: ControlPlane, routes: Sequence[BaseRoute]) -> None:
+    """The gate admits a request to its route, and turns whatever that raises into an answer."""
+
+    def __init__(self, app: ASGIApp, plane: ControlPlane) -> None:
         self._app = app
+        self._plane = plane
         self._tokens = plane.tokens
-        self._fairness = plane.fairness
-        self._access = Access(plane, routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        passage = _Passage(scope, receive, send)
+        exchange = _Exchange(scope, receive, send)
         try:
             if scope["path"] in OPEN_PATHS or is_dashboard(scope["path"]):
-                await self._app(scope, receive, passage.send)
+                await self._app(scope, receive, exchange.send)
                 return
-            scope["caller"] = await self._admit(scope)
+            scope["caller"] = await self._admit(scope, scope["matched_route"])
             with (
-                self._tokens.lease(scope["caller"]) as passage.lease,
-                self._fairness.serving(scope["path"]),
+                self._tokens.lease(scope["caller"]) as exchange.watch,
+                self._plane.fairness.serving(scope["path"]),
             ):
-                await self._app(scope, passage.receive, passage.send)
+                await self._app(scope, exchange.receive, exchange.send)
         except asyncio.CancelledError:
             # uvicorn would answer 500, after which clients do not try again.
-            await passage.fail(UnavailableError(_SHUTTING_DOWN, code="connection_lost"))
+            await exchange.fail(UnavailableError(_SHUTTING_DOWN, code="connection_lost"))
             raise
         except Exception as error:
-            await passage.fail(error)
+            await exchange.fail(error)
         else:
-            if passage.cut:
-                await passage.fail(ClientDisconnect())
+            if exchange.cut:
+                await exchange.fail(ClientDisconnect())
 
-    async def _admit(self, scope: Scope) -> Caller:
+    async def _admit(self, scope: Scope, route: MatchedRoute) -> Caller:
         query = parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True)
-        method, path = scope.get("method", WEBSOCKET), scope["path"]
-        if (method, path) == (WEBSOCKET, TICKET_PATH):
+        if route.access.credential == "ticket":
             ticket = self._tokens.verify_ticket(dict(query).get("token", ""))
             caller, scope["ticket_session_id"] = ticket.caller, ticket.session_id
-        elif (method, path) == ("POST", LOGINS_PATH) and _bearer(scope).startswith(CODE_PREFIX):
+        elif route.access.credential == "token or code" and _bearer(scope).startswith(CODE_PREFIX):
             caller = self._tokens.verify_code(_bearer(scope))
         else:
             caller = await self._tokens.verify(_bearer(scope))
         scope["auditor"].admit(caller)
         if caller.is_login:
-            require_own_origin(scope)
-        self._access.check(caller, method, path, query)
+            _require_own_origin(scope)
+        require_access(self._plane, caller, route.access, route.parameters.items(), query)
         return caller
 
 
-def allow_body(scope: Scope, size: int) -> None:
-    """For a route that streams its body. Any other gets MAX_JSON_BYTES."""
-    scope["body_limit"] = size
+def _require_own_origin(scope: Scope) -> None:
+    """Keep other origins from using a login to the dashboard.
+
+    The first defence is that there is no cookie: a login lies in the storage of the dashboard's own
+    origin, and only its script attaches it. A cookie would also go to every other port of the host,
+    where a forwarded port may show a sandbox's page. This check is the second.
+    """
+    headers = Headers(scope=scope)
+    host, origin = headers.get("host", ""), headers.get("origin")
+    if origin is not None and origin.partition("://")[2].lower() != host.lower():
+        raise ForbiddenError(
+            "Origin: a login works only from the dashboard's own page. A proxy in front of the "
+            "server must pass the Host header on unchanged, with its port."
+        )
 
 
 def _bearer(scope: Scope) -> str:
@@ -88,13 +104,14 @@ def _bearer(scope: Scope) -> str:
     return token.strip()
 
 
-class _Passage:
-    """One request's messages. When its token ends, the route sees its client leave.
+class _Exchange:
+    """An exchange relays one request's messages, and cuts them off when its token ends.
 
-    Routes are built to survive that at any moment, as they would not being cancelled.
+    The route then sees its client leave. Routes are built to survive that at any moment, whereas
+    cancelling one could leave its work half done.
     """
 
-    lease: TokenWatch | None = None
+    watch: TokenWatch | None = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope = scope
@@ -106,8 +123,8 @@ class _Passage:
         """Whether the route has been told that the client left."""
 
     async def receive(self) -> Message:
-        assert self.lease
-        if (message := await self.lease.unless_ended(self._receive)) is None:
+        assert self.watch
+        if (message := await self.watch.unless_ended(self._receive)) is None:
             self.cut = True
             return {"type": f"{self._scope['type']}.disconnect", "code": WS_1008_POLICY_VIOLATION}
         self._received += len(message.get("body", b""))
@@ -117,7 +134,7 @@ class _Passage:
 
     async def send(self, message: Message) -> None:
         # A plain answer still goes out: its work is done, and may have been this very revocation.
-        if self.lease and self.lease.ended:
+        if self.watch and self.watch.ended:
             is_socket = self._scope["type"] == "websocket"
             if self.cut or is_socket or message.get("more_body"):
                 self.cut = True

@@ -1,53 +1,60 @@
-"""What surrounds every request, admitted or not: its id, its audit entry and its metrics."""
+"""The observer gives every request an id, an audit entry and its metrics, admitted or not."""
 
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.control.monitoring.tracing import Trace, tracing
 from pinfold.control.plane import ControlPlane
-from pinfold.server.middleware.access import WEBSOCKET, RouteTable
 from pinfold.server.middleware.audit import CUT_SHORT, Auditor
-from pinfold.server.middleware.metrics import Metrics
+from pinfold.server.routing.routes import WEBSOCKET, RouteTable
 
 _HEADER = b"x-request-id"
 _SANE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:=-]{0,63}")
-"""Too short to be a token."""
+"""A caller's own request id is kept if it matches this, which is too short for a token."""
 _FIRST_MESSAGES = {
     "http.response.start": None,
     "websocket.http.response.start": None,
     "websocket.accept": 101,
     "websocket.close": 403,
 }
-"""Those that can begin an answer, each with its status unless it carries one."""
+"""These messages can begin an answer. Each maps to its status, unless it carries one."""
 
 
 class Observer:
+    """The observer is the outermost middleware, so that it also sees what the gate refuses."""
+
     def __init__(
-        self, app: ASGIApp, plane: ControlPlane, routes: Sequence[BaseRoute], metrics: Metrics
+        self,
+        app: ASGIApp,
+        plane: ControlPlane,
+        routes: Sequence[BaseRoute],
+        count_request: Callable[[str, int, float], None],
     ) -> None:
         self._app = app
         self._plane = plane
         self._routes = RouteTable(routes)
-        self._metrics = metrics
+        self._count_request = count_request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, request_id = time.perf_counter(), _request_id(scope)
-        route, parameters = self._routes.find(scope.get("method", WEBSOCKET), scope["path"])
-        trace = Trace(request_id.decode(), route)
-        auditor = scope["auditor"] = Auditor(self._plane, scope, trace, parameters)
+        route = scope["matched_route"] = self._routes.find(
+            scope.get("method", WEBSOCKET), scope["path"]
+        )
+        trace = Trace(request_id.decode(), route.name)
+        auditor = scope["auditor"] = Auditor(self._plane, scope, trace, route)
         answered = False
 
         def note(status: int) -> None:
-            # As the answer begins, since a stream may last for days.
+            # This runs as the answer begins, since a stream may last for days.
             nonlocal answered
             answered = True
             auditor.answer(status)
-            self._metrics.count_request(route, status, time.perf_counter() - began)
+            self._count_request(route.name, status, time.perf_counter() - began)
 
         async def send_with_id(message: Message) -> None:
             if not answered and message["type"] in _FIRST_MESSAGES:

@@ -1,1 +1,1 @@
-"""Serving the ports that sandboxes expose, each on an origin of its own."""
+"""Previews serve the ports that sandboxes expose, each on an origin of its own."""

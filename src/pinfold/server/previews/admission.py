@@ -1,4 +1,4 @@
-"""Who may see a preview, and the pages that say why not."""
+"""This decides who may see a preview, and makes the pages that say why not."""
 
 import html
 import re
@@ -12,7 +12,7 @@ Headers = list[tuple[bytes, bytes]]
 
 TOKEN_HEADER = b"x-pinfold-preview-token"
 TOKEN_NAME = "pinfold_token"
-"""In the query, and then as a cookie."""
+"""The token has this name in a link's query, and then in the cookie that the link sets."""
 _STYLE = (
     ":root{color-scheme:light dark}body{font:16px/1.5 system-ui;max-width:36em;margin:15vh auto;"
     "padding:0 1em}h1{font-size:1.3em}code{font-size:.9em}"
@@ -20,7 +20,7 @@ _STYLE = (
 
 
 class PageError(Exception):
-    """An answer from Pinfold, in place of the sandbox's. `text` may have `code` in backticks."""
+    """This is a page to show in place of the sandbox's. `text` may have `code` in backticks."""
 
     def __init__(self, status: int, title: str, text: str, headers: Headers | None = None) -> None:
         self.status = HTTPStatus(status)
@@ -44,7 +44,7 @@ class PageError(Exception):
 def admit(
     plane: ControlPlane, sandbox: Sandbox, target: bytes, headers: Headers, *, secure: bool
 ) -> Headers:
-    """The headers to pass on: the token is not for the sandbox to see, and neither is its URL."""
+    """Check a visitor, and return the headers to pass on. The sandbox never sees the token."""
     offered = [value for name, value in headers if name.lower() == TOKEN_HEADER]
     passed = []
     for name, value in headers:
@@ -65,7 +65,7 @@ def admit(
         if not linked:
             return passed
         cookie = f"{TOKEN_NAME}={unquote(token)}; Path=/; HttpOnly; SameSite=Lax"
-        # With one slash, or the browser would take it for another host.
+        # The path gets exactly one leading slash, or the browser would take it for another host.
         location = b"/" + path.lstrip(b"/\\") + (b"?" + rest if rest else b"")
         onward = [(b"set-cookie", (cookie + "; Secure" * secure).encode()), (b"location", location)]
         raise PageError(307, "Signed in", "Your browser should move on by itself.", onward)

@@ -1,17 +1,17 @@
-"""Where previews listen: on a loopback address each, or all on one port under a wildcard domain."""
+"""Previews listen on a loopback address each, or all on one port under a wildcard domain."""
 
 import asyncio
 import contextlib
 import functools
 import logging
 import socket
+import ssl
 from collections.abc import AsyncIterator
 
 from pinfold.control.concurrency import Background
 from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
 from pinfold.server.previews.proxy import Proxy
-from pinfold.server.process.listening import Listener
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +19,20 @@ MAX_CONNECTIONS = 4096
 
 
 class PreviewListeners:
-    def __init__(self, plane: ControlPlane, port: int, shared: Listener | None) -> None:
-        """`shared` is the wildcard domain's, if the settings name a domain."""
+    """This accepts visitors' connections, up to a limit, and hands them to the proxy."""
+
+    def __init__(
+        self,
+        plane: ControlPlane,
+        port: int,
+        shared: tuple[socket.socket, ssl.SSLContext | None] | None,
+    ) -> None:
+        """`shared` is the wildcard domain's socket and TLS, if the settings name a domain."""
         self._previews = plane.previews
         self._settings = plane.settings.previews
         self._port = port
-        self._shared = shared
+        self._shared = shared[0] if shared else None
+        self._tls = shared[1] if shared else None
         self._proxy = Proxy(plane)
         self._tasks = Background()
         self._connections = 0
@@ -40,23 +48,23 @@ class PreviewListeners:
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         if self._shared:
-            self._tasks.start(self._accept(self._shared.socket, None))
+            self._tasks.start(self._accept(self._shared, None))
         else:
-            self._previews.on_change = self._follow
-            self._follow()
+            self._previews.on_change = self._update_listeners
+            self._update_listeners()
         try:
             yield
         finally:
             self._previews.on_change = lambda: None
             await self._tasks.close()
 
-    def _follow(self) -> None:
-        """Binds at once, so that a URL works by the time that its caller has it."""
+    def _update_listeners(self) -> None:
+        """Listen for each exposed port, binding at once so that a URL works when it is given."""
         wanted = set(self._previews.by_subdomain.values())
         for preview in self._listening.keys() - wanted:
             listener, task = self._listening.pop(preview)
             task.cancel()
-            # Frees the address now, in case the port is exposed again before the task has ended.
+            # Free the address now, in case the port is exposed again before the task has ended.
             listener.shutdown(socket.SHUT_RD)
         for preview in wanted - self._listening.keys():
             try:
@@ -75,16 +83,16 @@ class PreviewListeners:
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # Out of descriptors, or the client has left.
+            except OSError:  # Descriptors have run out, or the client has left.
                 await asyncio.sleep(0.1)
                 continue
             if self._connections >= MAX_CONNECTIONS and not self._make_room():
                 connection.close()
             else:
                 self._connections += 1
-                self._tasks.start(self._attend(connection, preview))
+                self._tasks.start(self._serve(connection, preview))
 
-    async def _attend(self, connection: socket.socket, own: Preview | None) -> None:
+    async def _serve(self, connection: socket.socket, own: Preview | None) -> None:
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if streams := await self._open(connection):
@@ -96,15 +104,15 @@ class PreviewListeners:
     async def _open(
         self, connection: socket.socket
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
-        """None if the handshake fails, which is the visitor's business."""
-        if not (self._shared and self._shared.tls):
+        """Finish any TLS handshake. A failed one is the visitor's business, and gives None."""
+        if not self._tls:
             return await asyncio.open_connection(sock=connection)
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(reader)
         self._opening[connection] = None
         try:
             transport, _ = await loop.connect_accepted_socket(
-                lambda: protocol, connection, ssl=self._shared.tls
+                lambda: protocol, connection, ssl=self._tls
             )
         except OSError:
             return None
@@ -113,7 +121,7 @@ class PreviewListeners:
         return reader, asyncio.StreamWriter(transport, protocol, reader, loop)
 
     def _make_room(self) -> bool:
-        """At the cost of a connection that has asked for nothing: holding one takes no token."""
+        """Drop a connection that has asked for nothing, if any: holding one takes no token."""
         if self._proxy.drop_idlest():
             return True
         if oldest := next(iter(self._opening), None):
@@ -123,7 +131,7 @@ class PreviewListeners:
         return oldest is not None
 
     def _find(self, own: Preview | None, host: str) -> Preview | None:
-        """The Host must be the preview's own, or a page could reach it by rebinding a name."""
+        """Find a Host's preview. It must match exactly, or a page could rebind a name to it."""
         preview = self._previews.by_subdomain.get(own.subdomain if own else host.partition(".")[0])
         if preview is None:
             return None

@@ -1,4 +1,4 @@
-"""Carrying HTTP to a port in a sandbox.
+"""The proxy carries HTTP from visitors to a port in a sandbox.
 
 Each request is read and checked by itself, and gets a connection of its own inside. Were the first
 merely to open a tunnel, a reverse proxy that reuses its connections would send one sandbox the
@@ -20,9 +20,10 @@ from pinfold.model.errors import PinfoldError
 from pinfold.model.records import Sandbox
 from pinfold.model.units import KIB
 from pinfold.server.previews.admission import Headers, PageError, admit
+from pinfold.server.routing.streaming import first_of
 
 MAX_REQUESTS = 512
-"""At once, for one sandbox: half its channels, so that visitors cannot lock its owner out."""
+"""The most that one sandbox has open: half its channels, so visitors cannot lock its owner out."""
 MAX_HEAD_BYTES = 64 * KIB
 IDLE_S = 75
 _CHUNK_BYTES = 256 * KIB
@@ -31,7 +32,7 @@ _RECHECK_PUBLIC_S = 10
 
 
 class _Side:
-    """One HTTP connection, over any pair of functions."""
+    """A side is the visitor's or the sandbox's HTTP connection, over any way to read and write."""
 
     def __init__(
         self,
@@ -63,6 +64,8 @@ class _Side:
 
 
 class Proxy:
+    """The proxy checks each of a visitor's requests, and relays it to its sandbox."""
+
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
         self._secure = (plane.settings.previews.url or "").startswith("https:")
@@ -72,7 +75,7 @@ class Proxy:
         """The connections that have yet to send a request's head, longest waiting first."""
 
     def drop_idlest(self) -> bool:
-        """Makes room, if any connection is idle: holding one open takes no token."""
+        """Close the connection that has been idle longest, and return whether there was one."""
         if writer := next(iter(self._idle), None):
             del self._idle[writer]
             writer.transport.abort()
@@ -119,7 +122,7 @@ class Proxy:
     async def _exchange(
         self, request: h11.Request, visitor: _Side, find: Callable[[str], Preview | None]
     ) -> bool:
-        """Whether the connection can take another request."""
+        """Serve one request, and return whether the connection can take another."""
         host = dict(request.headers).get(b"host", b"").decode("latin-1").lower()
         preview = find(host) if request.target.startswith(b"/") else None
         sandbox = preview and self._plane.sandboxes.by_id(preview.sandbox_id)
@@ -127,7 +130,7 @@ class Proxy:
             raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
         headers = self._admit(sandbox, request)
         if self._ends_tls:
-            # As a proxy in front would say, so that the site's own links come out as https.
+            # Say what a proxy in front would, so that the site's own links come out as https.
             headers = [each for each in headers if each[0].lower() != b"x-forwarded-proto"]
             headers.append((b"X-Forwarded-Proto", b"https"))
         live = self._plane.sessions.live.get(sandbox.session_id)
@@ -137,14 +140,14 @@ class Proxy:
         onward = h11.Request(method=request.method, target=request.target, headers=headers)
         async with self._connected(live, preview.port) as inside:
             try:
-                await _first_of(_relay(onward, visitor, inside), self._recheck(sandbox, request))
+                await first_of(_relay(onward, visitor, inside), self._recheck(sandbox, request))
             except (PinfoldError, h11.ProtocolError):
                 trouble = f"What listens on port {preview.port} hung up, or does not speak HTTP."
                 raise PageError(502, "No answer", trouble) from None
         return visitor.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
 
     async def _recheck(self, sandbox: Sandbox, request: h11.Request) -> None:
-        """Raises once the visitor would be refused, so that a stream ends with its token."""
+        """Raise once the visitor would be refused, so that a stream ends with its token."""
         while True:
             is_private = sandbox.config.private_previews
             await asyncio.sleep(_RECHECK_PRIVATE_S if is_private else _RECHECK_PUBLIC_S)
@@ -187,12 +190,12 @@ class Proxy:
 async def _relay(request: h11.Request, visitor: _Side, inside: _Side) -> None:
     await inside.send(request)
     # The answer may begin before the request has ended, and the visitor may leave at any time.
-    if await _first_of(_request_body(visitor, inside), _response(inside, visitor)):
-        await _first_of(visitor.pass_bytes_to(inside), inside.pass_bytes_to(visitor))
+    if await first_of(_request_body(visitor, inside), _response(inside, visitor)):
+        await first_of(visitor.pass_bytes_to(inside), inside.pass_bytes_to(visitor))
 
 
 async def _request_body(visitor: _Side, inside: _Side) -> bool:
-    """Returns only if the visitor leaves."""
+    """Pass on the request's body, and then return only if the visitor leaves."""
     # A server may answer and hang up without reading the body.
     with contextlib.suppress(PinfoldError):
         await visitor.pass_body_to(inside)
@@ -203,7 +206,7 @@ async def _request_body(visitor: _Side, inside: _Side) -> bool:
 
 
 async def _response(inside: _Side, visitor: _Side) -> bool:
-    """Whether the two have switched to another protocol."""
+    """Pass on the response, and return whether the two have switched to another protocol."""
     while isinstance(event := await inside.receive(), h11.InformationalResponse | h11.Response):
         fields = event.headers.raw_items()
         await visitor.send(
@@ -215,15 +218,3 @@ async def _response(inside: _Side, visitor: _Side) -> bool:
             await inside.pass_body_to(visitor)
             return False
     raise h11.RemoteProtocolError("no response")
-
-
-async def _first_of(*works: Awaitable[bool | None]) -> bool | None:
-    """The result of whichever ends first. The other is cancelled."""
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

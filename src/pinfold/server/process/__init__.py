@@ -1,1 +1,1 @@
-"""The server's process has its sockets, certificates and log here."""
+"""The process that runs the server is set up here: its sockets, certificates and log."""

@@ -1,4 +1,4 @@
-"""The server's side of TLS, with a certificate that is renewed on disk while it runs."""
+"""The server picks up a TLS certificate that is renewed on disk while it runs."""
 
 import logging
 import os
@@ -16,7 +16,10 @@ MAX_FILE_BYTES = MIB
 
 
 class Certificate:
-    """`section` is where the settings name the two files. Raises if they cannot be used."""
+    """A certificate is the chain and key that a `section` of the settings names.
+
+    They are loaded at once, so files that cannot be used keep the server from starting.
+    """
 
     def __init__(self, section: str, chain: Path, key: Path) -> None:
         self._section = section
@@ -24,18 +27,18 @@ class Certificate:
         self._loaded = self._tried = self._stamp()
         self._current = self._load()
         self.context = self._current
-        """To listen with. Each handshake moves on to the latest."""
+        """The context to listen with. Each handshake switches from it to the latest one."""
         self.context.sni_callback = self._choose
 
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        """OpenSSL calls this for a client that sends no name too."""
+        """Give a handshake the latest certificate. OpenSSL calls this even if it has no name."""
         if (stamp := self._stamp()) != self._loaded:
             try:
                 self._current, self._loaded = self._load(), stamp
                 log.info("loaded the new %s", self._files["certificate"])
             except InvalidRequestError as error:
-                # As it may between the writing of one file and of the other. The next handshake
-                # tries again, since the cause may pass with no change to the files.
+                # Loading may fail between the writing of one file and of the other. The next
+                # handshake tries again, since the cause may pass with no change to the files.
                 if stamp != self._tried:
                     log.warning("the earlier certificate stays in use. %s", error.message)
             self._tried = stamp
@@ -67,7 +70,7 @@ class Certificate:
         return context
 
     def _require(self, name: str, marker: bytes) -> None:
-        """OpenSSL's errors do not say which file they are about."""
+        """Check one file by itself, since OpenSSL's errors do not say which file is at fault."""
         try:
             found = self._files[name].stat()
             if not stat.S_ISREG(found.st_mode) or found.st_size > MAX_FILE_BYTES:

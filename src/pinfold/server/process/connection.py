@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with the limits on a request's head that it lacks."""
+"""This adds the limits on a request's head that uvicorn's HTTP connection lacks."""
 
 import asyncio
 from typing import cast
@@ -17,10 +17,10 @@ _TOO_LARGE = (
 
 
 class LimitedConnection(HttpToolsProtocol):
-    """A head is read before any token is checked, so anyone who can connect can send one."""
+    """This bounds a head's size and time, since anyone can send one before a token is checked."""
 
     _unparsed = 0
-    """Since the last piece of a body or whole head. Trailers are held just as headers are."""
+    """The bytes since the last head or piece of a body. So trailers are bounded as headers are."""
     _deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -1,4 +1,4 @@
-"""The server's sockets, and the rule that what leaves the machine is encrypted."""
+"""This opens the server's sockets, and insists that what leaves the machine is encrypted."""
 
 import contextlib
 import os
@@ -16,17 +16,21 @@ from pinfold.model.units import KIB
 from pinfold.server.process.certificates import Certificate
 
 _UNSENT_BYTES = 256 * KIB
-"""What the kernel queues for a client that does not read. Left alone, it takes megabytes."""
+"""The most that the kernel queues for a client that does not read. Its default is megabytes."""
 _OR_ALLOW = "or set server.allow_plain_http = true (`pinfold serve --allow-plain-http`)"
 
 
 class Listener(NamedTuple):
+    """A listener is a bound socket, with its TLS context if it is encrypted."""
+
     socket: socket.socket
     tls: ssl.SSLContext | None
 
 
 @dataclass(frozen=True, slots=True)
 class Listeners:
+    """These are the sockets that the server binds as it starts: for the API and for previews."""
+
     plain: Listener
     """The API as this machine's own clients reach it, with no certificate to agree on."""
     secure: Listener | None
@@ -41,7 +45,7 @@ class Listeners:
 
 
 def encryption(settings: Settings) -> dict[str, ssl.SSLContext]:
-    """By section. Raises for a bad certificate, and for plain HTTP that nobody has allowed."""
+    """Load each settings section's TLS context. Refuse plain HTTP that nobody has allowed."""
     api, previews = settings.server, settings.previews
     if not api.allow_plain_http:
         if not api.is_loopback:

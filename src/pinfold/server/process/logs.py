@@ -1,4 +1,4 @@
-"""The server's log: a JSON object on each line, in files of bounded size."""
+"""The server's log has a JSON object on each line, in files of bounded size."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ _MAX_FIELD_CHARACTERS = 16 * KIB
 
 
 class JsonLines(logging.Formatter):
-    """ASCII only, so that nothing from a sandbox can begin a line or drive a terminal."""
+    """This formats a record as ASCII JSON, so no sandbox can begin a line or drive a terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
         return json.dumps(self.fields(record), separators=(",", ":"))
@@ -37,16 +37,18 @@ class JsonLines(logging.Formatter):
 
 
 class LogFiles(logging.handlers.RotatingFileHandler):
+    """This writes the log to a few files in rotation."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, maxBytes=FILE_BYTES, backupCount=OLDER_FILES)
 
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
-        """On a full disk the line is lost. A complaint of it would need the same disk."""
+        """Drop the line silently if the disk is full, since a complaint would need that disk."""
         if not isinstance(sys.exception(), OSError):
             super().handleError(record)
 
 
 def _shortened(text: str) -> str:
-    """Both ends are kept: a traceback says what it is first, and what went wrong last."""
+    """Cut out the middle of long text, since a traceback's two ends say the most."""
     half = _MAX_FIELD_CHARACTERS // 2
     return text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}"

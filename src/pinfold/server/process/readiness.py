@@ -1,4 +1,4 @@
-"""Telling clients, and systemd, that the server takes requests."""
+"""This tells local clients, and systemd, that the server takes requests."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ def announced(home: Path, server: RunningServer) -> Iterator[None]:
 
 
 def _notify(state: str) -> None:
-    """sd_notify(3). The variable may have been meant for a parent, so a failure is ignored."""
+    """Do as sd_notify(3) does. The variable may be meant for a parent, so failure is ignored."""
     if address := os.environ.pop("NOTIFY_SOCKET", ""):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             abstract = address.startswith("@")

@@ -1,4 +1,4 @@
-"""The server process, from start to exit."""
+"""This runs the server process, from its start to its exit."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 STOP_SANDBOXES_TOO = signal.SIGUSR1
 _GRACE_S = 2
-"""For requests in flight. What is cut off is mended at the next start, as after a crash."""
+"""How long a shutdown waits for requests. The next start mends what is cut off, as for a crash."""
 
 
 def serve(home: Path) -> None:
@@ -45,6 +45,8 @@ def serve(home: Path) -> None:
 
 
 class _Uvicorn(uvicorn.Server):
+    """This serves the app on one socket that is already bound."""
+
     def __init__(self, app: ASGIApp, listener: Listener, trusted_proxies: tuple[str, ...]) -> None:
         config = uvicorn.Config(
             app,
@@ -70,7 +72,7 @@ class _Uvicorn(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
-        """uvicorn would raise the signal again as it returns, before control has shut down."""
+        """Leave signals to `_serve`. uvicorn would raise one again before control shuts down."""
         yield
 
 

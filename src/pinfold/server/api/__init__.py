@@ -1,0 +1,1 @@
+"""Each resource has its routes, request bodies and answers in one module or package here."""

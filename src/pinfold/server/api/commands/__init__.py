@@ -1,0 +1,1 @@
+"""These routes run commands in a session and stream their output."""

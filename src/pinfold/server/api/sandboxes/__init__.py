@@ -1,0 +1,1 @@
+"""These routes create, change, stop and delete sandboxes."""

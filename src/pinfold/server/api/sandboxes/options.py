@@ -1,0 +1,149 @@
+"""A sandbox's options are all here, both as a request sets them and as an answer shows them.
+
+A plain option is one field of `ConfigBody`, named as in `SandboxConfig`, and one of `Sandbox`.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from pinfold.control.sandboxes.configuration import ConfigChanges
+from pinfold.model import records
+from pinfold.model.engines import EngineName
+from pinfold.server.api.network_policy import PolicyBody
+from pinfold.server.api.sandboxes.mounts import Mount, Mounts
+from pinfold.server.api.sandboxes.sources import SourceBody
+from pinfold.server.api.sessions import Machine, Route
+from pinfold.server.routing import fields
+from pinfold.server.routing.answers import Reader, Shape
+from pinfold.server.routing.fields import Body
+
+
+class ResourcesBody(Body):
+    """Resources are what a session may use. `memory` is in MiB, 2048 per vCPU unless given."""
+
+    vcpus: fields.Count | None = None
+    memory_mib: Annotated[int, fields.between(32, 2**31)] | None = Field(None, alias="memory")
+    processes: Annotated[int, fields.between(16, 2**31)] | None = None
+    disk_bytes: fields.Bytes | None = None
+
+
+class KeepLastBody(Body):
+    """This limits a sandbox to its latest `count` snapshots."""
+
+    count: Annotated[int, fields.between(1, 100)]
+    expiration: fields.Expiration | None = None
+    delete_evicted: bool = True
+
+
+class ConfigBody(Body):
+    """A create, a fork and an update all take these options."""
+
+    project_id: str | None = None
+    engine: EngineName | None = None
+    timeout_ms: fields.Timeout | None = Field(default=None, alias="timeout")
+    resources: ResourcesBody | None = None
+    persistent: bool | None = None
+    env: fields.Environment | None = None
+    tags: fields.Tags | None = None
+    ports: Annotated[list[fields.Port], Field(max_length=15)] | None = None
+    region: fields.Region | None = None
+    """Regions are accepted and echoed. They select nothing."""
+    failover_regions: Annotated[list[fields.Region], Field(max_length=32)] | None = None
+    network_policy: PolicyBody | None = None
+    private_previews: bool | None = None
+    """Whether a visitor to the `ports` needs a preview token."""
+    mounts: Mounts | None = None
+    """The drives to mount, by absolute path."""
+    snapshot_expiration_ms: fields.Expiration | None = Field(
+        default=None, alias="snapshotExpiration"
+    )
+    keep_last_snapshots: KeepLastBody | None = None
+    """Null keeps all snapshots."""
+
+    def changes(self) -> ConfigChanges:
+        """Turn the options into control's terms. One that is not handled here passes as it is."""
+        apart = ("project_id", "resources", "network_policy", "keep_last_snapshots")
+        given = self.model_fields_set.intersection(ConfigBody.model_fields).difference(apart)
+        changed = {name: value for name in given if (value := getattr(self, name)) is not None}
+        if self.ports is not None:
+            changed["ports"] = tuple(dict.fromkeys(self.ports))
+        if self.failover_regions is not None:
+            changed["failover_regions"] = tuple(self.failover_regions)
+        if self.mounts is not None:
+            changed["mounts"] = {path: mount.request() for path, mount in self.mounts.items()}
+        if "keep_last_snapshots" in self.model_fields_set:
+            keep = self.keep_last_snapshots
+            changed["keep_last"] = keep and records.KeepLast(
+                keep.count, keep.expiration, keep.delete_evicted
+            )
+            changed["keep_all"] = keep is None
+        resources = self.resources.model_dump(exclude_none=True) if self.resources else {}
+        return ConfigChanges(
+            changed, resources, self.network_policy.change() if self.network_policy else None
+        )
+
+
+class CreateBody(ConfigBody):
+    """This describes a new sandbox. Every field is optional."""
+
+    name: fields.Name | None = None
+    image: fields.ImageName | None = None
+    runtime: Literal["node24", "node22", "python3.13"] | None = None
+    source: SourceBody | None = None
+
+    @model_validator(mode="after")
+    def _one_base(self) -> "CreateBody":
+        if self.image and self.runtime:
+            raise ValueError("set image or runtime, not both")
+        return self
+
+
+class ForkBody(ConfigBody):
+    """This describes a fork. An option that is given replaces the original's."""
+
+    name: fields.Name | None = None
+    image: fields.ImageName | None = None
+    live: bool = False
+    """Start from the running files, rather than from the current snapshot."""
+
+
+class UpdateBody(ConfigBody):
+    """This has the options to change. Those that are absent stay as they are."""
+
+    current_snapshot_id: fields.Identifier | None = None
+    """Roll back: the next session starts from this snapshot. A running session goes on, and its
+    end saves a snapshot that does not become current."""
+
+
+class KeepLast(Shape[records.KeepLast]):
+    """This says how many of its latest snapshots a sandbox keeps."""
+
+    read = Reader[records.KeepLast]()
+    count: int
+    expiration: int | None = read(lambda keep: keep.expiration_ms)
+    delete_evicted: bool
+
+
+class Sandbox(Machine):
+    """A sandbox is a name with options and files. It runs as one session after another."""
+
+    read = Reader[records.Sandbox]()
+    name: str
+    persistent: bool = read(lambda s: s.config.persistent)
+    current_session_id: str = read(lambda s: s.session_id)
+    current_snapshot_id: str | None = read(lambda s: s.snapshot_id)
+    pinfold_files_expire_at: int | None
+    """When the snapshot that a stopped sandbox would resume from expires, if it does."""
+    status_updated_at: int
+    failover_regions: tuple[str, ...] = read(lambda s: s.config.failover_regions)
+    tags: dict[str, str] = read(lambda s: s.config.tags)
+    mounts: dict[str, Mount] = read(lambda s: {p: Mount.of(m) for p, m in s.config.mounts.items()})
+    snapshot_expiration: int | None = read(lambda s: s.config.snapshot_expiration_ms)
+    keep_last_snapshots: KeepLast | None = read(lambda s: KeepLast.maybe(s.config.keep_last))
+    total_active_cpu_duration_ms: int = read(lambda s: s.total_cpu_ms)
+    total_duration_ms: int
+    total_egress_bytes: int = read(lambda s: s.total_sent_bytes)
+    total_ingress_bytes: int = read(lambda s: s.total_received_bytes)
+    private_previews: bool = read(lambda s: s.config.private_previews)
+    routes: list[Route]

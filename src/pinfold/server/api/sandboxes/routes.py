@@ -1,0 +1,171 @@
+"""These routes create, find, change, fork, stop and delete sandboxes.
+
+Changing one takes a token for the whole project, since its options name drives, snapshots, secrets
+and limits.
+"""
+
+import dataclasses
+from typing import Annotated, Literal, cast
+
+from fastapi import Query
+from pydantic.alias_generators import to_snake
+from starlette.responses import Response
+
+from pinfold.control.sandboxes.creation import StartingPoint
+from pinfold.model import records
+from pinfold.model.choices import SnapshotsToDelete
+from pinfold.model.errors import InvalidRequestError
+from pinfold.server.api.sandboxes.options import CreateBody, ForkBody, Sandbox, UpdateBody
+from pinfold.server.api.sessions import Route, Session, preview_routes
+from pinfold.server.api.storage.snapshots import Snapshot
+from pinfold.server.routing.access import Scope, acts, reads, require_project, require_sandbox
+from pinfold.server.routing.answers import Answer, Json, Pagination
+from pinfold.server.routing.call import Call, CallContext, NamePrefix, Paging
+from pinfold.server.routing.routes import SANDBOXES, SESSION, Routes
+
+routes = Routes("sandboxes")
+
+SANDBOX = SANDBOXES + "/{name}"
+SortBy = Literal["createdAt", "name", "statusUpdatedAt", "currentSnapshotId"]
+Full = Answer(
+    "SandboxWithSession", sandbox=Sandbox, session=Session, routes=list[Route], resumed=(bool, None)
+)
+OneSandbox = Answer("OneSandbox", sandbox=Sandbox, routes=(list[Route], None))
+Sandboxes = Answer("Sandboxes", sandboxes=list[Sandbox], pagination=Pagination)
+Stopped = Answer("Stopped", session=Session, sandbox=Sandbox, snapshot=(Snapshot, None))
+
+
+def _present(
+    call: CallContext, sandbox: records.Sandbox, snapshot: records.Snapshot | None = None
+) -> Json:
+    """Build a sandbox's JSON. Pass a `snapshot` that is at hand, to save reading it again."""
+    live = call.plane.sessions.live.get(sandbox.session_id)
+    if not sandbox.snapshot_id or sandbox.status not in ("stopped", "failed"):
+        snapshot = None
+    elif not snapshot or snapshot.id != sandbox.snapshot_id:
+        snapshot = call.plane.snapshots.find(call.project, sandbox.snapshot_id)
+    shown = Sandbox.of(
+        sandbox,
+        expires_at=live.record.deadline if live and sandbox.status == "running" else None,
+        pinfold_files_expire_at=snapshot.expires_at if snapshot and snapshot.volume else None,
+        routes=preview_routes(call, sandbox.id),
+    )
+    return cast("Json", shown)
+
+
+def _full(call: CallContext, sandbox: records.Sandbox, *, resumed: bool | None = None) -> Response:
+    session = Session.of(call.plane.sandboxes.session_of(sandbox))
+    shown = _present(call, sandbox)
+    return Full(sandbox=shown, session=session, routes=shown["routes"], resumed=resumed)
+
+
+@routes.add(
+    "POST",
+    (SANDBOXES, "/v3/sandboxes"),
+    acts(Scope.PROJECT, "sandbox.create", "sandbox.created"),
+    Full,
+)
+async def create_sandbox(call: Call, body: CreateBody | None = None) -> Response:
+    """Create a sandbox and boot its first session.
+
+    As on Vercel, `/v3` clones a git `source` into a subdirectory, and `/v2` straight into the
+    working directory. If a fetch fails, the answer is 400 `source_failed` and there is no sandbox.
+    """
+    body = body or CreateBody()
+    require_project(call.caller, body.project_id)
+    start = StartingPoint(body.image or body.runtime)
+    if source := body.source:
+        fetched = source.fetched(in_subdirectory=call.request.url.path != SANDBOXES)
+        snapshot_id = None if fetched else source.snapshot_id
+        start = StartingPoint(start.image, snapshot_id, fetched, source.inherit_network_policy)
+    with call.attending():
+        sandbox = await call.plane.creation.create(call.project, body.name, body.changes(), start)
+    return _full(call, sandbox)
+
+
+@routes.add("GET", SANDBOXES, reads(Scope.PROJECT), Sandboxes)
+async def list_sandboxes(
+    call: Call,
+    page: Paging,
+    sort_by: Annotated[SortBy, Query(alias="sortBy")] = "createdAt",
+    prefix: NamePrefix = None,
+    tags: Annotated[list[str] | None, Query(max_length=5, description="Each is KEY:VALUE.")] = None,
+) -> Response:
+    """List sandboxes. Those still being created lead the first page, on top of its `limit`."""
+    if any(":" not in tag for tag in tags or ()):
+        raise InvalidRequestError("tags: write it as KEY:VALUE.")
+    page = dataclasses.replace(page, sort_by=to_snake(sort_by).removeprefix("current_"))
+    wanted = [tag.partition(":")[::2] for tag in tags or ()]
+    found = await call.plane.sandboxes.page(call.project, page, prefix=prefix, tags=wanted)
+    shown = [_present(call, each) for each in found.items]
+    return Sandboxes(sandboxes=shown, pagination=Pagination.of(found))
+
+
+@routes.add("GET", SANDBOX, reads(Scope.USER, "sandbox.resume"), Full)
+async def get_sandbox(call: Call, name: str, resume: bool = False) -> Response:
+    """Get a sandbox and its latest session.
+
+    `resume=true` boots a session if none runs, and waits for a sandbox that is being created. Only
+    such a call is audited, and a read-only token cannot make it.
+    """
+    if not resume:
+        sandbox = await call.plane.sandboxes.look_up(call.project, name)
+        require_sandbox(call.caller, sandbox.id)
+        return _full(call, sandbox, resumed=False)
+    with call.attending():
+        sandbox, resumed = await call.plane.sandboxes.resume(call.project, name)
+    require_sandbox(call.caller, sandbox.id)  # The name may have changed hands during the wait.
+    return _full(call, sandbox, resumed=resumed)
+
+
+@routes.add("PATCH", SANDBOX, acts(Scope.PROJECT, "sandbox.update"), OneSandbox)
+async def update_sandbox(call: Call, name: str, body: UpdateBody) -> Response:
+    """Change a sandbox's options. Resources, timeout and `env` apply from the next session."""
+    require_project(call.caller, body.project_id)
+    sandbox = await call.plane.sandboxes.update(
+        call.project, name, body.changes(), snapshot_id=body.current_snapshot_id
+    )
+    shown = _present(call, sandbox)
+    return OneSandbox(sandbox=shown, routes=None if body.ports is None else shown["routes"])
+
+
+@routes.add("DELETE", SANDBOX, acts(Scope.PROJECT, "sandbox.delete"), OneSandbox)
+async def delete_sandbox(
+    call: Call,
+    name: str,
+    orphans: Annotated[bool, Query(alias="deleteOrphanSnapshots")] = False,
+    automatic: Annotated[bool | None, Query(alias="deleteAutomaticSnapshots")] = None,
+) -> Response:
+    """Stop a sandbox and remove it. A create or resume of it fails with 409 `sandbox_deleted`.
+
+    `deleteOrphanSnapshots=true` also deletes its snapshots that no other sandbox would resume from.
+    `deleteAutomaticSnapshots=true` deletes only the automatic ones, and `false` keeps them forever.
+    """
+    snapshots: SnapshotsToDelete = "all" if orphans else "automatic" if automatic else "none"
+    keep = automatic is False and not orphans
+    sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots, keep=keep)
+    await call.plane.tokens.revoke_sandbox(sandbox.id)
+    return OneSandbox(sandbox=_present(call, sandbox))
+
+
+@routes.add("POST", SANDBOX + "/fork", acts(Scope.PROJECT, "sandbox.fork", "sandbox.created"), Full)
+async def fork_sandbox(call: Call, name: str, body: ForkBody | None = None) -> Response:
+    """Make a new sandbox from this one's current snapshot. Its `mounts` are not inherited."""
+    body = body or ForkBody()
+    require_project(call.caller, body.project_id)
+    with call.attending():
+        sandbox = await call.plane.creation.fork(
+            call.project, name, body.name, body.changes(), image=body.image, live=body.live
+        )
+    return _full(call, sandbox)
+
+
+@routes.add("POST", SESSION + "/stop", acts(Scope.SANDBOX, "sandbox.stop"), Stopped)
+async def stop_session(call: Call, session_id: str) -> Response:
+    """End a session. If that saves the sandbox's files, the answer has their `snapshot`."""
+    sandbox, session = await call.plane.sandboxes.stop(call.project, session_id)
+    saved = None
+    if session.ending and session.ending.snapshot and session.latest_snapshot_id:
+        saved = call.plane.snapshots.find(call.project, session.latest_snapshot_id)
+    shown = _present(call, sandbox, saved)
+    return Stopped(session=Session.of(session), sandbox=shown, snapshot=Snapshot.maybe(saved))

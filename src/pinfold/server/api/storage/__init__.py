@@ -1,0 +1,1 @@
+"""These routes manage what is kept on disk: snapshots, drives and images."""

@@ -1,0 +1,1 @@
+"""These routes start terminals and connect clients to them."""

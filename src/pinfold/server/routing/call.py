@@ -1,0 +1,123 @@
+"""A route gets its `Call`, which says who is calling, and for a list its `Paging`."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Literal
+
+from fastapi import Depends, Query
+from pydantic import ValidationError
+from starlette.requests import HTTPConnection, Request
+
+from pinfold.control.capacity.queue import attended_by
+from pinfold.control.commands.actor import Actor
+from pinfold.control.commands.command import CommandHandle
+from pinfold.control.plane import ControlPlane
+from pinfold.control.sessions.live import LiveSession
+from pinfold.model.errors import ForbiddenError, InvalidRequestError
+from pinfold.model.records import Command, PageRequest
+from pinfold.model.tokens import Caller
+from pinfold.server.routing import fields
+from pinfold.server.routing.routes import HttpRoute
+from pinfold.server.routing.streaming import while_connected
+
+MAX_PAGE = 100
+_VERCELS_PATH = re.compile(r"/v\d+/")
+
+
+@dataclass(frozen=True, slots=True)
+class CallContext:
+    """A call is one request with its caller. Its lookups give only what that caller may use."""
+
+    connection: HTTPConnection
+    plane: ControlPlane
+    caller: Caller
+
+    @property
+    def request(self) -> Request:
+        """The HTTP request. A WebSocket call has none."""
+        assert isinstance(self.connection, Request)
+        return self.connection
+
+    @property
+    def project(self) -> str:
+        return self.caller.project
+
+    @property
+    def visible_project(self) -> str | None:
+        """The project that a report covers, or None for an operator, who sees them all."""
+        return None if self.caller.operator else self.project
+
+    def running(self, session_id: str) -> LiveSession:
+        return self.plane.sessions.running(self.project, session_id)
+
+    async def actor(self, session_id: str, *, user: str | None = None, sudo: bool = False) -> Actor:
+        """Return the user that a command or a file call acts as, if the token allows that one."""
+        only = self.caller.user
+        if only and (sudo or user not in (None, only)):
+            raise ForbiddenError(f"This token acts only as the user {only!r}, without sudo.")
+        actor = await Actor.of(
+            self.running(session_id), user or only, sudo=sudo, confined=bool(only)
+        )
+        if actor.sudo and self.caller.read_only:
+            raise ForbiddenError("This token is read-only, so it cannot act as root.")
+        return actor
+
+    def commands(self, session_id: str) -> list[Command]:
+        """List a session's commands, newest first. A user's token sees only that user's."""
+        found = self.plane.sessions.commands(self.project, session_id)
+        return [each for each in found if self.caller.user in (None, each.user)]
+
+    def command(self, session_id: str, command_id: str) -> CommandHandle:
+        found = self.plane.sessions.command(self.project, session_id, command_id)
+        if self.caller.user not in (None, found.record.user):
+            raise ForbiddenError(f"This token is for the commands of {self.caller.user!r} alone.")
+        return found
+
+    def attending(self) -> AbstractContextManager[None]:
+        """Return a context in which a wait for room on the machine ends if the client leaves."""
+        return attended_by(partial(while_connected, self.request.receive))
+
+    def upload(self, limit: int) -> AsyncIterator[bytes]:
+        """Stream the body, and have the gate allow `limit` bytes in place of MAX_JSON_BYTES."""
+        self.request.scope["body_limit"] = limit
+        return self.request.stream()
+
+
+async def _call(connection: HTTPConnection) -> CallContext:
+    if isinstance(connection, Request) and _VERCELS_PATH.match(connection.scope["path"]):
+        await _refuse_unknown_input(connection, connection.scope["route"])
+    return CallContext(connection, connection.app.state.plane, connection.scope["caller"])
+
+
+async def _refuse_unknown_input(request: Request, route: HttpRoute) -> None:
+    """Refuse a query parameter or a body that the route would ignore.
+
+    A later client of Vercel's may ask for something that this server does not do. `fields.Body`
+    refuses an unknown field for the same reason.
+    """
+    for name in request.query_params:
+        if name not in route.query_names and not fields.is_private(name):
+            raise InvalidRequestError(f"query: {fields.refusal_of(name)}.")
+    if not route.reads_body and (body := await request.body()):
+        try:
+            fields.Body.model_validate_json(body)
+        except ValidationError as error:
+            cause = error.errors()[0].get("ctx", {}).get("error")
+            reason = cause if isinstance(cause, ValueError) else "this call takes none"
+            raise InvalidRequestError(f"body: {reason}.") from None
+
+
+async def _page(
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 20,
+    cursor: Annotated[str | None, Query(max_length=1024)] = None,
+    order: Annotated[Literal["asc", "desc"], Query(alias="sortOrder")] = "desc",
+) -> PageRequest:
+    return PageRequest(limit, cursor, descending=order == "desc")
+
+
+Call = Annotated[CallContext, Depends(_call)]
+Paging = Annotated[PageRequest, Depends(_page)]
+NamePrefix = Annotated[str | None, Query(alias="namePrefix", max_length=128)]

@@ -1,0 +1,101 @@
+"""Every failure is answered as `{"error": {"code", "message"}}`, whatever raised it."""
+
+import errno
+import logging
+import re
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pinfold.control.monitoring.tracing import current_trace
+from pinfold.model.errors import InvalidRequestError, PinfoldError, StorageFullError, error_body
+from pinfold.server.routing.answers import ErrorAnswer
+
+log = logging.getLogger(__name__)
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_MAX_FIELD_CHARACTERS = 200
+_VERCELS_AGENT = re.compile(r"vercel[/-](sandbox|drives)[\w-]*/")
+
+
+def as_pinfold_error(error: Exception) -> PinfoldError:
+    """Return what to tell the caller. The details of a fault of our own go only to the log."""
+    if isinstance(error, PinfoldError):
+        if error.status in (500, 503):
+            log.error("%s", error.message)
+        if error.status == 500:
+            message = f"{error.message} {_where_to_look()}"
+            return PinfoldError(message, code=error.code, details=error.details)
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StorageFullError("The server's disk is full. Free some space there.")
+    if isinstance(error, ClientDisconnect):
+        return InvalidRequestError("The connection closed before the whole body had arrived.")
+    log.error("a request failed", exc_info=error)
+    return PinfoldError(f"The server hit a fault of its own. {_where_to_look()}")
+
+
+def _where_to_look() -> str:
+    option = f" --request {trace.request_id}" if (trace := current_trace()) else ""
+    return f"`pinfold server logs{option}` has the details."
+
+
+def error_response(error: PinfoldError) -> Response:
+    response = ErrorAnswer(error.status, error=error_body(error))
+    response.headers.update(_HEADERS.get(error.status, {}))
+    return response
+
+
+def install_handlers(app: FastAPI) -> None:
+    async def invalid(request: Request, error: Exception) -> Response:
+        assert isinstance(error, RequestValidationError)
+        return error_response(InvalidRequestError(_explain(error.errors()[0])))
+
+    async def refused(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        # FastAPI wraps whatever goes wrong while it reads a body.
+        if isinstance(error.__cause__, PinfoldError):
+            return error_response(error.__cause__)
+        code = HTTPStatus(error.status_code).name.lower()
+        if error.status_code == HTTPStatus.BAD_REQUEST:
+            message = "body: cannot be read as JSON in UTF-8."
+        else:
+            message = f"{error.detail}: {request.method} {request.url.path}. See /openapi.json."
+        response = ErrorAnswer(error.status_code, error={"code": code, "message": message})
+        response.headers.update(error.headers or {})
+        return response
+
+    app.add_exception_handler(RequestValidationError, invalid)
+    app.add_exception_handler(HTTPException, refused)
+
+
+async def refuse_unknown_route(
+    not_found: ASGIApp, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Answer 404, but 400 to Vercel's clients, which take a 404 for a missing file or sandbox."""
+    if _VERCELS_AGENT.match(HTTPConnection(scope).headers.get("user-agent", "")):
+        raise InvalidRequestError(
+            f"This server does not serve {scope.get('method')} {scope['path'][:200]}. Upgrade "
+            "Pinfold, or use an older version of the client.",
+            code="unknown_route",
+        )
+    await not_found(scope, receive, send)
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    """Describe a validation error without quoting the value, which may be a secret."""
+    where, *path = problem["loc"]
+    if problem["type"] == "json_invalid":
+        return f"body: not valid JSON at character {path[0]}: {problem['ctx']['error']}."
+    if where == "body" and not path and problem["type"] != "value_error":
+        return "body: send a JSON object, with the header Content-Type: application/json."
+    field = ".".join(str(part) for part in path if part != "[key]") or where
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{field[:_MAX_FIELD_CHARACTERS]}: {message[:1].lower()}{message[1:]}."
