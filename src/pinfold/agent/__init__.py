@@ -1,22 +1,22 @@
-"""A durable coding agent. Its loop, keys and history stay here; only tool calls go to a workspace.
+"""This is a coding agent that survives crashes. Only its tool calls go to a workspace.
 
     run = Run.create("Fix the failing test", WorkspaceState("pinfold", source=Source(url)))
     report = await run.drive()
 
-docs/agent.md has the rest.
+Its loop, keys and history stay on this machine. docs/agent.md has the rest.
 """
 
+from importlib.util import find_spec
+
+from pinfold.agent.approvals.policy import Approvals
+from pinfold.agent.runs.run import Report, Run
+from pinfold.agent.settings import Settings
 from pinfold.model.errors import InvalidRequestError
 
-try:
-    from pinfold.agent.approvals import Approvals
-    from pinfold.agent.runs.run import Report, Run
-    from pinfold.agent.runs.settings import Settings
-except ModuleNotFoundError as error:
+# These are slow to import, so they load only once a run is driven. Their absence must show sooner.
+if not all(map(find_spec, ("pydantic_ai", "yaml", "tree_sitter_bash"))):
     from pinfold.model.extras import how_to_install
 
-    raise InvalidRequestError(
-        f"The agent needs more packages, such as {error.name}. {how_to_install('agent')}"
-    ) from error
+    raise InvalidRequestError(f"The agent needs more packages. {how_to_install('agent')}")
 
 __all__ = ["Approvals", "Report", "Run", "Settings"]

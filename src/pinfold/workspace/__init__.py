@@ -1,4 +1,4 @@
-"""A place for an agent to work, whatever is behind it.
+"""A workspace gives an agent files and commands, in a sandbox or in a local directory.
 
     async with await connect(WorkspaceState("pinfold")) as workspace:
         result = await workspace.exec("make test", key="step-1")
@@ -7,11 +7,15 @@
 Backends load by name, so that importing this module brings none of them in.
 """
 
-from pinfold.workspace.factory import connect
-from pinfold.workspace.interface import Workspace
-from pinfold.workspace.options import Hooks, WorkspaceOptions
-from pinfold.workspace.results import CommandResult, FileInfo, Notice, WorkspaceLostError
-from pinfold.workspace.state import Source, WorkspaceState
+from pinfold.workspace.interface import Hooks, Workspace, WorkspaceOptions, connect
+from pinfold.workspace.records import (
+    CommandResult,
+    FileInfo,
+    Notice,
+    Source,
+    WorkspaceLostError,
+    WorkspaceState,
+)
 
 __all__ = [
     "CommandResult",

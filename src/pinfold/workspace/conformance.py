@@ -1,4 +1,4 @@
-"""What every backend must do, as pytest tests. It needs pytest, and a shell in the workspace.
+"""These pytest tests check what every backend must do. They need a shell in the workspace.
 
 class TestMyBackend(WorkspaceConformance):
     @pytest.fixture
@@ -15,11 +15,8 @@ from dataclasses import replace
 import pytest
 
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, TooLargeError
-from pinfold.workspace.factory import connect
-from pinfold.workspace.interface import Workspace
-from pinfold.workspace.options import Hook, Hooks, WorkspaceOptions
-from pinfold.workspace.results import WorkspaceLostError
-from pinfold.workspace.state import WorkspaceState
+from pinfold.workspace.interface import Hook, Hooks, Workspace, WorkspaceOptions, connect
+from pinfold.workspace.records import WorkspaceLostError, WorkspaceState
 
 _GATED = "echo ran >> runs; echo before; until [ -e go ]; do sleep 0.05; done; echo after; exit 3"
 _ESCAPING = (
@@ -46,8 +43,11 @@ async def _escapee_lives(workspace: Workspace) -> bool:
 
 @pytest.mark.anyio
 class WorkspaceConformance:
-    """Give a subclass the fixture `new_state`. Another process must be able to connect with the
-    state alone, so settings such as a server's address belong in the environment."""
+    """A subclass of this suite tests one backend, whose state its fixture `new_state` gives.
+
+    Another process must be able to connect with the state alone, so settings such as a server's
+    address belong in the environment.
+    """
 
     @pytest.fixture
     def anyio_backend(self) -> str:

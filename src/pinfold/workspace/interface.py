@@ -1,28 +1,92 @@
-"""The workspace as its users see it, and the part of it that all backends share."""
+"""This module defines `Workspace`, the options that it takes, and `connect`, which gives one."""
 
 import hashlib
 import logging
 import posixpath
+import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib.metadata import entry_points
 from typing import Any, ClassVar, Self
 
-from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.workspace.options import Hook, WorkspaceOptions
-from pinfold.workspace.results import CommandResult, FileInfo, Notice
-from pinfold.workspace.state import WorkspaceState
+from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
+from pinfold.workspace.records import CommandResult, FileInfo, Notice, WorkspaceState
 
 MAX_OUTPUT = 50_000
 MAX_READ = 64 * 2**20
 _MAX_COMMAND = 120_000  # Linux takes 128 KiB in one argument.
+_WARNING_SECONDS = 30
 
 _log = logging.getLogger("pinfold.workspace")
 
 
+Hook = Callable[["Workspace"], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Hooks are async functions that a workspace calls, with itself, when something happens.
+
+    An error in `after_start` or `on_state_change` propagates; those of the others are logged. Hooks
+    run only while this process is connected. A sandbox's deadline does not depend on them: the
+    server stops it and saves its files.
+    """
+
+    after_start: Hook | None = None
+    """It is called at the end of every `connect`, a reconnection included."""
+    on_state_change: Hook | None = None
+    """It is called when `workspace.state` changes after `connect` has returned. Save it then."""
+    before_stop: Hook | None = None
+    """It is called before `stop`, while commands still run."""
+    on_timeout: Hook | None = None
+    """It is called 30 seconds before `expires_at`, and may call `extend_timeout`."""
+    on_timeout_extended: Hook | None = None
+    """It is called after `extend_timeout`."""
+
+
+@dataclass(frozen=True)
+class WorkspaceOptions:
+    """These are the options that a caller gives at each connection, beside the state.
+
+    `image`, `ports`, `allow`, `drives` and `timeout` shape a new workspace only. Reconnecting never
+    applies them; the state remembers them for a restore. The others are not stored, so give them
+    every time. A backend refuses an option that it cannot honour.
+    """
+
+    create: bool = False
+    """Make the workspace that the state names, if it has never existed. To leave no orphan after
+    a crash, choose the name and save it first, then connect with this."""
+    image: str | None = None
+    ports: Sequence[int] = ()
+    allow: Sequence[str] | None = None
+    """The domains and presets (`pypi`, `npm`...) to allow. Empty allows nothing, `["*"]`
+    everything, and None leaves it to the backend. The source's host is added."""
+    drives: Mapping[str, str] = field(default_factory=dict)
+    """It maps each mount path to the name of a drive, which is mounted for writing."""
+    timeout: float | None = None
+    """Seconds from each start until a sandbox stops, keeping its files. `local` never stops."""
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """These variables are added to every command's environment."""
+    user: str | None = None
+    """Who runs commands and owns new files: "root", a user of the sandbox, or else the image's."""
+    git_token: str | None = field(default=None, repr=False)
+    """The token is used for the source's repository and no other. Commands never see it."""
+    git_username: str = "x-access-token"
+    """The login that goes with `git_token`."""
+    git_name: str = "Pinfold"
+    git_email: str = "agent@pinfold.invalid"
+    """This and `git_name` are the author of commits in a repository made from a `Source`."""
+    hooks: Hooks = Hooks()
+    backend: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Options that only one backend knows. `pinfold` takes `client` and those of `Sandbox.create`;
+    `local` takes `records`, the directory for its commands' output."""
+
+
 class Workspace(ABC):
-    """Files and commands somewhere. Get one from `connect`; it runs on asyncio.
+    """A workspace holds files and runs commands. Get one from `connect`; it runs on asyncio.
 
     Paths are absolute or start at `working_directory`. Durations are seconds. Failures are
     `PinfoldError`s: `NotFoundError` for a missing path or command, `InvalidRequestError` for
@@ -34,22 +98,21 @@ class Workspace(ABC):
     """Whether commands are kept away from the caller's machine."""
 
     def __init__(self, state: WorkspaceState, options: WorkspaceOptions) -> None:
-        from pinfold.workspace.alarm import Alarm  # It needs asyncio, which `transfer` does not.
-
         self.options = options
         self._state = state
         self._notices: list[Notice] = []
         self._begun = False
-        self._alarm = Alarm(lambda: self._notify(options.hooks.on_timeout))
+        self._cancel_warning: Callable[[], object] | None = None
+        self._warned_of: float | None = None
 
     @property
     def state(self) -> WorkspaceState:
-        """What to give `connect` next time. `Hooks.on_state_change` says when it changes."""
+        """The state to give `connect` next time. `Hooks.on_state_change` says when it changes."""
         return self._state
 
     @property
     def working_directory(self) -> str:
-        """An absolute path."""
+        """The absolute path at which relative paths start, and commands run by default."""
         return self._state.directory or "/"
 
     @property
@@ -64,21 +127,24 @@ class Workspace(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """Text for a model's prompt: the kind of place, working directory and preview URLs."""
+        """Describe the workspace for a model's prompt: its kind, directory and preview URLs."""
 
     def take_notices(self) -> list[Notice]:
-        """What has happened since the last call, or since the state was saved. Tell the model."""
+        """Return the restarts and restores that the caller has yet to tell the model about.
+
+        They are those since the last call, or since the state was saved.
+        """
         notices, self._notices = self._notices, []
         return notices
 
     def resolve(self, path: str) -> str:
-        """`path` made absolute."""
+        """Make `path` absolute, starting at the working directory."""
         _check_text(path, "path")
         return posixpath.join(self.working_directory, path)
 
     @abstractmethod
     async def read_file(self, path: str, *, max_size: int = MAX_READ) -> bytes:
-        """A regular file's contents. Past `max_size`, raises `TooLargeError`."""
+        """Read a regular file. If it has more than `max_size` bytes, raise `TooLargeError`."""
 
     @abstractmethod
     async def write_file(self, path: str, data: bytes) -> None:
@@ -94,7 +160,7 @@ class Workspace(ABC):
 
     @abstractmethod
     async def list_directory(self, path: str = ".") -> list[FileInfo]:
-        """A directory's entries by name, without following symlinks."""
+        """List a directory's entries, sorted by name, without following symlinks."""
 
     async def exists(self, path: str) -> bool:
         try:
@@ -153,7 +219,7 @@ class Workspace(ABC):
     async def wait(
         self, command_id: str, *, timeout: float | None = None, max_output: int = MAX_OUTPUT
     ) -> CommandResult:
-        """The result once the command ends, or its output so far (`running`) after `timeout`.
+        """Wait for a command's result. After `timeout`, return its output so far, as `running`.
 
         Each stream keeps `max_output` bytes, half from its head and half from its tail.
         """
@@ -168,7 +234,7 @@ class Workspace(ABC):
             await self.kill(command_id)
 
     async def current_branch(self) -> str | None:
-        """None outside a git repository, or on a detached HEAD."""
+        """Return the git branch that is checked out: None with no repository or a detached HEAD."""
         result = await self.exec("git symbolic-ref --quiet --short HEAD")
         return result.stdout.strip() if result.success else None
 
@@ -216,11 +282,11 @@ class Workspace(ABC):
     async def _start(
         self, command: str, token: str, cwd: str, env: Mapping[str, str], timeout: float | None
     ) -> str:
-        """`start`, at most once for each `token`, which is the key as 32 hex digits."""
+        """Start a command, at most once for each `token`, which is its key as 32 hex digits."""
 
     @abstractmethod
     async def _find(self, token: str) -> str | None:
-        """The id of the command with `token`. None will do if it is not running."""
+        """Return the id of the command with `token`. None will do if it is not running."""
 
     @abstractmethod
     async def _is_awake(self) -> bool: ...
@@ -232,11 +298,11 @@ class Workspace(ABC):
     async def _extend(self, seconds: float) -> None: ...
 
     def _git_environment(self) -> dict[str, str]:
-        """The variables for a clone or a push."""
+        """Return the environment variables that git needs for a clone or a push."""
         return {"GIT_TERMINAL_PROMPT": "0"}
 
     async def _record(self, notice: Notice | None = None, **changes: Any) -> None:
-        """For backends: change fields of the state, and tell the caller."""
+        """Change fields of the state, queue `notice`, and tell the caller's hook."""
         self._notices += [notice] if notice else []
         before, self._state = self._state, replace(self._state, **changes)
         self._watch_deadline()
@@ -250,8 +316,21 @@ class Workspace(ABC):
             await self.options.hooks.after_start(self)
 
     def _watch_deadline(self) -> None:
-        is_wanted = self._begun and self.options.hooks.on_timeout
-        self._alarm.set(self.expires_at if is_wanted else None)
+        """Schedule the `on_timeout` hook anew, so that it runs once ahead of each deadline."""
+        import asyncio  # It is slow to import, and `transfer` has no use for it.
+
+        async def warn(deadline: float) -> None:
+            await asyncio.sleep(deadline - _WARNING_SECONDS - time.time())
+            # Cleared first, so that a hook that moves the deadline does not cancel itself.
+            self._warned_of, self._cancel_warning = deadline, None
+            await self._notify(self.options.hooks.on_timeout)
+
+        if self._cancel_warning:
+            self._cancel_warning()
+            self._cancel_warning = None
+        deadline = self.expires_at if self._begun and self.options.hooks.on_timeout else None
+        if deadline and deadline != self._warned_of:
+            self._cancel_warning = asyncio.create_task(warn(deadline)).cancel
 
     async def _notify(self, hook: Hook | None) -> None:
         try:
@@ -259,6 +338,35 @@ class Workspace(ABC):
                 await hook(self)
         except Exception:
             _log.exception("A workspace hook failed.")
+
+
+async def connect(
+    state: WorkspaceState | Mapping[str, Any], options: WorkspaceOptions | None = None
+) -> Workspace:
+    """Make the workspace that `state` describes, or find it again. `state` may be its JSON.
+
+    A stopped workspace wakes and a lost one is restored; `take_notices` tells of both. With
+    nothing to restore from, this raises `WorkspaceLostError`. No backend stands in for another.
+    Save `workspace.state` afterwards, and `close` the workspace or use it in `async with`.
+    """
+    if not isinstance(state, WorkspaceState):
+        state = WorkspaceState.from_json(state)
+    backends = entry_points(group="pinfold.workspaces")
+    if state.type not in backends.names:
+        raise InvalidRequestError(
+            f"There is no workspace type {state.type!r}. Install its package, "
+            f"or use one of: {', '.join(sorted(backends.names))}."
+        )
+    workspace: Workspace = await backends[state.type].load()(state, options or WorkspaceOptions())
+    try:
+        await workspace._begin()
+    except BaseException:
+        await workspace.close()
+        if workspace.isolated and not (state.name or state.data):  # Nobody else knows its name.
+            with suppress(PinfoldError):
+                await workspace.delete()
+        raise
+    return workspace
 
 
 def _token(key: str) -> str:

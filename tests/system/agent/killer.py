@@ -14,10 +14,9 @@ import sys
 
 import pydantic_ai.models.openai  # noqa: F401
 
-from pinfold.agent import Run
+from pinfold.agent import Run, journal
 from pinfold.agent.loop import toolbox
 from pinfold.agent.prompts import roles
-from pinfold.agent.runs import journal
 from pinfold.workspace.backends import local, sandbox  # noqa: F401
 from pinfold.workspace.tools import shell
 

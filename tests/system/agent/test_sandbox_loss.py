@@ -31,7 +31,7 @@ def in_second_command(run):
 
 @pytest.fixture(autouse=True)
 def _checkpoint_every_step(monkeypatch):
-    monkeypatch.setattr("pinfold.agent.runs.workspace._CHECKPOINT_SHARE", float("inf"))
+    monkeypatch.setattr("pinfold.agent.workspace_keeper._CHECKPOINT_SHARE", float("inf"))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_sandbox_lost_for_good_fails_the_run_clearly(sandboxed):
 
 
 def test_the_timeout_is_extended_during_a_run(sandboxed, monkeypatch):
-    monkeypatch.setattr("pinfold.agent.runs.workspace._LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("pinfold.agent.workspace_keeper._LOOK_SECONDS", 0.05)
     with pinfold.Sandbox.create(image=TINY, timeout=100) as sandbox:
 
         def once_extended(_):

@@ -10,9 +10,8 @@ import httpx
 import pytest
 
 import pinfold
-from pinfold.agent import Run
+from pinfold.agent import Run, providers
 from pinfold.agent.delivery import forge as forges
-from pinfold.agent.llm import providers
 from pinfold.workspace import Source, WorkspaceState
 from tests.support.checkout import CHECKOUT
 from tests.support.models import Call, Reply

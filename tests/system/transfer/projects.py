@@ -8,6 +8,7 @@ import tarfile
 import uuid
 
 from pinfold.workspace.transfer import Transfers
+from pinfold.workspace.transfer.download.changes import choose
 
 LINES = "".join(f"line {number}\n" for number in range(1, 21))
 
@@ -66,11 +67,11 @@ class Pane:
         argv = ["sh", "-ec", script, "sh", *arguments]
         return self.sandbox.run(argv, cwd=self.link.directory, check=True).stdout_text
 
-    def changes(self):
-        return self.link.changes(self.sandbox)
+    def changes(self, paths=()):
+        return choose(self.link.changes(self.sandbox), paths)
 
-    def apply(self, **options):
-        return self.link.apply(self.changes(), **options)
+    def apply(self, paths=(), **options):
+        return self.link.apply(self.changes(paths), **options)
 
     def sync(self, **options):
         return self.link.sync(self.sandbox, **options)

@@ -1,3 +1,4 @@
+import json
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -133,6 +134,16 @@ def test_two_sandboxes_apply_at_once(start, root):
     assert (root / "a").read_text().count("agent") == 2
 
 
+def test_changes_on_a_branch_are_stored_under_the_digest_that_every_version_knows(start, state):
+    pane = start({"gone": "x"})
+    pane.sh("rm gone; echo 2 >é")
+    pane.link.apply_to_branch(pane.changes(), "work")
+    [record] = state.glob("links/*.json")
+    assert json.loads(record.read_bytes())["branched"] == (
+        "e919b367567655225496ac59616d0d28c8be013872db3cf91d06ccf5bdf7eaf7"
+    )
+
+
 def test_a_branch_gets_the_work_and_nothing_else_moves(start, root):
     files = {"a": "1\n", "gone": "x", ".env": "A=1", ".gitattributes": "*.bat text eol=crlf\n"}
     repository(root, files | {"run.bat": "1\r\n"})
@@ -140,7 +151,7 @@ def test_a_branch_gets_the_work_and_nothing_else_moves(start, root):
     pane = start()
     pane.sh(r"""echo 2 >a; rm gone; printf '2\r\n' >>run.bat; echo >'é "x'; echo >.env""")
     before, index = exactly(root), (root / ".git/index").read_bytes()
-    outcome = pane.link.apply_to_branch(pane.changes(), "agent/work", paths=["a", "gone"])
+    outcome = pane.link.apply_to_branch(pane.changes(["a", "gone"]), "agent/work")
     assert (exactly(root), (root / ".git/index").read_bytes()) == (before, index)
     assert git(root, "for-each-ref", "--format=%(refname:short)") == "agent/work\nmain\n"
     assert git(root, "diff", "--name-status", "main", "agent/work~") == "A\tdraft\n"

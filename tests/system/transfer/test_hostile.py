@@ -6,8 +6,7 @@ import pytest
 
 from pinfold import PinfoldError, Sandbox, TooLargeError
 from pinfold.workspace.transfer import render_outcome, render_summary
-from pinfold.workspace.transfer.download import fetch as fetching
-from pinfold.workspace.transfer.download import scan as scanning
+from pinfold.workspace.transfer.download import scan
 from tests.system.transfer.projects import LINES, Pane, exactly, git, repository, write
 
 ALIASES = [".GIT", ".Git", ".g\u200cit", "\ufeff.git", "GIT~1", ".git.", ".git ", ".git::$DATA"]
@@ -137,10 +136,10 @@ def test_limits_name_the_fix(start, monkeypatch):
     pane = start({"a": ""})
     pane.sh("seq 1000 >a; mkdir -p b/c; ln a b/c/d")
     for limit in (
-        (scanning, "MAX_CHANGES", 1),
-        (scanning, "MAX_DIRECTORIES", 1),
-        (fetching, "MAX_FETCH_BYTES", 1),
-        (fetching, "MAX_FETCH_BYTES", 5000),  # Enough for the content, but not for both copies.
+        (scan, "MAX_CHANGES", 1),
+        (scan, "MAX_DIRECTORIES", 1),
+        (scan, "MAX_FETCH_BYTES", 1),
+        (scan, "MAX_FETCH_BYTES", 5000),  # Enough for the content, but not for both copies.
     ):
         with monkeypatch.context() as patch:
             patch.setattr(*limit)

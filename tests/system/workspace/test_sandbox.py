@@ -16,8 +16,8 @@ from pinfold import (
     Sandbox,
     Snapshot,
 )
+from pinfold.model.keep_alive import keep_ahead
 from pinfold.workspace import Hooks, WorkspaceLostError, WorkspaceOptions, WorkspaceState, connect
-from pinfold.workspace.deadline import keep_ahead
 from tests.support import leftovers
 from tests.support.server import TINY
 

@@ -198,6 +198,6 @@ def test_the_explorer_has_no_way_to_write(agent):
 
 
 def test_a_subagent_has_a_limit_of_steps(agent, monkeypatch):
-    monkeypatch.setattr("pinfold.agent.loop.loop._SUBAGENT_STEPS", 3)
+    monkeypatch.setattr("pinfold.agent.loop.conversation._SUBAGENT_STEPS", 3)
     agent.run(delegating(Reply("Still at it.", Call("read", file_path="x")), kind="design"))
     assert "used up its 3 steps. Still at it." in agent.results[0]

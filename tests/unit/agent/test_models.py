@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from pinfold.agent import Run, Settings
-from pinfold.agent.runs import journal
+from pinfold.agent import Run, Settings, journal
 from pinfold.model.errors import InvalidRequestError
 from pinfold.workspace import WorkspaceState
 from tests.support.models import Call, Failure, Reply

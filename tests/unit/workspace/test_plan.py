@@ -4,8 +4,9 @@ import stat
 import pytest
 
 from pinfold import InvalidRequestError, NotFoundError, PinfoldError
-from pinfold.workspace.transfer import Transfers, render_plan, repository_root, worktree
-from pinfold.workspace.transfer.upload import reading
+from pinfold.workspace.transfer import Transfers, render_plan, repository_root
+from pinfold.workspace.transfer.git import worktree
+from pinfold.workspace.transfer.upload import capture
 from tests.system.transfer.projects import exactly, git, repository, write
 
 RANDOM = "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6"
@@ -159,7 +160,7 @@ def test_several_processes_make_the_same_plan(transfers, root, monkeypatch):
     alone = transfers.plan(root)
     monkeypatch.chdir(root)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    monkeypatch.setattr(reading, "FILES_PER_WORKER", 2)
+    monkeypatch.setattr(capture, "FILES_PER_WORKER", 2)
     shared = transfers.plan(root)
     assert (shared.digest, shared.size, shared.held_back) == (
         alone.digest,

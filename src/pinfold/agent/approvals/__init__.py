@@ -1,5 +1,4 @@
-"""Which tool calls wait for a person. It catches accidents: the sandbox is the boundary."""
+"""This package decides which tool calls wait for a person, or are denied.
 
-from pinfold.agent.approvals.policy import Approvals
-
-__all__ = ["Approvals"]
+It catches accidents only: the sandbox is the security boundary.
+"""

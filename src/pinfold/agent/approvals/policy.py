@@ -1,24 +1,72 @@
-"""The approval policy: its file, and its verdict on a call."""
+"""The approval policy is read from its file here, and gives its verdict on each tool call."""
 
 import os
 import posixpath
+import re
 import shlex
-import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+from pathspec import PathSpec
+
 from pinfold.agent.approvals import shell
-from pinfold.agent.approvals.rules import Action, Rule
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.text_files import read_toml
 from pinfold.workspace.tools import TOOLS
 
 _VERSION = 1
-_MAX_FILE = 2**20
 _BY_STRICTNESS = ("allow", "ask", "deny")
 _GOVERNED = (*TOOLS, "task", "skill")
+
+
+class Verdict(NamedTuple):
+    """A verdict is `allow`, `ask` or `deny`, with the reason to show."""
+
+    action: str
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Action:
+    """An action is what a rule is matched against: a tool call, or one command of a `bash` call."""
+
+    tool: str
+    argv: Sequence[str] = ()
+    paths: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rule allows, asks about or denies the actions that meet all of its conditions.
+
+    The conditions of an `allow` rule are read narrowly, and those of the others widely.
+    """
+
+    action: str
+    tools: Sequence[str] = ()
+    commands: Sequence[Sequence[str]] = ()
+    paths: Sequence[str] = ()
+    reason: str = ""
+
+    def fits(self, action: Action) -> bool:
+        narrow = self.action == "allow"
+        if self.tools and action.tool not in self.tools:
+            return False
+        runs = _starts_with if narrow else _contains
+        if self.commands and not (action.argv and any(runs(action.argv, c) for c in self.commands)):
+            return False
+        matches = [self.spec.match_file(path) for path in action.paths] if self.paths else [True]
+        return bool(matches) and (all if narrow else any)(matches)
+
+    @cached_property
+    def spec(self) -> PathSpec:  # type: ignore[type-arg]
+        return PathSpec.from_lines("gitignore", self.paths)
+
+
 _DEFAULTS = (
     Rule("ask", commands=[["rm", "-r|-R|--recursive"]], reason="It deletes recursively."),
     Rule("ask", commands=[["find", "-delete"]], reason="It deletes recursively."),
@@ -36,14 +84,9 @@ _DEFAULTS = (
 )
 
 
-class Verdict(NamedTuple):
-    action: str
-    reason: str = ""
-
-
 @dataclass(frozen=True)
 class Approvals:
-    """`document` is what the policy's TOML file holds. With none, the default rules apply."""
+    """This is an approval policy. `document` is its parsed TOML; with none, the defaults apply."""
 
     document: Mapping[str, Any] = field(default_factory=dict)
 
@@ -60,15 +103,11 @@ class Approvals:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        with open(path, "rb") as file:
-            content = file.read(_MAX_FILE + 1)
-        if len(content) > _MAX_FILE:
-            raise InvalidRequestError(f"{path} is larger than 1 MiB.")
+        """Read a policy from its TOML file."""
+        document = read_toml(path)
         try:
-            return cls(tomllib.loads(content.decode("utf-8-sig")))
-        except UnicodeDecodeError:
-            raise InvalidRequestError(f"{path} is not UTF-8. Save it as that.") from None
-        except (tomllib.TOMLDecodeError, InvalidRequestError) as error:
+            return cls(document)
+        except InvalidRequestError as error:
             raise InvalidRequestError(f"{path}: {error}") from None
 
     @cached_property
@@ -98,7 +137,7 @@ def judge(
     arguments: Mapping[str, Any],
     directory: str,
 ) -> Verdict:
-    """The first rule that fits decides for each command of a line, and the strictest wins."""
+    """Judge a call. The first rule that fits decides each of its commands; the strictest wins."""
     verdicts = []
     if tool == "bash":
         line = shell.parse(arguments["command"])
@@ -163,3 +202,29 @@ def _one_of(value: object, known: Collection[str], what: str) -> str:
     close = get_close_matches(str(value).lower(), known, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(known)}."
     raise InvalidRequestError(f"There is no {what} {value!r}. {hint}")
+
+
+def _starts_with(argv: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Match for an `allow` rule: the command must begin with the pattern's words, in order."""
+    return len(argv) >= len(pattern) and all(
+        any(fnmatchcase(word, choice) for choice in wanted.split("|"))
+        for word, wanted in zip(argv, pattern, strict=False)
+    )
+
+
+def _contains(argv: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Match for other rules: the program must fit, and each other word appear anywhere."""
+    # A program in a variable could be any, so its arguments decide.
+    is_unknown = len(pattern) > 1 and re.search("[$`]", argv[0])
+    return bool(is_unknown or _starts_with(argv, pattern[:1])) and all(
+        any(_is_word(word, choice) for word in argv[1:] for choice in wanted.split("|"))
+        for wanted in pattern[1:]
+    )
+
+
+def _is_word(word: str, wanted: str) -> bool:
+    if re.fullmatch(r"-\w", wanted):
+        return bool(re.fullmatch(r"-\w+", word)) and wanted[1] in word
+    if wanted.startswith("--") and re.match(r"--\w", word):  # Long options can be cut short.
+        return wanted.startswith(word.partition("=")[0]) or fnmatchcase(word, wanted)
+    return fnmatchcase(word, wanted)

@@ -1,4 +1,4 @@
-"""What a line of shell would run, as far as can be told without running it."""
+"""This module finds what a line of shell would run, as far as it can without running it."""
 
 import posixpath
 import shlex
@@ -21,21 +21,24 @@ _MAX_DEPTH = 5
 
 
 @dataclass
-class Line:
-    """`commands` are argvs, `words` all that might name a file. `opaque` if parts are unknown."""
+class ParsedLine:
+    """A parsed line has the argv of each of its commands, and every word that may name a file.
+
+    It is `opaque` if some part of it cannot be known before it runs.
+    """
 
     commands: list[list[str]] = field(default_factory=list)
     words: list[str] = field(default_factory=list)
     opaque: bool = False
 
 
-def parse(text: str) -> Line:
-    line = Line()
+def parse(text: str) -> ParsedLine:
+    line = ParsedLine()
     _read(text, line, 0)
     return line
 
 
-def _read(text: str, line: Line, depth: int) -> None:
+def _read(text: str, line: ParsedLine, depth: int) -> None:
     import tree_sitter_bash
     from tree_sitter import Language, Parser
 
@@ -79,7 +82,10 @@ def _redirects(command: "Node") -> list["Node"]:
 
 
 def _unwrapped(argv: list[str]) -> Iterator[list[str]]:
-    """Each wrapper has its own options, so any word after one may be the program."""
+    """Yield the command, and each that it may run through a wrapper such as `sudo` or `find`.
+
+    Each wrapper has its own options, so any word after one may be the program.
+    """
     program = posixpath.basename(argv[0]) if argv else ""
     starts = [0] if argv else []
     if program in _WRAPPERS:
@@ -91,7 +97,7 @@ def _unwrapped(argv: list[str]) -> Iterator[list[str]]:
 
 
 def _script(argv: list[str], command: "Node") -> str | None:
-    """The shell text that `argv` is given to run: empty if none, and None if it comes by pipe."""
+    """Return the shell text that `argv` is given to run: empty if none, and None if it is piped."""
     program, *arguments = argv
     if program == "eval":
         return " ".join(arguments)

@@ -1,8 +1,8 @@
-"""Which files a run has changed, by the workspace's own git."""
+"""The workspace's own git tells here which files a run has changed."""
 
 import re
 
-from pinfold.agent.runs.journal import Event
+from pinfold.agent.journal import Event
 from pinfold.workspace import Workspace
 
 _MAX_FILES = 1000
@@ -21,14 +21,14 @@ git add -A
 
 
 async def baseline(workspace: Workspace) -> Event:
-    """`tree` holds the files as they are now. Both it and `commit` may be None."""
+    """Return git's `tree` of the files as they are now, and HEAD's `commit`. Either may be None."""
     result = await workspace.exec(f"{_STAGED}git write-tree; git rev-parse -q --verify HEAD")
     tree, commit, *_ = [*re.findall(r"^[0-9a-f]{40,64}$", result.stdout, re.MULTILINE), None, None]
     return {"tree": tree, "commit": commit}
 
 
 async def since(workspace: Workspace, tree: str) -> list[Event] | None:
-    """A binary file has no counts of lines."""
+    """List the files that differ from `tree`, with their line counts unless they are binary."""
     command = f"{_STAGED}git diff --cached --numstat --no-renames -z {tree}"
     result = await workspace.exec(command, max_output=2**20)
     if not result.success:

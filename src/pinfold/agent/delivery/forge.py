@@ -1,4 +1,4 @@
-"""Pull requests on GitHub, GitHub Enterprise and GitLab. These calls are made from outside."""
+"""Pull requests are opened here, from this machine, so the workspace never sees the token."""
 
 import re
 from typing import Any
@@ -13,6 +13,8 @@ _MAX_TITLE, _MAX_BODY = 250, 60_000
 
 
 class Forge:
+    """A forge is one repository's API on GitHub, GitHub Enterprise or GitLab."""
+
     def __init__(self, repo: str, api: str | None, token: str | None) -> None:
         address = urlsplit(repo)
         if address.scheme not in ("http", "https"):
@@ -30,7 +32,7 @@ class Forge:
         self._token = token
 
     async def open_pull_request(self, branch: str, base: str | None, title: str, body: str) -> str:
-        """Its URL. If the branch has an open one already, that is the one."""
+        """Open a pull request, unless the branch has an open one already, and return its URL."""
         base = base or (await self._call("GET", ""))["default_branch"]
         title, body = title[:_MAX_TITLE], body[:_MAX_BODY]
         if self._is_gitlab:

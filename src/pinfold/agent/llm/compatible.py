@@ -1,7 +1,4 @@
-"""An HTTP client for chat-completions servers that only resemble OpenAI's.
-
-Whatever such a server answers becomes the stream that the `openai` package expects.
-"""
+"""This module talks to chat-completions servers that only resemble OpenAI's."""
 
 import json
 from collections.abc import AsyncIterator
@@ -10,7 +7,7 @@ from typing import Any
 import httpx2
 from openai import DefaultAsyncHttpxClient
 
-from pinfold.agent.llm.providers import quoted
+from pinfold.agent.providers import quoted
 from pinfold.model.errors import PinfoldError
 
 _DONE = b"data: [DONE]\n\n"
@@ -18,6 +15,8 @@ _EVENT_FIELDS = (b"data:", b"event:", b"id:", b"retry:", b":")
 
 
 class CompatibleClient(DefaultAsyncHttpxClient):
+    """This HTTP client turns any successful answer into the stream that `openai` expects."""
+
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         response = await super().send(request, **options)
         if not response.is_success:
@@ -27,18 +26,20 @@ class CompatibleClient(DefaultAsyncHttpxClient):
 
 
 class _Events(httpx2.AsyncByteStream):
+    """This stream relays a response as server-sent events, and mends common departures."""
+
     def __init__(self, response: httpx2.Response) -> None:
         self._response = response
         self._has_finished = False
         self._calls = 0
         self._open_calls: dict[object, tuple[object, int]] = {}
-        """By the server's index: the id of the latest call there, and our index for it."""
+        """It maps each of the server's indexes to the id of its latest call, and our own index."""
 
     async def aclose(self) -> None:
         await self._response.aclose()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        """It goes by the body, as hand-written servers get the content type wrong."""
+        """Yield the events. The body shows if it is a stream: content types are often wrong."""
         lines, is_stream = _lines(self._response), False
         async for line in lines:
             is_stream = is_stream or line.startswith(_EVENT_FIELDS)
@@ -68,7 +69,7 @@ class _Events(httpx2.AsyncByteStream):
         return b"data: %s\n" % json.dumps(chunk, ensure_ascii=False).encode(errors="replace")
 
     def _index_of(self, call: Any) -> int:
-        """Some servers give every call the index 0, or none."""
+        """Number a tool call ourselves, since some servers give every call the index 0, or none."""
         theirs, call_id = call.get("index"), call.get("id")
         known_id, ours = self._open_calls.get(theirs, (None, None))
         is_named = (call.get("function") or {}).get("name")
@@ -78,7 +79,7 @@ class _Events(httpx2.AsyncByteStream):
         return ours
 
     def _ending(self) -> bytes:
-        """An answer that reaches its end is whole, with or without a finish reason."""
+        """End the stream, with a finish reason if the server gave none: it got to its end."""
         if self._has_finished:
             return _DONE
         finish = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
@@ -86,7 +87,7 @@ class _Events(httpx2.AsyncByteStream):
 
 
 async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
-    """Not `aiter_lines`, which also splits at characters that JSON leaves unescaped."""
+    """Split a body at LF only. `aiter_lines` also splits at characters that JSON leaves raw."""
     partial = b""
     async for data in response.aiter_bytes():
         *lines, partial = (partial + data).split(b"\n")
@@ -97,7 +98,7 @@ async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
 
 
 def _as_chunk(body: bytes) -> Any:
-    """A whole completion, from a server that ignores `stream`. An error stays as it is."""
+    """Turn a whole completion, from a server that ignores `stream`, into one streamed chunk."""
     try:
         completion = json.loads(body)
         if not completion.get("error"):

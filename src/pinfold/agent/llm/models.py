@@ -1,13 +1,13 @@
-"""Asking a model, through pydantic-ai, until it gives a whole answer."""
+"""A model is asked here, through pydantic-ai, again and again until it gives a whole answer."""
 
 import asyncio
 import json
 import random
+import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
 from urllib.parse import urlsplit
 
 from pydantic_ai import exceptions, models
@@ -24,14 +24,15 @@ from pydantic_ai.messages import (
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from pinfold.agent.llm import providers
-from pinfold.agent.runs.history import TOKEN_COUNTS, History
-from pinfold.agent.runs.settings import Settings
+from pinfold.agent import providers
+from pinfold.agent.history import TOKEN_COUNTS, History
+from pinfold.agent.settings import Settings
 from pinfold.model.errors import PinfoldError
 
 _ATTEMPTS = 9
 _ATTEMPTS_AT_FIRST_CONTACT = 3
 _FIRST_DELAY, _LONGEST_DELAY, _LONGEST_RETRY_AFTER = 0.5, 60, 900
+_TEXT_SECONDS = 0.05
 _UNKNOWN_WINDOW, _LARGEST_WINDOW = 128_000, 200_000
 
 
@@ -39,15 +40,27 @@ class ContextFullError(PinfoldError):
     """The provider found the request too long."""
 
 
-class TextSink(Protocol):
-    def write(self, text: str) -> None: ...
+class _TextRecorder:
+    """The recorder streams a reply's text into the journal, a few words to an event."""
 
-    def flush(self) -> None: ...
+    def __init__(self, history: History, agent: str) -> None:
+        self._history, self._agent = history, agent
+        self._held, self._due = "", 0.0
+
+    def write(self, text: str) -> None:
+        self._held += text
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._held:
+            self._history.record("text", agent=self._agent, text=self._held, durable=False)
+        self._held, self._due = "", time.monotonic() + _TEXT_SECONDS
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """The part of a request that stays the same from step to step."""
+    """A prompt is the part of a request that stays the same from step to step."""
 
     instructions: str
     tools: Sequence[ToolDefinition] = ()
@@ -60,6 +73,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Reply:
+    """A reply is a model's whole response, with its text and its token counts."""
+
     response: ModelResponse
 
     @property
@@ -72,6 +87,8 @@ class Reply:
 
 
 class Model:
+    """This is the connection to one model. It retries passing failures, and journals each retry."""
+
     def __init__(self, name: str, settings: Settings, history: History, stack: AsyncExitStack):
         self._name, self._history = name, history
         self._model = _connect(name, settings.base_url, stack)
@@ -79,13 +96,13 @@ class Model:
         self.window = settings.context_window or known
 
     async def ask(
-        self,
-        prompt: Prompt,
-        messages: list[ModelMessage],
-        *,
-        sink: TextSink | None = None,
+        self, prompt: Prompt, messages: list[ModelMessage], *, agent: str | None = None
     ) -> Reply:
-        """With no `sink`, the answer is for the program: text, and no calls."""
+        """Get a whole reply, and stream its text into the journal as that of `agent`.
+
+        With no `agent`, the answer is for the program: it must be text, and may call no tool.
+        """
+        sink = _TextRecorder(self._history, agent) if agent else None
         attempt = 0
         while True:
             attempt += 1
@@ -121,10 +138,7 @@ class Model:
         return f"{text} Check the URL, and that it is up." if _is_unreachable(error) else text
 
     async def _stream(
-        self,
-        prompt: Prompt,
-        messages: list[ModelMessage],
-        sink: TextSink | None,
+        self, prompt: Prompt, messages: list[ModelMessage], sink: _TextRecorder | None
     ) -> ModelResponse:
         settings = ModelSettings(cache=True)
         if not sink and prompt.tools:
@@ -156,7 +170,7 @@ class Model:
 
 
 def _delay(error: exceptions.AgentRunError, attempt: int) -> float | None:
-    """Seconds until the next try, or None if there should be none."""
+    """Return the seconds to wait before the next try, or None if there should be none."""
     final = (exceptions.ModelRequestRejectedError, exceptions.ModelQuotaExceededError)
     if not isinstance(error, exceptions.ModelAPIError) or isinstance(error, final):
         return None
@@ -182,7 +196,10 @@ def _cause(error: exceptions.AgentRunError) -> str:
 
 
 def _connect(model: str, base_url: str | None, stack: AsyncExitStack) -> models.Model:
-    """Each library takes seconds to import. Their own retries are off: `ask` reports its own."""
+    """Connect with one provider's library alone, since each takes seconds to import.
+
+    Their own retries are off, because `Model.ask` retries and reports that it does.
+    """
     provider, _, name = model.partition(":")
     key = providers.api_key(model, base_url)
     if provider == "anthropic":

@@ -1,21 +1,20 @@
-"""Carrying out one tool call, from wherever an earlier process left it."""
+"""Each tool call is approved and carried out here, from wherever an earlier process left it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from pinfold.agent.history import Call, History
+from pinfold.agent.journal import Event
 from pinfold.agent.loop import toolbox
-from pinfold.agent.loop.previews import diff_of
 from pinfold.agent.prompts import skills
 from pinfold.agent.prompts.roles import Role
 from pinfold.agent.prompts.skills import Skill
-from pinfold.agent.runs.history import Call, History
-from pinfold.agent.runs.journal import Event
-from pinfold.agent.runs.settings import Settings
-from pinfold.agent.runs.workspace import PASSING, Site
-from pinfold.model.errors import AuthenticationError, PinfoldError
-from pinfold.workspace import WorkspaceLostError
-from pinfold.workspace.tools import TOOLS, ToolCall, ToolError
+from pinfold.agent.settings import Settings
+from pinfold.agent.workspace_keeper import TRANSIENT_ERRORS, WorkspaceKeeper
+from pinfold.model.errors import AuthenticationError, NotFoundError, PinfoldError
+from pinfold.workspace import Workspace, WorkspaceLostError
+from pinfold.workspace.tools import TOOLS, EditPlan, ToolCall, ToolError, plan_edit
 
 _REPLACED = (
     "Interrupted: the workspace was lost during this call. It was not run again, and may have "
@@ -23,37 +22,40 @@ _REPLACED = (
 )
 _CANCEL_SECONDS = 0.2
 _CANCEL_TRIES = 15
+_MAX_PREVIEWED_FILE = 2**19
+_MAX_DIFF = 20_000
 
 
 class Pause(Exception):  # noqa: N818
-    """The turn stops here, and can go on later."""
+    """Raising this ends the turn with `status`, in a way that lets it go on later."""
 
     def __init__(self, status: str, reason: str | None = None) -> None:
         self.status, self.reason = status, reason
 
 
 def key_of(run_id: str, call: Call) -> str:
-    """Not the provider's id for the call, which may repeat."""
+    """Return a call's key in the workspace. The provider's own id will not do: it may repeat."""
     return f"{run_id}/{call.id}"
 
 
-class Calls:
+class CallRunner:
+    """The runner settles tool calls. It hands a `task` to `delegate`, which runs a subagent."""
+
     def __init__(
         self,
         run_id: str,
         settings: Settings,
         history: History,
-        site: Site,
+        keeper: WorkspaceKeeper,
         delegate: Callable[[Call, dict[str, Any]], Awaitable[str]],
     ) -> None:
         self._run_id, self._settings = run_id, settings
-        self._history, self._site, self._delegate = history, site, delegate
-        self.skills: dict[str, Skill] = {}
+        self._history, self._keeper, self._delegate = history, keeper, delegate
 
-    async def settle(self, call: Call, role: Role) -> None:
-        """Record the call's result, or raise `Pause`."""
+    async def settle(self, call: Call, role: Role, offered: Mapping[str, Skill]) -> None:
+        """Carry out a call and record its result, or raise `Pause`. `offered` has the skills."""
         try:
-            text, ok = await self._carry_out(call, role), True
+            text, ok = await self._carry_out(call, role, offered), True
         except ToolError as error:
             text, ok = str(error), False
         self._announce(call)
@@ -65,12 +67,12 @@ class Calls:
             self._history.record("_skill", name=skill.name, tools=skill.allowed_tools)
         return skill.instructions(arguments)
 
-    async def _carry_out(self, call: Call, role: Role) -> str:
+    async def _carry_out(self, call: Call, role: Role, offered: Mapping[str, Skill]) -> str:
         if call.tool not in role.tools:
             raise ToolError(f"You have no tool {call.tool!r}. You have: {', '.join(role.tools)}.")
         arguments = toolbox.validated(call.tool, call.arguments)
         if not call.announced:
-            self._announce(call, await diff_of(self._site.workspace, call.tool, arguments))
+            self._announce(call, await _preview(self._keeper.workspace, call.tool, arguments))
         self._authorise(call, arguments)
         match call.tool:
             case "todo_write":
@@ -80,7 +82,7 @@ class Calls:
             case "ask_user_question":
                 return self._ask(call, arguments["questions"])
             case "skill":
-                skill = self.skills.get(arguments["skill"].lower().removeprefix("/"))
+                skill = offered.get(arguments["skill"].lower().removeprefix("/"))
                 if not skill or not skill.for_model:
                     raise ToolError("You have no such skill. Your prompt lists those you have.")
                 return self.load_skill(skill, arguments["args"])
@@ -89,7 +91,7 @@ class Calls:
         return await self._in_workspace(call, arguments)
 
     def _authorise(self, call: Call, arguments: dict[str, Any]) -> None:
-        directory = self._site.workspace.working_directory
+        directory = self._keeper.workspace.working_directory
         for skill in self._history.main.skills:
             if not skills.allows(skill["tools"], call.tool, arguments, directory):
                 raise ToolError(f"Denied. The skill {skill['name']} allows only: {skill['tools']}")
@@ -118,7 +120,7 @@ class Calls:
         raise Pause("waiting")
 
     async def _in_workspace(self, call: Call, arguments: dict[str, Any]) -> str:
-        tool, workspace = TOOLS[call.tool], self._site.workspace
+        tool, workspace = TOOLS[call.tool], self._keeper.workspace
 
         async def attempt() -> str:
             if not tool.read_only:
@@ -127,13 +129,13 @@ class Calls:
                     self._record("_start", call)
                 elif call.started_in != self._history.replacements:
                     raise ToolError(_REPLACED)  # The new workspace does not know the key.
-                self._site.has_changed = True
+                self._keeper.has_changed = True
             return await tool.function(ToolCall(workspace, key_of(self._run_id, call)), **arguments)
 
-        work = asyncio.create_task(self._site.patiently(attempt))
+        work = asyncio.create_task(self._keeper.with_retries(attempt))
         try:
             return await asyncio.shield(work)
-        except (*PASSING, AuthenticationError, WorkspaceLostError):
+        except (*TRANSIENT_ERRORS, AuthenticationError, WorkspaceLostError):
             raise
         except PinfoldError as error:
             raise ToolError(error.message) from error
@@ -142,12 +144,12 @@ class Calls:
                 await self._abandon(call, work)
 
     async def _abandon(self, call: Call, work: "asyncio.Task[str]") -> None:
-        """On a cancel, the command may be just starting, where one kill would miss it."""
+        """Give up on a call. On a cancel, kill it repeatedly: its command may be just starting."""
         try:
             for _ in range(_CANCEL_TRIES if self._history.cancelling else 0):
                 if call.started_in is None or work.done():
                     break
-                await self._site.workspace.cancel(key_of(self._run_id, call))
+                await self._keeper.workspace.cancel(key_of(self._run_id, call))
                 await asyncio.wait([work], timeout=_CANCEL_SECONDS)
         finally:
             work.cancel()
@@ -159,3 +161,28 @@ class Calls:
 
     def _record(self, kind: str, call: Call, **fields: Any) -> None:
         self._history.record(kind, agent=call.agent, call=call.id, tool=call.tool, **fields)
+
+
+async def _preview(workspace: Workspace, tool: str, arguments: Mapping[str, Any]) -> str | None:
+    """Return the diff that an `edit` or a `write` would make, for whoever watches or approves."""
+    if tool not in ("edit", "write"):
+        return None
+    try:
+        if tool == "edit":
+            plan = await plan_edit(workspace, **arguments)
+        else:
+            path, after = arguments["file_path"], arguments["content"].encode()
+            plan = EditPlan(path, await _content(workspace, path), after, 1)
+    except (ToolError, PinfoldError):
+        return None  # The call itself will say why.
+    if max(len(plan.before), len(plan.after)) > _MAX_PREVIEWED_FILE:
+        return None
+    diff = plan.diff()
+    return diff if len(diff) <= _MAX_DIFF else f"{diff[:_MAX_DIFF]}\n[cut]"
+
+
+async def _content(workspace: Workspace, path: str) -> bytes:
+    try:
+        return await workspace.read_file(path, max_size=_MAX_PREVIEWED_FILE)
+    except NotFoundError:
+        return b""

@@ -1,11 +1,14 @@
-"""The tools as the model sees them. `calls` carries out the four that are declared here."""
+"""The tools' schemas are built here for the model, and its arguments are checked against them.
+
+Four tools are only declared here, and `calls` carries them out. Their docstrings are prompts.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_ai import Tool
 from pydantic_ai.tools import ToolDefinition
 from pydantic_core import to_jsonable_python
@@ -13,18 +16,30 @@ from pydantic_core import to_jsonable_python
 from pinfold.workspace.tools import TOOLS, ToolError
 
 
-class Todo(BaseModel):
+class _Argument(BaseModel):
+    """This is part of a tool's arguments. Its docstring is left out of what the model sees."""
+
+    model_config = ConfigDict(json_schema_extra=lambda schema: schema.pop("description", None))
+
+
+class Todo(_Argument):
+    """A to-do is one item on the list that the model keeps for the user."""
+
     id: str
     content: str
     status: Literal["pending", "in_progress", "completed"]
 
 
-class Option(BaseModel):
+class Option(_Argument):
+    """An option is one answer that the user may pick."""
+
     label: str
     description: str = ""
 
 
-class Question(BaseModel):
+class Question(_Argument):
+    """A question is put to the user by the model, with options to pick from."""
+
     question: str
     header: Annotated[str, Field(max_length=12, description="A label of up to 12 characters.")]
     options: Annotated[list[Option], Field(min_length=2, max_length=4)]
@@ -80,12 +95,11 @@ _OWN: dict[str, Callable[..., None]] = {
 
 @cache
 def _tool(name: str) -> Tool[Any]:
-    if name in _OWN:
-        return Tool(_OWN[name], takes_ctx=False, strict=False)
-    return Tool(_without_call(name), takes_ctx=False, strict=False)
+    return Tool(_OWN.get(name) or _without_call(name), takes_ctx=False, strict=False)
 
 
 def _without_call(name: str) -> Callable[..., None]:
+    """Declare a workspace tool without its first parameter, which the model does not fill in."""
     tool = TOOLS[name]
 
     def declaration() -> None: ...
@@ -101,7 +115,7 @@ def definition(name: str) -> ToolDefinition:
 
 
 def validated(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments with their defaults, as plain data."""
+    """Check a call's arguments, and return them with their defaults, as plain data."""
     if "INVALID_JSON" in arguments:
         raise ToolError("The arguments are not a JSON object. If they were cut off, send less.")
     try:

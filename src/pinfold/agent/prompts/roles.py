@@ -1,4 +1,4 @@
-"""The main agent and the subagents: what each is told, and which tools it has."""
+"""The main agent and each kind of subagent get their instructions and their tools here."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,8 @@ with paths. Nobody can answer questions: decide, and say what you assumed."""
 
 @dataclass(frozen=True)
 class Role:
+    """A role is what one kind of agent is told, and the names of the tools that it has."""
+
     instructions: str
     tools: tuple[str, ...]
 

@@ -1,4 +1,4 @@
-"""Skills: instructions in the workspace that are listed by name and loaded on use."""
+"""Skills are instructions in the workspace, which the prompt lists and the model loads on use."""
 
 import re
 import shlex
@@ -8,8 +8,7 @@ from typing import Any
 
 import yaml
 
-from pinfold.agent.approvals.policy import Verdict, judge
-from pinfold.agent.approvals.rules import Rule
+from pinfold.agent.approvals.policy import Rule, Verdict, judge
 
 _FRONT_MATTER = re.compile(
     r"\A\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$\n?", re.DOTALL | re.MULTILINE
@@ -23,6 +22,8 @@ _MAX_DESCRIPTION = 1024
 
 @dataclass(frozen=True)
 class Skill:
+    """A skill is a parsed SKILL.md. `for_model` and `for_user` say who may call it up."""
+
     name: str
     description: str
     directory: str
@@ -41,7 +42,7 @@ class Skill:
 
 
 def parse(text: str, directory: str) -> Skill:
-    """Raises `ValueError` with the cause."""
+    """Parse the text of a SKILL.md, or raise `ValueError` with the cause."""
     found = _FRONT_MATTER.match(text)
     if not found:
         raise ValueError("it does not start with front matter between two lines of ---")
@@ -61,7 +62,10 @@ def parse(text: str, directory: str) -> Skill:
 
 
 def allows(allowed_tools: str, tool: str, arguments: Mapping[str, Any], directory: str) -> bool:
-    """A skill is the workspace's, so its list can only take tools away: it approves nothing."""
+    """Tell whether a skill's `allowed-tools` lets this call through.
+
+    A skill comes from the workspace, so its list can only take tools away: it approves nothing.
+    """
     rules = [Rule("allow", _ALWAYS_ALLOWED)]
     try:
         for name, detail in _ALLOWED_TOOL.findall(allowed_tools):
@@ -83,7 +87,7 @@ def _rules(tool: str, detail: str) -> Sequence[Rule]:
 
 
 def _fields(front_matter: str) -> Mapping[str, Any]:
-    """People write `description: Use when: ...`, which other agents take though YAML does not."""
+    """Parse front matter, also with `description: Use when: ...`, which other agents accept."""
     quoted = _PLAIN_VALUE.sub(lambda m: f"{m[1]}: |-\n  {m[2]}", front_matter)
     for attempt in (front_matter, quoted):
         try:

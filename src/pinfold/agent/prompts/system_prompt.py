@@ -1,4 +1,7 @@
-"""What the model is told about its workspace. All of it is read from there, none from here."""
+"""This module gathers what the model is told about its workspace.
+
+All of it is read from the workspace, and none from this machine.
+"""
 
 import posixpath
 import re
@@ -23,7 +26,9 @@ Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Briefing:
+class WorkspaceFacts:
+    """These are the workspace's part of the prompt, its git branch, and the skills in it."""
+
     text: str
     branch: str | None
     skills: dict[str, Skill]
@@ -35,7 +40,7 @@ class Briefing:
         return "\n".join([heading, *lines]) if lines else ""
 
 
-async def gather(workspace: Workspace, warn: Warn) -> Briefing:
+async def gather(workspace: Workspace, warn: Warn) -> WorkspaceFacts:
     survey = await workspace.exec(_SURVEY, max_output=10_000)
     home, prefix, branch, *_ = [*survey.stdout.split("\n"), "", "", ""]
     directories = [workspace.working_directory]
@@ -44,9 +49,9 @@ async def gather(workspace: Workspace, warn: Warn) -> Briefing:
     sections = ["# Workspace\n" + workspace.describe() + (branch and f"\nGit branch: {branch}")]
     for directory in reversed(directories):
         sections += await _guidance(workspace, directory, warn)
-    shelves = [f"{d}/{owner}/skills" for d in directories for owner in (".claude", ".agents")]
-    found = await _skills(workspace, [*shelves, f"{home}/.agents/skills"], warn)
-    return Briefing("\n\n".join(sections), branch or None, found)
+    skill_roots = [f"{d}/{owner}/skills" for d in directories for owner in (".claude", ".agents")]
+    found = await _skills(workspace, [*skill_roots, f"{home}/.agents/skills"], warn)
+    return WorkspaceFacts("\n\n".join(sections), branch or None, found)
 
 
 async def _guidance(workspace: Workspace, directory: str, warn: Warn) -> list[str]:
@@ -59,14 +64,14 @@ async def _guidance(workspace: Workspace, directory: str, warn: Warn) -> list[st
     return []
 
 
-async def _skills(workspace: Workspace, shelves: list[str], warn: Warn) -> dict[str, Skill]:
+async def _skills(workspace: Workspace, skill_roots: list[str], warn: Warn) -> dict[str, Skill]:
     directories = []
-    for shelf in dict.fromkeys(shelves):
+    for root in dict.fromkeys(skill_roots):
         try:
-            entries = await workspace.list_directory(shelf)
+            entries = await workspace.list_directory(root)
         except (NotFoundError, InvalidRequestError):
             continue
-        directories += [f"{shelf}/{entry.name}" for entry in entries if entry.kind != "file"]
+        directories += [f"{root}/{entry.name}" for entry in entries if entry.kind != "file"]
     if len(directories) > _MAX_SKILLS:
         warn(f"Only the first {_MAX_SKILLS} skills are offered.")
     found: dict[str, Skill] = {}

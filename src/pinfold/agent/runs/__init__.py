@@ -1,1 +1,1 @@
-"""Runs are stored, resumed and driven here."""
+"""This package stores runs, and drives each in one process at a time."""

@@ -1,21 +1,22 @@
-"""Driving a run: taking its mail, running its turns and ending them. It holds the run's lock."""
+"""The process that holds a run's lock does the run's work through this module."""
 
 import asyncio
 import logging
 import time
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Self
 
+from pinfold.agent import providers
 from pinfold.agent.delivery import changes
-from pinfold.agent.delivery.delivery import Delivery
-from pinfold.agent.llm import providers
+from pinfold.agent.delivery.stages import Delivery
+from pinfold.agent.history import MAIN, History
+from pinfold.agent.journal import Event
 from pinfold.agent.loop.calls import Pause, key_of
-from pinfold.agent.loop.loop import Loop
-from pinfold.agent.runs.history import MAIN, History
-from pinfold.agent.runs.journal import Event
-from pinfold.agent.runs.settings import Settings
-from pinfold.agent.runs.store import Folder
-from pinfold.agent.runs.workspace import Site
+from pinfold.agent.loop.conversation import Conversation
+from pinfold.agent.runs.store import RunDirectory
+from pinfold.agent.settings import Settings
+from pinfold.agent.workspace_keeper import WorkspaceKeeper
 from pinfold.model.errors import PinfoldError
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 
@@ -27,39 +28,41 @@ _log = logging.getLogger("pinfold.agent")
 
 
 class Driver:
-    def __init__(self, folder: Folder, options: WorkspaceOptions) -> None:
+    """The driver reads a run's inbox, runs its turns, and records how each one ended."""
+
+    def __init__(self, folder: RunDirectory, options: WorkspaceOptions) -> None:
         self._folder, self._id = folder, folder.directory.name
         self._settings = Settings._from_json(folder.header["settings"])
         self._history = History(folder.journal())
         first, owned = WorkspaceState.from_json(folder.header["workspace"]), folder.header["owned"]
-        self._site = Site(self._history, first, self._settings, options, owned=owned)
+        self._keeper = WorkspaceKeeper(self._history, first, self._settings, options, owned=owned)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._site.close()
+        await self._keeper.close()
 
     async def work(self) -> None:
-        """Until there is nothing to do without the user. Cancelling this is as a crash."""
-        while self._history.status == "running" or self._has_news():
+        """Run turns until there is nothing to do without the user. A cancel acts as a crash."""
+        while self._history.status == "running" or self._has_new_work():
             if self._history.status != "running":
                 self._history.record("status", status="running")
             await self._end(*await self._turn())
 
     async def serve(self) -> None:
-        """Work, wait for more, and hibernate. It ends by giving up the run's lock."""
+        """Work, wait for more, and at last hibernate the workspace and give up the run's lock."""
         while True:
             await self.work()
             # What failed may be this process's key or token, so the next try gets a new process.
-            if self._history.status != "failed" and self._site.is_connected:
+            if self._history.status != "failed" and self._keeper.is_connected:
                 await self._idle()
-            if self._folder.release(unless_mail=True):
+            if self._folder.release(unless_unread=True):
                 return
 
-    def _has_news(self) -> bool:
-        """An answer that came too late must not set a cancelled run going."""
-        for name, item in self._folder.mail():
+    def _has_new_work(self) -> bool:
+        """Tell whether the inbox calls for a turn. An answer that came too late is dropped."""
+        for name, item in self._folder.unread():
             if item["type"] != "answer" or self._is_awaited(item):
                 return True
             self._folder.discard(name)
@@ -71,16 +74,16 @@ class Driver:
     async def _idle(self) -> None:
         deadline = time.time() + self._settings.idle_timeout
         if self._folder.header["owned"]:
-            await self._site.extend(self._settings.idle_timeout + _HIBERNATION_MARGIN)
-        while not self._folder.has_mail() and not self._folder.is_dismissed():
+            await self._keeper.extend(self._settings.idle_timeout + _HIBERNATION_MARGIN)
+        while not self._folder.has_unread() and not self._folder.is_dismissed():
             if time.time() >= deadline:
-                await self._site.hibernate()
+                await self._keeper.hibernate()
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _turn(self) -> tuple[str, str | None]:
         try:
-            self._take_mail(messages=True)
+            self._read_inbox(messages=True)
             if not self._history.cancelling:
                 await self._watch(asyncio.create_task(self._advance()))
             if not self._history.cancelling:
@@ -95,53 +98,48 @@ class Driver:
             return "failed", f"Unexpected {type(error).__name__}: {error}"
 
     async def _watch(self, work: "asyncio.Task[None]") -> None:
-        keeper = asyncio.create_task(self._site.keep_awake())
+        """Wait for `work`, while keeping the workspace awake and watching for a cancel."""
+        keep_awake = asyncio.create_task(self._keeper.keep_awake())
         try:
             while not (work.done() or self._history.cancelling):
                 await asyncio.wait([work], timeout=_POLL_SECONDS)
-                self._take_mail(messages=False)
+                self._read_inbox(messages=False)
         finally:
             work.cancel()
-            keeper.cancel()
-            await asyncio.gather(work, keeper, return_exceptions=True)
+            keep_awake.cancel()
+            await asyncio.gather(work, keep_awake, return_exceptions=True)
         if not self._history.cancelling:
             work.result()
 
     async def _advance(self) -> None:
-        history, site = self._history, self._site
+        history, keeper = self._history, self._keeper
         if history.pending and not any(call.answer for call in history.open_calls.values()):
-            raise Pause("waiting")  # Which is no reason to wake the workspace.
+            raise Pause("waiting")  # Waiting for an answer is no reason to wake the workspace.
         async with AsyncExitStack() as stack:
-            loop = Loop(
-                self._id,
-                self._settings,
-                history,
-                site,
-                stack,
-                lambda: self._take_mail(messages=True),
-            )
-            await site.wake()
+            take_messages = partial(self._read_inbox, messages=True)
+            loop = Conversation(self._id, self._settings, history, keeper, stack, take_messages)
+            await keeper.wake()
             if history.baseline is None:
-                start = await site.patiently(lambda: changes.baseline(site.workspace))
+                start = await keeper.with_retries(lambda: changes.baseline(keeper.workspace))
                 history.record("_baseline", **start)
             while True:
                 await loop.converse()
-                await site.checkpoint(now=True)
-                await Delivery(self._id, self._settings, history, site, loop.model).deliver()
+                await keeper.checkpoint(now=True)
+                await Delivery(self._id, self._settings, history, keeper, loop.model).deliver()
                 if history.main.is_done:
                     return
 
-    def _take_mail(self, *, messages: bool) -> None:
-        """Messages are left until the model is between steps, or a cancel has come after them."""
-        history, mail = self._history, list(self._folder.mail())
-        cancels = [name for name, item in mail if item["type"] == "cancel"]
-        for name, item in mail:
+    def _read_inbox(self, *, messages: bool) -> None:
+        """Take in the inbox. Without `messages`, those stay there unless a cancel is there too."""
+        history, unread = self._history, list(self._folder.unread())
+        cancels = [name for name, item in unread if item["type"] == "cancel"]
+        for name, item in unread:
             if history.cancelling:
                 return  # What came later is for the next turn.
             is_message = item["type"] == "message"
             if is_message and not (messages or cancels):
                 continue
-            if name not in history.mail_taken:
+            if name not in history.inbox_taken:
                 self._take(name, item)
             self._folder.discard(name)
 
@@ -157,13 +155,13 @@ class Driver:
             history.record("answer", **{field: item[field] for field in ("call", *_SUPERSEDED)})
 
     async def _cancel(self) -> str | None:
-        """Says so if a command could not be killed."""
+        """End the open calls as cancelled. Return a warning if a command could not be killed."""
         calls, problem = list(self._history.open_calls.values()), None
         try:
             for call in calls:
                 if call.started_in is not None:
-                    await self._site.wake()
-                    await self._site.workspace.cancel(key_of(self._id, call))
+                    await self._keeper.wake()
+                    await self._keeper.workspace.cancel(key_of(self._id, call))
         except PinfoldError as error:
             problem = f"Its command may still be running: {error.message}"
         for call in reversed(calls):
@@ -175,11 +173,11 @@ class Driver:
     async def _end(self, status: str, reason: str | None) -> None:
         history, changed = self._history, None
         tree = history.baseline and history.baseline["tree"]
-        if self._site.is_connected:
+        if self._keeper.is_connected:
             with suppress(PinfoldError):
-                await self._site.checkpoint(now=True)
+                await self._keeper.checkpoint(now=True)
                 if tree and status != "waiting":
-                    changed = await changes.since(self._site.workspace, tree)
+                    changed = await changes.since(self._keeper.workspace, tree)
         last = history.main.last_step
         history.record(
             "status",

@@ -1,4 +1,4 @@
-"""A run, as any process may hold it."""
+"""`Run` is the handle by which any process creates, watches and steers a run."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from pinfold.agent.llm import providers
+from pinfold.agent import providers
+from pinfold.agent.journal import Event, public
 from pinfold.agent.runs import store
-from pinfold.agent.runs.journal import Event, public
-from pinfold.agent.runs.settings import Settings
+from pinfold.agent.settings import Settings
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.work import run_sandbox_name
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
@@ -23,7 +23,7 @@ _MAX_MESSAGE = 1_000_000
 
 @dataclass(frozen=True)
 class Report:
-    """How a run stands. All but `status` is as the last turn ended.
+    """A report says how a run stands. All but `status` is as the last turn ended.
 
     `status` is `running`, `waiting` (for what is in `pending`), `finished`, `cancelled`,
     `exhausted` (its budget), `failed`, or `interrupted`: there is work, and no process to do it.
@@ -39,14 +39,14 @@ class Report:
 
 
 class Run:
-    """A conversation with the agent, saved step by step. Get one from `create`, `get` or `list`.
+    """A run is a conversation with the agent, saved step by step. Use `create`, `get` or `list`.
 
     `send`, `approve`, `decline`, `answer`, `cancel` and `resume` leave word for whichever process
     drives the run. `start` sees that a worker does; `drive` does it in this process.
     """
 
     def __init__(self, directory: Path) -> None:
-        self._folder = store.Folder(directory)
+        self._folder = store.RunDirectory(directory)
         header = self._folder.header
         self.id: str = directory.name
         self.task: str = header["task"]
@@ -78,33 +78,33 @@ class Run:
 
     @classmethod
     def get(cls, run_id: str) -> Self:
-        """The start of the id is enough."""
+        """Find a run by its id, or by the start of its id."""
         return cls(store.find(run_id))
 
     @classmethod
     def list(cls) -> Sequence[Self]:
-        """The newest first."""
+        """List this user's runs, the newest first."""
         runs = [cls(store.home() / "runs" / run_id) for run_id in store.run_ids()]
         return sorted(runs, key=lambda run: run.created_at, reverse=True)
 
     @property
     def workspace(self) -> WorkspaceState:
-        """For `pinfold.workspace.connect`."""
+        """The latest state of the run's workspace, which `pinfold.workspace.connect` takes."""
         saved = self._folder.journal().last("_state")
         return WorkspaceState.from_json(
             saved["state"] if saved else self._folder.header["workspace"]
         )
 
     def report(self) -> Report:
-        # In this order: a driver says `running` before it takes mail, and leaves only after both.
-        is_driven, has_mail = self._folder.is_driven(), self._folder.has_mail()
+        # In this order: a driver says `running` before it reads its inbox, and leaves after both.
+        is_driven, has_unread = self._folder.is_driven(), self._folder.has_unread()
         last = self._folder.journal().last("status") or {"status": "running"}
-        if has_mail or last["status"] == "running":
+        if has_unread or last["status"] == "running":
             return Report("running" if is_driven or self._folder.is_driven() else "interrupted")
         return Report(**{name: last[name] for name in Report.__dataclass_fields__})
 
     def events(self, *, follow: bool = False) -> Iterator[Event]:
-        """All that has happened. With `follow`, also what happens until it stops running."""
+        """Yield every event so far. With `follow`, go on until the run stops running."""
         journal = self._folder.journal()
         while True:
             is_last = not follow or self.report().status != "running"
@@ -114,38 +114,36 @@ class Run:
             time.sleep(_POLL_SECONDS)
 
     def wait(self) -> Report:
-        """Until it stops running."""
+        """Wait until the run stops running, and return its report."""
         while (report := self.report()).status == "running":
             time.sleep(_POLL_SECONDS)
         return report
 
     def start(self) -> None:
         """Start a worker process, which outlives this one, unless the run has a driver."""
-        from pinfold.agent.runs import worker
+        from pinfold.agent.runs import worker  # It needs asyncio, which is slow to import.
 
-        providers.require_libraries()
         if not self._folder.is_driven():
             worker.spawn(self._folder)
 
     async def drive(self, options: WorkspaceOptions | None = None) -> Report:
         """Work in this process until the run stops running. Cancelling leaves it `interrupted`."""
-        providers.require_libraries()
-        from pinfold.agent.runs.driver import Driver
+        from pinfold.agent.runs.driver import Driver  # It takes seconds to import.
 
         with self._claimed():
             async with Driver(self._folder, options or WorkspaceOptions()) as driver:
                 await driver.work()
-                while not self._folder.release(unless_mail=True):
+                while not self._folder.release(unless_unread=True):
                     await driver.work()
         return self.report()
 
     def send(self, text: str) -> None:
-        """A message for the model's next step. It declines whatever waits for an answer."""
+        """Send a message for the model's next step. It declines whatever waits for an answer."""
         check_message(text)
         self._folder.post("message", text=text)
 
     def approve(self, call: str | None = None) -> None:
-        """`call` picks one of `Report.pending`, and may be left out if there is only one."""
+        """Approve a call that waits. `call` picks one of `Report.pending` if there are several."""
         self._reply(self._pending(call, "approval"), approved=True)
 
     def decline(self, call: str | None = None, *, reason: str | None = None) -> None:
@@ -153,7 +151,7 @@ class Run:
         self._reply(self._pending(call), approved=False, text=reason)
 
     def answer(self, *answers: str, call: str | None = None) -> None:
-        """One text for each question that was asked."""
+        """Answer the model's questions, with one text for each."""
         prompt = self._pending(call, "question")
         if len(answers) != (count := len(prompt["questions"])):
             raise InvalidRequestError(f"Give one answer for each question: {count} in all.")
@@ -176,7 +174,7 @@ class Run:
 
     @contextmanager
     def _claimed(self) -> Iterator[None]:
-        """A worker that only waits for mail is asked to leave."""
+        """Hold the run's lock. A worker that holds it, but is idle, is asked to leave."""
         deadline = time.monotonic() + _DISMISS_SECONDS
         with self._folder.dismissing():
             while not self._folder.claim():
@@ -209,8 +207,7 @@ class Run:
 
 
 def prepared(settings: Settings, workspace: WorkspaceState) -> Settings:
-    """With the defaults filled in. Raises for what is sure to fail later."""
-    providers.require_libraries()
+    """Fill in the settings' defaults, and raise now for what is sure to fail later."""
     settings = settings._completed()
     for model in filter(None, (settings.model, settings.subagent_model)):
         providers.api_key(model, settings.base_url)

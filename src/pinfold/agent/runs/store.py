@@ -1,4 +1,4 @@
-"""Where runs are kept, and how processes share one.
+"""Runs are kept on disk here, and processes share one through its inbox and its locks.
 
 runs/ID/run.json    the format's version and the settings; it never changes
 runs/ID/journal     all that happened, written by the process that holds `driver`
@@ -13,15 +13,15 @@ import os
 import re
 import secrets
 import shutil
-import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from platformdirs import user_state_path
 
-from pinfold.agent.runs.journal import Event, Journal
+from pinfold.agent.journal import Event, Journal
+from pinfold.model.durable import locked, sync_directory, write_durably
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 
 VERSION = 1
@@ -35,7 +35,7 @@ def home() -> Path:
 
 
 def private(name: str) -> Path:
-    """A directory in the home that only this user can enter, whoever made the home."""
+    """Make a directory in the agent's home that only this user can enter, and return it."""
     for directory in (home(), home() / name):
         directory.mkdir(0o700, parents=True, exist_ok=True)
     return directory
@@ -66,12 +66,12 @@ def create(run_id: str, header: Event) -> Path:
     _publish(draft / "journal", {"type": "created", "time": time.time(), "run": run_id})
     _publish(draft / "run.json", {"version": VERSION, "created": time.time(), **header})
     directory = draft.rename(runs / run_id)
-    _sync_directory(runs)
+    sync_directory(runs)
     return directory
 
 
-class Folder:
-    """One run's files."""
+class RunDirectory:
+    """This is one run's directory, with its header, journal, inbox and locks."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -81,7 +81,7 @@ class Folder:
                 f"A newer Pinfold wrote run {directory.name}. Upgrade Pinfold to use it."
             )
         self._inbox = directory / "inbox"
-        self._driver = self._lock("driver")
+        self._driver: ExitStack | None = None
 
     def journal(self) -> Journal:
         return Journal(self.directory / "journal")
@@ -90,8 +90,8 @@ class Folder:
         name = f"{time.time_ns():020}-{secrets.token_hex(4)}"
         _publish(self._inbox / name, {"type": kind, **fields})
 
-    def mail(self) -> Iterator[tuple[str, Event]]:
-        """The inbox by name, oldest first."""
+    def unread(self) -> Iterator[tuple[str, Event]]:
+        """Yield the inbox's items with their names, the oldest first."""
         for name in sorted(os.listdir(self._inbox)):
             if not name.startswith("."):
                 try:
@@ -99,8 +99,8 @@ class Folder:
                 except FileNotFoundError:
                     continue
 
-    def has_mail(self) -> bool:
-        return any(self.mail())
+    def has_unread(self) -> bool:
+        return any(self.unread())
 
     def discard(self, name: str) -> None:
         (self._inbox / name).unlink(missing_ok=True)
@@ -108,69 +108,58 @@ class Folder:
     def claim(self) -> bool:
         """Become the driver, unless there is one."""
         with self._lock("door"):
-            return _try(self._driver)
+            try:
+                self._driver = self._lock("driver", wait=False)
+            except BlockingIOError:
+                return False
+            return True
 
-    def release(self, *, unless_mail: bool = False) -> bool:
-        """Whoever posts and then finds a driver can count on that driver to see the post."""
-        if not self._driver.is_locked:
+    def release(self, *, unless_unread: bool = False) -> bool:
+        """Stop being the driver and return True, but with `unless_unread` only on an empty inbox.
+
+        Whoever posts and then finds a driver can thus count on that driver to see the post.
+        """
+        if not self._driver:
             return True
         with self._lock("door"):
-            if unless_mail and self.has_mail():
+            if unless_unread and self.has_unread():
                 return False
-            self._driver.release()
+            self._driver.close()
+            self._driver = None
             return True
 
     def is_driven(self) -> bool:
         with self._lock("door"):
             return self._is_held("driver")
 
-    def dismissing(self) -> FileLock:
+    def dismissing(self) -> ExitStack:
+        """Hold the lock that asks an idle worker to leave."""
         return self._lock("knock")
 
     def is_dismissed(self) -> bool:
         return self._is_held("knock")
 
     def remove(self) -> None:
-        """For the driver."""
+        """Delete the run's directory. The caller must be its driver."""
         self.release()
         shutil.rmtree(self.directory.rename(self.directory.with_name(f".{self.directory.name}")))
 
     def _is_held(self, name: str) -> bool:
-        probe = self._lock(name)
-        is_free = _try(probe)
-        probe.release()
-        return not is_free
-
-    def _lock(self, name: str) -> FileLock:
-        if not self.directory.is_dir():  # The lock would make it anew.
-            raise NotFoundError(f"Run {self.directory.name} has been deleted.")
-        return FileLock(self.directory / name, thread_local=False)
-
-
-def _try(lock: FileLock) -> bool:
-    if lock.is_locked:
+        try:
+            self._lock(name, wait=False).close()
+        except BlockingIOError:
+            return True
         return False
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        return False
-    return True
+
+    def _lock(self, name: str, *, wait: bool = True) -> ExitStack:
+        """Take a lock now, and hold it until the result is closed."""
+        held = ExitStack()
+        try:
+            held.enter_context(locked(self.directory / name, wait=wait))
+        except FileNotFoundError:
+            raise NotFoundError(f"Run {self.directory.name} has been deleted.") from None
+        return held
 
 
 def _publish(path: Path, document: Event) -> None:
-    draft = path.with_name(f".{path.name}")
-    with draft.open("xb") as file:
-        file.write(json.dumps(document).encode() + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    _sync_directory(path.parent)
-
-
-def _sync_directory(path: Path) -> None:
-    if sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    write_durably(path, json.dumps(document).encode() + b"\n")

@@ -6,19 +6,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pinfold.agent.runs.store import Folder
+from pinfold.agent.runs.store import RunDirectory
 from pinfold.model.errors import PinfoldError
 from pinfold.model.units import MIB
 from pinfold.workspace import WorkspaceOptions
 
 LOG = "worker.log"
 _MAX_LOG_BYTES = MIB
-"""It gets only the faults that end a worker, so a check as each one starts is enough."""
+"""The log gets only the faults that end a worker, so checking it at each start is enough."""
 _READY = b"ready\n"
 
 
-def spawn(folder: Folder) -> None:
-    """Returns once the run has a driver. Keys reach the worker in its environment."""
+def spawn(folder: RunDirectory) -> None:
+    """Start a worker, and return once the run has a driver. Keys reach it in its environment."""
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
@@ -44,7 +44,7 @@ def spawn(folder: Folder) -> None:
         raise PinfoldError(f"The run's worker did not start. See {path}.")
 
 
-async def _serve(folder: Folder) -> None:
+async def _serve(folder: RunDirectory) -> None:
     from pinfold.agent.runs.driver import Driver
 
     async with Driver(folder, WorkspaceOptions()) as driver:
@@ -54,7 +54,7 @@ async def _serve(folder: Folder) -> None:
 def _main() -> None:
     if sys.platform != "win32" and os.fork():
         os._exit(0)
-    folder = Folder(Path(sys.argv[1]))
+    folder = RunDirectory(Path(sys.argv[1]))
     is_driver = folder.claim()
     if is_driver:
         (folder.directory / "pid").write_text(f"{os.getpid()}\n")

@@ -1,1 +1,1 @@
-"""The workspaces that ship with Pinfold."""
+"""Two backends ship with Pinfold: a sandbox, and a local directory."""

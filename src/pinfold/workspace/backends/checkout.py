@@ -1,9 +1,9 @@
-"""Giving a new workspace the repository of its `Source`."""
+"""A new workspace gets the git repository of its `Source` here."""
 
 from pinfold.model.errors import InvalidRequestError
-from pinfold.workspace.deadline import keep_ahead
+from pinfold.model.keep_alive import keep_ahead
 from pinfold.workspace.interface import Workspace
-from pinfold.workspace.results import CommandResult
+from pinfold.workspace.records import CommandResult
 
 _SECONDS = 1800
 _LOOK_SECONDS, _MARGIN = 10, 120
@@ -65,7 +65,10 @@ async def check_out(workspace: Workspace, *, is_new: bool) -> None:
 
 
 async def _run(workspace: Workspace, env: dict[str, str], key: str | None) -> CommandResult:
-    """A clone may outlast the timeout, and the caller has no workspace to extend yet."""
+    """Run the script, and keep the workspace from stopping under a long clone.
+
+    The caller cannot extend the timeout itself, since `connect` has yet to return.
+    """
     started = await workspace.start(_SCRIPT, key=key, env=env, timeout=_SECONDS)
     while (result := await workspace.wait(started, timeout=_LOOK_SECONDS)).status == "running":
         await keep_ahead(workspace, _MARGIN)

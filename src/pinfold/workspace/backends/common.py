@@ -1,10 +1,10 @@
-"""What both backends say to commands and to the model."""
+"""Both backends start commands, and describe themselves to the model, with these functions."""
 
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from pinfold.workspace.interface import Workspace
-from pinfold.workspace.results import Notice
+from pinfold.workspace.records import Notice
 
 RESTARTED = Notice(
     "restarted",
@@ -16,7 +16,7 @@ _SHELL = 'command -v bash >/dev/null && exec bash -c -- "$1"; exec sh -c -- "$1"
 
 
 def shell_argv(command: str, token: str) -> list[str]:
-    """The token is the outer shell's `$0`, where a list of commands shows it."""
+    """Wrap a command for bash, or else sh. The token goes in `$0`, where a listing shows it."""
     return ["/bin/sh", "-c", _SHELL, token, command]
 
 

@@ -1,9 +1,11 @@
-"""The head and the tail of a stream of any length."""
+"""A command's output is cut down here to the size that the caller asked for."""
 
-from pinfold.workspace.results import CommandResult, CommandStatus
+from pinfold.workspace.records import CommandResult, CommandStatus
 
 
 class Excerpt:
+    """An excerpt keeps the head and the tail of a stream of any length, in `limit` bytes."""
+
     def __init__(self, limit: int) -> None:
         self._head = bytearray()
         self._tail = bytearray()

@@ -1,4 +1,4 @@
-"""What a model can do in a workspace, free of any agent library.
+"""These are the tools that a model can use in a workspace. They need no agent library.
 
 A tool is an async function. Its first parameter is a `ToolCall`, which the caller supplies and
 the model never sees; the rest, and its Google-style docstring, are for the model. It returns
@@ -11,8 +11,7 @@ Every tool may be called again with the same key after a crash: nothing happens 
 """
 
 from pinfold.workspace.tools.calls import Tool, ToolCall, ToolError
-from pinfold.workspace.tools.editing import EditPlan, edit, plan_edit
-from pinfold.workspace.tools.files import read, write
+from pinfold.workspace.tools.files import EditPlan, edit, plan_edit, read, write
 from pinfold.workspace.tools.search import glob, grep
 from pinfold.workspace.tools.shell import bash, bash_kill, bash_logs
 from pinfold.workspace.tools.web import web_fetch

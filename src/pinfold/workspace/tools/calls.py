@@ -1,4 +1,4 @@
-"""What a tool is, what it is given and how it fails."""
+"""This module defines what a tool is, what it is given and how it fails."""
 
 import functools
 import inspect
@@ -19,8 +19,9 @@ class ToolError(Exception):
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`key` is unique to this call, and the same when it is repeated after a crash.
+    """A call gives a tool its workspace, and a `key` that keeps it from acting twice.
 
+    The key is unique to this call, and the same when the call is repeated after a crash.
     `workspace.cancel(key)` kills the command of a `bash` or `web_fetch` call.
     """
 
@@ -30,7 +31,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Tool:
-    """`read_only` tools change nothing, in the workspace or beyond it."""
+    """A tool is a function that a model may call. A `read_only` one changes nothing, anywhere."""
 
     function: Callable[..., Awaitable[str]]
     read_only: bool
@@ -41,7 +42,7 @@ class Tool:
 
     @property
     def description(self) -> str:
-        """The docstring, with its `Args:` section."""
+        """The text that the model reads: the function's docstring, with its `Args:` section."""
         return inspect.getdoc(self.function) or ""
 
     @property
@@ -50,9 +51,7 @@ class Tool:
         return list(inspect.signature(self.function).parameters.values())[1:]
 
 
-def model_facing(
-    function: Callable[_P, Awaitable[_T]],
-) -> Callable[_P, Coroutine[Any, Any, _T]]:
+def model_facing(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, Coroutine[Any, Any, _T]]:
     """Turn the errors that come of the model's arguments into `ToolError`."""
 
     @functools.wraps(function)

@@ -1,12 +1,12 @@
-"""`grep` and `glob`, with GNU, BSD or BusyBox tools, and ripgrep where there is one."""
+"""The tools `grep` and `glob` search with GNU, BSD or BusyBox programs, or with ripgrep."""
 
 import posixpath
 import re
 import shlex
+from fnmatch import fnmatchcase
 
-from pinfold.workspace.results import CommandResult
+from pinfold.workspace.records import CommandResult
 from pinfold.workspace.tools.calls import ToolCall, ToolError, model_facing, shorten
-from pinfold.workspace.tools.patterns import Glob
 
 _SKIPPED = (".git", ".hg", ".svn", ".venv", ".next", "node_modules", "__pycache__", ".*_cache")
 _SECONDS = 30
@@ -17,6 +17,55 @@ _MAX_FILES = 1000
 _MAX_LISTING = 8 * 2**20
 _HIT = re.compile(r"^\./(.+?):(\d+):(.*)", re.MULTILINE)
 _DATED_FILE = re.compile(r"^(\d+) \./(.+)", re.MULTILINE)
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_MAX_ALTERNATIVES = 256
+
+
+class Glob:
+    """A glob is a pattern as models write it: with `**` and `{a,b}`, and a bare name at any depth.
+
+    `names` are patterns for a file's own name, with which a search can skip most files.
+    """
+
+    def __init__(self, pattern: str) -> None:
+        if not pattern or pattern.startswith(("/", "!", "../")):
+            raise ToolError("A glob cannot be empty or start with /, ! or ../. Use path instead.")
+        self._choices = [_parts(choice) for choice in _expand(pattern)]
+        self.names = sorted({parts[-1] for parts in self._choices})
+
+    def matches(self, relative_path: str) -> bool:
+        return any(_matches(parts, relative_path.split("/")) for parts in self._choices)
+
+
+def _parts(pattern: str) -> list[str]:
+    if "/" not in pattern:
+        pattern = f"**/{pattern}"
+    pattern = re.sub(r"/(\*\*)?$", "/**/*", pattern)
+    return [part for part in pattern.split("/") if part not in ("", ".")] or ["*"]
+
+
+def _matches(parts: list[str], names: list[str]) -> bool:
+    reached = {0}  # How many of `names` the parts so far can account for.
+    for part in parts:
+        if part == "**" and reached:
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {n + 1 for n in reached if n < len(names) and fnmatchcase(names[n], part)}
+    return len(names) in reached
+
+
+def _expand(pattern: str) -> list[str]:
+    done, pending = [], [pattern]
+    while pending:
+        text = pending.pop()
+        if group := _BRACES.search(text):
+            before, after = text[: group.start()], text[group.end() :]
+            pending += [before + choice + after for choice in group[1].split(",")]
+        else:
+            done.append(text)
+        if len(done) + len(pending) > _MAX_ALTERNATIVES:
+            raise ToolError(f"A glob may have {_MAX_ALTERNATIVES} alternatives.")
+    return done
 
 
 @model_facing

@@ -1,6 +1,6 @@
-"""`bash`, and the logs and the end of what it leaves running."""
+"""The tool `bash` runs a command. `bash_logs` and `bash_kill` read and end a detached one."""
 
-from pinfold.workspace.results import CommandResult
+from pinfold.workspace.records import CommandResult
 from pinfold.workspace.tools.calls import ToolCall, ToolError, model_facing
 
 _MAX_STREAM = 25_000
@@ -58,7 +58,7 @@ async def bash_kill(call: ToolCall, command_id: str) -> str:
 
 
 def report(result: CommandResult) -> str:
-    """A command's result as the model reads it."""
+    """Word a command's outcome and output for the model."""
     outcome = {
         "exited": f"Exit code {result.exit_code}.",
         "running": f"Running in the background, with command_id {result.id}.",

@@ -1,4 +1,4 @@
-"""`web_fetch`. It runs in the workspace, so the workspace's network policy applies."""
+"""The tool `web_fetch` runs curl in the workspace, so the workspace's network policy applies."""
 
 import re
 import shlex

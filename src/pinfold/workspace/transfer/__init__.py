@@ -1,4 +1,4 @@
-"""Carrying a local directory into a sandbox, and the sandbox's changes back.
+"""This package carries a local directory into a sandbox, and the sandbox's changes back.
 
     transfers = Transfers(state_directory)
     plan = transfers.plan(repository_root("."))
@@ -13,7 +13,7 @@ show them only through `printable` or a `render_` function. Failures are `Pinfol
 `OSError`s of the local disk. docs/changes.md has the rules and the stored format.
 """
 
-from pinfold.workspace.transfer.git.listing import repository_root
+from pinfold.workspace.transfer.git.worktree import repository_root
 from pinfold.workspace.transfer.link import Link
 from pinfold.workspace.transfer.records import Change, Changes, Note, Outcome, Plan, Progress
 from pinfold.workspace.transfer.render import printable, render_outcome, render_plan, render_summary

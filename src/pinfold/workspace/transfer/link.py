@@ -1,4 +1,4 @@
-"""The tie between a local directory and its copy in one sandbox."""
+"""A link ties a local directory to its copy in one sandbox."""
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
@@ -8,28 +8,28 @@ from pathlib import Path
 
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
 from pinfold.sdk.sandbox.sync import Sandbox
-from pinfold.workspace.transfer.apply import branch as branching
-from pinfold.workspace.transfer.apply import files as applying
-from pinfold.workspace.transfer.apply import journal
-from pinfold.workspace.transfer.context import Context
-from pinfold.workspace.transfer.download.changes import choose, find_changes
+from pinfold.workspace.transfer.apply.branch import commit_to_branch
+from pinfold.workspace.transfer.apply.files import apply_changes, undo_last_apply
+from pinfold.workspace.transfer.apply.journal import locked_root
+from pinfold.workspace.transfer.download.changes import find_changes
 from pinfold.workspace.transfer.git.diff import patches
-from pinfold.workspace.transfer.git.objects import Objects
+from pinfold.workspace.transfer.git.objects import ObjectStore
+from pinfold.workspace.transfer.git.remote import RemoteDirectory
+from pinfold.workspace.transfer.locked_link import LockedLink
 from pinfold.workspace.transfer.records import Changes, Outcome, Progress, no_progress
-from pinfold.workspace.transfer.remote import Remote
 from pinfold.workspace.transfer.render import render_patch
-from pinfold.workspace.transfer.state import Record, State
-from pinfold.workspace.transfer.upload import sync as syncing
+from pinfold.workspace.transfer.state import LinkRecord, StateDirectory
+from pinfold.workspace.transfer.upload.sync import send_local_edits
 
 
 class Link:
-    """Get one from `Transfers`. Any process may use it at any time, also while the agent runs.
+    """A link fetches, applies and syncs the changes between a local directory and one sandbox.
 
-    It keeps a marker: the last version of each file that both sides have seen. `paths` are files or
-    directories, relative to `root`.
+    Get one from `Transfers`. Any process may use it at any time, also while the agent runs. It
+    keeps a marker: the last version of each file that both sides have seen.
     """
 
-    def __init__(self, state: State, name: str) -> None:
+    def __init__(self, state: StateDirectory, name: str) -> None:
         record = state.record(name)
         self._state = state
         self._upload = record.upload
@@ -39,7 +39,7 @@ class Link:
         """Where the files are in the sandbox."""
 
     @classmethod
-    def create(cls, state: State, record: Record) -> "Link":
+    def create(cls, state: StateDirectory, record: LinkRecord) -> "Link":
         replaced = state.find(record.name)
         if replaced:
             cls(state, record.name).recover()
@@ -51,21 +51,21 @@ class Link:
         return cls(state, record.name)
 
     def fork(self, name: str) -> "Link":
-        """A link for a fork of the sandbox, with a marker of its own. No content is copied."""
+        """Make a link for a fork of the sandbox, with a marker of its own. No content is copied."""
         record = self._state.record(self.name)
         return Link.create(self._state, replace(record, name=name, undo=[], transaction=None))
 
     def changes(self, sandbox: Sandbox, *, progress: Progress = no_progress) -> Changes:
         """Fetch what differs from the marker. The result is false if nothing does."""
-        with self._opened() as context:
-            remote = Remote(sandbox, context.record)
+        with self._locked() as link:
+            remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
             # An idle pane or run may stop at any moment. This only reads, and resumes it.
             with suppress(SandboxStoppedError):
-                return find_changes(context, remote, progress)
-            return find_changes(context, remote, progress)
+                return find_changes(link, remote, progress)
+            return find_changes(link, remote, progress)
 
     def has_unapplied(self, sandbox: Sandbox) -> bool:
-        """Whether deleting the sandbox would lose work that is neither here nor on a branch."""
+        """Tell whether the sandbox has work that is neither in the local files nor on a branch."""
         changes = self.changes(sandbox)
         if changes.refused or not changes.files:
             return bool(changes)
@@ -75,19 +75,16 @@ class Link:
             self.apply(changes, dry_run=True) != Outcome(result="already-applied")
         )
 
-    def diff(
-        self, changes: Changes, *, paths: Collection[str] = (), color: bool = False
-    ) -> Iterator[str]:
-        """The lines of a diff, without their ends, and safe for a terminal. For eyes only."""
-        objects = Objects(self._state.upload(self._upload))
-        for change, hunks in patches(objects, choose(changes, paths).files):
+    def diff(self, changes: Changes, *, color: bool = False) -> Iterator[str]:
+        """Yield the lines of a diff, without their ends. It is safe to print, but is no patch."""
+        objects = ObjectStore(self._state.upload(self._upload))
+        for change, hunks in patches(objects, changes.files):
             yield from render_patch(change, hunks, color=color)
 
     def apply(
         self,
         changes: Changes,
         *,
-        paths: Collection[str] = (),
         markers: bool = False,
         overwrite: Collection[str] = (),
         dry_run: bool = False,
@@ -97,24 +94,17 @@ class Link:
         With `markers`, conflicting lines are written with markers. `overwrite` has the exact paths
         where the sandbox's version wins, over a conflict or a held-back file. `dry_run` previews.
         """
-        with self._opened(local=True) as context:
-            chosen = choose(changes, paths)
-            return applying.apply(context, chosen, markers, overwrite, dry_run)
+        with self._locked(local=True) as link:
+            return apply_changes(link, changes, markers, overwrite, dry_run)
 
     def apply_to_branch(
-        self,
-        changes: Changes,
-        branch: str,
-        *,
-        paths: Collection[str] = (),
-        message: str = "Apply the changes from a sandbox",
+        self, changes: Changes, branch: str, *, message: str = "Apply the changes from a sandbox"
     ) -> Outcome:
         """Commit the changes on a new local branch. Files, index and marker stay as they are."""
-        with self._opened(local=True) as context:
-            chosen = choose(changes, paths)
-            outcome = branching.commit(context, chosen, branch, message)
+        with self._locked(local=True) as link:
+            outcome = commit_to_branch(link, changes, branch, message)
             if outcome.commit and not outcome.skipped:
-                self._state.save(replace(context.record, branched=_digest(chosen)))
+                self._state.save(replace(link.record, branched=_digest(changes)))
             return outcome
 
     def undo(self, *, force: bool = False, dry_run: bool = False) -> Outcome:
@@ -122,8 +112,8 @@ class Link:
 
         If files have changed since, the result is `conflict` and names them, unless `force`.
         """
-        with self._opened(local=True) as context:
-            return applying.undo(context, force, dry_run)
+        with self._locked(local=True) as link:
+            return undo_last_apply(link, force, dry_run)
 
     def sync(
         self,
@@ -138,39 +128,43 @@ class Link:
 
         `excludes` can hold back more than those did, and never less.
         """
-        with self._opened(local=True) as context:
-            remote = Remote(sandbox, context.record)
-            return syncing.sync(context, remote, excludes, markers, dry_run, progress)
+        with self._locked(local=True) as link:
+            remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
+            return send_local_edits(link, remote, excludes, markers, dry_run, progress)
 
     def recover(self) -> None:
         """Finish or roll back an interrupted apply or undo. The other methods do so themselves."""
         if self._state.journal(self.root).exists():
-            with self._state.lock(f"root {self.root}"):
-                journal.recover(self._state, self.root)
+            with locked_root(self._state, self.root):
+                pass  # Taking the lock does the recovery.
 
     def forget(self) -> None:
         """Delete the marker, the means to undo, and the baseline unless a fork shares it."""
-        with self._opened():
+        with self._locked():
             self._state.remove(self.name)
         self._state.sweep(self._upload)
 
     @contextmanager
-    def _opened(self, *, local: bool = False) -> Iterator[Context]:
+    def _locked(self, *, local: bool = False) -> Iterator[LockedLink]:
+        """Hold the link's lock. With `local`, hold the local directory's too, and need it there."""
         with self._state.lock(f"link {self.name}"):
             self.recover()
             record = self._state.record(self.name)
-            with Objects(self._state.upload(record.upload)) as objects:
-                context = Context(self._state, record, objects)
+            with ObjectStore(self._state.upload(record.upload)) as objects:
+                link = LockedLink(self._state, record, objects)
                 if not local:
-                    yield context
+                    yield link
                     return
-                if not context.root.is_dir():
-                    raise NotFoundError(f"{context.root} is gone. Put it back, and try again.")
-                with self._state.lock(f"root {context.root}"):
-                    journal.recover(self._state, context.root)
-                    yield context
+                if not link.root.is_dir():
+                    raise NotFoundError(f"{link.root} is gone. Put it back, and try again.")
+                with locked_root(self._state, link.root):
+                    yield link
 
 
 def _digest(changes: Changes) -> str:
-    versions = [(change.old_path, change.path, change.new) for change in changes.files]
-    return hashlib.sha256(ascii(versions).encode()).hexdigest()
+    """Digest the changes for `LinkRecord.branched`. It is stored, so the text must never change."""
+    rows = []
+    for change in changes.files:
+        new = change.new and f"Entry(mode={change.new.mode}, oid={change.new.oid!a})"
+        rows.append(f"({change.old_path!a}, {change.path!a}, {new})")
+    return hashlib.sha256(f"[{', '.join(rows)}]".encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""The plain data that the library takes and gives."""
+"""This module has the plain data that transfers take and give."""
 
 import stat
 from collections.abc import Callable, Mapping
@@ -9,18 +9,18 @@ from typing import Literal, NamedTuple, TypeAlias
 FILE, EXECUTABLE, SYMLINK = 0o100644, 0o100755, 0o120000
 
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Takes a step, how much of it is done, and its total.
+"""A progress callback takes the name of a step, how much of it is done, and its total.
 
 `read` and `unpack` count files; `send` and `fetch` count bytes.
 """
 
 
 def no_progress(step: str, done: int, total: int) -> None:
-    """For callers that show none."""
+    """Ignore progress. This is the default callback."""
 
 
-class Entry(NamedTuple):
-    """One version of a file: its mode, and the id that git gives its content."""
+class FileVersion(NamedTuple):
+    """A version of a file is its mode, and the id that git gives its content."""
 
     mode: int
     oid: str
@@ -30,13 +30,13 @@ class Entry(NamedTuple):
         return stat.S_ISLNK(self.mode)
 
 
-Versions: TypeAlias = Mapping[str, Entry | None]
-"""By path. None is a file that is absent."""
+Versions: TypeAlias = Mapping[str, FileVersion | None]
+"""It maps each path to its version, or to None if the file is absent."""
 
 
-def portable(entry: Entry | None) -> Entry | None:
-    """`entry` with only as much of its mode as travels."""
-    return entry and Entry(portable_mode(entry.mode), entry.oid)
+def portable(version: FileVersion | None) -> FileVersion | None:
+    """Reduce the mode to what a transfer carries: file, executable or symlink."""
+    return version and FileVersion(portable_mode(version.mode), version.oid)
 
 
 def portable_mode(mode: int) -> int:
@@ -44,7 +44,7 @@ def portable_mode(mode: int) -> int:
 
 
 class Note(NamedTuple):
-    """A path, and why it was held back, skipped or in conflict. A directory's ends in `/`."""
+    """A note says why a path was held back, skipped or in conflict. A directory's ends in `/`."""
 
     path: str
     reason: str
@@ -52,7 +52,7 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What an upload sends. The contents are already copied, so later edits cannot slip in."""
+    """A plan lists what an upload sends. The files are already copied, so no edit can slip in."""
 
     id: str
     root: Path
@@ -60,17 +60,19 @@ class Plan:
     size: int
     held_back: tuple[Note, ...]
     digest: str
-    """Of the names, modes and contents. An approval holds for any plan with the same one."""
+    """It covers names, modes and contents. An approval holds for any plan with the same digest."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
+    """A change is one file that the sandbox added, modified, deleted or renamed."""
+
     path: str
     kind: Literal["added", "modified", "deleted", "renamed"]
     old_path: str
-    """Differs from `path` only in a rename."""
-    old: Entry | None
-    new: Entry | None
+    """It differs from `path` only in a rename."""
+    old: FileVersion | None
+    new: FileVersion | None
     insertions: int
     deletions: int
     binary: bool
@@ -80,11 +82,11 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class Changes:
-    """What the sandbox did since the marker. The contents are already fetched and checked."""
+    """These are a sandbox's changes since the marker, with contents fetched and checked."""
 
     files: tuple[Change, ...]
     refused: tuple[Note, ...]
-    """What can never be applied."""
+    """The changes that can never be applied, each with the reason."""
 
     def __bool__(self) -> bool:
         return bool(self.files or self.refused)
@@ -100,16 +102,16 @@ class Changes:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """Of an apply, an undo or a sync. With `conflict`, nothing was changed."""
+    """An outcome says what an apply, an undo or a sync did. With `conflict`, it changed nothing."""
 
     result: Literal["applied", "already-applied", "no-changes", "conflict"]
     paths: tuple[str, ...] = ()
-    """Those written or deleted."""
+    """The paths that were written or deleted."""
     merged: tuple[str, ...] = ()
-    """Those of `paths` that both sides had edited."""
+    """The paths that both sides had edited."""
     conflicts: tuple[Note, ...] = ()
-    """With `applied`, the files that now hold conflict markers."""
+    """The files in conflict. If the result is `applied`, they now hold conflict markers."""
     skipped: tuple[Note, ...] = ()
-    """Refused or held back, and so left out. Always show these."""
+    """The files that were refused or held back, and so left out. Always show these."""
     commit: str | None = None
-    """The tip of the new branch."""
+    """After an apply to a branch, the id of that branch's last commit."""

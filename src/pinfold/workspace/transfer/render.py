@@ -1,7 +1,8 @@
-"""Plans, changes and outcomes as text that is safe to print on a terminal."""
+"""Plans, changes and outcomes are turned into text here that is safe to print on a terminal."""
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pinfold.model.units import format_size
@@ -21,7 +22,7 @@ _MODES = {FILE: "file", EXECUTABLE: "executable", SYMLINK: "symlink"}
 _COLORS = {"+": "32", "-": "31", "@": "36"}
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 # Fillers and variation selectors count as printable, but show nothing. Emoji need FE0E and FE0F.
-_BLANK = re.compile(
+_INVISIBLE = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0d\uffa0\U000e0100-\U000e01ef]"
 )
 _RESULTS = {
@@ -32,15 +33,15 @@ _RESULTS = {
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control, bidi and invisible characters and stray bytes escaped."""
-    plain = text.isprintable() and (text.isascii() or not _BLANK.search(text))
+    """Put `text` on one line, escaping control, bidi and invisible characters and stray bytes."""
+    plain = text.isprintable() and (text.isascii() or not _INVISIBLE.search(text))
     return text if plain else "".join(map(_escaped, text))
 
 
 def _escaped(character: str) -> str:
     code = ord(character)
     shows = character.isprintable() or unicodedata.category(character) == "Zs"
-    if shows and not _BLANK.match(character):
+    if shows and not _INVISIBLE.match(character):
         return character
     if code < 0x80 or 0xDC80 <= code <= 0xDCFF:
         return _ESCAPES.get(character, f"\\x{code & 0xFF:02x}")
@@ -48,16 +49,13 @@ def _escaped(character: str) -> str:
 
 
 def render_plan(plan: Plan, *, limit: int | None = 20) -> str:
-    """All that is held back, and what goes: file by file up to `limit`, or else by directory."""
+    """List what is sent and all that is held back. Past `limit` files, count by directory."""
     root = printable(str(plan.root))
     lines = [f"Upload {_files(len(plan.files))} ({format_size(plan.size)}) from {root}"]
     if limit is None or len(plan.files) <= limit:
         lines += [f"  {printable(path)}" for path in plan.files]
     else:
-        counts: dict[str, int] = {}
-        for path in plan.files:
-            top = "".join(path.partition("/")[:2])
-            counts[top] = counts.get(top, 0) + 1
+        counts = Counter("".join(path.partition("/")[:2]) for path in plan.files)
         tops = sorted(counts, key=lambda top: (not top.endswith("/"), top))
         for top in tops[:limit]:
             lines.append(f"  {printable(top)}" + f"  {_files(counts[top])}" * top.endswith("/"))
@@ -68,7 +66,7 @@ def render_plan(plan: Plan, *, limit: int | None = 20) -> str:
 
 
 def render_summary(changes: Changes) -> str:
-    """A line for each change with its flags, the totals, and what was refused."""
+    """List each change with its flags, then the totals, then what was refused."""
     lines = []
     for change in changes.files:
         lines.append(f"  {_headline(change)}")
@@ -104,7 +102,9 @@ def _headline(change: Change) -> str:
     if change.kind == "renamed":
         name = f"{printable(change.old_path)} -> {name}"
     details = ["binary" if change.binary else f"+{change.insertions:,} -{change.deletions:,}"]
-    modes = list(dict.fromkeys(_MODES[entry.mode] for entry in (change.old, change.new) if entry))
+    modes = list(
+        dict.fromkeys(_MODES[version.mode] for version in (change.old, change.new) if version)
+    )
     if modes != ["file"]:
         details.append(" -> ".join(modes))
     return f"{change.kind:<8} {name}  ({', '.join(details)})"

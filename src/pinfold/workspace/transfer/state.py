@@ -1,4 +1,4 @@
-"""The state directory: uploads, and for each sandbox a marker. docs/changes.md has the format."""
+"""Uploads and links are stored on this machine by this module. docs/changes.md has the format."""
 
 import hashlib
 import json
@@ -12,21 +12,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.workspace.transfer.disk import locked, write_durably
-from pinfold.workspace.transfer.records import Entry, Versions
+from pinfold.workspace.transfer.records import FileVersion, Versions
 from pinfold.workspace.transfer.safety.paths import decode, encode, join_records, split_records
 
 FORMAT = 1
 UNSENT_SECONDS = 24 * 3600
 _SEARCHES = 8
 _PATH_COLUMN = 48
-_ABSENT = Entry(0, "0" * 40)
+_ABSENT = FileVersion(0, "0" * 40)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
-    """Where an upload came from, and how its files were chosen."""
+class UploadOrigin:
+    """This records where an upload came from, and how its files were chosen."""
 
     root: str
     head: str | None
@@ -34,35 +34,36 @@ class Origin:
     include: list[str]
     held_back: list[str]
     packs: list[str]
-    """The files that hold what was approved. Later ones may hold what was held back."""
+    """The packs that hold what was approved. Only these are sent: later ones may hold secrets."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Record:
-    """What is kept for one sandbox."""
+@dataclass(frozen=True)
+class LinkRecord:
+    """This is what is stored for the link to one sandbox."""
 
     name: str
     upload: str
     directory: str
-    moved: dict[str, Entry | None] = field(default_factory=dict)
-    """Where the marker differs from the upload."""
+    moved: dict[str, FileVersion | None] = field(default_factory=dict)
+    """The files whose version in the marker is no longer the one that was uploaded."""
     undo: list[Any] = field(default_factory=list)
     branched: str | None = None
     """The digest of the changes that last went to a branch."""
     transaction: str | None = None
-    """The last one that was completed."""
+    """The id of the last apply or undo that was completed. See `apply.journal`."""
 
 
 def index_info(versions: Versions) -> bytes:
-    """As `git update-index -z --index-info` reads it, with removals first."""
+    """Encode versions as `git update-index -z --index-info` reads them, with removals first."""
     rows = sorted(versions.items(), key=lambda row: row[1] is not None)
     return join_records(
-        f"{(entry or _ABSENT).mode:o} {(entry or _ABSENT).oid}\t{path}" for path, entry in rows
+        f"{(version or _ABSENT).mode:o} {(version or _ABSENT).oid}\t{path}"
+        for path, version in rows
     )
 
 
-def load_versions(stored: dict[str, Any]) -> dict[str, Entry | None]:
-    return {path: entry and Entry(*entry) for path, entry in stored.items()}
+def load_versions(stored: dict[str, Any]) -> dict[str, FileVersion | None]:
+    return {path: version and FileVersion(*version) for path, version in stored.items()}
 
 
 def save_json(path: Path, document: object) -> None:
@@ -78,7 +79,7 @@ def load_json(path: Path) -> Any:
 
 
 class Marker:
-    """The last version of each file that both sides have seen: the base of every merge."""
+    """The marker is the last version of each file that both sides have seen: a merge's base."""
 
     def __init__(self, manifest: Path, moved: Versions) -> None:
         self.manifest = manifest
@@ -95,7 +96,7 @@ class Marker:
         return {row[_PATH_COLUMN:]: row for row in split_records(self._rows)}
 
     def _row(self, path: str) -> str | None:
-        """A few searches cost less than a table of every path."""
+        """Find a path's row in the manifest. A few searches cost less than a table of all."""
         if not self._searches_left:
             return self._uploaded.get(path)
         self._searches_left -= 1
@@ -106,21 +107,23 @@ class Marker:
                 return decode(self._rows[start:tab])
         return None
 
-    def get(self, path: str) -> Entry | None:
+    def get(self, path: str) -> FileVersion | None:
         if path in self.moved:
             return self.moved[path]
         row = self._row(path)
-        return Entry(int(row[:6], 8), row[7:47]) if row else None
+        return FileVersion(int(row[:6], 8), row[7:47]) if row else None
 
     def paths(self) -> set[str]:
-        gone = {path for path, entry in self.moved.items() if entry is None}
+        gone = {path for path, version in self.moved.items() if version is None}
         return {*self._uploaded, *self.moved} - gone
 
-    def files(self) -> dict[str, Entry]:
-        return {path: entry for path in self.paths() if (entry := self.get(path))}
+    def files(self) -> dict[str, FileVersion]:
+        return {path: version for path in self.paths() if (version := self.get(path))}
 
 
-class State:
+class StateDirectory:
+    """The state directory holds one user's uploads, links, apply journals and locks."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -145,29 +148,29 @@ class State:
     def upload(self, upload: str) -> Path:
         return self.directory / "uploads" / upload
 
-    def origin(self, upload: str) -> Origin:
+    def origin(self, upload: str) -> UploadOrigin:
         try:
-            return Origin(**load_json(self.upload(upload) / "origin.json"))
+            return UploadOrigin(**load_json(self.upload(upload) / "origin.json"))
         except FileNotFoundError:
             message = "The files of this plan were discarded. Make another plan."
             raise NotFoundError(message, code="plan_discarded") from None
 
-    def find(self, name: str) -> Record | None:
+    def find(self, name: str) -> LinkRecord | None:
         return self._load(self._link(name))
 
-    def record(self, name: str) -> Record:
+    def record(self, name: str) -> LinkRecord:
         if record := self.find(name):
             return record
         message = f"{self.directory} has no record of an upload to {name!r}."
         raise NotFoundError(message, code="link_not_found")
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[LinkRecord]:
         return filter(None, map(self._load, (self.directory / "links").glob("*.json")))
 
-    def save(self, record: Record) -> None:
+    def save(self, record: LinkRecord) -> None:
         save_json(self._link(record.name), vars(record))
 
-    def save_origin(self, upload: str, origin: Origin) -> None:
+    def save_origin(self, upload: str, origin: UploadOrigin) -> None:
         save_json(self.upload(upload) / "origin.json", asdict(origin))
 
     def remove(self, name: str) -> None:
@@ -187,12 +190,12 @@ class State:
     def _link(self, name: str) -> Path:
         return self.directory / "links" / f"{_key(name)}.json"
 
-    def _load(self, path: Path) -> Record | None:
+    def _load(self, path: Path) -> LinkRecord | None:
         try:
             stored = load_json(path)
         except FileNotFoundError:
             return None
-        return Record(**{**stored, "moved": load_versions(stored["moved"])})
+        return LinkRecord(**{**stored, "moved": load_versions(stored["moved"])})
 
 
 def _key(text: str) -> str:

@@ -1,37 +1,43 @@
-"""Planning and sending uploads, and finding their links again."""
+"""Every transfer starts here: with a plan to upload, or by opening the link of an earlier one."""
 
 import hashlib
 import os
 import posixpath
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
+from pinfold.model.durable import sync_directory, write_durably
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.sandbox.sync import Sandbox
-from pinfold.workspace.transfer.apply import journal
-from pinfold.workspace.transfer.disk import sync_directory, write_durably
-from pinfold.workspace.transfer.git.listing import work_tree
-from pinfold.workspace.transfer.git.objects import Objects
+from pinfold.workspace.transfer.apply.journal import locked_root
+from pinfold.workspace.transfer.git.objects import ObjectStore
+from pinfold.workspace.transfer.git.remote import RemoteDirectory
 from pinfold.workspace.transfer.git.run import Git
+from pinfold.workspace.transfer.git.worktree import is_directory, status, work_tree
 from pinfold.workspace.transfer.link import Link
 from pinfold.workspace.transfer.records import Plan, Progress, no_progress
-from pinfold.workspace.transfer.remote import Remote
 from pinfold.workspace.transfer.safety.paths import refusal
-from pinfold.workspace.transfer.safety.patterns import Patterns
-from pinfold.workspace.transfer.safety.rules import Rules
-from pinfold.workspace.transfer.state import Marker, Origin, Record, State, index_info
+from pinfold.workspace.transfer.safety.rules import Patterns, Rules
+from pinfold.workspace.transfer.state import (
+    LinkRecord,
+    Marker,
+    StateDirectory,
+    UploadOrigin,
+    index_info,
+)
 from pinfold.workspace.transfer.upload.capture import capture
 from pinfold.workspace.transfer.upload.send import send
-from pinfold.workspace.transfer.worktree import is_directory, status
 
 
 class Transfers:
-    """Use one state directory for all of a user's sandboxes: the locks are in it too."""
+    """This plans and sends uploads, and finds their links again.
+
+    Use one state directory for all of a user's sandboxes, since the locks are in it too.
+    """
 
     def __init__(self, state: str | os.PathLike[str]) -> None:
-        self._state = State(Path(state).resolve())
+        self._state = StateDirectory(Path(state).resolve())
 
     def plan(
         self,
@@ -51,16 +57,15 @@ class Transfers:
         rules = Rules(excludes, include)
         self._state.sweep()
         upload = uuid.uuid4().hex
-        objects = Objects(self._state.upload(upload))
+        objects = ObjectStore(self._state.upload(upload))
         try:
             objects.create()
             head = Git(root).commit("HEAD") if work_tree(root) else None
-            with self._state.lock(f"root {root}"):  # Or half of an apply could be taken.
-                journal.recover(self._state, root)
+            with locked_root(self._state, root):  # Or half of an apply could be taken.
                 taken = capture(root, rules, objects, progress)
             manifest, held_back = index_info(taken.files), sorted(taken.held_back)
             write_durably(objects.directory / "manifest", manifest)
-            origin = Origin(
+            origin = UploadOrigin(
                 root=str(root),
                 head=head,
                 excludes=list(excludes),
@@ -102,8 +107,9 @@ class Transfers:
         With `history`, that commit's parent is the local HEAD. History is not searched for secrets.
         The link is kept under `name`, by default the sandbox's, in place of any of that name.
         """
-        record = self.send(plan, sandbox, directory=directory, history=history, progress=progress)
-        return Link.create(self._state, replace(record, name=name or sandbox.name))
+        self.send(plan, sandbox, directory=directory, history=history, progress=progress)
+        record = LinkRecord(name or sandbox.name, plan.id, posixpath.normpath(directory))
+        return Link.create(self._state, record)
 
     def send(
         self,
@@ -113,18 +119,16 @@ class Transfers:
         directory: str = "/workspace",
         history: bool = False,
         progress: Progress = no_progress,
-    ) -> Record:
-        """Like `upload`, but keep no link: for a sandbox whose changes nobody wants back."""
+    ) -> None:
+        """Send the files as `upload` does, but keep no link by which changes could come back."""
         if not posixpath.isabs(directory):
             raise InvalidRequestError(f"Give the sandbox's directory in full, not {directory!r}.")
         origin = self._state.origin(plan.id)
-        record = Record(name=sandbox.name, upload=plan.id, directory=posixpath.normpath(directory))
-        remote = Remote(sandbox, record)
+        remote = RemoteDirectory(sandbox, posixpath.normpath(directory), plan.id)
         send(remote, self._state.upload(plan.id), origin, len(plan.files), history, progress)
-        return record
 
     def fingerprint(self, plan: Plan, patterns: Sequence[str]) -> str:
-        """A digest of the plan's files that match .gitignore `patterns`; with none, of all."""
+        """Digest the plan's files that match .gitignore `patterns`, or all if there are none."""
         if not patterns:
             return plan.digest
         matching = sorted(filter(Patterns(patterns, kind="input").match, plan.files))
@@ -134,7 +138,7 @@ class Transfers:
         return hashlib.sha256(index_info({path: marker.get(path) for path in matching})).hexdigest()
 
     def open(self, name: str) -> Link:
-        """Raises `NotFoundError` if there is none. An interrupted apply is rolled back here."""
+        """Find a link by name, or raise `NotFoundError`. An interrupted apply is rolled back."""
         link = Link(self._state, name)
         link.recover()
         return link

@@ -1,10 +1,13 @@
-"""Whether a sandbox holds work that exists nowhere else. Where git cannot tell, these raise too."""
+"""These checks refuse to let a sandbox go while it holds work that exists nowhere else.
+
+They raise also where git cannot tell.
+"""
 
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.sandbox.sync import Sandbox
 from pinfold.workspace.transfer.link import Link
 
-# One commit that the files do not show. The brackets make a pattern, so there need be no stash.
+# Work on other branches and in the stash. The brackets make a pattern, so there need be no stash.
 _ASIDE = "--branches '--glob=refs/stas[h]'"
 _SET_ASIDE = f"[ ! -e .git ] || git rev-list -1 --ignore-missing {_ASIDE} --not HEAD --remotes"
 _UNPUSHED = f"""
@@ -16,11 +19,11 @@ git rev-list -1 --ignore-missing HEAD {_ASIDE} --not --remotes
 
 
 class UnappliedWorkError(PinfoldError):
-    """Deleting the sandbox would lose it."""
+    """A sandbox holds work that deleting it would lose."""
 
 
 def require_applied(link: Link, sandbox: Sandbox, *, diff_command: str, code: str) -> None:
-    """Raises unless all the work on an uploaded directory has been taken."""
+    """Raise unless all the work on an uploaded directory has been applied or put on a branch."""
     if link.has_unapplied(sandbox):
         where = f". `{diff_command}` shows it."
     elif _finds(sandbox, _SET_ASIDE, link.directory):
@@ -31,7 +34,7 @@ def require_applied(link: Link, sandbox: Sandbox, *, diff_command: str, code: st
 
 
 def require_pushed(sandbox: Sandbox, directory: str, *, code: str) -> None:
-    """Raises unless all the work on a clone has been committed and pushed."""
+    """Raise unless all the work on a clone has been committed and pushed."""
     if _finds(sandbox, _UNPUSHED, directory):
         message = (
             f"{sandbox.name} has unapplied work: {directory} has changes that were not pushed."

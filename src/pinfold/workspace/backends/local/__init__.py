@@ -1,4 +1,4 @@
-"""A directory on this machine as a workspace. It has no isolation of any kind."""
+"""This backend makes a workspace of a directory on this machine. It has no isolation at all."""
 
 from pinfold.workspace.backends.local.workspace import connect
 

@@ -1,4 +1,4 @@
-"""Local files, with the errors that a sandbox would give."""
+"""These functions read and write local files, and raise the errors that a sandbox would."""
 
 import asyncio
 import errno
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError, StorageFullError, TooLargeError
-from pinfold.workspace.results import FileInfo, FileKind
+from pinfold.workspace.records import FileInfo, FileKind
 
 _T = TypeVar("_T")
 _KINDS: dict[int, FileKind] = {
@@ -26,6 +26,7 @@ _ERRORS = {
 
 
 async def at(path: str, action: Callable[[Path], _T]) -> _T:
+    """Run `action` on `path` in a thread, and turn an `OSError` into a `PinfoldError`."""
     try:
         return await asyncio.to_thread(action, Path(path))
     except OSError as error:
@@ -53,7 +54,7 @@ def read(path: Path, max_size: int) -> bytes:
 
 
 def write(path: Path, data: bytes) -> None:
-    """All or nothing, unless replacing the file would change its owner or part its hard links."""
+    """Replace a file atomically, or in place if that would change its owner or part hard links."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     old = _require_regular(path) if os.path.lexists(path) else None

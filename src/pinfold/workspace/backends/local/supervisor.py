@@ -1,7 +1,7 @@
-"""Runs one local command, apart from whoever asked for it, and keeps its record.
+"""This program runs one local command, apart from whoever asked for it, and keeps its record.
 
-It starts as a script for each command, so it imports little, and nothing of Pinfold. Its orders
-are JSON on stdin. The record is a directory, whose creation claims the command's key:
+It starts as a script for each command, so it imports little, and nothing of Pinfold. Its request
+is JSON on stdin. The record is a directory, whose creation claims the command's key:
 
     control             a FIFO that has a reader while the supervisor lives
     digest              a symlink that tells this command line from another
@@ -27,6 +27,8 @@ _MAX_PIPE_BYTES = 2**20
 
 
 class _Log:
+    """A log stores one stream in segments, and keeps only the first and the latest two."""
+
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._size = 0
@@ -44,6 +46,8 @@ class _Log:
 
 
 class _Supervisor:
+    """The supervisor collects a command's output, enforces its timeout, and writes its result."""
+
     def __init__(self, record: str, control: int) -> None:
         self._record = record
         self._control = control
@@ -90,7 +94,7 @@ class _Supervisor:
             os.close(end)
 
     def _pump(self, pipe: int) -> bool:
-        """Whether there may be more to read at once."""
+        """Copy one read of `pipe` to its log, and tell whether more may be waiting."""
         try:
             data = os.read(pipe, _READ_BYTES)
         except BlockingIOError:
@@ -102,7 +106,7 @@ class _Supervisor:
         return bool(data)
 
     def _reap(self) -> bool:
-        """Whether any child is left."""
+        """Collect the children that have exited, and tell whether any is left."""
         try:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if child[0] == self._pid:
@@ -112,11 +116,11 @@ class _Supervisor:
         return True
 
     def _kill_all(self, status: str) -> None:
-        """Each round's orphans become our children, until there are none."""
+        """Kill all that the command started. Each round's orphans become our children in turn."""
         if self._code is None:  # Once it is reaped, its number may be another's.
             with contextlib.suppress(OSError):
                 os.killpg(self._pid, signal.SIGKILL)
-        give_up = time.monotonic() + 10  # On what sudo started, for one.
+        give_up = time.monotonic() + 10  # Some cannot be killed, such as what sudo started.
         while self._reap() and time.monotonic() < give_up:
             for child in _children():
                 with contextlib.suppress(OSError):
@@ -142,7 +146,7 @@ class _Supervisor:
 
 
 def _children() -> list[int]:
-    """Without /proc there are none to find, and only the process group is killed."""
+    """List this process's children. Without /proc it finds none, and only the group is killed."""
     found = []
     for name in os.listdir("/proc") if sys.platform == "linux" else ():
         if name.isdigit():
@@ -162,7 +166,10 @@ def _signals_as_pipe() -> int:
 
 
 def _claim(record: str, digest: str) -> int | None:
-    """The control FIFO, or None if the key is taken. A record is never seen without its reader."""
+    """Create the record and return its open control FIFO, or None if the key is taken.
+
+    The record is built under another name, so that it is never seen without the FIFO's reader.
+    """
     draft = f"{record}.{os.urandom(8).hex()}"
     os.mkdir(draft)
     os.symlink(digest, link := os.path.join(draft, "digest"))
@@ -182,9 +189,9 @@ def _claim(record: str, digest: str) -> int | None:
 
 
 def _main() -> None:
-    orders = json.load(sys.stdin.buffer)
-    os.chdir(orders["cwd"])
-    if (control := _claim(orders["record"], orders["digest"])) is None or os.fork():
+    request = json.load(sys.stdin.buffer)
+    os.chdir(request["cwd"])
+    if (control := _claim(request["record"], request["digest"])) is None or os.fork():
         return
     null = os.open(os.devnull, os.O_RDWR)
     for number in range(3):
@@ -193,7 +200,7 @@ def _main() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    _Supervisor(orders["record"], control).run(orders["argv"], orders["env"], orders["timeout"])
+    _Supervisor(request["record"], control).run(request["argv"], request["env"], request["timeout"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The local workspace: commands run as the caller, with all the caller's rights."""
+"""The local backend's entry point is here, with the workspace that it returns."""
 
 import asyncio
 import os
@@ -6,23 +6,23 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.git import basic_authorization
 from pinfold.workspace.backends import common
 from pinfold.workspace.backends.checkout import check_out
 from pinfold.workspace.backends.local import files
-from pinfold.workspace.backends.local.records import Records
-from pinfold.workspace.interface import MAX_OUTPUT, MAX_READ, Workspace
-from pinfold.workspace.options import WorkspaceOptions
-from pinfold.workspace.results import CommandResult, FileInfo, WorkspaceLostError
-from pinfold.workspace.state import WorkspaceState
+from pinfold.workspace.backends.local.commands import LocalCommands
+from pinfold.workspace.interface import MAX_OUTPUT, MAX_READ, Workspace, WorkspaceOptions
+from pinfold.workspace.records import CommandResult, FileInfo, WorkspaceLostError, WorkspaceState
 
-# A list of what to pass, since no list of what to withhold could name every key.
+_T = TypeVar("_T")
+# Commands inherit only these variables, since no list of what to withhold could name every secret.
 _INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_[A-Z]+|TZ|TMPDIR|XDG_[A-Z]+_HOME|VIRTUAL_ENV"
     r"|(JAVA|CARGO|RUSTUP)_HOME|GOPATH|GOROOT|SSL_CERT_(FILE|DIR)|(?i:(https?|no)_proxy)"
@@ -34,7 +34,7 @@ async def connect(state: WorkspaceState, options: WorkspaceOptions) -> Workspace
     if state.data:
         workspace = LocalWorkspace(state, options)
         await workspace._wake()
-        await asyncio.to_thread(workspace._records.prune)
+        await asyncio.to_thread(workspace._commands.prune)
         return workspace
 
     name = state.name or uuid.uuid4().hex[:16]
@@ -85,12 +85,14 @@ def _check(state: WorkspaceState, options: WorkspaceOptions) -> None:
 
 
 class LocalWorkspace(Workspace):
+    """A local workspace runs commands as the caller, with all the caller's rights."""
+
     isolated = False
 
     def __init__(self, state: WorkspaceState, options: WorkspaceOptions) -> None:
         super().__init__(state, options)
         self._home = Path(state.data["records"])
-        self._records = Records(self._home)
+        self._commands = LocalCommands(self._home)
         self._session = self._home / "session"
         """A symlink to a random id, absent while the workspace is stopped."""
 
@@ -106,27 +108,27 @@ class LocalWorkspace(Workspace):
         )
 
     async def read_file(self, path: str, *, max_size: int = MAX_READ) -> bytes:
-        return await files.at(await self._reach(path), lambda file: files.read(file, max_size))
+        return await self._at(path, lambda file: files.read(file, max_size))
 
     async def write_file(self, path: str, data: bytes) -> None:
-        await files.at(await self._reach(path), lambda file: files.write(file, data))
+        await self._at(path, lambda file: files.write(file, data))
 
     async def stat(self, path: str) -> FileInfo:
-        return await files.at(await self._reach(path), files.describe)
+        return await self._at(path, files.describe)
 
     async def mkdir(self, path: str) -> None:
-        await files.at(await self._reach(path), lambda new: new.mkdir(parents=True, exist_ok=True))
+        await self._at(path, lambda new: new.mkdir(parents=True, exist_ok=True))
 
     async def list_directory(self, path: str = ".") -> list[FileInfo]:
-        return await files.at(await self._reach(path), files.entries)
+        return await self._at(path, files.entries)
 
     async def wait(
         self, command_id: str, *, timeout: float | None = None, max_output: int = MAX_OUTPUT
     ) -> CommandResult:
-        return await self._records.wait(command_id, timeout, max_output)
+        return await self._commands.wait(command_id, timeout, max_output)
 
     async def kill(self, command_id: str) -> None:
-        await self._records.kill(command_id)
+        await self._commands.kill(command_id)
 
     async def delete(self) -> None:
         await self._stop()
@@ -138,21 +140,23 @@ class LocalWorkspace(Workspace):
         await self._wake()
         inherited = {name: os.environ[name] for name in filter(_INHERITED.fullmatch, os.environ)}
         variables = {**inherited, **common.preview_variables(self.preview_urls), **env}
-        await self._records.start(token, common.shell_argv(command, token), cwd, variables, timeout)
+        await self._commands.start(
+            token, common.shell_argv(command, token), cwd, variables, timeout
+        )
         return token
 
     async def _find(self, token: str) -> str | None:
-        return token if self._records.has(token) else None
+        return token if self._commands.has(token) else None
 
     async def _is_awake(self) -> bool:
         return self._session.is_symlink()
 
     async def _stop(self) -> None:
         self._session.unlink(missing_ok=True)
-        await self._records.interrupt_all()
+        await self._commands.interrupt_all()
 
     async def _extend(self, seconds: float) -> None:
-        """It has no deadline."""
+        """Do nothing, since a local workspace has no deadline."""
 
     def _git_environment(self) -> dict[str, str]:
         env = super()._git_environment()
@@ -169,9 +173,9 @@ class LocalWorkspace(Workspace):
                 env[f"GIT_CONFIG_VALUE_{number}"] = value
         return env
 
-    async def _reach(self, path: str) -> str:
+    async def _at(self, path: str, action: Callable[[Path], _T]) -> _T:
         await self._wake()
-        return self.resolve(path)
+        return await files.at(self.resolve(path), action)
 
     async def _wake(self) -> None:
         for needed in (self._home, Path(self.working_directory)):

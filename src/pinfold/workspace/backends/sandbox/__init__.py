@@ -1,4 +1,4 @@
-"""A Pinfold sandbox as a workspace."""
+"""This backend makes a workspace of a Pinfold sandbox."""
 
 from pinfold.workspace.backends.sandbox.workspace import SandboxWorkspace, connect
 

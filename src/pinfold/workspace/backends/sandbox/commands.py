@@ -1,4 +1,4 @@
-"""A sandbox's commands, as workspace results."""
+"""A sandbox's commands are found by id here, and turned into a workspace's results."""
 
 from contextlib import suppress
 
@@ -8,7 +8,7 @@ from pinfold.sdk.commands.results import CommandInterruptedError, OutputDroppedE
 from pinfold.sdk.records import CommandInfo
 from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.workspace.backends.excerpt import Excerpt, command_result
-from pinfold.workspace.results import CommandResult, CommandStatus
+from pinfold.workspace.records import CommandResult, CommandStatus
 
 _KILLED = 137
 _ENDINGS: dict[str, CommandStatus] = {"timeout": "timed_out", "session_ended": "interrupted"}

@@ -1,25 +1,23 @@
-"""Making a workspace's sandbox: for the first time, or in place of one that was lost."""
+"""A workspace's sandbox is made here: for the first time, or in place of one that was lost."""
 
 import posixpath
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
 from pinfold.model.errors import ConflictError, NotFoundError
-from pinfold.sdk.network.network import is_cidr
-from pinfold.sdk.network.policy import NetworkPolicy, combined
+from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined, is_cidr
 from pinfold.sdk.network.secrets import Secret, secret_rules
-from pinfold.sdk.records import SandboxInfo
+from pinfold.sdk.sandbox.options import SandboxInfo, SandboxOptions
 from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.sdk.storage.mounts import mount_from
 from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Json, present
-from pinfold.workspace.options import WorkspaceOptions
-from pinfold.workspace.policies import allowing
-from pinfold.workspace.results import Notice, WorkspaceLostError
-from pinfold.workspace.state import WorkspaceState
+from pinfold.workspace.interface import WorkspaceOptions
+from pinfold.workspace.records import Notice, WorkspaceLostError, WorkspaceState
 
 _REPLACES = "workspace-replaces"
 """The tag by which a restored sandbox is known again, should its new state not have been saved."""
@@ -46,36 +44,37 @@ async def first_sandbox(
 
 
 def identity(info: SandboxInfo) -> str:
-    """Tells a sandbox from any other that had or will have its name."""
+    """Return the mark that tells a sandbox from any other that had or will have its name."""
     return str(info.raw["createdAt"])
 
 
 def is_of(info: SandboxInfo, state: WorkspaceState) -> bool:
-    """Tells whether it is the sandbox that the state knows, or one restored in its place."""
+    """Tell whether this is the sandbox that the state knows, or one restored in its place."""
     return state.data["identity"] in (identity(info), info.tags.get(_REPLACES))
 
 
 def settings_to_remember(info: SandboxInfo) -> Json:
-    """As the server last gave them, so that a restore undoes no later change of policy."""
+    """Return the options with which to restore the sandbox, should it be lost.
+
+    They are as the server last gave them, so that a restore undoes no later change of policy.
+    """
     policy = dict(info.raw.get("networkPolicy") or {"mode": "deny-all"})
     brokered = {rule["domain"] for rule in policy.pop("injectionRules", ())}
     if policy.keys() & {"responseRules", "forwardRules"}:
         # They restrict, and cannot be rebuilt from what is shown.
         policy, brokered = {"mode": "deny-all"}, set()
-    return present(
-        image=None if info.runtime else info.image,
-        runtime=info.runtime,
-        engine=info.engine,
-        vcpus=info.vcpus,
-        memory=info.memory,
-        disk=info.disk,
-        timeout=info.timeout.total_seconds(),
-        ports=list(info.ports),
-        private_previews=info.private_previews,
-        mounts=info.raw.get("mounts", {}),
-        network=policy,
-        brokered=sorted(brokered),
-    )
+    # A restored sandbox is always persistent, and has the tags that its caller gives.
+    names = (name for name in SandboxOptions.__annotations__ if name not in ("persistent", "tags"))
+    settings = {name: _as_json(getattr(info, name, None)) for name in names}
+    settings["image"] = None if info.runtime else info.image
+    settings |= {"mounts": info.raw.get("mounts", {}), "network": policy}
+    return present(**settings, brokered=sorted(brokered))
+
+
+def _as_json(option: object) -> object:
+    if isinstance(option, timedelta):
+        return option.total_seconds()
+    return list(option) if isinstance(option, tuple) else option
 
 
 async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSandbox:
@@ -119,7 +118,7 @@ def lost(state: WorkspaceState, why: str) -> WorkspaceLostError:
 async def require_room_for_snapshot(
     info: SandboxInfo, checkpoints: Collection[str], client: Client | None
 ) -> None:
-    """Where only the last few are kept, a checkpoint must not push out one that somebody took."""
+    """Refuse a checkpoint if the sandbox's snapshot limit would then drop one that a user took."""
     if not (keep := info.raw.get("keepLastSnapshots")):
         return
     newest = [each.info async for each in AsyncSnapshot.list(sandbox=info.name, client=client)]
@@ -132,7 +131,7 @@ async def require_room_for_snapshot(
 
 
 async def _last_snapshot(state: WorkspaceState, client: Client | None) -> str | None:
-    data: Mapping[str, Any] = state.data
+    data = state.data
     for candidate in (data.get("saved"), state.snapshot_id, *data.get("checkpoints", ())):
         try:
             snapshot = await AsyncSnapshot.get(candidate, client=client) if candidate else None
@@ -164,7 +163,7 @@ def _secrets(state: WorkspaceState, options: WorkspaceOptions) -> list[Secret]:
 
 
 def with_directory(state: WorkspaceState, cwd: str) -> WorkspaceState:
-    """A clone goes in a directory named after it, unless the state says where."""
+    """Settle the working directory: the state's own, or else one named after the repository."""
     repo = state.source and state.source.repo
     name = repo and repo.rstrip("/").rpartition("/")[2].removesuffix(".git").strip(".")
     directory = posixpath.normpath(posixpath.join(cwd, state.directory or name or "."))

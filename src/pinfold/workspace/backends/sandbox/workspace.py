@@ -1,4 +1,4 @@
-"""The sandbox workspace. Each call first looks at what has become of the sandbox."""
+"""The sandbox backend's entry point is here, with the workspace that it returns."""
 
 import asyncio
 import posixpath
@@ -17,17 +17,15 @@ from pinfold.model.errors import (
     SandboxStoppedError,
 )
 from pinfold.sdk.commands.command import SIGKILL, AsyncCommand
-from pinfold.sdk.files.files import FileInfo as Entry
+from pinfold.sdk.files.files import FileInfo as SandboxFileInfo
 from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.workspace.backends import common
 from pinfold.workspace.backends.checkout import check_out
 from pinfold.workspace.backends.sandbox import provision
 from pinfold.workspace.backends.sandbox.commands import find_command, result_of
-from pinfold.workspace.interface import MAX_OUTPUT, MAX_READ, Workspace
-from pinfold.workspace.options import WorkspaceOptions
-from pinfold.workspace.results import CommandResult, FileInfo, FileKind, Notice
-from pinfold.workspace.state import WorkspaceState
+from pinfold.workspace.interface import MAX_OUTPUT, MAX_READ, Workspace, WorkspaceOptions
+from pinfold.workspace.records import CommandResult, FileInfo, FileKind, Notice, WorkspaceState
 
 _KEPT_CHECKPOINTS = 2  # The caller may die before it saves the state that names the newer.
 _KEPT_HANDLES = 256
@@ -71,7 +69,7 @@ async def _first_connection(
     state = replace(provision.with_directory(state, session.cwd), data=data)
     workspace = SandboxWorkspace(state, options)
     try:
-        await workspace._furnish(is_new=sandbox.created)
+        await workspace._prepare_directory(is_new=sandbox.created)
     except (InvalidRequestError, NotFoundError):
         if sandbox.created:
             await sandbox.delete(missing_ok=True)
@@ -80,6 +78,8 @@ async def _first_connection(
 
 
 class SandboxWorkspace(Workspace):
+    """This workspace is a sandbox. Each call first wakes it, or restores it if it was lost."""
+
     isolated = True
 
     def __init__(self, state: WorkspaceState, options: WorkspaceOptions) -> None:
@@ -88,7 +88,7 @@ class SandboxWorkspace(Workspace):
         self._sudo = options.user == "root"
         self._latest: AsyncSandbox | None = None
         self._waking, self._saving = asyncio.Lock(), asyncio.Lock()
-        self._may_have_strays = True
+        self._may_have_unlisted = True
         """Whether a checkpoint may exist that the state does not name, as after a kill."""
         self._started: dict[str, AsyncCommand] = {}
 
@@ -108,7 +108,7 @@ class SandboxWorkspace(Workspace):
         facts = [
             "You work in an isolated Linux sandbox. If it stops, its files are kept and its "
             "processes end.",
-            _reach(settings["network"]),
+            _describe_network(settings["network"]),
         ]
         if settings["mounts"]:
             facts.append(f"Drives, which outlive it, are at: {', '.join(settings['mounts'])}")
@@ -117,7 +117,7 @@ class SandboxWorkspace(Workspace):
         return common.description(self, *facts)
 
     async def sandbox(self) -> AsyncSandbox:
-        """The sandbox, running: woken or restored if need be."""
+        """Return the running sandbox, after waking or restoring it if need be."""
         async with self._waking:
             sandbox = await self._lookup() or await provision.restore(self.state, self.options)
             info = sandbox.info
@@ -144,13 +144,15 @@ class SandboxWorkspace(Workspace):
             }
         await self._record(notice, data=data)
         if is_replacement and not await sandbox.files.exists(self.working_directory):
-            await self._furnish(is_new=True)
+            await self._prepare_directory(is_new=True)
         user = self.options.user
         return sandbox.as_user(user) if user and not self._sudo else sandbox
 
     async def read_file(self, path: str, *, max_size: int = MAX_READ) -> bytes:
-        files = (await self.sandbox()).files
-        return await files.read_bytes(self.resolve(path), sudo=self._sudo, max_size=max_size)
+        sandbox = await self.sandbox()
+        return await sandbox.files.read_bytes(
+            self.resolve(path), sudo=self._sudo, max_size=max_size
+        )
 
     async def write_file(self, path: str, data: bytes) -> None:
         await (await self.sandbox()).files.write(self.resolve(path), data, sudo=self._sudo)
@@ -193,7 +195,7 @@ class SandboxWorkspace(Workspace):
         await self.delete_checkpoints()
 
     async def delete_checkpoints(self) -> None:
-        """Deletes them, each as soon as no sandbox would resume from it."""
+        """Delete the workspace's checkpoints, each as soon as no sandbox would resume from it."""
         known = self.state.data.get("checkpoints", ())
         await self._delete_snapshots({*known, *await self._labelled_snapshots()})
 
@@ -237,7 +239,7 @@ class SandboxWorkspace(Workspace):
         self._latest = await self.sandbox()
         await self._latest.extend_timeout(seconds)
 
-    async def _furnish(self, *, is_new: bool) -> None:
+    async def _prepare_directory(self, *, is_new: bool) -> None:
         if is_new or self.state.source:
             await self.mkdir(self.working_directory)
         elif (await self.stat(self.working_directory)).kind != "directory":
@@ -252,7 +254,7 @@ class SandboxWorkspace(Workspace):
             return None
 
     async def _own(self) -> AsyncSandbox | None:
-        """The sandbox as it is, unless it is gone or the name is now another's."""
+        """Look the sandbox up without waking it. Return None if it is gone or not this one's."""
         sandbox = await self._lookup()
         return sandbox if sandbox and provision.is_of(sandbox.info, self.state) else None
 
@@ -262,24 +264,24 @@ class SandboxWorkspace(Workspace):
         return await find_command(await self._own() or await self.sandbox(), command_id)
 
     async def _snapshot(self, sandbox: AsyncSandbox, *, stop: bool) -> str:
-        """Takes a checkpoint, and deletes all but the latest few."""
+        """Take a checkpoint, and delete all but the latest few."""
         async with self._saving:
             earlier = self.state.data.get("checkpoints", ())
-            strays = await self._labelled_snapshots() if self._may_have_strays else []
+            unlisted = await self._labelled_snapshots() if self._may_have_unlisted else []
             if "label" not in self.state.data:  # Saved first, so that they can be found again.
                 label = f"checkpoint-{uuid.uuid4().hex[:12]}"
                 await self._record(data={**self.state.data, "label": label})
             if not stop:
-                ours = [*earlier, *strays]
+                ours = [*earlier, *unlisted]
                 await provision.require_room_for_snapshot(sandbox.info, ours, self._client)
-            self._may_have_strays = True
+            self._may_have_unlisted = True
             snapshot = await sandbox.snapshot(stop=stop, label=self.state.data["label"])
             kept = [snapshot.id, *earlier][:_KEPT_CHECKPOINTS]
             # The state that the caller has saved still names one of those that stay.
-            await self._delete_snapshots({*earlier, *strays} - {*kept})
+            await self._delete_snapshots({*earlier, *unlisted} - {*kept})
             data = {**self.state.data, "saved": snapshot.id, "checkpoints": kept}
             await self._record(snapshot_id=snapshot.id, data=data)
-            self._may_have_strays = False
+            self._may_have_unlisted = False
             return snapshot.id
 
     async def _labelled_snapshots(self) -> list[str]:
@@ -295,8 +297,8 @@ class SandboxWorkspace(Workspace):
                 await snapshot.delete(when_unused=True)
 
 
-def _reach(policy: Mapping[str, Any]) -> str:
-    """Tells the model, which would otherwise take a refusal for a passing fault."""
+def _describe_network(policy: Mapping[str, Any]) -> str:
+    """Tell the model what it can reach, or it would take a refusal for a passing fault."""
     hosts = [*policy.get("allowedDomains", ()), *policy.get("allowedCIDRs", ())]
     if policy.get("mode") == "allow-all" or "*" in hosts or len(hosts) > _HOSTS_NAMED:
         return "Its network may be restricted, which you cannot change."
@@ -306,6 +308,6 @@ def _reach(policy: Mapping[str, Any]) -> str:
     )
 
 
-def _file_info(entry: Entry) -> FileInfo:
+def _file_info(entry: SandboxFileInfo) -> FileInfo:
     name, kind = posixpath.basename(entry.name), _KINDS.get(entry.type, "other")
     return FileInfo(name, kind, entry.size, entry.mode, entry.modified_at.timestamp())

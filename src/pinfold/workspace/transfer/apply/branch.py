@@ -1,4 +1,4 @@
-"""Committing a sandbox's changes on a new local branch, without the index or the work tree."""
+"""A sandbox's changes are committed here on a new local branch, without the index or work tree."""
 
 import re
 import tempfile
@@ -7,43 +7,49 @@ from functools import cached_property
 from typing import IO
 
 from pinfold.model.errors import ConflictError, InvalidRequestError, PinfoldError
-from pinfold.workspace.transfer.context import Context
-from pinfold.workspace.transfer.git.listing import work_tree
 from pinfold.workspace.transfer.git.merge import MAX_MERGE_BYTES
 from pinfold.workspace.transfer.git.run import Git
-from pinfold.workspace.transfer.records import Changes, Entry, Note, Outcome, Versions
-from pinfold.workspace.transfer.safety.paths import encode, join_records, parents, split_records
+from pinfold.workspace.transfer.git.worktree import work_tree
+from pinfold.workspace.transfer.locked_link import LockedLink
+from pinfold.workspace.transfer.records import Changes, FileVersion, Note, Outcome, Versions
+from pinfold.workspace.transfer.safety.paths import (
+    directories_of,
+    encode,
+    join_records,
+    parents,
+    split_records,
+)
 
 _GITLINK = 0o160000
-_CONTEXT_MESSAGE = "Add the uncommitted work that the sandbox started from"
+_UNCOMMITTED_MESSAGE = "Add the uncommitted work that the sandbox started from"
 
 
-def commit(context: Context, changes: Changes, branch: str, message: str) -> Outcome:
-    """The branch starts where the upload did, so it never conflicts. Git merges it later."""
-    git = _checked(context, branch)
-    head = context.origin.head
+def commit_to_branch(link: LockedLink, changes: Changes, branch: str, message: str) -> Outcome:
+    """Commit the changes on a branch that starts where the upload did, so none can conflict."""
+    git = _checked(link, branch)
+    head = link.origin.head
     start = (git.commit(head) if head else None) or git.commit("HEAD")
     committed = _tree(git, start)
-    inner = {path for path, entry in committed.items() if entry.mode == _GITLINK}
-    known = context.marker.files()
+    inner = {path for path, version in committed.items() if version.mode == _GITLINK}
+    known = link.marker.files()
     # What a sparse checkout leaves out was not thereby deleted.
     tags = split_records(git.run("ls-files", "-z", "-t"))
     sparse = {row[2:] for row in tags if row[0] == "S"} - known.keys()
     modes_count = git.ask("config", "--type=bool", "core.fileMode") != "false"
-    held = {path for path in committed.keys() - known.keys() if context.is_held_back(path)}
-    around_held = held | {parent for path in held for parent in parents(path)}
+    held = {path for path in committed.keys() - known.keys() if link.is_held_back(path)}
+    around_held = held | directories_of(held)
 
     def in_submodule(path: str) -> bool:
         return not inner.isdisjoint((path, *parents(path)))
 
-    def as_committed(path: str, entry: Entry | None) -> Entry | None:
-        """Where git distrusts the disk's executable bit, the commit's is kept."""
+    def as_committed(path: str, version: FileVersion | None) -> FileVersion | None:
+        """Keep the commit's executable bit, if git is set to distrust the one on disk."""
         old = committed.get(path)
-        if modes_count or not (old and entry) or old.is_symlink or entry.is_symlink:
-            return entry
-        return Entry(old.mode, entry.oid)
+        if modes_count or not (old and version) or old.is_symlink or version.is_symlink:
+            return version
+        return FileVersion(old.mode, version.oid)
 
-    theirs: dict[str, Entry | None] = {}
+    theirs: dict[str, FileVersion | None] = {}
     skipped = list(changes.refused)
     for change in changes.files:
         if in_submodule(change.path) or in_submodule(change.old_path):
@@ -57,24 +63,24 @@ def commit(context: Context, changes: Changes, branch: str, message: str) -> Out
     if not theirs:
         return Outcome(result="no-changes", skipped=tuple(sorted(skipped)))
     uncommitted = {
-        path: entry
+        path: version
         for path in (committed.keys() | known.keys()) - held - sparse
-        if (entry := as_committed(path, known.get(path))) != committed.get(path)
+        if (version := as_committed(path, known.get(path))) != committed.get(path)
         if not in_submodule(path)
         # A file that was included by name may be a secret, which must not reach a commit unasked.
-        if path in committed or path not in context.rules.include
+        if path in committed or path not in link.rules.include
     }
-    tip = _Importer(context, git, {*uncommitted, *theirs}).run(start, uncommitted, theirs, message)
+    tip = _Importer(link, git, {*uncommitted, *theirs}).run(start, uncommitted, theirs, message)
     git.run("update-ref", "-m", "pinfold: apply", f"refs/heads/{branch}", tip, "")
     return Outcome(
         result="applied", paths=tuple(sorted(theirs)), skipped=tuple(sorted(skipped)), commit=tip
     )
 
 
-def _checked(context: Context, branch: str) -> Git:
-    if not work_tree(context.root):
-        raise InvalidRequestError(f"{context.root} is in no git repository. Apply to its files.")
-    git, ref = Git(context.root), f"refs/heads/{branch}"
+def _checked(link: LockedLink, branch: str) -> Git:
+    if not work_tree(link.root):
+        raise InvalidRequestError(f"{link.root} is in no git repository. Apply to its files.")
+    git, ref = Git(link.root), f"refs/heads/{branch}"
     invalid = "\0" in ref or git.run_for_status("check-ref-format", ref, accept=(0, 1))[1]
     if invalid or branch.startswith("-") or branch == "HEAD":
         raise InvalidRequestError(f"{branch!r} cannot be the name of a branch.")
@@ -83,19 +89,19 @@ def _checked(context: Context, branch: str) -> Git:
     return git
 
 
-def _tree(git: Git, revision: str | None) -> dict[str, Entry]:
+def _tree(git: Git, revision: str | None) -> dict[str, FileVersion]:
     rows = split_records(git.run("ls-tree", "-r", "-z", revision)) if revision else []
     return {
-        path: Entry(int(fields.split()[0], 8), fields.split()[2])
+        path: FileVersion(int(fields.split()[0], 8), fields.split()[2])
         for fields, _, path in (row.partition("\t") for row in rows)
     }
 
 
 class _Importer:
-    """Writes commits through `git fast-import`, which runs no filter."""
+    """The importer writes commits through `git fast-import`, which runs no filter."""
 
-    def __init__(self, context: Context, git: Git, paths: Collection[str]) -> None:
-        self._objects = context.objects
+    def __init__(self, link: LockedLink, git: Git, paths: Collection[str]) -> None:
+        self._objects = link.objects
         self._git = git
         self._prefix = git.ask("rev-parse", "--show-prefix") or ""
         self._autocrlf = git.ask("config", "core.autocrlf") in ("true", "input")
@@ -111,7 +117,7 @@ class _Importer:
         # A filtered file, as of LFS, differs from its commit without having been edited.
         edited = {p: e for p, e in uncommitted.items() if (p, "filter") not in self._attributes}
         if edited:
-            tip = self._commit(start, edited, _CONTEXT_MESSAGE)
+            tip = self._commit(start, edited, _UNCOMMITTED_MESSAGE)
             if not start or self._git.run("diff-tree", start, tip):
                 start = tip
         return self._commit(start, theirs, message)
@@ -123,15 +129,15 @@ class _Importer:
             raise InvalidRequestError(
                 "Git does not know who commits. Set user.name and user.email with `git config`."
             ) from None
-        sizes = self._objects.sizes({entry.oid for entry in versions.values() if entry})
+        sizes = self._objects.sizes({version.oid for version in versions.values() if version})
         ref, text = b"refs/pinfold/import", encode(f"{message.rstrip()}\n")
         with tempfile.TemporaryFile(dir=self._objects.directory) as stream:
             stream.write(b"commit %s\nmark :1\ncommitter %s\n" % (ref, encode(identity)))
             stream.write(b"data %d\n%s" % (len(text), text))
             stream.write(b"from %s\n" % parent.encode() if parent else b"")
-            for path, entry in sorted(versions.items(), key=lambda row: row[1] is not None):
-                if entry:
-                    self._write_file(stream, path, entry, sizes[entry.oid])
+            for path, version in sorted(versions.items(), key=lambda row: row[1] is not None):
+                if version:
+                    self._write_file(stream, path, version, sizes[version.oid])
                 else:
                     stream.write(b"D %s\n" % self._quoted(path))
             # The reset leaves the ref unmade: only the commit is wanted.
@@ -139,24 +145,24 @@ class _Importer:
             stream.seek(0)
             return self._git.run("fast-import", "--quiet", "--done", stdin=stream).decode().strip()
 
-    def _write_file(self, stream: IO[bytes], path: str, entry: Entry, size: int) -> None:
-        chunks = self._objects.chunks(entry.oid)
-        if not entry.is_symlink and size <= MAX_MERGE_BYTES and self._is_normalised(path):
+    def _write_file(self, stream: IO[bytes], path: str, version: FileVersion, size: int) -> None:
+        chunks = self._objects.chunks(version.oid)
+        if not version.is_symlink and size <= MAX_MERGE_BYTES and self._is_normalised(path):
             content = b"".join(chunks)
             if b"\r\n" in content and b"\0" not in content and not self._keeps_crlf(path):
                 content = content.replace(b"\r\n", b"\n")
             chunks, size = iter([content]), len(content)
-        stream.write(b"M %o inline %s\ndata %d\n" % (entry.mode, self._quoted(path), size))
+        stream.write(b"M %o inline %s\ndata %d\n" % (version.mode, self._quoted(path), size))
         stream.writelines(chunks)
         stream.write(b"\n")
 
     def _is_normalised(self, path: str) -> bool:
-        """Whether `git add` would store it with LF."""
+        """Tell whether `git add` would store this file with LF line ends."""
         text = self._attributes.get((path, "text"))
         return text != "unset" and bool(text or self._autocrlf or (path, "eol") in self._attributes)
 
     def _keeps_crlf(self, path: str) -> bool:
-        """Where git is left to guess, it does not convert a file that it has stored with CRLF."""
+        """Tell whether git would keep CRLF, as it does when it must guess and has stored CRLF."""
         text = self._attributes.get((path, "text"))
         guesses = text == "auto" or not (text or (path, "eol") in self._attributes)
         return guesses and path in self._stored_with_crlf

@@ -1,4 +1,4 @@
-"""Changing local files so that an interruption at any point is rolled back.
+"""Local files are changed here under a journal, so that any interruption is rolled back.
 
 The old and new contents are made durable, then the journal, then the files. Saving the link's
 record, which names the transaction, completes it. A journal that no record names is rolled back.
@@ -6,55 +6,68 @@ record, which names the transaction, completes it. A journal that no record name
 
 import hashlib
 import os
+import stat
 import uuid
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pinfold.model.durable import sync_directory
 from pinfold.model.errors import ConflictError
-from pinfold.workspace.transfer.disk import sync_directories, sync_directory, syncing
-from pinfold.workspace.transfer.git.objects import Objects
-from pinfold.workspace.transfer.records import Entry, Versions
-from pinfold.workspace.transfer.safety.paths import encode, parents
-from pinfold.workspace.transfer.state import Record, State, load_json, load_versions, save_json
-from pinfold.workspace.transfer.worktree import (
-    is_directory,
-    obstacle,
-    read_entry,
-    status,
-    write_new,
+from pinfold.workspace.transfer.git.objects import ObjectStore
+from pinfold.workspace.transfer.git.worktree import is_directory, obstacle, read_version, status
+from pinfold.workspace.transfer.locked_link import LockedLink
+from pinfold.workspace.transfer.records import FileVersion, Versions
+from pinfold.workspace.transfer.safety.paths import directories_of, encode
+from pinfold.workspace.transfer.state import (
+    LinkRecord,
+    StateDirectory,
+    load_json,
+    load_versions,
+    save_json,
 )
+
+_SYNCS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Side:
-    """The touched part of the local directory, before or after."""
+class TreeState:
+    """This describes the part of the local directory that an apply touches, before or after."""
 
     files: Versions
     directories: dict[str, int]
-    """With their modes. One that only the other side has is removed if it is empty."""
+    """The mode of each directory. One that only the other state has is removed if it is empty."""
 
     @classmethod
-    def load(cls, stored: Any) -> "Side":
+    def load(cls, stored: Any) -> "TreeState":
         return cls(load_versions(stored["files"]), stored["directories"])
 
 
-def transact(
-    state: State, root: Path, objects: Objects, before: Side, after: Side, record: Record
-) -> None:
-    """Go from `before` to `after` and save `record`, or do neither. The caller locks `root`."""
-    name = uuid.uuid4().hex
-    entry = {"transaction": name, "link": record.name, "upload": record.upload}
-    save_json(state.journal(root), entry | {"before": vars(before), "after": vars(after)})
+@contextmanager
+def locked_root(state: StateDirectory, root: Path) -> Iterator[None]:
+    """Lock a local directory against applies, and roll back one that was interrupted there."""
+    with state.lock(f"root {root}"):
+        _recover(state, root)
+        yield
+
+
+def transact(link: LockedLink, before: TreeState, after: TreeState, record: LinkRecord) -> None:
+    """Go from `before` to `after` and save `record`, or do neither. Call it in `locked_root`."""
+    state, root, name = link.state, link.root, uuid.uuid4().hex
+    header = {"transaction": name, "link": record.name, "upload": record.upload}
+    save_json(state.journal(root), header | {"before": vars(before), "after": vars(after)})
     try:
-        _move(root, objects, name, before, after, strict=True)
+        _move(root, link.objects, name, before, after, strict=True)
         state.save(replace(record, transaction=name))
     finally:
-        recover(state, root)
+        _recover(state, root)
 
 
-def recover(state: State, root: Path) -> None:
+def _recover(state: StateDirectory, root: Path) -> None:
     if not (path := state.journal(root)).exists():
         return
     journal = load_json(path)
@@ -62,27 +75,32 @@ def recover(state: State, root: Path) -> None:
     if record and record.upload == journal["upload"] and record.transaction != name:
         if not root.is_dir():
             return  # Its disk may be back later, with the files as they were left.
-        before, after = Side.load(journal["before"]), Side.load(journal["after"])
+        before, after = TreeState.load(journal["before"]), TreeState.load(journal["after"])
         for file in before.files:
             if not obstacle(root, draft := _draft(file, name)) and status(root / draft):
                 (root / draft).unlink()
-        with Objects(state.upload(journal["upload"])) as objects:
+        with ObjectStore(state.upload(journal["upload"])) as objects:
             _move(root, objects, name, after, before, strict=False)
     path.unlink()
     sync_directory(path.parent)
 
 
-def matches(found: Entry | None, expected: Entry | None) -> bool:
+def matches(found: FileVersion | None, expected: FileVersion | None) -> bool:
     if os.name == "nt" and found and expected:  # It makes modes up.
         return found.oid == expected.oid
     return found == expected
 
 
-def _move(root: Path, objects: Objects, name: str, old: Side, new: Side, *, strict: bool) -> None:
-    """A file that is not as `old` says is someone's newer work: an error if `strict`, else kept."""
+def _move(
+    root: Path, objects: ObjectStore, name: str, old: TreeState, new: TreeState, *, strict: bool
+) -> None:
+    """Change the files from `old` to `new`.
+
+    A file that is not as `old` says is someone's newer work: an error if `strict`, and else kept.
+    """
 
     def is_as_expected(path: str, *, writing: bool) -> bool:
-        found = read_entry(root, path)
+        found = read_version(root, path)
         blocked = writing and not found and bool(obstacle(root, path) or status(root / path))
         if not blocked and matches(found, old.files[path]):
             return True
@@ -93,8 +111,8 @@ def _move(root: Path, objects: Objects, name: str, old: Side, new: Side, *, stri
             )
         return False
 
-    for path, entry in new.files.items():
-        if entry is None and is_as_expected(path, writing=False) and old.files[path]:
+    for path, version in new.files.items():
+        if version is None and is_as_expected(path, writing=False) and old.files[path]:
             (root / path).unlink()
     for directory in sorted(old.directories.keys() - new.directories.keys(), reverse=True):
         if not obstacle(root, directory):
@@ -110,27 +128,67 @@ def _move(root: Path, objects: Objects, name: str, old: Side, new: Side, *, stri
             if os.lstat(root / directory).st_mode & 0o7777 != mode:
                 (root / directory).chmod(mode)
     drafts = {}
-    with syncing() as sync:
-        for path, entry in new.files.items():
+    with _syncing() as sync:
+        for path, version in new.files.items():
             likely = strict and not obstacle(root, path)
-            if entry and (likely or is_as_expected(path, writing=True)):
+            if version and (likely or is_as_expected(path, writing=True)):
                 draft = drafts[path] = root / _draft(path, name)
                 if not likely:
                     draft.parent.mkdir(parents=True, exist_ok=True)
-                write_new(draft, entry.mode, objects.chunks(entry.oid), sync)
+                write_new(draft, version.mode, objects.chunks(version.oid), sync)
     # All that is slow comes before this check, or an editor's save could fall in between.
     for path, draft in drafts.items():
         if is_as_expected(path, writing=True):
             os.replace(draft, f"{root}/{path}")
         else:
             draft.unlink()
-    sync_directories(
+    touched = [
         root / directory
-        for directory in {"", *(parent for path in new.files for parent in parents(path))}
+        for directory in {"", *directories_of(new.files)}
         if not obstacle(root, directory) and is_directory(status(root / directory))
-    )
+    ]
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+        list(pool.map(sync_directory, touched))
 
 
 def _draft(path: str, transaction: str) -> str:
     name = hashlib.sha256(encode(transaction + path)).hexdigest()[:24]
     return f"{path.rpartition('/')[0]}/.pinfold-{name}".lstrip("/")
+
+
+def write_new(path: Path, mode: int, chunks: Iterable[bytes], sync: Callable[[int], None]) -> None:
+    """Create a file or symlink. `sync` gets the file's descriptor; the directory is not synced."""
+    if stat.S_ISLNK(mode):
+        os.symlink(os.fsdecode(b"".join(chunks)), path)
+    else:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.writelines(chunks)
+            file.flush()
+            os.chmod(path, stat.S_IMODE(mode))
+            sync(file.fileno())
+
+
+@contextmanager
+def _syncing() -> Iterator[Callable[[int], None]]:
+    """Give a function that takes a descriptor, whose file is durable once the block has ended.
+
+    Syncs that wait together share a commit of the filesystem, and so take a fraction of the time.
+    """
+    pending = deque[Future[None]]()
+
+    def sync_soon(descriptor: int) -> None:
+        pending.append(pool.submit(_sync_and_close, os.dup(descriptor)))
+        if len(pending) > _SYNCS_AT_ONCE:
+            pending.popleft().result()
+
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+        yield sync_soon
+    for each in pending:
+        each.result()
+
+
+def _sync_and_close(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,17 +1,23 @@
-"""What the sandbox changed, checked and described."""
+"""The files that a scan found are checked here, and described as changes to review."""
 
 import posixpath
 from collections.abc import Collection, Iterator
 from typing import Literal
 
 from pinfold.model.errors import InvalidRequestError
-from pinfold.workspace.transfer.context import Context
+from pinfold.workspace.transfer.download.nested_repositories import could_create_repository
 from pinfold.workspace.transfer.download.scan import scan
 from pinfold.workspace.transfer.git.diff import compare
-from pinfold.workspace.transfer.records import EXECUTABLE, Change, Changes, Entry, Note, Progress
-from pinfold.workspace.transfer.remote import Remote
-from pinfold.workspace.transfer.safety.ignores import is_gitignore
-from pinfold.workspace.transfer.safety.nested_repositories import plants_repository
+from pinfold.workspace.transfer.git.remote import RemoteDirectory
+from pinfold.workspace.transfer.locked_link import LockedLink, is_gitignore
+from pinfold.workspace.transfer.records import (
+    EXECUTABLE,
+    Change,
+    Changes,
+    FileVersion,
+    Note,
+    Progress,
+)
 from pinfold.workspace.transfer.safety.paths import (
     MAX_LOCAL_PATH_BYTES,
     clashes,
@@ -23,13 +29,13 @@ from pinfold.workspace.transfer.safety.paths import (
 from pinfold.workspace.transfer.safety.rules import runs_by_itself
 
 
-def find_changes(context: Context, remote: Remote, progress: Progress) -> Changes:
-    marker = context.marker
-    found = scan(remote, marker, context.objects, progress)
+def find_changes(link: LockedLink, remote: RemoteDirectory, progress: Progress) -> Changes:
+    marker = link.marker
+    found = scan(remote, marker, link.objects, progress)
     versions = {path: new for path, new in found.versions.items() if new != marker.get(path)}
     refused = found.refused
     for path, new in list(versions.items()):
-        if new and (reason := _refusal_here(context, path, new)):
+        if new and (reason := _refusal_here(link, path, new)):
             refused.append(Note(path, reason))
             del versions[path]
     if added := {path for path in versions if marker.get(path) is None}:
@@ -40,7 +46,7 @@ def find_changes(context: Context, remote: Remote, progress: Progress) -> Change
     paths = sorted(versions)
     pairs = [(marker.get(path), versions[path]) for path in paths]
     files = []
-    for each in compare(context.objects, pairs) if pairs else ():
+    for each in compare(link.objects, pairs) if pairs else ():
         path, old, new = paths[each.new], pairs[each.old][0], pairs[each.new][1]
         kind: Literal["added", "modified", "deleted", "renamed"] = "renamed"
         if each.old == each.new:
@@ -54,23 +60,25 @@ def find_changes(context: Context, remote: Remote, progress: Progress) -> Change
             insertions=each.insertions,
             deletions=each.deletions,
             binary=each.binary,
-            flags=tuple(_flags(context, path, old, new)),
+            flags=tuple(_flags(link, path, old, new)),
         )
         files.append(change)
     files.sort(key=lambda change: change.path)
     return Changes(files=tuple(files), refused=tuple(sorted(refused)))
 
 
-def _refusal_here(context: Context, path: str, new: Entry) -> str | None:
-    if len(encode(f"{context.root}/{path}")) > MAX_LOCAL_PATH_BYTES:
+def _refusal_here(link: LockedLink, path: str, new: FileVersion) -> str | None:
+    if len(encode(f"{link.root}/{path}")) > MAX_LOCAL_PATH_BYTES:
         return "its name is too long"
-    if plants_repository(context, path, new):
+    if could_create_repository(link, path, new):
         return "it could set up a repository whose settings run commands"
     return None
 
 
-def _flags(context: Context, path: str, old: Entry | None, new: Entry | None) -> Iterator[str]:
-    if context.is_held_back(path):
+def _flags(
+    link: LockedLink, path: str, old: FileVersion | None, new: FileVersion | None
+) -> Iterator[str]:
+    if link.is_held_back(path):
         yield "excluded from uploads"
     if runs_by_itself(path):
         yield "tools may run it by themselves"
@@ -79,7 +87,7 @@ def _flags(context: Context, path: str, old: Entry | None, new: Entry | None) ->
     if new and new.mode == EXECUTABLE and not (old and old.mode == EXECUTABLE):
         yield "newly executable"
     if new and new.is_symlink:
-        target = decode(context.objects.read(new.oid))
+        target = decode(link.objects.read(new.oid))
         # After a name, which may be a symlink itself, `..` can lead anywhere.
         climbs_later = ".." in target.lstrip("./").split("/")
         leads_to = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
@@ -88,7 +96,7 @@ def _flags(context: Context, path: str, old: Entry | None, new: Entry | None) ->
 
 
 def choose(changes: Changes, paths: Collection[str]) -> Changes:
-    """Those at or under `paths`, or all if there are none. A rename goes by either name."""
+    """Keep the changes at or under `paths`, or all if there are none. A rename has two names."""
     if not paths:
         return changes
     wanted, used = {posixpath.normpath(path) for path in paths}, set()

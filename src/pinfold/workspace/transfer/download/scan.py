@@ -1,22 +1,19 @@
-"""Asking the sandbox which files differ from given versions, and fetching them."""
+"""A scan asks the sandbox which files differ from given versions, and fetches their contents."""
 
 import hashlib
+import io
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 from pinfold.model.errors import TooLargeError
-from pinfold.workspace.transfer.download.fetch import (
-    IN_SCRATCH,
-    SEND_AHEAD,
-    check_size,
-    fetch,
-    take_ahead,
-)
-from pinfold.workspace.transfer.git.objects import Objects
-from pinfold.workspace.transfer.records import FILE, SYMLINK, Entry, Note, Progress, Versions
-from pinfold.workspace.transfer.remote import Remote
+from pinfold.model.units import GIB, format_size
+from pinfold.workspace.transfer.git.objects import ObjectStore
+from pinfold.workspace.transfer.git.packs import CHUNK_BYTES, WrongSizeError
+from pinfold.workspace.transfer.git.remote import RemoteDirectory
+from pinfold.workspace.transfer.records import FILE, SYMLINK, FileVersion, Note, Progress, Versions
 from pinfold.workspace.transfer.safety.paths import (
     MAX_PATH_BYTES,
     decode,
@@ -30,13 +27,14 @@ from pinfold.workspace.transfer.state import Marker, index_info
 MAX_CHANGES = 200_000
 MAX_DIRECTORIES = 100_000
 MAX_NESTING = 16
+MAX_FETCH_BYTES = 8 * GIB
 
 _ATTEMPTS = 100
 _STALE, _GIT_DIED = 75, 128
 _ROW = re.compile(r"(100644|100755|120000|160000) ([0-9a-f]{40}) 0\t(.+)", re.DOTALL)
 _UNREADABLE = re.compile(r"fatal: Unable to process path (.+)\n$")
 # Git looks inside another repository only if the index has a path there.
-_WEDGE = ".pinfold-wedge"
+_PLACEHOLDER = ".pinfold-wedge"
 
 _STATUS = f"""
 git status --porcelain -z --untracked-files=all --no-renames --ignore-submodules=all ||
@@ -59,40 +57,52 @@ make_own
 GIT_INDEX_FILE="$own/uploaded" git update-index -z --index-info
 [ -f "$own/uploaded" ] || GIT_INDEX_FILE="$own/uploaded" git read-tree --empty
 """
-# Once copied, a content stays the same however the agent goes on.
-_COPY = f"""{IN_SCRATCH}
+_HEADER = re.compile(rb"([0-9a-f]{40}) blob (\d{1,18})\n")
+_IN_SCRATCH = """
+enter
+export GIT_INDEX_FILE="$own/scratch/index" GIT_OBJECT_DIRECTORY="$own/scratch"
+"""
+# Most changes are small. Sent along with their list, they spare two more calls.
+_SEND_AHEAD = "git ls-files --stage | cut -c8-47 | git cat-file --batch | head -c 131072"
+_BUNDLE = f"""{_IN_SCRATCH}
+git cat-file --batch --buffer >"$own/scratch/bundle"
+wc -c <"$own/scratch/bundle"
+"""
+_COPY = f"""{_IN_SCRATCH}
 rm -rf "$own/scratch"
 mkdir "$own/scratch"
 git update-index --add --remove --replace -z --stdin
 git ls-files --stage -z
 printf '\\0\\0'
-{SEND_AHEAD}
+{_SEND_AHEAD}
 """
 
 
 @dataclass(frozen=True)
 class Scan:
-    versions: dict[str, Entry | None]
-    """Of the files that may differ. Their contents are in the local objects."""
+    """This is what a scan found: the sandbox's versions, and the paths that were refused."""
+
+    versions: dict[str, FileVersion | None]
+    """The files that may differ. Their contents have been fetched into the object store."""
     refused: list[Note]
 
 
-def scan(remote: Remote, marker: Marker, objects: Objects, progress: Progress) -> Scan:
+def scan(remote: RemoteDirectory, marker: Marker, objects: ObjectStore, progress: Progress) -> Scan:
     present, absent = _list(remote, marker)
     refused = {path: reason for path in present | absent if (reason := refusal(path))}
-    versions: dict[str, Entry | None] = dict.fromkeys((present | absent) - refused.keys())
+    versions: dict[str, FileVersion | None] = dict.fromkeys((present | absent) - refused.keys())
     _check_directories(remote, versions)
     if wanted := present - refused.keys():
         copied, unreadable, ahead = _copy(remote, wanted)
         refused |= dict.fromkeys(unreadable, "it cannot be read in the sandbox")
-        oids = {entry.oid for entry in copied.values()}
+        oids = {version.oid for version in copied.values()}
         sizes = objects.sizes(oids)
-        sizes |= take_ahead(ahead, oids - sizes.keys(), objects)
+        sizes |= _take_ahead(ahead, oids - sizes.keys(), objects)
         if missing := oids - sizes.keys():
-            sizes |= fetch(remote, missing, objects, progress)
+            sizes |= _fetch(remote, missing, objects, progress)
         # A content is fetched once, but compared and written for each path that has it.
-        check_size(remote, sum(sizes[entry.oid] for entry in copied.values()))
-        links = {path: entry.oid for path, entry in copied.items() if entry.mode == SYMLINK}
+        _check_size(remote, sum(sizes[version.oid] for version in copied.values()))
+        links = {path: version.oid for path, version in copied.items() if version.mode == SYMLINK}
         # Git itself leaves some symlinks out, which must not pass for deletions.
         for path in wanted - (copied.keys() - links.keys()):
             if reason := refusal(path, symlink=True):
@@ -107,7 +117,7 @@ def scan(remote: Remote, marker: Marker, objects: Objects, progress: Progress) -
     return Scan(versions, [Note(*row) for row in refused.items()])
 
 
-def _check_directories(remote: Remote, paths: Collection[str]) -> None:
+def _check_directories(remote: RemoteDirectory, paths: Collection[str]) -> None:
     directories: set[str] = set()
     for path in paths:
         while (path := path.rpartition("/")[0]) and path not in directories:
@@ -116,34 +126,34 @@ def _check_directories(remote: Remote, paths: Collection[str]) -> None:
             raise _too_many(remote, f"{MAX_DIRECTORIES:,} directories")
 
 
-def _rows(remote: Remote, answer: bytes) -> list[str]:
+def _rows(remote: RemoteDirectory, answer: bytes) -> list[str]:
     if answer.count(0) > MAX_CHANGES:
         raise _too_many(remote, f"{MAX_CHANGES:,} files")
     return split_records(answer)
 
 
-def _too_many(remote: Remote, limit: str) -> TooLargeError:
+def _too_many(remote: RemoteDirectory, limit: str) -> TooLargeError:
     return TooLargeError(
         f"Over {limit} changed in {remote.sandbox.name}. "
         "Add those that were generated to its .gitignore."
     )
 
 
-def _list(remote: Remote, marker: Marker) -> tuple[set[str], set[str]]:
-    """The paths that differ and exist, and those that are gone."""
-    wedges: dict[str, Entry] = {}
+def _list(remote: RemoteDirectory, marker: Marker) -> tuple[set[str], set[str]]:
+    """Return the paths that differ from the marker and exist, and those that are gone."""
+    placeholders: dict[str, FileVersion] = {}
     for _ in range(MAX_NESTING):
-        rows = _rows(remote, _status(remote, marker, {**marker.moved, **wedges}))
-        found = {row[3:]: row[:2] for row in rows if row[3:] not in wedges}
+        rows = _rows(remote, _status(remote, marker, {**marker.moved, **placeholders}))
+        found = {row[3:]: row[:2] for row in rows if row[3:] not in placeholders}
         inner = [path for path in found if path.endswith("/") and not refusal(path[:-1])]
         if not inner:
             absent = {path for path, code in found.items() if code == " D"}
             return found.keys() - absent, absent
-        wedges |= {path + _WEDGE: Entry(FILE, "1" * 40) for path in inner}
-    raise remote.nonsense(f"its repositories are nested over {MAX_NESTING} deep")
+        placeholders |= {path + _PLACEHOLDER: FileVersion(FILE, "1" * 40) for path in inner}
+    raise remote.bad_answer(f"its repositories are nested over {MAX_NESTING} deep")
 
 
-def _status(remote: Remote, marker: Marker, moved: Versions) -> bytes:
+def _status(remote: RemoteDirectory, marker: Marker, moved: Versions) -> bytes:
     info = index_info(moved)
     name = hashlib.sha256(info).hexdigest()
     result = remote.run(_STATUS_IF_CURRENT, name, accept=[_STALE])
@@ -155,8 +165,13 @@ def _status(remote: Remote, marker: Marker, moved: Versions) -> bytes:
     return result.stdout
 
 
-def _copy(remote: Remote, paths: set[str]) -> tuple[dict[str, Entry], set[str], bytes]:
-    """The files' versions, the paths that cannot be read, and the first of the contents."""
+def _copy(
+    remote: RemoteDirectory, paths: set[str]
+) -> tuple[dict[str, FileVersion], set[str], bytes]:
+    """Have the sandbox copy these files aside, where its agent will not change them.
+
+    Return their versions, the paths that cannot be read, and the first bytes of the contents.
+    """
     failures = Counter[str | None]()
     while True:
         # Git gives up at the first such file, but also at one that changes while it reads.
@@ -174,7 +189,82 @@ def _copy(remote: Remote, paths: set[str]) -> tuple[dict[str, Entry], set[str], 
     listed, _, ahead = result.stdout.partition(b"\0\0")
     for row in _rows(remote, listed + b"\0") if listed else ():
         if not (match := _ROW.fullmatch(row)) or match[3] not in paths:
-            raise remote.nonsense("it lists a file that was not asked for")
+            raise remote.bad_answer("it lists a file that was not asked for")
         if match[1] != "160000":
-            copied[match[3]] = Entry(int(match[1], 8), match[2])
+            copied[match[3]] = FileVersion(int(match[1], 8), match[2])
     return copied, unreadable, ahead.removeprefix(b"\0")
+
+
+def _check_size(remote: RemoteDirectory, size: int) -> None:
+    if size > MAX_FETCH_BYTES:
+        raise TooLargeError(
+            f"The files that changed in {remote.sandbox.name} take over "
+            f"{format_size(MAX_FETCH_BYTES)}. Add the largest to its .gitignore."
+        )
+
+
+def _take_ahead(ahead: bytes, oids: Collection[str], objects: ObjectStore) -> dict[str, int]:
+    """Store the contents that came whole and intact with their list, and return their sizes."""
+    sizes, end = {}, -1
+    with objects.writer() as writer:
+        while header := _HEADER.match(ahead, end + 1):
+            oid, size = header[1].decode(), int(header[2])
+            if (end := header.end() + size) > len(ahead):
+                break
+            if oid in oids and writer.add(size, [ahead[header.end() : end]]) == oid:
+                sizes[oid] = size
+    return sizes
+
+
+def _fetch(
+    remote: RemoteDirectory, oids: Collection[str], objects: ObjectStore, progress: Progress
+) -> dict[str, int]:
+    """Fetch contents that were copied aside, check their hashes, and return their sizes."""
+    # Through a file, because the server keeps only so much of a command's output.
+    said = remote.run(_BUNDLE, stdin="".join(f"{oid}\n" for oid in oids).encode()).stdout.strip()
+    if not (said.isdigit() and len(said) < 19):
+        raise remote.bad_answer("its size is not a number")
+    total, done, sizes = int(said), 0, {}
+    _check_size(remote, total)
+
+    def content(size: int) -> Iterator[bytes]:
+        nonlocal done
+        while size and (chunk := stream.read(min(size, CHUNK_BYTES))):
+            size -= len(chunk)
+            progress("fetch", done := done + len(chunk), total)
+            yield chunk
+
+    source = _ChunkReader(remote.sandbox.files.read_chunks(f"{remote.own}/scratch/bundle"))
+    with closing(io.BufferedReader(source)) as stream, objects.writer() as writer:
+        for oid in oids:
+            header = _HEADER.fullmatch(stream.readline(100))
+            if not header or done + (size := int(header[2])) > total:
+                raise remote.bad_answer("a file is missing or larger than announced")
+            try:
+                intact = writer.add(size, content(size)) == oid and stream.read(1) == b"\n"
+            except WrongSizeError:
+                intact = False
+            if not intact:
+                raise remote.bad_answer("a file does not match its hash")
+            sizes[oid] = size
+    progress("fetch", total, total)
+    if total > CHUNK_BYTES:  # Otherwise it is not worth a call: the next scan removes it.
+        remote.run('rm -rf "$own/scratch"')
+    return sizes
+
+
+class _ChunkReader(io.RawIOBase):
+    """This makes a readable file of an iterator of chunks."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        self._rest = self._rest or memoryview(next(filter(None, self._chunks), b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count

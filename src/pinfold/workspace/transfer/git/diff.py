@@ -1,4 +1,4 @@
-"""Renames, line counts and hunks, from git.
+"""Git is asked here for the renames, line counts and hunks between versions of files.
 
 Git is shown two flat trees whose files are named by number. It never sees a path from the sandbox,
 so no .gitattributes applies, and its output is easy to take apart.
@@ -14,31 +14,33 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pinfold.model.errors import PinfoldError
-from pinfold.workspace.transfer.git.objects import Objects
+from pinfold.workspace.transfer.git.objects import ObjectStore
 from pinfold.workspace.transfer.git.run import Git
-from pinfold.workspace.transfer.records import FILE, Change, Entry
+from pinfold.workspace.transfer.records import FILE, Change, FileVersion
 from pinfold.workspace.transfer.safety.paths import split_records
 
-_Pair = tuple[Entry | None, Entry | None]
+_Pair = tuple[FileVersion | None, FileVersion | None]
 _EMPTY = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
 
 
 class Comparison(NamedTuple):
+    """A comparison counts the lines by which an old version differs from a new one."""
+
     old: int
     new: int
-    """Positions among the pairs. They differ in a rename."""
+    """`old` and `new` are indexes into the pairs that were compared. They differ in a rename."""
     insertions: int
     deletions: int
     binary: bool
 
 
-def compare(objects: Objects, pairs: Sequence[_Pair]) -> Iterator[Comparison]:
+def compare(objects: ObjectStore, pairs: Sequence[_Pair]) -> Iterator[Comparison]:
     with _trees(objects, pairs) as (git, trees):
         fields = iter(split_records(git.run("diff-tree", "-z", "--numstat", "-M", *trees)))
     for row in fields:
         added, removed, name = row.split("\t")
         old, new = (int(name), int(name)) if name else (int(next(fields)), int(next(fields)))
-        if old != new and (entry := pairs[old][0]) and entry.oid == _EMPTY:
+        if old != new and (version := pairs[old][0]) and version.oid == _EMPTY:
             # One empty file is not another one renamed.
             yield from (Comparison(each, each, 0, 0, False) for each in (old, new))
         elif added == "-":
@@ -48,9 +50,9 @@ def compare(objects: Objects, pairs: Sequence[_Pair]) -> Iterator[Comparison]:
 
 
 def patches(
-    objects: Objects, changes: Sequence[Change]
+    objects: ObjectStore, changes: Sequence[Change]
 ) -> Iterator[tuple[Change, Iterator[bytes]]]:
-    """Each change with the lines of its hunks, which must be read before the next."""
+    """Yield each change with the lines of its hunks, which must be read before the next."""
     pairs = [(_as_file(change.old), _as_file(change.new)) for change in changes]
     with _trees(objects, pairs) as (git, trees), git.start("diff-tree", "-p", *trees) as process:
         assert process.stdout
@@ -65,8 +67,8 @@ def patches(
                 raise PinfoldError(f"git could not compare the files in {objects.directory}.")
 
 
-def _as_file(entry: Entry | None) -> Entry | None:
-    return entry and Entry(FILE, entry.oid)
+def _as_file(version: FileVersion | None) -> FileVersion | None:
+    return version and FileVersion(FILE, version.oid)
 
 
 def _numbered(lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
@@ -77,7 +79,7 @@ def _numbered(lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 @contextmanager
-def _trees(objects: Objects, pairs: Sequence[_Pair]) -> Iterator[tuple[Git, list[str]]]:
+def _trees(objects: ObjectStore, pairs: Sequence[_Pair]) -> Iterator[tuple[Git, list[str]]]:
     with tempfile.TemporaryDirectory(dir=objects.directory) as scratch:
         trees = [_write_tree(Path(scratch), [pair[side] for pair in pairs]) for side in (0, 1)]
         # Relative, since a colon in the state directory's path would split it.
@@ -87,11 +89,11 @@ def _trees(objects: Objects, pairs: Sequence[_Pair]) -> Iterator[tuple[Git, list
         )
 
 
-def _write_tree(directory: Path, entries: Sequence[Entry | None]) -> str:
+def _write_tree(directory: Path, versions: Sequence[FileVersion | None]) -> str:
     body = b"".join(
-        b"%o %09d\0%s" % (entry.mode, number, bytes.fromhex(entry.oid))
-        for number, entry in enumerate(entries)
-        if entry
+        b"%o %09d\0%s" % (version.mode, number, bytes.fromhex(version.oid))
+        for number, version in enumerate(versions)
+        if version
     )
     tree = b"tree %d\0%s" % (len(body), body)
     oid = hashlib.sha1(tree, usedforsecurity=False).hexdigest()

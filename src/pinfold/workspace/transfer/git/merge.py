@@ -1,30 +1,32 @@
-"""Merging two versions of a file that come from one base."""
+"""This module merges the local and the sandbox's version of a file, given their common base."""
 
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from pinfold.model.units import MIB
-from pinfold.workspace.transfer.git.objects import Objects
+from pinfold.workspace.transfer.git.objects import ObjectStore
 from pinfold.workspace.transfer.git.packs import PackWriter
-from pinfold.workspace.transfer.records import Entry
+from pinfold.workspace.transfer.records import FileVersion
 
 MAX_MERGE_BYTES = 64 * MIB
 
 
 class Merge(NamedTuple):
-    entry: Entry | None
+    """A merge gives the resulting version, and the reason if the two sides conflict."""
+
+    version: FileVersion | None
     conflict: str | None = None
     marked: bool = False
-    """Whether `entry` shows the conflict with markers. If not, a conflict has no result."""
+    """Whether `version` shows the conflict with markers. If not, a conflict has no result."""
 
 
 def merge(
-    objects: Objects,
+    objects: ObjectStore,
     writer: PackWriter,
-    base: Entry | None,
-    local: Entry | None,
-    sandbox: Entry | None,
+    base: FileVersion | None,
+    local: FileVersion | None,
+    sandbox: FileVersion | None,
 ) -> Merge:
     if local in (base, sandbox):
         return Merge(sandbox)
@@ -40,9 +42,9 @@ def merge(
         return Merge(None, "both sides changed it, and a symlink cannot be merged")
     mode = sandbox.mode if local.mode == base.mode else local.mode
     if local.oid in (base.oid, sandbox.oid):
-        return Merge(Entry(mode, sandbox.oid))
+        return Merge(FileVersion(mode, sandbox.oid))
     if sandbox.oid == base.oid:
-        return Merge(Entry(mode, local.oid))
+        return Merge(FileVersion(mode, local.oid))
     sides = {"local": local.oid, "base": base.oid, "sandbox": sandbox.oid}
     if max(objects.sizes(sides.values()).values()) > MAX_MERGE_BYTES:
         return Merge(None, "both sides changed it, and it is too large to merge")
@@ -57,5 +59,7 @@ def merge(
         text, conflicts = objects.git.run_for_status(
             "merge-file", "-p", *labels, *files, accept=range(128)
         )
-    entry = Entry(mode, writer.add(len(text), [text]))
-    return Merge(entry, "both sides changed the same lines", True) if conflicts else Merge(entry)
+    version = FileVersion(mode, writer.add(len(text), [text]))
+    return (
+        Merge(version, "both sides changed the same lines", True) if conflicts else Merge(version)
+    )

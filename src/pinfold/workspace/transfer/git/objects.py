@@ -1,13 +1,13 @@
-"""The contents of one upload and of all that came after it, in a git repository of our own."""
+"""The contents of an upload, and all later versions, are kept in a git repository of our own."""
 
 import subprocess
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Self
 
+from pinfold.model.durable import write_durably
 from pinfold.model.errors import PinfoldError
-from pinfold.workspace.transfer.disk import CHUNK_BYTES, write_durably
-from pinfold.workspace.transfer.git.packs import PackWriter
+from pinfold.workspace.transfer.git.packs import CHUNK_BYTES, PackWriter
 from pinfold.workspace.transfer.git.run import Git
 
 _CONFIG = b"""[core]
@@ -18,8 +18,8 @@ packedGitLimit = 64m
 """
 
 
-class Objects:
-    """Contents by id. It holds no path, so nothing that a sandbox named can steer git here."""
+class ObjectStore:
+    """The store keeps file contents by id. It holds no path, so no sandbox's name can steer git."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -43,14 +43,14 @@ class Objects:
         return PackWriter(self.packs)
 
     def sizes(self, oids: Collection[str]) -> dict[str, int]:
-        """Of those that are here."""
+        """Return the size of each of `oids` that is in the store."""
         asked = "".join(f"{oid}\n" for oid in oids).encode()
         lines = self.git.run("cat-file", "--batch-check", "--buffer", stdin=asked) if oids else b""
         rows = map(str.split, lines.decode().splitlines())
         return {row[0]: int(row[2]) for row in rows if row[1] == "blob"}
 
     def chunks(self, oid: str) -> Iterator[bytes]:
-        """Read one content at a time."""
+        """Stream one content. Read it to its end before asking for another."""
         reader = self._reader = self._reader or self.git.start("cat-file", "--batch")
         assert reader.stdin
         assert reader.stdout

@@ -1,4 +1,4 @@
-"""Writing contents as git packs, uncompressed.
+"""File contents are written here as uncompressed git packs, without running git.
 
 One pass over a file gives its id, the baseline's copy of it, and what the sandbox's git unpacks.
 `git add` would take several times as long, and a file for each object.
@@ -15,9 +15,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, Self
 
+from pinfold.model.durable import write_durably
 from pinfold.model.units import MIB
-from pinfold.workspace.transfer.disk import CHUNK_BYTES, sync_directory
 
+CHUNK_BYTES = MIB
 _PACK_BYTES = 64 * MIB
 _BLOCK_BYTES = 0xFFFF
 _BLOB = 3
@@ -34,7 +35,7 @@ def blob_hash(size: int) -> "hashlib._Hash":
 
 
 class PackWriter:
-    """What is added is readable and durable once the block has ended without an error."""
+    """A writer adds contents to packs. They are readable and durable once its block ends well."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -56,7 +57,7 @@ class PackWriter:
             each.result()
 
     def add(self, size: int, chunks: Iterable[bytes], *, unless: Container[str] = ()) -> str:
-        """Returns the id. If `chunks` raises, nothing is added."""
+        """Add a content unless its id is in `unless`, and return the id. An error adds nothing."""
         file = self._file or self._begin_pack()
         digest, checksum, left = blob_hash(size), 1, size
         written = file.write(_object_header(size))
@@ -124,17 +125,12 @@ def _seal(file: BinaryIO, end: int, offsets: dict[bytes, int]) -> None:
         os.fsync(file.fileno())
     pack = Path(file.name).with_name(f"pack-{digest.hexdigest()}.pack")
     os.replace(file.name, pack)
-    # By way of the draft's name, since another writer may be sealing the very same contents.
-    with open(file.name, "wb") as index:
-        index.write(_index(offsets, digest.digest()))
-        index.flush()
-        os.fsync(index.fileno())
-    os.replace(file.name, pack.with_suffix(".idx"))
-    sync_directory(pack.parent)
+    index = _index(offsets, digest.digest())
+    write_durably(pack.with_suffix(".idx"), index, mode=pack.stat().st_mode & 0o777)
 
 
 def _index(offsets: dict[bytes, int], pack_checksum: bytes) -> bytes:
-    """In version 1, which spares a third checksum of every byte."""
+    """Build a pack's index. Version 1 of the format spares a third checksum of every byte."""
     counts = [0] * 256
     for oid in offsets:
         counts[oid[0]] += 1

@@ -1,4 +1,4 @@
-"""Running the user's git, in their repository or in one of ours."""
+"""This module runs git on this machine, in the user's repository or in one of ours."""
 
 import os
 import subprocess
@@ -19,6 +19,8 @@ _IDENTITY = ("GIT_AUTHOR_", "GIT_COMMITTER_")
 
 
 class Git:
+    """This runs git commands in one directory, with hooks and file monitors turned off."""
+
     def __init__(self, directory: Path, env: Mapping[str, str] | None = None) -> None:
         self._directory = directory
         inherited = {
@@ -30,7 +32,7 @@ class Git:
 
     @classmethod
     def private(cls, repository: Path, **env: str) -> "Git":
-        """For a repository of ours, with none of the user's settings or attributes."""
+        """Run git in a repository of ours, with none of the user's settings or attributes."""
         unconfigured = {
             "GIT_DIR": str(repository),
             "GIT_CONFIG_GLOBAL": os.devnull,
@@ -87,7 +89,7 @@ class Git:
         return output, process.returncode
 
     def ask(self, *arguments: str) -> str | None:
-        """One line, or None where git's answer is no."""
+        """Return a command's one line of output, or None if it prints nothing. It may exit 1."""
         output, _ = self.run_for_status(*arguments, accept=(0, 1))
         return os.fsdecode(output).removesuffix("\n") or None
 

@@ -1,9 +1,10 @@
-"""Paths as text, and the ones that must never be written."""
+"""These functions handle paths as text, and say which ones must never be written."""
 
 import os
 import re
 import sys
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 MAX_PATH_BYTES = 4000
@@ -33,7 +34,7 @@ def decode(path: bytes) -> str:
 
 
 def split_records(output: bytes) -> list[str]:
-    """The fields of git's `-z` output."""
+    """Split git's `-z` output into its fields."""
     return decode(output).split("\0")[:-1]
 
 
@@ -42,15 +43,21 @@ def join_records(records: Iterable[str]) -> bytes:
 
 
 def parents(path: str) -> Iterator[str]:
-    """Outermost first."""
+    """Yield the directories above `path`, the outermost first."""
     end = path.find("/")
     while end != -1:
         yield path[:end]
         end = path.find("/", end + 1)
 
 
+def directories_of(paths: Iterable[str]) -> set[str]:
+    """Return every directory that is above one of `paths`."""
+    nearest = {path.rpartition("/")[0] for path in paths} - {""}
+    return nearest | {parent for path in nearest for parent in parents(path)}
+
+
 def fold(path: str) -> str:
-    """The same for any two paths that some filesystem takes for one."""
+    """Normalise a path, so that any two that some filesystem takes for one are equal."""
     if path.isascii():
         return path.lower()
     return unicodedata.normalize("NFD", _IGNORABLE.sub("", path).upper().casefold())
@@ -62,7 +69,7 @@ def names_git(path: str) -> bool:
 
 
 def refusal(path: str, *, symlink: bool = False) -> str | None:
-    """Why `path` may not be written, whatever else the directory holds."""
+    """Return why `path` may never be written, whatever else the directory holds, or None."""
     parts = path.split("/")
     if {"", ".", ".."} & set(fold(path).split("/")) or ".." in path.replace("\\", "/").split("/"):
         return "it leads outside the directory"
@@ -82,16 +89,10 @@ def refusal(path: str, *, symlink: bool = False) -> str | None:
 
 
 def clashes(added: Collection[str], kept: Iterable[str]) -> dict[str, str]:
-    """Those of `added` that cannot stand in one tree with each other and `kept`, and why."""
+    """Return the `added` paths that cannot share a tree with each other and `kept`, and why."""
     files = {*kept, *added}
-    directories = {path.rpartition("/")[0] for path in files}
-    directories |= {parent for path in directories for parent in parents(path)}
-    old = files.difference(added)
-    old_directories = {path.rpartition("/")[0] for path in old}
-    old_directories |= {parent for path in old_directories for parent in parents(path)}
-    spellings: dict[str, int] = {}
-    for folded in map(fold, files | directories):
-        spellings[folded] = spellings.get(folded, 0) + 1
+    directories, old_directories = directories_of(files), directories_of(files.difference(added))
+    spellings = Counter(map(fold, files | directories))
     found = {}
     for path in added:
         if path in directories or not files.isdisjoint(parents(path)):

@@ -1,17 +1,18 @@
-"""What a path's name says: that it should stay here, or that it deserves a second look."""
+"""A file's name decides here whether it stays on this machine, or deserves a second look."""
 
 import fnmatch
 import posixpath
 import re
+import unicodedata
 from collections.abc import Sequence
 
+from pinfold.model.errors import InvalidRequestError
 from pinfold.workspace.transfer.records import Note
 from pinfold.workspace.transfer.safety.paths import fold, names_git, parents
-from pinfold.workspace.transfer.safety.patterns import Patterns
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
-    """Matches a whole name, against globs with spaces between them."""
+    """Compile space-separated globs into one expression that matches a whole name."""
     return re.compile("|".join(map(fnmatch.translate, patterns.split())))
 
 
@@ -44,10 +45,38 @@ _RUNNING_FILE = _any_of(
     ".gdbinit .lldbinit .bashrc .zshrc .profile .mcp.json opencode.json* pinfold.toml "
     ".pinfold.toml *.code-workspace .eslintrc.*js eslint.config.* prettier.config.* .prettierrc.*js"
 )
+_FROM_HERE = re.compile(r"^(!?)\./")
+
+
+class Patterns:
+    """This matches paths against .gitignore patterns, read as their author meant them.
+
+    Unlike git, it takes `./a` for `/a`, and the two encodings of `é` for one.
+    """
+
+    def __init__(self, lines: Sequence[str], *, kind: str) -> None:
+        from pathspec import GitIgnoreSpec  # Slow to import.
+
+        try:
+            self._spec = GitIgnoreSpec.from_lines(
+                _FROM_HERE.sub(r"\1/", _composed(line)) for line in lines
+            )
+        except ValueError as error:
+            raise InvalidRequestError(f"An {kind} is not a .gitignore pattern: {error}") from None
+
+    def match(self, path: str) -> bool:
+        return self._spec.match_file(_composed(path))
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 class Rules:
-    """`excludes` read like the lines of a .gitignore. `include` has exact paths, and beats all."""
+    """The rules say which files are held back from an upload, by their paths alone.
+
+    `excludes` read like the lines of a .gitignore. `include` has exact paths, and beats all else.
+    """
 
     def __init__(self, excludes: Sequence[str], include: Sequence[str]) -> None:
         self.include = frozenset(include)
@@ -55,7 +84,7 @@ class Rules:
         self._excludes = Patterns(excludes, kind="exclude") if excludes else None
 
     def hold(self, path: str) -> Note | None:
-        """Why `path`, or a directory above it, stays here."""
+        """Return why `path`, or a directory above it, is held back, or None if it may be sent."""
         if path in self.include:
             return None
         directory, _, name = path.rpartition("/")
@@ -90,7 +119,7 @@ def _held_directory(directory: str) -> Note | None:
 
 
 def runs_by_itself(path: str) -> bool:
-    """Whether an editor, a shell, git, CI or a package manager may act on it unasked."""
+    """Tell whether an editor, a shell, git, CI or a package manager may act on `path` unasked."""
     *directories, name = fold(path).split("/")
     return bool(
         _RUNNING_FILE.match(name) or any(map(_RUNNING_DIRECTORY.match, (*directories, name)))

@@ -1,4 +1,4 @@
-"""Finding credentials in a file's content."""
+"""This module finds credentials in a file's content, so that the file can be held back."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -49,11 +49,11 @@ _PLACEHOLDER = re.compile(rb"([xX0])\1{11}$")
 
 
 class SecretFoundError(Exception):
-    """Its text says what kind, and never holds the secret."""
+    """A file holds a credential. The message says what kind, and never quotes it."""
 
 
 def screened(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Passes `chunks` on, or raises `SecretFoundError`. Binary files are not searched."""
+    """Pass `chunks` on, or raise `SecretFoundError`. Binary files are not searched."""
     tail, binary = b"", None
     for chunk in chunks:
         if binary is None:

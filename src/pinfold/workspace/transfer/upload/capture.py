@@ -1,32 +1,164 @@
-"""Choosing the local files that may leave, and copying them."""
+"""The local files that may leave are chosen here, and screened, hashed and copied in one pass.
 
-from collections.abc import Container
+If there are many, several processes share the reading.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Container, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from pinfold.model.errors import TooLargeError
-from pinfold.workspace.transfer.git.listing import list_files
-from pinfold.workspace.transfer.git.objects import Objects
-from pinfold.workspace.transfer.records import Progress
+from pinfold.model.errors import ConflictError, PinfoldError, TooLargeError
+from pinfold.workspace.transfer.git.objects import ObjectStore
+from pinfold.workspace.transfer.git.packs import PackWriter
+from pinfold.workspace.transfer.git.worktree import list_files, obstacle, read_file
+from pinfold.workspace.transfer.records import SYMLINK, FileVersion, Note, Progress, portable_mode
+from pinfold.workspace.transfer.safety.paths import refusal
 from pinfold.workspace.transfer.safety.rules import Rules
-from pinfold.workspace.transfer.upload.reading import Capture, Job, read_all
+from pinfold.workspace.transfer.safety.secrets import SecretFoundError, screened
 
 MAX_FILES = 1_000_000
+FILES_PER_WORKER = 4000
+_MAX_WORKERS = 8
+_REPORT_EVERY = 256
+_REPORT_SECONDS = 0.1
+# Not multiprocessing, which would run the caller's main script again. With -P, no module is taken
+# from the current directory, where a sandbox may have put one.
+_WORKER = ["-P", "-c", f"from {__name__} import work; work()"]
+
+
+class ReadJob(NamedTuple):
+    """A job lists the files that one process is to read, and where it is to put their contents."""
+
+    root: Path
+    packs: Path
+    paths: list[str]
+    unscreened: Container[str]
+    """Paths to take even if they hold a secret."""
+    stored: Container[str]
+    """The ids of contents that are stored already, and need no second copy."""
+
+
+@dataclass
+class Capture:
+    """A capture lists the files that were copied, their total size, and those held back."""
+
+    files: dict[str, FileVersion] = field(default_factory=dict)
+    held_back: set[Note] = field(default_factory=set)
+    size: int = 0
 
 
 def capture(
     root: Path,
     rules: Rules,
-    objects: Objects,
+    objects: ObjectStore,
     progress: Progress,
     *,
     stored: Container[str] = (),
 ) -> Capture:
-    """`stored` has the ids of contents that need no second copy."""
+    """Copy the files that may be sent into `objects`, but for contents whose id is in `stored`."""
     paths = sorted({*list_files(root, objects.directory), *rules.include})
     if len(paths) > MAX_FILES:
         raise TooLargeError(f"{root} has over {MAX_FILES:,} files. Have git ignore some.")
     notes = {path: note for path in paths if (note := rules.hold(path))}
     allowed = [path for path in paths if path not in notes]
-    taken = read_all(Job(root, objects.packs, allowed, rules.include, stored), progress)
+    job, total = ReadJob(root, objects.packs, allowed, rules.include, stored), len(allowed)
+    workers = min(total // FILES_PER_WORKER, os.cpu_count() or 1, _MAX_WORKERS)
+    if workers < 2:
+        taken = _read(job, lambda done: progress("read", done, total))
+    else:
+        taken = _read_in_parallel(job, workers, progress)
+    progress("read", total, total)
     taken.held_back.update(notes.values())
     return taken
+
+
+def _read(job: ReadJob, report: Callable[[int], None]) -> Capture:
+    taken = Capture()
+    reachable: dict[str, bool] = {}
+    size, screen = 0, True
+
+    def store(length: int, chunks: Iterable[bytes]) -> str:
+        nonlocal size
+        size = length
+        return writer.add(length, screened(chunks) if screen else chunks, unless=job.stored)
+
+    with PackWriter(job.packs) as writer:
+        for count, path in enumerate(job.paths):
+            if count % _REPORT_EVERY == 0:
+                report(count)
+            directory, screen = path.rpartition("/")[0], path not in job.unscreened
+            try:
+                if directory not in reachable:
+                    reachable[directory] = obstacle(job.root, path) is None
+                version = read_file(f"{job.root}/{path}", store) if reachable[directory] else None
+            except SecretFoundError as found:
+                taken.held_back.add(Note(path, str(found)))
+            except PermissionError:
+                taken.held_back.add(Note(path, "you may not read it"))
+            except ConflictError:
+                taken.held_back.add(Note(path, "it keeps changing while it is read"))
+            else:
+                if version and version.mode == SYMLINK and (reason := refusal(path, symlink=True)):
+                    taken.held_back.add(Note(path, reason))
+                elif version:
+                    taken.files[path] = FileVersion(portable_mode(version.mode), version.oid)
+                    taken.size += size
+    return taken
+
+
+def _read_in_parallel(job: ReadJob, workers: int, progress: Progress) -> Capture:
+    total, done = len(job.paths), [0] * workers
+
+    def drive(number: int, process: subprocess.Popen[bytes]) -> Capture:
+        assert process.stdin
+        assert process.stdout
+        share = job.paths[total * number // workers : total * (number + 1) // workers]
+        try:
+            with process.stdin:
+                pickle.dump(job._replace(paths=share), process.stdin)
+            while isinstance(message := pickle.load(process.stdout), int):
+                done[number] = message
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            raise PinfoldError(f"A process that read {job.root} died. Try again.") from None
+        if not isinstance(message, Capture):
+            raise message
+        return message
+
+    with ExitStack() as stack:
+        pool, shares = stack.enter_context(ThreadPoolExecutor(workers)), []
+        for number in range(workers):
+            pipe = subprocess.PIPE
+            process = subprocess.Popen([sys.executable, *_WORKER], stdin=pipe, stdout=pipe)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            shares.append(pool.submit(drive, number, process))
+        while wait(shares, _REPORT_SECONDS).not_done:
+            progress("read", sum(done), total)
+    parts = [share.result() for share in shares]
+    return Capture(
+        {path: version for part in parts for path, version in part.files.items()},
+        {note for part in parts for note in part.held_back},
+        sum(part.size for part in parts),
+    )
+
+
+def work() -> None:
+    """Run a worker process: read a job from stdin, and write counts and the result to stdout."""
+
+    def send(message: object) -> None:
+        pickle.dump(message, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+    try:
+        send(_read(pickle.load(sys.stdin.buffer), send))
+    except (BrokenPipeError, KeyboardInterrupt):
+        os._exit(1)  # The parent has gone, or says so itself.
+    except OSError as error:
+        send(error)

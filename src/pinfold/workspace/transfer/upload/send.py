@@ -1,15 +1,15 @@
-"""Turning an upload's packs into a work tree and a repository in the sandbox."""
+"""An upload's packs are sent here, and become a work tree and a repository in the sandbox."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pinfold.model.errors import ConflictError, InvalidRequestError
-from pinfold.workspace.transfer.git.listing import work_tree
+from pinfold.workspace.transfer.git.remote import RemoteDirectory
 from pinfold.workspace.transfer.git.run import Git
+from pinfold.workspace.transfer.git.worktree import work_tree
 from pinfold.workspace.transfer.records import Progress
-from pinfold.workspace.transfer.remote import Remote
-from pinfold.workspace.transfer.state import Origin
+from pinfold.workspace.transfer.state import UploadOrigin
 
 _STREAMS = 3
 _NEEDS_ROOT, _OCCUPIED = 77, 73
@@ -52,7 +52,12 @@ rm .git/pinfold-unfinished
 
 
 def send(
-    remote: Remote, upload: Path, origin: Origin, count: int, history: bool, progress: Progress
+    remote: RemoteDirectory,
+    upload: Path,
+    origin: UploadOrigin,
+    count: int,
+    history: bool,
+    progress: Progress,
 ) -> None:
     root = Path(origin.root)
     top = work_tree(root)
@@ -76,7 +81,7 @@ def send(
     progress("unpack", count, count)
 
 
-def _prepare(remote: Remote) -> None:
+def _prepare(remote: RemoteDirectory) -> None:
     result = remote.run(_PREPARE, accept=(_NEEDS_ROOT, _OCCUPIED))
     if result.exit_code == _NEEDS_ROOT:
         argv = ["sh", "-c", _MAKE_AS_ROOT, "sh", remote.directory, result.stdout_text.strip()]
@@ -90,8 +95,8 @@ def _prepare(remote: Remote) -> None:
         )
 
 
-def _pack_history(remote: Remote, root: Path, head: str, pack: Path) -> dict[Path, str]:
-    """Only what leads to `head`: no other branch, stash, remote or setting."""
+def _pack_history(remote: RemoteDirectory, root: Path, head: str, pack: Path) -> dict[Path, str]:
+    """Pack the commits that lead to `head`, and no other branch, stash, remote or setting."""
     git = Git(root)
     with pack.open("wb") as file:
         git.run("pack-objects", "--revs", "--stdout", "-q", stdin=f"{head}\n".encode(), stdout=file)
@@ -101,7 +106,7 @@ def _pack_history(remote: Remote, root: Path, head: str, pack: Path) -> dict[Pat
     return files
 
 
-def _copy(remote: Remote, files: dict[Path, str], progress: Progress) -> None:
+def _copy(remote: RemoteDirectory, files: dict[Path, str], progress: Progress) -> None:
     def copy(path: Path) -> int:
         remote.sandbox.files.upload(path, files[path])
         return path.stat().st_size

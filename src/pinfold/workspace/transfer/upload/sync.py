@@ -1,21 +1,27 @@
-"""Sending later local edits into the sandbox."""
+"""A sync merges the local edits made since the upload into the sandbox's files."""
 
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 
 from pinfold.model.errors import ConflictError
-from pinfold.workspace.transfer.context import Context
 from pinfold.workspace.transfer.download.scan import scan
 from pinfold.workspace.transfer.git.merge import merge
-from pinfold.workspace.transfer.records import Entry, Note, Outcome, Progress, Versions, portable
-from pinfold.workspace.transfer.remote import Remote
-from pinfold.workspace.transfer.safety.ignores import ignored_at_upload, is_gitignore
-from pinfold.workspace.transfer.safety.paths import parents, split_records
+from pinfold.workspace.transfer.git.remote import RemoteDirectory
+from pinfold.workspace.transfer.git.worktree import read_version
+from pinfold.workspace.transfer.locked_link import LockedLink, is_gitignore
+from pinfold.workspace.transfer.records import (
+    FileVersion,
+    Note,
+    Outcome,
+    Progress,
+    Versions,
+    portable,
+)
+from pinfold.workspace.transfer.safety.paths import directories_of, parents, split_records
 from pinfold.workspace.transfer.safety.rules import Rules
 from pinfold.workspace.transfer.state import Marker, index_info
 from pinfold.workspace.transfer.upload.capture import capture
-from pinfold.workspace.transfer.worktree import read_entry
 
 _CHANGED = 75
 # The files that writing these would remove, ignored ones too, to which read-tree pays no heed.
@@ -43,22 +49,22 @@ git read-tree -m -u "$old" "$new" || exit {_CHANGED}
 """
 
 
-def sync(
-    context: Context,
-    remote: Remote,
+def send_local_edits(
+    link: LockedLink,
+    remote: RemoteDirectory,
     excludes: Sequence[str],
     markers: bool,
     dry_run: bool,
     progress: Progress,
 ) -> Outcome:
-    marker, objects = context.marker, context.objects
-    edits, skipped = _local_edits(context, excludes, progress)
+    marker, objects = link.marker, link.objects
+    edits, skipped = _local_edits(link, excludes, progress)
     if not edits:
         return Outcome(result="no-changes", skipped=skipped)
     # Told to expect the local files, the sandbox also reports those that it would ignore.
     # Those come last, to win where a file and a directory have traded places.
-    written = {path: entry for path, entry in edits.items() if entry}
-    others = {path: entry for path, entry in marker.moved.items() if path not in written}
+    written = {path: version for path, version in edits.items() if version}
+    others = {path: version for path, version in marker.moved.items() if path not in written}
     expected = Marker(marker.manifest, others | written)
     scanned = scan(remote, expected, objects, progress)
     found = scanned.versions
@@ -72,11 +78,11 @@ def sync(
     theirs = {path: found.get(path, expected.get(path)) for path in edits}
     with objects.writer() as writer:
         merges = {
-            path: merge(objects, writer, marker.get(path), entry, theirs[path])
-            for path, entry in edits.items()
+            path: merge(objects, writer, marker.get(path), version, theirs[path])
+            for path, version in edits.items()
         }
     conflicts = [Note(path, each.conflict) for path, each in merges.items() if each.conflict]
-    wanted = {path: each.entry for path, each in merges.items() if each.entry != theirs[path]}
+    wanted = {path: each.version for path, each in merges.items() if each.version != theirs[path]}
     in_the_way = _in_the_way(wanted, found) or _displaced(remote, wanted, theirs)
     outcome = Outcome(
         result="conflict", conflicts=tuple(sorted(conflicts + in_the_way)), skipped=skipped
@@ -85,9 +91,9 @@ def sync(
         return outcome
     if not dry_run:
         if wanted:
-            _swap(context, remote, {path: theirs[path] for path in wanted}, wanted, progress)
+            _swap(link, remote, {path: theirs[path] for path in wanted}, wanted, progress)
         # If this is never reached, the next sync finds the edits in place.
-        context.state.save(replace(context.record, moved=context.record.moved | edits))
+        link.state.save(replace(link.record, moved=link.record.moved | edits))
     return replace(
         outcome,
         result="applied" if wanted else "already-applied",
@@ -97,16 +103,16 @@ def sync(
 
 
 def _local_edits(
-    context: Context, excludes: Sequence[str], progress: Progress
-) -> tuple[dict[str, Entry | None], tuple[Note, ...]]:
-    """What differs from the marker, and what is held back but was not at the upload."""
-    known = context.marker.files()
-    stored = {entry.oid for entry in known.values()}
-    taken = capture(context.root, context.rules, context.objects, progress, stored=stored)
-    edits: dict[str, Entry | None] = {
-        path: entry for path, entry in taken.files.items() if entry != known.get(path)
+    link: LockedLink, excludes: Sequence[str], progress: Progress
+) -> tuple[dict[str, FileVersion | None], tuple[Note, ...]]:
+    """Return the local files that differ from the marker, and those that are newly held back."""
+    known = link.marker.files()
+    stored = {version.oid for version in known.values()}
+    taken = capture(link.root, link.rules, link.objects, progress, stored=stored)
+    edits: dict[str, FileVersion | None] = {
+        path: version for path, version in taken.files.items() if version != known.get(path)
     }
-    later_rules = Rules(excludes, context.origin.include)
+    later_rules = Rules(excludes, link.origin.include)
     for path in [*edits]:
         if note := later_rules.hold(path):
             del edits[path]
@@ -115,35 +121,36 @@ def _local_edits(
     for path in known.keys() - taken.files.keys():
         # A file that is now held back is not thereby deleted.
         try:
-            if (entry := read_entry(context.root, path)) is None:
+            if (version := read_version(link.root, path)) is None:
                 edits[path] = None
-            elif portable(entry) == known[path]:
+            elif portable(version) == known[path]:
                 unchanged.add(path)
         except (PermissionError, ConflictError):
             continue
-    if any(map(is_gitignore, (*edits, *context.marker.moved))):
-        for path in ignored_at_upload(context, filter(edits.get, edits)):
+    if any(map(is_gitignore, (*edits, *link.marker.moved))):
+        for path in link.ignored_at_upload(filter(edits.get, edits)):
             del edits[path]
             taken.held_back.add(Note(path, "git ignored it at the upload; `git add` it to send it"))
-    old_news = unchanged.union(context.origin.held_back)
-    return edits, tuple(sorted(note for note in taken.held_back if note.path not in old_news))
+    already_told = unchanged.union(link.origin.held_back)
+    return edits, tuple(sorted(note for note in taken.held_back if note.path not in already_told))
 
 
 def _in_the_way(wanted: Versions, found: Versions) -> list[Note]:
-    files = {path for path, entry in {**found, **wanted}.items() if entry}
-    directories = {parent for path in files for parent in parents(path)}
+    files = {path for path, version in {**found, **wanted}.items() if version}
+    directories = directories_of(files)
     return [
         Note(path, "one side has a file where the other has a directory")
-        for path, entry in wanted.items()
-        if entry and (path in directories or not files.isdisjoint(parents(path)))
+        for path, version in wanted.items()
+        if version and (path in directories or not files.isdisjoint(parents(path)))
     ]
 
 
-def _displaced(remote: Remote, wanted: Versions, theirs: Versions) -> list[Note]:
-    if not (added := {path: entry for path, entry in wanted.items() if entry and not theirs[path]}):
+def _displaced(remote: RemoteDirectory, wanted: Versions, theirs: Versions) -> list[Note]:
+    added = {path: version for path, version in wanted.items() if version and not theirs[path]}
+    if not added:
         return []
     listed = remote.run(_DISPLACED, stdin=index_info(added)).stdout
-    removed = {path for path, entry in wanted.items() if entry is None}
+    removed = {path for path, version in wanted.items() if version is None}
     return [
         Note(path, "the sandbox ignores it, and a local file or directory would replace it")
         for path in split_records(listed)
@@ -152,16 +159,14 @@ def _displaced(remote: Remote, wanted: Versions, theirs: Versions) -> list[Note]
 
 
 def _swap(
-    context: Context, remote: Remote, old: Versions, new: Versions, progress: Progress
+    link: LockedLink, remote: RemoteDirectory, old: Versions, new: Versions, progress: Progress
 ) -> None:
     # Git tells whether a symlink is unchanged by reading the old target.
     needed = [*filter(None, new.values()), *(e for e in old.values() if e and e.is_symlink)]
-    oids = "".join({f"{entry.oid}\n" for entry in needed}).encode()
-    files = remote.sandbox.files
-    with tempfile.TemporaryFile(dir=context.objects.directory) as pack:
-        context.objects.git.run(
-            "pack-objects", "--stdout", "-q", "--window=0", stdin=oids, stdout=pack
-        )
+    oids = "".join({f"{version.oid}\n" for version in needed}).encode()
+    files, objects = remote.sandbox.files, link.objects
+    with tempfile.TemporaryFile(dir=objects.directory) as pack:
+        objects.git.run("pack-objects", "--stdout", "-q", "--window=0", stdin=oids, stdout=pack)
         progress("send", 0, size := pack.seek(0, 2))
         pack.seek(0)
         files.write(f"{remote.own}/sync/contents", pack)

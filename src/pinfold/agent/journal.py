@@ -1,4 +1,4 @@
-"""A run's journal: one JSON event to a line, only ever appended to.
+"""A run's journal is a file with one JSON event to a line, which is only ever appended to.
 
 Names that start with `_`, of event types and of fields, are private to this package.
 """
@@ -17,7 +17,10 @@ Event = dict[str, Any]
 
 
 class Journal:
-    """Reads on from where it last stopped. A last line with no end is not yet an event."""
+    """This reads a journal on from where it last stopped, and appends to it.
+
+    A last line with no end is not yet an event.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -34,7 +37,7 @@ class Journal:
                 yield event
 
     def append(self, kind: str, fields: Event, *, durable: bool) -> Event:
-        """For the holder of the run's lock, once it has read to the end."""
+        """Add an event. The caller must hold the run's lock, and have read to the end."""
         event = {"type": kind, "time": round(time.time(), 3), **fields}
         line = json.dumps(event).encode() + b"\n"
         with self._path.open("r+b") as file:
@@ -49,7 +52,7 @@ class Journal:
         return event
 
     def last(self, kind: str) -> Event | None:
-        """The latest event of a kind, found without parsing the others."""
+        """Return the latest event of a kind, without parsing the others."""
         with self._path.open("rb") as file:
             if not os.fstat(file.fileno()).st_size:
                 return None
@@ -68,6 +71,7 @@ class Journal:
 
 
 def public(event: Event) -> Event | None:
+    """Strip an event's private fields, or return None if the whole event is private."""
     if event["type"].startswith("_"):
         return None
     return {name: value for name, value in event.items() if not name.startswith("_")}

@@ -1,10 +1,10 @@
-"""What a run knows. It changes only by events, so reading the journal rebuilds it exactly."""
+"""A run's state is rebuilt here from its journal. It changes only by events, so that is exact."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from pinfold.agent.runs.journal import Event, Journal
+from pinfold.agent.journal import Event, Journal
 
 MAIN = "main"
 TOKEN_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -12,7 +12,7 @@ TOKEN_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_wri
 
 @dataclass
 class Call:
-    """`id` is the call's position, such as 7.0, or 7.0/2.1 in that call's subagent."""
+    """This is one tool call. `id` is its position: 7.0, or 7.0/2.1 in that call's subagent."""
 
     id: str
     agent: str
@@ -30,7 +30,7 @@ class Call:
 
 @dataclass
 class Step:
-    """A reply of the model with its calls' results, which no compaction can part."""
+    """A step is a reply of the model with its calls' results, which no compaction may part."""
 
     number: int
     text: str
@@ -42,7 +42,7 @@ class Step:
 
 @dataclass
 class Thread:
-    """One agent's conversation as its model sees it. A text in `items` is the user's."""
+    """A thread is one agent's conversation: the model's steps, and the user's texts between."""
 
     items: list[Step | str] = field(default_factory=list)
     steps: int = 0
@@ -53,16 +53,15 @@ class Thread:
     elided_through: int = 0
     tokens_per_byte: float = 1 / 3
     window: int | None = None
-    """Set once the provider has refused a request as too long."""
+    """A smaller window, in tokens, set once the provider has refused a request as too long."""
     skills: list[Event] = field(default_factory=list)
-    """Those with allowed-tools that were loaded in this turn."""
+    """The skills loaded in this turn that restrict the tools, by `allowed-tools`."""
     last_step: Step | None = None
 
     @property
     def unanswered(self) -> list[Call]:
-        return (
-            [call for call in self.last_step.calls if call.result is None] if self.last_step else []
-        )
+        calls = self.last_step.calls if self.last_step else []
+        return [call for call in calls if call.result is None]
 
     @property
     def is_done(self) -> bool:
@@ -70,6 +69,8 @@ class Thread:
 
 
 class History:
+    """The history holds a run's threads, open calls and usage. `record` alone changes it."""
+
     def __init__(self, journal: Journal) -> None:
         self.threads: defaultdict[str, Thread] = defaultdict(Thread)
         self.open_calls: dict[str, Call] = {}
@@ -81,11 +82,11 @@ class History:
         self.workspace: Event | None = None
         self.baseline: Event | None = None
         self.replacements = 0
-        self.setbacks = 0
-        """Failures and restarts so far. A git command is tried again, with a new key, after one."""
+        self.disruptions = 0
+        """It counts failures, cancels and restarts. After one, git commands get new keys."""
         self.delivered: dict[str, Event] = {}
         self.pull_request: str | None = None
-        self.mail_taken: set[str] = set()
+        self.inbox_taken: set[str] = set()
         self._journal = journal
         for event in journal.read():
             self._apply(event)
@@ -104,13 +105,13 @@ class History:
 
     def _apply(self, event: Event) -> None:
         if "_mail" in event:
-            self.mail_taken.add(event["_mail"])
+            self.inbox_taken.add(event["_mail"])
         if handle := getattr(self, f"_on_{event['type'].lstrip('_')}", None):
             handle(event)
 
     def _on_status(self, event: Event) -> None:
         self.status = event["status"]
-        self.setbacks += self.status in ("failed", "cancelled")
+        self.disruptions += self.status in ("failed", "cancelled")
         if self.status not in ("running", "waiting"):
             self.turn_usage.clear()
             self.cancelling = False
@@ -130,7 +131,7 @@ class History:
     def _on_notice(self, event: Event) -> None:
         if event["kind"] in ("restarted", "restored"):
             self.replacements += event["kind"] == "restored"
-            self.setbacks += 1
+            self.disruptions += 1
             for thread in self.threads.values():
                 thread.items.append(f"[Notice] {event['text']}")
 

@@ -1,7 +1,7 @@
-"""Running our scripts in the sandbox.
+"""Transfers run their git scripts in the sandbox through this module.
 
-They use a git directory of their own, so the agent's repository is neither needed nor touched. It
-is only a cache of file times: the agent can reach it, so nothing that it says is trusted.
+The scripts use a git directory of their own, so the agent's repository is neither needed nor
+touched. That is only a cache of file times: the agent can reach it, so nothing in it is trusted.
 """
 
 from collections.abc import Collection
@@ -9,7 +9,6 @@ from collections.abc import Collection
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.commands.results import OutputLimitError, Result
 from pinfold.sdk.sandbox.sync import Sandbox
-from pinfold.workspace.transfer.state import Record
 
 TIMEOUT = "30m"
 MAX_ANSWER = "128M"
@@ -41,23 +40,28 @@ make_own() {{
 """
 
 
-class Remote:
-    def __init__(self, sandbox: Sandbox, record: Record) -> None:
+class RemoteDirectory:
+    """This is the uploaded directory in a sandbox, on which shell scripts can be run."""
+
+    def __init__(self, sandbox: Sandbox, directory: str, upload: str) -> None:
         self.sandbox = sandbox
-        self.directory = record.directory
-        self.own = f"/var/tmp/pinfold-{record.upload}"
+        self.directory = directory
+        self.own = f"/var/tmp/pinfold-{upload}"
 
     def run(
         self, script: str, *arguments: str, stdin: bytes | None = None, accept: Collection[int] = ()
     ) -> Result:
-        """`script` finds the two directories in `$work` and `$own`. It may exit with `accept`."""
+        """Run a shell script, and raise unless it exits with 0 or a code in `accept`.
+
+        It finds the uploaded directory in `$work`, and our own git directory in `$own`.
+        """
         argv = ["sh", "-c", _PRELUDE + script, "sh", self.directory, self.own, *arguments]
         try:
             result = self.sandbox.run(
                 argv, stdin=stdin, cwd="/", timeout=TIMEOUT, max_output=MAX_ANSWER
             )
         except OutputLimitError:
-            raise self.nonsense(f"it is over {MAX_ANSWER}") from None
+            raise self.bad_answer(f"it is over {MAX_ANSWER}") from None
         if result.exit_code not in (0, *accept):
             raise self.failure(result)
         return result
@@ -81,7 +85,7 @@ class Remote:
             code="sandbox_git_failed",
         )
 
-    def nonsense(self, why: str) -> PinfoldError:
+    def bad_answer(self, why: str) -> PinfoldError:
         return PinfoldError(
             f"The answer of {self.sandbox.name} was refused: {why}. Nothing was changed here. "
             "If it happens again, the sandbox's git may have been tampered with.",

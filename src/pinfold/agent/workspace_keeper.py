@@ -1,4 +1,4 @@
-"""Looking after a run's workspace: finding it again, keeping it awake, and saving its files."""
+"""A run's workspace is looked after here: found again, kept awake, and checkpointed."""
 
 import asyncio
 import os
@@ -8,29 +8,26 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from pinfold.agent.llm import providers
-from pinfold.agent.runs.history import History
-from pinfold.agent.runs.settings import Settings
-from pinfold.model.errors import (
-    CapacityError,
-    PinfoldError,
-    SandboxStoppedError,
-    UnavailableError,
-)
+from pinfold.agent import providers
+from pinfold.agent.history import History
+from pinfold.agent.settings import Settings
+from pinfold.model.errors import CapacityError, PinfoldError, SandboxStoppedError, UnavailableError
+from pinfold.model.keep_alive import keep_ahead
 from pinfold.workspace import Workspace, WorkspaceOptions, WorkspaceState, connect
-from pinfold.workspace.deadline import keep_ahead
 from pinfold.workspace.reach import default_allow_list
 
 _T = TypeVar("_T")
-PASSING = (UnavailableError, SandboxStoppedError, CapacityError)
+TRANSIENT_ERRORS = (UnavailableError, SandboxStoppedError, CapacityError)
 _DELAYS = (0.1, 0.5, 1, 2, 4, 8, 15, 30)
 _MARGIN, _EXTENSION = 300, 1200
 _LOOK_SECONDS = 5
 _CHECKPOINT_SHARE = 0.1
-"""Of the run's time, at most. With a slow storage driver, checkpoints are further apart."""
+"""Checkpoints take at most this share of a run's time, so slow ones are further apart."""
 
 
-class Site:
+class WorkspaceKeeper:
+    """The keeper connects to a run's workspace, and records what becomes of it in the history."""
+
     def __init__(
         self,
         history: History,
@@ -69,33 +66,33 @@ class Site:
         return self._workspace
 
     async def wake(self) -> None:
-        """Have it running, with whatever became of it in the history."""
+        """Connect to the workspace or wake it, and record any restart or restore in the history."""
         if self._workspace:
-            await self.patiently(lambda: self.workspace.exists("."))
+            await self.with_retries(lambda: self.workspace.exists("."))
             return
         state = self._history.workspace or self._first
-        self._workspace = await self.patiently(lambda: connect(state, self.options))
+        self._workspace = await self.with_retries(lambda: connect(state, self.options))
         self._save(self._workspace)
 
-    async def patiently(self, action: Callable[[], Awaitable[_T]]) -> _T:
-        """Outlast a server's restart or a sandbox's stop. `action` must be safe to repeat."""
+    async def with_retries(self, action: Callable[[], Awaitable[_T]]) -> _T:
+        """Retry `action` through a server's restart or a sandbox's stop. It must be repeatable."""
         for attempt, delay in enumerate(_DELAYS, 1):
             try:
                 return await action()
-            except PASSING as error:
+            except TRANSIENT_ERRORS as error:
                 reason = providers.without_secrets(error.message)
                 self._history.record("retry", attempt=attempt, seconds=delay, reason=reason)
                 await asyncio.sleep(delay)
         return await action()
 
     async def keep_awake(self) -> None:
-        """Runs until cancelled."""
+        """Keep extending the workspace's deadline, until this task is cancelled."""
         while True:
             await self.extend(_MARGIN)
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def extend(self, at_least: float) -> None:
-        """Have that many seconds left. Past the server's limit it stops, and is woken again."""
+        """Leave the workspace that many seconds. At the server's limit it stops, and is woken."""
         if self._workspace:
             with suppress(PinfoldError):
                 await keep_ahead(self._workspace, at_least, step=_EXTENSION)
@@ -112,12 +109,12 @@ class Site:
             raise
         except PinfoldError as error:
             self.has_changed = True
-            if not isinstance(error, PASSING):
+            if not isinstance(error, TRANSIENT_ERRORS):
                 self.warn(f"No checkpoint was saved: {error.message}")
         self._next_checkpoint = start + (time.monotonic() - start) / _CHECKPOINT_SHARE
 
     async def hibernate(self) -> None:
-        """A sandbox that the run was lent may be in other use, and keeps its own timeout."""
+        """Stop the workspace if it was made for this run. Any other may be in use elsewhere."""
         if self._owned and self._workspace:
             with suppress(PinfoldError):
                 await self._workspace.stop()
@@ -148,7 +145,7 @@ class Site:
 def _allow_list(
     settings: Settings, options: WorkspaceOptions, first: WorkspaceState
 ) -> Sequence[str] | None:
-    """A new sandbox gets a pane's list, unless the caller or its snapshot gives it a policy."""
+    """Choose what a new sandbox may reach: the default list, unless it is given a policy."""
     if settings.allow is not None:
         return settings.allow
     has_policy = options.allow is not None or options.backend.get("network") or first.snapshot_id

@@ -1,8 +1,7 @@
-"""The agent's loop: ask the model, save its reply, carry out its calls, and again."""
+"""The agent's loop is here: ask the model, save its reply, carry out its calls, and repeat."""
 
 import asyncio
 import json
-import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -10,21 +9,21 @@ from typing import Any
 
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponsePart, TextPart
 
-from pinfold.agent.llm.compaction import Context
+from pinfold.agent.history import MAIN, Call, History, Step
+from pinfold.agent.llm.context_window import ContextWindow
 from pinfold.agent.llm.models import ContextFullError, Model, Prompt, Reply
 from pinfold.agent.loop import toolbox
-from pinfold.agent.loop.calls import Calls, Pause
+from pinfold.agent.loop.calls import CallRunner, Pause
 from pinfold.agent.prompts import system_prompt
 from pinfold.agent.prompts.roles import MAIN_ROLE, SUBAGENTS, Role
-from pinfold.agent.runs.history import MAIN, Call, History, Step
-from pinfold.agent.runs.settings import Settings
-from pinfold.agent.runs.workspace import Site
+from pinfold.agent.prompts.skills import Skill
+from pinfold.agent.settings import Settings
+from pinfold.agent.workspace_keeper import WorkspaceKeeper
 from pinfold.workspace.tools import TOOLS, ToolError
 
 _SUBAGENT_STEPS = 100
 _AT_ONCE = 8
 _SHRINKS = 4
-_TEXT_SECONDS = 0.05
 _CUT_OFF = "[Notice] Your reply was cut off at its length limit. Go on, in smaller pieces."
 _DELIVERED = (
     "When you finish, your changes are committed for you, with whatever else the user chose. "
@@ -32,40 +31,44 @@ _DELIVERED = (
 )
 
 
-class Loop:
-    """`take_messages` is called between the main agent's steps."""
+class Conversation:
+    """A conversation runs the main agent and its subagents for one turn.
+
+    It calls `take_messages` between the main agent's steps, to let in what the user has sent.
+    """
 
     def __init__(
         self,
         run_id: str,
         settings: Settings,
         history: History,
-        site: Site,
+        keeper: WorkspaceKeeper,
         stack: AsyncExitStack,
         take_messages: Callable[[], None],
     ) -> None:
-        self._settings, self._history, self._site = settings, history, site
+        self._settings, self._history, self._keeper = settings, history, keeper
         self._take_messages = take_messages
-        self._calls = Calls(run_id, settings, history, site, self._delegate)
+        self._calls = CallRunner(run_id, settings, history, keeper, self._delegate)
         self.model = Model(settings.model or "", settings, history, stack)
-        helper = settings.subagent_model
-        self._subagent_model = Model(helper, settings, history, stack) if helper else self.model
-        self._briefed_at: int | None = None
+        subagent = settings.subagent_model
+        self._subagent_model = Model(subagent, settings, history, stack) if subagent else self.model
+        self._prompts_made_at: int | None = None
         self._prompts: dict[Role, Prompt] = {}
+        self._skills: dict[str, Skill] = {}
 
     async def converse(self, agent: str = MAIN, role: Role = MAIN_ROLE) -> None:
-        """Until the model has no more to do."""
+        """Take steps in one agent's thread until its model has no more to do."""
         thread = self._history.threads[agent]
-        await self._brief()
+        await self._refresh_prompts()
         while True:
             await self._settle(thread.unanswered, role)
-            await self._site.wake()
+            await self._keeper.wake()
             if agent == MAIN:
                 self._take_messages()
             if thread.is_done:
                 return
-            await self._site.checkpoint()
-            await self._brief()
+            await self._keeper.checkpoint()
+            await self._refresh_prompts()
             if agent == MAIN:
                 self._expand_skill()
             elif thread.steps >= _SUBAGENT_STEPS:
@@ -74,13 +77,13 @@ class Loop:
             self._check_budget()
             await self._step(agent, role)
 
-    async def _brief(self) -> None:
-        """Once a turn, as a changed prompt misses the cache, and again after a restart."""
-        if self._briefed_at == self._history.setbacks:
+    async def _refresh_prompts(self) -> None:
+        """Build the prompts once a turn, since a change misses the cache, and after a restart."""
+        if self._prompts_made_at == self._history.disruptions:
             return
-        workspace, warn = self._site.workspace, self._site.warn
-        facts = await self._site.patiently(lambda: system_prompt.gather(workspace, warn))
-        self._briefed_at, self._calls.skills = self._history.setbacks, facts.skills
+        workspace, warn = self._keeper.workspace, self._keeper.warn
+        facts = await self._keeper.with_retries(lambda: system_prompt.gather(workspace, warn))
+        self._prompts_made_at, self._skills = self._history.disruptions, facts.skills
         for role in (MAIN_ROLE, *SUBAGENTS.values()):
             parts = [role.instructions, _DELIVERED if self._settings.commit else "", facts.text]
             parts.append(facts.skill_list if "skill" in role.tools else "")
@@ -96,11 +99,11 @@ class Loop:
         )
 
     def _expand_skill(self) -> None:
-        """A message that starts with /NAME calls up that skill."""
+        """Load the skill NAME if the user's message starts with /NAME."""
         thread = self._history.main
         if thread.task.startswith("/") and not thread.is_expanded:
             name, *rest = thread.task[1:].split(maxsplit=1) or [""]
-            if (skill := self._calls.skills.get(name.lower())) and skill.for_user:
+            if (skill := self._skills.get(name.lower())) and skill.for_user:
                 text = self._calls.load_skill(skill, "".join(rest))
                 self._history.record("_expansion", text=text)
 
@@ -116,30 +119,25 @@ class Loop:
         thread, prompt = self._history.threads[agent], self._prompts[role]
         model = self.model if agent == MAIN else self._subagent_model
         for shrinks_left in reversed(range(_SHRINKS)):
-            context, stream = (
-                Context(self._history, agent, model, prompt),
-                _Text(self._history, agent),
-            )
+            window = ContextWindow(self._history, agent, model, prompt)
             try:
-                await context.make_room()
-                seen, size = len(thread.items), context.request_size()
-                reply = await model.ask(prompt, context.view.messages(thread.items), sink=stream)
+                await window.make_room()
+                seen, size = len(thread.items), window.request_size()
+                reply = await model.ask(prompt, window.messages(thread.items), agent=agent)
                 break
             except ContextFullError:
                 if not shrinks_left or not any(isinstance(item, Step) for item in thread.items):
                     raise
-                context.shrink()
+                window.shrink()
         self._save(agent, reply, _seen=seen, _request_size=size)
 
     def _save(self, agent: str, reply: Reply, **bookkeeping: Any) -> None:
         # Providers refuse to be sent a blank text, or an empty message.
-        parts = [part for part in reply.response.parts if not _is_blank(part)]
+        parts = [part for part in reply.response.parts if not _is_empty_text(part)]
         if not (reply.text.strip() or reply.response.tool_calls):
             parts.append(TextPart("(no answer)"))
         response = replace(reply.response, parts=parts)
-        message = ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)[
-            0
-        ]
+        [message] = ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)
         was_cut = response.finish_reason == "length" and not response.tool_calls
         self._history.record(
             "response",
@@ -154,11 +152,12 @@ class Loop:
         )
 
     async def _settle(self, calls: list[Call], role: Role) -> None:
-        """In order, unless none of them can change anything."""
+        """Carry out the calls in order, or several at once if none of them can change anything."""
         width = _AT_ONCE if all(map(_only_reads, calls)) else 1
         for start in range(0, len(calls), width):
-            batch = (self._calls.settle(call, role) for call in calls[start : start + width])
-            for failure in await asyncio.gather(*batch, return_exceptions=True):
+            batch = calls[start : start + width]
+            work = (self._calls.settle(call, role, self._skills) for call in batch)
+            for failure in await asyncio.gather(*work, return_exceptions=True):
                 if failure:
                     raise failure
 
@@ -171,8 +170,8 @@ class Loop:
         return (thread.last_step and thread.last_step.text) or "The subagent said nothing."
 
 
-def _is_blank(part: ModelResponsePart) -> bool:
-    """One with details stays: Google's may carry the signature of its thoughts."""
+def _is_empty_text(part: ModelResponsePart) -> bool:
+    """Tell whether a part is empty text. One with details is not: Google signs its thoughts so."""
     return isinstance(part, TextPart) and not (part.content.strip() or part.provider_details)
 
 
@@ -180,21 +179,3 @@ def _only_reads(call: Call) -> bool:
     if call.tool == "task":
         return call.arguments.get("subagent_type") == "explorer"
     return call.tool in TOOLS and TOOLS[call.tool].read_only
-
-
-class _Text:
-    """Streams text into the journal, a few words to an event."""
-
-    def __init__(self, history: History, agent: str) -> None:
-        self._history, self._agent = history, agent
-        self._held, self._due = "", 0.0
-
-    def write(self, text: str) -> None:
-        self._held += text
-        if time.monotonic() >= self._due:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._held:
-            self._history.record("text", agent=self._agent, text=self._held, durable=False)
-        self._held, self._due = "", time.monotonic() + _TEXT_SECONDS

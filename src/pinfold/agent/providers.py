@@ -1,7 +1,9 @@
-"""Models' names and the credentials in the environment. This imports no provider's library."""
+"""Models' names are resolved here, and credentials are read from the environment.
+
+It imports no provider's library, since each takes seconds to load.
+"""
 
 import os
-from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from pinfold.model.errors import InvalidRequestError
@@ -25,7 +27,7 @@ _SHORTEST_SECRET = 8  # Local servers take any key, and "x" must not be cut from
 
 
 def full_name(model: str | None, base_url: str | None) -> str:
-    """`model` as provider:name. With none, the default of the first provider that has a key."""
+    """Return `model` as provider:name. With none, pick the first provider that has a key."""
     if not model:
         if base_url:
             return "openai:default"  # A server of one model takes any name, and others say no.
@@ -60,15 +62,8 @@ def api_key(model: str, base_url: str | None) -> str:
     raise InvalidRequestError(f"{model} needs a key. Set {names[0]}.")
 
 
-def require_libraries() -> None:
-    if not all(map(find_spec, ("pydantic_ai", "yaml", "tree_sitter_bash"))):
-        from pinfold.model.extras import how_to_install
-
-        raise InvalidRequestError(f"The agent needs more packages. {how_to_install('agent')}")
-
-
 def git_token(source: Source | None) -> str | None:
-    """GitHub's own variables go to github.com alone."""
+    """Return the token for the source's repository. GitHub's variables go to github.com only."""
     repo = source.repo if source else None
     address = urlsplit(repo or "")
     is_github = (address.scheme, address.hostname) == ("https", "github.com")
@@ -76,7 +71,7 @@ def git_token(source: Source | None) -> str | None:
 
 
 def without_secrets(text: str) -> str:
-    """A server's error may quote the credential that it refused."""
+    """Replace each credential with its variable's name: an error may quote the one it refused."""
     names = [_GIT_TOKEN, *_GITHUB_TOKENS, *(name for group in _KEYS.values() for name in group)]
     for name in names:
         if len(value := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
@@ -85,7 +80,7 @@ def without_secrets(text: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """What a server said, as one short line that is safe to store."""
+    """Reduce what a server said to one short line that is safe to store."""
     return " ".join(without_secrets(text).split())[:_MAX_QUOTE]
 
 

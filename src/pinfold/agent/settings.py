@@ -1,12 +1,12 @@
-"""What is fixed when a run is created. It is stored, so it holds no secret."""
+"""A run's settings are fixed when it is created. They are stored, so they hold no secret."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from pinfold.agent.approvals import Approvals
-from pinfold.agent.llm import providers
+from pinfold.agent import providers
+from pinfold.agent.approvals.policy import Approvals
 from pinfold.model.errors import InvalidRequestError
 
 _SMALLEST_WINDOW = 12_000
@@ -14,36 +14,40 @@ _SMALLEST_WINDOW = 12_000
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Keys and the git token come from the environment of the process that drives the run."""
+    """The settings choose a run's model, budget, approvals, delivery and workspace.
+
+    Keys and the git token come from the environment of the process that drives the run.
+    """
 
     model: str | None = None
     """`anthropic:NAME`, `openai:NAME` or `google:NAME`. By default, one whose key is set."""
     base_url: str | None = None
-    """Another endpoint. A model with no provider before its name then speaks chat completions."""
+    """The URL of another endpoint. A model with no provider in its name uses chat completions."""
     subagent_model: str | None = None
     context_window: int | None = None
     """The most tokens to show the model. By default its own limit, up to 200,000."""
     max_steps: int = 500
-    """Model replies in one turn, those of subagents included."""
+    """The most model replies in one turn, those of subagents included."""
     max_tokens: int | None = None
-    """Input and output tokens in one turn."""
+    """The most input and output tokens, together, in one turn."""
     approvals: Approvals = field(default_factory=Approvals)
     unattended: bool = False
     """Never wait: approve what the policy asks about, and decline questions."""
     idle_timeout: float = 1800
     """Seconds that a worker waits for a message before it hibernates the workspace."""
     commit: bool = False
+    """Commit the changes after each finished turn."""
     push: bool = False
-    """Implies `commit`."""
+    """Push the run's branch too. It implies `commit`."""
     pull_request: bool = False
-    """Implies `push`."""
+    """Open a pull request too. It implies `push`."""
     forge_api: str | None = None
     """The base URL of the forge's API, if it is neither GitHub's nor gitlab.com's."""
     image: str | None = None
-    """With `ports`, `allow` and `drives`: for a new workspace, as in `WorkspaceOptions`."""
+    """This, `ports`, `allow` and `drives` shape a new workspace, as in `WorkspaceOptions`."""
     ports: Sequence[int] = ()
     allow: Sequence[str] | None = None
-    """By default, PyPI, npm, apt and the repository's host."""
+    """What the workspace may reach. By default, PyPI, npm, apt and the repository's host."""
     drives: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

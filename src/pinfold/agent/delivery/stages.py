@@ -1,4 +1,4 @@
-"""After a finished turn: the commit, the push and the pull request. Each is safe to repeat."""
+"""A finished turn is delivered in three stages: the commit, the push and the pull request."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -6,10 +6,10 @@ from functools import partial
 from pydantic_ai.messages import ModelRequest
 
 from pinfold.agent.delivery.forge import Forge
+from pinfold.agent.history import History
 from pinfold.agent.llm.models import Model, Prompt
-from pinfold.agent.runs.history import History
-from pinfold.agent.runs.settings import Settings
-from pinfold.agent.runs.workspace import Site
+from pinfold.agent.settings import Settings
+from pinfold.agent.workspace_keeper import WorkspaceKeeper
 from pinfold.model.errors import PinfoldError, UnavailableError
 from pinfold.workspace import CommandResult
 
@@ -33,15 +33,22 @@ git config --get-all remote.origin.pushurl || git config --get-all remote.origin
 
 
 class Delivery:
+    """A delivery runs the stages that the settings ask for. Each is safe to repeat."""
+
     def __init__(
-        self, run_id: str, settings: Settings, history: History, site: Site, model: Model
+        self,
+        run_id: str,
+        settings: Settings,
+        history: History,
+        keeper: WorkspaceKeeper,
+        model: Model,
     ) -> None:
         self._run_id, self._settings = run_id, settings
-        self._history, self._site, self._model = history, site, model
-        self._workspace, self._replacements = site.workspace, history.replacements
+        self._history, self._keeper, self._model = history, keeper, model
+        self._workspace, self._replacements = keeper.workspace, history.replacements
 
     async def deliver(self) -> None:
-        """It stops early if the workspace was replaced: the model must look at that first."""
+        """Run the stages, but stop if the workspace was replaced: the model must look first."""
         settings = self._settings
         stages = (
             ("commit", settings.commit, self._commit),
@@ -50,16 +57,16 @@ class Delivery:
         )
         for action, is_wanted, stage in stages:
             if is_wanted and action not in self._history.delivered:
-                await self._site.patiently(partial(self._unless_replaced, stage))
-        await self._site.wake()
+                await self._keeper.with_retries(partial(self._unless_replaced, stage))
+        await self._keeper.wake()
 
     async def _unless_replaced(self, stage: Callable[[], Awaitable[None]]) -> None:
-        await self._site.wake()
+        await self._keeper.wake()
         if self._history.replacements == self._replacements:
             await stage()
 
     async def _commit(self) -> None:
-        """Relies on no checkpoint, since any may have failed."""
+        """Stage all changes and commit them. It relies on no checkpoint: any may have failed."""
         if "message" not in self._history.delivered:
             await self._git("git add", lambda key: self._workspace.exec("git add -A", key=key))
             diff = await self._output("git diff --cached --stat --patch --no-ext-diff")
@@ -69,24 +76,24 @@ class Delivery:
         await self._unless_replaced(self._commit_with_message)
 
     async def _commit_with_message(self) -> None:
-        history, options = self._history, self._site.options
-        message, setbacks = history.delivered["message"], history.setbacks
+        history, options = self._history, self._keeper.options
+        message, disruptions = history.delivered["message"], history.disruptions
         env = {"AUTHOR_NAME": options.git_name, "AUTHOR_EMAIL": options.git_email}
         env["MESSAGE"] = message["text"]
         await self._git(
             "git commit", lambda key: self._workspace.exec(_COMMIT, key=key, env=env, timeout=600)
         )
-        self._site.has_changed = True
-        await self._site.checkpoint(now=True)
+        self._keeper.has_changed = True
+        await self._keeper.checkpoint(now=True)
         commit = await self._output(_HEAD)
-        if history.setbacks != setbacks:
+        if history.disruptions != disruptions:
             raise UnavailableError("The workspace stopped, and may have lost the commit.")
         if commit != message.get("parent"):  # Or else the changes went with a crash.
             history.record("git", action="commit", commit=commit, message=message["text"])
 
     async def _write_message(self, diff: str, parent: str) -> None:
-        task, account = self._history.main.task[:_MAX_CONTEXT], self._account[:_MAX_CONTEXT]
-        question = f"The task:\n{task}\n\nWhat was done:\n{account}\n\nThe diff:\n{diff}"
+        task, done = self._history.main.task[:_MAX_CONTEXT], self._final_text[:_MAX_CONTEXT]
+        question = f"The task:\n{task}\n\nWhat was done:\n{done}\n\nThe diff:\n{diff}"
         reply = await self._model.ask(_WRITER, [ModelRequest.user_text_prompt(question)])
         lines = [line for line in reply.text.splitlines() if not line.startswith("```")]
         text = "\n".join(lines).replace("\0", "").strip()[:_MAX_CONTEXT] or "Apply the changes"
@@ -115,21 +122,26 @@ class Delivery:
         source = self._workspace.state.source
         if not (source and source.repo and (pushed := self._history.delivered.get("push"))):
             return
-        forge = Forge(source.repo, self._settings.forge_api, self._site.options.git_token)
+        forge = Forge(source.repo, self._settings.forge_api, self._keeper.options.git_token)
         title = await self._output("git log -1 --format=%s")
-        url = await forge.open_pull_request(pushed["branch"], source.branch, title, self._account)
+        url = await forge.open_pull_request(
+            pushed["branch"], source.branch, title, self._final_text
+        )
         self._history.record("git", action="pull_request", url=url)
 
     @property
-    def _account(self) -> str:
+    def _final_text(self) -> str:
         last = self._history.main.last_step
         return last.text if last else ""
 
     async def _git(self, what: str, run: Callable[[str], Awaitable[CommandResult]]) -> None:
-        """The key joins an earlier process's command, with which a second would fight for locks."""
+        """Run a git command under a key, which joins one that an earlier process left running.
+
+        A second command would fight that one for git's locks.
+        """
         await self._workspace.exists(".")
         history = self._history
-        _check(what, await run(f"{self._run_id}/{history.main.steps}/{what}/{history.setbacks}"))
+        _check(what, await run(f"{self._run_id}/{history.main.steps}/{what}/{history.disruptions}"))
 
     async def _output(self, command: str) -> str:
         result = await self._workspace.exec(command, max_output=_MAX_DIFF)

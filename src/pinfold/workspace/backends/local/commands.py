@@ -1,4 +1,4 @@
-"""Local commands, as any process finds them in the records that `supervisor` keeps."""
+"""Any process can start, wait for and kill a local command, through its supervisor's record."""
 
 import asyncio
 import contextlib
@@ -16,15 +16,15 @@ from pathlib import Path
 from pinfold.model.errors import ConflictError, NotFoundError, UnavailableError
 from pinfold.workspace.backends.excerpt import Excerpt, command_result
 from pinfold.workspace.backends.local import files, supervisor
-from pinfold.workspace.results import CommandResult
+from pinfold.workspace.records import CommandResult
 
 _KEPT = 10_000
 _ID = re.compile("[0-9a-f]{32}")
 _STOP_SECONDS = 30
 
 
-class Records:
-    """A command's id is its token."""
+class LocalCommands:
+    """These are one workspace's commands. A command's token is its id, and names its record."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -43,11 +43,11 @@ class Records:
         if os.readlink(record / "digest") != digest:
             raise ConflictError("Another command has this key. Use a new one for each.")
 
-    async def _launch(self, orders: Mapping[str, object]) -> None:
+    async def _launch(self, request: Mapping[str, object]) -> None:
         launch = await asyncio.to_thread(
             subprocess.run,
             [sys.executable, "-I", "-S", supervisor.__file__],
-            input=json.dumps(orders).encode(),
+            input=json.dumps(request).encode(),
             capture_output=True,
             env={name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
             start_new_session=True,
@@ -63,16 +63,16 @@ class Records:
 
     async def kill(self, token: str) -> None:
         record = self._record(token)
-        _tell(record, supervisor.KILL)
+        _signal(record, supervisor.KILL)
         await _until(lambda: not _is_running(record), _STOP_SECONDS)
 
     async def interrupt_all(self) -> None:
-        told = [record for record in self._all() if _tell(record, supervisor.INTERRUPT)]
-        await _until(lambda: not any(map(_tell, told)), _STOP_SECONDS)
+        signalled = [record for record in self._all() if _signal(record, supervisor.INTERRUPT)]
+        await _until(lambda: not any(map(_signal, signalled)), _STOP_SECONDS)
 
     def prune(self) -> None:
         for record in sorted(self._all(), key=lambda path: path.stat().st_mtime)[:-_KEPT]:
-            if not _tell(record):
+            if not _signal(record):
                 shutil.rmtree(record, ignore_errors=True)
 
     def _all(self) -> list[Path]:
@@ -84,18 +84,21 @@ class Records:
         return self._directory / token
 
 
-def _tell(record: Path, order: bytes = b"") -> bool:
-    """Whether a supervisor was there to hear it. Unlike a pid, a FIFO is never someone else's."""
+def _signal(record: Path, message: bytes = b"") -> bool:
+    """Write `message` to a supervisor's FIFO, and tell whether the supervisor is alive.
+
+    Unlike a pid, a FIFO never comes to belong to another process.
+    """
     try:
         with open(os.open(record / "control", os.O_WRONLY | os.O_NONBLOCK), "wb") as control:
-            control.write(order)
+            control.write(message)
     except OSError:
         return False
     return True
 
 
 def _is_running(record: Path) -> bool:
-    return _tell(record) and not (record / "result").exists()
+    return _signal(record) and not (record / "result").exists()
 
 
 async def _until(done: Callable[[], bool], timeout: float | None) -> None:

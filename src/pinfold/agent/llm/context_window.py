@@ -1,0 +1,145 @@
+"""A thread is fitted into its model's window: old output is elided, then old steps summarised.
+
+Either breaks the provider's cache, so each happens seldom and frees much. Between them, each
+request starts with the whole of the one before, which the cache depends on.
+"""
+
+import json
+from collections.abc import Sequence
+
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelRequestPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+
+from pinfold.agent.history import MAIN, Call, History, Step
+from pinfold.agent.llm.models import Model, Prompt
+
+_FULL, _ROOMY, _RECENT = 0.75, 0.5, 0.15
+_LEAST_TOKENS_PER_BYTE = 1 / 6  # Some servers count only what they had not cached.
+_KEPT_WHEN_ELIDED = 240
+_FRAMING = 80
+_ITEM_BYTES_PER_TOKEN = 0.6
+"""At three bytes to a token, one message or one step's results fill a fifth of the window."""
+_SUMMARISE = (
+    "Your context is nearly full, and the conversation so far is about to be replaced by your "
+    "summary of it. Write that summary now, and call no tool. Cover what the user wants, with "
+    "every constraint; what is done; what you learnt; the files, commands and running processes "
+    "that matter; and what is left."
+)
+
+
+class ContextWindow:
+    """This builds the messages of one thread's next request, within its model's window."""
+
+    def __init__(self, history: History, agent: str, model: Model, prompt: Prompt) -> None:
+        self._history, self._agent, self._model, self._prompt = history, agent, model, prompt
+        self._thread = history.threads[agent]
+        self._window = min(model.window, self._thread.window or model.window)
+        self._item_limit = int(self._window * _ITEM_BYTES_PER_TOKEN)
+
+    def request_size(self) -> int:
+        return self._prompt.size + sum(map(self._size, [self._thread.summary, *self._thread.items]))
+
+    async def make_room(self) -> None:
+        """Compact the thread if it nearly fills the window."""
+        if self._share(self.request_size()) <= _FULL:
+            return
+        old = self._old_items()
+        numbers = [item.number for item in old if isinstance(item, Step)]
+        if not numbers:
+            return
+        if numbers[-1] > self._thread.elided_through:
+            self._history.record(
+                "compaction", agent=self._agent, kind="elided", _through=numbers[-1]
+            )
+        if self._share(self.request_size()) > _ROOMY:
+            await self._summarise(old)
+
+    def shrink(self) -> None:
+        """Record a smaller window, because the provider refused the request as too long."""
+        tokens = min(self._share(self.request_size()), 1) * self._window * _FULL
+        self._history.record("_window", agent=self._agent, tokens=int(tokens))
+
+    def _share(self, size: int) -> float:
+        return size * max(self._thread.tokens_per_byte, _LEAST_TOKENS_PER_BYTE) / self._window
+
+    def _old_items(self) -> list[Step | str]:
+        """Return the items that may be compacted: all but the last step and a few before it."""
+        items, size = self._thread.items, 0
+        steps = [position for position, item in enumerate(items) if isinstance(item, Step)]
+        for position in reversed(range(len(items))):
+            size += self._size(items[position])
+            if steps and position < steps[-1] and self._share(size) > _RECENT:
+                return items[: position + 1]
+        return []
+
+    async def _summarise(self, old: list[Step | str]) -> None:
+        messages = self.messages([*old, _SUMMARISE])
+        reply = await self._model.ask(self._prompt, messages)
+        parts = [f"[Summary of the conversation so far]\n{self._clipped(reply.text)}"]
+        if self._thread.task not in self._thread.items[len(old) :]:
+            parts.append(f"[The latest request]\n{self._clipped(self._thread.task)}")
+        if self._agent == MAIN and self._history.todos:
+            parts.append(f"[The to-do list]\n{json.dumps(self._history.todos)}")
+        self._history.record(
+            "compaction",
+            agent=self._agent,
+            kind="summarised",
+            text="\n\n".join(parts),
+            usage=reply.usage,
+            _items=len(old),
+        )
+
+    def _size(self, item: Step | str) -> int:
+        """Estimate how many bytes an item adds to a request."""
+        if isinstance(item, str):
+            return len(item.encode()) + _FRAMING
+        return item.size + sum(self._size(self._result(item, call)) for call in item.calls)
+
+    def messages(self, items: Sequence[Step | str]) -> list[ModelMessage]:
+        messages: list[ModelMessage] = []
+        summary = self._thread.summary
+        parts: list[ModelRequestPart] = [UserPromptPart(summary)] if summary else []
+        for item in items:
+            if isinstance(item, str):
+                parts.append(UserPromptPart(item))
+                continue
+            item.parsed = item.parsed or ModelMessagesTypeAdapter.validate_python([item.message])[0]
+            messages += [ModelRequest(parts), item.parsed]
+            parts = [
+                ToolReturnPart(
+                    made.tool_name,
+                    self._result(item, call),
+                    made.tool_call_id,
+                    outcome="success" if call.ok else "failed",
+                )
+                for call, made in zip(item.calls, item.parsed.tool_calls, strict=True)
+            ]
+        return [*messages, ModelRequest(parts)]
+
+    def _clipped(self, text: str) -> str:
+        return _clip(text, self._item_limit, "too long to show")
+
+    def _result(self, step: Step, call: Call) -> str:
+        text = call.result or ""
+        # What the user said and a skill's instructions cannot be had again by another look.
+        is_kept = call.tool in ("ask_user_question", "skill", "task")
+        if step.number <= self._thread.elided_through and not is_kept:
+            return _clip(text, _KEPT_WHEN_ELIDED, "old output, elided")
+        share = max(self._item_limit // len(step.calls), _KEPT_WHEN_ELIDED)
+        return _clip(text, share, "too long to show; ask for less at a time")
+
+
+def _clip(text: str, limit: int, why: str) -> str:
+    data = text.encode()
+    if len(data) <= limit:
+        return text
+    head, tail = (
+        part.decode(errors="ignore") for part in (data[: limit // 2], data[-limit // 2 :])
+    )
+    return f"{head}\n[{len(data) - limit} bytes left out: {why}]\n{tail}"
