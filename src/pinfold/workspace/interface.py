@@ -117,7 +117,7 @@ class Workspace(ABC):
 
     @property
     def expires_at(self) -> float | None:
-        """When it will stop by itself, in Unix seconds. None if never, or if it is stopped."""
+        """When the workspace will stop, in Unix seconds. It is None if never, or once stopped."""
         return None
 
     @property
@@ -362,7 +362,7 @@ async def connect(
         await workspace._begin()
     except BaseException:
         await workspace.close()
-        if workspace.isolated and not (state.name or state.data):  # Nobody else knows its name.
+        if workspace.isolated and not (state.name or state.data):  # Only we know its name.
             with suppress(PinfoldError):
                 await workspace.delete()
         raise

@@ -1,4 +1,4 @@
-"""What an agent's sandbox may reach unless its user says otherwise. Panes and runs share it."""
+"""Panes and agent runs get their default network allow list from here."""
 
 import re
 
@@ -8,7 +8,7 @@ _REMOTE = re.compile(r"(?:[a-z+]+://)?(?:[^/]*@)?([a-z0-9-]+(?:\.[a-z0-9-]+)+)[:
 
 
 def default_allow_list(origin: str | None) -> list[str]:
-    """Lists the package registries and the host of the git remote `origin`, as for `allow`."""
+    """List the package registries and the host of the git remote `origin`, as `allow` takes."""
     if not (found := _REMOTE.match(origin or "")):
         return [*REGISTRIES]
     host = found[1].lower()

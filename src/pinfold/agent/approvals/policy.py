@@ -99,7 +99,7 @@ class Approvals:
         _one_of(self.document.get("otherwise", "allow"), _BY_STRICTNESS, "action")
         if not isinstance(self.document.get("defaults", True), bool):
             raise InvalidRequestError("defaults must be true or false.")
-        self._rules  # noqa: B018  # Reading them checks them.
+        self._rules  # noqa: B018  # Parse the rules now, so that a bad one raises here.
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -181,7 +181,7 @@ def _rule(table: Mapping[str, Any]) -> Rule:
         _lines(table, "path"),
         " ".join(_lines(table, "reason")) or "The approval policy says so.",
     )
-    rule.spec  # noqa: B018  # Compiling the paths checks them.
+    rule.spec  # noqa: B018  # Compile the paths now, so that a bad one raises here.
     return rule
 
 

@@ -88,7 +88,7 @@ class Delivery:
         commit = await self._output(_HEAD)
         if history.disruptions != disruptions:
             raise UnavailableError("The workspace stopped, and may have lost the commit.")
-        if commit != message.get("parent"):  # Or else the changes went with a crash.
+        if commit != message.get("parent"):  # If equal, a crash lost the changes.
             history.record("git", action="commit", commit=commit, message=message["text"])
 
     async def _write_message(self, diff: str, parent: str) -> None:

@@ -58,7 +58,7 @@ class _Events(httpx2.AsyncByteStream):
         try:
             return self._event(json.loads(data))
         except (ValueError, TypeError, AttributeError):
-            return line  # The library says what is wrong with it.
+            return line  # `openai` will report the malformed event.
 
     def _event(self, chunk: Any) -> bytes:
         for choice in chunk.get("choices") or ():

@@ -127,7 +127,7 @@ class ContextWindow:
 
     def _result(self, step: Step, call: Call) -> str:
         text = call.result or ""
-        # What the user said and a skill's instructions cannot be had again by another look.
+        # Answers, skills and subagents' reports are never elided: they cannot be read again.
         is_kept = call.tool in ("ask_user_question", "skill", "task")
         if step.number <= self._thread.elided_through and not is_kept:
             return _clip(text, _KEPT_WHEN_ELIDED, "old output, elided")

@@ -37,7 +37,7 @@ _UNKNOWN_WINDOW, _LARGEST_WINDOW = 128_000, 200_000
 
 
 class ContextFullError(PinfoldError):
-    """The provider found the request too long."""
+    """The provider refused a request as too long for the model's window."""
 
 
 class _TextRecorder:
@@ -127,7 +127,7 @@ class Model:
                 await asyncio.sleep(delay)
 
     def _explanation(self, error: exceptions.AgentRunError) -> str:
-        # One from the environment may have a login in it.
+        # A base URL from the environment may have a login in it, which must not be shown.
         host = urlsplit(self._model.base_url or "").netloc.rpartition("@")[2]
         text = f"{self._name} at {host}: {_cause(error).rstrip('.')}."
         status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else None
@@ -233,7 +233,7 @@ def _connect(model: str, base_url: str | None, stack: AsyncExitStack) -> models.
     if not base_url:
         return OpenAIResponsesModel(name, provider=openai)
     profile = OpenAIModelProfile(
-        # Or a stream that was cut would pass for a whole answer.
+        # Without this, a stream that was cut would pass for a whole answer.
         openai_chat_streaming_requires_finish_reason=True,
         # A gateway may serve OpenAI's models without OpenAI's own restriction.
         openai_chat_function_tools_require_reasoning_off=False,

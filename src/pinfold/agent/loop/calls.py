@@ -124,7 +124,7 @@ class CallRunner:
 
         async def attempt() -> str:
             if not tool.read_only:
-                await workspace.exists(".")  # A loss must come to light before the next line.
+                await workspace.exists(".")  # This notices a lost workspace, and counts it.
                 if call.started_in is None:
                     self._record("_start", call)
                 elif call.started_in != self._history.replacements:

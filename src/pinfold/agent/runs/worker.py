@@ -39,7 +39,7 @@ def spawn(folder: RunDirectory) -> None:
         assert process.stdout
         is_ready = process.stdout.readline().strip() == _READY.strip()
         if sys.platform == "win32":
-            process.returncode = 0  # It has no fork to leave by, and is not to be waited for.
+            process.returncode = 0  # Windows cannot fork, so keep Popen from waiting for it.
     if not is_ready:
         raise PinfoldError(f"The run's worker did not start. See {path}.")
 

@@ -50,7 +50,7 @@ async def check_out(workspace: Workspace, *, is_new: bool) -> None:
         "SOURCE_AUTHOR": workspace.options.git_name,
         "SOURCE_EMAIL": workspace.options.git_email,
     }
-    # The key joins the clone of a caller that died. It may also recall a failure of long ago.
+    # The key joins a clone whose caller died. It may also return an old failure, hence the retry.
     key = f"check out {source} in {workspace.working_directory}"
     result = await _run(workspace, env, key)
     if not result.success and not is_new:

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 class ToolError(Exception):
-    """The call did not work, and the model can do something about it. Send it `str(error)`."""
+    """A tool call failed in a way that the model can mend. Send it `str(error)`."""
 
 
 @dataclass(frozen=True)

@@ -196,7 +196,7 @@ async def _differs_from_first_try(call: ToolCall, content: bytes) -> bool:
     try:
         await call.workspace.start(f": {hashlib.sha256(content).hexdigest()}", key=call.key)
     except ConflictError as error:
-        if error.code != ConflictError.default_code:  # Such as a drive that is held.
+        if error.code != ConflictError.default_code:  # Another conflict: a drive is held, say.
             raise
         return True
     return False

@@ -66,7 +66,7 @@ def _curl(url: str, method: str, headers: dict[str, str], body: str | None) -> l
         body = ""
     if method == "HEAD":
         argv += ["--head"]
-    elif method != ("GET" if body is None else "POST"):  # Forced, it would outlast a 303.
+    elif method != ("GET" if body is None else "POST"):  # --request would outlast a 303.
         argv += ["--request", method]
     for name, value in headers.items():
         if not _TOKEN.fullmatch(name) or "\r" in value or "\n" in value:

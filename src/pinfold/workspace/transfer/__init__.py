@@ -2,7 +2,7 @@
 
     transfers = Transfers(state_directory)
     plan = transfers.plan(repository_root("."))
-    print(render_plan(plan))                       # Ask here.
+    print(render_plan(plan))                       # Have the user approve it.
     link = transfers.upload(plan, sandbox)         # Later: transfers.open(sandbox.name)
     changes = link.changes(sandbox)
     print(render_summary(changes), *link.diff(changes), sep="\\n")

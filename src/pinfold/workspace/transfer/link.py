@@ -59,7 +59,7 @@ class Link:
         """Fetch what differs from the marker. The result is false if nothing does."""
         with self._locked() as link:
             remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
-            # An idle pane or run may stop at any moment. This only reads, and resumes it.
+            # An idle pane or run may stop at any moment. This only reads, so a retry is safe.
             with suppress(SandboxStoppedError):
                 return find_changes(link, remote, progress)
             return find_changes(link, remote, progress)

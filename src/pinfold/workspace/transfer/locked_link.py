@@ -57,7 +57,7 @@ class LockedLink:
                     Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
                     Path(scratch, path).write_bytes(self.objects.read(version.oid))
             git = Git(Path(scratch), {"GIT_DIR": repository, "GIT_WORK_TREE": scratch})
-            names = join_records(f"./{path}" for path in asked)  # A leading colon would be magic.
+            names = join_records(f"./{path}" for path in asked)  # Git reads a leading : specially.
             answer, _ = git.run_for_status(
                 "check-ignore", "--no-index", "-z", "--stdin", stdin=names, accept=(0, 1)
             )

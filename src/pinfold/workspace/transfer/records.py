@@ -77,7 +77,7 @@ class Change:
     deletions: int
     binary: bool
     flags: tuple[str, ...]
-    """Reasons to look closely before applying it."""
+    """The reasons to look closely at this change before applying it."""
 
 
 @dataclass(frozen=True, kw_only=True)

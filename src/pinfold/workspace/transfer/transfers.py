@@ -61,7 +61,7 @@ class Transfers:
         try:
             objects.create()
             head = Git(root).commit("HEAD") if work_tree(root) else None
-            with locked_root(self._state, root):  # Or half of an apply could be taken.
+            with locked_root(self._state, root):  # This keeps an apply from being half copied.
                 taken = capture(root, rules, objects, progress)
             manifest, held_back = index_info(taken.files), sorted(taken.held_back)
             write_durably(objects.directory / "manifest", manifest)

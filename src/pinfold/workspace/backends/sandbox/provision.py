@@ -61,7 +61,7 @@ def settings_to_remember(info: SandboxInfo) -> Json:
     policy = dict(info.raw.get("networkPolicy") or {"mode": "deny-all"})
     brokered = {rule["domain"] for rule in policy.pop("injectionRules", ())}
     if policy.keys() & {"responseRules", "forwardRules"}:
-        # They restrict, and cannot be rebuilt from what is shown.
+        # Such rules restrict access and cannot be rebuilt from what is shown, so deny everything.
         policy, brokered = {"mode": "deny-all"}, set()
     # A restored sandbox is always persistent, and has the tags that its caller gives.
     names = (name for name in SandboxOptions.__annotations__ if name not in ("persistent", "tags"))
@@ -85,7 +85,7 @@ async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSand
     brokered = set(settings.pop("brokered"))
     secrets = _secrets(state, options)
     settings["secrets"] = [each for each in secrets if secret_rules([each]).keys() <= brokered]
-    tags = [*settings.get("tags", {}).items()][:4]  # A sandbox may have five.
+    tags = [*settings.get("tags", {}).items()][:4]  # A sandbox may have five tags.
     settings["tags"] = dict([*tags, (_REPLACES, state.data["identity"])])
     if snapshot := await _last_snapshot(state, options.backend.get("client")):
         settings |= {"snapshot": snapshot, "image": None, "runtime": None}

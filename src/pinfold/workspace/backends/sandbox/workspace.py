@@ -27,7 +27,7 @@ from pinfold.workspace.backends.sandbox.commands import find_command, result_of
 from pinfold.workspace.interface import MAX_OUTPUT, MAX_READ, Workspace, WorkspaceOptions
 from pinfold.workspace.records import CommandResult, FileInfo, FileKind, Notice, WorkspaceState
 
-_KEPT_CHECKPOINTS = 2  # The caller may die before it saves the state that names the newer.
+_KEPT_CHECKPOINTS = 2  # The caller may die before it saves the state that names the newest.
 _KEPT_HANDLES = 256
 _HOSTS_NAMED = 40
 _KINDS: dict[str, FileKind] = {"file": "file", "directory": "directory", "symlink": "symlink"}
@@ -268,7 +268,7 @@ class SandboxWorkspace(Workspace):
         async with self._saving:
             earlier = self.state.data.get("checkpoints", ())
             unlisted = await self._labelled_snapshots() if self._may_have_unlisted else []
-            if "label" not in self.state.data:  # Saved first, so that they can be found again.
+            if "label" not in self.state.data:  # Saved first, so no checkpoint goes astray.
                 label = f"checkpoint-{uuid.uuid4().hex[:12]}"
                 await self._record(data={**self.state.data, "label": label})
             if not stop:

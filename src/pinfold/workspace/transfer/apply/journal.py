@@ -86,7 +86,7 @@ def _recover(state: StateDirectory, root: Path) -> None:
 
 
 def matches(found: FileVersion | None, expected: FileVersion | None) -> bool:
-    if os.name == "nt" and found and expected:  # It makes modes up.
+    if os.name == "nt" and found and expected:  # Windows has no real modes.
         return found.oid == expected.oid
     return found == expected
 

@@ -24,7 +24,7 @@ def could_create_repository(link: LockedLink, path: str, version: FileVersion) -
     names = fold(path).split("/")
     if not _OTHER_SYSTEMS.isdisjoint(names):
         return True
-    # Judged alone, because the rest may come in another apply, or from another sandbox.
+    # A HEAD is refused by itself: the rest may come in another apply, or from another sandbox.
     if names[-1] == "head" and (version.is_symlink or _is_head(link, version.oid)):
         return True
     return any(

@@ -27,7 +27,7 @@ _LAST_BLOCK = b"\x01\x00\x00\xff\xff"
 
 
 class WrongSizeError(Exception):
-    """The content was not as long as announced."""
+    """A file's content was not as long as its announced size."""
 
 
 def blob_hash(size: int) -> "hashlib._Hash":

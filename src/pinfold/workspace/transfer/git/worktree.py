@@ -51,7 +51,7 @@ def list_files(root: Path, empty_repository: Path) -> Iterator[str]:
         untracked = git.run("ls-files", "-z", "--others", "--exclude-standard")
         rows, _ = tracked.communicate()
     if tracked.returncode:
-        rows = git.run("ls-files", "-z", "--stage")  # To raise with git's own words.
+        rows = git.run("ls-files", "-z", "--stage")  # Run it again, to raise git's error.
     for row in split_records(rows):
         path = row.partition("\t")[2]
         if row.startswith("160000"):

@@ -40,7 +40,7 @@ class ReadJob(NamedTuple):
     packs: Path
     paths: list[str]
     unscreened: Container[str]
-    """Paths to take even if they hold a secret."""
+    """The paths that are copied even if they hold a secret."""
     stored: Container[str]
     """The ids of contents that are stored already, and need no second copy."""
 
@@ -159,6 +159,6 @@ def work() -> None:
     try:
         send(_read(pickle.load(sys.stdin.buffer), send))
     except (BrokenPipeError, KeyboardInterrupt):
-        os._exit(1)  # The parent has gone, or says so itself.
+        os._exit(1)  # The parent has gone, or reports the interrupt itself.
     except OSError as error:
         send(error)

@@ -68,7 +68,7 @@ def send_local_edits(
     expected = Marker(marker.manifest, others | written)
     scanned = scan(remote, expected, objects, progress)
     found = scanned.versions
-    # Were the marker to move for these, the sandbox's old version would come back as a change.
+    # Skip refused paths: if their marker moved, the old version would come back as a change.
     if unseen := [note for note in scanned.refused if note.path in edits]:
         skipped = tuple(sorted((*skipped, *unseen)))
         for path, _ in unseen:
