@@ -1,7 +1,7 @@
 """Speaks HTTP/1.1 on a blocking socket, as far as a client of our API needs it.
 
-`http.client` is too slow to import. With `email` and `ssl` behind it, it was measured to add 22 ms
-to the 109 ms that `pinfold exec` spends on imports. h11 adds 10 ms.
+`http.client` is too slow to import. With `email` and `ssl` behind it, it was measured to add 26 ms
+to the 73 ms that `pinfold exec` spends on imports. h11 adds 12 ms.
 """
 
 import io
