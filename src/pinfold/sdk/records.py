@@ -8,21 +8,9 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
 
 from pinfold.sdk.values import Json
-
-if TYPE_CHECKING:
-    from pinfold.sdk.sandbox.options import SandboxInfo as SandboxInfo
-else:
-
-    def __getattr__(name: str) -> object:
-        if name != "SandboxInfo":
-            raise AttributeError(name)
-        from pinfold.sdk.sandbox.options import SandboxInfo
-
-        return SandboxInfo
-
 
 T = TypeVar("T")
 

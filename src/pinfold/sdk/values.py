@@ -11,10 +11,10 @@ from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB, SECOND_MS, parse_duration, parse_size
 
 Duration: TypeAlias = float | timedelta | str
-"""Seconds, a timedelta, or text such as "10m"."""
+"""A duration is seconds, a timedelta, or text such as "10m"."""
 
 Size: TypeAlias = int | str
-"""Bytes, or text such as "2G"."""
+"""A size is bytes, or text such as "2G"."""
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
