@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pinfold.host.images.builtin import builder
-from pinfold.host.images.builtin.cache import Recipe
+from pinfold.host.images.builtin.cache import LayerRecipe
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.tools import ToolError, run_tool
 from pinfold.model.errors import NotFoundError, UnavailableError
@@ -39,7 +39,7 @@ def made(monkeypatch):
             (scratch / "tar").write_bytes(oci.layer(oci.file(recipe.name, str(made)), *entries))
             return scratch / "tar"
 
-        return Recipe(recipe.name, recipe.inputs, make)
+        return LayerRecipe(recipe.name, recipe.inputs, make)
 
     substitute(monkeypatch, tiny)
     return made

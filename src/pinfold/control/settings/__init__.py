@@ -1,7 +1,6 @@
 """The server's settings: config.toml, and the variables that override it."""
 
-from pinfold.control.settings.first import write_first_settings
-from pinfold.control.settings.loading import load_settings, settings_path
+from pinfold.control.settings.loading import load_settings, settings_path, write_first_settings
 from pinfold.control.settings.schema import Settings
 
 __all__ = ["Settings", "load_settings", "settings_path", "write_first_settings"]

@@ -1,16 +1,22 @@
-"""Reads config.toml and the variables that override it, and checks the result."""
+"""Writes a new home's config.toml, and loads it with the variables that override it."""
 
 import os
+import socket
 from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from pinfold.control.settings import mistakes
-from pinfold.control.settings.schema import FORMAT, Settings
+from pinfold.control.settings.schema import DEFAULT_PORT, FORMAT, Server, Settings
 from pinfold.control.settings.variables import Override, read_overrides
+from pinfold.model.durable import write_durably
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.home import DEFAULT_HOME
 from pinfold.model.text_files import read_toml
+
+_OTHER_PORTS = range(7467, 32768)
+"""Below the ephemeral range, so that no outgoing connection takes one while the server is down."""
 
 
 def settings_path(home: Path) -> Path:
@@ -47,3 +53,26 @@ def _blame(path: Path, key: str, overrides: Mapping[str, Override]) -> str:
         each.variable for name, each in overrides.items() if name.startswith(f"{key}.") or not key
     ]
     return f"{path}, with {' and '.join(within)}" if within else str(path)
+
+
+def write_first_settings(home: Path) -> None:
+    """Give a new home a port of its own, which then stays the same across restarts."""
+    if not settings_path(home).exists():
+        text = (
+            "# `pinfold config show` lists every setting. After a change: pinfold server restart\n"
+        )
+        text += f"format = {FORMAT}\n\n[server]\nport = {_pick_port(home)}\n"
+        write_durably(settings_path(home), text.encode(), mode=0o644)
+
+
+def _pick_port(home: Path) -> int:
+    # From the path, so that homes whose servers are stopped just now are unlikely to collide.
+    first = int.from_bytes(bytes(home), "big") % len(_OTHER_PORTS)
+    for port in [DEFAULT_PORT] * (home == DEFAULT_HOME) + [*_OTHER_PORTS[first:], *_OTHER_PORTS]:
+        with socket.socket() as probe:
+            try:
+                probe.bind((Server().host, port))
+            except OSError:
+                continue
+            return port
+    return DEFAULT_PORT

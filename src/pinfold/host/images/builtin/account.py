@@ -31,7 +31,7 @@ _GROUPS_WRITE = struct.pack("<I" + 3 * "HHI", 2, 0x01, 7, 0, 0x04, 7, 0, 0x20, 5
 
 
 @dataclass(frozen=True, slots=True)
-class Account:
+class DefaultUser:
     """The default user of a built-in image."""
 
     user: str

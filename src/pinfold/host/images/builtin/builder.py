@@ -9,8 +9,8 @@ from pathlib import Path
 from pinfold.host.cancellation import uninterrupted
 from pinfold.host.ids import IdRange
 from pinfold.host.images.blueprint import Layer, digest_of, image_digest
-from pinfold.host.images.builtin.account import Account
-from pinfold.host.images.builtin.cache import LayerCache, Recipe
+from pinfold.host.images.builtin.account import DefaultUser
+from pinfold.host.images.builtin.cache import LayerCache, LayerRecipe
 from pinfold.host.images.builtin.debian import DEBIAN
 from pinfold.host.images.builtin.node import node_recipe
 from pinfold.host.images.image_directory import ROOTFS, ImageDirectory, sync_tree
@@ -21,9 +21,9 @@ from pinfold.model.errors import InvalidRequestError, NotFoundError, Unavailable
 from pinfold.model.images import DEFAULT_IMAGE, Image, Progress
 from pinfold.model.units import GIB
 
-_LEGACY = Account("vercel-sandbox", "/vercel/sandbox")
-IMAGES: dict[str, tuple[Sequence[Recipe], Account]] = {
-    DEFAULT_IMAGE: ((DEBIAN, node_recipe(24)), Account("ubuntu", "/vercel")),
+_LEGACY = DefaultUser("vercel-sandbox", "/vercel/sandbox")
+IMAGES: dict[str, tuple[Sequence[LayerRecipe], DefaultUser]] = {
+    DEFAULT_IMAGE: ((DEBIAN, node_recipe(24)), DefaultUser("ubuntu", "/vercel")),
     "node24": ((DEBIAN, node_recipe(24)), _LEGACY),
     "node22": ((DEBIAN, node_recipe(22)), _LEGACY),
     "python3.13": ((DEBIAN, node_recipe(24)), _LEGACY),
@@ -92,7 +92,9 @@ class Builder:
         depth = max(len(recipes) for recipes, _ in IMAGES.values())
         return {self._place(chain[: end + 1]) for chain in chains for end in range(depth)}
 
-    async def _layer(self, recipe: Recipe, image: str, progress: Progress, rebuild: bool) -> Layer:
+    async def _layer(
+        self, recipe: LayerRecipe, image: str, progress: Progress, rebuild: bool
+    ) -> Layer:
         made_at, served = self._rebuilt.get(recipe.name, (-math.inf, set()))
         is_fresh = image not in served and time.monotonic() - made_at < _REBUILD_ROUND_SECONDS
         layer = self._cache.find(recipe)

@@ -25,7 +25,7 @@ _LOCK_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class LayerRecipe:
     """Says how to build one layer, and when a cached one is out of date."""
 
     name: str
@@ -52,12 +52,12 @@ class LayerCache:
         waiting = "Waiting for another image build on this machine"
         return locked_cache(self._layers, lambda: progress(waiting))
 
-    def find(self, recipe: Recipe) -> Layer | None:
+    def find(self, recipe: LayerRecipe) -> Layer | None:
         for path in self._layers.glob(f"{recipe.name}.{recipe.key}.*{_SUFFIX}"):
             return Layer(path, "sha256:" + path.name.split(".")[2])
         return None
 
-    async def make(self, recipe: Recipe, progress: Progress) -> Layer:
+    async def make(self, recipe: LayerRecipe, progress: Progress) -> Layer:
         """Build the layer. It replaces the cached one only if that succeeds."""
         async with scratch_directory(self._work) as scratch:
             tar = await recipe.make(scratch, progress)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pinfold.host.images.builtin.account import UID
-from pinfold.host.images.builtin.cache import Recipe
+from pinfold.host.images.builtin.cache import LayerRecipe
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_tool
 from pinfold.model.errors import UnavailableError
@@ -124,4 +124,4 @@ def _explain(output: str) -> UnavailableError:
     )
 
 
-DEBIAN = Recipe("debian", [SUITE, _OPTIONS], _make)
+DEBIAN = LayerRecipe("debian", [SUITE, _OPTIONS], _make)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from pinfold.host.images.builtin import conda
-from pinfold.host.images.builtin.cache import Recipe
+from pinfold.host.images.builtin.cache import LayerRecipe
 from pinfold.host.images.tools import ToolError, proxy_settings, python_call, run_tool
 from pinfold.model.errors import UnavailableError
 from pinfold.model.images import Progress
@@ -13,9 +13,11 @@ from pinfold.model.images import Progress
 _INHERITED = ("HOME", "XDG_CONFIG_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
 
-def node_recipe(major: int) -> Recipe:
+def node_recipe(major: int) -> LayerRecipe:
     specs = (f"nodejs {major}.*", "uv")
-    return Recipe(f"node{major}", [specs, conda.REVISION], functools.partial(_make, major, specs))
+    return LayerRecipe(
+        f"node{major}", [specs, conda.REVISION], functools.partial(_make, major, specs)
+    )
 
 
 async def _make(major: int, specs: tuple[str, ...], scratch: Path, progress: Progress) -> Path:

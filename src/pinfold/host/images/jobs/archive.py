@@ -3,7 +3,7 @@
 import posixpath
 import sys
 
-from pinfold.host.images.jobs.streams import Budget, Decompressed, Metered, copy, size_complaint
+from pinfold.host.images.jobs.streams import Allowance, Decompressed, Metered, copy, size_complaint
 from pinfold.host.images.jobs.tar import reading_tar
 from pinfold.host.images.limits import MAX_ARCHIVE_ENTRIES
 from pinfold.model.io import tar
@@ -14,9 +14,9 @@ def split_archive(max_bytes: int) -> dict[str, int]:
 
     No name from the archive becomes a path, so the server can safely open the results.
     """
-    upload = Metered(sys.stdin.buffer, Budget(max_bytes, size_complaint(max_bytes)))
-    expanded = Metered(Decompressed(upload), Budget(max_bytes, size_complaint(max_bytes)))
-    entries = Budget(
+    upload = Metered(sys.stdin.buffer, Allowance(max_bytes, size_complaint(max_bytes)))
+    expanded = Metered(Decompressed(upload), Allowance(max_bytes, size_complaint(max_bytes)))
+    entries = Allowance(
         MAX_ARCHIVE_ENTRIES,
         f"The archive has over {MAX_ARCHIVE_ENTRIES} entries, so it is not an image archive. "
         "Make one with docker save, not docker export.",

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pinfold.host.ids import IdRange
 from pinfold.host.images.jobs.rootfs import Rootfs
 from pinfold.host.images.jobs.streams import (
-    Budget,
+    Allowance,
     Decompressed,
     Hashed,
     Metered,
@@ -49,7 +49,7 @@ def apply_layers(layers: list[tuple[int, str | None, str]], cwd: str, max_bytes:
     Each is given by its length, its digest if one is known, and its diff id.
     """
     rootfs = Rootfs()
-    unpacked = Budget(max_bytes, size_complaint(max_bytes))
+    unpacked = Allowance(max_bytes, size_complaint(max_bytes))
     for number, (length, digest, diff_id) in enumerate(layers, 1):
         blob = Hashed(Slice(sys.stdin.buffer, length))
         expanded = Hashed(Metered(Decompressed(blob), unpacked))

@@ -9,7 +9,7 @@ import errno
 import os
 import stat
 
-from pinfold.host.images.jobs.streams import Budget
+from pinfold.host.images.jobs.streams import Allowance
 from pinfold.host.images.limits import MAX_ENTRIES, MAX_PATH_BYTES
 from pinfold.model.units import format_size
 
@@ -20,10 +20,10 @@ class Rootfs:
     """The image being unpacked. Its paths are absolute, with no symlink before the last name."""
 
     def __init__(self) -> None:
-        self.entries = Budget(
+        self.entries = Allowance(
             MAX_ENTRIES, f"The image has over {MAX_ENTRIES:,} entries. Use one with fewer files."
         )
-        self._path_bytes = Budget(
+        self._path_bytes = Allowance(
             MAX_PATH_BYTES,
             f"The image's paths add up to over {format_size(MAX_PATH_BYTES)}. "
             "Use one with shorter names and fewer symlinked directories.",

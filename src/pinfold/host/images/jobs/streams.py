@@ -25,8 +25,8 @@ class Readable(Protocol):
         """Return exactly `size` bytes, or fewer at the end."""
 
 
-class Budget:
-    """An allowance that raises TooLargeError, with its complaint, once it is overspent."""
+class Allowance:
+    """An amount that raises TooLargeError, with its complaint, once it is overspent."""
 
     def __init__(self, amount: int, complaint: str) -> None:
         self._left = amount
@@ -48,7 +48,7 @@ def size_complaint(max_bytes: int) -> str:
 class Metered:
     """Charges what is read to a budget."""
 
-    def __init__(self, source: Readable, budget: Budget) -> None:
+    def __init__(self, source: Readable, budget: Allowance) -> None:
         self._source = source
         self._budget = budget
 
