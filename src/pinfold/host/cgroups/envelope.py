@@ -38,11 +38,12 @@ class Envelope:
     def __init__(
         self, roots: Sequence[Directories], options: CapacityOptions, uncharged: Uncharged
     ) -> None:
-        """The last of `roots` is this server's. Adopted sessions may be in the others."""
+        """Set the limits. The last of `roots` is ours; adopted sessions may be in the others."""
         self._uncharged = uncharged
         self._stalling = False
         self._inherited_memory = self._inherited_processes = True
-        """Until use is seen well below the limit, it may be what a higher limit allowed."""
+        """Whether use may still be what an earlier, higher limit allowed. Once it falls, it is
+        not."""
         self._v2 = V2 in roots[-1] and "memory" not in roots[-1]
         self._limit_file = "memory.max" if self._v2 else "memory.limit_in_bytes"
         self._memory, self._pids = (self._places(roots, each) for each in ("memory", "pids"))

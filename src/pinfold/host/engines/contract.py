@@ -34,7 +34,7 @@ class Plan:
     """Where changes to the image go, in a form that is the engine's own."""
     resources: Resources
     drives: Sequence[Attachment]
-    """Those that `attach` will be given, in that order."""
+    """The drives that `attach` will be given, in that order."""
 
 
 class Instance(Protocol):

@@ -52,7 +52,7 @@ class Channel:
         self.lingers = False
         """Whether the process has exited while its daemons may still print."""
         self.was_last = False
-        """Whether its exit left the sandbox without a process."""
+        """Whether the process's exit left the sandbox without any process."""
 
         self.input_sent = 0
         self._input_received = self._input_consumed = 0
@@ -65,7 +65,7 @@ class Channel:
             raise self._failure
 
     async def wait_finished(self) -> None:
-        """Wait until its last event has arrived, or nobody wants that any more."""
+        """Wait until the channel's last event has arrived, or the channel is released."""
         await self._until(lambda: self._finished or self._released)
 
     async def receive(self) -> list[Output | Exit]:

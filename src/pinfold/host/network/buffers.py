@@ -23,11 +23,13 @@ LEAST_WINDOW = 16 * KIB
 _MOST_WINDOW = 8 * MIB
 _MOST_STEP = MIB
 _POOL_SHARE = 1 / 8
-"""The share of a bound that windows get. A stalled socket holds over twice its window."""
+"""The share of a bound that windows get. A stalled socket holds up to twice its window, and its
+peer a step or two more."""
 _ASSURED_POOL = 4 * MIB
 """A session can have this much for its windows, however much the others took."""
 _PROVEN_BYTES, _KEPT_FOR_PROVEN = 384 * KIB, MIB
-"""A connection that has carried more than the sandbox's own socket holds is being read."""
+"""A connection that has carried more than the sandbox's own socket holds is really being read,
+and so may draw on this much extra for its window."""
 _SOCKET_BYTES = 6 * KIB
 """The kernel's structures and ours, for a socket with nothing in it."""
 _NOT_WORTH_WAITING_FOR = 4 * KIB

@@ -34,11 +34,11 @@ class NetworkOptions:
     exceptions: Sequence[str] = ()
     """The guarded places to allow: `name:port`, `*.name:port`, `CIDR` or `CIDR:port`."""
     upstream_proxy: str | None = field(default=None, repr=False)
-    """`http://[user:password@]host:port`, used by CONNECT."""
+    """The proxy to CONNECT through, as `http://[user:password@]host:port`."""
     no_proxy: Sequence[str] = ()
     extra_ca_pem: str = ""
     resolvers: Sequence[str] = ()
-    """`address` or `address:port`. With none, /etc/hosts and /etc/resolv.conf are followed."""
+    """The DNS servers, as `address[:port]`. With none, /etc/hosts and resolv.conf are followed."""
     proxy_resolves: bool = False
     """Give the proxy names instead of checked addresses, and so trust it with the guard's job."""
     guarded_cidrs: Sequence[str] = ()

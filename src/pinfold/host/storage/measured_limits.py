@@ -28,7 +28,7 @@ class _Measurement:
     size: int | None
     smallest: int | None
     churn: int = 0
-    """The disk's churn when the last walk began."""
+    """The sum of all changes in the disk's use when the last walk began."""
     not_before: float = 0
     not_after: float = 0
 

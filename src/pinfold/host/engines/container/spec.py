@@ -19,7 +19,7 @@ _CAPABILITIES = """
     SYS_CHROOT
 """
 BIND_CAPABILITIES = {"SYS_ADMIN": 21, "SYS_RESOURCE": 24}
-"""The guest has these until it is bound, and nothing ever has them afterwards."""
+"""The guest has these capabilities until it is bound, and nothing has them afterwards."""
 
 BIND_SYSCTLS = {
     # A second lock, behind seccomp, on the namespace that would give root its capabilities back.

@@ -24,7 +24,7 @@ WIRE_MEMORY = 16 * 1024
 TLS_MEMORY = 96 * 1024
 STREAM_MEMORY = 16 * 1024
 HEADER_MEMORY = 256
-"""What each of these four counts as holding, besides its data."""
+"""What a connection, a TLS connection, a stream and a header each count as, besides their data."""
 FRAME_SIZE = 64 * 1024
 RESET_BURST = 200
 RESETS_PER_SECOND = 20

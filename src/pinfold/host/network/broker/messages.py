@@ -10,7 +10,7 @@ from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.wire import Wire
 
 Headers = list[tuple[bytes, bytes]]
-"""Names keep their case, which some HTTP/1 peers wrongly depend on."""
+"""Headers in order. Names keep their case, which some HTTP/1 peers wrongly depend on."""
 
 TOKEN = re.compile(rb"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
 CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")

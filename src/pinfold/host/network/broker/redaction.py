@@ -142,7 +142,7 @@ def _spellings(secret: bytes) -> set[bytes]:
 
 
 def _mask(data: bytes, searched: bytes, literals: Iterable[bytes]) -> bytes:
-    """Searches the original throughout, so that overlapping secrets are all covered."""
+    """Mask `data` wherever `searched` has a secret. That stays whole, so overlaps are covered."""
     masked = None
     for literal in literals:
         at = searched.find(literal)

@@ -123,7 +123,7 @@ class _Readings:
         return "method" if False in methods else "path" if False in paths else ""
 
     def _path_verdicts(self, matcher: Matcher) -> set[bool]:
-        """Servers differ on whether `%2F` and `%3A` are `/` and `:`, so both must match."""
+        """Match the path raw and decoded: servers differ on whether `%2F` and `%3A` are special."""
         path = self._normal_path
         if path is None or any(folded(name) in PATH_OVERRIDES for name, _ in self._headers):
             return {True, False}

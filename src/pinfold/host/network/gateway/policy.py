@@ -15,7 +15,7 @@ _WEB_PORTS = (80, 443)
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """Where the sandbox sent a packet. A forgotten address has neither a name nor an address."""
+    """Where the sandbox sent a packet. For an expired synthetic address only the port is known."""
 
     name: str | None
     address: str | None

@@ -75,7 +75,8 @@ class PacedReader:
 
 _MODEST = 32
 _SHARE_FOR_ALL, _SHARE_FOR_MODEST = 0.6, 0.85
-"""As descriptors run short the greedy are refused first. The last are for DNS and the server."""
+"""As descriptors run short, sessions with many are refused first. DNS and the server get the
+last."""
 _RECOUNT_S = 0.1
 _DIAL_BURST_S = 30
 _DESTINATION_GROUPS = 64
