@@ -18,7 +18,7 @@ def _claude(variables: Mapping[str, str]) -> AgentDefaults:
     answers = {
         "hasCompletedOnboarding": True,
         "bypassPermissionsModeAccepted": True,
-        # It remembers an approved key by its end.
+        # Claude Code remembers an approved key by its last 20 characters.
         "customApiKeyResponses": {"approved": [variables.get("ANTHROPIC_API_KEY", "")[-20:]]},
         "projects": {WORKSPACE: {"hasTrustDialogAccepted": True}},
     }

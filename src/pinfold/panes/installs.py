@@ -69,7 +69,7 @@ def _install(client: Client, agent: Agent, image: str | None, name: str) -> None
         try:
             draft.fork(name, version=1)
         except PinfoldError:
-            if not _exists(name, client):  # Or else another machine was quicker.
+            if not _exists(name, client):  # If it exists, another machine was quicker.
                 raise
     finally:
         with suppress(PinfoldError):

@@ -135,7 +135,7 @@ class Provisioner:
             try:
                 sandbox = make(record.name, **options)
             except UnavailableError:
-                raise  # It may have been made all the same.
+                raise  # The record stays, since the sandbox may have been made all the same.
             except PinfoldError as error:
                 state.remove("panes", record.id)
                 is_taken = isinstance(error, InvalidRequestError) and error.code == "name_taken"

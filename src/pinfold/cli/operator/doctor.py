@@ -108,7 +108,7 @@ def _connection() -> Iterator[Check]:
         client = Client()
         token = Tokens.current(client=client)
         yield Check("server", f"answers at {client.url}, and takes your token")
-        if token.sandbox:  # It may not list images, and has no need of them.
+        if token.sandbox:  # A token for one sandbox may not list images, and needs none.
             return
         names = [image.name for image in Images.list(client=client)]
         yield from map(_microvm, (e for e in Engines.list(client=client) if e.name == "microvm"))

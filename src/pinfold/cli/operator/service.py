@@ -126,9 +126,9 @@ def remove_service(home: Path) -> None:
 def start_service(home: Path) -> None:
     """Start the service, and return once the server takes requests."""
     name, since = unit_name(home), time.time()
-    _run("systemctl", "reset-failed", name)  # Or earlier starts would count against this one.
+    _run("systemctl", "reset-failed", name)  # Earlier failures must not count against this.
     if (started := _run("systemctl", "start", name)).returncode:
-        stop_service(home)  # It would go on trying.
+        stop_service(home)  # Otherwise systemd would keep restarting it.
         _run("journalctl", "--sync")
         query = f"--identifier={Path(name).stem}", f"--since=@{since:.6f}", "--lines=1"
         said = _run("journalctl", "--quiet", "--output=cat", *query).stdout.strip()

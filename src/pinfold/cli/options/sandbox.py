@@ -118,7 +118,7 @@ class SandboxFlags(NamedTuple):
         option(
             "--allow LIST...",
             "Let it reach only these presets, domains and CIDRs, as in pypi,example.com. End a "
-            "host name that has no dot with one, as in `intranet.`.",
+            "host name that has no dot with one, as in `intranet.`, or it is taken for a preset.",
         ),
     ] = None
     deny: Annotated[

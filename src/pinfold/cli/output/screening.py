@@ -67,7 +67,7 @@ class Screener:
                 position += 1
                 passed.append(self._finish("\x1b\\"))
             elif found:
-                position -= found[0] == "\x1b"  # It begins something else.
+                position -= found[0] == "\x1b"  # This escape begins the next sequence.
                 passed.append(self._finish(found[0]))
         return "".join(passed).encode(errors="surrogateescape")
 

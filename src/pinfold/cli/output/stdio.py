@@ -73,7 +73,7 @@ def _read_stdin() -> Iterator[bytes]:
             select.select([0], [], [])
         except OSError as error:
             if error.errno == errno.EIO and os.isatty(0):
-                time.sleep(_BACKGROUND_POLL_SECONDS)  # Until `fg`.
+                time.sleep(_BACKGROUND_POLL_SECONDS)  # A background job can read again after `fg`.
             elif error.errno == errno.EBADF:  # `nohup` leaves it open for writing only.
                 return
             else:

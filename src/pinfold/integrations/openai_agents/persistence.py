@@ -54,7 +54,7 @@ async def discard(snapshot_id: str, client: Client) -> None:
 async def save_tar(sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixPath]) -> IO[bytes]:
     with tempfile.TemporaryFile() as raw, ExitStack() as on_failure:
         if _ROOT in skip:
-            raw.write(bytes(KIB))  # A tar of nothing.
+            raw.write(bytes(KIB))  # Two blocks of zeros are an empty tar.
         else:
             await _pack(sandbox, root, skip, raw)
         raw.seek(0)

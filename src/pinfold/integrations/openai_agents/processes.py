@@ -83,7 +83,7 @@ class _Process:
         except TimeoutError:
             self.unread.add("\n[The command is not reading its input. Part of it was not sent.]\n")
         except PinfoldError as error:
-            # If it has just ended, the update says so.
+            # A command that has just ended is no error here: the update reports its end.
             ended = isinstance(error, SandboxStoppedError)
             if not (ended or error.code == "command_stdin_unavailable"):
                 raise

@@ -62,7 +62,7 @@ class Session(BaseSandboxSession):
         self._taken: str | None = None
         """The snapshot that the latest save took, if it took one."""
 
-    # The start, the saves and the end.
+    # These methods start, save and end the session.
 
     async def running(self) -> bool:
         # The runner starts a session that it is handed only if this is false.
@@ -221,7 +221,7 @@ class Session(BaseSandboxSession):
             task.cancel()
             await asyncio.wait([task])
 
-    # Commands and files.
+    # These methods run commands, and read and write files.
 
     async def exec(
         self,

@@ -100,7 +100,7 @@ class Follower:
 
     def sum_up(self, report: Report) -> None:
         if self._as_json:
-            if report.status != self._status:  # As when no process was left to record it.
+            if report.status != self._status:  # No process was left to record this status.
                 self._show({"type": "status", "time": round(time.time(), 3), **vars(report)})
             return
         self.renderer.summary(report)

@@ -38,7 +38,7 @@ class Renderer:
 
     def __init__(self) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # Its encoding may lack a mark or a letter.
+            sys.stdout.reconfigure(errors="replace")  # Its encoding may lack some characters.
         self.console = Console(highlight=False)
         self.echoes_user = True
         self._mid_line = False
@@ -160,7 +160,7 @@ class Renderer:
         if not event["ok"]:
             self._block(text, f"{indent}  ✗ ", "red", limit=_OUTPUT_LINES)
         elif tool in _COUNTED:
-            if event["call"] == self._last_call:  # Of several at once, it could be anyone's.
+            if event["call"] == self._last_call:  # Below another call, a count would mislead.
                 count = counted(text.count("\n") + 1, _COUNTED[tool])
                 self._block(text if text == "No matches." else count, f"{indent}  ", "dim")
         elif tool not in (*_SHOWN_OTHERWISE, "edit", "write", "skill"):

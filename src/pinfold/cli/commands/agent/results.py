@@ -60,14 +60,14 @@ def rm(run_id: RunId, yes: YesUnlessUnapplied = False, force: Force = False) -> 
         also = f", and the sandbox {state.name}" if has_sandbox else ""
         require_yes(f"Delete run {run.id}{also}?", otherwise="Nothing was deleted.")
     with run._claimed():
-        state = run.workspace  # It may have moved on while the question stood.
+        state = run.workspace  # The run may have moved on while the question was open.
         if has_sandbox and not force and (sandbox := directory.find_sandbox(run)):
             with refusing_to_lose_work(sandbox.name):
                 directory.require_delivered(run, sandbox)
         if has_sandbox and state.data:  # Connecting would first wake it, or even restore it.
             connect()
             asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete())
-        elif has_sandbox and (sandbox := directory.find_sandbox(run)):  # It ended during its clone.
+        elif has_sandbox and (sandbox := directory.find_sandbox(run)):  # The run died in its clone.
             sandbox.delete(missing_ok=True)
         elif state.type == "pinfold" and state.data:
             connect()

@@ -38,7 +38,7 @@ class Preparation:
     ) -> None:
         require_support()
         self.state = State()
-        # Until this has passed, nothing that the file names is read.
+        # No variable or secret that the project file names is read until the user consents.
         obtain_consent(self.state, project, agents, trust=trust)
         passed = {name: os.environ[name] for name in project.pass_env if name in os.environ}
         with naming_project_file(project, "allow"):

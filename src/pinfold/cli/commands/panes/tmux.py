@@ -23,7 +23,7 @@ _WITH_VARIABLES = '. "$1"; rm -f "$1"; shift; exec "$@"'
 _WINDOW_OPTIONS = {
     "remain-on-exit": "on",
     "pane-border-status": "top",
-    # Not the title, which a program in the sandbox can set.
+    # The border shows our own label, since a program in the sandbox can set the title.
     "pane-border-format": " #{@pinfold} ",
 }
 

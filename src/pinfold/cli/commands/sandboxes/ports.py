@@ -66,7 +66,7 @@ def port_forward(
             try:
                 host, bound = stack.enter_context(forward)
             except OSError as error:
-                number = error.errno or 0  # Negative ones are from the look-up of a name.
+                number = error.errno or 0  # A negative number is a failed name look-up.
                 cause = os.strerror(number) if number > 0 else "no such address"
                 raise InvalidRequestError(
                     f"Cannot listen on {address} port {local}: {cause}. 0:{port} picks a free port."
