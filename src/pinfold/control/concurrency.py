@@ -1,14 +1,34 @@
-"""Locks by key, and work that goes on behind a request."""
+"""These are control's locks and background tasks.
 
+No rule in control may count on a catalog read not yielding to the event loop. A check and the act
+that follows it share a transaction, a reservation or one of these locks, taken in this order:
+
+1. A sandbox's, by project and name, for every change to it or to its session. A fork takes the new
+   name's and then its parent's.
+2. A preset's, while an image is asked for its registries.
+3. A drive's, by project and name, for every change to it and for every mount. Hold one at a time.
+4. The image sweep's, and then the pool's.
+5. A project's, to count its sandboxes; or the pin lock, to look up and pin or to decide on a
+   deletion. Only catalog reads happen under these.
+
+The locks of tokens, terminals, commands' keys and the clock are never held while one of those is
+taken. Garbage collection holds its own before all of them.
+"""
+
+import sqlalchemy as sa
+from pinfold.model.errors import PinfoldError
 import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_EXPECTED = (OSError, PinfoldError, sa.exc.DatabaseError)
+"""A full or failing machine raises these, so their tracebacks would show no fault."""
 
 
 class KeyedLocks:
@@ -33,17 +53,48 @@ class KeyedLocks:
 class Background:
     """Owns tasks that nobody waits for: logs their failures, and cancels them at shutdown."""
 
-    def __init__(self) -> None:
+    def __init__(self, parent: "Background | None" = None) -> None:
+        self._parent = parent
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
 
+    def group(self) -> "Background":
+        """Return a subset of these tasks, which can be waited for apart from the others."""
+        return Background(self)
+
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
+        task = self._parent.start(work) if self._parent else asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._finished)
+        task.add_done_callback(self._tasks.discard if self._parent else self._finished)
         if self._closed:
             task.cancel()
         return task
+
+    def repeat(
+        self, step: Callable[[], Awaitable[object]], every_s: float, *, at_once: bool = False
+    ) -> None:
+        """Run `step` again and again, with a pause between. A lasting failure is logged once."""
+
+        async def loop() -> None:
+            failure = None
+            await asyncio.sleep(0 if at_once else every_s)
+            while True:
+                try:
+                    await step()
+                    failure = None
+                except Exception as error:
+                    if failure is not type(error):
+                        is_fault = not isinstance(error, _EXPECTED)
+                        log.error("%s failed: %s", step.__qualname__, error, exc_info=is_fault)
+                    failure = type(error)
+                await asyncio.sleep(every_s)
+
+        self.start(loop())
+
+    async def wait(self) -> None:
+        """Wait for the tasks that have been started so far."""
+        if self._tasks:
+            await asyncio.wait([*self._tasks])
 
     async def close(self) -> None:
         self._closed = True

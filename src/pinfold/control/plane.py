@@ -1,57 +1,68 @@
-"""Control as a whole: put together, recovered from whatever the last server left, and shut down."""
+"""The control plane is put together here, recovered from what the last server left, and closed."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 import sqlalchemy as sa
 
+from pinfold.control.auth.oidc import OidcVerifier
 from pinfold.control.auth.tokens import Tokens
+from pinfold.control.capacity.admission import Admission
+from pinfold.control.capacity.quotas import Quotas
 from pinfold.control.catalog import Catalog
-from pinfold.control.clock import Clock
+from pinfold.control.commands.fairness import Fairness
 from pinfold.control.commands.followers import Followers
 from pinfold.control.commands.history import CommandHistory
-from pinfold.control.commands.terminals import Terminals
-from pinfold.control.concurrency import Background
-from pinfold.control.context import Context
-from pinfold.control.monitoring.activity import Activity
+from pinfold.control.commands.terminals.registry import Terminals
+from pinfold.control.concurrency import Background, KeyedLocks
+from pinfold.control.monitoring.activity import INTERVAL_MS, Activity
 from pinfold.control.monitoring.audit import AuditLog
+from pinfold.control.monitoring.events import Events
 from pinfold.control.monitoring.health import Health
-from pinfold.control.monitoring.limits import Limits
+from pinfold.control.monitoring.limits import LimitWarnings
 from pinfold.control.monitoring.stray_output import keep_short
 from pinfold.control.network.egress import Egress
 from pinfold.control.network.host_network import load_host_network
-from pinfold.control.network.policies import Policies
 from pinfold.control.network.previews import Previews
-from pinfold.control.sandboxes.creation import Creation
+from pinfold.control.sandboxes.configuration import default_config
+from pinfold.control.sandboxes.creation import SandboxCreator
+from pinfold.control.sandboxes.pending import PendingBoots
+from pinfold.control.sandboxes.policies import Policies
+from pinfold.control.sandboxes.retention import Retention
 from pinfold.control.sandboxes.service import Sandboxes
-from pinfold.control.sessions.boot import Booting
+from pinfold.control.sandboxes.supervisor import Supervisor, explain_kill, timed_out
+from pinfold.control.sessions.boot import Booter
+from pinfold.control.sessions.clock import Clock
 from pinfold.control.sessions.engines import Engines
+from pinfold.control.sessions.live import LiveSession
+from pinfold.control.sessions.pool import Pool
 from pinfold.control.sessions.registry import Sessions
-from pinfold.control.sessions.stop import Endings
-from pinfold.control.sessions.supervisor import Supervisor, timed_out
-from pinfold.control.sessions.teardown import Teardown
+from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
-from pinfold.control.storage.backup_source import ServedSource
+from pinfold.control.storage.backup_source import LiveBackupSource
 from pinfold.control.storage.drives import Drives
-from pinfold.control.storage.export import Transfers
+from pinfold.control.storage.export import Archives
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.mounts import Mounts
 from pinfold.control.storage.reclaim import Reclaimer
-from pinfold.control.storage.retention import Retention
 from pinfold.control.storage.snapshots import Snapshots
 from pinfold.control.storage.usage import Census, Usage, measure_usage, take_census
+from pinfold.control.storage.volume_sizes import INTERVAL_S, VolumeSizes
 from pinfold.control.vault import Vault
 from pinfold.host.cgroups.envelope import CapacityOptions
+from pinfold.host.engines.contract import Instance
 from pinfold.host.engines.microvm.engine import MicrovmOptions
 from pinfold.host.machine import Host, HostOptions
 from pinfold.host.network import NetworkOptions
-from pinfold.model.errors import PinfoldError
+from pinfold.host.stores import Stores
 from pinfold.model.network import HostNetwork
 from pinfold.model.records import Reason, Session
 from pinfold.model.storage import Room
+from pinfold.model.units import SECOND_MS
 
 log = logging.getLogger(__name__)
 
@@ -61,155 +72,223 @@ _LOST = Reason(
 
 
 class ControlPlane:
-    def __init__(self, home: Path, context: Context, audit: AuditLog) -> None:
-        self.settings = context.settings
-        self.events = context.events
-        self.audit = audit
-        self.health = Health(context, home)
-        self.tokens = Tokens(context)
-        self.images = Images(context)
-        self.engines = Engines(context, self.images)
-        self.snapshots = Snapshots(context)
-        self.drives = Drives(context)
-        self.previews = context.previews
-        self.fairness = context.fairness
-        self.followers = Followers()
-        self.egress = Egress(context, home)
-        self.policies = Policies(context, self.egress, self.images)
-        self.backup_source = ServedSource(home, context)
-        self._context = context
-        self._history = CommandHistory(context.catalog, home / "output")
-        self._mounts = Mounts(context, self.drives)
-        self.sessions = Sessions(context, self._history, self._mounts)
-        booting = Booting(context, self.sessions, self._mounts, self.egress)
-        self.admission = self.sessions.admission
-        self.activity = Activity(context, self.sessions.live)
-        self.limits = Limits(context, self.sessions.live, self.admission.quotas, home)
-        self._endings = Endings(context, self.sessions, self._history, self._mounts, self.snapshots)
-        self.sandboxes = Sandboxes(
-            context,
-            self.sessions,
-            booting,
-            self._endings,
-            self.snapshots,
-            self.egress,
-            self.policies,
-        )
-        self.terminals = Terminals(context, self.sessions, home)
-        self.creation = Creation(
-            context,
-            self.sandboxes,
-            self.sessions,
-            booting,
-            self.snapshots,
-            self.images,
-            self.egress,
-            self.policies,
-        )
-        self.transfers = Transfers(context, self.drives, self.snapshots, self.images)
-        latest_session = context.catalog.read.sessions.highest("sequence")
-        clock = Clock(home / "clock.json", last_active_at=latest_session and latest_session // 1000)
-        self._supervisor = Supervisor(context, self.sessions, self.sandboxes, clock)
-        self.retention = Retention(
-            context, self.sandboxes, self.snapshots, self.drives, self._supervisor, clock
-        )
+    """The server reaches every part of control through this object's public attributes."""
 
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, home: Path, settings: Settings) -> AsyncIterator["ControlPlane"]:
-        """The caller holds the home's lock. Sandboxes keep running after the block."""
+        """Run control on a home whose lock the caller holds. Sandboxes outlive the block."""
         async with contextlib.AsyncExitStack() as stack:
-            found, vault = load_host_network(home), Vault(home)
-            catalog = Catalog(home / "catalog", vault, settings)
-            stack.callback(catalog.close)
-            audit = await stack.enter_async_context(AuditLog.open(home / "logs" / "audit.db"))
-            host = await Host.open(home, _host_options(settings, found))
-            stack.push_async_callback(host.close)
-            background = Background()
-            stack.push_async_callback(background.close)
-            reclaimer, teardown = Reclaimer(catalog, host, background), Teardown(background)
-            stack.push_async_callback(teardown.drain)
-            parts = reclaimer, background, teardown, vault, found, Previews(vault)
-            plane = cls(home, Context(settings, catalog, host, *parts), audit)
-            await plane._recover()
-            plane.admission.count_adopted()
-            stack.push_async_callback(plane.sessions.pool.close)
-            plane.sessions.pool.start()
-            background.start(plane._supervisor.patrol())
-            background.start(plane.admission.patrol(plane._supervisor.end))
-            background.start(plane.activity.patrol())
-            background.start(plane.tokens.patrol())
-            background.start(plane.retention.collect_regularly())
-            background.start(plane._history.sweep())
-            background.start(plane._history.patrol(plane.limits.growth))
-            background.start(plane.limits.patrol())
-            background.start(plane.limits.growth.patrol())
-            background.start(audit.patrol())
-            background.start(keep_short(home / "logs" / "stderr.log"))
+            await (plane := cls())._start(home, settings, stack)
             yield plane
 
+    async def _start(
+        self, home: Path, settings: Settings, stack: contextlib.AsyncExitStack
+    ) -> None:
+        """Build each part from those before it, recover, and begin the regular work."""
+        # Several parts share these.
+        instances: dict[str, Instance] = {}  # By session, from its boot until it is killed.
+        live: dict[str, LiveSession] = {}
+        started: asyncio.Queue[LiveSession] = asyncio.Queue()
+        shortage = asyncio.Event()
+        locks, pending = KeyedLocks(), PendingBoots()
+        usual_size = default_config(settings).resources
+        self.settings = settings
+        self.events = events = Events()
+
+        # The home and the machine.
+        host_network, vault = load_host_network(home), Vault(home)
+        self._catalog = catalog = Catalog(home / "catalog", vault, settings, events)
+        stack.callback(catalog.close)
+        self.audit = await stack.enter_async_context(AuditLog.open(home / "logs" / "audit.db"))
+        on_kill = functools.partial(explain_kill, live, shortage)
+        self._host = host = await Host.open(home, _host_options(settings, host_network), on_kill)
+        stack.push_async_callback(host.close)
+        background = Background()
+        stack.push_async_callback(background.close)
+
+        # Capacity and storage.
+        quotas = Quotas(settings, catalog, host.images)
+        self.admission = admission = Admission(settings, host.envelope, quotas, shortage)
+        self._reclaimer = reclaimer = Reclaimer(catalog, host.volumes, background)
+        stack.push_async_callback(reclaimer.drain)
+        pool = Pool(settings, usual_size, catalog, host, reclaimer, admission, background)
+        self.images = images = Images(
+            catalog, host, reclaimer, quotas, background, pool.give_up_image
+        )
+        self.snapshots = snapshots = Snapshots(
+            settings, catalog, host.volumes, reclaimer, quotas, instances
+        )
+        self.drives = drives = Drives(settings, catalog, host, reclaimer, quotas, instances)
+        self._mounts = mounts = Mounts(settings, catalog, host, reclaimer, drives, instances)
+        self.transfers = Archives(
+            settings, catalog, host, reclaimer, quotas, images, snapshots, drives
+        )
+        self.backup_source = LiveBackupSource(
+            home, settings, Stores.of(home, host), reclaimer, locks, instances
+        )
+        sizes = VolumeSizes(host.volumes)
+
+        # Networks and commands.
+        self.egress = egress = Egress(home, catalog, vault, host.network, host_network)
+        self.previews = previews = Previews(vault)
+        self._history = history = CommandHistory(catalog, home / "output", sizes)
+        self.fairness, self.followers = Fairness(), Followers()
+        self.terminals = Terminals(home, live, background)
+
+        # Sessions.
+        self.sessions = sessions = Sessions(catalog, history, live)
+        self.engines = Engines(settings, usual_size, host, images)
+        new_live = functools.partial(
+            LiveSession, settings, history, self.fairness, background, egress.variables
+        )
+        self._booter = booter = Booter(
+            settings,
+            catalog,
+            host,
+            admission,
+            pool,
+            mounts,
+            egress,
+            instances,
+            live,
+            new_live,
+            started,
+        )
+        stopper = Stopper(
+            settings,
+            catalog,
+            host,
+            reclaimer,
+            admission,
+            history,
+            mounts,
+            snapshots,
+            previews,
+            instances,
+            live,
+        )
+        clock = Clock(home / "clock.json", catalog, live)
+
+        # Sandboxes.
+        self.policies = policies = Policies(vault, images, booter)
+        self.sandboxes = sandboxes = Sandboxes(
+            settings,
+            catalog,
+            locks,
+            pending,
+            reclaimer,
+            snapshots,
+            policies,
+            egress,
+            previews,
+            sessions,
+            booter,
+            stopper,
+        )
+        self.creation = SandboxCreator(
+            settings,
+            catalog,
+            locks,
+            pending,
+            quotas,
+            admission,
+            images,
+            snapshots,
+            policies,
+            egress,
+            previews,
+            booter,
+            sandboxes,
+        )
+        self._supervisor = Supervisor(catalog, host.volumes, background, clock, sessions, sandboxes)
+        self.retention = Retention(
+            settings, catalog, events, clock, reclaimer, images, snapshots, drives, sandboxes
+        )
+
+        # Tokens and monitoring.
+        oidc = OidcVerifier(settings, host_network, background)
+        self.tokens = Tokens(catalog, events, host.images, oidc)
+        self.health = Health(home, catalog, host.volumes)
+        self.activity = Activity(live, instances)
+        self.limits = LimitWarnings(
+            home, settings, catalog, events, host.volumes, sizes, quotas, live
+        )
+
+        await clock.follow()
+        background.start(self._supervisor.watch_sessions(started))
+        await self._recover(instances)
+
+        stack.push_async_callback(pool.close)
+        pool.start(shortage)
+        background.repeat(clock.follow, 1)
+        background.repeat(self._supervisor.enforce_disk_limits, 1)
+        background.repeat(admission.enforce_capacity, 1, at_once=True)
+        background.repeat(self.activity.sample_usage, INTERVAL_MS / SECOND_MS, at_once=True)
+        background.repeat(self.tokens.end_expired_requests, 1)
+        background.repeat(self.tokens.prune, 60, at_once=True)
+        background.repeat(self.retention.announce_expiries, 60)
+        background.repeat(self.retention.collect, 600)
+        background.repeat(history.trim_output, 1)
+        background.repeat(self.limits.update, 1, at_once=True)
+        background.repeat(sizes.measure_due, INTERVAL_S)
+        background.start(history.sweep())
+        background.start(self.audit.write_regularly())
+        background.start(keep_short(home / "logs" / "stderr.log"))
+
+    async def _recover(self, instances: dict[str, Instance]) -> None:
+        """Adopt the sessions that still run, end the others, and delete what nothing names."""
+        read = self._catalog.read
+        active = read.sessions.all(read.sessions.c.volume.is_not(None))
+        # These include sessions that were being stopped, whose processes may still be saving work.
+        instances.update(await self._host.adopt({s.id: s.engine for s in active}))
+        adopted = {
+            s.id: s
+            for s in active
+            if s.id in instances and not (s.ending and instances[s.id].guest.closed.done())
+        }
+        # Mounts with no session were taken by a boot that the last server did not live to record.
+        for (session_id,) in read.mounts.values("session_id"):
+            if all(session.id != session_id for session in active):
+                await self._mounts.abandon(session_id)
+        for session in adopted.values():
+            await self._booter.adopt(session)
+        has_ports = sa.func.json_array_length(read.sandboxes.c.config, "$.ports") > 0
+        for sandbox in read.sandboxes.all(has_ports):
+            self.previews.expose(sandbox.id, sandbox.config.ports)
+        overdue = [live.record for live in self.sessions.live.values() if live.is_overdue]
+        self.terminals.adopt()
+        # They end together, since each virtual machine may take its time.
+        await asyncio.gather(
+            *(self._end(s, _LOST, failed=True) for s in active if s.ending or s.id not in adopted),
+            *(self._end(s, timed_out(s), failed=False) for s in overdue if not s.ending),
+        )
+        await self._reclaimer.drain()
+        await self._reclaimer.release(await self._reclaimer.orphan_volumes())
+        if active:
+            log.info("adopted %d of %d sessions", len(adopted), len(active))
+
+    async def _end(self, session: Session, reason: Reason, *, failed: bool) -> None:
+        """End a session now or else in the background, so that the server starts in any case."""
+        try:
+            await self.sandboxes.stop(session.project, session.id, reason, failed=failed)
+        except Exception:
+            self._supervisor.end(session, reason, failed=failed)
+
     async def usage(self, project: str | None) -> Usage:
-        return await measure_usage(self._context, self._history, project)
+        return await measure_usage(self._catalog, self._host, self._history, project)
 
     async def census(self) -> Census:
-        return await self._context.catalog.scan(take_census)
+        return await self._catalog.scan(take_census)
 
     def room(self) -> Room:
-        return self._context.host.volumes.room()
+        return self._host.volumes.room()
 
     async def stop_sessions(self) -> None:
         reason = Reason("server_stopped", "The server was stopped, with its sandboxes.")
         records = [live.record for live in self.sessions.live.values()]
         stops = (self.sandboxes.stop(each.project, each.id, reason) for each in records)
         await asyncio.gather(*stops, return_exceptions=True)
-
-    async def _recover(self) -> None:
-        context, read = self._context, self._context.catalog.read
-        await self._supervisor.follow_clock()
-        active = read.sessions.all(read.sessions.c.volume.is_not(None))
-        # Also those that were being stopped, whose processes may still be saving their work.
-        context.instances.update(await context.host.adopt({s.id: s.engine for s in active}))
-        adopted = {
-            s.id: instance
-            for s in active
-            if (instance := context.instances.get(s.id))
-            and not (s.ending and instance.guest.closed.done())
-        }
-        # Taken by a boot that the last server did not live to record.
-        for (session_id,) in read.mounts.values("session_id"):
-            if all(session.id != session_id for session in active):
-                await self._mounts.abandon(session_id)
-
-        for session in active:
-            if instance := adopted.get(session.id):
-                sandbox = read.sandboxes.one(id=session.sandbox_id)
-                await self.sessions.go_live(session, sandbox, instance).adopt_commands()
-                try:
-                    await self.egress.apply(session.id, sandbox)
-                except PinfoldError as error:
-                    log.error(
-                        "the policy of session %s could not be renewed: %s", session.id, error
-                    )
-        has_ports = sa.func.json_array_length(read.sandboxes.c.config, "$.ports") > 0
-        for sandbox in read.sandboxes.all(has_ports):
-            self.previews.expose(sandbox.id, sandbox.config.ports)
-        overdue = [live.record for live in self.sessions.live.values() if live.is_overdue]
-        # Together, since each virtual machine may take its time.
-        await asyncio.gather(
-            *(self._end(s, _LOST, failed=True) for s in active if s.ending or s.id not in adopted),
-            *(self._end(s, timed_out(s), failed=False) for s in overdue if not s.ending),
-        )
-        await context.teardown.drain()
-        await context.reclaimer.release(context.reclaimer.orphan_volumes())
-        if active:
-            log.info("adopted %d of %d sessions", len(adopted), len(active))
-
-    async def _end(self, session: Session, reason: Reason, *, failed: bool) -> None:
-        """One session that cannot be ended must not keep the server from starting."""
-        try:
-            await self.sandboxes.stop(session.project, session.id, reason, failed=failed)
-        except Exception:
-            self._supervisor.end(session, reason, failed=failed)
 
 
 def _host_options(settings: Settings, found: HostNetwork) -> HostOptions:

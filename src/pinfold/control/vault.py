@@ -10,7 +10,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from pinfold.host.linux.files import locked, write_durably
+from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import UnavailableError
 
 log = logging.getLogger(__name__)

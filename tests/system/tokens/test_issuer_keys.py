@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 
 import pytest
 from jwt.algorithms import RSAAlgorithm
 
 from pinfold.control.auth import oidc_keys as module
-from pinfold.control.auth.oidc import Federation
+from pinfold.control.auth.oidc import OidcVerifier
 from pinfold.control.concurrency import Background
 from pinfold.control.settings import load_settings
 from pinfold.model.errors import UnavailableError
@@ -17,13 +16,8 @@ from tests.support.network import PROXY_URL, Internet
 from tests.system.tokens.issuer import AUDIENCE, Issuer
 
 
-def context_with(settings=None, **surroundings):
-    found = HostNetwork(**surroundings)
-    return SimpleNamespace(background=Background(), settings=settings, surroundings=found)
-
-
-def keys_of(url, **surroundings):
-    return module.Issuer(url, context_with(**surroundings))
+def keys_of(url, **host_network):
+    return module.Issuer(url, HostNetwork(**host_network), Background())
 
 
 @pytest.mark.anyio
@@ -63,8 +57,8 @@ async def test_each_rule_of_an_issuer_has_its_own_audience(issuers, tmp_path):
         for name in ("first", "second")
     )
     (tmp_path / "config.toml").write_text(first + second.replace(AUDIENCE, other))
-    context = context_with(settings=load_settings(tmp_path))
-    assert (await Federation(context).verify(issuer.token(aud=other))).project == "second"
+    verifier = OidcVerifier(load_settings(tmp_path), HostNetwork(), Background())
+    assert (await verifier.verify(issuer.token(aud=other))).project == "second"
 
 
 def test_keys_come_through_the_proxy_and_only_over_verified_tls(issuers):

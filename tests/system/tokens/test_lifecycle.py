@@ -136,10 +136,12 @@ def test_tickets_are_brief_and_limited(monkeypatch):
 @pytest.mark.anyio
 async def test_a_maker_that_was_revoked_while_its_call_waited_makes_nothing():
     empty = SimpleNamespace(read=SimpleNamespace(tokens=SimpleNamespace(all=list)))
-    tokens = registry.Tokens(SimpleNamespace(catalog=empty, settings=SimpleNamespace(oidc=())))
+    tokens = registry.Tokens(empty, events=None, images=None, oidc=None)
     maker = Caller(project="p", subject="s", expires_at=2**60, token_id="tok_gone")
     with pytest.raises(AuthenticationError, match="revoked"):
         await tokens.create(maker, Grant(project="p"))
+    with tokens.lease(maker) as watch:
+        assert watch.ended
 
 
 def test_an_upload_ends_with_its_token(guarded, box):

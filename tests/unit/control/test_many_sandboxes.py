@@ -71,7 +71,7 @@ async def test_the_index_of_tags_follows_changes_and_deletions(catalog):
 
 
 async def test_the_sweep_keeps_just_the_output_that_is_named(catalog, tmp_path):
-    history = CommandHistory(catalog, output := tmp_path / "output")
+    history = CommandHistory(catalog, output := tmp_path / "output", sizes=None)
     await add(catalog, [sandbox("a"), sandbox("b")])
     await history.save_start(Command("named", "p-a", "session", ["true"], "/", 0))
     for spool in ("p-a/named", "p-a/unnamed", "p-b/unnamed", *(f"{n}/gone" for n in range(250))):

@@ -1,24 +1,25 @@
-"""When the pool boots and drops its blanks, on a machine whose figures the test sets."""
+"""When the pool boots and drops unbound sessions, on a machine whose figures the test sets."""
 
 import asyncio
 import errno
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
-from pinfold.control.capacity import pool as pool_module
 from pinfold.control.capacity.admission import Admission
-from pinfold.control.capacity.pool import Pool
-from pinfold.control.capacity.unbound import Recipe
+from pinfold.control.capacity.quotas import Quotas
 from pinfold.control.concurrency import Background
 from pinfold.control.sandboxes.configuration import default_config
-from pinfold.control.sessions.teardown import MAX_BACKLOG, Teardown
+from pinfold.control.sessions import pool as pool_module
+from pinfold.control.sessions.pool import Pool, Recipe
 from pinfold.control.settings import Settings
+from pinfold.control.storage.reclaim import MAX_BACKLOG, Reclaimer
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.linux.process import spawn
 from pinfold.model.capacity import Load
-from pinfold.model.errors import UnavailableError
+from pinfold.model.errors import CapacityError, UnavailableError
 from pinfold.model.units import GIB, MIB
 
 pytestmark = pytest.mark.anyio
@@ -29,14 +30,14 @@ CONTAINER, MICROVM = Recipe("container", "image", SIZE), Recipe("microvm", "imag
 
 class Machine:
     def __init__(self, monkeypatch):
-        self.memory, self.blanks = 0, Counter()
+        self.memory, self.unbound = 0, Counter()
         self.discards_go_on = asyncio.Event()
         self.discards_go_on.set()
-        monkeypatch.setattr(pool_module, "UnboundSession", lambda context: UnboundSession(self))
+        monkeypatch.setattr(pool_module, "UnboundSession", lambda *_: UnboundSession(self))
         monkeypatch.setattr(pool_module, "_LULL_S", 0)
         self.background = Background()
-        self.teardown = Teardown(self.background)
-        self.reclaimer = SimpleNamespace()
+        self.shortage = asyncio.Event()
+        self.reclaimer = Reclaimer(Mock(), None, self.background)
         self.host = SimpleNamespace(
             has_idle_cpu=lambda: True,
             envelope=SimpleNamespace(measure=lambda: Load(self.memory, GIB, 0, 9999, GIB, MIB)),
@@ -46,21 +47,24 @@ class Machine:
     def start(self, **pool):
         # With this default, nothing is kept that was not asked for.
         self.settings = Settings.model_validate({"engine": {"default": "microvm"}, "pool": pool})
-        self.admission = Admission(self, {})
-        self.pool = Pool(self, self.admission)
-        self.pool.start()
+        quotas = Quotas(self.settings, Mock(), None)
+        self.admission = Admission(self.settings, self.host.envelope, quotas, self.shortage)
+        self.pool = Pool(
+            self.settings, SIZE, None, self.host, self.reclaimer, self.admission, self.background
+        )
+        self.pool.start(self.shortage)
 
     def creating(self, recipe):
-        return self.pool.serving(recipe, has_files=False, has_drives=False)
+        return self.pool.take(recipe, has_files=False, has_drives=False)
 
-    def create(self, recipe):
-        with self.creating(recipe):
+    async def create(self, recipe):
+        async with self.creating(recipe):
             pass
 
     async def settled(self):
         for _ in range(3000):
             await asyncio.sleep(0)
-        return +self.blanks
+        return +self.unbound
 
 
 class UnboundSession:
@@ -71,11 +75,11 @@ class UnboundSession:
 
     async def boot(self, recipe):
         self._recipe = recipe
-        self._machine.blanks[recipe] += 1
+        self._machine.unbound[recipe] += 1
 
     async def discard(self):
         await self._machine.discards_go_on.wait()
-        self._machine.blanks[self._recipe] -= 1
+        self._machine.unbound[self._recipe] -= 1
 
 
 @pytest.fixture
@@ -84,48 +88,65 @@ async def machine(monkeypatch):
     await machine.background.close()
 
 
-async def test_a_blank_is_booted_only_if_one_of_its_engine_fits(machine):
+async def test_an_unbound_session_is_booted_only_if_one_of_its_engine_fits(machine):
     machine.memory = 750 * MIB
     machine.start()
-    machine.create(CONTAINER)
-    machine.create(MICROVM)
+    await machine.create(CONTAINER)
+    await machine.create(MICROVM)
     assert await machine.settled() == {CONTAINER: 2}
 
 
-async def test_blanks_give_way_to_a_shortage_and_hold_up_no_delete(machine):
+async def test_unbound_give_way_to_a_shortage_and_hold_up_no_delete(machine):
     machine.start(most=2 * MAX_BACKLOG, spare=MAX_BACKLOG + 1)
-    machine.create(CONTAINER)
+    await machine.create(CONTAINER)
     assert await machine.settled() == {CONTAINER: MAX_BACKLOG + 1}
     machine.discards_go_on.clear()
     machine.memory = GIB
     machine.admission.occupancy()
     machine.background.start(machine.admission.rehearse("project", default_config(Settings())))
     await machine.settled()
-    delete = machine.background.start(machine.teardown.defer(machine.settled))
+    delete = machine.background.start(machine.reclaimer.defer(machine.settled))
     await machine.settled()
     assert delete.done()
     machine.discards_go_on.set()
     assert await machine.settled() == {}
 
 
-async def test_an_image_stays_until_the_blanks_that_were_leaving_it_are_gone(machine):
+async def test_an_image_stays_until_the_unbound_that_were_leaving_it_are_gone(machine):
     machine.start()
-    machine.create(CONTAINER)
+    await machine.create(CONTAINER)
     await machine.settled()
     machine.discards_go_on.clear()
-    machine.admission.on_shortage()
-    removal = machine.background.start(machine.reclaimer.before_image_removal("image"))
+    machine.shortage.set()
+    await machine.settled()
+    removal = machine.background.start(machine.pool.give_up_image("image"))
     assert (await machine.settled(), removal.done()) == ({CONTAINER: 2}, False)
     machine.discards_go_on.set()
     assert (await machine.settled(), removal.done()) == ({}, True)
+
+
+async def test_a_throwaway_session_needs_memory_but_no_place_among_the_sessions(machine):
+    machine.start(most=0)
+    limits = {"limits": {"sessions": 1}, "capacity": {"wait": "0s"}}
+    quotas, settings = machine.admission.quotas, Settings.model_validate(limits)
+    admission = Admission(settings, machine.host.envelope, quotas, machine.shortage)
+    async with admission.admitted("project", default_config(settings)):
+        pass
+    async with admission.admitted_briefly("project", "container"):
+        assert admission.occupancy().sessions == 1
+    machine.memory = GIB
+    with pytest.raises(CapacityError):
+        async with admission.admitted_briefly("project", "container"):
+            pass
+    assert admission.occupancy().sessions == 1
 
 
 async def test_it_refills_behind_a_slow_create(machine, monkeypatch):
     monkeypatch.setattr(pool_module, "_SLOW_CREATE_S", 0, raising=False)
     monkeypatch.setattr(pool_module, "_LONGEST_WAIT_FOR_LULL_S", 999)
     machine.start()
-    with machine.creating(MICROVM):
-        machine.create(CONTAINER)
+    async with machine.creating(MICROVM):
+        await machine.create(CONTAINER)
         assert await machine.settled() == {CONTAINER: 2}
 
 
@@ -137,7 +158,7 @@ async def test_it_refills_after_the_server_was_out_of_descriptors(machine):
     machine.start()
     await machine.settled()
     machine.host.has_idle_cpu = lambda: True
-    machine.create(CONTAINER)
+    await machine.create(CONTAINER)
     assert await machine.settled() == {CONTAINER: 2}
 
 
@@ -145,14 +166,14 @@ async def test_it_refills_after_the_server_was_out_of_descriptors(machine):
 async def test_it_closes_just_after_a_create(machine, turns):
     machine.start()
     await machine.settled()
-    machine.create(CONTAINER)
+    await machine.create(CONTAINER)
     for _ in range(turns):
         await asyncio.sleep(0)
     closing = machine.background.start(machine.pool.close())
     assert (await machine.settled(), closing.done()) == ({}, True)
 
 
-async def test_a_blank_that_dies_as_it_is_taken_is_not_bound_by_its_pid(tmp_path):
+async def test_an_unbound_session_that_dies_as_it_is_taken_is_not_bound_by_its_pid(tmp_path):
     cgroup = SimpleNamespace(limit=lambda resources: None)
     container = Container(tmp_path / "socket", cgroup, None, Counter({0: 0}))
     async with spawn(["true"], [], {}) as container._init:

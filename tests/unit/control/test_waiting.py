@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from pinfold.control.capacity.queue import MAX_WAITING, MAX_WAITING_OF_PROJECT, WaitingLine
+from pinfold.control.capacity.admission import MAX_WAITING, MAX_WAITING_OF_PROJECT, WaitingLine
 
 pytestmark = pytest.mark.anyio
 

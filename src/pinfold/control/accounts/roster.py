@@ -1,14 +1,87 @@
-"""Who has an account, and the edits to the account files that change that."""
+"""A file of colon-separated records, such as /etc/passwd."""
 
+import dataclasses
 import hashlib
 import itertools
+import json
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from pinfold.control.accounts.extras import Extras
-from pinfold.control.accounts.table import Table
+from pydantic import TypeAdapter
+
 from pinfold.model.accounts import Group, User, UserLimits
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+
+
+class Table:
+    """The sandbox wrote it. What is not understood is passed over, and kept as it is."""
+
+    def __init__(self, content: bytes | None, *, width: int) -> None:
+        self.exists = content is not None
+        self._width = width
+        lines = os.fsdecode(content or b"").removesuffix("\n").split("\n") if content else []
+        self._lines = [line.split(":") for line in lines]
+        self._original = self.content()
+
+    def records(self) -> list[list[str]]:
+        """Changes to them are changes to the table."""
+        return [each for each in self._lines if len(each) == self._width]
+
+    def get(self, name: str) -> list[str] | None:
+        return next((each for each in self.records() if each[0] == name), None)
+
+    def put(self, name: str, *fields: object) -> None:
+        self.remove(name)
+        self._lines.append([name, *map(str, fields), *[""] * (self._width - 1 - len(fields))])
+
+    def remove(self, name: str) -> None:
+        self._lines = [each for each in self._lines if each[0] != name]
+
+    @property
+    def changed(self) -> bool:
+        return self.content() != self._original
+
+    def content(self) -> bytes:
+        return os.fsencode("".join(":".join(each) + "\n" for each in self._lines))
+
+
+PATH = "/etc/pinfold/accounts.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    limits: dict[str, UserLimits] = field(default_factory=dict)
+    """By user."""
+    paths: dict[str, str] = field(default_factory=dict)
+    """By group."""
+
+    @staticmethod
+    def parse(content: bytes | None) -> "Extras":
+        """With the limits unknown, nothing may run as a user."""
+        if content is None:
+            return Extras()
+        try:
+            stored = json.loads(content)
+            if stored["format"] > FORMAT:
+                raise InvalidRequestError(f"{PATH} is from a newer Pinfold. Upgrade the server.")
+            extras = _SHAPE.validate_python(stored)
+            numbers = [n for each in extras.limits.values() for n in dataclasses.astuple(each)]
+            if all(0 <= number <= 2**31 for number in numbers):
+                return extras
+        except (ValueError, LookupError, TypeError, RecursionError):
+            pass
+        raise InvalidRequestError(
+            f"{PATH} in the sandbox is damaged. Mend it, or remove it and set the limits again."
+        )
+
+    def content(self) -> bytes:
+        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2).encode() + b"\n"
+
+
+_SHAPE = TypeAdapter(Extras)
+
 
 MAX_USERS = 64
 MAX_GROUPS = 64

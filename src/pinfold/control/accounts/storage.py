@@ -5,10 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator
 from stat import S_IFREG
 
-from pinfold.control.accounts import extras
-from pinfold.control.accounts.extras import Extras
-from pinfold.control.accounts.roster import Roster
-from pinfold.control.accounts.table import Table
+from pinfold.control.accounts import roster as extras
+from pinfold.control.accounts.roster import Extras, Roster, Table
 from pinfold.host.guest.files import Files
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.execution import FileEntry, TreePiece

@@ -4,12 +4,12 @@ import contextlib
 
 from pinfold.control.accounts.roster import Roster
 from pinfold.control.accounts.storage import load_roster
-from pinfold.control.concurrency import KeyedLocks
+from pinfold.control.sessions.live import LiveSession
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import new_channel_number
 from pinfold.model.accounts import Group, User
 from pinfold.model.errors import ConflictError, InvalidRequestError
-from pinfold.model.execution import Program
+from pinfold.model.execution import ROOT, Program
 
 
 async def withdraw(root: Files, roster: Roster, group: Group, user: User) -> bool:
@@ -33,26 +33,20 @@ async def withdraw(root: Files, roster: Roster, group: Group, user: User) -> boo
     return False
 
 
-class Readers:
-    """Makes sure, once in a session, that a read-only member owns nothing in its groups.
+async def check_reader(session: LiveSession, user: User) -> None:
+    """Make sure, once in a session, that a read-only member owns nothing in its groups.
 
     It may have made files where it could write: in another sandbox that had the same drive, or
     before a snapshot. This waits for the user's first call, so that no boot pays for it.
     """
-
-    def __init__(self) -> None:
-        self._checked: set[str] = set()
-        self._turns = KeyedLocks()
-
-    async def check(self, root: Files, image_user: str, user: User) -> None:
-        async with self._turns.hold(user.name):
-            if user.name in self._checked:
-                return
-            roster = await load_roster(root, image_user, whole=True)
-            for group in roster.groups():
-                if user.name in group.readers and user.name not in group.members:
-                    await withdraw(root, roster, group, user)
-            self._checked.add(user.name)
+    async with session.locks.hold("reader", user.name):
+        if user.name in session.checked_readers:
+            return
+        roster = await load_roster(root := session.files(ROOT), session.image.user, whole=True)
+        for group in roster.groups():
+            if user.name in group.readers and user.name not in group.members:
+                await withdraw(root, roster, group, user)
+        session.checked_readers.add(user.name)
 
 
 async def _take_files_with_find(root: Files, path: str, uid: int, heir: int) -> None:

@@ -5,9 +5,11 @@ from typing import Any
 import jwt
 
 from pinfold.control.auth.oidc_keys import Issuer
-from pinfold.control.context import Context
+from pinfold.control.concurrency import Background
+from pinfold.control.settings import Settings
 from pinfold.control.settings.oidc_rules import meets, project_for
 from pinfold.model.errors import AuthenticationError
+from pinfold.model.network import HostNetwork
 from pinfold.model.tokens import Caller
 from pinfold.model.units import SECOND_MS
 
@@ -17,10 +19,14 @@ _CLOCK_SKEW_S = 60
 _MAX_SUBJECT_CHARACTERS = 512
 
 
-class Federation:
-    def __init__(self, context: Context) -> None:
-        self._rules = context.settings.oidc
-        self._issuers = {rule.issuer: Issuer(rule.issuer, context) for rule in self._rules}
+class OidcVerifier:
+    def __init__(
+        self, settings: Settings, host_network: HostNetwork, background: Background
+    ) -> None:
+        self._rules = settings.oidc
+        self._issuers = {
+            rule.issuer: Issuer(rule.issuer, host_network, background) for rule in self._rules
+        }
 
     async def verify(self, text: str) -> Caller | None:
         """None if it does not even claim to come from a listed issuer."""

@@ -13,9 +13,10 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 import httpx
 import jwt
 
-from pinfold.control.context import Context
+from pinfold.control.concurrency import Background
 from pinfold.control.settings.oidc_rules import on_loopback
 from pinfold.model.errors import UnavailableError
+from pinfold.model.network import HostNetwork
 from pinfold.model.units import MIB
 
 log = logging.getLogger(__name__)
@@ -31,9 +32,10 @@ _ASYMMETRIC = ("RSA", "EC", "OKP")
 
 
 class Issuer:
-    def __init__(self, url: str, context: Context) -> None:
+    def __init__(self, url: str, host_network: HostNetwork, background: Background) -> None:
         self._url = url
-        self._context = context
+        self._host_network = host_network
+        self._background = background
         self._keys: list[dict[str, Any]] = []
         self._fetched_at = -float("inf")
         self._attempts = deque([-float("inf")], maxlen=FETCHES_PER_MINUTE)
@@ -70,7 +72,7 @@ class Issuer:
         spent = len(self._attempts) == FETCHES_PER_MINUTE and now - self._attempts[0] < 60
         if not spent and (self._fetching is None or self._fetching.done()):
             self._attempts.append(now)
-            self._fetching = self._context.background.start(self._fetch())
+            self._fetching = self._background.start(self._fetch())
 
     async def _fetch(self) -> None:
         try:
@@ -114,7 +116,7 @@ class Issuer:
 
     def _client(self, url: httpx.URL) -> httpx.AsyncClient:
         """With the proxy and CAs that `pinfold setup` found. Loading the CAs blocks."""
-        found, trust = self._context.surroundings, ssl.create_default_context()
+        found, trust = self._host_network, ssl.create_default_context()
         if found.extra_cas:
             trust.load_verify_locations(cadata="".join(found.extra_cas))
         exempt = proxy_bypass_environment(url.host, {"no": ",".join(found.no_proxy)})

@@ -5,7 +5,6 @@ The catalog has them all, and so does memory, where each request looks.
 
 import asyncio
 import contextlib
-import itertools
 import json
 import logging
 from collections import defaultdict
@@ -15,17 +14,17 @@ import sqlalchemy as sa
 
 from pinfold.control.auth.logins import MAX_LOGINS, Codes, login_grant
 from pinfold.control.auth.minting import Grant, digest_of, mint
-from pinfold.control.auth.oidc import Federation
+from pinfold.control.auth.oidc import OidcVerifier
 from pinfold.control.auth.revocation import TokenWatch
 from pinfold.control.auth.tickets import Ticket, Tickets
-from pinfold.control.catalog import Tables
-from pinfold.control.context import Context
+from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.monitoring import notices
+from pinfold.control.monitoring.events import Events
+from pinfold.host.images import ImageStore
 from pinfold.model.errors import (
     AuthenticationError,
     InvalidRequestError,
     NotFoundError,
-    PinfoldError,
 )
 from pinfold.model.records import Page, PageRequest
 from pinfold.model.tokens import Caller, SandboxRef, Token
@@ -36,19 +35,20 @@ log = logging.getLogger(__name__)
 MAX_PROJECT_TOKENS = 10_000
 MAX_SANDBOX_TOKENS = 1000
 """Counted apart, so that one sandbox's token cannot use up the project's."""
-_PATROL_S = 1
-_PATROLS_PER_PRUNING = 60
 _REMEDY = "Get another from `pinfold token create`, or `pinfold setup` on the server's machine."
 
 
 class Tokens:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._catalog = context.catalog
-        self._federation = Federation(context)
+    def __init__(
+        self, catalog: Catalog, events: Events, images: ImageStore, oidc: OidcVerifier
+    ) -> None:
+        self._catalog = catalog
+        self._events = events
+        self._images = images
+        self._oidc = oidc
         self._tickets = Tickets()
         self.codes = Codes()
-        self._leases: set[TokenWatch] = set()
+        self._watches: set[TokenWatch] = set()
         self._changing = asyncio.Lock()
         self._by_id: dict[str, Token] = {}
         self._by_digest: dict[str, Caller] = {}
@@ -56,7 +56,7 @@ class Tokens:
             self._remember(token)
 
     async def verify(self, text: str) -> Caller:
-        caller = self._by_digest.get(digest_of(text)) or await self._federation.verify(text)
+        caller = self._by_digest.get(digest_of(text)) or await self._oidc.verify(text)
         if caller is None:
             raise AuthenticationError(
                 f"The token has expired, was revoked, or is not for this server. {_REMEDY}"
@@ -76,11 +76,14 @@ class Tokens:
 
     @contextlib.contextmanager
     def lease(self, caller: Caller) -> Iterator[TokenWatch]:
-        self._leases.add(lease := TokenWatch(caller))
+        """Yield a watch that ends when the caller's token expires or is revoked."""
+        self._watches.add(watch := TokenWatch(caller))
+        if self.is_revoked(caller.token_id):  # That may have happened since it was verified.
+            watch.end()
         try:
-            yield lease
+            yield watch
         finally:
-            self._leases.remove(lease)
+            self._watches.remove(watch)
 
     def issue_ticket(self, caller: Caller, session_id: str) -> str:
         return self._tickets.issue(caller, session_id)
@@ -129,7 +132,7 @@ class Tokens:
             self._require_room(token)
             await self._catalog.write(lambda tables: tables.tokens.insert(token))
             self._remember(token)
-            self._context.events.publish(notices.of_token("token.created", token, "was created"))
+            self._events.publish(notices.of_token("token.created", token, "was created"))
         log.info("%s made the token %s in project %s", maker.subject, token.id, token.project)
         return token, text
 
@@ -170,21 +173,15 @@ class Tokens:
             async with self._changing:
                 await self._remove(self._of_sandbox(sandbox_id))
 
-    async def patrol(self) -> None:
-        """Ends the requests whose tokens have expired, and forgets tokens that can do nothing."""
-        for count in itertools.count():
-            now = now_ms()
-            for lease in self._leases:
-                if now >= lease.caller.expires_at:
-                    lease.end()
-            if count % _PATROLS_PER_PRUNING == 0:
-                try:
-                    await self._prune()
-                except PinfoldError as error:
-                    log.error("old tokens could not be removed: %s", error)
-            await asyncio.sleep(_PATROL_S)
+    async def end_expired_requests(self) -> None:
+        """End the requests whose tokens have expired while they ran."""
+        now = now_ms()
+        for watch in self._watches:
+            if now >= watch.caller.expires_at:
+                watch.end()
 
-    async def _prune(self) -> None:
+    async def prune(self) -> None:
+        """Remove the tokens that have expired, or whose sandboxes are gone."""
         async with self._changing:
             now = now_ms()
             named = {token.sandbox_id for token in self._by_id.values()}
@@ -207,10 +204,10 @@ class Tokens:
         for token in doomed:
             del self._by_id[token.id], self._by_digest[token.digest]
             what = "expired" if now_ms() >= token.expires_at else "was revoked"
-            self._context.events.publish(notices.of_token("token.revoked", token, what))
-        for lease in self._leases:
-            if self.is_revoked(lease.caller.token_id):
-                lease.end()
+            self._events.publish(notices.of_token("token.revoked", token, what))
+        for watch in self._watches:
+            if self.is_revoked(watch.caller.token_id):
+                watch.end()
         return doomed
 
     def _remember(self, token: Token) -> None:
@@ -247,7 +244,7 @@ class Tokens:
 
     def _require_ordinary(self, sandbox: SandboxRef, user: str) -> None:
         found = self._catalog.read.sandboxes.first(id=sandbox.id)
-        image = found and self._context.host.images.get(found.image_digest)
+        image = found and self._images.get(found.image_digest)
         if user == "root" or (image and user == image.user.partition(":")[0]):
             raise InvalidRequestError(
                 f"user: {user} administers the sandbox, so a token could not hold it back. "

@@ -2,54 +2,30 @@
 
 import asyncio
 import contextlib
-import functools
-import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from pinfold.control.capacity.queue import WaitingLine
-from pinfold.control.capacity.quotas import Quotas, require_storage
-from pinfold.control.context import Context
-from pinfold.control.sessions.live import LiveSession
-from pinfold.host.cgroups.killer import Kill, Shortage
+from pinfold.control.capacity.queue import cancellable
+from pinfold.control.capacity.quotas import Quotas
+from pinfold.control.settings import Settings
+from pinfold.host.cgroups.envelope import Envelope
 from pinfold.model.capacity import Load
 from pinfold.model.engines import EngineName
 from pinfold.model.errors import CapacityError
 from pinfold.model.execution import Resources
-from pinfold.model.records import Reason, SandboxConfig, Session
+from pinfold.model.records import SandboxConfig, Session
 from pinfold.model.units import GIB, MIB, SECOND_MS, format_size
-
-log = logging.getLogger(__name__)
 
 _FULL = 0.9
 """Of each limit. The rest is for running sandboxes to grow into."""
-_FULL_FOR_BLANKS = 0.8
+_FULL_FOR_POOL = 0.8
 """Lower, so that the pool does not boot what it would next be asked to drop."""
-_PATROL_S = 1
-_USED_UP = "that all sandboxes share ran out, and this sandbox used the most, so"
-_MEMORY_ADVICE = "A higher limit for it would not help. Use less, or stop other sandboxes."
-_KILLED: dict[Shortage, Reason] = {
-    "memory": Reason(
-        "out_of_memory",
-        f"The memory {_USED_UP} its largest processes were killed. {_MEMORY_ADVICE}",
-    ),
-    "processes": Reason(
-        "process_limit",
-        f"The processes and threads {_USED_UP} the command that had the most was killed. "
-        "Start fewer, or stop other sandboxes.",
-    ),
-    "sockets": Reason(
-        "out_of_memory",
-        "The sandbox's connections held more unread data than it may have in memory, so its "
-        "largest processes were killed. Accept, read or close connections sooner.",
-    ),
-}
-_MACHINE_KILLED = Reason("out_of_memory", f"The memory {_USED_UP} it was killed. {_MEMORY_ADVICE}")
-_HOARDED = Reason(
-    "out_of_memory",
-    f"The memory {_USED_UP} it was stopped. It held that in /dev/shm or other shared memory, which "
-    "nothing else frees.",
-)
+MAX_WAITING = 1024
+MAX_WAITING_OF_PROJECT = 256
+_RECHECK_S = 0.05
+"""The line is looked at this often, since nothing announces that a command has freed memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,128 +52,177 @@ class Occupancy:
     """Why a container would have to wait."""
 
 
+class _Waiter(NamedTuple):
+    take: Callable[[], bool]
+    served: asyncio.Future[None]
+
+
+class WaitingLine:
+    def __init__(self) -> None:
+        self._lines: dict[str, deque[_Waiter]] = {}
+        """By project, in the order of their turns."""
+        self._length = 0
+        self._recheck: asyncio.TimerHandle | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    async def wait(self, project: str, take: Callable[[], bool], patience_s: float) -> None:
+        """Until `take`, which is tried in its turn, succeeds; or time is up; or not at all, if the
+        line is full. However this ends, only `take` knows whether it succeeded."""
+        if (
+            self._length >= MAX_WAITING
+            or len(self._lines.get(project, ())) >= MAX_WAITING_OF_PROJECT
+        ):
+            return
+        waiter = _Waiter(take, asyncio.get_running_loop().create_future())
+        self._lines.setdefault(project, deque()).append(waiter)
+        self._length += 1
+        try:
+            self._recheck_soon()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience_s):
+                    await cancellable(asyncio.shield(waiter.served))
+        finally:
+            if not waiter.served.done():
+                self._remove(project, waiter)
+
+    def advance(self) -> None:
+        """Nobody passes one who does not fit, or a large request would never be served."""
+        while self._lines:
+            project, line = next(iter(self._lines.items()))
+            if not line[0].take():
+                self._recheck_soon()
+                return
+            line[0].served.set_result(None)
+            self._lines[project] = self._lines.pop(project)
+            self._remove(project, line[0])
+
+    def _remove(self, project: str, waiter: _Waiter) -> None:
+        self._lines[project].remove(waiter)
+        self._length -= 1
+        if not self._lines[project]:
+            del self._lines[project]
+
+    def _recheck_soon(self) -> None:
+        def recheck() -> None:
+            self._recheck = None
+            self.advance()
+
+        self._recheck = self._recheck or asyncio.get_running_loop().call_later(_RECHECK_S, recheck)
+
+
 class Admission:
-    def __init__(self, context: Context, live: Mapping[str, LiveSession]) -> None:
-        self._context = context
-        self._envelope = context.host.envelope
-        self._live = live
+    def __init__(
+        self, settings: Settings, envelope: Envelope, quotas: Quotas, shortage: asyncio.Event
+    ) -> None:
+        self._settings = settings
+        self._envelope = envelope
+        self.quotas = quotas
+        self._is_short = shortage
+        """Setting it has the warm pool give up its sessions."""
         self._line = WaitingLine()
         self._sessions = 0
         """Booting or live."""
         self._booting = self._unmeasured = _Need()
         """The second also has the boots that have finished since `_load` was measured."""
         self._load = self._envelope.measure()
-        self.quotas = Quotas(context)
-        self.on_shortage: Callable[[], None] = lambda: None
-        """Asks the warm pool to give up its blanks."""
 
     @contextlib.asynccontextmanager
     async def admitted(self, project: str, config: SandboxConfig) -> AsyncIterator[None]:
-        """Holds a session's place from before any work is done for it.
+        """Reserve a session's place, before any work is done for it.
 
-        If the block succeeds the session is live, and keeps the place until it has `ended`.
+        If the block succeeds the session is live, and keeps the place until its `release`.
         """
-        require_storage(self._context, project)
-        need, has_place = _BOOT[config.engine], False
-
-        def take() -> bool:
-            nonlocal has_place
-            has_place = self._take(need)
-            return has_place
-
+        self.quotas.require_storage(project)
         self.quotas.claim(project, config.resources)
         try:
-            # No overtaking: while others wait, whatever room there is belongs to them.
-            if self._line or not take():
-                await self._line.wait(
-                    project, take, self._context.settings.capacity.wait / SECOND_MS
-                )
-            if not has_place:
-                why = self._shortage(need) or f"{len(self._line):,} sandboxes are waiting to start."
-                raise CapacityError(f"The server is full. {why}", code="at_capacity")
-            yield
+            async with self._room(project, _BOOT[config.engine], sessions=1):
+                yield
         except BaseException:
             self.quotas.release(project, config.resources)
-            self._sessions -= has_place
             raise
-        finally:
-            if has_place:
-                self._booting = self._booting.plus(need, -1)
-                self._line.advance()
+
+    def admitted_briefly(
+        self, project: str, engine: EngineName
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Reserve memory for a throwaway session, which counts against no limit or quota."""
+        return self._room(project, _BOOT[engine], sessions=0)
 
     async def rehearse(self, project: str, config: SandboxConfig) -> None:
-        """Wait or be refused as a new sandbox would, but keep no place."""
-        self.quotas.require_sandbox(project)
+        """Wait or be refused as a new session would, but keep no place."""
         async with self.admitted(project, config):
             pass
-        self._release(project, config.resources)
+        self.release(project, config.resources)
 
-    def ended(self, session: Session) -> None:
-        """Once for each session that was live."""
-        self._release(session.project, session.resources)
+    def adopt(self, session: Session) -> None:
+        """Give a place to a session that an earlier server admitted, even past the limits."""
+        self._sessions += 1
+        self.quotas.add(session.project, session.resources)
 
-    def count_adopted(self) -> None:
-        """After recovery, before anything is admitted."""
-        self._sessions = len(self._live)
-        self.quotas.recount(live.record for live in self._live.values())
+    def release(self, project: str, resources: Resources) -> None:
+        """Free the place of a session that was live, and pass it to whoever waits."""
+        self.quotas.release(project, resources)
+        self._sessions -= 1
+        self._line.advance()
 
     def has_spare_room(self, boots: Iterable[EngineName]) -> bool:
         """For blank sessions, which nobody is waiting for."""
         need = _Need()
         for engine in boots:
             need = need.plus(_BOOT[engine])
-        return not (self._line or self._at_session_limit() or self._lacking(need, _FULL_FOR_BLANKS))
+        return not (self._line or self._at_session_limit() or self._lacking(need, _FULL_FOR_POOL))
 
     def occupancy(self) -> Occupancy:
         self._measure()
         shortage = self._shortage(_BOOT["container"])
         return Occupancy(self._load, self._sessions, len(self._line), shortage)
 
-    async def patrol(self, end: Callable[[Session, Reason], None]) -> None:
-        self._context.host.hog_killer.on_kill = functools.partial(self._explain, end)
-        while True:
-            try:
-                await asyncio.to_thread(self._envelope.enforce)
-                self._measure()
-                if self._lack(_Need(), _FULL):
-                    self.on_shortage()
-            except OSError:
-                log.exception("the sandboxes' cgroup could not be checked")
-            await asyncio.sleep(_PATROL_S)
+    async def enforce_capacity(self) -> None:
+        """Renew the limits that all sandboxes share, and empty the pool if they are near."""
+        await asyncio.to_thread(self._envelope.enforce)
+        self._measure()
+        if self._lack(_Need(), _FULL):
+            self._is_short.set()
 
-    def _explain(self, end: Callable[[Session, Reason], None], kill: Kill) -> None:
-        """To the guest it was a kill like any other, so only the server can say why."""
-        self.on_shortage()
-        if (live := self._live.get(kill.session)) is None:
-            return
-        reason = _KILLED[kill.shortage]
-        if live.record.engine == "microvm":
-            end(live.record, _MACHINE_KILLED if kill.shortage == "memory" else reason)
-        elif kill.commands:
-            live.blame(kill.commands, reason)
-        else:
-            end(live.record, _HOARDED)
+    @contextlib.asynccontextmanager
+    async def _room(self, project: str, need: _Need, *, sessions: int) -> AsyncIterator[None]:
+        """Wait for room to boot. The `sessions` stay counted if the block succeeds."""
+        has_place = False
 
-    def _take(self, need: _Need) -> bool:
-        if self._at_session_limit():
-            return False
-        if self._lacking(need, _FULL):
-            self.on_shortage()
-            return False
-        self._sessions += 1
-        self._booting, self._unmeasured = self._booting.plus(need), self._unmeasured.plus(need)
-        return True
+        def take() -> bool:
+            nonlocal has_place
+            if sessions and self._at_session_limit():
+                return False
+            if self._lacking(need, _FULL):
+                self._is_short.set()
+                return False
+            has_place = True
+            self._sessions += sessions
+            self._booting, self._unmeasured = self._booting.plus(need), self._unmeasured.plus(need)
+            return True
 
-    def _release(self, project: str, resources: Resources) -> None:
-        self.quotas.release(project, resources)
-        self._sessions -= 1
-        self._line.advance()
+        try:
+            # No session overtakes: while others wait, whatever room there is belongs to them.
+            if (sessions and self._line) or not take():
+                await self._line.wait(project, take, self._settings.capacity.wait / SECOND_MS)
+            if not has_place:
+                why = self._shortage(need) or f"{len(self._line):,} sandboxes are waiting to start."
+                raise CapacityError(f"The server is full. {why}", code="at_capacity")
+            yield
+        except BaseException:
+            self._sessions -= sessions * has_place
+            raise
+        finally:
+            if has_place:
+                self._booting = self._booting.plus(need, -1)
+                self._line.advance()
 
     def _shortage(self, need: _Need) -> str | None:
         return self._at_session_limit() or self._lack(need, _FULL)
 
     def _at_session_limit(self) -> str | None:
-        if self._sessions < (most := self._context.settings.limits.sessions):
+        if self._sessions < (most := self._settings.limits.sessions):
             return None
         return (
             f"Running sandboxes are at its limit of {most:,}. Stop some, or raise "

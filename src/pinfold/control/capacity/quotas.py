@@ -2,17 +2,18 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from pinfold.control.catalog import Tables, schema
-from pinfold.control.context import Context
+from pinfold.control.catalog import Catalog, Tables, schema
+from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.settings import Settings
+from pinfold.host.images import ImageStore
+from pinfold.host.storage import Storage
 from pinfold.model.errors import CapacityError, InvalidRequestError, StorageFullError
 from pinfold.model.execution import Resources
-from pinfold.model.records import Session
 from pinfold.model.units import MIB, format_size
 
 _CODE = "quota_exceeded"
@@ -43,9 +44,11 @@ class Allowance(NamedTuple):
 
 
 class Quotas:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._quotas = context.settings.quotas
+    def __init__(self, settings: Settings, catalog: Catalog, images: ImageStore) -> None:
+        self._quotas = settings.quotas
+        self._read = catalog.read
+        self._images = images
+        self._counting = KeyedLocks()
         self._running: dict[str, Counter[str]] = defaultdict(Counter)
         """By project: what its sessions may use, from when they are asked for until they end."""
         self._unrecorded: set[tuple[str, str]] = set()
@@ -71,53 +74,67 @@ class Quotas:
                     code=_CODE,
                     details={"quota": key},
                 )
-        self._running[project].update(asked)
+        self.add(project, resources)
+
+    def add(self, project: str, resources: Resources) -> None:
+        """Count a session without checking it, as one that already runs counts past a quota."""
+        self._running[project].update(_shares(resources))
 
     def release(self, project: str, resources: Resources) -> None:
         self._running[project].subtract(_shares(resources))
         if not self._running[project]["sessions"]:
             del self._running[project]
 
-    def recount(self, sessions: Iterable[Session]) -> None:
-        """They run already, so they count even past a quota."""
-        self._running.clear()
-        for session in sessions:
-            self._running[session.project].update(_shares(session.resources))
-
-    @contextlib.contextmanager
-    def new_sandbox(self, project: str, name: str) -> Iterator[None]:
-        """Holds its place until it is in the catalog. The caller holds the lock of its name."""
-        self.require_sandbox(project)
-        self._unrecorded.add((project, name))
+    @contextlib.asynccontextmanager
+    async def new_sandbox(self, project: str, name: str) -> AsyncIterator[None]:
+        """Reserve a place for a sandbox until it is recorded. The caller holds its name's lock."""
+        limit, setting = self._quotas.of(project, "sandboxes")
+        async with self._counting.hold(project):
+            if limit is not None:
+                # The query leaves these out, since one of them may be recorded at any moment.
+                starting = [each for owner, each in self._unrecorded if owner == project]
+                rows = self._read.sandboxes
+                if (
+                    rows.count(rows.c.name.not_in(starting), project=project) + len(starting)
+                    >= limit
+                ):
+                    raise _too_many(project, "sandboxes", limit, setting)
+            self._unrecorded.add((project, name))
         try:
             yield
         finally:
             self._unrecorded.remove((project, name))
 
-    def require_sandbox(self, project: str) -> None:
-        limit, setting = self._quotas.of(project, "sandboxes")
-        if limit is None:
-            return
-        # In one query, since the catalog's thread may record one of them at any moment.
-        rows = self._context.catalog.read.sandboxes
-        starting = [name for owner, name in self._unrecorded if owner == project]
-        if rows.count(rows.c.name.not_in(starting), project=project) + len(starting) >= limit:
-            raise _too_many(project, "sandboxes", limit, setting)
+    def require_drive(self, tables: Tables, project: str) -> None:
+        """Refuse one more drive. Only within the transaction that adds it is the answer final."""
+        limit, setting = self._quotas.of(project, "drives")
+        if limit is not None and tables.drives.count(project=project) >= limit:
+            raise _too_many(project, "drives", limit, setting)
+
+    def require_storage(self, project: str) -> None:
+        """Refuse work that may store more. A stop is never refused, since it must save files."""
+        limit, setting = self._quotas.of(project, "storage")
+        if limit is not None and (stored := self._stored_bytes(self._read, project)) >= limit:
+            raise StorageFullError(
+                f"{_rule(project, 'storage', limit)}, and has {format_size(stored)}. Delete some "
+                f"(`pinfold df` shows their sizes), or raise {setting} in config.toml.",
+                details={"quota": "storage"},
+            )
 
     def projects(self) -> list[str]:
         """Those that have something, or quotas of their own."""
-        read = self._context.catalog.read
+        read = self._read
         tables = (read.sandboxes, read.drives, read.snapshots, read.images)
         found = {project for rows in tables for (project,) in rows.values("project") if project}
         return sorted(found | self._running.keys() | self._quotas.projects.keys())
 
     def of(self, project: str) -> dict[str, Allowance]:
-        read = self._context.catalog.read
+        read = self._read
         used = {
             **self._running.get(project, {}),
             "sandboxes": read.sandboxes.count(project=project),
             "drives": read.drives.count(project=project),
-            "storage": _stored_bytes(self._context, read, project),
+            "storage": self._stored_bytes(read, project),
         }
         return {key: self._allowance(project, key, used.get(key, 0)) for key in _NOUNS}
 
@@ -143,7 +160,7 @@ class Quotas:
             projects = {project for rows in holders for (project,) in rows.values("project")}
         for project in projects:
             if project and self._quotas.of(project, "storage")[0] is not None:
-                used = _stored_bytes(self._context, tables, project)
+                used = self._stored_bytes(tables, project)
                 found[project, "storage"] = self._allowance(project, "storage", used)
         return found
 
@@ -154,43 +171,29 @@ class Quotas:
     def _allowance(self, project: str, key: str, used: int) -> Allowance:
         return Allowance(used, self._quotas.of(project, key)[0])
 
-
-def describe_use(settings: Settings, project: str, key: str, used: int) -> str:
-    """For a warning. The project has that quota."""
-    limit, setting = settings.quotas.of(project, key)
-    assert limit is not None
-    remedy = "Stop a sandbox" if key in ("sessions", "vcpus", "memory") else "Delete some"
-    return (
-        f"{_rule(project, key, limit)}, and has {_shown(key, used)}. {remedy}, or raise {setting} "
-        "in config.toml."
-    )
-
-
-def require_drive(settings: Settings, tables: Tables, project: str) -> None:
-    limit, setting = settings.quotas.of(project, "drives")
-    if limit is not None and tables.drives.count(project=project) >= limit:
-        raise _too_many(project, "drives", limit, setting)
-
-
-def require_storage(context: Context, project: str) -> None:
-    """Before work that may store more. Never before a stop, whose files must be saved."""
-    limit, setting = context.settings.quotas.of(project, "storage")
-    if limit is None:
-        return
-    if (stored := _stored_bytes(context, context.catalog.read, project)) >= limit:
-        raise StorageFullError(
-            f"{_rule(project, 'storage', limit)}, and has {format_size(stored)}. Delete some "
-            f"(`pinfold df` shows their sizes), or raise {setting} in config.toml.",
-            details={"quota": "storage"},
+    def describe_use(self, project: str, key: str, used: int) -> str:
+        """Word a warning about a quota that the project has."""
+        limit, setting = self._quotas.of(project, key)
+        assert limit is not None
+        remedy = "Stop a sandbox" if key in ("sessions", "vcpus", "memory") else "Delete some"
+        return (
+            f"{_rule(project, key, limit)}, and has {_shown(key, used)}. {remedy}, or raise "
+            f"{setting} in config.toml."
         )
 
+    def _stored_bytes(self, tables: Tables, project: str) -> int:
+        saved = int(tables.connection.execute(_STORED, {"project": project}).scalar_one())
+        images = tables.images.all(project=project)
+        return saved + sum(self._images.get(each.digest).size_bytes for each in images)
 
-def _stored_bytes(context: Context, read: Tables, project: str) -> int:
-    images = context.host.images
-    saved = int(read.connection.execute(_STORED, {"project": project}).scalar_one())
-    return saved + sum(
-        images.get(each.digest).size_bytes for each in read.images.all(project=project)
-    )
+
+def require_disk_space(volumes: Storage) -> None:
+    """Refuse new work if the server's disk is down to its reserve."""
+    if (room := volumes.room()).level != "ok":
+        raise StorageFullError(
+            f"The server's disk has only {format_size(room.free_bytes)} free, so it takes no "
+            "new work. Delete sandboxes, snapshots or drives; `pinfold df` shows their sizes."
+        )
 
 
 def _shares(resources: Resources) -> dict[str, int]:

@@ -1,5 +1,5 @@
 """The catalog: the one record of what exists. Whatever it does not name is garbage."""
 
-from pinfold.control.catalog.database import Catalog, Tables
+from pinfold.control.catalog.database import Catalog, Tables, Transaction
 
-__all__ = ["Catalog", "Tables"]
+__all__ = ["Catalog", "Tables", "Transaction"]

@@ -13,10 +13,11 @@ import sqlalchemy as sa
 
 from pinfold.control.catalog import schema
 from pinfold.control.catalog.columns import encrypt_with
-from pinfold.control.catalog.migrate import MIGRATIONS, migrate
+from pinfold.control.catalog.migrate import MIGRATIONS, erase_remnants, migrate
 from pinfold.control.catalog.read_snapshot import FILE_NAME
-from pinfold.control.catalog.remnants import erase_remnants
 from pinfold.control.catalog.rows import Rows
+from pinfold.control.monitoring.events import Events
+from pinfold.control.monitoring.notices import Notice
 from pinfold.control.settings import Settings
 from pinfold.control.vault import Vault
 from pinfold.model import records
@@ -45,11 +46,29 @@ class Tables:
         self.tokens = Rows(connection, schema.tokens, Token)
 
 
+class Transaction(Tables):
+    """These are the tables during a write, with what is to follow if that commits."""
+
+    notices: list[Notice]
+    """The catalog publishes these as events."""
+    released: list[str]
+    """These volumes lost a name, so the writer passes them to the reclaimer."""
+
+
 class Catalog:
+    """The catalog's SQLite file is read on the event loop, and written by one thread."""
+
     def __init__(
-        self, directory: Path, vault: Vault, settings: Settings, *, migrations: Path = MIGRATIONS
+        self,
+        directory: Path,
+        vault: Vault,
+        settings: Settings,
+        events: Events | None = None,
+        *,
+        migrations: Path = MIGRATIONS,
     ) -> None:
         """Open it, and migrate it if an earlier release wrote it under these `settings`."""
+        self._events = events or Events()
         directory.mkdir(mode=0o700, exist_ok=True)
         path = directory / FILE_NAME
         self._engine = sa.create_engine(
@@ -61,7 +80,7 @@ class Catalog:
         )
         encrypt_with(self._engine, vault)
         try:
-            self._synced = self._connect("journal_mode=WAL", "synchronous=FULL")
+            self._synced = Transaction(self._connect("journal_mode=WAL", "synchronous=FULL"))
             with _transaction(self._synced.connection):
                 self.format = migrate(self._synced.connection, path, vault, settings, migrations)
             erase_remnants(self._synced.connection, path)
@@ -69,22 +88,32 @@ class Catalog:
             raise UnavailableError(f"The catalog {path} cannot be opened: {error.orig}.") from None
         _continue_sequence(self._synced)
         _set_room_aside(path.with_name(f"{path.name}-wal"))
-        self._unsynced = self._connect("synchronous=NORMAL")
-        self.read = self._connect("query_only=ON")
+        self._unsynced = Transaction(self._connect("synchronous=NORMAL"))
+        self.read = Tables(self._connect("query_only=ON"))
         """Each call sees every write that has finished. Two calls may see different states."""
-        self._scanned = self._connect("query_only=ON")
+        self._scanned = Tables(self._connect("query_only=ON"))
         self._scanner = ThreadPoolExecutor(1, "catalog-scan")
         self._writer = ThreadPoolExecutor(1, "catalog")
         self._last_write: asyncio.Future[Any] | None = None
 
-    def write(self, change: Callable[[Tables], T], *, sync: bool = True) -> asyncio.Future[T]:
+    def write(self, change: Callable[[Transaction], T], *, sync: bool = True) -> asyncio.Future[T]:
         """Run `change` as one transaction, in the order of the calls, even if nobody waits.
 
         Without `sync` it survives the server's death, but perhaps not the machine's.
         """
         tables = self._synced if sync else self._unsynced
-        loop = asyncio.get_running_loop()
-        committed = self._last_write = loop.run_in_executor(self._writer, _commit, tables, change)
+        notices: list[Notice] = []
+
+        def run() -> T:
+            tables.notices, tables.released = notices, []
+            return _commit(tables, change)
+
+        def publish(done: asyncio.Future[T]) -> None:
+            if notices and not done.cancelled() and not done.exception():
+                self._events.publish(*notices)
+
+        committed = self._last_write = asyncio.get_running_loop().run_in_executor(self._writer, run)
+        committed.add_done_callback(publish)
         return asyncio.shield(committed)
 
     def scan(self, query: Callable[[Tables], T]) -> asyncio.Future[T]:
@@ -102,11 +131,11 @@ class Catalog:
         for tables in (self.read, self._scanned, self._unsynced, self._synced):
             tables.connection.close()
 
-    def _connect(self, *pragmas: str) -> Tables:
+    def _connect(self, *pragmas: str) -> sa.Connection:
         connection = self._engine.connect()
         for pragma in pragmas:
             connection.exec_driver_sql(f"PRAGMA {pragma}").close()
-        return Tables(connection)
+        return connection
 
 
 def _continue_sequence(tables: Tables) -> None:
@@ -135,7 +164,7 @@ def _set_room_aside(log: Path) -> None:
         os.posix_fallocate(file.fileno(), 0, _LOG_ROOM)
 
 
-def _commit(tables: Tables, change: Callable[[Tables], T]) -> T:
+def _commit(tables: Transaction, change: Callable[[Transaction], T]) -> T:
     try:
         with _transaction(tables.connection):
             return change(tables)

@@ -11,7 +11,6 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from pinfold.control.catalog.read_snapshot import ReadSnapshot
-from pinfold.control.catalog.remnants import mark_remnants
 from pinfold.control.settings import Settings
 from pinfold.control.vault import Vault
 from pinfold.model.errors import UnavailableError
@@ -74,3 +73,21 @@ def _formats(config: Config) -> list[str]:
 
 def _copy_path(path: Path, found: str) -> Path:
     return path.with_name(f"before-upgrade-{found}.db")
+
+
+def mark_remnants(connection: sa.Connection) -> None:
+    """Call it within the migration's transaction."""
+    connection.exec_driver_sql("PRAGMA user_version = 1")
+
+
+def erase_remnants(connection: sa.Connection, path: Path) -> None:
+    """Rebuild the file from its rows and empty its log, if it is marked."""
+    if not connection.exec_driver_sql("PRAGMA user_version").scalar():
+        return
+    connection.exec_driver_sql("VACUUM")
+    if connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+        raise UnavailableError(
+            f"The upgrade of the catalog {path} cannot finish while another program reads it. "
+            "Close that program, and try again."
+        )
+    connection.exec_driver_sql("PRAGMA user_version = 0")

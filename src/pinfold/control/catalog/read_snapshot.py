@@ -6,7 +6,8 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from pinfold.host.linux.files import closing_fd, sync_directory
+from pinfold.host.linux.files import closing_fd
+from pinfold.model.durable import sync_directory
 from pinfold.model.errors import StorageFullError, UnavailableError
 
 FILE_NAME = "catalog.db"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pinfold.control.accounts.roster import Roster
 from pinfold.control.accounts.storage import load_roster
+from pinfold.control.accounts.withdrawal import check_reader
 from pinfold.control.commands.command import CommandHandle, delegate_of
 from pinfold.control.sessions.live import LiveSession
 from pinfold.host.guest.files import MAX_PATH_BYTES, Files
@@ -50,7 +51,7 @@ class Actor:
             raise InvalidRequestError("Set sudo or user, not both: users have no sudo.")
         user = (await _roster(session)).user(name)
         if not (user.administrator or user.uid == 0):
-            await session.readers.check(session.files(ROOT), session.image.user, user)
+            await check_reader(session, user)
             return Actor(session, user)
         if confined:
             raise ForbiddenError(
@@ -100,7 +101,7 @@ class Actor:
         user = (await _roster(self.session)).find(name) if name else None
         if user is None or user.administrator or user.uid == 0:
             return self._identity
-        await self.session.readers.check(self.session.files(ROOT), self.session.image.user, user)
+        await check_reader(self.session, user)
         quota = quota_of(user, self.session.record.resources)
         return dataclasses.replace(self._identity, quota=quota)
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import os
 import shutil
 import time
@@ -18,18 +17,15 @@ from pinfold.control.catalog import Catalog, Tables, schema
 from pinfold.control.commands.command import CommandHandle, channel_number, cut_short
 from pinfold.control.commands.output_budget import OutputBudget
 from pinfold.control.commands.spool import Spool
-from pinfold.control.monitoring.growth import Growth
-from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError, StorageFullError
+from pinfold.control.storage.volume_sizes import VolumeSizes
+from pinfold.model.errors import ConflictError, NotFoundError, StorageFullError
 from pinfold.model.records import Command, Reason, Session
 from pinfold.model.units import GIB
-
-log = logging.getLogger(__name__)
 
 KEPT_COMMANDS = 1000
 KEPT_OUTPUT_BYTES = GIB
 """Both for each sandbox, over all its sessions."""
 _SWEPT_AT_ONCE = 200
-_PATROL_S = 1
 
 _commands = schema.commands.c
 _OF_SANDBOX = _commands.sandbox_id == sa.bindparam("sandbox_id")
@@ -46,8 +42,9 @@ _FINISHED = sa.select(_commands.id, _commands.user, _commands.spooled_bytes).whe
 
 
 class CommandHistory:
-    def __init__(self, catalog: Catalog, directory: Path) -> None:
+    def __init__(self, catalog: Catalog, directory: Path, sizes: VolumeSizes) -> None:
         self._catalog = catalog
+        self._sizes = sizes
         self._directory = directory
         directory.mkdir(mode=0o700, exist_ok=True)
         self._started_at = time.monotonic()
@@ -174,19 +171,14 @@ class CommandHistory:
             budget.forget()
         await _remove([self._directory / sandbox_id])
 
-    async def patrol(self, growth: Growth) -> None:
+    async def trim_output(self) -> None:
         """Fit output to what files leave of each disk, and prune what readers have let go of."""
-        while True:
-            await asyncio.sleep(_PATROL_S)
-            try:
-                for sandbox_id, session in self._sessions.items():
-                    _fit(self._budget(sandbox_id), session, growth)
-                await self._record_sizes(self._budgets.values())
-                for sandbox_id in self._close_idle() & self._unpruned:
-                    self._unpruned.discard(sandbox_id)
-                    await self.prune(sandbox_id)
-            except (OSError, PinfoldError, sa.exc.DatabaseError) as error:
-                log.error("the output of commands could not be tidied: %s", error)
+        for sandbox_id, session in [*self._sessions.items()]:
+            _fit(self._budget(sandbox_id), session, self._sizes)
+        await self._record_sizes(self._budgets.values())
+        for sandbox_id in self._close_idle() & self._unpruned:
+            self._unpruned.discard(sandbox_id)
+            await self.prune(sandbox_id)
 
     async def sweep(self) -> None:
         """Remove the output that the catalog does not name. Commands may start meanwhile."""
@@ -250,10 +242,10 @@ class CommandHistory:
         return rows.first(id=path.name) is not None
 
 
-def _fit(budget: OutputBudget, session: Session, growth: Growth) -> None:
+def _fit(budget: OutputBudget, session: Session, sizes: VolumeSizes) -> None:
     disk_bytes = session.resources.disk_bytes
     # Measuring files costs, so it is done often only where the output is worth it.
-    size = growth.shown_size if budget.counted_bytes > disk_bytes // 16 else growth.size
+    size = sizes.shown_size if budget.counted_bytes > disk_bytes // 16 else sizes.size
     if (files_bytes := size(session.volume or "")) is not None:
         budget.fit(disk_bytes, files_bytes)
     budget.trim()

@@ -4,7 +4,6 @@ Output gives way to files and never the reverse, so a long log cannot make a wri
 room is used up, old output that no reader is owed goes first. If there is none, commands wait.
 """
 
-import functools
 import math
 import time
 from collections import Counter
@@ -27,7 +26,7 @@ _FUTILE_FOR_S = 0.1
 
 
 @dataclass(slots=True)
-class _Entry:
+class _Tracked:
     user: str | None
     recorded_bytes: int | None
     """What the catalog says, once the command has exited."""
@@ -52,9 +51,9 @@ class OutputBudget:
         self._directory = directory
         self._finished = finished
         self._server_started_at = server_started_at
-        self._open: dict[str, _Entry] = {}
+        self._open: dict[str, _Tracked] = {}
         """The spools that are written or read. There is one object for each."""
-        self._closed: dict[str, _Entry] | None = None
+        self._closed: dict[str, _Tracked] | None = None
         self._closed_bytes = 0
         self._futile_until = -math.inf
 
@@ -79,12 +78,14 @@ class OutputBudget:
         self._ceiling_bytes = max(self.limit_bytes, needed)
 
     def create(self, command: Command) -> Spool:
-        return self._track(command.id, _Entry(command.user, None), Spool(self._path(command.id)))
+        spool = Spool(self._path(command.id), self)
+        self._open[command.id] = _Tracked(command.user, None, spool=spool)
+        return spool
 
     def open(self, command: Command) -> Spool:
         if command.exit_code is None:
-            return self._open_entry(command.id, _Entry(command.user, None))
-        entry = _Entry(command.user, command.spooled_bytes, command.output_bytes)
+            return self._open_entry(command.id, _Tracked(command.user, None))
+        entry = _Tracked(command.user, command.spooled_bytes, command.output_bytes)
         return self._open_entry(command.id, entry)
 
     def note_recorded(self, command_id: str, disk_bytes: int) -> None:
@@ -137,7 +138,7 @@ class OutputBudget:
         if self._closed is not None or self.limit_bytes < 2 * GIB:
             self._free(self.used_bytes - self.limit_bytes, writer=None)
 
-    def _admits_checkpoint(self, spool: Spool, size: int) -> bool:
+    def admits_checkpoint(self, spool: Spool, size: int) -> bool:
         """Screens of running terminals cannot be dropped, so together they get only a share."""
         spools = (each.spool for each in self._open.values())
         others = sum(each.checkpoint_bytes for each in spools if each and each is not spool)
@@ -153,9 +154,8 @@ class OutputBudget:
         """The latest outputs of up to this size stay whole, whatever larger ones are waiting."""
         return self.limit_bytes // 16
 
-    def _admit(self, writer: _Entry, size: int) -> bool:
-        spool = writer.spool
-        assert spool
+    def admit(self, spool: Spool, size: int) -> bool:
+        """Make room for `size` more bytes in a spool, and return whether there is."""
         if spool.disk_bytes + size <= self._small_bytes:
             return True
         writers = sum(each.recorded_bytes is None for each in self._open.values())
@@ -163,7 +163,7 @@ class OutputBudget:
         spool.segment_bytes = min(max(segment_bytes, _LEAST_SEGMENT_BYTES), SEGMENT_BYTES)
         spool.cap_bytes = min(self.limit_bytes // 2, MAX_SEGMENTS * SEGMENT_BYTES)
         usual_bytes = int(self.limit_bytes * _USUAL_SHARE)
-        if self._free(self.used_bytes + size - usual_bytes, writer):
+        if self._free(self.used_bytes + size - usual_bytes, self._open.get(spool.directory.name)):
             return True
         is_modest = spool.disk_bytes + size <= self._modest_bytes
         if is_modest and self.used_bytes + size <= self._ceiling_bytes:
@@ -173,7 +173,7 @@ class OutputBudget:
             return True
         return (spool.is_empty or spool.hurried) and self.used_bytes + size <= self._ceiling_bytes
 
-    def _free(self, excess: int, writer: _Entry | None) -> bool:
+    def _free(self, excess: int, writer: _Tracked | None) -> bool:
         if excess <= 0:
             return True
         # Many commands may be waiting, and each would go through them all.
@@ -195,7 +195,7 @@ class OutputBudget:
                 spool.drop_checkpoint()
         return before - spool.disk_bytes
 
-    def _in_order_of_dropping(self, writer: _Entry | None) -> list[tuple[str, _Entry]]:
+    def _in_order_of_dropping(self, writer: _Tracked | None) -> list[tuple[str, _Tracked]]:
         """The user with the most loses first, and none loses to a user who has more.
 
         Of that user's, finished commands go from the oldest, then running ones from the largest.
@@ -207,7 +207,7 @@ class OutputBudget:
             used[entry.user] += entry.disk_bytes
         least, small = used[writer.user] if writer else 0, self._small_bytes
 
-        def rank(item: tuple[str, _Entry]) -> tuple[int, bool, bool, int, str]:
+        def rank(item: tuple[str, _Tracked]) -> tuple[int, bool, bool, int, str]:
             command_id, entry = item
             size, running = entry.disk_bytes, bool(entry.spool and not entry.spool.finished)
             return -used[entry.user], size <= small, running, -size * running, command_id
@@ -216,7 +216,7 @@ class OutputBudget:
         droppable = (item for item in entries if item[0] not in spared)
         return sorted((item for item in droppable if used[item[1].user] >= least), key=rank)
 
-    def _latest_modest(self, entries: list[tuple[str, _Entry]]) -> set[str]:
+    def _latest_modest(self, entries: list[tuple[str, _Tracked]]) -> set[str]:
         """Return the ids of as many of the latest modest outputs as fit an eighth of the room."""
         found, room = set(), 2 * self._modest_bytes
         for command_id, entry in sorted(entries, key=lambda item: item[0], reverse=True):
@@ -225,30 +225,25 @@ class OutputBudget:
                 room -= entry.disk_bytes
         return found
 
-    def _open_entry(self, command_id: str, entry: _Entry) -> Spool:
+    def _open_entry(self, command_id: str, entry: _Tracked) -> Spool:
         if (known := self._open.get(command_id)) and known.spool:
             return known.spool
-        spool = Spool.load(self._path(command_id), exit_cursor=entry.exit_cursor)
+        spool = Spool.load(self._path(command_id), self, exit_cursor=entry.exit_cursor)
         spool.finished = entry.exit_cursor is not None
         spool.holds.restore(self._server_started_at)
         self._take_closed(command_id)
-        return self._track(command_id, entry, spool)
-
-    def _track(self, command_id: str, entry: _Entry, spool: Spool) -> Spool:
         entry.spool, self._open[command_id] = spool, entry
-        spool.admit = functools.partial(self._admit, entry)
-        spool.admits_checkpoint = functools.partial(self._admits_checkpoint, spool)
         return spool
 
     def _take_closed(self, command_id: str) -> None:
         if self._closed and (entry := self._closed.pop(command_id, None)):
             self._closed_bytes -= entry.disk_bytes
 
-    def _load(self) -> dict[str, _Entry]:
+    def _load(self) -> dict[str, _Tracked]:
         """Only when it matters, since most sandboxes never print enough."""
         if self._closed is None:
             self._closed = {
-                command_id: _Entry(user, disk_bytes, output_bytes)
+                command_id: _Tracked(user, disk_bytes, output_bytes)
                 for command_id, user, disk_bytes, output_bytes in self._finished()
                 if command_id not in self._open
             }

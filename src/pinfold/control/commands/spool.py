@@ -16,10 +16,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from pinfold.control.commands.spool_holds import Hold, Holds
-from pinfold.control.commands.spool_notes import write_note
+from pinfold.control.commands.spool_holds import Hold, Holds, write_note
 from pinfold.host.linux.files import closing_fd
 from pinfold.model.execution import Output, Stream
 from pinfold.model.units import MIB
@@ -61,8 +60,17 @@ class _Segment:
     file_bytes: int = 0
 
 
+class Budget(Protocol):
+    """A sandbox's output budget decides through this whether a spool may grow."""
+
+    def admit(self, spool: "Spool", size: int) -> bool: ...
+
+    def admits_checkpoint(self, spool: "Spool", size: int) -> bool: ...
+
+
 class Spool:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, budget: Budget | None = None) -> None:
+        self._budget = budget
         self.directory = directory
         """Files whose names start with a letter may be put here, and go when the output does."""
         self._changed = asyncio.Event()
@@ -76,11 +84,9 @@ class Spool:
         self.checkpoint_bytes = 0
         self.appended_at = time.monotonic()
 
-        # The sandbox's budget sets these four.
+        # The sandbox's budget adjusts these two.
         self.segment_bytes = SEGMENT_BYTES
         self.cap_bytes = MAX_SEGMENTS * SEGMENT_BYTES
-        self.admit: Callable[[int], bool] = lambda size: True
-        self.admits_checkpoint: Callable[[int], bool] = lambda size: True
 
         self._segments: list[_Segment] = []
         self._file_bytes = 0
@@ -88,12 +94,14 @@ class Spool:
         self._never_waits = self._refused = self._torn = False
 
     @classmethod
-    def load(cls, directory: Path, *, exit_cursor: int | None = None) -> "Spool":
+    def load(
+        cls, directory: Path, budget: Budget | None = None, *, exit_cursor: int | None = None
+    ) -> "Spool":
         """Open one that was written earlier, up to its last whole record.
 
         Finding that means reading a segment, unless the output is known to end at `exit_cursor`.
         """
-        spool = cls(directory)
+        spool = cls(directory, budget)
         with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
             for entry in entries:
                 if entry.name.isdecimal():
@@ -201,6 +209,9 @@ class Spool:
         self._file_bytes -= segment.file_bytes
         return True
 
+    def admits_checkpoint(self, size: int) -> bool:
+        return not self._budget or self._budget.admits_checkpoint(self, size)
+
     def drop_checkpoint(self) -> None:
         (self.directory / CHECKPOINT).unlink(missing_ok=True)
         self.checkpoint_bytes = 0
@@ -227,7 +238,7 @@ class Spool:
                 if not self.hurried or self._file_bytes >= HURRIED_FACTOR * self.cap_bytes:
                     return False
                 break
-        return self.admit(size)
+        return not self._budget or self._budget.admit(self, size)
 
     def _write(self, parts: list[bytes], *, new_segment: bool) -> bool:
         """Return False if the disk refuses. Trying again overwrites any part that it took."""

@@ -6,13 +6,16 @@ were sent and lost. The name lets it claim the hold again after a cut or a resta
 
 import asyncio
 import contextlib
+import json
+import logging
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pinfold.control.commands.spool_notes import read_note, write_note
+from pinfold.model.errors import UnavailableError
 
 RECONNECT_GRACE_S = 60
 """For a named reader that was cut off, and can tell. Pinfold's clients try again for 30 s."""
@@ -191,3 +194,34 @@ class Holds:
             else:
                 with contextlib.suppress(OSError):
                     self._path.unlink()
+
+
+log = logging.getLogger(__name__)
+
+_FORMAT = 1
+
+
+def read_note(path: Path) -> tuple[dict[str, Any], bytes] | None:
+    """Return its fields and its body, or None if there is no such note."""
+    try:
+        head, _, body = path.read_bytes().partition(b"\n")
+        fields = json.loads(head)
+    except (FileNotFoundError, ValueError):  # A crash of the machine may leave it empty.
+        return None
+    if fields.pop("format") > _FORMAT:
+        raise UnavailableError("A newer Pinfold started this command. Upgrade the server.")
+    return fields, body
+
+
+def write_note(path: Path, fields: dict[str, Any], body: bytes = b"") -> None:
+    """Replace the note, or log why not.
+
+    A full disk must not take a command away from whoever is about to free some space.
+    """
+    draft = path.with_suffix(".new")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(json.dumps({"format": _FORMAT, **fields}).encode() + b"\n" + body)
+        draft.replace(path)
+    except OSError as error:
+        log.warning("%s of %s was not saved: %s", path.name, path.parent.name, error)

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pinfold.control.context import Context
 from pinfold.control.sessions.live import LiveSession
+from pinfold.host.engines.contract import Instance
 from pinfold.model.records import Session
 from pinfold.model.units import SECOND_MS, now_ms
 
@@ -34,8 +34,8 @@ class _Series:
 
 
 class Activity:
-    def __init__(self, context: Context, live: Mapping[str, LiveSession]) -> None:
-        self._instances = context.instances
+    def __init__(self, live: Mapping[str, LiveSession], instances: Mapping[str, Instance]) -> None:
+        self._instances = instances
         self._live = live
         self._series: dict[str, _Series] = {}
 
@@ -47,19 +47,18 @@ class Activity:
         series = self._series.get(session_id)
         return [*series.samples] if series else []
 
-    async def patrol(self) -> None:
-        while True:
-            self._series = {key: each for key, each in self._series.items() if key in self._live}
-            failure = None
-            for session_id in [*self._live]:
-                try:
-                    self._sample(session_id)
-                except OSError as error:
-                    failure = error
-                await asyncio.sleep(0)  # A thousand of these must not hold up a request.
-            if failure:
-                log.warning("the activity of a session could not be sampled: %s", failure)
-            await asyncio.sleep(INTERVAL_MS / SECOND_MS)
+    async def sample_usage(self) -> None:
+        """Take one sample of every running session."""
+        self._series = {key: each for key, each in self._series.items() if key in self._live}
+        failure = None
+        for session_id in [*self._live]:
+            try:
+                self._sample(session_id)
+            except OSError as error:
+                failure = error
+            await asyncio.sleep(0)  # A thousand of these must not hold up a request.
+        if failure:
+            log.warning("the activity of a session could not be sampled: %s", failure)
 
     def _sample(self, session_id: str) -> None:
         if (instance := self._instances.get(session_id)) is None:

@@ -82,7 +82,7 @@ class AuditLog:
             except _DISK_ERRORS as error:
                 raise UnavailableError(f"The audit log cannot be read now: {error}.") from None
 
-    async def patrol(self) -> None:
+    async def write_regularly(self) -> None:
         while True:
             await asyncio.sleep(_RETRY_S if self._failing else _WRITE_EVERY_S)
             if self._refusals.window_is_over():

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from pinfold.control.context import Context
+from pinfold.control.catalog import Catalog
+from pinfold.host.storage import Storage
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +19,9 @@ _PATIENCE_S = 5
 
 
 class Health:
-    def __init__(self, context: Context, home: Path) -> None:
-        self._context = context
+    def __init__(self, home: Path, catalog: Catalog, volumes: Storage) -> None:
+        self._catalog = catalog
+        self._volumes = volumes
         self._catalog_path = home / "catalog"
         self._turn = asyncio.Lock()
         self._checked_at = -math.inf
@@ -38,9 +40,9 @@ class Health:
         return self._problem is None
 
     async def _examine(self) -> str | None:
-        catalog = self._context.catalog
+        catalog = self._catalog
         try:
-            if self._context.host.volumes.room().level == "critical":
+            if self._volumes.room().level == "critical":
                 return "its storage is full, or has turned read-only"
             if os.statvfs(self._catalog_path).f_flag & os.ST_RDONLY:
                 return "the catalog's filesystem is read-only"

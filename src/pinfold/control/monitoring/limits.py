@@ -1,6 +1,5 @@
 """Warns of drives, sandboxes, projects and the disk as they near their limits."""
 
-import asyncio
 import dataclasses
 import functools
 import logging
@@ -13,13 +12,14 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from pinfold.control.capacity.quotas import Allowance, Quotas, describe_use
-from pinfold.control.catalog import Tables, schema
-from pinfold.control.context import Context
-from pinfold.control.monitoring.growth import Growth
+from pinfold.control.capacity.quotas import Allowance, Quotas
+from pinfold.control.catalog import Catalog, Tables, schema
+from pinfold.control.monitoring.events import Events
 from pinfold.control.monitoring.notices import Audience, LimitKind, NearLimit, of_limit
 from pinfold.control.sessions.live import LiveSession
-from pinfold.model.errors import PinfoldError
+from pinfold.control.settings import Settings
+from pinfold.control.storage.volume_sizes import VolumeSizes
+from pinfold.host.storage import Storage
 from pinfold.model.tokens import Caller
 from pinfold.model.units import format_size, now_ms
 
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 NEAR = 0.9
 CLEAR = 0.85
 """Lower, so that something which hovers at the line is announced once."""
-_PATROL_S = 1
 _RECOUNT_S = 30
 """For what changes with no event, as images do."""
 _RECOUNT_REST = 100
@@ -52,15 +51,28 @@ class _Drive(NamedTuple):
     """Its writer's."""
 
 
-class Limits:
+class LimitWarnings:
+    """Keeps the list of what is near a limit, and raises an event when that changes."""
+
     def __init__(
-        self, context: Context, live: Mapping[str, LiveSession], quotas: Quotas, home: Path
+        self,
+        home: Path,
+        settings: Settings,
+        catalog: Catalog,
+        events: Events,
+        volumes: Storage,
+        sizes: VolumeSizes,
+        quotas: Quotas,
+        live: Mapping[str, LiveSession],
     ) -> None:
-        self._context = context
-        self._live = live
-        self._quotas = quotas
         self._disk_path = home / "volumes"
-        self.growth = Growth(context.host.volumes)
+        self._reserve = settings.storage.reserve
+        self._catalog = catalog
+        self._events = events
+        self._volumes = volumes
+        self.growth = sizes
+        self._quotas = quotas
+        self._live = live
         self.warnings: dict[_Key, NearLimit] = {}
         self._watched: list[_Drive] = []
         self._stored: dict[tuple[str, str], Allowance] = {}
@@ -72,20 +84,15 @@ class Limits:
         found = [each for each in self.warnings.values() if each.audience.includes(caller)]
         return sorted(found, key=lambda each: -each.used / max(each.limit, 1))
 
-    async def patrol(self) -> None:
-        while True:
-            try:
-                await self._recount()
-                self._review()
-            except (OSError, PinfoldError, sa.exc.DatabaseError) as error:
-                log.error("the limits could not be checked: %s", error)
-                await asyncio.sleep(_RECOUNT_S)
-            await asyncio.sleep(_PATROL_S)
+    async def update(self) -> None:
+        """Compare everything with its limit, and announce what has come near or moved clear."""
+        await self._recount()
+        self._review()
 
     async def _recount(self) -> None:
-        latest, began = self._context.events.latest, time.monotonic()
+        latest, began = self._events.latest, time.monotonic()
         if began >= (self._not_after if latest == self._counted_after else self._not_before):
-            self._watched, self._stored, cost = await self._context.catalog.scan(self._count)
+            self._watched, self._stored, cost = await self._catalog.scan(self._count)
             self._counted_after = latest
             self._not_before = began + _RECOUNT_REST * cost
             self._not_after = max(began + _RECOUNT_S, self._not_before)
@@ -98,7 +105,7 @@ class Limits:
         return drives, self._quotas.stored(tables), time.thread_time() - began
 
     def _review(self) -> None:
-        free = self._context.host.volumes.room().free_bytes
+        free = self._volumes.room().free_bytes
         marks: dict[str, int] = {}
         found = (
             *self._disk(free),
@@ -115,19 +122,19 @@ class Limits:
             self.warnings[key] = warning = dataclasses.replace(warning, since=since)
             if not earlier:
                 log.warning("%s", warning.message)
-                self._context.events.publish(of_limit("limit.near", warning, warning.message))
+                self._events.publish(of_limit("limit.near", warning, warning.message))
         for key, warning in before.items():
             what = "The server's disk" if key.kind == "disk" else f"The {key.kind} {key.name!r}"
             limit = f"quota of {key.quota}" if key.quota else "limit"
             message = f"{what} is no longer near its {limit}."
-            self._context.events.publish(of_limit("limit.cleared", warning, message))
+            self._events.publish(of_limit("limit.cleared", warning, message))
 
     def _mark(self, key: _Key, limit: int) -> int:
         return math.ceil(limit * (CLEAR if key in self.warnings else NEAR))
 
     def _disk(self, free: int) -> Iterator[NearLimit]:
         """For operators alone: its use would tell one project how much the others hold."""
-        key, reserve = _Key("disk", None, "disk"), self._context.settings.storage.reserve
+        key, reserve = _Key("disk", None, "disk"), self._reserve
         used = shutil.disk_usage(self._disk_path).used
         limit = max(0, used + free - reserve)
         # On a small disk a tenth is gone in a moment, so the line is at least a reserve away.
@@ -143,7 +150,7 @@ class Limits:
         for (project, quota), (used, limit) in (self._stored | self._quotas.running()).items():
             key = _Key("project", project, project, quota)
             if limit and used >= self._mark(key, limit):
-                message = describe_use(self._context.settings, project, quota, used)
+                message = self._quotas.describe_use(project, quota, used)
                 yield _warning(key, used, limit, message, Audience(project))
 
     def _sandboxes(self, marks: dict[str, int]) -> Iterator[NearLimit]:

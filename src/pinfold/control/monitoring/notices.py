@@ -74,10 +74,6 @@ class Notice:
     warning: NearLimit | None = None
 
 
-News = list[Notice]
-"""What a transaction has to tell, if it commits."""
-
-
 def of_sandbox(kind: EventType, sandbox: Sandbox) -> Notice:
     message = f"The sandbox {sandbox.name!r} was {_verb(kind)}."
     audience = Audience(sandbox.project, sandbox.id)

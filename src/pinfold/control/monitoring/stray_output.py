@@ -8,7 +8,7 @@ from pathlib import Path
 from pinfold.model.units import MIB
 
 MAX_BYTES = MIB
-_PATROL_S = 1
+_INTERVAL_S = 1
 
 
 async def keep_short(path: Path) -> None:
@@ -17,4 +17,4 @@ async def keep_short(path: Path) -> None:
         with contextlib.suppress(OSError):
             if path.stat().st_size > MAX_BYTES:
                 os.truncate(path, 0)
-        await asyncio.sleep(_PATROL_S)
+        await asyncio.sleep(_INTERVAL_S)

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from pinfold.control.catalog import Tables
-from pinfold.control.context import Context
+from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.network import etc_files
-from pinfold.control.vault import load_key
+from pinfold.control.vault import Vault, load_key
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
-from pinfold.host.network import SessionNetwork, Summary
+from pinfold.host.network import Network, SessionNetwork, Summary
 from pinfold.host.network.broker import new_authority, new_signing_key, public_jwks
 from pinfold.host.network.patterns import as_address, matches
 from pinfold.model.execution import ROOT
-from pinfold.model.images import BUILTIN_IMAGES
+from pinfold.model.images import BUILTIN_IMAGES, Image
 from pinfold.model.network import (
     Connection,
     Domain,
+    HostNetwork,
     Match,
     Matcher,
     Mirror,
@@ -40,30 +40,47 @@ _LEAST_BUFFERS, _MOST_BUFFERS = 32 * MIB, 128 * MIB
 
 
 class Egress:
-    def __init__(self, context: Context, home: Path) -> None:
-        self._context = context
+    def __init__(
+        self,
+        home: Path,
+        catalog: Catalog,
+        vault: Vault,
+        network: Network,
+        host_network: HostNetwork,
+    ) -> None:
         self._home = home
-        self._network = context.host.network
-        self.variables = etc_files.variables(context.surroundings)
+        self._catalog = catalog
+        self._vault = vault
+        self._network = network
+        self._host_network = host_network
+        self.variables = etc_files.variables(host_network)
 
     def new_authority(self, sandbox_name: str) -> Authority:
         certificate, key = new_authority(sandbox_name)
-        return Authority(certificate, self._context.vault.seal(key))
+        return Authority(certificate, self._vault.seal(key))
 
-    async def furnish(
-        self, guest: Guest, *, hostname: str, user: str, cwd: str, image_name: str, ca_pem: str
+    async def write_etc_files(
+        self, guest: Guest, hostname: str, image: Image, image_name: str, ca_pem: str
     ) -> None:
-        """Every sandbox trusts its CA from the start: a rule may come later, under programs that
-        have already read their settings."""
-        builtin = image_name in BUILTIN_IMAGES
-        extras = etc_files.furnishings(self._context.surroundings, ca_pem, builtin=builtin)
+        """Write a new session's hostname, resolver and certificate authorities into its /etc.
+
+        Every sandbox trusts its own authority from the start, since a rule may be added later,
+        under programs that have already read their settings.
+        """
+        extras = etc_files.contents(
+            self._host_network, ca_pem, builtin=image_name in BUILTIN_IMAGES
+        )
         await Files(guest, ROOT).prepare(
-            hostname=hostname, user=user, cwd=cwd, extras=extras, public_cas=etc_files.public_cas
+            hostname=hostname,
+            user=image.user,
+            cwd=image.cwd,
+            extras=extras,
+            public_cas=etc_files.public_cas,
         )
 
     async def apply(self, session_id: str, sandbox: Sandbox, *, also: Policy | None = None) -> None:
         """Put the sandbox's policy in force. `also` is allowed too, until the next call."""
-        vault = self._context.vault
+        vault = self._vault
         policy = with_secrets(sandbox.config.network, vault.open)
         policy = self._with_mirror_logins(merged(also, policy) if also else policy)
         rules = [rule for domain in policy.domains for rule in domain.rules]
@@ -89,7 +106,7 @@ class Egress:
     async def connections(self, sandbox: Sandbox) -> list[Connection]:
         """Oldest first, over its latest sessions."""
         live = await self._network.connections(sandbox.session_id)
-        ended = self._context.catalog.read.network_logs.all(sandbox_id=sandbox.id)
+        ended = self._catalog.read.network_logs.all(sandbox_id=sandbox.id)
         if ended and ended[-1].session_id == sandbox.session_id:
             live = []
         return [connection for log in ended for connection in log.connections] + live
@@ -101,7 +118,7 @@ class Egress:
 
     def _with_mirror_logins(self, policy: Policy) -> Policy:
         """Only where the policy allows the mirror anyway. The sandbox's own rules come first."""
-        mirrors = sorted(self._context.surroundings.mirrors, key=lambda each: -len(each.url))
+        mirrors = sorted(self._host_network.mirrors, key=lambda each: -len(each.url))
         logins = [login for login in map(_login_for, mirrors) if login]
         wanted = tuple(login for login in logins if _allows(policy, login.pattern))
         return merged(policy, Policy("custom", wanted)) if wanted else policy

@@ -38,7 +38,7 @@ def placeholders(policy: Policy) -> dict[str, str]:
     return {each.variable: _PLACEHOLDER for each in PROVIDERS.values() if each.host in brokered}
 
 
-def furnishings(found: HostNetwork, ca_pem: str, *, builtin: bool) -> EtcFiles:
+def contents(found: HostNetwork, ca_pem: str, *, builtin: bool) -> EtcFiles:
     files = dict.fromkeys(_CA_COPIES, ca_pem) | {"/etc/resolv.conf": f"nameserver {NAMESERVER}\n"}
     for number, pem in enumerate(found.extra_cas):
         files[f"/usr/local/share/ca-certificates/pinfold-host-{number}.crt"] = pem

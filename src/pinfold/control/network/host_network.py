@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import TypeAdapter
 
 from pinfold.control.vault import Vault, WrongKeyError
-from pinfold.host.linux.files import write_durably
+from pinfold.model.durable import write_durably
 from pinfold.model.errors import UnavailableError
 from pinfold.model.network import HostNetwork, Mirror, MirrorKind
 

@@ -5,8 +5,9 @@ every session and after every restart.
 """
 
 import base64
+import contextlib
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pinfold.control.vault import Vault
@@ -33,16 +34,36 @@ class Previews:
         self._vault = vault
         self._by_sandbox: dict[str, list[Preview]] = {}
         self.by_subdomain: dict[str, Preview] = {}
+        self._reserved = 0
+        self._watchers: list[Callable[[], None]] = []
         self.on_change: Callable[[], None] = lambda: None
+
+    @contextlib.contextmanager
+    def watched(self, on_change: Callable[[], None]) -> Iterator[None]:
+        """Call `on_change` within each change, so that a URL works once a caller has it."""
+        self._watchers.append(on_change)
+        try:
+            yield
+        finally:
+            self._watchers.remove(on_change)
 
     def of(self, sandbox_id: str) -> list[Preview]:
         return self._by_sandbox.get(sandbox_id, [])
 
-    def require_room(self, sandbox_id: str | None, ports: tuple[int, ...]) -> None:
-        if len(self.by_subdomain) - len(self.of(sandbox_id or "")) + len(ports) > MAX_PREVIEWS:
+    @contextlib.contextmanager
+    def exposing(self, sandbox_id: str, ports: tuple[int, ...]) -> Iterator[None]:
+        """Reserve room for a sandbox's ports, and expose them if the block succeeds."""
+        more = max(0, len(ports) - len(self.of(sandbox_id)))
+        if more and len(self.by_subdomain) + self._reserved + more > MAX_PREVIEWS:
             raise InvalidRequestError(
                 f"ports: the server has {MAX_PREVIEWS:,} exposed already. Delete some sandboxes."
             )
+        self._reserved += more
+        try:
+            yield
+        finally:
+            self._reserved -= more
+        self.expose(sandbox_id, ports)
 
     def expose(self, sandbox_id: str, ports: tuple[int, ...]) -> None:
         """Exactly these, from now on."""
@@ -54,6 +75,8 @@ class Previews:
             self._by_sandbox[sandbox_id] = [self._derive(sandbox_id, port) for port in ports]
             self.by_subdomain |= {each.subdomain: each for each in self.of(sandbox_id)}
         self.on_change()
+        for on_change in self._watchers:
+            on_change()
 
     def issue_token(self, sandbox: Sandbox, maker: Caller, lifetime_ms: int) -> tuple[str, int]:
         """For all of the sandbox's previews, while `maker` lasts. Also returns when it expires."""

@@ -1,4 +1,4 @@
-"""New sandboxes: from an image, from a snapshot, or as forks."""
+"""New sandboxes are made here: from an image, from a snapshot, or as forks."""
 
 import contextlib
 import dataclasses
@@ -6,15 +6,20 @@ import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from pinfold.control.context import Context
+from pinfold.control.capacity.admission import Admission
+from pinfold.control.capacity.quotas import Quotas
+from pinfold.control.catalog import Catalog
+from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.network.egress import Egress
-from pinfold.control.network.policies import Policies
+from pinfold.control.network.previews import Previews
 from pinfold.control.sandboxes.configuration import ConfigChanges, apply_changes, default_config
-from pinfold.control.sandboxes.pending import PENDING_SESSION
+from pinfold.control.sandboxes.pending import PendingBoots
+from pinfold.control.sandboxes.policies import Policies
 from pinfold.control.sandboxes.service import Sandboxes
-from pinfold.control.sessions.boot import Booting
+from pinfold.control.sessions.boot import Booter
 from pinfold.control.sessions.engines import require_engine
-from pinfold.control.sessions.registry import Sessions
+from pinfold.control.sessions.registry import PENDING_SESSION
+from pinfold.control.settings import Settings
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.snapshots import Snapshots, keep_for_good
 from pinfold.model.errors import InvalidRequestError
@@ -25,7 +30,7 @@ from pinfold.model.units import now_ms
 
 @dataclass(frozen=True, slots=True)
 class StartingPoint:
-    """Where a new sandbox's files come from."""
+    """A starting point says where a new sandbox's files come from."""
 
     image: str | Base | None = None
     snapshot_id: str | None = None
@@ -35,36 +40,41 @@ class StartingPoint:
 
 
 @dataclass(frozen=True, slots=True)
-class Creation:
-    _context: Context
-    _sandboxes: Sandboxes
-    _sessions: Sessions
-    _booting: Booting
-    _snapshots: Snapshots
+class SandboxCreator:
+    """Settles a new sandbox's name, files and configuration, and has its first session booted."""
+
+    _settings: Settings
+    _catalog: Catalog
+    _locks: KeyedLocks
+    _pending: PendingBoots
+    _quotas: Quotas
+    _admission: Admission
     _images: Images
-    _egress: Egress
+    _snapshots: Snapshots
     _policies: Policies
+    _egress: Egress
+    _previews: Previews
+    _booter: Booter
+    _sandboxes: Sandboxes
 
     async def create(
         self, project: str, name: str | None, changes: ConfigChanges, start: StartingPoint
     ) -> Sandbox:
-        settings = self._context.settings
         async with self._new_name(project, name) as name:
-            config = default_config(settings)
-            engine, network = settings.engine.of(project).default, config.network
+            config = default_config(self._settings)
+            engine, network = self._settings.engine.of(project).default, config.network
             snapshot_id = start.snapshot_id
             if snapshot := self._snapshots.find(project, snapshot_id) if snapshot_id else None:
                 engine = snapshot.engine
                 if start.inherits_policy and snapshot.network:
                     network = without_secret_rules(snapshot.network)
             config = dataclasses.replace(config, engine=engine, network=network)
-            config = apply_changes(config, changes, settings)
-            base, snapshot = self._find(project, start)
-            draft = self._draft(project, name, config, base)
-            with self._context.arrivals.expecting(draft):
-                sandbox = await self._boot(draft, changes, snapshot, start.source)
+            config = apply_changes(config, changes, self._settings)
+            async with self._pinned(project, start) as (base, snapshot):
+                with self._pending.booting(draft := self._draft(project, name, config, base)):
+                    sandbox = await self._boot(draft, changes, snapshot, start.source)
         if snapshot and snapshot.disposable:
-            await self._context.catalog.write(lambda tables: keep_for_good(tables, snapshot.id))
+            await self._catalog.write(lambda tables: keep_for_good(tables, snapshot.id))
         return sandbox
 
     async def fork(
@@ -77,24 +87,28 @@ class Creation:
         image: str | None,
         live: bool,
     ) -> Sandbox:
-        """From the parent's current snapshot or, with `live`, from its files as they are now."""
-        context = self._context
+        """Fork from the parent's current snapshot or, with `live`, from its files as they are."""
         async with self._new_name(project, name) as name, contextlib.AsyncExitStack() as stack:
             parent = self._sandboxes.get(project, parent_name)
-            base = Base(parent.image_name, parent.image_digest)
-            draft = self._draft(project, name, self._inherited(parent, changes), base)
-            stack.enter_context(context.arrivals.expecting(draft))
-            self._booting.check(project, draft.config)
+            draft = self._draft(project, name, self._inherited(parent, changes), _base_of(parent))
+            stack.enter_context(self._pending.booting(draft))
+            self._booter.check(project, draft.config)
             if live and parent.status == "running":
-                # So that no files are copied for a fork that would be refused.
-                await self._sessions.admission.rehearse(project, draft.config)
+                # This is a trial, so that no files are copied for a fork that would be refused.
+                async with self._quotas.new_sandbox(project, name):
+                    pass
+                await self._admission.rehearse(project, draft.config)
             async with self._sandboxes.settled(project, parent_name) as parent:
                 config, snapshot_id = self._inherited(parent, changes), parent.snapshot_id
                 if live and parent.status == "running":
-                    snapshot_id = await stack.enter_async_context(self._files_for_fork(parent))
-            base = Base(parent.image_name, parent.image_digest)
-            start = StartingPoint(image or (None if snapshot_id else base), snapshot_id)
-            base, snapshot = self._find(project, start)
+                    snapshot_id = await stack.enter_async_context(self._snapshots.for_fork())
+                    await self._sandboxes.snapshot_running(
+                        self._sandboxes.session_of(parent), snapshot_id, "fork", NEVER
+                    )
+                start = StartingPoint(
+                    image or (None if snapshot_id else _base_of(parent)), snapshot_id
+                )
+                base, snapshot = await stack.enter_async_context(self._pinned(project, start))
             draft = dataclasses.replace(self._draft(project, name, config, base), id=draft.id)
             return await self._boot(draft, changes, snapshot, None)
 
@@ -102,8 +116,8 @@ class Creation:
     async def _new_name(self, project: str, name: str | None) -> AsyncIterator[str]:
         """Hold the lock of a name that no sandbox has."""
         name = name or f"sandbox-{secrets.token_hex(5)}"
-        async with self._context.sandbox_locks.hold(project, name):
-            if self._context.catalog.read.sandboxes.exists(project=project, name=name):
+        async with self._locks.hold(project, name):
+            if self._catalog.read.sandboxes.exists(project=project, name=name):
                 raise InvalidRequestError(
                     f"name: there is already a sandbox {name!r}. Use that, or pick another name.",
                     code="name_taken",
@@ -111,21 +125,24 @@ class Creation:
             yield name
 
     @contextlib.asynccontextmanager
-    async def _files_for_fork(self, parent: Sandbox) -> AsyncIterator[str]:
-        """Snapshot a running sandbox. If the block fails, the snapshot goes again."""
-        snapshot_id = new_id("snap")
-        session = self._sessions.get(parent.project, parent.session_id)
-        try:
-            with self._context.reclaimer.pinned(snapshot_id):
-                await self._sandboxes.snapshot_running(session, snapshot_id, "fork", NEVER)
-                yield snapshot_id
-        except Exception:
-            await self._snapshots.release(snapshot_id)
-            raise
+    async def _pinned(
+        self, project: str, start: StartingPoint
+    ) -> AsyncIterator[tuple[Base, Snapshot | None]]:
+        """Find the image and the snapshot to start from, and keep them during the block."""
+        if start.snapshot_id is None:
+            async with self._images.pinned(project, start.image) as base:
+                yield base, None
+            return
+        async with self._snapshots.pinned(project, start.snapshot_id) as snapshot:
+            if isinstance(start.image, str) and start.image != snapshot.image_name:
+                raise InvalidRequestError(
+                    f"image: the snapshot's files lie on {snapshot.image_name!r}, and cannot move "
+                    "to another image. Leave it out."
+                )
+            yield _base_of(snapshot), snapshot
 
     def _inherited(self, parent: Sandbox, changes: ConfigChanges) -> SandboxConfig:
-        config = dataclasses.replace(parent.config, mounts={})
-        return apply_changes(config, changes, self._context.settings)
+        return apply_changes(dataclasses.replace(parent.config, mounts={}), changes, self._settings)
 
     def _draft(self, project: str, name: str, config: SandboxConfig, base: Base) -> Sandbox:
         now = now_ms()
@@ -137,7 +154,7 @@ class Creation:
             authority=Authority("", ""),
             image_name=base.name,
             image_digest=base.digest,
-            cwd=self._context.host.images.get(base.digest).cwd,
+            cwd=self._images.get(base.digest).cwd,
             status="pending",
             session_id=PENDING_SESSION,
             created_at=now,
@@ -152,30 +169,20 @@ class Creation:
         snapshot: Snapshot | None,
         source: Source | None,
     ) -> Sandbox:
-        context, project = self._context, draft.project
-        context.previews.require_room(None, draft.config.ports)
-        require_engine(context.settings, project, draft.config.engine, snapshot)
-        base = Base(draft.image_name, draft.image_digest)
-        with contextlib.ExitStack() as stack:
-            for key in (base.digest, *((snapshot.id, snapshot.volume) if snapshot else ())):
-                stack.enter_context(context.reclaimer.pinned(key or ""))
-            stack.enter_context(self._sessions.admission.quotas.new_sandbox(project, draft.name))
-            sandbox = dataclasses.replace(
-                draft,
-                config=await self._policies.applied(project, draft.config, changes.network, base),
-                authority=self._egress.new_authority(draft.name),
-                snapshot_id=snapshot.id if snapshot else None,
-            )
-            return await self._booting.boot(sandbox, snapshot, is_new=True, source=source)
+        project, config = draft.project, draft.config
+        with self._previews.exposing(draft.id, config.ports):
+            require_engine(self._settings, project, config.engine, snapshot)
+            async with self._quotas.new_sandbox(project, draft.name):
+                sandbox = dataclasses.replace(
+                    draft,
+                    config=await self._policies.applied(
+                        project, config, changes.network, _base_of(draft)
+                    ),
+                    authority=self._egress.new_authority(draft.name),
+                    snapshot_id=snapshot.id if snapshot else None,
+                )
+                return await self._booter.boot(sandbox, snapshot, source)
 
-    def _find(self, project: str, start: StartingPoint) -> tuple[Base, Snapshot | None]:
-        image = start.image
-        if start.snapshot_id is None:
-            return image if isinstance(image, Base) else self._images.resolve(project, image), None
-        snapshot = self._snapshots.usable(project, start.snapshot_id)
-        if isinstance(image, str) and image != snapshot.image_name:
-            raise InvalidRequestError(
-                f"image: the snapshot's files lie on {snapshot.image_name!r}, and cannot move to "
-                "another image. Leave it out."
-            )
-        return Base(snapshot.image_name, snapshot.image_digest), snapshot
+
+def _base_of(record: Sandbox | Snapshot) -> Base:
+    return Base(record.image_name, record.image_digest)

@@ -15,11 +15,8 @@ from pinfold.model.records import Sandbox
 
 T = TypeVar("T")
 
-PENDING_SESSION = "sbx_pending"
-"""The session id of every pending sandbox. A call to it is told to resume, which waits."""
 
-
-class Arrival:
+class PendingBoot:
     """One sandbox whose session is on its way."""
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -34,7 +31,7 @@ class Arrival:
             self._wait.reschedule(0)
         self._is_cancelled = True
 
-    async def attend(self, wait: Awaitable[T]) -> T:
+    async def unless_cancelled(self, wait: Awaitable[T]) -> T:
         """Await `wait`, unless the sandbox is deleted first."""
         try:
             async with asyncio.timeout(0 if self._is_cancelled else None) as self._wait:
@@ -52,42 +49,42 @@ class Arrival:
         return outcome
 
 
-class Arrivals:
-    """Every arrival, by project and name."""
+class PendingBoots:
+    """Every boot, by project and name."""
 
     def __init__(self) -> None:
-        self._projects: dict[str, dict[str, Arrival]] = {}
-        self._doomed: list[tuple[str, str]] = []
+        self._projects: dict[str, dict[str, PendingBoot]] = {}
+        self._being_deleted: list[tuple[str, str]] = []
 
     @contextlib.contextmanager
-    def expecting(self, sandbox: Sandbox) -> Iterator[None]:
+    def booting(self, sandbox: Sandbox) -> Iterator[None]:
         """Show a sandbox for the length of the block. The caller holds the lock of its name."""
-        arrival = Arrival(sandbox)
-        self._projects.setdefault(sandbox.project, {})[sandbox.name] = arrival
-        if sandbox.status != "pending" and (sandbox.project, sandbox.name) in self._doomed:
-            arrival.cancel()
+        boot = PendingBoot(sandbox)
+        self._projects.setdefault(sandbox.project, {})[sandbox.name] = boot
+        if sandbox.status != "pending" and (sandbox.project, sandbox.name) in self._being_deleted:
+            boot.cancel()
         try:
-            with attended_by(arrival.attend):
+            with attended_by(boot.unless_cancelled):
                 yield
         finally:
             del self._projects[sandbox.project][sandbox.name]
             if not self._projects[sandbox.project]:
                 del self._projects[sandbox.project]
-            arrival.is_over.set()
+            boot.is_over.set()
 
     @contextlib.contextmanager
     def refusing_resumes(self, project: str, name: str) -> Iterator[None]:
         """Let no resume wait during the block, since the sandbox is about to be deleted."""
-        self._doomed.append((project, name))
+        self._being_deleted.append((project, name))
         try:
             yield
         finally:
-            self._doomed.remove((project, name))
+            self._being_deleted.remove((project, name))
 
-    def find(self, project: str, name: str) -> Arrival | None:
+    def find(self, project: str, name: str) -> PendingBoot | None:
         return self._projects.get(project, {}).get(name)
 
-    def pending(self, project: str) -> list[Sandbox]:
+    def being_created(self, project: str) -> list[Sandbox]:
         """Return a project's sandboxes that are being created, newest first."""
-        arriving = reversed(self._projects.get(project, {}).values())
-        return [each.sandbox for each in arriving if each.sandbox.status == "pending"]
+        boots = reversed(self._projects.get(project, {}).values())
+        return [each.sandbox for each in boots if each.sandbox.status == "pending"]

@@ -3,32 +3,34 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 from collections.abc import AsyncIterator
 
-from pinfold.control.capacity.quotas import require_storage
-from pinfold.control.catalog import Tables
+from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.catalog.search import search_sandboxes
-from pinfold.control.context import Context
+from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.notices import News
 from pinfold.control.network.egress import Egress
-from pinfold.control.network.policies import Policies
+from pinfold.control.network.previews import Previews
 from pinfold.control.sandboxes.configuration import (
     ConfigChanges,
     apply_changes,
     check_timeout,
 )
-from pinfold.control.sessions.boot import Booting, draft_session
+from pinfold.control.sandboxes.pending import PendingBoots
+from pinfold.control.sandboxes.policies import Policies
+from pinfold.control.sessions.boot import Booter, draft_session
 from pinfold.control.sessions.engines import require_changeable, require_same_engine
 from pinfold.control.sessions.registry import Sessions
-from pinfold.control.sessions.stop import Endings
+from pinfold.control.sessions.stop import Stopper
+from pinfold.control.settings import Settings
+from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import (
     SavedFiles,
     Snapshots,
     keep_for_good,
     keep_history,
 )
+from pinfold.model.choices import SnapshotDisposal
 from pinfold.model.errors import (
     ConflictError,
     NotFoundError,
@@ -46,7 +48,6 @@ from pinfold.model.records import (
     Session,
     Snapshot,
     SnapshotMethod,
-    SnapshotsToDelete,
     new_id,
 )
 from pinfold.model.units import format_duration, now_ms
@@ -55,31 +56,27 @@ _INDEXED_ORDERS = ("created_at", "name")
 _CREATE_PATIENCE_S = 1
 _STOPPED = Reason("stopped", "It was stopped on request.")
 _SNAPSHOTTED = Reason("snapshot", "It was stopped to take a snapshot.")
-_DELETED = Reason("deleted", "It was deleted.")
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
 class Sandboxes:
-    def __init__(
-        self,
-        context: Context,
-        sessions: Sessions,
-        booting: Booting,
-        endings: Endings,
-        snapshots: Snapshots,
-        egress: Egress,
-        policies: Policies,
-    ) -> None:
-        self._context = context
-        self._sessions = sessions
-        self._booting = booting
-        self._endings = endings
-        self._snapshots = snapshots
-        self._egress = egress
-        self._policies = policies
-        self._rows = context.catalog.read.sandboxes
+    """Finds, resumes, changes, snapshots, stops and deletes sandboxes, each under its lock."""
+
+    _settings: Settings
+    _catalog: Catalog
+    _locks: KeyedLocks
+    _pending: PendingBoots
+    _reclaimer: Reclaimer
+    _snapshots: Snapshots
+    _policies: Policies
+    _egress: Egress
+    _previews: Previews
+    _sessions: Sessions
+    _booter: Booter
+    _stopper: Stopper
 
     def get(self, project: str, name: str) -> Sandbox:
-        if found := self._rows.first(project=project, name=name):
+        if found := self._catalog.read.sandboxes.first(project=project, name=name):
             return found
         raise NotFoundError(f"There is no sandbox {name!r}. `pinfold ls` lists them.")
 
@@ -88,12 +85,12 @@ class Sandboxes:
 
         Most creates take a moment, so this waits that long in order to show the outcome.
         """
-        arrival = self._context.arrivals.find(project, name)
-        if arrival and arrival.sandbox.status == "pending":
+        boot = self._pending.find(project, name)
+        if boot and boot.sandbox.status == "pending":
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(arrival.is_over.wait(), _CREATE_PATIENCE_S)
-            if not arrival.is_over.is_set():
-                return arrival.sandbox
+                await asyncio.wait_for(boot.is_over.wait(), _CREATE_PATIENCE_S)
+            if not boot.is_over.is_set():
+                return boot.sandbox
         return self.get(project, name)
 
     def session_of(self, sandbox: Sandbox) -> Session:
@@ -103,17 +100,17 @@ class Sandboxes:
         return self._sessions.get(sandbox.project, sandbox.session_id)
 
     def by_id(self, sandbox_id: str) -> Sandbox | None:
-        return self._rows.first(id=sandbox_id)
+        return self._catalog.read.sandboxes.first(id=sandbox_id)
 
     async def page(
         self, project: str, page: PageRequest, *, prefix: str | None, tags: list[tuple[str, str]]
     ) -> Page[Sandbox]:
         """List sandboxes. Those still being created come first, on top of the page's limit."""
-        pending = [] if page.cursor else self._context.arrivals.pending(project)
+        pending = [] if page.cursor else self._pending.being_created(project)
         if not prefix and not tags and page.sort_by in _INDEXED_ORDERS:
-            found = self._rows.page(page, project=project)
+            found = self._catalog.read.sandboxes.page(page, project=project)
         else:
-            found = await self._context.catalog.scan(
+            found = await self._catalog.scan(
                 lambda tables: search_sandboxes(tables, project, page, prefix, tags)
             )
         matching = [
@@ -136,12 +133,10 @@ class Sandboxes:
                     "gone. Delete it and create another.",
                     code="snapshot_not_found",
                 )
-            snapshot = self._snapshots.usable(project, sandbox.snapshot_id)
-            cwd = self._context.host.images.get(sandbox.image_digest).cwd
-            sandbox = dataclasses.replace(sandbox, cwd=cwd)
             try:
-                with self._context.arrivals.expecting(sandbox):
-                    return await self._booting.boot(sandbox, snapshot, is_new=False), True
+                async with self._snapshots.pinned(project, sandbox.snapshot_id) as snapshot:
+                    with self._pending.booting(sandbox):
+                        return await self._booter.boot(sandbox, snapshot), True
             except NotFoundError as error:
                 # To a client, a 404 here means that the sandbox is gone.
                 advice = "Or change the sandbox's mounts."
@@ -151,114 +146,101 @@ class Sandboxes:
         self, project: str, name: str, changes: ConfigChanges, *, snapshot_id: str | None
     ) -> Sandbox:
         async with self.settled(project, name) as sandbox:
-            config = apply_changes(sandbox.config, changes, self._context.settings)
+            config = apply_changes(sandbox.config, changes, self._settings)
             require_changeable(sandbox.config, config)
-            self._context.previews.require_room(sandbox.id, config.ports)
-            base = Base(sandbox.image_name, sandbox.image_digest)
-            config = await self._policies.applied(project, config, changes.network, base)
             live = self._sessions.live.get(sandbox.session_id)
 
-            def change(tables: Tables, news: News) -> list[str | None]:
-                released: list[str | None] = []
+            def change(tables: Transaction) -> None:
                 if live:
                     tables.sessions.update(live.record.id, network=without_secrets(config.network))
                 tables.sandboxes.update(sandbox.id, config=config, updated_at=now_ms())
                 if config.keep_all or config.keep_last or config.snapshot_expiration_ms == NEVER:
                     keep_history(tables, sandbox)
                 if snapshot_id:
-                    snapshot = tables.snapshots.first(id=snapshot_id, project=project)
-                    if snapshot is None or snapshot.volume is None:
-                        raise NotFoundError(
-                            f"currentSnapshotId: {snapshot_id!r} does not exist, or was deleted."
-                        )
-                    require_same_engine(config.engine, snapshot)
-                    keep_for_good(tables, snapshot.id)
-                    if sandbox.snapshot_id and not (live and config.persistent):
-                        keep_for_good(tables, sandbox.snapshot_id)  # No stop will save its files.
-                    released = self._snapshots.make_current(tables, news, sandbox, snapshot)
-                    tables.sessions.update(sandbox.session_id, rolled_back=True)
+                    self._roll_back(
+                        tables, sandbox, snapshot_id, will_save=bool(live and config.persistent)
+                    )
                 # Whoever lengthens it means above all the snapshot that holds the sandbox's files.
                 expiration_ms = changes.fields.get("snapshot_expiration_ms")
                 current = tables.snapshots.first(id=snapshot_id or sandbox.snapshot_id)
                 if current and expiration_ms is not None and current.expires_before(expiration_ms):
                     tables.snapshots.update(current.id, expiration_ms=expiration_ms)
-                return released
+                tables.notices.append(notices.of_sandbox("sandbox.updated", sandbox))
 
-            released = await self._context.commit(change)
-            self._sessions.reload(sandbox.session_id)
-            self._context.previews.expose(sandbox.id, config.ports)
+            with self._previews.exposing(sandbox.id, config.ports):
+                base = Base(sandbox.image_name, sandbox.image_digest)
+                config = await self._policies.applied(project, config, changes.network, base)
+                released = await self._sessions.update(sandbox.session_id, change)
             sandbox = self.get(project, name)
-            self._context.events.publish(notices.of_sandbox("sandbox.updated", sandbox))
             if live:
                 live.persistent = config.persistent
                 if changes.network:
                     await self._egress.apply(live.record.id, sandbox)
-            await self._context.reclaimer.release(released)
+            await self._reclaimer.release(released)
             return sandbox
 
-    async def delete(
-        self, project: str, name: str, *, snapshots: SnapshotsToDelete, keep: bool = False
-    ) -> Sandbox:
-        """Stop a sandbox and remove it. If it is being created or resumed, that fails.
+    def _roll_back(
+        self, tables: Transaction, sandbox: Sandbox, snapshot_id: str, *, will_save: bool
+    ) -> None:
+        """Have a sandbox resume from another snapshot. `will_save` says if a stop is to come."""
+        snapshot = tables.snapshots.first(id=snapshot_id, project=sandbox.project)
+        if snapshot is None or snapshot.volume is None:
+            raise NotFoundError(
+                f"currentSnapshotId: {snapshot_id!r} does not exist, or was deleted."
+            )
+        require_same_engine(sandbox.config.engine, snapshot)
+        keep_for_good(tables, snapshot.id)
+        if sandbox.snapshot_id and not will_save:
+            keep_for_good(tables, sandbox.snapshot_id)  # It holds the only copy of its files.
+        self._snapshots.make_current(tables, sandbox, snapshot)
+        tables.sessions.update(sandbox.session_id, rolled_back=True)
 
-        With `keep`, the snapshots that it leaves stay until someone deletes them.
-        """
-        context = self._context
-        with context.arrivals.refusing_resumes(project, name):
-            if arrival := context.arrivals.find(project, name):
-                arrival.cancel()
-                await arrival.is_over.wait()
-                if arrival.sandbox.status == "pending" and not self.by_id(arrival.sandbox.id):
-                    return dataclasses.replace(arrival.sandbox, status="stopped")
-            async with context.sandbox_locks.hold(project, name):
+    async def delete(
+        self, project: str, name: str, *, snapshots: SnapshotDisposal, keep: bool = False
+    ) -> Sandbox:
+        """Stop a sandbox and remove it. If it is being created or resumed, that fails."""
+        snapshots = "keep" if keep else snapshots
+        with self._pending.refusing_resumes(project, name):
+            if boot := self._pending.find(project, name):
+                boot.cancel()
+                await boot.is_over.wait()
+                if boot.sandbox.status == "pending" and not self.by_id(boot.sandbox.id):
+                    return dataclasses.replace(boot.sandbox, status="stopped")
+            async with self._locks.hold(project, name):
                 sandbox = self.get(project, name)
-                if keep:
-                    await context.catalog.write(lambda tables: keep_history(tables, sandbox))
-                await self._delete(sandbox, snapshots)
+                await self._stopper.delete(sandbox, self.session_of(sandbox), snapshots)
                 return dataclasses.replace(sandbox, status="stopped")
 
     async def delete_if_unchanged(self, sandbox: Sandbox) -> None:
         """Delete a sandbox, unless it has changed since the caller read it."""
-        async with self._context.sandbox_locks.hold(sandbox.project, sandbox.name):
+        async with self._locks.hold(sandbox.project, sandbox.name):
             if self.by_id(sandbox.id) == sandbox:
-                await self._delete(sandbox, "none")
-
-    async def _delete(self, sandbox: Sandbox, snapshots: SnapshotsToDelete) -> None:
-        session = self._sessions.get(sandbox.project, sandbox.session_id)
-        if not session.volume:
-            await self._endings.delete_stopped(sandbox, snapshots=snapshots)
-            return
-        ending = Ending(
-            _DELETED,
-            delete_sandbox=True,
-            delete_snapshots=snapshots == "all",
-            delete_automatic_snapshots=snapshots == "automatic",
-        )
-        await self._endings.end(session, ending)
+                await self._stopper.delete(sandbox, self.session_of(sandbox), "none")
 
     async def stop(
         self, project: str, session_id: str, reason: Reason = _STOPPED, *, failed: bool = False
     ) -> tuple[Sandbox, Session]:
         async with self._session_lock(project, session_id) as session:
-            await self._endings.stop(session, reason, failed=failed)
+            await self._stopper.stop(session, reason, failed=failed)
             return self.get(project, session.sandbox_name), self._sessions.get(project, session_id)
 
     async def stop_if_overdue(self, project: str, session_id: str, reason: Reason) -> None:
         async with self._session_lock(project, session_id) as session:
             if now_ms() >= session.deadline:
-                await self._endings.stop(session, reason)
+                await self._stopper.stop(session, reason)
 
     async def extend(self, project: str, session_id: str, duration_ms: int) -> Session:
         async with self._session_lock(project, session_id):
             live = self._sessions.running(project, session_id)
             timeout_ms, now = live.record.timeout_ms + duration_ms, now_ms()
-            check_timeout("duration", timeout_ms, self._context.settings)
-            await self._context.catalog.write(
-                lambda t: t.sessions.update(session_id, timeout_ms=timeout_ms, updated_at=now)
-            )
-            self._sessions.reload(session_id)
+            check_timeout("duration", timeout_ms, self._settings)
             what = f"got {format_duration(duration_ms)} more."
-            self._context.events.publish(notices.of_session("session.extended", live.record, what))
+
+            def change(tables: Transaction) -> None:
+                tables.sessions.update(session_id, timeout_ms=timeout_ms, updated_at=now)
+                tables.notices.append(notices.of_session("session.extended", live.record, what))
+
+            await self._sessions.update(session_id, change)
             return live.record
 
     async def snapshot(
@@ -274,7 +256,7 @@ class Sandboxes:
             session = self._sessions.running(project, session_id).record
             if stop:
                 ending = Ending(_SNAPSHOTTED, "manual", expiration_ms, label=label)
-                await self._endings.end(session, ending)
+                await self._stopper.end(session, ending)
             else:
                 await self.snapshot_running(session, new_id("snap"), "manual", expiration_ms, label)
             session = self._sessions.get(project, session_id)
@@ -289,42 +271,22 @@ class Sandboxes:
         label: str | None = None,
     ) -> None:
         """Snapshot a session that goes on running. The caller holds its sandbox's lock."""
-        context = self._context
-        context.require_room()
-        require_storage(context, session.project)
-        assert session.volume
-        async with context.reclaimer.new_volume() as volume:
-            frozen = functools.partial(context.instances[session.id].frozen, flushed=True)
-            volumes = context.host.volumes
-            await volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
-            size = await volumes.size(volume)
+        async with self._snapshots.copy_running(session) as (volume, size):
             saved = SavedFiles(volume, size, method, expiration_ms, snapshot_id, label)
-            _, evicted = await context.commit(
-                lambda tables, news: self._snapshots.record(tables, news, session, saved)
+            evicted = await self._sessions.update(
+                session.id, lambda tables: self._snapshots.record(tables, session, saved)
             )
-        self._sessions.reload(session.id)
-        await context.reclaimer.release(evicted)
+        await self._reclaimer.release(evicted)
 
     @contextlib.asynccontextmanager
     async def settled(self, project: str, name: str) -> AsyncIterator[Sandbox]:
         """The sandbox, locked, and either running or wholly stopped."""
-        async with self._context.sandbox_locks.hold(project, name):
-            session = self._sessions.get(project, self.get(project, name).session_id)
-            instance = self._context.instances.get(session.id)
-            if instance and instance.guest.closed.done():
-                await self._endings.stop(
-                    session, crashed(instance.guest.closed.result()), failed=True
-                )
-            else:
-                await self._endings.finish(session)
+        async with self._locks.hold(project, name):
+            await self._stopper.stop_if_crashed(self.session_of(self.get(project, name)))
             yield self.get(project, name)
 
     @contextlib.asynccontextmanager
     async def _session_lock(self, project: str, session_id: str) -> AsyncIterator[Session]:
         name = self._sessions.get(project, session_id).sandbox_name
-        async with self._context.sandbox_locks.hold(project, name):
+        async with self._locks.hold(project, name):
             yield self._sessions.get(project, session_id)
-
-
-def crashed(how: str) -> Reason:
-    return Reason("crashed", f"It crashed: {how}.")

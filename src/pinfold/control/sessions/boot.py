@@ -1,35 +1,41 @@
-"""Starting a session. `endings` has the other end of its life."""
+"""Every session is booted here, or adopted from an earlier server. `stop.py` ends them."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 
-from pinfold.control.capacity.queue import attended
-from pinfold.control.capacity.unbound import Recipe
-from pinfold.control.catalog import Tables
-from pinfold.control.context import Context
+from pinfold.control.capacity.admission import Admission
+from pinfold.control.capacity.queue import cancellable
+from pinfold.control.capacity.quotas import require_disk_space
+from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.monitoring import notices
 from pinfold.control.network.egress import Egress
 from pinfold.control.sessions import sources
 from pinfold.control.sessions.engines import require_engine
-from pinfold.control.sessions.registry import Sessions
+from pinfold.control.sessions.live import LiveSession
+from pinfold.control.sessions.pool import Pool, Recipe
+from pinfold.control.settings import Settings
 from pinfold.control.storage.mounts import Mounts
 from pinfold.host.engines.contract import Instance
+from pinfold.host.guest.internal_commands import run_errand
+from pinfold.host.guest.link import Guest
+from pinfold.host.machine import Host
+from pinfold.model.engines import EngineName
 from pinfold.model.errors import (
+    ExecutableNotFoundError,
+    PinfoldError,
     SandboxStoppedError,
     UnavailableError,
 )
+from pinfold.model.execution import Identity, Program
+from pinfold.model.images import Image
 from pinfold.model.network import Source, without_secrets
-from pinfold.model.records import (
-    Mount,
-    Sandbox,
-    SandboxConfig,
-    Session,
-    Snapshot,
-)
+from pinfold.model.records import Base, Mount, Sandbox, SandboxConfig, Session, Snapshot
 from pinfold.model.sequence import next_in_sequence
-from pinfold.model.units import now_ms
+from pinfold.model.units import MINUTE_MS, now_ms
 
 log = logging.getLogger(__name__)
 
@@ -37,43 +43,66 @@ _MAX_HOSTNAME = 63
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Booting:
-    _context: Context
-    _sessions: Sessions
+class Booter:
+    """Takes an unbound session from the pool, once it is admitted, and makes it a sandbox's."""
+
+    _settings: Settings
+    _catalog: Catalog
+    _host: Host
+    _admission: Admission
+    _pool: Pool
     _mounts: Mounts
     _egress: Egress
+    _instances: dict[str, Instance]
+    _live: dict[str, LiveSession]
+    _new_live_session: Callable[[Session, Image, Guest], LiveSession]
+    _started: asyncio.Queue[LiveSession]
+    """The supervisor takes each session from here, to watch it until it ends."""
+
+    def check(self, project: str, config: SandboxConfig) -> None:
+        """Refuse a session that could not start just now, before any work is done for it."""
+        require_disk_space(self._host.volumes)
+        self._mounts.check(project, config.mounts)
 
     async def boot(
-        self,
-        sandbox: Sandbox,
-        snapshot: Snapshot | None,
-        *,
-        is_new: bool,
-        source: Source | None = None,
+        self, sandbox: Sandbox, snapshot: Snapshot | None, source: Source | None = None
     ) -> Sandbox:
-        """Start a session, and record it with its sandbox. A failure leaves nothing of either."""
-        context, config = self._context, sandbox.config
+        """Start a session, and record it with its sandbox. A failure leaves nothing of either.
+
+        The caller holds the sandbox's lock, and has pinned the snapshot or else the image.
+        """
+        config, files = sandbox.config, snapshot.volume if snapshot else None
         self.check(sandbox.project, config)
-        require_engine(context.settings, sandbox.project, config.engine, snapshot)
+        require_engine(self._settings, sandbox.project, config.engine, snapshot)
         recipe = Recipe(config.engine, sandbox.image_digest, config.resources)
-        files = snapshot.volume if snapshot else None
-        async with contextlib.AsyncExitStack() as stack:
-            for key in (sandbox.image_digest, files):
-                stack.enter_context(context.reclaimer.pinned(key or ""))
-            await stack.enter_async_context(
-                self._sessions.admission.admitted(sandbox.project, config)
-            )
-            blank = stack.enter_context(
-                self._sessions.pool.serving(
-                    recipe, has_files=bool(files), has_drives=bool(config.mounts)
-                )
-            )
-            session = draft_session(sandbox, blank.name, blank.volume)
+        image = self._host.images.get(sandbox.image_digest)
+        sandbox = dataclasses.replace(sandbox, cwd=image.cwd)
+        async with (
+            self._admission.admitted(sandbox.project, config),
+            self._pool.take(
+                recipe, has_files=bool(files), has_drives=bool(config.mounts)
+            ) as unbound,
+        ):
+            session = draft_session(sandbox, unbound.name, unbound.volume)
             try:
                 mounts = await self._mounts.acquire(session, config.mounts)
-                instance = await blank.boot(recipe, source=files, mounts=mounts)
-                context.instances[session.id] = instance
-                await self._bind(instance, session, sandbox, mounts, source)
+                instance = await unbound.boot(recipe, source=files, mounts=mounts)
+                self._instances[session.id] = instance
+                hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
+                await instance.bind(hostname, recipe.resources)
+                await self._egress.apply(session.id, sandbox)
+                await self._egress.write_etc_files(
+                    instance.guest,
+                    hostname,
+                    image,
+                    sandbox.image_name,
+                    sandbox.authority.certificate,
+                )
+                if mounts:
+                    await self._mounts.wait_for_readers(session)
+                    await self._host.attach(instance, mounts, user=image.user)
+                if source:
+                    await self._fetch(source, instance.guest, session, sandbox, image)
                 now = now_ms()
                 session = dataclasses.replace(
                     session,
@@ -82,61 +111,77 @@ class Booting:
                     sequence=next_in_sequence(),
                     accelerator=instance.accelerator,
                 )
-                sandbox = await context.catalog.write(
-                    lambda tables: _record_boot(tables, sandbox, session, is_new=is_new)
-                )
+                sandbox = await self._catalog.write(lambda t: _record_boot(t, sandbox, session))
             except Exception as error:
-                await blank.discard()
-                context.instances.pop(session.id, None)
+                await unbound.discard()
+                self._instances.pop(session.id, None)
                 await self._mounts.abandon(session.id)
                 if isinstance(error, SandboxStoppedError):
                     # Clients take a 410 here to mean that the sandbox's files are lost.
                     raise UnavailableError("The sandbox died while it was starting.") from error
                 raise
-            blank.hand_over()
-            self._sessions.go_live(session, sandbox, instance)
-        if is_new:
-            context.events.publish(notices.of_sandbox("sandbox.created", sandbox))
-        context.events.publish(notices.of_session("session.started", session, "started."))
+            unbound.hand_over()
+            self._started.put_nowait(self._go_live(session, sandbox, mounts))
         log.info("session %s of %s/%s started", session.id, sandbox.project, sandbox.name)
         return sandbox
 
-    def check(self, project: str, config: SandboxConfig) -> None:
-        """Refuse a session that could not start just now, before any work is done for it."""
-        self._context.require_room()
-        self._mounts.check(project, config.mounts)
+    async def adopt(self, session: Session) -> None:
+        """Carry on with a session whose instance has outlived the server that booted it."""
+        sandbox = self._catalog.read.sandboxes.one(id=session.sandbox_id)
+        self._admission.adopt(session)
+        live = self._go_live(session, sandbox, self._mounts.of_session(session.id))
+        await live.adopt_commands()
+        # Without its commands, the supervisor could take the session for idle and overdue.
+        self._started.put_nowait(live)
+        try:
+            await self._egress.apply(session.id, sandbox)
+        except PinfoldError as error:
+            log.error("the policy of session %s could not be renewed: %s", session.id, error)
 
-    async def _bind(
-        self,
-        instance: Instance,
-        session: Session,
-        sandbox: Sandbox,
-        mounts: list[Mount],
-        source: Source | None,
-    ) -> None:
-        """Turn a blank instance into this session."""
-        host, egress = self._context.host, self._egress
-        image = host.images.get(session.image_digest)
-        hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
-        await instance.bind(hostname, session.resources)
-        await egress.apply(session.id, sandbox)
-        await egress.furnish(
-            instance.guest,
-            hostname=hostname,
-            user=image.user,
-            cwd=session.cwd,
-            image_name=session.image_name,
-            ca_pem=sandbox.authority.certificate,
+    async def run_script(self, project: str, base: Base, engine: EngineName, script: str) -> str:
+        """Return what a script prints in a throwaway session, which has no sandbox and no network.
+
+        The caller has pinned the image. If that has no shell, the result is empty.
+        """
+        recipe = Recipe(engine, base.digest, self._pool.usual_size)
+        image = self._host.images.get(base.digest)
+        env = {**self._egress.variables, **image.env}
+        program = Program(
+            ["sh", "-c", script], Identity(image.user), "/", env, timeout_ms=MINUTE_MS
         )
-        if mounts:
-            await self._mounts.wait_for_readers(session)
-            await host.attach(instance, mounts, user=image.user)
-        if source:
-            await egress.apply(session.id, sandbox, also=sources.access_for(source))
-            env = {**egress.variables, **image.env, **session.env}
-            last_refusal = functools.partial(egress.last_refusal, session.id)
-            await attended(sources.fetch(instance.guest, source, image, env, last_refusal))
-            await egress.apply(session.id, sandbox)
+        async with (
+            self._admission.admitted_briefly(project, engine),
+            self._pool.take(recipe, has_files=False, has_drives=False) as unbound,
+        ):
+            try:
+                instance = await unbound.boot(recipe)
+                await instance.bind("sandbox", recipe.resources)
+                await self._egress.write_etc_files(instance.guest, "sandbox", image, base.name, "")
+                with contextlib.suppress(ExecutableNotFoundError):
+                    return (await cancellable(run_errand(instance.guest, program))).stdout
+                return ""
+            finally:
+                await unbound.discard()
+
+    async def _fetch(
+        self, source: Source, guest: Guest, session: Session, sandbox: Sandbox, image: Image
+    ) -> None:
+        """Fetch a new sandbox's source, whose host is allowed for just that long."""
+        egress = self._egress
+        await egress.apply(session.id, sandbox, also=sources.access_for(source))
+        env = {**egress.variables, **image.env, **session.env}
+        last_refusal = functools.partial(egress.last_refusal, session.id)
+        await cancellable(sources.fetch(guest, source, image, env, last_refusal))
+        await egress.apply(session.id, sandbox)
+
+    def _go_live(self, session: Session, sandbox: Sandbox, mounts: list[Mount]) -> LiveSession:
+        image, guest = (
+            self._host.images.get(session.image_digest),
+            self._instances[session.id].guest,
+        )
+        live = self._live[session.id] = self._new_live_session(session, image, guest)
+        live.persistent, live.has_drives = sandbox.config.persistent, bool(mounts)
+        return live
 
 
 def draft_session(sandbox: Sandbox, session_id: str, volume: str | None) -> Session:
@@ -166,8 +211,8 @@ def draft_session(sandbox: Sandbox, session_id: str, volume: str | None) -> Sess
     )
 
 
-def _record_boot(tables: Tables, sandbox: Sandbox, session: Session, *, is_new: bool) -> Sandbox:
-    now = session.created_at
+def _record_boot(tables: Transaction, sandbox: Sandbox, session: Session) -> Sandbox:
+    now, is_new = session.created_at, sandbox.status == "pending"
     # A writer's version says where to begin. Its later sessions go on from what it committed.
     mounts = {
         path: dataclasses.replace(each, version=None) if each.commits else each
@@ -182,10 +227,13 @@ def _record_boot(tables: Tables, sandbox: Sandbox, session: Session, *, is_new: 
         updated_at=now,
         status_updated_at=now,
     )
-    if not is_new:
+    if is_new:
+        tables.notices.append(notices.of_sandbox("sandbox.created", sandbox))
+    else:
         tables.sandboxes.delete(id=sandbox.id)
     tables.sandboxes.insert(sandbox)
     tables.sessions.insert(session)
+    tables.notices.append(notices.of_session("session.started", session, "started."))
     if session.source_snapshot_id:
         tables.snapshots.update(session.source_snapshot_id, last_used_at=now)
     return sandbox

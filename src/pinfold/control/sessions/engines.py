@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from pinfold.control.context import Context
-from pinfold.control.sandboxes.configuration import default_config
+from pinfold.control.capacity.quotas import require_disk_space
 from pinfold.control.settings import Settings
 from pinfold.control.storage.images import Images
+from pinfold.host.machine import Host
 from pinfold.model.engines import EngineName, MicrovmReport
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.execution import Resources
 from pinfold.model.images import Progress
 from pinfold.model.records import SandboxConfig, Snapshot
 
@@ -48,22 +49,21 @@ def require_changeable(before: SandboxConfig, after: SandboxConfig) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Engines:
-    _context: Context
+    _settings: Settings
+    _usual_size: Resources
+    _host: Host
     _images: Images
 
     def microvm_report(self) -> MicrovmReport | None:
-        return self._context.host.microvm_report()
+        return self._host.microvm_report()
 
     async def prepare_microvm(
         self, project: str, image: str | None, progress: Progress, *, rebuild: bool, probe: bool
     ) -> None:
         """For a sandbox of the default size."""
-        context = self._context
-        require_engine(context.settings, project, "microvm")
-        context.require_room()
-        digest = self._images.resolve(project, image).digest
-        resources = default_config(context.settings).resources
-        with context.reclaimer.pinned(digest):
-            await context.host.prepare_microvm(
-                digest, resources, progress, rebuild=rebuild, probe=probe
+        require_engine(self._settings, project, "microvm")
+        require_disk_space(self._host.volumes)
+        async with self._images.pinned(project, image) as base:
+            await self._host.prepare_microvm(
+                base.digest, self._usual_size, progress, rebuild=rebuild, probe=probe
             )

@@ -22,7 +22,7 @@ class Need(NamedTuple):
     """What an extension adds to that, so that a need which goes on does not take many."""
 
 
-class Lease:
+class KeepAlive:
     """The needs of one session. The supervisor looks at them ever more often as its end nears."""
 
     def __init__(self, longest_ms: int) -> None:

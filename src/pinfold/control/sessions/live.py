@@ -5,24 +5,24 @@ import contextlib
 import functools
 import signal
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
-from pinfold.control.accounts.withdrawal import Readers
 from pinfold.control.commands.command import CommandHandle, channel_number, cut_short, explain_exit
-from pinfold.control.commands.fairness import Pace
+from pinfold.control.commands.fairness import Fairness, Pace
 from pinfold.control.commands.history import CommandHistory
 from pinfold.control.commands.spool import SEGMENT_BYTES, Spool
-from pinfold.control.concurrency import KeyedLocks
-from pinfold.control.context import Context
-from pinfold.control.network.etc_files import placeholders, variables
-from pinfold.control.sessions.keep_alive import MARGIN_S, Lease, Need
+from pinfold.control.concurrency import Background, KeyedLocks
+from pinfold.control.network.etc_files import placeholders
+from pinfold.control.sessions.keep_alive import MARGIN_S, KeepAlive, Need
+from pinfold.control.settings import Settings
 from pinfold.host.guest.channel import Channel
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
 from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
 from pinfold.model.execution import Identity, Program, SignalScope
+from pinfold.model.images import Image
 from pinfold.model.records import Command, Reason, Session, new_id
 from pinfold.model.units import now_ms
 
@@ -41,32 +41,46 @@ _CUT_AT_START = Reason("session_ended", "The session or the server ended as the 
 
 class LiveSession:
     def __init__(
-        self, context: Context, history: CommandHistory, record: Session, guest: Guest
+        self,
+        settings: Settings,
+        history: CommandHistory,
+        fairness: Fairness,
+        background: Background,
+        network_variables: Mapping[str, str],
+        record: Session,
+        image: Image,
+        guest: Guest,
     ) -> None:
         self.record = record
-        self.lease = Lease(context.settings.limits.timeout)
+        self.image = image
+        self.keep_alive = KeepAlive(settings.limits.timeout)
         self.persistent = self.has_drives = False
-        self.image = context.host.images.get(record.image_digest)
+        self.closed = guest.closed
+        self.killed: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
+        """It says why the host has killed the whole session, if it has."""
         self.lookups = asyncio.Semaphore(4)
-        """For reading the accounts, which is done as root and so counts against no user."""
-        self.readers = Readers()
-        self._context = context
+        """It bounds reads of the accounts, which run as root and so count against no user."""
+        self.checked_readers: set[str] = set()
+        """These users are known to own nothing in the groups that they may only read."""
+        self.locks = KeyedLocks()
+        self._margin_s = min(MARGIN_S, settings.defaults.timeout / 2000)
         self._history = history
+        self._fairness = fairness
+        self._background = background
         self._guest = guest
-        self._environment = {**variables(context.surroundings), **self.image.env}
-        self._keys = KeyedLocks()
+        self._environment = {**network_variables, **image.env}
         self._commands: dict[str, CommandHandle] = {}
         self._lingering: dict[CommandHandle, asyncio.Task[None]] = {}
         self._pumps: set[asyncio.Task[None]] = set()
         self._starting = self._finished = 0
         self._noting: asyncio.Task[None] | None = None
-        guest.on_culled = self._note_culled
+        background.start(self._explain_culled())
         history.open_session(record)
 
     @property
     def is_overdue(self) -> bool:
         """Whether its deadline has passed, and nothing that runs in it moves that."""
-        return now_ms() >= self.record.deadline and not self.lease.extension_ms(self.record)
+        return now_ms() >= self.record.deadline and not self.keep_alive.extension_ms(self.record)
 
     def files(self, identity: Identity) -> Files:
         return Files(self._guest, identity, durable=self.persistent or self.has_drives)
@@ -93,14 +107,14 @@ class LiveSession:
         )
         if key is None:
             return await self._start(record, program)
-        async with self._keys.hold(key):
+        async with self.locks.hold("command key", key):
             if (earlier := self._history.with_key_of(record)) is None:
                 return await self._start(record, program)
             return self._commands.get(earlier.id) or self._history.reopen(earlier)
 
     def keep_alive_briefly(self) -> None:
         """Have a default timeout wait for a command that is about to start and keep it alive."""
-        self.lease.promise(self._need(0))
+        self.keep_alive.promise(self._need(0))
 
     async def dial(self, port: int) -> Tunnel:
         """A connection to a port on the sandbox's loopback. Close it."""
@@ -108,6 +122,9 @@ class LiveSession:
 
     def running_command(self, command_id: str) -> CommandHandle | None:
         return self._commands.get(command_id)
+
+    def running_commands(self) -> list[CommandHandle]:
+        return [*self._commands.values()]
 
     def signal(self, command: CommandHandle, number: int, scope: SignalScope) -> None:
         if number in _ENDING_SIGNALS:
@@ -139,7 +156,6 @@ class LiveSession:
                 self._linger(self._reattach(record)[0])
         for number in unclaimed:
             self._guest.forget(number)
-        # Last, since the supervisor must not see the session without its commands.
         for record in never_started:
             await self._history.forget(record)
 
@@ -207,7 +223,7 @@ class LiveSession:
         if ending := self.record.ending:
             command.ending = ending.reason
             command.spool.hurry()
-        release = self.lease.hold(functools.partial(self._need_of, command))
+        release = self.keep_alive.hold(functools.partial(self._need_of, command))
         self._start_pump(self._pump(command, channel, release))
 
     def _need_of(self, command: CommandHandle) -> Need:
@@ -219,25 +235,24 @@ class LiveSession:
         """Return what the session needs if a command last kept it alive `idle_s` ago."""
         if not self.record.timeout_is_default:
             return Need(0)
-        margin_s = min(MARGIN_S, self._context.settings.defaults.timeout / 2000)
-        return Need(margin_s - idle_s, 0 if idle_s else margin_s)
+        return Need(self._margin_s - idle_s, 0 if idle_s else self._margin_s)
 
     def _start_pump(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._pumps.add(pump := self._context.background.start(work))
+        self._pumps.add(pump := self._background.start(work))
         pump.add_done_callback(self._pumps.discard)
         return pump
 
     def _pace(self) -> Pace:
-        return Pace(self._context.fairness, self.record.id)
+        return Pace(self._fairness, self.record.id)
 
     async def _pump(
-        self, command: CommandHandle, channel: Channel, release_lease: Callable[[], None]
+        self, command: CommandHandle, channel: Channel, release: Callable[[], None]
     ) -> None:
         try:
             if not await command.pump(self.record.resources, self._pace()):
                 return
         finally:
-            release_lease()
+            release()
         # Whoever waits for the exit goes first. The guest remembers it until it is released.
         await asyncio.sleep(0)
         await self._history.save_end(command.record)
@@ -265,12 +280,14 @@ class LiveSession:
             if self._lingering.pop(quietest).cancel():
                 await quietest.discard_daemons(_TOO_MANY_LINGER)
 
-    def _note_culled(self, number: int) -> None:
+    async def _explain_culled(self) -> None:
+        """Give a reason to each finished command whose daemons die at the process limit."""
         reason = functools.partial(explain_exit, "process_limit", self.record.resources)
-        self._amend_reason(number, reason)
+        async for number in self._guest.culled():
+            self._amend_reason(number, reason)
 
     def _amend_reason(self, number: int, reason: Callable[[Command], Reason]) -> None:
         # One at a time, so that a guest cannot queue work for the catalog without end.
         if self._noting is None or self._noting.done():
             amending = self._history.amend_reason(self.record, number, reason)
-            self._noting = self._context.background.start(amending)
+            self._noting = self._background.start(amending)

@@ -1,46 +1,33 @@
-"""Finding sessions and their commands. `booting` starts them, and `endings` ends them."""
+"""The registry finds sessions and their commands. `boot.py` starts them and `stop.py` ends them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from pinfold.control.capacity.admission import Admission
-from pinfold.control.capacity.pool import Pool
+from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.commands.command import CommandHandle
 from pinfold.control.commands.history import CommandHistory
-from pinfold.control.context import Context
-from pinfold.control.sandboxes.pending import PENDING_SESSION
 from pinfold.control.sessions.live import LiveSession
-from pinfold.control.storage.mounts import Mounts
-from pinfold.host.engines.contract import Instance
-from pinfold.model.errors import (
-    NotFoundError,
-    SandboxStoppedError,
-    SandboxStoppingError,
-)
-from pinfold.model.records import (
-    Command,
-    Page,
-    PageRequest,
-    Sandbox,
-    Session,
-)
+from pinfold.model.errors import NotFoundError, SandboxStoppedError, SandboxStoppingError
+from pinfold.model.records import Command, Page, PageRequest, Sandbox, Session
+
+PENDING_SESSION = "sbx_pending"
+"""The session id of every pending sandbox. A call to it is told to resume, which waits."""
 
 
+@dataclass(frozen=True, slots=True)
 class Sessions:
-    def __init__(self, context: Context, history: CommandHistory, mounts: Mounts) -> None:
-        self._context = context
-        self._history = history
-        self._mounts = mounts
-        self.live: dict[str, LiveSession] = {}
-        """From the moment that it is recorded as running until its end is recorded."""
-        self.admission = Admission(context, self.live)
-        self.pool = Pool(context, self.admission)
-        self.on_running: Callable[[LiveSession, Instance], None] = lambda live, instance: None
+    """Every session: the running ones from memory, and the ended ones from the catalog."""
+
+    _catalog: Catalog
+    _history: CommandHistory
+    live: dict[str, LiveSession]
+    """A session is here from when it is recorded as running until its end is recorded."""
 
     def get(self, project: str, session_id: str) -> Session:
-        live = self.live.get(session_id)
-        found = live.record if live else self._context.catalog.read.sessions.first(id=session_id)
         if session_id == PENDING_SESSION:
             raise SandboxStoppedError("The sandbox was still being created. Resume it to wait.")
+        live = self.live.get(session_id)
+        found = live.record if live else self._catalog.read.sessions.first(id=session_id)
         if found is None or found.project != project:
             raise NotFoundError(f"There is no session {session_id!r}.")
         return found
@@ -57,14 +44,24 @@ class Sessions:
             code="sandbox_snapshotting" if session.status == "snapshotting" else None,
         )
 
-    def reload(self, session_id: str) -> None:
-        """After a change to a running session's row."""
+    async def update(self, session_id: str, change: Callable[[Transaction], object]) -> list[str]:
+        """Commit a change that may touch a session's row, and return the volumes it released.
+
+        The row is read within the transaction, so the live record never goes back to an older one.
+        """
+
+        def write(tables: Transaction) -> tuple[Session, list[str]]:
+            change(tables)
+            return tables.sessions.one(id=session_id), tables.released
+
+        record, released = await self._catalog.write(write)
         if live := self.live.get(session_id):
-            live.record = self._context.catalog.read.sessions.one(id=session_id)
+            live.record = record
+        return released
 
     def page(self, project: str, sandbox: Sandbox | None, page: PageRequest) -> Page[Session]:
         scope = {"sandbox_id": sandbox.id} if sandbox else {"project": project}
-        return self._context.catalog.read.sessions.page(page, **scope)
+        return self._catalog.read.sessions.page(page, **scope)
 
     def command(self, project: str, session_id: str, command_id: str) -> CommandHandle:
         session, live = self.get(project, session_id), self.live.get(session_id)
@@ -72,19 +69,8 @@ class Sessions:
         return running or self._history.open(session, command_id)
 
     def commands(self, project: str, session_id: str) -> list[Command]:
-        """Newest first."""
+        """List a session's commands, newest first."""
         stored = self._history.of_session(self.get(project, session_id))
         live = self.live.get(session_id)
         handles = [live.running_command(each.id) if live else None for each in stored]
         return [h.record if h else each for h, each in zip(handles, stored, strict=True)][::-1]
-
-    def go_live(self, session: Session, sandbox: Sandbox, instance: Instance) -> LiveSession:
-        self._context.instances[session.id] = instance
-        live = self.live[session.id] = LiveSession(
-            self._context, self._history, session, instance.guest
-        )
-        live.persistent = sandbox.config.persistent
-        live.has_drives = bool(self._mounts.of_session(session.id))
-        self._context.previews.expose(sandbox.id, sandbox.config.ports)
-        self.on_running(live, instance)
-        return live

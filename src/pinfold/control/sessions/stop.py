@@ -11,55 +11,83 @@ import contextlib
 import dataclasses
 import logging
 
-from pinfold.control.catalog import Tables
+from pinfold.control.capacity.admission import Admission
+from pinfold.control.catalog import Catalog, Tables, Transaction
 from pinfold.control.commands.history import CommandHistory
-from pinfold.control.context import Context
 from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.notices import News
 from pinfold.control.network.egress import record_traffic
-from pinfold.control.sessions.registry import Sessions
+from pinfold.control.network.previews import Previews
+from pinfold.control.sessions.live import LiveSession
+from pinfold.control.settings import Settings
 from pinfold.control.storage.mounts import Commit, Mounts
-from pinfold.control.storage.snapshots import SavedFiles, Snapshots
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.control.storage.snapshots import SavedFiles, Snapshots, keep_history
 from pinfold.host.engines.contract import Instance
+from pinfold.host.machine import Host
 from pinfold.host.network import Summary
+from pinfold.model.choices import SnapshotDisposal
 from pinfold.model.errors import NotFoundError
-from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus, SnapshotsToDelete
+from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus
 from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
 
 _GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "server_stopped")
 """The other reasons are crashes and limits, where more time would only let the harm grow."""
+_DELETED = Reason("deleted", "It was deleted.")
 
 
-class Endings:
-    def __init__(
-        self,
-        context: Context,
-        sessions: Sessions,
-        history: CommandHistory,
-        mounts: Mounts,
-        snapshots: Snapshots,
-    ) -> None:
-        self._context = context
-        self._sessions = sessions
-        self._history = history
-        self._mounts = mounts
-        self._snapshots = snapshots
-        self._traffic: dict[str, Summary] = {}
-        self._dying: dict[str, Instance] = {}
+@dataclasses.dataclass(frozen=True, slots=True)
+class Stopper:
+    """Ends sessions and deletes sandboxes."""
+
+    _settings: Settings
+    _catalog: Catalog
+    _host: Host
+    _reclaimer: Reclaimer
+    _admission: Admission
+    _history: CommandHistory
+    _mounts: Mounts
+    _snapshots: Snapshots
+    _previews: Previews
+    _instances: dict[str, Instance]
+    _live: dict[str, LiveSession]
+    _traffic: dict[str, Summary] = dataclasses.field(default_factory=dict)
+    _dying: dict[str, Instance] = dataclasses.field(default_factory=dict)
+    """These instances were killed without waiting, and have yet to be destroyed."""
 
     async def stop(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
         """End it, saving its files if its sandbox is persistent."""
         if session.ending or not session.volume:
             await self.finish(session)
             return
-        sandbox = self._context.catalog.read.sandboxes.one(id=session.sandbox_id)
+        sandbox = self._catalog.read.sandboxes.one(id=session.sandbox_id)
         saves = sandbox.config.persistent
         await self.end(session, Ending(reason, "automatic" if saves else None, failed=failed))
 
+    async def stop_if_crashed(self, session: Session) -> None:
+        """End a session whose guest is gone, or finish an ending that was cut short."""
+        instance = self._instances.get(session.id)
+        if instance and instance.guest.closed.done():
+            await self.stop(session, crashed(instance.guest.closed.result()), failed=True)
+        else:
+            await self.finish(session)
+
+    async def delete(self, sandbox: Sandbox, session: Session, snapshots: SnapshotDisposal) -> None:
+        """Delete a sandbox with its history and output, ending its session if that still runs."""
+        if snapshots == "keep":
+            await self._catalog.write(lambda tables: keep_history(tables, sandbox))
+        if session.volume:
+            await self.end(session, Ending.of_deletion(_DELETED, snapshots))
+        else:
+            released = await self._catalog.write(
+                lambda t: self._record_deletion(t, sandbox, snapshots)
+            )
+            await self._clean_up(released, dying=None, deleted=sandbox.id)
+
     async def end(self, session: Session, ending: Ending) -> None:
-        instance, now = self._context.instances.get(session.id), now_ms()
+        """Record how a session is to end, and carry that out."""
+        instance, now = self._instances.get(session.id), now_ms()
         session = dataclasses.replace(
             session,
             status="snapshotting" if ending.snapshot == "manual" else "stopping",
@@ -68,13 +96,13 @@ class Endings:
             updated_at=now,
             cpu_ms=instance.cpu_ms() if instance else session.cpu_ms,
         )
-        if live := self._sessions.live.get(session.id):
+        if live := self._live.get(session.id):
             live.record = session
         try:
-            await self._context.catalog.write(lambda t: _record_start(t, session), sync=False)
+            await self._catalog.write(lambda t: _record_start(t, session), sync=False)
         except Exception:
             # A deadline holds even when the disk is too full to say so.
-            await self._kill(session, wait=self._saves_files(session, ending))
+            await self._kill(session, ending)
             raise
         await self.finish(session)
 
@@ -82,83 +110,68 @@ class Endings:
         """Carry out the session's recorded ending, if any of that is left to do."""
         if not (ending := session.ending) or not session.volume:
             return
-        await self._kill(session, wait=self._saves_files(session, ending))
+        await self._kill(session, ending)
         if not ending.delete_sandbox:
             await self._history.close_session(session, ending.reason)
         saved = await self._seal(session, session.volume, ending)
-        async with self._mounts.sealed(session) as (commits, troubles):
-            session = _noting(session, troubles)
-            released = await self._context.commit(
-                lambda tables, news: self._record_end(tables, news, session, ending, saved, commits)
-            )
-        if self._sessions.live.pop(session.id, None):
-            self._sessions.admission.ended(session)
-        self._traffic.pop(session.id, None)
-        if ending.delete_sandbox:
-            self._context.previews.expose(session.sandbox_id, ())
-        log.info("session %s ended: %s", session.id, ending.reason.code)
-        await self._clear_up(
-            [session.volume, *released],
-            dying=self._dying.pop(session.id, None),
-            deleted=session.sandbox_id if ending.delete_sandbox else None,
-        )
+        # Killed processes may use the volume for a moment after it has lost its name.
+        with self._reclaimer.pinned(session.volume):
+            async with self._mounts.sealed(session) as (commits, troubles):
+                session = _with_troubles(session, troubles)
+                released = await self._catalog.write(
+                    lambda tables: self._record_end(tables, session, ending, saved, commits)
+                )
+            if self._live.pop(session.id, None):
+                self._admission.release(session.project, session.resources)
+            self._traffic.pop(session.id, None)
+            log.info("session %s ended: %s", session.id, ending.reason.code)
+            deleted = session.sandbox_id if ending.delete_sandbox else None
+            await self._clean_up(released, dying=self._dying.pop(session.id, None), deleted=deleted)
 
-    async def delete_stopped(self, sandbox: Sandbox, *, snapshots: SnapshotsToDelete) -> None:
-        released = await self._context.commit(
-            lambda tables, news: self._delete(tables, news, sandbox, snapshots)
-        )
-        self._context.previews.expose(sandbox.id, ())
-        await self._clear_up(released, dying=None, deleted=sandbox.id)
-
-    def _saves_files(self, session: Session, ending: Ending) -> bool:
-        return bool(ending.snapshot) or any(m.lease for m in self._mounts.of_session(session.id))
-
-    def _deserves_grace(self, session: Session, ending: Ending) -> bool:
-        """Say whether anything that its processes write as they exit would be kept."""
-        if ending.reason.code not in _GRACEFUL:
-            return False
-        return bool(ending.snapshot) or any(
-            mount.lease and mount.keep_paths != () for mount in self._mounts.of_session(session.id)
-        )
-
-    async def _kill(self, session: Session, *, wait: bool) -> None:
-        assert session.ending
-        host, live = self._context.host, self._sessions.live.get(session.id)
+    async def _kill(self, session: Session, ending: Ending) -> None:
+        """Kill a session's processes, waiting for them to die only if files are to be saved."""
+        host, live = self._host, self._live.get(session.id)
+        mounts = [] if ending.snapshot else self._mounts.of_session(session.id)
+        wait = bool(ending.snapshot) or any(mount.lease for mount in mounts)
+        keeps_writes = bool(ending.snapshot) or any(mount.commits for mount in mounts)
         if live:
-            await live.prepare_to_end(session.ending.reason)
-        if instance := self._context.instances.get(session.id):
-            if wait and self._deserves_grace(session, session.ending):
-                await instance.guest.terminate(self._context.settings.engine.stop_grace)
+            await live.prepare_to_end(ending.reason)
+        if instance := self._instances.get(session.id):
+            if keeps_writes and ending.reason.code in _GRACEFUL:
+                await instance.guest.terminate(self._settings.engine.stop_grace)
             end = host.destroy if wait else host.kill
             self._traffic[session.id] = await end(session.id, instance)
-            del self._context.instances[session.id]
+            del self._instances[session.id]
             if not wait:
                 self._dying[session.id] = instance
         if live:
-            await live.end_commands(session.ending.reason)
+            await live.end_commands(ending.reason)
 
-    async def _clear_up(
-        self, volumes: list[str | None], *, dying: Instance | None, deleted: str | None
+    async def _clean_up(
+        self, volumes: list[str], *, dying: Instance | None, deleted: str | None
     ) -> None:
-        reclaimer, pins = self._context.reclaimer, contextlib.ExitStack()
-        for volume in filter(None, volumes):
-            pins.enter_context(reclaimer.pinned(volume))
+        """Have what is left of a session, or of the `deleted` sandbox, removed after the answer."""
+        pins = contextlib.ExitStack()
+        for volume in volumes:
+            pins.enter_context(self._reclaimer.pinned(volume))
+        if deleted:
+            self._previews.expose(deleted, ())
 
         async def work() -> None:
             with pins:
                 if dying:
                     await dying.destroy()
-            await reclaimer.release(volumes)
+            await self._reclaimer.release(volumes)
             if deleted:
                 await self._history.drop_output(deleted)
 
-        await self._context.teardown.defer(work)
+        await self._reclaimer.defer(work)
 
     async def _seal(self, session: Session, volume: str, ending: Ending) -> SavedFiles | None:
         """The session's own volume becomes the snapshot, so nothing is copied."""
         if ending.snapshot is None:
             return None
-        host = self._context.host
+        host = self._host
         try:
             await host.seal_volume(volume, "layer")
         except NotFoundError:
@@ -173,21 +186,23 @@ class Endings:
 
     def _record_end(
         self,
-        tables: Tables,
-        news: News,
+        tables: Transaction,
         session: Session,
         ending: Ending,
         saved: SavedFiles | None,
         commits: list[Commit],
-    ) -> list[str | None]:
-        released: list[str | None] = [*self._mounts.commit(tables, news, session, commits)]
+    ) -> list[str]:
+        """Add what the session saved and mark it as ended. Return the volumes that it released."""
+        assert session.volume
+        tables.released.append(session.volume)
+        self._mounts.commit(tables, session, commits)
         if saved:
-            released += self._snapshots.record(tables, news, session, saved)[1]
+            self._snapshots.record(tables, session, saved)
         what = f"no longer runs. {ending.reason.message}"
-        news.append(notices.of_session("session.stopped", session, what))
+        tables.notices.append(notices.of_session("session.stopped", session, what))
         sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
         if ending.delete_sandbox:
-            return released + self._delete(tables, news, sandbox, ending.snapshots_to_delete)
+            return self._record_deletion(tables, sandbox, ending.snapshots_to_delete)
         record_traffic(tables, session, self._traffic.get(session.id, Summary()))
         status: SessionStatus = "failed" if ending.failed else "stopped"
         # With how it began to end, which a full disk may have kept from being recorded.
@@ -201,20 +216,25 @@ class Endings:
             total_cpu_ms=sandbox.total_cpu_ms + (session.cpu_ms or 0),
             total_duration_ms=sandbox.total_duration_ms + max(0, now - session.created_at),
         )
-        return released
+        return tables.released
 
-    def _delete(
-        self, tables: Tables, news: News, sandbox: Sandbox, snapshots: SnapshotsToDelete
-    ) -> list[str | None]:
+    def _record_deletion(
+        self, tables: Transaction, sandbox: Sandbox, snapshots: SnapshotDisposal
+    ) -> list[str]:
         tables.commands.delete(sandbox_id=sandbox.id)
         tables.network_logs.delete(sandbox_id=sandbox.id)
         tables.sessions.delete(sandbox_id=sandbox.id)
         tables.sandboxes.delete(id=sandbox.id)
-        news.append(notices.of_sandbox("sandbox.deleted", sandbox))
-        return self._snapshots.delete_own(tables, news, sandbox, snapshots)
+        tables.notices.append(notices.of_sandbox("sandbox.deleted", sandbox))
+        self._snapshots.delete_own(tables, sandbox, snapshots)
+        return tables.released
 
 
-def _noting(session: Session, troubles: list[Reason]) -> Session:
+def crashed(how: str) -> Reason:
+    return Reason("crashed", f"It crashed: {how}.")
+
+
+def _with_troubles(session: Session, troubles: list[Reason]) -> Session:
     """Adds what went wrong with its drives to why it ended."""
     assert session.ending
     reason = session.ending.reason

@@ -2,10 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.control.context import Context
+from pinfold.control.concurrency import KeyedLocks
+from pinfold.control.settings import Settings
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.engines.contract import Instance
 from pinfold.host.stores import Stores
 from pinfold.model.errors import UnavailableError
 from pinfold.model.records import Session
@@ -13,27 +17,30 @@ from pinfold.model.records import Session
 log = logging.getLogger(__name__)
 
 
-class ServedSource:
-    def __init__(self, home: Path, context: Context) -> None:
-        self.home = home
-        self.settings = context.settings
-        self.stores = Stores.of(home, context.host)
-        self._context = context
+@dataclass(slots=True)
+class LiveBackupSource:
+    """A backup reads a home through this while a server runs on that home."""
+
+    home: Path
+    settings: Settings
+    stores: Stores
+    _reclaimer: Reclaimer
+    _sandbox_locks: KeyedLocks
+    _instances: Mapping[str, Instance]
 
     def pinned(self, key: str) -> contextlib.AbstractContextManager[None]:
-        return self._context.reclaimer.pinned(key)
+        return self._reclaimer.pinned(key)
 
     def new_volume(self) -> contextlib.AbstractAsyncContextManager[str]:
-        return self._context.reclaimer.new_volume()
+        return self._reclaimer.new_volume()
 
     @contextlib.asynccontextmanager
     async def paused(self, session: Session) -> AsyncIterator[bool]:
-        context = self._context
         async with (
-            context.sandbox_locks.hold(session.project, session.sandbox_name),
+            self._sandbox_locks.hold(session.project, session.sandbox_name),
             contextlib.AsyncExitStack() as stack,
         ):
-            if instance := context.instances.get(session.id):
+            if instance := self._instances.get(session.id):
                 try:
                     await stack.enter_async_context(instance.frozen(flushed=True))
                 except UnavailableError as error:
@@ -42,5 +49,5 @@ class ServedSource:
                     await stack.enter_async_context(instance.frozen())
             else:
                 # It has ended since the catalog was read, but its processes may still be dying.
-                await context.teardown.drain()
+                await self._reclaimer.drain()
             yield instance is not None

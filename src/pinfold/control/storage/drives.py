@@ -4,16 +4,22 @@ A version names a sealed volume, which never changes. So a fork or a restore cop
 a new name for the same volume.
 """
 
+import contextlib
 import dataclasses
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pinfold.control.capacity.quotas import require_drive, require_storage
-from pinfold.control.catalog import Tables
-from pinfold.control.context import Context
+import sqlalchemy as sa
+
+from pinfold.control.capacity.quotas import Quotas
+from pinfold.control.catalog import Catalog, Tables, Transaction, schema
+from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.notices import News
-from pinfold.control.storage.pinning import pinned_versions, sandboxes_mounting
+from pinfold.control.settings import Settings
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.engines.contract import Instance
+from pinfold.host.machine import Host
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.records import (
     DEFAULT_REGION,
@@ -50,32 +56,51 @@ class DriveStatus:
     readers: int
 
 
+@dataclass(frozen=True, slots=True)
 class Drives:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._read = context.catalog.read
+    """Finds, creates, changes and deletes drives, each under its lock."""
+
+    _settings: Settings
+    _catalog: Catalog
+    _host: Host
+    _reclaimer: Reclaimer
+    _quotas: Quotas
+    _instances: Mapping[str, Instance]
+    _locks: KeyedLocks = dataclasses.field(default_factory=KeyedLocks)
+
+    @contextlib.asynccontextmanager
+    async def locked(self, project: str, name_or_id: str) -> AsyncIterator[Drive]:
+        """Hold a drive's lock, and yield the drive as it is under that."""
+        async with self._locks.hold(project, self.get(project, name_or_id).name):
+            yield self.get(project, name_or_id)
+
+    def pinned(
+        self, drive: Drive, number: int | None = None
+    ) -> contextlib.AbstractAsyncContextManager[DriveVersion]:
+        """Find a version as `version` does, and keep its files during a block."""
+        return self._reclaimer.find_and_pin(lambda: self.version(drive, number))
 
     def get(self, project: str, name_or_id: str) -> Drive:
-        rows = self._read.drives
+        rows = self._catalog.read.drives
         found = rows.first(project=project, name=name_or_id)
         if found := found or rows.first(project=project, id=name_or_id):
             return found
         raise NotFoundError(f"There is no drive {name_or_id!r}. `pinfold drive create` makes one.")
 
     def status(self, drive: Drive) -> DriveStatus:
-        head = self._read.versions.first(drive_id=drive.id, number=drive.head)
-        mounts = self._read.mounts.all(drive_id=drive.id)
+        head = self._catalog.read.versions.first(drive_id=drive.id, number=drive.head)
+        mounts = self._catalog.read.mounts.all(drive_id=drive.id)
         holder = next((mount for mount in mounts if mount.lease), None)
         return DriveStatus(
             drive, head.size_bytes if head else 0, holder, len(mounts) - bool(holder)
         )
 
     def page(self, project: str, prefix: str | None, page: PageRequest) -> Page[Drive]:
-        rows = self._read.drives
+        rows = self._catalog.read.drives
         return rows.page(page, *rows.starting_with("name", prefix), project=project)
 
     def versions(self, drive: Drive, page: PageRequest) -> Page[DriveVersion]:
-        return self._read.versions.page(page, drive_id=drive.id)
+        return self._catalog.read.versions.page(page, drive_id=drive.id)
 
     def version(self, drive: Drive, number: int | None = None) -> DriveVersion:
         """The latest, unless a number is given."""
@@ -85,7 +110,9 @@ class Drives:
                 "in a sandbox, and stop that.",
                 code="drive_not_initialized",
             )
-        if found := self._read.versions.first(drive_id=drive.id, number=number or drive.head):
+        if found := self._catalog.read.versions.first(
+            drive_id=drive.id, number=number or drive.head
+        ):
             return found
         raise NotFoundError(
             f"version: the drive {drive.name!r} has no version {number}. "
@@ -93,7 +120,7 @@ class Drives:
         )
 
     def require_free(self, drive: Drive) -> None:
-        if holder := self._read.mounts.first(lease=drive.id):
+        if holder := self._catalog.read.mounts.first(lease=drive.id):
             raise ConflictError(
                 f"The drive {drive.name!r} is held by the sandbox {holder.sandbox_name!r}. "
                 "Stop that, wait for it, or mount the drive read-only.",
@@ -105,25 +132,25 @@ class Drives:
         self, project: str, name: str, options: DriveOptions
     ) -> tuple[Drive, bool]:
         """Also says whether it is new. An existing drive is left as it is."""
-        async with self._context.drive_locks.hold(project, name):
-            if existing := self._read.drives.first(project=project, name=name):
+        async with self._locks.hold(project, name):
+            if existing := self._catalog.read.drives.first(project=project, name=name):
                 return existing, False
             drive = self.draft(project, name, options)
-            return await self._context.commit(lambda t, news: self._insert(t, news, drive)), True
+            return await self._catalog.write(lambda tables: self._insert(tables, drive)), True
 
     async def update(self, project: str, name: str, options: DriveOptions) -> Drive:
-        async with self._context.drive_locks.hold(project, self.get(project, name).name):
-            drive, changes = self.get(project, name), self._checked(options)
+        async with self.locked(project, name) as drive:
+            changes = self._checked(options)
 
-            def change(tables: Tables, news: News) -> tuple[str, ...]:
-                news.append(notices.of_drive("drive.updated", drive))
+            def change(tables: Transaction) -> None:
+                tables.notices.append(notices.of_drive("drive.updated", drive))
                 tables.drives.update(drive.id, **changes, updated_at=now_ms())
-                return _trim_versions(tables, drive.id)
+                _trim_versions(tables, drive.id)
 
-            await self._context.reclaimer.release(await self._context.commit(change))
-            holder = self._read.mounts.first(lease=drive.id)
-            if holder and options.max_size_bytes and holder.session_id in self._context.instances:
-                await self._context.host.volumes.set_limit(holder.volume, options.max_size_bytes)
+            await self._reclaimer.commit(change)
+            holder = self._catalog.read.mounts.first(lease=drive.id)
+            if holder and options.max_size_bytes and holder.session_id in self._instances:
+                await self._host.volumes.set_limit(holder.volume, options.max_size_bytes)
             return self.get(project, drive.id)
 
     async def delete(
@@ -133,74 +160,81 @@ class Drives:
 
         Other readers keep their frozen files until they end.
         """
-        async with self._context.drive_locks.hold(project, self.get(project, name).name):
-            drive = self.get(project, name)
+        async with self.locked(project, name) as drive:
             self.require_free(drive)
             if unless_used_since is not None and drive.last_used_at > unless_used_since:
                 raise ConflictError(f"The drive {drive.name!r} has just been used.")
 
-            def remove(tables: Tables, news: News) -> set[str]:
+            def remove(tables: Transaction) -> None:
                 if names := sandboxes_mounting(tables, drive):
                     raise _still_mounted(drive, names)
-                volumes = {version.volume for version in tables.versions.all(drive_id=drive.id)}
+                tables.released += {
+                    version.volume for version in tables.versions.all(drive_id=drive.id)
+                }
                 tables.versions.delete(drive_id=drive.id)
                 tables.drives.delete(id=drive.id)
-                news.append(notices.of_drive("drive.deleted", drive))
-                return volumes
+                tables.notices.append(notices.of_drive("drive.deleted", drive))
 
-            await self._context.reclaimer.release(await self._context.commit(remove))
+            await self._reclaimer.commit(remove)
             return drive
 
     async def fork(self, project: str, source: str, name: str, number: int | None) -> Drive:
-        async with self._context.drive_locks.hold(project, name):
+        async with self._locks.hold(project, name):
             parent = self.get(project, source)
-            version = self.version(parent, number)
-            require_storage(self._context, project)
-            options = DriveOptions(parent.region, None, parent.keep_versions)
-            drive = dataclasses.replace(
-                self.draft(project, name, options),
-                max_size_bytes=parent.max_size_bytes,
-                parent_id=parent.id,
-                root_id=parent.root_id or parent.id,
-            )
-            with self._context.reclaimer.pinned(version.volume):
-                return await self.add(
+            async with self.pinned(parent, number) as version:
+                self._quotas.require_storage(project)
+                options = DriveOptions(parent.region, None, parent.keep_versions)
+                drive = dataclasses.replace(
+                    self.draft(project, name, options),
+                    max_size_bytes=parent.max_size_bytes,
+                    parent_id=parent.id,
+                    root_id=parent.root_id or parent.id,
+                )
+                return await self._add(
                     drive, version.volume, version.size_bytes, "fork", parent.name
                 )
 
+    async def add_imported(
+        self, project: str, name: str, options: DriveOptions, volume: str, size_bytes: int
+    ) -> Drive:
+        """Add a drive whose first version is a sealed volume that the caller has pinned."""
+        async with self._locks.hold(project, name):
+            return await self._add(
+                self.draft(project, name, options), volume, size_bytes, "import", None
+            )
+
     async def restore(self, project: str, name: str, number: int) -> Drive:
         """Make an earlier version the latest, as a new one: nothing in between is lost."""
-        async with self._context.drive_locks.hold(project, self.get(project, name).name):
-            self.require_free(self.get(project, name))
-            drive = self.get(project, name)
-            old = self.version(drive, number)
-            evicted = await self._context.catalog.write(
-                lambda t: add_version(
-                    t, drive.id, old.volume, old.size_bytes, "restore", str(number)
-                )
-            )
-            drive = self.get(project, drive.id)
-            self._context.events.publish(notices.of_commit(drive, None))
-            await self._context.reclaimer.release(evicted)
-            return drive
+        async with self.locked(project, name) as drive:
+            self.require_free(drive)
+            # A writer commits without the lock, so it may have added a version until now.
+            old = self.version(self.get(project, drive.id), number)
+
+            def add(tables: Transaction) -> None:
+                add_version(tables, drive.id, old.volume, old.size_bytes, "restore", str(number))
+                tables.notices.append(notices.of_commit(tables.drives.one(id=drive.id), None))
+
+            await self._reclaimer.commit(add)
+            return self.get(project, drive.id)
 
     async def diff(
         self, drive: Drive, old: int | None, new: int | None, *, limit: int
     ) -> tuple[int, int, TreeDiff]:
-        """By default the latest version against the one before. Version 0 is the empty drive."""
-        after = self.version(drive, new)
-        old = after.number - 1 if old is None else old
-        before = self.version(drive, old).volume if old else None
-        pinned = self._context.reclaimer.pinned
-        with pinned(after.volume), pinned(before or after.volume):
-            return old, after.number, await self._context.host.diff(before, after.volume, limit)
+        """Compare two versions, by default the latest two. Version 0 is the empty drive."""
+        async with self.pinned(drive, new) as after:
+            old = after.number - 1 if old is None else old
+            async with self.pinned(drive, old) if old else contextlib.nullcontext() as before:
+                found = await self._host.diff(
+                    before.volume if before else None, after.volume, limit
+                )
+                return old, after.number, found
 
     def draft(self, project: str, name: str, options: DriveOptions) -> Drive:
         """A drive that is yet to be added. Hold the lock of its name."""
-        settings = self._context.settings
-        if self._read.drives.first(project=project, name=name):
+        settings = self._settings
+        if self._catalog.read.drives.first(project=project, name=name):
             raise ConflictError(f"name: there is already a drive {name!r}. Pick another.")
-        require_drive(settings, self._read, project)
+        self._quotas.require_drive(self._catalog.read, project)
         now = now_ms()
         drive = Drive(
             id=new_id("drv"),
@@ -216,7 +250,7 @@ class Drives:
         )
         return dataclasses.replace(drive, **self._checked(options))
 
-    async def add(
+    async def _add(
         self,
         drive: Drive,
         volume: str,
@@ -226,21 +260,21 @@ class Drives:
     ) -> Drive:
         """Add a draft with a sealed volume as its first version."""
 
-        def insert(tables: Tables, news: News) -> Drive:
-            self._insert(tables, news, drive)
+        def insert(tables: Transaction) -> Drive:
+            self._insert(tables, drive)
             add_version(tables, drive.id, volume, size_bytes, origin, source)
             return tables.drives.one(id=drive.id)
 
-        return await self._context.commit(insert)
+        return await self._catalog.write(insert)
 
-    def _insert(self, tables: Tables, news: News, drive: Drive) -> Drive:
+    def _insert(self, tables: Transaction, drive: Drive) -> Drive:
         # Again within the transaction, where no other new drive can come between.
-        require_drive(self._context.settings, tables, drive.project)
-        news.append(notices.of_drive("drive.created", drive))
+        self._quotas.require_drive(tables, drive.project)
+        tables.notices.append(notices.of_drive("drive.created", drive))
         return tables.drives.insert(drive)
 
     def _checked(self, options: DriveOptions) -> dict[str, Any]:
-        most = self._context.settings.limits.drive_size
+        most = self._settings.limits.drive_size
         if (options.max_size_bytes or 0) > most:
             raise InvalidRequestError(
                 f"maxSizeBytes: at most {format_size(most)} (limits.drive_size in config.toml)."
@@ -249,24 +283,24 @@ class Drives:
 
 
 def add_version(
-    tables: Tables,
+    tables: Transaction,
     drive_id: str,
     volume: str,
     size_bytes: int,
     origin: Literal["session", "restore", "fork", "import"],
     source: str | None,
-) -> tuple[str, ...]:
+) -> None:
     """Within a transaction. Returns the volumes of the versions that it pushed out."""
     number, now = tables.drives.one(id=drive_id).head + 1, now_ms()
     tables.versions.insert(
         DriveVersion(new_id("ver"), drive_id, number, volume, size_bytes, origin, source, now)
     )
     tables.drives.update(drive_id, head=number, updated_at=now, last_used_at=now)
-    return _trim_versions(tables, drive_id)
+    _trim_versions(tables, drive_id)
 
 
-def _trim_versions(tables: Tables, drive_id: str) -> tuple[str, ...]:
-    """Drop the versions past a drive's limit that no sandbox mounts, and return their volumes.
+def _trim_versions(tables: Transaction, drive_id: str) -> None:
+    """Drop the versions past a drive's limit that no sandbox mounts.
 
     The limit counts different contents. A restore names a volume again, so it pushes out nothing
     that would otherwise be lost.
@@ -280,10 +314,10 @@ def _trim_versions(tables: Tables, drive_id: str) -> tuple[str, ...]:
             excess[number] = volume
         seen.add(volume)
     if not excess:
-        return ()
-    doomed = excess.keys() - pinned_versions(tables, drive)
+        return
+    doomed = excess.keys() - _mounted_versions(tables, drive)
     rows.delete(rows.c.number.in_(doomed), drive_id=drive_id)
-    return tuple(excess[number] for number in doomed)
+    tables.released += (excess[number] for number in doomed)
 
 
 def _still_mounted(drive: Drive, names: list[str]) -> ConflictError:
@@ -297,3 +331,41 @@ def _still_mounted(drive: Drive, names: list[str]) -> ConflictError:
         code="drive_mounted",
         details={"drive": drive.name, "sandboxes": names[:_NAMES_SHOWN]},
     )
+
+
+def sandboxes_mounting(tables: Tables, drive: Drive) -> list[str]:
+    """Name the sandboxes that would mount a drive when they resume, and those now booting."""
+    mounts, sessions = tables.mounts, tables.sessions.c
+    is_booting = ~sa.exists().where(sessions.id == mounts.c.session_id)
+    # Those first, so that one that is recorded between the two reads is not missed.
+    booting = {mount.sandbox_name for mount in mounts.all(is_booting, drive_id=drive.id)}
+    return sorted(booting | {name for name, _ in _resumable_mounts(tables, drive)})
+
+
+def _mounted_versions(tables: Tables, drive: Drive) -> set[int]:
+    """Return the numbers of a drive's versions that some sandbox mounts by number."""
+    mounts, versions = tables.mounts.c, tables.versions
+    is_booting = ~sa.exists().where(tables.sessions.c.id == mounts.session_id)
+    being_mounted = sa.exists().where(mounts.volume == versions.c.volume, is_booting)
+    booting = versions.values("number", where=(versions.c.drive_id == drive.id) & being_mounted)
+    named = {number for _, number in _resumable_mounts(tables, drive) if number}
+    return named | {number for (number,) in booting}
+
+
+def _resumable_mounts(tables: Tables, drive: Drive) -> list[tuple[str, int | None]]:
+    """Return each sandbox's name and the version that it asks for, if it has files to resume."""
+    mount, sandbox = schema.sandbox_mounts.c, tables.sandboxes.c
+    snapshot = tables.snapshots.c
+    has_snapshot = sa.exists().where(
+        snapshot.id == sandbox.snapshot_id, snapshot.volume.is_not(None)
+    )
+    will_have_one = sandbox.status.not_in(("stopped", "failed")) & (
+        sa.func.json_extract(sandbox.config, "$.persistent") == 1
+    )
+    query = sa.select(sandbox.name, mount.version).where(
+        mount.project == drive.project,
+        mount.drive.in_((drive.name, drive.id)),
+        sandbox.id == mount.sandbox_id,
+        has_snapshot | will_have_one,
+    )
+    return [(name, number) for name, number in tables.connection.execute(query)]

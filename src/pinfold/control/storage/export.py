@@ -3,11 +3,13 @@
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from dataclasses import dataclass
 
-from pinfold.control.capacity.quotas import require_storage
-from pinfold.control.context import Context
+from pinfold.control.capacity.quotas import Quotas, require_disk_space
+from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.monitoring import notices
 from pinfold.control.network.policies import checked_policy
+from pinfold.control.settings import Settings
 from pinfold.control.storage import archive_format
 from pinfold.control.storage.archive_format import (
     ArchiveReader,
@@ -17,7 +19,9 @@ from pinfold.control.storage.archive_format import (
 )
 from pinfold.control.storage.drives import DriveOptions, Drives
 from pinfold.control.storage.images import Images
+from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import Snapshots
+from pinfold.host.machine import Host
 from pinfold.model.errors import CapacityError, InvalidRequestError
 from pinfold.model.network import Policy, without_secret_rules
 from pinfold.model.records import DEFAULT_REGION, Drive, Snapshot, new_id
@@ -27,93 +31,84 @@ MAX_TRANSFERS = 8
 """At once, for the whole server. Each has a helper process and some megabytes of buffers."""
 
 
-class Transfers:
-    def __init__(
-        self, context: Context, drives: Drives, snapshots: Snapshots, images: Images
-    ) -> None:
-        self._context = context
-        self._host = context.host
-        self._drives = drives
-        self._snapshots = snapshots
-        self._images = images
-        self._running = 0
+@dataclass(slots=True)
+class Archives:
+    """Exports drives and snapshots as archives, and imports such archives."""
+
+    _settings: Settings
+    _catalog: Catalog
+    _host: Host
+    _reclaimer: Reclaimer
+    _quotas: Quotas
+    _images: Images
+    _snapshots: Snapshots
+    _drives: Drives
+    _running: int = 0
 
     async def export_drive(
         self, project: str, name: str, number: int | None
     ) -> AsyncGenerator[bytes]:
         drive = self._drives.get(project, name)
-        volume = self._drives.version(drive, number).volume
         manifest = DriveManifest(name=drive.name, max_size_bytes=drive.max_size_bytes)
-        files = functools.partial(self._host.export_volume, volume, "drive")
-        with self._context.reclaimer.pinned(volume):
-            async with (
-                self._turn(),
-                contextlib.aclosing(archive_format.write(manifest, {"files": files})) as chunks,
-            ):
+        async with self._drives.pinned(drive, number) as version, self._turn():
+            files = functools.partial(self._host.export_volume, version.volume, "drive")
+            async with contextlib.aclosing(
+                archive_format.write(manifest, {"files": files})
+            ) as chunks:
                 async for chunk in chunks:
                     yield chunk
 
     async def export_snapshot(self, project: str, snapshot_id: str) -> AsyncGenerator[bytes]:
-        snapshot = self._snapshots.usable(project, self._snapshots.get(project, snapshot_id).id)
-        assert snapshot.volume
-        image = self._host.images.get(snapshot.image_digest)
-        described = ImageManifest(
-            name=snapshot.image_name,
-            digest=image.digest,
-            user=image.user,
-            env=dict(image.env),
-            cwd=image.cwd,
-        )
-        manifest = SnapshotManifest(
-            id=snapshot.id,
-            image=described,
-            engine=snapshot.engine,
-            network=snapshot.network and without_secret_rules(snapshot.network),
-        )
-        trees = {
-            "image": functools.partial(self._host.images.export_flat, image.digest),
-            "layer": functools.partial(self._host.export_volume, snapshot.volume, "layer"),
-        }
-        pinned = self._context.reclaimer.pinned
-        with pinned(snapshot.volume), pinned(image.digest):
-            async with (
-                self._turn(),
-                contextlib.aclosing(archive_format.write(manifest, trees)) as chunks,
-            ):
+        self._snapshots.get(project, snapshot_id)  # One that never existed is a 404.
+        async with self._snapshots.pinned(project, snapshot_id) as snapshot, self._turn():
+            assert snapshot.volume
+            image = self._host.images.get(snapshot.image_digest)
+            described = ImageManifest(
+                name=snapshot.image_name,
+                digest=image.digest,
+                user=image.user,
+                env=dict(image.env),
+                cwd=image.cwd,
+            )
+            manifest = SnapshotManifest(
+                id=snapshot.id,
+                image=described,
+                engine=snapshot.engine,
+                network=snapshot.network and without_secret_rules(snapshot.network),
+            )
+            trees = {
+                "image": functools.partial(self._host.images.export_flat, image.digest),
+                "layer": functools.partial(self._host.export_volume, snapshot.volume, "layer"),
+            }
+            async with contextlib.aclosing(archive_format.write(manifest, trees)) as chunks:
                 async for chunk in chunks:
                     yield chunk
 
     async def import_drive(self, project: str, name: str, source: AsyncIterable[bytes]) -> Drive:
-        context, most = self._context, self._context.settings.limits.drive_size
-        context.require_room()
-        require_storage(context, project)
+        most = self._settings.limits.drive_size
+        require_disk_space(self._host.volumes)
+        self._quotas.require_storage(project)
         self._drives.draft(project, name, DriveOptions())  # Refused now, not after the upload.
         archive = ArchiveReader(source, max_bytes=2 * most)
-        async with self._turn(), context.reclaimer.new_volume() as volume:
+        async with self._turn(), self._reclaimer.new_volume() as volume:
             if not isinstance(manifest := await archive.manifest(), DriveManifest):
                 raise InvalidRequestError(
                     "body: this is a snapshot. Use `pinfold snapshot import`."
                 )
-            limit = min(manifest.max_size_bytes, most)
+            options = DriveOptions(max_size_bytes=min(manifest.max_size_bytes, most))
             # A drive can be past its limit, as after that was lowered, and must still move whole.
             await self._host.import_volume(volume, "drive", self._guarded(archive, "files"), most)
             await archive.verify()
             await self._host.volumes.seal(volume)
             size = await self._host.volumes.size(volume)
-            async with context.drive_locks.hold(project, name):
-                drive = self._drives.draft(project, name, DriveOptions(max_size_bytes=limit))
-                return await self._drives.add(drive, volume, size, "import", None)
+            return await self._drives.add_imported(project, name, options, volume, size)
 
     async def import_snapshot(self, project: str, source: AsyncIterable[bytes]) -> Snapshot:
-        context, limits = self._context, self._context.settings.limits
-        context.require_room()
-        require_storage(context, project)
+        limits = self._settings.limits
+        require_disk_space(self._host.volumes)
+        self._quotas.require_storage(project)
         archive = ArchiveReader(source, max_bytes=2 * (limits.image + limits.disk))
-        async with (
-            self._turn(),
-            context.reclaimer.image_arriving(),
-            context.reclaimer.new_volume() as volume,
-        ):
+        async with self._turn(), self._images.arriving(), self._reclaimer.new_volume() as volume:
             if not isinstance(manifest := await archive.manifest(), SnapshotManifest):
                 raise InvalidRequestError("body: this is a drive. Use `pinfold drive import`.")
             network = self._imported_policy(manifest.network)
@@ -136,20 +131,23 @@ class Transfers:
                 image_digest=digest,
                 volume=volume,
                 size_bytes=await self._host.volumes.size(volume),
-                expiration_ms=context.settings.retention.snapshots,
+                expiration_ms=self._settings.retention.snapshots,
                 created_at=now,
                 updated_at=now,
                 last_used_at=now,
                 engine=manifest.engine,
                 network=network,
             )
-            await context.catalog.write(lambda tables: tables.snapshots.insert(snapshot))
-        context.events.publish(notices.of_snapshot("snapshot.created", snapshot))
-        return snapshot
+
+            def insert(tables: Transaction) -> Snapshot:
+                tables.notices.append(notices.of_snapshot("snapshot.created", snapshot))
+                return tables.snapshots.insert(snapshot)
+
+            return await self._catalog.write(insert)
 
     def _imported_policy(self, policy: Policy | None) -> Policy | None:
         """Anyone may have written an archive, so its policy may only narrow the default one."""
-        if policy is None or self._context.settings.network.default_policy != "allow-all":
+        if policy is None or self._settings.network.default_policy != "allow-all":
             return None
         return checked_policy(without_secret_rules(policy))
 
@@ -169,7 +167,7 @@ class Transfers:
 
     async def _guarded(self, archive: ArchiveReader, name: str) -> AsyncIterator[bytes]:
         async for part in archive.tree(name):
-            self._context.require_room()
+            require_disk_space(self._host.volumes)
             yield part
 
     @contextlib.asynccontextmanager

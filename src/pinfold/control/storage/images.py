@@ -1,11 +1,15 @@
 """The names of images. The built-in ones belong to every project; the rest to one."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable
-from dataclasses import dataclass
+import asyncio
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
 
-from pinfold.control.capacity.quotas import require_storage
-from pinfold.control.catalog import Tables
-from pinfold.control.context import Context
+from pinfold.control.capacity.quotas import Quotas, require_disk_space
+from pinfold.control.catalog import Catalog, Tables
+from pinfold.control.concurrency import Background
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.machine import Host
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.images import BUILTIN_IMAGES, DEFAULT_IMAGE, Image, Progress
 from pinfold.model.records import Base, ImageName, new_id
@@ -24,29 +28,50 @@ class NamedImage:
     builtin: bool
 
 
+@dataclass(slots=True)
 class Images:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._store = context.host.images
+    """Gives images their names, and removes those that nothing names or uses."""
 
-    def resolve(self, project: str, name: str | None) -> Base:
-        found = self._find(project, name or DEFAULT_IMAGE)
-        return Base(found.name, found.digest)
+    _catalog: Catalog
+    _host: Host
+    _reclaimer: Reclaimer
+    _quotas: Quotas
+    _background: Background
+    _before_removal: Callable[[str], Awaitable[None]]
+    """It is awaited with an image's digest, so that the warm pool can let go of that image."""
+    _sweeping: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _arriving: int = 0
+
+    def get(self, digest: str) -> Image:
+        return self._host.images.get(digest)
+
+    def pinned(
+        self, project: str, image: Base | str | None
+    ) -> contextlib.AbstractAsyncContextManager[Base]:
+        """Keep an image during a block. Pass its name, or the `Base` of a locked sandbox."""
+
+        def find() -> Base:
+            found = (
+                image if isinstance(image, Base) else find_image(self._catalog.read, project, image)
+            )
+            return Base(found.name, found.digest)
+
+        return self._reclaimer.find_and_pin(find)
 
     def is_built_in(self, digest: str) -> bool:
-        return bool(self._context.catalog.read.images.first(project=_EVERYONE, digest=digest))
+        return bool(self._catalog.read.images.first(project=_EVERYONE, digest=digest))
 
     def visible_to(self, project: str) -> list[NamedImage]:
-        rows = self._context.catalog.read.images
+        rows = self._catalog.read.images
         names = rows.all(project=_EVERYONE) + rows.all(project=project)
         return [self._describe(name) for name in names]
 
     async def build(self, name: str, progress: Progress, *, rebuild: bool) -> NamedImage:
-        built = self._context.catalog.read.images.first(project=_EVERYONE, name=name)
+        built = self._catalog.read.images.first(project=_EVERYONE, name=name)
         if built and not rebuild:
             return self._describe(built)
         return await self._add(
-            _EVERYONE, name, lambda: self._store.build(name, progress, rebuild=rebuild)
+            _EVERYONE, name, lambda: self._host.images.build(name, progress, rebuild=rebuild)
         )
 
     async def pull(
@@ -58,58 +83,97 @@ class Images:
         credentials: tuple[str, str] | None,
     ) -> NamedImage:
         return await self._add(
-            project, name, lambda: self._store.pull(reference, progress, credentials=credentials)
+            project,
+            name,
+            lambda: self._host.images.pull(reference, progress, credentials=credentials),
         )
 
     async def import_archive(
         self, project: str, name: str, source: AsyncIterable[bytes]
     ) -> NamedImage:
-        return await self._add(project, name, lambda: self._store.import_archive(source))
+        return await self._add(project, name, lambda: self._host.images.import_archive(source))
 
     async def remove(self, project: str, name: str) -> NamedImage:
-        found = self._find(project, name)
+        found = find_image(self._catalog.read, project, name)
         if found.project == _EVERYONE:
             raise InvalidRequestError(f"name: {name!r} is built in, and cannot be removed.")
         described = self._describe(found)
-        await self._context.catalog.write(lambda t: t.images.delete(id=found.id))
-        await self._context.reclaimer.sweep_images()
+        await self._catalog.write(lambda t: t.images.delete(id=found.id))
+        await self.sweep()
         return described
+
+    @contextlib.asynccontextmanager
+    async def arriving(self) -> AsyncIterator[None]:
+        """Hold off sweeps, since an image cannot be pinned until its digest is known."""
+        async with self._sweeping:
+            self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
+
+    async def orphans(self) -> list[str]:
+        """List the digests of the stored images that nothing names or uses."""
+        if self._arriving:
+            return []
+        return await self._reclaimer.unused(self._host.images.digests(), self._named_digests)
+
+    async def sweep(self) -> None:
+        async with self._sweeping:
+            for digest in await self.orphans():
+                await self._before_removal(digest)
+                await self._host.images.remove(digest)
+
+    def _named_digests(self) -> list[str]:
+        read = self._catalog.read
+        # These are in the order that an image passes through them, so that none is missed.
+        named = read.images.values("digest") + read.sandboxes.values("image_digest")
+        for rows in (read.sessions, read.snapshots):
+            named += rows.values("image_digest", where=rows.c.volume.is_not(None))
+        return [digest for (digest,) in named]
 
     async def _add(
         self, project: str, name: str, fetch: Callable[[], Awaitable[Image]]
     ) -> NamedImage:
         if project != _EVERYONE and _canonical(name) in BUILTIN_IMAGES:
             raise InvalidRequestError(f"name: {name!r} is a built-in image's. Pick another.")
-        if self._context.catalog.read.images.count(project=project) >= MAX_IMAGES:
-            raise InvalidRequestError(f"The project has {MAX_IMAGES:,} images. Remove some.")
-        self._context.require_room()
+        _require_room(self._catalog.read, project)
+        require_disk_space(self._host.volumes)
         if project != _EVERYONE:
-            require_storage(self._context, project)
-        async with self._context.reclaimer.image_arriving():
+            self._quotas.require_storage(project)
+        async with self.arriving():
             image = await fetch()
             record = ImageName(new_id("img"), project, _canonical(name), image.digest, now_ms())
 
             def replace(tables: Tables) -> None:
                 tables.images.delete(project=project, name=record.name)
+                _require_room(tables, project)  # Others may have been added during the fetch.
                 tables.images.insert(record)
 
-            await self._context.catalog.write(replace)
-        self._context.background.start(self._context.reclaimer.sweep_images())
+            await self._catalog.write(replace)
+        self._background.start(self.sweep())
         return self._describe(record)
 
-    def _find(self, project: str, name: str) -> ImageName:
-        builtin = _canonical(name) in BUILTIN_IMAGES
-        owner = _EVERYONE if builtin else project
-        if found := self._context.catalog.read.images.first(project=owner, name=_canonical(name)):
-            return found
-        remedy = (
-            "Run `pinfold setup`" if builtin else "Get it with `pinfold image pull` or `import`"
-        )
-        raise NotFoundError(f"image: there is no image {name!r}. {remedy}.", code="image_not_found")
-
     def _describe(self, name: ImageName) -> NamedImage:
-        image = self._store.get(name.digest)
+        image = self._host.images.get(name.digest)
         return NamedImage(name.name, image, name.created_at, name.project == _EVERYONE)
+
+
+def find_image(tables: Tables, project: str, name: str | None) -> ImageName:
+    """Look up an image that a project may use. With no name, that is the default image."""
+    name = name or DEFAULT_IMAGE
+    builtin = _canonical(name) in BUILTIN_IMAGES
+    if found := tables.images.first(
+        project=_EVERYONE if builtin else project, name=_canonical(name)
+    ):
+        return found
+    remedy = "Run `pinfold setup`" if builtin else "Get it with `pinfold image pull` or `import`"
+    raise NotFoundError(f"image: there is no image {name!r}. {remedy}.", code="image_not_found")
+
+
+def _require_room(tables: Tables, project: str) -> None:
+    if tables.images.count(project=project) >= MAX_IMAGES:
+        raise InvalidRequestError(f"The project has {MAX_IMAGES:,} images. Remove some.")
 
 
 def _canonical(name: str) -> str:

@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pinfold.control.catalog import Tables
-from pinfold.control.context import Context
+from pinfold.control.catalog import Catalog, Tables, Transaction
 from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.notices import News
+from pinfold.control.settings import Settings
 from pinfold.control.storage.drives import Drives, add_version
-from pinfold.host.machine import TREES
-from pinfold.host.trees.diff import trees_are_identical
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.engines.contract import Instance
+from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
 from pinfold.model.records import Drive, Mount, MountRequest, Reason, Session, new_id
 from pinfold.model.units import MIB, format_size, now_ms
@@ -29,15 +29,19 @@ class Commit:
     size_bytes: int
 
 
+@dataclass(frozen=True, slots=True)
 class Mounts:
-    def __init__(self, context: Context, drives: Drives) -> None:
-        self._context = context
-        self._drives = drives
-        self._rows = context.catalog.read.mounts
-        self._volumes = context.host.volumes
+    """Gives a session its own volume of each drive, and commits the writers' when it ends."""
+
+    _settings: Settings
+    _catalog: Catalog
+    _host: Host
+    _reclaimer: Reclaimer
+    _drives: Drives
+    _instances: Mapping[str, Instance]
 
     def of_session(self, session_id: str) -> list[Mount]:
-        return self._rows.all(session_id=session_id)
+        return self._catalog.read.mounts.all(session_id=session_id)
 
     def check(self, project: str, requests: Mapping[str, MountRequest]) -> None:
         """Refuse early what `acquire` would, before a session is booted for nothing."""
@@ -52,24 +56,22 @@ class Mounts:
         """After a failure, `abandon` gives back those that were taken."""
         # In one order, so that of two sessions that want the same drives, one gets them all.
         for path, request in sorted(requests.items(), key=lambda item: item[1].drive):
-            name = self._drives.get(session.project, request.drive).name
-            async with self._context.drive_locks.hold(session.project, name):
-                await self._acquire(session, path, request)
+            async with self._drives.locked(session.project, request.drive) as drive:
+                await self._acquire(session, drive, path, request)
         return self.of_session(session.id) if requests else []
 
     async def wait_for_readers(self, session: Session) -> None:
         """A copy that began before the session had an instance could not hold it still."""
         for mount in self.of_session(session.id):
             if mount.lease:
-                name = self._drives.get(session.project, mount.drive_id).name
-                async with self._context.drive_locks.hold(session.project, name):
+                async with self._drives.locked(session.project, mount.drive_id):
                     pass
 
     async def abandon(self, session_id: str) -> None:
         """For a session that never ran a command."""
         if mounts := self.of_session(session_id):
-            await self._context.catalog.write(lambda t: t.mounts.delete(session_id=session_id))
-            await self._context.reclaimer.release(mount.volume for mount in mounts)
+            await self._catalog.write(lambda t: t.mounts.delete(session_id=session_id))
+            await self._reclaimer.release(mount.volume for mount in mounts)
 
     @contextlib.asynccontextmanager
     async def sealed(self, session: Session) -> AsyncIterator[tuple[list[Commit], list[Reason]]]:
@@ -80,44 +82,36 @@ class Mounts:
         async with contextlib.AsyncExitStack() as stack:
             outcomes = []
             for mount in self.of_session(session.id):
-                if mount.lease and mount.keep_paths != ():
-                    spare = await stack.enter_async_context(self._context.reclaimer.new_volume())
-                    drive = self._drives.get(session.project, mount.drive_id)
-                    async with self._context.drive_locks.hold(drive.project, drive.name):
+                if mount.commits:
+                    spare = await stack.enter_async_context(self._reclaimer.new_volume())
+                    async with self._drives.locked(session.project, mount.drive_id) as drive:
                         outcomes.append(await self._seal(session, drive, mount, spare))
             yield [c for c, _ in outcomes if c], [trouble for _, trouble in outcomes if trouble]
 
-    def commit(
-        self, tables: Tables, news: News, session: Session, commits: list[Commit]
-    ) -> list[str]:
-        """Within a transaction: add the versions, free the leases. Returns the volumes let go."""
-        released: list[str] = []
+    def commit(self, tables: Transaction, session: Session, commits: list[Commit]) -> None:
+        """Add an ended session's drive versions, and free its leases."""
         for each in commits:
             drive_id, writer = each.mount.drive_id, each.mount.sandbox_name
-            released += add_version(
-                tables, drive_id, each.volume, each.size_bytes, "session", writer
-            )
-            news.append(notices.of_commit(tables.drives.one(id=drive_id), session))
+            add_version(tables, drive_id, each.volume, each.size_bytes, "session", writer)
+            tables.notices.append(notices.of_commit(tables.drives.one(id=drive_id), session))
         for mount in tables.mounts.all(session_id=session.id):
             tables.drives.update(mount.drive_id, last_used_at=now_ms())
-            released.append(mount.volume)
-        if released:
-            tables.mounts.delete(session_id=session.id)
-        return released
+            tables.mounts.delete(id=mount.id)
+            tables.released.append(mount.volume)
 
     async def _seal(
         self, session: Session, drive: Drive, mount: Mount, spare: str
     ) -> tuple[Commit | None, Reason | None]:
         try:
-            await self._context.host.seal_volume(mount.volume, "drive")
+            await self._host.seal_volume(mount.volume, "drive")
         except NotFoundError:
             return None, None  # The machine crashed before anything in a new drive was synced.
         if await self._changed_nothing(session, drive, mount):
             return None, None
         if not mount.keep_paths:
-            size = await self._volumes.size(mount.volume)
+            size = await self._host.volumes.size(mount.volume)
             if self._outgrew(drive, size):
-                size = await self._volumes.size(mount.volume, exact=True)
+                size = await self._host.volumes.size(mount.volume, exact=True)
             # Committed even so: it is the writer's work, and the next writer can delete.
             trouble = past_limit(drive) if self._outgrew(drive, size) else None
             return Commit(mount, mount.volume, size), trouble
@@ -145,80 +139,76 @@ class Mounts:
         latest = self._drives.version(drive).volume
         # After a crash of the machine, the filesystem's own record of changes may be behind.
         crashed = session.ending and session.ending.reason.code == "host_crashed"
-        untouched = None if crashed else await self._volumes.is_untouched(mount.volume, latest)
+        untouched = None if crashed else await self._host.volumes.is_untouched(mount.volume, latest)
         if untouched is None and not mount.keep_paths:
             return await self._is_latest(drive, mount.volume, None)
         return bool(untouched)
 
     async def _is_latest(self, drive: Drive, volume: str, paths: Sequence[str] | None) -> bool:
         """Compare a sealed volume with the latest version. What cannot be compared is committed."""
-        latest = self._drives.version(drive).volume
-        old, new = (self._volumes.path(each) / TREES["drive"] for each in (latest, volume))
-        with contextlib.suppress(OSError, PinfoldError):
-            return await trees_are_identical(old, new, paths)
-        return False
+        return await self._host.are_identical(self._drives.version(drive).volume, volume, paths)
 
     async def _merge(self, drive: Drive, mount: Mount, volume: str) -> int:
         """Make `volume` the latest version with the writer's kept paths. Returns its size."""
         assert mount.keep_paths
-        host = self._context.host
-        await self._start_volume(drive, None, volume, 2 * self._context.settings.limits.drive_size)
+        host = self._host
+        await self._start_volume(drive, None, volume, 2 * self._settings.limits.drive_size)
         await host.keep_paths(mount.volume, volume, mount.keep_paths)
         await host.seal_volume(volume, "drive")
         # An estimate would miss the kept paths, whose data is shared in.
-        return await self._volumes.size(volume, exact=True)
+        return await self._host.volumes.size(volume, exact=True)
 
     def _outgrew(self, drive: Drive, size: int) -> bool:
         return size > max(drive.max_size_bytes, self._drives.status(drive).size_bytes) + _SLACK
 
-    async def _acquire(self, session: Session, path: str, request: MountRequest) -> None:
-        # The holder first: with none, and the lock held, the latest version cannot change.
-        drive = self._drives.get(session.project, request.drive)
-        holder = self._rows.first(lease=drive.id)
-        drive = self._drives.get(session.project, drive.id)
-        async with self._context.reclaimer.new_volume() as volume:
+    async def _acquire(
+        self, session: Session, drive: Drive, path: str, request: MountRequest
+    ) -> None:
+        """Make and record one mount. The caller holds the drive's lock."""
+        async with (
+            self._reclaimer.find_and_pin(
+                lambda: self._catalog.read.mounts.first(lease=drive.id)
+            ) as holder,
+            self._reclaimer.new_volume() as volume,
+            contextlib.AsyncExitStack() as pins,
+        ):
+            if holder and request.writable:
+                self._drives.require_free(drive)
+            # A writer commits without the lock. With none left, the latest version cannot change.
+            drive = self._drives.get(session.project, drive.id)
             mount = Mount(
                 new_id("mnt"), session.id, session.sandbox_name, drive.id, path, volume, None
             )
             if request.writable:
-                if holder:
-                    self._drives.require_free(drive)
-                    drive = self._drives.get(session.project, drive.id)
                 await self._start_volume(drive, request.version, volume, drive.max_size_bytes)
                 mount = dataclasses.replace(mount, lease=drive.id, keep_paths=request.keep_paths)
             elif holder and holder.keep_paths is None and not request.version:
-                await self._copy_under_writer(holder, volume)
+                writer = self._instances.get(holder.session_id)
+                frozen = writer.frozen if writer else None
+                await self._host.volumes.clone(
+                    holder.volume, volume, limit_bytes=None, hold_still=frozen
+                )
             else:
-                committed = self._drives.version(drive, request.version).volume
-                mount = dataclasses.replace(mount, volume=committed)
+                version = await pins.enter_async_context(
+                    self._drives.pinned(drive, request.version)
+                )
+                mount = dataclasses.replace(mount, volume=version.volume)
 
             def insert(tables: Tables) -> None:
                 tables.mounts.insert(mount)
                 tables.drives.update(drive.id, last_used_at=now_ms())
 
-            with self._context.reclaimer.pinned(mount.volume):
-                # The session's own record follows, and syncs this one with it.
-                await self._context.catalog.write(insert, sync=False)
+            # The session's own record follows, and syncs this one with it.
+            await self._catalog.write(insert, sync=False)
 
     async def _start_volume(
         self, drive: Drive, number: int | None, volume: str, limit: int
     ) -> None:
         if not drive.head and not number:
-            await self._context.host.create_volume(volume, "drive", limit_bytes=limit)
+            await self._host.create_volume(volume, "drive", limit_bytes=limit)
             return
-        source = self._drives.version(drive, number).volume
-        with self._context.reclaimer.pinned(source):
-            await self._volumes.clone(source, volume, limit_bytes=limit)
-
-    async def _copy_under_writer(self, holder: Mount, volume: str) -> None:
-        writer = self._context.instances.get(holder.session_id)
-        with self._context.reclaimer.pinned(holder.volume):
-            await self._volumes.clone(
-                holder.volume,
-                volume,
-                limit_bytes=None,
-                hold_still=writer.frozen if writer else None,
-            )
+        async with self._drives.pinned(drive, number) as source:
+            await self._host.volumes.clone(source.volume, volume, limit_bytes=limit)
 
 
 def past_limit(drive: Drive) -> Reason:

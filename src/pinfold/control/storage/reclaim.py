@@ -1,4 +1,4 @@
-"""Deleting the volumes and images that nothing needs.
+"""The reclaimer deletes the volumes that the catalog no longer names and that nobody is using.
 
 Every change follows one order: make the data durable, then name it in the catalog; or drop the
 name, then the data. A crash in between leaves only garbage, which the next sweep removes.
@@ -9,34 +9,56 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import TypeVar
 
-from pinfold.control.catalog import Catalog
+from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.concurrency import Background
-from pinfold.host.machine import Host
+from pinfold.host.storage import Storage
 from pinfold.model.errors import PinfoldError
-from pinfold.model.records import new_id
+from pinfold.model.records import Base, DriveVersion, Mount, Snapshot, new_id
 
 log = logging.getLogger(__name__)
+Found = TypeVar("Found", bound=Base | DriveVersion | Mount | Snapshot | None)
+
+MAX_BACKLOG = 128
+_AT_ONCE = 16
+"""Several deletions run at once, since they mostly wait for the kernel, which batches them."""
 
 
 class Reclaimer:
-    def __init__(self, catalog: Catalog, host: Host, background: Background) -> None:
+    """Deletes volumes, and holds the pins that keep volumes, images and snapshots in use."""
+
+    def __init__(self, catalog: Catalog, volumes: Storage, background: Background) -> None:
         self._catalog = catalog
-        self._host = host
+        self._volumes = volumes
         self._background = background
         self._pins: Counter[str] = Counter()
-        self._deferred: set[str] = set()
+        self._pin_lock = asyncio.Lock()
+        """It is held both to look up and pin, and to decide that something may be deleted."""
+        self._unwanted: dict[str, object] = {}
+        """It holds the latest undecided release of each volume. An unpin starts that again."""
         self._deleting: set[str] = set()
-        self._arriving_images = 0
-        self._image_sweep = asyncio.Lock()
-        self.before_image_removal: Callable[[str], Awaitable[None]] | None = None
-        """For the warm pool, whose blanks lie on images but are no reason to keep one."""
+        self._backlog_room = asyncio.Semaphore(MAX_BACKLOG)
+        self._backlog_turns = asyncio.Semaphore(_AT_ONCE)
+        self._backlog = background.group()
+        read = catalog.read
+        self._tables = (read.sessions, read.mounts, read.snapshots, read.versions)
+        """A volume passes through these in this order, so reading them so misses none."""
+
+    @contextlib.asynccontextmanager
+    async def find_and_pin(self, find: Callable[[], Found]) -> AsyncIterator[Found]:
+        """Read a record from the catalog, and keep its files even if it loses its name."""
+        with contextlib.ExitStack() as pins:
+            async with self._pin_lock:
+                for key in filter(None, _keys_of(found := find())):
+                    pins.enter_context(self.pinned(key))
+            yield found
 
     @contextlib.contextmanager
     def pinned(self, key: str) -> Iterator[None]:
-        """Keep a volume, an image or a snapshot while it is in use, even if it loses its last name.
+        """Keep a volume, an image or a snapshot that is new, or that a held lock keeps named.
 
-        Enter this straight after reading the key from the catalog, with no await between.
+        Anything else may be deleted just after it is looked up, so it needs `find_and_pin`.
         """
         self._pins[key] += 1
         try:
@@ -45,8 +67,7 @@ class Reclaimer:
             self._pins[key] -= 1
             if not self._pins[key]:
                 del self._pins[key]
-                if key in self._deferred:
-                    self._deferred.remove(key)
+                if self._unwanted.pop(key, None):
                     self._background.start(self.release([key]))
 
     def is_pinned(self, key: str) -> bool:
@@ -54,7 +75,7 @@ class Reclaimer:
 
     @contextlib.asynccontextmanager
     async def new_volume(self) -> AsyncIterator[str]:
-        """An id for a volume, which is deleted after the block unless the catalog names it."""
+        """Yield an id for a volume, which is deleted afterwards unless the catalog names it."""
         volume = new_id("vol")
         try:
             with self.pinned(volume):
@@ -62,57 +83,73 @@ class Reclaimer:
         finally:
             await self.release([volume])
 
-    async def release(self, volumes: Iterable[str | None]) -> None:
-        """Delete those of `volumes` that have lost their last name."""
-        for volume in filter(None, volumes):
-            await self._catalog.settle()
-            if volume in self._pins:
-                self._deferred.add(volume)
-            elif volume not in self._deleting and not self._is_named(volume):
-                self._deleting.add(volume)
+    async def commit(self, change: Callable[[Transaction], object]) -> None:
+        """Write to the catalog, and then delete the volumes that the change released."""
+        await self.release(await self._catalog.write(lambda t: (change(t), t.released)[1]))
+
+    async def release(self, volumes: Iterable[str]) -> None:
+        """Delete those of `volumes` that have lost their last name, once they are not pinned."""
+        for volume in volumes:
+            if await self._claim(volume):
                 try:
-                    await self._host.volumes.delete(volume)
+                    await self._volumes.delete(volume)
                 except (OSError, PinfoldError) as error:
                     log.warning("volume %s is left for the next sweep: %s", volume, error)
                 finally:
                     self._deleting.remove(volume)
 
-    def orphan_volumes(self) -> list[str]:
-        read = self._catalog.read
-        # In the order that a volume passes through them, so that one on the move is not missed.
-        tables = (read.sessions, read.mounts, read.snapshots, read.versions)
-        named = {volume for rows in tables for (volume,) in rows.values("volume")}
-        busy = self._pins.keys() | self._deleting
-        return sorted(set(self._host.volumes.volumes()) - named - busy)
+    async def defer(self, cleanup: Callable[[], Awaitable[None]]) -> None:
+        """Run `cleanup` in the background, so that a request need not wait for deletions.
 
-    @contextlib.asynccontextmanager
-    async def image_arriving(self) -> AsyncIterator[None]:
-        """Holds off sweeps: an image cannot be pinned until its digest is known."""
-        async with self._image_sweep:
-            self._arriving_images += 1
-        try:
-            yield
-        finally:
-            self._arriving_images -= 1
+        This waits only while the backlog is full, which holds callers to the machine's pace.
+        """
 
-    def orphan_images(self) -> list[str]:
-        if self._arriving_images:
-            return []
-        read = self._catalog.read
-        named = read.images.values("digest") + read.sandboxes.values("image_digest")
-        for rows in (read.sessions, read.snapshots):
-            named += rows.values("image_digest", where=rows.c.volume.is_not(None))
-        needed = {digest for (digest,) in named} | self._pins.keys()
-        return sorted(set(self._host.images.digests()) - needed)
+        async def in_turn() -> None:
+            async with self._backlog_turns:
+                await cleanup()
 
-    async def sweep_images(self) -> None:
-        async with self._image_sweep:
-            for digest in self.orphan_images():
-                if self.before_image_removal:
-                    await self.before_image_removal(digest)
-                await self._host.images.remove(digest)
+        await self._backlog_room.acquire()
+        self._backlog.start(in_turn()).add_done_callback(lambda _: self._backlog_room.release())
 
-    def _is_named(self, volume: str) -> bool:
-        read = self._catalog.read
-        tables = (read.sessions, read.mounts, read.snapshots, read.versions)
-        return any(rows.exists(volume=volume) for rows in tables)
+    async def drain(self) -> None:
+        """Wait for all that has been deferred so far."""
+        await self._backlog.wait()
+
+    async def orphan_volumes(self) -> list[str]:
+        """List the volumes that nothing names or uses. `release` checks each one again."""
+        stored = await self.unused(self._volumes.volumes(), self._named_volumes)
+        return [volume for volume in stored if volume not in self._deleting]
+
+    async def unused(self, keys: Iterable[str], named: Callable[[], Iterable[str]]) -> list[str]:
+        """Return those of `keys` that are neither pinned nor `named` in the catalog."""
+        async with self._pin_lock:
+            # The pins come first, since whoever unpins has recorded the name by then.
+            return sorted(set(keys) - self._pins.keys() - set(named()))
+
+    def _named_volumes(self) -> Iterator[str]:
+        return (volume for rows in self._tables for (volume,) in rows.values("volume"))
+
+    async def _claim(self, volume: str) -> bool:
+        """Return whether the caller is the one to delete a volume now."""
+        attempt = self._unwanted[volume] = object()
+        if volume in self._pins:
+            return False
+        # A cancelled caller may have unpinned it while the write that names it goes on.
+        await self._catalog.settle()
+        async with self._pin_lock:
+            is_named = any(rows.exists(volume=volume) for rows in self._tables)
+            if volume in self._pins or self._unwanted.get(volume) is not attempt:
+                return False  # It has been pinned or released since, so a later attempt decides.
+            del self._unwanted[volume]
+            if is_named or volume in self._deleting:
+                return False
+            self._deleting.add(volume)
+            return True
+
+
+def _keys_of(record: Base | DriveVersion | Mount | Snapshot | None) -> tuple[str | None, ...]:
+    if isinstance(record, Snapshot):
+        return record.id, record.volume, record.image_digest
+    if isinstance(record, Base):
+        return (record.digest,)
+    return (record.volume,) if record else ()

@@ -1,14 +1,21 @@
 """Snapshots in the catalog: adding, finding, evicting and deleting them."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from pinfold.control.catalog import Tables, schema
-from pinfold.control.context import Context
+from pinfold.control.capacity.quotas import Quotas, require_disk_space
+from pinfold.control.catalog import Catalog, Tables, Transaction, schema
 from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.notices import News
+from pinfold.control.settings import Settings
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.engines.contract import Instance
+from pinfold.host.storage import Storage
+from pinfold.model.choices import SnapshotDisposal
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
 from pinfold.model.records import (
     NEVER,
@@ -19,7 +26,6 @@ from pinfold.model.records import (
     Session,
     Snapshot,
     SnapshotMethod,
-    SnapshotsToDelete,
     new_id,
 )
 from pinfold.model.units import now_ms
@@ -58,20 +64,32 @@ class TreeNode:
     has_more_siblings: bool
 
 
+@dataclass(frozen=True, slots=True)
 class Snapshots:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._rows = context.catalog.read.snapshots
+    """Finds, records and deletes snapshots, and applies the rules for how many are kept."""
+
+    _settings: Settings
+    _catalog: Catalog
+    _volumes: Storage
+    _reclaimer: Reclaimer
+    _quotas: Quotas
+    _instances: Mapping[str, Instance]
 
     def find(self, project: str, snapshot_id: str) -> Snapshot | None:
-        return self._rows.first(id=snapshot_id, project=project)
+        return self._catalog.read.snapshots.first(id=snapshot_id, project=project)
 
     def get(self, project: str, snapshot_id: str) -> Snapshot:
         if found := self.find(project, snapshot_id):
             return self.with_expiry(found)
         raise NotFoundError(f"There is no snapshot {snapshot_id!r}. See `pinfold snapshot ls`.")
 
-    def usable(self, project: str, snapshot_id: str) -> Snapshot:
+    def pinned(
+        self, project: str, snapshot_id: str
+    ) -> contextlib.AbstractAsyncContextManager[Snapshot]:
+        """Find a snapshot that still has its files, and keep those and its image during a block."""
+        return self._reclaimer.find_and_pin(lambda: self._usable(project, snapshot_id))
+
+    def _usable(self, project: str, snapshot_id: str) -> Snapshot:
         found = self.find(project, snapshot_id)
         if found is None or found.volume is None:
             what = "has expired or been deleted" if found else "does not exist"
@@ -83,7 +101,7 @@ class Snapshots:
 
     def page(self, project: str, sandbox: str | None, page: PageRequest) -> Page[Snapshot]:
         named = {"sandbox_name": sandbox} if sandbox else {}
-        found = self._rows.page(page, project=project, **named)
+        found = self._catalog.read.snapshots.page(page, project=project, **named)
         return Page([self.with_expiry(each) for each in found.items], found.next)
 
     def tree(
@@ -101,33 +119,46 @@ class Snapshots:
         return anchor, Page(nodes, line[limit].id if len(line) > limit + 1 else None)
 
     async def delete(self, project: str, snapshot_id: str) -> Snapshot:
-        snapshot = self.get(project, snapshot_id)
-        await self._context.commit(lambda tables, news: mark_deleted(tables, news, snapshot))
-        await self._context.reclaimer.release([snapshot.volume])
+        self.get(project, snapshot_id)
+        await self._reclaimer.commit(lambda t: mark_deleted(t, t.snapshots.one(id=snapshot_id)))
         return self.get(project, snapshot_id)
 
     async def delete_when_unused(self, project: str, snapshot_id: str) -> Snapshot:
         """Delete a snapshot now or else, like one made for a fork, once no sandbox needs it."""
         self.get(project, snapshot_id)
 
-        def give_up(tables: Tables, news: News) -> list[str | None]:
+        def give_up(tables: Transaction) -> None:
             if tables.snapshots.one(id=snapshot_id).volume:
                 tables.snapshots.update(snapshot_id, method="fork", disposable=True)
-            return self.let_go(tables, news, snapshot_id)
+            self._let_go(tables, snapshot_id)
 
-        await self._context.reclaimer.release(await self._context.commit(give_up))
+        await self._reclaimer.commit(give_up)
         return self.get(project, snapshot_id)
 
-    async def release(self, snapshot_id: str) -> None:
-        """Delete a snapshot that was made for a fork, unless some sandbox needs it."""
-        context = self._context
-        released = await context.commit(lambda t, news: self.let_go(t, news, snapshot_id))
-        await context.reclaimer.release(released)
+    @contextlib.asynccontextmanager
+    async def for_fork(self) -> AsyncIterator[str]:
+        """Yield the id for a snapshot that a fork starts from. It goes again if the block fails."""
+        snapshot_id = new_id("snap")
+        try:
+            with self._reclaimer.pinned(snapshot_id):
+                yield snapshot_id
+        except Exception:
+            await self._reclaimer.commit(lambda tables: self._let_go(tables, snapshot_id))
+            raise
 
-    def record(
-        self, tables: Tables, news: News, session: Session, saved: SavedFiles
-    ) -> tuple[Snapshot, list[str | None]]:
-        """Within a transaction: add a session's snapshot. Also returns the volumes it evicted."""
+    @contextlib.asynccontextmanager
+    async def copy_running(self, session: Session) -> AsyncIterator[tuple[str, int]]:
+        """Copy a running session's files, and yield the volume and its size for `record`."""
+        require_disk_space(self._volumes)
+        self._quotas.require_storage(session.project)
+        assert session.volume
+        frozen = functools.partial(self._instances[session.id].frozen, flushed=True)
+        async with self._reclaimer.new_volume() as volume:
+            await self._volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
+            yield volume, await self._volumes.size(volume)
+
+    def record(self, tables: Transaction, session: Session, saved: SavedFiles) -> None:
+        """Add a session's snapshot, and evict the earlier ones that are then too many."""
         sandbox, now = tables.sandboxes.one(id=session.sandbox_id), now_ms()
         config, for_fork = sandbox.config, saved.method == "fork"
         keep = config.keep_last
@@ -158,24 +189,18 @@ class Snapshots:
             label=saved.label,
         )
         tables.snapshots.insert(snapshot)
-        news.append(notices.of_snapshot("snapshot.created", snapshot))
+        tables.notices.append(notices.of_snapshot("snapshot.created", snapshot))
         if for_fork:
-            return snapshot, []
+            return
         tables.sessions.update(
             session.id, latest_snapshot_id=snapshot.id, rolled_back=left_behind, updated_at=now
         )
-        if left_behind:
-            return snapshot, []
-        released = self.make_current(tables, news, sandbox, snapshot)
-        return snapshot, released + self._evict(tables, news, sandbox)
+        if not left_behind:
+            self.make_current(tables, sandbox, snapshot)
+            self._evict(tables, sandbox)
 
-    def make_current(
-        self, tables: Tables, news: News, sandbox: Sandbox, snapshot: Snapshot
-    ) -> list[str | None]:
-        """Have the sandbox's next session start from `snapshot`, on the image below that.
-
-        Returns the volume of the snapshot that it had, if that is no longer needed.
-        """
+    def make_current(self, tables: Transaction, sandbox: Sandbox, snapshot: Snapshot) -> None:
+        """Have the sandbox's next session start from `snapshot`, on the image below that."""
         tables.sandboxes.update(
             sandbox.id,
             snapshot_id=snapshot.id,
@@ -183,100 +208,95 @@ class Snapshots:
             image_digest=snapshot.image_digest,
         )
         _note_use(tables, snapshot)
-        return self.let_go(tables, news, sandbox.snapshot_id)
+        self._let_go(tables, sandbox.snapshot_id)
 
-    def let_go(self, tables: Tables, news: News, snapshot_id: str | None) -> list[str | None]:
-        """Within a transaction: note that a sandbox no longer resumes from a snapshot.
-
-        One that was made for a fork goes if nothing else needs it, and its volume is returned.
-        """
+    def _let_go(self, tables: Transaction, snapshot_id: str | None) -> None:
+        """Note that a sandbox no longer resumes from a snapshot, which goes if it was a fork's."""
         snapshot = tables.snapshots.first(id=snapshot_id) if snapshot_id else None
-        if snapshot is None or not snapshot.volume or not snapshot.disposable:
-            return []
-        if snapshot.method == "fork":
-            return self._delete_unused(tables, news, [snapshot])
-        _note_use(tables, snapshot)
-        return []
+        if snapshot and snapshot.volume and snapshot.disposable:
+            if snapshot.method == "fork":
+                self._delete_unused(tables, [snapshot])
+            else:
+                _note_use(tables, snapshot)
 
-    def delete_own(
-        self, tables: Tables, news: News, sandbox: Sandbox, which: SnapshotsToDelete
-    ) -> list[str | None]:
-        """Within a transaction: delete a removed sandbox's snapshots, and return their volumes.
+    def delete_own(self, tables: Transaction, sandbox: Sandbox, which: SnapshotDisposal) -> None:
+        """Delete a removed sandbox's snapshots, except those that other sandboxes need.
 
         An automatic one that another sandbox resumes from is left to go when that is done with it.
         """
-        own = _live_snapshots(tables, sandbox) if which != "none" else []
-        doomed = [each for each in own if which == "all" or each.method == "automatic"]
-        released = self._delete_unused(tables, news, doomed)
-        for snapshot in doomed:
-            if snapshot.method == "automatic" and snapshot.volume not in released:
-                tables.snapshots.update(snapshot.id, method="fork", disposable=True)
-        return released + self.let_go(tables, news, sandbox.snapshot_id)
+        for each in _live_snapshots(tables, sandbox) if which in ("all", "automatic") else ():
+            if which == "all" or each.method == "automatic":
+                if not self.is_needed(tables, each):
+                    mark_deleted(tables, each)
+                elif each.method == "automatic":
+                    tables.snapshots.update(each.id, method="fork", disposable=True)
+        self._let_go(tables, sandbox.snapshot_id)
 
     def is_needed(self, tables: Tables, snapshot: Snapshot) -> bool:
         """Say whether some sandbox would resume from a snapshot, or is starting from it."""
         # The pin first: a sandbox that is starting has its row by the time that it lets go.
-        is_pinned = self._context.reclaimer.is_pinned(snapshot.id)
+        is_pinned = self._reclaimer.is_pinned(snapshot.id)
         return is_pinned or tables.sandboxes.exists(snapshot_id=snapshot.id)
 
     def with_expiry(self, snapshot: Snapshot) -> Snapshot:
         """Give a superseded snapshot the expiry that the server's own limit amounts to."""
-        age_ms = self._context.settings.retention.superseded_snapshot_age
+        age_ms = self._settings.retention.superseded_snapshot_age
         is_later = age_ms == NEVER or snapshot.expires_before(age_ms)
         if not snapshot.disposable or not snapshot.volume or is_later:
             return snapshot
-        if self.is_needed(self._context.catalog.read, snapshot):
+        if self.is_needed(self._catalog.read, snapshot):
             return snapshot
         return dataclasses.replace(snapshot, expiration_ms=age_ms)
 
-    def _delete_unused(
-        self, tables: Tables, news: News, snapshots: list[Snapshot]
-    ) -> list[str | None]:
-        unused = [each for each in snapshots if not self.is_needed(tables, each)]
-        for snapshot in unused:
-            mark_deleted(tables, news, snapshot)
-        return [snapshot.volume for snapshot in unused]
+    def _delete_unused(self, tables: Transaction, snapshots: list[Snapshot]) -> None:
+        for snapshot in snapshots:
+            if not self.is_needed(tables, snapshot):
+                mark_deleted(tables, snapshot)
 
-    def _evict(self, tables: Tables, news: News, sandbox: Sandbox) -> list[str | None]:
+    def _evict(self, tables: Transaction, sandbox: Sandbox) -> None:
         if (keep := sandbox.config.keep_last) is None:
-            return self._evict_superseded(tables, news, sandbox)
-        excess = _live_snapshots(tables, sandbox)[: -keep.count]
-        if keep.delete_evicted:
-            return self._delete_unused(tables, news, excess)
-        for snapshot in excess:
-            if snapshot.expiration_ms == keep.expiration_ms:
-                tables.snapshots.update(snapshot.id, expiration_ms=self._expiration(sandbox))
-        return []
+            self._evict_superseded(tables, sandbox)
+        elif keep.delete_evicted:
+            self._delete_unused(tables, _live_snapshots(tables, sandbox)[: -keep.count])
+        else:
+            for snapshot in _live_snapshots(tables, sandbox)[: -keep.count]:
+                if snapshot.expiration_ms == keep.expiration_ms:
+                    tables.snapshots.update(snapshot.id, expiration_ms=self._expiration(sandbox))
 
-    def _evict_superseded(self, tables: Tables, news: News, sandbox: Sandbox) -> list[str | None]:
-        kept = self._context.settings.retention.superseded_snapshots
+    def _evict_superseded(self, tables: Transaction, sandbox: Sandbox) -> None:
+        kept = self._settings.retention.superseded_snapshots
         # Without an earlier snapshot, none has just been superseded.
         if kept is None or sandbox.snapshot_id is None:
-            return []
-        if len(disposable := _live_snapshots(tables, sandbox, disposable=True)) <= kept:
-            return []
-        superseded = [each for each in disposable if not self.is_needed(tables, each)]
-        return self._delete_unused(tables, news, superseded[::-1][kept:])
+            return
+        if len(disposable := _live_snapshots(tables, sandbox, disposable=True)) > kept:
+            superseded = [each for each in disposable if not self.is_needed(tables, each)]
+            self._delete_unused(tables, superseded[::-1][kept:])
 
     def _expiration(self, sandbox: Sandbox) -> int:
         if (own := sandbox.config.snapshot_expiration_ms) is not None:
             return own
         # The server's expiry would take the only copy of an agent's unapplied work.
         is_spared = may_hold_work(sandbox.name, sandbox.config.tags)
-        return NEVER if is_spared else self._context.settings.retention.snapshots
+        return NEVER if is_spared else self._settings.retention.snapshots
 
     def _parent(self, snapshot: Snapshot) -> tuple[Snapshot, ...]:
-        parent = self._rows.first(id=snapshot.parent_id) if snapshot.parent_id else None
+        parent = (
+            self._catalog.read.snapshots.first(id=snapshot.parent_id)
+            if snapshot.parent_id
+            else None
+        )
         return (parent,) if parent else ()
 
     def _children(self, parent_id: str, limit: int) -> Page[Snapshot]:
-        return self._rows.page(PageRequest(limit), parent_id=parent_id)
+        return self._catalog.read.snapshots.page(PageRequest(limit), parent_id=parent_id)
 
     def _node(self, snapshot: Snapshot) -> TreeNode:
         if snapshot.parent_id is None:
             return TreeNode(snapshot, [], False)
-        others = self._rows.c.id != snapshot.id
-        page = self._rows.page(PageRequest(_SIBLINGS_SHOWN), others, parent_id=snapshot.parent_id)
+        others = self._catalog.read.snapshots.c.id != snapshot.id
+        page = self._catalog.read.snapshots.page(
+            PageRequest(_SIBLINGS_SHOWN), others, parent_id=snapshot.parent_id
+        )
         return TreeNode(snapshot, page.items, page.next is not None)
 
 
@@ -296,10 +316,11 @@ def keep_history(tables: Tables, sandbox: Sandbox) -> None:
         keep_for_good(tables, snapshot.id)
 
 
-def mark_deleted(tables: Tables, news: News, snapshot: Snapshot) -> None:
+def mark_deleted(tables: Transaction, snapshot: Snapshot) -> None:
     if snapshot.volume:
         tables.snapshots.update(snapshot.id, volume=None, updated_at=now_ms())
-        news.append(notices.of_snapshot("snapshot.deleted", snapshot))
+        tables.released.append(snapshot.volume)
+        tables.notices.append(notices.of_snapshot("snapshot.deleted", snapshot))
 
 
 def _note_use(tables: Tables, snapshot: Snapshot) -> None:

@@ -7,9 +7,9 @@ from typing import Literal, get_args
 
 import sqlalchemy as sa
 
-from pinfold.control.catalog import Tables
+from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.commands.history import CommandHistory
-from pinfold.control.context import Context
+from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError
 from pinfold.model.records import SessionStatus
 from pinfold.model.storage import Room, StorageReport
@@ -63,12 +63,14 @@ def take_census(tables: Tables) -> Census:
     return Census(sandboxes, tables.drives.count(), tables.snapshots.count(kept))
 
 
-async def measure_usage(context: Context, history: CommandHistory, project: str | None) -> Usage:
+async def measure_usage(
+    catalog: Catalog, host: Host, history: CommandHistory, project: str | None
+) -> Usage:
     """Of one project or, with None, of all."""
-    read, volumes = context.catalog.read, context.host.volumes
+    read, volumes = catalog.read, host.volumes
     scope = {"project": project} if project else {}
     uses = [
-        Use("image", each.project, each.name, context.host.images.get(each.digest).size_bytes)
+        Use("image", each.project, each.name, host.images.get(each.digest).size_bytes)
         for each in read.images.all(**scope)
     ]
     for each in read.snapshots.all(read.snapshots.c.volume.is_not(None), **scope):
@@ -94,7 +96,7 @@ async def measure_usage(context: Context, history: CommandHistory, project: str 
         uses.append(
             Use("sandbox", session.project, session.sandbox_name, size, limit, output_bytes=printed)
         )
-    names = await context.catalog.scan(lambda t: t.sandboxes.values("id", "project", "name"))
+    names = await catalog.scan(lambda t: t.sandboxes.values("id", "project", "name"))
     for sandbox_id, owner, name in names:
         if (printed := output.get(sandbox_id, 0)) and project in (None, owner):
             uses.append(Use("output", owner, name, printed, sandbox=name, output_bytes=printed))

@@ -1,38 +1,44 @@
 """The terminals of all sessions."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from pathlib import Path
 
 from pinfold.control.commands.actor import Actor, CommandRequest
 from pinfold.control.commands.command import CommandHandle
-from pinfold.control.commands.terminals.notes import Notes
+from pinfold.control.commands.terminals.screen import Notes
 from pinfold.control.commands.terminals.terminal import Terminal
-from pinfold.control.concurrency import KeyedLocks
-from pinfold.control.context import Context
-from pinfold.control.sessions.registry import Sessions
+from pinfold.control.concurrency import Background, KeyedLocks
+from pinfold.control.sessions.live import LiveSession
 from pinfold.host.ids import claim_id_range
 from pinfold.host.screens.emulate import Emulated, View, emulate
 from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.model.execution import TerminalSize
-from pinfold.model.records import Command
 
 MAX_EMULATIONS = 4
 """At once, and at most one for each session."""
-_ADOPTION_POLL_S = 0.25
 
 
 class Terminals:
-    def __init__(self, context: Context, sessions: Sessions, home: Path) -> None:
-        self._context = context
-        self._sessions = sessions
+    def __init__(self, home: Path, live: Mapping[str, LiveSession], background: Background) -> None:
+        self._live = live
+        self._background = background
         self._running: dict[str, Terminal] = {}
         self._ids = claim_id_range(home)
         self._locks = KeyedLocks()
         self._helpers = asyncio.Semaphore(MAX_EMULATIONS)
-        commands = context.catalog.read.commands
-        survivors = commands.all(commands.c.exit_code.is_(None))
-        context.background.start(self._adopt([each for each in survivors if each.terminal]))
+
+    def adopt(self) -> None:
+        """Carry on with the last server's terminals, once their sessions have been adopted."""
+
+        async def adopt(command: CommandHandle) -> None:
+            if (terminal := self.of(command)).notes.transient:
+                await terminal.hang_up()
+
+        for live in self._live.values():
+            for command in live.running_commands():
+                if command.record.terminal:
+                    self._background.start(adopt(command))
 
     async def start(
         self,
@@ -48,12 +54,8 @@ class Terminals:
         async with self._locks.hold("name", session_id, user, name):
             for other in self._running.values() if name else ():
                 record = other.command.record
-                same = (record.session_id, record.user, other.notes.name) == (
-                    session_id,
-                    user,
-                    name,
-                )
-                if same and other.running:
+                is_same_user = (record.session_id, record.user) == (session_id, user)
+                if is_same_user and other.notes.name == name and other.running:
                     raise ConflictError(
                         f"A terminal named {name!r} is running. Attach to it, or pick another name."
                     )
@@ -75,7 +77,7 @@ class Terminals:
 
     def hang_up(self, terminal: Terminal) -> Awaitable[None]:
         """It goes on whether or not the caller waits."""
-        return self._context.background.start(terminal.hang_up())
+        return self._background.start(terminal.hang_up())
 
     def _open(self, command: CommandHandle, notes: Notes) -> Terminal:
         session_id = command.record.session_id
@@ -84,14 +86,14 @@ class Terminals:
             async with self._locks.hold("emulation", session_id), self._helpers:
                 return await emulate(size, steps, view, self._ids)
 
-        return Terminal(self._sessions.live.get(session_id), command, notes, in_turn)
+        return Terminal(self._live.get(session_id), command, notes, in_turn)
 
     def _track(self, command: CommandHandle, notes: Notes) -> Terminal:
         terminal = self._running[command.record.id] = self._open(command, notes)
-        self._context.background.start(self._attend(terminal))
+        self._background.start(self._keep_up(terminal))
         return terminal
 
-    async def _attend(self, terminal: Terminal) -> None:
+    async def _keep_up(self, terminal: Terminal) -> None:
         try:
             if terminal.notes.transient:
                 await terminal.command.wait()
@@ -100,17 +102,3 @@ class Terminals:
                     await terminal.screen.keep_up()
         finally:
             del self._running[terminal.command.record.id]
-
-    async def _adopt(self, survivors: list[Command]) -> None:
-        """Carry on with each of the last server's terminals, as soon as its session is back."""
-        commands = self._context.catalog.read.commands
-        while survivors:
-            await asyncio.sleep(_ADOPTION_POLL_S)
-            for record in [*survivors]:
-                live = self._sessions.live.get(record.session_id)
-                if command := live.running_command(record.id) if live else None:
-                    if (terminal := self.of(command)).notes.transient:
-                        self.hang_up(terminal)
-                elif commands.first(id=record.id, exit_code=None):
-                    continue
-                survivors.remove(record)

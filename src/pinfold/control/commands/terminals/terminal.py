@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pinfold.control.commands.command import CommandHandle
 from pinfold.control.commands.spool import Chunk
 from pinfold.control.commands.spool_holds import Hold
-from pinfold.control.commands.terminals.notes import Notes
-from pinfold.control.commands.terminals.screen import Emulate, Screen, Shown
+from pinfold.control.commands.terminals.screen import Emulate, Notes, Screen, Shown
 from pinfold.control.sessions.keep_alive import MARGIN_S, Need
 from pinfold.control.sessions.live import LiveSession
 from pinfold.model.errors import CapacityError, PinfoldError
@@ -74,7 +73,7 @@ class Terminal:
 
     def keeping_session(self) -> contextlib.AbstractContextManager[None]:
         """Within this the session always has a minute or two left, whatever its timeout."""
-        return self._leasing(lambda: Need(MARGIN_S, MARGIN_S))
+        return self._holding(lambda: Need(MARGIN_S, MARGIN_S))
 
     def keeping_session_while_used(self) -> contextlib.AbstractContextManager[None]:
         """Within this the session lasts until the terminal has been idle for its `keep_alive`."""
@@ -86,7 +85,7 @@ class Terminal:
             idle_for_ms = 0 if self.viewers else now_ms() - max(written_at, self._viewed_at)
             return Need((idle_ms - max(idle_for_ms, 0)) / 1000)
 
-        return self._leasing(need)
+        return self._holding(need)
 
     def favour(self, viewer: Viewer) -> None:
         """The terminal has the size of the client that last attached, resized or typed."""
@@ -150,8 +149,8 @@ class Terminal:
                     self._session.signal(self.command, signal.SIGKILL, "all")
                     await self.command.wait()
 
-    def _leasing(self, need: Callable[[], Need]) -> contextlib.AbstractContextManager[None]:
-        return self._session.lease.held(need) if self._session else contextlib.nullcontext()
+    def _holding(self, need: Callable[[], Need]) -> contextlib.AbstractContextManager[None]:
+        return self._session.keep_alive.held(need) if self._session else contextlib.nullcontext()
 
     def _wants_flush(self, viewer: Viewer, cursor: int) -> bool:
         """After Ctrl-C, nobody wants to watch the backlog of a flood go by."""

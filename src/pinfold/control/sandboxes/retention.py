@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
-import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -11,25 +11,23 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from pinfold.control.catalog import Tables
+from pinfold.control.catalog import Catalog, Tables, Transaction
 from pinfold.control.catalog.rows import Condition, Rows
-from pinfold.control.clock import Clock
-from pinfold.control.context import Context
 from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.notices import News
+from pinfold.control.monitoring.events import Events
 from pinfold.control.sandboxes.service import Sandboxes
-from pinfold.control.sessions.supervisor import Supervisor
-from pinfold.control.storage.drives import Drives
-from pinfold.control.storage.pinning import sandboxes_mounting
+from pinfold.control.sessions.clock import Clock
+from pinfold.control.settings import Settings
+from pinfold.control.storage.drives import Drives, sandboxes_mounting
+from pinfold.control.storage.images import Images
+from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import IS_DISPOSABLE, Snapshots, mark_deleted
-from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
+from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.model.records import NEVER, Drive, Snapshot
 from pinfold.model.units import DAY_MS, format_duration, now_ms
 
 log = logging.getLogger(__name__)
 
-_INTERVAL_S = 60
-_TURNS_PER_COLLECTION = 10
 _NOTICE_MS = 7 * DAY_MS
 _FORGOTTEN_AT_ONCE = 200
 
@@ -46,35 +44,30 @@ class Garbage:
 _Found = tuple[Garbage, Callable[[], Awaitable[object]]]
 
 
+@dataclass(slots=True)
 class Retention:
-    def __init__(
-        self,
-        context: Context,
-        sandboxes: Sandboxes,
-        snapshots: Snapshots,
-        drives: Drives,
-        supervisor: Supervisor,
-        clock: Clock,
-    ) -> None:
-        self._context = context
-        self._read = context.catalog.read
-        self._scan = context.catalog.scan
-        self._sandboxes = sandboxes
-        self._snapshots = snapshots
-        self._drives = drives
-        self._supervisor = supervisor
-        self._clock = clock
-        self._announced: set[tuple[str, int]] = set()
-        """Each expiry that an event has told of, as the thing's id and the time."""
-        self._turn = asyncio.Lock()
+    """Finds and removes garbage, and warns of the expiries that users asked for."""
 
-    async def collect(self, project: str | None, *, dry_run: bool) -> list[Garbage]:
+    _settings: Settings
+    _catalog: Catalog
+    _events: Events
+    _clock: Clock
+    _reclaimer: Reclaimer
+    _images: Images
+    _snapshots: Snapshots
+    _drives: Drives
+    _sandboxes: Sandboxes
+    _announced: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    """It holds each expiry that an event has told of, as the thing's id and the time."""
+    _turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+
+    async def collect(self, project: str | None = None, *, dry_run: bool = False) -> list[Garbage]:
         """One project's garbage or, with None, all, including what belongs to no project."""
         collected = []
+        await self._clock.follow()
+        if not dry_run:
+            await self.announce_expiries()
         async with self._turn:
-            await self._supervisor.follow_clock()
-            if not dry_run:
-                await self._announce_expiries()
             # In this order, since each kind may free more of the later ones.
             for find in (
                 self._old_snapshots,
@@ -95,43 +88,32 @@ class Retention:
                 await self._forget_history()
         return collected
 
-    async def collect_regularly(self) -> None:
-        """Collect garbage every ten minutes, and look for expiries to announce every minute."""
-        for turn in itertools.count(1):
-            await asyncio.sleep(_INTERVAL_S)
-            try:
-                if turn % _TURNS_PER_COLLECTION:
-                    async with self._turn:
-                        await self._announce_expiries()
-                else:
-                    await self.collect(None, dry_run=False)
-            except (OSError, PinfoldError):
-                log.exception("garbage could not be collected")
-
-    async def _announce_expiries(self) -> None:
+    async def announce_expiries(self) -> None:
         """Raise an event, once, for each expiry that was asked for and is drawing near."""
-        snapshot, drive = self._read.snapshots.c, self._read.drives.c
+        snapshot, drive = self._catalog.read.snapshots.c, self._catalog.read.drives.c
         near = _expires_soon(snapshot.last_used_at, snapshot.expiration_ms)
-        found = await self._scan(lambda t: t.snapshots.all(near, snapshot.volume.is_not(None)))
-        news = {
-            (each.id, each.last_used_at + each.expiration_ms): notices.of_expiring_snapshot(each)
-            for each in found
-        }
         idle = _expires_soon(drive.last_used_at, drive.idle_expiration_ms)
-        for each in await self._scan(lambda t: t.drives.all(idle)):
-            if not self._is_mounted(each):
-                expires_at = each.last_used_at + each.idle_expiration_ms
-                news[each.id, expires_at] = notices.of_expiring_drive(each)
-        self._context.events.publish(*(news[key] for key in news if key not in self._announced))
-        self._announced = set(news)
+        async with self._turn:
+            found = await self._catalog.scan(
+                lambda t: t.snapshots.all(near, snapshot.volume.is_not(None))
+            )
+            due = {(s.id, s.expires_at or 0): notices.of_expiring_snapshot(s) for s in found}
+            for each in await self._catalog.scan(lambda t: t.drives.all(idle)):
+                if not self._is_mounted(each):
+                    expires_at = each.last_used_at + each.idle_expiration_ms
+                    due[each.id, expires_at] = notices.of_expiring_drive(each)
+            self._events.publish(*(due[key] for key in due if key not in self._announced))
+            self._announced = set(due)
 
     async def _old_snapshots(self) -> AsyncIterator[_Found]:
-        c = self._read.snapshots.c
+        c = self._catalog.read.snapshots.c
         overdue = (c.expiration_ms != NEVER) & (c.last_used_at + c.expiration_ms <= now_ms())
-        disposable = IS_DISPOSABLE & ~sa.exists().where(self._read.sandboxes.c.snapshot_id == c.id)
+        disposable = IS_DISPOSABLE & ~sa.exists().where(
+            self._catalog.read.sandboxes.c.snapshot_id == c.id
+        )
         suspects = c.volume.is_not(None), overdue | disposable
-        for each in await self._scan(lambda t: t.snapshots.all(*suspects)):
-            if why := self._why_expired(self._read, each):
+        for each in await self._catalog.scan(lambda t: t.snapshots.all(*suspects)):
+            if why := self._why_expired(self._catalog.read, each):
                 garbage = Garbage("snapshot", each.id, each.project, each.size_bytes, why)
                 yield garbage, functools.partial(self._expire, each)
 
@@ -139,7 +121,7 @@ class Retention:
         age_ms = self._clock.age_ms(snapshot.last_used_at)
         if NEVER < snapshot.expiration_ms <= age_ms:
             return f"unused for {format_duration(snapshot.expiration_ms)}"
-        most_ms = self._context.settings.retention.superseded_snapshot_age
+        most_ms = self._settings.retention.superseded_snapshot_age
         is_due = snapshot.method == "fork" or NEVER < most_ms <= age_ms
         if not (snapshot.disposable and is_due) or self._snapshots.is_needed(tables, snapshot):
             return None
@@ -148,19 +130,18 @@ class Retention:
         return f"no sandbox has needed it for {format_duration(most_ms)}"
 
     async def _expire(self, snapshot: Snapshot) -> None:
-        def expire(tables: Tables, news: News) -> None:
+        def expire(tables: Transaction) -> None:
             is_unchanged = tables.snapshots.first(id=snapshot.id) == snapshot
             if not (is_unchanged and self._why_expired(tables, snapshot)):
                 raise ConflictError("The snapshot has just been used.")
-            mark_deleted(tables, news, snapshot)
+            mark_deleted(tables, snapshot)
 
-        await self._context.commit(expire)
-        await self._context.reclaimer.release([snapshot.volume])
+        await self._reclaimer.commit(expire)
 
     async def _idle_drives(self) -> AsyncIterator[_Found]:
-        c = self._read.drives.c
+        c = self._catalog.read.drives.c
         idle = (c.idle_expiration_ms != NEVER) & (c.last_used_at + c.idle_expiration_ms <= now_ms())
-        for drive in await self._scan(lambda t: t.drives.all(idle)):
+        for drive in await self._catalog.scan(lambda t: t.drives.all(idle)):
             is_due = self._clock.age_ms(drive.last_used_at) >= drive.idle_expiration_ms
             if is_due and not self._is_mounted(drive):
                 why = f"unused for {format_duration(drive.idle_expiration_ms)}"
@@ -170,45 +151,47 @@ class Retention:
                 yield garbage, functools.partial(delete, unless_used_since=drive.last_used_at)
 
     def _is_mounted(self, drive: Drive) -> bool:
-        in_a_session = self._read.mounts.first(drive_id=drive.id)
-        return bool(in_a_session or sandboxes_mounting(self._read, drive))
+        in_a_session = self._catalog.read.mounts.first(drive_id=drive.id)
+        return bool(in_a_session or sandboxes_mounting(self._catalog.read, drive))
 
     async def _dead_sandboxes(self) -> AsyncIterator[_Found]:
-        patience = self._context.settings.retention.unresumable_sandboxes
+        patience = self._settings.retention.unresumable_sandboxes
         if patience == NEVER:
             return
-        c, snapshot = self._read.sandboxes.c, self._read.snapshots.c
+        c, snapshot = self._catalog.read.sandboxes.c, self._catalog.read.snapshots.c
         dead = (
             c.status.in_(("stopped", "failed"))
             & (c.updated_at <= self._clock.surely_before(patience))
             & ~sa.exists().where(snapshot.id == c.snapshot_id, snapshot.volume.is_not(None))
         )
         why = f"stopped for {format_duration(patience)}, with no snapshot to resume from"
-        found = await self._scan(lambda t: t.sandboxes.values("id", "name", "project", where=dead))
+        found = await self._catalog.scan(
+            lambda t: t.sandboxes.values("id", "name", "project", where=dead)
+        )
         for key, name, project in sorted(found):
             garbage = Garbage("sandbox", name, project, 0, why)
             yield garbage, functools.partial(self._delete_if, dead, key)
 
     async def _delete_if(self, dead: Condition, sandbox_id: str) -> None:
-        if not (found := self._read.sandboxes.all(dead, id=sandbox_id)):
+        if not (found := self._catalog.read.sandboxes.all(dead, id=sandbox_id)):
             raise ConflictError("The sandbox has just been used.")
         await self._sandboxes.delete_if_unchanged(found[0])
 
     async def _orphans(self) -> AsyncIterator[_Found]:
-        reclaimer, why = self._context.reclaimer, "nothing refers to it"
-        await self._context.teardown.drain()  # What it has yet to delete is no garbage.
-        for volume in reclaimer.orphan_volumes():
+        reclaimer, why = self._reclaimer, "nothing refers to it"
+        await reclaimer.drain()  # What it has yet to delete is no garbage.
+        for volume in await reclaimer.orphan_volumes():
             release = functools.partial(reclaimer.release, [volume])
             yield Garbage("volume", volume, None, 0, why), release
-        for digest in reclaimer.orphan_images():
-            size = self._context.host.images.get(digest).size_bytes
-            yield Garbage("image", digest, None, size, why), reclaimer.sweep_images
+        for digest in await self._images.orphans():
+            size = self._images.get(digest).size_bytes
+            yield Garbage("image", digest, None, size, why), self._images.sweep
 
     async def _forget_history(self) -> None:
         """The rows of long-ended sessions and long-deleted snapshots."""
-        if (kept := self._context.settings.retention.history) == NEVER:
+        if (kept := self._settings.retention.history) == NEVER:
             return
-        c, before = self._read.sandboxes.c, self._clock.surely_before(kept)
+        c, before = self._catalog.read.sandboxes.c, self._clock.surely_before(kept)
         await self._forget(
             lambda tables: tables.sessions,
             lambda session: (c.id == session.sandbox_id) & (c.session_id == session.id),
@@ -222,16 +205,18 @@ class Retention:
         self, table: Callable[[Tables], Rows[Any]], uses: Callable[[Any], Condition], before: int
     ) -> None:
         """In short transactions, since every command waits for the same writer."""
-        c = table(self._read).c
+        c = table(self._catalog.read).c
         old = c.volume.is_(None) & (c.updated_at < before) & ~sa.exists().where(uses(c))
 
         def delete(ids: list[str], tables: Tables) -> None:
             table(tables).delete(c.id.in_(ids))
 
-        found = [key for (key,) in await self._scan(lambda t: table(t).values("id", where=old))]
+        found = [
+            key for (key,) in await self._catalog.scan(lambda t: table(t).values("id", where=old))
+        ]
         for start in range(0, len(found), _FORGOTTEN_AT_ONCE):
             batch = functools.partial(delete, found[start : start + _FORGOTTEN_AT_ONCE])
-            await self._context.catalog.write(batch, sync=False)
+            await self._catalog.write(batch, sync=False)
 
 
 def _expires_soon(

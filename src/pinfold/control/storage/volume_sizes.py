@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pinfold.host.storage.contract import Storage
 from pinfold.model.errors import PinfoldError
 
-_PATROL_S = 1
+INTERVAL_S = 1
 _IDLE_S = 60
 _REST = 19
 """After each measurement, as a multiple of its duration: they take a twentieth of the time."""
@@ -29,7 +29,7 @@ class _Gauge:
     shown: bool = False
 
 
-class Growth:
+class VolumeSizes:
     def __init__(self, volumes: Storage) -> None:
         self._volumes = volumes
         self._gauges: dict[str, _Gauge] = {}
@@ -55,15 +55,14 @@ class Growth:
             gauge.shown = True
         return self.size(volume)
 
-    async def patrol(self) -> None:
-        while True:
-            await asyncio.sleep(_PATROL_S)
-            owed = 0.0
-            for volume in self._due():
-                owed += _REST * await self._measure(volume)
-                if owed >= _PATROL_S:
-                    break  # Others may have become more pressing.
-            await asyncio.sleep(max(0, owed - _PATROL_S))
+    async def measure_due(self) -> None:
+        """Measure the volumes that are due, and rest if that took more than its share of time."""
+        owed = 0.0
+        for volume in self._due():
+            owed += _REST * await self._measure(volume)
+            if owed >= INTERVAL_S:
+                break  # Others may have become more pressing.
+        await asyncio.sleep(max(0, owed - INTERVAL_S))
 
     def _due(self) -> list[str]:
         """Those that may have crossed go first, unless another has waited ten times its turn."""

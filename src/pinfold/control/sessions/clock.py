@@ -6,14 +6,20 @@ down, ages nothing until it has stood for a while. Meanwhile the warnings go out
 the clock wrongly can set it right.
 """
 
+import asyncio
 import contextlib
+import dataclasses
 import logging
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from pinfold.host.linux.files import write_durably
+from pinfold.control.catalog import Catalog, Tables
+from pinfold.control.sessions.live import LiveSession
+from pinfold.model.durable import write_durably
+from pinfold.model.sequence import next_in_sequence
 from pinfold.model.units import DAY_MS, MINUTE_MS, SECOND_MS, format_duration, now_ms
 
 log = logging.getLogger(__name__)
@@ -47,19 +53,51 @@ class _State(BaseModel):
 
 
 class Clock:
-    def __init__(self, path: Path, *, last_active_at: int | None) -> None:
-        """`last_active_at` stands in for the file where there is none, as after a restore."""
+    def __init__(self, path: Path, catalog: Catalog, live: Mapping[str, LiveSession]) -> None:
         self._path = path
+        self._catalog = catalog
+        self._live = live
+        self._lock = asyncio.Lock()
+        self._followed_at = next_in_sequence()
+        self.stepped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """It is resolved, and replaced, whenever deadlines have been moved."""
         try:
             self._state = _State.model_validate_json(path.read_bytes())
         except (FileNotFoundError, ValidationError):
-            self._state = _State(seen_at=last_active_at or now_ms())
+            # As after a restore. The latest session shows when the last server was still running.
+            latest = catalog.read.sessions.highest("sequence")
+            self._state = _State(seen_at=latest // 1000 if latest else now_ms())
         if self._state.boot_id != (boot_id := _BOOT_ID.read_text().strip()):
             self._state.boot_id, self._state.booted_at = boot_id, _booted_at()
         self._running_ms = _running_ms()
         self._unsaved_ms = _SAVE_EVERY_MS
 
-    def observe(self) -> int:
+    async def follow(self) -> None:
+        """Look at the clock and, if it has been stepped, move running sessions' times by as much.
+
+        Their deadlines then come when they would have. A jump ahead would otherwise stop them all.
+        """
+        async with self._lock:
+            earlier, self._followed_at = self._followed_at, next_in_sequence()
+            if not (step_ms := self._observe()):
+                return
+
+            def shift(tables: Tables) -> dict[str, int]:
+                moved = {}
+                for session in tables.sessions.all(tables.sessions.c.volume.is_not(None)):
+                    is_by_new_clock = abs(session.created_at - now_ms()) < abs(step_ms) / 2
+                    if session.sequence < earlier or not is_by_new_clock:
+                        moved[session.id] = session.created_at + step_ms
+                        tables.sessions.update(session.id, created_at=moved[session.id])
+                return moved
+
+            for session_id, created_at in (await self._catalog.write(shift)).items():
+                if (live := self._live.get(session_id)) and not live.record.ending:
+                    live.record = dataclasses.replace(live.record, created_at=created_at)
+            self.stepped.set_result(None)
+            self.stepped = asyncio.get_running_loop().create_future()
+
+    def _observe(self) -> int:
         """Look at the clock, and return by how much it has been stepped since the last look."""
         state, now, running_ms = self._state, now_ms(), _running_ms()
         ran_ms, self._running_ms = running_ms - self._running_ms, running_ms
@@ -90,7 +128,7 @@ class Clock:
         return step_ms
 
     def age_ms(self, stamp: int) -> int:
-        """Return how long ago a stored time is known to be, as of the last `observe`."""
+        """Return how long ago a stored time is known to be, as of the last `follow`."""
         doubted_ms = sum(gap.size_ms for gap in self._state.gaps if stamp < gap.ended_at)
         return self._state.seen_at - stamp - doubted_ms
 

@@ -1,0 +1,99 @@
+"""From a caller's request to the policy that is stored: checked, with presets spelled out."""
+
+import contextlib
+import dataclasses
+from urllib.parse import urlsplit
+
+from pinfold.control.concurrency import KeyedLocks
+from pinfold.control.network.policies import check_size, checked_policy
+from pinfold.control.sessions.boot import Booter
+from pinfold.control.storage.images import Images
+from pinfold.control.vault import Vault
+from pinfold.host.network.patterns import as_address, host_name
+from pinfold.model.engines import EngineName
+from pinfold.model.errors import InvalidRequestError
+from pinfold.model.images import DEFAULT_IMAGE
+from pinfold.model.network import Policy, PolicyChange, allowing, merged, with_secrets
+from pinfold.model.presets import FIXED_HOSTS
+from pinfold.model.records import Base, SandboxConfig
+
+_MAX_LEARNED = 20
+
+# Each prints the URLs that its tool would use.
+_QUESTIONS = {
+    "pypi": """python3 -c '
+from pip._internal.commands import create_command
+from pip._internal.models.index import PyPI
+options = create_command("install").parse_args([])[0]
+for url in (options.index_url, *options.extra_index_urls):
+    print(url)
+    if url.rstrip("/") == PyPI.simple_url.rstrip("/"):
+        print("https://" + PyPI.file_storage_domain)
+'""",
+    "npm": "npm config get registry",
+    "apt": "apt-get indextargets --no-release-info --format '$(SITE)'",
+}
+
+
+class Policies:
+    def __init__(self, vault: Vault, images: Images, booter: Booter) -> None:
+        self._vault = vault
+        self._booter = booter
+        self._images = images
+        self._learning = KeyedLocks()
+        self._learned: dict[tuple[str, str], list[str]] = {}
+
+    async def applied(
+        self, project: str, config: SandboxConfig, change: PolicyChange | None, base: Base
+    ) -> SandboxConfig:
+        if change is None:
+            return config
+        policy = with_secrets(checked_policy(change.policy), self._vault.seal)
+        for preset in change.presets:
+            policy = merged(
+                policy, allowing(await self.hosts(project, preset, base, config.engine))
+            )
+        # Even with nothing to add, this makes a policy that allows nothing deny-all.
+        policy = merged(policy, config.network if change.merge else Policy("deny-all"))
+        check_size(policy)
+        return dataclasses.replace(config, network=policy)
+
+    async def hosts(
+        self, project: str, preset: str, base: Base | None = None, engine: EngineName = "container"
+    ) -> list[str]:
+        """An image that lacks the preset's tool borrows the default image's answer.
+
+        Asking runs the image's programs, so one that is not built in gets the sandbox's `engine`.
+        """
+        if preset in FIXED_HOSTS:
+            return [*FIXED_HOSTS[preset]]
+        if base:
+            engine = "container" if self._images.is_built_in(base.digest) else engine
+            if own := await self._learn(project, preset, base, engine):
+                return own
+        if found := await self._learn(project, preset, DEFAULT_IMAGE, "container"):
+            return found
+        raise InvalidRequestError(f"presets: no registry was found for {preset}. Allow it by name.")
+
+    async def _learn(
+        self, project: str, preset: str, image: Base | str, engine: EngineName
+    ) -> list[str]:
+        """Ask an image once, in a throwaway session: a sandbox's answer could be its code's."""
+        async with (
+            self._images.pinned(project, image) as base,
+            self._learning.hold(key := (preset, base.digest)),
+        ):
+            if key not in self._learned:
+                answer = await self._booter.run_script(project, base, engine, _QUESTIONS[preset])
+                self._learned[key] = _hosts_in(answer)
+            return self._learned[key]
+
+
+def _hosts_in(output: str) -> list[str]:
+    found: dict[str, None] = {}
+    for url in output.split():
+        with contextlib.suppress(ValueError):
+            host = urlsplit(url).hostname or ""
+            if host_name(host) or as_address(host):
+                found[host] = None
+    return [*found][:_MAX_LEARNED]

@@ -1,0 +1,185 @@
+"""Ends the sessions that nobody asked to end: overdue, crashed, over a limit or out of disk."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from pinfold.control.catalog import Catalog
+from pinfold.control.concurrency import Background
+from pinfold.control.sandboxes.service import Sandboxes
+from pinfold.control.sessions.clock import Clock
+from pinfold.control.sessions.live import LiveSession
+from pinfold.control.sessions.registry import Sessions
+from pinfold.control.sessions.stop import crashed
+from pinfold.control.storage.mounts import past_limit
+from pinfold.host.cgroups.killer import Kill, Shortage
+from pinfold.host.storage import Storage
+from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.model.records import Reason, Session
+from pinfold.model.units import format_duration, format_size, now_ms
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 10
+_SHORTEST_NAP_S = 0.25
+_LONGEST_NAP_S = 60
+"""The loop's clock stands still while the machine is suspended, and deadlines do not."""
+_DISK_FULL = Reason(
+    "disk_full", "The server's disk was nearly full, so it was stopped to protect stored files."
+)
+_USED_UP = "that all sandboxes share ran out, and this sandbox used the most, so"
+_MEMORY_ADVICE = "A higher limit for it would not help. Use less, or stop other sandboxes."
+_KILLED: dict[Shortage, Reason] = {
+    "memory": Reason(
+        "out_of_memory",
+        f"The memory {_USED_UP} its largest processes were killed. {_MEMORY_ADVICE}",
+    ),
+    "processes": Reason(
+        "process_limit",
+        f"The processes and threads {_USED_UP} the command that had the most was killed. "
+        "Start fewer, or stop other sandboxes.",
+    ),
+    "sockets": Reason(
+        "out_of_memory",
+        "The sandbox's connections held more unread data than it may have in memory, so its "
+        "largest processes were killed. Accept, read or close connections sooner.",
+    ),
+}
+_MACHINE_KILLED = Reason("out_of_memory", f"The memory {_USED_UP} it was killed. {_MEMORY_ADVICE}")
+_HOARDED = Reason(
+    "out_of_memory",
+    f"The memory {_USED_UP} it was stopped. It held that in /dev/shm or other shared memory, which "
+    "nothing else frees.",
+)
+
+
+def timed_out(session: Session) -> Reason:
+    return Reason("timeout", f"It reached its timeout of {format_duration(session.timeout_ms)}.")
+
+
+def explain_kill(sessions: Mapping[str, LiveSession], shortage: asyncio.Event, kill: Kill) -> None:
+    """Note why the host is killing in a session, since to the guest it is a kill like any other."""
+    shortage.set()
+    if (live := sessions.get(kill.session)) is None or live.killed.done():
+        return
+    reason = _KILLED[kill.shortage]
+    if live.record.engine == "microvm":
+        live.killed.set_result(_MACHINE_KILLED if kill.shortage == "memory" else reason)
+    elif kill.commands:
+        live.blame(kill.commands, reason)
+    else:
+        live.killed.set_result(_HOARDED)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Supervisor:
+    """Watches each running session's deadline, guest and disks, and ends it when it must."""
+
+    _catalog: Catalog
+    _volumes: Storage
+    _background: Background
+    _clock: Clock
+    _sessions: Sessions
+    _sandboxes: Sandboxes
+    _ending: set[str] = dataclasses.field(default_factory=set)
+
+    def end(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
+        """See to it in the background, trying until it works. An earlier reason stands."""
+        if session.id not in self._ending:
+            self._ending.add(session.id)
+            self._background.start(self._end(session, reason, failed))
+
+    async def watch_sessions(self, started: asyncio.Queue[LiveSession]) -> None:
+        """Enforce the deadline of each session that is put in the queue, and notice its death."""
+        while True:
+            self._background.start(self._watch(await started.get()))
+
+    async def _watch(self, live: LiveSession) -> None:
+        def is_over() -> bool:
+            return live.closed.done() or live.killed.done()
+
+        while not is_over():
+            left_s = (live.record.deadline - now_ms()) / 1000
+            # It looks ever more often towards the deadline, so that it can extend in good time.
+            nap_s = min(max(left_s / 4, _SHORTEST_NAP_S), _LONGEST_NAP_S, max(left_s, 0.001))
+            wakers: list[asyncio.Future[Any]] = [live.closed, live.killed, self._clock.stepped]
+            await asyncio.wait(wakers, timeout=nap_s, return_when=asyncio.FIRST_COMPLETED)
+            if is_over() or not (live.is_overdue or live.keep_alive.extension_ms(live.record)):
+                continue
+            # The deadline may only seem near because the clock has been stepped.
+            with contextlib.suppress(PinfoldError):
+                await self._clock.follow()
+            if is_over() or await self._renew(live):
+                continue
+            session = live.record
+            if not is_over() and now_ms() >= session.deadline:
+                try:
+                    await self._sandboxes.stop_if_overdue(
+                        session.project, session.id, timed_out(session)
+                    )
+                except Exception:
+                    self.end(session, timed_out(session))
+                    return
+        if live.killed.done():
+            self.end(live.record, live.killed.result())
+        else:
+            # After a stop on request, this waits its turn, and retries the stop if that failed.
+            self.end(live.record, crashed(live.closed.result()), failed=True)
+
+    async def _renew(self, live: LiveSession) -> bool:
+        """Extend the session if its commands or terminals need that, and return whether it was."""
+        if more_ms := live.keep_alive.extension_ms(session := live.record):
+            with contextlib.suppress(PinfoldError):
+                await self._sandboxes.extend(session.project, session.id, more_ms)
+                return True
+        return False
+
+    async def _end(self, session: Session, reason: Reason, failed: bool) -> None:
+        try:
+            while True:
+                try:
+                    await self._sandboxes.stop(session.project, session.id, reason, failed=failed)
+                    return
+                except Exception:
+                    if not self._is_active(session):
+                        return
+                    log.exception("session %s cannot be ended yet; its files are kept", session.id)
+                await asyncio.sleep(_RETRY_S)
+        finally:
+            self._ending.discard(session.id)
+
+    def _is_active(self, session: Session) -> bool:
+        with contextlib.suppress(NotFoundError):
+            return self._sessions.get(session.project, session.id).volume is not None
+        return False
+
+    async def enforce_disk_limits(self) -> None:
+        """End the sessions that are past a disk limit, or all if the server's disk is full."""
+        volumes, read = self._volumes, self._catalog.read
+        await volumes.maintain()
+        running = {
+            key: live.record for key, live in self._sessions.live.items() if not live.record.ending
+        }
+        if running and volumes.room().level == "critical":
+            for session in running.values():
+                self.end(session, _DISK_FULL)
+            return
+        for session in running.values():
+            if session.volume and await self._over_limit(session.volume):
+                limit = format_size(session.resources.disk_bytes)
+                message = (
+                    f"Its files grew past its disk limit of {limit}. Resume it and delete some."
+                )
+                self.end(session, Reason("disk_limit", message))
+        for mount in read.mounts.all(read.mounts.c.lease.is_not(None)) if running else ():
+            is_over = mount.session_id in running and await self._over_limit(mount.volume)
+            if is_over and (drive := read.drives.first(id=mount.drive_id)):
+                self.end(running[mount.session_id], past_limit(drive))
+
+    async def _over_limit(self, volume: str) -> bool:
+        with contextlib.suppress(NotFoundError):
+            return await self._volumes.over_limit(volume)
+        return False

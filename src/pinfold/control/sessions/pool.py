@@ -1,0 +1,369 @@
+"""The warm pool boots sessions before anyone asks. One that is taken never comes back."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from pinfold.control.capacity.admission import Admission
+from pinfold.control.catalog import Catalog
+from pinfold.control.concurrency import Background
+from pinfold.control.settings import Settings
+from pinfold.control.storage.images import find_image
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.engines.contract import EmptyContainer, Instance
+from pinfold.host.machine import Host
+from pinfold.model.engines import EngineName
+from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.model.execution import Resources
+from pinfold.model.records import Mount, new_id
+
+log = logging.getLogger(__name__)
+
+
+_REVIEW_S = 5
+_LULL_S = 0.04
+"""After a create, so that its first command has the machine."""
+_LONGEST_WAIT_FOR_LULL_S = 1
+_SLOW_CREATE_S = 1
+"""One that takes longer is waiting for something else, such as its source."""
+_REST_AFTER_FAILURE_S = 30
+_DISCARDS_AT_ONCE = 16
+
+
+MAX_KINDS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """A recipe says what a session boots from."""
+
+    engine: EngineName
+    image: str
+    resources: Resources
+
+
+Kind = Recipe | None
+"""Unbound sessions of one kind can stand in for each other. None is an empty container, which has
+no files yet and so can take any image or snapshot."""
+
+
+class Pool:
+    """Keeps as many unbound sessions ready as recent creates have asked for."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        usual_size: Resources,
+        catalog: Catalog,
+        host: Host,
+        reclaimer: Reclaimer,
+        admission: Admission,
+        background: Background,
+    ) -> None:
+        self.usual_size = usual_size
+        """These are the resources of a sandbox that asks for none."""
+        self._settings = settings.pool
+        self._default_engine = settings.engine.of("").default
+        self._catalog = catalog
+        self._host = host
+        self._reclaimer = reclaimer
+        self._admission = admission
+        self._tasks = background.group()
+        self._planning = asyncio.Lock()
+        """It is held from reading the default image until a boot on that is in `_booting`."""
+        self._ready: defaultdict[Kind, deque[UnboundSession]] = defaultdict(deque)
+        self._booting: dict[asyncio.Task[None], Kind] = {}
+        self._leaving = background.group()
+        self._discards = asyncio.Semaphore(_DISCARDS_AT_ONCE)
+        self._demand = Demand(self._settings.window / 1000)
+        self._changed = asyncio.Event()
+        self._serving = 0
+        self._asked_at = self._served_at = self._resting_until = 0.0
+
+    @contextlib.asynccontextmanager
+    async def take(
+        self, recipe: Recipe, *, has_files: bool, has_drives: bool
+    ) -> AsyncIterator["UnboundSession"]:
+        """The unbound that is furthest along. Refilling waits for the block."""
+        kinds: list[Kind]
+        if recipe.engine == "container":
+            # Its limits are set when it is bound.
+            kinds = [None] if has_files else [self._container_of(recipe.image), None]
+        else:
+            kinds = [] if has_files or has_drives else [recipe]
+        asked_at = self._asked_at = time.monotonic()
+        self._serving += 1
+        try:
+            ready = next(filter(None, map(self._take, kinds)), None)
+            yield ready or UnboundSession(self._host, self._reclaimer)
+            # Only now: what cannot be booted is not worth booting in advance.
+            if kinds:
+                self._demand.note(kinds[0], asked_at)
+        finally:
+            self._serving -= 1
+            self._served_at = time.monotonic()
+            self._changed.set()
+
+    def start(self, shortage: asyncio.Event) -> None:
+        """Begin to keep the pool filled, and to empty it whenever `shortage` is set."""
+        if self._settings.most:
+            self._tasks.start(self._keep())
+            self._tasks.start(self._give_way(shortage))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self._shrink_to(Counter())
+        await self._leaving.wait()
+
+    async def give_up_image(self, digest: str) -> None:
+        """Destroy the unbound sessions on an image, which are no reason to keep that."""
+        async with self._planning:
+            known = {*self._demand.peaks(time.monotonic()), *self._ready, *self._booting.values()}
+            kinds = {kind for kind in known if kind and kind.image == digest}
+            for kind in kinds:
+                self._demand.forget(kind)
+            boots = [task for task, kind in self._booting.items() if kind in kinds]
+            for task in boots:
+                task.cancel()
+            await asyncio.gather(*boots, return_exceptions=True)
+            for kind in kinds:
+                for unbound in self._ready.pop(kind, ()):
+                    self._discard(unbound)
+        # Those that were booting or leaving already lie on it too.
+        await self._leaving.wait()
+
+    async def _give_way(self, shortage: asyncio.Event) -> None:
+        while await shortage.wait():
+            shortage.clear()
+            self._shrink_to(Counter())
+
+    def _take(self, kind: Kind) -> "UnboundSession | None":
+        while self._ready.get(kind):
+            unbound = self._ready[kind].popleft()
+            if not unbound.has_died:
+                return unbound
+            self._discard(unbound)
+        return None
+
+    async def _keep(self) -> None:
+        while True:
+            try:
+                await self._lull()
+                self._changed.clear()
+                async with self._planning:
+                    self._shrink_to(wanted := self._wanted())
+                    has_begun_boot = self._boot_one_of(wanted)
+                if has_begun_boot:
+                    await asyncio.sleep(0)
+                    continue
+            except OSError as error:
+                self._changed.clear()
+                log.warning("the pool could not be refilled: %s", error)
+            # Before Python 3.12, `wait_for` loses a cancellation that comes with the event.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REVIEW_S):
+                    await self._changed.wait()
+
+    def _boot_one_of(self, wanted: Counter[Kind]) -> bool:
+        if len(self._booting) >= max(1, len(os.sched_getaffinity(0)) // 2):
+            return False
+        held = Counter(self._booting.values())
+        held.update({kind: len(sessions) for kind, sessions in self._ready.items()})
+        for kind in sorted(wanted - held, key=held.__getitem__):
+            if self._has_room_for(kind):
+                task = self._tasks.start(self._add(kind))
+                self._booting[task] = kind
+                task.add_done_callback(self._booted)
+                return True
+        return False
+
+    async def _lull(self) -> None:
+        """A machine that is never idle still gets a unbound now and then."""
+        give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_LULL_S
+        while (now := time.monotonic()) < give_up_at:
+            creating = self._serving and now < self._asked_at + _SLOW_CREATE_S
+            busy = creating or now < self._served_at + _LULL_S
+            if not busy and self._host.has_idle_cpu():
+                return
+            await asyncio.sleep(_LULL_S / 2)
+
+    def _has_room_for(self, kind: Kind) -> bool:
+        kinds = (kind, *self._booting.values())
+        return (
+            time.monotonic() >= self._resting_until
+            and self._host.volumes.room().level == "ok"
+            and self._admission.has_spare_room(k.engine if k else "container" for k in kinds)
+        )
+
+    def _wanted(self) -> Counter[Kind]:
+        settings, peaks = self._settings, self._demand.peaks(time.monotonic())
+        machines: dict[Kind, int] = {
+            kind: peaks.pop(kind) for kind in [*peaks] if kind and kind.engine == "microvm"
+        }
+        if self._default_engine == "container":
+            peaks.setdefault(None, 0)
+            with contextlib.suppress(NotFoundError):
+                default = find_image(self._catalog.read, "", None).digest
+                peaks.setdefault(self._container_of(default), 0)
+        containers = {kind: max(count, settings.spare) for kind, count in peaks.items()}
+        return share_out({**share_out(machines, settings.microvms), **containers}, settings.most)
+
+    def _container_of(self, image: str) -> Recipe:
+        return Recipe("container", image, self.usual_size)
+
+    async def _add(self, kind: Kind) -> None:
+        unbound = UnboundSession(self._host, self._reclaimer)
+        try:
+            await (unbound.boot(kind) if kind else unbound.start_container())
+        except BaseException as error:
+            self._discard(unbound)
+            self._demand.forget(kind)
+            if isinstance(error, Exception):
+                self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_S
+            if not isinstance(error, OSError | PinfoldError):
+                raise
+            log.warning("an unbound session could not be booted for the pool: %s", error)
+        else:
+            self._ready[kind].append(unbound)
+
+    def _booted(self, task: asyncio.Task[None]) -> None:
+        del self._booting[task]
+        self._changed.set()
+
+    def _shrink_to(self, wanted: Counter[Kind]) -> None:
+        for kind, sessions in [*self._ready.items()]:
+            for unbound in [each for each in sessions if each.has_died]:
+                sessions.remove(unbound)
+                self._discard(unbound)
+            while len(sessions) > wanted[kind]:
+                self._discard(sessions.popleft())
+            if not sessions:
+                del self._ready[kind]
+
+    def _discard(self, unbound: "UnboundSession") -> None:
+        """Not by the teardown, whose backlog a shrinking pool would fill ahead of deletes."""
+
+        async def in_turn() -> None:
+            async with self._discards:
+                await unbound.discard()
+
+        self._leaving.start(in_turn())
+
+
+class Demand:
+    """For each kind, as many as were asked for in its busiest two seconds of late."""
+
+    def __init__(self, memory_s: float) -> None:
+        self._memory_s = memory_s
+        self._by_second: dict[Kind, Counter[int]] = {}
+        """The kind that was asked for last comes last."""
+
+    def note(self, kind: Kind, at_s: float) -> None:
+        seconds = self._by_second[kind] = self._by_second.pop(kind, Counter())
+        seconds[int(at_s)] += 1
+        if len(self._by_second) > MAX_KINDS:
+            self.forget(next(iter(self._by_second)))
+
+    def forget(self, kind: Kind) -> None:
+        self._by_second.pop(kind, None)
+
+    def peaks(self, now_s: float) -> dict[Kind, int]:
+        """The latest kind first."""
+        found = {}
+        for kind, seconds in reversed([*self._by_second.items()]):
+            for old in [second for second in seconds if second + 1 + self._memory_s < now_s]:
+                del seconds[old]
+            if seconds:
+                found[kind] = max(count + seconds[second + 1] for second, count in seconds.items())
+            else:
+                self.forget(kind)
+        return found
+
+
+def share_out(wanted: Mapping[Kind, int], most: int) -> Counter[Kind]:
+    """One to each in turn, so that a burst of one kind leaves the others theirs."""
+    shares: Counter[Kind] = Counter()
+    while most and (unmet := [kind for kind, count in wanted.items() if shares[kind] < count]):
+        shares.update(unmet[:most])
+        most -= len(unmet[:most])
+    return shares
+
+
+class UnboundSession:
+    """It starts as two names. Each step does only what is left, so any may be done in advance.
+
+    End with `hand_over` or `discard`.
+    """
+
+    def __init__(self, host: Host, reclaimer: Reclaimer) -> None:
+        self.name = new_id("sbx")
+        self.volume = new_id("vol")
+        self._host = host
+        self._reclaimer = reclaimer
+        self._container: EmptyContainer | None = None
+        self._instance: Instance | None = None
+        self._limit_bytes: int | None = None
+        self._pin = contextlib.ExitStack()
+        self._pin.enter_context(reclaimer.pinned(self.volume))
+
+    @property
+    def has_died(self) -> bool:
+        started = self._instance or self._container
+        return bool(started and started.guest.closed.done())
+
+    async def start_container(self) -> None:
+        if self._container is None:
+            self._container = await self._host.boot_shell(self.name)
+
+    async def boot(
+        self, recipe: Recipe, *, source: str | None = None, mounts: Sequence[Mount] = ()
+    ) -> Instance:
+        """Its files are the image's, or a copy of the volume `source`."""
+        if self._instance:
+            assert source is None
+            await self._fit_volume(recipe, None)
+            return self._instance
+        steps = [self._fit_volume(recipe, source)]
+        if recipe.engine == "container":
+            steps.append(self.start_container())
+        # Each to its end, so that `discard` finds all that was made.
+        for outcome in await asyncio.gather(*steps, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        self._instance = await self._host.boot(
+            self.name,
+            image=recipe.image,
+            volume=self.volume,
+            engine=recipe.engine,
+            resources=recipe.resources,
+            mounts=mounts,
+            shell=self._container,
+        )
+        return self._instance
+
+    def hand_over(self) -> None:
+        """To the catalog, which now names it."""
+        self._pin.close()
+
+    async def discard(self) -> None:
+        with self._pin:
+            if started := self._instance or self._container:
+                started.kill()
+                await self._host.destroy(self.name, started)
+        await self._reclaimer.release([self.volume])
+
+    async def _fit_volume(self, recipe: Recipe, source: str | None) -> None:
+        host = self._host
+        limit = host.layer_limit(recipe.engine, recipe.resources.disk_bytes)
+        if source:
+            await host.volumes.clone(source, self.volume, limit_bytes=limit)
+        elif self._limit_bytes is None:
+            await host.create_volume(self.volume, "layer", limit_bytes=limit)
+        elif self._limit_bytes != limit:
+            await host.volumes.set_limit(self.volume, limit)
+        self._limit_bytes = limit
