@@ -15,14 +15,16 @@ The locks of tokens, terminals, commands' keys and the clock are never held whil
 taken. Garbage collection holds its own before all of them.
 """
 
-import sqlalchemy as sa
-from pinfold.model.errors import PinfoldError
 import asyncio
 import contextlib
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable
 from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from pinfold.model.errors import PinfoldError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -32,7 +34,7 @@ _EXPECTED = (OSError, PinfoldError, sa.exc.DatabaseError)
 
 
 class KeyedLocks:
-    """A lock for each key, which exists only while someone holds or wants it."""
+    """Keeps a lock for each key, which exists only while someone holds or wants it."""
 
     def __init__(self) -> None:
         self._locks: dict[Hashable, asyncio.Lock] = {}
@@ -85,7 +87,12 @@ class Background:
                 except Exception as error:
                     if failure is not type(error):
                         is_fault = not isinstance(error, _EXPECTED)
-                        log.error("%s failed: %s", step.__qualname__, error, exc_info=is_fault)
+                        log.error(
+                            "%s failed: %s",
+                            getattr(step, "__qualname__", step),
+                            error,
+                            exc_info=is_fault,
+                        )
                     failure = type(error)
                 await asyncio.sleep(every_s)
 

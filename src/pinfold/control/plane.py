@@ -50,7 +50,7 @@ from pinfold.control.storage.images import Images
 from pinfold.control.storage.mounts import Mounts
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import Snapshots
-from pinfold.control.storage.usage import Census, Usage, measure_usage, take_census
+from pinfold.control.storage.usage import ObjectCounts, Usage, count_objects, measure_usage
 from pinfold.control.storage.volume_sizes import INTERVAL_S, VolumeSizes
 from pinfold.control.vault import Vault
 from pinfold.host.cgroups.envelope import CapacityOptions
@@ -96,7 +96,7 @@ class ControlPlane:
         self.settings = settings
         self.events = events = Events()
 
-        # The home and the machine.
+        # Open the home and the machine.
         host_network, vault = load_host_network(home), Vault(home)
         self._catalog = catalog = Catalog(home / "catalog", vault, settings, events)
         stack.callback(catalog.close)
@@ -107,7 +107,7 @@ class ControlPlane:
         background = Background()
         stack.push_async_callback(background.close)
 
-        # Capacity and storage.
+        # Build capacity and storage.
         quotas = Quotas(settings, catalog, host.images)
         self.admission = admission = Admission(settings, host.envelope, quotas, shortage)
         self._reclaimer = reclaimer = Reclaimer(catalog, host.volumes, background)
@@ -121,22 +121,22 @@ class ControlPlane:
         )
         self.drives = drives = Drives(settings, catalog, host, reclaimer, quotas, instances)
         self._mounts = mounts = Mounts(settings, catalog, host, reclaimer, drives, instances)
-        self.transfers = Archives(
+        self.transfers = self.archives = Archives(
             settings, catalog, host, reclaimer, quotas, images, snapshots, drives
         )
         self.backup_source = LiveBackupSource(
             home, settings, Stores.of(home, host), reclaimer, locks, instances
         )
-        sizes = VolumeSizes(host.volumes)
+        self.volume_sizes = sizes = VolumeSizes(host.volumes)
 
-        # Networks and commands.
+        # Build networks and commands.
         self.egress = egress = Egress(home, catalog, vault, host.network, host_network)
         self.previews = previews = Previews(vault)
         self._history = history = CommandHistory(catalog, home / "output", sizes)
         self.fairness, self.followers = Fairness(), Followers()
         self.terminals = Terminals(home, live, background)
 
-        # Sessions.
+        # Build sessions.
         self.sessions = sessions = Sessions(catalog, history, live)
         self.engines = Engines(settings, usual_size, host, images)
         new_live = functools.partial(
@@ -170,7 +170,7 @@ class ControlPlane:
         )
         clock = Clock(home / "clock.json", catalog, live)
 
-        # Sandboxes.
+        # Build sandboxes.
         self.policies = policies = Policies(vault, images, booter)
         self.sandboxes = sandboxes = Sandboxes(
             settings,
@@ -206,7 +206,7 @@ class ControlPlane:
             settings, catalog, events, clock, reclaimer, images, snapshots, drives, sandboxes
         )
 
-        # Tokens and monitoring.
+        # Build tokens and monitoring.
         oidc = OidcVerifier(settings, host_network, background)
         self.tokens = Tokens(catalog, events, host.images, oidc)
         self.health = Health(home, catalog, host.volumes)
@@ -219,6 +219,7 @@ class ControlPlane:
         background.start(self._supervisor.watch_sessions(started))
         await self._recover(instances)
 
+        # Begin the regular work. The numbers are the seconds between its turns.
         stack.push_async_callback(pool.close)
         pool.start(shortage)
         background.repeat(clock.follow, 1)
@@ -232,9 +233,9 @@ class ControlPlane:
         background.repeat(history.trim_output, 1)
         background.repeat(self.limits.update, 1, at_once=True)
         background.repeat(sizes.measure_due, INTERVAL_S)
+        background.repeat(functools.partial(keep_short, home / "logs" / "stderr.log"), 1)
         background.start(history.sweep())
         background.start(self.audit.write_regularly())
-        background.start(keep_short(home / "logs" / "stderr.log"))
 
     async def _recover(self, instances: dict[str, Instance]) -> None:
         """Adopt the sessions that still run, end the others, and delete what nothing names."""
@@ -278,8 +279,10 @@ class ControlPlane:
     async def usage(self, project: str | None) -> Usage:
         return await measure_usage(self._catalog, self._host, self._history, project)
 
-    async def census(self) -> Census:
-        return await self._catalog.scan(take_census)
+    async def count_objects(self) -> ObjectCounts:
+        return await self._catalog.scan(count_objects)
+
+    census = count_objects
 
     def room(self) -> Room:
         return self._host.volumes.room()

@@ -1,4 +1,4 @@
-"""Encrypts what the catalog must not hold in clear, with a key that lies outside it."""
+"""The vault encrypts what the catalog must not hold in clear, with a key that lies outside it."""
 
 import base64
 import hmac
@@ -33,7 +33,7 @@ class WrongKeyError(UnavailableError):
 
 
 def load_key(home: Path, name: str, make: Callable[[], bytes] | None = None) -> bytes:
-    """A file of the home's `keys`, made on first use. By default it is a random symmetric key."""
+    """Read a file of the home's `keys`, making it on first use: by default, a random key."""
     keys = home / "keys"
     keys.mkdir(mode=0o700, exist_ok=True)
     with locked(keys):
@@ -48,7 +48,7 @@ def load_key(home: Path, name: str, make: Callable[[], bytes] | None = None) -> 
 
 
 class Vault:
-    """It encrypts with `secrets.key`, and also decrypts with each `secrets.NAME.key`.
+    """The vault encrypts with `secrets.key`, and also decrypts with each `secrets.NAME.key`.
 
     A lost key is replaced so that the server can go on. What is stored from then on must stay
     readable when the lost one turns up.
@@ -61,7 +61,7 @@ class Vault:
         self._has_warned = False
 
     def derive(self, *purpose: object) -> bytes:
-        """32 bytes that only this home can compute, and that differ with each `purpose`."""
+        """Return 32 bytes that only this home can compute, and that differ with each `purpose`."""
         return _derive(self._key, *purpose)
 
     def seal(self, secret: str) -> str:

@@ -140,7 +140,7 @@ async def test_a_maker_that_was_revoked_while_its_call_waited_makes_nothing():
     maker = Caller(project="p", subject="s", expires_at=2**60, token_id="tok_gone")
     with pytest.raises(AuthenticationError, match="revoked"):
         await tokens.create(maker, Grant(project="p"))
-    with tokens.lease(maker) as watch:
+    with tokens.watch(maker) as watch:
         assert watch.ended
 
 

@@ -1,4 +1,4 @@
-"""Adding, changing and removing users and groups, with their directories."""
+"""Users and groups are added, changed and removed here, with their directories."""
 
 import contextlib
 import dataclasses
@@ -21,6 +21,8 @@ _COMMON = ("/", "/home", "/opt", "/run", "/shared", "/srv", "/tmp", "/var", "/va
 
 
 class Accounts:
+    """Changes the users and groups of one running session."""
+
     def __init__(self, session: LiveSession) -> None:
         self._session = session
         self._root = session.files(ROOT)
@@ -61,7 +63,7 @@ class Accounts:
         return roster.user(name)
 
     async def remove_user(self, name: str, *, delete_home: bool) -> User:
-        """Only the account goes. Follow it with `clear_after`."""
+        """Remove a user's account. Call `clear_after` next, for its processes and its home."""
         async with self._editing() as roster:
             roster.remove_user(user := _ordinary(roster, name))
             if delete_home:
@@ -98,7 +100,7 @@ class Accounts:
         return group
 
     async def set_member(self, name: str, user: str, *, writer: bool, reader: bool) -> Group:
-        """Neither a writer nor a reader is no member."""
+        """Make a user a group's writer or reader or, with neither, no member of it."""
         async with self._editing() as roster:
             group = roster.shared_group(name)
             if writer or reader:
@@ -107,7 +109,7 @@ class Accounts:
             if reader and name not in roster.extras.paths:
                 await self._share(roster, group)
             roster.set_membership(group, user, writer=writer, reader=reader)
-        # Only now that the change is saved, or a new command could start with the old rights.
+        # This follows the save, or a new command could start with the old rights.
         if not writer and (account := roster.find(user)):
             is_complete = await withdraw(self._root, roster, group, account)
             if not is_complete and user in (*group.members, *(() if reader else group.readers)):
@@ -122,7 +124,7 @@ class Accounts:
         await self._root.share(group.path, uid=uid, writers=group.gid, readers=readers)
 
     async def _put_in_force(self, user: User) -> None:
-        """The guest brings a user's limits up to date whenever it starts anything under them."""
+        """Apply a user's limits now, by running something under them, which has the guest do so."""
         quota = quota_of(user, self._session.record.resources)
         self._root.guest.latest_quotas[quota.number] = quota
         await self._session.files(dataclasses.replace(ROOT, quota=quota)).stat("/", follow=True)
@@ -148,7 +150,7 @@ def _ordinary(roster: Roster, name: str) -> User:
 
 
 def _require_apart(roster: Roster, text: str, field: str) -> None:
-    """Whoever can write to a directory can replace everything that is below it."""
+    """Refuse a directory that overlaps another's: its writer could replace all that is below it."""
     path = PurePosixPath("/" + text.lstrip("/"))
     is_odd = not text.startswith("/") or ".." in path.parts
     if is_odd or str(path) in _COMMON or path.parts[1] in _SYSTEM:

@@ -1,4 +1,4 @@
-"""A file of colon-separated records, such as /etc/passwd."""
+"""The roster is a sandbox's account files, parsed, with the edits that can be made to them."""
 
 import dataclasses
 import hashlib
@@ -13,9 +13,21 @@ from pydantic import TypeAdapter
 from pinfold.model.accounts import Group, User, UserLimits
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 
+EXTRAS_PATH = "/etc/pinfold/accounts.json"
+_EXTRAS_FORMAT = 1
+MAX_USERS = 64
+MAX_GROUPS = 64
+_READERS = ".ro"
+"""A group's readers are a second Linux group, with this after the name."""
+_PEOPLE = range(1000, 60001)
+_DERIVED = range(2000, 60000)
+
 
 class Table:
-    """The sandbox wrote it. What is not understood is passed over, and kept as it is."""
+    """This is a file of colon-separated records, such as /etc/passwd.
+
+    The sandbox wrote it. What is not understood is passed over, and kept as it is.
+    """
 
     def __init__(self, content: bytes | None, *, width: int) -> None:
         self.exists = content is not None
@@ -25,7 +37,7 @@ class Table:
         self._original = self.content()
 
     def records(self) -> list[list[str]]:
-        """Changes to them are changes to the table."""
+        """List the well-formed records. Changing one of them changes the table."""
         return [each for each in self._lines if len(each) == self._width]
 
     def get(self, name: str) -> list[str] | None:
@@ -46,26 +58,24 @@ class Table:
         return os.fsencode("".join(":".join(each) + "\n" for each in self._lines))
 
 
-PATH = "/etc/pinfold/accounts.json"
-FORMAT = 1
-
-
 @dataclass(frozen=True, slots=True)
 class Extras:
+    """These are what Linux's account files have no place for: users' limits and groups' paths."""
+
     limits: dict[str, UserLimits] = field(default_factory=dict)
-    """By user."""
     paths: dict[str, str] = field(default_factory=dict)
-    """By group."""
 
     @staticmethod
     def parse(content: bytes | None) -> "Extras":
-        """With the limits unknown, nothing may run as a user."""
+        """Parse the file, or refuse it: with the limits unknown, nothing may run as a user."""
         if content is None:
             return Extras()
         try:
             stored = json.loads(content)
-            if stored["format"] > FORMAT:
-                raise InvalidRequestError(f"{PATH} is from a newer Pinfold. Upgrade the server.")
+            if stored["format"] > _EXTRAS_FORMAT:
+                raise InvalidRequestError(
+                    f"{EXTRAS_PATH} is from a newer Pinfold. Upgrade the server."
+                )
             extras = _SHAPE.validate_python(stored)
             numbers = [n for each in extras.limits.values() for n in dataclasses.astuple(each)]
             if all(0 <= number <= 2**31 for number in numbers):
@@ -73,42 +83,40 @@ class Extras:
         except (ValueError, LookupError, TypeError, RecursionError):
             pass
         raise InvalidRequestError(
-            f"{PATH} in the sandbox is damaged. Mend it, or remove it and set the limits again."
+            f"{EXTRAS_PATH} in the sandbox is damaged. Mend it, or remove it and set the limits "
+            "again."
         )
 
     def content(self) -> bytes:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2).encode() + b"\n"
+        return (
+            json.dumps({"format": _EXTRAS_FORMAT, **dataclasses.asdict(self)}, indent=2).encode()
+            + b"\n"
+        )
 
 
 _SHAPE = TypeAdapter(Extras)
 
 
-MAX_USERS = 64
-MAX_GROUPS = 64
-_READERS = ".ro"
-"""A group's readers are a second Linux group, with this after the name."""
-_PEOPLE = range(1000, 60001)
-_DERIVED = range(2000, 60000)
-
-
 @dataclass(frozen=True, slots=True)
 class Roster:
+    """Answers who has an account, and edits the account files in memory."""
+
     passwd: Table
     group: Table
     shadow: Table
     gshadow: Table
     extras: Extras
     image_user: str
-    """A name or a number, perhaps with `:group`."""
+    """This is the administrator, as a name or a number, perhaps with `:group`."""
 
     def find(self, name: str) -> User | None:
-        """Also a system account."""
+        """Find a user by name, even a system account, which `users` leaves out."""
         record = self.passwd.get(name)
         return self._user(record) if record else None
 
     def user(self, name: str) -> User:
         if (found := self.find(name)) is None:
-            # Not a 404, which Vercel's clients take for a missing file.
+            # This is no 404, which Vercel's clients take for a missing file.
             raise InvalidRequestError(
                 f"The sandbox has no user {name!r}. `pinfold user add` makes one.",
                 code="user_not_found",
@@ -182,7 +190,7 @@ class Roster:
         return self.shared_group(name)
 
     def readers_gid(self, group: Group) -> int:
-        """Makes the readers' group if it is missing, as it is after `groupadd`."""
+        """Return the id of a group's readers, making their group if `groupadd` left none."""
         name = group.name + _READERS
         record = self.group.get(name)
         if not (gid := _number(record[2]) if record else None):
@@ -191,7 +199,7 @@ class Roster:
         return gid
 
     def gids_of(self, group: Group) -> list[int]:
-        """That of its writers, and that of its readers if it has one."""
+        """Return the id of a group's writers, and that of its readers if it has one."""
         readers = self.group.get(group.name + _READERS)
         return [*filter(None, (group.gid, _number(readers[2]) if readers else None))]
 
@@ -241,7 +249,7 @@ class Roster:
 
 
 def _preferred_id(label: str) -> int:
-    """From the name, so that a drive's files have the same owners in every sandbox."""
+    """Derive an id from a name, so that a drive's files have the same owners in every sandbox."""
     return _DERIVED[int.from_bytes(hashlib.sha256(label.encode()).digest()[:8]) % len(_DERIVED)]
 
 

@@ -1,12 +1,11 @@
-"""Reading a roster from a sandbox's files, and writing it back."""
+"""The roster is read from a sandbox's files here, and written back."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from stat import S_IFREG
 
-from pinfold.control.accounts import roster as extras
-from pinfold.control.accounts.roster import Extras, Roster, Table
+from pinfold.control.accounts.roster import EXTRAS_PATH, Extras, Roster, Table
 from pinfold.host.guest.files import Files
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.execution import FileEntry, TreePiece
@@ -14,12 +13,12 @@ from pinfold.model.units import KIB
 
 _MAX_FILE_BYTES = 256 * KIB
 _LOCK = "/etc/.pwd.lock"
-"""The one that `useradd` takes."""
+"""`useradd` takes this lock too."""
 
 
 async def load_roster(root: Files, image_user: str, *, whole: bool = False) -> Roster:
-    """Unless it is `whole`, only its users are known."""
-    paths = [extras.PATH, "/etc/passwd", *["/etc/group", "/etc/shadow", "/etc/gshadow"] * whole]
+    """Read a sandbox's users and, if `whole`, also its groups and shadow files."""
+    paths = [EXTRAS_PATH, "/etc/passwd", *["/etc/group", "/etc/shadow", "/etc/gshadow"] * whole]
     found = await asyncio.gather(*(_read(root, path) for path in paths))
     stored, passwd, group, shadow, gshadow = [*found, None, None, None][:5]
     return Roster(
@@ -34,7 +33,7 @@ async def load_roster(root: Files, image_user: str, *, whole: bool = False) -> R
 
 @contextlib.asynccontextmanager
 async def editing_roster(root: Files, image_user: str) -> AsyncIterator[Roster]:
-    """Saves the changes, unless the block raises."""
+    """Lock and yield the roster, and save its changes unless the block raises."""
     async with root.locked(_LOCK):
         roster = await load_roster(root, image_user, whole=True)
         before = roster.extras.content()
@@ -44,7 +43,7 @@ async def editing_roster(root: Files, image_user: str) -> AsyncIterator[Roster]:
 
 async def _changed_files(roster: Roster, extras_before: bytes) -> AsyncIterator[TreePiece]:
     # A user exists once passwd names it, so that comes last.
-    files = {extras.PATH: text} if (text := roster.extras.content()) != extras_before else {}
+    files = {EXTRAS_PATH: text} if (text := roster.extras.content()) != extras_before else {}
     for name, table in (("gshadow", roster.gshadow), ("shadow", roster.shadow)):
         if table.changed and table.exists:
             files[f"/etc/{name}"] = table.content()

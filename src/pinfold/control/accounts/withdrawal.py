@@ -1,4 +1,4 @@
-"""Ending a user's power to change a group's directory, which membership alone does not decide."""
+"""This ends a user's power over a group's directory, which leaving the group does not do alone."""
 
 import contextlib
 
@@ -15,7 +15,7 @@ from pinfold.model.execution import ROOT, Program
 async def withdraw(root: Files, roster: Roster, group: Group, user: User) -> bool:
     """Give the administrator the user's files there, and kill what runs with its old rights.
 
-    False if the guest is too old to do the killing.
+    Return False if the guest is too old to do the killing.
     """
     if user.administrator or user.uid == 0:
         return True
@@ -50,7 +50,7 @@ async def check_reader(session: LiveSession, user: User) -> None:
 
 
 async def _take_files_with_find(root: Files, path: str, uid: int, heir: int) -> None:
-    """For a session that has run since before an upgrade. Its next one does the rest."""
+    """Change the files' owner in a session whose guest predates an upgrade and cannot do it."""
     change = ["-exec", "chmod", "o-w", "{}", "+", "-exec", "chown", "-h", str(heir), "{}", "+"]
     argv = ["find", path, "-user", str(uid), "!", "-type", "l", *change]
     program = Program(argv, root.identity, "/", {"PATH": "/usr/bin:/bin"})

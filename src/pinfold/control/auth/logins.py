@@ -1,4 +1,4 @@
-"""How a browser comes by a token: a one-time code in a link, traded for a login."""
+"""A browser gets its token by trading the one-time code in a link for a login."""
 
 import secrets
 
@@ -9,11 +9,11 @@ from pinfold.model.units import HOUR_MS, MINUTE_MS, SECOND_MS, now_ms
 
 LOGIN_LIFETIME_MS = 12 * HOUR_MS
 MAX_LOGINS = 16
-"""For each token. Another ends the oldest, so even a read-only token can fill nothing."""
+"""Each token has this many. Another ends the oldest, so a read-only token can fill nothing."""
 CODE_PREFIX = "code_"
 CODE_LIFETIME_MS = 5 * MINUTE_MS
 MAX_CODES = 64
-"""For each token."""
+"""Each token may have this many unused codes."""
 
 
 def login_grant(maker: Caller) -> Grant:
@@ -31,11 +31,13 @@ def login_grant(maker: Caller) -> Grant:
 
 
 class Codes:
+    """Keeps the unused sign-in codes, in memory."""
+
     def __init__(self) -> None:
         self._by_digest: dict[str, tuple[Caller, int]] = {}
 
     def issue(self, caller: Caller) -> tuple[str, int]:
-        """The code, and when it expires."""
+        """Return a new code, and when it expires."""
         _require_no_login(caller)
         now = now_ms()
         self._by_digest = {key: held for key, held in self._by_digest.items() if now < held[1]}

@@ -1,4 +1,4 @@
-"""A new token: never wider than its maker, and never longer-lived."""
+"""New tokens are made here, never wider than their makers and never longer-lived."""
 
 import hashlib
 import secrets
@@ -19,7 +19,7 @@ _JWT_FORMAT = 1
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Grant:
-    """What a new token is to allow."""
+    """A grant says what a new token is to allow."""
 
     project: str
     sandbox: SandboxRef | None = None
@@ -32,12 +32,12 @@ class Grant:
 
 
 def digest_of(text: str) -> str:
-    """Tokens are too random to guess, so a fast hash is enough."""
+    """Hash a token for storage. Tokens are too random to guess, so a fast hash is enough."""
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def mint(maker: Caller, grant: Grant) -> tuple[Token, str]:
-    """The record, and the text that only its holder will have."""
+    """Return a new token's record, and the text that only its holder will have."""
     _require_sense(grant)
     _require_within(maker, grant)
     token_id, now = new_id("tok"), now_ms()
@@ -100,7 +100,7 @@ def _expiry(maker: Caller, lifetime_ms: int | None, now: int) -> int:
 
 
 def _as_jwt(token_id: str, project: str, now: int, expires_at: int) -> str:
-    """For Vercel's clients, which read the claims. The server goes by its own record.
+    """Make a JWT for Vercel's clients, which read its claims. The server goes by its own record.
 
     The key is thrown away, so the signature is the secret, and nothing stored can forge a token.
     """

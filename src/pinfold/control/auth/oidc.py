@@ -1,4 +1,4 @@
-"""Tokens that others issue, such as a CI service to its jobs."""
+"""This accepts OIDC tokens that others issue, such as a CI service to its jobs."""
 
 from typing import Any
 
@@ -14,12 +14,14 @@ from pinfold.model.tokens import Caller
 from pinfold.model.units import SECOND_MS
 
 _ALGORITHMS = (*(f"{kind}S{bits}" for kind in "RPE" for bits in (256, 384, 512)), "EdDSA")
-"""Asymmetric only. With a shared secret, the issuer's public key could be used to sign."""
+"""All are asymmetric. With a shared secret, the issuer's public key could be used to sign."""
 _CLOCK_SKEW_S = 60
 _MAX_SUBJECT_CHARACTERS = 512
 
 
 class OidcVerifier:
+    """Checks OIDC tokens against their issuers' keys and the rules in config.toml."""
+
     def __init__(
         self, settings: Settings, host_network: HostNetwork, background: Background
     ) -> None:
@@ -29,7 +31,7 @@ class OidcVerifier:
         }
 
     async def verify(self, text: str) -> Caller | None:
-        """None if it does not even claim to come from a listed issuer."""
+        """Return a token's caller, or None if it does not claim to come from a listed issuer."""
         try:
             unverified = jwt.decode_complete(text, options={"verify_signature": False})
         except (jwt.PyJWTError, RecursionError):
@@ -60,7 +62,7 @@ class OidcVerifier:
         raise _refused("no current key of its issuer signed it")
 
     def _admit(self, url: str, claims: dict[str, Any]) -> Caller:
-        """By the first rule that it meets."""
+        """Make a caller of verified claims, by the first rule that they meet."""
         for rule in self._rules:
             applies = rule.issuer == url and meets(claims, {"aud": (rule.audience,)})
             project = applies and meets(claims, rule.claims) and project_for(claims, rule.project)

@@ -1,4 +1,4 @@
-"""An OIDC issuer's public keys: found by discovery, cached, and fetched again as they rotate."""
+"""An OIDC issuer's public keys are found by discovery, cached, and fetched again as they rotate."""
 
 import asyncio
 import contextlib
@@ -23,15 +23,17 @@ log = logging.getLogger(__name__)
 
 FRESH_S = 300
 USABLE_S = 3600
-"""While the issuer cannot be reached. Past this, a key may have been withdrawn unseen."""
+"""Keys last this long while the issuer is unreachable. One may have been withdrawn unseen."""
 FETCHES_PER_MINUTE = 6
-"""Anyone can send a token that names an unknown key."""
+"""Fetches are limited, since anyone can send a token that names an unknown key."""
 _TIMEOUT_S = 10
 _MAX_BYTES = MIB
 _ASYMMETRIC = ("RSA", "EC", "OKP")
 
 
 class Issuer:
+    """Caches the public keys of one issuer."""
+
     def __init__(self, url: str, host_network: HostNetwork, background: Background) -> None:
         self._url = url
         self._host_network = host_network
@@ -42,7 +44,7 @@ class Issuer:
         self._fetching: asyncio.Task[None] | None = None
 
     async def keys(self, key_id: object, algorithm: str) -> list[jwt.PyJWK]:
-        """Those that may have signed a token with this header."""
+        """Return the keys that may have signed a token with this header."""
         known = self._age() < USABLE_S and self._matching(key_id, algorithm)
         if not known or self._age() > FRESH_S:
             self._refresh()
@@ -115,7 +117,7 @@ class Issuer:
         return document
 
     def _client(self, url: httpx.URL) -> httpx.AsyncClient:
-        """With the proxy and CAs that `pinfold setup` found. Loading the CAs blocks."""
+        """Make a client with the proxy and CAs that `pinfold setup` found. This blocks."""
         found, trust = self._host_network, ssl.create_default_context()
         if found.extra_cas:
             trust.load_verify_locations(cadata="".join(found.extra_cas))

@@ -1,4 +1,4 @@
-"""Ties a request to its token, so that one which lasts ends when the token does."""
+"""A request is tied to its token, so that a long one ends when the token does."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class TokenWatch:
+    """Cancels one request's waits when its token expires or is revoked."""
+
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
         self.ended = False
@@ -22,7 +24,7 @@ class TokenWatch:
                 wait.reschedule(0)
 
     async def unless_ended(self, work: Callable[[], Awaitable[T]]) -> T | None:
-        """None, with `work` cancelled or never begun, once the lease has ended."""
+        """Return the result of `work`, or cancel it and return None once the token has ended."""
         if self.ended:
             return None
         try:

@@ -1,4 +1,4 @@
-"""Stand-ins for a token, for the one WebSocket that Vercel's clients open with no header."""
+"""A ticket stands in for a token on the one WebSocket that Vercel's clients open with no header."""
 
 import secrets
 from typing import NamedTuple
@@ -10,16 +10,20 @@ from pinfold.model.units import MINUTE_MS, now_ms
 
 LIFETIME_MS = MINUTE_MS
 MAX_TICKETS = 1024
-"""For each token."""
+"""Each token may have this many current tickets."""
 
 
 class Ticket(NamedTuple):
+    """A ticket lets its caller open terminals in one session, for a minute."""
+
     caller: Caller
     session_id: str
     expires_at: int
 
 
 class Tickets:
+    """Keeps the current tickets, in memory."""
+
     def __init__(self) -> None:
         self._by_digest: dict[str, Ticket] = {}
 

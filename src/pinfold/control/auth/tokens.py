@@ -1,4 +1,4 @@
-"""The tokens that are good now. One that is not recorded here is no token, whatever it says.
+"""Tokens are created, verified and revoked here. One that is not recorded is no token.
 
 The catalog has them all, and so does memory, where each request looks.
 """
@@ -21,11 +21,7 @@ from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.monitoring import notices
 from pinfold.control.monitoring.events import Events
 from pinfold.host.images import ImageStore
-from pinfold.model.errors import (
-    AuthenticationError,
-    InvalidRequestError,
-    NotFoundError,
-)
+from pinfold.model.errors import AuthenticationError, InvalidRequestError, NotFoundError
 from pinfold.model.records import Page, PageRequest
 from pinfold.model.tokens import Caller, SandboxRef, Token
 from pinfold.model.units import now_ms
@@ -34,11 +30,13 @@ log = logging.getLogger(__name__)
 
 MAX_PROJECT_TOKENS = 10_000
 MAX_SANDBOX_TOKENS = 1000
-"""Counted apart, so that one sandbox's token cannot use up the project's."""
+"""These are counted apart, so that one sandbox's token cannot use up the project's."""
 _REMEDY = "Get another from `pinfold token create`, or `pinfold setup` on the server's machine."
 
 
 class Tokens:
+    """Keeps every current token. Changes hold one lock, and requests read only memory."""
+
     def __init__(
         self, catalog: Catalog, events: Events, images: ImageStore, oidc: OidcVerifier
     ) -> None:
@@ -71,11 +69,11 @@ class Tokens:
             raise AuthenticationError(f"The token was revoked. {_REMEDY}")
 
     def is_revoked(self, token_id: str | None) -> bool:
-        """An OIDC token has no id, and never is."""
+        """Say whether a token was revoked. An OIDC token has no id, and never is."""
         return bool(token_id) and token_id not in self._by_id
 
     @contextlib.contextmanager
-    def lease(self, caller: Caller) -> Iterator[TokenWatch]:
+    def watch(self, caller: Caller) -> Iterator[TokenWatch]:
         """Yield a watch that ends when the caller's token expires or is revoked."""
         self._watches.add(watch := TokenWatch(caller))
         if self.is_revoked(caller.token_id):  # That may have happened since it was verified.
@@ -84,6 +82,8 @@ class Tokens:
             yield watch
         finally:
             self._watches.remove(watch)
+
+    lease = watch
 
     def issue_ticket(self, caller: Caller, session_id: str) -> str:
         return self._tickets.issue(caller, session_id)
@@ -122,9 +122,9 @@ class Tokens:
             await self._remove(filter(None, [self.record_of(caller)]))
 
     async def create(self, maker: Caller, grant: Grant) -> tuple[Token, str]:
-        """The record, and the token itself, which cannot be had again."""
+        """Return a new token's record, and the token itself, which cannot be had again."""
         async with self._changing:
-            # Or one made while its maker was being revoked would be overlooked.
+            # The maker may have been revoked during the wait, which would overlook this token.
             self.require_current(maker)
             token, text = mint(self.behind(maker), grant)
             if grant.sandbox and grant.user:
@@ -140,20 +140,20 @@ class Tokens:
         return self._by_id.get(caller.token_id or "")
 
     def behind(self, caller: Caller) -> Caller:
-        """The token that a login stands for. What is made in a browser must outlive the login."""
+        """Return the caller that a login stands for, since what a browser makes must outlive it."""
         login = self.record_of(caller) if caller.is_login else None
         parent = login and self._by_id.get(login.parent_id or "")
         return parent.caller() if parent else caller
 
     def page(self, caller: Caller, page: PageRequest) -> Page[Token]:
         rows = self._catalog.read.tokens
-        # As one value, since there may be more than a statement has parameters.
+        # The ids go as one value, since there may be more than a statement has parameters.
         ids = json.dumps([each.id for each in self._governed_by(caller)])
         governed = sa.select(sa.func.json_each(ids).table_valued("value").c.value)
         return rows.page(page, rows.c.id.in_(governed), rows.c.expires_at > now_ms())
 
     async def revoke(self, caller: Caller, token_id: str) -> list[Token]:
-        """Returns that token, and then all that came from it."""
+        """Revoke a token and all that came from it, and return those in that order."""
         async with self._changing:
             self.require_current(caller)
             found = [each for each in self._governed_by(caller) if each.id == token_id]
@@ -164,7 +164,7 @@ class Tokens:
         return revoked
 
     async def revoke_user(self, sandbox_id: str, user: str) -> None:
-        """Or its tokens would be good for the next user of that name."""
+        """Revoke a removed user's tokens, which would be good for the next user of that name."""
         async with self._changing:
             await self._remove(t for t in self._of_sandbox(sandbox_id) if t.user == user)
 
@@ -218,7 +218,7 @@ class Tokens:
         return [each for each in self._by_id.values() if each.sandbox_id == sandbox_id]
 
     def _governed_by(self, caller: Caller) -> list[Token]:
-        """Those that it may see and revoke."""
+        """List the tokens that a caller may see and revoke."""
         if caller.operator:
             return [*self._by_id.values()]
         if caller.sandbox:

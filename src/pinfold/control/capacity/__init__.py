@@ -1,1 +1,1 @@
-"""This package decides whether there is room for a session, and boots some in advance."""
+"""This package decides whether the machine and the project have room for more."""

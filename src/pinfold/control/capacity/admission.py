@@ -1,4 +1,4 @@
-"""Whether the machine has room for another session: by what sessions use, not what they may."""
+"""Admission decides whether a session fits, by what sessions use rather than by their limits."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,9 @@ from pinfold.model.records import SandboxConfig, Session
 from pinfold.model.units import GIB, MIB, SECOND_MS, format_size
 
 _FULL = 0.9
-"""Of each limit. The rest is for running sandboxes to grow into."""
+"""New sessions may fill this share of each limit. The rest is for running ones to grow into."""
 _FULL_FOR_POOL = 0.8
-"""Lower, so that the pool does not boot what it would next be asked to drop."""
+"""The pool stops sooner, so that it does not boot what it would next be asked to drop."""
 MAX_WAITING = 1024
 MAX_WAITING_OF_PROJECT = 256
 _RECHECK_S = 0.05
@@ -30,6 +30,8 @@ _RECHECK_S = 0.05
 
 @dataclass(frozen=True, slots=True)
 class _Need:
+    """This is an amount of the memory and the processes that all sandboxes share."""
+
     memory: int = 0
     processes: int = 0
 
@@ -38,29 +40,35 @@ class _Need:
 
 
 _BOOT: dict[EngineName, _Need] = {"container": _Need(8 * MIB, 8), "microvm": _Need(192 * MIB, 32)}
-"""Set aside for a boot, until a measurement can show what it took."""
+"""This much is set aside for a boot, until a measurement can show what it took."""
 _PLENTY = _Need(GIB, 2048)
-"""With this much to spare, the patrol's last measurement will do."""
+"""With this much to spare, the last regular measurement will do."""
 
 
 @dataclass(frozen=True, slots=True)
 class Occupancy:
+    """This is how full the server is at one moment."""
+
     load: Load
     sessions: int
     waiting: int
     shortage: str | None
-    """Why a container would have to wait."""
+    """It says why a container would have to wait, if one would."""
 
 
 class _Waiter(NamedTuple):
+    """This is one request in the waiting line."""
+
     take: Callable[[], bool]
     served: asyncio.Future[None]
 
 
 class WaitingLine:
+    """Requests wait here for room. Projects take turns, and each one's requests go in order."""
+
     def __init__(self) -> None:
         self._lines: dict[str, deque[_Waiter]] = {}
-        """By project, in the order of their turns."""
+        """Each project has a line, and these are in the order of their turns."""
         self._length = 0
         self._recheck: asyncio.TimerHandle | None = None
 
@@ -68,8 +76,10 @@ class WaitingLine:
         return self._length
 
     async def wait(self, project: str, take: Callable[[], bool], patience_s: float) -> None:
-        """Until `take`, which is tried in its turn, succeeds; or time is up; or not at all, if the
-        line is full. However this ends, only `take` knows whether it succeeded."""
+        """Wait until `take`, which is tried in its turn, succeeds or time is up.
+
+        If the line is full, this returns at once. Only `take` knows whether it succeeded.
+        """
         if (
             self._length >= MAX_WAITING
             or len(self._lines.get(project, ())) >= MAX_WAITING_OF_PROJECT
@@ -88,7 +98,7 @@ class WaitingLine:
                 self._remove(project, waiter)
 
     def advance(self) -> None:
-        """Nobody passes one who does not fit, or a large request would never be served."""
+        """Serve those who fit. Nobody passes one who does not, or a large request would starve."""
         while self._lines:
             project, line = next(iter(self._lines.items()))
             if not line[0].take():
@@ -113,6 +123,8 @@ class WaitingLine:
 
 
 class Admission:
+    """Reserves a place for each session, by counts and measurements that it keeps in memory."""
+
     def __init__(
         self, settings: Settings, envelope: Envelope, quotas: Quotas, shortage: asyncio.Event
     ) -> None:
@@ -123,9 +135,9 @@ class Admission:
         """Setting it has the warm pool give up its sessions."""
         self._line = WaitingLine()
         self._sessions = 0
-        """Booting or live."""
+        """It counts those that are booting as well as those that are live."""
         self._booting = self._unmeasured = _Need()
-        """The second also has the boots that have finished since `_load` was measured."""
+        """`_unmeasured` also has the boots that have finished since `_load` was measured."""
         self._load = self._envelope.measure()
 
     @contextlib.asynccontextmanager
@@ -167,7 +179,7 @@ class Admission:
         self._line.advance()
 
     def has_spare_room(self, boots: Iterable[EngineName]) -> bool:
-        """For blank sessions, which nobody is waiting for."""
+        """Say whether the pool may boot on these engines without taking anyone's room."""
         need = _Need()
         for engine in boots:
             need = need.plus(_BOOT[engine])
@@ -239,7 +251,10 @@ class Admission:
         self._load, self._unmeasured = self._envelope.measure(), self._booting
 
     def _lack(self, need: _Need, full: float) -> str | None:
-        """By the last measurement. It names limits alone: use would tell of other projects."""
+        """Say what the last measurement lacks.
+
+        It names no use, which would tell of other projects.
+        """
         load, need = self._load, need.plus(self._unmeasured)
         if load.memory + need.memory > load.memory_limit * full:
             return (

@@ -1,4 +1,4 @@
-"""What each project may have. A check and the claim that follows it have no await between them."""
+"""Quotas bound what each project may run and store."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -39,22 +39,27 @@ _STORED = sa.select(
 
 
 class Allowance(NamedTuple):
+    """This is a project's use of one quota, with its limit if it has one."""
+
     used: int
     limit: int | None
 
 
 class Quotas:
+    """Checks projects against their quotas, and reserves for them what is not yet recorded."""
+
     def __init__(self, settings: Settings, catalog: Catalog, images: ImageStore) -> None:
         self._quotas = settings.quotas
         self._read = catalog.read
         self._images = images
         self._counting = KeyedLocks()
         self._running: dict[str, Counter[str]] = defaultdict(Counter)
-        """By project: what its sessions may use, from when they are asked for until they end."""
+        """It has what each project's sessions may use, from when they are asked for until they end.
+        """
         self._unrecorded: set[tuple[str, str]] = set()
 
     def claim(self, project: str, resources: Resources) -> None:
-        """For a session. `release` it."""
+        """Reserve a session's share of the project's quotas until `release`, or refuse it."""
         asked, held = _shares(resources), self._running.get(project, Counter())
         for key, amount in asked.items():
             limit, setting = self._quotas.of(project, key)
@@ -122,7 +127,7 @@ class Quotas:
             )
 
     def projects(self) -> list[str]:
-        """Those that have something, or quotas of their own."""
+        """List the projects that have something, or quotas of their own."""
         read = self._read
         tables = (read.sandboxes, read.drives, read.snapshots, read.images)
         found = {project for rows in tables for (project,) in rows.values("project") if project}
@@ -139,7 +144,7 @@ class Quotas:
         return {key: self._allowance(project, key, used.get(key, 0)) for key in _NOUNS}
 
     def running(self) -> dict[tuple[str, str], Allowance]:
-        """By project and quota: what sessions hold."""
+        """Return what sessions hold, by project and quota."""
         return {
             (project, key): self._allowance(project, key, used)
             for project, held in self._running.items()
@@ -147,7 +152,7 @@ class Quotas:
         }
 
     def stored(self, tables: Tables) -> dict[tuple[str, str], Allowance]:
-        """The same for what the catalog holds, where a quota applies. It reads whole tables."""
+        """Return what is stored, by project and quota, where one applies. It reads whole tables."""
         found = {}
         projects: set[str] = set()
         for key, rows in (("sandboxes", tables.sandboxes), ("drives", tables.drives)):

@@ -1,4 +1,4 @@
-"""The catalog: the one record of what exists. Whatever it does not name is garbage."""
+"""The catalog is the one record of what exists. Whatever it does not name is garbage."""
 
 from pinfold.control.catalog.database import Catalog, Tables, Transaction
 

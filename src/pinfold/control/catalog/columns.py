@@ -1,4 +1,4 @@
-"""Column types: how a record's field becomes text in the catalog, and which are encrypted."""
+"""These column types turn a record's fields into text in the catalog, and encrypt some."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ from pinfold.model.records import SandboxConfig
 UNREADABLE_ARGV = ["(encrypted with a key that the server lacks)"]
 
 _vaults: weakref.WeakKeyDictionary[sa.Dialect, Vault] = weakref.WeakKeyDictionary()
-"""The tables are shared by every catalog, and a type is told only of its engine's dialect."""
+"""Vaults are found by dialect, since every catalog shares the types and they get only that."""
 
 
 def encrypt_with(engine: sa.Engine, vault: Vault) -> None:
@@ -24,7 +24,7 @@ def encrypt_with(engine: sa.Engine, vault: Vault) -> None:
 
 
 class Json(sa.TypeDecorator[Any]):
-    """A value as ASCII JSON, which can also hold a file name that is not UTF-8."""
+    """Stores a value as ASCII JSON, which can also hold a file name that is not UTF-8."""
 
     impl = sa.Text
     cache_ok = True
@@ -48,7 +48,7 @@ class Json(sa.TypeDecorator[Any]):
 
 
 class Arguments(Json):
-    """A command line, encrypted. Without its key, the command is listed under a stand-in."""
+    """Stores a command line encrypted. Without its key, the command is listed under a stand-in."""
 
     cache_ok = True
 
@@ -63,7 +63,7 @@ class Arguments(Json):
 
 
 class Variables(Json):
-    """An environment, encrypted unless it is empty."""
+    """Stores an environment, encrypted unless it is empty."""
 
     cache_ok = True
 
@@ -75,7 +75,7 @@ class Variables(Json):
 
 
 class Config(Json):
-    """A sandbox's settings. Only `env` is encrypted, since SQL looks into the other fields."""
+    """Stores a sandbox's settings. Only `env` is encrypted, since SQL looks into the others."""
 
     cache_ok = True
 
@@ -95,7 +95,7 @@ class Config(Json):
 
 @dataclasses.dataclass(frozen=True)
 class _LockedVariables(Mapping[str, str]):
-    """Variables whose key is missing. Reading them fails, and storing them again loses nothing.
+    """These variables' key is missing. Reading them fails, and storing them again loses nothing.
 
     Failing when the row is read would make its sandbox impossible to list, stop or copy files from.
     """

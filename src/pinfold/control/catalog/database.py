@@ -1,4 +1,4 @@
-"""SQLite, read from the event loop, scanned from one thread and written from another."""
+"""The catalog is SQLite: read on the event loop, scanned by one thread and written by another."""
 
 import asyncio
 import contextlib
@@ -28,10 +28,12 @@ from pinfold.model.units import MIB
 
 T = TypeVar("T")
 _LOG_ROOM = 16 * MIB
-"""What SQLite's log holds before its index needs more of the disk."""
+"""SQLite's log holds this much before its index needs more of the disk."""
 
 
 class Tables:
+    """These are the catalog's tables, on one connection."""
+
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
         self.sandboxes = Rows(connection, schema.sandboxes, records.Sandbox)
@@ -56,7 +58,7 @@ class Transaction(Tables):
 
 
 class Catalog:
-    """The catalog's SQLite file is read on the event loop, and written by one thread."""
+    """Opens the catalog's file, runs its transactions, and publishes their events."""
 
     def __init__(
         self,
@@ -117,7 +119,7 @@ class Catalog:
         return asyncio.shield(committed)
 
     def scan(self, query: Callable[[Tables], T]) -> asyncio.Future[T]:
-        """For a read that may visit a whole table, which on the loop would stall every request."""
+        """Run a read that may visit a whole table in a thread, where it stalls no request."""
         return asyncio.get_running_loop().run_in_executor(self._scanner, query, self._scanned)
 
     async def settle(self) -> None:
@@ -156,7 +158,7 @@ def _continue_sequence(tables: Tables) -> None:
 
 
 def _set_room_aside(log: Path) -> None:
-    """So that a full disk can still record the stop or the delete that frees it.
+    """Allocate SQLite's log, so that a full disk can still record the delete that frees it.
 
     SQLite reads its log only as far as the checksums hold, and never shortens it.
     """
@@ -177,7 +179,7 @@ def _commit(tables: Transaction, change: Callable[[Transaction], T]) -> T:
 
 @contextlib.contextmanager
 def _transaction(connection: sa.Connection) -> Iterator[None]:
-    # By hand, because Python's driver would leave reads and schema changes outside it.
+    # It is begun by hand, because Python's driver would leave reads and schema changes outside it.
     driver = connection.connection.driver_connection
     assert isinstance(driver, sqlite3.Connection)
     driver.execute("BEGIN IMMEDIATE")

@@ -1,4 +1,9 @@
-"""Bringing a catalog of any earlier release up to date."""
+"""A catalog of any earlier release is brought up to date here.
+
+SQLite leaves what a migration replaced in free pages and in its log, and erasing those remnants
+cannot be part of the transaction. So the transaction leaves a mark in `user_version`, and whoever
+opens a marked catalog erases them, however often that is cut short.
+"""
 
 import contextlib
 import logging
@@ -26,13 +31,13 @@ _REDACTIONS = {
         UPDATE commands SET argv = '["(left out)"]'
     """
 }
-"""By format, what it held in clear that the copy must not. Its release can still open the rest."""
+"""This SQL blanks what each format held in clear. Its release can still open such a copy."""
 
 
 def migrate(
     connection: sa.Connection, path: Path, vault: Vault, settings: Settings, migrations: Path
 ) -> str:
-    """Within the caller's write transaction, so that the copy lacks nothing. Returns the format."""
+    """Copy and migrate the catalog within the caller's transaction, and return its format."""
     config = _configure(migrations)
     config.attributes.update(connection=connection, vault=vault, settings=settings)
     known = _formats(config)
@@ -41,13 +46,13 @@ def migrate(
         return known[0]
     if current:
         require_known_format(current, f"The catalog {path}", migrations)
-        with contextlib.closing(ReadSnapshot(path)) as instant:
-            instant.save(copy := _copy_path(path, current), redaction=_REDACTIONS.get(current))
+        with contextlib.closing(ReadSnapshot(path)) as snapshot:
+            snapshot.save(copy := _copy_path(path, current), redaction=_REDACTIONS.get(current))
         log.info("migrating the catalog to format %s; %s is a copy from before", known[0], copy)
         earlier = [_copy_path(path, each) for each in known[known.index(current) :]]
         for stale in [each for each in earlier if each.exists()][KEPT_COPIES:]:
             stale.unlink()
-        mark_remnants(connection)
+        connection.exec_driver_sql("PRAGMA user_version = 1")
     command.upgrade(config, "head")
     return known[0]
 
@@ -67,17 +72,12 @@ def _configure(migrations: Path) -> Config:
 
 
 def _formats(config: Config) -> list[str]:
-    """Newest first."""
+    """List the formats that this release knows, newest first."""
     return [each.revision for each in ScriptDirectory.from_config(config).walk_revisions()]
 
 
 def _copy_path(path: Path, found: str) -> Path:
     return path.with_name(f"before-upgrade-{found}.db")
-
-
-def mark_remnants(connection: sa.Connection) -> None:
-    """Call it within the migration's transaction."""
-    connection.exec_driver_sql("PRAGMA user_version = 1")
 
 
 def erase_remnants(connection: sa.Connection, path: Path) -> None:

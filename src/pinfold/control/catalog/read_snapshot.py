@@ -1,4 +1,4 @@
-"""The catalog as it is at one instant, whatever is written to it afterwards."""
+"""A read snapshot is the catalog as it is at one instant, whatever is written afterwards."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ FILE_NAME = "catalog.db"
 
 
 class ReadSnapshot:
-    """An open read of the catalog at `path`, in any format. Close it soon: it grows the log."""
+    """Holds a read of a catalog of any format open. Close it soon, since it grows the log."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

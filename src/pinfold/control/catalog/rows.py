@@ -1,4 +1,4 @@
-"""One table, as records."""
+"""One table's rows are read and written as records."""
 
 import base64
 import functools
@@ -16,7 +16,7 @@ Condition = sa.ColumnElement[bool]
 
 
 class Rows(Generic[R]):
-    """Keyword arguments select rows whose columns equal them."""
+    """Queries one table. Keyword arguments select the rows whose columns equal them."""
 
     def __init__(self, connection: sa.Connection, table: sa.Table, record: type[R]) -> None:
         self._connection = connection
@@ -35,12 +35,12 @@ class Rows(Generic[R]):
         return found[0] if found else None
 
     def one(self, **equal: object) -> R:
-        """A row that another row names, and so must exist."""
+        """Return a row that another row names, and that therefore must exist."""
         (found,) = self._records(self._select(*equal, limit=1), equal)
         return found
 
     def all(self, *conditions: Condition, **equal: object) -> list[R]:
-        """Oldest first."""
+        """Return the matching rows, oldest first."""
         statement = self._select(*equal, limit=None)
         return self._records(statement.where(*conditions) if conditions else statement, equal)
 
@@ -53,7 +53,7 @@ class Rows(Generic[R]):
         return self._records(statement, parameters)
 
     def values(self, *columns: str, where: Condition | None = None) -> list[tuple[Any, ...]]:
-        """The distinct values of some columns, without the cost of whole records."""
+        """Return the distinct values of some columns, without the cost of whole records."""
         statement = sa.select(*(self.c[name] for name in columns)).distinct()
         statement = statement if where is None else statement.where(where)
         return [tuple(row) for row in self._connection.execute(statement)]
@@ -67,7 +67,7 @@ class Rows(Generic[R]):
         return self._connection.execute(sa.select(sa.func.max(self.c[column]))).scalar()
 
     def page(self, request: PageRequest, *conditions: Condition, **equal: object) -> Page[R]:
-        """The cursor is a place in the order, so rows that come and go shift no other."""
+        """Return one page. Its cursor is a place in the order, so other rows may come and go."""
         # A clock can step back, and a sequence cannot. Ids are in the order of that sequence.
         creation_order = "sequence" if "sequence" in self.c else "id"
         sort_by = creation_order if request.sort_by == "created_at" else request.sort_by
@@ -89,7 +89,7 @@ class Rows(Generic[R]):
         return Page(found[: request.limit], base64.urlsafe_b64encode(cursor).decode().rstrip("="))
 
     def starting_with(self, column: str, prefix: str | None) -> list[Condition]:
-        """Not LIKE, which ignores case in SQLite."""
+        """Return the conditions for a prefix. They avoid LIKE, which ignores case in SQLite."""
         return [sa.func.substr(self.c[column], 1, len(prefix)) == prefix] if prefix else []
 
     def insert(self, record: R) -> R:

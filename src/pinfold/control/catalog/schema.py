@@ -1,4 +1,4 @@
-"""The tables as they are today. Each column is the field of that name in its record.
+"""These are the tables as they are today. Each column is its record's field of that name.
 
 A change here needs a migration; a test compares the two.
 """
@@ -18,7 +18,7 @@ def _id() -> sa.Column[str]:
 
 
 def _columns(kind: Any, *names: str) -> list[sa.Column[Any]]:
-    """A name that ends in `?` may be null."""
+    """Make columns of one type. A name that ends in `?` may be null."""
     return [sa.Column(name.rstrip("?"), kind, nullable=name.endswith("?")) for name in names]
 
 
@@ -47,7 +47,7 @@ sandbox_tags = sa.Table(
     sa.Index("sandbox_tags_by_sandbox", "sandbox_id"),
     sa.Index("sandbox_tags_by_tag", "project", "key", "value", "sandbox_id"),
 )
-"""An index of the tags in each sandbox's config, which triggers keep. It has no records."""
+"""This indexes the tags in each sandbox's config. Triggers keep it. It has no records."""
 
 sandbox_mounts = sa.Table(
     "sandbox_mounts",
@@ -57,7 +57,7 @@ sandbox_mounts = sa.Table(
     sa.Index("sandbox_mounts_by_sandbox", "sandbox_id"),
     sa.Index("sandbox_mounts_by_drive", "project", "drive"),
 )
-"""An index of the mounts in each sandbox's config, which triggers keep. It has no records.
+"""This indexes the mounts in each sandbox's config. Triggers keep it. It has no records.
 
 `drive` is as the sandbox names it: a drive's name or its id.
 """

@@ -1,4 +1,4 @@
-"""Finding a project's sandboxes by name and tag, among very many."""
+"""This finds a project's sandboxes by name and tag, among very many."""
 
 from collections.abc import Sequence
 
@@ -18,8 +18,9 @@ def search_sandboxes(
     prefix: str | None,
     tags: Sequence[tuple[str, str]],
 ) -> Page[Sandbox]:
-    """A few matches are looked up and sorted. Many are met soon enough by reading in order.
+    """Return a page of the sandboxes that have a prefix and tags.
 
+    A few matches are looked up and sorted, while many are met soon enough by reading in order.
     SQLite cannot tell beforehand which it will be, so this asks each index first.
     """
     rows, tag = tables.sandboxes, schema.sandbox_tags.c

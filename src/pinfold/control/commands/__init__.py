@@ -1,1 +1,1 @@
-"""Commands and terminals run in sessions, and their output is kept on disk."""
+"""Commands run in sessions, and their output is kept on disk."""

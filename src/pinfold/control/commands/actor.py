@@ -1,4 +1,4 @@
-"""Acting in a running session as someone: its administrator, root, or one of its users."""
+"""A call acts in a running session as someone: its administrator, root, or one of its users."""
 
 import dataclasses
 import hashlib
@@ -22,6 +22,8 @@ _PERSONAL = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 
 @dataclass(frozen=True, slots=True)
 class CommandRequest:
+    """This is a command as a caller asks for it, before its user's defaults are filled in."""
+
     argv: Sequence[str]
     cwd: str | None
     env: Mapping[str, str]
@@ -35,16 +37,18 @@ class CommandRequest:
 
 @dataclass(frozen=True, slots=True)
 class Actor:
+    """Runs commands and file calls with one user's identity, directory and environment."""
+
     session: LiveSession
     user: User | None
-    """None for the administrator."""
+    """It is None for the administrator."""
     sudo: bool = False
 
     @staticmethod
     async def of(
         session: LiveSession, name: str | None, *, sudo: bool = False, confined: bool = False
     ) -> "Actor":
-        """A `confined` caller is refused if `name` turns out to be root or the administrator."""
+        """Find whom to act as. A `confined` caller may not be root or the administrator."""
         if name is None:
             return Actor(session, None, sudo)
         if sudo:
@@ -65,7 +69,7 @@ class Actor:
         return self.session.files(self._identity)
 
     def absolute(self, path: str, cwd: str | None = None) -> str:
-        """`..` stays: only the sandbox knows which components are symlinks."""
+        """Make a path absolute. `..` stays, since only the sandbox knows what is a symlink."""
         start = self.user.home if self.user else self.session.record.cwd
         joined = posixpath.join(start, cwd or "", path)
         if len(joined.encode(errors="surrogateescape")) > MAX_PATH_BYTES:
@@ -96,7 +100,7 @@ class Actor:
         return Identity(self.user.name, quota, confined=True)
 
     async def _identity_for(self, argv: Sequence[str]) -> Identity:
-        """What Vercel's clients run for a user counts against that user's limits."""
+        """Return the identity to run as, with the limits of any user that `argv` switches to."""
         name = None if self.user else delegate_of(argv)
         user = (await _roster(self.session)).find(name) if name else None
         if user is None or user.administrator or user.uid == 0:
@@ -128,6 +132,6 @@ def quota_of(user: User, resources: Resources) -> Quota:
 
 
 async def _roster(session: LiveSession) -> Roster:
-    """Read each time: a command may have run `useradd`."""
+    """Read the users anew, since a command may have run `useradd`."""
     async with session.lookups:
         return await load_roster(session.files(ROOT), session.image.user)

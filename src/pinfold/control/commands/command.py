@@ -1,4 +1,4 @@
-"""One command: its record, its output and, while it runs, its channel."""
+"""A command has a record, its output and, while it runs, a channel to the guest."""
 
 import asyncio
 import contextlib
@@ -17,21 +17,23 @@ from pinfold.model.units import MIB, format_duration, format_size, now_ms
 STDIN_PATIENCE_S = 20
 _CATCH_UP_S = 2
 _CATCH_UP_BYTES = 4 * MIB
-"""More than the guest and the pipes hold, so a command that prints this much is still at work."""
+"""The guest and the pipes hold less, so a command that prints this much is still at work."""
 
 
 class StdinBlockedError(PinfoldError):
+    """A write to a command's stdin timed out, because the command is not reading it."""
+
     status = 504
     default_code = "command_stdin_blocked"
 
 
 def channel_number(command_id: str) -> int:
-    """From the random end of the id, so that a restarted server can match the two up."""
+    """Derive a command's channel from its id, so that a restarted server can match the two up."""
     return int(command_id[-16:], 16)
 
 
 def delegate_of(argv: Sequence[str]) -> str | None:
-    """The user that it runs a program for, if it has a form that Vercel's clients send."""
+    """Name the user that a command line switches to, in the forms that Vercel's clients send."""
     match argv:
         case ["sudo", "-u", name, *_] | ["/usr/bin/setpriv", "--pdeathsig", _, "--reuid", name, *_]:
             return name
@@ -58,7 +60,7 @@ def explain_exit(
 
 
 def cut_short(record: Command, reason: Reason, spool: Spool) -> Command:
-    """The record of a command whose session ended first."""
+    """Return the record of a command whose session ended before it did."""
     return dataclasses.replace(
         record,
         exit_code=128 + signal.SIGKILL,
@@ -74,6 +76,8 @@ def _session_ended(why: Reason) -> Reason:
 
 
 class CommandHandle:
+    """Moves one command's output from the guest to its spool, and takes its input."""
+
     def __init__(self, record: Command, spool: Spool, channel: Channel | None = None) -> None:
         self.record = record
         self.spool = spool
@@ -94,7 +98,7 @@ class CommandHandle:
         return self.record
 
     async def write_stdin(self, data: bytes, *, offset: int | None, close: bool) -> int:
-        """Returns how many bytes stdin has taken in all."""
+        """Write to the command's stdin, and return how many bytes that has taken in all."""
         if (channel := self._channel) is None or self._ended.is_set():
             raise InputClosedError("The command has ended, so its stdin is closed.")
         try:
@@ -123,7 +127,7 @@ class CommandHandle:
             await spool.until(lambda: self._ended.is_set() or spool.cursor > enough, _CATCH_UP_S)
 
     async def pump(self, resources: Resources, pace: Pace) -> bool:
-        """Spool its output until it exits. False if the session went first."""
+        """Spool the output until the command exits. Return False if the session went first."""
         assert self._channel
         with contextlib.suppress(SandboxStoppedError):
             while events := await self._channel.receive():
@@ -148,7 +152,10 @@ class CommandHandle:
         self.spool.finish()
 
     async def discard_daemons(self, why: str) -> None:
-        """Stop keeping what they print, and say so in the output. Cancel `pump_daemons` first."""
+        """Stop keeping what daemons print, and say so in the output.
+
+        Cancel `pump_daemons` first.
+        """
         assert self._channel
         self._channel.release()
         self.spool.stop_waiting()

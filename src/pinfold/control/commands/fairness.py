@@ -1,4 +1,4 @@
-"""Keeps one sandbox's flood of output from slowing the others' requests.
+"""This keeps one sandbox's flood of output from slowing the others' requests.
 
 A request takes a dozen turns of the event loop, and in each a flood would put a whole chunk ahead
 of it. So floods go one chunk to a turn between them, and stand aside for a request that is new.
@@ -15,7 +15,7 @@ _BURST_BYTES = 256 * KIB
 _BYTES_PER_S = MIB
 """Output within these two is no flood, and is never held back."""
 _LEAST_CHUNK_BYTES = 4 * KIB
-"""A smaller one costs the server as much."""
+"""A smaller chunk counts as this much, since it costs the server as much."""
 _NEW_FOR_S = 0.02
 _MOST_ASIDE = 0.5
 """The share of the time for which floods stand aside, however many requests there are."""
@@ -23,9 +23,11 @@ _POLL_S = 0.001
 
 
 class Fairness:
+    """Knows which requests are new, and has floods of output wait for them."""
+
     def __init__(self) -> None:
         self._requests: dict[object, tuple[float, str]] = {}
-        """When each began, and its path. Oldest first."""
+        """It has when each request began, and its path, oldest first."""
         self._turn = asyncio.Lock()
         self._repaid_at = 0.0
         """When floods will have had their share, for all the time that they have stood aside."""
@@ -59,7 +61,7 @@ class Fairness:
 
 
 class Pace:
-    """Of one stream of a session's output."""
+    """Measures one stream of a session's output, and has it give way once it is a flood."""
 
     def __init__(self, fairness: Fairness, session_id: str) -> None:
         self._fairness = fairness

@@ -1,4 +1,4 @@
-"""Bounds the clients that wait on commands, and the memory that their unsent output takes."""
+"""This bounds the clients that wait on commands, and the memory that their unsent output takes."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -28,7 +28,7 @@ class Followers:
     def admit(
         self, sandbox_id: str, command_id: str | None, user: str | None
     ) -> Callable[[], None]:
-        """Count one more, and return what ends that. `user` is the one that its token is for."""
+        """Count one more client, and return what ends that. `user` is whom its token is for."""
         is_modest = self._counts[sandbox_id] < ALWAYS_OF_SANDBOX
         limits: list[tuple[Hashable, int, str]] = [
             *([(command_id, MAX_OF_COMMAND, "The command")] if command_id else []),
@@ -55,7 +55,7 @@ class Followers:
         return release
 
     def take_large_buffer(self, sandbox_id: str) -> bool:
-        """Take one if one is free. Return it once the client's connection has taken the data.
+        """Take a large buffer if one is free. Return it once the client has taken the data.
 
         Large writes are what makes output fast, but a client that never reads keeps its last one.
         """

@@ -1,4 +1,4 @@
-"""The commands that sandboxes have run, and the output that is kept of them."""
+"""The history records the commands that sandboxes have run, and bounds the output that is kept."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from pinfold.model.units import GIB
 
 KEPT_COMMANDS = 1000
 KEPT_OUTPUT_BYTES = GIB
-"""Both for each sandbox, over all its sessions."""
+"""Both limits apply to each sandbox, over all its sessions."""
 _SWEPT_AT_ONCE = 200
 
 _commands = schema.commands.c
@@ -38,10 +38,12 @@ _UNFINISHED = (
 _FINISHED = sa.select(_commands.id, _commands.user, _commands.spooled_bytes).where(
     _OF_SANDBOX, _commands.exit_code.is_not(None)
 )
-"""Both are built once, since every stop runs them."""
+"""Both statements are built once, since every stop runs them."""
 
 
 class CommandHistory:
+    """Saves commands' records, opens their spools, and prunes both."""
+
     def __init__(self, catalog: Catalog, directory: Path, sizes: VolumeSizes) -> None:
         self._catalog = catalog
         self._sizes = sizes
@@ -49,9 +51,9 @@ class CommandHistory:
         directory.mkdir(mode=0o700, exist_ok=True)
         self._started_at = time.monotonic()
         self._budgets: dict[str, OutputBudget] = {}
-        """By sandbox, while it runs or some of its output is read."""
+        """A sandbox has a budget while it runs, or while some of its output is read."""
         self._sessions: dict[str, Session] = {}
-        """By sandbox."""
+        """It has each running sandbox's session, by the sandbox's id."""
         self._unpruned: set[str] = set()
         """The sandboxes that keep more than the limits, for a reader's sake."""
 
@@ -85,7 +87,7 @@ class CommandHistory:
         return self.reopen(record)
 
     def with_key_of(self, command: Command) -> Command | None:
-        """The one that the same user started under the same key, in any session."""
+        """Find the command that the same user started under the same key, in any session."""
         found = self._catalog.read.commands.all(sandbox_id=command.sandbox_id, key=command.key)
         earlier = next((each for each in found if each.user == command.user), None)
         if earlier and earlier.argv != command.argv:
@@ -119,7 +121,7 @@ class CommandHistory:
         return self._catalog.write(lambda t: t.commands.insert(command), sync=bool(command.key))
 
     def forget(self, command: Command) -> asyncio.Future[None]:
-        """For one that never started."""
+        """Delete the record of a command that never started."""
         return self._catalog.write(lambda t: t.commands.delete(id=command.id), sync=False)
 
     async def amend_reason(
@@ -142,7 +144,7 @@ class CommandHistory:
             budget.note_recorded(command.id, command.spooled_bytes)
 
     async def close_session(self, session: Session, reason: Reason) -> None:
-        """End the records of the commands that died with it."""
+        """Record the end of the commands that died with a session, and prune its sandbox's."""
         for command in self.unfinished(session):
             await self.save_end(cut_short(command, reason, Spool.load(self.spool_path(command))))
         self._sessions.pop(session.sandbox_id, None)
@@ -252,14 +254,14 @@ def _fit(budget: OutputBudget, session: Session, sizes: VolumeSizes) -> None:
 
 
 def beyond_limits(commands: Iterable[tuple[str, str | None, int]]) -> set[str]:
-    """The ids to drop, given each command's id, user and bytes of output."""
+    """Return the ids to drop, given each command's id, user and bytes of output."""
     newest_first = sorted(commands, reverse=True)
     counts = [(command_id, user, 1) for command_id, user, _ in newest_first]
     return _overflow(counts, KEPT_COMMANDS) | _overflow(newest_first, KEPT_OUTPUT_BYTES)
 
 
 def _overflow(newest_first: list[tuple[str, str | None, int]], room: int) -> set[str]:
-    """The oldest of whoever has the most, so that no user can push out another's logs and keys."""
+    """Pick the oldest of whoever has the most, so that no user can push out another's commands."""
     used: Counter[str | None] = Counter()
     ranked = []
     for command_id, user, cost in newest_first:

@@ -1,4 +1,4 @@
-"""The room that one sandbox's output has: the part of its disk limit that its files leave.
+"""A sandbox's output may take the part of its disk limit that its files leave.
 
 Output gives way to files and never the reverse, so a long log cannot make a write fail. When the
 room is used up, old output that no reader is owed goes first. If there is none, commands wait.
@@ -18,18 +18,20 @@ from pinfold.model.records import Command
 from pinfold.model.units import GIB, KIB, MIB
 
 LEAST_BYTES = 4 * MIB
-"""What output has even when files fill the disk, so that one can still look and delete."""
+"""Output has this much even when files fill the disk, so that one can still look and delete."""
 _USUAL_SHARE = 0.75
-"""The rest is for commands that keep nothing yet or are being ended, whatever others hold."""
+"""Output usually stops at this share. The rest is for commands that are new or being ended."""
 _LEAST_SEGMENT_BYTES = 64 * KIB
 _FUTILE_FOR_S = 0.1
 
 
 @dataclass(slots=True)
 class _Tracked:
+    """This is what the budget knows of one command's output."""
+
     user: str | None
     recorded_bytes: int | None
-    """What the catalog says, once the command has exited."""
+    """This is the size that the catalog has, once the command has exited."""
     exit_cursor: int | None = None
     spool: Spool | None = None
 
@@ -39,10 +41,12 @@ class _Tracked:
 
 
 Finished = Callable[[], Iterable[tuple[Any, ...]]]
-"""Lists each finished command's id, user, bytes on disk and bytes of output."""
+"""It lists each finished command's id, user, bytes on disk and bytes of output."""
 
 
 class OutputBudget:
+    """Shares one sandbox's room for output among its commands, and opens their spools."""
+
     def __init__(self, directory: Path, finished: Finished, server_started_at: float) -> None:
         self.limit_bytes = 2**62
         """A stopped sandbox's output does not grow, so only a session sets this."""
@@ -68,7 +72,7 @@ class OutputBudget:
 
     @property
     def counted_bytes(self) -> int:
-        """It leaves out finished commands until something has needed `used_bytes`."""
+        """The output's size, without finished commands until something has needed `used_bytes`."""
         return self._closed_bytes + sum(each.disk_bytes for each in self._open.values())
 
     def fit(self, disk_bytes: int, files_bytes: int = 0) -> None:
@@ -139,14 +143,14 @@ class OutputBudget:
             self._free(self.used_bytes - self.limit_bytes, writer=None)
 
     def admits_checkpoint(self, spool: Spool, size: int) -> bool:
-        """Screens of running terminals cannot be dropped, so together they get only a share."""
+        """Say whether a terminal's screen fits. Those cannot be dropped, so they get a quarter."""
         spools = (each.spool for each in self._open.values())
         others = sum(each.checkpoint_bytes for each in spools if each and each is not spool)
         return others + size <= self.limit_bytes // 4
 
     @property
     def _small_bytes(self) -> int:
-        """So little that a thousand such commands take a quarter of the room."""
+        """The size that any command may print, since a thousand such take a quarter of the room."""
         return min(max(self.limit_bytes // 4096, 4 * KIB), 256 * KIB)
 
     @property
@@ -196,7 +200,7 @@ class OutputBudget:
         return before - spool.disk_bytes
 
     def _in_order_of_dropping(self, writer: _Tracked | None) -> list[tuple[str, _Tracked]]:
-        """The user with the most loses first, and none loses to a user who has more.
+        """List what may be dropped. The user with the most loses first, and to nobody who has more.
 
         Of that user's, finished commands go from the oldest, then running ones from the largest.
         Short outputs go last, since they free next to nothing.
@@ -240,7 +244,7 @@ class OutputBudget:
             self._closed_bytes -= entry.disk_bytes
 
     def _load(self) -> dict[str, _Tracked]:
-        """Only when it matters, since most sandboxes never print enough."""
+        """Read the finished commands' sizes on first use, since most sandboxes never need them."""
         if self._closed is None:
             self._closed = {
                 command_id: _Tracked(user, disk_bytes, output_bytes)

@@ -1,4 +1,4 @@
-"""A command's output on disk: its start and its latest part, for any number of readers.
+"""The spool keeps the start and the latest part of a command's output on disk, for all readers.
 
 The spool is a directory of segments. Each is named by its cursor, the count of output bytes before
 it, and holds records of a header and data. Past the cap the second-oldest segment goes, unless a
@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 SEGMENT_BYTES = 8 * MIB
 MAX_SEGMENTS = 8
 HURRIED_FACTOR = 4
-"""How many times its cap a spool may hold for a stalled reader, to let its command exit."""
+"""A spool may hold this many times its cap for a stalled reader, to let its command exit."""
 CHECKPOINT = "screen"
-"""The one file beside the segments that is large enough to count."""
+"""A terminal's saved screen is the one file beside the segments that is large enough to count."""
 _LINGERED = "lingered"
 _RETRY_S = 0.5
 _STALLED_AFTER_S = 10
@@ -38,23 +38,29 @@ _JOINED_BYTES = MIB // 4
 _RECORDS_PER_READ = 256
 _MOST_PARTS = 256
 _RECORD = struct.Struct("<BIQ")
-"""The stream, the length of the data, and where to attach to the guest after it."""
+"""A record's header has the stream, the data's length, and where to attach to the guest next."""
 
 
 class Chunk(NamedTuple):
+    """This is a piece of output as a reader gets it."""
+
     stream: Stream
     data: bytes | memoryview
     cursor: int
-    """Where to read on from."""
+    """The next read goes on from here."""
 
 
 class Dropped(NamedTuple):
+    """This tells a reader that `size` bytes before `cursor` are no longer kept."""
+
     size: int
     cursor: int
 
 
 @dataclass(slots=True)
 class _Segment:
+    """This is one file of a spool."""
+
     start: int
     path: Path
     file_bytes: int = 0
@@ -69,6 +75,8 @@ class Budget(Protocol):
 
 
 class Spool:
+    """Appends one command's output to its segments, and drops old ones that no reader needs."""
+
     def __init__(self, directory: Path, budget: Budget | None = None) -> None:
         self._budget = budget
         self.directory = directory
@@ -289,7 +297,10 @@ class Spool:
 
 
 class SpoolReader:
-    """Reading moves an unnamed hold. A named one moves when its client confirms."""
+    """Reads a spool in order.
+
+    That moves an unnamed hold; a named one moves when it is confirmed.
+    """
 
     def __init__(self, spool: Spool, hold: Hold) -> None:
         self._spool = spool
@@ -348,7 +359,7 @@ class SpoolReader:
     def _read_records(
         self, fd: int, segment: _Segment, most: int, end: int
     ) -> list[Chunk | Dropped] | None:
-        """Return None if the segment has no more."""
+        """Read the next chunks from one segment, or return None if it has no more."""
         if not self._place or self._place[0] is not segment:
             self._place = segment, 0, segment.start
         _, first, start = self._place
@@ -379,7 +390,7 @@ class SpoolReader:
 
 
 def _as_records(outputs: Sequence[Output]) -> list[bytes]:
-    """Neighbours of one stream share a record, since each record costs every reader time."""
+    """Pack outputs as records, joining neighbours of one stream, since each record costs time."""
     parts: list[bytes] = []
     header_at, length, stream = 0, 0, None
     for output in outputs:

@@ -1,7 +1,8 @@
-"""Who is still owed a command's output, and for how long.
+"""A hold says that a reader is still owed a command's output, and for how long.
 
 A reader that gives itself a name says how much has reached it, so its hold also covers bytes that
 were sent and lost. The name lets it claim the hold again after a cut or a restart of the server.
+For that it is saved in a note: a small file beside the output, which terminals have too.
 """
 
 import asyncio
@@ -17,19 +18,24 @@ from typing import Any
 
 from pinfold.model.errors import UnavailableError
 
+log = logging.getLogger(__name__)
+
 RECONNECT_GRACE_S = 60
-"""For a named reader that was cut off, and can tell. Pinfold's clients try again for 30 s."""
+"""A named reader that knows it was cut off has this long. Pinfold's clients retry for 30 s."""
 STALLED_GRACE_S = 3600
-"""For one that cannot tell, because it is not reading: it learns of the cut when it next does."""
+"""A stalled reader has this long, since it learns of the cut only when it next reads."""
 UNNAMED_GRACE_S = 10
 MAX_ABSENT = 64
+_FORMAT = 1
 NOTE = "readers"
 _SAVED_AFTER_S = 0.25
-"""Most commands are over by then, and never pay for the note."""
+"""Holds are saved only after this long, since most commands are over by then."""
 
 
 @dataclass(slots=True, eq=False)
 class Hold:
+    """This is one reader's claim on a command's output."""
+
     cursor: float
     """Output from here on is wanted. It is infinite for one who waits only for the exit."""
     patience_s: float
@@ -50,6 +56,8 @@ class Hold:
 
 
 class Holds:
+    """Keeps the holds on one spool, including those of readers that may come back."""
+
     def __init__(self, directory: Path, on_change: Callable[[], None]) -> None:
         self._path: Path | None = directory / NOTE
         self._on_change = on_change
@@ -196,13 +204,8 @@ class Holds:
                     self._path.unlink()
 
 
-log = logging.getLogger(__name__)
-
-_FORMAT = 1
-
-
 def read_note(path: Path) -> tuple[dict[str, Any], bytes] | None:
-    """Return its fields and its body, or None if there is no such note."""
+    """Return a note's fields and its body, or None if there is no such note."""
     try:
         head, _, body = path.read_bytes().partition(b"\n")
         fields = json.loads(head)

@@ -1,1 +1,1 @@
-"""What the server tells of itself: events, warnings, the audit log and its health."""
+"""The server reports on itself here: usage, warnings, the audit log and its health."""

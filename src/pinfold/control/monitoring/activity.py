@@ -1,4 +1,4 @@
-"""The processor and memory use of running sessions, over the last ten minutes."""
+"""This samples running sessions' use of processors and memory, and keeps ten minutes of it."""
 
 import asyncio
 import logging
@@ -20,6 +20,8 @@ MAX_SAMPLES = 200
 
 
 class Sample(NamedTuple):
+    """This is a session's use of processors and memory at one time."""
+
     time: int
     cpus: float
     """How many processors it kept busy since the sample before."""
@@ -28,12 +30,16 @@ class Sample(NamedTuple):
 
 @dataclass(slots=True)
 class _Series:
+    """These are one session's samples, with the last reading that the next is compared to."""
+
     read_at: float
     cpu_ms: int
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=MAX_SAMPLES))
 
 
 class Activity:
+    """Keeps the recent samples of every running session, for the dashboard's graphs."""
+
     def __init__(self, live: Mapping[str, LiveSession], instances: Mapping[str, Instance]) -> None:
         self._instances = instances
         self._live = live
@@ -43,7 +49,7 @@ class Activity:
         return [each.record for each in self._live.values() if each.record.project == project]
 
     def samples(self, session_id: str) -> list[Sample]:
-        """Oldest first."""
+        """List a session's samples, oldest first."""
         series = self._series.get(session_id)
         return [*series.samples] if series else []
 

@@ -1,4 +1,4 @@
-"""Who did what. A request only adds to a list, which a thread writes out a moment later."""
+"""The audit log says who did what. A request only adds to a list, which a thread writes out."""
 
 import asyncio
 import contextlib
@@ -22,9 +22,9 @@ T = TypeVar("T")
 MAX_BYTES = 256 * MIB
 MAX_UNWRITTEN = 20_000
 REFUSALS_OF_ONE = 30
-"""Recorded in a minute, of one token or, without a token, of one address."""
+"""This many refusals a minute are recorded for one token or, without a token, one address."""
 REFUSALS_OF_ALL = 300
-"""Of one project, or of all who have no token."""
+"""This many are recorded for one project, or for all who have no token."""
 SERVER = "server"
 _WINDOW_S = 60
 _WRITE_EVERY_S = 0.25
@@ -33,6 +33,8 @@ _DISK_ERRORS = (sqlite3.Error, OSError)
 
 
 class AuditLog:
+    """Buffers audit records, writes them to the file in batches, and searches that."""
+
     def __init__(self, file: AuditFile) -> None:
         self._file = file
         self._thread = ThreadPoolExecutor(1, "audit")
@@ -58,7 +60,7 @@ class AuditLog:
             audit._thread.shutdown()
 
     def record(self, entry: AuditRecord) -> None:
-        """Never waits, and never fails."""
+        """Add a record to those that will be written. This never waits, and never fails."""
         if entry.is_refusal and not self._refusals.admit(entry):
             return
         if len(self.unwritten) < MAX_UNWRITTEN:
@@ -70,11 +72,11 @@ class AuditLog:
     async def select(
         self, equal: Mapping[str, str], past: int | None, *, descending: bool, limit: int
     ) -> list[tuple[int, AuditRecord]]:
-        """Sees all that was recorded before the call, unless the disk refuses it."""
+        """Search all that was recorded before the call, except what the disk has refused."""
         query = functools.partial(
             self._file.select, equal, past, descending=descending, limit=limit
         )
-        # One at a time, so that no number of searches can hold the writes up until some are lost.
+        # Searches take turns, so that no number of them can hold writes up until some are lost.
         async with self._reading:
             await self._write()
             try:
@@ -93,7 +95,7 @@ class AuditLog:
                 await self._write()
 
     async def _write(self) -> None:
-        # Or a cancelled caller would leave what has been written to be written again.
+        # Unshielded, a cancelled caller would leave what has been written to be written again.
         await asyncio.shield(self._write_in_turn())
 
     async def _write_in_turn(self) -> None:
@@ -118,7 +120,7 @@ class AuditLog:
 
 
 class _Refusals:
-    """Being refused takes no rights, so only so many are recorded. The rest are counted."""
+    """Bounds how many refusals are recorded, since anyone can cause them. The rest are counted."""
 
     def __init__(self) -> None:
         self._began = time.monotonic()

@@ -1,4 +1,4 @@
-"""The audit log on disk: a SQLite file of its own, of bounded size. Every call blocks."""
+"""The audit log is a SQLite file of its own, of bounded size. Every call here blocks."""
 
 import contextlib
 import logging
@@ -33,12 +33,14 @@ COMMIT;
 
 
 class AuditRecord(NamedTuple):
+    """This is one entry of the audit log: who did what, and with what outcome."""
+
     time: int
     action: str
     status: int
     subject: str
     project: str | None = None
-    """None is for operators' eyes alone."""
+    """A record with no project is shown to operators alone."""
     request_id: str | None = None
     address: str | None = None
     actor_name: str | None = None
@@ -56,8 +58,8 @@ class AuditRecord(NamedTuple):
         return self.status in (401, 403)
 
     @property
-    def shelf(self) -> str:
-        """The fullest shelf loses its oldest, so a flood pushes out only its own kind."""
+    def category(self) -> str:
+        """The `shelf` column. The fullest loses its oldest, so a flood evicts only its own kind."""
         kind = "refused" if self.is_refusal else self.action.partition(".")[0]
         return f"{self.project or ''} {kind}"
 
@@ -75,39 +77,39 @@ FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
 
 
 class AuditFile:
-    """Calls raise sqlite3.Error or OSError when the disk fails them, and can be tried again."""
+    """Reads and writes the file. A call that raises sqlite3.Error or OSError can be tried again."""
 
     def __init__(self, path: Path, max_bytes: int) -> None:
         self._path = path
         self._max_bytes = max_bytes
         self._connection: sqlite3.Connection | None = None
-        self._shelves: Counter[str] | None = None
-        """Counted only once the file is full."""
+        self._categories: Counter[str] | None = None
+        """The records of each category are counted only once the file is full."""
 
     def check_format(self) -> None:
-        """Raises UnavailableError for the file of a later release."""
+        """Raise UnavailableError if the file is from a later release."""
         with self._opened():
             pass
 
     def append(self, entries: Sequence[AuditRecord]) -> None:
-        """All of them, or none."""
+        """Add all of the entries or none, and trim the file to its size."""
         with self._opened() as db, db:
             db.execute("BEGIN IMMEDIATE")
             (serial,) = db.execute("SELECT coalesce(max(serial), 0) FROM entries").fetchone()
             rows = []
             for entry in entries:
-                # By the clock, since a count would tell one project how busy the others are.
+                # Serials follow the clock, since a count would show how busy other projects are.
                 serial = max(serial + 1, entry.time * 1000)
-                rows.append((serial, *entry, entry.shelf))
+                rows.append((serial, *entry, entry.category))
             db.executemany(_INSERT, rows)
-            if self._shelves is not None:
-                self._shelves.update(row[-1] for row in rows)
+            if self._categories is not None:
+                self._categories.update(row[-1] for row in rows)
             self._trim(db)
 
     def select(
         self, equal: Mapping[str, str], past: int | None, *, descending: bool, limit: int
     ) -> list[tuple[int, AuditRecord]]:
-        """With their serials. The keys of `equal` are fields of an entry."""
+        """Return matching records with their serials. The keys of `equal` are their fields."""
         assert equal.keys() <= {*AuditRecord._fields}
         tests: dict[str, object] = {f"{field} = ?": value for field, value in equal.items()}
         if past is not None:
@@ -123,25 +125,25 @@ class AuditFile:
     def close(self) -> None:
         if self._connection:
             self._connection.close()
-        self._connection = self._shelves = None
+        self._connection = self._categories = None
 
     def _trim(self, db: sqlite3.Connection) -> None:
         while db.execute(_USED).fetchone()[0] > self._max_bytes:
-            if self._shelves is None:
+            if self._categories is None:
                 counts = db.execute("SELECT shelf, count(*) FROM entries GROUP BY shelf")
-                self._shelves = Counter(dict(counts))
-            ((shelf, count),) = self._shelves.most_common(1)
+                self._categories = Counter(dict(counts))
+            ((category, count),) = self._categories.most_common(1)
             excess = min(_ROWS_AT_ONCE, count // 8 + 1)
-            if not (removed := db.execute(_TRIM, (shelf, excess)).rowcount):
+            if not (removed := db.execute(_TRIM, (category, excess)).rowcount):
                 return
-            self._shelves[shelf] -= removed
+            self._categories[category] -= removed
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
             yield self._connection or self._open()
         except sqlite3.Error as error:
-            self._shelves = None
+            self._categories = None
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 self._set_aside()

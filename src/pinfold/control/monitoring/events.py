@@ -1,4 +1,4 @@
-"""The latest events, in memory, and those who follow them.
+"""The latest events are kept in memory, for the clients that follow them.
 
 A follower is only a place in the one list. So a slow one costs nothing and holds up nobody: it
 falls off the end, and is told so.
@@ -28,8 +28,10 @@ _DROPPED = "Some events may be missing here: they were too old, or the server re
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """An event is a notice that has been published, with its place in the order."""
+
     serial: int
-    """Microseconds, made to rise. A count would tell one project how busy the others are."""
+    """It is a rising time in microseconds. A count would show how busy other projects are."""
     time: int
     notice: Notice
     request_id: str | None = None
@@ -37,13 +39,15 @@ class Event:
 
 @dataclass(eq=False, slots=True)
 class Follower:
+    """This is one client's place in the list of events."""
+
     caller: Caller
     place: int
     """The serial of the last event that it has had, or has no right to."""
     behind: asyncio.Event
 
     async def wait(self, seconds: float) -> bool:
-        """Whether there is more to take."""
+        """Wait up to `seconds`, and return whether there is more to take."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self.behind.wait()
@@ -51,6 +55,8 @@ class Follower:
 
 
 class Events:
+    """Publishes events, counts them, and gives each follower those that it may see."""
+
     def __init__(self, most: int = MAX_EVENTS) -> None:
         self.latest = self._issued = self._horizon = time.time_ns() // 1000
         """Every event after the horizon is kept."""
@@ -60,7 +66,7 @@ class Events:
         self._kept: deque[Event] = deque(maxlen=most)
 
     def publish(self, *notices: Notice) -> None:
-        """On the loop, once what they tell of is in the catalog."""
+        """Publish notices of what is already in the catalog. Call it on the event loop."""
         trace, now = current_trace(), now_ms()
         for notice in notices:
             self.latest = self._next_serial()
@@ -80,13 +86,13 @@ class Events:
                     follower.place = self.latest
 
     def follow(self, caller: Caller, after: int | None) -> Follower:
-        """From the oldest that is kept if `after` is 0, and from now if it is None. `leave` it."""
+        """Add a follower until it `leave`s. An `after` of 0 means all that is kept, None now."""
         self._require_room(caller)
-        # Not the latest event's, which would tell when another project last acted.
+        # The latest event's serial would tell when another project last acted.
         present = self._next_serial()
         follower = Follower(caller, present, asyncio.Event())
         if after is not None:
-            # One from the future is another server's, or from before the clock was set back.
+            # A serial from the future is another server's, or from before the clock went back.
             follower.place = 0 if after > present else after or self._horizon
             follower.behind.set()
         self.followers.add(follower)
@@ -96,7 +102,7 @@ class Events:
         self.followers.discard(follower)
 
     def take(self, follower: Follower) -> list[Event]:
-        """Its next few events. An empty list means that it has had them all."""
+        """Return a follower's next few events. An empty list means that it has had them all."""
         caller, found = follower.caller, []
         if follower.place < self._horizon:
             follower.place = self._horizon

@@ -1,4 +1,4 @@
-"""Whether the server can do its work. Anyone may ask, so asking must cost next to nothing."""
+"""This checks whether the server can work. Anyone may ask, so asking must cost next to nothing."""
 
 import asyncio
 import logging
@@ -19,6 +19,8 @@ _PATIENCE_S = 5
 
 
 class Health:
+    """Examines the disk and the catalog, at most once a second."""
+
     def __init__(self, home: Path, catalog: Catalog, volumes: Storage) -> None:
         self._catalog = catalog
         self._volumes = volumes
@@ -28,7 +30,7 @@ class Health:
         self._problem: str | None = None
 
     async def is_good(self) -> bool:
-        """What is wrong goes to the log, once."""
+        """Say whether the server is healthy. What is wrong goes to the log, once."""
         async with self._turn:
             if time.monotonic() - self._checked_at >= _FRESH_S:
                 problem = await self._examine()

@@ -1,4 +1,4 @@
-"""Warns of drives, sandboxes, projects and the disk as they near their limits."""
+"""This warns of drives, sandboxes, projects and the disk as they near their limits."""
 
 import dataclasses
 import functools
@@ -27,14 +27,16 @@ log = logging.getLogger(__name__)
 
 NEAR = 0.9
 CLEAR = 0.85
-"""Lower, so that something which hovers at the line is announced once."""
+"""A warning ends only below this, so that what hovers at the line is announced once."""
 _RECOUNT_S = 30
-"""For what changes with no event, as images do."""
+"""The catalog is counted this often even with no event, since images change without one."""
 _RECOUNT_REST = 100
-"""Between counts, as a multiple of the time that one takes."""
+"""The pause between counts is at least this many times as long as one takes."""
 
 
 class _Key(NamedTuple):
+    """This identifies one warning from one review to the next."""
+
     kind: LimitKind
     project: str | None
     name: str
@@ -42,13 +44,15 @@ class _Key(NamedTuple):
 
 
 class _Drive(NamedTuple):
+    """This is a drive that has a writer, or is nearly full."""
+
     project: str
     name: str
     limit: int
     committed: int
     session_id: str | None
     volume: str | None
-    """Its writer's."""
+    """This is its writer's volume, if it has a writer."""
 
 
 class LimitWarnings:
@@ -70,7 +74,7 @@ class LimitWarnings:
         self._catalog = catalog
         self._events = events
         self._volumes = volumes
-        self.growth = sizes
+        self._sizes = self.growth = sizes
         self._quotas = quotas
         self._live = live
         self.warnings: dict[_Key, NearLimit] = {}
@@ -80,7 +84,7 @@ class LimitWarnings:
         self._not_before = self._not_after = -math.inf
 
     def visible_to(self, caller: Caller) -> list[NearLimit]:
-        """The fullest first."""
+        """List the warnings that a caller may see, the fullest first."""
         found = [each for each in self.warnings.values() if each.audience.includes(caller)]
         return sorted(found, key=lambda each: -each.used / max(each.limit, 1))
 
@@ -113,7 +117,7 @@ class LimitWarnings:
             *self._sandboxes(marks),
             *self._drives(marks),
         )
-        self.growth.watch(marks, free)
+        self._sizes.watch(marks, free)
         before, self.warnings = self.warnings, {}
         for warning in found:
             key = _Key(warning.kind, warning.project, warning.name, warning.quota)
@@ -133,7 +137,7 @@ class LimitWarnings:
         return math.ceil(limit * (CLEAR if key in self.warnings else NEAR))
 
     def _disk(self, free: int) -> Iterator[NearLimit]:
-        """For operators alone: its use would tell one project how much the others hold."""
+        """Warn operators alone of the disk, whose use would show how much other projects hold."""
         key, reserve = _Key("disk", None, "disk"), self._reserve
         used = shutil.disk_usage(self._disk_path).used
         limit = max(0, used + free - reserve)
@@ -161,7 +165,7 @@ class LimitWarnings:
             key = _Key("sandbox", session.project, session.sandbox_name)
             limit = session.resources.disk_bytes
             marks[session.volume] = mark = self._mark(key, limit)
-            if (used := self.growth.size(session.volume) or 0) >= mark:
+            if (used := self._sizes.size(session.volume) or 0) >= mark:
                 message = (
                     f"The sandbox {key.name!r} has written {_share(used, limit)}. Delete files "
                     "in it, or raise its resources.diskBytes and start it again."
@@ -175,7 +179,7 @@ class LimitWarnings:
             mark, used = self._mark(key, drive.limit), drive.committed
             if drive.volume:
                 marks[drive.volume] = mark
-                used = used if (size := self.growth.size(drive.volume)) is None else size
+                used = used if (size := self._sizes.size(drive.volume)) is None else size
             if used >= mark:
                 message = (
                     f"The drive {key.name!r} holds {_share(used, drive.limit)}. Delete files in "
@@ -188,7 +192,7 @@ class LimitWarnings:
 
 @functools.cache
 def _drives_to_watch() -> sa.Select[Any]:
-    """Those with a writer, or nearly full without one."""
+    """Select the drives that have a writer, or are nearly full without one."""
     drive, version, mount = schema.drives.c, schema.drive_versions.c, schema.mounts.c
     head = (version.drive_id == drive.id) & (version.number == drive.head)
     size = sa.func.coalesce(version.size_bytes, 0)

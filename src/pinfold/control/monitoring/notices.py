@@ -1,4 +1,4 @@
-"""What an event says, and who may hear it."""
+"""A notice is what an event says, and who may hear it."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -33,7 +33,7 @@ LimitKind = Literal["drive", "sandbox", "project", "disk"]
 
 @dataclass(frozen=True, slots=True)
 class Audience:
-    """Operators always. With a project, its tokens too; with a sandbox, also that sandbox's."""
+    """This is who may see something: operators, and the tokens of any project or sandbox named."""
 
     project: str | None = None
     sandbox_id: str | None = None
@@ -47,6 +47,8 @@ class Audience:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NearLimit:
+    """This is a warning that a drive, a sandbox, a project or the disk is near a limit."""
+
     kind: LimitKind
     name: str
     project: str | None
@@ -60,6 +62,8 @@ class NearLimit:
 
 @dataclass(frozen=True, slots=True)
 class Notice:
+    """This is an event's content, with the things that it is about."""
+
     type: EventType
     audience: Audience
     project: str | None
@@ -127,7 +131,7 @@ def of_expiring_drive(drive: Drive) -> Notice:
 
 
 def of_commit(drive: Drive, writer: Session | None) -> Notice:
-    """`drive` has the new version as its head. A restore has no writer."""
+    """Tell of a drive's new latest version. A restore has no writer."""
     origin = repr(writer.sandbox_name) if writer else "an earlier one"
     return Notice(
         "drive.committed",
@@ -142,7 +146,7 @@ def of_commit(drive: Drive, writer: Session | None) -> Notice:
 
 
 def of_token(kind: EventType, token: Token, what: str) -> Notice:
-    """Only for those who can list it: a project sees no operator's, a sandbox not its peers'."""
+    """Tell of a token, to those who can list it: no project sees an operator's."""
     label = f" ({token.name})" if token.name else ""
     return Notice(
         kind,

@@ -1,4 +1,4 @@
-"""Ties what happens in the server to the request that caused it."""
+"""A trace ties what happens in the server to the request that caused it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ from pinfold.control.monitoring.notices import EventType, Notice
 
 @dataclass(slots=True)
 class Trace:
+    """This is one request's id and route, and the events that it has caused."""
+
     request_id: str
     route: str
     """The method and the template, never the path, which is the caller's to choose."""
@@ -32,6 +34,6 @@ def tracing(trace: Trace) -> Iterator[None]:
 
 
 def current_trace() -> Trace | None:
-    """None in a task that has outlived the request that began it, as a session's timer does."""
+    """Return the request's trace, or None in a task that has outlived its request."""
     trace = _current.get()
     return None if trace is None or trace.ended else trace

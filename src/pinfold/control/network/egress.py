@@ -1,4 +1,4 @@
-"""A session's way out: its policy in the gateway, and the record of what it did."""
+"""This gives the gateway each session's policy, and records the connections that it made."""
 
 import asyncio
 import dataclasses
@@ -34,12 +34,14 @@ from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session,
 from pinfold.model.units import MIB
 
 KEPT_LOGS = 5
-"""Of a sandbox's ended sessions."""
+"""The network logs of this many ended sessions are kept for each sandbox."""
 _LEAST_BUFFERS, _MOST_BUFFERS = 32 * MIB, 128 * MIB
 """The gateway holds up to half of a sandbox's memory for it, within these."""
 
 
 class Egress:
+    """Sets up a session's way out: its policy, its certificate authority and its /etc files."""
+
     def __init__(
         self,
         home: Path,
@@ -104,7 +106,7 @@ class Egress:
         return public_jwks(await self._signing_key())
 
     async def connections(self, sandbox: Sandbox) -> list[Connection]:
-        """Oldest first, over its latest sessions."""
+        """List the connections of a sandbox's latest sessions, oldest first."""
         live = await self._network.connections(sandbox.session_id)
         ended = self._catalog.read.network_logs.all(sandbox_id=sandbox.id)
         if ended and ended[-1].session_id == sandbox.session_id:
@@ -112,12 +114,12 @@ class Egress:
         return [connection for log in ended for connection in log.connections] + live
 
     async def last_refusal(self, session_id: str) -> str | None:
-        """Why the running session's latest unsuccessful connection went no further."""
+        """Say why the running session's latest unsuccessful connection went no further."""
         found = reversed(await self._network.connections(session_id))
         return next((each.detail for each in found if each.verdict != "allowed"), None)
 
     def _with_mirror_logins(self, policy: Policy) -> Policy:
-        """Only where the policy allows the mirror anyway. The sandbox's own rules come first."""
+        """Add the logins of the mirrors that the policy allows. The sandbox's rules come first."""
         mirrors = sorted(self._host_network.mirrors, key=lambda each: -len(each.url))
         logins = [login for login in map(_login_for, mirrors) if login]
         wanted = tuple(login for login in logins if _allows(policy, login.pattern))
@@ -131,7 +133,7 @@ class Egress:
 
 
 def record_traffic(tables: Tables, session: Session, summary: Summary) -> None:
-    """Within the transaction that ends the session."""
+    """Save a session's byte counts and connections, within the transaction that ends it."""
     sent, received = summary.sent_bytes, summary.received_bytes
     tables.sessions.update(session.id, sent_bytes=sent, received_bytes=received)
     if not summary.connections:
@@ -151,7 +153,7 @@ def record_traffic(tables: Tables, session: Session, summary: Summary) -> None:
 
 
 def suggest(connections: list[Connection], policy: Policy) -> tuple[list[str], list[str]]:
-    """The hosts that a policy lacks, and the exceptions that only the operator can add."""
+    """List the hosts that a policy lacks, and the exceptions that only the operator can add."""
     hosts: dict[str, None] = {}
     exceptions: dict[str, None] = {}
     for each in connections:
@@ -168,7 +170,7 @@ def suggest(connections: list[Connection], policy: Policy) -> tuple[list[str], l
 
 
 def _login_for(mirror: Mirror) -> Domain | None:
-    """For reading that mirror alone: on a forge, the same token opens much else."""
+    """Make a rule that logs in only to read the mirror: on a forge, its token opens much else."""
     url = urlsplit(mirror.url)
     if not mirror.authorization or url.scheme != "https" or as_address(url.hostname or ""):
         return None

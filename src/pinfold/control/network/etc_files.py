@@ -1,4 +1,4 @@
-"""The files and variables that let programs in a sandbox use its network with no settings."""
+"""These files and variables let programs in a sandbox use its network with no settings."""
 
 import os
 import ssl
@@ -12,7 +12,7 @@ from pinfold.model.network import HostNetwork, Policy
 from pinfold.model.presets import PROVIDERS
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
-# Where Vercel's sandboxes have theirs. From these, an image's own tools rebuild its bundle.
+# Vercel's sandboxes have their CA here too. From these, an image's own tools rebuild its bundle.
 _CA_COPIES = (
     "/usr/local/share/ca-certificates/vercel-proxy-ca.crt",
     "/etc/pki/ca-trust/source/anchors/vercel-proxy-ca.pem",
@@ -33,7 +33,7 @@ def variables(found: HostNetwork) -> dict[str, str]:
 
 
 def placeholders(policy: Policy) -> dict[str, str]:
-    """For each provider whose key the gateway adds: its clients refuse to start with none."""
+    """Return a dummy key for each provider whose key the gateway adds: clients insist on one."""
     brokered = {d.pattern for d in policy.domains if any(rule.headers for rule in d.rules)}
     return {each.variable: _PLACEHOLDER for each in PROVIDERS.values() if each.host in brokered}
 
@@ -48,14 +48,14 @@ def contents(found: HostNetwork, ca_pem: str, *, builtin: bool) -> EtcFiles:
 
 
 def public_cas() -> bytes:
-    """For an image that has no bundle: without them, the variables would hide every public CA."""
+    """Read the host's CAs for an image that has none, since the variables hide any others."""
     paths = ssl.get_default_verify_paths()
     found = next(filter(os.path.isfile, (BUNDLE, paths.openssl_cafile)), None)
     return Path(found).read_bytes() if found else b""
 
 
 def _apt_files(found: HostNetwork) -> dict[str, str]:
-    """These stand in for sources.list and leave it as it is. An empty text removes the file."""
+    """Return files that point apt at the mirrors and leave sources.list be. Empty means remove."""
     mains = mirror_urls(found, "apt")
     lines = [f"deb {url} {suite} main\n" for url in mains for suite in (SUITE, f"{SUITE}-updates")]
     lines += [f"deb {url} {SUITE}-security main\n" for url in mirror_urls(found, "apt-security")]

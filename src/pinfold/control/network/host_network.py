@@ -1,4 +1,4 @@
-"""What `pinfold setup` found out about the machine's network, kept in the home."""
+"""The home keeps what `pinfold setup` found out about the machine's proxy, CAs and mirrors."""
 
 import dataclasses
 import json
@@ -48,7 +48,7 @@ def mirror_urls(found: HostNetwork, *kinds: MirrorKind) -> list[str]:
 
 
 def mirror_variables(found: HostNetwork) -> dict[str, str]:
-    """The environment that points pip, uv and npm at the mirrors."""
+    """Return the environment that points pip, uv and npm at the mirrors."""
     index, extra = (" ".join(mirror_urls(found, kind)) for kind in ("pip", "pip-extra"))
     plain = [url for url in mirror_urls(found, "pip", "pip-extra") if url.startswith("http:")]
     variables = {

@@ -1,6 +1,6 @@
-"""The addresses at which sandboxes' exposed ports are served.
+"""A preview is an address at which one of a sandbox's exposed ports is served.
 
-They are derived from the home's key and the sandbox's id, so they are unguessable, and the same in
+Each is derived from the home's key and the sandbox's id, so it is unguessable, and the same in
 every session and after every restart.
 """
 
@@ -17,12 +17,14 @@ from pinfold.model.tokens import Caller
 from pinfold.model.units import now_ms
 
 MAX_PREVIEWS = 4096
-"""For the whole server. Without a domain, each is a listening socket."""
+"""This bounds the whole server's previews, since without a domain each is a listening socket."""
 _LABEL_CHARACTERS = 26
 
 
 @dataclass(frozen=True, slots=True)
 class Preview:
+    """This is one exposed port, with the subdomain and the loopback address that lead to it."""
+
     sandbox_id: str
     port: int
     subdomain: str
@@ -30,6 +32,8 @@ class Preview:
 
 
 class Previews:
+    """Knows every exposed port, and issues the tokens that open private previews."""
+
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
         self._by_sandbox: dict[str, list[Preview]] = {}
@@ -66,7 +70,7 @@ class Previews:
         self.expose(sandbox_id, ports)
 
     def expose(self, sandbox_id: str, ports: tuple[int, ...]) -> None:
-        """Exactly these, from now on."""
+        """Expose exactly these ports of a sandbox from now on."""
         if tuple(each.port for each in self.of(sandbox_id)) == ports:
             return
         for preview in self._by_sandbox.pop(sandbox_id, ()):
@@ -79,7 +83,7 @@ class Previews:
             on_change()
 
     def issue_token(self, sandbox: Sandbox, maker: Caller, lifetime_ms: int) -> tuple[str, int]:
-        """For all of the sandbox's previews, while `maker` lasts. Also returns when it expires."""
+        """Return a token for a sandbox's previews, and its expiry. It ends when `maker` does."""
         expires = min(now_ms() + lifetime_ms, maker.expires_at)
         return self._token(sandbox.id, expires, maker.token_id or ""), expires
 
@@ -98,6 +102,6 @@ class Previews:
     def _derive(self, sandbox_id: str, port: int) -> Preview:
         raw = self._vault.derive("preview", sandbox_id, port)
         label = base64.b32encode(raw).decode().lower()[:_LABEL_CHARACTERS]
-        # Clear of 127.0.x.x, where the machine's own services are, and of .0 and .255.
+        # It stays clear of 127.0.x.x, where the machine's own services are, and of .0 and .255.
         address = ".".join(["127", *(str(1 + byte % 254) for byte in raw[-3:])])
         return Preview(sandbox_id, port, label, address)

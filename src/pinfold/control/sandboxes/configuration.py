@@ -1,4 +1,4 @@
-"""A sandbox's configuration: the server's defaults, a request's changes, and the limits."""
+"""A sandbox's configuration is the server's defaults with a request's changes, within limits."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -16,12 +16,12 @@ MEMORY_MIB_PER_VCPU = 2048
 
 @dataclass(frozen=True, slots=True)
 class ConfigChanges:
-    """By field name in SandboxConfig and in Resources. What is absent stays as it is."""
+    """These are a request's changes, by field of SandboxConfig and Resources. The rest stays."""
 
     fields: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, int] = field(default_factory=dict)
     network: PolicyChange | None = None
-    """Left to `Policies`, which needs to know the image."""
+    """`Policies` applies this change, since presets depend on the image."""
 
 
 def default_config(settings: Settings) -> SandboxConfig:

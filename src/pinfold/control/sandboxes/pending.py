@@ -1,4 +1,4 @@
-"""Sandboxes that are being created or resumed, so that they can be seen and deleted meanwhile.
+"""Sandboxes that are being created or resumed are tracked, so that they can be seen and deleted.
 
 A boot holds its sandbox's lock and is recorded only when it is complete, but it may first wait for
 room or fetch a large repository.
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class PendingBoot:
-    """One sandbox whose session is on its way."""
+    """This stands for one sandbox whose session is still being booted."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
@@ -50,7 +50,7 @@ class PendingBoot:
 
 
 class PendingBoots:
-    """Every boot, by project and name."""
+    """Holds every pending boot, by project and sandbox name."""
 
     def __init__(self) -> None:
         self._projects: dict[str, dict[str, PendingBoot]] = {}

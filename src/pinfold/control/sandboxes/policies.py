@@ -1,4 +1,4 @@
-"""From a caller's request to the policy that is stored: checked, with presets spelled out."""
+"""A caller's request becomes the stored network policy here: checked, with presets spelled out."""
 
 import contextlib
 import dataclasses
@@ -36,6 +36,8 @@ for url in (options.index_url, *options.extra_index_urls):
 
 
 class Policies:
+    """Applies changes to policies, and learns which hosts a preset means for an image."""
+
     def __init__(self, vault: Vault, images: Images, booter: Booter) -> None:
         self._vault = vault
         self._booter = booter
@@ -61,7 +63,7 @@ class Policies:
     async def hosts(
         self, project: str, preset: str, base: Base | None = None, engine: EngineName = "container"
     ) -> list[str]:
-        """An image that lacks the preset's tool borrows the default image's answer.
+        """List a preset's hosts. An image that lacks the preset's tool gets the default image's.
 
         Asking runs the image's programs, so one that is not built in gets the sandbox's `engine`.
         """

@@ -1,4 +1,4 @@
-"""What has outlived its time, and removing it."""
+"""Snapshots, drives, sandboxes and history that have outlived their time are removed here."""
 
 import asyncio
 import contextlib
@@ -34,6 +34,8 @@ _FORGOTTEN_AT_ONCE = 200
 
 @dataclass(frozen=True, slots=True)
 class Garbage:
+    """This describes one thing that a collection removes, and says why."""
+
     kind: Literal["snapshot", "drive", "sandbox", "volume", "image"]
     name: str
     project: str | None
@@ -62,13 +64,13 @@ class Retention:
     _turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
     async def collect(self, project: str | None = None, *, dry_run: bool = False) -> list[Garbage]:
-        """One project's garbage or, with None, all, including what belongs to no project."""
+        """Collect one project's garbage or, with None, all, even what belongs to no project."""
         collected = []
         await self._clock.follow()
         if not dry_run:
             await self.announce_expiries()
         async with self._turn:
-            # In this order, since each kind may free more of the later ones.
+            # The order matters, since each kind may free more of the later ones.
             for find in (
                 self._old_snapshots,
                 self._idle_drives,
@@ -78,7 +80,7 @@ class Retention:
                 for garbage, remove in [each async for each in find()]:
                     if project not in (None, garbage.project):
                         continue
-                    # It has just been used, or removed by someone else.
+                    # It may just have been used, or removed by someone else.
                     with contextlib.suppress(ConflictError, NotFoundError):
                         if not dry_run:
                             await remove()
@@ -188,7 +190,7 @@ class Retention:
             yield Garbage("image", digest, None, size, why), self._images.sweep
 
     async def _forget_history(self) -> None:
-        """The rows of long-ended sessions and long-deleted snapshots."""
+        """Delete the rows of long-ended sessions and long-deleted snapshots."""
         if (kept := self._settings.retention.history) == NEVER:
             return
         c, before = self._catalog.read.sandboxes.c, self._clock.surely_before(kept)
@@ -204,7 +206,7 @@ class Retention:
     async def _forget(
         self, table: Callable[[Tables], Rows[Any]], uses: Callable[[Any], Condition], before: int
     ) -> None:
-        """In short transactions, since every command waits for the same writer."""
+        """Delete old rows in short transactions, since every command waits for the same writer."""
         c = table(self._catalog.read).c
         old = c.volume.is_(None) & (c.updated_at < before) & ~sa.exists().where(uses(c))
 

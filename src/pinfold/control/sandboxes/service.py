@@ -1,4 +1,4 @@
-"""What callers can do to a sandbox that exists. Each change holds its lock."""
+"""These are the things that callers can do to a sandbox that exists."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,7 @@ from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.monitoring import notices
 from pinfold.control.network.egress import Egress
 from pinfold.control.network.previews import Previews
-from pinfold.control.sandboxes.configuration import (
-    ConfigChanges,
-    apply_changes,
-    check_timeout,
-)
+from pinfold.control.sandboxes.configuration import ConfigChanges, apply_changes, check_timeout
 from pinfold.control.sandboxes.pending import PendingBoots
 from pinfold.control.sandboxes.policies import Policies
 from pinfold.control.sessions.boot import Booter, draft_session
@@ -24,18 +20,9 @@ from pinfold.control.sessions.registry import Sessions
 from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import Reclaimer
-from pinfold.control.storage.snapshots import (
-    SavedFiles,
-    Snapshots,
-    keep_for_good,
-    keep_history,
-)
+from pinfold.control.storage.snapshots import SavedFiles, Snapshots, keep_for_good, keep_history
 from pinfold.model.choices import SnapshotDisposal
-from pinfold.model.errors import (
-    ConflictError,
-    NotFoundError,
-    SandboxStoppedError,
-)
+from pinfold.model.errors import ConflictError, NotFoundError, SandboxStoppedError
 from pinfold.model.network import without_secrets
 from pinfold.model.records import (
     NEVER,
@@ -81,7 +68,7 @@ class Sandboxes:
         raise NotFoundError(f"There is no sandbox {name!r}. `pinfold ls` lists them.")
 
     async def look_up(self, project: str, name: str) -> Sandbox:
-        """Like `get`, but also find one that is still being created.
+        """Find a sandbox as `get` does, or one that is still being created.
 
         Most creates take a moment, so this waits that long in order to show the outcome.
         """
@@ -123,7 +110,7 @@ class Sandboxes:
         return Page(matching + found.items, found.next)
 
     async def resume(self, project: str, name: str) -> tuple[Sandbox, bool]:
-        """Also says whether that took a new session."""
+        """Make sure that a sandbox runs. Return it, and whether that took a new session."""
         async with self.settled(project, name) as sandbox:
             if sandbox.status == "running":
                 return sandbox, False
@@ -280,7 +267,7 @@ class Sandboxes:
 
     @contextlib.asynccontextmanager
     async def settled(self, project: str, name: str) -> AsyncIterator[Sandbox]:
-        """The sandbox, locked, and either running or wholly stopped."""
+        """Lock a sandbox, and yield it once it is either running or wholly stopped."""
         async with self._locks.hold(project, name):
             await self._stopper.stop_if_crashed(self.session_of(self.get(project, name)))
             yield self.get(project, name)

@@ -1,4 +1,4 @@
-"""Ends the sessions that nobody asked to end: overdue, crashed, over a limit or out of disk."""
+"""The supervisor ends the sessions that are overdue, crashed, over a limit or out of disk."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _RETRY_S = 10
 _SHORTEST_NAP_S = 0.25
 _LONGEST_NAP_S = 60
-"""The loop's clock stands still while the machine is suspended, and deadlines do not."""
+"""No wait is longer, since the loop's clock stands still in a suspend and deadlines do not."""
 _DISK_FULL = Reason(
     "disk_full", "The server's disk was nearly full, so it was stopped to protect stored files."
 )
@@ -87,7 +87,7 @@ class Supervisor:
     _ending: set[str] = dataclasses.field(default_factory=set)
 
     def end(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
-        """See to it in the background, trying until it works. An earlier reason stands."""
+        """End a session in the background, trying until it works. An earlier reason stands."""
         if session.id not in self._ending:
             self._ending.add(session.id)
             self._background.start(self._end(session, reason, failed))

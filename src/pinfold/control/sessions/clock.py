@@ -1,4 +1,4 @@
-"""Protection from a wall clock that steps.
+"""This protects sessions and stored files from a wall clock that steps.
 
 Times are stored by the wall clock, which a bad time server, a flat battery or a typing mistake can
 move by years. So time that the server did not see pass, whether the clock jumped or the server was
@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 
 LONGEST_DOUBT_MS = 3 * DAY_MS
 _LEAST_GAP_MS = 15 * MINUTE_MS
-"""A restart takes less. It is more than `_SAVE_EVERY_MS`, by which a gap may be overestimated."""
+"""A restart takes less than this.
+
+A gap may be overestimated by `_SAVE_EVERY_MS`, which is less too.
+"""
 _SAVE_EVERY_MS = 10 * MINUTE_MS
 _LEAST_STEP_MS = 2 * SECOND_MS
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -53,6 +56,8 @@ class _State(BaseModel):
 
 
 class Clock:
+    """Notices steps and gaps in the wall clock, and says how old a stored time surely is."""
+
     def __init__(self, path: Path, catalog: Catalog, live: Mapping[str, LiveSession]) -> None:
         self._path = path
         self._catalog = catalog
@@ -64,7 +69,7 @@ class Clock:
         try:
             self._state = _State.model_validate_json(path.read_bytes())
         except (FileNotFoundError, ValidationError):
-            # As after a restore. The latest session shows when the last server was still running.
+            # A restored home has no such file. Its latest session shows when a server last ran.
             latest = catalog.read.sessions.highest("sequence")
             self._state = _State(seen_at=latest // 1000 if latest else now_ms())
         if self._state.boot_id != (boot_id := _BOOT_ID.read_text().strip()):
@@ -116,7 +121,7 @@ class Clock:
                 format_duration(doubt_ms),
             )
         step_ms = _booted_at() - state.booted_at
-        # Twice, since this process may have been held up between reading the two clocks.
+        # It is read twice, since this process may have been held up between reading the two clocks.
         step_ms = min(step_ms, _booted_at() - state.booted_at, key=abs)
         step_ms = step_ms if abs(step_ms) >= _LEAST_STEP_MS else 0
         state.booted_at += step_ms

@@ -1,4 +1,4 @@
-"""Which engine a sandbox may have, and making the microVM engine ready."""
+"""These check which engine a sandbox may have, and make the microVM engine ready."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from pinfold.model.records import SandboxConfig, Snapshot
 def require_engine(
     settings: Settings, project: str, engine: EngineName, snapshot: Snapshot | None = None
 ) -> None:
-    """There is never a fallback to another."""
+    """Refuse an engine that the project or the snapshot rules out. There is no fallback."""
     if engine not in (allowed := settings.engine.of(project).allowed):
         raise InvalidRequestError(
             f"engine: the project {project!r} may use only {' and '.join(allowed)}, not {engine} "
@@ -37,7 +37,7 @@ def require_same_engine(engine: EngineName, snapshot: Snapshot) -> None:
 
 
 def require_changeable(before: SandboxConfig, after: SandboxConfig) -> None:
-    """Refused now, rather than when the sandbox next resumes."""
+    """Refuse a change to the engine or the disk now, rather than when the sandbox next resumes."""
     if after.engine != before.engine:
         raise InvalidRequestError(
             f"engine: a sandbox keeps the one it was created with, here {before.engine}.",
@@ -49,6 +49,8 @@ def require_changeable(before: SandboxConfig, after: SandboxConfig) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Engines:
+    """Reports on the microVM engine and prepares it, for `pinfold setup` and `pinfold doctor`."""
+
     _settings: Settings
     _usual_size: Resources
     _host: Host
@@ -60,7 +62,7 @@ class Engines:
     async def prepare_microvm(
         self, project: str, image: str | None, progress: Progress, *, rebuild: bool, probe: bool
     ) -> None:
-        """For a sandbox of the default size."""
+        """Build what a microVM of the default size needs in order to boot."""
         require_engine(self._settings, project, "microvm")
         require_disk_space(self._host.volumes)
         async with self._images.pinned(project, image) as base:

@@ -1,4 +1,4 @@
-"""Keeps a session from timing out under the commands and terminals that are using it."""
+"""This keeps a session from timing out under the commands and terminals that are using it."""
 
 import contextlib
 import math
@@ -10,20 +10,20 @@ from pinfold.model.records import Session
 from pinfold.model.units import now_ms
 
 MARGIN_S = 60
-"""What a session has left after it was last used, so that the next call finds it running."""
+"""A session has this much left after it was last used, so that the next call finds it running."""
 _LEAST_SLACK_S = 0.25
 
 
 class Need(NamedTuple):
-    """How long from now the session should last."""
+    """A need says how long from now the session should last."""
 
     seconds: float
     slack_s: float = 0
-    """What an extension adds to that, so that a need which goes on does not take many."""
+    """An extension adds this as well, so that a need which goes on does not take many."""
 
 
 class KeepAlive:
-    """The needs of one session. The supervisor looks at them ever more often as its end nears."""
+    """Collects one session's needs, which the supervisor reads ever more often as its end nears."""
 
     def __init__(self, longest_ms: int) -> None:
         self._longest_ms = longest_ms

@@ -1,4 +1,4 @@
-"""A session that is running: its commands and its files."""
+"""A live session is one that is running. Its commands and file calls go through it."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from pinfold.model.units import now_ms
 
 MAX_RUNNING_COMMANDS = 256
 MAX_LINGERING_COMMANDS = 128
-"""Those that have exited, and whose daemons can still print."""
+"""A command lingers if it has exited and its daemons can still print."""
 _TOO_MANY_LINGER = (
     f"The daemons of over {MAX_LINGERING_COMMANDS} commands have output open in this sandbox, and "
     "this command's were quiet the longest. What they print from here on is not kept."
@@ -40,6 +40,8 @@ _CUT_AT_START = Reason("session_ended", "The session or the server ended as the 
 
 
 class LiveSession:
+    """Starts a running session's commands, and keeps their output until it ends."""
+
     def __init__(
         self,
         settings: Settings,
@@ -86,7 +88,7 @@ class LiveSession:
         return Files(self._guest, identity, durable=self.persistent or self.has_drives)
 
     def base_environment(self) -> dict[str, str]:
-        """What the server and the image set. The sandbox's own variables go on top."""
+        """Return the variables that the server and the image set. The sandbox's own go on top."""
         return placeholders(self.record.network) | self._environment
 
     async def run(
@@ -117,7 +119,7 @@ class LiveSession:
         self.keep_alive.promise(self._need(0))
 
     async def dial(self, port: int) -> Tunnel:
-        """A connection to a port on the sandbox's loopback. Close it."""
+        """Connect to a port on the sandbox's loopback. The caller closes the tunnel."""
         return Tunnel(await self._guest.dial(port))
 
     def running_command(self, command_id: str) -> CommandHandle | None:
@@ -141,7 +143,7 @@ class LiveSession:
                 self._amend_reason(number, lambda _: reason)
 
     async def adopt_commands(self) -> None:
-        """Carry on with what an earlier server started."""
+        """Reattach to the commands that an earlier server started."""
         unclaimed, never_started = set(self._guest.survivors), []
         for record in self._history.unfinished(self.record):
             if (number := channel_number(record.id)) in unclaimed:
@@ -160,14 +162,14 @@ class LiveSession:
             await self._history.forget(record)
 
     async def prepare_to_end(self, reason: Reason) -> None:
-        """Call it before processes are signalled. No reader then keeps one from exiting."""
+        """Keep stalled readers from holding up any exit. Call it before processes are signalled."""
         if commands := [*self._commands.values(), *self._lingering]:
             await asyncio.gather(*(command.catch_up() for command in commands))
         for command in commands:
             command.ending = reason
 
     async def end_commands(self, reason: Reason) -> None:
-        """Once the guest is gone: keep the last of their output, and tell whoever waits."""
+        """Keep the last of the commands' output and tell whoever waits, once the guest is gone."""
         for command in (*self._commands.values(), *self._lingering):
             command.spool.stop_waiting()
         while self._pumps:
@@ -187,7 +189,7 @@ class LiveSession:
         self._starting += 1
         channel = None
         try:
-            # Both at once. If the server dies with only one done, adoption undoes that one.
+            # It is recorded and started at once. If the server dies between, adoption undoes it.
             inserted = self._history.save_start(record)
             if record.key:
                 await inserted
@@ -271,7 +273,7 @@ class LiveSession:
         pump.add_done_callback(lambda _: self._lingering.pop(command, None))
 
     async def _bound_lingering(self) -> None:
-        """The user with the most loses one, so that no user can cut off another's."""
+        """Cut off one lingering command of the user with the most, if there are too many."""
         if len(self._lingering) > MAX_LINGERING_COMMANDS:
             counts = Counter(each.record.user for each in self._lingering)
             quietest = min(
@@ -287,7 +289,7 @@ class LiveSession:
             self._amend_reason(number, reason)
 
     def _amend_reason(self, number: int, reason: Callable[[Command], Reason]) -> None:
-        # One at a time, so that a guest cannot queue work for the catalog without end.
+        # Only one runs at a time, so that a guest cannot queue work for the catalog without end.
         if self._noting is None or self._noting.done():
             amending = self._history.amend_reason(self.record, number, reason)
             self._noting = self._background.start(amending)

@@ -24,18 +24,15 @@ from pinfold.model.records import Mount, new_id
 
 log = logging.getLogger(__name__)
 
-
+MAX_KINDS = 32
 _REVIEW_S = 5
 _LULL_S = 0.04
-"""After a create, so that its first command has the machine."""
+"""Refilling waits this long after a create, so that its first command has the machine."""
 _LONGEST_WAIT_FOR_LULL_S = 1
 _SLOW_CREATE_S = 1
-"""One that takes longer is waiting for something else, such as its source."""
+"""A create that takes longer is waiting for something else, such as its source."""
 _REST_AFTER_FAILURE_S = 30
 _DISCARDS_AT_ONCE = 16
-
-
-MAX_KINDS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,10 +86,10 @@ class Pool:
     async def take(
         self, recipe: Recipe, *, has_files: bool, has_drives: bool
     ) -> AsyncIterator["UnboundSession"]:
-        """The unbound that is furthest along. Refilling waits for the block."""
+        """Yield the unbound session that is furthest along. Refilling waits for the block."""
         kinds: list[Kind]
         if recipe.engine == "container":
-            # Its limits are set when it is bound.
+            # A container of any size will do, since its limits are set when it is bound.
             kinds = [None] if has_files else [self._container_of(recipe.image), None]
         else:
             kinds = [] if has_files or has_drives else [recipe]
@@ -101,7 +98,7 @@ class Pool:
         try:
             ready = next(filter(None, map(self._take, kinds)), None)
             yield ready or UnboundSession(self._host, self._reclaimer)
-            # Only now: what cannot be booted is not worth booting in advance.
+            # It counts only after a success, since what cannot be booted is not worth keeping.
             if kinds:
                 self._demand.note(kinds[0], asked_at)
         finally:
@@ -183,7 +180,7 @@ class Pool:
         return False
 
     async def _lull(self) -> None:
-        """A machine that is never idle still gets a unbound now and then."""
+        """Wait for a quiet moment, but not for ever, since a busy machine needs a pool too."""
         give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_LULL_S
         while (now := time.monotonic()) < give_up_at:
             creating = self._serving and now < self._asked_at + _SLOW_CREATE_S
@@ -246,7 +243,10 @@ class Pool:
                 del self._ready[kind]
 
     def _discard(self, unbound: "UnboundSession") -> None:
-        """Not by the teardown, whose backlog a shrinking pool would fill ahead of deletes."""
+        """Destroy an unused session in the background.
+
+        This bypasses the reclaimer's backlog, so that a shrinking pool cannot delay users' deletes.
+        """
 
         async def in_turn() -> None:
             async with self._discards:
@@ -256,7 +256,7 @@ class Pool:
 
 
 class Demand:
-    """For each kind, as many as were asked for in its busiest two seconds of late."""
+    """Estimates how many of each kind to keep: as many as its busiest two seconds of late took."""
 
     def __init__(self, memory_s: float) -> None:
         self._memory_s = memory_s
@@ -273,7 +273,7 @@ class Demand:
         self._by_second.pop(kind, None)
 
     def peaks(self, now_s: float) -> dict[Kind, int]:
-        """The latest kind first."""
+        """Return the estimate for each kind, beginning with the one that was asked for last."""
         found = {}
         for kind, seconds in reversed([*self._by_second.items()]):
             for old in [second for second in seconds if second + 1 + self._memory_s < now_s]:
@@ -286,7 +286,7 @@ class Demand:
 
 
 def share_out(wanted: Mapping[Kind, int], most: int) -> Counter[Kind]:
-    """One to each in turn, so that a burst of one kind leaves the others theirs."""
+    """Give one to each kind in turn, so that a burst of one kind leaves the others theirs."""
     shares: Counter[Kind] = Counter()
     while most and (unmet := [kind for kind, count in wanted.items() if shares[kind] < count]):
         shares.update(unmet[:most])
@@ -295,9 +295,10 @@ def share_out(wanted: Mapping[Kind, int], most: int) -> Counter[Kind]:
 
 
 class UnboundSession:
-    """It starts as two names. Each step does only what is left, so any may be done in advance.
+    """This is a session in the making, which belongs to no sandbox and has run nothing.
 
-    End with `hand_over` or `discard`.
+    It starts as two names. Each step does only what is left, so any may be done in advance. End
+    with `hand_over` or `discard`.
     """
 
     def __init__(self, host: Host, reclaimer: Reclaimer) -> None:
@@ -323,7 +324,7 @@ class UnboundSession:
     async def boot(
         self, recipe: Recipe, *, source: str | None = None, mounts: Sequence[Mount] = ()
     ) -> Instance:
-        """Its files are the image's, or a copy of the volume `source`."""
+        """Finish the boot, on the image's files or on a copy of the volume `source`."""
         if self._instance:
             assert source is None
             await self._fit_volume(recipe, None)
@@ -331,7 +332,7 @@ class UnboundSession:
         steps = [self._fit_volume(recipe, source)]
         if recipe.engine == "container":
             steps.append(self.start_container())
-        # Each to its end, so that `discard` finds all that was made.
+        # Each step runs to its end, so that `discard` finds all that was made.
         for outcome in await asyncio.gather(*steps, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
@@ -347,7 +348,7 @@ class UnboundSession:
         return self._instance
 
     def hand_over(self) -> None:
-        """To the catalog, which now names it."""
+        """Stop pinning the volume, which the catalog now names."""
         self._pin.close()
 
     async def discard(self) -> None:

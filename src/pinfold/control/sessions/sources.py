@@ -1,4 +1,4 @@
-"""Fetching a new sandbox's git repository or tarball, from inside it."""
+"""A new sandbox's git repository or tarball is fetched from inside that sandbox."""
 
 import posixpath
 from collections.abc import Awaitable, Callable, Mapping
@@ -62,7 +62,7 @@ _SYNC = "\nsync -f . 2>/dev/null || sync\n"
 
 
 def access_for(source: Source) -> Policy:
-    """What the fetch needs on top of the sandbox's policy: the one host, and its login."""
+    """Return what the fetch needs on top of the sandbox's policy: the one host, and its login."""
     url = urlsplit(source.url)
     if source.login is None:
         return allowing([url.hostname or ""])

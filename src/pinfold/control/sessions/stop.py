@@ -1,4 +1,4 @@
-"""How a session ends. Callers hold the sandbox's lock.
+"""Sessions are ended here, and sandboxes deleted. Callers hold the sandbox's lock.
 
 The ending is recorded, the processes are asked to exit and then killed, the files are sealed, and
 one transaction then adds the snapshot and the drive versions and frees the leases. Each step can be
@@ -33,7 +33,7 @@ from pinfold.model.units import now_ms
 log = logging.getLogger(__name__)
 
 _GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "server_stopped")
-"""The other reasons are crashes and limits, where more time would only let the harm grow."""
+"""For these reasons, processes get time to exit. After a crash or a limit, that would do harm."""
 _DELETED = Reason("deleted", "It was deleted.")
 
 
@@ -57,7 +57,7 @@ class Stopper:
     """These instances were killed without waiting, and have yet to be destroyed."""
 
     async def stop(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
-        """End it, saving its files if its sandbox is persistent."""
+        """End a session, saving its files if its sandbox is persistent."""
         if session.ending or not session.volume:
             await self.finish(session)
             return
@@ -168,7 +168,7 @@ class Stopper:
         await self._reclaimer.defer(work)
 
     async def _seal(self, session: Session, volume: str, ending: Ending) -> SavedFiles | None:
-        """The session's own volume becomes the snapshot, so nothing is copied."""
+        """Seal the session's own volume, which becomes the snapshot, so that nothing is copied."""
         if ending.snapshot is None:
             return None
         host = self._host
@@ -205,7 +205,7 @@ class Stopper:
             return self._record_deletion(tables, sandbox, ending.snapshots_to_delete)
         record_traffic(tables, session, self._traffic.get(session.id, Summary()))
         status: SessionStatus = "failed" if ending.failed else "stopped"
-        # With how it began to end, which a full disk may have kept from being recorded.
+        # The ending is written again, since a full disk may have kept it from being recorded.
         changes = _ending_fields(session) | {"status": status, "updated_at": now}
         tables.sessions.update(session.id, **changes, volume=None, env={}, stopped_at=now)
         tables.sandboxes.update(
@@ -235,7 +235,7 @@ def crashed(how: str) -> Reason:
 
 
 def _with_troubles(session: Session, troubles: list[Reason]) -> Session:
-    """Adds what went wrong with its drives to why it ended."""
+    """Add what went wrong with a session's drives to the reason why it ended."""
     assert session.ending
     reason = session.ending.reason
     for trouble in troubles:

@@ -36,6 +36,7 @@ class LiveBackupSource:
 
     @contextlib.asynccontextmanager
     async def paused(self, session: Session) -> AsyncIterator[bool]:
+        """Freeze a session during the block, and yield whether it will go on running."""
         async with (
             self._sandbox_locks.hold(session.project, session.sandbox_name),
             contextlib.AsyncExitStack() as stack,

@@ -1,4 +1,4 @@
-"""Drives and their versions.
+"""A drive is a named directory with numbered versions, which sandboxes mount.
 
 A version names a sealed volume, which never changes. So a fork or a restore copies nothing: it is
 a new name for the same volume.
@@ -39,7 +39,7 @@ _NAMES_SHOWN = 5
 
 @dataclass(frozen=True, slots=True)
 class DriveOptions:
-    """None leaves a setting as it is, or at its default."""
+    """These are the settings that a caller can choose. None leaves one as it is, or at default."""
 
     region: str | None = None
     max_size_bytes: int | None = None
@@ -49,9 +49,11 @@ class DriveOptions:
 
 @dataclass(frozen=True, slots=True)
 class DriveStatus:
+    """This is a drive with its size, its writer and the number of its readers."""
+
     drive: Drive
     size_bytes: int
-    """Of the latest version."""
+    """This is the size of the latest version."""
     holder: Mount | None
     readers: int
 
@@ -103,7 +105,7 @@ class Drives:
         return self._catalog.read.versions.page(page, drive_id=drive.id)
 
     def version(self, drive: Drive, number: int | None = None) -> DriveVersion:
-        """The latest, unless a number is given."""
+        """Find a drive's version by its number, or else the latest."""
         if not drive.head:
             raise ConflictError(
                 f"Nothing has been committed to the drive {drive.name!r} yet. Mount it read-write "
@@ -131,7 +133,7 @@ class Drives:
     async def get_or_create(
         self, project: str, name: str, options: DriveOptions
     ) -> tuple[Drive, bool]:
-        """Also says whether it is new. An existing drive is left as it is."""
+        """Return a drive, and whether it is new. An existing drive is left as it is."""
         async with self._locks.hold(project, name):
             if existing := self._catalog.read.drives.first(project=project, name=name):
                 return existing, False
@@ -230,7 +232,10 @@ class Drives:
                 return old, after.number, found
 
     def draft(self, project: str, name: str, options: DriveOptions) -> Drive:
-        """A drive that is yet to be added. Hold the lock of its name."""
+        """Describe a new drive, or refuse it.
+
+        Only under its name's lock does the name stay free.
+        """
         settings = self._settings
         if self._catalog.read.drives.first(project=project, name=name):
             raise ConflictError(f"name: there is already a drive {name!r}. Pick another.")
@@ -268,7 +273,7 @@ class Drives:
         return await self._catalog.write(insert)
 
     def _insert(self, tables: Transaction, drive: Drive) -> Drive:
-        # Again within the transaction, where no other new drive can come between.
+        # The quota is checked again within the transaction, where no other drive can come between.
         self._quotas.require_drive(tables, drive.project)
         tables.notices.append(notices.of_drive("drive.created", drive))
         return tables.drives.insert(drive)
@@ -290,7 +295,7 @@ def add_version(
     origin: Literal["session", "restore", "fork", "import"],
     source: str | None,
 ) -> None:
-    """Within a transaction. Returns the volumes of the versions that it pushed out."""
+    """Make a sealed volume a drive's latest version, and drop those that it pushes out."""
     number, now = tables.drives.one(id=drive_id).head + 1, now_ms()
     tables.versions.insert(
         DriveVersion(new_id("ver"), drive_id, number, volume, size_bytes, origin, source, now)
@@ -337,7 +342,7 @@ def sandboxes_mounting(tables: Tables, drive: Drive) -> list[str]:
     """Name the sandboxes that would mount a drive when they resume, and those now booting."""
     mounts, sessions = tables.mounts, tables.sessions.c
     is_booting = ~sa.exists().where(sessions.id == mounts.c.session_id)
-    # Those first, so that one that is recorded between the two reads is not missed.
+    # Booting ones are read first, so that one recorded between the two reads is not missed.
     booting = {mount.sandbox_name for mount in mounts.all(is_booting, drive_id=drive.id)}
     return sorted(booting | {name for name, _ in _resumable_mounts(tables, drive)})
 

@@ -1,4 +1,4 @@
-"""Exporting drives and snapshots, and importing them."""
+"""Drives and snapshots leave and enter the server as archives."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from pinfold.model.records import DEFAULT_REGION, Drive, Snapshot, new_id
 from pinfold.model.units import now_ms
 
 MAX_TRANSFERS = 8
-"""At once, for the whole server. Each has a helper process and some megabytes of buffers."""
+"""The server runs this many at once. Each has a helper process and some megabytes of buffers."""
 
 
 @dataclass(slots=True)
@@ -146,7 +146,9 @@ class Archives:
             return await self._catalog.write(insert)
 
     def _imported_policy(self, policy: Policy | None) -> Policy | None:
-        """Anyone may have written an archive, so its policy may only narrow the default one."""
+        """Keep an archive's policy only if it narrows the default, since anyone may have written
+        it.
+        """
         if policy is None or self._settings.network.default_policy != "allow-all":
             return None
         return checked_policy(without_secret_rules(policy))
@@ -155,7 +157,7 @@ class Archives:
         self, project: str, image: ImageManifest, archive: ArchiveReader
     ) -> str:
         tree = self._guarded(archive, "image")
-        # Only among those that the project may use: a digest is a claim, not proof of having it.
+        # Only the project's own images are reused: a digest is a claim, not proof of having it.
         if any(each.image.digest == image.digest for each in self._images.visible_to(project)):
             async for _ in tree:
                 pass

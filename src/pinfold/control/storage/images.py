@@ -1,4 +1,4 @@
-"""The names of images. The built-in ones belong to every project; the rest to one."""
+"""Images have names. The built-in ones belong to every project, and the rest to one."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,8 @@ MAX_IMAGES = 1000
 
 @dataclass(frozen=True, slots=True)
 class NamedImage:
+    """This is an image with the name that a project knows it by."""
+
     name: str
     image: Image
     created_at: int

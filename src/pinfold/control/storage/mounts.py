@@ -1,4 +1,4 @@
-"""Drives in sessions: the writer's lease and its commit, and the readers' frozen copies."""
+"""A session mounts a drive as its one writer, who holds the lease, or reads a frozen copy."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ _SLACK = MIB
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    """A sealed volume that is about to become a drive's next version."""
+    """A commit is a sealed volume that is about to become a drive's next version."""
 
     mount: Mount
     volume: str
@@ -53,29 +53,29 @@ class Mounts:
                 self._drives.version(drive, request.version)
 
     async def acquire(self, session: Session, requests: Mapping[str, MountRequest]) -> list[Mount]:
-        """After a failure, `abandon` gives back those that were taken."""
-        # In one order, so that of two sessions that want the same drives, one gets them all.
+        """Make a session's mounts. After a failure, `abandon` gives back those that were made."""
+        # All take them in one order, so that of two sessions that want the same, one gets all.
         for path, request in sorted(requests.items(), key=lambda item: item[1].drive):
             async with self._drives.locked(session.project, request.drive) as drive:
                 await self._acquire(session, drive, path, request)
         return self.of_session(session.id) if requests else []
 
     async def wait_for_readers(self, session: Session) -> None:
-        """A copy that began before the session had an instance could not hold it still."""
+        """Wait for copies of this writer's drives that began too early to freeze its instance."""
         for mount in self.of_session(session.id):
             if mount.lease:
                 async with self._drives.locked(session.project, mount.drive_id):
                     pass
 
     async def abandon(self, session_id: str) -> None:
-        """For a session that never ran a command."""
+        """Give back the mounts of a session that never ran a command, committing nothing."""
         if mounts := self.of_session(session_id):
             await self._catalog.write(lambda t: t.mounts.delete(session_id=session_id))
             await self._reclaimer.release(mount.volume for mount in mounts)
 
     @contextlib.asynccontextmanager
     async def sealed(self, session: Session) -> AsyncIterator[tuple[list[Commit], list[Reason]]]:
-        """What an ended session leaves to its drives, and what went wrong with that.
+        """Seal an ended session's drives, and yield the commits and what went wrong with any.
 
         Pass the commits to `commit` inside the block.
         """
@@ -112,7 +112,7 @@ class Mounts:
             size = await self._host.volumes.size(mount.volume)
             if self._outgrew(drive, size):
                 size = await self._host.volumes.size(mount.volume, exact=True)
-            # Committed even so: it is the writer's work, and the next writer can delete.
+            # It is committed even so: it is the writer's work, and the next writer can delete.
             trouble = past_limit(drive) if self._outgrew(drive, size) else None
             return Commit(mount, mount.volume, size), trouble
         try:

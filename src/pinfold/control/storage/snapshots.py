@@ -1,4 +1,4 @@
-"""Snapshots in the catalog: adding, finding, evicting and deleting them."""
+"""A snapshot is a sandbox's saved files, which it or another sandbox can start from."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ _SIBLINGS_SHOWN = 10
 
 _columns = schema.snapshots.c
 IS_DISPOSABLE = _columns.disposable == sa.literal(True, _columns.disposable.type)
-"""Selects the snapshots that the server's own limits apply to."""
+"""This selects the snapshots that the server's own limits apply to."""
 _HISTORY = (
     schema.snapshots.select()
     .where(_columns.sandbox_id == sa.bindparam("sandbox_id"))
@@ -47,7 +47,7 @@ _DISPOSABLE_HISTORY = _HISTORY.where(IS_DISPOSABLE)
 
 @dataclass(frozen=True, slots=True)
 class SavedFiles:
-    """A sealed volume that is about to become a snapshot."""
+    """These are the files in a sealed volume that is about to become a snapshot."""
 
     volume: str
     size_bytes: int
@@ -59,6 +59,8 @@ class SavedFiles:
 
 @dataclass(frozen=True, slots=True)
 class TreeNode:
+    """This is a snapshot in the tree of its history, with the others that share its parent."""
+
     snapshot: Snapshot
     siblings: list[Snapshot]
     has_more_siblings: bool
@@ -107,7 +109,7 @@ class Snapshots:
     def tree(
         self, project: str, snapshot_id: str, *, limit: int, ancestors: bool
     ) -> tuple[TreeNode, Page[TreeNode]]:
-        """The snapshot's own node, and those that follow it. Downwards, the newest child leads."""
+        """Return a snapshot's node, and a page of its ancestors or its newest line of children."""
         line = [self.get(project, snapshot_id)]
         while len(line) <= limit + 1:
             last = line[-1]

@@ -1,4 +1,4 @@
-"""What takes up the disk. Data that several things share is counted in each."""
+"""This measures what takes up the disk. Data that several things share is counted in each."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -20,14 +20,16 @@ Kind = Literal["drive", "snapshot", "sandbox", "output", "image"]
 
 @dataclass(frozen=True, slots=True)
 class Use:
+    """This is the room that one drive, snapshot, sandbox or image takes."""
+
     kind: Kind
     project: str
-    """Empty for a built-in image."""
+    """It is empty for a built-in image."""
     name: str
     size_bytes: int
     limit_bytes: int | None = None
     sandbox: str | None = None
-    """The one that made a snapshot, or holds a drive."""
+    """It names the sandbox that made a snapshot, or holds a drive."""
     versions: int | None = None
     output_bytes: int | None = None
     """The part of a sandbox's size that is its commands' output."""
@@ -35,10 +37,12 @@ class Use:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """This is the disk's state and what is on it, as `pinfold df` shows it."""
+
     storage: StorageReport
     room: Room
     uses: list[Use]
-    """Largest first."""
+    """The largest comes first."""
 
     def by_project(self) -> dict[str, Counter[Kind]]:
         totals: dict[str, Counter[Kind]] = defaultdict(Counter)
@@ -48,25 +52,29 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class Census:
+class ObjectCounts:
+    """These are the numbers of sandboxes (by status), drives and snapshots on the server."""
+
     sandboxes: dict[str, int]
-    """By status."""
     drives: int
     snapshots: int
 
 
-def take_census(tables: Tables) -> Census:
-    """Of every project. It reads whole tables."""
+Census = ObjectCounts
+
+
+def count_objects(tables: Tables) -> ObjectCounts:
+    """Count what all projects have. It reads whole tables."""
     status, kept = tables.sandboxes.c.status, tables.snapshots.c.volume.is_not(None)
     counts = tables.connection.execute(sa.select(status, sa.func.count()).group_by(status))
     sandboxes = dict.fromkeys(get_args(SessionStatus), 0) | dict(counts.tuples().all())
-    return Census(sandboxes, tables.drives.count(), tables.snapshots.count(kept))
+    return ObjectCounts(sandboxes, tables.drives.count(), tables.snapshots.count(kept))
 
 
 async def measure_usage(
     catalog: Catalog, host: Host, history: CommandHistory, project: str | None
 ) -> Usage:
-    """Of one project or, with None, of all."""
+    """Measure what one project stores or, with None, what all do."""
     read, volumes = catalog.read, host.volumes
     scope = {"project": project} if project else {}
     uses = [

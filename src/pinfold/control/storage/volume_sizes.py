@@ -1,4 +1,4 @@
-"""How large the volumes are that running sessions write, without measuring them all the time.
+"""This tracks the sizes of the volumes that sessions write, without measuring them all the time.
 
 A volume cannot change by more than the disk's free space has. So one is measured soon only if
 that could have taken it across its mark, and otherwise now and then, in case the change was hidden.
@@ -17,11 +17,13 @@ from pinfold.model.errors import PinfoldError
 INTERVAL_S = 1
 _IDLE_S = 60
 _REST = 19
-"""After each measurement, as a multiple of its duration: they take a twentieth of the time."""
+"""It rests this many times as long as it measured, so measuring takes a twentieth of the time."""
 
 
 @dataclass(slots=True)
 class _Gauge:
+    """This is one volume's last measurement, with the size at which it would need a warning."""
+
     mark: int
     size: int | None = None
     churn: int = 0
@@ -30,6 +32,8 @@ class _Gauge:
 
 
 class VolumeSizes:
+    """Measures the watched volumes in the background, and gives their last known sizes."""
+
     def __init__(self, volumes: Storage) -> None:
         self._volumes = volumes
         self._gauges: dict[str, _Gauge] = {}
@@ -38,7 +42,7 @@ class VolumeSizes:
         self._free = volumes.room().free_bytes
 
     def watch(self, marks: Mapping[str, int], free_bytes: int) -> None:
-        """These volumes and no others, each with the size whose crossing would be news."""
+        """Watch these volumes and no others. Each has a mark, the size that warnings depend on."""
         self._churn += abs(free_bytes - self._free)
         self._free = free_bytes
         self._gauges = {key: self._gauges.get(key) or _Gauge(0) for key in marks}
@@ -50,7 +54,7 @@ class VolumeSizes:
         return gauge.size if gauge else None
 
     def shown_size(self, volume: str) -> int | None:
-        """For someone who is watching it, and so has it measured again soon."""
+        """Return a size that is being shown to someone, and so have it measured again soon."""
         if gauge := self._gauges.get(volume):
             gauge.shown = True
         return self.size(volume)
@@ -65,7 +69,7 @@ class VolumeSizes:
         await asyncio.sleep(max(0, owed - INTERVAL_S))
 
     def _due(self) -> list[str]:
-        """Those that may have crossed go first, unless another has waited ten times its turn."""
+        """List the volumes to measure: first those that may have crossed, or have long waited."""
         now, due = time.monotonic(), []
         for volume, gauge in self._gauges.items():
             moved, waited = self._churn - gauge.churn, now - gauge.measured_at
@@ -75,7 +79,7 @@ class VolumeSizes:
         return [volume for _, volume in sorted(due, reverse=True)]
 
     async def _measure(self, volume: str) -> float:
-        """Returns the seconds that it took."""
+        """Measure one volume, and return the seconds that it took."""
         began = time.monotonic()
         if gauge := self._gauges.get(volume):
             gauge.churn, gauge.measured_at, gauge.shown = self._churn, began, False

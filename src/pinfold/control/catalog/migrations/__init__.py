@@ -1,1 +1,1 @@
-"""Alembic revisions of the catalog. A released one is never edited."""
+"""These are the catalog's Alembic revisions. A released one is never edited."""

@@ -1,1 +1,1 @@
-"""Terminals that outlive their clients."""
+"""A terminal is a command with a PTY and a screen, which outlives its clients."""

@@ -1,4 +1,4 @@
-"""The terminals of all sessions."""
+"""The terminals of all sessions are started and found here."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Mapping
@@ -16,10 +16,12 @@ from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.model.execution import TerminalSize
 
 MAX_EMULATIONS = 4
-"""At once, and at most one for each session."""
+"""This many screens are worked out at once, and at most one for each session."""
 
 
 class Terminals:
+    """Keeps the running terminals, and follows each one's output until it ends."""
+
     def __init__(self, home: Path, live: Mapping[str, LiveSession], background: Background) -> None:
         self._live = live
         self._background = background
@@ -49,7 +51,7 @@ class Terminals:
         transient: bool = False,
         keep_alive_ms: int | None = None,
     ) -> Terminal:
-        """A user's running terminals have different names."""
+        """Start a terminal, unless the same user has a running one of that name."""
         session_id, user = actor.session.record.id, actor.user and actor.user.name
         async with self._locks.hold("name", session_id, user, name):
             for other in self._running.values() if name else ():
@@ -65,7 +67,7 @@ class Terminals:
             return self._track(command, notes)
 
     def of(self, command: CommandHandle, *, follow: bool = False) -> Terminal:
-        """Any command with a PTY is one. Its screen is kept only once someone has `follow`ed it."""
+        """Return a command's terminal. Its screen is kept up only once someone `follow`s it."""
         if not command.record.terminal:
             raise NotFoundError(f"The command {command.record.id} has no terminal.")
         if known := self._running.get(command.record.id):
@@ -76,7 +78,7 @@ class Terminals:
         return self._open(command, notes or Notes())
 
     def hang_up(self, terminal: Terminal) -> Awaitable[None]:
-        """It goes on whether or not the caller waits."""
+        """Hang up a terminal in the background, whether or not the caller waits for that."""
         return self._background.start(terminal.hang_up())
 
     def _open(self, command: CommandHandle, notes: Notes) -> Terminal:

@@ -1,4 +1,4 @@
-"""What is kept of a terminal beside its output, so that a restarted server knows it too."""
+"""A terminal's screen is worked out on demand, from the last checkpoint and the output since."""
 
 import asyncio
 import dataclasses
@@ -19,16 +19,27 @@ from pinfold.model.execution import TerminalSize
 from pinfold.model.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import MIB
 
+log = logging.getLogger(__name__)
+
+Emulate = Callable[[TerminalSize, AsyncIterator[bytes], View], Awaitable[Emulated]]
+
+CHECKPOINT_BYTES = 16 * MIB
+"""A checkpoint is made after this much output, which is well under what a spool keeps."""
+_WORTH_SAVING_BYTES = MIB
+_PATIENCE_S = 60
+_READ_BYTES = MIB
 _NOTES = "terminal"
 
 
 @dataclass(slots=True)
 class Notes:
+    """These are a terminal's settings and resizes, saved so that a restarted server knows them."""
+
     name: str | None = None
     transient: bool = False
-    """It is hung up when its client goes."""
+    """A transient terminal is hung up when its client goes."""
     resizes: list[tuple[int, int, int]] = field(default_factory=list)
-    """The latest, each as the output's cursor at the time, the columns and the rows."""
+    """These are the latest, each as the output's cursor at the time, the columns and the rows."""
     keep_alive_ms: int | None = None
     """The session lasts until this terminal has gone that long without output or a client."""
 
@@ -42,7 +53,7 @@ class Notes:
 
 
 class Checkpoint(NamedTuple):
-    """The emulator's state at a cursor."""
+    """This is the emulator's state at one cursor of the output."""
 
     cursor: int
     size: TerminalSize
@@ -58,24 +69,17 @@ class Checkpoint(NamedTuple):
         write_note(directory / CHECKPOINT, {"cursor": self.cursor, "size": self.size}, self.state)
 
 
-log = logging.getLogger(__name__)
-
-Emulate = Callable[[TerminalSize, AsyncIterator[bytes], View], Awaitable[Emulated]]
-
-CHECKPOINT_BYTES = 16 * MIB
-"""Well under what a spool keeps."""
-_WORTH_SAVING_BYTES = MIB
-_PATIENCE_S = 60
-_READ_BYTES = MIB
-
-
 class Shown(NamedTuple):
+    """This is a rendering of the screen."""
+
     data: bytes
     cursor: int
     """The output up to here is in it."""
 
 
 class Screen:
+    """Renders one terminal's screen in a helper process, and saves checkpoints of it."""
+
     def __init__(self, spool: Spool, size: TerminalSize, notes: Notes, emulate: Emulate) -> None:
         self._spool = spool
         self._first = Checkpoint(
@@ -99,7 +103,7 @@ class Screen:
             return self._text[1].data.decode(errors="replace")
 
     async def keep_up(self) -> None:
-        """Until the output ends, take it in before the spool drops it."""
+        """Make a checkpoint before the spool drops any output, until the output ends."""
         spool = self._spool
         hold = spool.holds.add(Hold(0, math.inf), returning=False)
 
@@ -148,7 +152,7 @@ class Screen:
 async def _steps(
     start: Checkpoint, reader: SpoolReader, end: int, resizes: deque[tuple[int, int, int]]
 ) -> AsyncIterator[bytes]:
-    """`end` and the resizes lie between records."""
+    """Yield the emulator's input up to `end`. That and the resizes lie between records."""
 
     def resizes_up_to(cursor: int) -> bytes:
         due = []

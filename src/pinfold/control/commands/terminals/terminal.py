@@ -1,4 +1,4 @@
-"""One terminal, and the clients that are attached to it."""
+"""A terminal shares one command's screen and input among the clients that are attached to it."""
 
 import asyncio
 import contextlib
@@ -28,12 +28,16 @@ _READ_BYTES = 64 * KIB
 
 @dataclass(slots=True, eq=False)
 class Viewer:
+    """This is one client that is attached to a terminal."""
+
     size: TerminalSize | None
-    """None for one that takes the terminal as it is."""
+    """It is None for a client that takes the terminal's size as it is."""
     interrupted: bool = False
 
 
 class Terminal:
+    """Serves one terminal's viewers, and keeps its session alive while it is used."""
+
     def __init__(
         self, session: LiveSession | None, command: CommandHandle, notes: Notes, emulate: Emulate
     ) -> None:
@@ -88,7 +92,7 @@ class Terminal:
         return self._holding(need)
 
     def favour(self, viewer: Viewer) -> None:
-        """The terminal has the size of the client that last attached, resized or typed."""
+        """Give the terminal the size of a client that has just attached, resized or typed."""
         self.viewers.remove(viewer)
         self.viewers.append(viewer)
         if viewer.size:
@@ -103,14 +107,14 @@ class Terminal:
         self.command.resize(size)
 
     async def type(self, viewer: Viewer, data: bytes) -> None:
-        """As on any terminal, input is lost if the program has gone or long left it unread."""
+        """Send a viewer's input, which is lost if the program has gone or long left it unread."""
         self.favour(viewer)
         viewer.interrupted |= _CTRL_C in data
         with contextlib.suppress(PinfoldError):
             await self.command.write_stdin(data, offset=None, close=False)
 
     async def follow(self, viewer: Viewer, cursor: int | None) -> AsyncGenerator[bytes | Shown]:
-        """The output from `cursor` to its end, with the screen in place of any that is skipped.
+        """Yield the output from `cursor` on, with the screen in place of any that is skipped.
 
         The program never waits for this.
         """
@@ -138,7 +142,7 @@ class Terminal:
             cursor = None
 
     async def hang_up(self) -> None:
-        """What has not ended after a grace is killed, with all that it started."""
+        """Send SIGHUP. What has not ended after a grace is killed, with all that it started."""
         with contextlib.suppress(PinfoldError):
             if self._session and self.running:
                 self._session.signal(self.command, signal.SIGHUP, "group")
@@ -153,6 +157,6 @@ class Terminal:
         return self._session.keep_alive.held(need) if self._session else contextlib.nullcontext()
 
     def _wants_flush(self, viewer: Viewer, cursor: int) -> bool:
-        """After Ctrl-C, nobody wants to watch the backlog of a flood go by."""
+        """Say whether to skip a flood's backlog, which nobody wants to watch after Ctrl-C."""
         interrupted, viewer.interrupted = viewer.interrupted, False
         return interrupted and self.command.spool.cursor - cursor > _FLUSHED_BACKLOG_BYTES
