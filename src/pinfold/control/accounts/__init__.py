@@ -1,1 +1,1 @@
-"""A sandbox's users and groups. They live in its own files, so they go wherever those do."""
+"""A sandbox's users and groups live in its own files, so they go wherever those do."""

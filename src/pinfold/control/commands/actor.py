@@ -17,7 +17,7 @@ from pinfold.model.errors import ForbiddenError, InvalidRequestError
 from pinfold.model.execution import ROOT, Identity, Program, Quota, Resources, TerminalSize
 
 _PERSONAL = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR")
-"""An image or a sandbox sets these for its administrator."""
+"""Users do not inherit these, since an image or a sandbox sets them for its administrator."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class CommandRequest:
     timeout_ms: int | None
     key: str | None = None
     keeps_alive: bool = False
-    """Whether a session with the default timeout goes on for as long as it runs."""
+    """If set, a session with the default timeout goes on for as long as the command runs."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -82,9 +82,10 @@ class CommandHandle:
         self.record = record
         self.spool = spool
         self.blame: Reason | None = None
-        """Why the server killed a process of it. That explains a failure, should one follow."""
+        """This says why the server killed one of its processes, to explain a failure that follows.
+        """
         self.ending: Reason | None = None
-        """Why its session is ending. An exit after that is set is the session's doing."""
+        """This says why its session is ending. A later exit is put down to that."""
         self._channel = channel
         self._ended = asyncio.Event()
         self._stdin_turn = asyncio.Lock()

@@ -13,12 +13,12 @@ from pinfold.model.units import KIB, MIB
 
 _BURST_BYTES = 256 * KIB
 _BYTES_PER_S = MIB
-"""Output within these two is no flood, and is never held back."""
+"""Output within this burst and this rate is no flood, and is never held back."""
 _LEAST_CHUNK_BYTES = 4 * KIB
 """A smaller chunk counts as this much, since it costs the server as much."""
 _NEW_FOR_S = 0.02
 _MOST_ASIDE = 0.5
-"""The share of the time for which floods stand aside, however many requests there are."""
+"""Floods stand aside for at most this share of the time, however many requests there are."""
 _POLL_S = 0.001
 
 
@@ -30,7 +30,7 @@ class Fairness:
         """It has when each request began, and its path, oldest first."""
         self._turn = asyncio.Lock()
         self._repaid_at = 0.0
-        """When floods will have had their share, for all the time that they have stood aside."""
+        """By this time, floods will have made up for all the time that they have stood aside."""
 
     @contextlib.contextmanager
     def serving(self, path: str) -> Iterator[None]:

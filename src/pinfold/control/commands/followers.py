@@ -23,7 +23,7 @@ class Followers:
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
         self._large: list[str] = []
-        """The sandbox of each large buffer that is in use."""
+        """It lists the sandbox of each large buffer that is in use."""
 
     def admit(
         self, sandbox_id: str, command_id: str | None, user: str | None

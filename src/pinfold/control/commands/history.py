@@ -55,7 +55,7 @@ class CommandHistory:
         self._sessions: dict[str, Session] = {}
         """It has each running sandbox's session, by the sandbox's id."""
         self._unpruned: set[str] = set()
-        """The sandboxes that keep more than the limits, for a reader's sake."""
+        """These sandboxes keep more than the limits allow, because a reader still needs it."""
 
     def open_session(self, session: Session) -> None:
         self._sessions[session.sandbox_id] = session

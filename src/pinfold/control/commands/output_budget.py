@@ -51,12 +51,12 @@ class OutputBudget:
         self.limit_bytes = 2**62
         """A stopped sandbox's output does not grow, so only a session sets this."""
         self._ceiling_bytes = self.limit_bytes
-        """The limit, or more where files took room that readers still held."""
+        """This is the limit, or more where files took room that readers still held."""
         self._directory = directory
         self._finished = finished
         self._server_started_at = server_started_at
         self._open: dict[str, _Tracked] = {}
-        """The spools that are written or read. There is one object for each."""
+        """These commands' spools are being written or read. There is one object for each."""
         self._closed: dict[str, _Tracked] | None = None
         self._closed_bytes = 0
         self._futile_until = -math.inf

@@ -86,7 +86,7 @@ class Spool:
         self.cursor = 0
         self.attach_offset = 0
         self.exit_cursor: int | None = None
-        """Where the command exited. What follows is from its daemons."""
+        """The command exited at this cursor. What follows is from its daemons."""
         self.lingered = False
         self.finished = False
         self.checkpoint_bytes = 0

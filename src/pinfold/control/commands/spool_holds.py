@@ -39,16 +39,16 @@ class Hold:
     cursor: float
     """Output from here on is wanted. It is infinite for one who waits only for the exit."""
     patience_s: float
-    """How long the command waits for it since it last read."""
+    """The command waits this long for the reader, counted from its last read."""
     name: str | None = None
     keeps_alive: bool = False
     active_at: float = 0
     expires_at: float = math.inf
-    """It is infinite while the reader is connected."""
+    """An absent reader's hold ends at this time. It is infinite while the reader is connected."""
     unaware: bool = False
-    """Whether the reader may not know that its connection has ended."""
+    """If set, the reader may not know that its connection has ended."""
     pressed: bool = False
-    """Whether the command waits for this, so that the reader should move it as far as it can."""
+    """If set, the command is waiting for this hold, so the reader should move it if it can."""
 
     @property
     def absent(self) -> bool:

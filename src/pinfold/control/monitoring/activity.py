@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
     time: int
     cpus: float
-    """How many processors it kept busy since the sample before."""
+    """The session kept this many processors busy since the sample before."""
     memory_bytes: int
 
 

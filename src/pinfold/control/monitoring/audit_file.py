@@ -51,7 +51,7 @@ class AuditRecord(NamedTuple):
     sandbox: str | None = None
     detail: str | None = None
     calls: int | None = None
-    """How many it stands for, if it tells of calls that were not recorded."""
+    """A record that tells of unrecorded calls stands for this many."""
 
     @property
     def is_refusal(self) -> bool:

@@ -20,7 +20,7 @@ from pinfold.model.units import now_ms
 MAX_EVENTS = 10_000
 MAX_FOLLOWERS = 1024
 MAX_PROJECT_FOLLOWERS = 128
-"""Operators have as many again, whatever the projects take."""
+"""Each project may have this many, and so may operators, whatever the projects take."""
 MAX_SANDBOX_FOLLOWERS = 16
 _BATCH = 100
 _DROPPED = "Some events may be missing here: they were too old, or the server restarted."
@@ -43,7 +43,7 @@ class Follower:
 
     caller: Caller
     place: int
-    """The serial of the last event that it has had, or has no right to."""
+    """This is the serial of the last event that the client has had, or has no right to."""
     behind: asyncio.Event
 
     async def wait(self, seconds: float) -> bool:

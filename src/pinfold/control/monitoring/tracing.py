@@ -14,9 +14,9 @@ class Trace:
 
     request_id: str
     route: str
-    """The method and the template, never the path, which is the caller's to choose."""
+    """This is the method and the route's template, never the path, which the caller chooses."""
     caused: dict[EventType, Notice] = field(default_factory=dict)
-    """The first event of each type."""
+    """It holds the first event of each type that the request has caused."""
     ended: bool = False
 
 

@@ -1,1 +1,1 @@
-"""Sandboxes are created, found, changed and deleted here."""
+"""Sandboxes are created, found, changed, watched and deleted here."""

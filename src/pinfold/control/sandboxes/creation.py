@@ -36,7 +36,7 @@ class StartingPoint:
     snapshot_id: str | None = None
     source: Source | None = None
     inherits_policy: bool = False
-    """Whether the snapshot's network policy takes the place of the server's default."""
+    """If set, the snapshot's network policy takes the place of the server's default."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,1 +1,1 @@
-"""A session is one boot of a sandbox. This package starts, watches and stops them."""
+"""A session is one boot of a sandbox. This package starts, finds and stops them."""

@@ -36,22 +36,22 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class _Gap(BaseModel):
-    """A stretch of the wall clock that the server did not see pass."""
+    """A gap is a stretch of the wall clock that the server did not see pass."""
 
     size_ms: int
     ended_at: int
     doubted_for_ms: int
-    """How much longer the server must run before the gap counts."""
+    """The server must run this much longer before the gap counts."""
 
 
 class _State(BaseModel):
-    """The content of `clock.json`."""
+    """This is the content of `clock.json`."""
 
     format: int = 1
     seen_at: int
     boot_id: str = ""
     booted_at: int = 0
-    """When the machine booted, by the wall clock. It moves just when that clock is stepped."""
+    """The machine booted at this time by the wall clock, so it moves only if that is stepped."""
     gaps: list[_Gap] = []
 
 

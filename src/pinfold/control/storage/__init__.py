@@ -1,1 +1,1 @@
-"""Drives, snapshots and images are named, mounted, exported and collected here."""
+"""Drives, snapshots and images are named, mounted, exported and deleted here."""

@@ -17,7 +17,7 @@ from pinfold.model.records import Drive, Mount, MountRequest, Reason, Session, n
 from pinfold.model.units import MIB, format_size, now_ms
 
 _SLACK = MIB
-"""The drivers let a full volume grow a little, so that it can be mounted."""
+"""A drive may pass its limit by this much, since the drivers let a full one grow to be mounted."""
 
 
 @dataclass(frozen=True, slots=True)

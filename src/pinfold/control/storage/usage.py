@@ -32,7 +32,7 @@ class Use:
     """It names the sandbox that made a snapshot, or holds a drive."""
     versions: int | None = None
     output_bytes: int | None = None
-    """The part of a sandbox's size that is its commands' output."""
+    """This part of a sandbox's size is its commands' output."""
 
 
 @dataclass(frozen=True, slots=True)

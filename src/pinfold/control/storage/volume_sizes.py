@@ -38,7 +38,7 @@ class VolumeSizes:
         self._volumes = volumes
         self._gauges: dict[str, _Gauge] = {}
         self._churn = 0
-        """The sum of all changes in the free space, up or down."""
+        """This is the sum of all changes in the free space, up or down."""
         self._free = volumes.room().free_bytes
 
     def watch(self, marks: Mapping[str, int], free_bytes: int) -> None:

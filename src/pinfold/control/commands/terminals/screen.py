@@ -74,7 +74,7 @@ class Shown(NamedTuple):
 
     data: bytes
     cursor: int
-    """The output up to here is in it."""
+    """The rendering takes in the output up to this cursor."""
 
 
 class Screen:

@@ -49,7 +49,7 @@ class Terminal:
         )
         self.screen = Screen(command.spool, command.record.terminal, notes, emulate)
         self.viewers: list[Viewer] = []
-        """The one that was active last comes last."""
+        """The viewer that was active last comes last."""
         self._session = session
         self._viewed_at = 0
 
@@ -76,11 +76,11 @@ class Terminal:
                 self.resize(sizes[-1])
 
     def keeping_session(self) -> contextlib.AbstractContextManager[None]:
-        """Within this the session always has a minute or two left, whatever its timeout."""
+        """Leave the session a minute or two at all times during a block, whatever its timeout."""
         return self._holding(lambda: Need(MARGIN_S, MARGIN_S))
 
     def keeping_session_while_used(self) -> contextlib.AbstractContextManager[None]:
-        """Within this the session lasts until the terminal has been idle for its `keep_alive`."""
+        """Keep the session during a block, until the terminal has idled for its `keep_alive`."""
 
         def need() -> Need:
             if not self.running or not (idle_ms := self.notes.keep_alive_ms):
