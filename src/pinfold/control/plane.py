@@ -32,7 +32,6 @@ from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.sandboxes.creation import SandboxCreator
 from pinfold.control.sandboxes.pending import PendingBoots
 from pinfold.control.sandboxes.policies import Policies
-from pinfold.control.sandboxes.retention import Retention
 from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.sandboxes.supervisor import Supervisor, explain_kill, timed_out
 from pinfold.control.sessions.boot import Booter
@@ -49,6 +48,7 @@ from pinfold.control.storage.export import Archives
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.mounts import Mounts
 from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.control.storage.retention import Retention
 from pinfold.control.storage.snapshots import Snapshots
 from pinfold.control.storage.usage import ObjectCounts, Usage, count_objects, measure_usage
 from pinfold.control.storage.volume_sizes import INTERVAL_S, VolumeSizes
