@@ -4,8 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Self, TypeVar
 
-from pinfold.model.choices import SnapshotDisposal
-from pinfold.model.choices import SnapshotsToDelete as SnapshotsToDelete
+from pinfold.model.choices import SnapshotDisposal, SnapshotsToDelete
 from pinfold.model.engines import Accelerator, EngineName
 from pinfold.model.execution import Resources, TerminalSize
 from pinfold.model.network import Connection, Policy
