@@ -83,14 +83,14 @@ class Host:
     volumes: Storage
     network: Network
     envelope: Envelope
-    hog_killer: HogKiller
+    _hog_killer: HogKiller
     _containers: ContainerEngine
     _machines: MicrovmEngine
     _ids: IdRange
 
     @classmethod
     async def open(
-        cls, home: Path, options: HostOptions, on_kill: Callable[[Kill], None] = lambda _: None
+        cls, home: Path, options: HostOptions, on_kill: Callable[[Kill], None]
     ) -> "Host":
         """Take over a home. `on_kill` hears of each kill for a shortage, ahead of the deaths."""
         ids = claim_id_range(home)
@@ -129,7 +129,7 @@ class Host:
     async def close(self) -> None:
         await self.network.close()
         await self._machines.close()
-        self.hog_killer.close()
+        self._hog_killer.close()
         self._containers.close()
         await self.volumes.close()
 

@@ -60,7 +60,7 @@ class HogKiller:
         self, tree: CgroupTree, envelope: Envelope, on_kill: Callable[[Kill], None]
     ) -> None:
         """`on_kill` is called on the event loop, before that can hear of the deaths."""
-        self.on_kill = on_kill
+        self._on_kill = on_kill
         self._tree = tree
         self._envelope = envelope
         self._loop = asyncio.get_running_loop()
@@ -190,7 +190,7 @@ class HogKiller:
     def _announce(self, kill: Kill) -> None:
         def tell() -> None:
             log.warning("session %s pays for a shortage of %s", kill.session, kill.shortage)
-            self.on_kill(kill)
+            self._on_kill(kill)
 
         self._loop.call_soon_threadsafe(tell)
 

@@ -8,7 +8,7 @@ import os
 import secrets
 import socket
 import stat
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import cast
 
 from pinfold.host.guest import GUEST_PROGRAM, wire
@@ -46,7 +46,6 @@ class Guest(asyncio.Protocol):
     def __init__(self, when_lost: str) -> None:
         self._when_lost = when_lost
         loop = asyncio.get_running_loop()
-        self.on_culled: Callable[[int], None] = lambda number: None
         self._culled: asyncio.Queue[int | None] = asyncio.Queue()
         self.closed: asyncio.Future[str] = loop.create_future()
         """This resolves, when the link ends, to the reason why."""
@@ -212,7 +211,6 @@ class Guest(asyncio.Protocol):
                 raise ProtocolError("an answer to no question")
             answer.set_result(frame)
         elif frame.kind == Kind.CULLED:
-            self.on_culled(frame.channel)
             if self._culled.empty():
                 self._culled.put_nowait(frame.channel)
         elif frame.kind == Kind.TERMINATED:
