@@ -48,7 +48,7 @@ class Gate:
                 return
             scope["caller"] = await self._admit(scope, scope["matched_route"])
             with (
-                self._tokens.lease(scope["caller"]) as exchange.watch,
+                self._tokens.watch(scope["caller"]) as exchange.watch,
                 self._plane.fairness.serving(scope["path"]),
             ):
                 await self._app(scope, exchange.receive, exchange.send)

@@ -47,16 +47,14 @@ class PreviewListeners:
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        if self._shared:
-            self._tasks.start(self._accept(self._shared, None))
-        else:
-            self._previews.on_change = self._update_listeners
-            self._update_listeners()
-        try:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._tasks.close)
+            if self._shared:
+                self._tasks.start(self._accept(self._shared, None))
+            else:
+                stack.enter_context(self._previews.watched(self._update_listeners))
+                self._update_listeners()
             yield
-        finally:
-            self._previews.on_change = lambda: None
-            await self._tasks.close()
 
     def _update_listeners(self) -> None:
         """Listen for each exposed port, binding at once so that a URL works when it is given."""

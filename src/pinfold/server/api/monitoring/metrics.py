@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from pinfold.control.monitoring.notices import EventType, LimitKind
 from pinfold.control.plane import ControlPlane
-from pinfold.control.storage.usage import Census
+from pinfold.control.storage.usage import ObjectCounts
 from pinfold.model.errors import ForbiddenError
 from pinfold.server.routing.access import Scope, reads
 from pinfold.server.routing.call import Call
@@ -76,9 +76,9 @@ class Metrics:
 
     async def render(self) -> bytes:
         healthy = await self._plane.health.is_good()
-        # The census needs the catalog. The rest must work without it, just when it matters most.
-        census = await self._plane.census() if healthy else None
-        state = _Families([*self._machine(healthy), *self._logs(), *_stored(census)])
+        # Counting needs the catalog. The rest must work without it, just when it matters most.
+        counts = await self._plane.count_objects() if healthy else None
+        state = _Families([*self._machine(healthy), *self._logs(), *_stored(counts)])
         return prometheus.generate_latest(self._registry) + prometheus.generate_latest(state)
 
     def _machine(self, healthy: bool) -> Iterator[Metric]:
@@ -126,11 +126,11 @@ class _Families(Collector):
         return self._families
 
 
-def _stored(census: Census | None) -> Iterator[Metric]:
-    if census:
-        yield _labelled("sandboxes", "Sandboxes, running or not.", "status", census.sandboxes)
-        yield GaugeMetricFamily("pinfold_drives", "Drives.", census.drives)
-        yield GaugeMetricFamily("pinfold_snapshots", "Snapshots that are kept.", census.snapshots)
+def _stored(counts: ObjectCounts | None) -> Iterator[Metric]:
+    if counts:
+        yield _labelled("sandboxes", "Sandboxes, running or not.", "status", counts.sandboxes)
+        yield GaugeMetricFamily("pinfold_drives", "Drives.", counts.drives)
+        yield GaugeMetricFamily("pinfold_snapshots", "Snapshots that are kept.", counts.snapshots)
 
 
 def _labelled(

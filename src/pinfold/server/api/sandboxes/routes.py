@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from pinfold.control.sandboxes.creation import StartingPoint
 from pinfold.model import records
-from pinfold.model.choices import SnapshotsToDelete
+from pinfold.model.choices import SnapshotDisposal
 from pinfold.model.errors import InvalidRequestError
 from pinfold.server.api.sandboxes.options import CreateBody, ForkBody, Sandbox, UpdateBody
 from pinfold.server.api.sessions import Route, Session, preview_routes
@@ -141,9 +141,10 @@ async def delete_sandbox(
     `deleteOrphanSnapshots=true` also deletes its snapshots that no other sandbox would resume from.
     `deleteAutomaticSnapshots=true` deletes only the automatic ones, and `false` keeps them forever.
     """
-    snapshots: SnapshotsToDelete = "all" if orphans else "automatic" if automatic else "none"
-    keep = automatic is False and not orphans
-    sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots, keep=keep)
+    snapshots: SnapshotDisposal = "all" if orphans else "none"
+    if automatic is not None and not orphans:
+        snapshots = "automatic" if automatic else "keep"
+    sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots)
     await call.plane.tokens.revoke_sandbox(sandbox.id)
     return OneSandbox(sandbox=_present(call, sandbox))
 

@@ -111,7 +111,7 @@ class RestoreBody(fields.Body):
 def _present(call: CallContext, drive: records.Drive) -> Drive:
     status = call.plane.drives.status(drive)
     volume = status.holder and status.holder.volume
-    live_size = call.plane.limits.growth.shown_size(volume) if volume else None
+    live_size = call.plane.volume_sizes.shown_size(volume) if volume else None
     return Drive.of(status, live_size_bytes=live_size)
 
 
@@ -222,7 +222,7 @@ async def restore_version(call: Call, name: str, body: RestoreBody) -> Response:
 @routes.add("GET", DRIVE_EXTRAS + "/export", reads(Scope.PROJECT, "drive.export"), streams=TAR)
 async def export_drive(call: Call, name: str, version: Version = None) -> Response:
     """Get an archive of a drive's latest version, or of `version`."""
-    archive = call.plane.transfers.export_drive(call.project, name, version)
+    archive = call.plane.archives.export_drive(call.project, name, version)
     return await Stream.once_started(archive, TAR)
 
 
@@ -232,5 +232,5 @@ async def export_drive(call: Call, name: str, version: Version = None) -> Respon
 async def import_drive(call: Call, name: fields.Name) -> Response:
     """Make a new drive from the exported archive in the body."""
     archive = call.upload(2 * call.plane.settings.limits.drive_size)
-    drive = await call.plane.transfers.import_drive(call.project, name, archive)
+    drive = await call.plane.archives.import_drive(call.project, name, archive)
     return OneDrive(drive=_present(call, drive))

@@ -133,7 +133,7 @@ async def delete_snapshot(
 )
 async def export_snapshot(call: Call, snapshot_id: str) -> Response:
     """Get an archive of a snapshot, with its image."""
-    archive = call.plane.transfers.export_snapshot(call.project, snapshot_id)
+    archive = call.plane.archives.export_snapshot(call.project, snapshot_id)
     return await Stream.once_started(archive, TAR)
 
 
@@ -148,5 +148,5 @@ async def import_snapshot(call: Call) -> Response:
     """Make a snapshot from the exported archive in the body."""
     limits = call.plane.settings.limits
     archive = call.upload(2 * (limits.image + limits.disk))
-    snapshot = await call.plane.transfers.import_snapshot(call.project, archive)
+    snapshot = await call.plane.archives.import_snapshot(call.project, archive)
     return OneSnapshot(snapshot=Snapshot.of(snapshot))
