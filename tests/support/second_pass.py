@@ -30,7 +30,6 @@ CHOSEN = {
     "sandbox/test_leaks.py": "two_hundred a_create_that_fails",
     "api/test_sandboxes.py": "create_returns stop_is_final patch_changes",
     "output/test_daemons.py": "logs_shows it_is_kept",
-    "output/test_owed.py": "a_stop_takes_nothing a_command_whose_client",
     "state/test_graceful_stop.py": "a_trap_runs a_stop_that what_ignores",
     "state/test_snapshots.py": """
         three_rounds a_write_just_before a_running_sandbox rolling_back_keeps replacing_or_removing
@@ -40,10 +39,9 @@ CHOSEN = {
         a_drive_outlives the_lease_is_freed a_reader_sees of_a_hundred_readers a_writer_may_keep
         the_size_limit a_mount_point a_resume_that_cannot_place""",
     "state/test_retention.py": "forks_leave_nothing[[]btrfs-3 a_writer_that_changed_nothing",
-    "state/test_recovery.py": """
-        a_restarted_server after_a_kill a_power_cut*-a?write a_power_cut*-a?stop""",
-    "state/test_kills.py": "create stop_and_commit",
-    "operations/test_backup.py": "a_backup_under_load*btrfs-btrfs",
+    "state/test_recovery.py": "a_restarted_server after_a_kill a_power_cut",
+    "state/test_kills.py": "create resume stop_and_commit",
+    "operations/test_backup.py": "microvms_resume output_and_the_audit_log",
     "egress/test_clients.py": "clients_reach a_brokered_download git_fails",
     "egress/test_escapes.py": """
         a_direct_address dns_is_no_tunnel private_addresses udp_is_refused neither_a_neighbour""",

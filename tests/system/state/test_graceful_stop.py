@@ -18,7 +18,9 @@ while :; do sleep 600 & wait; done
 
 @pytest.fixture(scope="module")
 def site():
-    with running(Server()) as server:
+    # Emulated, the longest trap here overruns the usual grace.
+    patient = '[engine]\ndefault = "microvm"\nstop_grace = "60s"'
+    with running(Server(scaled("", microvm=patient))) as server:
         yield server
 
 
