@@ -121,7 +121,7 @@ class ControlPlane:
         )
         self.drives = drives = Drives(settings, catalog, host, reclaimer, quotas, instances)
         self._mounts = mounts = Mounts(settings, catalog, host, reclaimer, drives, instances)
-        self.transfers = self.archives = Archives(
+        self.archives = Archives(
             settings, catalog, host, reclaimer, quotas, images, snapshots, drives
         )
         self.backup_source = LiveBackupSource(
@@ -281,8 +281,6 @@ class ControlPlane:
 
     async def count_objects(self) -> ObjectCounts:
         return await self._catalog.scan(count_objects)
-
-    census = count_objects
 
     def room(self) -> Room:
         return self._host.volumes.room()

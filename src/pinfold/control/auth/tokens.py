@@ -83,8 +83,6 @@ class Tokens:
         finally:
             self._watches.remove(watch)
 
-    lease = watch
-
     def issue_ticket(self, caller: Caller, session_id: str) -> str:
         return self._tickets.issue(caller, session_id)
 

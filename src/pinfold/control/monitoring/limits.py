@@ -74,7 +74,7 @@ class LimitWarnings:
         self._catalog = catalog
         self._events = events
         self._volumes = volumes
-        self._sizes = self.growth = sizes
+        self._sizes = sizes
         self._quotas = quotas
         self._live = live
         self.warnings: dict[_Key, NearLimit] = {}

@@ -40,7 +40,6 @@ class Previews:
         self.by_subdomain: dict[str, Preview] = {}
         self._reserved = 0
         self._watchers: list[Callable[[], None]] = []
-        self.on_change: Callable[[], None] = lambda: None
 
     @contextlib.contextmanager
     def watched(self, on_change: Callable[[], None]) -> Iterator[None]:
@@ -78,7 +77,6 @@ class Previews:
         if ports:
             self._by_sandbox[sandbox_id] = [self._derive(sandbox_id, port) for port in ports]
             self.by_subdomain |= {each.subdomain: each for each in self.of(sandbox_id)}
-        self.on_change()
         for on_change in self._watchers:
             on_change()
 

@@ -182,11 +182,8 @@ class Sandboxes:
         self._snapshots.make_current(tables, sandbox, snapshot)
         tables.sessions.update(sandbox.session_id, rolled_back=True)
 
-    async def delete(
-        self, project: str, name: str, *, snapshots: SnapshotDisposal, keep: bool = False
-    ) -> Sandbox:
+    async def delete(self, project: str, name: str, *, snapshots: SnapshotDisposal) -> Sandbox:
         """Stop a sandbox and remove it. If it is being created or resumed, that fails."""
-        snapshots = "keep" if keep else snapshots
         with self._pending.refusing_resumes(project, name):
             if boot := self._pending.find(project, name):
                 boot.cancel()

@@ -60,9 +60,6 @@ class ObjectCounts:
     snapshots: int
 
 
-Census = ObjectCounts
-
-
 def count_objects(tables: Tables) -> ObjectCounts:
     """Count what all projects have. It reads whole tables."""
     status, kept = tables.sandboxes.c.status, tables.snapshots.c.volume.is_not(None)
