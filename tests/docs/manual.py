@@ -14,6 +14,8 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
+from tools.reference import NOTICE
+
 ROOT = Path(__file__).parents[2]
 PICTURES = "text"
 """The language of a fence that holds a diagram or output, and so is no sample."""
@@ -64,7 +66,7 @@ class Page:
             else:
                 assert not marker, f"{self.name}: no sample follows {marker}"
             comment = block.type == "html_block" and _MARKER.fullmatch(block.content)
-            marker = comment and self._marker(comment[1])
+            marker = comment and comment[0].strip() != NOTICE and self._marker(comment[1])
         return found
 
     @property
@@ -100,5 +102,5 @@ def page(path):
     return Page((ROOT / path).resolve())
 
 
-PAGES = [page(path) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+PAGES = [page(path) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))]
 SAMPLES = [sample for each in PAGES for sample in each.samples]

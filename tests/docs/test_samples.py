@@ -20,11 +20,7 @@ FILES = [sample for sample in SAMPLES if file_of(sample)]
 PROGRAMS = [sample for sample in SAMPLES if not file_of(sample)]
 SHELL = [sample for sample in PROGRAMS if sample.language in ("sh", "console")]
 PYTHON = [sample for sample in PROGRAMS if sample.language == "python"]
-RUN = [
-    pytest.param(sample, marks=[] if sample.page == "README.md" else [pytest.mark.slow])
-    for sample in PROGRAMS
-    if "not run" not in sample.marker
-]
+RUN = [sample for sample in PROGRAMS if "not run" not in sample.marker]
 
 
 def test_every_sample_can_be_run_or_says_why_not():
