@@ -21,7 +21,7 @@ from benchmarks.rows import RateRow, Row
 from benchmarks.timing import Stopwatch, compare
 from pinfold.control.network.host_network import save_host_network
 from pinfold.host.network import Limits
-from pinfold.model.network import HostNetwork
+from pinfold.model.egress.policy import HostNetwork
 from tests.support.network import PUBLIC, RESOLVER, Internet, Namespace
 
 Runner = Callable[..., str]

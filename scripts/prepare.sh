@@ -41,7 +41,7 @@ has_package() {
 
 install_packages() {
     command -v apt-get >/dev/null ||
-        fail "this script is for Debian and Ubuntu. Elsewhere, see docs/install.md."
+        fail "this script is for Debian and Ubuntu. Elsewhere, see docs/guides/install.md."
     local missing=() package
     for package in "$@"; do
         has_package "$package" || missing+=("$package")

@@ -54,24 +54,24 @@ if TYPE_CHECKING:
     from pinfold.sdk.commands.results import OutputDroppedError as OutputDroppedError
     from pinfold.sdk.commands.results import OutputLimitError as OutputLimitError
     from pinfold.sdk.commands.results import Result as Result
-    from pinfold.sdk.files.files import AsyncFiles as AsyncFiles
-    from pinfold.sdk.files.files import FileInfo as FileInfo
-    from pinfold.sdk.files.files import Files as Files
-    from pinfold.sdk.network.network import AsyncNetwork as AsyncNetwork
-    from pinfold.sdk.network.network import ConnectionInfo as ConnectionInfo
-    from pinfold.sdk.network.network import Network as Network
-    from pinfold.sdk.network.network import NetworkSuggestion as NetworkSuggestion
+    from pinfold.sdk.files.operations import AsyncFiles as AsyncFiles
+    from pinfold.sdk.files.operations import FileInfo as FileInfo
+    from pinfold.sdk.files.operations import Files as Files
+    from pinfold.sdk.network.egress import AsyncNetwork as AsyncNetwork
+    from pinfold.sdk.network.egress import ConnectionInfo as ConnectionInfo
+    from pinfold.sdk.network.egress import Network as Network
+    from pinfold.sdk.network.egress import NetworkSuggestion as NetworkSuggestion
     from pinfold.sdk.network.policy import NetworkPolicy as NetworkPolicy
     from pinfold.sdk.network.ports import LocalAddress as LocalAddress
     from pinfold.sdk.network.secrets import Secret as Secret
     from pinfold.sdk.records import CommandInfo as CommandInfo
     from pinfold.sdk.records import Reason as Reason
     from pinfold.sdk.records import SessionInfo as SessionInfo
+    from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox as AsyncSandbox
     from pinfold.sdk.sandbox.options import SandboxInfo as SandboxInfo
-    from pinfold.sdk.sandbox.sandbox import AsyncSandbox as AsyncSandbox
     from pinfold.sdk.sandbox.sources import GitSource as GitSource
     from pinfold.sdk.sandbox.sources import TarballSource as TarballSource
-    from pinfold.sdk.sandbox.sync import Sandbox as Sandbox
+    from pinfold.sdk.sandbox.sync_sandbox import Sandbox as Sandbox
     from pinfold.sdk.storage.drives import AsyncDrive as AsyncDrive
     from pinfold.sdk.storage.drives import Drive as Drive
     from pinfold.sdk.storage.drives import DriveChange as DriveChange
@@ -115,16 +115,16 @@ _NAMES_BY_MODULE = {
         "Chunk CommandFailedError CommandInterruptedError OutputDroppedError OutputLimitError "
         "Result"
     ),
-    "pinfold.sdk.files.files": "AsyncFiles FileInfo Files",
-    "pinfold.sdk.network.network": "AsyncNetwork ConnectionInfo Network NetworkSuggestion",
+    "pinfold.sdk.files.operations": "AsyncFiles FileInfo Files",
+    "pinfold.sdk.network.egress": "AsyncNetwork ConnectionInfo Network NetworkSuggestion",
     "pinfold.sdk.network.policy": "NetworkPolicy",
     "pinfold.sdk.network.ports": "LocalAddress",
     "pinfold.sdk.network.secrets": "Secret",
     "pinfold.sdk.records": "CommandInfo Reason SessionInfo",
     "pinfold.sdk.sandbox.options": "SandboxInfo",
-    "pinfold.sdk.sandbox.sandbox": "AsyncSandbox",
+    "pinfold.sdk.sandbox.async_sandbox": "AsyncSandbox",
     "pinfold.sdk.sandbox.sources": "GitSource TarballSource",
-    "pinfold.sdk.sandbox.sync": "Sandbox",
+    "pinfold.sdk.sandbox.sync_sandbox": "Sandbox",
     "pinfold.sdk.storage.drives": "AsyncDrive Drive DriveChange DriveDiff DriveInfo DriveVersion",
     "pinfold.sdk.storage.images": "AsyncImages ImageInfo Images",
     "pinfold.sdk.storage.mounts": "Mount",

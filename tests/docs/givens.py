@@ -5,9 +5,9 @@ import subprocess
 from urllib.parse import urlsplit
 
 import pinfold
-from pinfold.model.presets import PROVIDERS
+from pinfold.model.egress.presets import PROVIDERS
 from pinfold.panes import installs
-from pinfold.panes.builtin import BUILT_IN
+from pinfold.panes.agents import BUILT_IN
 from tests.docs import sites
 from tests.support.models import Call, Reply, ScriptedModel
 from tests.support.network import HOST

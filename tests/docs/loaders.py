@@ -11,7 +11,7 @@ import yaml
 
 from pinfold.agent import Approvals
 from pinfold.agent.prompts import skills
-from pinfold.cli.environment import gather_env
+from pinfold.cli.options.environment import gather_env
 from pinfold.control.settings import Settings, load_settings
 from pinfold.panes.project import load_project
 from tests.docs.commands import mistakes, pinfold_arguments, simple_commands

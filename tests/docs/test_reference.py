@@ -3,7 +3,7 @@ from typing import get_args
 
 import pytest
 
-from pinfold.control.monitoring.notices import EventType
+from pinfold.control.events.notices import EventType
 from tests.docs.commands import leaves, mistakes
 from tests.docs.manual import PAGES, page
 from tools import reference

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pinfold.admin.home import prepare_home
 from pinfold.control.network.host_network import save_host_network
-from pinfold.model.network import HostNetwork
+from pinfold.model.egress.policy import HostNetwork
 from tests.support.network import RESOLVER, Internet
 from tests.support.server import Server
 

@@ -33,8 +33,10 @@ def routes() -> Iterator[str]:
     by_resource = defaultdict(list)
     for path, operations in _document()["paths"].items():
         for method, operation in operations.items():
-            resource = operation.get("tags", ["other"])[0]
+            resource = operation["tags"][0]
             by_resource[resource].append((f"{method.upper()} {path}", operation))
+    for path, operation in _document()["x-websockets"].items():
+        by_resource[operation["tags"][0]].append((f"WebSocket {path}", operation))
     for resource, operations in sorted(by_resource.items()):
         yield f"## {resource[0].upper()}{resource[1:]}"
         for route, operation in operations:

@@ -10,9 +10,9 @@ from pinfold.control.auth.tokens import Tokens
 from pinfold.control.settings import Settings, load_settings
 from pinfold.host.machine import isolate_process
 from pinfold.host.prerequisites import require_sandbox_support
-from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import AuthenticationError, ConflictError, UnavailableError
 from pinfold.model.home import token_path
+from pinfold.model.io.durable import locked, write_durably
 from pinfold.model.tokens import DEFAULT_PROJECT, Caller
 from pinfold.model.units import now_ms
 

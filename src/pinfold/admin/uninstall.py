@@ -41,11 +41,11 @@ class Counts:
 
 
 @dataclass(frozen=True, slots=True)
-class Removal:
+class UninstallPlan:
     """What an uninstall will remove, to show before it asks."""
 
     home: Path
-    holdings: Counts | None
+    counts: Counts | None
     """None if the catalog cannot be read."""
     entries: list[str]
     links: dict[str, str]
@@ -55,7 +55,7 @@ class Removal:
     other_homes: list[Path]
 
 
-def plan_removal(home: Path) -> Removal:
+def plan_removal(home: Path) -> UninstallPlan:
     """Find what would be removed. Raises if the directory is not wholly this home's to remove."""
     marker = marker_path(home)
     if not (os.path.lexists(marker) and stat.S_ISREG(marker.lstat().st_mode)):
@@ -82,10 +82,10 @@ def plan_removal(home: Path) -> Removal:
         cache = load_settings(home).images.cache
     except PinfoldError:
         cache = None
-    return Removal(home, _count(home), [each.name for each in entries], links, cache, others)
+    return UninstallPlan(home, _count(home), [each.name for each in entries], links, cache, others)
 
 
-async def remove_home(plan: Removal) -> bool:
+async def remove_home(plan: UninstallPlan) -> bool:
     """Remove the home, whose lock the caller holds. Return whether what homes share went too.
 
     If it is cut short, what is left is still a home, and this can be called again.

@@ -3,7 +3,7 @@
     run = Run.create("Fix the failing test", WorkspaceState("pinfold", source=Source(url)))
     report = await run.drive()
 
-Its loop, keys and history stay on this machine. docs/agent.md has the rest.
+Its loop, keys and history stay on this machine. docs/guides/agent.md has the rest.
 """
 
 from importlib.util import find_spec

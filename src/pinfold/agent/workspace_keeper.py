@@ -12,9 +12,9 @@ from pinfold.agent import providers
 from pinfold.agent.history import History
 from pinfold.agent.settings import Settings
 from pinfold.model.errors import CapacityError, PinfoldError, SandboxStoppedError, UnavailableError
-from pinfold.model.keep_alive import keep_ahead
+from pinfold.model.protocol.keep_alive import keep_ahead
 from pinfold.workspace import Workspace, WorkspaceOptions, WorkspaceState, connect
-from pinfold.workspace.reach import default_allow_list
+from pinfold.workspace.allow_list import default_allow_list
 
 _T = TypeVar("_T")
 TRANSIENT_ERRORS = (UnavailableError, SandboxStoppedError, CapacityError)

@@ -6,8 +6,8 @@ Any other form, a mistake included, is left to Typer and `commands/sandboxes/exe
 from typing import Any
 
 from pinfold.cli.connect import connect
-from pinfold.cli.environment import gather_env
 from pinfold.cli.foreground.command import catching_signals, run_in_foreground
+from pinfold.cli.options.environment import gather_env
 from pinfold.cli.output import stdio
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import parse_duration
@@ -79,8 +79,8 @@ def _link_to(name: str, user: str | None) -> SandboxLink:
     link = finish(SandboxLink.find(blocking_api(connect()), name))
     if link.raw["status"] != "running":
         from pinfold.cli.output.hints import mention_ending
-        from pinfold.sdk.sandbox.sandbox import AsyncSandbox
-        from pinfold.sdk.sandbox.sync import Sandbox
+        from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
+        from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
         mention_ending(Sandbox(AsyncSandbox(link)))
     return link if user is None else link.for_user(user)

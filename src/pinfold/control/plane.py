@@ -17,14 +17,14 @@ from pinfold.control.catalog import Catalog
 from pinfold.control.commands.fairness import Fairness
 from pinfold.control.commands.followers import Followers
 from pinfold.control.commands.history import CommandHistory
-from pinfold.control.commands.terminals.registry import Terminals
 from pinfold.control.concurrency import Background, KeyedLocks
+from pinfold.control.events.feed import Events
 from pinfold.control.monitoring.activity import INTERVAL_MS, Activity
 from pinfold.control.monitoring.audit import AuditLog
-from pinfold.control.monitoring.events import Events
 from pinfold.control.monitoring.health import Health
 from pinfold.control.monitoring.limits import LimitWarnings
 from pinfold.control.monitoring.stray_output import keep_short
+from pinfold.control.monitoring.usage import ObjectCounts, Usage, count_objects, measure_usage
 from pinfold.control.network.egress import Egress
 from pinfold.control.network.host_network import load_host_network
 from pinfold.control.network.previews import Previews
@@ -32,6 +32,7 @@ from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.sandboxes.creation import SandboxCreator
 from pinfold.control.sandboxes.pending import PendingBoots
 from pinfold.control.sandboxes.policies import Policies
+from pinfold.control.sandboxes.retention import Retention
 from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.sandboxes.supervisor import Supervisor, explain_kill, timed_out
 from pinfold.control.sessions.boot import Booter
@@ -48,10 +49,9 @@ from pinfold.control.storage.export import Archives
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.mounts import Mounts
 from pinfold.control.storage.reclaim import Reclaimer
-from pinfold.control.storage.retention import Retention
 from pinfold.control.storage.snapshots import Snapshots
-from pinfold.control.storage.usage import ObjectCounts, Usage, count_objects, measure_usage
 from pinfold.control.storage.volume_sizes import INTERVAL_S, VolumeSizes
+from pinfold.control.terminals.registry import Terminals
 from pinfold.control.vault import Vault
 from pinfold.host.cgroups.envelope import CapacityOptions
 from pinfold.host.engines.contract import Instance
@@ -59,9 +59,9 @@ from pinfold.host.engines.microvm.engine import MicrovmOptions
 from pinfold.host.machine import Host, HostOptions
 from pinfold.host.network import NetworkOptions
 from pinfold.host.stores import Stores
-from pinfold.model.network import HostNetwork
+from pinfold.model.egress.policy import HostNetwork
+from pinfold.model.machine.storage import Room
 from pinfold.model.records import Reason, Session
-from pinfold.model.storage import Room
 from pinfold.model.units import SECOND_MS
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import UnavailableError
+from pinfold.model.io.durable import locked, write_durably
 
 log = logging.getLogger(__name__)
 

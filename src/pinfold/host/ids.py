@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from pinfold.host.linux.files import closing_fd
-from pinfold.model.durable import write_durably
 from pinfold.model.errors import UnavailableError
+from pinfold.model.io.durable import write_durably
 
 # Above what useradd and systemd hand out, and below 2**31, which some programs read as negative.
 _FIRST_BASE = 0x7000_0000

@@ -32,12 +32,12 @@ from pinfold.host.storage import Storage, open_storage
 from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees, trees_are_identical
-from pinfold.model.engines import EngineName, MicrovmReport
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError, UnavailableError
-from pinfold.model.execution import ROOT, Identity, Resources
-from pinfold.model.images import Progress
+from pinfold.model.machine.engines import EngineName, MicrovmReport
+from pinfold.model.machine.execution import ROOT, Identity, Resources
+from pinfold.model.machine.images import Progress
+from pinfold.model.machine.storage import DriverSetting, TreeDiff
 from pinfold.model.records import Mount
-from pinfold.model.storage import DriverSetting, TreeDiff
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +147,7 @@ class Host:
         """Return the limit for the volume of a session whose files may take `disk_bytes`."""
         return volume_limit(disk_bytes) if engine == "microvm" else disk_bytes
 
-    async def boot_shell(self, name: str) -> EmptyContainer:
+    async def boot_empty_container(self, name: str) -> EmptyContainer:
         """Do the part of a container's boot that needs no image and no volume."""
         return await self._connected(name, await self._containers.boot_empty(name))
 
@@ -160,7 +160,7 @@ class Host:
         engine: EngineName,
         resources: Resources,
         mounts: Sequence[Mount] = (),
-        shell: EmptyContainer | None = None,
+        container: EmptyContainer | None = None,
     ) -> Instance:
         """Boot an unbound instance, whose network leads nowhere until it is configured.
 
@@ -171,13 +171,13 @@ class Host:
         plan = Plan(self.images.rootfs(image), self._tree(volume, "layer"), resources, drives)
         if engine == "microvm":
             return await self._connected(name, await self._machines.boot(name, plan))
-        shell = shell or await self.boot_shell(name)
+        container = container or await self.boot_empty_container(name)
         try:
-            await shell.take_root(plan)
+            await container.take_root(plan)
         except BaseException:
-            await self.destroy(name, shell)
+            await self.destroy(name, container)
             raise
-        return shell
+        return container
 
     async def adopt(self, wanted: Mapping[str, EngineName]) -> dict[str, Instance]:
         """Return those of the named instances that still run, and destroy every other."""

@@ -14,9 +14,9 @@ from pinfold.host.linux import seccomp
 from pinfold.host.linux.process import find_program
 from pinfold.host.linux.syscalls import kernel_version
 from pinfold.host.storage import choose_driver
-from pinfold.model.checks import Check
 from pinfold.model.errors import PinfoldError, UnavailableError
-from pinfold.model.storage import DriverSetting
+from pinfold.model.machine.checks import Check
+from pinfold.model.machine.storage import DriverSetting
 from pinfold.model.units import format_size
 
 _DRIVER_COSTS = {

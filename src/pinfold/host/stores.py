@@ -11,7 +11,7 @@ from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.machine import TREES, Host, VolumeKind
 from pinfold.host.storage import Storage, open_storage
 from pinfold.host.trees.archive import UNLIMITED_BYTES, export_tree, restore_tree
-from pinfold.model.storage import DriverSetting
+from pinfold.model.machine.storage import DriverSetting
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,10 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Self, TypeVar
 
-from pinfold.model.choices import SnapshotDisposal, SnapshotsToDelete
-from pinfold.model.engines import Accelerator, EngineName
-from pinfold.model.execution import Resources, TerminalSize
-from pinfold.model.network import Connection, Policy
+from pinfold.model.egress.policy import Connection, Policy
+from pinfold.model.machine.engines import Accelerator, EngineName
+from pinfold.model.machine.execution import Resources, TerminalSize
+from pinfold.model.protocol.choices import SnapshotDisposal, SnapshotsToDelete
 from pinfold.model.sequence import next_in_sequence
 
 SessionStatus = Literal["pending", "running", "stopping", "snapshotting", "stopped", "failed"]
@@ -98,7 +98,7 @@ class SandboxConfig:
 
 
 @dataclass(frozen=True, slots=True)
-class Base:
+class BaseImage:
     """The image below a sandbox's files: what it was called, and what it is."""
 
     name: str

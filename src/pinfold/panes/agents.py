@@ -1,11 +1,17 @@
-"""Describes a terminal agent: how a pane installs, starts and resumes it."""
+"""This module says how a pane installs, starts and resumes each terminal agent.
 
+The sandbox is their boundary, so the built-in ones run with their own questions and their own
+sandbox turned off.
+"""
+
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pinfold.model.egress.presets import PROVIDERS
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.presets import PROVIDERS
+from pinfold.model.protocol.screens import LOGIN_SHELL
 
 WORKSPACE = "/workspace"
 PREFIX = "/opt/agent"
@@ -61,3 +67,114 @@ class Agent:
         if not self.prompt:
             raise InvalidRequestError(f"The agent {self.name} takes no prompt. Leave it out.")
         return [argument.replace(PROMPT, text) for argument in self.prompt]
+
+
+def _from_npm(package: str) -> str:
+    return f"npm install --global --no-audit --no-fund {package}"
+
+
+def _claude(variables: Mapping[str, str]) -> AgentDefaults:
+    answers = {
+        "hasCompletedOnboarding": True,
+        "bypassPermissionsModeAccepted": True,
+        # Claude Code remembers an approved key by its last 20 characters.
+        "customApiKeyResponses": {"approved": [variables.get("ANTHROPIC_API_KEY", "")[-20:]]},
+        "projects": {WORKSPACE: {"hasTrustDialogAccepted": True}},
+    }
+    return AgentDefaults(
+        arguments=["--dangerously-skip-permissions"],
+        env={"DISABLE_AUTOUPDATER": "1", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
+        files={".claude.json": json.dumps(answers)},
+    )
+
+
+def _codex(variables: Mapping[str, str]) -> AgentDefaults:
+    # The settings go as arguments, so that config.toml is left to the user.
+    settings = [
+        f'projects={{"{WORKSPACE}"={{trust_level="trusted"}}}}',
+        "check_for_update_on_startup=false",
+        "analytics.enabled=false",
+    ]
+    if "OPENAI_API_KEY" in variables:
+        url = json.dumps(variables.get("OPENAI_BASE_URL", "https://api.openai.com/v1"))
+        provider = f'{{name="OpenAI",base_url={url},env_key="OPENAI_API_KEY"}}'
+        settings += ['model_provider="pinfold"', f"model_providers.pinfold={provider}"]
+    arguments = [word for setting in settings for word in ("-c", setting)]
+    return AgentDefaults(["--dangerously-bypass-approvals-and-sandbox", *arguments])
+
+
+def _opencode(variables: Mapping[str, str]) -> AgentDefaults:
+    providers = {
+        name: {"options": {"baseURL": variables[variable] + suffix}}
+        for name, variable, suffix in (
+            ("anthropic", "ANTHROPIC_BASE_URL", "/v1"),
+            ("openai", "OPENAI_BASE_URL", ""),
+        )
+        if variable in variables
+    }
+    settings = {"permission": "allow", "provider": providers}
+    return AgentDefaults(
+        env={
+            "OPENCODE_CONFIG_CONTENT": json.dumps(settings),
+            "OPENCODE_DISABLE_AUTOUPDATE": "1",
+            "OPENCODE_DISABLE_MODELS_FETCH": "1",
+        }
+    )
+
+
+_ANTHROPIC_LOGIN = ("api.anthropic.com", "claude.ai", "platform.claude.com")
+_OPENAI_LOGIN = ("api.openai.com", "auth.openai.com", "chatgpt.com")
+
+_AGENTS = (
+    Agent(
+        name="claude",
+        install=_from_npm("@anthropic-ai/claude-code@2.1.358"),
+        version="claude --version",
+        launch=["claude"],
+        resume=["claude", "--continue"],
+        prompt=["--", PROMPT],
+        keys=["ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"],
+        login=["claude", "auth", "login"],
+        login_files=[".claude/.credentials.json"],
+        login_hosts=_ANTHROPIC_LOGIN,
+        settings={".claude": ["CLAUDE.md", "settings.json", "agents", "commands", "skills"]},
+        configure=_claude,
+    ),
+    Agent(
+        name="codex",
+        install=_from_npm("@openai/codex@0.177.3"),
+        version="codex --version",
+        launch=["codex"],
+        resume=["codex", "resume", "--last"],
+        prompt=["--", PROMPT],
+        keys=["OPENAI_API_KEY"],
+        login=["codex", "login", "--device-auth"],
+        login_files=[".codex/auth.json"],
+        login_hosts=_OPENAI_LOGIN,
+        settings={".codex": ["AGENTS.md", "config.toml", "prompts", "skills"]},
+        configure=_codex,
+    ),
+    Agent(
+        name="opencode",
+        install=_from_npm("opencode-ai@1.19.5"),
+        version="opencode --version",
+        launch=["opencode"],
+        resume=["opencode", "--continue"],
+        prompt=[f"--prompt={PROMPT}"],
+        keys=["ANTHROPIC_API_KEY", "OPENAI_API_KEY"],
+        login=["opencode", "auth", "login"],
+        login_files=[".local/share/opencode/auth.json"],
+        login_hosts=(*_ANTHROPIC_LOGIN, *_OPENAI_LOGIN),
+        settings={
+            ".config/opencode": [
+                *("AGENTS.md", "opencode.json", "opencode.jsonc", "tui.json"),
+                *("agents", "commands", "skills", "themes"),
+            ]
+        },
+        configure=_opencode,
+    ),
+    Agent(name="shell", launch=LOGIN_SHELL, prompt=()),
+)
+
+BUILT_IN = {agent.name: agent for agent in _AGENTS}
+DEFAULT_AGENT = "claude"

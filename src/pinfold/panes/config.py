@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from pinfold.model.egress.presets import PROVIDERS
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.presets import PROVIDERS
 from pinfold.model.units import MINUTE_MS, parse_duration
 from pinfold.panes import launcher, personal
 from pinfold.panes.agents import PROVIDER_OF, Agent
 from pinfold.panes.credentials import Login, broker_keys
 from pinfold.panes.pane import Choices
 from pinfold.panes.project import Project
-from pinfold.panes.state import State
+from pinfold.panes.state import PaneStore
 from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.sandbox.options import SandboxSettings
@@ -53,7 +53,7 @@ class SharedConfig:
 class AgentConfig:
     """What one agent adds to the shared configuration: its keys or login, and its settings."""
 
-    def __init__(self, state: State, shared: SharedConfig, agent: Agent) -> None:
+    def __init__(self, state: PaneStore, shared: SharedConfig, agent: Agent) -> None:
         self.agent, self._shared = agent, shared
         self.brokered = broker_keys(agent.keys)
         self.login = {} if self.brokered.secrets else Login(state, shared.project, agent).files()

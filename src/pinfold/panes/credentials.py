@@ -12,15 +12,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from pinfold.model.egress.presets import PROVIDERS
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.model.presets import PROVIDERS
 from pinfold.panes import installs, setup_commands
 from pinfold.panes.agents import BEARER_TOKENS, PROVIDER_OF, Agent
 from pinfold.panes.project import Project
-from pinfold.panes.state import State, digest
+from pinfold.panes.state import PaneStore, digest
 from pinfold.sdk.network.policy import NetworkPolicy
 from pinfold.sdk.network.secrets import Secret
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Json
 
@@ -87,7 +87,7 @@ def _add(brokered: BrokeredKeys, name: str, variable: str, key: str) -> None:
 class Login:
     """An agent's subscription login, as this machine stores it for later panes."""
 
-    def __init__(self, state: State, project: Project, agent: Agent) -> None:
+    def __init__(self, state: PaneStore, project: Project, agent: Agent) -> None:
         self._state, self._agent = state, agent
         self._image = project.image if agent.is_custom else None
         # Another project may give its own agent the same name.

@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 
+from pinfold.model.egress.presets import REGISTRIES
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.model.presets import REGISTRIES
 from pinfold.panes import setup_commands
 from pinfold.panes.agents import PREFIX, Agent
-from pinfold.panes.state import State, digest
+from pinfold.panes.state import PaneStore, digest
 from pinfold.sdk.network.policy import NetworkPolicy
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.drives import Drive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client
@@ -23,7 +23,7 @@ def drive_name(agent: Agent, image: str | None) -> str:
 
 
 def installed(
-    state: State, client: Client, agent: Agent, image: str | None, show: setup_commands.ShowStep
+    state: PaneStore, client: Client, agent: Agent, image: str | None, show: setup_commands.ShowStep
 ) -> dict[str, Mount]:
     """Install the agent if need be, and return the mounts that give it to a sandbox."""
     if not agent.install:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Literal
 
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
-from pinfold.model.work import PANE_TAG, UNFINISHED_PANE_TAG
-from pinfold.panes.state import State
+from pinfold.model.protocol.work_marks import PANE_TAG, UNFINISHED_PANE_TAG
+from pinfold.panes.state import PaneStore
 from pinfold.sdk.admin.tokens import Tokens
 from pinfold.sdk.sandbox.keep_alive import keep_running
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.terminals.terminal import Terminal
 from pinfold.sdk.transport.client import Client
-from pinfold.workspace.transfer import Link, unapplied
+from pinfold.workspace.transfer import DirectoryLink, unapplied
 
 TERMINAL = "agent"
 _FORMAT = 1
@@ -56,7 +56,7 @@ class PaneRecord:
     root: str
     choices: Choices
 
-    def save(self, state: State) -> None:
+    def save(self, state: PaneStore) -> None:
         state.write("panes", self.id, asdict(self))
 
     def tags(self, *, finished: bool) -> dict[str, str]:
@@ -67,7 +67,9 @@ class PaneRecord:
 class Pane:
     """One pane. It has no record if another machine started it, and no sandbox if that is gone."""
 
-    def __init__(self, state: State, sandbox: Sandbox | None, record: PaneRecord | None) -> None:
+    def __init__(
+        self, state: PaneStore, sandbox: Sandbox | None, record: PaneRecord | None
+    ) -> None:
         self._state, self._sandbox, self.record = state, sandbox, record
         if record:
             self.name, self.agent = record.name, record.agent
@@ -115,7 +117,7 @@ class Pane:
             )
         return self.record
 
-    def link(self) -> Link:
+    def link(self) -> DirectoryLink:
         """Return the link between the local directory and the pane's copy of it."""
         if not self.is_missing:
             self.require_finished()
@@ -178,7 +180,7 @@ class Pane:
             self._state.remove("panes", self.record.id)
 
 
-def list_panes(state: State, client: Client) -> list[Pane]:
+def list_panes(state: PaneStore, client: Client) -> list[Pane]:
     """List by name the server's panes, and those started from here whose sandbox is gone."""
     records, panes = _records(state), []
     for sandbox in Sandbox.list(tags={PANE_TAG: str(_FORMAT)}, client=client):
@@ -187,7 +189,7 @@ def list_panes(state: State, client: Client) -> list[Pane]:
     return sorted(panes, key=lambda pane: pane.name)
 
 
-def find_pane(state: State, client: Client, name: str) -> Pane:
+def find_pane(state: PaneStore, client: Client, name: str) -> Pane:
     records = _records(state)
     with suppress(NotFoundError):
         sandbox = Sandbox.get(name, client=client)
@@ -200,7 +202,7 @@ def find_pane(state: State, client: Client, name: str) -> Pane:
     raise NotFoundError(message, code="pane_not_found")
 
 
-def _records(state: State) -> dict[str, PaneRecord]:
+def _records(state: PaneStore) -> dict[str, PaneRecord]:
     """Read the records of every server, since one may have several addresses or have moved."""
     return {
         stored["id"]: PaneRecord(choices=Choices(**stored.pop("choices")), **stored)

@@ -9,10 +9,10 @@ from pathlib import Path
 from pinfold.model.errors import TooLargeError
 from pinfold.model.units import MIB, format_size
 from pinfold.panes.agents import PROVIDER_OF, Agent
-from pinfold.workspace.reach import default_allow_list
+from pinfold.workspace.allow_list import default_allow_list
 from pinfold.workspace.transfer import Note
 from pinfold.workspace.transfer.git.run import Git
-from pinfold.workspace.transfer.safety.rules import Rules
+from pinfold.workspace.transfer.safety.rules import HoldBackRules
 from pinfold.workspace.transfer.safety.secrets import SecretFoundError, screened
 
 MAX_SETTINGS_BYTES = 32 * MIB
@@ -47,7 +47,7 @@ class UserSettings:
 
 
 def agent_settings(agent: Agent) -> UserSettings:
-    settings, rules, room = UserSettings(), Rules((), ()), MAX_SETTINGS_BYTES
+    settings, rules, room = UserSettings(), HoldBackRules((), ()), MAX_SETTINGS_BYTES
     for path in _settings_files(agent):
         name = path.relative_to(Path.home()).as_posix()
         if note := rules.hold(name):

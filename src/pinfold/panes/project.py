@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.text_files import read_toml
+from pinfold.model.io.text_files import read_toml
 from pinfold.model.units import parse_duration, parse_size
-from pinfold.panes.agents import PROVIDER_OF, Agent
-from pinfold.panes.builtin import BUILT_IN
+from pinfold.panes.agents import BUILT_IN, PROVIDER_OF, Agent
 from pinfold.panes.schema import TABLE, check, list_of, nearest, number, text
-from pinfold.panes.state import State, digest
+from pinfold.panes.state import PaneStore, digest
 
 FILE_NAME = "pinfold.toml"
 FORMAT = 1
@@ -154,7 +153,7 @@ class Consent:
     A yes holds for one directory, and for these `requests` or fewer.
     """
 
-    def __init__(self, state: State, project: Project, agents: Iterable[Agent]) -> None:
+    def __init__(self, state: PaneStore, project: Project, agents: Iterable[Agent]) -> None:
         requests = [f"reach {each}" for each in project.allow]
         requests += [f"copy your variable {each} into the sandbox" for each in project.pass_env]
         requests += [f"lend the secret {each}" for each in project.secrets]

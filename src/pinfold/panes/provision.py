@@ -16,9 +16,9 @@ from pinfold.panes import installs, personal, setup_commands, setups
 from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.config import AgentConfig, SharedConfig
 from pinfold.panes.pane import Pane, PaneRecord, list_panes
-from pinfold.panes.state import State
+from pinfold.panes.state import PaneStore
 from pinfold.sdk.admin.tokens import Tokens
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace.transfer import Plan, Progress
 
@@ -49,7 +49,7 @@ class PaneRequest:
 class Provisioner:
     """Makes the panes of one start, from an upload that the user has agreed to."""
 
-    state: State
+    state: PaneStore
     client: Client
     shared: SharedConfig
     plan: Plan

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.commands.results import OutputDroppedError
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
 COMMAND_TIMEOUT = timedelta(minutes=30)
 HELPER_TIMEOUT = timedelta(hours=1)

@@ -8,12 +8,12 @@ from contextlib import suppress
 from operator import itemgetter
 
 from pinfold.model.errors import NotFoundError
-from pinfold.model.images import DEFAULT_IMAGE
+from pinfold.model.machine.images import DEFAULT_IMAGE
 from pinfold.panes import setup_commands
 from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.config import SharedConfig
-from pinfold.panes.state import State, digest
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.panes.state import PaneStore, digest
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.images import Images
 from pinfold.sdk.storage.snapshots import Snapshot
 from pinfold.sdk.transport.client import Client
@@ -50,7 +50,7 @@ rm -rf {_ASIDE}
 
 
 def prepared(
-    state: State,
+    state: PaneStore,
     client: Client,
     shared: SharedConfig,
     plan: Plan,
@@ -86,7 +86,7 @@ def image_version(client: Client, name: str | None) -> list[str | None]:
     return [name, *(each.digest for each in Images.list(client=client) if each.name == listed)]
 
 
-def _remember(state: State, client: Client, project: str, key: str, snapshot: str) -> None:
+def _remember(state: PaneStore, client: Client, project: str, key: str, snapshot: str) -> None:
     """Record a new set-up, and delete all but its project's latest few."""
     with state.lock("setups of", project):
         known = [each for each in state.read_all("setups") if each.get("project") == project]
@@ -101,7 +101,12 @@ def _remember(state: State, client: Client, project: str, key: str, snapshot: st
 
 
 def _build(
-    state: State, client: Client, shared: SharedConfig, script: str, plan: Plan, progress: Progress
+    state: PaneStore,
+    client: Client,
+    shared: SharedConfig,
+    script: str,
+    plan: Plan,
+    progress: Progress,
 ) -> str:
     name, options = setup_commands.helper_name("setup"), shared.sandbox_options()
     options |= {"timeout": setup_commands.HELPER_TIMEOUT, "persistent": False}

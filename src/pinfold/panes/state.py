@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeAlias
 
 from platformdirs import user_state_path
 
-from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import PinfoldError
+from pinfold.model.io.durable import locked, write_durably
 from pinfold.workspace.transfer import Transfers
 
 FORMAT = 1
@@ -25,7 +25,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-class State:
+class PaneStore:
     """The directory that holds this machine's pane records, consents, set-ups and logins."""
 
     def __init__(self) -> None:

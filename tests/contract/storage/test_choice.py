@@ -6,7 +6,7 @@ import pytest
 from pinfold.host.linux import loop
 from pinfold.host.storage import choose_driver, drivers
 from pinfold.model.errors import UnavailableError
-from pinfold.model.storage import DriverChoice
+from pinfold.model.machine.storage import DriverChoice
 from tests.contract.storage.support import LIMIT, only
 
 pytestmark = pytest.mark.anyio

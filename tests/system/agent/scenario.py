@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote
 
 from anyio.from_thread import start_blocking_portal
 
-from pinfold.model.git import basic_authorization
+from pinfold.model.egress.git import basic_authorization
 from tests.support.models import Call, Reply, in_order
 from tests.support.upstreams import Upstream, git_app
 

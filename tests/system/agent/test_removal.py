@@ -69,8 +69,8 @@ def test_a_kill_during_the_upload_leaves_no_files_on_the_server(sandboxed, tmp_p
     (sandboxed.work / "a.txt").write_text("one\n")
     program = """
 import os, pinfold.cli
-from pinfold.workspace.transfer import Link
-Link.create = lambda *_: os._exit(9)
+from pinfold.workspace.transfer import DirectoryLink
+DirectoryLink.create = lambda *_: os._exit(9)
 pinfold.cli.main()
 """
     before = {each.name for each in pinfold.Sandbox.list()}

@@ -87,6 +87,6 @@ def test_exec_imports_nothing_slow(cli, sandbox):
     cli.env["PYTHONPROFILEIMPORTTIME"] = "1"
     with_options = set(cli("exec", "-ni", sandbox, "--", "true").stderr.decode().split())
     plain = set(cli("exec", "-e", "A=b", sandbox, "--", "true").stderr.decode().split())
-    assert {"typer", "pinfold.sdk.sandbox.sandbox"} <= with_options - plain
+    assert {"typer", "pinfold.sdk.sandbox.async_sandbox"} <= with_options - plain
     slow = {"rich", "httpx", "asyncio", "tarfile", "ssl", "http.client", "pinfold.host"}
     assert not (with_options | plain) & slow

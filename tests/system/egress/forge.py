@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anyio.from_thread import start_blocking_portal
 
-from pinfold.model.git import basic_authorization
+from pinfold.model.egress.git import basic_authorization
 from tests.support.upstreams import Upstream, git_app
 
 FORGE, PORT = "forge.test", 8443

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from pinfold.model.git import basic_authorization
+from pinfold.model.egress.git import basic_authorization
 from tests.support.api import EXTRAS
 from tests.support.network import PRIVATE, PROXY_LOGIN, PROXY_URL, PUBLIC, RESOLVER
 from tests.support.oci import busybox_archive

@@ -16,7 +16,7 @@ from pinfold.host.guest import GUEST_PROGRAM, wire
 from pinfold.host.guest.link import Guest
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH, Process, spawn
-from pinfold.model.execution import Resources
+from pinfold.model.machine.execution import Resources
 from tests.support.checkout import CHECKOUT
 
 SOURCES = CHECKOUT / "guest"

@@ -9,7 +9,7 @@ import pytest
 from pinfold.host.guest.files import Files
 from pinfold.host.linux.files import closing_fd
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.model.execution import EtcFiles, FileEntry, Identity
+from pinfold.model.machine.execution import EtcFiles, FileEntry, Identity
 
 pytestmark = pytest.mark.anyio
 

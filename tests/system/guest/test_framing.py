@@ -16,7 +16,7 @@ from pinfold.host.guest import wire
 from pinfold.host.guest.link import FRAMES_PER_TURN, Guest, new_channel_number
 from pinfold.host.guest.wire import Frame, FrameDecoder, Kind, SpawnFlag
 from pinfold.model.errors import PinfoldError
-from pinfold.model.execution import Identity, Program
+from pinfold.model.machine.execution import Identity, Program
 from tests.support.checkout import CHECKOUT
 
 pytestmark = pytest.mark.anyio

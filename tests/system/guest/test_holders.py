@@ -8,15 +8,15 @@ import pytest
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import MAX_CHANNELS_OF_USER, new_channel_number
 from pinfold.host.linux.process import STANDARD_PATH
-from pinfold.model.accounts import UserLimits
-from pinfold.model.execution import (
+from pinfold.model.machine.accounts import UserLimits
+from pinfold.model.machine.execution import (
     Exit,
     Identity,
     Output,
     Program,
-    Quota,
     Resources,
     TerminalSize,
+    UserQuota,
 )
 from tests.system.guest.test_processes import collect, sh, start
 
@@ -214,7 +214,7 @@ async def test_past_the_limit_a_users_oldest_daemon_is_silenced_and_lives(guest,
 
     assert wire.MAX_LINGERING > MAX_CHANNELS_OF_USER
     bench.cgroup.limit(Resources(vcpus=1, memory_mib=256, processes=400, disk_bytes=0))
-    user = Identity("app", Quota(7, UserLimits(memory_mib=0, vcpus=0, processes=0)))
+    user = Identity("app", UserQuota(7, UserLimits(memory_mib=0, vcpus=0, processes=0)))
     others = await leave(f"{UNTIL_GO}; echo heard", Identity("root"))
     oldest = await leave(f"{UNTIL_GO}; seq 300000 && touch survived", user)
     for _ in range(wire.MAX_LINGERING - 1):

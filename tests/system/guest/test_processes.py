@@ -17,7 +17,7 @@ from pinfold.model.errors import (
     TooLargeError,
     UnavailableError,
 )
-from pinfold.model.execution import Exit, Identity, Program, Stream, TerminalSize
+from pinfold.model.machine.execution import Exit, Identity, Program, Stream, TerminalSize
 
 pytestmark = pytest.mark.anyio
 

@@ -8,7 +8,7 @@ import pytest
 
 from pinfold.host.guest.files import Files
 from pinfold.model.errors import SandboxStoppedError
-from pinfold.model.execution import FileEntry, Identity, TerminalSize
+from pinfold.model.machine.execution import FileEntry, Identity, TerminalSize
 from tests.system.guest.test_processes import collect, sh, start
 
 pytestmark = [

@@ -11,7 +11,7 @@ from pinfold.host.images.builtin.cache import LayerRecipe
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.tools import ToolError, run_tool
 from pinfold.model.errors import NotFoundError, UnavailableError
-from pinfold.model.images import BUILTIN_IMAGES
+from pinfold.model.machine.images import BUILTIN_IMAGES
 from tests.support import oci
 from tests.system.images.support import IDS, cancel_insistently, descendants, leftovers, until
 

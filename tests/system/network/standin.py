@@ -17,7 +17,7 @@ from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.ids import IdRange
 from pinfold.host.network import NAMESERVER, Network, NetworkOptions, SessionNetwork
-from pinfold.model.network import Domain, Policy
+from pinfold.model.egress.policy import Domain, Policy
 from pinfold.model.units import MIB
 from tests.support.network import RESOLVER, Namespace
 

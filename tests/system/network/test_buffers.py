@@ -11,7 +11,7 @@ from h2.connection import H2Connection
 
 from pinfold.host.network import Limits
 from pinfold.host.network.broker import new_authority
-from pinfold.model.network import Domain, Rule
+from pinfold.model.egress.policy import Domain, Rule
 from pinfold.model.units import KIB, MIB
 from tests.support.network import ECHO_PORT, PUBLIC
 from tests.system.network.gauges import resident_bytes, socket_bytes

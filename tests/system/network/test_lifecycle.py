@@ -15,9 +15,9 @@ import pytest
 from pinfold.host import ids
 from pinfold.host.network import NAMESERVER, Limits, Summary, gateway_process
 from pinfold.host.network.broker import new_authority
-from pinfold.host.network.gateway.refusal import KEPT_OF_EACH_KIND
+from pinfold.host.network.gateway.verdicts import KEPT_OF_EACH_KIND
+from pinfold.model.egress.policy import Domain, Rule
 from pinfold.model.errors import UnavailableError
-from pinfold.model.network import Domain, Rule
 from tests.support.network import ECHO_PORT, PUBLIC, echo
 from tests.system.network.standin import ALLOW_ALL, IDS, allow, echoes, eventually
 

@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from pinfold.host.network.broker.rules import compile_regex
-from pinfold.model.git import repository_rule
-from pinfold.model.network import Mirror
+from pinfold.model.egress.git import repository_rule
+from pinfold.model.egress.policy import Mirror
 from tests.support.api import refusal
 from tests.support.network import PRIVATE, PROXY_URL, PUBLIC, PUBLIC_V6, Internet, echo
 from tests.support.online import online_server

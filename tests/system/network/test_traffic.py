@@ -13,7 +13,7 @@ import pytest
 
 from pinfold.host.network import Limits
 from pinfold.host.network.broker import new_authority
-from pinfold.model.network import Domain, Reply, Rule
+from pinfold.model.egress.policy import Domain, Reply, Rule
 from tests.support.network import BANNER, BANNER_PORT, ECHO_PORT, PUBLIC, PUBLIC_V6, echo
 from tests.system.network.standin import ALLOW_ALL, allow, echoes, eventually, read_to_end, request
 

@@ -23,7 +23,7 @@ from tests.support.checkout import CHECKOUT
 from tests.support.network import Namespace
 from tests.support.server import TINY, Server, eventually
 
-MANUAL = CHECKOUT / "docs/server.md"
+MANUAL = CHECKOUT / "docs/guides/remote.md"
 API_NAME, PREVIEW_NAMES = "pinfold.example.com", "*.previews.example.net"
 ADDRESS = "198.51.100.2"
 """The server's, in its namespace."""

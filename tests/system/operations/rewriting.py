@@ -1,4 +1,4 @@
-"""Changing a backup with tar, zstd and SHA-256 alone, as docs/backup.md describes it."""
+"""Changing a backup with tar, zstd and SHA-256 alone, as docs/reference/storage.md describes it."""
 
 import hashlib
 import io

@@ -14,7 +14,7 @@ import pytest
 
 from pinfold.admin.backup.contents import CONTENTS, Contents, SmallFiles
 from pinfold.admin.backup.destination import FileSink, replacing
-from pinfold.admin.backup.format import Manifest, Reader, Writer
+from pinfold.admin.backup.format import BackupReader, BackupWriter, Manifest
 from pinfold.admin.backup.history import unpack_output
 from pinfold.admin.backup.restore import check_backup
 from pinfold.admin.backup.small_files import with_port
@@ -57,7 +57,7 @@ async def written(catalog=b"catalog"):
     )
     files = SmallFiles(config=None, network=None, keys={"secrets.key": b"\xff"}, tokens={})
     contents = Contents(files=files, images=[], volumes=[]).model_dump_json().encode()
-    await (writer := Writer(send)).begin(manifest)
+    await (writer := BackupWriter(send)).begin(manifest)
     await writer.add(CONTENTS, chunks(contents))
     await writer.add("catalog.db", chunks(catalog))
     await writer.finish()
@@ -65,13 +65,13 @@ async def written(catalog=b"catalog"):
 
 
 async def check(backup):
-    (reader := Reader(io.BytesIO(backup))).manifest()
+    (reader := BackupReader(io.BytesIO(backup))).manifest()
     await check_backup(reader, lambda step: None)
 
 
 @pytest.mark.parametrize("size", [0, PART_BYTES - 1, PART_BYTES, 2 * PART_BYTES + 1])
 async def test_a_stream_of_any_length_comes_back(size):
-    reader = Reader(io.BytesIO(await written(b"x" * size)))
+    reader = BackupReader(io.BytesIO(await written(b"x" * size)))
     reader.manifest()
     assert [part async for part in reader.stream(CONTENTS)]
     assert b"".join([part async for part in reader.stream("catalog.db")]) == b"x" * size

@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 import pinfold
-from pinfold.control.monitoring import events as feed
-from pinfold.control.monitoring.notices import Audience, Notice
+from pinfold.control.events import feed
+from pinfold.control.events.notices import Audience, Notice
 from pinfold.model.errors import CapacityError
 from pinfold.model.tokens import Caller, SandboxRef
 from tests.support import leftovers

@@ -10,7 +10,7 @@ import pytest
 
 import pinfold
 from pinfold.panes import credentials, personal, setups
-from pinfold.panes.builtin import BUILT_IN
+from pinfold.panes.agents import BUILT_IN
 from tests.support.oci import busybox_archive
 from tests.system.panes.developer import sh, shown
 

@@ -4,7 +4,7 @@ import pinfold
 from pinfold.cli.commands.panes.preparing import Preparation
 from pinfold.panes.pane import Choices
 from pinfold.panes.project import Consent, load_project
-from pinfold.panes.state import State
+from pinfold.panes.state import PaneStore
 from tests.system.panes.developer import sh
 
 SAMPLE = """ports = [3000]
@@ -84,7 +84,7 @@ def test_a_yes_holds_for_those_requests_in_that_directory(tmp_path, monkeypatch,
 
     def consent(text, root=tmp_path):
         project = load(root, text)
-        return Consent(State(), project, project.agents.values())
+        return Consent(PaneStore(), project, project.agents.values())
 
     assert not consent(SAMPLE).is_needed
     assert consent(content).is_needed
@@ -119,6 +119,6 @@ def test_a_mistake_that_is_found_after_the_yes_names_the_file(tmp_path, monkeypa
 
 def test_state_from_a_newer_version_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("PINFOLD_PANES_HOME", str(tmp_path))
-    (State().private("panes") / "a.json").write_text('{"format": 2}')
+    (PaneStore().private("panes") / "a.json").write_text('{"format": 2}')
     with pytest.raises(pinfold.PinfoldError, match="newer Pinfold"):
-        list(State().read_all("panes"))
+        list(PaneStore().read_all("panes"))

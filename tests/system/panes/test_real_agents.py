@@ -7,8 +7,8 @@ import pytest
 
 import pinfold
 from pinfold.panes import installs
-from pinfold.panes.builtin import BUILT_IN
-from pinfold.panes.state import State
+from pinfold.panes.agents import BUILT_IN
+from pinfold.panes.state import PaneStore
 from tests.support.models import Call, Reply, ScriptedModel
 from tests.system.panes.developer import sh
 from tests.system.terminals.tmux import settles
@@ -46,7 +46,7 @@ def archive(name, start_server, monkeypatch, tmp_path):
         server = start_server("[network]", image=False)
         server.cli("setup")
         client = pinfold.Client(url=server.connect().url, token=server.token)
-        installs.installed(State(), client, BUILT_IN[name], None, print)
+        installs.installed(PaneStore(), client, BUILT_IN[name], None, print)
         ARCHIVES.mkdir(exist_ok=True)
         pinfold.Drive.get(drive, client=client).export(path)
     return path

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pinfold.model import frames
+from pinfold.model.protocol import frames
 from tests.support.api import refusal, text_of
 from tests.support.server import eventually
 

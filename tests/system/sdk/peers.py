@@ -6,7 +6,7 @@ import subprocess
 import tarfile
 import threading
 
-from pinfold.model.git import basic_authorization
+from pinfold.model.egress.git import basic_authorization
 
 REPOSITORY = "https://forge.test/team/app.git"
 TARBALL = "http://forge.test/app.tgz"

@@ -10,8 +10,8 @@ from pinfold.control.auth import oidc_keys as module
 from pinfold.control.auth.oidc import OidcVerifier
 from pinfold.control.concurrency import Background
 from pinfold.control.settings import load_settings
+from pinfold.model.egress.policy import HostNetwork
 from pinfold.model.errors import UnavailableError
-from pinfold.model.network import HostNetwork
 from tests.support.network import PROXY_URL, Internet
 from tests.system.tokens.issuer import AUDIENCE, Issuer
 

@@ -20,7 +20,7 @@ from tests.support.server import eventually
 from tests.system.tokens.issuer import new_key
 from tests.system.tokens.world import INTERACTIVE, LOGINS, TOKENS, WHOAMI, World, socket_status
 
-# Who may call what, written from docs/tokens.md. u: a user's token, s: a sandbox's, r: a project's
+# Who may call what, as the manual says. u: a user's token, s: a sandbox's, r: a project's
 # read-only one. The calls are made in this order, so those that end things come last.
 EXPECTED = """
 usr GET    /X/whoami

@@ -93,7 +93,7 @@ def js_cases(*files):
 
 def explicit_sample(language):
     """The manual's own, for a program that has no redirect."""
-    section = (CHECKOUT / "docs/vercel.md").read_text().split("## Explicit options")[1]
+    section = (CHECKOUT / "docs/guides/vercel.md").read_text().split("## Explicit options")[1]
     return re.search(rf"```{language}\n(.*?)```", section, re.S)[1]
 
 

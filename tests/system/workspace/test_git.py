@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from pinfold import Client, InvalidRequestError, Sandbox
-from pinfold.model.git import basic_authorization
+from pinfold.model.egress.git import basic_authorization
 from pinfold.workspace import Source, WorkspaceState
 from tests.support.server import TINY
 

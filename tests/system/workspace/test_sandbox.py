@@ -16,7 +16,7 @@ from pinfold import (
     Sandbox,
     Snapshot,
 )
-from pinfold.model.keep_alive import keep_ahead
+from pinfold.model.protocol.keep_alive import keep_ahead
 from pinfold.workspace import Hooks, WorkspaceLostError, WorkspaceOptions, WorkspaceState, connect
 from tests.support import leftovers
 from tests.support.server import TINY

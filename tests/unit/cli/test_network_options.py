@@ -9,8 +9,8 @@ from pinfold.cli.options.network import parse_allowed, parse_policy
 from pinfold.cli.options.sandbox import parse_source
 from pinfold.cli.options.secrets import parse_secrets
 from pinfold.cli.output.hints import allow_flag, refused_hosts
-from pinfold.model.git import basic_authorization
-from pinfold.sdk.network.network import NetworkSuggestion
+from pinfold.model.egress.git import basic_authorization
+from pinfold.sdk.network.egress import NetworkSuggestion
 from pinfold.sdk.network.policy import policy_body
 
 KEY = "s3cret-value"

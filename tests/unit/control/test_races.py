@@ -10,8 +10,8 @@ import pytest
 from pinfold.control.capacity.quotas import Quotas
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background
-from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.events import Events
+from pinfold.control.events import notices
+from pinfold.control.events.feed import Events
 from pinfold.control.network import previews as previews_module
 from pinfold.control.network.previews import Previews
 from pinfold.control.settings import Settings

@@ -18,8 +18,8 @@ from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import MAX_BACKLOG, Reclaimer
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.linux.process import spawn
-from pinfold.model.capacity import Load
 from pinfold.model.errors import CapacityError, UnavailableError
+from pinfold.model.machine.capacity import Load
 from pinfold.model.units import GIB, MIB
 
 pytestmark = pytest.mark.anyio

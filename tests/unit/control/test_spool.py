@@ -15,7 +15,7 @@ from pinfold.control.commands import spool as spooling
 from pinfold.control.commands import spool_holds
 from pinfold.control.commands.spool import Chunk, Dropped, Spool
 from pinfold.control.commands.spool_holds import Hold
-from pinfold.model.execution import Output, Stream
+from pinfold.model.machine.execution import Output, Stream
 
 writes = st.lists(
     st.tuples(st.sampled_from(Stream), st.binary(min_size=1, max_size=60)), max_size=40

@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from pinfold.model.durable import locked, replacing, write_durably
+from pinfold.model.io.durable import locked, replacing, write_durably
 
 
 def test_a_write_replaces_a_link_with_a_private_file(tmp_path):

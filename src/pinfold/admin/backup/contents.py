@@ -9,7 +9,7 @@ from pinfold.control.catalog import Tables
 from pinfold.control.storage.archive_parts import Document
 from pinfold.host.images import ImageStore
 from pinfold.host.machine import VolumeKind
-from pinfold.model.images import Image
+from pinfold.model.machine.images import Image
 from pinfold.model.records import Session, Snapshot
 from pinfold.model.units import GIB
 

@@ -16,7 +16,7 @@ from pinfold.admin.backup.contents import (
     list_images,
     list_volumes,
 )
-from pinfold.admin.backup.format import Manifest, Writer
+from pinfold.admin.backup.format import BackupWriter, Manifest
 from pinfold.admin.backup.small_files import read_small_files
 from pinfold.control.catalog import Catalog
 from pinfold.control.catalog.migrate import require_known_format
@@ -106,7 +106,7 @@ async def take_backup(source: BackupSource, sink: Sink) -> Manifest:
         contents = inventory.contents
         copies = await _copy_running(source, inventory, sink, held)
 
-        writer = Writer(sink.write)
+        writer = BackupWriter(sink.write)
         await writer.begin(inventory.manifest)
         await writer.add(CONTENTS, _once(contents.model_dump_json().encode()))
         await writer.add(FILE_NAME, _read(scratch / FILE_NAME))

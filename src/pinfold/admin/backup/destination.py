@@ -9,8 +9,8 @@ from typing import IO
 
 from pinfold.control.settings import Settings, load_settings
 from pinfold.host.linux import btrfs
-from pinfold.model import durable
 from pinfold.model.errors import InvalidRequestError, StorageFullError
+from pinfold.model.io import durable
 from pinfold.model.units import format_size
 
 

@@ -42,7 +42,7 @@ class DamagedError(InvalidRequestError):
         super().__init__(f"The backup is not whole: {why}. Copy it again, or use another.")
 
 
-class Writer:
+class BackupWriter:
     """Writes a backup. Call `begin`, then `add` for each stream, then `finish`."""
 
     def __init__(self, send: Callable[[bytes], Awaitable[None]]) -> None:
@@ -73,7 +73,7 @@ class Writer:
         return member
 
 
-class Reader:
+class BackupReader:
     """Reads a backup.
 
     Call `manifest`, `stream` for each in order, then `verify` before keeping it.

@@ -17,7 +17,7 @@ from pinfold.admin.backup.format import DamagedError
 from pinfold.control.storage.archive_parts import PART_BYTES
 from pinfold.model.errors import UnavailableError
 from pinfold.model.io import tar
-from pinfold.model.streams import ChunkReader
+from pinfold.model.io.streams import ChunkReader
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pinfold.admin.backup import history
 from pinfold.admin.backup.contents import CONTENTS, MAX_CONTENTS_BYTES, Contents
-from pinfold.admin.backup.format import DamagedError, Manifest, Reader
+from pinfold.admin.backup.format import BackupReader, DamagedError, Manifest
 from pinfold.admin.backup.small_files import (
     SET_ASIDE,
     original_settings,
@@ -30,9 +30,9 @@ from pinfold.host.ids import release_id_range
 from pinfold.host.storage.disk import sync_filesystem
 from pinfold.host.stores import Stores
 from pinfold.host.trees.remove import remove_tree
-from pinfold.model.durable import sync_directory
 from pinfold.model.errors import ConflictError, PinfoldError, StorageFullError, UnavailableError
 from pinfold.model.home import marker_path
+from pinfold.model.io.durable import sync_directory
 from pinfold.model.records import NEVER, Ending, Reason
 from pinfold.model.units import format_size, now_ms
 
@@ -54,7 +54,7 @@ _UPKEEP_S = 1
 Show = Callable[[str], None]
 
 
-async def check_backup(reader: Reader, show: Show) -> None:
+async def check_backup(reader: BackupReader, show: Show) -> None:
     """Read all that follows the manifest, and keep nothing."""
     contents = await _read_contents(reader)
     trees = [each.stream for each in contents.images] + [each.stream for each in contents.volumes]
@@ -82,7 +82,7 @@ def require_empty(home: Path) -> None:
         )
 
 
-def restore_backup(home: Path, reader: Reader, manifest: Manifest, show: Show) -> list[str]:
+def restore_backup(home: Path, reader: BackupReader, manifest: Manifest, show: Show) -> list[str]:
     """Restore, and return notes for the operator. Call it as root, before any thread starts."""
     require_empty(home)
     own_mounts()
@@ -120,7 +120,7 @@ def _taken(home: Path) -> Iterator[None]:
             raise
 
 
-async def _restore(home: Path, reader: Reader, manifest: Manifest, show: Show) -> list[str]:
+async def _restore(home: Path, reader: BackupReader, manifest: Manifest, show: Show) -> list[str]:
     stage = restoring_path(home)
     await _clear(home)
     stage.mkdir(mode=0o700)
@@ -170,7 +170,7 @@ async def _restore_file(path: Path, parts: AsyncIterator[bytes]) -> None:
             file.write(part)
 
 
-async def _read_contents(reader: Reader) -> Contents:
+async def _read_contents(reader: BackupReader) -> Contents:
     content = bytearray()
     async for part in reader.stream(CONTENTS):
         content += part
@@ -184,7 +184,7 @@ async def _read_contents(reader: Reader) -> Contents:
 
 
 async def _restore_trees(
-    home: Path, settings: Settings, reader: Reader, contents: Contents, show: Show
+    home: Path, settings: Settings, reader: BackupReader, contents: Contents, show: Show
 ) -> None:
     storage = settings.storage
     async with (

@@ -13,10 +13,10 @@ from pinfold.admin.installation import read_local_token, save_local_token
 from pinfold.control.catalog import Tables
 from pinfold.control.catalog.read_snapshot import FILE_NAME
 from pinfold.control.settings import Settings, load_settings, settings_path, write_first_settings
-from pinfold.model.durable import write_durably
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.home import marker_path, token_path
-from pinfold.model.text_files import read_text, read_toml
+from pinfold.model.io.durable import write_durably
+from pinfold.model.io.text_files import read_text, read_toml
 from pinfold.model.units import now_ms
 
 SET_ASIDE = "config.from-backup.toml"

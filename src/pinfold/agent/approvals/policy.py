@@ -15,7 +15,7 @@ from pathspec import PathSpec
 
 from pinfold.agent.approvals import shell
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.text_files import read_toml
+from pinfold.model.io.text_files import read_toml
 from pinfold.workspace.tools import TOOLS
 
 _VERSION = 1

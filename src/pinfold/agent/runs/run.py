@@ -13,7 +13,7 @@ from pinfold.agent.journal import Event, public
 from pinfold.agent.runs import store
 from pinfold.agent.settings import Settings
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
-from pinfold.model.work import run_sandbox_name
+from pinfold.model.protocol.work_marks import run_sandbox_name
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 
 _POLL_SECONDS = 0.04

@@ -21,8 +21,8 @@ from pathlib import Path
 from platformdirs import user_state_path
 
 from pinfold.agent.journal import Event, Journal
-from pinfold.model.durable import locked, sync_directory, write_durably
 from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.io.durable import locked, sync_directory, write_durably
 
 VERSION = 1
 _ID = re.compile("[0-9a-f]{8}")

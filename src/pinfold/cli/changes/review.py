@@ -12,14 +12,21 @@ from pinfold.cli.changes.upload import transfer_progress
 from pinfold.cli.output.display import counted, print_json, print_stderr, printable
 from pinfold.cli.output.outcome import UsageError
 from pinfold.cli.output.questions import require_yes
-from pinfold.sdk.sandbox.sync import Sandbox
-from pinfold.workspace.transfer import Changes, Link, Note, Outcome, render_outcome, render_summary
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
+from pinfold.workspace.transfer import (
+    Changes,
+    DirectoryLink,
+    Note,
+    Outcome,
+    render_outcome,
+    render_summary,
+)
 from pinfold.workspace.transfer.download.changes import choose
 
 _UNCHANGED = "Nothing was changed."
 
 
-def show_diff(link: Link, sandbox: Sandbox, flags: DiffFlags) -> None:
+def show_diff(link: DirectoryLink, sandbox: Sandbox, flags: DiffFlags) -> None:
     changes = _fetch(link, sandbox, flags.paths)
     if flags.as_json:
         print_json(changes_document(changes))
@@ -30,7 +37,12 @@ def show_diff(link: Link, sandbox: Sandbox, flags: DiffFlags) -> None:
 
 
 def apply(
-    link: Link, sandbox: Sandbox, paths: Sequence[str] | None, flags: ApplyFlags, *, yes: bool
+    link: DirectoryLink,
+    sandbox: Sandbox,
+    paths: Sequence[str] | None,
+    flags: ApplyFlags,
+    *,
+    yes: bool,
 ) -> Outcome:
     """Preview the changes, ask, and apply exactly those, whatever the sandbox does meanwhile."""
     branch, markers, overwrite, dry_run = flags
@@ -63,7 +75,7 @@ def apply(
     return link.apply(changes, markers=markers, overwrite=winners)
 
 
-def undo(link: Link, *, yes: bool) -> Outcome:
+def undo(link: DirectoryLink, *, yes: bool) -> Outcome:
     """Undo the latest apply. Ask only if that would lose edits made since."""
     outcome = link.undo()
     if outcome.result != "conflict":
@@ -78,7 +90,7 @@ def undo(link: Link, *, yes: bool) -> Outcome:
 
 
 def sync(
-    link: Link, sandbox: Sandbox, *, excludes: Sequence[str], markers: bool, dry_run: bool
+    link: DirectoryLink, sandbox: Sandbox, *, excludes: Sequence[str], markers: bool, dry_run: bool
 ) -> Outcome:
     with transfer_progress() as progress:
         outcome = link.sync(
@@ -126,13 +138,13 @@ def _notes(notes: Sequence[Note]) -> list[dict[str, str]]:
     return [note._asdict() for note in notes]
 
 
-def _fetch(link: Link, sandbox: Sandbox, paths: Sequence[str] | None) -> Changes:
+def _fetch(link: DirectoryLink, sandbox: Sandbox, paths: Sequence[str] | None) -> Changes:
     with transfer_progress() as progress:
         changes = link.changes(sandbox, progress=progress)
     return choose(changes, [_as_changed(link, changes, path) for path in paths or ()])
 
 
-def _as_changed(link: Link, changes: Changes, path: str) -> str:
+def _as_changed(link: DirectoryLink, changes: Changes, path: str) -> str:
     """Resolve a path from the current directory, as git does, or else leave it as from the top."""
     here = Path(os.path.normpath(Path.cwd() / path))
     if here.is_relative_to(link.root):
@@ -143,7 +155,7 @@ def _as_changed(link: Link, changes: Changes, path: str) -> str:
     return path
 
 
-def _print_diff(link: Link, changes: Changes, stream: TextIO, color: bool | None) -> None:
+def _print_diff(link: DirectoryLink, changes: Changes, stream: TextIO, color: bool | None) -> None:
     if color is None:
         color = stream.isatty() and not os.environ.get("NO_COLOR")
     for line in link.diff(changes, color=color):

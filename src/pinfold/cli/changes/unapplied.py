@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pinfold.model.errors import PinfoldError
-from pinfold.model.work import PANE_TAG, may_hold_work, run_id_of
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.model.protocol.work_marks import PANE_TAG, may_hold_work, run_id_of
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
 _CODE = "unapplied_work"
 

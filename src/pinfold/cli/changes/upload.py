@@ -11,7 +11,7 @@ from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import format_size
 from pinfold.panes.agents import Agent
 from pinfold.panes.project import FILE_NAME, Consent, Project
-from pinfold.panes.state import State
+from pinfold.panes.state import PaneStore
 from pinfold.workspace.transfer import Plan, Progress, Transfers, render_plan
 
 _VERBS = {"read": "Reading", "send": "Sending", "unpack": "Unpacking", "fetch": "Fetching"}
@@ -71,7 +71,9 @@ def progress_through(show: Callable[[str], None]) -> Progress:
     return report
 
 
-def obtain_consent(state: State, project: Project, agents: Sequence[Agent], *, trust: bool) -> None:
+def obtain_consent(
+    state: PaneStore, project: Project, agents: Sequence[Agent], *, trust: bool
+) -> None:
     consent = Consent(state, project, agents)
     if not consent.is_needed:
         return

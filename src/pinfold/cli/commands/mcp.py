@@ -15,7 +15,7 @@ from pinfold.cli.output.display import print_stderr
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import PinfoldError
 from pinfold.model.units import SECOND_MS, parse_duration
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.drives import Drive
 
 _TOKEN_VARIABLE = "PINFOLD_MCP_TOKEN"

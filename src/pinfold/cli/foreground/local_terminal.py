@@ -10,7 +10,13 @@ from contextlib import contextmanager, suppress
 from pinfold.cli.output import stdio
 from pinfold.cli.output.screening import Screener
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.screens import ALTERNATE_SCREENS, MAX_COLS, MAX_ROWS, PLAIN_KEYS, PLAIN_MODES
+from pinfold.model.protocol.screens import (
+    ALTERNATE_SCREENS,
+    MAX_COLS,
+    MAX_ROWS,
+    PLAIN_KEYS,
+    PLAIN_MODES,
+)
 
 _SWITCH = re.compile(
     rb"\x1b\[\?(?:\d+;)*(%b)(?:;\d+)*([hl])" % "|".join(map(str, ALTERNATE_SCREENS)).encode()

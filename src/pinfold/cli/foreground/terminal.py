@@ -21,7 +21,7 @@ from pinfold.model.errors import PinfoldError, UnavailableError
 from pinfold.model.units import KIB
 from pinfold.sdk.commands.results import CommandInterruptedError
 from pinfold.sdk.records import Reason
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.terminals.terminal import Terminal
 
 _USUAL_TERM = "xterm-256color"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pinfold.cli.operator.privilege import require_server_package
 from pinfold.cli.output.display import print_json, printable
-from pinfold.model.checks import Check
 from pinfold.model.errors import PinfoldError
 from pinfold.model.home import find_server
-from pinfold.model.images import BUILTIN_IMAGES
+from pinfold.model.machine.checks import Check
+from pinfold.model.machine.images import BUILTIN_IMAGES
 from pinfold.sdk.admin.engines import EngineInfo, Engines
 from pinfold.sdk.admin.tokens import Tokens
 from pinfold.sdk.storage.images import Images

@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 from pinfold.host.network import HOST_ALIAS
 from pinfold.host.network.gateway.guard import Guard
-from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway.verdicts import RefusedError
 from pinfold.host.network.patterns import as_address, parse_proxy
 from pinfold.host.network.survey import survey
+from pinfold.model.egress.policy import HostNetwork, Mirror
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.network import HostNetwork, Mirror
 
 _MAX_EXTRA_CAS = 40
 _WEB_PORTS = {"http": 80, "https": 443}

@@ -84,7 +84,7 @@ def require_systemd() -> None:
 
 def write_service(home: Path, *, enable: bool) -> bool:
     """Write the unit. Return whether it changed, and so differs from a running server's."""
-    from pinfold.model.durable import write_durably
+    from pinfold.model.io.durable import write_durably
 
     unit, variables = UNITS / unit_name(home), _variables_path(home)
     if os.path.lexists(unit) and not installed_unit(home):

@@ -26,13 +26,13 @@ from pinfold.cli.operator.local_token import (
 from pinfold.cli.output.display import printable, progress
 from pinfold.control.network.host_network import load_host_network, save_host_network
 from pinfold.host.prerequisites import require_sandbox_support
+from pinfold.model.egress.policy import HostNetwork
+from pinfold.model.egress.presets import REGISTRIES
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.home import find_server
-from pinfold.model.network import HostNetwork
-from pinfold.model.presets import REGISTRIES
 from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN
 from pinfold.sdk.admin.engines import Engines
-from pinfold.sdk.network.network import Network
+from pinfold.sdk.network.egress import Network
 from pinfold.sdk.transport.api import CONNECTION_LOST, Call
 from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.client import Client

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pinfold.model.text_files import bad_line, read_text
+from pinfold.model.io.text_files import bad_line, read_text
 
 _BLANK = r"[^\S\n]"
 _SKIPPED = re.compile(r"(?:\s+|#.*)*+")

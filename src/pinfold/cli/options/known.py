@@ -16,7 +16,7 @@ _PLAIN = re.compile(r"[\w.:/@+-]+", re.ASCII)
 
 
 def sandboxes(incomplete: str) -> list[str]:
-    from pinfold.sdk.sandbox.sync import Sandbox
+    from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
     return _ask(
         lambda client: (each.name for each in Sandbox.list(prefix=incomplete, client=client))

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from pinfold.cli.output.outcome import UsageError
+from pinfold.model.egress.presets import PRESETS
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.presets import PRESETS
-from pinfold.model.text_files import bad_line, read_text
+from pinfold.model.io.text_files import bad_line, read_text
 from pinfold.sdk.network.policy import NetworkPolicy, combined, is_cidr
 
 

@@ -8,10 +8,10 @@ import os
 import re
 from typing import Annotated, Literal, NamedTuple, cast
 
-from pinfold.cli.environment import gather_env
 from pinfold.cli.options import known
 from pinfold.cli.options.common import Env, EnvFiles, Wait, parse_tags
 from pinfold.cli.options.declare import checked_by, option
+from pinfold.cli.options.environment import gather_env
 from pinfold.cli.options.network import parse_policy
 from pinfold.cli.options.secrets import parse_secrets
 from pinfold.cli.output.outcome import UsageError

@@ -4,9 +4,9 @@ import os
 import re
 
 from pinfold.cli.output.outcome import UsageError
+from pinfold.model.egress.presets import PROVIDERS
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.presets import PROVIDERS
-from pinfold.model.text_files import read_text
+from pinfold.model.io.text_files import read_text
 from pinfold.sdk.network.secrets import DEFAULT_GIT_USERNAME, Secret
 
 _GIT = r"git:https://(?:(?P<username>[^:/@]+)@)?(?P<place>.+)"

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pinfold.cli.output.display import notify
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.units import format_size
-from pinfold.sdk.network.network import NetworkSuggestion
+from pinfold.sdk.network.egress import NetworkSuggestion
 from pinfold.sdk.network.policy import is_cidr
 from pinfold.sdk.records import Reason
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.drives import Drive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client

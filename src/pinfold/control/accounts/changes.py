@@ -7,14 +7,14 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import PurePosixPath
 from typing import Any
 
+from pinfold.control.accounts.actor import quota_of
 from pinfold.control.accounts.roster import Roster
 from pinfold.control.accounts.storage import editing_roster, load_roster
 from pinfold.control.accounts.withdrawal import withdraw
-from pinfold.control.commands.actor import quota_of
 from pinfold.control.sessions.live import LiveSession
-from pinfold.model.accounts import Group, User
 from pinfold.model.errors import CapacityError, ConflictError, InvalidRequestError, NotFoundError
-from pinfold.model.execution import ROOT, Identity
+from pinfold.model.machine.accounts import Group, User
+from pinfold.model.machine.execution import ROOT, Identity
 
 _SYSTEM = ("bin", "boot", "dev", "etc", "lib", "lib64", "proc", "root", "sbin", "sys", "usr")
 _COMMON = ("/", "/home", "/opt", "/run", "/shared", "/srv", "/tmp", "/var", "/var/lib", "/var/tmp")

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
 
-from pinfold.model.accounts import Group, User, UserLimits
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from pinfold.model.machine.accounts import Group, User, UserLimits
 
 EXTRAS_PATH = "/etc/pinfold/accounts.json"
 _EXTRAS_FORMAT = 1

@@ -8,7 +8,7 @@ from stat import S_IFREG
 from pinfold.control.accounts.roster import EXTRAS_PATH, Extras, Roster, Table
 from pinfold.host.guest.files import Files
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.model.execution import FileEntry, TreePiece
+from pinfold.model.machine.execution import FileEntry, TreePiece
 from pinfold.model.units import KIB
 
 _MAX_FILE_BYTES = 256 * KIB

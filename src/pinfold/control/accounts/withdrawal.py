@@ -7,9 +7,9 @@ from pinfold.control.accounts.storage import load_roster
 from pinfold.control.sessions.live import LiveSession
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import new_channel_number
-from pinfold.model.accounts import Group, User
 from pinfold.model.errors import ConflictError, InvalidRequestError
-from pinfold.model.execution import ROOT, Program
+from pinfold.model.machine.accounts import Group, User
+from pinfold.model.machine.execution import ROOT, Program
 
 
 async def withdraw(root: Files, roster: Roster, group: Group, user: User) -> bool:

@@ -8,8 +8,8 @@ from pinfold.control.auth.oidc_keys import Issuer
 from pinfold.control.concurrency import Background
 from pinfold.control.settings import Settings
 from pinfold.control.settings.oidc_rules import meets, project_for
+from pinfold.model.egress.policy import HostNetwork
 from pinfold.model.errors import AuthenticationError
-from pinfold.model.network import HostNetwork
 from pinfold.model.tokens import Caller
 from pinfold.model.units import SECOND_MS
 

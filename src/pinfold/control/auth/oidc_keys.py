@@ -15,8 +15,8 @@ import jwt
 
 from pinfold.control.concurrency import Background
 from pinfold.control.settings.oidc_rules import on_loopback
+from pinfold.model.egress.policy import HostNetwork
 from pinfold.model.errors import UnavailableError
-from pinfold.model.network import HostNetwork
 from pinfold.model.units import MIB
 
 log = logging.getLogger(__name__)

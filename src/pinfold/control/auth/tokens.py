@@ -18,8 +18,8 @@ from pinfold.control.auth.oidc import OidcVerifier
 from pinfold.control.auth.revocation import TokenWatch
 from pinfold.control.auth.tickets import Ticket, Tickets
 from pinfold.control.catalog import Catalog, Tables
-from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.events import Events
+from pinfold.control.events import notices
+from pinfold.control.events.feed import Events
 from pinfold.host.images import ImageStore
 from pinfold.model.errors import AuthenticationError, InvalidRequestError, NotFoundError
 from pinfold.model.records import Page, PageRequest

@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pinfold.control.capacity.queue import cancellable
 from pinfold.control.capacity.quotas import Quotas
+from pinfold.control.concurrency import cancellable
 from pinfold.control.settings import Settings
 from pinfold.host.cgroups.envelope import Envelope
-from pinfold.model.capacity import Load
-from pinfold.model.engines import EngineName
 from pinfold.model.errors import CapacityError
-from pinfold.model.execution import Resources
+from pinfold.model.machine.capacity import Load
+from pinfold.model.machine.engines import EngineName
+from pinfold.model.machine.execution import Resources
 from pinfold.model.records import SandboxConfig, Session
 from pinfold.model.units import GIB, MIB, SECOND_MS, format_size
 

@@ -13,7 +13,7 @@ from pinfold.control.settings import Settings
 from pinfold.host.images import ImageStore
 from pinfold.host.storage import Storage
 from pinfold.model.errors import CapacityError, InvalidRequestError, StorageFullError
-from pinfold.model.execution import Resources
+from pinfold.model.machine.execution import Resources
 from pinfold.model.units import MIB, format_size
 
 _CODE = "quota_exceeded"

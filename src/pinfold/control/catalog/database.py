@@ -16,8 +16,8 @@ from pinfold.control.catalog.columns import encrypt_with
 from pinfold.control.catalog.migrate import MIGRATIONS, erase_remnants, migrate
 from pinfold.control.catalog.read_snapshot import FILE_NAME
 from pinfold.control.catalog.rows import Rows
-from pinfold.control.monitoring.events import Events
-from pinfold.control.monitoring.notices import Notice
+from pinfold.control.events.feed import Events
+from pinfold.control.events.notices import Notice
 from pinfold.control.settings import Settings
 from pinfold.control.vault import Vault
 from pinfold.model import records

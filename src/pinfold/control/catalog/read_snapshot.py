@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.host.linux.files import closing_fd
-from pinfold.model.durable import sync_directory
 from pinfold.model.errors import StorageFullError, UnavailableError
+from pinfold.model.io.durable import sync_directory
 
 FILE_NAME = "catalog.db"
 

@@ -9,8 +9,8 @@ import sqlalchemy as sa
 
 from pinfold.control.catalog.columns import Arguments, Config, Json, Variables
 from pinfold.model import records
-from pinfold.model.execution import Resources, TerminalSize
-from pinfold.model.network import Connection, Policy
+from pinfold.model.egress.policy import Connection, Policy
+from pinfold.model.machine.execution import Resources, TerminalSize
 
 
 def _id() -> sa.Column[str]:

@@ -10,7 +10,7 @@ from pinfold.control.commands.fairness import Pace
 from pinfold.control.commands.spool import Spool
 from pinfold.host.guest.channel import Channel, InputClosedError
 from pinfold.model.errors import PinfoldError, SandboxStoppedError
-from pinfold.model.execution import Exit, ExitCause, Output, Resources, Stream, TerminalSize
+from pinfold.model.machine.execution import Exit, ExitCause, Output, Resources, Stream, TerminalSize
 from pinfold.model.records import Command, Reason
 from pinfold.model.units import MIB, format_duration, format_size, now_ms
 

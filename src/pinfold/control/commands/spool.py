@@ -20,7 +20,7 @@ from typing import NamedTuple, Protocol
 
 from pinfold.control.commands.spool_holds import Hold, Holds, write_note
 from pinfold.host.linux.files import closing_fd
-from pinfold.model.execution import Output, Stream
+from pinfold.model.machine.execution import Output, Stream
 from pinfold.model.units import MIB
 
 log = logging.getLogger(__name__)

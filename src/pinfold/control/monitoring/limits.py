@@ -14,8 +14,8 @@ import sqlalchemy as sa
 
 from pinfold.control.capacity.quotas import Allowance, Quotas
 from pinfold.control.catalog import Catalog, Tables, schema
-from pinfold.control.monitoring.events import Events
-from pinfold.control.monitoring.notices import Audience, LimitKind, NearLimit, of_limit
+from pinfold.control.events.feed import Events
+from pinfold.control.events.notices import Audience, LimitKind, NearLimit, of_limit
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.settings import Settings
 from pinfold.control.storage.volume_sizes import VolumeSizes

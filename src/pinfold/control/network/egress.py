@@ -16,9 +16,7 @@ from pinfold.host.guest.link import Guest
 from pinfold.host.network import Network, SessionNetwork, Summary
 from pinfold.host.network.broker import new_authority, new_signing_key, public_jwks
 from pinfold.host.network.patterns import as_address, matches
-from pinfold.model.execution import ROOT
-from pinfold.model.images import BUILTIN_IMAGES, Image
-from pinfold.model.network import (
+from pinfold.model.egress.policy import (
     Connection,
     Domain,
     HostNetwork,
@@ -30,6 +28,8 @@ from pinfold.model.network import (
     merged,
     with_secrets,
 )
+from pinfold.model.machine.execution import ROOT
+from pinfold.model.machine.images import BUILTIN_IMAGES, Image
 from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session, new_id
 from pinfold.model.units import MIB
 

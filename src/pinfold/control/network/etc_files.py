@@ -7,9 +7,9 @@ from pathlib import Path
 from pinfold.control.network.host_network import mirror_urls, mirror_variables
 from pinfold.host.images.builtin.debian import SUITE
 from pinfold.host.network import NAMESERVER
-from pinfold.model.execution import EtcFiles
-from pinfold.model.network import HostNetwork, Policy
-from pinfold.model.presets import PROVIDERS
+from pinfold.model.egress.policy import HostNetwork, Policy
+from pinfold.model.egress.presets import PROVIDERS
+from pinfold.model.machine.execution import EtcFiles
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # Vercel's sandboxes have their CA here too. From these, an image's own tools rebuild its bundle.

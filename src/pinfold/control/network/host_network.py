@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from pydantic import TypeAdapter
 
 from pinfold.control.vault import Vault, WrongKeyError
-from pinfold.model.durable import write_durably
+from pinfold.model.egress.policy import HostNetwork, Mirror, MirrorKind
 from pinfold.model.errors import UnavailableError
-from pinfold.model.network import HostNetwork, Mirror, MirrorKind
+from pinfold.model.io.durable import write_durably
 
 FORMAT = 1
 _SHAPE = TypeAdapter(HostNetwork)

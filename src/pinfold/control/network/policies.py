@@ -4,8 +4,8 @@ import dataclasses
 
 from pinfold.host.network import normalise_cidr, normalise_domain
 from pinfold.host.network.broker import check_rule
+from pinfold.model.egress.policy import Domain, Policy
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.network import Domain, Policy
 
 MAX_DOMAINS = 1000
 MAX_CIDRS = 1000

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pinfold.control.settings import Settings
+from pinfold.model.egress.policy import Policy, PolicyChange
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.execution import Resources
-from pinfold.model.network import Policy, PolicyChange
+from pinfold.model.machine.execution import Resources
 from pinfold.model.records import DEFAULT_REGION, SandboxConfig
 from pinfold.model.units import MIB, format_duration, format_size
 

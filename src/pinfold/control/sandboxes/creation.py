@@ -22,9 +22,17 @@ from pinfold.control.sessions.registry import PENDING_SESSION
 from pinfold.control.settings import Settings
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.snapshots import Snapshots, keep_for_good
+from pinfold.model.egress.policy import Source, without_secret_rules
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.network import Source, without_secret_rules
-from pinfold.model.records import NEVER, Authority, Base, Sandbox, SandboxConfig, Snapshot, new_id
+from pinfold.model.records import (
+    NEVER,
+    Authority,
+    BaseImage,
+    Sandbox,
+    SandboxConfig,
+    Snapshot,
+    new_id,
+)
 from pinfold.model.units import now_ms
 
 
@@ -32,7 +40,7 @@ from pinfold.model.units import now_ms
 class StartingPoint:
     """A starting point says where a new sandbox's files come from."""
 
-    image: str | Base | None = None
+    image: str | BaseImage | None = None
     snapshot_id: str | None = None
     source: Source | None = None
     inherits_policy: bool = False
@@ -127,7 +135,7 @@ class SandboxCreator:
     @contextlib.asynccontextmanager
     async def _pinned(
         self, project: str, start: StartingPoint
-    ) -> AsyncIterator[tuple[Base, Snapshot | None]]:
+    ) -> AsyncIterator[tuple[BaseImage, Snapshot | None]]:
         """Find the image and the snapshot to start from, and keep them during the block."""
         if start.snapshot_id is None:
             async with self._images.pinned(project, start.image) as base:
@@ -144,7 +152,7 @@ class SandboxCreator:
     def _inherited(self, parent: Sandbox, changes: ConfigChanges) -> SandboxConfig:
         return apply_changes(dataclasses.replace(parent.config, mounts={}), changes, self._settings)
 
-    def _draft(self, project: str, name: str, config: SandboxConfig, base: Base) -> Sandbox:
+    def _draft(self, project: str, name: str, config: SandboxConfig, base: BaseImage) -> Sandbox:
         now = now_ms()
         return Sandbox(
             id=new_id("box"),
@@ -184,5 +192,5 @@ class SandboxCreator:
                 return await self._booter.boot(sandbox, snapshot, source)
 
 
-def _base_of(record: Sandbox | Snapshot) -> Base:
-    return Base(record.image_name, record.image_digest)
+def _base_of(record: Sandbox | Snapshot) -> BaseImage:
+    return BaseImage(record.image_name, record.image_digest)

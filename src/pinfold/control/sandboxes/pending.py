@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Awaitable, Iterator
 from typing import TypeVar
 
-from pinfold.control.capacity.queue import attended_by
+from pinfold.control.concurrency import cancelled_by
 from pinfold.model.errors import ConflictError
 from pinfold.model.records import Sandbox
 
@@ -64,7 +64,7 @@ class PendingBoots:
         if sandbox.status != "pending" and (sandbox.project, sandbox.name) in self._being_deleted:
             boot.cancel()
         try:
-            with attended_by(boot.unless_cancelled):
+            with cancelled_by(boot.unless_cancelled):
                 yield
         finally:
             del self._projects[sandbox.project][sandbox.name]

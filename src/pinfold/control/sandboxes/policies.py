@@ -10,12 +10,12 @@ from pinfold.control.sessions.boot import Booter
 from pinfold.control.storage.images import Images
 from pinfold.control.vault import Vault
 from pinfold.host.network.patterns import as_address, host_name
-from pinfold.model.engines import EngineName
+from pinfold.model.egress.policy import Policy, PolicyChange, allowing, merged, with_secrets
+from pinfold.model.egress.presets import FIXED_HOSTS
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.images import DEFAULT_IMAGE
-from pinfold.model.network import Policy, PolicyChange, allowing, merged, with_secrets
-from pinfold.model.presets import FIXED_HOSTS
-from pinfold.model.records import Base, SandboxConfig
+from pinfold.model.machine.engines import EngineName
+from pinfold.model.machine.images import DEFAULT_IMAGE
+from pinfold.model.records import BaseImage, SandboxConfig
 
 _MAX_LEARNED = 20
 
@@ -46,7 +46,7 @@ class Policies:
         self._learned: dict[tuple[str, str], list[str]] = {}
 
     async def applied(
-        self, project: str, config: SandboxConfig, change: PolicyChange | None, base: Base
+        self, project: str, config: SandboxConfig, change: PolicyChange | None, base: BaseImage
     ) -> SandboxConfig:
         if change is None:
             return config
@@ -61,7 +61,11 @@ class Policies:
         return dataclasses.replace(config, network=policy)
 
     async def hosts(
-        self, project: str, preset: str, base: Base | None = None, engine: EngineName = "container"
+        self,
+        project: str,
+        preset: str,
+        base: BaseImage | None = None,
+        engine: EngineName = "container",
     ) -> list[str]:
         """List a preset's hosts. An image that lacks the preset's tool gets the default image's.
 
@@ -78,7 +82,7 @@ class Policies:
         raise InvalidRequestError(f"presets: no registry was found for {preset}. Allow it by name.")
 
     async def _learn(
-        self, project: str, preset: str, image: Base | str, engine: EngineName
+        self, project: str, preset: str, image: BaseImage | str, engine: EngineName
     ) -> list[str]:
         """Ask an image once, in a throwaway session: a sandbox's answer could be its code's."""
         async with (

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.catalog.search import search_sandboxes
 from pinfold.control.concurrency import KeyedLocks
-from pinfold.control.monitoring import notices
+from pinfold.control.events import notices
 from pinfold.control.network.egress import Egress
 from pinfold.control.network.previews import Previews
 from pinfold.control.sandboxes.configuration import ConfigChanges, apply_changes, check_timeout
@@ -21,12 +21,12 @@ from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import SavedFiles, Snapshots, keep_for_good, keep_history
-from pinfold.model.choices import SnapshotDisposal
+from pinfold.model.egress.policy import without_secrets
 from pinfold.model.errors import ConflictError, NotFoundError, SandboxStoppedError
-from pinfold.model.network import without_secrets
+from pinfold.model.protocol.choices import SnapshotDisposal
 from pinfold.model.records import (
     NEVER,
-    Base,
+    BaseImage,
     Ending,
     Page,
     PageRequest,
@@ -155,7 +155,7 @@ class Sandboxes:
                 tables.notices.append(notices.of_sandbox("sandbox.updated", sandbox))
 
             with self._previews.exposing(sandbox.id, config.ports):
-                base = Base(sandbox.image_name, sandbox.image_digest)
+                base = BaseImage(sandbox.image_name, sandbox.image_digest)
                 config = await self._policies.applied(project, config, changes.network, base)
                 released = await self._sessions.update(sandbox.session_id, change)
             sandbox = self.get(project, name)

@@ -8,10 +8,10 @@ import logging
 from collections.abc import Callable
 
 from pinfold.control.capacity.admission import Admission
-from pinfold.control.capacity.queue import cancellable
 from pinfold.control.capacity.quotas import require_disk_space
 from pinfold.control.catalog import Catalog, Transaction
-from pinfold.control.monitoring import notices
+from pinfold.control.concurrency import cancellable
+from pinfold.control.events import notices
 from pinfold.control.network.egress import Egress
 from pinfold.control.sessions import sources
 from pinfold.control.sessions.engines import require_engine
@@ -20,20 +20,20 @@ from pinfold.control.sessions.pool import Pool, Recipe
 from pinfold.control.settings import Settings
 from pinfold.control.storage.mounts import Mounts
 from pinfold.host.engines.contract import Instance
-from pinfold.host.guest.internal_commands import run_errand
+from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.guest.link import Guest
 from pinfold.host.machine import Host
-from pinfold.model.engines import EngineName
+from pinfold.model.egress.policy import Source, without_secrets
 from pinfold.model.errors import (
     ExecutableNotFoundError,
     PinfoldError,
     SandboxStoppedError,
     UnavailableError,
 )
-from pinfold.model.execution import Identity, Program
-from pinfold.model.images import Image
-from pinfold.model.network import Source, without_secrets
-from pinfold.model.records import Base, Mount, Sandbox, SandboxConfig, Session, Snapshot
+from pinfold.model.machine.engines import EngineName
+from pinfold.model.machine.execution import Identity, Program
+from pinfold.model.machine.images import Image
+from pinfold.model.records import BaseImage, Mount, Sandbox, SandboxConfig, Session, Snapshot
 from pinfold.model.sequence import next_in_sequence
 from pinfold.model.units import MINUTE_MS, now_ms
 
@@ -138,7 +138,9 @@ class Booter:
         except PinfoldError as error:
             log.error("the policy of session %s could not be renewed: %s", session.id, error)
 
-    async def run_script(self, project: str, base: Base, engine: EngineName, script: str) -> str:
+    async def run_script(
+        self, project: str, base: BaseImage, engine: EngineName, script: str
+    ) -> str:
         """Return what a script prints in a throwaway session, which has no sandbox and no network.
 
         The caller has pinned the image. If that has no shell, the result is empty.
@@ -158,7 +160,7 @@ class Booter:
                 await instance.bind("sandbox", recipe.resources)
                 await self._egress.write_etc_files(instance.guest, "sandbox", image, base.name, "")
                 with contextlib.suppress(ExecutableNotFoundError):
-                    return (await cancellable(run_errand(instance.guest, program))).stdout
+                    return (await cancellable(run_internal_command(instance.guest, program))).stdout
                 return ""
             finally:
                 await unbound.discard()

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.sessions.live import LiveSession
-from pinfold.model.durable import write_durably
+from pinfold.model.io.durable import write_durably
 from pinfold.model.sequence import next_in_sequence
 from pinfold.model.units import DAY_MS, MINUTE_MS, SECOND_MS, format_duration, now_ms
 

@@ -6,10 +6,10 @@ from pinfold.control.capacity.quotas import require_disk_space
 from pinfold.control.settings import Settings
 from pinfold.control.storage.images import Images
 from pinfold.host.machine import Host
-from pinfold.model.engines import EngineName, MicrovmReport
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.execution import Resources
-from pinfold.model.images import Progress
+from pinfold.model.machine.engines import EngineName, MicrovmReport
+from pinfold.model.machine.execution import Resources
+from pinfold.model.machine.images import Progress
 from pinfold.model.records import SandboxConfig, Snapshot
 
 

@@ -21,8 +21,8 @@ from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
 from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
-from pinfold.model.execution import Identity, Program, SignalScope
-from pinfold.model.images import Image
+from pinfold.model.machine.execution import Identity, Program, SignalScope
+from pinfold.model.machine.images import Image
 from pinfold.model.records import Command, Reason, Session, new_id
 from pinfold.model.units import now_ms
 

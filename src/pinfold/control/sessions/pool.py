@@ -17,9 +17,9 @@ from pinfold.control.storage.images import find_image
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.engines.contract import EmptyContainer, Instance
 from pinfold.host.machine import Host
-from pinfold.model.engines import EngineName
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.model.execution import Resources
+from pinfold.model.machine.engines import EngineName
+from pinfold.model.machine.execution import Resources
 from pinfold.model.records import Mount, new_id
 
 log = logging.getLogger(__name__)
@@ -319,7 +319,7 @@ class UnboundSession:
 
     async def start_container(self) -> None:
         if self._container is None:
-            self._container = await self._host.boot_shell(self.name)
+            self._container = await self._host.boot_empty_container(self.name)
 
     async def boot(
         self, recipe: Recipe, *, source: str | None = None, mounts: Sequence[Mount] = ()
@@ -343,7 +343,7 @@ class UnboundSession:
             engine=recipe.engine,
             resources=recipe.resources,
             mounts=mounts,
-            shell=self._container,
+            container=self._container,
         )
         return self._instance
 

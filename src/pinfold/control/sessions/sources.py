@@ -4,13 +4,13 @@ import posixpath
 from collections.abc import Awaitable, Callable, Mapping
 from urllib.parse import urlsplit
 
-from pinfold.host.guest.internal_commands import run_errand
+from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.guest.link import Guest
+from pinfold.model.egress.git import basic_authorization, repository_rule
+from pinfold.model.egress.policy import Domain, Match, Matcher, Policy, Rule, Source, allowing
 from pinfold.model.errors import ExecutableNotFoundError, InvalidRequestError
-from pinfold.model.execution import Identity, Program
-from pinfold.model.git import basic_authorization, repository_rule
-from pinfold.model.images import Image
-from pinfold.model.network import Domain, Match, Matcher, Policy, Rule, Source, allowing
+from pinfold.model.machine.execution import Identity, Program
+from pinfold.model.machine.images import Image
 from pinfold.model.units import MINUTE_MS, format_duration
 
 TIMEOUT_MS = 10 * MINUTE_MS
@@ -94,7 +94,7 @@ async def fetch(
         argv, Identity(image.user), image.cwd, {**env, **given}, timeout_ms=TIMEOUT_MS
     )
     try:
-        outcome = await run_errand(guest, program)
+        outcome = await run_internal_command(guest, program)
     except ExecutableNotFoundError:
         raise _failure(source, "the image has no shell") from None
     if outcome.exit.cause == "timeout":

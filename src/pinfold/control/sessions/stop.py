@@ -14,7 +14,7 @@ import logging
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.catalog import Catalog, Tables, Transaction
 from pinfold.control.commands.history import CommandHistory
-from pinfold.control.monitoring import notices
+from pinfold.control.events import notices
 from pinfold.control.network.egress import record_traffic
 from pinfold.control.network.previews import Previews
 from pinfold.control.sessions.live import LiveSession
@@ -25,8 +25,8 @@ from pinfold.control.storage.snapshots import SavedFiles, Snapshots, keep_histor
 from pinfold.host.engines.contract import Instance
 from pinfold.host.machine import Host
 from pinfold.host.network import Summary
-from pinfold.model.choices import SnapshotDisposal
 from pinfold.model.errors import NotFoundError
+from pinfold.model.protocol.choices import SnapshotDisposal
 from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus
 from pinfold.model.units import now_ms
 

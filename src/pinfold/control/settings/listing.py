@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from pinfold.control.settings.loading import settings_path
 from pinfold.control.settings.schema import Settings, sections, table_name
 from pinfold.control.settings.variables import read_overrides
-from pinfold.model.durable import write_durably
 from pinfold.model.home import find_server
+from pinfold.model.io.durable import write_durably
 
 DEFAULT = "default"
 FILE = "config.toml"

@@ -10,10 +10,10 @@ from pydantic import ValidationError
 from pinfold.control.settings import mistakes
 from pinfold.control.settings.schema import DEFAULT_PORT, FORMAT, Server, Settings
 from pinfold.control.settings.variables import Override, read_overrides
-from pinfold.model.durable import write_durably
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.home import DEFAULT_HOME
-from pinfold.model.text_files import read_toml
+from pinfold.model.io.durable import write_durably
+from pinfold.model.io.text_files import read_toml
 
 _OTHER_PORTS = range(7467, 32768)
 """Below the ephemeral range, so that no outgoing connection takes one while the server is down."""

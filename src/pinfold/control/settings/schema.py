@@ -27,9 +27,9 @@ from pinfold.control.settings.values import (
     whole,
 )
 from pinfold.host.network.patterns import normalise_cidr, normalise_exception, parse_resolver
-from pinfold.model.engines import EngineName
+from pinfold.model.machine.engines import EngineName
+from pinfold.model.machine.storage import DriverSetting
 from pinfold.model.records import NEVER
-from pinfold.model.storage import DriverSetting
 from pinfold.model.units import DAY_MS, GIB, HOUR_MS, MIB, MINUTE_MS, SECOND_MS, TIB
 
 FORMAT = 1

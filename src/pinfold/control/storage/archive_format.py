@@ -16,13 +16,13 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from pinfold.control.storage import archive_parts
 from pinfold.control.storage.archive_parts import Document, part_name
-from pinfold.model.engines import EngineName
+from pinfold.model.egress.policy import Policy
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.execution import FileEntry
 from pinfold.model.io import tar
-from pinfold.model.network import Policy
-from pinfold.model.streams import batched
-from pinfold.model.tar import read_archive
+from pinfold.model.io.streams import batched
+from pinfold.model.io.tar_streams import read_archive
+from pinfold.model.machine.engines import EngineName
+from pinfold.model.machine.execution import FileEntry
 from pinfold.model.units import KIB, MIB, now_ms
 
 FORMAT = 1

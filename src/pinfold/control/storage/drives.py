@@ -15,12 +15,13 @@ import sqlalchemy as sa
 from pinfold.control.capacity.quotas import Quotas
 from pinfold.control.catalog import Catalog, Tables, Transaction, schema
 from pinfold.control.concurrency import KeyedLocks
-from pinfold.control.monitoring import notices
+from pinfold.control.events import notices
 from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.engines.contract import Instance
 from pinfold.host.machine import Host
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from pinfold.model.machine.storage import TreeDiff
 from pinfold.model.records import (
     DEFAULT_REGION,
     NEVER,
@@ -31,7 +32,6 @@ from pinfold.model.records import (
     PageRequest,
     new_id,
 )
-from pinfold.model.storage import TreeDiff
 from pinfold.model.units import format_size, now_ms
 
 _NAMES_SHOWN = 5

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pinfold.control.capacity.quotas import Quotas, require_disk_space
 from pinfold.control.catalog import Catalog, Transaction
-from pinfold.control.monitoring import notices
+from pinfold.control.events import notices
 from pinfold.control.network.policies import checked_policy
 from pinfold.control.settings import Settings
 from pinfold.control.storage import archive_format
@@ -22,8 +22,8 @@ from pinfold.control.storage.images import Images
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import Snapshots
 from pinfold.host.machine import Host
+from pinfold.model.egress.policy import Policy, without_secret_rules
 from pinfold.model.errors import CapacityError, InvalidRequestError
-from pinfold.model.network import Policy, without_secret_rules
 from pinfold.model.records import DEFAULT_REGION, Drive, Snapshot, new_id
 from pinfold.model.units import now_ms
 

@@ -11,8 +11,8 @@ from pinfold.control.concurrency import Background
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.machine import Host
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.model.images import BUILTIN_IMAGES, DEFAULT_IMAGE, Image, Progress
-from pinfold.model.records import Base, ImageName, new_id
+from pinfold.model.machine.images import BUILTIN_IMAGES, DEFAULT_IMAGE, Image, Progress
+from pinfold.model.records import BaseImage, ImageName, new_id
 from pinfold.model.units import now_ms
 
 _EVERYONE = ""
@@ -48,15 +48,17 @@ class Images:
         return self._host.images.get(digest)
 
     def pinned(
-        self, project: str, image: Base | str | None
-    ) -> contextlib.AbstractAsyncContextManager[Base]:
-        """Keep an image during a block. Pass its name, or the `Base` of a locked sandbox."""
+        self, project: str, image: BaseImage | str | None
+    ) -> contextlib.AbstractAsyncContextManager[BaseImage]:
+        """Keep an image during a block. Pass its name, or the `BaseImage` of a locked sandbox."""
 
-        def find() -> Base:
+        def find() -> BaseImage:
             found = (
-                image if isinstance(image, Base) else find_image(self._catalog.read, project, image)
+                image
+                if isinstance(image, BaseImage)
+                else find_image(self._catalog.read, project, image)
             )
-            return Base(found.name, found.digest)
+            return BaseImage(found.name, found.digest)
 
         return self._reclaimer.find_and_pin(find)
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pinfold.control.catalog import Catalog, Tables, Transaction
-from pinfold.control.monitoring import notices
+from pinfold.control.events import notices
 from pinfold.control.settings import Settings
 from pinfold.control.storage.drives import Drives, add_version
 from pinfold.control.storage.reclaim import Reclaimer

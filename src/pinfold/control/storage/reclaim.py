@@ -15,10 +15,10 @@ from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.concurrency import Background
 from pinfold.host.storage import Storage
 from pinfold.model.errors import PinfoldError
-from pinfold.model.records import Base, DriveVersion, Mount, Snapshot, new_id
+from pinfold.model.records import BaseImage, DriveVersion, Mount, Snapshot, new_id
 
 log = logging.getLogger(__name__)
-Found = TypeVar("Found", bound=Base | DriveVersion | Mount | Snapshot | None)
+Found = TypeVar("Found", bound=BaseImage | DriveVersion | Mount | Snapshot | None)
 
 MAX_BACKLOG = 128
 _AT_ONCE = 16
@@ -147,9 +147,9 @@ class Reclaimer:
             return True
 
 
-def _keys_of(record: Base | DriveVersion | Mount | Snapshot | None) -> tuple[str | None, ...]:
+def _keys_of(record: BaseImage | DriveVersion | Mount | Snapshot | None) -> tuple[str | None, ...]:
     if isinstance(record, Snapshot):
         return record.id, record.volume, record.image_digest
-    if isinstance(record, Base):
+    if isinstance(record, BaseImage):
         return (record.digest,)
     return (record.volume,) if record else ()

@@ -10,13 +10,14 @@ import sqlalchemy as sa
 
 from pinfold.control.capacity.quotas import Quotas, require_disk_space
 from pinfold.control.catalog import Catalog, Tables, Transaction, schema
-from pinfold.control.monitoring import notices
+from pinfold.control.events import notices
 from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.engines.contract import Instance
 from pinfold.host.storage import Storage
-from pinfold.model.choices import SnapshotDisposal
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
+from pinfold.model.protocol.choices import SnapshotDisposal
+from pinfold.model.protocol.work_marks import may_hold_work
 from pinfold.model.records import (
     NEVER,
     Page,
@@ -29,7 +30,6 @@ from pinfold.model.records import (
     new_id,
 )
 from pinfold.model.units import now_ms
-from pinfold.model.work import may_hold_work
 
 _SIBLINGS_SHOWN = 10
 

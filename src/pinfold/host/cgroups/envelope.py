@@ -9,8 +9,8 @@ from pinfold.host.cgroups import gauges
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.cgroups.tree import Directories
-from pinfold.model.capacity import Load
 from pinfold.model.errors import UnavailableError
+from pinfold.model.machine.capacity import Load
 from pinfold.model.units import GIB, MIB, format_size
 
 _LEAST_RESERVE = 512 * MIB

@@ -26,10 +26,10 @@ from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import Process
-from pinfold.model.durable import write_durably
 from pinfold.model.errors import UnavailableError
-from pinfold.model.execution import Resources
 from pinfold.model.home import home_label
+from pinfold.model.io.durable import write_durably
+from pinfold.model.machine.execution import Resources
 from pinfold.model.units import MIB
 
 _GUEST_RESERVE_MIB = 128

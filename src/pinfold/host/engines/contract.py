@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Protocol
 
 from pinfold.host.guest.link import Guest
-from pinfold.model.engines import Accelerator
-from pinfold.model.execution import Resources
+from pinfold.model.machine.engines import Accelerator
+from pinfold.model.machine.execution import Resources
 
 
 @dataclass(frozen=True, slots=True)

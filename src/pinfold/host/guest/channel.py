@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from pinfold.host.guest import wire
 from pinfold.host.guest.wire import Frame, Kind, ProtocolError, Stage
 from pinfold.model.errors import InvalidRequestError, PinfoldError
-from pinfold.model.execution import Exit, Output, Stream, TerminalSize
+from pinfold.model.machine.execution import Exit, Output, Stream, TerminalSize
 
 # Events without output may pass the window, and so may the last one with.
 _MOST_UNACKNOWLEDGED = wire.OUTPUT_WINDOW + 1024

@@ -18,7 +18,8 @@ from pinfold.model.errors import (
     StorageFullError,
     TooLargeError,
 )
-from pinfold.model.execution import (
+from pinfold.model.io.streams import ChunkReader, batched
+from pinfold.model.machine.execution import (
     EtcFiles,
     Exit,
     FileEntry,
@@ -27,7 +28,6 @@ from pinfold.model.execution import (
     Stream,
     TreePiece,
 )
-from pinfold.model.streams import ChunkReader, batched
 
 MAX_PATH_BYTES = 4095
 MAX_LISTED_ENTRIES = 100_000

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pinfold.host.guest.link import Guest, new_channel_number
-from pinfold.model.execution import Exit, Program, Stream
+from pinfold.model.machine.execution import Exit, Program, Stream
 
 _KEPT_BYTES = 16384
 
@@ -17,7 +17,7 @@ class Outcome:
     stderr: str
 
 
-async def run_errand(guest: Guest, program: Program) -> Outcome:
+async def run_internal_command(guest: Guest, program: Program) -> Outcome:
     kept = dict.fromkeys(Stream, b"")
     channel = await guest.run(new_channel_number(), program)
     try:

@@ -24,7 +24,7 @@ from pinfold.model.errors import (
     TooLargeError,
     UnavailableError,
 )
-from pinfold.model.execution import ROOT, FileEntry, Program, Quota, SignalScope
+from pinfold.model.machine.execution import ROOT, FileEntry, Program, SignalScope, UserQuota
 
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
@@ -54,7 +54,7 @@ class Guest(asyncio.Protocol):
         self.version = wire.VERSION
         self.terminating = False
         self.uploads = Uploads(self.signal)
-        self.latest_quotas: dict[int, Quota] = {}
+        self.latest_quotas: dict[int, UserQuota] = {}
         """Each user's current limits, by quota number. Every start sets its user's limits, so
         one that was prepared before a change would otherwise put the old ones back."""
         self._transport: asyncio.Transport

@@ -1,7 +1,7 @@
 """A tunnel is a TCP connection to a port inside a sandbox, carried by a channel of its guest."""
 
 from pinfold.host.guest.channel import Channel
-from pinfold.model.execution import Exit, Output
+from pinfold.model.machine.execution import Exit, Output
 
 
 class Tunnel:

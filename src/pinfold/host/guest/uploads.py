@@ -9,7 +9,7 @@ import contextlib
 import signal
 from collections.abc import AsyncIterator, Callable
 
-from pinfold.model.execution import SignalScope
+from pinfold.model.machine.execution import SignalScope
 
 PATIENCE_S = 30
 """How long an upload has to pause. One that takes longer is stuck or hostile."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from pinfold.model.execution import ExitCause, FileEntry, Program, Quota, SignalScope
+from pinfold.model.machine.execution import ExitCause, FileEntry, Program, SignalScope, UserQuota
 
 VERSION = 2
 OLDEST_VERSION = 1
@@ -175,7 +175,7 @@ def upload_entry(entry: FileEntry) -> bytes:
     return ENTRY.pack(*fields) + name + target
 
 
-def _quota(quota: Quota | None) -> tuple[int, int, int, int]:
+def _quota(quota: UserQuota | None) -> tuple[int, int, int, int]:
     if quota is None:
         return 0, 0, 0, 0
     limits = quota.limits

@@ -14,9 +14,9 @@ from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.syscalls import syncfs
 from pinfold.host.trees.remove import remove_tree
-from pinfold.model.durable import sync_directory, write_durably
 from pinfold.model.errors import NotFoundError, UnavailableError
-from pinfold.model.images import Image
+from pinfold.model.io.durable import sync_directory, write_durably
+from pinfold.model.machine.images import Image
 
 FORMAT_VERSION = 1
 ROOTFS = "rootfs"

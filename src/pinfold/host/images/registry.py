@@ -29,7 +29,7 @@ from pinfold.model.errors import (
     TooLargeError,
     UnavailableError,
 )
-from pinfold.model.images import Progress
+from pinfold.model.machine.images import Progress
 from pinfold.model.units import format_size
 
 _MAX_LENGTH = 512

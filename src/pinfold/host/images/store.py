@@ -23,7 +23,7 @@ from pinfold.host.images.registry import Reference, RegistryClient
 from pinfold.host.images.unpack import Unpacker
 from pinfold.host.trees.archive import export_tree, import_tree, restore_tree
 from pinfold.model.errors import StorageFullError
-from pinfold.model.images import Image, Progress
+from pinfold.model.machine.images import Image, Progress
 
 
 class ImageStore:

@@ -12,7 +12,7 @@ from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from pinfold.host.network.settings import Summary
-from pinfold.model.network import Connection
+from pinfold.model.egress.policy import Connection
 
 VERSION = 2
 """The version of the messages and the wiring. A server replaces a gateway that has another."""

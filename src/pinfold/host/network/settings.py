@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pinfold.model.network import Connection, Policy
+from pinfold.model.egress.policy import Connection, Policy
 
 HOST_ALIAS = "host.pinfold.internal"
 """This name leads to the machine's own loopback, which an exception must still open."""

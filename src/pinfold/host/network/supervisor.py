@@ -19,8 +19,8 @@ from pinfold.host.network import patterns, protocol
 from pinfold.host.network.gateway_process import GatewayLostError, GatewayProcess
 from pinfold.host.network.settings import NetworkOptions, SessionNetwork, Summary
 from pinfold.host.network.wiring import Sockets, wire
+from pinfold.model.egress.policy import Connection
 from pinfold.model.errors import InvalidRequestError, UnavailableError
-from pinfold.model.network import Connection
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from pinfold.host.linux.process import find_program
-from pinfold.model.git import basic_authorization
-from pinfold.model.network import HostNetwork, Mirror, MirrorKind
+from pinfold.model.egress.git import basic_authorization
+from pinfold.model.egress.policy import HostNetwork, Mirror, MirrorKind
 
 _LOCAL_CAS = Path("/usr/local/share/ca-certificates")
 _DISTRIBUTION_CAS = Path("/usr/share/ca-certificates")

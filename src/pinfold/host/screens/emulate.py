@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pinfold.host.confined.run import Job, run_job
 from pinfold.host.ids import IdRange
-from pinfold.model.execution import TerminalSize
+from pinfold.model.machine.execution import TerminalSize
 
 View = Literal["paint", "text", "none"]
 """What to return: bytes that redraw the screen, its plain text, or only the state."""

@@ -7,7 +7,13 @@ import itertools
 import re
 
 from pinfold.host.screens.emulator import CANCEL, Cell, Emulator, Row
-from pinfold.model.screens import ALTERNATE_SCREENS, MODES_OFF, MODES_ON, PLAIN_KEYS, PLAIN_MODES
+from pinfold.model.protocol.screens import (
+    ALTERNATE_SCREENS,
+    MODES_OFF,
+    MODES_ON,
+    PLAIN_KEYS,
+    PLAIN_MODES,
+)
 
 _BLANK = Cell(" ", "")
 _ORIGIN_MODE = 6

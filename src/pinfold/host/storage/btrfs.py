@@ -14,7 +14,7 @@ from pinfold.host.storage.pool import Pool
 from pinfold.host.storage.quota_limits import QuotaLimits, find_simple_qgroups
 from pinfold.host.storage.volume_slots import VolumeRecord, VolumeSlots
 from pinfold.model.errors import StorageFullError
-from pinfold.model.storage import Room, StorageReport
+from pinfold.model.machine.storage import Room, StorageReport
 from pinfold.model.units import MIB
 
 _FLUSH_FIRST_BYTES = 16 * MIB

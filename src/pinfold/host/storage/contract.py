@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
 
-from pinfold.model.storage import Room, StorageReport
+from pinfold.model.machine.storage import Room, StorageReport
 
 HoldStill = Callable[[], AbstractAsyncContextManager[None]]
 """Freezes every writer of a volume for as long as it is entered."""

@@ -11,9 +11,9 @@ from pinfold.host.storage.volume_slots import VolumeRecord, VolumeSlots
 from pinfold.host.trees.copy import copy_tree
 from pinfold.host.trees.measure import measure_tree
 from pinfold.host.trees.remove import remove_tree
-from pinfold.model.durable import sync_directory
 from pinfold.model.errors import NotFoundError
-from pinfold.model.storage import Room, StorageReport
+from pinfold.model.io.durable import sync_directory
+from pinfold.model.machine.storage import Room, StorageReport
 
 _COST = (
     "Each resume, fork and drive version copies every file, a running sandbox is frozen while it "

@@ -9,7 +9,7 @@ from pathlib import Path
 from pinfold.host.linux import btrfs
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
-from pinfold.model.storage import Room
+from pinfold.model.machine.storage import Room
 from pinfold.model.units import MIB
 
 

@@ -17,9 +17,9 @@ from pinfold.host.storage.directory import DirectoryStorage
 from pinfold.host.storage.disk import Disk
 from pinfold.host.storage.pool import Pool, find_mkfs
 from pinfold.host.storage.volume_slots import VolumeSlots
-from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import UnavailableError
-from pinfold.model.storage import Driver, DriverChoice, DriverSetting
+from pinfold.model.io.durable import locked, write_durably
+from pinfold.model.machine.storage import Driver, DriverChoice, DriverSetting
 
 _log = logging.getLogger(__name__)
 _SLOTS = "slots"

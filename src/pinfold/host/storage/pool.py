@@ -17,8 +17,8 @@ from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import find_program
 from pinfold.host.storage.disk import Disk, free_bytes, unwritten_bytes, used_bytes
-from pinfold.model.durable import sync_directory
-from pinfold.model.storage import Room
+from pinfold.model.io.durable import sync_directory
+from pinfold.model.machine.storage import Room
 from pinfold.model.units import GIB, KIB, MIB
 
 _LEAST_BYTES = 256 * MIB  # btrfs resizes to nothing smaller

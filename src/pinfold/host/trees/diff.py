@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pinfold.host.confined.run import Job, Tree, run_job
 from pinfold.host.trees.jobs.diff import are_identical, diff
-from pinfold.model.storage import Change, TreeDiff
+from pinfold.model.machine.storage import Change, TreeDiff
 
 
 async def diff_trees(old: Path | None, new: Path, *, limit: int) -> TreeDiff:

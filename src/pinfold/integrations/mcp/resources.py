@@ -16,9 +16,9 @@ from typing import Literal
 import anyio
 
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.model.keep_alive import keep_ahead
+from pinfold.model.protocol.keep_alive import keep_ahead
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.options import SandboxOptions
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.sdk.storage.drives import AsyncDrive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client

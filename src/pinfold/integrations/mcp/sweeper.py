@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.drives import Drive
 from pinfold.sdk.transport.client import Client
 

@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 
 from agents.sandbox import Manifest
 
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 
 
 def user_names(manifest: Manifest) -> list[str]:

@@ -34,7 +34,7 @@ from pinfold.model.errors import (
     PinfoldError,
     SandboxStoppedError,
 )
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.transport.client import Client
 
 _REMEMBERED_SESSIONS = 1000

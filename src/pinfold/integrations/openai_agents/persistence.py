@@ -15,7 +15,7 @@ from pinfold.integrations.openai_agents.archives import require_room, rewrite
 from pinfold.integrations.openai_agents.options import NAME_PREFIX, VERSION, require_known_version
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.model.units import KIB, MIB
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.sdk.transport.client import Client
 

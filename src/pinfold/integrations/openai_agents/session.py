@@ -23,8 +23,8 @@ from pinfold.integrations.openai_agents.options import PinfoldSandboxSessionStat
 from pinfold.integrations.openai_agents.processes import Processes
 from pinfold.model.errors import ExecutableNotFoundError, NotFoundError, PinfoldError
 from pinfold.sdk.commands.results import CommandInterruptedError, OutputLimitError
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.keep_alive import keep_alive
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.sdk.transport.client import Client
 
 _CANNOT_RUN = {ExecutableNotFoundError.default_code: 127, "executable_not_runnable": 126}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Literal, Self, final
 
 from pinfold.model.errors import PinfoldError, SandboxStoppedError, UnavailableError
-from pinfold.model.frames import CONTENT_TYPE, FrameKind
+from pinfold.model.protocol.frames import CONTENT_TYPE, FrameKind
 from pinfold.sdk.commands.results import (
     Chunk,
     CommandFailedError,

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from pinfold.model.errors import InvalidRequestError, PinfoldError
-from pinfold.model.frames import CONTENT_TYPE
+from pinfold.model.protocol.frames import CONTENT_TYPE
 from pinfold.sdk.commands.command import SIGKILL, AsyncCommand, AsyncOutput, new_reader_name
 from pinfold.sdk.commands.streams import FrameReader
 from pinfold.sdk.content import Content

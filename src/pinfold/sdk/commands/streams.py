@@ -1,7 +1,7 @@
 """The two byte streams of a command: frames of output from the server, and its stdin."""
 
 from pinfold.model.errors import NotFoundError, PinfoldError, SandboxStoppedError
-from pinfold.model.frames import HEADER
+from pinfold.model.protocol.frames import HEADER
 from pinfold.model.units import MIB
 from pinfold.sdk.content import Content, reader
 from pinfold.sdk.transport.api import Api, Call, Upload, bad_response

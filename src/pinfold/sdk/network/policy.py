@@ -93,7 +93,7 @@ class NetworkPolicy:
 
 def allowing(allow: Iterable[str]) -> NetworkPolicy:
     """Return the policy that allows these presets, domains and addresses, and nothing else."""
-    from pinfold.model.presets import PRESETS  # Most programs never need it.
+    from pinfold.model.egress.presets import PRESETS  # Most programs never need it.
 
     entries = [*dict.fromkeys(allow)]
     return NetworkPolicy(

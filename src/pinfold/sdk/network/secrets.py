@@ -56,7 +56,7 @@ class Secret:
 
         `key` defaults to the provider's usual variable, which in the sandbox holds a placeholder.
         """
-        from pinfold.model.presets import PROVIDERS
+        from pinfold.model.egress.presets import PROVIDERS
 
         if (provider := PROVIDERS.get(name)) is None:
             raise InvalidRequestError(f"The provider must be one of {', '.join(PROVIDERS)}.")
@@ -72,7 +72,7 @@ class Secret:
     @staticmethod
     def git(url: str, *, password: str, username: str = DEFAULT_GIT_USERNAME) -> "Secret":
         """Add a login to fetches from and pushes to one repository. `password` may be a token."""
-        from pinfold.model.git import repository_rule
+        from pinfold.model.egress.git import repository_rule
 
         if not re.fullmatch(r"https://[\w.-]+(:[0-9]+)?/[^/\s?#][^\s?#]*", url):
             raise InvalidRequestError(

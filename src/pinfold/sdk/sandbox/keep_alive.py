@@ -5,9 +5,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.model.keep_alive import extend_by
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.model.protocol.keep_alive import extend_by
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.backends.blocking import finish
 
 _SLACK_SECONDS = 1

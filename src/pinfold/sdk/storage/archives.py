@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TypeAlias
 
-from pinfold.model.durable import replacing
 from pinfold.model.errors import UnavailableError
+from pinfold.model.io.durable import replacing
 from pinfold.model.units import KIB
 from pinfold.sdk.content import can_rewind, require_replaceable
 from pinfold.sdk.transport.api import Api, Call, Upload

@@ -67,7 +67,7 @@ def _body(mount: Mount) -> Json:
     )
 
 
-def mount_from(raw: Json) -> Mount:
+def parse_mount(raw: Json) -> Mount:
     return Mount(
         raw["drive"],
         read_only=raw["mode"] != "read-write",
@@ -79,4 +79,4 @@ def mount_from(raw: Json) -> Mount:
 
 def parse_mounts(raw: Json) -> dict[str, Mount]:
     """Make the mounts, by path, from their wire form."""
-    return {path: mount_from(each) for path, each in raw.items()}
+    return {path: parse_mount(each) for path, each in raw.items()}

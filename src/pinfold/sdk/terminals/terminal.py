@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Self, final
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.model.screens import MAX_COLS, MAX_ROWS
+from pinfold.model.protocol.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import KIB
 from pinfold.sdk.commands.command import AsyncCommand
 from pinfold.sdk.commands.launch import command_body

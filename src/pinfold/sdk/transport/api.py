@@ -13,7 +13,7 @@ from pinfold.model.errors import (
     UnavailableError,
     error_from_body,
 )
-from pinfold.model.heap import keep_freed_buffers
+from pinfold.model.io.heap import keep_freed_buffers
 from pinfold.model.units import KIB, MIB
 from pinfold.sdk.transport.backends.contract import (
     Backend,

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from pinfold.model.durable import write_durably
 from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.io.durable import write_durably
 from pinfold.sdk.transport.backends.origin import Origin
 
 FORMAT = 1

@@ -2,9 +2,9 @@
 
 from starlette.responses import Response
 
-from pinfold.model.engines import EMULATION_WARNING, Accelerator, EngineName, MicrovmReport
 from pinfold.model.errors import ForbiddenError
-from pinfold.model.images import Progress
+from pinfold.model.machine.engines import EMULATION_WARNING, Accelerator, EngineName, MicrovmReport
+from pinfold.model.machine.images import Progress
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads
 from pinfold.server.routing.answers import Answer, Json, Reader, Shape

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from fastapi import Header
 from starlette.responses import Response
 
-from pinfold.control.commands.actor import Actor
+from pinfold.control.accounts.actor import Actor
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.execution import FileEntry
-from pinfold.model.tar import read_archive, write_archive
+from pinfold.model.io.tar_streams import read_archive, write_archive
+from pinfold.model.machine.execution import FileEntry
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads
 from pinfold.server.routing.answers import Answer, Reader, Shape

@@ -11,9 +11,9 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from pinfold.control.network.egress import suggest
 from pinfold.control.sandboxes.configuration import ConfigChanges
 from pinfold.control.sessions.live import Tunnel
-from pinfold.model import network
+from pinfold.model.egress import policy as network
+from pinfold.model.egress.presets import PRESETS
 from pinfold.model.errors import PinfoldError
-from pinfold.model.presets import PRESETS
 from pinfold.model.units import DAY_MS
 from pinfold.server.api.network_policy import NetworkPolicy, PolicyBody
 from pinfold.server.api.sessions import OneSession, Session

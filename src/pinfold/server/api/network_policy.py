@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from pinfold.model.network import (
+from pinfold.model.egress.policy import (
     Domain,
     Match,
     Matcher,
@@ -15,7 +15,7 @@ from pinfold.model.network import (
     Reply,
     Rule,
 )
-from pinfold.model.presets import PRESETS
+from pinfold.model.egress.presets import PRESETS
 from pinfold.server.routing.answers import Json, Reader, Shape
 from pinfold.server.routing.fields import Body
 

@@ -6,8 +6,8 @@ from starlette.responses import Response
 
 from pinfold.control.network.previews import Preview
 from pinfold.model import records
-from pinfold.model.engines import Accelerator, EngineName
-from pinfold.model.images import RUNTIMES
+from pinfold.model.machine.engines import Accelerator, EngineName
+from pinfold.model.machine.images import RUNTIMES
 from pinfold.server.api.network_policy import NetworkPolicy
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads, require_sandbox

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from starlette.responses import Response
 
 from pinfold.control.accounts.changes import Accounts
-from pinfold.model import accounts
+from pinfold.model.machine import accounts
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads
 from pinfold.server.routing.answers import Answer, Reader, Shape

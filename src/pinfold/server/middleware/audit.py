@@ -11,9 +11,9 @@ from urllib.parse import parse_qsl
 
 from starlette.types import Scope
 
+from pinfold.control.events.notices import Notice
+from pinfold.control.events.tracing import Trace
 from pinfold.control.monitoring.audit_file import AuditRecord
-from pinfold.control.monitoring.notices import Notice
-from pinfold.control.monitoring.tracing import Trace
 from pinfold.control.plane import ControlPlane
 from pinfold.model.errors import NotFoundError
 from pinfold.model.tokens import Caller

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pinfold.control.monitoring.tracing import Trace, tracing
+from pinfold.control.events.tracing import Trace, tracing
 from pinfold.control.plane import ControlPlane
 from pinfold.server.middleware.audit import CUT_SHORT, Auditor
 from pinfold.server.routing.routes import WEBSOCKET, RouteTable

@@ -7,7 +7,7 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pinfold.control.monitoring.tracing import current_trace
+from pinfold.control.events.tracing import current_trace
 from pinfold.model.units import KIB, MIB
 
 FILE_BYTES = 16 * MIB

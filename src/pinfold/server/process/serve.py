@@ -18,8 +18,8 @@ from pinfold.admin.installation import claim_home, ensure_root_token
 from pinfold.control.plane import ControlPlane
 from pinfold.control.settings import Settings
 from pinfold.control.settings.listing import in_use, list_settings
-from pinfold.model.heap import keep_freed_buffers
 from pinfold.model.home import RunningServer, process_identity
+from pinfold.model.io.heap import keep_freed_buffers
 from pinfold.model.units import MIB
 from pinfold.server.app import create_app
 from pinfold.server.previews.listeners import PreviewListeners

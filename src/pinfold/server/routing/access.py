@@ -9,7 +9,7 @@ import enum
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from pinfold.control.monitoring.notices import EventType
+from pinfold.control.events.notices import EventType
 from pinfold.control.plane import ControlPlane
 from pinfold.model.errors import ForbiddenError, NotFoundError
 from pinfold.model.tokens import Caller

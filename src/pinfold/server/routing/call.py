@@ -11,9 +11,9 @@ from fastapi import Depends, Query
 from pydantic import ValidationError
 from starlette.requests import HTTPConnection, Request
 
-from pinfold.control.capacity.queue import attended_by
-from pinfold.control.commands.actor import Actor
+from pinfold.control.accounts.actor import Actor
 from pinfold.control.commands.command import CommandHandle
+from pinfold.control.concurrency import cancelled_by
 from pinfold.control.plane import ControlPlane
 from pinfold.control.sessions.live import LiveSession
 from pinfold.model.errors import ForbiddenError, InvalidRequestError
@@ -78,7 +78,7 @@ class CallContext:
 
     def attending(self) -> AbstractContextManager[None]:
         """Return a context in which a wait for room on the machine ends if the client leaves."""
-        return attended_by(partial(while_connected, self.request.receive))
+        return cancelled_by(partial(while_connected, self.request.receive))
 
     def upload(self, limit: int) -> AsyncIterator[bytes]:
         """Stream the body, and have the gate allow `limit` bytes in place of MAX_JSON_BYTES."""

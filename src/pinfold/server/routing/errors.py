@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pinfold.control.monitoring.tracing import current_trace
+from pinfold.control.events.tracing import current_trace
 from pinfold.model.errors import InvalidRequestError, PinfoldError, StorageFullError, error_body
 from pinfold.server.routing.answers import ErrorAnswer
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pinfold.model.errors import error_body
-from pinfold.model.images import Progress
+from pinfold.model.machine.images import Progress
 from pinfold.server.routing.answers import Json, encode
 from pinfold.server.routing.errors import as_pinfold_error
 from pinfold.server.routing.routes import NDJSON

@@ -1,7 +1,7 @@
 """A new workspace gets the git repository of its `Source` here."""
 
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.keep_alive import keep_ahead
+from pinfold.model.protocol.keep_alive import keep_ahead
 from pinfold.workspace.interface import Workspace
 from pinfold.workspace.records import CommandResult
 

@@ -10,11 +10,11 @@
 
 Nothing here prints or asks. Paths are relative and use `/`. They may come from the sandbox, so
 show them only through `printable` or a `render_` function. Failures are `PinfoldError`s, or
-`OSError`s of the local disk. docs/changes.md has the rules and the stored format.
+`OSError`s of the local disk. docs/guides/changes.md has the rules.
 """
 
 from pinfold.workspace.transfer.git.worktree import repository_root
-from pinfold.workspace.transfer.link import Link
+from pinfold.workspace.transfer.link import DirectoryLink
 from pinfold.workspace.transfer.records import Change, Changes, Note, Outcome, Plan, Progress
 from pinfold.workspace.transfer.render import printable, render_outcome, render_plan, render_summary
 from pinfold.workspace.transfer.transfers import Transfers
@@ -22,7 +22,7 @@ from pinfold.workspace.transfer.transfers import Transfers
 __all__ = [
     "Change",
     "Changes",
-    "Link",
+    "DirectoryLink",
     "Note",
     "Outcome",
     "Plan",

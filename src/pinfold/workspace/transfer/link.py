@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.workspace.transfer.apply.branch import commit_to_branch
 from pinfold.workspace.transfer.apply.files import apply_changes, undo_last_apply
 from pinfold.workspace.transfer.apply.journal import locked_root
@@ -22,7 +22,7 @@ from pinfold.workspace.transfer.state import LinkRecord, StateDirectory
 from pinfold.workspace.transfer.upload.sync import send_local_edits
 
 
-class Link:
+class DirectoryLink:
     """A link fetches, applies and syncs the changes between a local directory and one sandbox.
 
     Get one from `Transfers`. Any process may use it at any time, also while the agent runs. It
@@ -39,7 +39,7 @@ class Link:
         """Where the files are in the sandbox."""
 
     @classmethod
-    def create(cls, state: StateDirectory, record: LinkRecord) -> "Link":
+    def create(cls, state: StateDirectory, record: LinkRecord) -> "DirectoryLink":
         replaced = state.find(record.name)
         if replaced:
             cls(state, record.name).recover()
@@ -50,10 +50,12 @@ class Link:
             state.sweep(replaced.upload)
         return cls(state, record.name)
 
-    def fork(self, name: str) -> "Link":
+    def fork(self, name: str) -> "DirectoryLink":
         """Make a link for a fork of the sandbox, with a marker of its own. No content is copied."""
         record = self._state.record(self.name)
-        return Link.create(self._state, replace(record, name=name, undo=[], transaction=None))
+        return DirectoryLink.create(
+            self._state, replace(record, name=name, undo=[], transaction=None)
+        )
 
     def changes(self, sandbox: Sandbox, *, progress: Progress = no_progress) -> Changes:
         """Fetch what differs from the marker. The result is false if nothing does."""

@@ -9,7 +9,7 @@ from pinfold.workspace.transfer.git.objects import ObjectStore
 from pinfold.workspace.transfer.git.run import Git
 from pinfold.workspace.transfer.git.worktree import work_tree
 from pinfold.workspace.transfer.safety.paths import fold, join_records, parents, split_records
-from pinfold.workspace.transfer.safety.rules import Rules
+from pinfold.workspace.transfer.safety.rules import HoldBackRules
 from pinfold.workspace.transfer.state import LinkRecord, Marker, StateDirectory
 
 
@@ -26,7 +26,7 @@ class LockedLink:
         self.objects = objects
         self.origin = state.origin(record.upload)
         self.root = Path(self.origin.root)
-        self.rules = Rules(self.origin.excludes, self.origin.include)
+        self.rules = HoldBackRules(self.origin.excludes, self.origin.include)
         self.marker = Marker(objects.directory / "manifest", record.moved)
         self._held_back = frozenset(self.origin.held_back)
 

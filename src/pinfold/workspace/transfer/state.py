@@ -1,4 +1,4 @@
-"""Uploads and links are stored on this machine by this module. docs/changes.md has the format."""
+"""This module stores uploads and links, in the format of docs/reference/storage.md."""
 
 import hashlib
 import json
@@ -12,8 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pinfold.model.durable import locked, write_durably
 from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.model.io.durable import locked, write_durably
 from pinfold.workspace.transfer.records import FileVersion, Versions
 from pinfold.workspace.transfer.safety.paths import decode, encode, join_records, split_records
 

@@ -7,18 +7,18 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.model.durable import sync_directory, write_durably
 from pinfold.model.errors import InvalidRequestError
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.model.io.durable import sync_directory, write_durably
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.workspace.transfer.apply.journal import locked_root
 from pinfold.workspace.transfer.git.objects import ObjectStore
 from pinfold.workspace.transfer.git.remote import RemoteDirectory
 from pinfold.workspace.transfer.git.run import Git
 from pinfold.workspace.transfer.git.worktree import is_directory, status, work_tree
-from pinfold.workspace.transfer.link import Link
+from pinfold.workspace.transfer.link import DirectoryLink
 from pinfold.workspace.transfer.records import Plan, Progress, no_progress
 from pinfold.workspace.transfer.safety.paths import refusal
-from pinfold.workspace.transfer.safety.rules import Patterns, Rules
+from pinfold.workspace.transfer.safety.rules import HoldBackRules, Patterns
 from pinfold.workspace.transfer.state import (
     LinkRecord,
     Marker,
@@ -54,7 +54,7 @@ class Transfers:
         """
         root, include = Path(directory).resolve(), [path.removeprefix("./") for path in include]
         self._check(root, include)
-        rules = Rules(excludes, include)
+        rules = HoldBackRules(excludes, include)
         self._state.sweep()
         upload = uuid.uuid4().hex
         objects = ObjectStore(self._state.upload(upload))
@@ -101,7 +101,7 @@ class Transfers:
         directory: str = "/workspace",
         history: bool = False,
         progress: Progress = no_progress,
-    ) -> Link:
+    ) -> DirectoryLink:
         """Put the plan's files in `directory`, which must be empty or absent, and commit them.
 
         With `history`, that commit's parent is the local HEAD. History is not searched for secrets.
@@ -109,7 +109,7 @@ class Transfers:
         """
         self.send(plan, sandbox, directory=directory, history=history, progress=progress)
         record = LinkRecord(name or sandbox.name, plan.id, posixpath.normpath(directory))
-        return Link.create(self._state, record)
+        return DirectoryLink.create(self._state, record)
 
     def send(
         self,
@@ -137,9 +137,9 @@ class Transfers:
         marker = Marker(self._state.upload(plan.id) / "manifest", {})
         return hashlib.sha256(index_info({path: marker.get(path) for path in matching})).hexdigest()
 
-    def open(self, name: str) -> Link:
+    def open(self, name: str) -> DirectoryLink:
         """Find a link by name, or raise `NotFoundError`. An interrupted apply is rolled back."""
-        link = Link(self._state, name)
+        link = DirectoryLink(self._state, name)
         link.recover()
         return link
 

@@ -4,8 +4,8 @@ They raise also where git cannot tell.
 """
 
 from pinfold.model.errors import PinfoldError
-from pinfold.sdk.sandbox.sync import Sandbox
-from pinfold.workspace.transfer.link import Link
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
+from pinfold.workspace.transfer.link import DirectoryLink
 
 # Work on other branches and in the stash. The brackets make a pattern, so there need be no stash.
 _ASIDE = "--branches '--glob=refs/stas[h]'"
@@ -22,7 +22,7 @@ class UnappliedWorkError(PinfoldError):
     """A sandbox holds work that deleting it would lose."""
 
 
-def require_applied(link: Link, sandbox: Sandbox, *, diff_command: str, code: str) -> None:
+def require_applied(link: DirectoryLink, sandbox: Sandbox, *, diff_command: str, code: str) -> None:
     """Raise unless all the work on an uploaded directory has been applied or put on a branch."""
     if link.has_unapplied(sandbox):
         where = f". `{diff_command}` shows it."

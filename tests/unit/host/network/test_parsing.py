@@ -8,8 +8,8 @@ from pinfold.host.network import normalise_domain, normalise_exception, protocol
 from pinfold.host.network.gateway.greeting import Greeting, read_greeting
 from pinfold.host.network.patterns import matches
 from pinfold.host.network.settings import SessionNetwork
+from pinfold.model.egress.policy import Domain, Match, Matcher, PairMatcher, Policy, Reply, Rule
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.network import Domain, Match, Matcher, PairMatcher, Policy, Reply, Rule
 from tests.system.network.standin import client_hello, in_records
 
 HELLO = client_hello("app.test")

@@ -5,8 +5,8 @@ import base64
 import pytest
 
 from pinfold.host.network.survey import survey
-from pinfold.model.git import basic_authorization
-from pinfold.model.network import Mirror
+from pinfold.model.egress.git import basic_authorization
+from pinfold.model.egress.policy import Mirror
 
 LOGIN = basic_authorization("ann", "p@ss")
 INDEX, REGISTRY = "https://pip.corp.test/simple", "https://npm.corp.test/team/"

@@ -18,17 +18,17 @@ from pinfold.cli.changes.upload import naming_project_file, obtain_consent
 from pinfold.cli.connect import connect
 from pinfold.cli.options.network import parse_allowed
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, PinfoldError
-from pinfold.model.keep_alive import keep_ahead
-from pinfold.model.work import run_id_of, run_sandbox_name
+from pinfold.model.protocol.keep_alive import keep_ahead
+from pinfold.model.protocol.work_marks import run_id_of, run_sandbox_name
 from pinfold.panes import personal
 from pinfold.panes.project import Project, load_project
-from pinfold.panes.state import State
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.panes.state import PaneStore
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace import connect as connect_workspace
-from pinfold.workspace.backends.sandbox.provision import is_of
-from pinfold.workspace.transfer import Link, Transfers, repository_root, unapplied
+from pinfold.workspace.backends.sandbox.provision import is_workspace_sandbox
+from pinfold.workspace.transfer import DirectoryLink, Transfers, repository_root, unapplied
 
 _UNAPPLIED = "run_unapplied"
 _UPLOAD_SECONDS = 1200
@@ -39,7 +39,7 @@ def trusted_project(settings: Settings, *, trust: bool) -> Project:
     whole = load_project(repository_root("."))
     allow = whole.allow if settings.allow is None else ()
     project = Project(root=whole.root, exclude=whole.exclude, include=whole.include, allow=allow)
-    obtain_consent(State(), project, (), trust=trust)
+    obtain_consent(PaneStore(), project, (), trust=trust)
     with naming_project_file(project, "allow"):
         parse_allowed([*allow])
     return project
@@ -78,7 +78,7 @@ def is_upload(run: Run) -> bool:
     return "upload" in run._folder.header
 
 
-def link_of(run: Run) -> Link:
+def link_of(run: Run) -> DirectoryLink:
     if not is_upload(run):
         raise InvalidRequestError(
             f"Run {run.id} did not start from a local directory. Its work is in the sandbox "
@@ -94,7 +94,7 @@ def find_sandbox(run: Run) -> Sandbox | None:
         sandbox = Sandbox.get(state.name or "", client=connect())
     except NotFoundError:
         return None
-    return sandbox if not state.data or is_of(sandbox.info, state) else None
+    return sandbox if not state.data or is_workspace_sandbox(sandbox.info, state) else None
 
 
 def sandbox_of(run: Run) -> Sandbox:
@@ -115,7 +115,7 @@ def run_in(sandbox: Sandbox) -> Run:
             "machine or with another PINFOLD_AGENT_HOME."
         )
     run = Run.get(run_id)
-    if run.workspace.data and not is_of(sandbox.info, run.workspace):
+    if run.workspace.data and not is_workspace_sandbox(sandbox.info, run.workspace):
         raise NotFoundError(f"It is not the sandbox that agent run {run_id} of this machine had.")
     if run.report().status == "running":
         raise ConflictError(f"Run {run_id} is working in it. Wait for it, or cancel it.")

@@ -91,7 +91,7 @@ class RunFlags(NamedTuple):
         from pinfold.agent.runs.run import prepared
         from pinfold.cli.commands.agent import directory
         from pinfold.cli.connect import connect
-        from pinfold.sdk.sandbox.sync import Sandbox
+        from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
         self._check()
         state = self._workspace()

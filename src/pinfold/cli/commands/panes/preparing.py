@@ -10,8 +10,8 @@ from pinfold.cli.changes.upload import (
     obtain_consent,
     progress_through,
 )
-from pinfold.cli.environment import gather_env
 from pinfold.cli.foreground.local_terminal import require_support
+from pinfold.cli.options.environment import gather_env
 from pinfold.cli.options.network import parse_allowed
 from pinfold.cli.options.secrets import parse_secrets
 from pinfold.cli.output import display
@@ -22,7 +22,7 @@ from pinfold.panes.pane import Choices
 from pinfold.panes.project import Project
 from pinfold.panes.provision import Provisioner
 from pinfold.panes.setup_commands import SetupCommandError
-from pinfold.panes.state import State
+from pinfold.panes.state import PaneStore
 from pinfold.sdk.network.policy import combined
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace.transfer import Plan
@@ -37,7 +37,7 @@ class Preparation:
         self, project: Project, agents: Sequence[Agent], choices: Choices, *, trust: bool
     ) -> None:
         require_support()
-        self.state = State()
+        self.state = PaneStore()
         # No variable or secret that the project file names is read until the user consents.
         obtain_consent(self.state, project, agents, trust=trust)
         passed = {name: os.environ[name] for name in project.pass_env if name in os.environ}

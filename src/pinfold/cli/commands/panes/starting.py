@@ -28,12 +28,12 @@ from pinfold.cli.output.hints import mention_previews
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
 from pinfold.panes import launcher
-from pinfold.panes.builtin import DEFAULT_AGENT
+from pinfold.panes.agents import DEFAULT_AGENT
 from pinfold.panes.credentials import Login
 from pinfold.panes.pane import Choices, Pane, find_pane
 from pinfold.panes.project import Project, load_project
 from pinfold.panes.provision import PaneRequest, name_after
-from pinfold.panes.state import State
+from pinfold.panes.state import PaneStore
 from pinfold.workspace.transfer import repository_root
 
 MAX_RACERS = 16
@@ -147,7 +147,7 @@ def replace(
     The old pane is deleted only once the new one is whole.
     """
     client = connect()
-    old = find_pane(State(), client, name)
+    old = find_pane(PaneStore(), client, name)
     record = old.require_record()
     project = load_project(Path(record.root))
     agent = project.find_agent(record.agent)
@@ -165,7 +165,7 @@ def login(
     trust: Trust = False,
 ) -> None:
     """Log in to a subscription once, for all later panes. Code in a pane can read the login."""
-    state, project = State(), load_project(repository_root("."))
+    state, project = PaneStore(), load_project(repository_root("."))
     chosen = project.find_agent(agent)
     stored = Login(state, project, chosen)
     if forget:

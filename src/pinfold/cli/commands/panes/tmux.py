@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from pinfold.cli.output.display import notify
 from pinfold.model.errors import PinfoldError
-from pinfold.panes.state import State
+from pinfold.panes.state import PaneStore
 
 # A tmux server that is already running has an environment of its own.
 _CARRIED = (
@@ -34,7 +34,7 @@ def require_tmux() -> None:
         raise PinfoldError(message, code="tmux_missing")
 
 
-def open_tiled(state: State, title: str, names: Sequence[str]) -> int:
+def open_tiled(state: PaneStore, title: str, names: Sequence[str]) -> int:
     """Attach to each pane in a new tmux window, or outside tmux in a new session."""
     inside = bool(os.environ.get("TMUX"))
     cols, rows = shutil.get_terminal_size()
@@ -64,7 +64,7 @@ def open_tiled(state: State, title: str, names: Sequence[str]) -> int:
 
 
 @contextmanager
-def _attaching(state: State, name: str) -> Iterator[list[str]]:
+def _attaching(state: PaneStore, name: str) -> Iterator[list[str]]:
     """Yield the command that attaches to a pane with this process's variables.
 
     They go by a private file, since every user can read a token in an argument.

@@ -13,7 +13,7 @@ from pinfold.cli.options.common import AsUser, Sudo
 from pinfold.cli.options.declare import argument, option
 from pinfold.cli.output import stdio
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.sdk.files.files import Files
+from pinfold.sdk.files.operations import Files
 
 _NAMELESS = ("", ".", "..")
 

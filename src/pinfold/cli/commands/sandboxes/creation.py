@@ -15,7 +15,7 @@ from pinfold.cli.output.display import notify, print_record, progress
 from pinfold.cli.output.hints import mention_previews
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.sandbox.options import SandboxSettings
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 
 NewName = Annotated[

@@ -12,10 +12,10 @@ from typing import Annotated, Any, NamedTuple
 from pinfold.cli.commands.sandboxes.creation import prepare_engine
 from pinfold.cli.commands.sandboxes.shared import open_sandbox, when_drives_are_free
 from pinfold.cli.connect import connect, mention_waits
-from pinfold.cli.environment import gather_env
 from pinfold.cli.foreground.command import Event, catching_signals, run_in_foreground, signalled
 from pinfold.cli.options.common import AsUser, Cwd, Env, EnvFiles, Name, Sudo
 from pinfold.cli.options.declare import argument, option, without
+from pinfold.cli.options.environment import gather_env
 from pinfold.cli.options.sandbox import SandboxFlags, parse_mounts
 from pinfold.cli.options.terminal import AttachFlags
 from pinfold.cli.output import stdio
@@ -23,7 +23,7 @@ from pinfold.cli.output.display import notify
 from pinfold.cli.output.hints import mention_full_drives, mention_previews, mention_refusals
 from pinfold.model.errors import CapacityError, ConflictError, PinfoldError
 from pinfold.sdk.sandbox.options import SandboxOptions
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.api import CONNECTION_LOST, NO_ANSWER
 from pinfold.sdk.transport.client import Client
 

@@ -19,10 +19,10 @@ from pinfold.cli.output.display import (
 )
 from pinfold.cli.output.hints import mention_ending, unexpected_ending
 from pinfold.cli.output.outcome import for_each
-from pinfold.model.choices import SnapshotsToDelete
+from pinfold.model.protocol.choices import SnapshotsToDelete
+from pinfold.model.protocol.work_marks import PANE_TAG, may_hold_work
 from pinfold.model.units import format_size
-from pinfold.model.work import PANE_TAG, may_hold_work
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.snapshots import Snapshot
 from pinfold.sdk.transport.client import Client
 
@@ -136,9 +136,9 @@ def _require_no_unapplied_work(sandbox: Sandbox, client: Client) -> None:
     with refusing_to_lose_work(info.name):
         if PANE_TAG in info.tags:
             from pinfold.panes.pane import find_pane
-            from pinfold.panes.state import State
+            from pinfold.panes.state import PaneStore
 
-            find_pane(State(), client, info.name).require_applied()
+            find_pane(PaneStore(), client, info.name).require_applied()
         else:
             from pinfold.cli.commands.agent.directory import require_delivered, run_in
 

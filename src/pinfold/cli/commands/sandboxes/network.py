@@ -21,10 +21,10 @@ from pinfold.cli.output.display import (
 from pinfold.cli.output.hints import allow_flag, refused_hosts
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.units import format_size
-from pinfold.sdk.network.network import ConnectionInfo, Network
+from pinfold.sdk.network.egress import ConnectionInfo, Network
 from pinfold.sdk.network.policy import combined
 from pinfold.sdk.sandbox.options import SandboxSettings
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.values import Json
 
 

@@ -11,11 +11,11 @@ from pinfold.cli.options.declare import argument, option
 from pinfold.cli.output.display import ago, notify, print_records, span
 from pinfold.cli.output.stdio import ScreenedOutput
 from pinfold.model.errors import NotFoundError
-from pinfold.model.screens import LOGIN_SHELL
+from pinfold.model.protocol.screens import LOGIN_SHELL
 from pinfold.sdk.commands.command import Command
 from pinfold.sdk.commands.results import OutputDroppedError
 from pinfold.sdk.records import CommandInfo
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
 _SHOWN_CHARACTERS = 200
 # These are Linux's numbers, which the client's own system may not share.

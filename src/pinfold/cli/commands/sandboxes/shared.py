@@ -8,8 +8,8 @@ from pinfold.cli.connect import connect
 from pinfold.cli.output.display import notify
 from pinfold.cli.output.hints import mention_ending
 from pinfold.model.errors import ConflictError
-from pinfold.sdk.sandbox.sync import Sandbox
-from pinfold.sdk.storage.drive_wait import DriveWait
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
+from pinfold.sdk.session import DriveWait
 
 T = TypeVar("T")
 

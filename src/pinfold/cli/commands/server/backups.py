@@ -63,12 +63,12 @@ def restore(
         require_server_package()
     else:
         become_root(home)
-    from pinfold.admin.backup.format import Reader
+    from pinfold.admin.backup.format import BackupReader
     from pinfold.admin.backup.restore import check_backup, restore_backup
     from pinfold.admin.interruption import run_interruptibly
 
     with _opened(file, home) as source, progress(quiet=True) as show:
-        reader = Reader(source)
+        reader = BackupReader(source)
         manifest = reader.manifest()
         if check:
             run_interruptibly(check_backup(reader, show))

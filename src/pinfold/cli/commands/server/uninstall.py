@@ -17,7 +17,7 @@ from pinfold.model.errors import ConflictError
 from pinfold.model.home import current_home
 
 if TYPE_CHECKING:
-    from pinfold.admin.uninstall import Removal
+    from pinfold.admin.uninstall import UninstallPlan
 
 _LOCK_WAIT_S = 30
 """How long to wait for a server that holds the lock but is still starting, so cannot be found."""
@@ -71,9 +71,9 @@ def _locked_with_no_server(home: Path) -> Iterator[None]:
         yield
 
 
-def _describe(plan: "Removal") -> Iterator[str]:
+def _describe(plan: "UninstallPlan") -> Iterator[str]:
     yield f"This removes the home {plan.home}:"
-    if (held := plan.holdings) is None:
+    if (held := plan.counts) is None:
         yield "  every drive, snapshot and sandbox in it (its catalog cannot be read to count them)"
     else:
         yield f"  {counted(held.drives, 'drive')} with {counted(held.drive_versions, 'version')}"

@@ -23,8 +23,7 @@ from pinfold.cli.output.display import (
 from pinfold.cli.output.outcome import UsageError, for_each
 from pinfold.cli.output.questions import confirm
 from pinfold.model.units import format_size
-from pinfold.sdk.storage.drive_records import DriveInfo, DriveVersion
-from pinfold.sdk.storage.drives import Drive
+from pinfold.sdk.storage.drives import Drive, DriveInfo, DriveVersion
 from pinfold.sdk.values import expiration_ms, size_in_bytes
 
 DriveName = Annotated[str, argument("DRIVE", "The name of the drive.", known.drives)]

@@ -22,7 +22,7 @@ from pinfold.cli.output.outcome import for_each
 from pinfold.cli.output.questions import confirm
 from pinfold.model.errors import NotFoundError
 from pinfold.model.units import format_size
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.snapshots import Snapshot, SnapshotInfo
 from pinfold.sdk.transport.client import Client
 

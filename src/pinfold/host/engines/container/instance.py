@@ -19,7 +19,7 @@ from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import closing_fd, short_address
 from pinfold.host.linux.process import Process
 from pinfold.model.errors import UnavailableError
-from pinfold.model.execution import Resources
+from pinfold.model.machine.execution import Resources
 from pinfold.model.units import MIB
 
 _GONE = "The sandbox's first process is gone."

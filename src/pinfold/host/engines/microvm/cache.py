@@ -17,9 +17,9 @@ from pinfold.host.images.builtin.cache import locked_cache, require_private
 from pinfold.host.images.image_directory import sync_tree
 from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.trees.remove import remove_tree
-from pinfold.model.durable import write_durably
-from pinfold.model.engines import MicrovmReport
-from pinfold.model.images import Progress
+from pinfold.model.io.durable import write_durably
+from pinfold.model.machine.engines import MicrovmReport
+from pinfold.model.machine.images import Progress
 
 KEPT_OF_A_KIND = 8
 

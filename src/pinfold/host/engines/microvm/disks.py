@@ -9,7 +9,7 @@ from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.jail import AS_QEMU, run_tool
 from pinfold.host.linux.files import closing_fd
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.execution import Resources
+from pinfold.model.machine.execution import Resources
 from pinfold.model.units import MIB, format_size
 
 _SESSION_FILE = PurePosixPath(qemu.SESSION_DISK).name

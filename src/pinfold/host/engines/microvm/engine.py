@@ -20,15 +20,15 @@ from pinfold.host.engines.microvm.process import QemuProcess
 from pinfold.host.engines.microvm.templates import Setup, TemplateBuilder
 from pinfold.host.engines.microvm.toolchain import QEMU_ID
 from pinfold.host.ids import IdRange
-from pinfold.model.engines import MicrovmReport
 from pinfold.model.errors import (
     InvalidRequestError,
     PinfoldError,
     SandboxStoppedError,
     UnavailableError,
 )
-from pinfold.model.execution import Resources
-from pinfold.model.images import Progress
+from pinfold.model.machine.engines import MicrovmReport
+from pinfold.model.machine.execution import Resources
+from pinfold.model.machine.images import Progress
 
 log = logging.getLogger(__name__)
 

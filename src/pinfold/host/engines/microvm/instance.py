@@ -17,9 +17,9 @@ from pinfold.host.engines.microvm.process import BOOT_TIMEOUT_S, QemuProcess
 from pinfold.host.engines.microvm.qemu import most_cached_files
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
-from pinfold.model.engines import Accelerator
 from pinfold.model.errors import InvalidRequestError, UnavailableError
-from pinfold.model.execution import Resources
+from pinfold.model.machine.engines import Accelerator
+from pinfold.model.machine.execution import Resources
 from pinfold.model.units import MIB
 
 log = logging.getLogger(__name__)

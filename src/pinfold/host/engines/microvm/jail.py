@@ -15,11 +15,11 @@ from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.contract import Attachment, Instance
 from pinfold.host.engines.microvm.qemu import SOCKETS, Hardware
 from pinfold.host.engines.microvm.toolchain import QEMU_ID, Toolchain
-from pinfold.host.guest.internal_commands import run_errand
+from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH
 from pinfold.model.errors import StorageFullError, UnavailableError
-from pinfold.model.execution import Identity, Program, Resources
+from pinfold.model.machine.execution import Identity, Program, Resources
 
 AS_QEMU = Identity(f"{QEMU_ID}:{QEMU_ID}", confined=True)
 _OVERHEAD_MIB = 512
@@ -54,7 +54,7 @@ async def new_jail(
 
 
 async def run_tool(jail: Instance, argv: Sequence[str], identity: Identity) -> str:
-    outcome = await run_errand(jail.guest, program(argv, identity))
+    outcome = await run_internal_command(jail.guest, program(argv, identity))
     if outcome.exit.code:
         said = " ".join(outcome.stderr.split())[-500:] or f"exit code {outcome.exit.code}"
         kind = StorageFullError if "No space" in said or "quota" in said else UnavailableError

@@ -8,7 +8,7 @@ from typing import Any
 
 from pinfold.host.guest.channel import Channel
 from pinfold.model.errors import PinfoldError, UnavailableError
-from pinfold.model.execution import Exit, Stream
+from pinfold.model.machine.execution import Exit, Stream
 
 _MAX_LINE_BYTES = 256 << 10
 _KEPT_COMPLAINT_BYTES = 500

@@ -15,7 +15,7 @@ from pinfold.host.engines.microvm.monitor import Monitor
 from pinfold.host.engines.microvm.toolchain import MAX_DRIVES
 from pinfold.host.guest.channel import Channel
 from pinfold.model.errors import PinfoldError, UnavailableError
-from pinfold.model.execution import ROOT
+from pinfold.model.machine.execution import ROOT
 
 T = TypeVar("T")
 

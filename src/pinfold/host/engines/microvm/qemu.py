@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pinfold.host.engines.microvm.initramfs import GUEST_PATH
-from pinfold.model.engines import Accelerator
-from pinfold.model.execution import Resources
+from pinfold.model.machine.engines import Accelerator
+from pinfold.model.machine.execution import Resources
 
 SOCKETS = "/dev/shm"
 IMAGE_DISK = "/image/image.erofs"

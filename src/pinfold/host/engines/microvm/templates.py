@@ -26,10 +26,10 @@ from pinfold.host.engines.microvm.toolchain import (
 )
 from pinfold.host.ids import IdRange
 from pinfold.host.images.scratch import scratch_directory
-from pinfold.model.durable import sync_directory
 from pinfold.model.errors import UnavailableError
-from pinfold.model.execution import ROOT, Resources
-from pinfold.model.images import Progress
+from pinfold.model.io.durable import sync_directory
+from pinfold.model.machine.execution import ROOT, Resources
+from pinfold.model.machine.images import Progress
 from pinfold.model.records import new_id
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import UnavailableError
-from pinfold.model.images import Progress
+from pinfold.model.machine.images import Progress
 
 QEMU_ID = 65533
 """The uid and gid, inside the container, that QEMU runs as."""

@@ -16,9 +16,9 @@ from pinfold.host.images.builtin.node import node_recipe
 from pinfold.host.images.image_directory import ROOTFS, ImageDirectory, sync_tree
 from pinfold.host.images.tools import ToolError, find_tool, run_tool
 from pinfold.host.images.unpack import Unpacker
-from pinfold.model.durable import sync_directory
 from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
-from pinfold.model.images import DEFAULT_IMAGE, Image, Progress
+from pinfold.model.io.durable import sync_directory
+from pinfold.model.machine.images import DEFAULT_IMAGE, Image, Progress
 from pinfold.model.units import GIB
 
 _LEGACY = DefaultUser("vercel-sandbox", "/vercel/sandbox")

@@ -16,9 +16,9 @@ from pinfold.host.images.blueprint import ARCHITECTURE, Layer
 from pinfold.host.images.jobs.streams import Hashed, copy
 from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.trees.remove import remove_tree
-from pinfold.model.durable import locked
 from pinfold.model.errors import UnavailableError
-from pinfold.model.images import Progress
+from pinfold.model.io.durable import locked
+from pinfold.model.machine.images import Progress
 
 _SUFFIX = ".tar.zst"
 _LOCK_POLL_SECONDS = 0.1

@@ -11,7 +11,7 @@ from pinfold.host.images.builtin.cache import LayerRecipe
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_tool
 from pinfold.model.errors import UnavailableError
-from pinfold.model.images import Progress
+from pinfold.model.machine.images import Progress
 
 SUITE = "trixie"
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")

@@ -8,7 +8,7 @@ from pinfold.host.images.builtin import conda
 from pinfold.host.images.builtin.cache import LayerRecipe
 from pinfold.host.images.tools import ToolError, proxy_settings, python_call, run_tool
 from pinfold.model.errors import UnavailableError
-from pinfold.model.images import Progress
+from pinfold.model.machine.images import Progress
 
 _INHERITED = ("HOME", "XDG_CONFIG_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR")
 

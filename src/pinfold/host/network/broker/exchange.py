@@ -38,7 +38,7 @@ from pinfold.host.network.broker.rules import (
 from pinfold.host.network.broker.upstream import Dial, Upstream
 from pinfold.host.network.broker.wire import Meter, TimeSlice
 from pinfold.host.network.buffers import ConnectionAccount
-from pinfold.model.network import Reply, Rule
+from pinfold.model.egress.policy import Reply, Rule
 
 # With these a front end may hand the request, secret and all, to another of its tenants.
 _HOST_OVERRIDES = frozenset(

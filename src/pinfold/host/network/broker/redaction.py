@@ -13,7 +13,7 @@ from urllib.parse import quote_from_bytes
 from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.messages import Body, BrokerError, Headers
 from pinfold.host.network.broker.wire import TimeSlice
-from pinfold.model.network import Rule
+from pinfold.model.egress.policy import Rule
 
 _PRINTABLE = b"\t" + bytes(range(0x20, 0x7F))
 _PUBLIC_HEADERS = frozenset(

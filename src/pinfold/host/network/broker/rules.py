@@ -17,8 +17,8 @@ import re2  # type: ignore[import-untyped]
 from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.messages import HOP_BY_HOP, TOKEN, BrokerError, Request, folded
 from pinfold.host.network.broker.wire import TimeSlice
+from pinfold.model.egress.policy import Match, Matcher, PairMatcher, Reply, Rule
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.network import Match, Matcher, PairMatcher, Reply, Rule
 
 METHOD_OVERRIDES = frozenset((b"x-http-method-override", b"x-http-method", b"x-method-override"))
 PATH_OVERRIDES = frozenset(

@@ -14,7 +14,7 @@ from pinfold.host.network.broker.messages import Origin
 from pinfold.host.network.broker.upstream import Dial
 from pinfold.host.network.broker.wire import Meter, Wire
 from pinfold.host.network.buffers import ConnectionAccount
-from pinfold.model.network import Rule
+from pinfold.model.egress.policy import Rule
 
 _GRACE_AFTER_LOSS = 1.0
 """Seconds in which what a departed client sent can still be passed on."""

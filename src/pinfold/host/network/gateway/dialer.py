@@ -13,13 +13,13 @@ from pinfold.host.network.buffers import GatewayBudget, SessionBudget
 from pinfold.host.network.gateway import sockets
 from pinfold.host.network.gateway.guard import Guard, covers
 from pinfold.host.network.gateway.policy import CompiledPolicy, Route
-from pinfold.host.network.gateway.refusal import RefusedError
 from pinfold.host.network.gateway.resolver import NoSuchNameError, Resolver, UpstreamDns
 from pinfold.host.network.gateway.sockets import Pipe
 from pinfold.host.network.gateway.throttling import SocketLimiter
+from pinfold.host.network.gateway.verdicts import RefusedError
 from pinfold.host.network.patterns import Address, Proxy
 from pinfold.host.network.settings import NetworkOptions
-from pinfold.model.network import Policy
+from pinfold.model.egress.policy import Policy
 
 
 class Shared:

@@ -17,8 +17,8 @@ from pinfold.host.network.gateway.greeting import (
     refusal_message,
 )
 from pinfold.host.network.gateway.policy import Destination, Route
-from pinfold.host.network.gateway.refusal import ConnectionLog, ProtocolName, RefusedError
 from pinfold.host.network.gateway.sockets import relay
+from pinfold.host.network.gateway.verdicts import ConnectionLog, ProtocolName, RefusedError
 
 _CLIENT_FIRST_S = 0.05
 """How long a client has before the server is dialled in case it speaks first."""

@@ -5,7 +5,7 @@ import struct
 from typing import Literal, NamedTuple
 
 from pinfold.host.network import patterns
-from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway.verdicts import RefusedError
 
 GreetingKind = Literal[
     "silent",  # Nothing yet: perhaps the server speaks first.

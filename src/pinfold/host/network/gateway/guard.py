@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from pinfold.host.linux import netlink, routing
 from pinfold.host.network import patterns
-from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway.verdicts import RefusedError
 from pinfold.host.network.patterns import Address, HostPattern, Range
 from pinfold.host.network.settings import NetworkOptions
 

@@ -29,9 +29,9 @@ from pinfold.host.network import patterns
 from pinfold.host.network.gateway import sockets
 from pinfold.host.network.gateway.dialer import Dialer
 from pinfold.host.network.gateway.policy import Destination, Route
-from pinfold.host.network.gateway.refusal import Attempt, ConnectionLog, RefusedError
 from pinfold.host.network.gateway.resolver import NoSuchNameError
 from pinfold.host.network.gateway.throttling import Rate
+from pinfold.host.network.gateway.verdicts import Attempt, ConnectionLog, RefusedError
 from pinfold.host.network.wiring import DNS_PORT, IP_PKTINFO
 
 SYNTHETIC = ipaddress.IPv4Network("240.0.0.0/5")

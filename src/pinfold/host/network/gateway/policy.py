@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from pinfold.host.network import patterns
 from pinfold.host.network.gateway.greeting import Greeting
-from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway.verdicts import RefusedError
 from pinfold.host.network.patterns import Address, Range
-from pinfold.model.network import Domain, Policy, Rule
+from pinfold.model.egress.policy import Domain, Policy, Rule
 
 _WEB_PORTS = (80, 443)
 

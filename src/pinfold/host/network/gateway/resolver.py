@@ -17,7 +17,7 @@ import dns.resolver
 from dns.rdatatype import RdataType
 
 from pinfold.host.network import patterns
-from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway.verdicts import RefusedError
 from pinfold.host.network.patterns import Address
 from pinfold.host.network.settings import HOST_ALIAS
 

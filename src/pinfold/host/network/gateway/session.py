@@ -14,11 +14,11 @@ from pinfold.host.network.gateway.dialer import Dialer, Shared
 from pinfold.host.network.gateway.flow import Flow
 from pinfold.host.network.gateway.nameserver import Nameserver, SyntheticAddresses
 from pinfold.host.network.gateway.policy import CompiledPolicy
-from pinfold.host.network.gateway.refusal import ConnectionLog
 from pinfold.host.network.gateway.throttling import PacedReader, Rate
+from pinfold.host.network.gateway.verdicts import ConnectionLog
 from pinfold.host.network.settings import SessionNetwork, Summary
 from pinfold.host.network.wiring import DNS_PORT, Sockets
-from pinfold.model.network import Policy
+from pinfold.model.egress.policy import Policy
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import socket
 from collections.abc import Callable
 
 from pinfold.host.network.buffers import LEAST_WINDOW, SocketBuffer
-from pinfold.host.network.gateway.refusal import Attempt
+from pinfold.host.network.gateway.verdicts import Attempt
 from pinfold.host.network.patterns import Address
 from pinfold.host.network.wiring import RESET_ON_CLOSE, open_narrowly
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from pinfold.host.network.buffers import SessionBudget
-from pinfold.host.network.gateway.refusal import RefusedError
+from pinfold.host.network.gateway.verdicts import RefusedError
 from pinfold.host.network.settings import Limits
 
 _BURST_S = 2

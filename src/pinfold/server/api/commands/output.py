@@ -13,9 +13,10 @@ from pinfold.control.commands.command import CommandHandle
 from pinfold.control.commands.fairness import Pace
 from pinfold.control.commands.spool import Chunk, Dropped, SpoolReader
 from pinfold.control.commands.spool_holds import Hold
-from pinfold.model import frames, records
-from pinfold.model.execution import Stream as OutputStream
-from pinfold.model.frames import FrameKind
+from pinfold.model import records
+from pinfold.model.machine.execution import Stream as OutputStream
+from pinfold.model.protocol import frames
+from pinfold.model.protocol.frames import FrameKind
 from pinfold.model.units import KIB, MIB, format_size
 from pinfold.server.api.commands.shape import Command
 from pinfold.server.routing.answers import encode

@@ -7,11 +7,11 @@ from fastapi import Query
 from pydantic import Field
 from starlette.responses import Response
 
-from pinfold.control.commands.actor import CommandRequest
-from pinfold.model import frames
+from pinfold.control.accounts.actor import CommandRequest
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.execution import SignalScope, TerminalSize
-from pinfold.model.screens import MAX_COLS, MAX_ROWS
+from pinfold.model.machine.execution import SignalScope, TerminalSize
+from pinfold.model.protocol import frames
+from pinfold.model.protocol.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import KIB, MIB
 from pinfold.server.api.commands import output
 from pinfold.server.api.commands.shape import Command

@@ -7,8 +7,8 @@ from typing import Annotated
 from fastapi import Query
 from starlette.responses import Response
 
-from pinfold.control.monitoring.events import Event, Events, Follower
-from pinfold.control.monitoring.notices import LimitKind, NearLimit
+from pinfold.control.events.feed import Event, Events, Follower
+from pinfold.control.events.notices import LimitKind, NearLimit
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, reads
 from pinfold.server.routing.answers import Answer, Json, Reason, Shape, encode, without_absent

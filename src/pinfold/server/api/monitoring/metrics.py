@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from pinfold.control.monitoring.notices import EventType, LimitKind
+from pinfold.control.events.notices import EventType, LimitKind
+from pinfold.control.monitoring.usage import ObjectCounts
 from pinfold.control.plane import ControlPlane
-from pinfold.control.storage.usage import ObjectCounts
 from pinfold.model.errors import ForbiddenError
 from pinfold.server.routing.access import Scope, reads
 from pinfold.server.routing.call import Call

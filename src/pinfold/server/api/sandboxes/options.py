@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from pinfold.control.sandboxes.configuration import ConfigChanges
 from pinfold.model import records
-from pinfold.model.engines import EngineName
+from pinfold.model.machine.engines import EngineName
 from pinfold.server.api.network_policy import PolicyBody
 from pinfold.server.api.sandboxes.mounts import Mount, Mounts
 from pinfold.server.api.sandboxes.sources import SourceBody

@@ -13,8 +13,8 @@ from starlette.responses import Response
 
 from pinfold.control.sandboxes.creation import StartingPoint
 from pinfold.model import records
-from pinfold.model.choices import SnapshotDisposal
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.protocol.choices import SnapshotDisposal
 from pinfold.server.api.sandboxes.options import CreateBody, ForkBody, Sandbox, UpdateBody
 from pinfold.server.api.sessions import Route, Session, preview_routes
 from pinfold.server.api.storage.snapshots import Snapshot

@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import Field, model_validator
 
-from pinfold.model.network import Source
+from pinfold.model.egress.policy import Source
 from pinfold.server.routing import fields
 from pinfold.server.routing.fields import Body
 

@@ -8,8 +8,9 @@ from pydantic.alias_generators import to_snake
 from starlette.responses import Response
 
 from pinfold.control.storage.drives import DriveOptions, DriveStatus
-from pinfold.model import records, storage
+from pinfold.model import records
 from pinfold.model.errors import ConflictError
+from pinfold.model.machine import storage
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads, require_project
 from pinfold.server.routing.answers import Answer, Pagination, Reader, Shape

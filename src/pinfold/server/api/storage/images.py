@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from pinfold.control.storage.images import NamedImage
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.images import BUILTIN_IMAGES, Progress
+from pinfold.model.machine.images import BUILTIN_IMAGES, Progress
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads
 from pinfold.server.routing.answers import Answer, Json, Reader, Shape

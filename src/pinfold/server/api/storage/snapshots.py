@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from pinfold.control.storage import snapshots
 from pinfold.model import records
-from pinfold.model.engines import EngineName
+from pinfold.model.machine.engines import EngineName
 from pinfold.server.api.sessions import Session
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads

@@ -5,7 +5,8 @@ from typing import Literal
 
 from starlette.responses import Response
 
-from pinfold.control.storage import retention, usage
+from pinfold.control.monitoring import usage
+from pinfold.control.sandboxes import retention
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads
 from pinfold.server.routing.answers import Answer, Reader, Shape

@@ -5,11 +5,11 @@ from typing import Annotated
 from starlette.responses import Response
 from starlette.websockets import WebSocket
 
-from pinfold.control.commands.actor import CommandRequest
-from pinfold.control.commands.terminals.terminal import Terminal
+from pinfold.control.accounts.actor import CommandRequest
+from pinfold.control.terminals.terminal import Terminal
 from pinfold.model.errors import ForbiddenError
-from pinfold.model.execution import TerminalSize
-from pinfold.model.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
+from pinfold.model.machine.execution import TerminalSize
+from pinfold.model.protocol.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
 from pinfold.model.units import DAY_MS
 from pinfold.server.api.commands.output import may_keep_alive
 from pinfold.server.api.commands.shape import Command

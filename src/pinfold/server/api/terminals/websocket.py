@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from pinfold.control.commands.actor import CommandRequest
-from pinfold.control.commands.terminals.terminal import Terminal, Viewer
+from pinfold.control.accounts.actor import CommandRequest
+from pinfold.control.terminals.terminal import Terminal, Viewer
 from pinfold.model.errors import InvalidRequestError, PinfoldError, error_body
-from pinfold.model.execution import TerminalSize
-from pinfold.model.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
+from pinfold.model.machine.execution import TerminalSize
+from pinfold.model.protocol.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
 from pinfold.model.units import KIB
 from pinfold.server.api.commands.output import admit_follower, may_keep_alive
 from pinfold.server.routing import fields

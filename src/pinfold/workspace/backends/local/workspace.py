@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from pinfold.model.egress.git import basic_authorization
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.git import basic_authorization
 from pinfold.workspace.backends import common
 from pinfold.workspace.backends.checkout import check_out
 from pinfold.workspace.backends.local import files

@@ -6,7 +6,7 @@ from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStop
 from pinfold.sdk.commands.command import AsyncCommand
 from pinfold.sdk.commands.results import CommandInterruptedError, OutputDroppedError
 from pinfold.sdk.records import CommandInfo
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.workspace.backends.excerpt import Excerpt, command_result
 from pinfold.workspace.records import CommandResult, CommandStatus
 

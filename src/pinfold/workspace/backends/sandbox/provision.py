@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined, is_cidr
 from pinfold.sdk.network.secrets import Secret, secret_rules
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.options import SandboxInfo, SandboxOptions
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
-from pinfold.sdk.storage.mounts import mount_from
+from pinfold.sdk.storage.mounts import parse_mount
 from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Json, present
@@ -48,7 +48,7 @@ def identity(info: SandboxInfo) -> str:
     return str(info.raw["createdAt"])
 
 
-def is_of(info: SandboxInfo, state: WorkspaceState) -> bool:
+def is_workspace_sandbox(info: SandboxInfo, state: WorkspaceState) -> bool:
     """Tell whether this is the sandbox that the state knows, or one restored in its place."""
     return state.data["identity"] in (identity(info), info.tags.get(_REPLACES))
 
@@ -79,7 +79,7 @@ def _as_json(option: object) -> object:
 
 async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSandbox:
     settings: dict[str, Any] = {**options.backend, **state.data["settings"], "persistent": True}
-    settings["mounts"] = {path: mount_from(raw) for path, raw in settings["mounts"].items()}
+    settings["mounts"] = {path: parse_mount(raw) for path, raw in settings["mounts"].items()}
     settings["network"] = NetworkPolicy.from_api(settings["network"])
     # A secret allows its domain, which may have been closed since.
     brokered = set(settings.pop("brokered"))

@@ -17,8 +17,8 @@ from pinfold.model.errors import (
     SandboxStoppedError,
 )
 from pinfold.sdk.commands.command import SIGKILL, AsyncCommand
-from pinfold.sdk.files.files import FileInfo as SandboxFileInfo
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
+from pinfold.sdk.files.operations import FileInfo as SandboxFileInfo
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.workspace.backends import common
 from pinfold.workspace.backends.checkout import check_out
@@ -122,7 +122,7 @@ class SandboxWorkspace(Workspace):
             sandbox = await self._lookup() or await provision.restore(self.state, self.options)
             info = sandbox.info
             is_replacement = provision.identity(info) != self.state.data["identity"]
-            if not provision.is_of(info, self.state):
+            if not provision.is_workspace_sandbox(info, self.state):
                 raise provision.lost(self.state, "another sandbox has its name now")
             if info.status != "running":
                 try:
@@ -256,7 +256,11 @@ class SandboxWorkspace(Workspace):
     async def _own(self) -> AsyncSandbox | None:
         """Look the sandbox up without waking it. Return None if it is gone or not this one's."""
         sandbox = await self._lookup()
-        return sandbox if sandbox and provision.is_of(sandbox.info, self.state) else None
+        return (
+            sandbox
+            if sandbox and provision.is_workspace_sandbox(sandbox.info, self.state)
+            else None
+        )
 
     async def _command(self, command_id: str) -> AsyncCommand:
         if command := self._started.get(command_id):

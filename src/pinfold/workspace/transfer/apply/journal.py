@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pinfold.model.durable import sync_directory
 from pinfold.model.errors import ConflictError
+from pinfold.model.io.durable import sync_directory
 from pinfold.workspace.transfer.git.objects import ObjectStore
 from pinfold.workspace.transfer.git.worktree import is_directory, obstacle, read_version, status
 from pinfold.workspace.transfer.locked_link import LockedLink

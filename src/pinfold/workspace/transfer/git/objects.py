@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Self
 
-from pinfold.model.durable import write_durably
 from pinfold.model.errors import PinfoldError
+from pinfold.model.io.durable import write_durably
 from pinfold.workspace.transfer.git.packs import CHUNK_BYTES, PackWriter
 from pinfold.workspace.transfer.git.run import Git
 

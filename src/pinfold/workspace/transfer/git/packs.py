@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from pinfold.model.durable import write_durably
+from pinfold.model.io.durable import write_durably
 from pinfold.model.units import MIB
 
 CHUNK_BYTES = MIB

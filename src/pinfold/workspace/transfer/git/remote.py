@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from pinfold.model.errors import PinfoldError
 from pinfold.sdk.commands.results import OutputLimitError, Result
-from pinfold.sdk.sandbox.sync import Sandbox
+from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
 TIMEOUT = "30m"
 MAX_ANSWER = "128M"

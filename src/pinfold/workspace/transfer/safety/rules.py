@@ -72,7 +72,7 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-class Rules:
+class HoldBackRules:
     """The rules say which files are held back from an upload, by their paths alone.
 
     `excludes` read like the lines of a .gitignore. `include` has exact paths, and beats all else.

@@ -20,7 +20,7 @@ from pinfold.workspace.transfer.git.packs import PackWriter
 from pinfold.workspace.transfer.git.worktree import list_files, obstacle, read_file
 from pinfold.workspace.transfer.records import SYMLINK, FileVersion, Note, Progress, portable_mode
 from pinfold.workspace.transfer.safety.paths import refusal
-from pinfold.workspace.transfer.safety.rules import Rules
+from pinfold.workspace.transfer.safety.rules import HoldBackRules
 from pinfold.workspace.transfer.safety.secrets import SecretFoundError, screened
 
 MAX_FILES = 1_000_000
@@ -56,7 +56,7 @@ class Capture:
 
 def capture(
     root: Path,
-    rules: Rules,
+    rules: HoldBackRules,
     objects: ObjectStore,
     progress: Progress,
     *,

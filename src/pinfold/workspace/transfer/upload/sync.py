@@ -19,7 +19,7 @@ from pinfold.workspace.transfer.records import (
     portable,
 )
 from pinfold.workspace.transfer.safety.paths import directories_of, parents, split_records
-from pinfold.workspace.transfer.safety.rules import Rules
+from pinfold.workspace.transfer.safety.rules import HoldBackRules
 from pinfold.workspace.transfer.state import Marker, index_info
 from pinfold.workspace.transfer.upload.capture import capture
 
@@ -112,7 +112,7 @@ def _local_edits(
     edits: dict[str, FileVersion | None] = {
         path: version for path, version in taken.files.items() if version != known.get(path)
     }
-    later_rules = Rules(excludes, link.origin.include)
+    later_rules = HoldBackRules(excludes, link.origin.include)
     for path in [*edits]:
         if note := later_rules.hold(path):
             del edits[path]

@@ -14,7 +14,7 @@ from h2.connection import H2Connection
 from pinfold.host.network import Limits
 from pinfold.host.network.broker import Broker, new_authority, new_signing_key
 from pinfold.host.network.buffers import ConnectionAccount, GatewayBudget, SessionBudget
-from pinfold.model.network import Rule
+from pinfold.model.egress.policy import Rule
 from tests.support.upstreams import UPSTREAM_CA
 
 HOST = "localhost"

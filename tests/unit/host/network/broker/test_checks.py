@@ -1,8 +1,8 @@
 import pytest
 
 from pinfold.host.network.broker import check_rule
+from pinfold.model.egress.policy import Match, Matcher, PairMatcher, Reply, Rule
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.network import Match, Matcher, PairMatcher, Reply, Rule
 
 VALUE = "hush-hush"
 

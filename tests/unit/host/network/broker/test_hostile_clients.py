@@ -10,7 +10,7 @@ from h2.errors import ErrorCodes
 
 from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.keys import Authority
-from pinfold.model.network import Reply, Rule
+from pinfold.model.egress.policy import Reply, Rule
 from tests.support.upstreams import Listener, server_context
 from tests.unit.host.network.broker.rig import CA, CA_KEY, HOST, INJECT, client_context
 

@@ -17,7 +17,7 @@ import asyncio, socket, sys, uvloop
 from pinfold.host.network.broker import Broker
 from pinfold.host.network import Limits
 from pinfold.host.network.buffers import ConnectionAccount, SessionBudget, GatewayBudget
-from pinfold.model.network import Match, Matcher, Rule
+from pinfold.model.egress.policy import Match, Matcher, Rule
 ca, extra, key, signing, port = sys.stdin.read().split("|")
 class Meter:
     sent = received = note = lambda self, value: None

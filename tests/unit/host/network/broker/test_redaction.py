@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from pinfold.host.network.broker import limits
-from pinfold.model.network import Match, Matcher, Rule
+from pinfold.model.egress.policy import Match, Matcher, Rule
 from tests.unit.host.network.broker.rig import INJECT, SECRET
 
 pytestmark = pytest.mark.anyio

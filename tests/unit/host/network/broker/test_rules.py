@@ -4,7 +4,7 @@ import jwt
 import pytest
 
 from pinfold.host.network.broker import new_authority, public_jwks
-from pinfold.model.network import Match, Matcher, PairMatcher, Reply, Rule
+from pinfold.model.egress.policy import Match, Matcher, PairMatcher, Reply, Rule
 from tests.support.upstreams import Upstream, server_context
 from tests.unit.host.network.broker.rig import BEARER, HOST, INJECT, SIGNING_KEY
 

@@ -12,7 +12,7 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
 from pinfold.host.network.broker import limits
-from pinfold.model.network import Rule
+from pinfold.model.egress.policy import Rule
 from tests.support.upstreams import Listener, git_app, server_context
 from tests.unit.host.network.broker.rig import BEARER, HOST, INJECT, SECRET, client_context, run
 

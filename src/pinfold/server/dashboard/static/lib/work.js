@@ -1,4 +1,4 @@
-// Sandboxes that may hold someone's only copy of an agent's work, by the marks of model/work.py.
+// Sandboxes that may hold someone's only copy of an agent's work, by the marks of model/protocol/work_marks.py.
 
 const AGREEMENT = "Delete it even if it holds unapplied work";
 

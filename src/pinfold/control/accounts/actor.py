@@ -12,9 +12,16 @@ from pinfold.control.accounts.withdrawal import check_reader
 from pinfold.control.commands.command import CommandHandle, delegate_of
 from pinfold.control.sessions.live import LiveSession
 from pinfold.host.guest.files import MAX_PATH_BYTES, Files
-from pinfold.model.accounts import User
 from pinfold.model.errors import ForbiddenError, InvalidRequestError
-from pinfold.model.execution import ROOT, Identity, Program, Quota, Resources, TerminalSize
+from pinfold.model.machine.accounts import User
+from pinfold.model.machine.execution import (
+    ROOT,
+    Identity,
+    Program,
+    Resources,
+    TerminalSize,
+    UserQuota,
+)
 
 _PERSONAL = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 """Users do not inherit these, since an image or a sandbox sets them for its administrator."""
@@ -125,10 +132,10 @@ class Actor:
         return env
 
 
-def quota_of(user: User, resources: Resources) -> Quota:
+def quota_of(user: User, resources: Resources) -> UserQuota:
     number = int.from_bytes(hashlib.sha256(ascii(user.name).encode()).digest()[:8]) | 1
     limits = user.limits
-    return Quota(number, dataclasses.replace(limits, vcpus=min(limits.vcpus, resources.vcpus)))
+    return UserQuota(number, dataclasses.replace(limits, vcpus=min(limits.vcpus, resources.vcpus)))
 
 
 async def _roster(session: LiveSession) -> Roster:

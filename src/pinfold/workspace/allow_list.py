@@ -2,7 +2,7 @@
 
 import re
 
-from pinfold.model.presets import REGISTRIES
+from pinfold.model.egress.presets import REGISTRIES
 
 _REMOTE = re.compile(r"(?:[a-z+]+://)?(?:[^/]*@)?([a-z0-9-]+(?:\.[a-z0-9-]+)+)[:/]", re.IGNORECASE)
 

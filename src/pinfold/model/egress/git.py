@@ -4,7 +4,7 @@ import base64
 import re
 from urllib.parse import quote, unquote, urlsplit
 
-from pinfold.model.network import Match, Matcher, Rule
+from pinfold.model.egress.policy import Match, Matcher, Rule
 
 
 def basic_authorization(user: str, password: str) -> str:

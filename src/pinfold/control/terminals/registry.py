@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from pathlib import Path
 
-from pinfold.control.commands.actor import Actor, CommandRequest
+from pinfold.control.accounts.actor import Actor, CommandRequest
 from pinfold.control.commands.command import CommandHandle
-from pinfold.control.commands.terminals.screen import Notes
-from pinfold.control.commands.terminals.terminal import Terminal
 from pinfold.control.concurrency import Background, KeyedLocks
 from pinfold.control.sessions.live import LiveSession
+from pinfold.control.terminals.screen import Notes
+from pinfold.control.terminals.terminal import Terminal
 from pinfold.host.ids import claim_id_range
 from pinfold.host.screens.emulate import Emulated, View, emulate
 from pinfold.model.errors import ConflictError, NotFoundError
-from pinfold.model.execution import TerminalSize
+from pinfold.model.machine.execution import TerminalSize
 
 MAX_EMULATIONS = 4
 """This many screens are worked out at once, and at most one for each session."""

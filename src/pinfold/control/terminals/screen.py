@@ -15,8 +15,8 @@ from pinfold.control.commands.spool_holds import Hold, read_note, write_note
 from pinfold.host.screens.emulate import Emulated, View
 from pinfold.host.screens.steps import SIZE, Step, pack
 from pinfold.model.errors import PinfoldError
-from pinfold.model.execution import TerminalSize
-from pinfold.model.screens import MAX_COLS, MAX_ROWS
+from pinfold.model.machine.execution import TerminalSize
+from pinfold.model.protocol.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import MIB
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pinfold.control.commands.command import CommandHandle
 from pinfold.control.commands.spool import Chunk
 from pinfold.control.commands.spool_holds import Hold
-from pinfold.control.commands.terminals.screen import Emulate, Notes, Screen, Shown
 from pinfold.control.sessions.keep_alive import MARGIN_S, Need
 from pinfold.control.sessions.live import LiveSession
+from pinfold.control.terminals.screen import Emulate, Notes, Screen, Shown
 from pinfold.model.errors import CapacityError, PinfoldError
-from pinfold.model.execution import TerminalSize
+from pinfold.model.machine.execution import TerminalSize
 from pinfold.model.units import KIB, MIB, now_ms
 
 MAX_CLIENTS = 16

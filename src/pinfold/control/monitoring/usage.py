@@ -11,8 +11,8 @@ from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.commands.history import CommandHistory
 from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError
+from pinfold.model.machine.storage import Room, StorageReport
 from pinfold.model.records import SessionStatus
-from pinfold.model.storage import Room, StorageReport
 
 Kind = Literal["drive", "snapshot", "sandbox", "output", "image"]
 """A running sandbox's size includes its output. That of a stopped one is listed by itself."""

@@ -11,8 +11,8 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from pinfold.control.monitoring.notices import Audience, EventType, Notice
-from pinfold.control.monitoring.tracing import current_trace
+from pinfold.control.events.notices import Audience, EventType, Notice
+from pinfold.control.events.tracing import current_trace
 from pinfold.model.errors import CapacityError
 from pinfold.model.tokens import Caller
 from pinfold.model.units import now_ms

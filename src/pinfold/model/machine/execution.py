@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from pinfold.model.accounts import UserLimits
+from pinfold.model.machine.accounts import UserLimits
 
 SignalScope = Literal["process", "group", "all"]
 ExitCause = Literal["timeout", "out_of_memory", "process_limit"]
@@ -30,7 +30,7 @@ class TerminalSize(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Quota:
+class UserQuota:
     """The limits that a process shares with all others that have this `number`."""
 
     number: int
@@ -43,7 +43,7 @@ class Identity:
 
     user: str
     """A name or a number, perhaps with `:group`."""
-    quota: Quota | None = None
+    quota: UserQuota | None = None
     """The user's limits, or None for the administrator, who has only the sandbox's."""
     confined: bool = False
     """Whether the process can gain no privilege, and sees no other user's processes."""

@@ -13,9 +13,9 @@ import zlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
 from pinfold.model.errors import InvalidRequestError, TooLargeError
-from pinfold.model.execution import FileEntry, TreePiece
 from pinfold.model.io import tar
-from pinfold.model.streams import ChunkReader
+from pinfold.model.io.streams import ChunkReader
+from pinfold.model.machine.execution import FileEntry, TreePiece
 from pinfold.model.units import GIB, KIB, format_size
 
 MAX_ENTRIES = 1_000_000

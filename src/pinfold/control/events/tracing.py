@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from pinfold.control.monitoring.notices import EventType, Notice
+from pinfold.control.events.notices import EventType, Notice
 
 
 @dataclass(slots=True)

@@ -13,8 +13,8 @@ import sqlalchemy as sa
 
 from pinfold.control.catalog import Catalog, Tables, Transaction
 from pinfold.control.catalog.rows import Condition, Rows
-from pinfold.control.monitoring import notices
-from pinfold.control.monitoring.events import Events
+from pinfold.control.events import notices
+from pinfold.control.events.feed import Events
 from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.sessions.clock import Clock
 from pinfold.control.settings import Settings

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from pinfold.host.network.settings import Summary
-from pinfold.model.network import Connection
+from pinfold.model.egress.policy import Connection
 
 
 class RefusedError(OSError):

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import final
 
-from pinfold.sdk.network.policy import NetworkPolicy, combined, policy_body
-from pinfold.sdk.network.policy import is_cidr as is_cidr
+from pinfold.sdk.network.policy import NetworkPolicy, combined, is_cidr, policy_body
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.records import Record, parse
 from pinfold.sdk.session import SandboxPart

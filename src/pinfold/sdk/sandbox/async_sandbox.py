@@ -4,13 +4,13 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING, Self, Unpack, final, get_args
 
-from pinfold.model.choices import SnapshotsToDelete
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError
+from pinfold.model.protocol.choices import SnapshotsToDelete
 from pinfold.sdk.commands.command import DEFAULT_MAX_OUTPUT, AsyncCommand, AsyncOutput, collect
 from pinfold.sdk.commands.launch import attach, command_body, detach
 from pinfold.sdk.commands.results import Result
 from pinfold.sdk.content import Content
-from pinfold.sdk.files.files import AsyncFiles
+from pinfold.sdk.files.operations import AsyncFiles
 from pinfold.sdk.network.ports import LOOPBACK, LocalAddress, forwarding, preview_url
 from pinfold.sdk.records import SessionInfo, parse
 from pinfold.sdk.sandbox.options import (
@@ -40,7 +40,7 @@ from pinfold.sdk.values import (
 if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     from pinfold.sdk.accounts.groups import AsyncGroups
     from pinfold.sdk.accounts.users import AsyncUsers
-    from pinfold.sdk.network.network import AsyncNetwork
+    from pinfold.sdk.network.egress import AsyncNetwork
     from pinfold.sdk.terminals.terminal import AsyncTerminals
 
 
@@ -160,7 +160,7 @@ class AsyncSandbox:
     @property
     def network(self) -> "AsyncNetwork":
         """Changes its network policy, and reads its log of connections."""
-        from pinfold.sdk.network.network import AsyncNetwork
+        from pinfold.sdk.network.egress import AsyncNetwork
 
         return AsyncNetwork(self._link)
 

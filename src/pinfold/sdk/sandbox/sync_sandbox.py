@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Self, final
 
 from pinfold.sdk.commands.command import Command, Output
-from pinfold.sdk.files.files import Files
+from pinfold.sdk.files.operations import Files
+from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.options import SandboxInfo
-from pinfold.sdk.sandbox.sandbox import AsyncSandbox
 from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
 from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.facade import (
@@ -24,7 +24,7 @@ from pinfold.sdk.transport.facade import (
 if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     from pinfold.sdk.accounts.groups import Groups
     from pinfold.sdk.accounts.users import Users
-    from pinfold.sdk.network.network import Network
+    from pinfold.sdk.network.egress import Network
     from pinfold.sdk.terminals.terminal import Terminals
 
 
@@ -71,7 +71,7 @@ class Sandbox(Facade[AsyncSandbox]):
     @property
     def network(self) -> "Network":
         """Changes its network policy, and reads its log of connections."""
-        from pinfold.sdk.network.network import Network
+        from pinfold.sdk.network.egress import Network
 
         return Network(self._inner.network)
 

@@ -1,0 +1,1 @@
+"""Events tell clients what has happened, once it is in the catalog."""

@@ -1,0 +1,1 @@
+"""Control and a host exchange this plain data about sessions, images and storage."""

@@ -1,3 +1,0 @@
-"""The CLI still imports from here."""
-
-from pinfold.sdk.session import DriveWait as DriveWait
