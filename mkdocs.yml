@@ -7,6 +7,8 @@ theme:
   # It would load its script from another site.
   highlightjs: false
 
+extra_css: [site.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn

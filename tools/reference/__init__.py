@@ -20,4 +20,5 @@ PAGES = {
 
 def render(name: str) -> str:
     """Return the page of that name, as the code describes it now."""
-    return "\n\n".join(filter(None, [NOTICE, *PAGES[name]()])) + "\n"
+    title, *blocks = filter(None, PAGES[name]())
+    return "\n\n".join([title, NOTICE, *blocks]) + "\n"

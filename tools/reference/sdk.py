@@ -104,8 +104,7 @@ def _function(
 ) -> Iterator[str]:
     function = inspect.unwrap(function)
     node = definition(function)
-    node.args.args = [each for each in node.args.args if each.arg not in ("self", "cls")]
-    arguments = _split(ast.unparse(node.args))
+    arguments = [each for each in _split(ast.unparse(node.args)) if each not in ("self", "cls")]
     result = "" if node.name == "__init__" else f" -> {ast.unparse(node.returns)}"
     prefix = "async " * (isinstance(node, ast.AsyncFunctionDef) and not has_twin)
     signature = f"{prefix}{name}({', '.join(arguments)}){result}"

@@ -2,8 +2,10 @@
 
 import ast
 import inspect
+import sys
 import textwrap
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, is_typeddict
 
 
 class Field(NamedTuple):
@@ -14,6 +16,7 @@ class Field(NamedTuple):
     docstring: str
 
 
+@cache
 def definition(thing: Any) -> Any:
     """Return the syntax tree of a class or a function."""
     return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
@@ -21,10 +24,13 @@ def definition(thing: Any) -> Any:
 
 def ancestors(kind: type) -> list[type]:
     """Return Pinfold's classes among a class and its bases, the most general first."""
-    # A TypedDict's bases are not in its MRO.
-    bases = [*kind.__bases__, *vars(kind).get("__orig_bases__", ())]
-    found = [each for base in bases if inspect.isclass(base) for each in ancestors(base)]
-    return list(dict.fromkeys([*found, kind])) if kind.__module__.startswith("pinfold") else []
+    if not kind.__module__.startswith("pinfold"):
+        return []
+    bases = kind.__bases__
+    if is_typeddict(kind):  # It does not remember its bases.
+        names = vars(sys.modules[kind.__module__])
+        bases = tuple(names[ast.unparse(base)] for base in definition(kind).bases)
+    return list(dict.fromkeys([*(each for base in bases for each in ancestors(base)), kind]))
 
 
 def fields(kind: type) -> dict[str, Field]:
