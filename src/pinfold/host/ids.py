@@ -40,7 +40,8 @@ class IdRange:
 def claim_id_range(home: Path) -> IdRange:
     """Return the range recorded in `home`, or claim a free one if there is none yet."""
     with _claims_locked():
-        owners = _host_owners() | _other_homes(home)
+        owners = _host_owners()
+        owners |= {base: f"the home {each}" for base, each in _claims().items() if each != home}
         base = _recorded_base(home)
         if base is None:
             base = _free_base(owners)
@@ -118,10 +119,6 @@ def _free_base(owners: dict[int, str]) -> int:
         )
     # At random, so that a home moved here from another machine is unlikely to collide.
     return random.choice(free)
-
-
-def _other_homes(home: Path) -> dict[int, str]:
-    return {base: f"the home {each}" for base, each in _claims().items() if each != home}
 
 
 def _claims() -> dict[int, Path]:

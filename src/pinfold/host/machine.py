@@ -28,7 +28,8 @@ from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.network import Network, NetworkOptions, Summary
-from pinfold.host.storage import Storage, open_storage
+from pinfold.host.storage import Storage
+from pinfold.host.storage.drivers import open_storage
 from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees, trees_are_identical

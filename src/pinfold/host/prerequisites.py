@@ -13,7 +13,7 @@ from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.linux import seccomp
 from pinfold.host.linux.process import find_program
 from pinfold.host.linux.syscalls import kernel_version
-from pinfold.host.storage import choose_driver
+from pinfold.host.storage.drivers import choose_driver
 from pinfold.model.errors import PinfoldError, UnavailableError
 from pinfold.model.machine.checks import Check
 from pinfold.model.machine.storage import DriverSetting

@@ -9,7 +9,8 @@ from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
 from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.machine import TREES, Host, VolumeKind
-from pinfold.host.storage import Storage, open_storage
+from pinfold.host.storage import Storage
+from pinfold.host.storage.drivers import open_storage
 from pinfold.host.trees.archive import UNLIMITED_BYTES, export_tree, restore_tree
 from pinfold.model.machine.storage import DriverSetting
 

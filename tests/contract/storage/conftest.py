@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from pinfold.host.linux import btrfs
-from pinfold.host.storage import open_storage
+from pinfold.host.storage.drivers import open_storage
 from pinfold.model.units import GIB, MIB
 from tests.system.trees.mounts import private_mounts
 

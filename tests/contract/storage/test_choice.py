@@ -4,7 +4,8 @@ import os
 import pytest
 
 from pinfold.host.linux import loop
-from pinfold.host.storage import choose_driver, drivers
+from pinfold.host.storage import drivers
+from pinfold.host.storage.drivers import choose_driver
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.storage import DriverChoice
 from tests.contract.storage.support import LIMIT, only

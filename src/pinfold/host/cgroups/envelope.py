@@ -42,8 +42,7 @@ class Envelope:
         self._uncharged = uncharged
         self._stalling = False
         self._inherited_memory = self._inherited_processes = True
-        """Whether use may still be what an earlier, higher limit allowed. Once it falls, it is
-        not."""
+        """Whether adopted sessions may still use what an earlier, higher limit allowed."""
         self._v2 = V2 in roots[-1] and "memory" not in roots[-1]
         self._limit_file = "memory.max" if self._v2 else "memory.limit_in_bytes"
         self._memory, self._pids = (self._places(roots, each) for each in ("memory", "pids"))

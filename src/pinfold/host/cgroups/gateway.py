@@ -52,17 +52,14 @@ class GatewayCgroup:
     def _limit(self) -> None:
         if (self.directory / "memory.max").exists():
             self._write("memory.max", self.memory_limit)
-            self._write_if_present("memory.swap.max", 0)
+            self._write("memory.swap.max", 0, optional=True)
             return
         # The limit with swap may never be the lower of the two.
-        self._write_if_present("memory.memsw.limit_in_bytes", -1)
+        self._write("memory.memsw.limit_in_bytes", -1, optional=True)
         self._write("memory.limit_in_bytes", self.memory_limit)
-        self._write_if_present("memory.memsw.limit_in_bytes", self.memory_limit)
+        self._write("memory.memsw.limit_in_bytes", self.memory_limit, optional=True)
         self._write("memory.kmem.tcp.limit_in_bytes", self.memory_limit)
 
-    def _write(self, name: str, value: int) -> None:
-        (self.directory / name).write_text(str(value))
-
-    def _write_if_present(self, name: str, value: int) -> None:
-        if (self.directory / name).exists():
-            self._write(name, value)
+    def _write(self, name: str, value: int, *, optional: bool = False) -> None:
+        if not optional or (self.directory / name).exists():
+            (self.directory / name).write_text(str(value))

@@ -62,7 +62,7 @@ def claim_v2_parent(name: str, chosen: Path | None) -> Path:
 
 def _vacate_own_cgroup(name: str) -> Path:
     own, pid = own_cgroups()[V2], os.getpid()
-    if _is_root(own):
+    if not (own / "cgroup.type").exists():  # Only the root cgroup lacks it.
         return own
     scope = f"{name}-{pid}.scope"
     alone = (own / "cgroup.procs").read_text().split() == [str(pid)]
@@ -101,7 +101,3 @@ def _arrival(pid: int, scope: str) -> Path:
             return found
         time.sleep(0.01)
     raise systemd.no_scope("timed out")
-
-
-def _is_root(directory: Path) -> bool:
-    return not (directory / "cgroup.type").exists()

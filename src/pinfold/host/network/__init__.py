@@ -4,7 +4,7 @@ The server, as root, wires a session to sockets in a namespace that leads nowher
 `gateway` package is the unprivileged process that serves those sockets.
 """
 
-from pinfold.host.network.patterns import normalise_cidr, normalise_domain, normalise_exception
+from pinfold.host.network.patterns import normalise_cidr, normalise_domain
 from pinfold.host.network.settings import (
     HOST_ALIAS,
     Limits,
@@ -25,5 +25,4 @@ __all__ = [
     "Summary",
     "normalise_cidr",
     "normalise_domain",
-    "normalise_exception",
 ]

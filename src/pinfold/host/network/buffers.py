@@ -311,8 +311,7 @@ class SocketBuffer:
         return unread, unsent
 
     def _unsent(self) -> int:
-        count: int = struct.unpack("=i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))[0]
-        return count
+        return int(struct.unpack("=i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))[0])
 
     def _shrink(self, window: int) -> None:
         """Shrink the window, unless more than that is unread and so must stay counted."""

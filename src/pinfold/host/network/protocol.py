@@ -26,25 +26,22 @@ _LARGEST_MESSAGE = 64 << 20
 _MOST_FDS = 8
 
 
+@dataclasses.dataclass(eq=False)
 class ControlConnection:
     """One end of the control socket. `on_message` owns its descriptors; `on_close` runs once."""
 
-    def __init__(
-        self,
-        connection: socket.socket,
-        on_message: Callable[[Message, list[int]], None],
-        on_close: Callable[[], None],
-    ) -> None:
+    _socket: socket.socket
+    _on_message: Callable[[Message, list[int]], None]
+    _on_close: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.closed = False
-        self._socket = connection
-        self._on_message = on_message
-        self._on_close = on_close
         self._outgoing: deque[tuple[memoryview, list[int]]] = deque()
         self._incoming = bytearray()
         self._incoming_fds: list[int] = []
         self._loop = asyncio.get_running_loop()
-        connection.setblocking(False)
-        self._loop.add_reader(connection.fileno(), self._read)
+        self._socket.setblocking(False)
+        self._loop.add_reader(self._socket.fileno(), self._read)
 
     @property
     def congested(self) -> bool:

@@ -61,6 +61,9 @@ class SessionNetwork:
     """The most that the gateway may hold for the session's connections."""
 
 
+DENY_ALL = SessionNetwork(Policy("deny-all"))
+
+
 @dataclass(frozen=True, slots=True)
 class Summary:
     """A session's connection log, with its traffic in total."""

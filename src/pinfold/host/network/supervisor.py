@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import io
 import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pinfold.host.cgroups.gateway import GatewayCgroup
@@ -48,29 +47,21 @@ class _Session:
         os.close(self.namespace)
 
 
+@dataclass(eq=False, repr=False)
 class Network:
     """The network of all sessions. Each is attached, configured as often as need be, and detached.
 
     Detach a session even if attaching failed or was cancelled.
     """
 
-    _gateway: GatewayProcess
+    _run_dir: Path
+    _uid: int
+    _options: NetworkOptions
+    _cgroup: GatewayCgroup
+    _uncharged: Uncharged
+    _gateway: GatewayProcess = field(init=False)
 
-    def __init__(
-        self,
-        run_dir: Path,
-        uid: int,
-        options: NetworkOptions,
-        cgroup: GatewayCgroup,
-        uncharged: Uncharged,
-    ) -> None:
-        self._run_dir = run_dir
-        self._uid = uid
-        self._cgroup = cgroup
-        self._uncharged = uncharged
-        buffers = min(int(cgroup.memory_limit * _BUFFERS_SHARE), options.limits.all_buffer_bytes)
-        limits = dataclasses.replace(options.limits, all_buffer_bytes=buffers)
-        self._options = dataclasses.replace(options, limits=limits)
+    def __post_init__(self) -> None:
         self._sessions: dict[str, _Session] = {}
         self._threads = ThreadPoolExecutor(2, "wiring")
         self._replaced = asyncio.Event()
@@ -87,10 +78,12 @@ class Network:
     ) -> "Network":
         """Adopt the gateway that an earlier server left, or start one in the background.
 
-        What it holds for each session is kept up to date in `uncharged`.
+        What the gateway holds for each session is kept up to date in `uncharged`.
         """
         _check(options)
         (run_dir / "names").mkdir(mode=0o700, parents=True, exist_ok=True)
+        buffers = min(int(cgroup.memory_limit * _BUFFERS_SHARE), options.limits.all_buffer_bytes)
+        options = replace(options, limits=replace(options.limits, all_buffer_bytes=buffers))
         network = cls(run_dir, ids.gateway, options, cgroup, uncharged)
         await network._use(await GatewayProcess.adopt(run_dir, ids.gateway, network._note_held))
         network._tasks.append(asyncio.create_task(network._supervise()))

@@ -66,7 +66,7 @@ def _prepare(disk: Disk, driver: DriverSetting) -> tuple[Format, Pool | None]:
     root.mkdir(0o700, parents=True, exist_ok=True)
     root.chmod(0o700)
     with locked(root):
-        chosen = read_format(root) or _set_up(disk, driver)
+        chosen = _read_format(root / _FORMAT_FILE) or _set_up(disk, driver)
         if driver not in ("auto", chosen.driver):
             raise UnavailableError(
                 f"The volumes in {root} use the {chosen.driver} driver, but the settings ask for "
@@ -100,7 +100,9 @@ def _set_up(disk: Disk, driver: DriverSetting) -> Format:
             raise UnavailableError(f"The btrfs driver cannot start. {chosen.problem} {chosen.fix}")
         if chosen.pool_file:
             chosen = _make_pool(pool, driver)
-    write_format(disk.path, chosen)
+    content = json.dumps(dataclasses.asdict(chosen), indent=2).encode() + b"\n"
+    write_durably(disk.path / _FORMAT_FILE, content)
+    write_durably(_public_copy(disk.path), content, mode=0o644)
     return chosen
 
 
@@ -121,9 +123,9 @@ def _make_pool(pool: Pool, driver: DriverSetting) -> Format:
 def choose_driver(root: Path, driver: DriverSetting = "auto") -> DriverChoice:
     """Say which driver `open_storage` would use. This changes nothing, and needs no root."""
     try:
-        recorded = read_format(root)
+        recorded = _read_format(root / _FORMAT_FILE)
     except PermissionError:
-        recorded = _read(_public_copy(root))
+        recorded = _read_format(_public_copy(root))
     chosen = recorded or plan_format(root, driver)
     return DriverChoice(chosen.driver, recorded is not None, chosen.problem, chosen.fix)
 
@@ -139,22 +141,12 @@ def plan_format(root: Path, driver: DriverSetting) -> Format:
     return Format("btrfs", pool_file=True)
 
 
-def read_format(root: Path) -> Format | None:
-    return _read(root / _FORMAT_FILE)
-
-
-def write_format(root: Path, chosen: Format) -> None:
-    content = json.dumps(dataclasses.asdict(chosen), indent=2).encode() + b"\n"
-    write_durably(root / _FORMAT_FILE, content)
-    write_durably(_public_copy(root), content, mode=0o644)
-
-
 def _public_copy(root: Path) -> Path:
     """Return the copy of format.json for `pinfold doctor`, which may not enter `root`."""
     return root.with_name(f"{root.name}.json")
 
 
-def _read(path: Path) -> Format | None:
+def _read_format(path: Path) -> Format | None:
     try:
         fields = json.loads(path.read_bytes())
         if fields["version"] > FORMAT_VERSION:

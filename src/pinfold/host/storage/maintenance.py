@@ -40,7 +40,7 @@ class Maintenance:
         if pool := self._pool:
             if pool.has_failed():
                 return
-            # Apart, so that a long trim never delays growth.
+            # This is a task of its own, so that a long trim never delays growth.
             self._tasks.start("the pool's size", lambda: self._threads.run(pool.fit))
         self._tasks.start("freed space", lambda: self._threads.run(self._reclaim, space_is_short))
 

@@ -72,7 +72,7 @@ class Pool:
         linux.umount2(self.mount, linux.MNT_DETACH)
 
     def room(self) -> Room:
-        # Here too, so that it is gone before anyone acts on the bad news.
+        # Not only in `fit`: the spare file must be gone before anyone acts on a full disk.
         self._release_spare()
         outside = self._disk.free_bytes()
         inside = max(0, free_bytes(self.mount) - unwritten_bytes(self.mount))

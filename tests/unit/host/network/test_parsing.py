@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pinfold.host.network import normalise_domain, normalise_exception, protocol
+from pinfold.host.network import protocol
 from pinfold.host.network.gateway.greeting import Greeting, read_greeting
-from pinfold.host.network.patterns import matches
+from pinfold.host.network.patterns import matches, normalise_domain, normalise_exception
 from pinfold.host.network.settings import SessionNetwork
 from pinfold.model.egress.policy import Domain, Match, Matcher, PairMatcher, Policy, Reply, Rule
 from pinfold.model.errors import InvalidRequestError

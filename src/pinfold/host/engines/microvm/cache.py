@@ -40,7 +40,7 @@ class Cache:
         self.directory = parent / "microvm"
         self.work = self.directory / "work"
         self.allow_kvm = allow_kvm
-        # Apart, so that one home's choice decides nothing for another.
+        # There are two files, so that one home's `engine.kvm` decides nothing for another.
         self._probe_file = self.directory / ("probe.json" if allow_kvm else "probe-no-kvm.json")
 
     def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:

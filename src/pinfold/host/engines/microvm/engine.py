@@ -153,9 +153,7 @@ class MicrovmEngine:
                 )
                 undo.push_async_callback(_abandon, formatting)
                 try:
-                    machine = await QemuProcess.start(
-                        jail, hardware, start, drives=len(plan.drives)
-                    )
+                    machine = await QemuProcess.start(jail, hardware, start, len(plan.drives))
                 except UnavailableError as error:
                     raise _QemuStartError(error.message) from None
                 instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)

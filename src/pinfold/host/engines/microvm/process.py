@@ -20,7 +20,8 @@ from pinfold.model.machine.execution import ROOT
 T = TypeVar("T")
 
 BOOT_TIMEOUT_S = 300
-_RESTORE_TIMEOUT_S = 60
+# A boot with KVM takes under a second. Where it is nested, /dev/kvm may open and guests hang.
+_SHORTER_TIMEOUTS_S: dict[qemu.Start, float] = {"kvm trial": 10, "restored": 60}
 _QEMU_CHANNEL = 1
 _VIRTIOFSD_CHANNELS = range(2, 2 + MAX_DRIVES)
 _POLL_S = 0.002
@@ -40,20 +41,13 @@ class QemuProcess:
 
     @staticmethod
     async def start(
-        jail: Instance,
-        hardware: qemu.Hardware,
-        start: qemu.Start,
-        *,
-        diskless: bool = False,
-        drives: int = 0,
-        timeout_s: float | None = None,
+        jail: Instance, hardware: qemu.Hardware, start: qemu.Start, drives: int = 0
     ) -> "QemuProcess":
         """Start QEMU, and return once its first process answers. The caller must close it."""
-        usual_s = _RESTORE_TIMEOUT_S if start == "restored" else BOOT_TIMEOUT_S
         with contextlib.ExitStack() as undo:
-            async with _answering_within(timeout_s or usual_s):
+            async with _answering_within(_SHORTER_TIMEOUTS_S.get(start, BOOT_TIMEOUT_S)):
                 daemons = [await _serve_drive(jail, number) for number in range(drives)]
-                command = qemu.qemu_command(hardware, start, diskless=diskless, drives=drives)
+                command = qemu.qemu_command(hardware, start, drives=drives)
                 channel = await jail.guest.run(_QEMU_CHANNEL, program(command, AS_QEMU, stdin=True))
                 undo.callback((monitor := Monitor(channel)).close)
                 await monitor.call("qmp_capabilities")

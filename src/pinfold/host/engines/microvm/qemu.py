@@ -19,7 +19,8 @@ _KERNEL_RESERVE_MIB = 128
 _MOST_CACHED_FILES = 100_000
 _DESCRIPTORS_OF_VIRTIOFSD = 1024
 
-Start = Literal["cold", "with drives", "to save", "restored"]
+Start = Literal["kvm trial", "with drives", "to save", "restored"]
+"""How QEMU starts. A trial of KVM, and a microVM to save as a template, have no real disks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +38,8 @@ def machine_memory_mib(resources: Resources) -> int:
     return (resources.memory_mib * 41 // 40 + _KERNEL_RESERVE_MIB) // 2 * 2
 
 
-def qemu_command(
-    hardware: Hardware, start: Start, *, diskless: bool = False, drives: int = 0
-) -> list[str]:
-    """Build QEMU's command line. A `diskless` one has stand-ins for the session's two disks."""
+def qemu_command(hardware: Hardware, start: Start, *, drives: int = 0) -> list[str]:
+    diskless = start in ("kvm trial", "to save")
     image, disk = (_STAND_IN, _STAND_IN) if diskless else map(_file, (IMAGE_DISK, SESSION_DISK))
     options = [
         *_processor(hardware),
@@ -105,7 +104,7 @@ def most_cached_files() -> int:
 
 
 _MEMORY: dict[Start, str] = {
-    "cold": "memory-backend-ram",
+    "kvm trial": "memory-backend-ram",
     "with drives": "memory-backend-memfd,share=on",
     "to save": "memory-backend-file,mem-path=/template/memory,share=on",
     "restored": "memory-backend-file,mem-path=/template/memory,share=off,readonly=on,rom=off",

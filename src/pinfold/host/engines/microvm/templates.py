@@ -34,9 +34,6 @@ from pinfold.model.records import new_id
 
 log = logging.getLogger(__name__)
 
-_KVM_PATIENCE_S = 10
-"""A boot with KVM takes under a second. Where it is nested, /dev/kvm may open and guests hang."""
-
 
 @dataclass(frozen=True, slots=True)
 class Setup:
@@ -158,7 +155,7 @@ class TemplateBuilder:
             return f"There is no {KVM}."
         try:
             hardware = qemu.Hardware("kvm", 0, 1, 256)
-            async with self._diskless(toolchain, [boot_files], hardware, "cold", _KVM_PATIENCE_S):
+            async with self._diskless(toolchain, [boot_files], hardware, "kvm trial"):
                 return None
         except UnavailableError as error:
             return f"A trial boot with KVM failed. {error.message}"
@@ -178,14 +175,10 @@ class TemplateBuilder:
         attachments: Sequence[Attachment],
         hardware: qemu.Hardware,
         start: qemu.Start,
-        timeout_s: float | None = None,
     ) -> AsyncIterator[QemuProcess]:
         name = new_id("diskless")
         async with new_jail(self._containers, name, toolchain, attachments, hardware) as jail:
-            machine = await QemuProcess.start(
-                jail, hardware, start, diskless=True, timeout_s=timeout_s
-            )
-            with contextlib.closing(machine):
+            with contextlib.closing(await QemuProcess.start(jail, hardware, start)) as machine:
                 yield machine
             await jail.destroy()
 

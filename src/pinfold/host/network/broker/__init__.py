@@ -7,7 +7,5 @@ applies the `rules`, and `responses` and `redaction` take the secrets out of wha
 
 from pinfold.host.network.broker.keys import new_authority, new_signing_key, public_jwks
 from pinfold.host.network.broker.rules import check_rule
-from pinfold.host.network.broker.serving import Broker
-from pinfold.host.network.broker.wire import Meter
 
-__all__ = ["Broker", "Meter", "check_rule", "new_authority", "new_signing_key", "public_jwks"]
+__all__ = ["check_rule", "new_authority", "new_signing_key", "public_jwks"]

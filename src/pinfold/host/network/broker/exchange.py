@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from hpack import NeverIndexedHeaderTuple
@@ -51,29 +51,22 @@ _NEVER_TRAILERS = (
 _FORWARDING_PREFIXES = (b"vercel-forwarded-", b"vercel-sandbox-")
 
 
+@dataclass(eq=False, repr=False)
 class Exchanges:
     """Handles the requests of one client connection, and owns its connections to servers."""
 
-    def __init__(
-        self,
-        origin: Origin,
-        rules: Sequence[Rule],
-        dial: Dial,
-        account: ConnectionAccount,
-        meter: Meter,
-        signer: Signer,
-        extra_ca_pem: str,
-    ) -> None:
-        self._origin = origin
-        self._rules = rules
-        self._dial = dial
-        self._account = account
-        self._meter = meter
-        self._signer = signer
-        self._extra_ca_pem = extra_ca_pem
+    _origin: Origin
+    _rules: Sequence[Rule]
+    _dial: Dial
+    _account: ConnectionAccount
+    _meter: Meter
+    _signer: Signer
+    _extra_ca_pem: str
+
+    def __post_init__(self) -> None:
         self._upstreams: dict[Origin, Upstream] = {}
-        self._time_slice = TimeSlice(account.client.busy_connections)
-        self._secrets = secrets_of(rules)
+        self._time_slice = TimeSlice(self._account.client.busy_connections)
+        self._secrets = secrets_of(self._rules)
 
     @asynccontextmanager
     async def handle(self, request: Request) -> AsyncIterator[Response]:

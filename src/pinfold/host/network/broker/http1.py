@@ -265,10 +265,8 @@ class Http1Client(_Peer):
         if event.status_code == 101:
             if tokens(raw, b"upgrade") != [b"websocket"]:
                 raise BrokerError(502, "the server switched to a protocol other than WebSocket")
-            response.body, response.tunnel = (
-                None,
-                WebSocketTunnel(self.switch_protocol(), self.wire),
-            )
+            response.body = None
+            response.tunnel = WebSocketTunnel(self.switch_protocol(), self.wire)
         elif bodiless(request.method, event.status_code):
             response.body = None
             await self.read()

@@ -32,7 +32,7 @@ from pinfold.host.network.broker.messages import (
     well_formed,
     without,
 )
-from pinfold.host.network.broker.wire import Meter, Wire, discard, stop
+from pinfold.host.network.broker.wire import Meter, Wire, cut_front, discard, stop
 
 _PREFACE_SIZE = 24
 _FRAME_HEADER_SIZE = 9
@@ -51,8 +51,7 @@ class Http2Stream:
         self.unread = bytearray()
         self.size = 0
         self.kept = limits.STREAM_MEMORY
-        """The stream's memory with its headers, which HPACK lets a peer send for next to
-        nothing."""
+        """The stream's memory with its headers, which HPACK lets a peer send very cheaply."""
         self.sending = 0
         """The size of the piece that waits for the peer's window."""
         self.declared_size: int | None = None
@@ -128,7 +127,7 @@ class Multiplexer:
         """Read frames until the connection ends. Raise H2Error or OSError if it ends badly."""
         try:
             if not self.http.config.client_side and await self._fill(_PREFACE_SIZE):
-                self.http.receive_data(self._take(_PREFACE_SIZE))
+                self.http.receive_data(cut_front(self._input, _PREFACE_SIZE))
             # One frame at a time, so that a flood of small ones cannot hold the loop.
             while frame := await self._next_frame():
                 if frame[3] == _GOAWAY:  # h2 would drop the streams that may still finish.
@@ -233,7 +232,7 @@ class Multiplexer:
         if size > limits.FRAME_SIZE or self._header_block_size > limits.HEAD_SIZE:
             self.hang_up(ErrorCodes.ENHANCE_YOUR_CALM, "a frame or its headers are too large")
         size += _FRAME_HEADER_SIZE
-        return self._take(size) if await self._fill(size) else b""
+        return cut_front(self._input, size) if await self._fill(size) else b""
 
     def hang_up(self, code: ErrorCodes, reason: str) -> None:
         self.http.close_connection(code, reason.encode())
@@ -245,11 +244,6 @@ class Multiplexer:
                 return False
             self._input += data
         return True
-
-    def _take(self, size: int) -> bytes:
-        data = bytes(self._input[:size])
-        del self._input[:size]
-        return data
 
 
 def plain(headers: Any) -> Headers:

@@ -129,7 +129,7 @@ def without(headers: Headers, names: Container[bytes]) -> Headers:
 
 
 def end_to_end(headers: Headers) -> Headers:
-    """Drops what concerns only the connection that the headers came over."""
+    """Drop what concerns only the connection that the headers came over."""
     named = {folded(name) for name in tokens(headers, b"connection")}
     return without(headers, HOP_BY_HOP | (named - {b"host", b"content-length"}))
 

@@ -12,7 +12,7 @@ from urllib.parse import quote_from_bytes
 
 from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.messages import Body, BrokerError, Headers
-from pinfold.host.network.broker.wire import TimeSlice
+from pinfold.host.network.broker.wire import TimeSlice, cut_front
 from pinfold.model.egress.policy import Rule
 
 _PRINTABLE = b"\t" + bytes(range(0x20, 0x7F))
@@ -240,20 +240,14 @@ class MaskedBody:
         return None
 
 
-class MaskedGrpcBody:
+class MaskedGrpcBody(MaskedBody):
     """Masks gRPC, passing each message on once it is whole: the client may have to answer."""
 
     def __init__(self, body: Body, secrets: Secrets) -> None:
-        self._body = body
-        self._secrets = secrets
-        self._redactor = Redactor(secrets)
+        super().__init__(body, secrets, live=True)
         self._input = bytearray()
         self._left = 0
         self._time_slice = TimeSlice()
-
-    @property
-    def trailers(self) -> Headers:
-        return self._secrets.mask_headers(self._body.trailers)
 
     async def read(self) -> bytes:
         while True:
@@ -275,8 +269,7 @@ class MaskedGrpcBody:
             if self._input[0] & 1:
                 raise BrokerError(502, "a compressed gRPC message cannot be checked for secrets")
             self._left = _GRPC_PREFIX + int.from_bytes(self._input[1:_GRPC_PREFIX])
-        data = bytes(self._input[: self._left])
-        del self._input[: len(data)]
+        data = cut_front(self._input, self._left)
         self._left -= len(data)
         released = self._redactor.feed(data)
         # If more has come already, the boundary may be a forged one in the middle of a secret.
@@ -335,30 +328,24 @@ class MaskedFrames:
         return self._payload()
 
     def _payload(self) -> bytes:
-        data = _cut(self._input, self._to_read)
+        data = cut_front(self._input, self._to_read)
         self._to_read -= len(data)
         self._cleared += self._redactor.feed(data)
         if self._final and not self._to_read:
             self._cleared += self._redactor.finish()
-        released = _cut(self._cleared, self._to_write)
+        released = cut_front(self._cleared, self._to_write)
         self._to_write -= len(released)
         return released
 
     async def _take(self, size: int) -> bytes:
         await self._fill(size)
-        return _cut(self._input, size)
+        return cut_front(self._input, size)
 
     async def _fill(self, size: int) -> None:
         while len(self._input) < size:
             if not (data := await self._read()):
                 raise EOFError
             self._input += data
-
-
-def _cut(buffer: bytearray, most: int) -> bytes:
-    data = bytes(buffer[:most])
-    del buffer[: len(data)]
-    return data
 
 
 def _header(flags: int, size: int) -> bytes:

@@ -120,7 +120,7 @@ class ByteRange:
         return b"bytes=%b-%b" % (first, last)
 
     def narrow(self, response: Response) -> Response:
-        """Turns the masked 206 for the widened range into the answer to the client's own."""
+        """Turn the masked 206 for the widened range into the answer to the client's own."""
         found = _CONTENT_RANGE.fullmatch(b",".join(values(response.headers, b"content-range")))
         if not found or not response.body:
             raise unexpected_part()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 
 from pinfold.host.network.broker import limits
@@ -14,6 +14,7 @@ from pinfold.host.network.broker.messages import Origin
 from pinfold.host.network.broker.upstream import Dial
 from pinfold.host.network.broker.wire import Meter, Wire
 from pinfold.host.network.buffers import ConnectionAccount
+from pinfold.host.network.settings import SessionNetwork
 from pinfold.model.egress.policy import Rule
 
 _GRACE_AFTER_LOSS = 1.0
@@ -23,17 +24,9 @@ _GRACE_AFTER_LOSS = 1.0
 class Broker:
     """Serves the HTTP connections of one session. Keys are parsed when first needed."""
 
-    def __init__(
-        self,
-        *,
-        ca_cert_pem: str,
-        ca_key_pem: str,
-        identity: Mapping[str, str],
-        signing_key_pem: str | None,
-        extra_ca_pem: str,
-    ) -> None:
-        self._authority = Authority(ca_cert_pem, ca_key_pem)
-        self._signer = Signer(identity, signing_key_pem)
+    def __init__(self, settings: SessionNetwork, extra_ca_pem: str) -> None:
+        self._authority = Authority(settings.ca_cert_pem or "", settings.ca_key_pem or "")
+        self._signer = Signer(settings.identity, settings.signing_key_pem)
         self._extra_ca_pem = extra_ca_pem
         self._tls_slots = asyncio.Semaphore(limits.TLS_CONNECTIONS)
 
@@ -48,7 +41,7 @@ class Broker:
         dial: Dial,
         meter: Meter,
     ) -> None:
-        """Answers requests for `host` until the client is done. The caller then closes `account`.
+        """Answer requests for `host` until the client is done. The caller then closes `account`.
 
         Nothing may have been read from the client, and the rules must have passed `check_rule`.
         A peer's failure is noted on the meter, not raised. Cancelling cuts every connection.

@@ -235,8 +235,15 @@ def _copy_for_loop(buffer: SocketBuffer) -> socket.socket:
     return buffer.socket.dup()
 
 
+def cut_front(buffer: bytearray, most: int) -> bytes:
+    """Remove up to `most` bytes from the start of a buffer, and return them."""
+    data = bytes(buffer[:most])
+    del buffer[:most]
+    return data
+
+
 async def stop(*tasks: asyncio.Task[None]) -> None:
-    """Cancels the tasks and waits for them, then raises what any of them had failed with."""
+    """Cancel the tasks and wait for them, then raise what any of them had failed with."""
     running = [task for task in tasks if task.cancel()]
     if running:
         await asyncio.wait(running)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from pinfold.host.network import patterns
-from pinfold.host.network.broker import Broker
+from pinfold.host.network.broker.serving import Broker
 from pinfold.host.network.buffers import GatewayBudget, SessionBudget
 from pinfold.host.network.gateway import sockets
 from pinfold.host.network.gateway.guard import Guard, covers
@@ -18,8 +18,10 @@ from pinfold.host.network.gateway.sockets import Pipe
 from pinfold.host.network.gateway.throttling import SocketLimiter
 from pinfold.host.network.gateway.verdicts import RefusedError
 from pinfold.host.network.patterns import Address, Proxy
-from pinfold.host.network.settings import NetworkOptions
-from pinfold.model.egress.policy import Policy
+from pinfold.host.network.settings import DENY_ALL, NetworkOptions
+
+_LONGEST_PROXY_REPLY = 16384
+_FIRST_TRY_SHARE = 1 / 3
 
 
 class Shared:
@@ -41,10 +43,6 @@ class Shared:
         self.no_proxy = [e for text in options.no_proxy for e in patterns.parse_no_proxy(text)]
 
 
-_LONGEST_PROXY_REPLY = 16384
-_FIRST_TRY_SHARE = 1 / 3
-
-
 class Peer(NamedTuple):
     """A place that the gateway connects to for a sandbox."""
 
@@ -59,11 +57,11 @@ class Dialer:
 
     def __init__(self, shared: Shared) -> None:
         self.shared = shared
-        self.policy = CompiledPolicy(Policy("deny-all"))
+        self.policy = CompiledPolicy(DENY_ALL.policy)
         self.resolver = Resolver()
         self.broker: Broker | None = None
         self.budget = SessionBudget(shared.budget)
-        self.limiter = SocketLimiter(lambda: shared.limits, self.budget)
+        self.limiter = SocketLimiter(self.budget)
 
     def check(self, peer: Peer, route: Route) -> None:
         if peer.address:

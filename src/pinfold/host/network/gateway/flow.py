@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import socket
+from dataclasses import dataclass
 
-from pinfold.host.network.broker import Broker
+from pinfold.host.network.broker.serving import Broker
 from pinfold.host.network.buffers import ConnectionAccount, SocketBuffer
 from pinfold.host.network.gateway import sockets
 from pinfold.host.network.gateway.dialer import Dialer, Peer
@@ -19,6 +20,7 @@ from pinfold.host.network.gateway.greeting import (
 from pinfold.host.network.gateway.policy import Destination, Route
 from pinfold.host.network.gateway.sockets import relay
 from pinfold.host.network.gateway.verdicts import ConnectionLog, ProtocolName, RefusedError
+from pinfold.host.network.settings import DENY_ALL
 
 _CLIENT_FIRST_S = 0.05
 """How long a client has before the server is dialled in case it speaks first."""
@@ -28,9 +30,7 @@ _UNSURE_WAIT_S = 0.2
 _MOST_LATE_READS = 256
 _MOST_DISCARDED_READS = 16
 _UNREADABLE = Greeting("bad-tls")
-_PLAIN_BROKER = Broker(
-    ca_cert_pem="", ca_key_pem="", identity={}, signing_key_pem=None, extra_ca_pem=""
-)
+_PLAIN_BROKER = Broker(DENY_ALL, extra_ca_pem="")
 """All sessions can share this broker, since without TLS or rules it holds nothing of theirs."""
 _PROTOCOLS: dict[GreetingKind, ProtocolName] = {
     "tls": "tls",
@@ -40,22 +40,18 @@ _PROTOCOLS: dict[GreetingKind, ProtocolName] = {
 }
 
 
+@dataclass(eq=False)
 class Flow:
     """Handles one connection. Closing its account resets the client, unless it ended well."""
 
-    def __init__(
-        self,
-        account: ConnectionAccount,
-        destination: Destination,
-        dialer: Dialer,
-        log: ConnectionLog,
-    ) -> None:
-        self._account = account
-        self._client = account.client.socket
-        self._destination = destination
-        self._dialer = dialer
-        self._log = log
-        self._limits = dialer.shared.limits
+    _account: ConnectionAccount
+    _destination: Destination
+    _dialer: Dialer
+    _log: ConnectionLog
+
+    def __post_init__(self) -> None:
+        self._client = self._account.client.socket
+        self._limits = self._dialer.shared.limits
         self._greeting = SILENT
         self._route: Route | None = None
         self._server: SocketBuffer | None = None

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Awaitable, Callable, Collection
 from typing import Literal
 
-from pinfold.host.network.broker import Broker
+from pinfold.host.network.broker.serving import Broker
 from pinfold.host.network.buffers import ConnectionAccount
 from pinfold.host.network.gateway.dialer import Dialer, Shared
 from pinfold.host.network.gateway.flow import Flow
@@ -16,13 +16,11 @@ from pinfold.host.network.gateway.nameserver import Nameserver, SyntheticAddress
 from pinfold.host.network.gateway.policy import CompiledPolicy
 from pinfold.host.network.gateway.throttling import PacedReader, Rate
 from pinfold.host.network.gateway.verdicts import ConnectionLog
-from pinfold.host.network.settings import SessionNetwork, Summary
+from pinfold.host.network.settings import DENY_ALL, SessionNetwork, Summary
 from pinfold.host.network.wiring import DNS_PORT, Sockets
-from pinfold.model.egress.policy import Policy
 
 log = logging.getLogger(__name__)
 
-_DENY_ALL = SessionNetwork(Policy("deny-all"))
 _UDP_NOTES_PER_SECOND = 50
 
 
@@ -43,7 +41,7 @@ class GatewaySession:
         self._pidfd = pidfd
         self._on_stop = on_stop
         self._stopped = False
-        self._settings = _DENY_ALL
+        self._settings = DENY_ALL
         self._broker_inputs: object = None
         self._tasks: dict[asyncio.Task[None], Flow | None] = {}
         self._log = ConnectionLog()
@@ -67,13 +65,13 @@ class GatewaySession:
     def configure(self, settings: SessionNetwork) -> Awaitable[None]:
         """Apply a policy at once. The result is ready when what it forbids has been cut."""
         try:
-            self._dialer.policy = CompiledPolicy(settings.policy, self._dialer.shared.guard.trusts)
+            self._dialer.policy = CompiledPolicy(settings.policy, self._shared.guard.trusts)
             self._settings = settings
             self._dialer.budget.asked = settings.buffer_bytes
             self._renew_broker()
         except Exception:
             # Neither the old policy, which may be the looser, nor half of the new one.
-            self._dialer.policy, self._settings = CompiledPolicy(_DENY_ALL.policy), _DENY_ALL
+            self._dialer.policy, self._settings = CompiledPolicy(DENY_ALL.policy), DENY_ALL
             self._cut_forbidden()
             raise
         return _ended(self._cut_forbidden())
@@ -116,21 +114,12 @@ class GatewaySession:
         settings, extra_ca_pem = self._settings, self._shared.options.extra_ca_pem
         if not any(domain.rules for domain in settings.policy.domains):
             return
-        inputs = (
-            dataclasses.replace(settings, policy=_DENY_ALL.policy, buffer_bytes=0),
-            extra_ca_pem,
-        )
-        if inputs != self._broker_inputs:
+        keys = dataclasses.replace(settings, policy=DENY_ALL.policy, buffer_bytes=0)
+        if (keys, extra_ca_pem) != self._broker_inputs:
             assert settings.ca_cert_pem
             assert settings.ca_key_pem
-            self._dialer.broker = Broker(
-                ca_cert_pem=settings.ca_cert_pem,
-                ca_key_pem=settings.ca_key_pem,
-                identity=settings.identity,
-                signing_key_pem=settings.signing_key_pem,
-                extra_ca_pem=extra_ca_pem,
-            )
-            self._broker_inputs = inputs
+            self._dialer.broker = Broker(settings, extra_ca_pem)
+            self._broker_inputs = keys, extra_ca_pem
 
     def _cut_forbidden(self) -> list[asyncio.Task[None]]:
         forbidden = [task for task, flow in self._tasks.items() if flow and flow.reconsider()]

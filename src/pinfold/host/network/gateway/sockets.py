@@ -10,6 +10,7 @@ import fcntl
 import os
 import socket
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from pinfold.host.network.buffers import LEAST_WINDOW, SocketBuffer
 from pinfold.host.network.gateway.verdicts import Attempt
@@ -180,31 +181,26 @@ async def relay(
             finished.exception()
 
 
+@dataclass(eq=False)
 class _Direction:
     """Moves bytes one way through a relay, and stops reading while the sink is full."""
 
-    def __init__(
-        self,
-        source: SocketBuffer,
-        sink: SocketBuffer,
-        pipe: Pipe,
-        count: Callable[[int], None],
-        on_end: Callable[[OSError | None], None],
-        inspect: Callable[[bytes], bool] | None,
-    ) -> None:
+    _inflow: SocketBuffer
+    _outflow: SocketBuffer
+    _pipe: Pipe
+    _count: Callable[[int], None]
+    _on_end: Callable[[OSError | None], None]
+    _inspect: Callable[[bytes], bool] | None
+
+    def __post_init__(self) -> None:
         self.ended = False
         self.broken = False
-        self._inflow, self._source = source, source.socket
-        self._outflow, self._sink = sink, sink.socket
-        self._pipe = pipe
-        self._count = count
-        self._on_end = on_end
-        self._inspect = inspect
+        self._source, self._sink = self._inflow.socket, self._outflow.socket
         self._backlog = memoryview(b"")
         self._kept = 0
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._source.fileno(), self._read)
-        source.also_count(lambda: self._kept)
+        self._inflow.also_count(lambda: self._kept)
 
     def stop(self) -> None:
         self.ended = True

@@ -14,7 +14,6 @@ from collections.abc import Awaitable, Callable
 
 from pinfold.host.network.buffers import SessionBudget
 from pinfold.host.network.gateway.verdicts import RefusedError
-from pinfold.host.network.settings import Limits
 
 _BURST_S = 2
 _SHORTEST_PAUSE_S = 0.01
@@ -75,8 +74,8 @@ class PacedReader:
 
 _MODEST = 32
 _SHARE_FOR_ALL, _SHARE_FOR_MODEST = 0.6, 0.85
-"""As descriptors run short, sessions with many are refused first. DNS and the server get the
-last."""
+"""As descriptors run short, sessions with many are refused first. The last are kept for DNS and
+the server."""
 _RECOUNT_S = 0.1
 _DIAL_BURST_S = 30
 _DESTINATION_GROUPS = 64
@@ -85,12 +84,12 @@ _DESTINATION_GROUPS = 64
 class SocketLimiter:
     """Limits one session's share of the gateway's descriptors, and of the host's ports."""
 
-    def __init__(self, limits: Callable[[], Limits], budget: SessionBudget) -> None:
+    def __init__(self, budget: SessionBudget) -> None:
         self.connections = 0
         """How many connections from the sandbox are open."""
-        self._limits = limits
+        self._limits = budget.total.limits
         self._budget = budget
-        self._dial_rate = Rate(lambda: limits().connections_per_second)
+        self._dial_rate = Rate(lambda: self._limits().connections_per_second)
         self._destinations: dict[int, Rate] = {}
         self._dialling = 0
         self._broker_fds: dict[int, int] = {}

@@ -11,10 +11,11 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
-from pinfold.host.network import Limits
-from pinfold.host.network.broker import Broker, new_authority, new_signing_key
+from pinfold.host.network import Limits, SessionNetwork
+from pinfold.host.network.broker import new_authority, new_signing_key
+from pinfold.host.network.broker.serving import Broker
 from pinfold.host.network.buffers import ConnectionAccount, GatewayBudget, SessionBudget
-from pinfold.model.egress.policy import Rule
+from pinfold.model.egress.policy import Policy, Rule
 from tests.support.upstreams import UPSTREAM_CA
 
 HOST = "localhost"
@@ -26,13 +27,8 @@ SIGNING_KEY = new_signing_key()
 
 
 def new_broker():
-    return Broker(
-        ca_cert_pem=CA,
-        ca_key_pem=CA_KEY,
-        identity={"sandbox_name": "tests"},
-        signing_key_pem=SIGNING_KEY,
-        extra_ca_pem=UPSTREAM_CA,
-    )
+    settings = SessionNetwork(Policy("custom"), CA, CA_KEY, {"sandbox_name": "tests"}, SIGNING_KEY)
+    return Broker(settings, UPSTREAM_CA)
 
 
 def client_context(*protocols):

@@ -14,10 +14,10 @@ async def test_serving_imports_nothing():
     """The gateway cannot import once it has confined itself."""
     script = """
 import asyncio, socket, sys, uvloop
-from pinfold.host.network.broker import Broker
-from pinfold.host.network import Limits
+from pinfold.host.network.broker.serving import Broker
+from pinfold.host.network import Limits, SessionNetwork
 from pinfold.host.network.buffers import ConnectionAccount, SessionBudget, GatewayBudget
-from pinfold.model.egress.policy import Match, Matcher, Rule
+from pinfold.model.egress.policy import Match, Matcher, Policy, Rule
 ca, extra, key, signing, port = sys.stdin.read().split("|")
 class Meter:
     sent = received = note = lambda self, value: None
@@ -31,10 +31,7 @@ async def main():
     here = listener.getsockname()[1]
     print(here, flush=True)
     before = set(sys.modules)
-    broker = Broker(
-        ca_cert_pem=ca, ca_key_pem=key, identity={},
-        signing_key_pem=signing, extra_ca_pem=extra,
-    )
+    broker = Broker(SessionNetwork(Policy("custom"), ca, key, {}, signing), extra)
     rules = [
         Rule(Match(Matcher("regex", "^/f")), forward_url="https://localhost/p"),
         Rule(headers={"Authorization": "Basic dXNlcjpwYXNzd29yZA=="}),
