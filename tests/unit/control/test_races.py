@@ -64,17 +64,19 @@ async def test_a_volume_that_loses_its_name_stays_until_its_finder_is_done(rig):
 
 
 async def test_a_volume_whose_writer_was_cancelled_is_kept_if_the_write_lands(rig):
-    go_on = threading.Event()
+    is_cancelled, go_on = threading.Event(), threading.Event()
 
     async def add():
         with rig.reclaimer.pinned("volume"):
             await rig.catalog.write(lambda t: go_on.wait() and t.versions.insert(VERSION))
 
-    rig.catalog.write(lambda tables: None)
+    # The release must wait for this write, or it would rightly delete before the pin is taken.
+    rig.catalog.write(lambda tables: is_cancelled.wait())
     release = asyncio.create_task(rig.reclaimer.release(["volume"]))
     adding = asyncio.create_task(add())
     await asyncio.sleep(0)
     adding.cancel()
+    is_cancelled.set()
     await asyncio.wait([release], timeout=0.2)
     go_on.set()
     await release
