@@ -18,7 +18,7 @@ from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import MAX_BACKLOG, Reclaimer
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.linux.process import spawn
-from pinfold.model.errors import CapacityError, UnavailableError
+from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.capacity import Load
 from pinfold.model.units import GIB, MIB
 
@@ -125,19 +125,16 @@ async def test_an_image_stays_until_the_unbound_that_were_leaving_it_are_gone(ma
     assert (await machine.settled(), removal.done()) == ({}, True)
 
 
-async def test_a_throwaway_session_needs_memory_but_no_place_among_the_sessions(machine):
+async def test_a_throwaway_session_is_admitted_on_a_full_server(machine):
     machine.start(most=0)
     limits = {"limits": {"sessions": 1}, "capacity": {"wait": "0s"}}
     quotas, settings = machine.admission.quotas, Settings.model_validate(limits)
     admission = Admission(settings, machine.host.envelope, quotas, machine.shortage)
     async with admission.admitted("project", default_config(settings)):
         pass
-    async with admission.admitted_briefly("project", "container"):
-        assert admission.occupancy().sessions == 1
     machine.memory = GIB
-    with pytest.raises(CapacityError):
-        async with admission.admitted_briefly("project", "container"):
-            pass
+    async with admission.admitted_briefly("container"):
+        assert admission.occupancy().sessions == 1
     assert admission.occupancy().sessions == 1
 
 

@@ -69,25 +69,20 @@ class WaitingLine:
     def __init__(self) -> None:
         self._lines: dict[str, deque[_Waiter]] = {}
         """Each project has a line, and these are in the order of their turns."""
-        self._length = 0
         self._recheck: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
-        return self._length
+        return sum(map(len, self._lines.values()))
 
     async def wait(self, project: str, take: Callable[[], bool], patience_s: float) -> None:
         """Wait until `take`, which is tried in its turn, succeeds or time is up.
 
         If the line is full, this returns at once. Only `take` knows whether it succeeded.
         """
-        if (
-            self._length >= MAX_WAITING
-            or len(self._lines.get(project, ())) >= MAX_WAITING_OF_PROJECT
-        ):
+        if len(self) >= MAX_WAITING or len(self._lines.get(project, ())) >= MAX_WAITING_OF_PROJECT:
             return
         waiter = _Waiter(take, asyncio.get_running_loop().create_future())
         self._lines.setdefault(project, deque()).append(waiter)
-        self._length += 1
         try:
             self._recheck_soon()
             with contextlib.suppress(TimeoutError):
@@ -110,7 +105,6 @@ class WaitingLine:
 
     def _remove(self, project: str, waiter: _Waiter) -> None:
         self._lines[project].remove(waiter)
-        self._length -= 1
         if not self._lines[project]:
             del self._lines[project]
 
@@ -146,20 +140,50 @@ class Admission:
 
         If the block succeeds the session is live, and keeps the place until its `release`.
         """
+        need, has_place = _BOOT[config.engine], False
+
+        def take() -> bool:
+            nonlocal has_place
+            if self._at_session_limit():
+                return False
+            if self._lacking(need, _FULL):
+                self._is_short.set()
+                return False
+            has_place = True
+            self._sessions += 1
+            self._begin_boot(need)
+            return True
+
         self.quotas.require_storage(project)
         self.quotas.claim(project, config.resources)
         try:
-            async with self._room(project, _BOOT[config.engine], sessions=1):
-                yield
+            # No session overtakes: while others wait, whatever room there is belongs to them.
+            if self._line or not take():
+                await self._line.wait(project, take, self._settings.capacity.wait / SECOND_MS)
+            if not has_place:
+                why = self._shortage(need) or f"{len(self._line):,} sandboxes are waiting to start."
+                raise CapacityError(f"The server is full. {why}", code="at_capacity")
+            yield
         except BaseException:
             self.quotas.release(project, config.resources)
+            self._sessions -= has_place
             raise
+        finally:
+            if has_place:
+                self._end_boot(need)
 
-    def admitted_briefly(
-        self, project: str, engine: EngineName
-    ) -> contextlib.AbstractAsyncContextManager[None]:
-        """Reserve memory for a throwaway session, which counts against no limit or quota."""
-        return self._room(project, _BOOT[engine], sessions=0)
+    @contextlib.asynccontextmanager
+    async def admitted_briefly(self, engine: EngineName) -> AsyncIterator[None]:
+        """Set memory aside for a throwaway session, which never waits and is never refused.
+
+        Its caller may hold a running sandbox's lock, so a wait could hold up the very stop that
+        would make room.
+        """
+        self._begin_boot(_BOOT[engine])
+        try:
+            yield
+        finally:
+            self._end_boot(_BOOT[engine])
 
     async def rehearse(self, project: str, config: SandboxConfig) -> None:
         """Wait or be refused as a new session would, but keep no place."""
@@ -197,38 +221,12 @@ class Admission:
         if self._lack(_Need(), _FULL):
             self._is_short.set()
 
-    @contextlib.asynccontextmanager
-    async def _room(self, project: str, need: _Need, *, sessions: int) -> AsyncIterator[None]:
-        """Wait for room to boot. The `sessions` stay counted if the block succeeds."""
-        has_place = False
+    def _begin_boot(self, need: _Need) -> None:
+        self._booting, self._unmeasured = self._booting.plus(need), self._unmeasured.plus(need)
 
-        def take() -> bool:
-            nonlocal has_place
-            if sessions and self._at_session_limit():
-                return False
-            if self._lacking(need, _FULL):
-                self._is_short.set()
-                return False
-            has_place = True
-            self._sessions += sessions
-            self._booting, self._unmeasured = self._booting.plus(need), self._unmeasured.plus(need)
-            return True
-
-        try:
-            # No session overtakes: while others wait, whatever room there is belongs to them.
-            if (sessions and self._line) or not take():
-                await self._line.wait(project, take, self._settings.capacity.wait / SECOND_MS)
-            if not has_place:
-                why = self._shortage(need) or f"{len(self._line):,} sandboxes are waiting to start."
-                raise CapacityError(f"The server is full. {why}", code="at_capacity")
-            yield
-        except BaseException:
-            self._sessions -= sessions * has_place
-            raise
-        finally:
-            if has_place:
-                self._booting = self._booting.plus(need, -1)
-                self._line.advance()
+    def _end_boot(self, need: _Need) -> None:
+        self._booting = self._booting.plus(need, -1)
+        self._line.advance()
 
     def _shortage(self, need: _Need) -> str | None:
         return self._at_session_limit() or self._lack(need, _FULL)
@@ -251,10 +249,7 @@ class Admission:
         self._load, self._unmeasured = self._envelope.measure(), self._booting
 
     def _lack(self, need: _Need, full: float) -> str | None:
-        """Say what the last measurement lacks.
-
-        It names no use, which would tell of other projects.
-        """
+        """Say what is lacking. It names limits and no use, which would tell of other projects."""
         load, need = self._load, need.plus(self._unmeasured)
         if load.memory + need.memory > load.memory_limit * full:
             return (

@@ -90,7 +90,7 @@ class Policies:
             self._learning.hold(key := (preset, base.digest)),
         ):
             if key not in self._learned:
-                answer = await self._booter.run_script(project, base, engine, _QUESTIONS[preset])
+                answer = await self._booter.run_script(base, engine, _QUESTIONS[preset])
                 self._learned[key] = _hosts_in(answer)
             return self._learned[key]
 

@@ -138,9 +138,7 @@ class Booter:
         except PinfoldError as error:
             log.error("the policy of session %s could not be renewed: %s", session.id, error)
 
-    async def run_script(
-        self, project: str, base: BaseImage, engine: EngineName, script: str
-    ) -> str:
+    async def run_script(self, base: BaseImage, engine: EngineName, script: str) -> str:
         """Return what a script prints in a throwaway session, which has no sandbox and no network.
 
         The caller has pinned the image. If that has no shell, the result is empty.
@@ -152,7 +150,7 @@ class Booter:
             ["sh", "-c", script], Identity(image.user), "/", env, timeout_ms=MINUTE_MS
         )
         async with (
-            self._admission.admitted_briefly(project, engine),
+            self._admission.admitted_briefly(engine),
             self._pool.take(recipe, has_files=False, has_drives=False) as unbound,
         ):
             try:
@@ -177,10 +175,8 @@ class Booter:
         await egress.apply(session.id, sandbox)
 
     def _go_live(self, session: Session, sandbox: Sandbox, mounts: list[Mount]) -> LiveSession:
-        image, guest = (
-            self._host.images.get(session.image_digest),
-            self._instances[session.id].guest,
-        )
+        image = self._host.images.get(session.image_digest)
+        guest = self._instances[session.id].guest
         live = self._live[session.id] = self._new_live_session(session, image, guest)
         live.persistent, live.has_drives = sandbox.config.persistent, bool(mounts)
         return live
