@@ -88,12 +88,8 @@ class Background:
                 except Exception as error:
                     if failure is not type(error):
                         is_fault = not isinstance(error, _EXPECTED)
-                        log.error(
-                            "%s failed: %s",
-                            getattr(step, "__qualname__", step),
-                            error,
-                            exc_info=is_fault,
-                        )
+                        name = getattr(step, "__qualname__", step)
+                        log.error("%s failed: %s", name, error, exc_info=is_fault)
                     failure = type(error)
                 await asyncio.sleep(every_s)
 
@@ -116,7 +112,6 @@ class Background:
             log.error("background work failed", exc_info=error)
 
 
-Outcome = TypeVar("Outcome")
 Canceller = Callable[[Awaitable[Any]], Awaitable[Any]]
 """It awaits what it is given, but cancels that and raises if the outcome is no longer wanted."""
 _canceller: ContextVar[Canceller] = ContextVar("canceller", default=lambda wait: wait)
@@ -136,7 +131,7 @@ def cancelled_by(canceller: Canceller) -> Iterator[None]:
         _canceller.reset(token)
 
 
-async def cancellable(wait: Awaitable[Outcome]) -> Outcome:
+async def cancellable(wait: Awaitable[T]) -> T:
     """Await something that is safe to cancel, for as long as its outcome is still wanted."""
-    outcome: Outcome = await _canceller.get()(wait)
+    outcome: T = await _canceller.get()(wait)
     return outcome

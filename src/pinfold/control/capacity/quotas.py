@@ -54,8 +54,7 @@ class Quotas:
         self._images = images
         self._counting = KeyedLocks()
         self._running: dict[str, Counter[str]] = defaultdict(Counter)
-        """It has what each project's sessions may use, from when they are asked for until they end.
-        """
+        """It sums each project's sessions' resources, from their admission until they end."""
         self._unrecorded: set[tuple[str, str]] = set()
 
     def claim(self, project: str, resources: Resources) -> None:
@@ -71,14 +70,10 @@ class Quotas:
                     details={"quota": key},
                 )
         for key, amount in asked.items():
-            limit, setting = self._quotas.of(project, key)
+            limit, _ = self._quotas.of(project, key)
             if limit is not None and held[key] + amount > limit:
-                raise CapacityError(
-                    f"{_rule(project, key, limit)}, and has {_shown(key, held[key])}. Stop a "
-                    f"sandbox, or raise {setting} in config.toml.",
-                    code=_CODE,
-                    details={"quota": key},
-                )
+                message = self.describe_use(project, key, held[key])
+                raise CapacityError(message, code=_CODE, details={"quota": key})
         self.add(project, resources)
 
     def add(self, project: str, resources: Resources) -> None:
@@ -99,10 +94,8 @@ class Quotas:
                 # The query leaves these out, since one of them may be recorded at any moment.
                 starting = [each for owner, each in self._unrecorded if owner == project]
                 rows = self._read.sandboxes
-                if (
-                    rows.count(rows.c.name.not_in(starting), project=project) + len(starting)
-                    >= limit
-                ):
+                recorded = rows.count(rows.c.name.not_in(starting), project=project)
+                if recorded + len(starting) >= limit:
                     raise _too_many(project, "sandboxes", limit, setting)
             self._unrecorded.add((project, name))
         try:
@@ -154,7 +147,6 @@ class Quotas:
     def stored(self, tables: Tables) -> dict[tuple[str, str], Allowance]:
         """Return what is stored, by project and quota, where one applies. It reads whole tables."""
         found = {}
-        projects: set[str] = set()
         for key, rows in (("sandboxes", tables.sandboxes), ("drives", tables.drives)):
             if self._is_set(key):
                 counts = sa.select(rows.c.project, sa.func.count()).group_by(rows.c.project)
@@ -163,10 +155,10 @@ class Quotas:
         if self._is_set("storage"):
             holders = (tables.drives, tables.snapshots, tables.images)
             projects = {project for rows in holders for (project,) in rows.values("project")}
-        for project in projects:
-            if project and self._quotas.of(project, "storage")[0] is not None:
-                used = self._stored_bytes(tables, project)
-                found[project, "storage"] = self._allowance(project, "storage", used)
+            for project in projects:
+                if project and self._quotas.of(project, "storage")[0] is not None:
+                    used = self._stored_bytes(tables, project)
+                    found[project, "storage"] = self._allowance(project, "storage", used)
         return found
 
     def _is_set(self, key: str) -> bool:
@@ -177,7 +169,7 @@ class Quotas:
         return Allowance(used, self._quotas.of(project, key)[0])
 
     def describe_use(self, project: str, key: str, used: int) -> str:
-        """Word a warning about a quota that the project has."""
+        """Say how much of one of its quotas a project uses, and how to get more room."""
         limit, setting = self._quotas.of(project, key)
         assert limit is not None
         remedy = "Stop a sandbox" if key in ("sessions", "vcpus", "memory") else "Delete some"

@@ -38,9 +38,7 @@ def migrate(
     connection: sa.Connection, path: Path, vault: Vault, settings: Settings, migrations: Path
 ) -> str:
     """Copy and migrate the catalog within the caller's transaction, and return its format."""
-    config = _configure(migrations)
-    config.attributes.update(connection=connection, vault=vault, settings=settings)
-    known = _formats(config)
+    known = _formats(migrations)
     current = MigrationContext.configure(connection).get_current_revision()
     if current == known[0]:
         return known[0]
@@ -53,27 +51,23 @@ def migrate(
         for stale in [each for each in earlier if each.exists()][KEPT_COPIES:]:
             stale.unlink()
         connection.exec_driver_sql("PRAGMA user_version = 1")
+    config = Config(attributes={"connection": connection, "vault": vault, "settings": settings})
+    config.set_main_option("script_location", str(migrations).replace("%", "%%"))
     command.upgrade(config, "head")
     return known[0]
 
 
 def require_known_format(found: str, subject: str, migrations: Path = MIGRATIONS) -> None:
-    if found not in (known := _formats(_configure(migrations))):
+    if found not in (known := _formats(migrations)):
         raise UnavailableError(
             f"{subject} has format {found}, from a newer Pinfold: this one knows only up to "
             f"{known[0]}, and has changed nothing. Upgrade Pinfold."
         )
 
 
-def _configure(migrations: Path) -> Config:
-    config = Config()
-    config.set_main_option("script_location", str(migrations).replace("%", "%%"))
-    return config
-
-
-def _formats(config: Config) -> list[str]:
+def _formats(migrations: Path) -> list[str]:
     """List the formats that this release knows, newest first."""
-    return [each.revision for each in ScriptDirectory.from_config(config).walk_revisions()]
+    return [each.revision for each in ScriptDirectory(str(migrations)).walk_revisions()]
 
 
 def _copy_path(path: Path, found: str) -> Path:

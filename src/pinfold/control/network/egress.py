@@ -39,23 +39,18 @@ _LEAST_BUFFERS, _MOST_BUFFERS = 32 * MIB, 128 * MIB
 """The gateway holds up to half of a sandbox's memory for it, within these."""
 
 
+@dataclasses.dataclass(eq=False)
 class Egress:
     """Sets up a session's way out: its policy, its certificate authority and its /etc files."""
 
-    def __init__(
-        self,
-        home: Path,
-        catalog: Catalog,
-        vault: Vault,
-        network: Network,
-        host_network: HostNetwork,
-    ) -> None:
-        self._home = home
-        self._catalog = catalog
-        self._vault = vault
-        self._network = network
-        self._host_network = host_network
-        self.variables = etc_files.variables(host_network)
+    _home: Path
+    _catalog: Catalog
+    _vault: Vault
+    _network: Network
+    _host_network: HostNetwork
+
+    def __post_init__(self) -> None:
+        self.variables = etc_files.variables(self._host_network)
 
     def new_authority(self, sandbox_name: str) -> Authority:
         certificate, key = new_authority(sandbox_name)

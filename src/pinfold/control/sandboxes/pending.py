@@ -53,23 +53,21 @@ class PendingBoots:
     """Holds every pending boot, by project and sandbox name."""
 
     def __init__(self) -> None:
-        self._projects: dict[str, dict[str, PendingBoot]] = {}
+        self._boots: dict[tuple[str, str], PendingBoot] = {}
         self._being_deleted: list[tuple[str, str]] = []
 
     @contextlib.contextmanager
     def booting(self, sandbox: Sandbox) -> Iterator[None]:
         """Show a sandbox for the length of the block. The caller holds the lock of its name."""
-        boot = PendingBoot(sandbox)
-        self._projects.setdefault(sandbox.project, {})[sandbox.name] = boot
-        if sandbox.status != "pending" and (sandbox.project, sandbox.name) in self._being_deleted:
+        key = sandbox.project, sandbox.name
+        boot = self._boots[key] = PendingBoot(sandbox)
+        if sandbox.status != "pending" and key in self._being_deleted:
             boot.cancel()
         try:
             with cancelled_by(boot.unless_cancelled):
                 yield
         finally:
-            del self._projects[sandbox.project][sandbox.name]
-            if not self._projects[sandbox.project]:
-                del self._projects[sandbox.project]
+            del self._boots[key]
             boot.is_over.set()
 
     @contextlib.contextmanager
@@ -82,9 +80,9 @@ class PendingBoots:
             self._being_deleted.remove((project, name))
 
     def find(self, project: str, name: str) -> PendingBoot | None:
-        return self._projects.get(project, {}).get(name)
+        return self._boots.get((project, name))
 
     def being_created(self, project: str) -> list[Sandbox]:
         """Return a project's sandboxes that are being created, newest first."""
-        boots = reversed(self._projects.get(project, {}).values())
-        return [each.sandbox for each in boots if each.sandbox.status == "pending"]
+        sandboxes = (boot.sandbox for boot in reversed(self._boots.values()))
+        return [each for each in sandboxes if each.project == project and each.status == "pending"]

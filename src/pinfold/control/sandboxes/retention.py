@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from pinfold.control.catalog import Catalog, Tables, Transaction
+from pinfold.control.catalog import Catalog, Tables, Transaction, schema
 from pinfold.control.catalog.rows import Condition, Rows
 from pinfold.control.events import notices
 from pinfold.control.events.feed import Events
@@ -71,12 +71,8 @@ class Retention:
             await self.announce_expiries()
         async with self._turn:
             # The order matters, since each kind may free more of the later ones.
-            for find in (
-                self._old_snapshots,
-                self._idle_drives,
-                self._dead_sandboxes,
-                self._orphans,
-            ):
+            finders = self._old_snapshots, self._idle_drives, self._dead_sandboxes, self._orphans
+            for find in finders:
                 for garbage, remove in [each async for each in find()]:
                     if project not in (None, garbage.project):
                         continue
@@ -92,7 +88,7 @@ class Retention:
 
     async def announce_expiries(self) -> None:
         """Raise an event, once, for each expiry that was asked for and is drawing near."""
-        snapshot, drive = self._catalog.read.snapshots.c, self._catalog.read.drives.c
+        snapshot, drive = schema.snapshots.c, schema.drives.c
         near = _expires_soon(snapshot.last_used_at, snapshot.expiration_ms)
         idle = _expires_soon(drive.last_used_at, drive.idle_expiration_ms)
         async with self._turn:
@@ -108,11 +104,9 @@ class Retention:
             self._announced = set(due)
 
     async def _old_snapshots(self) -> AsyncIterator[_Found]:
-        c = self._catalog.read.snapshots.c
+        c = schema.snapshots.c
         overdue = (c.expiration_ms != NEVER) & (c.last_used_at + c.expiration_ms <= now_ms())
-        disposable = IS_DISPOSABLE & ~sa.exists().where(
-            self._catalog.read.sandboxes.c.snapshot_id == c.id
-        )
+        disposable = IS_DISPOSABLE & ~sa.exists().where(schema.sandboxes.c.snapshot_id == c.id)
         suspects = c.volume.is_not(None), overdue | disposable
         for each in await self._catalog.scan(lambda t: t.snapshots.all(*suspects)):
             if why := self._why_expired(self._catalog.read, each):
@@ -141,7 +135,7 @@ class Retention:
         await self._reclaimer.commit(expire)
 
     async def _idle_drives(self) -> AsyncIterator[_Found]:
-        c = self._catalog.read.drives.c
+        c = schema.drives.c
         idle = (c.idle_expiration_ms != NEVER) & (c.last_used_at + c.idle_expiration_ms <= now_ms())
         for drive in await self._catalog.scan(lambda t: t.drives.all(idle)):
             is_due = self._clock.age_ms(drive.last_used_at) >= drive.idle_expiration_ms
@@ -160,7 +154,7 @@ class Retention:
         patience = self._settings.retention.unresumable_sandboxes
         if patience == NEVER:
             return
-        c, snapshot = self._catalog.read.sandboxes.c, self._catalog.read.snapshots.c
+        c, snapshot = schema.sandboxes.c, schema.snapshots.c
         dead = (
             c.status.in_(("stopped", "failed"))
             & (c.updated_at <= self._clock.surely_before(patience))
@@ -193,7 +187,7 @@ class Retention:
         """Delete the rows of long-ended sessions and long-deleted snapshots."""
         if (kept := self._settings.retention.history) == NEVER:
             return
-        c, before = self._catalog.read.sandboxes.c, self._clock.surely_before(kept)
+        c, before = schema.sandboxes.c, self._clock.surely_before(kept)
         await self._forget(
             lambda tables: tables.sessions,
             lambda session: (c.id == session.sandbox_id) & (c.session_id == session.id),
@@ -213,9 +207,8 @@ class Retention:
         def delete(ids: list[str], tables: Tables) -> None:
             table(tables).delete(c.id.in_(ids))
 
-        found = [
-            key for (key,) in await self._catalog.scan(lambda t: table(t).values("id", where=old))
-        ]
+        rows = await self._catalog.scan(lambda t: table(t).values("id", where=old))
+        found = [key for (key,) in rows]
         for start in range(0, len(found), _FORGOTTEN_AT_ONCE):
             batch = functools.partial(delete, found[start : start + _FORGOTTEN_AT_ONCE])
             await self._catalog.write(batch, sync=False)

@@ -144,9 +144,8 @@ class Sandboxes:
                 if config.keep_all or config.keep_last or config.snapshot_expiration_ms == NEVER:
                     keep_history(tables, sandbox)
                 if snapshot_id:
-                    self._roll_back(
-                        tables, sandbox, snapshot_id, will_save=bool(live and config.persistent)
-                    )
+                    will_save = bool(live and config.persistent)
+                    self._roll_back(tables, sandbox, snapshot_id, will_save=will_save)
                 # Whoever lengthens it means above all the snapshot that holds the sandbox's files.
                 expiration_ms = changes.fields.get("snapshot_expiration_ms")
                 current = tables.snapshots.first(id=snapshot_id or sandbox.snapshot_id)

@@ -26,10 +26,7 @@ log = logging.getLogger(__name__)
 
 LONGEST_DOUBT_MS = 3 * DAY_MS
 _LEAST_GAP_MS = 15 * MINUTE_MS
-"""A restart takes less than this.
-
-A gap may be overestimated by `_SAVE_EVERY_MS`, which is less too.
-"""
+"""This is more than a restart takes, and than `_SAVE_EVERY_MS`, by which a gap may be too long."""
 _SAVE_EVERY_MS = 10 * MINUTE_MS
 _LEAST_STEP_MS = 2 * SECOND_MS
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")

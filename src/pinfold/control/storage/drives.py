@@ -35,6 +35,8 @@ from pinfold.model.records import (
 from pinfold.model.units import format_size, now_ms
 
 _NAMES_SHOWN = 5
+_IS_BOOTING = ~sa.exists().where(schema.sessions.c.id == schema.mounts.c.session_id)
+"""This selects the mounts whose session has yet to be recorded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +114,8 @@ class Drives:
                 "in a sandbox, and stop that.",
                 code="drive_not_initialized",
             )
-        if found := self._catalog.read.versions.first(
-            drive_id=drive.id, number=number or drive.head
-        ):
+        rows = self._catalog.read.versions
+        if found := rows.first(drive_id=drive.id, number=number or drive.head):
             return found
         raise NotFoundError(
             f"version: the drive {drive.name!r} has no version {number}. "
@@ -170,9 +171,7 @@ class Drives:
             def remove(tables: Transaction) -> None:
                 if names := sandboxes_mounting(tables, drive):
                     raise _still_mounted(drive, names)
-                tables.released += {
-                    version.volume for version in tables.versions.all(drive_id=drive.id)
-                }
+                tables.released += {each.volume for each in tables.versions.all(drive_id=drive.id)}
                 tables.versions.delete(drive_id=drive.id)
                 tables.drives.delete(id=drive.id)
                 tables.notices.append(notices.of_drive("drive.deleted", drive))
@@ -201,9 +200,8 @@ class Drives:
     ) -> Drive:
         """Add a drive whose first version is a sealed volume that the caller has pinned."""
         async with self._locks.hold(project, name):
-            return await self._add(
-                self.draft(project, name, options), volume, size_bytes, "import", None
-            )
+            drive = self.draft(project, name, options)
+            return await self._add(drive, volume, size_bytes, "import", None)
 
     async def restore(self, project: str, name: str, number: int) -> Drive:
         """Make an earlier version the latest, as a new one: nothing in between is lost."""
@@ -232,10 +230,7 @@ class Drives:
                 return old, after.number, found
 
     def draft(self, project: str, name: str, options: DriveOptions) -> Drive:
-        """Describe a new drive, or refuse it.
-
-        Only under its name's lock does the name stay free.
-        """
+        """Describe a new drive, or refuse it. Its name stays free only under that name's lock."""
         settings = self._settings
         if self._catalog.read.drives.first(project=project, name=name):
             raise ConflictError(f"name: there is already a drive {name!r}. Pick another.")
@@ -340,18 +335,15 @@ def _still_mounted(drive: Drive, names: list[str]) -> ConflictError:
 
 def sandboxes_mounting(tables: Tables, drive: Drive) -> list[str]:
     """Name the sandboxes that would mount a drive when they resume, and those now booting."""
-    mounts, sessions = tables.mounts, tables.sessions.c
-    is_booting = ~sa.exists().where(sessions.id == mounts.c.session_id)
     # Booting ones are read first, so that one recorded between the two reads is not missed.
-    booting = {mount.sandbox_name for mount in mounts.all(is_booting, drive_id=drive.id)}
+    booting = {mount.sandbox_name for mount in tables.mounts.all(_IS_BOOTING, drive_id=drive.id)}
     return sorted(booting | {name for name, _ in _resumable_mounts(tables, drive)})
 
 
 def _mounted_versions(tables: Tables, drive: Drive) -> set[int]:
     """Return the numbers of a drive's versions that some sandbox mounts by number."""
     mounts, versions = tables.mounts.c, tables.versions
-    is_booting = ~sa.exists().where(tables.sessions.c.id == mounts.session_id)
-    being_mounted = sa.exists().where(mounts.volume == versions.c.volume, is_booting)
+    being_mounted = sa.exists().where(mounts.volume == versions.c.volume, _IS_BOOTING)
     booting = versions.values("number", where=(versions.c.drive_id == drive.id) & being_mounted)
     named = {number for _, number in _resumable_mounts(tables, drive) if number}
     return named | {number for (number,) in booting}

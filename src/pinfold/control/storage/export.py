@@ -51,10 +51,8 @@ class Archives:
         drive = self._drives.get(project, name)
         manifest = DriveManifest(name=drive.name, max_size_bytes=drive.max_size_bytes)
         async with self._drives.pinned(drive, number) as version, self._turn():
-            files = functools.partial(self._host.export_volume, version.volume, "drive")
-            async with contextlib.aclosing(
-                archive_format.write(manifest, {"files": files})
-            ) as chunks:
+            trees = {"files": functools.partial(self._host.export_volume, version.volume, "drive")}
+            async with contextlib.aclosing(archive_format.write(manifest, trees)) as chunks:
                 async for chunk in chunks:
                     yield chunk
 
@@ -146,9 +144,7 @@ class Archives:
             return await self._catalog.write(insert)
 
     def _imported_policy(self, policy: Policy | None) -> Policy | None:
-        """Keep an archive's policy only if it narrows the default, since anyone may have written
-        it.
-        """
+        """Keep an archive's policy only if it narrows the default, since it is untrusted."""
         if policy is None or self._settings.network.default_policy != "allow-all":
             return None
         return checked_policy(without_secret_rules(policy))

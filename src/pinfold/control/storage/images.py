@@ -53,11 +53,9 @@ class Images:
         """Keep an image during a block. Pass its name, or the `BaseImage` of a locked sandbox."""
 
         def find() -> BaseImage:
-            found = (
-                image
-                if isinstance(image, BaseImage)
-                else find_image(self._catalog.read, project, image)
-            )
+            if isinstance(image, BaseImage):
+                return image
+            found = find_image(self._catalog.read, project, image)
             return BaseImage(found.name, found.digest)
 
         return self._reclaimer.find_and_pin(find)
@@ -167,9 +165,8 @@ def find_image(tables: Tables, project: str, name: str | None) -> ImageName:
     """Look up an image that a project may use. With no name, that is the default image."""
     name = name or DEFAULT_IMAGE
     builtin = _canonical(name) in BUILTIN_IMAGES
-    if found := tables.images.first(
-        project=_EVERYONE if builtin else project, name=_canonical(name)
-    ):
+    owner = _EVERYONE if builtin else project
+    if found := tables.images.first(project=owner, name=_canonical(name)):
         return found
     remedy = "Run `pinfold setup`" if builtin else "Get it with `pinfold image pull` or `import`"
     raise NotFoundError(f"image: there is no image {name!r}. {remedy}.", code="image_not_found")

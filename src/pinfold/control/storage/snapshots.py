@@ -110,10 +110,12 @@ class Snapshots:
         self, project: str, snapshot_id: str, *, limit: int, ancestors: bool
     ) -> tuple[TreeNode, Page[TreeNode]]:
         """Return a snapshot's node, and a page of its ancestors or its newest line of children."""
-        line = [self.get(project, snapshot_id)]
+        rows, line = self._catalog.read.snapshots, [self.get(project, snapshot_id)]
         while len(line) <= limit + 1:
-            last = line[-1]
-            step = self._parent(last) if ancestors else self._children(last.id, 1).items
+            if ancestors:
+                step = rows.all(id=line[-1].parent_id)
+            else:
+                step = rows.page(PageRequest(1), parent_id=line[-1].id).items
             if not step:
                 break
             line += step
@@ -281,24 +283,11 @@ class Snapshots:
         is_spared = may_hold_work(sandbox.name, sandbox.config.tags)
         return NEVER if is_spared else self._settings.retention.snapshots
 
-    def _parent(self, snapshot: Snapshot) -> tuple[Snapshot, ...]:
-        parent = (
-            self._catalog.read.snapshots.first(id=snapshot.parent_id)
-            if snapshot.parent_id
-            else None
-        )
-        return (parent,) if parent else ()
-
-    def _children(self, parent_id: str, limit: int) -> Page[Snapshot]:
-        return self._catalog.read.snapshots.page(PageRequest(limit), parent_id=parent_id)
-
     def _node(self, snapshot: Snapshot) -> TreeNode:
         if snapshot.parent_id is None:
             return TreeNode(snapshot, [], False)
-        others = self._catalog.read.snapshots.c.id != snapshot.id
-        page = self._catalog.read.snapshots.page(
-            PageRequest(_SIBLINGS_SHOWN), others, parent_id=snapshot.parent_id
-        )
+        rows, others = self._catalog.read.snapshots, _columns.id != snapshot.id
+        page = rows.page(PageRequest(_SIBLINGS_SHOWN), others, parent_id=snapshot.parent_id)
         return TreeNode(snapshot, page.items, page.next is not None)
 
 
