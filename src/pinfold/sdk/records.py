@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 from pinfold.sdk.values import Json
 
@@ -17,23 +17,16 @@ T = TypeVar("T")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-class Wire:
+class Wire(NamedTuple):
     """An annotation that says how a field appears in the API's JSON.
 
     `key` defaults to the field's name in camel case. It may be a dotted path, or "" for the whole
     object. `convert` is applied to a value that is not None. `default` stands in for a missing one.
     """
 
-    def __init__(
-        self,
-        key: str | None = None,
-        convert: Callable[[Any], object] | None = None,
-        *,
-        default: object = None,
-    ) -> None:
-        self.key = key
-        self.convert = convert
-        self.default = default
+    key: str | None = None
+    convert: Callable[[Any], object] | None = None
+    default: object = None
 
     def path(self, name: str) -> list[str]:
         """Return the keys that lead to the field `name`, outermost first."""

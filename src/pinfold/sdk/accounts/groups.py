@@ -37,9 +37,8 @@ class AsyncGroups(SandboxPart):
 
     async def list(self) -> Sequence[GroupInfo]:
         """List the groups, without the system's and each user's own."""
-        return [
-            parse(GroupInfo, raw) for raw in (await self._link.json(Call("GET", _GROUPS)))["groups"]
-        ]
+        answer = await self._link.json(Call("GET", _GROUPS))
+        return [parse(GroupInfo, raw) for raw in answer["groups"]]
 
     async def add_member(self, group: str, user: str, *, read_only: bool = False) -> GroupInfo:
         """Let a user into the group's directory, or change whether a member can write there."""

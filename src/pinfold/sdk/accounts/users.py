@@ -54,9 +54,8 @@ class AsyncUsers(SandboxPart):
 
     async def list(self) -> Sequence[UserInfo]:
         """List the users, with the administrator and without the system's accounts."""
-        return [
-            parse(UserInfo, raw) for raw in (await self._link.json(Call("GET", _USERS)))["users"]
-        ]
+        answer = await self._link.json(Call("GET", _USERS))
+        return [parse(UserInfo, raw) for raw in answer["users"]]
 
     async def update(
         self,

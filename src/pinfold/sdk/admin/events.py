@@ -9,12 +9,7 @@ from typing import final
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import MIB
 from pinfold.sdk.records import Reason, Record, parse
-from pinfold.sdk.transport.api import (
-    Api,
-    Call,
-    connection_lost,
-    read_records,
-)
+from pinfold.sdk.transport.api import Api, Call, connection_lost, read_records
 from pinfold.sdk.transport.backends.contract import TransportError
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import iterated, static, waited

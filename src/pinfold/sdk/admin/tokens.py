@@ -87,9 +87,8 @@ class AsyncTokens:
     @staticmethod
     async def current(*, client: Client | None = None) -> TokenInfo:
         """Return what the caller's own token allows."""
-        return parse(
-            TokenInfo, (await Api.of(client).json(Call("GET", "/pinfold/v1/whoami")))["token"]
-        )
+        answer = await Api.of(client).json(Call("GET", "/pinfold/v1/whoami"))
+        return parse(TokenInfo, answer["token"])
 
     @staticmethod
     async def dashboard_link(*, client: Client | None = None) -> str:

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from contextlib import suppress
-from typing import Literal, Self, final
+from typing import Final, Literal, Self, final
 
 from pinfold.model.errors import PinfoldError, SandboxStoppedError, UnavailableError
 from pinfold.model.protocol.frames import CONTENT_TYPE, FrameKind
@@ -23,7 +23,7 @@ from pinfold.sdk.session import SESSION, SESSION_EXTRAS
 from pinfold.sdk.transport.api import NO_ANSWER, Api, Call, connection_lost, error_from_record
 from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.backends.contract import TransportError
-from pinfold.sdk.transport.facade import Facade, as_facade, method, waited
+from pinfold.sdk.transport.facade import Facade, as_facade, method, mirrored, waited
 from pinfold.sdk.values import Duration, Json, Size, seconds, size_in_bytes
 
 DEFAULT_MAX_OUTPUT = "64M"
@@ -176,7 +176,7 @@ class AsyncOutput:
         self._cursor = 0
         self._ended = False
         self._tails = {"stdout": b"", "stderr": b""}
-        self._patience = command._api.backoff()
+        self._backoff = command._api.backoff()
 
     @property
     def command(self) -> AsyncCommand:
@@ -197,7 +197,7 @@ class AsyncOutput:
             elif payload and (stream := _STREAMS.get(kind)):
                 before = self._tails[stream]
                 self._tails[stream] = (before + payload[-3:])[-3:]
-                self._patience.note_progress()
+                self._backoff.note_progress()
                 return Chunk(stream, payload, before)
         if self._started_command:
             self._command._raise_if_interrupted()
@@ -245,7 +245,7 @@ class AsyncOutput:
         elif "dropped" in record:
             raise OutputDroppedError(record["dropped"])
         elif not record:
-            self._patience.note_progress()
+            self._backoff.note_progress()
         elif "command" in record and self._frames:
             self._command._update_info(record)
             self._ended, self._must_release = True, "confirm" in record
@@ -276,7 +276,7 @@ class AsyncOutput:
         await self._disconnect()
         if not isinstance(error, UnavailableError) and error.code not in _TRANSIENT_CODES:
             raise error
-        await self._patience.wait_or_raise(error)
+        await self._backoff.wait_or_raise(error)
 
     async def _disconnect(self) -> None:
         frames, self._frames = self._frames, None
@@ -341,14 +341,8 @@ class Output(Facade[AsyncOutput]):
 class Command(Facade[AsyncCommand]):
     """A command that runs or has run. It lives on the server, with or without this handle."""
 
-    @property
-    def id(self) -> str:
-        return self._inner.id
-
-    @property
-    def info(self) -> CommandInfo:
-        """Its description, as of the last answer from the server."""
-        return self._inner.info
+    id: Final[str] = mirrored(AsyncCommand.id)
+    info: Final[CommandInfo] = mirrored(AsyncCommand.info)
 
     refresh = method(waited(AsyncCommand.refresh))
     wait = method(waited(AsyncCommand.wait))

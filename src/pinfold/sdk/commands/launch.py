@@ -62,23 +62,34 @@ async def detach(
 async def attach(
     link: SandboxLink, body: Json, stdin: Content | None
 ) -> AsyncIterator[AsyncOutput]:
-    """Start a command that does not outlive the block."""
+    """Start a command that does not outlive the block, and feed it `stdin` in the background."""
     output = await _start_streaming(link, {**body, "attachStdin": stdin is not None})
-    feeder = _StdinFeeder(output.command)
+    stdin_failure: Exception | None = None
+
+    async def feed(source: Content) -> None:
+        nonlocal stdin_failure
+        writer = output.command._stdin()
+        try:
+            await writer.write(source)
+            await writer.close()
+        except Exception as error:
+            if not writer.pipe_closed:
+                # Closing stdin instead would pass off a part of the input as the whole.
+                stdin_failure = error
+                await _kill_if_running(output.command)
+
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_kill_if_running, output.command)
         await stack.enter_async_context(output)
         if stdin is not None:
-            await stack.enter_async_context(
-                link.api.backend.in_background(lambda: feeder.feed(stdin))
-            )
+            await stack.enter_async_context(link.api.backend.in_background(lambda: feed(stdin)))
         try:
             yield output
         except Exception:
-            if feeder.failure is None:
+            if stdin_failure is None:
                 raise
-    if feeder.failure is not None:
-        raise feeder.failure
+    if stdin_failure is not None:
+        raise stdin_failure
 
 
 async def _start_streaming(link: SandboxLink, body: Json) -> AsyncOutput:
@@ -108,22 +119,3 @@ async def _kill_if_running(command: AsyncCommand) -> None:
             # The exit may only be unread, and then its daemons are to live on.
             if (await command.refresh()).exit_code is None:
                 await command.kill(SIGKILL, scope="all")
-
-
-class _StdinFeeder:
-    """Writes the caller's content to a command's stdin in the background, and keeps any failure."""
-
-    def __init__(self, command: AsyncCommand) -> None:
-        self._command = command
-        self.failure: Exception | None = None
-
-    async def feed(self, source: Content) -> None:
-        writer = self._command._stdin()
-        try:
-            await writer.write(source)
-            await writer.close()
-        except Exception as error:
-            if not writer.pipe_closed:
-                # Closing stdin instead would pass off a part of the input as the whole.
-                self.failure = error
-                await _kill_if_running(self._command)

@@ -51,11 +51,6 @@ class FrameReader:
         return b"".join(pieces)
 
 
-def _is_closed_pipe(error: PinfoldError) -> bool:
-    gone = isinstance(error, NotFoundError | SandboxStoppedError)
-    return gone or error.code == "command_stdin_unavailable"
-
-
 class StdinWriter:
     """Writes to a command's stdin. Each write names its offset, so a repeated one is harmless."""
 
@@ -87,7 +82,8 @@ class StdinWriter:
         try:
             answer = await self._api.json(Call("POST", self._path, query, body, idempotent=True))
         except PinfoldError as error:
-            self.pipe_closed = _is_closed_pipe(error)
+            gone = isinstance(error, NotFoundError | SandboxStoppedError)
+            self.pipe_closed = gone or error.code == "command_stdin_unavailable"
             if self.pipe_closed or "bytesWritten" not in error.details:
                 raise
             if not data:

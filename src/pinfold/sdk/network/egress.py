@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import final
+from itertools import filterfalse
+from typing import Annotated, final
 
 from pinfold.sdk.network.policy import NetworkPolicy, combined, is_cidr, policy_body
 from pinfold.sdk.network.secrets import Secret
-from pinfold.sdk.records import Record, parse
+from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.session import SandboxPart
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
@@ -42,8 +43,8 @@ class ConnectionInfo(Record):
 class NetworkSuggestion(Record):
     """What to allow so that refused connections succeed. The sandbox chose these, so read them."""
 
-    domains: tuple[str, ...]
-    cidrs: tuple[str, ...]
+    domains: Annotated[tuple[str, ...], Wire("allow", lambda it: tuple(filterfalse(is_cidr, it)))]
+    cidrs: Annotated[tuple[str, ...], Wire("allow", lambda it: tuple(filter(is_cidr, it)))]
     exceptions: tuple[str, ...]
     """Each is a `host:port` that only the operator can open, in `network.exceptions`."""
 
@@ -75,13 +76,7 @@ class AsyncNetwork(SandboxPart):
 
     async def suggest(self) -> NetworkSuggestion:
         """Return what to pass to `allow`, so that the denied connections would succeed."""
-        raw = await self._get("suggestion")
-        return NetworkSuggestion(
-            domains=tuple(each for each in raw["allow"] if not is_cidr(each)),
-            cidrs=tuple(filter(is_cidr, raw["allow"])),
-            exceptions=tuple(raw["exceptions"]),
-            raw=raw,
-        )
+        return parse(NetworkSuggestion, await self._get("suggestion"))
 
     async def _get(self, what: str) -> Json:
         return await self._link.api.json(Call("GET", f"{self._link.extras_path}/network/{what}"))

@@ -1,6 +1,6 @@
 """The sync sandbox class, which is derived from `AsyncSandbox`."""
 
-from typing import TYPE_CHECKING, Self, final
+from typing import TYPE_CHECKING, Final, Self, final
 
 from pinfold.sdk.commands.command import Command, Output
 from pinfold.sdk.files.operations import Files
@@ -16,6 +16,7 @@ from pinfold.sdk.transport.facade import (
     iterated,
     iterated_as,
     method,
+    mirrored,
     static,
     waited,
     waited_as,
@@ -49,19 +50,9 @@ class Sandbox(Facade[AsyncSandbox]):
     get_or_create = static(waited_as(_sandbox, AsyncSandbox.get_or_create))
     list = static(iterated_as(_sandbox, AsyncSandbox.list))
 
-    @property
-    def name(self) -> str:
-        return self._inner.name
-
-    @property
-    def info(self) -> SandboxInfo:
-        """Its description, as of the last answer from the server."""
-        return self._inner.info
-
-    @property
-    def created(self) -> bool:
-        """Whether the call that gave this handle also made the sandbox."""
-        return self._inner.created
+    name: Final[str] = mirrored(AsyncSandbox.name)
+    info: Final[SandboxInfo] = mirrored(AsyncSandbox.info)
+    created: Final[bool] = mirrored(AsyncSandbox.created)
 
     @property
     def files(self) -> Files:

@@ -52,31 +52,27 @@ async def open_archive(api: Api, archive: Archive) -> AbstractContextManager[IO[
 
 
 async def send_archive(api: Api, path: str, source: Archive) -> Json:
-    """Upload an archive to the route `path`, and return the answer."""
-    with await open_archive(api, source) as file:
-        body = Upload("application/x-tar", _ArchiveUpload(file).pieces)
-        return await api.json(Call("POST", path, body=body, timeout=None))
+    """Upload an archive to the route `path`, and return the answer.
 
-
-class _ArchiveUpload:
-    """Reads a file for each attempt to upload it, or a pipe for the first attempt only.
-
-    A pipe is sent as it comes, since an archive may be larger than any room there is to spool it.
+    A file is read again for each attempt. A pipe gets one attempt and is sent as it comes, since an
+    archive may be larger than any room there is to spool it.
     """
+    with await open_archive(api, source) as file:
+        start = file.tell() if can_rewind(file) else None
+        begun = False
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._start = file.tell() if can_rewind(file) else None
-        self._begun = False
+        def pieces() -> Iterator[bytes]:
+            nonlocal begun
+            if start is not None:
+                file.seek(start)
+            elif begun:
+                raise UnavailableError(
+                    "The server could not take the archive just now, and a stream cannot be read "
+                    "twice. Nothing was imported: try again."
+                )
+            begun = True
+            while piece := file.read(_PIECE_BYTES):
+                yield piece
 
-    def pieces(self) -> Iterator[bytes]:
-        if self._start is not None:
-            self._file.seek(self._start)
-        elif self._begun:
-            raise UnavailableError(
-                "The server could not take the archive just now, and a stream cannot be read "
-                "twice. Nothing was imported: try again."
-            )
-        self._begun = True
-        while piece := self._file.read(_PIECE_BYTES):
-            yield piece
+        body = Upload("application/x-tar", pieces)
+        return await api.json(Call("POST", path, body=body, timeout=None))

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Annotated, final
+from typing import Annotated, Final, final
 
 from pinfold.model.errors import NotFoundError
 from pinfold.sdk.records import Record, Wire, parse
@@ -15,6 +15,7 @@ from pinfold.sdk.transport.facade import (
     iterated,
     iterated_as,
     method,
+    mirrored,
     static,
     waited,
     waited_as,
@@ -247,14 +248,8 @@ class Drive(Facade[AsyncDrive]):
     list = static(iterated_as(_drive, AsyncDrive.list))
     import_archive = static(waited_as(_drive, AsyncDrive.import_archive))
 
-    @property
-    def name(self) -> str:
-        return self._inner.name
-
-    @property
-    def info(self) -> DriveInfo:
-        """Its description, as of the last answer from the server."""
-        return self._inner.info
+    name: Final[str] = mirrored(AsyncDrive.name)
+    info: Final[DriveInfo] = mirrored(AsyncDrive.info)
 
     refresh = method(waited(AsyncDrive.refresh))
     update = method(waited(AsyncDrive.update))

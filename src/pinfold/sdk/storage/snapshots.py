@@ -4,13 +4,21 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, final
+from typing import Annotated, Final, final
 
 from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.storage.archives import Archive, receive_archive, send_archive
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
-from pinfold.sdk.transport.facade import Facade, iterated_as, method, static, waited, waited_as
+from pinfold.sdk.transport.facade import (
+    Facade,
+    iterated_as,
+    method,
+    mirrored,
+    static,
+    waited,
+    waited_as,
+)
 from pinfold.sdk.values import Json, segment
 
 SNAPSHOTS = "/v2/sandboxes/snapshots"
@@ -137,14 +145,8 @@ class Snapshot(Facade[AsyncSnapshot]):
     list = static(iterated_as(_snapshot, AsyncSnapshot.list))
     import_archive = static(waited_as(_snapshot, AsyncSnapshot.import_archive))
 
-    @property
-    def id(self) -> str:
-        return self._inner.id
-
-    @property
-    def info(self) -> SnapshotInfo:
-        """Its description, as of the last answer from the server."""
-        return self._inner.info
+    id: Final[str] = mirrored(AsyncSnapshot.id)
+    info: Final[SnapshotInfo] = mirrored(AsyncSnapshot.info)
 
     tree = method(waited(AsyncSnapshot.tree))
     export = method(waited(AsyncSnapshot.export))

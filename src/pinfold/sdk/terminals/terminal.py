@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Self, final
+from typing import TYPE_CHECKING, Annotated, Final, Self, final
 
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.protocol.screens import MAX_COLS, MAX_ROWS
@@ -19,7 +19,7 @@ from pinfold.sdk.commands.results import CommandInterruptedError
 from pinfold.sdk.records import CommandInfo, Record, Wire, parse
 from pinfold.sdk.session import SESSION, SESSION_EXTRAS, SandboxPart
 from pinfold.sdk.transport.api import Api, Call
-from pinfold.sdk.transport.facade import Facade, iterated_as, method, waited, waited_as
+from pinfold.sdk.transport.facade import Facade, iterated_as, method, mirrored, waited, waited_as
 from pinfold.sdk.values import Duration, Json, StrPath, milliseconds, present, seconds, segment
 
 if TYPE_CHECKING:
@@ -194,15 +194,8 @@ class Terminal(Facade[AsyncTerminal]):
     As a context manager, it is closed when the block ends.
     """
 
-    @property
-    def id(self) -> str:
-        """The terminal's id, which is also the id of its command."""
-        return self._inner.id
-
-    @property
-    def info(self) -> TerminalInfo:
-        """Its description, as of the last answer from the server."""
-        return self._inner.info
+    id: Final[str] = mirrored(AsyncTerminal.id)
+    info: Final[TerminalInfo] = mirrored(AsyncTerminal.info)
 
     refresh = method(waited(AsyncTerminal.refresh))
     attach = method(waited(AsyncTerminal.attach))

@@ -12,10 +12,7 @@ from pinfold.model.errors import SandboxStoppedError, UnavailableError
 from pinfold.model.units import MIB
 from pinfold.sdk.transport.api import CONNECTION_LOST, Call, error_from_record, error_from_response
 from pinfold.sdk.transport.backends.blocking import finish
-from pinfold.sdk.transport.backends.origin import (
-    WEBSOCKET_OPEN_SECONDS,
-    websocket_options,
-)
+from pinfold.sdk.transport.backends.origin import WEBSOCKET_OPEN_SECONDS, websocket_options
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import blocking_api
 from pinfold.sdk.values import Json, present

@@ -7,12 +7,7 @@ from contextlib import aclosing
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from pinfold.model.errors import (
-    CapacityError,
-    PinfoldError,
-    UnavailableError,
-    error_from_body,
-)
+from pinfold.model.errors import CapacityError, PinfoldError, UnavailableError, error_from_body
 from pinfold.model.io.heap import keep_freed_buffers
 from pinfold.model.units import KIB, MIB
 from pinfold.sdk.transport.backends.contract import (

@@ -2,7 +2,7 @@
 
 `waited`, `iterated` and `entered` make a blocking form of a coroutine function, an async generator
 and an async context manager. Their `_as` forms also wrap each result, as in a sync class of its
-own. `method` and `static` attach the outcome to a class.
+own. `method` and `static` attach the outcome to a class, and `mirrored` passes a property on.
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
@@ -57,6 +57,14 @@ def static(function: Callable[P, T]) -> "staticmethod[P, T]":
         return function(*args, **kwargs)
 
     return staticmethod(call)
+
+
+def mirrored(source: Any) -> Any:
+    """Make a property that reads `source`, a property of the async twin. Annotate it as `Final`.
+
+    Type checkers disagree on what a property is when read from its class, so its type is restated.
+    """
+    return property(method(source.fget))
 
 
 def as_facade(wrap: Callable[[T], U], function: Callable[P, T]) -> Callable[P, U]:
