@@ -20,7 +20,7 @@ def connect() -> Client:
 
 
 _LASTING = ("at_capacity", "quota_exceeded")
-"""The refusals that may last long enough for the user to wonder."""
+"""The refusals that may last long enough to be worth a notice."""
 
 
 def mention_waits(client: Client, *, unless: Callable[[], bool] = lambda: False) -> None:

@@ -1,7 +1,7 @@
-"""This module says how a pane installs, starts and resumes each terminal agent.
+"""Says how a pane installs, starts and resumes each terminal agent.
 
-The sandbox is their boundary, so the built-in ones run with their own questions and their own
-sandbox turned off.
+Pinfold's sandbox already confines the agents, so the built-in ones run with their own permission
+prompts and their own sandbox turned off.
 """
 
 import json

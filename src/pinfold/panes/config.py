@@ -24,6 +24,7 @@ _LEAST_IDLE_MS = 5 * MINUTE_MS
 class SharedConfig:
     """What the panes of one start share: the project file merged with the command line."""
 
+    state: PaneStore
     project: Project
     choices: Choices
     network: NetworkPolicy
@@ -53,10 +54,11 @@ class SharedConfig:
 class AgentConfig:
     """What one agent adds to the shared configuration: its keys or login, and its settings."""
 
-    def __init__(self, state: PaneStore, shared: SharedConfig, agent: Agent) -> None:
+    def __init__(self, shared: SharedConfig, agent: Agent) -> None:
         self.agent, self._shared = agent, shared
         self.brokered = broker_keys(agent.keys)
-        self.login = {} if self.brokered.secrets else Login(state, shared.project, agent).files()
+        login = Login(shared.state, shared.project, agent)
+        self.login = {} if self.brokered.secrets else login.files()
         self.settings = personal.UserSettings()
         if shared.choices.settings:
             self.settings = personal.agent_settings(agent)

@@ -16,7 +16,6 @@ from pinfold.panes import installs, personal, setup_commands, setups
 from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.config import AgentConfig, SharedConfig
 from pinfold.panes.pane import Pane, PaneRecord, list_panes
-from pinfold.panes.state import PaneStore
 from pinfold.sdk.admin.tokens import Tokens
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
@@ -49,7 +48,6 @@ class PaneRequest:
 class Provisioner:
     """Makes the panes of one start, from an upload that the user has agreed to."""
 
-    state: PaneStore
     client: Client
     shared: SharedConfig
     plan: Plan
@@ -60,7 +58,7 @@ class Provisioner:
         """Make all of the panes or none. Their agents are not yet running."""
         first, *others = requests
         with ExitStack() as undo:
-            undo.callback(self.state.transfers.discard, self.plan)
+            undo.callback(self.shared.state.transfers.discard, self.plan)
             panes = [self._upload(first, undo)]
             # Fork before any home is filled, since one agent's login is not for another.
             panes += [self._fork(panes[0], request, undo) for request in others]
@@ -91,8 +89,8 @@ class Provisioner:
         return pane
 
     def _upload(self, request: PaneRequest, undo: ExitStack) -> Pane:
-        state, client, shared, plan = self.state, self.client, self.shared, self.plan
-        snapshot = setups.prepared(state, client, shared, plan, self.show, self.progress)
+        state, client, shared, plan = self.shared.state, self.client, self.shared, self.plan
+        snapshot = setups.prepared(client, shared, plan, self.show, self.progress)
         image = None if snapshot else shared.project.image
         create = partial(Sandbox.create, image=image, snapshot=snapshot, client=client)
         pane = self._boot(request, create, undo)
@@ -110,11 +108,11 @@ class Provisioner:
 
     def _fork(self, source: Pane, request: PaneRequest, undo: ExitStack) -> Pane:
         pane = self._boot(request, source.sandbox.fork, undo)
-        self.state.transfers.open(source.require_record().id).fork(pane.require_record().id)
+        self.shared.state.transfers.open(source.require_record().id).fork(pane.require_record().id)
         return pane
 
     def _boot(self, request: PaneRequest, make: Callable[..., Sandbox], undo: ExitStack) -> Pane:
-        state, project, agent = self.state, self.shared.project, request.config.agent
+        state, project, agent = self.shared.state, self.shared.project, request.config.agent
         mounts = installs.installed(state, self.client, agent, project.image, self.show)
         options, names = request.config.sandbox_options(), self._names(request)
         record = PaneRecord(
@@ -148,7 +146,7 @@ class Provisioner:
     def _names(self, request: PaneRequest) -> Iterator[str]:
         if request.is_exact:
             return iter([request.name])
-        taken = {pane.name for pane in list_panes(self.state, self.client)}
+        taken = {pane.name for pane in list_panes(self.shared.state, self.client)}
         numbered = (f"{request.name}-{number}" for number in itertools.count(2))
         return (name for name in itertools.chain([request.name], numbered) if name not in taken)
 

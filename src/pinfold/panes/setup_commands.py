@@ -1,7 +1,7 @@
 """Runs installs, set-ups and tests, which may take long and print much, and keeps their tail."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeAlias
@@ -45,15 +45,10 @@ def helper_name(job: str) -> str:
 
 
 def run(
-    sandbox: Sandbox,
-    script: str,
-    *,
-    cwd: str | None = None,
-    env: Mapping[str, str] | None = None,
-    timeout: timedelta = COMMAND_TIMEOUT,
+    sandbox: Sandbox, script: str, *, cwd: str | None = None, timeout: timedelta = COMMAND_TIMEOUT
 ) -> CommandSummary:
     tail = ""
-    with sandbox.stream(script, shell=True, cwd=cwd, env=env, timeout=timeout) as output:
+    with sandbox.stream(script, shell=True, cwd=cwd, timeout=timeout) as output:
         while True:
             try:
                 for chunk in output:

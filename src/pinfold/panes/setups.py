@@ -50,7 +50,6 @@ rm -rf {_ASIDE}
 
 
 def prepared(
-    state: PaneStore,
     client: Client,
     shared: SharedConfig,
     plan: Plan,
@@ -58,7 +57,7 @@ def prepared(
     progress: Progress,
 ) -> str | None:
     """Return the snapshot that has the project's set-up, if any, and make it if need be."""
-    project = shared.project
+    state, project = shared.state, shared.project
     if not project.setup:
         return None
     inputs = state.transfers.fingerprint(plan, project.setup.inputs)
@@ -70,7 +69,7 @@ def prepared(
                 if Snapshot.get(known["snapshot"], client=client).info.status == "created":
                     return str(known["snapshot"])
         show(f"Running the set-up, once for these inputs: {project.setup.run}")
-        snapshot = _build(state, client, shared, project.setup.run, plan, progress)
+        snapshot = _build(client, shared, project.setup.run, plan, progress)
         _remember(state, client, digest(client.url, str(project.root)), key, snapshot)
         return snapshot
 
@@ -101,17 +100,13 @@ def _remember(state: PaneStore, client: Client, project: str, key: str, snapshot
 
 
 def _build(
-    state: PaneStore,
-    client: Client,
-    shared: SharedConfig,
-    script: str,
-    plan: Plan,
-    progress: Progress,
+    client: Client, shared: SharedConfig, script: str, plan: Plan, progress: Progress
 ) -> str:
+    """Run the set-up in a helper sandbox, and return the id of the snapshot of its results."""
     name, options = setup_commands.helper_name("setup"), shared.sandbox_options()
     options |= {"timeout": setup_commands.HELPER_TIMEOUT, "persistent": False}
     with Sandbox.create(name, image=shared.project.image, client=client, **options) as sandbox:
-        state.transfers.send(plan, sandbox, directory=WORKSPACE, progress=progress)
+        shared.state.transfers.send(plan, sandbox, directory=WORKSPACE, progress=progress)
         summary = setup_commands.run(sandbox, f"set -e\n{script}", cwd=WORKSPACE)
         setup_commands.require_success(sandbox, summary, "The set-up", code="setup_failed")
         innermost_first = sorted({up for path in plan.files for up in parents(path)}, reverse=True)

@@ -41,7 +41,7 @@ def require_server_package() -> None:
 
 
 def pinfold_argv(*arguments: str) -> list[str]:
-    # -P: root must not import whatever lies in the current directory.
+    """Return the command that runs Pinfold. With -P it imports nothing from the current folder."""
     return [sys.executable, "-P", "-m", "pinfold", *arguments]
 
 

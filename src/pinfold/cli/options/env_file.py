@@ -6,7 +6,6 @@ Quotes work as in a shell. python-dotenv unescapes within single quotes, and `sh
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from pinfold.model.io.text_files import bad_line, read_text
 
@@ -27,19 +26,12 @@ _MISREADINGS = {
 }
 
 
-class Assignment(NamedTuple):
-    """One variable of the file. Its value is None if the line has only a name."""
-
-    line: int
-    name: str
-    value: str | None
-
-
 class _SyntaxError(Exception):
     """A line cannot be read. The caller adds the path and the line's number."""
 
 
-def read_assignments(path: str) -> Iterator[Assignment]:
+def read_assignments(path: str) -> Iterator[tuple[int, str, str | None]]:
+    """Yield each variable's line number, name and value. A name alone has the value None."""
     text, position, line = read_text(path), 0, 1
     while (start := _match(_SKIPPED, text, position).end()) < len(text):
         line += text.count("\n", position, start)
@@ -47,7 +39,7 @@ def read_assignments(path: str) -> Iterator[Assignment]:
             name, value, position = _assignment(text, start)
         except _SyntaxError as error:
             raise bad_line(path, line, str(error)) from None
-        yield Assignment(line, name, value)
+        yield line, name, value
         line += text.count("\n", start, position)
 
 

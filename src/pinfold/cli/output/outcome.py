@@ -27,7 +27,7 @@ def exit_code_of(command: Callable[[], object], *, wraps_program: bool) -> int:
         sys.stdout.flush()
         return code if isinstance(code, int) else 0
     except BrokenPipeError:
-        # Or Python would report the same failure when it flushes at exit.
+        # Discard what is buffered, or Python would report the same failure when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
     except PinfoldError as error:

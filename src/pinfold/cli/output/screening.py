@@ -1,6 +1,6 @@
 """Keeps a sandbox's output from reaching the clipboard or the files of whoever watches it.
 
-All that is done with control strings (OSC, DCS, APC and their kin), and terminals keep inventing
+Programs do that with control strings (OSC, DCS, APC and their kin), and terminals keep inventing
 more. So each string is held until it is whole, and passes only if it is known to be harmless.
 Terminals disagree about malformed ones, so nothing else that could open a string is let through.
 """

@@ -51,17 +51,12 @@ def stdin_chunks() -> Iterator[bytes] | None:
         return None
     # A background job that reads its terminal is stopped, unless it ignores this.
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-    _widen_pipe()
-    return _read_stdin()
-
-
-def _widen_pipe() -> None:
-    """Enlarge stdin's pipe beyond the usual 64 KiB, since each read becomes a request."""
     if sys.platform == "linux":
         import fcntl
 
-        with suppress(OSError):
+        with suppress(OSError):  # Each read becomes a request, so widen a pipe beyond 64 KiB.
             fcntl.fcntl(0, fcntl.F_SETPIPE_SZ, _READ_BYTES)
+    return _read_stdin()
 
 
 def _read_stdin() -> Iterator[bytes]:

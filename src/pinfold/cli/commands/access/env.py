@@ -12,22 +12,15 @@ from pinfold.cli.output.display import print_json
 from pinfold.redirects import client_variables, proxy_exemption
 
 
-def _for_sh(name: str, value: str) -> str:
+def _assignment(shell: str, name: str, value: str) -> str:
+    """Return the line that exports a variable, quoted as that shell needs."""
+    if shell == "fish":
+        quoted = re.sub(r"['\\]", r"\\\g<0>", value)
+        return f"set -gx {name} '{quoted}';"
+    if shell == "powershell":  # It treats curly quotes as straight ones.
+        quoted = re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", value)
+        return f"$env:{name} = '{quoted}'"
     return f"export {name}={shlex.quote(value)}"
-
-
-def _for_fish(name: str, value: str) -> str:
-    quoted = re.sub(r"['\\]", r"\\\g<0>", value)
-    return f"set -gx {name} '{quoted}';"
-
-
-def _for_powershell(name: str, value: str) -> str:
-    # PowerShell treats curly quotes as straight ones.
-    quoted = re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", value)
-    return f"$env:{name} = '{quoted}'"
-
-
-_ASSIGNMENTS = {"sh": _for_sh, "fish": _for_fish, "powershell": _for_powershell}
 
 
 def env(
@@ -52,4 +45,4 @@ def env(
         print_json(variables)
     else:
         for name, value in variables.items():
-            print(_ASSIGNMENTS[shell](name, value))
+            print(_assignment(shell, name, value))

@@ -1,24 +1,28 @@
-"""The commands that list, follow, resume, cancel and answer the agent's runs."""
+"""The `agent` group, with the commands that follow a run, answer it and take its work."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
-from pinfold.cli.options.common import AsJson
-from pinfold.cli.options.declare import argument, option
+from pinfold.cli.changes.options import ApplyFlags, DiffFlags, Force, Paths, YesUnlessUnapplied
+from pinfold.cli.commands.agent import starting
+from pinfold.cli.commands.agent.starting import AsEvents, Detach
+from pinfold.cli.connect import connect
+from pinfold.cli.options.common import AsJson, Yes
+from pinfold.cli.options.declare import Group, argument, option
 from pinfold.cli.output.display import ago, notify, print_json, print_table
-from pinfold.model.errors import InvalidRequestError
+from pinfold.cli.output.questions import require_yes
+from pinfold.model.errors import InvalidRequestError, NotFoundError
 
 if TYPE_CHECKING:
     from pinfold.agent import Run
 
 RunId = Annotated[str, argument("RUN", "The id of the run, or the start of it.")]
 CallId = Annotated[str | None, option("--call ID", "Choose the call, if several are waiting.")]
-AsEvents = Annotated[bool, option("--json", "Print each event as a line of JSON.")]
-Detach = Annotated[bool, option("--detach -d", "Print the run's id, and leave it running.")]
 
 _TASK_WIDTH = 60
 
 
-def get_run(run_id: str) -> "Run":
+def _get_run(run_id: str) -> "Run":
     from pinfold.agent import Run
 
     return Run.get(run_id)
@@ -54,7 +58,7 @@ def show(run_id: RunId, as_json: AsEvents = False) -> None:
     """Print all that a run has done so far."""
     from pinfold.cli.commands.agent.following import Follower
 
-    follower = Follower(get_run(run_id), as_json=as_json)
+    follower = Follower(_get_run(run_id), as_json=as_json)
     follower.sum_up(follower.catch_up())
 
 
@@ -62,7 +66,7 @@ def attach(run_id: RunId, as_json: AsEvents = False) -> int:
     """Replay a run, then follow it. The exit codes are those of `pinfold agent run`."""
     from pinfold.cli.commands.agent.following import Follower
 
-    return Follower(get_run(run_id), as_json=as_json).finish()
+    return Follower(_get_run(run_id), as_json=as_json).finish()
 
 
 def resume(
@@ -78,7 +82,7 @@ def resume(
     """
     from pinfold.cli.commands.agent.following import Follower
 
-    run = get_run(run_id)
+    run = _get_run(run_id)
     follower = Follower(run, as_json=as_json, replay=False)
     if message is not None:
         run.send(message)
@@ -93,7 +97,7 @@ def cancel(run_id: RunId) -> None:
     """End a run's turn and kill its command, but not background ones. It can be resumed."""
     from pinfold.cli.commands.agent.following import start
 
-    run = get_run(run_id)
+    run = _get_run(run_id)
     run.cancel()
     if run.report().status == "interrupted":
         start(run)
@@ -107,7 +111,7 @@ def approve(run_id: RunId, call: CallId = None) -> None:
     """Allow the tool call for which a run is waiting."""
     from pinfold.cli.commands.agent.following import start
 
-    (run := get_run(run_id)).approve(call)
+    (run := _get_run(run_id)).approve(call)
     start(run)
 
 
@@ -119,7 +123,7 @@ def decline(
     """Refuse the tool call or the question for which a run is waiting."""
     from pinfold.cli.commands.agent.following import start
 
-    (run := get_run(run_id)).decline(call, reason=reason)
+    (run := _get_run(run_id)).decline(call, reason=reason)
     start(run)
 
 
@@ -133,7 +137,82 @@ def answer(
     """Answer the questions for which a run is waiting."""
     from pinfold.cli.commands.agent.following import resolve_answer, start
 
-    run = get_run(run_id)
+    run = _get_run(run_id)
     asked = next((each["questions"] for each in run.report().pending if "questions" in each), ())
     run.answer(*(map(resolve_answer, asked, answers) if len(asked) == len(answers) else answers))
     start(run)
+
+
+def diff(run_id: RunId, flags: DiffFlags) -> None:
+    """Show the changes to an uploaded directory that you have not taken yet."""
+    from pinfold.cli.changes import review
+    from pinfold.cli.commands.agent.directory import link_of, sandbox_of
+
+    run = _get_run(run_id)
+    review.show_diff(link_of(run), sandbox_of(run), flags)
+
+
+def apply(
+    run_id: RunId,
+    paths: Paths = None,
+    *,
+    flags: ApplyFlags,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> int:
+    """Merge a run's changes into the directory that it started from. A conflict exits with 1."""
+    from pinfold.cli.changes import review
+    from pinfold.cli.commands.agent.directory import link_of, sandbox_of
+
+    run = _get_run(run_id)
+    outcome = review.apply(link_of(run), sandbox_of(run), paths, flags, yes=yes)
+    return review.report(outcome, dry_run=flags.dry_run, as_json=as_json)
+
+
+def undo(run_id: RunId, yes: Yes = False, as_json: AsJson = False) -> int:
+    """Take back a run's latest apply. It asks only if you have edited those files since."""
+    from pinfold.cli.changes import review
+    from pinfold.cli.commands.agent.directory import link_of
+
+    return review.report(review.undo(link_of(_get_run(run_id)), yes=yes), as_json=as_json)
+
+
+def rm(run_id: RunId, yes: YesUnlessUnapplied = False, force: Force = False) -> None:
+    """Delete a run's transcript and checkpoints, and the sandbox that was made for it."""
+    import asyncio
+
+    from pinfold.cli.changes.unapplied import refusing_to_lose_work
+    from pinfold.cli.commands.agent import directory
+    from pinfold.workspace import WorkspaceOptions
+    from pinfold.workspace.backends.sandbox import SandboxWorkspace
+
+    run = _get_run(run_id)
+    state = run.workspace
+    has_sandbox = run._folder.header["owned"] and state.type == "pinfold"
+    if not (yes or force):
+        also = f", and the sandbox {state.name}" if has_sandbox else ""
+        require_yes(f"Delete run {run.id}{also}?", otherwise="Nothing was deleted.")
+    with run._claimed():
+        state = run.workspace  # The run may have moved on while the question was open.
+        if has_sandbox and not force and (sandbox := directory.find_sandbox(run)):
+            with refusing_to_lose_work(sandbox.name):
+                directory.require_delivered(run, sandbox)
+        if has_sandbox and state.data:  # Connecting would first wake it, or even restore it.
+            connect()
+            asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete())
+        elif has_sandbox and (sandbox := directory.find_sandbox(run)):  # The run died in its clone.
+            sandbox.delete(missing_ok=True)
+        elif state.type == "pinfold" and state.data:
+            connect()
+            asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete_checkpoints())
+        if directory.is_upload(run):
+            with suppress(NotFoundError):
+                directory.link_of(run).forget()
+        run._folder.remove()
+
+
+agent = Group(
+    "Run a coding agent that works in a sandbox.",
+    *(starting.run, starting.chat, ls, show, attach, resume, cancel),
+    *(approve, decline, answer, diff, apply, undo, rm),
+)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from pinfold.cli.changes.options import Exclude, Include, Trust
-from pinfold.cli.commands.agent.runs import AsEvents, Detach
+from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.declare import argument, option
 from pinfold.cli.options.network import parse_allowed, split_lists
@@ -16,7 +16,9 @@ from pinfold.model.units import SECOND_MS, parse_duration
 
 if TYPE_CHECKING:
     from pinfold.agent import Run, Settings
-    from pinfold.workspace import WorkspaceState
+
+AsEvents = Annotated[bool, option("--json", "Print each event as a line of JSON.")]
+Detach = Annotated[bool, option("--detach -d", "Print the run's id, and leave it running.")]
 
 
 class RunFlags(NamedTuple):
@@ -90,11 +92,12 @@ class RunFlags(NamedTuple):
         from pinfold.agent import Run
         from pinfold.agent.runs.run import prepared
         from pinfold.cli.commands.agent import directory
-        from pinfold.cli.connect import connect
         from pinfold.sdk.sandbox.sync_sandbox import Sandbox
+        from pinfold.workspace import Source, WorkspaceState
 
         self._check()
-        state = self._workspace()
+        source = Source(self.repo, self.base, self.branch) if self.repo or self.branch else None
+        state = WorkspaceState("pinfold", self.sandbox, self.workdir, source)
         settings = prepared(self._settings(), state)
         if self.sandbox:
             Sandbox.get(self.sandbox, client=connect())
@@ -120,12 +123,6 @@ class RunFlags(NamedTuple):
             raise UsageError("--workdir and --branch need --sandbox or --repo.")
         if self.repo and not self.repo.startswith(("https://", "http://")):
             raise UsageError("--repo takes an https URL. For a local directory, run it from there.")
-
-    def _workspace(self) -> "WorkspaceState":
-        from pinfold.workspace import Source, WorkspaceState
-
-        source = Source(self.repo, self.base, self.branch) if self.repo or self.branch else None
-        return WorkspaceState("pinfold", self.sandbox, self.workdir, source)
 
     def _settings(self) -> "Settings":
         from pinfold.agent import Approvals, Settings

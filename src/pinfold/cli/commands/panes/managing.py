@@ -40,7 +40,7 @@ def ls(as_json: AsJson = False, quiet: Quiet = False) -> None:
     if as_json:
         print_json(rows)
         return
-    cells = ([str("(elsewhere)" if each is None else each) for each in r.values()] for r in rows)
+    cells = (["(elsewhere)" if each is None else each for each in row.values()] for row in rows)
     print_table(("NAME", "AGENT", "STATUS", "ATTACHED", "DIRECTORY"), cells)
 
 

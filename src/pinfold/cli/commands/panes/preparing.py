@@ -25,7 +25,6 @@ from pinfold.panes.setup_commands import SetupCommandError
 from pinfold.panes.state import PaneStore
 from pinfold.sdk.network.policy import combined
 from pinfold.sdk.transport.client import Client
-from pinfold.workspace.transfer import Plan
 
 _SHOWN_LINES = 20
 
@@ -46,21 +45,23 @@ class Preparation:
         with naming_project_file(project, "secrets"):
             secrets = parse_secrets([*project.secrets])
         self.shared = SharedConfig(
+            state=self.state,
             project=project,
             choices=choices,
             network=combined(allowed, parse_allowed([*choices.allow])),
             secrets=[*parse_secrets([*choices.secrets]), *secrets],
             env={**project.env, **passed, **(gather_env(choices.env, None) or {})},
         )
-        self.configs = [AgentConfig(self.state, self.shared, agent) for agent in agents]
+        self.configs = [AgentConfig(self.shared, agent) for agent in agents]
 
-    def approve(self, *, yes: bool) -> Plan:
-        """ShowStep what the agents get and what would be uploaded, and return the agreed plan."""
+    @contextmanager
+    def provisioning(self, client: Client, *, yes: bool) -> Iterator[Provisioner]:
+        """Show what the agents get and what would be uploaded, ask, and yield a `Provisioner`."""
         project, choices = self.shared.project, self.shared.choices
         for config in {config.agent.name: config for config in self.configs}.values():
             for line in _describe(config):
                 print_stderr(printable(line))
-        return approved_plan(
+        plan = approved_plan(
             self.state.transfers,
             project,
             yes=yes,
@@ -68,11 +69,8 @@ class Preparation:
             include=choices.include,
             history=choices.history,
         )
-
-    @contextmanager
-    def provisioning(self, client: Client, plan: Plan) -> Iterator[Provisioner]:
         with showing_failed_output(), display.progress() as show:
-            yield Provisioner(self.state, client, self.shared, plan, show, progress_through(show))
+            yield Provisioner(client, self.shared, plan, show, progress_through(show))
 
 
 @contextmanager

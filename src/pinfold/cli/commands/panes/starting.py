@@ -1,4 +1,4 @@
-"""The commands that make panes, `start`, `race` and `replace`, and the `login` for them."""
+"""The `pane` group, with the commands that make panes and the `login` for them."""
 
 import re
 import sys
@@ -9,18 +9,12 @@ from typing import Annotated, Any, NamedTuple
 
 from pinfold.cli.changes.options import Exclude, Force, Include, Trust, YesUnlessUnapplied
 from pinfold.cli.changes.upload import obtain_consent
-from pinfold.cli.commands.panes import tmux
-from pinfold.cli.commands.panes.managing import (
-    PaneName,
-    attach_to_agent,
-    confirm_deletion,
-    launch_agent,
-)
+from pinfold.cli.commands.panes import managing, reviewing, tmux
 from pinfold.cli.commands.panes.preparing import Preparation, showing_failed_output
 from pinfold.cli.connect import connect
 from pinfold.cli.foreground.terminal import attach_and_report, start_terminal
 from pinfold.cli.options.common import Env
-from pinfold.cli.options.declare import argument, option
+from pinfold.cli.options.declare import Group, argument, option
 from pinfold.cli.options.sandbox import Ports, Secrets
 from pinfold.cli.options.terminal import AttachFlags
 from pinfold.cli.output.display import notify
@@ -101,7 +95,7 @@ def start(
             raise ConflictError(f"There is a pane {name}. Attach to it, replace it or remove it.")
     usual = f"{name_after(project.root.name)}-{chosen.name}"
     request = PaneRequest(preparation.configs[0], name or usual, is_exact=bool(name))
-    with preparation.provisioning(client, preparation.approve(yes=flags.yes)) as provisioner:
+    with preparation.provisioning(client, yes=flags.yes) as provisioner:
         [pane] = provisioner.start([request])
     return _open(pane, argv, None if flags.detach else attach)
 
@@ -125,7 +119,7 @@ def race(
         tmux.require_tmux()
     preparation, client = Preparation(project, racers, choices, trust=flags.trust), connect()
     requests = [PaneRequest(each, f"{title}-{each.agent.name}") for each in preparation.configs]
-    with preparation.provisioning(client, preparation.approve(yes=flags.yes)) as provisioner:
+    with preparation.provisioning(client, yes=flags.yes) as provisioner:
         panes = provisioner.start(requests)
     for pane, argv in zip(panes, commands, strict=True):
         _open(pane, argv, None)
@@ -134,7 +128,7 @@ def race(
 
 
 def replace(
-    name: PaneName,
+    name: managing.PaneName,
     yes: YesUnlessUnapplied = False,
     force: Force = False,
     trust: Trust = False,
@@ -152,11 +146,10 @@ def replace(
     project = load_project(Path(record.root))
     agent = project.find_agent(record.agent)
     preparation = Preparation(project, [agent], record.choices, trust=trust)
-    may_lose_work = confirm_deletion(old, yes=yes, force=force)
-    with preparation.provisioning(client, preparation.approve(yes=yes)) as provisioner:
+    may_lose_work = managing.confirm_deletion(old, yes=yes, force=force)
+    with preparation.provisioning(client, yes=yes) as provisioner:
         pane = provisioner.replace(old, preparation.configs[0], may_lose_work=may_lose_work)
-    argv = launcher.first_start([])
-    return _open(pane, argv, None if detach else attach)
+    return _open(pane, launcher.first_start([]), None if detach else attach)
 
 
 def login(
@@ -189,9 +182,17 @@ def _checked(name: str) -> str:
 
 def _open(pane: Pane, argv: list[str], attach: AttachFlags | None) -> int:
     """Start the pane's agent. Attach to it, or without `attach` only print the pane's name."""
-    terminal = launch_agent(pane, argv)
+    terminal = managing.launch_agent(pane, argv)
     mention_previews(pane.sandbox)
     if attach is None:
         print(pane.name, flush=True)
         return 0
-    return attach_to_agent(pane, terminal, attach)
+    return managing.attach_to_agent(pane, terminal, attach)
+
+
+pane = Group(
+    "Run terminal agents, each in a sandbox with a copy of your repository.",
+    *(start, race, managing.ls, managing.attach),
+    *(reviewing.diff, reviewing.compare, reviewing.apply, reviewing.undo, reviewing.sync),
+    *(managing.stop, replace, managing.rm, login),
+)

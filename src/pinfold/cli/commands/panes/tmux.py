@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from pinfold.cli.operator.privilege import pinfold_argv
 from pinfold.cli.output.display import notify
 from pinfold.model.errors import PinfoldError
 from pinfold.panes.state import PaneStore
@@ -74,8 +75,7 @@ def _attaching(state: PaneStore, name: str) -> Iterator[list[str]]:
             value = os.environ.get(variable)
             line = f"export {variable}={shlex.quote(value)}" if value else f"unset {variable}"
             print(line, file=file)
-    # Without -P, Python would import from the repository.
-    pinfold = [sys.executable, "-P", "-m", "pinfold", "pane", "attach", "--no-start", name]
+    pinfold = pinfold_argv("pane", "attach", "--no-start", name)
     try:
         yield ["sh", "-c", _WITH_VARIABLES, "sh", file.name, *pinfold]
     except PinfoldError:

@@ -5,7 +5,7 @@ import posixpath
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from pinfold.cli.commands.sandboxes.shared import open_sandbox
 from pinfold.cli.options import known
@@ -16,13 +16,6 @@ from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.sdk.files.operations import Files
 
 _NAMELESS = ("", ".", "..")
-
-
-class _Remote(NamedTuple):
-    """A path in a sandbox, written as NAME:PATH."""
-
-    sandbox: str
-    path: str
 
 
 def cp(
@@ -43,9 +36,9 @@ def cp(
     file. Copying out has the guards and limits of the SDK's `download`.
     """
     match _remote(source), _remote(target):
-        case None, _Remote(sandbox, path):
+        case None, (sandbox, path):
             _upload(open_sandbox(sandbox, user).files, source, path, sudo)
-        case _Remote(sandbox, path), None:
+        case (sandbox, path), None:
             _download(open_sandbox(sandbox, user).files, path, target, sudo)
         case _:
             raise InvalidRequestError(
@@ -54,11 +47,12 @@ def cp(
             )
 
 
-def _remote(argument: str) -> _Remote | None:
+def _remote(argument: str) -> tuple[str, str] | None:
+    """Split NAME:PATH into the sandbox and the path, or return None for a local path."""
     match = re.fullmatch(r"(?s)([A-Za-z0-9_-]+):(.*)", argument)
     if match is None or os.path.splitdrive(argument)[0]:
         return None
-    return _Remote(match[1], match[2] or ".")
+    return match[1], match[2] or "."
 
 
 def _upload(files: Files, source: str, target: str, sudo: bool) -> None:

@@ -143,22 +143,19 @@ class _Program:
         return run_in_foreground(stream, events, clipboard=self._attach.clipboard)
 
     def in_terminal(self, sandbox: Sandbox, *, may_detach: bool) -> int:
-        from pinfold.cli.foreground.terminal import (
-            attach_and_report,
-            attach_command,
-            start_terminal,
-        )
+        from pinfold.cli.foreground import terminal
 
-        terminal = start_terminal(sandbox, self._argv, **self._options)
-        way_back = attach_command(sandbox.name, terminal) if may_detach else None
-        return attach_and_report(terminal, self._attach, way_back, stdin=not self._flags.no_stdin)
+        started = terminal.start_terminal(sandbox, self._argv, **self._options)
+        way_back = terminal.attach_command(sandbox.name, started) if may_detach else None
+        stdin = not self._flags.no_stdin
+        return terminal.attach_and_report(started, self._attach, way_back, stdin=stdin)
 
     def detached(self, sandbox: Sandbox) -> str:
         if not self._flags.tty:
             return sandbox.start(self._argv, **self._options).id
-        from pinfold.cli.foreground.terminal import start_terminal
+        from pinfold.cli.foreground import terminal
 
-        return start_terminal(sandbox, self._argv, **self._options).id
+        return terminal.start_terminal(sandbox, self._argv, **self._options).id
 
 
 @contextmanager

@@ -2,8 +2,6 @@
 
 from typing import Annotated, NamedTuple
 
-import typer
-
 from pinfold.cli.connect import connect
 from pinfold.cli.options import archives, known
 from pinfold.cli.options.common import AsJson, Prefix, Quiet, Yes
@@ -27,6 +25,10 @@ from pinfold.sdk.storage.drives import Drive, DriveInfo, DriveVersion
 from pinfold.sdk.values import expiration_ms, size_in_bytes
 
 DriveName = Annotated[str, argument("DRIVE", "The name of the drive.", known.drives)]
+NewName = Annotated[str, argument("NAME", "What to call the new drive.")]
+Versioned = Annotated[
+    str, argument("DRIVE[@VERSION]", "The drive, by default as it is now.", known.drives)
+]
 
 
 class DriveFlags(NamedTuple):
@@ -43,17 +45,6 @@ class DriveFlags(NamedTuple):
             "Delete the drive once it has gone unused for this long. At first, that is never.",
         ),
     ] = None
-
-
-NewName = Annotated[str, typer.Argument(metavar="NAME", help="What to call the new drive.")]
-Versioned = Annotated[
-    str,
-    typer.Argument(
-        metavar="DRIVE[@VERSION]",
-        help="The drive, by default as it is now.",
-        autocompletion=known.drives,
-    ),
-]
 
 
 def create(name: NewName, flags: DriveFlags, as_json: AsJson = False) -> None:

@@ -8,12 +8,7 @@ from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.common import AsJson
 from pinfold.cli.options.declare import Group, argument, option
-from pinfold.cli.output.display import (
-    ago,
-    print_record,
-    print_records,
-    progress,
-)
+from pinfold.cli.output.display import ago, print_record, print_records, progress
 from pinfold.cli.output.outcome import for_each
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import KIB, format_size

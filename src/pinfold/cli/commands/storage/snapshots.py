@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from pinfold.cli.changes.unapplied import require_no_work_in_snapshot
+from pinfold.cli.commands.sandboxes.shared import get_sandbox, open_sandbox
 from pinfold.cli.connect import connect
 from pinfold.cli.options import archives, known
 from pinfold.cli.options.common import AsJson, Name, Yes
@@ -17,7 +18,6 @@ from pinfold.cli.output.display import (
     print_table,
     until,
 )
-from pinfold.cli.output.hints import mention_ending
 from pinfold.cli.output.outcome import for_each
 from pinfold.cli.output.questions import confirm
 from pinfold.model.errors import NotFoundError
@@ -47,8 +47,7 @@ def create(
 
     The sandbox runs on, and its drives are left out.
     """
-    sandbox = mention_ending(Sandbox.get(name, client=connect()))
-    snapshot = sandbox.snapshot(stop=stop, expiration=expiration)
+    snapshot = open_sandbox(name).snapshot(stop=stop, expiration=expiration)
     print_record(snapshot.info, snapshot.id, as_json)
 
 
@@ -166,7 +165,7 @@ def rollback(name: Name, snapshot_id: Id, as_json: AsJson = False) -> None:
     This stops the sandbox, and its next command resumes it. The files that it had are kept as
     another snapshot. Drives are not rolled back.
     """
-    sandbox = Sandbox.get(name, client=connect())
+    sandbox = get_sandbox(name)
     before = sandbox.rollback(snapshot_id)
     if as_json:
         print_json({"sandbox": sandbox.info.raw, "previous": before and before.info.raw})
