@@ -14,14 +14,7 @@ from pinfold.control.sessions.live import LiveSession
 from pinfold.host.guest.files import MAX_PATH_BYTES, Files
 from pinfold.model.errors import ForbiddenError, InvalidRequestError
 from pinfold.model.machine.accounts import User
-from pinfold.model.machine.execution import (
-    ROOT,
-    Identity,
-    Program,
-    Resources,
-    TerminalSize,
-    UserQuota,
-)
+from pinfold.model.machine.execution import ROOT, Identity, Program, TerminalSize, UserQuota
 
 _PERSONAL = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 """Users do not inherit these, since an image or a sandbox sets them for its administrator."""
@@ -103,8 +96,7 @@ class Actor:
     def _identity(self) -> Identity:
         if self.user is None:
             return ROOT if self.sudo else Identity(self.session.image.user)
-        quota = quota_of(self.user, self.session.record.resources)
-        return Identity(self.user.name, quota, confined=True)
+        return Identity(self.user.name, quota_of(self.user, self.session), confined=True)
 
     async def _identity_for(self, argv: Sequence[str]) -> Identity:
         """Return the identity to run as, with the limits of any user that `argv` switches to."""
@@ -113,8 +105,7 @@ class Actor:
         if user is None or user.administrator or user.uid == 0:
             return self._identity
         await check_reader(self.session, user)
-        quota = quota_of(user, self.session.record.resources)
-        return dataclasses.replace(self._identity, quota=quota)
+        return dataclasses.replace(self._identity, quota=quota_of(user, self.session))
 
     def _environment(self, *, terminal: bool) -> dict[str, str]:
         env = self.session.base_environment()
@@ -132,10 +123,10 @@ class Actor:
         return env
 
 
-def quota_of(user: User, resources: Resources) -> UserQuota:
+def quota_of(user: User, session: LiveSession) -> UserQuota:
     number = int.from_bytes(hashlib.sha256(ascii(user.name).encode()).digest()[:8]) | 1
-    limits = user.limits
-    return UserQuota(number, dataclasses.replace(limits, vcpus=min(limits.vcpus, resources.vcpus)))
+    vcpus = min(user.limits.vcpus, session.record.resources.vcpus)
+    return UserQuota(number, dataclasses.replace(user.limits, vcpus=vcpus))
 
 
 async def _roster(session: LiveSession) -> Roster:

@@ -68,8 +68,7 @@ class Accounts:
             roster.remove_user(user := _ordinary(roster, name))
             if delete_home:
                 _require_apart(roster, user.home, "home")
-        number = quota_of(user, self._session.record.resources).number
-        self._root.guest.latest_quotas.pop(number, None)
+        self._root.guest.latest_quotas.pop(quota_of(user, self._session).number, None)
         return user
 
     async def clear_after(self, user: User, *, delete_home: bool) -> None:
@@ -125,7 +124,7 @@ class Accounts:
 
     async def _put_in_force(self, user: User) -> None:
         """Apply a user's limits now, by running something under them, which has the guest do so."""
-        quota = quota_of(user, self._session.record.resources)
+        quota = quota_of(user, self._session)
         self._root.guest.latest_quotas[quota.number] = quota
         await self._session.files(dataclasses.replace(ROOT, quota=quota)).stat("/", follow=True)
 

@@ -88,10 +88,8 @@ class Extras:
         )
 
     def content(self) -> bytes:
-        return (
-            json.dumps({"format": _EXTRAS_FORMAT, **dataclasses.asdict(self)}, indent=2).encode()
-            + b"\n"
-        )
+        document = {"format": _EXTRAS_FORMAT, **dataclasses.asdict(self)}
+        return json.dumps(document, indent=2).encode() + b"\n"
 
 
 _SHAPE = TypeAdapter(Extras)

@@ -38,7 +38,7 @@ def digest_of(text: str) -> str:
 
 def mint(maker: Caller, grant: Grant) -> tuple[Token, str]:
     """Return a new token's record, and the text that only its holder will have."""
-    _require_sense(grant)
+    _require_consistent(grant)
     _require_within(maker, grant)
     token_id, now = new_id("tok"), now_ms()
     expires_at = _expiry(maker, grant.lifetime_ms, now)
@@ -66,7 +66,7 @@ def mint(maker: Caller, grant: Grant) -> tuple[Token, str]:
     return token, text
 
 
-def _require_sense(grant: Grant) -> None:
+def _require_consistent(grant: Grant) -> None:
     if grant.user and not grant.sandbox:
         raise InvalidRequestError("user: also name the sandbox that the user is in.")
     if (grant.lifetime_ms or 0) > MAX_LIFETIME_MS:

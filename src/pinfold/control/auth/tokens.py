@@ -44,7 +44,7 @@ class Tokens:
         self._events = events
         self._images = images
         self._oidc = oidc
-        self._tickets = Tickets()
+        self.tickets = Tickets()
         self.codes = Codes()
         self._watches: set[TokenWatch] = set()
         self._changing = asyncio.Lock()
@@ -83,11 +83,8 @@ class Tokens:
         finally:
             self._watches.remove(watch)
 
-    def issue_ticket(self, caller: Caller, session_id: str) -> str:
-        return self._tickets.issue(caller, session_id)
-
     def verify_ticket(self, text: str) -> Ticket:
-        if (ticket := self._tickets.find(text)) is None:
+        if (ticket := self.tickets.find(text)) is None:
             raise AuthenticationError("token: is not a current ticket. Ask for another terminal.")
         self.require_current(ticket.caller)
         return ticket

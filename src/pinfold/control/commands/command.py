@@ -82,8 +82,7 @@ class CommandHandle:
         self.record = record
         self.spool = spool
         self.blame: Reason | None = None
-        """This says why the server killed one of its processes, to explain a failure that follows.
-        """
+        """This says why the server killed one of its processes, in case the command fails."""
         self.ending: Reason | None = None
         """This says why its session is ending. A later exit is put down to that."""
         self._channel = channel
@@ -153,10 +152,7 @@ class CommandHandle:
         self.spool.finish()
 
     async def discard_daemons(self, why: str) -> None:
-        """Stop keeping what daemons print, and say so in the output.
-
-        Cancel `pump_daemons` first.
-        """
+        """Stop keeping daemons' output, and say so in it. Cancel `pump_daemons` first."""
         assert self._channel
         self._channel.release()
         self.spool.stop_waiting()

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -53,7 +52,7 @@ class CommandHistory:
         self._budgets: dict[str, OutputBudget] = {}
         """A sandbox has a budget while it runs, or while some of its output is read."""
         self._sessions: dict[str, Session] = {}
-        """It has each running sandbox's session, by the sandbox's id."""
+        """This maps each running sandbox's id to its session."""
         self._unpruned: set[str] = set()
         """These sandboxes keep more than the limits allow, because a reader still needs it."""
 
@@ -176,7 +175,13 @@ class CommandHistory:
     async def trim_output(self) -> None:
         """Fit output to what files leave of each disk, and prune what readers have let go of."""
         for sandbox_id, session in [*self._sessions.items()]:
-            _fit(self._budget(sandbox_id), session, self._sizes)
+            budget, disk_bytes = self._budget(sandbox_id), session.resources.disk_bytes
+            # Measuring files costs, so it is done often only where the output is worth it.
+            is_large = budget.counted_bytes > disk_bytes // 16
+            size = self._sizes.shown_size if is_large else self._sizes.size
+            if (files_bytes := size(session.volume or "")) is not None:
+                budget.fit(disk_bytes, files_bytes)
+            budget.trim()
         await self._record_sizes(self._budgets.values())
         for sandbox_id in self._close_idle() & self._unpruned:
             self._unpruned.discard(sandbox_id)
@@ -193,14 +198,10 @@ class CommandHistory:
             await _remove(path for path in suspects if not self._is_named(path))
 
     def _budget(self, sandbox_id: str) -> OutputBudget:
-        def finished() -> list[tuple[Any, ...]]:
-            rows = self._catalog.read.commands
-            where = (rows.c.sandbox_id == sandbox_id) & rows.c.exit_code.is_not(None)
-            return rows.values("id", "user", "spooled_bytes", "output_bytes", where=where)
-
         if sandbox_id not in self._budgets:
             directory = self._directory / sandbox_id
-            self._budgets[sandbox_id] = OutputBudget(directory, finished, self._started_at)
+            budget = OutputBudget(self._catalog, sandbox_id, directory, self._started_at)
+            self._budgets[sandbox_id] = budget
         return self._budgets[sandbox_id]
 
     def _close_idle(self) -> set[str]:
@@ -242,15 +243,6 @@ class CommandHistory:
         read = self._catalog.read
         rows = read.sandboxes if path.parent == self._directory else read.commands
         return rows.first(id=path.name) is not None
-
-
-def _fit(budget: OutputBudget, session: Session, sizes: VolumeSizes) -> None:
-    disk_bytes = session.resources.disk_bytes
-    # Measuring files costs, so it is done often only where the output is worth it.
-    size = sizes.shown_size if budget.counted_bytes > disk_bytes // 16 else sizes.size
-    if (files_bytes := size(session.volume or "")) is not None:
-        budget.fit(disk_bytes, files_bytes)
-    budget.trim()
 
 
 def beyond_limits(commands: Iterable[tuple[str, str | None, int]]) -> set[str]:

@@ -7,11 +7,11 @@ room is used up, old output that no reader is owed goes first. If there is none,
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from pinfold.control.catalog import Catalog
 from pinfold.control.commands import spool_holds
 from pinfold.control.commands.spool import MAX_SEGMENTS, SEGMENT_BYTES, Spool
 from pinfold.model.records import Command
@@ -40,20 +40,19 @@ class _Tracked:
         return self.spool.disk_bytes if self.spool else self.recorded_bytes or 0
 
 
-Finished = Callable[[], Iterable[tuple[Any, ...]]]
-"""It lists each finished command's id, user, bytes on disk and bytes of output."""
-
-
 class OutputBudget:
     """Shares one sandbox's room for output among its commands, and opens their spools."""
 
-    def __init__(self, directory: Path, finished: Finished, server_started_at: float) -> None:
+    def __init__(
+        self, catalog: Catalog, sandbox_id: str, directory: Path, server_started_at: float
+    ) -> None:
         self.limit_bytes = 2**62
         """A stopped sandbox's output does not grow, so only a session sets this."""
         self._ceiling_bytes = self.limit_bytes
         """This is the limit, or more where files took room that readers still held."""
         self._directory = directory
-        self._finished = finished
+        self._catalog = catalog
+        self._sandbox_id = sandbox_id
         self._server_started_at = server_started_at
         self._open: dict[str, _Tracked] = {}
         """These commands' spools are being written or read. There is one object for each."""
@@ -180,13 +179,13 @@ class OutputBudget:
     def _free(self, excess: int, writer: _Tracked | None) -> bool:
         if excess <= 0:
             return True
-        # Many commands may be waiting, and each would go through them all.
-        searches = time.monotonic() >= self._futile_until
-        for command_id, entry in self._in_order_of_dropping(writer) if searches else ():
+        # Many commands may be waiting, and each would repeat a search that has just failed.
+        if time.monotonic() < self._futile_until:
+            return False
+        for command_id, entry in self._in_order_of_dropping(writer):
             if (excess := excess - self._shrink(self._open_entry(command_id, entry), excess)) <= 0:
                 return True
-        if searches:
-            self._futile_until = time.monotonic() + _FUTILE_FOR_S
+        self._futile_until = time.monotonic() + _FUTILE_FOR_S
         return False
 
     def _shrink(self, spool: Spool, excess: int) -> int:
@@ -244,11 +243,18 @@ class OutputBudget:
             self._closed_bytes -= entry.disk_bytes
 
     def _load(self) -> dict[str, _Tracked]:
-        """Read the finished commands' sizes on first use, since most sandboxes never need them."""
+        """Read the finished commands' sizes on first use, since most sandboxes never need them.
+
+        The read must not yield to the event loop. `admit` and the write that it allows are one
+        step, and a command that was closed or pruned meanwhile would be counted wrongly.
+        """
         if self._closed is None:
+            rows = self._catalog.read.commands
+            where = (rows.c.sandbox_id == self._sandbox_id) & rows.c.exit_code.is_not(None)
+            finished = rows.values("id", "user", "spooled_bytes", "output_bytes", where=where)
             self._closed = {
                 command_id: _Tracked(user, disk_bytes, output_bytes)
-                for command_id, user, disk_bytes, output_bytes in self._finished()
+                for command_id, user, disk_bytes, output_bytes in finished
                 if command_id not in self._open
             }
             self._closed_bytes = sum(each.disk_bytes for each in self._closed.values())

@@ -297,10 +297,7 @@ class Spool:
 
 
 class SpoolReader:
-    """Reads a spool in order.
-
-    That moves an unnamed hold; a named one moves when it is confirmed.
-    """
+    """Reads a spool in order. An unnamed hold moves with it, and a named one when confirmed."""
 
     def __init__(self, spool: Spool, hold: Hold) -> None:
         self._spool = spool
@@ -332,9 +329,9 @@ class SpoolReader:
 
     def close(self, *, cut_off: bool = False, unconfirmed: bool = False) -> None:
         """End the hold, unless its reader may yet come back. Only the first call counts."""
-        spool, closed, self._closed = self._spool, self._closed, True
-        if closed:
+        if self._closed:
             return
+        spool, self._closed = self._spool, True
         if unconfirmed or (cut_off and (self.hold.name or not spool.finished)):
             idle_s = time.monotonic() - self.hold.active_at
             stalled = self.cursor < spool.cursor and idle_s > _STALLED_AFTER_S

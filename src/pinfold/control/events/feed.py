@@ -127,13 +127,10 @@ class Events:
         peers = [f.caller for f in self.followers if f.caller.operator == caller.operator]
         near = [each for each in peers if caller.operator or each.project == caller.project]
         nearest = [each for each in near if caller.sandbox and each.sandbox == caller.sandbox]
+        group = "Operators have" if caller.operator else "The project has"
         for held, most, holder in (
             (nearest, MAX_SANDBOX_FOLLOWERS, "This sandbox's tokens have"),
-            (
-                near,
-                MAX_PROJECT_FOLLOWERS,
-                "Operators have" if caller.operator else "The project has",
-            ),
+            (near, MAX_PROJECT_FOLLOWERS, group),
             (peers, MAX_FOLLOWERS, "The server has"),
         ):
             if len(held) >= most:

@@ -1,6 +1,6 @@
 """A notice is what an event says, and who may hear it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from pinfold.model.records import Drive, Reason, Sandbox, Session, Snapshot
@@ -79,7 +79,7 @@ class Notice:
 
 
 def of_sandbox(kind: EventType, sandbox: Sandbox) -> Notice:
-    message = f"The sandbox {sandbox.name!r} was {_verb(kind)}."
+    message = f"The sandbox {sandbox.name!r} {_was(kind)}."
     audience = Audience(sandbox.project, sandbox.id)
     return Notice(kind, audience, sandbox.project, message, sandbox=sandbox.name)
 
@@ -96,38 +96,33 @@ def of_session(kind: EventType, session: Session, what: str) -> Notice:
     )
 
 
-def of_snapshot(kind: EventType, snapshot: Snapshot) -> Notice:
+def of_snapshot(kind: EventType, snapshot: Snapshot, what: str | None = None) -> Notice:
     origin = f" of {snapshot.sandbox_name!r}" if snapshot.sandbox_name else ""
     return Notice(
         kind,
         Audience(snapshot.project, snapshot.sandbox_id),
         snapshot.project,
-        f"The snapshot {snapshot.id}{origin} was {_verb(kind)}.",
+        f"The snapshot {snapshot.id}{origin} {what or _was(kind)}.",
         sandbox=snapshot.sandbox_name,
         snapshot_id=snapshot.id,
     )
 
 
-def of_drive(kind: EventType, drive: Drive) -> Notice:
-    message = f"The drive {drive.name!r} was {_verb(kind)}."
+def of_drive(kind: EventType, drive: Drive, what: str | None = None) -> Notice:
+    message = f"The drive {drive.name!r} {what or _was(kind)}."
     return Notice(kind, Audience(drive.project), drive.project, message, drive=drive.name)
 
 
 def of_expiring_snapshot(snapshot: Snapshot) -> Notice:
-    origin = f" of {snapshot.sandbox_name!r}" if snapshot.sandbox_name else ""
-    message = (
-        f"The snapshot {snapshot.id}{origin} {_expires(snapshot.expires_at or 0)}. To put that "
-        "off, resume or create a sandbox from it."
-    )
-    return replace(of_snapshot("snapshot.expiring", snapshot), message=message)
+    advice = "To put that off, resume or create a sandbox from it"
+    expires = _expires(snapshot.expires_at or 0)
+    return of_snapshot("snapshot.expiring", snapshot, f"{expires}. {advice}")
 
 
 def of_expiring_drive(drive: Drive) -> Notice:
-    message = (
-        f"The drive {drive.name!r} {_expires(drive.last_used_at + drive.idle_expiration_ms)}. "
-        "To keep it, mount it or change its idle expiration."
-    )
-    return replace(of_drive("drive.expiring", drive), message=message)
+    advice = "To keep it, mount it or change its idle expiration"
+    expires = _expires(drive.last_used_at + drive.idle_expiration_ms)
+    return of_drive("drive.expiring", drive, f"{expires}. {advice}")
 
 
 def of_commit(drive: Drive, writer: Session | None) -> Notice:
@@ -175,5 +170,5 @@ def _expires(moment: int) -> str:
     return f"expires in {format_duration(left_ms)}" if left_ms > 0 else "is due to be deleted"
 
 
-def _verb(kind: EventType) -> str:
-    return kind.partition(".")[2]
+def _was(kind: EventType) -> str:
+    return f"was {kind.partition('.')[2]}"

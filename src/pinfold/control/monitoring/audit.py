@@ -54,7 +54,7 @@ class AuditLog:
                 await audit._call(audit._file.check_format)
             yield audit
         finally:
-            audit.unwritten += audit._refusals.close_window()
+            audit.unwritten += audit._refusals.summaries()
             await audit._write()
             await audit._call(audit._file.close)
             audit._thread.shutdown()
@@ -87,10 +87,9 @@ class AuditLog:
     async def write_regularly(self) -> None:
         while True:
             await asyncio.sleep(_RETRY_S if self._failing else _WRITE_EVERY_S)
-            if self._refusals.window_is_over():
-                self.unwritten += self._refusals.close_window()[
-                    : MAX_UNWRITTEN - len(self.unwritten)
-                ]
+            if time.monotonic() - self._refusals.began >= _WINDOW_S:
+                self.unwritten += self._refusals.summaries()[: MAX_UNWRITTEN - len(self.unwritten)]
+                self._refusals = _Refusals()
             if self.unwritten:
                 await self._write()
 
@@ -120,10 +119,10 @@ class AuditLog:
 
 
 class _Refusals:
-    """Bounds how many refusals are recorded, since anyone can cause them. The rest are counted."""
+    """Bounds one window's recorded refusals, since anyone can cause them. The rest are counted."""
 
     def __init__(self) -> None:
-        self._began = time.monotonic()
+        self.began = time.monotonic()
         self._of_one = Counter[tuple[str | None, str | None]]()
         self._of_all = Counter[str | None]()
         self._skipped = Counter[str | None]()
@@ -138,17 +137,10 @@ class _Refusals:
         self._of_one[source] += 1
         return True
 
-    def window_is_over(self) -> bool:
-        return time.monotonic() - self._began >= _WINDOW_S
-
-    def close_window(self) -> list[AuditRecord]:
-        summaries = [
+    def summaries(self) -> list[AuditRecord]:
+        return [
             AuditRecord(
                 now_ms(), "audit.skipped", 403 if project else 401, SERVER, project, calls=count
             )
             for project, count in self._skipped.items()
         ]
-        self._began = time.monotonic()
-        for counter in (self._of_one, self._of_all, self._skipped):
-            counter.clear()
-        return summaries

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _ROWS_AT_ONCE = 500
+_PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", f"journal_size_limit={4 * MIB}")
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE entries (
@@ -160,11 +161,7 @@ class AuditFile:
                     f"The audit log {self._path} has format {found}, and this release reads up to "
                     f"{FORMAT}. Upgrade Pinfold, or move that file away."
                 )
-            for pragma in (
-                "journal_mode=WAL",
-                "synchronous=NORMAL",
-                f"journal_size_limit={4 * MIB}",
-            ):
+            for pragma in _PRAGMAS:
                 db.execute(f"PRAGMA {pragma}").close()
             if not found:
                 db.executescript(_SCHEMA)

@@ -55,28 +55,20 @@ class _Drive(NamedTuple):
     """This is its writer's volume, if it has a writer."""
 
 
+@dataclasses.dataclass(eq=False)
 class LimitWarnings:
     """Keeps the list of what is near a limit, and raises an event when that changes."""
 
-    def __init__(
-        self,
-        home: Path,
-        settings: Settings,
-        catalog: Catalog,
-        events: Events,
-        volumes: Storage,
-        sizes: VolumeSizes,
-        quotas: Quotas,
-        live: Mapping[str, LiveSession],
-    ) -> None:
-        self._disk_path = home / "volumes"
-        self._reserve = settings.storage.reserve
-        self._catalog = catalog
-        self._events = events
-        self._volumes = volumes
-        self._sizes = sizes
-        self._quotas = quotas
-        self._live = live
+    _home: Path
+    _settings: Settings
+    _catalog: Catalog
+    _events: Events
+    _volumes: Storage
+    _sizes: VolumeSizes
+    _quotas: Quotas
+    _live: Mapping[str, LiveSession]
+
+    def __post_init__(self) -> None:
         self.warnings: dict[_Key, NearLimit] = {}
         self._watched: list[_Drive] = []
         self._stored: dict[tuple[str, str], Allowance] = {}
@@ -90,16 +82,13 @@ class LimitWarnings:
 
     async def update(self) -> None:
         """Compare everything with its limit, and announce what has come near or moved clear."""
-        await self._recount()
-        self._review()
-
-    async def _recount(self) -> None:
         latest, began = self._events.latest, time.monotonic()
         if began >= (self._not_after if latest == self._counted_after else self._not_before):
             self._watched, self._stored, cost = await self._catalog.scan(self._count)
             self._counted_after = latest
             self._not_before = began + _RECOUNT_REST * cost
             self._not_after = max(began + _RECOUNT_S, self._not_before)
+        self._review()
 
     def _count(
         self, tables: Tables
@@ -138,8 +127,8 @@ class LimitWarnings:
 
     def _disk(self, free: int) -> Iterator[NearLimit]:
         """Warn operators alone of the disk, whose use would show how much other projects hold."""
-        key, reserve = _Key("disk", None, "disk"), self._reserve
-        used = shutil.disk_usage(self._disk_path).used
+        key, reserve = _Key("disk", None, "disk"), self._settings.storage.reserve
+        used = shutil.disk_usage(self._home / "volumes").used
         limit = max(0, used + free - reserve)
         # On a small disk a tenth is gone in a moment, so the line is at least a reserve away.
         scale = max(limit, round(reserve / (1 - NEAR)))

@@ -82,9 +82,8 @@ class Screen:
 
     def __init__(self, spool: Spool, size: TerminalSize, notes: Notes, emulate: Emulate) -> None:
         self._spool = spool
-        self._first = Checkpoint(
-            0, TerminalSize(min(size.cols, MAX_COLS), min(size.rows, MAX_ROWS))
-        )
+        size = TerminalSize(min(size.cols, MAX_COLS), min(size.rows, MAX_ROWS))
+        self._first = Checkpoint(0, size)
         self._notes = notes
         self._emulate = emulate
         self._turn = asyncio.Lock()

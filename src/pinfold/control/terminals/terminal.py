@@ -123,7 +123,7 @@ class Terminal:
                 yield (shown := await self.screen.paint())
                 cursor = shown.cursor
             reader = self.command.spool.reader(Hold(cursor, patience_s=0), returning=False)
-            try:
+            with contextlib.closing(reader):
                 while not reader.at_end:
                     await reader.wait(_IDLE_S)
                     if self._wants_flush(viewer, reader.cursor):
@@ -137,8 +137,6 @@ class Terminal:
                         await asyncio.sleep(0)  # Sending does not yield while the client keeps up.
                 else:
                     return
-            finally:
-                reader.close()
             cursor = None
 
     async def hang_up(self) -> None:

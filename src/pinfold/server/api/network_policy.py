@@ -22,7 +22,6 @@ from pinfold.server.routing.fields import Body
 _Short = Annotated[str, Field(max_length=300)]
 _RULE_FIELDS = ("injection_rules", "forward_rules", "response_rules")
 _SHOWN_RULES = tuple(map(to_camel, _RULE_FIELDS))
-_MATCHER_NAMES = {"exact": "exact", "starts_with": "startsWith", "regex": "regex"}
 
 
 class _Strict(Body, extra="forbid"):
@@ -143,24 +142,8 @@ class PolicyBody(_Strict):
         return PolicyChange(policy, tuple(self.presets or ()), self.merge)
 
 
-def _rule(body: RuleBody) -> Rule:
-    match, reply = body.match, body.response
-    headers = {k: v for each in body.transform or () for k, v in (each.headers or {}).items()}
-    return Rule(
-        Match(
-            _matcher(match.path),
-            tuple(match.method or ()),
-            _pairs(match.query_string),
-            _pairs(match.headers),
-        )
-        if match
-        else None,
-        None if body.transform is None else headers,
-        body.forward_url,
-        Reply(reply.status_code, reply.headers or {}, reply.body or "", reply.content_type)
-        if reply
-        else None,
-    )
+def _pairs(bodies: list[PairBody] | None) -> tuple[PairMatcher, ...]:
+    return tuple(PairMatcher(_matcher(each.key), _matcher(each.value)) for each in bodies or ())
 
 
 def _matcher(body: MatcherBody | None) -> Matcher | None:
@@ -171,8 +154,16 @@ def _matcher(body: MatcherBody | None) -> Matcher | None:
     return Matcher(kind, text)
 
 
-def _pairs(bodies: list[PairBody] | None) -> tuple[PairMatcher, ...]:
-    return tuple(PairMatcher(_matcher(each.key), _matcher(each.value)) for each in bodies or ())
+def _rule(body: RuleBody) -> Rule:
+    match = headers = reply = None
+    if wanted := body.match:
+        path, methods = _matcher(wanted.path), tuple(wanted.method or ())
+        match = Match(path, methods, _pairs(wanted.query_string), _pairs(wanted.headers))
+    if body.transform is not None:
+        headers = {k: v for each in body.transform for k, v in (each.headers or {}).items()}
+    if given := body.response:
+        reply = Reply(given.status_code, given.headers or {}, given.body or "", given.content_type)
+    return Rule(match, headers, body.forward_url, reply)
 
 
 class NetworkPolicy(Shape[Policy]):
@@ -211,7 +202,7 @@ class NetworkPolicy(Shape[Policy]):
 
 def _present_match(match: Match) -> Json:
     def matcher(each: Matcher | None) -> Json | None:
-        return {_MATCHER_NAMES[each.kind]: each.text} if each else None
+        return {to_camel(each.kind): each.text} if each else None
 
     def given(**parts: object) -> Json:
         return {name: part for name, part in parts.items() if part}

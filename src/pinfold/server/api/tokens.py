@@ -5,15 +5,9 @@ from typing import Annotated, Literal
 from starlette.responses import Response
 
 from pinfold.control.auth.minting import Grant
+from pinfold.model import tokens
 from pinfold.model.errors import ForbiddenError
-from pinfold.model.tokens import (
-    PROJECT_ADVICE,
-    PROJECT_PATTERN,
-    Caller,
-    SandboxRef,
-    Token,
-    TokenForm,
-)
+from pinfold.model.tokens import Caller, SandboxRef, Token, TokenForm
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads, require_project
 from pinfold.server.routing.answers import Answer, Pagination, Reader, Shape
@@ -27,6 +21,7 @@ LOGINS = EXTRAS + "/logins"
 _RECORDED = ("id", "name", "form", "created_by", "created_at")
 """These fields of `TokenInfo` come from the token's record, which an OIDC token lacks."""
 _LABEL = fields.matching(r"[^\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 printable characters")
+_PROJECT = fields.matching(tokens.PROJECT_PATTERN, tokens.PROJECT_ADVICE)
 _USER = fields.matching(r"[a-z_][a-z0-9_-]{0,31}", "is not a user's name")
 
 
@@ -59,7 +54,7 @@ class GrantBody(fields.Body, extra="forbid"):
     """This describes a token to make. No field is ignored, or a typo would make it too wide."""
 
     name: Annotated[str, _LABEL] | None = None
-    project: Annotated[str, fields.matching(PROJECT_PATTERN, PROJECT_ADVICE)] | None = None
+    project: Annotated[str, _PROJECT] | None = None
     sandbox: fields.Name | None = None
     user: Annotated[str, _USER] | None = None
     read_only: bool = False

@@ -6,7 +6,6 @@ No body, header or other query is ever looked at, so none can leak.
 
 import contextlib
 import re
-from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 from starlette.types import Scope
@@ -32,13 +31,6 @@ _RESUME = "sandbox.resume"
 """Its route is a plain read, unless the query asks to resume."""
 
 
-class _Target(NamedTuple):
-    """A target is what a call acts on, with the name of the sandbox that it belongs to."""
-
-    name: str | None = None
-    sandbox: str | None = None
-
-
 class Auditor:
     """An auditor records one call: `admit` gives it the caller, and then `answer` the status."""
 
@@ -54,8 +46,9 @@ class Auditor:
             self._action = None
         self._caller: Caller | None = None
         self._actor: Caller | None = None
+        """This is the caller or, for a login, the token that it stands for."""
         self._label: str | None = None
-        self._target = _Target()
+        self._target: tuple[str | None, str | None] = None, None
 
     def admit(self, caller: Caller) -> None:
         """Note the caller, and look up names now, since the call may delete what bears them."""
@@ -113,22 +106,23 @@ class Auditor:
             detail=detail,
         )
 
-    def _find_target(self, project: str) -> _Target:
+    def _find_target(self, project: str) -> tuple[str | None, str | None]:
+        """Name what the call acts on, and the sandbox that this belongs to."""
         given, route = self._route.parameters, self._route.name
         if session_id := given.get("session_id") or self._scope.get("ticket_session_id"):
             with contextlib.suppress(NotFoundError):
                 name = self._plane.sessions.get(project, session_id).sandbox_name
-                return _Target(name, name)
-            return _Target(_plain(session_id))
+                return name, name
+            return _plain(session_id), None
         if route.endswith(("/images", "/images/import")):
-            return _Target(_plain(dict(_query(self._scope)).get("name")))
+            return _plain(dict(_query(self._scope)).get("name")), None
         if (named := _plain(given.get("name"))) is None:
-            return _Target(_plain(given.get("snapshot_id") or given.get("token_id")))
+            return _plain(given.get("snapshot_id") or given.get("token_id")), None
         if "/drives/" not in route:
-            return _Target(named, named)
+            return named, named
         with contextlib.suppress(NotFoundError):
             named = self._plane.drives.get(project, named).name  # It may have been an id.
-        return _Target(named)
+        return named, None
 
 
 def _query(scope: Scope) -> list[tuple[str, str]]:

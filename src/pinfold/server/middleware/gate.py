@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
 from starlette.datastructures import Headers
@@ -104,6 +105,7 @@ def _bearer(scope: Scope) -> str:
     return token.strip()
 
 
+@dataclass(eq=False)
 class _Exchange:
     """An exchange relays one request's messages, and cuts them off when its token ends.
 
@@ -111,16 +113,14 @@ class _Exchange:
     cancelling one could leave its work half done.
     """
 
+    _scope: Scope
+    _receive: Receive
+    _send: Send
+    _received: int = 0
+    _last_sent: str | None = None
     watch: TokenWatch | None = None
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope = scope
-        self._receive = receive
-        self._send = send
-        self._received = 0
-        self._last_sent: str | None = None
-        self.cut = False
-        """Whether the route has been told that the client left."""
+    cut: bool = False
+    """Whether the route has been told that the client left."""
 
     async def receive(self) -> Message:
         assert self.watch

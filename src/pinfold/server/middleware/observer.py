@@ -3,9 +3,9 @@
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.control.events.tracing import Trace, tracing
@@ -25,26 +25,19 @@ _FIRST_MESSAGES = {
 """These messages can begin an answer. Each maps to its status, unless it carries one."""
 
 
+@dataclass(eq=False)
 class Observer:
     """The observer is the outermost middleware, so that it also sees what the gate refuses."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        plane: ControlPlane,
-        routes: Sequence[BaseRoute],
-        count_request: Callable[[str, int, float], None],
-    ) -> None:
-        self._app = app
-        self._plane = plane
-        self._routes = RouteTable(routes)
-        self._count_request = count_request
+    _app: ASGIApp
+    _plane: ControlPlane
+    _routes: RouteTable
+    _count_request: Callable[[str, int, float], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, request_id = time.perf_counter(), _request_id(scope)
-        route = scope["matched_route"] = self._routes.find(
-            scope.get("method", WEBSOCKET), scope["path"]
-        )
+        method = scope.get("method", WEBSOCKET)
+        route = scope["matched_route"] = self._routes.find(method, scope["path"])
         trace = Trace(request_id.decode(), route.name)
         auditor = scope["auditor"] = Auditor(self._plane, scope, trace, route)
         answered = False

@@ -8,14 +8,15 @@ requests that are meant for others.
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import h11
 
 from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
-from pinfold.control.sessions.live import LiveSession
+from pinfold.control.sessions.live import LiveSession, Tunnel
 from pinfold.model.errors import PinfoldError
 from pinfold.model.records import Sandbox
 from pinfold.model.units import KIB
@@ -31,18 +32,13 @@ _RECHECK_PRIVATE_S = 1
 _RECHECK_PUBLIC_S = 10
 
 
+@dataclass(eq=False)
 class _Side:
     """A side is the visitor's or the sandbox's HTTP connection, over any way to read and write."""
 
-    def __init__(
-        self,
-        role: Any,
-        read: Callable[[], Awaitable[bytes]],
-        write: Callable[[bytes], Awaitable[None]],
-    ) -> None:
-        self.http = h11.Connection(role, MAX_HEAD_BYTES)
-        self.read = read
-        self.write = write
+    http: h11.Connection
+    read: Callable[[], Awaitable[bytes]]
+    write: Callable[[bytes], Awaitable[None]]
 
     async def receive(self) -> Any:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -93,7 +89,8 @@ class Proxy:
             writer.write(data)
             await writer.drain()
 
-        visitor = _Side(h11.SERVER, lambda: reader.read(_CHUNK_BYTES), write)
+        http = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
+        visitor = _Side(http, lambda: reader.read(_CHUNK_BYTES), write)
         with contextlib.suppress(OSError, h11.ProtocolError):
             try:
                 while request := await self._next_request(visitor, writer):
@@ -165,26 +162,25 @@ class Proxy:
 
     @contextlib.asynccontextmanager
     async def _connected(self, live: LiveSession, port: int) -> AsyncIterator[_Side]:
-        with self._counted(live.record.id):
-            try:
-                tunnel = await live.dial(port)
-            except PinfoldError as error:
-                if error.code != "port_closed":
-                    raise PageError(503, "The sandbox cannot answer", error.message) from None
-                advice = "Start a server on that port in the sandbox, then reload this page."
-                raise PageError(502, f"Nothing is listening on port {port}", advice) from None
-            with contextlib.closing(tunnel):
-                yield _Side(h11.CLIENT, tunnel.read, tunnel.write)
-
-    @contextlib.contextmanager
-    def _counted(self, session_id: str) -> Iterator[None]:
+        session_id = live.record.id
         if self._requests[session_id] >= MAX_REQUESTS:
             raise PageError(429, "Too many requests", f"{MAX_REQUESTS} are open to this sandbox.")
         self._requests[session_id] += 1
         try:
-            yield
+            with contextlib.closing(await _dial(live, port)) as tunnel:
+                yield _Side(h11.Connection(h11.CLIENT, MAX_HEAD_BYTES), tunnel.read, tunnel.write)
         finally:
             self._requests -= Counter([session_id])
+
+
+async def _dial(live: LiveSession, port: int) -> Tunnel:
+    try:
+        return await live.dial(port)
+    except PinfoldError as error:
+        if error.code != "port_closed":
+            raise PageError(503, "The sandbox cannot answer", error.message) from None
+        advice = "Start a server on that port in the sandbox, then reload this page."
+        raise PageError(502, f"Nothing is listening on port {port}", advice) from None
 
 
 async def _relay(request: h11.Request, visitor: _Side, inside: _Side) -> None:

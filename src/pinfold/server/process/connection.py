@@ -52,9 +52,8 @@ class LimitedConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def _expect_head(self) -> None:
-        self._deadline = self._deadline or self.loop.call_later(
-            HEAD_TIMEOUT_S, self.transport.close
-        )
+        if not self._deadline:
+            self._deadline = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
 
     def _stop_waiting(self) -> None:
         if self._deadline:

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
+import json
 import logging
 import os
 import signal
+import socket
 from collections.abc import Generator
 from pathlib import Path
 
@@ -18,14 +21,13 @@ from pinfold.admin.installation import claim_home, ensure_root_token
 from pinfold.control.plane import ControlPlane
 from pinfold.control.settings import Settings
 from pinfold.control.settings.listing import in_use, list_settings
-from pinfold.model.home import RunningServer, process_identity
+from pinfold.model.home import RunningServer, announcement_path, process_identity
 from pinfold.model.io.heap import keep_freed_buffers
 from pinfold.model.units import MIB
 from pinfold.server.app import create_app
 from pinfold.server.previews.listeners import PreviewListeners
 from pinfold.server.process.connection import LimitedConnection
 from pinfold.server.process.listening import Listener, Listeners, listening
-from pinfold.server.process.readiness import announced
 
 log = logging.getLogger(__name__)
 
@@ -103,9 +105,31 @@ async def _serve(home: Path, settings: Settings, listeners: Listeners) -> None:
         if listeners.secure:
             log.info("serving TLS on %s port %d", settings.tls.host, settings.tls.port)
         running = RunningServer(pid, url, process_identity(pid) or "", settings.server.public_url)
-        with announced(home, running):
+        with _announced(home, running):
             async with previews.serving():
                 await asyncio.gather(*(server.serve(server.sockets) for server in servers))
             if STOP_SANDBOXES_TOO in received:
                 await plane.stop_sessions()
         log.info("stopped, with %d sandboxes still running", len(plane.sessions.live))
+
+
+@contextlib.contextmanager
+def _announced(home: Path, server: RunningServer) -> Generator[None]:
+    """Tell local clients, and systemd, that the server takes requests."""
+    path = announcement_path(home)
+    draft = path.with_suffix(".new")
+    draft.write_text(json.dumps(dataclasses.asdict(server)))
+    draft.replace(path)
+    _notify(f"READY=1\nSTATUS=Serving at {server.url}")
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _notify(state: str) -> None:
+    """Do as sd_notify(3) does. The variable may be meant for a parent, so failure is ignored."""
+    if address := os.environ.pop("NOTIFY_SOCKET", ""):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
+            abstract = address.startswith("@")
+            out.sendto(state.encode(), f"\0{address[1:]}" if abstract else address)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
@@ -53,27 +52,22 @@ def error_response(error: PinfoldError) -> Response:
     return response
 
 
-def install_handlers(app: FastAPI) -> None:
-    async def invalid(request: Request, error: Exception) -> Response:
-        assert isinstance(error, RequestValidationError)
-        return error_response(InvalidRequestError(_explain(error.errors()[0])))
+async def answer_invalid(request: Request, error: RequestValidationError) -> Response:
+    return error_response(InvalidRequestError(_explain(error.errors()[0])))
 
-    async def refused(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
-        # FastAPI wraps whatever goes wrong while it reads a body.
-        if isinstance(error.__cause__, PinfoldError):
-            return error_response(error.__cause__)
-        code = HTTPStatus(error.status_code).name.lower()
-        if error.status_code == HTTPStatus.BAD_REQUEST:
-            message = "body: cannot be read as JSON in UTF-8."
-        else:
-            message = f"{error.detail}: {request.method} {request.url.path}. See /openapi.json."
-        response = ErrorAnswer(error.status_code, error={"code": code, "message": message})
-        response.headers.update(error.headers or {})
-        return response
 
-    app.add_exception_handler(RequestValidationError, invalid)
-    app.add_exception_handler(HTTPException, refused)
+async def answer_refusal(request: Request, error: HTTPException) -> Response:
+    # FastAPI wraps whatever goes wrong while it reads a body.
+    if isinstance(error.__cause__, PinfoldError):
+        return error_response(error.__cause__)
+    code = HTTPStatus(error.status_code).name.lower()
+    if error.status_code == HTTPStatus.BAD_REQUEST:
+        message = "body: cannot be read as JSON in UTF-8."
+    else:
+        message = f"{error.detail}: {request.method} {request.url.path}. See /openapi.json."
+    response = ErrorAnswer(error.status_code, error={"code": code, "message": message})
+    response.headers.update(error.headers or {})
+    return response
 
 
 async def refuse_unknown_route(

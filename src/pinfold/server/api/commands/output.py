@@ -5,7 +5,6 @@ import codecs
 import math
 import secrets
 from collections.abc import AsyncGenerator, Callable, Iterable
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
@@ -18,8 +17,7 @@ from pinfold.model.machine.execution import Stream as OutputStream
 from pinfold.model.protocol import frames
 from pinfold.model.protocol.frames import FrameKind
 from pinfold.model.units import KIB, MIB, format_size
-from pinfold.server.api.commands.shape import Command
-from pinfold.server.routing.answers import encode
+from pinfold.server.routing.answers import Reader, Reason, Shape, encode
 from pinfold.server.routing.call import CallContext
 from pinfold.server.routing.routes import NDJSON
 from pinfold.server.routing.streaming import Stream, while_connected
@@ -35,13 +33,24 @@ Daemons = Literal["skip", "replay", "follow"]
 """What a reader gets of the output that comes after the command's exit."""
 
 
-@dataclass(frozen=True, slots=True)
-class FollowOptions:
-    """These options say how a client follows a command, or waits for its exit."""
+class Command(Shape[records.Command]):
+    """A command is a program that was started in a session."""
 
-    name: str | None = None
-    """A client with a name confirms what it has received, and may come back for the rest."""
-    keeps_alive: bool = False
+    read = Reader[records.Command]()
+    id: str
+    name: str = read(lambda c: c.argv[0])
+    args: list[str] = read(lambda c: c.argv[1:])
+    cwd: str
+    session_id: str
+    started_at: int
+    exit_code: int | None
+    """Null while it runs."""
+    duration_ms: int | None
+    exit_reason: Reason | None = read(lambda c: Reason.maybe(c.reason))
+    """Why Pinfold or the kernel ended it: the code is `timeout`, `out_of_memory`, `process_limit`
+    or `session_ended`."""
+    user: str | None
+    """Whom it runs as, unless that is the image's user."""
 
 
 def may_keep_alive(call: CallContext) -> bool:
@@ -129,192 +138,162 @@ class _Text:
         return encode({"stream": stream.name.lower(), "data": text}) + b"\n" if text else b""
 
 
-def waited(
-    call: CallContext,
-    command: CommandHandle,
-    options: FollowOptions,
-    *,
-    logs: bool,
-    on_end: Callable[[], None],
-) -> Stream:
-    """Stream the command, its output if `logs` is set, and the command again once it exits."""
-    form = _form(call)
-    started = records.Command(*(getattr(command.record, name) for name in _FIELDS_AT_START))
-    first = form.command(started, 0)
-    if not logs:
-        chunks = _exit_only(form, command, options)
-        return Stream(chunks, form.media_type, first=first, on_end=on_end)
-    stream = _SpoolStream(call, form, command, _hold(form, options, 0, math.inf), on_end)
-    chunks = stream.chunks(lambda: command.spool.exit_cursor, closing_record=True)
-    return Stream(chunks, form.media_type, first=first, on_end=stream.close)
+class CommandFollower:
+    """A follower is one request that waits for a command's exit, or streams its output.
 
-
-def logs(
-    call: CallContext,
-    command: CommandHandle,
-    options: FollowOptions,
-    *,
-    cursor: int,
-    follow: bool,
-    daemons: Daemons,
-) -> Stream:
-    """Stream a command's output from `cursor` on."""
-    form, spool = _form(call), command.spool
-    so_far = spool.cursor
-
-    def end() -> int | None:
-        if daemons == "skip" and spool.exit_cursor is not None:
-            return spool.exit_cursor if follow else min(spool.exit_cursor, so_far)
-        if not follow:
-            return so_far
-        if daemons == "follow":
-            return spool.cursor if spool.finished else None
-        return None if spool.exit_cursor is None else max(spool.exit_cursor, so_far)
-
-    on_end = admit_follower(call, command.record.sandbox_id, command.record.id)
-    hold = _hold(form, options, cursor, _STALLED_READER_S)
-    stream = _SpoolStream(call, form, command, hold, on_end)
-    # Vercel's clients take anything but output here as fatal.
-    chunks = stream.chunks(end, closing_record=isinstance(form, _Frames))
-    return Stream(chunks, form.media_type, on_end=stream.close)
-
-
-async def wait_for_exit(call: CallContext, command: CommandHandle, options: FollowOptions) -> None:
-    if command.record.exit_code is not None:
-        return
-    on_end = admit_follower(call, command.record.sandbox_id, command.record.id)
-    hold = command.spool.holds.add(_waiting_hold(options), returning=False)
-    try:
-        await while_connected(call.request.receive, command.wait())
-    except asyncio.CancelledError:
-        # The server is shutting down, and the next one must know that someone waits.
-        if hold.name:
-            command.spool.holds.leave(hold, unaware=True)
-        raise
-    finally:
-        if not hold.absent:
-            command.spool.holds.remove(hold)
-        on_end()
-
-
-_FIELDS_AT_START = ("id", "sandbox_id", "session_id", "argv", "cwd", "started_at")
-
-
-def _form(call: CallContext) -> _Frames | _Text:
-    return _Frames() if frames.CONTENT_TYPE in call.request.headers.get("accept", "") else _Text()
-
-
-def _hold(form: _Frames | _Text, options: FollowOptions, cursor: int, patience_s: float) -> Hold:
-    """Make a reader's hold on the spool. Text has no cursors, so its reader cannot be named."""
-    name = options.name if isinstance(form, _Frames) else None
-    return Hold(cursor, patience_s, name, options.keeps_alive)
-
-
-def _waiting_hold(options: FollowOptions) -> Hold:
-    """Make a hold that keeps no output. If it keeps the session alive, it outlasts a restart."""
-    name = secrets.token_hex(8) if options.keeps_alive else None
-    return Hold(math.inf, 0, name, options.keeps_alive)
-
-
-class _SpoolStream:
-    """A spool stream reads the spool for one response, at a pace that is fair to others."""
+    A follower with a `name` confirms what it has received, and may come back for the rest.
+    """
 
     def __init__(
-        self,
-        call: CallContext,
-        form: _Frames | _Text,
-        command: CommandHandle,
-        hold: Hold,
-        on_end: Callable[[], None],
+        self, call: CallContext, command: CommandHandle, name: str | None, keep_alive: bool
     ) -> None:
-        self._form = form
+        wants_frames = frames.CONTENT_TYPE in call.request.headers.get("accept", "")
+        self._call = call
         self._command = command
         self._spool = command.spool
-        self._followers = call.plane.followers
-        self._pace = Pace(call.plane.fairness, command.record.session_id)
-        self._reader: SpoolReader = command.spool.reader(hold)
-        self._on_end = on_end
-        self._asked_at = self._reader.cursor
+        self._form = _Frames() if wants_frames else _Text()
+        self._name = name if wants_frames else None  # Text has no cursors to confirm.
+        self._keeps_alive = keep_alive and may_keep_alive(call)
         self._chunk_bytes = 0
 
-    async def chunks(
-        self, end: Callable[[], int | None], *, closing_record: bool
+    def stream_run(self, *, logs: bool, on_end: Callable[[], None]) -> Stream:
+        """Stream the command, its output if `logs` is set, and the command again once it exits."""
+        now = self._command.record
+        started = records.Command(
+            now.id, now.sandbox_id, now.session_id, now.argv, now.cwd, now.started_at
+        )
+        first = self._form.command(started, 0)
+        if not logs:
+            return Stream(self._exit_only(), self._form.media_type, first=first, on_end=on_end)
+        reader = self._spool.reader(Hold(0, math.inf, self._name, self._keeps_alive))
+        chunks = self._chunks(reader, lambda: self._spool.exit_cursor, closing_record=True)
+        return self._stream(reader, chunks, on_end, first)
+
+    def stream_logs(self, cursor: int, *, follow: bool, daemons: Daemons) -> Stream:
+        """Stream the command's output from `cursor` on."""
+        spool, so_far = self._spool, self._spool.cursor
+
+        def end() -> int | None:
+            if daemons == "skip" and spool.exit_cursor is not None:
+                return spool.exit_cursor if follow else min(spool.exit_cursor, so_far)
+            if not follow:
+                return so_far
+            if daemons == "follow":
+                return spool.cursor if spool.finished else None
+            return None if spool.exit_cursor is None else max(spool.exit_cursor, so_far)
+
+        on_end = self._admit()
+        reader = spool.reader(Hold(cursor, _STALLED_READER_S, self._name, self._keeps_alive))
+        # Vercel's clients take anything but output here as fatal.
+        chunks = self._chunks(reader, end, closing_record=isinstance(self._form, _Frames))
+        return self._stream(reader, chunks, on_end)
+
+    async def wait_for_exit(self) -> None:
+        if self._command.record.exit_code is not None:
+            return
+        on_end = self._admit()
+        hold = self._hold_for_exit()
+        try:
+            await while_connected(self._call.request.receive, self._command.wait())
+        except asyncio.CancelledError:
+            # The server is shutting down, and the next one must know that someone waits.
+            if hold.name:
+                self._spool.holds.leave(hold, unaware=True)
+            raise
+        finally:
+            if not hold.absent:
+                self._spool.holds.remove(hold)
+            on_end()
+
+    def _admit(self) -> Callable[[], None]:
+        return admit_follower(self._call, self._command.record.sandbox_id, self._command.record.id)
+
+    def _hold_for_exit(self) -> Hold:
+        """Add a hold that keeps no output. If it keeps the session alive, it outlasts a restart."""
+        name = secrets.token_hex(8) if self._keeps_alive else None
+        return self._spool.holds.add(Hold(math.inf, 0, name, self._keeps_alive), returning=False)
+
+    def _stream(
+        self,
+        reader: SpoolReader,
+        chunks: AsyncGenerator[bytes],
+        on_end: Callable[[], None],
+        first: bytes = b"",
+    ) -> Stream:
+        def close() -> None:
+            reader.close(cut_off=True)
+            on_end()
+
+        return Stream(chunks, self._form.media_type, first=first, on_end=close)
+
+    async def _exit_only(self) -> AsyncGenerator[bytes]:
+        hold = self._hold_for_exit()
+        try:
+            while self._command.record.exit_code is None:
+                try:
+                    await asyncio.wait_for(self._command.wait(), _KEEP_ALIVE_S)
+                except TimeoutError:
+                    yield self._form.keep_alive(0)
+        finally:
+            self._spool.holds.remove(hold)
+        yield self._form.command(self._command.record, 0)
+
+    async def _chunks(
+        self, reader: SpoolReader, end: Callable[[], int | None], *, closing_record: bool
     ) -> AsyncGenerator[bytes]:
-        """Yield the output up to the cursor that `end` gives, once that is known."""
-        form, reader, spool = self._form, self._reader, self._spool
-        sandbox_id = self._command.record.sandbox_id
+        """Yield the output up to the cursor that `end` gives, at a pace that is fair to others."""
+        form, spool, followers = self._form, self._spool, self._call.plane.followers
+        sandbox_id, asked_at = self._command.record.sandbox_id, reader.cursor
+        pace = Pace(self._call.plane.fairness, self._command.record.session_id)
 
         def is_done() -> bool:
             return (last := end()) is not None and reader.cursor >= last
 
+        def should_ask() -> bool:
+            """Return whether the client is to confirm what it has, so the spool may drop that."""
+            if not self._name or reader.cursor == asked_at:
+                return False
+            is_awaited = reader.hold.pressed and reader.cursor == spool.cursor
+            is_due = reader.cursor - asked_at >= spool.cap_bytes // _CONFIRMATIONS_PER_CAP
+            return is_awaited or is_due
+
         def has_more() -> bool:
-            return reader.cursor < spool.cursor or is_done() or self._should_ask()
+            return reader.cursor < spool.cursor or is_done() or should_ask()
 
         while not is_done():
             await spool.until(has_more, _KEEP_ALIVE_S)
-            if self._should_ask() and isinstance(form, _Frames):
-                self._asked_at = reader.cursor
+            if should_ask() and isinstance(form, _Frames):
+                asked_at = reader.cursor
                 yield form.confirm(reader.cursor)
             elif not has_more():
                 yield form.keep_alive(reader.cursor)
             elif not is_done():
                 is_behind = spool.cursor - reader.cursor > form.small_read
-                if is_behind and self._followers.take_large_buffer(sandbox_id):
+                if is_behind and followers.take_large_buffer(sandbox_id):
                     try:
-                        yield self._next_chunk(form.large_read, end())
+                        yield self._next_chunk(reader, form.large_read, end())
                         yield b""  # Sending this waits until the connection has taken it.
                     finally:
-                        self._followers.return_large_buffer(sandbox_id)
+                        followers.return_large_buffer(sandbox_id)
                 else:
-                    yield self._next_chunk(form.small_read, end())
+                    yield self._next_chunk(reader, form.small_read, end())
                 # With a quick client nothing above ever waits, and other requests would starve.
                 await asyncio.sleep(0)
-                await self._pace.after_chunk(self._chunk_bytes)
-        yield self._last_chunk(closing_record=closing_record)
+                await pace.after_chunk(self._chunk_bytes)
+        yield self._last_chunk(reader, closing_record=closing_record)
         reader.close()
 
-    def close(self) -> None:
-        self._reader.close(cut_off=True)
-        self._on_end()
-
-    def _next_chunk(self, most: int, end: int | None) -> bytes:
-        chunk = self._form.output(self._reader.read(most, end=end))
+    def _next_chunk(self, reader: SpoolReader, most: int, end: int | None) -> bytes:
+        chunk = self._form.output(reader.read(most, end=end))
         self._chunk_bytes = len(chunk)
         return chunk
 
-    def _last_chunk(self, *, closing_record: bool) -> bytes:
-        form, reader, record = self._form, self._reader, self._command.record
+    def _last_chunk(self, reader: SpoolReader, *, closing_record: bool) -> bytes:
+        form, record = self._form, self._command.record
         if isinstance(form, _Frames):
-            confirm = (
-                bool(reader.hold.name) and reader.cursor - reader.hold.cursor > _UNCONFIRMED_BYTES
-            )
+            confirm = bool(self._name) and reader.cursor - reader.hold.cursor > _UNCONFIRMED_BYTES
             if confirm:
                 reader.close(unconfirmed=True)
             return form.command(record, reader.cursor, confirm=confirm)
         ending = form.flush(record) if reader.at_end else b""
         return ending + (form.command(record, reader.cursor) if closing_record else b"")
-
-    def _should_ask(self) -> bool:
-        """Return whether the client is to confirm what it has, so that the spool may drop that."""
-        hold, cursor = self._reader.hold, self._reader.cursor
-        if not hold.name or cursor == self._asked_at:
-            return False
-        is_awaited = hold.pressed and cursor == self._spool.cursor
-        return (
-            is_awaited or cursor - self._asked_at >= self._spool.cap_bytes // _CONFIRMATIONS_PER_CAP
-        )
-
-
-async def _exit_only(
-    form: _Frames | _Text, command: CommandHandle, options: FollowOptions
-) -> AsyncGenerator[bytes]:
-    hold = command.spool.holds.add(_waiting_hold(options), returning=False)
-    try:
-        while command.record.exit_code is None:
-            try:
-                await asyncio.wait_for(command.wait(), _KEEP_ALIVE_S)
-            except TimeoutError:
-                yield form.keep_alive(0)
-    finally:
-        command.spool.holds.remove(hold)
-    yield form.command(command.record, 0)

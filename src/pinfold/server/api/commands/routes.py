@@ -14,11 +14,11 @@ from pinfold.model.protocol import frames
 from pinfold.model.protocol.screens import MAX_COLS, MAX_ROWS
 from pinfold.model.units import KIB, MIB
 from pinfold.server.api.commands import output
-from pinfold.server.api.commands.shape import Command
+from pinfold.server.api.commands.output import Command, CommandFollower
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads
 from pinfold.server.routing.answers import Answer, Json
-from pinfold.server.routing.call import Call, CallContext
+from pinfold.server.routing.call import Call
 from pinfold.server.routing.routes import BYTES, NDJSON, SESSION, SESSION_EXTRAS, Routes
 
 routes = Routes("commands")
@@ -95,10 +95,6 @@ class StdinBody(fields.Body):
     close: bool = False
 
 
-def _following(call: CallContext, reader: str | None, keep_alive: bool) -> output.FollowOptions:
-    return output.FollowOptions(reader, keep_alive and output.may_keep_alive(call))
-
-
 @routes.add(
     "POST",
     SESSION + "/cmd",
@@ -109,7 +105,7 @@ def _following(call: CallContext, reader: str | None, keep_alive: bool) -> outpu
 )
 async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
     """Start a command. With `wait`, stream until it exits, and with `logs` include its output."""
-    options = _following(call, body.pinfold_reader, body.pinfold_keep_alive)
+    keeps_alive = body.pinfold_keep_alive and output.may_keep_alive(call)
     request = CommandRequest(
         argv=[body.command, *(body.args or ())],
         cwd=body.cwd,
@@ -118,18 +114,18 @@ async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
         terminal=TerminalSize(body.pty.cols, body.pty.rows) if body.pty else None,
         timeout_ms=body.timeout,
         key=body.idempotency_key,
-        keeps_alive=options.keeps_alive and bool(body.timeout),
+        keeps_alive=keeps_alive and bool(body.timeout),
     )
     actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
-    if options.keeps_alive and (body.wait or body.timeout):
+    if keeps_alive and (body.wait or body.timeout):
         actor.session.keep_alive_briefly()
     if not body.wait:
         return OneCommand(command=Command.of((await actor.run(request)).record))
     # The follower is admitted first, since a refusal must mean that nothing has started.
     on_end = output.admit_follower(call, actor.session.record.sandbox_id)
     try:
-        command = await actor.run(request)
-        return output.waited(call, command, options, logs=body.logs, on_end=on_end)
+        follower = CommandFollower(call, await actor.run(request), body.pinfold_reader, keeps_alive)
+        return follower.stream_run(logs=body.logs, on_end=on_end)
     except BaseException:
         on_end()
         raise
@@ -161,7 +157,7 @@ async def get_command(
     if reader:
         command.spool.holds.confirm(reader, min(received, command.spool.cursor), done=done)
     if wait:
-        await output.wait_for_exit(call, command, _following(call, None, keep_alive))
+        await CommandFollower(call, command, None, keep_alive).wait_for_exit()
     return OneCommand(command=Command.of(command.record))
 
 
@@ -183,8 +179,8 @@ async def command_logs(
     `pinfoldReader` and `pinfoldKeepAlive` do when a command is started.
     """
     command = call.command(session_id, command_id)
-    options = _following(call, reader, keep_alive and follow)
-    return output.logs(call, command, options, cursor=cursor, follow=follow, daemons=daemons)
+    follower = CommandFollower(call, command, reader, keep_alive and follow)
+    return follower.stream_logs(cursor, follow=follow, daemons=daemons)
 
 
 @routes.add("POST", COMMAND + "/kill", acts(Scope.USER, "command.kill"), OneCommand)

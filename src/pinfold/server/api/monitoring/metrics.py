@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import get_args
 
@@ -116,11 +117,11 @@ class Metrics:
         yield CounterMetricFamily("pinfold_audit_lost", "Audit entries lost.", audit.lost)
 
 
+@dataclass(eq=False)
 class _Families(Collector):
     """This hands metrics that were just read to Prometheus, which wants a collector."""
 
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+    _families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
         return self._families

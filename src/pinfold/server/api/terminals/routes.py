@@ -11,8 +11,7 @@ from pinfold.model.errors import ForbiddenError
 from pinfold.model.machine.execution import TerminalSize
 from pinfold.model.protocol.screens import LOGIN_SHELL, MAX_COLS, MAX_ROWS
 from pinfold.model.units import DAY_MS
-from pinfold.server.api.commands.output import may_keep_alive
-from pinfold.server.api.commands.shape import Command
+from pinfold.server.api.commands.output import Command, may_keep_alive
 from pinfold.server.api.terminals.origin import websocket_origin
 from pinfold.server.api.terminals.websocket import serve_terminal
 from pinfold.server.routing import fields
@@ -79,7 +78,7 @@ async def open_interactive(call: Call, session_id: str) -> Response:
     """
     call.running(session_id)
     url = websocket_origin(call.request, call.plane.settings.server.public_url) + SOCKET
-    return Ticket(url=url, token=call.plane.tokens.issue_ticket(call.caller, session_id))
+    return Ticket(url=url, token=call.plane.tokens.tickets.issue(call.caller, session_id))
 
 
 @routes.add(WEBSOCKET, SOCKET, acts(Scope.USER, "terminal.connect", credential="ticket"))

@@ -124,7 +124,8 @@ async def _serve_new(client: WebSocket, call: CallContext, session_id: str, star
         terminal = await terminals.start(actor, request, transient=True)
         stack.callback(terminals.hang_up, terminal)
         viewer = stack.enter_context(terminal.attached(start.size, redraw=False))
-        await _relay(client, terminal, viewer, 0, extended=False)
+        output = _pass_output(client, terminal, viewer, 0, extended=False)
+        await first_of(_pass_input(client, terminal, viewer), output)
     await _send_json(client, "exit", code=terminal.command.record.exit_code)
 
 
@@ -138,22 +139,14 @@ async def _serve_existing(
         if may_keep_alive(call):
             stack.enter_context(terminal.keeping_session())
         await _send_json(client, "attached")
-        await _relay(client, terminal, viewer, attach.cursor, extended=True)
+        output = _pass_output(client, terminal, viewer, attach.cursor, extended=True)
+        await first_of(_pass_input(client, terminal, viewer), output)
     record = terminal.command.record
     await _send_json(client, "exit", code=record.exit_code, reason=Reason.maybe(record.reason))
 
 
-async def _relay(
-    client: WebSocket, terminal: Terminal, viewer: Viewer, cursor: int | None, *, extended: bool
-) -> None:
-    """Relay both ways until the program ends. Raise WebSocketDisconnect if the client leaves."""
-    await first_of(
-        _pass_input(client, terminal, viewer),
-        _pass_output(client, terminal, viewer, cursor, extended=extended),
-    )
-
-
 async def _pass_input(client: WebSocket, terminal: Terminal, viewer: Viewer) -> None:
+    """Pass on keys and resizes. Raise WebSocketDisconnect once the client leaves."""
     while True:
         if isinstance(message := await _receive(client), bytes):
             await terminal.type(viewer, message)
