@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -30,6 +30,8 @@ from pinfold.host.stores import Stores
 from pinfold.model.errors import PinfoldError, StorageFullError, UnavailableError
 from pinfold.model.records import Session, new_id
 from pinfold.model.units import now_ms
+
+_CATALOG = Path("catalog", FILE_NAME)
 
 
 class BackupSource(Protocol):
@@ -102,8 +104,15 @@ async def take_backup(source: BackupSource, sink: Sink) -> Manifest:
     async with contextlib.AsyncExitStack() as held:
         scratch = await held.enter_async_context(stores.scratch())
         await sink.report("Copying the catalog")
-        inventory = await _fix_instant(source, scratch, held)
-        contents = inventory.contents
+        with _fixed_instant(source) as instant:
+            inventory = await uninterrupted(
+                asyncio.to_thread(_take_inventory, source, instant, scratch)
+            )
+            contents = inventory.contents
+            for each in contents.volumes:
+                held.enter_context(source.pinned(each.id))
+            for image in contents.images:
+                held.enter_context(source.pinned(image.digest))
         copies = await _copy_running(source, inventory, sink, held)
 
         writer = BackupWriter(sink.write)
@@ -131,37 +140,24 @@ async def take_backup(source: BackupSource, sink: Sink) -> Manifest:
     return inventory.manifest
 
 
-async def _fix_instant(
-    source: BackupSource, scratch: Path, held: contextlib.AsyncExitStack
-) -> _Inventory:
-    """Copy the catalog, and pin in `held` whatever that copy names."""
-    stores, path = source.stores, source.home / "catalog" / FILE_NAME
-    with contextlib.ExitStack() as everything:
-        # With no await between these two, nothing that the instant names can have been deleted.
-        instant = everything.enter_context(contextlib.closing(ReadSnapshot(path)))
-        _pin(source, [*stores.volumes.volumes(), *stores.images.digests()], everything)
-        inventory = await uninterrupted(
-            asyncio.to_thread(_take_inventory, source, instant, path, scratch)
-        )
-        _pin(source, (each.id for each in inventory.contents.volumes), held)
-        _pin(source, (each.digest for each in inventory.contents.images), held)
-    return inventory
+@contextlib.contextmanager
+def _fixed_instant(source: BackupSource) -> Iterator[ReadSnapshot]:
+    """Give the catalog as it is now, and keep every volume and image until the block ends.
+
+    This must stay synchronous: no deletion can then be decided between the snapshot and the pins.
+    """
+    with (
+        contextlib.closing(ReadSnapshot(source.home / _CATALOG)) as instant,
+        contextlib.ExitStack() as pins,
+    ):
+        for key in (*source.stores.volumes.volumes(), *source.stores.images.digests()):
+            pins.enter_context(source.pinned(key))
+        yield instant
 
 
-def _pin(
-    source: BackupSource,
-    keys: Iterable[str],
-    stack: contextlib.ExitStack | contextlib.AsyncExitStack,
-) -> None:
-    for key in keys:
-        stack.enter_context(source.pinned(key))
-
-
-def _take_inventory(
-    source: BackupSource, instant: ReadSnapshot, path: Path, scratch: Path
-) -> _Inventory:
+def _take_inventory(source: BackupSource, instant: ReadSnapshot, scratch: Path) -> _Inventory:
     now, stores = now_ms(), source.stores
-    require_known_format(instant.format, f"The catalog {path}")
+    require_known_format(instant.format, f"The catalog {source.home / _CATALOG}")
     instant.save(scratch / FILE_NAME)
     # Opening migrates the copy, if no server has run since an upgrade.
     with contextlib.closing(Catalog(scratch, Vault(source.home), source.settings)) as catalog:

@@ -112,7 +112,7 @@ class BackupReader:
             # Not in a thread, which Ctrl-C could not get out of a silent pipe.
             packed = self._take(archive_parts.part_name(name, number))
             try:
-                part = archive_parts.expand(packed)
+                part = archive_parts.expand(packed, needs_size=True)
             except ValueError:
                 raise DamagedError(f"a part of {name} is corrupt") from None
             number, size = number + 1, len(part)

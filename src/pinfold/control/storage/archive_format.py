@@ -163,7 +163,7 @@ def _pack(digest: "hashlib._Hash", name: str, part: bytes) -> bytes:
 
 def _unpack(packed: bytes, digest: "hashlib._Hash") -> bytes:
     try:
-        part = archive_parts.expand(packed)
+        part = archive_parts.expand(packed, needs_size=False)
     except ValueError as error:
         raise _damaged(f"a part {error}") from None
     digest.update(part)

@@ -70,12 +70,14 @@ def compress(part: bytes, *, with_checksum: bool) -> bytes:
     return zstandard.ZstdCompressor(level=1, write_checksum=with_checksum).compress(part)
 
 
-def expand(packed: bytes) -> bytes:
+def expand(packed: bytes, *, needs_size: bool) -> bytes:
     """Decompress a part. Raises ValueError, with a predicate such as "is corrupt" as its text."""
     try:
         # A stated size is believed over max_output_size, so it is checked first.
-        if zstandard.frame_content_size(packed) > PART_BYTES:
+        if (size := zstandard.frame_content_size(packed)) > PART_BYTES:
             raise ValueError("expands too far")
+        if size < 0 and needs_size:
+            raise ValueError("states no size")
         return zstandard.ZstdDecompressor().decompress(packed, max_output_size=PART_BYTES)
     except zstandard.ZstdError as error:
         raise ValueError(f"is corrupt ({error})") from None

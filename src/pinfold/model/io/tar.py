@@ -7,6 +7,7 @@ This module opens nothing and imports little, since confined helpers load it. It
 form of a header: what names, types and owners are acceptable is for each caller to decide.
 """
 
+import enum
 import re
 import struct
 from collections.abc import Callable, Generator, Iterator
@@ -37,8 +38,23 @@ _USTAR = b"ustar\0"
 _HEADER = struct.Struct("100s8s8s8s12s12s8sc100s6s2s80x155s12x")
 _CHECKSUM = slice(148, 156)
 _RECORD = re.compile(rb"([0-9]{1,19}) ([^=\0]+)=")
-_INTEGER = re.compile(rb"-?[0-9]{1,400}")
-_TIME = re.compile(rb"(-?[0-9]{1,400})(?:\.([0-9]*))?")
+_PLAIN_INTEGER = re.compile(rb"[0-9]{1,19}")
+_LOOSE_INTEGER = re.compile(rb"-?[0-9]{1,400}")
+_TIME = re.compile(rb"(-?)([0-9]+)(?:\.([0-9]*))?")
+_WITH_EXPONENT = re.compile(rb"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+")
+
+
+class Quirk(enum.Flag):
+    """The habits of other programs' writers. A reader refuses those that it does not name."""
+
+    NONE = 0
+    LOOSE_HEADERS = 1
+    """Signed checksums, negative or huge numbers, exponents, and forms from before ustar."""
+    EMPTY_VALUES = 2
+    """A PAX record with no value, which then overrides nothing."""
+    PADDED_RECORDS = 4
+    """NUL bytes after the last PAX record."""
+    ANY = 7
 
 
 class TarError(Exception):
@@ -75,7 +91,7 @@ class Header(NamedTuple):
 
     @property
     def is_sparse(self) -> bool:
-        return self.kind == _OLD_SPARSE_FILE or any(SPARSE in key for key in self.records)
+        return self.kind == _OLD_SPARSE_FILE or any(key.startswith(SPARSE) for key in self.records)
 
     @property
     def data_bytes(self) -> int:
@@ -112,43 +128,46 @@ def encode(header: Header) -> bytes:
     return _encode_block(pax) + text + padding(len(text)) + _encode_block(header)
 
 
-def parse_header(max_bytes: int) -> Generator[int, bytes, Header | None]:
+def parse_header(max_bytes: int, quirks: Quirk) -> Generator[int, bytes, Header | None]:
     """Parse the next entry's headers, and return None at the first block of the end marker.
 
     It yields how many bytes it needs and is sent exactly those, so that blocking and asynchronous
     readers can share it. Global PAX headers are dropped, as container engines drop them.
     """
     records: dict[bytes, bytes] = {}
-    room = max_bytes
-    for _ in range(_MAX_HEADERS):
+    room, loose = max_bytes, Quirk.LOOSE_HEADERS in quirks
+    for number in range(_MAX_HEADERS):
         block = yield BLOCK
-        if not block.strip(b"\0") and not records:
+        if not block.strip(b"\0") and not records and (loose or not number):
             return None
-        header = decode_block(block)
+        header = decode_block(block, loose=loose)
         if header.kind not in (_PAX, _GLOBAL_PAX, *_GNU_LONG):
-            return _amend(header, records)
+            return _amend(header, records, quirks)
         if (room := room - header.size) < 0:
             raise HeaderTooLargeError(f"a header is longer than {format_size(max_bytes)}")
-        text = (yield header.size + -header.size % BLOCK)[: header.size].rstrip(b"\0")
+        text = yield header.size
+        yield -header.size % BLOCK
         if header.kind == _PAX:
-            records.update(_parse_records(text))
+            is_padded = Quirk.PADDED_RECORDS in quirks
+            records.update(_parse_records(text.rstrip(b"\0") if is_padded else text))
         elif header.kind in _GNU_LONG:
-            records[_GNU_LONG[header.kind]] = text
+            records[_GNU_LONG[header.kind]] = text.rstrip(b"\0")
     raise HeaderTooLargeError("an entry has too many headers")
 
 
-def decode_block(block: bytes) -> Header:
-    """Decode one 512-byte header by itself."""
+def decode_block(block: bytes, *, loose: bool = True) -> Header:
+    """Decode one 512-byte header by itself. `loose` allows `Quirk.LOOSE_HEADERS`."""
     path, *fields, checksum, kind, link, magic, _, prefix = _HEADER.unpack(block)
     summed = block[: _CHECKSUM.start] + b" " * 8 + block[_CHECKSUM.stop :]
-    # Some old writers add up signed bytes.
-    if (stated := _number(checksum)) != sum(summed) and stated != sum(memoryview(summed).cast("b")):
+    stated = _number(checksum, loose)
+    if stated != sum(summed) and not (loose and stated == sum(memoryview(summed).cast("b"))):
         raise TarError("a header's checksum is wrong")
-    mode, uid, gid, size, mtime = map(_number, fields)
+    mode, uid, gid, size, mtime = (_number(field, loose) for field in fields)
     if size < 0:
         raise TarError("an entry has a negative size")
     path, link, prefix = (text.partition(b"\0")[0] for text in (path, link, prefix))
-    if prefix and magic == _USTAR:
+    # GNU's format has a time in this place, but old versions of Go put a prefix there even so.
+    if prefix and (magic == _USTAR or (loose and prefix.strip(b"01234567 "))):
         path = prefix + b"/" + path
     return Header(path, kind, mode, uid, gid, mtime * _NS, size, link, {})
 
@@ -166,10 +185,12 @@ class Reader:
         max_header_bytes: int = MAX_HEADER_BYTES,
         *,
         needs_end: bool = True,
+        quirks: Quirk = Quirk.ANY,
     ) -> None:
         self._source = source
         self._max_header_bytes = max_header_bytes
         self._needs_end = needs_end
+        self._quirks = quirks
         self._unread = 0
 
     def __iter__(self) -> Iterator[Header]:
@@ -193,7 +214,7 @@ class Reader:
             raise TarError("there is more after its end")
 
     def _next_header(self) -> Header | None:
-        parser = parse_header(self._max_header_bytes)
+        parser = parse_header(self._max_header_bytes, self._quirks)
         data = self._source(next(parser))
         if not data and not self._needs_end:
             return None
@@ -231,11 +252,15 @@ def _encode_block(header: Header) -> bytes:
     return bytes(block)
 
 
-def _number(field: bytes) -> int:
+def _number(field: bytes, loose: bool) -> int:
     """Decode a field in octal, or in GNU's base 256, whose first byte gives the sign."""
-    if field[0] in (0x80, 0xFF):
-        return int.from_bytes(field, signed=True) if field[0] == 0xFF else int.from_bytes(field[1:])
-    digits = field.lstrip(b"\0 ").partition(b"\0")[0].rstrip() or b"0"
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    if field[0] == 0xFF and loose:
+        return int.from_bytes(field, signed=True)
+    digits = field.strip(b"\0 ") or b"0"
+    if loose:
+        digits = digits.partition(b"\0")[0].rstrip() or b"0"
     if digits.strip(b"01234567"):
         raise TarError("a number is malformed")
     return int(digits, 8)
@@ -252,29 +277,37 @@ def _parse_records(text: bytes) -> Iterator[tuple[bytes, bytes]]:
         start = end
 
 
-def _amend(header: Header, records: dict[bytes, bytes]) -> Header:
-    """Let PAX records override the header's fields. An empty record overrides nothing."""
-
-    def integer(key: bytes, otherwise: int) -> int:
-        if (text := records.get(key)) and not _INTEGER.fullmatch(text):
-            raise TarError("a number is malformed")
-        return int(text or otherwise)
-
-    path = records.get(SPARSE + b"name") or records.get(b"path") or header.path
-    link = records.get(b"linkpath") or header.link
-    mtime_ns = _time_ns(text) if (text := records.get(b"mtime")) else header.mtime_ns
-    if (size := integer(b"size", header.size)) < 0:
+def _amend(header: Header, records: dict[bytes, bytes], quirks: Quirk) -> Header:
+    """Let PAX records override the header's fields."""
+    loose, given = Quirk.LOOSE_HEADERS in quirks, records
+    if Quirk.EMPTY_VALUES in quirks:
+        given = {key: value for key, value in records.items() if value}
+    path = given.get(SPARSE + b"name") or given.get(b"path", header.path)
+    link = given.get(b"linkpath", header.link)
+    uid = _integer(given[b"uid"], loose) if b"uid" in given else header.uid
+    gid = _integer(given[b"gid"], loose) if b"gid" in given else header.gid
+    size = _integer(given[b"size"], loose) if b"size" in given else header.size
+    mtime_ns = _time_ns(given[b"mtime"], loose) if b"mtime" in given else header.mtime_ns
+    if size < 0:
         raise TarError("an entry has a negative size")
     if (kind := header.kind) == _OLD_FILE:
-        kind = DIRECTORY if path.endswith(b"/") else FILE
-    uid, gid = integer(b"uid", header.uid), integer(b"gid", header.gid)
+        kind = DIRECTORY if loose and path.endswith(b"/") else FILE
     return Header(path, kind, header.mode, uid, gid, mtime_ns, size, link, records)
 
 
-def _time_ns(text: bytes) -> int:
-    # Python's own writer spells very large and very small times with an exponent.
-    if re.fullmatch(rb"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+", text):
+def _integer(text: bytes, loose: bool) -> int:
+    if not (_LOOSE_INTEGER if loose else _PLAIN_INTEGER).fullmatch(text):
+        raise TarError("a number is malformed")
+    return int(text)
+
+
+def _time_ns(text: bytes, loose: bool) -> int:
+    # Python's own writer spells very large and very small times with an exponent. As a float, a
+    # hostile one costs nothing: it becomes "inf", which is refused.
+    if loose and _WITH_EXPONENT.fullmatch(text):
         text = b"%.9f" % float(text)
     if not (match := _TIME.fullmatch(text)):
-        raise TarError("a time is malformed")
-    return int(match[1] + (match[2] or b"")[:9].ljust(9, b"0"))
+        raise TarError("a number is malformed")
+    sign, seconds, fraction = match.groups(b"")
+    magnitude = _integer(seconds, loose) * _NS + int(fraction[:9].ljust(9, b"0"))
+    return -magnitude if sign else magnitude

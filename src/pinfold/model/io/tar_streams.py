@@ -129,7 +129,7 @@ async def _expanded(body: AsyncIterable[bytes], max_bytes: int) -> AsyncIterator
 
 
 async def _next_entry(reader: ChunkReader) -> FileEntry | None:
-    parser = tar.parse_header(_MAX_HEADER_BYTES)
+    parser = tar.parse_header(_MAX_HEADER_BYTES, tar.Quirk.LOOSE_HEADERS | tar.Quirk.PADDED_RECORDS)
     count = next(parser)
     try:
         while True:

@@ -28,7 +28,8 @@ class Member(NamedTuple):
 @contextlib.contextmanager
 def reading_tar(source: Readable) -> Iterator[Iterator[Member]]:
     """Give the members of a tar, and explain any damage that the block runs into."""
-    reader = tar.Reader(source.read, needs_end=False)
+    quirks = tar.Quirk.LOOSE_HEADERS | tar.Quirk.EMPTY_VALUES
+    reader = tar.Reader(source.read, needs_end=False, quirks=quirks)
     try:
         yield (_checked(header, reader) for header in reader)
     except tar.HeaderTooLargeError:

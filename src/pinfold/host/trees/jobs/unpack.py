@@ -56,7 +56,7 @@ def unpack(
         Cursor(earlier) if earlier else contextlib.nullcontext() as behind,
         open(sys.stdin.fileno(), "rb", _CHUNK_BYTES, closefd=False) as stream,
     ):
-        reader = tar.Reader(stream.read, max_header_bytes)
+        reader = tar.Reader(stream.read, max_header_bytes, quirks=tar.Quirk.NONE)
         ids = range(base, base + count)
         unpacker = _Unpacker(reader, cursor, linked, behind, ids, layer, max_bytes)
         try:
