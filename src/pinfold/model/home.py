@@ -55,10 +55,7 @@ class ProcessState(NamedTuple):
         return self.letter in (b"T", b"t")
 
     def has_worked_since(self, before: "ProcessState | None") -> bool:
-        """Say whether it has made progress.
-
-        Waiting for a processor or for a disk counts as work.
-        """
+        """Say whether it has made progress. Waiting for a CPU or a disk counts as work."""
         computed = before is not None and self.processor_time > before.processor_time
         return computed or self.letter in (b"R", b"D")
 

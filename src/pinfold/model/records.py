@@ -13,10 +13,7 @@ from pinfold.model.sequence import next_in_sequence
 SessionStatus = Literal["pending", "running", "stopping", "snapshotting", "stopped", "failed"]
 """A pending sandbox is still being created. It is in no catalog yet."""
 SnapshotMethod = Literal["automatic", "manual", "imported", "fork"]
-"""A stop saves an automatic snapshot.
-
-One that is made for a fork lasts only while that needs it.
-"""
+"""A stop saves an "automatic" snapshot. A "fork" one lasts only while the fork needs it."""
 TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
 """This is Vercel's default. Regions select nothing here, but Vercel's clients require one."""

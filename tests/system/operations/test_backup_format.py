@@ -11,6 +11,7 @@ import tomllib
 from contextlib import closing, contextmanager
 
 import pytest
+import zstandard
 
 from pinfold.admin.backup.contents import CONTENTS, Contents, SmallFiles
 from pinfold.admin.backup.destination import FileSink, replacing
@@ -19,6 +20,7 @@ from pinfold.admin.backup.history import unpack_output
 from pinfold.admin.backup.restore import check_backup
 from pinfold.admin.backup.small_files import with_port
 from pinfold.control.catalog.migrate import KEPT_COPIES, MIGRATIONS
+from pinfold.control.storage import archive_parts
 from pinfold.control.storage.archive_parts import PART_BYTES
 from pinfold.host.linux import btrfs, loop
 from pinfold.host.linux.files import closing_fd
@@ -93,6 +95,13 @@ async def test_a_newer_backup_is_refused(newer):
     backup = rewritten(await written(), lambda n, c: c | newer if n == "backup.json" else c)
     with pytest.raises(PinfoldError, match=r"from a newer Pinfold.*Upgrade"):
         await check(backup)
+
+
+async def test_a_part_must_state_its_size(monkeypatch):
+    sizeless = zstandard.ZstdCompressor(write_content_size=False)
+    monkeypatch.setattr(archive_parts, "compress", lambda part, **_: sizeless.compress(part))
+    with pytest.raises(InvalidRequestError, match="is corrupt"):
+        await check(await written())
 
 
 async def test_a_key_cannot_be_named_out_of_its_directory():

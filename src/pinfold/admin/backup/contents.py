@@ -69,10 +69,7 @@ class SmallFiles(Document):
 
 
 class Contents(Document):
-    """The list of what follows the catalog, in order.
-
-    A tree comes after the one that it changes.
-    """
+    """Lists what follows the catalog, in order. A tree comes after the one that it changes."""
 
     files: SmallFiles
     has_audit_log: bool = False

@@ -9,13 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pinfold.admin.backup import history
-from pinfold.admin.backup.contents import (
-    CONTENTS,
-    Contents,
-    SavedVolume,
-    list_images,
-    list_volumes,
-)
+from pinfold.admin.backup.contents import CONTENTS, Contents, list_images, list_volumes
 from pinfold.admin.backup.format import BackupWriter, Manifest
 from pinfold.admin.backup.small_files import read_small_files
 from pinfold.control.catalog import Catalog
@@ -52,10 +46,7 @@ class BackupSource(Protocol):
 
 
 class UnservedSource:
-    """A home with no server.
-
-    Nothing is deleted under its lock, but sandboxes may still be running.
-    """
+    """A locked home with no server. Nothing gets deleted, but sandboxes may still be running."""
 
     def __init__(self, home: Path, settings: Settings, stores: Stores) -> None:
         self.home = home
@@ -122,9 +113,8 @@ async def take_backup(source: BackupSource, sink: Sink) -> Manifest:
         if contents.has_audit_log:
             await writer.add(history.AUDIT_STREAM, _read(scratch / history.AUDIT_STREAM))
         await sink.report("Saving the commands' output")
-        await writer.add(
-            history.OUTPUT_STREAM, history.pack_output(source.home, inventory.commands)
-        )
+        output = history.pack_output(source.home, inventory.commands)
+        await writer.add(history.OUTPUT_STREAM, output)
         for image in contents.images:
             await sink.report(f"Saving {image.label}")
             with _naming(image.label):
@@ -201,9 +191,9 @@ async def _copy_running(
 
     The volumes of one sandbox are copied at one instant.
     """
-    written: dict[str | None, list[SavedVolume]] = {}
+    written: dict[str | None, list[str]] = {}
     for each in inventory.contents.volumes:
-        written.setdefault(each.session, []).append(each)
+        written.setdefault(each.session, []).append(each.id)
     copies = {}
     for session in inventory.sessions:
         if session.id not in written:
@@ -212,9 +202,9 @@ async def _copy_running(
         await sink.report(f"Copying {label}")
         with _naming(label, if_full=" A stopped sandbox needs no room for a copy."):
             async with source.paused(session) as goes_on:
-                for each in written[session.id] if goes_on else ():
-                    copies[each.id] = await held.enter_async_context(source.new_volume())
-                    await source.stores.volumes.clone(each.id, copies[each.id], limit_bytes=None)
+                for volume in written[session.id] if goes_on else ():
+                    copies[volume] = await held.enter_async_context(source.new_volume())
+                    await source.stores.volumes.clone(volume, copies[volume], limit_bytes=None)
     return copies
 
 

@@ -74,10 +74,7 @@ class BackupWriter:
 
 
 class BackupReader:
-    """Reads a backup.
-
-    Call `manifest`, `stream` for each in order, then `verify` before keeping it.
-    """
+    """Reads a backup. Call `manifest`, each `stream` in order, and `verify` before keeping it."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

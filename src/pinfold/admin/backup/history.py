@@ -29,10 +29,7 @@ _OUTPUT_NAME = re.compile(rb"\w+/\w+/\w[\w.-]*")
 
 
 def copy_audit_log(home: Path, target: Path) -> bool:
-    """Copy the audit log as it is at one instant, blocking.
-
-    Return whether there was one to copy.
-    """
+    """Copy the audit log as it is at one instant, and return whether there was one. It blocks."""
     if not (path := home / AUDIT_PATH).exists():
         return False
     try:
@@ -66,9 +63,8 @@ async def unpack_output(home: Path, parts: AsyncIterator[bytes]) -> None:
     try:
         while any(block := await reader.read(tar.BLOCK)):
             header = _parse(block)
-            (path := home / OUTPUT_DIRECTORY / header.path.decode()).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            path = home / OUTPUT_DIRECTORY / header.path.decode()
+            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
                 async for piece in reader.stream(header.size):
                     file.write(piece)

@@ -57,11 +57,13 @@ Show = Callable[[str], None]
 async def check_backup(reader: BackupReader, show: Show) -> None:
     """Read all that follows the manifest, and keep nothing."""
     contents = await _read_contents(reader)
-    trees = [each.stream for each in contents.images] + [each.stream for each in contents.volumes]
-    logs = [history.AUDIT_STREAM] * contents.has_audit_log + [
-        history.OUTPUT_STREAM
-    ] * contents.has_output
-    for name in (FILE_NAME, *logs, *trees):
+    names = [FILE_NAME]
+    if contents.has_audit_log:
+        names.append(history.AUDIT_STREAM)
+    if contents.has_output:
+        names.append(history.OUTPUT_STREAM)
+    names += [each.stream for each in contents.images] + [each.stream for each in contents.volumes]
+    for name in names:
         async for _ in reader.stream(name):
             show(f"Checked {format_size(reader.position)}")
     reader.verify()
@@ -96,10 +98,7 @@ def _is_unfinished(home: Path) -> bool:
 
 @contextlib.contextmanager
 def _taken(home: Path) -> Iterator[None]:
-    """Mark and lock the home.
-
-    A failure that was cleared up leaves the directory as it was found.
-    """
+    """Mark and lock the home. Undo both after a failure that left nothing else behind."""
     made = [each for each in (marker_path(home), home / LOCK_NAME) if not each.exists()]
     is_new = not home.exists()
     home.mkdir(parents=True, exist_ok=True)

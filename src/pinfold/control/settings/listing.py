@@ -76,9 +76,8 @@ def _record_path(home: Path) -> Path:
 
 
 def _entries(prefix: str, table: BaseModel) -> Listing:
+    given = table.model_fields_set
     return {
-        f"{prefix}.{name}": ListedSetting(
-            value, FILE if name in table.model_fields_set else DEFAULT
-        )
+        f"{prefix}.{name}": ListedSetting(value, FILE if name in given else DEFAULT)
         for name, value in table.model_dump(mode="json", exclude={"projects"}).items()
     }

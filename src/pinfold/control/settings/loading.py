@@ -43,10 +43,7 @@ def load_settings(home: Path, environment: Mapping[str, str] = os.environ) -> Se
 
 
 def _blame(path: Path, key: str, overrides: Mapping[str, Override]) -> str:
-    """Name the file or variable that has the mistake.
-
-    One about several settings may be in either.
-    """
+    """Name the file or variable with the mistake, or both if it is about several settings."""
     if own := overrides.get(".".join(key.split(".")[:2])):
         return own.variable
     within = [
@@ -60,8 +57,8 @@ def write_first_settings(home: Path) -> None:
     if not settings_path(home).exists():
         text = (
             "# `pinfold config show` lists every setting. After a change: pinfold server restart\n"
+            f"format = {FORMAT}\n\n[server]\nport = {_pick_port(home)}\n"
         )
-        text += f"format = {FORMAT}\n\n[server]\nport = {_pick_port(home)}\n"
         write_durably(settings_path(home), text.encode(), mode=0o644)
 
 

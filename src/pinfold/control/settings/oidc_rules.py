@@ -55,10 +55,7 @@ def as_values(given: object) -> list[str]:
 
 
 def check_conditions(issuer: str, conditions: Conditions) -> None:
-    """Refuse claims that a stranger could meet.
-
-    A public issuer signs for anyone, with any audience.
-    """
+    """Refuse claims that a stranger could meet: public issuers sign any audience for anyone."""
     if all(name in _IN_EVERY_TOKEN for name in conditions):
         raise ValueError("claims must say whose tokens to accept, or anyone's would do")
     for name, values in conditions.items():

@@ -219,15 +219,9 @@ class Storage(_Section):
     """These say how the files of sandboxes, snapshots and drives are stored."""
 
     driver: DriverSetting = "auto"
-    """The driver is `"auto"`, `"btrfs"` or `"directory"`.
-
-    It is fixed when the home is first used.
-    """
+    """The driver is `"auto"`, `"btrfs"` or `"directory"`. The home's first use fixes it."""
     reserve: Size = 2 * GIB
-    """With less than this free, new work is refused.
-
-    With under half of it, sandboxes are stopped.
-    """
+    """With less than this free, new work is refused. Below half of it, sandboxes are stopped."""
 
 
 class Images(_Section):
@@ -364,10 +358,7 @@ class Settings(_Section):
     """This is the whole of config.toml, with the variables that override it."""
 
     format: Annotated[int, whole(1, FORMAT)] = FORMAT
-    """This is the version of the file's format.
-
-    A Pinfold refuses one that is newer than it knows.
-    """
+    """This is the version of the file's format. Pinfold refuses one newer than it knows."""
     server: Server = Server()
     tls: Tls = Tls()
     defaults: Defaults = Defaults()

@@ -95,10 +95,7 @@ async def _members(
 
 
 class ArchiveReader:
-    """Reads an export.
-
-    Call `manifest`, `tree` for each in order, then `verify` before trusting it.
-    """
+    """Reads an export. Call `manifest`, each `tree` in order, and `verify` before trusting it."""
 
     def __init__(self, source: AsyncIterable[bytes], *, max_bytes: int) -> None:
         self._pieces = aiter(read_archive(source, max_bytes=max_bytes))

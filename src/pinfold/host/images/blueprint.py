@@ -6,6 +6,7 @@ import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 """This machine's architecture, as both OCI and Debian spell it."""
@@ -32,8 +33,7 @@ class Layer:
     """The digest of the file, where its source states one."""
 
 
-@dataclass(frozen=True, slots=True)
-class Blueprint:
+class Blueprint(NamedTuple):
     """The layers and settings of an image that has not been unpacked yet."""
 
     layers: Sequence[Layer]

@@ -75,7 +75,8 @@ class ImageDirectory:
         `diff_ids` must be digests that the caller has computed of all that shaped the tree, never
         ones that it was merely told. An equal image that is here already is kept instead.
         """
-        digest = image_digest(diff_ids, settings)
+        if (digest := image_digest(diff_ids, settings)) in self:
+            return self.get(digest)
         record = {
             "layers": list(diff_ids),
             "user": settings.user,
@@ -83,11 +84,9 @@ class ImageDirectory:
             "cwd": settings.cwd,
             "size_bytes": size_bytes,
         }
-        if digest not in self:
-            (stage / _RECORD).write_text(json.dumps(record, indent=2))
-            await sync_tree(stage)
-            return await uninterrupted(self._enter(stage, digest))
-        return self.get(digest)
+        (stage / _RECORD).write_text(json.dumps(record, indent=2))
+        await sync_tree(stage)
+        return await uninterrupted(self._enter(stage, digest))
 
     async def remove(self, digest: str) -> None:
         async with self.scratch() as trash:

@@ -21,10 +21,7 @@ from pinfold.model.errors import InvalidRequestError, TooLargeError
 from pinfold.model.units import format_size
 
 Files = Mapping[str, Path]
-"""The files by their names in the layout.
-
-Documents choose among these, so cannot name a host path.
-"""
+"""A layout's files by name. Documents choose among these, so they cannot name a host path."""
 
 _NAMED_BY_DIGEST = re.compile(r"blobs/sha256/([0-9a-f]{64})|([0-9a-f]{64})\.json")
 _BASELINE_VARIANTS = ("", "v1", "v8")
@@ -57,10 +54,7 @@ def _from_oci_index(files: Files, index: object) -> Blueprint:
 
 
 def _for_this_machine(index: object) -> list[str]:
-    """List the blobs of an index that may run here.
-
-    Those for newer processors are a last resort.
-    """
+    """List the blobs of an index that may run here. Those for newer CPUs are a last resort."""
     offers = [(_member(each, "platform", dict), each) for each in _member(index, "manifests", list)]
     usable = [(on, each) for on, each in offers if not on or _platform_of(on) == PLATFORM]
     if not usable:

@@ -3,14 +3,7 @@
 import contextlib
 import errno
 import hashlib
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    AsyncIterator,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 from pinfold.host.ids import IdRange
@@ -57,7 +50,7 @@ class ImageStore:
 
         `rebuild` fetches current packages. Rebuilding several images in a row does so once.
         """
-        with _naming_a_full_disk():
+        async with _naming_a_full_disk():
             return await self._builder.build(name, progress, rebuild=rebuild)
 
     async def pull(
@@ -65,17 +58,15 @@ class ImageStore:
     ) -> Image:
         parsed = Reference.parse(reference)
         progress(f"Pulling {parsed}")
-        with _naming_a_full_disk():
-            async with self._images.scratch() as download:
-                files = await self._registries.download(parsed, credentials, download, progress)
-                progress(f"Unpacking {parsed}")
-                return await self._add(files)
+        async with _naming_a_full_disk(), self._images.scratch() as download:
+            files = await self._registries.download(parsed, credentials, download, progress)
+            progress(f"Unpacking {parsed}")
+            return await self._add(files)
 
     async def import_archive(self, source: AsyncIterable[bytes]) -> Image:
         """Add the image in an OCI or Docker archive, which may be compressed with gzip or zstd."""
-        with _naming_a_full_disk():
-            async with self._images.scratch() as upload:
-                return await self._add(await self._unpacker.split(source, upload / "files"))
+        async with _naming_a_full_disk(), self._images.scratch() as upload:
+            return await self._add(await self._unpacker.split(source, upload / "files"))
 
     def export_flat(self, digest: str, *, earlier: str | None = None) -> AsyncGenerator[bytes]:
         """Stream an image's files as one tar archive, for `import_flat` in another installation.
@@ -88,10 +79,7 @@ class ImageStore:
     async def import_flat(
         self, source: AsyncIterable[bytes], *, user: str, env: Mapping[str, str], cwd: str
     ) -> Image:
-        """Add what `export_flat` wrote.
-
-        It has one layer, and so another digest than the original.
-        """
+        """Add what `export_flat` wrote. It has one layer, so its digest is a new one."""
         checksum, size = hashlib.sha256(), 0
 
         async def measured() -> AsyncIterator[bytes]:
@@ -101,13 +89,12 @@ class ImageStore:
                 size += len(chunk)
                 yield chunk
 
-        with _naming_a_full_disk():
-            async with self._images.scratch() as stage:
-                (rootfs := stage / ROOTFS).mkdir()
-                await import_tree(rootfs, self._ids, measured(), layer=False, max_bytes=self._most)
-                # Its own prefix: as an OCI layer, the same bytes could unpack differently.
-                layers = [f"flat:{checksum.hexdigest()}"]
-                return await self._images.add(stage, layers, ImageSettings(user, env, cwd), size)
+        async with _naming_a_full_disk(), self._images.scratch() as stage:
+            (rootfs := stage / ROOTFS).mkdir()
+            await import_tree(rootfs, self._ids, measured(), layer=False, max_bytes=self._most)
+            # Its own prefix: as an OCI layer, the same bytes could unpack differently.
+            layers = [f"flat:{checksum.hexdigest()}"]
+            return await self._images.add(stage, layers, ImageSettings(user, env, cwd), size)
 
     async def restore(
         self,
@@ -117,19 +104,15 @@ class ImageStore:
         *,
         earlier: str | None,
     ) -> Image:
-        """Add a backup's image under its old digest.
-
-        `layers` are trusted, so this is for root alone.
-        """
-        with _naming_a_full_disk():
-            async with self._images.scratch() as stage:
-                (rootfs := stage / ROOTFS).mkdir()
-                behind = self.rootfs(earlier) if earlier else None
-                await restore_tree(
-                    rootfs, self._ids, source, layer=False, earlier=behind, may_link=True
-                )
-                settings = ImageSettings(image.user, image.env, image.cwd)
-                return await self._images.add(stage, layers, settings, image.size_bytes)
+        """Add a backup's image under its old digest. Only root may, as `layers` are trusted."""
+        async with _naming_a_full_disk(), self._images.scratch() as stage:
+            (rootfs := stage / ROOTFS).mkdir()
+            behind = self.rootfs(earlier) if earlier else None
+            await restore_tree(
+                rootfs, self._ids, source, layer=False, earlier=behind, may_link=True
+            )
+            settings = ImageSettings(image.user, image.env, image.cwd)
+            return await self._images.add(stage, layers, settings, image.size_bytes)
 
     def layers(self, digest: str) -> Sequence[str]:
         return self._images.diff_ids(self.get(digest).digest)
@@ -150,8 +133,7 @@ class ImageStore:
         await self._builder.tidy()
 
     async def _add(self, files: Files) -> Image:
-        blueprint = read_blueprint(files)
-        layers, settings = blueprint.layers, blueprint.settings
+        layers, settings = read_blueprint(files)
         # Unpacked even if the claimed digest is here: knowing the diff ids of another project's
         # image must not be enough to obtain its files.
         async with self._images.scratch() as stage:
@@ -159,8 +141,8 @@ class ImageStore:
             return await self._images.add(stage, [each.diff_id for each in layers], settings, size)
 
 
-@contextlib.contextmanager
-def _naming_a_full_disk() -> Iterator[None]:
+@contextlib.asynccontextmanager
+async def _naming_a_full_disk() -> AsyncIterator[None]:
     try:
         yield
     except OSError as error:

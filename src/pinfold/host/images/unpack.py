@@ -17,10 +17,7 @@ from pinfold.model.errors import TooLargeError
 
 @dataclass(frozen=True, slots=True)
 class Unpacker:
-    """Runs the jobs that unpack.
-
-    A failed call leaves a partial directory for the caller to remove.
-    """
+    """Runs the jobs that unpack. After a failure the caller must remove the partial directory."""
 
     ids: IdRange
     max_bytes: int

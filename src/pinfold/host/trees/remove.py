@@ -29,18 +29,13 @@ def _remove_small(walk: SmallWalk, name: str, parent: int | None) -> None:
         pass
     except IsADirectoryError:
         # Tried first because a mount point answers EBUSY, before anything in it is touched.
-        if not _remove_if_empty(name, parent):
-            with walk.listing(name, parent) as (directory, children):
-                for child in children:
-                    _remove_small(walk, child, directory)
+        try:
             os.rmdir(name, dir_fd=parent)
-
-
-def _remove_if_empty(name: str, parent: int | None) -> bool:
-    try:
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        with walk.listing(name, parent) as (directory, children):
+            for child in children:
+                _remove_small(walk, child, directory)
         os.rmdir(name, dir_fd=parent)
-    except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-            raise
-        return False
-    return True

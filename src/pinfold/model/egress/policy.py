@@ -45,10 +45,7 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """Says what to do with matching requests.
-
-    It has one of `headers`, `forward_url` and `reply`.
-    """
+    """Handles matching requests. It has exactly one of `headers`, `forward_url` and `reply`."""
 
     match: Match | None = None
     headers: dict[str, str] | None = field(default=None, repr=False)
@@ -200,10 +197,7 @@ def merged(first: Policy, second: Policy) -> Policy:
 
 
 def _purpose(domain: Domain, rule: Rule) -> object:
-    """Return what a rule applies to.
-
-    Of two alike, the later would only keep an old secret stored.
-    """
+    """Return what a rule applies to. A second such rule would only keep an old secret stored."""
     return domain.pattern, rule.match, rule.tls_port
 
 

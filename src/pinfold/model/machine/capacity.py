@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """What all sandboxes use and may use.
-
-    Memory is in bytes, without caches that can be dropped.
-    """
+    """What all sandboxes use and may use. Memory is in bytes, not counting droppable caches."""
 
     memory: int
     memory_limit: int

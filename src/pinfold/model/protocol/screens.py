@@ -14,8 +14,7 @@ LOGIN_SHELL = (
 MODES_ON = (7, 25)
 """Private modes that a terminal starts with: wrapping, and a visible cursor."""
 MODES_OFF = (1, 5, 6, 9, 45, 69, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 1016, 2004, 2031, 2048)
-"""Private modes that programs turn on: cursor keys, margins, the mouse, focus, paste and reports.
-"""
+"""Private modes that programs turn on: cursor keys, margins, mouse, focus, paste and reports."""
 ALTERNATE_SCREENS = (1049, 1047, 47)
 
 PLAIN_KEYS = "\x1b>\x1b[>4m\x1b[<99u\x1b[=0;1u"

@@ -45,7 +45,6 @@ class LayerCache:
 
     def __init__(self, directory: Path) -> None:
         self._layers = directory / "layers"
-        self._work = self._layers / "work"
 
     def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:
         """Hold this while calling the other methods and while reading their layers."""
@@ -53,13 +52,12 @@ class LayerCache:
         return locked_cache(self._layers, lambda: progress(waiting))
 
     def find(self, recipe: LayerRecipe) -> Layer | None:
-        for path in self._layers.glob(f"{recipe.name}.{recipe.key}.*{_SUFFIX}"):
-            return Layer(path, "sha256:" + path.name.split(".")[2])
-        return None
+        path = next(self._layers.glob(f"{recipe.name}.{recipe.key}.*{_SUFFIX}"), None)
+        return Layer(path, "sha256:" + path.name.split(".")[2]) if path else None
 
     async def make(self, recipe: LayerRecipe, progress: Progress) -> Layer:
         """Build the layer. It replaces the cached one only if that succeeds."""
-        async with scratch_directory(self._work) as scratch:
+        async with scratch_directory(self._layers / "work") as scratch:
             tar = await recipe.make(scratch, progress)
             progress(f"Caching the {recipe.name} layer")
             packed = scratch / f"layer{_SUFFIX}"

@@ -1,6 +1,5 @@
 """Makes the layers that have Node and uv, from conda-forge."""
 
-import functools
 import os
 from pathlib import Path
 
@@ -15,20 +14,19 @@ _INHERITED = ("HOME", "XDG_CONFIG_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
 def node_recipe(major: int) -> LayerRecipe:
     specs = (f"nodejs {major}.*", "uv")
-    return LayerRecipe(
-        f"node{major}", [specs, conda.REVISION], functools.partial(_make, major, specs)
-    )
 
+    async def make(scratch: Path, progress: Progress) -> Path:
+        progress(f"Fetching Node {major} and uv from conda-forge")
+        tar = scratch / "node.tar"
+        env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        command = python_call(conda.write_layer, str(tar), *specs)
+        try:
+            await run_tool(command, env=env | proxy_settings())
+        except ToolError as error:
+            raise UnavailableError(
+                f"Could not fetch Node {major}. Check that this machine reaches conda-forge (set "
+                f"https_proxy or SSL_CERT_FILE if it needs them). The cause:\n{error}"
+            ) from None
+        return tar
 
-async def _make(major: int, specs: tuple[str, ...], scratch: Path, progress: Progress) -> Path:
-    progress(f"Fetching Node {major} and uv from conda-forge")
-    tar = scratch / "node.tar"
-    env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | proxy_settings()
-    try:
-        await run_tool(python_call(conda.write_layer, str(tar), *specs), env=env)
-    except ToolError as error:
-        raise UnavailableError(
-            f"Could not fetch Node {major}. Check that this machine reaches conda-forge (set "
-            f"https_proxy or SSL_CERT_FILE if it needs them). The cause:\n{error}"
-        ) from None
-    return tar
+    return LayerRecipe(f"node{major}", [specs, conda.REVISION], make)

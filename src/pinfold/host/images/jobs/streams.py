@@ -94,10 +94,7 @@ class Hashed:
 
 
 class Decompressed:
-    """Undoes gzip or zstd.
-
-    It goes by the first bytes, since layers' media types are often wrong.
-    """
+    """Undoes gzip or zstd, going by the first bytes, as layers' media types are often wrong."""
 
     def __init__(self, source: Readable) -> None:
         head = source.read(8)

@@ -95,22 +95,17 @@ class _Copier:
 
     def _link(self, name: str, inode: int) -> None:
         self._names_to_come[inode] -= 1
-        here = self._target.fd
+        waiting, here = str(inode), self._target.fd
         if self._names_to_come[inode]:
-            os.link(
-                str(inode), name, src_dir_fd=self._links, dst_dir_fd=here, follow_symlinks=False
-            )
+            os.link(waiting, name, src_dir_fd=self._links, dst_dir_fd=here, follow_symlinks=False)
         else:
             # Not one more link: the file may have as many as the filesystem allows.
-            os.rename(str(inode), name, src_dir_fd=self._links, dst_dir_fd=here)
+            os.rename(waiting, name, src_dir_fd=self._links, dst_dir_fd=here)
 
     def _copy_inode(self, name: str, status: os.stat_result) -> None:
         here = self._target.fd
         if stat.S_ISREG(status.st_mode):
-            with (
-                open(self._source.open(name), "rb", buffering=0) as original,
-                open(self._target.create(name), "wb", buffering=0) as copy,
-            ):
+            with self._source.open(name) as original, self._target.create(name) as copy:
                 if status.st_size and not _share_data(original.fileno(), copy.fileno()):
                     self._copy_data(original.fileno(), copy.fileno(), status.st_size)
         elif stat.S_ISLNK(status.st_mode):

@@ -1,5 +1,6 @@
 """A cursor moves about in a tree of any depth."""
 
+import io
 import os
 import stat
 import time
@@ -64,10 +65,10 @@ class Cursor:
         except FileNotFoundError:
             return None
 
-    def open(self, name: str) -> int:
+    def open(self, name: str) -> io.FileIO:
         flags = os.O_RDONLY | os.O_NOFOLLOW
         try:
-            return os.open(name, flags | os.O_NONBLOCK, dir_fd=self.fd)
+            return io.FileIO(os.open(name, flags | os.O_NONBLOCK, dir_fd=self.fd))
         except BlockingIOError:
             if self._waited_s > _LEASE_PATIENCE_S:
                 raise ConflictError(
@@ -78,11 +79,12 @@ class Cursor:
         began = time.monotonic()
         fd = os.open(name, flags, dir_fd=self.fd)
         self._waited_s += time.monotonic() - began
-        return fd
+        return io.FileIO(fd)
 
-    def create(self, name: str) -> int:
+    def create(self, name: str) -> io.FileIO:
         """Open a new file. O_EXCL keeps a write from passing through a symlink or a hard link."""
-        return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.fd)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        return io.FileIO(os.open(name, flags, 0o600, dir_fd=self.fd), "w")
 
     def walk(self, name: str) -> Iterator[tuple[str, os.stat_result, bool]]:
         """Yield `name` and all below it, in order, as (name, status, finished).

@@ -128,10 +128,7 @@ def _same_inode(
 
 
 def _same_data(old: Cursor, new: Cursor, name: str, size: int, may_share: bool) -> bool:
-    with (
-        open(old.open(name), "rb", buffering=0) as old_file,
-        open(new.open(name), "rb", buffering=0) as new_file,
-    ):
+    with old.open(name) as old_file, new.open(name) as new_file:
         first, second = old_file.fileno(), new_file.fileno()
         if may_share and have_same_blocks(first, second, size):
             return True

@@ -29,18 +29,14 @@ def measure(root: str) -> int:
         pending = [os.listdir(cursor.fd)]
         while pending[-1] or cursor.names:
             if not pending[-1]:
-                _leave(cursor)
+                try:
+                    cursor.leave()
+                except (ConflictError, FileNotFoundError):
+                    # Giving up would let a writer escape its limit by moving directories about.
+                    cursor.jump(cursor.names)
                 del pending[len(cursor.names) + 1 :]
             elif status := cursor.find(name := pending[-1].pop()):
                 tally.add(status)
                 if stat.S_ISDIR(status.st_mode) and cursor.try_enter(name):
                     pending.append(os.listdir(cursor.fd))
     return tally.total
-
-
-def _leave(cursor: Cursor) -> None:
-    try:
-        cursor.leave()
-    except (ConflictError, FileNotFoundError):
-        # Giving up would let a writer escape its limit by moving directories about.
-        cursor.jump(cursor.names)

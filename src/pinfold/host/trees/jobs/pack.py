@@ -104,7 +104,7 @@ class _Packer:
             header.records[records.SHARED] = records.SHARED_INODE
             self._write(header)
         elif stat.S_ISREG(mode):
-            with open(self._cursor.open(name), "rb", buffering=0) as file:
+            with self._cursor.open(name) as file:
                 self._add_file(name, header, file.fileno(), status.st_size)
         elif stat.S_ISLNK(mode):
             link = os.fsencode(os.readlink(name, dir_fd=self._cursor.fd))

@@ -56,7 +56,7 @@ class EarlierTree:
         """Divide the ranges of the later file: those that differ here, and those that do not."""
         if not (found := self._file(name)):
             return ranges, []
-        with open(self._cursor.open(name), "rb", buffering=0) as file:
+        with self._cursor.open(name) as file:
             if (
                 self._may_share
                 and found.st_size == size

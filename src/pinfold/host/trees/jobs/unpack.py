@@ -60,8 +60,7 @@ def unpack(
         ids = range(base, base + count)
         unpacker = _Unpacker(reader, cursor, linked, behind, ids, layer, max_bytes)
         try:
-            _add_all(reader, unpacker, brief)
-            reader.check_end()
+            unpacker.add_all(brief)
         except tar.CutShortError:
             raise InvalidRequestError(
                 "The archive is cut short. Export or upload it again."
@@ -70,23 +69,6 @@ def unpack(
             raise TooLargeError(f"The archive is refused: {error}.") from None
         except tar.TarError as error:
             raise InvalidRequestError(f"The archive is not valid tar: {error}.") from None
-        unpacker.finish()
-
-
-def _add_all(reader: tar.Reader, unpacker: "_Unpacker", brief: bool) -> None:
-    before = b""
-    for header in reader:
-        try:
-            if brief and (same := header.records.get(records.SAME_START)):
-                header = header._replace(path=before[: _decimal(same)] + header.path)
-            before = header.path
-            unpacker.add(header)
-        except (ValueError, OverflowError, struct.error, OSError) as error:
-            if isinstance(error, OSError) and error.errno in _NOT_THE_ARCHIVES_FAULT:
-                raise
-            reason = error.strerror if isinstance(error, OSError) else error
-            path = repr(header.path[-200:]).removeprefix("b")
-            raise InvalidRequestError(f"The archive's {path} is refused: {reason}.") from None
 
 
 class _Position:
@@ -170,7 +152,24 @@ class _Unpacker:
         self._max_bytes = max_bytes
         self._spent_bytes = 0
 
-    def add(self, header: tar.Header) -> None:
+    def add_all(self, brief: bool) -> None:
+        before = b""
+        for header in self._reader:
+            try:
+                if brief and (same := header.records.get(records.SAME_START)):
+                    header = header._replace(path=before[: _decimal(same)] + header.path)
+                before = header.path
+                self._add(header)
+            except (ValueError, OverflowError, struct.error, OSError) as error:
+                if isinstance(error, OSError) and error.errno in _NOT_THE_ARCHIVES_FAULT:
+                    raise
+                reason = error.strerror if isinstance(error, OSError) else error
+                path = repr(header.path[-200:]).removeprefix("b")
+                raise InvalidRequestError(f"The archive's {path} is refused: {reason}.") from None
+        self._reader.check_end()
+        self._position.finish()
+
+    def _add(self, header: tar.Header) -> None:
         if header.kind in tar.DEVICES:
             raise ValueError("it is a device")
         if header.kind not in _FILE_TYPES:
@@ -195,9 +194,6 @@ class _Unpacker:
             write_metadata(self._cursor, name, metadata)
             if name == ".":
                 self._position.note_metadata()
-
-    def finish(self) -> None:
-        self._position.finish()
 
     def _metadata(self, header: tar.Header) -> Metadata:
         xattrs = {}
@@ -227,7 +223,7 @@ class _Unpacker:
             is_socket = header.records.get(records.KIND) == b"socket"
             os.mknod(name, stat.S_IFSOCK if is_socket else stat.S_IFIFO, dir_fd=here)
         else:
-            with open(self._cursor.create(name), "wb", buffering=0) as file:
+            with self._cursor.create(name) as file:
                 self._fill(file.fileno(), header)
                 if records.SHARED in header.records:
                     self._fill_shared(file.fileno(), name, header)
@@ -244,9 +240,8 @@ class _Unpacker:
         if name == records.OPAQUE_NAME and records.KIND not in header.records:
             os.setxattr(self._cursor.fd, records.OPAQUE_XATTR, b"y")
         else:
-            os.mknod(
-                name.removeprefix(records.WHITEOUT_PREFIX), stat.S_IFCHR, 0, dir_fd=self._cursor.fd
-            )
+            hidden = name.removeprefix(records.WHITEOUT_PREFIX)
+            os.mknod(hidden, stat.S_IFCHR, 0, dir_fd=self._cursor.fd)
 
     def _add_link(self, name: str, path: bytes) -> None:
         first = self._linked_position.go_to_parent(path)
@@ -268,7 +263,7 @@ class _Unpacker:
                     start, chunk = start + written, chunk[written:]
 
     def _fill_shared(self, fd: int, name: str, header: tar.Header) -> None:
-        with open(self._earlier_parent(header).open(name), "rb", buffering=0) as source:
+        with self._earlier_parent(header).open(name) as source:
             for span in header.records[records.SHARED].split(b","):
                 start, end = map(_decimal, span.split(b"-"))
                 self._spend(max(0, end - start))
