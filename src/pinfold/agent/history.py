@@ -106,42 +106,66 @@ class History:
     def _apply(self, event: Event) -> None:
         if "_mail" in event:
             self.inbox_taken.add(event["_mail"])
-        if handle := getattr(self, f"_on_{event['type'].lstrip('_')}", None):
-            handle(event)
+        match event["type"]:
+            case "status":
+                self.status = event["status"]
+                self.disruptions += self.status in ("failed", "cancelled")
+                if self.status not in ("running", "waiting"):
+                    self.turn_usage.clear()
+                    self.cancelling = False
+            case "_cancel":
+                self.cancelling = True
+            case "user":
+                thread = self.threads[event["agent"]]
+                thread.items.append(event["text"])
+                thread.task, thread.skills, thread.is_expanded = event["text"], [], False
+            case "_expansion":
+                self.main.items.append(event["text"])
+                self.main.is_expanded = True
+            case "notice" if event["kind"] in ("restarted", "restored"):
+                self.replacements += event["kind"] == "restored"
+                self.disruptions += 1
+                for thread in self.threads.values():
+                    thread.items.append(f"[Notice] {event['text']}")
+            case "_state":
+                self.workspace = event["state"]
+            case "_baseline":
+                self.baseline = event
+            case "response":
+                self._add_step(event)
+            case "tool_call":
+                self.open_calls[event["call"]].announced = True
+            case "approval" | "question":
+                self.open_calls[event["call"]].prompt = event
+            case "answer":
+                self.open_calls[event["call"]].answer = event
+            case "_start":
+                self.open_calls[event["call"]].started_in = self.replacements
+            case "tool_result":
+                call = self.open_calls.pop(event["call"])
+                call.result, call.ok = event["text"], event["ok"]
+                self.threads.pop(call.id, None)
+            case "todos":
+                self.todos = event["todos"]
+            case "_skill":
+                self.main.skills.append(event)
+            case "_window":
+                self.threads[event["agent"]].window = event["tokens"]
+            case "compaction" if event["kind"] == "elided":
+                self.threads[event["agent"]].elided_through = event["_through"]
+            case "compaction":
+                thread = self.threads[event["agent"]]
+                thread.summary = event["text"]
+                del thread.items[: event["_items"]]
+                self._spend(event["usage"])
+            case "_message":
+                self.delivered["message"] = event
+                self._spend(event["usage"])
+            case "git":
+                self.delivered[event["action"]] = event
+                self.pull_request = event.get("url", self.pull_request)
 
-    def _on_status(self, event: Event) -> None:
-        self.status = event["status"]
-        self.disruptions += self.status in ("failed", "cancelled")
-        if self.status not in ("running", "waiting"):
-            self.turn_usage.clear()
-            self.cancelling = False
-
-    def _on_cancel(self, _: Event) -> None:
-        self.cancelling = True
-
-    def _on_user(self, event: Event) -> None:
-        thread = self.threads[event["agent"]]
-        thread.items.append(event["text"])
-        thread.task, thread.skills, thread.is_expanded = event["text"], [], False
-
-    def _on_expansion(self, event: Event) -> None:
-        self.main.items.append(event["text"])
-        self.main.is_expanded = True
-
-    def _on_notice(self, event: Event) -> None:
-        if event["kind"] in ("restarted", "restored"):
-            self.replacements += event["kind"] == "restored"
-            self.disruptions += 1
-            for thread in self.threads.values():
-                thread.items.append(f"[Notice] {event['text']}")
-
-    def _on_state(self, event: Event) -> None:
-        self.workspace = event["state"]
-
-    def _on_baseline(self, event: Event) -> None:
-        self.baseline = event
-
-    def _on_response(self, event: Event) -> None:
+    def _add_step(self, event: Event) -> None:
         agent = event["agent"]
         thread = self.threads[agent]
         thread.steps += 1
@@ -165,51 +189,6 @@ class History:
             self.turn_usage["input_tokens"] += round(size * thread.tokens_per_byte)
         self.delivered.clear()
         self._spend(event["usage"] | {"steps": 1})
-
-    def _on_tool_call(self, event: Event) -> None:
-        self.open_calls[event["call"]].announced = True
-
-    def _on_approval(self, event: Event) -> None:
-        self.open_calls[event["call"]].prompt = event
-
-    _on_question = _on_approval
-
-    def _on_answer(self, event: Event) -> None:
-        self.open_calls[event["call"]].answer = event
-
-    def _on_start(self, event: Event) -> None:
-        self.open_calls[event["call"]].started_in = self.replacements
-
-    def _on_tool_result(self, event: Event) -> None:
-        call = self.open_calls.pop(event["call"])
-        call.result, call.ok = event["text"], event["ok"]
-        self.threads.pop(call.id, None)
-
-    def _on_todos(self, event: Event) -> None:
-        self.todos = event["todos"]
-
-    def _on_skill(self, event: Event) -> None:
-        self.main.skills.append(event)
-
-    def _on_window(self, event: Event) -> None:
-        self.threads[event["agent"]].window = event["tokens"]
-
-    def _on_compaction(self, event: Event) -> None:
-        thread = self.threads[event["agent"]]
-        if event["kind"] == "elided":
-            thread.elided_through = event["_through"]
-        else:
-            thread.summary = event["text"]
-            del thread.items[: event["_items"]]
-            self._spend(event["usage"])
-
-    def _on_message(self, event: Event) -> None:
-        self.delivered["message"] = event
-        self._spend(event["usage"])
-
-    def _on_git(self, event: Event) -> None:
-        self.delivered[event["action"]] = event
-        self.pull_request = event.get("url", self.pull_request)
 
     def _spend(self, usage: dict[str, int]) -> None:
         self.usage.update(usage)

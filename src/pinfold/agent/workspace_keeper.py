@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 from pinfold.agent import providers
 from pinfold.agent.history import History
+from pinfold.agent.journal import Event
 from pinfold.agent.settings import Settings
 from pinfold.model.errors import CapacityError, PinfoldError, SandboxStoppedError, UnavailableError
 from pinfold.model.protocol.keep_alive import keep_ahead
@@ -23,6 +25,18 @@ _MARGIN, _EXTENSION = 300, 1200
 _LOOK_SECONDS = 5
 _CHECKPOINT_SHARE = 0.1
 """Checkpoints take at most this share of a run's time, so slow ones are further apart."""
+_MAX_CHANGES = 1000
+_NUMSTAT_ROW = re.compile(r"(\d{1,12}|-)\t(\d{1,12}|-)\t([^\0]+)\0")
+# On a copy of the index, so that untracked files count and nothing is staged.
+_STAGED = """
+set -e
+index=$(git rev-parse --git-path index)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+[ ! -f "$index" ] || cp -p "$index" "$scratch/index"
+export GIT_INDEX_FILE="$scratch/index"
+git add -A
+"""
 
 
 class WorkspaceKeeper:
@@ -113,6 +127,27 @@ class WorkspaceKeeper:
                 self.warn(f"No checkpoint was saved: {error.message}")
         self._next_checkpoint = start + (time.monotonic() - start) / _CHECKPOINT_SHARE
 
+    async def record_baseline(self) -> None:
+        """Record git's `tree` of the files as they are, and HEAD's `commit`. Either may be None."""
+        command = f"{_STAGED}git write-tree; git rev-parse -q --verify HEAD"
+        result = await self.with_retries(lambda: self.workspace.exec(command))
+        ids = re.findall(r"^[0-9a-f]{40,64}$", result.stdout, re.MULTILINE)
+        tree, commit, *_ = [*ids, None, None]
+        self._history.record("_baseline", tree=tree, commit=commit)
+
+    async def changes(self) -> list[Event] | None:
+        """List the files that differ from the baseline, or return None if git cannot tell."""
+        if not (tree := self._history.baseline and self._history.baseline["tree"]):
+            return None
+        command = f"{_STAGED}git diff --cached --numstat --no-renames -z {tree}"
+        result = await self.workspace.exec(command, max_output=2**20)
+        if not result.success:
+            return None
+        return [
+            {"path": path, "added": _line_count(added), "removed": _line_count(removed)}
+            for added, removed, path in _NUMSTAT_ROW.findall(result.stdout)[:_MAX_CHANGES]
+        ]
+
     async def hibernate(self) -> None:
         """Stop the workspace if it was made for this run. Any other may be in use elsewhere."""
         if self._owned and self._workspace:
@@ -140,6 +175,10 @@ class WorkspaceKeeper:
             self._history.record("notice", kind=notice.kind, text=notice.message)
         if (state := workspace.state.to_json()) != self._history.workspace:
             self._history.record("_state", state=state)
+
+
+def _line_count(text: str) -> int | None:
+    return None if text == "-" else int(text)  # Git counts no lines in a binary file.
 
 
 def _allow_list(

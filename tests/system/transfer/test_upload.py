@@ -4,6 +4,7 @@ import random
 import pytest
 
 from pinfold import ConflictError, InvalidRequestError, PinfoldError, Sandbox
+from pinfold.workspace.transfer.state import StateDirectory
 from tests.support.server import TINY
 from tests.system.transfer.projects import (
     LINES,
@@ -29,7 +30,7 @@ def test_every_kind_of_file_arrives_in_a_sound_repository(start, root):
     assert not pane.changes()
 
 
-def test_only_what_was_approved_is_sent(transfers, sandbox, root):
+def test_only_what_was_approved_is_sent(transfers, state, sandbox, root):
     plan = transfers.plan(repository(root, {"a": "approved", ".env": "hunter2"}))
     write(root, {"a": "later", "b": "later"})
     steps = []
@@ -43,7 +44,7 @@ def test_only_what_was_approved_is_sent(transfers, sandbox, root):
     first.apply()  # This reads the local .env.
     second = Pane(sandbox, transfers.upload(plan, sandbox, name="second", directory="/tmp/second"))
     assert "hunter2" not in second.sh("git cat-file --batch --batch-all-objects | tr -cd a-z0-9")
-    assert transfers.names() == sorted([sandbox.name, "second"])
+    assert {each.name for each in StateDirectory(state).records()} == {sandbox.name, "second"}
 
 
 def test_history_is_opt_in(start, root, sandbox, state, tmp_path):
@@ -67,14 +68,14 @@ def test_an_empty_directory_can_be_filled(start, root):
     assert pane.apply().paths == ("a",)
 
 
-def test_an_image_without_git_is_named(transfers, transfer_client, root):
+def test_an_image_without_git_is_named(transfers, state, transfer_client, root):
     plan = transfers.plan(repository(root, {"a": ""}))
     with (
         Sandbox.create(image=TINY, client=transfer_client) as tiny,
         pytest.raises(PinfoldError, match="lacks 'git'"),
     ):
         transfers.upload(plan, tiny)
-    assert transfers.names() == []
+    assert not any(StateDirectory(state).records())
 
 
 def test_three_forks_make_conflicting_edits(transfers, transfer_client, root, state):

@@ -7,7 +7,7 @@ from pydantic_ai.messages import ModelRequest
 
 from pinfold.agent.delivery.forge import Forge
 from pinfold.agent.history import History
-from pinfold.agent.llm.models import Model, Prompt
+from pinfold.agent.llm.models import Model, Prompt, token_counts
 from pinfold.agent.settings import Settings
 from pinfold.agent.workspace_keeper import WorkspaceKeeper
 from pinfold.model.errors import PinfoldError, UnavailableError
@@ -95,9 +95,9 @@ class Delivery:
         task, done = self._history.main.task[:_MAX_CONTEXT], self._final_text[:_MAX_CONTEXT]
         question = f"The task:\n{task}\n\nWhat was done:\n{done}\n\nThe diff:\n{diff}"
         reply = await self._model.ask(_WRITER, [ModelRequest.user_text_prompt(question)])
-        lines = [line for line in reply.text.splitlines() if not line.startswith("```")]
+        lines = [line for line in (reply.text or "").splitlines() if not line.startswith("```")]
         text = "\n".join(lines).replace("\0", "").strip()[:_MAX_CONTEXT] or "Apply the changes"
-        self._history.record("_message", text=text, parent=parent, usage=reply.usage)
+        self._history.record("_message", text=text, parent=parent, usage=token_counts(reply))
 
     async def _push(self) -> None:
         start = self._history.baseline and self._history.baseline["commit"]

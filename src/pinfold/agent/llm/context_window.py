@@ -17,7 +17,7 @@ from pydantic_ai.messages import (
 )
 
 from pinfold.agent.history import MAIN, Call, History, Step
-from pinfold.agent.llm.models import Model, Prompt
+from pinfold.agent.llm.models import Model, Prompt, token_counts
 
 _FULL, _ROOMY, _RECENT = 0.75, 0.5, 0.15
 _LEAST_TOKENS_PER_BYTE = 1 / 6  # Some servers count only what they had not cached.
@@ -81,7 +81,7 @@ class ContextWindow:
     async def _summarise(self, old: list[Step | str]) -> None:
         messages = self.messages([*old, _SUMMARISE])
         reply = await self._model.ask(self._prompt, messages)
-        parts = [f"[Summary of the conversation so far]\n{self._clipped(reply.text)}"]
+        parts = [f"[Summary of the conversation so far]\n{self._clipped(reply.text or '')}"]
         if self._thread.task not in self._thread.items[len(old) :]:
             parts.append(f"[The latest request]\n{self._clipped(self._thread.task)}")
         if self._agent == MAIN and self._history.todos:
@@ -91,7 +91,7 @@ class ContextWindow:
             agent=self._agent,
             kind="summarised",
             text="\n\n".join(parts),
-            usage=reply.usage,
+            usage=token_counts(reply),
             _items=len(old),
         )
 

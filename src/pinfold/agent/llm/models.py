@@ -71,19 +71,8 @@ class Prompt:
         return len(self.instructions.encode()) + len(json.dumps(tools))
 
 
-@dataclass(frozen=True)
-class Reply:
-    """A reply is a model's whole response, with its text and its token counts."""
-
-    response: ModelResponse
-
-    @property
-    def text(self) -> str:
-        return self.response.text or ""
-
-    @property
-    def usage(self) -> dict[str, int]:
-        return {name: getattr(self.response.usage, name) for name in TOKEN_COUNTS}
+def token_counts(reply: ModelResponse) -> dict[str, int]:
+    return {name: getattr(reply.usage, name) for name in TOKEN_COUNTS}
 
 
 class Model:
@@ -97,7 +86,7 @@ class Model:
 
     async def ask(
         self, prompt: Prompt, messages: list[ModelMessage], *, agent: str | None = None
-    ) -> Reply:
+    ) -> ModelResponse:
         """Get a whole reply, and stream its text into the journal as that of `agent`.
 
         With no `agent`, the answer is for the program: it must be text, and may call no tool.
@@ -107,9 +96,9 @@ class Model:
         while True:
             attempt += 1
             try:
-                reply = Reply(await self._stream(prompt, messages, sink))
-                if not sink and not reply.text.strip():
-                    if reply.response.tool_calls:  # Some servers ignore `tool_choice`.
+                reply = await self._stream(prompt, messages, sink)
+                if not sink and not (reply.text or "").strip():
+                    if reply.tool_calls:  # Some servers ignore `tool_choice`.
                         prompt = replace(prompt, tools=())
                     raise exceptions.ModelEmptyResponseError(self._name, "The answer had no text")
                 return reply

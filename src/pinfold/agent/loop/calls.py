@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pinfold.agent.history import Call, History
@@ -38,19 +39,15 @@ def key_of(run_id: str, call: Call) -> str:
     return f"{run_id}/{call.id}"
 
 
+@dataclass(eq=False)
 class CallRunner:
     """The runner settles tool calls. It hands a `task` to `delegate`, which runs a subagent."""
 
-    def __init__(
-        self,
-        run_id: str,
-        settings: Settings,
-        history: History,
-        keeper: WorkspaceKeeper,
-        delegate: Callable[[Call, dict[str, Any]], Awaitable[str]],
-    ) -> None:
-        self._run_id, self._settings = run_id, settings
-        self._history, self._keeper, self._delegate = history, keeper, delegate
+    run_id: str
+    settings: Settings
+    history: History
+    keeper: WorkspaceKeeper
+    delegate: Callable[[Call, dict[str, Any]], Awaitable[str]]
 
     async def settle(self, call: Call, role: Role, offered: Mapping[str, Skill]) -> None:
         """Carry out a call and record its result, or raise `Pause`. `offered` has the skills."""
@@ -64,7 +61,7 @@ class CallRunner:
 
     def load_skill(self, skill: Skill, arguments: str) -> str:
         if skill.allowed_tools is not None:
-            self._history.record("_skill", name=skill.name, tools=skill.allowed_tools)
+            self.history.record("_skill", name=skill.name, tools=skill.allowed_tools)
         return skill.instructions(arguments)
 
     async def _carry_out(self, call: Call, role: Role, offered: Mapping[str, Skill]) -> str:
@@ -72,12 +69,12 @@ class CallRunner:
             raise ToolError(f"You have no tool {call.tool!r}. You have: {', '.join(role.tools)}.")
         arguments = toolbox.validated(call.tool, call.arguments)
         if not call.announced:
-            self._announce(call, await _preview(self._keeper.workspace, call.tool, arguments))
+            self._announce(call, await _preview(self.keeper.workspace, call.tool, arguments))
         self._authorise(call, arguments)
         match call.tool:
             case "todo_write":
-                if arguments["todos"] != self._history.todos:
-                    self._history.record("todos", todos=arguments["todos"])
+                if arguments["todos"] != self.history.todos:
+                    self.history.record("todos", todos=arguments["todos"])
                 return "The list is updated."
             case "ask_user_question":
                 return self._ask(call, arguments["questions"])
@@ -87,24 +84,24 @@ class CallRunner:
                     raise ToolError("You have no such skill. Your prompt lists those you have.")
                 return self.load_skill(skill, arguments["args"])
             case "task":
-                return await self._delegate(call, arguments)
+                return await self.delegate(call, arguments)
         return await self._in_workspace(call, arguments)
 
     def _authorise(self, call: Call, arguments: dict[str, Any]) -> None:
-        directory = self._keeper.workspace.working_directory
-        for skill in self._history.main.skills:
+        directory = self.keeper.workspace.working_directory
+        for skill in self.history.main.skills:
             if not skills.allows(skill["tools"], call.tool, arguments, directory):
                 raise ToolError(f"Denied. The skill {skill['name']} allows only: {skill['tools']}")
-        action, reason = self._settings.approvals._judge(call.tool, arguments, directory)
+        action, reason = self.settings.approvals._judge(call.tool, arguments, directory)
         if action == "deny":
             raise ToolError(f"Denied by the user's policy. {reason}")
-        if action == "ask" and not self._settings.unattended:
+        if action == "ask" and not self.settings.unattended:
             answer = self._await_answer("approval", call, arguments=arguments, reason=reason)
             if not answer["approved"]:
                 raise ToolError(f"The user declined this call. {answer['text'] or ''}".strip())
 
     def _ask(self, call: Call, questions: list[Event]) -> str:
-        if self._settings.unattended:
+        if self.settings.unattended:
             return "Nobody is there to answer. Decide, and say what you assumed."
         answer = self._await_answer("question", call, questions=questions)
         if not answer["approved"]:
@@ -120,19 +117,19 @@ class CallRunner:
         raise Pause("waiting")
 
     async def _in_workspace(self, call: Call, arguments: dict[str, Any]) -> str:
-        tool, workspace = TOOLS[call.tool], self._keeper.workspace
+        tool, workspace = TOOLS[call.tool], self.keeper.workspace
 
         async def attempt() -> str:
             if not tool.read_only:
                 await workspace.exists(".")  # This notices a lost workspace, and counts it.
                 if call.started_in is None:
                     self._record("_start", call)
-                elif call.started_in != self._history.replacements:
+                elif call.started_in != self.history.replacements:
                     raise ToolError(_REPLACED)  # The new workspace does not know the key.
-                self._keeper.has_changed = True
-            return await tool.function(ToolCall(workspace, key_of(self._run_id, call)), **arguments)
+                self.keeper.has_changed = True
+            return await tool.function(ToolCall(workspace, key_of(self.run_id, call)), **arguments)
 
-        work = asyncio.create_task(self._keeper.with_retries(attempt))
+        work = asyncio.create_task(self.keeper.with_retries(attempt))
         try:
             return await asyncio.shield(work)
         except (*TRANSIENT_ERRORS, AuthenticationError, WorkspaceLostError):
@@ -146,10 +143,10 @@ class CallRunner:
     async def _abandon(self, call: Call, work: "asyncio.Task[str]") -> None:
         """Give up on a call. On a cancel, kill it repeatedly: its command may be just starting."""
         try:
-            for _ in range(_CANCEL_TRIES if self._history.cancelling else 0):
+            for _ in range(_CANCEL_TRIES if self.history.cancelling else 0):
                 if call.started_in is None or work.done():
                     break
-                await self._keeper.workspace.cancel(key_of(self._run_id, call))
+                await self.keeper.workspace.cancel(key_of(self.run_id, call))
                 await asyncio.wait([work], timeout=_CANCEL_SECONDS)
         finally:
             work.cancel()
@@ -160,7 +157,7 @@ class CallRunner:
             self._record("tool_call", call, arguments=call.arguments, diff=diff, durable=False)
 
     def _record(self, kind: str, call: Call, **fields: Any) -> None:
-        self._history.record(kind, agent=call.agent, call=call.id, tool=call.tool, **fields)
+        self.history.record(kind, agent=call.agent, call=call.id, tool=call.tool, **fields)
 
 
 async def _preview(workspace: Workspace, tool: str, arguments: Mapping[str, Any]) -> str | None:

@@ -7,11 +7,16 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponsePart, TextPart
+from pydantic_ai.messages import (
+    ModelMessagesTypeAdapter,
+    ModelResponse,
+    ModelResponsePart,
+    TextPart,
+)
 
 from pinfold.agent.history import MAIN, Call, History, Step
 from pinfold.agent.llm.context_window import ContextWindow
-from pinfold.agent.llm.models import ContextFullError, Model, Prompt, Reply
+from pinfold.agent.llm.models import ContextFullError, Model, Prompt, token_counts
 from pinfold.agent.loop import toolbox
 from pinfold.agent.loop.calls import CallRunner, Pause
 from pinfold.agent.prompts import system_prompt
@@ -131,19 +136,20 @@ class Conversation:
                 window.shrink()
         self._save(agent, reply, _seen=seen, _request_size=size)
 
-    def _save(self, agent: str, reply: Reply, **bookkeeping: Any) -> None:
+    def _save(self, agent: str, reply: ModelResponse, **bookkeeping: Any) -> None:
+        text = reply.text or ""
         # Providers refuse to be sent a blank text, or an empty message.
-        parts = [part for part in reply.response.parts if not _is_empty_text(part)]
-        if not (reply.text.strip() or reply.response.tool_calls):
+        parts = [part for part in reply.parts if not _is_empty_text(part)]
+        if not (text.strip() or reply.tool_calls):
             parts.append(TextPart("(no answer)"))
-        response = replace(reply.response, parts=parts)
+        response = replace(reply, parts=parts)
         [message] = ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)
         was_cut = response.finish_reason == "length" and not response.tool_calls
         self._history.record(
             "response",
             agent=agent,
-            text=reply.text,
-            usage=reply.usage,
+            text=text,
+            usage=token_counts(reply),
             _message=message,
             _size=len(json.dumps(message["parts"], ensure_ascii=False).encode()),
             _calls=[(call.tool_name, call.args_as_dict()) for call in response.tool_calls],

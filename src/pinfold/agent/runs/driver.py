@@ -5,10 +5,8 @@ import logging
 import time
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Self
 
 from pinfold.agent import providers
-from pinfold.agent.delivery import changes
 from pinfold.agent.delivery.stages import Delivery
 from pinfold.agent.history import MAIN, History
 from pinfold.agent.journal import Event
@@ -37,10 +35,7 @@ class Driver:
         first, owned = WorkspaceState.from_json(folder.header["workspace"]), folder.header["owned"]
         self._keeper = WorkspaceKeeper(self._history, first, self._settings, options, owned=owned)
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
+    async def aclose(self) -> None:
         await self._keeper.close()
 
     async def work(self) -> None:
@@ -120,8 +115,7 @@ class Driver:
             loop = Conversation(self._id, self._settings, history, keeper, stack, take_messages)
             await keeper.wake()
             if history.baseline is None:
-                start = await keeper.with_retries(lambda: changes.baseline(keeper.workspace))
-                history.record("_baseline", **start)
+                await keeper.record_baseline()
             while True:
                 await loop.converse()
                 await keeper.checkpoint(now=True)
@@ -172,12 +166,11 @@ class Driver:
 
     async def _end(self, status: str, reason: str | None) -> None:
         history, changed = self._history, None
-        tree = history.baseline and history.baseline["tree"]
         if self._keeper.is_connected:
             with suppress(PinfoldError):
                 await self._keeper.checkpoint(now=True)
-                if tree and status != "waiting":
-                    changed = await changes.since(self._keeper.workspace, tree)
+                if status != "waiting":
+                    changed = await self._keeper.changes()
         last = history.main.last_step
         history.record(
             "status",

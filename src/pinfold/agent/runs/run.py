@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -131,7 +131,7 @@ class Run:
         from pinfold.agent.runs.driver import Driver  # It takes seconds to import.
 
         with self._claimed():
-            async with Driver(self._folder, options or WorkspaceOptions()) as driver:
+            async with aclosing(Driver(self._folder, options or WorkspaceOptions())) as driver:
                 await driver.work()
                 while not self._folder.release(unless_unread=True):
                     await driver.work()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+from contextlib import aclosing
 from pathlib import Path
 
 from pinfold.agent.runs.store import RunDirectory
@@ -47,7 +48,7 @@ def spawn(folder: RunDirectory) -> None:
 async def _serve(folder: RunDirectory) -> None:
     from pinfold.agent.runs.driver import Driver
 
-    async with Driver(folder, WorkspaceOptions()) as driver:
+    async with aclosing(Driver(folder, WorkspaceOptions())) as driver:
         await driver.serve()
 
 

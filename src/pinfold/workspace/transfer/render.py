@@ -102,9 +102,8 @@ def _headline(change: Change) -> str:
     if change.kind == "renamed":
         name = f"{printable(change.old_path)} -> {name}"
     details = ["binary" if change.binary else f"+{change.insertions:,} -{change.deletions:,}"]
-    modes = list(
-        dict.fromkeys(_MODES[version.mode] for version in (change.old, change.new) if version)
-    )
+    versions = filter(None, (change.old, change.new))
+    modes = list(dict.fromkeys(_MODES[version.mode] for version in versions))
     if modes != ["file"]:
         details.append(" -> ".join(modes))
     return f"{change.kind:<8} {name}  ({', '.join(details)})"

@@ -18,7 +18,7 @@ from pinfold.workspace.transfer.git.worktree import is_directory, status, work_t
 from pinfold.workspace.transfer.link import DirectoryLink
 from pinfold.workspace.transfer.records import Plan, Progress, no_progress
 from pinfold.workspace.transfer.safety.paths import refusal
-from pinfold.workspace.transfer.safety.rules import HoldBackRules, Patterns
+from pinfold.workspace.transfer.safety.rules import HoldBackRules, gitignore_matcher
 from pinfold.workspace.transfer.state import (
     LinkRecord,
     Marker,
@@ -131,7 +131,7 @@ class Transfers:
         """Digest the plan's files that match .gitignore `patterns`, or all if there are none."""
         if not patterns:
             return plan.digest
-        matching = sorted(filter(Patterns(patterns, kind="input").match, plan.files))
+        matching = sorted(filter(gitignore_matcher(patterns, kind="input"), plan.files))
         if not matching:
             raise InvalidRequestError(f"No uploaded file matches the inputs {', '.join(patterns)}.")
         marker = Marker(self._state.upload(plan.id) / "manifest", {})
@@ -142,9 +142,6 @@ class Transfers:
         link = DirectoryLink(self._state, name)
         link.recover()
         return link
-
-    def names(self) -> list[str]:
-        return sorted(record.name for record in self._state.records())
 
     def _check(self, root: Path, include: Sequence[str]) -> None:
         if not root.is_dir():

@@ -256,11 +256,8 @@ class SandboxWorkspace(Workspace):
     async def _own(self) -> AsyncSandbox | None:
         """Look the sandbox up without waking it. Return None if it is gone or not this one's."""
         sandbox = await self._lookup()
-        return (
-            sandbox
-            if sandbox and provision.is_workspace_sandbox(sandbox.info, self.state)
-            else None
-        )
+        is_ours = sandbox and provision.is_workspace_sandbox(sandbox.info, self.state)
+        return sandbox if is_ours else None
 
     async def _command(self, command_id: str) -> AsyncCommand:
         if command := self._started.get(command_id):

@@ -1,14 +1,16 @@
 """The files that a scan found are checked here, and described as changes to review."""
 
 import posixpath
+import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Literal
 
 from pinfold.model.errors import InvalidRequestError
-from pinfold.workspace.transfer.download.nested_repositories import could_create_repository
 from pinfold.workspace.transfer.download.scan import scan
 from pinfold.workspace.transfer.git.diff import compare
 from pinfold.workspace.transfer.git.remote import RemoteDirectory
+from pinfold.workspace.transfer.git.worktree import read_version
 from pinfold.workspace.transfer.locked_link import LockedLink, is_gitignore
 from pinfold.workspace.transfer.records import (
     EXECUTABLE,
@@ -23,17 +25,22 @@ from pinfold.workspace.transfer.safety.paths import (
     clashes,
     decode,
     encode,
+    fold,
     names_git,
     parents,
 )
 from pinfold.workspace.transfer.safety.rules import runs_by_itself
 
+_HEAD = re.compile(rb"ref:\s*refs/|refs/|[0-9a-fA-F]{40}")
+_HEAD_BYTES = 256
+_SETTINGS = frozenset(("config", "config.worktree", "commondir", "hooks"))
+_OTHER_SYSTEMS = frozenset((".hg", ".jj", ".sl"))
+
 
 def find_changes(link: LockedLink, remote: RemoteDirectory, progress: Progress) -> Changes:
     marker = link.marker
-    found = scan(remote, marker, link.objects, progress)
-    versions = {path: new for path, new in found.versions.items() if new != marker.get(path)}
-    refused = found.refused
+    found, refused = scan(remote, marker, link.objects, progress)
+    versions = {path: new for path, new in found.items() if new != marker.get(path)}
     for path, new in list(versions.items()):
         if new and (reason := _refusal_here(link, path, new)):
             refused.append(Note(path, reason))
@@ -70,9 +77,42 @@ def find_changes(link: LockedLink, remote: RemoteDirectory, progress: Progress) 
 def _refusal_here(link: LockedLink, path: str, new: FileVersion) -> str | None:
     if len(encode(f"{link.root}/{path}")) > MAX_LOCAL_PATH_BYTES:
         return "its name is too long"
-    if could_create_repository(link, path, new):
+    if _could_create_repository(link, path, new):
         return "it could set up a repository whose settings run commands"
     return None
+
+
+def _could_create_repository(link: LockedLink, path: str, version: FileVersion) -> bool:
+    """Tell whether writing this file could make a repository, or configure one that is here.
+
+    Git takes any directory with a HEAD, objects and refs for a repository, and runs the commands
+    that its settings name. A prompt that shows the branch does so as soon as its user enters it.
+    """
+    parts = path.split("/")
+    names = fold(path).split("/")
+    if not _OTHER_SYSTEMS.isdisjoint(names):
+        return True
+    # A HEAD is refused by itself: the rest may come in another apply, or from another sandbox.
+    if names[-1] == "head" and (version.is_symlink or _is_head(link, version.oid)):
+        return True
+    return any(
+        _is_local_head(link, "/".join((*parts[:depth], "HEAD")))
+        for depth, name in enumerate(names)
+        if name in _SETTINGS
+    )
+
+
+def _is_head(link: LockedLink, oid: str) -> bool:
+    starts = [chunk[:_HEAD_BYTES] for chunk in link.objects.chunks(oid)]
+    return bool(starts and _HEAD.match(starts[0]))
+
+
+def _is_local_head(link: LockedLink, path: str) -> bool:
+    with suppress(OSError):
+        if read_version(link.root, path):
+            with (link.root / path).open("rb") as file:
+                return bool(_HEAD.match(file.read(_HEAD_BYTES)))
+    return False
 
 
 def _flags(

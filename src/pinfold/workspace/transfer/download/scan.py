@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 
 from pinfold.model.errors import TooLargeError
 from pinfold.model.units import GIB, format_size
@@ -78,16 +77,13 @@ printf '\\0\\0'
 """
 
 
-@dataclass(frozen=True)
-class Scan:
-    """This is what a scan found: the sandbox's versions, and the paths that were refused."""
+def scan(
+    remote: RemoteDirectory, marker: Marker, objects: ObjectStore, progress: Progress
+) -> tuple[Versions, list[Note]]:
+    """Return the sandbox's versions of the files that may differ, and the paths that are refused.
 
-    versions: dict[str, FileVersion | None]
-    """The files that may differ. Their contents have been fetched into the object store."""
-    refused: list[Note]
-
-
-def scan(remote: RemoteDirectory, marker: Marker, objects: ObjectStore, progress: Progress) -> Scan:
+    The contents of those versions are fetched into `objects`.
+    """
     present, absent = _list(remote, marker)
     refused = {path: reason for path in present | absent if (reason := refusal(path))}
     versions: dict[str, FileVersion | None] = dict.fromkeys((present | absent) - refused.keys())
@@ -114,7 +110,7 @@ def scan(remote: RemoteDirectory, marker: Marker, objects: ObjectStore, progress
         if links:  # Git misses the deletions under a symlink that leads in a circle.
             under = (path for path in marker.paths() if not links.keys().isdisjoint(parents(path)))
             versions = dict.fromkeys(under) | versions
-    return Scan(versions, [Note(*row) for row in refused.items()])
+    return versions, [Note(*row) for row in refused.items()]
 
 
 def _check_directories(remote: RemoteDirectory, paths: Collection[str]) -> None:

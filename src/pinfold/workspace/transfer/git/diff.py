@@ -83,10 +83,8 @@ def _trees(objects: ObjectStore, pairs: Sequence[_Pair]) -> Iterator[tuple[Git, 
     with tempfile.TemporaryDirectory(dir=objects.directory) as scratch:
         trees = [_write_tree(Path(scratch), [pair[side] for pair in pairs]) for side in (0, 1)]
         # Relative, since a colon in the state directory's path would split it.
-        yield (
-            Git.private(objects.directory, GIT_ALTERNATE_OBJECT_DIRECTORIES=Path(scratch).name),
-            trees,
-        )
+        git = Git.private(objects.directory, GIT_ALTERNATE_OBJECT_DIRECTORIES=Path(scratch).name)
+        yield git, trees
 
 
 def _write_tree(directory: Path, versions: Sequence[FileVersion | None]) -> str:

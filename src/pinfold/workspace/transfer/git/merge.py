@@ -60,6 +60,6 @@ def merge(
             "merge-file", "-p", *labels, *files, accept=range(128)
         )
     version = FileVersion(mode, writer.add(len(text), [text]))
-    return (
-        Merge(version, "both sides changed the same lines", True) if conflicts else Merge(version)
-    )
+    if conflicts:
+        return Merge(version, "both sides changed the same lines", marked=True)
+    return Merge(version)

@@ -4,7 +4,7 @@ import fnmatch
 import posixpath
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.workspace.transfer.records import Note
@@ -48,24 +48,18 @@ _RUNNING_FILE = _any_of(
 _FROM_HERE = re.compile(r"^(!?)\./")
 
 
-class Patterns:
-    """This matches paths against .gitignore patterns, read as their author meant them.
+def gitignore_matcher(lines: Sequence[str], *, kind: str) -> Callable[[str], bool]:
+    """Return a test of paths against .gitignore patterns, read as their author meant them.
 
     Unlike git, it takes `./a` for `/a`, and the two encodings of `é` for one.
     """
+    from pathspec import GitIgnoreSpec  # Slow to import.
 
-    def __init__(self, lines: Sequence[str], *, kind: str) -> None:
-        from pathspec import GitIgnoreSpec  # Slow to import.
-
-        try:
-            self._spec = GitIgnoreSpec.from_lines(
-                _FROM_HERE.sub(r"\1/", _composed(line)) for line in lines
-            )
-        except ValueError as error:
-            raise InvalidRequestError(f"An {kind} is not a .gitignore pattern: {error}") from None
-
-    def match(self, path: str) -> bool:
-        return self._spec.match_file(_composed(path))
+    try:
+        spec = GitIgnoreSpec.from_lines(_FROM_HERE.sub(r"\1/", _composed(line)) for line in lines)
+    except ValueError as error:
+        raise InvalidRequestError(f"An {kind} is not a .gitignore pattern: {error}") from None
+    return lambda path: spec.match_file(_composed(path))
 
 
 def _composed(text: str) -> str:
@@ -81,7 +75,7 @@ class HoldBackRules:
     def __init__(self, excludes: Sequence[str], include: Sequence[str]) -> None:
         self.include = frozenset(include)
         self._directories: dict[str, Note | None] = {"": None}
-        self._excludes = Patterns(excludes, kind="exclude") if excludes else None
+        self._is_excluded = gitignore_matcher(excludes, kind="exclude") if excludes else None
 
     def hold(self, path: str) -> Note | None:
         """Return why `path`, or a directory above it, is held back, or None if it may be sent."""
@@ -101,7 +95,7 @@ class HoldBackRules:
             return Note(path, _CREDENTIALS)
         if name == "config.json" and posixpath.basename(directory) == ".docker":
             return Note(path, _CREDENTIALS)
-        if self._excludes and self._excludes.match(path):
+        if self._is_excluded and self._is_excluded(path):
             return Note(path, "it matches an exclude")
         return None
 

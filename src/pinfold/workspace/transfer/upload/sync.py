@@ -66,10 +66,9 @@ def send_local_edits(
     written = {path: version for path, version in edits.items() if version}
     others = {path: version for path, version in marker.moved.items() if path not in written}
     expected = Marker(marker.manifest, others | written)
-    scanned = scan(remote, expected, objects, progress)
-    found = scanned.versions
+    found, refused = scan(remote, expected, objects, progress)
     # Skip refused paths: if their marker moved, the old version would come back as a change.
-    if unseen := [note for note in scanned.refused if note.path in edits]:
+    if unseen := [note for note in refused if note.path in edits]:
         skipped = tuple(sorted((*skipped, *unseen)))
         for path, _ in unseen:
             edits.pop(path, None)
