@@ -15,7 +15,7 @@ from pinfold.host.linux.files import closing_fd
 from pinfold.model.errors import UnavailableError
 from pinfold.model.io.durable import write_durably
 
-# Above what useradd and systemd hand out, and below 2**31, which some programs read as negative.
+# Ranges lie above what useradd and systemd hand out, and below 2**31, which may read as negative.
 _FIRST_BASE = 0x7000_0000
 _LAST_BASE = 0x7FFD_0000
 _FIRST_GATEWAY_ID = 0x7FFF_0000
@@ -26,14 +26,14 @@ _CLAIMS = Path("/var/lib/pinfold-id-ranges")
 
 @dataclass(frozen=True, slots=True)
 class IdRange:
-    """A home's range of host ids, in which sandbox uid or gid `n` is host id `base + n`."""
+    """Describes a home's range of host ids, in which sandbox uid or gid `n` is `base + n`."""
 
     base: int
     size: ClassVar[int] = 65536
 
     @property
     def gateway(self) -> int:
-        """The uid and gid of this home's gateway, which lies outside every range."""
+        """Return the uid and gid of this home's gateway, which lies outside every range."""
         return _FIRST_GATEWAY_ID + (self.base - _FIRST_BASE) // self.size
 
 
@@ -117,7 +117,7 @@ def _free_base(owners: dict[int, str]) -> int:
             f"No {IdRange.size} ids in a row are free from {_FIRST_BASE} up. "
             "Narrow the ranges in /etc/subuid and /etc/subgid."
         )
-    # At random, so that a home moved here from another machine is unlikely to collide.
+    # The choice is random, so that a home moved here from another machine is unlikely to collide.
     return random.choice(free)
 
 

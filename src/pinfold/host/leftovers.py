@@ -50,7 +50,7 @@ async def end_processes(home: Path) -> None:
     network, ids = _own(home, "run/network"), recorded_id_range(home)
     if network and ids and (gateway := await GatewayProcess.adopt(network, ids.gateway)):
         await gateway.end()
-    # Again, in case a killed server's runc was still starting one.
+    # This repeats, in case a killed server's runc was still starting a session.
     while found := sessions(home):
         await asyncio.gather(*(cgroup.destroy(None) for cgroup in found.values()))
     for roots in _cgroup_roots(home):
@@ -76,7 +76,7 @@ async def await_pool_release(home: Path) -> None:
 async def remove_volumes(home: Path) -> None:
     """Delete all of a home's volumes. No process of the home may be left."""
     if (slots := _own(home, "volumes/slots")) and btrfs.filesystem_id(slots):
-        # Sealed ones are read-only, so they cannot be emptied as directories.
+        # Sealed subvolumes are read-only, so they cannot be emptied as directories.
         for slot in slots.iterdir():
             tree = _own(slots, f"{slot.name}/tree")
             if tree and tree.stat().st_ino == _SUBVOLUME_INODE:

@@ -50,7 +50,7 @@ TREES: dict[VolumeKind, str] = {"drive": "files", "layer": "upper"}
 
 @dataclass(frozen=True, slots=True)
 class HostOptions:
-    """The settings from config.toml that concern the machine."""
+    """These are the settings from config.toml that concern the machine."""
 
     storage_driver: DriverSetting
     reserve_bytes: int
@@ -78,7 +78,7 @@ def isolate_process() -> None:
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """One home's share of this machine, with its engines, images, volumes and network."""
+    """A host is one home's share of this machine, with its engines, images, volumes and network."""
 
     images: ImageStore
     volumes: Storage
@@ -101,10 +101,10 @@ class Host:
         async with contextlib.AsyncExitStack() as undo:
             undo.callback(cgroups.close)
             envelope = Envelope(cgroups.roots, options.capacity, cgroups.uncharged)
-            # Before any session is adopted, since a guest that waits for memory cannot answer.
+            # This starts before adoption, since a guest that waits for memory cannot answer.
             hog_killer = HogKiller(cgroups, envelope, on_kill)
             undo.callback(hog_killer.close)
-            # First, so that the gateway starts while the rest does.
+            # The network opens first, so that the gateway starts while the rest does.
             gateway = GatewayCgroup(cgroups.gateway, envelope.gateway_memory)
             network = await Network.open(
                 run / "network", ids, options.network, gateway, cgroups.uncharged
@@ -240,7 +240,7 @@ class Host:
         as_root = Files(instance.guest, ROOT)
         for mount in mounts:
             try:
-                # As the user where possible, so that a parent such as ~/.cache is theirs.
+                # Try as the user first, so that a parent such as ~/.cache is theirs.
                 await Files(instance.guest, Identity(user)).mkdir(mount.path, parents=True)
             except InvalidRequestError:
                 await as_root.mkdir(mount.path, parents=True)

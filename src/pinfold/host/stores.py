@@ -17,7 +17,7 @@ from pinfold.model.machine.storage import DriverSetting
 
 @dataclass(frozen=True, slots=True)
 class Stores:
-    """A home's images and volumes, which can be opened without its engines or network."""
+    """Holds a home's images and volumes, which can be opened without its engines or network."""
 
     images: ImageStore
     volumes: Storage
@@ -32,7 +32,7 @@ class Stores:
     async def open(
         cls, home: Path, *, driver: DriverSetting, reserve_bytes: int, cache: Path
     ) -> AsyncIterator["Stores"]:
-        """Open them. The caller must hold the home's lock, in its own mount namespace."""
+        """Open the stores. The caller must hold the home's lock, in its own mount namespace."""
         ids = claim_id_range(home)
         images = ImageStore(home / "images", ids, cache=cache, max_bytes=UNLIMITED_BYTES)
         volumes = await open_storage(home / "volumes", driver=driver, reserve_bytes=reserve_bytes)

@@ -25,7 +25,7 @@ _LEEWAY = 64 * MIB
 
 @dataclass(frozen=True, slots=True)
 class CapacityOptions:
-    """The `capacity` settings. None stands for as much as suits the machine."""
+    """These are the `capacity` settings. None stands for as much as suits the machine."""
 
     memory: int | None
     reserve: int | None
@@ -85,7 +85,7 @@ class Envelope:
         )
 
     def enforce(self) -> None:
-        """Bring the kernel's limits in line. Repeat it; it blocks while caches are dropped.
+        """Update the kernel's limits. Call it regularly; it blocks while caches are dropped.
 
         Sessions that were adopted under a higher limit are not killed to meet a lower one: it
         follows their use down.
@@ -122,7 +122,7 @@ class Envelope:
                     (root / "memory.high").write_text("max")
 
     def is_stalled(self) -> bool:
-        """Say whether v1 has processes waiting. It tells caches from use better than we can."""
+        """Say whether processes wait at a v1 limit. The kernel tells caches from use best."""
         for root in () if self._v2 else self._memory:
             with gauges.unless_gone():
                 if gauges.is_under_oom(root):

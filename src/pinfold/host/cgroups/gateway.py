@@ -23,7 +23,7 @@ async def remove_gateway(roots: Mapping[str, Path]) -> None:
     while pids := gauges.members(directory):
         with contextlib.suppress(ProcessLookupError):
             process = Process(pids[0])
-            # Checked again once it is held, in case the pid has gone to a stranger.
+            # Membership is checked again with the pidfd open, in case the pid was reused.
             if process.pid in gauges.members(directory):
                 await process.end()
     with contextlib.suppress(FileNotFoundError):
@@ -32,7 +32,7 @@ async def remove_gateway(roots: Mapping[str, Path]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class GatewayCgroup:
-    """The cgroup that limits the network gateway's memory."""
+    """This cgroup limits the network gateway's memory."""
 
     directory: Path
     memory_limit: int

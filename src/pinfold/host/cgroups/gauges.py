@@ -16,7 +16,7 @@ _KERNEL_BYTES_OF_SESSION = 2 * MIB
 
 
 class MachineMemory(NamedTuple):
-    """The figures of /proc/meminfo that matter here, in bytes."""
+    """Holds the figures of /proc/meminfo that the limits depend on, in bytes."""
 
     total: int
     available: int
@@ -52,7 +52,7 @@ def tightest(directory: Path, name: str) -> tuple[int, Path | None]:
 
 
 def held_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int:
-    """Return what only a kill or a delete would free, in a cgroup and all below it.
+    """Return the memory that only a kill or a delete would free, in a cgroup and all below it.
 
     The kernel adds up what is below lazily, so this can be two seconds old.
     """

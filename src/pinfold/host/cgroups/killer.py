@@ -39,13 +39,13 @@ _FIRST_PENALTY = 4 * MIB
 _SOCKETS_WORTH_COUNTING = 32 * MIB
 _SESSIONS_WORTH_COUNTING = 8
 _SOCKETS_SHARE_OF_MEMORY = 1 / 32
-"""A session's bound if the kernel's own is hidden from us: half of the usual one."""
+"""The share of memory for a session's sockets if `tcp_mem` is hidden: half its usual value."""
 _COUNTING_SHARE_OF_TIME = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class Kill:
-    """A notice that processes of a session are about to be killed, and for what shortage."""
+    """Announces that processes of a session are about to be killed, and for what shortage."""
 
     session: str
     shortage: Shortage
@@ -54,12 +54,12 @@ class Kill:
 
 
 class HogKiller:
-    """A thread that kills in the largest session just before a shared limit is reached."""
+    """Kills processes of the largest session, from a thread, just before a shared limit is hit."""
 
     def __init__(
         self, tree: CgroupTree, envelope: Envelope, on_kill: Callable[[Kill], None]
     ) -> None:
-        """`on_kill` is called on the event loop, before that can hear of the deaths."""
+        """Start watching. `on_kill` runs on the event loop, before the loop sees the deaths."""
         self._on_kill = on_kill
         self._tree = tree
         self._envelope = envelope
@@ -203,7 +203,7 @@ def _kill(cgroup: SessionCgroup, pids: Iterable[int]) -> bool:
             with contextlib.suppress(ProcessLookupError):
                 held[pid] = os.pidfd_open(pid)
                 stack.callback(os.close, held[pid])
-        # Checked again once they are held, in case a pid has gone to a stranger.
+        # Membership is checked again with the pidfds open, in case a pid was reused.
         pidfds = [held[pid] for pid in held.keys() & cgroup.pids()]
         for pidfd in pidfds:
             with contextlib.suppress(ProcessLookupError):

@@ -12,14 +12,14 @@ _LISTENING = b"0A"
 
 @dataclass(slots=True)
 class Uncharged:
-    """The bytes that each session holds outside its cgroup.
+    """Records the bytes of memory that each session holds outside its cgroup.
 
     Each mapping is replaced whole, since two threads read it.
     """
 
     in_gateway: Mapping[str, int] = field(default_factory=dict)
     in_sockets: Mapping[str, int] = field(default_factory=dict)
-    """This is chiefly in connections that have no cgroup, since nobody has accepted them."""
+    """The bytes in sockets, chiefly those that have no cgroup since nobody has accepted them."""
 
     def of(self, session: str) -> int:
         return self.in_gateway.get(session, 0) + self.in_sockets.get(session, 0)

@@ -47,7 +47,7 @@ Directories = Mapping[str, Path]
 
 
 class CgroupTree:
-    """The root cgroups of one home, including any that an earlier server left sessions in."""
+    """Manages one home's root cgroups, including any that an earlier server left sessions in."""
 
     def __init__(self, home: Path, record: Path, chosen_parent: Path | None) -> None:
         name = home_label(home)
@@ -100,7 +100,7 @@ class CgroupTree:
 
 
 class SessionCgroup:
-    """One session's cgroup, in every hierarchy."""
+    """Limits, measures, freezes and removes one session's cgroup, in every hierarchy."""
 
     def __init__(
         self, roots: Directories, name: str, prune: bool, uncharged: Uncharged | None = None
@@ -115,7 +115,7 @@ class SessionCgroup:
 
     @property
     def runc_path(self) -> str:
-        """The path as runc takes it: relative to its own cgroups in v1, and absolute in v2."""
+        """Return the cgroup's path for runc: relative to runc's own in v1, and absolute in v2."""
         path = self._at("pids")
         return f"/{path.relative_to(placement.MOUNT)}" if self._v2 else "/".join(path.parts[-2:])
 
@@ -142,7 +142,7 @@ class SessionCgroup:
             yield fds
 
     async def move_guest_to_leaf(self, guest_pid: int) -> None:
-        """Finish what `create` began, now that the guest runs.
+        """On v2, move the running guest to a child cgroup, and enable the controllers.
 
         In v2 a cgroup with a process cannot limit its children. Yet the guest had to start here:
         that roots its cgroup namespace, and it can put commands nowhere outside that.
@@ -306,7 +306,7 @@ class SessionCgroup:
                 with contextlib.suppress(ProcessLookupError):
                     held.append(Process(pid))
                     break  # One from each is enough: the guest's death takes the others.
-            # Checked again once it is held, in case the pid has gone to a stranger.
+            # Membership is checked again with the pidfd open, in case the pid was reused.
             dying += [process for process in held if process.pid in gauges.members(directory)]
         for process in dying:
             process.kill()

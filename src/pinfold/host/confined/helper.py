@@ -1,4 +1,4 @@
-"""This is the helper's side of a confined job, in running order. It starts often: import little."""
+"""This module runs a confined job in the helper, top to bottom. It starts often: import little."""
 
 import errno
 import importlib
@@ -43,7 +43,7 @@ def _run(request: dict[str, Any]) -> Any:
     if request["id_map"]:
         _become_sandbox_root(own_proc, request["id_map"])
     os.close(own_proc)
-    # Set after the ids change, which clears it.
+    # This is set after the ids change, because that change clears it.
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != request["parent"]:
         os._exit(1)

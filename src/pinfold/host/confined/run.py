@@ -26,7 +26,7 @@ _BOOT = (
 
 @dataclass(frozen=True, slots=True)
 class Tree:
-    """A host directory that a job may see."""
+    """A tree is a host directory that a job may see."""
 
     path: Path
     writable: bool = False
@@ -34,7 +34,7 @@ class Tree:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A call of a module-level function, with JSON keyword arguments and a JSON result.
+    """A job is a call of a module-level function, with JSON keyword arguments and a JSON result.
 
     The function can import nothing once it runs. A PinfoldError that it raises is raised again
     here. Cancelling the call kills the helper, and leaves whatever it had written.
@@ -68,7 +68,7 @@ async def stream_job(job: Job) -> AsyncGenerator[bytes]:
 
 @dataclass(frozen=True, slots=True)
 class _Helper:
-    """A running helper process, with its socket and the file that it answers in."""
+    """Holds a running helper process, its socket and the file that it answers in."""
 
     name: str
     process: Process
@@ -117,7 +117,7 @@ async def _start(job: Job, *, stream_fd: int) -> AsyncIterator[_Helper]:
             yield _Helper(job.function.__name__, process, ours, answer)
         finally:
             process.kill()
-            # Even if cancelled again: the caller may go on to remove what the helper writes.
+            # Wait even if cancelled again: the caller may go on to remove what the helper writes.
             await uninterrupted(process.wait())
 
 

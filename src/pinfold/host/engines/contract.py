@@ -18,7 +18,7 @@ from pinfold.model.machine.execution import Resources
 
 @dataclass(frozen=True, slots=True)
 class Attachment:
-    """A host directory to show at `path`, which must be a directory with no symlink on the way."""
+    """Names a host directory to mount at `path`, a directory with no symlink on the way."""
 
     source: Path
     path: str
@@ -27,7 +27,7 @@ class Attachment:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """What an engine may need to know before it boots. It may keep files beside either path."""
+    """A plan is what an engine needs for a boot. It may keep files beside `image` or `layer`."""
 
     image: Path
     layer: Path
@@ -38,18 +38,18 @@ class Plan:
 
 
 class Instance(Protocol):
-    """A running session, whichever engine runs it."""
+    """An instance is a running session, whichever engine runs it."""
 
     @property
     def accelerator(self) -> Accelerator | None:
-        """Whether a microVM that this server booted uses KVM. Any other instance has None."""
+        """Say whether a microVM that this server booted uses KVM. Any other instance has None."""
 
     @property
     def guest(self) -> Guest: ...
 
     @property
     def pid(self) -> int:
-        """The pid of a process in the network namespace from which its traffic leaves."""
+        """Return the pid of a process in the network namespace that its traffic leaves from."""
 
     async def bind(self, hostname: str, resources: Resources) -> None:
         """Give the instance its hostname and limits. After a failure, destroy it."""
@@ -74,11 +74,11 @@ class Instance(Protocol):
         """Have its processes die at once, saving nothing. Destroy it afterwards."""
 
     async def destroy(self) -> None:
-        """End the instance, and wait until nothing holds its files. Twice is fine."""
+        """End the instance, and wait until nothing holds its files. It is safe to call twice."""
 
 
 class EmptyContainer(Instance, Protocol):
-    """An instance that was booted before its files were known, as only a container can be."""
+    """An empty container is an instance booted before its files are known, as no microVM can be."""
 
     async def take_root(self, plan: Plan) -> None:
         """Give the container its files, once, before `bind`. After a failure, destroy it."""

@@ -8,7 +8,7 @@ from pinfold.host.guest.wire import Frame, Kind, ProtocolError, Stage
 from pinfold.model.errors import InvalidRequestError, PinfoldError
 from pinfold.model.machine.execution import Exit, Output, Stream, TerminalSize
 
-# Events without output may pass the window, and so may the last one with.
+# The window may be exceeded by events without output, and by the last event with output.
 _MOST_UNACKNOWLEDGED = wire.OUTPUT_WINDOW + 1024
 _LONGEST_RUN_MS = 1 << 48
 
@@ -130,7 +130,7 @@ class Channel:
         self._request(Kind.RESIZE, 0, wire.RESIZE_REQUEST.pack(*size))
 
     def release(self) -> None:
-        """Have the guest forget the channel, and end its process if need be. Twice is fine.
+        """Have the guest forget the channel, and end its process if need be. Repeats are safe.
 
         Its daemons live on, and what they print from now on is discarded.
         """

@@ -52,7 +52,7 @@ class _UnknownAppletError(InvalidRequestError):
 
 @dataclass(frozen=True, slots=True)
 class Files:
-    """The sandbox's files as `identity` sees them. Paths are absolute."""
+    """Reads and changes a sandbox's files with the rights of `identity`. Paths are absolute."""
 
     guest: Guest
     identity: Identity

@@ -10,7 +10,7 @@ _KEPT_BYTES = 16384
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """How an internal command exited, with the last 16 KiB of each stream."""
+    """Records how an internal command exited, with the last 16 KiB of each stream."""
 
     exit: Exit
     stdout: str

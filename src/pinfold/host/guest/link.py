@@ -29,7 +29,7 @@ from pinfold.model.machine.execution import ROOT, FileEntry, Program, SignalScop
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
 FRAMES_PER_TURN = 64
-"""The event loop gets a turn after this many: one read can hold ten thousand tiny frames."""
+"""The frames to handle before yielding to the event loop. One read can hold ten thousand."""
 _MOST_UNSENT_BYTES = 256 << 20
 _TERMINATOR = (1 << 64) - 1
 """The channel that stops a guest of version 1, by which a restarted server finds that stop."""
@@ -41,14 +41,14 @@ def new_channel_number() -> int:
 
 
 class Guest(asyncio.Protocol):
-    """The connection to a session's PID 1, through which its processes are started."""
+    """Holds the connection to a session's PID 1, and starts the session's processes through it."""
 
     def __init__(self, when_lost: str) -> None:
         self._when_lost = when_lost
         loop = asyncio.get_running_loop()
         self._culled: asyncio.Queue[int | None] = asyncio.Queue()
         self.closed: asyncio.Future[str] = loop.create_future()
-        """This resolves, when the link ends, to the reason why."""
+        """A future that resolves when the link ends, with the reason."""
         self.survivors: frozenset[int] = frozenset()
         """The channels that an earlier connection left. Attach to each, or `forget` it."""
         self.version = wire.VERSION
@@ -243,7 +243,7 @@ class Guest(asyncio.Protocol):
         return answer.result()
 
     async def _run_terminator(self, grace_ms: int) -> Channel:
-        """Upload today's program to end the processes, which a guest of version 1 cannot."""
+        """Upload and run the current guest to end all processes, which version 1 cannot do."""
         content = GUEST_PROGRAM.read_bytes()
         # No snapshot holds /dev, and only root can write there.
         entry = FileEntry("dev/pinfold-terminate", stat.S_IFREG | 0o700, len(content))

@@ -5,7 +5,7 @@ from pinfold.model.machine.execution import Exit, Output
 
 
 class Tunnel:
-    """One such connection. One task may read while another writes, or be safely cancelled."""
+    """Carries TCP to a sandbox's port. One task may read while another writes. Cancels are safe."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -28,7 +28,7 @@ class Tunnel:
         await self._channel.write(data)
 
     async def end_writing(self) -> None:
-        """Send the end once the peer's socket has everything, so that closing loses nothing."""
+        """Half-close once the peer's socket has every byte, so that closing loses nothing."""
         await self._channel.drain()
         self._channel.end_input()
 

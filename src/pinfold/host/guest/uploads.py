@@ -23,7 +23,7 @@ class Uploads:
         self._paused: dict[int, asyncio.Event] = {}
         self._turn = asyncio.Lock()
         self.can_pause = True
-        """This is False for a guest of version 1, whose applet would die of the signal."""
+        """Whether uploads can pause. A version 1 guest's applet would die of the signal."""
 
     @contextlib.asynccontextmanager
     async def running(self, channel: int) -> AsyncIterator[Callable[[], None]]:

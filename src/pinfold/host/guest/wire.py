@@ -36,7 +36,7 @@ EXIT_CAUSES: tuple[ExitCause | None, ...] = (None, "timeout", "out_of_memory", "
 
 
 class Kind(IntEnum):
-    """What a frame is: a request from the host, a notice from the guest, or a channel's event."""
+    """A frame is a request from the host, a notice from the guest, or a channel's event."""
 
     BIND = 1
     SPAWN = 2
@@ -65,7 +65,7 @@ class Kind(IntEnum):
 
 
 class SpawnFlag(IntFlag):
-    """The options with which a process is started."""
+    """These are the options with which a process is started."""
 
     DURABLE = 1
     STDIN = 2
@@ -75,14 +75,14 @@ class SpawnFlag(IntFlag):
 
 
 class ExitFlag(IntEnum):
-    """What else the guest says when a process exits."""
+    """These flags say whether an exited process was the last, or left daemons that may print."""
 
     LAST = 1
     LINGERS = 2
 
 
 class Stage(IntEnum):
-    """The step at which a process or a connection failed to start."""
+    """A stage is the step at which a process or a connection failed to start."""
 
     RESOURCES = 0
     USER = 1
@@ -96,7 +96,7 @@ class ProtocolError(Exception):
 
 
 class Frame(NamedTuple):
-    """One message between host and guest."""
+    """A frame is one message between host and guest."""
 
     kind: int
     channel: int = 0
@@ -184,7 +184,7 @@ def _quota(quota: UserQuota | None) -> tuple[int, int, int, int]:
 
 def _strings(texts: Iterable[str]) -> bytes:
     encoded = [os.fsencode(text) for text in texts]
-    # One inside a string would shift every later field, the user's into the environment's.
+    # A NUL inside a string would shift every later field, the user's into the environment's.
     if any(b"\0" in each for each in encoded):
         raise ValueError("a string for the guest holds a NUL")
     return b"\0".join([*encoded, b""])

@@ -26,12 +26,12 @@ _POOL_SHARE = 1 / 8
 """The share of a bound that windows get. A stalled socket holds up to twice its window, and its
 peer a step or two more."""
 _ASSURED_POOL = 4 * MIB
-"""A session can have this much for its windows, however much the others took."""
+"""The bytes that a session can have for its windows, however much the others took."""
 _PROVEN_BYTES, _KEPT_FOR_PROVEN = 384 * KIB, MIB
 """A connection that has carried more than the sandbox's own socket holds is really being read,
 and so may draw on this much extra for its window."""
 _SOCKET_BYTES = 6 * KIB
-"""The kernel's structures and ours, for a socket with nothing in it."""
+"""The size of the kernel's structures and ours, for a socket with nothing in it."""
 _NOT_WORTH_WAITING_FOR = 4 * KIB
 _TICK_S = 0.2
 _IDLE_S = 1
@@ -82,7 +82,7 @@ def _held_over(limit: int) -> str:
 
 
 class SessionBudget:
-    """One session's part of the gateway's memory."""
+    """Tracks and bounds one session's part of the gateway's memory."""
 
     def __init__(self, total: GatewayBudget) -> None:
         self.total = total
@@ -106,7 +106,7 @@ class SessionBudget:
 
     @property
     def free(self) -> int:
-        """What is left of the pool for windows. It can be negative."""
+        """Return what is left of the pool for windows. It can be negative."""
         left_by_all = self.total.limits().all_buffer_bytes * _POOL_SHARE - self.total.granted
         pool = min(self.limit * _POOL_SHARE, max(left_by_all, _ASSURED_POOL))
         return int(pool) - self.granted
@@ -137,7 +137,7 @@ class SessionBudget:
 
 
 class ConnectionAccount:
-    """The memory of one connection from a sandbox, and of the sockets opened for it."""
+    """Tracks the memory of one connection from a sandbox, and of the sockets opened for it."""
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ class ConnectionAccount:
         client: socket.socket,
         on_cut: Callable[[str], None] | None = None,
     ) -> None:
-        """`on_cut` is given the reason for a cut, and must bring about `close`."""
+        """Open the account. `on_cut` is given the reason for a cut, and must lead to `close`."""
         self.budget = budget
         self.held = 0
         self.buffers: set[SocketBuffer] = set()
@@ -197,7 +197,7 @@ class ConnectionAccount:
 
 
 class SocketBuffer:
-    """Owns one socket, sizes its window, and tells what waits in it and because of it."""
+    """Owns one socket, sizes its window, and measures the memory that its data takes."""
 
     def __init__(self, account: ConnectionAccount, stream: socket.socket) -> None:
         self.socket = stream
@@ -216,12 +216,12 @@ class SocketBuffer:
 
     @property
     def slack(self) -> int:
-        """How much of what was read from this socket may wait in the one that it goes to."""
+        """Return how many bytes read from this socket may wait in the one that they go to."""
         return max(LEAST_WINDOW, self._window // 2)
 
     @property
     def step(self) -> int:
-        """How much to read from the socket at once, which may then have to be kept."""
+        """Return how many bytes to read from the socket at once, which may then have to be kept."""
         return min(self.slack, _MOST_STEP)
 
     def busy_connections(self) -> int:
@@ -243,13 +243,13 @@ class SocketBuffer:
         self._active_at = time.monotonic()
         self.mark_busy()
         window = self._window
-        # Ahead of TCP's own doubling, which takes a whole window.
+        # Resize after a quarter of a window, ahead of TCP's own doubling, which takes a whole one.
         if not window or self._passed < self._resized_at + window // 4:
             return
         self._resized_at = self._passed
         free = self._budget.free + (_KEPT_FOR_PROVEN if self._passed > _PROVEN_BYTES else 0)
         if window < _MOST_WINDOW and 2 * window <= free:
-            # Faster while that is cheap, since the peer hears of it a round trip late.
+            # Grow faster while the pool has room, since the peer hears of it a round trip late.
             self._resize(min((4 if 32 * window <= free else 2) * window, _MOST_WINDOW))
         elif window > max(2 * free, LEAST_WINDOW):
             self._shrink(max(window // 2, LEAST_WINDOW))

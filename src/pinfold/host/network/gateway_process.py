@@ -24,7 +24,7 @@ _PATIENCE_S = 30
 _INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
 HeldListener = Callable[[dict[str, int]], None]
-"""Is told how many bytes the gateway says that it holds for each of its sessions."""
+"""A callback that is told how many bytes the gateway reports holding for each session."""
 
 
 class GatewayLostError(UnavailableError):
@@ -32,7 +32,7 @@ class GatewayLostError(UnavailableError):
 
 
 class GatewayProcess:
-    """The server's handle on one gateway process."""
+    """Starts or adopts one gateway process, and sends it the server's requests."""
 
     def __init__(
         self, directory: Path, connection: socket.socket, process: Process, on_held: HeldListener

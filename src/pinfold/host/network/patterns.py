@@ -18,7 +18,7 @@ _LONGEST_NAME = 253
 
 @dataclass(frozen=True, slots=True)
 class HostPattern:
-    """A domain pattern or address range, on one port or all: an exception or a no_proxy entry."""
+    """Describes an exception or no_proxy entry: a domain pattern or range, on one port or all."""
 
     where: str | Range
     port: int | None
@@ -32,7 +32,7 @@ class HostPattern:
 
 @dataclass(frozen=True, slots=True)
 class Proxy:
-    """The HTTP proxy through which the operator has the gateway connect."""
+    """Describes the HTTP proxy through which the operator has the gateway connect."""
 
     host: str
     port: int
@@ -138,7 +138,7 @@ def parse_proxy(url: str) -> Proxy:
             return Proxy(parts.hostname, parts.port or 80, login if parts.username else None)
     except ValueError:
         pass
-    # Not quoted, for it may hold a password.
+    # The URL is not quoted, since it may hold a password.
     raise InvalidRequestError("Write the upstream proxy as http://[user:password@]host:port.")
 
 

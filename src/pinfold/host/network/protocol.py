@@ -28,7 +28,7 @@ _MOST_FDS = 8
 
 @dataclasses.dataclass(eq=False)
 class ControlConnection:
-    """One end of the control socket. `on_message` owns its descriptors; `on_close` runs once."""
+    """Runs one end of the control socket. `on_message` owns its fds; `on_close` runs once."""
 
     _socket: socket.socket
     _on_message: Callable[[Message, list[int]], None]
@@ -87,7 +87,7 @@ class ControlConnection:
         self._loop.remove_writer(self._socket.fileno())
 
     def _read(self) -> None:
-        # Never past the end of a message, so that descriptors arrive with their own.
+        # Never read past the end of a message, so that descriptors arrive with their own.
         try:
             while missing := self._missing():
                 data, fds, _, _ = socket.recv_fds(self._socket, min(missing, 1 << 18), _MOST_FDS)

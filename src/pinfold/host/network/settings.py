@@ -11,12 +11,12 @@ HOST_ALIAS = "host.pinfold.internal"
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """The gateway's limits on each session. Work over a rate waits, after a two-second burst."""
+    """These are the gateway's limits per session. Work over a rate waits, after a 2 s burst."""
 
     connections: int = 1024
     connections_per_second: int = 500
     dials_per_second: float = 150
-    """The rate to one address and port. Half a minute's worth may come at once."""
+    """The rate of dials to one address and port. Half a minute's worth may come at once."""
     questions_per_second: int = 250
     opening_bytes: int = 32768
     """How much of a connection is read to find its ClientHello or Host header."""
@@ -24,12 +24,12 @@ class Limits:
     connect_s: float = 15
     idle_s: float = 3600
     all_buffer_bytes: int = 1 << 30
-    """The buffers of all sessions together. No session may have more than half."""
+    """The limit on all sessions' buffers together. No session may have more than half."""
 
 
 @dataclass(frozen=True, slots=True)
 class NetworkOptions:
-    """The operator's network settings, which apply to every session."""
+    """These are the operator's network settings, which apply to every session."""
 
     exceptions: Sequence[str] = ()
     """The guarded places to allow: `name:port`, `*.name:port`, `CIDR` or `CIDR:port`."""
@@ -40,7 +40,7 @@ class NetworkOptions:
     resolvers: Sequence[str] = ()
     """The DNS servers, as `address[:port]`. With none, /etc/hosts and resolv.conf are followed."""
     proxy_resolves: bool = False
-    """Give the proxy names instead of checked addresses, and so trust it with the guard's job."""
+    """Whether the proxy gets names, not checked addresses, and so must do the guard's job."""
     guarded_cidrs: Sequence[str] = ()
     """More ranges to keep out of reach, such as this host's address on a router."""
     limits: Limits = Limits()
@@ -48,7 +48,7 @@ class NetworkOptions:
 
 @dataclass(frozen=True, slots=True)
 class SessionNetwork:
-    """One session's network policy, with the keys that its rules need."""
+    """Holds one session's network policy, with the keys that its rules need."""
 
     policy: Policy
     ca_cert_pem: str | None = None
@@ -66,7 +66,7 @@ DENY_ALL = SessionNetwork(Policy("deny-all"))
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """A session's connection log, with its traffic in total."""
+    """A summary is a session's connection log, with its traffic in total."""
 
     connections: list[Connection] = field(default_factory=list)
     sent_bytes: int = 0

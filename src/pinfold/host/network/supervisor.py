@@ -34,7 +34,7 @@ _BUFFERS_SHARE = 1 / 3
 
 @dataclass(slots=True)
 class _Session:
-    """What the server keeps of a session, so that it can hand it to a new gateway."""
+    """Holds what the server needs to hand a session to a new gateway."""
 
     name: str
     pidfd: int
@@ -49,7 +49,7 @@ class _Session:
 
 @dataclass(eq=False, repr=False)
 class Network:
-    """The network of all sessions. Each is attached, configured as often as need be, and detached.
+    """Gives sessions their network. Each is attached, configured as often as needed, and detached.
 
     Detach a session even if attaching failed or was cancelled.
     """
@@ -114,7 +114,7 @@ class Network:
         return (await self._summary("summarise", session)).connections
 
     async def detach(self, session: str) -> Summary:
-        # In a task of its own, so that a cancelled caller leaves nothing half released.
+        # This runs in its own task, so that a cancelled caller leaves nothing half released.
         return await asyncio.shield(self._detach(session))
 
     async def retain(self, sessions: set[str]) -> None:

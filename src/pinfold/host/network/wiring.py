@@ -40,7 +40,7 @@ _RULES = nftables.prerouting_table(
         nftables.protocol_is(socket.IPPROTO_TCP)
         + nftables.tproxy(_LISTENER_PORT)
         + nftables.accept(),
-        # Or the kernel would answer a ping to any address. UDP finds DNS or a closed port.
+        # Reject all but UDP, or any address would answer a ping. UDP finds DNS or a closed port.
         nftables.protocol_is_not(socket.IPPROTO_UDP) + nftables.reject(),
     ],
 )
@@ -54,7 +54,7 @@ _HEADERS_UNLESS_DNS = [
 
 
 class Sockets(NamedTuple):
-    """The three sockets through which the gateway gets all of one session's traffic."""
+    """Holds the three sockets through which the gateway gets all of one session's traffic."""
 
     streams: socket.socket
     """Accepts every TCP connection. The accepted socket's own address is the destination."""

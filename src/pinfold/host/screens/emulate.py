@@ -17,18 +17,18 @@ _TIMEOUT_S = 120
 
 
 class Emulated(NamedTuple):
-    """The result of an emulation: the view that was asked for, and the emulator's state."""
+    """Holds the result of an emulation: the view that was asked for, and the emulator's state."""
 
     view: bytes
     state: bytes
-    """A later emulation can carry on from this, with `Step.RESTORE`."""
+    """The emulator's state, from which a later emulation can carry on with `Step.RESTORE`."""
 
 
 async def emulate(
     size: TerminalSize, steps: AsyncIterable[bytes], view: View, ids: IdRange
 ) -> Emulated:
     """Replay `steps`. Raise a PinfoldError or TimeoutError if they pass the helper's limits."""
-    # Slow to import, and most servers never need it.
+    # The import is deferred because it is slow, and most servers never need it.
     module = await asyncio.to_thread(import_module, "pinfold.host.screens.job")
     job = Job(module.replay, {}, {**size._asdict(), "view": view}, as_root_of=ids)
     async with asyncio.timeout(_TIMEOUT_S):

@@ -35,23 +35,23 @@ _SPACERS = (lib.GHOSTTY_CELL_WIDE_SPACER_HEAD, lib.GHOSTTY_CELL_WIDE_SPACER_TAIL
 
 
 class Cell(NamedTuple):
-    """One character cell of the screen."""
+    """A cell is one character position on the screen, with its text and style."""
 
     text: str
-    """This is empty where a wide character covers the cell, or did not fit in it."""
+    """The text, which is empty where a wide character covers the cell or did not fit in it."""
     style: str
     """SGR parameters, each after a semicolon."""
 
 
 class Row(NamedTuple):
-    """One line of the screen, and whether its text wraps onto the next."""
+    """A row is one line of the screen, and says whether its text wraps onto the next."""
 
     cells: list[Cell]
     wraps: bool
 
 
 class Emulator:
-    """A terminal in memory, which is fed output and can then be asked about its screen."""
+    """Emulates a terminal in memory, which is fed output and can then be asked about its screen."""
 
     def __init__(self, cols: int, rows: int) -> None:
         self._terminal = Terminal(cols, rows)
@@ -124,7 +124,7 @@ class Emulator:
 
     @property
     def cursor_shape(self) -> int:
-        """The cursor's shape as DECSCUSR numbers it. A block counts as the default."""
+        """Return the cursor's shape as DECSCUSR numbers it. A block counts as the default."""
         state, shape = ffi.new("GhosttyRenderState*"), ffi.new("int*")
         check(lib.ghostty_render_state_new(ffi.NULL, state), "render")
         check(lib.ghostty_render_state_update(state[0], self._handle[0]), "render")

@@ -111,7 +111,7 @@ def _cursor(emulator: Emulator) -> str:
 
 
 def _keyboard(emulator: Emulator) -> str:
-    # Pushed rather than set, since the program will pop it.
+    # The flags are pushed rather than set, since the program will pop them.
     return f"\x1b[>{emulator.keyboard_flags}u" if emulator.keyboard_flags else ""
 
 

@@ -10,7 +10,7 @@ _HEADER = struct.Struct("<BI")
 
 
 class Step(IntEnum):
-    """What the emulator is to do with a payload."""
+    """A step says what the emulator is to do with a payload."""
 
     RESTORE = 1
     OUTPUT = 2

@@ -30,7 +30,7 @@ def explaining_full_disk() -> Iterator[None]:
 
 
 class StorageThreads:
-    """A pool of threads for waits on the disk, which would use up the event loop's few.
+    """Runs waits on the disk in a pool of threads, since they would use up the event loop's few.
 
     There are many, because btrfs serves all who wait at one time with one commit.
     """

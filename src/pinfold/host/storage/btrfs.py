@@ -28,7 +28,7 @@ _FAILED = "A write error made the pool read-only: free disk space, stop all sand
 
 
 class BtrfsStorage:
-    """`Storage` on btrfs. Without a pool it is the user's filesystem, whose settings stay."""
+    """Implements `Storage` on btrfs. With no pool, the user's filesystem keeps its settings."""
 
     def __init__(
         self, slots: VolumeSlots, disk: Disk, threads: StorageThreads, pool: Pool | None

@@ -12,7 +12,7 @@ HoldStill = Callable[[], AbstractAsyncContextManager[None]]
 
 
 class Storage(Protocol):
-    """Volumes: directory trees, each with an id of `[a-z0-9_]+` that the caller chooses.
+    """Keeps volumes, which are directory trees with ids of `[a-z0-9_]+` that the caller chooses.
 
     A volume is writable, with a limit, until it is sealed; after that it never changes.
 
@@ -92,4 +92,4 @@ class Storage(Protocol):
     def report(self) -> StorageReport: ...
 
     async def close(self) -> None:
-        """Close the storage. Sandboxes keep the volumes that they have mounted. Twice is fine."""
+        """Close the storage. Sandboxes keep their mounted volumes. It is safe to call twice."""

@@ -22,7 +22,7 @@ _COST = (
 
 
 class DirectoryStorage:
-    """`Storage` on any filesystem, at the cost of copying every file for a clone."""
+    """Implements `Storage` on any filesystem, at the cost of copying every file for a clone."""
 
     def __init__(self, slots: VolumeSlots, disk: Disk, threads: StorageThreads) -> None:
         self._slots = slots

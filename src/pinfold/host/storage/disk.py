@@ -15,7 +15,7 @@ from pinfold.model.units import MIB
 
 @dataclass(frozen=True, slots=True)
 class Disk:
-    """The filesystem that holds the volumes, and how much of it must stay free."""
+    """Describes the filesystem that holds the volumes, and how much of it must stay free."""
 
     path: Path
     reserve_bytes: int

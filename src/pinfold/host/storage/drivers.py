@@ -29,7 +29,7 @@ _FORMAT_FILE = "format.json"
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """How a home keeps its volumes. It is fixed on first use."""
+    """A format records how a home keeps its volumes. It is fixed on first use."""
 
     driver: Driver
     pool_file: bool = False

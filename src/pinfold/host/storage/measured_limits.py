@@ -23,7 +23,7 @@ _IDLE_REST = 500
 
 @dataclass(slots=True)
 class _Measurement:
-    """A volume's last measured size, and when to walk it again."""
+    """Records a volume's last measured size, and when to walk it again."""
 
     size: int | None
     smallest: int | None

@@ -61,7 +61,7 @@ class Pool:
 
     def open(self) -> None:
         self._mount(self.image)
-        # Refused before Linux 6.7, where limits are measured instead. Harmless if already on.
+        # Simple quotas need Linux 6.7; before it, limits are measured. Enabling twice is harmless.
         if Path("/sys/fs/btrfs/features/simple_quota").exists():
             with contextlib.suppress(OSError):
                 btrfs.enable_simple_quotas(self.mount)
@@ -72,7 +72,7 @@ class Pool:
         linux.umount2(self.mount, linux.MNT_DETACH)
 
     def room(self) -> Room:
-        # Not only in `fit`: the spare file must be gone before anyone acts on a full disk.
+        # This cannot wait for `fit`: the spare file must go before anyone acts on a full disk.
         self._release_spare()
         outside = self._disk.free_bytes()
         inside = max(0, free_bytes(self.mount) - unwritten_bytes(self.mount))

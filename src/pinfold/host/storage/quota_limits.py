@@ -89,7 +89,7 @@ _RELAXED_REST = 200
 
 @dataclass(slots=True)
 class _Usage:
-    """A volume's qgroup, what that is not charged for, and when to scan the volume again."""
+    """Records a volume's qgroup, the bytes that it is not charged for, and when to scan again."""
 
     qgroup: int
     uncharged: int

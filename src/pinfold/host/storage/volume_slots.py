@@ -28,7 +28,7 @@ _ATTRIBUTE = "trusted.pinfold.volume"
 
 @dataclass(frozen=True, slots=True)
 class VolumeRecord:
-    """What is recorded about a volume. The defaults are safe for one whose record was lost."""
+    """Records a volume's state, limit and size. The defaults are safe if a record was lost."""
 
     sealed: bool = False
     limit_bytes: int | None = None
@@ -41,7 +41,7 @@ class VolumeRecord:
 
 
 class VolumeSlots:
-    """The directory of all slots, with each volume's record and lock."""
+    """Manages the directory of all slots, with each volume's record and lock."""
 
     def __init__(self, directory: Path, threads: StorageThreads) -> None:
         self.directory = directory

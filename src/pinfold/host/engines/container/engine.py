@@ -36,7 +36,7 @@ class ContainerEngine:
         self._cgroups = cgroups
         self._runc = find_program("runc") or "runc"
         self._cpu_users = Counter(dict.fromkeys(os.sched_getaffinity(0), 0))
-        # More at once only makes each slower.
+        # Boots are limited, since more at once only makes each slower.
         self._boot_slots = asyncio.Semaphore(2 * len(self._cpu_users))
         directory.mkdir(mode=0o700, exist_ok=True)
         staging.mount_staging()
@@ -44,11 +44,11 @@ class ContainerEngine:
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
 
     async def boot_empty(self, name: str) -> EmptyContainer:
-        """Boot on an empty root, so that no image or sandbox's file can mislead runc."""
+        """Boot a container on an empty root, so that no image or sandbox's file misleads runc."""
         return await self._boot(name, None, kvm=None)
 
     async def boot_read_only(self, name: str, root: Path, *, kvm_user: int | None) -> Instance:
-        """Boot on our own tools, whose root has all mount points. `kvm_user` gets /dev/kvm."""
+        """Boot on our own `root`, which must have all mount points. `kvm_user` gets /dev/kvm."""
         kvm = None if kvm_user is None else staging.stage_kvm(self._ids.base + kvm_user)
         return await self._boot(name, root, kvm=kvm)
 
@@ -94,7 +94,7 @@ class ContainerEngine:
         return adopted
 
     def close(self) -> None:
-        """Let go of the machine. Instances keep running."""
+        """Remove the home's root cgroups if they are empty. Instances keep running."""
         self._cgroups.close()
 
     def _container(self, name: str, cgroup: SessionCgroup) -> Container:
@@ -107,7 +107,7 @@ class ContainerEngine:
         try:
             yield bundle
         finally:
-            # Never by a recursive walk: were the unmount to fail, that would enter the tools.
+            # rootfs is not removed recursively: had the unmount failed, that would delete tools.
             with contextlib.suppress(FileNotFoundError):
                 (bundle / "rootfs").rmdir()
             shutil.rmtree(bundle)

@@ -26,7 +26,7 @@ _GONE = "The sandbox's first process is gone."
 
 
 class Container:
-    """An `Instance` that runs in a container."""
+    """Implements `Instance` for a session that runs in a container."""
 
     guest: Guest
     accelerator = None
@@ -128,7 +128,7 @@ class Container:
         except (FileNotFoundError, ProcessLookupError):
             raise UnavailableError(_GONE) from None
         with closing_fd(opened) as namespace:
-            self._require_alive()  # After the opening, so that it was the guest's.
+            self._require_alive()  # Checked after opening, to be sure that it is the guest's.
             yield namespace
 
     def _require_alive(self) -> None:

@@ -38,7 +38,7 @@ async def _on_spare_thread(work: Callable[[], None]) -> None:
     thread = ThreadPoolExecutor(1)
     call = asyncio.get_running_loop().run_in_executor(thread, work)
     thread.shutdown(wait=False)
-    # Even if cancelled: the caller is about to close the descriptor that the thread uses.
+    # Wait even if cancelled: the caller is about to close the descriptor that the thread uses.
     await uninterrupted(call)
 
 
@@ -63,7 +63,7 @@ def _overlay(image: Path, layer: Path) -> int:
     work = layer.with_name("work")
     work.mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
-        # By descriptor: a path may hold a comma or a colon, and the sandbox can read these options.
+        # Layers go by descriptor: a path may hold a comma or colon, and the sandbox can read it.
         layers = {
             key: f"/proc/self/fd/{stack.enter_context(closing_fd(os.open(path, os.O_PATH)))}"
             for key, path in (("lowerdir", image), ("upperdir", layer), ("workdir", work))
@@ -86,9 +86,9 @@ def _attach(namespace: int, attachments: Sequence[Attachment]) -> None:
         trees = []
         for attachment in attachments:
             tree = stack.enter_context(closing_fd(linux.open_tree(attachment.source)))
-            # While it is detached: afterwards, only the sandbox's namespace could change it.
+            # Flags are set while it is detached: later, only the sandbox's namespace could.
             read_only = linux.MOUNT_ATTR_RDONLY if attachment.read_only else 0
-            # Without access times, or a writer that only read would count as having written.
+            # Access times are off, or a writer that only read would count as having written.
             linux.mount_setattr(tree, linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOATIME | read_only)
             trees.append(tree)
         _enter(namespace)

@@ -9,11 +9,11 @@ from pinfold.host.engines.container.seccomp import seccomp_profile
 from pinfold.host.ids import IdRange
 from pinfold.host.linux.syscalls import kernel_version
 
-# On the /dev tmpfs, so that it leaves no mount point in the session's saved files.
+# The guest lies on the /dev tmpfs, so that it leaves no mount point in the session's saved files.
 _GUEST_PATH = "/dev/pinfold-guest"
 MOUNT_POINTS = ("dev", "proc", "sys")
 
-# What package managers, sudo and servers need. All hold only within the user namespace.
+# Package managers, sudo and servers need these. All hold only within the user namespace.
 _CAPABILITIES = """
     AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID
     SYS_CHROOT
@@ -22,7 +22,7 @@ BIND_CAPABILITIES = {"SYS_ADMIN": 21, "SYS_RESOURCE": 24}
 """The guest has these capabilities until it is bound, and nothing has them afterwards."""
 
 BIND_SYSCTLS = {
-    # A second lock, behind seccomp, on the namespace that would give root its capabilities back.
+    # Like seccomp, this forbids a new user namespace, which would give root its capabilities back.
     "/proc/sys/user/max_user_namespaces": "0",
     # These come out of one allowance that the host's root and all sandboxes share.
     "/proc/sys/user/max_inotify_instances": "32",
@@ -34,7 +34,7 @@ _MASKED = """
     /proc/key-users /proc/latency_stats /proc/sched_debug /proc/scsi /proc/timer_list /sys/firmware
     /sys/devices/virtual/block /sys/devices/virtual/dmi /sys/devices/virtual/powercap /sys/fs/btrfs
 """
-# Not all of /proc/sys: BIND_SYSCTLS are there, and only CAP_SYS_RESOURCE can write those.
+# Part of /proc/sys stays writable for BIND_SYSCTLS, which only CAP_SYS_RESOURCE can write.
 _READ_ONLY = """
     /proc/bus /proc/fs /proc/irq /proc/sys/fs /proc/sys/kernel /proc/sys/net /proc/sys/vm
     /proc/sysrq-trigger
@@ -80,7 +80,7 @@ def container_spec(
             "sysctl": {
                 "net.ipv4.ip_unprivileged_port_start": "0",
                 "net.ipv4.ping_group_range": f"0 {ids.size - 1}",
-                # Or a killed hog's shared memory would stay. Before 6.9 only host root may set it.
+                # This frees a killed process's shared memory. Before 6.9 only host root may set it.
                 **({"kernel.shm_rmid_forced": "1"} if kernel_version() >= (6, 9) else {}),
             },
             "maskedPaths": _MASKED.split(),

@@ -13,7 +13,7 @@ from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 
 STAGING = Path("/run/pinfold")
-"""This is empty on the host. Each server mounts a tmpfs on it, in its own mount namespace."""
+"""The staging directory, empty on the host. Each server mounts a private tmpfs on it."""
 STAGED_GUEST = STAGING / "guest"
 EMPTY_ROOT = STAGING / "empty"
 """Every container starts with this root, until it is given its own."""
@@ -25,7 +25,7 @@ KVM = Path("/dev/kvm")
 def mount_staging() -> None:
     STAGING.mkdir(exist_ok=True)
     linux.mount("pinfold", STAGING, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=711")
-    # A copy, so that upgrading the package does not change the program under running sessions.
+    # The guest is copied, so that upgrading the package does not change it under running sessions.
     shutil.copyfile(GUEST_PROGRAM, STAGED_GUEST)
     # A program that its user cannot read starts out safe from that user's ptrace.
     STAGED_GUEST.chmod(0o711)

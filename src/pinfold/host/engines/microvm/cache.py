@@ -26,7 +26,7 @@ KEPT_OF_A_KIND = 8
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """The result of trying KVM. It holds until the host restarts or the toolchain is rebuilt."""
+    """A probe is the result of trying KVM. It holds until a reboot or a new toolchain."""
 
     basis: str
     why_emulated: str | None
@@ -34,7 +34,7 @@ class Probe:
 
 
 class Cache:
-    """The directory in which the microVM engine keeps what it has built."""
+    """The cache is the directory in which the microVM engine keeps what it has built."""
 
     def __init__(self, parent: Path, *, allow_kvm: bool) -> None:
         self.directory = parent / "microvm"

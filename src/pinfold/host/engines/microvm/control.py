@@ -53,7 +53,7 @@ class ControlPort:
             await loop.sock_sendall(stream, marker)
             seen = b""
             while seen != marker:
-                # Never past the marker: what follows is the guest's.
+                # Never read past the marker: what follows is the guest's.
                 if not (more := await loop.sock_recv(stream, len(marker) - len(seen))):
                     raise ConnectionError
                 seen += more

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class MicrovmOptions:
-    """The `engine` settings that concern microVMs."""
+    """These are the `engine` settings that concern microVMs."""
 
     allow_kvm: bool
     allow_emulation: bool
@@ -72,7 +72,7 @@ class MicrovmEngine:
     async def prepare(
         self, image: Path, resources: Resources, progress: Progress, *, rebuild: bool, probe: bool
     ) -> None:
-        """Do now what the first boot of such a session would have to."""
+        """Build the toolchain, image disk and template now, so that the first boot need not."""
         setup = self._allowed(await self._builder.setup(progress, rebuild=rebuild, probe=probe))
         await self._builder.image(setup, image, progress)
         await self._builder.template(setup, setup.hardware(resources), progress)

@@ -28,7 +28,7 @@ _PING_EVERY_S = 5
 
 
 class VirtualMachine:
-    """An `Instance` in a microVM. Nothing waits for its guest longer than `patience_s`."""
+    """Implements `Instance` for a microVM. Nothing waits for its guest longer than `patience_s`."""
 
     guest: Guest
 
@@ -53,7 +53,7 @@ class VirtualMachine:
         await self._qemu.within(self._patience_s, self._connect())
 
     async def resume(self) -> None:
-        """Reconnect after another server, which may have died while the disk was frozen.
+        """Reconnect, and thaw the disk in case the last server died while it was frozen.
 
         The server is waiting to start, so this and a `destroy` after its failure share one wait.
         """

@@ -31,7 +31,7 @@ _WITHOUT_MEMORY = [{"capability": "x-ignore-shared", "state": True}]
 
 @dataclass(frozen=True, slots=True)
 class QemuProcess:
-    """A running QEMU, with the connections to its monitor and to the kernel inside."""
+    """Holds a running QEMU, with the connections to its monitor and to the kernel inside."""
 
     jail: Instance
     monitor: Monitor

@@ -25,7 +25,7 @@ Start = Literal["kvm trial", "with drives", "to save", "restored"]
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
-    """A microVM's virtual hardware. A template can be restored only on the same hardware."""
+    """Describes a microVM's virtual hardware. A template can be restored only on the same."""
 
     accelerator: Accelerator
     counter_khz: int
@@ -131,7 +131,7 @@ def _kernel_arguments(hardware: Hardware) -> str:
 
 
 def _file(path: str) -> str:
-    # Always raw: QEMU would otherwise look at what the guest wrote to tell the format.
+    # The format is always raw: QEMU would otherwise guess it from what the guest wrote.
     return f"format=raw,file={path},file.locking=off"
 
 

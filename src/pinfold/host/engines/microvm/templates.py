@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """What every microVM boot needs: the toolchain, the initramfs and the KVM probe's result."""
+    """Holds what every microVM boot needs: the toolchain, the initramfs and the KVM probe."""
 
     toolchain: Toolchain
     boot_files: Attachment
@@ -54,7 +54,7 @@ class Setup:
 
 @dataclass(frozen=True, slots=True)
 class Template:
-    """A saved microVM that has booted with no disks and no network, and run nothing else."""
+    """A template is a saved microVM that booted with no disks or network, and ran nothing else."""
 
     files: Attachment
     inode: int

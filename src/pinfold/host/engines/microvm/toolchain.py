@@ -69,7 +69,7 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 @dataclass(frozen=True, slots=True)
 class Toolchain:
-    """One build of the toolchain."""
+    """Locates one build of the toolchain: the tree with QEMU, virtiofsd and the kernel."""
 
     root: Path
     """The directory, whose name is new with each build."""

@@ -145,7 +145,7 @@ class Exchanges:
 
 
 class _FilteredTrailers:
-    """A request body less the trailers that a server might merge into the checked headers."""
+    """Strips a request's body of trailers that a server might merge into the checked headers."""
 
     def __init__(self, body: Body, barred: frozenset[bytes]) -> None:
         self._body = body
@@ -161,7 +161,7 @@ class _FilteredTrailers:
 
 def _with_headers(request: Request, added: Headers) -> Request:
     names = {folded(name) for name, _ in added}
-    # Kept out of HPACK's table, where the size of a guess would show whether it was right.
+    # Added headers stay out of HPACK's table, where a guess's size would show if it was right.
     headers = without(request.headers, names) + [NeverIndexedHeaderTuple(*item) for item in added]
     body = request.body and _FilteredTrailers(request.body, _NEVER_TRAILERS | names)
     return replace(request, headers=headers, body=body)

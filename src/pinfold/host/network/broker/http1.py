@@ -33,7 +33,7 @@ _FEED_SIZE = limits.HEAD_SIZE // 4
 
 
 class _Peer:
-    """The other end of one connection. As a `Body`, it is that of the message being received."""
+    """Speaks HTTP/1.1 on one connection. As a `Body`, it reads the message being received."""
 
     def __init__(self, wire: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.wire = wire
@@ -201,7 +201,7 @@ class Http1Server(_Peer):
 
 
 class Http1Client(_Peer):
-    """One HTTP/1.1 connection to a server, for one request at a time."""
+    """Sends requests to a server over one HTTP/1.1 connection, one at a time."""
 
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire, h11.CLIENT)

@@ -42,7 +42,7 @@ _UNSENT_LIMIT = 2 * 1024 * 1024
 
 
 class Http2Stream:
-    """What the peer sends on one stream. The window bounds how much of it can wait here."""
+    """Holds what the peer sends on one stream. The window bounds how much can wait here."""
 
     def __init__(self, number: int, on_read: Callable[[int, int], None]) -> None:
         self.id = number
@@ -80,7 +80,7 @@ class Http2Stream:
 
 
 class _PlainEncoder(Encoder):
-    """An HPACK encoder that never uses Huffman coding."""
+    """Encodes headers as HPACK, but never with Huffman coding."""
 
     def encode(self, headers: Any, huffman: bool = False) -> bytes:
         # hpack's Huffman coder takes quadratic time, on values that the sandbox chooses.
@@ -128,7 +128,7 @@ class Multiplexer:
         try:
             if not self.http.config.client_side and await self._fill(_PREFACE_SIZE):
                 self.http.receive_data(cut_front(self._input, _PREFACE_SIZE))
-            # One frame at a time, so that a flood of small ones cannot hold the loop.
+            # Frames are handled singly, so that a flood of small ones cannot hold the loop.
             while frame := await self._next_frame():
                 if frame[3] == _GOAWAY:  # h2 would drop the streams that may still finish.
                     self.going_away(int.from_bytes(frame[9:13]) & 0x7FFFFFFF)
@@ -266,7 +266,7 @@ class Http2Server(Multiplexer):
         async with self._group:
             try:
                 await self.receive()
-            except H2Error as error:  # Only its kind: the text may quote a header.
+            except H2Error as error:  # Log only its type: the text may quote a header.
                 self._meter.note(f"the client broke HTTP/2 ({type(error).__name__})")
             except ConnectionAbortedError as error:
                 self._meter.note(str(error))
@@ -336,7 +336,7 @@ class Http2Server(Multiplexer):
 
 
 class Http2Client(Multiplexer):
-    """One HTTP/2 connection to a server, for many requests at a time."""
+    """Sends requests to a server over one HTTP/2 connection, many at a time."""
 
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire, client_side=True)

@@ -1,7 +1,7 @@
 """These are all the limits of the broker. Sizes are in bytes and times in seconds."""
 
 HEAD_SIZE = 64 * 1024
-"""The most for a request line or status line with its headers, and for trailers."""
+"""The largest size of a request line or status line with its headers, and of trailers."""
 HEADER_COUNT = 200
 PARAMETER_COUNT = 1000
 """The most parameters in a query that a rule has to examine."""
@@ -15,16 +15,16 @@ LINGER_TIME = 5.0
 """How long to discard an unwanted request body, so that no reset destroys the answer."""
 
 STREAMS = 100
-"""The most on one HTTP/2 client connection. Each may need a connection to an HTTP/1 server."""
+"""The most streams on one HTTP/2 client connection. Each may need its own HTTP/1 connection."""
 STREAM_WINDOW = 256 * 1024
 CONNECTION_WINDOW = 512 * 1024
 TLS_CONNECTIONS = 256
-"""The most that one session can have brokered at once. More wait."""
+"""The most TLS connections that one session can have brokered at once. More wait."""
 WIRE_MEMORY = 16 * 1024
 TLS_MEMORY = 96 * 1024
 STREAM_MEMORY = 16 * 1024
 HEADER_MEMORY = 256
-"""What a connection, a TLS connection, a stream and a header each count as, besides their data."""
+"""The memory charged for a connection, a TLS connection, a stream and a header, besides data."""
 FRAME_SIZE = 64 * 1024
 RESET_BURST = 200
 RESETS_PER_SECOND = 20
@@ -34,7 +34,7 @@ TURN_TIME = 0.002
 CACHED_LEAVES = 64
 
 SHORTEST_SECRET = 6
-"""Shorter secrets are not masked: they occur by chance in innocent responses."""
+"""The shortest secret that is masked. Shorter ones occur by chance in innocent responses."""
 HOLD_TIME = 0.1
 """How long a stream must pause before its last bytes are compared with the start of a secret."""
 FREE_EXPANSION = 64 * 1024 * 1024

@@ -40,14 +40,14 @@ class Body(Protocol):
 
     @property
     def trailers(self) -> Headers:
-        """The trailers, which are complete once `read` has reported the end."""
+        """Return the trailers, which are complete once `read` has reported the end."""
 
     async def read(self) -> bytes:
         """Return the next piece, or nothing at the end. A cancelled call loses no data."""
 
 
 class FixedBody:
-    """A body that is already in memory."""
+    """Implements `Body` for bytes that are already in memory."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -60,7 +60,7 @@ class FixedBody:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """The host and port that a connection is for, and whether it uses TLS."""
+    """An origin is the host and port that a connection is for, and whether it uses TLS."""
 
     host: str
     port: int
@@ -76,19 +76,19 @@ class Origin:
 
 @dataclass(slots=True)
 class Request:
-    """An HTTP request from the sandbox."""
+    """Holds an HTTP request from the sandbox."""
 
     method: bytes
     target: bytes
     headers: Headers
-    """These include `Host`, even where it came as `:authority`."""
+    """The headers, which include `Host` even where it came as `:authority`."""
     body: Body | None
     websocket: bool = False
 
 
 @dataclass(slots=True)
 class WebSocketTunnel:
-    """The server's side of an accepted WebSocket."""
+    """Reads from and writes to the server's side of an accepted WebSocket."""
 
     read: Callable[[], Awaitable[bytes]]
     wire: Wire
@@ -96,7 +96,7 @@ class WebSocketTunnel:
 
 @dataclass(slots=True)
 class Response:
-    """An HTTP response for the sandbox. An accepted WebSocket has a tunnel and no body."""
+    """Holds an HTTP response for the sandbox. An accepted WebSocket has a tunnel and no body."""
 
     status: int
     headers: Headers
@@ -120,7 +120,7 @@ def tokens(headers: Headers, name: bytes) -> list[bytes]:
 
 
 def folded(name: bytes) -> bytes:
-    """Return a name as CGI and its heirs see it: to them `X_Key` and `X.Key` are `X-Key`."""
+    """Return a header's name as CGI-style servers see it: `X_Key` and `X.Key` become `x-key`."""
     return name.lower().replace(b"_", b"-").replace(b".", b"-")
 
 
@@ -129,7 +129,7 @@ def without(headers: Headers, names: Container[bytes]) -> Headers:
 
 
 def end_to_end(headers: Headers) -> Headers:
-    """Drop what concerns only the connection that the headers came over."""
+    """Drop the hop-by-hop headers, which concern only the connection that they came over."""
     named = {folded(name) for name in tokens(headers, b"connection")}
     return without(headers, HOP_BY_HOP | (named - {b"host", b"content-length"}))
 

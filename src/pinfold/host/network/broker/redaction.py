@@ -25,7 +25,7 @@ _TOKEN_AS_USER = 20
 
 
 class Secrets:
-    """The strings that must never reach the sandbox."""
+    """Holds and masks the strings that must never reach the sandbox."""
 
     def __init__(self, literals: Iterable[bytes]) -> None:
         self.literals = {item for item in literals if len(item) >= limits.SHORTEST_SECRET}
@@ -54,7 +54,7 @@ class Secrets:
 
 
 class Redactor:
-    """Masks one stream.
+    """Masks the secrets in one stream of bytes.
 
     It holds back any final run of text that is shorter than a secret, not just a true prefix.
     Otherwise a client that gets a guess echoed would see, from where the pieces break, whether
@@ -142,7 +142,7 @@ def _spellings(secret: bytes) -> set[bytes]:
 
 
 def _mask(data: bytes, searched: bytes, literals: Iterable[bytes]) -> bytes:
-    """Mask `data` wherever `searched` has a secret. That stays whole, so overlaps are covered."""
+    """Mask `data` wherever `searched` has a secret. `searched` is unchanged, so overlaps match."""
     masked = None
     for literal in literals:
         at = searched.find(literal)
@@ -203,7 +203,7 @@ class InflatedBody:
 
 
 class MaskedBody:
-    """Masks a body. A `live` one has a reader that may need its last bytes during a pause."""
+    """Masks the secrets in a body. If `live`, a pause releases bytes that the reader may need."""
 
     def __init__(self, body: Body, secrets: Secrets, *, live: bool) -> None:
         self._body = body
@@ -230,7 +230,7 @@ class MaskedBody:
                 return released
 
     async def _read_soon(self) -> bytes | None:
-        # In steps, so that a busy event loop cannot pass for a pause of the server's.
+        # The wait is in steps, so that a busy event loop cannot pass for a pause of the server's.
         for _ in range(4):
             try:
                 async with asyncio.timeout(limits.HOLD_TIME / 4):

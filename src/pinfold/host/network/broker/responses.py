@@ -59,7 +59,7 @@ def _masked(response: Response, secrets: Secrets) -> Response:
     if codings := _codings(response):
         if body and codings not in _DECODABLE:
             raise BrokerError(502, "the response's Content-Encoding cannot be checked for secrets")
-        # Even for HEAD: the compressed length of a guess beside a secret shows how good it is.
+        # This holds for HEAD too: a guess's compressed length beside a secret shows how good it is.
         headers = without(headers, (b"content-encoding", b"content-length"))
         body = body and InflatedBody(body)
     if tunnel:
@@ -94,7 +94,7 @@ _CONTENT_RANGE = re.compile(rb"bytes ([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})")
 
 @dataclass(frozen=True, slots=True)
 class ByteRange:
-    """A range request, with which a client could otherwise fetch a secret in slices.
+    """Widens a range request, with which a client could otherwise fetch a secret in slices.
 
     The server is asked for a margin on both sides, which is masked with the rest and then cut off.
     """
@@ -145,7 +145,7 @@ def unexpected_part() -> BrokerError:
 
 
 class _Slice:
-    """A body with the margins of a widened range cut off."""
+    """Cuts the margins of a widened range off a body."""
 
     def __init__(self, body: Body, skip: int, size: int) -> None:
         self.trailers: Headers = []

@@ -28,7 +28,7 @@ PATH_OVERRIDES = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """The rule that applies to a request, if any."""
+    """A choice names the rule that applies to a request, if any, and the target to send."""
 
     rule: Rule | None
     target: bytes
@@ -98,7 +98,7 @@ def method_readings(request: Request) -> set[bytes]:
 
 
 class _Readings:
-    """The ways in which different servers could read one request."""
+    """Works out the ways in which different servers could read one request."""
 
     def __init__(self, request: Request) -> None:
         self._request = request

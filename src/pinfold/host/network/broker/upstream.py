@@ -23,7 +23,7 @@ Dial = Callable[[str, int], Awaitable[socket.socket]]
 
 
 class Upstream:
-    """The pool of connections that one client connection has to one server."""
+    """Pools the connections that one client connection has to one server."""
 
     def __init__(
         self, origin: Origin, dial: Dial, account: ConnectionAccount, extra_ca_pem: str
@@ -65,7 +65,7 @@ class Upstream:
     async def _connection(self, request: Request) -> Http1Client | Http2Client:
         if self._http1_only or request.websocket:
             return self._take_idle() or Http1Client(await self._connect(http2=False))
-        # One dial at a time, or a burst of streams would open a connection each.
+        # Dial one at a time, or a burst of streams would open a connection each.
         async with self._dialling:
             if not self._http1_only:
                 return self._find_shared() or await self._negotiate()

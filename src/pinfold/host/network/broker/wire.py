@@ -18,23 +18,23 @@ _COPIES = 3
 
 
 class Meter(Protocol):
-    """The connection log's view of one client connection. Counts leave out TLS's own bytes."""
+    """A meter logs one client connection's traffic. Counts leave out TLS's own bytes."""
 
     def sent(self, count: int) -> None:
-        """The sandbox sent this many bytes."""
+        """Count bytes that the sandbox sent."""
 
     def received(self, count: int) -> None:
-        """The sandbox was given this many bytes."""
+        """Count bytes that the sandbox was given."""
 
     def note(self, text: str) -> None:
-        """Something worth logging happened. The text holds no secret and no query string."""
+        """Log a remark, which must hold no secret and no query string."""
 
 
 class TimeSlice:
     """Keeps work that never has to wait from starving the rest of the event loop."""
 
     def __init__(self, busy_connections: Callable[[], int] = lambda: 1) -> None:
-        """A session's busy connections share one slice, so that more of them buy no more time."""
+        """Split the slice among a session's busy connections, so that more buy no more time."""
         self._busy_connections = busy_connections
         self._turn_ends = 0.0
 
@@ -45,7 +45,7 @@ class TimeSlice:
 
 
 class Wire(asyncio.Protocol):
-    """One of the broker's connections, whose memory counts against its session."""
+    """Reads and writes one of the broker's connections, and charges its memory to the session."""
 
     _transport: asyncio.Transport
 
@@ -102,7 +102,7 @@ class Wire(asyncio.Protocol):
 
     @property
     def quiet(self) -> bool:
-        """Whether the connection is open, with nothing to read."""
+        """Say whether the connection is open, with nothing to read."""
         return not self._ended and not self._pieces
 
     @property

@@ -25,7 +25,7 @@ _FIRST_TRY_SHARE = 1 / 3
 
 
 class Shared:
-    """What all sessions share: the operator's options, the guard and the memory budget."""
+    """Holds what all sessions share: the operator's options, the guard and the memory budget."""
 
     def __init__(self, on_measured: Callable[[], None]) -> None:
         self.live_sessions = 0
@@ -44,11 +44,11 @@ class Shared:
 
 
 class Peer(NamedTuple):
-    """A place that the gateway connects to for a sandbox."""
+    """A peer is a host and port that the gateway connects to for a sandbox."""
 
     name: str | None
     address: Address | None
-    """This is None where the upstream proxy resolves the name."""
+    """The address, or None where the upstream proxy resolves the name."""
     port: int
 
 
@@ -81,7 +81,7 @@ class Dialer:
         )
 
     async def dial(self, host: str, port: int, route: Route) -> tuple[socket.socket, Peer]:
-        """Try each address that the policy and the guard allow. Raises RefusedError."""
+        """Connect to the first allowed address of `host` that answers, or raise RefusedError."""
         patience = self.shared.limits.connect_s
         refusal: RefusedError | None = None
         barred_by_ipv4 = False
@@ -181,7 +181,7 @@ async def _open_tunnel(tunnel: socket.socket, proxy: Proxy, authority: str) -> N
         token = base64.b64encode(proxy.credentials.encode()).decode()
         request += f"Proxy-Authorization: Basic {token}\r\n"
     await sockets.send_all(tunnel, f"{request}\r\n".encode())
-    # Peeked, because a server that speaks first may be right behind the proxy's reply.
+    # The reply is peeked at, because a server that speaks first may be right behind it.
     seen = b""
     while (end := seen.find(b"\r\n\r\n")) < 0:
         more = await sockets.peek_beyond(tunnel, len(seen), _LONGEST_PROXY_REPLY)

@@ -31,7 +31,7 @@ _MOST_LATE_READS = 256
 _MOST_DISCARDED_READS = 16
 _UNREADABLE = Greeting("bad-tls")
 _PLAIN_BROKER = Broker(DENY_ALL, extra_ca_pem="")
-"""All sessions can share this broker, since without TLS or rules it holds nothing of theirs."""
+"""The broker for plain HTTP without rules. All sessions share it: it holds nothing of theirs."""
 _PROTOCOLS: dict[GreetingKind, ProtocolName] = {
     "tls": "tls",
     "bad-tls": "tls",
@@ -110,7 +110,7 @@ class Flow:
         if self._greeting is SILENT:
             await self._await_either_side()
         if self._greeting.kind == "postgres-gss" and not self._is_open():
-            # Declined, or a request for TLS could follow it unseen.
+            # GSSAPI is declined, or a request for TLS could follow it unseen.
             self._client.recv(len(POSTGRES_TLS_REQUEST))
             await sockets.send_all(self._client, b"N")
             await self._await_greeting(self._limits.opening_s)
@@ -128,7 +128,7 @@ class Flow:
         with contextlib.suppress(TimeoutError):
             while not greeting.whole:
                 async with asyncio.timeout_at(started + patience):
-                    # Ever less eagerly, so that a trickle of bytes cannot buy much parsing.
+                    # Each wait is longer, so that a trickle of bytes cannot buy much parsing.
                     if rounds > 2:
                         await asyncio.sleep(rounds / 1000)
                     data = await sockets.peek_beyond(self._client, seen, self._limits.opening_bytes)
@@ -220,7 +220,7 @@ class Flow:
         return server
 
     def _add_peer(self, peer: Peer, route: Route) -> None:
-        """Check a peer again as it is listed: `reconsider` could not see it during the dial."""
+        """Record a peer, checking it again since `reconsider` could not see it during the dial."""
         self._dialer.check(peer, route)
         self._peers.add(peer)
         self._attempt.address = str(peer.address) if peer.address else None

@@ -42,12 +42,12 @@ _HOST = re.compile(rb"\nhost:([^\n]*+)\n", re.IGNORECASE)
 
 
 class Greeting(NamedTuple):
-    """What a client's first bytes turned out to be."""
+    """Records the protocol and the host name that a client's first bytes show."""
 
     kind: GreetingKind
     name: str | None = None
     whole: bool = True
-    """This is False while more bytes could change the reading."""
+    """Whether the reading is final. It is False while more bytes could change it."""
 
 
 SILENT = Greeting("silent", whole=False)
@@ -126,7 +126,7 @@ def _http_refusal(status: bytes, body: bytes) -> bytes:
 
 
 def _ssh_refusal(reason: bytes) -> bytes:
-    """Refuse by a disconnection too, since OpenSSH shows a line before the banner only with -v."""
+    """Build a text line and a disconnect message, since OpenSSH shows the line only with -v."""
     payload = struct.pack("!BII", _SSH_DISCONNECT, _SSH_HOST_NOT_ALLOWED, len(reason))
     payload += reason + bytes(4)
     padding = 4 + -(len(payload) + 9) % 8

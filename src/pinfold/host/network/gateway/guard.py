@@ -67,7 +67,7 @@ class Guard:
         for each, kind in self._ranges:
             if address in each:
                 return kind
-        # Asked afresh each time, for the host gains and loses addresses as it runs.
+        # The route is looked up each time, since the host gains and loses addresses as it runs.
         try:
             route = routing.find_route(self._routes, address.packed)
         except OSError as error:

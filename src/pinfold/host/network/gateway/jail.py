@@ -86,7 +86,7 @@ _INERT = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 def enter(uid: int) -> None:
     """Change root, drop all privilege and load the filter. Call it before any thread starts."""
     os.umask(0o022)
-    seccomp.library()  # While it can still be found.
+    seccomp.library()  # Load it while it can still be found.
     _change_root()
     _set_limits()
     with contextlib.suppress(OSError):

@@ -39,7 +39,7 @@ CAPACITY = 8192
 
 _FIRST = int(SYNTHETIC.network_address)
 _COUNT = SYNTHETIC.num_addresses
-# A power of two, so that no record straddles two pages and a kill cannot tear one.
+# A record's size is a power of two, so that none straddles two pages and a kill cannot tear one.
 _RECORD = struct.Struct("=Q504p")
 
 

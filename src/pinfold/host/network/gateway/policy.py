@@ -15,7 +15,7 @@ _WEB_PORTS = (80, 443)
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """Where the sandbox sent a packet. For an expired synthetic address only the port is known."""
+    """Says where the sandbox sent a packet. An expired synthetic address leaves only the port."""
 
     name: str | None
     address: str | None
@@ -24,7 +24,7 @@ class Destination:
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Where an allowed connection is to go, and how it must be handled."""
+    """A route says where an allowed connection is to go, and how it must be handled."""
 
     host: str
     """The name or address to dial."""
@@ -37,7 +37,7 @@ class Route:
 
 
 class CompiledPolicy:
-    """A session's policy, indexed so that each connection is quick to judge."""
+    """Indexes a session's policy, so that each connection is quick to judge."""
 
     def __init__(
         self, policy: Policy, is_excepted: Callable[[str, int], bool] = lambda name, port: False

@@ -36,7 +36,7 @@ class NoSuchNameError(RefusedError):
 
 
 class UpstreamDns:
-    """The host's DNS servers, and the names in its hosts file, which need no asking."""
+    """Asks the host's DNS servers, and holds the names in its hosts file, which need no asking."""
 
     def __init__(self, resolvers: Sequence[str], *, hosts: str, resolv_conf: str) -> None:
         self.hosts = _parse_hosts(f"127.0.0.1 {HOST_ALIAS}\n" + ("" if resolvers else hosts))

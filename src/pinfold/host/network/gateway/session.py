@@ -70,7 +70,7 @@ class GatewaySession:
             self._dialer.budget.asked = settings.buffer_bytes
             self._renew_broker()
         except Exception:
-            # Neither the old policy, which may be the looser, nor half of the new one.
+            # Deny all, rather than keep the old policy, which may be looser, or half the new one.
             self._dialer.policy, self._settings = CompiledPolicy(DENY_ALL.policy), DENY_ALL
             self._cut_forbidden()
             raise
@@ -155,7 +155,7 @@ class GatewaySession:
         task.add_done_callback(lambda _: self._release(task, account))
 
     def _release(self, task: asyncio.Task[None], account: ConnectionAccount) -> None:
-        # Here and not in the task, which never runs if it is cancelled early enough.
+        # This is not done in the task, which never runs if it is cancelled early enough.
         account.close()
         del self._tasks[task]
         self._dialer.limiter.connections -= 1

@@ -115,7 +115,7 @@ _FLAGS = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 
 
 class Pipe:
-    """The one pipe through which all connections are spliced.
+    """All connections are spliced through this one pipe.
 
     A pipe each would double the descriptors, and stalled ones would use up the kernel's allowance
     for the gateway's uid, which then gives everyone tiny pipes.
@@ -127,7 +127,7 @@ class Pipe:
             fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def move(self, source: int, sink: int, most: int) -> tuple[int, bytes]:
-        """Return how much was read, and what the sink did not take. That leaves the pipe empty."""
+        """Splice up to `most` bytes, emptying the pipe. Return the count and any unsent bytes."""
         try:
             count = left = os.splice(source, self._in, most, flags=_FLAGS)
         except BlockingIOError:

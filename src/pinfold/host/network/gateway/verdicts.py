@@ -35,7 +35,7 @@ _LONGEST_DETAIL = 500
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """One connection or look-up in the log. The relay and the broker report its traffic to it."""
+    """An attempt is a logged connection or look-up. The relay and the broker count its traffic."""
 
     serial: int
     started_at: int
@@ -69,7 +69,7 @@ class Attempt:
 
 
 class ConnectionLog:
-    """What one session tried to reach, with repeats folded together.
+    """Records what one session tried to reach, with repeats folded together.
 
     Each protocol and verdict keeps its own latest attempts, so a flood of one hides no other.
     """
