@@ -1,4 +1,4 @@
-"""The `pinfold` command. Scripts start it often, so each module imports only what it must."""
+"""This package is the `pinfold` command. Scripts start it often, so its modules import little."""
 
 import gc
 import sys

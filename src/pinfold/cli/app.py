@@ -73,7 +73,7 @@ def _add(app: typer.Typer, name: str, command: Group | Callable[..., object]) ->
 
 
 class _EndsInProgram(TyperCommand):
-    """A command that ends in a program, which gets every later word even without a `--`."""
+    """Parses a command that ends in a program, which gets every later word even without a `--`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         flags = [parameter for parameter in self.params if isinstance(parameter, TyperOption)]

@@ -1,1 +1,1 @@
-"""Pinfold for other people's agents."""
+"""Offers Pinfold to other people's agents, through MCP and the OpenAI Agents SDK."""

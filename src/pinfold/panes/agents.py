@@ -23,7 +23,7 @@ PROVIDER_OF = {provider.variable: name for name, provider in PROVIDERS.items()} 
 
 
 class AgentDefaults(NamedTuple):
-    """The arguments, variables and files that take an agent past its first-run questions."""
+    """Holds the arguments, variables and files that take an agent past its first-run questions."""
 
     arguments: Sequence[str] = ()
     env: Mapping[str, str] = {}
@@ -33,7 +33,7 @@ class AgentDefaults(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Agent:
-    """A terminal agent, such as Claude Code, that is built in or described in pinfold.toml."""
+    """Describes a terminal agent, such as Claude Code, that is built in or set in pinfold.toml."""
 
     name: str
     launch: Sequence[str]

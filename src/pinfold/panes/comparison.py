@@ -16,7 +16,7 @@ _AT_ONCE = 16
 
 @dataclass
 class PaneResult:
-    """What the comparison found for one pane, or the error that cut it short."""
+    """Holds what the comparison found for one pane, or the error that cut it short."""
 
     pane: Pane
     status: Status | None = None

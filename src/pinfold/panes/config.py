@@ -22,7 +22,7 @@ _LEAST_IDLE_MS = 5 * MINUTE_MS
 
 @dataclass(frozen=True, kw_only=True)
 class SharedConfig:
-    """What the panes of one start share: the project file merged with the command line."""
+    """Holds what the panes of one start share: the project file merged with the command line."""
 
     state: PaneStore
     project: Project
@@ -52,7 +52,7 @@ class SharedConfig:
 
 
 class AgentConfig:
-    """What one agent adds to the shared configuration: its keys or login, and its settings."""
+    """Holds what one agent adds to the shared configuration: its keys or login, and settings."""
 
     def __init__(self, shared: SharedConfig, agent: Agent) -> None:
         self.agent, self._shared = agent, shared

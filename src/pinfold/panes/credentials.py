@@ -34,7 +34,7 @@ _URL = re.compile(r"https://(?P<host>[\w.-]+)(:\d{1,5})?(?P<path>(/[\w.~%@:+-]+)
 
 @dataclass
 class BrokeredKeys:
-    """API keys in the form of secrets for the gateway, and variables for the sandbox."""
+    """Holds API keys as secrets for the gateway, with the variables that the sandbox gets."""
 
     secrets: list[Secret] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class BrokeredKeys:
 
 
 def broker_keys(variables: Sequence[str]) -> BrokeredKeys:
-    """Take for each provider the first of `variables` that is set in this process."""
+    """Broker each provider's key, from the first of `variables` that is set in this process."""
     brokered, served = BrokeredKeys(), set()
     for variable in variables:
         name, key = PROVIDER_OF[variable], os.environ.get(variable, "").strip()
@@ -85,7 +85,7 @@ def _add(brokered: BrokeredKeys, name: str, variable: str, key: str) -> None:
 
 
 class Login:
-    """An agent's subscription login, as this machine stores it for later panes."""
+    """Stores an agent's subscription login on this machine, for later panes."""
 
     def __init__(self, state: PaneStore, project: Project, agent: Agent) -> None:
         self._state, self._agent = state, agent
@@ -121,7 +121,7 @@ class Login:
             yield sandbox, ["sh", "-c", f'{installs.ON_PATH}; exec "$@"', "sh", *agent.login]
 
     def keep(self, sandbox: Sandbox) -> None:
-        """Store the login that the agent has left in that sandbox."""
+        """Store the login that the agent has left in the sandbox from `login_sandbox`."""
         home, files = sandbox.run(["sh", "-c", 'printf %s "$HOME"']).stdout_text, {}
         for path in self._agent.login_files:
             with suppress(NotFoundError):

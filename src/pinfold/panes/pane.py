@@ -27,7 +27,7 @@ Status = Literal["working", "waiting", "exited", "stopped", "starting", "missing
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """What the command line asked for, kept for `replace`. It names secrets but holds none."""
+    """Keeps what the command line asked for, for `replace`. It names secrets but holds none."""
 
     directory: str = "."
     args: list[str] = field(default_factory=list)
@@ -44,10 +44,10 @@ class Choices:
 
 @dataclass(frozen=True, kw_only=True)
 class PaneRecord:
-    """What this machine stores about a pane that it started."""
+    """Holds what this machine stores about a pane that it started."""
 
     id: str
-    """The sandbox's tags have it too, so that another of the same name is never taken for it."""
+    """The pane's id, also in its sandbox's tags, so that a namesake is never taken for it."""
     server: str
     project: str
     """The project, on the server, of the token that started the pane."""
@@ -65,7 +65,7 @@ class PaneRecord:
 
 
 class Pane:
-    """One pane. It has no record if another machine started it, and no sandbox if that is gone."""
+    """Controls a pane. It has no record if it began on another machine, and no sandbox if lost."""
 
     def __init__(
         self, state: PaneStore, sandbox: Sandbox | None, record: PaneRecord | None

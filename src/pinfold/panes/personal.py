@@ -39,7 +39,7 @@ def allow_list(root: Path) -> list[str]:
 
 @dataclass
 class UserSettings:
-    """The developer's own settings for an agent, less the files that may hold a secret."""
+    """Holds the developer's own settings for an agent, less the files that may hold a secret."""
 
     files: dict[str, bytes] = field(default_factory=dict)
     """The content of each file, by its path below the home directory."""

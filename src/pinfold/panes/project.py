@@ -59,7 +59,7 @@ _CUSTOM_AGENT = {
 
 @dataclass(frozen=True)
 class Setup:
-    """The command that prepares a project, such as by installing its dependencies."""
+    """A set-up is the command that prepares a project, such as by installing its dependencies."""
 
     run: str
     inputs: Sequence[str] = ()
@@ -68,7 +68,7 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class Project:
-    """A repository, and the settings that its pinfold.toml has for panes."""
+    """A project is a repository, with the settings that its pinfold.toml has for panes."""
 
     root: Path
     agent: str | None = None
@@ -148,7 +148,7 @@ def _agent(name: str, table: dict[str, Any]) -> Agent:
 
 
 class Consent:
-    """What a project file asks for that needs the user's yes, and the memory of that yes.
+    """Lists what a project file asks for that needs the user's yes, and remembers that yes.
 
     A yes holds for one directory, and for these `requests` or fewer.
     """

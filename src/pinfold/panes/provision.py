@@ -36,7 +36,7 @@ def name_after(directory: str) -> str:
 
 @dataclass(frozen=True)
 class PaneRequest:
-    """One pane to make, with its agent and its name."""
+    """Describes one pane to make, by its agent and its name."""
 
     config: AgentConfig
     name: str

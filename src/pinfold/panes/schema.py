@@ -9,7 +9,7 @@ from pinfold.model.errors import InvalidRequestError
 
 
 class Shape(NamedTuple):
-    """A rule for a value, and the words that describe it in an error."""
+    """A shape is a rule for a value, with the words that describe it in an error."""
 
     description: str
     fits: Callable[[Any], bool]

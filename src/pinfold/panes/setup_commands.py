@@ -12,7 +12,7 @@ from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
 COMMAND_TIMEOUT = timedelta(minutes=30)
 HELPER_TIMEOUT = timedelta(hours=1)
-"""A helper sandbox whose client was killed stops by then."""
+"""The timeout of a helper sandbox, which stops it even if its client was killed."""
 _TAIL_CHARACTERS = 4000
 
 ShowStep: TypeAlias = Callable[[str], None]
@@ -21,14 +21,14 @@ ShowStep: TypeAlias = Callable[[str], None]
 
 @dataclass(frozen=True, kw_only=True)
 class CommandSummary:
-    """How a command ended, and the last of its output."""
+    """Says how a command ended, and holds the last of its output."""
 
     exit_code: int
     reason: str | None
     """Why Pinfold ended it, if it did."""
     seconds: float
     tail: str
-    """The end of both streams. It comes from the sandbox."""
+    """The end of its stdout and stderr together. This text comes from the sandbox."""
 
 
 class SetupCommandError(PinfoldError):

@@ -26,7 +26,7 @@ def digest(*parts: object) -> str:
 
 
 class PaneStore:
-    """The directory that holds this machine's pane records, consents, set-ups and logins."""
+    """Manages the directory with this machine's pane records, consents, set-ups and logins."""
 
     def __init__(self) -> None:
         chosen = os.environ.get("PINFOLD_PANES_HOME")

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _HERE = Path(__file__).absolute().parent
-# Any installation's, so that a later `pinfold env` replaces what an earlier one added.
+# These match any installation's options, so that `pinfold env` replaces what an earlier one added.
 _PRELOAD_OPTION = re.compile(r' ?--require "(?:[^"\\]|\\.)*/redirects/node/preload\.cjs"')
 _BUN_OPTION = re.compile(r" ?--preload=\S*/redirects/node/preload\.cjs")
 _SITE_DIRECTORY = ("pinfold", "redirects", "python")
@@ -50,7 +50,7 @@ def proxy_exemption(current: Mapping[str, str], host: str) -> dict[str, str]:
 
 def _node_options(current: str) -> str:
     path = re.sub(r'["\\]', r"\\\g<0>", (_HERE / "node/preload.cjs").as_posix())
-    # First, because the user's own preloads may keep hold of `fetch`.
+    # Ours goes first, because the user's own preloads may keep hold of `fetch`.
     return f'--require "{path}" {_PRELOAD_OPTION.sub("", current).strip()}'.strip()
 
 

@@ -16,7 +16,7 @@ from pinfold.sdk.transport.backends.contract import Backend
 Content: TypeAlias = (
     bytes | str | IO[bytes] | IO[str] | Iterable[bytes | str] | AsyncIterable[bytes | str]
 )
-"""Text is sent as UTF-8. Only the async client takes an async iterable."""
+"""Content is data for stdin or a file. Text is sent as UTF-8. Async iterables are async-only."""
 
 _WHOLE = (bytes, bytearray, memoryview, str)
 _READ_BYTES = MIB

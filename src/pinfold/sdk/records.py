@@ -18,7 +18,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Wire(NamedTuple):
-    """An annotation that says how a field appears in the API's JSON.
+    """This annotation says how a field appears in the API's JSON.
 
     `key` defaults to the field's name in camel case. It may be a dotted path, or "" for the whole
     object. `convert` is applied to a value that is not None. `default` stands in for a missing one.
@@ -94,7 +94,7 @@ def _datetime(epoch_ms: int) -> datetime:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """The base of the records that keep the JSON they were made from."""
+    """This is the base class of the records that keep the JSON they were made from."""
 
     raw: Annotated[Json, Wire("")] = field(repr=False, compare=False)
     """The API's own JSON, which may hold fields that this client does not know."""
@@ -102,7 +102,7 @@ class Record:
 
 @dataclass(frozen=True, kw_only=True)
 class Reason:
-    """Why a command or a session ended. `code` is stable, and `message` is for people."""
+    """Says why a command or a session ended. `code` is stable, and `message` is for people."""
 
     code: str
     message: str
@@ -114,7 +114,7 @@ class SessionInfo(Record):
 
     id: str
     status: str
-    """`pending`, `running`, `stopping`, `snapshotting`, `stopped` or `failed`."""
+    """Its state: `pending`, `running`, `stopping`, `snapshotting`, `stopped` or `failed`."""
     cwd: str
     """The working directory, where commands and relative paths start."""
     timeout: timedelta
@@ -130,7 +130,7 @@ class SessionInfo(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class CommandInfo(Record):
-    """What the server knows about a command."""
+    """Describes a command, as the server knows it."""
 
     id: str
     session_id: str
@@ -140,7 +140,7 @@ class CommandInfo(Record):
     duration: Annotated[timedelta | None, Wire("durationMs")]
     """How long it ran, once it has ended."""
     exit_code: int | None
-    """None while it runs, and 128 + n if signal n killed it."""
+    """Its exit code: None while it runs, and 128 + n if signal n killed it."""
     exit_reason: Reason | None
     """Why it ended, if Pinfold or the kernel ended it."""
     user: str | None

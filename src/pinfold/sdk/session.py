@@ -32,7 +32,7 @@ class SandboxLink:
     def __init__(self, api: Api, sandbox: Json, *, wait: Duration = 0) -> None:
         self.api = api
         self.wait = seconds(wait, "wait")
-        """How long a resume waits for a held drive."""
+        """How many seconds a resume waits for a drive that another sandbox holds."""
         self.raw = sandbox
         """The server's latest description of the sandbox."""
         self.name: str = sandbox["name"]
@@ -76,7 +76,7 @@ class SandboxLink:
         return await self.resuming(self.api.json, call)
 
     async def resuming(self, send: Callable[[Call], Awaitable[T]], call: Call) -> T:
-        """Send `call`. If the session is over, it did nothing: resume and send it once more."""
+        """Send `call`. An ended session does nothing with it, so then resume and send it again."""
         try:
             return await send(self.in_session(call))
         except SandboxStoppedError:
@@ -102,7 +102,7 @@ class SandboxLink:
 
 
 class SandboxPart:
-    """The base of the parts of a sandbox's handle, such as `sandbox.files` and `sandbox.users`."""
+    """This is the base class of a sandbox's parts, such as `sandbox.files` and `sandbox.users`."""
 
     def __init__(self, link: SandboxLink) -> None:
         self._link = link

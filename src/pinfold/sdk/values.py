@@ -22,7 +22,7 @@ Json: TypeAlias = Mapping[str, Any]
 
 
 def seconds(duration: Duration, field: str) -> float:
-    """Convert a duration. `field` names the argument in the error for a bad one."""
+    """Convert a duration to seconds. `field` names the argument in the error for a bad one."""
     if isinstance(duration, str):
         return parse_duration(duration) / SECOND_MS
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
@@ -45,7 +45,7 @@ def expiration_ms(duration: Duration | None, field: str) -> int | None:
 
 
 def mebibytes(memory: Size) -> int:
-    """Convert an amount of memory, rounding up. Less than one is taken for a forgotten unit."""
+    """Convert memory to MiB, rounding up. Less than 1 MiB is refused, as a forgotten unit."""
     if (size := size_in_bytes(memory)) < MIB:
         raise InvalidRequestError(f"memory is only {size} bytes. Give it a unit, as in 512M or 2G.")
     return -(-size // MIB)
@@ -56,7 +56,7 @@ def size_in_bytes(size: Size) -> int:
 
 
 def remote_path(path: StrPath) -> str:
-    """Convert a path in a sandbox. A `Path` made on Windows has backslashes to replace."""
+    """Return a path in a sandbox as text, with slashes even for a `Path` made on Windows."""
     return path if isinstance(path, str) else os.fspath(path).replace(os.sep, "/")
 
 

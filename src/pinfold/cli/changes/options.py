@@ -1,4 +1,4 @@
-"""The flags of the commands that upload, show and apply changes."""
+"""Declares the flags of the commands that upload, show and apply changes."""
 
 from typing import Annotated, NamedTuple
 
@@ -25,7 +25,7 @@ YesUnlessUnapplied = Annotated[
 
 
 class DiffFlags(NamedTuple):
-    """The arguments and flags that say which changes to show, and how."""
+    """These arguments and flags say which changes to show, and how."""
 
     paths: Paths = None
     stat: Annotated[bool, option("--stat", "Print only a line for each file.")] = False
@@ -36,7 +36,7 @@ class DiffFlags(NamedTuple):
 
 
 class ApplyFlags(NamedTuple):
-    """The flags that say how to apply changes, and what to do about conflicts."""
+    """These flags say how to apply changes, and what to do about conflicts."""
 
     branch: Annotated[
         str | None, option("--branch NAME", "Commit on this new branch, and change no file.")

@@ -102,7 +102,7 @@ def sync(
 
 
 def report(outcome: Outcome, *, dry_run: bool = False, as_json: bool = False) -> int:
-    """Print how it went, and return the exit code: 1 for a conflict."""
+    """Print the outcome of an apply, undo or sync, and return the exit code: 1 for a conflict."""
     if as_json:
         notes = {"conflicts": _notes(outcome.conflicts), "skipped": _notes(outcome.skipped)}
         print_json(vars(outcome) | notes)
@@ -145,7 +145,7 @@ def _fetch(link: DirectoryLink, sandbox: Sandbox, paths: Sequence[str] | None) -
 
 
 def _as_changed(link: DirectoryLink, changes: Changes, path: str) -> str:
-    """Resolve a path from the current directory, as git does, or else leave it as from the top."""
+    """Resolve a path from the current directory, as git does, or else from the upload's root."""
     here = Path(os.path.normpath(Path.cwd() / path))
     if here.is_relative_to(link.root):
         relative = here.relative_to(link.root).as_posix()

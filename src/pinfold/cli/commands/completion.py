@@ -1,4 +1,4 @@
-"""The `completion` command, which prints a shell's script for Tab completion."""
+"""The `completion` command prints a shell's script for Tab completion."""
 
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""The `mcp` command, which serves sandboxes to an MCP client."""
+"""The `mcp` command serves sandboxes to an MCP client."""
 
 import os
 import re

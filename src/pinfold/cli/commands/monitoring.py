@@ -1,4 +1,4 @@
-"""The commands that show what the server is doing and has done: `events`, `audit`, `capacity`."""
+"""The `events`, `audit` and `capacity` commands show what the server is doing and has done."""
 
 import itertools
 import json

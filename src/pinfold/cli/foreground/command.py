@@ -20,14 +20,14 @@ GRACE_SECONDS = 5.0
 """How long a command gets to end by itself once this process is told to terminate."""
 KILL_PRESSES = 3
 KILL_PRESSES_SECONDS = 5.0
-"""That many presses of Ctrl-C within this time kill the command."""
+"""The time within which KILL_PRESSES presses of Ctrl-C kill the command."""
 
 _POLL_SECONDS = 0.25
 _LINUX_NUMBERS = {"SIGHUP": 1, "SIGINT": 2, "SIGQUIT": 3, "SIGTERM": 15}
 _TERMINATING = (_LINUX_NUMBERS["SIGHUP"], _LINUX_NUMBERS["SIGTERM"])
 
 Event = int | Command | CommandInfo | Exception
-"""One of: a signal that was caught, the started command, its end, or a failure to relay output."""
+"""An event is a caught signal, the started command, its end, or a failure to relay output."""
 
 
 @contextmanager

@@ -91,7 +91,7 @@ _END_OF_INPUT = b"\x04"
 
 
 class _Ending(NamedTuple):
-    """How an attachment ended: the program or its session did, or this client detached."""
+    """Says how an attachment ended: the program or its session did, or this client detached."""
 
     code: int
     """The program's exit code; 125 if the session ended; on detaching 0, or 128 plus a signal."""

@@ -41,7 +41,7 @@ def survey_host_network(user_home: Path) -> tuple[HostNetwork, list[str]]:
 
 
 def with_exceptions(found: HostNetwork, places: Iterable[tuple[str, int]]) -> HostNetwork:
-    """Open each host and port that the private-address guard would refuse."""
+    """Add an exception for each host and port that the private-address guard would refuse."""
     guard, exceptions = Guard(), dict.fromkeys(found.exceptions)
     for host, port in places:
         if host == HOST_ALIAS or any(_is_guarded(guard, each, port) for each in _addresses(host)):

@@ -23,7 +23,7 @@ _MARGIN = timedelta(hours=1)
 
 
 class Scope(NamedTuple):
-    """The project of a token, and whether it is an operator's."""
+    """A scope is the project of a token, and whether the token is an operator's."""
 
     project: str
     operator: bool = False

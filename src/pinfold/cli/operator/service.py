@@ -15,7 +15,7 @@ UNITS = Path("/etc/systemd/system")
 _KEPT_VARIABLES = (*NETWORK_SETTINGS, "PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 HEADING = "# Written by `pinfold setup`, which may write it again. Change it with `systemctl edit`."
 TIMEOUT_S = 300
-"""The limit on a start, which may have much to recover, and a stop, which may have much to save."""
+"""The time limit on a start or a stop, which may have much to recover or to save."""
 
 _TEMPLATE = """\
 {heading}

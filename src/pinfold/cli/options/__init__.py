@@ -1,1 +1,1 @@
-"""The arguments and flags that several commands share, and the parsers of their values."""
+"""Declares the arguments and flags that several commands share, and parses their values."""

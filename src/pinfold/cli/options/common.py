@@ -1,4 +1,4 @@
-"""The arguments and flags that commands of several subjects share."""
+"""Declares the arguments and flags that commands of several subjects share."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The short forms in which commands declare their arguments, flags and subcommands.
+"""Provides the short forms in which commands declare their arguments, flags and subcommands.
 
 Flags that go together are the fields of a `NamedTuple`, called a flag set. A command that has a
 parameter of that type gets all of its flags, and is called with their values in one object.
@@ -15,7 +15,7 @@ from pinfold.model.units import parse_duration, parse_size
 
 
 class Group:
-    """A command that has subcommands, such as `pinfold drive`. Each is named after its function."""
+    """A group is a command like `pinfold drive`, with subcommands named after their functions."""
 
     def __init__(self, description: str, *commands: Callable[..., object]) -> None:
         self.description, self.commands = description, commands

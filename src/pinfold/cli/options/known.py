@@ -12,7 +12,7 @@ from pinfold.sdk.transport.client import Client
 _PATIENCE_SECONDS = 2.0
 _MOST = 1000
 _PLAIN = re.compile(r"[\w.:/@+-]+", re.ASCII)
-"""Only such names are offered, since they land on a command line unquoted."""
+"""Matches the names that are safe to offer, since they land on a command line unquoted."""
 
 
 def sandboxes(incomplete: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The flags that configure a new sandbox, and their conversion to the SDK's options.
+"""Declares the flags that configure a new sandbox, and converts them to the SDK's options.
 
 To add a flag to `create`, `fork`, `run` and `mcp`, add a field to `SandboxFlags` and name it after
 the SDK's option. Only a value that needs parsing also takes a line in `options`.
@@ -52,7 +52,7 @@ Ports = Annotated[
 
 
 class SandboxFlags(NamedTuple):
-    """Every flag that configures a sandbox. A command leaves out those that it does not take."""
+    """Holds every flag that configures a sandbox. A command leaves out those it does not take."""
 
     image: Image = None
     runtime: Annotated[

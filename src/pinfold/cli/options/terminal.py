@@ -1,4 +1,4 @@
-"""The flags for attaching to a terminal, and the bytes by which the detach key is recognised."""
+"""Declares the flags for attaching to a terminal, and recognises the detach key's bytes."""
 
 import re
 from typing import Annotated, NamedTuple
@@ -32,7 +32,7 @@ def detach_pattern(key: str) -> re.Pattern[bytes] | None:
 
 
 class AttachFlags(NamedTuple):
-    """The flags of a command that attaches your terminal to a program in a sandbox."""
+    """These flags belong to each command that attaches your terminal to a program in a sandbox."""
 
     clipboard: Annotated[
         bool, option("--clipboard", "Let programs write your clipboard. They can never read it.")

@@ -1,1 +1,1 @@
-"""Everything that the CLI prints or asks: tables, notices, questions and exit codes."""
+"""This package has all that the CLI prints or asks: tables, notices, questions and exit codes."""

@@ -13,7 +13,7 @@ _UNLIMITED_WIDTH = 1_000_000
 
 
 class Record(Protocol):
-    """Any record of the SDK. Each keeps the API's object that it was read from."""
+    """Stands for any record of the SDK, which keeps the API's object that it was read from."""
 
     @property
     def raw(self) -> object: ...

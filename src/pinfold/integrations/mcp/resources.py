@@ -32,7 +32,7 @@ _DRIVES_AT = "/drives"
 
 @dataclass(frozen=True, kw_only=True)
 class Grant:
-    """What the operator lets a model have. No tool takes an argument that can change it."""
+    """A grant is what the operator lets a model have. No argument of a tool can change it."""
 
     client: Client
     options: SandboxOptions = field(repr=False)
@@ -52,7 +52,7 @@ class Grant:
 
 
 class Resources:
-    """The sandboxes and drives that a model was lent or has made.
+    """Holds the sandboxes and drives that a model was lent or has made.
 
     `sandbox_create` to `preview_url` are tools, and their docstrings are written for the model.
     """
@@ -63,7 +63,7 @@ class Resources:
         self.workspaces: dict[str, SandboxWorkspace] = {}
         self.drives: dict[str, AsyncDrive] = {}
         self.prefix = f"mcp-{secrets.token_hex(5)}-"
-        """What the names of all that the model makes start with, on the server."""
+        """The prefix of the server's names for all that the model makes."""
         self._changing = asyncio.Lock()
         self._publishing = asyncio.Lock()
 

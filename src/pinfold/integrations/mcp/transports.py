@@ -27,12 +27,12 @@ _GRACE_SECONDS = 1
 
 @dataclass(frozen=True)
 class Http:
-    """Where to serve HTTP, and the token that clients must send."""
+    """Says where to serve HTTP, and which token clients must send."""
 
     listener: socket.socket
     token: str = field(repr=False)
     public_hosts: Sequence[str]
-    """The names by which clients may ask for it, besides loopback's."""
+    """The host names by which clients may reach the MCP server, besides loopback's."""
 
 
 async def serve(grant: Grant, http: Http | None) -> None:

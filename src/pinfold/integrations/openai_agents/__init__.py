@@ -1,4 +1,4 @@
-"""Pinfold as a sandbox client of the OpenAI Agents SDK. Only the names here are public."""
+"""Makes Pinfold a sandbox client of the OpenAI Agents SDK. Only the names here are public."""
 
 try:
     import agents.sandbox  # noqa: F401

@@ -57,7 +57,7 @@ class _Copier:
         self._source, self._new, self._owner = source, new, owner
         self._directories = {_ROOT}
         self._others: dict[PurePosixPath, tuple[int, int] | None] = {}
-        """For a file, the offset and the size of its content."""
+        """Each path that is not a directory, with the offset and size of a file's content."""
         start = source.tell()
         self._source_size = source.seek(0, os.SEEK_END)
         source.seek(start)

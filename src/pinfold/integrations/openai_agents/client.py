@@ -42,7 +42,7 @@ _REMEMBERED_SESSIONS = 1000
 
 @final
 class PinfoldSandboxSession(SandboxSession):
-    """A session on a Pinfold sandbox, as the client's `create` and `resume` return it."""
+    """This is a session on a Pinfold sandbox, as the client's `create` and `resume` return it."""
 
     _inner: Session
 

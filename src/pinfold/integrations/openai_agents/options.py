@@ -40,7 +40,7 @@ _Duration = Annotated[float | str, BeforeValidator(_as_seconds)]
 
 @final
 class PinfoldSandboxClientOptions(BaseSandboxClientOptions):
-    """The options of `Sandbox.create`, less the name, and how the workspace is saved.
+    """Holds the options of `Sandbox.create`, less the name, and says how the workspace is saved.
 
     `timeout` is how long the sandbox outlives a process that dies: an open session extends it.
     """
@@ -87,7 +87,7 @@ def sandbox_options(
 
 @final
 class PinfoldSandboxSessionState(SandboxSessionState):
-    """What is saved of a session, to find its sandbox again or make another like it.
+    """Holds what is saved of a session, to find its sandbox again or make another like it.
 
     It holds no token, and none of the options that may hold a credential.
     """

@@ -13,15 +13,15 @@ from pinfold.sdk.commands.command import SIGKILL, AsyncCommand
 from pinfold.sdk.commands.results import CommandInterruptedError, OutputDroppedError
 
 KEPT_CHARACTERS = 500_000
-"""Of the output between two reads, this much is kept from each end."""
+"""How much is kept from each end of the output that comes between two reads."""
 
 _WRITE_SECONDS = 30
 _NO_STDIN = "stdin is not available for this process"
-"""The SDK's `write_stdin` tool recognises the error by this text."""
+"""The error text by which the Agents SDK's `write_stdin` tool knows that there is no stdin."""
 
 
 class _Unread:
-    """The output that the model has not yet read. Of a long one, only both ends are kept."""
+    """Buffers the output that the model has not yet read. If it is long, only its ends are kept."""
 
     def __init__(self) -> None:
         self._head = self._tail = ""
@@ -42,7 +42,7 @@ class _Unread:
 
 
 class _Process:
-    """One running command, with a task that collects its output."""
+    """Tracks one running command, with a task that collects its output."""
 
     def __init__(self, command: AsyncCommand, *, tty: bool) -> None:
         self.command = command
@@ -53,7 +53,7 @@ class _Process:
         self.reader = asyncio.create_task(self._read())
 
     async def _read(self) -> int | PinfoldError:
-        """Collect output and return the exit code. A failure is returned, since none may ask."""
+        """Collect the output. Return the exit code or the error, since nobody may await this."""
         try:
             async with self.command.output() as output:
                 while True:
@@ -97,7 +97,7 @@ class _Process:
 
 
 class Processes:
-    """A session's running commands, each under the number by which the model knows it."""
+    """Holds a session's running commands, each under the number by which the model knows it."""
 
     def __init__(self) -> None:
         self._all: dict[int, _Process] = {}

@@ -28,7 +28,7 @@ from pinfold.sdk.sandbox.keep_alive import keep_alive
 from pinfold.sdk.transport.client import Client
 
 _CANNOT_RUN = {ExecutableNotFoundError.default_code: 127, "executable_not_runnable": 126}
-"""The exit codes that a shell would give."""
+"""The exit code that a shell would give for each error in starting a program."""
 _START_WAIT_SECONDS = 10.0
 _WRITE_WAIT_SECONDS = 0.25
 _READY = "/var/lib/openai-agents/ready-{name}"
@@ -100,7 +100,7 @@ class Session(BaseSandboxSession):
         )
 
     async def _can_skip_snapshot_restore_on_resume(self, *, is_running: bool) -> bool:
-        """Never restore over a workspace that differs from its save, since it is the newer work."""
+        """Always skip the restore: a workspace that differs from its save is the newer work."""
         return True
 
     def _should_compute_snapshot_fingerprint_on_persist(self) -> bool:
@@ -133,7 +133,7 @@ class Session(BaseSandboxSession):
                 logger.warning("The snapshot %s could not be deleted: %s", replaced, error)
 
     async def _saved_snapshot(self) -> str | None:
-        """Find the snapshot that the store refers to, which the next save leaves unnamed."""
+        """Return the id of the snapshot that the last save refers to, which the next replaces."""
         store, dependencies = self.state.snapshot, self.dependencies
         if self.state.options.workspace_persistence != "snapshot":
             return None

@@ -27,7 +27,7 @@ _HEAD = re.compile(r"[A-Z]+ (?:https?://[^/ ]*)?(\S*) HTTP/1\.[01]\r\n(.*?)(?:\r
 _HOST = re.compile(r"^(?:host|:authority): *(\S+)", re.IGNORECASE | re.MULTILINE)
 _CLIENT_MODULE = re.compile(r"vercel[._](?:sandbox|drive)")
 _SHORTEST_TOKEN = 16
-"""A shorter token is not looked for, since it would turn up by chance."""
+"""The length of the shortest token that is looked for. A shorter one would turn up by chance."""
 _ADVICE = "Upgrade Pinfold, or use an older version of the client"
 
 chosen_hosts: set[str] = set()

@@ -31,7 +31,7 @@ def apply(module: ModuleType) -> None:
 
 
 def _redirect(package: Any) -> None:
-    """Changes the one class that sends requests, so the server and the token change together."""
+    """Patch the one class that sends requests, so the server and the token change together."""
     client: Any = getattr(sys.modules.get(f"{_INTERNAL}.api_client"), "SandboxApiClient", object)
     construct = client.__init__
     default = getattr(getattr(package, "SandboxServiceOptions", object)(), "base_url", "")

@@ -15,7 +15,7 @@ _GROUPS = f"{SESSION_EXTRAS}/groups"
 
 @dataclass(frozen=True, kw_only=True)
 class GroupInfo(Record):
-    """A group of a sandbox's users, who share the directory `path`."""
+    """Describes a group of a sandbox's users, who share the directory `path`."""
 
     name: str
     gid: int

@@ -16,13 +16,13 @@ _USERS = f"{SESSION_EXTRAS}/users"
 
 @dataclass(frozen=True, kw_only=True)
 class UserInfo(Record):
-    """A user of a sandbox. A limit is None where only the sandbox's own applies."""
+    """Describes a user of a sandbox. A limit is None where only the sandbox's own applies."""
 
     name: str
     uid: int
     home: str
     administrator: bool
-    """Whether it is the image's user, which calls act as unless they name another."""
+    """Whether this is the image's user, which calls act as unless they name another."""
     memory: Annotated[int | None, Wire(convert=lambda count: count * MIB)]
     """The limit on its memory, in bytes."""
     vcpus: float | None

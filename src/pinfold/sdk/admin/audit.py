@@ -14,7 +14,7 @@ from pinfold.sdk.transport.facade import iterated, static
 
 @dataclass(frozen=True, kw_only=True)
 class AuditEntry(Record):
-    """One action in the audit log."""
+    """An audit entry records one action: who did what, and with what result."""
 
     id: str
     time: datetime

@@ -15,13 +15,13 @@ _ENGINES = "/pinfold/v1/engines"
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo(Record):
-    """An engine of a server: `container` or `microvm`."""
+    """Describes one of a server's engines, `container` or `microvm`."""
 
     name: str
     default: bool
     """Whether a sandbox that names no engine gets this one."""
     ready: bool
-    """False if its first sandbox will have to wait for it to be set up, or will be refused."""
+    """Whether it is set up. If not, its first sandbox waits for that, or is refused."""
     accelerator: str | None
     """How microVMs run: `kvm` or `emulation`."""
     warning: str | None
@@ -30,7 +30,7 @@ class EngineInfo(Record):
 
 @final
 class AsyncEngines:
-    """A server's engines: `container` shares the host's kernel, and `microvm` does not."""
+    """Lists and prepares engines: `container` shares the host's kernel, and `microvm` does not."""
 
     @staticmethod
     async def list(*, client: Client | None = None) -> Sequence[EngineInfo]:
@@ -47,7 +47,7 @@ class AsyncEngines:
         progress: Callable[[str], object] | None = None,
         client: Client | None = None,
     ) -> EngineInfo:
-        """Do now what the first microVM of `image` would wait for, unless that is done.
+        """Set up microVMs for `image` now, if need be, so that the first one does not wait.
 
         With an operator's token, `rebuild` fetches a current QEMU and kernel, and `probe` tries
         KVM again.
@@ -60,7 +60,7 @@ class AsyncEngines:
 
 @final
 class Engines:
-    """A server's engines: `container` shares the host's kernel, and `microvm` does not."""
+    """Lists and prepares engines: `container` shares the host's kernel, and `microvm` does not."""
 
     list = static(waited(AsyncEngines.list))
     prepare_microvm = static(waited(AsyncEngines.prepare_microvm))

@@ -16,16 +16,16 @@ from pinfold.sdk.transport.facade import iterated, static, waited
 
 _EVENTS = "/pinfold/v1/events"
 _SILENCE_SECONDS = 60
-"""The server sends four keep-alives in this time."""
+"""How long an event stream may stay silent. The server sends four keep-alives in this time."""
 _MAX_RECORD_BYTES = MIB
 
 
 @dataclass(frozen=True, kw_only=True)
 class LimitWarning(Record):
-    """A warning that something is near its limit."""
+    """Warns that a drive, a sandbox, a project or the disk is near its limit."""
 
     kind: str
-    """`drive`, `sandbox`, `project` or `disk`."""
+    """What is near its limit: `drive`, `sandbox`, `project` or `disk`."""
     project: str | None
     name: str
     quota: str | None
@@ -38,7 +38,7 @@ class LimitWarning(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Event(Record):
-    """Something that happened on a server. The fields that do not concern it are None."""
+    """An event is something that happened on a server. Fields that do not concern it are None."""
 
     id: str
     time: datetime

@@ -16,10 +16,10 @@ _TOKENS = "/pinfold/v1/tokens"
 
 @dataclass(frozen=True, kw_only=True)
 class TokenInfo(Record):
-    """What a token allows: its project, or only one `sandbox` in it, or one `user` of that."""
+    """Says what a token allows: its project, or only one `sandbox` in it, or one `user` of that."""
 
     id: str | None
-    """It is None for an OIDC token, of which the server keeps no record."""
+    """The token's id, or None for an OIDC token, of which the server keeps no record."""
     name: str | None
     project: str
     sandbox: str | None
@@ -31,7 +31,7 @@ class TokenInfo(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class NewToken:
-    """A token that has just been made, with its secret."""
+    """Holds a token that has just been made, with its secret."""
 
     secret: str = field(repr=False)
     """The token itself, for `Client(token=...)`. The server cannot show it again."""
@@ -80,7 +80,7 @@ class AsyncTokens:
 
     @staticmethod
     async def revoke(token_id: str, *, client: Client | None = None) -> Sequence[TokenInfo]:
-        """End a token, all tokens made with it, and their open streams. Returns those tokens."""
+        """End a token, all tokens made with it, and their open streams. Return those tokens."""
         answer = await Api.of(client).json(Call("DELETE", f"{_TOKENS}/{segment(token_id)}"))
         return [parse(TokenInfo, raw) for raw in answer["tokens"]]
 
@@ -95,7 +95,7 @@ class AsyncTokens:
         """Make a link that signs one browser in with the caller's scope, within five minutes."""
         api = Api.of(client)
         answer = await api.json(Call("POST", "/pinfold/v1/logins/codes"))
-        # After the #, it reaches no proxy's log.
+        # The code goes in the fragment, so that it reaches no proxy's log.
         return f"{api.client.url}/ui/#code={answer['code']}"
 
 

@@ -1,4 +1,4 @@
-"""The handles of a command in a sandbox, and of its output."""
+"""Defines the handles by which a caller controls a command in a sandbox and reads its output."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def new_reader_name() -> str:
 
 @final
 class AsyncCommand:
-    """A command that runs or has run. It lives on the server, with or without this handle."""
+    """Controls a running or ended command, which lives on the server with or without a handle."""
 
     def __init__(self, api: Api, raw: Json) -> None:
         self._api = api
@@ -61,7 +61,7 @@ class AsyncCommand:
 
     @property
     def info(self) -> CommandInfo:
-        """Its description, as of the last answer from the server."""
+        """The command's description, as of the last answer from the server."""
         return self._info
 
     def __repr__(self) -> str:
@@ -166,7 +166,7 @@ class AsyncOutput:
         daemons: Daemons = "skip",
         started: tuple[str, FrameReader] | None = None,
     ) -> None:
-        """If this call started the command, `started` is its reader's name and its response."""
+        """Set up a reader. `started` has the name and response of one opened with the command."""
         self._command = command
         self._follow = follow
         self._daemons = daemons
@@ -272,7 +272,7 @@ class AsyncOutput:
                 raise
 
     async def _recover(self, error: PinfoldError) -> None:
-        """Drop the connection, and pause before the next one. Raise an error that will last."""
+        """Drop the connection and pause before the next one, or raise `error` if it will last."""
         await self._disconnect()
         if not isinstance(error, UnavailableError) and error.code not in _TRANSIENT_CODES:
             raise error
@@ -339,7 +339,7 @@ class Output(Facade[AsyncOutput]):
 
 @final
 class Command(Facade[AsyncCommand]):
-    """A command that runs or has run. It lives on the server, with or without this handle."""
+    """Controls a running or ended command, which lives on the server with or without a handle."""
 
     id: Final[str] = mirrored(AsyncCommand.id)
     info: Final[CommandInfo] = mirrored(AsyncCommand.info)

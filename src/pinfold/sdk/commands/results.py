@@ -1,4 +1,4 @@
-"""The types of a command's output and result, and the errors that a client raises about it."""
+"""Defines a command's output and result, and the errors that a client raises about a command."""
 
 import codecs
 import shlex
@@ -14,7 +14,7 @@ _QUOTED_BYTES = 1000
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A piece of a command's output, cut at no particular place."""
+    """A chunk is a piece of a command's output, cut at no particular place."""
 
     stream: Literal["stdout", "stderr"]
     data: bytes
@@ -30,7 +30,7 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A command that has ended, with its output."""
+    """A result holds the exit code and the output of a command that has ended."""
 
     command: CommandInfo = field(repr=False)
     exit_code: int

@@ -1,4 +1,4 @@
-"""The two byte streams of a command: frames of output from the server, and its stdin."""
+"""Carries the two byte streams of a command: frames of output from the server, and its stdin."""
 
 from pinfold.model.errors import NotFoundError, PinfoldError, SandboxStoppedError
 from pinfold.model.protocol.frames import HEADER
@@ -20,7 +20,7 @@ class FrameReader:
         self._unread = memoryview(b"")
 
     async def next(self) -> tuple[int, int, bytes]:
-        """Read a frame's kind, cursor and payload. The last frame says so, so any end is a cut."""
+        """Read a frame's kind, cursor and payload. The last frame is marked, so EOF is an error."""
         kind, cursor, length = HEADER.unpack(await self._read(HEADER.size))
         if length > MAX_FRAME_BYTES:
             raise bad_response()

@@ -24,11 +24,11 @@ from pinfold.sdk.values import Size, StrPath, present, remote_path, size_in_byte
 
 @dataclass(frozen=True, kw_only=True)
 class FileInfo(Record):
-    """A file, directory or symlink in a sandbox. Its size is in bytes."""
+    """Describes a file, directory or symlink in a sandbox. Its size is in bytes."""
 
     name: str
     type: str
-    """`file`, `directory`, `symlink` or `other`."""
+    """The kind of entry: `file`, `directory`, `symlink` or `other`."""
     size: int
     mode: Annotated[int, Wire(convert=lambda mode: mode & 0o7777)]
     """The permission bits."""
@@ -140,7 +140,7 @@ class AsyncFiles(SandboxPart):
         await self._link.api.save(response, save)
 
     async def mkdir(self, path: StrPath, *, parents: bool = True, sudo: bool = False) -> None:
-        """Make a directory. With `parents`, like `mkdir -p`."""
+        """Make a directory. With `parents`, behave like `mkdir -p`."""
         call = self._call(f"{SESSION}/fs/mkdir", path, sudo, recursive=parents)
         await self._link.json(call._replace(idempotent=parents))
 

@@ -18,7 +18,7 @@ from pinfold.sdk.values import Json
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectionInfo(Record):
-    """A sandbox's attempt to reach something. The sandbox chose `host`, so distrust it."""
+    """Records a sandbox's attempt to reach something. The sandbox chose `host`, so distrust it."""
 
     started_at: datetime
     protocol: str
@@ -26,7 +26,7 @@ class ConnectionInfo(Record):
     address: str | None
     port: int
     verdict: str
-    """`allowed`, `denied` by the policy, `blocked` whatever the policy says, or `failed`."""
+    """The outcome: `allowed`, `denied` by the policy, `blocked` whatever it says, or `failed`."""
     rule: str
     """The part of the policy, or the guard, that decided."""
     detail: str | None
@@ -41,12 +41,12 @@ class ConnectionInfo(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSuggestion(Record):
-    """What to allow so that refused connections succeed. The sandbox chose these, so read them."""
+    """Lists what to allow so that refused connections succeed. The sandbox chose it: check it."""
 
     domains: Annotated[tuple[str, ...], Wire("allow", lambda it: tuple(filterfalse(is_cidr, it)))]
     cidrs: Annotated[tuple[str, ...], Wire("allow", lambda it: tuple(filter(is_cidr, it)))]
     exceptions: tuple[str, ...]
-    """Each is a `host:port` that only the operator can open, in `network.exceptions`."""
+    """The `host:port` pairs that only the operator can open, in `network.exceptions`."""
 
 
 @final

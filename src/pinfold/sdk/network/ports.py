@@ -14,7 +14,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class LocalAddress(NamedTuple):
-    """Where a forwarded port listens. `socket.create_connection` takes it as it is."""
+    """Says where a forwarded port listens. `socket.create_connection` takes it as it is."""
 
     host: str
     port: int

@@ -16,7 +16,7 @@ _HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 
 @final
 class Secret:
-    """A credential that is added to a sandbox's requests. `header`, `provider` and `git` make one.
+    """A secret is a credential for a sandbox's requests. `header`, `provider` and `git` make one.
 
     Its domain is allowed, whatever the policy says. A request gets the first secret that matches
     it, with any others that have the same conditions. Secrets with no conditions are tried last.

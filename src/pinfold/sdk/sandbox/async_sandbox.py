@@ -1,4 +1,4 @@
-"""The async sandbox class, where each operation on a sandbox is written. `Sandbox` wraps it."""
+"""Defines `AsyncSandbox`, where each operation on a sandbox is written. `Sandbox` wraps it."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
@@ -46,7 +46,7 @@ if TYPE_CHECKING:  # These are slow to import, and most programs never ask for t
 
 @final
 class AsyncSandbox:
-    """A named Linux computer. A call that needs it running resumes it if it has stopped.
+    """A sandbox is a named Linux computer. A call that needs it running resumes it if need be.
 
     If there is nothing to resume from, that call raises `SandboxStoppedError`, which says why it
     stopped. Leaving the `async with` block of a sandbox from `create` or `fork` deletes it. One
@@ -144,7 +144,7 @@ class AsyncSandbox:
 
     @property
     def info(self) -> SandboxInfo:
-        """Its description, as of the last answer from the server."""
+        """The sandbox's description, as of the last answer from the server."""
         return parse(SandboxInfo, self._link.raw)
 
     @property

@@ -11,7 +11,7 @@ from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.backends.blocking import finish
 
 _SLACK_SECONDS = 1
-"""The server takes no shorter extension."""
+"""The shortest extension that the server accepts."""
 
 
 def keep_running(sandbox: Sandbox, duration: timedelta) -> None:

@@ -1,4 +1,4 @@
-"""A sandbox's options, each declared once with its wire form, and the record that shows them.
+"""Declares each option of a sandbox once, with its wire form, and the record that shows them.
 
 To add an option, add a line to `SandboxSettings`, and one of the same name to `SandboxInfo` if the
 server reports it. `create`, `get_or_create`, `fork`, `update` and their sync twins then take it.
@@ -41,7 +41,7 @@ def _retention(count: SnapshotCount) -> object:
 
 
 class SandboxBase(TypedDict, total=False):
-    """The options that say what a new sandbox is made from. They cannot be changed later."""
+    """These options say what a new sandbox is made from. They cannot be changed later."""
 
     image: str | None
     """The name of the image to start from."""
@@ -56,7 +56,7 @@ class SandboxBase(TypedDict, total=False):
 
 
 class SandboxSettings(TypedDict, total=False):
-    """The options that `update` and `fork` can change. None is the same as leaving one out."""
+    """These are the options that `update` and `fork` can change. None means leaving one out."""
 
     vcpus: Annotated[int | None, Wire("resources.vcpus")]
     """How many processors' time it may use."""
@@ -93,12 +93,12 @@ class SandboxSettings(TypedDict, total=False):
 
 
 class SandboxOptions(SandboxBase, SandboxSettings):
-    """All the options of a new sandbox, as `create` and `get_or_create` take them."""
+    """These are all the options of a new sandbox, as `create` and `get_or_create` take them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxInfo(Record):
-    """A sandbox's state and settings. A field with an option's name is a valid value for it.
+    """Holds a sandbox's state and settings. A field named after an option is a valid value for it.
 
     Its network policy is in `raw["networkPolicy"]`.
     """

@@ -15,7 +15,7 @@ FETCH_SECONDS = 600.0
 @final
 @dataclass(frozen=True)
 class GitSource:
-    """A repository to clone. The login serves that one clone, and never enters the sandbox.
+    """Names a repository to clone. The login serves that one clone, and never enters the sandbox.
 
     To push from the sandbox, also give it a `Secret.git`.
     """
@@ -23,7 +23,7 @@ class GitSource:
     url: str
     _: KW_ONLY
     revision: str | None = None
-    """A branch, a tag or a commit."""
+    """The branch, tag or commit to check out."""
     depth: int | None = None
     """How many commits of history to fetch."""
     username: str | None = None
@@ -36,7 +36,7 @@ class GitSource:
 @final
 @dataclass(frozen=True)
 class TarballSource:
-    """A tar archive, compressed or not, to unpack into the working directory."""
+    """Names a tar archive, compressed or not, to unpack into the working directory."""
 
     url: str
 

@@ -1,4 +1,4 @@
-"""The sync sandbox class, which is derived from `AsyncSandbox`."""
+"""Defines `Sandbox`, the sync class that is derived from `AsyncSandbox`."""
 
 from typing import TYPE_CHECKING, Final, Self, final
 
@@ -39,7 +39,7 @@ def _snapshot_if_any(inner: AsyncSnapshot | None) -> Snapshot | None:
 
 @final
 class Sandbox(Facade[AsyncSandbox]):
-    """A named Linux computer. A call that needs it running resumes it if it has stopped.
+    """A sandbox is a named Linux computer. A call that needs it running resumes it if need be.
 
     Leaving the `with` block of a sandbox from `create` or `fork` deletes it. One that was found by
     name, `get_or_create` included, is never deleted for you.

@@ -28,7 +28,7 @@ _DRIVE_EXTRAS = "/pinfold/v1/drives"
 
 @dataclass(frozen=True, kw_only=True)
 class DriveInfo(Record):
-    """A drive's state and settings. Sizes are in bytes."""
+    """Holds a drive's state and settings. Sizes are in bytes."""
 
     id: str
     name: str
@@ -42,7 +42,7 @@ class DriveInfo(Record):
     idle_expiration: Annotated[
         timedelta | None, Wire(convert=lambda ms: timedelta(milliseconds=ms) or None)
     ]
-    """How long it may go unused before it is deleted. None is for ever."""
+    """How long it may go unused before it is deleted, or None for no limit."""
     holder: Annotated[str | None, Wire("currentSandboxName")]
     """The name of the sandbox that has it read-write."""
     readers: int
@@ -53,7 +53,7 @@ class DriveInfo(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class DriveVersion(Record):
-    """One version in a drive's history. Its size is in bytes."""
+    """Describes one version in a drive's history. Its size is in bytes."""
 
     version: int
     size: Annotated[int, Wire("sizeBytes")]
@@ -66,17 +66,17 @@ class DriveVersion(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class DriveChange:
-    """A path that differs between two versions of a drive."""
+    """Names a path that differs between two versions of a drive."""
 
     path: str
-    r"""A sandbox chose this relative path. A non-UTF-8 byte is `\xNN`, and a backslash `\\`."""
+    r"""The relative path, which a sandbox chose. A non-UTF-8 byte is `\xNN`, a backslash `\\`."""
     kind: str
-    """`added`, `changed` or `removed`."""
+    """How the path differs: `added`, `changed` or `removed`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DriveDiff(Record):
-    """The paths that differ between two versions of a drive."""
+    """Lists the paths that differ between two versions of a drive."""
 
     base: int
     version: int
@@ -150,7 +150,7 @@ class AsyncDrive:
 
     @property
     def info(self) -> DriveInfo:
-        """Its description, as of the last answer from the server."""
+        """The drive's description, as of the last answer from the server."""
         return self._info
 
     def __repr__(self) -> str:

@@ -22,7 +22,7 @@ _PIECES_PER_REPORT = 64
 
 @dataclass(frozen=True, kw_only=True)
 class ImageInfo(Record):
-    """An image that sandboxes can start from, with the user and directory that they get."""
+    """Describes an image that sandboxes start from, with the user and directory that they get."""
 
     name: str
     digest: str

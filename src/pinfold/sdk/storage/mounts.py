@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 @final
 @dataclass(frozen=True, init=False)
 class Mount:
-    """A drive, and the terms on which a sandbox gets it.
+    """A mount names a drive, and the terms on which a sandbox gets it.
 
     A drive has one writer at a time, whose changes become a new version when its session ends.
     With `discard` none do, and with `keep` only those under these paths, which are relative to the

@@ -27,13 +27,13 @@ _SNAPSHOT_EXTRAS = "/pinfold/v1/snapshots"
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotInfo(Record):
-    """What the server knows about a snapshot."""
+    """Describes a snapshot, as the server knows it."""
 
     id: str
     status: str
-    """`created` or `deleted`."""
+    """Its state: `created` or `deleted`."""
     origin: Annotated[str, Wire("creationMethod")]
-    """`manual`, `automatic` (the end of a persistent sandbox's session) or `imported`."""
+    """How it was made: `manual`, `automatic` (as a persistent sandbox stopped) or `imported`."""
     sandbox: Annotated[str | None, Wire("sourceSandboxName")]
     """The name of the sandbox that it was taken of."""
     label: Annotated[str | None, Wire("pinfoldLabel")] = None
@@ -49,7 +49,7 @@ class SnapshotInfo(Record):
 
 @final
 class AsyncSnapshot:
-    """A sandbox's files at one moment, without its drives or its processes."""
+    """A snapshot holds a sandbox's files at one moment, without its drives or its processes."""
 
     def __init__(self, api: Api, raw: Json) -> None:
         self._api = api
@@ -90,7 +90,7 @@ class AsyncSnapshot:
 
     @property
     def info(self) -> SnapshotInfo:
-        """Its description, as of the last answer from the server."""
+        """The snapshot's description, as of the last answer from the server."""
         return self._info
 
     def __repr__(self) -> str:
@@ -139,7 +139,7 @@ def _snapshot(inner: AsyncSnapshot) -> "Snapshot":
 
 @final
 class Snapshot(Facade[AsyncSnapshot]):
-    """A sandbox's files at one moment, without its drives or its processes."""
+    """A snapshot holds a sandbox's files at one moment, without its drives or its processes."""
 
     get = static(waited_as(_snapshot, AsyncSnapshot.get))
     list = static(iterated_as(_snapshot, AsyncSnapshot.list))

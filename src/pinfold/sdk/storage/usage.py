@@ -12,7 +12,7 @@ from pinfold.sdk.transport.facade import static, waited
 
 @dataclass(frozen=True, kw_only=True)
 class ProjectUsage:
-    """The bytes that one project's drives, snapshots, sandboxes and images take up."""
+    """Counts the bytes that one project's drives, snapshots, sandboxes and images take up."""
 
     project: str
     drives: Annotated[int, Wire("drivesBytes")]
@@ -23,10 +23,10 @@ class ProjectUsage:
 
 @dataclass(frozen=True, kw_only=True)
 class ItemUsage:
-    """One thing that takes up the server's disk. Sizes are in bytes."""
+    """Describes one thing that takes up the server's disk. Sizes are in bytes."""
 
     kind: str
-    """`drive`, `snapshot`, `sandbox` (a running one), `output` (of a stopped one) or `image`."""
+    """Its kind: `drive`, `snapshot`, `sandbox` (running), `output` (once stopped) or `image`."""
     name: str
     project: str | None
     size: Annotated[int, Wire("sizeBytes")]
@@ -41,13 +41,13 @@ class ItemUsage:
 
 @dataclass(frozen=True, kw_only=True)
 class StorageUsage(Record):
-    """The use of the server's disk, in bytes. Shared data counts in each thing that shares it."""
+    """Reports the server's disk use, in bytes. Shared data counts in each thing that shares it."""
 
     driver: Annotated[str, Wire("storage.driver")]
     used: Annotated[int, Wire("storage.usedBytes")]
     free: Annotated[int, Wire("storage.freeBytes")]
     level: Annotated[str, Wire("storage.level")]
-    """`ok`; `low`, when new work is refused; or `critical`, when sandboxes are stopped too."""
+    """How full it is: `ok`, `low` (new work is refused) or `critical` (sandboxes stop too)."""
     projects: Sequence[ProjectUsage]
     items: Sequence[ItemUsage]
     """The 10,000 largest items, largest first."""
@@ -55,10 +55,10 @@ class StorageUsage(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Garbage(Record):
-    """Something that `gc` removed, or would remove. Its size is in bytes."""
+    """Describes something that `gc` removed, or would remove. Its size is in bytes."""
 
     kind: str
-    """`snapshot`, `drive`, `sandbox`, `volume` or `image`."""
+    """Its kind: `snapshot`, `drive`, `sandbox`, `volume` or `image`."""
     name: str
     project: str | None
     size: Annotated[int, Wire("sizeBytes")]
@@ -67,7 +67,7 @@ class Garbage(Record):
 
 @final
 class AsyncStorage:
-    """Covers the disk use of every project with an operator's token, or else of the token's own."""
+    """Reports and frees disk space: every project's with an operator's token, or else your own."""
 
     @staticmethod
     async def usage(*, client: Client | None = None) -> StorageUsage:
@@ -85,7 +85,7 @@ class AsyncStorage:
 
 @final
 class Storage:
-    """Covers the disk use of every project with an operator's token, or else of the token's own."""
+    """Reports and frees disk space: every project's with an operator's token, or else your own."""
 
     usage = static(waited(AsyncStorage.usage))
     gc = static(waited(AsyncStorage.gc))

@@ -28,12 +28,12 @@ if TYPE_CHECKING:
 _TERMINALS = f"{SESSION_EXTRAS}/terminals"
 _WRITE_BYTES = 64 * KIB
 _LONGEST_WAIT_SECONDS = 1.0
-"""A wait that was cancelled holds its thread for this long."""
+"""The longest single wait for output, since a cancelled wait holds its thread until it ends."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TerminalInfo(Record):
-    """What the server knows about a terminal."""
+    """Describes a terminal, as the server knows it."""
 
     name: str | None
     command: CommandInfo
@@ -54,7 +54,7 @@ def checked_size(cols: int, rows: int) -> tuple[int, int]:
 
 @final
 class AsyncTerminal:
-    """A program with a terminal. It lives on the server, with or without this handle.
+    """A terminal runs an interactive program. It lives on the server, with or without this handle.
 
     As a context manager, it is closed when the block ends.
     """
@@ -78,7 +78,7 @@ class AsyncTerminal:
 
     @property
     def info(self) -> TerminalInfo:
-        """Its description, as of the last answer from the server."""
+        """The terminal's description, as of the last answer from the server."""
         return self._info
 
     async def refresh(self) -> TerminalInfo:
@@ -86,7 +86,7 @@ class AsyncTerminal:
         return await self._update_info(Call("GET", self._path))
 
     async def attach(self, *, size: tuple[int, int] | None = None) -> None:
-        """Become one of its clients, with a `size` of your own if you give one.
+        """Attach to the terminal as a client, with a `size` of your own if you give one.
 
         `read` then gives bytes that draw the screen as it is, and the output from there on. The
         first time for a terminal that this handle started, it gives all of the output instead.
@@ -105,7 +105,7 @@ class AsyncTerminal:
             raise
 
     async def detach(self) -> None:
-        """Stop being a client, and leave it running."""
+        """Detach from the terminal, and leave its program running."""
         attachment, self._attachment = self._attachment, None
         if attachment:
             with self._api.backend.shielded():
@@ -189,7 +189,7 @@ class AsyncTerminal:
 
 @final
 class Terminal(Facade[AsyncTerminal]):
-    """A program with a terminal. It lives on the server, with or without this handle.
+    """A terminal runs an interactive program. It lives on the server, with or without this handle.
 
     As a context manager, it is closed when the block ends.
     """

@@ -23,7 +23,7 @@ _PING_SECONDS = 15.0
 
 
 class Attachment:
-    """One client's connection to a terminal, with a bounded buffer of its output.
+    """An attachment is one client's connection to a terminal, with a bounded buffer of output.
 
     It has a thread of its own and every method blocks, so it serves the sync and the async client.
     """

@@ -36,15 +36,15 @@ NO_ANSWER = "no_answer"
 
 
 class Upload(NamedTuple):
-    """A request body that is not JSON."""
+    """An upload is a request body that is not JSON."""
 
     content_type: str
     open: Callable[[], bytes | Iterator[bytes]]
-    """It gives the same bytes each time, so that a refused request can be sent again."""
+    """Gives the body, the same each time, so that a refused request can be sent again."""
 
 
 class Call(NamedTuple):
-    """One call of the API, which `Api` may send more than once."""
+    """Describes one call of the API, which `Api` may send more than once."""
 
     method: str
     path: str
@@ -168,7 +168,7 @@ class Api:
                 return
 
     async def _attempt(self, call: Call) -> Response | PinfoldError:
-        """Return a failure after which `call` can safely be sent again; raise any other."""
+        """Send `call` once. Return its response or an error that is safe to retry; raise others."""
         try:
             origin, token = self.client._endpoint()
         except UnavailableError as error:
@@ -296,7 +296,7 @@ def error_from_response(
     try:
         error = error_from_body(status, _parse(body)["error"])
     except (PinfoldError, KeyError, TypeError, ValueError):
-        # Not ours, so a 404 here must not pass for a missing sandbox or file.
+        # The answer is not Pinfold's, so a 404 must not pass for a missing sandbox or file.
         kinds = {429: CapacityError, **dict.fromkeys((502, 503, 504), UnavailableError)}
         error = kinds.get(status, PinfoldError)(
             f"Got HTTP status {status} from something other than Pinfold's API. "

@@ -52,7 +52,7 @@ class Client:
         self._retry_seconds = seconds(retry_for, "retry_for")
         self._has_answered = False
         self._on_busy: Callable[[CapacityError], None] = lambda error: None
-        """This is told of each 429 that is about to be waited out. It may raise to give up."""
+        """A callback for each 429 that is about to be waited out. It may raise to give up."""
 
     @property
     def url(self) -> str:

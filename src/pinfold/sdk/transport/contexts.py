@@ -16,7 +16,7 @@ LOCAL = "local"
 
 
 class Endpoint(NamedTuple):
-    """A server, and the token to call it with."""
+    """An endpoint is a server, and the token to call it with."""
 
     origin: Origin
     token: str
@@ -26,13 +26,13 @@ class Endpoint(NamedTuple):
 
 
 class Contexts(NamedTuple):
-    """All of this user's contexts, and the name of the one in use."""
+    """Holds all of this user's contexts, and the name of the one in use."""
 
     current: str
     by_name: dict[str, Endpoint]
 
     def get(self, name: str) -> Endpoint | None:
-        """Find a context by its name. The local server's is None."""
+        """Return the endpoint of the context `name`, or None for the local server."""
         if name != LOCAL and name not in self.by_name:
             raise NotFoundError(
                 f"There is no context {name!r}. `pinfold context ls` lists them.",
@@ -63,7 +63,7 @@ def load_contexts() -> Contexts:
     except (FileNotFoundError, NotADirectoryError):
         return Contexts(LOCAL, {})
     except OSError as error:
-        # Unless it is only that HOME is someone else's, as after `su`.
+        # A HOME that is someone else's, as after `su`, is no error: it has no contexts.
         if not os.path.exists(path):
             return Contexts(LOCAL, {})
         raise InvalidRequestError(f"Cannot read {path}: {error.strerror}.") from None

@@ -21,7 +21,7 @@ U = TypeVar("U")
 
 
 class Facade(Generic[A]):
-    """The base of a sync class. It holds the async twin, whose backend blocks."""
+    """This is the base of every sync class. It holds the async twin, whose backend blocks."""
 
     def __init__(self, inner: A) -> None:
         self._inner = inner

@@ -25,11 +25,11 @@ _ASK_AFTER_SECONDS = 2
 _ASK_AGAIN_SECONDS = 10
 _PATIENCE_SECONDS = 12
 _STOPPED_PATIENCE_SECONDS = 5
-"""This applies to a server on this machine that a signal or a debugger has stopped."""
+"""How long to wait for a server on this machine that a signal or a debugger has stopped."""
 _UNDER_WAY_PATIENCE_SECONDS = 30
-"""This applies to a call that the server has taken up, where giving up may cost work."""
+"""How long to wait on a call that the server has taken up, where giving up may cost work."""
 _BUSY_PATIENCE_SECONDS = 120
-"""This applies to a local server that is seen to compute, or to wait for a processor or disk."""
+"""How long to wait for a local server that is seen to compute, or to await a processor or disk."""
 
 
 class Watchdog:
@@ -54,7 +54,7 @@ class Watchdog:
         self._under_way |= answered
 
     def tick(self) -> None:
-        """Call this after each second of silence. It never blocks."""
+        """Count a second of silence, and raise if the server seems dead. This never blocks."""
         checks = _health_checks[self._origin]
         if checks.answers != self._answers:
             self._answers = checks.answers
@@ -107,7 +107,7 @@ def check_health(origin: Origin, watchdog: Watchdog | None) -> None:
 
 
 class _HealthChecks:
-    """The health checks of one server. All calls share them, so many waits cost as much as one.
+    """Runs one server's health checks. All calls share them, so many waits cost as much as one.
 
     There is no lock, which a signal or a fork could leave held. A race costs one more check.
     """

@@ -1,1 +1,1 @@
-"""The commands that choose a server, and give people and programs access to it."""
+"""These commands choose a server, and give people and programs access to it."""

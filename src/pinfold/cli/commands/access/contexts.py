@@ -1,4 +1,4 @@
-"""The commands that choose a server: `login`, `logout` and `context`.
+"""The `login`, `logout` and `context` commands choose the server that other commands use.
 
 A context is a server that the user has logged in to, saved with its token under a name.
 """

@@ -1,4 +1,4 @@
-"""The `env` command, which prints the variables that point other programs at the server."""
+"""The `env` command prints the variables that point other programs at the server."""
 
 import os
 import re

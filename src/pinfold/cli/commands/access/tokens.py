@@ -1,4 +1,4 @@
-"""The `token` commands, which give out access to the server and take it back."""
+"""The `token` commands give out access to the server, and take it back."""
 
 from typing import Annotated, NamedTuple
 
@@ -24,7 +24,7 @@ _HEADINGS = ("ID", "LABEL", "PROJECT", "SANDBOX", "USER", "ACCESS", "EXPIRES IN"
 
 
 class TokenFlags(NamedTuple):
-    """The flags that say what a new token allows, and for how long."""
+    """These flags say what a new token allows, and for how long."""
 
     project: Annotated[
         str | None, option("--project NAME", "Make it for this project, in place of your own.")

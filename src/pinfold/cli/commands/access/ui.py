@@ -1,4 +1,4 @@
-"""The `ui` command, which opens the dashboard in a browser."""
+"""The `ui` command opens the dashboard in a browser."""
 
 import html
 import os

@@ -110,7 +110,7 @@ class Renderer:
             self.line((indent, "dim"), (line, style), whole=not limit)
 
     def _status(self, event: Event, _: str) -> None:
-        """Show an early end only once something follows it, since the last gets the summary."""
+        """Hold back a turn's early end until another status follows. The last gets the summary."""
         if ending := self._ending:
             self.line(_ENDINGS[ending["status"]], f" {ending['reason'] or ''}")
         self._ending = None if event["status"] in ("running", "waiting", "finished") else event
@@ -132,7 +132,7 @@ class Renderer:
                 self.line((f"Port {port}: ", "dim"), (url, "cyan"))
 
     def _response(self, event: Event, _: str) -> None:
-        """Only end the line, since the response's text has been streamed."""
+        """Print nothing for a model's response, since its text has already been streamed."""
 
     def _tool_call(self, event: Event, indent: str) -> None:
         self._last_call = event["call"]

@@ -1,4 +1,4 @@
-"""The `agent` group, with the commands that follow a run, answer it and take its work."""
+"""Defines the `agent` group, with the commands that follow a run, answer it and take its work."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated

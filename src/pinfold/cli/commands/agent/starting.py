@@ -1,4 +1,4 @@
-"""The commands that start a run: `agent run` and `agent chat`."""
+"""The `agent run` and `agent chat` commands start a run."""
 
 import sys
 from collections.abc import Callable
@@ -22,7 +22,7 @@ Detach = Annotated[bool, option("--detach -d", "Print the run's id, and leave it
 
 
 class RunFlags(NamedTuple):
-    """The flags of a new run."""
+    """These flags configure a new run of the agent."""
 
     sandbox: Annotated[
         str | None,

@@ -1,1 +1,1 @@
-"""The `pane` commands, which run terminal agents such as Claude Code in sandboxes."""
+"""The `pane` commands run terminal agents, such as Claude Code, in sandboxes."""

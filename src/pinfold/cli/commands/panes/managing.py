@@ -1,4 +1,4 @@
-"""The commands that list, attach to, stop and delete panes."""
+"""These commands list, attach to, stop and delete panes."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""The commands that show, apply and compare the changes of panes."""
+"""These commands show, apply and compare the changes of panes."""
 
 from datetime import timedelta
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""The `pane` group, with the commands that make panes and the `login` for them."""
+"""Defines the `pane` group, with the commands that make panes and the `login` for them."""
 
 import re
 import sys
@@ -37,7 +37,7 @@ Detach = Annotated[bool, option("--detach -d", "Print the pane's name, and do no
 
 
 class PaneFlags(NamedTuple):
-    """The flags of new panes. Those that are also fields of `Choices` are kept for `replace`."""
+    """These flags configure new panes. Those that `Choices` also has are kept for `replace`."""
 
     yes: Annotated[bool, option("--yes -y", "Upload without asking. It implies no --trust.")] = (
         False

@@ -1,1 +1,1 @@
-"""The commands that create sandboxes and work in them."""
+"""These commands create sandboxes and work in them."""

@@ -1,4 +1,4 @@
-"""The `cp` command, which copies files into and out of a sandbox."""
+"""The `cp` command copies files into and out of a sandbox."""
 
 import os
 import posixpath

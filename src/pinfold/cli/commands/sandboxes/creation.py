@@ -1,4 +1,4 @@
-"""The commands that make a sandbox: `create` and `fork`."""
+"""The `create` and `fork` commands make a sandbox."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

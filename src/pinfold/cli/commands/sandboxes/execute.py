@@ -1,4 +1,4 @@
-"""The commands that run a program in a sandbox: `run` and `exec`.
+"""The `run` and `exec` commands run a program in a sandbox.
 
 They import the code for terminals only when one is asked for, since most programs need none.
 """
@@ -36,7 +36,7 @@ _ENDED_BY_CALLER = (129, 130, 141, 143)
 
 
 class CommandFlags(NamedTuple):
-    """The flags that say how the program is run."""
+    """These flags say how `run` and `exec` run their program."""
 
     timeout: Annotated[
         str | None,
@@ -130,7 +130,7 @@ def exec_(
 
 
 class _Program:
-    """A program with its flags parsed, ready to be run in one of three ways."""
+    """Runs a program as its flags say: on this process's streams, in a terminal, or detached."""
 
     def __init__(self, argv: list[str], flags: CommandFlags, attach: AttachFlags) -> None:
         self._argv, self._flags, self._attach = argv, flags, attach

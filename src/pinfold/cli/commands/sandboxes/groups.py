@@ -1,4 +1,4 @@
-"""The `group` commands, which let a sandbox's users share a directory."""
+"""The `group` commands let a sandbox's users share a directory."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The commands that list, stop and remove sandboxes: `ls`, `extend`, `stop`, `resume` and `rm`."""
+"""The `ls`, `extend`, `stop`, `resume` and `rm` commands manage existing sandboxes."""
 
 from typing import Annotated
 

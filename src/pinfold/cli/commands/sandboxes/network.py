@@ -1,4 +1,4 @@
-"""The `net` commands, which show and change what a sandbox may reach."""
+"""The `net` commands show and change what a sandbox may reach."""
 
 import json
 from collections.abc import Iterator

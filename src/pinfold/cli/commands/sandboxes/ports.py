@@ -1,4 +1,4 @@
-"""The commands that reach a sandbox's ports: `preview` and `port-forward`."""
+"""The `preview` and `port-forward` commands reach a sandbox's ports."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The commands for what runs in a sandbox: `ps`, `logs` and `kill`."""
+"""The `ps`, `logs` and `kill` commands inspect and signal what runs in a sandbox."""
 
 import shlex
 from typing import Annotated

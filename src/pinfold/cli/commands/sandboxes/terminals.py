@@ -1,4 +1,4 @@
-"""The commands that open a terminal in a sandbox and return to one: `shell` and `attach`."""
+"""The `shell` and `attach` commands open a terminal in a sandbox, and return to one."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The `user` commands, which give a sandbox more Linux users."""
+"""The `user` commands give a sandbox more Linux users."""
 
 from typing import Annotated, NamedTuple
 
@@ -16,7 +16,7 @@ UserName = Annotated[str, argument("USER", "The name of the user, such as coder.
 
 
 class LimitFlags(NamedTuple):
-    """The flags that limit one user, within the sandbox's own limits."""
+    """These flags limit one user, within the sandbox's own limits."""
 
     memory: Annotated[str | None, option("--memory SIZE", "Limit the user's memory.")] = None
     vcpus: Annotated[float | None, option("--vcpus N", "Limit its CPUs, as in 0.5.")] = None

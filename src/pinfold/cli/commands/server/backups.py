@@ -1,4 +1,4 @@
-"""The commands that save and restore the server's home: `backup` and `restore`."""
+"""The `backup` and `restore` commands save and restore the server's home."""
 
 import contextlib
 import sys

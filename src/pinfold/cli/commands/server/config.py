@@ -1,4 +1,4 @@
-"""The `config` command, which shows the server's settings."""
+"""The `config` command shows the server's settings."""
 
 import json
 import os

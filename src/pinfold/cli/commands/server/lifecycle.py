@@ -1,4 +1,4 @@
-"""The commands that set up and run the server: `setup`, `serve`, `server` and `doctor`."""
+"""The `setup`, `serve`, `server` and `doctor` commands set up, run and check the server."""
 
 import gc
 import os

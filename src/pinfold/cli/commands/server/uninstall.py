@@ -1,4 +1,4 @@
-"""The `uninstall` command, which removes the server's home from this machine."""
+"""The `uninstall` command removes the server's home from this machine."""
 
 import contextlib
 import signal

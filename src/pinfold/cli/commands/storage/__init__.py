@@ -1,1 +1,1 @@
-"""The commands for what the server stores: drives, snapshots and images."""
+"""These commands manage what the server stores: drives, snapshots and images."""

@@ -1,4 +1,4 @@
-"""The `drive` commands, which manage the files that outlive sandboxes."""
+"""The `drive` commands manage the files that outlive sandboxes."""
 
 from typing import Annotated, NamedTuple
 
@@ -32,7 +32,7 @@ Versioned = Annotated[
 
 
 class DriveFlags(NamedTuple):
-    """The flags that set a drive's limits."""
+    """These flags set a drive's limits."""
 
     max_size: Annotated[str | None, option("--max-size SIZE", "Limit its size, as in 10G.")] = None
     keep_versions: Annotated[

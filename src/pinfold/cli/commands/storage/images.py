@@ -1,4 +1,4 @@
-"""The `image` commands, which manage the images that sandboxes start from."""
+"""The `image` commands manage the images that sandboxes start from."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The `snapshot` commands, which save a sandbox's files and go back to them."""
+"""The `snapshot` commands save a sandbox's files, and go back to them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

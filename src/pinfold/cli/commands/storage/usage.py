@@ -1,4 +1,4 @@
-"""The commands that show and free the server's disk space: `df` and `gc`."""
+"""The `df` and `gc` commands show and free the server's disk space."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The backend of the async client: httpx on anyio, so it runs under asyncio and Trio."""
+"""Implements the async client's backend with httpx on anyio, for asyncio and Trio."""
 
 import asyncio
 import ssl
@@ -98,7 +98,7 @@ def _call_later(seconds: float, callback: Callable[[], None]) -> None:
 
 
 class AsyncBackend:
-    """A `Backend` that suspends. Each event loop has its own pool of connections."""
+    """This `Backend` suspends while it waits. Each event loop has its own pool of connections."""
 
     async def send(self, origin: Origin, request: Request) -> Response:
         timeout = httpx.Timeout(request.timeout, connect=CONNECT_TIMEOUT_SECONDS)
@@ -121,7 +121,7 @@ class AsyncBackend:
         await anyio.sleep(seconds)
 
     async def offload(self, work: Callable[[], T]) -> T:
-        # Its own limiter: reads of idle pipes must not use up the application's worker threads.
+        # Use a limiter of our own, so that idle pipes do not use up the application's threads.
         return await anyio.to_thread.run_sync(
             work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
         )
@@ -164,7 +164,7 @@ class AsyncBackend:
 
 
 class _Response:
-    """An httpx response, whose reads are watched and whose errors become ours."""
+    """Wraps an httpx response, to watch its reads and turn its errors into `TransportError`."""
 
     def __init__(self, response: httpx.Response, watched: WatchedTask) -> None:
         self._watched = watched

@@ -1,4 +1,4 @@
-"""The backend of the sync client. Its coroutines block and never suspend.
+"""Implements the sync client's backend, whose coroutines block and never suspend.
 
 So there is no event loop and no hand-over to a thread: calls work inside someone else's running
 loop, and Ctrl-C interrupts them like any other blocking call. It does without httpx, because
@@ -49,7 +49,7 @@ _RECEIVE_BYTES = 256 * KIB
 
 def finish(work: Awaitable[T]) -> T:
     """Run `work` to its end, and return its result. It must await nothing but this backend."""
-    # Or an event loop in this thread would adopt our async generators, and close them as it ends.
+    # Clear the hooks, or a loop in this thread would adopt our async generators and close them.
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, None)
     try:
@@ -62,7 +62,7 @@ def finish(work: Awaitable[T]) -> T:
 
 
 class BlockingBackend:
-    """A `Backend` on blocking sockets, whose idle connections all threads share."""
+    """This `Backend` uses blocking sockets. All threads share its idle connections."""
 
     async def send(self, origin: Origin, request: Request) -> Response:
         proxy = origin.proxy()
@@ -99,7 +99,7 @@ class BlockingBackend:
 
 
 class _Response:
-    """A response that returns its connection to the pool if it was read to the end."""
+    """Wraps a response, and returns its connection to the pool if it was read to the end."""
 
     def __init__(
         self, origin: Origin, connection: socket.socket, response: IncomingResponse

@@ -1,4 +1,4 @@
-"""The interface of a backend, which is all that the rest of the SDK may ask of one."""
+"""Defines the interface of a backend, which is all that the rest of the SDK may ask of one."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -12,7 +12,7 @@ CONNECT_TIMEOUT_SECONDS = 10.0
 TICK_SECONDS = 1.0
 MAX_IDLE_CONNECTIONS = 16
 MAX_IDLE_SECONDS = 2.0
-"""This is well under any server's keep-alive, so that no request races with the server's close."""
+"""How long idle connections are kept: well under any server's keep-alive, to avoid a race."""
 
 
 class TransportError(Exception):
@@ -32,29 +32,29 @@ class UnresponsiveError(ReadTimeoutError):
 
 
 class Watch(Protocol):
-    """A watchdog, as a backend sees it: it hears how a request fares, and may end it."""
+    """This is a backend's view of a watchdog, which hears how a request fares and may end it."""
 
     def note_progress(self, *, answered: bool) -> None: ...
 
     def tick(self) -> None:
-        """Call this after each TICK_SECONDS of waiting. It may raise `UnresponsiveError`."""
+        """Note that TICK_SECONDS passed in waiting. This may raise `UnresponsiveError`."""
 
 
 class Request(NamedTuple):
-    """One HTTP request, ready to be sent."""
+    """Holds one HTTP request that is ready to be sent."""
 
     method: str
     target: str
     headers: Mapping[str, str]
     body: bytes | Iterator[bytes] | None
-    """An iterator may block on the disk. What it raises reaches the caller unchanged."""
+    """The body. An iterator may block on the disk, and its errors reach the caller unchanged."""
     timeout: float | None
     """How many seconds the server may stay silent, or None for no limit."""
     watch: Watch | None = None
 
 
 class Response(Protocol):
-    """An HTTP response whose headers have arrived, and whose body is still to be read."""
+    """Represents an HTTP response whose headers have arrived, and whose body is still unread."""
 
     status: int
 

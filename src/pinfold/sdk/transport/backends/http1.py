@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MAX_LINE_BYTES = 64 * KIB
 MAX_HEADERS = 100
 _JOINED_BYTES = 64 * KIB
-"""Past this, a second system call costs less than a copy."""
+"""The largest body that is joined to its prefix. Past it, a second send costs less than a copy."""
 
 
 class BadResponseError(Exception):
@@ -27,7 +27,7 @@ class BadResponseError(Exception):
 
 
 class WatchedSocket(io.RawIOBase):
-    """A socket for one request, whose waits are broken into ticks for a watchdog.
+    """Wraps a socket for one request, and breaks its waits into ticks for a watchdog.
 
     Closing it leaves the socket open. `socket.makefile` and `sendall` would not do: neither can go
     on after a timeout.

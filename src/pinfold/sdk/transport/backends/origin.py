@@ -30,7 +30,7 @@ SOCKET_OPTIONS = [
 
 
 class Origin(NamedTuple):
-    """The scheme, host and port of a server."""
+    """An origin is the scheme, host and port of a server."""
 
     scheme: str
     host: str
@@ -66,7 +66,7 @@ class Origin(NamedTuple):
         return f"[{self.host}]" if ":" in self.host else self.host
 
     def proxy(self) -> SplitResult | None:
-        """Return the HTTP proxy that the environment names for it. This machine never has one."""
+        """Return the environment's HTTP proxy for this origin. None is used for this machine."""
         if self._is_this_machine():
             return None
         from urllib.request import getproxies, proxy_bypass
@@ -94,7 +94,7 @@ class Origin(NamedTuple):
         return address.is_loopback or address.is_unspecified
 
     def _is_own_address(self) -> bool:
-        """Tell whether the kernel would send to it from that same address. This sends nothing."""
+        """Tell whether the host is an address of this machine, without sending anything."""
         try:
             family, kind, _, _, address = socket.getaddrinfo(
                 self.host, self.port, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST
@@ -108,7 +108,7 @@ class Origin(NamedTuple):
 
 @cache
 def tls_context() -> "ssl.SSLContext":
-    """Trust the system's authorities, or SSL_CERT_FILE, and also those in PINFOLD_CA_FILE.
+    """Build a TLS context that trusts the system's CAs, or SSL_CERT_FILE, and PINFOLD_CA_FILE.
 
     The context is slow to make, so only https asks for it.
     """
