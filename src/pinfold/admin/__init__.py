@@ -1,1 +1,1 @@
-"""An operator's work on a whole home is done here: making, backing up and removing it."""
+"""This package does an operator's work on a whole home: making, backing up and removing it."""

@@ -66,7 +66,7 @@ async def ensure_root_token(home: Path, tokens: Tokens) -> None:
 
 @contextlib.contextmanager
 def lock_home(home: Path) -> Iterator[None]:
-    """Keep every server out of the home, and whoever else would open its stores."""
+    """Lock the home during the block, against servers and whoever else would open its stores."""
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(locked(home / LOCK_NAME, wait=False))
@@ -91,7 +91,7 @@ def own_mounts() -> None:
 
 @contextlib.contextmanager
 def claim_home(home: Path) -> Iterator[Settings]:
-    """Become the home's one server. Call it before any thread starts."""
+    """Lock the home as its one server, and give its settings. Call it before any thread starts."""
     prepare_home(home)
     with lock_home(home):
         require_whole(home)

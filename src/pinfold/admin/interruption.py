@@ -17,6 +17,6 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
     # A shell's background job ignores SIGINT, and asyncio then leaves it alone.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(number) is not signal.SIG_IGN:  # Under nohup, it stays ignored.
             signal.signal(number, interrupt)
     return asyncio.run(work)

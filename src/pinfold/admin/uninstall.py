@@ -18,7 +18,7 @@ from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
 from pinfold.model.home import marker_path
 
 _CACHED = ("layers", "microvm")
-"""Pinfold's own in `images.cache`, which may be a directory that holds other things too."""
+"""The entries of `images.cache` that are Pinfold's. That directory may hold other things too."""
 _COUNTS = """SELECT
     (SELECT count(*) FROM drives),
     (SELECT count(*) FROM drive_versions),
@@ -30,7 +30,7 @@ _COUNTS = """SELECT
 
 @dataclass(frozen=True, slots=True)
 class Counts:
-    """How many things of each kind a home holds."""
+    """The counts say how many things of each kind a home holds."""
 
     drives: int = 0
     drive_versions: int = 0
@@ -42,16 +42,16 @@ class Counts:
 
 @dataclass(frozen=True, slots=True)
 class UninstallPlan:
-    """What an uninstall will remove, to show before it asks."""
+    """The plan lists what an uninstall will remove, to be shown before it asks."""
 
     home: Path
     counts: Counts | None
-    """None if the catalog cannot be read."""
+    """What the home holds, or None if the catalog cannot be read."""
     entries: list[str]
     links: dict[str, str]
-    """The entries that are symlinks, with their targets, which stay."""
+    """The entries that are symlinks, with their targets. The targets are not removed."""
     cache: Path | None
-    """None if the settings cannot be read."""
+    """The image cache's directory, or None if the settings cannot be read."""
     other_homes: list[Path]
 
 
@@ -86,17 +86,17 @@ def plan_removal(home: Path) -> UninstallPlan:
 
 
 async def remove_home(plan: UninstallPlan) -> bool:
-    """Remove the home, whose lock the caller holds. Return whether what homes share went too.
+    """Remove the home, whose lock the caller holds. Return whether shared files were removed too.
 
     If it is cut short, what is left is still a home, and this can be called again.
     """
     home = plan.home
     await leftovers.end_processes(home)
     await leftovers.await_pool_release(home)
-    # First, so that no server finds names whose data is gone.
+    # The catalog goes first, so that no server finds names whose data is gone.
     await remove_tree(home / "catalog")
     await leftovers.remove_volumes(home)
-    # Before the ids are given up, since the images' files are still theirs.
+    # The images go before the id range is released, since those ids own their files.
     await remove_tree(home / "images")
     release_id_range(home)
     last = not plan.other_homes and await _remove_shared(plan.cache)
@@ -124,7 +124,7 @@ async def _remove_shared(cache: Path | None) -> bool:
 
 
 def _count(home: Path) -> Counts | None:
-    """Count with plain SQL, so that a catalog of another release does not stand in the way."""
+    """Count what a home holds, with plain SQL so that any release's catalog can be read."""
     if not (path := home / "catalog" / FILE_NAME).exists():
         return Counts()
     try:

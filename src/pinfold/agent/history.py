@@ -48,7 +48,7 @@ class Thread:
     steps: int = 0
     task: str = ""
     is_expanded: bool = False
-    """Whether the skill that `task` names has been added."""
+    """Whether the instructions of the skill that `task` names have been added to the thread."""
     summary: str = ""
     elided_through: int = 0
     tokens_per_byte: float = 1 / 3
@@ -83,7 +83,7 @@ class History:
         self.baseline: Event | None = None
         self.replacements = 0
         self.disruptions = 0
-        """It counts failures, cancels and restarts. After one, git commands get new keys."""
+        """The number of failures, cancels and restarts. After one, git commands get new keys."""
         self.delivered: dict[str, Event] = {}
         self.pull_request: str | None = None
         self.inbox_taken: set[str] = set()

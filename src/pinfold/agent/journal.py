@@ -17,7 +17,7 @@ Event = dict[str, Any]
 
 
 class Journal:
-    """This reads a journal on from where it last stopped, and appends to it.
+    """The journal reads a run's events from where it last stopped, and appends new ones.
 
     A last line with no end is not yet an event.
     """

@@ -27,7 +27,7 @@ _CHECKPOINT_SHARE = 0.1
 """Checkpoints take at most this share of a run's time, so slow ones are further apart."""
 _MAX_CHANGES = 1000
 _NUMSTAT_ROW = re.compile(r"(\d{1,12}|-)\t(\d{1,12}|-)\t([^\0]+)\0")
-# On a copy of the index, so that untracked files count and nothing is staged.
+# This works on a copy of the index, so that untracked files count and nothing is staged.
 _STAGED = """
 set -e
 index=$(git rev-parse --git-path index)
@@ -106,7 +106,7 @@ class WorkspaceKeeper:
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def extend(self, at_least: float) -> None:
-        """Leave the workspace that many seconds. At the server's limit it stops, and is woken."""
+        """Keep the workspace up `at_least` seconds. At the server's limit it stops and is woken."""
         if self._workspace:
             with suppress(PinfoldError):
                 await keep_ahead(self._workspace, at_least, step=_EXTENSION)

@@ -1,1 +1,1 @@
-"""Plain data, validation and errors. Standard library only: every other package imports it."""
+"""This package has the shared data, validation and errors. It imports only the standard library."""

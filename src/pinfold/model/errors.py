@@ -1,11 +1,11 @@
-"""Errors, split by what the caller should do next. The server raises and the SDK rebuilds them."""
+"""Errors are split by what the caller should do next. The server raises, the SDK rebuilds them."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 
 class PinfoldError(Exception):
-    """The base of every error. `code` is stable; `message` names the cause and the fix."""
+    """This is the base of every error. `code` is stable; `message` names the cause and the fix."""
 
     status: ClassVar[int] = 500
     default_code: ClassVar[str] = "internal_error"
@@ -20,7 +20,7 @@ class PinfoldError(Exception):
 
 
 class InvalidRequestError(PinfoldError):
-    """Change the request: sending it again gives the same answer."""
+    """The request is invalid. Change it: sending it again gives the same answer."""
 
     status = 400
     default_code = "bad_request"
@@ -40,14 +40,14 @@ class TooLargeError(InvalidRequestError):
 
 
 class AuthenticationError(PinfoldError):
-    """Get another token: this one is absent, forged or expired."""
+    """The token is absent, forged or expired: get another."""
 
     status = 401
     default_code = "unauthorized"
 
 
 class ForbiddenError(AuthenticationError):
-    """Get another token: this one is valid, but not for that."""
+    """The token is valid, but does not allow this request: get another."""
 
     status = 403
     default_code = "forbidden"

@@ -1,4 +1,4 @@
-"""The parts of PINFOLD_HOME that clients read to find a local server."""
+"""Locates the parts of PINFOLD_HOME that clients read to find a local server."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def token_path(home: Path, uid: int) -> Path:
 
 
 class ProcessState(NamedTuple):
-    """What `/proc/PID/stat` says of a live process. Times are in clock ticks."""
+    """This holds what `/proc/PID/stat` says of a live process. Times are in clock ticks."""
 
     letter: bytes
     processor_time: int
@@ -80,13 +80,13 @@ def process_identity(pid: int) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class RunningServer:
-    """What a server announces in `server.json` once it takes requests."""
+    """This holds what a server announces in `server.json` once it takes requests."""
 
     pid: int
     url: str
     identity: str
     public_url: str | None = None
-    """Where other machines reach it, if it knows. `url` is for this one."""
+    """The URL at which other machines reach the server, if known. `url` is for this machine."""
 
 
 def announcement_path(home: Path) -> Path:

@@ -11,12 +11,12 @@ from pinfold.model.protocol.choices import SnapshotDisposal, SnapshotsToDelete
 from pinfold.model.sequence import next_in_sequence
 
 SessionStatus = Literal["pending", "running", "stopping", "snapshotting", "stopped", "failed"]
-"""A pending sandbox is still being created. It is in no catalog yet."""
+"""A session's or sandbox's status. A pending sandbox is being created, and not in the catalog."""
 SnapshotMethod = Literal["automatic", "manual", "imported", "fork"]
-"""A stop saves an "automatic" snapshot. A "fork" one lasts only while the fork needs it."""
+"""This is how a snapshot was made: "automatic" by a stop, or "fork" for while a fork needs it."""
 TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
-"""This is Vercel's default. Regions select nothing here, but Vercel's clients require one."""
+"""Vercel's default region. Regions select nothing here, but Vercel's clients require one."""
 NEVER = 0
 """The expiration of something that never expires."""
 
@@ -38,7 +38,7 @@ def sequence_of(identifier: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Reason:
-    """Why a session or a command ended."""
+    """A reason says why a session or a command ended."""
 
     code: str
     message: str
@@ -71,7 +71,7 @@ class KeepLast:
 
 @dataclass(frozen=True, slots=True)
 class SandboxConfig:
-    """The options of a sandbox. It is stored as JSON, so a new field needs only a default."""
+    """This holds a sandbox's options. It is stored as JSON, so a new field needs only a default."""
 
     resources: Resources
     timeout_ms: int
@@ -96,7 +96,7 @@ class SandboxConfig:
 
 @dataclass(frozen=True, slots=True)
 class BaseImage:
-    """The image below a sandbox's files: what it was called, and what it is."""
+    """A base image is the image below a sandbox's files, by its name and its digest."""
 
     name: str
     digest: str
@@ -104,7 +104,7 @@ class BaseImage:
 
 @dataclass(frozen=True, slots=True)
 class Authority:
-    """A sandbox's own certificate authority, with which the gateway terminates its TLS."""
+    """This is a sandbox's own certificate authority, with which the gateway terminates its TLS."""
 
     certificate: str
     sealed_key: str
@@ -112,7 +112,7 @@ class Authority:
 
 @dataclass(frozen=True, slots=True)
 class Sandbox:
-    """A named environment that outlives its sessions. `session_id` is that of the latest."""
+    """A sandbox is a named environment that outlives its sessions. `session_id` is the latest's."""
 
     id: str
     project: str
@@ -136,7 +136,7 @@ class Sandbox:
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    """What is to happen as a session ends. Recorded first, so that a restart can finish it."""
+    """An ending says what to do as a session ends. It is saved first, so a restart can finish."""
 
     reason: Reason
     snapshot: Literal["automatic", "manual"] | None = None
@@ -166,7 +166,7 @@ class Ending:
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """One run of a sandbox, from its boot to its stop."""
+    """A session is one run of a sandbox, from its boot to its stop."""
 
     id: str
     project: str
@@ -204,7 +204,7 @@ class Session:
     sequence: int = 0
     """Its place in the order of all sessions, which no change of the clock can upset."""
     timeout_is_default: bool = False
-    """The sandbox's option of this name, as it was at boot."""
+    """Whether nobody chose `timeout_ms`, as the sandbox's config had it at boot."""
 
     @property
     def deadline(self) -> int:
@@ -218,7 +218,7 @@ class Session:
 
 @dataclass(frozen=True, slots=True)
 class NetworkLog:
-    """The connections that a session attempted."""
+    """A network log lists the connections that a session attempted."""
 
     id: str
     sandbox_id: str
@@ -228,7 +228,7 @@ class NetworkLog:
 
 @dataclass(frozen=True, slots=True)
 class Command:
-    """A command that was started in a session. Its output is kept outside the catalog."""
+    """This records a command that was started in a session. Its output is outside the catalog."""
 
     id: str
     sandbox_id: str
@@ -241,20 +241,20 @@ class Command:
     reason: Reason | None = None
     output_bytes: int = 0
     spooled_bytes: int = 0
-    """What the part of its output that is kept takes on disk."""
+    """The bytes that the kept part of its output takes on disk."""
     user: str | None = None
-    """Whom it runs as, unless that is the administrator."""
+    """The user that it runs as, or None for the administrator."""
     terminal: TerminalSize | None = None
     """The size that its terminal began with."""
     key: str | None = None
-    """The caller's name for it. No second command of the sandbox and user starts under that."""
+    """The caller's idempotency key. No second command of the sandbox and user starts under it."""
     keeps_alive: bool = False
     """Whether a session that has the default timeout goes on for as long as this runs."""
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """The saved files of a sandbox, as changes to an image."""
+    """A snapshot is the saved files of a sandbox, as changes to an image."""
 
     id: str
     project: str
@@ -276,7 +276,7 @@ class Snapshot:
     engine: EngineName = "container"
     """The engine that made it. Each engine keeps a sandbox's files in a form of its own."""
     disposable: bool = False
-    """Whether nobody asked for it, nor for how long it is kept.
+    """Whether nobody asked for this snapshot, nor said how long to keep it.
 
     Once no sandbox would resume from such a snapshot, the server's own limits apply to it.
     """
@@ -295,7 +295,7 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Drive:
-    """Versioned storage that sandboxes mount, with one writer at a time."""
+    """A drive is versioned storage that sandboxes mount, with one writer at a time."""
 
     id: str
     project: str
@@ -315,7 +315,7 @@ class Drive:
 
 @dataclass(frozen=True, slots=True)
 class DriveVersion:
-    """One committed state of a drive."""
+    """A version is one committed state of a drive."""
 
     id: str
     drive_id: str
@@ -330,7 +330,7 @@ class DriveVersion:
 
 @dataclass(frozen=True, slots=True)
 class Mount:
-    """A drive as it is mounted in one session."""
+    """A mount is a drive as it is attached to one session."""
 
     id: str
     session_id: str
@@ -339,7 +339,7 @@ class Mount:
     path: str
     volume: str
     lease: str | None
-    """The drive's id, if this is its writer. The catalog refuses a second."""
+    """The write lease: the drive's id if this mount writes to it. The catalog refuses a second."""
     keep_paths: tuple[str, ...] | None = None
 
     @property
@@ -350,7 +350,7 @@ class Mount:
 
 @dataclass(frozen=True, slots=True)
 class ImageName:
-    """A name by which a project knows an image."""
+    """This record gives an image the name by which a project knows it."""
 
     id: str
     project: str
@@ -372,7 +372,7 @@ class PageRequest:
 
 @dataclass(frozen=True, slots=True)
 class Page(Generic[T]):
-    """One page of a listing. `next` is the cursor of the following page, if there is one."""
+    """A page is part of a listing. `next` is the cursor of the following page, if there is one."""
 
     items: list[T]
     next: str | None

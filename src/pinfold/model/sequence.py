@@ -1,4 +1,4 @@
-"""The counter that puts ids in order.
+"""The sequence is the counter that puts ids in order.
 
 It follows the clock in microseconds, so that ids from different machines interleave sensibly, but
 it never goes back when the clock does.

@@ -1,4 +1,4 @@
-"""Who is calling, and the catalog's record of a token. Times are epoch milliseconds."""
+"""Describes who is calling, and the catalog's record of a token. Times are epoch milliseconds."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ PROJECT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}"
 PROJECT_ADVICE = "use 1 to 128 letters, digits and _ . / -, starting with a letter or digit"
 
 TokenForm = Literal["opaque", "jwt", "login"]
-"""A login is what a browser holds: a stand-in for its parent, for some hours."""
+"""The forms of a token. A "login" is a browser's stand-in for its parent token, for some hours."""
 
 
 class SandboxRef(NamedTuple):
@@ -20,13 +20,13 @@ class SandboxRef(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Caller:
-    """Whoever sent a request, with the rights that their token gives them."""
+    """A caller is whoever sent a request, with the rights that their token gives them."""
 
     project: str
     subject: str
     expires_at: int
     token_id: str | None = None
-    """None for an OIDC token, of which there is no record."""
+    """The id of the caller's token, or None for an OIDC token, of which there is no record."""
     operator: bool = False
     """Whether it may act on the machine as a whole: build images, make tokens for any project."""
     sandbox: SandboxRef | None = None
@@ -41,7 +41,7 @@ class Caller:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Token:
-    """The catalog's record of a token."""
+    """This is the catalog's record of a token."""
 
     id: str
     digest: str

@@ -1,4 +1,4 @@
-"""Durations and sizes as people type and read them."""
+"""Parses and formats durations and sizes as people type and read them."""
 
 import re
 import time

@@ -36,15 +36,15 @@ class Hooks:
     """
 
     after_start: Hook | None = None
-    """It is called at the end of every `connect`, a reconnection included."""
+    """This hook is called at the end of every `connect`, a reconnection included."""
     on_state_change: Hook | None = None
-    """It is called when `workspace.state` changes after `connect` has returned. Save it then."""
+    """This hook is called when `workspace.state` changes after `connect` returns. Save it then."""
     before_stop: Hook | None = None
-    """It is called before `stop`, while commands still run."""
+    """This hook is called before `stop`, while commands still run."""
     on_timeout: Hook | None = None
-    """It is called 30 seconds before `expires_at`, and may call `extend_timeout`."""
+    """This hook is called 30 seconds before `expires_at`, and may call `extend_timeout`."""
     on_timeout_extended: Hook | None = None
-    """It is called after `extend_timeout`."""
+    """This hook is called after `extend_timeout`."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class WorkspaceOptions:
     """The domains and presets (`pypi`, `npm`...) to allow. Empty allows nothing, `["*"]`
     everything, and None leaves it to the backend. The source's host is added."""
     drives: Mapping[str, str] = field(default_factory=dict)
-    """It maps each mount path to the name of a drive, which is mounted for writing."""
+    """The drives to mount for writing, as a map from each mount path to a drive's name."""
     timeout: float | None = None
     """Seconds from each start until a sandbox stops, keeping its files. `local` never stops."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -78,7 +78,7 @@ class WorkspaceOptions:
     """The login that goes with `git_token`."""
     git_name: str = "Pinfold"
     git_email: str = "agent@pinfold.invalid"
-    """This and `git_name` are the author of commits in a repository made from a `Source`."""
+    """The author's email for commits in a repository made from a `Source`, beside `git_name`."""
     hooks: Hooks = Hooks()
     backend: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Options that only one backend knows. `pinfold` takes `client` and those of `Sandbox.create`;
@@ -123,7 +123,7 @@ class Workspace(ABC):
     @property
     @abstractmethod
     def preview_urls(self) -> Mapping[int, str]:
-        """Where a browser finds each published port. Commands see `SANDBOX_URL_<port>`."""
+        """The URL of each published port, by port. Commands see them as `SANDBOX_URL_<port>`."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -251,13 +251,13 @@ class Workspace(ABC):
         return None
 
     async def extend_timeout(self, seconds: float) -> None:
-        """Move `expires_at` that much later."""
+        """Move `expires_at` later by `seconds`."""
         await self._extend(seconds)
         self._watch_deadline()
         await self._notify(self.options.hooks.on_timeout_extended)
 
     async def stop(self) -> None:
-        """Hibernate: end every command and keep the files. Stopping twice is fine."""
+        """Stop the workspace: end every command and keep the files. Stopping twice is fine."""
         if await self._is_awake():
             await self._notify(self.options.hooks.before_stop)
             await self._stop()

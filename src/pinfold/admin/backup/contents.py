@@ -21,7 +21,7 @@ _FileName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,200}$")]
 
 
 class SavedImage(Document):
-    """An image in a backup. `earlier` is the digest of the one that it is stored as a change to."""
+    """This describes an image in a backup, stored as a change to the image `earlier`, if any."""
 
     digest: Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
     layers: list[str]
@@ -44,7 +44,7 @@ class SavedImage(Document):
 
 
 class SavedVolume(Document):
-    """A volume in a backup. `earlier` is the id of the one that it is stored as a change to."""
+    """This describes a volume in a backup, stored as a change to the volume `earlier`, if any."""
 
     id: _Volume
     kind: VolumeKind
@@ -59,22 +59,22 @@ class SavedVolume(Document):
 
 
 class SmallFiles(Document):
-    """The settings, keys and local tokens of a home."""
+    """The small files of a home are its settings, keys and local tokens."""
 
     config: bytes | None
     network: bytes | None
     keys: dict[_FileName, bytes]
     tokens: dict[str, str]
-    """Keyed by the account's name, since on another machine its uid may be someone else's."""
+    """The local tokens by account name, since on another machine a uid may be someone else's."""
 
 
 class Contents(Document):
-    """Lists what follows the catalog, in order. A tree comes after the one that it changes."""
+    """Lists a backup's streams after the catalog, in order. A tree follows the one it changes."""
 
     files: SmallFiles
     has_audit_log: bool = False
     has_output: bool = False
-    """Backups of format 1 have neither an audit log nor output."""
+    """Whether the commands' output follows. Format 1 has neither that nor an audit log."""
     images: list[SavedImage]
     volumes: list[SavedVolume]
 
@@ -106,7 +106,7 @@ def list_volumes(tables: Tables) -> list[SavedVolume]:
     saved: dict[str, SavedVolume] = {}
     active = tables.sessions.all(tables.sessions.c.volume.is_not(None))
     for each in (*_of_drives(tables, active), *_of_sandboxes(tables, active)):
-        saved.setdefault(each.id, each)  # A fork's or a restore's version has an older one's.
+        saved.setdefault(each.id, each)  # A forked or restored version shares its volume.
     return list(saved.values())
 
 
@@ -151,7 +151,7 @@ class _Lineage:
 
     def __init__(self) -> None:
         self._stand_ins: dict[str, str] = {}
-        """By deleted snapshot: its nearest ancestor that is not deleted, or else its oldest."""
+        """Maps a deleted snapshot to its nearest undeleted ancestor, or else to its oldest."""
         self._volumes: dict[str, str] = {}
 
     def closest(self, parent_id: str | None) -> str | None:

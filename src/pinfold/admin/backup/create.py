@@ -29,14 +29,14 @@ _CATALOG = Path("catalog", FILE_NAME)
 
 
 class BackupSource(Protocol):
-    """A home that is being backed up, by its server or by the backup command itself."""
+    """A source is a home that is being backed up, by its server or by the backup command."""
 
     home: Path
     settings: Settings
     stores: Stores
 
     def pinned(self, key: str) -> contextlib.AbstractContextManager[None]:
-        """Keep a volume or an image, even if it loses its last name."""
+        """Keep a volume or an image during the block, even if it loses its last name."""
 
     def new_volume(self) -> contextlib.AbstractAsyncContextManager[str]:
         """Give an id for a volume that is deleted after the block."""
@@ -46,7 +46,7 @@ class BackupSource(Protocol):
 
 
 class UnservedSource:
-    """A locked home with no server. Nothing gets deleted, but sandboxes may still be running."""
+    """This is a locked home with no server. Nothing gets deleted, but sandboxes may be running."""
 
     def __init__(self, home: Path, settings: Settings, stores: Stores) -> None:
         self.home = home
@@ -81,7 +81,7 @@ class Sink(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class _Inventory:
-    """What the home held at the backup's instant."""
+    """The inventory lists what the home held at the instant that the backup was taken."""
 
     manifest: Manifest
     contents: Contents
@@ -132,7 +132,7 @@ async def take_backup(source: BackupSource, sink: Sink) -> Manifest:
 
 @contextlib.contextmanager
 def _fixed_instant(source: BackupSource) -> Iterator[ReadSnapshot]:
-    """Give the catalog as it is now, and keep every volume and image until the block ends.
+    """Give a snapshot of the catalog, and keep every volume and image until the block ends.
 
     This must stay synchronous: no deletion can then be decided between the snapshot and the pins.
     """

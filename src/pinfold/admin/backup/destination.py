@@ -27,7 +27,7 @@ class FileSink:
     async def write(self, data: bytes) -> None:
         if self._reserve_bytes:
             disk = os.fstatvfs(self._file.fileno())
-            # Or the server would soon refuse work, and then stop every sandbox.
+            # Below its reserve, the server would refuse work, and then stop every sandbox.
             if disk.f_bavail * disk.f_frsize - len(data) < self._reserve_bytes:
                 raise StorageFullError(
                     "It would leave the server's own disk less than its reserve of "
@@ -44,7 +44,7 @@ class FileSink:
 
 @contextlib.contextmanager
 def replacing(path: Path, home: Path) -> Iterator[IO[bytes]]:
-    """Give a draft that takes the name `path` once the block has ended well and it is durable."""
+    """Give a temporary file that durably replaces `path` if the block ends without an error."""
     if path.parent.resolve().is_relative_to(home):
         raise InvalidRequestError(
             f"{path} is in the home, and would be lost with it. Pick another."
@@ -67,7 +67,7 @@ def replacing(path: Path, home: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def given(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    """Make a file that is already open private, and sync it afterwards. A shell makes it public."""
+    """Make an open file private (a shell makes it public), and sync it after the block."""
     regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
     if regular:
         with contextlib.suppress(PermissionError):  # FAT has no modes.

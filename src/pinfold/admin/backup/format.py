@@ -1,4 +1,4 @@
-"""The file of a backup: `backup.json`, named streams, and `sha256`, a checksum of all before it.
+"""A backup file holds `backup.json`, named streams, and `sha256`, a checksum of all before it.
 
 `archive_parts` has the container. A stream ends with its first part that is not full.
 """
@@ -21,7 +21,7 @@ _CHECKSUM = "sha256"
 
 
 class Manifest(Document):
-    """The first member of a backup, which sums it up. It holds nothing secret."""
+    """The manifest is a backup's first member, which sums it up. It holds nothing secret."""
 
     format: Literal[1, 2] = 2
     pinfold: str

@@ -48,14 +48,14 @@ _MADE = (
     history.AUDIT_PATH,
     SET_ASIDE,
 )
-"""What a restore puts in a home, besides its volumes, its ids and its settings."""
+"""The paths that a restore makes in a home, besides its volumes, its ids and its settings."""
 _UPKEEP_S = 1
 
 Show = Callable[[str], None]
 
 
 async def check_backup(reader: BackupReader, show: Show) -> None:
-    """Read all that follows the manifest, and keep nothing."""
+    """Read the rest of a backup after its manifest and verify it, without restoring anything."""
     contents = await _read_contents(reader)
     names = [FILE_NAME]
     if contents.has_audit_log:
@@ -85,7 +85,7 @@ def require_empty(home: Path) -> None:
 
 
 def restore_backup(home: Path, reader: BackupReader, manifest: Manifest, show: Show) -> list[str]:
-    """Restore, and return notes for the operator. Call it as root, before any thread starts."""
+    """Restore a backup, and return notes for the operator. Call it as root, before any thread."""
     require_empty(home)
     own_mounts()
     with _taken(home):
@@ -138,7 +138,7 @@ async def _restore(home: Path, reader: BackupReader, manifest: Manifest, show: S
             await history.unpack_output(home, reader.stream(history.OUTPUT_STREAM))
         await _restore_trees(home, settings, reader, contents, show)
         reader.verify()
-        # Before the keys are here, or a restore in place would pass for its own original.
+        # Ask before writing the keys, or a restore in place would pass for its own original.
         still_good = tokens_left_in(origin, contents.files)
         notes += write_secrets(home, contents.files)
         catalog = Catalog(home / "catalog", Vault(home), original_settings(stage))
@@ -243,7 +243,7 @@ def _naming(label: str) -> Iterator[None]:
 
 
 def _bring_forward(tables: Tables, taken_at: int) -> None:
-    """Have the first server stop what was running, as it finishes any recorded ending."""
+    """Mark the sessions that were running as stopping, and leave the backup's age out of expiry."""
     for session in tables.sessions.all(tables.sessions.c.volume.is_not(None)):
         if not session.ending:
             saves = tables.sandboxes.one(id=session.sandbox_id).config.persistent
@@ -263,7 +263,7 @@ def _bring_forward(tables: Tables, taken_at: int) -> None:
 
 
 async def _clear(home: Path) -> None:
-    """Remove what an unfinished restore made, and its mark last."""
+    """Remove what an unfinished restore made, and last the directory that marks it unfinished."""
     if not _is_unfinished(home):
         return
     await leftovers.await_pool_release(home)

@@ -38,7 +38,7 @@ def read_small_files(home: Path) -> SmallFiles:
 
 
 def write_secrets(home: Path, files: SmallFiles) -> list[str]:
-    """Write the keys, the network's findings and the tokens. Return notes for the operator."""
+    """Write the keys, `network.json` and the tokens, and return notes for the operator."""
     (home / "keys").mkdir(mode=0o700)
     for name, key in files.keys.items():
         write_durably(home / "keys" / name, key)
@@ -83,7 +83,7 @@ def write_settings(stage: Path, config: bytes | None, *, home: Path, origin: Pat
 
 
 def original_settings(stage: Path) -> Settings:
-    """Return what a migration goes by: the backup's own settings, as `write_settings` left them.
+    """Return the backup's own settings, as `write_settings` left them, for migrating its catalog.
 
     Only the sections that it needs are read. The others may name files that this machine lacks.
     """
@@ -96,7 +96,7 @@ def original_settings(stage: Path) -> Settings:
 
 
 def with_port(text: str, port: int) -> str | None:
-    """Edit `server.port` in the text of a config.toml, keeping its comments. None if that fails."""
+    """Return a config.toml's text with `server.port` set and its comments kept, or else None."""
     wanted = tomllib.loads(text)
     wanted.setdefault("server", {})["port"] = port
     edits = [(m.span(1), str(port)) for m in re.finditer(r"\bport[ \t]*=[ \t]*([0-9_]+)", text)]

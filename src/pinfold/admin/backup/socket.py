@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _FRAME = struct.Struct("!cI")
 _DATA, _STEP, _DONE, _FAILED = b"d", b"s", b"z", b"e"
 _STALL_S = 600
-"""A reader that takes nothing for this long must not keep deleted volumes on the disk."""
+"""A stalled reader is dropped after this long, as it keeps deleted volumes on the disk."""
 _RETRY_S = 1
 
 

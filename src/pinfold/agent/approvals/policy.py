@@ -205,7 +205,7 @@ def _one_of(value: object, known: Collection[str], what: str) -> str:
 
 
 def _starts_with(argv: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Match for an `allow` rule: the command must begin with the pattern's words, in order."""
+    """Tell whether a command begins with the pattern's words, as an `allow` rule requires."""
     return len(argv) >= len(pattern) and all(
         any(fnmatchcase(word, choice) for choice in wanted.split("|"))
         for word, wanted in zip(argv, pattern, strict=False)
@@ -213,7 +213,7 @@ def _starts_with(argv: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def _contains(argv: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Match for other rules: the program must fit, and each other word appear anywhere."""
+    """Tell whether a command runs the pattern's program, with its other words in any order."""
     # A program in a variable could be any, so its arguments decide.
     is_unknown = len(pattern) > 1 and re.search("[$`]", argv[0])
     return bool(is_unknown or _starts_with(argv, pattern[:1])) and all(

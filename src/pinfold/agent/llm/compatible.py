@@ -33,7 +33,7 @@ class _Events(httpx2.AsyncByteStream):
         self._has_finished = False
         self._calls = 0
         self._open_calls: dict[object, tuple[object, int]] = {}
-        """It maps each of the server's indexes to the id of its latest call, and our own index."""
+        """Maps each tool-call index of the server's to its latest call's id and our own index."""
 
     async def aclose(self) -> None:
         await self._response.aclose()
@@ -79,7 +79,7 @@ class _Events(httpx2.AsyncByteStream):
         return ours
 
     def _ending(self) -> bytes:
-        """End the stream, with a finish reason if the server gave none: it got to its end."""
+        """Return the stream's last events, with a finish reason if the server gave none."""
         if self._has_finished:
             return _DONE
         finish = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}

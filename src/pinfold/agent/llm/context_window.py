@@ -24,7 +24,7 @@ _LEAST_TOKENS_PER_BYTE = 1 / 6  # Some servers count only what they had not cach
 _KEPT_WHEN_ELIDED = 240
 _FRAMING = 80
 _ITEM_BYTES_PER_TOKEN = 0.6
-"""At three bytes to a token, one message or one step's results fill a fifth of the window."""
+"""Caps a message or a step's results: a fifth of the window, at three bytes to a token."""
 _SUMMARISE = (
     "Your context is nearly full, and the conversation so far is about to be replaced by your "
     "summary of it. Write that summary now, and call no tool. Cover what the user wants, with "

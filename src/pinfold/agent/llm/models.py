@@ -185,7 +185,7 @@ def _cause(error: exceptions.AgentRunError) -> str:
 
 
 def _connect(model: str, base_url: str | None, stack: AsyncExitStack) -> models.Model:
-    """Connect with one provider's library alone, since each takes seconds to import.
+    """Build a model's client, importing only its provider's library, since each takes seconds.
 
     Their own retries are off, because `Model.ask` retries and reports that it does.
     """

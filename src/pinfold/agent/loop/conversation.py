@@ -83,7 +83,7 @@ class Conversation:
             await self._step(agent, role)
 
     async def _refresh_prompts(self) -> None:
-        """Build the prompts once a turn, since a change misses the cache, and after a restart."""
+        """Build the prompts, only once a turn or after a restart: a change misses the cache."""
         if self._prompts_made_at == self._history.disruptions:
             return
         workspace, warn = self._keeper.workspace, self._keeper.warn

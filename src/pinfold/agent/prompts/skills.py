@@ -87,7 +87,7 @@ def _rules(tool: str, detail: str) -> Sequence[Rule]:
 
 
 def _fields(front_matter: str) -> Mapping[str, Any]:
-    """Parse front matter, also with `description: Use when: ...`, which other agents accept."""
+    """Parse YAML front matter. Like other agents, accept `description: Use when: ...` too."""
     quoted = _PLAIN_VALUE.sub(lambda m: f"{m[1]}: |-\n  {m[2]}", front_matter)
     for attempt in (front_matter, quoted):
         try:

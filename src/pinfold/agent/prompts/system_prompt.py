@@ -27,7 +27,7 @@ Warn = Callable[[str], None]
 
 @dataclass(frozen=True)
 class WorkspaceFacts:
-    """These are the workspace's part of the prompt, its git branch, and the skills in it."""
+    """The facts are the workspace's part of the prompt, its git branch, and the skills in it."""
 
     text: str
     branch: str | None

@@ -39,7 +39,7 @@ class Driver:
         await self._keeper.close()
 
     async def work(self) -> None:
-        """Run turns until there is nothing to do without the user. A cancel acts as a crash."""
+        """Run turns until the user is needed. Cancelling this task has the effect of a crash."""
         while self._history.status == "running" or self._has_new_work():
             if self._history.status != "running":
                 self._history.record("status", status="running")
@@ -124,7 +124,7 @@ class Driver:
                     return
 
     def _read_inbox(self, *, messages: bool) -> None:
-        """Take in the inbox. Without `messages`, those stay there unless a cancel is there too."""
+        """Record the inbox's items. Messages stay unless `messages` is set or a cancel is there."""
         history, unread = self._history, list(self._folder.unread())
         cancels = [name for name, item in unread if item["type"] == "cancel"]
         for name, item in unread:

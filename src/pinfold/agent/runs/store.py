@@ -115,7 +115,7 @@ class RunDirectory:
             return True
 
     def release(self, *, unless_unread: bool = False) -> bool:
-        """Stop being the driver and return True, but with `unless_unread` only on an empty inbox.
+        """Give up the driver's lock and return True, unless `unless_unread` and items wait.
 
         Whoever posts and then finds a driver can thus count on that driver to see the post.
         """

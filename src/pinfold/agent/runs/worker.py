@@ -14,7 +14,7 @@ from pinfold.workspace import WorkspaceOptions
 
 LOG = "worker.log"
 _MAX_LOG_BYTES = MIB
-"""The log gets only the faults that end a worker, so checking it at each start is enough."""
+"""A larger log is emptied at a worker's start. That suffices, as only fatal faults go there."""
 _READY = b"ready\n"
 
 

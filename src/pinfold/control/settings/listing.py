@@ -19,11 +19,11 @@ FILE = "config.toml"
 
 
 class ListedSetting(NamedTuple):
-    """The value of a setting as people would write it, and where it comes from."""
+    """A listed setting has its value, as people would write it, and where that comes from."""
 
     value: Any
     source: str
-    """DEFAULT, FILE, or the name of a variable."""
+    """Where the value comes from: DEFAULT, FILE, or the name of a variable."""
 
     @property
     def is_overridden(self) -> bool:
@@ -53,7 +53,7 @@ def list_settings(settings: Settings, environment: Mapping[str, str]) -> Listing
 @contextlib.contextmanager
 def in_use(home: Path, listing: Listing) -> Iterator[None]:
     """Record the server's settings during the block, for `running_settings` to read."""
-    # No more widely readable than the file that it repeats.
+    # The record must be no more widely readable than the config.toml that it repeats.
     mode = settings_path(home).stat().st_mode & 0o644
     write_durably(_record_path(home), json.dumps(listing).encode(), mode=mode)
     try:

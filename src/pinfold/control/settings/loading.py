@@ -16,7 +16,7 @@ from pinfold.model.io.durable import write_durably
 from pinfold.model.io.text_files import read_toml
 
 _OTHER_PORTS = range(7467, 32768)
-"""Below the ephemeral range, so that no outgoing connection takes one while the server is down."""
+"""Other homes' ports. None is ephemeral, or a connection could take it while the server is down."""
 
 
 def settings_path(home: Path) -> Path:
@@ -53,7 +53,7 @@ def _blame(path: Path, key: str, overrides: Mapping[str, Override]) -> str:
 
 
 def write_first_settings(home: Path) -> None:
-    """Give a new home a port of its own, which then stays the same across restarts."""
+    """Write a config.toml if there is none, with a free port that then lasts across restarts."""
     if not settings_path(home).exists():
         text = (
             "# `pinfold config show` lists every setting. After a change: pinfold server restart\n"
@@ -63,7 +63,7 @@ def write_first_settings(home: Path) -> None:
 
 
 def _pick_port(home: Path) -> int:
-    # From the path, so that homes whose servers are stopped just now are unlikely to collide.
+    # The path picks the first port to try, so that homes with stopped servers seldom collide.
     first = int.from_bytes(bytes(home), "big") % len(_OTHER_PORTS)
     for port in [DEFAULT_PORT] * (home == DEFAULT_HOME) + [*_OTHER_PORTS[first:], *_OTHER_PORTS]:
         with socket.socket() as probe:

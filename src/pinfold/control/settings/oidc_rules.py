@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN
 
 Conditions = Mapping[str, tuple[str, ...]]
-"""Each claim must have one of its values. A value that ends in `*` is a prefix."""
+"""Conditions map each claim to the values that it may have. One that ends in `*` is a prefix."""
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _IN_EVERY_TOKEN = ("iss", "aud", "exp", "iat", "nbf", "jti")
@@ -21,7 +21,7 @@ _GITHUB_OWNERS = {
     "repository": r"[^/*]+/.+",
     "sub": r"repo:[^/*]+/.+",
 }
-"""The claims that can say whose job it is, and the values that do."""
+"""The GitHub claims that can name a job's owner, each with a pattern for the values that do."""
 
 
 def is_loopback(host: str) -> bool:
@@ -59,7 +59,7 @@ def check_conditions(issuer: str, conditions: Conditions) -> None:
     if all(name in _IN_EVERY_TOKEN for name in conditions):
         raise ValueError("claims must say whose tokens to accept, or anyone's would do")
     for name, values in conditions.items():
-        # After a separator, so that `acme*` cannot take in `acme-impostor`.
+        # A `*` must follow a separator, so that `acme*` cannot take in `acme-impostor`.
         if not values or not all(re.fullmatch(r"[^*]+|[^*]+[/:]\*", each) for each in values):
             raise ValueError(f"claims.{name} needs a value. A * may come only last, after / or :")
     if urlsplit(issuer).hostname == _GITHUB and not any(

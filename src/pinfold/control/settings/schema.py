@@ -37,18 +37,18 @@ DEFAULT_PORT = 7466
 
 
 class _Section(BaseModel):
-    """A table of config.toml. It refuses keys that it does not know."""
+    """A section is a table of config.toml. It refuses keys that it does not know."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Server(_Section):
-    """These say where the server listens for plain HTTP, and how other machines reach it."""
+    """These settings say where the server listens for plain HTTP, and how others reach it."""
 
     host: Host = "127.0.0.1"
     """The server listens for plain HTTP at this address."""
     port: Annotated[int, whole(0, 65535)] = DEFAULT_PORT
-    """It listens on this port. A home other than the default one gets a free port written here."""
+    """The server listens on this port. A home other than the default gets a free one set here."""
     allow_plain_http: bool = False
     """Plain HTTP beyond loopback, at `server.host` or `previews.host`, needs this to be true, since
     tokens then cross the network unencrypted.
@@ -97,7 +97,7 @@ class Tls(Certified):
 
 
 class Defaults(_Section):
-    """A sandbox or a drive gets these unless it asks otherwise. None may be set above its limit."""
+    """A sandbox or drive gets these defaults unless it asks otherwise. None may pass its limit."""
 
     timeout: Duration = 5 * MINUTE_MS
     """A session lasts this long."""
@@ -112,7 +112,7 @@ class Defaults(_Section):
 
 
 class Limits(_Section):
-    """No request may go past these. The sum of all sandboxes' limits may exceed the machine."""
+    """No request may go past these limits. The sum of all sandboxes' may exceed the machine."""
 
     timeout: Duration = 24 * HOUR_MS
     """A session may last this long, extensions included."""
@@ -135,7 +135,7 @@ class Limits(_Section):
 
 
 class Capacity(_Section):
-    """These bound what all sandboxes together take of the machine."""
+    """These settings bound what all sandboxes together take of the machine."""
 
     memory: Annotated[Size, such_that(lambda n: n >= 64 * MIB, 'at least "64M"')] | None = None
     """If it is set, all sandboxes together get at most this much memory."""
@@ -151,14 +151,14 @@ class Capacity(_Section):
 
 
 class Quota(_Section):
-    """These limit what one project may use. None stands for `"unlimited"`."""
+    """A quota limits what one project may use. None stands for `"unlimited"`."""
 
     sessions: CountQuota = None
     """A project may have this many sandboxes running, starting or waiting for room."""
     vcpus: CountQuota = None
-    """The vCPUs of those sandboxes may add up to this."""
+    """The vCPUs of a project's running, starting and waiting sandboxes may add up to this."""
     memory: SizeQuota = None
-    """The memory limits of those sandboxes may add up to this."""
+    """The memory of a project's running, starting and waiting sandboxes may add up to this."""
     sandboxes: CountQuota = None
     """A project may have this many sandboxes, running or stopped."""
     drives: CountQuota = 10_000
@@ -168,7 +168,7 @@ class Quota(_Section):
 
 
 class Quotas(Quota):
-    """These limit what each project may use. Any of them may be `"unlimited"`."""
+    """Quotas limit what each project may use. Any of them may be `"unlimited"`."""
 
     projects: dict[Project, Quota] = {}
     """A table such as `[quotas.projects.ci]` has the quotas in which one project differs."""
@@ -182,7 +182,7 @@ class Quotas(Quota):
 
 
 class Retention(_Section):
-    """These say how long snapshots, versions and records are kept. A duration may be `"never"`."""
+    """Retention is how long snapshots, versions and records last. A duration may be `"never"`."""
 
     snapshots: Expiration = NEVER
     """A new snapshot that names no expiry expires this long after its last use.
@@ -210,13 +210,13 @@ class Pool(_Section):
     """It keeps this many of each kind of container in use, and of the default image even if unused.
     """
     microvms: Annotated[int, whole(0, 10_000)] = 2
-    """This many of its sessions may be microVMs."""
+    """This many of the pool's sessions may be microVMs."""
     window: Duration = 10 * MINUTE_MS
-    """It remembers a burst of demand for this long."""
+    """The pool remembers a burst of demand for this long."""
 
 
 class Storage(_Section):
-    """These say how the files of sandboxes, snapshots and drives are stored."""
+    """These settings say how the files of sandboxes, snapshots and drives are stored."""
 
     driver: DriverSetting = "auto"
     """The driver is `"auto"`, `"btrfs"` or `"directory"`. The home's first use fixes it."""
@@ -225,7 +225,7 @@ class Storage(_Section):
 
 
 class Images(_Section):
-    """These say how images are built and pulled."""
+    """These settings say how images are built and pulled."""
 
     cache: Path = Path("/var/cache/pinfold")
     """Built layers are kept in this directory, which all homes share."""
@@ -234,7 +234,7 @@ class Images(_Section):
 
 
 class Network(_Section):
-    """These say what sandboxes may reach."""
+    """These settings say what sandboxes may reach."""
 
     default_policy: Literal["allow-all", "deny-all"] = "allow-all"
     """A sandbox that names no policy gets this one: `"allow-all"` or `"deny-all"`."""
@@ -256,7 +256,7 @@ class Network(_Section):
 
 
 class Previews(Certified):
-    """These say where sandboxes' ports are served. With a certificate, the wildcard has TLS."""
+    """Previews serve sandboxes' ports. With a certificate, their wildcard has TLS."""
 
     url: Wildcard | None = None
     """Previews are served under this wildcard, such as `"https://*.previews.example.com"`.
@@ -266,7 +266,7 @@ class Previews(Certified):
     host: Host = "127.0.0.1"
     """Requests for the wildcard arrive at this address."""
     port: Port | None = None
-    """They arrive on this port, which is `server.port` + 1 if unset.
+    """Requests for the wildcard arrive on this port, which is `server.port` + 1 if unset.
 
     Loopback previews have the API's own port number if the API is on loopback.
     """
@@ -279,7 +279,7 @@ class Previews(Certified):
 
 
 class EngineChoice(_Section):
-    """These say which engines a project may use."""
+    """These settings say which engines a project may use."""
 
     default: EngineName = "container"
     """A sandbox that names no engine gets this one or, if that is not allowed, the first that is.
@@ -295,7 +295,7 @@ class EngineChoice(_Section):
 
 
 class Engine(EngineChoice):
-    """These say what isolates sandboxes, and how they are stopped."""
+    """These settings say what isolates sandboxes, and how they are stopped."""
 
     projects: dict[str, EngineChoice] = {}
     """A table such as `[engine.projects.ci]` gives one project its own `default` and `allowed`."""

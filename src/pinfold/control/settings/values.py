@@ -37,7 +37,7 @@ def checked(check: Callable[[str], object]) -> AfterValidator:
 
 
 def such_that(holds: Callable[[int], bool], advice: str) -> AfterValidator:
-    """Check a bound with advice of its own, since pydantic's would be in bytes or milliseconds."""
+    """Return a validator that fails with `advice`. pydantic's would speak of bytes or ms."""
 
     def validate(value: int) -> int:
         if not holds(value):
@@ -48,7 +48,7 @@ def such_that(holds: Callable[[int], bool], advice: str) -> AfterValidator:
 
 
 def whole(least: int, most: int, *, otherwise: str = "") -> BeforeValidator:
-    """Accept a whole number in a range, also as text, since a variable is nothing else."""
+    """Return a validator of whole numbers in a range. It takes text too, as variables are text."""
 
     def convert(value: object) -> int:
         if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
@@ -129,7 +129,7 @@ def _absolute(path: Path) -> Path:
 
 
 Interval = Annotated[int, _spelled(parse_duration, "10m"), _written(spell_duration)]
-"""A duration that may be zero."""
+"""An interval is a duration in milliseconds that may be zero."""
 Duration = Annotated[
     Interval, such_that(lambda n: 0 < n <= 3650 * DAY_MS, 'more than "0s", and at most "3650d"')
 ]

@@ -18,7 +18,7 @@ _FIELDS = {
 
 
 class Override(NamedTuple):
-    """A variable that overrides a setting, and its value."""
+    """An override is an environment variable that replaces a setting, with its value."""
 
     variable: str
     value: object
@@ -64,7 +64,7 @@ def _unquoted(text: str) -> str:
 
 
 def _as_list(variable: str, text: str) -> object:
-    # Not whatever starts with a bracket, which an IPv6 address with a port does too.
+    # JSON needs both brackets, since an IPv6 address with a port also starts with one.
     if not (text.startswith("[") and text.endswith("]")):
         return [item.strip() for item in text.split(",") if item.strip()]
     try:

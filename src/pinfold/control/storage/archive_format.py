@@ -1,4 +1,4 @@
-"""The archive that carries a drive or a snapshot to another installation.
+"""An export is the archive that carries a drive or a snapshot to another installation.
 
 It holds `manifest.json`, then each tree as a stream (see `archive_parts`), then `sha256.json`, with
 the checksum of each tree. No part is empty.
@@ -62,7 +62,7 @@ class SnapshotManifest(Document):
     image: ImageManifest
     engine: EngineName = "container"
     network: Policy | None = None
-    """The policy of the sandbox that it came from, without the rules that add secrets."""
+    """The network policy of the snapshot's sandbox, without the rules that add secrets."""
 
 
 Manifest = DriveManifest | SnapshotManifest

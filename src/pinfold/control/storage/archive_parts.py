@@ -1,4 +1,4 @@
-"""The container that exports and backups share: a tar of a JSON manifest, streams and a checksum.
+"""Exports and backups share this container: a tar of a JSON manifest, streams and a checksum.
 
 A stream's length is unknown until it has been written, so it goes in numbered parts of one zstd
 frame each. Each of the two formats has its own manifest, and its own kind of checksum.
@@ -20,7 +20,7 @@ MAX_MEMBER_BYTES = 2 * PART_BYTES
 
 
 class Document(BaseModel):
-    """A JSON document in an archive. Its keys are in camel case, and bytes are in base64."""
+    """This is a JSON document in an archive. Its keys are in camel case, and bytes in base64."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,

@@ -15,7 +15,7 @@ PLATFORM = f"linux/{ARCHITECTURE}"
 
 @dataclass(frozen=True, slots=True)
 class ImageSettings:
-    """The user, environment and directory that an image's commands start with."""
+    """The settings are the user, environment and directory that an image's commands start with."""
 
     user: str
     env: Mapping[str, str]
@@ -24,7 +24,7 @@ class ImageSettings:
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """A tar of changes in a file of ours. Its digests are mere claims until it is unpacked."""
+    """A layer is a tar of changes to an image. Its digests are mere claims until it is unpacked."""
 
     path: Path
     diff_id: str
@@ -34,7 +34,7 @@ class Layer:
 
 
 class Blueprint(NamedTuple):
-    """The layers and settings of an image that has not been unpacked yet."""
+    """A blueprint is the layers and settings of an image that has not been unpacked yet."""
 
     layers: Sequence[Layer]
     settings: ImageSettings
@@ -45,6 +45,6 @@ def digest_of(content: bytes) -> str:
 
 
 def image_digest(diff_ids: Sequence[str], settings: ImageSettings) -> str:
-    """Hash everything that shapes an image and nothing else, such as compression or dates."""
+    """Hash an image's layers and settings. Compression and dates do not affect the digest."""
     identity = [list(diff_ids), settings.user, sorted(settings.env.items()), settings.cwd]
     return digest_of(json.dumps(identity, separators=(",", ":")).encode())

@@ -24,7 +24,7 @@ _RECORD = "image.json"
 
 
 class ImageDirectory:
-    """The images of a home. Each enters or leaves by one rename, so whatever is here is whole."""
+    """This directory holds a home's images. Each comes or goes by one rename, so all are whole."""
 
     def __init__(self, root: Path) -> None:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -105,7 +105,7 @@ class ImageDirectory:
             if digest in self:
                 self._place(digest).replace(trash)
                 del self._images[digest], self._diff_ids[digest]
-                # Or a crash could bring the name back, with some of its files gone.
+                # Without this sync, a crash could bring the name back, with some of its files gone.
                 await asyncio.to_thread(sync_directory, self._by_digest)
 
     def _place(self, digest: str) -> Path:

@@ -1,4 +1,4 @@
-"""Run a tool so that none of its processes or mounts can outlive this program.
+"""Runs a tool so that none of its processes or mounts can outlive this program.
 
 The tool gets its own mount, PID and UTS namespaces, and finds `scratch`, unless that is empty, at
 /var/tmp. SIGTERM, or the parent's death, ends it. This program exits only after the last process

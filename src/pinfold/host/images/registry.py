@@ -1,4 +1,4 @@
-"""Download an image from a registry as an OCI layout, with skopeo."""
+"""Downloads an image from a registry as an OCI layout, with skopeo."""
 
 import asyncio
 import base64
@@ -72,10 +72,10 @@ _FAILURES: list[tuple[str, type[PinfoldError], str]] = [
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """The name of an image in a registry, such as `alpine:3` or `localhost:5000/a@sha256:...`."""
+    """A reference names an image in a registry, as `alpine:3` or `localhost:5000/a@sha256:...`."""
 
     registry: str
-    """Host and optional port. Empty in a short name, which skopeo completes as Docker does."""
+    """The host and any port. It is empty in a short name, which skopeo completes as Docker does."""
     image: str
 
     @classmethod
@@ -120,7 +120,7 @@ class RegistryClient:
         directory: Path,
         progress: Progress,
     ) -> dict[str, Path]:
-        """Fill the empty `directory`, and return the layout's files by name."""
+        """Download an image into the empty `directory`, and return its files by name."""
         # An id that no account on the host shares, so none can inspect the process.
         uid = self.ids.base + IdRange.size - 1
         env = _prepare_home(directory, uid, _logins(reference, credentials))
@@ -153,7 +153,7 @@ class RegistryClient:
         }
 
     async def _watch(self, skopeo: asyncio.Task[None], directory: Path, progress: Progress) -> None:
-        """Wait for skopeo, which would itself accept any amount of data at any pace."""
+        """Wait for skopeo, and fail on a download too large or stalled, as it never would."""
         size, grown_at, reported_at = 0, time.monotonic(), time.monotonic()
         while not skopeo.done():
             await asyncio.wait([skopeo], timeout=_POLL_SECONDS)

@@ -40,7 +40,7 @@ class ImageStore:
         self._most = max_bytes
         self._images = ImageDirectory(root)
         self.work = self._images.work
-        """For drafts of what is kept beside an image's tree. The next start empties it."""
+        """The directory for drafts of files kept beside an image. The next start empties it."""
         self._unpacker = Unpacker(ids, max_bytes)
         self._registries = RegistryClient(ids, max_bytes, tuple(insecure_registries))
         self._builder = Builder(root / "bases", self._images, ids, LayerCache(cache))
@@ -92,7 +92,7 @@ class ImageStore:
         async with _naming_a_full_disk(), self._images.scratch() as stage:
             (rootfs := stage / ROOTFS).mkdir()
             await import_tree(rootfs, self._ids, measured(), layer=False, max_bytes=self._most)
-            # Its own prefix: as an OCI layer, the same bytes could unpack differently.
+            # The id has its own prefix: as an OCI layer, the same bytes could unpack differently.
             layers = [f"flat:{checksum.hexdigest()}"]
             return await self._images.add(stage, layers, ImageSettings(user, env, cwd), size)
 

@@ -1,4 +1,4 @@
-"""Run the programs that fetch and build images, each under `launcher`."""
+"""Runs the programs that fetch and build images, each under `launcher`."""
 
 import asyncio
 import collections

@@ -29,7 +29,7 @@ class Unpacker:
         return {name: directory / str(int(number)) for name, number in numbers.items()}
 
     async def apply(self, layers: Sequence[Layer], rootfs: Path, *, cwd: str = "/") -> int:
-        """Change `rootfs` by the layers, checking each one's digests, and return its new size."""
+        """Apply the layers to `rootfs`, checking each one's digests, and return its new size."""
         claims = [(each.path.stat().st_size, each.digest, each.diff_id) for each in layers]
         if sum(length for length, _, _ in claims) > self.max_bytes:
             raise TooLargeError(size_complaint(self.max_bytes))

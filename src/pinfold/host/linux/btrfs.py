@@ -40,7 +40,7 @@ _DEV_EXTENT_LENGTH = struct.Struct("<24xQ")
 
 
 class Subvolume(NamedTuple):
-    """What the kernel reports about a subvolume."""
+    """This holds what the kernel reports about a btrfs subvolume."""
 
     id: int
     generation: int
@@ -69,7 +69,7 @@ def snapshot(source: StrPath, path: StrPath, *, read_only: bool) -> None:
 
 
 def destroy_subvolume(path: StrPath) -> None:
-    """Unlink it at once. The kernel frees its space in the background, after the next commit."""
+    """Unlink a subvolume. The kernel frees its space in the background, after the next commit."""
     parent, name = os.path.split(os.fsencode(path))
     _ioctl(parent, _WRITE, 15, _VOL_ARGS.pack(0, name))
 
@@ -108,7 +108,7 @@ def resize(path: StrPath, size: int) -> None:
 
 
 def trim(path: StrPath, least_bytes: int) -> None:
-    """Discard each free range of at least that length."""
+    """Discard each free range of the filesystem that has at least `least_bytes`."""
     _request(path, _FITRIM, struct.pack("=3Q", 0, _U64_MAX, least_bytes))
 
 

@@ -21,10 +21,10 @@ _ATTRIBUTE = struct.Struct("=HH")
 
 
 class Request(NamedTuple):
-    """One message for the kernel."""
+    """A request is one netlink message for the kernel."""
 
     step: str
-    """What an error says could not be done."""
+    """What the request does, such as "add an address", for the message of an error."""
     kind: int
     flags: int
     body: bytes

@@ -49,7 +49,7 @@ def spawn(argv: Sequence[str], fds: Sequence[int | None], env: Mapping[str, str]
 
 
 class Process:
-    """A process held by a pidfd, so that a recycled pid is never signalled.
+    """This is a process held by a pidfd, so that a recycled pid is never signalled.
 
     Use it with `async with`, or call `end`: either kills it if need be, and reaps it.
     """

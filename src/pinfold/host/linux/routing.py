@@ -39,7 +39,7 @@ _ROUTE = struct.Struct("=BB2xBBBBI")
 
 
 class Interface(NamedTuple):
-    """One end of a veth pair."""
+    """An interface is one end of a veth pair."""
 
     name: str
     number: int
@@ -48,7 +48,7 @@ class Interface(NamedTuple):
 
 
 class FoundRoute(NamedTuple):
-    """What the kernel says of the route to an address."""
+    """This holds what the kernel says of the route to an address."""
 
     leaves_machine: bool
     on_link: bool
@@ -71,7 +71,7 @@ def set_up(index: int) -> Request:
 
 
 def settle_link(index: int) -> Request:
-    """Ask about a link, which makes the kernel act on its new carrier now, and not in a worker."""
+    """Return a request to read a link, which makes the kernel act on its new carrier at once."""
     return Request("read a link", _RTM_GETLINK, 0, _LINK.pack(index, 0, 0))
 
 
@@ -102,7 +102,7 @@ def add_default_route(index: int, via: str) -> Request:
 
 
 def add_local_default_route() -> Request:
-    """Make every address that has no narrower route the namespace's own."""
+    """Return a request that makes every address with no narrower route the namespace's own."""
     body = _default_route(_RT_SCOPE_HOST, _RTN_LOCAL, LOOPBACK_INDEX)
     return Request("add the local route", _RTM_NEWROUTE, _NEW, body)
 

@@ -17,7 +17,7 @@ _UNKNOWN_NAME = -1
 
 
 class Argument(NamedTuple):
-    """A condition: the argument at `position`, with only the bits of `mask`, equals `value`."""
+    """This condition holds if the argument at `position`, masked with `mask`, equals `value`."""
 
     position: int
     value: int
@@ -25,7 +25,7 @@ class Argument(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A system call to allow, if all the conditions on its arguments hold."""
+    """This names a system call to allow, if all the conditions on its arguments hold."""
 
     name: str
     arguments: tuple[Argument, ...] = ()
@@ -51,7 +51,7 @@ def library() -> ctypes.CDLL:
 
 
 def allow_only(calls: Iterable[Call]) -> None:
-    """Make all other calls fail with ENOSYS from now on. A call of another ABI kills the process.
+    """Allow only `calls` from now on. Others fail with ENOSYS; another ABI's kill the process.
 
     A name that this architecture has no call for is left out. Raises OSError if the filter is not
     in force.

@@ -1,4 +1,4 @@
-"""Constants from the kernel's headers, and thin wrappers that keep each system call's name."""
+"""This module has kernel constants, and thin wrappers that keep each system call's name."""
 
 import ctypes
 import os

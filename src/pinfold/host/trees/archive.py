@@ -36,7 +36,7 @@ from pinfold.model.units import GIB, TIB
 
 UNLIMITED_BYTES = 1024 * TIB
 _MOST_RESTORED_HEADER_BYTES = GIB
-"""This is above all the attributes that Linux can list, so that no sandbox can spoil a backup."""
+"""A restore's header limit exceeds all the xattrs Linux can list, so no sandbox spoils a backup."""
 
 
 def export_tree(
@@ -52,7 +52,7 @@ def export_tree(
 async def import_tree(
     path: Path, ids: IdRange, source: AsyncIterable[bytes], *, layer: bool, max_bytes: int
 ) -> None:
-    """Fill the empty directory `path`. Nothing is synced, and a failure leaves part of the tree.
+    """Unpack an archive into the empty `path`, without syncing. A failure leaves part of the tree.
 
     Raises InvalidRequestError for a damaged or unsafe archive, and TooLargeError once its data
     and attributes, plus 512 bytes for each directory or empty entry, pass `max_bytes`.

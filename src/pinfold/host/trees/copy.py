@@ -1,4 +1,4 @@
-"""Copy a tree, or chosen paths of it, sharing the data where the filesystem can.
+"""Copies a tree, or chosen paths of it, sharing the data where the filesystem can.
 
 Owners, modes, times, hard links, attributes, holes and an overlay's markers all survive. Nothing
 may write to either tree meanwhile. Nothing is synced, and a failed call leaves part of its work.
@@ -17,7 +17,7 @@ _ROOTS = {"source_root": "/source", "target_root": "/target"}
 
 
 async def copy_tree(source: Path, target: Path, *, spare_bytes: int = 0) -> None:
-    """Fill the empty directory `target`. Fail rather than leave its disk under `spare_bytes`."""
+    """Copy a tree into the empty `target`. Fail rather than leave its disk under `spare_bytes`."""
     await run_job(Job(copy_all, _trees(source, target), {**_ROOTS, "spare_bytes": spare_bytes}))
 
 

@@ -1,4 +1,4 @@
-"""List the paths that differ between two trees."""
+"""Lists the paths that differ between two trees."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Measure a tree, without the cost of a helper when it is small."""
+"""Measures a tree, without the cost of a helper when it is small."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Remove a tree, without the cost of a helper when it is small."""
+"""Removes a tree, without the cost of a helper when it is small."""
 
 import asyncio
 import errno

@@ -13,11 +13,11 @@ _MAX_DEPTH = 16
 
 
 class NotSmallError(Exception):
-    """The tree needs a confined helper."""
+    """The tree is too large or too deep to walk in this process, and needs a confined helper."""
 
 
 class SmallWalk:
-    """The budget of one walk in the server's own process.
+    """This walks a tree in the server's own process, within a budget of entries and depth.
 
     That is safe because it opens only directories, by one name in an open parent, and never a
     symlink or `..`.

@@ -1,4 +1,4 @@
-"""Lends a login to git for one repository."""
+"""Builds the network rule that adds a login to git's requests for one repository."""
 
 import base64
 import re

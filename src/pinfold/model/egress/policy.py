@@ -1,4 +1,4 @@
-"""What a sandbox may reach, and the record of what it tried."""
+"""Defines network policies, which say what a sandbox may reach, and the record of its attempts."""
 
 import ipaddress
 from collections.abc import Callable, Iterable
@@ -8,16 +8,16 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Matcher:
-    """A test on a text, such as a path or the value of a header."""
+    """A matcher tests a text, such as a path or the value of a header."""
 
     kind: Literal["exact", "starts_with", "regex"]
-    """A regex is RE2, and unanchored."""
+    """How the text is compared. A regex is RE2, and unanchored."""
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class PairMatcher:
-    """A test on one header or query parameter. An absent half matches anything."""
+    """A pair matcher tests one header or query parameter. An absent half matches anything."""
 
     key: Matcher | None = None
     value: Matcher | None = None
@@ -35,7 +35,7 @@ class Match:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """An answer that the gateway gives by itself, in place of the server's."""
+    """A reply is an answer that the gateway gives by itself, in place of the server's."""
 
     status: int
     headers: dict[str, str] = field(default_factory=dict)
@@ -58,10 +58,10 @@ class Rule:
 
 @dataclass(frozen=True, slots=True)
 class Domain:
-    """The names that a pattern allows, with the rules for requests to them."""
+    """A domain is a pattern of allowed host names, with the rules for requests to them."""
 
     pattern: str
-    """Lower-case ASCII. `*` alone is everything, a leading `*` any depth, an inner one a label."""
+    """The lower-case ASCII pattern. `*` is all hosts, a leading `*` any depth, an inner a label."""
     rules: tuple[Rule, ...] = ()
 
 
@@ -77,7 +77,7 @@ class Policy:
 
 @dataclass(frozen=True, slots=True)
 class Connection:
-    """One attempt to reach something: a TCP connection, a DNS question or a UDP packet."""
+    """This records one attempt to reach out: a TCP connection, a DNS question or a UDP packet."""
 
     started_at: int
     protocol: Literal["dns", "tcp", "tls", "http", "udp"]
@@ -86,7 +86,7 @@ class Connection:
     """The real address, if one was named or dialled. It is never one that the gateway made up."""
     port: int
     verdict: Literal["allowed", "denied", "blocked", "failed"]
-    """`denied` by the policy, `blocked` whatever the policy says, or allowed and then `failed`."""
+    """It was `allowed`, `denied` by the policy, `blocked` regardless, or allowed but `failed`."""
     rule: str
     """The part of the policy, or the guard, that decided."""
     detail: str | None = None
@@ -100,13 +100,13 @@ class Connection:
 
 @dataclass(frozen=True, slots=True)
 class PolicyChange:
-    """A request to replace a sandbox's policy, or to add to it."""
+    """A policy change is a request to replace a sandbox's policy, or to add to it."""
 
     policy: Policy
     presets: tuple[str, ...] = ()
     """The names of presets whose hosts are allowed too."""
     merge: bool = False
-    """Add to the present policy, whose secrets the caller cannot read, rather than replace it."""
+    """Whether to add to the present policy, whose secrets the caller cannot read, or replace it."""
 
 
 MirrorKind = Literal["pip", "pip-extra", "npm", "apt", "apt-security"]
@@ -114,7 +114,7 @@ MirrorKind = Literal["pip", "pip-extra", "npm", "apt", "apt-security"]
 
 @dataclass(frozen=True, slots=True)
 class Mirror:
-    """A package mirror that the host uses, and so its sandboxes too."""
+    """This is a package mirror that the host uses, and so its sandboxes too."""
 
     kind: MirrorKind
     url: str
@@ -124,7 +124,7 @@ class Mirror:
 
 @dataclass(frozen=True, slots=True)
 class HostNetwork:
-    """What `pinfold setup` found out about the network that the machine is in."""
+    """This holds what `pinfold setup` found out about the network that the machine is in."""
 
     mirrors: tuple[Mirror, ...] = ()
     proxy: str | None = field(default=None, repr=False)
@@ -135,7 +135,7 @@ class HostNetwork:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """What a new sandbox fetches into its working directory."""
+    """A source is the repository or tarball that a new sandbox fetches into its directory."""
 
     kind: Literal["git", "tarball"]
     url: str = field(repr=False)

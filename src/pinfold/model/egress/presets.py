@@ -1,18 +1,18 @@
-"""Names for what is commonly allowed, and for where a provider's key belongs."""
+"""Defines the presets, which name commonly allowed hosts, and says where providers' keys go."""
 
 from dataclasses import dataclass
 
 REGISTRIES = ("pypi", "npm", "apt")
-"""The hosts of these presets are whatever the image's own pip, npm and apt would use."""
+"""The presets whose hosts are whatever the image's own pip, npm and apt would use."""
 
 
 @dataclass(frozen=True, slots=True)
 class Provider:
-    """A model provider. Its key is added to inference calls, never to those on the account."""
+    """A provider serves models. Its key is added to inference calls, never to account calls."""
 
     host: str
     variable: str
-    """Where its clients look for a key, and get a placeholder."""
+    """The environment variable in which its clients look for a key, and find a placeholder."""
     header: str
     prefix: str
     post_paths: str

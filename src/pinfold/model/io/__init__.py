@@ -1,1 +1,1 @@
-"""Files, byte streams and tar archives, as clients and the server both handle them."""
+"""This package handles files, byte streams and tar archives, for clients and the server alike."""

@@ -1,4 +1,4 @@
-"""Writes that survive a crash, and locks that end with their process, on every platform.
+"""Provides writes that survive a crash, and locks that end with their process, on every platform.
 
 Clients import this at start-up, so it does without `tempfile`.
 """
@@ -93,7 +93,7 @@ def _draft_prefix(path: Path) -> str:
 
 @contextlib.contextmanager
 def _holding(fd: int, wait: bool) -> Iterator[None]:
-    """Lock and unlock. Merely closing would leave the lock with any child that was just forked."""
+    """Hold a lock on `fd`, then unlock it. Merely closing would leave it with a forked child."""
     if sys.platform == "win32":
         import msvcrt
 

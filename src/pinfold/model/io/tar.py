@@ -45,15 +45,15 @@ _WITH_EXPONENT = re.compile(rb"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+")
 
 
 class Quirk(enum.Flag):
-    """The habits of other programs' writers. A reader refuses those that it does not name."""
+    """A quirk is an oddity of other tar writers. A reader refuses those that it does not name."""
 
     NONE = 0
     LOOSE_HEADERS = 1
-    """Signed checksums, negative or huge numbers, exponents, and forms from before ustar."""
+    """Allows signed checksums, negative or huge numbers, exponents, and forms from before ustar."""
     EMPTY_VALUES = 2
-    """A PAX record with no value, which then overrides nothing."""
+    """Allows a PAX record with no value, which then overrides nothing."""
     PADDED_RECORDS = 4
-    """NUL bytes after the last PAX record."""
+    """Allows NUL bytes after the last PAX record."""
     ANY = 7
 
 
@@ -73,7 +73,7 @@ class HeaderTooLargeError(TarError):
 
 
 class Header(NamedTuple):
-    """One entry of an archive. Its fields already have the values that PAX records give them."""
+    """A header describes one entry of an archive, with its PAX records already applied."""
 
     path: bytes
     kind: bytes
@@ -95,7 +95,7 @@ class Header(NamedTuple):
 
     @property
     def data_bytes(self) -> int:
-        """How much data follows. Some writers state a size for links and directories too."""
+        """The bytes of data that follow: 0 for a link or directory, even if it states a size."""
         return 0 if self.kind in _WITHOUT_DATA else self.size
 
 

@@ -21,7 +21,7 @@ from pinfold.model.units import GIB, KIB, format_size
 MAX_ENTRIES = 1_000_000
 MAX_RATIO = 200
 FREE_EXPANSION_BYTES = 2 * GIB
-"""Beyond this much, an archive may expand only MAX_RATIO times. Gzip can reach 1,000."""
+"""An archive may expand freely to this size, then only MAX_RATIO times. Gzip can reach 1,000."""
 
 _KEEP_MODE_RECORD = b"PINFOLD.keepmode"
 _CHUNK_BYTES = 256 * KIB
@@ -172,7 +172,7 @@ def _checked(name: str) -> str:
 
 
 async def _skip_padding(reader: ChunkReader) -> None:
-    """Reading on to the end is also what checks gzip's checksum."""
+    """Read the zeros that follow the archive's end, which also makes gzip check its checksum."""
     skipped = 0
     while chunk := await reader.read_some(_CHUNK_BYTES):
         skipped += len(chunk)

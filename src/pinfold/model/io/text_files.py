@@ -1,4 +1,4 @@
-"""Reading a user's small text and TOML files, as any editor may have saved them.
+"""Reads a user's small text and TOML files, as any editor may have saved them.
 
 These files may hold secrets, so an error names the file and the line, and never quotes a value.
 """

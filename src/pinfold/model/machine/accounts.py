@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class UserLimits:
-    """The limits that all of a user's processes share. With 0, only the sandbox's limit applies."""
+    """These limits are shared by all of a user's processes. With 0, only the sandbox's applies."""
 
     memory_mib: int = 0
     vcpus: float = 0
@@ -14,7 +14,7 @@ class UserLimits:
 
 @dataclass(frozen=True, slots=True)
 class User:
-    """An account in a sandbox."""
+    """A user is an account in a sandbox."""
 
     name: str
     uid: int
@@ -27,7 +27,7 @@ class User:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """A group of users with a shared directory, which members may write and readers only read."""
+    """A group of users shares a directory, which members may write and readers only read."""
 
     name: str
     gid: int

@@ -1,11 +1,11 @@
-"""How much of the machine the sandboxes take together."""
+"""Describes how much of the machine the sandboxes take together."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """What all sandboxes use and may use. Memory is in bytes, not counting droppable caches."""
+    """The load is what all sandboxes use and may use. Memory is in bytes, less droppable caches."""
 
     memory: int
     memory_limit: int

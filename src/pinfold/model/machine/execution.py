@@ -1,4 +1,4 @@
-"""What control and a host say to each other about sessions, commands and files."""
+"""Defines what control and a host say to each other about sessions, commands and files."""
 
 import stat
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ ExitCause = Literal["timeout", "out_of_memory", "process_limit"]
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    """The limits of one session."""
+    """Resources are the limits on one session's CPUs, memory, processes and disk."""
 
     vcpus: int
     memory_mib: int
@@ -23,7 +23,7 @@ class Resources:
 
 
 class TerminalSize(NamedTuple):
-    """The size of a terminal, in characters."""
+    """This is the size of a terminal, in characters."""
 
     cols: int
     rows: int
@@ -31,7 +31,7 @@ class TerminalSize(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class UserQuota:
-    """The limits that a process shares with all others that have this `number`."""
+    """A quota holds the limits that a process shares with all others that have this `number`."""
 
     number: int
     limits: UserLimits
@@ -42,7 +42,7 @@ class Identity:
     """Says whom a process runs as."""
 
     user: str
-    """A name or a number, perhaps with `:group`."""
+    """The user's name or uid, perhaps with `:group`."""
     quota: UserQuota | None = None
     """The user's limits, or None for the administrator, who has only the sandbox's."""
     confined: bool = False
@@ -50,12 +50,12 @@ class Identity:
 
 
 ROOT = Identity("0:0")
-"""Root is given by number, so that it works whatever has become of /etc/passwd."""
+"""The identity of root, by number so that it works whatever has become of /etc/passwd."""
 
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    """A process to start, with nothing left to default."""
+    """A program describes a process to start, with every default already filled in."""
 
     argv: Sequence[str]
     identity: Identity
@@ -74,16 +74,16 @@ class Stream(IntEnum):
 
 
 class Output(NamedTuple):
-    """A piece of a command's output, as the guest sends it."""
+    """This is a piece of a command's output, as the guest sends it."""
 
     stream: Stream
     data: bytes
     end: int
-    """The offset after it: what to acknowledge once it is safe, and where to attach to carry on."""
+    """The offset after this piece, to acknowledge once it is stored and to resume from."""
 
 
 class Exit(NamedTuple):
-    """The guest's report that a command has ended."""
+    """An exit is the guest's report that a command has ended."""
 
     code: int
     cause: ExitCause | None
@@ -97,7 +97,7 @@ class Exit(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class FileEntry:
-    """A file, directory or link. A regular file with a `target` is a hard link."""
+    """An entry is a file, directory or link. A regular file with a `target` is a hard link."""
 
     name: str
     mode: int
@@ -121,10 +121,10 @@ TreePiece = FileEntry | bytes
 
 @dataclass(frozen=True, slots=True)
 class EtcFiles:
-    """What the server puts among a sandbox's files each time that it starts."""
+    """These are the files and certificates that the server writes into a sandbox at each start."""
 
     files: Mapping[str, str]
-    """The texts by their paths. An empty text removes the file."""
+    """The text of each file, by its path. An empty text removes the file."""
     bundle: str
     cas: str
     """The certificates to add to the file at the path `bundle`."""

@@ -13,12 +13,12 @@ Progress = Callable[[str], None]
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """A read-only base filesystem, with the settings that its commands start from."""
+    """An image is a read-only base filesystem, with the settings that its commands start from."""
 
     digest: str
-    """`sha256:` and 64 hex digits. Equal digests mean equal files and settings."""
+    """The id: `sha256:` and 64 hex digits. Equal digests mean equal files and settings."""
     user: str
-    """As OCI spells it: `name`, `uid`, `name:group` or `uid:gid`. Never empty."""
+    """The default user, never empty, in OCI's form: `name`, `uid`, `name:group` or `uid:gid`."""
     env: Mapping[str, str]
     cwd: str
     """The absolute path at which commands start."""

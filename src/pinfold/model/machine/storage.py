@@ -1,4 +1,4 @@
-"""Plain data about volumes, the disk below them and the differences between them."""
+"""Describes volumes, the disk below them and the differences between them, as plain data."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,11 +9,11 @@ DriverSetting = Literal["auto", "btrfs", "directory"]
 
 @dataclass(frozen=True, slots=True)
 class Room:
-    """What is left for volumes to grow into."""
+    """Room is the disk space that is left for volumes to grow into."""
 
     free_bytes: int
     level: Literal["ok", "low", "critical"]
-    """At `low`, refuse new work. At `critical`, stop the writers too."""
+    """How scarce space is. At `low`, new work is refused. At `critical`, writers stop too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +34,11 @@ class StorageReport:
 
 @dataclass(frozen=True, slots=True)
 class DriverChoice:
-    """The driver that a home uses, or would get."""
+    """This names the storage driver that a home uses, or would get."""
 
     driver: Driver
     recorded: bool
-    """Whether the home already has it, and so keeps it."""
+    """Whether the home has already recorded this driver, and so keeps it."""
     problem: str | None = None
     """Why the driver is not btrfs or, if it is, why it cannot start."""
     fix: str | None = None
@@ -46,17 +46,17 @@ class DriverChoice:
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """One path that differs between two trees."""
+    """A change is one path that differs between two trees."""
 
     path: str
-    r"""Relative. A byte that is not UTF-8 is spelled `\xNN`, and a backslash is doubled."""
+    r"""The relative path. A byte that is not UTF-8 is spelled `\xNN`; a backslash is doubled."""
     kind: Literal["added", "changed", "removed"]
 
 
 @dataclass(frozen=True, slots=True)
 class TreeDiff:
-    """The changes between two trees. It is `truncated` if there are more."""
+    """A diff lists the changes between two trees. It is `truncated` if there are more."""
 
     changes: tuple[Change, ...]
-    """Sorted by path."""
+    """The changes, sorted by path."""
     truncated: bool

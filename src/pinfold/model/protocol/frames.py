@@ -1,4 +1,4 @@
-"""The binary form of a command's output, for clients that want exact bytes."""
+"""Defines the binary frames of a command's output, for clients that want exact bytes."""
 
 import struct
 from enum import IntEnum
@@ -6,13 +6,13 @@ from enum import IntEnum
 CONTENT_TYPE = "application/vnd.pinfold.frames"
 
 HEADER = struct.Struct(">BQI")
-"""The kind, the cursor that resumes after this frame, and the length of the payload."""
+"""A frame's header has its kind, the cursor that resumes after it, and its payload's length."""
 
 
 class FrameKind(IntEnum):
     """Says what the payload of a frame is."""
 
     RECORD = 0
-    """One JSON object: `{"command": ...}`, `{"dropped": bytes}`, `{"error": ...}` or `{}`."""
+    """The payload is JSON: `{"command": ...}`, `{"dropped": bytes}`, `{"error": ...}` or `{}`."""
     STDOUT = 1
     STDERR = 2

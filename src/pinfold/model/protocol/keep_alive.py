@@ -13,14 +13,14 @@ _SLACK_SECONDS = 5
 
 
 class Expiring(Protocol):
-    """Something that stops at a deadline unless it is extended, such as a workspace."""
+    """This is anything that stops at a deadline unless it is extended, such as a workspace."""
 
     @property
     def expires_at(self) -> float | None:
         """The deadline in Unix seconds, or None if there is none."""
 
     async def extend_timeout(self, seconds: float) -> None:
-        """Move the deadline that much later."""
+        """Move the deadline later by `seconds`."""
 
 
 async def keep_ahead(session: Expiring, seconds: float, *, step: float = 0) -> None:

@@ -1,4 +1,4 @@
-"""What the server and its clients agree on about terminals."""
+"""Defines the terminal sizes, login shell and modes that the server and its clients agree on."""
 
 MAX_COLS = 1000
 MAX_ROWS = 500
@@ -18,7 +18,7 @@ MODES_OFF = (1, 5, 6, 9, 45, 69, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 1016,
 ALTERNATE_SCREENS = (1049, 1047, 47)
 
 PLAIN_KEYS = "\x1b>\x1b[>4m\x1b[<99u\x1b[=0;1u"
-"""Ends the application keypad, modifyOtherKeys and kitty's protocol, which each screen has."""
+"""This ends the application keypad, modifyOtherKeys and kitty's protocol on the current screen."""
 
 PLAIN_MODES = "".join(
     (
@@ -31,4 +31,4 @@ PLAIN_MODES = "".join(
         "\x1b[4l\x1b[20l\x1b[0 q\x1b[0m\x1b(B\x1b)B\x0f",
     )
 )
-"""Undoes what a program has set, and leaves the text and the cursor where they are."""
+"""This sequence undoes the modes that a program set, and leaves the text and the cursor alone."""

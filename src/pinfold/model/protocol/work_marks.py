@@ -1,4 +1,4 @@
-"""How a sandbox shows that it is a pane's or an agent run's, and so may hold someone's only copy.
+"""Marks show that a sandbox is a pane's or an agent run's, and so may hold someone's only copy.
 
 The marks are on the sandbox, so that any machine can read them. The dashboard's `lib/work.js` reads
 the same ones.
@@ -8,24 +8,24 @@ import re
 from collections.abc import Mapping
 
 PANE_TAG = "pane"
-"""Its value is the pane's format."""
+"""The tag that marks a pane's sandbox. Its value is the pane's format."""
 UNFINISHED_PANE_TAG = "pane-starting"
 _RUN_SANDBOX = re.compile("agent-([0-9a-f]{8})")
 
 
 def run_sandbox_name(run_id: str) -> str:
-    """Names the sandbox that is made for a run."""
+    """Return the name of the sandbox that is made for a run."""
     return f"agent-{run_id}"
 
 
 def run_id_of(sandbox_name: str) -> str | None:
-    """Returns the id of the run that a sandbox of this name was made for."""
+    """Return the id of the run that a sandbox of this name was made for, or None."""
     found = _RUN_SANDBOX.fullmatch(sandbox_name)
     return found[1] if found else None
 
 
 def may_hold_work(sandbox_name: str, tags: Mapping[str, str]) -> bool:
-    """Tells whether an agent may have worked in the sandbox. None runs in an unfinished pane."""
+    """Tell whether an agent may have worked in the sandbox. No agent runs in an unfinished pane."""
     if PANE_TAG in tags:
         return UNFINISHED_PANE_TAG not in tags
     return run_id_of(sandbox_name) is not None

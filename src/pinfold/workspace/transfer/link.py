@@ -36,7 +36,7 @@ class DirectoryLink:
         self.name = name
         self.root = Path(state.origin(record.upload).root)
         self.directory = record.directory
-        """Where the files are in the sandbox."""
+        """The path of the uploaded directory in the sandbox."""
 
     @classmethod
     def create(cls, state: StateDirectory, record: LinkRecord) -> "DirectoryLink":
@@ -58,7 +58,7 @@ class DirectoryLink:
         )
 
     def changes(self, sandbox: Sandbox, *, progress: Progress = no_progress) -> Changes:
-        """Fetch what differs from the marker. The result is false if nothing does."""
+        """Fetch the sandbox's changes since the last apply or sync. The result is false if none."""
         with self._locked() as link:
             remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
             # An idle pane or run may stop at any moment. This only reads, so a retry is safe.

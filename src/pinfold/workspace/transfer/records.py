@@ -31,7 +31,7 @@ class FileVersion(NamedTuple):
 
 
 Versions: TypeAlias = Mapping[str, FileVersion | None]
-"""It maps each path to its version, or to None if the file is absent."""
+"""This maps each path to its version, or to None if the file is absent."""
 
 
 def portable(version: FileVersion | None) -> FileVersion | None:
@@ -60,7 +60,7 @@ class Plan:
     size: int
     held_back: tuple[Note, ...]
     digest: str
-    """It covers names, modes and contents. An approval holds for any plan with the same digest."""
+    """The hash of names, modes and contents. An approval holds for any plan with the same one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ class Change:
     path: str
     kind: Literal["added", "modified", "deleted", "renamed"]
     old_path: str
-    """It differs from `path` only in a rename."""
+    """The path before the change, which differs from `path` only in a rename."""
     old: FileVersion | None
     new: FileVersion | None
     insertions: int
@@ -82,7 +82,7 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class Changes:
-    """These are a sandbox's changes since the marker, with contents fetched and checked."""
+    """These are a sandbox's changes since the last apply or sync, fetched and checked."""
 
     files: tuple[Change, ...]
     refused: tuple[Note, ...]

@@ -32,7 +32,7 @@ _GROUPS_WRITE = struct.pack("<I" + 3 * "HHI", 2, 0x01, 7, 0, 0x04, 7, 0, 0x20, 5
 
 @dataclass(frozen=True, slots=True)
 class DefaultUser:
-    """The default user of a built-in image."""
+    """This is the account that commands run as by default in a built-in image."""
 
     user: str
     home: str

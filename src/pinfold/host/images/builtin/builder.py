@@ -1,4 +1,4 @@
-"""Assemble the built-in images from cached layers, sharing their files."""
+"""Assembles the built-in images from cached layers, sharing their files."""
 
 import asyncio
 import math
@@ -30,7 +30,7 @@ IMAGES: dict[str, tuple[Sequence[LayerRecipe], DefaultUser]] = {
 }
 
 _MAX_BYTES = 16 * GIB
-"""The operator's limit is for foreign images, and may well be below the size of these."""
+"""The size limit of a built-in image. The operator's is for foreign ones, and may be too low."""
 _REBUILD_ROUND_SECONDS = 15 * 60
 
 
@@ -47,7 +47,7 @@ class Builder:
         self._cache = cache
         self._building = asyncio.Lock()
         self._rebuilt: dict[str, tuple[float, set[str]]] = {}
-        """By recipe: when it was last made here, and the images that have had it since."""
+        """Maps each recipe to when it was last built here, and the images that used it since."""
 
     async def build(self, name: str, progress: Progress, *, rebuild: bool) -> Image:
         if name not in IMAGES:

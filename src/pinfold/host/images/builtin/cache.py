@@ -30,9 +30,9 @@ class LayerRecipe:
 
     name: str
     inputs: object
-    """JSON. Whatever changes the layer, other than newer packages, must change this."""
+    """The JSON that keys the cache. Any change to the layer, but newer packages, must change it."""
     make: Callable[[Path, Progress], Awaitable[Path]]
-    """Writes a tar somewhere in the empty directory that it is given."""
+    """The function that builds the layer: it writes a tar in the empty directory it is given."""
 
     @property
     def key(self) -> str:
@@ -47,7 +47,7 @@ class LayerCache:
         self._layers = directory / "layers"
 
     def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:
-        """Hold this while calling the other methods and while reading their layers."""
+        """Lock the cache. Hold it while calling the other methods and reading their layers."""
         waiting = "Waiting for another image build on this machine"
         return locked_cache(self._layers, lambda: progress(waiting))
 
@@ -70,7 +70,7 @@ class LayerCache:
 
 @contextlib.asynccontextmanager
 async def locked_cache(directory: Path, on_wait: Callable[[], None]) -> AsyncIterator[None]:
-    """Have a directory of the cache to oneself, with an empty `work` in it."""
+    """Lock a directory of the cache during the block, and give it an empty `work` directory."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     require_private(directory)
     with contextlib.ExitStack() as held:

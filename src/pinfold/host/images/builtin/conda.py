@@ -1,4 +1,4 @@
-"""Install conda-forge packages and pack them as a layer.
+"""Installs conda-forge packages and packs them as a layer.
 
 This runs in a process of its own, because rattler's threads cannot be cancelled.
 """
@@ -13,12 +13,12 @@ from pathlib import Path
 from pinfold.host.images.builtin.account import UID
 
 REVISION = 1
-"""Raise this with each change to the files that this module lays out."""
+"""The revision of the layer. Raise it with each change to the files that this module lays out."""
 
 _PREFIX = "opt/conda-forge"
 _LOCAL = "usr/local"
 _PROGRAMS = ("node", "uv", "uvx")
-"""Linked onto PATH. The prefix is not on it: its openssl and the like would shadow Debian's."""
+"""The programs to link onto PATH. The prefix stays off it: its openssl would shadow Debian's."""
 _UNUSED = ("conda-meta", "share/doc", "share/man", "man")
 _IMAGE_GLIBC = "2.41"
 

@@ -75,7 +75,7 @@ async def bootstrap(
     *,
     env: Mapping[str, str] | None = None,
 ) -> None:
-    """Run mmdebstrap. `steps` has what to report for each line that starts so."""
+    """Run mmdebstrap. `steps` maps the start of a line of its output to the progress to report."""
     mmdebstrap = find_tool("mmdebstrap", package="mmdebstrap")
     if not _KEYRING.exists():
         raise UnavailableError(

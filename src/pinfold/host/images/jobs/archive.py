@@ -1,4 +1,4 @@
-"""Split an image archive into its files."""
+"""Splits an image archive into its files."""
 
 import posixpath
 import sys

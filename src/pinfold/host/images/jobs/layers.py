@@ -1,4 +1,4 @@
-"""Apply layers to the tree at `/`, as sandbox root."""
+"""Applies layers to the tree at `/`, as sandbox root."""
 
 import contextlib
 import errno
@@ -141,7 +141,7 @@ def _set_metadata(path: str, member: Member) -> None:
         uid, mode = _NOBODY, mode & ~stat.S_ISUID
     if not 0 <= gid < IdRange.size:
         gid, mode = _NOBODY, mode & ~stat.S_ISGID
-    # First, because a change of owner clears set-id bits and capabilities.
+    # The owner comes first, because changing it clears set-id bits and capabilities.
     os.chown(path, uid, gid, follow_symlinks=False)
     if header.kind != tar.SYMLINK:
         os.chmod(path, mode)

@@ -17,7 +17,7 @@ _MAX_SYMLINKS = 40
 
 
 class Rootfs:
-    """The image being unpacked. Its paths are absolute, with no symlink before the last name."""
+    """This is the tree being unpacked. Its paths are absolute, with no symlink before the end."""
 
     def __init__(self) -> None:
         self.entries = Allowance(
@@ -89,7 +89,7 @@ class Rootfs:
             only_content = False
 
     def finish(self) -> int:
-        """Date the directories, and return the size of all files."""
+        """Set the directories' times, and return the size of all files."""
         for path, mtime in self._directory_times.items():
             os.utime(path, (mtime, mtime))
         sizes = {}

@@ -1,4 +1,4 @@
-"""These wrap byte streams to count, hash and decompress them in bounded pieces."""
+"""These wrappers count, hash and decompress byte streams in bounded pieces."""
 
 import gzip
 import hashlib
@@ -19,14 +19,14 @@ _UNSUPPORTED = {b"\xfd7zXZ\x00": "xz", **{b"BZh%d1AY" % level: "bzip2" for level
 
 
 class Readable(Protocol):
-    """A blocking stream of bytes."""
+    """A readable is a blocking stream of bytes."""
 
     def read(self, size: int, /) -> bytes:
         """Return exactly `size` bytes, or fewer at the end."""
 
 
 class Allowance:
-    """An amount that raises TooLargeError, with its complaint, once it is overspent."""
+    """An allowance is a budget that raises TooLargeError with `complaint` once it is overspent."""
 
     def __init__(self, amount: int, complaint: str) -> None:
         self._left = amount
@@ -46,7 +46,7 @@ def size_complaint(max_bytes: int) -> str:
 
 
 class Metered:
-    """Charges what is read to a budget."""
+    """Reads a stream, and charges the bytes to an `Allowance`."""
 
     def __init__(self, source: Readable, budget: Allowance) -> None:
         self._source = source
@@ -59,7 +59,7 @@ class Metered:
 
 
 class Slice:
-    """The next `size` bytes of a stream, which must have that many."""
+    """Reads only the next `size` bytes of a stream, which must have that many."""
 
     def __init__(self, source: Readable, size: int) -> None:
         self._source = source
@@ -118,7 +118,7 @@ class Decompressed:
 
 
 class _Prefixed:
-    """A stream with the bytes that were already read from it put back in front."""
+    """Reads a stream with the bytes that were already taken from it put back in front."""
 
     def __init__(self, head: bytes, rest: Readable) -> None:
         self._head = head

@@ -14,15 +14,15 @@ _PATH_MAX = 4096
 
 
 class Member(NamedTuple):
-    """One entry of a tar in an image."""
+    """A member is one entry of a layer or of an image archive."""
 
     header: tar.Header
     name: str
-    """It has no `..`, `.` or empty component, and is empty for the root."""
+    """The relative path. It has no `..`, `.` or empty component, and is empty for the root."""
     link: str
     mtime: int
     content: Readable
-    """It can be read until the next member is asked for."""
+    """The entry's data, which can be read until the next member is asked for."""
 
 
 @contextlib.contextmanager

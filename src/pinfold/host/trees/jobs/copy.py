@@ -99,7 +99,7 @@ class _Copier:
         if self._names_to_come[inode]:
             os.link(waiting, name, src_dir_fd=self._links, dst_dir_fd=here, follow_symlinks=False)
         else:
-            # Not one more link: the file may have as many as the filesystem allows.
+            # Rename, since the file may already have as many links as the filesystem allows.
             os.rename(waiting, name, src_dir_fd=self._links, dst_dir_fd=here)
 
     def _copy_inode(self, name: str, status: os.stat_result) -> None:

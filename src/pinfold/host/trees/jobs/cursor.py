@@ -14,7 +14,7 @@ _LEASE_PATIENCE_S = 300
 
 
 class Cursor:
-    """An open directory that moves one level at a time.
+    """A cursor is an open directory that moves through a tree one level at a time.
 
     It holds one descriptor and builds no path, so neither RLIMIT_NOFILE nor PATH_MAX bounds it.
     """
@@ -23,7 +23,7 @@ class Cursor:
         self._root = root
         self.fd = os.open(root, DIRECTORY)
         self.names: list[str] = []
-        """The way here from the root."""
+        """The names of the directories that lead here from the root."""
         self._inodes = [os.fstat(self.fd).st_ino]
         self._waited_s = 0.0
 

@@ -13,7 +13,7 @@ CAPABILITY = "security.capability"
 DEFAULT_ACL = "system.posix_acl_default"
 ACLS = ("system.posix_acl_access", DEFAULT_ACL)
 ENTRY_BYTES = 512
-"""The least that an entry counts for, so that empty files are not free."""
+"""The least size that an entry counts for, in bytes, so that empty files are not free."""
 
 # The rest, such as SELinux labels and btrfs properties, belong to the host.
 _CARRIED = ("user.", "trusted.", CAPABILITY, *ACLS)
@@ -27,7 +27,7 @@ _CAPABILITY_EFFECTIVE = 1
 
 
 class Metadata(NamedTuple):
-    """The type, mode, owner, times and extended attributes of an entry."""
+    """An entry's metadata is its type, mode, owner, times and extended attributes."""
 
     mode: int
     uid: int
@@ -46,7 +46,7 @@ def read_metadata(cursor: Cursor, name: str, status: os.stat_result) -> Metadata
 
 
 def read_xattr(entry: str | int, key: str) -> bytes | None:
-    """Read an attribute of a descriptor, or of a name in the working directory. None if absent."""
+    """Return an xattr of a descriptor or of a name in the working directory, or None if absent."""
     try:
         return os.getxattr(entry, key, follow_symlinks=isinstance(entry, int))
     except OSError as error:
@@ -58,7 +58,7 @@ def read_xattr(entry: str | int, key: str) -> bytes | None:
 
 
 def write_metadata(cursor: Cursor, name: str, metadata: Metadata) -> None:
-    # First, because it clears setuid bits and file capabilities.
+    # The owner comes first, because changing it clears setuid bits and file capabilities.
     os.chown(name, metadata.uid, metadata.gid, dir_fd=cursor.fd, follow_symlinks=False)
     # A new entry may have inherited an ACL from its directory.
     for key in _xattr_names(cursor, name):

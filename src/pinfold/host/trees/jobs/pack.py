@@ -1,4 +1,4 @@
-"""Write a tree to standard output as tar. `trees.archive` describes the format."""
+"""Writes a tree to standard output as tar. `trees.archive` describes the format."""
 
 import contextlib
 import errno
@@ -31,7 +31,7 @@ def pack(
 
 
 class _Place(NamedTuple):
-    """A path, kept as a name and its parent. Whole paths would take the square of the depth."""
+    """A place is a path kept as a name and its parent. Whole paths would take the depth squared."""
 
     parent: "_Place | None"
     name: bytes
@@ -113,7 +113,7 @@ class _Packer:
             self._write(header._replace(kind=tar.FIFO))
 
     def _header(self, name: str, metadata: Metadata) -> tar.Header:
-        # In the order listed: ext4 places each where it first fits, so another may not fit.
+        # Keep the xattrs' order: ext4 puts each where it first fits, so another order may not fit.
         extra = {
             records.xattr_key(os.fsencode(key)): value
             for key, value in metadata.xattrs.items()

@@ -1,4 +1,4 @@
-"""The PAX records and special names in archives of trees. `trees.archive` says what each means."""
+"""Names the PAX records and special files in archives of trees. `trees.archive` explains each."""
 
 from pinfold.model.io.tar import XATTR
 

@@ -11,11 +11,11 @@ from pinfold.host.linux import btrfs
 from pinfold.host.trees.jobs.cursor import Cursor
 
 Range = tuple[int, int]
-"""The start and the end of some bytes in a file."""
+"""A range is the start and the end of some bytes in a file."""
 
 _STEP_BYTES = 64 << 10
 _MOST_SHARED_RANGES = 100_000
-"""This limit for one file keeps its header small. The rest of the file is stored in full."""
+"""The most ranges that a file may share, to keep its header small. The rest is stored in full."""
 _CANNOT_COPY_RANGES = (errno.EXDEV, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
 # From linux/fiemap.h.
@@ -53,7 +53,7 @@ class EarlierTree:
     def split(
         self, name: str, fd: int, size: int, ranges: list[Range]
     ) -> tuple[list[Range], list[Range]]:
-        """Divide the ranges of the later file: those that differ here, and those that do not."""
+        """Split a later file's ranges: those that differ from the earlier file, and the rest."""
         if not (found := self._file(name)):
             return ranges, []
         with self._cursor.open(name) as file:
@@ -115,7 +115,7 @@ def _steps(ranges: list[Range]) -> Iterator[Range]:
 
 
 def _extent_map(fd: int, size: int) -> list[tuple[int, int, int]] | None:
-    """List each extent's offset, address and length. None if those do not settle the content."""
+    """List each extent's offset, address and length, or None if they do not settle the content."""
     extents = []
     start = 0
     while start < size:

@@ -1,4 +1,4 @@
-"""Build a tree from the untrusted tar on standard input. `trees.archive` describes the format."""
+"""Builds a tree from the untrusted tar on standard input. `trees.archive` describes the format."""
 
 import contextlib
 import errno
@@ -72,7 +72,7 @@ def unpack(
 
 
 class _Position:
-    """A cursor that goes from path to path by the fewest steps.
+    """A position moves a cursor from path to path by the fewest steps.
 
     One that writes keeps directories' times. It also takes a default ACL off while it is inside,
     since a new entry may have no room for the two copies that it would inherit.

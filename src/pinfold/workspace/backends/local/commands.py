@@ -24,7 +24,7 @@ _STOP_SECONDS = 30
 
 
 class LocalCommands:
-    """These are one workspace's commands. A command's token is its id, and names its record."""
+    """This manages a workspace's commands. A command's token is its id, and names its record."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory

@@ -20,7 +20,7 @@ from pinfold.workspace.interface import WorkspaceOptions
 from pinfold.workspace.records import Notice, WorkspaceLostError, WorkspaceState
 
 _REPLACES = "workspace-replaces"
-"""The tag by which a restored sandbox is known again, should its new state not have been saved."""
+"""This tag identifies a restored sandbox, in case the workspace's new state was never saved."""
 
 
 async def first_sandbox(

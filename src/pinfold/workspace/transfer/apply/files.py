@@ -43,7 +43,7 @@ class _Decision:
         self._private = _private_edits(link, changes, local)
         self.wanted: dict[str, FileVersion | None] = {}
         self.seen: dict[str, FileVersion | None] = {}
-        """The sandbox's versions, which the marker is to take."""
+        """The sandbox's versions of the files, which become the next merge's base."""
         self.merged: list[str] = []
         self.conflicts: list[Note] = []
         self.skipped = list(changes.refused)
@@ -191,7 +191,7 @@ def _private_edits(link: LockedLink, changes: Changes, local: Versions) -> set[s
 def _with_local_mode(
     version: FileVersion | None, present: FileVersion | None
 ) -> FileVersion | None:
-    """Complete a mode: only its executable bit is the sandbox's, and the rest is local."""
+    """Give a version its full mode: the executable bit is the sandbox's, and the rest is local."""
     if version is None or version.is_symlink:
         return version
     if present and portable_mode(present.mode) == version.mode:

@@ -56,7 +56,7 @@ def locked_root(state: StateDirectory, root: Path) -> Iterator[None]:
 
 
 def transact(link: LockedLink, before: TreeState, after: TreeState, record: LinkRecord) -> None:
-    """Go from `before` to `after` and save `record`, or do neither. Call it in `locked_root`."""
+    """Change the files to `after` and save `record`, or do neither. Call it in `locked_root`."""
     state, root, name = link.state, link.root, uuid.uuid4().hex
     header = {"transaction": name, "link": record.name, "upload": record.upload}
     save_json(state.journal(root), header | {"before": vars(before), "after": vars(after)})

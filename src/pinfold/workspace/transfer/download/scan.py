@@ -216,7 +216,7 @@ def _fetch(
     remote: RemoteDirectory, oids: Collection[str], objects: ObjectStore, progress: Progress
 ) -> dict[str, int]:
     """Fetch contents that were copied aside, check their hashes, and return their sizes."""
-    # Through a file, because the server keeps only so much of a command's output.
+    # They come through a file, because the server keeps only so much of a command's output.
     said = remote.run(_BUNDLE, stdin="".join(f"{oid}\n" for oid in oids).encode()).stdout.strip()
     if not (said.isdigit() and len(said) < 19):
         raise remote.bad_answer("its size is not a number")
