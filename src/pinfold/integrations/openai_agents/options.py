@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Annotated, Any, Literal, cast, final
+from typing import Annotated, Any, Literal, TypeVar, cast, final
 
 from agents.sandbox.session import BaseSandboxClientOptions, SandboxSessionState
 from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf
+from pydantic.fields import FieldInfo
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.network.policy import NetworkPolicy
 from pinfold.sdk.network.secrets import Secret
-from pinfold.sdk.sandbox.options import SandboxOptions
+from pinfold.sdk.sandbox.options import SandboxOptions, SandboxSettings
 from pinfold.sdk.sandbox.sources import GitSource, TarballSource
 from pinfold.sdk.storage.drives import AsyncDrive, Drive
 from pinfold.sdk.storage.mounts import Mount
@@ -21,6 +22,7 @@ VERSION = 1
 NAME_PREFIX = "openai-agents-"
 SENSITIVE = ("env", "network", "secrets", "source")
 """The options that may hold a credential, and so are never saved."""
+T = TypeVar("T", bound=BaseSandboxClientOptions)
 
 
 def _as_seconds(value: object) -> object:
@@ -38,7 +40,16 @@ def _as_id(value: object) -> object:
 _Duration = Annotated[float | str, BeforeValidator(_as_seconds)]
 
 
+def _with_other_settings(options: type[T]) -> type[T]:
+    """Give `options` each of the SDK's settings that it does not declare in a form of its own."""
+    for name, annotation in SandboxSettings.__annotations__.items():
+        options.model_fields.setdefault(name, FieldInfo.from_annotated_attribute(annotation, None))
+    options.model_rebuild(force=True)
+    return options
+
+
 @final
+@_with_other_settings
 class PinfoldSandboxClientOptions(BaseSandboxClientOptions):
     """Holds the options of `Sandbox.create`, less the name, and says how the workspace is saved.
 
