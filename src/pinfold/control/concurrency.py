@@ -1,6 +1,7 @@
-"""These are control's locks and background tasks.
+"""This module has control's locks and background tasks, and gives the order of the locks.
 
-No rule in control may count on a catalog read not yielding to the event loop. A check and the act
+No rule in control may count on a catalog read not yielding to the event loop. The one exception is
+`OutputBudget._load`, which reads the catalog without yielding. Everywhere else, a check and the act
 that follows it share a transaction, a reservation or one of these locks, taken in this order:
 
 1. A sandbox's, by project and name, for every change to it or to its session. A fork takes the new
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _EXPECTED = (OSError, PinfoldError, sa.exc.DatabaseError)
-"""A full or failing machine raises these, so their tracebacks would show no fault."""
+"""The errors of a full or failing machine, which are logged without a traceback."""
 
 
 class KeyedLocks:
@@ -113,7 +114,7 @@ class Background:
 
 
 Canceller = Callable[[Awaitable[Any]], Awaitable[Any]]
-"""It awaits what it is given, but cancels that and raises if the outcome is no longer wanted."""
+"""A canceller awaits what it is given, but cancels it and raises once it is no longer wanted."""
 _canceller: ContextVar[Canceller] = ContextVar("canceller", default=lambda wait: wait)
 
 

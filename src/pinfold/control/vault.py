@@ -21,7 +21,7 @@ _NONCE_BYTES = 12
 
 
 class WrongKeyError(UnavailableError):
-    """None of the home's keys is the one that something was encrypted with."""
+    """This error means that none of the home's keys can decrypt a stored secret."""
 
     def __init__(self, what: str) -> None:
         super().__init__(

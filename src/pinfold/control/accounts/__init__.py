@@ -1,1 +1,1 @@
-"""A sandbox's users and groups live in its own files, so they go wherever those do."""
+"""This package manages a sandbox's users and groups, which are kept in its own files."""

@@ -1,4 +1,4 @@
-"""A call acts in a running session as someone: its administrator, root, or one of its users."""
+"""An actor is whom a call acts as in a session: its administrator, root, or one of its users."""
 
 import dataclasses
 import hashlib
@@ -17,12 +17,12 @@ from pinfold.model.machine.accounts import User
 from pinfold.model.machine.execution import ROOT, Identity, Program, TerminalSize, UserQuota
 
 _PERSONAL = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR")
-"""Users do not inherit these, since an image or a sandbox sets them for its administrator."""
+"""The variables that users do not inherit, since they are set for the administrator."""
 
 
 @dataclass(frozen=True, slots=True)
 class CommandRequest:
-    """This is a command as a caller asks for it, before its user's defaults are filled in."""
+    """A command request is what a caller asks to run, before its user's defaults are filled in."""
 
     argv: Sequence[str]
     cwd: str | None
@@ -41,7 +41,7 @@ class Actor:
 
     session: LiveSession
     user: User | None
-    """It is None for the administrator."""
+    """The user to act as, or None for the administrator."""
     sudo: bool = False
 
     @staticmethod

@@ -36,7 +36,7 @@ class Accounts:
         home = home or f"/home/{name}"
         shell = "/bin/bash" if await self._exists("/bin/bash") else "/bin/sh"
         async with self._editing() as roster:
-            # A name that is taken is the more useful thing to hear.
+            # If the name is taken, let `add_user` say so: that is the more useful error.
             if not roster.find(name):
                 _require_apart(roster, home, "home")
             user = roster.add_user(name, uid=uid, home=home, shell=shell)
@@ -72,7 +72,7 @@ class Accounts:
         return user
 
     async def clear_after(self, user: User, *, delete_home: bool) -> None:
-        """End a removed user's processes, now that no new one can start."""
+        """End a removed user's processes, now that none can start, and delete its home if asked."""
         await self._session.files(_by_number(user)).end_processes()
         try:
             if delete_home and (await self._root.stat(user.home, follow=False)).uid == user.uid:
@@ -123,7 +123,7 @@ class Accounts:
         await self._root.share(group.path, uid=uid, writers=group.gid, readers=readers)
 
     async def _put_in_force(self, user: User) -> None:
-        """Apply a user's limits now, by running something under them, which has the guest do so."""
+        """Apply a user's limits now, by making a file call under them so the guest sets them."""
         quota = quota_of(user, self._session)
         self._root.guest.latest_quotas[quota.number] = quota
         await self._session.files(dataclasses.replace(ROOT, quota=quota)).stat("/", follow=True)

@@ -18,13 +18,13 @@ _EXTRAS_FORMAT = 1
 MAX_USERS = 64
 MAX_GROUPS = 64
 _READERS = ".ro"
-"""A group's readers are a second Linux group, with this after the name."""
+"""The suffix that names the second Linux group, which holds a group's read-only members."""
 _PEOPLE = range(1000, 60001)
 _DERIVED = range(2000, 60000)
 
 
 class Table:
-    """This is a file of colon-separated records, such as /etc/passwd.
+    """A table is a file of colon-separated records, such as /etc/passwd.
 
     The sandbox wrote it. What is not understood is passed over, and kept as it is.
     """
@@ -60,7 +60,7 @@ class Table:
 
 @dataclass(frozen=True, slots=True)
 class Extras:
-    """These are what Linux's account files have no place for: users' limits and groups' paths."""
+    """The extras are what Linux's account files cannot hold: users' limits and groups' paths."""
 
     limits: dict[str, UserLimits] = field(default_factory=dict)
     paths: dict[str, str] = field(default_factory=dict)
@@ -105,7 +105,7 @@ class Roster:
     gshadow: Table
     extras: Extras
     image_user: str
-    """This is the administrator, as a name or a number, perhaps with `:group`."""
+    """The administrator's name or number, perhaps followed by `:group`."""
 
     def find(self, name: str) -> User | None:
         """Find a user by name, even a system account, which `users` leaves out."""

@@ -1,4 +1,4 @@
-"""The roster is read from a sandbox's files here, and written back."""
+"""This module reads the roster of users and groups from a sandbox's files, and writes it back."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from pinfold.model.units import KIB
 
 _MAX_FILE_BYTES = 256 * KIB
 _LOCK = "/etc/.pwd.lock"
-"""`useradd` takes this lock too."""
+"""The lock on the account files, which `useradd` takes too."""
 
 
 async def load_roster(root: Files, image_user: str, *, whole: bool = False) -> Roster:

@@ -1,4 +1,4 @@
-"""This ends a user's power over a group's directory, which leaving the group does not do alone."""
+"""This module ends a user's access to a group's directory, which can outlast its membership."""
 
 import contextlib
 
@@ -13,7 +13,7 @@ from pinfold.model.machine.execution import ROOT, Program
 
 
 async def withdraw(root: Files, roster: Roster, group: Group, user: User) -> bool:
-    """Give the administrator the user's files there, and kill what runs with its old rights.
+    """Give the administrator a user's files in a group, and kill what runs with its old rights.
 
     Return False if the guest is too old to do the killing.
     """
@@ -50,7 +50,7 @@ async def check_reader(session: LiveSession, user: User) -> None:
 
 
 async def _take_files_with_find(root: Files, path: str, uid: int, heir: int) -> None:
-    """Change the files' owner in a session whose guest predates an upgrade and cannot do it."""
+    """Change the files' owner with `find`, for a guest that is too old to do it itself."""
     change = ["-exec", "chmod", "o-w", "{}", "+", "-exec", "chown", "-h", str(heir), "{}", "+"]
     argv = ["find", path, "-user", str(uid), "!", "-type", "l", *change]
     program = Program(argv, root.identity, "/", {"PATH": "/usr/bin:/bin"})

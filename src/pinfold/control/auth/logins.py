@@ -9,11 +9,11 @@ from pinfold.model.units import HOUR_MS, MINUTE_MS, SECOND_MS, now_ms
 
 LOGIN_LIFETIME_MS = 12 * HOUR_MS
 MAX_LOGINS = 16
-"""Each token has this many. Another ends the oldest, so a read-only token can fill nothing."""
+"""The most logins of one token. Another ends the oldest, so a read-only token can fill nothing."""
 CODE_PREFIX = "code_"
 CODE_LIFETIME_MS = 5 * MINUTE_MS
 MAX_CODES = 64
-"""Each token may have this many unused codes."""
+"""The most unused sign-in codes that one token may have."""
 
 
 def login_grant(maker: Caller) -> Grant:

@@ -1,4 +1,4 @@
-"""This accepts OIDC tokens that others issue, such as a CI service to its jobs."""
+"""This module verifies OIDC tokens that others issue, such as a CI service to its jobs."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from pinfold.model.tokens import Caller
 from pinfold.model.units import SECOND_MS
 
 _ALGORITHMS = (*(f"{kind}S{bits}" for kind in "RPE" for bits in (256, 384, 512)), "EdDSA")
-"""All are asymmetric. With a shared secret, the issuer's public key could be used to sign."""
+"""The accepted algorithms. None is symmetric, or the issuer's public key could be used to sign."""
 _CLOCK_SKEW_S = 60
 _MAX_SUBJECT_CHARACTERS = 512
 

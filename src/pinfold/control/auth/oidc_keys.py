@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 
 FRESH_S = 300
 USABLE_S = 3600
-"""Keys last this long while the issuer is unreachable. One may have been withdrawn unseen."""
+"""How long keys last while the issuer is unreachable. One may have been withdrawn unseen."""
 FETCHES_PER_MINUTE = 6
-"""Fetches are limited, since anyone can send a token that names an unknown key."""
+"""The limit on fetches of keys, since anyone can send a token that names an unknown key."""
 _TIMEOUT_S = 10
 _MAX_BYTES = MIB
 _ASYMMETRIC = ("RSA", "EC", "OKP")

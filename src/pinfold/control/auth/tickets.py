@@ -10,7 +10,7 @@ from pinfold.model.units import MINUTE_MS, now_ms
 
 LIFETIME_MS = MINUTE_MS
 MAX_TICKETS = 1024
-"""Each token may have this many current tickets."""
+"""The most unexpired tickets that one token may have."""
 
 
 class Ticket(NamedTuple):

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 MAX_PROJECT_TOKENS = 10_000
 MAX_SANDBOX_TOKENS = 1000
-"""These are counted apart, so that one sandbox's token cannot use up the project's."""
+"""The most tokens of one sandbox. They count apart, so that it cannot use up the project's."""
 _REMEDY = "Get another from `pinfold token create`, or `pinfold setup` on the server's machine."
 
 

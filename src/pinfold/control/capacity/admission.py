@@ -19,18 +19,18 @@ from pinfold.model.records import SandboxConfig, Session
 from pinfold.model.units import GIB, MIB, SECOND_MS, format_size
 
 _FULL = 0.9
-"""New sessions may fill this share of each limit. The rest is for running ones to grow into."""
+"""The share of each limit that new sessions may fill. The rest lets running ones grow."""
 _FULL_FOR_POOL = 0.8
-"""The pool stops sooner, so that it does not boot what it would next be asked to drop."""
+"""The share that the warm pool may fill. It is lower, so the pool boots nothing only to drop it."""
 MAX_WAITING = 1024
 MAX_WAITING_OF_PROJECT = 256
 _RECHECK_S = 0.05
-"""The line is looked at this often, since nothing announces that a command has freed memory."""
+"""How often waiting requests are retried, since nothing announces that memory has been freed."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Need:
-    """This is an amount of the memory and the processes that all sandboxes share."""
+    """A need is an amount of the memory and the processes that all sandboxes share."""
 
     memory: int = 0
     processes: int = 0
@@ -40,24 +40,24 @@ class _Need:
 
 
 _BOOT: dict[EngineName, _Need] = {"container": _Need(8 * MIB, 8), "microvm": _Need(192 * MIB, 32)}
-"""This much is set aside for a boot, until a measurement can show what it took."""
+"""What is set aside for a boot on each engine, until a measurement can show what it took."""
 _PLENTY = _Need(GIB, 2048)
-"""With this much to spare, the last regular measurement will do."""
+"""The spare room above which admission trusts its last measurement and takes no new one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Occupancy:
-    """This is how full the server is at one moment."""
+    """The occupancy says how full the server is at one moment."""
 
     load: Load
     sessions: int
     waiting: int
     shortage: str | None
-    """It says why a container would have to wait, if one would."""
+    """The reason why a new container would have to wait, if it would."""
 
 
 class _Waiter(NamedTuple):
-    """This is one request in the waiting line."""
+    """A waiter is one request that waits in line for room to start a session."""
 
     take: Callable[[], bool]
     served: asyncio.Future[None]
@@ -68,7 +68,7 @@ class WaitingLine:
 
     def __init__(self) -> None:
         self._lines: dict[str, deque[_Waiter]] = {}
-        """Each project has a line, and these are in the order of their turns."""
+        """Each project's waiting requests, with the projects in the order of their turns."""
         self._recheck: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
@@ -93,7 +93,7 @@ class WaitingLine:
                 self._remove(project, waiter)
 
     def advance(self) -> None:
-        """Serve those who fit. Nobody passes one who does not, or a large request would starve."""
+        """Serve the waiters that fit. None overtakes, or a large request would starve."""
         while self._lines:
             project, line = next(iter(self._lines.items()))
             if not line[0].take():
@@ -126,12 +126,12 @@ class Admission:
         self._envelope = envelope
         self.quotas = quotas
         self._is_short = shortage
-        """Setting it has the warm pool give up its sessions."""
+        """Setting this event makes the warm pool give up its sessions."""
         self._line = WaitingLine()
         self._sessions = 0
-        """It counts those that are booting as well as those that are live."""
+        """The number of sessions that are booting or live."""
         self._booting = self._unmeasured = _Need()
-        """`_unmeasured` also has the boots that have finished since `_load` was measured."""
+        """The room set aside for current boots, and for those that `_load` does not yet show."""
         self._load = self._envelope.measure()
 
     @contextlib.asynccontextmanager
@@ -249,7 +249,7 @@ class Admission:
         self._load, self._unmeasured = self._envelope.measure(), self._booting
 
     def _lack(self, need: _Need, full: float) -> str | None:
-        """Say what is lacking. It names limits and no use, which would tell of other projects."""
+        """Say which limit is too near, but not its use, which would tell of other projects."""
         load, need = self._load, need.plus(self._unmeasured)
         if load.memory + need.memory > load.memory_limit * full:
             return (

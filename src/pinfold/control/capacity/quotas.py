@@ -39,7 +39,7 @@ _STORED = sa.select(
 
 
 class Allowance(NamedTuple):
-    """This is a project's use of one quota, with its limit if it has one."""
+    """An allowance is a project's use of one quota, with its limit if it has one."""
 
     used: int
     limit: int | None
@@ -54,7 +54,7 @@ class Quotas:
         self._images = images
         self._counting = KeyedLocks()
         self._running: dict[str, Counter[str]] = defaultdict(Counter)
-        """It sums each project's sessions' resources, from their admission until they end."""
+        """The resources of each project's sessions, summed from their admission to their end."""
         self._unrecorded: set[tuple[str, str]] = set()
 
     def claim(self, project: str, resources: Resources) -> None:
@@ -104,13 +104,13 @@ class Quotas:
             self._unrecorded.remove((project, name))
 
     def require_drive(self, tables: Tables, project: str) -> None:
-        """Refuse one more drive. Only within the transaction that adds it is the answer final."""
+        """Refuse a drive past the quota. The answer is final only in the transaction adding it."""
         limit, setting = self._quotas.of(project, "drives")
         if limit is not None and tables.drives.count(project=project) >= limit:
             raise _too_many(project, "drives", limit, setting)
 
     def require_storage(self, project: str) -> None:
-        """Refuse work that may store more. A stop is never refused, since it must save files."""
+        """Refuse work past the storage quota. A stop is never refused: it must save files."""
         limit, setting = self._quotas.of(project, "storage")
         if limit is not None and (stored := self._stored_bytes(self._read, project)) >= limit:
             raise StorageFullError(

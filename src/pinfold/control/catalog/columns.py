@@ -15,7 +15,7 @@ from pinfold.model.records import SandboxConfig
 UNREADABLE_ARGV = ["(encrypted with a key that the server lacks)"]
 
 _vaults: weakref.WeakKeyDictionary[sa.Dialect, Vault] = weakref.WeakKeyDictionary()
-"""Vaults are found by dialect, since every catalog shares the types and they get only that."""
+"""Each catalog's vault, by dialect: all catalogs share the column types, which get only that."""
 
 
 def encrypt_with(engine: sa.Engine, vault: Vault) -> None:
@@ -95,7 +95,7 @@ class Config(Json):
 
 @dataclasses.dataclass(frozen=True)
 class _LockedVariables(Mapping[str, str]):
-    """These variables' key is missing. Reading them fails, and storing them again loses nothing.
+    """This stands in for variables whose key is missing. Reading fails; storing loses nothing.
 
     Failing when the row is read would make its sandbox impossible to list, stop or copy files from.
     """

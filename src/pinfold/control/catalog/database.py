@@ -28,11 +28,11 @@ from pinfold.model.units import MIB
 
 T = TypeVar("T")
 _LOG_ROOM = 16 * MIB
-"""SQLite's log holds this much before its index needs more of the disk."""
+"""The disk space set aside for SQLite's log: what it holds before its index needs more."""
 
 
 class Tables:
-    """These are the catalog's tables, on one connection."""
+    """This object gives access to each of the catalog's tables, on one connection."""
 
     def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
@@ -49,12 +49,12 @@ class Tables:
 
 
 class Transaction(Tables):
-    """These are the tables during a write, with what is to follow if that commits."""
+    """A transaction is the tables during a write, with what is to follow if that commits."""
 
     notices: list[Notice]
-    """The catalog publishes these as events."""
+    """The notices that the catalog publishes as events once the transaction commits."""
     released: list[str]
-    """These volumes lost a name, so the writer passes them to the reclaimer."""
+    """The volumes that lost a name in the transaction, which the caller passes to the reclaimer."""
 
 
 class Catalog:
@@ -69,7 +69,7 @@ class Catalog:
         *,
         migrations: Path = MIGRATIONS,
     ) -> None:
-        """Open it, and migrate it if an earlier release wrote it under these `settings`."""
+        """Open the catalog, and migrate it if an earlier release wrote it under `settings`."""
         self._events = events or Events()
         directory.mkdir(mode=0o700, exist_ok=True)
         path = directory / FILE_NAME
@@ -92,7 +92,7 @@ class Catalog:
         _set_room_aside(path.with_name(f"{path.name}-wal"))
         self._unsynced = Transaction(self._connect("synchronous=NORMAL"))
         self.read = Tables(self._connect("query_only=ON"))
-        """Each call sees every write that has finished. Two calls may see different states."""
+        """The tables for reading. Each call sees every finished write, so two calls may differ."""
         self._scanned = Tables(self._connect("query_only=ON"))
         self._scanner = ThreadPoolExecutor(1, "catalog-scan")
         self._writer = ThreadPoolExecutor(1, "catalog")

@@ -31,7 +31,7 @@ _REDACTIONS = {
         UPDATE commands SET argv = '["(left out)"]'
     """
 }
-"""This SQL blanks what each format held in clear. Its release can still open such a copy."""
+"""The SQL that blanks, in a copy, what each format held in clear. Its release can still open it."""
 
 
 def migrate(
@@ -75,7 +75,7 @@ def _copy_path(path: Path, found: str) -> Path:
 
 
 def erase_remnants(connection: sa.Connection, path: Path) -> None:
-    """Rebuild the file from its rows and empty its log, if it is marked."""
+    """Rebuild the catalog's file and empty its log, if a migration has marked it for that."""
     if not connection.exec_driver_sql("PRAGMA user_version").scalar():
         return
     connection.exec_driver_sql("VACUUM")

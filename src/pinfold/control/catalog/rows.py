@@ -1,4 +1,4 @@
-"""One table's rows are read and written as records."""
+"""This module reads and writes the rows of a catalog table as records."""
 
 import base64
 import functools

@@ -1,4 +1,4 @@
-"""These are the tables as they are today. Each column is its record's field of that name.
+"""This module defines the catalog's current tables. Each column is a record's field of its name.
 
 A change here needs a migration; a test compares the two.
 """
@@ -47,7 +47,7 @@ sandbox_tags = sa.Table(
     sa.Index("sandbox_tags_by_sandbox", "sandbox_id"),
     sa.Index("sandbox_tags_by_tag", "project", "key", "value", "sandbox_id"),
 )
-"""This indexes the tags in each sandbox's config. Triggers keep it. It has no records."""
+"""An index of the tags in each sandbox's config. Triggers keep it, and it has no record type."""
 
 sandbox_mounts = sa.Table(
     "sandbox_mounts",
@@ -57,7 +57,7 @@ sandbox_mounts = sa.Table(
     sa.Index("sandbox_mounts_by_sandbox", "sandbox_id"),
     sa.Index("sandbox_mounts_by_drive", "project", "drive"),
 )
-"""This indexes the mounts in each sandbox's config. Triggers keep it. It has no records.
+"""An index of the mounts in each sandbox's config. Triggers keep it, and it has no record type.
 
 `drive` is as the sandbox names it: a drive's name or its id.
 """

@@ -1,4 +1,4 @@
-"""This finds a project's sandboxes by name and tag, among very many."""
+"""This module finds a project's sandboxes by name and tag, quickly even among very many."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""Commands run in sessions, and their output is kept on disk."""
+"""This package follows the commands that run in sessions, and keeps their output on disk."""

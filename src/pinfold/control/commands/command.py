@@ -17,7 +17,7 @@ from pinfold.model.units import MIB, format_duration, format_size, now_ms
 STDIN_PATIENCE_S = 20
 _CATCH_UP_S = 2
 _CATCH_UP_BYTES = 4 * MIB
-"""The guest and the pipes hold less, so a command that prints this much is still at work."""
+"""The most output that `catch_up` awaits. The buffers hold less, so more means it is still busy."""
 
 
 class StdinBlockedError(PinfoldError):
@@ -82,9 +82,9 @@ class CommandHandle:
         self.record = record
         self.spool = spool
         self.blame: Reason | None = None
-        """This says why the server killed one of its processes, in case the command fails."""
+        """The reason why the server killed one of its processes, reported if the command fails."""
         self.ending: Reason | None = None
-        """This says why its session is ending. A later exit is put down to that."""
+        """The reason why its session is ending. A later exit is put down to that."""
         self._channel = channel
         self._ended = asyncio.Event()
         self._stdin_turn = asyncio.Lock()

@@ -1,4 +1,4 @@
-"""This keeps one sandbox's flood of output from slowing the others' requests.
+"""This module keeps one sandbox's flood of output from slowing the others' requests.
 
 A request takes a dozen turns of the event loop, and in each a flood would put a whole chunk ahead
 of it. So floods go one chunk to a turn between them, and stand aside for a request that is new.
@@ -18,7 +18,7 @@ _LEAST_CHUNK_BYTES = 4 * KIB
 """A smaller chunk counts as this much, since it costs the server as much."""
 _NEW_FOR_S = 0.02
 _MOST_ASIDE = 0.5
-"""Floods stand aside for at most this share of the time, however many requests there are."""
+"""The largest share of the time for which floods wait, however many requests there are."""
 _POLL_S = 0.001
 
 
@@ -27,10 +27,10 @@ class Fairness:
 
     def __init__(self) -> None:
         self._requests: dict[object, tuple[float, str]] = {}
-        """It has when each request began, and its path, oldest first."""
+        """The start time and the path of each request that is being served, oldest first."""
         self._turn = asyncio.Lock()
         self._repaid_at = 0.0
-        """By this time, floods will have made up for all the time that they have stood aside."""
+        """The time by which floods will have made up for all their waiting."""
 
     @contextlib.contextmanager
     def serving(self, path: str) -> Iterator[None]:

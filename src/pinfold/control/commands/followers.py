@@ -1,4 +1,4 @@
-"""This bounds the clients that wait on commands, and the memory that their unsent output takes."""
+"""This module limits the clients that wait on commands, and the memory for their unsent output."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -10,7 +10,7 @@ MAX_OF_USER = 128
 MAX_OF_SANDBOX = 384
 MAX_IN_ALL = 2048
 ALWAYS_OF_SANDBOX = 4
-"""A sandbox with fewer is still served when others fill the server, up to twice `MAX_IN_ALL`."""
+"""The followers that a sandbox may have even on a full server, up to twice `MAX_IN_ALL` in all."""
 LARGE_BUFFERS_OF_SANDBOX = 4
 LARGE_BUFFERS_IN_ALL = 32
 
@@ -23,12 +23,12 @@ class Followers:
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
         self._large: list[str] = []
-        """It lists the sandbox of each large buffer that is in use."""
+        """The id of the sandbox that holds each large buffer in use."""
 
     def admit(
         self, sandbox_id: str, command_id: str | None, user: str | None
     ) -> Callable[[], None]:
-        """Count one more client, and return what ends that. `user` is whom its token is for."""
+        """Count a client, and return a function that uncounts it. `user` is its token's user."""
         is_modest = self._counts[sandbox_id] < ALWAYS_OF_SANDBOX
         limits: list[tuple[Hashable, int, str]] = [
             *([(command_id, MAX_OF_COMMAND, "The command")] if command_id else []),

@@ -23,7 +23,7 @@ from pinfold.model.units import GIB
 
 KEPT_COMMANDS = 1000
 KEPT_OUTPUT_BYTES = GIB
-"""Both limits apply to each sandbox, over all its sessions."""
+"""The most output kept for a sandbox over all its sessions, which `KEPT_COMMANDS` also spans."""
 _SWEPT_AT_ONCE = 200
 
 _commands = schema.commands.c
@@ -37,7 +37,7 @@ _UNFINISHED = (
 _FINISHED = sa.select(_commands.id, _commands.user, _commands.spooled_bytes).where(
     _OF_SANDBOX, _commands.exit_code.is_not(None)
 )
-"""Both statements are built once, since every stop runs them."""
+"""The query for a sandbox's finished commands. It is built once, since every stop runs it."""
 
 
 class CommandHistory:
@@ -50,11 +50,11 @@ class CommandHistory:
         directory.mkdir(mode=0o700, exist_ok=True)
         self._started_at = time.monotonic()
         self._budgets: dict[str, OutputBudget] = {}
-        """A sandbox has a budget while it runs, or while some of its output is read."""
+        """Each sandbox's output budget, kept while it runs or while some of its output is read."""
         self._sessions: dict[str, Session] = {}
-        """This maps each running sandbox's id to its session."""
+        """The session of each running sandbox, by the sandbox's id."""
         self._unpruned: set[str] = set()
-        """These sandboxes keep more than the limits allow, because a reader still needs it."""
+        """The sandboxes that keep more than the limits allow, because a reader still needs it."""
 
     def open_session(self, session: Session) -> None:
         self._sessions[session.sandbox_id] = session
@@ -205,7 +205,7 @@ class CommandHistory:
         return self._budgets[sandbox_id]
 
     def _close_idle(self) -> set[str]:
-        """Return the sandboxes that had a spool which nobody uses any more."""
+        """Close the spools that nobody uses, and return the ids of their sandboxes."""
         closed = set()
         for sandbox_id, budget in [*self._budgets.items()]:
             if budget.close_idle():
@@ -253,7 +253,7 @@ def beyond_limits(commands: Iterable[tuple[str, str | None, int]]) -> set[str]:
 
 
 def _overflow(newest_first: list[tuple[str, str | None, int]], room: int) -> set[str]:
-    """Pick the oldest of whoever has the most, so that no user can push out another's commands."""
+    """Return the ids beyond `room`: the oldest of the user with most, so none evicts another's."""
     used: Counter[str | None] = Counter()
     ranked = []
     for command_id, user, cost in newest_first:

@@ -1,4 +1,4 @@
-"""A sandbox's output may take the part of its disk limit that its files leave.
+"""The output budget limits a sandbox's output to the part of its disk that its files leave.
 
 Output gives way to files and never the reverse, so a long log cannot make a write fail. When the
 room is used up, old output that no reader is owed goes first. If there is none, commands wait.
@@ -18,20 +18,20 @@ from pinfold.model.records import Command
 from pinfold.model.units import GIB, KIB, MIB
 
 LEAST_BYTES = 4 * MIB
-"""Output has this much even when files fill the disk, so that one can still look and delete."""
+"""The room that output has even when files fill the disk, so that one can still look and delete."""
 _USUAL_SHARE = 0.75
-"""Output usually stops at this share. The rest is for commands that are new or being ended."""
+"""The share of the budget that output usually fills. The rest is for new or ending commands."""
 _LEAST_SEGMENT_BYTES = 64 * KIB
 _FUTILE_FOR_S = 0.1
 
 
 @dataclass(slots=True)
 class _Tracked:
-    """This is what the budget knows of one command's output."""
+    """This record holds what the budget knows of one command's output."""
 
     user: str | None
     recorded_bytes: int | None
-    """This is the size that the catalog has, once the command has exited."""
+    """The output's size as the catalog has it, or None until the command has exited."""
     exit_cursor: int | None = None
     spool: Spool | None = None
 
@@ -47,15 +47,15 @@ class OutputBudget:
         self, catalog: Catalog, sandbox_id: str, directory: Path, server_started_at: float
     ) -> None:
         self.limit_bytes = 2**62
-        """A stopped sandbox's output does not grow, so only a session sets this."""
+        """The room for output. Only a session sets it, since a stopped sandbox prints nothing."""
         self._ceiling_bytes = self.limit_bytes
-        """This is the limit, or more where files took room that readers still held."""
+        """The hard limit: `limit_bytes`, or more where files took room that readers still held."""
         self._directory = directory
         self._catalog = catalog
         self._sandbox_id = sandbox_id
         self._server_started_at = server_started_at
         self._open: dict[str, _Tracked] = {}
-        """These commands' spools are being written or read. There is one object for each."""
+        """The commands whose spools are being written or read. Each has only one `Spool`."""
         self._closed: dict[str, _Tracked] | None = None
         self._closed_bytes = 0
         self._futile_until = -math.inf
@@ -71,7 +71,7 @@ class OutputBudget:
 
     @property
     def counted_bytes(self) -> int:
-        """The output's size, without finished commands until something has needed `used_bytes`."""
+        """Return the output's size, less closed commands' until `_load` has read theirs."""
         return self._closed_bytes + sum(each.disk_bytes for each in self._open.values())
 
     def fit(self, disk_bytes: int, files_bytes: int = 0) -> None:
@@ -142,19 +142,19 @@ class OutputBudget:
             self._free(self.used_bytes - self.limit_bytes, writer=None)
 
     def admits_checkpoint(self, spool: Spool, size: int) -> bool:
-        """Say whether a terminal's screen fits. Those cannot be dropped, so they get a quarter."""
+        """Say whether a terminal's screen fits. Screens cannot be dropped, so get a quarter."""
         spools = (each.spool for each in self._open.values())
         others = sum(each.checkpoint_bytes for each in spools if each and each is not spool)
         return others + size <= self.limit_bytes // 4
 
     @property
     def _small_bytes(self) -> int:
-        """The size that any command may print, since a thousand such take a quarter of the room."""
+        """Return the size that any command may print. A thousand take a quarter of the room."""
         return min(max(self.limit_bytes // 4096, 4 * KIB), 256 * KIB)
 
     @property
     def _modest_bytes(self) -> int:
-        """The latest outputs of up to this size stay whole, whatever larger ones are waiting."""
+        """Return the size up to which the latest outputs stay whole, even if larger ones wait."""
         return self.limit_bytes // 16
 
     def admit(self, spool: Spool, size: int) -> bool:

@@ -30,7 +30,7 @@ MAX_SEGMENTS = 8
 HURRIED_FACTOR = 4
 """A spool may hold this many times its cap for a stalled reader, to let its command exit."""
 CHECKPOINT = "screen"
-"""A terminal's saved screen is the one file beside the segments that is large enough to count."""
+"""The name of a terminal's saved screen, the only file beside the segments big enough to count."""
 _LINGERED = "lingered"
 _RETRY_S = 0.5
 _STALLED_AFTER_S = 10
@@ -42,16 +42,16 @@ _RECORD = struct.Struct("<BIQ")
 
 
 class Chunk(NamedTuple):
-    """This is a piece of output as a reader gets it."""
+    """A chunk is a piece of output as a reader gets it."""
 
     stream: Stream
     data: bytes | memoryview
     cursor: int
-    """The next read goes on from here."""
+    """The position in the output at which the next read starts."""
 
 
 class Dropped(NamedTuple):
-    """This tells a reader that `size` bytes before `cursor` are no longer kept."""
+    """This marker tells a reader that `size` bytes before `cursor` are no longer kept."""
 
     size: int
     cursor: int
@@ -59,7 +59,7 @@ class Dropped(NamedTuple):
 
 @dataclass(slots=True)
 class _Segment:
-    """This is one file of a spool."""
+    """A segment is one file of a spool, which holds the output from the cursor `start` on."""
 
     start: int
     path: Path
@@ -67,7 +67,7 @@ class _Segment:
 
 
 class Budget(Protocol):
-    """A sandbox's output budget decides through this whether a spool may grow."""
+    """A budget decides whether a spool may grow. A sandbox's `OutputBudget` is one."""
 
     def admit(self, spool: "Spool", size: int) -> bool: ...
 
@@ -80,13 +80,13 @@ class Spool:
     def __init__(self, directory: Path, budget: Budget | None = None) -> None:
         self._budget = budget
         self.directory = directory
-        """Files whose names start with a letter may be put here, and go when the output does."""
+        """The spool's directory. Other files in it must start with a letter, and go with it."""
         self._changed = asyncio.Event()
         self.holds = Holds(directory, self._changed.set)
         self.cursor = 0
         self.attach_offset = 0
         self.exit_cursor: int | None = None
-        """The command exited at this cursor. What follows is from its daemons."""
+        """The cursor at which the command exited. What follows is from its daemons."""
         self.lingered = False
         self.finished = False
         self.checkpoint_bytes = 0
@@ -105,7 +105,7 @@ class Spool:
     def load(
         cls, directory: Path, budget: Budget | None = None, *, exit_cursor: int | None = None
     ) -> "Spool":
-        """Open one that was written earlier, up to its last whole record.
+        """Open a spool that was written earlier, up to its last whole record.
 
         Finding that means reading a segment, unless the output is known to end at `exit_cursor`.
         """
@@ -140,7 +140,7 @@ class Spool:
 
     @property
     def written_at(self) -> int | None:
-        """When the latest output came, in milliseconds."""
+        """Return the time of the latest output in milliseconds, or None if there is none."""
         with contextlib.suppress(IndexError, FileNotFoundError):
             return self._segments[-1].path.stat().st_mtime_ns // 1_000_000
         return None
@@ -191,12 +191,12 @@ class Spool:
         self._changed.set()
 
     def stop_waiting(self) -> None:
-        """Take whatever still comes. The guest is gone, so that is a megabyte at most."""
+        """Accept further output without waiting. The guest is gone, so that is 1 MiB at most."""
         self._never_waits = True
         self.hurry()
 
     def reader(self, hold: Hold, *, returning: bool = True) -> "SpoolReader":
-        """Start reading at the hold's cursor. Close the reader."""
+        """Return a reader that starts at the hold's cursor. The caller must close it."""
         hold.cursor = min(hold.cursor, self.cursor)
         return SpoolReader(self, self.holds.add(hold, returning=returning))
 
@@ -225,7 +225,7 @@ class Spool:
         self.checkpoint_bytes = 0
 
     def press_readers(self) -> None:
-        """Ask those who keep `drop_segment` from working to let go."""
+        """Ask the readers that still need the next segment to be dropped to let go of it."""
         if not self.is_empty:
             self.holds.press(self._end_of(self._next_to_drop()))
 
@@ -249,7 +249,7 @@ class Spool:
         return not self._budget or self._budget.admit(self, size)
 
     def _write(self, parts: list[bytes], *, new_segment: bool) -> bool:
-        """Return False if the disk refuses. Trying again overwrites any part that it took."""
+        """Write records, or return False if the disk refuses. A retry overwrites any fragment."""
         if self._segments and self._segments[-1].start == self.cursor:
             new_segment = False
         if new_segment:
@@ -303,13 +303,13 @@ class SpoolReader:
         self._spool = spool
         self.hold = hold
         self.cursor = int(hold.cursor)
-        # The next record to look at: its segment, its place in that file, and its cursor.
+        # This locates the next record: its segment, its place in that file, and its cursor.
         self._place: tuple[_Segment, int, int] | None = None
         self._closed = False
 
     @property
     def at_end(self) -> bool:
-        """Whether it has read up to the command's exit."""
+        """Return whether the reader has read up to the command's exit."""
         return self._spool.exit_cursor is not None and self.cursor >= self._spool.exit_cursor
 
     async def wait(self, timeout: float) -> None:

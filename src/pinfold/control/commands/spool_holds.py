@@ -21,9 +21,9 @@ from pinfold.model.errors import UnavailableError
 log = logging.getLogger(__name__)
 
 RECONNECT_GRACE_S = 60
-"""A named reader that knows it was cut off has this long. Pinfold's clients retry for 30 s."""
+"""How long a named reader that knows it was cut off has to return. Our clients retry for 30 s."""
 STALLED_GRACE_S = 3600
-"""A stalled reader has this long, since it learns of the cut only when it next reads."""
+"""How long a stalled reader has to return, since it learns of the cut only when it next reads."""
 UNNAMED_GRACE_S = 10
 MAX_ABSENT = 64
 _FORMAT = 1
@@ -34,17 +34,17 @@ _SAVED_AFTER_S = 0.25
 
 @dataclass(slots=True, eq=False)
 class Hold:
-    """This is one reader's claim on a command's output."""
+    """A hold is one reader's claim on a command's output, which keeps that from being dropped."""
 
     cursor: float
-    """Output from here on is wanted. It is infinite for one who waits only for the exit."""
+    """The start of the output that is wanted, or infinity if the reader waits only for the exit."""
     patience_s: float
-    """The command waits this long for the reader, counted from its last read."""
+    """How long the command waits for the reader, counted from its last read."""
     name: str | None = None
     keeps_alive: bool = False
     active_at: float = 0
     expires_at: float = math.inf
-    """An absent reader's hold ends at this time. It is infinite while the reader is connected."""
+    """The time at which an absent reader's hold ends, or infinity while the reader is connected."""
     unaware: bool = False
     """If set, the reader may not know that its connection has ended."""
     pressed: bool = False
@@ -70,7 +70,7 @@ class Holds:
         return bool(self._current())
 
     def restore(self, server_started_at: float) -> None:
-        """Expect back the readers that an earlier server had."""
+        """Restore the holds that an earlier server saved, since their readers may come back."""
         assert self._path
         note = read_note(self._path)
         self._saved = [tuple(each) for each in note[0]["readers"]] if note else []
@@ -83,7 +83,7 @@ class Holds:
             self._holds.append(hold)
 
     def expect_unnamed(self) -> None:
-        """Drop nothing for a moment: a reader that cannot say what it has may come back."""
+        """Hold all output briefly, since an unnamed reader may come back for any part of it."""
         now = time.monotonic()
         self._add_absent(Hold(0, math.inf, active_at=now, expires_at=now + UNNAMED_GRACE_S))
 

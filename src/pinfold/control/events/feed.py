@@ -20,7 +20,7 @@ from pinfold.model.units import now_ms
 MAX_EVENTS = 10_000
 MAX_FOLLOWERS = 1024
 MAX_PROJECT_FOLLOWERS = 128
-"""Each project may have this many, and so may operators, whatever the projects take."""
+"""The most followers of each project, and of operators, whatever the projects take."""
 MAX_SANDBOX_FOLLOWERS = 16
 _BATCH = 100
 _DROPPED = "Some events may be missing here: they were too old, or the server restarted."
@@ -31,7 +31,7 @@ class Event:
     """An event is a notice that has been published, with its place in the order."""
 
     serial: int
-    """It is a rising time in microseconds. A count would show how busy other projects are."""
+    """The event's place, as a rising time in microseconds. A count would show others' activity."""
     time: int
     notice: Notice
     request_id: str | None = None
@@ -39,11 +39,11 @@ class Event:
 
 @dataclass(eq=False, slots=True)
 class Follower:
-    """This is one client's place in the list of events."""
+    """A follower is one client's place in the list of events."""
 
     caller: Caller
     place: int
-    """This is the serial of the last event that the client has had, or has no right to."""
+    """The serial of the last event that the client has had, or has no right to."""
     behind: asyncio.Event
 
     async def wait(self, seconds: float) -> bool:
@@ -59,7 +59,7 @@ class Events:
 
     def __init__(self, most: int = MAX_EVENTS) -> None:
         self.latest = self._issued = self._horizon = time.time_ns() // 1000
-        """Every event after the horizon is kept."""
+        """The latest event's serial, the last one issued, and the one after which all are kept."""
         self.counts = Counter[EventType]()
         self.stop_reasons = Counter[str]()
         self.followers: set[Follower] = set()

@@ -33,7 +33,7 @@ LimitKind = Literal["drive", "sandbox", "project", "disk"]
 
 @dataclass(frozen=True, slots=True)
 class Audience:
-    """This is who may see something: operators, and the tokens of any project or sandbox named."""
+    """An audience is who may see something: operators, and the tokens of the project or sandbox."""
 
     project: str | None = None
     sandbox_id: str | None = None
@@ -47,7 +47,7 @@ class Audience:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NearLimit:
-    """This is a warning that a drive, a sandbox, a project or the disk is near a limit."""
+    """This warning says that a drive, a sandbox, a project or the disk is near a limit."""
 
     kind: LimitKind
     name: str
@@ -62,7 +62,7 @@ class NearLimit:
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    """This is an event's content, with the things that it is about."""
+    """A notice is an event's content, with the things that it is about."""
 
     type: EventType
     audience: Audience
@@ -126,7 +126,7 @@ def of_expiring_drive(drive: Drive) -> Notice:
 
 
 def of_commit(drive: Drive, writer: Session | None) -> Notice:
-    """Tell of a drive's new latest version. A restore has no writer."""
+    """Return the notice of a drive's new latest version. A restore has no writer."""
     origin = repr(writer.sandbox_name) if writer else "an earlier one"
     return Notice(
         "drive.committed",
@@ -141,7 +141,7 @@ def of_commit(drive: Drive, writer: Session | None) -> Notice:
 
 
 def of_token(kind: EventType, token: Token, what: str) -> Notice:
-    """Tell of a token, to those who can list it: no project sees an operator's."""
+    """Return a notice about a token, for those who can list it: no project sees an operator's."""
     label = f" ({token.name})" if token.name else ""
     return Notice(
         kind,

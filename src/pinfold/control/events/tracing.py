@@ -10,13 +10,13 @@ from pinfold.control.events.notices import EventType, Notice
 
 @dataclass(slots=True)
 class Trace:
-    """This is one request's id and route, and the events that it has caused."""
+    """A trace holds one request's id and route, and the events that it has caused."""
 
     request_id: str
     route: str
-    """This is the method and the route's template, never the path, which the caller chooses."""
+    """The method and the route's template, never the path, which the caller chooses."""
     caused: dict[EventType, Notice] = field(default_factory=dict)
-    """It holds the first event of each type that the request has caused."""
+    """The first event of each type that the request has caused."""
     ended: bool = False
 
 

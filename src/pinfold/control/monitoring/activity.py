@@ -1,4 +1,4 @@
-"""This samples running sessions' use of processors and memory, and keeps ten minutes of it."""
+"""This module samples running sessions' use of processors and memory, and keeps ten minutes."""
 
 import asyncio
 import logging
@@ -20,17 +20,17 @@ MAX_SAMPLES = 200
 
 
 class Sample(NamedTuple):
-    """This is a session's use of processors and memory at one time."""
+    """A sample is a session's use of processors and memory at one time."""
 
     time: int
     cpus: float
-    """The session kept this many processors busy since the sample before."""
+    """The number of processors that the session kept busy since the sample before."""
     memory_bytes: int
 
 
 @dataclass(slots=True)
 class _Series:
-    """These are one session's samples, with the last reading that the next is compared to."""
+    """A series is one session's samples, with the last reading that the next is compared to."""
 
     read_at: float
     cpu_ms: int
@@ -54,7 +54,6 @@ class Activity:
         return [*series.samples] if series else []
 
     async def sample_usage(self) -> None:
-        """Take one sample of every running session."""
         self._series = {key: each for key, each in self._series.items() if key in self._live}
         failure = None
         for session_id in [*self._live]:

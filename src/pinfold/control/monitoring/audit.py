@@ -22,9 +22,9 @@ T = TypeVar("T")
 MAX_BYTES = 256 * MIB
 MAX_UNWRITTEN = 20_000
 REFUSALS_OF_ONE = 30
-"""This many refusals a minute are recorded for one token or, without a token, one address."""
+"""The most refusals recorded in a minute for one token or, without a token, one address."""
 REFUSALS_OF_ALL = 300
-"""This many are recorded for one project, or for all who have no token."""
+"""The most refusals recorded in a minute for one project, or for all who have no token."""
 SERVER = "server"
 _WINDOW_S = 60
 _WRITE_EVERY_S = 0.25

@@ -34,14 +34,14 @@ COMMIT;
 
 
 class AuditRecord(NamedTuple):
-    """This is one entry of the audit log: who did what, and with what outcome."""
+    """An audit record is one entry of the audit log: who did what, and with what outcome."""
 
     time: int
     action: str
     status: int
     subject: str
     project: str | None = None
-    """A record with no project is shown to operators alone."""
+    """The project that may see the record. With None, only operators may."""
     request_id: str | None = None
     address: str | None = None
     actor_name: str | None = None
@@ -52,7 +52,7 @@ class AuditRecord(NamedTuple):
     sandbox: str | None = None
     detail: str | None = None
     calls: int | None = None
-    """A record that tells of unrecorded calls stands for this many."""
+    """The number of unrecorded calls that an `audit.skipped` or `audit.lost` record stands for."""
 
     @property
     def is_refusal(self) -> bool:
@@ -60,7 +60,7 @@ class AuditRecord(NamedTuple):
 
     @property
     def category(self) -> str:
-        """The `shelf` column. The fullest loses its oldest, so a flood evicts only its own kind."""
+        """Return the `shelf` column. The fullest is trimmed, so a flood evicts only its kind."""
         kind = "refused" if self.is_refusal else self.action.partition(".")[0]
         return f"{self.project or ''} {kind}"
 
@@ -85,7 +85,7 @@ class AuditFile:
         self._max_bytes = max_bytes
         self._connection: sqlite3.Connection | None = None
         self._categories: Counter[str] | None = None
-        """The records of each category are counted only once the file is full."""
+        """The number of records in each category, which is counted only once the file is full."""
 
     def check_format(self) -> None:
         """Raise UnavailableError if the file is from a later release."""

@@ -1,4 +1,4 @@
-"""This checks whether the server can work. Anyone may ask, so asking must cost next to nothing."""
+"""This module checks whether the server can work. Anyone may ask, so it must cost very little."""
 
 import asyncio
 import logging

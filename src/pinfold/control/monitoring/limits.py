@@ -1,4 +1,4 @@
-"""This warns of drives, sandboxes, projects and the disk as they near their limits."""
+"""This module warns of drives, sandboxes, projects and the disk as they near their limits."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 NEAR = 0.9
 CLEAR = 0.85
-"""A warning ends only below this, so that what hovers at the line is announced once."""
+"""The share of a limit below which a warning ends, so that hovering at `NEAR` warns only once."""
 _RECOUNT_S = 30
 """The catalog is counted this often even with no event, since images change without one."""
 _RECOUNT_REST = 100
@@ -35,7 +35,7 @@ _RECOUNT_REST = 100
 
 
 class _Key(NamedTuple):
-    """This identifies one warning from one review to the next."""
+    """A key identifies one warning from one review to the next."""
 
     kind: LimitKind
     project: str | None
@@ -44,7 +44,7 @@ class _Key(NamedTuple):
 
 
 class _Drive(NamedTuple):
-    """This is a drive that has a writer, or is nearly full."""
+    """This row describes a drive to watch: one that has a writer, or is nearly full."""
 
     project: str
     name: str
@@ -52,7 +52,7 @@ class _Drive(NamedTuple):
     committed: int
     session_id: str | None
     volume: str | None
-    """This is its writer's volume, if it has a writer."""
+    """The volume of the drive's writer, if it has one."""
 
 
 @dataclasses.dataclass(eq=False)

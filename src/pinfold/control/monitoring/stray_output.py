@@ -1,4 +1,4 @@
-"""This bounds the file that catches what the server and its helpers print past the log."""
+"""This module limits the file that catches what the server and its helpers print, unlogged."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""This measures what takes up the disk. Data that several things share is counted in each."""
+"""This module measures what takes up the disk. Data that several things share counts in each."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -15,34 +15,34 @@ from pinfold.model.machine.storage import Room, StorageReport
 from pinfold.model.records import SessionStatus
 
 Kind = Literal["drive", "snapshot", "sandbox", "output", "image"]
-"""A running sandbox's size includes its output. That of a stopped one is listed by itself."""
+"""The kinds of use. Output counts in a running sandbox's size, and by itself for a stopped one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    """This is the room that one drive, snapshot, sandbox or image takes."""
+    """A use is the room that one drive, snapshot, sandbox or image takes."""
 
     kind: Kind
     project: str
-    """It is empty for a built-in image."""
+    """The project that owns it, which is empty for a built-in image."""
     name: str
     size_bytes: int
     limit_bytes: int | None = None
     sandbox: str | None = None
-    """It names the sandbox that made a snapshot, or holds a drive."""
+    """The name of the sandbox that made a snapshot, or holds a drive."""
     versions: int | None = None
     output_bytes: int | None = None
-    """This part of a sandbox's size is its commands' output."""
+    """The part of a sandbox's size that is its commands' output."""
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """This is the disk's state and what is on it, as `pinfold df` shows it."""
+    """The usage is the disk's state and what is on it, as `pinfold df` shows it."""
 
     storage: StorageReport
     room: Room
     uses: list[Use]
-    """The largest comes first."""
+    """The things on the disk, largest first."""
 
     def by_project(self) -> dict[str, Counter[Kind]]:
         totals: dict[str, Counter[Kind]] = defaultdict(Counter)
@@ -53,7 +53,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class ObjectCounts:
-    """These are the numbers of sandboxes (by status), drives and snapshots on the server."""
+    """This record counts the server's sandboxes (by status), drives and snapshots."""
 
     sandboxes: dict[str, int]
     drives: int

@@ -1,4 +1,4 @@
-"""This gives the gateway each session's policy, and records the connections that it made."""
+"""This module gives the gateway each session's policy, and records the session's connections."""
 
 import asyncio
 import dataclasses
@@ -34,9 +34,9 @@ from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session,
 from pinfold.model.units import MIB
 
 KEPT_LOGS = 5
-"""The network logs of this many ended sessions are kept for each sandbox."""
+"""The number of ended sessions whose network logs are kept for each sandbox."""
 _LEAST_BUFFERS, _MOST_BUFFERS = 32 * MIB, 128 * MIB
-"""The gateway holds up to half of a sandbox's memory for it, within these."""
+"""The bounds on the gateway's buffers for a sandbox, which are otherwise half of its memory."""
 
 
 @dataclasses.dataclass(eq=False)

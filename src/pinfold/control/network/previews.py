@@ -17,13 +17,13 @@ from pinfold.model.tokens import Caller
 from pinfold.model.units import now_ms
 
 MAX_PREVIEWS = 4096
-"""This bounds the whole server's previews, since without a domain each is a listening socket."""
+"""The most previews on the whole server, since without a domain each is a listening socket."""
 _LABEL_CHARACTERS = 26
 
 
 @dataclass(frozen=True, slots=True)
 class Preview:
-    """This is one exposed port, with the subdomain and the loopback address that lead to it."""
+    """A preview is one exposed port, with the subdomain and loopback address that lead to it."""
 
     sandbox_id: str
     port: int

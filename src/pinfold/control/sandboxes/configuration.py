@@ -16,12 +16,12 @@ MEMORY_MIB_PER_VCPU = 2048
 
 @dataclass(frozen=True, slots=True)
 class ConfigChanges:
-    """These are a request's changes, by field of SandboxConfig and Resources. The rest stays."""
+    """This record holds a request's changes, by field of SandboxConfig and Resources."""
 
     fields: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, int] = field(default_factory=dict)
     network: PolicyChange | None = None
-    """`Policies` applies this change, since presets depend on the image."""
+    """The change to the network policy. `Policies` applies it, as presets depend on the image."""
 
 
 def default_config(settings: Settings) -> SandboxConfig:

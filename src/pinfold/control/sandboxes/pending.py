@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class PendingBoot:
-    """This stands for one sandbox whose session is still being booted."""
+    """A pending boot stands for one sandbox whose session is still being booted."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
@@ -58,7 +58,7 @@ class PendingBoots:
 
     @contextlib.contextmanager
     def booting(self, sandbox: Sandbox) -> Iterator[None]:
-        """Show a sandbox for the length of the block. The caller holds the lock of its name."""
+        """List a sandbox as booting during the block. The caller holds the lock of its name."""
         key = sandbox.project, sandbox.name
         boot = self._boots[key] = PendingBoot(sandbox)
         if sandbox.status != "pending" and key in self._being_deleted:

@@ -84,7 +84,7 @@ class Policies:
     async def _learn(
         self, project: str, preset: str, image: BaseImage | str, engine: EngineName
     ) -> list[str]:
-        """Ask an image once, in a throwaway session: a sandbox's answer could be its code's."""
+        """Learn a preset's hosts once, in a throwaway session: a sandbox's own code could lie."""
         async with (
             self._images.pinned(project, image) as base,
             self._learning.hold(key := (preset, base.digest)),

@@ -34,7 +34,7 @@ _FORGOTTEN_AT_ONCE = 200
 
 @dataclass(frozen=True, slots=True)
 class Garbage:
-    """This describes one thing that a collection removes, and says why."""
+    """Garbage is one thing that a collection removes, with the reason why."""
 
     kind: Literal["snapshot", "drive", "sandbox", "volume", "image"]
     name: str
@@ -60,7 +60,7 @@ class Retention:
     _drives: Drives
     _sandboxes: Sandboxes
     _announced: set[tuple[str, int]] = dataclasses.field(default_factory=set)
-    """It holds each expiry that an event has told of, as the thing's id and the time."""
+    """The expiries that events have already announced, each as the thing's id and the time."""
     _turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
     async def collect(self, project: str | None = None, *, dry_run: bool = False) -> list[Garbage]:

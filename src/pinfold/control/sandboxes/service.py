@@ -1,4 +1,4 @@
-"""These are the things that callers can do to a sandbox that exists."""
+"""This module carries out what callers can do to a sandbox that already exists."""
 
 import asyncio
 import contextlib
@@ -146,7 +146,7 @@ class Sandboxes:
                 if snapshot_id:
                     will_save = bool(live and config.persistent)
                     self._roll_back(tables, sandbox, snapshot_id, will_save=will_save)
-                # Whoever lengthens it means above all the snapshot that holds the sandbox's files.
+                # A longer expiry is meant above all for the snapshot with the sandbox's files.
                 expiration_ms = changes.fields.get("snapshot_expiration_ms")
                 current = tables.snapshots.first(id=snapshot_id or sandbox.snapshot_id)
                 if current and expiration_ms is not None and current.expires_before(expiration_ms):

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _RETRY_S = 10
 _SHORTEST_NAP_S = 0.25
 _LONGEST_NAP_S = 60
-"""No wait is longer, since the loop's clock stands still in a suspend and deadlines do not."""
+"""The longest sleep, since the loop's clock stands still in a suspend and deadlines do not."""
 _DISK_FULL = Reason(
     "disk_full", "The server's disk was nearly full, so it was stopped to protect stored files."
 )

@@ -57,7 +57,7 @@ class Booter:
     _live: dict[str, LiveSession]
     _new_live_session: Callable[[Session, Image, Guest], LiveSession]
     _started: asyncio.Queue[LiveSession]
-    """The supervisor takes each session from here, to watch it until it ends."""
+    """The queue of new sessions, from which the supervisor takes each to watch until it ends."""
 
     def check(self, project: str, config: SandboxConfig) -> None:
         """Refuse a session that could not start just now, before any work is done for it."""

@@ -1,4 +1,4 @@
-"""This protects sessions and stored files from a wall clock that steps.
+"""This module protects sessions and stored files from a wall clock that jumps.
 
 Times are stored by the wall clock, which a bad time server, a flat battery or a typing mistake can
 move by years. So time that the server did not see pass, whether the clock jumped or the server was
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 LONGEST_DOUBT_MS = 3 * DAY_MS
 _LEAST_GAP_MS = 15 * MINUTE_MS
-"""This is more than a restart takes, and than `_SAVE_EVERY_MS`, by which a gap may be too long."""
+"""The shortest gap that counts. It exceeds a restart, and the error of up to `_SAVE_EVERY_MS`."""
 _SAVE_EVERY_MS = 10 * MINUTE_MS
 _LEAST_STEP_MS = 2 * SECOND_MS
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -38,17 +38,17 @@ class _Gap(BaseModel):
     size_ms: int
     ended_at: int
     doubted_for_ms: int
-    """The server must run this much longer before the gap counts."""
+    """How much longer the server must run before the gap counts towards anything's age."""
 
 
 class _State(BaseModel):
-    """This is the content of `clock.json`."""
+    """The state is what `clock.json` keeps about the clock from one server to the next."""
 
     format: int = 1
     seen_at: int
     boot_id: str = ""
     booted_at: int = 0
-    """The machine booted at this time by the wall clock, so it moves only if that is stepped."""
+    """The machine's boot time by the wall clock, which changes only if that clock is stepped."""
     gaps: list[_Gap] = []
 
 
@@ -62,7 +62,7 @@ class Clock:
         self._lock = asyncio.Lock()
         self._followed_at = next_in_sequence()
         self.stepped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """It is resolved, and replaced, whenever deadlines have been moved."""
+        """A future that is resolved, and replaced, whenever deadlines have been moved."""
         try:
             self._state = _State.model_validate_json(path.read_bytes())
         except (FileNotFoundError, ValidationError):

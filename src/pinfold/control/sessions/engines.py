@@ -1,4 +1,4 @@
-"""These check which engine a sandbox may have, and make the microVM engine ready."""
+"""This module checks which engine a sandbox may have, and makes the microVM engine ready."""
 
 from dataclasses import dataclass
 

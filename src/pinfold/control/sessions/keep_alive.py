@@ -1,4 +1,4 @@
-"""This keeps a session from timing out under the commands and terminals that are using it."""
+"""This module keeps a session from timing out while commands and terminals are using it."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ from pinfold.model.records import Session
 from pinfold.model.units import now_ms
 
 MARGIN_S = 60
-"""A session has this much left after it was last used, so that the next call finds it running."""
+"""The time that a session has left after its last use, so that the next call finds it running."""
 _LEAST_SLACK_S = 0.25
 
 
@@ -19,7 +19,7 @@ class Need(NamedTuple):
 
     seconds: float
     slack_s: float = 0
-    """An extension adds this as well, so that a need which goes on does not take many."""
+    """The extra time that an extension adds, so that a lasting need takes few extensions."""
 
 
 class KeepAlive:
@@ -34,7 +34,7 @@ class KeepAlive:
         self._promised_until = max(self._promised_until, time.monotonic() + need.seconds)
 
     def hold(self, need: Callable[[], Need]) -> Callable[[], None]:
-        """Take `need` into account, and return what ends that. Its last answer still holds."""
+        """Count `need` until the returned function is called. Its last answer then still holds."""
         self._needs[key := object()] = need
 
         def release() -> None:

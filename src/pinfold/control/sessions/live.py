@@ -28,7 +28,7 @@ from pinfold.model.units import now_ms
 
 MAX_RUNNING_COMMANDS = 256
 MAX_LINGERING_COMMANDS = 128
-"""A command lingers if it has exited and its daemons can still print."""
+"""The most commands in a session that may linger: have exited, with daemons that can print."""
 _TOO_MANY_LINGER = (
     f"The daemons of over {MAX_LINGERING_COMMANDS} commands have output open in this sandbox, and "
     "this command's were quiet the longest. What they print from here on is not kept."
@@ -59,11 +59,11 @@ class LiveSession:
         self.persistent = self.has_drives = False
         self.closed = guest.closed
         self.killed: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
-        """It says why the host has killed the whole session, if it has."""
+        """A future that gets the reason if the host kills the whole session."""
         self.lookups = asyncio.Semaphore(4)
-        """It bounds reads of the accounts, which run as root and so count against no user."""
+        """The limit on reads of the accounts, which run as root and so count against no user."""
         self.checked_readers: set[str] = set()
-        """These users are known to own nothing in the groups that they may only read."""
+        """The users who are known to own nothing in the groups that they may only read."""
         self.locks = KeyedLocks()
         self._margin_s = min(MARGIN_S, settings.defaults.timeout / 2000)
         self._history = history
@@ -81,7 +81,7 @@ class LiveSession:
 
     @property
     def is_overdue(self) -> bool:
-        """Whether its deadline has passed, and nothing that runs in it moves that."""
+        """Return whether the deadline has passed, and nothing in the session extends it."""
         return now_ms() >= self.record.deadline and not self.keep_alive.extension_ms(self.record)
 
     def files(self, identity: Identity) -> Files:
@@ -115,7 +115,7 @@ class LiveSession:
             return self._commands.get(earlier.id) or self._history.reopen(earlier)
 
     def keep_alive_briefly(self) -> None:
-        """Have a default timeout wait for a command that is about to start and keep it alive."""
+        """Put off a default timeout until a command that will keep the session alive starts."""
         self.keep_alive.promise(self._need(0))
 
     async def dial(self, port: int) -> Tunnel:

@@ -37,7 +37,7 @@ _DISCARDS_AT_ONCE = 16
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """A recipe says what a session boots from."""
+    """A recipe says what a session boots from: its engine, image and resources."""
 
     engine: EngineName
     image: str
@@ -45,8 +45,8 @@ class Recipe:
 
 
 Kind = Recipe | None
-"""Unbound sessions of one kind can stand in for each other. None is an empty container, which has
-no files yet and so can take any image or snapshot."""
+"""A kind groups the unbound sessions that can stand in for each other. None is an empty container,
+which has no files yet and so can take any image or snapshot."""
 
 
 class Pool:
@@ -63,7 +63,7 @@ class Pool:
         background: Background,
     ) -> None:
         self.usual_size = usual_size
-        """These are the resources of a sandbox that asks for none."""
+        """The resources of a sandbox that asks for none."""
         self._settings = settings.pool
         self._default_engine = settings.engine.of("").default
         self._catalog = catalog
@@ -72,7 +72,7 @@ class Pool:
         self._admission = admission
         self._tasks = background.group()
         self._planning = asyncio.Lock()
-        """It is held from reading the default image until a boot on that is in `_booting`."""
+        """The lock held from reading the default image until a boot on it is in `_booting`."""
         self._ready: defaultdict[Kind, deque[UnboundSession]] = defaultdict(deque)
         self._booting: dict[asyncio.Task[None], Kind] = {}
         self._leaving = background.group()
@@ -261,7 +261,7 @@ class Demand:
     def __init__(self, memory_s: float) -> None:
         self._memory_s = memory_s
         self._by_second: dict[Kind, Counter[int]] = {}
-        """The kind that was asked for last comes last."""
+        """Each kind's creates in each second. The kind that was asked for last comes last."""
 
     def note(self, kind: Kind, at_s: float) -> None:
         seconds = self._by_second[kind] = self._by_second.pop(kind, Counter())
@@ -286,7 +286,7 @@ class Demand:
 
 
 def share_out(wanted: Mapping[Kind, int], most: int) -> Counter[Kind]:
-    """Give one to each kind in turn, so that a burst of one kind leaves the others theirs."""
+    """Share `most` places among the kinds in turn, so that one's burst leaves the others theirs."""
     shares: Counter[Kind] = Counter()
     while most and (unmet := [kind for kind, count in wanted.items() if shares[kind] < count]):
         shares.update(unmet[:most])
@@ -295,7 +295,7 @@ def share_out(wanted: Mapping[Kind, int], most: int) -> Counter[Kind]:
 
 
 class UnboundSession:
-    """This is a session in the making, which belongs to no sandbox and has run nothing.
+    """An unbound session is one in the making, which belongs to no sandbox and has run nothing.
 
     It starts as two names. Each step does only what is left, so any may be done in advance. End
     with `hand_over` or `discard`.

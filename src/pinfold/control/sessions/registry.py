@@ -11,17 +11,17 @@ from pinfold.model.errors import NotFoundError, SandboxStoppedError, SandboxStop
 from pinfold.model.records import Command, Page, PageRequest, Sandbox, Session
 
 PENDING_SESSION = "sbx_pending"
-"""Every pending sandbox has this session id. A call to it is told to resume, which waits."""
+"""The session id of every pending sandbox. A call to it is told to resume, which waits."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sessions:
-    """Every session: the running ones from memory, and the ended ones from the catalog."""
+    """Finds any session: a running one in memory, and an ended one in the catalog."""
 
     _catalog: Catalog
     _history: CommandHistory
     live: dict[str, LiveSession]
-    """A session is here from when it is recorded as running until its end is recorded."""
+    """The live sessions by id, from when each is recorded as running until its end is recorded."""
 
     def get(self, project: str, session_id: str) -> Session:
         if session_id == PENDING_SESSION:

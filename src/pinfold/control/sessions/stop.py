@@ -33,7 +33,7 @@ from pinfold.model.units import now_ms
 log = logging.getLogger(__name__)
 
 _GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "server_stopped")
-"""For these reasons, processes get time to exit. After a crash or a limit, that would do harm."""
+"""The stop reasons that give processes time to exit. After a crash or a limit, that would harm."""
 _DELETED = Reason("deleted", "It was deleted.")
 
 
@@ -54,7 +54,7 @@ class Stopper:
     _live: dict[str, LiveSession]
     _traffic: dict[str, Summary] = dataclasses.field(default_factory=dict)
     _dying: dict[str, Instance] = dataclasses.field(default_factory=dict)
-    """These instances were killed without waiting, and have yet to be destroyed."""
+    """The instances that were killed without waiting, and have yet to be destroyed."""
 
     async def stop(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
         """End a session, saving its files if its sandbox is persistent."""

@@ -36,12 +36,12 @@ from pinfold.model.units import format_size, now_ms
 
 _NAMES_SHOWN = 5
 _IS_BOOTING = ~sa.exists().where(schema.sessions.c.id == schema.mounts.c.session_id)
-"""This selects the mounts whose session has yet to be recorded."""
+"""The condition that selects the mounts whose session has yet to be recorded."""
 
 
 @dataclass(frozen=True, slots=True)
 class DriveOptions:
-    """These are the settings that a caller can choose. None leaves one as it is, or at default."""
+    """Drive options are the settings that a caller can choose. None leaves one as it would be."""
 
     region: str | None = None
     max_size_bytes: int | None = None
@@ -51,11 +51,11 @@ class DriveOptions:
 
 @dataclass(frozen=True, slots=True)
 class DriveStatus:
-    """This is a drive with its size, its writer and the number of its readers."""
+    """A drive's status is the drive with its size, its writer and the number of its readers."""
 
     drive: Drive
     size_bytes: int
-    """This is the size of the latest version."""
+    """The size of the drive's latest version."""
     holder: Mount | None
     readers: int
 

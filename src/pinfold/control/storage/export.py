@@ -28,7 +28,7 @@ from pinfold.model.records import DEFAULT_REGION, Drive, Snapshot, new_id
 from pinfold.model.units import now_ms
 
 MAX_TRANSFERS = 8
-"""The server runs this many at once. Each has a helper process and some megabytes of buffers."""
+"""The most exports and imports at once. Each has a helper process and megabytes of buffers."""
 
 
 @dataclass(slots=True)

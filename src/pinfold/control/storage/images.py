@@ -1,4 +1,4 @@
-"""Images have names. The built-in ones belong to every project, and the rest to one."""
+"""This module names images. The built-in ones belong to every project, and the rest to one."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ MAX_IMAGES = 1000
 
 @dataclass(frozen=True, slots=True)
 class NamedImage:
-    """This is an image with the name that a project knows it by."""
+    """A named image is an image with the name that a project knows it by."""
 
     name: str
     image: Image
@@ -40,7 +40,7 @@ class Images:
     _quotas: Quotas
     _background: Background
     _before_removal: Callable[[str], Awaitable[None]]
-    """It is awaited with an image's digest, so that the warm pool can let go of that image."""
+    """A hook awaited with an image's digest before removal, so that the warm pool can let go."""
     _sweeping: asyncio.Lock = field(default_factory=asyncio.Lock)
     _arriving: int = 0
 
@@ -106,7 +106,7 @@ class Images:
 
     @contextlib.asynccontextmanager
     async def arriving(self) -> AsyncIterator[None]:
-        """Hold off sweeps, since an image cannot be pinned until its digest is known."""
+        """Hold off sweeps while an image arrives: it cannot be pinned until its digest is known."""
         async with self._sweeping:
             self._arriving += 1
         try:

@@ -17,7 +17,7 @@ from pinfold.model.records import Drive, Mount, MountRequest, Reason, Session, n
 from pinfold.model.units import MIB, format_size, now_ms
 
 _SLACK = MIB
-"""A drive may pass its limit by this much, since the drivers let a full one grow to be mounted."""
+"""How far a drive may pass its limit, since the drivers let a full one grow to be mounted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Mounts:
 
     async def acquire(self, session: Session, requests: Mapping[str, MountRequest]) -> list[Mount]:
         """Make a session's mounts. After a failure, `abandon` gives back those that were made."""
-        # All take them in one order, so that of two sessions that want the same, one gets all.
+        # Drives are taken in one order, so that of two sessions that want the same, one gets all.
         for path, request in sorted(requests.items(), key=lambda item: item[1].drive):
             async with self._drives.locked(session.project, request.drive) as drive:
                 await self._acquire(session, drive, path, request)
@@ -145,11 +145,11 @@ class Mounts:
         return bool(untouched)
 
     async def _is_latest(self, drive: Drive, volume: str, paths: Sequence[str] | None) -> bool:
-        """Compare a sealed volume with the latest version. What cannot be compared is committed."""
+        """Say whether a sealed volume equals the latest version. If in doubt, it does not."""
         return await self._host.are_identical(self._drives.version(drive).volume, volume, paths)
 
     async def _merge(self, drive: Drive, mount: Mount, volume: str) -> int:
-        """Make `volume` the latest version with the writer's kept paths. Returns its size."""
+        """Make `volume` the latest version plus the writer's kept paths, and return its size."""
         assert mount.keep_paths
         host = self._host
         await self._start_volume(drive, None, volume, 2 * self._settings.limits.drive_size)

@@ -34,16 +34,16 @@ class Reclaimer:
         self._background = background
         self._pins: Counter[str] = Counter()
         self._pin_lock = asyncio.Lock()
-        """It is held both to look up and pin, and to decide that something may be deleted."""
+        """The lock held both to look up and pin, and to decide that something may be deleted."""
         self._unwanted: dict[str, object] = {}
-        """It holds the latest undecided release of each volume. An unpin starts that again."""
+        """The latest undecided attempt to release each volume. Its last unpin starts another."""
         self._deleting: set[str] = set()
         self._backlog_room = asyncio.Semaphore(MAX_BACKLOG)
         self._backlog_turns = asyncio.Semaphore(_AT_ONCE)
         self._backlog = background.group()
         read = catalog.read
         self._tables = (read.sessions, read.mounts, read.snapshots, read.versions)
-        """A volume passes through these in this order, so reading them so misses none."""
+        """The tables that name volumes, in the order a volume passes through, so none is missed."""
 
     @contextlib.asynccontextmanager
     async def find_and_pin(self, find: Callable[[], Found]) -> AsyncIterator[Found]:

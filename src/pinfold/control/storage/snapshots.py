@@ -35,7 +35,7 @@ _SIBLINGS_SHOWN = 10
 
 _columns = schema.snapshots.c
 IS_DISPOSABLE = _columns.disposable == sa.literal(True, _columns.disposable.type)
-"""This selects the snapshots that the server's own limits apply to."""
+"""The condition that selects the snapshots to which the server's own limits apply."""
 _HISTORY = (
     schema.snapshots.select()
     .where(_columns.sandbox_id == sa.bindparam("sandbox_id"))
@@ -47,7 +47,7 @@ _DISPOSABLE_HISTORY = _HISTORY.where(IS_DISPOSABLE)
 
 @dataclass(frozen=True, slots=True)
 class SavedFiles:
-    """These are the files in a sealed volume that is about to become a snapshot."""
+    """Saved files are a sealed volume that is about to become a snapshot."""
 
     volume: str
     size_bytes: int
@@ -59,7 +59,7 @@ class SavedFiles:
 
 @dataclass(frozen=True, slots=True)
 class TreeNode:
-    """This is a snapshot in the tree of its history, with the others that share its parent."""
+    """A node is a snapshot in the tree of its history, with the others that share its parent."""
 
     snapshot: Snapshot
     siblings: list[Snapshot]
@@ -238,7 +238,7 @@ class Snapshots:
 
     def is_needed(self, tables: Tables, snapshot: Snapshot) -> bool:
         """Say whether some sandbox would resume from a snapshot, or is starting from it."""
-        # The pin first: a sandbox that is starting has its row by the time that it lets go.
+        # The pin is checked first, since a starting sandbox has its row before it unpins.
         is_pinned = self._reclaimer.is_pinned(snapshot.id)
         return is_pinned or tables.sandboxes.exists(snapshot_id=snapshot.id)
 

@@ -1,4 +1,4 @@
-"""This tracks the sizes of the volumes that sessions write, without measuring them all the time.
+"""This module tracks the sizes of the volumes that sessions write, while measuring them seldom.
 
 A volume cannot change by more than the disk's free space has. So one is measured soon only if
 that could have taken it across its mark, and otherwise now and then, in case the change was hidden.
@@ -17,12 +17,12 @@ from pinfold.model.errors import PinfoldError
 INTERVAL_S = 1
 _IDLE_S = 60
 _REST = 19
-"""It rests this many times as long as it measured, so measuring takes a twentieth of the time."""
+"""The ratio of rest to measuring, so that measuring takes a twentieth of the time."""
 
 
 @dataclass(slots=True)
 class _Gauge:
-    """This is one volume's last measurement, with the size at which it would need a warning."""
+    """A gauge is one volume's last measurement, with the size at which it would need a warning."""
 
     mark: int
     size: int | None = None
@@ -38,7 +38,7 @@ class VolumeSizes:
         self._volumes = volumes
         self._gauges: dict[str, _Gauge] = {}
         self._churn = 0
-        """This is the sum of all changes in the free space, up or down."""
+        """The sum of all changes in the disk's free space, up or down."""
         self._free = volumes.room().free_bytes
 
     def watch(self, marks: Mapping[str, int], free_bytes: int) -> None:
@@ -69,7 +69,7 @@ class VolumeSizes:
         await asyncio.sleep(max(0, owed - INTERVAL_S))
 
     def _due(self) -> list[str]:
-        """List the volumes to measure: first those that may have crossed, or have long waited."""
+        """List the volumes to measure: first those that may be past their marks, or waited long."""
         now, due = time.monotonic(), []
         for volume, gauge in self._gauges.items():
             moved, waited = self._churn - gauge.churn, now - gauge.measured_at

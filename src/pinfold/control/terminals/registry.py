@@ -16,7 +16,7 @@ from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.model.machine.execution import TerminalSize
 
 MAX_EMULATIONS = 4
-"""This many screens are worked out at once, and at most one for each session."""
+"""The most screens that are rendered at once. Each session renders only one at a time."""
 
 
 class Terminals:

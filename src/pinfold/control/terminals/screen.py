@@ -33,15 +33,15 @@ _NOTES = "terminal"
 
 @dataclass(slots=True)
 class Notes:
-    """These are a terminal's settings and resizes, saved so that a restarted server knows them."""
+    """Notes are a terminal's settings and resizes, saved so that a restarted server knows them."""
 
     name: str | None = None
     transient: bool = False
     """A transient terminal is hung up when its client goes."""
     resizes: list[tuple[int, int, int]] = field(default_factory=list)
-    """These are the latest, each as the output's cursor at the time, the columns and the rows."""
+    """The latest resizes, each as the output's cursor at the time, the columns and the rows."""
     keep_alive_ms: int | None = None
-    """The session lasts until this terminal has gone that long without output or a client."""
+    """How long the session lasts after this terminal's last output or client."""
 
     @classmethod
     def load(cls, directory: Path) -> "Notes | None":
@@ -53,7 +53,7 @@ class Notes:
 
 
 class Checkpoint(NamedTuple):
-    """This is the emulator's state at one cursor of the output."""
+    """A checkpoint is the terminal emulator's state at one cursor of the output."""
 
     cursor: int
     size: TerminalSize
@@ -70,11 +70,11 @@ class Checkpoint(NamedTuple):
 
 
 class Shown(NamedTuple):
-    """This is a rendering of the screen."""
+    """This record holds a rendering of a terminal's screen."""
 
     data: bytes
     cursor: int
-    """The rendering takes in the output up to this cursor."""
+    """The cursor up to which the rendering reflects the output."""
 
 
 class Screen:
@@ -151,7 +151,7 @@ class Screen:
 async def _steps(
     start: Checkpoint, reader: SpoolReader, end: int, resizes: deque[tuple[int, int, int]]
 ) -> AsyncIterator[bytes]:
-    """Yield the emulator's input up to `end`. That and the resizes lie between records."""
+    """Yield the emulator's input up to `end`. That cursor and the resizes lie between records."""
 
     def resizes_up_to(cursor: int) -> bytes:
         due = []

@@ -23,15 +23,15 @@ _CTRL_C = b"\x03"
 _FLUSHED_BACKLOG_BYTES = MIB
 _IDLE_S = 3600
 _READ_BYTES = 64 * KIB
-"""A client that stalls keeps no more than this waiting."""
+"""The size of one read of the output, and so the most that a stalled client keeps waiting."""
 
 
 @dataclass(slots=True, eq=False)
 class Viewer:
-    """This is one client that is attached to a terminal."""
+    """A viewer is one client that is attached to a terminal."""
 
     size: TerminalSize | None
-    """It is None for a client that takes the terminal's size as it is."""
+    """The client's own size, or None if it takes the terminal's size as it is."""
     interrupted: bool = False
 
 
@@ -49,7 +49,7 @@ class Terminal:
         )
         self.screen = Screen(command.spool, command.record.terminal, notes, emulate)
         self.viewers: list[Viewer] = []
-        """The viewer that was active last comes last."""
+        """The attached clients, with the one that was active last at the end."""
         self._session = session
         self._viewed_at = 0
 
@@ -76,7 +76,7 @@ class Terminal:
                 self.resize(sizes[-1])
 
     def keeping_session(self) -> contextlib.AbstractContextManager[None]:
-        """Leave the session a minute or two at all times during a block, whatever its timeout."""
+        """Keep the session's deadline a minute or two away during a block, whatever its timeout."""
         return self._holding(lambda: Need(MARGIN_S, MARGIN_S))
 
     def keeping_session_while_used(self) -> contextlib.AbstractContextManager[None]:

@@ -37,7 +37,7 @@ class Connection(Shape[network.Connection]):
     address: str | None
     port: int
     verdict: Literal["allowed", "denied", "blocked", "failed"]
-    """`denied` by the policy, `blocked` whatever the policy says, or allowed and then `failed`."""
+    """It is `denied` by the policy, `blocked` whatever that says, or allowed and then `failed`."""
     rule: str
     detail: str | None
     brokered: bool

@@ -18,7 +18,7 @@ from pinfold.server.routing.routes import SANDBOXES, SESSION, Routes
 routes = Routes("sessions")
 
 _INTERACTIVE_PORT = 1023
-"""Vercel's CLI fails without this port, and hides its route. It is below those that it exposes."""
+"""The port that Vercel's CLI needs to be told, and whose route it hides. It exposes none so low."""
 _StopReason = Literal["requested", "snapshot", "timeout", "error"]
 _VERCEL_STOP_REASONS: dict[str, _StopReason] = {
     "stopped": "requested",

@@ -25,10 +25,10 @@ CUT_SHORT = 499
 """The status recorded for a call whose client left or whose token ended. It is nginx's."""
 _NAME = re.compile(r"[\w.:/@+-]{1,384}", re.ASCII)
 _SECRET = re.compile(r"(pinfold|code)_[0-9a-f]{48}|eyJ[\w-]{8,}\.")
-"""This finds a token that someone has pasted where a name or an id belongs."""
+"""The pattern of a token that someone has pasted where a name or an id belongs."""
 _DETAILS = ("command_id", "terminal_id", "group", "user", "port")
 _RESUME = "sandbox.resume"
-"""Its route is a plain read, unless the query asks to resume."""
+"""The audit action of getting a sandbox, which is a plain read unless the query asks to resume."""
 
 
 class Auditor:
@@ -46,7 +46,7 @@ class Auditor:
             self._action = None
         self._caller: Caller | None = None
         self._actor: Caller | None = None
-        """This is the caller or, for a login, the token that it stands for."""
+        """The caller to record or, for a login, the token that it stands for."""
         self._label: str | None = None
         self._target: tuple[str | None, str | None] = None, None
 
@@ -62,7 +62,7 @@ class Auditor:
     def answer(self, status: int) -> None:
         caller, action = self._caller, self._action
         if status == 401 and caller and action:
-            # Its token ended under it. It may have taken effect, and refusals can be skipped.
+            # The token ended mid-call. The call may have taken effect, and refusals can be skipped.
             status = CUT_SHORT
         if status in (401, 403):
             if caller and not action:

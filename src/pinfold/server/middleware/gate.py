@@ -27,7 +27,7 @@ from pinfold.server.routing.errors import as_pinfold_error, error_response
 from pinfold.server.routing.routes import MatchedRoute
 
 OPEN_PATHS = ("/health", "/openapi.json")
-"""These need no token, since they say nothing about any sandbox."""
+"""The paths that need no token, since they say nothing about any sandbox."""
 MAX_JSON_BYTES = MIB
 _SHUTTING_DOWN = "The server is shutting down. The call may have taken effect."
 _ENDED = "The token has expired, or was revoked."

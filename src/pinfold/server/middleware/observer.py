@@ -15,14 +15,14 @@ from pinfold.server.routing.routes import WEBSOCKET, RouteTable
 
 _HEADER = b"x-request-id"
 _SANE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:=-]{0,63}")
-"""A caller's own request id is kept if it matches this, which is too short for a token."""
+"""The pattern that a caller's own request id must match to be kept. It is too short for a token."""
 _FIRST_MESSAGES = {
     "http.response.start": None,
     "websocket.http.response.start": None,
     "websocket.accept": 101,
     "websocket.close": 403,
 }
-"""These messages can begin an answer. Each maps to its status, unless it carries one."""
+"""The messages that can begin an answer, each with its status, or None if it carries its own."""
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""This decides who may see a preview, and makes the pages that say why not."""
+"""This module decides who may see a preview, and makes the pages that explain a refusal."""
 
 import html
 import re
@@ -12,7 +12,7 @@ Headers = list[tuple[bytes, bytes]]
 
 TOKEN_HEADER = b"x-pinfold-preview-token"
 TOKEN_NAME = "pinfold_token"
-"""The token has this name in a link's query, and then in the cookie that the link sets."""
+"""The name of a preview token in a link's query, and then in the cookie that the link sets."""
 _STYLE = (
     ":root{color-scheme:light dark}body{font:16px/1.5 system-ui;max-width:36em;margin:15vh auto;"
     "padding:0 1em}h1{font-size:1.3em}code{font-size:.9em}"
@@ -20,7 +20,7 @@ _STYLE = (
 
 
 class PageError(Exception):
-    """This is a page to show in place of the sandbox's. `text` may have `code` in backticks."""
+    """This error is a page to show in place of a preview. `text` may have `code` in backticks."""
 
     def __init__(self, status: int, title: str, text: str, headers: Headers | None = None) -> None:
         self.status = HTTPStatus(status)

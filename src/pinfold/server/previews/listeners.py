@@ -27,7 +27,7 @@ class PreviewListeners:
         port: int,
         shared: tuple[socket.socket, ssl.SSLContext | None] | None,
     ) -> None:
-        """`shared` is the wildcard domain's socket and TLS, if the settings name a domain."""
+        """Prepare to listen. `shared` is the wildcard domain's socket and TLS, if there is one."""
         self._previews = plane.previews
         self._settings = plane.settings.previews
         self._port = port

@@ -24,7 +24,7 @@ from pinfold.server.previews.admission import Headers, PageError, admit
 from pinfold.server.routing.streaming import first_of
 
 MAX_REQUESTS = 512
-"""The most that one sandbox has open: half its channels, so visitors cannot lock its owner out."""
+"""The most open requests to a sandbox: half its channels, so visitors cannot lock its owner out."""
 MAX_HEAD_BYTES = 64 * KIB
 IDLE_S = 75
 _CHUNK_BYTES = 256 * KIB

@@ -31,7 +31,7 @@ class Certificate:
         self.context.sni_callback = self._choose
 
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        """Give a handshake the latest certificate. OpenSSL calls this even if it has no name."""
+        """Give a handshake the latest certificate. OpenSSL calls this even with no server name."""
         if (stamp := self._stamp()) != self._loaded:
             try:
                 self._current, self._loaded = self._load(), stamp

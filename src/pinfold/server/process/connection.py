@@ -1,4 +1,4 @@
-"""This adds the limits on a request's head that uvicorn's HTTP connection lacks."""
+"""This module adds the limits on a request's head that uvicorn's HTTP connection lacks."""
 
 import asyncio
 from typing import cast
@@ -17,10 +17,10 @@ _TOO_LARGE = (
 
 
 class LimitedConnection(HttpToolsProtocol):
-    """This bounds a head's size and time, since anyone can send one before a token is checked."""
+    """This connection limits a request head's size and time, since sending one takes no token."""
 
     _unparsed = 0
-    """The bytes since the last head or piece of a body. So trailers are bounded as headers are."""
+    """The bytes received since the last head or piece of body, so that trailers are limited too."""
     _deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -1,4 +1,4 @@
-"""This opens the server's sockets, and insists that what leaves the machine is encrypted."""
+"""This module opens the server's sockets, and insists that what leaves the machine is encrypted."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ class Listeners:
     """These are the sockets that the server binds as it starts: for the API and for previews."""
 
     plain: Listener
-    """The API as this machine's own clients reach it, with no certificate to agree on."""
+    """The API's plain HTTP listener, so that this machine's own clients need no certificate."""
     secure: Listener | None
     wildcard: Listener | None
     preview_port: int

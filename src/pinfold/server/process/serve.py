@@ -1,4 +1,4 @@
-"""This runs the server process, from its start to its exit."""
+"""This module runs the server process, from its start to its exit."""
 
 import asyncio
 import contextlib
@@ -128,7 +128,7 @@ def _announced(home: Path, server: RunningServer) -> Generator[None]:
 
 
 def _notify(state: str) -> None:
-    """Do as sd_notify(3) does. The variable may be meant for a parent, so failure is ignored."""
+    """Notify systemd, as sd_notify(3) does. The socket may be a parent's, so failure is ignored."""
     if address := os.environ.pop("NOTIFY_SOCKET", ""):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             abstract = address.startswith("@")

@@ -21,7 +21,7 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 _SENT_AS_NULL = frozenset({"exitCode", "next"})
-"""Any other field that is None is left out, since Vercel's JS client rejects a null."""
+"""The fields that are sent as null. Others are left out, since Vercel's JS client rejects null."""
 
 
 def encode(document: object) -> bytes:
@@ -70,7 +70,7 @@ class Shape(BaseModel, Generic[R]):
     )
 
     def __class_getitem__(cls, record_type: Any) -> Any:
-        """`R` is only for mypy. A model for each `R` would add seconds to the server's start."""
+        """Ignore `R`, which is for mypy. A model for each would add seconds to the start."""
         return cls
 
     @classmethod

@@ -37,7 +37,7 @@ class CallContext:
 
     @property
     def request(self) -> Request:
-        """The HTTP request. A WebSocket call has none."""
+        """Return the HTTP request. A WebSocket call has none."""
         assert isinstance(self.connection, Request)
         return self.connection
 
@@ -47,7 +47,7 @@ class CallContext:
 
     @property
     def visible_project(self) -> str | None:
-        """The project that a report covers, or None for an operator, who sees them all."""
+        """Return the project that a report covers, or None for an operator, who sees them all."""
         return None if self.caller.operator else self.project
 
     def running(self, session_id: str) -> LiveSession:

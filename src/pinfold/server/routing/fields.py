@@ -120,7 +120,7 @@ ImageName = Annotated[
 ]
 Region = Annotated[str, matching(r"[a-z0-9-]{1,32}", "use up to 32 of a-z, 0-9 and -")]
 Text = Annotated[str, AfterValidator(_passable)]
-"""Anything that Linux takes as an argument, a variable or a path."""
+"""Any text that Linux takes as an argument, a variable or a path."""
 Path = Annotated[Text, AfterValidator(_not_empty)]
 VariableName = Annotated[Text, matching(r"[^=]+", "a variable's name must be non-empty, without =")]
 Environment = Annotated[
@@ -140,4 +140,4 @@ Offset = Annotated[int, between(0, 2**53)]
 Timeout = Annotated[int, between(1000, 2**53)]
 CommandTimeout = Annotated[int, between(1, 3650 * DAY_MS)]
 Expiration = Annotated[int, between(0, 3660 * DAY_MS)]
-"""An expiration of 0 means never."""
+"""The time until something expires, in milliseconds. 0 means never."""

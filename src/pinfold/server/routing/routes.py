@@ -17,11 +17,11 @@ from pinfold.server.routing.answers import Answer, ErrorAnswer, Json
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 WEBSOCKET = "WEBSOCKET"
-"""Stands for the method of a WebSocket route."""
+"""The name that stands in for the HTTP method of a WebSocket route."""
 SANDBOXES = "/v2/sandboxes"
 SESSION = "/v2/sandboxes/sessions/{session_id}"
 EXTRAS = "/pinfold/v1"
-"""The routes that Vercel's API lacks lie below this."""
+"""The path prefix of the routes that Vercel's API lacks."""
 SESSION_EXTRAS = "/pinfold/v1/sessions/{session_id}"
 BYTES = "application/octet-stream"
 TAR = "application/x-tar"
@@ -29,7 +29,7 @@ NDJSON = "application/x-ndjson"
 FAILURE = {"model": ErrorAnswer.model, "description": "A failure"}
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _ALWAYS_TAKEN = frozenset({"teamId", "project", "projectId"})
-"""Every route takes these query parameters. There are no teams, and the gate checks the project."""
+"""The query parameters that all routes take. There are no teams; the gate checks the project."""
 
 
 class HttpRoute(APIRoute):
@@ -119,7 +119,7 @@ class MatchedRoute(NamedTuple):
     """A matched route is the one that will serve a request, known before its body is read."""
 
     name: str
-    """Its method and template, such as `GET /v1/drives/{name}`, or `unknown`."""
+    """The route's method and template, such as `GET /v1/drives/{name}`, or `unknown`."""
     access: Access
     parameters: Mapping[str, str]
 

@@ -1,4 +1,4 @@
-"""Alembic runs this file. The caller has opened the connection and its transaction."""
+"""Alembic runs this file to migrate, on a connection and transaction that the caller opened."""
 
 from alembic import context
 

@@ -27,7 +27,7 @@ _STALLED_READER_S = 60
 _KEEP_ALIVE_S = 15
 _CONFIRMATIONS_PER_CAP = 2
 _UNCONFIRMED_BYTES = 64 * KIB
-"""This much output leaves the server as it is written, so it is not worth a request to confirm."""
+"""The most output that needs no confirming, since this much leaves the server as it is written."""
 
 Daemons = Literal["skip", "replay", "follow"]
 """What a reader gets of the output that comes after the command's exit."""
@@ -44,7 +44,7 @@ class Command(Shape[records.Command]):
     session_id: str
     started_at: int
     exit_code: int | None
-    """Null while it runs."""
+    """The command's exit code, which is null while it runs."""
     duration_ms: int | None
     exit_reason: Reason | None = read(lambda c: Reason.maybe(c.reason))
     """Why Pinfold or the kernel ended it: the code is `timeout`, `out_of_memory`, `process_limit`
@@ -61,7 +61,7 @@ def may_keep_alive(call: CallContext) -> bool:
 def admit_follower(
     call: CallContext, sandbox_id: str, command_id: str | None = None
 ) -> Callable[[], None]:
-    """Count the caller against the limits on followers, and return what ends that."""
+    """Count the caller against the limits on followers, and return a function that uncounts it."""
     return call.plane.followers.admit(sandbox_id, command_id, call.caller.user)
 
 
@@ -100,7 +100,7 @@ class _Text:
 
     media_type = NDJSON
     small_read, large_read = 16 * KIB, 256 * KIB
-    """Reads are smaller than for frames, since JSON may take six bytes for one."""
+    """The sizes of reads: smaller than for frames, since JSON may take six bytes for one."""
 
     def __init__(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")

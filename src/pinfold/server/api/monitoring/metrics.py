@@ -22,8 +22,8 @@ from pinfold.server.routing.routes import Routes
 routes = Routes("monitoring")
 
 SCRAPERS = "pinfold.metrics"
-"""Only an operator can let anyone into this project, and a read-only token of it has nothing else
-to read. An operator's token in a scraper's configuration would be as good as root."""
+"""The project whose tokens may read metrics. Only an operator can let anyone in, and its read-only
+tokens read nothing else. An operator's token in a scraper's settings would be as good as root."""
 _TEXT = {"text/plain": {"schema": {"type": "string"}}}
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS_S = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60)

@@ -61,7 +61,7 @@ class ConfigBody(Body):
         default=None, alias="snapshotExpiration"
     )
     keep_last_snapshots: KeepLastBody | None = None
-    """Null keeps all snapshots."""
+    """The limit on how many snapshots are kept. Null keeps all of them."""
 
     def changes(self) -> ConfigChanges:
         """Turn the options into control's terms. One that is not handled here passes as it is."""

@@ -68,7 +68,7 @@ class SnapshotBody(fields.Body):
     expiration: fields.Expiration | None = None
     stop: bool = True
     label: fields.TagValue | None = None
-    """Up to 256 characters, which come back as the snapshot's `pinfoldLabel`."""
+    """A label of up to 256 characters, which comes back as the snapshot's `pinfoldLabel`."""
 
 
 @routes.add(

@@ -1,4 +1,4 @@
-"""This works out the address at which a caller can reach the server with a WebSocket."""
+"""This module works out the address at which a caller can reach the server with a WebSocket."""
 
 import re
 

@@ -26,14 +26,14 @@ _Length = Annotated[int, Field(ge=0, le=65535)] | None
 
 
 class _Sized(fields.Body):
-    """Each of a client's messages may carry the size of its own terminal."""
+    """This is the base of a client's messages, each of which may carry its terminal's size."""
 
     cols: _Length = None
     rows: _Length = None
 
     @property
     def size(self) -> TerminalSize | None:
-        """The size, or None for a client that has no terminal and so sends none, or zeroes."""
+        """Return the size, or None for a client with no terminal, which sends none or zeroes."""
         if not (self.cols and self.rows):
             return None
         return TerminalSize(min(self.cols, MAX_COLS), min(self.rows, MAX_ROWS))

@@ -1,1 +1,1 @@
-"""One file for each format of the catalog."""
+"""This package has one migration for each format of the catalog."""

@@ -1,4 +1,4 @@
-"""The second format of the catalog.
+"""This migration brings the catalog to its second format.
 
 Variables and arguments are encrypted. Snapshots that nobody gave an expiry lose the one that they
 had by default, and learn their source's network policy. Lists are ordered by a sequence in place of
@@ -19,7 +19,7 @@ revision = "2"
 down_revision = "1"
 
 _DEFAULT_EXPIRATION_MS = 30 * 24 * 3600 * 1000
-"""As it was in format 1."""
+"""The expiry that format 1 gave a snapshot by default."""
 _NEVER = 0
 
 _REBUILT_INDEXES = (
@@ -99,7 +99,7 @@ def _encrypt(vault: Vault) -> None:
 
 
 def _mark_default_timeouts(default_ms: int) -> None:
-    """Format 1 did not say who chose a timeout, so one that equals the default is taken for it."""
+    """Mark each timeout that equals the default as unchosen. Format 1 did not say who chose it."""
     op.execute(
         "UPDATE sandboxes SET config = json_set(config, '$.timeout_is_default', json('true')) "
         f"WHERE json_extract(config, '$.timeout_ms') = {default_ms}"
@@ -111,7 +111,7 @@ def _mark_default_timeouts(default_ms: int) -> None:
 
 
 def _replace_default_expiry(operators_ms: int) -> None:
-    """An expiry of 30 days stays only where someone is known to have asked for it.
+    """Replace snapshots' 30-day expiry, except where someone is known to have asked for it.
 
     That is a sandbox, a stop, or an operator whose `retention.snapshots` is no longer than that.
     Where nobody asked for any, what a stop saved becomes disposable, unless a rollback left it
@@ -144,7 +144,7 @@ def _replace_default_expiry(operators_ms: int) -> None:
 
 
 def _reprieve_overdue() -> None:
-    """Start their days anew, or the first collection would take what has just lost its expiry."""
+    """Reset overdue disposable snapshots' age, or the first collection would still delete them."""
     now = now_ms()
     op.execute(
         f"UPDATE snapshots SET last_used_at = {now} "
@@ -153,7 +153,7 @@ def _reprieve_overdue() -> None:
 
 
 def _give_snapshots_their_policies() -> None:
-    """A session's record has its policy with the secrets left out.
+    """Give each snapshot the network policy in its session's record, which has no secrets.
 
     Where that record is gone, the sandbox's latest session stands in for it.
     """
