@@ -19,7 +19,7 @@ from pinfold.agent.llm.context_window import ContextWindow
 from pinfold.agent.llm.models import ContextFullError, Model, Prompt, token_counts
 from pinfold.agent.loop import toolbox
 from pinfold.agent.loop.calls import CallRunner, Pause
-from pinfold.agent.prompts import system_prompt
+from pinfold.agent.prompts import workspace_facts
 from pinfold.agent.prompts.roles import MAIN_ROLE, SUBAGENTS, Role
 from pinfold.agent.prompts.skills import Skill
 from pinfold.agent.settings import Settings
@@ -87,7 +87,7 @@ class Conversation:
         if self._prompts_made_at == self._history.disruptions:
             return
         workspace, warn = self._keeper.workspace, self._keeper.warn
-        facts = await self._keeper.with_retries(lambda: system_prompt.gather(workspace, warn))
+        facts = await self._keeper.with_retries(lambda: workspace_facts.gather(workspace, warn))
         self._prompts_made_at, self._skills = self._history.disruptions, facts.skills
         for role in (MAIN_ROLE, *SUBAGENTS.values()):
             parts = [role.instructions, _DELIVERED if self._settings.commit else "", facts.text]

@@ -99,7 +99,10 @@ class Accounts:
         return group
 
     async def set_member(self, name: str, user: str, *, writer: bool, reader: bool) -> Group:
-        """Make a user a group's writer or reader or, with neither, no member of it."""
+        """Make a user a group's writer or reader or, with neither, no member of it.
+
+        If the rights that it loses cannot all be withdrawn, its processes are ended.
+        """
         async with self._editing() as roster:
             group = roster.shared_group(name)
             if writer or reader:

@@ -279,7 +279,7 @@ class SocketBuffer:
             self._shrink(LEAST_WINDOW)
 
     def close(self) -> None:
-        """Close the socket, but only once little is unsent: the kernel would hold that unseen."""
+        """Close the socket, or let it linger if much is unsent, which would then go uncounted."""
         if self.lingers or self not in self._account.buffers:
             return
         linger = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, len(RESET_ON_CLOSE))

@@ -114,7 +114,7 @@ def _ioctl_rules() -> list[dict[str, Any]]:
 def _fcntl_rules() -> list[dict[str, Any]]:
     """Allow all but F_SETLEASE, with which a drive's reader could stall backups and readers.
 
-    Every other command has that one's bit clear, or one of the lowest six set.
+    The rules match by mask: every other command lacks its bit, or has one of the lowest six.
     """
     others = [_masked(1, _F_SETLEASE, 0), *(_masked(1, 1 << n, 1 << n) for n in range(6))]
     return [_rule(["fcntl"], each) for each in others]

@@ -35,7 +35,7 @@ _REBUILD_ROUND_SECONDS = 15 * 60
 
 
 class Builder:
-    """Builds images on bases: trees of their first layers, which they share through hard links."""
+    """Builds the built-in images. Those with the same first layers hard-link one tree, a base."""
 
     def __init__(
         self, bases: Path, images: ImageDirectory, ids: IdRange, cache: LayerCache
