@@ -93,7 +93,7 @@ class Host:
     async def open(
         cls, home: Path, options: HostOptions, on_kill: Callable[[Kill], None]
     ) -> "Host":
-        """Take over a home. `on_kill` hears of each kill for a shortage, ahead of the deaths."""
+        """Take over a home. `on_kill` is called before each kill that relieves a shortage."""
         ids = claim_id_range(home)
         run = home / "run"
         run.mkdir(mode=0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A model is asked here, through pydantic-ai, again and again until it gives a whole answer."""
+"""Asks a model through pydantic-ai, with a few retries for passing failures."""
 
 import asyncio
 import json

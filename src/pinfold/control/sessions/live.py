@@ -134,7 +134,7 @@ class LiveSession:
         self._guest.signal(channel_number(command.record.id), number, scope)
 
     def blame(self, channels: Iterable[int], reason: Reason) -> None:
-        """Say why processes of these commands are being killed from outside the sandbox."""
+        """Record why the host is killing these commands' processes, as their exit reason."""
         running = {channel_number(key): command for key, command in self._commands.items()}
         for number in channels:
             if command := running.get(number):

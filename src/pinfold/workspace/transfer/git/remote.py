@@ -1,7 +1,7 @@
 """Transfers run their git scripts in the sandbox through this module.
 
 The scripts use a git directory of their own, so the agent's repository is neither needed nor
-touched. That is only a cache of file times: the agent can reach it, so nothing in it is trusted.
+touched. Theirs only caches file times: the agent can reach it, so nothing in it is trusted.
 """
 
 from collections.abc import Collection
