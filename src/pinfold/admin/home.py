@@ -14,7 +14,7 @@ def restoring_path(home: Path) -> Path:
 
 
 def require_whole(home: Path) -> None:
-    """Refuse a home whose restore has not finished."""
+    """Raise if a restore into the home has not finished."""
     if restoring_path(home).exists() and marker_path(home).exists():
         raise UnavailableError(
             f"A restore into {home} has not finished. Wait for it or, if it was cut short, run "
@@ -23,7 +23,8 @@ def require_whole(home: Path) -> None:
 
 
 def prepare_home(home: Path) -> None:
-    """Make the home if need be. Users may enter it to find the server and their token, no more."""
+    """Make the home if need be, owned by root. Users can read only what locates the server,
+    and their own token."""
     if os.geteuid():
         raise UnavailableError("The server needs root. Run this with sudo.")
     require_whole(home)

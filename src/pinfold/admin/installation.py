@@ -42,7 +42,7 @@ def save_local_token(home: Path, uid: int, token: str) -> None:
 
 
 async def ensure_root_token(home: Path, tokens: Tokens) -> None:
-    """Give root the first token, from which the others come, unless it has a valid one."""
+    """Create and save an operator token for root, unless root has a valid one."""
     with contextlib.suppress(AuthenticationError):
         await tokens.verify(read_local_token(home, 0))
         return
@@ -66,7 +66,7 @@ async def ensure_root_token(home: Path, tokens: Tokens) -> None:
 
 @contextlib.contextmanager
 def lock_home(home: Path) -> Iterator[None]:
-    """Lock the home during the block, against servers and whoever else would open its stores."""
+    """Lock the home during the block. Raise `AlreadyServedError` if another process holds it."""
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(locked(home / LOCK_NAME, wait=False))

@@ -42,7 +42,7 @@ class Counts:
 
 @dataclass(frozen=True, slots=True)
 class UninstallPlan:
-    """The plan lists what an uninstall will remove, to be shown before it asks."""
+    """The plan lists what an uninstall will remove, so that the user can confirm it."""
 
     home: Path
     counts: Counts | None
@@ -56,7 +56,8 @@ class UninstallPlan:
 
 
 def plan_removal(home: Path) -> UninstallPlan:
-    """Find what would be removed. Raises if the directory is not wholly this home's to remove."""
+    """List what would be removed. Raises for a non-home, a hard-linked copy, or a home that
+    contains a mount or another home."""
     marker = marker_path(home)
     if not (os.path.lexists(marker) and stat.S_ISREG(marker.lstat().st_mode)):
         found = f"has no file {marker.name}" if home.exists() else "does not exist"
@@ -86,8 +87,9 @@ def plan_removal(home: Path) -> UninstallPlan:
 
 
 async def remove_home(plan: UninstallPlan) -> bool:
-    """Remove the home, whose lock the caller holds. Return whether shared files were removed too.
+    """Kill the home's processes and delete all its data. The caller must hold its lock.
 
+    Return whether it was the last home, in which case the files that homes share are deleted too.
     If it is cut short, what is left is still a home, and this can be called again.
     """
     home = plan.home

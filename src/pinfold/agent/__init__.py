@@ -13,7 +13,7 @@ from pinfold.agent.runs.run import Report, Run
 from pinfold.agent.settings import Settings
 from pinfold.model.errors import InvalidRequestError
 
-# These are slow to import, so they load only once a run is driven. Their absence must show sooner.
+# These slow imports happen only once a run is driven, so check now that they are installed.
 if not all(map(find_spec, ("pydantic_ai", "yaml", "tree_sitter_bash"))):
     from pinfold.model.extras import how_to_install
 

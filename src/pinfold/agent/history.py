@@ -1,4 +1,4 @@
-"""A run's state is rebuilt here from its journal. It changes only by events, so that is exact."""
+"""Rebuilds a run's state by replaying its journal, which records every change to that state."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ TOKEN_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_wri
 
 @dataclass
 class Call:
-    """This is one tool call. `id` is its position: 7.0, or 7.0/2.1 in that call's subagent."""
+    """A call is one use of a tool. Its `id` is STEP.INDEX: 7.0, or 7.0/2.1 in 7.0's subagent."""
 
     id: str
     agent: str
@@ -30,7 +30,7 @@ class Call:
 
 @dataclass
 class Step:
-    """A step is a reply of the model with its calls' results, which no compaction may part."""
+    """A step is a model's reply with its calls' results. Compaction never separates them."""
 
     number: int
     text: str
@@ -178,7 +178,7 @@ class History:
         thread.last_step = Step(
             thread.steps, event["text"], event["_message"], event["_size"], calls
         )
-        # A notice may have come while the model was answering, which it has yet to see.
+        # The step goes before any notice that arrived during the reply, as the model missed it.
         thread.items.insert(event["_seen"], thread.last_step)
         if event["_follow_up"]:
             thread.items.append(event["_follow_up"])

@@ -1,4 +1,4 @@
-"""Models' names are resolved here, and credentials are read from the environment.
+"""Resolves model names, and reads credentials from the environment.
 
 It imports no provider's library, since each takes seconds to load.
 """
@@ -71,7 +71,7 @@ def git_token(source: Source | None) -> str | None:
 
 
 def without_secrets(text: str) -> str:
-    """Replace each credential with its variable's name: an error may quote the one it refused."""
+    """Replace each credential in `text` with its variable's name, since errors may quote keys."""
     names = [_GIT_TOKEN, *_GITHUB_TOKENS, *(name for group in _KEYS.values() for name in group)]
     for name in names:
         if len(value := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:

@@ -32,7 +32,7 @@ class Settings:
     """The most input and output tokens, together, in one turn."""
     approvals: Approvals = field(default_factory=Approvals)
     unattended: bool = False
-    """Whether never to wait: what the policy asks about is approved, and questions declined."""
+    """Whether to run without a user: approvals are granted, and questions are declined."""
     idle_timeout: float = 1800
     """Seconds that a worker waits for a message before it hibernates the workspace."""
     commit: bool = False
@@ -44,7 +44,7 @@ class Settings:
     forge_api: str | None = None
     """The base URL of the forge's API, if it is neither GitHub's nor gitlab.com's."""
     image: str | None = None
-    """A new workspace's image. It, `ports`, `allow` and `drives` are as in `WorkspaceOptions`."""
+    """A new workspace's image. See `WorkspaceOptions` for this, `ports`, `allow` and `drives`."""
     ports: Sequence[int] = ()
     allow: Sequence[str] | None = None
     """What the workspace may reach. By default, PyPI, npm, apt and the repository's host."""

@@ -1,4 +1,4 @@
-"""A run's workspace is looked after here: found again, kept awake, and checkpointed."""
+"""Reconnects to a run's workspace, keeps it awake, and checkpoints it."""
 
 import asyncio
 import os
@@ -40,7 +40,7 @@ git add -A
 
 
 class WorkspaceKeeper:
-    """The keeper connects to a run's workspace, and records what becomes of it in the history."""
+    """The keeper connects to a run's workspace, and journals its state and its restarts."""
 
     def __init__(
         self,
@@ -106,7 +106,10 @@ class WorkspaceKeeper:
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def extend(self, at_least: float) -> None:
-        """Keep the workspace up `at_least` seconds. At the server's limit it stops and is woken."""
+        """Extend the deadline to `at_least` seconds from now, as far as the server allows.
+
+        Errors are ignored: a workspace that stops is woken by the next call.
+        """
         if self._workspace:
             with suppress(PinfoldError):
                 await keep_ahead(self._workspace, at_least, step=_EXTENSION)
@@ -149,7 +152,7 @@ class WorkspaceKeeper:
         ]
 
     async def hibernate(self) -> None:
-        """Stop the workspace if it was made for this run. Any other may be in use elsewhere."""
+        """Stop the workspace only if this run made it, since any other may be in use elsewhere."""
         if self._owned and self._workspace:
             with suppress(PinfoldError):
                 await self._workspace.stop()
@@ -170,7 +173,7 @@ class WorkspaceKeeper:
             await self._callers_hook(workspace)
 
     def _save(self, workspace: Workspace) -> None:
-        # Notices first: while the old state stands, the next connection raises them again.
+        # Record notices first: until the new state is saved, a reconnection repeats them.
         for notice in workspace.take_notices():
             self._history.record("notice", kind=notice.kind, text=notice.message)
         if (state := workspace.state.to_json()) != self._history.workspace:

@@ -1,4 +1,4 @@
-"""Errors are split by what the caller should do next. The server raises, the SDK rebuilds them."""
+"""Defines errors by what the caller should do next. The SDK re-raises those of the server."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -75,7 +75,7 @@ class SandboxStoppedError(PinfoldError):
 
 
 class SandboxStoppingError(SandboxStoppedError):
-    """The session is ending. A resume waits for that."""
+    """The session is still stopping. A resume waits until it has stopped."""
 
     status = 422
     default_code = "sandbox_stopping"

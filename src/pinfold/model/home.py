@@ -15,7 +15,7 @@ def current_home() -> Path:
 
 
 def setting_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Pick the variables that override config.toml. No other of ours has a double underscore."""
+    """Return the variables that override config.toml: those named PINFOLD_SECTION__KEY."""
     return {
         name: value
         for name, value in sorted(environment.items())
@@ -26,7 +26,7 @@ def setting_variables(environment: Mapping[str, str]) -> dict[str, str]:
 def marker_path(home: Path) -> Path:
     """Return the file that marks a directory as a home.
 
-    The server deletes what it does not recognise in its directories, so they must be its own.
+    The server deletes unknown files in a home, so it must never take another directory for one.
     """
     return home / "pinfold-home"
 

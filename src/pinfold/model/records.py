@@ -13,7 +13,7 @@ from pinfold.model.sequence import next_in_sequence
 SessionStatus = Literal["pending", "running", "stopping", "snapshotting", "stopped", "failed"]
 """A session's or sandbox's status. A pending sandbox is being created, and not in the catalog."""
 SnapshotMethod = Literal["automatic", "manual", "imported", "fork"]
-"""This is how a snapshot was made: "automatic" by a stop, or "fork" for while a fork needs it."""
+"""How a snapshot was made. A stop makes an "automatic" one; a "fork" one lasts while needed."""
 TEAM = "pinfold"
 DEFAULT_REGION = "iad1"
 """Vercel's default region. Regions select nothing here, but Vercel's clients require one."""
@@ -91,7 +91,7 @@ class SandboxConfig:
     keep_all: bool = False
     """Whether its owner lifted every limit on the number of its snapshots, the default one too."""
     timeout_is_default: bool = False
-    """Whether nobody chose `timeout_ms`, so that a command may keep a session alive past it."""
+    """Whether `timeout_ms` is the default, in which case a command may keep a session past it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +136,7 @@ class Sandbox:
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    """An ending says what to do as a session ends. It is saved first, so a restart can finish."""
+    """An ending says what to do as a session ends. It is stored, so a new server can finish it."""
 
     reason: Reason
     snapshot: Literal["automatic", "manual"] | None = None
@@ -149,7 +149,7 @@ class Ending:
 
     @classmethod
     def of_deletion(cls, reason: Reason, snapshots: SnapshotDisposal) -> Self:
-        """Return the ending of a deleted sandbox. "keep" is carried out first, so is not stored."""
+        """Return the ending that deletes a sandbox. The caller must carry out "keep" beforehand."""
         return cls(
             reason,
             delete_sandbox=True,
@@ -204,7 +204,7 @@ class Session:
     sequence: int = 0
     """Its place in the order of all sessions, which no change of the clock can upset."""
     timeout_is_default: bool = False
-    """Whether nobody chose `timeout_ms`, as the sandbox's config had it at boot."""
+    """The sandbox's `timeout_is_default` as it was at boot."""
 
     @property
     def deadline(self) -> int:
@@ -247,9 +247,9 @@ class Command:
     terminal: TerminalSize | None = None
     """The size that its terminal began with."""
     key: str | None = None
-    """The caller's idempotency key. No second command of the sandbox and user starts under it."""
+    """The caller's idempotency key. Each key starts at most one command per sandbox and user."""
     keeps_alive: bool = False
-    """Whether a session that has the default timeout goes on for as long as this runs."""
+    """Whether this command, while it runs, keeps its session alive past a default timeout."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -339,7 +339,7 @@ class Mount:
     path: str
     volume: str
     lease: str | None
-    """The write lease: the drive's id if this mount writes to it. The catalog refuses a second."""
+    """The write lease: the drive's id if this mount is writable. The catalog keeps it unique."""
     keep_paths: tuple[str, ...] | None = None
 
     @property

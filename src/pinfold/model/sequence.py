@@ -12,7 +12,7 @@ _latest = 0
 
 
 def next_in_sequence() -> int:
-    """Return a number above every one that this process has returned or been told of."""
+    """Return a number above all that were returned before or passed to `continue_after`."""
     global _latest
     with _lock:
         _latest = max(_latest + 1, time.time_ns() // 1000)
@@ -20,7 +20,7 @@ def next_in_sequence() -> int:
 
 
 def continue_after(number: int) -> None:
-    """Make later numbers greater than one that an earlier process gave out."""
+    """Make all later numbers greater than `number`, which an earlier process gave out."""
     global _latest
     with _lock:
         _latest = max(_latest, number)

@@ -8,7 +8,7 @@ PROJECT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}"
 PROJECT_ADVICE = "use 1 to 128 letters, digits and _ . / -, starting with a letter or digit"
 
 TokenForm = Literal["opaque", "jwt", "login"]
-"""The forms of a token. A "login" is a browser's stand-in for its parent token, for some hours."""
+"""The forms of a token. A "login" lets a browser act as its parent token for some hours."""
 
 
 class SandboxRef(NamedTuple):
@@ -30,13 +30,13 @@ class Caller:
     operator: bool = False
     """Whether it may act on the machine as a whole: build images, make tokens for any project."""
     sandbox: SandboxRef | None = None
-    """The only sandbox that it reaches."""
+    """The only sandbox that the caller may reach, or None for no such limit."""
     user: str | None = None
-    """The only user, of that sandbox, that it acts as."""
+    """The only user of `sandbox` that the caller may act as."""
     read_only: bool = False
     is_login: bool = False
     exchange_ms: int = 0
-    """How long the tokens that it makes may last, even past its own expiry."""
+    """The longest lifetime of tokens that the caller makes, which may outlast its own."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

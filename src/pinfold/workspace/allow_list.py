@@ -1,4 +1,4 @@
-"""Panes and agent runs get their default network allow list from here."""
+"""Builds the default network allow list of panes and agent runs."""
 
 import re
 

@@ -132,7 +132,7 @@ class Workspace(ABC):
     def take_notices(self) -> list[Notice]:
         """Return the restarts and restores that the caller has yet to tell the model about.
 
-        They are those since the last call, or since the state was saved.
+        Each is returned once. The first call includes those since the state was saved.
         """
         notices, self._notices = self._notices, []
         return notices
@@ -181,7 +181,7 @@ class Workspace(ABC):
     ) -> CommandResult:
         """`start` a command and `wait` for it. A command that fails is a result, not an error.
 
-        Cancelling this call leaves the command running, as this process's death would: call
+        Cancelling this call, or this process's death, leaves the command running: call
         again with the same `key` for its result, or `cancel(key)`.
         """
         started = await self.start(command, key=key, cwd=cwd, env=env, timeout=timeout)
@@ -286,7 +286,7 @@ class Workspace(ABC):
 
     @abstractmethod
     async def _find(self, token: str) -> str | None:
-        """Return the id of the command with `token`. None will do if it is not running."""
+        """Return the id of the command with `token`, or None. An ended command may give None."""
 
     @abstractmethod
     async def _is_awake(self) -> bool: ...
@@ -302,7 +302,7 @@ class Workspace(ABC):
         return {"GIT_TERMINAL_PROMPT": "0"}
 
     async def _record(self, notice: Notice | None = None, **changes: Any) -> None:
-        """Change fields of the state, queue `notice`, and tell the caller's hook."""
+        """Change fields of the state, queue `notice`, and call `on_state_change` if it changed."""
         self._notices += [notice] if notice else []
         before, self._state = self._state, replace(self._state, **changes)
         self._watch_deadline()
@@ -316,7 +316,7 @@ class Workspace(ABC):
             await self.options.hooks.after_start(self)
 
     def _watch_deadline(self) -> None:
-        """Schedule the `on_timeout` hook anew, so that it runs once ahead of each deadline."""
+        """Reschedule the `on_timeout` hook, so that it runs once before each deadline."""
         import asyncio  # It is slow to import, and `transfer` has no use for it.
 
         async def warn(deadline: float) -> None:
@@ -345,8 +345,8 @@ async def connect(
 ) -> Workspace:
     """Make the workspace that `state` describes, or find it again. `state` may be its JSON.
 
-    A stopped workspace wakes and a lost one is restored; `take_notices` tells of both. With
-    nothing to restore from, this raises `WorkspaceLostError`. No backend stands in for another.
+    A stopped workspace wakes and a lost one is restored; `take_notices` reports both. With nothing
+    to restore from, this raises `WorkspaceLostError`. It never falls back to another backend.
     Save `workspace.state` afterwards, and `close` the workspace or use it in `async with`.
     """
     if not isinstance(state, WorkspaceState):

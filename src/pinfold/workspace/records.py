@@ -76,9 +76,9 @@ class WorkspaceState:
 
 @dataclass(frozen=True)
 class CommandResult:
-    """A result says how a command stands, and holds its output so far.
+    """A result holds a command's status and its output so far.
 
-    `interrupted` means that the workspace stopped or died under it: it may have done any part of
+    `interrupted` means that the workspace stopped or died mid-command: it may have done any part of
     its work. `exit_code` is set only for `exited`. If `truncated`, a stream has lost its middle,
     and a line there says how much.
     """

@@ -1,4 +1,4 @@
-"""Lists what a backup holds besides the catalog, and which tree each is stored as a change to."""
+"""Lists what a backup holds besides the catalog. A tree may be stored as a diff from another."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -69,12 +69,12 @@ class SmallFiles(Document):
 
 
 class Contents(Document):
-    """Lists a backup's streams after the catalog, in order. A tree follows the one it changes."""
+    """Lists the streams after a backup's catalog, in order. A diff follows its `earlier` tree."""
 
     files: SmallFiles
     has_audit_log: bool = False
     has_output: bool = False
-    """Whether the commands' output follows. Format 1 has neither that nor an audit log."""
+    """Whether the backup holds the commands' output. Format 1 has no output and no audit log."""
     images: list[SavedImage]
     volumes: list[SavedVolume]
 
@@ -151,7 +151,7 @@ class _Lineage:
 
     def __init__(self) -> None:
         self._stand_ins: dict[str, str] = {}
-        """Maps a deleted snapshot to its nearest undeleted ancestor, or else to its oldest."""
+        """Maps a deleted snapshot to its nearest undeleted ancestor, or else its oldest one."""
         self._volumes: dict[str, str] = {}
 
     def closest(self, parent_id: str | None) -> str | None:

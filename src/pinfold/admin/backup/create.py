@@ -1,4 +1,4 @@
-"""Takes a backup: fixes the instant, copies what is still being written, then streams it all."""
+"""Takes a backup: snapshots the catalog, copies the volumes in use, then streams everything."""
 
 import asyncio
 import contextlib
@@ -36,13 +36,13 @@ class BackupSource(Protocol):
     stores: Stores
 
     def pinned(self, key: str) -> contextlib.AbstractContextManager[None]:
-        """Keep a volume or an image during the block, even if it loses its last name."""
+        """Keep a volume or an image during the block, even if the catalog drops it."""
 
     def new_volume(self) -> contextlib.AbstractAsyncContextManager[str]:
         """Give an id for a volume that is deleted after the block."""
 
     def paused(self, session: Session) -> contextlib.AbstractAsyncContextManager[bool]:
-        """Stop a session from writing during the block. Yields whether it may write afterwards."""
+        """Freeze a session during the block, and yield whether it will go on running."""
 
 
 class UnservedSource:
@@ -90,7 +90,7 @@ class _Inventory:
 
 
 async def take_backup(source: BackupSource, sink: Sink) -> Manifest:
-    """Write a backup to `sink`. A failed one lacks its checksum, and so cannot pass for whole."""
+    """Write a backup to `sink`. The checksum comes last, so a failed backup never verifies."""
     stores = source.stores
     async with contextlib.AsyncExitStack() as held:
         scratch = await held.enter_async_context(stores.scratch())
@@ -187,9 +187,9 @@ def _take_inventory(source: BackupSource, instant: ReadSnapshot, scratch: Path) 
 async def _copy_running(
     source: BackupSource, inventory: _Inventory, sink: Sink, held: contextlib.AsyncExitStack
 ) -> dict[str, str]:
-    """Copy each volume that has a writer, and return the copies by the ids of their originals.
+    """Copy each volume that is being written, and map each original's id to its copy's.
 
-    The volumes of one sandbox are copied at one instant.
+    Each sandbox is frozen while its volumes are copied, so that the copies are consistent.
     """
     written: dict[str | None, list[str]] = {}
     for each in inventory.contents.volumes:

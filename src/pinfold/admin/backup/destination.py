@@ -1,4 +1,4 @@
-"""Writes a backup to a file, so that only root reads it and only a whole one replaces another."""
+"""Writes a backup to a file that only root can read, replacing an old one only when complete."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from pinfold.model.units import format_size
 
 
 class FileSink:
-    """Writes a backup to an open file, and never eats into the reserve of the server's own disk."""
+    """Writes a backup to an open file. Raises if that would use the server's disk reserve."""
 
     def __init__(self, file: IO[bytes], home: Path, show: Callable[[str], None]) -> None:
         self.written_bytes = 0
@@ -92,5 +92,5 @@ def _reserve_bytes(home: Path) -> int:
     try:
         return load_settings(home).storage.reserve
     except InvalidRequestError:
-        # A mistake made since the server started is no reason to go without a backup.
+        # A config.toml that was broken since the server started must not prevent a backup.
         return Settings().storage.reserve

@@ -1,6 +1,6 @@
 """A backup file holds `backup.json`, named streams, and `sha256`, a checksum of all before it.
 
-`archive_parts` has the container. A stream ends with its first part that is not full.
+`archive_parts` splits each stream into parts. A stream ends with its first part that is not full.
 """
 
 import asyncio
@@ -65,7 +65,7 @@ class BackupWriter:
         await self._send(checksum + tar.END)
 
     def _part(self, name: str, part: bytes) -> bytes:
-        # Each has a checksum too, so that damage is called damage before anything parses it.
+        # Each part has its own checksum, so that corruption is caught before the part is parsed.
         return self._member(name, archive_parts.compress(part, with_checksum=True))
 
     def _member(self, name: str, content: bytes) -> bytes:
@@ -106,7 +106,7 @@ class BackupReader:
     async def stream(self, name: str) -> AsyncIterator[bytes]:
         number, size = 0, PART_BYTES
         while size == PART_BYTES:
-            # Not in a thread, which Ctrl-C could not get out of a silent pipe.
+            # Read without a thread: Ctrl-C could not interrupt one that is blocked on a pipe.
             packed = self._take(archive_parts.part_name(name, number))
             try:
                 part = archive_parts.expand(packed, needs_size=True)

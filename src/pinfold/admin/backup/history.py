@@ -39,14 +39,14 @@ def copy_audit_log(home: Path, target: Path) -> bool:
     except sqlite3.Error as error:
         if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             raise UnavailableError(f"The audit log {path} cannot be copied: {error}.") from None
-        # A server goes on without a damaged log too, and users' files must not wait for it.
+        # The server also runs without a damaged log, so it must not block the backup.
         log.error("the audit log %s is damaged, so the backup goes without it", path)
         return False
     return True
 
 
 async def pack_output(home: Path, commands: Iterable[tuple[str, str]]) -> AsyncGenerator[bytes]:
-    """Archive the output of each command, given as its sandbox's id and its own.
+    """Yield a tar of the output of `commands`, which are pairs of sandbox id and command id.
 
     What the server drops meanwhile is left out, and reads as dropped after a restore too.
     """
@@ -78,7 +78,7 @@ async def unpack_output(home: Path, parts: AsyncIterator[bytes]) -> None:
 
 def _pieces(directory: Path, commands: Iterable[tuple[str, str]]) -> Iterator[bytes]:
     for sandbox_id, command_id in commands:
-        # The names first, so that every segment but the last is complete by the time it is read.
+        # List before reading, so that every segment but the last is complete when it is read.
         names = []
         with contextlib.suppress(FileNotFoundError):
             names = sorted(os.listdir(directory / sandbox_id / command_id))

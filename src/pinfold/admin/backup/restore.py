@@ -1,4 +1,4 @@
-"""Makes a home from a backup. Until the last step it is marked unfinished, and serves nothing."""
+"""Restores a backup into a home, which no server will use until the restore has finished."""
 
 import asyncio
 import contextlib
@@ -98,7 +98,7 @@ def _is_unfinished(home: Path) -> bool:
 
 @contextlib.contextmanager
 def _taken(home: Path) -> Iterator[None]:
-    """Mark and lock the home. Undo both after a failure that left nothing else behind."""
+    """Create, mark and lock the home. After a failure that left no data, remove what this made."""
     made = [each for each in (marker_path(home), home / LOCK_NAME) if not each.exists()]
     is_new = not home.exists()
     home.mkdir(parents=True, exist_ok=True)
@@ -138,7 +138,7 @@ async def _restore(home: Path, reader: BackupReader, manifest: Manifest, show: S
             await history.unpack_output(home, reader.stream(history.OUTPUT_STREAM))
         await _restore_trees(home, settings, reader, contents, show)
         reader.verify()
-        # Ask before writing the keys, or a restore in place would pass for its own original.
+        # Before the keys are written, or a home restored in place would be taken for the original.
         still_good = tokens_left_in(origin, contents.files)
         notes += write_secrets(home, contents.files)
         catalog = Catalog(home / "catalog", Vault(home), original_settings(stage))
@@ -218,7 +218,7 @@ async def _restore_trees(
 
 @contextlib.asynccontextmanager
 async def _kept_up(stores: Stores) -> AsyncIterator[None]:
-    """Maintain the storage pool during the block, since it grows only when it is asked to."""
+    """Run the storage pool's maintenance during the block, since only that grows the pool."""
 
     async def maintain() -> None:
         while True:
@@ -243,7 +243,7 @@ def _naming(label: str) -> Iterator[None]:
 
 
 def _bring_forward(tables: Tables, taken_at: int) -> None:
-    """Mark the sessions that were running as stopping, and leave the backup's age out of expiry."""
+    """Mark running sessions as stopping, and postpone expiries by the age of the backup."""
     for session in tables.sessions.all(tables.sessions.c.volume.is_not(None)):
         if not session.ending:
             saves = tables.sandboxes.one(id=session.sandbox_id).config.persistent
@@ -251,7 +251,7 @@ def _bring_forward(tables: Tables, taken_at: int) -> None:
             tables.sessions.update(
                 session.id, status="stopping", ending=ending, requested_stop_at=taken_at
             )
-    # Time in a backup is not disuse: an old one's snapshots would expire ten minutes from now.
+    # Otherwise an old backup's snapshots would count as unused, and expire in ten minutes.
     elapsed_ms = max(0, now_ms() - taken_at)
     snapshots, drives = tables.snapshots, tables.drives
     expiring = (snapshots.c.expiration_ms != NEVER) & snapshots.c.volume.is_not(None)

@@ -1,4 +1,4 @@
-"""Carries the settings, keys and tokens out of one home and into another."""
+"""Reads a home's settings, keys and tokens for a backup, and writes them in a restore."""
 
 import contextlib
 import pwd
@@ -85,7 +85,7 @@ def write_settings(stage: Path, config: bytes | None, *, home: Path, origin: Pat
 def original_settings(stage: Path) -> Settings:
     """Return the backup's own settings, as `write_settings` left them, for migrating its catalog.
 
-    Only the sections that it needs are read. The others may name files that this machine lacks.
+    Only the sections that migration needs are read. Others may name files that this machine lacks.
     """
     path = stage / SET_ASIDE if (stage / SET_ASIDE).exists() else settings_path(stage)
     with contextlib.suppress(FileNotFoundError, InvalidRequestError, ValueError):
@@ -122,9 +122,9 @@ def _read(path: Path) -> bytes | None:
 
 
 def tokens_left_in(origin: Path, files: SmallFiles) -> set[str] | None:
-    """Return the ids of the tokens that the original home has now, or None if it cannot be asked.
+    """Return the ids of the tokens that the original home has now, or None if it is unreadable.
 
-    The key tells the original from some other home at the same path.
+    Comparing `secrets.key` ensures that `origin` is the original, not another home at that path.
     """
     with contextlib.suppress(OSError, sqlite3.Error):
         if (origin / "keys" / _ORIGIN_KEY).read_bytes() == files.keys.get(_ORIGIN_KEY):

@@ -1,7 +1,7 @@
 """A server hands out its backup at a Unix socket.
 
 It is no HTTP route because a backup holds the keys. No token may read those, not even an
-operator's, and only root can enter the directory that this is in.
+operator's, and only root can enter the socket's directory.
 
 Connecting is the request. The answer is frames of a kind and a length, the last one DONE or FAILED.
 """

@@ -1,4 +1,4 @@
-"""The approval policy is read from its file here, and gives its verdict on each tool call."""
+"""Reads the approval policy from its file, and judges each tool call by it."""
 
 import os
 import posixpath
@@ -43,7 +43,8 @@ class Action:
 class Rule:
     """A rule allows, asks about or denies the actions that meet all of its conditions.
 
-    The conditions of an `allow` rule are read narrowly, and those of the others widely.
+    An `allow` rule must match the start of a command and all of its paths. The other rules match
+    a command's arguments in any order, and any one path.
     """
 
     action: str
@@ -137,13 +138,13 @@ def judge(
     arguments: Mapping[str, Any],
     directory: str,
 ) -> Verdict:
-    """Judge a call. The first rule that fits decides each of its commands; the strictest wins."""
+    """Judge a call: each command gets its first matching rule's verdict, and the strictest wins."""
     verdicts = []
     if tool == "bash":
         line = shell.parse(arguments["command"])
         start = posixpath.join(directory, arguments.get("cwd", "."))
         paths = _relative(line.words, start, directory)
-        # Allowing a command does not allow the files that a rule guards, in that line.
+        # Rules on paths apply to the whole line, even if another rule allows its commands.
         guards = [rule for rule in rules if rule.paths and not rule.commands]
         verdicts.append(_first(guards, Verdict("allow"), Action(tool, paths=paths)))
         rules = [rule for rule in rules if rule not in guards]
@@ -214,7 +215,7 @@ def _starts_with(argv: Sequence[str], pattern: Sequence[str]) -> bool:
 
 def _contains(argv: Sequence[str], pattern: Sequence[str]) -> bool:
     """Tell whether a command runs the pattern's program, with its other words in any order."""
-    # A program in a variable could be any, so its arguments decide.
+    # A variable could name any program, so only the arguments are matched.
     is_unknown = len(pattern) > 1 and re.search("[$`]", argv[0])
     return bool(is_unknown or _starts_with(argv, pattern[:1])) and all(
         any(_is_word(word, choice) for word in argv[1:] for choice in wanted.split("|"))

@@ -1,1 +1,1 @@
-"""A finished turn is committed, pushed and offered as a pull request here."""
+"""Commits and pushes a finished turn's changes, and opens a pull request for them."""

@@ -1,4 +1,4 @@
-"""Pull requests are opened here, from this machine, so the workspace never sees the token."""
+"""Opens pull requests from this machine, so that the workspace never sees the token."""
 
 import re
 from typing import Any

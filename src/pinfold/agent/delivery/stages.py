@@ -19,7 +19,7 @@ _WRITER = Prompt(
     "You write git commit messages. Answer with the message alone: an imperative subject of at "
     "most 72 characters and, if it helps, a blank line and a few lines on why."
 )
-# It stages again: a microVM that died while the model wrote the message may have forgotten that.
+# `git add` runs again: a microVM that crashed while the model wrote the message may have lost it.
 _COMMIT = """
 git add -A || exit
 git config user.email >/dev/null ||
@@ -48,7 +48,7 @@ class Delivery:
         self._workspace, self._replacements = keeper.workspace, history.replacements
 
     async def deliver(self) -> None:
-        """Run the stages, but stop if the workspace was replaced: the model must look first."""
+        """Run the stages. If the workspace is replaced, skip the rest so the model can check it."""
         settings = self._settings
         stages = (
             ("commit", settings.commit, self._commit),
@@ -66,7 +66,7 @@ class Delivery:
             await stage()
 
     async def _commit(self) -> None:
-        """Stage all changes and commit them. It relies on no checkpoint: any may have failed."""
+        """Stage all changes and commit them, without assuming that any checkpoint was saved."""
         if "message" not in self._history.delivered:
             await self._git("git add", lambda key: self._workspace.exec("git add -A", key=key))
             diff = await self._output("git diff --cached --stat --patch --no-ext-diff")
@@ -135,9 +135,9 @@ class Delivery:
         return last.text if last else ""
 
     async def _git(self, what: str, run: Callable[[str], Awaitable[CommandResult]]) -> None:
-        """Run a git command under a key, which joins one that an earlier process left running.
+        """Run a git command under a key, so that one left running by an earlier process is reused.
 
-        A second command would fight that one for git's locks.
+        Starting a second copy would conflict over git's lock files.
         """
         await self._workspace.exists(".")
         history = self._history

@@ -26,20 +26,20 @@ class CompatibleClient(DefaultAsyncHttpxClient):
 
 
 class _Events(httpx2.AsyncByteStream):
-    """This stream relays a response as server-sent events, and mends common departures."""
+    """Relays a response as server-sent events, and fixes common deviations from OpenAI's format."""
 
     def __init__(self, response: httpx2.Response) -> None:
         self._response = response
         self._has_finished = False
         self._calls = 0
         self._open_calls: dict[object, tuple[object, int]] = {}
-        """Maps each tool-call index of the server's to its latest call's id and our own index."""
+        """Maps the server's tool-call index to the id and our index of the latest call with it."""
 
     async def aclose(self) -> None:
         await self._response.aclose()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        """Yield the events. The body shows if it is a stream: content types are often wrong."""
+        """Yield the events. Streams are detected by the body, as content types are often wrong."""
         lines, is_stream = _lines(self._response), False
         async for line in lines:
             is_stream = is_stream or line.startswith(_EVENT_FIELDS)

@@ -1,7 +1,7 @@
 """A thread is fitted into its model's window: old output is elided, then old steps summarised.
 
-Either breaks the provider's cache, so each happens seldom and frees much. Between them, each
-request starts with the whole of the one before, which the cache depends on.
+Both invalidate the provider's prompt cache, so they happen seldom and free much. Otherwise each
+request only appends to the previous one, as the cache requires.
 """
 
 import json
@@ -24,7 +24,7 @@ _LEAST_TOKENS_PER_BYTE = 1 / 6  # Some servers count only what they had not cach
 _KEPT_WHEN_ELIDED = 240
 _FRAMING = 80
 _ITEM_BYTES_PER_TOKEN = 0.6
-"""Caps a message or a step's results: a fifth of the window, at three bytes to a token."""
+"""Sets the cap on a message or a step's results: a fifth of the window, at 3 bytes a token."""
 _SUMMARISE = (
     "Your context is nearly full, and the conversation so far is about to be replaced by your "
     "summary of it. Write that summary now, and call no tool. Cover what the user wants, with "

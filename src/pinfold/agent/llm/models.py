@@ -1,4 +1,4 @@
-"""Asks a model through pydantic-ai, with a few retries for passing failures."""
+"""Calls a model through pydantic-ai, and retries transient failures."""
 
 import asyncio
 import json
@@ -76,7 +76,7 @@ def token_counts(reply: ModelResponse) -> dict[str, int]:
 
 
 class Model:
-    """This is the connection to one model. It retries passing failures, and journals each retry."""
+    """A model is the client of one LLM. It retries transient failures, and journals each retry."""
 
     def __init__(self, name: str, settings: Settings, history: History, stack: AsyncExitStack):
         self._name, self._history = name, history
@@ -89,7 +89,7 @@ class Model:
     ) -> ModelResponse:
         """Get a whole reply, and stream its text into the journal as that of `agent`.
 
-        With no `agent`, the answer is for the program: it must be text, and may call no tool.
+        With no `agent`, the text is not journaled, and the reply must be text with no tool calls.
         """
         sink = _TextRecorder(self._history, agent) if agent else None
         attempt = 0
@@ -151,7 +151,7 @@ class Model:
         response = stream.get()
         if response.finish_reason == "content_filter":
             raise exceptions.ContentFilterError("The provider's content filter stopped the answer")
-        # A stream from Google that was cut shows only by its want of a finish reason.
+        # Google's truncated streams can be detected only by their missing finish reason.
         is_whole = response.state == "complete" and self._model.system != "google"
         if response.finish_reason == "error" or not (response.finish_reason or is_whole):
             raise exceptions.ModelAPIError(self._name, "The answer broke off")
@@ -187,7 +187,7 @@ def _cause(error: exceptions.AgentRunError) -> str:
 def _connect(model: str, base_url: str | None, stack: AsyncExitStack) -> models.Model:
     """Build a model's client, importing only its provider's library, since each takes seconds.
 
-    Their own retries are off, because `Model.ask` retries and reports that it does.
+    The libraries' retries are off, because `Model.ask` retries, and journals each retry.
     """
     provider, _, name = model.partition(":")
     key = providers.api_key(model, base_url)

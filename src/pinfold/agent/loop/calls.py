@@ -1,4 +1,4 @@
-"""Each tool call is approved and carried out here, from wherever an earlier process left it."""
+"""Approves and runs tool calls, resuming any that an earlier process left unfinished."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -28,7 +28,7 @@ _MAX_DIFF = 20_000
 
 
 class Pause(Exception):  # noqa: N818
-    """Raising this ends the turn with `status`, in a way that lets it go on later."""
+    """Raising this ends the turn with `status`. The run can be resumed later."""
 
     def __init__(self, status: str, reason: str | None = None) -> None:
         self.status, self.reason = status, reason
@@ -41,7 +41,7 @@ def key_of(run_id: str, call: Call) -> str:
 
 @dataclass(eq=False)
 class CallRunner:
-    """The runner settles tool calls. It hands a `task` to `delegate`, which runs a subagent."""
+    """The runner approves and runs tool calls. `delegate` runs the subagent of a `task` call."""
 
     run_id: str
     settings: Settings
@@ -50,7 +50,7 @@ class CallRunner:
     delegate: Callable[[Call, dict[str, Any]], Awaitable[str]]
 
     async def settle(self, call: Call, role: Role, offered: Mapping[str, Skill]) -> None:
-        """Carry out a call and record its result, or raise `Pause`. `offered` has the skills."""
+        """Run a call and record its result, or raise `Pause`. `offered` has the skills by name."""
         try:
             text, ok = await self._carry_out(call, role, offered), True
         except ToolError as error:
@@ -141,7 +141,10 @@ class CallRunner:
                 await self._abandon(call, work)
 
     async def _abandon(self, call: Call, work: "asyncio.Task[str]") -> None:
-        """Give up on a call. On a cancel, kill it repeatedly: its command may be just starting."""
+        """Cancel `work`. If the user cancelled, first kill the call's command.
+
+        The kill is retried, since the command may not have started yet.
+        """
         try:
             for _ in range(_CANCEL_TRIES if self.history.cancelling else 0):
                 if call.started_in is None or work.done():

@@ -1,4 +1,4 @@
-"""The agent's loop is here: ask the model, save its reply, carry out its calls, and repeat."""
+"""Runs the agent's loop: ask the model, save its reply, run its tool calls, and repeat."""
 
 import asyncio
 import json
@@ -83,7 +83,7 @@ class Conversation:
             await self._step(agent, role)
 
     async def _refresh_prompts(self) -> None:
-        """Build the prompts, only once a turn or after a restart: a change misses the cache."""
+        """Build the prompts, once a turn and after a restart. More often would miss the cache."""
         if self._prompts_made_at == self._history.disruptions:
             return
         workspace, warn = self._keeper.workspace, self._keeper.warn
@@ -177,7 +177,7 @@ class Conversation:
 
 
 def _is_empty_text(part: ModelResponsePart) -> bool:
-    """Tell whether a part is empty text. One with details is not: Google signs its thoughts so."""
+    """Tell whether a part is blank text with no provider details, such as Google's signatures."""
     return isinstance(part, TextPart) and not (part.content.strip() or part.provider_details)
 
 

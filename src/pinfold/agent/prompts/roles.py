@@ -1,4 +1,4 @@
-"""The main agent and each kind of subagent get their instructions and their tools here."""
+"""Defines the instructions and the tools of the main agent and of each kind of subagent."""
 
 from dataclasses import dataclass
 

@@ -22,7 +22,7 @@ _MAX_DESCRIPTION = 1024
 
 @dataclass(frozen=True)
 class Skill:
-    """A skill is a parsed SKILL.md. `for_model` and `for_user` say who may call it up."""
+    """A skill is a parsed SKILL.md. `for_model` and `for_user` say who may invoke it."""
 
     name: str
     description: str

@@ -1,4 +1,4 @@
-"""The process that holds a run's lock does the run's work through this module."""
+"""Does a run's work, in the one process that holds the run's lock."""
 
 import asyncio
 import logging
@@ -46,7 +46,7 @@ class Driver:
             await self._end(*await self._turn())
 
     async def serve(self) -> None:
-        """Work, wait for more, and at last hibernate the workspace and give up the run's lock."""
+        """Run turns as input comes. On idle timeout, stop the workspace and release the lock."""
         while True:
             await self.work()
             # What failed may be this process's key or token, so the next try gets a new process.
@@ -124,7 +124,10 @@ class Driver:
                     return
 
     def _read_inbox(self, *, messages: bool) -> None:
-        """Record the inbox's items. Messages stay unless `messages` is set or a cancel is there."""
+        """Move the inbox's items into the history.
+
+        The user's messages are left in the inbox, unless `messages` is set or it holds a cancel.
+        """
         history, unread = self._history, list(self._folder.unread())
         cancels = [name for name, item in unread if item["type"] == "cancel"]
         for name, item in unread:
@@ -149,7 +152,7 @@ class Driver:
             history.record("answer", **{field: item[field] for field in ("call", *_SUPERSEDED)})
 
     async def _cancel(self) -> str | None:
-        """End the open calls as cancelled. Return a warning if a command could not be killed."""
+        """Kill the open calls and record them as cancelled. Return a warning if a kill fails."""
         calls, problem = list(self._history.open_calls.values()), None
         try:
             for call in calls:

@@ -23,7 +23,7 @@ _MAX_MESSAGE = 1_000_000
 
 @dataclass(frozen=True)
 class Report:
-    """A report says how a run stands. All but `status` is as the last turn ended.
+    """A report gives a run's current `status`. Its other fields are from the last turn's end.
 
     `status` is `running`, `waiting` (for what is in `pending`), `finished`, `cancelled`,
     `exhausted` (its budget), `failed`, or `interrupted`: there is work, and no process to do it.
@@ -41,8 +41,8 @@ class Report:
 class Run:
     """A run is a conversation with the agent, saved step by step. Use `create`, `get` or `list`.
 
-    `send`, `approve`, `decline`, `answer`, `cancel` and `resume` leave word for whichever process
-    drives the run. `start` sees that a worker does; `drive` does it in this process.
+    `send`, `approve`, `decline`, `answer`, `cancel` and `resume` only queue a request. To have it
+    handled, call `start`, which starts a worker process, or `drive`, which works in this process.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -96,7 +96,7 @@ class Run:
         )
 
     def report(self) -> Report:
-        # In this order: a driver says `running` before it reads its inbox, and leaves after both.
+        # The order matters: a driver records `running`, then reads its inbox, then unlocks.
         is_driven, has_unread = self._folder.is_driven(), self._folder.has_unread()
         last = self._folder.journal().last("status") or {"status": "running"}
         if has_unread or last["status"] == "running":
@@ -138,7 +138,7 @@ class Run:
         return self.report()
 
     def send(self, text: str) -> None:
-        """Send a message for the model's next step. It declines whatever waits for an answer."""
+        """Queue a message for the model's next step, declining pending approvals and questions."""
         check_message(text)
         self._folder.post("message", text=text)
 
@@ -163,18 +163,18 @@ class Run:
             self._folder.post("cancel")
 
     def resume(self) -> None:
-        """Go on after a failure or a cancel, or with a fresh budget."""
+        """Ask a failed, cancelled or exhausted run to continue, with a fresh budget."""
         if self.report().status in ("failed", "cancelled", "exhausted"):
             self._folder.post("resume")
 
     def delete(self) -> None:
-        """Forget a run that is not running. Its workspace stays."""
+        """Delete a run that is not running, with its history. Its workspace stays."""
         with self._claimed():
             self._folder.remove()
 
     @contextmanager
     def _claimed(self) -> Iterator[None]:
-        """Hold the run's lock. A worker that holds it, but is idle, is asked to leave."""
+        """Hold the run's lock, making an idle worker exit. Raise if the run is running."""
         deadline = time.monotonic() + _DISMISS_SECONDS
         with self._folder.dismissing():
             while not self._folder.claim():

@@ -1,4 +1,4 @@
-"""Runs are kept on disk here, and processes share one through its inbox and its locks.
+"""Stores runs on disk. Processes coordinate through a run's inbox and its lock files.
 
 runs/ID/run.json    the format's version and the settings; it never changes
 runs/ID/journal     all that happened, written by the process that holds `driver`
@@ -106,7 +106,7 @@ class RunDirectory:
         (self._inbox / name).unlink(missing_ok=True)
 
     def claim(self) -> bool:
-        """Become the driver, unless there is one."""
+        """Take the driver's lock and return True, or return False if it is held."""
         with self._lock("door"):
             try:
                 self._driver = self._lock("driver", wait=False)
@@ -115,9 +115,9 @@ class RunDirectory:
             return True
 
     def release(self, *, unless_unread: bool = False) -> bool:
-        """Give up the driver's lock and return True, unless `unless_unread` and items wait.
+        """Release the driver's lock. With `unless_unread`, keep it if the inbox has items.
 
-        Whoever posts and then finds a driver can thus count on that driver to see the post.
+        Return whether it is released. A driver thus never exits with a posted item unseen.
         """
         if not self._driver:
             return True

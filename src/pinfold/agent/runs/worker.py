@@ -1,4 +1,4 @@
-"""This program drives a run apart from any terminal. Its argument is the run's directory."""
+"""The worker is a background process that drives a run. Its argument is the run's directory."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ _READY = b"ready\n"
 
 
 def spawn(folder: RunDirectory) -> None:
-    """Start a worker, and return once the run has a driver. Keys reach it in its environment."""
+    """Start a worker, and return once the run has a driver. It inherits keys from `os.environ`."""
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP

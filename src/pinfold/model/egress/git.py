@@ -12,7 +12,7 @@ def basic_authorization(user: str, password: str) -> str:
 
 
 def repository_rule(url: str, user: str, password: str) -> Rule:
-    """Return a rule that adds the login to fetches, pushes and LFS, and to nothing else there."""
+    """Return a rule that adds the login only to this repository's fetches, pushes and LFS calls."""
     path = urlsplit(url).path.rstrip("/").removesuffix(".git")
     # The gateway wants a match both as the path is sent and as a server would decode it.
     spellings = path, quote(unquote(path), safe="/!$&'()*+,=:@"), unquote(path)

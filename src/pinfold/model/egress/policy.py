@@ -25,7 +25,7 @@ class PairMatcher:
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """Selects requests. One must satisfy every part: any of the methods, and all of the pairs."""
+    """Selects requests that match `path`, one of `methods`, and all of `query` and `headers`."""
 
     path: Matcher | None = None
     methods: tuple[str, ...] = ()
@@ -61,7 +61,8 @@ class Domain:
     """A domain is a pattern of allowed host names, with the rules for requests to them."""
 
     pattern: str
-    """The lower-case ASCII pattern. `*` is all hosts, a leading `*` any depth, an inner a label."""
+    """The host pattern, in lower-case ASCII. `*` alone matches every host, a leading `*` matches
+    subdomains at any depth, and an inner `*` matches one label."""
     rules: tuple[Rule, ...] = ()
 
 
@@ -95,7 +96,7 @@ class Connection:
     received_bytes: int = 0
     open: bool = False
     count: int = 1
-    """How many finished attempts, alike in all but time and bytes, this stands for."""
+    """The number of finished attempts merged into this record, alike but for time and bytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +107,7 @@ class PolicyChange:
     presets: tuple[str, ...] = ()
     """The names of presets whose hosts are allowed too."""
     merge: bool = False
-    """Whether to add to the present policy, whose secrets the caller cannot read, or replace it."""
+    """Whether to add to the current policy, keeping its secrets, instead of replacing it."""
 
 
 MirrorKind = Literal["pip", "pip-extra", "npm", "apt", "apt-security"]
@@ -172,7 +173,10 @@ def without_secret_rules(policy: Policy) -> Policy:
 
 
 def merged(first: Policy, second: Policy) -> Policy:
-    """Allow what either policy does, less what either denies by address. `first`'s rules lead."""
+    """Return a policy that allows what either allows, except addresses that either denies.
+
+    The rules of `first` come first, and replace those of `second` that match the same requests.
+    """
     # Entries are never joined: a wildcard's rules would move past the ones that come between.
     renewed = {_purpose(domain, rule) for domain in first.domains for rule in domain.rules}
     older = [
@@ -197,7 +201,7 @@ def merged(first: Policy, second: Policy) -> Policy:
 
 
 def _purpose(domain: Domain, rule: Rule) -> object:
-    """Return what a rule applies to. A second such rule would only keep an old secret stored."""
+    """Return what a rule applies to, so that a merge can drop an older duplicate and its secret."""
     return domain.pattern, rule.match, rule.tls_port
 
 

@@ -44,7 +44,7 @@ def replacing(path: Path, *, mode: int = _PRIVATE, owner: int = -1) -> Iterator[
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, _PRIVATE)) as file:
             yield file
             file.flush()
-            # Left alone unless asked for, since FAT and some network filesystems refuse both.
+            # Owner and mode are set only on request: FAT and some network filesystems refuse both.
             if sys.platform != "win32" and (mode, owner) != (_PRIVATE, -1):
                 os.fchown(file.fileno(), owner, -1)
                 os.fchmod(file.fileno(), mode)
@@ -74,8 +74,9 @@ def write_durably(path: Path, content: bytes, *, mode: int = _PRIVATE, owner: in
 
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold a lock against other processes and threads. Without `wait`, raise BlockingIOError.
+    """Lock `path` against other processes and threads, blocking until the lock is free.
 
+    With `wait=False`, raise BlockingIOError instead of blocking.
     `path` is a file, which is made if it is missing, or (except on Windows) a directory.
     """
     as_file = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
@@ -93,7 +94,7 @@ def _draft_prefix(path: Path) -> str:
 
 @contextlib.contextmanager
 def _holding(fd: int, wait: bool) -> Iterator[None]:
-    """Hold a lock on `fd`, then unlock it. Merely closing would leave it with a forked child."""
+    """Lock `fd`, then unlock it explicitly: after a mere close, a forked child keeps the lock."""
     if sys.platform == "win32":
         import msvcrt
 

@@ -1,4 +1,4 @@
-"""Spares a stream of large buffers the cost of fresh memory."""
+"""Tunes glibc's allocator, so that streaming large buffers causes fewer page faults."""
 
 from functools import cache
 
@@ -9,7 +9,8 @@ from pinfold.model.units import MIB
 def keep_freed_buffers() -> None:
     """Have glibc keep up to 8 MiB of freed memory for the next buffer.
 
-    It gives back to the kernel what passes twice the largest block freed so far, and then a stream
-    spends more time on page faults than on copying. Freeing a block does no harm anywhere else.
+    glibc returns free memory to the kernel once it exceeds twice the largest block freed so far.
+    Freeing a 4 MiB block raises that threshold. Otherwise a stream spends more time on page faults
+    than on copying. With other allocators it is harmless.
     """
     bytes(4 * MIB)

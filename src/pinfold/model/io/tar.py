@@ -22,7 +22,7 @@ DEVICES = (b"3", b"4")
 XATTR = b"SCHILY.xattr."
 SPARSE = b"GNU.sparse."
 MAX_HEADER_BYTES = MIB
-"""The usual limit on the extended headers of one entry, together."""
+"""The default limit on the total size of one entry's extended headers."""
 MAX_TRAILER_BYTES = MIB
 """How many zeros may follow the end. Tapes and some tools pad to a block size of their own."""
 
@@ -45,7 +45,7 @@ _WITH_EXPONENT = re.compile(rb"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+")
 
 
 class Quirk(enum.Flag):
-    """A quirk is an oddity of other tar writers. A reader refuses those that it does not name."""
+    """A quirk is an oddity of other tar writers. A reader accepts only the quirks it is given."""
 
     NONE = 0
     LOOSE_HEADERS = 1
@@ -131,7 +131,7 @@ def encode(header: Header) -> bytes:
 def parse_header(max_bytes: int, quirks: Quirk) -> Generator[int, bytes, Header | None]:
     """Parse the next entry's headers, and return None at the first block of the end marker.
 
-    It yields how many bytes it needs and is sent exactly those, so that blocking and asynchronous
+    The generator yields a byte count and is sent that many bytes, so that blocking and asynchronous
     readers can share it. Global PAX headers are dropped, as container engines drop them.
     """
     records: dict[bytes, bytes] = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """The load is what all sandboxes use and may use. Memory is in bytes, less droppable caches."""
+    """The load is all sandboxes' usage and limits. Memory is in bytes, less reclaimable cache."""
 
     memory: int
     memory_limit: int

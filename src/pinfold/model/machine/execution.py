@@ -91,7 +91,7 @@ class Exit(NamedTuple):
     lingers: bool = False
     """Whether something that the command started still holds its stdout or stderr.
 
-    More output may then follow on the channel, which ends when the last holder has let go.
+    More output may then follow on the channel, which ends when the last holder closes them.
     """
 
 
@@ -116,7 +116,7 @@ class FileEntry:
 
 
 TreePiece = FileEntry | bytes
-"""A tree streams as entries, each regular file's followed by exactly its `size` in bytes."""
+"""A piece of a streamed tree: an entry, or some of the `size` bytes that follow a regular file."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,4 +5,4 @@ from typing import Literal, TypeAlias
 SnapshotsToDelete: TypeAlias = Literal["automatic", "all", "none"]
 """This says which of a sandbox's own snapshots are deleted with it."""
 SnapshotDisposal: TypeAlias = Literal[SnapshotsToDelete, "keep"]
-"""This adds the choice "keep", which deletes no snapshot and lifts the server's limits on them."""
+"""`SnapshotsToDelete` plus "keep", which deletes none and exempts them from the server's limits."""

@@ -1,4 +1,4 @@
-"""Keeps a session from timing out under work, by moving its deadline.
+"""Extends a session's deadline, so that it does not time out while it is in use.
 
 The SDK, workspaces and the agent all extend sessions through this module.
 """
@@ -24,7 +24,7 @@ class Expiring(Protocol):
 
 
 async def keep_ahead(session: Expiring, seconds: float, *, step: float = 0) -> None:
-    """Make sure that `session` has `seconds` left, extending it by at least `step` if not."""
+    """Extend `session` by at least `step` if it has under `seconds` left, as the server allows."""
     if expires_at := session.expires_at:
         await extend_by(session.extend_timeout, time.time() + seconds - expires_at, step=step)
 

@@ -25,7 +25,7 @@ PLAIN_MODES = "".join(
         "\x1b[?2026l\x1b]8;;\x1b\\\x1b7\x1b[r",
         *(f"\x1b[?{mode}l" for mode in MODES_OFF),
         PLAIN_KEYS,
-        # Several of those move the cursor. Restoring it may restore modes too, so these follow.
+        # The resets above may move the cursor. Restoring it may restore modes, so set those after.
         "\x1b8",
         *(f"\x1b[?{mode}h" for mode in MODES_ON),
         "\x1b[4l\x1b[20l\x1b[0 q\x1b[0m\x1b(B\x1b)B\x0f",

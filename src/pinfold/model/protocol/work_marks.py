@@ -1,4 +1,4 @@
-"""Marks show that a sandbox is a pane's or an agent run's, and so may hold someone's only copy.
+"""Tags and names mark the sandboxes of panes and agent runs, which may hold the only copy of work.
 
 The marks are on the sandbox, so that any machine can read them. The dashboard's `lib/work.js` reads
 the same ones.

@@ -1,4 +1,4 @@
-"""A new workspace gets the git repository of its `Source` here."""
+"""Clones or creates the git repository that a new workspace's `Source` describes."""
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.protocol.keep_alive import keep_ahead
@@ -50,7 +50,7 @@ async def check_out(workspace: Workspace, *, is_new: bool) -> None:
         "SOURCE_AUTHOR": workspace.options.git_name,
         "SOURCE_EMAIL": workspace.options.git_email,
     }
-    # The key joins a clone whose caller died. It may also return an old failure, hence the retry.
+    # The key reattaches to a clone whose caller died. It may replay an old failure, so retry.
     key = f"check out {source} in {workspace.working_directory}"
     result = await _run(workspace, env, key)
     if not result.success and not is_new:
@@ -65,7 +65,7 @@ async def check_out(workspace: Workspace, *, is_new: bool) -> None:
 
 
 async def _run(workspace: Workspace, env: dict[str, str], key: str | None) -> CommandResult:
-    """Run the script, and keep the workspace from stopping under a long clone.
+    """Run the script, extending the workspace's deadline so that a long clone can finish.
 
     The caller cannot extend the timeout itself, since `connect` has yet to return.
     """

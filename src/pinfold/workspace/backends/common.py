@@ -16,7 +16,7 @@ _SHELL = 'command -v bash >/dev/null && exec bash -c -- "$1"; exec sh -c -- "$1"
 
 
 def shell_argv(command: str, token: str) -> list[str]:
-    """Wrap a command for bash, or else sh. The token goes in `$0`, where a listing shows it."""
+    """Wrap a command for bash, or else sh. `token` becomes `$0`, so the argv identifies it."""
     return ["/bin/sh", "-c", _SHELL, token, command]
 
 

@@ -1,4 +1,4 @@
-"""A command's output is cut down here to the size that the caller asked for."""
+"""Truncates a command's output to the size that the caller asked for."""
 
 from pinfold.workspace.records import CommandResult, CommandStatus
 
@@ -22,7 +22,7 @@ class Excerpt:
         self.omitted += excess
 
     def skip(self, size: int) -> None:
-        """Note that the next `size` bytes are no longer kept."""
+        """Count `size` missing bytes as omitted, and discard the tail that came before them."""
         if size:
             self.omitted += len(self._tail) + size
             self._tail.clear()

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 class ToolError(Exception):
-    """A tool call failed in a way that the model can mend. Send it `str(error)`."""
+    """A tool call failed in a way that the model can correct. Send the model `str(error)`."""
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,7 @@ def _plan(
 
 
 def _replacement(found: re.Match[bytes], new_lines: list[bytes]) -> bytes:
-    """Join `new_lines`. A line that stays keeps its end; a new one takes that of its place."""
+    """Join `new_lines`. Each gets the LF or CRLF of the old line that it matches or replaces."""
     if len(new_lines) == 1:
         return new_lines[0]
     old_lines = _LINE_END.split(found[0])
@@ -189,7 +189,8 @@ def _line_end_near(data: bytes, position: int) -> bytes:
 async def _differs_from_first_try(call: ToolCall, content: bytes) -> bool:
     """Tell whether the file has changed since this call was first tried, before a crash.
 
-    A workspace remembers the command of each key, so one that does nothing can hold a digest.
+    The first try runs a no-op command that holds the file's digest. A retry with another digest
+    then conflicts on the call's key.
     """
     if call.key is None:
         return False

@@ -58,7 +58,7 @@ class DirectoryLink:
         )
 
     def changes(self, sandbox: Sandbox, *, progress: Progress = no_progress) -> Changes:
-        """Fetch the sandbox's changes since the last apply or sync. The result is false if none."""
+        """Fetch the sandbox's changes since the last apply or sync. An empty result is falsy."""
         with self._locked() as link:
             remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
             # An idle pane or run may stop at any moment. This only reads, so a retry is safe.
@@ -128,7 +128,7 @@ class DirectoryLink:
     ) -> Outcome:
         """Merge later local edits into the sandbox, all or nothing, under the upload's rules.
 
-        `excludes` can hold back more than those did, and never less.
+        `excludes` adds to the upload's rules: it can only hold back more files.
         """
         with self._locked(local=True) as link:
             remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
@@ -141,14 +141,14 @@ class DirectoryLink:
                 pass  # Taking the lock does the recovery.
 
     def forget(self) -> None:
-        """Delete the marker, the means to undo, and the baseline unless a fork shares it."""
+        """Delete the link, its undo history, and the upload's copy if no other link shares it."""
         with self._locked():
             self._state.remove(self.name)
         self._state.sweep(self._upload)
 
     @contextmanager
     def _locked(self, *, local: bool = False) -> Iterator[LockedLink]:
-        """Hold the link's lock. With `local`, hold the local directory's too, and need it there."""
+        """Hold the link's lock. With `local`, also lock the local directory, which must exist."""
         with self._state.lock(f"link {self.name}"):
             self.recover()
             record = self._state.record(self.name)

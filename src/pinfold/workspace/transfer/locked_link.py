@@ -1,4 +1,4 @@
-"""A download, an apply or a sync is handed its link's stored state through this module."""
+"""Loads a link's stored state for a download, an apply or a sync."""
 
 import posixpath
 import tempfile

@@ -44,7 +44,7 @@ def portable_mode(mode: int) -> int:
 
 
 class Note(NamedTuple):
-    """A note says why a path was held back, skipped or in conflict. A directory's ends in `/`."""
+    """A note says why a path was held back, skipped or in conflict. Directory paths end in `/`."""
 
     path: str
     reason: str
@@ -52,7 +52,7 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A plan lists what an upload sends. The files are already copied, so no edit can slip in."""
+    """A plan lists what an upload sends. It has its own copy of the files, so no edit alters it."""
 
     id: str
     root: Path

@@ -1,4 +1,4 @@
-"""Plans, changes and outcomes are turned into text here that is safe to print on a terminal."""
+"""Renders plans, changes and outcomes as text that is safe to print on a terminal."""
 
 import re
 import unicodedata

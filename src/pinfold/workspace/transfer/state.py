@@ -96,7 +96,7 @@ class Marker:
         return {row[_PATH_COLUMN:]: row for row in split_records(self._rows)}
 
     def _row(self, path: str) -> str | None:
-        """Find a path's row in the manifest. A few searches cost less than a table of all."""
+        """Find a path's row in the manifest: by scanning at first, and later through a dict."""
         if not self._searches_left:
             return self._uploaded.get(path)
         self._searches_left -= 1

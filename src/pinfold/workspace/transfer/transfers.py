@@ -1,4 +1,4 @@
-"""Every transfer starts here: with a plan to upload, or by opening the link of an earlier one."""
+"""Defines `Transfers`, the entry point for planning an upload or opening an earlier one's link."""
 
 import hashlib
 import os
@@ -89,7 +89,7 @@ class Transfers:
         )
 
     def discard(self, plan: Plan) -> None:
-        """Free the copy of a plan that was declined. Does nothing once it is uploaded."""
+        """Delete a declined plan's copy of the files, unless a link uses it."""
         self._state.sweep(plan.id)
 
     def upload(
@@ -105,7 +105,7 @@ class Transfers:
         """Put the plan's files in `directory`, which must be empty or absent, and commit them.
 
         With `history`, that commit's parent is the local HEAD. History is not searched for secrets.
-        The link is kept under `name`, by default the sandbox's, in place of any of that name.
+        The link is saved as `name`, by default the sandbox's, and replaces any link of that name.
         """
         self.send(plan, sandbox, directory=directory, history=history, progress=progress)
         record = LinkRecord(name or sandbox.name, plan.id, posixpath.normpath(directory))

@@ -1,6 +1,6 @@
-"""These checks refuse to let a sandbox go while it holds work that exists nowhere else.
+"""These checks raise if deleting a sandbox would lose work that exists nowhere else.
 
-They raise also where git cannot tell.
+They also raise if git cannot read the repository.
 """
 
 from pinfold.model.errors import PinfoldError

@@ -87,7 +87,7 @@ class LocalCommands:
 def _signal(record: Path, message: bytes = b"") -> bool:
     """Write `message` to a supervisor's FIFO, and tell whether the supervisor is alive.
 
-    Unlike a pid, a FIFO never comes to belong to another process.
+    Unlike a pid, a FIFO is never reused by another process.
     """
     try:
         with open(os.open(record / "control", os.O_WRONLY | os.O_NONBLOCK), "wb") as control:

@@ -54,7 +54,7 @@ def read(path: Path, max_size: int) -> bytes:
 
 
 def write(path: Path, data: bytes) -> None:
-    """Replace a file atomically, or in place if that would change its owner or part hard links."""
+    """Replace a file atomically. Overwrite it in place if it has hard links or another owner."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     old = _require_regular(path) if os.path.lexists(path) else None

@@ -1,4 +1,4 @@
-"""This program runs one local command, apart from whoever asked for it, and keeps its record.
+"""The supervisor is a detached process that runs one local command and keeps its record.
 
 It starts as a script for each command, so it imports little, and nothing of Pinfold. Its request
 is JSON on stdin. The record is a directory, whose creation claims the command's key:
@@ -60,7 +60,7 @@ class _Supervisor:
         signals = _signals_as_pipe()
         self._spawn(argv, env)
         deadline = None if timeout is None else time.monotonic() + timeout
-        # Daemons outlive their command, but stay in reach of an order to stop.
+        # Keep supervising daemons after their command exits, so that a stop can still kill them.
         while self._reap():
             if self._code is not None:
                 self._finish("exited")
@@ -116,7 +116,7 @@ class _Supervisor:
         return True
 
     def _kill_all(self, status: str) -> None:
-        """Kill all that the command started. Each round's orphans become our children in turn."""
+        """Kill the command and all its descendants, repeating as orphans are reparented to us."""
         if self._code is None:  # Once it is reaped, its number may be another's.
             with contextlib.suppress(OSError):
                 os.killpg(self._pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The local backend's entry point is here, with the workspace that it returns."""
+"""Defines `LocalWorkspace`, and the local backend's `connect`."""
 
 import asyncio
 import os

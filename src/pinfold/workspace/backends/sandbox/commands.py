@@ -1,4 +1,4 @@
-"""A sandbox's commands are found by id here, and turned into a workspace's results."""
+"""Finds a sandbox's commands by id, and converts them to a workspace's `CommandResult`."""
 
 from contextlib import suppress
 
@@ -36,7 +36,7 @@ async def result_of(command: AsyncCommand, timeout: float | None, max_output: in
         else:
             with suppress(TimeoutError, CommandInterruptedError):
                 await command.wait(timeout=timeout)
-            # Taken first: were it to end meanwhile, the output might lack its last part.
+            # Get the status first, so that a command reported as ended has its whole output.
             info = command.info
             await _read(command, streams, follow=False)
     except (NotFoundError, SandboxStoppedError):  # The sandbox was deleted under it.

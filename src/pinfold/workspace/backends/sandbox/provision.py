@@ -1,4 +1,4 @@
-"""A workspace's sandbox is made here: for the first time, or in place of one that was lost."""
+"""Creates a workspace's sandbox, for the first time or to replace one that was lost."""
 
 import posixpath
 from collections.abc import Collection
@@ -44,7 +44,7 @@ async def first_sandbox(
 
 
 def identity(info: SandboxInfo) -> str:
-    """Return the mark that tells a sandbox from any other that had or will have its name."""
+    """Return the creation time, which tells a sandbox from any other with the same name."""
     return str(info.raw["createdAt"])
 
 
@@ -56,7 +56,7 @@ def is_workspace_sandbox(info: SandboxInfo, state: WorkspaceState) -> bool:
 def settings_to_remember(info: SandboxInfo) -> Json:
     """Return the options with which to restore the sandbox, should it be lost.
 
-    They are as the server last gave them, so that a restore undoes no later change of policy.
+    They are the server's current values, so that a restore does not revert a policy change.
     """
     policy = dict(info.raw.get("networkPolicy") or {"mode": "deny-all"})
     brokered = {rule["domain"] for rule in policy.pop("injectionRules", ())}
@@ -81,7 +81,7 @@ async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSand
     settings: dict[str, Any] = {**options.backend, **state.data["settings"], "persistent": True}
     settings["mounts"] = {path: parse_mount(raw) for path, raw in settings["mounts"].items()}
     settings["network"] = NetworkPolicy.from_api(settings["network"])
-    # A secret allows its domain, which may have been closed since.
+    # Adding a secret also allows its domain, so drop those whose domain the policy has lost.
     brokered = set(settings.pop("brokered"))
     secrets = _secrets(state, options)
     settings["secrets"] = [each for each in secrets if secret_rules([each]).keys() <= brokered]
@@ -118,7 +118,7 @@ def lost(state: WorkspaceState, why: str) -> WorkspaceLostError:
 async def require_room_for_snapshot(
     info: SandboxInfo, checkpoints: Collection[str], client: Client | None
 ) -> None:
-    """Refuse a checkpoint if the sandbox's snapshot limit would then drop one that a user took."""
+    """Raise if a checkpoint would evict a user's snapshot under the sandbox's snapshot limit."""
     if not (keep := info.raw.get("keepLastSnapshots")):
         return
     newest = [each.info async for each in AsyncSnapshot.list(sandbox=info.name, client=client)]
@@ -163,7 +163,7 @@ def _secrets(state: WorkspaceState, options: WorkspaceOptions) -> list[Secret]:
 
 
 def with_directory(state: WorkspaceState, cwd: str) -> WorkspaceState:
-    """Settle the working directory: the state's own, or else one named after the repository."""
+    """Set the working directory: the state's own, or else one named after the repository."""
     repo = state.source and state.source.repo
     name = repo and repo.rstrip("/").rpartition("/")[2].removesuffix(".git").strip(".")
     directory = posixpath.normpath(posixpath.join(cwd, state.directory or name or "."))

@@ -1,4 +1,4 @@
-"""The sandbox backend's entry point is here, with the workspace that it returns."""
+"""Defines `SandboxWorkspace`, and the sandbox backend's `connect`."""
 
 import asyncio
 import posixpath
@@ -254,7 +254,7 @@ class SandboxWorkspace(Workspace):
             return None
 
     async def _own(self) -> AsyncSandbox | None:
-        """Look the sandbox up without waking it. Return None if it is gone or not this one's."""
+        """Look the sandbox up without waking it. Return None if it is gone or its name reused."""
         sandbox = await self._lookup()
         is_ours = sandbox and provision.is_workspace_sandbox(sandbox.info, self.state)
         return sandbox if is_ours else None
@@ -278,7 +278,7 @@ class SandboxWorkspace(Workspace):
             self._may_have_unlisted = True
             snapshot = await sandbox.snapshot(stop=stop, label=self.state.data["label"])
             kept = [snapshot.id, *earlier][:_KEPT_CHECKPOINTS]
-            # The state that the caller has saved still names one of those that stay.
+            # The previous checkpoint is kept, since the caller's saved state still names it.
             await self._delete_snapshots({*earlier, *unlisted} - {*kept})
             data = {**self.state.data, "saved": snapshot.id, "checkpoints": kept}
             await self._record(snapshot_id=snapshot.id, data=data)
@@ -299,7 +299,7 @@ class SandboxWorkspace(Workspace):
 
 
 def _describe_network(policy: Mapping[str, Any]) -> str:
-    """Tell the model what it can reach, or it would take a refusal for a passing fault."""
+    """List the allowed hosts, so that the model does not take a denial for a transient error."""
     hosts = [*policy.get("allowedDomains", ()), *policy.get("allowedCIDRs", ())]
     if policy.get("mode") == "allow-all" or "*" in hosts or len(hosts) > _HOSTS_NAMED:
         return "Its network may be restricted, which you cannot change."

@@ -1,4 +1,4 @@
-"""A sandbox's changes are committed here on a new local branch, without the index or work tree."""
+"""Commits a sandbox's changes on a new local branch, without touching the index or work tree."""
 
 import re
 import tempfile
@@ -25,14 +25,14 @@ _UNCOMMITTED_MESSAGE = "Add the uncommitted work that the sandbox started from"
 
 
 def commit_to_branch(link: LockedLink, changes: Changes, branch: str, message: str) -> Outcome:
-    """Commit the changes on a branch that starts where the upload did, so none can conflict."""
+    """Commit the changes on a new branch from the upload's HEAD, so that none can conflict."""
     git = _checked(link, branch)
     head = link.origin.head
     start = (git.commit(head) if head else None) or git.commit("HEAD")
     committed = _tree(git, start)
     inner = {path for path, version in committed.items() if version.mode == _GITLINK}
     known = link.marker.files()
-    # What a sparse checkout leaves out was not thereby deleted.
+    # Files that a sparse checkout leaves out must not count as deleted.
     tags = split_records(git.run("ls-files", "-z", "-t"))
     sparse = {row[2:] for row in tags if row[0] == "S"} - known.keys()
     modes_count = git.ask("config", "--type=bool", "core.fileMode") != "false"
@@ -162,7 +162,7 @@ class _Importer:
         return text != "unset" and bool(text or self._autocrlf or (path, "eol") in self._attributes)
 
     def _keeps_crlf(self, path: str) -> bool:
-        """Tell whether git would keep CRLF, as it does when it must guess and has stored CRLF."""
+        """Tell whether git would keep CRLF: it auto-detects text, and the index's copy has CRLF."""
         text = self._attributes.get((path, "text"))
         guesses = text == "auto" or not (text or (path, "eol") in self._attributes)
         return guesses and path in self._stored_with_crlf

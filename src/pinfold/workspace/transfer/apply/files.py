@@ -1,4 +1,4 @@
-"""A sandbox's changes are merged into the local files here, and an apply can be taken back."""
+"""Merges a sandbox's changes into the local files, and undoes such an apply."""
 
 import os
 import stat
@@ -163,7 +163,7 @@ def _save_local(link: LockedLink, paths: Iterable[str]) -> dict[str, FileVersion
 def _respelled(root: Path, wanted: Versions, local: Versions) -> dict[str, None]:
     """Mark as absent the new names that only seem to exist, on a disk that ignores case.
 
-    There, `readme` is found already when it is to replace `README`.
+    On such a disk, `readme` seems to exist while `README`, which it replaces, is still there.
     """
     going = {fold(path): path for path in wanted if wanted[path] is None and local[path]}
     return {
@@ -248,7 +248,7 @@ def _tree_states(root: Path, before: Versions, after: Versions) -> tuple[TreeSta
 
 
 def _umask() -> int:
-    # It can be read only by setting it. Meanwhile, other threads err on the side of privacy.
+    # The umask can be read only by setting it. Meanwhile, 0o077 keeps other threads' files private.
     mask = os.umask(0o077)
     os.umask(mask)
     return mask

@@ -1,4 +1,4 @@
-"""Local files are changed here under a journal, so that any interruption is rolled back.
+"""Changes local files under a journal, so that an interrupted change is rolled back.
 
 The old and new contents are made durable, then the journal, then the files. Saving the link's
 record, which names the transaction, completes it. A journal that no record names is rolled back.
@@ -96,7 +96,7 @@ def _move(
 ) -> None:
     """Change the files from `old` to `new`.
 
-    A file that is not as `old` says is someone's newer work: an error if `strict`, and else kept.
+    A file that differs from `old` has newer edits. Raise if `strict`, or else leave it alone.
     """
 
     def is_as_expected(path: str, *, writing: bool) -> bool:
@@ -136,7 +136,7 @@ def _move(
                 if not likely:
                     draft.parent.mkdir(parents=True, exist_ok=True)
                 write_new(draft, version.mode, objects.chunks(version.oid), sync)
-    # All that is slow comes before this check, or an editor's save could fall in between.
+    # Check just before each rename, after the slow work, so as not to overwrite an editor's save.
     for path, draft in drafts.items():
         if is_as_expected(path, writing=True):
             os.replace(draft, f"{root}/{path}")
@@ -170,9 +170,9 @@ def write_new(path: Path, mode: int, chunks: Iterable[bytes], sync: Callable[[in
 
 @contextmanager
 def _syncing() -> Iterator[Callable[[int], None]]:
-    """Give a function that takes a descriptor, whose file is durable once the block has ended.
+    """Give a function that fsyncs a descriptor in the background. The block's end waits for all.
 
-    Syncs that wait together share a commit of the filesystem, and so take a fraction of the time.
+    Concurrent fsyncs share one filesystem commit, and so take a fraction of the time.
     """
     pending = deque[Future[None]]()
 

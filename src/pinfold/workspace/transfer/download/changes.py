@@ -1,4 +1,4 @@
-"""The files that a scan found are checked here, and described as changes to review."""
+"""Checks the files that a scan found, and describes them as changes to review."""
 
 import posixpath
 import re
@@ -86,7 +86,7 @@ def _could_create_repository(link: LockedLink, path: str, version: FileVersion) 
     """Tell whether writing this file could make a repository, or configure one that is here.
 
     Git takes any directory with a HEAD, objects and refs for a repository, and runs the commands
-    that its settings name. A prompt that shows the branch does so as soon as its user enters it.
+    that its settings name. A shell prompt that shows the branch runs git on a mere `cd` there.
     """
     parts = path.split("/")
     names = fold(path).split("/")
@@ -136,7 +136,7 @@ def _flags(
 
 
 def choose(changes: Changes, paths: Collection[str]) -> Changes:
-    """Keep the changes at or under `paths`, or all if there are none. A rename has two names."""
+    """Keep the changes at or under `paths`, or all if it is empty. Either name selects a rename."""
     if not paths:
         return changes
     wanted, used = {posixpath.normpath(path) for path in paths}, set()

@@ -61,7 +61,7 @@ _IN_SCRATCH = """
 enter
 export GIT_INDEX_FILE="$own/scratch/index" GIT_OBJECT_DIRECTORY="$own/scratch"
 """
-# Most changes are small. Sent along with their list, they spare two more calls.
+# Most changes are small, so sending their contents with the list saves two more calls.
 _SEND_AHEAD = "git ls-files --stage | cut -c8-47 | git cat-file --batch | head -c 131072"
 _BUNDLE = f"""{_IN_SCRATCH}
 git cat-file --batch --buffer >"$own/scratch/bundle"
@@ -170,7 +170,7 @@ def _copy(
     """
     failures = Counter[str | None]()
     while True:
-        # Git gives up at the first such file, but also at one that changes while it reads.
+        # Git also fails on a file that changes as it is read, so only a second failure counts.
         unreadable = {path for path in paths if failures[path] > 1}
         result = remote.run(
             _COPY, stdin=join_records(sorted(paths - unreadable)), accept=[_GIT_DIED]
@@ -200,7 +200,7 @@ def _check_size(remote: RemoteDirectory, size: int) -> None:
 
 
 def _take_ahead(ahead: bytes, oids: Collection[str], objects: ObjectStore) -> dict[str, int]:
-    """Store the contents that came whole and intact with their list, and return their sizes."""
+    """Store the complete contents that `_SEND_AHEAD` sent, and return their sizes by id."""
     sizes, end = {}, -1
     with objects.writer() as writer:
         while header := _HEADER.match(ahead, end + 1):

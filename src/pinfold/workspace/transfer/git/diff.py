@@ -1,4 +1,4 @@
-"""Git is asked here for the renames, line counts and hunks between versions of files.
+"""Uses git to find the renames, line counts and hunks between versions of files.
 
 Git is shown two flat trees whose files are named by number. It never sees a path from the sandbox,
 so no .gitattributes applies, and its output is easy to take apart.
@@ -52,7 +52,7 @@ def compare(objects: ObjectStore, pairs: Sequence[_Pair]) -> Iterator[Comparison
 def patches(
     objects: ObjectStore, changes: Sequence[Change]
 ) -> Iterator[tuple[Change, Iterator[bytes]]]:
-    """Yield each change with the lines of its hunks, which must be read before the next."""
+    """Yield each change with its hunks' lines. Read those lines before taking the next change."""
     pairs = [(_as_file(change.old), _as_file(change.new)) for change in changes]
     with _trees(objects, pairs) as (git, trees), git.start("diff-tree", "-p", *trees) as process:
         assert process.stdout

@@ -19,7 +19,7 @@ packedGitLimit = 64m
 
 
 class ObjectStore:
-    """The store keeps file contents by id. It holds no path, so no sandbox's name can steer git."""
+    """The store keeps file contents by id. It holds no paths, so hostile names never reach git."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory

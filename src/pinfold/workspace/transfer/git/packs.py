@@ -1,4 +1,4 @@
-"""File contents are written here as uncompressed git packs, without running git.
+"""Writes file contents as uncompressed git packs, without running git.
 
 One pass over a file gives its id, the baseline's copy of it, and what the sandbox's git unpacks.
 `git add` would take several times as long, and a file for each object.
@@ -35,7 +35,7 @@ def blob_hash(size: int) -> "hashlib._Hash":
 
 
 class PackWriter:
-    """A writer adds contents to packs. They are readable and durable once its block ends well."""
+    """A writer adds contents to packs. They are readable and durable once its `with` succeeds."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory

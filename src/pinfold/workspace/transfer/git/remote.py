@@ -1,7 +1,7 @@
 """Transfers run their git scripts in the sandbox through this module.
 
 The scripts use a git directory of their own, so the agent's repository is neither needed nor
-touched. Theirs only caches file times: the agent can reach it, so nothing in it is trusted.
+touched. That directory only caches file times, and is not trusted, since the agent can reach it.
 """
 
 from collections.abc import Collection
@@ -53,7 +53,7 @@ class RemoteDirectory:
     ) -> Result:
         """Run a shell script, and raise unless it exits with 0 or a code in `accept`.
 
-        It finds the uploaded directory in `$work`, and our own git directory in `$own`.
+        The script finds the uploaded directory in `$work`, and our own git directory in `$own`.
         """
         argv = ["sh", "-c", _PRELUDE + script, "sh", self.directory, self.own, *arguments]
         try:

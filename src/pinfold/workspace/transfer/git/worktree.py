@@ -107,7 +107,7 @@ def read_version(root: Path, path: str, sink: Sink = only_hash) -> FileVersion |
 
 
 def read_file(path: str, sink: Sink) -> FileVersion | None:
-    """Pass a file to `sink`, again if it changes meanwhile, so that it is never half saved."""
+    """Pass a file to `sink`, retrying if it changes. Raise `ConflictError` if it keeps changing."""
     for _ in range(_ATTEMPTS):
         if (found := status(path)) is None:
             return None

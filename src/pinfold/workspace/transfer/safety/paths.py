@@ -57,7 +57,7 @@ def directories_of(paths: Iterable[str]) -> set[str]:
 
 
 def fold(path: str) -> str:
-    """Normalise a path, so that any two that some filesystem takes for one are equal."""
+    """Normalise case and Unicode, so that paths that any filesystem treats as one compare equal."""
     if path.isascii():
         return path.lower()
     return unicodedata.normalize("NFD", _IGNORABLE.sub("", path).upper().casefold())

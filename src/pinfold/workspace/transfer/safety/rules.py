@@ -1,4 +1,4 @@
-"""A file's name decides here whether it stays on this machine, or deserves a second look."""
+"""Decides, from a file's path, whether to hold it back from uploads or flag it for review."""
 
 import fnmatch
 import posixpath
@@ -49,9 +49,9 @@ _FROM_HERE = re.compile(r"^(!?)\./")
 
 
 def gitignore_matcher(lines: Sequence[str], *, kind: str) -> Callable[[str], bool]:
-    """Return a test of paths against .gitignore patterns, read as their author meant them.
+    """Return a function that tells whether a path matches the .gitignore patterns in `lines`.
 
-    Unlike git, it takes `./a` for `/a`, and the two encodings of `é` for one.
+    Unlike git, it reads `./a` as `/a`, and treats composed and decomposed `é` as equal.
     """
     from pathspec import GitIgnoreSpec  # Slow to import.
 

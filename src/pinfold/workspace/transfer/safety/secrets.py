@@ -7,8 +7,8 @@ _OVERLAP_BYTES = 8192
 _BINARY_PROBE_BYTES = 8000
 _LEAD_BYTES = 10
 
-# A search is quick only if it starts with one fixed byte. So these find where a secret could be,
-# and each is skipped if the text lacks a byte that it needs, which is quicker still to learn.
+# A regex is fast only if it starts with a fixed byte, so these clues find candidate positions.
+# A clue is skipped if the text lacks the byte paired with it, which is faster still to check.
 # Each pattern below must have a clue within `_LEAD_BYTES` of its start, and an `_OPENING`.
 _CLUES = [
     (b"_", re.compile(rb"_(?<=[ahpsv][emoprstu]_)[A-Za-z0-9]{16}")),
@@ -19,7 +19,7 @@ _CLUES = [
     (b"w", re.compile(rb"machine ")),
     (b"{", re.compile(rb'"auths"')),
 ]
-# After a letter, it is the end of a word, unless that is an escape such as \n or %20.
+# A token cannot start after a letter or digit, unless that ends an escape such as \n or %20.
 _START = rb"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
 # A random token has a capital and a digit. A CSS class that starts with `sk-` seldom has both, and
 # its words are short.

@@ -1,4 +1,4 @@
-"""The local files that may leave are chosen here, and screened, hashed and copied in one pass.
+"""Chooses the local files to upload, and screens, hashes and copies them in one pass.
 
 If there are many, several processes share the reading.
 """
@@ -62,7 +62,7 @@ def capture(
     *,
     stored: Container[str] = (),
 ) -> Capture:
-    """Copy the files that may be sent into `objects`, but for contents whose id is in `stored`."""
+    """Copy the files that may be sent into `objects`, skipping contents whose id is in `stored`."""
     paths = sorted({*list_files(root, objects.directory), *rules.include})
     if len(paths) > MAX_FILES:
         raise TooLargeError(f"{root} has over {MAX_FILES:,} files. Have git ignore some.")

@@ -1,4 +1,4 @@
-"""An upload's packs are sent here, and become a work tree and a repository in the sandbox."""
+"""Sends an upload's packs to the sandbox, and makes a work tree and a repository from them."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor

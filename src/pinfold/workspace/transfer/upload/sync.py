@@ -24,7 +24,7 @@ from pinfold.workspace.transfer.state import Marker, index_info
 from pinfold.workspace.transfer.upload.capture import capture
 
 _CHANGED = 75
-# The files that writing these would remove, ignored ones too, to which read-tree pays no heed.
+# Lists the files that writing the given paths would remove. read-tree overlooks ignored ones.
 _DISPLACED = """
 enter
 export GIT_INDEX_FILE="$own/displacing"
@@ -62,7 +62,7 @@ def send_local_edits(
     if not edits:
         return Outcome(result="no-changes", skipped=skipped)
     # Told to expect the local files, the sandbox also reports those that it would ignore.
-    # Those come last, to win where a file and a directory have traded places.
+    # `written` comes last, so that it wins where a file and a directory have traded places.
     written = {path: version for path, version in edits.items() if version}
     others = {path: version for path, version in marker.moved.items() if path not in written}
     expected = Marker(marker.manifest, others | written)
