@@ -58,7 +58,7 @@ class Agent:
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Directories below the home directory, with the names in each that hold a user's settings."""
     configure: Callable[[Mapping[str, str]], AgentDefaults] = lambda _: AgentDefaults()
-    """Makes its defaults from the placeholders and base URLs that the sandbox has."""
+    """Builds the agent's defaults from the sandbox's placeholder keys and base URLs."""
     is_custom: bool = False
 
     def prompt_arguments(self, text: str | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Compares panes: what each has changed, and how it fares in a test."""
+"""Compares panes: what each has changed, and whether a test passes there."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -79,7 +79,7 @@ def _add(brokered: BrokeredKeys, name: str, variable: str, key: str) -> None:
     if variable in BEARER_TOKENS:
         header = {"Authorization": f"Bearer {key}"}
     brokered.secrets.append(Secret(host, header, matches))
-    # The server would give this one a placeholder too, which an agent may take for a second key.
+    # Blank the provider's usual variable, or the server's placeholder would look like a second key.
     brokered.variables |= {provider.variable: "", variable: PLACEHOLDER}
     brokered.hosts[variable] = host
 

@@ -17,7 +17,7 @@ ON_PATH = f'export PATH="{PREFIX}/bin:$PATH"'
 
 
 def drive_name(agent: Agent, image: str | None) -> str:
-    """Name the drive after all that goes into the install, so no project can supply another's."""
+    """Name the drive by a hash of the install's inputs, so no project can poison another's."""
     version = digest(agent.install, agent.version, [*agent.allow], image)
     return f"pane-agent-{agent.name}-{version}"
 

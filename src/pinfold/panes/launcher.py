@@ -1,7 +1,7 @@
 """Writes the script that starts or resumes a pane's agent.
 
-It is kept in the sandbox's environment, on the server: any machine can use it, and no agent can
-change it.
+The script is kept in the sandbox's environment, on the server: any machine can use it, and no agent
+can change it.
 """
 
 import shlex
@@ -24,7 +24,7 @@ def script(agent: Agent, arguments: Sequence[str], directory: str) -> str:
     """Write the script, which runs the agent in `directory`, relative to the workspace."""
     lines = [ON_PATH, f"cd {shlex.quote(f'{WORKSPACE}/{directory}')} 2>/dev/null || cd {WORKSPACE}"]
     if agent.resume:
-        # An agent with no conversation to continue fails at once. A signal is no such failure.
+        # If the resume fails quickly, and not by a signal, there is no conversation: start afresh.
         lines += [
             'if [ "$1" = resume ]; then',
             "    trap : INT QUIT; began=$(date +%s)",

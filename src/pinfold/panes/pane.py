@@ -47,7 +47,7 @@ class PaneRecord:
     """Holds what this machine stores about a pane that it started."""
 
     id: str
-    """The pane's id, also in its sandbox's tags, so that a namesake is never taken for it."""
+    """The pane's id. Its sandbox has it as a tag, to tell it from another of the same name."""
     server: str
     project: str
     """The project, on the server, of the token that started the pane."""
@@ -65,7 +65,7 @@ class PaneRecord:
 
 
 class Pane:
-    """Controls a pane. It has no record if it began on another machine, and no sandbox if lost."""
+    """Controls a pane. One from another machine has no record, and a missing one no sandbox."""
 
     def __init__(
         self, state: PaneStore, sandbox: Sandbox | None, record: PaneRecord | None
@@ -130,7 +130,7 @@ class Pane:
         except ConflictError as error:
             if error.code != "drive_missing":
                 raise
-            # Its only drive is the agent's. The work must not be out of reach for want of that.
+            # The drive with the agent's install is gone. Unmount it, so that the work is reachable.
             self.sandbox.update(mounts={}, tags={**self.sandbox.info.tags, _AGENT_GONE_TAG: "yes"})
             keep_running(self.sandbox, duration)
         return self.sandbox
@@ -181,7 +181,7 @@ class Pane:
 
 
 def list_panes(state: PaneStore, client: Client) -> list[Pane]:
-    """List by name the server's panes, and those started from here whose sandbox is gone."""
+    """List the server's panes, and this machine's whose sandbox is gone, sorted by name."""
     records, panes = _records(state), []
     for sandbox in Sandbox.list(tags={PANE_TAG: str(_FORMAT)}, client=client):
         panes.append(Pane(state, sandbox, _take_own(records, sandbox)))
@@ -211,7 +211,7 @@ def _records(state: PaneStore) -> dict[str, PaneRecord]:
 
 
 def _expected(client: Client, records: dict[str, PaneRecord]) -> list[PaneRecord]:
-    """Pick the records whose sandbox this client would see. Any other may still have work."""
+    """Pick the records whose sandbox this client could see, so that absent means deleted."""
     if not (here := [each for each in records.values() if each.server == client.url]):
         return []
     token = Tokens.current(client=client)

@@ -17,7 +17,7 @@ from pinfold.workspace.transfer.safety.secrets import SecretFoundError, screened
 
 MAX_SETTINGS_BYTES = 32 * MIB
 
-# Settings name their secrets, as in an MCP server's environment. `$X` and `{env:X}` only refer.
+# Matches a literal value given to a secret's name. `$X` and `{env:X}` are only references.
 _NAMED_SECRET = re.compile(
     rb"""(?:key|token|secret|password|authorization)["']?\s*[:=]\s*["'][^"'${\n]{8}""", re.I
 )

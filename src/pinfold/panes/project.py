@@ -138,7 +138,7 @@ def _project(root: Path, table: dict[str, Any]) -> Project:
 
 def _agent(name: str, table: dict[str, Any]) -> Agent:
     where = f"agents.{name}."
-    if name in BUILT_IN:  # Its name stands for its keys and its login, so it cannot be redefined.
+    if name in BUILT_IN:  # Its name grants its keys and login, so only `args` may be changed.
         check(table, {"args": _TEXTS}, where)
         return replace(BUILT_IN[name], **table)
     if not re.fullmatch(r"[a-z][a-z0-9_-]{0,31}", name):
@@ -148,9 +148,9 @@ def _agent(name: str, table: dict[str, Any]) -> Agent:
 
 
 class Consent:
-    """Lists what a project file asks for that needs the user's yes, and remembers that yes.
+    """Lists the requests of a project file that need the user's consent, and records that consent.
 
-    A yes holds for one directory, and for these `requests` or fewer.
+    Consent covers one directory, and these `requests` or any subset of them.
     """
 
     def __init__(self, state: PaneStore, project: Project, agents: Iterable[Agent]) -> None:

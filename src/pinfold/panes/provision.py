@@ -1,4 +1,4 @@
-"""Makes panes: one upload, and a fork of that for each further agent."""
+"""Makes panes: the first from an upload, and each further one as a fork of the first."""
 
 import io
 import itertools
@@ -72,7 +72,7 @@ class Provisioner:
         [temporary] = self.start([PaneRequest(config, f"{old.name[:100]}-new")])
         with ExitStack() as undo:
             undo.callback(_abandon, temporary)
-            if not may_lose_work:  # Its agent has had all this time to do more.
+            if not may_lose_work:  # The old agent may have made more changes meanwhile.
                 old.require_applied()
             undo.pop_all()
         try:

@@ -75,7 +75,7 @@ def prepared(
 
 
 def put_back(sandbox: Sandbox) -> None:
-    """Move what the set-up made in among the uploaded files, which win."""
+    """Merge the set-up's output into the workspace, never replacing an uploaded file."""
     sandbox.run(["sh", "-c", _PUT_BACK], cwd="/", sudo=True, check=True)
 
 
@@ -86,7 +86,7 @@ def image_version(client: Client, name: str | None) -> list[str | None]:
 
 
 def _remember(state: PaneStore, client: Client, project: str, key: str, snapshot: str) -> None:
-    """Record a new set-up, and delete all but its project's latest few."""
+    """Record a new set-up's snapshot, and delete all but the project's latest few snapshots."""
     with state.lock("setups of", project):
         known = [each for each in state.read_all("setups") if each.get("project") == project]
         earlier = sorted((each for each in known if each["key"] != key), key=itemgetter("number"))

@@ -1,8 +1,8 @@
 """This package builds the environment in which Vercel's Sandbox clients call Pinfold instead.
 
 Those clients have no setting for their server. So every Node, Bun and Deno program loads
-`node/preload.cjs`, and every Python `python/sitecustomize.py`: other people's runtimes, which have
-nothing of ours. Each redirects the calls that it knows, and stops the rest at their socket.
+`node/preload.cjs`, and every Python `python/sitecustomize.py`. Neither can import Pinfold. Each
+redirects the calls that it knows, and blocks the clients' other calls at the socket.
 """
 
 import base64
@@ -50,7 +50,7 @@ def proxy_exemption(current: Mapping[str, str], host: str) -> dict[str, str]:
 
 def _node_options(current: str) -> str:
     path = re.sub(r'["\\]', r"\\\g<0>", (_HERE / "node/preload.cjs").as_posix())
-    # Ours goes first, because the user's own preloads may keep hold of `fetch`.
+    # Ours goes first, because the user's preloads may save a reference to the unpatched `fetch`.
     return f'--require "{path}" {_PRELOAD_OPTION.sub("", current).strip()}'.strip()
 
 

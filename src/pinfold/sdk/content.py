@@ -48,7 +48,7 @@ def reader(backend: Backend, source: Content) -> Callable[[], Awaitable[bytes | 
 
 @asynccontextmanager
 async def rewindable(backend: Backend, source: Content) -> AsyncIterator[IO[bytes]]:
-    """Give `source` as a file that can be measured and read twice, positioned at its start."""
+    """Yield `source` as a seekable file, first copying it to a temporary file if need be."""
     if isinstance(source, _WHOLE):
         yield io.BytesIO(_as_bytes(source))
     elif isinstance(source, io.IOBase) and can_rewind(source):
@@ -75,7 +75,7 @@ def can_rewind(source: object) -> bool:
 def require_replaceable(destination: Path) -> None:
     """Refuse to save over anything but a regular file.
 
-    A rename would replace /dev/null or /dev/stdout, and a symlink may be a sandbox's work.
+    A rename would replace /dev/null or /dev/stdout, and a sandbox may have planted a symlink.
     """
     if os.path.lexists(destination) and not stat.S_ISREG(destination.lstat().st_mode):
         raise InvalidRequestError(f"{destination} exists and is not a regular file.")

@@ -1,6 +1,6 @@
 """Records are the server's answers as immutable data. `parse` makes any of them from its JSON.
 
-The records here are shared by several parts of the SDK. Each other one is beside its calls.
+This module has the records that several parts of the SDK share. The rest are beside their calls.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -23,7 +23,7 @@ _LONGEST_PAUSE_SECONDS = 2.0
 
 
 class SandboxLink:
-    """Sends calls to a sandbox's current session, and resumes the sandbox if that has ended.
+    """Sends calls to a sandbox's current session, and resumes the sandbox if it has stopped.
 
     A call's path may have `{session}` in it, as `SESSION` and `SESSION_EXTRAS` do. This is all that
     `pinfold exec` needs of a sandbox, so it imports little.
@@ -76,7 +76,7 @@ class SandboxLink:
         return await self.resuming(self.api.json, call)
 
     async def resuming(self, send: Callable[[Call], Awaitable[T]], call: Call) -> T:
-        """Send `call`. An ended session does nothing with it, so then resume and send it again."""
+        """Send `call`. If the session has ended, the call had no effect, so resume and resend."""
         try:
             return await send(self.in_session(call))
         except SandboxStoppedError:
@@ -120,7 +120,7 @@ class DriveWait:
         self._pause = _FIRST_PAUSE_SECONDS
 
     def pause_or_raise(self, error: ConflictError) -> float:
-        """Return the seconds to sleep before the next attempt. The last falls on the deadline."""
+        """Return the seconds until the next retry. Raise at the deadline, or on other conflicts."""
         if error.code != "drive_attached" or not self._seconds:
             raise error
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -128,14 +128,14 @@ class DriveWait:
             raise ConflictError(
                 f"Gave up after {waited}. {error.message}", code=error.code, details=error.details
             ) from None
-        # Waiters that began together must not keep asking together, even if they seeded `random`.
+        # Jitter spreads out concurrent waiters. It avoids `random`, which they may all have seeded.
         pause = self._pause * (0.5 + os.urandom(1)[0] / 512)
         self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
         return min(pause, left)
 
 
 async def boot(api: Api, call: Call, wait: Duration) -> Json:
-    """Send a call that starts a session, again and again while one of its drives is held."""
+    """Send a call that starts a session, retrying for up to `wait` while a drive is held."""
     pacing = DriveWait(wait)
     while True:
         try:

@@ -76,7 +76,7 @@ def apply(
 
 
 def undo(link: DirectoryLink, *, yes: bool) -> Outcome:
-    """Undo the latest apply. Ask only if that would lose edits made since."""
+    """Undo the latest apply. Ask first only if undoing would overwrite edits made since."""
     outcome = link.undo()
     if outcome.result != "conflict":
         return outcome

@@ -1,4 +1,4 @@
-"""Keeps a command that deletes from throwing away a pane's or an agent run's work."""
+"""Stops `rm` commands from deleting the unapplied work of a pane or an agent run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ _CODE = "unapplied_work"
 
 
 def require_no_work_in_snapshot(snapshot_id: str, sandbox: Sandbox) -> None:
-    """Raise if the snapshot is all that a stopped pane or run has of its files."""
+    """Raise if the snapshot is the only copy of a stopped pane's or agent run's files."""
     info = sandbox.info
     is_needed = info.snapshot_id == snapshot_id and info.status != "running"
     if is_needed and may_hold_work(info.name, info.tags):
@@ -25,7 +25,7 @@ def require_no_work_in_snapshot(snapshot_id: str, sandbox: Sandbox) -> None:
 
 @contextmanager
 def refusing_to_lose_work(name: str) -> Iterator[None]:
-    """Turn any failure of a check for work into a refusal to delete.
+    """Turn any failure of a check for unapplied work into a refusal to delete.
 
     The refusal is never a `NotFoundError`, which a caller might take for a missing sandbox.
     """
@@ -37,7 +37,7 @@ def refusing_to_lose_work(name: str) -> Iterator[None]:
 
 
 def describe_risk(name: str, error: PinfoldError) -> str:
-    """Explain a failed check for work, which either found some or could not tell."""
+    """Explain a failed check for unapplied work, which either found some or could not tell."""
     from pinfold.workspace.transfer.unapplied import UnappliedWorkError  # It is slow to import.
 
     is_sure = isinstance(error, UnappliedWorkError)

@@ -1,4 +1,4 @@
-"""Gets the user's yes for what a project file asks for, and for the files to be uploaded."""
+"""Asks the user to approve a project file's requests, and the files to be uploaded."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +26,9 @@ def approved_plan(
     include: Sequence[str],
     history: bool = False,
 ) -> Plan:
-    """Plan the project's upload, by its file's rules and these, and get a yes for it.
+    """Plan the upload from pinfold.toml's rules, `excludes` and `include`, and ask to approve it.
 
-    The plan holds a copy of the files, so the yes is for exactly what will be sent.
+    The plan holds a copy of the files, so the user approves exactly what will be sent.
     """
     excludes, include = [*project.exclude, *excludes], [*project.include, *include]
     with transfer_progress() as show:

@@ -98,7 +98,7 @@ def mcp(
         on_exit=on_exit,
         client=connect(),
     )
-    # Look these up now, so that the operator sees a mistake, and not the model later.
+    # Look these up now, so that a wrong name fails for the operator, and not later for the model.
     for name in grant.sandboxes:
         Sandbox.get(name, client=grant.client)
     for mount in grant.mounts.values():

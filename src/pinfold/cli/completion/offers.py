@@ -1,7 +1,7 @@
 """Answers `pinfold __complete`, by which the scripts beside this file ask what may come next.
 
-They send the line up to the cursor on stdin, since it may hold a secret. Each line of the answer
-is a whole word, a tab and a description, except for an empty one, which asks for file names too.
+The scripts send the line up to the cursor on stdin, since it may hold a secret. Each answer line
+is a word, a tab and a description. An empty line tells the shell to offer file names too.
 """
 
 import re

@@ -68,7 +68,7 @@ def catching_signals() -> Iterator[SimpleQueue[Event]]:
 def run_in_foreground(
     stream: AbstractContextManager[Output], events: SimpleQueue[Event], *, clipboard: bool
 ) -> int:
-    """Run the command of `stream`, and return the code to exit with. It ends before this returns.
+    """Run the command of `stream` until it exits or is killed, and return the code to exit with.
 
     Output is relayed by a thread, so that a reader that has stalled cannot hold up a signal.
     """
@@ -111,7 +111,7 @@ def signalled(events: SimpleQueue[Event]) -> int | None:
 
 
 def _next(events: SimpleQueue[Event]) -> Event | None:
-    # Handlers run only in this thread, and a signal that another one takes does not wake it.
+    # Poll: handlers run only in this thread, which a signal sent to another thread does not wake.
     with suppress(Empty):
         return events.get(timeout=_POLL_SECONDS)
     return None

@@ -55,7 +55,7 @@ def attach_and_report(
 ) -> int:
     """Attach to a terminal, say how that ended, and return the code to exit with.
 
-    `way_back` is the command that attaches again. A sandbox that ends with this process has none,
+    `way_back` is the command that attaches again. It is None if the sandbox ends with this process,
     and then there is no detach key either.
     """
     advice = f" `{way_back}` returns to it." if way_back else ""
@@ -202,7 +202,7 @@ class _Relay:
 
     def _send(self) -> None:
         while (send := self._outgoing.get()) and not self._stopped.is_set():
-            with suppress(PinfoldError):  # Reading meets the same cause, and reports it.
+            with suppress(PinfoldError):  # The reading thread gets the same error, and reports it.
                 send()
 
     def _show(self, display: Display) -> None:

@@ -42,7 +42,7 @@ def log_path(home: Path) -> Path:
 
 
 def ensure_local_server() -> None:
-    """Start the server of PINFOLD_HOME if that takes no password, and otherwise say how."""
+    """Start the server of PINFOLD_HOME, or raise with instructions if sudo needs a password."""
     home = current_home()
     require_server_package()
     for note in service.ignored_variables(home):
@@ -75,7 +75,7 @@ def start_server(home: Path) -> RunningServer:
             raise UnavailableError(
                 f"The server has not started in {_START_TIMEOUT_S} s. See `pinfold server logs`."
             )
-        # Another may hold the home while it starts or stops, so keep trying.
+        # Another server may hold the home's lock while it starts or stops, so keep trying.
         if service.is_service(home):
             service.start_service(home)
         elif process is None or process.poll() == ALREADY_SERVED:
@@ -103,19 +103,22 @@ def require_answer(home: Path, server: RunningServer) -> None:
 
 
 def stop_server(home: Path, signal_number: int) -> bool:
-    """Signal the server and wait for it to exit. Return False if none ran. Needs root."""
+    """Signal the server and wait for its exit, or kill it if it hangs. Needs root.
+
+    Return False if no server was running.
+    """
     server = find_server(home)
     if server and not _end(home, server, signal_number) and signal_number != signal.SIGTERM:
-        _end(home, start_server(home), signal_number)  # It died with the sandboxes unsaved.
+        _end(home, start_server(home), signal_number)  # Retry: it saved no sandboxes.
     if service.is_service(home):
         service.stop_service(home)  # The service may be starting a server, or about to.
     return server is not None
 
 
 def _end(home: Path, server: RunningServer, signal_number: int) -> bool:
-    """End the server. Return False if it had to be killed, from which the next one recovers."""
+    """Signal the server and wait. If it hangs, kill it and return False: the next one recovers."""
     with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(server.pid)) as held:
-        # Look it up again now that it is held, in case another process has its pid.
+        # Check again now that the pidfd is open, in case the pid was reused.
         if find_server(home) != server:
             return True
         for number in (signal_number, signal.SIGCONT):  # A suspended process handles nothing.
@@ -146,7 +149,7 @@ def _await_exit(pidfd: int, server: RunningServer, watchdog: Watchdog | None) ->
 def _server_environment() -> dict[str, str]:
     """Pick the variables that the server inherits.
 
-    Any command may be the one that starts it, and the rest of its environment may hold keys.
+    Any command may start the server, and that command's other variables may hold keys.
     """
     return setting_variables(os.environ) | {
         name: value

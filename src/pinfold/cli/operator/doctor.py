@@ -87,7 +87,7 @@ def _certificate(section: str, path: Path) -> Check:
         return Check(section, f"{path} is not a certificate.", f"Correct {section}.certificate.")
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     left, finding = end - datetime.now(UTC), f"valid until {end:%Y-%m-%d %H:%M} UTC"
-    # Automatic renewal comes with a third of its life left, so by now that has failed.
+    # Automatic renewal runs with a third of the lifetime left, so by now it must have failed.
     if left < min((end - start) / 6, timedelta(days=30)):
         fix = f"Renew {path}. The server needs no restart."
         return Check(section, f"Its certificate is {finding}.", fix, required=left < timedelta())

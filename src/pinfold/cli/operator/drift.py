@@ -44,7 +44,7 @@ def differences(wanted: Listing, running: Listing) -> Iterator[str]:
 
 
 def next_environment(home: Path) -> Mapping[str, str]:
-    """Return the variables that a server started now would see. A service sees none of ours."""
+    """Return the variables that a server started now would see. A systemd service gets none."""
     return {} if service.is_service(home) else os.environ
 
 

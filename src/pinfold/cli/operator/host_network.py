@@ -63,7 +63,7 @@ def describe(found: HostNetwork) -> Iterator[str]:
 
 
 def _as_seen_from_inside(mirror: Mirror) -> Mirror:
-    """Give a mirror on the host's loopback the host's alias: a sandbox has its own loopback."""
+    """Rewrite a loopback mirror's URL to the host's alias, since a sandbox has its own loopback."""
     url = urlsplit(mirror.url)
     address = as_address(url.hostname or "")
     if url.hostname != "localhost" and not (address and address.is_loopback):

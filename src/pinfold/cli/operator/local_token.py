@@ -41,14 +41,14 @@ def own_project(name: str) -> str:
 
 
 def root_client(home: Path) -> Client:
-    """Start the server, and return a client that has root's token as an operator."""
+    """Return a client with root's operator token, starting or restarting the server if need be."""
     if not ((held := _held(home, 0)) and held.operator):
-        stop_server(home, signal.SIGTERM)  # A server that starts gives root another.
+        stop_server(home, signal.SIGTERM)  # A starting server issues root a new token.
     return _client(home, 0)
 
 
 def grant_local_token(home: Path, account: pwd.struct_passwd, first: Scope = OPERATOR) -> str:
-    """Return the account's token, and issue one of the scope `first` if it never had any.
+    """Return the account's token, issuing one if need be. A first token gets the scope `first`.
 
     An account that had a token keeps its scope, or its sandboxes would be out of its reach.
     """
@@ -63,7 +63,7 @@ def grant_local_token(home: Path, account: pwd.struct_passwd, first: Scope = OPE
 
 
 def confine_local_token(home: Path, account: pwd.struct_passwd, project: str) -> int:
-    """Leave the account only an ordinary token of `project`. Return how many were revoked."""
+    """Give the account a token of `project`, revoke its others from setup, and count those."""
     root, scope = root_client(home), Scope(project)
     if not ((held := _held(home, account.pw_uid)) and _scope_of(held) == scope):
         _issue(home, account, scope, root)

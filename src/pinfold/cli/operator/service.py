@@ -83,7 +83,7 @@ def require_systemd() -> None:
 
 
 def write_service(home: Path, *, enable: bool) -> bool:
-    """Write the unit. Return whether it changed, and so differs from a running server's."""
+    """Write the unit and its variables file, and reload systemd. Return whether either changed."""
     from pinfold.model.io.durable import write_durably
 
     unit, variables = UNITS / unit_name(home), _variables_path(home)

@@ -60,7 +60,7 @@ def set_up(
             _hand_to_systemd(home, enable=as_service)
         # Read only the installer's settings: the other account's could steer every sandbox.
         found, warnings = survey_host_network(Path(installer.pw_dir))
-        # Until the registries have been looked up again, below, what was opened for them stays.
+        # Keep the earlier exceptions until the registries have been looked up again, below.
         earlier = load_host_network(home).exceptions
         _save_network(
             home, replace(found, exceptions=tuple(dict.fromkeys(earlier + found.exceptions)))
@@ -138,7 +138,7 @@ def _save_network(home: Path, found: HostNetwork) -> None:
 
 
 def _registries(client: Client, found: HostNetwork) -> list[tuple[str, int]]:
-    """List the images' own package registries. A company's DNS may send those to its cache."""
+    """List the default package registries, which a company's DNS may resolve to private caches."""
     presets = Network.presets(client=client)
     hosts = {host for name in REGISTRIES for host in presets[name]}
     hosts -= {urlsplit(mirror.url).hostname for mirror in found.mirrors}

@@ -1,4 +1,4 @@
-"""Handles the FILE argument of `export` and `import`, where - stands for stdout or stdin."""
+"""Handles the FILE argument of `export` and `import`, where - means stdout or stdin."""
 
 import sys
 from typing import Annotated

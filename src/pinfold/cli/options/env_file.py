@@ -77,7 +77,7 @@ def _unquote(piece: str) -> str:
 
 
 def _require_plain(value: str, *, is_exported: bool) -> None:
-    """Refuse a value without quotes that was clearly not meant to be taken as it stands."""
+    """Refuse an unquoted value that was clearly not meant literally."""
     for pattern, cause in _MISREADINGS.items():
         if re.search(pattern, value):
             raise _SyntaxError(cause)

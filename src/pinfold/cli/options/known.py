@@ -56,7 +56,7 @@ def _ask(listing: Callable[[Client], Iterable[str]]) -> list[str]:
         with suppress(PinfoldError):
             found.extend(filter(_PLAIN.fullmatch, islice(listing(Client(retry_for=0)), _MOST)))
 
-    # It takes a thread, since no timeout of the client's covers a name lookup.
+    # Use a thread, since the client's timeouts do not cover a DNS lookup.
     (asking := threading.Thread(target=collect, daemon=True)).start()
     asking.join(_PATIENCE_SECONDS)
     return found[:]

@@ -13,7 +13,7 @@ _UNLIMITED_WIDTH = 1_000_000
 
 
 class Record(Protocol):
-    """Stands for any record of the SDK, which keeps the API's object that it was read from."""
+    """Matches any SDK record, whose `raw` is the API's object that it was parsed from."""
 
     @property
     def raw(self) -> object: ...
@@ -23,7 +23,7 @@ R = TypeVar("R", bound=Record)
 
 
 def printable(text: str) -> str:
-    """Return `text` as one line, with whatever a terminal would act on spelled out."""
+    """Return `text` as one line, with control and other unprintable characters escaped."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -21,7 +21,7 @@ _NEARLY_FULL = 0.95
 
 
 def unexpected_ending(sandbox: Sandbox) -> Reason | None:
-    """Return why a sandbox has stopped, unless that was asked for or was its timeout."""
+    """Return why a sandbox stopped, or None if it runs, was stopped on request or timed out."""
     if sandbox.info.status == "running":
         return None
     try:
@@ -90,7 +90,7 @@ def refused_hosts(suggestion: NetworkSuggestion) -> list[str]:
 def allow_flag(hosts: Iterable[str]) -> str:
     """Join hosts into an `--allow` flag that is safe to paste into a shell.
 
-    A name of one label gets a dot, or it could pass for a preset.
+    A name with no dot gets a trailing one, or it could be read as a preset.
     """
     items = (each if "." in each or each == "*" or is_cidr(each) else f"{each}." for each in hosts)
     return f"--allow {shlex.quote(','.join(items))}"

@@ -9,7 +9,7 @@ from pinfold.model.errors import NotFoundError, PinfoldError
 
 BROKEN_PIPE = 141
 OWN_FAILURE = 125
-"""The exit code for Pinfold's own failure in a command that otherwise exits with a program's."""
+"""The exit code for Pinfold's own failure in commands like `exec`, which pass on a program's."""
 _SHELL_CODES = {"executable_not_found": 127, "executable_not_runnable": 126}
 
 

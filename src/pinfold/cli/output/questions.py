@@ -14,9 +14,9 @@ def require_yes(
     flag: str = "--yes",
     extras: Mapping[str, Callable[[], object]] | None = None,
 ) -> None:
-    """Raise unless a person agrees. With no terminal to ask at, the error names `flag`.
+    """Ask a yes/no question, and raise on a no. Without a terminal, raise and suggest `flag`.
 
-    `otherwise` says what follows from a no. `extras` are further answers, such as "diff", which
+    `otherwise` is the error's message. `extras` are further answers, such as "diff", which
     show more and then ask again.
     """
     if not sys.stdin.isatty():

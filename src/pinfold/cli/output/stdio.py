@@ -20,7 +20,7 @@ _DESCRIPTORS = {"stdin": 0, "stdout": 1, "stderr": 2}
 
 
 def open_standard_streams() -> None:
-    """Reopen any stream that the caller closed, or a socket would get its number and output."""
+    """Open /dev/null on any closed standard stream, or a socket could take its descriptor."""
     for name, descriptor in _DESCRIPTORS.items():
         if getattr(sys, name) is None:
             null = os.open(os.devnull, os.O_RDWR)
@@ -49,7 +49,7 @@ def stdin_chunks() -> Iterator[bytes] | None:
         return _read_stdin()
     if os.path.samestat(os.fstat(0), os.stat(os.devnull)):
         return None
-    # A background job that reads its terminal is stopped, unless it ignores this.
+    # A background job that reads its terminal is stopped, unless it ignores SIGTTIN.
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
     if sys.platform == "linux":
         import fcntl

@@ -1,7 +1,7 @@
 """Holds the sandboxes and drives within a model's reach, and the tools that manage them.
 
-The model's names are keys of these tables, and are never looked up on the server. What it makes
-has a random prefix there, so it cannot arrive at another's by choosing the same name.
+The names that the model uses are keys of local tables, never looked up on the server. What it
+makes gets a random prefix on the server, so no choice of name reaches someone else's resource.
 """
 
 import asyncio
@@ -157,7 +157,7 @@ class Resources:
         """Connect to a sandbox by the model's name for it. The default is made at first use."""
         name = name or self.default
         if name in self.grant.sandboxes:
-            # Its owner may delete it to take it back, and a workspace would restore it.
+            # Raise if the owner has deleted it to revoke access, or the workspace would restore it.
             await AsyncSandbox.get(name, client=self.grant.client)
         if name not in self.workspaces:
             async with self._changing:
@@ -173,7 +173,7 @@ class Resources:
         await keep_ahead(workspace, busy_seconds + self.grant.idle_seconds)
 
     async def release(self) -> list[str]:
-        """Do what `on_exit` says to all that the model made, and return lines for the operator."""
+        """Stop, delete or keep what the model made, per `on_exit`. Return the lines to print."""
         await self._changing.acquire()  # It is never released, so that nothing more is made.
         made = [each for name, each in self.workspaces.items() if name not in self.grant.sandboxes]
         lines = list(await asyncio.gather(*map(self._release_sandbox, made)))
@@ -222,7 +222,7 @@ class Resources:
         try:
             workspace = await self._connect(name, sandbox, backend)
         except PinfoldError:
-            # It may have been made all the same, and nothing would count it or clean it up.
+            # The sandbox may exist despite the error, and nothing else would clean it up.
             with anyio.CancelScope(shield=True), suppress(PinfoldError):
                 await (await AsyncSandbox.get(sandbox, client=grant.client)).delete()
             raise

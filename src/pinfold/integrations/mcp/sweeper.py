@@ -1,7 +1,7 @@
 """This process honours `--on-exit delete` when the MCP server is killed, as it often is.
 
-It waits for its stdin to end, which it does however the server dies, and then deletes whatever has
-the server's prefix: `python -m pinfold.integrations.mcp.sweeper`.
+It waits for end-of-file on stdin, which comes however the MCP server dies, and then deletes the
+sandboxes and drives with that server's prefix: `python -m pinfold.integrations.mcp.sweeper`.
 """
 
 import contextlib
@@ -18,12 +18,12 @@ from pinfold.sdk.transport.client import Client
 
 @contextlib.contextmanager
 def sweeping(client: Client, prefix: str) -> Iterator[None]:
-    """Have all that bears the prefix deleted once the block is left, or this process is gone."""
+    """Delete all sandboxes and drives with `prefix` once the block ends or this process dies."""
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
     with subprocess.Popen(
-        # With -P, a project in the current directory cannot stand in for a module.
+        # With -P, a file in the current directory cannot shadow a module.
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -32,7 +32,7 @@ def sweeping(client: Client, prefix: str) -> Iterator[None]:
         creationflags=flags,
     ) as process:
         assert process.stdin
-        # The server is named in full, since the current context may change meanwhile.
+        # Pass the URL and token, since the current context may change meanwhile.
         order = {"url": client.url, "token": client._endpoint().token, "prefix": prefix}
         process.stdin.write(json.dumps(order).encode())
         process.stdin.flush()

@@ -36,7 +36,7 @@ class Http:
 
 
 async def serve(grant: Grant, http: Http | None) -> None:
-    """Serve until stdin ends or a signal comes."""
+    """Serve until stdin ends or a signal comes, then apply `on_exit` to what the model made."""
     resources = Resources(grant)
     with sweeping(grant.client, resources.prefix) if grant.on_exit == "delete" else nullcontext():
         await _serve(resources, http)

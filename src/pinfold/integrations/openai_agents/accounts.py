@@ -13,7 +13,7 @@ def user_names(manifest: Manifest) -> list[str]:
 
 
 async def add_accounts(sandbox: AsyncSandbox, manifest: Manifest) -> None:
-    """Add the accounts that are missing. The image, a snapshot or a start may have the rest."""
+    """Add the manifest's users, groups and memberships that the sandbox does not have yet."""
     if names := user_names(manifest):
         present = {"root", *(user.name for user in await sandbox.users.list())}
         for name in names:

@@ -63,7 +63,7 @@ class _Copier:
         source.seek(start)
 
     def copy(self, path: PurePosixPath, header: tar.Header) -> None:
-        """Copy the member whose data comes next in the source, and leave the source there."""
+        """Copy the member whose data comes next in the source, keeping the source's position."""
         if header.kind in (*tar.DEVICES, tar.FIFO):
             return
         name, is_directory = _text(header.path), header.kind == tar.DIRECTORY

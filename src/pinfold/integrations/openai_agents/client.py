@@ -114,7 +114,7 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
         return await self._boot(state, withheld)
 
     async def resume(self, state: SandboxSessionState) -> PinfoldSandboxSession:
-        """Reattach to the sandbox, or wake it. Only if its files are gone is another one made."""
+        """Reattach to the sandbox and resume it. If its files are gone, make a new sandbox."""
         if not isinstance(state, PinfoldSandboxSessionState):
             raise InvalidRequestError(f"This state is of the client {state.type!r}, not Pinfold's.")
         state.assert_path_grants_rebound()
@@ -128,7 +128,7 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
             logger.warning("Sandbox %s is gone, so another takes its place.", state.sandbox_name)
         if sandbox:
             await sandbox.delete(snapshots="none", missing_ok=True)
-        # It gets a new name, or the old state would vouch for a workspace that is half restored.
+        # Use a new name, or older saved state would treat a half-restored workspace as ready.
         fresh = {"sandbox_name": _new_name(), "deleted": False, "workspace_root_ready": False}
         state = state.model_copy(update={"server": self._client.url, **fresh})
         return await self._boot(state, withheld)
@@ -152,7 +152,7 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
         try:
             sandbox = await AsyncSandbox.create(name, wait=wait, client=self._client, **options)
         except BaseException:
-            # It may have been made all the same, and the caller never learns its name.
+            # The sandbox may exist despite the error, and the caller never learns its name.
             with anyio.CancelScope(shield=True), suppress(PinfoldError):
                 await (await AsyncSandbox.get(name, client=self._client)).delete()
             raise

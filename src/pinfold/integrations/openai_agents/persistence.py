@@ -67,7 +67,7 @@ async def save_tar(sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixP
 async def restore(
     sandbox: AsyncSandbox, root: str, skip: Collection[PurePosixPath], data: IO[bytes]
 ) -> None:
-    """Restore a save. Nothing changes until all of `data` has been read and found sound."""
+    """Extract a saved tar, or roll back to a saved snapshot. All of `data` is validated first."""
     with tempfile.TemporaryFile() as raw, tempfile.TemporaryFile() as clean:
         await asyncio.to_thread(_spool, data, raw)
         if snapshot_id := referred_snapshot(raw):

@@ -53,7 +53,7 @@ class _Process:
         self.reader = asyncio.create_task(self._read())
 
     async def _read(self) -> int | PinfoldError:
-        """Collect the output. Return the exit code or the error, since nobody may await this."""
+        """Collect the output. Return the exit code, or any error: this task may go unawaited."""
         try:
             async with self.command.output() as output:
                 while True:
@@ -65,7 +65,7 @@ class _Process:
                         break
             exit_code = await self.command.wait()
         except CommandInterruptedError as error:
-            # It may have answered TERM with 0, which the model would take for success.
+            # The command may have exited 0 on SIGTERM, which the model would take for success.
             self.unread.add(f"\n[{error.message}]\n")
             return error.command.exit_code or 128 + SIGKILL
         except PinfoldError as error:
@@ -105,7 +105,7 @@ class Processes:
     async def adopt(
         self, command: AsyncCommand, *, tty: bool, wait: float, max_tokens: int | None
     ) -> PtyExecUpdate:
-        """Wait up to `wait` seconds for a command to end. One that goes on gets a number."""
+        """Track a command, and wait up to `wait` seconds. If there are too many, kill one."""
         number = pty_types.allocate_pty_process_id(set(self._all))
         process = self._all[number] = _Process(command, tty=tty)
         if len(self._all) > pty_types.PTY_PROCESSES_MAX:

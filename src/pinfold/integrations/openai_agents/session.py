@@ -32,7 +32,7 @@ _CANNOT_RUN = {ExecutableNotFoundError.default_code: 127, "executable_not_runnab
 _START_WAIT_SECONDS = 10.0
 _WRITE_WAIT_SECONDS = 0.25
 _READY = "/var/lib/openai-agents/ready-{name}"
-"""This file is made once the workspace is whole. A state may have been saved before that."""
+"""This file marks the workspace as ready, which a state saved earlier does not record."""
 
 logger = logging.getLogger(__package__)
 
@@ -44,7 +44,7 @@ async def was_started(sandbox: AsyncSandbox) -> bool:
 class Session(BaseSandboxSession):
     """Starts, saves and ends a sandbox, and runs commands and reads and writes files in it.
 
-    A `user` is Pinfold's own, with its limits, so no `sudo` program is involved.
+    A `user` argument names a Pinfold user, whose limits apply. No `sudo` program is involved.
     """
 
     state: PinfoldSandboxSessionState
@@ -114,7 +114,7 @@ class Session(BaseSandboxSession):
         await self._end_keep_alive()
 
     async def _persist_snapshot(self) -> None:
-        # The runner stops a session that failed to start too, and what is saved must survive that.
+        # The runner also stops a session that failed to start. That must not overwrite the save.
         if not self.state.workspace_root_ready:
             return
         replaced, self._taken = await self._saved_snapshot(), None
@@ -133,7 +133,7 @@ class Session(BaseSandboxSession):
                 logger.warning("The snapshot %s could not be deleted: %s", replaced, error)
 
     async def _saved_snapshot(self) -> str | None:
-        """Return the id of the snapshot that the last save refers to, which the next replaces."""
+        """Return the id of the snapshot in the last save, which the next save will delete."""
         store, dependencies = self.state.snapshot, self.dependencies
         if self.state.options.workspace_persistence != "snapshot":
             return None

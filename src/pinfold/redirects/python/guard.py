@@ -1,7 +1,7 @@
 """Stops the requests that `redirect.py` has missed, just before they are written.
 
-It runs in the user's Python, without Pinfold, once that imports a package of Vercel's. A later
-client may change any one mark of its calls, so each is enough. `node/marks.cjs` does the same.
+It runs in the user's Python, without Pinfold, once a Vercel package is imported. A later client
+may change any one mark of its calls, so any mark blocks a call. `node/marks.cjs` does the same.
 """
 
 import base64
@@ -37,7 +37,7 @@ _tails: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 class StoppedError(RuntimeError):
-    """A request was stopped. After an OSError, HTTP libraries would wait for an answer."""
+    """A request was blocked. It is not an OSError, or HTTP libraries would await a response."""
 
     def __init__(self, what: str) -> None:
         super().__init__(

@@ -66,7 +66,7 @@ def _credentials(package: Any, own: Any, ambient: str) -> Any:
             given = ""
         # A Pinfold token of the program's own may have a narrower scope, so it is not replaced.
         token = given if _is_pinfolds(given) else ambient
-        # A call with a blank project acts on its token's.
+        # A call with a blank project acts on the token's project.
         return package.SandboxCredentials(token=token, team_id="pinfold", project_id="")
 
     return resolve

@@ -1,6 +1,6 @@
 """Has an import of Vercel's packages run `redirect.py`, then hands over to any other sitecustomize.
 
-`pinfold env` puts this in the way of every Python on the machine. So it imports nothing that is not
+`pinfold env` makes every Python load this at start-up. So it imports nothing that is not
 loaded already, keeps to the syntax of Python 3.4, and leaves `sys.path` as it would have been.
 """
 

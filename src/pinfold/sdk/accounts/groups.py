@@ -23,20 +23,20 @@ class GroupInfo(Record):
     members: tuple[str, ...]
     """The users who can change what is in `path`."""
     readers: tuple[str, ...]
-    """The users who can only read it."""
+    """The users who can only read what is in `path`."""
 
 
 @final
 class AsyncGroups(SandboxPart):
-    """`sandbox.groups` manages its groups. A running command keeps those that it started with."""
+    """`sandbox.groups` manages groups. A running command keeps the groups that it started with."""
 
     async def create(self, name: str, *, path: StrPath | None = None) -> GroupInfo:
-        """Add a group whose directory is `path`, or `/shared/NAME`. It may hold files already."""
+        """Add a group whose directory is `path`, or `/shared/NAME`. That directory may exist."""
         body = present(name=name, path=None if path is None else remote_path(path))
         return await self._one(Call("POST", _GROUPS, body=body))
 
     async def list(self) -> Sequence[GroupInfo]:
-        """List the groups, without the system's and each user's own."""
+        """List the groups, except system groups and each user's personal group."""
         answer = await self._link.json(Call("GET", _GROUPS))
         return [parse(GroupInfo, raw) for raw in answer["groups"]]
 
@@ -59,7 +59,7 @@ class AsyncGroups(SandboxPart):
 
 @final
 class Groups(Facade[AsyncGroups]):
-    """`sandbox.groups` manages its groups. A running command keeps those that it started with."""
+    """`sandbox.groups` manages groups. A running command keeps the groups that it started with."""
 
     create = method(waited(AsyncGroups.create))
     list = method(waited(AsyncGroups.list))

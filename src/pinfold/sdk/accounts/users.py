@@ -43,10 +43,10 @@ class AsyncUsers(SandboxPart):
         home: StrPath | None = None,
         uid: int | None = None,
     ) -> UserInfo:
-        """Add a user with a private home and no sudo. Raises `ConflictError` if it exists.
+        """Add a user with a private home and no sudo. A taken name raises `ConflictError`.
 
-        All of its processes share the limits. The same name gets the same uid in every sandbox,
-        unless that is taken there.
+        The user's processes share the limits. The same name gets the same uid in every sandbox,
+        unless another user there has that uid.
         """
         place = None if home is None else remote_path(home)
         body = present(name=name, home=place, uid=uid, **_limits(memory, vcpus, processes))

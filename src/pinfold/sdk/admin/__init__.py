@@ -1,1 +1,1 @@
-"""This package asks about the server itself: its tokens, events, engines and capacity."""
+"""This package covers the server itself: its tokens, events, audit log, engines and capacity."""

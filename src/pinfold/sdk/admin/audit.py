@@ -36,7 +36,7 @@ class AuditEntry(Record):
 
 @final
 class AsyncAudit:
-    """Reads the audit log: every project's with an operator's token, or else the token's own."""
+    """Reads the audit log of the token's project, or of every project with an operator's token."""
 
     @staticmethod
     async def list(
@@ -63,6 +63,6 @@ class AsyncAudit:
 
 @final
 class Audit:
-    """Reads the audit log: every project's with an operator's token, or else the token's own."""
+    """Reads the audit log of the token's project, or of every project with an operator's token."""
 
     list = static(iterated(AsyncAudit.list))

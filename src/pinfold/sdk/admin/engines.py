@@ -21,7 +21,7 @@ class EngineInfo(Record):
     default: bool
     """Whether a sandbox that names no engine gets this one."""
     ready: bool
-    """Whether it is set up. If not, its first sandbox waits for that, or is refused."""
+    """Whether it is set up. If not, its first sandbox waits for the set-up, or is refused."""
     accelerator: str | None
     """How microVMs run: `kvm` or `emulation`."""
     warning: str | None
@@ -47,7 +47,7 @@ class AsyncEngines:
         progress: Callable[[str], object] | None = None,
         client: Client | None = None,
     ) -> EngineInfo:
-        """Set up microVMs for `image` now, if need be, so that the first one does not wait.
+        """Set up microVMs for `image` now, if need be, so that the first create does not wait.
 
         With an operator's token, `rebuild` fetches a current QEMU and kernel, and `probe` tries
         KVM again.

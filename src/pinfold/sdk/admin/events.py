@@ -58,7 +58,7 @@ class Event(Record):
 
 @final
 class AsyncEvents:
-    """Reads events: all with an operator's token, or else the token's project's or sandbox's."""
+    """Reads the events of the token's project or sandbox, or all with an operator's token."""
 
     @staticmethod
     async def list(*, after: str | None = None, client: Client | None = None) -> Sequence[Event]:
@@ -70,9 +70,9 @@ class AsyncEvents:
     async def follow(
         *, after: str | None = None, client: Client | None = None
     ) -> AsyncGenerator[Event, None]:
-        """Yield events as they happen, from the first read or `after` an id. "0" is the oldest.
+        """Yield new events as they happen, or all `after` an id. "0" starts at the oldest kept.
 
-        It never ends, and resumes by itself when the connection is lost.
+        The iterator never ends, and reconnects by itself when the connection is lost.
         """
         api = Api.of(client)
         backoff = api.backoff()
@@ -102,7 +102,7 @@ class AsyncEvents:
 
 @final
 class Events:
-    """Reads events: all with an operator's token, or else the token's project's or sandbox's."""
+    """Reads the events of the token's project or sandbox, or all with an operator's token."""
 
     list = static(waited(AsyncEvents.list))
     follow = static(iterated(AsyncEvents.follow))

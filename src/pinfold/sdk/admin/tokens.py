@@ -16,7 +16,7 @@ _TOKENS = "/pinfold/v1/tokens"
 
 @dataclass(frozen=True, kw_only=True)
 class TokenInfo(Record):
-    """Says what a token allows: its project, or only one `sandbox` in it, or one `user` of that."""
+    """Describes a token. It covers a project, one `sandbox`, or one `user` of that sandbox."""
 
     id: str | None
     """The token's id, or None for an OIDC token, of which the server keeps no record."""
@@ -40,7 +40,7 @@ class NewToken:
 
 @final
 class AsyncTokens:
-    """Manages tokens. A token can make none that allows more than itself, or lasts longer."""
+    """Manages tokens. A new token cannot allow more, or last longer, than the one that makes it."""
 
     @staticmethod
     async def create(
@@ -57,8 +57,8 @@ class AsyncTokens:
     ) -> NewToken:
         """Make a token for a project, one `sandbox` in it, or one `user` of that sandbox.
 
-        `name` is a label for people. It `expires` in 30 days, or with the caller's own token if
-        that is sooner. With `jwt` it has the claims that Vercel's clients read.
+        `name` is a label for people. By default the token `expires` in 30 days, or with the
+        caller's token if sooner. With `jwt` it has the claims that Vercel's clients read.
         """
         body = present(
             name=name,
@@ -80,7 +80,7 @@ class AsyncTokens:
 
     @staticmethod
     async def revoke(token_id: str, *, client: Client | None = None) -> Sequence[TokenInfo]:
-        """End a token, all tokens made with it, and their open streams. Return those tokens."""
+        """Revoke a token and all made with it, close their streams, and return those tokens."""
         answer = await Api.of(client).json(Call("DELETE", f"{_TOKENS}/{segment(token_id)}"))
         return [parse(TokenInfo, raw) for raw in answer["tokens"]]
 
@@ -92,7 +92,7 @@ class AsyncTokens:
 
     @staticmethod
     async def dashboard_link(*, client: Client | None = None) -> str:
-        """Make a link that signs one browser in with the caller's scope, within five minutes."""
+        """Make a link that signs one browser in with the caller's scope. It lasts five minutes."""
         api = Api.of(client)
         answer = await api.json(Call("POST", "/pinfold/v1/logins/codes"))
         # The code goes in the fragment, so that it reaches no proxy's log.
@@ -101,7 +101,7 @@ class AsyncTokens:
 
 @final
 class Tokens:
-    """Manages tokens. A token can make none that allows more than itself, or lasts longer."""
+    """Manages tokens. A new token cannot allow more, or last longer, than the one that makes it."""
 
     create = static(waited(AsyncTokens.create))
     list = static(waited(AsyncTokens.list))

@@ -73,7 +73,7 @@ class AsyncCommand:
         return self._info
 
     async def wait(self, *, timeout: Duration | None = None) -> int:
-        """Wait for the exit code. After `timeout`, raise `TimeoutError` and leave it running.
+        """Wait for the exit code. After `timeout`, raise `TimeoutError`; the command runs on.
 
         Raises `CommandInterruptedError` if the session's end cut the command short.
         """
@@ -102,8 +102,8 @@ class AsyncCommand:
     def output(self, *, follow: bool = True, daemons: Daemons = "replay") -> "AsyncOutput":
         """Read the output from its start: to the end, or without `follow` what there is now.
 
-        `daemons` is for what its background processes print after its exit: `skip` that, `replay`
-        what there is of it, or `follow` it until they have all closed their output.
+        `daemons` covers what background processes print after the command exits: `skip` it,
+        `replay` what there is so far, or `follow` it until they have all closed their output.
         """
         return AsyncOutput(self, follow=follow, daemons=daemons)
 
@@ -112,7 +112,7 @@ class AsyncCommand:
     ) -> None:
         """Send a signal, by its Linux number, to the process, its group, or all that it started.
 
-        Does nothing if they have ended.
+        Does nothing if those processes have ended.
         """
         body = {"signal": int(signal), "scope": scope}
         call = Call("POST", f"{self._path}/kill", body=body, idempotent=signal == SIGKILL)
@@ -120,7 +120,7 @@ class AsyncCommand:
             await self._api.json(call)
 
     async def write_stdin(self, data: Content) -> None:
-        """Append to the stdin of a command started with `open_stdin`, waiting while it is full.
+        """Append to the stdin of a command started with `open_stdin`. A full pipe blocks this call.
 
         Handles may take turns, but must not write at the same time.
         """
@@ -129,7 +129,7 @@ class AsyncCommand:
         await writer.write(data)
 
     async def close_stdin(self) -> None:
-        """Let the command read the end of its stdin."""
+        """Close the command's stdin, so that it reads end-of-file."""
         writer = self._stdin()
         await writer.seek_end()
         await writer.close()
@@ -166,7 +166,7 @@ class AsyncOutput:
         daemons: Daemons = "skip",
         started: tuple[str, FrameReader] | None = None,
     ) -> None:
-        """Set up a reader. `started` has the name and response of one opened with the command."""
+        """Set up a reader. `started` is the name and stream from the call that ran the command."""
         self._command = command
         self._follow = follow
         self._daemons = daemons
@@ -231,7 +231,7 @@ class AsyncOutput:
             except TransportError as error:
                 await self._recover(connection_lost(error))
             except BaseException:
-                # An interrupted read leaves the connection in no known state; the cursor is sound.
+                # An interrupted read leaves the connection unusable, but the cursor is still valid.
                 await self._disconnect()
                 raise
             else:
@@ -255,24 +255,24 @@ class AsyncOutput:
             await self._confirm({"received": self._cursor})
 
     async def _release_reader(self) -> None:
-        """Tell the server that it need keep nothing more for this reader."""
+        """Tell the server to stop keeping output for this reader."""
         if self._must_release:
             self._must_release = False
             await self._confirm({"done": True})
 
     async def _confirm(self, query: Json) -> None:
-        """Tell the server how far this reader has got, so that it can let go of that output."""
+        """Acknowledge the output that this reader has received, so the server can discard it."""
         call = Call("GET", self._command._path, {"reader": self._name, **query})
         try:
             await self._command._api.json(call)
         except BaseException as error:
-            # The command may be waiting for this. Connecting again says the same.
+            # The command may be blocked on this acknowledgement. A reconnect sends the cursor too.
             await self._disconnect()
             if not isinstance(error, PinfoldError):
                 raise
 
     async def _recover(self, error: PinfoldError) -> None:
-        """Drop the connection and pause before the next one, or raise `error` if it will last."""
+        """Disconnect and back off before reconnecting. Raise `error` unless it is transient."""
         await self._disconnect()
         if not isinstance(error, UnavailableError) and error.code not in _TRANSIENT_CODES:
             raise error
@@ -285,7 +285,7 @@ class AsyncOutput:
 
 
 async def collect(output: AsyncOutput, *, check: bool, limit: int) -> Result:
-    """Read `output` into a `Result`, holding at most `limit` bytes of it."""
+    """Read `output` into a `Result`. Past `limit` bytes, raise `OutputLimitError`."""
     collected = {"stdout": bytearray(), "stderr": bytearray()}
     room = limit
     try:

@@ -62,7 +62,7 @@ async def detach(
 async def attach(
     link: SandboxLink, body: Json, stdin: Content | None
 ) -> AsyncIterator[AsyncOutput]:
-    """Start a command that does not outlive the block, and feed it `stdin` in the background."""
+    """Start a command and feed it `stdin` in the background. Leaving the block kills it."""
     output = await _start_streaming(link, {**body, "attachStdin": stdin is not None})
     stdin_failure: Exception | None = None
 
@@ -74,7 +74,7 @@ async def attach(
             await writer.close()
         except Exception as error:
             if not writer.pipe_closed:
-                # Closing stdin instead would pass off a part of the input as the whole.
+                # Closing stdin instead would make truncated input look complete.
                 stdin_failure = error
                 await _kill_if_running(output.command)
 
@@ -116,6 +116,6 @@ async def _start_streaming(link: SandboxLink, body: Json) -> AsyncOutput:
 async def _kill_if_running(command: AsyncCommand) -> None:
     if command.info.exit_code is None:
         with command._api.backend.shielded(), suppress(PinfoldError):
-            # The exit may only be unread, and then its daemons are to live on.
+            # The command may have exited unnoticed, and then its daemons must not be killed.
             if (await command.refresh()).exit_code is None:
                 await command.kill(SIGKILL, scope="all")

@@ -72,7 +72,7 @@ class CommandFailedError(PinfoldError):
 class CommandInterruptedError(SandboxStoppedError):
     """The session ended before the command did, so its exit code says nothing about its work.
 
-    `command` describes it. After `run` and `result`, `stdout` and `stderr` hold all that it wrote.
+    `command` is its `CommandInfo`. After `run` and `result`, `stdout` and `stderr` hold its output.
     """
 
     default_code = "session_ended"
@@ -91,7 +91,7 @@ class CommandInterruptedError(SandboxStoppedError):
 
 
 class OutputLimitError(PinfoldError):
-    """There is more output than `max_output`: raise that, or stream it.
+    """The command wrote more than `max_output`. Increase that limit, or stream the output.
 
     `stdout` and `stderr` hold what came within the limit.
     """

@@ -62,7 +62,7 @@ class StdinWriter:
         """Whether a write failed because the command takes no more input."""
 
     async def seek_end(self) -> None:
-        """Continue after whatever has been written already, by anyone."""
+        """Move the write offset to the end of what any client has written so far."""
         self._offset = await self._post(b"", None)
 
     async def write(self, source: Content) -> None:
@@ -70,14 +70,14 @@ class StdinWriter:
         while (piece := await read()) is not None:
             start = self._offset
             while data := piece[self._offset - start : self._offset - start + _MAX_WRITE_BYTES]:
-                # A restarted server that has yet to hear from the sandbox counts from 0.
+                # A restarted server reports offset 0 until the sandbox reconnects to it.
                 self._offset = max(self._offset, await self._post(data, self._offset))
 
     async def close(self) -> None:
         await self._post(b"", self._offset, close=True)
 
     async def _post(self, data: bytes, offset: int | None, *, close: bool = False) -> int:
-        """Send `data`, and return the command's total so far. A full pipe takes only a part."""
+        """Send `data`, and return the total bytes written to stdin. A full pipe takes only part."""
         query, body = {"offset": offset, "close": close}, Upload(_BYTES, lambda: data)
         try:
             answer = await self._api.json(Call("POST", self._path, query, body, idempotent=True))

@@ -80,7 +80,7 @@ class AsyncFiles(SandboxPart):
     async def write(
         self, path: StrPath, data: Content, *, mode: int | None = None, sudo: bool = False
     ) -> None:
-        """Create or replace a file, and its parents. It changes only once all has arrived.
+        """Create or replace a file, and make its parents. The file changes once all `data` arrives.
 
         `data` is bytes, text, a file or an iterable. A stream that cannot seek is first copied to a
         local temporary file. Without `mode`, a file keeps its own, and a new one gets 0o644.
@@ -110,7 +110,8 @@ class AsyncFiles(SandboxPart):
             raise InvalidRequestError(f"{source} is neither a regular file nor a directory.")
         directory, name = _split(remote, needs_name=stat.S_ISREG(kind))
         if stat.S_ISDIR(kind) and await self.exists(remote, sudo=sudo):
-            # It keeps its own mode, and may be a symlink or another user's, as /tmp is.
+            # Extract into the existing directory, which keeps its mode. It may be a symlink or
+            # another user's, as /tmp is.
             directory, name = remote_path(remote), ""
         await self._send(directory, partial(pack_path, name, source), sudo)
 
@@ -152,7 +153,7 @@ class AsyncFiles(SandboxPart):
         return parse(FileInfo, (await self._link.json(call))["entry"])
 
     async def exists(self, path: StrPath, *, sudo: bool = False) -> bool:
-        """Tell whether `path` leads to anything."""
+        """Tell whether `path` exists, following symlinks."""
         try:
             await self.stat(path, sudo=sudo)
         except NotFoundError:
@@ -165,7 +166,7 @@ class AsyncFiles(SandboxPart):
         return True
 
     async def list(self, path: StrPath = ".", *, sudo: bool = False) -> Sequence[FileInfo]:
-        """List the entries of a directory, by name."""
+        """List the entries of a directory, sorted by name."""
         answer = await self._link.json(self._call(f"{SESSION_EXTRAS}/fs/list", path, sudo))
         entries = (parse(FileInfo, raw) for raw in answer["entries"])
         return sorted(entries, key=lambda entry: entry.name)

@@ -69,7 +69,7 @@ def _with_content(member: tarfile.TarInfo, content: IO[bytes]) -> Iterator[bytes
 
 
 def _archive(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Close the archive, and join small pieces: each costs a system call or a thread's turn."""
+    """Add the end marker, and batch small pieces: each costs a system call or a thread switch."""
     batch: list[bytes] = []
     size = 0
     for piece in pieces:

@@ -102,9 +102,9 @@ def _place(archive: tar.Reader, header: tar.Header, root: Path) -> None:
 
 
 def _locate(root: Path, name: str) -> Path:
-    """Return the path of `name`, with nothing but real directories between it and `root`.
+    """Return the path of `name` in `root`, creating its parents and refusing symlinks among them.
 
-    The disk is asked every time. A record of what was made would be fooled by a file system that
+    Each call checks the disk. A cache of created paths would be fooled by a file system that
     folds case or normalises Unicode.
     """
     parts = [part for part in name.split("/") if part not in ("", ".")]
@@ -145,7 +145,7 @@ def _write(path: Path, read: Receive, mode: int, mtime: float) -> None:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """Give a name to build under, then rename it to `path`, replacing any symlink there."""
+    """Yield a temporary path, then rename it to `path`, replacing any file or symlink there."""
     temporary = path.with_name(f".pinfold-{secrets.token_hex(8)}")
     try:
         yield temporary

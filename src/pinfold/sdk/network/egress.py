@@ -26,7 +26,7 @@ class ConnectionInfo(Record):
     address: str | None
     port: int
     verdict: str
-    """The outcome: `allowed`, `denied` by the policy, `blocked` whatever it says, or `failed`."""
+    """The outcome: `allowed`, `denied` by the policy, `blocked` despite the policy, or `failed`."""
     rule: str
     """The part of the policy, or the guard, that decided."""
     detail: str | None
@@ -36,12 +36,12 @@ class ConnectionInfo(Record):
     received_bytes: int
     open: bool
     count: int
-    """How many like attempts this record stands for."""
+    """How many similar attempts were merged into this record."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSuggestion(Record):
-    """Lists what to allow so that refused connections succeed. The sandbox chose it: check it."""
+    """Lists the refused hosts that could be allowed. The sandbox chose them, so check them."""
 
     domains: Annotated[tuple[str, ...], Wire("allow", lambda it: tuple(filterfalse(is_cidr, it)))]
     cidrs: Annotated[tuple[str, ...], Wire("allow", lambda it: tuple(filter(is_cidr, it)))]
@@ -51,11 +51,11 @@ class NetworkSuggestion(Record):
 
 @final
 class AsyncNetwork(SandboxPart):
-    """`sandbox.network` changes its policy at once and for later sessions, without resuming it."""
+    """`sandbox.network` changes the policy now and for later sessions. It resumes no sandbox."""
 
     @staticmethod
     async def presets(*, client: Client | None = None) -> dict[str, list[str]]:
-        """Return each preset's hosts. A registry's are those that the default image would use."""
+        """Return each preset's hosts. A package registry's are those the default image uses."""
         answer = await Api.of(client).json(Call("GET", "/pinfold/v1/network/presets"))
         return dict(answer["presets"])
 
@@ -66,7 +66,7 @@ class AsyncNetwork(SandboxPart):
     async def allow(
         self, *, domains: Sequence[str] = (), presets: Sequence[str] = (), cidrs: Sequence[str] = ()
     ) -> None:
-        """Allow these too. The rest of the policy stays, and so do the secrets."""
+        """Add domains, presets and CIDRs to the policy, keeping its other rules and secrets."""
         more = NetworkPolicy(domains=domains, presets=presets, allowed_cidrs=cidrs)
         await self.set(combined(more, merge=True))
 
@@ -84,7 +84,7 @@ class AsyncNetwork(SandboxPart):
 
 @final
 class Network(Facade[AsyncNetwork]):
-    """`sandbox.network` changes its policy at once and for later sessions, without resuming it."""
+    """`sandbox.network` changes the policy now and for later sessions. It resumes no sandbox."""
 
     presets = static(waited(AsyncNetwork.presets))
     set = method(waited(AsyncNetwork.set))

@@ -1,7 +1,7 @@
 """Carries local TCP connections into a sandbox, each over a WebSocket of its own.
 
-It has a thread and an event loop to itself. So it serves the sync client, asyncio and Trio alike,
-and goes on while the caller blocks on the very connection that it carries.
+A forwarder has its own thread and event loop. So it serves the sync client, asyncio and Trio
+alike, and keeps relaying while the caller blocks on a forwarded connection.
 """
 
 import asyncio
@@ -66,7 +66,7 @@ class Forwarder:
             while True:
                 try:
                     peer, _ = await self._loop.sock_accept(self._listener)
-                except OSError as error:  # Out of descriptors, most likely, which passes.
+                except OSError as error:  # Most likely a temporary lack of descriptors.
                     self._report(UnavailableError(f"Cannot accept a connection: {error.strerror}."))
                     await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
                 else:
@@ -79,13 +79,13 @@ class Forwarder:
         except PinfoldError as error:
             self._report(error)
         finally:
-            if not finished:  # A plain close would pass a cut stream off as a whole one.
+            if not finished:  # Reset it: a plain close would make a cut stream look complete.
                 with suppress(OSError):
                     peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             peer.close()
 
     async def _connect(self) -> ClientConnection:
-        # It follows a sandbox that has resumed, but resumes none: nothing would be listening.
+        # Retry in the latest session, but never resume the sandbox: nothing would be listening.
         with suppress(SandboxStoppedError):
             return await self._open()
         await self._link.refresh()
@@ -124,7 +124,7 @@ class Forwarder:
             message = f"A connection to port {self._port} was cut at the sandbox's end."
             self._report(UnavailableError(message, code=CONNECTION_LOST))
         except* OSError:
-            pass  # The local program hung up, which it knows.
+            pass  # The local program hung up, so there is nothing to report.
         finally:
             tunnel.transport.abort()
         return finished
@@ -142,5 +142,5 @@ class Forwarder:
 
     def _report(self, error: PinfoldError) -> None:
         if self._on_error:
-            # From the loop itself, so that a callback that raises ends no other connection.
+            # Call it from the loop, so that a callback that raises ends no other connection.
             self._loop.call_soon(self._on_error, error)

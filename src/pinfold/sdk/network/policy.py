@@ -127,7 +127,7 @@ def combined(*policies: NetworkPolicy, merge: bool = False) -> NetworkPolicy:
 
 
 def policy_body(policy: NetworkPolicy | None, secrets: Sequence[Secret]) -> Json | None:
-    """Return the wire form. Secrets without a policy are merged, so that they narrow nothing."""
+    """Return the wire form. Secrets without a `policy` are merged into the sandbox's policy."""
     if policy is None and not secrets:
         return None
     if not isinstance(policy, NetworkPolicy | None):

@@ -1,4 +1,4 @@
-"""Secrets are credentials that the gateway adds to a sandbox's requests. They never enter it."""
+"""Secrets are credentials that the gateway adds to a sandbox's requests, outside the sandbox."""
 
 import os
 import re

@@ -67,16 +67,16 @@ class AsyncSandbox:
         client: Client | None = None,
         **options: Unpack[SandboxOptions],
     ) -> "AsyncSandbox":
-        """Create a sandbox and boot it. What is left out, even the name, is the server's choice.
+        """Create a sandbox and boot it. The server picks any omitted option, and the name too.
 
         If another sandbox holds one of its drives, this call and each later resume through this
         handle wait up to `wait` for it, and then raise a `ConflictError` that names the holder.
 
         Without `network` it has the policy of the sandbox that `snapshot` was taken of, less the
-        secrets, or else the server's default. `secrets` are added to that. If `source` cannot be
+        secrets, or else the server's default. `secrets` are added to either. If `source` cannot be
         fetched, there is no sandbox, and the error's code is "source_failed".
 
-        It stops after `timeout`, even if this call was cancelled before it could return it.
+        The sandbox stops after `timeout`, even if this call is cancelled before it returns.
         """
         body = present(name=name) | options_body(options)
         may_fetch = options.get("source") or options.get("engine")
@@ -106,7 +106,7 @@ class AsyncSandbox:
         while True:
             with suppress(NotFoundError):
                 found = await AsyncSandbox.get(name, wait=wait, client=client)
-                # The other create may yet fail. Ours waits for it, and then takes its place.
+                # A pending create may yet fail. Ours waits for it, and goes ahead if it does.
                 if found.info.status != "pending":
                     return found
             try:
@@ -329,7 +329,7 @@ class AsyncSandbox:
         return self.info
 
     async def extend_timeout(self, duration: Duration) -> SessionInfo:
-        """Let the running session last that much longer."""
+        """Extend the session's timeout by `duration`, first resuming the sandbox if need be."""
         body = {"duration": milliseconds(duration, "duration")}
         answer = await self._link.json(Call("POST", f"{SESSION}/extend-timeout", body=body))
         self._link.raw = {**self._link.raw, "expiresAt": answer["session"].get("expiresAt")}
@@ -338,14 +338,14 @@ class AsyncSandbox:
     async def resume(self, *, wait: Duration | None = None) -> SessionInfo:
         """Boot a session from the current snapshot, unless one is running.
 
-        `wait`, for a held drive, defaults to the one that this handle was made with.
+        `wait` is how long to wait for a drive that another sandbox holds, by default this handle's.
         """
         return await self._link.resume(self._link.wait if wait is None else wait)
 
     async def snapshot(
         self, *, stop: bool = False, expiration: Duration | None = None, label: str | None = None
     ) -> AsyncSnapshot:
-        """Save the files, but not the drives, as they are now. It runs on unless `stop` is true.
+        """Save the current files, but not the drives. The sandbox runs on unless `stop` is true.
 
         The snapshot outlives the sandbox, until it goes unused for `expiration`, which may be
         "never". `label` is any text, by which you can find it in a list.
@@ -372,8 +372,8 @@ class AsyncSandbox:
             await link.patch(target)
             return await find_snapshot(link.api, before.snapshot_id) if before.snapshot_id else None
 
-        # The stop must save the present files. Should this process die before the setting is back,
-        # the sandbox only keeps more.
+        # Turn on `persistent` so that the stop saves the present files. If this process dies before
+        # it turns that off again, the sandbox merely saves files that it need not.
         await link.patch({**target, "persistent": True})
         try:
             saved = (await self._stop(session.id)).get("snapshot")
@@ -400,7 +400,7 @@ class AsyncSandbox:
         """
         body = present(name=name, live=live) | options_body(settings)
         session = await self._link.refresh()
-        # The server would fork a bare image, which nobody who forks is after.
+        # The server would fork the bare image, with none of the sandbox's files.
         if self.info.snapshot_id is None and (session.stopped_at or not live):
             what = "has stopped and left no files" if session.stopped_at else "has no snapshot"
             raise InvalidRequestError(f"Sandbox {self.name} {what} to fork.")
@@ -417,7 +417,7 @@ class AsyncSandbox:
     ) -> None:
         """Stop the sandbox, which commits its drives, and remove it.
 
-        `snapshots` says which of its own go with it: the "automatic" ones that its stops saved,
+        `snapshots` says which of its snapshots to delete too: the "automatic" ones from its stops,
         "all" or "none". One that another sandbox would resume from always stays.
         """
         if snapshots not in get_args(SnapshotsToDelete):
@@ -450,7 +450,7 @@ class AsyncSandbox:
             error.add_note(f"Sandbox {self.name} could not be deleted: {failure}")
 
     async def _session_path(self, session_id: str | None) -> str:
-        # Someone else may have resumed the sandbox since this handle last heard of it.
+        # Someone else may have resumed the sandbox since this handle was last refreshed.
         return SESSION.format(session=segment(session_id or (await self._link.refresh()).id))
 
     async def _stop(self, session_id: str) -> Json:

@@ -15,7 +15,7 @@ _SLACK_SECONDS = 1
 
 
 def keep_running(sandbox: Sandbox, duration: timedelta) -> None:
-    """Resume the sandbox if it has stopped, and give it `duration` as far as the server allows."""
+    """Resume the sandbox if need be, and extend it to run for `duration`, if the server allows."""
     if deadline := sandbox.resume().expires_at:
         missing = (datetime.now(UTC) + duration - deadline).total_seconds()
         finish(extend_by(sandbox._inner.extend_timeout, missing, slack=_SLACK_SECONDS))
@@ -24,8 +24,8 @@ def keep_running(sandbox: Sandbox, duration: timedelta) -> None:
 async def keep_alive(sandbox: AsyncSandbox, on_error: Callable[[object], object]) -> None:
     """Hold the deadline one `timeout` ahead, until this is cancelled or the sandbox is deleted.
 
-    So the sandbox outlives a killed process by no more than its timeout. `on_error` is told why an
-    extension failed, and the next one is tried all the same.
+    So the sandbox outlives a killed process by no more than its timeout. If an extension fails,
+    `on_error` is called with the reason, and the loop continues.
     """
     info, now = sandbox.info, datetime.now(UTC)
     length = info.timeout.total_seconds()

@@ -56,10 +56,10 @@ class SandboxBase(TypedDict, total=False):
 
 
 class SandboxSettings(TypedDict, total=False):
-    """These are the options that `update` and `fork` can change. None means leaving one out."""
+    """These are the options that `update` and `fork` can change. None is the same as omitted."""
 
     vcpus: Annotated[int | None, Wire("resources.vcpus")]
-    """How many processors' time it may use."""
+    """The limit on its CPU time, as a number of processors."""
     memory: Annotated[Size | None, Wire("resources.memory", mebibytes)]
     """The limit on its memory."""
     processes: Annotated[int | None, Wire("resources.processes")]
@@ -83,9 +83,9 @@ class SandboxSettings(TypedDict, total=False):
     keep_last_snapshots: Annotated[SnapshotCount | None, Wire(convert=_retention)]
     """How many of its latest snapshots are kept, or "all"."""
     network: NetworkPolicy | None
-    """What it may reach. This replaces the policy that it has or would get, with its secrets."""
+    """What it may reach. This replaces its current or inherited policy, secrets included."""
     secrets: Annotated[Sequence[Secret], Wire(default=())]
-    """Credentials to add to its requests. They are added to `network`, or to the present policy."""
+    """Credentials for its requests. They extend `network` if given, or else the current policy."""
     ports: Annotated[Sequence[int] | None, Wire(convert=list)]
     """The ports that get a preview URL."""
     private_previews: bool | None
@@ -98,7 +98,7 @@ class SandboxOptions(SandboxBase, SandboxSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxInfo(Record):
-    """Holds a sandbox's state and settings. A field named after an option is a valid value for it.
+    """Holds a sandbox's state and settings. A field can be passed as the option of the same name.
 
     Its network policy is in `raw["networkPolicy"]`.
     """

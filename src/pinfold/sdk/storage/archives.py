@@ -55,7 +55,7 @@ async def send_archive(api: Api, path: str, source: Archive) -> Json:
     """Upload an archive to the route `path`, and return the answer.
 
     A file is read again for each attempt. A pipe gets one attempt and is sent as it comes, since an
-    archive may be larger than any room there is to spool it.
+    archive may be too large to copy to a temporary file.
     """
     with await open_archive(api, source) as file:
         start = file.tell() if can_rewind(file) else None

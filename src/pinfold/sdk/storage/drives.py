@@ -108,7 +108,7 @@ class AsyncDrive:
         idle_expiration: Duration | None = None,
         client: Client | None = None,
     ) -> "AsyncDrive":
-        """Find a drive as it is, or else create an empty one with these options.
+        """Return an existing drive unchanged, or else create an empty one with these options.
 
         A drive is never deleted for you, unless it goes unused for an `idle_expiration`.
         """
@@ -126,7 +126,7 @@ class AsyncDrive:
     async def list(
         *, prefix: str | None = None, client: Client | None = None
     ) -> AsyncGenerator["AsyncDrive", None]:
-        """List the project's drives, by name."""
+        """List the project's drives, sorted by name."""
         api = Api.of(client)
         query = {"namePrefix": prefix or None, "sortBy": "name", "sortOrder": "asc"}
         async for raw in api.pages(DRIVES, "drives", query):
@@ -167,7 +167,7 @@ class AsyncDrive:
         keep_versions: int | None = None,
         idle_expiration: Duration | None = None,
     ) -> DriveInfo:
-        """Replace the settings given. A lower `keep_versions` deletes the oldest at once.
+        """Replace the settings given. Lowering `keep_versions` deletes the excess versions at once.
 
         `idle_expiration` may be "never".
         """
@@ -196,7 +196,7 @@ class AsyncDrive:
         return parse(DriveDiff, await self._api.json(call))
 
     async def restore(self, version: int) -> DriveInfo:
-        """Make an earlier version the latest, as a new one. The drive must have no writer."""
+        """Add a copy of an earlier version as the latest. The drive must have no writer."""
         return await self._update_info(
             Call("POST", f"{self._extras}/restore", body={"version": version})
         )

@@ -36,7 +36,7 @@ class ImageInfo(Record):
 
 @final
 class AsyncImages:
-    """Manages the project's images. A `progress` function is given short lines for people."""
+    """Manages the project's images. `progress` is called with short status messages."""
 
     @staticmethod
     async def list(*, client: Client | None = None) -> Sequence[ImageInfo]:
@@ -100,7 +100,7 @@ def _send(
 
 @final
 class Images:
-    """Manages the project's images. A `progress` function is given short lines for people."""
+    """Manages the project's images. `progress` is called with short status messages."""
 
     list = static(waited(AsyncImages.list))
     pull = static(waited(AsyncImages.pull))

@@ -16,9 +16,9 @@ class Mount:
     """A mount names a drive, and the terms on which a sandbox gets it.
 
     A drive has one writer at a time, whose changes become a new version when its session ends.
-    With `discard` none do, and with `keep` only those under these paths, which are relative to the
+    `discard` drops the changes, and `keep` commits only those under its paths, relative to the
     drive's top. Any number of `read_only` mounts each see the files frozen as they were when the
-    session began. `version` starts from that one rather than the latest.
+    session began. `version` mounts that version rather than the latest.
     """
 
     drive: str

@@ -44,7 +44,7 @@ class SnapshotInfo(Record):
     """Its size in bytes, without the image."""
     created_at: datetime
     expires_at: datetime | None
-    """When it will be deleted, or None for never. Each use of it puts this off."""
+    """When it will be deleted, or None for never. Each use of the snapshot postpones this."""
 
 
 @final
@@ -107,7 +107,7 @@ class AsyncSnapshot:
         root = known.get(self.id, self._info)
         while root.parent_id in known:
             root = known[root.parent_id]
-        # The server may have forgotten an ancestor, whose children are still kin.
+        # The server may have dropped an ancestor's record. Its children are still one family.
         pending = children[root.parent_id][::-1] if root.parent_id else [root]
         family = []
         while pending:
@@ -124,7 +124,7 @@ class AsyncSnapshot:
         await receive_archive(self._api, call, destination)
 
     async def delete(self, *, when_unused: bool = False) -> None:
-        """Delete its files. A stopped sandbox that would resume from it no longer can.
+        """Delete the snapshot. A stopped sandbox that needs it can then no longer resume.
 
         With `when_unused`, the server keeps it for as long as some sandbox would resume from it.
         """

@@ -67,7 +67,7 @@ class Garbage(Record):
 
 @final
 class AsyncStorage:
-    """Reports and frees disk space: every project's with an operator's token, or else your own."""
+    """Reports and frees the disk space of your project, or of all with an operator's token."""
 
     @staticmethod
     async def usage(*, client: Client | None = None) -> StorageUsage:
@@ -77,7 +77,7 @@ class AsyncStorage:
 
     @staticmethod
     async def gc(*, dry_run: bool = False, client: Client | None = None) -> Sequence[Garbage]:
-        """Remove what has expired, and return it. With `dry_run`, remove nothing."""
+        """Delete what has expired or is unused, and list it. With `dry_run`, only list it."""
         body = {"dryRun": dry_run}
         call = Call("POST", "/pinfold/v1/gc", body=body, idempotent=dry_run, timeout=None)
         return [parse(Garbage, raw) for raw in (await Api.of(client).json(call))["removed"]]
@@ -85,7 +85,7 @@ class AsyncStorage:
 
 @final
 class Storage:
-    """Reports and frees disk space: every project's with an operator's token, or else your own."""
+    """Reports and frees the disk space of your project, or of all with an operator's token."""
 
     usage = static(waited(AsyncStorage.usage))
     gc = static(waited(AsyncStorage.gc))

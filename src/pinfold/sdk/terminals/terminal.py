@@ -114,7 +114,7 @@ class AsyncTerminal:
     async def read(self, *, timeout: Duration | None = None) -> bytes:
         """Read the next output, or `b""` at its end. Raises `TimeoutError` if none comes in time.
 
-        This attaches if need be. A broken connection is mended, and loses no output.
+        This attaches if need be. A broken connection is reopened, and loses no output.
         """
         if self._attachment is None:
             await self.attach()
@@ -132,7 +132,7 @@ class AsyncTerminal:
         data = data.encode() if isinstance(data, str) else data
         for start in range(0, len(data), _WRITE_BYTES):
             piece, attachment = data[start : start + _WRITE_BYTES], self._attachment
-            # A client with a size is a person's: it needs speed, and to be known as the typist.
+            # A client with a size is interactive. Its socket is faster, and identifies who typed.
             if attachment and attachment.size:
                 sent = await self._api.backend.offload(functools.partial(attachment.send, piece))
                 if sent:
@@ -142,7 +142,7 @@ class AsyncTerminal:
             await self._api.json(Call("POST", path, body=body))
 
     async def resize(self, cols: int, rows: int) -> None:
-        """Set its size. If this handle attached with a size, set that client's size."""
+        """Resize the terminal. If this handle attached with a size, change only that client's."""
         size, attachment = checked_size(cols, rows), self._attachment
         if attachment and attachment.size:
             await self._api.backend.offload(functools.partial(attachment.resize, size))
@@ -153,11 +153,11 @@ class AsyncTerminal:
             )
 
     async def screen(self) -> str:
-        """Return the text that it shows now, a line to a row, without blanks at the ends."""
+        """Return the text on the screen, one line for each row, without trailing blanks."""
         return str((await self._api.json(Call("GET", f"{self._path}/screen")))["text"])
 
     async def wait(self, *, timeout: Duration | None = None) -> int:
-        """Wait for the exit code. After `timeout`, raise `TimeoutError` and leave it running.
+        """Wait for the exit code. After `timeout`, raise `TimeoutError`; the program runs on.
 
         Raises `CommandInterruptedError` if the session's end cut the program short.
         """
@@ -257,8 +257,8 @@ class AsyncTerminals(SandboxPart):
                 yield AsyncTerminal(self._link.api, raw)
 
     async def get(self, name_or_id: str) -> AsyncTerminal:
-        """Find this user's running terminal by name, or any of the latest session by id."""
-        # Names are each user's own, so that none can pass a terminal off as another's.
+        """Find this user's running terminal by name, or any terminal in the session by id."""
+        # Names are looked up for each user, so that nobody's terminal can pose as another's.
         named = [each async for each in self.list() if each.info.name == name_or_id]
         if mine := [each for each in named if each.info.raw["own"] or self._link.user]:
             return mine[0]

@@ -41,7 +41,7 @@ class Attachment:
         self._ticket_call = Call("POST", f"{session_path}/interactive", body={}, idempotent=True)
         self._terminal_id = terminal_id
         self._cursor = cursor
-        """The offset that the output goes on from, or None while the screen is still to come."""
+        """The output offset to resume from, or None until the screen has been redrawn."""
         self._changed = threading.Condition()
         self._socket: ClientConnection | None = None
         self._output = bytearray()
@@ -108,7 +108,7 @@ class Attachment:
                     message = f"Lost the connection to the terminal ({error})."
                     finish(backoff.wait_or_raise(UnavailableError(message, code=CONNECTION_LOST)))
         except SandboxStoppedError:
-            pass  # Its command has ended too, and says why.
+            pass  # The terminal's command has ended too, and its exit reason has the cause.
         except Exception as error:
             self._failure = error
         finally:

@@ -52,13 +52,13 @@ class Call(NamedTuple):
     body: Json | Upload | None = None
     accept: str = "*/*"
     idempotent: bool = False
-    """Whether it may be repeated though the server may have acted on it. A GET always may."""
+    """Whether a retry is safe even if the server has already acted. A GET is always safe."""
     timeout: float | None = ANSWER_TIMEOUT_SECONDS
     """How many seconds the server may stay silent, or None for no limit."""
 
 
 class Backoff:
-    """Paces the attempts at one thing, and gives up a fixed time after the first failure."""
+    """Paces the retries of one operation, and gives up a fixed time after the first failure."""
 
     def __init__(self, backend: Backend, seconds: float) -> None:
         self._backend = backend
@@ -91,7 +91,7 @@ class Api:
 
     @classmethod
     def of(cls, client: "Client | Api | None") -> "Api":
-        """Resolve the `client` option. The sync classes put a blocking `Api` in its place."""
+        """Return the `Api` for a `client` option, which from a sync class is a blocking `Api`."""
         if isinstance(client, Api):
             return client
         from pinfold.sdk.transport.backends.asynchronous import AsyncBackend
@@ -113,7 +113,7 @@ class Api:
             try:
                 await backoff.wait_or_raise(outcome)
             except UnavailableError:
-                self.client._has_answered = False  # Or each step of clean-up would wait as long.
+                self.client._has_answered = False  # Later calls, as in clean-up, then fail fast.
                 raise
 
     async def json(self, call: Call) -> Json:
@@ -137,7 +137,7 @@ class Api:
                 yield record
 
     async def save(self, response: Response, write: Callable[[Callable[[], bytes]], None]) -> None:
-        """Give `write`, which may block, a function that reads the body. Then close `response`."""
+        """Call `write`, which may block, with a reader of the body. Then close `response`."""
         try:
             await self.backend.consume(response, write)
         except TransportError as error:
@@ -199,7 +199,7 @@ class Api:
         raise refused
 
     def _if_restarting(self, error: PinfoldError) -> PinfoldError:
-        """Return `error` for a retry if the server has answered before. A wrong URL raises it."""
+        """Return `error` for a retry, or raise it if the server never answered (a wrong URL)."""
         if not self.client._has_answered:
             raise error
         return error

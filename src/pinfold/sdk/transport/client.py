@@ -52,7 +52,7 @@ class Client:
         self._retry_seconds = seconds(retry_for, "retry_for")
         self._has_answered = False
         self._on_busy: Callable[[CapacityError], None] = lambda error: None
-        """A callback for each 429 that is about to be waited out. It may raise to give up."""
+        """Called before the client sleeps to retry a 429. It may raise to give up."""
 
     @property
     def url(self) -> str:
@@ -134,7 +134,7 @@ def _of_environment(url: str | None, given_token: str | None) -> tuple[Origin | 
 
 
 def _checked(token: str) -> str:
-    # HTTP libraries quote a header that they refuse, so none may get that far.
+    # HTTP libraries put an invalid header in their error, which would leak the token.
     token = token.strip()
     if not (token and token.isascii() and token.isprintable()):
         raise AuthenticationError("The token is blank, or has a character that no token has.")

@@ -12,7 +12,7 @@ from pinfold.sdk.transport.backends.origin import Origin
 
 FORMAT = 1
 LOCAL = "local"
-"""This context stands for the server of PINFOLD_HOME."""
+"""The name of the built-in context for the server of PINFOLD_HOME."""
 
 
 class Endpoint(NamedTuple):
@@ -50,7 +50,7 @@ def contexts_path() -> Path:
 def load_contexts() -> Contexts:
     path = contexts_path()
     try:
-        if not path.is_absolute():  # With no home directory, `~` would be looked for here.
+        if not path.is_absolute():  # With no home, `~` would be a relative path.
             raise FileNotFoundError
         stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:

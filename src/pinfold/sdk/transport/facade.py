@@ -45,7 +45,7 @@ def method(function: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[Fac
 
 
 def static(function: Callable[P, T]) -> "staticmethod[P, T]":
-    """Make a static method from a function with a `client` option, which it makes blocking.
+    """Make a static method that calls `function` with a blocking `Api` as its `client` option.
 
     Every handle that the function returns inherits that blocking backend.
     """

@@ -1,8 +1,8 @@
 """Tells a slow call from a server that has stopped answering.
 
-No timeout can: a create may wait for room, and a command may be silent for days. So a call that
-hears nothing has the server asked for its health on another connection, and goes on while that is
-answered. A call that is answered promptly never gets here.
+No timeout can: a create may wait for room, and a command may be silent for days. So a silent call
+triggers health checks on another connection, and keeps waiting for as long as the server
+answers them. A call that is answered promptly triggers none.
 """
 
 import math
@@ -27,9 +27,9 @@ _PATIENCE_SECONDS = 12
 _STOPPED_PATIENCE_SECONDS = 5
 """How long to wait for a server on this machine that a signal or a debugger has stopped."""
 _UNDER_WAY_PATIENCE_SECONDS = 30
-"""How long to wait on a call that the server has taken up, where giving up may cost work."""
+"""How long to wait on a call that the server has accepted, where giving up may lose work."""
 _BUSY_PATIENCE_SECONDS = 120
-"""How long to wait for a local server that is seen to compute, or to await a processor or disk."""
+"""How long to wait for a local server whose process is busy, or waiting for a CPU or the disk."""
 
 
 class Watchdog:
@@ -49,7 +49,7 @@ class Watchdog:
         self._process: ProcessState | None = None
 
     def note_progress(self, *, answered: bool) -> None:
-        """Note that bytes have moved. Only an answer shows that the server took the call up."""
+        """Note that bytes have moved. Only an answer shows that the server accepted the call."""
         self._silent = self._idle = 0
         self._under_way |= answered
 
@@ -101,7 +101,7 @@ def check_health(origin: Origin, watchdog: Watchdog | None) -> None:
     except ReadTimeoutError:
         raise
     except TransportError as error:
-        # Other failures, such as having no descriptor to spare, say nothing against the server.
+        # Other failures, such as running out of descriptors, do not mean that the server is down.
         if isinstance(error.__cause__, TimeoutError):
             raise UnresponsiveError(f"The server at {origin} does not answer: {error}.") from error
 

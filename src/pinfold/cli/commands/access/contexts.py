@@ -126,7 +126,7 @@ def _origin(url: str, *, allow_plain_http: bool) -> Origin:
 
 
 def _free_name(name: str | None, origin: Origin) -> str:
-    """Name the new context. Logging in again replaces a token, but never another server's."""
+    """Name the new context. An existing name is allowed only if it is for the same server."""
     name = name or str(origin).partition("://")[2]
     if name == LOCAL or not re.fullmatch(r"[\w.:\[\]-]{1,255}", name, re.ASCII):
         raise InvalidRequestError(f"--name: use letters, digits and _ . : -, and not {LOCAL}.")

@@ -65,9 +65,9 @@ def ls(as_json: AsJson = False) -> None:
 
 
 def revoke(ids: Annotated[list[str], argument("ID", "The ids, from `pinfold token ls`.")]) -> int:
-    """End tokens now, with their open streams and every token that they made."""
+    """Revoke tokens and every token made with them, and close their open streams."""
     if not all(each.startswith("tok_") for each in ids):
-        # It may be a token itself, so it is neither quoted nor sent in a URL.
+        # The argument may be a secret token, so it is neither quoted nor sent in a URL.
         raise typer.BadParameter("An id starts with tok_. `pinfold token ls` lists them.")
     client = connect()
 

@@ -48,7 +48,7 @@ def trusted_project(settings: Settings, *, trust: bool) -> Project:
 def create(
     task: str, project: Project, settings: Settings, excludes: Sequence[str], include: Sequence[str]
 ) -> Run:
-    """Upload the whole repository, and make a run that starts where the user stands in it."""
+    """Upload the whole repository, and make a run that starts in its copy of the current folder."""
     check_message(task)
     transfers, root, run_id = _transfers(), project.root, store.new_id()
     if settings.allow is None:
@@ -88,7 +88,7 @@ def link_of(run: Run) -> DirectoryLink:
 
 
 def find_sandbox(run: Run) -> Sandbox | None:
-    """Return the run's sandbox, or None if it is gone or its name is now another's."""
+    """Return the run's sandbox, or None if it is gone or another sandbox now has its name."""
     state = run.workspace
     try:
         sandbox = Sandbox.get(state.name or "", client=connect())
@@ -107,7 +107,7 @@ def sandbox_of(run: Run) -> Sandbox:
 
 
 def run_in(sandbox: Sandbox) -> Run:
-    """Find the run that the sandbox was made for. Raise if it is unknown here, or at work."""
+    """Find the run that the sandbox was made for. Raise if it is unknown here, or running."""
     run_id = run_id_of(sandbox.name)
     if run_id not in store.run_ids():
         raise NotFoundError(
@@ -123,9 +123,9 @@ def run_in(sandbox: Sandbox) -> Run:
 
 
 def require_delivered(run: Run, sandbox: Sandbox) -> None:
-    """Raise if the run's sandbox has work that is nowhere else, or if that cannot be told."""
+    """Raise if the run's sandbox has unapplied or unpushed work, or if that cannot be checked."""
     state = run.workspace
-    if not state.data:  # The model has never been in it.
+    if not state.data:  # The model has never worked in the sandbox.
         return
     if is_upload(run):
         diff = f"pinfold agent diff {run.id}"

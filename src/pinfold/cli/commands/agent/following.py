@@ -81,7 +81,7 @@ class Follower:
                 return report
 
     def finish(self) -> int:
-        """Follow to the end, sum up, and return the exit code."""
+        """Follow the run until its turn ends, print a summary, and return the exit code."""
         try:
             report = self.follow()
         except KeyboardInterrupt:
@@ -161,7 +161,7 @@ def _read_line(label: str, is_wanted: Callable[[], bool]) -> str:
     if sys.platform != "win32":
         import termios
 
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed earlier answers nothing.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # Discard input typed before the prompt.
     print(label, end="", flush=True)
     while sys.platform != "win32" and not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
         if not is_wanted():

@@ -110,7 +110,7 @@ class Renderer:
             self.line((indent, "dim"), (line, style), whole=not limit)
 
     def _status(self, event: Event, _: str) -> None:
-        """Hold back a turn's early end until another status follows. The last gets the summary."""
+        """Delay printing an early end until the next status. The summary prints the last one."""
         if ending := self._ending:
             self.line(_ENDINGS[ending["status"]], f" {ending['reason'] or ''}")
         self._ending = None if event["status"] in ("running", "waiting", "finished") else event

@@ -197,10 +197,10 @@ def rm(run_id: RunId, yes: YesUnlessUnapplied = False, force: Force = False) -> 
         if has_sandbox and not force and (sandbox := directory.find_sandbox(run)):
             with refusing_to_lose_work(sandbox.name):
                 directory.require_delivered(run, sandbox)
-        if has_sandbox and state.data:  # Connecting would first wake it, or even restore it.
+        if has_sandbox and state.data:  # Connecting a workspace would resume or restore it first.
             connect()
             asyncio.run(SandboxWorkspace(state, WorkspaceOptions()).delete())
-        elif has_sandbox and (sandbox := directory.find_sandbox(run)):  # The run died in its clone.
+        elif has_sandbox and (sandbox := directory.find_sandbox(run)):  # The run died mid-clone.
             sandbox.delete(missing_ok=True)
         elif state.type == "pinfold" and state.data:
             connect()

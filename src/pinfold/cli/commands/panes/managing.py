@@ -95,7 +95,7 @@ def rm(names: PaneNames, yes: YesUnlessUnapplied = False, force: Force = False) 
 
 
 def confirm_deletion(pane: Pane, *, yes: bool, force: bool) -> bool:
-    """Raise unless the pane may go. Return whether the user agreed to lose unapplied work."""
+    """Ask before deleting a pane, and raise on a no. Return whether unapplied work may be lost."""
     if force:
         return True
     kept = f"Pane {pane.name} was kept."
@@ -108,12 +108,12 @@ def confirm_deletion(pane: Pane, *, yes: bool, force: bool) -> bool:
     if yes:
         return False
     require_yes(f"Delete {pane.name}, with its files and conversation?", otherwise=kept)
-    # The agent has worked on while the question was open.
+    # Check again, since the agent may have changed files while the question was open.
     return confirm_deletion(pane, yes=True, force=False)
 
 
 def launch_agent(pane: Pane, argv: list[str]) -> Terminal:
-    """Start the agent in a terminal. The sandbox stops once that is idle for its timeout."""
+    """Start the agent in a terminal. The sandbox stops after a `timeout` with the terminal idle."""
     sandbox = pane.sandbox
     return start_terminal(sandbox, argv, name=TERMINAL, keep_alive=sandbox.info.timeout)
 

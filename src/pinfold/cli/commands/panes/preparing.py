@@ -30,7 +30,7 @@ _SHOWN_LINES = 20
 
 
 class Preparation:
-    """Gathers and checks all that new panes need, and asks every question before any is made."""
+    """Gathers and checks all that new panes need, and asks the user before any pane is made."""
 
     def __init__(
         self, project: Project, agents: Sequence[Agent], choices: Choices, *, trust: bool

@@ -37,7 +37,7 @@ Detach = Annotated[bool, option("--detach -d", "Print the pane's name, and do no
 
 
 class PaneFlags(NamedTuple):
-    """These flags configure new panes. Those that `Choices` also has are kept for `replace`."""
+    """These flags configure new panes. The ones in `Choices` are saved for `pane replace`."""
 
     yes: Annotated[bool, option("--yes -y", "Upload without asking. It implies no --trust.")] = (
         False
@@ -138,7 +138,7 @@ def replace(
 ) -> int:
     """Start a pane afresh from your files as they are now, with the same flags.
 
-    The old pane is deleted only once the new one is whole.
+    The old pane is deleted only once the new one is ready.
     """
     client = connect()
     old = find_pane(PaneStore(), client, name)

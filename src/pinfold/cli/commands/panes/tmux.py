@@ -68,7 +68,7 @@ def open_tiled(state: PaneStore, title: str, names: Sequence[str]) -> int:
 def _attaching(state: PaneStore, name: str) -> Iterator[list[str]]:
     """Yield the command that attaches to a pane with this process's variables.
 
-    They go by a private file, since every user can read a token in an argument.
+    The variables go in a private file, since every user can read a token in an argument.
     """
     with tempfile.NamedTemporaryFile("w", dir=state.private("handover"), delete=False) as file:
         for variable in _CARRIED:

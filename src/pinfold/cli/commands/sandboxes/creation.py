@@ -73,7 +73,7 @@ def _announce(sandbox: Sandbox, as_json: bool) -> None:
 def prepare_engine(flags: SandboxFlags, client: Client) -> None:
     """Set up microVMs at their first use, and show the steps.
 
-    The server would do this by itself, but with nothing to show for a minute or two.
+    The server would do this by itself, but would show no progress for a minute or two.
     """
     if flags.engine != "microvm":
         return

@@ -179,7 +179,7 @@ def _temporary_sandbox(client: Client, options: SandboxOptions) -> Iterator[Sand
             sandbox.delete(missing_ok=True)
         except PinfoldError as error:
             if any(not (each.read_only or each.discard) for each in sandbox.info.mounts.values()):
-                # The sandbox's end commits its drives, and the caller's next step may need that.
+                # Stopping the sandbox commits its drives, which the caller's next step may read.
                 raise PinfoldError(
                     f"Could not remove sandbox {name}, so its drives may not be committed yet: "
                     f"{error.message}"

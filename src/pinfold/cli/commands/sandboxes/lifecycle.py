@@ -127,7 +127,7 @@ def rm(
 
 
 def _require_no_unapplied_work(sandbox: Sandbox, client: Client) -> None:
-    """Raise if deleting the sandbox may lose work. Only the machine that started it can tell."""
+    """Raise if deleting the sandbox may lose work. Only the machine that started it can check."""
     info = sandbox.info
     has_no_files = info.status in ("stopped", "failed") and info.snapshot_id is None
     if has_no_files or info.status == "pending" or not may_hold_work(info.name, info.tags):

@@ -69,7 +69,7 @@ def logs(
         bool, option("--follow -f", "Keep printing until the command and its daemons end.")
     ] = False,
 ) -> int:
-    """Print the output of a command and its daemons, on stdout and stderr as they did.
+    """Print the output of a command and its daemons, keeping stdout and stderr apart.
 
     It exits with 1 if a part of the output is no longer kept.
     """

@@ -25,9 +25,9 @@ def open_sandbox(name: str, user: str | None = None) -> Sandbox:
 
 
 def when_drives_are_free(wait: str | None, attempt: Callable[[], T]) -> T:
-    """Repeat `attempt` for up to `wait` while another sandbox holds a drive, and say which.
+    """Retry `attempt` for up to `wait` while another sandbox holds a drive, and name the holder.
 
-    It sleeps outside `attempt`, so that a signal ends the wait even if that defers signals.
+    It sleeps outside `attempt`, so that a signal ends the wait even if `attempt` defers signals.
     """
     turn, announced = DriveWait(wait or 0), None
     while True:

@@ -71,7 +71,7 @@ def _named(sandbox: Sandbox, which: str) -> Terminal:
 
 
 def _newest(sandbox: Sandbox, user: str | None) -> Terminal:
-    """Find the caller's newest terminal. Another user's could pose as it, to be typed into."""
+    """Find the caller's newest terminal. Skip other users', which could capture what is typed."""
     running = list(sandbox.terminals.list())
     if mine := [terminal for terminal in running if user or terminal.info.raw["own"]]:
         return mine[0]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pinfold.admin.uninstall import UninstallPlan
 
 _LOCK_WAIT_S = 30
-"""How long to wait for a server that holds the lock but is still starting, so cannot be found."""
+"""How long to wait for the home's lock while its holder, such as a starting server, is unknown."""
 
 
 def uninstall(yes: Yes = False) -> None:

@@ -99,7 +99,7 @@ def _snapshot_of(which: str, client: Client) -> Snapshot:
 
 
 def _branches(family: Sequence[SnapshotInfo]) -> Iterator[str]:
-    """Yield the lines to draw before each snapshot. Only a fork indents, to keep it narrow."""
+    """Yield the tree prefix of each snapshot's row. Only branches indent, to keep it narrow."""
     children = Counter(info.parent_id for info in family)
     left = children.copy()
     indents: dict[str | None, str] = {}

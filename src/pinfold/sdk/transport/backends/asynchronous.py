@@ -41,8 +41,8 @@ _NETWORK_ERRORS = (httpx.TransportError, ssl.SSLError)
 class WatchedTask:
     """Ticks for the watchdog of one request while a task waits, under asyncio or Trio.
 
-    httpx cannot go on after a timeout, and a task beside each read would slow a download by more
-    than a timer that lapses when it finds nobody waiting.
+    It uses one timer, which stops when no task is waiting. httpx cannot resume a read after a
+    timeout, and a helper task for each read would slow downloads.
     """
 
     def __init__(self, watch: Watch | None) -> None:

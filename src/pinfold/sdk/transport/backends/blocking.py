@@ -146,8 +146,8 @@ def _exchange(connection: socket.socket, request: Request) -> IncomingResponse:
         try:
             send_request(watched, request.method, request.target, request.headers, body)
         except OSError as error:
-            # A server that refuses a request may hang up on its body, and still have said why.
-            # TLS has errors of its own for that.
+            # A server that refuses a request may close mid-upload after answering, so read on.
+            # Any OSError may mean that, since TLS reports a close with errors of its own.
             if isinstance(error, TimeoutError):
                 raise
         return IncomingResponse(watched)
@@ -158,7 +158,7 @@ def _exchange(connection: socket.socket, request: Request) -> IncomingResponse:
 
 
 class _BodyError(Exception):
-    """Carries a failure to read a local file past the handlers for a failing socket."""
+    """Wraps an error in reading a local file, so that it is not handled as a socket error."""
 
     def __init__(self, error: OSError) -> None:
         self.error = error

@@ -32,7 +32,7 @@ class UnresponsiveError(ReadTimeoutError):
 
 
 class Watch(Protocol):
-    """This is a backend's view of a watchdog, which hears how a request fares and may end it."""
+    """A backend reports a request's progress to this watchdog interface, which may abort it."""
 
     def note_progress(self, *, answered: bool) -> None: ...
 

@@ -64,7 +64,7 @@ class WatchedSocket(io.RawIOBase):
                 count = transfer()
             except TimeoutError as error:
                 waited += self._step
-                # With an errno it is the kernel's verdict on the connection.
+                # With an errno, the kernel timed the connection out. Without, one tick ended.
                 if error.errno is not None or (self._timeout and waited >= self._timeout):
                     raise
                 if self._watch:
@@ -114,7 +114,7 @@ def _send(connection: WatchedSocket, prefix: bytes, content: bytes) -> None:
 
 
 class IncomingResponse:
-    """Parses a response. Making one waits for its head. Close it before the socket is reused."""
+    """Parses a response. The constructor blocks for the headers. Close it to reuse the socket."""
 
     status = 0
     keeps_alive = False
@@ -124,7 +124,7 @@ class IncomingResponse:
         """The headers, by their names in lower case."""
         self._stream = io.BufferedReader(connection)
         self._left: int | None = 0
-        """The unread bytes of the body or the chunk, or None if it ends with the connection."""
+        """The bytes left in the body or chunk, or None if the body runs until the socket closes."""
         self._more_chunks = self._after_chunk = False
         try:
             self._read_head()

@@ -66,7 +66,7 @@ class Origin(NamedTuple):
         return f"[{self.host}]" if ":" in self.host else self.host
 
     def proxy(self) -> SplitResult | None:
-        """Return the environment's HTTP proxy for this origin. None is used for this machine."""
+        """Return the environment's HTTP proxy for this origin, or None, as for this machine."""
         if self._is_this_machine():
             return None
         from urllib.request import getproxies, proxy_bypass
@@ -145,7 +145,7 @@ def websocket_options(origin: Origin, target: str) -> dict[str, Any]:
 
 
 def connect_failure(error: BaseException) -> str:
-    """Say why no connection was made, with the fix that OpenSSL's own words do not name."""
+    """Describe a failure to connect, adding advice for common TLS errors."""
     import ssl
 
     cause: BaseException | None = error
