@@ -77,7 +77,7 @@ class Background:
     def repeat(
         self, step: Callable[[], Awaitable[object]], every_s: float, *, at_once: bool = False
     ) -> None:
-        """Run `step` again and again, with a pause between. A lasting failure is logged once."""
+        """Run `step` periodically in the background. A repeated failure is logged only once."""
 
         async def loop() -> None:
             failure = None
@@ -122,7 +122,7 @@ _canceller: ContextVar[Canceller] = ContextVar("canceller", default=lambda wait:
 def cancelled_by(canceller: Canceller) -> Iterator[None]:
     """Let `canceller` end the `cancellable` waits within the block.
 
-    Nothing else is cancelled, so a boot that has begun is seen through.
+    Nothing else is cancelled, so a boot that has begun runs to completion.
     """
     outer = _canceller.get()
     token = _canceller.set(lambda wait: outer(canceller(wait)))
@@ -133,6 +133,6 @@ def cancelled_by(canceller: Canceller) -> Iterator[None]:
 
 
 async def cancellable(wait: Awaitable[T]) -> T:
-    """Await something that is safe to cancel, for as long as its outcome is still wanted."""
+    """Await `wait`, letting any enclosing `cancelled_by` block cancel it and raise."""
     outcome: T = await _canceller.get()(wait)
     return outcome

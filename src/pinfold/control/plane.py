@@ -1,4 +1,4 @@
-"""The control plane is put together here, recovered from what the last server left, and closed."""
+"""Assembles the control plane, recovers what the last server left, and shuts it down."""
 
 import asyncio
 import contextlib
@@ -219,7 +219,7 @@ class ControlPlane:
         background.start(self._supervisor.watch_sessions(started))
         await self._recover(instances)
 
-        # Begin the regular work. The numbers are the seconds between its turns.
+        # Begin the regular work. Each number is a job's interval in seconds.
         stack.push_async_callback(pool.close)
         pool.start(shortage)
         background.repeat(clock.follow, 1)
@@ -248,7 +248,7 @@ class ControlPlane:
             for s in active
             if s.id in instances and not (s.ending and instances[s.id].guest.closed.done())
         }
-        # Mounts with no session were taken by a boot that the last server did not live to record.
+        # Mounts with no session were taken by a boot that the last server died before recording.
         for (session_id,) in read.mounts.values("session_id"):
             if all(session.id != session_id for session in active):
                 await self._mounts.abandon(session_id)
@@ -270,7 +270,7 @@ class ControlPlane:
             log.info("adopted %d of %d sessions", len(adopted), len(active))
 
     async def _end(self, session: Session, reason: Reason, *, failed: bool) -> None:
-        """End a session now or else in the background, so that the server starts in any case."""
+        """End a session. On failure, retry in the background, so that the server still starts."""
         try:
             await self.sandboxes.stop(session.project, session.id, reason, failed=failed)
         except Exception:

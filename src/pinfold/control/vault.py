@@ -50,8 +50,8 @@ def load_key(home: Path, name: str, make: Callable[[], bytes] | None = None) -> 
 class Vault:
     """The vault encrypts with `secrets.key`, and also decrypts with each `secrets.NAME.key`.
 
-    A lost key is replaced so that the server can go on. What is stored from then on must stay
-    readable when the lost one turns up.
+    A lost key is replaced with a new one, so that the server can run. If the lost key turns up,
+    secrets stored under either key must be readable.
     """
 
     def __init__(self, home: Path) -> None:

@@ -1,4 +1,4 @@
-"""An actor is whom a call acts as in a session: its administrator, root, or one of its users."""
+"""An actor is the identity that a call runs as: a session's administrator, root, or a user."""
 
 import dataclasses
 import hashlib
@@ -48,7 +48,7 @@ class Actor:
     async def of(
         session: LiveSession, name: str | None, *, sudo: bool = False, confined: bool = False
     ) -> "Actor":
-        """Find whom to act as. A `confined` caller may not be root or the administrator."""
+        """Return a user's actor. A `confined` caller is refused root and the administrator."""
         if name is None:
             return Actor(session, None, sudo)
         if sudo:

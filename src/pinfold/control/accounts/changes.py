@@ -1,4 +1,4 @@
-"""Users and groups are added, changed and removed here, with their directories."""
+"""Adds, changes and removes a sandbox's users and groups, with their directories."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ class Accounts:
                 _require_apart(roster, home, "home")
             user = roster.add_user(name, uid=uid, home=home, shell=shell)
             roster.extras.limits[name] = dataclasses.replace(user.limits, **limits)
-            # As on Vercel, the administrator's group may enter it.
+            # As on Vercel, the administrator's group may enter the new home.
             gid = roster.administrator_ids()[1]
             if await self._root.make_home(home, uid=user.uid, gid=gid):
                 with contextlib.suppress(NotFoundError):
@@ -72,7 +72,7 @@ class Accounts:
         return user
 
     async def clear_after(self, user: User, *, delete_home: bool) -> None:
-        """End a removed user's processes, now that none can start, and delete its home if asked."""
+        """Kill a removed user's processes, now that none can start. Delete its home if asked."""
         await self._session.files(_by_number(user)).end_processes()
         try:
             if delete_home and (await self._root.stat(user.home, follow=False)).uid == user.uid:
@@ -101,7 +101,7 @@ class Accounts:
     async def set_member(self, name: str, user: str, *, writer: bool, reader: bool) -> Group:
         """Make a user a group's writer or reader or, with neither, no member of it.
 
-        If the rights that it loses cannot all be withdrawn, its processes are ended.
+        Processes that have the lost rights are killed. An old guest kills all of the user's.
         """
         async with self._editing() as roster:
             group = roster.shared_group(name)
@@ -111,7 +111,7 @@ class Accounts:
             if reader and name not in roster.extras.paths:
                 await self._share(roster, group)
             roster.set_membership(group, user, writer=writer, reader=reader)
-        # This follows the save, or a new command could start with the old rights.
+        # Withdraw only after the save, or a new command could start with the old rights.
         if not writer and (account := roster.find(user)):
             is_complete = await withdraw(self._root, roster, group, account)
             if not is_complete and user in (*group.members, *(() if reader else group.readers)):
@@ -152,7 +152,10 @@ def _ordinary(roster: Roster, name: str) -> User:
 
 
 def _require_apart(roster: Roster, text: str, field: str) -> None:
-    """Refuse a directory that overlaps another's: its writer could replace all that is below it."""
+    """Refuse a directory that belongs to the system, or overlaps a home or a group's directory.
+
+    Whoever may write to the outer directory could replace everything below it.
+    """
     path = PurePosixPath("/" + text.lstrip("/"))
     is_odd = not text.startswith("/") or ".." in path.parts
     if is_odd or str(path) in _COMMON or path.parts[1] in _SYSTEM:

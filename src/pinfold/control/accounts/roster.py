@@ -26,7 +26,7 @@ _DERIVED = range(2000, 60000)
 class Table:
     """A table is a file of colon-separated records, such as /etc/passwd.
 
-    The sandbox wrote it. What is not understood is passed over, and kept as it is.
+    The sandbox wrote the file, so a malformed line is ignored, and written back unchanged.
     """
 
     def __init__(self, content: bytes | None, *, width: int) -> None:
@@ -160,7 +160,7 @@ class Roster:
             raise ConflictError(f"The sandbox already has a user {name!r}.", code="user_exists")
         if len(self.users()) > MAX_USERS:
             raise InvalidRequestError(f"The sandbox has {MAX_USERS} users, which is the most.")
-        # Its group is written first, so that may be all that an interrupted attempt left.
+        # A user's group is written first, so an interrupted attempt may have left only the group.
         if self.group.get(name) == [name, "x", str(uid or _preferred_id(f"user {name}")), ""]:
             self._drop_group(name)
         if uid in self._taken_ids():
@@ -188,7 +188,7 @@ class Roster:
         return self.shared_group(name)
 
     def readers_gid(self, group: Group) -> int:
-        """Return the id of a group's readers, making their group if `groupadd` left none."""
+        """Return the gid for a group's readers, creating their Linux group if it is missing."""
         name = group.name + _READERS
         record = self.group.get(name)
         if not (gid := _number(record[2]) if record else None):
@@ -197,7 +197,7 @@ class Roster:
         return gid
 
     def gids_of(self, group: Group) -> list[int]:
-        """Return the id of a group's writers, and that of its readers if it has one."""
+        """Return the gid for a group's writers, and the gid for its readers if there is one."""
         readers = self.group.get(group.name + _READERS)
         return [*filter(None, (group.gid, _number(readers[2]) if readers else None))]
 

@@ -42,7 +42,7 @@ async def editing_roster(root: Files, image_user: str) -> AsyncIterator[Roster]:
 
 
 async def _changed_files(roster: Roster, extras_before: bytes) -> AsyncIterator[TreePiece]:
-    # A user exists once passwd names it, so that comes last.
+    # A user exists once passwd names it, so passwd is written last.
     files = {EXTRAS_PATH: text} if (text := roster.extras.content()) != extras_before else {}
     for name, table in (("gshadow", roster.gshadow), ("shadow", roster.shadow)):
         if table.changed and table.exists:

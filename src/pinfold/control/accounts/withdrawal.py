@@ -1,4 +1,4 @@
-"""This module ends a user's access to a group's directory, which can outlast its membership."""
+"""Revokes the access to a group's directory that a user would keep after losing membership."""
 
 import contextlib
 
@@ -13,7 +13,7 @@ from pinfold.model.machine.execution import ROOT, Program
 
 
 async def withdraw(root: Files, roster: Roster, group: Group, user: User) -> bool:
-    """Give the administrator a user's files in a group, and kill what runs with its old rights.
+    """Chown a user's files in a group to the administrator, and kill processes with lost rights.
 
     Return False if the guest is too old to do the killing.
     """
@@ -34,10 +34,10 @@ async def withdraw(root: Files, roster: Roster, group: Group, user: User) -> boo
 
 
 async def check_reader(session: LiveSession, user: User) -> None:
-    """Make sure, once in a session, that a read-only member owns nothing in its groups.
+    """Withdraw a user's write access, once per session, in each group that it may only read.
 
-    It may have made files where it could write: in another sandbox that had the same drive, or
-    before a snapshot. This waits for the user's first call, so that no boot pays for it.
+    The user may own files from when it could write: in another sandbox with the same drive, or
+    before a snapshot. This runs at the user's first call, so that it slows no boot.
     """
     async with session.locks.hold("reader", user.name):
         if user.name in session.checked_readers:

@@ -1,1 +1,1 @@
-"""Tokens are made, recognised and revoked here."""
+"""This package creates, verifies and revokes tokens."""

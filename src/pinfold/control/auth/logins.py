@@ -9,7 +9,7 @@ from pinfold.model.units import HOUR_MS, MINUTE_MS, SECOND_MS, now_ms
 
 LOGIN_LIFETIME_MS = 12 * HOUR_MS
 MAX_LOGINS = 16
-"""The most logins of one token. Another ends the oldest, so a read-only token can fill nothing."""
+"""The most logins per token. One more revokes the oldest, bounding what read-only tokens store."""
 CODE_PREFIX = "code_"
 CODE_LIFETIME_MS = 5 * MINUTE_MS
 MAX_CODES = 64

@@ -1,4 +1,4 @@
-"""New tokens are made here, never wider than their makers and never longer-lived."""
+"""Creates tokens. A new token never has more rights, or a longer life, than its maker may give."""
 
 import hashlib
 import secrets
@@ -100,7 +100,7 @@ def _expiry(maker: Caller, lifetime_ms: int | None, now: int) -> int:
 
 
 def _as_jwt(token_id: str, project: str, now: int, expires_at: int) -> str:
-    """Make a JWT for Vercel's clients, which read its claims. The server goes by its own record.
+    """Make a JWT for Vercel's clients, which read its claims. The server trusts only its record.
 
     The key is thrown away, so the signature is the secret, and nothing stored can forge a token.
     """

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 FRESH_S = 300
 USABLE_S = 3600
-"""How long keys last while the issuer is unreachable. One may have been withdrawn unseen."""
+"""How long cached keys are used while the issuer is unreachable, and may have revoked one."""
 FETCHES_PER_MINUTE = 6
 """The limit on fetches of keys, since anyone can send a token that names an unknown key."""
 _TIMEOUT_S = 10

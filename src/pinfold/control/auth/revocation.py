@@ -1,4 +1,4 @@
-"""A request is tied to its token, so that a long one ends when the token does."""
+"""Ends a request that is still running when its token expires or is revoked."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -1,4 +1,4 @@
-"""A ticket stands in for a token on the one WebSocket that Vercel's clients open with no header."""
+"""A ticket replaces a token on the one WebSocket that Vercel's clients open with no header."""
 
 import secrets
 from typing import NamedTuple

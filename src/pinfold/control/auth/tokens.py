@@ -1,6 +1,6 @@
-"""Tokens are created, verified and revoked here. One that is not recorded is no token.
+"""Creates, verifies and revokes tokens. Except for OIDC, only a recorded token is valid.
 
-The catalog has them all, and so does memory, where each request looks.
+Tokens are stored in the catalog and cached in memory, where each request looks them up.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 MAX_PROJECT_TOKENS = 10_000
 MAX_SANDBOX_TOKENS = 1000
-"""The most tokens of one sandbox. They count apart, so that it cannot use up the project's."""
+"""The most tokens of one sandbox. They are counted separately, and use none of the project's."""
 _REMEDY = "Get another from `pinfold token create`, or `pinfold setup` on the server's machine."
 
 
@@ -76,7 +76,7 @@ class Tokens:
     def watch(self, caller: Caller) -> Iterator[TokenWatch]:
         """Yield a watch that ends when the caller's token expires or is revoked."""
         self._watches.add(watch := TokenWatch(caller))
-        if self.is_revoked(caller.token_id):  # That may have happened since it was verified.
+        if self.is_revoked(caller.token_id):  # It may have been revoked since verification.
             watch.end()
         try:
             yield watch
@@ -117,9 +117,9 @@ class Tokens:
             await self._remove(filter(None, [self.record_of(caller)]))
 
     async def create(self, maker: Caller, grant: Grant) -> tuple[Token, str]:
-        """Return a new token's record, and the token itself, which cannot be had again."""
+        """Create a token. Return its record and its secret text, which is never available again."""
         async with self._changing:
-            # The maker may have been revoked during the wait, which would overlook this token.
+            # The maker may have been revoked during the wait. Its new token would escape that.
             self.require_current(maker)
             token, text = mint(self.behind(maker), grant)
             if grant.sandbox and grant.user:
@@ -135,7 +135,10 @@ class Tokens:
         return self._by_id.get(caller.token_id or "")
 
     def behind(self, caller: Caller) -> Caller:
-        """Return the caller that a login stands for, since what a browser makes must outlive it."""
+        """Return the caller whose token made a login, or `caller` itself if it is not a login.
+
+        A token created in the dashboard belongs to that parent, so that it outlives the login.
+        """
         login = self.record_of(caller) if caller.is_login else None
         parent = login and self._by_id.get(login.parent_id or "")
         return parent.caller() if parent else caller
@@ -148,7 +151,7 @@ class Tokens:
         return rows.page(page, rows.c.id.in_(governed), rows.c.expires_at > now_ms())
 
     async def revoke(self, caller: Caller, token_id: str) -> list[Token]:
-        """Revoke a token and all that came from it, and return those in that order."""
+        """Revoke a token and its descendants, and return them all, with that token first."""
         async with self._changing:
             self.require_current(caller)
             found = [each for each in self._governed_by(caller) if each.id == token_id]
@@ -159,7 +162,7 @@ class Tokens:
         return revoked
 
     async def revoke_user(self, sandbox_id: str, user: str) -> None:
-        """Revoke a removed user's tokens, which would be good for the next user of that name."""
+        """Revoke a removed user's tokens, or they would work for the next user of that name."""
         async with self._changing:
             await self._remove(t for t in self._of_sandbox(sandbox_id) if t.user == user)
 

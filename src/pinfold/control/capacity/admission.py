@@ -64,7 +64,7 @@ class _Waiter(NamedTuple):
 
 
 class WaitingLine:
-    """Requests wait here for room. Projects take turns, and each one's requests go in order."""
+    """Requests wait here for room. Projects take turns, and each is first in, first out."""
 
     def __init__(self) -> None:
         self._lines: dict[str, deque[_Waiter]] = {}
@@ -75,9 +75,9 @@ class WaitingLine:
         return sum(map(len, self._lines.values()))
 
     async def wait(self, project: str, take: Callable[[], bool], patience_s: float) -> None:
-        """Wait until `take`, which is tried in its turn, succeeds or time is up.
+        """Queue a request, and wait until its `take` succeeds or `patience_s` has passed.
 
-        If the line is full, this returns at once. Only `take` knows whether it succeeded.
+        A full line returns at once. No outcome raises, so `take` must record its own success.
         """
         if len(self) >= MAX_WAITING or len(self._lines.get(project, ())) >= MAX_WAITING_OF_PROJECT:
             return
@@ -136,7 +136,7 @@ class Admission:
 
     @contextlib.asynccontextmanager
     async def admitted(self, project: str, config: SandboxConfig) -> AsyncIterator[None]:
-        """Reserve a session's place, before any work is done for it.
+        """Reserve a session's place before any work is done, waiting for room. Raise if none comes.
 
         If the block succeeds the session is live, and keeps the place until its `release`.
         """
@@ -186,7 +186,7 @@ class Admission:
             self._end_boot(_BOOT[engine])
 
     async def rehearse(self, project: str, config: SandboxConfig) -> None:
-        """Wait or be refused as a new session would, but keep no place."""
+        """Wait or be refused as a new session would, then release the place at once."""
         async with self.admitted(project, config):
             pass
         self.release(project, config.resources)
@@ -215,7 +215,7 @@ class Admission:
         return Occupancy(self._load, self._sessions, len(self._line), shortage)
 
     async def enforce_capacity(self) -> None:
-        """Renew the limits that all sandboxes share, and empty the pool if they are near."""
+        """Reapply the limits that all sandboxes share, and empty the pool if usage is near them."""
         await asyncio.to_thread(self._envelope.enforce)
         self._measure()
         if self._lack(_Need(), _FULL):
@@ -249,7 +249,10 @@ class Admission:
         self._load, self._unmeasured = self._envelope.measure(), self._booting
 
     def _lack(self, need: _Need, full: float) -> str | None:
-        """Say which limit is too near, but not its use, which would tell of other projects."""
+        """Describe the limit that `need` would come too near, or return None if it fits.
+
+        The message omits current usage, which would reveal other projects' activity.
+        """
         load, need = self._load, need.plus(self._unmeasured)
         if load.memory + need.memory > load.memory_limit * full:
             return (
@@ -261,7 +264,7 @@ class Admission:
                 f"Sandboxes leave too few of their {load.process_limit:,} processes "
                 "(capacity.processes in config.toml). Stop some, or try again later."
             )
-        # The server and the host live on the reserve, so some of it is always in use.
+        # The server and the host run in the reserve, so some of it is always in use.
         if load.host_available - need.memory < load.reserve * (0.5 + _FULL - full):
             return "The machine is short of memory. Stop sandboxes or other programs on it."
         return None

@@ -77,7 +77,7 @@ class Quotas:
         self.add(project, resources)
 
     def add(self, project: str, resources: Resources) -> None:
-        """Count a session without checking it, as one that already runs counts past a quota."""
+        """Count a session without checking quotas, since one that already runs must be counted."""
         self._running[project].update(_shares(resources))
 
     def release(self, project: str, resources: Resources) -> None:
@@ -91,7 +91,7 @@ class Quotas:
         limit, setting = self._quotas.of(project, "sandboxes")
         async with self._counting.hold(project):
             if limit is not None:
-                # The query leaves these out, since one of them may be recorded at any moment.
+                # The query skips starting sandboxes, since one may be recorded at any moment.
                 starting = [each for owner, each in self._unrecorded if owner == project]
                 rows = self._read.sandboxes
                 recorded = rows.count(rows.c.name.not_in(starting), project=project)

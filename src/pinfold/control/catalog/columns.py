@@ -15,11 +15,11 @@ from pinfold.model.records import SandboxConfig
 UNREADABLE_ARGV = ["(encrypted with a key that the server lacks)"]
 
 _vaults: weakref.WeakKeyDictionary[sa.Dialect, Vault] = weakref.WeakKeyDictionary()
-"""Each catalog's vault, by dialect: all catalogs share the column types, which get only that."""
+"""Each catalog's vault, keyed by dialect: the shared column types are passed nothing else."""
 
 
 def encrypt_with(engine: sa.Engine, vault: Vault) -> None:
-    """Give the encrypted columns of that engine their key."""
+    """Set the vault that encrypts and decrypts the columns of `engine`."""
     _vaults[engine.dialect] = vault
 
 
@@ -48,7 +48,7 @@ class Json(sa.TypeDecorator[Any]):
 
 
 class Arguments(Json):
-    """Stores a command line encrypted. Without its key, the command is listed under a stand-in."""
+    """Stores a command line encrypted. If the key is missing, it reads back as a placeholder."""
 
     cache_ok = True
 
@@ -95,7 +95,7 @@ class Config(Json):
 
 @dataclasses.dataclass(frozen=True)
 class _LockedVariables(Mapping[str, str]):
-    """This stands in for variables whose key is missing. Reading fails; storing loses nothing.
+    """Holds variables that cannot be decrypted. Reading them raises, but saving loses nothing.
 
     Failing when the row is read would make its sandbox impossible to list, stop or copy files from.
     """

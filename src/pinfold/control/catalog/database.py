@@ -28,7 +28,7 @@ from pinfold.model.units import MIB
 
 T = TypeVar("T")
 _LOG_ROOM = 16 * MIB
-"""The disk space set aside for SQLite's log: what it holds before its index needs more."""
+"""The space preallocated for SQLite's log: as much as the log holds before its index must grow."""
 
 
 class Tables:
@@ -49,7 +49,7 @@ class Tables:
 
 
 class Transaction(Tables):
-    """A transaction is the tables during a write, with what is to follow if that commits."""
+    """A transaction gives access to the tables during a write, and collects its after-effects."""
 
     notices: list[Notice]
     """The notices that the catalog publishes as events once the transaction commits."""
@@ -101,7 +101,7 @@ class Catalog:
     def write(self, change: Callable[[Transaction], T], *, sync: bool = True) -> asyncio.Future[T]:
         """Run `change` as one transaction, in the order of the calls, even if nobody waits.
 
-        Without `sync` it survives the server's death, but perhaps not the machine's.
+        Without `sync`, the write survives a crash of the server, but perhaps not of the machine.
         """
         tables = self._synced if sync else self._unsynced
         notices: list[Notice] = []
@@ -141,7 +141,7 @@ class Catalog:
 
 
 def _continue_sequence(tables: Tables) -> None:
-    """Keep new rows after the stored ones, even if the clock is now behind the last server's."""
+    """Make new ids sort after the stored ones, even if the clock has gone back since then."""
     continue_after(tables.sessions.highest("sequence") or 0)
     for rows in (
         tables.sandboxes,

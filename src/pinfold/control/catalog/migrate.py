@@ -1,8 +1,8 @@
-"""A catalog of any earlier release is brought up to date here.
+"""Migrates the catalog of any earlier release to the current format.
 
 SQLite leaves what a migration replaced in free pages and in its log, and erasing those remnants
 cannot be part of the transaction. So the transaction leaves a mark in `user_version`, and whoever
-opens a marked catalog erases them, however often that is cut short.
+opens a marked catalog erases the remnants, so an interrupted erasure is retried.
 """
 
 import contextlib
@@ -31,13 +31,16 @@ _REDACTIONS = {
         UPDATE commands SET argv = '["(left out)"]'
     """
 }
-"""The SQL that blanks, in a copy, what each format held in clear. Its release can still open it."""
+"""The SQL that blanks each format's cleartext secrets, in a copy that its release can open."""
 
 
 def migrate(
     connection: sa.Connection, path: Path, vault: Vault, settings: Settings, migrations: Path
 ) -> str:
-    """Copy and migrate the catalog within the caller's transaction, and return its format."""
+    """Back up and migrate the catalog in the caller's transaction, and return its format.
+
+    Backups from earlier upgrades are deleted, except for the latest few.
+    """
     known = _formats(migrations)
     current = MigrationContext.configure(connection).get_current_revision()
     if current == known[0]:

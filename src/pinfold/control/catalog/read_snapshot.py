@@ -14,7 +14,7 @@ FILE_NAME = "catalog.db"
 
 
 class ReadSnapshot:
-    """Holds a read of a catalog of any format open. Close it soon, since it grows the log."""
+    """Holds a read transaction on a catalog of any format. SQLite's log grows until it closes."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -31,7 +31,7 @@ class ReadSnapshot:
             undo.pop_all()
 
     def save(self, target: Path, *, redaction: str | None = None) -> None:
-        """Make a checked and durable copy, which takes its name only when whole. Blocks.
+        """Write a verified, synced copy, and rename it to `target` once complete. This blocks.
 
         What the SQL in `redaction` overwrites is nowhere in the copy, not even in unused space.
         """

@@ -20,8 +20,8 @@ def search_sandboxes(
 ) -> Page[Sandbox]:
     """Return a page of the sandboxes that have a prefix and tags.
 
-    A few matches are looked up and sorted, while many are met soon enough by reading in order.
-    SQLite cannot tell beforehand which it will be, so this asks each index first.
+    With few matches it is faster to fetch and sort them, and with many to scan in page order.
+    SQLite cannot predict which case applies, so this counts each index's matches first.
     """
     rows, tag = tables.sandboxes, schema.sandbox_tags.c
     conditions, lookups = rows.starting_with("name", prefix), []
@@ -35,6 +35,6 @@ def search_sandboxes(
     for lookup in lookups:
         ids = tables.connection.execute(lookup.limit(_FEW + 1)).scalars().all()
         if len(ids) <= _FEW:
-            # Naming the project again would draw SQLite to the index that has all its sandboxes.
+            # Filtering by project too would make SQLite scan the index of all its sandboxes.
             return rows.page(page, rows.c.id.in_(ids), *conditions)
     return rows.page(page, *conditions, project=project)

@@ -17,7 +17,7 @@ from pinfold.model.units import MIB, format_duration, format_size, now_ms
 STDIN_PATIENCE_S = 20
 _CATCH_UP_S = 2
 _CATCH_UP_BYTES = 4 * MIB
-"""The most output that `catch_up` awaits. The buffers hold less, so more means it is still busy."""
+"""The most output that `catch_up` awaits. Buffers hold less, so more means a busy command."""
 
 
 class StdinBlockedError(PinfoldError):
@@ -84,7 +84,7 @@ class CommandHandle:
         self.blame: Reason | None = None
         """The reason why the server killed one of its processes, reported if the command fails."""
         self.ending: Reason | None = None
-        """The reason why its session is ending. A later exit is put down to that."""
+        """The reason why its session is ending. It is reported for any later exit."""
         self._channel = channel
         self._ended = asyncio.Event()
         self._stdin_turn = asyncio.Lock()
@@ -98,7 +98,7 @@ class CommandHandle:
         return self.record
 
     async def write_stdin(self, data: bytes, *, offset: int | None, close: bool) -> int:
-        """Write to the command's stdin, and return how many bytes that has taken in all."""
+        """Write to the command's stdin, and return the total bytes written to it so far."""
         if (channel := self._channel) is None or self._ended.is_set():
             raise InputClosedError("The command has ended, so its stdin is closed.")
         try:
@@ -119,7 +119,7 @@ class CommandHandle:
             self._channel.resize(size)
 
     async def catch_up(self) -> None:
-        """Stop waiting for stalled readers, and take in an exit that was stuck behind them."""
+        """Stop waiting for stalled readers, and wait briefly for an exit that they delayed."""
         spool, enough = self.spool, self.spool.cursor + _CATCH_UP_BYTES
         was_held_up = self._held_up
         spool.hurry()
@@ -127,7 +127,7 @@ class CommandHandle:
             await spool.until(lambda: self._ended.is_set() or spool.cursor > enough, _CATCH_UP_S)
 
     async def pump(self, resources: Resources, pace: Pace) -> bool:
-        """Spool the output until the command exits. Return False if the session went first."""
+        """Spool the output until the command exits. Return False if the session ends first."""
         assert self._channel
         with contextlib.suppress(SandboxStoppedError):
             while events := await self._channel.receive():
@@ -152,7 +152,7 @@ class CommandHandle:
         self.spool.finish()
 
     async def discard_daemons(self, why: str) -> None:
-        """Stop keeping daemons' output, and say so in it. Cancel `pump_daemons` first."""
+        """Stop keeping daemons' output, and append `why` to it. Cancel `pump_daemons` first."""
         assert self._channel
         self._channel.release()
         self.spool.stop_waiting()

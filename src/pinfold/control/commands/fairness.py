@@ -1,7 +1,7 @@
 """This module keeps one sandbox's flood of output from slowing the others' requests.
 
-A request takes a dozen turns of the event loop, and in each a flood would put a whole chunk ahead
-of it. So floods go one chunk to a turn between them, and stand aside for a request that is new.
+A request takes a dozen turns of the event loop, and a flood would add a whole chunk to each turn.
+So all floods together handle one chunk per turn, and pause while a new request is served.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ class Fairness:
         """The start time and the path of each request that is being served, oldest first."""
         self._turn = asyncio.Lock()
         self._repaid_at = 0.0
-        """The time by which floods will have made up for all their waiting."""
+        """The time at which floods' past pauses will have averaged down to `_MOST_ASIDE`."""
 
     @contextlib.contextmanager
     def serving(self, path: str) -> Iterator[None]:
@@ -61,7 +61,7 @@ class Fairness:
 
 
 class Pace:
-    """Measures one stream of a session's output, and has it give way once it is a flood."""
+    """Measures one stream of a session's output, and throttles it once it is a flood."""
 
     def __init__(self, fairness: Fairness, session_id: str) -> None:
         self._fairness = fairness

@@ -55,7 +55,7 @@ class Followers:
         return release
 
     def take_large_buffer(self, sandbox_id: str) -> bool:
-        """Take a large buffer if one is free. Return it once the client has taken the data.
+        """Reserve a large buffer if one is free. Release it once the client has taken the data.
 
         Large writes are what makes output fast, but a client that never reads keeps its last one.
         """

@@ -23,7 +23,7 @@ from pinfold.model.units import GIB
 
 KEPT_COMMANDS = 1000
 KEPT_OUTPUT_BYTES = GIB
-"""The most output kept for a sandbox over all its sessions, which `KEPT_COMMANDS` also spans."""
+"""The most output kept per sandbox. Like `KEPT_COMMANDS`, it covers all the sandbox's sessions."""
 _SWEPT_AT_ONCE = 200
 
 _commands = schema.commands.c
@@ -54,7 +54,7 @@ class CommandHistory:
         self._sessions: dict[str, Session] = {}
         """The session of each running sandbox, by the sandbox's id."""
         self._unpruned: set[str] = set()
-        """The sandboxes that keep more than the limits allow, because a reader still needs it."""
+        """The sandboxes whose history is over the limits, because readers need the excess."""
 
     def open_session(self, session: Session) -> None:
         self._sessions[session.sandbox_id] = session
@@ -86,7 +86,7 @@ class CommandHistory:
         return self.reopen(record)
 
     def with_key_of(self, command: Command) -> Command | None:
-        """Find the command that the same user started under the same key, in any session."""
+        """Find the user's command with this idempotency key. Raise if its arguments differ."""
         found = self._catalog.read.commands.all(sandbox_id=command.sandbox_id, key=command.key)
         earlier = next((each for each in found if each.user == command.user), None)
         if earlier and earlier.argv != command.argv:
@@ -96,7 +96,7 @@ class CommandHistory:
     def reopen(self, record: Command) -> CommandHandle:
         if record.exit_code is not None:
             return CommandHandle(record, self.spool_of(record))
-        # It is only just starting, or its session's end is yet to be recorded.
+        # The command is only just starting, or its session's end is yet to be recorded.
         spool = Spool.load(self.spool_path(record))
         spool.mark_exit()
         spool.holds.abandon()
@@ -114,7 +114,7 @@ class CommandHistory:
         return recorded | {key: b.used_bytes for key, b in self._budgets.items() if b.in_use}
 
     # A crash of the machine ends every command anyway, so these writes need not wait for the disk.
-    # Only a key must outlast it, or its command would run again.
+    # Only an idempotency key must survive a crash, or its command would run again.
 
     def save_start(self, command: Command) -> asyncio.Future[Command]:
         return self._catalog.write(lambda t: t.commands.insert(command), sync=bool(command.key))
@@ -173,10 +173,10 @@ class CommandHistory:
         await _remove([self._directory / sandbox_id])
 
     async def trim_output(self) -> None:
-        """Fit output to what files leave of each disk, and prune what readers have let go of."""
+        """Delete output that no longer fits beside a sandbox's files, and retry deferred prunes."""
         for sandbox_id, session in [*self._sessions.items()]:
             budget, disk_bytes = self._budget(sandbox_id), session.resources.disk_bytes
-            # Measuring files costs, so it is done often only where the output is worth it.
+            # Measuring files is slow, so it is done often only for sandboxes with much output.
             is_large = budget.counted_bytes > disk_bytes // 16
             size = self._sizes.shown_size if is_large else self._sizes.size
             if (files_bytes := size(session.volume or "")) is not None:
@@ -215,7 +215,7 @@ class CommandHistory:
         return closed
 
     async def _record_sizes(self, budgets: Iterable[OutputBudget]) -> None:
-        """Tell the catalog of finished commands' output that daemons or the budget have changed."""
+        """Record the new size of finished commands' output that has grown or been trimmed."""
         changes = [(budget, *change) for budget in budgets for change in budget.unrecorded()]
 
         def record(tables: Tables) -> None:
@@ -253,7 +253,10 @@ def beyond_limits(commands: Iterable[tuple[str, str | None, int]]) -> set[str]:
 
 
 def _overflow(newest_first: list[tuple[str, str | None, int]], room: int) -> set[str]:
-    """Return the ids beyond `room`: the oldest of the user with most, so none evicts another's."""
+    """Return the ids to drop so that the rest fit in `room`.
+
+    The heaviest user's oldest commands go first, so that no user can evict another's.
+    """
     used: Counter[str | None] = Counter()
     ranked = []
     for command_id, user, cost in newest_first:

@@ -1,7 +1,7 @@
 """The output budget limits a sandbox's output to the part of its disk that its files leave.
 
-Output gives way to files and never the reverse, so a long log cannot make a write fail. When the
-room is used up, old output that no reader is owed goes first. If there is none, commands wait.
+Output is dropped to make room for files, so a long log cannot make a write fail. When the room
+is used up, old output that no reader still needs is deleted. If there is none, commands block.
 """
 
 import math
@@ -49,7 +49,7 @@ class OutputBudget:
         self.limit_bytes = 2**62
         """The room for output. Only a session sets it, since a stopped sandbox prints nothing."""
         self._ceiling_bytes = self.limit_bytes
-        """The hard limit: `limit_bytes`, or more where files took room that readers still held."""
+        """The hard limit. It exceeds `limit_bytes` if files grew while readers held output."""
         self._directory = directory
         self._catalog = catalog
         self._sandbox_id = sandbox_id
@@ -71,7 +71,7 @@ class OutputBudget:
 
     @property
     def counted_bytes(self) -> int:
-        """Return the output's size, less closed commands' until `_load` has read theirs."""
+        """Return the output's size. Closed commands count only after `_load` has run."""
         return self._closed_bytes + sum(each.disk_bytes for each in self._open.values())
 
     def fit(self, disk_bytes: int, files_bytes: int = 0) -> None:
@@ -120,7 +120,7 @@ class OutputBudget:
             self._take_closed(command_id)
 
     def close_idle(self) -> bool:
-        """Let go of the spools that nobody uses, and return whether there were any."""
+        """Close the spools that nobody uses, and return whether there were any."""
         idle = [
             command_id
             for command_id, entry in self._open.items()
@@ -136,20 +136,20 @@ class OutputBudget:
         return bool(idle)
 
     def trim(self) -> None:
-        """Drop what no longer fits, as far as readers allow."""
-        # Until something has been counted, there is no more than the history keeps.
+        """Delete the output that is over the limit, except what readers still need."""
+        # Before `_load`, output is within the history's own cap, so a large limit needs no check.
         if self._closed is not None or self.limit_bytes < 2 * GIB:
             self._free(self.used_bytes - self.limit_bytes, writer=None)
 
     def admits_checkpoint(self, spool: Spool, size: int) -> bool:
-        """Say whether a terminal's screen fits. Screens cannot be dropped, so get a quarter."""
+        """Say whether a terminal's screen fits. Being undroppable, screens share a quarter."""
         spools = (each.spool for each in self._open.values())
         others = sum(each.checkpoint_bytes for each in spools if each and each is not spool)
         return others + size <= self.limit_bytes // 4
 
     @property
     def _small_bytes(self) -> int:
-        """Return the size that any command may print. A thousand take a quarter of the room."""
+        """Return the size that a command may always print, about a 4,000th of the room."""
         return min(max(self.limit_bytes // 4096, 4 * KIB), 256 * KIB)
 
     @property
@@ -158,7 +158,7 @@ class OutputBudget:
         return self.limit_bytes // 16
 
     def admit(self, spool: Spool, size: int) -> bool:
-        """Make room for `size` more bytes in a spool, and return whether there is."""
+        """Delete old output to fit `size` more bytes in a spool, and return whether they fit."""
         if spool.disk_bytes + size <= self._small_bytes:
             return True
         writers = sum(each.recorded_bytes is None for each in self._open.values())
@@ -199,9 +199,11 @@ class OutputBudget:
         return before - spool.disk_bytes
 
     def _in_order_of_dropping(self, writer: _Tracked | None) -> list[tuple[str, _Tracked]]:
-        """List what may be dropped. The user with the most loses first, and to nobody who has more.
+        """List the outputs that may be dropped, the heaviest user's first.
 
-        Of that user's, finished commands go from the oldest, then running ones from the largest.
+        A user who has less output than the `writer`'s user loses nothing.
+
+        Per user, finished commands go first, oldest first, and then running ones, largest first.
         Short outputs go last, since they free next to nothing.
         """
         entries = [item for item in (self._load() | self._open).items() if item[1].disk_bytes]

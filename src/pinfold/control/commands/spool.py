@@ -1,7 +1,7 @@
 """The spool keeps the start and the latest part of a command's output on disk, for all readers.
 
 The spool is a directory of segments. Each is named by its cursor, the count of output bytes before
-it, and holds records of a header and data. Past the cap the second-oldest segment goes, unless a
+it, and holds records of a header and data. Past the cap, the second-oldest is deleted, unless a
 reader still needs it: then the command waits, as it would on a full pipe.
 """
 
@@ -80,7 +80,7 @@ class Spool:
     def __init__(self, directory: Path, budget: Budget | None = None) -> None:
         self._budget = budget
         self.directory = directory
-        """The spool's directory. Other files in it must start with a letter, and go with it."""
+        """The spool's directory. Other files in it start with a letter, and are deleted with it."""
         self._changed = asyncio.Event()
         self.holds = Holds(directory, self._changed.set)
         self.cursor = 0
@@ -107,7 +107,7 @@ class Spool:
     ) -> "Spool":
         """Open a spool that was written earlier, up to its last whole record.
 
-        Finding that means reading a segment, unless the output is known to end at `exit_cursor`.
+        Finding that record reads a segment, unless the output is known to end at `exit_cursor`.
         """
         spool = cls(directory, budget)
         with contextlib.suppress(FileNotFoundError), os.scandir(directory) as entries:
@@ -146,15 +146,15 @@ class Spool:
         return None
 
     async def until(self, ready: Callable[[], bool], timeout: float = math.inf) -> None:
-        """Wait until `ready`, which is asked again at each change of the output or its holds."""
+        """Wait until `ready()` or the timeout, rechecking when the output or its holds change."""
         deadline = time.monotonic() + timeout
         while not ready() and (left := deadline - time.monotonic()) > 0:
             await self._change(left)
 
     async def append(self, outputs: Sequence[Output]) -> None:
-        """Add output, once its readers, its sandbox's budget and the disk leave room for it.
+        """Append output, waiting until its readers, its sandbox's budget and the disk leave room.
 
-        It is dropped only if the disk refuses it as the command is being ended. Readers are told.
+        Output is lost only if a write fails while the command is being ended. Readers see the gap.
         """
         size = sum(len(output.data) for output in outputs)
         parts = _as_records(outputs)
@@ -186,12 +186,12 @@ class Spool:
         self._changed.set()
 
     def hurry(self, seconds: float = math.inf) -> None:
-        """Keep more for stalled readers, so that a command which is told to end can do so."""
+        """Raise the spool's cap for `seconds`, so that a stalled reader cannot block an exit."""
         self._hurried_until = max(self._hurried_until, time.monotonic() + seconds)
         self._changed.set()
 
     def stop_waiting(self) -> None:
-        """Accept further output without waiting. The guest is gone, so that is 1 MiB at most."""
+        """Accept further output without waiting. The guest is gone, so at most 1 MiB remains."""
         self._never_waits = True
         self.hurry()
 
@@ -201,7 +201,7 @@ class Spool:
         return SpoolReader(self, self.holds.add(hold, returning=returning))
 
     def drop_segment(self) -> bool:
-        """Drop the part that is least worth keeping, and return False if a reader needs it."""
+        """Delete the least useful segment. Return False if it must stay, as for a reader."""
         if self.is_empty:
             return False
         index = self._next_to_drop()
@@ -225,7 +225,7 @@ class Spool:
         self.checkpoint_bytes = 0
 
     def press_readers(self) -> None:
-        """Ask the readers that still need the next segment to be dropped to let go of it."""
+        """Ask the readers that hold the next segment due for deletion to advance past it."""
         if not self.is_empty:
             self.holds.press(self._end_of(self._next_to_drop()))
 
@@ -297,7 +297,7 @@ class Spool:
 
 
 class SpoolReader:
-    """Reads a spool in order. An unnamed hold moves with it, and a named one when confirmed."""
+    """Reads a spool in order. Reading advances an unnamed hold; a named one needs `confirm`."""
 
     def __init__(self, spool: Spool, hold: Hold) -> None:
         self._spool = spool
@@ -317,7 +317,7 @@ class SpoolReader:
         await self._spool.until(lambda: self.cursor < self._spool.cursor or self.at_end, timeout)
 
     def read(self, most: int, *, end: int | None = None) -> list[Chunk | Dropped]:
-        """Return up to `most` bytes of what lies before `end`; nothing only if there is none."""
+        """Return up to `most` bytes before `end`. The list is empty only if none are left."""
         end = self._spool.cursor if end is None else min(end, self._spool.cursor)
         found: list[Chunk | Dropped] = []
         while not found and self.cursor < end:

@@ -1,8 +1,8 @@
-"""A hold says that a reader is still owed a command's output, and for how long.
+"""A hold keeps a command's output from being deleted until a reader has received it.
 
-A reader that gives itself a name says how much has reached it, so its hold also covers bytes that
-were sent and lost. The name lets it claim the hold again after a cut or a restart of the server.
-For that it is saved in a note: a small file beside the output, which terminals have too.
+A named reader confirms how much it has received, so its hold also covers bytes that were sent
+and lost. The name lets it reclaim the hold after a disconnect or a restart of the server.
+So named holds are saved in a note: a small file beside the output. Terminals use notes too.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 RECONNECT_GRACE_S = 60
 """How long a named reader that knows it was cut off has to return. Our clients retry for 30 s."""
 STALLED_GRACE_S = 3600
-"""How long a stalled reader has to return, since it learns of the cut only when it next reads."""
+"""How long a stalled reader has to return, since it notices a disconnect only when it reads."""
 UNNAMED_GRACE_S = 10
 MAX_ABSENT = 64
 _FORMAT = 1
@@ -34,7 +34,7 @@ _SAVED_AFTER_S = 0.25
 
 @dataclass(slots=True, eq=False)
 class Hold:
-    """A hold is one reader's claim on a command's output, which keeps that from being dropped."""
+    """A hold is one reader's claim on a command's output, which keeps the output from deletion."""
 
     cursor: float
     """The start of the output that is wanted, or infinity if the reader waits only for the exit."""
@@ -75,7 +75,7 @@ class Holds:
         note = read_note(self._path)
         self._saved = [tuple(each) for each in note[0]["readers"]] if note else []
         for name, patience_s, keeps_alive in self._saved:
-            # One that only waits is never stalled, so it is back at once or not at all.
+            # A client that only awaits the exit never stalls, so it reconnects at once or never.
             grace_s = RECONNECT_GRACE_S if patience_s == 0 else STALLED_GRACE_S
             patience_s = math.inf if patience_s is None else patience_s
             hold = Hold(0 if patience_s else math.inf, patience_s, name, keeps_alive, unaware=True)
@@ -88,7 +88,7 @@ class Holds:
         self._add_absent(Hold(0, math.inf, active_at=now, expires_at=now + UNNAMED_GRACE_S))
 
     def add(self, hold: Hold, *, returning: bool = True) -> Hold:
-        """Add a connected reader's hold, in place of the one that it had before."""
+        """Add a connected reader's hold. If the reader is `returning`, remove its earlier hold."""
         same = (each for each in self._current() if each.name == hold.name)
         if returning and (earlier := next((e for e in same if e.name or e.absent), None)):
             self._holds.remove(earlier)
@@ -106,7 +106,7 @@ class Holds:
             self._on_change()
 
     def confirm(self, name: str, cursor: int, *, done: bool) -> None:
-        """Take a reader's word that it has the output up to `cursor`, or wants no more."""
+        """Advance a named reader's hold to `cursor`, or remove the hold if the reader is `done`."""
         for hold in [each for each in self._current() if each.name == name]:
             if done:
                 self.remove(hold)
@@ -136,7 +136,7 @@ class Holds:
         return any(self._blocks(hold, cursor) for hold in self._current())
 
     def press(self, cursor: int) -> None:
-        """Ask the readers that hold output before `cursor` to let go of what they can."""
+        """Ask the readers that hold output before `cursor` to advance their holds."""
         for hold in self._current():
             if not hold.pressed and self._blocks(hold, cursor):
                 hold.pressed = True
@@ -217,9 +217,9 @@ def read_note(path: Path) -> tuple[dict[str, Any], bytes] | None:
 
 
 def write_note(path: Path, fields: dict[str, Any], body: bytes = b"") -> None:
-    """Replace the note, or log why not.
+    """Replace the note atomically. A failure is logged, not raised.
 
-    A full disk must not take a command away from whoever is about to free some space.
+    Otherwise a full disk would break the very command that is meant to free some space.
     """
     draft = path.with_suffix(".new")
     try:

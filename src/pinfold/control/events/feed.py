@@ -1,7 +1,7 @@
 """The latest events are kept in memory, for the clients that follow them.
 
-A follower is only a place in the one list. So a slow one costs nothing and holds up nobody: it
-falls off the end, and is told so.
+A follower is only a position in one shared list, so a slow one costs nothing and blocks nobody.
+If its next event has been discarded, it gets `events.dropped`.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from pinfold.model.units import now_ms
 MAX_EVENTS = 10_000
 MAX_FOLLOWERS = 1024
 MAX_PROJECT_FOLLOWERS = 128
-"""The most followers of each project, and of operators, whatever the projects take."""
+"""The most followers per project. Operators have a separate allowance of the same size."""
 MAX_SANDBOX_FOLLOWERS = 16
 _BATCH = 100
 _DROPPED = "Some events may be missing here: they were too old, or the server restarted."
@@ -86,7 +86,7 @@ class Events:
                     follower.place = self.latest
 
     def follow(self, caller: Caller, after: int | None) -> Follower:
-        """Add a follower until it `leave`s. An `after` of 0 means all that is kept, None now."""
+        """Add a follower until `leave`. `after=0` replays all kept events, and None skips them."""
         self._require_room(caller)
         # The latest event's serial would tell when another project last acted.
         present = self._next_serial()

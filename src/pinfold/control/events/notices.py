@@ -1,4 +1,4 @@
-"""A notice is what an event says, and who may hear it."""
+"""A notice is an event's content, together with who may see the event."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -141,7 +141,7 @@ def of_commit(drive: Drive, writer: Session | None) -> Notice:
 
 
 def of_token(kind: EventType, token: Token, what: str) -> Notice:
-    """Return a notice about a token, for those who can list it: no project sees an operator's."""
+    """Return a notice for those who may list the token. No project sees an operator's token."""
     label = f" ({token.name})" if token.name else ""
     return Notice(
         kind,

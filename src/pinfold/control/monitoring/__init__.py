@@ -1,1 +1,1 @@
-"""The server reports on itself here: usage, warnings, the audit log and its health."""
+"""This package reports the server's usage, warnings and health, and keeps its audit log."""

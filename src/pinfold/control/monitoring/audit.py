@@ -33,7 +33,7 @@ _DISK_ERRORS = (sqlite3.Error, OSError)
 
 
 class AuditLog:
-    """Buffers audit records, writes them to the file in batches, and searches that."""
+    """Buffers audit records, writes them to the file in batches, and searches the file."""
 
     def __init__(self, file: AuditFile) -> None:
         self._file = file
@@ -50,7 +50,7 @@ class AuditLog:
     async def open(cls, path: Path, max_bytes: int = MAX_BYTES) -> AsyncIterator["AuditLog"]:
         audit = cls(AuditFile(path, max_bytes))
         try:
-            with contextlib.suppress(*_DISK_ERRORS):  # The first write says so.
+            with contextlib.suppress(*_DISK_ERRORS):  # The first write will log the error.
                 await audit._call(audit._file.check_format)
             yield audit
         finally:
@@ -60,7 +60,10 @@ class AuditLog:
             audit._thread.shutdown()
 
     def record(self, entry: AuditRecord) -> None:
-        """Add a record to those that will be written. This never waits, and never fails."""
+        """Queue a record. It is dropped and counted if the queue is full or refusals flood in.
+
+        This never waits, and never raises.
+        """
         if entry.is_refusal and not self._refusals.admit(entry):
             return
         if len(self.unwritten) < MAX_UNWRITTEN:
@@ -72,11 +75,11 @@ class AuditLog:
     async def select(
         self, equal: Mapping[str, str], past: int | None, *, descending: bool, limit: int
     ) -> list[tuple[int, AuditRecord]]:
-        """Search all that was recorded before the call, except what the disk has refused."""
+        """Search all that was recorded before the call, except records that failed to write."""
         query = functools.partial(
             self._file.select, equal, past, descending=descending, limit=limit
         )
-        # Searches take turns, so that no number of them can hold writes up until some are lost.
+        # Searches take turns, so that a flood of them cannot delay writes until records are lost.
         async with self._reading:
             await self._write()
             try:

@@ -52,7 +52,7 @@ class AuditRecord(NamedTuple):
     sandbox: str | None = None
     detail: str | None = None
     calls: int | None = None
-    """The number of unrecorded calls that an `audit.skipped` or `audit.lost` record stands for."""
+    """The number of unrecorded calls that an `audit.skipped` or `audit.lost` record reports."""
 
     @property
     def is_refusal(self) -> bool:
@@ -60,7 +60,7 @@ class AuditRecord(NamedTuple):
 
     @property
     def category(self) -> str:
-        """Return the `shelf` column. The fullest is trimmed, so a flood evicts only its kind."""
+        """Return the category (`shelf`). The largest is trimmed, so a flood evicts only its own."""
         kind = "refused" if self.is_refusal else self.action.partition(".")[0]
         return f"{self.project or ''} {kind}"
 
@@ -93,7 +93,7 @@ class AuditFile:
             pass
 
     def append(self, entries: Sequence[AuditRecord]) -> None:
-        """Add all of the entries or none, and trim the file to its size."""
+        """Add the entries atomically, and delete old ones if the file is over its size limit."""
         with self._opened() as db, db:
             db.execute("BEGIN IMMEDIATE")
             (serial,) = db.execute("SELECT coalesce(max(serial), 0) FROM entries").fetchone()
@@ -110,7 +110,7 @@ class AuditFile:
     def select(
         self, equal: Mapping[str, str], past: int | None, *, descending: bool, limit: int
     ) -> list[tuple[int, AuditRecord]]:
-        """Return matching records with their serials. The keys of `equal` are their fields."""
+        """Return matching records with their serials. `equal` maps fields to wanted values."""
         assert equal.keys() <= {*AuditRecord._fields}
         tests: dict[str, object] = {f"{field} = ?": value for field, value in equal.items()}
         if past is not None:

@@ -57,7 +57,7 @@ class _Drive(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class LimitWarnings:
-    """Keeps the list of what is near a limit, and raises an event when that changes."""
+    """Keeps the list of what is near a limit, and publishes an event when the list changes."""
 
     _home: Path
     _settings: Settings
@@ -130,7 +130,7 @@ class LimitWarnings:
         key, reserve = _Key("disk", None, "disk"), self._settings.storage.reserve
         used = shutil.disk_usage(self._home / "volumes").used
         limit = max(0, used + free - reserve)
-        # On a small disk a tenth is gone in a moment, so the line is at least a reserve away.
+        # A small disk's last tenth fills in a moment, so warn at least one reserve before the end.
         scale = max(limit, round(reserve / (1 - NEAR)))
         if limit - used <= scale - self._mark(key, scale):
             message = (

@@ -1,4 +1,4 @@
-"""This module limits the file that catches what the server and its helpers print, unlogged."""
+"""Limits the size of the file that catches the stderr of the server and its helpers."""
 
 import contextlib
 import os

@@ -41,7 +41,7 @@ _LEAST_BUFFERS, _MOST_BUFFERS = 32 * MIB, 128 * MIB
 
 @dataclasses.dataclass(eq=False)
 class Egress:
-    """Sets up a session's way out: its policy, its certificate authority and its /etc files."""
+    """Sets up a session's network access: its policy, certificate authority and /etc files."""
 
     _home: Path
     _catalog: Catalog
@@ -109,7 +109,7 @@ class Egress:
         return [connection for log in ended for connection in log.connections] + live
 
     async def last_refusal(self, session_id: str) -> str | None:
-        """Say why the running session's latest unsuccessful connection went no further."""
+        """Return why a running session's latest refused or failed connection did not succeed."""
         found = reversed(await self._network.connections(session_id))
         return next((each.detail for each in found if each.verdict != "allowed"), None)
 
@@ -128,7 +128,7 @@ class Egress:
 
 
 def record_traffic(tables: Tables, session: Session, summary: Summary) -> None:
-    """Save a session's byte counts and connections, within the transaction that ends it."""
+    """Save a session's traffic in the transaction that ends it, and delete the oldest logs."""
     sent, received = summary.sent_bytes, summary.received_bytes
     tables.sessions.update(session.id, sent_bytes=sent, received_bytes=received)
     if not summary.connections:
@@ -165,11 +165,11 @@ def suggest(connections: list[Connection], policy: Policy) -> tuple[list[str], l
 
 
 def _login_for(mirror: Mirror) -> Domain | None:
-    """Make a rule that logs in only to read the mirror: on a forge, its token opens much else."""
+    """Make a rule that adds a mirror's login only to reads of it, as the token may allow more."""
     url = urlsplit(mirror.url)
     if not mirror.authorization or url.scheme != "https" or as_address(url.hostname or ""):
         return None
-    # An index's files lie beside its list of them.
+    # A package index serves its files beside `/simple`, so allow the parent path.
     top = re.sub(r"/\+?simple$", "", url.path.rstrip("/")) + "/"
     match = Match(Matcher("starts_with", top), ("GET", "HEAD"))
     rule = Rule(match, {"Authorization": mirror.authorization}, tls_port=url.port or 443)

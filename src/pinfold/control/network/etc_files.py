@@ -48,14 +48,14 @@ def contents(found: HostNetwork, ca_pem: str, *, builtin: bool) -> EtcFiles:
 
 
 def public_cas() -> bytes:
-    """Read the host's CAs for an image that has none, since the variables hide any others."""
+    """Read the host's CAs, for an image with no bundle: the CA variables override all others."""
     paths = ssl.get_default_verify_paths()
     found = next(filter(os.path.isfile, (BUNDLE, paths.openssl_cafile)), None)
     return Path(found).read_bytes() if found else b""
 
 
 def _apt_files(found: HostNetwork) -> dict[str, str]:
-    """Return files that point apt at the mirrors and leave sources.list be. Empty means remove."""
+    """Return files that point apt at the mirrors, not sources.list. Empty content deletes one."""
     mains = mirror_urls(found, "apt")
     lines = [f"deb {url} {suite} main\n" for url in mains for suite in (SUITE, f"{SUITE}-updates")]
     lines += [f"deb {url} {SUITE}-security main\n" for url in mirror_urls(found, "apt-security")]

@@ -1,4 +1,4 @@
-"""A network policy that a caller sent is checked here, and put in normal form."""
+"""Validates and normalises the network policies that callers send."""
 
 import dataclasses
 

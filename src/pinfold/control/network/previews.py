@@ -81,7 +81,7 @@ class Previews:
             on_change()
 
     def issue_token(self, sandbox: Sandbox, maker: Caller, lifetime_ms: int) -> tuple[str, int]:
-        """Return a token for a sandbox's previews, and its expiry. It ends when `maker` does."""
+        """Return a token for a sandbox's previews, and its expiry. It ends with `maker`'s token."""
         expires = min(now_ms() + lifetime_ms, maker.expires_at)
         return self._token(sandbox.id, expires, maker.token_id or ""), expires
 

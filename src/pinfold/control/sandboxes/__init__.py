@@ -1,1 +1,1 @@
-"""Sandboxes are created, found, changed, watched and deleted here."""
+"""This package creates, finds, changes, supervises and deletes sandboxes."""

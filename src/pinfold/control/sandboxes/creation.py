@@ -1,4 +1,4 @@
-"""New sandboxes are made here: from an image, from a snapshot, or as forks."""
+"""Creates sandboxes from an image, from a snapshot, or as forks."""
 
 import contextlib
 import dataclasses
@@ -122,7 +122,7 @@ class SandboxCreator:
 
     @contextlib.asynccontextmanager
     async def _new_name(self, project: str, name: str | None) -> AsyncIterator[str]:
-        """Hold the lock of a name that no sandbox has."""
+        """Lock and yield a new sandbox's name, generating one if needed. Raise if it is taken."""
         name = name or f"sandbox-{secrets.token_hex(5)}"
         async with self._locks.hold(project, name):
             if self._catalog.read.sandboxes.exists(project=project, name=name):
@@ -136,7 +136,7 @@ class SandboxCreator:
     async def _pinned(
         self, project: str, start: StartingPoint
     ) -> AsyncIterator[tuple[BaseImage, Snapshot | None]]:
-        """Find the image and the snapshot to start from, and keep them during the block."""
+        """Find the image and the snapshot to start from, and pin them during the block."""
         if start.snapshot_id is None:
             async with self._images.pinned(project, start.image) as base:
                 yield base, None

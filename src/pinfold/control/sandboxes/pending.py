@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class PendingBoot:
-    """A pending boot stands for one sandbox whose session is still being booted."""
+    """A pending boot tracks one sandbox whose session is still being booted."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
@@ -32,7 +32,7 @@ class PendingBoot:
         self._is_cancelled = True
 
     async def unless_cancelled(self, wait: Awaitable[T]) -> T:
-        """Await `wait`, unless the sandbox is deleted first."""
+        """Await `wait`. If the sandbox is deleted first, cancel it and raise ConflictError."""
         try:
             async with asyncio.timeout(0 if self._is_cancelled else None) as self._wait:
                 outcome = await wait
@@ -72,7 +72,7 @@ class PendingBoots:
 
     @contextlib.contextmanager
     def refusing_resumes(self, project: str, name: str) -> Iterator[None]:
-        """Let no resume wait during the block, since the sandbox is about to be deleted."""
+        """Cancel resumes that begin during the block, since the sandbox is about to be deleted."""
         self._being_deleted.append((project, name))
         try:
             yield

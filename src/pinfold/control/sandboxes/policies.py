@@ -1,4 +1,4 @@
-"""A caller's request becomes the stored network policy here: checked, with presets spelled out."""
+"""Turns a requested network policy into the stored one: validated, with presets expanded."""
 
 import contextlib
 import dataclasses
@@ -69,7 +69,7 @@ class Policies:
     ) -> list[str]:
         """List a preset's hosts. An image that lacks the preset's tool gets the default image's.
 
-        Asking runs the image's programs, so one that is not built in gets the sandbox's `engine`.
+        This runs the image's programs, so an image that is not built in runs on `engine`.
         """
         if preset in FIXED_HOSTS:
             return [*FIXED_HOSTS[preset]]

@@ -1,4 +1,4 @@
-"""Snapshots, drives, sandboxes and history that have outlived their time are removed here."""
+"""Deletes expired snapshots, drives, sandboxes and history, and unused volumes and images."""
 
 import asyncio
 import contextlib
@@ -64,7 +64,7 @@ class Retention:
     _turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
     async def collect(self, project: str | None = None, *, dry_run: bool = False) -> list[Garbage]:
-        """Collect one project's garbage or, with None, all, even what belongs to no project."""
+        """Delete and list a project's garbage or, with None, all garbage and old history."""
         collected = []
         await self._clock.follow()
         if not dry_run:
@@ -87,7 +87,7 @@ class Retention:
         return collected
 
     async def announce_expiries(self) -> None:
-        """Raise an event, once, for each expiry that was asked for and is drawing near."""
+        """Publish an event, once, for each expiry that was asked for and is drawing near."""
         snapshot, drive = schema.snapshots.c, schema.drives.c
         near = _expires_soon(snapshot.last_used_at, snapshot.expiration_ms)
         idle = _expires_soon(drive.last_used_at, drive.idle_expiration_ms)
@@ -175,7 +175,7 @@ class Retention:
 
     async def _orphans(self) -> AsyncIterator[_Found]:
         reclaimer, why = self._reclaimer, "nothing refers to it"
-        await reclaimer.drain()  # What it has yet to delete is no garbage.
+        await reclaimer.drain()  # Volumes already queued for deletion are not orphans.
         for volume in await reclaimer.orphan_volumes():
             release = functools.partial(reclaimer.release, [volume])
             yield Garbage("volume", volume, None, 0, why), release

@@ -70,7 +70,7 @@ class Sandboxes:
     async def look_up(self, project: str, name: str) -> Sandbox:
         """Find a sandbox as `get` does, or one that is still being created.
 
-        Most creates take a moment, so this waits that long in order to show the outcome.
+        Most creates are quick, so this waits up to a second for one to finish.
         """
         boot = self._pending.find(project, name)
         if boot and boot.sandbox.status == "pending":
@@ -168,7 +168,10 @@ class Sandboxes:
     def _roll_back(
         self, tables: Transaction, sandbox: Sandbox, snapshot_id: str, *, will_save: bool
     ) -> None:
-        """Have a sandbox resume from another snapshot. `will_save` says if a stop is to come."""
+        """Have a sandbox resume from another snapshot.
+
+        `will_save` is set if the sandbox is running, and will save its files when it stops.
+        """
         snapshot = tables.snapshots.first(id=snapshot_id, project=sandbox.project)
         if snapshot is None or snapshot.volume is None:
             raise NotFoundError(
@@ -182,7 +185,7 @@ class Sandboxes:
         tables.sessions.update(sandbox.session_id, rolled_back=True)
 
     async def delete(self, project: str, name: str, *, snapshots: SnapshotDisposal) -> Sandbox:
-        """Stop a sandbox and remove it. If it is being created or resumed, that fails."""
+        """Stop and delete a sandbox, cancelling any create or resume of it that is under way."""
         with self._pending.refusing_resumes(project, name):
             if boot := self._pending.find(project, name):
                 boot.cancel()
@@ -263,7 +266,7 @@ class Sandboxes:
 
     @contextlib.asynccontextmanager
     async def settled(self, project: str, name: str) -> AsyncIterator[Sandbox]:
-        """Lock a sandbox, and yield it once it is either running or wholly stopped."""
+        """Lock and yield a sandbox, first ending a crashed or half-stopped session."""
         async with self._locks.hold(project, name):
             await self._stopper.stop_if_crashed(self.session_of(self.get(project, name)))
             yield self.get(project, name)

@@ -61,7 +61,10 @@ def timed_out(session: Session) -> Reason:
 
 
 def explain_kill(sessions: Mapping[str, LiveSession], shortage: asyncio.Event, kill: Kill) -> None:
-    """Note why the host is killing in a session, since to the guest it is a kill like any other."""
+    """Record why the host kills a session's processes, which its guest cannot know.
+
+    This also empties the warm pool, and ends a microVM or a session with no command to kill.
+    """
     shortage.set()
     if (live := sessions.get(kill.session)) is None or live.killed.done():
         return
@@ -87,13 +90,13 @@ class Supervisor:
     _ending: set[str] = dataclasses.field(default_factory=set)
 
     def end(self, session: Session, reason: Reason, *, failed: bool = False) -> None:
-        """End a session in the background, trying until it works. An earlier reason stands."""
+        """End a session in the background, retrying until it works. The first reason is kept."""
         if session.id not in self._ending:
             self._ending.add(session.id)
             self._background.start(self._end(session, reason, failed))
 
     async def watch_sessions(self, started: asyncio.Queue[LiveSession]) -> None:
-        """Enforce the deadline of each session that is put in the queue, and notice its death."""
+        """Enforce the deadline of each session that is put in the queue, and end it if it dies."""
         while True:
             self._background.start(self._watch(await started.get()))
 
@@ -103,7 +106,7 @@ class Supervisor:
 
         while not is_over():
             left_s = (live.record.deadline - now_ms()) / 1000
-            # It looks ever more often towards the deadline, so that it can extend in good time.
+            # Poll more often as the deadline nears, so that an extension comes in time.
             nap_s = min(max(left_s / 4, _SHORTEST_NAP_S), _LONGEST_NAP_S, max(left_s, 0.001))
             wakers: list[asyncio.Future[Any]] = [live.closed, live.killed, self._clock.stepped]
             await asyncio.wait(wakers, timeout=nap_s, return_when=asyncio.FIRST_COMPLETED)

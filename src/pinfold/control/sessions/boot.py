@@ -1,4 +1,4 @@
-"""Every session is booted here, or adopted from an earlier server. `stop.py` ends them."""
+"""Boots sessions, and adopts those of an earlier server. `stop.py` ends them."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ _MAX_HOSTNAME = 63
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Booter:
-    """Takes an unbound session from the pool, once it is admitted, and makes it a sandbox's."""
+    """Admits a boot, takes an unbound session from the pool, and binds it to a sandbox."""
 
     _settings: Settings
     _catalog: Catalog
@@ -126,7 +126,7 @@ class Booter:
         return sandbox
 
     async def adopt(self, session: Session) -> None:
-        """Carry on with a session whose instance has outlived the server that booted it."""
+        """Take over a session whose instance has outlived the server that booted it."""
         sandbox = self._catalog.read.sandboxes.one(id=session.sandbox_id)
         self._admission.adopt(session)
         live = self._go_live(session, sandbox, self._mounts.of_session(session.id))
@@ -141,7 +141,7 @@ class Booter:
     async def run_script(self, base: BaseImage, engine: EngineName, script: str) -> str:
         """Return what a script prints in a throwaway session, which has no sandbox and no network.
 
-        The caller has pinned the image. If that has no shell, the result is empty.
+        The caller has pinned the image. If the image has no shell, the result is empty.
         """
         recipe = Recipe(engine, base.digest, self._pool.usual_size)
         image = self._host.images.get(base.digest)
@@ -166,7 +166,7 @@ class Booter:
     async def _fetch(
         self, source: Source, guest: Guest, session: Session, sandbox: Sandbox, image: Image
     ) -> None:
-        """Fetch a new sandbox's source, whose host is allowed for just that long."""
+        """Fetch a new sandbox's source, allowing its host only during the fetch."""
         egress = self._egress
         await egress.apply(session.id, sandbox, also=sources.access_for(source))
         env = {**egress.variables, **image.env, **session.env}
@@ -211,7 +211,7 @@ def draft_session(sandbox: Sandbox, session_id: str, volume: str | None) -> Sess
 
 def _record_boot(tables: Transaction, sandbox: Sandbox, session: Session) -> Sandbox:
     now, is_new = session.created_at, sandbox.status == "pending"
-    # A writer's version says where to begin. Its later sessions go on from what it committed.
+    # A writer's `version` applies only once. Its later sessions start from the latest version.
     mounts = {
         path: dataclasses.replace(each, version=None) if each.commits else each
         for path, each in sandbox.config.mounts.items()

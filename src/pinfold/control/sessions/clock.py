@@ -2,7 +2,7 @@
 
 Times are stored by the wall clock, which a bad time server, a flat battery or a typing mistake can
 move by years. So time that the server did not see pass, whether the clock jumped or the server was
-down, ages nothing until it has stood for a while. Meanwhile the warnings go out, and whoever set
+down, counts towards no expiry for up to three days. Meanwhile warnings go out, and whoever set
 the clock wrongly can set it right.
 """
 
@@ -75,9 +75,9 @@ class Clock:
         self._unsaved_ms = _SAVE_EVERY_MS
 
     async def follow(self) -> None:
-        """Look at the clock and, if it has been stepped, move running sessions' times by as much.
+        """Check the wall clock and, if it was stepped, shift running sessions' times to match.
 
-        Their deadlines then come when they would have. A jump ahead would otherwise stop them all.
+        Each session keeps its remaining time. A jump ahead would otherwise stop them all.
         """
         async with self._lock:
             earlier, self._followed_at = self._followed_at, next_in_sequence()
@@ -100,7 +100,7 @@ class Clock:
             self.stepped = asyncio.get_running_loop().create_future()
 
     def _observe(self) -> int:
-        """Look at the clock, and return by how much it has been stepped since the last look."""
+        """Record and save any gap in the clock, and return its step since the last call."""
         state, now, running_ms = self._state, now_ms(), _running_ms()
         ran_ms, self._running_ms = running_ms - self._running_ms, running_ms
         for gap in state.gaps:
@@ -125,7 +125,7 @@ class Clock:
         self._unsaved_ms += ran_ms
         if step_ms or has_gap or self._unsaved_ms >= _SAVE_EVERY_MS:
             self._unsaved_ms = 0
-            with contextlib.suppress(OSError):  # On a full disk, the next server only doubts more.
+            with contextlib.suppress(OSError):  # If unsaved, the next server sees a longer gap.
                 write_durably(self._path, state.model_dump_json().encode())
         return step_ms
 

@@ -23,7 +23,7 @@ class Need(NamedTuple):
 
 
 class KeepAlive:
-    """Collects one session's needs, which the supervisor reads ever more often as its end nears."""
+    """Collects one session's needs, from which the supervisor extends its timeout."""
 
     def __init__(self, longest_ms: int) -> None:
         self._longest_ms = longest_ms
@@ -34,7 +34,7 @@ class KeepAlive:
         self._promised_until = max(self._promised_until, time.monotonic() + need.seconds)
 
     def hold(self, need: Callable[[], Need]) -> Callable[[], None]:
-        """Count `need` until the returned function is called. Its last answer then still holds."""
+        """Count `need` until the returned function is called. Its final value is then promised."""
         self._needs[key := object()] = need
 
         def release() -> None:

@@ -28,7 +28,7 @@ from pinfold.model.units import now_ms
 
 MAX_RUNNING_COMMANDS = 256
 MAX_LINGERING_COMMANDS = 128
-"""The most commands in a session that may linger: have exited, with daemons that can print."""
+"""The most lingering commands per session: those that exited but left daemons that can print."""
 _TOO_MANY_LINGER = (
     f"The daemons of over {MAX_LINGERING_COMMANDS} commands have output open in this sandbox, and "
     "this command's were quiet the longest. What they print from here on is not kept."
@@ -115,7 +115,7 @@ class LiveSession:
             return self._commands.get(earlier.id) or self._history.reopen(earlier)
 
     def keep_alive_briefly(self) -> None:
-        """Put off a default timeout until a command that will keep the session alive starts."""
+        """Extend a default timeout briefly, until a command that keeps the session alive starts."""
         self.keep_alive.promise(self._need(0))
 
     async def dial(self, port: int) -> Tunnel:
@@ -143,7 +143,7 @@ class LiveSession:
                 self._amend_reason(number, lambda _: reason)
 
     async def adopt_commands(self) -> None:
-        """Reattach to the commands that an earlier server started."""
+        """Reattach to an earlier server's commands, and forget any that never started."""
         unclaimed, never_started = set(self._guest.survivors), []
         for record in self._history.unfinished(self.record):
             if (number := channel_number(record.id)) in unclaimed:
@@ -169,7 +169,7 @@ class LiveSession:
             command.ending = reason
 
     async def end_commands(self, reason: Reason) -> None:
-        """Keep the last of the commands' output and tell whoever waits, once the guest is gone."""
+        """Once the guest is gone, spool the remaining output and record each command as ended."""
         for command in (*self._commands.values(), *self._lingering):
             command.spool.stop_waiting()
         while self._pumps:
@@ -189,7 +189,7 @@ class LiveSession:
         self._starting += 1
         channel = None
         try:
-            # It is recorded and started at once. If the server dies between, adoption undoes it.
+            # Recording and starting overlap. If a crash leaves only one done, adoption undoes it.
             inserted = self._history.save_start(record)
             if record.key:
                 await inserted
@@ -199,7 +199,7 @@ class LiveSession:
             if channel:
                 channel.release()
             with contextlib.suppress(PinfoldError):
-                # Unless it was refused it may have run for a moment, and then its key is spent.
+                # Unless refused, the command may have run briefly, so its key must stay used.
                 if record.key and not isinstance(error, InvalidRequestError | CapacityError):
                     spool = Spool(self._history.spool_path(record))
                     await self._history.save_end(cut_short(record, _CUT_AT_START, spool))
@@ -255,7 +255,7 @@ class LiveSession:
                 return
         finally:
             release()
-        # Whoever waits for the exit goes first. The guest remembers it until it is released.
+        # Let waiters see the exit before it is saved. The guest keeps the exit until the release.
         await asyncio.sleep(0)
         await self._history.save_end(command.record)
         del self._commands[command.record.id]
@@ -273,7 +273,7 @@ class LiveSession:
         pump.add_done_callback(lambda _: self._lingering.pop(command, None))
 
     async def _bound_lingering(self) -> None:
-        """Cut off one lingering command of the user with the most, if there are too many."""
+        """If too many commands linger, stop spooling the quietest of the user with the most."""
         if len(self._lingering) > MAX_LINGERING_COMMANDS:
             counts = Counter(each.record.user for each in self._lingering)
             quietest = min(
@@ -283,7 +283,7 @@ class LiveSession:
                 await quietest.discard_daemons(_TOO_MANY_LINGER)
 
     async def _explain_culled(self) -> None:
-        """Give a reason to each finished command whose daemons die at the process limit."""
+        """Record the reason on each finished command whose daemons the process limit kills."""
         reason = functools.partial(explain_exit, "process_limit", self.record.resources)
         async for number in self._guest.culled():
             self._amend_reason(number, reason)

@@ -1,4 +1,4 @@
-"""The warm pool boots sessions before anyone asks. One that is taken never comes back."""
+"""The warm pool boots sessions before anyone asks. A taken session is never reused."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 MAX_KINDS = 32
 _REVIEW_S = 5
 _LULL_S = 0.04
-"""Refilling waits this long after a create, so that its first command has the machine."""
+"""Refilling waits this long after a create, so as not to slow the sandbox's first command."""
 _LONGEST_WAIT_FOR_LULL_S = 1
 _SLOW_CREATE_S = 1
 """A create that takes longer is waiting for something else, such as its source."""
@@ -45,7 +45,7 @@ class Recipe:
 
 
 Kind = Recipe | None
-"""A kind groups the unbound sessions that can stand in for each other. None is an empty container,
+"""A kind groups unbound sessions that are interchangeable. None is an empty container,
 which has no files yet and so can take any image or snapshot."""
 
 
@@ -98,7 +98,7 @@ class Pool:
         try:
             ready = next(filter(None, map(self._take, kinds)), None)
             yield ready or UnboundSession(self._host, self._reclaimer)
-            # It counts only after a success, since what cannot be booted is not worth keeping.
+            # Count demand only after a success, so that the pool keeps no kind that cannot boot.
             if kinds:
                 self._demand.note(kinds[0], asked_at)
         finally:
@@ -118,7 +118,7 @@ class Pool:
         await self._leaving.wait()
 
     async def give_up_image(self, digest: str) -> None:
-        """Destroy the unbound sessions on an image, which are no reason to keep that."""
+        """Destroy the pool's sessions that use an image, so that the image can be deleted."""
         async with self._planning:
             known = {*self._demand.peaks(time.monotonic()), *self._ready, *self._booting.values()}
             kinds = {kind for kind in known if kind and kind.image == digest}
@@ -131,7 +131,7 @@ class Pool:
             for kind in kinds:
                 for unbound in self._ready.pop(kind, ()):
                     self._discard(unbound)
-        # Those that were booting or leaving already lie on it too.
+        # Sessions that were booting or already being destroyed use the image too.
         await self._leaving.wait()
 
     async def _give_way(self, shortage: asyncio.Event) -> None:
@@ -256,7 +256,7 @@ class Pool:
 
 
 class Demand:
-    """Estimates how many of each kind to keep: as many as its busiest two seconds of late took."""
+    """Estimates how many of each kind to keep: the most creates in any recent two seconds."""
 
     def __init__(self, memory_s: float) -> None:
         self._memory_s = memory_s
@@ -297,7 +297,7 @@ def share_out(wanted: Mapping[Kind, int], most: int) -> Counter[Kind]:
 class UnboundSession:
     """An unbound session is one in the making, which belongs to no sandbox and has run nothing.
 
-    It starts as two names. Each step does only what is left, so any may be done in advance. End
+    It starts as a name and a volume id. Each step skips what is done, so any may run early. End
     with `hand_over` or `discard`.
     """
 

@@ -11,7 +11,7 @@ from pinfold.model.errors import NotFoundError, SandboxStoppedError, SandboxStop
 from pinfold.model.records import Command, Page, PageRequest, Sandbox, Session
 
 PENDING_SESSION = "sbx_pending"
-"""The session id of every pending sandbox. A call to it is told to resume, which waits."""
+"""The session id of every pending sandbox. Calls to it fail, and advise a resume, which waits."""
 
 
 @dataclass(frozen=True, slots=True)

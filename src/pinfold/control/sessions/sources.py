@@ -103,7 +103,7 @@ async def fetch(
         said = " ".join(outcome.stderr.replace(url.query or "\0", "...").split())[-600:]
         if "terminal prompts disabled" in said:
             said = "the server wants a login. Check source.username and source.password"
-        # A TLS alert carries no reason, and the network log goes with the sandbox.
+        # A TLS alert carries no reason, and the network log is deleted with the sandbox.
         elif (refusal := await last_refusal()) and refusal not in said:
             said = f"{said.rstrip('.')}. {refusal}".removeprefix(". ")
         raise _failure(source, said or f"exit code {outcome.exit.code}")

@@ -1,9 +1,9 @@
-"""Sessions are ended here, and sandboxes deleted. Callers hold the sandbox's lock.
+"""Ends sessions and deletes sandboxes. Callers hold the sandbox's lock.
 
 The ending is recorded, the processes are asked to exit and then killed, the files are sealed, and
 one transaction then adds the snapshot and the drive versions and frees the leases. Each step can be
 repeated, so a failure or a crash at any point is mended by calling `finish` again. The caller does
-not wait for what is no longer needed to be deleted nor, if there is nothing to save, for the
+not wait for unneeded files to be deleted. If there is nothing to save, it does not wait for the
 processes to die.
 """
 
@@ -33,7 +33,7 @@ from pinfold.model.units import now_ms
 log = logging.getLogger(__name__)
 
 _GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "server_stopped")
-"""The stop reasons that give processes time to exit. After a crash or a limit, that would harm."""
+"""The stop reasons that give processes time to exit. After a crash or a limit, delay harms."""
 _DELETED = Reason("deleted", "It was deleted.")
 
 
@@ -101,7 +101,7 @@ class Stopper:
         try:
             await self._catalog.write(lambda t: _record_start(t, session), sync=False)
         except Exception:
-            # A deadline holds even when the disk is too full to say so.
+            # Kill the session even if the disk is too full to record its ending.
             await self._kill(session, ending)
             raise
         await self.finish(session)
@@ -150,7 +150,7 @@ class Stopper:
     async def _clean_up(
         self, volumes: list[str], *, dying: Instance | None, deleted: str | None
     ) -> None:
-        """Have what is left of a session, or of the `deleted` sandbox, removed after the answer."""
+        """Queue the deletion of an instance and volumes, and of a `deleted` sandbox's output."""
         pins = contextlib.ExitStack()
         for volume in volumes:
             pins.enter_context(self._reclaimer.pinned(volume))

@@ -37,7 +37,7 @@ def checked(check: Callable[[str], object]) -> AfterValidator:
 
 
 def such_that(holds: Callable[[int], bool], advice: str) -> AfterValidator:
-    """Return a validator that fails with `advice`. pydantic's would speak of bytes or ms."""
+    """Return a validator that fails with `advice`. pydantic's would quote raw bytes or ms."""
 
     def validate(value: int) -> int:
         if not holds(value):

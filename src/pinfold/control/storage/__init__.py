@@ -1,1 +1,1 @@
-"""Drives, snapshots and images are named, mounted, exported and deleted here."""
+"""This package names, mounts, exports and deletes drives, snapshots and images."""

@@ -1,4 +1,4 @@
-"""A running server holds its volumes still, and keeps them, while a backup reads them."""
+"""Lets a backup freeze a running server's sessions, and pin its volumes while reading them."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class LiveBackupSource:
-    """A backup reads a home through this while a server runs on that home."""
+    """Gives a backup access to a home on which a server is running."""
 
     home: Path
     settings: Settings

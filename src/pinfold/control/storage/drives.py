@@ -74,14 +74,14 @@ class Drives:
 
     @contextlib.asynccontextmanager
     async def locked(self, project: str, name_or_id: str) -> AsyncIterator[Drive]:
-        """Hold a drive's lock, and yield the drive as it is under that."""
+        """Hold a drive's lock, and yield the drive's record, reread under the lock."""
         async with self._locks.hold(project, self.get(project, name_or_id).name):
             yield self.get(project, name_or_id)
 
     def pinned(
         self, drive: Drive, number: int | None = None
     ) -> contextlib.AbstractAsyncContextManager[DriveVersion]:
-        """Find a version as `version` does, and keep its files during a block."""
+        """Find a version as `version` does, and pin its files during a block."""
         return self._reclaimer.find_and_pin(lambda: self.version(drive, number))
 
     def get(self, project: str, name_or_id: str) -> Drive:
@@ -161,7 +161,7 @@ class Drives:
     ) -> Drive:
         """Delete a drive, unless a sandbox writes it or would need it to resume.
 
-        Other readers keep their frozen files until they end.
+        Any other sandboxes that read it keep their frozen files until they end.
         """
         async with self.locked(project, name) as drive:
             self.require_free(drive)
@@ -230,7 +230,7 @@ class Drives:
                 return old, after.number, found
 
     def draft(self, project: str, name: str, options: DriveOptions) -> Drive:
-        """Describe a new drive, or refuse it. Its name stays free only under that name's lock."""
+        """Build a new drive's unsaved record, or raise. Hold the name's lock to keep it free."""
         settings = self._settings
         if self._catalog.read.drives.first(project=project, name=name):
             raise ConflictError(f"name: there is already a drive {name!r}. Pick another.")
@@ -290,7 +290,7 @@ def add_version(
     origin: Literal["session", "restore", "fork", "import"],
     source: str | None,
 ) -> None:
-    """Make a sealed volume a drive's latest version, and drop those that it pushes out."""
+    """Make a sealed volume a drive's latest version, and delete versions past its limit."""
     number, now = tables.drives.one(id=drive_id).head + 1, now_ms()
     tables.versions.insert(
         DriveVersion(new_id("ver"), drive_id, number, volume, size_bytes, origin, source, now)
@@ -302,8 +302,8 @@ def add_version(
 def _trim_versions(tables: Transaction, drive_id: str) -> None:
     """Drop the versions past a drive's limit that no sandbox mounts.
 
-    The limit counts different contents. A restore names a volume again, so it pushes out nothing
-    that would otherwise be lost.
+    The limit counts distinct volumes. A restore reuses a volume, so it never causes the deletion
+    of the only copy of any contents.
     """
     drive, rows = tables.drives.one(id=drive_id), tables.versions
     seen: set[str] = set()
@@ -350,7 +350,7 @@ def _mounted_versions(tables: Tables, drive: Drive) -> set[int]:
 
 
 def _resumable_mounts(tables: Tables, drive: Drive) -> list[tuple[str, int | None]]:
-    """Return each sandbox's name and the version that it asks for, if it has files to resume."""
+    """List the resumable sandboxes that mount a drive, each with the version that it asks for."""
     mount, sandbox = schema.sandbox_mounts.c, tables.sandboxes.c
     snapshot = tables.snapshots.c
     has_snapshot = sa.exists().where(

@@ -57,7 +57,7 @@ class Archives:
                     yield chunk
 
     async def export_snapshot(self, project: str, snapshot_id: str) -> AsyncGenerator[bytes]:
-        self._snapshots.get(project, snapshot_id)  # One that never existed is a 404.
+        self._snapshots.get(project, snapshot_id)  # Raises 404 if it never existed.
         async with self._snapshots.pinned(project, snapshot_id) as snapshot, self._turn():
             assert snapshot.volume
             image = self._host.images.get(snapshot.image_digest)
@@ -144,7 +144,10 @@ class Archives:
             return await self._catalog.write(insert)
 
     def _imported_policy(self, policy: Policy | None) -> Policy | None:
-        """Keep an archive's policy only if it narrows the default, since it is untrusted."""
+        """Return an archive's untrusted policy, or None unless the default policy is allow-all.
+
+        Only under that default is the archive's policy sure to allow nothing more.
+        """
         if policy is None or self._settings.network.default_policy != "allow-all":
             return None
         return checked_policy(without_secret_rules(policy))

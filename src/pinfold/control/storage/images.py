@@ -40,7 +40,7 @@ class Images:
     _quotas: Quotas
     _background: Background
     _before_removal: Callable[[str], Awaitable[None]]
-    """A hook awaited with an image's digest before removal, so that the warm pool can let go."""
+    """A hook awaited with a digest before removal, to destroy the pool's sessions on that image."""
     _sweeping: asyncio.Lock = field(default_factory=asyncio.Lock)
     _arriving: int = 0
 
@@ -50,7 +50,7 @@ class Images:
     def pinned(
         self, project: str, image: BaseImage | str | None
     ) -> contextlib.AbstractAsyncContextManager[BaseImage]:
-        """Keep an image during a block. Pass its name, or the `BaseImage` of a locked sandbox."""
+        """Pin an image during a block. Pass its name, or the `BaseImage` of a locked sandbox."""
 
         def find() -> BaseImage:
             if isinstance(image, BaseImage):

@@ -31,7 +31,7 @@ class Commit:
 
 @dataclass(frozen=True, slots=True)
 class Mounts:
-    """Gives a session its own volume of each drive, and commits the writers' when it ends."""
+    """Gives a session its own volume of each drive, and commits writable ones when it ends."""
 
     _settings: Settings
     _catalog: Catalog
@@ -54,21 +54,24 @@ class Mounts:
 
     async def acquire(self, session: Session, requests: Mapping[str, MountRequest]) -> list[Mount]:
         """Make a session's mounts. After a failure, `abandon` gives back those that were made."""
-        # Drives are taken in one order, so that of two sessions that want the same, one gets all.
+        # Drives are taken in one order, so that one of two competing sessions gets them all.
         for path, request in sorted(requests.items(), key=lambda item: item[1].drive):
             async with self._drives.locked(session.project, request.drive) as drive:
                 await self._acquire(session, drive, path, request)
         return self.of_session(session.id) if requests else []
 
     async def wait_for_readers(self, session: Session) -> None:
-        """Wait for copies of this writer's drives that began too early to freeze its instance."""
+        """Wait for readers to finish copying the drives that this session is about to write.
+
+        A copy that began before the session had an instance could not freeze it.
+        """
         for mount in self.of_session(session.id):
             if mount.lease:
                 async with self._drives.locked(session.project, mount.drive_id):
                     pass
 
     async def abandon(self, session_id: str) -> None:
-        """Give back the mounts of a session that never ran a command, committing nothing."""
+        """Delete the mounts of a session that never ran a command, committing nothing."""
         if mounts := self.of_session(session_id):
             await self._catalog.write(lambda t: t.mounts.delete(session_id=session_id))
             await self._reclaimer.release(mount.volume for mount in mounts)
@@ -112,7 +115,7 @@ class Mounts:
             size = await self._host.volumes.size(mount.volume)
             if self._outgrew(drive, size):
                 size = await self._host.volumes.size(mount.volume, exact=True)
-            # It is committed even so: it is the writer's work, and the next writer can delete.
+            # An oversized volume is still committed: it is the writer's work, and can be trimmed.
             trouble = past_limit(drive) if self._outgrew(drive, size) else None
             return Commit(mount, mount.volume, size), trouble
         try:
@@ -120,7 +123,7 @@ class Mounts:
             if drive.head and await self._is_latest(drive, spare, mount.keep_paths):
                 return None, None
         except PinfoldError as error:
-            # Room may yet be made. Anything else would fail for ever, and hold the lease.
+            # A full disk is worth a retry. Other errors would recur for ever, and hold the lease.
             deleting = session.ending and session.ending.delete_sandbox
             if isinstance(error, StorageFullError) and not deleting:
                 raise
@@ -149,13 +152,13 @@ class Mounts:
         return await self._host.are_identical(self._drives.version(drive).volume, volume, paths)
 
     async def _merge(self, drive: Drive, mount: Mount, volume: str) -> int:
-        """Make `volume` the latest version plus the writer's kept paths, and return its size."""
+        """Fill `volume` with the latest version plus the writer's kept paths. Return its size."""
         assert mount.keep_paths
         host = self._host
         await self._start_volume(drive, None, volume, 2 * self._settings.limits.drive_size)
         await host.keep_paths(mount.volume, volume, mount.keep_paths)
         await host.seal_volume(volume, "drive")
-        # An estimate would miss the kept paths, whose data is shared in.
+        # An estimate would miss the kept paths, whose data is shared, not copied.
         return await self._host.volumes.size(volume, exact=True)
 
     def _outgrew(self, drive: Drive, size: int) -> bool:
@@ -198,7 +201,7 @@ class Mounts:
                 tables.mounts.insert(mount)
                 tables.drives.update(drive.id, last_used_at=now_ms())
 
-            # The session's own record follows, and syncs this one with it.
+            # The session's synced write follows, and makes this write durable too.
             await self._catalog.write(insert, sync=False)
 
     async def _start_volume(

@@ -26,7 +26,7 @@ _AT_ONCE = 16
 
 
 class Reclaimer:
-    """Deletes volumes, and holds the pins that keep volumes, images and snapshots in use."""
+    """Deletes volumes, and holds the pins that protect volumes, images and snapshots in use."""
 
     def __init__(self, catalog: Catalog, volumes: Storage, background: Background) -> None:
         self._catalog = catalog
@@ -36,7 +36,7 @@ class Reclaimer:
         self._pin_lock = asyncio.Lock()
         """The lock held both to look up and pin, and to decide that something may be deleted."""
         self._unwanted: dict[str, object] = {}
-        """The latest undecided attempt to release each volume. Its last unpin starts another."""
+        """Each volume's latest undecided release attempt. The volume's last unpin retries it."""
         self._deleting: set[str] = set()
         self._backlog_room = asyncio.Semaphore(MAX_BACKLOG)
         self._backlog_turns = asyncio.Semaphore(_AT_ONCE)
@@ -47,7 +47,7 @@ class Reclaimer:
 
     @contextlib.asynccontextmanager
     async def find_and_pin(self, find: Callable[[], Found]) -> AsyncIterator[Found]:
-        """Read a record from the catalog, and keep its files even if it loses its name."""
+        """Look up a record, and pin its files during the block, even if the record is deleted."""
         with contextlib.ExitStack() as pins:
             async with self._pin_lock:
                 for key in filter(None, _keys_of(found := find())):
@@ -56,7 +56,7 @@ class Reclaimer:
 
     @contextlib.contextmanager
     def pinned(self, key: str) -> Iterator[None]:
-        """Keep a volume, an image or a snapshot that is new, or that a held lock keeps named.
+        """Pin a volume, image or snapshot that is new, or whose record a held lock protects.
 
         Anything else may be deleted just after it is looked up, so it needs `find_and_pin`.
         """
@@ -101,7 +101,7 @@ class Reclaimer:
     async def defer(self, cleanup: Callable[[], Awaitable[None]]) -> None:
         """Run `cleanup` in the background, so that a request need not wait for deletions.
 
-        This waits only while the backlog is full, which holds callers to the machine's pace.
+        This waits only while the backlog is full, so callers cannot outrun the deletions.
         """
 
         async def in_turn() -> None:
@@ -130,7 +130,7 @@ class Reclaimer:
         return (volume for rows in self._tables for (volume,) in rows.values("volume"))
 
     async def _claim(self, volume: str) -> bool:
-        """Return whether the caller is the one to delete a volume now."""
+        """Claim a volume for deletion. Return False if it is pinned, named or already claimed."""
         attempt = self._unwanted[volume] = object()
         if volume in self._pins:
             return False

@@ -88,7 +88,7 @@ class Snapshots:
     def pinned(
         self, project: str, snapshot_id: str
     ) -> contextlib.AbstractAsyncContextManager[Snapshot]:
-        """Find a snapshot that still has its files, and keep those and its image during a block."""
+        """Find a snapshot that still has its files, and pin them and its image during a block."""
         return self._reclaimer.find_and_pin(lambda: self._usable(project, snapshot_id))
 
     def _usable(self, project: str, snapshot_id: str) -> Snapshot:
@@ -128,7 +128,7 @@ class Snapshots:
         return self.get(project, snapshot_id)
 
     async def delete_when_unused(self, project: str, snapshot_id: str) -> Snapshot:
-        """Delete a snapshot now or else, like one made for a fork, once no sandbox needs it."""
+        """Delete a snapshot as soon as no sandbox needs it, by marking it as made for a fork."""
         self.get(project, snapshot_id)
 
         def give_up(tables: Transaction) -> None:
@@ -141,7 +141,7 @@ class Snapshots:
 
     @contextlib.asynccontextmanager
     async def for_fork(self) -> AsyncIterator[str]:
-        """Yield the id for a snapshot that a fork starts from. It goes again if the block fails."""
+        """Yield a pinned id for a fork's snapshot. If the block fails, the snapshot is deleted."""
         snapshot_id = new_id("snap")
         try:
             with self._reclaimer.pinned(snapshot_id):
@@ -204,7 +204,7 @@ class Snapshots:
             self._evict(tables, sandbox)
 
     def make_current(self, tables: Transaction, sandbox: Sandbox, snapshot: Snapshot) -> None:
-        """Have the sandbox's next session start from `snapshot`, on the image below that."""
+        """Have the sandbox's next session start from `snapshot`, and on the snapshot's image."""
         tables.sandboxes.update(
             sandbox.id,
             snapshot_id=snapshot.id,
@@ -215,7 +215,7 @@ class Snapshots:
         self._let_go(tables, sandbox.snapshot_id)
 
     def _let_go(self, tables: Transaction, snapshot_id: str | None) -> None:
-        """Note that a sandbox no longer resumes from a snapshot, which goes if it was a fork's."""
+        """Release a sandbox's former snapshot. One made for a fork is deleted if now unused."""
         snapshot = tables.snapshots.first(id=snapshot_id) if snapshot_id else None
         if snapshot and snapshot.volume and snapshot.disposable:
             if snapshot.method == "fork":
@@ -226,7 +226,7 @@ class Snapshots:
     def delete_own(self, tables: Transaction, sandbox: Sandbox, which: SnapshotDisposal) -> None:
         """Delete a removed sandbox's snapshots, except those that other sandboxes need.
 
-        An automatic one that another sandbox resumes from is left to go when that is done with it.
+        An automatic snapshot that another sandbox resumes from is deleted once none needs it.
         """
         for each in _live_snapshots(tables, sandbox) if which in ("all", "automatic") else ():
             if which == "all" or each.method == "automatic":
@@ -243,7 +243,7 @@ class Snapshots:
         return is_pinned or tables.sandboxes.exists(snapshot_id=snapshot.id)
 
     def with_expiry(self, snapshot: Snapshot) -> Snapshot:
-        """Give a superseded snapshot the expiry that the server's own limit amounts to."""
+        """Return the snapshot for display: if superseded, with the server's age limit as expiry."""
         age_ms = self._settings.retention.superseded_snapshot_age
         is_later = age_ms == NEVER or snapshot.expires_before(age_ms)
         if not snapshot.disposable or not snapshot.volume or is_later:
@@ -279,7 +279,7 @@ class Snapshots:
     def _expiration(self, sandbox: Sandbox) -> int:
         if (own := sandbox.config.snapshot_expiration_ms) is not None:
             return own
-        # The server's expiry would take the only copy of an agent's unapplied work.
+        # The server's expiry would delete the only copy of an agent's unapplied work.
         is_spared = may_hold_work(sandbox.name, sandbox.config.tags)
         return NEVER if is_spared else self._settings.retention.snapshots
 
@@ -297,12 +297,12 @@ def _sets_retention(config: SandboxConfig) -> bool:
 
 
 def keep_for_good(tables: Tables, snapshot_id: str) -> None:
-    """Lift the server's own limits from a snapshot, since someone has shown that they want it."""
+    """Exempt a snapshot from the server's limits on age and count, since someone wants it."""
     tables.snapshots.update(snapshot_id, disposable=False)
 
 
 def keep_history(tables: Tables, sandbox: Sandbox) -> None:
-    """Lift the server's own limits from the snapshots that a sandbox's stops have saved."""
+    """Exempt the snapshots that a sandbox's stops saved from the limits on age and count."""
     for snapshot in _live_snapshots(tables, sandbox, disposable=True):
         keep_for_good(tables, snapshot.id)
 
@@ -321,6 +321,6 @@ def _note_use(tables: Tables, snapshot: Snapshot) -> None:
 def _live_snapshots(
     tables: Tables, sandbox: Sandbox, *, disposable: bool = False
 ) -> list[Snapshot]:
-    """Return a sandbox's history, oldest first. What was made for its forks is no part of that."""
+    """Return a sandbox's undeleted snapshots, oldest first, except those made for its forks."""
     statement = _DISPOSABLE_HISTORY if disposable else _HISTORY
     return tables.snapshots.selected(statement, sandbox_id=sandbox.id)

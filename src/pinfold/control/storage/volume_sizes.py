@@ -1,7 +1,8 @@
 """This module tracks the sizes of the volumes that sessions write, while measuring them seldom.
 
-A volume cannot change by more than the disk's free space has. So one is measured soon only if
-that could have taken it across its mark, and otherwise now and then, in case the change was hidden.
+A volume cannot change by more than the disk's free space has. So it is remeasured soon only if
+the change could have crossed its mark, the size that triggers a warning. Otherwise it is
+remeasured occasionally, since changes in other volumes may have cancelled out its own.
 """
 
 import asyncio
@@ -54,7 +55,7 @@ class VolumeSizes:
         return gauge.size if gauge else None
 
     def shown_size(self, volume: str) -> int | None:
-        """Return a size that is being shown to someone, and so have it measured again soon."""
+        """Return a volume's last known size for display, and schedule a new measurement."""
         if gauge := self._gauges.get(volume):
             gauge.shown = True
         return self.size(volume)

@@ -1,4 +1,4 @@
-"""The terminals of all sessions are started and found here."""
+"""Starts and finds the terminals of all sessions."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Mapping
@@ -31,7 +31,7 @@ class Terminals:
         self._helpers = asyncio.Semaphore(MAX_EMULATIONS)
 
     def adopt(self) -> None:
-        """Carry on with the last server's terminals, once their sessions have been adopted."""
+        """Adopt the last server's terminals after their sessions, and hang up transient ones."""
 
         async def adopt(command: CommandHandle) -> None:
             if (terminal := self.of(command)).notes.transient:
@@ -51,7 +51,7 @@ class Terminals:
         transient: bool = False,
         keep_alive_ms: int | None = None,
     ) -> Terminal:
-        """Start a terminal, unless the same user has a running one of that name."""
+        """Start a terminal. Raise ConflictError if the user has a running one of that name."""
         session_id, user = actor.session.record.id, actor.user and actor.user.name
         async with self._locks.hold("name", session_id, user, name):
             for other in self._running.values() if name else ():
@@ -67,7 +67,7 @@ class Terminals:
             return self._track(command, notes)
 
     def of(self, command: CommandHandle, *, follow: bool = False) -> Terminal:
-        """Return a command's terminal. Its screen is kept up only once someone `follow`s it."""
+        """Return a command's terminal. With `follow`, start checkpointing its screen if needed."""
         if not command.record.terminal:
             raise NotFoundError(f"The command {command.record.id} has no terminal.")
         if known := self._running.get(command.record.id):
@@ -78,7 +78,7 @@ class Terminals:
         return self._open(command, notes or Notes())
 
     def hang_up(self, terminal: Terminal) -> Awaitable[None]:
-        """Hang up a terminal in the background, whether or not the caller waits for that."""
+        """Hang up a terminal in the background, killing it if it does not exit in time."""
         return self._background.start(terminal.hang_up())
 
     def _open(self, command: CommandHandle, notes: Notes) -> Terminal:

@@ -132,7 +132,7 @@ class Screen:
                 start.size, _steps(start, reader, end, resizes), view
             )
         except (PinfoldError, TimeoutError) as error:
-            # Going on from a blank screen means that the same output cannot cost this again.
+            # Continue from a blank screen, so that the same output cannot fail again.
             log.warning("the screen of %s was lost: %r", directory.name, error)
             shown = state = b""
         finally:
@@ -151,7 +151,7 @@ class Screen:
 async def _steps(
     start: Checkpoint, reader: SpoolReader, end: int, resizes: deque[tuple[int, int, int]]
 ) -> AsyncIterator[bytes]:
-    """Yield the emulator's input up to `end`. That cursor and the resizes lie between records."""
+    """Yield the emulator's input up to `end`. `end` and all resizes fall between records."""
 
     def resizes_up_to(cursor: int) -> bytes:
         due = []

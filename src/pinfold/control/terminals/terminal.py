@@ -80,7 +80,7 @@ class Terminal:
         return self._holding(lambda: Need(MARGIN_S, MARGIN_S))
 
     def keeping_session_while_used(self) -> contextlib.AbstractContextManager[None]:
-        """Keep the session during a block, until the terminal has idled for its `keep_alive`."""
+        """Keep the session alive in a block, until the terminal has idled for `keep_alive_ms`."""
 
         def need() -> Need:
             if not self.running or not (idle_ms := self.notes.keep_alive_ms):
@@ -107,7 +107,7 @@ class Terminal:
         self.command.resize(size)
 
     async def type(self, viewer: Viewer, data: bytes) -> None:
-        """Send a viewer's input, which is lost if the program has gone or long left it unread."""
+        """Send a viewer's input. It is dropped if the program has exited or stopped reading."""
         self.favour(viewer)
         viewer.interrupted |= _CTRL_C in data
         with contextlib.suppress(PinfoldError):
@@ -116,7 +116,7 @@ class Terminal:
     async def follow(self, viewer: Viewer, cursor: int | None) -> AsyncGenerator[bytes | Shown]:
         """Yield the output from `cursor` on, with the screen in place of any that is skipped.
 
-        The program never waits for this.
+        A slow viewer never blocks the program.
         """
         while True:
             if cursor is None:
@@ -140,7 +140,7 @@ class Terminal:
             cursor = None
 
     async def hang_up(self) -> None:
-        """Send SIGHUP. What has not ended after a grace is killed, with all that it started."""
+        """Send SIGHUP and wait. If the command outlasts a grace, kill it and all it started."""
         with contextlib.suppress(PinfoldError):
             if self._session and self.running:
                 self._session.signal(self.command, signal.SIGHUP, "group")

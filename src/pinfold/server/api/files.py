@@ -1,4 +1,4 @@
-"""These routes read and write a sandbox's files. Its guest carries each call out, inside it."""
+"""These routes read and write a sandbox's files. The guest runs each call inside the sandbox."""
 
 import posixpath
 import stat

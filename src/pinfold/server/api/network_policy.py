@@ -96,7 +96,7 @@ class PolicyBody(_Strict):
     allow: dict[_Short, list[RuleBody]] | None = None
     """A map from each domain to its rules, or just a list of domains."""
     subnets: SubnetsBody | None = None
-    # Answers spell these three so, and thus a policy without rules can be sent back as it came.
+    # Answers use these three names, so a policy without rules can be sent back unchanged.
     allowed_domains: list[_Short] | None = None
     allowed_cidrs: list[_Short] | None = Field(default=None, alias="allowedCIDRs")
     denied_cidrs: list[_Short] | None = Field(default=None, alias="deniedCIDRs")

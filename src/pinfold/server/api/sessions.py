@@ -18,7 +18,7 @@ from pinfold.server.routing.routes import SANDBOXES, SESSION, Routes
 routes = Routes("sessions")
 
 _INTERACTIVE_PORT = 1023
-"""The port that Vercel's CLI needs to be told, and whose route it hides. It exposes none so low."""
+"""A placeholder port that Vercel's CLI requires and hides. The CLI exposes no port this low."""
 _StopReason = Literal["requested", "snapshot", "timeout", "error"]
 _VERCEL_STOP_REASONS: dict[str, _StopReason] = {
     "stopped": "requested",

@@ -140,7 +140,7 @@ async def remove_user(
     """Remove a user, kill its processes and revoke its tokens. `deleteHome` removes its home."""
     session = call.running(session_id)
     removed = await Accounts(session).remove_user(user, delete_home=delete_home)
-    # Its tokens go first, since the rest can fail, and a second attempt would find no such user.
+    # Revoke tokens first, since the cleanup can fail, and a retry would find no such user.
     await call.plane.tokens.revoke_user(session.record.sandbox_id, user)
     await Accounts(session).clear_after(removed, delete_home=delete_home)
     return OneUser(user=User.of(removed))

@@ -46,12 +46,12 @@ class Auditor:
             self._action = None
         self._caller: Caller | None = None
         self._actor: Caller | None = None
-        """The caller to record or, for a login, the token that it stands for."""
+        """The caller to record. For a login, this is the token that created the login."""
         self._label: str | None = None
         self._target: tuple[str | None, str | None] = None, None
 
     def admit(self, caller: Caller) -> None:
-        """Note the caller, and look up names now, since the call may delete what bears them."""
+        """Record the caller, and look up the target's name now, since the call may delete it."""
         tokens = self._plane.tokens
         self._caller, self._actor = caller, tokens.behind(caller)
         record = tokens.record_of(self._actor)
@@ -83,7 +83,7 @@ class Auditor:
         rest = map(self._route.parameters.get, _DETAILS)
         detail = " ".join(filter(None, map(_plain, rest))) or None
         if (event := self._route.access.event) and (made := self._trace.caused.get(event)):
-            # An operator's act on another project's token is that project's business.
+            # An operator's action on another project's token is logged under that project.
             project, sandbox = made.audience.project, sandbox or made.sandbox
             if target in (None, name := _name_in(made)):
                 target = name
@@ -107,7 +107,7 @@ class Auditor:
         )
 
     def _find_target(self, project: str) -> tuple[str | None, str | None]:
-        """Name what the call acts on, and the sandbox that this belongs to."""
+        """Return the names of the call's target and of the sandbox that the target belongs to."""
         given, route = self._route.parameters, self._route.name
         if session_id := given.get("session_id") or self._scope.get("ticket_session_id"):
             with contextlib.suppress(NotFoundError):

@@ -133,7 +133,7 @@ class _Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        # A plain answer still goes out: its work is done, and may have been this very revocation.
+        # A non-streamed answer is still sent: its work is done, and may be this very revocation.
         if self.watch and self.watch.ended:
             is_socket = self._scope["type"] == "websocket"
             if self.cut or is_socket or message.get("more_body"):

@@ -44,7 +44,7 @@ class PageError(Exception):
 def admit(
     plane: ControlPlane, sandbox: Sandbox, target: bytes, headers: Headers, *, secure: bool
 ) -> Headers:
-    """Check a visitor, and return the headers to pass on. The sandbox never sees the token."""
+    """Return a visitor's headers without the token, or raise PageError to refuse or redirect."""
     offered = [value for name, value in headers if name.lower() == TOKEN_HEADER]
     passed = []
     for name, value in headers:

@@ -19,7 +19,7 @@ MAX_CONNECTIONS = 4096
 
 
 class PreviewListeners:
-    """This accepts visitors' connections, up to a limit, and hands them to the proxy."""
+    """Accepts visitors' connections, up to a limit, and hands them to the proxy."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class PreviewListeners:
     async def _open(
         self, connection: socket.socket
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
-        """Finish any TLS handshake. A failed one is the visitor's business, and gives None."""
+        """Finish any TLS handshake, and return the streams. If it fails, silently return None."""
         if not self._tls:
             return await asyncio.open_connection(sock=connection)
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
@@ -119,7 +119,7 @@ class PreviewListeners:
         return reader, asyncio.StreamWriter(transport, protocol, reader, loop)
 
     def _make_room(self) -> bool:
-        """Drop a connection that has asked for nothing, if any: holding one takes no token."""
+        """Close an idle or handshaking connection, if there is one, since anyone can hold these."""
         if self._proxy.drop_idlest():
             return True
         if oldest := next(iter(self._opening), None):
@@ -129,7 +129,7 @@ class PreviewListeners:
         return oldest is not None
 
     def _find(self, own: Preview | None, host: str) -> Preview | None:
-        """Find a Host's preview. It must match exactly, or a page could rebind a name to it."""
+        """Find the preview for a Host header. It must match exactly, to stop DNS rebinding."""
         preview = self._previews.by_subdomain.get(own.subdomain if own else host.partition(".")[0])
         if preview is None:
             return None

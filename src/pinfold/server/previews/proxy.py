@@ -127,7 +127,7 @@ class Proxy:
             raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
         headers = self._admit(sandbox, request)
         if self._ends_tls:
-            # Say what a proxy in front would, so that the site's own links come out as https.
+            # Set the header as a TLS proxy would, so that the site's own links come out as https.
             headers = [each for each in headers if each[0].lower() != b"x-forwarded-proto"]
             headers.append((b"X-Forwarded-Proto", b"https"))
         live = self._plane.sessions.live.get(sandbox.session_id)
@@ -148,7 +148,7 @@ class Proxy:
         while True:
             is_private = sandbox.config.private_previews
             await asyncio.sleep(_RECHECK_PRIVATE_S if is_private else _RECHECK_PUBLIC_S)
-            # The catalog is read only if it may say otherwise.
+            # Reread the sandbox only if it was public, or the token has stopped working.
             with contextlib.suppress(PageError):
                 if is_private:
                     self._admit(sandbox, request)

@@ -1,1 +1,1 @@
-"""The process that runs the server is set up here: its sockets, certificates and log."""
+"""This package sets up the server's process: its sockets, certificates and log."""

@@ -17,7 +17,7 @@ _TOO_LARGE = (
 
 
 class LimitedConnection(HttpToolsProtocol):
-    """This connection limits a request head's size and time, since sending one takes no token."""
+    """Limits the size of a request's head and the time to send it, since that needs no token."""
 
     _unparsed = 0
     """The bytes received since the last head or piece of body, so that trailers are limited too."""

@@ -1,4 +1,4 @@
-"""This module opens the server's sockets, and insists that what leaves the machine is encrypted."""
+"""This module opens the server's sockets, and by default refuses plain HTTP off loopback."""
 
 import contextlib
 import os
@@ -78,7 +78,7 @@ def listening(home: Path, settings: Settings) -> Iterator[Listeners]:
 
         plain = listen("server", api.host, api.port)
         secure = listen("tls", tls.host, tls.port) if tls.certificate else None
-        # On addresses of their own, previews can have the API's port, unless that is on them all.
+        # Loopback previews can reuse the API's port, unless the API may listen on every address.
         shares = api.is_loopback and not previews.url
         port = previews.port or plain.socket.getsockname()[1] + (not shares)
         wildcard = listen("previews", previews.host, port) if previews.url else None

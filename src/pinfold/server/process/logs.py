@@ -16,7 +16,7 @@ _MAX_FIELD_CHARACTERS = 16 * KIB
 
 
 class JsonLines(logging.Formatter):
-    """This formats a record as ASCII JSON, so no sandbox can begin a line or drive a terminal."""
+    """Formats a record as ASCII JSON, so no sandbox can forge a line or send terminal escapes."""
 
     def format(self, record: logging.LogRecord) -> str:
         return json.dumps(self.fields(record), separators=(",", ":"))
@@ -37,7 +37,7 @@ class JsonLines(logging.Formatter):
 
 
 class LogFiles(logging.handlers.RotatingFileHandler):
-    """This writes the log to a few files in rotation."""
+    """Writes the log to a few files in rotation."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, maxBytes=FILE_BYTES, backupCount=OLDER_FILES)

@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 
 STOP_SANDBOXES_TOO = signal.SIGUSR1
 _GRACE_S = 2
-"""How long a shutdown waits for requests. The next start mends what is cut off, as for a crash."""
+"""How long a shutdown waits for requests. The next start recovers any that are cut off."""
 
 
 def serve(home: Path) -> None:
-    """Serve until SIGINT or SIGTERM, which leave sandboxes running, or STOP_SANDBOXES_TOO."""
+    """Serve until a signal. Sandboxes keep running, unless the signal is STOP_SANDBOXES_TOO."""
     with (
         claim_home(home) as settings,
         listening(home, settings) as listeners,
@@ -47,7 +47,7 @@ def serve(home: Path) -> None:
 
 
 class _Uvicorn(uvicorn.Server):
-    """This serves the app on one socket that is already bound."""
+    """Serves the app on one socket that is already bound."""
 
     def __init__(self, app: ASGIApp, listener: Listener, trusted_proxies: tuple[str, ...]) -> None:
         config = uvicorn.Config(

@@ -99,7 +99,7 @@ def require_project(caller: Caller, project: str | None, field: str = "projectId
 
 
 def require_sandbox(caller: Caller, sandbox_id: str | None) -> None:
-    """Refuse another sandbox's token. The refusal does not reveal whether this sandbox exists."""
+    """Refuse a token for another sandbox, without revealing whether `sandbox_id` exists."""
     if caller.sandbox and caller.sandbox.id != sandbox_id:
         raise ForbiddenError(f"{_confinement(caller)} It reaches no other.")
 

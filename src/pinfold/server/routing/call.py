@@ -54,7 +54,7 @@ class CallContext:
         return self.plane.sessions.running(self.project, session_id)
 
     async def actor(self, session_id: str, *, user: str | None = None, sudo: bool = False) -> Actor:
-        """Return the user that a command or a file call acts as, if the token allows that one."""
+        """Return the user that a command or a file call acts as, or raise if the token may not."""
         only = self.caller.user
         if only and (sudo or user not in (None, only)):
             raise ForbiddenError(f"This token acts only as the user {only!r}, without sudo.")

@@ -17,7 +17,7 @@ from pinfold.server.routing.answers import Answer, ErrorAnswer, Json
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 WEBSOCKET = "WEBSOCKET"
-"""The name that stands in for the HTTP method of a WebSocket route."""
+"""The name used in place of an HTTP method for a WebSocket route."""
 SANDBOXES = "/v2/sandboxes"
 SESSION = "/v2/sandboxes/sessions/{session_id}"
 EXTRAS = "/pinfold/v1"
@@ -53,7 +53,7 @@ class SocketRoute(APIWebSocketRoute):
 
 
 class Routes:
-    """This collects the routes of one resource, in the order in which they are tried."""
+    """Collects the routes of one resource, in the order in which they are tried."""
 
     def __init__(self, resource: str) -> None:
         self._resource = resource
@@ -74,7 +74,7 @@ class Routes:
         """Declare the decorated function as a route. Its docstring becomes the HTTP reference.
 
         `streams` is the media type of a response that is not JSON, or OpenAPI's `content` for it.
-        `uploads` has those of a body that the function reads itself, through `call.upload`.
+        `uploads` has the media types of a body that the function reads itself, with `call.upload`.
         `ignores` names query parameters that are accepted and have no effect.
         """
         if method != "GET" and not access.action:

@@ -27,7 +27,7 @@ _STALLED_READER_S = 60
 _KEEP_ALIVE_S = 15
 _CONFIRMATIONS_PER_CAP = 2
 _UNCONFIRMED_BYTES = 64 * KIB
-"""The most output that needs no confirming, since this much leaves the server as it is written."""
+"""The most output that needs no confirmation, since this much is sent without being buffered."""
 
 Daemons = Literal["skip", "replay", "follow"]
 """What a reader gets of the output that comes after the command's exit."""
@@ -54,7 +54,7 @@ class Command(Shape[records.Command]):
 
 
 def may_keep_alive(call: CallContext) -> bool:
-    """Return whether waiting may extend the session: only for a token that may do so outright."""
+    """Return whether waiting may extend the session: only if the token may extend it directly."""
     return call.caller.user is None and not call.caller.read_only
 
 
@@ -66,7 +66,7 @@ def admit_follower(
 
 
 class _Frames:
-    """This encodes output as binary frames, whose cursors let a client resume."""
+    """Encodes output as binary frames, whose cursors let a client resume."""
 
     media_type = frames.CONTENT_TYPE
     small_read, large_read = 64 * KIB, MIB
@@ -96,7 +96,7 @@ class _Frames:
 
 
 class _Text:
-    """This encodes output as lines of JSON, which is what Vercel's clients read."""
+    """Encodes output as lines of JSON, which is what Vercel's clients read."""
 
     media_type = NDJSON
     small_read, large_read = 16 * KIB, 256 * KIB
@@ -209,7 +209,7 @@ class CommandFollower:
         return admit_follower(self._call, self._command.record.sandbox_id, self._command.record.id)
 
     def _hold_for_exit(self) -> Hold:
-        """Add a hold that keeps no output. If it keeps the session alive, it outlasts a restart."""
+        """Add a hold that pins no output. One that keeps the session alive survives a restart."""
         name = secrets.token_hex(8) if self._keeps_alive else None
         return self._spool.holds.add(Hold(math.inf, 0, name, self._keeps_alive), returning=False)
 
@@ -250,7 +250,7 @@ class CommandFollower:
             return (last := end()) is not None and reader.cursor >= last
 
         def should_ask() -> bool:
-            """Return whether the client is to confirm what it has, so the spool may drop that."""
+            """Return whether the client should confirm its output, so the spool can drop it."""
             if not self._name or reader.cursor == asked_at:
                 return False
             is_awaited = reader.hold.pressed and reader.cursor == spool.cursor

@@ -1,4 +1,4 @@
-"""This route serves Prometheus metrics. No label holds a name or an id, so they are few."""
+"""This route serves Prometheus metrics. No label holds a name or an id, so series are few."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ from pinfold.server.routing.routes import Routes
 routes = Routes("monitoring")
 
 SCRAPERS = "pinfold.metrics"
-"""The project whose tokens may read metrics. Only an operator can let anyone in, and its read-only
+"""The project whose tokens may read metrics. Only an operator can grant access. Its read-only
 tokens read nothing else. An operator's token in a scraper's settings would be as good as root."""
 _TEXT = {"text/plain": {"schema": {"type": "string"}}}
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -41,7 +41,7 @@ async def read_metrics(call: Call) -> Response:
 
 
 class Metrics:
-    """This counts requests as they are answered, and reads the server's state at each scrape."""
+    """Counts requests as they are answered, and reads the server's state at each scrape."""
 
     def __init__(self, plane: ControlPlane) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -119,7 +119,7 @@ class Metrics:
 
 @dataclass(eq=False)
 class _Families(Collector):
-    """This hands metrics that were just read to Prometheus, which wants a collector."""
+    """Wraps metrics that were just read in the collector that Prometheus requires."""
 
     _families: list[Metric]
 

@@ -64,7 +64,7 @@ class ConfigBody(Body):
     """The limit on how many snapshots are kept. Null keeps all of them."""
 
     def changes(self) -> ConfigChanges:
-        """Turn the options into control's terms. One that is not handled here passes as it is."""
+        """Convert the options to `ConfigChanges`. Those with no special case are copied as is."""
         apart = ("project_id", "resources", "network_policy", "keep_last_snapshots")
         given = self.model_fields_set.intersection(ConfigBody.model_fields).difference(apart)
         changed = {name: value for name in given if (value := getattr(self, name)) is not None}

@@ -12,7 +12,7 @@ _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-forward
 
 
 def websocket_origin(request: HTTPConnection, public_url: str | None) -> str:
-    """Return `ws[s]://HOST`. A proxy's headers need no trust, since only their sender is told."""
+    """Return `ws[s]://HOST`. Forged proxy headers are harmless: only their sender sees the URL."""
     if public_url and not _is_local(request):
         return "ws" + public_url.removeprefix("http")
     host = _forwarded(request, "host") or request.headers.get("host", "")
@@ -23,7 +23,7 @@ def websocket_origin(request: HTTPConnection, public_url: str | None) -> str:
 
 
 def _is_local(request: HTTPConnection) -> bool:
-    """Return whether a call is local or tunnelled, so that the public name may lead nowhere."""
+    """Return whether a call is local or tunnelled, in which case `public_url` may not work."""
     found = _AUTHORITY.fullmatch(request.headers.get("host", ""))
     proxied = any(name in request.headers for name in _PROXY_HEADERS)
     return bool(found and is_loopback(found[1].strip("[]")) and not proxied)

@@ -108,7 +108,7 @@ async def _opening(client: WebSocket) -> _Start | _Attach:
 
 
 async def _serve_new(client: WebSocket, call: CallContext, session_id: str, start: _Start) -> None:
-    """Start a terminal and hang it up when the client leaves, since that cannot come back."""
+    """Start a terminal and hang it up when the client leaves, since it cannot reattach."""
     request = CommandRequest(
         argv=[start.command, *(start.args or ())] if start.command else LOGIN_SHELL,
         cwd=start.cwd,
@@ -151,7 +151,7 @@ async def _pass_input(client: WebSocket, terminal: Terminal, viewer: Viewer) -> 
         if isinstance(message := await _receive(client), bytes):
             await terminal.type(viewer, message)
             continue
-        with contextlib.suppress(ValidationError):  # A later client may say more than this.
+        with contextlib.suppress(ValidationError):  # Newer clients may send other messages.
             viewer.size = _Resize.model_validate_json(message).size
             terminal.favour(viewer)
         await asyncio.sleep(0)
