@@ -1,4 +1,4 @@
-"""These helpers control what a cancellation does to work that is under way."""
+"""Shields running work from cancellation, and races tasks against each other."""
 
 import asyncio
 from collections.abc import Awaitable

@@ -1,4 +1,4 @@
-"""Each home claims a range of host ids, which stands for users 0 to 65535 in its sandboxes."""
+"""Each home claims a range of host ids, which maps to users 0 to 65535 in its sandboxes."""
 
 import contextlib
 import fcntl
@@ -97,7 +97,7 @@ def _claims_locked() -> Iterator[None]:
             continue
         with closing_fd(fd):
             fcntl.flock(fd, fcntl.LOCK_EX)
-            # The last home takes the directory with it, perhaps while this one waited.
+            # Removing the last home deletes the directory, perhaps while we waited for the lock.
             if _CLAIMS.exists() and os.path.samestat(os.fstat(fd), _CLAIMS.stat()):
                 yield
                 return
@@ -122,7 +122,7 @@ def _free_base(owners: dict[int, str]) -> int:
 
 
 def _claims() -> dict[int, Path]:
-    """Return the homes by the base of their range, dropping the claims of vanished homes."""
+    """Return the homes by the base of their range, and delete the claims of vanished homes."""
     homes = {}
     for claim in _CLAIMS.iterdir():
         claimant = claim.readlink()

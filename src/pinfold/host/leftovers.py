@@ -61,7 +61,7 @@ async def end_processes(home: Path) -> None:
 
 
 async def await_pool_release(home: Path) -> None:
-    """Wait for the pool's loop device, which goes soon after its last mount does."""
+    """Wait for the pool's loop device to detach, which it does soon after the last unmount."""
     image = _own(home, "volumes/pool.img")
     deadline = time.monotonic() + _POOL_PATIENCE_S
     while image and _is_open(image):
@@ -87,11 +87,11 @@ async def remove_volumes(home: Path) -> None:
 def _is_open(path: Path) -> bool:
     """Say whether anything else has a file open, a loop device included.
 
-    Linux grants F_SETLEASE only if nothing has. That holds in whichever namespace the file was
-    opened, where a device's stated path would mislead.
+    Linux grants F_SETLEASE only if nothing else has it open. This works across mount namespaces,
+    unlike comparing the path that a loop device reports.
     """
     with closing_fd(os.open(path, os.O_RDONLY)) as fd:
-        # An open that breaks the lease sends a signal. Unlike SIGIO, this one does nothing.
+        # An open that breaks the lease sends a signal. Unlike SIGIO, SIGURG is ignored.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
         try:
             fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)

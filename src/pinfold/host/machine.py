@@ -1,8 +1,8 @@
 """`Host` is how control starts, finds and ends sessions on this machine, and fills volumes.
 
 It takes sessions, volumes and images by name, so control never builds a path to a sandbox's files.
-It is not a boundary of plain data: control also calls the `images`, `volumes`, `network` and
-`envelope` that it holds, and each `Instance` that it returns, with that one's `Guest`.
+Control also uses objects directly: the host's `images`, `volumes`, `network` and `envelope`, each
+`Instance` that the host returns, and each instance's `Guest`.
 """
 
 import asyncio
@@ -64,10 +64,10 @@ class HostOptions:
 
 
 def isolate_process() -> None:
-    """Prepare this process to be a host. Call it before any thread starts.
+    """Enter a new mount namespace, and set the umask and file limit. Call it before any thread.
 
-    Its mounts are then its own: the machine's mount table never shows them, and they go when it
-    does, however it dies.
+    The machine's mount table then never shows this process's mounts, and they vanish when the
+    process exits, however it dies.
     """
     linux.unshare(linux.CLONE_NEWNS)
     linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
@@ -165,8 +165,8 @@ class Host:
     ) -> Instance:
         """Boot an unbound instance, whose network leads nowhere until it is configured.
 
-        A container carries on from the empty one, if given, which has the same name. A failure
-        leaves nothing.
+        If `container` is given, it is used instead of a new one, and must have been booted as
+        `name`. A failure destroys the instance, even a given container.
         """
         drives = self._attachments(mounts)
         plan = Plan(self.images.rootfs(image), self._tree(volume, "layer"), resources, drives)
@@ -218,7 +218,7 @@ class Host:
         self._make_tree(volume, kind)
 
     async def seal_volume(self, volume: str, kind: VolumeKind) -> None:
-        """Make a volume final. Raises NotFoundError if a crash of the machine lost it."""
+        """Sync and seal a volume. Raises NotFoundError if a crash of the machine lost it."""
         if not self._tree(volume, kind).is_dir():
             if volume not in self.volumes.volumes():
                 raise NotFoundError(f"There is no volume {volume}.")
@@ -231,7 +231,7 @@ class Host:
     async def import_volume(
         self, volume: str, kind: VolumeKind, source: AsyncIterable[bytes], max_bytes: int
     ) -> None:
-        """Make a writable volume of what `export_volume` gave."""
+        """Create a writable volume from an archive that `export_volume` wrote."""
         await self.create_volume(volume, kind, limit_bytes=max_bytes)
         tree = self._tree(volume, kind)
         await import_tree(tree, self._ids, source, layer=kind == "layer", max_bytes=max_bytes)
@@ -264,7 +264,7 @@ class Host:
         return False
 
     async def keep_paths(self, source: str, target: str, paths: Sequence[str]) -> None:
-        """Make `paths` in one volume of a drive what they are in another."""
+        """Replace `paths` in the volume `target` with those of `source`, deleting any it lacks."""
         await keep_paths(self._tree(source), self._tree(target), paths)
 
     async def _connected(self, name: str, instance: AnyInstance) -> AnyInstance:

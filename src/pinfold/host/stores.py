@@ -61,13 +61,13 @@ class Stores:
     async def restore_volume(
         self, volume: str, kind: VolumeKind, source: AsyncIterable[bytes], *, earlier: str | None
     ) -> None:
-        """Make a sealed volume of what `export_volume` gave."""
+        """Create a sealed volume from an archive that `export_volume` wrote."""
         await self.volumes.create(volume, limit_bytes=UNLIMITED_BYTES)
         (tree := self._tree(volume, kind)).mkdir()
         behind = self._tree(earlier, kind) if earlier else None
         await restore_tree(tree, self._ids, source, layer=True, earlier=behind)
         await self.volumes.seal(volume)
-        # An estimate would miss what is shared in, and the next writer's limit starts from it.
+        # An estimate would miss shared data, and the next writer's limit starts from this size.
         await self.volumes.size(volume, exact=True)
 
     def _tree(self, volume: str, kind: VolumeKind) -> Path:

@@ -17,7 +17,7 @@ _LEAST_RESERVE = 512 * MIB
 _LEAST_MEMORY = 64 * MIB
 _SAFELY_BELOW = 0.9
 _MARGIN = 0.05
-"""The share of each limit that is still free when the largest session loses processes."""
+"""The share of each limit that is still free when killing starts in the largest session."""
 _LEAST_FOR_GATEWAY, _MOST_FOR_GATEWAY = 384 * MIB, 4 * GIB
 _LEEWAY = 64 * MIB
 """How far sessions that hold more than their share may still grow."""
@@ -25,7 +25,7 @@ _LEEWAY = 64 * MIB
 
 @dataclass(frozen=True, slots=True)
 class CapacityOptions:
-    """These are the `capacity` settings. None stands for as much as suits the machine."""
+    """These are the `capacity` settings. None picks a default from the machine's size."""
 
     memory: int | None
     reserve: int | None
@@ -38,7 +38,7 @@ class Envelope:
     def __init__(
         self, roots: Sequence[Directories], options: CapacityOptions, uncharged: Uncharged
     ) -> None:
-        """Set the limits. The last of `roots` is ours; adopted sessions may be in the others."""
+        """Set the limits. The last of `roots` is this server's; the rest are earlier servers'."""
         self._uncharged = uncharged
         self._stalling = False
         self._inherited_memory = self._inherited_processes = True
@@ -87,11 +87,11 @@ class Envelope:
     def enforce(self) -> None:
         """Update the kernel's limits. Call it regularly; it blocks while caches are dropped.
 
-        Sessions that were adopted under a higher limit are not killed to meet a lower one: it
-        follows their use down.
+        Sessions that were adopted under a higher limit are not killed to meet a lower one.
+        Instead, the kernel's limit is lowered gradually, as their use falls.
         """
         for own in (self._memory[0], self._pids[0]):
-            own.mkdir(exist_ok=True)  # In v1 it can go with an earlier server's, if they share it.
+            own.mkdir(exist_ok=True)  # In v1, pruning an earlier server's roots may remove ours.
         counts = self._processes()
         self._inherited_processes &= sum(counts.values()) >= self._process_limit * _SAFELY_BELOW
         for root, count in counts.items():
@@ -122,7 +122,10 @@ class Envelope:
                     (root / "memory.high").write_text("max")
 
     def is_stalled(self) -> bool:
-        """Say whether processes wait at a v1 limit. The kernel tells caches from use best."""
+        """Say whether processes are blocked at the shared memory limit. It is always False on v2.
+
+        This is the surest sign of a shortage, since the kernel has already dropped all caches.
+        """
         for root in () if self._v2 else self._memory:
             with gauges.unless_gone():
                 if gauges.is_under_oom(root):
@@ -132,7 +135,7 @@ class Envelope:
         return False
 
     def memory_ceiling(self) -> int:
-        """Return how much all sessions may hold before the largest loses processes."""
+        """Return the sessions' total memory past which the largest one has processes killed."""
         if not self._inherited_memory:
             return self._memory_limit - self._margin()
         limits = _each(self._memory, lambda root: gauges.number(root / self._limit_file))
@@ -161,7 +164,7 @@ class Envelope:
         return min(margin, _LEEWAY // 2) if self._inherited_memory else margin
 
     def _throttle(self, root: Path) -> None:
-        """Set `memory.high`, past which v2 slows a cgroup. Its killer cannot be paused."""
+        """Set `memory.high` to slow the cgroup near its limit: v2 cannot pause the OOM killer."""
         limit = gauges.number(root / self._limit_file)
         _set(root / "memory.high", max(limit - self._margin(), limit // 2))
 

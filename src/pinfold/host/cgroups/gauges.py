@@ -1,4 +1,4 @@
-"""These functions read what a cgroup or the machine uses, each from a file or two."""
+"""Reads the memory and process counts of cgroups and of the machine."""
 
 import contextlib
 import errno
@@ -54,7 +54,7 @@ def tightest(directory: Path, name: str) -> tuple[int, Path | None]:
 def held_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int:
     """Return the memory that only a kill or a delete would free, in a cgroup and all below it.
 
-    The kernel adds up what is below lazily, so this can be two seconds old.
+    The kernel sums child cgroups lazily, so the figure can be two seconds old.
     """
     stat = _read(directory / "memory.stat")
     if v2:
@@ -87,14 +87,14 @@ def used_memory(directory: Path, *, v2: bool) -> int:
 
 def _kernel(directory: Path, machine: MachineMemory) -> int:
     # v1 does not say how much of its kernel memory is cached inodes and names, which one `find`
-    # makes plenty of. It is no more than the whole machine has, and each session needs some.
+    # makes plenty of. Assume all the machine's such cache, but leave a minimum per session.
     kernel = number(directory / "memory.kmem.usage_in_bytes")
     needed = min(kernel, (directory.stat().st_nlink - 2) * _KERNEL_BYTES_OF_SESSION)
     return max(kernel - machine.reclaimable_slab, needed) + socket_memory(directory, v2=False)
 
 
 def uncached_memory(directory: Path, machine: MachineMemory, *, v2: bool) -> int:
-    """Return `held_memory` by a count that lags on caches rather than on processes."""
+    """Estimate `held_memory` as exact usage less caches, so that only the cache figure lags."""
     if v2:
         return held_memory(directory, machine, v2=True)
     stat = _read(directory / "memory.stat")

@@ -1,8 +1,8 @@
-"""When memory or processes run short, the session that uses the most loses processes.
+"""Kills processes in the session that uses the most, when memory or pids run short.
 
 The kernel would kill the largest process instead, which may be a modest neighbour's. So a thread
-watches, more often as room shrinks, and acts a little before the limit. Should a session outrun
-it, the envelope makes whoever wants memory wait.
+polls, more often as room shrinks, and kills a little before the limit. If a session grows faster
+than the thread reacts, the envelope blocks every process that asks for more memory.
 """
 
 import asyncio
@@ -39,7 +39,10 @@ _FIRST_PENALTY = 4 * MIB
 _SOCKETS_WORTH_COUNTING = 32 * MIB
 _SESSIONS_WORTH_COUNTING = 8
 _SOCKETS_SHARE_OF_MEMORY = 1 / 32
-"""The share of memory for a session's sockets if `tcp_mem` is hidden: half its usual value."""
+"""The share of memory that one session's sockets may hold when `tcp_mem` cannot be read.
+
+It is half of the usual value of `tcp_mem`.
+"""
 _COUNTING_SHARE_OF_TIME = 0.05
 
 
@@ -81,7 +84,7 @@ class HogKiller:
 
     def _watch(self) -> None:
         with contextlib.suppress(PermissionError):
-            # It is in a race with the hog, and is needed most when the machine is busy.
+            # This thread races the hog, and is needed most when the machine is busy.
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _HIGHEST_PRIORITY)
         pause: float = 0
         while not self._closing.wait(pause):
@@ -110,7 +113,7 @@ class HogKiller:
         room = self._envelope.memory_ceiling() - sum(uses.values())
         if room > 0 and not (stalled and self._envelope.is_stalled()):
             return 0
-        # A killed session's memory comes back a little later. Until then no other is killed.
+        # A killed session's memory comes back a little later. Until then, kill no other session.
         candidates = [n for n in uses if now < self._emptied.get(n, now) + _RELEASE_PATIENCE_S]
         if not candidates:
             return 0
@@ -132,10 +135,10 @@ class HogKiller:
             number = max(commands, key=lambda each: gauges.process_count(commands[each]))
             self._announce(Kill(name, "processes", frozenset([number])))
             with gauges.unless_gone():
-                # With its forks refused, nothing takes the place of those that die.
+                # Refuse the command's forks, so that it cannot replace the killed processes.
                 (commands[number] / "pids.max").write_text("0")
             _kill(sessions[name], gauges.members(commands[number]))
-            # They count until their guest has reaped them, and no other should be killed meanwhile.
+            # Killed processes count until the guest reaps them. Kill no other command meanwhile.
             deadline = time.monotonic() + _DEATH_PATIENCE_S
             while gauges.process_count(commands[number]) and time.monotonic() < deadline:
                 self._check_memory()
@@ -143,7 +146,7 @@ class HogKiller:
         return 0
 
     def _check_sockets(self) -> None:
-        """Kill in sessions whose sockets hold too much, which a cgroup's limit only slows."""
+        """Kill processes of sessions whose sockets hold too much. Cgroups only throttle sockets."""
         if (started := time.monotonic()) < self._next_count:
             return
         busy = sockets.machine_bytes() > _SOCKETS_WORTH_COUNTING
@@ -163,7 +166,7 @@ class HogKiller:
                     self._free(name, cgroup, "sockets", excess)
 
     def _free(self, name: str, cgroup: SessionCgroup, shortage: Shortage, need: int) -> bool:
-        """Kill a session's largest processes to free `need`. Return False if it has none."""
+        """Kill a session's largest processes to free `need` bytes. Return False if it has none."""
         # The penalty doubles each time, so that new processes cannot keep other sessions waiting.
         penalty, at = self._penalties.get(name, (0, 0.0))
         penalty = 2 * penalty if time.monotonic() < at + _RELAPSE_S else 0
@@ -196,7 +199,7 @@ class HogKiller:
 
 
 def _kill(cgroup: SessionCgroup, pids: Iterable[int]) -> bool:
-    """Kill processes, and say whether they died in good time. A frozen one does not."""
+    """Kill processes, wait up to a second, and say whether all died. A frozen one does not."""
     with contextlib.ExitStack() as stack:
         held = {}
         for pid in pids:

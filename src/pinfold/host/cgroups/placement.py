@@ -48,7 +48,11 @@ def enable_controllers(directory: Path) -> None:
 
 
 def claim_v2_parent(name: str, chosen: Path | None) -> Path:
-    """Return a cgroup that can have limited children. In v2 it must have no process."""
+    """Return the v2 cgroup to make ours in, with its controllers enabled.
+
+    It must hold no process. So unless one is `chosen`, the server may move out of its own cgroup,
+    or ask systemd for a scope.
+    """
     parent = chosen or _vacate_own_cgroup(name)
     try:
         enable_controllers(parent)
@@ -81,7 +85,7 @@ def _vacate_own_cgroup(name: str) -> Path:
             raise UnavailableError(
                 f"The server cannot limit sandboxes in {own.name}. Add Delegate=yes to that unit."
             )
-        # It lasts while the server or any sandbox runs, whoever logs out.
+        # The scope lasts while the server or any sandbox runs, whoever logs out.
         systemd.start_scope(scope, pid)
         own = _arrival(pid, scope)
     elif not alone:

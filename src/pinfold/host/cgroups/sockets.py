@@ -19,7 +19,7 @@ class Uncharged:
 
     in_gateway: Mapping[str, int] = field(default_factory=dict)
     in_sockets: Mapping[str, int] = field(default_factory=dict)
-    """The bytes in sockets, chiefly those that have no cgroup since nobody has accepted them."""
+    """The bytes in sockets, chiefly unaccepted connections, which belong to no cgroup yet."""
 
     def of(self, session: str) -> int:
         return self.in_gateway.get(session, 0) + self.in_sockets.get(session, 0)
@@ -35,7 +35,7 @@ def machine_bytes() -> int:
 
 
 def machine_allowance() -> int | None:
-    """Return the total past which the kernel squeezes TCP, if this namespace shows it."""
+    """Return TCP's memory-pressure threshold in bytes, or None if `tcp_mem` is hidden here."""
     try:
         return int(Path("/proc/sys/net/ipv4/tcp_mem").read_text().split()[1]) * _PAGE
     except FileNotFoundError:

@@ -31,7 +31,7 @@ def is_to_be_outlived(directory: Path) -> bool:
 
 
 def start_placeholder() -> int:
-    """Start a process that lasts as long as this one, since an empty scope would end."""
+    """Start an idle process that exits with the server, since systemd ends an empty scope."""
     reader, _held_until_exit = os.pipe()
     try:
         actions = [(os.POSIX_SPAWN_DUP2, reader, 0)]
@@ -41,7 +41,10 @@ def start_placeholder() -> int:
 
 
 def start_scope(unit: str, pid: int, *, beside: Path | None = None) -> None:
-    """Have systemd move `pid` to a new scope soon, with the limits of the service `beside`."""
+    """Ask systemd to move `pid` to a new scope, with the limits of the service `beside`.
+
+    The move may happen after this returns.
+    """
     properties: list[Sequence[object]] = [
         ("PIDs", "au", 1, pid),
         ("Delegate", "b", "true"),

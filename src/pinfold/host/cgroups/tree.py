@@ -7,7 +7,7 @@
             COMMAND/
     pinfold-HOME-gateway/
 
-So a hog in `work` dies while the guest goes on answering.
+The reserve lets the guest keep answering when a command in `work` is killed at its limit.
 """
 
 import asyncio
@@ -123,7 +123,7 @@ class SessionCgroup:
     def create(self, owner: int) -> Iterator[list[int]]:
         """Make the cgroup, and yield the descriptors that guest/cgroupfs.h asks for."""
         if not self._v2:
-            # It would inherit the envelope's setting, and wait for ever at its own limit.
+            # Enable the OOM killer, or the session would block for ever at its own limit.
             self._at("memory").mkdir(parents=True, exist_ok=True)
             self._at("memory", "memory.oom_control").write_text("0")
         for controller in placement.CONTROLLERS:
@@ -144,8 +144,8 @@ class SessionCgroup:
     async def move_guest_to_leaf(self, guest_pid: int) -> None:
         """On v2, move the running guest to a child cgroup, and enable the controllers.
 
-        In v2 a cgroup with a process cannot limit its children. Yet the guest had to start here:
-        that roots its cgroup namespace, and it can put commands nowhere outside that.
+        In v2 a cgroup with a process cannot limit its children. Yet the guest had to start in the
+        session's cgroup, to make it the root of the cgroup namespace that all commands must lie in.
         """
         if self._v2:
             self._at(V2, "guest").mkdir()
@@ -249,7 +249,7 @@ class SessionCgroup:
             self._at("freezer", file).write_text(value)
 
     async def destroy(self, dying: Process | None) -> None:
-        """Kill all in the cgroup and remove it, after waiting for `dying`, the killed guest."""
+        """Wait for `dying`, the killed guest, then kill every process and remove the cgroup."""
         self.thaw()  # In v1 a frozen process cannot even die.
         try:
             async with asyncio.timeout(_DEATH_TIMEOUT_S):

@@ -1,4 +1,4 @@
-"""This module runs a confined job in the helper, top to bottom. It starts often: import little."""
+"""The helper process confines itself and runs one job. It starts often, so import little."""
 
 import errno
 import importlib

@@ -36,8 +36,8 @@ class Tree:
 class Job:
     """A job is a call of a module-level function, with JSON keyword arguments and a JSON result.
 
-    The function can import nothing once it runs. A PinfoldError that it raises is raised again
-    here. Cancelling the call kills the helper, and leaves whatever it had written.
+    The function can import nothing once it runs. A PinfoldError that it raises is raised again in
+    the server. Cancelling the call kills the helper, and leaves whatever it had written.
     """
 
     function: Callable[..., Any]
@@ -45,8 +45,8 @@ class Job:
     """The trees by their path in the helper: `/` alone, or names such as `/old` and `/new`."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     as_root_of: IdRange | None = None
-    """Run as sandbox root, which sees unshifted ids and cannot make devices or `trusted.*`
-    attributes. Otherwise it runs as host root, with only the capabilities that files need."""
+    """If set, the job runs as this range's sandbox root, which sees unshifted ids and cannot make
+    devices or `trusted.*` attributes. If None, it is host root, with only file capabilities."""
 
 
 async def run_job(job: Job, source: AsyncIterable[bytes] | None = None) -> Any:

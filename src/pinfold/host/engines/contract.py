@@ -1,8 +1,8 @@
 """Every engine provides these interfaces.
 
 An instance is a running session as its host sees it. It boots unbound, is bound to a sandbox once,
-and is then destroyed. Until it is bound it runs nothing. It outlives the server, and the next one
-adopts it.
+and is then destroyed. Until it is bound it runs nothing. It outlives the server, and the next
+server adopts it.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Attachment:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """A plan is what an engine needs for a boot. It may keep files beside `image` or `layer`."""
+    """A plan holds a boot's inputs. The engine may keep its own files beside `image` or `layer`."""
 
     image: Path
     layer: Path
@@ -58,10 +58,10 @@ class Instance(Protocol):
         """Mount drives. Call it only between `bind` and the first command."""
 
     def frozen(self, *, flushed: bool = False) -> AbstractAsyncContextManager[None]:
-        """Keep all of the instance's processes from running during the block.
+        """Freeze all of the instance's processes during the block.
 
-        Its drives then have all that was written to them, and so does its own layer if `flushed` is
-        set. No upload has a temporary name.
+        The host then sees every write to the drives and, if `flushed` is set, to the instance's
+        layer. Uploads are paused first, so that none shows under a temporary name.
         """
 
     def cpu_ms(self) -> int:
@@ -71,14 +71,14 @@ class Instance(Protocol):
         """Return what the instance holds of the host's memory, less caches."""
 
     def kill(self) -> None:
-        """Have its processes die at once, saving nothing. Destroy it afterwards."""
+        """Kill the instance's processes at once, saving nothing. Call `destroy` afterwards."""
 
     async def destroy(self) -> None:
-        """End the instance, and wait until nothing holds its files. It is safe to call twice."""
+        """Kill the instance, and wait until nothing holds its files. It is safe to call twice."""
 
 
 class EmptyContainer(Instance, Protocol):
-    """An empty container is an instance booted before its files are known, as no microVM can be."""
+    """An empty container is an instance booted before its files are known. No microVM can be."""
 
     async def take_root(self, plan: Plan) -> None:
         """Give the container its files, once, before `bind`. After a failure, destroy it."""

@@ -69,10 +69,10 @@ class Channel:
         await self._until(lambda: self._finished or self._released)
 
     async def receive(self) -> list[Output | Exit]:
-        """Return the events that have arrived, waiting for one. An empty list is the end.
+        """Wait for an event, and return all that have arrived. An empty list is the end.
 
-        An Exit is the last of its batch. Output follows only one that lingers. After an attach the
-        Exit comes again, unless output that followed it was acknowledged.
+        An Exit is the last of its batch. Output can follow it only if `lingers` is set. After an
+        attach the Exit is repeated, unless later output was acknowledged.
         """
         await self._until(lambda: bool(self._events) or self._finished)
         events, self._events = self._events, []
@@ -130,9 +130,9 @@ class Channel:
         self._request(Kind.RESIZE, 0, wire.RESIZE_REQUEST.pack(*size))
 
     def release(self) -> None:
-        """Have the guest forget the channel, and end its process if need be. Repeats are safe.
+        """Free the channel, and kill its process if it still runs. It is safe to call twice.
 
-        Its daemons live on, and what they print from now on is discarded.
+        The daemons of a process that has exited live on, and their output is discarded from now on.
         """
         self._request(Kind.RELEASE)
         self._released = self._input_closed = self._input_known = True

@@ -60,7 +60,7 @@ class Files:
     """Whether a change must be on disk before the call returns."""
 
     async def read(self, path: str) -> AsyncGenerator[bytes]:
-        """Yield a file's bytes. The first chunk is empty, and says that it could be opened."""
+        """Yield a file's bytes. An empty first chunk signals that the file was opened."""
         async with self._output("read", path) as reader:
             await _read_entry(reader)
             yield b""
@@ -104,7 +104,7 @@ class Files:
                     async for batch in batched(_encode(pieces), _BATCH_BYTES):
                         await channel.write(batch)
             except PinfoldError:
-                # Let it tidy up before the caller hears of the failure and looks.
+                # Let the applet clean up before the error reaches the caller.
                 channel.end_input()
                 await asyncio.wait([finishing], timeout=5)
                 raise
@@ -158,7 +158,7 @@ class Files:
 
     @contextlib.asynccontextmanager
     async def locked(self, path: str) -> AsyncIterator[None]:
-        """Hold the lock that `fcntl` takes on a file."""
+        """Hold an `fcntl` lock on a file during the block."""
         async with self._output("lock", path) as said:
             await said.read(1)
             yield
@@ -173,7 +173,10 @@ class Files:
         await self._call("share", path, str(uid), str(writers), str(readers))
 
     async def withdraw(self, path: str, *, user: str, heir: int, gids: Iterable[int]) -> bool:
-        """End a user's power to change a group's directory. An older guest returns False."""
+        """Revoke a user's write access to a group's directory. Return False on too old a guest.
+
+        `heir` gets the user's files there, and the user's processes with a revoked gid are killed.
+        """
         try:
             await self._call("withdraw", path, user, str(heir), *map(str, gids))
         except _UnknownAppletError:

@@ -1,4 +1,4 @@
-"""The server runs some commands in a session for its own ends, and keeps no record of them."""
+"""The server runs some commands in a session for itself, and keeps no record of them."""
 
 from dataclasses import dataclass
 

@@ -32,7 +32,7 @@ FRAMES_PER_TURN = 64
 """The frames to handle before yielding to the event loop. One read can hold ten thousand."""
 _MOST_UNSENT_BYTES = 256 << 20
 _TERMINATOR = (1 << 64) - 1
-"""The channel that stops a guest of version 1, by which a restarted server finds that stop."""
+"""The channel for stopping a version 1 guest. It is fixed, so a restarted server can find it."""
 
 
 def new_channel_number() -> int:
@@ -55,8 +55,8 @@ class Guest(asyncio.Protocol):
         self.terminating = False
         self.uploads = Uploads(self.signal)
         self.latest_quotas: dict[int, UserQuota] = {}
-        """Each user's current limits, by quota number. Every start sets its user's limits, so
-        one that was prepared before a change would otherwise put the old ones back."""
+        """Each user's current limits, by quota number. Every spawn sets its user's limits, so
+        without this a request prepared before a change would restore the old limits."""
         self._transport: asyncio.Transport
         self._decoder = wire.FrameDecoder()
         self._channels: dict[int, Channel] = {}
@@ -65,7 +65,7 @@ class Guest(asyncio.Protocol):
         self._commands: set[int] = set()
         """The channels that are neither applets nor connections."""
         self._latest: Channel | None = None
-        """The process that was started last, whose exit says whether any other is left."""
+        """The process that was started last, whose exit reports whether any process is left."""
         self._terminated = asyncio.Event()
         self._answers: dict[int, asyncio.Future[Frame]] = {Kind.HELLO: loop.create_future()}
 
@@ -73,7 +73,7 @@ class Guest(asyncio.Protocol):
     async def connect(
         cls, connection: socket.socket, *, when_lost: str = "its first process exited"
     ) -> "Guest":
-        """Take over a connected socket, and wait for the guest to introduce itself."""
+        """Take over a connected socket, and wait for the guest's HELLO frame."""
         guest = cls(when_lost)
         await asyncio.get_running_loop().create_unix_connection(lambda: guest, sock=connection)
         try:
@@ -131,9 +131,9 @@ class Guest(asyncio.Protocol):
         self._send(Frame(Kind.SIGNAL, number, 0, payload))
 
     async def culled(self) -> AsyncIterator[int]:
-        """Yield the channel of each finished command whose daemons hit the process limit.
+        """Yield the channel of each finished command whose daemons are killed at the pid limit.
 
-        This ends with the link. At most one report waits, so a guest cannot pile them up.
+        It ends when the link closes. At most one report is queued, so a guest cannot pile them up.
         """
         while (number := await self._culled.get()) is not None:
             yield number
@@ -141,8 +141,8 @@ class Guest(asyncio.Protocol):
     async def terminate(self, grace_ms: int) -> None:
         """Ask every process to exit, as guest/terminate.c describes. This never raises.
 
-        It returns once none is left and the last events of every command have arrived, or when
-        the grace has passed or the guest is gone. Output that nobody acknowledges holds it up.
+        It returns once no process is left and every command's last events have arrived, or when
+        the grace has passed or the guest is gone. Unacknowledged output delays the return.
         """
         self.terminating = True
         if grace_ms <= 0 or self.closed.done():
@@ -160,7 +160,7 @@ class Guest(asyncio.Protocol):
                     await channel.wait_finished()
 
     async def close_between_drafts(self) -> None:
-        """Close the link once no upload has a temporary name that a snapshot could keep."""
+        """Pause uploads, then close the link, so that no snapshot keeps their temporary files."""
         async with self.uploads.paused():
             self.close()
 
@@ -219,7 +219,7 @@ class Guest(asyncio.Protocol):
         elif channel := self._channels.get(frame.channel):
             channel.deliver(frame)
             if channel.lingers:
-                self._quotas.pop(frame.channel, None)  # The guest bounds these.
+                self._quotas.pop(frame.channel, None)  # The guest limits lingering channels.
 
     def _send(self, frame: Frame) -> None:
         if frame.kind == Kind.RELEASE:
@@ -264,7 +264,7 @@ class Guest(asyncio.Protocol):
             raise _explain(failure, program) from None
 
     def _request_spawn(self, number: int, program: Program, flags: SpawnFlag) -> Channel:
-        """Check the user's limits and send the request in one step, so that no start overtakes."""
+        """Check the user's limits and send the request with no await, so that no spawn races it."""
         if (asked := program.identity.quota) and (latest := self.latest_quotas.get(asked.number)):
             identity = dataclasses.replace(program.identity, quota=latest)
             program = dataclasses.replace(program, identity=identity)

@@ -13,7 +13,7 @@ class Tunnel:
         self._ended = False
 
     async def read(self) -> bytes:
-        """Return the next bytes, or none at the end. Each call lets the peer send more."""
+        """Return the next bytes, or b"" at the end. Each call lets the peer send more."""
         if self._ended:
             return b""
         if self._taken:

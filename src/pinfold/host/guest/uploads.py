@@ -1,7 +1,7 @@
 """This module keeps the temporary names of uploads out of every copy of a sandbox's files.
 
-An upload has no name while it arrives. To replace a file it needs one for a moment, and whoever
-freezes or kills the sandbox first has the uploads wait between two such moments.
+An upload is written to an unnamed file, but needs a temporary name briefly to replace another file.
+So before a sandbox is frozen or killed, each upload is paused at a point where it has no such name.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ class Uploads:
 
     @contextlib.asynccontextmanager
     async def running(self, channel: int) -> AsyncIterator[Callable[[], None]]:
-        """Register an upload before its data is sent. Call the result each time it pauses."""
+        """Register an upload before its data is sent. Call the yielded function when it pauses."""
         async with self._turn:
             paused = asyncio.Event()
             if self.can_pause:

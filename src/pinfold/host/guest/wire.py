@@ -92,7 +92,7 @@ class Stage(IntEnum):
 
 
 class ProtocolError(Exception):
-    """The guest sent something that ours never would."""
+    """The guest sent something that breaks the protocol."""
 
 
 class Frame(NamedTuple):

@@ -24,7 +24,7 @@ _RECORD = "image.json"
 
 
 class ImageDirectory:
-    """This directory holds a home's images. Each comes or goes by one rename, so all are whole."""
+    """Holds a home's images. Each is added or removed by one rename, so none is ever partial."""
 
     def __init__(self, root: Path) -> None:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -72,8 +72,8 @@ class ImageDirectory:
     ) -> Image:
         """Make an image of `stage`, a scratch directory with the finished tree in its `rootfs`.
 
-        `diff_ids` must be digests that the caller has computed of all that shaped the tree, never
-        ones that it was merely told. An equal image that is here already is kept instead.
+        `diff_ids` must cover every layer of the tree, and the caller must have verified them.
+        If an image with the same digest exists already, it is returned instead.
         """
         if (digest := image_digest(diff_ids, settings)) in self:
             return self.get(digest)

@@ -1,8 +1,8 @@
 """Runs a tool so that none of its processes or mounts can outlive this program.
 
-The tool gets its own mount, PID and UTS namespaces, and finds `scratch`, unless that is empty, at
-/var/tmp. SIGTERM, or the parent's death, ends it. This program exits only after the last process
-in the namespace has, so the caller may then remove the files, and a subreaper inherits nothing.
+The tool gets its own mount, PID and UTS namespaces, and sees `scratch`, if one is given, at
+/var/tmp. SIGTERM, or the parent's death, kills the tool. The launcher exits only after every
+tool process has, so the caller may then remove the files, and a subreaper inherits nothing.
 """
 
 import os

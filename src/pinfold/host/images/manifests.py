@@ -21,7 +21,7 @@ from pinfold.model.errors import InvalidRequestError, TooLargeError
 from pinfold.model.units import format_size
 
 Files = Mapping[str, Path]
-"""This maps a layout's names to its files. Documents pick from it, so cannot name a host path."""
+"""A layout's files by name. Manifests can refer only to these, and never to a host path."""
 
 _NAMED_BY_DIGEST = re.compile(r"blobs/sha256/([0-9a-f]{64})|([0-9a-f]{64})\.json")
 _BASELINE_VARIANTS = ("", "v1", "v8")

@@ -153,7 +153,7 @@ class RegistryClient:
         }
 
     async def _watch(self, skopeo: asyncio.Task[None], directory: Path, progress: Progress) -> None:
-        """Wait for skopeo, and fail on a download too large or stalled, as it never would."""
+        """Wait for skopeo, and raise if the download is too large or stalls: skopeo never does."""
         size, grown_at, reported_at = 0, time.monotonic(), time.monotonic()
         while not skopeo.done():
             await asyncio.wait([skopeo], timeout=_POLL_SECONDS)

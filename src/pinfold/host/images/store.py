@@ -20,7 +20,7 @@ from pinfold.model.machine.images import Image, Progress
 
 
 class ImageStore:
-    """Keeps unpacked images by digest. Their names, and which are still needed, are the caller's.
+    """Keeps unpacked images by digest. The caller tracks their names, and which are still needed.
 
     An image appears whole and synced to disk, or not at all; a call that fails or is cancelled
     leaves no partial work. Calls may overlap, but only one store may have `root` open: opening
@@ -48,7 +48,7 @@ class ImageStore:
     async def build(self, name: str, progress: Progress, *, rebuild: bool = False) -> Image:
         """Build a built-in image, from cached layers where there are any.
 
-        `rebuild` fetches current packages. Rebuilding several images in a row does so once.
+        `rebuild` fetches current packages. Several rebuilds in a row share one fetch.
         """
         async with _naming_a_full_disk():
             return await self._builder.build(name, progress, rebuild=rebuild)
@@ -71,7 +71,7 @@ class ImageStore:
     def export_flat(self, digest: str, *, earlier: str | None = None) -> AsyncGenerator[bytes]:
         """Stream an image's files as one tar archive, for `import_flat` in another installation.
 
-        Made against an `earlier` image, it is for `restore` alone.
+        With `earlier`, the archive omits data shared with that image. Only `restore` can read it.
         """
         behind = self.rootfs(earlier) if earlier else None
         return export_tree(self.rootfs(digest), self._ids, layer=False, earlier=behind)
@@ -79,7 +79,7 @@ class ImageStore:
     async def import_flat(
         self, source: AsyncIterable[bytes], *, user: str, env: Mapping[str, str], cwd: str
     ) -> Image:
-        """Add what `export_flat` wrote. It has one layer, so its digest is a new one."""
+        """Add an image from an `export_flat` archive. It has one layer, and so a new digest."""
         checksum, size = hashlib.sha256(), 0
 
         async def measured() -> AsyncIterator[bytes]:
@@ -104,7 +104,7 @@ class ImageStore:
         *,
         earlier: str | None,
     ) -> Image:
-        """Add a backup's image under its old digest. Only root may, as `layers` are trusted."""
+        """Add a backup's image under its old digest. `layers` are unchecked: allow only root."""
         async with _naming_a_full_disk(), self._images.scratch() as stage:
             (rootfs := stage / ROOTFS).mkdir()
             behind = self.rootfs(earlier) if earlier else None

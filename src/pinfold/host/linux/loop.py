@@ -24,7 +24,7 @@ _CONFIG = struct.Struct("=II52xI240x")  # loop_config: descriptor, block size, f
 def open_loop(image: Path) -> tuple[str, int]:
     """Return the path and a descriptor of the device that shows `image`, attaching one if need be.
 
-    Two devices on one file would corrupt it, so callers must keep each other out meanwhile.
+    Two devices on one file would corrupt it, so calls for the same file must not overlap.
     """
     with closing_fd(os.open(image, os.O_RDWR)) as backing:
         return _find(os.fstat(backing)) or _attach(backing)

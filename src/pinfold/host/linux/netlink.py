@@ -1,4 +1,4 @@
-"""Frames netlink messages. pyroute2 takes longer to import than the rest of the server's start."""
+"""Encodes and sends netlink messages. Importing pyroute2 would more than double start-up time."""
 
 import os
 import socket

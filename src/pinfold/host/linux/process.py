@@ -1,7 +1,7 @@
 """Starts and awaits child processes on an event loop.
 
-asyncio's own fork the whole server first, which costs milliseconds, and cannot number the
-descriptors that they pass.
+asyncio's subprocess functions fork the whole server first, which costs milliseconds, and cannot
+choose the numbers of the descriptors that they pass.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ def find_program(name: str) -> str | None:
 def spawn(argv: Sequence[str], fds: Sequence[int | None], env: Mapping[str, str]) -> "Process":
     """Start `argv` in its own session, with `fds` as its descriptors 0, 1, 2 and so on.
 
-    None stands for /dev/null. The caller keeps its own copies of the descriptors.
+    None means /dev/null. The caller keeps its own copies of the descriptors.
     """
     with contextlib.ExitStack() as copies:
         actions: list[tuple[int, ...] | tuple[int, int, str, int, int]] = []
@@ -49,7 +49,7 @@ def spawn(argv: Sequence[str], fds: Sequence[int | None], env: Mapping[str, str]
 
 
 class Process:
-    """This is a process held by a pidfd, so that a recycled pid is never signalled.
+    """Holds a process by a pidfd, so that a recycled pid is never signalled.
 
     Use it with `async with`, or call `end`: either kills it if need be, and reaps it.
     """

@@ -102,7 +102,7 @@ def add_default_route(index: int, via: str) -> Request:
 
 
 def add_local_default_route() -> Request:
-    """Return a request that makes every address with no narrower route the namespace's own."""
+    """Return a request for a default route that treats every address as local."""
     body = _default_route(_RT_SCOPE_HOST, _RTN_LOCAL, LOOPBACK_INDEX)
     return Request("add the local route", _RTM_NEWROUTE, _NEW, body)
 

@@ -51,7 +51,7 @@ def library() -> ctypes.CDLL:
 
 
 def allow_only(calls: Iterable[Call]) -> None:
-    """Allow only `calls` from now on. Others fail with ENOSYS; another ABI's kill the process.
+    """Allow only `calls` from now on. Others fail with ENOSYS; a foreign ABI kills the process.
 
     A name that this architecture has no call for is left out. Raises OSError if the filter is not
     in force.

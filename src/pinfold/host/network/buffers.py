@@ -1,9 +1,9 @@
 """This module bounds the memory that the gateway holds for connections and sessions.
 
-Bounds are kept in two ways. A socket's window starts small and doubles as data passes, out of a
-pool of which each takes no more than it leaves. That loses nothing, and is all that ordinary
-programs meet. Then what is really held is measured, in the kernel and here, and past a bound the
-connections that hold the most are cut.
+Bounds are kept in two ways. First, a socket's receive window starts small and doubles as data
+passes. Windows come out of a pool, and none takes more than it leaves free. This loses no data, and
+is the only limit that ordinary programs meet. Second, the memory really held is measured, in the
+kernel and in the gateway, and past a bound the connections that hold the most are reset.
 """
 
 import asyncio
@@ -28,8 +28,8 @@ peer a step or two more."""
 _ASSURED_POOL = 4 * MIB
 """The bytes that a session can have for its windows, however much the others took."""
 _PROVEN_BYTES, _KEPT_FOR_PROVEN = 384 * KIB, MIB
-"""A connection that has carried more than the sandbox's own socket holds is really being read,
-and so may draw on this much extra for its window."""
+"""A connection that has carried _PROVEN_BYTES, more than the sandbox's own socket holds, is really
+being read. Its window may then take _KEPT_FOR_PROVEN more from the pool."""
 _SOCKET_BYTES = 6 * KIB
 """The size of the kernel's structures and ours, for a socket with nothing in it."""
 _NOT_WORTH_WAITING_FOR = 4 * KIB
@@ -127,7 +127,7 @@ class SessionBudget:
             account.cut(reason)
 
     def close(self) -> None:
-        """Stop counting. What is still unsent is left to the kernel, which gives up in time."""
+        """Stop counting, and close lingering sockets. The kernel times out their unsent data."""
         self.closed = True
         self.total.budgets.discard(self)
         for account in list(self.accounts):
@@ -145,7 +145,7 @@ class ConnectionAccount:
         client: socket.socket,
         on_cut: Callable[[str], None] | None = None,
     ) -> None:
-        """Open the account. `on_cut` is given the reason for a cut, and must lead to `close`."""
+        """Open the account. `on_cut` is given the reason for a cut, and must get `close` called."""
         self.budget = budget
         self.held = 0
         self.buffers: set[SocketBuffer] = set()
@@ -216,7 +216,7 @@ class SocketBuffer:
 
     @property
     def slack(self) -> int:
-        """Return how many bytes read from this socket may wait in the one that they go to."""
+        """Return how many bytes read from this socket may queue in the destination socket."""
         return max(LEAST_WINDOW, self._window // 2)
 
     @property
@@ -229,7 +229,7 @@ class SocketBuffer:
         return max(len(self._budget.busy), 1)
 
     def start(self) -> None:
-        """Take the window over from the kernel, once the opening has been peeked at."""
+        """Start sizing the receive window ourselves. Call it after the greeting was peeked at."""
         self._resize(LEAST_WINDOW)
         self.limit_unsent(LEAST_WINDOW)
 
@@ -249,7 +249,7 @@ class SocketBuffer:
         self._resized_at = self._passed
         free = self._budget.free + (_KEPT_FOR_PROVEN if self._passed > _PROVEN_BYTES else 0)
         if window < _MOST_WINDOW and 2 * window <= free:
-            # Grow faster while the pool has room, since the peer hears of it a round trip late.
+            # Grow faster while the pool has room, as the peer sees a change a round trip late.
             self._resize(min((4 if 32 * window <= free else 2) * window, _MOST_WINDOW))
         elif window > max(2 * free, LEAST_WINDOW):
             self._shrink(max(window // 2, LEAST_WINDOW))
@@ -279,7 +279,7 @@ class SocketBuffer:
             self._shrink(LEAST_WINDOW)
 
     def close(self) -> None:
-        """Close the socket, or let it linger if much is unsent, which would then go uncounted."""
+        """Close the socket. If much is unsent, half-close it and keep counting until it drains."""
         if self.lingers or self not in self._account.buffers:
             return
         linger = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, len(RESET_ON_CLOSE))
@@ -333,7 +333,7 @@ class SocketBuffer:
         self._grant(window)
 
     def _grant(self, window: int) -> None:
-        """Charge a window to the pool. The least is free, so idle connections take nothing."""
+        """Charge a window to the pool. LEAST_WINDOW is free, so idle connections take nothing."""
         change = max(window, LEAST_WINDOW) - max(self._window, LEAST_WINDOW)
         self._budget.granted += change
         self._budget.total.granted += change

@@ -28,7 +28,7 @@ HeldListener = Callable[[dict[str, int]], None]
 
 
 class GatewayLostError(UnavailableError):
-    """The gateway has stopped. Try again, since another is on its way."""
+    """The gateway has stopped. Retry, since the server is starting a new one."""
 
 
 class GatewayProcess:
@@ -72,7 +72,7 @@ class GatewayProcess:
     async def adopt(
         cls, directory: Path, uid: int, on_held: HeldListener = lambda _: None
     ) -> "GatewayProcess | None":
-        """Connect to the gateway that an earlier server left. One that is unusable is ended."""
+        """Connect to an earlier server's gateway, or return None. An unusable one is killed."""
         with contextlib.ExitStack() as undo, short_address(directory / _SOCKET) as address:
             connection = undo.enter_context(socket.socket(socket.AF_UNIX))
             connection.setblocking(False)
@@ -98,11 +98,11 @@ class GatewayProcess:
         return None
 
     async def confine(self, cgroup: GatewayCgroup) -> None:
-        """Limit the gateway's memory before it gets a session, or end it if that fails."""
+        """Limit the gateway's memory before it gets a session, or kill it if that fails."""
         try:
             cgroup.confine(self._process.pid)
         except UnavailableError:
-            # One that has died is replaced like any other, and its log says why it did.
+            # A gateway that has already died is restarted as usual, and its log has the cause.
             alive = self._process.is_alive()
             await self.end()
             if alive:

@@ -67,7 +67,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def normalise_domain(text: str) -> str:
-    """Return a domain pattern in lower-case ASCII with no final dot, or say what is wrong."""
+    """Return a domain pattern in lower-case ASCII with no final dot. Raise if it is invalid."""
 
     def invalid(cause: str) -> InvalidRequestError:
         # A pasted URL may have a login or a key in it.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pinfold.model.egress.policy import Connection, Policy
 
 HOST_ALIAS = "host.pinfold.internal"
-"""This name leads to the machine's own loopback, which an exception must still open."""
+"""The name of the host's loopback. A sandbox reaches it only if an exception allows that."""
 
 
 @dataclass(frozen=True, slots=True)

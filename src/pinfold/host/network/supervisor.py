@@ -29,7 +29,7 @@ _LONGEST_PAUSE_S = 5
 _STEADY_AFTER_S = 30
 _RESTART_PATIENCE_S = 10
 _BUFFERS_SHARE = 1 / 3
-"""The share of the gateway's memory for buffers. The rest covers itself and sudden growth."""
+"""The share of the gateway's memory for buffers. The rest is for the process and spikes."""
 
 
 @dataclass(slots=True)
@@ -101,7 +101,7 @@ class Network:
         await self._establish(self._sessions[session])
 
     async def configure(self, session: str, settings: SessionNetwork) -> None:
-        """Apply a policy. On return it holds, and the connections that it forbids are cut."""
+        """Apply a policy. On return it is in force, and forbidden connections are cut."""
         has_rules = any(domain.rules for domain in settings.policy.domains)
         if has_rules and not (settings.ca_cert_pem and settings.ca_key_pem):
             raise InvalidRequestError("A policy with rules needs the sandbox's CA and its key.")
@@ -110,7 +110,7 @@ class Network:
         await self._establish(self._sessions[session], settings)
 
     async def connections(self, session: str) -> list[Connection]:
-        """Return a session's connection log, oldest first. It restarts if the gateway dies."""
+        """Return a session's connection log, oldest first. It is lost if the gateway dies."""
         return (await self._summary("summarise", session)).connections
 
     async def detach(self, session: str) -> Summary:
@@ -122,7 +122,7 @@ class Network:
         await asyncio.gather(*map(self.detach, known - sessions))
 
     async def close(self) -> None:
-        """Disconnect. The gateway serves the attached sessions until the last has died."""
+        """Disconnect. The gateway runs until its last session dies, or is killed if it has none."""
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
@@ -191,7 +191,7 @@ class Network:
         return self._run_dir / "names" / session
 
     async def _use(self, adopted: GatewayProcess | None) -> None:
-        """Limit an adopted gateway or a new one, and make it the current one."""
+        """Switch to the `adopted` gateway, or start a new one, and limit its memory."""
         gateway = adopted or GatewayProcess.start(self._run_dir, self._uid, self._note_held)
         await gateway.confine(self._cgroup)
         self._gateway = gateway
@@ -204,7 +204,7 @@ class Network:
         self._gateway.tell("apply", options=self._options, host_files=self._host_files)
 
     def _note_held(self, held: dict[str, int]) -> None:
-        """Record the gateway's figures, up to their bound, since sessions are killed over them."""
+        """Record each session's memory in the gateway, capped since it can get processes killed."""
         most = self._options.limits.all_buffer_bytes // 2
         self._uncharged.in_gateway = {name: min(size, most) for name, size in held.items()}
 

@@ -142,7 +142,7 @@ def _mirror(kind: MirrorKind, url: str, login: str | None, netrc: str) -> Mirror
 
 
 def _extra_cas(named: list[Path]) -> tuple[str, ...]:
-    """Return the CAs that the machine trusts beyond its distribution's, which images have."""
+    """Return the CAs that the machine trusts, less its distribution's: images have those."""
     public = set(_certificates(sorted(_DISTRIBUTION_CAS.rglob("*.crt"))))
     system = Path(ssl.get_default_verify_paths().openssl_cafile)
     sources = [*sorted(_LOCAL_CAS.rglob("*.crt")), *([system, *named] if public else [])]

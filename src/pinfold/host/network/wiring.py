@@ -1,7 +1,7 @@
 """As root, this module wires a sandbox by veth to a new namespace where every address is local.
 
 That namespace has no other link, so nothing leaves it except through the sockets made here. They
-alone keep it alive: when they close, it goes, and takes the sandbox's eth0 along.
+alone keep it alive: closing them destroys the namespace, and with it the sandbox's eth0.
 """
 
 import contextlib
@@ -65,7 +65,10 @@ class Sockets(NamedTuple):
 
 
 def wire(sandbox_namespace: int) -> Sockets:
-    """Wire a sandbox, replacing earlier wiring. This blocks, and moves the thread's namespace."""
+    """Give a sandbox a new eth0, replacing any old one, and return the gateway's sockets.
+
+    This blocks, and the calling thread is in other network namespaces until it returns.
+    """
     with contextlib.ExitStack() as temporary, contextlib.ExitStack() as kept:
         with _returning_home() as home:
             if os.path.sameopenfile(home, sandbox_namespace):
@@ -84,7 +87,7 @@ def wire(sandbox_namespace: int) -> Sockets:
 
 
 def open_narrowly(stream: socket.socket, window: int) -> None:
-    """Set a small receive window before the handshake, since an offer cannot be taken back."""
+    """Set a small receive window before the handshake, since TCP cannot retract a window."""
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
     # Left locked, that size would also fix the window's scale, and it could never grow.
     stream.setsockopt(socket.SOL_SOCKET, SO_BUF_LOCK, 0)

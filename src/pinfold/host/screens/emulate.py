@@ -27,7 +27,7 @@ class Emulated(NamedTuple):
 async def emulate(
     size: TerminalSize, steps: AsyncIterable[bytes], view: View, ids: IdRange
 ) -> Emulated:
-    """Replay `steps`. Raise a PinfoldError or TimeoutError if they pass the helper's limits."""
+    """Replay `steps`. Raise a PinfoldError or TimeoutError past the helper's limits."""
     # The import is deferred because it is slow, and most servers never need it.
     module = await asyncio.to_thread(import_module, "pinfold.host.screens.job")
     job = Job(module.replay, {}, {**size._asdict(), "view": view}, as_root_of=ids)

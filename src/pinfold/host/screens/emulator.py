@@ -80,7 +80,7 @@ class Emulator:
             self._configure()
 
     def unfinished(self) -> bytes | None:
-        """Return the incomplete sequence that the output ends in, or None if that is long."""
+        """Return the incomplete sequence that the output ends in, or None if it is too long."""
         return _filled(lib.ghostty_terminal_continuation_buf, self._handle[0])
 
     def text(self) -> str:
@@ -135,7 +135,7 @@ class Emulator:
     def settings(self) -> str:
         """Return the library's own redraw, our only source of margins, key modes and charsets.
 
-        It loses colours and blank rows, so it does not serve for the text.
+        It loses colours and blank rows, so it cannot be used to draw the text.
         """
         options, formatter = (
             init_sized("GhosttyFormatterTerminalOptions"),

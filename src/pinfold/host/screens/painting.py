@@ -1,6 +1,6 @@
 """This module makes the bytes that bring a real terminal to an emulator's state.
 
-They are made from that state and never copied from the output, so no query is asked twice.
+The bytes are generated from the state, not copied from the output, so no terminal query repeats.
 """
 
 import itertools
@@ -26,7 +26,7 @@ _PRELUDE = f"\x1b7{PLAIN_KEYS}\x1b[?1049l\x1b8{PLAIN_MODES}\r\x1b[J"
 
 
 def paint(emulator: Emulator) -> bytes:
-    """Return bytes that redraw the screen below what is there. This spoils the emulator."""
+    """Return bytes that redraw the screen from the cursor down. Discard the emulator afterwards."""
     unfinished = emulator.unfinished() or b""
     rows = list(emulator.rows(scrollback=True))
     drawn, settings = _draw(rows), _settings(emulator, rows)

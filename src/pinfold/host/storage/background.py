@@ -1,4 +1,4 @@
-"""Storage runs its blocking calls and slow work here, so as not to hold up the event loop."""
+"""Runs storage's blocking calls and slow work in the background, off the event loop."""
 
 import asyncio
 import contextlib
@@ -30,9 +30,9 @@ def explaining_full_disk() -> Iterator[None]:
 
 
 class StorageThreads:
-    """Runs waits on the disk in a pool of threads, since they would use up the event loop's few.
+    """Runs blocking disk calls in its own thread pool, so as not to exhaust the event loop's.
 
-    There are many, because btrfs serves all who wait at one time with one commit.
+    The pool is large, because one btrfs commit completes all the calls that are waiting.
     """
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ _FAILED = "A write error made the pool read-only: free disk space, stop all sand
 
 
 class BtrfsStorage:
-    """Implements `Storage` on btrfs. With no pool, the user's filesystem keeps its settings."""
+    """Implements `Storage` on btrfs. On the user's own btrfs, it changes no filesystem setting."""
 
     def __init__(
         self, slots: VolumeSlots, disk: Disk, threads: StorageThreads, pool: Pool | None
@@ -156,7 +156,7 @@ class BtrfsStorage:
 
     def _prepare_clone(self, source: str, volume: str, record: VolumeRecord, live: bool) -> None:
         self._slots.make_slot(volume, record)
-        # What is written out now need not be while the writer is frozen.
+        # Flush dirty data now, to shorten the time for which the writer is frozen.
         if live and self._qgroups:
             dirty = self._qgroups.pending(btrfs.subvolume_info(self.path(source)).id)
             if dirty > _FLUSH_FIRST_BYTES:

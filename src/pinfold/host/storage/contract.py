@@ -1,4 +1,4 @@
-"""Every storage driver keeps the promises of `Storage`."""
+"""`Storage` is the interface that every storage driver implements."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -45,12 +45,12 @@ class Storage(Protocol):
     ) -> None:
         """Make a durable copy of `source` as it is at one instant; sealed if there is no limit.
 
-        Pass `hold_still` if the source has a live writer. btrfs holds it for one commit, whatever
-        the number of files; the directory driver for the whole copy.
+        Pass `hold_still` if the source has a live writer. btrfs freezes the writer for one commit,
+        whatever the number of files; the directory driver freezes it for the whole copy.
         """
 
     async def seal(self, volume: str) -> None:
-        """Make a volume whose writers are gone durable and final. Sealing twice is fine.
+        """Sync a volume and make it final. Its writers must be gone. Sealing twice is fine.
 
         btrfs refuses writes from then on. The directory driver relies on read-only mounts.
         """
@@ -76,18 +76,18 @@ class Storage(Protocol):
         """Change the limit of a writable volume. Inherited data counts towards it."""
 
     async def over_limit(self, volume: str) -> bool:
-        """Say whether to stop a volume's writer. Call it about once a second for each.
+        """Say whether to stop a volume's writer. Call it about once a second for each volume.
 
-        It never waits: it starts a measurement if one is due, and answers from the last. Where
-        the kernel enforces limits the answer is False, and the measurement gives back the room
-        of deleted files. A volume that starts over its limit is reported only if it grows.
+        It never waits: it starts a measurement if one is due, and uses the previous result. Where
+        the kernel enforces limits the answer is False, and measuring only credits deleted files to
+        the quota. A volume that starts over its limit is reported only if it grows.
         """
 
     async def maintain(self) -> None:
         """Fit the pool to the disk, and give freed space back. Call it about once a second."""
 
     def room(self) -> Room:
-        """Return the free space and how short it is. This is as cheap as `statfs`."""
+        """Return the free space graded ok, low or critical. This is as cheap as `statfs`."""
 
     def report(self) -> StorageReport: ...
 

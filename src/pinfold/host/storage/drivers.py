@@ -142,7 +142,7 @@ def plan_format(root: Path, driver: DriverSetting) -> Format:
 
 
 def _public_copy(root: Path) -> Path:
-    """Return the copy of format.json for `pinfold doctor`, which may not enter `root`."""
+    """Return the path of format.json's copy, for a `pinfold doctor` that cannot enter `root`."""
     return root.with_name(f"{root.name}.json")
 
 

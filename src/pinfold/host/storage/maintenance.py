@@ -1,4 +1,4 @@
-"""This module gives back what deletions freed on btrfs, and fits the pool to the disk."""
+"""Reclaims the space of deleted btrfs volumes, and resizes the pool to fit the disk."""
 
 import time
 from pathlib import Path

@@ -40,7 +40,7 @@ class Pool:
         self._resizing = threading.Lock()
 
     def make(self) -> None:
-        """Make the pool's image, which gets its name only once it has proved to mount."""
+        """Make the pool's image file. It gets its final name only after a test mount succeeds."""
         if self._disk.room().level == "critical":
             raise OSError(errno.ENOSPC, "The disk has too little room for a storage pool")
         draft = self.image.with_suffix(".new")
@@ -85,7 +85,7 @@ class Pool:
         return bool(os.statvfs(self.mount).f_flag & os.ST_RDONLY)
 
     def fit(self) -> None:
-        """Grow ahead of use, and shrink when something else takes the disk."""
+        """Grow the pool before it fills, and shrink it when something else uses up the disk."""
         with self._resizing:
             self._release_spare()
             self._hold_spare()
@@ -102,7 +102,7 @@ class Pool:
                     btrfs.resize(self.mount, least)
 
     def grow_into_margin(self) -> None:
-        """Grow into the margin, so that a full pool can still record a seal."""
+        """Delete the spare file and grow into the disk's margin, so a full pool can still seal."""
         with self._resizing:
             self._spare.unlink(missing_ok=True)
             size = _whole(self._allocated() + self._disk.free_bytes() - self._margin // 2)
@@ -125,7 +125,7 @@ class Pool:
                 linux.mount(self._device, self.mount, "btrfs", flags, "nodiscard")
 
     def _hold_spare(self) -> None:
-        """Keep some of the disk in a file, to let go if something else fills the disk.
+        """Reserve disk space in a spare file, which is deleted if something else fills the disk.
 
         The pool can then still write out what it has, and commit the deletions that free space.
         """

@@ -24,7 +24,7 @@ from pinfold.model.units import KIB
 class Qgroups:
     """Reads what each subvolume has written, and removes the qgroups of deleted ones.
 
-    Simple quotas charge an extent to the subvolume that wrote it, until no one at all has it.
+    Simple quotas charge an extent to the subvolume that wrote it, until nothing refers to it.
     """
 
     def __init__(self, directory: Path, sysfs: Path) -> None:
@@ -42,7 +42,7 @@ class Qgroups:
         return self._read(qgroup, "rsv_data")
 
     def retire(self, qgroup: int) -> None:
-        """Note a qgroup whose subvolume is about to go. It lasts while clones have its extents."""
+        """Mark a qgroup for `sweep` to remove, once its subvolume and shared extents are gone."""
         self._retired.add(qgroup)
         # The note is only for the next server, and must not keep a full disk from being emptied.
         with contextlib.suppress(OSError):
@@ -117,7 +117,7 @@ class QuotaLimits:
         btrfs.limit_qgroup(self._slots.tree(volume), limit)
 
     async def note_clone(self, source: str) -> None:
-        """Record that a clone may keep what `source` has written. Hold the source's lock."""
+        """Record that a clone may keep what `source` wrote. The caller holds the source's lock."""
         if not (record := self._slots[source]).sealed:
             charged = self._qgroups.charged(self._usage(source).qgroup)
             await self._slots.update(source, lent_bytes=record.lent_bytes + charged)
@@ -177,7 +177,7 @@ class QuotaLimits:
         return usage.uncharged + self._qgroups.charged(qgroup) + self._qgroups.pending(qgroup)
 
     def _state(self, volume: str, usage: _Usage) -> object:
-        """Return a value that any change to the volume, or to what clones keep of it, alters."""
+        """Return a value that changes whenever the volume, or what clones keep of it, does."""
         return btrfs.subvolume_info(self._slots.tree(volume)), self._qgroups.charged(usage.qgroup)
 
     def _measure_if_small(self, volume: str) -> int | None:

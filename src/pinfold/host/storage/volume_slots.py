@@ -51,7 +51,7 @@ class VolumeSlots:
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     async def load(self) -> None:
-        """Read every record, and clear the slots that a crash left."""
+        """Read every record, and delete the slots that a crash left without a tree."""
         for slot in await self._threads.run(self._load):
             await remove_tree(slot)
 
@@ -91,7 +91,10 @@ class VolumeSlots:
     async def adding(
         self, volume: str, record: VolumeRecord, *, undo: Callable[[str], Awaitable[None]]
     ) -> AsyncIterator[None]:
-        """Hold a new id while the body makes its slot and tree. It is listed once that is done."""
+        """Reserve a new id while the block makes its volume. A failure calls `undo`.
+
+        The volume is listed only after the block has finished.
+        """
         self.slot(volume)
         async with self.lock(volume):
             if volume in self._records:

@@ -14,7 +14,7 @@ A layer, the upper directory of an overlay, has OCI's whiteouts as well:
 - `PINFOLD.redirect` on a renamed directory gives its place in the image: an absolute path, or
   its old name in the same parent.
 
-An archive made against an earlier tree leaves out what the file at the same path has there:
+An archive made against an earlier tree omits data that the earlier file at the same path has:
 
 - `PINFOLD.shared=START-END,...` on a sparse file lists the holes to fill from that file.
 - `PINFOLD.shared=inode` makes the entry a hard link to it.
@@ -36,7 +36,7 @@ from pinfold.model.units import GIB, TIB
 
 UNLIMITED_BYTES = 1024 * TIB
 _MOST_RESTORED_HEADER_BYTES = GIB
-"""A restore's header limit exceeds all the xattrs Linux can list, so no sandbox spoils a backup."""
+"""The header limit in a restore. It fits any file's xattrs, so no sandbox can break a backup."""
 
 
 def export_tree(

@@ -22,7 +22,7 @@ async def copy_tree(source: Path, target: Path, *, spare_bytes: int = 0) -> None
 
 
 async def keep_paths(source: Path, target: Path, paths: Sequence[str]) -> None:
-    """Make each relative path in `target` what it is in `source`, or absent if it is absent there.
+    """Replace each relative path in `target` with the source's, or delete it if `source` lacks it.
 
     No symlink is followed: a path behind one is absent. Where `target` lacks a directory on the
     way to a kept path, the source's is made there, in place of any file or symlink.

@@ -17,7 +17,7 @@ class NotSmallError(Exception):
 
 
 class SmallWalk:
-    """This walks a tree in the server's own process, within a budget of entries and depth.
+    """Walks a tree in the server's own process, within a budget of entries and depth.
 
     That is safe because it opens only directories, by one name in an open parent, and never a
     symlink or `..`.

@@ -1,4 +1,4 @@
-"""This module starts containers with runc, which is not used again, and adopts running ones."""
+"""Starts containers with runc, and adopts running ones. runc is used only for the start."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ class ContainerEngine:
         return await self._boot(name, None, kvm=None)
 
     async def boot_read_only(self, name: str, root: Path, *, kvm_user: int | None) -> Instance:
-        """Boot on our own `root`, which must have all mount points. `kvm_user` gets /dev/kvm."""
+        """Boot on a trusted `root` that already has all mount points. `kvm_user` gets /dev/kvm."""
         kvm = None if kvm_user is None else staging.stage_kvm(self._ids.base + kvm_user)
         return await self._boot(name, root, kvm=kvm)
 

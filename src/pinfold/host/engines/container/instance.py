@@ -104,7 +104,7 @@ class Container:
         if hasattr(self, "guest"):
             await self.guest.close_between_drafts()
         self._use_cpus([])
-        # Dying takes a thaw, which would let writers run under whoever is copying their files.
+        # Killing thaws the cgroup, so wait for any copy that needs the session to stay frozen.
         async with self._freeze_lock:
             if self._init:
                 # The kernel ends a pid namespace with its first process.
@@ -128,7 +128,7 @@ class Container:
         except (FileNotFoundError, ProcessLookupError):
             raise UnavailableError(_GONE) from None
         with closing_fd(opened) as namespace:
-            self._require_alive()  # Checked after opening, to be sure that it is the guest's.
+            self._require_alive()  # Checked after opening, in case the pid was reused.
             yield namespace
 
     def _require_alive(self) -> None:

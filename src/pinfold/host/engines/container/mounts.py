@@ -25,7 +25,7 @@ _OVERLAY_OPTIONS = {"redirect_dir": "on", "index": "off", "metacopy": "off"}
 
 
 async def replace_root(namespace: int, *, image: Path, layer: Path, ids: IdRange) -> None:
-    """Swap in an overlay as the root. Only the container mounts it, so it goes with that."""
+    """Swap in an overlay as the root. The mount is the container's alone, and ends with it."""
     await _on_spare_thread(partial(_replace_root, namespace, image, layer, ids))
 
 
@@ -34,7 +34,7 @@ async def attach(namespace: int, attachments: Sequence[Attachment]) -> None:
 
 
 async def _on_spare_thread(work: Callable[[], None]) -> None:
-    # Entering a mount namespace changes a thread for good, so this one is never used again.
+    # Entering a mount namespace changes a thread for good, so the thread is never reused.
     thread = ThreadPoolExecutor(1)
     call = asyncio.get_running_loop().run_in_executor(thread, work)
     thread.shutdown(wait=False)

@@ -84,7 +84,7 @@ def seccomp_profile(cookie: int) -> dict[str, Any]:
     """Return the profile in runc's form, for the machine's native ABI alone.
 
     The guest needs clone3, whose flags a filter cannot see, and one mount. It passes `cookie` as a
-    sixth argument, which they ignore. Commands cannot read the filter or the guest's memory.
+    sixth argument, which both calls ignore. Commands cannot read the filter or the guest's memory.
     """
     rules = [
         _rule(_ALLOWED),
@@ -114,7 +114,7 @@ def _ioctl_rules() -> list[dict[str, Any]]:
 def _fcntl_rules() -> list[dict[str, Any]]:
     """Allow all but F_SETLEASE, with which a drive's reader could stall backups and readers.
 
-    The rules match by mask: every other command lacks its bit, or has one of the lowest six.
+    The rules match by mask: every other command lacks bit 0x400, or has one of the lowest six bits.
     """
     others = [_masked(1, _F_SETLEASE, 0), *(_masked(1, 1 << n, 1 << n) for n in range(6))]
     return [_rule(["fcntl"], each) for each in others]

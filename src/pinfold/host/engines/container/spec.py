@@ -64,7 +64,7 @@ def container_spec(
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
             "noNewPrivileges": False,  # sudo is setuid.
-            "oomScoreAdj": 500,  # A host that runs out of memory gives up sandboxes first.
+            "oomScoreAdj": 500,  # A host that runs out of memory kills sandboxes first.
             "rlimits": _rlimits(),
         },
         "mounts": _mounts(guest, kvm),

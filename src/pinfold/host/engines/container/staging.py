@@ -1,4 +1,4 @@
-"""runc works as sandbox root, which cannot enter PINFOLD_HOME, so its files are staged here."""
+"""Stages runc's files in /run/pinfold, since sandbox root cannot enter PINFOLD_HOME."""
 
 import contextlib
 import os
@@ -35,7 +35,7 @@ def mount_staging() -> None:
 
 @contextlib.contextmanager
 def read_only_root(target: Path, *, source: Path) -> Iterator[None]:
-    """Mount `source` just while runc takes it: a kept mount is copied into each later start."""
+    """Mount `source` read-only during the block. If kept, each later container would copy it."""
     target.mkdir()
     with (
         closing_fd(linux.open_tree(source)) as tree,

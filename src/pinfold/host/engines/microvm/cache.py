@@ -1,6 +1,6 @@
 """All homes on a machine share this cache of the toolchain, the KVM probe and the templates.
 
-Nothing that is stored depends on any of it. Whatever is missing or stale is made again.
+No snapshot or image depends on the cache. Whatever is missing or stale is made again.
 """
 
 import contextlib
@@ -85,7 +85,10 @@ class Cache:
 
     @contextlib.asynccontextmanager
     async def making(self, place: Path) -> AsyncIterator[Path]:
-        """Yield a draft that then becomes `place`, read-only, and evict the least used."""
+        """Yield a directory to fill, then move it to `place`, writable by root alone.
+
+        This deletes the least recently used entries of the same kind, past KEPT_OF_A_KIND.
+        """
         async with scratch_directory(self.work) as draft:
             yield draft
             for path, mode in ((draft, 0o755), *((each, 0o644) for each in draft.iterdir())):

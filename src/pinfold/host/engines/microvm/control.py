@@ -20,7 +20,7 @@ class RequestFailedError(UnavailableError):
 
 
 class ControlPort:
-    """Sends one request at a time, with no timeout. A cancelled one may still take effect."""
+    """Sends requests to a microVM one at a time, with no timeout. A cancelled one may still run."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection

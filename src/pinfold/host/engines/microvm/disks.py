@@ -19,7 +19,7 @@ _MKFS = """mke2fs -q -t ext4 -b 4096 -i 8192 -m 0 -O meta_bg,^resize_inode,^orph
 
 
 def volume_limit(disk_bytes: int) -> int:
-    """Return a loose limit for the disk's volume, where a rewritten file costs extra.
+    """Return a generous limit for the disk's volume, since rewriting the disk takes extra space.
 
     The real limit is the size of the filesystem inside.
     """
@@ -36,7 +36,10 @@ def image_directory(rootfs: Path) -> Path:
 
 
 def claim_session_disk(layer: Path, size: int, owner: int) -> bool:
-    """Size the disk's file for QEMU, and say whether it is new. An import may have made it."""
+    """Create or grow the disk's file, give it to `owner`, and say whether it is new.
+
+    An existing file may come from an import, so it is checked first.
+    """
     path = layer / _SESSION_FILE
     new = not any(layer.iterdir())
     if not new and not (os.path.lexists(path) and stat.S_ISREG(path.lstat().st_mode)):

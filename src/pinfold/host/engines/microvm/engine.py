@@ -112,7 +112,7 @@ class MicrovmEngine:
         setup = self._allowed(await self._builder.setup(log.info))
         attachments = [setup.boot_files, await self._builder.image(setup, plan.image, log.info)]
         attachments.append(Attachment(plan.layer, "/disk", False))
-        # virtiofsd sees them as the container engine mounts them, read-only where they must be.
+        # virtiofsd sees drives as the container engine mounts them, read-only where they must be.
         for number, each in enumerate(plan.drives):
             attachments.append(Attachment(each.source, f"/drives/{number}", each.read_only))
         size, owner = disks.disk_size(plan.resources), self._ids.base + QEMU_ID
@@ -159,7 +159,7 @@ class MicrovmEngine:
                 instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)
                 undo.push_async_callback(instance.leave)
                 await formatting
-                # From here a hostile disk can stall it, and others must not queue behind that.
+                # Free the boot slot now: a hostile disk can stall the rest of this boot.
                 await slot.aclose()
                 await instance.start(plan.resources)
                 undo.pop_all()

@@ -24,8 +24,8 @@ def build_initramfs(guest: Path, modules: Sequence[Path]) -> bytes:
 def cpio_archive(entries: Sequence[bytes]) -> bytes:
     """Join entries and pad them to whole pages, so that QEMU leaves the top page of memory free.
 
-    That page has the ACPI tables, by which the kernel finds its devices. Any other size leaves them
-    less, and QEMU does not check.
+    That page has the ACPI tables, by which the kernel finds its devices. Any other size leaves the
+    tables less room, and QEMU does not check.
     """
     return _padded(b"".join([*entries, cpio_entry("TRAILER!!!", 0)]), _PAGE_BYTES)
 

@@ -42,10 +42,10 @@ class VirtualMachine:
         self._freeze_lock = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
         self._last_request: str | None = "halt"
-        """The request to send before the kill, which gets the most onto the disk."""
+        """The request that `destroy` sends to flush the disk before the kill, if any."""
 
     async def start(self, resources: Resources) -> None:
-        """Send what must differ between clones of a template, and start the sandbox's guest."""
+        """Send the microVM its time, limits and random seed, and start the sandbox's guest."""
         control = self._qemu.control
         limits = resources.memory_mib * MIB, resources.processes, disk_size(resources)
         request = control.ask("start", time.time_ns(), *limits, secrets.token_hex(64))
@@ -55,7 +55,7 @@ class VirtualMachine:
     async def resume(self) -> None:
         """Reconnect, and thaw the disk in case the last server died while it was frozen.
 
-        The server is waiting to start, so this and a `destroy` after its failure share one wait.
+        The server's start waits for this, so a `destroy` after a failure gets only the time left.
         """
 
         async def reconnect() -> None:
@@ -100,7 +100,10 @@ class VirtualMachine:
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
-        """Freeze QEMU. Only `flushed` waits for the guest, so it cannot stall a drive's readers."""
+        """Freeze QEMU. With `flushed`, first have the guest flush its disk.
+
+        Otherwise no flush is awaited, so that a slow guest cannot stall a drive's readers.
+        """
         disk = self._clean_disk() if flushed else contextlib.nullcontext()
         async with self._freeze_lock, self.guest.uploads.paused(), disk, self._jail.frozen():
             yield
@@ -119,7 +122,7 @@ class VirtualMachine:
         self._jail.kill()
 
     async def destroy(self) -> None:
-        """End the microVM, after it has written out its memory if it still answers."""
+        """Kill the microVM. If it still answers, first have it flush its disk."""
         if hasattr(self, "guest"):
             await self.guest.close_between_drafts()
         await self._stop_watching()

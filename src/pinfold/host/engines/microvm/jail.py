@@ -1,7 +1,7 @@
 """The jail is the container that QEMU and its tools run in.
 
 It is an ordinary session of the container engine, with the toolchain as its read-only root. So
-it has that engine's namespaces, seccomp filter, limits and gateway, and is adopted as they are.
+it has that engine's namespaces, seccomp filter, limits and gateway, and is adopted the same way.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ async def new_jail(
     attachments: Sequence[Attachment],
     hardware: Hardware = _FOR_TOOLS,
 ) -> AsyncIterator[Instance]:
-    """Start a jail. It is destroyed if the block fails, and is otherwise the caller's."""
+    """Start a jail. It is destroyed if the block fails; otherwise the caller must destroy it."""
     cpus, memory_mib = hardware.cpus, hardware.memory_mib
     kvm_user = QEMU_ID if hardware.accelerator == "kvm" else None
     jail = await containers.boot_read_only(name, toolchain.root, kvm_user=kvm_user)
@@ -73,7 +73,7 @@ async def wait_for_socket(jail: Instance, name: str) -> None:
 
 
 async def connect(jail: Instance, name: str) -> socket.socket:
-    """Connect to a socket of QEMU's, but not through a link that leads to one of the host's."""
+    """Connect to one of QEMU's sockets. A symlink is refused: it could lead to a host socket."""
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)

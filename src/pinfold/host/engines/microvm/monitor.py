@@ -32,7 +32,7 @@ class Monitor:
         answer = self._answers[key] = asyncio.get_running_loop().create_future()
         try:
             request = {"execute": command, "arguments": arguments, "id": key}
-            # If it has exited, the reader will say why.
+            # If QEMU has exited, `_read` returns the reason.
             with contextlib.suppress(PinfoldError):
                 async with self._turn:
                     await self._channel.write(json.dumps(request).encode() + b"\n")
@@ -47,7 +47,7 @@ class Monitor:
         return answer.result()["return"]
 
     async def ended(self) -> str:
-        """Wait until the microVM runs no more, and say why."""
+        """Wait until the microVM stops running, and return the reason."""
         waiting = asyncio.create_task(self._guest_ended.wait())
         try:
             await asyncio.wait([waiting, self._reading], return_when=asyncio.FIRST_COMPLETED)

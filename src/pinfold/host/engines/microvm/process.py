@@ -43,7 +43,7 @@ class QemuProcess:
     async def start(
         jail: Instance, hardware: qemu.Hardware, start: qemu.Start, drives: int = 0
     ) -> "QemuProcess":
-        """Start QEMU, and return once its first process answers. The caller must close it."""
+        """Start QEMU, and wait until the microVM's PID 1 answers. The caller must call `close`."""
         with contextlib.ExitStack() as undo:
             async with _answering_within(_SHORTER_TIMEOUTS_S.get(start, BOOT_TIMEOUT_S)):
                 daemons = [await _serve_drive(jail, number) for number in range(drives)]
@@ -76,7 +76,7 @@ class QemuProcess:
             return await _unless(work, self.monitor.ended())
 
     async def save(self) -> None:
-        """Save the microVM as a template, after which it runs no more."""
+        """Stop the microVM, and save its state as a template."""
         async with _answering_within(BOOT_TIMEOUT_S):
             await self.monitor.call("stop")
             await self.monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
@@ -84,7 +84,7 @@ class QemuProcess:
             await _migration(self.monitor)
 
     async def failure(self) -> str:
-        """Wait until QEMU or a virtiofsd has ended, and say why."""
+        """Wait until QEMU or a virtiofsd has ended, and return the reason."""
         return await first_of(self.monitor.ended(), *map(_virtiofsd_end, self.daemons))
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ Start = Literal["kvm trial", "with drives", "to save", "restored"]
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
-    """Describes a microVM's virtual hardware. A template can be restored only on the same."""
+    """Describes a microVM's virtual hardware. A template restores only on identical hardware."""
 
     accelerator: Accelerator
     counter_khz: int
@@ -34,7 +34,7 @@ class Hardware:
 
 
 def machine_memory_mib(resources: Resources) -> int:
-    """Return the memory that leaves commands all that was asked for, after the kernel's share."""
+    """Return the microVM's memory: what was requested for commands, plus the kernel's share."""
     return (resources.memory_mib * 41 // 40 + _KERNEL_RESERVE_MIB) // 2 * 2
 
 
@@ -47,7 +47,7 @@ def qemu_command(hardware: Hardware, start: Start, *, drives: int = 0) -> list[s
         ("-object", f"{_MEMORY[start]},id=ram,size={hardware.memory_mib}M"),
         ("-smp", str(hardware.cpus)),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
-        # It pauses rather than exit, so that its console can be asked why.
+        # QEMU pauses instead of exiting, so that the reason can be read from the console.
         ("-action", "reboot=shutdown,shutdown=pause"),
         ("-qmp", "stdio"),
         ("-display", "none"),
@@ -112,10 +112,10 @@ _MEMORY: dict[Start, str] = {
 
 
 def _processor(hardware: Hardware) -> list[tuple[str, str]]:
-    """Return the processor's options: all that KVM changes, besides three kernel arguments."""
+    """Return QEMU's processor options. KVM changes only these and three kernel arguments."""
     if hardware.accelerator == "kvm":
         return [("-accel", "kvm"), ("-cpu", "host")]
-    # Emulating the vector instructions of a later one is slower than doing without them.
+    # Emulating a later processor's vector instructions is slower than doing without them.
     return [("-accel", "tcg,tb-size=256"), ("-cpu", "Nehalem,-spec-ctrl")]
 
 

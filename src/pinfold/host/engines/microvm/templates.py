@@ -58,7 +58,7 @@ class Template:
 
     files: Attachment
     inode: int
-    """This tells the template from one that later replaces it at the same path."""
+    """The directory's inode, which tells this template from a later one at the same path."""
 
 
 class TemplateBuilder:
@@ -130,7 +130,7 @@ class TemplateBuilder:
         return Attachment(place, "/image", True)
 
     async def _pack_image(self, toolchain: Toolchain, rootfs: Path) -> None:
-        """Make an image's disk in a container, since it is hostile and its owners are shifted."""
+        """Pack an image as a disk, in a container: the image is hostile, and has shifted ids."""
         async with scratch_directory(self._work) as draft:
             os.chown(draft, self._ids.base, self._ids.base)
             script = f"mkfs.erofs --quiet {qemu.IMAGE_DISK} /source && sync {qemu.IMAGE_DISK}"

@@ -107,7 +107,7 @@ async def build_toolchain(directory: Path, work: Path, progress: Progress) -> To
 
 
 async def remove_retired(directory: Path) -> None:
-    """Delete replaced toolchains, except any in use: its microVM would lose its ports."""
+    """Delete replaced toolchains, except any in use, whose microVMs would lose their sockets."""
     for root in list(directory.glob("retired-*")):
         if not await asyncio.to_thread(_is_a_root, root):
             await remove_tree(root)

@@ -30,7 +30,7 @@ IMAGES: dict[str, tuple[Sequence[LayerRecipe], DefaultUser]] = {
 }
 
 _MAX_BYTES = 16 * GIB
-"""The size limit of a built-in image. The operator's is for foreign ones, and may be too low."""
+"""The size limit of a built-in image. The operator's limit, for other images, may be too low."""
 _REBUILD_ROUND_SECONDS = 15 * 60
 
 
@@ -61,7 +61,7 @@ class Builder:
                 await uninterrupted(self._drop_unused_bases())
 
     async def tidy(self) -> None:
-        """Remove the bases that no image uses, unless a running build is about to."""
+        """Remove the bases that no image uses, unless a build is running, which will do so."""
         if not self._building.locked():
             async with self._building:
                 await uninterrupted(self._drop_unused_bases())
@@ -128,7 +128,7 @@ class Builder:
 
 
 async def _link_tree(source: Path, target: Path) -> None:
-    """Copy a tree as hard links. Use it only on trees that were built here: cp is not confined."""
+    """Copy a tree as hard links. Use it only on built-in images, since cp is not confined."""
     copy = find_tool("cp", package="coreutils")
     try:
         await run_tool([copy, "--archive", "--link", "--", str(source), str(target)])

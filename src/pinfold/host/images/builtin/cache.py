@@ -30,7 +30,7 @@ class LayerRecipe:
 
     name: str
     inputs: object
-    """The JSON that keys the cache. Any change to the layer, but newer packages, must change it."""
+    """The cache key, as JSON. It must change with the recipe, but not with newer packages."""
     make: Callable[[Path, Progress], Awaitable[Path]]
     """The function that builds the layer: it writes a tar in the empty directory it is given."""
 
@@ -47,7 +47,7 @@ class LayerCache:
         self._layers = directory / "layers"
 
     def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:
-        """Lock the cache. Hold it while calling the other methods and reading their layers."""
+        """Lock the cache. Hold the lock while calling `find` or `make`, and reading a layer."""
         waiting = "Waiting for another image build on this machine"
         return locked_cache(self._layers, lambda: progress(waiting))
 

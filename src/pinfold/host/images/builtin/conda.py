@@ -18,7 +18,7 @@ REVISION = 1
 _PREFIX = "opt/conda-forge"
 _LOCAL = "usr/local"
 _PROGRAMS = ("node", "uv", "uvx")
-"""The programs to link onto PATH. The prefix stays off it: its openssl would shadow Debian's."""
+"""The programs to link onto PATH. The whole prefix is not, as its openssl would hide Debian's."""
 _UNUSED = ("conda-meta", "share/doc", "share/man", "man")
 _IMAGE_GLIBC = "2.41"
 

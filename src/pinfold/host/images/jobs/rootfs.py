@@ -17,7 +17,7 @@ _MAX_SYMLINKS = 40
 
 
 class Rootfs:
-    """This is the tree being unpacked. Its paths are absolute, with no symlink before the end."""
+    """Edits the tree being unpacked. Its paths are absolute, and no parent in one is a symlink."""
 
     def __init__(self) -> None:
         self.entries = Allowance(
@@ -60,7 +60,7 @@ class Rootfs:
         return path
 
     def vacate(self, name: str, *, keep_directory: bool = False) -> str:
-        """Return the path for a new entry, with whatever was there removed.
+        """Delete whatever is at `name`, and return the path for the new entry.
 
         Nothing is ever written in place: other images may share the old inode.
         """
@@ -73,7 +73,7 @@ class Rootfs:
         return path
 
     def date_directory(self, path: str, mtime: float) -> None:
-        """Note a directory's time for `finish` to set: each change inside it moves its time."""
+        """Record a directory's mtime for `finish` to set, since later writes would change it."""
         self._directory_times[path] = mtime
 
     def hide(self, path: str, *, only_content: bool = False) -> None:

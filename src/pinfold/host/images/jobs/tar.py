@@ -27,7 +27,7 @@ class Member(NamedTuple):
 
 @contextlib.contextmanager
 def reading_tar(source: Readable) -> Iterator[Iterator[Member]]:
-    """Give the members of a tar, and explain any damage that the block runs into."""
+    """Yield an iterator of a tar's members. Tar errors in the block become Pinfold errors."""
     quirks = tar.Quirk.LOOSE_HEADERS | tar.Quirk.EMPTY_VALUES
     reader = tar.Reader(source.read, needs_end=False, quirks=quirks)
     try:

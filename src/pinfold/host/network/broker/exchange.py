@@ -1,4 +1,4 @@
-"""Each request is checked here, matched to a rule, and then answered, forwarded or sent on."""
+"""Checks each request and matches it to a rule, then answers it or sends it to a server."""
 
 import re
 from collections.abc import AsyncIterator, Sequence
@@ -40,7 +40,7 @@ from pinfold.host.network.broker.wire import Meter, TimeSlice
 from pinfold.host.network.buffers import ConnectionAccount
 from pinfold.model.egress.policy import Reply, Rule
 
-# With these a front end may hand the request, secret and all, to another of its tenants.
+# With these headers a front end may hand the request, secret and all, to another of its tenants.
 _HOST_OVERRIDES = frozenset(
     b"forwarded x-forwarded-host x-forwarded-server x-host x-http-host-override "
     b"x-original-host".split()
@@ -190,8 +190,8 @@ _HOST_AND_PORT = re.compile(rb"(\[[^\]]*\]|[^:]*?)\.?(?::([0-9]{1,5}))?")
 def admit(request: Request, origin: Origin) -> Request:
     """Refuse a request that is malformed or for another host, whatever the rules say.
 
-    The result has one `Host` and no hop-by-hop header. So the client's `Connection` header has had
-    its effect here, before any secret is added.
+    The result has one `Host` and no hop-by-hop header. The client's `Connection` header is thus
+    applied before any secret is added.
     """
     if len(request.headers) > limits.HEADER_COUNT:
         raise BrokerError(431, f"the request has more than {limits.HEADER_COUNT} headers")
@@ -226,7 +226,7 @@ def _origin_form(request: Request, origin: Origin) -> bytes:
 
 
 def _authority(claimed: bytes, origin: Origin) -> bytes:
-    """Check a claimed host and respell it, since a server might misroute an odd spelling."""
+    """Check that a claimed host is `origin`, and normalise it so that no server misroutes it."""
     host = (f"[{origin.host}]" if ":" in origin.host else origin.host).encode()
     parts = _HOST_AND_PORT.fullmatch(claimed.lower())
     if not parts or parts[1] != host or int(parts[2] or origin.port) != origin.port:

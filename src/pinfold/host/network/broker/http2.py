@@ -51,7 +51,7 @@ class Http2Stream:
         self.unread = bytearray()
         self.size = 0
         self.kept = limits.STREAM_MEMORY
-        """The stream's memory with its headers, which HPACK lets a peer send very cheaply."""
+        """The memory charged for the stream and its headers, which HPACK can expand greatly."""
         self.sending = 0
         """The size of the piece that waits for the peer's window."""
         self.declared_size: int | None = None
@@ -138,7 +138,7 @@ class Multiplexer:
                     self.handle(event)
                     self._count_headers(event)
                 self.flush()
-                if self.wire.unsent > _UNSENT_LIMIT:  # It asks for replies and reads none.
+                if self.wire.unsent > _UNSENT_LIMIT:  # The peer is not reading our replies.
                     await self.wire.drain()
         finally:
             self.flush()
@@ -354,7 +354,7 @@ class Http2Client(Multiplexer):
         return not self.usable and not self.streams
 
     async def greeted(self) -> None:
-        """Wait until the server has said how many streams it takes, or has failed to."""
+        """Wait for the server's SETTINGS frame, the connection's end or the handshake timeout."""
         with suppress(TimeoutError):
             async with asyncio.timeout(limits.HANDSHAKE_TIME):
                 await self._greeted.wait()

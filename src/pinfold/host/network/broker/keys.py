@@ -1,6 +1,6 @@
 """This module holds the broker's keys: each sandbox's CA, and the signer of forwarded requests."""
 
-# Unused imports are what the libraries would load on first use, when the gateway no longer can.
+# The unused imports preload modules that the libraries load lazily, which fails once jailed.
 import encodings.idna  # noqa: F401
 import hashlib
 import ipaddress
@@ -96,7 +96,7 @@ class Authority:
 
 @lru_cache(maxsize=8)
 def verifying_context(extra_ca_pem: str, *, http2: bool) -> ssl.SSLContext:
-    """Return a client context that trusts the system's and extra CAs. Loading those is slow."""
+    """Return a client context that trusts the system's and extra CAs. It is slow, so cached."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()
     if extra_ca_pem.strip():

@@ -29,7 +29,7 @@ class BrokerError(Exception):
 
 
 class UnansweredError(BrokerError):
-    """The server dropped a request without a word, as it may when it retires a connection."""
+    """The server dropped a request without answering, as it may when it retires a connection."""
 
     def __init__(self) -> None:
         super().__init__(502, "the server closed the connection without answering")
@@ -43,7 +43,7 @@ class Body(Protocol):
         """Return the trailers, which are complete once `read` has reported the end."""
 
     async def read(self) -> bytes:
-        """Return the next piece, or nothing at the end. A cancelled call loses no data."""
+        """Return the next piece, or b"" at the end. A cancelled call loses no data."""
 
 
 class FixedBody:
@@ -106,7 +106,7 @@ class Response:
 
 
 Handler = Callable[[Request], AbstractAsyncContextManager[Response]]
-"""Answers a request. The bodies of both can be used only until the context ends."""
+"""Answers a request. The request and response bodies are usable only until the context ends."""
 
 
 def values(headers: Headers, name: bytes) -> list[bytes]:

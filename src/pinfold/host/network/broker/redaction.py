@@ -1,6 +1,6 @@
 """This module finds secrets in streams, however they are cut up, and masks them with asterisks.
 
-A mask is as long as its secret, so lengths, ranges and frames stay true.
+A mask is as long as its secret, so lengths, ranges and frames stay valid.
 """
 
 import asyncio
@@ -45,7 +45,7 @@ class Secrets:
         return [(_mask(name, name.lower(), lowered), self.mask(value)) for name, value in headers]
 
     def begun(self, data: bytes) -> int:
-        """Return the length of the longest end of `data` that is the start of a secret."""
+        """Return the length of the longest suffix of `data` that is a prefix of a secret."""
         for start in range(max(0, len(data) - self.reach), len(data)):
             tail = data[start:]
             if any(len(item) > len(tail) and item.startswith(tail) for item in self.literals):
@@ -75,7 +75,7 @@ class Redactor:
         """Take the next bytes, and return what is now safe to pass on."""
         window = self._held + data
         masked = self._secrets.mask(window)
-        if self._held_masked != self._held:  # The end of a secret whose start has gone.
+        if self._held_masked != self._held:  # The rest of a partly released secret.
             start = bytes(
                 before if before != raw else now
                 for raw, before, now in zip(self._held, self._held_masked, masked, strict=False)
@@ -86,7 +86,7 @@ class Redactor:
         return self._release(keep=len(tail) - len(tail.rstrip(self._secrets.alphabet)))
 
     def release_on_pause(self) -> bytes:
-        """Release all but a true prefix of a secret, because the stream has paused."""
+        """Return the held bytes, except any that begin a secret. Call it when the stream pauses."""
         return self._release(keep=self._secrets.begun(self._held))
 
     def finish(self) -> bytes:
@@ -282,7 +282,10 @@ _LENGTH_BYTES = {126: 2, 127: 8}
 
 
 class MaskedFrames:
-    """Masks a server's WebSocket frames. A fragment hands its last bytes on to the next."""
+    """Masks secrets in a server's WebSocket frames.
+
+    Each fragment's last bytes are moved into the next fragment, in case a secret spans the two.
+    """
 
     def __init__(self, read: Callable[[], Awaitable[bytes]], secrets: Secrets) -> None:
         self._read = read
@@ -297,7 +300,7 @@ class MaskedFrames:
         self._carried = 0
 
     async def read(self) -> bytes:
-        """Return the next masked bytes, or nothing at the end."""
+        """Return the next masked bytes, or b"" at the end."""
         try:
             while True:
                 await self._time_slice.yield_if_spent()

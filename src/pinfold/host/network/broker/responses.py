@@ -83,7 +83,7 @@ def _codings(response: Response) -> list[bytes]:
 
 
 def _is_byte_range(response: Response) -> bool:
-    """Tell a byte range from a 206 for a page of whole records, which splits no secret."""
+    """Say whether a response is a byte range. A 206 of whole records splits no secret."""
     ranges = b"".join(tokens(response.headers, b"content-range"))
     return response.status == 206 and (not ranges or ranges.startswith(b"bytes"))
 

@@ -1,6 +1,6 @@
 """This module finds the rule that a request falls under, and checks that new rules are usable.
 
-Matching allows for a server that reads the request otherwise than we do.
+Matching allows for servers that interpret a request differently from the broker.
 """
 
 import re
@@ -32,9 +32,9 @@ class Choice:
 
     rule: Rule | None
     target: bytes
-    """The target to send, which is the normal form if the choice rested on that."""
+    """The target to send, which is normalised if the choice depended on the path."""
     withheld: str | None = None
-    """The ambiguous part of the request, if that cost it a secret."""
+    """The part of the request ("method" or "path") whose ambiguity kept a secret off it."""
 
 
 @lru_cache(maxsize=256)
@@ -59,7 +59,8 @@ async def choose(rules: Sequence[Rule], request: Request, time_slice: TimeSlice)
     """Return the first rule that matches a request.
 
     A rule that matches only some readings of the request cannot just be skipped, or a later and
-    broader one would apply where the policy meant it not to.
+    broader one would apply where the policy meant it not to. So the request gets no secret or, if
+    the rule replies or forwards, BrokerError is raised.
     """
     readings = _Readings(request)
     withheld = None

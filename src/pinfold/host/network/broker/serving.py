@@ -18,7 +18,7 @@ from pinfold.host.network.settings import SessionNetwork
 from pinfold.model.egress.policy import Rule
 
 _GRACE_AFTER_LOSS = 1.0
-"""Seconds in which what a departed client sent can still be passed on."""
+"""How long to keep forwarding a client's data after it disconnects, in seconds."""
 
 
 class Broker:

@@ -34,7 +34,7 @@ class TimeSlice:
     """Keeps work that never has to wait from starving the rest of the event loop."""
 
     def __init__(self, busy_connections: Callable[[], int] = lambda: 1) -> None:
-        """Split the slice among a session's busy connections, so that more buy no more time."""
+        """Split the slice among a session's busy connections, so that more get no more time."""
         self._busy_connections = busy_connections
         self._turn_ends = 0.0
 
@@ -72,7 +72,7 @@ class Wire(asyncio.Protocol):
 
     @classmethod
     async def accept(cls, buffer: SocketBuffer, tls: ssl.SSLContext | None, meter: Meter) -> Self:
-        """Wrap a client's socket. It stays open, so that its owner can turn a cut into a reset."""
+        """Wrap a client's socket. The wire never closes it, so its owner can still reset it."""
         wire = cls(buffer, tls=tls is not None, meter=meter)
         async with asyncio.timeout(limits.HANDSHAKE_TIME):
             await asyncio.get_running_loop().connect_accepted_socket(
@@ -114,11 +114,11 @@ class Wire(asyncio.Protocol):
         return self.lost.is_set() or self._transport.is_closing()
 
     def also_count(self, held: Callable[[], int]) -> None:
-        """Count what the HTTP parser keeps as held for this connection, until it is lost."""
+        """Charge `held()`, the HTTP parser's memory, to this connection until it closes."""
         self._parsed = held
 
     async def read(self) -> bytes:
-        """Return the next bytes, or none at the end. Raise if the peer vanished midway."""
+        """Return the next bytes, or b"" at the end. Raise if the peer vanished midway."""
         await self.time_slice.yield_if_spent()
         while not self._pieces:
             if self._broken:
@@ -253,7 +253,7 @@ async def stop(*tasks: asyncio.Task[None]) -> None:
 
 
 async def discard(read: Callable[[], Awaitable[bytes]]) -> None:
-    """Drop the rest of a request for a while, so that a reset does not destroy the answer."""
+    """Drain the rest of a request for up to LINGER_TIME, so that no reset destroys the answer."""
     with suppress(TimeoutError):
         async with asyncio.timeout(limits.LINGER_TIME):
             while await read():

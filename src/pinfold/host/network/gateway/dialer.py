@@ -1,4 +1,4 @@
-"""Every socket from the gateway to the outside is opened here, after the checks."""
+"""The dialer opens the gateway's outgoing connections, once the policy and the guard allow them."""
 
 import asyncio
 import base64
@@ -71,7 +71,7 @@ class Dialer:
             raise NoSuchNameError(peer.name or "")
 
     def proxy_resolves(self, name: str, port: int | None, route: Route) -> bool:
-        """Say whether the proxy may be given a name, although the guard cannot check it then."""
+        """Say whether the proxy may resolve a name, which bypasses the guard's address check."""
         shared = self.shared
         return (
             shared.proxy is not None

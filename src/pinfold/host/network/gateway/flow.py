@@ -23,9 +23,9 @@ from pinfold.host.network.gateway.verdicts import ConnectionLog, ProtocolName, R
 from pinfold.host.network.settings import DENY_ALL
 
 _CLIENT_FIRST_S = 0.05
-"""How long a client has before the server is dialled in case it speaks first."""
+"""How long to wait for a client's first bytes before dialling, in case the server speaks first."""
 _REFUSAL_WAIT_S = 1
-"""How long a client that would be refused has to give a name, or a protocol to be refused in."""
+"""How long to wait for a greeting before refusing, since it may show a name or a protocol."""
 _UNSURE_WAIT_S = 0.2
 _MOST_LATE_READS = 256
 _MOST_DISCARDED_READS = 16
@@ -42,7 +42,7 @@ _PROTOCOLS: dict[GreetingKind, ProtocolName] = {
 
 @dataclass(eq=False)
 class Flow:
-    """Handles one connection. Closing its account resets the client, unless it ended well."""
+    """Handles one connection. Closing its account resets the client, except after a clean end."""
 
     _account: ConnectionAccount
     _destination: Destination
@@ -121,14 +121,14 @@ class Flow:
         return await self._judge_and_connect()
 
     async def _await_greeting(self, patience: float) -> None:
-        """Peek until the greeting is whole, or no more is worth waiting for."""
+        """Peek at the client's bytes until the greeting is whole, stops growing or times out."""
         loop = asyncio.get_running_loop()
         started, seen, rounds = loop.time(), 0, 0
         greeting = SILENT
         with contextlib.suppress(TimeoutError):
             while not greeting.whole:
                 async with asyncio.timeout_at(started + patience):
-                    # Each wait is longer, so that a trickle of bytes cannot buy much parsing.
+                    # Each wait is longer, so that a trickle of bytes cannot cause much parsing.
                     if rounds > 2:
                         await asyncio.sleep(rounds / 1000)
                     data = await sockets.peek_beyond(self._client, seen, self._limits.opening_bytes)
@@ -169,7 +169,7 @@ class Flow:
         except RefusedError as refusal:
             if self._destination.name or refusal.verdict != "denied":
                 raise
-            # A bare address: only by agreeing can the gateway learn the name.
+            # A bare address: the gateway must agree to TLS to learn the name.
             self._route, answer = None, b"S"
         else:
             answer = await self._ask_postgres(request)
@@ -193,7 +193,7 @@ class Flow:
             return await sockets.receive(self._server.socket, 1)
 
     async def _judge_and_connect(self) -> Route:
-        """Judge what is known so far, and connect to where it leads unless already there."""
+        """Judge the greeting so far, and dial its host unless connected or left to the broker."""
         former, self._route = self._route, None
         route = self._route = self._dialer.policy.judge(self._destination, self._greeting)
         self._attempt.rule = route.rule
@@ -296,7 +296,7 @@ class Flow:
                 await sockets.send_all(self._client, words)
                 self._client.shutdown(socket.SHUT_WR)
                 sockets.reset_on_close(self._client, False)
-                # Closing with bytes unread would reset the connection, and lose the words.
+                # Closing with bytes unread would reset the connection, and lose the refusal.
                 for _ in range(_MOST_DISCARDED_READS):
                     if not await sockets.receive(self._client, 1 << 16):
                         break

@@ -1,4 +1,4 @@
-"""A greeting is a client's first bytes, which give away its protocol and the name it wants."""
+"""A greeting is a client's first bytes, which show its protocol and the name it wants."""
 
 import re
 import struct
@@ -86,7 +86,7 @@ def _read_tls(data: bytes) -> Greeting:
     text = raw.decode("latin-1")
     if name := patterns.host_name(text):
         return Greeting("tls", name)
-    # Some clients send the address that they dialled. A scope would let a name ride along.
+    # Some clients send the address that they dialled. An IPv6 scope could smuggle in a name.
     return Greeting("tls" if "%" not in text and patterns.as_address(text) else "bad-tls")
 
 
@@ -100,7 +100,7 @@ def _read_http(data: bytes) -> Greeting:
 
 
 def refusal_message(kind: GreetingKind, refusal: RefusedError) -> bytes:
-    """Put a refusal in the client's protocol. If that is unknown, return nothing to send."""
+    """Encode a refusal in the client's protocol, or return b"" if the protocol is unknown."""
     failed = refusal.verdict == "failed"
     reason = f"Pinfold: {refusal}".encode()
     match kind:

@@ -1,4 +1,4 @@
-"""The gateway confines itself here, to opening sockets and reading its own code and CAs."""
+"""Confines the gateway, so that it can only open sockets and read its own code and the CAs."""
 
 import contextlib
 import itertools
@@ -112,7 +112,7 @@ def _readable_paths() -> list[str]:
 
 
 def _change_root() -> None:
-    """Move to a read-only root. This also lets go of the server's mounts, which end with it."""
+    """Move to a read-only root. This drops the server's mounts, so they end with the server."""
     linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
     linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
     trees = {path: (linux.open_tree(path), os.path.isdir(path)) for path in _readable_paths()}

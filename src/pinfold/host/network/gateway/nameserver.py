@@ -1,7 +1,7 @@
-"""The gateway answers all of a session's DNS, whichever resolver it thinks it is asking.
+"""The gateway answers all of a session's DNS, whichever resolver the sandbox addresses.
 
 No message is passed on. For an allowed name the gateway asks a question of its own, and for any
-other it asks nothing, so there is no tunnel.
+other name it asks nothing, so DNS cannot be used as a tunnel.
 """
 
 import asyncio
@@ -44,11 +44,11 @@ _RECORD = struct.Struct("=Q504p")
 
 
 class SyntheticAddresses:
-    """Hands out the made-up addresses that stand for names in one session.
+    """Assigns a made-up address to each name that one session looks up.
 
-    They go in sequence, from a random start, out of 134 million. So one that has been forgotten, or
-    that another session gave out, leads nowhere rather than to some other name. A ring of records
-    in the file `fd`, which this owns, carries them over to the next gateway.
+    Addresses go in sequence, from a random start, out of 134 million. So an expired address, or
+    another session's, leads nowhere rather than to some other name. The mapping is saved for the
+    next gateway as a ring of records in the file `fd`, which this object closes.
     """
 
     def __init__(self, fd: int) -> None:
@@ -190,8 +190,8 @@ class Nameserver:
         except RefusedError as refusal:
             if dialer.policy.closed or kind not in (RdataType.A, RdataType.AAAA):
                 raise
-            # "No such host" would mislead. With an address, the client connects, and is told why
-            # it may not in words that it shows to its user.
+            # "No such host" would mislead. Given an address, the client connects, and gets a
+            # refusal whose reason it can show to its user.
             if kind == RdataType.AAAA:
                 return []
             attempt.refuse(refusal)

@@ -31,7 +31,7 @@ class Route:
     rule: str
     rules: tuple[Rule, ...] = ()
     via_broker: bool = False
-    """Whether the broker reads each request, to apply `rules` or only to hold it to `host`."""
+    """Whether the broker reads each request, to apply `rules` or only to enforce `host`."""
     by_range: bool = False
     """Whether only addresses in the allowed ranges may be dialled."""
 
@@ -63,8 +63,8 @@ class CompiledPolicy:
     def is_open(self, destination: Destination) -> bool:
         """Say whether a destination may be sent anything, whatever name its greeting has.
 
-        An exception opens one name, not its neighbours at the same private address. So there the
-        greeting's name is enforced, as it is for an allow list.
+        An exception opens one name, not its neighbours at the same private address. So for an
+        excepted name the greeting's name is enforced, as it is for an allow list.
         """
         name = destination.name
         return bool(self.open_by) and not (name and self._is_excepted(name, destination.port))
@@ -85,7 +85,7 @@ class CompiledPolicy:
         raise self._denial(name)
 
     def judge(self, destination: Destination, greeting: Greeting) -> Route:
-        """Return the route for a connection that opens like this, or raise if it is refused."""
+        """Return the route for a connection with this greeting, or raise if it is refused."""
         if destination.address:
             address = ipaddress.IPv4Address(destination.address)
             self._check_not_denied(address)

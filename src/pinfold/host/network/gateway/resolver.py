@@ -1,6 +1,6 @@
 """This module looks up the real addresses of allowed names.
 
-It avoids getaddrinfo, which needs a thread for each: one sandbox's slow names would take them all.
+getaddrinfo is avoided: it takes a thread per look-up, so one sandbox could use up all the threads.
 """
 
 import asyncio
@@ -66,7 +66,7 @@ class UpstreamDns:
 
 
 class Resolver:
-    """Caches one session's look-ups. A shared cache would show sandboxes each other's."""
+    """Caches one session's look-ups. A shared cache would leak them between sandboxes."""
 
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(_AT_ONCE)

@@ -1,4 +1,4 @@
-"""This is the gateway's side of the control connection, which hands it its sessions."""
+"""This is the gateway's side of the control connection, over which it is given sessions."""
 
 import asyncio
 import inspect
@@ -39,7 +39,7 @@ class _Service:
         asyncio.get_running_loop().add_reader(listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        """Take the newest caller as the server: only root can connect, and a home has one."""
+        """Replace the server's connection. Only root can connect, and a home has one server."""
         connection, _ = self._listener.accept()
         former = self._server
         self._server = ControlConnection(connection, self._handle, self._finish_if_unneeded)
@@ -53,7 +53,7 @@ class _Service:
             asyncio.get_running_loop().call_later(_REPORT_S, self._report)
 
     def _report(self) -> None:
-        """Tell the server what each session has here, so that it counts as that one's memory."""
+        """Send the server each session's bytes in the gateway, to count as the session's memory."""
         self._reporting = False
         if self._server and self._server.congested:
             self._report_soon()
@@ -66,7 +66,7 @@ class _Service:
             self.finished.set()
 
     def _handle(self, message: Message, fds: list[int]) -> None:
-        """Carry out a request at once, so that they keep their order. Only replies may wait."""
+        """Carry out a request at once, so that requests stay in order. Only replies may wait."""
         server, number = self._server, message["number"]
         assert server
         try:

@@ -1,4 +1,4 @@
-"""The gateway keeps each session's sockets, policy and open connections here."""
+"""A gateway session holds one session's sockets, policy and open connections."""
 
 import asyncio
 import dataclasses
@@ -25,7 +25,7 @@ _UDP_NOTES_PER_SECOND = 50
 
 
 class GatewaySession:
-    """Accepts one session's connections and questions. It owns the descriptors it is given."""
+    """Accepts one session's connections and DNS queries. It owns the descriptors it is given."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class GatewaySession:
         return 0 if self._stopped else self._dialer.budget.held
 
     def configure(self, settings: SessionNetwork) -> Awaitable[None]:
-        """Apply a policy at once. The result is ready when what it forbids has been cut."""
+        """Apply a policy at once. Await the result to know that forbidden connections are cut."""
         try:
             self._dialer.policy = CompiledPolicy(settings.policy, self._shared.guard.trusts)
             self._settings = settings

@@ -83,7 +83,10 @@ async def send_all(stream: socket.socket, data: bytes) -> None:
 
 
 async def peek_beyond(stream: socket.socket, seen: int, most: int) -> bytes:
-    """Peek once more than `seen` bytes are waiting. A result no longer than that is the end."""
+    """Wait until over `seen` bytes are queued, and peek at up to `most` of them.
+
+    A result of `seen` bytes or fewer means that the stream has ended, or `most` was reached.
+    """
     try:
         data = stream.recv(most, socket.MSG_PEEK)
         if len(data) > seen or seen >= most or not data:
@@ -149,8 +152,8 @@ async def relay(
 ) -> bool:
     """Carry bytes, half-closes and resets both ways, and say whether both sides ended cleanly.
 
-    Raises TimeoutError after a silence. `inspect` sees the client's bytes before they pass, until
-    it returns True or raises.
+    Raises TimeoutError after `idle_s` without traffic. `inspect` is called with the client's bytes
+    before they are forwarded, until it returns True or raises.
     """
     finished: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 

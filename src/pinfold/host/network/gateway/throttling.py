@@ -1,6 +1,6 @@
 """This module limits each session's rates, and its share of descriptors and ports.
 
-What comes too fast waits in the kernel's bounded queues, where it costs no time.
+Traffic over a rate waits in the kernel's bounded queues, where it costs the gateway no CPU.
 """
 
 import asyncio
@@ -74,8 +74,8 @@ class PacedReader:
 
 _MODEST = 32
 _SHARE_FOR_ALL, _SHARE_FOR_MODEST = 0.6, 0.85
-"""As descriptors run short, sessions with many are refused first. The last are kept for DNS and
-the server."""
+"""The shares of the descriptor limit past which a session is refused. Sessions with many
+connections get the lower share. The remainder is kept for DNS and the server."""
 _RECOUNT_S = 0.1
 _DIAL_BURST_S = 30
 _DESTINATION_GROUPS = 64
@@ -113,7 +113,7 @@ class SocketLimiter:
         """Wait until a destination may be dialled again, so that the host keeps free ports.
 
         A closed connection keeps its port for a minute, and the host has 28,000 or so for each
-        destination. Destinations share a few rates, so that no number of them resets one.
+        destination. Destinations hash to a few rate limiters, so dialling many resets no limiter.
         """
         group = hash(destination) % _DESTINATION_GROUPS
         if group not in self._destinations:

@@ -11,7 +11,7 @@ from pinfold.model.egress.policy import Connection
 
 
 class RefusedError(OSError):
-    """A connection or look-up may not go on. The sandbox sees the text, but never `address`."""
+    """A connection or look-up was refused or failed. The sandbox sees the text, never `address`."""
 
     def __init__(
         self,

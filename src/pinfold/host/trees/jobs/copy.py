@@ -71,7 +71,7 @@ class _Copier:
     def __init__(self, source: Cursor, target: Cursor, links: int, spare_bytes: int) -> None:
         self._source = source
         self._target = target
-        # A file with more names to come waits here, as no path may reach its first copy.
+        # Files with hard links still to copy are linked here, as paths may be too long to use.
         self._links = links
         self._names_to_come: dict[int, int] = {}
         self._spare_bytes = spare_bytes

@@ -27,7 +27,7 @@ def diff(old_root: str | None, new_root: str, limit: int) -> tuple[list[tuple[st
 
 
 def are_identical(old_root: str, new_root: str, paths: list[str] | None) -> bool:
-    """Say whether nothing at all sets two trees apart, or with `paths` nothing at or below those.
+    """Say whether two trees are identical. With `paths`, compare only those subtrees.
 
     This is stricter than `diff`: the times of directories and the counts of hard links matter too.
     """

@@ -87,7 +87,7 @@ def data_ranges(fd: int, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _xattr_names(cursor: Cursor, name: str) -> list[str]:
-    """List an entry's attributes. This changes directory, since those calls take no `dir_fd`."""
+    """List an entry's attributes. This changes directory, since xattr calls take no `dir_fd`."""
     os.fchdir(cursor.fd)
     try:
         return [

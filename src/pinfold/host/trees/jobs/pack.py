@@ -31,7 +31,7 @@ def pack(
 
 
 class _Place(NamedTuple):
-    """A place is a path kept as a name and its parent. Whole paths would take the depth squared."""
+    """A place is a path kept as a name and its parent. Whole paths would take quadratic memory."""
 
     parent: "_Place | None"
     name: bytes

@@ -29,7 +29,7 @@ _EXTENT = struct.Struct("=QQQ16xI12x")
 
 
 class EarlierTree:
-    """Follows the walk of the later tree, as far as the earlier one has the same directories."""
+    """Walks an earlier tree in step with the tree being packed, to find shared data."""
 
     def __init__(self, cursor: Cursor, root: str, later_root: str) -> None:
         self._cursor = cursor
@@ -115,7 +115,7 @@ def _steps(ranges: list[Range]) -> Iterator[Range]:
 
 
 def _extent_map(fd: int, size: int) -> list[tuple[int, int, int]] | None:
-    """List each extent's offset, address and length, or None if they do not settle the content."""
+    """List each extent's offset, address and length, or None if equal lists would prove nothing."""
     extents = []
     start = 0
     while start < size:

@@ -74,8 +74,8 @@ def unpack(
 class _Position:
     """A position moves a cursor from path to path by the fewest steps.
 
-    One that writes keeps directories' times. It also takes a default ACL off while it is inside,
-    since a new entry may have no room for the two copies that it would inherit.
+    With `make_missing`, it restores each directory's mtime on leaving. It also removes the default
+    ACL until then, since a new entry may have no room for the two copies that it would inherit.
     """
 
     def __init__(self, cursor: Cursor, make_missing: Callable[[str], None] | None) -> None:
