@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from functools import cache
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from pinfold.model.home import find_server, token_path
@@ -121,9 +121,7 @@ class Server:
 
     def _fork(self):
         with open((self.fork_server or _usual_fork_server()).start(self.env)) as held:
-            eventually(
-                lambda: find_server(self.home) or select.select([held], [], [], 0)[0], within=300
-            )
+            eventually(lambda: find_server(self.home) or wait([held], 0), within=300)
         return find_server(self.home)
 
     def connect(self):
@@ -155,7 +153,7 @@ class Server:
                 signal.pidfd_send_signal(held.fileno(), number)
                 with suppress(ProcessLookupError):  # In case a test left it suspended.
                     signal.pidfd_send_signal(held.fileno(), signal.SIGCONT)
-                assert select.select([held], [], [], 120)[0]
+                assert wait([held], 120)
 
     def kill(self):
         self.stop(signal.SIGKILL)
