@@ -57,11 +57,12 @@ def kill_sandboxes(server):
 
 
 def kill_session(server, session_id):
-    """On either engine."""
-    for pid in processes(server):
-        with suppress(OSError):
-            if session_id in Path(f"/proc/{pid}/cgroup").read_text():
-                os.kill(pid, signal.SIGKILL)
+    """Kill it on either engine. All stop first, or the guest might report a command's death."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in processes(server):
+            with suppress(OSError):
+                if session_id in Path(f"/proc/{pid}/cgroup").read_text():
+                    os.kill(pid, number)
 
 
 def loop_devices(home):
