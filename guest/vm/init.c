@@ -74,7 +74,7 @@ static void receive(void) {
 }
 
 void run_machine(void) {
-    prepare_blank_machine();
+    boot_machine();
     stream = open_port("stream");
     control = open_port("control");
     /* However busy the sandbox is, the host must hear that the machine is alive. */

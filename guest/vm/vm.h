@@ -13,8 +13,8 @@ _Noreturn void run_machine(void);
 /* On the host: prints how many thousand times a second the processor's time stamp counter ticks. */
 int measure_counter(void);
 
-/* blank.c: all that is the same for every session, and so can be saved in a template. */
-void prepare_blank_machine(void);
+/* boot.c: all that is the same for every session, and so can be saved in a template. */
+void boot_machine(void);
 int open_port(const char *name);
 
 /* sandbox.c. Each returns NULL, or the step that failed with the cause in errno. */

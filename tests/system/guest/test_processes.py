@@ -50,7 +50,7 @@ async def test_nothing_runs_before_the_session_is_bound(bench):
     guest = await bench.connect()
     with pytest.raises(CapacityError):
         await start(guest, "touch", "/tmp/ran")
-    # Or it would exit with its link, as a blank does with its server.
+    # Or it would exit with its link, as an unbound one does with its server.
     await guest.bind(wire.bind_request(hostname="a", cookie=0, shm_bytes=0, dropped=0, sysctls={}))
     guest.close()
     assert not (bench.work / "ran").exists()

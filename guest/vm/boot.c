@@ -45,14 +45,14 @@ static void load_modules(void) {
     }
 }
 
-static void furnish_devices(void) {
+static void populate_dev(void) {
     mount_at("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,mode=620,gid=5");
     mount_at("shm", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777,size=40%");
     mount_at("mqueue", "/dev/mqueue", "mqueue", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
     if (symlink("/proc/self/fd", "/dev/fd") || symlink("fd/0", "/dev/stdin") ||
         symlink("fd/1", "/dev/stdout") || symlink("fd/2", "/dev/stderr") ||
         chmod("/dev/fuse", 0666))
-        die("furnish /dev");
+        die("populate /dev");
 }
 
 static struct sockaddr address_of(uint32_t address) {
@@ -137,7 +137,7 @@ int open_port(const char *name) {
     return port;
 }
 
-void prepare_blank_machine(void) {
+void boot_machine(void) {
     mount_at("devtmpfs", "/dev", "devtmpfs", MS_NOSUID, "mode=755");
     mount_at("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
     mount_at("sysfs", "/sys", "sysfs", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
@@ -145,7 +145,7 @@ void prepare_blank_machine(void) {
     /* It has the other modules, and the modprobe that the kernel calls for them. */
     mount_at("/dev/vda", "/system", "erofs", MS_RDONLY, NULL);
     if (symlink("system/sbin", "/sbin") || symlink("system/lib", "/lib")) die("link /system");
-    furnish_devices();
+    populate_dev();
     configure_network();
     tune_kernel();
     prepare_cgroups();
