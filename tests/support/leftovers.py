@@ -36,7 +36,7 @@ def processes(server):
     return found
 
 
-def blanks(server):
+def pooled_sessions(server):
     """The pids of the warm pool's containers, by name. Only an unbound guest has CAP_SYS_ADMIN."""
     found = {}
     for pid in processes(server):
@@ -103,12 +103,12 @@ def of_sessions(server):
     """Whatever is held although the catalog does not account for it. Empty if all is well."""
     home = server.home
     active = {name for (name,) in rows(home, "SELECT id FROM sessions WHERE volume NOT NULL")}
-    pooled = blanks(server)
+    pooled = pooled_sessions(server)
     active |= pooled.keys()
     sandboxes = {name for (name,) in rows(home, "SELECT id FROM sandboxes")}
     mounted = Path(f"/proc/{server.pid}/mounts").read_text().split()[1::6]
     stored, named = set(volumes(server)), set(named_volumes(home))
-    # A blank that has its files has a volume too.
+    # A pooled session that has its files has a volume too.
     rooted = sum(Path(f"/proc/{pid}/root/etc").exists() for pid in pooled.values())
     found = {
         "processes": set(processes(server)) - set(pooled.values()) if active == set(pooled) else [],
@@ -128,7 +128,7 @@ def of_sessions(server):
 
 
 def assert_none(server):
-    """One clean look is enough: a leak stays, while the next look may meet a blank as it boots."""
+    """One clean look is enough: a leak stays, while the next look may meet a pooled one booting."""
     try:
         eventually(lambda: not of_sessions(server))
     except AssertionError:

@@ -16,6 +16,7 @@ from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
 from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.units import GIB, MIB
+from tests.support import leftovers
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, ApiError, refusal
 from tests.support.oci import busybox_archive
 from tests.support.server import PINFOLD, Server, eventually
@@ -62,6 +63,7 @@ def small(_small):
         for box in api.everything(SANDBOXES, "sandboxes") if api else ():
             api.delete(f"{SANDBOXES}/{box['name']}", deleteOrphanSnapshots=True)
     assert machine(_small)["sessions"]["used"] == 0
+    leftovers.assert_none(_small)
 
 
 @pytest.fixture
@@ -119,7 +121,9 @@ def test_idle_sandboxes_fit_whatever_their_limits_and_the_next_waits_for_an_endi
 
 def test_with_memory_in_use_a_create_is_told_to_retry_and_the_rest_works(small, threads):
     other, parent, hog = small.api.create(), small.api.create(), small.api.create()
-    hold_memory(hog, 224)
+    # That leaves no room for a boot, and is well short of where the hog would be killed.
+    hold_memory(hog, 229 - machine(small)["memory"]["used"] // MIB)
+    assert machine(small)["memory"]["used"] > 223 * MIB
     fork = threads.submit(refusal, parent.fork, live=True)
     response = small.api.http.post("/v3/sandboxes", json={"image": "tiny"})
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")

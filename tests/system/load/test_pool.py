@@ -40,7 +40,7 @@ def has_files(pid):
 
 
 def waiting(server, *, with_files):
-    found = leftovers.blanks(server)
+    found = leftovers.pooled_sessions(server)
     return {name: pid for name, pid in found.items() if has_files(pid) == with_files}
 
 
@@ -84,7 +84,9 @@ def test_a_pooled_session_carries_nothing_of_another_sandbox_or_project(pooled):
 @containers
 def test_a_blank_runs_nothing_until_it_has_its_limits_and_policy(pooled):
     blanks = warmed(pooled)
-    eventually(lambda: {*leftovers.processes(pooled)} == {*leftovers.blanks(pooled).values()})
+    eventually(
+        lambda: {*leftovers.processes(pooled)} == {*leftovers.pooled_sessions(pooled).values()}
+    )
     for pid in blanks.values():
         # Not even our own applets: the guest has never had a child.
         assert Path(f"/proc/{pid}/stat").read_text().split()[10] == "0"
@@ -140,12 +142,12 @@ def test_it_grows_with_a_burst_up_to_its_limit_and_shrinks_afterwards(start_serv
     with ThreadPoolExecutor(12) as threads:
         for box in list(threads.map(lambda _: server.api.create(), range(12))):
             box.delete()
-    eventually(lambda: len(leftovers.blanks(server)) == 8)
+    eventually(lambda: len(leftovers.pooled_sessions(server)) == 8)
     time.sleep(0.3)
-    assert len(leftovers.blanks(server)) <= 8
+    assert len(leftovers.pooled_sessions(server)) <= 8
     eventually(lambda: not waiting(server, with_files=True))
     leftovers.assert_none(server)
-    assert len(leftovers.blanks(server)) == 2
+    assert len(leftovers.pooled_sessions(server)) == 2
 
 
 @containers
@@ -162,7 +164,7 @@ def test_a_blank_that_died_is_passed_over(pooled):
 @containers
 def test_blanks_do_not_keep_a_removed_image(pooled):
     def on_the_image():
-        pids = leftovers.blanks(pooled).values()
+        pids = leftovers.pooled_sessions(pooled).values()
         return [pid for pid in pids if Path(f"/proc/{pid}/root/brief").exists()]
 
     images = set((pooled.home / "images/sha256").iterdir())

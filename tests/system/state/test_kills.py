@@ -42,6 +42,9 @@ class Mortal:
             for drive in "dk":
                 api.drive(drive)
             subject = arrange(api)
+            # Its deferred deletes would count as steps, and shift the numbers of the real ones.
+            leftovers.assert_none(self.server)
+            assert self._answers()
             self._fuse.write_text(str(number))
             with suppress(httpx.TransportError):
                 act(subject)

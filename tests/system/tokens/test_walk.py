@@ -176,7 +176,10 @@ def walk(server, world, token):
 def state_of(world):
     api, box = world.api, world.box
     lists = (DRIVES, SNAPSHOTS, SANDBOXES, f"{box.session_path}/cmd", f"{box.extras_path}/groups")
-    return [api.get(each) for each in (*lists, f"{box.extras_path}/users")]
+    state = [api.get(each) for each in (*lists, f"{box.extras_path}/users")]
+    for drive in state[0]["drives"]:
+        drive.pop("liveSizeBytes", None)  # The server measures it whenever it likes.
+    return state
 
 
 def test_every_route_is_declared_and_walked(guarded):
