@@ -12,6 +12,7 @@ from tools.reference.markdown import block, code, prose, table
 from tools.reference.source import ancestors, definition, fields
 
 _WIDTH = 92
+_FORWARD_REFERENCE = re.compile(r"(: |-> |(?<!Literal)\[)'([^']+)'")
 _CLIENT = """\
 These are the names in `pinfold`. Each class that calls the server has a twin, such as
 `AsyncSandbox`, whose methods are awaited. A `Duration` is seconds, a `timedelta` or text such as
@@ -112,7 +113,8 @@ def _function(
         signature = f"{prefix}{name}(\n" + "".join(f"    {a},\n" for a in arguments) + f"){result}"
     for options in re.findall(r"Unpack\[(\w+)\]", signature):
         option_types[options] = function.__globals__[options]
-    yield block(_without_async(signature).replace("'", "") if has_twin else signature)
+    signature = _FORWARD_REFERENCE.sub(r"\1\2", signature)
+    yield block(_without_async(signature) if has_twin else signature)
     yield prose(function.__doc__)
 
 
