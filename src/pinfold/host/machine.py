@@ -252,7 +252,8 @@ class Host:
     async def diff(self, old: str | None, new: str, limit: int) -> TreeDiff:
         """List the paths that differ between two sealed volumes of a drive."""
         before = self._tree(old) if old else None
-        return await diff_trees(before, self._tree(new), limit=limit)
+        diverged = await self.volumes.divergence(old, new) if old else None
+        return await diff_trees(before, self._tree(new), limit=limit, diverged=diverged)
 
     async def are_identical(self, old: str, new: str, paths: Sequence[str] | None) -> bool:
         """Say whether two sealed volumes of a drive, or just `paths` in them, are the same.
@@ -260,7 +261,9 @@ class Host:
         Volumes that cannot be compared count as different, so that the caller keeps both.
         """
         with contextlib.suppress(OSError, PinfoldError):
-            return await trees_are_identical(self._tree(old), self._tree(new), paths)
+            diverged = await self.volumes.divergence(old, new)
+            before, after = self._tree(old), self._tree(new)
+            return await trees_are_identical(before, after, paths, diverged=diverged)
         return False
 
     async def keep_paths(self, source: str, target: str, paths: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Wraps the btrfs ioctls of linux/btrfs.h and btrfs_tree.h. Helpers load this: import little."""
+"""Wraps the btrfs ioctls of linux/btrfs.h. Helpers load this: import little."""
 
 import errno
 import os
@@ -6,31 +6,21 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pinfold.host.linux import btrfs_tree
 from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.btrfs_tree import U64_MAX
 from pinfold.host.linux.syscalls import StrPath
 
 _NONE, _WRITE, _READ = 0, 1, 2
-_U64_MAX = (1 << 64) - 1
 _SUBVOL_RDONLY = 2
 _QUOTA_CTL_ENABLE_SIMPLE = 4
 _QGROUP_LIMIT_MAX_RFER = 1
 _FITRIM = 0xC0185879
-
-_ROOT_TREE = 1
-_DEV_TREE = 4
-_OWN_TREE = 0
-_EXTENT_DATA_KEY = 108
-_ROOT_ITEM_KEY = 132
-_DEV_EXTENT_KEY = 204
 _FIRST_DEVICE = 1
 
 _VOL_ARGS = struct.Struct("=q4088s")
 _VOL_ARGS_V2 = struct.Struct("=q8xQ32x4040s")
-_SUBVOL_INFO = struct.Struct("=Q272xQ8x16s16s16xQ24xQI116x")
-_SEARCH_KEY = struct.Struct("=7Q3I36xQ")
-_SEARCH_COUNT = struct.Struct("=64xI")
-_SEARCH_HEADER = struct.Struct("=8xQQII")
-_SEARCH_BUFFER_BYTES = 256 << 10
+_SUBVOL_INFO = struct.Struct("=Q272xQ8x16s16s16xQQ16xQI116x")
 # Items come as they are on disk: packed and little-endian.
 _FILE_EXTENT = struct.Struct("<21xQQ")
 _FILE_EXTENT_TYPE_AT = 20
@@ -49,6 +39,8 @@ class Subvolume(NamedTuple):
     """The uuid of the subvolume that this is a snapshot of."""
     changed_transaction: int
     """The last transaction in which any inode changed. A snapshot starts with its parent's."""
+    created_transaction: int
+    """The transaction at whose end a snapshot was the same as its parent."""
     changed_seconds: int
     changed_nanoseconds: int
 
@@ -109,7 +101,7 @@ def resize(path: StrPath, size: int) -> None:
 
 def trim(path: StrPath, least_bytes: int) -> None:
     """Discard each free range of the filesystem that has at least `least_bytes`."""
-    _request(path, _FITRIM, struct.pack("=3Q", 0, _U64_MAX, least_bytes))
+    _request(path, _FITRIM, struct.pack("=3Q", 0, U64_MAX, least_bytes))
 
 
 def enable_simple_quotas(path: StrPath) -> None:
@@ -117,7 +109,7 @@ def enable_simple_quotas(path: StrPath) -> None:
 
 
 def limit_qgroup(subvolume: StrPath, size: int | None) -> None:
-    limit = _U64_MAX if size is None else min(size, _U64_MAX)
+    limit = U64_MAX if size is None else min(size, U64_MAX)
     _ioctl(subvolume, _READ, 43, struct.pack("=8xQQ24x", _QGROUP_LIMIT_MAX_RFER, limit))
 
 
@@ -128,8 +120,8 @@ def destroy_qgroup(path: StrPath, qgroup: int) -> None:
 def metadata_bytes(subvolume: StrPath) -> int:
     """Return the size of the subvolume's own B-tree at the last commit."""
     root = subvolume_info(subvolume).id
-    for _, buffer, at in _search(subvolume, _ROOT_TREE, _ROOT_ITEM_KEY, root):
-        return int(_ROOT_BYTES_USED.unpack_from(buffer, at)[0])
+    for _, data, _ in _search(subvolume, btrfs_tree.ROOT_TREE, btrfs_tree.ROOT_ITEM, root):
+        return int(_ROOT_BYTES_USED.unpack_from(data)[0])
     return 0
 
 
@@ -139,43 +131,33 @@ def referenced_bytes(subvolume: str) -> int:
     Unlike a walk, this sees unlinked files and the unused ends of extents, and opens no file.
     """
     extents = {}
-    for _, buffer, at in _search(subvolume, _OWN_TREE, _EXTENT_DATA_KEY):
-        if buffer[at + _FILE_EXTENT_TYPE_AT] != _FILE_EXTENT_INLINE:
-            address, length = _FILE_EXTENT.unpack_from(buffer, at)
+    for _, data, _ in _search(subvolume, btrfs_tree.OWN_TREE, btrfs_tree.EXTENT_DATA):
+        if data[_FILE_EXTENT_TYPE_AT] != _FILE_EXTENT_INLINE:
+            address, length = _FILE_EXTENT.unpack_from(data)
             extents[address] = length
     return int(sum(extents.values())) + metadata_bytes(subvolume)
 
 
 def allocated_end(path: StrPath) -> int:
     """Return where the last chunk on the first device ends. Shrinking to there moves no data."""
-    chunks = _search(path, _DEV_TREE, _DEV_EXTENT_KEY, _FIRST_DEVICE)
+    chunks = _search(path, btrfs_tree.DEV_TREE, btrfs_tree.DEV_EXTENT, _FIRST_DEVICE)
     return max(
-        int(start + _DEV_EXTENT_LENGTH.unpack_from(buffer, at)[0]) for start, buffer, at in chunks
+        int(start + _DEV_EXTENT_LENGTH.unpack_from(data)[0]) for (_, _, start), data, _ in chunks
     )
 
 
 def _search(
     path: StrPath, tree: int, kind: int, only: int | None = None
-) -> Iterator[tuple[int, bytearray, int]]:
-    """Yield the items of a kind, of one object or of all, as (key's offset, buffer, position)."""
-    first, last = (0, _U64_MAX) if only is None else (only, only)
-    owner, found, offset = first, kind, 0
-    while True:
-        key = tree, owner, last, offset, _U64_MAX, 0, _U64_MAX, found, kind, (1 << 32) - 1
-        request = _SEARCH_KEY.pack(*key, _SEARCH_BUFFER_BYTES) + bytes(_SEARCH_BUFFER_BYTES)
-        buffer = _request(path, _number(_READ | _WRITE, 17, _SEARCH_KEY.size), request)
-        (count,) = _SEARCH_COUNT.unpack_from(buffer)
-        if not count:
-            return
-        at = _SEARCH_KEY.size
-        for _ in range(count):
-            owner, offset, found, length = _SEARCH_HEADER.unpack_from(buffer, at)
-            at += _SEARCH_HEADER.size
-            # The bounds are two whole keys, so other kinds lie between them.
-            if found == kind:
-                yield offset, buffer, at
-            at += length
-        found, offset = (found + 1, 0) if offset == _U64_MAX else (found, offset + 1)
+) -> Iterator[btrfs_tree.Item]:
+    """Yield the items of a kind, of one object or of all."""
+    first, last = (0, U64_MAX) if only is None else (only, only)
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield from btrfs_tree.search(
+            fd, (first, kind, 0), (last, kind, U64_MAX), tree=tree, kind=kind
+        )
+    finally:
+        os.close(fd)
 
 
 def _number(direction: int, command: int, size: int) -> int:

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from pinfold.host.linux import btrfs
+from pinfold.host.storage.ancestry import find_divergence, record_ancestry
 from pinfold.host.storage.background import StorageThreads
 from pinfold.host.storage.contract import HoldStill
 from pinfold.host.storage.disk import Disk, sync_filesystem, used_bytes
@@ -95,6 +96,12 @@ class BtrfsStorage:
         unchanged = clone.changed_transaction == origin.changed_transaction
         return unchanged and clone.parent_uuid == origin.uuid
 
+    async def divergence(self, first: str, second: str) -> int | None:
+        # Until a volume is sealed, its latest changes may be only in memory.
+        if not (self._slots[first].sealed and self._slots[second].sealed):
+            return None
+        return await self._threads.run(find_divergence, self.path(first), self.path(second))
+
     async def delete(self, volume: str) -> None:
         async with self._slots.lock(volume):
             await self._remove(volume)
@@ -156,6 +163,7 @@ class BtrfsStorage:
 
     def _prepare_clone(self, source: str, volume: str, record: VolumeRecord, live: bool) -> None:
         self._slots.make_slot(volume, record)
+        record_ancestry(self.path(source), self.path(volume))
         # Flush dirty data now, to shorten the time for which the writer is frozen.
         if live and self._qgroups:
             dirty = self._qgroups.pending(btrfs.subvolume_info(self.path(source)).id)

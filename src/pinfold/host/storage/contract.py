@@ -61,6 +61,13 @@ class Storage(Protocol):
         Both are sealed. btrfs knows at once. The directory driver cannot tell, and returns None.
         """
 
+    async def divergence(self, first: str, second: str) -> int | None:
+        """Return the last btrfs transaction at whose end two sealed volumes were still one.
+
+        With it, `host/trees` finds what differs without walking the rest. The answer is None unless
+        both are within 128 clones of one volume, which may have been deleted since.
+        """
+
     async def delete(self, volume: str) -> None:
         """Remove a volume that is no longer mounted, all at once. A missing one is fine."""
 

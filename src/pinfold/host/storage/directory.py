@@ -76,6 +76,9 @@ class DirectoryStorage:
     async def is_untouched(self, volume: str, source: str) -> None:
         """Return None, since a directory keeps no record of changes below it."""
 
+    async def divergence(self, first: str, second: str) -> None:
+        """Return None, since a copy shares no history with its source."""
+
     async def delete(self, volume: str) -> None:
         async with self._slots.lock(volume):
             await self._remove(volume)

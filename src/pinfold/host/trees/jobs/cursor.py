@@ -27,6 +27,11 @@ class Cursor:
         self._inodes = [os.fstat(self.fd).st_ino]
         self._waited_s = 0.0
 
+    @property
+    def inode(self) -> int:
+        """The inode number of the directory that the cursor is in."""
+        return self._inodes[-1]
+
     def enter(self, name: str) -> None:
         """Step into a subdirectory. A symlink raises NotADirectoryError, as a file does."""
         self._move(name)

@@ -1,4 +1,7 @@
-"""Compares two trees by their content, because a writer can forge sizes and times."""
+"""Compares two trees by their content, because a writer can forge sizes and times.
+
+One walk decides every answer. Given `diverged`, it passes over what btrfs shows to be untouched.
+"""
 
 import itertools
 import os
@@ -8,16 +11,19 @@ from collections.abc import Iterator
 from pinfold.host.trees.jobs.cursor import Cursor
 from pinfold.host.trees.jobs.inodes import data_ranges, read_metadata
 from pinfold.host.trees.jobs.sharing import have_same_blocks, may_share_blocks
+from pinfold.host.trees.jobs.suspects import Suspects, find_suspects
 
 _CHUNK_BYTES = 1 << 18
 _MOST_PATH_CHARACTERS = 16 << 20
 
 
-def diff(old_root: str | None, new_root: str, limit: int) -> tuple[list[tuple[str, str]], bool]:
+def diff(
+    old_root: str | None, new_root: str, limit: int, diverged: int | None
+) -> tuple[list[tuple[str, str]], bool]:
     """Return the first changes as (path, kind), and whether there are more."""
     changes: list[tuple[str, str]] = []
     characters = 0
-    for names, kind in _changes(old_root, new_root):
+    for names, kind in _changes(old_root, new_root, diverged):
         if len(changes) == limit or characters > _MOST_PATH_CHARACTERS:
             return changes, True
         path = os.fsencode("/".join(names)).replace(b"\\", b"\\\\")
@@ -26,17 +32,19 @@ def diff(old_root: str | None, new_root: str, limit: int) -> tuple[list[tuple[st
     return changes, False
 
 
-def are_identical(old_root: str, new_root: str, paths: list[str] | None) -> bool:
+def are_identical(
+    old_root: str, new_root: str, paths: list[str] | None, diverged: int | None
+) -> bool:
     """Say whether two trees are identical. With `paths`, compare only those subtrees.
 
     This is stricter than `diff`: the times of directories and the counts of hard links matter too.
     """
     strict = [path.split("/") for path in paths] if paths else [[]]
-    return next(_changes(old_root, new_root, strict), None) is None
+    return next(_changes(old_root, new_root, diverged, strict), None) is None
 
 
 def _changes(
-    old_root: str | None, new_root: str, strict: list[list[str]] | None = None
+    old_root: str | None, new_root: str, diverged: int | None, strict: list[list[str]] | None = None
 ) -> Iterator[tuple[list[str], str]]:
     """Yield the changes. With `strict`, look only at those subtrees and the directories above."""
     with Cursor(new_root) as new:
@@ -45,18 +53,23 @@ def _changes(
                 yield from _all(new, name, "added")
             return
         with Cursor(old_root) as old:
-            yield from _compare(old, new, may_share_blocks(old_root, new_root), strict)
+            suspects = None if diverged is None else find_suspects(old.fd, new.fd, diverged)
+            yield from _compare(old, new, may_share_blocks(old_root, new_root), suspects, strict)
 
 
 def _compare(
-    old: Cursor, new: Cursor, may_share: bool, strict: list[list[str]] | None
+    old: Cursor,
+    new: Cursor,
+    may_share: bool,
+    suspects: Suspects | None,
+    strict: list[list[str]] | None,
 ) -> Iterator[tuple[list[str], str]]:
     before: os.stat_result | None
     after: os.stat_result | None
     before, after = old.stat("."), new.stat(".")
     if not _same_inode(old, new, ".", before, after, strictly=strict == [[]]):
         yield ["."], "changed"
-    pending = [_names(old, new)]
+    pending = [_names(old, new, suspects)]
     while pending[-1] or new.names:
         if not pending[-1]:
             pending.pop()
@@ -82,7 +95,7 @@ def _compare(
             if stat.S_ISDIR(before.st_mode) and stat.S_ISDIR(after.st_mode):
                 old.enter(name)
                 new.enter(name)
-                pending.append(_names(old, new))
+                pending.append(_names(old, new, suspects))
             elif stat.S_ISDIR(before.st_mode):
                 yield from itertools.islice(_all(old, name, "removed"), 1, None)
             elif stat.S_ISDIR(after.st_mode):
@@ -94,7 +107,10 @@ def _starts_alike(top: list[str], directory: list[str], name: str) -> bool:
     return all(a == b for a, b in zip(top, itertools.chain(directory, [name]), strict=False))
 
 
-def _names(old: Cursor, new: Cursor) -> list[str]:
+def _names(old: Cursor, new: Cursor, suspects: Suspects | None) -> list[str]:
+    """List the names to compare in two directories, last first."""
+    if suspects is not None and old.inode == new.inode:
+        return sorted(suspects.get(new.inode, ()), reverse=True)
     return sorted({*os.listdir(old.fd), *os.listdir(new.fd)}, reverse=True)
 
 
