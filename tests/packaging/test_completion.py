@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import pinfold
-from tests.system.terminals.tmux import PINFOLD, Tmux, settles
+from tests.support.tmux import PINFOLD, Tmux, settles
 
 SHELLS = {
     "bash": ("bash --norc", "eval \"$(pinfold completion bash)\"; PS1='> '"),

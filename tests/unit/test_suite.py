@@ -5,10 +5,10 @@ import re
 import pytest
 
 from tests.support.checkout import CHECKOUT
+from tests.support.mortal import STEPS
 from tests.support.order import LONGEST
 from tests.support.second_pass import CHOSEN
 from tests.support.server import Server
-from tests.system.state.mortal import STEPS
 
 
 def test_each_test_that_is_chosen_for_microvms_exists():

@@ -6,7 +6,7 @@ import pytest
 
 import pinfold
 from tests.support.server import TINY, Server
-from tests.system.users.test_read_only import assert_only_reads, work_together
+from tests.support.users import assert_only_reads, work_together
 from tests.upgrade import releases
 
 

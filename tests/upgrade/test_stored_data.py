@@ -13,9 +13,9 @@ from pinfold import Drive, Mount, Sandbox, Snapshot
 from pinfold.model.units import DAY_MS
 from tests.support import leftovers
 from tests.support.api import SANDBOXES, SNAPSHOTS, Api, Box, refusal
+from tests.support.backup_rewriting import streams_of
 from tests.support.models import Call, Reply, in_order
 from tests.support.server import eventually
-from tests.system.operations.rewriting import streams_of
 from tests.upgrade.fill import ARGUMENT, BROKERED, IMAGE, VARIABLE, sh
 
 pytestmark = pytest.mark.container_only("test_microvm.py has what an engine changes")

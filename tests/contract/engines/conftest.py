@@ -1,3 +1,3 @@
-from tests.system.engines.conftest import client as client
-from tests.system.engines.conftest import engine as engine
-from tests.system.engines.conftest import microvm as microvm
+from tests.support.fixtures.engines import client as client
+from tests.support.fixtures.engines import engine as engine
+from tests.support.fixtures.engines import microvm as microvm

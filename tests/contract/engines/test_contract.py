@@ -9,12 +9,11 @@ import pytest
 
 import pinfold
 from tests.support import leftovers
+from tests.support.fixtures.engines import SMALL
 from tests.support.network import OTHER_PUBLIC
-from tests.support.server import TINY, eventually
-from tests.system.egress.probes import ALLOWED, DENIED
-from tests.system.users.support import add_team, add_users, denied, sh
-
-SMALL = {"image": TINY, "vcpus": 1, "memory": "128M", "processes": 128, "disk": "256M"}
+from tests.support.probes import ALLOWED, DENIED
+from tests.support.server import eventually
+from tests.support.users import add_team, add_users, denied, sh
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 from pinfold.host.linux import btrfs
 from pinfold.host.storage.drivers import open_storage
 from pinfold.model.units import GIB, MIB
-from tests.system.trees.mounts import private_mounts
+from tests.support.mounts import private_mounts
 
 
 @pytest.fixture

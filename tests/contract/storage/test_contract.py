@@ -12,7 +12,7 @@ import pytest
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.units import MIB
 from tests.contract.storage.support import LIMIT, ROOMY, make_large, only, write
-from tests.system.trees.support import describe, make_rich_tree
+from tests.support.trees import describe, make_rich_tree
 
 pytestmark = pytest.mark.anyio
 

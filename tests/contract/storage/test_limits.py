@@ -12,7 +12,7 @@ from pinfold.host.linux import syscalls as linux
 from pinfold.host.storage import quota_limits
 from pinfold.model.units import MIB
 from tests.contract.storage.support import LIMIT, eventually, make_large, only, watch, write
-from tests.system.trees.support import directory
+from tests.support.trees import directory
 
 pytestmark = pytest.mark.anyio
 by_kernel = only("pool", "native with quotas")

@@ -10,7 +10,7 @@ from pinfold.host.storage.disk import sync_filesystem
 from pinfold.model.errors import StorageFullError
 from pinfold.model.units import GIB, MIB
 from tests.contract.storage.support import LIMIT, ROOMY, eventually, only, write
-from tests.system.trees.mounts import loop_devices_under
+from tests.support.mounts import loop_devices_under
 
 pytestmark = pytest.mark.anyio
 

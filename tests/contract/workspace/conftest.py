@@ -1,3 +1,3 @@
-from tests.system.workspace.conftest import environment as environment
-from tests.system.workspace.conftest import local_state as local_state
-from tests.system.workspace.conftest import opened as opened
+from tests.support.fixtures.workspace import environment as environment
+from tests.support.fixtures.workspace import local_state as local_state
+from tests.support.fixtures.workspace import opened as opened

@@ -12,11 +12,11 @@ from pinfold import NotFoundError, Sandbox
 from pinfold.agent import Run
 from pinfold.cli.commands.agent import directory
 from pinfold.workspace import WorkspaceState
+from tests.support.agent_scenario import KEY, bash, events, worker_pid
 from tests.support.checkout import CHECKOUT
+from tests.support.cli import Cli
 from tests.support.models import Call, Reply, in_order
 from tests.support.server import TINY, eventually
-from tests.system.agent.scenario import KEY, bash, events, worker_pid
-from tests.system.cli.conftest import Cli
 
 HOSTILE = "a\x1b]52;c;AAAA\x07\x9b2J\r\u202eb[bold]"
 

@@ -7,10 +7,10 @@ import pytest
 import pinfold
 from pinfold.agent import Run
 from pinfold.workspace import Source, WorkspaceState
+from tests.support.agent_scenario import Forge, bash
 from tests.support.models import Reply, in_order
 from tests.support.network import PUBLIC
 from tests.support.server import TINY
-from tests.system.agent.scenario import Forge, bash
 
 
 def start(agent, *flags, **options):

@@ -9,10 +9,10 @@ import pytest
 import pinfold
 from pinfold.agent import Run
 from pinfold.workspace import Source, WorkspaceState
+from tests.support.agent_scenario import Forge, bash
+from tests.support.cli import Cli
 from tests.support.models import Reply, in_order
 from tests.support.server import TINY
-from tests.system.agent.scenario import Forge, bash
-from tests.system.cli.conftest import Cli
 
 
 def test_a_run_on_a_directory_is_kept_until_its_work_is_applied(sandboxed, tmp_path):

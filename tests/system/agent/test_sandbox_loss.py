@@ -9,9 +9,9 @@ import pytest
 import pinfold
 from pinfold.agent.runs import worker
 from pinfold.workspace import WorkspaceState
+from tests.support.agent_scenario import bash, events, kill
 from tests.support.models import Reply
 from tests.support.server import TINY, eventually
-from tests.system.agent.scenario import bash, events, kill
 
 NEW = {"state": WorkspaceState("pinfold"), "image": TINY, "allow": []}
 SCRIPT = (

@@ -13,9 +13,7 @@ import pinfold
 from pinfold.agent import Run, providers
 from pinfold.agent.delivery import forge as forges
 from pinfold.workspace import Source, WorkspaceState
-from tests.support.checkout import CHECKOUT
-from tests.support.models import Call, Reply
-from tests.system.agent.scenario import (
+from tests.support.agent_scenario import (
     COMMANDS,
     KEY,
     LOGIN,
@@ -27,6 +25,8 @@ from tests.system.agent.scenario import (
     fixing,
     kill,
 )
+from tests.support.checkout import CHECKOUT
+from tests.support.models import Call, Reply
 
 SECRETS = [KEY, TOKEN, LOGIN.split()[1], base64.b64encode(TOKEN.encode()).decode()[:32]]
 

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 import pinfold
+from tests.support.cli import EXECUTABLE, Cli
 from tests.support.server import TINY
-from tests.system.cli.conftest import EXECUTABLE, Cli
 
 
 @pytest.fixture

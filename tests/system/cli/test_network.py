@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cli import Cli
 from tests.support.network import PRIVATE
 from tests.support.server import TINY
-from tests.system.cli.conftest import Cli
 from tests.system.sdk.peers import PASSWORD, REPOSITORY, TARBALL, serve_sources
 
 KEY = "s3cret-value"

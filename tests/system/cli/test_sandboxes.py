@@ -3,7 +3,7 @@ import sys
 from importlib.metadata import version
 
 from tests.support import oci
-from tests.system.cli.conftest import EXECUTABLE
+from tests.support.cli import EXECUTABLE
 
 
 def test_a_sandboxs_life(cli, unique):

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.network import OTHER_PUBLIC
+from tests.support.probes import ALLOWED, DENIED
 from tests.system.egress.forge import running_forge
-from tests.system.egress.probes import ALLOWED, DENIED
 
 
 @pytest.fixture

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.system.egress.forge import FORGE, LOGIN, PRIVATE_URL, PUBLIC_URL
-from tests.system.egress.probes import (
+from tests.support.probes import (
     ALLOWED,
     DENIED,
     ONLY_ALLOWED,
@@ -13,6 +12,7 @@ from tests.system.egress.probes import (
     python,
     verdicts,
 )
+from tests.system.egress.forge import FORGE, LOGIN, PRIVATE_URL, PUBLIC_URL
 
 CLIENTS = {
     "curl": 'curl -fsS "$URL"',

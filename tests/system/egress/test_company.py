@@ -11,8 +11,8 @@ from tests.support.api import EXTRAS
 from tests.support.network import PRIVATE, PROXY_LOGIN, PROXY_URL, PUBLIC, RESOLVER
 from tests.support.oci import busybox_archive
 from tests.support.online import NETWORK
+from tests.support.probes import ALLOWED, curl, files_with, places_with, set_policy, spellings
 from tests.support.server import PINFOLD, Server
-from tests.system.egress.probes import ALLOWED, curl, files_with, places_with, set_policy, spellings
 
 MIRROR, USER, PASSWORD = "mirror.corp.test", "builder", "mirror-6e0b93d7a1c4"
 NPM_PASSWORD = "npm-92c4f7a0e1b5"

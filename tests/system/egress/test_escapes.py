@@ -18,8 +18,7 @@ from tests.support.network import (
     echo,
 )
 from tests.support.online import online_server
-from tests.support.server import eventually
-from tests.system.egress.probes import (
+from tests.support.probes import (
     ALLOWED,
     DENIED,
     ONLY_ALLOWED,
@@ -30,6 +29,7 @@ from tests.system.egress.probes import (
     verdicts,
     wget,
 )
+from tests.support.server import eventually
 
 
 def test_a_direct_address_needs_a_subnet(sandbox, internet):

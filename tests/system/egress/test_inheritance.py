@@ -5,7 +5,7 @@ import io
 import pytest
 
 from pinfold import Client, NetworkPolicy, Sandbox, Secret, Snapshot
-from tests.system.egress.probes import ALLOWED, DENIED
+from tests.support.probes import ALLOWED, DENIED
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from pinfold import Client, Sandbox
 from tests.support import leftovers
 from tests.support.api import SANDBOXES, SNAPSHOTS, refusal
+from tests.support.probes import ALLOWED
 from tests.support.server import Server, eventually
-from tests.system.egress.probes import ALLOWED
 
 
 @pytest.fixture

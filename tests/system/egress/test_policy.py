@@ -6,7 +6,7 @@ import jwt
 
 from tests.support.api import EXTRAS, SANDBOXES, refusal
 from tests.support.network import OTHER_PUBLIC, PRIVATE, PUBLIC
-from tests.system.egress.probes import (
+from tests.support.probes import (
     ALLOWED,
     DENIED,
     ONLY_ALLOWED,

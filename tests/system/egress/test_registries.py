@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.system.egress.probes import log_of
+from tests.support.probes import log_of
 
 INSTALLS = {
     "pip": "pip install six && python3 -c 'import six'",

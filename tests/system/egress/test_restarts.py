@@ -4,8 +4,7 @@ import os
 import signal
 
 from tests.support.network import ECHO_PORT, PUBLIC
-from tests.support.server import eventually
-from tests.system.egress.probes import (
+from tests.support.probes import (
     ALLOWED,
     DENIED,
     ONLY_ALLOWED,
@@ -16,6 +15,7 @@ from tests.system.egress.probes import (
     verdicts,
     wget,
 )
+from tests.support.server import eventually
 
 
 def test_connections_survive_the_servers_death(online, sandbox, internet):

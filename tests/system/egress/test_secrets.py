@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from tests.support.api import EXTRAS, SANDBOXES, SNAPSHOTS
-from tests.system.egress.probes import ALLOWED, DENIED, curl, files_with, injecting, places_with
+from tests.support.probes import ALLOWED, DENIED, curl, files_with, injecting, places_with
 
 SECRET = "sk-3b9e61d04c7fa285"
 POLICY = injecting(f"Bearer {SECRET}")

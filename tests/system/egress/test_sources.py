@@ -5,8 +5,8 @@ import pytest
 from tests.support import leftovers
 from tests.support.api import SANDBOXES, Box, refusal, tar_of
 from tests.support.network import PRIVATE
+from tests.support.probes import ALLOWED, DENIED, files_with, places_with, spellings, wget
 from tests.system.egress.forge import FORGE, LOGIN, PASSWORD, PRIVATE_URL, PUBLIC_URL, USER
-from tests.system.egress.probes import ALLOWED, DENIED, files_with, places_with, spellings, wget
 
 DENY_ALL = {"mode": "deny-all"}
 

@@ -3,26 +3,11 @@ import contextlib
 import pytest
 
 import pinfold
+from tests.support.fixtures.engines import client as client
+from tests.support.fixtures.engines import engine as engine
+from tests.support.fixtures.engines import microvm as microvm
 from tests.support.server import TINY
 from tests.system.cli.conftest import cli as cli
-
-
-@pytest.fixture(scope="session")
-def client(server):
-    return pinfold.Client(url=server.url, token=server.token)
-
-
-@pytest.fixture(scope="session")
-def microvm(client):
-    """The engine's report. What this installs serves every server on the machine."""
-    return pinfold.Engines.prepare_microvm(image=TINY, client=client)
-
-
-@pytest.fixture(scope="module", params=["container", "microvm"])
-def engine(request):
-    if request.param == "microvm":
-        request.getfixturevalue("microvm")
-    return request.param
 
 
 @pytest.fixture

@@ -19,10 +19,10 @@ import pinfold
 from pinfold.control.settings import Settings
 from pinfold.host.engines.microvm.toolchain import MAX_DRIVES, QEMU_ID, remove_retired
 from pinfold.host.linux.files import closing_fd
-from tests.contract.engines.test_contract import SMALL
 from tests.support import leftovers
+from tests.support.fixtures.engines import SMALL
 from tests.support.server import TINY, eventually
-from tests.system.users.support import sh
+from tests.support.users import sh
 
 
 def ending_of(sandbox):

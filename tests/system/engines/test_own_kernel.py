@@ -4,7 +4,7 @@ import pytest
 
 import pinfold
 from tests.support.server import Server, eventually
-from tests.system.users.support import sh
+from tests.support.users import sh
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

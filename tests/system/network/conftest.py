@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.network import OTHER_PUBLIC, Internet
-from tests.system.network.standin import Rig
+from tests.support.standin import Rig
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from pinfold.host.network.broker import new_authority
 from pinfold.model.egress.policy import Domain, Rule
 from pinfold.model.units import KIB, MIB
 from tests.support.network import ECHO_PORT, PUBLIC
+from tests.support.standin import ALLOW_ALL, allow, echoes, eventually, read_to_end, request
 from tests.system.network.gauges import resident_bytes, socket_bytes
-from tests.system.network.standin import ALLOW_ALL, allow, echoes, eventually, read_to_end, request
 
 pytestmark = pytest.mark.anyio
 

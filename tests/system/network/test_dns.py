@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pinfold.host.network import NAMESERVER, Limits
 from pinfold.host.network.gateway.nameserver import CAPACITY, SYNTHETIC, SyntheticAddresses
 from tests.support.network import ECHO_PORT, PUBLIC, PUBLIC_V6, RESOLVER
-from tests.system.network.standin import ALLOW_ALL, DENY_ALL, allow, echoes
+from tests.support.standin import ALLOW_ALL, DENY_ALL, allow, echoes
 
 pytestmark = pytest.mark.anyio
 

@@ -19,7 +19,7 @@ from tests.support.network import (
     PUBLIC,
     echo,
 )
-from tests.system.network.standin import ALLOW_ALL, allow, echoes
+from tests.support.standin import ALLOW_ALL, allow, echoes
 
 pytestmark = pytest.mark.anyio
 

@@ -20,7 +20,7 @@ from pinfold.host.network.gateway.jail import ALLOWED
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import MIB
 from tests.support.network import ECHO_PORT, PUBLIC
-from tests.system.network.standin import ALLOW_ALL, IDS, Rig, echoes, eventually
+from tests.support.standin import ALLOW_ALL, IDS, Rig, echoes, eventually
 
 pytestmark = pytest.mark.anyio
 

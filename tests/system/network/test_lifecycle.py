@@ -19,7 +19,7 @@ from pinfold.host.network.gateway.verdicts import KEPT_OF_EACH_KIND
 from pinfold.model.egress.policy import Domain, Rule
 from pinfold.model.errors import UnavailableError
 from tests.support.network import ECHO_PORT, PUBLIC, echo
-from tests.system.network.standin import ALLOW_ALL, IDS, allow, echoes, eventually
+from tests.support.standin import ALLOW_ALL, IDS, allow, echoes, eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -10,7 +10,7 @@ import pytest
 
 from pinfold.host.network import NAMESERVER, Limits
 from tests.support.network import ECHO_PORT, OTHER_PUBLIC, PUBLIC, PUBLIC_V6
-from tests.system.network.standin import (
+from tests.support.standin import (
     ALLOW_ALL,
     DENY_ALL,
     allow,

@@ -15,7 +15,7 @@ from pinfold.host.network import Limits
 from pinfold.host.network.broker import new_authority
 from pinfold.model.egress.policy import Domain, Reply, Rule
 from tests.support.network import BANNER, BANNER_PORT, ECHO_PORT, PUBLIC, PUBLIC_V6, echo
-from tests.system.network.standin import ALLOW_ALL, allow, echoes, eventually, read_to_end, request
+from tests.support.standin import ALLOW_ALL, allow, echoes, eventually, read_to_end, request
 
 pytestmark = pytest.mark.anyio
 

@@ -1,6 +1,4 @@
-import io
 import json
-import tarfile
 
 from agents.testing import function_call
 
@@ -29,20 +27,3 @@ def command(line, **arguments):
 
 def tool_outputs(items):
     return [each["output"] for each in items if each.get("type") == "function_call_output"]
-
-
-def member(name, kind=tarfile.REGTYPE, **fields):
-    entry = tarfile.TarInfo(name)
-    entry.type = kind
-    for field, value in fields.items():
-        setattr(entry, field, value)
-    return entry
-
-
-def tar_of(*members):
-    data = io.BytesIO()
-    with tarfile.open(fileobj=data, mode="w") as archive:
-        for each in members:
-            archive.addfile(each, io.BytesIO(b"x" * each.size))
-    data.seek(0)
-    return data

@@ -13,9 +13,9 @@ from agents.sandbox.types import User
 import pinfold
 from pinfold.integrations.openai_agents import PinfoldSandboxClient
 from pinfold.integrations.openai_agents import PinfoldSandboxClientOptions as Options
+from tests.support.relay import Relay, answer
 from tests.support.server import TINY
 from tests.system.openai_agents.helpers import names, saved, sh
-from tests.system.sdk.relay import Relay, answer
 
 pytestmark = pytest.mark.anyio
 

@@ -13,7 +13,8 @@ from agents.sandbox.manifest import Environment
 from agents.sandbox.types import Group, Permissions, User
 
 from pinfold.integrations.openai_agents import PinfoldSandboxClient, PinfoldSandboxClientOptions
-from tests.system.openai_agents.helpers import member, sh, tar_of
+from tests.support.tars import member, tar_of
+from tests.system.openai_agents.helpers import sh
 
 pytestmark = pytest.mark.anyio
 

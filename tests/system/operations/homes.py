@@ -4,7 +4,7 @@ import struct
 from pathlib import Path
 
 from tests.support import leftovers
-from tests.system.trees.support import describe
+from tests.support.trees import describe
 
 
 def config(driver, cache):

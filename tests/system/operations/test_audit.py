@@ -19,9 +19,9 @@ from pinfold.server.app import create_app
 from pinfold.server.routing.access import Scope, acts
 from pinfold.server.routing.routes import Routes, RouteTable, list_routes
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, refusal, tar_of
+from tests.support.mounts import private_mounts
 from tests.support.server import Server, eventually
 from tests.system.tokens.world import INTERACTIVE, LOGINS, TOKENS, socket_status
-from tests.system.trees.mounts import private_mounts
 
 AUDIT = f"{EXTRAS}/audit"
 

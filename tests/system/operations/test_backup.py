@@ -19,8 +19,11 @@ from pinfold.host.ids import IdRange
 from pinfold.model.units import DAY_MS, MIB, now_ms
 from tests.support import leftovers
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, Box, refusal
+from tests.support.backup_rewriting import rewritten
+from tests.support.mounts import private_mounts
 from tests.support.oci import busybox_archive
 from tests.support.server import PINFOLD, Server, eventually
+from tests.support.trees import make_rich_tree
 from tests.system.operations.homes import (
     commit,
     config,
@@ -29,9 +32,6 @@ from tests.system.operations.homes import (
     tree,
     volume_files,
 )
-from tests.system.operations.rewriting import rewritten
-from tests.system.trees.mounts import private_mounts
-from tests.system.trees.support import make_rich_tree
 
 slow = pytest.mark.slow
 sees_files = pytest.mark.container_only("it looks at a sandbox's files from the host")

@@ -30,12 +30,10 @@ from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableE
 from pinfold.model.records import ImageName, new_id
 from pinfold.model.units import MIB
 from tests.support.api import tar_of
+from tests.support.backup_rewriting import rewritten
 from tests.support.catalogs import open_catalog
 from tests.support.oci import chunks
-from tests.system.operations.rewriting import rewritten
-from tests.system.trees.conftest import mounts as mounts
-from tests.system.trees.conftest import top as top
-from tests.system.trees.support import (
+from tests.support.trees import (
     IDS,
     describe,
     directory,
@@ -43,6 +41,8 @@ from tests.system.trees.support import (
     make_rich_tree,
     scramble,
 )
+from tests.system.trees.conftest import mounts as mounts
+from tests.system.trees.conftest import top as top
 
 pytestmark = pytest.mark.anyio
 

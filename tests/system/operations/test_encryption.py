@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.support.api import SANDBOXES, ApiError, Box
-from tests.system.operations.rewriting import streams_of
+from tests.support.backup_rewriting import streams_of
 
 SECRET = "hunter2-hunter2"
 

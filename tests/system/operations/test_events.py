@@ -17,8 +17,8 @@ from pinfold.model.errors import CapacityError
 from pinfold.model.tokens import Caller, SandboxRef
 from tests.support import leftovers
 from tests.support.api import DRIVES, EXTRAS, SNAPSHOTS, Api, refusal
+from tests.support.relay import Relay
 from tests.support.server import PINFOLD, eventually
-from tests.system.sdk.relay import Relay
 
 EVENTS = f"{EXTRAS}/events"
 TOKENS = f"{EXTRAS}/tokens"

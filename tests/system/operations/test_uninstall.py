@@ -14,9 +14,9 @@ from pinfold.host.ids import IdRange
 from pinfold.model.home import home_label
 from pinfold.model.units import GIB
 from tests.support import leftovers
+from tests.support.mounts import private_mounts
 from tests.support.server import PINFOLD, Server
 from tests.system.operations.homes import commit, config
-from tests.system.trees.mounts import private_mounts
 
 slow = pytest.mark.slow
 CLAIMS = Path("/var/lib/pinfold-id-ranges")

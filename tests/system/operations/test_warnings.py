@@ -8,8 +8,8 @@ import pytest
 import pinfold
 from pinfold.model.units import GIB, MIB
 from tests.support.api import DRIVES, EXTRAS, Api
+from tests.support.mounts import private_mounts
 from tests.support.server import Server, eventually
-from tests.system.trees.mounts import private_mounts
 
 LIMIT = 32 * MIB
 QUOTAS = """

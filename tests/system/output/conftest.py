@@ -4,8 +4,8 @@ import os
 import pytest
 
 import pinfold
+from tests.support.cli import Cli
 from tests.support.server import TINY
-from tests.system.cli.conftest import Cli
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pinfold
+from tests.support.relay import Relay
 from tests.support.server import eventually
 from tests.system.output.conftest import count_bytes, output_on_disk, sandbox_on, zeroes
-from tests.system.sdk.relay import Relay
 
 MIB = 1 << 20
 

@@ -5,7 +5,7 @@ import json
 import subprocess
 
 import pinfold
-from tests.system.terminals.tmux import PINFOLD, Tmux, settles
+from tests.support.tmux import PINFOLD, Tmux, settles
 
 FILES = {"notes.txt": "one\ntwo\nthree\n", "src/app.py": "print('hi')\n"}
 _NOT_INHERITED = ("ANTHROPIC_", "OPENAI_", "CLAUDE_", "GEMINI_", "GIT_", "XDG_", "HERDR_", "TMUX")

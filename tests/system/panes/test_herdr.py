@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.checkout import CHECKOUT
 from tests.support.server import eventually
+from tests.support.tmux import PINFOLD
 from tests.system.panes.developer import sh
-from tests.system.terminals.tmux import PINFOLD
 
 PLUGIN = CHECKOUT / "herdr-plugin"
 MANIFEST = tomllib.loads((PLUGIN / "herdr-plugin.toml").read_text())

@@ -4,7 +4,7 @@ import pytest
 
 import pinfold
 from tests.support.server import TINY
-from tests.system.terminals.tmux import settles
+from tests.support.tmux import settles
 
 
 @pytest.mark.slow

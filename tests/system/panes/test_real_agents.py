@@ -10,8 +10,8 @@ from pinfold.panes import installs
 from pinfold.panes.agents import BUILT_IN
 from pinfold.panes.state import PaneStore
 from tests.support.models import Call, Reply, ScriptedModel
+from tests.support.tmux import settles
 from tests.system.panes.developer import sh
-from tests.system.terminals.tmux import settles
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 import pinfold
+from tests.support.tmux import settles
 from tests.system.panes.developer import sh, shown
-from tests.system.terminals.tmux import settles
 
 WRITER = """
 [agents.writer]

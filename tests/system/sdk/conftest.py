@@ -3,9 +3,9 @@ import uuid
 import pytest
 
 import pinfold
+from tests.support.relay import Relay
 from tests.support.server import TINY
 from tests.system.sdk.flavours import ASYNC, SYNC
-from tests.system.sdk.relay import Relay
 
 
 @pytest.fixture(params=[SYNC, ASYNC], ids=["sync", "async"])

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 import pinfold
+from tests.support.relay import answer
 from tests.support.server import TINY
 from tests.system.sdk.flavours import ASYNC, SYNC
-from tests.system.sdk.relay import answer
 
 pytestmark = pytest.mark.anyio
 

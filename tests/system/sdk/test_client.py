@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import pinfold
-from tests.system.sdk.relay import answer
+from tests.support.relay import answer
 
 pytestmark = pytest.mark.anyio
 

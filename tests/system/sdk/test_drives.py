@@ -9,8 +9,8 @@ import pytest
 
 import pinfold
 from pinfold import Drive, Mount, Sandbox
+from tests.support.relay import answer
 from tests.support.server import TINY, eventually
-from tests.system.sdk.relay import answer
 
 pytestmark = pytest.mark.anyio
 

@@ -71,7 +71,7 @@ class Mortal:
 
 @pytest.fixture(scope="module")
 def mortal_forks():
-    with closing(ForkServer("tests.system.state.mortal")) as made:
+    with closing(ForkServer("tests.support.mortal")) as made:
         yield made
 
 

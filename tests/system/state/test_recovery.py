@@ -16,8 +16,8 @@ from pinfold.model.home import home_label
 from pinfold.model.units import GIB, MIB
 from tests.support import leftovers
 from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS, refusal
+from tests.support.mounts import private_mounts
 from tests.support.server import Server, eventually, scaled
-from tests.system.trees.mounts import private_mounts
 
 MOUNTS = {"/d": {"drive": "d"}}
 

@@ -2,7 +2,7 @@ import pytest
 
 import pinfold
 from tests.support.server import TINY
-from tests.system.terminals.tmux import Tmux
+from tests.support.tmux import Tmux
 
 
 @pytest.fixture(scope="package")

@@ -6,7 +6,7 @@ import pytest
 
 import pinfold
 from tests.support.server import TINY
-from tests.system.terminals.tmux import PINFOLD, settles
+from tests.support.tmux import PINFOLD, settles
 
 LOUD = r"\033[?1049h\033[?1h\033=\033[?1002h\033[?1006h\033[?25l\033[?7l\033[4h\033[2;9r"
 COPY = r"printf '\033]5'; sleep 0.1; printf '2;c;c2VjcmV0\a\033]52;c;?\adone'"

@@ -7,7 +7,7 @@ import pytest
 
 from pinfold.host.screens.emulator import Emulator
 from pinfold.host.screens.painting import paint
-from tests.system.terminals.tmux import MODES, settles
+from tests.support.tmux import MODES, settles
 
 COLS, ROWS = 40, 12
 WORDS = ["plain ", "żółć ", "a much longer run of words that has to wrap somewhere ", "\r\n", "\t"]

@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 
 import pinfold
+from tests.support.relay import Relay
 from tests.support.server import TINY
-from tests.system.sdk.relay import Relay
-from tests.system.terminals.tmux import settles
+from tests.support.tmux import settles
 
 FLOOD = "head -c 80000000 /dev/zero | tr '\\0' x"
 

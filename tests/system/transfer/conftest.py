@@ -1,8 +1,11 @@
 import pytest
 
 import pinfold
-from pinfold.workspace.transfer import Transfers
-from tests.system.transfer.projects import Pane, repository
+from tests.support.fixtures.transfer import _git_settings as _git_settings
+from tests.support.fixtures.transfer import root as root
+from tests.support.fixtures.transfer import state as state
+from tests.support.fixtures.transfer import transfers as transfers
+from tests.support.projects import Pane, repository
 
 
 @pytest.fixture(scope="session")
@@ -14,27 +17,6 @@ def transfer_client(server):
 def sandbox(transfer_client):
     with pinfold.Sandbox.create(client=transfer_client, timeout="30m") as sandbox:
         yield sandbox
-
-
-@pytest.fixture(autouse=True)
-def _git_settings(tmp_path, monkeypatch):
-    (tmp_path / "gitconfig").write_text("[user]\nname = Dev\nemail = dev@example.com\n")
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
-
-
-@pytest.fixture
-def state(tmp_path):
-    return tmp_path / "sta:te"
-
-
-@pytest.fixture
-def transfers(state):
-    return Transfers(state)
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "my project"
 
 
 @pytest.fixture

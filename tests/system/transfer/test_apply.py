@@ -7,8 +7,7 @@ import pytest
 
 from pinfold import ConflictError, InvalidRequestError, Sandbox
 from pinfold.workspace.transfer import render_outcome, render_summary
-from tests.support.server import eventually
-from tests.system.transfer.projects import (
+from tests.support.projects import (
     LINES,
     Pane,
     as_it_travels,
@@ -17,6 +16,7 @@ from tests.system.transfer.projects import (
     repository,
     write,
 )
+from tests.support.server import eventually
 
 
 def test_changes_are_described_applied_and_undone(start, root):

@@ -7,7 +7,7 @@ import pytest
 from pinfold import PinfoldError, Sandbox, TooLargeError
 from pinfold.workspace.transfer import render_outcome, render_summary
 from pinfold.workspace.transfer.download import scan
-from tests.system.transfer.projects import LINES, Pane, exactly, git, repository, write
+from tests.support.projects import LINES, Pane, exactly, git, repository, write
 
 ALIASES = [".GIT", ".Git", ".g\u200cit", "\ufeff.git", "GIT~1", ".git.", ".git ", ".git::$DATA"]
 

@@ -10,7 +10,7 @@ import pytest
 
 from pinfold import ConflictError
 from pinfold.workspace.transfer.apply import journal
-from tests.system.transfer.projects import exactly, write
+from tests.support.projects import exactly, write
 
 _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.symlink"}
 

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.system.transfer.projects import as_it_travels, exactly
+from tests.support.projects import as_it_travels, exactly
 
 
 def edit_at_random(top, seed):

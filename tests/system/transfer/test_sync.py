@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from pinfold import ConflictError
-from tests.system.transfer.projects import LINES, as_it_travels, git, write
+from tests.support.projects import LINES, as_it_travels, git, write
 
 
 def test_both_sides_keep_their_edits(start, root):

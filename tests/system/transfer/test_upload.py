@@ -5,8 +5,7 @@ import pytest
 
 from pinfold import ConflictError, InvalidRequestError, PinfoldError, Sandbox
 from pinfold.workspace.transfer.state import StateDirectory
-from tests.support.server import TINY
-from tests.system.transfer.projects import (
+from tests.support.projects import (
     LINES,
     Pane,
     as_it_travels,
@@ -15,6 +14,7 @@ from tests.system.transfer.projects import (
     repository,
     write,
 )
+from tests.support.server import TINY
 
 
 def test_every_kind_of_file_arrives_in_a_sound_repository(start, root):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.system.trees.mounts import private_mounts
+from tests.support.mounts import private_mounts
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.trees.copy import copy_tree
 from pinfold.model.units import MIB
-from tests.system.trees.support import (
+from tests.support.trees import (
     IDS,
     OTHER_IDS,
     acl,

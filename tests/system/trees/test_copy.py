@@ -8,7 +8,7 @@ from pinfold.host.trees.jobs.measure import measure
 from pinfold.host.trees.measure import measure_tree
 from pinfold.model.errors import ConflictError, InvalidRequestError, StorageFullError
 from pinfold.model.units import MIB
-from tests.system.trees.support import acl, describe, directory, make_rich_tree, scramble
+from tests.support.trees import acl, describe, directory, make_rich_tree, scramble
 
 pytestmark = pytest.mark.anyio
 

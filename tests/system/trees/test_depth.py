@@ -8,7 +8,7 @@ from pinfold.host.trees.diff import diff_trees
 from pinfold.host.trees.measure import measure_tree
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.units import MIB
-from tests.system.trees.support import IDS, deep_leaf, directory, make_deep_tree
+from tests.support.trees import IDS, deep_leaf, directory, make_deep_tree
 
 pytestmark = pytest.mark.anyio
 

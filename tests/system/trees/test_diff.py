@@ -5,7 +5,7 @@ import pytest
 from pinfold.host.trees.copy import copy_tree
 from pinfold.host.trees.diff import diff_trees
 from pinfold.model.units import MIB, TIB
-from tests.system.trees.support import NOT_UTF8, describe, directory, make_rich_tree, scramble
+from tests.support.trees import NOT_UTF8, describe, directory, make_rich_tree, scramble
 
 pytestmark = pytest.mark.anyio
 

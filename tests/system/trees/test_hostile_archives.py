@@ -9,7 +9,7 @@ import pytest
 
 from pinfold.model.errors import InvalidRequestError, TooLargeError
 from pinfold.model.units import MIB
-from tests.system.trees.support import (
+from tests.support.trees import (
     IDS,
     acl,
     capability,

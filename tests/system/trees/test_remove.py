@@ -3,7 +3,7 @@ import os
 import pytest
 
 from pinfold.host.trees.remove import remove_tree
-from tests.system.trees.support import directory, make_rich_tree
+from tests.support.trees import directory, make_rich_tree
 
 pytestmark = pytest.mark.anyio
 

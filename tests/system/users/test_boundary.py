@@ -3,7 +3,7 @@
 import pytest
 
 import pinfold
-from tests.system.users.support import add_team, add_users, denied, sh
+from tests.support.users import add_team, add_users, denied, sh
 
 
 def test_a_home_is_private(sandbox):

@@ -7,7 +7,7 @@ import pytest
 
 import pinfold
 from tests.support.server import TINY, eventually
-from tests.system.users.support import add_team, add_users, denied, sh
+from tests.support.users import add_team, add_users, denied, sh
 
 
 def test_all_of_it_survives_a_stop_a_snapshot_and_a_fork(tiny, client):

@@ -8,7 +8,7 @@ import pytest
 import pinfold
 from pinfold.control.commands.history import KEPT_COMMANDS, KEPT_OUTPUT_BYTES, beyond_limits
 from tests.support.server import eventually
-from tests.system.users.support import add_users, sh
+from tests.support.users import add_users, sh
 
 EAT_200_MB = ["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]
 

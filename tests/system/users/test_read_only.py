@@ -4,16 +4,8 @@ import pytest
 
 import pinfold
 from tests.support.server import TINY
-from tests.system.users.support import add_team, add_users, denied, sh
+from tests.support.users import add_team, add_users, assert_only_reads, denied, sh, work_together
 
-CHANGES = (
-    "rm -f src/theirs",
-    "touch src/new",
-    "echo >> src/own",
-    "chmod 777 src",
-    "chmod 666 src/own",
-    "mv src/own src/moved",
-)
 SET_ACL = """
 import os, struct, sys
 entries = [(1, 7, -1), (2, 7, os.getuid()), (4, 7, -1), (16, 7, -1), (32, 7, -1)]
@@ -21,23 +13,6 @@ acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in ent
 for kind in ("access", "default"):
     os.setxattr(sys.argv[1], f"system.posix_acl_{kind}", acl)
 """
-
-
-def work_together(sandbox, **options):
-    coder, rev = add_users(sandbox, "coder", "rev")
-    team = add_team(sandbox, "coder", "rev", **options)
-    sh(rev, "mkdir src; echo rev > src/own", cwd=team)
-    sh(coder, "echo coder > src/theirs", cwd=team)
-    return team
-
-
-def assert_only_reads(sandbox, team):
-    rev = sandbox.as_user("rev")
-    with pytest.raises(pinfold.InvalidRequestError, match="Permission denied"):
-        rev.files.remove(f"{team}/src/theirs")
-    for script in CHANGES:
-        assert denied(rev, f"cd {team}; {script}"), script
-    assert sh(rev, "cat src/own src/theirs", cwd=team) == "rev\ncoder\n"
 
 
 def test_a_read_only_member_cannot_change_what_it_made(tiny):

@@ -1,2 +1,2 @@
-from tests.system.agent.conftest import agent as agent
-from tests.system.agent.conftest import agent_home as agent_home
+from tests.support.fixtures.agent import agent as agent
+from tests.support.fixtures.agent import agent_home as agent_home

@@ -4,8 +4,8 @@ import pytest
 
 from pinfold.agent import Approvals, Run
 from pinfold.model.errors import InvalidRequestError, NotFoundError
+from tests.support.agent_scenario import bash, events
 from tests.support.models import Call, Reply, in_order
-from tests.system.agent.scenario import bash, events
 
 POLICY = '''
 version = 1

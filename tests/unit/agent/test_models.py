@@ -7,8 +7,8 @@ import pytest
 from pinfold.agent import Run, Settings, journal
 from pinfold.model.errors import InvalidRequestError
 from pinfold.workspace import WorkspaceState
+from tests.support.agent_scenario import KEY, bash, events
 from tests.support.models import Call, Failure, Reply
-from tests.system.agent.scenario import KEY, bash, events
 
 FORMATS = ["scripted", "anthropic:claude-sonnet-4-6", "google:gemini-3.8-flash"]
 READ = Reply("", Call("read", file_path="file"))

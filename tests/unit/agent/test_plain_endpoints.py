@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
+from tests.support.agent_scenario import KEY, events
 from tests.support.models import Request
-from tests.system.agent.scenario import KEY, events
 
 TEXT = "Done\u2028\ud83d"
 """JSON may leave the first odd character raw, and the second is half of an emoji."""

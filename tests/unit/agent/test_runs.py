@@ -9,9 +9,9 @@ import pytest
 
 from pinfold.agent import Run
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from tests.support.agent_scenario import bash, events
 from tests.support.models import Call, Reply
 from tests.support.server import eventually
-from tests.system.agent.scenario import bash, events
 
 BLOCKED = bash("echo $$ >> pids; until [ -e go ]; do sleep 0.05; done; echo released")
 

@@ -6,8 +6,8 @@ import pytest
 
 from pinfold.agent.prompts import skills
 from pinfold.workspace import WorkspaceState
+from tests.support.agent_scenario import bash, events
 from tests.support.models import Call, Reply
-from tests.system.agent.scenario import bash, events
 
 REVIEW = """---
 name: review

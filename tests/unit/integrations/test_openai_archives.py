@@ -8,7 +8,7 @@ from agents.sandbox.util.tar_utils import validate_tar_bytes
 
 import pinfold
 from pinfold.integrations.openai_agents import archives
-from tests.system.openai_agents.helpers import member, tar_of
+from tests.support.tars import member, tar_of
 
 
 def rewritten(source, skip=()):

@@ -17,7 +17,7 @@ from pinfold.sdk.transport.backends.http1 import (
 )
 from pinfold.sdk.transport.backends.origin import Origin, tls_context
 from tests.support.network import Authority
-from tests.system.sdk.relay import answer
+from tests.support.relay import answer
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"

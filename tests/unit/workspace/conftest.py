@@ -1,6 +1,6 @@
-from tests.system.transfer.conftest import _git_settings as _git_settings
-from tests.system.transfer.conftest import root as root
-from tests.system.transfer.conftest import state as state
-from tests.system.transfer.conftest import transfers as transfers
-from tests.system.workspace.conftest import local_state as local_state
-from tests.system.workspace.conftest import opened as opened
+from tests.support.fixtures.transfer import _git_settings as _git_settings
+from tests.support.fixtures.transfer import root as root
+from tests.support.fixtures.transfer import state as state
+from tests.support.fixtures.transfer import transfers as transfers
+from tests.support.fixtures.workspace import local_state as local_state
+from tests.support.fixtures.workspace import opened as opened

@@ -7,7 +7,7 @@ from pinfold import InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.workspace.transfer import Transfers, render_plan, repository_root
 from pinfold.workspace.transfer.git import worktree
 from pinfold.workspace.transfer.upload import capture
-from tests.system.transfer.projects import exactly, git, repository, write
+from tests.support.projects import exactly, git, repository, write
 
 RANDOM = "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6"
 BEGIN = "-----BEGIN {}PRIVATE " + "KEY-----\n"

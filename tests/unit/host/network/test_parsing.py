@@ -10,7 +10,7 @@ from pinfold.host.network.patterns import matches, normalise_domain, normalise_e
 from pinfold.host.network.settings import SessionNetwork
 from pinfold.model.egress.policy import Domain, Match, Matcher, PairMatcher, Policy, Reply, Rule
 from pinfold.model.errors import InvalidRequestError
-from tests.system.network.standin import client_hello, in_records
+from tests.support.standin import client_hello, in_records
 
 HELLO = client_hello("app.test")
 names = st.from_regex(r"([a-z0-9]{1,20}\.){1,3}test", fullmatch=True)
