@@ -9,7 +9,7 @@ import inspect
 import os
 import signal
 
-from pinfold.control.catalog import database
+from pinfold.control.catalog import writer
 from pinfold.host.engines.container import engine, instance
 from pinfold.host.machine import Host
 from pinfold.host.storage.btrfs import BtrfsStorage
@@ -18,7 +18,7 @@ from pinfold.model.home import current_home
 from tests.support.fork_server import serve_requests
 
 STEPS = {
-    database: ["_commit"],
+    writer: ["_commit"],
     BtrfsStorage: ["create", "clone", "seal", "delete"],
     DirectoryStorage: ["create", "clone", "seal", "delete"],
     engine.ContainerEngine: ["_run_runc"],

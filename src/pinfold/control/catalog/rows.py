@@ -3,16 +3,19 @@
 import base64
 import functools
 import json
-from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, Literal, TypeVar
 
 import sqlalchemy as sa
 
+from pinfold.control.catalog.statements import Prepared
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.records import Page, PageRequest
 
 R = TypeVar("R")
 Condition = sa.ColumnElement[bool]
+_Filter = Literal["first", "all", "exists", "count", "delete"]
+_KEPT_QUERIES = 32
 
 
 class Rows(Generic[R]):
@@ -23,34 +26,37 @@ class Rows(Generic[R]):
         self._table = table
         self._record = record
         self.c = table.c
-        # Building a statement costs more than running it, and these are on every hot path.
-        self._insert = table.insert()
-        self._update = table.update().where(table.c.id == sa.bindparam("row_id"))
-        self._select = functools.cache(self._build_select)
-        self._probe = functools.cache(self._build_probe)
-        self._delete = functools.cache(self._build_delete)
+        self._names = tuple(table.c.keys())
+        # Building a statement costs more than running it, so each form of one is prepared once.
+        self._prepared = functools.cache(self._prepare)
+        self._prepared_query = functools.lru_cache(_KEPT_QUERIES)(
+            functools.partial(Prepared, connection)
+        )
 
     def first(self, **equal: object) -> R | None:
-        found = self._records(self._select(*equal, limit=1), equal)
-        return found[0] if found else None
+        found = self._prepared("first", *equal).run(equal)
+        return self._as_record(found[0]) if found else None
 
     def one(self, **equal: object) -> R:
         """Return a row that another row names, and that therefore must exist."""
-        (found,) = self._records(self._select(*equal, limit=1), equal)
-        return found
+        (found,) = self._prepared("first", *equal).run(equal)
+        return self._as_record(found)
 
     def all(self, *conditions: Condition, **equal: object) -> list[R]:
         """Return the matching rows, oldest first."""
-        statement = self._select(*equal, limit=None)
-        return self._records(statement.where(*conditions) if conditions else statement, equal)
+        return [self._as_record(row) for row in self._run("all", conditions, equal)]
 
     def exists(self, **equal: object) -> bool:
         """Say whether there is such a row, without the cost of its record."""
-        return self._connection.execute(self._probe(*equal), equal).first() is not None
+        return bool(self._prepared("exists", *equal).run(equal))
 
     def selected(self, statement: sa.Select[Any], **parameters: object) -> list[R]:
-        """Run a statement that the caller has built once, as a hot path should."""
-        return self._records(statement, parameters)
+        """Return the records that a statement selects. See `query`."""
+        return [self._as_record(row) for row in self.query(statement, **parameters)]
+
+    def query(self, statement: sa.Select[Any], **parameters: object) -> list[list[Any]]:
+        """Run a statement that the caller has built once, as a hot path should. See `Prepared`."""
+        return self._prepared_query(statement).run(parameters)
 
     def values(self, *columns: str, where: Condition | None = None) -> list[tuple[Any, ...]]:
         """Return the distinct values of some columns, without the cost of whole records."""
@@ -59,8 +65,7 @@ class Rows(Generic[R]):
         return [tuple(row) for row in self._connection.execute(statement)]
 
     def count(self, *conditions: Condition, **equal: object) -> int:
-        statement = sa.select(sa.func.count()).select_from(self._table).filter_by(**equal)
-        return self._connection.execute(statement.where(*conditions)).scalar_one()
+        return int(self._run("count", conditions, equal)[0][0])
 
     def highest(self, column: str) -> Any:
         """Return the greatest value of an indexed column, or None if there are no rows."""
@@ -80,7 +85,8 @@ class Rows(Generic[R]):
             place, after = sa.tuple_(*keys), sa.tuple_(*map(sa.literal, last_seen))
             statement = statement.where(place < after if request.descending else place > after)
         order = [each.desc() if request.descending else each for each in keys]
-        found = self._records(statement.order_by(*order).limit(request.limit + 1), {})
+        rows = self._connection.execute(statement.order_by(*order).limit(request.limit + 1))
+        found = [self._as_record(row) for row in rows]
         if len(found) <= request.limit:
             return Page(found, None)
         last: Any = found[request.limit - 1]
@@ -93,32 +99,48 @@ class Rows(Generic[R]):
         return [sa.func.substr(self.c[column], 1, len(prefix)) == prefix] if prefix else []
 
     def insert(self, record: R) -> R:
-        self._connection.execute(self._insert, {c.name: getattr(record, c.name) for c in self.c})
+        self._prepared("insert").run({name: getattr(record, name) for name in self._names})
         return record
 
     def update(self, key: str, /, **changes: object) -> None:
-        self._connection.execute(self._update, {**changes, "row_id": key})
+        self._prepared("update", *changes).run({**changes, "row_id": key})
 
     def delete(self, *conditions: Condition, **equal: object) -> None:
-        statement = self._delete(*equal)
-        self._connection.execute(statement.where(*conditions) if conditions else statement, equal)
+        self._run("delete", conditions, equal)
 
-    def _equal(self, names: Iterable[str]) -> list[Condition]:
-        return [self.c[name] == sa.bindparam(name) for name in names]
+    def _run(
+        self, form: _Filter, conditions: Sequence[Condition], equal: Mapping[str, object]
+    ) -> Sequence[Sequence[Any]]:
+        if not conditions:
+            return self._prepared(form, *equal).run(equal)
+        result = self._connection.execute(self._filter(form, equal).where(*conditions), equal)
+        return result.all() if result.returns_rows else ()
 
-    def _build_probe(self, *names: str) -> sa.Select[Any]:
-        return sa.select(self.c.id).where(*self._equal(names)).limit(1)
+    def _prepare(self, form: _Filter | Literal["insert", "update"], *names: str) -> Prepared:
+        if form == "insert":
+            return Prepared(self._connection, self._table.insert())
+        if form == "update":
+            statement = self._table.update().where(self.c.id == sa.bindparam("row_id"))
+            return Prepared(self._connection, statement, names)
+        return Prepared(self._connection, self._filter(form, names))
 
-    def _build_delete(self, *names: str) -> sa.Delete:
-        return self._table.delete().where(*self._equal(names))
+    def _filter(self, form: _Filter, names: Iterable[str]) -> sa.Select[Any] | sa.Delete:
+        """Build a statement on the rows whose columns `names` equal parameters of those names."""
+        equal = [self.c[name] == sa.bindparam(name) for name in names]
+        match form:
+            case "first":
+                return self._table.select().where(*equal).limit(1)
+            case "all":
+                return self._table.select().where(*equal).order_by(self.c.id)
+            case "exists":
+                return sa.select(self.c.id).where(*equal).limit(1)
+            case "count":
+                return sa.select(sa.func.count()).select_from(self._table).where(*equal)
+            case "delete":
+                return self._table.delete().where(*equal)
 
-    def _build_select(self, *names: str, limit: int | None) -> sa.Select[Any]:
-        statement = self._table.select().where(*self._equal(names))
-        return statement.limit(limit) if limit else statement.order_by(self.c.id)
-
-    def _records(self, statement: sa.Select[Any], parameters: dict[str, object]) -> list[R]:
-        result = self._connection.execute(statement, parameters)
-        return [self._record(**row) for row in result.mappings().all()]
+    def _as_record(self, row: Sequence[Any]) -> R:
+        return self._record(**dict(zip(self._names, row, strict=True)))
 
 
 def _decode(cursor: str, sort_by: str) -> tuple[int | str, str]:
