@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -20,10 +19,11 @@ from pinfold.server.api.sandboxes import routes as sandboxes
 from pinfold.server.api.storage import drives, images, snapshots, usage
 from pinfold.server.api.terminals import routes as terminals
 from pinfold.server.dashboard.pages import dashboard_routes
+from pinfold.server.middleware.dispatcher import Dispatcher
 from pinfold.server.middleware.gate import OPEN_PATHS, Gate
 from pinfold.server.middleware.observer import Observer
 from pinfold.server.routing.answers import Answer, json_response
-from pinfold.server.routing.errors import answer_invalid, answer_refusal, refuse_unknown_route
+from pinfold.server.routing.errors import answer_refusal, refuse_unknown_route
 from pinfold.server.routing.routes import FAILURE, RouteTable, SocketRoute
 
 # Routes are tried in this order, so the busiest come first. Sandboxes come last, or a sandbox's
@@ -73,7 +73,8 @@ def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> Fa
         redoc_url=None,
         redirect_slashes=False,
         responses={"default": FAILURE},
-        exception_handlers={RequestValidationError: answer_invalid, HTTPException: answer_refusal},
+        exception_handlers={HTTPException: answer_refusal},
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.plane = plane
     app.state.preview_url = preview_url
@@ -83,6 +84,7 @@ def create_app(plane: ControlPlane, preview_url: Callable[[Preview], str]) -> Fa
     app.get("/health", response_model=Health.model, tags=["monitoring"])(health)
     app.router.routes.extend(dashboard_routes())
     app.router.default = partial(refuse_unknown_route, app.router.not_found)
+    app.add_middleware(Dispatcher)
     app.add_middleware(Gate, plane=plane)
     app.add_middleware(Observer, plane, RouteTable(app.routes), app.state.metrics.count_request)
     return app

@@ -3,11 +3,8 @@
 import errno
 import logging
 import re
-from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
 
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
@@ -20,7 +17,6 @@ from pinfold.server.routing.answers import ErrorAnswer
 log = logging.getLogger(__name__)
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_MAX_FIELD_CHARACTERS = 200
 _VERCELS_AGENT = re.compile(r"vercel[/-](sandbox|drives)[\w-]*/")
 
 
@@ -52,19 +48,10 @@ def error_response(error: PinfoldError) -> Response:
     return response
 
 
-async def answer_invalid(request: Request, error: RequestValidationError) -> Response:
-    return error_response(InvalidRequestError(_explain(error.errors()[0])))
-
-
 async def answer_refusal(request: Request, error: HTTPException) -> Response:
-    # FastAPI wraps whatever goes wrong while it reads a body.
-    if isinstance(error.__cause__, PinfoldError):
-        return error_response(error.__cause__)
+    """Answer the router's refusal of an unknown path or method."""
     code = HTTPStatus(error.status_code).name.lower()
-    if error.status_code == HTTPStatus.BAD_REQUEST:
-        message = "body: cannot be read as JSON in UTF-8."
-    else:
-        message = f"{error.detail}: {request.method} {request.url.path}. See /openapi.json."
+    message = f"{error.detail}: {request.method} {request.url.path}. See /openapi.json."
     response = ErrorAnswer(error.status_code, error={"code": code, "message": message})
     response.headers.update(error.headers or {})
     return response
@@ -81,15 +68,3 @@ async def refuse_unknown_route(
             code="unknown_route",
         )
     await not_found(scope, receive, send)
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    """Describe a validation error without quoting the value, which may be a secret."""
-    where, *path = problem["loc"]
-    if problem["type"] == "json_invalid":
-        return f"body: not valid JSON at character {path[0]}: {problem['ctx']['error']}."
-    if where == "body" and not path and problem["type"] != "value_error":
-        return "body: send a JSON object, with the header Content-Type: application/json."
-    field = ".".join(str(part) for part in path if part != "[key]") or where
-    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{field[:_MAX_FIELD_CHARACTERS]}: {message[:1].lower()}{message[1:]}."

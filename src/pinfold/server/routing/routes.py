@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from re import Pattern
 from typing import Any, NamedTuple, TypeVar
 
 from fastapi.dependencies.utils import get_flat_params
@@ -13,6 +12,7 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from pinfold.server.routing.access import Access, Scope, acts
 from pinfold.server.routing.answers import Answer, ErrorAnswer, Json
+from pinfold.server.routing.arguments import Arguments
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
@@ -38,6 +38,10 @@ class HttpRoute(APIRoute):
     access: Access
     ignores: Sequence[str]
     reads_body: bool
+
+    @functools.cached_property
+    def arguments(self) -> Arguments:
+        return Arguments(self.dependant)
 
     @functools.cached_property
     def query_names(self) -> frozenset[str]:
@@ -122,33 +126,35 @@ class MatchedRoute(NamedTuple):
     """The route's method and template, such as `GET /v1/drives/{name}`, or `unknown`."""
     access: Access
     parameters: Mapping[str, str]
+    route: BaseRoute | None = None
 
 
+_AnyRoute = Route | WebSocketRoute
 _NO_ROUTE = MatchedRoute("unknown", acts(Scope.PROJECT, None), {})
 
 
-def list_routes(routes: Sequence[BaseRoute]) -> Iterator[tuple[str, str, Pattern[str], Access]]:
-    """Yield each route's method, template, pattern and access, in the router's order.
+def list_routes(routes: Sequence[BaseRoute]) -> Iterator[tuple[str, str, _AnyRoute, Access]]:
+    """Yield each route's method and template, the route itself and its access, in their order.
 
     A route that bypassed `Routes.add` is closed to narrow and read-only tokens, and is audited.
     """
     for route in routes:
-        assert isinstance(route, Route | WebSocketRoute), "declare routes with Routes.add"
+        assert isinstance(route, _AnyRoute), "declare routes with Routes.add"
         for method in getattr(route, "methods", None) or (WEBSOCKET,):
             undeclared = acts(Scope.PROJECT, f"{method} {route.path}")
-            yield method, route.path, route.path_regex, getattr(route, "access", undeclared)
+            yield method, route.path, route, getattr(route, "access", undeclared)
 
 
 class RouteTable:
-    """The route table tells the middleware which route the router will pick for a request."""
+    """The route table finds the first route that matches a request."""
 
     def __init__(self, routes: Sequence[BaseRoute]) -> None:
-        self._routes: dict[str, list[tuple[Pattern[str], str, Access]]] = {}
-        for method, template, pattern, access in list_routes(routes):
-            self._routes.setdefault(method, []).append((pattern, f"{method} {template}", access))
+        self._routes: dict[str, list[tuple[_AnyRoute, str, Access]]] = {}
+        for method, template, route, access in list_routes(routes):
+            self._routes.setdefault(method, []).append((route, f"{method} {template}", access))
 
     def find(self, method: str, path: str) -> MatchedRoute:
-        for pattern, name, access in self._routes.get(method, ()):
-            if found := pattern.match(path):
-                return MatchedRoute(name, access, found.groupdict())
+        for route, name, access in self._routes.get(method, ()):
+            if found := route.path_regex.match(path):
+                return MatchedRoute(name, access, found.groupdict(), route)
         return _NO_ROUTE
