@@ -1,4 +1,4 @@
-"""Compiles the guest into the package. Run by itself, it refreshes a checkout's copy."""
+"""Compiles the C programs into the package. Run by itself, it refreshes a checkout's copies."""
 
 import os
 import platform
@@ -12,25 +12,34 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).parent
-GUEST = "pinfold/host/guest/pinfold-guest"
+PROGRAMS = {
+    "guest": "pinfold/host/guest/pinfold-guest",
+    "launcher": "pinfold/host/engines/container/pinfold-launcher",
+}
+"""Where each program goes in the package, by the folder of its sources."""
 ARCHITECTURES = ("x86_64", "aarch64")
 """pyproject.toml asks for the compiler on these alone."""
 _SYSTEMS = ("manylinux2014", "manylinux_2_17", "musllinux_1_1")
-"""The guest is static, so any Linux will do. These are the oldest that have both architectures."""
+"""They are static, so any Linux will do. These are the oldest that have both architectures."""
 _NOTICES = {"musl": "lib/libc/musl/COPYRIGHT", "zig": "LICENSE"}
-"""Of what the compiler links into the guest, by their paths in its package."""
+"""Of what the compiler links into them, by their paths in its package."""
 
 
-def compile_guest(architecture: str, output: Path) -> None:
+def compile_program(folder: str, architecture: str, output: Path) -> None:
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     command = [sys.executable, "-m", "ziglang", "cc", f"--target={architecture}-linux-musl"]
     command += [f"@{ROOT / 'guest/compile_flags.txt'}", "-O2", "-static", "-s", "-fPIE", "-pie"]
     command += ["-fstack-protector-strong", "-o", str(draft)]
-    subprocess.run([*command, *sorted(ROOT.glob("guest/**/*.c"))], check=True)
+    subprocess.run([*command, *sorted(ROOT.glob(f"{folder}/**/*.c"))], check=True)
     draft.replace(output)
 
 
-class GuestHook(BuildHookInterface[Any]):
+def compile_in_place() -> None:
+    for folder, path in PROGRAMS.items():
+        compile_program(folder, platform.machine(), ROOT / "src" / path)
+
+
+class ProgramsHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         architecture = platform.machine()
@@ -39,11 +48,12 @@ class GuestHook(BuildHookInterface[Any]):
         build_data["pure_python"] = False
         build_data["tag"] = "py3-none-" + ".".join(f"{each}_{architecture}" for each in _SYSTEMS)
         if version == "editable":
-            compile_guest(architecture, ROOT / "src" / GUEST)
+            compile_in_place()
             return
         # Not in the sources, which may be read-only or another user's.
-        compile_guest(architecture, guest := Path(self._scratch.name, "guest"))
-        build_data["force_include"][str(guest)] = GUEST
+        for folder, path in PROGRAMS.items():
+            compile_program(folder, architecture, built := Path(self._scratch.name, folder))
+            build_data["force_include"][str(built)] = path
         for name, path in _NOTICES.items():
             build_data["extra_metadata"][str(files("ziglang") / path)] = f"LICENSE.{name}"
 
@@ -52,4 +62,4 @@ class GuestHook(BuildHookInterface[Any]):
 
 
 if __name__ == "__main__":
-    compile_guest(platform.machine(), ROOT / "src" / GUEST)
+    compile_in_place()

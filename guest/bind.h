@@ -2,7 +2,6 @@
 #pragma once
 #include "util.h"
 
-/* Returns 0 or an errno. Afterwards the guest has no more rights than sandbox root. */
+/* Takes the hostname, and returns 0 or an errno. Until then the guest runs only its applets. */
 int bind_session(struct cursor payload);
 bool session_is_bound(void);
-uint64_t session_cookie(void);

@@ -37,7 +37,7 @@ static const struct group *find(uint64_t id) {
 
 /* Moving another process stalls on a kernel-wide lock for many milliseconds. Being born in a
  * cgroup (v2) does not, nor does a thread that moves itself (v1). */
-static pid_t fork_into_v2(const struct group *group, uint64_t cookie) {
+static pid_t fork_into_v2(const struct group *group) {
     int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
     int target = openat(cgroupfs_directory(PIDS), path_of(group, ""), flags);
     if (target < 0) return -1;
@@ -45,6 +45,9 @@ static pid_t fork_into_v2(const struct group *group, uint64_t cookie) {
         uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls;
         uint64_t set_tid, set_tid_size, cgroup;
     } args = {.flags = CLONE_INTO_CGROUP_FLAG, .exit_signal = SIGCHLD, .cgroup = (uint64_t)target};
+    /* The launcher's cookie lets this call, and no command's, through the seccomp filter. */
+    const char *given = getenv("PINFOLD_COOKIE");
+    uint64_t cookie = given ? strtoull(given, NULL, 10) : 0;
     pid_t pid = (pid_t)syscall(SYS_clone3, &args, sizeof args, 0L, 0L, 0L, cookie);
     close(target);
     return pid;
@@ -57,13 +60,13 @@ static pid_t fork_into_v1(const struct group *group) {
     return pid;
 }
 
-pid_t cgroup_fork(uint64_t id, struct quota quota, uint64_t cookie) {
+pid_t cgroup_fork(uint64_t id, struct quota quota) {
     if (!quota_apply(quota)) return -1;
     if (mkdirat(cgroupfs_directory(PIDS), command_path(quota.user, id, ""), 0755)) return -1;
     struct group *group = allocate(sizeof *group);
     *group = (struct group){.next = groups, .user = quota.user, .id = id};
     groups = group;
-    return cgroupfs_is_v2() ? fork_into_v2(group, cookie) : fork_into_v1(group);
+    return cgroupfs_is_v2() ? fork_into_v2(group) : fork_into_v1(group);
 }
 
 /* Opens the list of a command's processes. Returns NULL if its cgroup is gone. */

@@ -8,7 +8,7 @@
 #include "wire.h"
 
 /* Like fork, with the child in a new cgroup named by id. */
-pid_t cgroup_fork(uint64_t id, struct quota quota, uint64_t cookie);
+pid_t cgroup_fork(uint64_t id, struct quota quota);
 /* Lists up to `most` of a command's processes, and returns how many it listed. */
 size_t cgroup_list(uint64_t id, pid_t *pids, size_t most);
 void cgroup_signal(uint64_t id, int number);

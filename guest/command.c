@@ -60,7 +60,8 @@ static struct pressure pressure_now(const struct channel *channel) {
 
 void command_start(struct channel *channel, struct cursor payload) {
     struct spawn_request request;
-    if (!session_is_bound() || !take(&payload, &request, sizeof request)) {
+    if (!take(&payload, &request, sizeof request) ||
+        !(session_is_bound() || request.flags & SPAWN_APPLET)) {
         channel_fail(channel, STAGE_RESOURCES, EINVAL);
         return;
     }

@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 #include "account.h"
-#include "bind.h"
 #include "cgroup.h"
 
 #define STATUS_FD 3
@@ -184,7 +183,7 @@ static bool start(uint64_t id, const struct program *program, struct resize_requ
     bool started = (program->flags & SPAWN_PTY ? open_terminal(child, stdio, size)
                                                : open_pipes(child, stdio)) &&
                    open_pipe(&child->status, &status, false) &&
-                   (child->pid = cgroup_fork(id, program->quota, session_cookie())) >= 0;
+                   (child->pid = cgroup_fork(id, program->quota)) >= 0;
     if (started && !child->pid) run(program, stdio, status);
     int error = errno;
     struct stat input;

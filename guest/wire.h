@@ -26,7 +26,7 @@ struct header {
 
 enum kind {
     /* From the host. */
-    BIND = 1,   /* struct bind_request, the hostname, then pairs of sysctl path and value */
+    BIND = 1,   /* the hostname */
     SPAWN = 2,  /* struct spawn_request, then the user, the directory, argv and environment */
     DIAL = 3,   /* offset is a TCP port on loopback */
     ATTACH = 4, /* send this channel's events again, from offset */
@@ -55,11 +55,6 @@ enum kind {
 };
 
 /* Strings follow their struct, each ending in NUL. */
-struct bind_request {
-    uint64_t cookie;    /* lets the guest's own clone3 and mounts through the seccomp filter */
-    uint64_t shm_bytes; /* unless 0: resize /dev/shm, and unmount what hid /etc from runc */
-    uint64_t dropped_capabilities;
-};
 
 enum spawn_flag {
     SPAWN_DURABLE = 1, /* outlives the host's connection */

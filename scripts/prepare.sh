@@ -4,7 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
-SERVER_PACKAGES=(btrfs-progs ca-certificates debian-archive-keyring gpg mmdebstrap runc skopeo)
+SERVER_PACKAGES=(btrfs-progs ca-certificates debian-archive-keyring gpg libseccomp2 mmdebstrap skopeo)
 
 step() { printf '==> %s\n' "$*" >&2; }
 
@@ -33,9 +33,8 @@ quietly() {
 }
 
 has_package() {
-    # Docker's own packages bring a runc, and installing Debian's would remove them.
     # Ubuntu's Chromium is a snap.
-    [[ $1 =~ ^(runc|chromium)$ ]] && PATH=$PATH:/usr/sbin command -v "$1" >/dev/null && return
+    [ "$1" = chromium ] && command -v "$1" >/dev/null && return
     [ "$(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
 }
 
@@ -96,7 +95,7 @@ install_dependencies() {
 }
 
 install_pinfold() {
-    step "Building the guest and installing Pinfold"
+    step "Compiling and installing Pinfold"
     quietly "$venv/bin/python" -m pip install --no-deps --no-build-isolation --editable "$root"
 }
 
@@ -105,8 +104,9 @@ prepare_venv() {
     "$venv/bin/python" -c 'import pip' 2>/dev/null || make_venv
     unless_unchanged install_dependencies "$root/requirements.lock"
     unless_unchanged install_pinfold "$root"/{pyproject.toml,hatch_build.py} \
-        "$root"/guest/{compile_flags.txt,*.[ch],*/*.[ch]}
-    [ -f "$root/src/pinfold/host/guest/pinfold-guest" ] || install_pinfold
+        "$root"/guest/{compile_flags.txt,*.[ch],*/*.[ch]} "$root"/launcher/*.[ch]
+    [ -f "$root/src/pinfold/host/guest/pinfold-guest" ] &&
+        [ -f "$root/src/pinfold/host/engines/container/pinfold-launcher" ] || install_pinfold
     wait
 }
 

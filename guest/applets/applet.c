@@ -18,7 +18,7 @@ static const struct {
     {"read", 1, read_file},        {"stat", 2, describe},
     {"list", 1, list_directory},   {"pack", 1, pack},
     {"mkdir", 3, make_directory},  {"remove", 3, remove_path},
-    {"unpack", 2, unpack},         {"prepare", 5, prepare},
+    {"unpack", 2, unpack},         {"prepare", 4, prepare},
     {"claim", 2, claim},           {"lock", 1, hold_lock},
     {"end", 0, end_processes},     {"home", 3, make_home},
     {"share", 4, share_directory}, {"withdraw", 4, withdraw},

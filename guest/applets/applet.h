@@ -17,7 +17,7 @@ void unpack(char **arguments);         /* PATH SYNC: the reverse, from stdin */
 void make_directory(char **arguments); /* PATH PARENTS SYNC */
 void remove_path(char **arguments);    /* PATH RECURSIVE SYNC */
 void claim(char **arguments);          /* PATH USER: give a directory that nobody owns to USER */
-/* HOSTNAME USER DIRECTORY BUNDLE CAS [PATH TEXT]...: once for each session. CAS joins the file
+/* USER DIRECTORY BUNDLE CAS [PATH TEXT]...: once for each session. CAS joins the file
  * BUNDLE; if there is none, that is said on stdout. An empty TEXT removes its PATH. */
 void prepare(char **arguments);
 

@@ -26,7 +26,7 @@ pytestmark = [
     pytest.mark.container_only("how Pinfold was installed is the same to either engine"),
 ]
 
-GUEST = "pinfold/host/guest/pinfold-guest"
+PROGRAMS = ("pinfold/host/guest/pinfold-guest", "pinfold/host/engines/container/pinfold-launcher")
 NOBODY = pwd.getpwnam("nobody")
 
 
@@ -81,16 +81,16 @@ def test_the_sdist_leaves_out_what_lies_around(sdist):
     assert [name for name in run("tar", "-tf", sdist).split() if name.endswith("/.env")] == []
 
 
-def test_the_wheel_has_every_file_and_a_guest_for_any_linux(wheel, tmp_path):
+def test_the_wheel_has_every_file_and_programs_for_any_linux(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
-        names, guest = archive.namelist(), archive.extract(GUEST, tmp_path)
-    assert {name for name in names if ".dist-info/" not in name} == {*package_files(), GUEST}
+        names, programs = archive.namelist(), [archive.extract(p, tmp_path) for p in PROGRAMS]
+    assert {name for name in names if ".dist-info/" not in name} == {*package_files(), *PROGRAMS}
     assert any(name.endswith("/LICENSE.musl") for name in names)
     machine = os.uname().machine
     assert {f"py3-none-manylinux_2_17_{machine}", f"py3-none-musllinux_1_1_{machine}"} <= {
         str(tag) for tag in parse_wheel_filename(wheel.name)[3]
     }
-    linking = run("readelf", "--program-headers", "--dynamic", guest)
+    linking = run("readelf", "--program-headers", "--dynamic", *programs)
     assert re.findall("INTERP|NEEDED", linking) == []
 
 

@@ -7,10 +7,11 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
+from pinfold.host.engines.container.spec import UNBOUND_HOSTNAME
+from pinfold.host.linux.syscalls import visiting
 from pinfold.model.home import home_label
 from tests.support.server import eventually
 
-_STAGED = {"guest", "empty", "devices"}
 _STATE_AND_UID = re.compile(rb"\nState:\s(\w).*?\nUid:\s(\d+)", re.DOTALL)
 
 
@@ -37,13 +38,17 @@ def processes(server):
 
 
 def pooled_sessions(server):
-    """The pids of the warm pool's containers, by name. Only an unbound guest has CAP_SYS_ADMIN."""
+    """The pids of the warm pool's containers, by name."""
     found = {}
     for pid in processes(server):
-        with suppress(OSError):
+        with (
+            suppress(OSError),
+            open(f"/proc/{pid}/ns/uts", "rb") as namespace,
+            visiting(namespace.fileno(), "uts"),
+        ):
             status = Path(f"/proc/{pid}/status").read_text()
-            held = int(re.search(r"CapPrm:\s*(\w+)", status)[1], 16)
-            if held >> 21 & 1 and "pinfold-guest" in status:
+            is_guest = "pinfold-guest" in status and re.search(r"NSpid:.*\s1\n", status)
+            if is_guest and os.uname().nodename == UNBOUND_HOSTNAME:
                 found[re.search(r"sbx_\w+|$", Path(f"/proc/{pid}/cgroup").read_text())[0]] = pid
     return found
 
@@ -119,7 +124,6 @@ def of_sessions(server):
             for path in mounted
             if path.startswith("/run/pinfold/") and path != "/run/pinfold/devices"
         ],
-        "bundles": set(os.listdir(f"/proc/{server.pid}/root/run/pinfold")) - _STAGED,
         "volumes": named - stored if len(stored - named) == rooted else stored ^ named,
         "leases": {name for (name,) in rows(home, "SELECT session_id FROM mounts")} - active,
         "output": set(os.listdir(home / "output")) - sandboxes,

@@ -21,7 +21,7 @@ STEPS = {
     writer: ["_commit"],
     BtrfsStorage: ["create", "clone", "seal", "delete"],
     DirectoryStorage: ["create", "clone", "seal", "delete"],
-    engine.ContainerEngine: ["_run_runc"],
+    engine.ContainerEngine: ["_launch"],
     instance.Container: ["take_root", "bind", "attach", "destroy"],
     Host: ["keep_paths"],
 }

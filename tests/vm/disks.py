@@ -17,8 +17,8 @@ CACHE = Path("/var/cache/pinfold-tests")
 
 _PACKAGES = """
     bubblewrap btrfs-progs busybox-static ca-certificates dbus libbz2-1.0 libexpat1 libffi8
-    libpam-systemd libsqlite3-0 libstdc++6 linux-image-cloud-amd64 procps runc sudo systemd-sysv
-    udev zstd
+    libpam-systemd libseccomp2 libsqlite3-0 libstdc++6 linux-image-cloud-amd64 procps sudo
+    systemd-sysv udev zstd
 """
 _CUSTOMIZE = r"""
 set -eu

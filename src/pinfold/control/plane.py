@@ -107,12 +107,13 @@ class ControlPlane:
         background = Background()
         stack.push_async_callback(background.close)
 
-        # Build capacity and storage.
+        # Build capacity, the warm pool and storage.
         quotas = Quotas(settings, catalog, host.images)
         self.admission = admission = Admission(settings, host.envelope, quotas, shortage)
         self._reclaimer = reclaimer = Reclaimer(catalog, host.volumes, background)
         stack.push_async_callback(reclaimer.drain)
-        pool = Pool(settings, usual_size, catalog, host, reclaimer, admission, background)
+        self.egress = egress = Egress(home, catalog, vault, host.network, host_network)
+        pool = Pool(settings, usual_size, catalog, host, reclaimer, admission, egress, background)
         self.images = images = Images(
             catalog, host, reclaimer, quotas, background, pool.give_up_image
         )
@@ -129,8 +130,7 @@ class ControlPlane:
         )
         self.volume_sizes = sizes = VolumeSizes(host.volumes)
 
-        # Build networks and commands.
-        self.egress = egress = Egress(home, catalog, vault, host.network, host_network)
+        # Build previews and commands.
         self.previews = previews = Previews(vault)
         self._history = history = CommandHistory(catalog, home / "output", sizes)
         self.fairness, self.followers = Fairness(), Followers()
@@ -196,7 +196,6 @@ class ControlPlane:
             images,
             snapshots,
             policies,
-            egress,
             previews,
             booter,
             sandboxes,

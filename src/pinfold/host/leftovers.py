@@ -28,7 +28,7 @@ _SUBVOLUME_INODE = 256
 def sessions(home: Path) -> dict[str, SessionCgroup]:
     """Return the home's sessions that still have a cgroup, by name."""
     return {
-        child.name: SessionCgroup(roots, child.name, prune=False)
+        child.name: SessionCgroup(roots, child.name)
         for roots in _cgroup_roots(home)
         for root in roots.values()
         for child in root.glob("*/")
@@ -50,7 +50,7 @@ async def end_processes(home: Path) -> None:
     network, ids = _own(home, "run/network"), recorded_id_range(home)
     if network and ids and (gateway := await GatewayProcess.adopt(network, ids.gateway)):
         await gateway.end()
-    # This repeats, in case a killed server's runc was still starting a session.
+    # This repeats, in case a killed server's launcher was still starting a session.
     while found := sessions(home):
         await asyncio.gather(*(cgroup.destroy(None) for cgroup in found.values()))
     for roots in _cgroup_roots(home):

@@ -148,9 +148,9 @@ class Host:
         """Return the limit for the volume of a session whose files may take `disk_bytes`."""
         return volume_limit(disk_bytes) if engine == "microvm" else disk_bytes
 
-    async def boot_empty_container(self, name: str) -> EmptyContainer:
+    async def boot_empty_container(self, name: str, resources: Resources) -> EmptyContainer:
         """Do the part of a container's boot that needs no image and no volume."""
-        return await self._connected(name, await self._containers.boot_empty(name))
+        return await self._connected(name, await self._containers.boot_empty(name, resources))
 
     async def boot(
         self,
@@ -172,7 +172,7 @@ class Host:
         plan = Plan(self.images.rootfs(image), self._tree(volume, "layer"), resources, drives)
         if engine == "microvm":
             return await self._connected(name, await self._machines.boot(name, plan))
-        container = container or await self.boot_empty_container(name)
+        container = container or await self.boot_empty_container(name, resources)
         try:
             await container.take_root(plan)
         except BaseException:

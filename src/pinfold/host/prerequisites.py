@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.host.cgroups import placement
+from pinfold.host.engines.container.launcher import LAUNCHER_PROGRAM
 from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.linux import seccomp
 from pinfold.host.linux.process import find_program
@@ -38,7 +39,7 @@ if libc.unshare(0x10000000) or libc.unshare(0x20000):
 
 def sandbox_checks() -> list[Check]:
     """Run the checks that must all pass before any sandbox can start."""
-    return [_kernel(), _user_namespaces(), _cgroups(), _modules(), _runc(), _seccomp(), _guest()]
+    return [_kernel(), _user_namespaces(), _cgroups(), _modules(), _seccomp(), _guest()]
 
 
 def require_sandbox_support() -> None:
@@ -131,30 +132,21 @@ def _modules() -> Check:
     return Check("modules", ", ".join(_MODULES))
 
 
-def _runc() -> Check:
-    if runc := find_program("runc"):
-        version = subprocess.run([runc, "--version"], capture_output=True, text=True, check=False)
-        if "libseccomp" in version.stdout:
-            return Check("runc", version.stdout.splitlines()[0])
-        fix = "Run `sudo apt-get install runc`, and put it first on PATH."
-        return Check("runc", f"{runc} is broken, or was built without seccomp.", fix)
-    return Check("runc", "runc is not installed.", "Run `sudo apt-get install runc`.")
-
-
 def _seccomp() -> Check:
     try:
         seccomp.library()
     except OSError:
-        problem = "libseccomp is not installed, and the network gateway does not run without it."
+        problem = "libseccomp is not installed, and no sandbox starts without it."
         return Check("libseccomp", problem, "Run `sudo apt-get install libseccomp2`.")
     return Check("libseccomp", "installed")
 
 
 def _guest() -> Check:
-    if GUEST_PROGRAM.is_file():
-        return Check("guest", "built")
-    fix = "Install Pinfold again, on x86-64 or arm64 Linux."
-    return Check("guest", f"{GUEST_PROGRAM} is missing.", fix)
+    for program in (GUEST_PROGRAM, LAUNCHER_PROGRAM):
+        if not program.is_file():
+            fix = "Install Pinfold again, on x86-64 or arm64 Linux."
+            return Check("guest", f"{program} is missing.", fix)
+    return Check("guest", "built")
 
 
 def _sysctl(key: str) -> str | None:

@@ -169,12 +169,12 @@ def test_doctor_is_content_and_names_the_storage_driver(server):
 
 
 def test_doctor_names_missing_programs_and_their_fixes(idle):
-    hide = "for p in runc skopeo mkfs.btrfs; do mount --bind /dev/null $(command -v $p); done"
+    hide = "for p in skopeo mkfs.btrfs; do mount --bind /dev/null $(command -v $p); done"
     command = ["unshare", "--mount", "sh", "-c", f'{hide}; exec "$@"', "sh", *PINFOLD]
     result = subprocess.run([*command, "doctor", "--json"], env=idle.env, capture_output=True)
     found = failures(result)
     assert (result.returncode, found["storage"]["finding"][:9]) == (1, "directory")
-    for name, package in (("runc", "runc"), ("skopeo", "skopeo"), ("storage", "btrfs-progs")):
+    for name, package in (("skopeo", "skopeo"), ("storage", "btrfs-progs")):
         assert f"apt-get install {package}" in found[name]["fix"]
 
 

@@ -1,6 +1,7 @@
 """The guest by itself, as PID 1 of a throwaway namespace: as shipped, and under ASan and UBSan."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -11,11 +12,13 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.host.cgroups.placement import V2, enable_controllers
 from pinfold.host.cgroups.tree import CgroupTree
-from pinfold.host.guest import GUEST_PROGRAM, wire
+from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.guest.link import Guest
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH, Process, spawn
+from pinfold.host.linux.syscalls import open_tree
 from pinfold.model.machine.execution import Resources
 from tests.support.checkout import CHECKOUT
 
@@ -74,6 +77,18 @@ def cgroups(tmp_path_factory):
     tree.close()
 
 
+@contextlib.contextmanager
+def _made(cgroup):
+    """Make the cgroups that the launcher would, and yield the descriptors that it would pass."""
+    for controller in cgroup.controllers:
+        Path(cgroup.path(controller, "work")).mkdir(parents=True, exist_ok=True)
+    for parent in ("", "work") if cgroup.is_v2 else ():
+        enable_controllers(Path(cgroup.path(V2, parent)))
+    with contextlib.ExitStack() as stack:
+        given = (V2,) if cgroup.is_v2 else ("pids", "memory", "cpu")
+        yield [stack.enter_context(closing_fd(open_tree(cgroup.path(c, "work")))) for c in given]
+
+
 @pytest.fixture
 async def bench(program, cgroups, tmp_path):
     """An unbound guest. It sees the machine's files read-only, and has no network."""
@@ -88,7 +103,7 @@ async def bench(program, cgroups, tmp_path):
     cgroup, address = cgroups.session("bench"), str(tmp_path / "socket")
     with (
         socket.socket(socket.AF_UNIX) as listener,
-        cgroup.create(0) as fds,
+        _made(cgroup) as fds,
         closing_fd(os.memfd_create("info")) as info,
     ):
         listener.bind(address)
@@ -103,7 +118,6 @@ async def bench(program, cgroups, tmp_path):
             await asyncio.sleep(0.005)
     init = Process(json.loads(told)["child-pid"])
     try:
-        await cgroup.move_guest_to_leaf(init.pid)
         cgroup.limit(Resources(vcpus=1, memory_mib=256, processes=100, disk_bytes=0))
         yield Bench(address, work, cgroup, init.pid)
         assert [path.read_text() for path in (work / "reports").iterdir()] == []
@@ -117,7 +131,6 @@ async def bench(program, cgroups, tmp_path):
 @pytest.fixture
 async def guest(bench):
     link = await bench.connect()
-    request = wire.bind_request(hostname="bench", cookie=0, shm_bytes=0, dropped=0, sysctls={})
-    await link.bind(request)
+    await link.bind("bench")
     yield link
     link.close()

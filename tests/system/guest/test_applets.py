@@ -188,13 +188,12 @@ async def test_names_at_and_past_the_path_limit(files):
         await files.unpack(f"/tmp/{deep}", stream(*file(f"{deep}/f", b"")))
 
 
-async def test_prepare_renames_the_host_and_keeps_other_entries(guest, bench):
+async def test_prepare_replaces_what_an_earlier_session_wrote(guest, bench):
     as_root = Files(guest, Identity("root"))
 
     async def prepare(name):
         files = {"/etc/deep/placed": name, "/etc/brief": "x" * (name == "first")}
         await as_root.prepare(
-            hostname=name,
             user="app",
             cwd="/tmp/new/cwd",
             extras=EtcFiles(files, "/etc/ssl/bundle", f"CA of {name}\n"),
@@ -202,17 +201,23 @@ async def test_prepare_renames_the_host_and_keeps_other_entries(guest, bench):
         )
 
     await prepare("first")
-    hosts = await read(as_root, "/etc/hosts") + b"10.0.0.1 mine"
-    await as_root.unpack("/etc", stream(*file("hosts", hosts)))
     await prepare("second")
-    hosts = await read(as_root, "/etc/hosts")
-    assert (b"first" in hosts, b"second" in hosts, hosts.endswith(b" mine")) == (False, True, True)
-    assert await read(as_root, "/etc/hostname") == b"second\n"
     bundle = (await read(as_root, "/etc/ssl/bundle")).splitlines()
     assert [line for line in bundle if b"CA" in line] == [b"public CAs", b"CA of second"]
     assert await read(as_root, "/etc/deep/placed") == b"second"
     assert "brief" not in {entry.name for entry in await as_root.entries("/etc")}
     assert (bench.work / "new/cwd").stat().st_uid == 4321
+
+
+async def test_binding_renames_the_host_and_keeps_other_entries(bench):
+    etc = bench.work.with_name("etc")
+    (etc / "hosts").write_text("127.0.1.1 first # set by pinfold\n10.0.0.1 mine")
+    guest = await bench.connect()
+    await guest.bind("second")
+    guest.close()
+    hosts = (etc / "hosts").read_text()
+    assert ("first" in hosts, "second" in hosts, hosts.endswith(" mine")) == (False, True, True)
+    assert (etc / "hostname").read_text() == "second\n"
 
 
 async def test_claim_takes_only_what_nobody_owns(guest, bench):

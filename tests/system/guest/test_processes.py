@@ -46,20 +46,19 @@ async def first_output(channel):
     return event
 
 
-async def test_nothing_runs_before_the_session_is_bound(bench):
+async def test_no_command_runs_before_the_session_is_bound(bench):
     guest = await bench.connect()
     with pytest.raises(CapacityError):
         await start(guest, "touch", "/tmp/ran")
     # Or it would exit with its link, as an unbound one does with its server.
-    await guest.bind(wire.bind_request(hostname="a", cookie=0, shm_bytes=0, dropped=0, sysctls={}))
+    await guest.bind("a")
     guest.close()
     assert not (bench.work / "ran").exists()
 
 
 async def test_a_session_is_bound_only_once(guest):
-    request = wire.bind_request(hostname="other", cookie=0, shm_bytes=0, dropped=0, sysctls={})
     with pytest.raises(UnavailableError):
-        await guest.bind(request)
+        await guest.bind("other")
     assert (await sh(guest, "uname -n"))[0] == b"bench\n"
 
 

@@ -1,6 +1,7 @@
 """The warm pool: what it keeps, and that a session from it is as good as new."""
 
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -82,15 +83,16 @@ def test_a_pooled_session_carries_nothing_of_another_sandbox_or_project(pooled):
 
 
 @containers
-def test_a_blank_runs_nothing_until_it_has_its_limits_and_policy(pooled):
+def test_an_unbound_session_is_confined_and_then_takes_its_sandboxes_size(pooled):
     blanks = warmed(pooled)
     eventually(
         lambda: {*leftovers.processes(pooled)} == {*leftovers.pooled_sessions(pooled).values()}
     )
     for pid in blanks.values():
-        # Not even our own applets: the guest has never had a child.
-        assert Path(f"/proc/{pid}/stat").read_text().split()[10] == "0"
-        assert not Path(f"/proc/{pid}/root/etc/resolv.conf").exists()
+        status = Path(f"/proc/{pid}/status").read_text()
+        assert not int(re.search(r"CapBnd:\s*(\w+)", status)[1], 16) >> 21 & 1  # CAP_SYS_ADMIN
+        (limit,) = Path(f"/proc/{pid}/root/sys/fs/cgroup").glob("**/work/pids.max")
+        assert limit.read_text().strip().isdigit()
 
     box = pooled.api.create(
         name="bound", resources={"vcpus": 1, "memory": 256, "processes": 50, "diskBytes": 64 << 20}
@@ -99,12 +101,20 @@ def test_a_blank_runs_nothing_until_it_has_its_limits_and_policy(pooled):
     script = """
         hostname; nproc; cd /sys/fs/cgroup
         cat work/pids.max pids/work/pids.max work/memory.max memory/work/memory.limit_in_bytes 2>&-
-        grep CapBnd /proc/self/status | cut -f2
+        df -k /dev/shm | awk 'END { print $2 }'
     """
-    *seen, capabilities = box.run("sh", "-c", script).stdout.split()
-    assert seen == ["bound", "1", "50", str(256 << 20)]
-    assert not int(capabilities, 16) >> 21 & 1
+    seen = box.run("sh", "-c", script).stdout.split()
+    assert seen == ["bound", "1", "50", str(256 << 20), str(128 << 10)]
     assert box.run("dd", "if=/dev/urandom", "of=/tmp/f", "bs=1M", "count=100", "conv=fsync").code
+
+
+@containers
+def test_an_unbound_session_can_grow_too(pooled):
+    blanks = warmed(pooled)
+    box = pooled.api.create(resources={"vcpus": 4})
+    assert box.session["id"] in blanks
+    limit = box.sh("cd /sys/fs/cgroup; cat work/memory.max memory/work/memory.limit_in_bytes || :")
+    assert int(limit) == 8 << 30
 
 
 @containers

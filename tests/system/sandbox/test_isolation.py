@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support import leftovers
 from tests.support.api import refusal, tar_of
 
 # Prints the errno name for one system call, or "ok".
@@ -134,6 +135,56 @@ def test_only_harmless_devices_exist_and_none_can_be_made(shared, as_root):
     for directory in ("/tmp", "/dev", "/dev/shm"):
         # /dev/kmsg's numbers: reading it would show the host's log, and change nothing.
         assert "not permitted" in as_root(f"mknod {directory}/device c 1 11").stderr
+
+
+@pytest.mark.container_only("a microVM's devices are its own")
+def test_its_cgroup_refuses_other_devices_even_to_the_hosts_root(server, create):
+    session = create().session["id"]
+    places = [each for each in leftovers.cgroups(server.home) if each.name == session]
+    (place,) = [each for each in places if len(places) == 1 or (each / "devices.list").exists()]
+    members = place / ("guest/cgroup.procs" if len(places) == 1 else "cgroup.procs")
+    # Each is opened and closed again, which changes nothing.
+    script = 'echo $$ > "$0"; for d in zero kmsg loop-control; do (: < /dev/$d) && echo $d; done'
+    tried = subprocess.run(["sh", "-c", script, members], capture_output=True, text=True)
+    assert (tried.stdout, tried.stderr.count("not permitted")) == ("zero\n", 2)
+
+
+@pytest.mark.container_only("a microVM's guest has no filter")
+def test_the_cookie_for_clone3_is_each_guests_own_secret(server, shared, box):
+    def cookie_of(sandbox):
+        pid = next(
+            pid
+            for pid in leftovers.processes(server)
+            if sandbox.session["id"] in Path(f"/proc/{pid}/cgroup").read_text()
+            and Path(f"/proc/{pid}/environ").read_bytes().startswith(b"PINFOLD_COOKIE=")
+        )
+        return int(Path(f"/proc/{pid}/environ").read_text().strip("\0").partition("=")[2])
+
+    own, others = cookie_of(shared), cookie_of(box)
+    tries = [f"call(435, None, 0, 0, 0, 0, {each})" for each in (own, others, 0xC00C1E01C00C1E00)]
+    assert [attempt(shared, each) for each in tries] == ["EINVAL", "ENOSYS", "ENOSYS"]
+    assert str(own) not in shared.sh("env; cat /proc/*/cmdline /proc/*/environ || :", sudo=True)
+
+
+@pytest.mark.container_only("a microVM's guest is not the host's child")
+def test_the_guest_inherits_nothing_that_leads_to_the_host(server, create):
+    session = create().session["id"]
+    (pid,) = [
+        pid
+        for pid in leftovers.processes(server)
+        if session in Path(f"/proc/{pid}/cgroup").read_text()
+    ]
+    held = {os.readlink(fd).partition(":")[0] for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    # The cgroups are detached mounts, each of which is its own root.
+    assert held == {"/dev/null", "/", "socket", "anon_inode"}
+    assert os.readlink(f"/proc/{pid}/cwd") == "/"
+
+
+@pytest.mark.container_only("a microVM's root owns its kernel")
+def test_what_tells_of_the_host_is_masked(as_root):
+    files = "/proc/cmdline /proc/interrupts /proc/kallsyms /proc/timer_list"
+    assert as_root(f"cat {files}; ls /sys/firmware; ls /sys/devices/virtual/block").stdout == ""
+    assert as_root("ulimit -Hi; cat /proc/self/oom_score_adj").stdout.split() == ["8192", "500"]
 
 
 @pytest.mark.container_only("a microVM's root owns its kernel")

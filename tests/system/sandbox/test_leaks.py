@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.host.engines.container.staging import STAGING
 from tests.support import leftovers
 from tests.support.api import Api, refusal
 from tests.support.server import eventually, scaled
@@ -60,15 +61,15 @@ def test_two_hundred_lifecycles_leave_nothing(start_server):
     ] == []
 
 
-def test_a_create_that_fails_in_runc_leaves_nothing(start_server, tmp_path):
+@pytest.mark.parametrize("missing", ["launcher", "empty/proc", "filter"])
+def test_a_create_that_fails_at_any_stage_of_its_launch_leaves_nothing(start_server, missing):
     server = start_server()
-    # The real one starts the container, and only then does the call fail.
-    (tmp_path / "runc").write_text(
-        '#!/bin/sh\nPATH=/usr/local/sbin:/usr/sbin:/usr/bin runc "$@" && [ "$1" = --version ]\n'
-    )
-    (tmp_path / "runc").chmod(0o755)
-    server.env["PATH"] = f"{tmp_path}:{server.env['PATH']}"
-    server.restart()
+    staged = Path(f"/proc/{server.pid}/root{STAGING}", missing)
+    staged.rename(staged.with_suffix(".gone"))
+    if missing == "launcher":
+        # Its first steps make the socket and the cgroup, and then it is stuck with a short spec.
+        staged.write_text(f'#!/bin/bash\nexec {STAGING}/launcher.gone "${{@:1:30}}"\n')
+        staged.chmod(0o700)
     before = held(server)["children"]
     error = refusal(server.api.create, name="doomed")
     assert (error.status, "pinfold doctor" in error.message) == (503, True)

@@ -13,19 +13,22 @@ from pinfold.control.capacity.quotas import Quotas
 from pinfold.control.concurrency import Background
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.sessions import pool as pool_module
-from pinfold.control.sessions.pool import Pool, Recipe
+from pinfold.control.sessions.pool import Pool
+from pinfold.control.sessions.unbound import Recipe
 from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import MAX_BACKLOG, Reclaimer
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.linux.process import spawn
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.capacity import Load
+from pinfold.model.records import BaseImage
 from pinfold.model.units import GIB, MIB
 
 pytestmark = pytest.mark.anyio
 
 SIZE = default_config(Settings()).resources
-CONTAINER, MICROVM = Recipe("container", "image", SIZE), Recipe("microvm", "image", SIZE)
+IMAGE = BaseImage("name", "image")
+CONTAINER, MICROVM = Recipe("container", IMAGE, SIZE), Recipe("microvm", IMAGE, SIZE)
 
 
 class Machine:
@@ -50,12 +53,19 @@ class Machine:
         quotas = Quotas(self.settings, Mock(), None)
         self.admission = Admission(self.settings, self.host.envelope, quotas, self.shortage)
         self.pool = Pool(
-            self.settings, SIZE, None, self.host, self.reclaimer, self.admission, self.background
+            self.settings,
+            SIZE,
+            None,
+            self.host,
+            self.reclaimer,
+            self.admission,
+            None,
+            self.background,
         )
         self.pool.start(self.shortage)
 
     def creating(self, recipe):
-        return self.pool.take(recipe, has_files=False, has_drives=False)
+        return self.pool.take(recipe, has_drives=False)
 
     async def create(self, recipe):
         async with self.creating(recipe):

@@ -52,14 +52,14 @@ class Egress:
     def __post_init__(self) -> None:
         self.variables = etc_files.variables(self._host_network)
 
-    def new_authority(self, sandbox_name: str) -> Authority:
-        certificate, key = new_authority(sandbox_name)
+    def new_authority(self, name: str) -> Authority:
+        certificate, key = new_authority(name)
         return Authority(certificate, self._vault.seal(key))
 
     async def write_etc_files(
-        self, guest: Guest, hostname: str, image: Image, image_name: str, ca_pem: str
+        self, guest: Guest, image: Image, image_name: str, ca_pem: str
     ) -> None:
-        """Write a new session's hostname, resolver and certificate authorities into its /etc.
+        """Write a new session's resolver and certificate authorities into its /etc.
 
         Every sandbox trusts its own authority from the start, since a rule may be added later,
         under programs that have already read their settings.
@@ -68,11 +68,7 @@ class Egress:
             self._host_network, ca_pem, builtin=image_name in BUILTIN_IMAGES
         )
         await Files(guest, ROOT).prepare(
-            hostname=hostname,
-            user=image.user,
-            cwd=image.cwd,
-            extras=extras,
-            public_cas=etc_files.public_cas,
+            user=image.user, cwd=image.cwd, extras=extras, public_cas=etc_files.public_cas
         )
 
     async def apply(self, session_id: str, sandbox: Sandbox, *, also: Policy | None = None) -> None:

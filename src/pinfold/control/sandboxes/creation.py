@@ -10,7 +10,6 @@ from pinfold.control.capacity.admission import Admission
 from pinfold.control.capacity.quotas import Quotas
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import KeyedLocks
-from pinfold.control.network.egress import Egress
 from pinfold.control.network.previews import Previews
 from pinfold.control.sandboxes.configuration import ConfigChanges, apply_changes, default_config
 from pinfold.control.sandboxes.pending import PendingBoots
@@ -60,7 +59,6 @@ class SandboxCreator:
     _images: Images
     _snapshots: Snapshots
     _policies: Policies
-    _egress: Egress
     _previews: Previews
     _booter: Booter
     _sandboxes: Sandboxes
@@ -186,7 +184,6 @@ class SandboxCreator:
                     config=await self._policies.applied(
                         project, config, changes.network, _base_of(draft)
                     ),
-                    authority=self._egress.new_authority(draft.name),
                     snapshot_id=snapshot.id if snapshot else None,
                 )
                 return await self._booter.boot(sandbox, snapshot, source)

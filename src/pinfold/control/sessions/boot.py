@@ -16,7 +16,8 @@ from pinfold.control.network.egress import Egress
 from pinfold.control.sessions import sources
 from pinfold.control.sessions.engines import require_engine
 from pinfold.control.sessions.live import LiveSession
-from pinfold.control.sessions.pool import Pool, Recipe
+from pinfold.control.sessions.pool import Pool
+from pinfold.control.sessions.unbound import Recipe
 from pinfold.control.settings import Settings
 from pinfold.control.storage.mounts import Mounts
 from pinfold.host.engines.contract import Instance
@@ -74,30 +75,24 @@ class Booter:
         config, files = sandbox.config, snapshot.volume if snapshot else None
         self.check(sandbox.project, config)
         require_engine(self._settings, sandbox.project, config.engine, snapshot)
-        recipe = Recipe(config.engine, sandbox.image_digest, config.resources)
+        base = BaseImage(sandbox.image_name, sandbox.image_digest)
+        recipe = Recipe(config.engine, base, config.resources, files)
+        authority = None if sandbox.status == "pending" else sandbox.authority
         image = self._host.images.get(sandbox.image_digest)
-        sandbox = dataclasses.replace(sandbox, cwd=image.cwd)
         async with (
             self._admission.admitted(sandbox.project, config),
-            self._pool.take(
-                recipe, has_files=bool(files), has_drives=bool(config.mounts)
-            ) as unbound,
+            self._pool.take(recipe, has_drives=bool(config.mounts)) as unbound,
         ):
+            sandbox = dataclasses.replace(sandbox, cwd=image.cwd)
             session = draft_session(sandbox, unbound.name, unbound.volume)
             try:
                 mounts = await self._mounts.acquire(session, config.mounts)
-                instance = await unbound.boot(recipe, source=files, mounts=mounts)
+                instance = await unbound.boot(recipe, mounts=mounts, authority=authority)
+                sandbox = dataclasses.replace(sandbox, authority=unbound.authority)
                 self._instances[session.id] = instance
                 hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
                 await instance.bind(hostname, recipe.resources)
                 await self._egress.apply(session.id, sandbox)
-                await self._egress.write_etc_files(
-                    instance.guest,
-                    hostname,
-                    image,
-                    sandbox.image_name,
-                    sandbox.authority.certificate,
-                )
                 if mounts:
                     await self._mounts.wait_for_readers(session)
                     await self._host.attach(instance, mounts, user=image.user)
@@ -143,7 +138,7 @@ class Booter:
 
         The caller has pinned the image. If the image has no shell, the result is empty.
         """
-        recipe = Recipe(engine, base.digest, self._pool.usual_size)
+        recipe = Recipe(engine, base, self._pool.usual_size)
         image = self._host.images.get(base.digest)
         env = {**self._egress.variables, **image.env}
         program = Program(
@@ -151,12 +146,11 @@ class Booter:
         )
         async with (
             self._admission.admitted_briefly(engine),
-            self._pool.take(recipe, has_files=False, has_drives=False) as unbound,
+            self._pool.take(recipe, has_drives=False) as unbound,
         ):
             try:
                 instance = await unbound.boot(recipe)
                 await instance.bind("sandbox", recipe.resources)
-                await self._egress.write_etc_files(instance.guest, "sandbox", image, base.name, "")
                 with contextlib.suppress(ExecutableNotFoundError):
                     return (await cancellable(run_internal_command(instance.guest, program))).stdout
                 return ""

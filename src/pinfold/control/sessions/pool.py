@@ -6,21 +6,20 @@ import logging
 import os
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping
 
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.catalog import Catalog
 from pinfold.control.concurrency import Background
+from pinfold.control.network.egress import Egress
+from pinfold.control.sessions.unbound import Recipe, UnboundSession
 from pinfold.control.settings import Settings
 from pinfold.control.storage.images import find_image
 from pinfold.control.storage.reclaim import Reclaimer
-from pinfold.host.engines.contract import EmptyContainer, Instance
 from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.model.machine.engines import EngineName
 from pinfold.model.machine.execution import Resources
-from pinfold.model.records import Mount, new_id
+from pinfold.model.records import BaseImage
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +32,6 @@ _SLOW_CREATE_S = 1
 """A create that takes longer is waiting for something else, such as its source."""
 _REST_AFTER_FAILURE_S = 30
 _DISCARDS_AT_ONCE = 16
-
-
-@dataclass(frozen=True, slots=True)
-class Recipe:
-    """A recipe says what a session boots from: its engine, image and resources."""
-
-    engine: EngineName
-    image: str
-    resources: Resources
 
 
 Kind = Recipe | None
@@ -60,6 +50,7 @@ class Pool:
         host: Host,
         reclaimer: Reclaimer,
         admission: Admission,
+        egress: Egress,
         background: Background,
     ) -> None:
         self.usual_size = usual_size
@@ -68,8 +59,8 @@ class Pool:
         self._default_engine = settings.engine.of("").default
         self._catalog = catalog
         self._host = host
-        self._reclaimer = reclaimer
         self._admission = admission
+        self._new_session = lambda: UnboundSession(host, reclaimer, egress)
         self._tasks = background.group()
         self._planning = asyncio.Lock()
         """The lock held from reading the default image until a boot on it is in `_booting`."""
@@ -83,21 +74,19 @@ class Pool:
         self._asked_at = self._served_at = self._resting_until = 0.0
 
     @contextlib.asynccontextmanager
-    async def take(
-        self, recipe: Recipe, *, has_files: bool, has_drives: bool
-    ) -> AsyncIterator["UnboundSession"]:
+    async def take(self, recipe: Recipe, *, has_drives: bool) -> AsyncIterator[UnboundSession]:
         """Yield the unbound session that is furthest along. Refilling waits for the block."""
         kinds: list[Kind]
         if recipe.engine == "container":
             # A container of any size will do, since its limits are set when it is bound.
-            kinds = [None] if has_files else [self._container_of(recipe.image), None]
+            kinds = [None] if recipe.source else [self._container_of(recipe.image), None]
         else:
-            kinds = [] if has_files or has_drives else [recipe]
+            kinds = [] if recipe.source or has_drives else [recipe]
         asked_at = self._asked_at = time.monotonic()
         self._serving += 1
         try:
             ready = next(filter(None, map(self._take, kinds)), None)
-            yield ready or UnboundSession(self._host, self._reclaimer)
+            yield ready or self._new_session()
             # Count demand only after a success, so that the pool keeps no kind that cannot boot.
             if kinds:
                 self._demand.note(kinds[0], asked_at)
@@ -121,7 +110,7 @@ class Pool:
         """Destroy the pool's sessions that use an image, so that the image can be deleted."""
         async with self._planning:
             known = {*self._demand.peaks(time.monotonic()), *self._ready, *self._booting.values()}
-            kinds = {kind for kind in known if kind and kind.image == digest}
+            kinds = {kind for kind in known if kind and kind.image.digest == digest}
             for kind in kinds:
                 self._demand.forget(kind)
             boots = [task for task, kind in self._booting.items() if kind in kinds]
@@ -139,7 +128,7 @@ class Pool:
             shortage.clear()
             self._shrink_to(Counter())
 
-    def _take(self, kind: Kind) -> "UnboundSession | None":
+    def _take(self, kind: Kind) -> UnboundSession | None:
         while self._ready.get(kind):
             unbound = self._ready[kind].popleft()
             if not unbound.has_died:
@@ -205,18 +194,18 @@ class Pool:
         if self._default_engine == "container":
             peaks.setdefault(None, 0)
             with contextlib.suppress(NotFoundError):
-                default = find_image(self._catalog.read, "", None).digest
-                peaks.setdefault(self._container_of(default), 0)
+                default = find_image(self._catalog.read, "", None)
+                peaks.setdefault(self._container_of(BaseImage(default.name, default.digest)), 0)
         containers = {kind: max(count, settings.spare) for kind, count in peaks.items()}
         return share_out({**share_out(machines, settings.microvms), **containers}, settings.most)
 
-    def _container_of(self, image: str) -> Recipe:
+    def _container_of(self, image: BaseImage) -> Recipe:
         return Recipe("container", image, self.usual_size)
 
     async def _add(self, kind: Kind) -> None:
-        unbound = UnboundSession(self._host, self._reclaimer)
+        unbound = self._new_session()
         try:
-            await (unbound.boot(kind) if kind else unbound.start_container())
+            await (unbound.boot(kind) if kind else unbound.start_container(self.usual_size))
         except BaseException as error:
             self._discard(unbound)
             self._demand.forget(kind)
@@ -242,7 +231,7 @@ class Pool:
             if not sessions:
                 del self._ready[kind]
 
-    def _discard(self, unbound: "UnboundSession") -> None:
+    def _discard(self, unbound: UnboundSession) -> None:
         """Destroy an unused session in the background.
 
         This bypasses the reclaimer's backlog, so that a shrinking pool cannot delay users' deletes.
@@ -292,79 +281,3 @@ def share_out(wanted: Mapping[Kind, int], most: int) -> Counter[Kind]:
         shares.update(unmet[:most])
         most -= len(unmet[:most])
     return shares
-
-
-class UnboundSession:
-    """An unbound session is one in the making, which belongs to no sandbox and has run nothing.
-
-    It starts as a name and a volume id. Each step skips what is done, so any may run early. End
-    with `hand_over` or `discard`.
-    """
-
-    def __init__(self, host: Host, reclaimer: Reclaimer) -> None:
-        self.name = new_id("sbx")
-        self.volume = new_id("vol")
-        self._host = host
-        self._reclaimer = reclaimer
-        self._container: EmptyContainer | None = None
-        self._instance: Instance | None = None
-        self._limit_bytes: int | None = None
-        self._pin = contextlib.ExitStack()
-        self._pin.enter_context(reclaimer.pinned(self.volume))
-
-    @property
-    def has_died(self) -> bool:
-        started = self._instance or self._container
-        return bool(started and started.guest.closed.done())
-
-    async def start_container(self) -> None:
-        if self._container is None:
-            self._container = await self._host.boot_empty_container(self.name)
-
-    async def boot(
-        self, recipe: Recipe, *, source: str | None = None, mounts: Sequence[Mount] = ()
-    ) -> Instance:
-        """Finish the boot, on the image's files or on a copy of the volume `source`."""
-        if self._instance:
-            assert source is None
-            await self._fit_volume(recipe, None)
-            return self._instance
-        steps = [self._fit_volume(recipe, source)]
-        if recipe.engine == "container":
-            steps.append(self.start_container())
-        # Each step runs to its end, so that `discard` finds all that was made.
-        for outcome in await asyncio.gather(*steps, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
-        self._instance = await self._host.boot(
-            self.name,
-            image=recipe.image,
-            volume=self.volume,
-            engine=recipe.engine,
-            resources=recipe.resources,
-            mounts=mounts,
-            container=self._container,
-        )
-        return self._instance
-
-    def hand_over(self) -> None:
-        """Stop pinning the volume, which the catalog now names."""
-        self._pin.close()
-
-    async def discard(self) -> None:
-        with self._pin:
-            if started := self._instance or self._container:
-                started.kill()
-                await self._host.destroy(self.name, started)
-        await self._reclaimer.release([self.volume])
-
-    async def _fit_volume(self, recipe: Recipe, source: str | None) -> None:
-        host = self._host
-        limit = host.layer_limit(recipe.engine, recipe.resources.disk_bytes)
-        if source:
-            await host.volumes.clone(source, self.volume, limit_bytes=limit)
-        elif self._limit_bytes is None:
-            await host.create_volume(self.volume, "layer", limit_bytes=limit)
-        elif self._limit_bytes != limit:
-            await host.volumes.set_limit(self.volume, limit)
-        self._limit_bytes = limit

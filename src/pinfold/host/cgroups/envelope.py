@@ -90,8 +90,6 @@ class Envelope:
         Sessions that were adopted under a higher limit are not killed to meet a lower one.
         Instead, the kernel's limit is lowered gradually, as their use falls.
         """
-        for own in (self._memory[0], self._pids[0]):
-            own.mkdir(exist_ok=True)  # In v1, pruning an earlier server's roots may remove ours.
         counts = self._processes()
         self._inherited_processes &= sum(counts.values()) >= self._process_limit * _SAFELY_BELOW
         for root, count in counts.items():

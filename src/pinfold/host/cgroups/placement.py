@@ -2,12 +2,14 @@
 
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.host.cgroups import systemd
 from pinfold.model.errors import UnavailableError
 
 CONTROLLERS = ("cpu", "memory", "pids")
+_V1_CONTROLLERS = (*CONTROLLERS, "cpuacct", "devices", "freezer")
 V2 = ""
 """The key of the v2 hierarchy, which /proc/self/cgroup gives no name."""
 MOUNT = Path("/sys/fs/cgroup")
@@ -40,7 +42,25 @@ def missing_controllers() -> list[str]:
         available = (MOUNT / "cgroup.controllers").read_text().split()
         return [name for name in CONTROLLERS if name not in available]
     own = own_cgroups()
-    return [name for name in (*CONTROLLERS, "cpuacct", "freezer") if name not in own]
+    return [name for name in _V1_CONTROLLERS if name not in own]
+
+
+def for_sessions(cgroups: Mapping[str, Path]) -> dict[str, Path]:
+    """Keep the hierarchies in which each session has a cgroup, with all of their controllers.
+
+    No limit needs cpuset, but on v1 Java ignores the other limits unless it finds that one too.
+    """
+    if cgroups.keys() == {V2}:
+        return dict(cgroups)
+    needed = {cgroups[name] for name in (*_V1_CONTROLLERS, "cpuset") if name in cgroups}
+    return {name: path for name, path in cgroups.items() if path in needed}
+
+
+def hand_down_cpuset(directory: Path) -> None:
+    """Give a v1 cpuset and its future children its parent's processors. A new one has none."""
+    for file in ("cpuset.cpus", "cpuset.mems"):
+        (directory / file).write_text((directory.parent / file).read_text())
+    (directory / "cgroup.clone_children").write_text("1")
 
 
 def enable_controllers(directory: Path) -> None:

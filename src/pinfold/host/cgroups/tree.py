@@ -1,4 +1,4 @@
-"""This module makes, limits, freezes and removes the cgroups of one home.
+"""This module finds, limits, freezes and removes the cgroups of one home.
 
     pinfold-HOME/        all sessions: the envelope
       SESSION/           the guest and its commands: their limits, plus a reserve
@@ -7,7 +7,7 @@
             COMMAND/
     pinfold-HOME-gateway/
 
-The reserve lets the guest keep answering when a command in `work` is killed at its limit.
+The launcher makes a session's, by the steps in `engines/container/spec.py`.
 """
 
 import asyncio
@@ -16,31 +16,23 @@ import errno
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from pinfold.host.cgroups import gauges, placement
 from pinfold.host.cgroups.gateway import gateway_directory
+from pinfold.host.cgroups.limits import limit_settings
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.sockets import Uncharged
-from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import Process
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import home_label
 from pinfold.model.io.durable import write_durably
 from pinfold.model.machine.execution import Resources
-from pinfold.model.units import MIB
 
-_GUEST_RESERVE_MIB = 128
-_GUEST_RESERVE_PROCESSES = 256
-_MOST_FOR_V1_SOCKETS_MIB = 256
-_CPU_PERIOD_US = 100_000
 _FREEZE_TIMEOUT_S = 30
 _DEATH_TIMEOUT_S = 120
-_GUEST_CONTROLLERS = ("pids", "memory", "cpu")
-_V1_MEMORY_FILES = ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
-_V2_MEMORY_FILES = ("memory.max", "memory.swap.max")
 
 Directories = Mapping[str, Path]
 """One cgroup's directory in each hierarchy, by controller."""
@@ -68,118 +60,78 @@ class CgroupTree:
         every = [{c: str(path) for c, path in roots.items()} for roots in self.roots]
         write_durably(record, json.dumps(every).encode())
 
-        pids = _directory(self._roots, "pids")
-        pids.mkdir(exist_ok=True)
+        self._joined = placement.for_sessions(self._roots)
+        for root in self._joined.values():
+            root.mkdir(exist_ok=True)
         if placement.is_v2():
-            placement.enable_controllers(pids)
+            placement.enable_controllers(self._roots[V2])
+        elif "cpuset" in self._joined:
+            placement.hand_down_cpuset(self._joined["cpuset"])
 
     def session(self, name: str) -> "SessionCgroup":
-        return SessionCgroup(self._roots, name, prune=False, uncharged=self.uncharged)
+        return SessionCgroup(self._joined, name, self.uncharged)
 
     def sessions(self) -> dict[str, "SessionCgroup"]:
         """Return the sessions that can hold memory. Unlike `existing`, this changes nothing."""
         return {
-            child.name: SessionCgroup(roots, child.name, prune=False, uncharged=self.uncharged)
+            child.name: SessionCgroup(roots, child.name, self.uncharged)
             for roots in self.roots
             for child in _children(_directory(roots, "memory"))
         }
 
     def existing(self) -> dict[str, "SessionCgroup"]:
-        found = {}
+        found: dict[str, SessionCgroup] = {}
+        ours = set(all_directories(self._roots))
         for roots in self.roots:
-            for root in roots.values():
-                for child in _children(root):
-                    prune = roots is not self._roots
-                    found[child.name] = SessionCgroup(roots, child.name, prune, self.uncharged)
-        for roots in self._earlier:
-            _remove_if_empty(roots)
+            # On v1 an earlier server may have had our cgroup in some hierarchies. The others tell
+            # its sessions from ours.
+            disused = set(all_directories(roots)) - ours
+            telling = ours if roots is self._roots else disused
+            for name in {child.name for root in telling for child in _children(root)}:
+                found.setdefault(name, SessionCgroup(roots, name, self.uncharged, disused))
+            _remove_if_empty(disused)
         return found
 
     def close(self) -> None:
-        _remove_if_empty(self._roots)
+        _remove_if_empty(all_directories(self._roots))
 
 
 class SessionCgroup:
     """Limits, measures, freezes and removes one session's cgroup, in every hierarchy."""
 
     def __init__(
-        self, roots: Directories, name: str, prune: bool, uncharged: Uncharged | None = None
+        self,
+        roots: Directories,
+        name: str,
+        uncharged: Uncharged | None = None,
+        disused: Iterable[Path] = (),
     ) -> None:
+        """`disused` has the roots of an earlier server, which go with their last session."""
+        self.controllers = roots.keys()
+        self.is_v2 = self.controllers == {V2}
         self._roots = roots
         self._name = name
         self._uncharged = uncharged or Uncharged()
-        self._prune = prune
-        self._directories = {controller: root / name for controller, root in roots.items()}
-        self._v2 = set(roots) == {V2}
-        self._memory_files = _V2_MEMORY_FILES if self._v2 else _V1_MEMORY_FILES
+        self._disused = disused
 
-    @property
-    def runc_path(self) -> str:
-        """Return the cgroup's path for runc: relative to runc's own in v1, and absolute in v2."""
-        path = self._at("pids")
-        return f"/{path.relative_to(placement.MOUNT)}" if self._v2 else "/".join(path.parts[-2:])
-
-    @contextlib.contextmanager
-    def create(self, owner: int) -> Iterator[list[int]]:
-        """Make the cgroup, and yield the descriptors that guest/cgroupfs.h asks for."""
-        if not self._v2:
-            # Enable the OOM killer, or the session would block for ever at its own limit.
-            self._at("memory").mkdir(parents=True, exist_ok=True)
-            self._at("memory", "memory.oom_control").write_text("0")
-        for controller in placement.CONTROLLERS:
-            self._at(controller, "work").mkdir(parents=True, exist_ok=True)
-        if self._v2:
-            os.chown(self._at(V2, "cgroup.procs"), owner, owner)
-        else:
-            for controller in ("memory", "cpu"):
-                os.chown(self._at(controller, "work", "tasks"), owner, owner)
-        with contextlib.ExitStack() as stack:
-            fds = []
-            for controller in (V2,) if self._v2 else _GUEST_CONTROLLERS:
-                # The guest may add cgroups here. The files that hold the limits stay the host's.
-                os.chown(work := self._at(controller, "work"), owner, owner)
-                fds.append(stack.enter_context(closing_fd(linux.open_tree(work))))
-            yield fds
-
-    async def move_guest_to_leaf(self, guest_pid: int) -> None:
-        """On v2, move the running guest to a child cgroup, and enable the controllers.
-
-        In v2 a cgroup with a process cannot limit its children. Yet the guest had to start in the
-        session's cgroup, to make it the root of the cgroup namespace that all commands must lie in.
-        """
-        if self._v2:
-            self._at(V2, "guest").mkdir()
-            await asyncio.to_thread(
-                self._at(V2, "guest", "cgroup.procs").write_text, str(guest_pid)
-            )
-            placement.enable_controllers(self._at(V2))
-            placement.enable_controllers(self._at(V2, "work"))
+    def path(self, controller: str, below: str = "") -> str:
+        """Return a path in the cgroup as text, which costs a tenth of what a `Path` does."""
+        directory = f"{_directory(self._roots, controller)}/{self._name}"
+        return f"{directory}/{below}" if below else directory
 
     def limit(self, resources: Resources) -> None:
-        self._limit("work", resources.memory_mib, resources.processes)
-        self._limit(
-            ".",
-            resources.memory_mib + _GUEST_RESERVE_MIB,
-            resources.processes + _GUEST_RESERVE_PROCESSES,
-        )
-        quota = resources.vcpus * _CPU_PERIOD_US
-        if self._v2:
-            self._at(V2, "cpu.max").write_text(f"{quota} {_CPU_PERIOD_US}")
-        else:
-            # v1 counts a socket only if the very cgroup that makes it has a limit for sockets.
-            sockets = str(min(resources.memory_mib // 2, _MOST_FOR_V1_SOCKETS_MIB) * MIB)
-            for child in ("work", "."):
-                self._at("memory", child, "memory.kmem.tcp.limit_in_bytes").write_text(sockets)
+        """Change the limits that the launcher set."""
+        for controller, file, value, tolerated_error in limit_settings(resources, v2=self.is_v2):
             try:
-                self._at("cpu", "cpu.cfs_quota_us").write_text(str(quota))
+                with closing_fd(os.open(self.path(controller, file), os.O_WRONLY)) as fd:
+                    os.write(fd, value.encode())
             except OSError as error:
-                # v1 refuses a quota above an ancestor's, which is then the tighter limit.
-                if error.errno != errno.EINVAL:
+                if error.errno != tolerated_error:
                     raise
 
     def cpu_ms(self) -> int:
         with gauges.unless_gone():
-            if self._v2:
+            if self.is_v2:
                 return int(self._at(V2, "cpu.stat").read_text().split()[1]) // 1000
             return int(self._at("cpuacct", "cpuacct.usage").read_text()) // 1_000_000
         return 0
@@ -188,23 +140,24 @@ class SessionCgroup:
         """Return the session's memory, with all that its connections and the gateway hold."""
         with gauges.unless_gone():
             machine = machine or gauges.machine_memory()
-            if self._v2:
+            if self.is_v2:
                 parts = [self._at(V2, "guest"), *_children(self._at(V2, "work"))]
             else:
                 parts = list(_post_order(self._at("memory")))
-            charged = gauges.held_memory_now(self._at("memory"), parts, machine, v2=self._v2)
+            charged = gauges.held_memory_now(self._at("memory"), parts, machine, v2=self.is_v2)
             return charged + self._uncharged.of(self._name)
         return 0
 
     def memory_limit(self) -> int:
         """Return the session's memory limit, including the guest's reserve."""
         with gauges.unless_gone():
-            return gauges.number(self._at("memory", self._memory_files[0]))
+            file = "memory.max" if self.is_v2 else "memory.limit_in_bytes"
+            return gauges.number(self._at("memory", file))
         return gauges.UNLIMITED
 
     def socket_bytes(self) -> int:
         with gauges.unless_gone():
-            return gauges.socket_memory(self._at("memory"), v2=self._v2)
+            return gauges.socket_memory(self._at("memory"), v2=self.is_v2)
         return 0
 
     def process_count(self) -> int:
@@ -216,7 +169,7 @@ class SessionCgroup:
         return {int(each.name, 16): each for user in users for each in _children(user)}
 
     def guest_pids(self) -> list[int]:
-        return gauges.members(self._at("pids", "guest" if self._v2 else "."))
+        return gauges.members(self._at("pids", "guest" if self.is_v2 else "."))
 
     def pids(self) -> set[int]:
         return {pid for each in _post_order(self._at("pids")) for pid in gauges.members(each)}
@@ -244,7 +197,7 @@ class SessionCgroup:
             self.thaw()
 
     def thaw(self) -> None:
-        file, value = ("cgroup.freeze", "0") if self._v2 else ("freezer.state", "THAWED")
+        file, value = ("cgroup.freeze", "0") if self.is_v2 else ("freezer.state", "THAWED")
         with gauges.unless_gone():
             self._at("freezer", file).write_text(value)
 
@@ -262,20 +215,11 @@ class SessionCgroup:
                 f"The processes in {self._at('pids')} did not die in {_DEATH_TIMEOUT_S} s. "
                 "They are probably waiting for a failing disk."
             ) from None
-        if self._prune:
-            _remove_if_empty(self._roots)
-
-    def _limit(self, child: str, memory_mib: int, processes: int) -> None:
-        memory = str(memory_mib * MIB)
-        self._at("pids", child, "pids.max").write_text(str(processes))
-        limit, swap = (self._at("memory", child, name) for name in self._memory_files)
-        limit.write_text(memory)
-        if swap.exists():
-            swap.write_text("0" if self._v2 else memory)
+        _remove_if_empty(self._disused)
 
     def _try_freezing(self) -> bool:
         with gauges.unless_gone():
-            if self._v2:
+            if self.is_v2:
                 self._at(V2, "cgroup.freeze").write_text("1")
                 return "frozen 1" in self._at(V2, "cgroup.events").read_text()
             self._at("freezer", "freezer.state").write_text("FROZEN")
@@ -284,8 +228,8 @@ class SessionCgroup:
 
     def _tree(self) -> Iterator[Path]:
         """Yield every directory of the cgroup, children first."""
-        for directory in set(self._directories.values()):
-            yield from _post_order(directory)
+        for directory in {self.path(controller) for controller in self.controllers}:
+            yield from _post_order(Path(directory))
 
     def _try_removing(self) -> bool:
         for directory in self._tree():
@@ -313,7 +257,7 @@ class SessionCgroup:
         await asyncio.gather(asyncio.sleep(0.005), *(process.wait() for process in dying))
 
     def _at(self, controller: str, *names: str) -> Path:
-        return _directory(self._directories, controller).joinpath(*names)
+        return Path(self.path(controller, "/".join(names)))
 
 
 def _directory(directories: Directories, controller: str) -> Path:
@@ -342,8 +286,8 @@ def all_directories(roots: Directories) -> list[Path]:
     return [*roots.values(), gateway_directory(roots)]
 
 
-def _remove_if_empty(roots: Directories) -> None:
-    for directory in all_directories(roots):
+def _remove_if_empty(directories: Iterable[Path]) -> None:
+    for directory in directories:
         with contextlib.suppress(OSError):
             directory.rmdir()
 

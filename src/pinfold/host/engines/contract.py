@@ -1,8 +1,8 @@
 """Every engine provides these interfaces.
 
 An instance is a running session as its host sees it. It boots unbound, is bound to a sandbox once,
-and is then destroyed. Until it is bound it runs nothing. It outlives the server, and the next
-server adopts it.
+and is then destroyed. Until it is bound it runs only the guest's own applets. It outlives the
+server, and the next server adopts it.
 """
 
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Instance(Protocol):
         """Return the pid of a process in the network namespace that its traffic leaves from."""
 
     async def bind(self, hostname: str, resources: Resources) -> None:
-        """Give the instance its hostname and limits. After a failure, destroy it."""
+        """Give the instance its hostname and its final limits. After a failure, destroy it."""
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
         """Mount drives. Call it only between `bind` and the first command."""

@@ -127,17 +127,11 @@ class Files:
         await self._call("remove", path, recursive, self.durable)
 
     async def prepare(
-        self,
-        *,
-        hostname: str,
-        user: str,
-        cwd: str,
-        extras: EtcFiles,
-        public_cas: Callable[[], bytes],
+        self, *, user: str, cwd: str, extras: EtcFiles, public_cas: Callable[[], bytes]
     ) -> None:
         """Fit /etc to this session, and make the working directory if it is missing."""
         pairs = [text for pair in extras.files.items() for text in pair]
-        arguments = "prepare", hostname, user, cwd, extras.bundle, extras.cas, *pairs
+        arguments = "prepare", user, cwd, extras.bundle, extras.cas, *pairs
         async with self._output(*arguments) as said:
             if await said.at_end():
                 return

@@ -92,9 +92,10 @@ class Guest(asyncio.Protocol):
             guest.attach(_TERMINATOR, 0)
         return guest
 
-    async def bind(self, request: bytes) -> None:
+    async def bind(self, hostname: str) -> None:
+        """Name the session, in /etc too. Until then the guest runs its applets and nothing else."""
         self._answers[Kind.BOUND] = asyncio.get_running_loop().create_future()
-        self._send(Frame(Kind.BIND, payload=request))
+        self._send(Frame(Kind.BIND, payload=hostname.encode() + b"\0"))
         if error := (await self._answer(Kind.BOUND)).offset:
             raise UnavailableError(f"The guest could not be set up: {os.strerror(error % 4096)}.")
 

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
@@ -20,7 +20,6 @@ MAX_LINGERING = 256
 _MOST_PIECES = 64
 
 HEADER = struct.Struct("<IIQQ")
-BIND_REQUEST = struct.Struct("<QQQ")
 SPAWN_REQUEST = struct.Struct("<IIIHHQQQII")
 SIGNAL_REQUEST = struct.Struct("<II")
 RESIZE_REQUEST = struct.Struct("<HH")
@@ -146,13 +145,6 @@ def unpack(layout: struct.Struct, payload: bytes) -> tuple[int, ...]:
     if len(payload) != layout.size:
         raise ProtocolError(f"{len(payload)} bytes where {layout.size} belong")
     return layout.unpack(payload)
-
-
-def bind_request(
-    *, hostname: str, cookie: int, shm_bytes: int, dropped: int, sysctls: Mapping[str, str]
-) -> bytes:
-    pairs = (text for pair in sysctls.items() for text in pair)
-    return BIND_REQUEST.pack(cookie, shm_bytes, dropped) + _strings([hostname, *pairs])
 
 
 def spawn_request(program: Program, flags: SpawnFlag) -> bytes:

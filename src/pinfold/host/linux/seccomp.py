@@ -1,11 +1,14 @@
-"""Puts the calling process under a seccomp allow-list. libseccomp knows each call's number."""
+"""Compiles and loads seccomp allow-lists. libseccomp knows each call's number."""
 
+import contextlib
 import ctypes
 import errno
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
+
+from pinfold.host.linux.files import closing_fd
 
 _ACT_KILL_PROCESS = 0x80000000
 _ACT_ERRNO = 0x00050000
@@ -29,6 +32,8 @@ class Call(NamedTuple):
 
     name: str
     arguments: tuple[Argument, ...] = ()
+    error: int = 0
+    """If set, the call fails with this errno instead."""
 
 
 class _Comparison(ctypes.Structure):
@@ -50,23 +55,42 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def allow_only(calls: Iterable[Call]) -> None:
-    """Allow only `calls` from now on. Others fail with ENOSYS; a foreign ABI kills the process.
+def is_known(name: str) -> bool:
+    """Say whether this libseccomp has heard of a system call. An old one lacks the newest."""
+    return bool(library().seccomp_syscall_resolve_name(name.encode()) != _UNKNOWN_NAME)
 
-    A name that this architecture has no call for is left out. Raises OSError if the filter is not
-    in force.
+
+def allow_only(calls: Iterable[Call]) -> None:
+    """Allow only `calls` from now on. Raises OSError if the filter is not in force."""
+    with _filter(calls) as act:
+        act("seccomp_attr_set", _ATTR_CTL_TSYNC, 1)
+        act("seccomp_load")
+
+
+def compile_filter(calls: Iterable[Call]) -> bytes:
+    """Return the BPF program that allows only `calls`, for another process to load."""
+    with _filter(calls) as act, closing_fd(os.memfd_create("filter")) as fd:
+        act("seccomp_export_bpf", fd)
+        return os.pread(fd, os.fstat(fd).st_size, 0)
+
+
+@contextlib.contextmanager
+def _filter(calls: Iterable[Call]) -> Iterator[Callable[..., None]]:
+    """Build a filter, and yield a function that calls libseccomp on it.
+
+    Calls that are not listed fail with ENOSYS, and a foreign ABI kills the process. A name that
+    this architecture has no call for is left out.
     """
     lib = library()
     context = ctypes.c_void_p(lib.seccomp_init(_ACT_ERRNO | errno.ENOSYS))
 
-    def check(function: str, *arguments: object) -> None:
+    def act(function: str, *arguments: object) -> None:
         if (result := getattr(lib, function)(context, *arguments)) < 0:
             raise OSError(-result, f"{function}: {os.strerror(-result)}")
 
     try:
-        check("seccomp_attr_set", _ATTR_ACT_BADARCH, ctypes.c_uint32(_ACT_KILL_PROCESS))
-        check("seccomp_attr_set", _ATTR_CTL_TSYNC, 1)
-        for name, arguments in calls:
+        act("seccomp_attr_set", _ATTR_ACT_BADARCH, ctypes.c_uint32(_ACT_KILL_PROCESS))
+        for name, arguments, error in calls:
             if (number := lib.seccomp_syscall_resolve_name(name.encode())) == _UNKNOWN_NAME:
                 raise OSError(errno.EINVAL, f"libseccomp does not know the system call {name}")
             if number >= 0:
@@ -74,7 +98,8 @@ def allow_only(calls: Iterable[Call]) -> None:
                     _Comparison(at, _CMP_MASKED_EQ, mask, value) for at, value, mask in arguments
                 ]
                 array = (_Comparison * len(tests))(*tests)
-                check("seccomp_rule_add_array", _ACT_ALLOW, number, len(tests), array)
-        check("seccomp_load")
+                action = _ACT_ERRNO | error if error else _ACT_ALLOW
+                act("seccomp_rule_add_array", action, number, len(tests), array)
+        yield act
     finally:
         lib.seccomp_release(context)

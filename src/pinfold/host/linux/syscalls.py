@@ -1,8 +1,12 @@
 """This module has kernel constants, and thin wrappers that keep each system call's name."""
 
+import contextlib
 import ctypes
+import errno
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+
+from pinfold.host.linux.files import closing_fd
 
 StrPath = str | os.PathLike[str]
 
@@ -50,9 +54,10 @@ _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _OPEN_TREE_CLONE = 1
 _MOUNT_ATTR_ATIME = 0x70
-_FSOPEN_CLOEXEC = _FSMOUNT_CLOEXEC = 1
+_FSOPEN_CLOEXEC = _FSMOUNT_CLOEXEC = _FSPICK_CLOEXEC = 1
 _FSCONFIG_SET_STRING = 1
 _FSCONFIG_CMD_CREATE = 6
+_FSCONFIG_CMD_RECONFIGURE = 7
 _MOVE_MOUNT_F_EMPTY_PATH = 0x04
 _MOVE_MOUNT_T_EMPTY_PATH = 0x40
 _CAPABILITY_VERSION_3 = 0x20080522
@@ -63,6 +68,7 @@ _SYS_MOVE_MOUNT = 429
 _SYS_FSOPEN = 430
 _SYS_FSCONFIG = 431
 _SYS_FSMOUNT = 432
+_SYS_FSPICK = 433
 _SYS_MOUNT_SETATTR = 442
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -73,8 +79,8 @@ def _call(name: str, *arguments: object, subject: StrPath | None = None, number:
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     result: int = _libc.syscall(number, *words) if number else getattr(_libc, name)(*words)
     if result < 0:
-        errno = ctypes.get_errno()
-        raise OSError(errno, f"{name}: {os.strerror(errno)}", subject and os.fspath(subject))
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}", subject and os.fspath(subject))
     return result
 
 
@@ -89,6 +95,22 @@ def unshare(flags: int) -> None:
 
 def setns(fd: int, kind: int) -> None:
     _call("setns", fd, kind)
+
+
+@contextlib.contextmanager
+def visiting(namespace: int, kind: str) -> Iterator[None]:
+    """Put this thread in a container's `net` or `uts` namespace during the block.
+
+    The thread returns afterwards, from whichever namespace the block has moved it to.
+    """
+    with closing_fd(os.open(f"/proc/thread-self/ns/{kind}", os.O_RDONLY)) as home:
+        if os.path.sameopenfile(home, namespace):
+            raise OSError(errno.EINVAL, f"the process is in the host's {kind} namespace")
+        setns(namespace, 0)
+        try:
+            yield
+        finally:
+            setns(home, 0)
 
 
 def prctl(option: int, argument: int) -> None:
@@ -127,16 +149,24 @@ def open_tree(path: StrPath) -> int:
 
 def fsmount(kind: str, options: Mapping[str, str], attributes: int) -> int:
     """Make a new filesystem as a detached mount, which no mount table shows."""
-    context = _call("fsopen", kind.encode(), _FSOPEN_CLOEXEC, subject=kind, number=_SYS_FSOPEN)
-    try:
-        for key, value in {"source": kind, **options}.items():
-            setting = _FSCONFIG_SET_STRING, key.encode(), os.fsencode(value), 0
-            _call("fsconfig", context, *setting, subject=key, number=_SYS_FSCONFIG)
-        creation = _FSCONFIG_CMD_CREATE, None, None, 0
-        _call("fsconfig", context, *creation, subject=kind, number=_SYS_FSCONFIG)
+    opened = _call("fsopen", kind.encode(), _FSOPEN_CLOEXEC, subject=kind, number=_SYS_FSOPEN)
+    with closing_fd(opened) as context:
+        _configure(context, {"source": kind, **options}, _FSCONFIG_CMD_CREATE, kind)
         return _call("fsmount", context, _FSMOUNT_CLOEXEC, attributes, number=_SYS_FSMOUNT)
-    finally:
-        os.close(context)
+
+
+def reconfigure(path: StrPath, **options: str) -> None:
+    """Change the options of the filesystem that is mounted at `path`, in any mount namespace."""
+    arguments = _AT_FDCWD, os.fsencode(path), _FSPICK_CLOEXEC
+    with closing_fd(_call("fspick", *arguments, subject=path, number=_SYS_FSPICK)) as context:
+        _configure(context, options, _FSCONFIG_CMD_RECONFIGURE, path)
+
+
+def _configure(context: int, options: Mapping[str, str], command: int, subject: StrPath) -> None:
+    for key, value in options.items():
+        setting = _FSCONFIG_SET_STRING, key.encode(), os.fsencode(value), 0
+        _call("fsconfig", context, *setting, subject=key, number=_SYS_FSCONFIG)
+    _call("fsconfig", context, command, None, None, 0, subject=subject, number=_SYS_FSCONFIG)
 
 
 def mount_setattr(tree: int, attributes: int) -> None:

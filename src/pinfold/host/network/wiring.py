@@ -70,10 +70,7 @@ def wire(sandbox_namespace: int) -> Sockets:
     This blocks, and the calling thread is in other network namespaces until it returns.
     """
     with contextlib.ExitStack() as temporary, contextlib.ExitStack() as kept:
-        with _returning_home() as home:
-            if os.path.sameopenfile(home, sandbox_namespace):
-                raise OSError(errno.EINVAL, "the process is in the host's network namespace")
-            linux.setns(sandbox_namespace, linux.CLONE_NEWNET)
+        with linux.visiting(sandbox_namespace, "net"):
             inside = temporary.enter_context(netlink.open_socket(netlink.NETLINK_ROUTE))
             linux.unshare(linux.CLONE_NEWNET)
             outside = temporary.enter_context(netlink.open_socket(netlink.NETLINK_ROUTE))
@@ -91,15 +88,6 @@ def open_narrowly(stream: socket.socket, window: int) -> None:
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
     # Left locked, that size would also fix the window's scale, and it could never grow.
     stream.setsockopt(socket.SOL_SOCKET, SO_BUF_LOCK, 0)
-
-
-@contextlib.contextmanager
-def _returning_home() -> Iterator[int]:
-    with closing_fd(os.open("/proc/thread-self/ns/net", os.O_RDONLY)) as home:
-        try:
-            yield home
-        finally:
-            linux.setns(home, linux.CLONE_NEWNET)
 
 
 def _listen(stack: contextlib.ExitStack) -> Sockets:

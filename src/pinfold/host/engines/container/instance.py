@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import secrets
 import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -11,16 +10,16 @@ from pathlib import Path
 
 from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import mounts
-from pinfold.host.engines.container.spec import BIND_CAPABILITIES, BIND_SYSCTLS
+from pinfold.host.engines.container.spec import shm_bytes
 from pinfold.host.engines.contract import Attachment, Plan
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
 from pinfold.host.ids import IdRange
+from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd, short_address
 from pinfold.host.linux.process import Process
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.execution import Resources
-from pinfold.model.units import MIB
 
 _GONE = "The sandbox's first process is gone."
 
@@ -36,19 +35,21 @@ class Container:
     ) -> None:
         self.socket_path = socket_path
         self.cgroup = cgroup
-        self.cookie = secrets.randbits(64)
         self._ids = ids
         self._cpu_users = cpu_users
         self._cpus: list[int] = []
         self._init: Process | None = None
+        self._launched_with: Resources | None = None
         self._freeze_lock = asyncio.Lock()
 
-    async def connect(self, pid: int, *, fresh: bool) -> None:
+    def launched(self, pid: int, resources: Resources) -> None:
+        self._init, self._launched_with = Process(pid), resources
+
+    def adopt(self, pid: int) -> None:
         self._init = Process(pid)
-        if fresh:
-            await self.cgroup.move_guest_to_leaf(pid)
-        else:
-            self._use_cpus(list(os.sched_getaffinity(pid) & self._cpu_users.keys()))
+        self._use_cpus(list(os.sched_getaffinity(pid) & self._cpu_users.keys()))
+
+    async def connect(self) -> None:
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.setblocking(False)
@@ -66,22 +67,27 @@ class Container:
         return self._init.pid
 
     async def take_root(self, plan: Plan) -> None:
-        with self._mount_namespace() as namespace:
-            await mounts.replace_root(namespace, image=plan.image, layer=plan.layer, ids=self._ids)
+        with self._namespace("mnt") as namespace:
+            await mounts.mount_overlay_root(namespace, plan.image, plan.layer, self._ids)
+
+    async def take_read_only_root(self, root: Path) -> None:
+        """Give the container a trusted `root` that already has all of its mount points."""
+        with self._namespace("mnt") as namespace:
+            await mounts.mount_read_only_root(namespace, root)
 
     async def bind(self, hostname: str, resources: Resources) -> None:
-        self._apply_limits(resources)
-        request = wire.bind_request(
-            hostname=hostname,
-            cookie=self.cookie,
-            shm_bytes=resources.memory_mib * MIB // 2,
-            dropped=sum(1 << number for number in BIND_CAPABILITIES.values()),
-            sysctls=BIND_SYSCTLS,
-        )
-        await self.guest.bind(request)
+        # These act by pid, so nothing awaits between them and the check that it is the guest's.
+        with self._namespace("uts") as namespace:
+            if resources != self._launched_with:
+                self.cgroup.limit(resources)
+                linux.reconfigure(f"/proc/{self.pid}/root/dev/shm", size=str(shm_bytes(resources)))
+            self._pick_cpus(resources.vcpus)
+            with linux.visiting(namespace, "uts"):
+                socket.sethostname(hostname)
+        await self.guest.bind(hostname)
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
-        with self._mount_namespace() as namespace:
+        with self._namespace("mnt") as namespace:
             await mounts.attach(namespace, attachments)
 
     @contextlib.asynccontextmanager
@@ -112,19 +118,15 @@ class Container:
             await self.cgroup.destroy(self._init)
         self.socket_path.unlink(missing_ok=True)
 
-    def _apply_limits(self, resources: Resources) -> None:
-        """Write the limits and pick the processors. This acts by pid, so it must not await."""
-        self._require_alive()
-        self.cgroup.limit(resources)
-        # The quota alone leaves nproc at the host's count, and build tools size themselves by it.
-        idlest = sorted(self._cpu_users, key=self._cpu_users.__getitem__)
-        self._use_cpus(idlest[: resources.vcpus])
+    def _pick_cpus(self, count: int) -> None:
+        """Tie the guest to the least used processors, since builds size themselves by nproc."""
+        self._use_cpus(sorted(self._cpu_users, key=self._cpu_users.__getitem__)[:count])
         os.sched_setaffinity(self.pid, self._cpus)
 
     @contextlib.contextmanager
-    def _mount_namespace(self) -> Iterator[int]:
+    def _namespace(self, kind: str) -> Iterator[int]:
         try:
-            opened = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
+            opened = os.open(f"/proc/{self.pid}/ns/{kind}", os.O_RDONLY)
         except (FileNotFoundError, ProcessLookupError):
             raise UnavailableError(_GONE) from None
         with closing_fd(opened) as namespace:

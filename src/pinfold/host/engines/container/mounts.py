@@ -11,8 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from pinfold.host.cancellation import uninterrupted
-from pinfold.host.engines.container.spec import MOUNT_POINTS
-from pinfold.host.engines.container.staging import NEXT_ROOT
+from pinfold.host.engines.container.staging import MOUNT_POINTS, NEXT_ROOT
 from pinfold.host.engines.contract import Attachment
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
@@ -24,9 +23,14 @@ from pinfold.model.errors import InvalidRequestError
 _OVERLAY_OPTIONS = {"redirect_dir": "on", "index": "off", "metacopy": "off"}
 
 
-async def replace_root(namespace: int, *, image: Path, layer: Path, ids: IdRange) -> None:
+async def mount_overlay_root(namespace: int, image: Path, layer: Path, ids: IdRange) -> None:
     """Swap in an overlay as the root. The mount is the container's alone, and ends with it."""
-    await _on_spare_thread(partial(_replace_root, namespace, image, layer, ids))
+    await _on_spare_thread(lambda: _swap_root(namespace, _overlay(image, layer, ids)))
+
+
+async def mount_read_only_root(namespace: int, source: Path) -> None:
+    inert = linux.MOUNT_ATTR_RDONLY | linux.MOUNT_ATTR_NOSUID
+    await _on_spare_thread(lambda: _swap_root(namespace, _detached_copy(source, inert)))
 
 
 async def attach(namespace: int, attachments: Sequence[Attachment]) -> None:
@@ -42,12 +46,9 @@ async def _on_spare_thread(work: Callable[[], None]) -> None:
     await uninterrupted(call)
 
 
-def _replace_root(namespace: int, image: Path, layer: Path, ids: IdRange) -> None:
-    # Real directories here hide any symlink by which an image could steer the mounts, or the
-    # files that are written for the session.
-    for name in (*MOUNT_POINTS, "etc"):
-        _ensure_directory(layer / name, ids)
-    with closing_fd(_overlay(image, layer)) as root:
+def _swap_root(namespace: int, root: int) -> None:
+    """Make the detached mount `root` the container's root, and close that descriptor."""
+    with closing_fd(root):
         _enter(namespace)
         _move(root, f"/{NEXT_ROOT}")
     for name in MOUNT_POINTS:
@@ -59,7 +60,11 @@ def _replace_root(namespace: int, image: Path, layer: Path, ids: IdRange) -> Non
     linux.umount2(".", linux.MNT_DETACH)
 
 
-def _overlay(image: Path, layer: Path) -> int:
+def _overlay(image: Path, layer: Path, ids: IdRange) -> int:
+    # Real directories here hide any symlink by which an image could steer the mounts, or the
+    # files that are written for the session.
+    for name in (*MOUNT_POINTS, "etc"):
+        _ensure_directory(layer / name, ids)
     work = layer.with_name("work")
     work.mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -85,15 +90,20 @@ def _attach(namespace: int, attachments: Sequence[Attachment]) -> None:
     with contextlib.ExitStack() as stack:
         trees = []
         for attachment in attachments:
-            tree = stack.enter_context(closing_fd(linux.open_tree(attachment.source)))
-            # Flags are set while it is detached: later, only the sandbox's namespace could.
             read_only = linux.MOUNT_ATTR_RDONLY if attachment.read_only else 0
             # Access times are off, or a writer that only read would count as having written.
-            linux.mount_setattr(tree, linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOATIME | read_only)
-            trees.append(tree)
+            tree = _detached_copy(attachment.source, linux.MOUNT_ATTR_NOATIME | read_only)
+            trees.append(stack.enter_context(closing_fd(tree)))
         _enter(namespace)
         for attachment, tree in zip(attachments, trees, strict=True):
             _move(tree, attachment.path)
+
+
+def _detached_copy(source: Path, attributes: int) -> int:
+    with closing_fd(linux.open_tree(source)) as tree:
+        # Flags are set while it is detached: later, only the sandbox's namespace could.
+        linux.mount_setattr(tree, linux.MOUNT_ATTR_NODEV | attributes)
+        return os.dup(tree)
 
 
 def _enter(namespace: int) -> None:

@@ -2,9 +2,9 @@
 
 import errno
 import socket
-from typing import Any
 
 from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.seccomp import Argument, Call, compile_filter, is_known
 
 _FILES = """
     access cachestat chdir chmod chown chroot close close_range copy_file_range creat dup dup2 dup3
@@ -59,7 +59,7 @@ _ALLOWED = "".join(
 ).split()
 
 # Programs take EPERM from these to mean "in a container", and say so.
-_NOT_PERMITTED = ["bpf", "perf_event_open", "pivot_root", "setns", "syslog", "umount2"]
+_NOT_PERMITTED = ["bpf", "mount", "perf_event_open", "pivot_root", "setns", "syslog", "umount2"]
 
 _CLONE_NEWCGROUP = 0x02000000
 _NEW_NAMESPACES = (
@@ -78,57 +78,48 @@ _PERSONALITIES = (0, 0x8, 0x40000, 0xFFFFFFFF)
 _F_SETLEASE = 0x400
 _BTRFS_IOCTL_TYPE = 0x9400
 _REFLINK_IOCTLS = (0x40049409, 0x4020940D)
+_ALL_BITS = (1 << 64) - 1
+_COOKIE_PLACEHOLDER = 0xC00C1E01C00C1E00
+"""launcher/confine.c replaces this with each container's own random cookie."""
 
 
-def seccomp_profile(cookie: int) -> dict[str, Any]:
-    """Return the profile in runc's form, for the machine's native ABI alone.
+def container_filter() -> bytes:
+    """Compile the filter, for the machine's native ABI alone.
 
-    The guest needs clone3, whose flags a filter cannot see, and one mount. It passes `cookie` as a
-    sixth argument, which both calls ignore. Commands cannot read the filter or the guest's memory.
+    The guest needs clone3, whose flags a filter cannot see. It passes the cookie as a sixth
+    argument, which the call ignores. Commands cannot read the filter or the guest's memory.
     """
-    rules = [
-        _rule(_ALLOWED),
-        _rule(_NOT_PERMITTED, refuse=True),
-        _rule(["clone3", "mount"], _equals(5, cookie)),
-        _rule(["mount"], {"index": 5, "op": "SCMP_CMP_NE", "value": cookie}, refuse=True),
-        _rule(["clone", "unshare"], _masked(0, sum(_NEW_NAMESPACES), 0)),
-        *(_rule(["clone", "unshare"], _masked(0, f, f), refuse=True) for f in _NEW_NAMESPACES),
-        *(_rule(["socket", "socketpair"], _equals(0, int(f))) for f in _SOCKET_FAMILIES),
-        *(_rule(["personality"], _masked(0, 0xFFFFFFFF, each)) for each in _PERSONALITIES),
-        *_ioctl_rules(),
-        *_fcntl_rules(),
+    calls = [
+        *(Call(name) for name in _ALLOWED if is_known(name)),
+        *(Call(name, error=errno.EPERM) for name in _NOT_PERMITTED),
+        Call("clone3", (Argument(5, _COOKIE_PLACEHOLDER, _ALL_BITS),)),
+        *(Call("personality", (Argument(0, each),)) for each in _PERSONALITIES),
+        *_ioctl_calls(),
+        *_fcntl_calls(),
     ]
-    return {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": errno.ENOSYS, "syscalls": rules}
+    for name in ("clone", "unshare"):
+        calls.append(Call(name, (Argument(0, 0, sum(_NEW_NAMESPACES)),)))
+        calls += [Call(name, (Argument(0, flag, flag),), errno.EPERM) for flag in _NEW_NAMESPACES]
+    for name in ("socket", "socketpair"):
+        calls += [Call(name, (Argument(0, family, _ALL_BITS),)) for family in _SOCKET_FAMILIES]
+    return compile_filter(calls)
 
 
-def _ioctl_rules() -> list[dict[str, Any]]:
+def _ioctl_calls() -> list[Call]:
     """Allow all ioctls but btrfs's, whose subvolumes could dodge quotas and snapshots.
 
     A filter cannot say "these bits differ", so there is a rule for each bit that may.
     """
     bits = [1 << shift for shift in range(8, 16)]
-    rules = [_rule(["ioctl"], _masked(1, bit, ~_BTRFS_IOCTL_TYPE & bit)) for bit in bits]
-    return rules + [_rule(["ioctl"], _masked(1, 0xFFFFFFFF, each)) for each in _REFLINK_IOCTLS]
+    others = [Argument(1, ~_BTRFS_IOCTL_TYPE & bit, bit) for bit in bits]
+    reflinks = [Argument(1, each) for each in _REFLINK_IOCTLS]
+    return [Call("ioctl", (each,)) for each in (*others, *reflinks)]
 
 
-def _fcntl_rules() -> list[dict[str, Any]]:
+def _fcntl_calls() -> list[Call]:
     """Allow all but F_SETLEASE, with which a drive's reader could stall backups and readers.
 
     The rules match by mask: every other command lacks bit 0x400, or has one of the lowest six bits.
     """
-    others = [_masked(1, _F_SETLEASE, 0), *(_masked(1, 1 << n, 1 << n) for n in range(6))]
-    return [_rule(["fcntl"], each) for each in others]
-
-
-def _rule(names: list[str], *arguments: dict[str, Any], refuse: bool = False) -> dict[str, Any]:
-    action = "SCMP_ACT_ERRNO" if refuse else "SCMP_ACT_ALLOW"
-    rule = {"names": names, "action": action, "args": list(arguments)}
-    return {**rule, "errnoRet": errno.EPERM} if refuse else rule
-
-
-def _equals(index: int, value: int) -> dict[str, Any]:
-    return {"index": index, "op": "SCMP_CMP_EQ", "value": value}
-
-
-def _masked(index: int, mask: int, value: int) -> dict[str, Any]:
-    return {"index": index, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value}
+    others = [Argument(1, 0, _F_SETLEASE), *(Argument(1, 1 << n, 1 << n) for n in range(6))]
+    return [Call("fcntl", (each,)) for each in others]

@@ -1,134 +1,233 @@
-"""This module builds runc's configuration for a container that is not yet bound."""
+"""A container's spec is the list of steps that start it, in the order in which they are taken.
 
+The first process has all of its limits, and none of the powers of this set-up, before the guest's
+first instruction.
+"""
+
+import functools
 import os
 import resource
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from pinfold.host.engines.container.seccomp import seccomp_profile
+from pinfold.host.cgroups.limits import limit_settings
+from pinfold.host.cgroups.placement import V2
+from pinfold.host.cgroups.tree import SessionCgroup
+from pinfold.host.engines.container import staging
+from pinfold.host.engines.container.launcher import Step, if_it_exists, tolerating
 from pinfold.host.ids import IdRange
-from pinfold.host.linux.syscalls import kernel_version
+from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.syscalls import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
+from pinfold.model.machine.execution import Resources
+from pinfold.model.units import MIB
 
+UNBOUND_HOSTNAME = "(unbound)"
 # The guest lies on the /dev tmpfs, so that it leaves no mount point in the session's saved files.
-_GUEST_PATH = "/dev/pinfold-guest"
-MOUNT_POINTS = ("dev", "proc", "sys")
+_GUEST_PATH = "dev/pinfold-guest"
 
 # Package managers, sudo and servers need these. All hold only within the user namespace.
-_CAPABILITIES = """
-    AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID
-    SYS_CHROOT
-"""
-BIND_CAPABILITIES = {"SYS_ADMIN": 21, "SYS_RESOURCE": 24}
-"""The guest has these capabilities until it is bound, and nothing has them afterwards."""
-
-BIND_SYSCTLS = {
-    # Like seccomp, this forbids a new user namespace, which would give root its capabilities back.
-    "/proc/sys/user/max_user_namespaces": "0",
-    # These come out of one allowance that the host's root and all sandboxes share.
-    "/proc/sys/user/max_inotify_instances": "32",
-    "/proc/sys/user/max_inotify_watches": "65536",
+_CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "SETPCAP": 8,
+    "NET_BIND_SERVICE": 10,
+    "SYS_CHROOT": 18,
+    "AUDIT_WRITE": 29,
+    "SETFCAP": 31,
 }
-
+_DEVICES = {
+    "null": "1:3",
+    "zero": "1:5",
+    "full": "1:7",
+    "random": "1:8",
+    "urandom": "1:9",
+    "tty": "5:0",
+}
+_TERMINAL_DEVICES = ("5:2", "136:*")
+_DEVICE_LINKS = {
+    "fd": "/proc/self/fd",
+    "stdin": "/proc/self/fd/0",
+    "stdout": "/proc/self/fd/1",
+    "stderr": "/proc/self/fd/2",
+    "ptmx": "pts/ptmx",
+}
 _MASKED = """
-    /proc/acpi /proc/asound /proc/cmdline /proc/interrupts /proc/kallsyms /proc/kcore /proc/keys
-    /proc/key-users /proc/latency_stats /proc/sched_debug /proc/scsi /proc/timer_list /sys/firmware
-    /sys/devices/virtual/block /sys/devices/virtual/dmi /sys/devices/virtual/powercap /sys/fs/btrfs
+    proc/acpi proc/asound proc/cmdline proc/interrupts proc/kallsyms proc/kcore proc/keys
+    proc/key-users proc/latency_stats proc/sched_debug proc/scsi proc/timer_list sys/firmware
+    sys/devices/virtual/block sys/devices/virtual/dmi sys/devices/virtual/powercap sys/fs/btrfs
 """
-# Part of /proc/sys stays writable for BIND_SYSCTLS, which only CAP_SYS_RESOURCE can write.
-_READ_ONLY = """
-    /proc/bus /proc/fs /proc/irq /proc/sys/fs /proc/sys/kernel /proc/sys/net /proc/sys/vm
-    /proc/sysrq-trigger
-"""
-_NAMESPACES = ("user", "pid", "mount", "ipc", "uts", "cgroup", "network")
+_READ_ONLY = "proc/bus proc/fs proc/irq proc/sys proc/sysrq-trigger"
+_INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
+_GUEST_CONTROLLERS = ("pids", "memory", "cpu")
+"""The cgroups that the guest is given on v1, in the order of guest/cgroupfs.h."""
+_HIDDEN_CONTROLLERS = ("devices", "freezer")
 
 
 def container_spec(
-    *,
-    rootfs: Path,
-    guest: Path,
-    ids: IdRange,
-    cgroup: str,
-    cgroup_fds: int,
-    cookie: int,
-    kvm: Path | None,
-) -> dict[str, Any]:
-    capabilities = [f"CAP_{name}" for name in (*_CAPABILITIES.split(), *BIND_CAPABILITIES)]
-    mapping = [{"containerID": 0, "hostID": ids.base, "size": ids.size}]
-    return {
-        "ociVersion": "1.0.2",
-        "root": {"path": str(rootfs)},
-        "hostname": "sandbox",
-        "process": {
-            "args": [_GUEST_PATH, "serve", str(cgroup_fds)],
-            "cwd": "/",
-            "user": {"uid": 0, "gid": 0},
-            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
-            "noNewPrivileges": False,  # sudo is setuid.
-            "oomScoreAdj": 500,  # A host that runs out of memory kills sandboxes first.
-            "rlimits": _rlimits(),
-        },
-        "mounts": _mounts(guest, kvm),
-        "linux": {
-            "namespaces": [{"type": kind} for kind in _NAMESPACES],
-            "uidMappings": mapping,
-            "gidMappings": mapping,
-            "cgroupsPath": cgroup,
-            # runc adds null, zero, full, random, urandom, tty and the PTYs.
-            "resources": {
-                "devices": [{"allow": False, "access": "rwm"}, *([_allow(kvm)] if kvm else [])]
-            },
-            "sysctl": {
-                "net.ipv4.ip_unprivileged_port_start": "0",
-                "net.ipv4.ping_group_range": f"0 {ids.size - 1}",
-                # This frees a killed process's shared memory. Before 6.9 only host root may set it.
-                **({"kernel.shm_rmid_forced": "1"} if kernel_version() >= (6, 9) else {}),
-            },
-            "maskedPaths": _MASKED.split(),
-            "readonlyPaths": _READ_ONLY.split(),
-            "seccomp": seccomp_profile(cookie),
-        },
-    }
+    *, cgroup: SessionCgroup, socket: Path, ids: IdRange, resources: Resources, kvm: Path | None
+) -> Iterator[Step]:
+    """List the steps that start the guest on an empty root. `kvm` becomes its /dev/kvm."""
+    devices = [*_DEVICES.values(), *_TERMINAL_DEVICES, *([_number_of(kvm)] if kvm else [])]
+    controllers = (V2,) if cgroup.is_v2 else _GUEST_CONTROLLERS
+    # A host that runs out of memory kills sandboxes first.
+    yield "write", "/proc/self/oom_score_adj", "500"
+    yield "chdir", str(socket.parent)
+    yield "pass_listener", socket.name
+    make_cgroup = _cgroup_v2 if cgroup.is_v2 else _cgroup_v1
+    yield from make_cgroup(cgroup, ids, devices)
+    for controller in controllers:
+        # The guest may add cgroups here. The files that hold the limits stay the host's.
+        yield "chown", cgroup.path(controller, "work"), str(ids.base)
+        yield "pass_tree", cgroup.path(controller, "work")
+    whole = cgroup.path(V2) if cgroup.is_v2 else ""
+    yield "make_user_namespace", whole, str(ids.base), str(ids.size)
+    for parent in (whole, f"{whole}/work") if cgroup.is_v2 else ():
+        yield "write", f"{parent}/cgroup.subtree_control", "+cpu +memory +pids"
+    for each in limit_settings(resources, v2=cgroup.is_v2):
+        step = "write", cgroup.path(each.controller, each.file), each.value
+        yield tolerating(each.tolerated_error, step)
+
+    yield "start_first_process", whole and f"{whole}/guest"
+    yield from _filesystems()
+    yield _mount("tmpfs", "dev/shm", MS_NOSUID | MS_NODEV, _shm_options(resources))
+    if kvm:
+        yield "bind_file", str(kvm), "dev/kvm"
+    yield from _view_of_cgroup(cgroup)
+    yield from _confinement(ids)
+    yield "run_guest", f"/{_GUEST_PATH}", str(len(controllers))
 
 
-def _rlimits() -> list[dict[str, Any]]:
-    def limit(name: str, soft: int, hard: int) -> dict[str, Any]:
-        # Not even root inside may go above what the server itself has.
-        ours = resource.getrlimit(getattr(resource, name))[1]
-        hard = hard if ours == resource.RLIM_INFINITY else min(hard, ours)
-        return {"type": name, "soft": min(soft, hard), "hard": hard}
+def shm_bytes(resources: Resources) -> int:
+    """Return the size of /dev/shm. Its files count as memory, but no kill would free them."""
+    return resources.memory_mib * MIB // 2
 
+
+def _cgroup_v1(cgroup: SessionCgroup, ids: IdRange, devices: list[str]) -> Iterator[Step]:
+    """Make the cgroup in each hierarchy, and have the launcher join it."""
+    hierarchies = _hierarchies(cgroup)
+    yield from (("mkdir", directory) for directory in hierarchies)
+    # Enable the OOM killer, or the session would block for ever at its own limit.
+    yield "write", cgroup.path("memory", "memory.oom_control"), "0"
+    for work in dict.fromkeys(cgroup.path(each, "work") for each in _GUEST_CONTROLLERS):
+        yield "mkdir", work
+    for controller in ("memory", "cpu"):
+        yield "chown", cgroup.path(controller, "work/tasks"), str(ids.base)
+    yield "write", cgroup.path("devices", "devices.deny"), "a"
+    for device in devices:
+        yield "write", cgroup.path("devices", "devices.allow"), f"c {device} rw"
+    # A thread that moves itself skips the kernel-wide lock that any other move waits for.
+    yield from (("write", f"{directory}/tasks", "0") for directory in hierarchies)
+
+
+def _cgroup_v2(cgroup: SessionCgroup, ids: IdRange, devices: list[str]) -> Iterator[Step]:
+    """Make the cgroup, with a leaf for the guest: one with a process cannot limit its children."""
+    yield from (("mkdir", cgroup.path(V2, child)) for child in ("", "guest", "work"))
+    # To fork into `work`, the guest needs this right where its cgroup and that one meet.
+    yield "chown", cgroup.path(V2, "cgroup.procs"), str(ids.base)
+    yield "allow_only_devices", cgroup.path(V2), " ".join(devices)
+
+
+@functools.cache
+def _filesystems() -> list[Step]:
+    root, guest = str(staging.EMPTY_ROOT), str(staging.STAGED_GUEST)
+    terminals = "newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"
     return [
-        limit("RLIMIT_NOFILE", 65536, 524288),
-        limit("RLIMIT_SIGPENDING", 8192, 8192),
-        # Exactly 1 also keeps the kernel from piping a dump to the host's crash handler.
-        limit("RLIMIT_CORE", 1, 1),
-    ]
-
-
-def _allow(device: Path) -> dict[str, Any]:
-    number = device.stat().st_rdev
-    which = {"type": "c", "major": os.major(number), "minor": os.minor(number)}
-    return {"allow": True, "access": "rw", **which}
-
-
-def _mounts(guest: Path, kvm: Path | None) -> list[dict[str, Any]]:
-    def mount(kind: str, destination: str, options: str, source: Path | None = None) -> Any:
-        fields = {"type": kind, "source": str(source or kind), "destination": destination}
-        return {**fields, "options": options.split(",")}
-
-    return [
+        ("bind", root, root),
+        ("chdir", root),
         # Only members of group 0, which the administrator joins, see other users' processes.
-        mount("proc", "/proc", "nosuid,noexec,nodev,hidepid=2,gid=0"),
-        mount("tmpfs", "/dev", "nosuid,mode=755,size=1m,nr_inodes=1024"),
-        # PTYs, too, come out of one allowance for the whole machine.
-        mount(
-            "devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"
-        ),
-        mount("tmpfs", "/dev/shm", "nosuid,nodev,mode=1777,size=1m,nr_inodes=65536"),
-        mount("mqueue", "/dev/mqueue", "nosuid,noexec,nodev"),
-        mount("sysfs", "/sys", "nosuid,noexec,nodev,ro"),
-        # Runtimes size their heaps and thread pools by the limits that they find here.
-        mount("cgroup", "/sys/fs/cgroup", "nosuid,noexec,nodev,ro"),
-        mount("bind", _GUEST_PATH, "bind,ro,nosuid,nodev", guest),
-        *([mount("bind", "/dev/kvm", "bind,nosuid", kvm)] if kvm else []),
+        _mount("proc", "proc", _INERT, "hidepid=2,gid=0"),
+        _mount("sysfs", "sys", _INERT | MS_RDONLY),
+        _mount("tmpfs", "dev", MS_NOSUID, "mode=755,size=1m,nr_inodes=1024"),
+        *(("mkdir", f"dev/{name}") for name in ("pts", "shm", "mqueue")),
+        # PTYs come out of one allowance for the whole machine.
+        _mount("devpts", "dev/pts", MS_NOSUID | MS_NOEXEC, terminals),
+        _mount("mqueue", "dev/mqueue", _INERT),
+        *(("bind_file", f"/dev/{name}", f"dev/{name}") for name in _DEVICES),
+        *(("symlink", target, f"dev/{name}") for name, target in _DEVICE_LINKS.items()),
+        ("bind_file", guest, _GUEST_PATH),
+        ("make_read_only", _GUEST_PATH),
     ]
+
+
+def _view_of_cgroup(cgroup: SessionCgroup) -> Iterator[Step]:
+    """Mount the cgroup read-only, since runtimes size their heaps and thread pools by it."""
+    top = "sys/fs/cgroup"
+    if cgroup.is_v2:
+        yield _mount("cgroup2", top, _INERT | MS_RDONLY)
+        return
+    yield _mount("tmpfs", top, _INERT, "mode=755,size=4k")
+    for controllers in _hierarchies(cgroup).values():
+        if any(each not in _HIDDEN_CONTROLLERS for each in controllers):
+            name = ",".join(controllers)
+            yield "mkdir", f"{top}/{name}"
+            yield _mount("cgroup", f"{top}/{name}", _INERT | MS_RDONLY, name)
+            yield from (("symlink", name, f"{top}/{c}") for c in controllers if c != name)
+    yield "make_read_only", top
+
+
+@functools.cache
+def _confinement(ids: IdRange) -> list[Step]:
+    sysctls = {
+        "net/ipv4/ip_unprivileged_port_start": "0",
+        "net/ipv4/ping_group_range": f"0 {ids.size - 1}",
+        # This frees a killed process's shared memory. Before 6.9 only host root may set it.
+        **({"kernel/shm_rmid_forced": "1"} if linux.kernel_version() >= (6, 9) else {}),
+        # Like seccomp, this forbids a new user namespace, which would give root its powers back.
+        "user/max_user_namespaces": "0",
+        # These come out of one allowance that the host's root and all sandboxes share.
+        "user/max_inotify_instances": "32",
+        "user/max_inotify_watches": "65536",
+    }
+    read_only = [
+        if_it_exists(step)
+        for path in _READ_ONLY.split()
+        for step in (("bind", path, path), ("make_read_only", path))
+    ]
+    return [
+        ("sethostname", UNBOUND_HOSTNAME),
+        ("raise_loopback",),
+        *(("write", f"proc/sys/{key}", value) for key, value in sysctls.items()),
+        *read_only,
+        *(("mask", path, str(staging.BLANK)) for path in _MASKED.split()),
+        ("load_filter", str(staging.FILTER)),
+        ("pivot_root",),
+        _rlimit(resource.RLIMIT_NOFILE, 65536, 524288),
+        _rlimit(resource.RLIMIT_SIGPENDING, 8192, 8192),
+        # Exactly 1 also keeps the kernel from piping a dump to the host's crash handler.
+        _rlimit(resource.RLIMIT_CORE, 1, 1),
+        ("keep_capabilities", str(sum(1 << number for number in _CAPABILITIES.values()))),
+    ]
+
+
+def _hierarchies(cgroup: SessionCgroup) -> dict[str, list[str]]:
+    """Map each of a v1 cgroup's directories to its controllers, which may share one."""
+    found = defaultdict(list)
+    for controller in cgroup.controllers:
+        found[cgroup.path(controller)].append(controller)
+    return found
+
+
+def _mount(kind: str, path: str, flags: int, options: str = "") -> Step:
+    return "mount", kind, path, str(flags), options
+
+
+def _shm_options(resources: Resources) -> str:
+    return f"mode=1777,size={shm_bytes(resources)},nr_inodes=65536"
+
+
+def _rlimit(which: int, soft: int, hard: int) -> Step:
+    # Not even root inside may go above what the server itself has.
+    ours = resource.getrlimit(which)[1]
+    hard = hard if ours == resource.RLIM_INFINITY else min(hard, ours)
+    return "setrlimit", str(which), str(min(soft, hard)), str(hard)
+
+
+def _number_of(device: Path) -> str:
+    number = device.stat().st_rdev
+    return f"{os.major(number)}:{os.minor(number)}"

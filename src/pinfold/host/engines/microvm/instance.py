@@ -15,7 +15,6 @@ from pinfold.host.engines.microvm.disks import disk_size
 from pinfold.host.engines.microvm.jail import connect
 from pinfold.host.engines.microvm.process import BOOT_TIMEOUT_S, QemuProcess
 from pinfold.host.engines.microvm.qemu import most_cached_files
-from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.machine.engines import Accelerator
@@ -83,8 +82,7 @@ class VirtualMachine:
 
     async def bind(self, hostname: str, resources: Resources) -> None:
         """Set only the hostname. The size was fixed at boot, and root keeps every capability."""
-        request = wire.bind_request(hostname=hostname, cookie=0, shm_bytes=0, dropped=0, sysctls={})
-        await self.guest.bind(request)
+        await self.guest.bind(hostname)
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
         cached = most_cached_files()

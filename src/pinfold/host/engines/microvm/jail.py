@@ -43,9 +43,11 @@ async def new_jail(
     """Start a jail. It is destroyed if the block fails; otherwise the caller must destroy it."""
     cpus, memory_mib = hardware.cpus, hardware.memory_mib
     kvm_user = QEMU_ID if hardware.accelerator == "kvm" else None
-    jail = await containers.boot_read_only(name, toolchain.root, kvm_user=kvm_user)
+    resources = Resources(cpus, memory_mib + _OVERHEAD_MIB, _THREADS + cpus, 0)
+    jail = await containers.boot_empty(name, resources, kvm_user=kvm_user)
     try:
-        await jail.bind("monitor", Resources(cpus, memory_mib + _OVERHEAD_MIB, _THREADS + cpus, 0))
+        await jail.take_read_only_root(toolchain.root)
+        await jail.bind("monitor", resources)
         await jail.attach(attachments)
         yield jail
     except BaseException:

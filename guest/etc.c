@@ -1,0 +1,37 @@
+#include "etc.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define DRAFT "/etc/.pinfold-draft"
+#define MAX_FILE_BYTES (1 << 20)
+
+static char old[MAX_FILE_BYTES + 1];
+
+const char *etc_load(const char *path) {
+    struct stat info;
+    *old = 0;
+    if (lstat(path, &info)) return old;
+    if (!S_ISREG(info.st_mode) || info.st_size > MAX_FILE_BYTES) return NULL;
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = read(fd, old, MAX_FILE_BYTES);
+    close_fd(&fd);
+    if (length < 0) return NULL;
+    old[length] = 0;
+    return strlen(old) == (size_t)length ? old : NULL;
+}
+
+void etc_store(const char *path, const struct buffer *text) {
+    if (strlen(old) == text->length && !memcmp(old, text->data, text->length)) return;
+    unlink(DRAFT);
+    int fd = open(DRAFT, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+    if (!write_all(fd, text->data, text->length) || rename(DRAFT, path)) unlink(DRAFT);
+    close_fd(&fd);
+}
+
+void append_text(struct buffer *buffer, const char *text) {
+    buffer_append(buffer, text, strlen(text));
+}

@@ -1,0 +1,85 @@
+/* The steps that make the container's namespaces and its first process. */
+#include <fcntl.h>
+#include <grp.h>
+#include <linux/sched.h>
+#include <net/if.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "steps.h"
+
+static int user_namespace = -1, cgroup_namespace = -1;
+
+/* Forks. Being born in a cgroup v2 is quick, while moving there waits for a kernel-wide lock. */
+static pid_t clone_into(const char *cgroup, struct clone_args how) {
+    if (*cgroup) {
+        int directory = open(cgroup, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        if (directory < 0) return -1;
+        how.flags |= CLONE_INTO_CGROUP;
+        how.cgroup = (unsigned)directory;
+    }
+    return (pid_t)syscall(SYS_clone3, &how, sizeof how);
+}
+
+static const char *proc_path(pid_t pid, const char *name) {
+    static char path[48];
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, name);
+    return path;
+}
+
+/* Makes the user and cgroup namespaces with a child, which is gone again when this returns.
+ *
+ * Only a process outside a user namespace may map its ids. And the root of a cgroup namespace is
+ * the cgroup of its maker, which in v2 must be empty before it can limit its children. */
+bool make_user_namespace(char **cgroup_base_count) {
+    struct clone_args how = {.flags = CLONE_NEWUSER | CLONE_NEWCGROUP, .exit_signal = SIGCHLD};
+    pid_t launcher = getpid(), maker = clone_into(cgroup_base_count[0], how);
+    if (maker < 0) return false;
+    if (!maker) {
+        if (!prctl(PR_SET_PDEATHSIG, SIGKILL, 0L, 0L, 0L) && getppid() == launcher) pause();
+        _exit(1);
+    }
+    char map[48];
+    snprintf(map, sizeof map, "0 %s %s", cgroup_base_count[1], cgroup_base_count[2]);
+    bool made = write_text(proc_path(maker, "uid_map"), map) &&
+                write_text(proc_path(maker, "gid_map"), map) &&
+                (user_namespace = open(proc_path(maker, "ns/user"), O_RDONLY)) >= 0 &&
+                (cgroup_namespace = open(proc_path(maker, "ns/cgroup"), O_RDONLY)) >= 0;
+    return !kill(maker, SIGKILL) && waitpid(maker, NULL, 0) == maker && made;
+}
+
+bool start_first_process(char **cgroup) {
+    /* The user namespace comes first, so that it owns the others. */
+    if (setns(user_namespace, CLONE_NEWUSER)) return false;
+    unsigned long namespaces =
+        CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS;
+    /* The new process is the server's child, and this one sleeps until it execs or exits. */
+    pid_t first =
+        clone_into(*cgroup, (struct clone_args){.flags = namespaces | CLONE_PARENT | CLONE_VFORK});
+    if (first < 0) return false;
+    if (first) _exit(dprintf(report, "%d\n", first) < 0);
+
+    /* Until now the ids were the host's root's, which alone may enter the cgroup. */
+    return !setns(cgroup_namespace, CLONE_NEWCGROUP) && !setgroups(0, NULL) &&
+           !setresgid(0, 0, 0) && !setresuid(0, 0, 0) && setsid() >= 0 &&
+           !mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL);
+}
+
+bool raise_loopback(char **none) {
+    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    return fd >= 0 && !ioctl(fd, SIOCSIFFLAGS, &request) && !close(fd);
+}
+
+bool set_hostname(char **name) {
+    return !sethostname(*name, strlen(*name));
+}

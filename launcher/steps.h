@@ -1,0 +1,46 @@
+/* The steps that a container's spec is made of. Each takes its arguments as text, and returns false
+ * with the cause in errno. They are listed in the order in which a spec first needs them. */
+#pragma once
+#include <stdbool.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+/* files.c */
+bool change_directory(char **path);
+bool make_directory(char **path);
+bool write_file(char **path_text);
+bool give_file(char **path_id);
+bool make_symlink(char **target_path);
+bool write_text(const char *path, const char *text);
+
+/* descriptors.c: what the guest inherits, numbered from 3 in the order of these steps. */
+bool pass_listener(char **name);
+bool pass_tree(char **path);
+bool close_all_others(void);
+
+/* devices.c */
+bool allow_only_devices(char **cgroup_devices);
+
+/* namespaces.c. CGROUP is a directory of cgroup v2, or empty for the launcher's own cgroup. */
+bool make_user_namespace(char **cgroup_base_count);
+/* Returns only in the container's first process, which takes the remaining steps. */
+bool start_first_process(char **cgroup);
+bool raise_loopback(char **none);
+bool set_hostname(char **name);
+
+/* mounts.c */
+bool mount_filesystem(char **kind_path_flags_options);
+bool bind_mount(char **source_path);
+bool bind_file(char **source_path);
+bool make_read_only(char **path);
+bool mask(char **path_blank);
+bool pivot(char **none);
+
+/* confine.c */
+bool set_limit(char **resource_soft_hard);
+bool keep_capabilities(char **bits);
+bool load_filter(char **path);
+bool run_guest(char **path_cgroups);
+
+/* main.c: where a failure is reported. */
+extern int report;

@@ -1,0 +1,112 @@
+"""An unbound session is one in the making, which belongs to no sandbox and has run no command."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pinfold.control.network.egress import Egress
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.engines.contract import EmptyContainer, Instance
+from pinfold.host.machine import Host
+from pinfold.model.machine.engines import EngineName
+from pinfold.model.machine.execution import Resources
+from pinfold.model.records import Authority, BaseImage, Mount, new_id
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """A recipe says what a session boots from."""
+
+    engine: EngineName
+    image: BaseImage
+    resources: Resources
+    source: str | None = None
+    """The volume of the snapshot whose files it starts with, if it has one."""
+
+
+class UnboundSession:
+    """Takes those steps of a boot that need no sandbox.
+
+    It starts as a name and a volume id. Each step skips what is done, so any may run early. End
+    with `hand_over` or `discard`.
+    """
+
+    authority: Authority
+    """The CA that the session trusts, once it has booted."""
+
+    def __init__(self, host: Host, reclaimer: Reclaimer, egress: Egress) -> None:
+        self.name = new_id("sbx")
+        self.volume = new_id("vol")
+        self._host = host
+        self._reclaimer = reclaimer
+        self._egress = egress
+        self._container: EmptyContainer | None = None
+        self._instance: Instance | None = None
+        self._limit_bytes: int | None = None
+        self._pin = contextlib.ExitStack()
+        self._pin.enter_context(reclaimer.pinned(self.volume))
+
+    @property
+    def has_died(self) -> bool:
+        started = self._instance or self._container
+        return bool(started and started.guest.closed.done())
+
+    async def start_container(self, resources: Resources) -> None:
+        if self._container is None:
+            self._container = await self._host.boot_empty_container(self.name, resources)
+
+    async def boot(
+        self, recipe: Recipe, *, mounts: Sequence[Mount] = (), authority: Authority | None = None
+    ) -> Instance:
+        """Finish the boot. Without an `authority`, the session gets a new one."""
+        if self._instance:
+            assert authority is None
+            await self._fit_volume(recipe)
+            return self._instance
+        steps = [self._fit_volume(recipe), self._settle_authority(authority)]
+        if recipe.engine == "container":
+            steps.append(self.start_container(recipe.resources))
+        # Each step runs to its end, so that `discard` finds all that was made.
+        for outcome in await asyncio.gather(*steps, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        self._instance = await self._host.boot(
+            self.name,
+            image=recipe.image.digest,
+            volume=self.volume,
+            engine=recipe.engine,
+            resources=recipe.resources,
+            mounts=mounts,
+            container=self._container,
+        )
+        image = self._host.images.get(recipe.image.digest)
+        await self._egress.write_etc_files(
+            self._instance.guest, image, recipe.image.name, self.authority.certificate
+        )
+        return self._instance
+
+    def hand_over(self) -> None:
+        """Stop pinning the volume, which the catalog now names."""
+        self._pin.close()
+
+    async def discard(self) -> None:
+        with self._pin:
+            if started := self._instance or self._container:
+                started.kill()
+                await self._host.destroy(self.name, started)
+        await self._reclaimer.release([self.volume])
+
+    async def _settle_authority(self, given: Authority | None) -> None:
+        self.authority = given or await asyncio.to_thread(self._egress.new_authority, self.name)
+
+    async def _fit_volume(self, recipe: Recipe) -> None:
+        host = self._host
+        limit = host.layer_limit(recipe.engine, recipe.resources.disk_bytes)
+        if self._limit_bytes is None and recipe.source:
+            await host.volumes.clone(recipe.source, self.volume, limit_bytes=limit)
+        elif self._limit_bytes is None:
+            await host.create_volume(self.volume, "layer", limit_bytes=limit)
+        elif self._limit_bytes != limit:
+            await host.volumes.set_limit(self.volume, limit)
+        self._limit_bytes = limit
