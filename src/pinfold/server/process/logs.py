@@ -13,6 +13,8 @@ from pinfold.model.units import KIB, MIB
 FILE_BYTES = 16 * MIB
 OLDER_FILES = 3
 _MAX_FIELD_CHARACTERS = 16 * KIB
+_MAX_LINE_BYTES = 2 * 12 * _MAX_FIELD_CHARACTERS + 4 * KIB
+"""A line has two long fields, and JSON may take twelve bytes for a character."""
 
 
 class JsonLines(logging.Formatter):
@@ -41,6 +43,10 @@ class LogFiles(logging.handlers.RotatingFileHandler):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, maxBytes=FILE_BYTES, backupCount=OLDER_FILES)
+
+    def shouldRollover(self, record: logging.LogRecord) -> bool:  # noqa: N802
+        """Leave room for the longest line. The base class would format each line twice."""
+        return self.stream is not None and self.stream.tell() > FILE_BYTES - _MAX_LINE_BYTES
 
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
         """Drop the line silently if the disk is full, since a complaint would need that disk."""

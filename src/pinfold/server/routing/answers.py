@@ -20,13 +20,14 @@ R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 T = TypeVar("T")
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _SENT_AS_NULL = frozenset({"exitCode", "next"})
 """The fields that are sent as null. Others are left out, since Vercel's JS client rejects null."""
 
 
 def encode(document: object) -> bytes:
     """Encode JSON in ASCII, since Vercel's CLI corrupts a character that is split across chunks."""
-    return json.dumps(document, separators=(",", ":")).encode()
+    return _ENCODER.encode(document).encode()
 
 
 def without_absent(**members: object) -> Json:

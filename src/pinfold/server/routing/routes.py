@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from fastapi.dependencies.utils import get_flat_params
@@ -152,9 +153,22 @@ class RouteTable:
         self._routes: dict[str, list[tuple[_AnyRoute, str, Access]]] = {}
         for method, template, route, access in list_routes(routes):
             self._routes.setdefault(method, []).append((route, f"{method} {template}", access))
+        self._patterns = {
+            method: _any_of(route.path_regex for route, _, _ in found)
+            for method, found in self._routes.items()
+        }
 
     def find(self, method: str, path: str) -> MatchedRoute:
-        for route, name, access in self._routes.get(method, ()):
-            if found := route.path_regex.match(path):
-                return MatchedRoute(name, access, found.groupdict(), route)
-        return _NO_ROUTE
+        if method not in self._patterns or not (found := self._patterns[method].match(path)):
+            return _NO_ROUTE
+        assert found.lastindex
+        route, name, access = self._routes[method][found.lastindex - 1]
+        parameters = route.path_regex.match(path)
+        assert parameters
+        return MatchedRoute(name, access, parameters.groupdict(), route)
+
+
+def _any_of(patterns: Iterable[re.Pattern[str]]) -> re.Pattern[str]:
+    """Join patterns into one, in which the only group that matches tells the first that does."""
+    unnamed = (re.sub(r"\(\?P<\w+>", "(?:", each.pattern) for each in patterns)
+    return re.compile("|".join(f"{each}()" for each in unnamed))
