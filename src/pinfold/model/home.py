@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,8 +77,7 @@ def process_identity(pid: int) -> str | None:
     return f"{boot}:{state.started_at}" if (state := process_state(pid)) else None
 
 
-@dataclass(frozen=True, slots=True)
-class RunningServer:
+class RunningServer(NamedTuple):
     """This holds what a server announces in `server.json` once it takes requests."""
 
     pid: int

@@ -5,11 +5,16 @@ from contextlib import closing
 
 import pytest
 
-from pinfold.control.catalog.search import search_sandboxes
+from pinfold.control.catalog.search import (
+    SandboxFilter,
+    SnapshotFilter,
+    search_sandboxes,
+    search_snapshots,
+)
 from pinfold.control.commands.history import CommandHistory
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.settings import Settings
-from pinfold.model.records import Authority, Command, PageRequest, Sandbox
+from pinfold.model.records import Authority, Command, PageRequest, Sandbox, Snapshot
 from tests.support.catalogs import open_catalog
 
 pytestmark = pytest.mark.anyio
@@ -27,12 +32,23 @@ def add(catalog, sandboxes):
     return catalog.write(lambda t: [t.sandboxes.insert(each) for each in sandboxes], sync=False)
 
 
-def search(catalog, prefix=None, **tags):
-    found = search_sandboxes(catalog.read, "p", PageRequest(3), prefix, list(tags.items()))
+def snapshot(name, parent=None, *, project="p", volume="volume"):
+    rest = "manual", "region", "tiny", "digest", volume, 0, 0, 0, 0, 0
+    return Snapshot(name, project, None, f"of-{name}", "session", parent, *rest)
+
+
+def search_among_snapshots(catalog, **wanted):
+    found = search_snapshots(catalog.read, "p", PageRequest(9), SnapshotFilter(**wanted))
     return [each.id for each in found.items]
 
 
-def steps(catalog, **query):
+def search(catalog, prefix="", snapshot_ids=(), **tags):
+    wanted = SandboxFilter(prefix, tuple(tags.items()), snapshot_ids)
+    found = search_sandboxes(catalog.read, "p", PageRequest(3), wanted)
+    return [each.id for each in found.items]
+
+
+def steps(catalog, search=search, **query):
     taken, driver = [], catalog.read.connection.connection.driver_connection
     driver.set_progress_handler(lambda: taken.append(1), 10)
     search(catalog, **query)
@@ -59,6 +75,42 @@ async def test_a_search_costs_no_more_among_more_sandboxes(catalog):
     newest = ["p-many-9999", "p-many-9998", "p-many-9997"]
     assert [search(catalog, **query) for query in queries] == [["p-rare"]] * 2 + [newest] * 2
     assert search(catalog, "ma", kind="rare") == search(catalog, "ra", kind="many") == []
+
+
+async def test_who_resumes_from_a_snapshot_costs_no_more_among_more_sandboxes(catalog):
+    def resuming(name, snapshot_id, project="p"):
+        return dataclasses.replace(sandbox(name, project=project), snapshot_id=snapshot_id)
+
+    await add(catalog, [resuming("a", "one"), resuming("b", "two"), resuming("c", "one", "q")])
+    before = steps(catalog, snapshot_ids=("one", "two"))
+    await add(catalog, [resuming(f"other-{n}", f"other-{n}") for n in range(600)])
+    assert steps(catalog, snapshot_ids=("one", "two")) < 1.3 * before
+    assert search(catalog, snapshot_ids=("one", "two")) == ["p-b", "p-a"]
+
+
+async def test_a_search_of_snapshots_costs_no_more_among_more(catalog):
+    def add_all(snapshots):
+        return catalog.write(lambda t: [t.snapshots.insert(each) for each in snapshots])
+
+    family = [
+        snapshot("a", "forgotten"),
+        snapshot("b", "forgotten", volume=None),
+        snapshot("c", "b"),
+    ]
+    await add_all([*family, snapshot("d", "c", project="q"), snapshot("e")])
+    expected = [
+        ({"family_of": "a"}, ["c", "b", "a"]),
+        ({"family_of": "c", "is_deleted": False}, ["c", "a"]),
+        ({"family_of": "e"}, ["e"]),
+        ({"family_of": "d"}, []),
+        ({"sandbox_name": "of-b", "is_deleted": True}, ["b"]),
+        ({"sandbox_name": "of-b", "is_deleted": False}, []),
+    ]
+    before = [steps(catalog, search_among_snapshots, **query) for query, _ in expected]
+    await add_all([snapshot(f"other-{n}") for n in range(600)])
+    for (query, found), earlier in zip(expected, before, strict=True):
+        assert search_among_snapshots(catalog, **query) == found
+        assert steps(catalog, search_among_snapshots, **query) <= 1.3 * earlier + 2, query
 
 
 async def test_the_index_of_tags_follows_changes_and_deletions(catalog):

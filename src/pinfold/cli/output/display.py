@@ -1,15 +1,15 @@
 """Prints for people and for scripts. Any text shown may come from a sandbox, so it is escaped."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from itertools import zip_longest
 from typing import Protocol, TypeVar
 
 from pinfold.model.units import SECOND_MS, format_duration
-
-_UNLIMITED_WIDTH = 1_000_000
 
 
 class Record(Protocol):
@@ -24,6 +24,8 @@ R = TypeVar("R", bound=Record)
 
 def printable(text: str) -> str:
     """Return `text` as one line, with control and other unprintable characters escaped."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -44,18 +46,25 @@ def print_json(document: object) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table, with a dash for None. No row is wrapped, so that ids can be copied."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    table = [headings, *(["-" if c is None else printable(str(c)) for c in row] for row in rows)]
+    widths = [max(map(_columns_taken, column)) for column in zip_longest(*table, fillvalue="")]
 
-    table = Table(*headings, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
-    console = Console(width=_UNLIMITED_WIDTH)
-    with console.capture() as drawn:
-        console.print(table)
-    for line in drawn.get().splitlines():
-        print(line.rstrip())
+    def line(cells: Sequence[str]) -> str:
+        spaces = (width - _columns_taken(cell) for cell, width in zip(cells, widths, strict=False))
+        return "  ".join(c + " " * n for c, n in zip(cells, spaces, strict=True)).rstrip()
+
+    head, *body = map(line, table)
+    if sys.platform != "win32" and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+        head = f"\x1b[1m{head}\x1b[0m"
+    print("\n".join([head, *body]))
+
+
+def _columns_taken(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # It is slow to import.
+
+    return cell_len(text)
 
 
 def print_record(record: Record, line: str, as_json: bool) -> None:

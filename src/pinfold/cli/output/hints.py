@@ -4,43 +4,42 @@ import re
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from pinfold.cli.output.display import notify
-from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.model.errors import PinfoldError
 from pinfold.model.units import format_size
-from pinfold.sdk.network.egress import NetworkSuggestion
 from pinfold.sdk.network.policy import is_cidr
 from pinfold.sdk.records import Reason
+from pinfold.sdk.sandbox.options import SandboxInfo
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
-from pinfold.sdk.storage.drives import Drive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client
+
+if TYPE_CHECKING:  # It is slow to import, and only a failure needs it.
+    from pinfold.sdk.network.egress import NetworkSuggestion
 
 _EXPECTED = ("stopped", "snapshot", "timeout")
 _NEARLY_FULL = 0.95
 
 
-def unexpected_ending(sandbox: Sandbox) -> Reason | None:
+def unexpected_ending(info: SandboxInfo) -> Reason | None:
     """Return why a sandbox stopped, or None if it runs, was stopped on request or timed out."""
-    if sandbox.info.status == "running":
-        return None
-    try:
-        latest = next(sandbox.sessions(), None)
-    except NotFoundError:  # It has just been removed.
-        return None
-    reason = latest.stop_reason if latest else None
+    reason = info.stop_reason
     return reason if reason and reason.code not in _EXPECTED else None
 
 
 def mention_ending(sandbox: Sandbox) -> Sandbox:
     """Say why a sandbox stopped unexpectedly. Call this before a resume hides the cause."""
-    if reason := unexpected_ending(sandbox):
+    if reason := unexpected_ending(sandbox.info):
         notify(f"Sandbox {sandbox.name} had stopped. {reason.message}")
     return sandbox
 
 
 def mention_full_drives(mounts: Iterable[Mount], client: Client) -> None:
     """After a failure, name the drives that are nearly full: programs report that obscurely."""
+    from pinfold.sdk.storage.drives import Drive
+
     for mount in mounts:
         if mount.read_only or mount.discard:
             continue
@@ -78,7 +77,7 @@ def mention_refusals(sandbox: Sandbox) -> None:
             notify(". ".join(reversed(said)))
 
 
-def refused_hosts(suggestion: NetworkSuggestion) -> list[str]:
+def refused_hosts(suggestion: "NetworkSuggestion") -> list[str]:
     """List the refused hosts that are safe to suggest.
 
     The sandbox chose these names, and one with a comma or a star would allow more than itself.

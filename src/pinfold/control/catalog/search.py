@@ -1,34 +1,61 @@
-"""This module finds a project's sandboxes by name and tag, quickly even among very many."""
+"""This module finds a project's sandboxes and snapshots, quickly even among very many."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from pinfold.control.catalog import schema
 from pinfold.control.catalog.database import Tables
-from pinfold.model.records import Page, PageRequest, Sandbox
+from pinfold.model.records import Page, PageRequest, Sandbox, Snapshot
 
 _FEW = 500
 
 
+@dataclass(frozen=True, slots=True)
+class SandboxFilter:
+    """Says which sandboxes to list. A part that is empty admits all."""
+
+    prefix: str = ""
+    tags: tuple[tuple[str, str], ...] = ()
+    snapshot_ids: tuple[str, ...] = ()
+    """A sandbox's current snapshot must be one of these."""
+
+    def matches(self, sandbox: Sandbox) -> bool:
+        return (
+            sandbox.name.startswith(self.prefix)
+            and set(self.tags) <= sandbox.config.tags.items()
+            and (not self.snapshot_ids or sandbox.snapshot_id in self.snapshot_ids)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotFilter:
+    """Says which snapshots to list. A part that is None admits all."""
+
+    sandbox_name: str | None = None
+    is_deleted: bool | None = None
+    family_of: str | None = None
+    """The id of a snapshot, with which they must share an ancestor."""
+
+
 def search_sandboxes(
-    tables: Tables,
-    project: str,
-    page: PageRequest,
-    prefix: str | None,
-    tags: Sequence[tuple[str, str]],
+    tables: Tables, project: str, page: PageRequest, wanted: SandboxFilter
 ) -> Page[Sandbox]:
-    """Return a page of the sandboxes that have a prefix and tags.
+    """Return a page of the sandboxes that pass a filter.
 
     With few matches it is faster to fetch and sort them, and with many to scan in page order.
     SQLite cannot predict which case applies, so this counts each index's matches first.
     """
-    rows, tag = tables.sandboxes, schema.sandbox_tags.c
+    rows, tag, prefix = tables.sandboxes, schema.sandbox_tags.c, wanted.prefix
     conditions, lookups = rows.starting_with("name", prefix), []
+    if wanted.snapshot_ids:
+        resumes = rows.c.snapshot_id.in_(wanted.snapshot_ids)
+        lookups.append(sa.select(rows.c.id).where(resumes))
+        conditions += [resumes, _unindexed(rows.c.project) == project]
     if prefix:
         named = rows.c.name.between(prefix, prefix + "\U0010ffff")
         lookups.append(sa.select(rows.c.id).where(rows.c.project == project, named))
-    for key, value in tags:
+    for key, value in wanted.tags:
         tagged = (tag.project == project) & (tag.key == key) & (tag.value == value)
         lookups.append(sa.select(tag.sandbox_id).where(tagged))
         conditions.append(sa.exists().where(tagged, tag.sandbox_id == rows.c.id))
@@ -38,3 +65,37 @@ def search_sandboxes(
             # Filtering by project too would make SQLite scan the index of all its sandboxes.
             return rows.page(page, rows.c.id.in_(ids), *conditions)
     return rows.page(page, *conditions, project=project)
+
+
+def search_snapshots(
+    tables: Tables, project: str, page: PageRequest, wanted: SnapshotFilter
+) -> Page[Snapshot]:
+    """Return a page of the snapshots that pass a filter."""
+    rows, conditions = tables.snapshots, []
+    named = {"sandbox_name": wanted.sandbox_name} if wanted.sandbox_name else {}
+    if wanted.is_deleted is not None:
+        volume = _unindexed(rows.c.volume)
+        conditions.append(volume.is_(None) if wanted.is_deleted else volume.is_not(None))
+    if wanted.family_of is None:
+        return rows.page(page, *conditions, project=project, **named)
+    in_family = rows.c.id.in_(_family(project, wanted.family_of))
+    return rows.page(page, in_family, _unindexed(rows.c.project) == project, *conditions, **named)
+
+
+def _family(project: str, snapshot_id: str) -> sa.Select[tuple[str]]:
+    """Select the ids of a snapshot's ancestors and of all that descend from them.
+
+    The oldest ancestor's row may have been forgotten. Its children still name it, which is enough.
+    """
+    c = schema.snapshots.c
+    own = sa.select(c.id).where(c.id == snapshot_id, c.project == project)
+    line = own.cte("line", recursive=True)
+    line = line.union(sa.select(c.parent_id).where(c.id == line.c.id))
+    family = sa.select(line.c.id).cte("family", recursive=True)
+    family = family.union(sa.select(c.id).where(c.parent_id == family.c.id))
+    return sa.select(family.c.id)
+
+
+def _unindexed(column: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
+    """Keep SQLite from choosing a column's index, where another one narrows the search more."""
+    return column.concat("")

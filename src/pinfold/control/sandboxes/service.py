@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from pinfold.control.catalog import Catalog, Transaction
-from pinfold.control.catalog.search import search_sandboxes
+from pinfold.control.catalog.search import SandboxFilter, search_sandboxes
 from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.events import notices
 from pinfold.control.network.egress import Egress
@@ -14,6 +14,7 @@ from pinfold.control.network.previews import Previews
 from pinfold.control.sandboxes.configuration import ConfigChanges, apply_changes, check_timeout
 from pinfold.control.sandboxes.pending import PendingBoots
 from pinfold.control.sandboxes.policies import Policies
+from pinfold.control.sandboxes.stops import Stop, stops_of
 from pinfold.control.sessions.boot import Booter, draft_session
 from pinfold.control.sessions.engines import require_changeable, require_same_engine
 from pinfold.control.sessions.registry import Sessions
@@ -89,24 +90,19 @@ class Sandboxes:
     def by_id(self, sandbox_id: str) -> Sandbox | None:
         return self._catalog.read.sandboxes.first(id=sandbox_id)
 
-    async def page(
-        self, project: str, page: PageRequest, *, prefix: str | None, tags: list[tuple[str, str]]
-    ) -> Page[Sandbox]:
+    def stops(self, sandboxes: Sequence[Sandbox]) -> list[Stop]:
+        return stops_of(self._catalog.read, sandboxes)
+
+    async def page(self, project: str, page: PageRequest, wanted: SandboxFilter) -> Page[Sandbox]:
         """List sandboxes. Those still being created come first, on top of the page's limit."""
         pending = [] if page.cursor else self._pending.being_created(project)
-        if not prefix and not tags and page.sort_by in _INDEXED_ORDERS:
+        if wanted == SandboxFilter() and page.sort_by in _INDEXED_ORDERS:
             found = self._catalog.read.sandboxes.page(page, project=project)
         else:
             found = await self._catalog.scan(
-                lambda tables: search_sandboxes(tables, project, page, prefix, tags)
+                lambda tables: search_sandboxes(tables, project, page, wanted)
             )
-        matching = [
-            each
-            for each in pending
-            if each.name.startswith(prefix or "")
-            and set(tags) <= each.config.tags.items()
-            and not self.by_id(each.id)
-        ]
+        matching = [each for each in pending if wanted.matches(each) and not self.by_id(each.id)]
         return Page(matching + found.items, found.next)
 
     async def resume(self, project: str, name: str) -> tuple[Sandbox, bool]:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from pinfold.control.capacity.quotas import Quotas, require_disk_space
 from pinfold.control.catalog import Catalog, Tables, Transaction, schema
+from pinfold.control.catalog.search import SnapshotFilter, search_snapshots
 from pinfold.control.events import notices
 from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import Reclaimer
@@ -101,9 +102,8 @@ class Snapshots:
             )
         return found
 
-    def page(self, project: str, sandbox: str | None, page: PageRequest) -> Page[Snapshot]:
-        named = {"sandbox_name": sandbox} if sandbox else {}
-        found = self._catalog.read.snapshots.page(page, project=project, **named)
+    async def page(self, project: str, page: PageRequest, wanted: SnapshotFilter) -> Page[Snapshot]:
+        found = await self._catalog.scan(lambda t: search_snapshots(t, project, page, wanted))
         return Page([self.with_expiry(each) for each in found.items], found.next)
 
     def tree(

@@ -1,13 +1,12 @@
 """Defines the presets, which name commonly allowed hosts, and says where providers' keys go."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 REGISTRIES = ("pypi", "npm", "apt")
 """The presets whose hosts are whatever the image's own pip, npm and apt would use."""
 
 
-@dataclass(frozen=True, slots=True)
-class Provider:
+class Provider(NamedTuple):
     """A provider serves models. Its key is added to inference calls, never to account calls."""
 
     host: str

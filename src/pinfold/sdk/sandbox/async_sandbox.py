@@ -10,7 +10,6 @@ from pinfold.sdk.commands.command import DEFAULT_MAX_OUTPUT, AsyncCommand, Async
 from pinfold.sdk.commands.launch import attach, command_body, detach
 from pinfold.sdk.commands.results import Result
 from pinfold.sdk.content import Content
-from pinfold.sdk.files.operations import AsyncFiles
 from pinfold.sdk.network.ports import LOOPBACK, LocalAddress, forwarding, preview_url
 from pinfold.sdk.records import SessionInfo, parse
 from pinfold.sdk.sandbox.options import (
@@ -40,8 +39,12 @@ from pinfold.sdk.values import (
 if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     from pinfold.sdk.accounts.groups import AsyncGroups
     from pinfold.sdk.accounts.users import AsyncUsers
+    from pinfold.sdk.files.operations import AsyncFiles
     from pinfold.sdk.network.egress import AsyncNetwork
     from pinfold.sdk.terminals.terminal import AsyncTerminals
+
+_MOST_TAGS = 5
+"""The most tags that the server filters by."""
 
 
 @final
@@ -127,8 +130,9 @@ class AsyncSandbox:
     ) -> AsyncGenerator["AsyncSandbox", None]:
         """List the sandboxes that have all of `tags`: newest first, or by name given a `prefix`."""
         api, wanted = Api.of(client), dict(tags or {}).items()
-        # The server filters by one tag only.
-        query = {"tags": next((f"{key}:{value}" for key, value in wanted), None)}
+        query: dict[str, object] = {
+            "tags": [f"{key}:{value}" for key, value in wanted][:_MOST_TAGS]
+        }
         if prefix:
             query |= {"namePrefix": prefix, "sortBy": "name", "sortOrder": "asc"}
         async for raw in api.pages(SANDBOXES, "sandboxes", query):
@@ -153,8 +157,10 @@ class AsyncSandbox:
         return self._created
 
     @property
-    def files(self) -> AsyncFiles:
+    def files(self) -> "AsyncFiles":
         """Reads, writes and copies its files."""
+        from pinfold.sdk.files.operations import AsyncFiles
+
         return AsyncFiles(self._link)
 
     @property

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, cast,
 from pinfold.model.units import MIB
 from pinfold.sdk.network.policy import NetworkPolicy, policy_body
 from pinfold.sdk.network.secrets import Secret
-from pinfold.sdk.records import Record, Wire, split_annotation
+from pinfold.sdk.records import Reason, Record, Wire, split_annotation
 from pinfold.sdk.sandbox.sources import GitSource, TarballSource, source_body
 from pinfold.sdk.storage.mounts import Mount, Mounts, mounts_body, parse_mounts
 from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
@@ -134,6 +134,8 @@ class SandboxInfo(Record):
     """When its session will time out."""
     files_expire_at: Annotated[datetime | None, Wire("pinfoldFilesExpireAt")]
     """When a stopped sandbox's snapshot expires, if it was given an expiry."""
+    stop_reason: Annotated[Reason | None, Wire("pinfoldStopReason")]
+    """Why its latest session ended, unless that is running."""
 
 
 def options_body(options: Mapping[str, Any]) -> dict[str, Any]:

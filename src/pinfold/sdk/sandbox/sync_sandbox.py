@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Final, Self, final
 
 from pinfold.sdk.commands.command import Command, Output
-from pinfold.sdk.files.operations import Files
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.options import SandboxInfo
 from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
@@ -25,6 +24,7 @@ from pinfold.sdk.transport.facade import (
 if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     from pinfold.sdk.accounts.groups import Groups
     from pinfold.sdk.accounts.users import Users
+    from pinfold.sdk.files.operations import Files
     from pinfold.sdk.network.egress import Network
     from pinfold.sdk.terminals.terminal import Terminals
 
@@ -55,8 +55,10 @@ class Sandbox(Facade[AsyncSandbox]):
     created: Final[bool] = mirrored(AsyncSandbox.created)
 
     @property
-    def files(self) -> Files:
+    def files(self) -> "Files":
         """Reads, writes and copies its files."""
+        from pinfold.sdk.files.operations import Files
+
         return Files(self._inner.files)
 
     @property

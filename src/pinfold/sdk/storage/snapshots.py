@@ -7,8 +7,9 @@ from datetime import datetime
 from typing import Annotated, Final, final
 
 from pinfold.sdk.records import Record, Wire, parse
+from pinfold.sdk.session import SANDBOXES
 from pinfold.sdk.storage.archives import Archive, receive_archive, send_archive
-from pinfold.sdk.transport.api import Api, Call
+from pinfold.sdk.transport.api import PAGE_SIZE, Api, Call
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import (
     Facade,
@@ -70,9 +71,9 @@ class AsyncSnapshot:
         """
         api = Api.of(client)
         name = None if sandbox is None else segment(sandbox)  # An empty one would match them all.
-        async for raw in api.pages(SNAPSHOTS, "snapshots", {"name": name}):
-            if deleted or raw["status"] != "deleted":
-                yield AsyncSnapshot(api, raw)
+        query = {"name": name, "pinfoldStatus": None if deleted else "created"}
+        async for raw in api.pages(SNAPSHOTS, "snapshots", query):
+            yield AsyncSnapshot(api, raw)
 
     @staticmethod
     async def import_archive(archive: Archive, *, client: Client | None = None) -> "AsyncSnapshot":
@@ -99,7 +100,8 @@ class AsyncSnapshot:
     async def tree(self) -> Sequence[SnapshotInfo]:
         """List its whole family, deleted ones too: each snapshot, then its descendants by age."""
         # The API's own tree gives one line of descent, and only some of the branches off it.
-        pages = self._api.pages(SNAPSHOTS, "snapshots", {"sortOrder": "asc"})
+        query = {"pinfoldFamilyOf": self.id, "sortOrder": "asc"}
+        pages = self._api.pages(SNAPSHOTS, "snapshots", query)
         known = {raw["id"]: parse(SnapshotInfo, raw) async for raw in pages}
         children = defaultdict(list)
         for each in known.values():
@@ -156,6 +158,17 @@ class Snapshot(Facade[AsyncSnapshot]):
 async def find_snapshot(api: Api, snapshot_id: str) -> AsyncSnapshot:
     answer = await api.json(Call("GET", f"{SNAPSHOTS}/{segment(snapshot_id)}"))
     return AsyncSnapshot(api, answer["snapshot"])
+
+
+async def sandboxes_resuming(api: Api, snapshot_ids: Sequence[str]) -> dict[str, list[str]]:
+    """Map each of the ids to the names of the sandboxes that would resume from that snapshot."""
+    names: dict[str, list[str]] = {each: [] for each in snapshot_ids}
+    distinct = [*names]
+    for start in range(0, len(distinct), PAGE_SIZE):
+        query = {"pinfoldSnapshotId": distinct[start : start + PAGE_SIZE]}
+        async for raw in api.pages(SANDBOXES, "sandboxes", query):
+            names[raw["currentSnapshotId"]].append(raw["name"])
+    return names
 
 
 def id_of(snapshot: Snapshot | AsyncSnapshot | str) -> str:

@@ -27,7 +27,7 @@ from pinfold.sdk.values import Json, present
 ANSWER_TIMEOUT_SECONDS = 300.0
 MAX_JSON_BYTES = 64 * MIB
 _MAX_ERROR_BYTES = 64 * KIB
-_PAGE_SIZE = 100
+PAGE_SIZE = 100
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 1.0
 
@@ -160,7 +160,7 @@ class Api:
         cursor = None
         while True:
             page = await self.json(
-                Call("GET", path, {**query, "limit": _PAGE_SIZE, "cursor": cursor})
+                Call("GET", path, {**query, "limit": PAGE_SIZE, "cursor": cursor})
             )
             for item in page[key]:
                 yield item
@@ -264,7 +264,8 @@ def _request(call: Call, token: str, watch: Watch) -> Request:
         name: json.dumps(value) if isinstance(value, bool) else value
         for name, value in present(**call.query or {}).items()
     }
-    target = f"{call.path}?{urlencode(query, errors='surrogateescape')}" if query else call.path
+    encoded = urlencode(query, doseq=True, errors="surrogateescape")
+    target = f"{call.path}?{encoded}" if encoded else call.path
     return Request(call.method, target, headers, body, call.timeout, watch)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import gc
 import json
 import logging
@@ -118,7 +117,7 @@ def _announced(home: Path, server: RunningServer) -> Generator[None]:
     """Tell local clients, and systemd, that the server takes requests."""
     path = announcement_path(home)
     draft = path.with_suffix(".new")
-    draft.write_text(json.dumps(dataclasses.asdict(server)))
+    draft.write_text(json.dumps(server._asdict()))
     draft.replace(path)
     _notify(f"READY=1\nSTATUS=Serving at {server.url}")
     try:

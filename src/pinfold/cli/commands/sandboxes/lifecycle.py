@@ -49,8 +49,8 @@ def ls(
 
 
 def _row(sandbox: Sandbox) -> tuple[str, ...]:
-    info, ending = sandbox.info, unexpected_ending(sandbox)
-    notes = [ending.code] if ending else []
+    info = sandbox.info
+    notes = [ending.code] if (ending := unexpected_ending(info)) else []
     if info.files_expire_at:
         notes.append(f"files expire in {until(info.files_expire_at)}")
     return (

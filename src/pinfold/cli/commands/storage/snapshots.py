@@ -23,8 +23,10 @@ from pinfold.cli.output.questions import confirm
 from pinfold.model.errors import NotFoundError
 from pinfold.model.units import format_size
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
-from pinfold.sdk.storage.snapshots import Snapshot, SnapshotInfo
+from pinfold.sdk.storage.snapshots import Snapshot, SnapshotInfo, sandboxes_resuming
+from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.client import Client
+from pinfold.sdk.transport.facade import blocking_api
 
 Id = Annotated[str, argument("ID", "The snapshot's id, from `pinfold snapshot ls`.")]
 
@@ -67,8 +69,9 @@ def ls(
     elif quiet:
         print_names(info.id for info in found)
     else:
-        resumers = _resumers(client)
-        print_table(_HEADINGS, ((info.id, *_details(info, resumers)) for info in found))
+        listed = [*found]
+        resumers = _resumers([info.id for info in listed], client)
+        print_table(_HEADINGS, ((info.id, *_details(info, resumers)) for info in listed))
 
 
 def tree(
@@ -81,7 +84,7 @@ def tree(
     if as_json:
         print_json([info.raw for info in family])
         return
-    resumers = _resumers(client)
+    resumers = _resumers([info.id for info in family], client)
     rows = zip(_branches(family), family, strict=True)
     print_table(_HEADINGS, ((lead + info.id, *_details(info, resumers)) for lead, info in rows))
 
@@ -114,21 +117,17 @@ def _branches(family: Sequence[SnapshotInfo]) -> Iterator[str]:
         yield indent + lead
 
 
-def _resumers(client: Client) -> dict[str | None, list[str]]:
-    """Map each snapshot's id to the sandboxes that would resume from it."""
-    resumers: dict[str | None, list[str]] = {}
-    for sandbox in Sandbox.list(client=client):
-        resumers.setdefault(sandbox.info.snapshot_id, []).append(sandbox.name)
-    return resumers
+def _resumers(snapshot_ids: Sequence[str], client: Client) -> dict[str, list[str]]:
+    return finish(sandboxes_resuming(blocking_api(client), snapshot_ids))
 
 
-def _details(info: SnapshotInfo, resumers: dict[str | None, list[str]]) -> tuple[str, ...]:
+def _details(info: SnapshotInfo, resumers: dict[str, list[str]]) -> tuple[str, ...]:
     if info.status == "deleted":
         size, expires = "deleted", "-"
     else:
         size = format_size(info.size)
         expires = until(info.expires_at) if info.expires_at else "never"
-    used_by = " ".join(resumers.get(info.id, ()))
+    used_by = " ".join(resumers[info.id])
     return info.sandbox or "-", info.origin, size, ago(info.created_at), expires, used_by
 
 
@@ -145,11 +144,11 @@ def rm(
     agent run would resume from needs --force.
     """
     client = connect()
-    resumers = {} if force else _resumers(client)
 
     def delete(snapshot_id: str) -> None:
         snapshot = Snapshot.get(snapshot_id, client=client)
-        if snapshot.info.status != "deleted" and (names := resumers.get(snapshot.id)):
+        may_matter = not force and snapshot.info.status != "deleted"
+        if may_matter and (names := _resumers([snapshot.id], client)[snapshot.id]):
             for name in names:
                 require_no_work_in_snapshot(snapshot.id, Sandbox.get(name, client=client))
             if not yes:

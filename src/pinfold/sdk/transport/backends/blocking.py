@@ -15,7 +15,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 from urllib.parse import SplitResult, unquote
 
 from pinfold.model.units import KIB
@@ -178,7 +178,9 @@ def _transport_error(error: Exception) -> TransportError:
 
 
 def _connect(origin: Origin, proxy: SplitResult | None) -> socket.socket:
-    address = (proxy.hostname, proxy.port or 80) if proxy else (origin.host, origin.port)
+    # Given text, `getaddrinfo` loads the IDNA codec. An origin's host is already encoded.
+    direct: Any = origin.host.encode(), origin.port
+    address = (proxy.hostname, proxy.port or 80) if proxy else direct
     try:
         with ExitStack() as undo:
             connection = socket.create_connection(address, CONNECT_TIMEOUT_SECONDS)

@@ -40,7 +40,7 @@ class Origin(NamedTuple):
     def parse(cls, url: str) -> "Origin":
         try:
             parts = urlsplit(url.strip())
-            host = (parts.hostname or "").encode("idna").decode()
+            host = _in_ascii(parts.hostname or "")
             extras = parts.path.strip("/") or parts.query or "@" in parts.netloc
             default_port = _DEFAULT_PORTS[parts.scheme]
             if host and host.isprintable() and " " not in host and not extras:
@@ -104,6 +104,14 @@ class Origin(NamedTuple):
                 return bool(unused.getsockname()[0] == address[0])
         except OSError:
             return False
+
+
+def _in_ascii(host: str) -> str:
+    """Encode a host's name. An IPv4 address goes without the codec, which is slow to load."""
+    try:
+        return str(ipaddress.IPv4Address(host))
+    except ValueError:
+        return host.encode("idna").decode()
 
 
 @cache

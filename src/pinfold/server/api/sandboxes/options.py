@@ -17,7 +17,7 @@ from pinfold.server.api.network_policy import PolicyBody
 from pinfold.server.api.sandboxes.mounts import Mount, Mounts
 from pinfold.server.api.sessions import Machine, Route
 from pinfold.server.routing import fields
-from pinfold.server.routing.answers import Reader, Shape
+from pinfold.server.routing.answers import Reader, Reason, Shape
 from pinfold.server.routing.fields import Body
 
 
@@ -178,6 +178,8 @@ class Sandbox(Machine):
     current_snapshot_id: str | None = read(lambda s: s.snapshot_id)
     pinfold_files_expire_at: int | None
     """When the snapshot that a stopped sandbox would resume from expires, if it does."""
+    pinfold_stop_reason: Reason | None
+    """Why its latest session ended, unless that is running."""
     status_updated_at: int
     failover_regions: tuple[str, ...] = read(lambda s: s.config.failover_regions)
     tags: dict[str, str] = read(lambda s: s.config.tags)

@@ -5,12 +5,14 @@ and limits.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Annotated, Literal, cast
 
 from fastapi import Query
 from pydantic.alias_generators import to_snake
 from starlette.responses import Response
 
+from pinfold.control.catalog.search import SandboxFilter
 from pinfold.control.sandboxes.creation import StartingPoint
 from pinfold.model import records
 from pinfold.model.errors import InvalidRequestError
@@ -19,8 +21,8 @@ from pinfold.server.api.sandboxes.options import CreateBody, ForkBody, Sandbox, 
 from pinfold.server.api.sessions import Route, Session, preview_routes
 from pinfold.server.api.storage.snapshots import Snapshot
 from pinfold.server.routing.access import Scope, acts, reads, require_project, require_sandbox
-from pinfold.server.routing.answers import Answer, Json, Pagination
-from pinfold.server.routing.call import Call, CallContext, NamePrefix, Paging
+from pinfold.server.routing.answers import Answer, Json, Pagination, Reason
+from pinfold.server.routing.call import MAX_PAGE, Call, CallContext, NamePrefix, Paging
 from pinfold.server.routing.routes import SANDBOXES, SESSION, Routes
 
 routes = Routes("sandboxes")
@@ -35,22 +37,24 @@ Sandboxes = Answer("Sandboxes", sandboxes=list[Sandbox], pagination=Pagination)
 Stopped = Answer("Stopped", session=Session, sandbox=Sandbox, snapshot=(Snapshot, None))
 
 
-def _present(
-    call: CallContext, sandbox: records.Sandbox, snapshot: records.Snapshot | None = None
-) -> Json:
-    """Build a sandbox's JSON. Pass a `snapshot` that is at hand, to save reading it again."""
-    live = call.plane.sessions.live.get(sandbox.session_id)
-    if not sandbox.snapshot_id or sandbox.status not in ("stopped", "failed"):
-        snapshot = None
-    elif not snapshot or snapshot.id != sandbox.snapshot_id:
-        snapshot = call.plane.snapshots.find(call.project, sandbox.snapshot_id)
-    shown = Sandbox.of(
-        sandbox,
-        expires_at=live.record.deadline if live and sandbox.status == "running" else None,
-        pinfold_files_expire_at=snapshot.expires_at if snapshot and snapshot.volume else None,
-        routes=preview_routes(call, sandbox.id),
-    )
-    return cast("Json", shown)
+def _present_each(call: CallContext, sandboxes: Sequence[records.Sandbox]) -> list[Sandbox]:
+    shown = []
+    for sandbox, stop in zip(sandboxes, call.plane.sandboxes.stops(sandboxes), strict=True):
+        live = call.plane.sessions.live.get(sandbox.session_id)
+        shown.append(
+            Sandbox.of(
+                sandbox,
+                expires_at=live.record.deadline if live and sandbox.status == "running" else None,
+                pinfold_files_expire_at=stop.files_expire_at,
+                pinfold_stop_reason=Reason.maybe(stop.reason),
+                routes=preview_routes(call, sandbox.id),
+            )
+        )
+    return shown
+
+
+def _present(call: CallContext, sandbox: records.Sandbox) -> Json:
+    return cast("Json", _present_each(call, [sandbox])[0])
 
 
 def _full(call: CallContext, sandbox: records.Sandbox, *, resumed: bool | None = None) -> Response:
@@ -90,15 +94,21 @@ async def list_sandboxes(
     sort_by: Annotated[SortBy, Query(alias="sortBy")] = "createdAt",
     prefix: NamePrefix = None,
     tags: Annotated[list[str] | None, Query(max_length=5, description="Each is KEY:VALUE.")] = None,
+    snapshot_ids: Annotated[
+        list[str] | None, Query(alias="pinfoldSnapshotId", max_length=MAX_PAGE)
+    ] = None,
 ) -> Response:
-    """List sandboxes. Those still being created lead the first page, on top of its `limit`."""
+    """List sandboxes. Those still being created lead the first page, on top of its `limit`.
+
+    `pinfoldSnapshotId`, which may be repeated, keeps those whose current snapshot is one of these.
+    """
     if any(":" not in tag for tag in tags or ()):
         raise InvalidRequestError("tags: write it as KEY:VALUE.")
     page = dataclasses.replace(page, sort_by=to_snake(sort_by).removeprefix("current_"))
-    wanted = [tag.partition(":")[::2] for tag in tags or ()]
-    found = await call.plane.sandboxes.page(call.project, page, prefix=prefix, tags=wanted)
-    shown = [_present(call, each) for each in found.items]
-    return Sandboxes(sandboxes=shown, pagination=Pagination.of(found))
+    pairs = tuple(tag.partition(":")[::2] for tag in tags or ())
+    wanted = SandboxFilter(prefix or "", pairs, tuple(snapshot_ids or ()))
+    found = await call.plane.sandboxes.page(call.project, page, wanted)
+    return Sandboxes(sandboxes=_present_each(call, found.items), pagination=Pagination.of(found))
 
 
 @routes.add("GET", SANDBOX, reads(Scope.USER, "sandbox.resume"), Full)
@@ -168,5 +178,5 @@ async def stop_session(call: Call, session_id: str) -> Response:
     saved = None
     if session.ending and session.ending.snapshot and session.latest_snapshot_id:
         saved = call.plane.snapshots.find(call.project, session.latest_snapshot_id)
-    shown = _present(call, sandbox, saved)
+    shown = _present(call, sandbox)
     return Stopped(session=Session.of(session), sandbox=shown, snapshot=Snapshot.maybe(saved))

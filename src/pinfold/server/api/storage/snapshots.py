@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from fastapi import Query
 from starlette.responses import Response
 
+from pinfold.control.catalog.search import SnapshotFilter
 from pinfold.control.storage import snapshots
 from pinfold.model import records
 from pinfold.model.machine.engines import EngineName
@@ -21,6 +22,7 @@ routes = Routes("snapshots")
 SNAPSHOTS = SANDBOXES + "/snapshots"
 SNAPSHOT = SNAPSHOTS + "/{snapshot_id}"
 _MAX_NODES = 10
+_Status = Literal["created", "deleted"]
 
 
 class Snapshot(Shape[records.Snapshot]):
@@ -31,7 +33,7 @@ class Snapshot(Shape[records.Snapshot]):
     source_session_id: str = read(lambda s: s.session_id)
     source_sandbox_name: str | None = read(lambda s: s.sandbox_name)
     region: str
-    status: Literal["created", "deleted"] = read(lambda s: "created" if s.volume else "deleted")
+    status: _Status = read(lambda s: "created" if s.volume else "deleted")
     size_bytes: int
     image: str = read(lambda s: s.image_name)
     image_digest: str
@@ -84,9 +86,20 @@ async def take_snapshot(call: Call, session_id: str, body: SnapshotBody | None =
 
 
 @routes.add("GET", SNAPSHOTS, reads(Scope.PROJECT), Snapshots)
-async def list_snapshots(call: Call, page: Paging, name: str | None = None) -> Response:
-    """List the project's snapshots, or those of the sandbox `name`."""
-    found = call.plane.snapshots.page(call.project, name, page)
+async def list_snapshots(
+    call: Call,
+    page: Paging,
+    name: str | None = None,
+    status: Annotated[_Status | None, Query(alias="pinfoldStatus")] = None,
+    family_of: Annotated[fields.Identifier | None, Query(alias="pinfoldFamilyOf")] = None,
+) -> Response:
+    """List the project's snapshots, or those of the sandbox `name`.
+
+    `pinfoldStatus` keeps those of one status. `pinfoldFamilyOf` takes a snapshot's id, and keeps
+    that snapshot, its ancestors and all that descend from them.
+    """
+    wanted = SnapshotFilter(name, status == "deleted" if status else None, family_of)
+    found = await call.plane.snapshots.page(call.project, page, wanted)
     return Snapshots(snapshots=Snapshot.each(found.items), pagination=Pagination.of(found))
 
 
