@@ -5,15 +5,10 @@ command and a snapshot of its own, which is the most that they can weigh on the 
 """
 
 import dataclasses
-import os
-import sqlite3
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial
-from pathlib import Path
 
+from benchmarks.copies import control_server, multiplied
 from benchmarks.footprint import Footprint
 from benchmarks.installation import SANDBOXES, Installation, installation
 from benchmarks.rows import AnyRow, Row
@@ -23,8 +18,6 @@ IDLE = 500
 ENDED = 100_000
 _PAGE = 20
 _TIMEOUT_MS = 4 * 3_600_000
-_MS_BETWEEN_ENDED = 5000
-"""So they span six days, and none is old enough to be collected."""
 _LISTS = {
     "list of sandboxes": SANDBOXES,
     "list of sessions": f"{SANDBOXES}/sessions",
@@ -60,9 +53,9 @@ class _Subject:
         assert page["pagination"]["count"] == _PAGE
 
     def restart(self, stopwatch: Stopwatch) -> None:
-        _server(self.pinfold.home, "stop")
+        control_server(self.pinfold.home, "stop")
         with stopwatch():
-            _server(self.pinfold.home, "start")
+            control_server(self.pinfold.home, "start")
         self.pinfold = Installation(self.pinfold.home)
         self.pinfold.run(self._own, "true")
 
@@ -113,37 +106,9 @@ def _beside(rows: list[Row], alone: Row) -> list[Row]:
 
 
 def _with_history(pinfold: Installation, count: int) -> Installation:
-    """Copies of the rows that one real sandbox left, since so many boots would take hours."""
     progress(f"  {count:,} ended sessions")
     created = pinfold.create(tags={"kind": "ended"})
     pinfold.run(created, "true")
     snapshot = pinfold.on_session(created, "stop")["snapshot"]
     pinfold.call("DELETE", f"{SANDBOXES}/snapshots/{snapshot['id']}")
-    _server(pinfold.home, "stop")
-    with closing(sqlite3.connect(pinfold.home / "catalog/catalog.db")) as catalog, catalog:
-        for table in ("sandboxes", "sessions", "commands", "snapshots"):
-            _multiply(catalog, table, count)
-    _server(pinfold.home, "start")
-    return Installation(pinfold.home)
-
-
-def _multiply(catalog: sqlite3.Connection, table: str, count: int) -> None:
-    def copied(column: str) -> str:
-        if column.endswith(("id", "sandbox_name")) or column == "name":
-            return f"{column} || printf('%06d', n)"
-        if column.endswith("_at"):
-            return f"{column} - ({count} - n) * {_MS_BETWEEN_ENDED}"
-        return f'"{column}"'
-
-    columns = [row[1] for row in catalog.execute(f"PRAGMA table_info({table})")]
-    catalog.execute(
-        "WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies LIMIT ?) "
-        f"INSERT INTO {table} SELECT {', '.join(map(copied, columns))} FROM {table}, copies",
-        [count - 1],
-    )
-
-
-def _server(home: Path, verb: str) -> None:
-    argv = [sys.executable, "-m", "pinfold", "server", verb]
-    env = {**os.environ, "PINFOLD_HOME": str(home)}
-    subprocess.run(argv, env=env, stdout=subprocess.DEVNULL, check=True)
+    return multiplied(pinfold, count)
