@@ -24,9 +24,10 @@ def pinfold():
 def leaves(command=None, path=()):
     """The words that name each command, such as ("drive", "ls")."""
     command = command or pinfold()
-    if not hasattr(command, "commands"):
+    if not command.subcommands:
         return [path]
-    return [leaf for name, each in command.commands.items() for leaf in leaves(each, (*path, name))]
+    below = command.subcommands.items()
+    return [leaf for name, each in below for leaf in leaves(each, (*path, name))]
 
 
 def simple_commands(script):
@@ -53,19 +54,17 @@ def pinfold_arguments(words):
 def mistakes(arguments):
     """The subcommands and flags that do not exist. Upper case and `...` stand for any."""
     command, rest = pinfold(), list(arguments)
-    while hasattr(command, "commands") and rest and not rest[0].startswith("-"):
+    while command.subcommands and rest and not rest[0].startswith("-"):
         if (name := rest.pop(0)).isupper() or name == "...":
             return []
-        if not (command := command.commands.get(name)):
+        if not (command := command.subcommands.get(name)):
             return [name]
-    known = {"-h", "--help"}
-    known |= {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
     own = " ".join(rest[: rest.index("--")] if "--" in rest else rest)
     flags = re.findall(r"(?<![^\s\[])--[\w-]+", own)
     flags += [
         f"-{letter}" for run in re.findall(r"(?<![^\s\[])-([a-zA-Z]+)", own) for letter in run
     ]
-    return [flag for flag in flags if flag not in known]
+    return [flag for flag in flags if flag not in command.flags]
 
 
 def host_wide(script):

@@ -6,8 +6,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 BASE_INSTALL = {
-    "annotated-doc": "annotated_doc",
-    "annotated-types": "annotated_types",
     "anyio": "anyio",
     "certifi": "certifi",
     "h11": "h11",
@@ -19,14 +17,9 @@ BASE_INSTALL = {
     "pathspec": "pathspec",
     "pinfold": "pinfold",
     "platformdirs": "platformdirs",
-    "pydantic": "pydantic",
-    "pydantic-core": "pydantic_core",
     "pygments": "pygments",
     "rich": "rich",
-    "shellingham": "shellingham",
-    "typer": "typer",
     "typing-extensions": "typing_extensions",
-    "typing-inspection": "typing_inspection",
     "websockets": "websockets",
 }
 """Each package that comes without any extra, and its module."""
@@ -53,5 +46,5 @@ def package_files():
 def commands(command, path=()):
     """Each command and group from `command` down, with the words that name it."""
     yield path, command
-    for name, each in getattr(command, "commands", {}).items():
+    for name, each in command.subcommands.items():
         yield from commands(each, (*path, name))

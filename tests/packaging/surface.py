@@ -14,6 +14,7 @@ from importlib import import_module
 from pathlib import Path
 
 from pinfold.cli.app import build
+from pinfold.cli.parser import grammar
 from pinfold.server.app import create_app
 from tests.packaging.support import commands
 
@@ -116,17 +117,16 @@ def _type(hint):
 def cli():
     for path, command in commands(build([])):
         facts = []
-        arguments = [each for each in command.params if each.param_type_name == "argument"]
-        for each in command.params:
-            if each in arguments:
-                names = [f"argument {arguments.index(each) + 1}{'...' * (each.nargs < 0)}"]
+        for each in command.parameters:
+            if each in command.arguments:
+                names = [f"argument {command.arguments.index(each) + 1}{'...' * each.is_list}"]
             else:
-                value = "" if each.is_flag else f" VALUE{'...' * each.multiple}"
-                names = [f"{name}{value}" for name in (*each.opts, *each.secondary_opts)]
+                value = "" if each.kind is bool else f" VALUE{'...' * each.is_list}"
+                names = [f"{name}{value}" for name in each.spellings]
             default = f" = {each.default}" if each.default else ""
-            facts += [f"{name}{REQUIRED if each.required else default}" for name in names]
-            choices = each.type_descriptor.choices or ()
-            facts += [f"{names[0]} may be {choice}" for choice in choices]
+            ending = REQUIRED if each.default is grammar.REQUIRED else default
+            facts += [f"{name}{ending}" for name in names]
+            facts += [f"{names[0]} may be {choice}" for choice in each.choices]
         yield " ".join(["pinfold", *path]), facts
 
 

@@ -1,13 +1,12 @@
 """The command line's reference is made from each command's help."""
 
-import re
 from collections.abc import Iterator
-from typing import Any
 
 from pinfold.cli.app import build
+from pinfold.cli.parser.grammar import Command
+from pinfold.cli.parser.help import entry, usage
 from tools.reference.markdown import block, prose, table
 
-_TYPE = re.compile(r" <[^|>]*>$")
 _INTRODUCTION = """\
 Each command prints its own part of this page with `--help`. Durations look like `90s` or `1h30m`,
 and sizes like `512M` or `2G`. A command exits with 1 if it fails and with 2 on bad usage, unless it
@@ -17,22 +16,17 @@ says otherwise. `PINFOLD_DEBUG=1` shows the traceback of an unexpected error."""
 def commands() -> Iterator[str]:
     yield "# Command line"
     yield _INTRODUCTION
-    yield from _command(build([]), "pinfold", None)
+    yield from _command(build([]))
 
 
-def _command(command: Any, name: str, parent: Any) -> Iterator[str]:
-    context = command.context_class(command, info_name=name, parent=parent)
-    if parent:
-        yield f"{'#' * min(context.command_path.count(' ') + 1, 3)} {context.command_path}"
-        yield prose(command.help)
-    children = getattr(command, "commands", {})
-    if not children:
-        yield block(" ".join([context.command_path, *command.collect_usage_pieces(context)]))
-    records = filter(None, (each.get_help_record(context) for each in command.params))
-    rows = [
-        (f"`{_TYPE.sub('', flags).replace('|', ', ')}`", prose(text)) for flags, text in records
-    ]
+def _command(command: Command) -> Iterator[str]:
+    if len(command.path) > 1:
+        yield f"{'#' * len(command.path)} {' '.join(command.path)}"
+        yield prose(command.description)
+    if not command.subcommands:
+        yield block(usage(command))
+    entries = [entry(each) for each in command.parameters if not each.declared.hidden]
+    rows = [(f"`{written.replace('|', ', ')}`", prose(meaning)) for written, meaning in entries]
     yield table(("Argument", "Meaning"), rows)
-    for child_name, child in children.items():
-        if not child.hidden:
-            yield from _command(child, child_name, context)
+    for each in command.subcommands.values():
+        yield from _command(each)

@@ -1,8 +1,10 @@
 """This package is the `pinfold` command. Scripts start it often, so its modules import little."""
 
 import gc
+import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 _WRAPPERS = ("run", "exec", "shell", "attach")
@@ -22,18 +24,23 @@ def main() -> None:
         command = _load(arguments)
         gc.freeze()
         gc.enable()
-        sys.exit(exit_code_of(command, wraps_program="".join(arguments[:1]) in _WRAPPERS))
+        wraps_program = "".join(arguments[:1]) in _WRAPPERS
+        code = exit_code_of(command, wraps_program=wraps_program)
+        (_exit_at_once if wraps_program else sys.exit)(code)
     except KeyboardInterrupt:
         sys.exit(130)
 
 
+def _exit_at_once(code: int) -> None:
+    """Exit without taking the interpreter apart, which is a twentieth of `pinfold exec`'s time."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)
+
+
 def _load(arguments: list[str]) -> Callable[[], object]:
     """Import what the command line needs, and return a function that runs it."""
-    if arguments[:1] == ["exec"]:
-        from pinfold.cli.shortcut import parse_exec, plain_exec
-
-        if parsed := parse_exec(arguments[1:]):
-            return partial(plain_exec, **parsed)
     if arguments == ["__complete"]:
         from pinfold.cli.completion.offers import answer
 

@@ -83,10 +83,11 @@ def test_version_and_help(cli):
     assert {b"run", b"cp", b"image", b"doctor"} <= set(cli("--help").stdout.split())
 
 
-def test_exec_imports_nothing_slow(cli, sandbox):
+def test_exec_and_run_import_nothing_slow(cli, sandbox):
     cli.env["PYTHONPROFILEIMPORTTIME"] = "1"
-    with_options = set(cli("exec", "-ni", sandbox, "--", "true").stderr.decode().split())
-    plain = set(cli("exec", "-e", "A=b", sandbox, "--", "true").stderr.decode().split())
-    assert {"typer", "pinfold.sdk.sandbox.async_sandbox"} <= with_options - plain
-    slow = {"rich", "httpx", "asyncio", "tarfile", "ssl", "http.client", "pinfold.host"}
-    assert not (with_options | plain) & slow
+    by_exec = set(cli("exec", "-ni", "-e", "A=b", sandbox, "true").stderr.decode().split())
+    by_run = set(cli("run", "--", "true").stderr.decode().split())
+    assert "pinfold.sdk.sandbox.async_sandbox" in by_run - by_exec
+    slow = {"rich", "httpx", "asyncio", "tarfile", "ssl", "http.client", "pydantic", "shutil"}
+    slow |= {"encodings.idna", "pinfold.host", "pinfold.sdk.storage.drives", "pinfold.sdk.files"}
+    assert not (by_exec | by_run) & slow

@@ -181,7 +181,7 @@ def test_a_bare_word_is_not_taken_for_an_agents_argument(dev):
 
 @pytest.mark.slow
 def test_a_race_tiles_its_panes_and_the_prompt_stays_text(dev):
-    dev.write({"pinfold.toml": WRITER, "typer.py": "open('ran-locally', 'w')"})
+    dev.write({"pinfold.toml": WRITER, "dataclasses.py": "open('ran-locally', 'w')"})
     prompt = 'it\'s $(touch no) `id` #{pane_id} {prompt} "é";'
     racers = ["race", "-y", "-a", "writer", "-a", "writer"]
     inside = dev.window(*racers, "--name", "in", prompt)

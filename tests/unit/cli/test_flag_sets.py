@@ -1,31 +1,37 @@
 """A sandbox's flags are declared once, and reach the SDK under its own names."""
 
-import inspect
 from typing import Annotated, NamedTuple
 
 from pinfold.cli.app import build
-from pinfold.cli.options.declare import expand_flag_sets, without
+from pinfold.cli.options.declare import option, without
 from pinfold.cli.options.sandbox import SandboxFlags
+from pinfold.cli.parser.grammar import Command
 from pinfold.sdk.sandbox.options import SandboxOptions
+
+Number = Annotated[int, option("--number N", "A number.")]
 
 
 class First(NamedTuple):
-    shared: int = 0
-    first: int = 0
+    shared: Number = 0
+    first: Number = 0
 
 
 class Second(NamedTuple):
-    left_out: int = 9
-    shared: int = 0
+    left_out: Number = 9
+    shared: Number = 0
 
 
 def test_a_flag_that_two_sets_have_goes_to_the_later_one():
-    def command(own: int, one: First, two: Annotated[Second, without("left_out")]):
+    def command(own: Number, one: First, two: Annotated[Second, without("left_out")]):
         return own, one, two
 
-    expanded = expand_flag_sets(command)
-    assert [*inspect.signature(expanded).parameters] == ["own", "shared", "first"]
-    assert expanded(own=1, shared=2, first=3) == (1, First(first=3), Second(shared=2))
+    expanded = Command(["pinfold"], command)
+    assert [each.name for each in expanded.parameters] == ["own", "shared", "first"]
+    assert expanded.call({"own": 1, "shared": 2, "first": 3}) == (
+        1,
+        First(first=3),
+        Second(shared=2),
+    )
 
 
 def test_every_flag_becomes_an_option_of_the_sdk_or_is_used_up():
@@ -47,10 +53,10 @@ def test_only_the_flags_that_were_given_are_passed_on():
 
 def test_every_command_and_parameter_has_help_that_ends_a_sentence():
     def check(command):
-        assert command.help, command.name
-        for each in command.params:
-            assert each.help.endswith("."), (command.name, each.name)
-        for each in getattr(command, "commands", {}).values():
+        assert command.description, command.path
+        for each in command.parameters:
+            assert each.declared.description.endswith("."), (command.path, each.name)
+        for each in command.subcommands.values():
             check(each)
 
     check(build([]))

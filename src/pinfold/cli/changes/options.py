@@ -6,7 +6,7 @@ from pinfold.cli.options.common import AsJson
 from pinfold.cli.options.declare import argument, option
 
 Paths = Annotated[
-    list[str] | None, argument("[PATH]...", "Take only these files or directories into account.")
+    list[str] | None, argument("PATH", "Take only these files or directories into account.")
 ]
 Markers = Annotated[bool, option("--markers", "Write lines that conflict with conflict markers.")]
 DryRun = Annotated[bool, option("--dry-run", "Say what would happen, and change nothing.")]
@@ -30,7 +30,8 @@ class DiffFlags(NamedTuple):
     paths: Paths = None
     stat: Annotated[bool, option("--stat", "Print only a line for each file.")] = False
     color: Annotated[
-        bool | None, option("--color/--no-color", "Color the diff. By default, on a terminal only.")
+        bool | None,
+        option("--color", "Color the diff. By default, on a terminal only.", opposite="--no-color"),
     ] = None
     as_json: AsJson = False
 

@@ -34,7 +34,7 @@ def mcp(
         option(
             "--sandbox NAME...",
             "Lend the model an existing sandbox, as it is. The first is the default.",
-            autocompletion=known.sandboxes,
+            complete=known.sandboxes,
         ),
     ] = None,
     directory: Annotated[

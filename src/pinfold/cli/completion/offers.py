@@ -9,21 +9,22 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
-
-import typer
-from typer.core import TyperArgument, TyperGroup, TyperOption
 
 from pinfold.cli.app import build
+from pinfold.cli.output.outcome import UsageError
+from pinfold.cli.parser.grammar import Command, Parameter
+from pinfold.cli.parser.help import summary
+from pinfold.cli.parser.words import Words
 
 _FILES = ""
-_FILE_METAVARS = ("FILE", "PATH", "[PATH]...")
+_FILE_NAMES = ("FILE", "PATH")
 _CURSOR = "\0"
 
 
 def answer() -> None:
     line = sys.stdin.buffer.read().decode(errors="replace")
-    with suppress(ValueError):  # The cursor is on the program's own name.
+    # The cursor may be on the program's own name, or the line may have a flag that does not exist.
+    with suppress(ValueError, UsageError):
         _, *words, partial = _split(line)
         sys.stdout.buffer.write("".join(f"{each}\n" for each in _offers(words, partial)).encode())
 
@@ -40,50 +41,43 @@ def _split(line: str) -> list[str]:
     return []
 
 
-def _offers(words: list[str], partial: str) -> Iterator[str]:
-    command: Any = build(words)
-    context = typer.Context(command, **command.context_settings)
-    while isinstance(command, TyperGroup) and words:
-        if not (command := command.commands.get(words.pop(0))):
+def _offers(typed: list[str], partial: str) -> Iterator[str]:
+    words = Words(build(typed), typed)
+    while words.command.subcommands and words.positionals:
+        name, *rest = words.positionals
+        if name not in words.command.subcommands:
             return
-        context = typer.Context(command, parent=context)
-    options = {
-        spelling: each
-        for each in command.params
-        if isinstance(each, TyperOption) and not each.is_flag
-        for spelling in each.opts
-    }
-    arguments = [each for each in command.params if isinstance(each, TyperArgument)]
-    pending, options_ended = None, False
-    for word in words:
-        if pending:
-            pending = None
-        elif word == "--" and not options_ended:
-            options_ended = True
-        elif word.startswith("-") and word != "-" and not options_ended:
-            pending = options.get(word if word.startswith("--") else f"-{word[-1]}")
-        elif arguments and arguments[0].nargs == 1:
-            del arguments[0]
-        elif arguments and arguments[0].metavar == "COMMAND":
-            return  # The rest is another program's.
-
-    flag, equals, value = partial.partition("=")
-    if pending:
-        yield from _values(pending, context, partial)
-    elif options_ended or not (partial.startswith("-") or isinstance(command, TyperGroup)):
-        yield from _values(arguments[0], context, partial) if arguments else ()
-    elif equals and flag in options:
-        for each in _values(options[flag], context, value):
-            yield each and f"{flag}={each}"
-    else:
-        for each in command.shell_complete(context, partial):
-            yield f"{each.value}\t{' '.join((each.help or '').split())}"
+        words = Words(words.command.subcommands[name], rest)
+    command = words.command
+    spelling, equals, value = partial.partition("=")
+    if words.unfinished:
+        yield from _values(command, words.unfinished, partial)
+    elif partial.startswith("-") and not words.flags_ended:
+        if equals and spelling in command.flags:
+            for each in _values(command, command.flags[spelling], value):
+                yield each and f"{spelling}={each}"
+        for word, flag in command.flags.items():
+            if word.startswith(partial) and not flag.declared.hidden:
+                yield f"{word}\t{flag.declared.description}"
+    elif command.subcommands:
+        for name, subcommand in command.subcommands.items():
+            if name.startswith(partial):
+                yield f"{name}\t{summary(subcommand)}"
+    elif argument := _next_argument(words):
+        yield from _values(command, argument, partial)
 
 
-def _values(
-    parameter: TyperArgument | TyperOption, context: typer.Context, partial: str
-) -> Iterator[str]:
-    yield from (f"{each.value}\t" for each in parameter.shell_complete(context, partial))
-    copies = context.command.name == "cp" and isinstance(parameter, TyperArgument)
-    if parameter.metavar in _FILE_METAVARS or (copies and ":" not in partial):
+def _next_argument(words: Words) -> Parameter | None:
+    for index, each in enumerate(words.command.arguments):
+        if each.is_list or index == len(words.positionals):
+            return each
+    return None
+
+
+def _values(command: Command, parameter: Parameter, partial: str) -> Iterator[str]:
+    declared = parameter.declared
+    values = declared.complete(partial) if declared.complete else parameter.choices
+    yield from (f"{each}\t" for each in values if each.startswith(partial))
+    copies = command.path[-1] == "cp" and parameter in command.arguments
+    if declared.value_name in _FILE_NAMES or (copies and ":" not in partial):
         yield _FILES

@@ -1,16 +1,15 @@
 """Provides the short forms in which commands declare their arguments, flags and subcommands.
 
+A parameter's type says what it takes. A `bool` is a switch, a list may be repeated, a `Literal` is
+a choice, and one without a default is required.
+
 Flags that go together are the fields of a `NamedTuple`, called a flag set. A command that has a
 parameter of that type gets all of its flags, and is called with their values in one object.
 """
 
-import inspect
-from collections.abc import Callable
-from typing import Annotated, Any, get_args, get_origin
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-import typer
-
-from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import parse_duration, parse_size
 
 
@@ -21,27 +20,32 @@ class Group:
         self.description, self.commands = description, commands
 
 
-def checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
-    """Make a Typer `parser` that refuses what `parse` refuses, and keeps the value as text."""
+class Declaration(NamedTuple):
+    """A declaration says all about a flag or an argument that its type and default do not."""
 
-    def check(text: str) -> str:
-        try:
-            parse(text)
-        except InvalidRequestError as error:
-            raise typer.BadParameter(error.message) from None
-        return text
+    description: str
+    value_name: str
+    spellings: tuple[str, ...] = ()
+    """The words that give a flag. A positional argument has none."""
+    opposite: str | None = None
+    """The word that turns a switch off."""
+    check: Callable[[str], object] | None = None
+    """Refuses a bad value with an `InvalidRequestError`. The command still gets the text."""
+    complete: Callable[[str], Iterable[str]] | None = None
+    """Lists the values for Tab completion, given what has been typed."""
+    min: int | None = None
+    max: int | None = None
+    hidden: bool = False
 
-    return check
 
-
-_PARSERS = {
-    "SIZE": checked_by(parse_size),
-    "DURATION": checked_by(parse_duration),
-    "DURATION|never": checked_by(lambda text: text == "never" or parse_duration(text)),
+_CHECKS: dict[str, Callable[[str], object]] = {
+    "SIZE": parse_size,
+    "DURATION": parse_duration,
+    "DURATION|never": lambda text: text == "never" or parse_duration(text),
 }
 
 
-def option(usage: str, description: str, **more: Any) -> Any:
+def option(usage: str, description: str, **more: Any) -> Declaration:
     """Declare a flag by its spellings and the name of its value, as in "--user -u USER".
 
     A value called SIZE or DURATION is checked as one. "..." after the name marks a list.
@@ -50,13 +54,15 @@ def option(usage: str, description: str, **more: Any) -> Any:
     value = "" if spellings[-1].startswith("-") else spellings.pop()
     if value.endswith("..."):
         description += " You can repeat it."
-    more.setdefault("parser", _PARSERS.get(value))
-    return typer.Option(*spellings, metavar=value.rstrip(".") or None, help=description, **more)
+    more.setdefault("check", _CHECKS.get(value))
+    return Declaration(description, value.rstrip("."), tuple(spellings), **more)
 
 
-def argument(name: str, description: str, complete: Any = None, **more: Any) -> Any:
-    """Declare a positional argument. `complete` lists its values, for Tab completion."""
-    return typer.Argument(metavar=name, help=description, autocompletion=complete, **more)
+def argument(
+    name: str, description: str, complete: Callable[[str], Iterable[str]] | None = None, **more: Any
+) -> Declaration:
+    """Declare a positional argument."""
+    return Declaration(description, name, complete=complete, **more)
 
 
 def only(*fields: str) -> Callable[[str], bool]:
@@ -67,34 +73,3 @@ def only(*fields: str) -> Callable[[str], bool]:
 def without(*fields: str) -> Callable[[str], bool]:
     """Give a command all but these fields of a flag set: `Annotated[Flags, without("a")]`."""
     return lambda field: field not in fields
-
-
-def expand_flag_sets(command: Callable[..., object]) -> Callable[..., object]:
-    """Wrap a command for Typer, in a signature that has the fields of each of its flag sets.
-
-    If two sets have a field of the same name, the later set declares the flag and gets its value.
-    """
-    flag_sets: dict[str, Any] = {}
-    declared: dict[str, tuple[str | None, inspect.Parameter]] = {}
-    for name, parameter in inspect.signature(command).parameters.items():
-        hint = parameter.annotation
-        kind, *filters = get_args(hint) if get_origin(hint) is Annotated else [hint]
-        if not hasattr(kind, "_fields"):
-            declared[name] = None, parameter
-            continue
-        flag_sets[name] = kind
-        for field, flag in inspect.signature(kind).parameters.items():
-            if all(is_wanted(field) for is_wanted in filters):
-                declared[field] = name, flag
-
-    def call(**values: Any) -> object:
-        def values_of(owner: str | None) -> dict[str, Any]:
-            return {name: value for name, value in values.items() if declared[name][0] == owner}
-
-        filled = {name: kind(**values_of(name)) for name, kind in flag_sets.items()}
-        return command(**values_of(None), **filled)
-
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for _, each in declared.values()]
-    vars(call)["__signature__"] = inspect.Signature(parameters)
-    call.__doc__ = command.__doc__
-    return call

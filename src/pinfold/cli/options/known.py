@@ -29,7 +29,7 @@ def drives(incomplete: str) -> list[str]:
     return _ask(lambda client: (each.name for each in Drive.list(prefix=incomplete, client=client)))
 
 
-def images() -> list[str]:
+def images(incomplete: str) -> list[str]:
     from pinfold.sdk.storage.images import Images
 
     return _ask(lambda client: (each.name for each in Images.list(client=client)))

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple, cast
 
 from pinfold.cli.options import known
 from pinfold.cli.options.common import Env, EnvFiles, Wait, parse_tags
-from pinfold.cli.options.declare import checked_by, option
+from pinfold.cli.options.declare import option
 from pinfold.cli.options.environment import gather_env
 from pinfold.cli.options.network import parse_policy
 from pinfold.cli.options.secrets import parse_secrets
@@ -34,9 +34,7 @@ def _parse_count(text: str) -> SnapshotCount:
 
 Image = Annotated[
     str | None,
-    option(
-        "--image NAME", "Start from this image of `pinfold image ls`.", autocompletion=known.images
-    ),
+    option("--image NAME", "Start from this image of `pinfold image ls`.", complete=known.images),
 ]
 Secrets = Annotated[
     list[str] | None,
@@ -75,7 +73,7 @@ class SandboxFlags(NamedTuple):
             "--mount DRIVE:/PATH...",
             "Mount a drive, or an earlier DRIVE@VERSION. End it with :ro to only read, :discard "
             "to commit nothing, or :keep=a,b to commit only those paths.",
-            autocompletion=known.mounts,
+            complete=known.mounts,
         ),
     ] = None
     wait: Wait = None
@@ -103,7 +101,7 @@ class SandboxFlags(NamedTuple):
         option(
             "--keep-snapshots N|all",
             "Delete all but its newest N snapshots, even those that you took.",
-            parser=checked_by(_parse_count),
+            check=_parse_count,
         ),
     ] = None
     snapshot_expiration: Annotated[
@@ -136,7 +134,11 @@ class SandboxFlags(NamedTuple):
     ports: Ports = None
     private_previews: Annotated[
         bool | None,
-        option("--private-previews/--public-previews", "Choose whether previews need a token."),
+        option(
+            "--private-previews",
+            "Choose whether previews need a token.",
+            opposite="--public-previews",
+        ),
     ] = None
     timeout: Annotated[
         str | None,

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, NamedTuple
 
-from pinfold.cli.options.declare import checked_by, option
+from pinfold.cli.options.declare import option
 from pinfold.model.errors import InvalidRequestError
 
 _CTRL = "(?:5|69|133|197)"
@@ -42,6 +42,6 @@ class AttachFlags(NamedTuple):
         option(
             "--detach-key KEY",
             "Detach with this key, such as ctrl-q, or with none. The terminal keeps running.",
-            parser=checked_by(detach_pattern),
+            check=detach_pattern,
         ),
     ] = "ctrl-\\"

@@ -2,8 +2,6 @@
 
 from typing import Annotated, NamedTuple
 
-import typer
-
 from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.common import AsJson
@@ -17,7 +15,7 @@ from pinfold.cli.output.display import (
     printable,
     until,
 )
-from pinfold.cli.output.outcome import for_each
+from pinfold.cli.output.outcome import UsageError, for_each
 from pinfold.sdk.admin.tokens import TokenInfo, Tokens
 
 _HEADINGS = ("ID", "LABEL", "PROJECT", "SANDBOX", "USER", "ACCESS", "EXPIRES IN")
@@ -31,7 +29,7 @@ class TokenFlags(NamedTuple):
     ] = None
     sandbox: Annotated[
         str | None,
-        option("--sandbox NAME", "Limit it to this sandbox.", autocompletion=known.sandboxes),
+        option("--sandbox NAME", "Limit it to this sandbox.", complete=known.sandboxes),
     ] = None
     user: Annotated[
         str | None, option("--user -u USER", "Let it act only as this user of the sandbox.")
@@ -45,7 +43,7 @@ class TokenFlags(NamedTuple):
 
 
 def create(
-    name: Annotated[str | None, argument("[LABEL]", "What `pinfold token ls` calls it.")] = None,
+    name: Annotated[str | None, argument("LABEL", "What `pinfold token ls` calls it.")] = None,
     *,
     flags: TokenFlags,
     as_json: AsJson = False,
@@ -68,7 +66,7 @@ def revoke(ids: Annotated[list[str], argument("ID", "The ids, from `pinfold toke
     """Revoke tokens and every token made with them, and close their open streams."""
     if not all(each.startswith("tok_") for each in ids):
         # The argument may be a secret token, so it is neither quoted nor sent in a URL.
-        raise typer.BadParameter("An id starts with tok_. `pinfold token ls` lists them.")
+        raise UsageError("An id starts with tok_. `pinfold token ls` lists them.")
     client = connect()
 
     def revoke_one(token_id: str) -> None:

@@ -71,7 +71,7 @@ def attach(run_id: RunId, as_json: AsEvents = False) -> int:
 
 def resume(
     run_id: RunId,
-    message: Annotated[str | None, argument("[MESSAGE]", "More for the agent to do.")] = None,
+    message: Annotated[str | None, argument("MESSAGE", "More for the agent to do.")] = None,
     detach: Detach = False,
     as_json: AsEvents = False,
 ) -> int:
@@ -117,7 +117,7 @@ def approve(run_id: RunId, call: CallId = None) -> None:
 
 def decline(
     run_id: RunId,
-    reason: Annotated[str | None, argument("[REASON]", "What to tell the agent.")] = None,
+    reason: Annotated[str | None, argument("REASON", "What to tell the agent.")] = None,
     call: CallId = None,
 ) -> None:
     """Refuse the tool call or the question for which a run is waiting."""

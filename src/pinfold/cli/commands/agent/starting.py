@@ -29,7 +29,7 @@ class RunFlags(NamedTuple):
         option(
             "--sandbox NAME",
             "Work in this sandbox of yours. The run never stops or deletes it.",
-            autocompletion=known.sandboxes,
+            complete=known.sandboxes,
         ),
     ] = None
     repo: Annotated[
@@ -172,7 +172,7 @@ def run(
 
 
 def chat(
-    run_id: Annotated[str | None, argument("[RUN]", "A run to go on with.")] = None,
+    run_id: Annotated[str | None, argument("RUN", "A run to go on with.")] = None,
     *,
     flags: RunFlags,
 ) -> int:

@@ -20,7 +20,7 @@ from pinfold.panes.state import PaneStore
 from pinfold.sdk.terminals.terminal import Terminal
 
 PaneName = Annotated[str, argument("NAME", "The name of the pane.")]
-PaneNames = Annotated[list[str], argument("NAME...", "The names of the panes.")]
+PaneNames = Annotated[list[str], argument("NAME", "The names of the panes.")]
 
 
 def get_pane(name: str) -> Pane:

@@ -64,7 +64,7 @@ def sync(
 
 def compare(
     names: Annotated[
-        list[str] | None, argument("[NAME]...", "The panes. By default, those of this repository.")
+        list[str] | None, argument("NAME", "The panes. By default, those of this repository.")
     ] = None,
     test: Annotated[
         str | None, option("--test COMMAND", "Run this shell line in each pane, in parallel.")

@@ -70,7 +70,7 @@ class PaneFlags(NamedTuple):
 
 
 def start(
-    args: Annotated[list[str] | None, argument("[-- ARG...]", "Arguments for the agent.")] = None,
+    args: Annotated[list[str] | None, argument("-- ARG", "Arguments for the agent.")] = None,
     agent: Annotated[str | None, option("--agent -a AGENT", f"Run {_AGENTS}")] = None,
     name: Annotated[str | None, option("--name NAME", "Name it this, not PROJECT-AGENT.")] = None,
     prompt: Annotated[str | None, option("--prompt TEXT", "Give the agent its first task.")] = None,
@@ -102,7 +102,7 @@ def start(
 
 def race(
     agents: Annotated[list[str], option("--agent -a AGENT...", f"Run {_AGENTS}")],
-    prompt: Annotated[str | None, argument("[PROMPT]", "The task for every agent.")] = None,
+    prompt: Annotated[str | None, argument("PROMPT", "The task for every agent.")] = None,
     name: Annotated[str | None, option("--name NAME", "Name the panes NAME-AGENT.")] = None,
     *,
     flags: PaneFlags,

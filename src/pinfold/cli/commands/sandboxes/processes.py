@@ -3,12 +3,11 @@
 import shlex
 from typing import Annotated
 
-import typer
-
 from pinfold.cli.commands.sandboxes.shared import get_sandbox
 from pinfold.cli.options.common import AsJson, Name
 from pinfold.cli.options.declare import argument, option
 from pinfold.cli.output.display import ago, notify, print_records, span
+from pinfold.cli.output.outcome import UsageError
 from pinfold.cli.output.stdio import ScreenedOutput
 from pinfold.model.errors import NotFoundError
 from pinfold.model.protocol.screens import LOGIN_SHELL
@@ -102,7 +101,7 @@ def _signal_number(text: str) -> int:
         return int(text)
     if number := _SIGNALS.get(text.upper().removeprefix("SIG")):
         return number
-    raise typer.BadParameter(f"Give a number or one of {', '.join(_SIGNALS)}.")
+    raise UsageError(f"--signal takes a number or one of {', '.join(_SIGNALS)}.")
 
 
 def kill(
