@@ -6,8 +6,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 import pinfold
+from tests.support.relay import Relay
 from tests.support.server import TINY
-from tests.system.sdk.relay import Relay
 
 SANDBOXES = "/v2/sandboxes"
 SNAPSHOTS = f"{SANDBOXES}/snapshots"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from pinfold.control.catalog import schema
-from pinfold.control.catalog.database import Tables
+from pinfold.control.catalog.tables import Tables
 from pinfold.model.records import Page, PageRequest, Sandbox, Snapshot
 
 _FEW = 500
