@@ -9,7 +9,6 @@ import re
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,6 +18,7 @@ from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.protocol.keep_alive import keep_ahead
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.options import SandboxOptions
+from pinfold.sdk.sandbox.orphans import delete_orphan
 from pinfold.sdk.storage.drives import AsyncDrive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client
@@ -222,9 +222,7 @@ class Resources:
         try:
             workspace = await self._connect(name, sandbox, backend)
         except PinfoldError:
-            # The sandbox may exist despite the error, and nothing else would clean it up.
-            with anyio.CancelScope(shield=True), suppress(PinfoldError):
-                await (await AsyncSandbox.get(sandbox, client=grant.client)).delete()
+            await delete_orphan(sandbox, grant.client)
             raise
         # Say so now, since a client that kills this process never gets the lines of `release`.
         print(f"Sandbox {sandbox} is made.", file=sys.stderr, flush=True)

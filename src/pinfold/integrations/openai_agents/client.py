@@ -1,11 +1,9 @@
 """Creates, finds and deletes the sandboxes of the Agents SDK's sessions."""
 
 import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, final
 
-import anyio
 from agents.sandbox import Manifest
 from agents.sandbox.materialization import MaterializationResult
 from agents.sandbox.session import (
@@ -28,13 +26,9 @@ from pinfold.integrations.openai_agents.options import (
     sandbox_options,
 )
 from pinfold.integrations.openai_agents.session import Session, logger, was_started
-from pinfold.model.errors import (
-    InvalidRequestError,
-    NotFoundError,
-    PinfoldError,
-    SandboxStoppedError,
-)
+from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.orphans import delete_orphan
 from pinfold.sdk.transport.client import Client
 
 _REMEMBERED_SESSIONS = 1000
@@ -152,9 +146,7 @@ class PinfoldSandboxClient(BaseSandboxClient[PinfoldSandboxClientOptions | None]
         try:
             sandbox = await AsyncSandbox.create(name, wait=wait, client=self._client, **options)
         except BaseException:
-            # The sandbox may exist despite the error, and the caller never learns its name.
-            with anyio.CancelScope(shield=True), suppress(PinfoldError):
-                await (await AsyncSandbox.get(name, client=self._client)).delete()
+            await delete_orphan(name, self._client)
             raise
         if withheld:
             self._withheld[state.session_id] = withheld

@@ -8,17 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import anyio
-
-from pinfold.model.errors import (
-    InvalidRequestError,
-    NotFoundError,
-    PinfoldError,
-    SandboxStoppedError,
-)
+from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
 from pinfold.sdk.commands.command import SIGKILL, AsyncCommand
 from pinfold.sdk.files.operations import FileInfo as SandboxFileInfo
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
+from pinfold.sdk.sandbox.orphans import delete_orphan
 from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.workspace.backends import common
 from pinfold.workspace.backends.checkout import check_out
@@ -54,9 +48,7 @@ async def connect(state: WorkspaceState, options: WorkspaceOptions) -> "SandboxW
         return await _first_connection(replace(state, name=name), options, not state.name)
     except BaseException:
         if not state.name:  # The caller never learns the name, so nobody else can delete it.
-            with anyio.CancelScope(shield=True), suppress(PinfoldError):
-                client = options.backend.get("client")
-                await (await AsyncSandbox.get(name, client=client)).delete()
+            await delete_orphan(name, options.backend.get("client"))
         raise
 
 
