@@ -16,8 +16,8 @@ _FORWARD_REFERENCE = re.compile(r"(: |-> |(?<!Literal)\[)'([^']+)'")
 _CLIENT = """\
 These are the names in `pinfold`. Each class that calls the server has a twin, such as
 `AsyncSandbox`, whose methods are awaited. A `Duration` is seconds, a `timedelta` or text such as
-`"10m"`, and a `Size` is bytes or text such as `"2G"`. [The guide](../guides/python.md) has
-examples."""
+`"10m"`, and a `Size` is bytes or text such as `"2G"`. An error has its class's default `code`,
+unless its cause has a more exact one. [The guide](../guides/python.md) has examples."""
 _AGENT_MODULES = (
     "pinfold.agent",
     "pinfold.workspace",
@@ -66,7 +66,8 @@ def _class(name: str, kind: type, level: str, option_types: dict[str, type]) -> 
         (kind.__doc__ or "").replace("`async with`", "`with`") if has_twin else kind.__doc__
     )
     if issubclass(kind, Exception):
-        wire_code = f", and its `code` is `{kind.code}`" if hasattr(kind, "code") else ""
+        default = getattr(kind, "default_code", None)
+        wire_code = f", and its default `code` is `{default}`" if default else ""
         yield f"It derives from `{kind.__base__.__name__}`{wire_code}."  # type: ignore[union-attr]
         return
     if not has_twin and "def __init__" in inspect.getsource(kind):
@@ -130,4 +131,6 @@ def _split(arguments: str) -> list[str]:
 
 
 def _without_async(text: str) -> str:
+    """Give each async class its sync twin's name, and name it once where a union has both."""
+    text = re.sub(r"\b(\w+) \| Async\1\b", r"\1", text)
     return re.sub(r"(?:\b|(?<=Abstract))Async(?=[A-Z])", "", text)
