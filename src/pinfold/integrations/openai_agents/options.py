@@ -1,8 +1,8 @@
 """Declares the options of a new sandbox, and the state that is saved of a session."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Annotated, Any, Literal, TypeVar, cast, final
+from typing import Annotated, Any, Literal, TypeVar, Unpack, cast, final
 
 from agents.sandbox.session import BaseSandboxClientOptions, SandboxSessionState
 from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf
@@ -11,12 +11,12 @@ from pydantic.fields import FieldInfo
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.network.policy import NetworkPolicy
 from pinfold.sdk.network.secrets import Secret
-from pinfold.sdk.sandbox.options import SandboxOptions, SandboxSettings
+from pinfold.sdk.sandbox.options import SandboxOptions
 from pinfold.sdk.sandbox.sources import GitSource, TarballSource
 from pinfold.sdk.storage.drives import AsyncDrive, Drive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot
-from pinfold.sdk.values import present
+from pinfold.sdk.values import Duration, present
 
 VERSION = 1
 NAME_PREFIX = "openai-agents-"
@@ -40,16 +40,32 @@ def _as_id(value: object) -> object:
 _Duration = Annotated[float | str, BeforeValidator(_as_seconds)]
 
 
-def _with_other_settings(options: type[T]) -> type[T]:
-    """Give `options` each of the SDK's settings that it does not declare in a form of its own."""
-    for name, annotation in SandboxSettings.__annotations__.items():
-        options.model_fields.setdefault(name, FieldInfo.from_annotated_attribute(annotation, None))
-    options.model_rebuild(force=True)
-    return options
+class ClientOptions(SandboxOptions, total=False):
+    """These are the keywords of `PinfoldSandboxClientOptions`: a sandbox's options, and its own."""
+
+    secrets: Sequence[Secret] | None  # type: ignore[misc]
+    type: Literal["pinfold"]
+    wait: Duration
+    """How long to wait for a drive that another sandbox holds. By default it does not wait."""
+    workspace_persistence: Literal["tar", "snapshot"]
+    """How the workspace is saved. By default it is a tar."""
+
+
+def _with_every_sandbox_option(model: type[T]) -> type[T]:
+    """Give `model` a field for each of the `SandboxOptions` that it does not spell out.
+
+    Such a field is saved only if it has a value, since an earlier release refuses unknown ones.
+    """
+    for name, annotation in SandboxOptions.__annotations__.items():
+        if name not in model.model_fields:
+            unset = Field(default=None, exclude_if=lambda value: value is None)
+            model.model_fields[name] = FieldInfo.from_annotated_attribute(annotation, unset)
+    model.model_rebuild(force=True)
+    return model
 
 
 @final
-@_with_other_settings
+@_with_every_sandbox_option
 class PinfoldSandboxClientOptions(BaseSandboxClientOptions):
     """Holds the options of `Sandbox.create`, less the name, and says how the workspace is saved.
 
@@ -59,6 +75,7 @@ class PinfoldSandboxClientOptions(BaseSandboxClientOptions):
     # A misspelt option may have been a restriction, and a wrong value may be a credential.
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
+    # These are spelled out to fix their positions and saved forms. A new option needs no line.
     type: Literal["pinfold"] = "pinfold"
     image: str | None = None
     runtime: str | None = None
@@ -81,6 +98,10 @@ class PinfoldSandboxClientOptions(BaseSandboxClientOptions):
     private_previews: bool | None = None
     wait: _Duration = 0.0
     workspace_persistence: Literal["tar", "snapshot"] = "tar"
+
+    def __init__(self, *values: Any, **options: Unpack[ClientOptions]) -> None:
+        """Take the options by keyword, or in the order of the fields after `type`."""
+        super().__init__(*values, **options)
 
 
 def given(options: PinfoldSandboxClientOptions) -> dict[str, Any]:
