@@ -20,6 +20,8 @@
 
 #include "steps.h"
 
+#define PATIENCE_S 60
+
 int report = STDOUT_FILENO;
 
 static const struct step {
@@ -69,8 +71,10 @@ int main(int argc, char **argv) {
     if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0L, 0L, 0L) || syscall(SYS_close_range, 3, ~0u, 0))
         fail(argv, 1);
     umask(022);
-    /* glibc's posix_spawn leaves its own two signals ignored, which every command would inherit. */
-    for (int number = 32; number <= 33; number++)
+    /* Ends a launch that the kernel keeps waiting. The first process does not inherit this. */
+    alarm(PATIENCE_S);
+    /* Commands would inherit ignored signals. libc's own wrapper refuses to reset two of them. */
+    for (int number = 1; number < NSIG; number++)
         syscall(SYS_rt_sigaction, number, (long[4]){(long)SIG_DFL}, NULL, sizeof(long));
     for (int at = 1; at < argc;) {
         int tolerated = 0;

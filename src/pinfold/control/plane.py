@@ -200,7 +200,9 @@ class ControlPlane:
             booter,
             sandboxes,
         )
-        self._supervisor = Supervisor(catalog, host.volumes, background, clock, sessions, sandboxes)
+        self._supervisor = Supervisor(
+            catalog, host.volumes, background, locks, clock, sessions, sandboxes
+        )
         self.retention = Retention(
             settings, catalog, events, clock, reclaimer, images, snapshots, drives, sandboxes
         )

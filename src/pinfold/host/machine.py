@@ -27,9 +27,11 @@ from pinfold.host.guest.files import Files
 from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
 from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.files import read_small
 from pinfold.host.network import Network, NetworkOptions, Summary
 from pinfold.host.storage import Storage
 from pinfold.host.storage.drivers import open_storage
+from pinfold.host.threads import in_thread
 from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees, trees_are_identical
@@ -210,12 +212,12 @@ class Host:
     @staticmethod
     def has_idle_cpu() -> bool:
         """Say whether a processor would be idle right now if the caller slept."""
-        runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+        runnable = int(read_small("/proc/loadavg").split()[3].partition(b"/")[0])
         return runnable <= len(os.sched_getaffinity(0))
 
     async def create_volume(self, volume: str, kind: VolumeKind, *, limit_bytes: int) -> None:
         await self.volumes.create(volume, limit_bytes=limit_bytes)
-        self._make_tree(volume, kind)
+        await in_thread(self._make_tree, volume, kind)
 
     async def seal_volume(self, volume: str, kind: VolumeKind) -> None:
         """Sync and seal a volume. Raises NotFoundError if a crash of the machine lost it."""

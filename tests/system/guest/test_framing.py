@@ -42,7 +42,7 @@ def frames_from(connection):
 
 def test_both_ends_define_the_same_constants():
     header = (CHECKOUT / "guest/wire.h").read_text()
-    kinds = header[header.index("enum kind") : header.index("struct bind_request {")]
+    kinds = header[header.index("enum kind") : header.index("enum spawn_flag")]
     assert {n: int(v) for n, v in re.findall(r"(\w+) = (\d+),", kinds)} == dict(Kind.__members__)
     for name in ("MAX_REQUEST_BYTES", "MAX_EVENT_BYTES", "OUTPUT_WINDOW", "INPUT_WINDOW"):
         number, shift = re.search(rf"{name} \((\d+)u << (\d+)\)", header).groups()

@@ -84,7 +84,7 @@ class Sandboxes:
     def session_of(self, sandbox: Sandbox) -> Session:
         """Return a sandbox's latest session, or for a pending one the session that it will have."""
         if sandbox.status == "pending":
-            return draft_session(sandbox, sandbox.session_id, None)
+            return draft_session(sandbox, sandbox.session_id, None, sandbox.cwd)
         return self._sessions.get(sandbox.project, sandbox.session_id)
 
     def by_id(self, sandbox_id: str) -> Sandbox | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pinfold.control.catalog import Catalog
-from pinfold.control.concurrency import Background
+from pinfold.control.concurrency import Background, KeyedLocks
 from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.sessions.clock import Clock
 from pinfold.control.sessions.live import LiveSession
@@ -84,6 +84,7 @@ class Supervisor:
     _catalog: Catalog
     _volumes: Storage
     _background: Background
+    _locks: KeyedLocks
     _clock: Clock
     _sessions: Sessions
     _sandboxes: Sandboxes
@@ -128,9 +129,11 @@ class Supervisor:
                     return
         if live.killed.done():
             self.end(live.record, live.killed.result())
-        else:
-            # After a stop on request, this waits its turn, and retries the stop if that failed.
-            self.end(live.record, crashed(live.closed.result()), failed=True)
+            return
+        # After a stop on request, this waits for that, and has nothing to do unless it failed.
+        async with self._locks.hold(live.record.project, live.record.sandbox_name):
+            if live.record.id in self._sessions.live:
+                self.end(live.record, crashed(live.closed.result()), failed=True)
 
     async def _renew(self, live: LiveSession) -> bool:
         """Extend the session if its commands or terminals need that, and return whether it was."""

@@ -83,8 +83,7 @@ class Booter:
             self._admission.admitted(sandbox.project, config),
             self._pool.take(recipe, has_drives=bool(config.mounts)) as unbound,
         ):
-            sandbox = dataclasses.replace(sandbox, cwd=image.cwd)
-            session = draft_session(sandbox, unbound.name, unbound.volume)
+            session = draft_session(sandbox, unbound.name, unbound.volume, image.cwd)
             try:
                 mounts = await self._mounts.acquire(session, config.mounts)
                 instance = await unbound.boot(recipe, mounts=mounts, authority=authority)
@@ -176,7 +175,7 @@ class Booter:
         return live
 
 
-def draft_session(sandbox: Sandbox, session_id: str, volume: str | None) -> Session:
+def draft_session(sandbox: Sandbox, session_id: str, volume: str | None, cwd: str) -> Session:
     """Describe a sandbox's next session, which is pending if it has no volume yet."""
     now = now_ms()
     return Session(
@@ -191,7 +190,7 @@ def draft_session(sandbox: Sandbox, session_id: str, volume: str | None) -> Sess
         region=sandbox.config.region,
         image_name=sandbox.image_name,
         image_digest=sandbox.image_digest,
-        cwd=sandbox.cwd,
+        cwd=cwd,
         env=sandbox.config.env,
         network=without_secrets(sandbox.config.network),
         volume=volume,
@@ -214,6 +213,7 @@ def _record_boot(tables: Transaction, sandbox: Sandbox, session: Session) -> San
     sandbox = dataclasses.replace(
         sandbox,
         config=config,
+        cwd=session.cwd,
         session_id=session.id,
         status="running",
         updated_at=now,

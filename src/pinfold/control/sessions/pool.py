@@ -278,6 +278,9 @@ def share_out(wanted: Mapping[Kind, int], most: int) -> Counter[Kind]:
     """Share `most` places among the kinds in turn, so that one's burst leaves the others theirs."""
     shares: Counter[Kind] = Counter()
     while most and (unmet := [kind for kind, count in wanted.items() if shares[kind] < count]):
-        shares.update(unmet[:most])
-        most -= len(unmet[:most])
+        # Take at once all the turns in which every one of them gets a place.
+        turns = max(1, min(most // len(unmet), *(wanted[kind] - shares[kind] for kind in unmet)))
+        served = unmet[:most]
+        shares.update(dict.fromkeys(served, turns))
+        most -= turns * len(served)
     return shares

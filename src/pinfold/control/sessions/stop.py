@@ -98,6 +98,10 @@ class Stopper:
         )
         if live := self._live.get(session.id):
             live.record = session
+        if live and ending.delete_sandbox and not live.has_drives:
+            # With nothing to save, the next step is the last. A crash before it deletes nothing.
+            await self.finish(session)
+            return
         try:
             await self._catalog.write(lambda t: _record_start(t, session), sync=False)
         except Exception:
@@ -131,7 +135,8 @@ class Stopper:
     async def _kill(self, session: Session, ending: Ending) -> None:
         """Kill a session's processes, waiting for them to die only if files are to be saved."""
         host, live = self._host, self._live.get(session.id)
-        mounts = [] if ending.snapshot else self._mounts.of_session(session.id)
+        has_drives = live.has_drives if live else True
+        mounts = [] if ending.snapshot or not has_drives else self._mounts.of_session(session.id)
         wait = bool(ending.snapshot) or any(mount.lease for mount in mounts)
         keeps_writes = bool(ending.snapshot) or any(mount.commits for mount in mounts)
         if live:
@@ -237,6 +242,8 @@ def crashed(how: str) -> Reason:
 def _with_troubles(session: Session, troubles: list[Reason]) -> Session:
     """Add what went wrong with a session's drives to the reason why it ended."""
     assert session.ending
+    if not troubles:
+        return session
     reason = session.ending.reason
     for trouble in troubles:
         log.warning("session %s: %s", session.id, trouble.message)

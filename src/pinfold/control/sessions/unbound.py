@@ -9,6 +9,7 @@ from pinfold.control.network.egress import Egress
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.engines.contract import EmptyContainer, Instance
 from pinfold.host.machine import Host
+from pinfold.host.threads import in_thread
 from pinfold.model.machine.engines import EngineName
 from pinfold.model.machine.execution import Resources
 from pinfold.model.records import Authority, BaseImage, Mount, new_id
@@ -98,7 +99,7 @@ class UnboundSession:
         await self._reclaimer.release([self.volume])
 
     async def _settle_authority(self, given: Authority | None) -> None:
-        self.authority = given or await asyncio.to_thread(self._egress.new_authority, self.name)
+        self.authority = given or await in_thread(self._egress.new_authority, self.name)
 
     async def _fit_volume(self, recipe: Recipe) -> None:
         host = self._host

@@ -24,8 +24,9 @@ from pinfold.host.cgroups.gateway import gateway_directory
 from pinfold.host.cgroups.limits import limit_settings
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.sockets import Uncharged
-from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.files import read_small, write_small
 from pinfold.host.linux.process import Process
+from pinfold.host.threads import in_thread
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import home_label
 from pinfold.model.io.durable import write_durably
@@ -123,8 +124,7 @@ class SessionCgroup:
         """Change the limits that the launcher set."""
         for controller, file, value, tolerated_error in limit_settings(resources, v2=self.is_v2):
             try:
-                with closing_fd(os.open(self.path(controller, file), os.O_WRONLY)) as fd:
-                    os.write(fd, value.encode())
+                write_small(self.path(controller, file), value)
             except OSError as error:
                 if error.errno != tolerated_error:
                     raise
@@ -132,8 +132,8 @@ class SessionCgroup:
     def cpu_ms(self) -> int:
         with gauges.unless_gone():
             if self.is_v2:
-                return int(self._at(V2, "cpu.stat").read_text().split()[1]) // 1000
-            return int(self._at("cpuacct", "cpuacct.usage").read_text()) // 1_000_000
+                return int(read_small(self.path(V2, "cpu.stat")).split()[1]) // 1000
+            return int(read_small(self.path("cpuacct", "cpuacct.usage"))) // 1_000_000
         return 0
 
     def memory_bytes(self, machine: gauges.MachineMemory | None = None) -> int:
@@ -199,7 +199,7 @@ class SessionCgroup:
     def thaw(self) -> None:
         file, value = ("cgroup.freeze", "0") if self.is_v2 else ("freezer.state", "THAWED")
         with gauges.unless_gone():
-            self._at("freezer", file).write_text(value)
+            write_small(self.path("freezer", file), value)
 
     async def destroy(self, dying: Process | None) -> None:
         """Wait for `dying`, the killed guest, then kill every process and remove the cgroup."""
@@ -208,7 +208,7 @@ class SessionCgroup:
             async with asyncio.timeout(_DEATH_TIMEOUT_S):
                 if dying:
                     await dying.wait()
-                while not await asyncio.to_thread(self._try_removing):
+                while not await in_thread(self._try_removing):
                     await self._kill_members()
         except TimeoutError:
             raise UnavailableError(
@@ -232,15 +232,7 @@ class SessionCgroup:
             yield from _post_order(Path(directory))
 
     def _try_removing(self) -> bool:
-        for directory in self._tree():
-            try:
-                with gauges.unless_gone():
-                    directory.rmdir()
-            except OSError as error:
-                if error.errno == errno.EBUSY:
-                    return False
-                raise
-        return True
+        return all(map(_try_removing, {self.path(each) for each in self.controllers}))
 
     async def _kill_members(self) -> None:
         dying = []
@@ -279,6 +271,21 @@ def _post_order(directory: Path) -> Iterator[Path]:
     for child in _children(directory):
         yield from _post_order(child)
     yield directory
+
+
+def _try_removing(directory: str | Path) -> bool:
+    """Remove a cgroup with its children, unless one of them still has a process."""
+    for is_last_try in (False, True):
+        try:
+            with gauges.unless_gone():
+                os.rmdir(directory)
+            return True
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        if is_last_try or not all(map(_try_removing, _children(Path(directory)))):
+            break
+    return False
 
 
 def all_directories(roots: Directories) -> list[Path]:

@@ -67,7 +67,8 @@ class Guest(asyncio.Protocol):
         self._latest: Channel | None = None
         """The process that was started last, whose exit reports whether any process is left."""
         self._terminated = asyncio.Event()
-        self._answers: dict[int, asyncio.Future[Frame]] = {Kind.HELLO: loop.create_future()}
+        self._answers: dict[int, asyncio.Future[Frame | None]] = {Kind.HELLO: loop.create_future()}
+        """The answer that is awaited of each kind. It is None if the link closes first."""
 
     @classmethod
     async def connect(
@@ -170,6 +171,9 @@ class Guest(asyncio.Protocol):
             return
         self.closed.set_result(reason)
         self._transport.abort()
+        for answer in self._answers.values():
+            if not answer.done():
+                answer.set_result(None)
         for channel in self._channels.values():
             channel.lose(session_ended())
         self._channels.clear()
@@ -236,12 +240,14 @@ class Guest(asyncio.Protocol):
 
     async def _answer(self, kind: Kind) -> Frame:
         answer = self._answers[kind]
-        either: list[asyncio.Future[Frame] | asyncio.Future[str]] = [answer, self.closed]
-        await asyncio.wait(either, timeout=ANSWER_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
-            reason = self.closed.result() if self.closed.done() else "it does not answer"
-            raise UnavailableError(f"The sandbox cannot be reached: {reason}.")
-        return answer.result()
+        timer = answer.get_loop().call_later(ANSWER_TIMEOUT_S, self.close, "it does not answer")
+        try:
+            frame = None if self.closed.done() and not answer.done() else await answer
+        finally:
+            timer.cancel()
+        if frame is None:
+            raise UnavailableError(f"The sandbox cannot be reached: {self.closed.result()}.")
+        return frame
 
     async def _run_terminator(self, grace_ms: int) -> Channel:
         """Upload and run the current guest to end all processes, which version 1 cannot do."""

@@ -99,18 +99,23 @@ def setns(fd: int, kind: int) -> None:
 
 @contextlib.contextmanager
 def visiting(namespace: int, kind: str) -> Iterator[None]:
-    """Put this thread in a container's `net` or `uts` namespace during the block.
+    """Put this thread in a container's `mnt`, `net` or `uts` namespace during the block.
 
     The thread returns afterwards, from whichever namespace the block has moved it to.
     """
     with closing_fd(os.open(f"/proc/thread-self/ns/{kind}", os.O_RDONLY)) as home:
         if os.path.sameopenfile(home, namespace):
             raise OSError(errno.EINVAL, f"the process is in the host's {kind} namespace")
+        if kind == "mnt":
+            unshare(CLONE_FS)  # Threads share their root, which is about to change.
         setns(namespace, 0)
         try:
             yield
         finally:
-            setns(home, 0)
+            try:
+                setns(home, 0)
+            except OSError:
+                os.abort()  # Left behind, the thread would do the host's work in the container.
 
 
 def prctl(option: int, argument: int) -> None:

@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import io
 import logging
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,7 +15,8 @@ from pinfold.host.linux.files import closing_fd
 from pinfold.host.network import patterns, protocol
 from pinfold.host.network.gateway_process import GatewayLostError, GatewayProcess
 from pinfold.host.network.settings import NetworkOptions, SessionNetwork, Summary
-from pinfold.host.network.wiring import Sockets, wire
+from pinfold.host.network.wiring import wire
+from pinfold.host.threads import Threads
 from pinfold.model.egress.policy import Connection
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 
@@ -63,7 +62,7 @@ class Network:
 
     def __post_init__(self) -> None:
         self._sessions: dict[str, _Session] = {}
-        self._threads = ThreadPoolExecutor(2, "wiring")
+        self._threads = Threads(2, "wiring")
         self._replaced = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -126,9 +125,11 @@ class Network:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
-        await asyncio.to_thread(self._threads.shutdown)
+        self._threads.close()
         while self._sessions:
-            self._sessions.popitem()[1].close()
+            session = self._sessions.popitem()[1]
+            async with session.lock:
+                session.close()
         if self._gateway.sessions:
             self._gateway.leave()
         else:
@@ -153,12 +154,7 @@ class Network:
     async def _hand_over(self, gateway: GatewayProcess, session: _Session) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                # The thread gets a copy of its own, since it may outlast a cancelled call.
-                namespace = io.FileIO(os.dup(session.namespace))
-                sockets = await asyncio.wrap_future(self._threads.submit(_wire, namespace))
-                fds = [stack.enter_context(each).fileno() for each in sockets]
-                names = os.open(self._names(session.name), os.O_RDWR | os.O_CREAT, 0o600)
-                fds += [stack.enter_context(closing_fd(names)), session.pidfd]
+                fds = await self._threads.run(self._wire, session, stack)
             except OSError as error:
                 raise UnavailableError(
                     f"The sandbox's network could not be set up: {error.strerror}. "
@@ -171,12 +167,19 @@ class Network:
                 gateway.sessions.discard(session.name)
                 raise
 
+    def _wire(self, session: _Session, stack: contextlib.ExitStack) -> list[int]:
+        """Wire a session, and return the descriptors for the gateway, which `stack` closes."""
+        sockets = [stack.enter_context(each).fileno() for each in wire(session.namespace)]
+        names = os.open(self._names(session.name), os.O_RDWR | os.O_CREAT, 0o600)
+        return [*sockets, stack.enter_context(closing_fd(names)), session.pidfd]
+
     async def _detach(self, name: str) -> Summary:
         session = self._sessions.pop(name, None)
         async with session.lock if session else contextlib.nullcontext():
             if session:
                 session.close()
-            self._names(name).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._names(name))
             summary = await self._summary("detach", name)
             self._gateway.sessions.discard(name)
         return summary
@@ -187,8 +190,8 @@ class Network:
                 return protocol.decode_summary(await self._gateway.call(verb, session=session))
         return Summary()
 
-    def _names(self, session: str) -> Path:
-        return self._run_dir / "names" / session
+    def _names(self, session: str) -> str:
+        return f"{self._run_dir}/names/{session}"
 
     async def _use(self, adopted: GatewayProcess | None) -> None:
         """Switch to the `adopted` gateway, or start a new one, and limit its memory."""
@@ -248,11 +251,6 @@ class Network:
             await asyncio.sleep(_HOST_FILES_POLL_S)
             if _read_host_files() != self._host_files:
                 self._send_options()
-
-
-def _wire(namespace: io.FileIO) -> Sockets:
-    with namespace:
-        return wire(namespace.fileno())
 
 
 def _hold(name: str, pid: int) -> _Session:

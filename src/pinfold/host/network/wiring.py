@@ -7,7 +7,6 @@ alone keep it alive: closing them destroys the namespace, and with it the sandbo
 import contextlib
 import ctypes
 import errno
-import os
 import socket
 import struct
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 from pinfold.host.linux import netlink, nftables, routing
 from pinfold.host.linux import syscalls as linux
-from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.files import write_small
 from pinfold.host.linux.routing import Interface
 
 NAMESERVER = "198.18.0.1"
@@ -117,11 +116,8 @@ def _listen(stack: contextlib.ExitStack) -> Sockets:
 
 def _refuse_without_rate_limit() -> None:
     """Lift the kernel's limit on ICMP errors, which would keep refused UDP clients waiting."""
-    with (
-        _ignoring(errno.EROFS),
-        closing_fd(os.open("/proc/sys/net/ipv4/icmp_ratemask", os.O_WRONLY)) as mask,
-    ):
-        os.write(mask, b"0")
+    with _ignoring(errno.EROFS):
+        write_small("/proc/sys/net/ipv4/icmp_ratemask", "0")
 
 
 def _join(outside: socket.socket, inside: socket.socket, sandbox_namespace: int) -> None:

@@ -5,10 +5,9 @@ import contextlib
 import errno
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
-from pinfold.host.cancellation import uninterrupted
+from pinfold.host.threads import Threads
 from pinfold.model.errors import StorageFullError
 
 _log = logging.getLogger(__name__)
@@ -29,25 +28,20 @@ def explaining_full_disk() -> Iterator[None]:
         raise
 
 
-class StorageThreads:
-    """Runs blocking disk calls in its own thread pool, so as not to exhaust the event loop's.
+class StorageThreads(Threads):
+    """Runs blocking disk calls in threads of their own, so that a slow disk holds up nothing else.
 
-    The pool is large, because one btrfs commit completes all the calls that are waiting.
+    There are many, because one btrfs commit completes all the calls that are waiting.
     """
 
     def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(_THREADS, thread_name_prefix="storage")
+        super().__init__(_THREADS, "storage")
 
     async def run(
         self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
     ) -> _Result:
-        """Call a function in a thread. If cancelled, wait for it, so no clean-up overtakes it."""
-        call = asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
         with explaining_full_disk():
-            return await uninterrupted(call)
-
-    def close(self) -> None:
-        self._executor.shutdown(wait=False)
+            return await super().run(function, *arguments)
 
 
 class NamedTasks:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pinfold.host.linux import btrfs
 from pinfold.host.linux import syscalls as linux
-from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.files import closing_fd, read_small
 from pinfold.model.machine.storage import Room
 from pinfold.model.units import MIB
 
@@ -47,11 +47,11 @@ def used_bytes(path: Path) -> int:
     return (status.f_blocks - status.f_bfree) * status.f_frsize
 
 
-def unwritten_bytes(path: Path) -> int:
-    """Return the data that btrfs has yet to write, which `used_bytes` does not count."""
-    if sysfs := btrfs_sysfs(path):
+def unwritten_bytes(sysfs: Path | None) -> int:
+    """Return the data that a btrfs has yet to write, which `used_bytes` does not count."""
+    if sysfs:
         with contextlib.suppress(FileNotFoundError):
-            return int((sysfs / "allocation/data/bytes_may_use").read_bytes())
+            return int(read_small(f"{sysfs}/allocation/data/bytes_may_use"))
     return 0
 
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from pinfold.host.storage.background import NamedTasks
-from pinfold.host.storage.disk import unwritten_bytes, used_bytes
+from pinfold.host.storage.disk import btrfs_sysfs, unwritten_bytes, used_bytes
 from pinfold.host.storage.volume_slots import VolumeSlots
 from pinfold.host.trees.measure import measure_small_tree, measure_tree
 from pinfold.model.units import KIB
@@ -38,6 +38,7 @@ class MeasuredLimits:
 
     def __init__(self, slots: VolumeSlots) -> None:
         self._slots = slots
+        self._sysfs = btrfs_sysfs(slots.directory)
         self._measurements: dict[str, _Measurement] = {}
         self._tasks = NamedTasks()
         self._turns = asyncio.Semaphore(_WALKS_AT_ONCE)
@@ -92,7 +93,7 @@ class MeasuredLimits:
     def _sample_churn(self, now: float) -> int:
         """Add up all changes in the disk's use, up or down, since a deletion may hide growth."""
         if now - self._sampled_at >= _SAMPLE_SECONDS:
-            used = used_bytes(self._slots.directory) + unwritten_bytes(self._slots.directory)
+            used = used_bytes(self._slots.directory) + unwritten_bytes(self._sysfs)
             self._churn += abs(used - self._used)
             self._used, self._sampled_at = used, now
         return self._churn

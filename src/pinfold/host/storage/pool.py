@@ -16,7 +16,7 @@ from pinfold.host.linux import btrfs, loop
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import find_program
-from pinfold.host.storage.disk import Disk, free_bytes, unwritten_bytes, used_bytes
+from pinfold.host.storage.disk import Disk, btrfs_sysfs, free_bytes, unwritten_bytes, used_bytes
 from pinfold.model.io.durable import sync_directory
 from pinfold.model.machine.storage import Room
 from pinfold.model.units import GIB, KIB, MIB
@@ -37,6 +37,7 @@ class Pool:
         self._disk = disk
         self._margin = disk.critical_bytes // 2
         self._device = ""
+        self._sysfs: Path | None = None
         self._resizing = threading.Lock()
 
     def make(self) -> None:
@@ -61,6 +62,7 @@ class Pool:
 
     def open(self) -> None:
         self._mount(self.image)
+        self._sysfs = btrfs_sysfs(self.mount)
         # Simple quotas need Linux 6.7; before it, limits are measured. Enabling twice is harmless.
         if Path("/sys/fs/btrfs/features/simple_quota").exists():
             with contextlib.suppress(OSError):
@@ -75,7 +77,7 @@ class Pool:
         # This cannot wait for `fit`: the spare file must go before anyone acts on a full disk.
         self._release_spare()
         outside = self._disk.free_bytes()
-        inside = max(0, free_bytes(self.mount) - unwritten_bytes(self.mount))
+        inside = max(0, free_bytes(self.mount) - unwritten_bytes(self._sysfs))
         if self.has_failed():
             return Room(0, "critical")
         unpromised = max(0, outside - (self._capacity() - self._allocated()))
@@ -91,7 +93,7 @@ class Pool:
             self._hold_spare()
             capacity = self._capacity()
             backed = self._allocated() + self._disk.free_bytes() - self._margin
-            used = used_bytes(self.mount) + unwritten_bytes(self.mount)
+            used = used_bytes(self.mount) + unwritten_bytes(self._sysfs)
             wanted = _whole(min(backed, used + _HEADROOM_BYTES))
             # Each resize is a commit, so small differences are left alone.
             if wanted - capacity > max(self._margin // 2, (capacity - used) // 8):

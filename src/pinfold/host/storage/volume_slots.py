@@ -56,12 +56,10 @@ class VolumeSlots:
             await remove_tree(slot)
 
     def slot(self, volume: str) -> Path:
-        if not _ID.fullmatch(volume):
-            raise InvalidRequestError(f"{volume!r} is not a volume id: use a-z, 0-9 and _.")
-        return self.directory / volume
+        return self.directory / _checked(volume)
 
     def tree(self, volume: str) -> Path:
-        return self.slot(volume) / "tree"
+        return self.directory.joinpath(_checked(volume), "tree")
 
     def volumes(self) -> list[str]:
         return sorted(self._records.keys() - self._unfinished)
@@ -95,8 +93,7 @@ class VolumeSlots:
 
         The volume is listed only after the block has finished.
         """
-        self.slot(volume)
-        async with self.lock(volume):
+        async with self.lock(_checked(volume)):
             if volume in self._records:
                 raise ConflictError(f"The volume {volume!r} already exists.")
             self._records[volume] = record
@@ -143,6 +140,12 @@ class VolumeSlots:
             else:
                 self._records[volume] = _read_record(self.slot(volume))
         return leftovers
+
+
+def _checked(volume: str) -> str:
+    if not _ID.fullmatch(volume):
+        raise InvalidRequestError(f"{volume!r} is not a volume id: use a-z, 0-9 and _.")
+    return volume
 
 
 def _read_record(slot: Path) -> VolumeRecord:

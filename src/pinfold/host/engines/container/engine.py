@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from pinfold.host.cancellation import uninterrupted
 from pinfold.host.cgroups.tree import CgroupTree, SessionCgroup
 from pinfold.host.engines.container import staging
 from pinfold.host.engines.container.instance import Container
@@ -14,6 +13,7 @@ from pinfold.host.engines.container.launcher import launch
 from pinfold.host.engines.container.spec import container_spec
 from pinfold.host.engines.contract import Instance
 from pinfold.host.ids import IdRange
+from pinfold.host.threads import in_thread
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.execution import Resources
 
@@ -44,8 +44,7 @@ class ContainerEngine:
         container = self._container(name, self._cgroups.session(name))
         try:
             async with self._boot_slots:
-                # A launcher that was killed halfway could leave a child that nobody reaps.
-                await uninterrupted(self._launch(container, resources, kvm))
+                await self._launch(container, resources, kvm)
             await container.connect()
         except BaseException:
             await container.destroy()
@@ -94,4 +93,4 @@ class ContainerEngine:
             resources=resources,
             kvm=kvm,
         )
-        container.launched(await launch(staging.STAGED_LAUNCHER, spec), resources)
+        container.launched(await in_thread(launch, staging.STAGED_LAUNCHER, spec), resources)

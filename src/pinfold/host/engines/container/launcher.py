@@ -1,18 +1,16 @@
 """This module runs the launcher, the C program in launcher/ that takes a container's steps."""
 
-import asyncio
 import errno
 import itertools
 import os
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
 from pinfold.host.linux.files import closing_fd
-from pinfold.host.linux.process import spawn
 from pinfold.model.errors import UnavailableError
 
 LAUNCHER_PROGRAM = Path(__file__).with_name("pinfold-launcher")
-_PATIENCE_S = 60
 
 Step = tuple[str, ...]
 """A step is a verb of launcher/main.c with its arguments."""
@@ -26,25 +24,21 @@ def if_it_exists(step: Step) -> Step:
     return tolerating(errno.ENOENT, step)
 
 
-async def launch(program: Path, steps: Iterable[Step]) -> int:
+def launch(program: Path, steps: Iterable[Step]) -> int:
     """Take the steps, and return the pid of the container's first process, which is our child.
 
-    After a failure no process is left, but the caller must remove the cgroup and the socket.
+    This blocks. After a failure no process is left, but the cgroup and the socket may be.
     """
     argv = [str(program), *itertools.chain.from_iterable(steps)]
     with closing_fd(os.memfd_create("launch")) as report:
-        async with spawn(argv, [None, report, None], {}) as launcher:
-            try:
-                async with asyncio.timeout(_PATIENCE_S):
-                    code = await launcher.wait()
-            except TimeoutError:
-                raise UnavailableError(f"The sandbox did not start in {_PATIENCE_S} s.") from None
+        launcher = subprocess.Popen(argv, stdout=report, env={}, start_new_session=True)
+        code = launcher.wait()
         said = os.pread(report, 4096, 0).decode(errors="replace").splitlines()
     if code == 0 and len(said) == 1:
         return int(said[0])
     if code == 0:
         # The first process named the step that failed, and is exiting.
-        await asyncio.to_thread(os.waitpid, int(said[-1]), 0)
+        os.waitpid(int(said[-1]), 0)
     cause = said[0] if said else f"the launcher's exit code was {code}"
     raise UnavailableError(
         f"The sandbox could not be started: {cause}. `pinfold doctor` checks what it needs."

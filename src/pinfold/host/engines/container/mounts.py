@@ -1,21 +1,18 @@
 """This module mounts a running container's root filesystem and drives, from outside it."""
 
-import asyncio
 import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
-from pinfold.host.cancellation import uninterrupted
 from pinfold.host.engines.container.staging import MOUNT_POINTS, NEXT_ROOT
 from pinfold.host.engines.contract import Attachment
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
+from pinfold.host.threads import in_thread
 from pinfold.model.errors import InvalidRequestError
 
 # Without redirect_dir, renaming a directory of the image fails. The other two would tie the upper
@@ -25,39 +22,29 @@ _OVERLAY_OPTIONS = {"redirect_dir": "on", "index": "off", "metacopy": "off"}
 
 async def mount_overlay_root(namespace: int, image: Path, layer: Path, ids: IdRange) -> None:
     """Swap in an overlay as the root. The mount is the container's alone, and ends with it."""
-    await _on_spare_thread(lambda: _swap_root(namespace, _overlay(image, layer, ids)))
+    await in_thread(lambda: _swap_root(namespace, _overlay(image, layer, ids)))
 
 
 async def mount_read_only_root(namespace: int, source: Path) -> None:
     inert = linux.MOUNT_ATTR_RDONLY | linux.MOUNT_ATTR_NOSUID
-    await _on_spare_thread(lambda: _swap_root(namespace, _detached_copy(source, inert)))
+    await in_thread(lambda: _swap_root(namespace, _detached_copy(source, inert)))
 
 
 async def attach(namespace: int, attachments: Sequence[Attachment]) -> None:
-    await _on_spare_thread(partial(_attach, namespace, attachments))
-
-
-async def _on_spare_thread(work: Callable[[], None]) -> None:
-    # Entering a mount namespace changes a thread for good, so the thread is never reused.
-    thread = ThreadPoolExecutor(1)
-    call = asyncio.get_running_loop().run_in_executor(thread, work)
-    thread.shutdown(wait=False)
-    # Wait even if cancelled: the caller is about to close the descriptor that the thread uses.
-    await uninterrupted(call)
+    await in_thread(_attach, namespace, attachments)
 
 
 def _swap_root(namespace: int, root: int) -> None:
     """Make the detached mount `root` the container's root, and close that descriptor."""
-    with closing_fd(root):
-        _enter(namespace)
+    with closing_fd(root), linux.visiting(namespace, "mnt"):
         _move(root, f"/{NEXT_ROOT}")
-    for name in MOUNT_POINTS:
-        with closing_fd(os.open(f"/{name}", os.O_PATH)) as tree:
-            _move(tree, f"/{NEXT_ROOT}/{name}")
-    os.chdir(f"/{NEXT_ROOT}")
-    # The kernel moves the guest's root and working directory along with this thread's.
-    linux.pivot_root(".", ".")
-    linux.umount2(".", linux.MNT_DETACH)
+        for name in MOUNT_POINTS:
+            with closing_fd(os.open(f"/{name}", os.O_PATH)) as tree:
+                _move(tree, f"/{NEXT_ROOT}/{name}")
+        os.chdir(f"/{NEXT_ROOT}")
+        # The kernel moves the guest's root and working directory along with this thread's.
+        linux.pivot_root(".", ".")
+        linux.umount2(".", linux.MNT_DETACH)
 
 
 def _overlay(image: Path, layer: Path, ids: IdRange) -> int:
@@ -94,7 +81,7 @@ def _attach(namespace: int, attachments: Sequence[Attachment]) -> None:
             # Access times are off, or a writer that only read would count as having written.
             tree = _detached_copy(attachment.source, linux.MOUNT_ATTR_NOATIME | read_only)
             trees.append(stack.enter_context(closing_fd(tree)))
-        _enter(namespace)
+        stack.enter_context(linux.visiting(namespace, "mnt"))
         for attachment, tree in zip(attachments, trees, strict=True):
             _move(tree, attachment.path)
 
@@ -104,11 +91,6 @@ def _detached_copy(source: Path, attributes: int) -> int:
         # Flags are set while it is detached: later, only the sandbox's namespace could.
         linux.mount_setattr(tree, linux.MOUNT_ATTR_NODEV | attributes)
         return os.dup(tree)
-
-
-def _enter(namespace: int) -> None:
-    linux.unshare(linux.CLONE_FS)
-    linux.setns(namespace, linux.CLONE_NEWNS)
 
 
 def _move(tree: int, path: str) -> None:
