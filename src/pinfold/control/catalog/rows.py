@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
@@ -26,7 +27,8 @@ class Rows(Generic[R]):
         self._table = table
         self._record = record
         self.c = table.c
-        self._names = tuple(table.c.keys())
+        # Python matches interned keywords by identity, and others by comparing their text.
+        self._names = tuple(sys.intern(str(column.name)) for column in table.c)
         # Building a statement costs more than running it, so each form of one is prepared once.
         self._prepared = functools.cache(self._prepare)
         self._prepared_query = functools.lru_cache(_KEPT_QUERIES)(

@@ -1,9 +1,10 @@
 """One thread writes the catalog, and commits together the writes that are waiting for it.
 
-Such a group costs one sync of the disk. If anything in it fails, the whole group is rolled back and
-each write gets a transaction of its own. So a failure reaches only the write that causes it, and on
-a full disk a large write cannot take with it the delete that would free some room. Savepoints could
-not promise that, since a full disk may fail the commit or end the whole transaction.
+Such a group costs one sync of the disk, if any of its writes asks for that. If anything in it
+fails, the whole group is rolled back and each write gets a transaction of its own. So a failure
+reaches only the write that causes it, and on a full disk a large write cannot take with it the
+delete that would free some room. Savepoints could not promise that, since a full disk may fail the
+commit or end the whole transaction.
 """
 
 import asyncio
@@ -52,6 +53,7 @@ class Writer:
         self._events = events
         self._waiting = queue.SimpleQueue[_Write | None]()
         self._latest: asyncio.Future[None] | None = None
+        self._synchronous: str | None = None
         self._is_closed = False
         self._thread = threading.Thread(target=self._work, name="catalog", daemon=True)
         self._thread.start()
@@ -89,6 +91,7 @@ class Writer:
     def _carry_out(self, group: list[_Write]) -> None:
         failure = None
         try:
+            self._set_synchronous("FULL" if any(write.sync for write in group) else "NORMAL")
             _commit(self._tables, group)
         except BaseException as error:  # If the thread ended, every later write would wait forever.
             failure = error
@@ -99,6 +102,11 @@ class Writer:
             with contextlib.suppress(RuntimeError):  # The loop may have closed.
                 loop = write.over.get_loop()
                 loop.call_soon_threadsafe(self._finish, write, failure, context=write.context)
+
+    def _set_synchronous(self, level: str) -> None:
+        if level != self._synchronous:
+            _driver_of(self._tables.connection).execute(f"PRAGMA synchronous={level}")
+            self._synchronous = level
 
     def _finish(self, write: _Write, failure: BaseException | None) -> None:
         """Tell the caller and the followers of events. This runs on the event loop."""
@@ -114,10 +122,8 @@ class Writer:
 
 
 def _commit(tables: Transaction, group: list[_Write]) -> None:
-    """Run a group's changes as one transaction, which is synced if any of them asks for that."""
-    level = "FULL" if any(write.sync for write in group) else "NORMAL"
+    """Run a group's changes as one transaction."""
     try:
-        _driver_of(tables.connection).execute(f"PRAGMA synchronous={level}")
         with transaction(tables.connection):
             for write in group:
                 tables.notices, tables.released = [], []

@@ -71,10 +71,20 @@ def _find(request: Request, place: str, name: str, is_list: bool) -> object:
     return (given.getlist(name) or _ABSENT) if is_list else given.get(name, _ABSENT)
 
 
+async def whole_body(request: Request) -> bytes:
+    """Receive a request's body, without the async generator that `request.body` sets up."""
+    body = bytearray()
+    while (message := await request.receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        if not message.get("more_body"):
+            return bytes(body)
+    raise ClientDisconnect
+
+
 async def _read_body(request: Request) -> object:
     """Return the parsed body, or its bytes if it does not claim to be JSON, which are invalid."""
     try:
-        if not (content := await request.body()):
+        if not (content := await whole_body(request)):
             return _ABSENT
         return json.loads(content) if _is_json(request.headers.get("content-type", "")) else content
     except json.JSONDecodeError as error:

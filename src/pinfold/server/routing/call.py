@@ -20,6 +20,7 @@ from pinfold.model.errors import ForbiddenError, InvalidRequestError
 from pinfold.model.records import Command, PageRequest
 from pinfold.model.tokens import Caller
 from pinfold.server.routing import fields
+from pinfold.server.routing.arguments import whole_body
 from pinfold.server.routing.routes import HttpRoute
 from pinfold.server.routing.streaming import while_connected
 
@@ -98,10 +99,10 @@ async def _refuse_unknown_input(request: Request, route: HttpRoute) -> None:
     A later client of Vercel's may ask for something that this server does not do. `fields.Body`
     refuses an unknown field for the same reason.
     """
-    for name in request.query_params:
+    for name in request.query_params if request.scope["query_string"] else ():
         if name not in route.query_names and not fields.is_private(name):
             raise InvalidRequestError(f"query: {fields.refusal_of(name)}.")
-    if not route.reads_body and (body := await request.body()):
+    if not route.reads_body and (body := await whole_body(request)):
         try:
             fields.Body.model_validate_json(body)
         except ValidationError as error:
