@@ -61,7 +61,8 @@ class Arguments:
 
 def _is_list(annotation: Any) -> bool:
     """Say whether a parameter is a list, or an optional one, and so may be given many times."""
-    return list in map(typing.get_origin, (annotation, *typing.get_args(annotation)))
+    choices = (annotation, *typing.get_args(annotation))
+    return any(typing.get_origin(each) is list for each in choices)
 
 
 def _find(request: Request, place: str, name: str, is_list: bool) -> object:
