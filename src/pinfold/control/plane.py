@@ -14,6 +14,7 @@ from pinfold.control.auth.tokens import Tokens
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.capacity.quotas import Quotas
 from pinfold.control.catalog import Catalog
+from pinfold.control.catalog.search import with_files
 from pinfold.control.commands.fairness import Fairness
 from pinfold.control.commands.followers import Followers
 from pinfold.control.commands.history import CommandHistory
@@ -241,7 +242,7 @@ class ControlPlane:
     async def _recover(self, instances: dict[str, Instance]) -> None:
         """Adopt the sessions that still run, end the others, and delete what nothing names."""
         read = self._catalog.read
-        active = read.sessions.all(read.sessions.c.volume.is_not(None))
+        active = with_files(read.sessions)
         # These include sessions that were being stopped, whose processes may still be saving work.
         instances.update(await self._host.adopt({s.id: s.engine for s in active}))
         adopted = {

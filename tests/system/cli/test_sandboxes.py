@@ -2,8 +2,11 @@ import subprocess
 import sys
 from importlib.metadata import version
 
+import pinfold
 from tests.support import oci
 from tests.support.cli import EXECUTABLE
+from tests.support.leftovers import kill_session
+from tests.support.server import eventually
 
 
 def test_a_sandboxs_life(cli, unique):
@@ -25,6 +28,15 @@ def test_rm_goes_on_past_a_missing_name(cli, unique):
     assert "no-such-box" in cli.error("rm", unique, "no-such-box", made_up)
     assert not {unique, made_up} & {each["name"] for each in cli.json("ls")}
     cli("rm", "--force", unique)
+
+
+def test_a_crash_shows_in_the_list_and_at_the_next_command(cli, client, server, sandbox):
+    box = pinfold.Sandbox.get(sandbox, client=client)
+    kill_session(server, box.info.session_id)
+    eventually(lambda: box.refresh().status == "failed")
+    assert b"failed (crashed)" in cli("ls", "--prefix", sandbox).stdout
+    assert f"Sandbox {sandbox} had stopped." in cli("exec", sandbox, "true").stderr.decode()
+    assert box.refresh().stop_reason is None
 
 
 def test_mistakes_get_one_line(cli, sandbox):

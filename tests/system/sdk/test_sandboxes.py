@@ -102,7 +102,7 @@ def test_racing_get_or_create_makes_one_sandbox(client, name):
 
 
 async def test_list_pages_and_filters(sdk, client, name, monkeypatch):
-    monkeypatch.setattr("pinfold.sdk.transport.api._PAGE_SIZE", 2)
+    monkeypatch.setattr("pinfold.sdk.transport.api.PAGE_SIZE", 2)
     for number in range(5):
         tags = {"batch": name, "odd": str(number % 2)}
         await sdk.Sandbox.create(f"{name}-{number}", tags=tags, client=client)

@@ -10,6 +10,7 @@ from pinfold.control.catalog.search import (
     SnapshotFilter,
     search_sandboxes,
     search_snapshots,
+    with_files,
 )
 from pinfold.control.commands.history import CommandHistory
 from pinfold.control.sandboxes.configuration import default_config
@@ -111,6 +112,18 @@ async def test_a_search_of_snapshots_costs_no_more_among_more(catalog):
     for (query, found), earlier in zip(expected, before, strict=True):
         assert search_among_snapshots(catalog, **query) == found
         assert steps(catalog, search_among_snapshots, **query) <= 1.3 * earlier + 2, query
+
+
+async def test_finding_what_has_files_costs_no_more_with_more_history(catalog):
+    def find(catalog):
+        return [each.id for each in with_files(catalog.read.snapshots)]
+
+    await catalog.write(lambda t: [t.snapshots.insert(snapshot(name)) for name in "ba"])
+    before = steps(catalog, find)
+    history = [snapshot(f"deleted-{n}", volume=None) for n in range(600)]
+    await catalog.write(lambda t: [t.snapshots.insert(each) for each in history])
+    assert steps(catalog, find) < 1.3 * before
+    assert find(catalog) == ["a", "b"]
 
 
 async def test_the_index_of_tags_follows_changes_and_deletions(catalog):

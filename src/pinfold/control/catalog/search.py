@@ -1,12 +1,16 @@
-"""This module finds a project's sandboxes and snapshots, quickly even among very many."""
+"""This module finds sandboxes and snapshots, and what still has files, among very many."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import sqlalchemy as sa
 
 from pinfold.control.catalog import schema
+from pinfold.control.catalog.rows import Condition, Rows
 from pinfold.control.catalog.tables import Tables
-from pinfold.model.records import Page, PageRequest, Sandbox, Snapshot
+from pinfold.model.records import Page, PageRequest, Sandbox, Session, Snapshot
+
+R = TypeVar("R", Session, Snapshot)
 
 _FEW = 500
 
@@ -80,6 +84,15 @@ def search_snapshots(
         return rows.page(page, *conditions, project=project, **named)
     in_family = rows.c.id.in_(_family(project, wanted.family_of))
     return rows.page(page, in_family, _unindexed(rows.c.project) == project, *conditions, **named)
+
+
+def with_files(rows: Rows[R], *conditions: Condition) -> list[R]:
+    """Return the sessions that have not ended, or the snapshots that are not deleted, oldest first.
+
+    Most rows are history. SQLite would read them all for IS NOT NULL, or to save itself the sort.
+    """
+    ids = sa.select(rows.c.id).where(rows.c.volume > "", *conditions).correlate(None)
+    return rows.all(rows.c.id.in_(ids))
 
 
 def _family(project: str, snapshot_id: str) -> sa.Select[tuple[str]]:

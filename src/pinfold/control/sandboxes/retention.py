@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from pinfold.control.catalog import Catalog, Tables, Transaction, schema
 from pinfold.control.catalog.rows import Condition, Rows
+from pinfold.control.catalog.search import with_files
 from pinfold.control.events import notices
 from pinfold.control.events.feed import Events
 from pinfold.control.sandboxes.service import Sandboxes
@@ -92,9 +93,7 @@ class Retention:
         near = _expires_soon(snapshot.last_used_at, snapshot.expiration_ms)
         idle = _expires_soon(drive.last_used_at, drive.idle_expiration_ms)
         async with self._turn:
-            found = await self._catalog.scan(
-                lambda t: t.snapshots.all(near, snapshot.volume.is_not(None))
-            )
+            found = await self._catalog.scan(lambda t: with_files(t.snapshots, near))
             due = {(s.id, s.expires_at or 0): notices.of_expiring_snapshot(s) for s in found}
             for each in await self._catalog.scan(lambda t: t.drives.all(idle)):
                 if not self._is_mounted(each):
@@ -107,8 +106,9 @@ class Retention:
         c = schema.snapshots.c
         overdue = (c.expiration_ms != NEVER) & (c.last_used_at + c.expiration_ms <= now_ms())
         disposable = IS_DISPOSABLE & ~sa.exists().where(schema.sandboxes.c.snapshot_id == c.id)
-        suspects = c.volume.is_not(None), overdue | disposable
-        for each in await self._catalog.scan(lambda t: t.snapshots.all(*suspects)):
+        for each in await self._catalog.scan(
+            lambda t: with_files(t.snapshots, overdue | disposable)
+        ):
             if why := self._why_expired(self._catalog.read, each):
                 garbage = Garbage("snapshot", each.id, each.project, each.size_bytes, why)
                 yield garbage, functools.partial(self._expire, each)

@@ -13,8 +13,8 @@ _session, _snapshot = schema.sessions.c, schema.snapshots.c
 _IDS = sa.select(sa.func.json_each(sa.bindparam("ids", type_=Json())).table_valued("value"))
 """A list of ids as one parameter, so that a statement is prepared once for lists of any length."""
 _ENDINGS = sa.select(_session.id, _session.ending).where(_session.id.in_(_IDS))
-_EXPIRING = schema.snapshots.select().where(
-    _snapshot.id.in_(_IDS), _snapshot.expiration_ms != NEVER
+_EXPIRIES = sa.select(_snapshot.id, _snapshot.last_used_at + _snapshot.expiration_ms).where(
+    _snapshot.id.in_(_IDS), _snapshot.expiration_ms != NEVER, _snapshot.volume.is_not(None)
 )
 
 
@@ -31,9 +31,9 @@ def stops_of(tables: Tables, sandboxes: Sequence[Sandbox]) -> list[Stop]:
     session_ids = [s.session_id for s in sandboxes if s.status not in ("pending", "running")]
     snapshot_ids = [s.snapshot_id for s in sandboxes if _rests_on_snapshot(s)]
     endings = tables.sessions.query(_ENDINGS, ids=session_ids) if session_ids else ()
-    expiring = tables.snapshots.selected(_EXPIRING, ids=snapshot_ids) if snapshot_ids else ()
+    expiring = tables.snapshots.query(_EXPIRIES, ids=snapshot_ids) if snapshot_ids else ()
     reasons = {session_id: ending.reason for session_id, ending in endings if ending}
-    expiries = {each.id: each.expires_at for each in expiring if each.volume}
+    expiries = {row[0]: row[1] for row in expiring}
     return [
         Stop(
             reasons.get(each.session_id),

@@ -17,6 +17,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from pinfold.control.catalog import Catalog, Tables
+from pinfold.control.catalog.search import with_files
 from pinfold.control.sessions.live import LiveSession
 from pinfold.model.io.durable import write_durably
 from pinfold.model.sequence import next_in_sequence
@@ -86,7 +87,7 @@ class Clock:
 
             def shift(tables: Tables) -> dict[str, int]:
                 moved = {}
-                for session in tables.sessions.all(tables.sessions.c.volume.is_not(None)):
+                for session in with_files(tables.sessions):
                     is_by_new_clock = abs(session.created_at - now_ms()) < abs(step_ms) / 2
                     if session.sequence < earlier or not is_by_new_clock:
                         moved[session.id] = session.created_at + step_ms

@@ -118,7 +118,10 @@ class Images:
         """List the digests of the stored images that nothing names or uses."""
         if self._arriving:
             return []
-        return await self._reclaimer.unused(self._host.images.digests(), self._named_digests)
+        # Most images have a name, which spares the search of every sandbox and snapshot.
+        named = {digest for (digest,) in self._catalog.read.images.values("digest")}
+        nameless = set(self._host.images.digests()) - named
+        return await self._reclaimer.unused(nameless, self._named_digests) if nameless else []
 
     async def sweep(self) -> None:
         async with self._sweeping:
@@ -131,7 +134,7 @@ class Images:
         # These are in the order that an image passes through them, so that none is missed.
         named = read.images.values("digest") + read.sandboxes.values("image_digest")
         for rows in (read.sessions, read.snapshots):
-            named += rows.values("image_digest", where=rows.c.volume.is_not(None))
+            named += rows.values("image_digest", where=rows.c.volume > "")
         return [digest for (digest,) in named]
 
     async def _add(

@@ -362,6 +362,7 @@ class AsyncSandbox:
             **self._link.raw,
             "currentSnapshotId": answer["snapshot"]["id"],
             "status": answer["session"]["status"],
+            "pinfoldStopReason": answer["session"].get("pinfoldStopReason"),
             "expiresAt": answer["session"].get("expiresAt"),
         }
         return AsyncSnapshot(self._link.api, answer["snapshot"])
