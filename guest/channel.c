@@ -16,6 +16,8 @@
 #define SMALL_WINDOW (16u << 10)
 #define DEFAULT_PIPE_BYTES (64 << 10)
 #define SPARE_READ_BYTES (4u << 10)
+/* With this much unacknowledged, the host is busy and a channel counts as a flood. */
+#define FLOOD_BYTES (64u << 10)
 
 struct channel *channels;
 static size_t channel_count, logged_bytes;
@@ -100,8 +102,8 @@ void channel_close_input(struct channel *channel) {
 }
 
 /* Pipe memory is an allowance per host uid, so only a pipe that was filled gets more. */
-static void widen_if_busy(int fd, ssize_t moved) {
-    if (moved == DEFAULT_PIPE_BYTES) fcntl(fd, F_SETPIPE_SZ, MAX_EVENT_BYTES);
+static void widen_if_busy(int fd, size_t moved) {
+    if (moved >= DEFAULT_PIPE_BYTES) fcntl(fd, F_SETPIPE_SZ, MAX_EVENT_BYTES);
 }
 
 static void write_input(void *subject) {
@@ -114,7 +116,7 @@ static void write_input(void *subject) {
             if (errno != EAGAIN) channel_close_input(channel);
             return;
         }
-        widen_if_busy(fd, written);
+        widen_if_busy(fd, (size_t)written);
         buffer_consume(&channel->input, (size_t)written);
         channel->input_changed = true;
     }
@@ -134,10 +136,23 @@ bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor 
     /* Only what cannot be written at once is kept. A failure shows again in write_input. */
     bool is_next = channel->phase != STARTING && !channel->input.length && data.left;
     ssize_t written = is_next ? write(channel->child.input, data.at, data.left) : 0;
-    widen_if_busy(channel->child.input, written);
     if (written < 0) written = 0;
+    widen_if_busy(channel->child.input, (size_t)written);
     buffer_append(&channel->input, data.at + written, data.left - (size_t)written);
     return true;
+}
+
+/* Only for uploads, since the pages in the pipe stay charged to the server. */
+size_t channel_splice_input(struct channel *channel, uint64_t offset, int fd, size_t most) {
+    bool is_next = channel->phase == RUNNING && !channel->input.length && !channel->input_ending &&
+                   offset == channel->input_received;
+    if (!is_next || !(channel->flags & SPAWN_APPLET)) return 0;
+    ssize_t moved = splice(fd, NULL, channel->child.input, NULL, most, SPLICE_F_NONBLOCK);
+    if (moved <= 0) return 0;
+    widen_if_busy(channel->child.input, (size_t)moved);
+    channel->input_received += (size_t)moved;
+    channel->input_changed = true;
+    return (size_t)moved;
 }
 
 void channel_end_input(struct channel *channel) {
@@ -167,7 +182,8 @@ bool channel_read_output(struct channel *channel, int stream) {
         }
         commit_event(channel, stream ? STDERR : STDOUT, (size_t)length);
         if (!draining) {
-            widen_if_busy(*fd, length);
+            widen_if_busy(*fd, (size_t)length);
+            channel->was_just_read = true;
             break;
         }
         if (!(channel->drain_left[stream] -= (size_t)length)) return false;
@@ -183,12 +199,23 @@ static void read_stderr(void *channel) {
     channel_read_output(channel, 1);
 }
 
+/* An event costs the host about the same whatever its size, so a flood of small writes is not read
+ * one by one. A terminal holds too little to gather any, and a connection has its own buffering. */
+static bool is_gathering(const struct channel *channel) {
+    return channel->phase == RUNNING && !channel->port && !(channel->flags & SPAWN_PTY) &&
+           channel->log.length >= FLOOD_BYTES && channel->was_just_read;
+}
+
 void channel_watch(struct channel *channel) {
     if (channel->phase != STARTING && (channel->input.length || channel->input_ending))
         loop_watch(channel->child.input, POLLOUT, write_input, channel);
     enum phase phase = channel->phase;
-    if ((phase == RUNNING || phase == SETTLING || phase == LINGERING) && output_room(channel)) {
+    if (is_gathering(channel)) {
+        loop_wait_only_a_moment();
+    } else if ((phase == RUNNING || phase == SETTLING || phase == LINGERING) &&
+               output_room(channel)) {
         loop_watch(channel->child.output[0], POLLIN, read_stdout, channel);
         loop_watch(channel->child.output[1], POLLIN, read_stderr, channel);
     }
+    channel->was_just_read = false;
 }

@@ -31,6 +31,7 @@ struct channel {
     uint64_t acknowledged, sent;
     bool attached;        /* the host on this connection wants the log */
     size_t drain_left[2]; /* while DRAINING, how much more each output may yield */
+    bool was_just_read;   /* the last turn of the loop read some output */
 
     struct buffer input;
     uint64_t input_received;
@@ -62,6 +63,9 @@ bool channel_acknowledge(struct channel *channel, uint64_t offset);
 
 /* Accepts bytes for stdin. Returns false if they are out of place or past the window. */
 bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor data);
+/* Moves up to `most` bytes for stdin from `fd` without a copy, and returns how many. That is 0 if
+ * they have to go through channel_take_input. */
+size_t channel_splice_input(struct channel *channel, uint64_t offset, int fd, size_t most);
 void channel_end_input(struct channel *channel);
 void channel_close_input(struct channel *channel);
 

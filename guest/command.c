@@ -22,6 +22,8 @@
 #define REAP_BATCH 1024
 #define PRESSURE_SAMPLE_MS 1000
 #define STOP_POLL_MS 10
+/* A program that is still loading has no helpers to look at. */
+#define FIRST_WATCH_MS 1
 
 void commands_reap(void) {
     int status;
@@ -127,6 +129,7 @@ static void read_status(void *subject) {
     else
         channel_emit(channel, STARTED, NULL, 0);
     channel->settling.silent_bytes = channel->acknowledged + channel->log.length;
+    channel->settling.next_watch_ms = now_ms() + FIRST_WATCH_MS;
 }
 
 static void begin_settling(struct channel *channel) {
@@ -206,7 +209,6 @@ static void make_room_to_linger(uint64_t user) {
 static void finish(struct channel *channel) {
     if (channel->flags & SPAWN_PTY) end_terminal(&channel->child);
     for (int stream = 0; stream < 2; stream++) close_if_spent(&channel->child.output[stream]);
-    cgroup_release(channel->id);
     if (has_output(channel)) {
         make_room_to_linger(channel->user);
         channel->exit.flags |= EXIT_LINGERS;

@@ -65,23 +65,51 @@ static void accept_host(void *unused) {
     buffer_free(&ids);
 }
 
+/* Returns the header of the frame that has begun to arrive, or all zeroes. */
+static struct header next_header(void) {
+    struct header header = {0};
+    if (incoming.length >= sizeof header) memcpy(&header, buffer_head(&incoming), sizeof header);
+    return header;
+}
+
+/* Input is passed on as it comes. What is left of its frame stays behind as a frame of its own. */
+static void shorten_input(struct header header, size_t taken) {
+    header.offset += taken;
+    header.length -= (uint32_t)taken;
+    buffer_consume(&incoming, incoming.length);
+    if (header.length) buffer_append(&incoming, &header, sizeof header);
+}
+
 static bool serve_requests(void) {
-    struct header header;
-    while (incoming.length >= sizeof header) {
-        memcpy(&header, buffer_head(&incoming), sizeof header);
+    while (incoming.length >= sizeof(struct header)) {
+        struct header header = next_header();
         if (header.length > MAX_REQUEST_BYTES) return false;
-        if (incoming.length < sizeof header + header.length) break;
-        struct cursor payload = {buffer_head(&incoming) + sizeof header, header.length};
+        size_t arrived = MIN(header.length, incoming.length - sizeof header);
+        if (arrived < header.length && header.kind != INPUT) break;
+        struct cursor payload = {buffer_head(&incoming) + sizeof header, arrived};
         if (!serve_request(&header, payload)) return false;
-        buffer_consume(&incoming, sizeof header + header.length);
+        if (arrived < header.length) {
+            shorten_input(header, arrived);
+            break;
+        }
+        buffer_consume(&incoming, sizeof header + arrived);
     }
     return true;
 }
 
+/* Moves input straight from the socket to its channel. Returns false if none went that way. */
+static bool splice_input(void) {
+    struct header header = next_header();
+    struct channel *channel = header.kind == INPUT ? channel_find(header.channel) : NULL;
+    size_t moved = channel ? channel_splice_input(channel, header.offset, host, header.length) : 0;
+    if (moved) shorten_input(header, moved);
+    return moved;
+}
+
 static void receive(void *unused) {
+    if (splice_input()) return;
     /* A frame that has begun is read to its end and no further, so that nothing has to be moved. */
-    struct header header = {0};
-    if (incoming.length >= sizeof header) memcpy(&header, buffer_head(&incoming), sizeof header);
+    struct header header = next_header();
     size_t room =
         header.length ? sizeof header + header.length - incoming.length : FIRST_READ_BYTES;
     ssize_t length = read(host, buffer_reserve(&incoming, room), room);
@@ -90,6 +118,7 @@ static void receive(void *unused) {
     /* No server adopts a session that was never bound. */
     if (length <= 0 && !session_is_bound()) _exit(0);
     if (length <= 0 || !serve_requests()) disconnect();
+    splice_input();
 }
 
 /* Writes what the socket takes. It ignores a broken connection, which `receive` notices. */

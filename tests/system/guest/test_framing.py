@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import io
 import itertools
+import random
 import re
 import socket
+import stat
 import subprocess
 import sys
 
@@ -16,7 +19,7 @@ from pinfold.host.guest import wire
 from pinfold.host.guest.link import FRAMES_PER_TURN, Guest, new_channel_number
 from pinfold.host.guest.wire import Frame, FrameDecoder, Kind, SpawnFlag
 from pinfold.model.errors import PinfoldError
-from pinfold.model.machine.execution import Identity, Program
+from pinfold.model.machine.execution import FileEntry, Identity, Program
 from tests.support.checkout import CHECKOUT
 
 pytestmark = pytest.mark.anyio
@@ -36,8 +39,8 @@ def pieces(data, sizes):
 
 def frames_from(connection):
     decoder = FrameDecoder()
-    while data := connection.recv(1 << 20):
-        yield from decoder.feed(data)
+    while count := connection.recv_into(decoder.space()):
+        yield from decoder.advance(count)
 
 
 def test_both_ends_define_the_same_constants():
@@ -58,9 +61,12 @@ def test_the_guest_builds_for_arm64(tmp_path):
 
 @given(st.lists(st.builds(Frame, st.integers(0, 99), numbers, numbers, st.binary())), cuts)
 def test_the_host_decodes_frames_however_they_are_cut(frames, sizes):
-    decoder = FrameDecoder()
-    data = b"".join(frame.encode() for frame in frames)
-    assert [frame for piece in pieces(data, sizes) for frame in decoder.feed(piece)] == frames
+    decoder, decoded = FrameDecoder(), []
+    for piece in pieces(b"".join(frame.encode() for frame in frames), sizes):
+        source = io.BytesIO(piece)
+        while count := source.readinto(decoder.space()):
+            decoded += decoder.advance(count)
+    assert decoded == frames
 
 
 async def test_the_guest_decodes_frames_however_they_are_cut(guest, bench):
@@ -77,6 +83,34 @@ async def test_the_guest_decodes_frames_however_they_are_cut(guest, bench):
             answers = itertools.takewhile(lambda f: f.kind != Kind.EXITED, frames_from(connection))
             echoed = b"".join(frame.payload for frame in answers if frame.kind == Kind.STDOUT)
         assert echoed == b"".join(chunks)
+
+    check()
+
+
+async def test_an_upload_is_whole_however_its_frames_are_cut(guest, bench):
+    """Part of it is spliced from the socket, and part waits in the guest for room in the pipe."""
+    unpack = Program(["pinfold-guest", "unpack", "/tmp", "0"], CAT.identity, "/", {}, stdin=True)
+    content = random.Random(2).randbytes(400_000)
+    entry = wire.upload_entry(FileEntry("file", stat.S_IFREG | 0o644, len(content)))
+    large_cuts = st.lists(st.integers(1, 30) | st.integers(1, 300_000), max_size=6)
+
+    @settings(max_examples=20)
+    @given(large_cuts, large_cuts)
+    def check(frame_sizes, sizes):
+        number = new_channel_number()
+        chunks = [*pieces(entry + content + wire.END_OF_UPLOAD, [*frame_sizes, 50_000])]
+        offsets = itertools.accumulate(map(len, chunks), initial=0)
+        frames = [Frame(Kind.INPUT, number, *each) for each in zip(offsets, chunks, strict=False)]
+        with bench.dial() as connection:
+            request = wire.spawn_request(unpack, SpawnFlag.APPLET)
+            connection.sendall(Frame(Kind.SPAWN, number, 0, request).encode())
+            answers = frames_from(connection)
+            next(frame for frame in answers if frame.kind == Kind.STARTED)
+            for piece in pieces(b"".join(frame.encode() for frame in frames), [*sizes, 50_000]):
+                connection.sendall(piece)
+            next(frame for frame in answers if frame.kind == Kind.EXITED)
+        assert (bench.work / "file").read_bytes() == content
+        (bench.work / "file").unlink()
 
     check()
 

@@ -139,6 +139,16 @@ async def test_unacknowledged_output_holds_the_command_but_not_the_others(guest,
     assert len((await collect(held))[0]) == 8_000_000
 
 
+async def test_the_end_of_a_flood_comes_unacknowledged_while_its_command_runs(guest):
+    script = "dd if=/dev/zero bs=4000 count=200 status=none; echo end >&2; sleep 60"
+    channel, size = await start(guest, "sh", "-c", script), 0
+    async with asyncio.timeout(20):
+        while size < 800_004:
+            size += sum(len(output.data) for output in await channel.receive())
+    assert size == 800_004
+    channel.release()
+
+
 async def test_many_held_floods_stay_within_the_budget_and_all_finish(guest):
     floods = [await start(guest, "head", "-c", "1500000", "/dev/zero") for _ in range(40)]
     for flood in reversed(floods):

@@ -30,6 +30,8 @@ def _small(monkeypatch):
     monkeypatch.setattr(spooling, "_JOINED_BYTES", 80)
     monkeypatch.setattr(spooling, "_RECORDS_PER_READ", 3)
     monkeypatch.setattr(spooling, "_MOST_PARTS", 9)
+    monkeypatch.setattr(spooling, "_SKIMMED_BYTES", 30)
+    monkeypatch.setattr(spooling, "_LEAST_RANGE_BYTES", 10)
 
 
 def spread(pieces):
@@ -81,6 +83,39 @@ def test_from_any_cursor_each_byte_is_right_or_accounted_for(outputs, cursor, mo
             assert found[-1:] == wanted[-1:]
             assert each.disk_bytes < 400 + 175
         assert None not in spread(drain(reading(spool)))[:7]
+
+
+@given(writes, st.integers(0, 500), st.integers(0, 2500), st.integers(1, 200))
+def test_chunks_taken_from_their_files_are_those_that_reading_gives(outputs, cursor, end, most):
+    with tempfile.TemporaryDirectory() as scratch:
+        spool = Spool(Path(scratch, "spool"))
+        asyncio.run(fill(spool, outputs))
+        reader, pieces = reading(spool, cursor), []
+        while reader.cursor < min(end, spool.cursor):
+            with reader.stored(most, end=end) as stored:
+                if stored:
+                    assert len(stored.data) <= most
+                    pieces.append(Chunk(stored.stream, stored.data.read(), stored.cursor))
+                else:
+                    pieces += reader.read(most, end=end)
+            assert pieces[-1].cursor == reader.cursor == reader.hold.cursor
+        assert spread(pieces) == spread(drain(reading(spool, cursor)))[: max(end - cursor, 0)]
+
+
+@pytest.mark.anyio
+async def test_a_stored_chunk_outlives_its_segment(tmp_path):
+    await fill(spool := Spool(tmp_path), lines(2))
+    with reading(spool, patience_s=0).stored(1000) as stored:
+        assert spool.drop_segment()
+        assert stored.data.read() == bytes(90)
+
+
+@pytest.mark.anyio
+async def test_a_record_that_a_crash_cut_short_is_not_sent_from_its_file(tmp_path):
+    await fill(Spool(tmp_path), lines(1))
+    os.truncate(tmp_path / "0", 50)
+    with reading(Spool.load(tmp_path, exit_cursor=90)).stored(1000) as stored:
+        assert stored is None
 
 
 @given(st.lists(writes.filter(bool), min_size=1, max_size=2))

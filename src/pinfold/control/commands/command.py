@@ -12,12 +12,15 @@ from pinfold.host.guest.channel import Channel, InputClosedError
 from pinfold.model.errors import PinfoldError, SandboxStoppedError
 from pinfold.model.machine.execution import Exit, ExitCause, Output, Resources, Stream, TerminalSize
 from pinfold.model.records import Command, Reason
-from pinfold.model.units import MIB, format_duration, format_size, now_ms
+from pinfold.model.units import KIB, MIB, format_duration, format_size, now_ms
 
 STDIN_PATIENCE_S = 20
 _CATCH_UP_S = 2
 _CATCH_UP_BYTES = 4 * MIB
 """The most output that `catch_up` awaits. Buffers hold less, so more means a busy command."""
+_SMALL_FLOOD_BATCH = range(128 * KIB, 768 * KIB)
+_GATHER_S = 0.001
+"""The pause that lets a flood's next batch grow, since much of a batch's cost is fixed."""
 
 
 class StdinBlockedError(PinfoldError):
@@ -138,6 +141,8 @@ class CommandHandle:
                     self.end(self._exited(last, resources), lingers=last.lingers)
                     return True
                 await pace.after_chunk(size)
+                if size in _SMALL_FLOOD_BATCH:
+                    await asyncio.sleep(_GATHER_S)
         return False
 
     async def pump_daemons(self, pace: Pace) -> None:

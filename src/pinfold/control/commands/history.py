@@ -153,7 +153,7 @@ class CommandHistory:
     async def prune(self, sandbox_id: str) -> None:
         """Delete the commands that are beyond the limits, unless their output is still needed."""
         rows, budget = self._catalog.read.commands, self._budget(sandbox_id)
-        finished = self._catalog.read.connection.execute(_FINISHED, {"sandbox_id": sandbox_id})
+        finished = rows.query(_FINISHED, sandbox_id=sandbox_id)
         excess = beyond_limits([tuple(row) for row in finished])
         if needed := {each for each in excess if budget.is_needed(each)}:
             self._unpruned.add(sandbox_id)

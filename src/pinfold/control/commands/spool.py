@@ -20,8 +20,9 @@ from typing import NamedTuple, Protocol
 
 from pinfold.control.commands.spool_holds import Hold, Holds, write_note
 from pinfold.host.linux.files import closing_fd
+from pinfold.model.io.streams import FileRange
 from pinfold.model.machine.execution import Output, Stream
-from pinfold.model.units import MIB
+from pinfold.model.units import KIB, MIB
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,10 @@ CHECKPOINT = "screen"
 _LINGERED = "lingered"
 _RETRY_S = 0.5
 _STALLED_AFTER_S = 10
-_JOINED_BYTES = MIB // 4
+_JOINED_BYTES = MIB
+_LEAST_RANGE_BYTES = 64 * KIB
 _RECORDS_PER_READ = 256
+_SKIMMED_BYTES = 16 * KIB
 _MOST_PARTS = 256
 _RECORD = struct.Struct("<BIQ")
 """A record's header has the stream, the data's length, and where to attach to the guest next."""
@@ -48,6 +51,14 @@ class Chunk(NamedTuple):
     data: bytes | memoryview
     cursor: int
     """The position in the output at which the next read starts."""
+
+
+class StoredChunk(NamedTuple):
+    """A stored chunk is one that has been found in its segment, but not read."""
+
+    stream: Stream
+    data: FileRange
+    cursor: int
 
 
 class Dropped(NamedTuple):
@@ -323,9 +334,23 @@ class SpoolReader:
         while not found and self.cursor < end:
             found = self._read_block(most, end)
         if found:
-            self.cursor = found[-1].cursor
-            self._spool.holds.move(self.hold, 0 if self.hold.name else self.cursor)
+            self._advance(found[-1].cursor)
         return found
+
+    @contextlib.contextmanager
+    def stored(self, most: int, *, end: int | None = None) -> Iterator[StoredChunk | None]:
+        """Take the next bytes without reading them. Their file stays open during the block.
+
+        Give None, and take nothing, unless a large record comes next. Then `read` is the way on.
+        """
+        with contextlib.ExitStack() as files:
+            chunk = None
+            if segment := self._segment()[0]:
+                with contextlib.suppress(FileNotFoundError):
+                    fd = files.enter_context(closing_fd(os.open(segment.path, os.O_RDONLY)))
+                    most = most if end is None else min(most, end - self.cursor)
+                    chunk = self._find_large(fd, segment, most)
+            yield chunk
 
     def close(self, *, cut_off: bool = False, unconfirmed: bool = False) -> None:
         """End the hold, unless its reader may yet come back. Only the first call counts."""
@@ -339,30 +364,55 @@ class SpoolReader:
         else:
             spool.holds.remove(self.hold)
 
-    def _read_block(self, most: int, end: int) -> list[Chunk | Dropped]:
+    def _advance(self, cursor: int) -> None:
+        self.cursor = cursor
+        self._spool.holds.move(self.hold, 0 if self.hold.name else cursor)
+
+    def _segment(self) -> tuple[_Segment | None, int]:
+        """Return the last segment that starts by the cursor, and where the next one starts."""
         segments = self._spool._segments
         following = bisect.bisect_right(segments, self.cursor, key=lambda each: each.start)
-        if following:
-            segment = segments[following - 1]
+        next_start = segments[following].start if following < len(segments) else self._spool.cursor
+        return segments[following - 1] if following else None, next_start
+
+    def _place_in(self, segment: _Segment) -> tuple[int, int]:
+        """Return where the next record starts in the segment's file, and its cursor."""
+        return self._place[1:] if self._place and self._place[0] is segment else (0, segment.start)
+
+    def _find_large(self, fd: int, segment: _Segment, most: int) -> StoredChunk | None:
+        first, start = self._place_in(segment)
+        for stream, length, _ in _headers(os.pread(fd, _RECORD.size, first)):
+            done, after = self.cursor - start, first + _RECORD.size + length
+            size = min(length - done, most)
+            if size >= _LEAST_RANGE_BYTES and after <= segment.file_bytes:
+                if done + size == length:
+                    self._place = segment, after, start + length
+                self._advance(self.cursor + size)
+                data = FileRange(fd, first + _RECORD.size + done, size)
+                return StoredChunk(stream, data, self.cursor)
+        return None
+
+    def _read_block(self, most: int, end: int) -> list[Chunk | Dropped]:
+        segment, next_start = self._segment()
+        if segment:
             with (
                 contextlib.suppress(FileNotFoundError),
                 closing_fd(os.open(segment.path, os.O_RDONLY)) as fd,
             ):
                 if (chunks := self._read_records(fd, segment, most, end)) is not None:
                     return chunks
-        resume = min(segments[following].start, end) if following < len(segments) else end
+        resume = min(next_start, end)
         return [Dropped(resume - self.cursor, resume)]
 
     def _read_records(
         self, fd: int, segment: _Segment, most: int, end: int
     ) -> list[Chunk | Dropped] | None:
         """Read the next chunks from one segment, or return None if it has no more."""
-        if not self._place or self._place[0] is not segment:
-            self._place = segment, 0, segment.start
-        _, first, start = self._place
-        block = memoryview(
-            os.pread(fd, min(most + _RECORD.size, segment.file_bytes - first), first)
-        )
+        first, start = self._place_in(segment)
+        # What lies before the cursor is wanted only for its headers.
+        wanted = most if start == self.cursor else min(most, _SKIMMED_BYTES)
+        size = min(wanted + _RECORD.size, segment.file_bytes - first)
+        block = memoryview(os.pread(fd, size, first))
         chunks: list[Chunk | Dropped] = []
         offset = 0
         for count, (stream, length, _) in enumerate(_headers(block)):

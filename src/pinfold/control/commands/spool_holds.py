@@ -59,7 +59,7 @@ class Holds:
     """Keeps the holds on one spool, including those of readers that may come back."""
 
     def __init__(self, directory: Path, on_change: Callable[[], None]) -> None:
-        self._path: Path | None = directory / NOTE
+        self._directory: Path | None = directory
         self._on_change = on_change
         self._holds: list[Hold] = []
         self._saved: list[tuple[str, float | None, bool]] = []
@@ -71,8 +71,8 @@ class Holds:
 
     def restore(self, server_started_at: float) -> None:
         """Restore the holds that an earlier server saved, since their readers may come back."""
-        assert self._path
-        note = read_note(self._path)
+        assert self._directory
+        note = read_note(self._directory / NOTE)
         self._saved = [tuple(each) for each in note[0]["readers"]] if note else []
         for name, patience_s, keeps_alive in self._saved:
             # A client that only awaits the exit never stalls, so it reconnects at once or never.
@@ -153,7 +153,7 @@ class Holds:
 
     def abandon(self) -> None:
         """Stop writing the note, because the directory is about to be deleted."""
-        self._path = None
+        self._directory = None
 
     def _take_out(self, hold: Hold) -> None:
         self._holds.remove(hold)
@@ -195,13 +195,13 @@ class Holds:
         if self._saving:
             self._saving.cancel()
         self._saving = None
-        if self._path and (named := self._named()) != self._saved:
+        if self._directory and (named := self._named()) != self._saved:
             self._saved = named
             if named:
-                write_note(self._path, {"readers": named})
+                write_note(self._directory / NOTE, {"readers": named})
             else:
                 with contextlib.suppress(OSError):
-                    self._path.unlink()
+                    (self._directory / NOTE).unlink()
 
 
 def read_note(path: Path) -> tuple[dict[str, Any], bytes] | None:

@@ -189,12 +189,14 @@ class LiveSession:
         self._starting += 1
         channel = None
         try:
-            # Recording and starting overlap. If a crash leaves only one done, adoption undoes it.
-            inserted = self._history.save_start(record)
             if record.key:
+                await self._history.save_start(record)
+            started = self._guest.run(channel_number(record.id), program)
+            # Starting and recording overlap. If a crash leaves only one done, adoption undoes it.
+            inserted = None if record.key else self._history.save_start(record)
+            channel = await started
+            if inserted:
                 await inserted
-            channel = await self._guest.run(channel_number(record.id), program)
-            await inserted
         except BaseException as error:
             if channel:
                 channel.release()

@@ -38,7 +38,8 @@ class Channel:
     def __init__(self, number: int, send: Callable[[Frame], None], resume_at: int | None) -> None:
         self.number = number
         self._send = send
-        self._changed = asyncio.Event()
+        self._events_changed = asyncio.Event()
+        self._input_changed = asyncio.Event()
         self._lost: PinfoldError | None = None
         self._released = False
 
@@ -60,13 +61,13 @@ class Channel:
         self._input_closed = False
 
     async def wait_started(self) -> None:
-        await self._until(lambda: self._started or self._finished)
+        await self._until(self._events_changed, lambda: self._started or self._finished)
         if self._failure:
             raise self._failure
 
     async def wait_finished(self) -> None:
         """Wait until the channel's last event has arrived, or the channel is released."""
-        await self._until(lambda: self._finished or self._released)
+        await self._until(self._events_changed, lambda: self._finished or self._released)
 
     async def receive(self) -> list[Output | Exit]:
         """Wait for an event, and return all that have arrived. An empty list is the end.
@@ -74,7 +75,7 @@ class Channel:
         An Exit is the last of its batch. Output can follow it only if `lingers` is set. After an
         attach the Exit is repeated, unless later output was acknowledged.
         """
-        await self._until(lambda: bool(self._events) or self._finished)
+        await self._until(self._events_changed, lambda: bool(self._events) or self._finished)
         events, self._events = self._events, []
         if self.lingers:
             end = next(
@@ -98,30 +99,38 @@ class Channel:
 
     async def write(self, data: bytes, *, offset: int | None = None) -> None:
         """Send input as the window allows. With `offset`, bytes already sent are skipped."""
-        await self._until(lambda: self._input_known)
+        await self._until(self._input_changed, lambda: self._input_known)
         start = self.input_sent if offset is None else offset
         if start > self.input_sent:
             raise InvalidRequestError(
                 f"offset: {start} is past the {self.input_sent} bytes of stdin received so far."
             )
         while self.input_sent < start + len(data):
-            await self._until(lambda: self._input_closed or self._input_room() > 0)
+            await self._until(
+                self._input_changed, lambda: self._input_closed or self._input_room() > 0
+            )
             if self._input_closed:
                 raise InputClosedError("The command's stdin is closed, or was never attached.")
             done = self.input_sent - start
-            piece = data[done : done + self._input_room()]
+            piece = memoryview(data)[done : done + self._input_room()]
             self._request(Kind.INPUT, self.input_sent, piece)
             self.input_sent += len(piece)
 
     async def flush(self) -> None:
         """Wait until the guest has all the input, so that it no longer depends on this server."""
-        await self._until(lambda: self._input_closed or self._input_received == self.input_sent)
+        await self._until(
+            self._input_changed,
+            lambda: self._input_closed or self._input_received == self.input_sent,
+        )
         if self._input_received < self.input_sent:
             raise InputClosedError("The command's stdin is closed, or was never attached.")
 
     async def drain(self) -> None:
         """Wait until the process or socket has taken all the input, or can take no more."""
-        await self._until(lambda: self._input_closed or self._input_consumed == self.input_sent)
+        await self._until(
+            self._input_changed,
+            lambda: self._input_closed or self._input_consumed == self.input_sent,
+        )
 
     def end_input(self) -> None:
         self._request(Kind.END_INPUT)
@@ -136,20 +145,23 @@ class Channel:
         """
         self._request(Kind.RELEASE)
         self._released = self._input_closed = self._input_known = True
-        self._changed.set()
+        self._events_changed.set()
+        self._input_changed.set()
 
     def deliver(self, frame: Frame) -> None:
         """Take a frame from the guest. Only `Guest` calls this."""
         if frame.kind == Kind.INPUT_STATE:
             self._take_input_state(*wire.unpack(wire.INPUT_STATE, frame.payload))
+            self._input_changed.set()
         else:
             self._take_event(frame)
-        self._changed.set()
+            self._events_changed.set()
 
     def lose(self, error: PinfoldError) -> None:
         """Note that the guest is gone. Events that had arrived can still be received."""
         self._lost = error
-        self._changed.set()
+        self._events_changed.set()
+        self._input_changed.set()
 
     def _take_input_state(self, received: int, consumed: int, closed: int) -> None:
         if not self._input_known:
@@ -199,13 +211,13 @@ class Channel:
     def _input_room(self) -> int:
         return wire.INPUT_WINDOW - (self.input_sent - self._input_consumed)
 
-    def _request(self, kind: Kind, offset: int = 0, payload: bytes = b"") -> None:
+    def _request(self, kind: Kind, offset: int = 0, payload: wire.Payload = b"") -> None:
         if not self._released:
             self._send(Frame(kind, self.number, offset, payload))
 
-    async def _until(self, ready: Callable[[], bool]) -> None:
+    async def _until(self, changed: asyncio.Event, ready: Callable[[], bool]) -> None:
         while not ready():
             if self._lost:
                 raise self._lost.with_traceback(None)
-            self._changed.clear()
-            await self._changed.wait()
+            changed.clear()
+            await changed.wait()

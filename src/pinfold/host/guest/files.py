@@ -220,7 +220,7 @@ async def _stdout(channel: Channel) -> AsyncGenerator[bytes]:
             if event.code:
                 raise _explain(event, os.fsdecode(complaint))
         elif event.stream == Stream.STDOUT:
-            yield event.data
+            yield bytes(event.data)
         else:
             complaint = (complaint + event.data)[: 2 * MAX_PATH_BYTES]
 

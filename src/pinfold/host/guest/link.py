@@ -8,7 +8,7 @@ import os
 import secrets
 import socket
 import stat
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import cast
 
 from pinfold.host.guest import GUEST_PROGRAM, wire
@@ -29,7 +29,7 @@ from pinfold.model.machine.execution import ROOT, FileEntry, Program, SignalScop
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
 FRAMES_PER_TURN = 64
-"""The frames to handle before yielding to the event loop. One read can hold ten thousand."""
+"""The frames to handle before yielding to the event loop. One read can hold hundreds."""
 _MOST_UNSENT_BYTES = 256 << 20
 _TERMINATOR = (1 << 64) - 1
 """The channel for stopping a version 1 guest. It is fixed, so a restarted server can find it."""
@@ -40,7 +40,7 @@ def new_channel_number() -> int:
     return secrets.randbits(64) or 1
 
 
-class Guest(asyncio.Protocol):
+class Guest(asyncio.BufferedProtocol):
     """Holds the connection to a session's PID 1, and starts the session's processes through it."""
 
     def __init__(self, when_lost: str) -> None:
@@ -100,9 +100,12 @@ class Guest(asyncio.Protocol):
         if error := (await self._answer(Kind.BOUND)).offset:
             raise UnavailableError(f"The guest could not be set up: {os.strerror(error % 4096)}.")
 
-    async def run(self, number: int, program: Program) -> Channel:
-        """Start a command that outlives this connection."""
-        return await self._spawn(number, program, SpawnFlag.DURABLE)
+    def run(self, number: int, program: Program) -> Coroutine[None, None, Channel]:
+        """Start a command that outlives this connection. The result must be awaited.
+
+        The request is sent by the call itself, so the caller can work while the guest forks.
+        """
+        return self._spawn(number, program, SpawnFlag.DURABLE)
 
     async def run_applet(self, program: Program) -> Channel:
         return await self._spawn(new_channel_number(), program, SpawnFlag.APPLET)
@@ -187,8 +190,11 @@ class Guest(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.close(self._when_lost)
 
-    def data_received(self, data: bytes) -> None:
-        if self._dispatch_some(frames := self._decoder.feed(data)):
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._decoder.space()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._dispatch_some(frames := self._decoder.advance(nbytes)):
             self._transport.pause_reading()
             asyncio.get_running_loop().call_soon(self._catch_up, frames)
 
@@ -264,20 +270,16 @@ class Guest(asyncio.Protocol):
         argv = [f"/{entry.name}", "terminate", str(grace_ms)]
         return await self.run(_TERMINATOR, Program(argv, ROOT, "/", {"PINFOLD_GUEST": "1"}))
 
-    async def _spawn(self, number: int, program: Program, flags: SpawnFlag) -> Channel:
-        try:
-            return await _started(self._request_spawn(number, program, flags))
-        except StartError as failure:
-            raise _explain(failure, program) from None
-
-    def _request_spawn(self, number: int, program: Program, flags: SpawnFlag) -> Channel:
+    def _spawn(
+        self, number: int, program: Program, flags: SpawnFlag
+    ) -> Coroutine[None, None, Channel]:
         """Check the user's limits and send the request with no await, so that no spawn races it."""
         if (asked := program.identity.quota) and (latest := self.latest_quotas.get(asked.number)):
             identity = dataclasses.replace(program.identity, quota=latest)
             program = dataclasses.replace(program, identity=identity)
         request = wire.spawn_request(program, flags)
         if len(request) > wire.MAX_REQUEST_BYTES:
-            raise StartError(Stage.EXEC, errno.E2BIG)
+            raise _explain(StartError(Stage.EXEC, errno.E2BIG), program)
         # The administrator's file call that changes a user's limits must not wait for that user.
         is_theirs = program.identity.confined or flags != SpawnFlag.APPLET
         quota = program.identity.quota if is_theirs else None
@@ -291,7 +293,7 @@ class Guest(asyncio.Protocol):
             self._quotas[number] = quota.number
         if flags == SpawnFlag.DURABLE:
             self._commands.add(number)
-        return channel
+        return _spawned(channel, program)
 
     def _open(self, request: Frame) -> Channel:
         if self.closed.done():
@@ -317,6 +319,13 @@ async def _started(channel: Channel) -> Channel:
             raise StartError(Stage.RESOURCES, errno.ETIMEDOUT) from None
         raise
     return channel
+
+
+async def _spawned(channel: Channel, program: Program) -> Channel:
+    try:
+        return await _started(channel)
+    except StartError as failure:
+        raise _explain(failure, program) from None
 
 
 def session_ended() -> PinfoldError:

@@ -17,7 +17,7 @@ OUTPUT_WINDOW = 1 << 20
 INPUT_WINDOW = 512 << 10
 MAX_CHANNELS = 1024
 MAX_LINGERING = 256
-_MOST_PIECES = 64
+_READ_BYTES = 8 << 10
 
 HEADER = struct.Struct("<IIQQ")
 SPAWN_REQUEST = struct.Struct("<IIIHHQQQII")
@@ -94,13 +94,16 @@ class ProtocolError(Exception):
     """The guest sent something that breaks the protocol."""
 
 
+Payload = bytes | bytearray | memoryview
+
+
 class Frame(NamedTuple):
     """A frame is one message between host and guest."""
 
     kind: int
     channel: int = 0
     offset: int = 0
-    payload: bytes = b""
+    payload: Payload = b""
 
     def header(self) -> bytes:
         return HEADER.pack(self.kind, len(self.payload), self.channel, self.offset)
@@ -110,38 +113,46 @@ class Frame(NamedTuple):
 
 
 class FrameDecoder:
-    """Cuts a byte stream into frames, holding at most one partial frame."""
+    """Cuts a byte stream into frames, holding at most one partial frame.
+
+    The stream is read into `space()`. A payload that has not come whole gets a buffer of its own,
+    so a large one is read straight into its place.
+    """
 
     def __init__(self) -> None:
-        self._header = b""
-        self._pieces: list[bytes | memoryview] = []
-        """The payload so far, kept in pieces so that it is copied only once."""
-        self._held = 0
+        self._buffer = self._usual_buffer = bytearray(_READ_BYTES)
+        self._filled = 0
+        self._begun: Frame | None = None
+        """The frame whose payload is being read, which is then the buffer."""
 
-    def feed(self, data: bytes) -> Iterator[Frame]:
-        """Yield the frames that `data` completes. Take them all before feeding more."""
-        rest = memoryview(data)
-        while True:
-            if missing := HEADER.size - len(self._header):
-                self._header, rest = self._header + rest[:missing], rest[missing:]
-                if len(self._header) < HEADER.size:
-                    return
-            kind, length, channel, offset = HEADER.unpack(self._header)
+    def space(self) -> memoryview:
+        return memoryview(self._buffer)[self._filled :]
+
+    def advance(self, count: int) -> Iterator[Frame]:
+        """Yield the frames that `count` new bytes complete. Take them all before reading more."""
+        self._filled += count
+        if frame := self._begun:
+            if self._filled == len(self._buffer):
+                self._begun, self._buffer, self._filled = None, self._usual_buffer, 0
+                yield frame
+            return
+        rest = memoryview(self._buffer)[: self._filled]
+        while len(rest) >= HEADER.size:
+            kind, length, channel, offset = HEADER.unpack_from(rest)
             if length > MAX_EVENT_BYTES:
                 raise ProtocolError(f"a frame of {length} bytes")
-            missing = length - self._held
-            self._pieces.append(rest[:missing])
-            if len(rest) < missing:
-                self._held += len(rest)
-                if len(self._pieces) > _MOST_PIECES:
-                    self._pieces = [b"".join(self._pieces)]
-                return
-            payload, rest = b"".join(self._pieces), rest[missing:]
-            self._header, self._pieces, self._held = b"", [], 0
-            yield Frame(kind, channel, offset, payload)
+            rest = rest[HEADER.size :]
+            if len(rest) < length:
+                self._buffer = bytearray(length)
+                self._begun = Frame(kind, channel, offset, self._buffer)
+                break
+            yield Frame(kind, channel, offset, bytes(rest[:length]))
+            rest = rest[length:]
+        self._buffer[: len(rest)] = bytes(rest)
+        self._filled = len(rest)
 
 
-def unpack(layout: struct.Struct, payload: bytes) -> tuple[int, ...]:
+def unpack(layout: struct.Struct, payload: Payload) -> tuple[int, ...]:
     if len(payload) != layout.size:
         raise ProtocolError(f"{len(payload)} bytes where {layout.size} belong")
     return layout.unpack(payload)
@@ -175,8 +186,9 @@ def _quota(quota: UserQuota | None) -> tuple[int, int, int, int]:
 
 
 def _strings(texts: Iterable[str]) -> bytes:
-    encoded = [os.fsencode(text) for text in texts]
+    parts = [*texts, ""]
+    encoded = os.fsencode("\0".join(parts))
     # A NUL inside a string would shift every later field, the user's into the environment's.
-    if any(b"\0" in each for each in encoded):
+    if encoded.count(0) != len(parts) - 1:
         raise ValueError("a string for the guest holds a NUL")
-    return b"\0".join([*encoded, b""])
+    return encoded

@@ -1,6 +1,24 @@
-"""Reads exact amounts from a stream of chunks, and joins its small chunks."""
+"""Reads exact amounts from a stream of chunks, joins small chunks, and names ranges of files."""
 
+import os
 from collections.abc import AsyncIterable, AsyncIterator
+
+
+class FileRange:
+    """A file range stands for bytes in an open file, so that they can be sent without a copy."""
+
+    def __init__(self, fd: int, offset: int, size: int) -> None:
+        self.fd, self.offset, self.size = fd, offset, size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def read(self, *, skip: int = 0) -> bytes:
+        """Return the bytes after the first `skip`. Raises EOFError if the file has fewer."""
+        data = os.pread(self.fd, self.size - skip, self.offset + skip)
+        if len(data) < self.size - skip:
+            raise EOFError
+        return data
 
 
 class ChunkReader:

@@ -77,7 +77,7 @@ class Output(NamedTuple):
     """This is a piece of a command's output, as the guest sends it."""
 
     stream: Stream
-    data: bytes
+    data: bytes | bytearray | memoryview
     end: int
     """The offset after this piece, to acknowledge once it is stored and to resume from."""
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from pinfold.model.units import KIB
+from pinfold.model.units import MIB
 
-_PIECE_BYTES = 512 * KIB
+_PIECE_BYTES = MIB
 _KEEP_MODE_HEADER = "PINFOLD.keepmode"
 
 

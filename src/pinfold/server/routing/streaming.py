@@ -12,10 +12,14 @@ from starlette.types import Receive, Scope, Send
 from pinfold.model.errors import error_body
 from pinfold.model.machine.images import Progress
 from pinfold.server.routing.answers import Json, encode
+from pinfold.server.routing.bulk import Parts, send_parts
 from pinfold.server.routing.errors import as_pinfold_error
 from pinfold.server.routing.routes import NDJSON
 
 T = TypeVar("T")
+
+_WATCHED_AFTER_S = 0.02
+"""Most work is over by then, and never needs the task that watches its client."""
 
 
 class Stream(Response):
@@ -23,7 +27,7 @@ class Stream(Response):
 
     def __init__(
         self,
-        chunks: AsyncGenerator[bytes],
+        chunks: AsyncGenerator[bytes | Parts],
         media_type: str,
         *,
         first: bytes = b"",
@@ -48,17 +52,20 @@ class Stream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with contextlib.suppress(ClientDisconnect):
-                await while_connected(receive, self._send_all(send))
+                await while_connected(receive, self._send_all(scope, send))
         finally:
             self._on_end()
             await self._chunks.aclose()
 
-    async def _send_all(self, send: Send) -> None:
+    async def _send_all(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         if self._first:
             await send({"type": "http.response.body", "body": self._first, "more_body": True})
         async for chunk in self._chunks:
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if isinstance(chunk, list):
+                await send_parts(scope, send, chunk)
+            else:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body"})
 
 
@@ -71,10 +78,15 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
         if not finished:
             limit.reschedule(0)
 
-    finished = False
+    def start_watching() -> None:
+        nonlocal watcher
+        watcher = asyncio.create_task(watch())
+
+    finished, loop = False, asyncio.get_running_loop()
+    watcher: asyncio.TimerHandle | asyncio.Task[None]
     try:
         async with asyncio.timeout(None) as limit:
-            watcher = asyncio.create_task(watch())
+            watcher = loop.call_later(_WATCHED_AFTER_S, start_watching)
             try:
                 return await work
             finally:

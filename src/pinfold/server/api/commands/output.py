@@ -2,15 +2,18 @@
 
 import asyncio
 import codecs
+import contextlib
 import math
 import secrets
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import Literal
 
 from pinfold.control.commands.command import CommandHandle
 from pinfold.control.commands.fairness import Pace
-from pinfold.control.commands.spool import Chunk, Dropped, SpoolReader
+from pinfold.control.commands.spool import Chunk, Dropped, SpoolReader, StoredChunk
 from pinfold.control.commands.spool_holds import Hold
 from pinfold.model import records
 from pinfold.model.machine.execution import Stream as OutputStream
@@ -18,6 +21,7 @@ from pinfold.model.protocol import frames
 from pinfold.model.protocol.frames import FrameKind
 from pinfold.model.units import KIB, MIB, format_size
 from pinfold.server.routing.answers import Reader, Reason, Shape, encode
+from pinfold.server.routing.bulk import Parts
 from pinfold.server.routing.call import CallContext
 from pinfold.server.routing.routes import NDJSON
 from pinfold.server.routing.streaming import Stream, while_connected
@@ -28,6 +32,8 @@ _KEEP_ALIVE_S = 15
 _CONFIRMATIONS_PER_CAP = 2
 _UNCONFIRMED_BYTES = 64 * KIB
 """The most output that needs no confirmation, since this much is sent without being buffered."""
+
+_new_decoder = partial(codecs.getincrementaldecoder("utf-8"), errors="replace")
 
 Daemons = Literal["skip", "replay", "follow"]
 """What a reader gets of the output that comes after the command's exit."""
@@ -78,14 +84,14 @@ class _Frames:
     def confirm(self, cursor: int) -> bytes:
         return self._record({"confirm": True}, cursor)
 
-    def output(self, pieces: Iterable[Chunk | Dropped]) -> bytes:
-        parts: list[bytes | memoryview] = []
+    def output(self, pieces: Iterable[Chunk | StoredChunk | Dropped]) -> Parts:
+        parts: Parts = []
         for piece in pieces:
             if isinstance(piece, Dropped):
                 parts.append(self._record({"dropped": piece.size}, piece.cursor))
             else:
                 parts += frames.HEADER.pack(piece.stream, piece.cursor, len(piece.data)), piece.data
-        return b"".join(parts)
+        return parts
 
     def keep_alive(self, cursor: int) -> bytes:
         return self._record({}, cursor)
@@ -103,14 +109,13 @@ class _Text:
     """The sizes of reads: smaller than for frames, since JSON may take six bytes for one."""
 
     def __init__(self) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {stream: decoder(errors="replace") for stream in OutputStream}
+        self._decoders: dict[OutputStream, codecs.IncrementalDecoder] = defaultdict(_new_decoder)
 
     def command(self, record: records.Command, cursor: int) -> bytes:
         return encode({"command": Command.of(record)}) + b"\n"
 
-    def output(self, pieces: Iterable[Chunk | Dropped]) -> bytes:
-        lines = []
+    def output(self, pieces: Iterable[Chunk | Dropped]) -> Parts:
+        lines: Parts = []
         for stream, run in groupby(pieces, lambda p: p.stream if isinstance(p, Chunk) else None):
             if stream is None:
                 size = format_size(sum(piece.size for piece in run if isinstance(piece, Dropped)))
@@ -118,7 +123,7 @@ class _Text:
             else:
                 data = b"".join(piece.data for piece in run if isinstance(piece, Chunk))
                 lines.append(self._line(stream, self._decoders[stream].decode(data)))
-        return b"".join(lines)
+        return lines
 
     def keep_alive(self, cursor: int) -> bytes:
         return b'{"stream":"stdout","data":""}\n'
@@ -216,7 +221,7 @@ class CommandFollower:
     def _stream(
         self,
         reader: SpoolReader,
-        chunks: AsyncGenerator[bytes],
+        chunks: AsyncGenerator[bytes | Parts],
         on_end: Callable[[], None],
         first: bytes = b"",
     ) -> Stream:
@@ -240,7 +245,7 @@ class CommandFollower:
 
     async def _chunks(
         self, reader: SpoolReader, end: Callable[[], int | None], *, closing_record: bool
-    ) -> AsyncGenerator[bytes]:
+    ) -> AsyncGenerator[bytes | Parts]:
         """Yield the output up to the cursor that `end` gives, at a pace that is fair to others."""
         form, spool, followers = self._form, self._spool, self._call.plane.followers
         sandbox_id, asked_at = self._command.record.sandbox_id, reader.cursor
@@ -271,22 +276,35 @@ class CommandFollower:
                 is_behind = spool.cursor - reader.cursor > form.small_read
                 if is_behind and followers.take_large_buffer(sandbox_id):
                     try:
-                        yield self._next_chunk(reader, form.large_read, end())
+                        with self._large_chunk(reader, end()) as chunk:
+                            yield chunk
                         yield b""  # Sending this waits until the connection has taken it.
                     finally:
                         followers.return_large_buffer(sandbox_id)
                 else:
                     yield self._next_chunk(reader, form.small_read, end())
                 # With a quick client nothing above ever waits, and other requests would starve.
-                await asyncio.sleep(0)
-                await pace.after_chunk(self._chunk_bytes)
+                if not is_done():
+                    await asyncio.sleep(0)
+                    await pace.after_chunk(self._chunk_bytes)
         yield self._last_chunk(reader, closing_record=closing_record)
         reader.close()
 
-    def _next_chunk(self, reader: SpoolReader, most: int, end: int | None) -> bytes:
+    def _next_chunk(self, reader: SpoolReader, most: int, end: int | None) -> Parts:
         chunk = self._form.output(reader.read(most, end=end))
-        self._chunk_bytes = len(chunk)
+        self._chunk_bytes = sum(map(len, chunk))
         return chunk
+
+    @contextlib.contextmanager
+    def _large_chunk(self, reader: SpoolReader, end: int | None) -> Iterator[Parts]:
+        """Give the next chunk, which may refer to a file that is open only during the block."""
+        if isinstance(form := self._form, _Frames):
+            with reader.stored(form.large_read, end=end) as stored:
+                if stored:
+                    self._chunk_bytes = len(stored.data)
+                    yield form.output([stored])
+                    return
+        yield self._next_chunk(reader, form.large_read, end)
 
     def _last_chunk(self, reader: SpoolReader, *, closing_record: bool) -> bytes:
         form, record = self._form, self._command.record
