@@ -44,7 +44,9 @@ void serve(int cgroup_fds) {
     /* Otherwise sandbox root could read our memory and descriptors through /proc. */
     if (prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L) || chdir("/")) die("hide from the sandbox");
     umask(022);
-    signal(SIGPIPE, SIG_IGN);
+    /* Commands would inherit any other signal that is ignored. */
+    for (int number = 1; number < NSIG; number++)
+        signal(number, number == SIGPIPE ? SIG_IGN : SIG_DFL);
     sigset_t children;
     sigemptyset(&children);
     sigaddset(&children, SIGCHLD);

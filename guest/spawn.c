@@ -115,7 +115,7 @@ static _Noreturn void run(const struct program *program, const int stdio[3], int
         sigaddset(&blocked, SIGUSR1);
         sigaddset(&blocked, SIGUSR2);
     }
-    for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
+    signal(SIGPIPE, SIG_DFL);
     sigprocmask(SIG_SETMASK, &blocked, NULL);
 
     struct account account;

@@ -73,9 +73,6 @@ int main(int argc, char **argv) {
     umask(022);
     /* Ends a launch that the kernel keeps waiting. The first process does not inherit this. */
     alarm(PATIENCE_S);
-    /* Commands would inherit ignored signals. libc's own wrapper refuses to reset two of them. */
-    for (int number = 1; number < NSIG; number++)
-        syscall(SYS_rt_sigaction, number, (long[4]){(long)SIG_DFL}, NULL, sizeof(long));
     for (int at = 1; at < argc;) {
         int tolerated = 0;
         if (at + 2 < argc && !strcmp(argv[at], "tolerate")) {

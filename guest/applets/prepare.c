@@ -3,6 +3,7 @@
  * They never fail: a sandbox that has broken /etc, or filled its disk, must still boot so that its
  * owner can mend it.
  */
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,6 +33,21 @@ static void make_working_directory(char *path, const char *user) {
     if (chown(path, account.uid, account.gid)) rmdir(path);
 }
 
+/* Says whether a file ends with `text`, without reading the rest from the disk. */
+static bool ends_with(const char *path, const struct buffer *text) {
+    struct stat info;
+    off_t length = (off_t)text->length;
+    if (stat(path, &info) || !S_ISREG(info.st_mode) || info.st_size < length) return false;
+    char *end = allocate(text->length);
+    int fd = open(path, O_RDONLY);
+    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+    bool same = pread(fd, end, text->length, info.st_size - length) == length &&
+                !memcmp(end, text->data, text->length);
+    close_fd(&fd);
+    free(end);
+    return same;
+}
+
 /* Adds CAs to the bundle, replacing those of an earlier session, perhaps of another sandbox. */
 static void trust(const char *bundle, const char *cas) {
     char path[PATH_MAX];
@@ -39,16 +55,19 @@ static void trust(const char *bundle, const char *cas) {
         puts("no bundle");
         return;
     }
-    const char *old = etc_load(path);
-    if (!old) return;
-    const char *begin = strstr(old, CAS_BEGIN), *end = begin ? strstr(begin, CAS_END) : NULL;
-    struct buffer new = {0};
-    buffer_append(&new, old, end ? (size_t)(begin - old) : strlen(old));
-    if (end) append_text(&new, end + strlen(CAS_END));
-    append_text(&new, CAS_BEGIN);
-    append_text(&new, cas);
-    append_text(&new, CAS_END);
-    etc_store(path, &new);
+    struct buffer ours = {0}, new = {0};
+    append_text(&ours, CAS_BEGIN);
+    append_text(&ours, cas);
+    append_text(&ours, CAS_END);
+    const char *old = ends_with(path, &ours) ? NULL : etc_load(path);
+    if (old) {
+        const char *begin = strstr(old, CAS_BEGIN), *end = begin ? strstr(begin, CAS_END) : NULL;
+        buffer_append(&new, old, end ? (size_t)(begin - old) : strlen(old));
+        if (end) append_text(&new, end + strlen(CAS_END));
+        buffer_append(&new, ours.data, ours.length);
+        etc_store(path, &new);
+    }
+    buffer_free(&ours);
     buffer_free(&new);
 }
 

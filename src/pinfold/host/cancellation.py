@@ -1,7 +1,8 @@
-"""Shields running work from cancellation, and races tasks against each other."""
+"""Shields running work from cancellation, and runs tasks beside or against each other."""
 
 import asyncio
-from collections.abc import Awaitable
+import contextlib
+from collections.abc import AsyncIterator, Awaitable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,6 +20,22 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     if cancellation:
         raise cancellation from task.exception()
     return task.result()
+
+
+@contextlib.asynccontextmanager
+async def meanwhile(work: Awaitable[object]) -> AsyncIterator[None]:
+    """Do `work` during the block, and wait for its end. If both fail, the block's error is raised.
+
+    It is never cancelled, so a clean-up after the block finds all that either has made.
+    """
+    task = asyncio.ensure_future(work)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):
+            await uninterrupted(task)
+        raise
+    await uninterrupted(task)
 
 
 async def first_of(*works: Awaitable[T]) -> T:

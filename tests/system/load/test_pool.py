@@ -16,6 +16,7 @@ from tests.support.online import online_server
 from tests.support.server import TINY, Server, eventually
 
 IMAGES = "/pinfold/v1/images"
+CA = "/usr/local/share/ca-certificates/vercel-proxy-ca.crt"
 containers = pytest.mark.container_only("it looks at the pool's containers")
 
 
@@ -143,6 +144,37 @@ def test_resumes_and_forks_start_from_a_shell(pooled):
         started = start()
         assert started.session["id"] in shells
         assert started.sh("cat /tmp/f") == "kept\n"
+
+
+@containers
+def test_a_snapshot_that_many_start_from_is_pooled_until_it_is_deleted(pooled):
+    def copies():
+        found = waiting(pooled, with_files=True)
+        return {name for name, pid in found.items() if Path(f"/proc/{pid}/root/tmp/f").exists()}
+
+    parent = pooled.api.create(name="parent", persistent=True)
+    parent.sh("echo kept > /tmp/f")
+    trusted = [parent.sh(f"cat {CA}")]
+    parent.stop()
+    for _ in range(2):
+        assert not copies()
+        parent.fork().sh("echo changed > /tmp/f")
+    ready = eventually(lambda: len(found := copies()) >= 2 and found)
+    for _ in range(2):
+        fork = parent.fork()
+        assert (fork.session["id"] in ready, fork.sh("cat /tmp/f")) == (True, "kept\n")
+        bundle, own = fork.sh("cat $SSL_CERT_FILE"), fork.sh(f"cat {CA}")
+        assert (own in bundle, [each for each in trusted if each in bundle]) == (True, [])
+        trusted.append(own)
+
+    # The parent keeps its own CA, so no session that has another will do.
+    resumed = parent.resume()
+    assert resumed.sh(f"cat {CA}") == trusted[0]
+    eventually(copies)
+    for each in pooled.api.everything(SANDBOXES, "sandboxes"):
+        pooled.api.delete(f"{SANDBOXES}/{each['name']}", deleteOrphanSnapshots=True)
+    eventually(lambda: not copies())
+    leftovers.assert_none(pooled)
 
 
 @containers

@@ -87,6 +87,9 @@ class UnboundSession:
         self._recipe = recipe
         self._machine.unbound[recipe] += 1
 
+    async def write_etc_files(self, base, authority):
+        pass
+
     async def discard(self):
         await self._machine.discards_go_on.wait()
         self._machine.unbound[self._recipe] -= 1

@@ -17,9 +17,10 @@ from pinfold.control.sessions import sources
 from pinfold.control.sessions.engines import require_engine
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.pool import Pool
-from pinfold.control.sessions.unbound import Recipe
+from pinfold.control.sessions.unbound import Recipe, UnboundSession
 from pinfold.control.settings import Settings
 from pinfold.control.storage.mounts import Mounts
+from pinfold.host.cancellation import meanwhile
 from pinfold.host.engines.contract import Instance
 from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.guest.link import Guest
@@ -77,21 +78,16 @@ class Booter:
         require_engine(self._settings, sandbox.project, config.engine, snapshot)
         base = BaseImage(sandbox.image_name, sandbox.image_digest)
         recipe = Recipe(config.engine, base, config.resources, files)
-        authority = None if sandbox.status == "pending" else sandbox.authority
-        image = self._host.images.get(sandbox.image_digest)
+        image, is_new = self._host.images.get(sandbox.image_digest), sandbox.status == "pending"
         async with (
             self._admission.admitted(sandbox.project, config),
-            self._pool.take(recipe, has_drives=bool(config.mounts)) as unbound,
+            self._pool.take(recipe, is_new=is_new, has_drives=bool(config.mounts)) as unbound,
         ):
             session = draft_session(sandbox, unbound.name, unbound.volume, image.cwd)
             try:
                 mounts = await self._mounts.acquire(session, config.mounts)
-                instance = await unbound.boot(recipe, mounts=mounts, authority=authority)
-                sandbox = dataclasses.replace(sandbox, authority=unbound.authority)
-                self._instances[session.id] = instance
-                hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
-                await instance.bind(hostname, recipe.resources)
-                await self._egress.apply(session.id, sandbox)
+                instance = self._instances[session.id] = await unbound.boot(recipe, mounts)
+                sandbox = await self._bind(unbound, instance, sandbox)
                 if mounts:
                     await self._mounts.wait_for_readers(session)
                     await self._host.attach(instance, mounts, user=image.user)
@@ -145,16 +141,30 @@ class Booter:
         )
         async with (
             self._admission.admitted_briefly(engine),
-            self._pool.take(recipe, has_drives=False) as unbound,
+            self._pool.take(recipe) as unbound,
         ):
             try:
                 instance = await unbound.boot(recipe)
                 await instance.bind("sandbox", recipe.resources)
+                await unbound.write_etc_files(base, None)
                 with contextlib.suppress(ExecutableNotFoundError):
                     return (await cancellable(run_internal_command(instance.guest, program))).stdout
                 return ""
             finally:
                 await unbound.discard()
+
+    async def _bind(self, unbound: UnboundSession, instance: Instance, sandbox: Sandbox) -> Sandbox:
+        """Give a session its sandbox's name, limits, CA and policy. A new sandbox gains its CA."""
+        base = BaseImage(sandbox.image_name, sandbox.image_digest)
+        if sandbox.status == "pending":
+            sandbox = dataclasses.replace(
+                sandbox, authority=await unbound.write_etc_files(base, None)
+            )
+        hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
+        async with meanwhile(self._egress.apply(unbound.name, sandbox)):
+            await instance.bind(hostname, sandbox.config.resources)
+            await unbound.write_etc_files(base, sandbox.authority)
+        return sandbox
 
     async def _fetch(
         self, source: Source, guest: Guest, session: Session, sandbox: Sandbox, image: Image

@@ -19,7 +19,7 @@ from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.machine.execution import Resources
-from pinfold.model.records import BaseImage
+from pinfold.model.records import BaseImage, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ class Pool:
         self._catalog = catalog
         self._host = host
         self._admission = admission
+        self._reclaimer = reclaimer
         self._new_session = lambda: UnboundSession(host, reclaimer, egress)
         self._tasks = background.group()
         self._planning = asyncio.Lock()
@@ -69,19 +70,24 @@ class Pool:
         self._leaving = background.group()
         self._discards = asyncio.Semaphore(_DISCARDS_AT_ONCE)
         self._demand = Demand(self._settings.window / 1000)
+        self._latest_sources: deque[str] = deque(maxlen=MAX_KINDS)
         self._changed = asyncio.Event()
         self._serving = 0
         self._asked_at = self._served_at = self._resting_until = 0.0
 
     @contextlib.asynccontextmanager
-    async def take(self, recipe: Recipe, *, has_drives: bool) -> AsyncIterator[UnboundSession]:
+    async def take(
+        self, recipe: Recipe, *, is_new: bool = True, has_drives: bool = False
+    ) -> AsyncIterator[UnboundSession]:
         """Yield the unbound session that is furthest along. Refilling waits for the block."""
         kinds: list[Kind]
-        if recipe.engine == "container":
-            # A container of any size will do, since its limits are set when it is bound.
-            kinds = [None] if recipe.source else [self._container_of(recipe.image), None]
-        else:
+        if recipe.engine == "microvm":
             kinds = [] if recipe.source or has_drives else [recipe]
+        elif recipe.source is None:
+            # A container of any size will do, since its limits are changed when it is bound.
+            kinds = [self._container_of(recipe.image), None]
+        else:
+            kinds = [recipe, None] if is_new and self._is_popular(recipe.source) else [None]
         asked_at = self._asked_at = time.monotonic()
         self._serving += 1
         try:
@@ -127,6 +133,16 @@ class Pool:
         while await shortage.wait():
             shortage.clear()
             self._shrink_to(Counter())
+
+    def _is_popular(self, source: str) -> bool:
+        """Note a new sandbox's snapshot, and say whether others are likely to start from it too.
+
+        Most snapshots are started from only once, and a copy that is not a clone is too dear.
+        """
+        was_used = source in self._latest_sources
+        if not was_used:
+            self._latest_sources.append(source)
+        return was_used and self._host.volumes.clones_share_data
 
     def _take(self, kind: Kind) -> UnboundSession | None:
         while self._ready.get(kind):
@@ -188,6 +204,9 @@ class Pool:
 
     def _wanted(self) -> Counter[Kind]:
         settings, peaks = self._settings, self._demand.peaks(time.monotonic())
+        for kind in [each for each in peaks if each and each.source and not self._snapshot(each)]:
+            self._demand.forget(kind)
+            del peaks[kind]
         machines: dict[Kind, int] = {
             kind: peaks.pop(kind) for kind in [*peaks] if kind and kind.engine == "microvm"
         }
@@ -202,13 +221,26 @@ class Pool:
     def _container_of(self, image: BaseImage) -> Recipe:
         return Recipe("container", image, self.usual_size)
 
+    def _snapshot(self, recipe: Recipe) -> Snapshot | None:
+        """Return the snapshot that a recipe starts from, unless it has none or that is deleted."""
+        return self._catalog.read.snapshots.first(volume=recipe.source) if recipe.source else None
+
+    async def _boot(self, unbound: UnboundSession, recipe: Recipe) -> None:
+        async with self._reclaimer.find_and_pin(lambda: self._snapshot(recipe)) as snapshot:
+            if recipe.source and not snapshot:
+                raise NotFoundError("Its snapshot has been deleted.")
+            await unbound.boot(recipe)
+        await unbound.write_etc_files(recipe.image, None)
+
     async def _add(self, kind: Kind) -> None:
         unbound = self._new_session()
         try:
-            await (unbound.boot(kind) if kind else unbound.start_container(self.usual_size))
+            await (self._boot(unbound, kind) if kind else unbound.start_container(self.usual_size))
         except BaseException as error:
             self._discard(unbound)
             self._demand.forget(kind)
+            if isinstance(error, NotFoundError):
+                return  # Its snapshot was deleted a moment ago.
             if isinstance(error, Exception):
                 self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_S
             if not isinstance(error, OSError | PinfoldError):

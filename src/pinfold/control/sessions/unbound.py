@@ -1,12 +1,12 @@
 """An unbound session is one in the making, which belongs to no sandbox and has run no command."""
 
-import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pinfold.control.network.egress import Egress
 from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.cancellation import meanwhile
 from pinfold.host.engines.contract import EmptyContainer, Instance
 from pinfold.host.machine import Host
 from pinfold.host.threads import in_thread
@@ -33,9 +33,6 @@ class UnboundSession:
     with `hand_over` or `discard`.
     """
 
-    authority: Authority
-    """The CA that the session trusts, once it has booted."""
-
     def __init__(self, host: Host, reclaimer: Reclaimer, egress: Egress) -> None:
         self.name = new_id("sbx")
         self.volume = new_id("vol")
@@ -45,6 +42,7 @@ class UnboundSession:
         self._container: EmptyContainer | None = None
         self._instance: Instance | None = None
         self._limit_bytes: int | None = None
+        self._trusted: Authority | None = None
         self._pin = contextlib.ExitStack()
         self._pin.enter_context(reclaimer.pinned(self.volume))
 
@@ -57,21 +55,14 @@ class UnboundSession:
         if self._container is None:
             self._container = await self._host.boot_empty_container(self.name, resources)
 
-    async def boot(
-        self, recipe: Recipe, *, mounts: Sequence[Mount] = (), authority: Authority | None = None
-    ) -> Instance:
-        """Finish the boot. Without an `authority`, the session gets a new one."""
+    async def boot(self, recipe: Recipe, mounts: Sequence[Mount] = ()) -> Instance:
+        """Give the session its volume, and an instance that runs on it."""
         if self._instance:
-            assert authority is None
             await self._fit_volume(recipe)
             return self._instance
-        steps = [self._fit_volume(recipe), self._settle_authority(authority)]
-        if recipe.engine == "container":
-            steps.append(self.start_container(recipe.resources))
-        # Each step runs to its end, so that `discard` finds all that was made.
-        for outcome in await asyncio.gather(*steps, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
+        async with meanwhile(self._fit_volume(recipe)):
+            if recipe.engine == "container":
+                await self.start_container(recipe.resources)
         self._instance = await self._host.boot(
             self.name,
             image=recipe.image.digest,
@@ -81,11 +72,19 @@ class UnboundSession:
             mounts=mounts,
             container=self._container,
         )
-        image = self._host.images.get(recipe.image.digest)
-        await self._egress.write_etc_files(
-            self._instance.guest, image, recipe.image.name, self.authority.certificate
-        )
         return self._instance
+
+    async def write_etc_files(self, base: BaseImage, authority: Authority | None) -> Authority:
+        """Have the booted session trust its sandbox's CA or else a new one, and return that."""
+        assert self._instance
+        if self._trusted is None or authority not in (None, self._trusted):
+            trusted = authority or await in_thread(self._egress.new_authority, self.name)
+            image = self._host.images.get(base.digest)
+            await self._egress.write_etc_files(
+                self._instance.guest, image, base.name, trusted.certificate
+            )
+            self._trusted = trusted
+        return self._trusted
 
     def hand_over(self) -> None:
         """Stop pinning the volume, which the catalog now names."""
@@ -97,9 +96,6 @@ class UnboundSession:
                 started.kill()
                 await self._host.destroy(self.name, started)
         await self._reclaimer.release([self.volume])
-
-    async def _settle_authority(self, given: Authority | None) -> None:
-        self.authority = given or await in_thread(self._egress.new_authority, self.name)
 
     async def _fit_volume(self, recipe: Recipe) -> None:
         host = self._host

@@ -78,7 +78,7 @@ def exchange(link: socket.socket, *requests: Request) -> list[bytes]:
         if kind != _NLMSG_ERROR:
             replies.append(message[_HEADER.size : length])
         elif (code := -struct.unpack_from("=i", message, _HEADER.size)[0]) and not failure:
-            failure = OSError(code, f"cannot {requests[number].step}: {os.strerror(code)}")
+            failure = code, f"cannot {requests[number].step}: {os.strerror(code)}"
     if failure:
-        raise failure
+        raise OSError(*failure)
     return replies

@@ -50,6 +50,10 @@ _HEADERS_UNLESS_DNS = [
     (0x06, 0, 0, 0),  # keep nothing
     (0x06, 0, 0, 68),  # keep both headers
 ]
+_FILTER_CODE = ctypes.create_string_buffer(
+    b"".join(struct.pack("=HBBI", *each) for each in _HEADERS_UNLESS_DNS)
+)
+_FILTER = struct.pack("HP", len(_HEADERS_UNLESS_DNS), ctypes.addressof(_FILTER_CODE))
 
 
 class Sockets(NamedTuple):
@@ -107,10 +111,7 @@ def _listen(stack: contextlib.ExitStack) -> Sockets:
     questions.bind(("", DNS_PORT))
 
     refused = stack.enter_context(socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_UDP))
-    code = b"".join(struct.pack("=HBBI", *each) for each in _HEADERS_UNLESS_DNS)
-    pinned = ctypes.create_string_buffer(code)
-    program = struct.pack("HP", len(_HEADERS_UNLESS_DNS), ctypes.addressof(pinned))
-    refused.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+    refused.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, _FILTER)
     return Sockets(streams, questions, refused)
 
 

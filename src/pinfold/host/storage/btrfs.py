@@ -31,6 +31,8 @@ _FAILED = "A write error made the pool read-only: free disk space, stop all sand
 class BtrfsStorage:
     """Implements `Storage` on btrfs. On the user's own btrfs, it changes no filesystem setting."""
 
+    clones_share_data = True
+
     def __init__(
         self, slots: VolumeSlots, disk: Disk, threads: StorageThreads, pool: Pool | None
     ) -> None:
@@ -71,11 +73,13 @@ class BtrfsStorage:
         if origin.sealed:
             record = dataclasses.replace(record, size_bytes=origin.size_bytes, exact=origin.exact)
         async with self._slots.adding(volume, record, undo=self._remove):
+            if origin.sealed:
+                await self._threads.run(self._clone_sealed, source, volume, record)
+                return
             await self._threads.run(self._prepare_clone, source, volume, record, bool(hold_still))
             async with (hold_still or contextlib.nullcontext)():
                 await self._threads.run(self._snapshot, source, volume, record)
-            if not origin.sealed:
-                await self._size_clone(source, volume)
+            await self._size_clone(source, volume)
             if not record.sealed:
                 await self._threads.run(self._limits.apply, volume)
 
@@ -160,6 +164,12 @@ class BtrfsStorage:
         self._slots.make_slot(volume, record)
         btrfs.create_subvolume(self.path(volume))
         self._limits.apply(volume)
+
+    def _clone_sealed(self, source: str, volume: str, record: VolumeRecord) -> None:
+        self._slots.make_slot(volume, record)
+        self._snapshot(source, volume, record)
+        if not record.sealed:
+            self._limits.apply(volume)
 
     def _prepare_clone(self, source: str, volume: str, record: VolumeRecord, live: bool) -> None:
         self._slots.make_slot(volume, record)

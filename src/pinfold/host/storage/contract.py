@@ -24,6 +24,9 @@ class Storage(Protocol):
     crash cuts short leaves nothing or the whole volume.
     """
 
+    clones_share_data: bool
+    """Whether a clone is quick and takes no room, however large its source is."""
+
     def path(self, volume: str) -> Path:
         """Return where a volume's tree is in this mount namespace. Sealing does not move it."""
 

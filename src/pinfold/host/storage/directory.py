@@ -24,6 +24,8 @@ _COST = (
 class DirectoryStorage:
     """Implements `Storage` on any filesystem, at the cost of copying every file for a clone."""
 
+    clones_share_data = False
+
     def __init__(self, slots: VolumeSlots, disk: Disk, threads: StorageThreads) -> None:
         self._slots = slots
         self._disk = disk
