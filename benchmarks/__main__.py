@@ -13,11 +13,13 @@ from benchmarks import (
     neighbour,
     network,
     panes,
+    rate,
     scale,
     start,
     storage,
     throughput,
     transfer,
+    upkeep,
 )
 from benchmarks.chart import chart
 from benchmarks.installation import installation
@@ -26,6 +28,7 @@ from benchmarks.timing import progress
 
 BENCHMARKS = {
     "start": start.measure,
+    "rate": rate.measure,
     "neighbour": neighbour.measure,
     "throughput": throughput.measure,
     "builds": builds.measure,
@@ -37,6 +40,7 @@ BENCHMARKS = {
     "transfer": transfer.measure,
     "scale": scale.measure,
     "panes": panes.measure,
+    "upkeep": upkeep.measure,
 }
 
 

@@ -15,7 +15,7 @@ from benchmarks.rows import SizeRow
 from pinfold.model.home import home_label
 
 _SETTLE_S = 10
-"""For the kernel to free what runc left, and for the pool to refill."""
+"""For the kernel to free what the launches left, and for the pool to refill."""
 
 
 @dataclass(frozen=True)

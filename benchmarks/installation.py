@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,10 +25,11 @@ SANDBOXES = "/v2/sandboxes"
 class Installation:
     """Calls go over one kept-alive connection, so that the client's own cost stays small."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, setup_seconds: float = 0) -> None:
         server = find_server(home)
         assert server
         self.home = home
+        self.setup_seconds = setup_seconds
         self.pid = server.pid
         self._address = server.url.removeprefix("http://")
         self._connection = http.client.HTTPConnection(self._address)
@@ -97,8 +99,9 @@ def installation(config: str = "") -> Iterator[Installation]:
         with settings_path(Path(home)).open("a") as settings:
             settings.write(f"\n[engine]\nkvm = {json.dumps(TRY_KVM)}\n\n{config}\n")
         try:
+            began = time.perf_counter()
             subprocess.run([*pinfold, "setup"], env=env, stdout=subprocess.DEVNULL, check=True)
-            yield Installation(Path(home))
+            yield Installation(Path(home), time.perf_counter() - began)
         finally:
             stop = [*pinfold, "server", "stop", "--sandboxes"]
             subprocess.run(stop, env=env, stdout=subprocess.DEVNULL, check=True)

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,16 @@ class Stopwatch:
         start = time.perf_counter()
         yield
         self.seconds += time.perf_counter() - start
+
+
+def process(argv: Sequence[str]) -> Trial:
+    """The trial that runs a program to its end."""
+
+    def trial(stopwatch: Stopwatch) -> None:
+        with stopwatch():
+            subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+
+    return trial
 
 
 def briefly() -> None:
@@ -62,6 +73,13 @@ def compare(
     if unknown := {peer, *(targets or ())} - set(trials):
         raise ValueError(f"{work} has no contender {', '.join(unknown)}.")
     progress(f"  {work}")
+    return summarise(work, sample(trials, rounds, pause), peer=peer, targets=targets)
+
+
+def sample(
+    trials: Mapping[str, Trial], rounds: int, pause: Callable[[], None]
+) -> dict[str, list[float]]:
+    """Each contender's times in milliseconds, taken in shuffled turns after a warm-up."""
     samples: dict[str, list[float]] = {name: [] for name in trials}
     order, shuffler = list(trials), random.Random(0)
     warm_up = rounds // 10
@@ -71,8 +89,7 @@ def compare(
             pause()
             trials[name](stopwatch := Stopwatch())
             samples[name].append(stopwatch.seconds * 1000)
-    kept = {name: times[warm_up:] for name, times in samples.items()}
-    return summarise(work, kept, peer=peer, targets=targets)
+    return {name: times[warm_up:] for name, times in samples.items()}
 
 
 def summarise(
