@@ -15,7 +15,7 @@ from pydantic_ai.messages import (
 )
 
 from pinfold.agent.history import MAIN, Call, History, Step
-from pinfold.agent.llm.context_window import ContextWindow
+from pinfold.agent.llm.compaction import ContextWindow
 from pinfold.agent.llm.models import ContextFullError, Model, Prompt, token_counts
 from pinfold.agent.loop import toolbox
 from pinfold.agent.loop.calls import CallRunner, Pause

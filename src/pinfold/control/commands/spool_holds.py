@@ -119,7 +119,7 @@ class Holds:
             self._changed()
 
     def leave(self, hold: Hold, *, unaware: bool = False) -> None:
-        """Keep the hold of a reader whose connection has ended, for as long as it may come back."""
+        """Keep a disconnected reader's unread output for a while, so that it can come back."""
         if hold not in self._holds:
             return
         self._take_out(hold)

@@ -350,7 +350,7 @@ def _mounted_versions(tables: Tables, drive: Drive) -> set[int]:
 
 
 def _resumable_mounts(tables: Tables, drive: Drive) -> list[tuple[str, int | None]]:
-    """List the resumable sandboxes that mount a drive, each with the version that it asks for."""
+    """List the sandboxes whose next resume would mount a drive, each with its pinned version."""
     mount, sandbox = schema.sandbox_mounts.c, tables.sandboxes.c
     snapshot = tables.snapshots.c
     has_snapshot = sa.exists().where(

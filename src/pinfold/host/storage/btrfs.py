@@ -7,11 +7,11 @@ from pathlib import Path
 from pinfold.host.linux import btrfs
 from pinfold.host.storage.ancestry import find_divergence, record_ancestry
 from pinfold.host.storage.background import StorageThreads
+from pinfold.host.storage.btrfs_file import Pool
 from pinfold.host.storage.contract import HoldStill
 from pinfold.host.storage.disk import Disk, sync_filesystem, used_bytes
 from pinfold.host.storage.maintenance import Maintenance
 from pinfold.host.storage.measured_limits import MeasuredLimits
-from pinfold.host.storage.pool import Pool
 from pinfold.host.storage.quota_limits import QuotaLimits, find_simple_qgroups
 from pinfold.host.storage.volume_slots import VolumeRecord, VolumeSlots
 from pinfold.model.errors import StorageFullError

@@ -12,10 +12,10 @@ from pathlib import Path
 from pinfold.host.linux import loop
 from pinfold.host.storage.background import StorageThreads, explaining_full_disk
 from pinfold.host.storage.btrfs import BtrfsStorage
+from pinfold.host.storage.btrfs_file import Pool, find_mkfs
 from pinfold.host.storage.contract import Storage
 from pinfold.host.storage.directory import DirectoryStorage
 from pinfold.host.storage.disk import Disk
-from pinfold.host.storage.pool import Pool, find_mkfs
 from pinfold.host.storage.volume_slots import VolumeSlots
 from pinfold.model.errors import UnavailableError
 from pinfold.model.io.durable import locked, write_durably

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pinfold.host.linux import btrfs
 from pinfold.host.storage.background import NamedTasks, StorageThreads
-from pinfold.host.storage.pool import Pool
+from pinfold.host.storage.btrfs_file import Pool
 from pinfold.host.storage.quota_limits import Qgroups
 from pinfold.model.units import MIB
 

@@ -25,7 +25,10 @@ def run_id_of(sandbox_name: str) -> str | None:
 
 
 def may_hold_work(sandbox_name: str, tags: Mapping[str, str]) -> bool:
-    """Tell whether an agent may have worked in the sandbox. No agent runs in an unfinished pane."""
+    """Tell whether an agent may have worked in the sandbox.
+
+    A pane whose set-up has not finished has run no agent.
+    """
     if PANE_TAG in tags:
         return UNFINISHED_PANE_TAG not in tags
     return run_id_of(sandbox_name) is not None

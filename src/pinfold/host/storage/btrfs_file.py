@@ -1,4 +1,4 @@
-"""The pool is a btrfs filesystem in a sparse file, for homes that are not on btrfs.
+"""The storage pool is a btrfs filesystem in a sparse file, for homes that are not on btrfs.
 
 A write into a hole that the disk cannot fill turns the whole pool read-only. So the filesystem is
 kept no larger than the disk could back in full: however fast a writer is, and whether or not a
@@ -112,7 +112,7 @@ class Pool:
                 self._grow(size)
 
     def slack_bytes(self) -> int:
-        """Return what the image takes of the disk beyond what the pool uses."""
+        """Return the disk that the file takes beyond what its btrfs uses, which a trim may free."""
         return self._allocated() - used_bytes(self.mount)
 
     def trim(self) -> None:
