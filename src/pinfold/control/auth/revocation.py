@@ -27,14 +27,14 @@ class TokenWatch:
         """Return the result of `work`, or cancel it and return None once the token has ended."""
         if self.ended:
             return None
+        self._waits.add(wait := asyncio.timeout(None))
         try:
-            async with asyncio.timeout(None) as wait:
-                self._waits.add(wait)
-                try:
-                    return await work()
-                finally:
-                    self._waits.discard(wait)
+            async with wait:
+                return await work()
         except TimeoutError:
             if not wait.expired():
                 raise
             return None
+        finally:
+            self._waits.remove(wait)
+            del wait  # It refers to the task, whose exception refers to this frame: a cycle.

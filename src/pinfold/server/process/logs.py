@@ -4,7 +4,7 @@ import json
 import logging
 import logging.handlers
 import sys
-from datetime import UTC, datetime
+import time
 from pathlib import Path
 
 from pinfold.control.events.tracing import current_trace
@@ -12,6 +12,7 @@ from pinfold.model.units import KIB, MIB
 
 FILE_BYTES = 16 * MIB
 OLDER_FILES = 3
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 _MAX_FIELD_CHARACTERS = 16 * KIB
 _MAX_LINE_BYTES = 2 * 12 * _MAX_FIELD_CHARACTERS + 4 * KIB
 """A line has two long fields, and JSON may take twelve bytes for a character."""
@@ -21,12 +22,12 @@ class JsonLines(logging.Formatter):
     """Formats a record as ASCII JSON, so no sandbox can forge a line or send terminal escapes."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return json.dumps(self.fields(record), separators=(",", ":"))
+        return _ENCODER.encode(self.fields(record))
 
     def fields(self, record: logging.LogRecord) -> dict[str, str]:
-        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
         fields = {
-            "time": moment.replace("+00:00", "Z"),
+            "time": f"{second}.{int(record.msecs):03}Z",
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": _shortened(record.getMessage()),

@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from pinfold.control.catalog.search import SandboxFilter
 from pinfold.control.sandboxes.creation import StartingPoint
+from pinfold.control.sandboxes.stops import Stop
 from pinfold.model import records
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.protocol.choices import SnapshotDisposal
@@ -37,24 +38,23 @@ Sandboxes = Answer("Sandboxes", sandboxes=list[Sandbox], pagination=Pagination)
 Stopped = Answer("Stopped", session=Session, sandbox=Sandbox, snapshot=(Snapshot, None))
 
 
-def _present_each(call: CallContext, sandboxes: Sequence[records.Sandbox]) -> list[Sandbox]:
-    shown = []
-    for sandbox, stop in zip(sandboxes, call.plane.sandboxes.stops(sandboxes), strict=True):
-        live = call.plane.sessions.live.get(sandbox.session_id)
-        shown.append(
-            Sandbox.of(
-                sandbox,
-                expires_at=live.record.deadline if live and sandbox.status == "running" else None,
-                pinfold_files_expire_at=stop.files_expire_at,
-                pinfold_stop_reason=Reason.maybe(stop.reason),
-                routes=preview_routes(call, sandbox.id),
-            )
-        )
-    return shown
+def _present_each(call: CallContext, sandboxes: Sequence[records.Sandbox]) -> list[Json]:
+    stops = call.plane.sandboxes.stops(sandboxes)
+    return [_present(call, *each) for each in zip(sandboxes, stops, strict=True)]
 
 
-def _present(call: CallContext, sandbox: records.Sandbox) -> Json:
-    return cast("Json", _present_each(call, [sandbox])[0])
+def _present(call: CallContext, sandbox: records.Sandbox, stop: Stop | None = None) -> Json:
+    """Build a sandbox's JSON. Pass a `stop` that is at hand, to save reading it."""
+    stop = stop or call.plane.sandboxes.stops([sandbox])[0]
+    live = call.plane.sessions.live.get(sandbox.session_id)
+    shown = Sandbox.of(
+        sandbox,
+        expires_at=live.record.deadline if live and sandbox.status == "running" else None,
+        pinfold_files_expire_at=stop.files_expire_at,
+        pinfold_stop_reason=Reason.maybe(stop.reason),
+        routes=preview_routes(call, sandbox.id),
+    )
+    return cast("Json", shown)
 
 
 def _full(call: CallContext, sandbox: records.Sandbox, *, resumed: bool | None = None) -> Response:
@@ -156,7 +156,9 @@ async def delete_sandbox(
         snapshots = "automatic" if automatic else "keep"
     sandbox = await call.plane.sandboxes.delete(call.project, name, snapshots=snapshots)
     await call.plane.tokens.revoke_sandbox(sandbox.id)
-    return OneSandbox(sandbox=_present(call, sandbox))
+    # Its sessions have gone with it, so only a snapshot could say anything of its stop.
+    stop = None if sandbox.snapshot_id else Stop(reason=None, files_expire_at=None)
+    return OneSandbox(sandbox=_present(call, sandbox, stop))
 
 
 @routes.add("POST", SANDBOX + "/fork", acts(Scope.PROJECT, "sandbox.fork", "sandbox.created"), Full)
