@@ -42,6 +42,7 @@ _SKIMMED_BYTES = 16 * KIB
 _MOST_PARTS = 256
 _RECORD = struct.Struct("<BIQ")
 """A record's header has the stream, the data's length, and where to attach to the guest next."""
+_Parts = list[bytes | bytearray | memoryview]
 
 
 class Chunk(NamedTuple):
@@ -259,7 +260,7 @@ class Spool:
                 break
         return not self._budget or self._budget.admit(self, size)
 
-    def _write(self, parts: list[bytes], *, new_segment: bool) -> bool:
+    def _write(self, parts: _Parts, *, new_segment: bool) -> bool:
         """Write records, or return False if the disk refuses. A retry overwrites any fragment."""
         if self._segments and self._segments[-1].start == self.cursor:
             new_segment = False
@@ -436,9 +437,9 @@ class SpoolReader:
         return chunks if offset else None
 
 
-def _as_records(outputs: Sequence[Output]) -> list[bytes]:
+def _as_records(outputs: Sequence[Output]) -> _Parts:
     """Pack outputs as records, joining neighbours of one stream, since each record costs time."""
-    parts: list[bytes] = []
+    parts: _Parts = []
     header_at, length, stream = 0, 0, None
     for output in outputs:
         if output.stream != stream or length + len(output.data) > _JOINED_BYTES:

@@ -1,13 +1,14 @@
 """Carries the two byte streams of a command: frames of output from the server, and its stdin."""
 
 from pinfold.model.errors import NotFoundError, PinfoldError, SandboxStoppedError
-from pinfold.model.protocol.frames import HEADER
-from pinfold.model.units import MIB
+from pinfold.model.protocol.frames import HEADER, FrameKind
+from pinfold.model.units import KIB, MIB
 from pinfold.sdk.content import Content, reader
 from pinfold.sdk.transport.api import Api, Call, Upload, bad_response
 from pinfold.sdk.transport.backends.contract import Response, TransportError
 
 MAX_FRAME_BYTES = 16 * MIB
+_LONG_FRAME_BYTES = 64 * KIB
 _BYTES = "application/octet-stream"
 _MAX_WRITE_BYTES = MIB
 
@@ -17,14 +18,25 @@ class FrameReader:
 
     def __init__(self, response: Response) -> None:
         self._response = response
-        self._unread = memoryview(b"")
+        self._received, self._used = b"", 0
+        self._kind = self._cursor = self._left = 0
+        """The kind and the cursor of the current frame, and the unread bytes of its payload."""
 
     async def next(self) -> tuple[int, int, bytes]:
-        """Read a frame's kind, cursor and payload. The last frame is marked, so EOF is an error."""
-        kind, cursor, length = HEADER.unpack(await self._read(HEADER.size))
-        if length > MAX_FRAME_BYTES:
-            raise bad_response()
-        return kind, cursor, await self._read(length)
+        """Read a frame's kind, cursor and payload. The last frame is marked, so EOF is an error.
+
+        A long frame of output is given as several, so that each part counts as soon as it arrives.
+        """
+        if not self._left:
+            self._kind, self._cursor, length = HEADER.unpack(await self._read(HEADER.size))
+            if length > MAX_FRAME_BYTES:
+                raise bad_response()
+            if length < _LONG_FRAME_BYTES or self._kind not in (FrameKind.STDOUT, FrameKind.STDERR):
+                return self._kind, self._cursor, await self._read(length)
+            self._left = length
+        piece = await self._read_some(self._left)
+        self._left -= len(piece)
+        return self._kind, self._cursor - self._left, piece
 
     async def finish(self) -> None:
         """Read past the last frame, so that the connection can be used again."""
@@ -40,15 +52,19 @@ class FrameReader:
 
     async def _read(self, size: int) -> bytes:
         pieces = []
-        while size > len(self._unread):
-            pieces.append(self._unread)
-            size -= len(self._unread)
-            self._unread = memoryview(await self._response.receive_some())
-            if not self._unread:
-                raise TransportError("the stream ended early")
-        pieces.append(self._unread[:size])
-        self._unread = self._unread[size:]
+        while size:
+            pieces.append(piece := await self._read_some(size))
+            size -= len(piece)
         return b"".join(pieces)
+
+    async def _read_some(self, most: int) -> bytes:
+        if self._used == len(self._received):
+            self._received, self._used = await self._response.receive_some(), 0
+            if not self._received:
+                raise TransportError("the stream ended early")
+        piece = self._received[self._used : self._used + most]
+        self._used += len(piece)
+        return piece
 
 
 class StdinWriter:
