@@ -15,7 +15,7 @@ from uvicorn.server import ServerState
 
 from pinfold.model.io.streams import FileRange
 from pinfold.model.units import KIB, MIB
-from pinfold.server.routing.bulk import BulkConnection
+from pinfold.server.process.connection import LimitedConnection
 from pinfold.server.routing.streaming import Stream
 from tests.support.upstreams import UPSTREAM_CA, server_context
 
@@ -41,7 +41,7 @@ def exchange(app, body=None, *, buffer_bytes=MIB, tls=False):
         loop = asyncio.get_running_loop()
         asking = loop.run_in_executor(None, ask)
         transport, _ = await loop.connect_accepted_socket(
-            lambda: BulkConnection(config, ServerState(), {}), far, ssl=context
+            lambda: LimitedConnection(config, ServerState(), {}), far, ssl=context
         )
         try:
             return await asking

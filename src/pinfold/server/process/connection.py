@@ -3,9 +3,8 @@
 import asyncio
 from typing import cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
 from pinfold.model.units import KIB
+from pinfold.server.routing.bulk import BulkConnection, Parts
 
 MAX_HEAD_BYTES = 64 * KIB
 HEAD_TIMEOUT_S = 30
@@ -17,7 +16,7 @@ _TOO_LARGE = (
 )
 
 
-class LimitedConnection(HttpToolsProtocol):
+class LimitedConnection(BulkConnection):
     """Limits the size of a request's head and the time to send it, since that needs no token."""
 
     _unparsed = 0
@@ -65,6 +64,10 @@ class LimitedConnection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._output.flush()
         super().on_response_complete()
+
+    def write_chunk(self, parts: Parts) -> None:
+        self._output.flush()
+        super().write_chunk(parts)
 
     def _expect_head(self) -> None:
         if not self._deadline:
