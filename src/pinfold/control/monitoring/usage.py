@@ -8,6 +8,8 @@ from typing import Literal, get_args
 import sqlalchemy as sa
 
 from pinfold.control.catalog import Catalog, Tables
+from pinfold.control.catalog.rows import R, Rows
+from pinfold.control.catalog.search import with_files
 from pinfold.control.commands.history import CommandHistory
 from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError
@@ -78,7 +80,7 @@ async def measure_usage(
         Use("image", each.project, each.name, host.images.get(each.digest).size_bytes)
         for each in read.images.all(**scope)
     ]
-    for each in read.snapshots.all(read.snapshots.c.volume.is_not(None), **scope):
+    for each in await catalog.scan(lambda t: _with_files(t.snapshots, project)):
         uses.append(
             Use("snapshot", each.project, each.id, each.size_bytes, None, each.sandbox_name)
         )
@@ -95,7 +97,7 @@ async def measure_usage(
         writer, limit = holder.sandbox_name if holder else None, drive.max_size_bytes
         uses.append(Use("drive", drive.project, drive.name, size, limit, writer, len(versions)))
     output = await history.output_bytes()
-    for session in read.sessions.all(read.sessions.c.volume.is_not(None), **scope):
+    for session in await catalog.scan(lambda t: _with_files(t.sessions, project)):
         printed, limit = output.pop(session.sandbox_id, 0), session.resources.disk_bytes
         size = await size_now(session.volume, 0) + printed
         uses.append(
@@ -107,3 +109,7 @@ async def measure_usage(
             uses.append(Use("output", owner, name, printed, sandbox=name, output_bytes=printed))
     uses.sort(key=lambda use: -use.size_bytes)
     return Usage(volumes.report(), volumes.room(), uses)
+
+
+def _with_files(rows: Rows[R], project: str | None) -> list[R]:
+    return with_files(rows, rows.c.project == project) if project else with_files(rows)
