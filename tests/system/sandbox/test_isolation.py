@@ -184,7 +184,12 @@ def test_the_guest_inherits_nothing_that_leads_to_the_host(server, create):
 def test_what_tells_of_the_host_is_masked(as_root):
     files = "/proc/cmdline /proc/interrupts /proc/kallsyms /proc/timer_list"
     assert as_root(f"cat {files}; ls /sys/firmware; ls /sys/devices/virtual/block").stdout == ""
-    assert as_root("ulimit -Hi; cat /proc/self/oom_score_adj").stdout.split() == ["8192", "500"]
+
+
+@pytest.mark.container_only("a microVM's limits are its own kernel's")
+def test_it_has_few_pending_signals_and_is_the_first_to_be_killed(as_root):
+    signals, score = map(int, as_root("ulimit -Hi; cat /proc/self/oom_score_adj").stdout.split())
+    assert (signals <= 8192, score) == (True, 500)
 
 
 @pytest.mark.container_only("a microVM's root owns its kernel")

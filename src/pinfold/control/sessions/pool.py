@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -61,7 +62,7 @@ class Pool:
         self._host = host
         self._admission = admission
         self._reclaimer = reclaimer
-        self._new_session = lambda: UnboundSession(host, reclaimer, egress)
+        self._new_session = functools.partial(UnboundSession, host, reclaimer, egress)
         self._tasks = background.group()
         self._planning = asyncio.Lock()
         """The lock held from reading the default image until a boot on it is in `_booting`."""
