@@ -38,12 +38,12 @@ class Mounts:
     def bind(self, source, target=None):
         return self.mount(source, flags=linux.MS_BIND, target=target)
 
-    def disk(self, kind, size):
+    def disk(self, kind, size, *options):
         """A filesystem on a loop device, which bounds whatever a test writes."""
         image = self._directory / f"disk{self._count}"
         with image.open("wb") as file:
             file.truncate(size)
-        subprocess.run([*_MKFS[kind], image], check=True, capture_output=True)
+        subprocess.run([*_MKFS[kind], *options, image], check=True, capture_output=True)
         return self._mount_image(image, kind)
 
     def after_power_cut(self, disk):
