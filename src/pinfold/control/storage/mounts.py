@@ -119,9 +119,12 @@ class Mounts:
             trouble = past_limit(drive) if self._outgrew(drive, size) else None
             return Commit(mount, mount.volume, size), trouble
         try:
-            size = await self._merge(drive, mount, spare)
+            await self._merge(drive, mount, spare)
+            # The writer may have changed only what is not kept of the directories above the paths.
             if drive.head and await self._is_latest(drive, spare, mount.keep_paths):
                 return None, None
+            # An estimate would miss the kept paths, whose data is shared, not copied.
+            size = await self._host.volumes.size(spare, exact=True)
         except PinfoldError as error:
             # A full disk is worth a retry. Other errors would recur for ever, and hold the lease.
             deleting = session.ending and session.ending.delete_sandbox
@@ -133,7 +136,7 @@ class Mounts:
         return Commit(mount, spare, size), None
 
     async def _changed_nothing(self, session: Session, drive: Drive, mount: Mount) -> bool:
-        """Say whether a writer's sealed volume is still the drive's latest version.
+        """Say whether what a writer would commit is still the drive's latest version.
 
         A drive's first writer always commits, since readers need a version to mount.
         """
@@ -143,23 +146,21 @@ class Mounts:
         # After a crash of the machine, the filesystem's own record of changes may be behind.
         crashed = session.ending and session.ending.reason.code == "host_crashed"
         untouched = None if crashed else await self._host.volumes.is_untouched(mount.volume, latest)
-        if untouched is None and not mount.keep_paths:
-            return await self._is_latest(drive, mount.volume, None)
-        return bool(untouched)
+        if untouched is None or (mount.keep_paths and not untouched):
+            return await self._is_latest(drive, mount.volume, mount.keep_paths)
+        return untouched
 
     async def _is_latest(self, drive: Drive, volume: str, paths: Sequence[str] | None) -> bool:
         """Say whether a sealed volume equals the latest version. If in doubt, it does not."""
         return await self._host.are_identical(self._drives.version(drive).volume, volume, paths)
 
-    async def _merge(self, drive: Drive, mount: Mount, volume: str) -> int:
-        """Fill `volume` with the latest version plus the writer's kept paths. Return its size."""
+    async def _merge(self, drive: Drive, mount: Mount, volume: str) -> None:
+        """Fill `volume` with the latest version plus the writer's kept paths, and seal it."""
         assert mount.keep_paths
         host = self._host
         await self._start_volume(drive, None, volume, 2 * self._settings.limits.drive_size)
         await host.keep_paths(mount.volume, volume, mount.keep_paths)
         await host.seal_volume(volume, "drive")
-        # An estimate would miss the kept paths, whose data is shared, not copied.
-        return await self._host.volumes.size(volume, exact=True)
 
     def _outgrew(self, drive: Drive, size: int) -> bool:
         return size > max(drive.max_size_bytes, self._drives.status(drive).size_bytes) + _SLACK
