@@ -1,4 +1,4 @@
-"""Snapshots, forks and reader mounts beside `cp -a`, and as files and snapshots multiply."""
+"""Snapshots, forks, reader mounts, commits and diffs: beside `cp -a`, and as files multiply."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +9,8 @@ from benchmarks.timing import Row, Stopwatch, Trial, compare, until_idle
 FILES = 100_000
 TOTAL_BYTES = 1 << 30
 SNAPSHOTS = 1000
+SMALL_DRIVE_FILES = 5000
+LARGE_DRIVE_FILES = 500_000
 
 _FILL = """
 import os, sys
@@ -74,11 +76,58 @@ class _Subject:
         self._pinfold.delete(created)
 
 
+class _Drive:
+    """A drive of small files, whose latest version differs from the one before in one file."""
+
+    def __init__(self, pinfold: Installation, files: int) -> None:
+        self._pinfold = pinfold
+        self._name = f"files-{files}"
+        pinfold.call("POST", f"{SANDBOXES}/drives/{self._name}")
+        self._write(Stopwatch(), "python", "-c", _FILL, "/drive", str(files), str(100 * files))
+        self.commit(Stopwatch())
+
+    def commit(self, stopwatch: Stopwatch) -> None:
+        self._write(stopwatch, "sh", "-c", "date +%N > /drive/0/25/2550")
+
+    def diff(self, stopwatch: Stopwatch) -> None:
+        with stopwatch():
+            found = self._pinfold.call("GET", f"/pinfold/v1/drives/{self._name}/diff")
+        if [change["path"] for change in found["changes"]] != ["0/25/2550"]:
+            raise RuntimeError(f"The diff is wrong: {found}")
+
+    def _write(self, stopwatch: Stopwatch, *argv: str) -> None:
+        """Run a command in a new writer. Only its stop, which commits a version, is timed."""
+        mounts = {"/drive": {"drive": self._name}}
+        writer = self._pinfold.create(timeout=3_600_000, persistent=False, mounts=mounts)
+        self._pinfold.run(writer, *argv)
+        with stopwatch():
+            self._pinfold.on_session(writer, "stop")
+        self._pinfold.delete(writer)
+
+
 def measure(pinfold: Installation, rounds: int) -> Iterator[Row]:
     driver = pinfold.call("GET", "/pinfold/v1/storage")["storage"]["driver"]
     if driver != "btrfs":
         raise RuntimeError("This benchmark is for the btrfs driver. See `pinfold doctor`.")
     rounds = max(rounds // 5, 3)
+    yield from _one_file_changes(pinfold, rounds)
+    yield from _copies(pinfold, rounds)
+
+
+def _one_file_changes(pinfold: Installation, rounds: int) -> Iterator[Row]:
+    small, large = _Drive(pinfold, SMALL_DRIVE_FILES), _Drive(pinfold, LARGE_DRIVE_FILES)
+    few, many = f"{SMALL_DRIVE_FILES:,} files", f"{LARGE_DRIVE_FILES:,} files"
+    works = {
+        "one-file drive diff": {few: small.diff, many: large.diff},
+        "one-file drive commit": {few: small.commit, many: large.commit},
+    }
+    for work, trials in works.items():
+        yield from compare(
+            work, trials, peer=few, rounds=rounds, targets={many: 2}, pause=until_idle
+        )
+
+
+def _copies(pinfold: Installation, rounds: int) -> Iterator[Row]:
     plain = _Subject(pinfold, "plain", FILES)
     trials = {**plain.trials(), "empty create": plain.create_empty, "cp -a": plain.copy}
     targets = dict.fromkeys(plain.trials(), 0.01)
