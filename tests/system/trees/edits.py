@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.system.trees.support import NOT_UTF8, acl
+from tests.support.trees import NOT_UTF8, acl
 
 _NAMES = ["a", "b", "c d", "é", NOT_UTF8, "x" * 255, "back\\slash", "=%\n", "-"]
 _REFUSALS = (errno.EEXIST, errno.EINVAL, errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY)

@@ -13,8 +13,8 @@ from pinfold.host.trees.diff import diff_trees, trees_are_identical
 from pinfold.host.trees.jobs import suspects
 from pinfold.host.trees.jobs.diff import are_identical, diff
 from pinfold.model.units import GIB, MIB
+from tests.support.trees import directory, make_deep_tree
 from tests.system.trees.edits import Editor, plant
-from tests.system.trees.support import directory, make_deep_tree
 
 pytestmark = pytest.mark.anyio
 
