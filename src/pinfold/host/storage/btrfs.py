@@ -166,7 +166,7 @@ class BtrfsStorage:
         self._limits.apply(volume)
 
     def _clone_sealed(self, source: str, volume: str, record: VolumeRecord) -> None:
-        self._slots.make_slot(volume, record)
+        self._prepare_clone(source, volume, record, live=False)
         self._snapshot(source, volume, record)
         if not record.sealed:
             self._limits.apply(volume)
