@@ -211,6 +211,23 @@ async def test_a_flood_of_tiny_frames_is_taken_in_turns():
     assert max(batches) <= 2 * FRAMES_PER_TURN
 
 
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_gathering_ends_and_loses_nothing_when_no_more_comes(hangs_up):
+    talk = [Frame(Kind.STARTED, 1), Frame(Kind.STDOUT, 1, wire.HEADER.size, b"last")]
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall(Frame(Kind.HELLO, 0, wire.VERSION).encode())
+        guest = await Guest.connect(ours)
+        channel = guest.attach(1, 0)
+        theirs.sendall(b"".join(frame.encode() for frame in talk))
+        if hangs_up:
+            theirs.shutdown(socket.SHUT_WR)
+            await guest.closed
+        await asyncio.wait_for(channel.gather(), 20)
+        assert [output.data for output in await channel.receive()] == [b"last"]
+        guest.close()
+
+
 async def test_reports_of_culled_daemons_cannot_pile_up():
     ours, theirs = socket.socketpair()
     with theirs:

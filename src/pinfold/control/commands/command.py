@@ -18,9 +18,8 @@ STDIN_PATIENCE_S = 20
 _CATCH_UP_S = 2
 _CATCH_UP_BYTES = 4 * MIB
 """The most output that `catch_up` awaits. Buffers hold less, so more means a busy command."""
-_SMALL_FLOOD_BATCH = range(128 * KIB, 768 * KIB)
-_GATHER_S = 0.001
-"""The pause that lets a flood's next batch grow, since much of a batch's cost is fixed."""
+_FLOOD_BATCH_BYTES = 128 * KIB
+"""After a batch this large the next is left to grow, since much of a batch's cost is fixed."""
 
 
 class StdinBlockedError(PinfoldError):
@@ -141,8 +140,8 @@ class CommandHandle:
                     self.end(self._exited(last, resources), lingers=last.lingers)
                     return True
                 await pace.after_chunk(size)
-                if size in _SMALL_FLOOD_BATCH:
-                    await asyncio.sleep(_GATHER_S)
+                if size >= _FLOOD_BATCH_BYTES:
+                    await self._channel.gather()
         return False
 
     async def pump_daemons(self, pace: Pace) -> None:

@@ -1,6 +1,7 @@
 """A channel is the host's handle on one process or TCP connection inside a session."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Callable
 
 from pinfold.host.guest import wire
@@ -11,6 +12,9 @@ from pinfold.model.machine.execution import Exit, Output, Stream, TerminalSize
 # The window may be exceeded by events without output, and by the last event with output.
 _MOST_UNACKNOWLEDGED = wire.OUTPUT_WINDOW + 1024
 _LONGEST_RUN_MS = 1 << 48
+_GATHERED_BYTES = wire.OUTPUT_WINDOW * 2 // 3
+"""The rest of the window lets the process go on printing while these bytes are stored."""
+_GATHER_S = 0.002
 
 
 class StartError(Exception):
@@ -83,6 +87,17 @@ class Channel:
             )
             events, self._events = events[:end], events[end:]
         return events
+
+    async def gather(self) -> None:
+        """Wait a moment for events to fill most of the window, unless the process has exited."""
+
+        def is_enough() -> bool:
+            has_ended = self._finished or self.lingers or self._lost is not None
+            return has_ended or self._expected - self._acknowledged >= _GATHERED_BYTES
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GATHER_S):
+                await self._until(self._events_changed, is_enough)
 
     def acknowledge(self, end: int) -> None:
         self._acknowledged = end

@@ -71,6 +71,7 @@ class Stream(Response):
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
     """Await `work`. If the client leaves first, cancel it and raise ClientDisconnect."""
+    watcher: asyncio.TimerHandle | asyncio.Task[None]
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -83,7 +84,6 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
         watcher = asyncio.create_task(watch())
 
     finished, loop = False, asyncio.get_running_loop()
-    watcher: asyncio.TimerHandle | asyncio.Task[None]
     try:
         async with asyncio.timeout(None) as limit:
             watcher = loop.call_later(_WATCHED_AFTER_S, start_watching)
