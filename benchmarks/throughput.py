@@ -21,7 +21,7 @@ from pinfold.model.units import GIB, MIB
 
 SIZE = GIB
 TARGET = 3.0
-OUTPUT_TARGET = 2.0
+SMALL_WRITES_TARGET = 2.0
 _SOURCE, _COPY = "/tmp/source", "/tmp/copy"
 # The first writes 256 KiB at a time, and the second 8 KiB, as most programs do.
 _PRINTERS = (["cat", _SOURCE], ["head", "-c", str(SIZE), _SOURCE])
@@ -31,7 +31,7 @@ _COUNTER = ["wc", "-c"]
 def measure(pinfold: Installation, rounds: int) -> Iterator[Row]:
     def beside(work: str, ours: Trial, peer: str, theirs: Trial) -> list[Row]:
         trials = {"pinfold": ours, peer: theirs}
-        target = OUTPUT_TARGET if "output" in work else TARGET
+        target = SMALL_WRITES_TARGET if "`head`" in work else TARGET
         targets = None if "stdin" in work else {"pinfold": target}
         return compare(work, trials, peer=peer, rounds=max(rounds // 20, 1), targets=targets)
 

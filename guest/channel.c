@@ -183,7 +183,7 @@ bool channel_read_output(struct channel *channel, int stream) {
         commit_event(channel, stream ? STDERR : STDOUT, (size_t)length);
         if (!draining) {
             widen_if_busy(*fd, (size_t)length);
-            channel->was_just_read = true;
+            channel->was_emptied = (size_t)length < room;
             break;
         }
         if (!(channel->drain_left[stream] -= (size_t)length)) return false;
@@ -203,7 +203,7 @@ static void read_stderr(void *channel) {
  * one by one. A terminal holds too little to gather any, and a connection has its own buffering. */
 static bool is_gathering(const struct channel *channel) {
     return channel->phase == RUNNING && !channel->port && !(channel->flags & SPAWN_PTY) &&
-           channel->log.length >= FLOOD_BYTES && channel->was_just_read;
+           channel->log.length >= FLOOD_BYTES && channel->was_emptied;
 }
 
 void channel_watch(struct channel *channel) {
@@ -217,5 +217,5 @@ void channel_watch(struct channel *channel) {
         loop_watch(channel->child.output[0], POLLIN, read_stdout, channel);
         loop_watch(channel->child.output[1], POLLIN, read_stderr, channel);
     }
-    channel->was_just_read = false;
+    channel->was_emptied = false;
 }

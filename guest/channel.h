@@ -31,7 +31,7 @@ struct channel {
     uint64_t acknowledged, sent;
     bool attached;        /* the host on this connection wants the log */
     size_t drain_left[2]; /* while DRAINING, how much more each output may yield */
-    bool was_just_read;   /* the last turn of the loop read some output */
+    bool was_emptied;     /* the last turn of the loop read all the output that there was */
 
     struct buffer input;
     uint64_t input_received;

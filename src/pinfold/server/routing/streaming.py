@@ -62,10 +62,7 @@ class Stream(Response):
         if self._first:
             await send({"type": "http.response.body", "body": self._first, "more_body": True})
         async for chunk in self._chunks:
-            if isinstance(chunk, list):
-                await send_parts(scope, send, chunk)
-            else:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send_parts(scope, send, chunk if isinstance(chunk, list) else [chunk])
         await send({"type": "http.response.body"})
 
 
