@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "etc.h"
+#include "link.h"
 
 #define MARK " # set by pinfold\n"
 
@@ -42,15 +43,21 @@ static void write_hosts(const char *hostname) {
     buffer_free(&new);
 }
 
-int bind_session(struct cursor payload) {
-    if (bound) return EALREADY;
-    const char *hostname = take_string(&payload);
+static int take_name(const char *hostname) {
     struct utsname names;
+    if (bound) return EALREADY;
     if (!hostname || uname(&names)) return EINVAL;
     /* A container's guest may not set the name, so the host already has. */
     if (strcmp(names.nodename, hostname) && sethostname(hostname, strlen(hostname))) return errno;
+    return 0;
+}
+
+void bind_session(struct cursor payload) {
+    const char *hostname = take_string(&payload);
+    int error = take_name(hostname);
+    link_answer(BOUND, error);
+    if (error) return;
+    bound = true;
     write_hostname(hostname);
     write_hosts(hostname);
-    bound = true;
-    return 0;
 }

@@ -2,6 +2,6 @@
 #pragma once
 #include "util.h"
 
-/* Takes the hostname, and returns 0 or an errno. Until then the guest runs only its applets. */
-int bind_session(struct cursor payload);
+/* Takes the hostname, and answers with BOUND. Until then the guest runs only its applets. */
+void bind_session(struct cursor payload);
 bool session_is_bound(void);

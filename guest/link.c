@@ -131,6 +131,11 @@ static void flush(void) {
     buffer_consume(&outgoing, write_some(buffer_head(&outgoing), outgoing.length));
 }
 
+void link_answer(enum kind kind, int error) {
+    link_send(kind, 0, (uint64_t)error, NULL, 0);
+    flush();
+}
+
 /* Sends or queues what a channel has next. Returns true if it had anything. */
 static bool queue_next(struct channel *channel) {
     if (!channel->attached) return false;

@@ -3,7 +3,7 @@
 #include "bind.h"
 #include "command.h"
 #include "dial.h"
-#include "link.h"
+#include "prepare.h"
 #include "stop.h"
 
 void release_channel(struct channel *channel) {
@@ -46,8 +46,10 @@ bool serve_request(const struct header *header, struct cursor payload) {
     struct signal_request signal;
     switch (header->kind) {
     case BIND:
-        link_send(BOUND, 0, (uint64_t)bind_session(payload), NULL, 0);
+        bind_session(payload);
         return true;
+    case PREPARE:
+        return prepare_files(payload);
     case SPAWN:
         if (!(channel = channel_open(header->channel))) return false;
         command_start(channel, payload);

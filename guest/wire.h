@@ -9,7 +9,8 @@
 #pragma once
 #include <stdint.h>
 
-/* Version 1 had no TERMINATE, exit flags or ENDED. The host still speaks to such a guest. */
+/* Version 1 had no PREPARE, TERMINATE, exit flags or ENDED. The host still speaks to such a guest.
+ */
 #define WIRE_VERSION 2
 #define MAX_REQUEST_BYTES (4u << 20)
 #define MAX_EVENT_BYTES (256u << 10)
@@ -37,6 +38,7 @@ enum kind {
     RESIZE = 9,     /* struct resize_request */
     RELEASE = 10,   /* forget the channel, ending its process if that still runs */
     TERMINATE = 11, /* ask every process to exit; offset is the grace in milliseconds */
+    PREPARE = 12,   /* the strings of prepare.h */
 
     /* From the guest. */
     HELLO = 64,       /* offset is WIRE_VERSION; the ids of the channels that survived */
@@ -44,6 +46,7 @@ enum kind {
     INPUT_STATE = 66, /* struct input_state */
     CULLED = 67,      /* what this finished command left running hit the process limit */
     TERMINATED = 68,  /* after TERMINATE: no process is left. Their last events may still follow */
+    PREPARED = 69,    /* offset is ENOENT if there is no bundle of CAs to add to */
 
     /* Events. STARTED or FAILED comes first; FAILED or EXITED comes last, unless it lingers. */
     STARTED = 80,

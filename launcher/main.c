@@ -9,11 +9,9 @@
  * until the server swaps it, so no image and no sandbox's file can mislead a step.
  */
 #include <errno.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -29,6 +27,7 @@ static const struct step {
     int arguments;
     bool (*take)(char **arguments);
 } steps[] = {
+    {"die_with", 1, die_with},
     {"chdir", 1, change_directory},
     {"mkdir", 1, make_directory},
     {"write", 2, write_file},
@@ -67,9 +66,7 @@ static const struct step *find_step(const char *verb) {
 }
 
 int main(int argc, char **argv) {
-    /* The next server could not know of a container that appeared after it had looked. */
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0L, 0L, 0L) || syscall(SYS_close_range, 3, ~0u, 0))
-        fail(argv, 1);
+    if (syscall(SYS_close_range, 3, ~0u, 0)) fail(argv, 1);
     umask(022);
     /* Ends a launch that the kernel keeps waiting. The first process does not inherit this. */
     alarm(PATIENCE_S);

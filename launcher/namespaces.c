@@ -1,4 +1,5 @@
 /* The steps that make the container's namespaces and its first process. */
+#include <errno.h>
 #include <fcntl.h>
 #include <grp.h>
 #include <linux/sched.h>
@@ -6,6 +7,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
@@ -19,8 +21,18 @@
 
 static int user_namespace = -1, cgroup_namespace = -1;
 
+static bool die_with_parent(pid_t parent) {
+    errno = ESRCH;
+    return !prctl(PR_SET_PDEATHSIG, SIGKILL, 0L, 0L, 0L) && getppid() == parent;
+}
+
+bool die_with(char **parent) {
+    return die_with_parent(atoi(*parent));
+}
+
 /* Forks. Being born in a cgroup v2 is quick, while moving there waits for a kernel-wide lock. */
-static pid_t clone_into(const char *cgroup, struct clone_args how) {
+static pid_t clone_into(const char *cgroup, unsigned long flags) {
+    struct clone_args how = {.flags = flags, .exit_signal = SIGCHLD};
     if (*cgroup) {
         int directory = open(cgroup, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
         if (directory < 0) return -1;
@@ -41,11 +53,11 @@ static const char *proc_path(pid_t pid, const char *name) {
  * Only a process outside a user namespace may map its ids. And the root of a cgroup namespace is
  * the cgroup of its maker, which in v2 must be empty before it can limit its children. */
 bool make_user_namespace(char **cgroup_base_count) {
-    struct clone_args how = {.flags = CLONE_NEWUSER | CLONE_NEWCGROUP, .exit_signal = SIGCHLD};
-    pid_t launcher = getpid(), maker = clone_into(cgroup_base_count[0], how);
+    pid_t launcher = getpid();
+    pid_t maker = clone_into(cgroup_base_count[0], CLONE_NEWUSER | CLONE_NEWCGROUP);
     if (maker < 0) return false;
     if (!maker) {
-        if (!prctl(PR_SET_PDEATHSIG, SIGKILL, 0L, 0L, 0L) && getppid() == launcher) pause();
+        if (die_with_parent(launcher)) pause();
         _exit(1);
     }
     char map[48];
@@ -57,18 +69,27 @@ bool make_user_namespace(char **cgroup_base_count) {
     return !kill(maker, SIGKILL) && waitpid(maker, NULL, 0) == maker && made;
 }
 
+/* Returns only in a child that is in `cgroup`. The launcher waits, and exits as that child does. */
+static bool carry_on_in(const char *cgroup) {
+    pid_t launcher = getpid(), child = clone_into(cgroup, 0);
+    int status;
+    if (!child) return die_with_parent(launcher);
+    if (child < 0 || waitpid(child, &status, 0) < 0) return false;
+    _exit(status != 0);
+}
+
 bool start_first_process(char **cgroup) {
-    /* The user namespace comes first, so that it owns the others. */
+    /* Entering a cgroup may need the host's capabilities, which the user namespace takes away. */
+    if (**cgroup && !carry_on_in(*cgroup)) return false;
+    /* The user namespace comes before the others, so that it owns them. */
     if (setns(user_namespace, CLONE_NEWUSER)) return false;
     unsigned long namespaces =
         CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS;
-    /* The new process is the server's child, and this one sleeps until it execs or exits. */
-    pid_t first =
-        clone_into(*cgroup, (struct clone_args){.flags = namespaces | CLONE_PARENT | CLONE_VFORK});
+    /* This process sleeps until the new one execs or exits. */
+    pid_t first = clone_into("", namespaces | CLONE_VFORK);
     if (first < 0) return false;
     if (first) _exit(dprintf(report, "%d\n", first) < 0);
 
-    /* Until now the ids were the host's root's, which alone may enter the cgroup. */
     return !setns(cgroup_namespace, CLONE_NEWCGROUP) && !setgroups(0, NULL) &&
            !setresgid(0, 0, 0) && !setresuid(0, 0, 0) && setsid() >= 0 &&
            !mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL);

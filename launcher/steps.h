@@ -5,6 +5,9 @@
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
+/* namespaces.c */
+bool die_with(char **parent);
+
 /* files.c */
 bool change_directory(char **path);
 bool make_directory(char **path);

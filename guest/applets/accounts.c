@@ -12,6 +12,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "../account.h"
 #include "../util.h"
 #include "acl.h"
 #include "applet.h"
@@ -150,4 +151,16 @@ void share_directory(char **arguments) {
     if (fstat(fd, &info) || !grant_below(fd, info.st_dev, team, 0) ||
         fchown(fd, team.administrator, (gid_t)-1) || !grant(fd, info.st_mode, team))
         fail_at(path);
+}
+
+/* A new drive is root's, and one from another image may belong to a uid that means nothing here. */
+void claim(char **arguments) {
+    struct stat info;
+    struct account account;
+    char owner[16];
+    if (stat(arguments[0], &info)) return;
+    snprintf(owner, sizeof owner, "%u", info.st_uid);
+    if (info.st_uid && account_find(owner, &account) && account.name) return;
+    if (!account_find(arguments[1], &account) || account.uid == info.st_uid) return;
+    if (chown(arguments[0], account.uid, account.gid)) perror(arguments[0]);
 }

@@ -15,13 +15,11 @@ static const struct {
     int fewest_arguments;
     void (*run)(char **arguments);
 } applets[] = {
-    {"read", 1, read_file},        {"stat", 2, describe},
-    {"list", 1, list_directory},   {"pack", 1, pack},
-    {"mkdir", 3, make_directory},  {"remove", 3, remove_path},
-    {"unpack", 2, unpack},         {"prepare", 4, prepare},
-    {"claim", 2, claim},           {"lock", 1, hold_lock},
-    {"end", 0, end_processes},     {"home", 3, make_home},
-    {"share", 4, share_directory}, {"withdraw", 4, withdraw},
+    {"read", 1, read_file},    {"stat", 2, describe},        {"list", 1, list_directory},
+    {"pack", 1, pack},         {"mkdir", 3, make_directory}, {"remove", 3, remove_path},
+    {"unpack", 2, unpack},     {"claim", 2, claim},          {"lock", 1, hold_lock},
+    {"end", 0, end_processes}, {"home", 3, make_home},       {"share", 4, share_directory},
+    {"withdraw", 4, withdraw},
 };
 
 int run_applet(int argc, char **argv) {

@@ -17,9 +17,6 @@ void unpack(char **arguments);         /* PATH SYNC: the reverse, from stdin */
 void make_directory(char **arguments); /* PATH PARENTS SYNC */
 void remove_path(char **arguments);    /* PATH RECURSIVE SYNC */
 void claim(char **arguments);          /* PATH USER: give a directory that nobody owns to USER */
-/* USER DIRECTORY BUNDLE CAS [PATH TEXT]...: once for each session. CAS joins the file
- * BUNDLE; if there is none, that is said on stdout. An empty TEXT removes its PATH. */
-void prepare(char **arguments);
 
 void hold_lock(char **arguments);     /* PATH: say so on stdout, and hold it until killed */
 void end_processes(char **arguments); /* kill all of this user's processes */

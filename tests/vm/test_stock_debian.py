@@ -23,6 +23,8 @@ _TESTS = [
     "tests/system/sandbox/test_commands.py::test_a_finished_commands_daemons_can_be_killed",
     "tests/system/users/test_limits.py",
     "tests/system/users/test_boundary.py::test_a_read_only_member_reads_all_and_changes_nothing",
+    "tests/system/sandbox/test_leaks.py::test_a_launch_that_fails_leaves_nothing",
+    "tests/system/load/test_pool.py::test_an_unbound_session_is_confined_and_resized",
     "tests/system/load/test_admission.py",
     "tests/system/load/test_hogs.py",
     "tests/vm/under_systemd.py",

@@ -112,7 +112,7 @@ class Host:
                 run / "network", ids, options.network, gateway, cgroups.uncharged
             )
             undo.push_async_callback(network.close)
-            containers = ContainerEngine(run / "guests", ids, cgroups)
+            containers = ContainerEngine(run / "guests", ids, cgroups, envelope)
             images = ImageStore(
                 home / "images",
                 ids,

@@ -84,7 +84,7 @@ def test_a_pooled_session_carries_nothing_of_another_sandbox_or_project(pooled):
 
 
 @containers
-def test_an_unbound_session_is_confined_and_then_takes_its_sandboxes_size(pooled):
+def test_an_unbound_session_is_confined_and_resized(pooled):
     blanks = warmed(pooled)
     eventually(
         lambda: {*leftovers.processes(pooled)} == {*leftovers.pooled_sessions(pooled).values()}

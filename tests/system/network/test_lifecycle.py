@@ -66,7 +66,7 @@ async def test_the_host_is_left_alone(rig, internet):
 
     before = state()
     assert echoes((await rig.box(ALLOW_ALL)).connect("app.test", ECHO_PORT))
-    with pytest.raises(UnavailableError, match="host's net namespace"):
+    with pytest.raises(UnavailableError, match="server's own net namespace"):
         await rig.network.attach("mistake", os.getpid())
     assert state() == before
 

@@ -1,12 +1,15 @@
 """What root inside a sandbox cannot do."""
 
 import os
+import re
+import signal
 import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
+from pinfold.host.linux.syscalls import kernel_version
 from tests.support import leftovers
 from tests.support.api import refusal, tar_of
 
@@ -235,6 +238,41 @@ def test_limits_and_kernel_settings_cannot_be_changed(as_root):
     assert as_root(f"for p in {paths}; do (: >> $p) 2>/dev/null && echo $p; done").stdout == ""
     caps = as_root("cat /proc/sys/user/max_{user_namespaces,inotify_instances}")
     assert caps.stdout.split() == ["0", "32"]
+
+
+@pytest.mark.container_only("a microVM's root owns its kernel")
+def test_the_kernels_settings_are_mounted_read_only_and_no_mount_follows_the_hosts(as_root):
+    lines = as_root("cat /proc/self/mountinfo").stdout.splitlines()
+    options = {fields[4]: fields[5].split(",") for fields in map(str.split, lines)}
+    guarded = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs", "/sys"]
+    guarded = [*filter(os.path.exists, guarded), "/sys/fs/cgroup", "/dev/pinfold-guest"]
+    assert [path for path in guarded if "ro" not in options[path]] == []
+    assert [line for line in lines if re.search(" (master|shared):", line)] == []
+
+
+@pytest.mark.container_only("a microVM's allowances are its own kernel's")
+def test_its_share_of_the_machines_allowances_is_bounded(as_root):
+    assert re.search(r"core file size +1 +1 ", as_root("cat /proc/self/limits").stdout)
+    assert "max=256" in as_root("grep devpts /proc/self/mounts").stdout
+    assert as_root("cat /proc/sys/user/max_inotify_watches").stdout == "65536\n"
+    if kernel_version() >= (6, 9):
+        assert as_root("cat /proc/sys/kernel/shm_rmid_forced").stdout == "1\n"
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="only x86-64 has the x32 ABI")
+@pytest.mark.container_only("a microVM's system calls go to its own kernel")
+def test_a_call_of_another_abi_kills_the_process(shared):
+    getpid = 0x40000000 + 39
+    assert shared.run("python", "-c", _CALL, f"call({getpid})").code == 128 + signal.SIGSYS
+
+
+@pytest.mark.container_only("a microVM's guest is not the host's child")
+def test_the_servers_groups_stay_outside(start_server):
+    server = start_server()
+    server.stop()
+    server.cli("server", "start", extra_groups=[4242])
+    status = server.connect().api.create().sh("cat /proc/1/status", sudo=True)
+    assert re.search(r"Groups:(.*)", status)[1].split() == []
 
 
 def test_a_symlink_cannot_steer_a_file_call_onto_the_host(server, create, tmp_path):

@@ -87,7 +87,7 @@ class UnboundSession:
         self._recipe = recipe
         self._machine.unbound[recipe] += 1
 
-    async def write_etc_files(self, base, authority):
+    async def write_etc_files(self, base):
         pass
 
     async def discard(self):

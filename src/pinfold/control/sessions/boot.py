@@ -17,7 +17,7 @@ from pinfold.control.sessions import sources
 from pinfold.control.sessions.engines import require_engine
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.pool import Pool
-from pinfold.control.sessions.unbound import Recipe, UnboundSession
+from pinfold.control.sessions.unbound import Recipe
 from pinfold.control.settings import Settings
 from pinfold.control.storage.mounts import Mounts
 from pinfold.host.cancellation import meanwhile
@@ -86,8 +86,12 @@ class Booter:
             session = draft_session(sandbox, unbound.name, unbound.volume, image.cwd)
             try:
                 mounts = await self._mounts.acquire(session, config.mounts)
-                instance = self._instances[session.id] = await unbound.boot(recipe, mounts)
-                sandbox = await self._bind(unbound, instance, sandbox)
+                instance = await unbound.boot(recipe, mounts, None if is_new else sandbox.authority)
+                self._instances[session.id] = instance
+                sandbox = dataclasses.replace(sandbox, authority=unbound.authority)
+                async with meanwhile(self._egress.apply(session.id, sandbox)):
+                    await instance.bind(_hostname(sandbox), recipe.resources)
+                    await unbound.write_etc_files(base)
                 if mounts:
                     await self._mounts.wait_for_readers(session)
                     await self._host.attach(instance, mounts, user=image.user)
@@ -146,25 +150,12 @@ class Booter:
             try:
                 instance = await unbound.boot(recipe)
                 await instance.bind("sandbox", recipe.resources)
-                await unbound.write_etc_files(base, None)
+                await unbound.write_etc_files(base)
                 with contextlib.suppress(ExecutableNotFoundError):
                     return (await cancellable(run_internal_command(instance.guest, program))).stdout
                 return ""
             finally:
                 await unbound.discard()
-
-    async def _bind(self, unbound: UnboundSession, instance: Instance, sandbox: Sandbox) -> Sandbox:
-        """Give a session its sandbox's name, limits, CA and policy. A new sandbox gains its CA."""
-        base = BaseImage(sandbox.image_name, sandbox.image_digest)
-        if sandbox.status == "pending":
-            sandbox = dataclasses.replace(
-                sandbox, authority=await unbound.write_etc_files(base, None)
-            )
-        hostname = sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
-        async with meanwhile(self._egress.apply(unbound.name, sandbox)):
-            await instance.bind(hostname, sandbox.config.resources)
-            await unbound.write_etc_files(base, sandbox.authority)
-        return sandbox
 
     async def _fetch(
         self, source: Source, guest: Guest, session: Session, sandbox: Sandbox, image: Image
@@ -210,6 +201,10 @@ def draft_session(sandbox: Sandbox, session_id: str, volume: str | None, cwd: st
         engine=sandbox.config.engine,
         source_snapshot_id=sandbox.snapshot_id,
     )
+
+
+def _hostname(sandbox: Sandbox) -> str:
+    return sandbox.name.replace("_", "-")[:_MAX_HOSTNAME].strip("-") or "sandbox"
 
 
 def _record_boot(tables: Transaction, sandbox: Sandbox, session: Session) -> Sandbox:

@@ -231,7 +231,7 @@ class Pool:
             if recipe.source and not snapshot:
                 raise NotFoundError("Its snapshot has been deleted.")
             await unbound.boot(recipe)
-        await unbound.write_etc_files(recipe.image, None)
+        await unbound.write_etc_files(recipe.image)
 
     async def _add(self, kind: Kind) -> None:
         unbound = self._new_session()

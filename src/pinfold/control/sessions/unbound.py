@@ -33,6 +33,9 @@ class UnboundSession:
     with `hand_over` or `discard`.
     """
 
+    authority: Authority
+    """The CA that the session trusts, once it has booted."""
+
     def __init__(self, host: Host, reclaimer: Reclaimer, egress: Egress) -> None:
         self.name = new_id("sbx")
         self.volume = new_id("vol")
@@ -42,7 +45,7 @@ class UnboundSession:
         self._container: EmptyContainer | None = None
         self._instance: Instance | None = None
         self._limit_bytes: int | None = None
-        self._trusted: Authority | None = None
+        self._has_etc_files = False
         self._pin = contextlib.ExitStack()
         self._pin.enter_context(reclaimer.pinned(self.volume))
 
@@ -55,14 +58,18 @@ class UnboundSession:
         if self._container is None:
             self._container = await self._host.boot_empty_container(self.name, resources)
 
-    async def boot(self, recipe: Recipe, mounts: Sequence[Mount] = ()) -> Instance:
-        """Give the session its volume, and an instance that runs on it."""
+    async def boot(
+        self, recipe: Recipe, mounts: Sequence[Mount] = (), authority: Authority | None = None
+    ) -> Instance:
+        """Give the session its volume, an instance that runs on it, and `authority` or a new CA."""
         if self._instance:
+            assert authority is None
             await self._fit_volume(recipe)
             return self._instance
         async with meanwhile(self._fit_volume(recipe)):
             if recipe.engine == "container":
                 await self.start_container(recipe.resources)
+            self.authority = authority or await in_thread(self._egress.new_authority, self.name)
         self._instance = await self._host.boot(
             self.name,
             image=recipe.image.digest,
@@ -74,17 +81,12 @@ class UnboundSession:
         )
         return self._instance
 
-    async def write_etc_files(self, base: BaseImage, authority: Authority | None) -> Authority:
-        """Have the booted session trust its sandbox's CA or else a new one, and return that."""
+    async def write_etc_files(self, base: BaseImage) -> None:
         assert self._instance
-        if self._trusted is None or authority not in (None, self._trusted):
-            trusted = authority or await in_thread(self._egress.new_authority, self.name)
-            image = self._host.images.get(base.digest)
-            await self._egress.write_etc_files(
-                self._instance.guest, image, base.name, trusted.certificate
-            )
-            self._trusted = trusted
-        return self._trusted
+        if not self._has_etc_files:
+            guest, image = self._instance.guest, self._host.images.get(base.digest)
+            await self._egress.write_etc_files(guest, image, base.name, self.authority.certificate)
+            self._has_etc_files = True
 
     def hand_over(self) -> None:
         """Stop pinning the volume, which the catalog now names."""

@@ -119,6 +119,11 @@ class Envelope:
                 else:
                     (root / "memory.high").write_text("max")
 
+    def reapply(self) -> None:
+        """Set all the limits again, on roots that have been made anew."""
+        self.enforce()
+        self.stall_at_limit(self._stalling)
+
     def is_stalled(self) -> bool:
         """Say whether processes are blocked at the shared memory limit. It is always False on v2.
 

@@ -49,12 +49,12 @@ class CgroupTree:
             own = {V2: placement.claim_v2_parent(name, chosen_parent)}
         self._roots = {controller: path / name for controller, path in own.items()}
         # Sessions stay where an earlier server put them, which may have had another cgroup.
-        self._earlier = [
+        earlier = [
             roots
             for roots in recorded_roots(home, record)
-            if roots != self._roots and any(path.exists() for path in all_directories(roots))
+            if any(path.exists() for path in self._disused(roots))
         ]
-        self.roots = (*self._earlier, self._roots)
+        self.roots = (*earlier, self._roots)
         """Every root below which sessions may be, ours last. `Envelope` limits them."""
         self.gateway = gateway_directory(self._roots)
         self.uncharged = Uncharged()
@@ -62,12 +62,19 @@ class CgroupTree:
         write_durably(record, json.dumps(every).encode())
 
         self._joined = placement.for_sessions(self._roots)
+        self.make_roots()
+
+    def make_roots(self) -> None:
+        """Make the cgroups that hold all sessions. On v1, systemd removes empty ones."""
         for root in self._joined.values():
-            root.mkdir(exist_ok=True)
+            root.mkdir(parents=True, exist_ok=True)
         if placement.is_v2():
             placement.enable_controllers(self._roots[V2])
         elif "cpuset" in self._joined:
             placement.hand_down_cpuset(self._joined["cpuset"])
+
+    def has_roots(self) -> bool:
+        return all(map(os.path.isdir, self._joined.values()))
 
     def session(self, name: str) -> "SessionCgroup":
         return SessionCgroup(self._joined, name, self.uncharged)
@@ -81,20 +88,26 @@ class CgroupTree:
         }
 
     def existing(self) -> dict[str, "SessionCgroup"]:
-        found: dict[str, SessionCgroup] = {}
-        ours = set(all_directories(self._roots))
+        """Return every session's cgroup, and remove the roots of earlier servers that are empty."""
+        names = [
+            {root: {child.name for child in _children(root)} for root in roots.values()}
+            for roots in self.roots
+        ]
+        found = {}
+        for name in {name for each in names for children in each.values() for name in children}:
+            # On v1, servers may share a root in some hierarchies. A session's own show it most.
+            counts = [sum(name in children for children in each.values()) for each in names]
+            roots = self.roots[counts.index(max(counts))]
+            found[name] = SessionCgroup(roots, name, self.uncharged, self._disused(roots))
         for roots in self.roots:
-            # On v1 an earlier server may have had our cgroup in some hierarchies. The others tell
-            # its sessions from ours.
-            disused = set(all_directories(roots)) - ours
-            telling = ours if roots is self._roots else disused
-            for name in {child.name for root in telling for child in _children(root)}:
-                found.setdefault(name, SessionCgroup(roots, name, self.uncharged, disused))
-            _remove_if_empty(disused)
+            _remove_if_empty(self._disused(roots))
         return found
 
     def close(self) -> None:
         _remove_if_empty(all_directories(self._roots))
+
+    def _disused(self, roots: Directories) -> set[Path]:
+        return set(all_directories(roots)) - set(all_directories(self._roots))
 
 
 class SessionCgroup:

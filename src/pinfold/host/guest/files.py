@@ -130,21 +130,18 @@ class Files:
         self, *, user: str, cwd: str, extras: EtcFiles, public_cas: Callable[[], bytes]
     ) -> None:
         """Fit /etc to this session, and make the working directory if it is missing."""
-        pairs = [text for pair in extras.files.items() for text in pair]
-        arguments = "prepare", user, cwd, extras.bundle, extras.cas, *pairs
-        async with self._output(*arguments) as said:
-            if await said.at_end():
-                return
+        if await self.guest.prepare(user, cwd, extras):
+            return
 
         async def bundle() -> AsyncIterator[TreePiece]:
             content = public_cas()
             yield FileEntry(extras.bundle.lstrip("/"), S_IFREG | 0o644, len(content))
             yield content
 
-        # As in the applet, a sandbox whose files are broken must still start.
+        # As in the guest, a sandbox whose files are broken must still start.
         with contextlib.suppress(InvalidRequestError, NotFoundError, StorageFullError):
             await self.unpack("/", bundle())
-            await self._call(*arguments)
+            await self.guest.prepare(user, cwd, extras)
 
     async def claim(self, path: str, *, user: str) -> None:
         """Give a directory to `user`, unless it belongs to another account that is not root."""

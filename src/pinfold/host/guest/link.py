@@ -24,7 +24,14 @@ from pinfold.model.errors import (
     TooLargeError,
     UnavailableError,
 )
-from pinfold.model.machine.execution import ROOT, FileEntry, Program, SignalScope, UserQuota
+from pinfold.model.machine.execution import (
+    ROOT,
+    EtcFiles,
+    FileEntry,
+    Program,
+    SignalScope,
+    UserQuota,
+)
 
 ANSWER_TIMEOUT_S = 30
 MAX_CHANNELS_OF_USER = 64
@@ -95,10 +102,17 @@ class Guest(asyncio.BufferedProtocol):
 
     async def bind(self, hostname: str) -> None:
         """Name the session, in /etc too. Until then the guest runs its applets and nothing else."""
-        self._answers[Kind.BOUND] = asyncio.get_running_loop().create_future()
-        self._send(Frame(Kind.BIND, payload=hostname.encode() + b"\0"))
-        if error := (await self._answer(Kind.BOUND)).offset:
+        if error := await self._ask(Kind.BIND, [hostname], Kind.BOUND):
             raise UnavailableError(f"The guest could not be set up: {os.strerror(error % 4096)}.")
+
+    async def prepare(self, user: str, cwd: str, etc: EtcFiles) -> bool:
+        """Have the guest fit its files to the session, and say whether it has a bundle of CAs.
+
+        As with `bind`, the writing goes on after this returns, and later requests wait for it.
+        """
+        pairs = [text for pair in etc.files.items() for text in pair]
+        arguments = [user, cwd, etc.bundle, etc.cas, *pairs]
+        return not await self._ask(Kind.PREPARE, arguments, Kind.PREPARED)
 
     def run(self, number: int, program: Program) -> Coroutine[None, None, Channel]:
         """Start a command that outlives this connection. The result must be awaited.
@@ -216,7 +230,7 @@ class Guest(asyncio.BufferedProtocol):
         return not self.closed.done()
 
     def _dispatch(self, frame: Frame) -> None:
-        if frame.kind in (Kind.HELLO, Kind.BOUND):
+        if frame.kind in (Kind.HELLO, Kind.BOUND, Kind.PREPARED):
             answer = self._answers.get(frame.kind)
             if answer is None or answer.done():
                 raise ProtocolError("an answer to no question")
@@ -243,6 +257,11 @@ class Guest(asyncio.BufferedProtocol):
         self._transport.writelines(filter(None, (frame.header(), frame.payload)))
         if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self.close("its first process stopped reading")
+
+    async def _ask(self, kind: Kind, arguments: list[str], answer: Kind) -> int:
+        self._answers[answer] = asyncio.get_running_loop().create_future()
+        self._send(Frame(kind, payload=wire.strings(arguments)))
+        return (await self._answer(answer)).offset
 
     async def _answer(self, kind: Kind) -> Frame:
         answer = self._answers[kind]

@@ -48,12 +48,14 @@ class Kind(IntEnum):
     RESIZE = 9
     RELEASE = 10
     TERMINATE = 11
+    PREPARE = 12
 
     HELLO = 64
     BOUND = 65
     INPUT_STATE = 66
     CULLED = 67
     TERMINATED = 68
+    PREPARED = 69
 
     STARTED = 80
     FAILED = 81
@@ -169,7 +171,7 @@ def spawn_request(program: Program, flags: SpawnFlag) -> bytes:
     size, quota = program.terminal or (0, 0), _quota(program.identity.quota)
     fixed = SPAWN_REQUEST.pack(flags, *counts, *size, program.timeout_ms or 0, *quota)
     env = (f"{name}={value}" for name, value in program.env.items())
-    return fixed + _strings([program.identity.user, program.cwd, *program.argv, *env])
+    return fixed + strings([program.identity.user, program.cwd, *program.argv, *env])
 
 
 def upload_entry(entry: FileEntry) -> bytes:
@@ -185,7 +187,7 @@ def _quota(quota: UserQuota | None) -> tuple[int, int, int, int]:
     return quota.number, limits.memory_mib << 20, round(limits.vcpus * 100_000), limits.processes
 
 
-def _strings(texts: Iterable[str]) -> bytes:
+def strings(texts: Iterable[str]) -> bytes:
     parts = [*texts, ""]
     encoded = os.fsencode("\0".join(parts))
     # A NUL inside a string would shift every later field, the user's into the environment's.

@@ -105,7 +105,7 @@ def visiting(namespace: int, kind: str) -> Iterator[None]:
     """
     with closing_fd(os.open(f"/proc/thread-self/ns/{kind}", os.O_RDONLY)) as home:
         if os.path.sameopenfile(home, namespace):
-            raise OSError(errno.EINVAL, f"the process is in the host's {kind} namespace")
+            raise OSError(errno.EINVAL, f"the process is in the server's own {kind} namespace")
         if kind == "mnt":
             unshare(CLONE_FS)  # Threads share their root, which is about to change.
         setns(namespace, 0)

@@ -1,1 +1,1 @@
-"""The container engine runs sessions on the host's kernel, with runc, seccomp and cgroups."""
+"""The container engine runs sessions on the host's kernel, with namespaces, seccomp and cgroups."""

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import threading
 from collections import Counter
 from pathlib import Path
 
+from pinfold.host.cgroups.envelope import Envelope
 from pinfold.host.cgroups.tree import CgroupTree, SessionCgroup
 from pinfold.host.engines.container import staging
 from pinfold.host.engines.container.instance import Container
@@ -13,6 +15,7 @@ from pinfold.host.engines.container.launcher import launch
 from pinfold.host.engines.container.spec import container_spec
 from pinfold.host.engines.contract import Instance
 from pinfold.host.ids import IdRange
+from pinfold.host.linux import syscalls as linux
 from pinfold.host.threads import in_thread
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.execution import Resources
@@ -23,15 +26,21 @@ log = logging.getLogger(__name__)
 class ContainerEngine:
     """Starts and adopts containers. The calling process needs its own mount namespace."""
 
-    def __init__(self, directory: Path, ids: IdRange, cgroups: CgroupTree) -> None:
+    def __init__(
+        self, directory: Path, ids: IdRange, cgroups: CgroupTree, envelope: Envelope
+    ) -> None:
         self._sockets = directory
         self._ids = ids
         self._cgroups = cgroups
+        self._envelope = envelope
+        self._mending = threading.Lock()
         self._cpu_users = Counter(dict.fromkeys(os.sched_getaffinity(0), 0))
         # Boots are limited, since more at once only makes each slower.
         self._boot_slots = asyncio.Semaphore(2 * len(self._cpu_users))
         directory.mkdir(mode=0o700, exist_ok=True)
         staging.mount_staging()
+        # A guest becomes our child when its launcher exits, so the host's init need not reap it.
+        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
 
     async def boot_empty(
         self, name: str, resources: Resources, *, kvm_user: int | None = None
@@ -93,4 +102,12 @@ class ContainerEngine:
             resources=resources,
             kvm=kvm,
         )
-        container.launched(await in_thread(launch, staging.STAGED_LAUNCHER, spec), resources)
+
+        def mend_and_launch() -> int:
+            with self._mending:
+                if not self._cgroups.has_roots():
+                    self._cgroups.make_roots()
+                    self._envelope.reapply()
+            return launch(staging.STAGED_LAUNCHER, spec)
+
+        container.launched(await in_thread(mend_and_launch), resources)

@@ -27,7 +27,7 @@ def if_it_exists(step: Step) -> Step:
 def launch(program: Path, steps: Iterable[Step]) -> int:
     """Take the steps, and return the pid of the container's first process, which is our child.
 
-    This blocks. After a failure no process is left, but the cgroup and the socket may be.
+    This blocks. After a failure, destroy the cgroup and remove the socket.
     """
     argv = [str(program), *itertools.chain.from_iterable(steps)]
     with closing_fd(os.memfd_create("launch")) as report:

@@ -75,6 +75,8 @@ def container_spec(
     """List the steps that start the guest on an empty root. `kvm` becomes its /dev/kvm."""
     devices = [*_DEVICES.values(), *_TERMINAL_DEVICES, *([_number_of(kvm)] if kvm else [])]
     controllers = (V2,) if cgroup.is_v2 else _GUEST_CONTROLLERS
+    # The next server could not know of a container that appeared after it had looked.
+    yield "die_with", str(os.getpid())
     # A host that runs out of memory kills sandboxes first.
     yield "write", "/proc/self/oom_score_adj", "500"
     yield "chdir", str(socket.parent)
@@ -112,15 +114,16 @@ def _cgroup_v1(cgroup: SessionCgroup, ids: IdRange, devices: list[str]) -> Itera
     """Make the cgroup in each hierarchy, and have the launcher join it."""
     hierarchies = _hierarchies(cgroup)
     yield from (("mkdir", directory) for directory in hierarchies)
+    # The kernel refuses this once the cgroup has a child.
+    yield "write", cgroup.path("devices", "devices.deny"), "a"
+    for device in devices:
+        yield "write", cgroup.path("devices", "devices.allow"), f"c {device} rw"
     # Enable the OOM killer, or the session would block for ever at its own limit.
     yield "write", cgroup.path("memory", "memory.oom_control"), "0"
     for work in dict.fromkeys(cgroup.path(each, "work") for each in _GUEST_CONTROLLERS):
         yield "mkdir", work
     for controller in ("memory", "cpu"):
         yield "chown", cgroup.path(controller, "work/tasks"), str(ids.base)
-    yield "write", cgroup.path("devices", "devices.deny"), "a"
-    for device in devices:
-        yield "write", cgroup.path("devices", "devices.allow"), f"c {device} rw"
     # A thread that moves itself skips the kernel-wide lock that any other move waits for.
     yield from (("write", f"{directory}/tasks", "0") for directory in hierarchies)
 

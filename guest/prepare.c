@@ -1,19 +1,19 @@
-/* The applets that fit a session's files to it. They run as root, before any command.
- *
- * They never fail: a sandbox that has broken /etc, or filled its disk, must still boot so that its
- * owner can mend it.
- */
+#include "prepare.h"
+
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-#include "../account.h"
-#include "../etc.h"
-#include "applet.h"
+#include "account.h"
+#include "etc.h"
+#include "link.h"
 
 #define CAS_BEGIN "\n# Added by Pinfold for this sandbox\n"
 #define CAS_END "# End of what Pinfold added\n"
@@ -51,10 +51,7 @@ static bool ends_with(const char *path, const struct buffer *text) {
 /* Adds CAs to the bundle, replacing those of an earlier session, perhaps of another sandbox. */
 static void trust(const char *bundle, const char *cas) {
     char path[PATH_MAX];
-    if (!realpath(bundle, path)) {
-        puts("no bundle");
-        return;
-    }
+    if (!realpath(bundle, path)) return;
     struct buffer ours = {0}, new = {0};
     append_text(&ours, CAS_BEGIN);
     append_text(&ours, cas);
@@ -82,21 +79,20 @@ static void place(char *path, char *text) {
     etc_store(path, &(struct buffer){.data = text, .length = strlen(text)});
 }
 
-void prepare(char **arguments) {
-    if (!mkdir("/tmp", 0700)) chmod("/tmp", 01777);
-    make_working_directory(arguments[1], arguments[0]);
-    trust(arguments[2], arguments[3]);
-    for (char **pair = arguments + 4; pair[0] && pair[1]; pair += 2) place(pair[0], pair[1]);
-}
+bool prepare_files(struct cursor payload) {
+    char *user = take_string(&payload), *directory = take_string(&payload);
+    char *bundle = take_string(&payload), *cas = take_string(&payload);
+    if (!cas) return false;
+    link_answer(PREPARED, access(bundle, F_OK) ? ENOENT : 0);
+    pid_t pid = fork();
+    if (pid) return pid > 0 && waitpid(pid, NULL, 0) == pid;
 
-/* A new drive is root's, and one from another image may belong to a uid that means nothing here. */
-void claim(char **arguments) {
-    struct stat info;
-    struct account account;
-    char owner[16];
-    if (stat(arguments[0], &info)) return;
-    snprintf(owner, sizeof owner, "%u", info.st_uid);
-    if (info.st_uid && account_find(owner, &account) && account.name) return;
-    if (!account_find(arguments[1], &account) || account.uid == info.st_uid) return;
-    if (chown(arguments[0], account.uid, account.gid)) perror(arguments[0]);
+    /* Before any path is followed: /proc/self/fd would lead to the guest's own descriptors. */
+    if (syscall(SYS_close_range, 0, ~0u, 0)) _exit(1);
+    if (!mkdir("/tmp", 0700)) chmod("/tmp", 01777);
+    make_working_directory(directory, user);
+    trust(bundle, cas);
+    for (char *path, *text; (path = take_string(&payload)) && (text = take_string(&payload));)
+        place(path, text);
+    _exit(0);
 }
