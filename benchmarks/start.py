@@ -35,38 +35,44 @@ def _first_command(warm: Installation, cold: Installation, runc: Runc, rounds: i
             created = _ask_version(pinfold, pinfold.create())
         pinfold.delete(created)
 
-    def resume(stopwatch: Stopwatch) -> None:
+    def start_from(
+        verb: str, parent: str, stopwatch: Stopwatch, *, later_stops: int | None = None
+    ) -> None:
+        """With `later_stops`, the parent has a new snapshot, and so many others stop after it."""
+        if later_stops is not None:
+            for name in (parent, *others[:later_stops]):
+                warm.on_session(warm.call("GET", f"{SANDBOXES}/{name}?resume=true"), "stop")
+            until_idle()
+        request = ("POST", "/fork") if verb == "fork" else ("GET", "?resume=true")
         with stopwatch():
-            resumed = _ask_version(warm, warm.call("GET", f"{SANDBOXES}/stopped?resume=true"))
-        warm.on_session(resumed, "stop")
+            started = _ask_version(warm, warm.call(request[0], f"{SANDBOXES}/{parent}{request[1]}"))
+        if verb == "fork":
+            warm.delete(started)
+        else:
+            warm.on_session(started, "stop")
 
-    def fork(parent: str, stopwatch: Stopwatch) -> None:
-        with stopwatch():
-            forked = _ask_version(warm, warm.call("POST", f"{SANDBOXES}/{parent}/fork"))
-        warm.delete(forked)
-
-    def first_fork(stopwatch: Stopwatch) -> None:
-        fork("changing", stopwatch)
-        # This gives it a new snapshot, of which the pool can have no copy.
-        warm.on_session(warm.call("GET", f"{SANDBOXES}/changing?resume=true"), "stop")
-
-    for name in ("stopped", "changing", "template"):
+    others = ["second", "third"]
+    for name in ("stopped", "template", *others):
         warm.on_session(warm.create(name=name, keepLastSnapshots={"count": 1}), "stop")
     rootfs = warm.default_rootfs()
     bubblewrap = ["bwrap", "--unshare-all", "--ro-bind", str(rootfs), "/", "--proc", "/proc"]
     bubblewrap += ["--dev", "/dev", "--setenv", "PATH", "/usr/local/bin:/usr/bin", "node", "-v"]
     beside_bubblewrap = {
         "warm": partial(create, warm),
-        "resume": resume,
-        "fork": first_fork,
-        "fork, repeated": partial(fork, "template"),
+        "resume": partial(start_from, "resume", "stopped", later_stops=0),
+        "fork": partial(start_from, "fork", "stopped", later_stops=0),
+        "fork, one of many": partial(start_from, "fork", "template"),
+        # The pool has copies of the snapshots of only the last two stops.
+        "resume, no copy ready": partial(start_from, "resume", "stopped", later_stops=2),
+        "fork, no copy ready": partial(start_from, "fork", "stopped", later_stops=2),
         "bubblewrap": process(bubblewrap),
         "bare": process([str(rootfs / "opt/conda-forge/bin/node"), "-v"]),
     }
     beside_runc = {"pool empty": partial(create, cold), "runc run": process(runc.run("node", "-v"))}
     progress(f"  {(work := 'create until `node -v` returns')}")
     times = sample(beside_bubblewrap | beside_runc, rounds, until_idle)
-    targets = {"warm": 1.1, "resume": 1.3, "fork": 1.3, "fork, repeated": 1.3, "pool empty": 0.8}
+    from_files = (name for name in beside_bubblewrap if name.startswith(("resume", "fork")))
+    targets = {"warm": 1.1, **dict.fromkeys(from_files, 1.3), "pool empty": 0.8}
     return [
         row
         for peer, names in (("bubblewrap", beside_bubblewrap), ("runc run", beside_runc))

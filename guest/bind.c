@@ -1,12 +1,10 @@
 #include "bind.h"
 
-#include <errno.h>
 #include <string.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
 #include "etc.h"
-#include "link.h"
 
 #define MARK " # set by pinfold\n"
 
@@ -43,21 +41,13 @@ static void write_hosts(const char *hostname) {
     buffer_free(&new);
 }
 
-static int take_name(const char *hostname) {
-    struct utsname names;
-    if (bound) return EALREADY;
-    if (!hostname || uname(&names)) return EINVAL;
-    /* A container's guest may not set the name, so the host already has. */
-    if (strcmp(names.nodename, hostname) && sethostname(hostname, strlen(hostname))) return errno;
-    return 0;
-}
-
-void bind_session(struct cursor payload) {
+bool bind_session(struct cursor payload) {
     const char *hostname = take_string(&payload);
-    int error = take_name(hostname);
-    link_answer(BOUND, error);
-    if (error) return;
-    bound = true;
+    struct utsname names;
+    if (bound || !hostname || uname(&names)) return false;
+    /* A container's guest may not set the name, so the host already has. */
+    if (strcmp(names.nodename, hostname) && sethostname(hostname, strlen(hostname))) return false;
     write_hostname(hostname);
     write_hosts(hostname);
+    return bound = true;
 }

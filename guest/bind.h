@@ -2,6 +2,6 @@
 #pragma once
 #include "util.h"
 
-/* Takes the hostname, and answers with BOUND. Until then the guest runs only its applets. */
-void bind_session(struct cursor payload);
+/* Takes the hostname. Until it has succeeded, the guest runs only its applets. */
+bool bind_session(struct cursor payload);
 bool session_is_bound(void);

@@ -46,8 +46,7 @@ bool serve_request(const struct header *header, struct cursor payload) {
     struct signal_request signal;
     switch (header->kind) {
     case BIND:
-        bind_session(payload);
-        return true;
+        return bind_session(payload);
     case PREPARE:
         return prepare_files(payload);
     case SPAWN:

@@ -27,7 +27,7 @@ struct header {
 
 enum kind {
     /* From the host. */
-    BIND = 1,   /* the hostname */
+    BIND = 1,   /* the hostname. There is no answer, but a failure ends the link */
     SPAWN = 2,  /* struct spawn_request, then the user, the directory, argv and environment */
     DIAL = 3,   /* offset is a TCP port on loopback */
     ATTACH = 4, /* send this channel's events again, from offset */
@@ -42,7 +42,6 @@ enum kind {
 
     /* From the guest. */
     HELLO = 64,       /* offset is WIRE_VERSION; the ids of the channels that survived */
-    BOUND = 65,       /* offset is 0 or an errno */
     INPUT_STATE = 66, /* struct input_state */
     CULLED = 67,      /* what this finished command left running hit the process limit */
     TERMINATED = 68,  /* after TERMINATE: no process is left. Their last events may still follow */

@@ -162,6 +162,7 @@ class ControlPlane:
             host,
             reclaimer,
             admission,
+            pool,
             history,
             mounts,
             snapshots,

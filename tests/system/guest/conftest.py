@@ -131,6 +131,6 @@ async def bench(program, cgroups, tmp_path):
 @pytest.fixture
 async def guest(bench):
     link = await bench.connect()
-    await link.bind("bench")
+    link.bind("bench")
     yield link
     link.close()

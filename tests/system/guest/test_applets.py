@@ -213,7 +213,7 @@ async def test_binding_renames_the_host_and_keeps_other_entries(bench):
     etc = bench.work.with_name("etc")
     (etc / "hosts").write_text("127.0.1.1 first # set by pinfold\n10.0.0.1 mine")
     guest = await bench.connect()
-    await guest.bind("second")
+    guest.bind("second")
     await Files(guest, Identity("root")).entries("/")  # Any later request waits for the writing.
     guest.close()
     hosts = (etc / "hosts").read_text()

@@ -51,15 +51,18 @@ async def test_no_command_runs_before_the_session_is_bound(bench):
     with pytest.raises(CapacityError):
         await start(guest, "touch", "/tmp/ran")
     # Or it would exit with its link, as an unbound one does with its server.
-    await guest.bind("a")
+    guest.bind("a")
+    await sh(guest, "true")
     guest.close()
     assert not (bench.work / "ran").exists()
 
 
-async def test_a_session_is_bound_only_once(guest):
-    with pytest.raises(UnavailableError):
-        await guest.bind("other")
-    assert (await sh(guest, "uname -n"))[0] == b"bench\n"
+async def test_a_session_is_bound_only_once(guest, bench):
+    guest.bind("other")
+    await guest.closed
+    again = await bench.connect()
+    assert (await sh(again, "uname -n"))[0] == b"bench\n"
+    again.close()
 
 
 async def test_streams_stay_apart_and_the_code_is_kept(guest):

@@ -1,5 +1,6 @@
 """The warm pool: what it keeps, and that a session from it is as good as new."""
 
+import contextlib
 import os
 import re
 import signal
@@ -44,6 +45,15 @@ def has_files(pid):
 def waiting(server, *, with_files):
     found = leftovers.pooled_sessions(server)
     return {name: pid for name, pid in found.items() if has_files(pid) == with_files}
+
+
+def copies(server):
+    """What /tmp/f holds in each pooled session that has one, which only a snapshot's can."""
+    found = {}
+    for name, pid in waiting(server, with_files=True).items():
+        with contextlib.suppress(OSError):
+            found[name] = Path(f"/proc/{pid}/root/tmp/f").read_text()
+    return found
 
 
 def warmed(server, api=None, **body):
@@ -134,32 +144,34 @@ def test_a_pooled_session_has_its_own_policy_from_its_first_command():
 
 
 @containers
-def test_resumes_and_forks_start_from_a_shell(pooled):
-    box = pooled.api.create(name="saved", persistent=True)
-    box.sh("echo kept > /tmp/f")
-    box.stop()
-    for start in (box.resume, box.fork):
-        eventually(lambda: not leftovers.of_sessions(pooled) and waiting(pooled, with_files=False))
-        shells = waiting(pooled, with_files=False)
-        started = start()
-        assert started.session["id"] in shells
-        assert started.sh("cat /tmp/f") == "kept\n"
+def test_the_latest_stops_resume_from_a_copy_and_others_from_an_empty_container(pooled):
+    boxes = [pooled.api.create(persistent=True) for _ in range(3)]
+    trusted = [box.sh(f"hostname > /tmp/f; cat {CA}") for box in boxes]
+    for box in boxes:
+        box.stop()
+    latest = {f"{box.name}\n" for box in boxes[1:]}
+    eventually(lambda: {*copies(pooled).values()} == latest and waiting(pooled, with_files=False))
+    empty, ready = waiting(pooled, with_files=False), copies(pooled)
+
+    oldest, resumed, fork = boxes[0].resume(), boxes[1].resume(), boxes[2].fork()
+    assert oldest.session["id"] in empty
+    assert {resumed.session["id"], fork.session["id"]} == ready.keys()
+    for started, box, ca in zip((oldest, resumed, fork), boxes, trusted, strict=True):
+        assert started.sh("cat /tmp/f") == f"{box.name}\n"
+        assert (ca in started.sh("cat $SSL_CERT_FILE")) == (started is not fork)
+    eventually(lambda: not copies(pooled))
 
 
 @containers
 def test_a_snapshot_that_many_start_from_is_pooled_until_it_is_deleted(pooled):
-    def copies():
-        found = waiting(pooled, with_files=True)
-        return {name for name, pid in found.items() if Path(f"/proc/{pid}/root/tmp/f").exists()}
-
     parent = pooled.api.create(name="parent", persistent=True)
     parent.sh("echo kept > /tmp/f")
     trusted = [parent.sh(f"cat {CA}")]
     parent.stop()
     for _ in range(2):
-        assert not copies()
+        assert len(copies(pooled)) <= 1
         parent.fork().sh("echo changed > /tmp/f")
-    ready = eventually(lambda: len(found := copies()) >= 2 and found)
+    ready = eventually(lambda: len(found := copies(pooled)) >= 2 and found)
     for _ in range(2):
         fork = parent.fork()
         assert (fork.session["id"] in ready, fork.sh("cat /tmp/f")) == (True, "kept\n")
@@ -167,13 +179,14 @@ def test_a_snapshot_that_many_start_from_is_pooled_until_it_is_deleted(pooled):
         assert (own in bundle, [each for each in trusted if each in bundle]) == (True, [])
         trusted.append(own)
 
-    # The parent keeps its own CA, so no session that has another will do.
+    # The parent keeps its own CA, though the copy that it takes has been given another.
+    ready = eventually(lambda: copies(pooled))
     resumed = parent.resume()
-    assert resumed.sh(f"cat {CA}") == trusted[0]
-    eventually(copies)
+    assert (resumed.session["id"] in ready, resumed.sh(f"cat {CA}")) == (True, trusted[0])
+    eventually(lambda: copies(pooled))
     for each in pooled.api.everything(SANDBOXES, "sandboxes"):
         pooled.api.delete(f"{SANDBOXES}/{each['name']}", deleteOrphanSnapshots=True)
-    eventually(lambda: not copies())
+    eventually(lambda: not copies(pooled))
     leftovers.assert_none(pooled)
 
 

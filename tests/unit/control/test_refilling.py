@@ -189,4 +189,4 @@ async def test_an_unbound_session_that_dies_as_it_is_taken_is_not_bound_by_its_p
     async with spawn(["true"], [], {}) as container._init:
         pass
     with pytest.raises(UnavailableError, match="first process is gone"):
-        await container.bind("name", SIZE)
+        container.bind("name", SIZE)

@@ -90,8 +90,8 @@ class Booter:
                 self._instances[session.id] = instance
                 sandbox = dataclasses.replace(sandbox, authority=unbound.authority)
                 async with meanwhile(self._egress.apply(session.id, sandbox)):
-                    await instance.bind(_hostname(sandbox), recipe.resources)
                     await unbound.write_etc_files(base)
+                    instance.bind(_hostname(sandbox), recipe.resources)
                 if mounts:
                     await self._mounts.wait_for_readers(session)
                     await self._host.attach(instance, mounts, user=image.user)
@@ -149,7 +149,7 @@ class Booter:
         ):
             try:
                 instance = await unbound.boot(recipe)
-                await instance.bind("sandbox", recipe.resources)
+                instance.bind("sandbox", recipe.resources)
                 await unbound.write_etc_files(base)
                 with contextlib.suppress(ExecutableNotFoundError):
                     return (await cancellable(run_internal_command(instance.guest, program))).stdout

@@ -72,6 +72,7 @@ class Pool:
         self._discards = asyncio.Semaphore(_DISCARDS_AT_ONCE)
         self._demand = Demand(self._settings.window / 1000)
         self._latest_sources: deque[str] = deque(maxlen=MAX_KINDS)
+        self._just_saved: dict[Kind, float] = {}
         self._changed = asyncio.Event()
         self._serving = 0
         self._asked_at = self._served_at = self._resting_until = 0.0
@@ -83,23 +84,36 @@ class Pool:
         """Yield the unbound session that is furthest along. Refilling waits for the block."""
         kinds: list[Kind]
         if recipe.engine == "microvm":
-            kinds = [] if recipe.source or has_drives else [recipe]
+            kinds = noted = [] if recipe.source or has_drives else [recipe]
         elif recipe.source is None:
             # A container of any size will do, since its limits are changed when it is bound.
-            kinds = [self._container_of(recipe.image), None]
+            kinds = noted = [self._container_of(recipe.image), None]
         else:
-            kinds = [recipe, None] if is_new and self._is_popular(recipe.source) else [None]
+            self._just_saved.pop(recipe, None)
+            kinds = [recipe, None]
+            noted = kinds if is_new and self._is_popular(recipe.source) else [None]
         asked_at = self._asked_at = time.monotonic()
         self._serving += 1
         try:
             ready = next(filter(None, map(self._take, kinds)), None)
             yield ready or self._new_session()
             # Count demand only after a success, so that the pool keeps no kind that cannot boot.
-            if kinds:
-                self._demand.note(kinds[0], asked_at)
+            if noted:
+                self._demand.note(noted[0], asked_at)
         finally:
             self._serving -= 1
             self._served_at = time.monotonic()
+            self._changed.set()
+
+    def expect(self, recipe: Recipe) -> None:
+        """Keep a session ready for a snapshot that a stop has just saved, if it stays the latest.
+
+        Of all snapshots, those are the likeliest to be resumed or forked next.
+        """
+        if recipe.engine == "container" and self._host.volumes.clones_share_data:
+            self._just_saved[recipe] = time.monotonic()
+            if len(self._just_saved) > self._settings.spare:
+                del self._just_saved[next(iter(self._just_saved))]
             self._changed.set()
 
     def start(self, shortage: asyncio.Event) -> None:
@@ -116,10 +130,11 @@ class Pool:
     async def give_up_image(self, digest: str) -> None:
         """Destroy the pool's sessions that use an image, so that the image can be deleted."""
         async with self._planning:
-            known = {*self._demand.peaks(time.monotonic()), *self._ready, *self._booting.values()}
+            known = {*self._demand.peaks(time.monotonic()), *self._just_saved, *self._ready}
+            known.update(self._booting.values())
             kinds = {kind for kind in known if kind and kind.image.digest == digest}
             for kind in kinds:
-                self._demand.forget(kind)
+                self._forget(kind)
             boots = [task for task, kind in self._booting.items() if kind in kinds]
             for task in boots:
                 task.cancel()
@@ -204,10 +219,11 @@ class Pool:
         )
 
     def _wanted(self) -> Counter[Kind]:
-        settings, peaks = self._settings, self._demand.peaks(time.monotonic())
-        for kind in [each for each in peaks if each and each.source and not self._snapshot(each)]:
-            self._demand.forget(kind)
-            del peaks[kind]
+        settings, now = self._settings, time.monotonic()
+        for kind in {*self._demand.peaks(now), *self._just_saved}:
+            if kind and kind.source and not self._snapshot(kind):
+                self._forget(kind)
+        peaks = self._demand.peaks(now)
         machines: dict[Kind, int] = {
             kind: peaks.pop(kind) for kind in [*peaks] if kind and kind.engine == "microvm"
         }
@@ -217,7 +233,14 @@ class Pool:
                 default = find_image(self._catalog.read, "", None)
                 peaks.setdefault(self._container_of(BaseImage(default.name, default.digest)), 0)
         containers = {kind: max(count, settings.spare) for kind, count in peaks.items()}
+        for kind, saved_at in self._just_saved.items():
+            if now < saved_at + settings.window / 1000:
+                containers.setdefault(kind, 1)
         return share_out({**share_out(machines, settings.microvms), **containers}, settings.most)
+
+    def _forget(self, kind: Kind) -> None:
+        self._demand.forget(kind)
+        self._just_saved.pop(kind, None)
 
     def _container_of(self, image: BaseImage) -> Recipe:
         return Recipe("container", image, self.usual_size)
@@ -231,7 +254,9 @@ class Pool:
             if recipe.source and not snapshot:
                 raise NotFoundError("Its snapshot has been deleted.")
             await unbound.boot(recipe)
-        await unbound.write_etc_files(recipe.image)
+        # A resume would have to put its own CA back.
+        if recipe not in self._just_saved:
+            await unbound.write_etc_files(recipe.image)
 
     async def _add(self, kind: Kind) -> None:
         unbound = self._new_session()
@@ -239,9 +264,11 @@ class Pool:
             await (self._boot(unbound, kind) if kind else unbound.start_container(self.usual_size))
         except BaseException as error:
             self._discard(unbound)
-            self._demand.forget(kind)
-            if isinstance(error, NotFoundError):
-                return  # Its snapshot was deleted a moment ago.
+            self._forget(kind)
+            if kind and kind.source and isinstance(error, OSError | PinfoldError):
+                # One snapshot, which may be deleted or full, says nothing about the machine.
+                log.info("a snapshot could not be booted for the pool: %s", error)
+                return
             if isinstance(error, Exception):
                 self._resting_until = time.monotonic() + _REST_AFTER_FAILURE_S
             if not isinstance(error, OSError | PinfoldError):

@@ -18,6 +18,8 @@ from pinfold.control.events import notices
 from pinfold.control.network.egress import record_traffic
 from pinfold.control.network.previews import Previews
 from pinfold.control.sessions.live import LiveSession
+from pinfold.control.sessions.pool import Pool
+from pinfold.control.sessions.unbound import Recipe
 from pinfold.control.settings import Settings
 from pinfold.control.storage.mounts import Commit, Mounts
 from pinfold.control.storage.reclaim import Reclaimer
@@ -27,7 +29,7 @@ from pinfold.host.machine import Host
 from pinfold.host.network import Summary
 from pinfold.model.errors import NotFoundError
 from pinfold.model.protocol.choices import SnapshotDisposal
-from pinfold.model.records import Ending, Reason, Sandbox, Session, SessionStatus
+from pinfold.model.records import BaseImage, Ending, Reason, Sandbox, Session, SessionStatus
 from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class Stopper:
     _host: Host
     _reclaimer: Reclaimer
     _admission: Admission
+    _pool: Pool
     _history: CommandHistory
     _mounts: Mounts
     _snapshots: Snapshots
@@ -128,6 +131,9 @@ class Stopper:
             if self._live.pop(session.id, None):
                 self._admission.release(session.project, session.resources)
             self._traffic.pop(session.id, None)
+            if saved and ending.reason.code in _GRACEFUL:
+                image = BaseImage(session.image_name, session.image_digest)
+                self._pool.expect(Recipe(session.engine, image, session.resources, saved.volume))
             log.info("session %s ended: %s", session.id, ending.reason.code)
             deleted = session.sandbox_id if ending.delete_sandbox else None
             await self._clean_up(released, dying=self._dying.pop(session.id, None), deleted=deleted)

@@ -34,7 +34,7 @@ class UnboundSession:
     """
 
     authority: Authority
-    """The CA that the session trusts, once it has booted."""
+    """The CA that the session is to trust, once it has booted."""
 
     def __init__(self, host: Host, reclaimer: Reclaimer, egress: Egress) -> None:
         self.name = new_id("sbx")
@@ -45,7 +45,8 @@ class UnboundSession:
         self._container: EmptyContainer | None = None
         self._instance: Instance | None = None
         self._limit_bytes: int | None = None
-        self._has_etc_files = False
+        self._trusted: Authority | None = None
+        """The CA that has been written into /etc."""
         self._pin = contextlib.ExitStack()
         self._pin.enter_context(reclaimer.pinned(self.volume))
 
@@ -63,7 +64,7 @@ class UnboundSession:
     ) -> Instance:
         """Give the session its volume, an instance that runs on it, and `authority` or a new CA."""
         if self._instance:
-            assert authority is None
+            self.authority = authority or self.authority
             await self._fit_volume(recipe)
             return self._instance
         async with meanwhile(self._fit_volume(recipe)):
@@ -83,10 +84,10 @@ class UnboundSession:
 
     async def write_etc_files(self, base: BaseImage) -> None:
         assert self._instance
-        if not self._has_etc_files:
+        if self._trusted != self.authority:
             guest, image = self._instance.guest, self._host.images.get(base.digest)
             await self._egress.write_etc_files(guest, image, base.name, self.authority.certificate)
-            self._has_etc_files = True
+            self._trusted = self.authority
 
     def hand_over(self) -> None:
         """Stop pinning the volume, which the catalog now names."""

@@ -51,7 +51,7 @@ class Instance(Protocol):
     def pid(self) -> int:
         """Return the pid of a process in the network namespace that its traffic leaves from."""
 
-    async def bind(self, hostname: str, resources: Resources) -> None:
+    def bind(self, hostname: str, resources: Resources) -> None:
         """Give the instance its hostname and its final limits. After a failure, destroy it."""
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:

@@ -100,19 +100,26 @@ class Guest(asyncio.BufferedProtocol):
             guest.attach(_TERMINATOR, 0)
         return guest
 
-    async def bind(self, hostname: str) -> None:
-        """Name the session, in /etc too. Until then the guest runs its applets and nothing else."""
-        if error := await self._ask(Kind.BIND, [hostname], Kind.BOUND):
-            raise UnavailableError(f"The guest could not be set up: {os.strerror(error % 4096)}.")
+    def bind(self, hostname: str) -> None:
+        """Name the session, in /etc too. Until then the guest runs its applets and nothing else.
+
+        The guest takes requests in order, so nothing needs to wait for this one.
+        """
+        if self.closed.done():
+            raise UnavailableError(f"The sandbox cannot be reached: {self.closed.result()}.")
+        self._send(Frame(Kind.BIND, payload=wire.strings([hostname])))
 
     async def prepare(self, user: str, cwd: str, etc: EtcFiles) -> bool:
         """Have the guest fit its files to the session, and say whether it has a bundle of CAs.
 
-        As with `bind`, the writing goes on after this returns, and later requests wait for it.
+        The writing goes on after this returns, and later requests wait for it.
         """
         pairs = [text for pair in etc.files.items() for text in pair]
-        arguments = [user, cwd, etc.bundle, etc.cas, *pairs]
-        return not await self._ask(Kind.PREPARE, arguments, Kind.PREPARED)
+        self._answers[Kind.PREPARED] = asyncio.get_running_loop().create_future()
+        self._send(
+            Frame(Kind.PREPARE, payload=wire.strings([user, cwd, etc.bundle, etc.cas, *pairs]))
+        )
+        return not (await self._answer(Kind.PREPARED)).offset
 
     def run(self, number: int, program: Program) -> Coroutine[None, None, Channel]:
         """Start a command that outlives this connection. The result must be awaited.
@@ -230,7 +237,7 @@ class Guest(asyncio.BufferedProtocol):
         return not self.closed.done()
 
     def _dispatch(self, frame: Frame) -> None:
-        if frame.kind in (Kind.HELLO, Kind.BOUND, Kind.PREPARED):
+        if frame.kind in (Kind.HELLO, Kind.PREPARED):
             answer = self._answers.get(frame.kind)
             if answer is None or answer.done():
                 raise ProtocolError("an answer to no question")
@@ -257,11 +264,6 @@ class Guest(asyncio.BufferedProtocol):
         self._transport.writelines(filter(None, (frame.header(), frame.payload)))
         if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self.close("its first process stopped reading")
-
-    async def _ask(self, kind: Kind, arguments: list[str], answer: Kind) -> int:
-        self._answers[answer] = asyncio.get_running_loop().create_future()
-        self._send(Frame(kind, payload=wire.strings(arguments)))
-        return (await self._answer(answer)).offset
 
     async def _answer(self, kind: Kind) -> Frame:
         answer = self._answers[kind]

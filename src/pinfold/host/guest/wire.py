@@ -51,7 +51,6 @@ class Kind(IntEnum):
     PREPARE = 12
 
     HELLO = 64
-    BOUND = 65
     INPUT_STATE = 66
     CULLED = 67
     TERMINATED = 68

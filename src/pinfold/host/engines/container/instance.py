@@ -75,8 +75,7 @@ class Container:
         with self._namespace("mnt") as namespace:
             await mounts.mount_read_only_root(namespace, root)
 
-    async def bind(self, hostname: str, resources: Resources) -> None:
-        # These act by pid, so nothing awaits between them and the check that it is the guest's.
+    def bind(self, hostname: str, resources: Resources) -> None:
         with self._namespace("uts") as namespace:
             if resources != self._launched_with:
                 self.cgroup.limit(resources)
@@ -84,7 +83,7 @@ class Container:
             self._pick_cpus(resources.vcpus)
             with linux.visiting(namespace, "uts"):
                 socket.sethostname(hostname)
-        await self.guest.bind(hostname)
+        self.guest.bind(hostname)
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
         with self._namespace("mnt") as namespace:

@@ -80,9 +80,9 @@ class VirtualMachine:
     def pid(self) -> int:
         return self._jail.pid
 
-    async def bind(self, hostname: str, resources: Resources) -> None:
+    def bind(self, hostname: str, resources: Resources) -> None:
         """Set only the hostname. The size was fixed at boot, and root keeps every capability."""
-        await self.guest.bind(hostname)
+        self.guest.bind(hostname)
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
         cached = most_cached_files()

@@ -47,7 +47,7 @@ async def new_jail(
     jail = await containers.boot_empty(name, resources, kvm_user=kvm_user)
     try:
         await jail.take_read_only_root(toolchain.root)
-        await jail.bind("monitor", resources)
+        jail.bind("monitor", resources)
         await jail.attach(attachments)
         yield jail
     except BaseException:
