@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.catalog import Catalog
@@ -82,7 +82,8 @@ class Pool:
         self, recipe: Recipe, *, is_new: bool = True, has_drives: bool = False
     ) -> AsyncIterator[UnboundSession]:
         """Yield the unbound session that is furthest along. Refilling waits for the block."""
-        kinds: list[Kind]
+        kinds: Sequence[Kind]
+        noted: Sequence[Kind]
         if recipe.engine == "microvm":
             kinds = noted = [] if recipe.source or has_drives else [recipe]
         elif recipe.source is None:
