@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.installation import SANDBOXES, Installation, installation
@@ -66,7 +67,7 @@ def _first_command(warm: Installation, cold: Installation, runc: Runc, rounds: i
         "resume, no copy ready": partial(start_from, "resume", "stopped", later_stops=2),
         "fork, no copy ready": partial(start_from, "fork", "stopped", later_stops=2),
         "bubblewrap": process(bubblewrap),
-        "bare": process([str(rootfs / "opt/conda-forge/bin/node"), "-v"]),
+        "bare": process(_bare(rootfs)),
     }
     beside_runc = {"pool empty": partial(create, cold), "runc run": process(runc.run("node", "-v"))}
     progress(f"  {(work := 'create until `node -v` returns')}")
@@ -89,8 +90,8 @@ def _many_at_once(warm: Installation, cold: Installation, runc: Runc, rounds: in
         for created in _at_once([partial(first_command, each) for each in clients], stopwatch):
             pinfold.delete(created)
 
-    def runc_run(stopwatch: Stopwatch) -> None:
-        runs = [process(runc.run("node", "-v")) for _ in range(AT_ONCE)]
+    def run(command: Callable[[], list[str]], stopwatch: Stopwatch) -> None:
+        runs = [process(command()) for _ in range(AT_ONCE)]
         _at_once([partial(each, Stopwatch()) for each in runs], stopwatch)
 
     # The pool sizes itself to demand, so it is warm from the second burst on.
@@ -98,7 +99,8 @@ def _many_at_once(warm: Installation, cold: Installation, runc: Runc, rounds: in
     trials = {
         "warm": partial(create, warm),
         "pool empty": partial(create, cold),
-        "runc run": runc_run,
+        "runc run": partial(run, partial(runc.run, "node", "-v")),
+        "bare": partial(run, partial(_bare, warm.default_rootfs())),
     }
     targets = {"warm": 0.35, "pool empty": 0.8}
     work = f"{AT_ONCE} at once, until the last returns"
@@ -112,6 +114,10 @@ def _at_once(calls: list[Callable[[], Any]], stopwatch: Stopwatch) -> list[Any]:
         with stopwatch():
             go.set()
             return [each.result() for each in waiting]
+
+
+def _bare(rootfs: Path) -> list[str]:
+    return [str(rootfs / "opt/conda-forge/bin/node"), "-v"]
 
 
 def _ask_version(pinfold: Installation, started: Any) -> Any:

@@ -17,6 +17,7 @@ from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.ids import IdRange
 from pinfold.host.network import NAMESERVER, Network, NetworkOptions, SessionNetwork
+from pinfold.host.worker import Worker
 from pinfold.model.egress.policy import Domain, Policy
 from pinfold.model.units import MIB
 from tests.support.network import RESOLVER, Namespace
@@ -79,7 +80,7 @@ class Rig:
         self.internet = internet
         self.directory = directory
         self.network = None
-        self.keeper = None
+        self.keeper = self._worker = None
         self.uncharged = Uncharged()
         parent = placement.MOUNT if placement.is_v2() else placement.own_cgroups()["memory"]
         self.cgroup = GatewayCgroup(parent / f"test-gateway-{secrets.token_hex(4)}", 768 * MIB)
@@ -89,14 +90,22 @@ class Rig:
         """Also stands for a restart of the server."""
         await self.leave()
         options = {"resolvers": [RESOLVER], "extra_ca_pem": self.internet.ca.pem} | options
+        self._worker = Worker(["pinfold.host.network.wiring"])
         self.network = await Network.open(
-            self.directory, IDS, NetworkOptions(**options), self.cgroup, self.uncharged
+            self.directory,
+            IDS,
+            NetworkOptions(**options),
+            self.cgroup,
+            self.uncharged,
+            self._worker,
         )
 
     async def leave(self):
         if self.network:
             await self.network.close()
             self.network = None
+        if self._worker:
+            await self._worker.close()
         with contextlib.suppress(OSError):  # Its gateway may be serving on.
             self.cgroup.directory.rmdir()
 

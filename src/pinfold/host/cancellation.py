@@ -8,17 +8,22 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+class Uncancellable(asyncio.Future[T]):
+    """A task that is cancelled while it awaits this future is told so once the future is done."""
+
+    def cancel(self, msg: object = None) -> bool:
+        return False
+
+
 async def uninterrupted(work: Awaitable[T]) -> T:
     """Finish `work`. A cancellation that comes meanwhile is raised afterwards."""
-    task = asyncio.ensure_future(work)
-    cancellation = None
-    while not task.done():
+    task, over = asyncio.ensure_future(work), Uncancellable[None]()
+    if not task.done():
+        task.add_done_callback(lambda _: over.set_result(None))
         try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if cancellation:
-        raise cancellation from task.exception()
+            await over
+        except asyncio.CancelledError as cancellation:
+            raise cancellation from task.exception()
     return task.result()
 
 

@@ -35,6 +35,7 @@ from pinfold.host.threads import in_thread
 from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees, trees_are_identical
+from pinfold.host.worker import Worker
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError, UnavailableError
 from pinfold.model.machine.engines import EngineName, MicrovmReport
 from pinfold.model.machine.execution import ROOT, Identity, Resources
@@ -44,6 +45,11 @@ from pinfold.model.records import Mount
 
 log = logging.getLogger(__name__)
 
+_IN_WORKER = [
+    "pinfold.host.engines.container.launcher",
+    "pinfold.host.engines.container.mounts",
+    "pinfold.host.network.wiring",
+]
 AnyInstance = TypeVar("AnyInstance", bound=Instance)
 VolumeKind = Literal["drive", "layer"]
 TREES: dict[VolumeKind, str] = {"drive": "files", "layer": "upper"}
@@ -89,6 +95,7 @@ class Host:
     _hog_killer: HogKiller
     _containers: ContainerEngine
     _machines: MicrovmEngine
+    _worker: Worker
     _ids: IdRange
 
     @classmethod
@@ -106,13 +113,15 @@ class Host:
             # This starts before adoption, since a guest that waits for memory cannot answer.
             hog_killer = HogKiller(cgroups, envelope, on_kill)
             undo.callback(hog_killer.close)
+            worker = Worker(_IN_WORKER)
+            undo.push_async_callback(worker.close)
             # The network opens first, so that the gateway starts while the rest does.
             gateway = GatewayCgroup(cgroups.gateway, envelope.gateway_memory)
             network = await Network.open(
-                run / "network", ids, options.network, gateway, cgroups.uncharged
+                run / "network", ids, options.network, gateway, cgroups.uncharged, worker
             )
             undo.push_async_callback(network.close)
-            containers = ContainerEngine(run / "guests", ids, cgroups, envelope)
+            containers = ContainerEngine(run / "guests", ids, cgroups, envelope, worker)
             images = ImageStore(
                 home / "images",
                 ids,
@@ -127,11 +136,14 @@ class Host:
                 home / "volumes", driver=options.storage_driver, reserve_bytes=options.reserve_bytes
             )
             undo.pop_all()
-        return cls(images, volumes, network, envelope, hog_killer, containers, machines, ids)
+        return cls(
+            images, volumes, network, envelope, hog_killer, containers, machines, worker, ids
+        )
 
     async def close(self) -> None:
         await self.network.close()
         await self._machines.close()
+        await self._worker.close()
         self._hog_killer.close()
         self._containers.close()
         await self.volumes.close()

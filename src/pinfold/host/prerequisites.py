@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.host.cgroups import placement
-from pinfold.host.engines.container.launcher import LAUNCHER_PROGRAM
+from pinfold.host.engines.container.staging import LAUNCHER_PROGRAM
 from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.linux import seccomp
 from pinfold.host.linux.process import find_program

@@ -5,41 +5,20 @@ its clean-up could overtake the call. And each session makes several calls, for 
 futures and locks would cost the loop three times as much.
 """
 
-import asyncio
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar, TypeVarTuple
+
+from pinfold.host.cancellation import Uncancellable
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
 
-@dataclass(eq=False, slots=True)
-class _Call:
-    """A call is one function on its way through a thread, and then what came of it."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    waker: asyncio.Future[None]
-    is_over: bool = False
-    result: Any = None
-    error: BaseException | None = None
-
-    def make(self) -> None:
-        try:
-            self.result = self.function(*self.arguments)
-        except BaseException as error:
-            self.error = error
-        with contextlib.suppress(RuntimeError):  # The loop may have closed.
-            self.waker.get_loop().call_soon_threadsafe(self._end)
-
-    def _end(self) -> None:
-        self.is_over = True
-        if not self.waker.done():
-            self.waker.set_result(None)
+_Call = tuple[Uncancellable[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 class Threads:
@@ -58,21 +37,12 @@ class Threads:
         if self._started <= self._unfinished and self._started < self._most:
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
             self._started += 1
-        loop, cancellation = asyncio.get_running_loop(), None
-        self._waiting.put(call := _Call(function, arguments, loop.create_future()))
+        self._waiting.put((outcome := Uncancellable[_Result](), function, arguments))
         self._unfinished += 1
-        while not call.is_over:
-            try:
-                await call.waker
-            except asyncio.CancelledError as error:
-                cancellation, call.waker = error, loop.create_future()
-        self._unfinished -= 1
-        if cancellation:
-            raise cancellation from call.error
-        if call.error:
-            raise call.error
-        result: _Result = call.result
-        return result
+        try:
+            return await outcome
+        finally:
+            self._unfinished -= 1
 
     def close(self) -> None:
         """Let the threads end, once they have made the calls that are waiting."""
@@ -82,9 +52,18 @@ class Threads:
 
     def _work(self) -> None:
         while call := self._waiting.get():
-            call.make()
+            _make(*call)
             del call  # An idle thread must not keep a result, such as a socket, alive.
 
 
+def _make(outcome: Uncancellable[Any], function: Callable[..., Any], arguments: Any) -> None:
+    try:
+        settle = functools.partial(outcome.set_result, function(*arguments))
+    except BaseException as error:
+        settle = functools.partial(outcome.set_exception, error)
+    with contextlib.suppress(RuntimeError):  # The loop may have closed.
+        outcome.get_loop().call_soon_threadsafe(settle)
+
+
 in_thread = Threads(32, "kernel").run
-"""Makes a call in the threads that sessions' namespaces, mounts and cgroups share."""
+"""Makes a call in the threads that all work but storage's shares."""

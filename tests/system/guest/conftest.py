@@ -14,7 +14,7 @@ import pytest
 
 from pinfold.host.cgroups.placement import V2, enable_controllers
 from pinfold.host.cgroups.tree import CgroupTree
-from pinfold.host.guest import GUEST_PROGRAM
+from pinfold.host.guest import GUEST_PROGRAM, wire
 from pinfold.host.guest.link import Guest
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH, Process, spawn
@@ -129,8 +129,14 @@ async def bench(program, cgroups, tmp_path):
 
 
 @pytest.fixture
-async def guest(bench):
+async def guest(bench, request):
+    if request.node.callspec.params["program"] == "version 1":
+        # Its own release bound it, with three numbers before the name, and got an answer.
+        with bench.dial() as earlier:
+            earlier.sendall(wire.Frame(wire.Kind.BIND, payload=bytes(24) + b"bench\0").encode())
+            earlier.makefile("rb").read(2 * wire.HEADER.size)
     link = await bench.connect()
-    link.bind("bench")
+    if link.version > 1:
+        link.bind("bench")
     yield link
     link.close()

@@ -42,5 +42,6 @@ def test_each_session_is_found_where_its_own_server_made_it(start_from):
 def test_an_earlier_server_with_no_session_is_forgotten_and_leaves_our_roots(start_from):
     start_from("first", is_login=True)
     tree = start_from("service", is_login=False)
-    assert (len(tree.roots), tree.existing(), tree.has_roots()) == (2, {}, True)
+    assert (len(tree.roots), tree.existing()) == (2, {})
+    assert all(root.exists() for root in tree.roots[-1].values())
     assert len(start_from("service", is_login=False).roots) == 1

@@ -8,8 +8,8 @@ from typing import Literal, get_args
 import sqlalchemy as sa
 
 from pinfold.control.catalog import Catalog, Tables
-from pinfold.control.catalog.rows import R, Rows
-from pinfold.control.catalog.search import with_files
+from pinfold.control.catalog.rows import Rows
+from pinfold.control.catalog.search import R, with_files
 from pinfold.control.commands.history import CommandHistory
 from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError

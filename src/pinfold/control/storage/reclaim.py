@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
 
-from pinfold.control.catalog import Catalog, Transaction
+import sqlalchemy as sa
+
+from pinfold.control.catalog import Catalog, Transaction, schema
 from pinfold.control.concurrency import Background
 from pinfold.host.storage import Storage
 from pinfold.model.errors import PinfoldError
@@ -23,6 +25,16 @@ Found = TypeVar("Found", bound=BaseImage | DriveVersion | Mount | Snapshot | Non
 MAX_BACKLOG = 128
 _AT_ONCE = 16
 """Several deletions run at once, since they mostly wait for the kernel, which batches them."""
+_NAMES_OF_VOLUME = (
+    sa.union_all(
+        *(
+            sa.select(table.c.id).where(table.c.volume == sa.bindparam("volume"))
+            for table in (schema.sessions, schema.mounts, schema.snapshots, schema.drive_versions)
+        )
+    )
+    .subquery()
+    .select()
+)
 
 
 class Reclaimer:
@@ -137,7 +149,7 @@ class Reclaimer:
         # A cancelled caller may have unpinned it while the write that names it goes on.
         await self._catalog.settle()
         async with self._pin_lock:
-            is_named = any(rows.exists(volume=volume) for rows in self._tables)
+            is_named = bool(self._catalog.read.sessions.query(_NAMES_OF_VOLUME, volume=volume))
             if volume in self._pins or self._unwanted.get(volume) is not attempt:
                 return False  # It has been pinned or released since, so a later attempt decides.
             del self._unwanted[volume]

@@ -34,6 +34,7 @@ from pinfold.model.machine.execution import Resources
 
 _FREEZE_TIMEOUT_S = 30
 _DEATH_TIMEOUT_S = 120
+_USUAL_CHILDREN = (("pids", "work/user-0"), ("pids", "work"), ("memory", "work"), ("cpu", "work"))
 
 Directories = Mapping[str, Path]
 """One cgroup's directory in each hierarchy, by controller."""
@@ -72,9 +73,6 @@ class CgroupTree:
             placement.enable_controllers(self._roots[V2])
         elif "cpuset" in self._joined:
             placement.hand_down_cpuset(self._joined["cpuset"])
-
-    def has_roots(self) -> bool:
-        return all(map(os.path.isdir, self._joined.values()))
 
     def session(self, name: str) -> "SessionCgroup":
         return SessionCgroup(self._joined, name, self.uncharged)
@@ -121,12 +119,16 @@ class SessionCgroup:
         disused: Iterable[Path] = (),
     ) -> None:
         """`disused` has the roots of an earlier server, which go with their last session."""
-        self.controllers = roots.keys()
-        self.is_v2 = self.controllers == {V2}
+        self.controllers = tuple(roots)
+        self.is_v2 = self.controllers == (V2,)
         self._roots = roots
         self._name = name
         self._uncharged = uncharged or Uncharged()
         self._disused = disused
+
+    def bare(self) -> "SessionCgroup":
+        """Return a copy to send to the worker, without the figures of every other session."""
+        return SessionCgroup(self._roots, self._name)
 
     def path(self, controller: str, below: str = "") -> str:
         """Return a path in the cgroup as text, which costs a tenth of what a `Path` does."""
@@ -245,6 +247,10 @@ class SessionCgroup:
             yield from _post_order(Path(directory))
 
     def _try_removing(self) -> bool:
+        # Most sessions have only these below them, and listing a cgroup is slow.
+        for controller, child in _USUAL_CHILDREN:
+            with contextlib.suppress(OSError):
+                os.rmdir(self.path(controller, child))
         return all(map(_try_removing, {self.path(each) for each in self.controllers}))
 
     async def _kill_members(self) -> None:

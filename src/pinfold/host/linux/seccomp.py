@@ -15,6 +15,7 @@ _ACT_ERRNO = 0x00050000
 _ACT_ALLOW = 0x7FFF0000
 _ATTR_ACT_BADARCH = 2
 _ATTR_CTL_TSYNC = 4
+_ATTR_CTL_OPTIMIZE, _BINARY_TREE = 8, 2
 _CMP_MASKED_EQ = 7
 _UNKNOWN_NAME = -1
 
@@ -90,6 +91,8 @@ def _filter(calls: Iterable[Call]) -> Iterator[Callable[..., None]]:
 
     try:
         act("seccomp_attr_set", _ATTR_ACT_BADARCH, ctypes.c_uint32(_ACT_KILL_PROCESS))
+        # As a tree, the filter takes a few comparisons instead of one for each call in the list.
+        act("seccomp_attr_set", _ATTR_CTL_OPTIMIZE, _BINARY_TREE)
         for name, arguments, error in calls:
             if (number := lib.seccomp_syscall_resolve_name(name.encode())) == _UNKNOWN_NAME:
                 raise OSError(errno.EINVAL, f"libseccomp does not know the system call {name}")

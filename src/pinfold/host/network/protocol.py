@@ -1,6 +1,7 @@
 """The server controls the gateway with JSON objects and descriptors, over a Unix socket."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import os
@@ -53,9 +54,14 @@ class ControlConnection:
             return
         body = encode(message)
         frame = memoryview(_LENGTH.pack(len(body)) + body)
-        self._outgoing.append((frame, [os.dup(fd) for fd in fds]))
-        if len(self._outgoing) == 1:
-            self._write()
+        sent = 0
+        # Most messages go at once, and need no copies of their descriptors.
+        with contextlib.suppress(OSError):
+            sent = 0 if self._outgoing else socket.send_fds(self._socket, [frame], fds)
+        if sent < len(frame):
+            self._outgoing.append((frame[sent:], [] if sent else [os.dup(fd) for fd in fds]))
+            if len(self._outgoing) == 1:
+                self._write()
 
     def close(self) -> None:
         if self.closed:

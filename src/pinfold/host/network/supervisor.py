@@ -16,7 +16,7 @@ from pinfold.host.network import patterns, protocol
 from pinfold.host.network.gateway_process import GatewayLostError, GatewayProcess
 from pinfold.host.network.settings import NetworkOptions, SessionNetwork, Summary
 from pinfold.host.network.wiring import wire
-from pinfold.host.threads import Threads
+from pinfold.host.worker import Worker, shared
 from pinfold.model.egress.policy import Connection
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 
@@ -58,11 +58,11 @@ class Network:
     _options: NetworkOptions
     _cgroup: GatewayCgroup
     _uncharged: Uncharged
+    _worker: Worker
     _gateway: GatewayProcess = field(init=False)
 
     def __post_init__(self) -> None:
         self._sessions: dict[str, _Session] = {}
-        self._threads = Threads(2, "wiring")
         self._replaced = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -74,6 +74,7 @@ class Network:
         options: NetworkOptions,
         cgroup: GatewayCgroup,
         uncharged: Uncharged,
+        worker: Worker,
     ) -> "Network":
         """Adopt the gateway that an earlier server left, or start one in the background.
 
@@ -83,7 +84,7 @@ class Network:
         (run_dir / "names").mkdir(mode=0o700, parents=True, exist_ok=True)
         buffers = min(int(cgroup.memory_limit * _BUFFERS_SHARE), options.limits.all_buffer_bytes)
         options = replace(options, limits=replace(options.limits, all_buffer_bytes=buffers))
-        network = cls(run_dir, ids.gateway, options, cgroup, uncharged)
+        network = cls(run_dir, ids.gateway, options, cgroup, uncharged, worker)
         await network._use(await GatewayProcess.adopt(run_dir, ids.gateway, network._note_held))
         network._tasks.append(asyncio.create_task(network._supervise()))
         if not options.resolvers:
@@ -125,7 +126,6 @@ class Network:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
-        self._threads.close()
         while self._sessions:
             session = self._sessions.popitem()[1]
             async with session.lock:
@@ -154,7 +154,10 @@ class Network:
     async def _hand_over(self, gateway: GatewayProcess, session: _Session) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                fds = await self._threads.run(self._wire, session, stack)
+                sockets = await self._worker.call(wire, shared(session.namespace))
+                fds = [stack.enter_context(each).fileno() for each in sockets]
+                names = os.open(self._names(session.name), os.O_RDWR | os.O_CREAT, 0o600)
+                fds += [stack.enter_context(closing_fd(names)), session.pidfd]
             except OSError as error:
                 raise UnavailableError(
                     f"The sandbox's network could not be set up: {error.strerror}. "
@@ -166,12 +169,6 @@ class Network:
             except UnavailableError:
                 gateway.sessions.discard(session.name)
                 raise
-
-    def _wire(self, session: _Session, stack: contextlib.ExitStack) -> list[int]:
-        """Wire a session, and return the descriptors for the gateway, which `stack` closes."""
-        sockets = [stack.enter_context(each).fileno() for each in wire(session.namespace)]
-        names = os.open(self._names(session.name), os.O_RDWR | os.O_CREAT, 0o600)
-        return [*sockets, stack.enter_context(closing_fd(names)), session.pidfd]
 
     async def _detach(self, name: str) -> Summary:
         session = self._sessions.pop(name, None)

@@ -7,6 +7,7 @@ alone keep it alive: closing them destroys the namespace, and with it the sandbo
 import contextlib
 import ctypes
 import errno
+import os
 import socket
 import struct
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from pinfold.host.linux import netlink, nftables, routing
 from pinfold.host.linux import syscalls as linux
-from pinfold.host.linux.files import write_small
+from pinfold.host.linux.files import closing_fd, write_small
 from pinfold.host.linux.routing import Interface
 
 NAMESERVER = "198.18.0.1"
@@ -67,12 +68,13 @@ class Sockets(NamedTuple):
     """Sees the headers of all other UDP, which the kernel refuses."""
 
 
-def wire(sandbox_namespace: int) -> Sockets:
+def wire(namespace: str) -> list[socket.socket]:
     """Give a sandbox a new eth0, replacing any old one, and return the gateway's sockets.
 
-    This blocks, and the calling thread is in other network namespaces until it returns.
+    They come in the order of `Sockets`. The worker calls this, with the path of the namespace.
     """
     with contextlib.ExitStack() as temporary, contextlib.ExitStack() as kept:
+        sandbox_namespace = temporary.enter_context(closing_fd(os.open(namespace, os.O_RDONLY)))
         with linux.visiting(sandbox_namespace, "net"):
             inside = temporary.enter_context(netlink.open_socket(netlink.NETLINK_ROUTE))
             linux.unshare(linux.CLONE_NEWNET)
@@ -83,7 +85,7 @@ def wire(sandbox_namespace: int) -> Sockets:
         netlink.exchange(firewall, *_RULES)
         _join(outside, inside, sandbox_namespace)
         kept.pop_all()
-    return sockets
+    return list(sockets)
 
 
 def open_narrowly(stream: socket.socket, window: int) -> None:

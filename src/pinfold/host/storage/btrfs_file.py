@@ -16,7 +16,7 @@ from pinfold.host.linux import btrfs, loop
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import find_program
-from pinfold.host.storage.disk import Disk, btrfs_sysfs, free_bytes, unwritten_bytes, used_bytes
+from pinfold.host.storage.disk import Disk, btrfs_sysfs, unwritten_bytes, used_bytes
 from pinfold.model.io.durable import sync_directory
 from pinfold.model.machine.storage import Room
 from pinfold.model.units import GIB, KIB, MIB
@@ -75,12 +75,12 @@ class Pool:
 
     def room(self) -> Room:
         # This cannot wait for `fit`: the spare file must go before anyone acts on a full disk.
-        self._release_spare()
-        outside = self._disk.free_bytes()
-        inside = max(0, free_bytes(self.mount) - unwritten_bytes(self._sysfs))
-        if self.has_failed():
+        outside = self._release_spare()
+        status = os.statvfs(self.mount)
+        if status.f_flag & os.ST_RDONLY:
             return Room(0, "critical")
-        unpromised = max(0, outside - (self._capacity() - self._allocated()))
+        inside = max(0, status.f_bavail * status.f_frsize - unwritten_bytes(self._sysfs))
+        unpromised = max(0, outside - (status.f_blocks * status.f_frsize - self._allocated()))
         return self._disk.grade(min(outside, inside + unpromised))
 
     def has_failed(self) -> bool:
@@ -137,9 +137,12 @@ class Pool:
                 if os.fstat(fd).st_size < size:
                     os.posix_fallocate(fd, 0, size)
 
-    def _release_spare(self) -> None:
-        if self._disk.free_bytes() < self._margin // 2:
-            self._spare.unlink(missing_ok=True)
+    def _release_spare(self) -> int:
+        """Delete the spare file if the disk is nearly full, and return the disk's free space."""
+        if (free := self._disk.free_bytes()) >= self._margin // 2:
+            return free
+        self._spare.unlink(missing_ok=True)
+        return self._disk.free_bytes()
 
     def _grow(self, size: int) -> None:
         with closing_fd(os.open(self.image, os.O_WRONLY)) as fd:

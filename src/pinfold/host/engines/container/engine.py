@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import threading
 from collections import Counter
 from pathlib import Path
 
@@ -12,11 +11,11 @@ from pinfold.host.cgroups.tree import CgroupTree, SessionCgroup
 from pinfold.host.engines.container import staging
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.container.launcher import launch
-from pinfold.host.engines.container.spec import container_spec
 from pinfold.host.engines.contract import Instance
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.threads import in_thread
+from pinfold.host.worker import Worker
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.execution import Resources
 
@@ -27,13 +26,13 @@ class ContainerEngine:
     """Starts and adopts containers. The calling process needs its own mount namespace."""
 
     def __init__(
-        self, directory: Path, ids: IdRange, cgroups: CgroupTree, envelope: Envelope
+        self, directory: Path, ids: IdRange, cgroups: CgroupTree, envelope: Envelope, worker: Worker
     ) -> None:
         self._sockets = directory
         self._ids = ids
         self._cgroups = cgroups
         self._envelope = envelope
-        self._mending = threading.Lock()
+        self._worker = worker
         self._cpu_users = Counter(dict.fromkeys(os.sched_getaffinity(0), 0))
         # Boots are limited, since more at once only makes each slower.
         self._boot_slots = asyncio.Semaphore(2 * len(self._cpu_users))
@@ -50,6 +49,14 @@ class ContainerEngine:
         `kvm_user` gets /dev/kvm.
         """
         kvm = None if kvm_user is None else staging.stage_kvm(self._ids.base + kvm_user)
+        try:
+            return await self._boot(name, resources, kvm)
+        except UnavailableError:
+            # The usual cause is that something has removed the cgroups above the session's.
+            await in_thread(self._mend_cgroups)
+            return await self._boot(name, resources, kvm)
+
+    async def _boot(self, name: str, resources: Resources, kvm: Path | None) -> Container:
         container = self._container(name, self._cgroups.session(name))
         try:
             async with self._boot_slots:
@@ -92,22 +99,19 @@ class ContainerEngine:
         self._cgroups.close()
 
     def _container(self, name: str, cgroup: SessionCgroup) -> Container:
-        return Container(self._sockets / name, cgroup, self._ids, self._cpu_users)
+        return Container(self._sockets / name, cgroup, self._ids, self._cpu_users, self._worker)
 
     async def _launch(self, container: Container, resources: Resources, kvm: Path | None) -> None:
-        spec = container_spec(
-            cgroup=container.cgroup,
-            socket=container.socket_path,
-            ids=self._ids,
-            resources=resources,
-            kvm=kvm,
-        )
+        subject = container.cgroup.bare(), container.socket_path, self._ids, resources, kvm
+        pid, failure = await self._worker.call(launch, *subject)
+        if pid:
+            container.launched(pid, resources)
+        if failure:
+            raise UnavailableError(
+                f"The sandbox could not be started: {failure}. "
+                "`pinfold doctor` checks what it needs."
+            )
 
-        def mend_and_launch() -> int:
-            with self._mending:
-                if not self._cgroups.has_roots():
-                    self._cgroups.make_roots()
-                    self._envelope.reapply()
-            return launch(staging.STAGED_LAUNCHER, spec)
-
-        container.launched(await in_thread(mend_and_launch), resources)
+    def _mend_cgroups(self) -> None:
+        self._cgroups.make_roots()
+        self._envelope.reapply()

@@ -18,6 +18,7 @@ from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd, short_address
 from pinfold.host.linux.process import Process
+from pinfold.host.worker import Worker, shared
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.execution import Resources
 
@@ -31,12 +32,18 @@ class Container:
     accelerator = None
 
     def __init__(
-        self, socket_path: Path, cgroup: SessionCgroup, ids: IdRange, cpu_users: Counter[int]
+        self,
+        socket_path: Path,
+        cgroup: SessionCgroup,
+        ids: IdRange,
+        cpu_users: Counter[int],
+        worker: Worker,
     ) -> None:
         self.socket_path = socket_path
         self.cgroup = cgroup
         self._ids = ids
         self._cpu_users = cpu_users
+        self._worker = worker
         self._cpus: list[int] = []
         self._init: Process | None = None
         self._launched_with: Resources | None = None
@@ -68,12 +75,15 @@ class Container:
 
     async def take_root(self, plan: Plan) -> None:
         with self._namespace("mnt") as namespace:
-            await mounts.mount_overlay_root(namespace, plan.image, plan.layer, self._ids)
+            layers = str(plan.image), str(plan.layer)
+            await self._worker.call(
+                mounts.mount_overlay_root, shared(namespace), *layers, self._ids
+            )
 
     async def take_read_only_root(self, root: Path) -> None:
         """Give the container a trusted `root` that already has all of its mount points."""
         with self._namespace("mnt") as namespace:
-            await mounts.mount_read_only_root(namespace, root)
+            await self._worker.call(mounts.mount_read_only_root, shared(namespace), root)
 
     def bind(self, hostname: str, resources: Resources) -> None:
         with self._namespace("uts") as namespace:
@@ -87,7 +97,7 @@ class Container:
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
         with self._namespace("mnt") as namespace:
-            await mounts.attach(namespace, attachments)
+            await self._worker.call(mounts.attach, shared(namespace), attachments)
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:

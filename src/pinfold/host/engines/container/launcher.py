@@ -1,45 +1,29 @@
-"""This module runs the launcher, the C program in launcher/ that takes a container's steps."""
+"""The worker runs the launcher, the C program in launcher/ that takes a container's steps."""
 
-import errno
 import itertools
 import os
 import subprocess
-from collections.abc import Iterable
 from pathlib import Path
 
+from pinfold.host.cgroups.tree import SessionCgroup
+from pinfold.host.engines.container.spec import container_spec
+from pinfold.host.engines.container.staging import STAGED_LAUNCHER
+from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import closing_fd
-from pinfold.model.errors import UnavailableError
-
-LAUNCHER_PROGRAM = Path(__file__).with_name("pinfold-launcher")
-
-Step = tuple[str, ...]
-"""A step is a verb of launcher/main.c with its arguments."""
+from pinfold.model.machine.execution import Resources
 
 
-def tolerating(error: int, step: Step) -> Step:
-    return ("tolerate", str(error), *step) if error else step
+def launch(
+    cgroup: SessionCgroup, socket: Path, ids: IdRange, resources: Resources, kvm: Path | None
+) -> tuple[int | None, str | None]:
+    """Start a container, and return its first process's pid and the step that failed, if any.
 
-
-def if_it_exists(step: Step) -> Step:
-    return tolerating(errno.ENOENT, step)
-
-
-def launch(program: Path, steps: Iterable[Step]) -> int:
-    """Take the steps, and return the pid of the container's first process, which is our child.
-
-    This blocks. After a failure, destroy the cgroup and remove the socket.
+    That process becomes the server's child. After a failure, destroy what has been made.
     """
-    argv = [str(program), *itertools.chain.from_iterable(steps)]
+    steps = container_spec(cgroup=cgroup, socket=socket, ids=ids, resources=resources, kvm=kvm)
+    argv = [str(STAGED_LAUNCHER), *itertools.chain.from_iterable(steps)]
     with closing_fd(os.memfd_create("launch")) as report:
-        launcher = subprocess.Popen(argv, stdout=report, env={}, start_new_session=True)
-        code = launcher.wait()
+        code = subprocess.call(argv, stdin=report, stdout=report, env={})
         said = os.pread(report, 4096, 0).decode(errors="replace").splitlines()
-    if code == 0 and len(said) == 1:
-        return int(said[0])
-    if code == 0:
-        # The first process named the step that failed, and is exiting.
-        os.waitpid(int(said[-1]), 0)
-    cause = said[0] if said else f"the launcher's exit code was {code}"
-    raise UnavailableError(
-        f"The sandbox could not be started: {cause}. `pinfold doctor` checks what it needs."
-    )
+    pid = int(said.pop()) if code == 0 else None
+    return pid, said[0] if said else None if pid else f"the launcher's exit code was {code}"

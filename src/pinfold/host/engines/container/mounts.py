@@ -1,10 +1,10 @@
-"""This module mounts a running container's root filesystem and drives, from outside it."""
+"""The worker calls these functions to mount a running container's root and drives."""
 
 import contextlib
 import errno
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pinfold.host.engines.container.staging import MOUNT_POINTS, NEXT_ROOT
@@ -12,7 +12,6 @@ from pinfold.host.engines.contract import Attachment
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
-from pinfold.host.threads import in_thread
 from pinfold.model.errors import InvalidRequestError
 
 # Without redirect_dir, renaming a directory of the image fails. The other two would tie the upper
@@ -20,23 +19,18 @@ from pinfold.model.errors import InvalidRequestError
 _OVERLAY_OPTIONS = {"redirect_dir": "on", "index": "off", "metacopy": "off"}
 
 
-async def mount_overlay_root(namespace: int, image: Path, layer: Path, ids: IdRange) -> None:
+def mount_overlay_root(namespace: str, image: str, layer: str, ids: IdRange) -> None:
     """Swap in an overlay as the root. The mount is the container's alone, and ends with it."""
-    await in_thread(lambda: _swap_root(namespace, _overlay(image, layer, ids)))
+    _swap_root(namespace, _overlay(Path(image), Path(layer), ids))
 
 
-async def mount_read_only_root(namespace: int, source: Path) -> None:
-    inert = linux.MOUNT_ATTR_RDONLY | linux.MOUNT_ATTR_NOSUID
-    await in_thread(lambda: _swap_root(namespace, _detached_copy(source, inert)))
+def mount_read_only_root(namespace: str, source: Path) -> None:
+    _swap_root(namespace, _detached_copy(source, linux.MOUNT_ATTR_RDONLY | linux.MOUNT_ATTR_NOSUID))
 
 
-async def attach(namespace: int, attachments: Sequence[Attachment]) -> None:
-    await in_thread(_attach, namespace, attachments)
-
-
-def _swap_root(namespace: int, root: int) -> None:
+def _swap_root(namespace: str, root: int) -> None:
     """Make the detached mount `root` the container's root, and close that descriptor."""
-    with closing_fd(root), linux.visiting(namespace, "mnt"):
+    with closing_fd(root), _inside(namespace):
         _move(root, f"/{NEXT_ROOT}")
         for name in MOUNT_POINTS:
             with closing_fd(os.open(f"/{name}", os.O_PATH)) as tree:
@@ -73,7 +67,7 @@ def _ensure_directory(path: Path, ids: IdRange) -> None:
     os.chown(path, ids.base, ids.base)
 
 
-def _attach(namespace: int, attachments: Sequence[Attachment]) -> None:
+def attach(namespace: str, attachments: Sequence[Attachment]) -> None:
     with contextlib.ExitStack() as stack:
         trees = []
         for attachment in attachments:
@@ -81,7 +75,7 @@ def _attach(namespace: int, attachments: Sequence[Attachment]) -> None:
             # Access times are off, or a writer that only read would count as having written.
             tree = _detached_copy(attachment.source, linux.MOUNT_ATTR_NOATIME | read_only)
             trees.append(stack.enter_context(closing_fd(tree)))
-        stack.enter_context(linux.visiting(namespace, "mnt"))
+        stack.enter_context(_inside(namespace))
         for attachment, tree in zip(attachments, trees, strict=True):
             _move(tree, attachment.path)
 
@@ -91,6 +85,12 @@ def _detached_copy(source: Path, attributes: int) -> int:
         # Flags are set while it is detached: later, only the sandbox's namespace could.
         linux.mount_setattr(tree, linux.MOUNT_ATTR_NODEV | attributes)
         return os.dup(tree)
+
+
+@contextlib.contextmanager
+def _inside(namespace: str) -> Iterator[None]:
+    with closing_fd(os.open(namespace, os.O_RDONLY)) as opened, linux.visiting(opened, "mnt"):
+        yield
 
 
 def _move(tree: int, path: str) -> None:

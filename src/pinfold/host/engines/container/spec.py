@@ -4,6 +4,7 @@ The first process has all of its limits, and none of the powers of this set-up, 
 first instruction.
 """
 
+import errno
 import functools
 import os
 import resource
@@ -15,12 +16,14 @@ from pinfold.host.cgroups.limits import limit_settings
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import staging
-from pinfold.host.engines.container.launcher import Step, if_it_exists, tolerating
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.syscalls import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
 from pinfold.model.machine.execution import Resources
 from pinfold.model.units import MIB
+
+Step = tuple[str, ...]
+"""A step is a verb of launcher/main.c with its arguments."""
 
 UNBOUND_HOSTNAME = "(unbound)"
 # The guest lies on the /dev tmpfs, so that it leaves no mount point in the session's saved files.
@@ -93,7 +96,7 @@ def container_spec(
         yield "write", f"{parent}/cgroup.subtree_control", "+cpu +memory +pids"
     for each in limit_settings(resources, v2=cgroup.is_v2):
         step = "write", cgroup.path(each.controller, each.file), each.value
-        yield tolerating(each.tolerated_error, step)
+        yield _tolerating(each.tolerated_error, step)
 
     yield "start_first_process", whole and f"{whole}/guest"
     yield from _filesystems()
@@ -188,7 +191,7 @@ def _confinement(ids: IdRange) -> list[Step]:
         "user/max_inotify_watches": "65536",
     }
     read_only = [
-        if_it_exists(step)
+        _tolerating(errno.ENOENT, step)
         for path in _READ_ONLY.split()
         for step in (("bind", path, path), ("make_read_only", path))
     ]
@@ -214,6 +217,10 @@ def _hierarchies(cgroup: SessionCgroup) -> dict[str, list[str]]:
     for controller in cgroup.controllers:
         found[cgroup.path(controller)].append(controller)
     return found
+
+
+def _tolerating(error: int, step: Step) -> Step:
+    return ("tolerate", str(error), *step) if error else step
 
 
 def _mount(kind: str, path: str, flags: int, options: str = "") -> Step:

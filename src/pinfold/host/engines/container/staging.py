@@ -5,11 +5,11 @@ import shutil
 import stat
 from pathlib import Path
 
-from pinfold.host.engines.container.launcher import LAUNCHER_PROGRAM
 from pinfold.host.engines.container.seccomp import container_filter
 from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.linux import syscalls as linux
 
+LAUNCHER_PROGRAM = Path(__file__).with_name("pinfold-launcher")
 STAGING = Path("/run/pinfold")
 """The staging directory, empty on the host. Each server mounts a private tmpfs on it."""
 STAGED_GUEST = STAGING / "guest"
