@@ -105,8 +105,10 @@ prepare_venv() {
     unless_unchanged install_dependencies "$root/requirements.lock"
     unless_unchanged install_pinfold "$root"/{pyproject.toml,hatch_build.py} \
         "$root"/guest/{compile_flags.txt,*.[ch],*/*.[ch]} "$root"/launcher/*.[ch]
-    [ -f "$root/src/pinfold/host/guest/pinfold-guest" ] &&
-        [ -f "$root/src/pinfold/host/engines/container/pinfold-launcher" ] || install_pinfold
+    local program
+    for program in guest/pinfold-guest engines/container/pinfold-launcher; do
+        [ -f "$root/src/pinfold/host/$program" ] || install_pinfold
+    done
     wait
 }
 
