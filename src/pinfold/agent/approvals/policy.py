@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from pathspec import PathSpec
 
-from pinfold.agent.approvals import shell
+from pinfold.agent.approvals import shell_parser
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.io.text_files import read_toml
 from pinfold.workspace.tools import TOOLS
@@ -141,7 +141,7 @@ def judge(
     """Judge a call: each command gets its first matching rule's verdict, and the strictest wins."""
     verdicts = []
     if tool == "bash":
-        line = shell.parse(arguments["command"])
+        line = shell_parser.parse(arguments["command"])
         start = posixpath.join(directory, arguments.get("cwd", "."))
         paths = _relative(line.words, start, directory)
         # Rules on paths apply to the whole line, even if another rule allows its commands.

@@ -28,7 +28,10 @@ class Followers:
     def admit(
         self, sandbox_id: str, command_id: str | None, user: str | None
     ) -> Callable[[], None]:
-        """Count a client, and return a function that uncounts it. `user` is its token's user."""
+        """Give a client a place and return a function that frees it, or raise CapacityError.
+
+        `user` is the sandbox's user that the client's token is limited to, if any.
+        """
         is_modest = self._counts[sandbox_id] < ALWAYS_OF_SANDBOX
         limits: list[tuple[Hashable, int, str]] = [
             *([(command_id, MAX_OF_COMMAND, "The command")] if command_id else []),

@@ -173,7 +173,10 @@ class CommandHistory:
         await _remove([self._directory / sandbox_id])
 
     async def trim_output(self) -> None:
-        """Delete output that no longer fits beside a sandbox's files, and retry deferred prunes."""
+        """Delete each running sandbox's excess output, since output and files share its disk limit.
+
+        This also deletes the old commands that were kept only while their output was being read.
+        """
         for sandbox_id, session in [*self._sessions.items()]:
             budget, disk_bytes = self._budget(sandbox_id), session.resources.disk_bytes
             # Measuring files is slow, so it is done often only for sandboxes with much output.

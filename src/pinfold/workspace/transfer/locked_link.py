@@ -18,7 +18,10 @@ def is_gitignore(path: str) -> bool:
 
 
 class LockedLink:
-    """This is a link's record, marker, rules and contents, valid while its lock is held."""
+    """Holds the stored state that ties a local directory to its copy in one sandbox.
+
+    Use it only while the link's lock is held, since another process may change it afterwards.
+    """
 
     def __init__(self, state: StateDirectory, record: LinkRecord, objects: ObjectStore) -> None:
         self.state = state

@@ -1,4 +1,8 @@
-"""This module holds the broker's keys: each sandbox's CA, and the signer of forwarded requests."""
+"""This module holds the broker's keys.
+
+A sandbox's CA lets the broker read its TLS requests. The signing key tells the proxy of a
+`forwardURL` rule which sandbox is calling.
+"""
 
 # The unused imports preload modules that the libraries load lazily, which fails once jailed.
 import encodings.idna  # noqa: F401
