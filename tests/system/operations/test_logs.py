@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 import re
 import subprocess
+from contextlib import closing
 
 import httpx
 import pytest
@@ -117,6 +119,16 @@ def test_what_a_sandbox_wrote_stays_inert_in_the_file_and_on_the_screen(written)
     raw = home.cli("server", "logs", "--json").stdout
     assert re.fullmatch(r"[ -~\n]+", raw)
     assert [json.loads(line)["message"] for line in raw.splitlines()][::2] == [HOSTILE, "[1]"]
+
+
+def test_a_log_that_is_a_pipe_gets_its_lines(tmp_path):
+    os.mkfifo(path := tmp_path / "server.log")
+    with (
+        os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe,
+        closing(logs.LogFiles(path)) as handler,
+    ):
+        handler.handle(logging.makeLogRecord({"msg": "a line"}))
+        assert pipe.read() == b"a line\n"
 
 
 def test_the_log_and_each_line_are_bounded(written):

@@ -47,7 +47,9 @@ class LogFiles(logging.handlers.RotatingFileHandler):
 
     def shouldRollover(self, record: logging.LogRecord) -> bool:  # noqa: N802
         """Leave room for the longest line. The base class would format each line twice."""
-        return self.stream is not None and self.stream.tell() > FILE_BYTES - _MAX_LINE_BYTES
+        if self.stream is None or not self.stream.seekable():  # It may be a link to a pipe.
+            return False
+        return self.stream.tell() > FILE_BYTES - _MAX_LINE_BYTES
 
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
         """Drop the line silently if the disk is full, since a complaint would need that disk."""
