@@ -67,6 +67,34 @@ async def test_a_stream_arrives_in_order_without_waiting_for_its_end():
         assert await reader.readuntil(END) == END
 
 
+async def test_small_pieces_wait_for_a_client_that_does_not_read():
+    has_paused, sent = asyncio.Event(), []
+
+    async def flood(scope, receive, send):
+        asyncio.get_running_loop().call_soon(has_paused.set)
+        await send(START)
+        for _ in range(2000):
+            sent.append(await send(piece(bytes(1000))))
+
+    async with connected(flood) as (_, writer, _):
+        writer.transport.pause_reading()
+        writer.write(GET)
+        await has_paused.wait()
+        assert 0 < len(sent) < 2000
+
+
+async def test_a_client_may_finish_a_slow_body_that_was_answered_early(monkeypatch):
+    monkeypatch.setattr(connection, "HEAD_TIMEOUT_S", 0.5)
+    async with connected(briefly) as (reader, writer, _):
+        writer.write(b"POST / HTTP/1.1\r\nContent-Length: 14\r\n\r\n")
+        answer = await reader.readuntil(END)
+        for _ in range(14):
+            writer.write(b"x")
+            await asyncio.sleep(0.05)
+        writer.write(GET)
+        assert await reader.readuntil(END) == answer
+
+
 @pytest.mark.parametrize(
     ("first", "then"),
     [
