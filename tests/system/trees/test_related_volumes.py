@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import subprocess
 
 import pytest
 
@@ -242,6 +243,59 @@ async def test_a_record_that_names_another_parent_is_ignored(volumes):
     source, target = (volumes.storage.path(each).parent for each in (first, second))
     os.setxattr(target, ancestry._ATTRIBUTE, os.getxattr(source, ancestry._ATTRIBUTE))
     assert await volumes.storage.divergence(first, second) is None
+
+
+async def test_the_record_is_stored_as_documented(volumes):
+    first = await volumes.commit(None)
+    second = await volumes.commit(first)
+    slot = volumes.storage.path(await volumes.commit(second)).parent
+    older, parent = (btrfs.subvolume_info(volumes.storage.path(each)) for each in (first, second))
+    left_at = parent.created_transaction.to_bytes(8, "little")
+    expected = b"\x01" + parent.uuid + older.uuid + left_at
+    assert os.getxattr(slot, "trusted.pinfold.ancestry") == expected
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [lambda record: b"\x02" + record[1:], lambda record: record[:-1]],
+    ids=["later format", "cut short"],
+)
+async def test_a_record_that_cannot_be_read_leaves_only_the_parent_known(volumes, alter):
+    first = await volumes.commit(None)
+    second = await volumes.commit(first)
+    third = await volumes.commit(second, lambda root: (root / "file").touch())
+    slot = volumes.storage.path(third).parent
+    os.setxattr(slot, ancestry._ATTRIBUTE, alter(os.getxattr(slot, ancestry._ATTRIBUTE)))
+    assert await volumes.storage.divergence(first, third) is None
+    assert await volumes.changes(second, await volumes.commit(third)) == [("file", "added")]
+
+
+def run_btrfs(*arguments):
+    subprocess.run(["btrfs", *arguments], check=True)
+
+
+async def test_a_balance_and_a_defragmentation_hide_no_change_and_add_none(disk, volumes):
+    def make(root):
+        fill(root)
+        for name in ("kept", "written"):
+            (root / name).write_bytes(b"a" * 20_000)
+
+    def change(root):
+        status = (root / "written").stat()
+        (root / "written").write_bytes(b"b" * status.st_size)
+        os.utime(root / "written", ns=(status.st_atime_ns, status.st_mtime_ns))
+        (root / long_name(60)).unlink()
+
+    def compress(root):
+        run_btrfs("filesystem", "defragment", "-r", "-czstd", root)
+
+    old = await volumes.commit(None, make)
+    new, same = await volumes.commit(old, change), await volumes.commit(old, compress)
+    run_btrfs("balance", "start", "--full-balance", disk)
+    for source in (old, same):
+        found = await volumes.changes(source, new)
+        assert found == [(long_name(60), "removed"), ("written", "changed")]
+    assert await volumes.are_identical(old, same)
 
 
 async def test_a_long_history_forgets_only_its_oldest_volumes(volumes):

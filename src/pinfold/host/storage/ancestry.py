@@ -12,6 +12,7 @@ from pathlib import Path
 from pinfold.host.linux import btrfs
 
 _ATTRIBUTE = "trusted.pinfold.ancestry"
+_FORMAT = b"\x01"
 _ANCESTOR = struct.Struct("<16sQ")
 _MOST_ANCESTORS = 128
 """The most ancestors that a volume remembers. This many fit in btrfs's smallest leaf."""
@@ -23,7 +24,7 @@ def record_ancestry(source: Path, clone: Path) -> None:
     info = btrfs.subvolume_info(source)
     ancestors = list(_ancestors(source, info).items())[: _MOST_ANCESTORS - 1]
     if ancestors:
-        record = info.uuid + b"".join(_ANCESTOR.pack(*each) for each in ancestors)
+        record = _FORMAT + info.uuid + b"".join(_ANCESTOR.pack(*each) for each in ancestors)
         os.setxattr(clone.parent, _ATTRIBUTE, record)
 
 
@@ -43,18 +44,21 @@ def _ancestors(subvolume: Path, info: btrfs.Subvolume) -> dict[bytes, int]:
     """Map each ancestor's uuid, nearest first, to the transaction in which this line left it."""
     if not any(info.parent_uuid):
         return {}
-    ancestors = {info.parent_uuid: info.created_transaction}
-    record = _read_record(subvolume)
-    # A record that was copied from another filesystem names another parent, and means nothing.
-    if record.startswith(info.parent_uuid):
-        ancestors.update(_ANCESTOR.iter_unpack(record.removeprefix(info.parent_uuid)))
-    return ancestors
+    parent = info.parent_uuid
+    return {parent: info.created_transaction, **_recorded_ancestors(subvolume.parent, parent)}
 
 
-def _read_record(subvolume: Path) -> bytes:
+def _recorded_ancestors(slot: Path, parent_uuid: bytes) -> dict[bytes, int]:
+    """Read the parent's ancestors. A record in doubt gives none, which only costs a full walk."""
     try:
-        return os.getxattr(subvolume.parent, _ATTRIBUTE)
+        record = os.getxattr(slot, _ATTRIBUTE)
     except OSError as error:
         if error.errno != errno.ENODATA:
             raise
-        return b""
+        return {}
+    # A record that was copied from another filesystem names another parent.
+    header = _FORMAT + parent_uuid
+    entries = record[len(header) :]
+    if not record.startswith(header) or len(entries) % _ANCESTOR.size:
+        return {}
+    return dict(_ANCESTOR.iter_unpack(entries))
