@@ -2,6 +2,8 @@ import pytest
 
 import pinfold
 from pinfold import Sandbox, Snapshot
+from pinfold.sdk.storage.snapshots import sandboxes_resuming
+from pinfold.sdk.transport.api import Api
 from tests.support.server import TINY
 
 pytestmark = pytest.mark.anyio
@@ -28,6 +30,23 @@ async def test_a_snapshot_leaves_the_sandbox_running_and_outlives_it(sdk, client
     assert [each async for each in sdk.Snapshot.list(sandbox=name, client=client)] == []
     listed = sdk.Snapshot.list(sandbox=name, deleted=True, client=client)
     assert [each.id async for each in listed] == [snapshot.id]
+
+
+async def test_lists_are_right_though_the_server_ignores_their_filters(client, name, monkeypatch):
+    pages = Api.pages
+
+    def unfiltered(api, path, key, query):
+        return pages(api, path, key, {k: v for k, v in query.items() if "pinfold" not in k})
+
+    with (
+        Sandbox.create(name, image=TINY, client=client) as sandbox,
+        Sandbox.create(image=TINY, client=client),
+    ):
+        deleted, kept = sandbox.snapshot(), sandbox.snapshot()
+        deleted.delete()
+        monkeypatch.setattr(Api, "pages", unfiltered)
+        assert [each.id for each in Snapshot.list(sandbox=name, client=client)] == [kept.id]
+        assert await sandboxes_resuming(Api.of(client), [kept.id]) == {kept.id: [name]}
 
 
 async def test_stop_with_a_snapshot_and_resume(tiny, name):

@@ -73,7 +73,9 @@ class AsyncSnapshot:
         name = None if sandbox is None else segment(sandbox)  # An empty one would match them all.
         query = {"name": name, "pinfoldStatus": None if deleted else "created"}
         async for raw in api.pages(SNAPSHOTS, "snapshots", query):
-            yield AsyncSnapshot(api, raw)
+            # The server's filter only saves requests: a server may ignore it.
+            if deleted or raw["status"] != "deleted":
+                yield AsyncSnapshot(api, raw)
 
     @staticmethod
     async def import_archive(archive: Archive, *, client: Client | None = None) -> "AsyncSnapshot":
@@ -165,9 +167,10 @@ async def sandboxes_resuming(api: Api, snapshot_ids: Sequence[str]) -> dict[str,
     names: dict[str, list[str]] = {each: [] for each in snapshot_ids}
     distinct = [*names]
     for start in range(0, len(distinct), PAGE_SIZE):
-        query = {"pinfoldSnapshotId": distinct[start : start + PAGE_SIZE]}
-        async for raw in api.pages(SANDBOXES, "sandboxes", query):
-            names[raw["currentSnapshotId"]].append(raw["name"])
+        batch = distinct[start : start + PAGE_SIZE]
+        async for raw in api.pages(SANDBOXES, "sandboxes", {"pinfoldSnapshotId": batch}):
+            if raw.get("currentSnapshotId") in batch:
+                names[raw["currentSnapshotId"]].append(raw["name"])
     return names
 
 
