@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,12 +26,25 @@ static void try_making_parents(char *path) {
     }
 }
 
+/* The directory appears with its owner. A snapshot or a kill may come at any step, and no later
+ * session mends a directory that exists. */
 static void make_working_directory(char *path, const char *user) {
     if (!access(path, F_OK)) return;
     try_making_parents(path);
+    char draft[PATH_MAX];
+    snprintf(draft, sizeof draft, "%s/.pinfold-directory", dirname(strdupa(path)));
+    rmdir(draft);
+    if (mkdir(draft, 0755)) return;
     struct account account;
-    if (mkdir(path, 0755) || !account_find(user, &account)) return;
-    if (chown(path, account.uid, account.gid)) rmdir(path);
+    if (!account_find(user, &account)) account = (struct account){0};
+    if (chown(draft, account.uid, account.gid) || rename(draft, path)) rmdir(draft);
+}
+
+/* Like the working directory, it gets its mode in the step that makes it. */
+static void make_tmp(void) {
+    mode_t mask = umask(0);
+    mkdir("/tmp", 01777);
+    umask(mask);
 }
 
 /* Says whether a file ends with `text`, without reading the rest from the disk. */
@@ -83,13 +97,16 @@ bool prepare_files(struct cursor payload) {
     char *user = take_string(&payload), *directory = take_string(&payload);
     char *bundle = take_string(&payload), *cas = take_string(&payload);
     if (!cas) return false;
-    link_answer(PREPARED, access(bundle, F_OK) ? ENOENT : 0);
     pid_t pid = fork();
-    if (pid) return pid > 0 && waitpid(pid, NULL, 0) == pid;
+    if (pid < 0) return false;
+    if (pid) {
+        link_answer(PREPARED, access(bundle, F_OK) ? ENOENT : 0);
+        return waitpid(pid, NULL, 0) == pid;
+    }
 
     /* Before any path is followed: /proc/self/fd would lead to the guest's own descriptors. */
     if (syscall(SYS_close_range, 0, ~0u, 0)) _exit(1);
-    if (!mkdir("/tmp", 0700)) chmod("/tmp", 01777);
+    make_tmp();
     make_working_directory(directory, user);
     trust(bundle, cas);
     for (char *path, *text; (path = take_string(&payload)) && (text = take_string(&payload));)

@@ -3,12 +3,13 @@ import ctypes
 import os
 import random
 import stat
+from pathlib import Path
 
 import pytest
 
 from pinfold.host.guest.files import Files
 from pinfold.host.linux.files import closing_fd
-from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
 from pinfold.model.machine.execution import EtcFiles, FileEntry, Identity
 
 pytestmark = pytest.mark.anyio
@@ -207,6 +208,26 @@ async def test_prepare_replaces_what_an_earlier_session_wrote(guest, bench):
     assert await read(as_root, "/etc/deep/placed") == b"second"
     assert "brief" not in {entry.name for entry in await as_root.entries("/etc")}
     assert (bench.work / "new/cwd").stat().st_uid == 4321
+
+
+async def test_a_working_directory_appears_with_its_owner(guest, bench):
+    """Otherwise a snapshot or a kill just after a create could leave it root's for ever."""
+    libc, attributes_changed = ctypes.CDLL(None), 4
+    with open(libc.inotify_init1(os.O_NONBLOCK), "rb", buffering=0) as events:  # noqa: ASYNC230
+        assert libc.inotify_add_watch(events.fileno(), bytes(bench.work), attributes_changed) > 0
+        await guest.prepare("app", "/tmp/project", EtcFiles({}, "/etc/bundle", ""))
+        await Files(guest, Identity("root")).entries("/")
+        assert b"project" not in (events.read(4096) or b"")
+    assert sorted(os.listdir(bench.work)) == ["project", "reports"]
+    assert (bench.work / "project").stat().st_uid == 4321
+
+
+async def test_a_guest_that_cannot_fork_does_not_say_that_it_is_prepared(guest, bench):
+    (full := Path(bench.cgroup.path("pids", "work/full"))).mkdir()
+    (full / "cgroup.procs").write_text(str(bench.pid))
+    (full / "pids.max").write_text("1")
+    with pytest.raises(UnavailableError):
+        await guest.prepare("app", "/tmp", EtcFiles({}, "/etc/bundle", ""))
 
 
 async def test_binding_renames_the_host_and_keeps_other_entries(bench):
