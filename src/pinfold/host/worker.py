@@ -12,7 +12,9 @@ import itertools
 import logging
 import os
 import pickle
+import select
 import socket
+import struct
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -30,6 +32,8 @@ _Arguments = TypeVarTuple("_Arguments")
 _THREADS = 16
 _LARGEST_MESSAGE = 64 << 10
 _MOST_SOCKETS = 8
+_NUMBER = struct.Struct("Q")
+"""A message is its call's number and then a pickle, so an unreadable one fails only that call."""
 # -S skips site's start-up cost; the path then comes from this process.
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from pinfold.host.worker import serve; serve()"
 
@@ -50,6 +54,7 @@ class Worker:
         # With a thread for each call, the socket never fills.
         self._threads = asyncio.Semaphore(_THREADS)
         self._link: socket.socket | None = None
+        self._closed = False
         self._start()
 
     async def call(
@@ -60,13 +65,16 @@ class Worker:
         The arguments and the result are pickled, but a result that is a list of sockets is passed.
         """
         async with self._threads:
+            if self._closed:
+                raise UnavailableError("The server is stopping. Try again once it is back.")
             link, number = self._link or self._start(), next(self._numbers)
             with contextlib.suppress(ConnectionError):  # The reader fails the call.
-                link.send(pickle.dumps((number, function, arguments)))
+                link.send(_NUMBER.pack(number) + pickle.dumps((function, arguments)))
             self._calls[number] = outcome = Uncancellable[_Result]()
             return await outcome
 
     async def close(self) -> None:
+        self._closed = True
         self._disconnect()
         await self._process.end()
 
@@ -88,8 +96,11 @@ class Worker:
             log.error("the worker died, and will be started again")
             self._disconnect()
             return
-        number, result, error = pickle.loads(message)
-        call = self._calls.pop(number)
+        call = self._calls.pop(_NUMBER.unpack_from(message)[0])
+        try:
+            result, error = pickle.loads(message[_NUMBER.size :])
+        except Exception as unreadable:
+            result, error = None, unreadable
         if flags & socket.MSG_CTRUNC:
             error = OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         sockets = [socket.socket(fileno=fd) for fd in fds]
@@ -119,21 +130,36 @@ def serve() -> None:
     link = socket.socket(fileno=0)
     for _ in range(_THREADS):
         threading.Thread(target=_take_calls, args=(link,)).start()
+    # Every thread may be busy, and no launch may go on once the next server could have started.
+    hang_up = select.poll()
+    hang_up.register(link, select.POLLHUP)
+    hang_up.poll()
+    os._exit(0)
 
 
 def _take_calls(link: socket.socket) -> None:
     try:
         while message := link.recv(_LARGEST_MESSAGE):
-            number, function, arguments = pickle.loads(message)
+            number = message[: _NUMBER.size]
             try:
-                result = function(*arguments)
+                result = _make_call(message[_NUMBER.size :])
             except Exception as error:
-                link.send(pickle.dumps((number, None, error)))
+                link.send(number + pickle.dumps((None, error)))
                 continue
             sockets = result if isinstance(result, list) else []
-            answer = pickle.dumps((number, None if sockets else result, None))
+            answer = number + pickle.dumps((None if sockets else result, None))
             socket.send_fds(link, [answer], [each.fileno() for each in sockets])
             for each in sockets:
                 each.close()
     finally:
         os._exit(0)
+
+
+def _make_call(pickled: bytes) -> Any:
+    try:
+        function, arguments = pickle.loads(pickled)
+    except (AttributeError, ImportError) as error:
+        raise UnavailableError(
+            f"Pinfold was upgraded under its server ({error}). Run `pinfold server restart`."
+        ) from None
+    return function(*arguments)

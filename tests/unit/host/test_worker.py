@@ -5,15 +5,32 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
+from pinfold.host.linux.process import Process
 from pinfold.host.worker import Worker, shared
 from pinfold.model.errors import UnavailableError
 
 pytestmark = pytest.mark.anyio
+
+_BUSY_SERVER = """
+import asyncio, os, time
+from pinfold.host.worker import Worker
+
+async def main():
+    worker = Worker(["os"])
+    pid = await worker.call(os.getpid)
+    calls = [asyncio.create_task(worker.call(time.sleep, 60)) for _ in range(100)]
+    await asyncio.sleep(0)
+    print(pid, flush=True)
+    await asyncio.wait(calls)
+
+asyncio.run(main())
+"""
 
 
 @pytest.fixture
@@ -24,6 +41,17 @@ async def worker():
 
 def connected_pair():
     return list(socket.socketpair())
+
+
+class ParticularError(Exception):
+    """Pickling it works, but unpickling does not."""
+
+    def __init__(self, one, other):
+        super().__init__(f"{one} {other}")
+
+
+def raise_particular():
+    raise ParticularError("quite", "particular")
 
 
 async def test_results_errors_and_sockets_come_back(worker):
@@ -72,3 +100,37 @@ async def test_its_death_fails_the_calls_under_way_and_the_next_call_replaces_it
     with contextlib.suppress(ProcessLookupError):
         os.kill(second, 0)
         pytest.fail("the worker outlived its close")
+
+
+async def test_a_call_after_its_close_starts_no_other(worker):
+    await worker.close()
+    with pytest.raises(UnavailableError, match="stopping"):
+        await worker.call(os.getpid)
+
+
+async def test_it_ends_with_its_server_though_every_thread_is_busy():
+    pipe = asyncio.subprocess.PIPE
+    server = await asyncio.create_subprocess_exec(sys.executable, "-c", _BUSY_SERVER, stdout=pipe)
+    async with Process(int(await server.stdout.readline())) as orphan, asyncio.timeout(20):
+        server.kill()
+        await server.wait()
+        await orphan.wait()
+
+
+async def test_an_answer_that_cannot_be_read_fails_only_its_call(worker):
+    pid = await worker.call(os.getpid)
+    call = asyncio.create_task(worker.call(raise_particular))
+    await asyncio.wait([call], timeout=20)
+    with pytest.raises(TypeError, match="ParticularError"):
+        call.result()
+    assert await worker.call(os.getpid) == pid
+
+
+async def test_a_function_that_it_lacks_fails_only_that_call(worker, monkeypatch):
+    """A worker that is replaced after an upgrade has other code than its server."""
+    pid = await worker.call(os.getpid)
+    monkeypatch.setattr(connected_pair, "__qualname__", "renamed")
+    monkeypatch.setitem(globals(), "renamed", connected_pair)
+    with pytest.raises(UnavailableError, match="pinfold server restart"):
+        await worker.call(connected_pair)
+    assert await worker.call(os.getpid) == pid
