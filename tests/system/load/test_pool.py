@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.control.sessions.pool import MAX_KINDS, Demand, share_out
+from pinfold.control.sessions.forecast import MAX_KINDS, Demand, share_out
 from tests.support import leftovers, oci
 from tests.support.api import SANDBOXES
 from tests.support.online import online_server

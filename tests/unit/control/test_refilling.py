@@ -55,7 +55,7 @@ class Machine:
         self.pool = Pool(
             self.settings,
             SIZE,
-            None,
+            Mock(),
             self.host,
             self.reclaimer,
             self.admission,
