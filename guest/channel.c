@@ -142,19 +142,6 @@ bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor 
     return true;
 }
 
-/* Only for uploads, since the pages in the pipe stay charged to the server. */
-size_t channel_splice_input(struct channel *channel, uint64_t offset, int fd, size_t most) {
-    bool is_next = channel->phase == RUNNING && !channel->input.length && !channel->input_ending &&
-                   offset == channel->input_received;
-    if (!is_next || !(channel->flags & SPAWN_APPLET)) return 0;
-    ssize_t moved = splice(fd, NULL, channel->child.input, NULL, most, SPLICE_F_NONBLOCK);
-    if (moved <= 0) return 0;
-    widen_if_busy(channel->child.input, (size_t)moved);
-    channel->input_received += (size_t)moved;
-    channel->input_changed = true;
-    return (size_t)moved;
-}
-
 void channel_end_input(struct channel *channel) {
     channel->input_ending = channel->input_changed = true;
     write_input(channel);

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import io
 import itertools
+import os
 import random
 import re
+import signal
 import socket
 import stat
 import subprocess
@@ -88,7 +90,7 @@ async def test_the_guest_decodes_frames_however_they_are_cut(guest, bench):
 
 
 async def test_an_upload_is_whole_however_its_frames_are_cut(guest, bench):
-    """Part of it is spliced from the socket, and part waits in the guest for room in the pipe."""
+    """Part of it goes to the pipe as it arrives, and part waits in the guest for room there."""
     unpack = Program(["pinfold-guest", "unpack", "/tmp", "0"], CAT.identity, "/", {}, stdin=True)
     content = random.Random(2).randbytes(400_000)
     entry = wire.upload_entry(FileEntry("file", stat.S_IFREG | 0o644, len(content)))
@@ -113,6 +115,52 @@ async def test_an_upload_is_whole_however_its_frames_are_cut(guest, bench):
         (bench.work / "file").unlink()
 
     check()
+
+
+async def test_no_page_of_the_host_enters_the_sandbox(guest, bench, tmp_path):
+    """A process could take it from the applet's pipe and keep it, outside its memory limit.
+
+    A page that is sent from a file shows whether it was copied, since it changes with the file.
+    """
+    unpack = Program(["pinfold-guest", "unpack", "/tmp", "0"], CAT.identity, "/", {}, stdin=True)
+    size, source = 40_000, tmp_path / "source"
+    source.write_bytes(b"a" * size)
+    entry = wire.upload_entry(FileEntry("file", stat.S_IFREG | 0o644, size))
+    with bench.dial() as connection, source.open("r+b", buffering=0) as file:
+        answers = frames_from(connection)
+
+        def send(kind, offset, payload):
+            connection.sendall(Frame(kind, 1, offset, payload).encode())
+
+        send(Kind.SPAWN, 0, wire.spawn_request(unpack, SpawnFlag.APPLET))
+        next(frame for frame in answers if frame.kind == Kind.STARTED)
+        send(Kind.SIGNAL, 0, wire.SIGNAL_REQUEST.pack(signal.SIGSTOP, 0))
+        send(Kind.INPUT, 0, entry)
+        connection.sendall(wire.HEADER.pack(Kind.INPUT, size, 1, len(entry)))
+        connection.sendfile(file)
+        all_taken = wire.INPUT_STATE.pack(end := len(entry) + size, end, False)
+        next(frame for frame in answers if frame.payload == all_taken)
+        os.pwrite(file.fileno(), b"b" * size, 0)
+        send(Kind.SIGNAL, 0, wire.SIGNAL_REQUEST.pack(signal.SIGCONT, 0))
+        send(Kind.INPUT, end, wire.END_OF_UPLOAD)
+        next(frame for frame in answers if frame.kind == Kind.EXITED)
+    assert set((bench.work / "file").read_bytes()) == set(b"a")
+
+
+async def test_input_that_a_lost_link_cut_short_goes_on_from_its_last_byte(guest, bench):
+    with bench.dial() as connection:
+        connection.sendall(
+            Frame(Kind.SPAWN, 1, 0, wire.spawn_request(CAT, SpawnFlag.DURABLE)).encode()
+            + Frame(Kind.INPUT, 1, 0, b"one two").encode()[:-3]
+        )
+        next(frame for frame in frames_from(connection) if frame.kind == Kind.STDOUT)
+    link = await bench.connect()
+    channel = link.attach(1, 0)
+    await channel.write(b"one two", offset=0)
+    channel.end_input()
+    *outputs, _ = [event async for event in channel.events()]
+    link.close()
+    assert b"".join(each.data for each in outputs) == b"one two"
 
 
 spawns = st.builds(
