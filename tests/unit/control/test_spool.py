@@ -118,6 +118,13 @@ async def test_a_record_that_a_crash_cut_short_is_not_sent_from_its_file(tmp_pat
         assert stored is None
 
 
+@pytest.mark.anyio
+async def test_a_reader_may_resume_beyond_a_record_that_a_crash_cut_short(tmp_path):
+    await fill(Spool(tmp_path), [(Stream.STDOUT, bytes(60)), (Stream.STDERR, bytes(60))])
+    os.truncate(tmp_path / "0", 50)
+    assert drain(reading(Spool.load(tmp_path, exit_cursor=120), 70)) == [Dropped(50, 120)]
+
+
 @given(st.lists(writes.filter(bool), min_size=1, max_size=2))
 def test_outputs_that_come_together_keep_their_order_and_their_last_offset(batches):
     async def append_all(spool):

@@ -412,7 +412,8 @@ class SpoolReader:
         first, start = self._place_in(segment)
         # What lies before the cursor is wanted only for its headers.
         wanted = most if start == self.cursor else min(most, _SKIMMED_BYTES)
-        size = min(wanted + _RECORD.size, segment.file_bytes - first)
+        # After a crash of the machine, the record before may have run past the file's end.
+        size = min(wanted + _RECORD.size, max(segment.file_bytes - first, 0))
         block = memoryview(os.pread(fd, size, first))
         chunks: list[Chunk | Dropped] = []
         offset = 0
