@@ -11,6 +11,7 @@ import ssl
 import pytest
 import uvicorn
 import uvloop
+from starlette.requests import ClientDisconnect
 from uvicorn.server import ServerState
 
 from pinfold.model.io.streams import FileRange
@@ -90,11 +91,29 @@ def test_a_file_that_is_too_short_breaks_the_answer_off(tmp_path):
         exchange(Stream(chunks(), "application/octet-stream"))
 
 
-def test_large_and_small_chunks_of_a_request_reach_the_route_as_bytes():
+def test_a_large_chunk_is_not_sent_once_the_middleware_refuses():
+    async def chunks():
+        yield CONTENT
+
+    async def app(scope, receive, send):
+        async def refuse_a_body(message):
+            if message.get("more_body"):
+                raise ClientDisconnect
+            await send(message)
+
+        await Stream(chunks(), "application/octet-stream")(scope, receive, refuse_a_body)
+
+    with pytest.raises(http.client.IncompleteRead) as cut:
+        exchange(app)
+    assert not cut.value.partial
+
+
+@pytest.mark.parametrize("sizes", [[900], [1, 900, 40 * KIB, 300 * KIB]])
+def test_large_and_small_chunks_of_a_request_reach_the_route_as_bytes(sizes):
     def chunks():
-        sizes, at = random.Random(1), 0
+        chance, at = random.Random(1), 0
         while at < len(CONTENT):
-            yield CONTENT[at : (at := at + sizes.choice([1, 900, 40 * KIB, 300 * KIB]))]
+            yield CONTENT[at : (at := at + chance.choice(sizes))]
 
     async def collect(scope, receive, send):
         while (message := await receive())["more_body"]:
