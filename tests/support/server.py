@@ -149,10 +149,10 @@ class Server:
     def stop(self, number=signal.SIGTERM):
         """Sandboxes keep running."""
         if found := find_server(self.home):
-            with open(os.pidfd_open(found.pid)) as held:
+            with suppress(ProcessLookupError), open(os.pidfd_open(found.pid)) as held:
                 signal.pidfd_send_signal(held.fileno(), number)
-                with suppress(ProcessLookupError):  # In case a test left it suspended.
-                    signal.pidfd_send_signal(held.fileno(), signal.SIGCONT)
+                # In case a test left it suspended.
+                signal.pidfd_send_signal(held.fileno(), signal.SIGCONT)
                 assert wait([held], 120)
 
     def kill(self):

@@ -154,7 +154,8 @@ async def test_a_daemon_that_has_let_go_does_not_linger(guest):
 
 
 async def test_waiting_for_a_helper_ends_at_the_timeout_or_an_interrupt(guest):
-    script = "exec > >(while read -r line; do echo x; sleep .1; done); seq 9999"
+    # Without the trap, bash ignores an interrupt that comes just as `sleep` ends by itself.
+    script = "exec > >(trap exit INT; while read -r line; do echo x; sleep .1; done); seq 9999"
     assert (await bash(guest, script, timeout_ms=1000))[2].lingers
     channel = await start(guest, "bash", "-c", script)
     for _ in range(5):

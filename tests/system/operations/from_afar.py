@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import hashlib
 import json
+import os
 import random
 import re
 import socket
@@ -98,7 +99,7 @@ def served(config, directory):
     path.write_text(config.replace("/etc/ssl/pinfold", str(directory)) + usual)
 
     def resolve(host, *rest, **options):
-        known = str(host).endswith((API_NAME, PREVIEW_NAMES[1:]))
+        known = os.fsdecode(host or "").endswith((API_NAME, PREVIEW_NAMES[1:]))
         return lookup(ADDRESS if known else host, *rest, **options)
 
     with (

@@ -78,7 +78,8 @@ def test_a_stop_that_the_servers_death_interrupts_is_still_graceful(site, api):
 
     with ThreadPoolExecutor() as pool:
         pool.submit(stop)
-        eventually(lambda: box.refresh().session["status"] == "stopping")
+        # The session says so a moment before the stop is recorded, and the sandbox after.
+        eventually(lambda: box.refresh().sandbox["status"] == "stopping")
         site.kill()
     site.start()
     assert box.finish(command).stdout.endswith("\n399999\n400000\n")

@@ -14,7 +14,7 @@ from tests.system.state.conftest import clear
 
 MOUNTS = {"/d": {"drive": "d"}, "/k": {"drive": "k", "keepPaths": ["f"]}}
 PLACES = ("/tmp/f", "/d/f", "/k/f")
-BOOT = "_run_runc bind attach _commit"
+BOOT = "_launch bind attach _commit"
 STOP = "destroy seal create keep_paths _commit delete"
 COPY = "frozen clone _commit"
 
