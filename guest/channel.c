@@ -142,6 +142,20 @@ bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor 
     return true;
 }
 
+/* The pages stay charged to the server, so a process that could open the pipe could keep them,
+ * outside the sandbox's limit. Hence this is only for applets, and only where they are hidden. */
+size_t channel_splice_input(struct channel *channel, uint64_t offset, int fd, size_t most) {
+    bool is_next = channel->phase == RUNNING && !channel->input.length && !channel->input_ending &&
+                   offset == channel->input_received;
+    if (!is_next || !(channel->flags & SPAWN_APPLET) || !applets_are_hidden) return 0;
+    ssize_t moved = splice(fd, NULL, channel->child.input, NULL, most, SPLICE_F_NONBLOCK);
+    if (moved <= 0) return 0;
+    widen_if_busy(channel->child.input, (size_t)moved);
+    channel->input_received += (size_t)moved;
+    channel->input_changed = true;
+    return (size_t)moved;
+}
+
 void channel_end_input(struct channel *channel) {
     channel->input_ending = channel->input_changed = true;
     write_input(channel);

@@ -63,6 +63,9 @@ bool channel_acknowledge(struct channel *channel, uint64_t offset);
 
 /* Accepts bytes for stdin. Returns false if they are out of place or past the window. */
 bool channel_take_input(struct channel *channel, uint64_t offset, struct cursor data);
+/* Moves up to `most` bytes for stdin from `fd` without a copy, and returns how many. That is 0 if
+ * they have to go through channel_take_input. */
+size_t channel_splice_input(struct channel *channel, uint64_t offset, int fd, size_t most);
 void channel_end_input(struct channel *channel);
 void channel_close_input(struct channel *channel);
 

@@ -97,9 +97,17 @@ static bool serve_requests(void) {
     return true;
 }
 
-/* Input is copied, never spliced. The socket's pages are charged to the server, and any process of
- * the same user could take them from the pipe and keep them, outside the sandbox's limit. */
+/* Moves input straight from the socket to its channel. Returns false if none went that way. */
+static bool splice_input(void) {
+    struct header header = next_header();
+    struct channel *channel = header.kind == INPUT ? channel_find(header.channel) : NULL;
+    size_t moved = channel ? channel_splice_input(channel, header.offset, host, header.length) : 0;
+    if (moved) shorten_input(header, moved);
+    return moved;
+}
+
 static void receive(void *unused) {
+    if (splice_input()) return;
     /* A frame that has begun is read to its end and no further, so that nothing has to be moved. */
     struct header header = next_header();
     size_t room =
@@ -110,6 +118,7 @@ static void receive(void *unused) {
     /* No server adopts a session that was never bound. */
     if (length <= 0 && !session_is_bound()) _exit(0);
     if (length <= 0 || !serve_requests()) disconnect();
+    splice_input();
 }
 
 /* Writes what the socket takes. It ignores a broken connection, which `receive` notices. */

@@ -14,6 +14,7 @@
 #include "link.h"
 #include "loop.h"
 #include "sink.h"
+#include "spawn.h"
 #include "stop.h"
 
 #define TICK_MS 250
@@ -41,6 +42,8 @@ static void tick(void) {
 }
 
 void serve(int cgroup_fds) {
+    /* An applet starts as the guest itself did, by an exec of the same file. */
+    applets_are_hidden = prctl(PR_GET_DUMPABLE, 0L, 0L, 0L, 0L) != 1;
     /* Otherwise sandbox root could read our memory and descriptors through /proc. */
     if (prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L) || chdir("/")) die("hide from the sandbox");
     umask(022);

@@ -19,6 +19,8 @@
 
 #define STATUS_FD 3
 
+bool applets_are_hidden;
+
 struct program {
     uint32_t flags;
     struct quota quota;

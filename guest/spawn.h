@@ -30,3 +30,7 @@ bool child_learn_pid(struct child *child);
 void child_leave_terminal(struct child *child);
 void child_close(struct child *child);
 _Noreturn void keep_terminal(void);
+
+/* Whether no process can trace an applet or open its descriptors. That holds in a container, whose
+ * users cannot read the guest's program. */
+extern bool applets_are_hidden;

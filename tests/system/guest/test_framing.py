@@ -117,7 +117,7 @@ async def test_an_upload_is_whole_however_its_frames_are_cut(guest, bench):
     check()
 
 
-async def test_no_page_of_the_host_enters_the_sandbox(guest, bench, tmp_path):
+async def test_no_page_of_the_host_reaches_an_applet_that_is_not_hidden(guest, bench, tmp_path):
     """A process could take it from the applet's pipe and keep it, outside its memory limit.
 
     A page that is sent from a file shows whether it was copied, since it changes with the file.

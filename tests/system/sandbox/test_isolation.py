@@ -120,6 +120,25 @@ def test_the_guest_cannot_be_traced_killed_or_replaced(shared, as_root):
     assert shared.sh("echo alive") == "alive\n"
 
 
+@pytest.mark.parametrize("sudo", [False, True])
+@pytest.mark.container_only("a microVM's pages are all its own")
+def test_the_pipe_of_an_upload_cannot_be_opened(box, sudo):
+    """It holds pages of the server's, which a process could keep outside its memory limit."""
+    script = """
+        until pid=$(grep -la 'pinfold-gues[t].unpack' /proc/*/cmdline); do sleep .02; done
+        : < ${pid%/*}/fd/0
+    """
+    archive, attempts = tar_of({"file": os.urandom(2 << 20)}), []
+
+    def body():
+        yield archive[: 1 << 20]
+        attempts.append(box.run("sh", "-c", script, sudo=sudo))
+        yield archive[1 << 20 :]
+
+    box.upload(body(), sudo=sudo)
+    assert "Permission denied" in attempts[0].stderr
+
+
 @pytest.mark.container_only("a microVM's root owns its kernel")
 def test_the_guests_channel_cannot_be_reached(as_root):
     assert as_root("tail -n +2 /proc/net/unix; find / -type s 2>/dev/null").stdout == ""
