@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import statistics
+import subprocess
 import threading
 import time
 import traceback
@@ -36,6 +37,7 @@ class Sample(NamedTuple):
     seconds: float
     server_mb: float
     gateway_mb: float
+    worker_mb: float
     descriptors: int
 
 
@@ -104,10 +106,12 @@ class Soak:
                 for counts in (self.kinds, self.events)
             ),
             "After the last kill:",
-            "lifecycles  seconds  server MB  gateway MB  server descriptors",
+            "lifecycles  seconds  server MB  gateway MB  worker MB  descriptors",
         ]
         step = max(len(self._calm) // 12, 1)
-        lines += ["{:10,} {:8.0f} {:10.1f} {:11.1f} {:19}".format(*s) for s in self._calm[::step]]
+        lines += [
+            "{:10,} {:8.0f} {:10.1f} {:11.1f} {:10.1f} {:12}".format(*s) for s in self._calm[::step]
+        ]
         return "\n".join(lines)
 
     def _be_a_client(self):
@@ -140,8 +144,10 @@ class Soak:
             if wait_for(stormy * (number + self._chance.random()) / kills):
                 kill()
         gateway = eventually(self._server.gateway_pid)
+        find = ["pgrep", "-P", str(self._server.pid), "-f", "pinfold.host.worker"]
+        worker = int(subprocess.check_output(find))
         while wait_for(self._finished() + 1):
-            self._calm.append(self._sample(gateway))
+            self._calm.append(self._sample(gateway, worker))
 
     def _finished(self):
         with self._lock:
@@ -159,14 +165,15 @@ class Soak:
         eventually(lambda: self._server.gateway_pid() != pid)
         self.tally("kills of the gateway")
 
-    def _sample(self, gateway):
+    def _sample(self, gateway, worker):
         server = self._server.pid
         return Sample(
             self._finished(),
             time.monotonic() - self._began,
             _resident_mb(server),
             _resident_mb(gateway),
-            len(os.listdir(f"/proc/{server}/fd")),
+            _resident_mb(worker),
+            sum(len(os.listdir(f"/proc/{each}/fd")) for each in (server, worker)),
         )
 
 

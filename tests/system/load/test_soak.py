@@ -51,3 +51,4 @@ def _soak(capsys, *, most_growth_mb, **size):
             assert leftovers.rows(server.home, f"SELECT * FROM {table}") == []
         assert soak.growth("server_mb") < most_growth_mb
         assert soak.growth("gateway_mb") < most_growth_mb
+        assert soak.growth("worker_mb") < most_growth_mb

@@ -44,7 +44,9 @@ class Machine:
         self.host = SimpleNamespace(
             has_idle_cpu=lambda: True,
             envelope=SimpleNamespace(measure=lambda: Load(self.memory, GIB, 0, 9999, GIB, MIB)),
-            volumes=SimpleNamespace(room=lambda: SimpleNamespace(level="ok")),
+            volumes=SimpleNamespace(
+                room=lambda: SimpleNamespace(level="ok"), clones_share_data=True
+            ),
         )
 
     def start(self, **pool):
@@ -86,6 +88,7 @@ class UnboundSession:
     async def boot(self, recipe):
         self._recipe = recipe
         self._machine.unbound[recipe] += 1
+        self._machine.pinned_in_boot = {*self._machine.reclaimer._pins}
 
     async def write_etc_files(self, base):
         pass
@@ -136,6 +139,13 @@ async def test_an_image_stays_until_the_unbound_that_were_leaving_it_are_gone(ma
     assert (await machine.settled(), removal.done()) == ({CONTAINER: 2}, False)
     machine.discards_go_on.set()
     assert (await machine.settled(), removal.done()) == ({}, True)
+
+
+async def test_a_guess_pins_a_snapshots_files_but_does_not_make_it_needed(machine):
+    machine.start()
+    machine.pool.expect(saved := Recipe("container", IMAGE, SIZE, "vol_saved"))
+    assert await machine.settled() == {saved: 1}
+    assert machine.pinned_in_boot == {"vol_saved"}
 
 
 async def test_a_throwaway_session_is_admitted_on_a_full_server(machine):

@@ -23,7 +23,6 @@ from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.machine.execution import Resources
-from pinfold.model.records import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -190,14 +189,14 @@ class Pool:
             and self._admission.has_spare_room(k.engine if k else "container" for k in kinds)
         )
 
-    def _snapshot(self, recipe: Recipe) -> Snapshot | None:
-        """Return the snapshot that a recipe starts from, unless it has none or that is deleted."""
-        return self._catalog.read.snapshots.first(volume=recipe.source) if recipe.source else None
-
     async def _boot(self, unbound: UnboundSession, recipe: Recipe) -> None:
-        async with self._reclaimer.find_and_pin(lambda: self._snapshot(recipe)) as snapshot:
-            if recipe.source and not snapshot:
+        def find_source() -> str | None:
+            if recipe.source and not self._catalog.read.snapshots.exists(volume=recipe.source):
                 raise NotFoundError("Its snapshot has been deleted.")
+            return recipe.source
+
+        # Only the volume is pinned. A pinned snapshot would outlive the deletion of its sandbox.
+        async with self._reclaimer.find_and_pin(find_source):
             await unbound.boot(recipe)
         # A resume would have to put its own CA back.
         if not self._forecast.is_just_saved(recipe):

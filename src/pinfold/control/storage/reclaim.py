@@ -20,7 +20,8 @@ from pinfold.model.errors import PinfoldError
 from pinfold.model.records import BaseImage, DriveVersion, Mount, Snapshot, new_id
 
 log = logging.getLogger(__name__)
-Found = TypeVar("Found", bound=BaseImage | DriveVersion | Mount | Snapshot | None)
+_Pinnable = BaseImage | DriveVersion | Mount | Snapshot | str | None
+Found = TypeVar("Found", bound=_Pinnable)
 
 MAX_BACKLOG = 128
 _AT_ONCE = 16
@@ -59,7 +60,7 @@ class Reclaimer:
 
     @contextlib.asynccontextmanager
     async def find_and_pin(self, find: Callable[[], Found]) -> AsyncIterator[Found]:
-        """Look up a record, and pin its files during the block, even if the record is deleted."""
+        """Look up a record or a volume, and keep its files during the block, even if deleted."""
         with contextlib.ExitStack() as pins:
             async with self._pin_lock:
                 for key in filter(None, _keys_of(found := find())):
@@ -159,7 +160,9 @@ class Reclaimer:
             return True
 
 
-def _keys_of(record: BaseImage | DriveVersion | Mount | Snapshot | None) -> tuple[str | None, ...]:
+def _keys_of(record: _Pinnable) -> tuple[str | None, ...]:
+    if isinstance(record, str):
+        return (record,)
     if isinstance(record, Snapshot):
         return record.id, record.volume, record.image_digest
     if isinstance(record, BaseImage):
