@@ -267,6 +267,7 @@ class ControlPlane:
             *(self._end(s, _LOST, failed=True) for s in active if s.ending or s.id not in adopted),
             *(self._end(s, timed_out(s), failed=False) for s in overdue if not s.ending),
         )
+        await self.retention.drop_unfinished_forks()
         await self._reclaimer.drain()
         await self._reclaimer.release(await self._reclaimer.orphan_volumes())
         if active:

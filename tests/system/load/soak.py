@@ -88,13 +88,13 @@ class Soak:
         return since < self._gateway_killed_at + _GATEWAY_RECOVERY_S
 
     def growth(self, field):
-        """From the second quarter of the calm to the last. The first is for warming up."""
+        """From the third quarter of the calm to the last. Bounded buffers fill in the first two."""
         first, last = self._calm[0].finished, self._calm[-1].finished
         quarters = [[], [], [], []]
         for sample in self._calm:
             quarter = 4 * (sample.finished - first) // (last - first + 1)
             quarters[quarter].append(getattr(sample, field))
-        return statistics.median(quarters[3]) - statistics.median(quarters[1])
+        return statistics.median(quarters[3]) - statistics.median(quarters[2])
 
     def summary(self):
         count, seconds = self.kinds.total(), self._seconds

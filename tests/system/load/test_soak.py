@@ -27,7 +27,7 @@ def test_a_short_soak(capsys):
 @pytest.mark.slow
 @pytest.mark.timeout(600 + LIFECYCLES)
 def test_a_long_soak(capsys):
-    _soak(capsys, lifecycles=LIFECYCLES, clients=50, seed=SEED, most_growth_mb=4)
+    _soak(capsys, lifecycles=LIFECYCLES, clients=50, seed=SEED, most_growth_mb=2)
 
 
 def _soak(capsys, *, most_growth_mb, **size):

@@ -163,3 +163,13 @@ def test_delete(mortal):
         assert (find(api), heads(api)) == (None, [1, 1])
         assert {each["status"] for each in api.get(SNAPSHOTS)["snapshots"]} == {"deleted"}
         assert api.create(mounts=MOUNTS).sh("cat /d/f /k/f") == "workwork"
+
+
+def test_a_live_fork_leaves_its_snapshot_only_if_it_exists(mortal):
+    def fork(box):
+        box.fork(name="fork", live=True)
+
+    for _ in mortal.deaths(lambda api: api.create(name="box"), fork, COPY):
+        api = mortal.server.api
+        kept = [s for s in api.everything(SNAPSHOTS, "snapshots") if s["status"] != "deleted"]
+        assert len(kept) == bool(find(api, "fork"))

@@ -23,7 +23,7 @@ from pinfold.control.storage.drives import Drives, sandboxes_mounting
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import IS_DISPOSABLE, Snapshots, mark_deleted
-from pinfold.model.errors import ConflictError, NotFoundError
+from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
 from pinfold.model.records import NEVER, Drive, Snapshot
 from pinfold.model.units import DAY_MS, format_duration, now_ms
 
@@ -44,6 +44,7 @@ class Garbage:
     why: str
 
 
+_UNUSED = ~sa.exists().where(schema.sandboxes.c.snapshot_id == schema.snapshots.c.id)
 _Found = tuple[Garbage, Callable[[], Awaitable[object]]]
 
 
@@ -87,6 +88,14 @@ class Retention:
                 await self._forget_history()
         return collected
 
+    async def drop_unfinished_forks(self) -> None:
+        """Delete the snapshots of forks that the last server's death cut short."""
+        made_for_forks = IS_DISPOSABLE & (schema.snapshots.c.method == "fork") & _UNUSED
+        for each in await self._catalog.scan(lambda t: with_files(t.snapshots, made_for_forks)):
+            # On a full disk this can wait for the next collection.
+            with contextlib.suppress(PinfoldError):
+                await self._expire(each)
+
     async def announce_expiries(self) -> None:
         """Publish an event, once, for each expiry that was asked for and is drawing near."""
         snapshot, drive = schema.snapshots.c, schema.drives.c
@@ -105,7 +114,7 @@ class Retention:
     async def _old_snapshots(self) -> AsyncIterator[_Found]:
         c = schema.snapshots.c
         overdue = (c.expiration_ms != NEVER) & (c.last_used_at + c.expiration_ms <= now_ms())
-        disposable = IS_DISPOSABLE & ~sa.exists().where(schema.sandboxes.c.snapshot_id == c.id)
+        disposable = IS_DISPOSABLE & _UNUSED
         for each in await self._catalog.scan(
             lambda t: with_files(t.snapshots, overdue | disposable)
         ):
