@@ -100,6 +100,7 @@ def test_a_launch_under_way_ends_with_its_server(start_server):
         eventually(launchers)
         server.stop(signal.SIGKILL)
     eventually(lambda: not launchers(), within=20)
+    leftovers.assert_none(server.start())
 
 
 def test_sandboxes_start_within_their_shared_limits_after_the_roots_were_removed(start_server):
