@@ -243,15 +243,18 @@ class SessionCgroup:
 
     def _tree(self) -> Iterator[Path]:
         """Yield every directory of the cgroup, children first."""
-        for directory in {self.path(controller) for controller in self.controllers}:
-            yield from _post_order(Path(directory))
+        for directory in self._directories():
+            yield from _post_order(directory)
+
+    def _directories(self) -> set[Path]:
+        return {self._at(controller) for controller in self.controllers}
 
     def _try_removing(self) -> bool:
         # Most sessions have only these below them, and listing a cgroup is slow.
         for controller, child in _USUAL_CHILDREN:
             with contextlib.suppress(OSError):
                 os.rmdir(self.path(controller, child))
-        return all(map(_try_removing, {self.path(each) for each in self.controllers}))
+        return all(map(_remove_with_children, self._directories()))
 
     async def _kill_members(self) -> None:
         dying = []
@@ -292,19 +295,22 @@ def _post_order(directory: Path) -> Iterator[Path]:
     yield directory
 
 
-def _try_removing(directory: str | Path) -> bool:
+def _remove_with_children(directory: Path) -> bool:
     """Remove a cgroup with its children, unless one of them still has a process."""
-    for is_last_try in (False, True):
-        try:
-            with gauges.unless_gone():
-                os.rmdir(directory)
-            return True
-        except OSError as error:
-            if error.errno != errno.EBUSY:
-                raise
-        if is_last_try or not all(map(_try_removing, _children(Path(directory)))):
-            break
-    return False
+    if _remove_unless_busy(directory):
+        return True
+    return all(map(_remove_with_children, _children(directory))) and _remove_unless_busy(directory)
+
+
+def _remove_unless_busy(directory: Path) -> bool:
+    try:
+        with gauges.unless_gone():
+            directory.rmdir()
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        return False
+    return True
 
 
 def all_directories(roots: Directories) -> list[Path]:

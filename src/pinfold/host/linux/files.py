@@ -18,20 +18,14 @@ def closing_fd(fd: int) -> Iterator[int]:
 
 def read_small(path: str) -> bytes:
     """Read a file of /proc or /sys that has less than a page, in a third of `open`'s calls."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
+    with closing_fd(os.open(path, os.O_RDONLY)) as fd:
         return os.read(fd, 4096)
-    finally:
-        os.close(fd)
 
 
 def write_small(path: str, text: str) -> None:
     """Write to a file of /proc or /sys, which takes the whole text or fails."""
-    fd = os.open(path, os.O_WRONLY)
-    try:
+    with closing_fd(os.open(path, os.O_WRONLY)) as fd:
         os.write(fd, text.encode())
-    finally:
-        os.close(fd)
 
 
 @contextlib.contextmanager

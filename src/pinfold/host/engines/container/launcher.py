@@ -25,5 +25,8 @@ def launch(
     with closing_fd(os.memfd_create("launch")) as report:
         code = subprocess.call(argv, stdin=report, stdout=report, env={})
         said = os.pread(report, 4096, 0).decode(errors="replace").splitlines()
-    pid = int(said.pop()) if code == 0 else None
-    return pid, said[0] if said else None if pid else f"the launcher's exit code was {code}"
+    if code:
+        return None, said[0] if said else f"the launcher's exit code was {code}"
+    # The first process names a step of its own that fails, before the launcher prints its pid.
+    *failures, pid = said
+    return int(pid), failures[0] if failures else None

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import zstandard
 
-from pinfold.host.cancellation import uninterrupted
 from pinfold.host.images.builtin.debian import SUITE, bootstrap
 from pinfold.host.images.image_directory import sync_tree
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.scratch import scratch_directory
+from pinfold.host.threads import in_thread
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.images import Progress
@@ -98,7 +98,7 @@ async def build_toolchain(directory: Path, work: Path, progress: Progress) -> To
         }
         options = [*_OPTIONS, SUITE, f"{SCRATCH}/root"]
         await bootstrap(options, scratch, steps, progress, env={"CUSTOMIZE": _CUSTOMIZE})
-        await uninterrupted(asyncio.to_thread(_unpack_kernel, scratch / "root/vm"))
+        await in_thread(_unpack_kernel, scratch / "root/vm")
         await sync_tree(scratch)
         for stale in list(directory.glob("root-*")):
             stale.replace(directory / f"retired-{stale.name}")

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import zstandard
 
-from pinfold.host.cancellation import uninterrupted
 from pinfold.host.images.blueprint import ARCHITECTURE, Layer
 from pinfold.host.images.jobs.streams import Hashed, copy
 from pinfold.host.images.scratch import scratch_directory
+from pinfold.host.threads import in_thread
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import UnavailableError
 from pinfold.model.io.durable import locked
@@ -61,7 +61,7 @@ class LayerCache:
             tar = await recipe.make(scratch, progress)
             progress(f"Caching the {recipe.name} layer")
             packed = scratch / f"layer{_SUFFIX}"
-            diff_id = await uninterrupted(asyncio.to_thread(_compress, tar, packed))
+            diff_id = await in_thread(_compress, tar, packed)
             for stale in self._layers.glob(f"{recipe.name}.*{_SUFFIX}"):
                 stale.unlink()
             name = f"{recipe.name}.{recipe.key}.{diff_id.removeprefix('sha256:')}{_SUFFIX}"
