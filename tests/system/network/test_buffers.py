@@ -1,5 +1,6 @@
 """The gateway's memory: windows that grow for those who read, and bounds on those who do not."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -151,11 +152,15 @@ async def test_brokered_answers_that_nobody_reads_are_bounded_and_counted(own_ri
 
     assert stall() == HEADS[kind][:12]
     before = resident_bytes(own_rig.gateway_pid)
-    for _ in range(60):
-        stall()
+    # Unbounded, these would hold about 80M. The gateway measures five times a second, and a
+    # process seldom shrinks, so they come in bursts that are small however fast the machine is.
+    for _ in range(9):
+        for _ in range(10):
+            stall()
+        await asyncio.sleep(0.2)
     await eventually(lambda: box.log(rule="buffer limit"))
     await eventually(lambda: own_rig.uncharged.of(box.name) > 8 * MIB)
-    assert grown() < 32 * MIB
+    assert grown() < 48 * MIB
 
 
 async def test_http2_streams_that_never_end_are_counted_with_their_headers(rig, internet):
