@@ -63,6 +63,9 @@ class Guard:
         """Say whether an exception covers a name on this port or, for None, on any port."""
         return any(covers([each], name, None, port or each.port or 0) for each in self._exceptions)
 
+    def is_public(self, address: Address) -> bool:
+        return not self._kind(address)
+
     def _kind(self, address: Address) -> str | None:
         for each, kind in self._ranges:
             if address in each:

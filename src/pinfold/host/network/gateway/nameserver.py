@@ -6,11 +6,9 @@ other name it asks nothing, so DNS cannot be used as a tunnel.
 
 import asyncio
 import contextlib
-import ipaddress
-import os
-import secrets
 import socket
 import struct
+from ipaddress import IPv4Network
 
 import dns.edns
 import dns.exception
@@ -28,64 +26,12 @@ from dns.rdtypes.IN.A import A
 from pinfold.host.network import patterns
 from pinfold.host.network.gateway import sockets
 from pinfold.host.network.gateway.dialer import Dialer
-from pinfold.host.network.gateway.policy import Destination, Route
+from pinfold.host.network.gateway.policy import Route
 from pinfold.host.network.gateway.resolver import NoSuchNameError
+from pinfold.host.network.gateway.synthetic import PUBLIC, RESERVED, SyntheticAddresses
 from pinfold.host.network.gateway.throttling import Rate
 from pinfold.host.network.gateway.verdicts import Attempt, ConnectionLog, RefusedError
 from pinfold.host.network.wiring import DNS_PORT, IP_PKTINFO
-
-SYNTHETIC = ipaddress.IPv4Network("240.0.0.0/5")
-CAPACITY = 8192
-
-_FIRST = int(SYNTHETIC.network_address)
-_COUNT = SYNTHETIC.num_addresses
-# A record's size is a power of two, so that none straddles two pages and a kill cannot tear one.
-_RECORD = struct.Struct("=Q504p")
-
-
-class SyntheticAddresses:
-    """Assigns a made-up address to each name that one session looks up.
-
-    Addresses go in sequence, from a random start, out of 134 million. So an expired address, or
-    another session's, leads nowhere rather than to some other name. The mapping is saved for the
-    next gateway as a ring of records in the file `fd`, which this object closes.
-    """
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        saved = os.pread(fd, min(os.fstat(fd).st_size, CAPACITY * _RECORD.size), 0)
-        records = _RECORD.iter_unpack(saved[: len(saved) - len(saved) % _RECORD.size])
-        self._names = {serial: name.decode() for serial, name in sorted(records) if name}
-        self._serials = {name: serial for serial, name in self._names.items()}
-        start = CAPACITY * secrets.randbelow(_COUNT // CAPACITY)
-        self._next: int = max(self._names, default=start - 1) + 1
-
-    def address_for(self, name: str) -> str:
-        serial = self._serials.get(name)
-        # An address that is soon to be forgotten is not given out again.
-        if serial is None or serial < self._next - CAPACITY // 2:
-            serial = self._assign(name)
-        return socket.inet_ntoa((_FIRST + serial % _COUNT).to_bytes(4))
-
-    def destination(self, address: str, port: int) -> Destination:
-        offset = int.from_bytes(socket.inet_aton(address)) - _FIRST
-        if not 0 <= offset < _COUNT:
-            return Destination(None, address, port)
-        return Destination(self._names.get(self._next - (self._next - offset) % _COUNT), None, port)
-
-    def close(self) -> None:
-        os.close(self._fd)
-
-    def _assign(self, name: str) -> int:
-        serial = self._next
-        os.pwrite(self._fd, _RECORD.pack(serial, name.encode()), serial % CAPACITY * _RECORD.size)
-        self._next += 1
-        oldest = self._names.pop(serial - CAPACITY, None)
-        if oldest and self._serials[oldest] == serial - CAPACITY:
-            del self._serials[oldest]
-        self._names[serial], self._serials[name] = name, serial
-        return serial
-
 
 _HEADER = struct.Struct("!6H")
 _LONGEST_QUESTION = 512
@@ -195,32 +141,39 @@ class Nameserver:
             if kind == RdataType.AAAA:
                 return []
             attempt.refuse(refusal)
-            return [self._synthetic(name)]
+            return [self._synthetic(name, PUBLIC)]
         attempt.rule = route.rule
         if kind != RdataType.A and kind not in _RELAYED:
             return []
         if len(self._pending) > _MOST_PENDING:
             raise RefusedError("blocked", "question limit", "Too many look-ups are unanswered.")
         if kind == RdataType.A:
-            records = [self._synthetic(name)] if await self._exists(name, route) else []
+            within = await self._range_for(name, route)
+            records = [self._synthetic(name, within)] if within else []
         else:
             records = await dialer.resolver.records(dialer.shared.upstream, name, kind)
         attempt.verdict = "allowed"
         return records
 
-    async def _exists(self, name: str, route: Route) -> bool:
+    async def _range_for(self, name: str, route: Route) -> IPv4Network | None:
+        """Return the range that is as public as the name's addresses, or None if it has none."""
+        guard = self._dialer.shared.guard
         # A rule can answer for a host that does not exist, and a proxy may know more than we do.
         if route.rules or self._dialer.proxy_resolves(name, None, route):
-            return True
-        return bool(await self._dialer.addresses(name))
+            return RESERVED if guard.trusts(name, None) else PUBLIC
+        if not (addresses := await self._dialer.addresses(name)):
+            return None
+        return PUBLIC if all(map(guard.is_public, addresses)) else RESERVED
 
-    def _synthetic(self, name: str) -> dns.rdata.Rdata:
+    def _synthetic(self, name: str, within: IPv4Network) -> dns.rdata.Rdata:
         try:
-            address = self._names.address_for(name)
+            address = self._names.address_for(name, within)
+            if not self._dialer.policy.is_synthetic(address):
+                address = self._names.address_for(name, RESERVED)
         except OSError as error:
             reason = f"The address for {name} cannot be recorded: {error.strerror}."
             raise RefusedError("failed", "", reason) from None
-        return A(RdataClass.IN, RdataType.A, address)  # type: ignore[no-untyped-call]
+        return A(RdataClass.IN, RdataType.A, str(address))  # type: ignore[no-untyped-call]
 
 
 def _explain(response: dns.message.Message, refusal: RefusedError) -> None:

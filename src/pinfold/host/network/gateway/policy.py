@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pinfold.host.network import patterns
 from pinfold.host.network.gateway.greeting import Greeting
+from pinfold.host.network.gateway.synthetic import PUBLIC, RESERVED
 from pinfold.host.network.gateway.verdicts import RefusedError
 from pinfold.host.network.patterns import Address, Range
 from pinfold.model.egress.policy import Domain, Policy, Rule
@@ -59,6 +60,18 @@ class CompiledPolicy:
         """The rule, if any, that allows every name and also traffic without a name."""
         self.closed = not (self.open_by or domains or self._allowed)
         self._ranges_only = bool(self._allowed and not domains)
+
+    def is_synthetic(self, address: ipaddress.IPv4Address) -> bool:
+        """Say whether an address stands for a name.
+
+        Hosts may really have addresses of the public range, so a policy that allows a part of
+        that range takes this part back. A wider range, such as 0.0.0.0/0, does not mean it.
+        """
+        if address not in PUBLIC:
+            return address in RESERVED
+        return not any(
+            each.prefixlen >= PUBLIC.prefixlen and address in each for each in self._allowed
+        )
 
     def is_open(self, destination: Destination) -> bool:
         """Say whether a destination may be sent anything, whatever name its greeting has.

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import ipaddress
 import logging
 import os
 import socket
@@ -12,8 +13,9 @@ from pinfold.host.network.broker.serving import Broker
 from pinfold.host.network.buffers import ConnectionAccount
 from pinfold.host.network.gateway.dialer import Dialer, Shared
 from pinfold.host.network.gateway.flow import Flow
-from pinfold.host.network.gateway.nameserver import Nameserver, SyntheticAddresses
-from pinfold.host.network.gateway.policy import CompiledPolicy
+from pinfold.host.network.gateway.nameserver import Nameserver
+from pinfold.host.network.gateway.policy import CompiledPolicy, Destination
+from pinfold.host.network.gateway.synthetic import SyntheticAddresses
 from pinfold.host.network.gateway.throttling import PacedReader, Rate
 from pinfold.host.network.gateway.verdicts import ConnectionLog
 from pinfold.host.network.settings import DENY_ALL, SessionNetwork, Summary
@@ -143,7 +145,7 @@ class GatewaySession:
             task.cancel()
 
         account = ConnectionAccount(self._dialer.budget, client, on_cut=cut)
-        target = self._names.destination(address, port)
+        target = self._destination(address, port)
         if port == DNS_PORT:
             flow, work = None, self._nameserver.converse(client)
         else:
@@ -153,6 +155,12 @@ class GatewaySession:
         self._tasks[task] = flow
         self._dialer.limiter.connections += 1
         task.add_done_callback(lambda _: self._release(task, account))
+
+    def _destination(self, address: str, port: int) -> Destination:
+        parsed = ipaddress.IPv4Address(address)
+        if self._dialer.policy.is_synthetic(parsed):
+            return Destination(self._names.name_at(parsed), None, port)
+        return Destination(None, address, port)
 
     def _release(self, task: asyncio.Task[None], account: ConnectionAccount) -> None:
         # This is not done in the task, which never runs if it is cancelled early enough.
@@ -171,7 +179,7 @@ class GatewaySession:
     def _note_blocked(
         self, protocol: Literal["tcp", "udp"], address: str, port: int, rule: str, detail: str
     ) -> None:
-        target = self._names.destination(address, port)
+        target = self._destination(address, port)
         attempt = self._log.begin(protocol, target.name, target.address, port)
         attempt.verdict, attempt.rule, attempt.detail = "blocked", rule, detail
         self._log.end(attempt)
