@@ -13,7 +13,7 @@ import socket
 import struct
 import termios
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pinfold.host.network.settings import Limits
 from pinfold.host.network.wiring import RESET_ON_CLOSE, SO_BUF_LOCK
@@ -149,6 +149,7 @@ class ConnectionAccount:
         self.budget = budget
         self.held = 0
         self.buffers: set[SocketBuffer] = set()
+        self._charged = 0
         self._on_cut = on_cut
         budget.accounts.add(self)
         self.client = SocketBuffer(self, client)
@@ -158,9 +159,20 @@ class ConnectionAccount:
             self.budget.busy.add(self)
             self.budget.total.wake()
 
+    @contextlib.contextmanager
+    def charged(self, size: int) -> Iterator[None]:
+        """Count `size` bytes that belong to no socket during the block."""
+        self._charged += size
+        self.mark_busy()
+        try:
+            yield
+        finally:
+            self._charged -= size
+            self.mark_busy()
+
     def measure(self) -> None:
         now = time.monotonic()
-        self._hold(sum(buffer.measure(now) for buffer in list(self.buffers)))
+        self._hold(self._charged + sum(buffer.measure(now) for buffer in list(self.buffers)))
         if not self.buffers:
             self.forget()
         elif all(buffer.at_rest for buffer in self.buffers):

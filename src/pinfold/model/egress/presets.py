@@ -47,7 +47,11 @@ PROVIDERS = {
 }
 
 FIXED_HOSTS = {
-    "github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
+    "github": (
+        *("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
+        # Git LFS uploads to the bucket, and then has the first host verify.
+        *("lfs.github.com", "github-cloud.s3.amazonaws.com"),
+    ),
     **{name: (provider.host,) for name, provider in PROVIDERS.items()},
 }
 

@@ -1,7 +1,8 @@
 """Checks each request and matches it to a rule, then answers it or sends it to a server."""
 
+import functools
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
@@ -10,11 +11,13 @@ from hpack import NeverIndexedHeaderTuple
 
 from pinfold.host.network.broker import limits
 from pinfold.host.network.broker.keys import Signer
+from pinfold.host.network.broker.lfs import Tickets, Transfer
 from pinfold.host.network.broker.messages import (
     TOKEN,
     Body,
     BrokerError,
     FixedBody,
+    Handler,
     Headers,
     Origin,
     Request,
@@ -50,6 +53,9 @@ _NEVER_TRAILERS = (
 )
 _FORWARDING_PREFIXES = (b"vercel-forwarded-", b"vercel-sandbox-")
 
+RulesFor = Callable[[str], Sequence[Rule]]
+"""Returns the policy's rules for a host, or raises OSError if the policy does not allow it."""
+
 
 @dataclass(eq=False, repr=False)
 class Exchanges:
@@ -57,21 +63,27 @@ class Exchanges:
 
     _origin: Origin
     _rules: Sequence[Rule]
+    _rules_for: RulesFor
     _dial: Dial
     _account: ConnectionAccount
     _meter: Meter
     _signer: Signer
+    _ticket_key: str
     _extra_ca_pem: str
 
     def __post_init__(self) -> None:
         self._upstreams: dict[Origin, Upstream] = {}
         self._time_slice = TimeSlice(self._account.client.busy_connections)
         self._secrets = secrets_of(self._rules)
+        self._tickets = Tickets(self._ticket_key, self._origin, self._rules, self._account)
 
     @asynccontextmanager
     async def handle(self, request: Request) -> AsyncIterator[Response]:
         request = admit(request, self._origin)
-        choice = await choose(self._rules, request, self._time_slice)
+        rules = self._rules
+        if transfer := self._tickets.redeem(request):
+            request, rules = transfer.aim(request), self._rules_of(transfer.origin)
+        choice = await choose(rules, request, self._time_slice)
         request.target = choice.target
         rule = choice.rule or Rule()
         if rule.reply:
@@ -79,11 +91,19 @@ class Exchanges:
             yield _reply(rule.reply)
             return
         if rule.forward_url:
-            exchange = self._forward(request, rule.forward_url)
+            origin = transfer.origin if transfer else self._origin
+            exchange = self._forward(origin, request, rule.forward_url)
+        elif transfer:
+            exchange = self._transfer(transfer, request, rule.headers or {})
         elif rule.headers:
-            exchange = self._inject(request, rule.headers)
+            send = functools.partial(self._tickets.issuing, self._upstream(self._origin))
+            exchange = _redacted(
+                send, self._inject(self._origin, request, rule.headers), self._secrets
+            )
         else:
-            exchange = self._send(self._origin, _with_headers(request, []), self._secrets)
+            exchange = _redacted(
+                self._upstream(self._origin), _with_headers(request, []), self._secrets
+            )
         async with exchange as response:
             if choice.withheld:
                 notice = f"no credentials were added, because the {choice.withheld} is ambiguous"
@@ -95,19 +115,39 @@ class Exchanges:
         for upstream in self._upstreams.values():
             upstream.abort()
 
-    def _inject(
-        self, request: Request, headers: dict[str, str]
+    def _rules_of(self, origin: Origin) -> Sequence[Rule]:
+        """Return the rules for a host that a forge has named, which the policy must allow too."""
+        if origin == self._origin:
+            return self._rules
+        try:
+            rules = self._rules_for(origin.host)
+        except OSError as refusal:
+            raise BrokerError(403, str(refusal)) from None
+        return [rule for rule in rules if rule.tls_port in (None, origin.port)]
+
+    def _transfer(
+        self, transfer: Transfer, request: Request, headers: dict[str, str]
     ) -> AbstractAsyncContextManager[Response]:
-        if not self._origin.tls:
+        """Send a Git LFS transfer with the forge's token, beside the other headers of its rule."""
+        headers = {name: headers[name] for name in headers if name.lower() != "authorization"}
+        headers["Authorization"] = transfer.authorization
+        secrets = secrets_of([*self._rules, *self._rules_of(transfer.origin), Rule(None, headers)])
+        request = self._inject(transfer.origin, request, headers)
+        return _redacted(self._upstream(transfer.origin), request, secrets)
+
+    def _inject(self, origin: Origin, request: Request, headers: dict[str, str]) -> Request:
+        if not origin.tls:
             raise BrokerError(
-                403, f"credentials for {self._origin.host} are added only over TLS: use https://"
+                403, f"credentials for {origin.host} are added only over TLS: use https://"
             )
         self._meter.note(f"set {', '.join(headers)}")
         request.headers = without(request.headers, _HOST_OVERRIDES)
         added = [(name.encode(), value.strip().encode()) for name, value in headers.items()]
-        return self._send(self._origin, _with_headers(request, added), self._secrets)
+        return _with_headers(request, added)
 
-    def _forward(self, request: Request, url: str) -> AbstractAsyncContextManager[Response]:
+    def _forward(
+        self, origin: Origin, request: Request, url: str
+    ) -> AbstractAsyncContextManager[Response]:
         parts = urlsplit(url)
         tls = parts.scheme == "https"
         proxy = Origin(parts.hostname or "", parts.port or (443 if tls else 80), tls)
@@ -120,9 +160,9 @@ class Exchanges:
         token = self._signer.token(url)
         added = [
             (b"Host", parts.netloc.encode()),
-            (b"vercel-forwarded-host", self._origin.host.encode()),
-            (b"vercel-forwarded-scheme", self._origin.scheme),
-            (b"vercel-forwarded-port", b"%d" % self._origin.port),
+            (b"vercel-forwarded-host", origin.host.encode()),
+            (b"vercel-forwarded-scheme", origin.scheme),
+            (b"vercel-forwarded-port", b"%d" % origin.port),
             (b"vercel-forwarded-path", path + mark + query),
             (b"vercel-sandbox-oidc-token", token),
         ]
@@ -131,17 +171,20 @@ class Exchanges:
         request.headers = _unforged(without(request.headers, _HOST_OVERRIDES))
         # With the token's signature the sandbox could call the proxy with headers of its own.
         secrets = Secrets([*self._secrets.literals, token.rpartition(b".")[2]])
-        return self._send(proxy, _with_headers(request, added), secrets)
+        return _redacted(self._upstream(proxy), _with_headers(request, added), secrets)
 
-    def _send(
-        self, origin: Origin, request: Request, secrets: Secrets
-    ) -> AbstractAsyncContextManager[Response]:
+    def _upstream(self, origin: Origin) -> Handler:
         if origin not in self._upstreams:
             self._upstreams[origin] = Upstream(
                 origin, self._dial, self._account, self._extra_ca_pem
             )
-        send = self._upstreams[origin].exchange
-        return send_redacted(send, request, secrets) if secrets else send(request)
+        return self._upstreams[origin].exchange
+
+
+def _redacted(
+    send: Handler, request: Request, secrets: Secrets
+) -> AbstractAsyncContextManager[Response]:
+    return send_redacted(send, request, secrets) if secrets else send(request)
 
 
 class _FilteredTrailers:

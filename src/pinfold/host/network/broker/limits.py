@@ -40,6 +40,8 @@ HOLD_TIME = 0.1
 FREE_EXPANSION = 64 * 1024 * 1024
 EXPANSION_RATIO = 200
 """A compressed response may decode to `FREE_EXPANSION` plus this many times its size."""
+LFS_REPLY_SIZE = 1024 * 1024
+"""The largest Git LFS batch reply. One of the usual 100 objects takes a tenth of that."""
 
 RULE_HEADERS = 32
 RULE_HEADER_NAME = 256

@@ -54,14 +54,20 @@ async def send_redacted(
         yield masked
 
 
+def decoded(response: Response) -> Response:
+    """Return the response without its Content-Encoding."""
+    if not (codings := _codings(response)):
+        return response
+    if response.body and codings not in _DECODABLE:
+        raise BrokerError(502, "the response's Content-Encoding cannot be checked for secrets")
+    # This holds for HEAD too: a guess's compressed length beside a secret shows how good it is.
+    headers = without(response.headers, (b"content-encoding", b"content-length"))
+    return replace(response, headers=headers, body=response.body and InflatedBody(response.body))
+
+
 def _masked(response: Response, secrets: Secrets) -> Response:
-    headers, body, tunnel = response.headers, response.body, response.tunnel
-    if codings := _codings(response):
-        if body and codings not in _DECODABLE:
-            raise BrokerError(502, "the response's Content-Encoding cannot be checked for secrets")
-        # This holds for HEAD too: a guess's compressed length beside a secret shows how good it is.
-        headers = without(headers, (b"content-encoding", b"content-length"))
-        body = body and InflatedBody(body)
+    plain = decoded(response)
+    headers, body, tunnel = plain.headers, plain.body, plain.tunnel
     if tunnel:
         if values(headers, b"sec-websocket-extensions"):
             raise BrokerError(502, "a WebSocket extension cannot be checked for secrets")

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 
 from pinfold.host.network.broker import limits
-from pinfold.host.network.broker.exchange import Exchanges
+from pinfold.host.network.broker.exchange import Exchanges, RulesFor
 from pinfold.host.network.broker.http1 import Http1Server
 from pinfold.host.network.broker.http2 import Http2Server
 from pinfold.host.network.broker.keys import Authority, Signer
@@ -27,6 +27,7 @@ class Broker:
     def __init__(self, settings: SessionNetwork, extra_ca_pem: str) -> None:
         self._authority = Authority(settings.ca_cert_pem or "", settings.ca_key_pem or "")
         self._signer = Signer(settings.identity, settings.signing_key_pem)
+        self._ticket_key = settings.ca_key_pem or ""
         self._extra_ca_pem = extra_ca_pem
         self._tls_slots = asyncio.Semaphore(limits.TLS_CONNECTIONS)
 
@@ -38,6 +39,7 @@ class Broker:
         port: int,
         tls: bool,
         rules: Sequence[Rule],
+        rules_for: RulesFor,
         dial: Dial,
         meter: Meter,
     ) -> None:
@@ -56,7 +58,15 @@ class Broker:
                 meter.note(f"TLS with the client failed ({cause}); does it trust the sandbox's CA?")
                 return
             exchanges = Exchanges(
-                origin, rules, dial, account, meter, self._signer, self._extra_ca_pem
+                origin,
+                rules,
+                rules_for,
+                dial,
+                account,
+                meter,
+                self._signer,
+                self._ticket_key,
+                self._extra_ca_pem,
             )
             try:
                 with suppress(OSError):

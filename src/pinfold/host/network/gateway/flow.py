@@ -21,6 +21,7 @@ from pinfold.host.network.gateway.policy import Destination, Route
 from pinfold.host.network.gateway.sockets import relay
 from pinfold.host.network.gateway.verdicts import ConnectionLog, ProtocolName, RefusedError
 from pinfold.host.network.settings import DENY_ALL
+from pinfold.model.egress.policy import Rule
 
 _CLIENT_FIRST_S = 0.05
 """How long to wait for a client's first bytes before dialling, in case the server speaks first."""
@@ -283,9 +284,20 @@ class Flow:
             port=self._destination.port,
             tls=self._greeting.kind == "tls",
             rules=route.rules,
+            rules_for=self._rules_for,
             dial=dial,
             meter=self._attempt,
         )
+
+    def _rules_for(self, host: str) -> tuple[Rule, ...]:
+        """Judge another host to which the broker is to pass a request, and log a refusal."""
+        try:
+            return self._dialer.policy.judge_name(host).rules
+        except RefusedError as refusal:
+            attempt = self._log.begin("tls", host, None, self._destination.port)
+            attempt.refuse(refusal)
+            self._log.end(attempt)
+            raise
 
     async def _send_refusal(self, refusal: RefusedError) -> None:
         self._route = None

@@ -78,7 +78,7 @@ def account_for(client):
 async def serve(broker, client, **options):
     """Closes `client` afterwards, as the gateway does."""
     with account_for(client) as account:
-        await broker.serve(account, **options)
+        await broker.serve(account, **{"rules_for": lambda _: ()} | options)
 
 
 class Rig:

@@ -41,7 +41,8 @@ async def main():
         client.setblocking(False)
         account = ConnectionAccount(SessionBudget(GatewayBudget(Limits)), client)
         await broker.serve(
-            account, host="localhost", port=here, tls=True, rules=rules, dial=dial, meter=Meter()
+            account, host="localhost", port=here, tls=True, rules=rules, rules_for=None,
+            dial=dial, meter=Meter(),
         )
         account.close()
     print(sorted(set(sys.modules) - before))
