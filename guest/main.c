@@ -12,13 +12,17 @@
 
 #include "applets/applet.h"
 #include "serve.h"
+#include "size/size.h"
 #include "spawn.h"
 #include "terminate.h"
 #include "vm/vm.h"
 
 int main(int argc, char **argv) {
     const char *verb = argc > 1 ? argv[1] : "";
-    if (argc == 3 && !strcmp(verb, "serve")) serve(atoi(argv[2]));
+    if (argc == 3 && !strcmp(verb, "serve")) {
+        size_init(LISTENER_FD + 1 + atoi(argv[2]));
+        serve(atoi(argv[2]));
+    }
     if (getpid() == 1 && !strcmp(verb, "machine")) run_machine();
     if (!strcmp(verb, "terminal")) keep_terminal();
     if (!strcmp(verb, "counter")) return measure_counter();

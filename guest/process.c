@@ -42,16 +42,16 @@ static bool is_active(char state) {
     return state == 'R' || state == 'D';
 }
 
-static bool has_active_thread(int directory) {
+static unsigned active_threads(int directory, unsigned most_read, unsigned most_found) {
     int fd = openat(directory, "task", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *threads = fd < 0 ? NULL : fdopendir(fd);
-    if (!threads) return false;
-    bool active = false;
+    if (!threads) return 0;
+    unsigned active = 0;
     struct dirent *each;
-    for (int i = 0; !active && i < MAX_THREADS && (each = readdir(threads)); i++) {
+    for (unsigned i = 0; active < most_found && i < most_read && (each = readdir(threads)); i++) {
         char path[sizeof each->d_name + 8];
         snprintf(path, sizeof path, "%s/stat", each->d_name);
-        active = *each->d_name != '.' && is_active(*read_stat(fd, path));
+        active += *each->d_name != '.' && is_active(*read_stat(fd, path));
     }
     closedir(threads);
     return active;
@@ -78,7 +78,8 @@ static bool read_state(int directory, struct process *process) {
     if (blocked >> (SIGILL - 1) & 1) blocked = 0;
     process->catches_child_signal = caught >> (SIGCHLD - 1) & 1;
     process->handled = (blocked | caught) & ~process->ignored;
-    process->active = is_active(process->state) || (threads > 1 && has_active_thread(directory));
+    process->active =
+        is_active(process->state) || (threads > 1 && active_threads(directory, MAX_THREADS, 1));
     return threads > 1 || (process->state != 'Z' && process->state != 'X');
 }
 
@@ -190,15 +191,44 @@ static void read_pipes(int directory, struct process *process) {
     }
 }
 
-bool process_read(pid_t pid, struct process *process) {
+static int open_process(pid_t pid) {
     char path[32];
     snprintf(path, sizeof path, "/proc/%d", pid);
+    return open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+}
+
+bool process_read(pid_t pid, struct process *process) {
     *process = (struct process){.pid = pid};
-    int directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int directory = open_process(pid);
     bool lives = directory >= 0 && read_state(directory, process);
     if (lives) read_pipes(directory, process);
     close_fd(&directory);
     return lives;
+}
+
+int process_open_memory(pid_t pid) {
+    int directory = open_process(pid), memory = -1;
+    struct stat owner;
+    if (!fstat(directory, &owner)) {
+        look_as(owner.st_uid, owner.st_gid);
+        memory = openat(directory, "mem", O_WRONLY | O_CLOEXEC);
+        look_as(0, 0);
+    }
+    close_fd(&directory);
+    return memory;
+}
+
+unsigned count_active_threads(void) {
+    DIR *proc = opendir("/proc");
+    if (!proc) return 0;
+    unsigned active = 0;
+    for (struct dirent *entry; (entry = readdir(proc));) {
+        int directory = atoi(entry->d_name) > 1 ? open_process(atoi(entry->d_name)) : -1;
+        if (directory >= 0) active += active_threads(directory, ~0u, ~0u);
+        close_fd(&directory);
+    }
+    closedir(proc);
+    return active;
 }
 
 bool process_handles(const struct process *process, int signal) {

@@ -34,5 +34,9 @@ struct process {
 
 /* Reads what /proc has on a process. Returns false if it has ended. */
 bool process_read(pid_t pid, struct process *process);
+/* Opens a process's memory for writing. Returns -1 if it has ended, or hides its memory. */
+int process_open_memory(pid_t pid);
+/* Counts the threads that are active, in every process but the first. */
+unsigned count_active_threads(void);
 bool process_handles(const struct process *process, int signal);
 bool process_ignores(const struct process *process, int signal);

@@ -4,6 +4,7 @@
 #include "command.h"
 #include "dial.h"
 #include "prepare.h"
+#include "size/size.h"
 #include "stop.h"
 
 void release_channel(struct channel *channel) {
@@ -25,6 +26,7 @@ static bool serve_on_channel(struct channel *channel, const struct header *heade
     case ACK:
         return channel_acknowledge(channel, header->offset);
     case INPUT:
+        size_expect_change();
         return channel_take_input(channel, header->offset, payload);
     case END_INPUT:
         channel_end_input(channel);
@@ -46,11 +48,13 @@ bool serve_request(const struct header *header, struct cursor payload) {
     struct signal_request signal;
     switch (header->kind) {
     case BIND:
+        size_refresh();
         return bind_session(payload);
     case PREPARE:
         return prepare_files(payload);
     case SPAWN:
         if (!(channel = channel_open(header->channel))) return false;
+        size_refresh();
         command_start(channel, payload);
         return true;
     case DIAL:

@@ -14,6 +14,7 @@
 #include "link.h"
 #include "loop.h"
 #include "sink.h"
+#include "size/size.h"
 #include "spawn.h"
 #include "stop.h"
 
@@ -75,6 +76,8 @@ void serve(int cgroup_fds) {
             if (command_is_watched(channel)) wake = MIN(wake, channel->settling.next_watch_ms);
             if (channel->phase == SETTLING) wake = MIN(wake, channel->settling.next_look_ms);
         }
+        uint64_t next_refresh = size_advance();
+        wake = MIN(wake, next_refresh);
         stop_advance();
         sinks_watch();
         loop_watch(child_signals, POLLIN, on_child_signal, NULL);

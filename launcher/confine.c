@@ -60,10 +60,30 @@ bool load_filter(char **path) {
 
 /* The filter needs no `no_new_privs`, which would break sudo, since CAP_SYS_ADMIN lasts until the
  * exec. Without `load_filter` it is empty, and the kernel refuses it. */
+static long set_filter(unsigned long flags) {
+    return syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter);
+}
+
+/* Puts the filter in force, and passes the listener on which the guest answers calls. */
+static bool enforce_filter(void) {
+    /* Since Linux 5.19, a caller can be kept from leaving while the guest writes its answer. */
+    long listener =
+        set_filter(SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV);
+    if (listener < 0 && errno == EINVAL) listener = set_filter(SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    if (listener >= 0) return pass(listener) && !fcntl((int)listener, F_SETFD, 0);
+    if (errno != EBUSY) return false;
+    /* A process has one listener at most, and the server runs under another's, as in LXD. So the
+     * calls that the guest would have answered go to the kernel. */
+    for (struct sock_filter *each = instructions; each < instructions + filter.len; each++)
+        if (each->code == (BPF_RET | BPF_K) && each->k == SECCOMP_RET_USER_NOTIF)
+            each->k = SECCOMP_RET_ALLOW;
+    return !set_filter(0);
+}
+
 bool run_guest(char **path_cgroups) {
     char variable[48];
     snprintf(variable, sizeof variable, "PINFOLD_COOKIE=%" PRIu64, cookie);
-    if (close_all_others() && !syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter))
+    if (enforce_filter() && close_all_others())
         execle(path_cgroups[0], path_cgroups[0], "serve", path_cgroups[1], NULL,
                (char *[]){variable, NULL});
     return false;

@@ -16,7 +16,7 @@
 static int next_passed = 3;
 
 /* A new descriptor has the lowest free number, so any other means that a step has leaked one. */
-static bool pass(long fd) {
+bool pass(long fd) {
     if (fd < 0) return false;
     errno = EBADF;
     return fd == next_passed++;

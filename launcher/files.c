@@ -16,6 +16,10 @@ bool make_directory(char **path) {
     return !mkdir(*path, 0755);
 }
 
+bool make_file(char **path) {
+    return !mknod(*path, S_IFREG | 0644, 0);
+}
+
 bool write_text(const char *path, const char *text) {
     int fd = open(path, O_WRONLY | O_CLOEXEC);
     if (fd < 0) return false;

@@ -20,9 +20,14 @@ bool bind_mount(char **source_path) {
     return !syscall(SYS_mount, source_path[0], source_path[1], NULL, MS_BIND, NULL);
 }
 
+/* Takes along the mounts below the source. */
+bool bind_tree(char **source_path) {
+    return !syscall(SYS_mount, source_path[0], source_path[1], NULL, MS_BIND | MS_REC, NULL);
+}
+
 /* Makes the mount point too. A user namespace cannot make a device, but may bind the host's. */
 bool bind_file(char **source_path) {
-    return !mknod(source_path[1], S_IFREG | 0644, 0) && bind_mount(source_path);
+    return make_file(source_path + 1) && bind_mount(source_path);
 }
 
 /* Works on a mount. Unlike a remount, it keeps the other flags. */

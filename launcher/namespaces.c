@@ -39,7 +39,9 @@ static pid_t clone_into(const char *cgroup, unsigned long flags) {
         how.flags |= CLONE_INTO_CGROUP;
         how.cgroup = (unsigned)directory;
     }
-    return (pid_t)syscall(SYS_clone3, &how, sizeof how);
+    pid_t pid = (pid_t)syscall(SYS_clone3, &how, sizeof how);
+    if (*cgroup && pid >= 0) close((int)how.cgroup);
+    return pid;
 }
 
 static const char *proc_path(pid_t pid, const char *name) {
@@ -82,7 +84,7 @@ bool start_first_process(char **cgroup) {
     /* Entering a cgroup may need the host's capabilities, which the user namespace takes away. */
     if (**cgroup && !carry_on_in(*cgroup)) return false;
     /* The user namespace comes before the others, so that it owns them. */
-    if (setns(user_namespace, CLONE_NEWUSER)) return false;
+    if (setns(user_namespace, CLONE_NEWUSER) || close(user_namespace)) return false;
     unsigned long namespaces =
         CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS;
     /* This process sleeps until the new one execs or exits. */
@@ -90,8 +92,8 @@ bool start_first_process(char **cgroup) {
     if (first < 0) return false;
     if (first) _exit(dprintf(report, "%d\n", first) < 0);
 
-    return !setns(cgroup_namespace, CLONE_NEWCGROUP) && !setgroups(0, NULL) &&
-           !setresgid(0, 0, 0) && !setresuid(0, 0, 0) && setsid() >= 0 &&
+    return !setns(cgroup_namespace, CLONE_NEWCGROUP) && !close(cgroup_namespace) &&
+           !setgroups(0, NULL) && !setresgid(0, 0, 0) && !setresuid(0, 0, 0) && setsid() >= 0 &&
            !mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL);
 }
 

@@ -11,12 +11,14 @@ bool die_with(char **parent);
 /* files.c */
 bool change_directory(char **path);
 bool make_directory(char **path);
+bool make_file(char **path);
 bool write_file(char **path_text);
 bool give_file(char **path_id);
 bool make_symlink(char **target_path);
 bool write_text(const char *path, const char *text);
 
 /* descriptors.c: what the guest inherits, numbered from 3 in the order of these steps. */
+bool pass(long fd);
 bool pass_listener(char **name);
 bool pass_tree(char **path);
 bool close_all_others(void);
@@ -34,6 +36,7 @@ bool set_hostname(char **name);
 /* mounts.c */
 bool mount_filesystem(char **kind_path_flags_options);
 bool bind_mount(char **source_path);
+bool bind_tree(char **source_path);
 bool bind_file(char **source_path);
 bool make_read_only(char **path);
 bool mask(char **path_blank);

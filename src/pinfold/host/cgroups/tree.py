@@ -33,6 +33,7 @@ from pinfold.model.io.durable import write_durably
 from pinfold.model.machine.execution import Resources
 
 _FREEZE_TIMEOUT_S = 30
+_FREEZE_PATIENCE_S = 0.25
 _DEATH_TIMEOUT_S = 120
 _USUAL_CHILDREN = (("pids", "work/user-0"), ("pids", "work"), ("memory", "work"), ("cpu", "work"))
 
@@ -202,11 +203,7 @@ class SessionCgroup:
     async def frozen(self) -> AsyncIterator[None]:
         """Keep the session frozen during the block. A cgroup that is gone counts as frozen."""
         try:
-            deadline = time.monotonic() + _FREEZE_TIMEOUT_S
-            while not self._try_freezing():
-                if time.monotonic() > deadline:
-                    raise UnavailableError("The sandbox could not be paused. Try again.")
-                await asyncio.sleep(0.001)
+            await self._freeze()
             yield
         finally:
             self.thaw()
@@ -231,6 +228,24 @@ class SessionCgroup:
                 "They are probably waiting for a failing disk."
             ) from None
         _remove_if_empty(self._disused)
+
+    async def _freeze(self) -> None:
+        """Freeze the session, and start afresh whenever an attempt lasts too long.
+
+        A process cannot freeze in the middle of a system call that the guest is answering. If the
+        guest froze at just that moment, it must be let to finish.
+        """
+        deadline, patience = time.monotonic() + _FREEZE_TIMEOUT_S, 0.0
+        while time.monotonic() < deadline:
+            patience += _FREEZE_PATIENCE_S
+            attempt_ends = min(time.monotonic() + patience, deadline)
+            while time.monotonic() < attempt_ends:
+                if self._try_freezing():
+                    return
+                await asyncio.sleep(0.001)
+            self.thaw()
+            await asyncio.sleep(0.005)
+        raise UnavailableError("The sandbox could not be paused. Try again.")
 
     def _try_freezing(self) -> bool:
         with gauges.unless_gone():

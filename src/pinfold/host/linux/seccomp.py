@@ -12,6 +12,7 @@ from pinfold.host.linux.files import closing_fd
 
 _ACT_KILL_PROCESS = 0x80000000
 _ACT_ERRNO = 0x00050000
+_ACT_NOTIFY = 0x7FC00000
 _ACT_ALLOW = 0x7FFF0000
 _ATTR_ACT_BADARCH = 2
 _ATTR_CTL_TSYNC = 4
@@ -35,6 +36,8 @@ class Call(NamedTuple):
     arguments: tuple[Argument, ...] = ()
     error: int = 0
     """If set, the call fails with this errno instead."""
+    notify: bool = False
+    """If set, whoever holds the filter's listener answers the call instead."""
 
 
 class _Comparison(ctypes.Structure):
@@ -93,7 +96,7 @@ def _filter(calls: Iterable[Call]) -> Iterator[Callable[..., None]]:
         act("seccomp_attr_set", _ATTR_ACT_BADARCH, ctypes.c_uint32(_ACT_KILL_PROCESS))
         # As a tree, the filter takes a few comparisons instead of one for each call in the list.
         act("seccomp_attr_set", _ATTR_CTL_OPTIMIZE, _BINARY_TREE)
-        for name, arguments, error in calls:
+        for name, arguments, error, notify in calls:
             if (number := lib.seccomp_syscall_resolve_name(name.encode())) == _UNKNOWN_NAME:
                 raise OSError(errno.EINVAL, f"libseccomp does not know the system call {name}")
             if number >= 0:
@@ -101,7 +104,7 @@ def _filter(calls: Iterable[Call]) -> Iterator[Callable[..., None]]:
                     _Comparison(at, _CMP_MASKED_EQ, mask, value) for at, value, mask in arguments
                 ]
                 array = (_Comparison * len(tests))(*tests)
-                action = _ACT_ERRNO | error if error else _ACT_ALLOW
+                action = _ACT_ERRNO | error if error else _ACT_NOTIFY if notify else _ACT_ALLOW
                 act("seccomp_rule_add_array", action, number, len(tests), array)
         yield act
     finally:

@@ -39,7 +39,7 @@ _PROCESSES = """
 """
 _IDENTITY = """
     capget capset getegid geteuid getgid getgroups getrandom getresgid getresuid getuid setfsgid
-    setfsuid setgid setgroups sethostname setregid setresgid setresuid setreuid setuid sysinfo uname
+    setfsuid setgid setgroups sethostname setregid setresgid setresuid setreuid setuid uname
 """
 _SIGNALS_AND_TIME = """
     alarm clock_getres clock_gettime clock_nanosleep getitimer gettimeofday kill nanosleep pause
@@ -93,6 +93,7 @@ def container_filter() -> bytes:
         *(Call(name) for name in _ALLOWED if is_known(name)),
         *(Call(name, error=errno.EPERM) for name in _NOT_PERMITTED),
         Call("clone3", (Argument(5, _COOKIE_PLACEHOLDER, _ALL_BITS),)),
+        Call("sysinfo", notify=True),  # The kernel would report the host's memory.
         *(Call("personality", (Argument(0, each),)) for each in _PERSONALITIES),
         *_ioctl_calls(),
         *_fcntl_calls(),

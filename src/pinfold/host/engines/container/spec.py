@@ -15,7 +15,7 @@ from pathlib import Path
 from pinfold.host.cgroups.limits import limit_settings
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.tree import SessionCgroup
-from pinfold.host.engines.container import staging
+from pinfold.host.engines.container import size, staging
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.syscalls import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
@@ -104,6 +104,7 @@ def container_spec(
     if kvm:
         yield "bind_file", str(kvm), "dev/kvm"
     yield from _view_of_cgroup(cgroup)
+    yield from _view_of_size()
     yield from _confinement(ids)
     yield "run_guest", f"/{_GUEST_PATH}", str(len(controllers))
 
@@ -175,6 +176,24 @@ def _view_of_cgroup(cgroup: SessionCgroup) -> Iterator[Step]:
             yield _mount("cgroup", f"{top}/{name}", _INERT | MS_RDONLY, name)
             yield from (("symlink", name, f"{top}/{c}") for c in controllers if c != name)
     yield "make_read_only", top
+
+
+@functools.cache
+def _view_of_size() -> list[Step]:
+    """Cover the files that tell the host's processors and memory with the guest's reports."""
+    staged = str(staging.STAGED_PROCESSORS)
+    reports = f"{staged}/{size.REPORTS}"
+    return [
+        _mount("tmpfs", reports, _INERT, "mode=755,size=4m,nr_inodes=2048"),
+        *(("mkfile", f"{reports}/{name}") for name in size.REPORTS_IN_PROC),
+        # Only the guest's copy of the mount stays writable.
+        ("pass_tree", reports),
+        ("make_read_only", reports),
+        *(("bind", f"{reports}/{name}", f"proc/{name}") for name in size.REPORTS_IN_PROC),
+        ("bind", size.PROCESSORS, f"{staged}/{size.KERNEL}"),
+        ("bind_tree", staged, size.PROCESSORS),
+        ("make_read_only", size.PROCESSORS),
+    ]
 
 
 @functools.cache

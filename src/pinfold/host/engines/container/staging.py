@@ -6,6 +6,7 @@ import stat
 from pathlib import Path
 
 from pinfold.host.engines.container.seccomp import container_filter
+from pinfold.host.engines.container.size import stage_processors
 from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.linux import syscalls as linux
 
@@ -17,6 +18,7 @@ STAGED_LAUNCHER = STAGING / "launcher"
 FILTER = STAGING / "filter"
 BLANK = STAGING / "blank"
 """An empty directory, which covers those that a container must not see."""
+STAGED_PROCESSORS = STAGING / "processors"
 EMPTY_ROOT = STAGING / "empty"
 """Every container starts with this root, until it is given its own."""
 MOUNT_POINTS = ("dev", "proc", "sys")
@@ -36,6 +38,7 @@ def mount_staging() -> None:
     STAGED_LAUNCHER.chmod(0o700)
     FILTER.write_bytes(container_filter())
     BLANK.mkdir()
+    stage_processors(STAGED_PROCESSORS)
     for name in (*MOUNT_POINTS, NEXT_ROOT):
         (EMPTY_ROOT / name).mkdir(parents=True)
 

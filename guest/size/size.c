@@ -1,0 +1,70 @@
+#include "size.h"
+
+#include <fcntl.h>
+#include <poll.h>
+
+#include "../cgroup.h"
+#include "../loop.h"
+#include "load.h"
+#include "memory.h"
+#include "processors.h"
+#include "reports.h"
+#include "sysinfo.h"
+
+/* The pause between refreshes is this share of the time for which the sandbox has been quiet. */
+#define QUIET_PER_PAUSE 50
+#define SHORTEST_PAUSE_MS 10
+#define LONGEST_PAUSE_MS 200
+/* A sandbox is quiet while it uses less of a processor, and its memory moves by less. */
+#define QUIET_PERCENT 10
+#define QUIET_KIB 1024
+
+static bool enabled;
+static int sysinfo_calls = -1;
+static uint64_t refreshed_ms, quiet_since_ms;
+
+void size_init(int first_fd) {
+    enabled = !fcntl(first_fd, F_SETFD, FD_CLOEXEC);
+    if (!enabled) return;
+    reports_init(first_fd);
+    if (!fcntl(first_fd + 1, F_SETFD, FD_CLOEXEC)) sysinfo_calls = first_fd + 1;
+}
+
+static void refresh(void) {
+    uint64_t now = now_ms(), busy_before = processors_busy_ms(), free_before = memory.free;
+    processors_refresh(now);
+    memory_refresh(now, processors_busy_ms());
+    load_refresh(now, processors_busy_ms());
+    bool computes =
+        (processors_busy_ms() - busy_before) * 100 > (now - refreshed_ms) * QUIET_PERCENT;
+    bool allocates = MAX(memory.free, free_before) - MIN(memory.free, free_before) > QUIET_KIB;
+    if (computes || allocates) quiet_since_ms = now;
+    refreshed_ms = now;
+}
+
+void size_expect_change(void) {
+    quiet_since_ms = now_ms();
+}
+
+void size_refresh(void) {
+    if (enabled) refresh();
+    size_expect_change();
+}
+
+static void on_sysinfo_call(void *unused) {
+    size_refresh();
+    sysinfo_answer(sysinfo_calls);
+}
+
+static uint64_t pause_ms(void) {
+    uint64_t quiet_ms = refreshed_ms - MIN(quiet_since_ms, refreshed_ms);
+    return MIN(MAX(quiet_ms / QUIET_PER_PAUSE, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
+}
+
+uint64_t size_advance(void) {
+    loop_watch(sysinfo_calls, POLLIN, on_sysinfo_call, NULL);
+    /* With no process, nobody could read the files. */
+    if (!enabled || !cgroups_exist()) return UINT64_MAX;
+    if (now_ms() >= refreshed_ms + pause_ms()) refresh();
+    return pause_ms() < LONGEST_PAUSE_MS ? refreshed_ms + pause_ms() : UINT64_MAX;
+}
