@@ -4,7 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
-SERVER_PACKAGES=(btrfs-progs ca-certificates debian-archive-keyring gpg libseccomp2 mmdebstrap skopeo)
+SERVER_PACKAGES=(btrfs-progs ca-certificates gpg libseccomp2 skopeo)
 
 step() { printf '==> %s\n' "$*" >&2; }
 

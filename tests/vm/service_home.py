@@ -9,7 +9,7 @@ from tests.support.server import Server
 def set_up(server, *options):
     """The machine cannot build the images, which is the step after the service has started."""
     said = server.cli("setup", *options, check=False).stderr
-    assert "mmdebstrap" in said, said
+    assert "gpg" in said, said
     return server.connect()
 
 

@@ -136,7 +136,7 @@ def test_doctor_tells_a_user_the_truth(server):
     grant_local_token(server.home, pwd.getpwnam("alice"))
     checks = {c["name"]: c for c in json.loads(as_alice(server.home, "doctor", "--json").stdout)}
     failed = {name for name, check in checks.items() if not check["ok"]}
-    assert failed == {"mmdebstrap", "skopeo", "images"}, checks
+    assert failed == {"gpg", "skopeo", "images"}, checks
     assert checks["cgroups"]["finding"] == "v2"
     assert checks["kernel"]["finding"] == f"Linux {platform.release()}"
     assert checks["storage"]["finding"].startswith("btrfs")

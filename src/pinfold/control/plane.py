@@ -303,6 +303,7 @@ def _host_options(settings: Settings, found: HostNetwork) -> HostOptions:
         image_cache=settings.images.cache,
         max_image_bytes=settings.limits.image,
         insecure_registries=settings.images.insecure_registries,
+        mirrors=found.mirrors,
         cgroup_parent=settings.engine.cgroup_parent,
         capacity=CapacityOptions(
             settings.capacity.memory, settings.capacity.reserve, settings.capacity.processes

@@ -11,7 +11,7 @@ import logging
 import os
 import resource
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -28,7 +28,7 @@ from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import read_small
-from pinfold.host.network import Network, NetworkOptions, Summary
+from pinfold.host.network import HOST_ALIAS, Network, NetworkOptions, Summary
 from pinfold.host.storage import Storage
 from pinfold.host.storage.drivers import open_storage
 from pinfold.host.threads import in_thread
@@ -36,6 +36,7 @@ from pinfold.host.trees.archive import export_tree, import_tree
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees, trees_are_identical
 from pinfold.host.worker import Worker
+from pinfold.model.egress.policy import Mirror
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError, UnavailableError
 from pinfold.model.machine.engines import EngineName, MicrovmReport
 from pinfold.model.machine.execution import ROOT, Identity, Resources
@@ -65,6 +66,7 @@ class HostOptions:
     image_cache: Path
     max_image_bytes: int
     insecure_registries: Sequence[str]
+    mirrors: Sequence[Mirror]
     cgroup_parent: Path | None
     capacity: CapacityOptions
     network: NetworkOptions
@@ -82,6 +84,11 @@ def isolate_process() -> None:
     os.umask(0o022)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+def _as_seen_from_here(mirror: Mirror) -> Mirror:
+    """Undo the rewriting of a loopback mirror's URL for sandboxes."""
+    return replace(mirror, url=mirror.url.replace(f"//{HOST_ALIAS}", "//localhost", 1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +135,7 @@ class Host:
                 cache=options.image_cache,
                 max_bytes=options.max_image_bytes,
                 insecure_registries=options.insecure_registries,
+                mirrors=[_as_seen_from_here(each) for each in options.mirrors],
             )
             machines = MicrovmEngine(
                 containers, ids, options.microvm, cache=options.image_cache, work=images.work

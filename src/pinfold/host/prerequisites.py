@@ -48,7 +48,7 @@ def require_sandbox_support() -> None:
 
 
 def image_checks() -> Iterator[Check]:
-    for tool, purpose in (("mmdebstrap", "build"), ("skopeo", "pull")):
+    for tool, purpose in (("gpg", "build"), ("skopeo", "pull")):
         if found := find_program(tool):
             yield Check(tool, found)
         else:

@@ -32,7 +32,7 @@ def made(monkeypatch):
     made = []
 
     def tiny(recipe):
-        async def make(scratch, progress):
+        async def make(scratch, mirrors, progress):
             made.append(recipe.name)
             tables = ["passwd", "group", "shadow", "gshadow"] if recipe.name == "debian" else []
             entries = [oci.file(f"etc/{name}", "root\n", mode=0o640) for name in tables]
@@ -78,24 +78,26 @@ async def test_homes_share_one_build(store, open_store, tmp_path, made):
     stores = [store, store, open_store(tmp_path / "other")]
     images = await asyncio.gather(*(each.build("default", print) for each in stores))
     assert images == [images[0]] * 3
-    assert made == ["debian", "node24"]
+    assert made == ["debian", "devtools", "node24"]
 
 
 async def test_a_round_of_rebuilds_makes_each_layer_once(store, tmp_path, made):
     old = await store.build("default", print)
     new = [await store.build(name, print, rebuild=True) for name in BUILTIN_IMAGES]
-    assert made[2:] == ["debian", "node24", "node22"]
+    assert made[3:] == ["debian", "devtools", "node24", "node22"]
     assert old not in new
     assert (store.rootfs(old.digest) / "debian").read_text() == "['debian']"
-    assert len(list(tmp_path.glob("cache/layers/*.zst"))) == 3
+    assert len(list(tmp_path.glob("cache/layers/*.zst"))) == 4
 
 
 async def test_a_changed_recipe_replaces_its_layer(store, tmp_path, made, monkeypatch):
-    await store.build("default", print)
+    old = await store.build("default", print)
+    assert not store.is_outdated("default", old.digest)
     substitute(monkeypatch, lambda recipe: dataclasses.replace(recipe, inputs="changed"))
-    await store.build("default", print)
-    assert made == ["debian", "node24"] * 2
-    assert len(list(tmp_path.glob("cache/layers/*.zst"))) == 2
+    new = await store.build("default", print)
+    assert [store.is_outdated("default", each.digest) for each in (old, new)] == [True, False]
+    assert made == ["debian", "devtools", "node24"] * 2
+    assert len(list(tmp_path.glob("cache/layers/*.zst"))) == 3
 
 
 async def test_a_damaged_layer_is_dropped(store, open_store, tmp_path, root):
@@ -118,7 +120,7 @@ async def test_a_cancelled_build_leaves_no_process_mount_or_file(store, tmp_path
     script = f"cd {SCRATCH}; mkdir m; mount -t tmpfs pinfold-test m; (setsid sleep 99 &); "
     lines = []
 
-    async def hang(scratch, progress):
+    async def hang(scratch, mirrors, progress):
         argv = ["/bin/sh", "-c", script + "echo ready; sleep 99"]
         await run_tool(argv, scratch=scratch, on_line=progress)
 

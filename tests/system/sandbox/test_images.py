@@ -67,6 +67,31 @@ def test_pip_npm_and_the_compiler_work_as_the_user(default):
     assert default.sh(script) == "py\njs\nc\n"
 
 
+def test_the_tools_that_agents_reach_for_work_as_the_user(default):
+    default.write("tools/package.json", b'{"name": "hi-pnpm", "version": "1.0.0", "bin": "hi.js"}')
+    default.write("tools/hi.js", b"#!/usr/bin/env node\nconsole.log('pnpm')")
+    script = """
+        set -e; cd tools
+        pnpm add --global --offline "$PWD" >/dev/null; hi-pnpm; bash -lc hi-pnpm
+        gh config get git_protocol
+        git init -q; git lfs track '*.bin' >/dev/null; echo big >a.bin; git add a.bin
+        git cat-file -p :a.bin | grep -o '^size 4'
+        rsync -a a.bin copy/; tree -i --noreport copy
+        sqlite3 db 'select 6 * 7'
+        tmux new -d 'nano note'
+        until tmux capture-pane -p | grep -o 'GNU nano'; do sleep 0.05; done; tmux kill-server
+        printf 'HTTP/1.0 200 OK\\r\\n\\r\\nserved\\n' | nc -lN 8123 >/dev/null &
+        until lsof -Fc -i :8123 | grep -x cnc; do sleep 0.05; done
+        wget -qO- http://127.0.0.1:8123
+        ping -c 1 localhost | grep -o '1 received'
+        dig denied.test | grep -o 'Got answer'
+    """
+    assert default.sh(script).splitlines() == [
+        *("pnpm", "pnpm", "https", "size 4", "copy", "a.bin", "42", "GNU nano", "cnc", "served"),
+        *("1 received", "Got answer"),
+    ]
+
+
 def test_a_directory_of_the_image_can_be_renamed(default):
     rename = "import os; os.rename('/usr/share/vim', '/opt/vim'); assert os.listdir('/opt/vim')"
     assert default.run("python", "-c", rename, sudo=True).code == 0

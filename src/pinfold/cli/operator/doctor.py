@@ -110,7 +110,7 @@ def _connection() -> Iterator[Check]:
         yield Check("server", f"answers at {client.url}, and takes your token")
         if token.sandbox:  # A token for one sandbox may not list images, and needs none.
             return
-        names = [image.name for image in Images.list(client=client)]
+        images = Images.list(client=client)
         yield from map(_microvm, (e for e in Engines.list(client=client) if e.name == "microvm"))
     except PinfoldError as error:
         fix = "Check PINFOLD_URL, PINFOLD_TOKEN and `pinfold context ls`, or run setup."
@@ -120,7 +120,13 @@ def _connection() -> Iterator[Check]:
             problem += "."
         yield Check("server", problem, fix)
         return
+    names = [image.name for image in images]
     if missing := [name for name in BUILTIN_IMAGES if name not in names]:
         yield Check("images", f"Not built: {', '.join(missing)}.", "Run `pinfold setup`.")
+    elif outdated := [image.name for image in images if image.outdated]:
+        fix = "Run `pinfold setup`. Existing sandboxes keep their image."
+        yield Check(
+            "images", f"From an earlier release: {', '.join(outdated)}.", fix, required=False
+        )
     else:
         yield Check("images", ", ".join(names))

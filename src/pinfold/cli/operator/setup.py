@@ -8,6 +8,7 @@ import signal
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from pinfold.admin.home import prepare_home
@@ -68,6 +69,11 @@ def set_up(
         grants = [*_grant_tokens(home, installer, other, project)]
         client = root_client(home)
         images = _build_images(client, report, rebuild=rebuild_images)
+        if outdated := [each["name"] for each in images if each.get("outdated")]:
+            warnings.append(
+                f"The images {', '.join(outdated)} could not be updated, and stay as they were. "
+                "`pinfold server logs` says why."
+            )
         report("Looking up the package registries")
         found = with_exceptions(found, _registries(client, found))
         _save_network(home, found)
@@ -81,7 +87,8 @@ def set_up(
             warnings += [engine.warning] if engine.warning else []
     for line in (*describe(found), *notes, *(f"Warning: {each}" for each in warnings)):
         print(printable(line))
-    print(f"Pinfold is ready at {server.url}, with the images {', '.join(images)}.")
+    names = ", ".join(each["name"] for each in images)
+    print(f"Pinfold is ready at {server.url}, with the images {names}.")
     if server.public_url:
         print(f"From other machines: pinfold login {server.public_url}")
     if service.is_service(home):
@@ -156,7 +163,9 @@ def _account(user: str | None) -> pwd.struct_passwd:
         raise InvalidRequestError(f"{source}: this machine has no account {name!r}.") from None
 
 
-def _build_images(client: Client, report: Callable[[str], None], *, rebuild: bool) -> list[str]:
+def _build_images(
+    client: Client, report: Callable[[str], None], *, rebuild: bool
+) -> list[dict[str, Any]]:
     call = Call("POST", "/pinfold/v1/images/build", body={"rebuild": rebuild}, timeout=None)
     try:
         images = finish(blocking_api(client).outcome(call, "images", report))
@@ -166,4 +175,4 @@ def _build_images(client: Client, report: Callable[[str], None], *, rebuild: boo
         raise UnavailableError(
             "The server stopped while building images. See `pinfold server logs`."
         ) from None
-    return [each["name"] for each in images]
+    return list(images)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -10,10 +11,17 @@ from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.concurrency import Background
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.machine import Host
-from pinfold.model.errors import InvalidRequestError, NotFoundError
+from pinfold.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    StorageFullError,
+    UnavailableError,
+)
 from pinfold.model.machine.images import BUILTIN_IMAGES, DEFAULT_IMAGE, Image, Progress
 from pinfold.model.records import BaseImage, ImageName, new_id
 from pinfold.model.units import now_ms
+
+log = logging.getLogger(__name__)
 
 _EVERYONE = ""
 _VERCEL_DEFAULT = "vercel/sandbox/universal"
@@ -28,6 +36,7 @@ class NamedImage:
     image: Image
     created_at: int
     builtin: bool
+    outdated: bool
 
 
 @dataclass(slots=True)
@@ -69,12 +78,21 @@ class Images:
         return [self._describe(name) for name in names]
 
     async def build(self, name: str, progress: Progress, *, rebuild: bool) -> NamedImage:
+        """Build a built-in image that is missing or outdated. With `rebuild`, build it anyway."""
         built = self._catalog.read.images.first(project=_EVERYONE, name=name)
-        if built and not rebuild:
-            return self._describe(built)
-        return await self._add(
-            _EVERYONE, name, lambda: self._host.images.build(name, progress, rebuild=rebuild)
-        )
+        kept = self._describe(built) if built and not rebuild else None
+        if kept and not kept.outdated:
+            return kept
+        try:
+            return await self._add(
+                _EVERYONE, name, lambda: self._host.images.build(name, progress, rebuild=rebuild)
+            )
+        except (UnavailableError, StorageFullError) as error:
+            # A machine without a network must still get through `setup`.
+            if not kept:
+                raise
+            log.warning("the image %s stays as it is: %s", name, error.message)
+            return kept
 
     async def pull(
         self,
@@ -161,7 +179,9 @@ class Images:
 
     def _describe(self, name: ImageName) -> NamedImage:
         image = self._host.images.get(name.digest)
-        return NamedImage(name.name, image, name.created_at, name.project == _EVERYONE)
+        builtin = name.project == _EVERYONE
+        outdated = builtin and self._host.images.is_outdated(name.name, name.digest)
+        return NamedImage(name.name, image, name.created_at, builtin, outdated)
 
 
 def find_image(tables: Tables, project: str, name: str | None) -> ImageName:

@@ -1,8 +1,9 @@
 """Runs a tool so that none of its processes or mounts can outlive this program.
 
 The tool gets its own mount, PID and UTS namespaces, and sees `scratch`, if one is given, at
-/var/tmp. SIGTERM, or the parent's death, kills the tool. The launcher exits only after every
-tool process has, so the caller may then remove the files, and a subreaper inherits nothing.
+/var/tmp. With a `root`, it runs in that system instead of the host's. SIGTERM, or the parent's
+death, kills the tool. The launcher exits only after every tool process has, so the caller may then
+remove the files, and a subreaper inherits nothing.
 """
 
 import os
@@ -18,7 +19,7 @@ SCRATCH = "/var/tmp"
 _AWAITED = {signal.SIGTERM, signal.SIGCHLD}
 
 
-def main(parent: str, uid: str, scratch: str, *argv: str) -> NoReturn:
+def main(parent: str, uid: str, scratch: str, root: str, *argv: str) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGTERM)
     if os.getppid() != int(parent):
@@ -29,17 +30,24 @@ def main(parent: str, uid: str, scratch: str, *argv: str) -> NoReturn:
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         if select.select([launcher], [], [], 0)[0]:
             sys.exit(1)
-        _be_init(int(uid), scratch, argv)
+        _be_init(int(uid), scratch, root, argv)
     if signal.sigwait(_AWAITED) == signal.SIGTERM:
         os.kill(init, signal.SIGKILL)
     _exit_like(os.waitpid(init, 0)[1])
 
 
-def _be_init(uid: int, scratch: str, argv: tuple[str, ...]) -> NoReturn:
+def _be_init(uid: int, scratch: str, root: str, argv: tuple[str, ...]) -> NoReturn:
     linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
-    linux.mount("proc", "/proc", "proc", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)
+    if root:
+        # Tools that make mounts of their own need the root to be one.
+        linux.mount(root, root, flags=linux.MS_BIND)
+        for shared in ("/dev", "/sys"):
+            linux.mount(shared, root + shared, flags=linux.MS_BIND | linux.MS_REC)
+    inert = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
+    linux.mount("proc", f"{root}/proc", "proc", inert)
     if scratch:
-        linux.mount(scratch, SCRATCH, flags=linux.MS_BIND)
+        linux.mount(scratch, root + SCRATCH, flags=linux.MS_BIND)
+    os.chroot(root or "/")
     socket.sethostname("localhost")
     if (tool := os.fork()) == 0:
         _become_tool(uid, argv)

@@ -15,6 +15,7 @@ from pinfold.host.images.manifests import Files, read_blueprint
 from pinfold.host.images.registry import Reference, RegistryClient
 from pinfold.host.images.unpack import Unpacker
 from pinfold.host.trees.archive import export_tree, import_tree, restore_tree
+from pinfold.model.egress.policy import Mirror
 from pinfold.model.errors import StorageFullError
 from pinfold.model.machine.images import Image, Progress
 
@@ -35,6 +36,7 @@ class ImageStore:
         cache: Path,
         max_bytes: int,
         insecure_registries: Sequence[str] = (),
+        mirrors: Sequence[Mirror] = (),
     ) -> None:
         self._ids = ids
         self._most = max_bytes
@@ -43,7 +45,7 @@ class ImageStore:
         """The directory for drafts of files kept beside an image. The next start empties it."""
         self._unpacker = Unpacker(ids, max_bytes)
         self._registries = RegistryClient(ids, max_bytes, tuple(insecure_registries))
-        self._builder = Builder(root / "bases", self._images, ids, LayerCache(cache))
+        self._builder = Builder(root / "bases", self._images, ids, LayerCache(cache, mirrors))
 
     async def build(self, name: str, progress: Progress, *, rebuild: bool = False) -> Image:
         """Build a built-in image, from cached layers where there are any.
@@ -52,6 +54,10 @@ class ImageStore:
         """
         async with _naming_a_full_disk():
             return await self._builder.build(name, progress, rebuild=rebuild)
+
+    def is_outdated(self, name: str, digest: str) -> bool:
+        """Say whether `build` would make the built-in image `name` by a different recipe."""
+        return self._builder.is_outdated(name, digest)
 
     async def pull(
         self, reference: str, progress: Progress, *, credentials: tuple[str, str] | None = None

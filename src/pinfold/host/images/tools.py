@@ -17,6 +17,7 @@ from pinfold.host.linux.process import STANDARD_PATH, find_program, spawn
 from pinfold.model.errors import UnavailableError
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_DOWNLOAD_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _KEPT_LINES = 30
 _MAX_LINE_BYTES = 2000
 
@@ -35,6 +36,12 @@ def proxy_settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.lower() in _PROXY_VARIABLES}
 
 
+def download_settings() -> dict[str, str]:
+    """Return the variables that lead a tool of root's to the proxy, the CAs and its settings."""
+    found = {name: os.environ[name] for name in _DOWNLOAD_VARIABLES if name in os.environ}
+    return found | proxy_settings()
+
+
 def python_call(function: Callable[..., Any], *arguments: str) -> list[str]:
     """Return the command that calls a module-level function in a new interpreter."""
     program = (
@@ -49,14 +56,17 @@ async def run_tool(
     *,
     env: Mapping[str, str] | None = None,
     scratch: Path | None = None,
+    root: Path | None = None,
     uid: int = 0,
     on_line: Callable[[str], None] | None = None,
 ) -> None:
     """Run `argv`, which sees `scratch` at `launcher.SCRATCH`. Raises ToolError if it fails.
 
-    However the call ends, the tool's processes and mounts are gone by then.
+    `root` takes the place of the host's files. However the call ends, the tool's processes and
+    mounts are gone by then.
     """
-    command = python_call(launcher.main, str(os.getpid()), str(uid), str(scratch or ""), *argv)
+    places = (str(each or "") for each in (scratch, root))
+    command = python_call(launcher.main, str(os.getpid()), str(uid), *places, *argv)
     environment = {"PATH": STANDARD_PATH, "LANG": "C.UTF-8", **(env or {})}
     last_lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
     read_end, write_end = os.pipe()

@@ -32,6 +32,8 @@ class ImageInfo(Record):
     """Its size in bytes."""
     created_at: datetime
     builtin: bool
+    outdated: bool = False
+    """Whether it is a built-in image of an earlier release, which `pinfold setup` replaces."""
 
 
 @final

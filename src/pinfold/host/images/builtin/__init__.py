@@ -1,1 +1,1 @@
-"""Builds the built-in images, from a Debian layer, a Node layer and an account layer."""
+"""Builds the built-in images, from layers of Debian, gh and pnpm, Node, and an account."""

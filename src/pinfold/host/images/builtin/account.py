@@ -10,6 +10,10 @@ from pinfold.host.images.blueprint import ImageSettings, Layer, digest_of
 from pinfold.host.linux.process import STANDARD_PATH
 
 UID = 1000
+REVISION = 1
+"""The revision of the layer. Raise it with each change to the files that this module lays out."""
+RECIPE_FILE = "etc/pinfold-recipe"
+"""The file that says which recipe made the image. Being in it, it goes along into backups."""
 
 _SUDOERS = """\
 # Commands keep their environment and PATH, and get the home of their new user.
@@ -23,7 +27,7 @@ Defaults !use_pty, !pam_session, !pam_setcred
 """
 _PROFILE = """\
 # /etc/profile has just reset PATH.
-PATH="/vercel/bin:$HOME/.local/bin:{path}"
+PATH="/vercel/bin:$HOME/.local/bin:$HOME/.local/share/pnpm/bin:{path}"
 """
 # u::rwx,g::rwx,o::r-x. The group directories that Vercel's clients make inherit it as their default
 # ACL, which takes the place of each member's umask.
@@ -39,10 +43,12 @@ class DefaultUser:
 
     @property
     def settings(self) -> ImageSettings:
-        path = f"/vercel/bin:{self.home}/.local/bin:{STANDARD_PATH}"
+        # pnpm refuses a global install unless its own directory is on PATH.
+        local = f"{self.home}/.local"
+        path = f"/vercel/bin:{local}/bin:{local}/share/pnpm/bin:{STANDARD_PATH}"
         return ImageSettings(self.user, {"PATH": path, "LANG": "C.UTF-8"}, self.home)
 
-    def write_layer(self, base: Path, target: Path) -> Layer:
+    def write_layer(self, base: Path, target: Path, recipe: str) -> Layer:
         """Write the layer for the Debian tree at `base`. The same tree gives the same bytes."""
         records = {
             "etc/passwd": f"{self.user}:x:{UID}:{UID}::{self.home}:/bin/bash\n",
@@ -69,6 +75,7 @@ class DefaultUser:
                 old = (base / name).stat()
                 text = (base / name).read_text() + record
                 add(name, text, old.st_mode & 0o777, gid=old.st_gid - origin.st_gid)
+            add(RECIPE_FILE, recipe, 0o644)
             add("etc/sudoers.d/pinfold", _SUDOERS.format(user=self.user), 0o440)
             add("etc/profile.d/pinfold.sh", _PROFILE.format(path=STANDARD_PATH), 0o644)
             for directory in dict.fromkeys(["/vercel", self.home]):

@@ -9,9 +9,10 @@ from pathlib import Path
 from pinfold.host.cancellation import uninterrupted
 from pinfold.host.ids import IdRange
 from pinfold.host.images.blueprint import Layer, digest_of, image_digest
-from pinfold.host.images.builtin.account import DefaultUser
+from pinfold.host.images.builtin.account import RECIPE_FILE, REVISION, DefaultUser
 from pinfold.host.images.builtin.cache import LayerCache, LayerRecipe
 from pinfold.host.images.builtin.debian import DEBIAN
+from pinfold.host.images.builtin.devtools import DEVTOOLS
 from pinfold.host.images.builtin.node import node_recipe
 from pinfold.host.images.image_directory import ROOTFS, ImageDirectory, sync_tree
 from pinfold.host.images.tools import ToolError, find_tool, run_tool
@@ -23,10 +24,10 @@ from pinfold.model.units import GIB
 
 _LEGACY = DefaultUser("vercel-sandbox", "/vercel/sandbox")
 IMAGES: dict[str, tuple[Sequence[LayerRecipe], DefaultUser]] = {
-    DEFAULT_IMAGE: ((DEBIAN, node_recipe(24)), DefaultUser("ubuntu", "/vercel")),
-    "node24": ((DEBIAN, node_recipe(24)), _LEGACY),
-    "node22": ((DEBIAN, node_recipe(22)), _LEGACY),
-    "python3.13": ((DEBIAN, node_recipe(24)), _LEGACY),
+    DEFAULT_IMAGE: ((DEBIAN, DEVTOOLS, node_recipe(24)), DefaultUser("ubuntu", "/vercel")),
+    "node24": ((DEBIAN, DEVTOOLS, node_recipe(24)), _LEGACY),
+    "node22": ((DEBIAN, DEVTOOLS, node_recipe(22)), _LEGACY),
+    "python3.13": ((DEBIAN, DEVTOOLS, node_recipe(24)), _LEGACY),
 }
 
 _MAX_BYTES = 16 * GIB
@@ -60,6 +61,13 @@ class Builder:
             finally:
                 await uninterrupted(self._drop_unused_bases())
 
+    def is_outdated(self, name: str, digest: str) -> bool:
+        """Say whether a built-in image was made by another recipe than this release's."""
+        try:
+            return (self._images.rootfs(digest) / RECIPE_FILE).read_text() != _recipe_of(name)
+        except FileNotFoundError:
+            return True
+
     async def tidy(self) -> None:
         """Remove the bases that no image uses, unless a build is running, which will do so."""
         if not self._building.locked():
@@ -72,7 +80,7 @@ class Builder:
             layers = [await self._layer(each, name, progress, rebuild) for each in recipes]
             base = await self._base(layers, progress)
         async with self._images.scratch() as stage, self._images.scratch() as extra:
-            top = account.write_layer(base, extra / "account.tar")
+            top = account.write_layer(base, extra / "account.tar", _recipe_of(name))
             diff_ids = [layer.diff_id for layer in (*layers, top)]
             if (digest := image_digest(diff_ids, account.settings)) in self._images:
                 return self._images.get(digest)
@@ -125,6 +133,11 @@ class Builder:
 
     def _place(self, diff_ids: Sequence[str]) -> Path:
         return self._bases / digest_of(" ".join(diff_ids).encode()).removeprefix("sha256:")
+
+
+def _recipe_of(name: str) -> str:
+    recipes, _ = IMAGES[name]
+    return "".join(f"{each.name} {each.key}\n" for each in recipes) + f"account {REVISION}\n"
 
 
 async def _link_tree(source: Path, target: Path) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from pinfold.host.images.jobs.streams import Hashed, copy
 from pinfold.host.images.scratch import scratch_directory
 from pinfold.host.threads import in_thread
 from pinfold.host.trees.remove import remove_tree
+from pinfold.model.egress.policy import Mirror
 from pinfold.model.errors import UnavailableError
 from pinfold.model.io.durable import locked
 from pinfold.model.machine.images import Progress
@@ -31,7 +32,7 @@ class LayerRecipe:
     name: str
     inputs: object
     """The cache key, as JSON. It must change with the recipe, but not with newer packages."""
-    make: Callable[[Path, Progress], Awaitable[Path]]
+    make: Callable[[Path, Sequence[Mirror], Progress], Awaitable[Path]]
     """The function that builds the layer: it writes a tar in the empty directory it is given."""
 
     @property
@@ -43,8 +44,9 @@ class LayerRecipe:
 class LayerCache:
     """Keeps the newest layer of each name, in a file called NAME.KEY.DIFF_ID.tar.zst."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, mirrors: Sequence[Mirror]) -> None:
         self._layers = directory / "layers"
+        self._mirrors = mirrors
 
     def locked(self, progress: Progress) -> contextlib.AbstractAsyncContextManager[None]:
         """Lock the cache. Hold the lock while calling `find` or `make`, and reading a layer."""
@@ -58,7 +60,7 @@ class LayerCache:
     async def make(self, recipe: LayerRecipe, progress: Progress) -> Layer:
         """Build the layer. It replaces the cached one only if that succeeds."""
         async with scratch_directory(self._layers / "work") as scratch:
-            tar = await recipe.make(scratch, progress)
+            tar = await recipe.make(scratch, self._mirrors, progress)
             progress(f"Caching the {recipe.name} layer")
             packed = scratch / f"layer{_SUFFIX}"
             diff_id = await in_thread(_compress, tar, packed)

@@ -16,7 +16,7 @@ REVISION = 1
 """The revision of the layer. Raise it with each change to the files that this module lays out."""
 
 _PREFIX = "opt/conda-forge"
-_LOCAL = "usr/local"
+LOCAL = "usr/local"
 _PROGRAMS = ("node", "uv", "uvx")
 """The programs to link onto PATH. The whole prefix is not, as its openssl would hide Debian's."""
 _UNUSED = ("conda-meta", "share/doc", "share/man", "man")
@@ -26,14 +26,19 @@ _IMAGE_GLIBC = "2.41"
 def write_layer(target: str, *specs: str) -> None:
     scratch = Path(target).parent
     root = scratch / "root"
+    install(specs, root / _PREFIX, scratch / "downloads")
+    _expose(root / _PREFIX, root / LOCAL)
+    with tarfile.open(target, "w") as tar:
+        tar.add(root / _PREFIX, _PREFIX, filter=normalize)
+        tar.add(root / LOCAL, LOCAL, filter=normalize)
+
+
+def install(specs: Sequence[str], prefix: Path, downloads: Path) -> None:
+    """Install packages under `prefix`, or end the process with the reason."""
     try:
-        asyncio.run(_install(specs, root / _PREFIX, scratch / "downloads"))
+        asyncio.run(_install(specs, prefix, downloads))
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {error}")
-    _expose(root / _PREFIX, root / _LOCAL)
-    with tarfile.open(target, "w") as tar:
-        tar.add(root / _PREFIX, _PREFIX, filter=_normalize)
-        tar.add(root / _LOCAL, _LOCAL, filter=_normalize)
 
 
 async def _install(specs: Sequence[str], prefix: Path, downloads: Path) -> None:
@@ -72,13 +77,14 @@ def _expose(prefix: Path, local: Path) -> None:
             link.rename(local / "bin" / link.name)
     (prefix / "lib/node_modules").rename(local / "lib/node_modules")
     (prefix / "etc").mkdir(exist_ok=True)
-    (prefix / "etc/npmrc").write_text(f"prefix=/{_LOCAL}\n")
+    (prefix / "etc/npmrc").write_text(f"prefix=/{LOCAL}\n")
 
 
-def _normalize(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+def normalize(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """Give an entry the owner and mode that it has in the image, or leave it out."""
     if os.path.relpath(entry.name, _PREFIX) in _UNUSED:
         return None
-    entry.uid = entry.gid = UID if entry.name.startswith(_LOCAL) else 0
+    entry.uid = entry.gid = UID if entry.name.startswith(LOCAL) else 0
     entry.uname = entry.gname = ""
     entry.mode &= 0o755
     entry.mtime = int(entry.mtime)

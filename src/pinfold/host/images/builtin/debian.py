@@ -1,4 +1,4 @@
-"""Makes the Debian layer, with mmdebstrap."""
+"""Makes the Debian layer, with an mmdebstrap that does not come from the host."""
 
 import asyncio
 import re
@@ -7,18 +7,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pinfold.host.images.builtin.account import UID
+from pinfold.host.images.builtin.bootstrap_root import ARCHIVES, KEYS, MIRROR, SUITE, write_root
 from pinfold.host.images.builtin.cache import LayerRecipe
 from pinfold.host.images.launcher import SCRATCH
-from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_tool
+from pinfold.host.images.scratch import scratch_directory
+from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, python_call, run_tool
+from pinfold.host.linux.process import find_program
+from pinfold.model.egress.policy import Mirror
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.images import Progress
 
-SUITE = "trixie"
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _PACKAGES = """
-    acl bsdextrautils build-essential bzip2 ca-certificates curl file git iproute2 jq less login
-    netbase openssh-client passwd pkgconf procps python-is-python3 python3 python3-dev
-    python3-venv ripgrep sudo tzdata unzip util-linux vim xz-utils zip zstd
+    acl bind9-dnsutils bsdextrautils build-essential bzip2 ca-certificates curl file git git-lfs
+    iproute2 iputils-ping jq less login lsof nano netbase netcat-openbsd openssh-client
+    p11-kit-modules passwd pkgconf procps python-is-python3 python3 python3-dev python3-venv ripgrep
+    rsync sqlite3 sudo tmux tree tzdata unzip util-linux vim wget xz-utils zip zstd
 """
 # These stay in the image's dpkg settings, so they also hold for what a sandbox installs.
 _DPKG_OPTIONS = (
@@ -42,6 +45,10 @@ echo 'debconf debconf/frontend select Noninteractive' | chroot . debconf-set-sel
 wheel=$(echo usr/share/python-wheels/pip-*.whl)
 chroot . python3 "/$wheel/pip" --isolated install --no-index --no-cache-dir "/$wheel"
 rm -f usr/local/lib/python3*/dist-packages/pip-*/direct_url.json
+# NSS, and so Chromium and Firefox, reads the system's CAs instead of a list of its own.
+lib=$(dirname usr/lib/*/pkcs11)
+chroot . dpkg-divert --local --no-rename --add "/$lib/libnssckbi.so"
+ln -s pkcs11/p11-kit-trust.so "$lib/libnssckbi.so"
 # The default user owns /usr/local, where pip, uv and npm install without root.
 chown -hR {UID}:{UID} usr/local
 """
@@ -53,6 +60,12 @@ _OPTIONS = (
     *(f"--dpkgopt={option}" for option in _DPKG_OPTIONS),
     f"--customize-hook={_CUSTOMIZE}",
 )
+_MMDEBSTRAP = (
+    "/usr/bin/mmdebstrap",
+    "--mode=root",
+    "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg",
+    f'--setup-hook=mkdir -p "$1/{ARCHIVES}" && mv /{ARCHIVES}/*.deb "$1/{ARCHIVES}"',
+)
 _STEPS = {
     "I: running apt-get update": "Reading Debian's package lists",
     "I: downloading packages": "Downloading Debian's base system",
@@ -62,7 +75,7 @@ _STEPS = {
 }
 
 
-async def _make(scratch: Path, progress: Progress) -> Path:
+async def _make(scratch: Path, _: Sequence[Mirror], progress: Progress) -> Path:
     await bootstrap([*_OPTIONS, SUITE, f"{SCRATCH}/debian.tar"], scratch, _STEPS, progress)
     return scratch / "debian.tar"
 
@@ -76,12 +89,7 @@ async def bootstrap(
     env: Mapping[str, str] | None = None,
 ) -> None:
     """Run mmdebstrap. `steps` maps the start of a line of its output to the progress to report."""
-    mmdebstrap = find_tool("mmdebstrap", package="mmdebstrap")
-    if not _KEYRING.exists():
-        raise UnavailableError(
-            "Debian's signing keys are not installed. "
-            "Run: sudo apt-get install debian-archive-keyring"
-        )
+    gpg = find_tool("gpg", package="gpg")
 
     def report(line: str) -> None:
         for start, step in steps.items():
@@ -91,10 +99,15 @@ async def bootstrap(
     # apt downloads as its own user, who must be able to pass through.
     scratch.chmod(0o755)
     proxies = await asyncio.to_thread(_apt_proxies) | proxy_settings()
-    variables = {**proxies, **(env or {}), "TMPDIR": SCRATCH}
-    argv = [mmdebstrap, "--mode=root", f"--keyring={_KEYRING}", *arguments]
+    # The callers sync the result once, which costs far less than dpkg's sync of each file.
+    variables = {**proxies, **(env or {}), "TMPDIR": SCRATCH, "DPKG_FORCE": "unsafe-io"}
     try:
-        await run_tool(argv, env=variables, scratch=scratch, on_line=report)
+        async with scratch_directory(scratch) as root:
+            progress("Fetching Debian's own tools, to build with")
+            root.chmod(0o755)
+            await run_tool(python_call(write_root, str(root), gpg, MIRROR, str(KEYS)), env=proxies)
+            argv = [*_MMDEBSTRAP, *arguments]
+            await run_tool(argv, env=variables, scratch=scratch, root=root, on_line=report)
     except ToolError as error:
         raise _explain(str(error)) from None
 
@@ -102,8 +115,10 @@ async def bootstrap(
 def _apt_proxies() -> dict[str, str]:
     """Return the host's apt proxies as variables. As apt options they would stay in the image."""
     proxies = {}
+    if not (apt_config := find_program("apt-config")):
+        return {}
     for scheme in ("http", "https"):
-        argv = ["apt-config", "dump", "--format=%f %v%n", f"Acquire::{scheme}::Proxy"]
+        argv = [apt_config, "dump", "--format=%f %v%n", f"Acquire::{scheme}::Proxy"]
         dump = subprocess.run(argv, capture_output=True, text=True, check=False).stdout
         if found := re.search(r"(?im)^Acquire::\w+::Proxy (\S+://\S+)$", dump):
             proxies[f"{scheme}_proxy"] = found[1]
@@ -111,16 +126,10 @@ def _apt_proxies() -> dict[str, str]:
 
 
 def _explain(output: str) -> UnavailableError:
-    if re.search("NO_PUBKEY|Missing key", output):
-        return UnavailableError(
-            f"The keys in {_KEYRING} are too old to verify Debian 13. Download the package "
-            "debian-archive-keyring 2025.1 or later from Debian or from a newer Ubuntu release, "
-            "install it with dpkg -i, then try again."
-        )
     output = re.sub(r"://[^/\s]*@", "://", output)
     return UnavailableError(
-        "mmdebstrap could not build Debian 13. Check the free disk space, and that this machine "
-        f"reaches Debian's mirror (set http_proxy if it needs one). It said:\n{output}"
+        "Could not build Debian 13. Check the free disk space, and that this machine "
+        f"reaches Debian's mirror (set http_proxy if it needs one). The cause:\n{output}"
     )
 
 

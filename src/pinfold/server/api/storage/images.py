@@ -31,6 +31,7 @@ class Image(Shape[NamedImage]):
     size_bytes: int = read(lambda named: named.image.size_bytes)
     created_at: int
     builtin: bool
+    outdated: bool
 
 
 OneImage, Images = Answer("OneImage", image=Image), Answer("Images", images=list[Image])
@@ -59,7 +60,7 @@ async def list_images(call: Call) -> Response:
 
 @routes.add("POST", IMAGES + "/build", acts(Scope.OPERATOR, "image.build"), streams=NDJSON)
 async def build_images(call: Call, body: BuildBody | None = None) -> Response:
-    """Build the built-in images that are missing. It streams as a pull does."""
+    """Build the built-in images that are missing or outdated. It streams as a pull does."""
     rebuild, images = bool(body and body.rebuild), call.plane.images
 
     async def build(progress: Progress) -> Json:
