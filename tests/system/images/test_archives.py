@@ -57,6 +57,64 @@ async def test_an_index_yields_the_image_for_this_machine(store):
     assert (store.rootfs(image.digest) / "native").exists()
 
 
+def _artifact(layout, config_kind, config, layer_kind, **fields):
+    manifest = {
+        "schemaVersion": 2,
+        "config": {**layout.blob("", config), "mediaType": config_kind},
+        "layers": [{**layout.blob("", {"about": "an image"}), "mediaType": layer_kind}],
+    }
+    return layout.blob("manifest.v1+json", manifest | fields)
+
+
+def _referrers(layout, image):
+    """What containerd, BuildKit, cosign and ORAS put beside an image."""
+    usual, unknown = "application/vnd.oci.image.config.v1+json", {"os": "unknown"}
+    attestation = _artifact(layout, usual, unknown, "application/vnd.in-toto+json")
+    signature = _artifact(layout, usual, {}, "application/vnd.dev.cosign.simplesigning.v1+json")
+    attached = _artifact(
+        layout,
+        "application/vnd.oci.empty.v1+json",
+        {},
+        "application/vnd.oci.image.layer.v1.tar",
+        artifactType="application/spdx+json",
+        subject=image,
+    )
+    subject = {"annotations": {"io.containerd.manifest.subject": image["digest"]}}
+    return {
+        "containerd": attestation | subject,
+        "absent": {"digest": oci.digest_of(b"not exported")} | subject,
+        "buildkit": attestation | {"platform": unknown | {"architecture": "unknown"}},
+        "unmarked": attestation,
+        "cosign": signature,
+        "oras": attached,
+        "index of referrers": layout.index(attached, signature),
+        "empty index": layout.index(),
+        "the image's own index": layout.index(signature, image),
+    }
+
+
+async def test_referrers_beside_an_image_are_left_out(store):
+    layout = oci.Layout()
+    image = layout.image(LAYERS)
+    referrers = _referrers(layout, image).values()
+    image["platform"]["variant"] = "v3"
+    expected = await store.import_archive(oci.chunks(oci_archive(*LAYERS)))
+    for entries in ([*referrers, image], [layout.index(*referrers, image), *referrers]):
+        assert await store.import_archive(oci.chunks(layout.archive(*entries))) == expected
+
+
+def _only_referrers():
+    layout = oci.Layout()
+    referrers = _referrers(layout, layout.image(LAYERS))
+    del referrers["the image's own index"]
+    return layout.archive(*referrers.values())
+
+
+def _many_manifests():
+    layout = oci.Layout()
+    return layout.archive(*(_artifact(layout, "text/plain", [n], "") for n in range(33)))
+
+
 def _two_images():
     layout = oci.Layout()
     return layout.archive(layout.image(LAYERS[:1]), layout.image(LAYERS[:2]))
@@ -83,6 +141,8 @@ BAD_ARCHIVES = {
         "in place of a sha256 digest",
     ),
     "two images": (_two_images(), "several images"),
+    "only referrers": (_only_referrers(), "only artifacts"),
+    "many manifests": (_many_manifests(), "over 32 manifests"),
     "nested indexes": (_nested_indexes(), "nest over"),
     "foreign index": (oci_archive(*LAYERS, architecture="s390x"), "for 'linux/s390x'"),
     "foreign config": (oci.docker_archive(*LAYERS, architecture="s390x"), "for 'linux/s390x'"),

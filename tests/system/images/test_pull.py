@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import itertools
 import json
 import random
 import socket
@@ -18,7 +19,8 @@ from pinfold.model.errors import (
     UnavailableError,
 )
 from pinfold.model.units import MIB
-from tests.support import oci
+from tests.support import flaky_registry, oci
+from tests.support.flaky_registry import flaky, status
 from tests.system.images.support import IDS, cancel_insistently, descendants, leftovers, until
 
 pytestmark = pytest.mark.anyio
@@ -84,6 +86,65 @@ async def test_an_unreachable_registry_is_named(store):
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(InvalidRequestError, match="connection refused"):
             await store.pull(f"127.0.0.1:{closed.getsockname()[1]}/x509:denied", print)
+
+
+@pytest.fixture(scope="module")
+def blob(public):
+    """The digest of a layer of the image `shaky:1`."""
+    public.push(oci.oci_archive(*LAYERS, compression=""), "shaky:1")
+    return oci.digest_of(LAYERS[1])
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)
+
+
+@pytest.mark.parametrize("target", ["/manifests/1", "blob"])
+async def test_a_pull_outlasts_a_registrys_passing_faults(
+    store, public, blob, short_pauses, target
+):
+    faults = [status(503), status(500), status(408), flaky_registry.reset, flaky_registry.hang_up]
+    faults += [flaky_registry.cut, flaky_registry.cut_without_a_length]
+    # Enough to use up skopeo's own tries.
+    faults += [status(429, Retry_After=0)] * 5
+    lines = []
+    with flaky(public, blob if target == "blob" else target, faults) as front:
+        image = await store.pull(f"{front.address}/shaky:1", lines.append)
+    assert not list(front.faults)
+    assert (store.rootfs(image.digest) / "b").read_text() == "2"
+    retries = [line for line in lines if line.startswith("Trying again in ")]
+    assert "503" in retries[0]
+    assert float(retries[-1].split()[3]) > float(retries[0].split()[3])
+    assert "<html>" not in "".join(lines)
+
+
+async def test_a_pull_waits_as_long_as_a_rate_limit_asks(store, public, blob, short_pauses):
+    with flaky(public, blob, [status(429, Retry_After=1)]) as front:
+        await store.pull(f"{front.address}/shaky:1", print)
+    first, second = (when for path, when in front.requests if path.endswith(blob))
+    assert second - first >= 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "complaint"),
+    [
+        (status(503), UnavailableError, r"503.*The registry is failing\. Try again later"),
+        (status(429, Retry_After=0), UnavailableError, "limits how much"),
+        (flaky_registry.cut, UnavailableError, "keeps breaking"),
+        (status(404), NotFoundError, "lacks a part"),
+    ],
+)
+async def test_a_lasting_fault_is_named(
+    store, public, blob, root, monkeypatch, fault, kind, complaint
+):
+    monkeypatch.setattr(client, "_PATIENCE_SECONDS", 0)
+    with (
+        flaky(public, blob, itertools.repeat(fault)) as front,
+        pytest.raises(kind, match=complaint),
+    ):
+        await store.pull(f"{front.address}/shaky:1", print)
+    assert leftovers(root) == []
 
 
 async def test_only_the_given_credentials_are_used(store, private, tmp_path, monkeypatch):

@@ -11,4 +11,6 @@ MAX_ARCHIVE_ENTRIES = 4096
 MAX_DOCUMENT_BYTES = 4 * MIB
 """The limit on the size of an index, a manifest or a configuration."""
 MAX_INDEX_DEPTH = 4
+MAX_MANIFESTS = 32
+"""The limit on the indexes and manifests that are read to find the image."""
 MAX_ENV_BYTES = 128 * KIB

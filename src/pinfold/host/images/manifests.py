@@ -1,20 +1,23 @@
 """Finds this machine's image in an OCI layout or a Docker archive, and checks its documents."""
 
+import itertools
 import json
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pinfold.host.ids import IdRange
 from pinfold.host.images.blueprint import PLATFORM, Blueprint, ImageSettings, Layer, digest_of
+from pinfold.host.images.jobs.streams import Allowance
 from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.images.limits import (
     MAX_DOCUMENT_BYTES,
     MAX_ENV_BYTES,
     MAX_INDEX_DEPTH,
     MAX_LAYERS,
+    MAX_MANIFESTS,
 )
 from pinfold.host.linux.process import STANDARD_PATH
 from pinfold.model.errors import InvalidRequestError, TooLargeError
@@ -25,6 +28,13 @@ Files = Mapping[str, Path]
 
 _NAMED_BY_DIGEST = re.compile(r"blobs/sha256/([0-9a-f]{64})|([0-9a-f]{64})\.json")
 _BASELINE_VARIANTS = ("", "v1", "v8")
+_REFERRER_MARKS = {"io.containerd.manifest.subject", "vnd.docker.reference.type"}
+_CONFIG_TYPES = (
+    "",
+    "application/octet-stream",
+    "application/vnd.docker.container.image.v1+json",
+    "application/vnd.oci.image.config.v1+json",
+)
 _Value = TypeVar("_Value")
 
 
@@ -41,26 +51,70 @@ def read_blueprint(files: Files) -> Blueprint:
 
 
 def _from_oci_index(files: Files, index: object) -> Blueprint:
-    names = _for_this_machine(index)
-    if len(names) > 1:
+    documents = Allowance(
+        MAX_MANIFESTS,
+        f"The archive lists over {MAX_MANIFESTS} manifests. Save one image to each archive.",
+    )
+    images = dict(_images_in(files, index, documents, MAX_INDEX_DEPTH))
+    if len(images) > 1:
         raise _several_images()
-    for _ in range(MAX_INDEX_DEPTH):
-        document = _load(files, names[0])
-        if not _member(document, "manifests", list):
-            layers = [_blob_name(each) for each in _member(document, "layers", list)]
-            return _assemble(files, _blob_name(_member(document, "config", dict)), layers)
-        names = _for_this_machine(document)
-    raise TooLargeError(f"The image's indexes nest over {MAX_INDEX_DEPTH} deep. Flatten them.")
+    if not images:
+        raise InvalidRequestError(
+            "This holds no image, but only artifacts such as signatures or attestations. "
+            "Use the image that they belong to."
+        )
+    (manifest,) = images.values()
+    layers = [_blob_name(each) for each in _member(manifest, "layers", list)]
+    return _assemble(files, _blob_name(_member(manifest, "config", dict)), layers)
+
+
+def _images_in(
+    files: Files, index: object, documents: Allowance, depth: int
+) -> Iterator[tuple[str, object]]:
+    """Yield the name and manifest of each image for this machine. An inner index offers one."""
+    if not depth:
+        raise TooLargeError(f"The image's indexes nest over {MAX_INDEX_DEPTH} deep. Flatten them.")
+    for name in _for_this_machine(index):
+        documents.spend(1)
+        document = _load(files, name)
+        if isinstance(document, dict) and "manifests" in document:
+            yield from itertools.islice(_images_in(files, document, documents, depth - 1), 1)
+        elif not _is_artifact(document):
+            yield name, document
 
 
 def _for_this_machine(index: object) -> list[str]:
     """List the blobs of an index that may run here. Those for newer CPUs are a last resort."""
-    offers = [(_member(each, "platform", dict), each) for each in _member(index, "manifests", list)]
+    listed = (each for each in _member(index, "manifests", list) if not _is_referrer(each))
+    offers = [(_member(each, "platform", dict), each) for each in listed]
     usable = [(on, each) for on, each in offers if not on or _platform_of(on) == PLATFORM]
-    if not usable:
+    if offers and not usable:
         raise _wrong_platform(", ".join(sorted({_platform_of(on) for on, _ in offers})))
-    baseline = [(on, each) for on, each in usable if on.get("variant", "") in _BASELINE_VARIANTS]
-    return list(dict.fromkeys(_blob_name(each) for _, each in baseline or usable))
+    # An entry without a platform may be an artifact, so it must not push out an image.
+    has_baseline = any(on and _is_baseline(on) for on, _ in usable)
+    chosen = (each for on, each in usable if _is_baseline(on) or not has_baseline)
+    return list(dict.fromkeys(map(_blob_name, chosen)))
+
+
+def _is_baseline(platform: Mapping[str, object]) -> bool:
+    return platform.get("variant", "") in _BASELINE_VARIANTS
+
+
+def _is_referrer(descriptor: object) -> bool:
+    """Say whether an index marks an entry as being about an image. Its blob may be absent."""
+    marks = _member(descriptor, "annotations", dict).keys() & _REFERRER_MARKS
+    return bool(marks) or _member(descriptor, "platform", dict).get("os") == "unknown"
+
+
+def _is_artifact(manifest: object) -> bool:
+    """Say whether a manifest holds something else than files to run, such as a signature."""
+    config = _member(_member(manifest, "config", dict), "mediaType", str)
+    layers = (_member(each, "mediaType", str) for each in _member(manifest, "layers", list))
+    return (
+        _member(manifest, "artifactType", str) not in _CONFIG_TYPES
+        or config not in _CONFIG_TYPES
+        or any(kind and ".image." not in kind and "tar" not in kind for kind in layers)
+    )
 
 
 def _from_docker_manifest(files: Files, images: object) -> Blueprint:

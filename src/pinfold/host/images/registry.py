@@ -10,22 +10,19 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.cancellation import uninterrupted
 from pinfold.host.ids import IdRange
-from pinfold.host.images.blueprint import PLATFORM
 from pinfold.host.images.jobs.streams import size_complaint
 from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.images.launcher import SCRATCH
+from pinfold.host.images.pull_failures import read_failure
 from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_tool
 from pinfold.model.errors import (
     InvalidRequestError,
-    NotFoundError,
-    PinfoldError,
-    StorageFullError,
     TooLargeError,
     UnavailableError,
 )
@@ -41,33 +38,13 @@ _IMAGE = re.compile(
     r"(?P<tag>:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127})?"
     r"(?P<digest>@sha256:[0-9a-f]{64})?"
 )
+_BLOBS = "layout/blobs"
 _POLL_SECONDS = 0.2
 _REPORT_SECONDS = 3
 _STALL_SECONDS = 120
-_FAILURES: list[tuple[str, type[PinfoldError], str]] = [
-    ("no space left", StorageFullError, "Free some space, then try again."),
-    ("no image found in", InvalidRequestError, f"Use an image built for {PLATFORM}."),
-    (
-        "unauthorized|authentication required|denied|invalid username",
-        NotFoundError,
-        "Check the name; if the image is private, give a username and password that may read it.",
-    ),
-    (
-        r"manifest unknown|name unknown|not found|(status|code):? 404",
-        NotFoundError,
-        "Check the name and the tag.",
-    ),
-    (
-        "x509|HTTP response to HTTPS",
-        InvalidRequestError,
-        "Have the operator trust the registry's certificate, or list it as an insecure registry.",
-    ),
-    (
-        r"toomanyrequests|too many requests|(status|code):? 5\d\d|timeout|reset by peer",
-        UnavailableError,
-        "Try again later.",
-    ),
-]
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 16.0
+_PATIENCE_SECONDS = 60.0
+"""How long a registry may keep failing, without sending one more whole blob."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,20 +114,50 @@ class RegistryClient:
             f"docker://{reference}",
             f"oci:{SCRATCH}/layout:image",
         ]
-        skopeo = asyncio.create_task(run_tool(argv, env=env, scratch=directory, uid=uid))
-        try:
-            await self._watch(skopeo, directory, progress)
-        except ToolError as error:
-            raise _explain(reference, str(error)) from None
-        finally:
-            skopeo.cancel()
-            await uninterrupted(asyncio.gather(skopeo, return_exceptions=True))
+        await self._retry(
+            reference,
+            lambda: run_tool(argv, env=env, scratch=directory, uid=uid),
+            directory,
+            progress,
+        )
         layout = directory / "layout"
         return {
             str(path.relative_to(layout)): path
             for path in _regular_files(directory)
             if path.is_relative_to(layout)
         }
+
+    async def _retry(
+        self,
+        reference: Reference,
+        run: Callable[[], Coroutine[None, None, None]],
+        directory: Path,
+        progress: Progress,
+    ) -> None:
+        """Run skopeo until it succeeds, or fails for good. Each run keeps the finished blobs.
+
+        skopeo itself waits as long as the Retry-After of a 429 asks. Its own `--retry-times` is no
+        help with the rest: many versions take a 503 or a cut body for final.
+        """
+        whole, deadline, pause = 0, None, _FIRST_PAUSE_SECONDS
+        while True:
+            skopeo = asyncio.create_task(run())
+            try:
+                return await self._watch(skopeo, directory, progress)
+            except ToolError as error:
+                output = str(error)
+            finally:
+                skopeo.cancel()
+                await uninterrupted(asyncio.gather(skopeo, return_exceptions=True))
+            before, whole = whole, len(await asyncio.to_thread(_regular_files, directory / _BLOBS))
+            failure = read_failure(str(reference), output, has_answered=bool(deadline or whole))
+            if deadline is None or whole > before:
+                deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
+            if not failure.may_pass or time.monotonic() + pause > deadline:
+                raise failure.kind(f"Cannot pull {reference}: {failure.cause}. {failure.advice}")
+            progress(f"Trying again in {pause:g} s, after: {failure.cause}")
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     async def _watch(self, skopeo: asyncio.Task[None], directory: Path, progress: Progress) -> None:
         """Wait for skopeo, and raise if the download is too large or stalls: skopeo never does."""
@@ -212,20 +219,3 @@ def _regular_files(directory: Path) -> dict[Path, int]:
                 if stat.S_ISREG((status := path.lstat()).st_mode):
                     sizes[path] = status.st_size
     return sizes
-
-
-def _explain(reference: Reference, output: str) -> PinfoldError:
-    cause = output.splitlines()[-1]
-    if logged := re.search('msg="(.*)"', cause):
-        cause = logged[1].replace('\\"', '"')
-    cause = cause.removeprefix(f"initializing source docker://{reference}: ")
-    # The server's network may hold services that are not registries: do not relay their pages.
-    cause = re.split(r"response body|unexpected HTTP response|: invalid character", cause)[0][:500]
-    # An image's name may hold any word, so only the other words are clues.
-    clues = " ".join(word for word in output.split() if "/" not in word)
-    for pattern, kind, fix in _FAILURES:
-        if re.search(pattern, clues, re.IGNORECASE):
-            return kind(f"Cannot pull {reference}: {cause}. {fix}")
-    return InvalidRequestError(
-        f"Cannot pull {reference}: {cause}. Check the name, and that the server reaches it."
-    )
