@@ -13,11 +13,13 @@
 
 /* The pause between refreshes is this share of the time for which the sandbox has been quiet. */
 #define QUIET_PER_PAUSE 50
-#define SHORTEST_PAUSE_MS 10
+#define SHORTEST_PAUSE_MS 20
 #define LONGEST_PAUSE_MS 200
 /* A sandbox is quiet while it uses less of a processor, and its memory moves by less. */
 #define QUIET_PERCENT 10
 #define QUIET_KIB 1024
+/* Processor time may come in whole ticks, and the refreshes themselves add up to one. */
+#define TICK_MS 10
 
 static bool enabled;
 static int sysinfo_calls = -1;
@@ -35,8 +37,8 @@ static void refresh(void) {
     processors_refresh(now);
     memory_refresh(now, processors_busy_ms());
     load_refresh(now, processors_busy_ms());
-    bool computes =
-        (processors_busy_ms() - busy_before) * 100 > (now - refreshed_ms) * QUIET_PERCENT;
+    uint64_t quiet_use_ms = TICK_MS + (now - refreshed_ms) * QUIET_PERCENT / 100;
+    bool computes = processors_busy_ms() - busy_before > quiet_use_ms;
     bool allocates = MAX(memory.free, free_before) - MIN(memory.free, free_before) > QUIET_KIB;
     if (computes || allocates) quiet_since_ms = now;
     refreshed_ms = now;
