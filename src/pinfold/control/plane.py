@@ -236,6 +236,7 @@ class ControlPlane:
         background.repeat(history.trim_output, 1)
         background.repeat(self.limits.update, 1, at_once=True)
         background.repeat(sizes.measure_due, INTERVAL_S)
+        background.repeat(host.balance_processors, 1)
         background.repeat(functools.partial(keep_short, home / "logs" / "stderr.log"), 1)
         background.start(history.sweep())
         background.start(self.audit.write_regularly())

@@ -229,6 +229,9 @@ class Host:
         instance.kill()
         return await self.network.detach(name)
 
+    async def balance_processors(self) -> None:
+        await self._containers.affinities.balance()
+
     @staticmethod
     def has_idle_cpu() -> bool:
         """Say whether a processor would be idle right now if the caller slept."""

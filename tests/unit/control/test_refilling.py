@@ -17,6 +17,7 @@ from pinfold.control.sessions.pool import Pool
 from pinfold.control.sessions.unbound import Recipe
 from pinfold.control.settings import Settings
 from pinfold.control.storage.reclaim import MAX_BACKLOG, Reclaimer
+from pinfold.host.engines.container.affinity import Affinities
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.linux.process import spawn
 from pinfold.model.errors import UnavailableError
@@ -195,7 +196,7 @@ async def test_it_closes_just_after_a_create(machine, turns):
 
 async def test_an_unbound_session_that_dies_as_it_is_taken_is_not_bound_by_its_pid(tmp_path):
     cgroup = SimpleNamespace(limit=lambda resources: None)
-    container = Container(tmp_path / "socket", cgroup, None, Counter({0: 0}), None)
+    container = Container(tmp_path / "socket", cgroup, None, Affinities(), None)
     async with spawn(["true"], [], {}) as container._init:
         pass
     with pytest.raises(UnavailableError, match="first process is gone"):

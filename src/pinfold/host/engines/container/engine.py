@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import os
-from collections import Counter
 from pathlib import Path
 
 from pinfold.host.cgroups.envelope import Envelope
 from pinfold.host.cgroups.tree import CgroupTree, SessionCgroup
 from pinfold.host.engines.container import staging
+from pinfold.host.engines.container.affinity import Affinities
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.container.launcher import launch
 from pinfold.host.engines.contract import Instance
@@ -33,9 +33,9 @@ class ContainerEngine:
         self._cgroups = cgroups
         self._envelope = envelope
         self._worker = worker
-        self._cpu_users = Counter(dict.fromkeys(os.sched_getaffinity(0), 0))
+        self.affinities = Affinities()
         # Boots are limited, since more at once only makes each slower.
-        self._boot_slots = asyncio.Semaphore(2 * len(self._cpu_users))
+        self._boot_slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         directory.mkdir(mode=0o700, exist_ok=True)
         staging.mount_staging()
         # A guest becomes our child when its launcher exits, so the host's init need not reap it.
@@ -99,7 +99,7 @@ class ContainerEngine:
         self._cgroups.close()
 
     def _container(self, name: str, cgroup: SessionCgroup) -> Container:
-        return Container(self._sockets / name, cgroup, self._ids, self._cpu_users, self._worker)
+        return Container(self._sockets / name, cgroup, self._ids, self.affinities, self._worker)
 
     async def _launch(self, container: Container, resources: Resources, kvm: Path | None) -> None:
         subject = container.cgroup.bare(), container.socket_path, self._ids, resources, kvm

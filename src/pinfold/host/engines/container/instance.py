@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 
 from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import mounts
+from pinfold.host.engines.container.affinity import Affinities
 from pinfold.host.engines.container.spec import shm_bytes
 from pinfold.host.engines.contract import Attachment, Plan
 from pinfold.host.guest import wire
@@ -36,15 +36,14 @@ class Container:
         socket_path: Path,
         cgroup: SessionCgroup,
         ids: IdRange,
-        cpu_users: Counter[int],
+        affinities: Affinities,
         worker: Worker,
     ) -> None:
         self.socket_path = socket_path
         self.cgroup = cgroup
         self._ids = ids
-        self._cpu_users = cpu_users
+        self._affinities = affinities
         self._worker = worker
-        self._cpus: list[int] = []
         self._init: Process | None = None
         self._launched_with: Resources | None = None
         self._freeze_lock = asyncio.Lock()
@@ -54,7 +53,7 @@ class Container:
 
     def adopt(self, pid: int) -> None:
         self._init = Process(pid)
-        self._use_cpus(list(os.sched_getaffinity(pid) & self._cpu_users.keys()))
+        self._affinities.adopt(self.cgroup, pid)
 
     async def connect(self) -> None:
         connection = socket.socket(socket.AF_UNIX)
@@ -90,7 +89,7 @@ class Container:
             if resources != self._launched_with:
                 self.cgroup.limit(resources)
                 linux.reconfigure(f"/proc/{self.pid}/root/dev/shm", size=str(shm_bytes(resources)))
-            self._pick_cpus(resources.vcpus)
+            self._affinities.tie(self.cgroup, self.pid, resources.vcpus)
             with linux.visiting(namespace, "uts"):
                 socket.sethostname(hostname)
         self.guest.bind(hostname)
@@ -118,7 +117,7 @@ class Container:
     async def destroy(self) -> None:
         if hasattr(self, "guest"):
             await self.guest.close_between_drafts()
-        self._use_cpus([])
+        self._affinities.release(self.cgroup)
         # Killing thaws the cgroup, so wait for any copy that needs the session to stay frozen.
         async with self._freeze_lock:
             if self._init:
@@ -126,11 +125,6 @@ class Container:
                 self._init.kill()
             await self.cgroup.destroy(self._init)
         self.socket_path.unlink(missing_ok=True)
-
-    def _pick_cpus(self, count: int) -> None:
-        """Tie the guest to the least used processors, since builds size themselves by nproc."""
-        self._use_cpus(sorted(self._cpu_users, key=self._cpu_users.__getitem__)[:count])
-        os.sched_setaffinity(self.pid, self._cpus)
 
     @contextlib.contextmanager
     def _namespace(self, kind: str) -> Iterator[int]:
@@ -146,8 +140,3 @@ class Container:
         """Raise if the guest has died, since its pid may be a host process's by now."""
         if not (self._init and self._init.is_alive()):
             raise UnavailableError(_GONE)
-
-    def _use_cpus(self, cpus: list[int]) -> None:
-        self._cpu_users.subtract(self._cpus)
-        self._cpu_users.update(cpus)
-        self._cpus = cpus
