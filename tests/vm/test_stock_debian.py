@@ -21,6 +21,7 @@ _TESTS = [
     "tests/system/sandbox/test_isolation.py",
     "tests/system/sandbox/test_commands.py::test_a_timeout_kills_everything_and_keeps_the_output",
     "tests/system/sandbox/test_commands.py::test_a_finished_commands_daemons_can_be_killed",
+    "tests/system/sandbox/test_size.py",
     "tests/system/users/test_limits.py",
     "tests/system/users/test_boundary.py::test_a_read_only_member_reads_all_and_changes_nothing",
     "tests/system/sandbox/test_leaks.py::test_a_launch_that_fails_leaves_nothing",
@@ -31,6 +32,8 @@ _TESTS = [
 ]
 # These move hundreds of megabytes, or need a built-in image.
 _SELECTION = "not flood and not slow_reader and not through_sudo"
+_SELECTION += " and not programs_count and not programs_find and not pytest_starts"
+_SELECTION += " and not sysinfo_refuses and not runtimes_and"
 # These must act within a create's short wait.
 _SELECTION += " and not next_waits and not told_to_retry and not count_too and not wait_it_out"
 _LEFTOVERS = """
