@@ -54,8 +54,11 @@ void size_refresh(void) {
 }
 
 static void on_sysinfo_call(void *unused) {
-    size_refresh();
-    sysinfo_answer(sysinfo_calls);
+    /* Until the call is taken a signal can interrupt it, and C libraries do not check for that. */
+    struct sysinfo_call call;
+    if (!sysinfo_take(sysinfo_calls, &call)) return;
+    if (now_ms() >= refreshed_ms + SHORTEST_PAUSE_MS) refresh();
+    sysinfo_answer(sysinfo_calls, call);
 }
 
 static uint64_t pause_ms(void) {

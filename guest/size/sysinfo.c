@@ -30,16 +30,21 @@ static void describe(struct sysinfo *info) {
     info->mem_unit = 1;
 }
 
-void sysinfo_answer(int calls) {
-    struct seccomp_notif call = {0};
-    if (!ask(calls, SECCOMP_IOCTL_NOTIF_RECV, &call)) return;
+bool sysinfo_take(int calls, struct sysinfo_call *call) {
+    struct seccomp_notif taken = {0};
+    if (!ask(calls, SECCOMP_IOCTL_NOTIF_RECV, &taken)) return false;
+    *call = (struct sysinfo_call){taken.id, (pid_t)taken.pid, (off_t)taken.data.args[0]};
+    return true;
+}
+
+void sysinfo_answer(int calls, struct sysinfo_call call) {
     /* Being static, it has zeroes between its fields, and nothing of the guest's stack. */
     static struct sysinfo info;
     describe(&info);
-    int caller = process_open_memory((pid_t)call.pid);
+    int caller = process_open_memory(call.thread);
     /* While the call still waits, its pid has not passed to another process. */
     bool written = caller >= 0 && ask(calls, SECCOMP_IOCTL_NOTIF_ID_VALID, &call.id) &&
-                   pwrite(caller, &info, sizeof info, (off_t)call.data.args[0]) == sizeof info;
+                   pwrite(caller, &info, sizeof info, call.address) == sizeof info;
     close_fd(&caller);
     /* The kernel answers a process that hides its memory, and refuses a bad address. */
     struct seccomp_notif_resp reply = {.id = call.id,

@@ -26,6 +26,7 @@ from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.linux.files import read_small, write_small
 from pinfold.host.linux.process import Process
+from pinfold.host.linux.seccomp import call_number
 from pinfold.host.threads import in_thread
 from pinfold.model.errors import UnavailableError
 from pinfold.model.home import home_label
@@ -33,7 +34,7 @@ from pinfold.model.io.durable import write_durably
 from pinfold.model.machine.execution import Resources
 
 _FREEZE_TIMEOUT_S = 30
-_FREEZE_PATIENCE_S = 0.25
+_FREEZE_PATIENCE_S = 0.1
 _DEATH_TIMEOUT_S = 120
 _USUAL_CHILDREN = (("pids", "work/user-0"), ("pids", "work"), ("memory", "work"), ("cpu", "work"))
 
@@ -190,6 +191,11 @@ class SessionCgroup:
     def pids(self) -> set[int]:
         return {pid for each in _post_order(self._at("pids")) for pid in gauges.members(each)}
 
+    def threads(self) -> Iterator[int]:
+        for pid in sorted(self.pids()):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                yield from map(int, os.listdir(f"/proc/{pid}/task"))
+
     def init_pid(self) -> int | None:
         """Find the host's pid for the process that is 1 inside the session."""
         for pid in self.guest_pids():
@@ -230,22 +236,25 @@ class SessionCgroup:
         _remove_if_empty(self._disused)
 
     async def _freeze(self) -> None:
-        """Freeze the session, and start afresh whenever an attempt lasts too long.
+        began = looked = time.monotonic()
+        while not self._try_freezing():
+            if time.monotonic() > began + _FREEZE_TIMEOUT_S:
+                raise UnavailableError("The sandbox could not be paused. Try again.")
+            if time.monotonic() > looked + _FREEZE_PATIENCE_S:
+                # A thread cannot freeze while the guest is answering its call. If the guest froze
+                # at just that moment, it must be let to finish.
+                if await in_thread(self._has_thread_in_sysinfo):
+                    self.thaw()
+                looked = time.monotonic()
+            await asyncio.sleep(0.001)
 
-        A process cannot freeze in the middle of a system call that the guest is answering. If the
-        guest froze at just that moment, it must be let to finish.
-        """
-        deadline, patience = time.monotonic() + _FREEZE_TIMEOUT_S, 0.0
-        while time.monotonic() < deadline:
-            patience += _FREEZE_PATIENCE_S
-            attempt_ends = min(time.monotonic() + patience, deadline)
-            while time.monotonic() < attempt_ends:
-                if self._try_freezing():
-                    return
-                await asyncio.sleep(0.001)
-            self.thaw()
-            await asyncio.sleep(0.005)
-        raise UnavailableError("The sandbox could not be paused. Try again.")
+    def _has_thread_in_sysinfo(self) -> bool:
+        call = b"%d " % call_number("sysinfo")
+        for thread in self.threads():
+            with contextlib.suppress(OSError):
+                if read_small(f"/proc/{thread}/syscall").startswith(call):
+                    return True
+        return False
 
     def _try_freezing(self) -> bool:
         with gauges.unless_gone():

@@ -59,9 +59,14 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def call_number(name: str) -> int:
+    """Return a system call's number on this architecture, which is negative if it has none."""
+    return int(library().seccomp_syscall_resolve_name(name.encode()))
+
+
 def is_known(name: str) -> bool:
     """Say whether this libseccomp has heard of a system call. An old one lacks the newest."""
-    return bool(library().seccomp_syscall_resolve_name(name.encode()) != _UNKNOWN_NAME)
+    return call_number(name) != _UNKNOWN_NAME
 
 
 def allow_only(calls: Iterable[Call]) -> None:
@@ -97,7 +102,7 @@ def _filter(calls: Iterable[Call]) -> Iterator[Callable[..., None]]:
         # As a tree, the filter takes a few comparisons instead of one for each call in the list.
         act("seccomp_attr_set", _ATTR_CTL_OPTIMIZE, _BINARY_TREE)
         for name, arguments, error, notify in calls:
-            if (number := lib.seccomp_syscall_resolve_name(name.encode())) == _UNKNOWN_NAME:
+            if (number := call_number(name)) == _UNKNOWN_NAME:
                 raise OSError(errno.EINVAL, f"libseccomp does not know the system call {name}")
             if number >= 0:
                 tests = [

@@ -131,7 +131,7 @@ def _move_threads(cgroup: SessionCgroup, old: int, new: int) -> None:
     """
     for _ in range(_MOST_PASSES):
         moved = False
-        for thread in _threads(cgroup):
+        for thread in cgroup.threads():
             with contextlib.suppress(OSError):  # It has ended.
                 cpus = os.sched_getaffinity(thread)
                 if old in cpus and new not in cpus:
@@ -139,9 +139,3 @@ def _move_threads(cgroup: SessionCgroup, old: int, new: int) -> None:
                     moved = True
         if not moved:
             return
-
-
-def _threads(cgroup: SessionCgroup) -> Iterator[int]:
-    for pid in sorted(cgroup.pids()):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            yield from map(int, os.listdir(f"/proc/{pid}/task"))

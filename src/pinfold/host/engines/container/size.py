@@ -35,7 +35,7 @@ def stage_processors(staged: Path, root: Path = Path("/")) -> None:
         if found := re.fullmatch(r"cpu(\d+)", entry.name):
             numbers.append(int(found[1]))
             _link_processor(staged / entry.name, entry)
-        elif entry.name in ("online", "present"):
+        elif entry.name in ("online", "present", "enabled"):
             (staged / entry.name).symlink_to(f"{REPORTS}/online")
         else:
             (staged / entry.name).symlink_to(f"{KERNEL}/{entry.name}")
