@@ -65,7 +65,7 @@ class Mounts:
         self._undo.callback(image.unlink)
         device, fd = loop.open_loop(image)
         with closing_fd(fd):
-            disk = self.mount(device, kind)
+            disk = self.mount(loop.path_of(device, fd), kind)
         self._images[disk] = image, kind
         return disk
 

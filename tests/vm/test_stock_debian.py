@@ -28,6 +28,7 @@ _TESTS = [
     "tests/system/load/test_pool.py::test_an_unbound_session_is_confined_and_resized",
     "tests/system/load/test_admission.py",
     "tests/system/load/test_hogs.py",
+    "tests/system/hosts/test_privileged_container.py",
     "tests/vm/under_systemd.py",
 ]
 # These move hundreds of megabytes, or need a built-in image.

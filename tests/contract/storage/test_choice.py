@@ -37,16 +37,24 @@ async def test_anyone_may_ask_but_only_root_may_enter(storage, disk, monkeypatch
 
 
 @only("pool")
-async def test_without_the_tools_auto_takes_directories_for_good(disk, reopen, monkeypatch):
+async def test_without_the_tools_auto_takes_directories_until_they_are_there(
+    disk, reopen, monkeypatch
+):
     with monkeypatch.context() as patch:
         patch.setattr(drivers, "find_mkfs", lambda: None)
         assert "btrfs-progs" in choose_driver(disk / "volumes").fix
         with pytest.raises(UnavailableError, match="btrfs-progs"):
             await reopen(driver="btrfs")
-        await (await reopen()).close()
-    assert (await reopen()).report().driver == "directory"
+        storage = await reopen()
+        await storage.create("work", limit_bytes=LIMIT)
+        await storage.close()
     with pytest.raises(UnavailableError, match="use the directory driver"):
         await reopen(driver="btrfs")
+    storage = await reopen()
+    assert (storage.report().driver, storage.volumes()) == ("directory", ["work"])
+    await storage.delete("work")
+    await storage.close()
+    assert (await reopen()).report().driver == "btrfs"
 
 
 @only("pool")

@@ -7,7 +7,7 @@ from tests.support.probes import log_of
 INSTALLS = {
     "pip": "pip install six && python3 -c 'import six'",
     "npm": "npm install is-number && node -e 'require(\"is-number\")'",
-    "apt": "sudo apt-get update && sudo apt-get install tree && tree --version",
+    "apt": "sudo apt-get update && sudo apt-get install hello && hello",
 }
 
 

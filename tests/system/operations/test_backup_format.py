@@ -269,7 +269,7 @@ def disk_with_an_empty_capability(mounts, image):
     subprocess.run(["debugfs", "-w", image], input=script, text=True, check=True)
     device, fd = loop.open_loop(image)
     with closing_fd(fd):
-        return mounts.mount(device, "ext4")
+        return mounts.mount(loop.path_of(device, fd), "ext4")
 
 
 @pytest.mark.slow

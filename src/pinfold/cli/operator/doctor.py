@@ -25,9 +25,9 @@ def examine(home: Path) -> list[Check]:
     except PinfoldError as error:
         problem, _, fix = error.message.partition(". ")
         return [*_connection()] if remote else [Check("install", f"{problem}.", fix)]
-    from pinfold.host.prerequisites import image_checks, sandbox_checks
+    from pinfold.host.prerequisites import image_checks, sandbox_checks, selinux_checks
 
-    checks = [*sandbox_checks(), *image_checks(), *_home(home)]
+    checks = [*sandbox_checks(), *selinux_checks(), *image_checks(), *_home(home)]
     if remote or find_server(home):
         return [*checks, *_connection()]
     fix = "Run `pinfold server start`."
@@ -55,7 +55,7 @@ def _is_remote() -> bool:
 
 def _home(home: Path) -> Iterator[Check]:
     from pinfold.control.settings import Settings, load_settings, settings_path
-    from pinfold.host.prerequisites import storage_checks
+    from pinfold.host.prerequisites import cgroup_parent_checks, disk_check, driver_check
 
     settings = Settings()
     try:
@@ -70,7 +70,10 @@ def _home(home: Path) -> Iterator[Check]:
         return
     except PinfoldError as error:
         yield Check("home", error.message, "Correct that, then run `pinfold config show`.")
-    yield from storage_checks(home, settings.storage.driver, settings.storage.reserve)
+    if not find_server(home):
+        yield from cgroup_parent_checks(settings.engine.cgroup_parent)
+    yield driver_check(home, settings.storage.driver)
+    yield disk_check(home, settings.storage.reserve)
     for section, each in (("tls", settings.tls), ("previews", settings.previews)):
         if each.certificate:
             yield _certificate(section, each.certificate)

@@ -26,7 +26,8 @@ from pinfold.cli.operator.local_token import (
 )
 from pinfold.cli.output.display import printable, progress
 from pinfold.control.network.host_network import load_host_network, save_host_network
-from pinfold.host.prerequisites import require_sandbox_support
+from pinfold.control.settings import load_settings
+from pinfold.host.prerequisites import driver_check, require_sandbox_support
 from pinfold.model.egress.policy import HostNetwork
 from pinfold.model.egress.presets import REGISTRIES
 from pinfold.model.errors import InvalidRequestError, UnavailableError
@@ -85,6 +86,7 @@ def set_up(
             )
             notes.append(f"MicroVMs run Linux {engine.versions['kernel']}.")
             warnings += [engine.warning] if engine.warning else []
+    warnings += _slower_storage(home)
     for line in (*describe(found), *notes, *(f"Warning: {each}" for each in warnings)):
         print(printable(line))
     names = ", ".join(each["name"] for each in images)
@@ -95,6 +97,14 @@ def set_up(
         print(service.describe(home))
     for line in grants:
         print(printable(line))
+
+
+def _slower_storage(home: Path) -> list[str]:
+    """Warn of the directory driver, unless the operator asked for it."""
+    setting = load_settings(home).storage.driver
+    if setting == "directory" or not (check := driver_check(home, setting)).fix:
+        return []
+    return [f"The storage driver is {check.finding} {check.fix}"]
 
 
 def _check_project(project: str | None, account: pwd.struct_passwd | None) -> None:

@@ -1,11 +1,13 @@
 """The server's cgroups go below its own, so that whatever limits it also limits them."""
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from pinfold.host.cgroups import systemd
+from pinfold.host.cgroups.gauges import members
 from pinfold.model.errors import UnavailableError
 
 CONTROLLERS = ("cpu", "memory", "pids")
@@ -13,6 +15,9 @@ _V1_CONTROLLERS = (*CONTROLLERS, "cpuacct", "devices", "freezer")
 V2 = ""
 """The key of the v2 hierarchy, which /proc/self/cgroup gives no name."""
 MOUNT = Path("/sys/fs/cgroup")
+_LEAF = "init"
+"""The cgroup for a container's own processes. Docker in Docker gives it the same name."""
+_MOST_ROUNDS = 100
 
 
 def is_v2() -> bool:
@@ -71,10 +76,13 @@ def claim_v2_parent(name: str, chosen: Path | None) -> Path:
     """Return the v2 cgroup to make ours in, with its controllers enabled.
 
     It must hold no process. So unless one is `chosen`, the server may move out of its own cgroup,
-    or ask systemd for a scope.
+    with the rest of its container, or ask systemd for a scope.
     """
-    parent = chosen or _vacate_own_cgroup(name)
+    container = None if chosen else _container_cgroup()
+    parent = chosen or container or _vacate_own_cgroup(name)
     try:
+        if container:
+            _move_to_leaf(container)
         enable_controllers(parent)
     except OSError as error:
         raise UnavailableError(
@@ -84,9 +92,54 @@ def claim_v2_parent(name: str, chosen: Path | None) -> Path:
     return parent
 
 
+def require_v2_parent() -> None:
+    """Raise what `claim_v2_parent` would, where nothing can give a server started here a cgroup."""
+    own = own_cgroups()[V2]
+    if not (systemd.runs() or _is_root(own) or _container_cgroup()):
+        raise _shared(own)
+
+
+def _container_cgroup() -> Path | None:
+    """Return the cgroup of the container that this process is in, if no systemd manages that.
+
+    It is known by holding the first process, or by being the top of a cgroup namespace.
+    """
+    if systemd.runs():
+        return None
+    own = own_cgroups()[V2]
+    top = own.parent if own.name == _LEAF else own
+    holds_init = 1 in members(own)
+    return top if (holds_init or top == MOUNT) and not _is_root(top) else None
+
+
+def _move_to_leaf(container: Path) -> None:
+    """Move a container's processes one level down, where its limits still hold for them."""
+    (container / _LEAF).mkdir(exist_ok=True)
+    # They may fork meanwhile. Those of other pid namespaces are listed as 0, and cannot be moved.
+    for _ in range(_MOST_ROUNDS):
+        if not (pids := [pid for pid in members(container) if pid]):
+            return
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                (container / _LEAF / "cgroup.procs").write_text(str(pid))
+
+
+def _is_root(cgroup: Path) -> bool:
+    """Say whether this is the machine's root cgroup, whose processes do not bar controllers."""
+    return not (cgroup / "cgroup.type").exists()
+
+
+def _shared(own: Path) -> UnavailableError:
+    return UnavailableError(
+        f"The server would share the cgroup {own} with other processes, so it could not limit "
+        "sandboxes below it. Start it alone in a cgroup, or make an empty one and set "
+        "engine.cgroup_parent in config.toml."
+    )
+
+
 def _vacate_own_cgroup(name: str) -> Path:
     own, pid = own_cgroups()[V2], os.getpid()
-    if not (own / "cgroup.type").exists():  # Only the root cgroup lacks it.
+    if _is_root(own):
         return own
     scope = f"{name}-{pid}.scope"
     alone = (own / "cgroup.procs").read_text().split() == [str(pid)]
@@ -109,11 +162,7 @@ def _vacate_own_cgroup(name: str) -> Path:
         systemd.start_scope(scope, pid)
         own = _arrival(pid, scope)
     elif not alone:
-        raise UnavailableError(
-            f"The server shares the cgroup {own} with other processes, so it cannot limit "
-            "sandboxes below it. Start it alone in a cgroup, or make an empty one and set "
-            "engine.cgroup_parent in config.toml."
-        )
+        raise _shared(own)
     (own / "server").mkdir(exist_ok=True)
     (own / "server" / "cgroup.procs").write_text(str(pid))
     return own

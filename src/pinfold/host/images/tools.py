@@ -12,6 +12,7 @@ from typing import Any
 
 from pinfold.host.cancellation import uninterrupted
 from pinfold.host.images import launcher
+from pinfold.host.linux.distribution import how_to_install
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH, find_program, spawn
 from pinfold.model.errors import UnavailableError
@@ -29,7 +30,7 @@ class ToolError(Exception):
 def find_tool(name: str, *, package: str) -> str:
     if path := find_program(name):
         return path
-    raise UnavailableError(f"{name} is not installed. Run: sudo apt-get install {package}")
+    raise UnavailableError(f"{name} is not installed. {how_to_install(package)}")
 
 
 def proxy_settings() -> dict[str, str]:

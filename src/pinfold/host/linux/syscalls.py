@@ -89,6 +89,15 @@ def kernel_version() -> tuple[int, int]:
     return int(major), int(minor)
 
 
+def has_call(number: int) -> bool:
+    """Say whether a system call exists, by making it with arguments that no call accepts."""
+    try:
+        _call(str(number), -1, -1, -1, -1, -1, number=number)
+    except OSError as error:
+        return error.errno != errno.ENOSYS
+    return True
+
+
 def unshare(flags: int) -> None:
     _call("unshare", flags)
 

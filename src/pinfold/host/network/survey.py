@@ -15,6 +15,12 @@ from pinfold.model.egress.git import basic_authorization
 from pinfold.model.egress.policy import HostNetwork, Mirror, MirrorKind
 
 _LOCAL_CAS = Path("/usr/local/share/ca-certificates")
+_LOCAL_ANCHORS = (
+    "/etc/pki/ca-trust/source/anchors",
+    "/etc/pki/trust/anchors",
+    "/etc/ca-certificates/trust-source/anchors",
+)
+"""Where Fedora, SUSE and Arch keep the CAs that were added, in files of any name."""
 _DISTRIBUTION_CAS = Path("/usr/share/ca-certificates")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS")
 _APT_LABELS: dict[MirrorKind, str] = {"apt": "Debian", "apt-security": "Debian-Security"}
@@ -145,7 +151,8 @@ def _extra_cas(named: list[Path]) -> tuple[str, ...]:
     """Return the CAs that the machine trusts, less its distribution's: images have those."""
     public = set(_certificates(sorted(_DISTRIBUTION_CAS.rglob("*.crt"))))
     system = Path(ssl.get_default_verify_paths().openssl_cafile)
-    sources = [*sorted(_LOCAL_CAS.rglob("*.crt")), *([system, *named] if public else [])]
+    anchors = [file for each in _LOCAL_ANCHORS for file in sorted(Path(each).glob("*"))]
+    sources = [*sorted(_LOCAL_CAS.rglob("*.crt")), *anchors, *([system, *named] if public else [])]
     return tuple(pem for pem in dict.fromkeys(_certificates(sources)) if pem not in public)
 
 

@@ -124,7 +124,7 @@ class Pool:
         with closing_fd(fd):
             if not self.mount.is_mount():
                 flags = linux.MS_NOATIME | linux.MS_NODEV
-                linux.mount(self._device, self.mount, "btrfs", flags, "nodiscard")
+                linux.mount(loop.path_of(self._device, fd), self.mount, "btrfs", flags, "nodiscard")
 
     def _hold_spare(self) -> None:
         """Reserve disk space in a spare file, which is deleted if something else fills the disk.

@@ -1,4 +1,4 @@
-"""This module chooses a home's storage driver on first use, records the choice, and opens it."""
+"""This module chooses a home's storage driver, records the choice, and opens it."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.linux import loop
+from pinfold.host.linux.distribution import how_to_install
+from pinfold.host.linux.features import has_filesystem
 from pinfold.host.storage.background import StorageThreads, explaining_full_disk
 from pinfold.host.storage.btrfs import BtrfsStorage
 from pinfold.host.storage.btrfs_file import Pool, find_mkfs
@@ -29,7 +31,7 @@ _FORMAT_FILE = "format.json"
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """A format records how a home keeps its volumes. It is fixed on first use."""
+    """A format records how a home keeps its volumes. It is fixed once the home has any."""
 
     driver: Driver
     pool_file: bool = False
@@ -42,8 +44,9 @@ class Format:
 async def open_storage(root: Path, *, driver: DriverSetting, reserve_bytes: int) -> Storage:
     """Open the volumes in `root`, which only one process may have open at a time.
 
-    The first use fixes the driver. `auto` takes btrfs where it works: directly if `root` is on
-    btrfs, else in a pool file. Below `reserve_bytes` of free space, `room` says `low`.
+    `auto` takes btrfs where it works: directly if `root` is on btrfs, else in a pool file. Failing
+    that it takes directories, and tries again whenever it finds no volumes. Below `reserve_bytes`
+    of free space, `room` says `low`.
     """
     disk = Disk(root, reserve_bytes)
     chosen, pool = await asyncio.to_thread(_prepare, disk, driver)
@@ -66,7 +69,11 @@ def _prepare(disk: Disk, driver: DriverSetting) -> tuple[Format, Pool | None]:
     root.mkdir(0o700, parents=True, exist_ok=True)
     root.chmod(0o700)
     with locked(root):
-        chosen = _read_format(root / _FORMAT_FILE) or _set_up(disk, driver)
+        chosen = _read_format(root / _FORMAT_FILE)
+        if not chosen or (_is_fallback(chosen, driver) and _clear_if_unused(root)):
+            chosen = _set_up(disk, driver)
+        if _is_fallback(chosen, driver):
+            _log.warning("Using the slower directory driver. %s %s", chosen.problem, chosen.fix)
         if driver not in ("auto", chosen.driver):
             raise UnavailableError(
                 f"The volumes in {root} use the {chosen.driver} driver, but the settings ask for "
@@ -85,6 +92,17 @@ def _prepare(disk: Disk, driver: DriverSetting) -> tuple[Format, Pool | None]:
         return chosen, pool
 
 
+def _is_fallback(chosen: Format, driver: DriverSetting) -> bool:
+    return chosen.driver == "directory" and driver != "directory"
+
+
+def _clear_if_unused(root: Path) -> bool:
+    """Remove the directory driver's slots if it has none, and say whether they are gone."""
+    with contextlib.suppress(OSError):
+        (root / _SLOTS).rmdir()
+    return not (root / _SLOTS).exists()
+
+
 def _set_up(disk: Disk, driver: DriverSetting) -> Format:
     pool = Pool(disk)
     # What is there was made before a crash, or has lost its format file. It is never replaced.
@@ -100,6 +118,7 @@ def _set_up(disk: Disk, driver: DriverSetting) -> Format:
             raise UnavailableError(f"The btrfs driver cannot start. {chosen.problem} {chosen.fix}")
         if chosen.pool_file:
             chosen = _make_pool(pool, driver)
+        _require_usable(disk.path, chosen)
     content = json.dumps(dataclasses.asdict(chosen), indent=2).encode() + b"\n"
     write_durably(disk.path / _FORMAT_FILE, content)
     write_durably(_public_copy(disk.path), content, mode=0o644)
@@ -115,7 +134,6 @@ def _make_pool(pool: Pool, driver: DriverSetting) -> Format:
         fix = "Allow loop devices and btrfs mounts, or put PINFOLD_HOME on a btrfs filesystem."
         if driver == "btrfs":
             raise UnavailableError(f"{problem} {fix}") from error
-        _log.warning("%s Using the directory driver.", problem)
         return Format("directory", problem=problem, fix=fix)
     return Format("btrfs", pool_file=True)
 
@@ -127,18 +145,27 @@ def choose_driver(root: Path, driver: DriverSetting = "auto") -> DriverChoice:
     except PermissionError:
         recorded = _read_format(_public_copy(root))
     chosen = recorded or plan_format(root, driver)
+    _require_usable(root, chosen)
     return DriverChoice(chosen.driver, recorded is not None, chosen.problem, chosen.fix)
 
 
 def plan_format(root: Path, driver: DriverSetting) -> Format:
     if driver == "directory":
-        fix = "Leave the storage driver at 'auto' in a new home."
+        fix = "Set storage.driver to 'auto'."
         return Format("directory", problem="The directory driver was asked for.", fix=fix)
     if _filesystem_type(root) == "btrfs":
         return Format("btrfs")
     if obstacle := _pool_obstacle():
         return Format("btrfs" if driver == "btrfs" else "directory", driver == "btrfs", *obstacle)
     return Format("btrfs", pool_file=True)
+
+
+def _require_usable(root: Path, chosen: Format) -> None:
+    if chosen.driver == "directory" and _filesystem_type(root) == "overlay":
+        raise UnavailableError(
+            f"{chosen.problem} The directory driver cannot work on an overlay, such as a "
+            f"container's own files. Mount a volume at {root.parent}."
+        )
 
 
 def _public_copy(root: Path) -> Path:
@@ -162,24 +189,13 @@ def _read_format(path: Path) -> Format | None:
 
 
 def _pool_obstacle() -> tuple[str, str] | None:
-    if not _kernel_has_btrfs():
-        return "This kernel has no btrfs.", "Install the kernel's btrfs module."
-    if not loop.CONTROL.exists():
-        return (
-            f"There is no {loop.CONTROL}.",
-            "Run `modprobe loop`, or put PINFOLD_HOME on a btrfs filesystem.",
-        )
+    if not has_filesystem("btrfs"):
+        return "This kernel has no btrfs.", "Boot one that has: RHEL's own do not."
+    if not loop.is_available():
+        return "This kernel has no loop devices.", "Put PINFOLD_HOME on a btrfs filesystem."
     if not find_mkfs():
-        return "mkfs.btrfs is not installed.", "Run `apt-get install btrfs-progs`."
+        return "mkfs.btrfs is not installed.", how_to_install("btrfs-progs")
     return None
-
-
-def _kernel_has_btrfs() -> bool:
-    if "btrfs" in Path("/proc/filesystems").read_text().split():
-        return True
-    with contextlib.suppress(OSError):
-        return "/btrfs.ko" in Path("/lib/modules", os.uname().release, "modules.dep").read_text()
-    return False
 
 
 def _filesystem_type(path: Path) -> str:

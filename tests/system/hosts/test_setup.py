@@ -1,13 +1,16 @@
-"""A home whose built-in images are an earlier release's, with busybox in place of Debian."""
+"""What `pinfold setup` changes and warns of, with busybox in place of the images' Debian."""
 
 import asyncio
 import dataclasses
 import json
+import re
+import subprocess
 
 from pinfold.host.images.builtin.account import RECIPE_FILE
 from pinfold.host.images.builtin.builder import IMAGES
 from pinfold.host.images.builtin.cache import LayerCache
 from tests.support import oci
+from tests.support.server import PINFOLD
 
 
 async def _fill(directory, version):
@@ -29,6 +32,20 @@ async def _fill(directory, version):
 def _images_check(server):
     checks = json.loads(server.cli("doctor", "--json", check=False).stdout)
     return next(each for each in checks if each["name"] == "images")
+
+
+def test_setup_warns_of_the_slower_driver_and_a_restart_leaves_it(start_server, tmp_path):
+    asyncio.run(_fill(cache := tmp_path / "cache", "any"))
+    server = start_server(f'[images]\ncache = "{cache}"\n[pool]', image=False)
+    server.stop()
+    subprocess.run(["rm", "-r", server.home / "volumes"], check=True)
+    hide = 'mount --bind /dev/null "$(command -v mkfs.btrfs)"; exec "$@"'
+    argv = ["unshare", "--mount", "sh", "-c", hide, "sh", *PINFOLD, "setup"]
+    said = subprocess.check_output(argv, env=server.env, text=True)
+    assert re.search("Warning: The storage driver is directory.*install btrfs-progs.*restart", said)
+    server.cli("run", "--", "true")
+    server.cli("server", "restart")
+    assert "btrfs: snapshots" in server.cli("doctor").stdout
 
 
 def test_setup_updates_the_images_and_sandboxes_keep_theirs(start_server, tmp_path):
