@@ -37,7 +37,7 @@ static const struct step {
     {"pass_listener", 1, pass_listener},
     {"pass_tree", 1, pass_tree},
     {"allow_only_devices", 2, allow_only_devices},
-    {"make_user_namespace", 3, make_user_namespace},
+    {"make_user_namespace", 2, make_user_namespace},
     {"start_first_process", 1, start_first_process},
     {"raise_loopback", 0, raise_loopback},
     {"sethostname", 1, set_hostname},

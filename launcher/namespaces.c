@@ -54,16 +54,15 @@ static const char *proc_path(pid_t pid, const char *name) {
  *
  * Only a process outside a user namespace may map its ids. And the root of a cgroup namespace is
  * the cgroup of its maker, which in v2 must be empty before it can limit its children. */
-bool make_user_namespace(char **cgroup_base_count) {
+bool make_user_namespace(char **cgroup_map) {
     pid_t launcher = getpid();
-    pid_t maker = clone_into(cgroup_base_count[0], CLONE_NEWUSER | CLONE_NEWCGROUP);
+    pid_t maker = clone_into(cgroup_map[0], CLONE_NEWUSER | CLONE_NEWCGROUP);
     if (maker < 0) return false;
     if (!maker) {
         if (die_with_parent(launcher)) pause();
         _exit(1);
     }
-    char map[48];
-    snprintf(map, sizeof map, "0 %s %s", cgroup_base_count[1], cgroup_base_count[2]);
+    const char *map = cgroup_map[1];
     bool made = write_text(proc_path(maker, "uid_map"), map) &&
                 write_text(proc_path(maker, "gid_map"), map) &&
                 (user_namespace = open(proc_path(maker, "ns/user"), O_RDONLY)) >= 0 &&

@@ -27,7 +27,7 @@ bool close_all_others(void);
 bool allow_only_devices(char **cgroup_devices);
 
 /* namespaces.c. CGROUP is a directory of cgroup v2, or empty for the launcher's own cgroup. */
-bool make_user_namespace(char **cgroup_base_count);
+bool make_user_namespace(char **cgroup_map);
 /* Returns only in the container's first process, which takes the remaining steps. */
 bool start_first_process(char **cgroup);
 bool raise_loopback(char **none);

@@ -28,6 +28,7 @@ CHOSEN = {
     "sandbox/test_limits.py": """
         a_memory_hog an_ordinary_kill shared_memory a_fork_ a_slow_reader a_later_failure""",
     "sandbox/test_size.py": "programs_count programs_find used_memory",
+    "sandbox/test_owners.py": "root_unpacks",
     "sandbox/test_leaks.py": "two_hundred a_launch_that_fails",
     "api/test_sandboxes.py": "create_returns stop_is_final patch_changes",
     "output/test_daemons.py": "logs_shows it_is_kept",

@@ -12,6 +12,7 @@ from functools import cache
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from pinfold.host.ids import IdRange
 from pinfold.model.home import find_server, token_path
 from tests.support.api import Api
 from tests.support.fork_server import ForkServer
@@ -131,6 +132,10 @@ class Server:
         self.id_base = int((self.home / "id-range").read_text())
         self.api = Api(self.url, self.token)
         return self
+
+    @property
+    def ids(self):
+        return IdRange(self.id_base, int((self.home / "id-range-high").read_text()))
 
     def add_tiny_image(self):
         self.api.post("/pinfold/v1/images/import", params={"name": TINY}, content=_tiny_archive())

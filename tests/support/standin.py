@@ -22,7 +22,7 @@ from pinfold.model.egress.policy import Domain, Policy
 from pinfold.model.units import MIB
 from tests.support.network import RESOLVER, Namespace
 
-IDS = IdRange(0x7FFE_0000)
+IDS = IdRange(0x7FFE_0000, 0x3FE0_0000)
 ALLOW_ALL, DENY_ALL = Policy("allow-all"), Policy("deny-all")
 PATIENCE_S = 20
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from pinfold.host.ids import IdRange
 from pinfold.host.trees.archive import export_tree, import_tree
 
-IDS = IdRange(0x7100_0000)
-OTHER_IDS = IdRange(0x7200_0000)
+IDS = IdRange(0x7100_0000, 0x4100_0000)
+OTHER_IDS = IdRange(0x7200_0000, 0x9200_0000)
 NOT_UTF8 = os.fsdecode(b"caf\xe9")
 _NAMES = ["a", "b", "a.b", "c d", "é", NOT_UTF8, "x" * 255, ".wh.a", ".wh..wh..opq", "=%\n", "-"]
 
@@ -50,13 +50,14 @@ def make_rich_tree(root, ids=IDS):
     for number, path in enumerate([root, *sorted(root.rglob("*"))]):
         os.chown(path, ids.base + number, ids.base + 1000, follow_symlinks=False)
         os.utime(path, ns=(0, 1_234_567_890_123_456_789 + number), follow_symlinks=False)
+    os.chown(root / "fifo", ids.on_host(197_609), ids.on_host(ids.size - 1))
     os.utime(root / "empty", ns=(0, -1_500_000_001))
     (root / "tool").chmod(0o6755)
     shared.chmod(0o3770)
     os.setxattr(root / "tool", "security.capability", capability(ids.base))
     os.setxattr(root / "empty", "user.a=%3D", b"\xff\n\0")
     os.setxattr(root / NOT_UTF8, "system.posix_acl_access", acl(ids.base + 7))
-    os.setxattr(shared, "system.posix_acl_default", acl(ids.base + 9))
+    os.setxattr(shared, "system.posix_acl_default", acl(ids.on_host(65_536)))
 
 
 def scramble(root, seed, steps=40, ids=IDS):

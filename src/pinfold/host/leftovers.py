@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pinfold.host.cgroups.gateway import remove_gateway
 from pinfold.host.cgroups.tree import Directories, SessionCgroup, recorded_roots
-from pinfold.host.ids import recorded_id_range
+from pinfold.host.ids import recorded_gateway_id
 from pinfold.host.linux import btrfs
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.network.gateway_process import GatewayProcess
@@ -47,8 +47,8 @@ def mounts_below(directory: Path) -> list[Path]:
 
 async def end_processes(home: Path) -> None:
     """Kill a home's sandboxes and gateway, saving nothing, and remove its cgroups."""
-    network, ids = _own(home, "run/network"), recorded_id_range(home)
-    if network and ids and (gateway := await GatewayProcess.adopt(network, ids.gateway)):
+    network, uid = _own(home, "run/network"), recorded_gateway_id(home)
+    if network and uid and (gateway := await GatewayProcess.adopt(network, uid)):
         await gateway.end()
     # This repeats, in case a killed server's launcher was still starting a session.
     while found := sessions(home):

@@ -5,7 +5,7 @@ from pathlib import Path
 from pinfold.host.ids import IdRange
 from pinfold.host.images.jobs import layers, rootfs
 
-IDS = IdRange(0x7FFE_0000)
+IDS = IdRange(0x7FFE_0000, 0x3FE0_0000)
 """Above every range that a home can claim."""
 
 

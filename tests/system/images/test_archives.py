@@ -147,7 +147,7 @@ BAD_ARCHIVES = {
     "foreign index": (oci_archive(*LAYERS, architecture="s390x"), "for 'linux/s390x'"),
     "foreign config": (oci.docker_archive(*LAYERS, architecture="s390x"), "for 'linux/s390x'"),
     "too few diff ids": (oci_archive(*LAYERS, diff_ids=[oci.digest_of(b"")]), "diff ids"),
-    "high USER": (oci_archive(*LAYERS, user="70000"), "ids up to 65535"),
+    "high USER": (oci_archive(*LAYERS, user="2097152"), "ids up to 2097151"),
     "NUL in ENV": (oci_archive(*LAYERS, env={"A": "\0"}), "ENV"),
     "file as WORKDIR": (oci_archive(*LAYERS, workdir="/a"), "working directory"),
 }

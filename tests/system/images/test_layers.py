@@ -54,7 +54,7 @@ async def test_capabilities_hold_only_inside_sandboxes(unpack):
 
 
 async def test_ids_past_the_range_become_nobody_without_set_id_bits(unpack):
-    tree = await unpack(layer(file("tool", mode=0o6755, uid=65536, gid=1 << 40)))
+    tree = await unpack(layer(file("tool", mode=0o6755, uid=1 << 21, gid=1 << 40)))
     status = (tree / "tool").stat()
     assert (status.st_uid, status.st_gid) == (IDS.base + 65534, IDS.base + 65534)
     assert stat.S_IMODE(status.st_mode) == 0o755

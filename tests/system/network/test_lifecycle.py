@@ -12,7 +12,6 @@ from pathlib import Path
 import dns.message
 import pytest
 
-from pinfold.host import ids
 from pinfold.host.network import NAMESERVER, Limits, Summary, gateway_process
 from pinfold.host.network.broker import new_authority
 from pinfold.host.network.gateway.verdicts import KEPT_OF_EACH_KIND
@@ -51,13 +50,6 @@ async def test_the_gateway_has_no_privilege_and_sees_no_data(rig):
         assert not (proc / "root" / hidden.relative_to("/")).exists()
     mounts = [line.split() for line in (proc / "mounts").read_text().splitlines()]
     assert [mount[1] for mount in mounts if "rw" in mount[3].split(",")] == ["/proc"]
-
-
-def test_a_range_is_taken_if_its_gateway_id_is(monkeypatch):
-    taken = ids.IdRange(0x7123_0000)
-    user = ids.pwd.struct_passwd(("squatter", "", taken.gateway, 0, "", "", ""))
-    monkeypatch.setattr(ids.pwd, "getpwall", lambda: [user])
-    assert ids._host_owners()[taken.base] == "the user squatter"
 
 
 async def test_the_host_is_left_alone(rig, internet):

@@ -29,14 +29,16 @@ def sealed_volumes(server):
     return {volume for (volume,) in leftovers.rows(server.home, query) if volume}
 
 
-def unshifted(root, base):
+def unshifted(root, ids):
     """All about each path, with the ids that a sandbox sees, in ACLs and capabilities too."""
 
     def within(key, value):
         if key.startswith("user."):
             return value
         words = struct.unpack(f"<{len(value) // 4}I", value[: len(value) // 4 * 4])
-        return [word - base if 0 <= word - base < 65536 else word for word in words] or value
+        return [
+            word if ids.in_sandbox(word) is None else ids.in_sandbox(word) for word in words
+        ] or value
 
     described = {}
     for name, (mode, uid, gid, mtime, content, xattrs, first) in describe(root).items():
@@ -50,17 +52,25 @@ def unshifted(root, base):
             for key, value in xattrs.items()
             if key not in hints
         }
-        described[name] = mode, uid - base, gid - base, mtime, content, kept, first
+        described[name] = (
+            mode,
+            ids.in_sandbox(uid),
+            ids.in_sandbox(gid),
+            mtime,
+            content,
+            kept,
+            first,
+        )
     return described
 
 
 def volume_files(server, volumes):
-    return {volume: unshifted(tree(server, volume), server.id_base) for volume in volumes}
+    return {volume: unshifted(tree(server, volume), server.ids) for volume in volumes}
 
 
 def image_files(server):
     found = server.home.glob("images/sha256/*/rootfs")
-    return {each.parent.name: unshifted(each, server.id_base) for each in found}
+    return {each.parent.name: unshifted(each, server.ids) for each in found}
 
 
 def commit(server, drive, script, **mount):

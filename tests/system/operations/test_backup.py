@@ -15,7 +15,6 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.host.ids import IdRange
 from pinfold.model.units import DAY_MS, MIB, now_ms
 from tests.support import leftovers
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, Box, refusal
@@ -124,7 +123,7 @@ def furnish(server):
     box = api.create(name="rich", mounts={"/d": {"drive": "rich"}})
     query = f"SELECT volume FROM mounts UNION SELECT volume FROM sessions WHERE id = '{box.id}'"
     for (volume,) in leftovers.rows(server.home, query):
-        make_rich_tree(tree(server, volume) / "rich", IdRange(server.id_base))
+        make_rich_tree(tree(server, volume) / "rich", server.ids)
     box.sh("rm /bin/yes; mv /home/app /home/moved; mkdir /home/app", sudo=True, cwd="/")
     box.stop()
     box.resume().sh("echo later > /tmp/later; echo later > /d/later", sudo=True, cwd="/")

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from pinfold.cli.operator.service import HEADING, UNITS, unit_name
-from pinfold.host.ids import IdRange
 from pinfold.model.home import home_label
 from pinfold.model.units import GIB
 from tests.support import leftovers
@@ -59,7 +58,7 @@ def busy_home(start_server, tmp_path):
 
 def traces(server):
     """All that the machine has of a home."""
-    ids, home = IdRange(server.id_base), os.fsencode(server.home)
+    ids, home = server.ids, os.fsencode(server.home)
     found = leftovers.processes(server) + leftovers.loop_devices(server.home)
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

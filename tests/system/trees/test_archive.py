@@ -62,7 +62,7 @@ def make_image(root, ids):
 
 def unshifted(root, ids):
     return {
-        path: (mode, uid - ids.base, gid - ids.base, *rest)
+        path: (mode, ids.in_sandbox(uid), ids.in_sandbox(gid), *rest)
         for path, (mode, uid, gid, *rest) in describe(root).items()
     }
 
@@ -136,6 +136,6 @@ async def test_a_layer_shows_the_same_files_on_another_installation(top, mounts)
 
 async def test_ids_of_the_host_do_not_leak_into_an_archive(top):
     (directory(top / "source") / "file").touch()
-    os.chown(top / "source/file", 1000, IDS.base + IDS.size)
+    os.chown(top / "source/file", 1000, IDS.base + IDS.low_size)
     entry = members(await exported(top / "source"))["file"]
     assert (entry.uid, entry.gid) == (65534, 65534)

@@ -94,7 +94,7 @@ async def _start(job: Job, *, stream_fd: int) -> AsyncIterator[_Helper]:
         "function": job.function.__name__,
         "arguments": dict(job.arguments),
         "trees": [(place, str(tree.path), tree.writable) for place, tree in job.trees.items()],
-        "id_map": job.as_root_of and f"0 {job.as_root_of.base} {IdRange.size}",
+        "id_map": job.as_root_of and job.as_root_of.id_map,
         "parent": os.getpid(),
     }
     argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, *filter(None, sys.path)]

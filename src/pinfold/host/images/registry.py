@@ -99,7 +99,7 @@ class RegistryClient:
     ) -> dict[str, Path]:
         """Download an image into the empty `directory`, and return its files by name."""
         # An id that no account on the host shares, so none can inspect the process.
-        uid = self.ids.base + IdRange.size - 1
+        uid = self.ids.base + IdRange.low_size - 1
         env = _prepare_home(directory, uid, _logins(reference, credentials))
         verify = not reference.may_skip_tls(self.insecure_registries)
         argv = [

@@ -90,4 +90,4 @@ async def restore_tree(
 
 def _arguments(ids: IdRange, layer: bool) -> dict[str, object]:
     # As host root, which shifts the ids itself: only it may touch an overlay's markers.
-    return {"root": "/tree", "base": ids.base, "count": ids.size, "layer": layer}
+    return {"root": "/tree", "bases": [ids.base, ids.high_base], "layer": layer}

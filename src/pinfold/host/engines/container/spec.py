@@ -91,7 +91,7 @@ def container_spec(
         yield "chown", cgroup.path(controller, "work"), str(ids.base)
         yield "pass_tree", cgroup.path(controller, "work")
     whole = cgroup.path(V2) if cgroup.is_v2 else ""
-    yield "make_user_namespace", whole, str(ids.base), str(ids.size)
+    yield "make_user_namespace", whole, ids.id_map
     for parent in (whole, f"{whole}/work") if cgroup.is_v2 else ():
         yield "write", f"{parent}/cgroup.subtree_control", "+cpu +memory +pids"
     for each in limit_settings(resources, v2=cgroup.is_v2):
@@ -200,7 +200,7 @@ def _view_of_size() -> list[Step]:
 def _confinement(ids: IdRange) -> list[Step]:
     sysctls = {
         "net/ipv4/ip_unprivileged_port_start": "0",
-        "net/ipv4/ping_group_range": f"0 {ids.size - 1}",
+        "net/ipv4/ping_group_range": f"0 {ids.low_size - 1}",
         # This frees a killed process's shared memory. Before 6.9 only host root may set it.
         **({"kernel/shm_rmid_forced": "1"} if linux.kernel_version() >= (6, 9) else {}),
         # Like seccomp, this forbids a new user namespace, which would give root its powers back.

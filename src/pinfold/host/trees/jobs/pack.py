@@ -7,6 +7,7 @@ import stat
 import sys
 from typing import BinaryIO, NamedTuple
 
+from pinfold.host.ids import IdRange
 from pinfold.host.trees.jobs import records
 from pinfold.host.trees.jobs.cursor import Cursor
 from pinfold.host.trees.jobs.inodes import Metadata, data_ranges, map_ids, read_metadata
@@ -18,16 +19,14 @@ _NOBODY = 65534
 _LONG_PATH_BYTES = 4096
 
 
-def pack(
-    root: str, base: int, count: int, layer: bool, brief: bool, earlier: str | None = None
-) -> None:
+def pack(root: str, bases: list[int], layer: bool, brief: bool, earlier: str | None = None) -> None:
     with (
         Cursor(root) as cursor,
         Cursor(earlier) if earlier else contextlib.nullcontext() as behind,
         open(sys.stdout.fileno(), "wb", _CHUNK_BYTES, closefd=False) as out,
     ):
         compared = EarlierTree(behind, earlier, root) if earlier and behind else None
-        _Packer(cursor, out, range(base, base + count), layer, brief, compared).pack()
+        _Packer(cursor, out, IdRange(*bases), layer, brief, compared).pack()
 
 
 class _Place(NamedTuple):
@@ -52,7 +51,7 @@ class _Packer:
         self,
         cursor: Cursor,
         out: BinaryIO,
-        ids: range,
+        ids: IdRange,
         layer: bool,
         brief: bool,
         earlier: EarlierTree | None,
@@ -185,4 +184,5 @@ class _Packer:
         self._out.write(tar.encode(header))
 
     def _unshift(self, host_id: int) -> int:
-        return host_id - self._ids.start if host_id in self._ids else _NOBODY
+        found = self._ids.in_sandbox(host_id)
+        return _NOBODY if found is None else found

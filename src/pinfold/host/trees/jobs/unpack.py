@@ -9,6 +9,7 @@ import sys
 from array import array
 from collections.abc import Callable, Iterator
 
+from pinfold.host.ids import IdRange
 from pinfold.host.trees.jobs import records
 from pinfold.host.trees.jobs.cursor import Cursor
 from pinfold.host.trees.jobs.inodes import (
@@ -42,8 +43,7 @@ _NOT_THE_ARCHIVES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, e
 
 def unpack(
     root: str,
-    base: int,
-    count: int,
+    bases: list[int],
     layer: bool,
     max_bytes: int,
     earlier: str | None = None,
@@ -57,8 +57,7 @@ def unpack(
         open(sys.stdin.fileno(), "rb", _CHUNK_BYTES, closefd=False) as stream,
     ):
         reader = tar.Reader(stream.read, max_header_bytes, quirks=tar.Quirk.NONE)
-        ids = range(base, base + count)
-        unpacker = _Unpacker(reader, cursor, linked, behind, ids, layer, max_bytes)
+        unpacker = _Unpacker(reader, cursor, linked, behind, IdRange(*bases), layer, max_bytes)
         try:
             unpacker.add_all(brief)
         except tar.CutShortError:
@@ -137,7 +136,7 @@ class _Unpacker:
         cursor: Cursor,
         linked: Cursor,
         earlier: Cursor | None,
-        ids: range,
+        ids: IdRange,
         layer: bool,
         max_bytes: int,
     ) -> None:
@@ -231,7 +230,7 @@ class _Unpacker:
     def _make_parent(self, name: str) -> None:
         self._spend(ENTRY_BYTES)
         os.mkdir(name, 0o700, dir_fd=self._cursor.fd)
-        root, now = self._ids.start, self._cursor.stat(name).st_mtime_ns
+        root, now = self._ids.base, self._cursor.stat(name).st_mtime_ns
         write_metadata(self._cursor, name, Metadata(stat.S_IFDIR | 0o755, root, root, now, now, {}))
 
     def _add_marker(self, name: str, header: tar.Header) -> None:
@@ -312,9 +311,9 @@ class _Unpacker:
     def _shift(self, sandbox_id: int) -> int:
         if sandbox_id < 0:
             raise ValueError("an id is malformed")
-        if sandbox_id >= len(self._ids):
-            raise ValueError(f"the id {sandbox_id} is above {len(self._ids) - 1}")
-        return self._ids[sandbox_id]
+        if sandbox_id >= self._ids.size:
+            raise ValueError(f"the id {sandbox_id} is above {self._ids.size - 1}")
+        return self._ids.on_host(sandbox_id)
 
     def _spend(self, count: int) -> None:
         self._spent_bytes += count
