@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <termios.h>
 #include <unistd.h>
@@ -55,9 +56,10 @@ void commands_cull(void) {
     cgroup_kill(hog, commands_reap);
 }
 
-static struct pressure pressure_now(const struct channel *channel) {
-    return (struct pressure){now_ms(), quota_oom_kills(channel->user),
-                             cgroup_refused_forks(channel->user, channel->id)};
+static struct pressure check_pressure(const struct channel *channel) {
+    uint64_t oom_kills = quota_oom_kills(channel->user);
+    quota_relieve(channel->user, oom_kills);
+    return (struct pressure){now_ms(), oom_kills, cgroup_refused_forks(channel->user, channel->id)};
 }
 
 void command_start(struct channel *channel, struct cursor payload) {
@@ -72,7 +74,7 @@ void command_start(struct channel *channel, struct cursor payload) {
     channel->user = request.quota.user;
     channel->started_ms = now_ms();
     channel->deadline_ms = request.timeout_ms ? channel->started_ms + request.timeout_ms : 0;
-    channel->at_start = channel->lately = channel->latest = pressure_now(channel);
+    channel->at_start = channel->lately = channel->latest = check_pressure(channel);
     if (!spawn(channel->id, &request, payload, &channel->child))
         channel_fail(channel, STAGE_RESOURCES, errno);
 }
@@ -117,6 +119,14 @@ void command_abandon(struct channel *channel) {
     cgroup_release(channel->id);
 }
 
+/* Only the child looks its user up. By the time that it runs, it has given that user its pipes. */
+static void learn_uid(const struct channel *channel) {
+    struct stat pipe;
+    int fd = channel->flags & SPAWN_PTY ? channel->child.terminal : channel->child.output[0];
+    if (channel->flags & SPAWN_CONFINED && !fstat(fd, &pipe))
+        quota_find(channel->user)->uid = pipe.st_uid;
+}
+
 static void read_status(void *subject) {
     struct channel *channel = subject;
     struct failure failure;
@@ -124,6 +134,7 @@ static void read_status(void *subject) {
     ssize_t length = read(channel->child.status, &failure, sizeof failure);
     if (length < 0 && !channel->reaped) return;
     close_fd(&channel->child.status);
+    if (length != sizeof failure) learn_uid(channel);
     if (length == sizeof failure)
         channel_fail(channel, (enum stage)failure.stage, (int)failure.error);
     else
@@ -137,7 +148,7 @@ static void begin_settling(struct channel *channel) {
     channel_close_input(channel);
     if (!channel->exit.code || channel->exit.reason) return;
     /* A limit that some other command hit long ago says nothing about an ordinary failure. */
-    struct pressure now = pressure_now(channel);
+    struct pressure now = check_pressure(channel);
     bool killed = channel->exit.code == 128 + SIGKILL;
     if (now.oom_kills > (killed ? channel->at_start : channel->lately).oom_kills) {
         channel->exit.reason = REASON_MEMORY;
@@ -235,7 +246,7 @@ void command_advance(struct channel *channel) {
     }
     if (is_alive(channel) && now_ms() >= channel->latest.at_ms + PRESSURE_SAMPLE_MS) {
         channel->lately = channel->latest;
-        channel->latest = pressure_now(channel);
+        channel->latest = check_pressure(channel);
     }
     if (channel->phase == STARTING && channel->reaped) read_status(channel);
     if (channel->phase == STARTING) loop_watch(channel->child.status, POLLIN, read_status, channel);

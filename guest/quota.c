@@ -7,9 +7,12 @@
 #include <sys/stat.h>
 
 #include "cgroupfs.h"
+#include "segments.h"
 #include "util.h"
 
 #define MAX_USER_GROUPS 256
+/* A kill is counted before its victim has let go of its memory. */
+#define SHORTAGE_MS 2000
 
 struct user_group *user_groups;
 static size_t user_group_count;
@@ -59,9 +62,14 @@ static bool set_limits(struct quota quota) {
             (errno == EINVAL && set(CPU, user, "cpu.cfs_quota_us", 0)));
 }
 
-struct user_group *quota_apply(struct quota quota) {
+struct user_group *quota_find(uint64_t user) {
     struct user_group *group = user_groups;
-    while (group && group->quota.user != quota.user) group = group->next;
+    while (group && group->quota.user != user) group = group->next;
+    return group;
+}
+
+struct user_group *quota_apply(struct quota quota) {
+    struct user_group *group = quota_find(quota.user);
     if (!group) {
         errno = EUSERS;
         if (quota.user != ADMINISTRATOR && user_group_count >= MAX_USER_GROUPS) return NULL;
@@ -86,4 +94,17 @@ bool quota_join(uint64_t user) {
 uint64_t quota_oom_kills(uint64_t user) {
     const char *file = cgroupfs_is_v2() ? "memory.events" : "memory.oom_control";
     return cgroupfs_read(MEMORY, file_of(MEMORY, user, file), "oom_kill ");
+}
+
+void quota_relieve(uint64_t user, uint64_t oom_kills) {
+    struct user_group *group = quota_find(user);
+    if (!group || !oom_kills) return;
+    if (oom_kills > group->oom_kills_seen) group->short_until_ms = now_ms() + SHORTAGE_MS;
+    group->oom_kills_seen = oom_kills;
+    if (now_ms() >= group->short_until_ms) return;
+    uint64_t own_limit = group->quota.memory_bytes;
+    if (own_limit && group->uid) segments_reclaim(group->uid, own_limit);
+    const char *file = cgroupfs_is_v2() ? "memory.max" : "memory.limit_in_bytes";
+    uint64_t limit = cgroupfs_read(MEMORY, file, "");
+    if (limit) segments_reclaim(ANY_MAKER, limit);
 }

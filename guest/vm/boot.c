@@ -86,7 +86,6 @@ static void tune_kernel(void) {
     static const char *const settings[][2] = {
         {"/proc/sys/net/ipv4/ip_unprivileged_port_start", "0"},
         {"/proc/sys/net/ipv4/ping_group_range", "0 2147483647"},
-        {"/proc/sys/kernel/shm_rmid_forced", "1"},
         {"/proc/sys/kernel/pid_max", "4194304"},
         {"/proc/sys/kernel/threads-max", "100000"},
         {"/proc/sys/fs/protected_hardlinks", "1"},

@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from pinfold.host.linux.syscalls import kernel_version
 from tests.support import leftovers
 from tests.support.api import refusal, tar_of
 
@@ -274,8 +273,6 @@ def test_its_share_of_the_machines_allowances_is_bounded(as_root):
     assert re.search(r"core file size +1 +1 ", as_root("cat /proc/self/limits").stdout)
     assert "max=256" in as_root("grep devpts /proc/self/mounts").stdout
     assert as_root("cat /proc/sys/user/max_inotify_watches").stdout == "65536\n"
-    if kernel_version() >= (6, 9):
-        assert as_root("cat /proc/sys/kernel/shm_rmid_forced").stdout == "1\n"
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="only x86-64 has the x32 ABI")

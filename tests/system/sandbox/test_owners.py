@@ -27,7 +27,7 @@ def test_root_unpacks_them_and_they_survive_an_export(server, create):
 
 
 def test_an_image_keeps_them_and_may_run_as_one(server, create):
-    archive = oci.busybox_archive(user="1000000:197609", workdir="/work", files=FILES)
+    archive = oci.busybox_archive(user="1000000:197609", workdir="/tmp", files=FILES)
     server.api.post(f"{EXTRAS}/images/import", params={"name": "owners"}, content=archive)
     box = create(image="owners")
     server.api.delete(f"{EXTRAS}/images", name="owners")

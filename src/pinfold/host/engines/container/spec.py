@@ -17,7 +17,6 @@ from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import size, staging
 from pinfold.host.ids import IdRange
-from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.syscalls import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
 from pinfold.model.machine.execution import Resources
 from pinfold.model.units import MIB
@@ -201,8 +200,6 @@ def _confinement(ids: IdRange) -> list[Step]:
     sysctls = {
         "net/ipv4/ip_unprivileged_port_start": "0",
         "net/ipv4/ping_group_range": f"0 {ids.low_size - 1}",
-        # This frees a killed process's shared memory. Before 6.9 only host root may set it.
-        **({"kernel/shm_rmid_forced": "1"} if linux.kernel_version() >= (6, 9) else {}),
         # Like seccomp, this forbids a new user namespace, which would give root its powers back.
         "user/max_user_namespaces": "0",
         # These come out of one allowance that the host's root and all sandboxes share.
