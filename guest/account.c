@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+/* It grants nothing. By it, the sudo of host/images/builtin/account.py knows of a terminal. */
+#define TERMINAL_GROUP "on-terminal"
 #define MAX_GROUPS 1024
 #define MAX_FILE_BYTES (16 << 20)
 
@@ -56,14 +58,15 @@ bool account_find(const char *spec, struct account *account) {
     return found;
 }
 
-bool account_become(const struct account *account, bool confined) {
+bool account_become(const struct account *account, bool confined, bool on_terminal) {
     errno = EPERM;
     if (confined && (!account->uid || prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L))) return false;
-    gid_t groups[MAX_GROUPS + 1] = {account->gid};
+    gid_t groups[MAX_GROUPS + 2] = {account->gid};
     int count = MAX_GROUPS;
     if (!account->name || !is_plain("/etc/group") ||
         getgrouplist(account->name, account->gid, groups, &count) < 0)
         count = 1;
     if (!confined && account->gid) groups[count++] = 0;
+    if (!confined && on_terminal && find_group(TERMINAL_GROUP, &groups[count])) count++;
     return !setgroups((size_t)count, groups) && !setgid(account->gid) && !setuid(account->uid);
 }

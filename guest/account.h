@@ -15,4 +15,4 @@ struct account {
 bool account_find(const char *spec, struct account *account);
 /* Takes on the account's ids. A confined user is never root, and cannot become another. Any other
  * joins group 0, whose members /proc shows every process. */
-bool account_become(const struct account *account, bool confined);
+bool account_become(const struct account *account, bool confined, bool on_terminal);

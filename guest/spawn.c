@@ -79,6 +79,18 @@ static void use_own_temporary_directory(const char *home) {
     if (!access(path, W_OK)) setenv("TMPDIR", path, false);
 }
 
+/* Opening /dev/stdout opens the pipe afresh, so its mode must also suit any user that the command
+ * turns into. Such a user may reopen each pipe only in the direction in which it already has it.
+ * Others cannot try: a pipe has no path but the /proc entry of a process that holds it. */
+static bool allow_reopening(uid_t owner, uint32_t flags) {
+    bool may_change_user = !(flags & (SPAWN_CONFINED | SPAWN_APPLET));
+    for (int fd = 0; fd < 3; fd++) {
+        if (fchown(fd, owner, (gid_t)-1)) return false;
+        if (may_change_user && !(flags & SPAWN_PTY) && fchmod(fd, fd ? 0622 : 0644)) return false;
+    }
+    return true;
+}
+
 void keep_terminal(void) {
     for (;;) pause();
 }
@@ -122,11 +134,10 @@ static _Noreturn void run(const struct program *program, const int stdio[3], int
 
     struct account account;
     if (!account_find(program->user, &account)) fail(STAGE_USER);
-    /* Opening /dev/stdout opens the pipe afresh, which only its owner may do. */
-    for (int fd = 0; fd < 3; fd++)
-        if (fchown(fd, account.uid, (gid_t)-1)) fail(STAGE_USER);
     bool confined = program->flags & SPAWN_CONFINED;
-    if (!account_become(&account, confined)) fail(STAGE_USER);
+    if (!allow_reopening(account.uid, program->flags) ||
+        !account_become(&account, confined, program->flags & SPAWN_PTY))
+        fail(STAGE_USER);
     if (chdir(program->directory)) fail(STAGE_DIRECTORY);
 
     environ = program->envp;

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.declare import option, without
-from pinfold.cli.options.sandbox import SandboxFlags, parse_mounts
+from pinfold.cli.options.sandbox import SOURCE_FLAGS, SandboxFlags, parse_mounts
 from pinfold.cli.output.display import print_stderr
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import PinfoldError
@@ -22,7 +22,7 @@ _TOKEN_VARIABLE = "PINFOLD_MCP_TOKEN"
 _ADDRESS = r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})"
 
 _NOT_FOR_MCP = (
-    *("runtime", "engine", "processes", "wait", "snapshot", "git", "revision", "depth", "tarball"),
+    *("runtime", "engine", "processes", "wait", "snapshot", *SOURCE_FLAGS),
     *("keep_last_snapshots", "snapshot_expiration", "timeout", "tags"),
 )
 

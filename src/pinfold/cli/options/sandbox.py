@@ -95,6 +95,9 @@ class SandboxFlags(NamedTuple):
     depth: Annotated[
         int | None, option("--depth N", "Clone only the last N commits of --git.", min=1)
     ] = None
+    no_submodules: Annotated[
+        bool, option("--no-submodules", "Leave out the submodules of --git.")
+    ] = False
     tarball: Annotated[str | None, option("--tarball URL", "Unpack this archive first.")] = None
     keep_last_snapshots: Annotated[
         str | None,
@@ -158,7 +161,13 @@ class SandboxFlags(NamedTuple):
             "tags": parse_tags(self.tags),
             "network": parse_policy(take("mode"), take("allow"), take("deny"), take("policy_file")),
             "secrets": parse_secrets(self.secrets),
-            "source": parse_source(take("git"), take("revision"), take("depth"), take("tarball")),
+            "source": parse_source(
+                take("git"),
+                take("revision"),
+                take("depth"),
+                take("tarball"),
+                not take("no_submodules"),
+            ),
             "env": gather_env(self.env, take("env_files")),
             "keep_last_snapshots": self.keep_last_snapshots
             and _parse_count(self.keep_last_snapshots),
@@ -167,7 +176,8 @@ class SandboxFlags(NamedTuple):
         return cast(SandboxOptions, given)
 
 
-STARTING_FILES = ("image", "runtime", "snapshot", "git", "revision", "depth", "tarball")
+SOURCE_FLAGS = ("git", "revision", "depth", "no_submodules", "tarball")
+STARTING_FILES = ("image", "runtime", "snapshot", *SOURCE_FLAGS)
 """The fields of `SandboxFlags` that say where a sandbox's first files come from."""
 
 
@@ -193,12 +203,16 @@ def parse_mounts(specs: list[str] | None) -> dict[str, Mount] | None:
 
 
 def parse_source(
-    git: str | None, revision: str | None, depth: int | None, tarball: str | None
+    git: str | None,
+    revision: str | None,
+    depth: int | None,
+    tarball: str | None,
+    submodules: bool = True,
 ) -> GitSource | TarballSource | None:
     """Parse the flags that have a new sandbox fetch a repository or an archive."""
     if git is None:
-        if revision is not None or depth is not None:
-            raise UsageError("--revision and --depth need --git.")
+        if revision is not None or depth is not None or not submodules:
+            raise UsageError("--revision, --depth and --no-submodules need --git.")
         return None if tarball is None else TarballSource(tarball)
     if tarball is not None:
         raise UsageError("Give --git or --tarball, not both.")
@@ -209,4 +223,11 @@ def parse_source(
         )
     password = os.environ.get("PINFOLD_GIT_PASSWORD", "").strip() or None
     username = password and (os.environ.get("PINFOLD_GIT_USERNAME") or None)
-    return GitSource(git, revision=revision, depth=depth, username=username, password=password)
+    return GitSource(
+        git,
+        revision=revision,
+        depth=depth,
+        submodules=submodules,
+        username=username,
+        password=password,
+    )

@@ -13,6 +13,7 @@ from pinfold.control.network import etc_files
 from pinfold.control.vault import Vault, load_key
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
+from pinfold.host.images.login_shells import PROFILE_PATH, profile_script
 from pinfold.host.network import Network, SessionNetwork, Summary
 from pinfold.host.network.broker import new_authority, new_signing_key, public_jwks
 from pinfold.host.network.patterns import as_address, matches
@@ -59,7 +60,7 @@ class Egress:
     async def write_etc_files(
         self, guest: Guest, image: Image, image_name: str, ca_pem: str
     ) -> None:
-        """Write a new session's resolver and certificate authorities into its /etc.
+        """Write a new session's resolver, certificate authorities and login script into its /etc.
 
         Every sandbox trusts its own authority from the start, since a rule may be added later,
         under programs that have already read their settings.
@@ -67,15 +68,28 @@ class Egress:
         extras = etc_files.contents(
             self._host_network, ca_pem, builtin=image_name in BUILTIN_IMAGES
         )
+        profile = {PROFILE_PATH: profile_script(image.env)}
+        extras = dataclasses.replace(extras, files={**extras.files, **profile})
         await Files(guest, ROOT).prepare(
             user=image.user, cwd=image.cwd, extras=extras, public_cas=etc_files.public_cas
         )
 
-    async def apply(self, session_id: str, sandbox: Sandbox, *, also: Policy | None = None) -> None:
-        """Put the sandbox's policy in force. `also` is allowed too, until the next call."""
+    async def apply(
+        self,
+        session_id: str,
+        sandbox: Sandbox,
+        *,
+        first: Policy | None = None,
+        last: Policy | None = None,
+    ) -> None:
+        """Put the sandbox's policy in force. `first` and `last` apply too, until the next call.
+
+        Their rules come before and after the sandbox's own.
+        """
         vault = self._vault
         policy = with_secrets(sandbox.config.network, vault.open)
-        policy = self._with_mirror_logins(merged(also, policy) if also else policy)
+        policy = merged(first, policy) if first else policy
+        policy = self._with_mirror_logins(merged(policy, last) if last else policy)
         rules = [rule for domain in policy.domains for rule in domain.rules]
         share = sandbox.config.resources.memory_mib * MIB // 2
         buffers = min(max(share, _LEAST_BUFFERS), _MOST_BUFFERS)

@@ -162,7 +162,8 @@ class Booter:
     ) -> None:
         """Fetch a new sandbox's source, allowing its host only during the fetch."""
         egress = self._egress
-        await egress.apply(session.id, sandbox, also=sources.access_for(source))
+        own, submodules = sources.access_for(source), sources.access_for_submodules(source)
+        await egress.apply(session.id, sandbox, first=own, last=submodules)
         env = {**egress.variables, **image.env, **session.env}
         last_refusal = functools.partial(egress.last_refusal, session.id)
         await cancellable(sources.fetch(guest, source, image, env, last_refusal))

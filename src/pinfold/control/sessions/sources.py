@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.guest.link import Guest
-from pinfold.model.egress.git import basic_authorization, repository_rule
+from pinfold.model.egress.git import basic_authorization, fetch_rule, repository_rule
 from pinfold.model.egress.policy import Domain, Match, Matcher, Policy, Rule, Source, allowing
 from pinfold.model.errors import ExecutableNotFoundError, InvalidRequestError
 from pinfold.model.machine.execution import Identity, Program
@@ -46,6 +46,43 @@ else
     git checkout -q --detach "$commit"
 fi
 """
+# git's own recursion gives up at a stray link with no URL, and would use SSH, which has no key.
+_SUBMODULES = r"""
+export GIT_ALLOW_PROTOCOL=http:https GIT_LITERAL_PATHSPECS=1
+over_https() {
+    case $1 in
+    http://* | https://*) printf %s "$1" && return ;;
+    *://*) rest=${1#*://} && host=${rest%%/*} rest=${rest#*/} ;;
+    *:*) host=${1%%:*} rest=${1#*:} ;;
+    *) printf %s "$1" && return ;;
+    esac
+    host=${host#*@} && host=${host%:*}
+    [ "$host" != "${SOURCE_SERVER%:*}" ] || host=$SOURCE_SERVER
+    printf %s "https://$host/${rest#/}"
+}
+fetch_submodule() {
+    git submodule -q init -- "$path" && url=$(git config "$1.url") || return
+    git config "$1.url" "$(over_https "$url")"
+    git submodule -q update $depth -- "$path" && return
+    # A server may refuse to send a commit by its id. It is then found in the history.
+    [ -n "$depth" ] && [ -e "$path/.git" ] || return
+    git -C "$path" fetch -q --depth=2147483647 origin '+refs/heads/*:refs/remotes/origin/*' &&
+        git submodule -q update --force -- "$path"
+}
+fetch_submodules() {
+    git config -f .gitmodules --name-only --get-regexp '^submodule\..*\.path$' |
+        while read -r key; do
+            path=$(git config -f .gitmodules "$key")
+            [ -d "$path" ] && [ ! -L "$path" ] || continue
+            git rev-parse -q --verify ":0:$path" >/dev/null 2>&1 || continue
+            fetch_submodule "${key%.path}" </dev/null || { printf %s "$1$path"; exit 1; }
+            (cd "./$path" && fetch_submodules "$1$path/") || exit
+        done
+}
+[ ! -f .gitmodules ] || fetch_submodules "" || exit 77
+"""
+_SUBMODULE_FAILED = 77
+"""The script's exit code if a submodule failed, whose path is then its output."""
 _TARBALL = """
 archive=$(mktemp)
 if command -v curl >/dev/null; then
@@ -59,6 +96,8 @@ tar -x $gzip -f "$archive"
 rm "$archive"
 """
 _SYNC = "\nsync -f . 2>/dev/null || sync\n"
+_CHECK_LOGIN = "Check source.username and source.password"
+_DO_WITHOUT = "To leave submodules out, pass --no-submodules, or set source.submodules to false"
 
 
 def access_for(source: Source) -> Policy:
@@ -73,6 +112,14 @@ def access_for(source: Source) -> Policy:
     return Policy("custom", (Domain(url.hostname or "", (rule,)),))
 
 
+def access_for_submodules(source: Source) -> Policy | None:
+    """Return the rule that lends the login to submodules on the repository's own server."""
+    if not (source.kind == "git" and source.submodules and source.login):
+        return None
+    rule = fetch_rule(source.url, *source.login)
+    return Policy("custom", (Domain(urlsplit(source.url).hostname or "", (rule,)),))
+
+
 async def fetch(
     guest: Guest,
     source: Source,
@@ -84,12 +131,14 @@ async def fetch(
     name = posixpath.basename(url.path.rstrip("/")).removesuffix(".git").strip(".") or "repository"
     given = {
         "SOURCE_URL": source.url,
+        "SOURCE_SERVER": url.netloc,
         "SOURCE_DIRECTORY": f"./{name}" if source.in_subdirectory else ".",
         "SOURCE_DEPTH": str(source.depth or ""),
         "SOURCE_REVISION": source.revision or "",
         "GIT_TERMINAL_PROMPT": "0",
     }
-    argv = ["sh", "-ec", (_GIT if source.kind == "git" else _TARBALL) + _SYNC]
+    script = _TARBALL if source.kind == "tarball" else _GIT + _SUBMODULES * source.submodules
+    argv = ["sh", "-ec", script + _SYNC]
     program = Program(
         argv, Identity(image.user), image.cwd, {**env, **given}, timeout_ms=TIMEOUT_MS
     )
@@ -101,11 +150,15 @@ async def fetch(
         raise _failure(source, f"it took over {format_duration(TIMEOUT_MS)}")
     if outcome.exit.code:
         said = " ".join(outcome.stderr.replace(url.query or "\0", "...").split())[-600:]
+        in_submodule = source.kind == "git" and outcome.exit.code == _SUBMODULE_FAILED
         if "terminal prompts disabled" in said:
-            said = "the server wants a login. Check source.username and source.password"
+            check = "Give the sandbox a git secret for it" if in_submodule else _CHECK_LOGIN
+            said = f"the server wants a login. {check}"
         # A TLS alert carries no reason, and the network log is deleted with the sandbox.
         elif (refusal := await last_refusal()) and refusal not in said:
             said = f"{said.rstrip('.')}. {refusal}".removeprefix(". ")
+        if in_submodule:
+            said = f"the submodule {outcome.stdout[-200:]!r}: {said.rstrip('.')}. {_DO_WITHOUT}"
         raise _failure(source, said or f"exit code {outcome.exit.code}")
 
 

@@ -20,3 +20,11 @@ def repository_rule(url: str, user: str, password: str) -> Rule:
     endpoints = "info/refs|git-upload-pack|git-receive-pack|info/lfs/.*"
     match = Match(Matcher("regex", rf"^{repository}(\.git)?/({endpoints})$"))
     return Rule(match, headers={"Authorization": basic_authorization(user, password)})
+
+
+def fetch_rule(url: str, user: str, password: str) -> Rule:
+    """Return a rule that adds the login to git's reads of any repository on this URL's port."""
+    endpoints = "info/refs|git-upload-pack|info/lfs/objects/(batch|[0-9a-f]{64})"
+    match = Match(Matcher("regex", f"/({endpoints})$"), ("GET", "POST"))
+    headers = {"Authorization": basic_authorization(user, password)}
+    return Rule(match, headers, tls_port=urlsplit(url).port or 443)

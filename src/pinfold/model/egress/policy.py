@@ -145,6 +145,7 @@ class Source:
     revision: str | None = None
     login: tuple[str, str] | None = field(default=None, repr=False)
     in_subdirectory: bool = True
+    submodules: bool = True
 
 
 def with_secrets(policy: Policy, change: Callable[[str], str]) -> Policy:

@@ -26,6 +26,8 @@ class GitSource:
     """The branch, tag or commit to check out."""
     depth: int | None = None
     """How many commits of history to fetch."""
+    submodules: bool = True
+    """Whether to fetch its submodules too. The login serves those on the same server."""
     username: str | None = None
     password: str | None = None
 
@@ -50,8 +52,12 @@ def source_body(
     """Return the wire form of a source or a snapshot, which the API takes in one field."""
     if source is not None and snapshot is not None:
         raise InvalidRequestError("Start from a snapshot or fetch a source, not both.")
-    if isinstance(source, GitSource | TarballSource):
-        return present(type="git" if isinstance(source, GitSource) else "tarball", **vars(source))
+    if isinstance(source, GitSource):
+        # The default is not sent, since an earlier server does not know the field.
+        submodules = None if source.submodules else False
+        return present(type="git", **vars(source) | {"submodules": submodules})
+    if isinstance(source, TarballSource):
+        return present(type="tarball", url=source.url)
     if source is not None:
         raise InvalidRequestError("source takes GitSource(url) or TarballSource(url).")
     if snapshot is None:

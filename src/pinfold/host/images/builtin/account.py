@@ -7,27 +7,31 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.images.blueprint import ImageSettings, Layer, digest_of
+from pinfold.host.images.login_shells import PROFILE_PATH, profile_script
 from pinfold.host.linux.process import STANDARD_PATH
 
 UID = 1000
-REVISION = 1
+REVISION = 2
 """The revision of the layer. Raise it with each change to the files that this module lays out."""
 RECIPE_FILE = "etc/pinfold-recipe"
 """The file that says which recipe made the image. Being in it, it goes along into backups."""
+_TERMINAL_GID = 500
+"""The id of the group that guest/account.c gives the administrator's commands on a terminal."""
 
 _SUDOERS = """\
 # Commands keep their environment and PATH, and get the home of their new user.
 Defaults !env_reset, !env_delete, !env_check, !secure_path, always_set_home
+# `sudo -i` always resets the environment, except for this list.
+Defaults env_keep += "*"
 # A sandbox's name is in no DNS.
 Defaults !fqdn
 # Without these sudo stays between caller and command, relaying bytes and signals imperfectly.
 Defaults !use_pty, !pam_session, !pam_setcred
+# Only root and its owner can open a terminal as /dev/stderr, so any other user gets a new one.
+Defaults:%on-terminal use_pty
+Defaults>root !use_pty
 
 {user} ALL=(ALL:ALL) NOPASSWD: ALL
-"""
-_PROFILE = """\
-# /etc/profile has just reset PATH.
-PATH="/vercel/bin:$HOME/.local/bin:$HOME/.local/share/pnpm/bin:{path}"
 """
 # u::rwx,g::rwx,o::r-x. The group directories that Vercel's clients make inherit it as their default
 # ACL, which takes the place of each member's umask.
@@ -53,8 +57,8 @@ class DefaultUser:
         records = {
             "etc/passwd": f"{self.user}:x:{UID}:{UID}::{self.home}:/bin/bash\n",
             "etc/shadow": f"{self.user}:*:::::::\n",
-            "etc/group": f"{self.user}:x:{UID}:\n",
-            "etc/gshadow": f"{self.user}:!::\n",
+            "etc/group": f"{self.user}:x:{UID}:\non-terminal:x:{_TERMINAL_GID}:\n",
+            "etc/gshadow": f"{self.user}:!::\non-terminal:!::\n",
         }
         origin = (base / "etc/passwd").stat()
         with tarfile.open(target, "w") as tar:
@@ -77,7 +81,7 @@ class DefaultUser:
                 add(name, text, old.st_mode & 0o777, gid=old.st_gid - origin.st_gid)
             add(RECIPE_FILE, recipe, 0o644)
             add("etc/sudoers.d/pinfold", _SUDOERS.format(user=self.user), 0o440)
-            add("etc/profile.d/pinfold.sh", _PROFILE.format(path=STANDARD_PATH), 0o644)
+            add(PROFILE_PATH.lstrip("/"), profile_script(self.settings.env), 0o644)
             for directory in dict.fromkeys(["/vercel", self.home]):
                 add(directory.lstrip("/"), None, 0o755, UID, UID)
             add("shared", None, 0o755, acl=_GROUPS_WRITE)

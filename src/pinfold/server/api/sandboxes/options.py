@@ -96,6 +96,8 @@ class SourceBody(Body):
     url: Annotated[str, Field(max_length=8192)] | None = None
     depth: fields.Count | None = None
     revision: Annotated[str, Field(max_length=255)] | None = None
+    submodules: bool = True
+    """Fetch a repository's submodules too, and theirs."""
     username: Annotated[str, Field(max_length=255)] | None = None
     password: Annotated[str, Field(max_length=4096)] | None = None
 
@@ -124,7 +126,9 @@ class SourceBody(Body):
         if login and url.scheme != "https":
             raise ValueError("a login needs an https url")
         bare = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
-        return Source(self.type, bare, self.depth, self.revision, login, in_subdirectory)
+        return Source(
+            self.type, bare, self.depth, self.revision, login, in_subdirectory, self.submodules
+        )
 
 
 class CreateBody(ConfigBody):

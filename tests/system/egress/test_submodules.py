@@ -1,0 +1,47 @@
+"""A git source brings its submodules, and its login goes only to its own server."""
+
+import pytest
+
+from tests.support.api import refusal
+from tests.support.probes import places_with, spellings
+from tests.system.egress.forge import FORGE, LOGIN, OTHER_FORGE, PASSWORD, PORT, USER
+
+SERVER = f"https://{FORGE}:{PORT}"
+DENY_ALL = {"mode": "deny-all"}
+
+
+def git(path, **options):
+    return {"type": "git", "url": f"{SERVER}/{path}.git", **options}
+
+
+@pytest.mark.parametrize(("depth", "commits"), [(None, "3"), (1, "1")])
+def test_nested_ones_come_at_their_commits_with_the_login_outside(sandbox, forge, depth, commits):
+    source = git("private/app", revision="v2", depth=depth, username=USER, password=PASSWORD)
+    box = sandbox(DENY_ALL, source=source)
+    script = """
+        cd app; cat 'my lib/core/name' by-ssh/name; git -C by-ssh rev-list --count HEAD
+        git status --short; find stray skipped -mindepth 1
+    """
+    assert box.sh(script).split() == ["middle", "middle", commits]
+    assert places_with(box, *spellings(USER, PASSWORD)) == []
+    assert box.run("git", "-C", "app/by-ssh", "fetch").code
+
+
+def test_another_server_needs_the_policy_and_never_sees_the_login(sandbox, forge):
+    source = git("private/mixed", username=USER, password=PASSWORD)
+    error = refusal(sandbox, DENY_ALL, source=source)
+    assert error.code == "source_failed"
+    for words in ("the submodule 'vendor'", f"does not allow {OTHER_FORGE}", "--no-submodules"):
+        assert words in error.message
+    assert sandbox(DENY_ALL, source=source | {"submodules": False}).sh("ls mixed/vendor") == ""
+    forge.calls.clear()
+    box = sandbox({"mode": "custom", "allowedDomains": [OTHER_FORGE]}, source=source)
+    assert box.sh("cat mixed/vendor/name") == "middle\n"
+    seen = {(call.header("host"), call.header("authorization")) for call in forge.calls}
+    assert seen == {(f"{FORGE}:{PORT}", LOGIN), (f"{OTHER_FORGE}:{PORT}", None)}
+
+
+def test_a_server_that_sends_no_commit_by_its_id_is_asked_for_the_history(sandbox, forge):
+    old_protocol = {"GIT_CONFIG_PARAMETERS": "'protocol.version=0'"}
+    source = git("private/lib", depth=1, username=USER, password=PASSWORD)
+    assert sandbox(source=source, env=old_protocol).sh("cat lib/core/name") == "middle\n"
