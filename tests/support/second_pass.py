@@ -28,6 +28,11 @@ CHOSEN = {
     "sandbox/test_limits.py": """
         a_memory_hog an_ordinary_kill shared_memory a_fork_ a_slow_reader a_later_failure""",
     "sandbox/test_size.py": "programs_count programs_find used_memory",
+    "sandbox/test_login_shells.py": "debians_profile an_imported",
+    "sandbox/test_long_arguments.py": "the_cli",
+    "sandbox/test_shared_memory.py": "a_segment a_sandbox_that so_does",
+    "sandbox/test_standard_streams.py": "pipes_open a_terminal no_other",
+    "egress/test_submodules.py": "nested_ones",
     "sandbox/test_owners.py": "root_unpacks",
     "sandbox/test_leaks.py": "two_hundred a_launch_that_fails",
     "api/test_sandboxes.py": "create_returns stop_is_final patch_changes",

@@ -7,11 +7,12 @@ import signal
 from collections.abc import Sequence
 
 from pinfold.control.commands.fairness import Pace
+from pinfold.control.commands.refusals import LAST_WORDS_BYTES, explain_refusal
 from pinfold.control.commands.spool import Spool
 from pinfold.host.guest.channel import Channel, InputClosedError
 from pinfold.model.errors import PinfoldError, SandboxStoppedError
 from pinfold.model.machine.execution import Exit, ExitCause, Output, Resources, Stream, TerminalSize
-from pinfold.model.records import Command, Reason
+from pinfold.model.records import Command, Reason, Session
 from pinfold.model.units import KIB, MIB, format_duration, format_size, now_ms
 
 STDIN_PATIENCE_S = 20
@@ -92,6 +93,7 @@ class CommandHandle:
         self._stdin_turn = asyncio.Lock()
         self._held_up = False
         self._after_exit: list[Output] = []
+        self._last_words = b""
         if channel is None or record.exit_code is not None:
             self._ended.set()
 
@@ -128,7 +130,7 @@ class CommandHandle:
         if was_held_up:
             await spool.until(lambda: self._ended.is_set() or spool.cursor > enough, _CATCH_UP_S)
 
-    async def pump(self, resources: Resources, pace: Pace) -> bool:
+    async def pump(self, session: Session, pace: Pace) -> bool:
         """Spool the output until the command exits. Return False if the session ends first."""
         assert self._channel
         with contextlib.suppress(SandboxStoppedError):
@@ -137,7 +139,7 @@ class CommandHandle:
                 size = await self._keep(_outputs(events[:at]))
                 if at < len(events) and isinstance(last := events[at], Exit):
                     self._after_exit = _outputs(events[at:])
-                    self.end(self._exited(last, resources), lingers=last.lingers)
+                    self.end(self._exited(last, session), lingers=last.lingers)
                     return True
                 await pace.after_chunk(size)
                 if size >= _FLOOD_BATCH_BYTES:
@@ -176,10 +178,15 @@ class CommandHandle:
             await self.spool.append(outputs)
             self._held_up = False
             self._channel.acknowledge(outputs[-1].end)
+            self._last_words = _last_words(self._last_words, outputs)
         return sum(len(output.data) for output in outputs)
 
-    def _exited(self, end: Exit, resources: Resources) -> Command:
-        reason = end.cause and explain_exit(end.cause, resources, self.record, end.duration_ms)
+    def _exited(self, end: Exit, session: Session) -> Command:
+        reason = None
+        if end.cause:
+            reason = explain_exit(end.cause, session.resources, self.record, end.duration_ms)
+        elif end.code and session.engine == "container":
+            reason = explain_refusal(end.code, self._last_words)
         if end.code and end.cause != "timeout":
             reason = self.blame or reason
         if self.ending and end.cause != "timeout":
@@ -196,3 +203,12 @@ class CommandHandle:
 
 def _outputs(events: Sequence[Output | Exit]) -> list[Output]:
     return [event for event in events if isinstance(event, Output)]
+
+
+def _last_words(earlier: bytes, outputs: Sequence[Output]) -> bytes:
+    """Return the end of the output, of both streams as they came, given its end before these."""
+    words = b""
+    for output in reversed(outputs):
+        if len(words := bytes(output.data[-LAST_WORDS_BYTES:]) + words) >= LAST_WORDS_BYTES:
+            break
+    return (earlier + words)[-LAST_WORDS_BYTES:]

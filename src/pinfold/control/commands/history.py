@@ -13,6 +13,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from pinfold.control.catalog import Catalog, Tables, schema
+from pinfold.control.commands.arguments import abridged
 from pinfold.control.commands.command import CommandHandle, channel_number, cut_short
 from pinfold.control.commands.output_budget import OutputBudget
 from pinfold.control.commands.spool import Spool
@@ -89,7 +90,7 @@ class CommandHistory:
         """Find the user's command with this idempotency key. Raise if its arguments differ."""
         found = self._catalog.read.commands.all(sandbox_id=command.sandbox_id, key=command.key)
         earlier = next((each for each in found if each.user == command.user), None)
-        if earlier and earlier.argv != command.argv:
+        if earlier and abridged(earlier.argv) != command.argv:
             raise ConflictError("idempotencyKey: another command has it. Use a new one for each.")
         return earlier
 

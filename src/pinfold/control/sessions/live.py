@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
+from pinfold.control.commands.arguments import abridged
 from pinfold.control.commands.command import CommandHandle, channel_number, cut_short, explain_exit
 from pinfold.control.commands.fairness import Fairness, Pace
 from pinfold.control.commands.history import CommandHistory
@@ -99,7 +100,7 @@ class LiveSession:
             new_id("cmd"),
             session.sandbox_id,
             session.id,
-            list(program.argv),
+            abridged(program.argv),
             program.cwd,
             now_ms(),
             user=user,
@@ -253,7 +254,7 @@ class LiveSession:
         self, command: CommandHandle, channel: Channel, release: Callable[[], None]
     ) -> None:
         try:
-            if not await command.pump(self.record.resources, self._pace()):
+            if not await command.pump(self.record, self._pace()):
                 return
         finally:
             release()

@@ -24,5 +24,7 @@ class Dispatcher:
             await self._router(scope, receive, send)
             return
         scope["route"], scope["path_params"] = matched.route, matched.parameters
+        if matched.route.body_limit:
+            scope["body_limit"] = matched.route.body_limit
         response = await matched.route.arguments.call(Request(scope, receive, send))
         await response(scope, receive, send)

@@ -121,6 +121,9 @@ ImageName = Annotated[
 Region = Annotated[str, matching(r"[a-z0-9-]{1,32}", "use up to 32 of a-z, 0-9 and -")]
 Text = Annotated[str, AfterValidator(_passable)]
 """Any text that Linux takes as an argument, a variable or a path."""
+COMMAND_BODY_BYTES = 13 << 20
+"""The limit on a body with a command line. JSON may take six bytes for each of Linux's 2 MiB."""
+Arguments = Annotated[list[Text], Field(max_length=1 << 18)]
 Path = Annotated[Text, AfterValidator(_not_empty)]
 VariableName = Annotated[Text, matching(r"[^=]+", "a variable's name must be non-empty, without =")]
 Environment = Annotated[

@@ -39,6 +39,7 @@ class HttpRoute(APIRoute):
     access: Access
     ignores: Sequence[str]
     reads_body: bool
+    body_limit: int | None
 
     @functools.cached_property
     def arguments(self) -> Arguments:
@@ -75,12 +76,14 @@ class Routes:
         streams: str | Mapping[str, Json] | None = None,
         uploads: Sequence[str] = (),
         ignores: Sequence[str] = (),
+        body_limit: int | None = None,
     ) -> Callable[[Endpoint], Endpoint]:
         """Declare the decorated function as a route. Its docstring becomes the HTTP reference.
 
         `streams` is the media type of a response that is not JSON, or OpenAPI's `content` for it.
         `uploads` has the media types of a body that the function reads itself, with `call.upload`.
         `ignores` names query parameters that are accepted and have no effect.
+        `body_limit` is the most bytes of JSON that it takes, if not the gate's usual limit.
         """
         if method != "GET" and not access.action:
             raise ValueError(f"{method} {paths} must name its action for the audit log.")
@@ -113,6 +116,7 @@ class Routes:
                         openapi_extra=extra,
                     )
                     route.ignores, route.reads_body = ignores, bool(route.body_field or uploads)
+                    route.body_limit = body_limit
                 route.access = access
                 self.declared.append(route)
             return endpoint

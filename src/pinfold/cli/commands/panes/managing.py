@@ -141,6 +141,7 @@ def attach_to_agent(pane: Pane, terminal: Terminal, flags: AttachFlags) -> int:
     except NotFoundError:
         raise NotFoundError(f"Pane {pane.name} was deleted or replaced.") from None
     command = terminal.info.command
-    if command.exit_code is not None and not command.exit_reason:
+    reason = command.exit_reason
+    if command.exit_code is not None and (not reason or reason.code == "needs_microvm"):
         notify(f"`pinfold pane apply {pane.name}` takes its changes, and `{back}` resumes it.")
     return code

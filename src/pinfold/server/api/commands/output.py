@@ -46,6 +46,7 @@ class Command(Shape[records.Command]):
     id: str
     name: str = read(lambda c: c.argv[0])
     args: list[str] = read(lambda c: c.argv[1:])
+    """Its arguments. Past 65,536 characters they are cut short, and the last one says so."""
     cwd: str
     session_id: str
     started_at: int
@@ -53,8 +54,8 @@ class Command(Shape[records.Command]):
     """The command's exit code, which is null while it runs."""
     duration_ms: int | None
     exit_reason: Reason | None = read(lambda c: Reason.maybe(c.reason))
-    """Why Pinfold or the kernel ended it: the code is `timeout`, `out_of_memory`, `process_limit`
-    or `session_ended`."""
+    """Why Pinfold or the kernel ended it: the code is `timeout`, `out_of_memory`, `process_limit`,
+    `needs_microvm` or `session_ended`."""
     user: str | None
     """Whom it runs as, unless that is the image's user."""
 

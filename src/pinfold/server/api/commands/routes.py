@@ -49,7 +49,7 @@ class RunBody(fields.Body):
     """This describes a command to start."""
 
     command: fields.Path
-    args: list[fields.Text] | None = None
+    args: fields.Arguments | None = None
     cwd: fields.Text | None = None
     env: fields.Environment | None = None
     sudo: bool = False
@@ -102,6 +102,7 @@ class StdinBody(fields.Body):
     OneCommand,
     streams=_OUTPUT,
     ignores=("wait", "logs"),  # Vercel's Python client repeats them in the query.
+    body_limit=fields.COMMAND_BODY_BYTES,
 )
 async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
     """Start a command. With `wait`, stream until it exits, and with `logs` include its output."""

@@ -58,7 +58,7 @@ class TerminalBody(TerminalSizeBody):
     """This describes a terminal to start. Without a `command`, it runs the login shell."""
 
     command: fields.Path | None = None
-    args: list[fields.Text] | None = None
+    args: fields.Arguments | None = None
     name: fields.Identifier | None = None
     cwd: fields.Text | None = None
     env: fields.Environment | None = None
@@ -91,7 +91,13 @@ async def interact(client: WebSocket, call: Call) -> None:
     await serve_terminal(client, call, client.scope["ticket_session_id"])
 
 
-@routes.add("POST", TERMINALS, acts(Scope.USER, "terminal.start"), OneTerminal)
+@routes.add(
+    "POST",
+    TERMINALS,
+    acts(Scope.USER, "terminal.start"),
+    OneTerminal,
+    body_limit=fields.COMMAND_BODY_BYTES,
+)
 async def start_terminal(call: Call, session_id: str, body: TerminalBody) -> Response:
     """Start a terminal. A `name` that the user already has in use gets 409."""
     if body.keep_alive and call.caller.user:
