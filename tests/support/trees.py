@@ -17,8 +17,10 @@ _NAMES = ["a", "b", "a.b", "c d", "é", NOT_UTF8, "x" * 255, ".wh.a", ".wh..wh..
 
 
 def acl(user):
-    entries = [(1, 7, -1), (2, 5, user), (4, 5, -1), (8, 4, user + 1), (16, 5, -1), (32, 0, -1)]
-    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    none = 0xFFFFFFFF
+    entries = [(1, 7, none), (2, 5, user), (4, 5, none), (8, 4, user + 1), (16, 5, none)]
+    entries.append((32, 0, none))
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
 
 
 def capability(root):

@@ -20,7 +20,8 @@ ld -m elf_i386 old.o -o old
 @pytest.fixture(scope="module")
 def default(server):
     box = server.api.create(image="default", persistent=False)
-    box.write("/usr/local/bin/bwrap", Path(shutil.which("bwrap")).read_bytes(), mode=0o755)
+    for name in ("bwrap", "busybox"):
+        box.write(f"/usr/local/bin/{name}", Path(shutil.which(name)).read_bytes(), mode=0o755)
     yield box
     box.delete()
 
@@ -32,7 +33,7 @@ def default(server):
         ("sudo bwrap --ro-bind / / true 2>&1", "namespaces"),
         ("printf 'all:\\n\\tunshare -Ur true' | make -sf -", "namespaces"),
         ("python -c 'import os; os.unshare(os.CLONE_NEWUSER)'", "namespaces"),
-        ("seq 100000 >&2; sudo mount -t tmpfs none /mnt", "mount"),
+        ("seq 100000 >&2; sudo busybox mount -t tmpfs none /mnt", "mount"),
         ("sudo ip link add type veth", "network"),
         ("sudo mknod /tmp/device c 1 3", "devices"),
         ("docker run hello", "Docker"),
@@ -40,12 +41,9 @@ def default(server):
 )
 def test_it_is_explained_beside_the_output(default, script, what):
     ran = default.run("sh", "-c", script)
+    assert ran.reason == "needs_microvm", ran.stderr[-500:]
     message = ran.command["exitReason"]["message"]
-    assert (ran.reason, what in message, "--engine microvm" in message) == (
-        "needs_microvm",
-        True,
-        True,
-    )
+    assert (what in message, "--engine microvm" in message) == (True, True)
     assert "microVM" not in ran.stdout + ran.stderr
 
 

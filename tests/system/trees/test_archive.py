@@ -94,8 +94,8 @@ async def test_gnu_tar_reads_an_export(top):
     before, after = describe(source), describe(target)
     for path in before.keys() - {"socket"}:
         mode, uid, gid, mtime, content, *_ = before[path]
-        assert after[path][:5] == (mode, uid - IDS.base, gid - IDS.base, mtime, content), path
-    assert os.getxattr(target / "shared", "system.posix_acl_default") == acl(9)
+        assert after[path][:5] == (mode, *map(IDS.in_sandbox, (uid, gid)), mtime, content), path
+    assert os.getxattr(target / "shared", "system.posix_acl_default") == acl(65_536)
     assert os.getxattr(target / "empty", "user.a=%3D") == b"\xff\n\0"
 
 
