@@ -28,6 +28,16 @@ MANUAL = CHECKOUT / "docs/guides/remote.md"
 API_NAME, PREVIEW_NAMES = "pinfold.example.com", "*.previews.example.net"
 ADDRESS = "198.51.100.2"
 """The server's, in its namespace."""
+NGINX_MAIN = """
+daemon off;
+pid nginx.pid;
+events {}
+http {
+    client_body_temp_path body; proxy_temp_path proxy;
+    fastcgi_temp_path other; uwsgi_temp_path other; scgi_temp_path other;
+    include pinfold.conf;
+}
+"""
 # Shows a request its own head. To a WebSocket it says hello, and answers a ping.
 _SITE = r"""
 head=$(while read -r line && [ ${#line} -gt 1 ]; do echo "$line"; done | tr -d '\r')
@@ -174,9 +184,10 @@ def check_terminal(server, sandbox, url):
 
 def check_preview(server, sandbox):
     url = sandbox.url(3000)
-    head = server.browser.get(url, headers={"X-Forwarded-Proto": "gopher"}).text.lower().split("\n")
-    assert f"host: {url.removeprefix('https://')}" in head
-    assert [line for line in head if "forwarded-proto" in line] == ["x-forwarded-proto: https"]
+    headers = {"Origin": url, "X-Forwarded-Proto": "gopher"}
+    head = server.browser.get(url, headers=headers).text.lower().split("\n")
+    assert {"host: localhost:3000", "origin: http://localhost:3000"} <= set(head)
+    assert [line for line in head if "forwarded-proto" in line] == []
     with connect("wss" + url.removeprefix("https"), ssl=server.issuer.context) as visitor:
         assert visitor.recv(30) == "hello"
         visitor.send("ping")

@@ -16,16 +16,6 @@ from tests.system.operations.from_afar import ADDRESS, API_NAME, authorised, rec
 
 URL = f"https://{API_NAME}:8443"
 """Not the usual port, so that a Host that has lost it is noticed."""
-_MAIN = """
-daemon off;
-pid nginx.pid;
-events {}
-http {
-    client_body_temp_path body; proxy_temp_path proxy;
-    fastcgi_temp_path other; uwsgi_temp_path other; scgi_temp_path other;
-    include pinfold.conf;
-}
-"""
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +34,7 @@ def nginx(behind):
     site = from_afar.from_the_manual("Behind a proxy", "nginx").replace("listen 443", "listen 8443")
     (prefix / "pinfold.conf").write_text(site.replace("/etc/ssl/pinfold", str(prefix)))
     # Its workers cannot enter the prefix, so whatever they tried to buffer there would fail.
-    (prefix / "nginx.conf").write_text(_MAIN)
+    (prefix / "nginx.conf").write_text(from_afar.NGINX_MAIN)
 
     def answers():
         with contextlib.suppress(httpx.ConnectError):

@@ -12,8 +12,14 @@ from websockets.sync.client import connect
 
 from tests.support.api import EXTRAS, Api
 from tests.support.server import eventually
+from tests.system.previews.wildcards import free_port, wildcard_with_tls
 
 INSIDE = Path(__file__).with_name("inside.js").read_text()
+# Redirects to itself as localhost, and shows the request its own head.
+_REDIRECT = rb"""
+head=$(while read -r line && [ ${#line} -gt 1 ]; do echo "$line"; done | tr -d '\r')
+printf 'HTTP/1.1 302 Found\r\nLocation: http://localhost:3000/new\r\n\r\n%s' "$head"
+"""
 browser = httpx.Client(trust_env=False, verify=False, timeout=30)
 
 
@@ -54,7 +60,7 @@ def test_the_api_is_not_on_a_previews_origin(server, site):
 def test_a_websocket_echoes_and_has_the_same_host_as_a_plain_request(site):
     host = browser.get(site.url).json()["headers"]["host"]
     with connect(site.url.replace("http", "ws"), proxy=None) as client:
-        assert (client.response.status_code, client.recv(30)) == (101, host)
+        assert (client.response.status_code, client.recv(30)) == (101, f"{host}/")
         client.send("ping")
         assert client.recv(30) == "ping"
 
@@ -82,7 +88,49 @@ def test_a_page_explains_each_failure(site):
 
 
 def test_a_name_that_was_rebound_to_a_preview_is_refused(site):
-    assert browser.get(site.url, headers={"Host": "attacker.test"}).status_code == 404
+    own = urlsplit(site.url).hostname
+    for host in ("attacker.test", "localhost:3000", f"{own}.attacker.test", f"{own}:1@other.test"):
+        for more in ({}, {"X-Forwarded-Host": own, "Origin": f"http://{host}"}):
+            assert browser.get(site.url, headers={"Host": host, **more}).status_code == 404
+
+
+def test_the_app_sees_localhost_and_takes_only_its_own_pages_for_its_own(server, site):
+    def seen(origin):
+        headers = browser.post(site.url, headers={"Origin": origin}).json()["headers"]
+        return headers["origin"], f"http://{headers['host']}"
+
+    assert seen(site.url) == ("http://localhost:3000", "http://localhost:3000")
+    for foreign in (site.full["routes"][1]["url"], server.url, "null", "https://other.test"):
+        assert seen(foreign) == (foreign, "http://localhost:3000")
+    assert seen("http://localhost:3000")[0] == "http://foreign.invalid"
+
+
+def test_a_redirect_and_a_cookie_for_localhost_work_at_the_preview(site):
+    with httpx.Client(trust_env=False, follow_redirects=True) as visitor:
+        home = visitor.get(f"{site.url}/login")
+    assert (home.url, home.json()["headers"]["cookie"]) == (f"{site.url}/home", "id=1")
+
+
+def test_the_links_of_a_page_of_any_length_lead_to_the_preview(site):
+    for count, says_length in ((0, True), (3, True), (50_000, False), (1, True)):
+        page = browser.get(f"{site.url}/links/{count}")
+        assert page.text == f'<a href="{site.url}/">' * count
+        assert ("content-length" in page.headers) == says_length
+    assert browser.head(f"{site.url}/links/3").status_code == 200
+
+
+def test_a_websocket_opens_at_a_private_previews_printed_url(server, create):
+    box = create(image="default", ports=[3000], privatePreviews=True)
+    serve(box)
+    link = server.cli("preview", box.name, "3000").stdout.strip().replace("http", "ws", 1)
+    for more, target in (("", "/"), ("&room=1", "/?room=1")):
+        with connect(link + more, proxy=None) as client:
+            assert (client.response.status_code, client.recv(30)) == (
+                101,
+                f"localhost:3000{target}",
+            )
+    with pytest.raises(InvalidStatus, match="401"):
+        connect(link + "0", proxy=None)
 
 
 def test_a_url_lasts_through_stops_and_restarts_and_goes_with_its_port(start_server):
@@ -149,8 +197,7 @@ def test_a_private_preview_needs_its_own_current_token_and_never_shows_it_inside
 
 
 def test_under_a_wildcard_domain_one_connection_serves_each_request_by_its_host(start_server):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     api = start_server(f'[previews]\nurl = "https://*.previews.test"\nport = {port}').api
     hosts = []
     for text in ("one", "two"):
@@ -167,8 +214,37 @@ def test_under_a_wildcard_domain_one_connection_serves_each_request_by_its_host(
         return browser.get(f"http://127.0.0.1:{port}", headers={"Host": host})
 
     assert [get(host).text for host in hosts * 2] == ["one\n", "two\n"] * 2
-    for host in ("guess.previews.test", hosts[0].replace("previews", "other")):
+    for host in ("guess.previews.test", hosts[0].replace("previews", "other"), "localhost:3000"):
         assert get(host).status_code == 404
+
+
+def redirecting(server):
+    """Starts that site under the server's wildcard, and returns its name."""
+    box = server.api.create(ports=[3000])
+    box.write("site", _REDIRECT)
+    box.start("nc", "-ll", "-p", "3000", "-e", "sh", "site")
+    eventually(lambda: ":3000" in box.sh("netstat -ltn"))
+    return urlsplit(box.full["routes"][0]["url"]).hostname
+
+
+def test_a_redirect_keeps_the_port_by_which_the_visitor_came(start_server):
+    port = free_port()
+    name = redirecting(
+        start_server(f'[previews]\nurl = "https://*.previews.test:8443"\nport = {port}')
+    )
+    for given, expected in (("", ":8443"), (":9443", ":9443"), (":443", "")):
+        answer = browser.get(f"http://127.0.0.1:{port}", headers={"Host": name + given})
+        assert answer.headers["location"] == f"https://{name}{expected}/new"
+
+
+def test_keep_host_shows_an_app_the_previews_own_name_and_scheme(start_server, tmp_path):
+    port = free_port()
+    name = redirecting(start_server(wildcard_with_tls(port, tmp_path) + "keep_host = true"))
+    sent = {"Host": name, "Origin": f"https://{name}:{port}", "X-Forwarded-Proto": "gopher"}
+    answer = browser.get(f"https://127.0.0.1:{port}", headers=sent)
+    seen = [line for line in answer.text.split("\n") if line.partition(":")[0] in sent]
+    assert seen == [f"Host: {name}", f"Origin: {sent['Origin']}", "X-Forwarded-Proto: https"]
+    assert answer.headers["location"] == "http://localhost:3000/new"
 
 
 def test_a_forwarded_port_carries_raw_tcp_for_its_own_project_only(server, box):

@@ -270,6 +270,8 @@ class Previews(Certified):
 
     Loopback previews have the API's own port number if the API is on loopback.
     """
+    keep_host: bool = False
+    """Apps see the preview's own `Host` and `Origin` rather than localhost, and must allow them."""
 
     @model_validator(mode="after")
     def _says_https_if_it_speaks_it(self) -> Self:

@@ -43,8 +43,8 @@ class PageError(Exception):
 
 def admit(
     plane: ControlPlane, sandbox: Sandbox, target: bytes, headers: Headers, *, secure: bool
-) -> Headers:
-    """Return a visitor's headers without the token, or raise PageError to refuse or redirect."""
+) -> tuple[bytes, Headers]:
+    """Return a request's target and headers without the token, or raise PageError instead."""
     offered = [value for name, value in headers if name.lower() == TOKEN_HEADER]
     passed = []
     for name, value in headers:
@@ -55,20 +55,28 @@ def admit(
         elif name.lower() != TOKEN_HEADER:
             passed.append((name, value))
     if not sandbox.config.private_previews:
-        return passed
+        return target, passed
 
     path, _, query = target.partition(b"?")
     rest, linked = _without_token(query, b"&")
+    query = b"?" + rest if rest else b""
     for token in linked or offered:
         if not plane.previews.admits(sandbox, unquote(token), plane.tokens.is_revoked):
             continue
         if not linked:
-            return passed
+            return target, passed
+        # A page could read a token in its URL. A WebSocket has no page, and follows no redirect.
+        if (b"upgrade", b"websocket") in [(name.lower(), value.lower()) for name, value in headers]:
+            return path + query, passed
         cookie = f"{TOKEN_NAME}={unquote(token)}; Path=/; HttpOnly; SameSite=Lax"
         # The path gets exactly one leading slash, or the browser would take it for another host.
-        location = b"/" + path.lstrip(b"/\\") + (b"?" + rest if rest else b"")
+        location = b"/" + path.lstrip(b"/\\") + query
         onward = [(b"set-cookie", (cookie + "; Secure" * secure).encode()), (b"location", location)]
-        raise PageError(307, "Signed in", "Your browser should move on by itself.", onward)
+        advice = (
+            "Your browser should move on by itself. "
+            "A client that keeps no cookies can send the token as `X-Pinfold-Preview-Token`."
+        )
+        raise PageError(307, "Signed in", advice, onward)
     raise PageError(
         401,
         "This preview is private",

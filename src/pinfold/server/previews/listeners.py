@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import functools
 import logging
+import re
 import socket
 import ssl
 from collections.abc import AsyncIterator
+from urllib.parse import urlsplit
 
 from pinfold.control.concurrency import Background
 from pinfold.control.network.previews import Preview
@@ -128,13 +130,22 @@ class PreviewListeners:
                 oldest.shutdown(socket.SHUT_RDWR)
         return oldest is not None
 
-    def _find(self, own: Preview | None, host: str) -> Preview | None:
-        """Find the preview for a Host header. It must match exactly, to stop DNS rebinding."""
+    def _find(self, own: Preview | None, host: str) -> tuple[Preview, str] | None:
+        """Find the preview for a Host header, and the origin at which the visitor sees it.
+
+        The name must match exactly. The app never sees it, so nothing else stops DNS rebinding.
+        The port may differ, since a tunnel or a proxy may lie between.
+        """
         preview = self._previews.by_subdomain.get(own.subdomain if own else host.partition(".")[0])
         if preview is None:
             return None
-        expected = self.url(preview).partition("://")[2]
-        return preview if host.partition(":")[0] == expected.partition(":")[0] else None
+        url = urlsplit(self.url(preview))
+        named = re.fullmatch(rf"{re.escape(url.hostname or '')}(?::([0-9]{{1,5}}))?", host)
+        if not named:
+            return None
+        port = int(named[1]) if named[1] else url.port
+        is_usual = port in (None, 443 if url.scheme == "https" else 80)
+        return preview, f"{url.scheme}://{url.hostname}" + ("" if is_usual else f":{port}")
 
 
 def _close(listener: socket.socket, _: object) -> None:

@@ -21,6 +21,8 @@ from pinfold.model.errors import PinfoldError
 from pinfold.model.records import Sandbox
 from pinfold.model.units import KIB
 from pinfold.server.previews.admission import Headers, PageError, admit
+from pinfold.server.previews.links import Links
+from pinfold.server.previews.localhost import Localhost
 from pinfold.server.routing.streaming import first_of
 
 MAX_REQUESTS = 512
@@ -28,8 +30,12 @@ MAX_REQUESTS = 512
 MAX_HEAD_BYTES = 64 * KIB
 IDLE_S = 75
 _CHUNK_BYTES = 256 * KIB
+_SHORT_BYTES = 64 * KIB
 _RECHECK_PRIVATE_S = 1
 _RECHECK_PUBLIC_S = 10
+
+Find = Callable[[str], tuple[Preview, str] | None]
+"""Gives the preview that a Host header names, and the origin at which the visitor sees it."""
 
 
 @dataclass(eq=False)
@@ -66,6 +72,7 @@ class Proxy:
         self._plane = plane
         self._secure = (plane.settings.previews.url or "").startswith("https:")
         self._ends_tls = plane.settings.previews.certificate is not None
+        self._keeps_host = plane.settings.previews.keep_host
         self._requests: Counter[str] = Counter()
         self._idle: dict[asyncio.StreamWriter, None] = {}
         """The connections that have yet to send a request's head, longest waiting first."""
@@ -78,10 +85,7 @@ class Proxy:
         return writer is not None
 
     async def serve(
-        self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        find: Callable[[str], Preview | None],
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, find: Find
     ) -> None:
         async def write(data: bytes) -> None:
             if writer.is_closing():
@@ -116,17 +120,19 @@ class Proxy:
             self._idle.pop(writer, None)
         return event if isinstance(event, h11.Request) else None
 
-    async def _exchange(
-        self, request: h11.Request, visitor: _Side, find: Callable[[str], Preview | None]
-    ) -> bool:
+    async def _exchange(self, request: h11.Request, visitor: _Side, find: Find) -> bool:
         """Serve one request, and return whether the connection can take another."""
         host = dict(request.headers).get(b"host", b"").decode("latin-1").lower()
-        preview = find(host) if request.target.startswith(b"/") else None
-        sandbox = preview and self._plane.sandboxes.by_id(preview.sandbox_id)
-        if not preview or not sandbox:
+        found = find(host) if request.target.startswith(b"/") else None
+        sandbox = found and self._plane.sandboxes.by_id(found[0].sandbox_id)
+        if not found or not sandbox:
             raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
-        headers = self._admit(sandbox, request)
-        if self._ends_tls:
+        preview, origin = found
+        target, headers = self._admit(sandbox, request)
+        localhost = None if self._keeps_host else Localhost(origin, preview.port, headers)
+        if localhost:
+            headers = localhost.request_headers()
+        elif self._ends_tls:
             # Set the header as a TLS proxy would, so that the site's own links come out as https.
             headers = [each for each in headers if each[0].lower() != b"x-forwarded-proto"]
             headers.append((b"X-Forwarded-Proto", b"https"))
@@ -134,10 +140,11 @@ class Proxy:
         if live is None or live.record.ending:
             advice = f"`pinfold resume {sandbox.name}` starts it. Then start its server again."
             raise PageError(503, "This sandbox has stopped", advice)
-        onward = h11.Request(method=request.method, target=request.target, headers=headers)
+        onward = h11.Request(method=request.method, target=target, headers=headers)
         async with self._connected(live, preview.port) as inside:
             try:
-                await first_of(_relay(onward, visitor, inside), self._recheck(sandbox, request))
+                relay = _relay(onward, visitor, inside, localhost)
+                await first_of(relay, self._recheck(sandbox, request))
             except (PinfoldError, h11.ProtocolError):
                 trouble = f"What listens on port {preview.port} hung up, or does not speak HTTP."
                 raise PageError(502, "No answer", trouble) from None
@@ -156,7 +163,7 @@ class Proxy:
             sandbox = self._plane.sandboxes.by_id(sandbox.id) or sandbox
             self._admit(sandbox, request)
 
-    def _admit(self, sandbox: Sandbox, request: h11.Request) -> Headers:
+    def _admit(self, sandbox: Sandbox, request: h11.Request) -> tuple[bytes, Headers]:
         raw = request.headers.raw_items()
         return admit(self._plane, sandbox, request.target, raw, secure=self._secure)
 
@@ -183,10 +190,13 @@ async def _dial(live: LiveSession, port: int) -> Tunnel:
         raise PageError(502, f"Nothing is listening on port {port}", advice) from None
 
 
-async def _relay(request: h11.Request, visitor: _Side, inside: _Side) -> None:
+async def _relay(
+    request: h11.Request, visitor: _Side, inside: _Side, localhost: Localhost | None
+) -> None:
     await inside.send(request)
+    response = _response(request, inside, visitor, localhost)
     # The answer may begin before the request has ended, and the visitor may leave at any time.
-    if await first_of(_request_body(visitor, inside), _response(inside, visitor)):
+    if await first_of(_request_body(visitor, inside), response):
         await first_of(visitor.pass_bytes_to(inside), inside.pass_bytes_to(visitor))
 
 
@@ -201,16 +211,51 @@ async def _request_body(visitor: _Side, inside: _Side) -> bool:
     return await asyncio.Event().wait()
 
 
-async def _response(inside: _Side, visitor: _Side) -> bool:
+async def _response(
+    request: h11.Request, inside: _Side, visitor: _Side, localhost: Localhost | None
+) -> bool:
     """Pass on the response, and return whether the two have switched to another protocol."""
     while isinstance(event := await inside.receive(), h11.InformationalResponse | h11.Response):
-        fields = event.headers.raw_items()
-        await visitor.send(
-            type(event)(status_code=event.status_code, reason=event.reason, headers=fields)
-        )
-        if event.status_code == 101:
+        status, fields = event.status_code, event.headers.raw_items()
+        if localhost:
+            fields = localhost.response_headers(fields)
+            has_body = request.method != b"HEAD" and status not in (204, 304)
+            if isinstance(event, h11.Response) and has_body and (links := localhost.links(fields)):
+                await _response_with_links(event, fields, links, inside, visitor)
+                return False
+        await visitor.send(type(event)(status_code=status, reason=event.reason, headers=fields))
+        if status == 101:
             return True
         if isinstance(event, h11.Response):
             await inside.pass_body_to(visitor)
             return False
     raise h11.RemoteProtocolError("no response")
+
+
+async def _response_with_links(
+    head: h11.Response, fields: Headers, links: Links, inside: _Side, visitor: _Side
+) -> None:
+    """Pass on a response whose length may change. A short one still says its length."""
+
+    async def pieces() -> AsyncIterator[bytes]:
+        while isinstance(event := await inside.receive(), h11.Data):
+            yield links.feed(event.data)
+        yield links.finish()
+
+    framing = dict(head.headers)
+    length = None if b"transfer-encoding" in framing else framing.get(b"content-length")
+    fields = [each for each in fields if each[0].lower() != b"content-length"]
+    whole = None
+    if length and int(length) <= _SHORT_BYTES:
+        whole = b"".join([piece async for piece in pieces()])
+        fields.append((b"Content-Length", b"%d" % len(whole)))
+    await visitor.send(
+        h11.Response(status_code=head.status_code, reason=head.reason, headers=fields)
+    )
+    if whole is not None:
+        await visitor.send(h11.Data(whole))
+    else:
+        async for piece in pieces():
+            if piece:  # An empty chunk would end the body.
+                await visitor.send(h11.Data(piece))
+    await visitor.send(h11.EndOfMessage())
