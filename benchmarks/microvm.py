@@ -35,7 +35,8 @@ for module in /*.ko; do /busybox insmod $module; done
 
 
 def measure(pinfold: Installation, rounds: int) -> list[AnyRow]:
-    engines = pinfold.call("POST", "/pinfold/v1/engines/microvm/prepare")["engines"]
+    trial = {"probe": TRY_KVM, "acceptRisk": TRY_KVM}
+    engines = pinfold.call("POST", "/pinfold/v1/engines/microvm/prepare", **trial)["engines"]
     accelerator = next(each["accelerator"] for each in engines if each["name"] == "microvm")
 
     def create_and_run(server: Installation, stopwatch: Stopwatch) -> None:
@@ -80,9 +81,9 @@ def _plain_qemu(pinfold: Installation, scratch: Path, accelerator: str) -> list[
     cache = Cache(settings.images.cache, allow_kvm=TRY_KVM)
     resources = default_config(settings).resources
     toolchain = cache.toolchain()
-    probe = toolchain and cache.probe(toolchain)
+    counter_khz = cache.counter_khz()
     assert toolchain
-    assert probe
+    assert counter_khz
     needed = ("virtio_mmio", "virtio_blk", "crc32c", "erofs")
     modules = [m for m in toolchain.early_modules() if any(name in m.name for name in needed)]
     files = {"init": _INIT, "busybox": (toolchain.root / "usr/bin/busybox").read_bytes()}
@@ -92,7 +93,7 @@ def _plain_qemu(pinfold: Installation, scratch: Path, accelerator: str) -> list[
 
     kernel, processor = "console=ttyS0 quiet panic=-1", ["-accel", "kvm", "-cpu", "host"]
     if accelerator == "emulation":
-        kernel += f" tsc_early_khz={probe.counter_khz} tsc=reliable no_timer_check"
+        kernel += f" tsc_early_khz={counter_khz} tsc=reliable no_timer_check"
         processor = ["-accel", "tcg", "-cpu", "Nehalem,-spec-ctrl"]
     argv = ["bwrap", "--die-with-parent", "--unshare-net", "--ro-bind", str(toolchain.root), "/"]
     argv += ["--dev-bind", "/dev", "/dev", "--ro-bind", str(scratch), "/boot-files"]

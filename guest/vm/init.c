@@ -8,6 +8,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/reboot.h>
 #include <sys/syscall.h>
@@ -19,15 +20,26 @@
 #include "vm.h"
 
 #define ABSENT_HOST_NAP_US 50000
+#define TIMER_CHECK_US 10000
 #define SCHEDULE_RESET_ON_FORK 0x40000000
 
 static int control, stream;
+
+/* The clock stands still while QEMU is paused. It is never put back, as the news may be late. */
+static const char *catch_up(uint64_t time_ns) {
+    struct timespec own, host = {(time_t)(time_ns / 1000000000), (long)(time_ns % 1000000000)};
+    clock_gettime(CLOCK_REALTIME, &own);
+    bool behind = (uint64_t)own.tv_sec * 1000000000 + (uint64_t)own.tv_nsec < time_ns;
+    return behind && clock_settime(CLOCK_REALTIME, &host) ? "set the clock" : NULL;
+}
 
 static const char *carry_out(const char *verb, const char *arguments) {
     struct start_request start;
     unsigned drive, read_only, most_cached;
     int path_at;
-    if (!strcmp(verb, "ping")) return NULL;
+    /* A ping may carry the host's time. */
+    if (!strcmp(verb, "ping")) return catch_up(strtoull(arguments, NULL, 10));
+    if (!strcmp(verb, "sleep")) return usleep(TIMER_CHECK_US) ? "sleep" : NULL;
     if (!strcmp(verb, "link")) return relay_restart(stream, arguments);
     if (!strcmp(verb, "freeze") || !strcmp(verb, "thaw")) return sandbox_freeze(*verb == 'f');
     if (!strcmp(verb, "halt")) return sandbox_halt();

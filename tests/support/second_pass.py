@@ -110,4 +110,4 @@ def _toolchain(request):
         server = request.getfixturevalue("server")
         engines = server.api.get("/pinfold/v1/engines")["engines"]
         assert [each["name"] for each in engines if each["default"]] == ["microvm"], server.home
-        server.cli("setup", "--engine", "microvm")
+        server.cli("setup", "--engine", "microvm", "--try-kvm")

@@ -38,7 +38,7 @@ from pinfold.host.trees.diff import diff_trees, trees_are_identical
 from pinfold.host.worker import Worker
 from pinfold.model.egress.policy import Mirror
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError, UnavailableError
-from pinfold.model.machine.engines import EngineName, MicrovmReport
+from pinfold.model.machine.engines import EngineName, MicrovmReport, Renewal
 from pinfold.model.machine.execution import ROOT, Identity, Resources
 from pinfold.model.machine.images import Progress
 from pinfold.model.machine.storage import DriverSetting, TreeDiff
@@ -156,14 +156,13 @@ class Host:
         self._containers.close()
         await self.volumes.close()
 
-    def microvm_report(self) -> MicrovmReport | None:
+    def microvm_report(self) -> MicrovmReport:
         return self._machines.report()
 
     async def prepare_microvm(
-        self, image: str, resources: Resources, progress: Progress, *, rebuild: bool, probe: bool
+        self, image: str, resources: Resources, progress: Progress, renewal: Renewal
     ) -> None:
-        rootfs = self.images.rootfs(image)
-        await self._machines.prepare(rootfs, resources, progress, rebuild=rebuild, probe=probe)
+        await self._machines.prepare(self.images.rootfs(image), resources, progress, renewal)
 
     @staticmethod
     def layer_limit(engine: EngineName, disk_bytes: int) -> int:
@@ -204,9 +203,10 @@ class Host:
 
     async def adopt(self, wanted: Mapping[str, EngineName]) -> dict[str, Instance]:
         """Return those of the named instances that still run, and destroy every other."""
-        adopted = await self._containers.adopt(set(wanted))
-        jails = [name for name in adopted if wanted[name] == "microvm"]
-        found = await asyncio.gather(*(self._machines.adopt(n, adopted.pop(n)) for n in jails))
+        running = await self._containers.adopt(set(wanted))
+        jails = [name for name in running if wanted[name] == "microvm"]
+        found = await asyncio.gather(*(self._machines.adopt(n, running.pop(n)) for n in jails))
+        adopted: dict[str, Instance] = {**running}
         adopted |= {name: each for name, each in zip(jails, found, strict=True) if each}
         await self.network.retain(set(adopted))
         for name, instance in adopted.items():

@@ -2,23 +2,18 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import platform
 import re
 import resource
 import signal
-import subprocess
-import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
 import pinfold
-from pinfold.control.settings import Settings
 from pinfold.host.engines.microvm.toolchain import MAX_DRIVES, QEMU_ID, remove_retired
-from pinfold.host.linux.files import closing_fd
 from tests.support import leftovers
 from tests.support.fixtures.engines import SMALL
 from tests.support.server import TINY, eventually
@@ -46,18 +41,6 @@ def private(start_server, microvm):
         return server
 
     return start
-
-
-@pytest.fixture
-def own_cache(microvm):
-    """The machine's, as hard links: replace a file to change it."""
-    shared = Settings().images.cache
-    with tempfile.TemporaryDirectory(dir=shared) as cache:
-        (own := Path(cache, "microvm")).mkdir()
-        with closing_fd(os.open(shared / "microvm", os.O_RDONLY)) as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            subprocess.run(["cp", "-al", *shared.glob("microvm/*"), own], check=True)
-        yield own
 
 
 def test_the_command_line_shows_the_guests_kernel(cli, microvm):
@@ -159,9 +142,9 @@ def test_a_guest_that_hangs_or_loses_qemu_ends_with_a_cause(private):
     assert "QEMU ended" in ending_of(sandbox)
 
     sandbox.resume()
+    # It starts first, since a command would resume a sandbox that an earlier write had ended.
+    sandbox.start(["sh", "-c", "while sleep 1; do echo lost > note; sync; done"])
     resource.prlimit(process_named(server, "qemu-system"), resource.RLIMIT_FSIZE, (1, 1))
-    with pytest.raises((pinfold.SandboxStoppedError, pinfold.CommandFailedError)):
-        sh(sandbox, "echo lost > note; sync")
     assert "could not write its disk (File too large)" in ending_of(sandbox)
 
     sandbox.resume()

@@ -67,7 +67,8 @@ class UnservedSource:
     @contextlib.asynccontextmanager
     async def paused(self, session: Session) -> AsyncIterator[bool]:
         cgroup = self._cgroups.get(session.id)
-        async with cgroup.frozen() if cgroup else contextlib.nullcontext():
+        is_microvm = session.engine == "microvm"
+        async with cgroup.frozen(may_run_kvm=is_microvm) if cgroup else contextlib.nullcontext():
             yield cgroup is not None
 
 

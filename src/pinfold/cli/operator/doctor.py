@@ -98,12 +98,20 @@ def _certificate(section: str, path: Path) -> Check:
 
 
 def _microvm(engine: EngineInfo) -> Check:
-    if engine.warning:
-        fix = "Give this machine working KVM, then run `pinfold setup --engine microvm`."
-        return Check("microvm", engine.warning, fix, required=engine.default and not engine.ready)
-    if not engine.ready:
-        return Check("microvm", "set up at first use, or by `pinfold setup --engine microvm`")
-    return Check("microvm", ", ".join(["KVM", *map(" ".join, engine.versions.items())]))
+    setup = "`pinfold setup --engine microvm`"
+    if not engine.accelerator:
+        until = f", and emulated until {setup} has tried KVM" if engine.kvm_risk else ""
+        return Check("microvm", f"set up at first use{until or f', or by {setup}'}")
+    usual = ", ".join(["KVM", *map(" ".join, engine.versions.items())])
+    if not engine.warning:
+        return Check("microvm", usual)
+    if engine.accelerator == "kvm":
+        fix = f"Run {setup} to try again."
+        return Check("microvm", f"{usual}. {engine.warning}", fix, required=False)
+    fix = f"Give this machine working KVM, then run {setup}."
+    if engine.kvm_risk:
+        fix = f"Run {setup}, which asks before it tries KVM."
+    return Check("microvm", engine.warning, fix, required=engine.default and not engine.ready)
 
 
 def _connection() -> Iterator[Check]:

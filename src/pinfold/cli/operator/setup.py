@@ -24,6 +24,7 @@ from pinfold.cli.operator.local_token import (
     own_project,
     root_client,
 )
+from pinfold.cli.operator.microvm import set_up_microvm
 from pinfold.cli.output.display import printable, progress
 from pinfold.control.network.host_network import load_host_network, save_host_network
 from pinfold.control.settings import load_settings
@@ -33,7 +34,6 @@ from pinfold.model.egress.presets import REGISTRIES
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.home import find_server
 from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN
-from pinfold.sdk.admin.engines import Engines
 from pinfold.sdk.network.egress import Network
 from pinfold.sdk.transport.api import CONNECTION_LOST, Call
 from pinfold.sdk.transport.backends.blocking import finish
@@ -48,10 +48,13 @@ def set_up(
     project: str | None,
     rebuild_images: bool,
     microvm: bool,
+    try_kvm: bool,
     as_service: bool,
 ) -> None:
     installer, other = _account(None), _account(user) if user is not None else None
     _check_project(project, other)
+    if try_kvm and not microvm:
+        raise InvalidRequestError("--try-kvm: also give --engine microvm.")
     if as_service:
         service.require_systemd()
     require_sandbox_support()
@@ -79,13 +82,10 @@ def set_up(
         found = with_exceptions(found, _registries(client, found))
         _save_network(home, found)
         server = start_server(home)
-        client, notes = root_client(home), []
-        if microvm or any(e.default and e.name == "microvm" for e in Engines.list(client=client)):
-            engine = Engines.prepare_microvm(
-                rebuild=rebuild_images, probe=True, progress=report, client=client
-            )
-            notes.append(f"MicroVMs run Linux {engine.versions['kernel']}.")
-            warnings += [engine.warning] if engine.warning else []
+    client, notes = root_client(home), []
+    if engine := set_up_microvm(client, named=microvm, try_kvm=try_kvm, rebuild=rebuild_images):
+        notes.append(f"MicroVMs run Linux {engine.versions['kernel']}.")
+        warnings += [engine.warning] if engine.warning else []
     warnings += _slower_storage(home)
     for line in (*describe(found), *notes, *(f"Warning: {each}" for each in warnings)):
         print(printable(line))

@@ -7,7 +7,7 @@ from pinfold.control.settings import Settings
 from pinfold.control.storage.images import Images
 from pinfold.host.machine import Host
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.machine.engines import EngineName, MicrovmReport
+from pinfold.model.machine.engines import EngineName, MicrovmReport, Renewal
 from pinfold.model.machine.execution import Resources
 from pinfold.model.machine.images import Progress
 from pinfold.model.records import SandboxConfig, Snapshot
@@ -56,16 +56,14 @@ class Engines:
     _host: Host
     _images: Images
 
-    def microvm_report(self) -> MicrovmReport | None:
+    def microvm_report(self) -> MicrovmReport:
         return self._host.microvm_report()
 
     async def prepare_microvm(
-        self, project: str, image: str | None, progress: Progress, *, rebuild: bool, probe: bool
+        self, project: str, image: str | None, progress: Progress, renewal: Renewal
     ) -> None:
         """Build what a microVM of the default size needs in order to boot."""
         require_engine(self._settings, project, "microvm")
         require_disk_space(self._host.volumes)
         async with self._images.pinned(project, image) as base:
-            await self._host.prepare_microvm(
-                base.digest, self._usual_size, progress, rebuild=rebuild, probe=probe
-            )
+            await self._host.prepare_microvm(base.digest, self._usual_size, progress, renewal)

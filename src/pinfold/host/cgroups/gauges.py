@@ -123,8 +123,19 @@ def process_count(directory: Path) -> int:
 
 def members(directory: Path) -> list[int]:
     with unless_gone():
-        return [int(pid) for pid in (directory / "cgroup.procs").read_text().split()]
+        # From inside a pid namespace, v2 lists a kernel thread of KVM's as 0.
+        return [int(pid) for pid in (directory / "cgroup.procs").read_text().split() if pid != "0"]
     return []
+
+
+def is_asleep(directory: Path) -> bool:
+    """Say whether no thread of a v2 cgroup runs, or waits in a call that cannot be interrupted."""
+    with unless_gone():
+        for thread in (directory / "cgroup.threads").read_text().split():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if _read(f"/proc/{thread}/stat").rpartition(b")")[2].split()[0] in (b"R", b"D"):
+                    return False
+    return True
 
 
 def resident_bytes(pid: int) -> int:

@@ -206,10 +206,14 @@ class SessionCgroup:
         return None
 
     @contextlib.asynccontextmanager
-    async def frozen(self) -> AsyncIterator[None]:
-        """Keep the session frozen during the block. A cgroup that is gone counts as frozen."""
+    async def frozen(self, *, may_run_kvm: bool = False) -> AsyncIterator[None]:
+        """Keep the session frozen during the block. A cgroup that is gone counts as frozen.
+
+        Before Linux 6.13, KVM adds a kernel thread, with which v2 freezes the others but never
+        says so. Those cannot return to their programs, so it is enough that all have gone to sleep.
+        """
         try:
-            await self._freeze()
+            await self._freeze(may_run_kvm)
             yield
         finally:
             self.thaw()
@@ -235,9 +239,9 @@ class SessionCgroup:
             ) from None
         _remove_if_empty(self._disused)
 
-    async def _freeze(self) -> None:
+    async def _freeze(self, may_run_kvm: bool) -> None:
         began = looked = time.monotonic()
-        while not self._try_freezing():
+        while not self._try_freezing(may_run_kvm):
             if time.monotonic() > began + _FREEZE_TIMEOUT_S:
                 raise UnavailableError("The sandbox could not be paused. Try again.")
             if time.monotonic() > looked + _FREEZE_PATIENCE_S:
@@ -256,11 +260,13 @@ class SessionCgroup:
                     return True
         return False
 
-    def _try_freezing(self) -> bool:
+    def _try_freezing(self, may_run_kvm: bool) -> bool:
         with gauges.unless_gone():
             if self.is_v2:
                 self._at(V2, "cgroup.freeze").write_text("1")
-                return "frozen 1" in self._at(V2, "cgroup.events").read_text()
+                if "frozen 1" in self._at(V2, "cgroup.events").read_text():
+                    return True
+                return may_run_kvm and all(map(gauges.is_asleep, self._tree()))
             self._at("freezer", "freezer.state").write_text("FROZEN")
             return self._at("freezer", "freezer.state").read_text().strip() == "FROZEN"
         return True

@@ -6,17 +6,27 @@ from typing import Literal
 EngineName = Literal["container", "microvm"]
 Accelerator = Literal["kvm", "emulation"]
 
-EMULATION_WARNING = (
-    "MicroVMs are emulated on this machine. That is slow, and QEMU does not count emulation as a "
-    "security boundary."
-)
-
 
 @dataclass(frozen=True, slots=True)
 class MicrovmReport:
     """Says what microVMs run on, on this machine."""
 
-    accelerator: Accelerator
-    why_emulated: str | None
-    versions: dict[str, str]
+    kvm_risk: str | None
+    """Why KVM is tried here only with an operator's consent."""
+    accelerator: Accelerator | None = None
+    """This is None until the engine is set up."""
+    warning: str | None = None
+    versions: dict[str, str] | None = None
     """The versions of QEMU, the kernel and virtiofsd."""
+
+
+@dataclass(frozen=True, slots=True)
+class Renewal:
+    """Says which parts of the microVM engine's set-up an operator wants done again."""
+
+    rebuild: bool = False
+    """Fetch a current QEMU and kernel."""
+    probe: bool = False
+    """Try KVM, and any template that did not restore."""
+    accept_risk: bool = False
+    """Let `probe` try KVM even where that may take the machine down."""

@@ -25,6 +25,8 @@ class EngineInfo(Record):
     accelerator: str | None
     """How microVMs run: `kvm` or `emulation`."""
     warning: str | None
+    kvm_risk: str | None
+    """Why trying KVM may take the server's machine down, if it may."""
     versions: Annotated[Mapping[str, str], Wire(default={})]
 
 
@@ -44,15 +46,16 @@ class AsyncEngines:
         image: str | None = None,
         rebuild: bool = False,
         probe: bool = False,
+        accept_risk: bool = False,
         progress: Callable[[str], object] | None = None,
         client: Client | None = None,
     ) -> EngineInfo:
         """Set up microVMs for `image` now, if need be, so that the first create does not wait.
 
         With an operator's token, `rebuild` fetches a current QEMU and kernel, and `probe` tries
-        KVM again.
+        KVM again. Where the engine has a `kvm_risk`, that takes `accept_risk` too.
         """
-        body = present(image=image, rebuild=rebuild, probe=probe)
+        body = present(image=image, rebuild=rebuild, probe=probe, acceptRisk=accept_risk or None)
         call = Call("POST", f"{_ENGINES}/microvm/prepare", body=body, timeout=None)
         engines = await Api.of(client).outcome(call, "engines", progress)
         return next(parse(EngineInfo, raw) for raw in engines if raw["name"] == "microvm")

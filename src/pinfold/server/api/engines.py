@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from pinfold.model.errors import ForbiddenError
-from pinfold.model.machine.engines import EMULATION_WARNING, Accelerator, EngineName, MicrovmReport
+from pinfold.model.machine.engines import Accelerator, EngineName, MicrovmReport, Renewal
 from pinfold.model.machine.images import Progress
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads
@@ -25,9 +25,8 @@ class Engine(Shape[MicrovmReport | None]):
     default: bool
     ready: bool
     accelerator: Accelerator | None = read(lambda r: r.accelerator if r else None)
-    warning: str | None = read(
-        lambda r: f"{EMULATION_WARNING} {r.why_emulated}" if r and r.why_emulated else None
-    )
+    warning: str | None = read(lambda r: r.warning if r else None)
+    kvm_risk: str | None = read(lambda r: r.kvm_risk if r else None)
     versions: dict[str, str] | None = read(lambda r: r.versions if r else None)
 
 
@@ -35,11 +34,15 @@ Engines = Answer("Engines", engines=list[Engine])
 
 
 class PrepareBody(fields.Body):
-    """This names the image to prepare. `rebuild` and `probe` need an operator's token."""
+    """This names the image to prepare. `rebuild` and `probe` need an operator's token.
+
+    Where the engine has a `kvmRisk`, `probe` tries KVM only with `acceptRisk`.
+    """
 
     image: fields.ImageName | None = None
     rebuild: bool = False
     probe: bool = False
+    accept_risk: bool = False
 
 
 @routes.add("GET", ENGINES, reads(Scope.PROJECT), Engines)
@@ -58,9 +61,8 @@ async def prepare_microvm(call: Call, body: PrepareBody | None = None) -> Respon
         raise ForbiddenError("rebuild and probe need an operator's token.")
 
     async def prepare(progress: Progress) -> Json:
-        await call.plane.engines.prepare_microvm(
-            call.project, asked.image, progress, rebuild=asked.rebuild, probe=asked.probe
-        )
+        renewal = Renewal(asked.rebuild, asked.probe, asked.accept_risk)
+        await call.plane.engines.prepare_microvm(call.project, asked.image, progress, renewal)
         return {"engines": _engines(call)}
 
     return with_progress(prepare)
@@ -73,6 +75,6 @@ def _engines(call: CallContext) -> list[Engine]:
         report, ready = None, True
         if name == "microvm":
             report = call.plane.engines.microvm_report()
-            ready = report is not None and (not report.why_emulated or settings.emulation)
+            ready = report.accelerator in (("kvm", "emulation") if settings.emulation else ("kvm",))
         engines.append(Engine.of(report, name=name, default=name == choice.default, ready=ready))
     return engines

@@ -33,6 +33,9 @@ def setup(
         Literal["container", "microvm"] | None,
         option("--engine", "With microvm, also install QEMU and a kernel, and try KVM."),
     ] = None,
+    try_kvm: Annotated[
+        bool, option("--try-kvm", "Try KVM without asking, even if that may take the machine down.")
+    ] = False,
     as_service: Annotated[
         bool, option("--service", "Install a systemd unit, to run the server now and at each boot.")
     ] = False,
@@ -47,6 +50,7 @@ def setup(
         project=project,
         rebuild_images=rebuild_images,
         microvm=engine == "microvm",
+        try_kvm=try_kvm,
         as_service=as_service,
     )
 

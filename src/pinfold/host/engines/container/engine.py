@@ -11,7 +11,6 @@ from pinfold.host.engines.container import staging
 from pinfold.host.engines.container.affinity import Affinities
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.container.launcher import launch
-from pinfold.host.engines.contract import Instance
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.threads import in_thread
@@ -67,9 +66,9 @@ class ContainerEngine:
             raise
         return container
 
-    async def adopt(self, wanted: set[str]) -> dict[str, Instance]:
+    async def adopt(self, wanted: set[str]) -> dict[str, Container]:
         """Return those of the named instances that still run, and destroy every other."""
-        adopted: dict[str, Instance] = {}
+        adopted: dict[str, Container] = {}
 
         async def consider(name: str, cgroup: SessionCgroup) -> None:
             container = self._container(name, cgroup)

@@ -49,6 +49,7 @@ def stage_kvm(owner: int) -> Path:
     if not node.parent.exists():
         node.parent.mkdir()
         linux.mount("pinfold", node.parent, "tmpfs", linux.MS_NOSUID, "mode=711,size=4k")
+    if not node.exists():
         os.mknod(node, stat.S_IFCHR | 0o600, KVM.stat().st_rdev)
         os.chown(node, owner, owner)
     return node

@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path, PurePosixPath
 
-from pinfold.host.engines.contract import Instance
+from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.jail import AS_QEMU, run_tool
 from pinfold.host.linux.files import closing_fd
@@ -57,5 +57,5 @@ def claim_session_disk(layer: Path, size: int, owner: int) -> bool:
     return new
 
 
-async def format_session_disk(jail: Instance) -> None:
+async def format_session_disk(jail: Container) -> None:
     await run_tool(jail, [*_MKFS.split(), qemu.SESSION_DISK], AS_QEMU)

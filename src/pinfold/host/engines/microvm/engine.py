@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.engines.container.engine import ContainerEngine
+from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.contract import Attachment, Instance, Plan
 from pinfold.host.engines.microvm import disks, qemu
 from pinfold.host.engines.microvm.cache import Cache
@@ -26,11 +27,17 @@ from pinfold.model.errors import (
     SandboxStoppedError,
     UnavailableError,
 )
-from pinfold.model.machine.engines import MicrovmReport
+from pinfold.model.machine.engines import MicrovmReport, Renewal
 from pinfold.model.machine.execution import Resources
 from pinfold.model.machine.images import Progress
 
 log = logging.getLogger(__name__)
+
+_EMULATED = (
+    "MicroVMs are emulated on this machine. That is slow, and QEMU does not count emulation as a "
+    "security boundary."
+)
+_COLD = "MicroVMs boot cold on this machine, which is slower."
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,17 +72,37 @@ class MicrovmEngine:
         self._builder = TemplateBuilder(containers, self._cache, ids, work)
         self._boot_slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._machines: weakref.WeakSet[VirtualMachine] = weakref.WeakSet()
+        self._unrestorable: dict[qemu.Hardware, str] = {}
+        """Why each size of machine boots cold, until a restart or an operator's set-up."""
+        self._boot_failure: str | None = None
+        """Why the latest machine did not start at all."""
 
-    def report(self) -> MicrovmReport | None:
-        return self._cache.report()
+    def report(self) -> MicrovmReport:
+        trials, toolchain = self._cache.trials, self._cache.toolchain()
+        if not toolchain or not (verdict := trials.verdict(toolchain.root.name)):
+            return MicrovmReport(trials.risk())
+        warnings = [
+            f"{what} {why}"
+            for what, why in (
+                (_EMULATED, verdict.why_emulated),
+                (_COLD, verdict.why_cold or next(iter(self._unrestorable.values()), None)),
+                ("The latest microVM did not boot.", self._boot_failure),
+            )
+            if why
+        ]
+        warning = " ".join(warnings) or None
+        return MicrovmReport(trials.risk(), verdict.accelerator, warning, toolchain.versions)
 
     async def prepare(
-        self, image: Path, resources: Resources, progress: Progress, *, rebuild: bool, probe: bool
+        self, image: Path, resources: Resources, progress: Progress, renewal: Renewal
     ) -> None:
         """Build the toolchain, image disk and template now, so that the first boot need not."""
-        setup = self._allowed(await self._builder.setup(progress, rebuild=rebuild, probe=probe))
+        setup = self._allowed(await self._builder.setup(progress, renewal))
+        if renewal.rebuild or renewal.probe:
+            self._unrestorable, self._boot_failure = {}, None
         await self._builder.image(setup, image, progress)
-        await self._builder.template(setup, setup.hardware(resources), progress)
+        if self._may_restore(setup, resources):
+            await self._builder.template(setup, setup.hardware(resources), progress)
 
     async def boot(self, name: str, plan: Plan) -> Instance:
         try:
@@ -86,9 +113,9 @@ class MicrovmEngine:
         self._machines.add(instance)
         return instance
 
-    async def adopt(self, name: str, jail: Instance) -> Instance | None:
+    async def adopt(self, name: str, jail: Container) -> Instance | None:
         """Reconnect to the microVM in an adopted container, or destroy it if that fails."""
-        instance = jail
+        instance: Instance = jail
         try:
             machine = VirtualMachine(await QemuProcess.adopt(jail), None, self._options.patience_s)
             instance = machine
@@ -118,17 +145,29 @@ class MicrovmEngine:
         size, owner = disks.disk_size(plan.resources), self._ids.base + QEMU_ID
         is_new = disks.claim_session_disk(plan.layer, size, owner)
         launch = functools.partial(self._launch, name, plan, setup, format_disk=is_new)
-        if plan.drives:
-            # virtiofsd maps the machine's memory, which a clone of a template cannot share.
-            return await launch("with drives", attachments)
-        hardware = setup.hardware(plan.resources)
-        template = await self._builder.template(setup, hardware, log.info)
-        try:
-            return await launch("restored", [*attachments, template.files])
-        except _QemuStartError as error:
-            log.warning("a template is made again, as its clone did not start: %s", error)
-        template = await self._builder.template(setup, hardware, log.info, damaged=template)
-        return await launch("restored", [*attachments, template.files])
+        # virtiofsd maps the machine's memory, which a clone of a template cannot share.
+        if plan.drives or not self._may_restore(setup, plan.resources):
+            return await launch("cold", attachments)
+        hardware, template = setup.hardware(plan.resources), None
+        for _ in ("as it is", "made afresh"):
+            try:
+                template = await self._builder.template(setup, hardware, log.info, damaged=template)
+            except UnavailableError as error:
+                why = f"A template could not be saved. {error.message}"
+                break
+            try:
+                return await launch("restored", [*attachments, template.files])
+            except _QemuStartError as error:
+                why = f"A template did not restore. {error.message}"
+                log.warning("%s", why)
+        machine = await launch("cold", attachments)
+        # Only now is it known that the fault lies with templates.
+        self._unrestorable[hardware] = why
+        log.warning("microVMs with %s boot cold. %s", hardware, why)
+        return machine
+
+    def _may_restore(self, setup: Setup, resources: Resources) -> bool:
+        return not (setup.verdict.why_cold or setup.hardware(resources) in self._unrestorable)
 
     async def _launch(
         self,
@@ -140,7 +179,7 @@ class MicrovmEngine:
         *,
         format_disk: bool,
     ) -> VirtualMachine:
-        hardware = setup.hardware(plan.resources)
+        hardware, drives = setup.hardware(plan.resources), len(plan.drives)
         async with contextlib.AsyncExitStack() as slot:
             await slot.enter_async_context(self._boot_slots)
             async with (
@@ -153,9 +192,12 @@ class MicrovmEngine:
                 )
                 undo.push_async_callback(_abandon, formatting)
                 try:
-                    machine = await QemuProcess.start(jail, hardware, start, len(plan.drives))
+                    machine = await QemuProcess.start(jail, hardware, start, drives=drives)
                 except UnavailableError as error:
+                    if start == "cold":
+                        self._boot_failure = error.message
                     raise _QemuStartError(error.message) from None
+                self._boot_failure = None
                 instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)
                 undo.push_async_callback(instance.leave)
                 await formatting
@@ -166,10 +208,10 @@ class MicrovmEngine:
         return instance
 
     def _allowed(self, setup: Setup) -> Setup:
-        if setup.probe.why_emulated and not self._options.allow_emulation:
+        if setup.verdict.why_emulated and not self._options.allow_emulation:
             raise InvalidRequestError(
                 f"engine: microvm needs KVM here, since engine.emulation is false in config.toml. "
-                f"{setup.probe.why_emulated} `pinfold setup --engine microvm` tries again.",
+                f"{setup.verdict.why_emulated} `pinfold setup --engine microvm` tries it.",
                 code="engine_unavailable",
             )
         return setup

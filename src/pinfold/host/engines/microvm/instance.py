@@ -39,6 +39,7 @@ class VirtualMachine:
         self._jail = qemu.jail
         self._patience_s = patience_s
         self._freeze_lock = asyncio.Lock()
+        self._thawed_at = 0.0
         self._watching: asyncio.Task[None] | None = None
         self._last_request: str | None = "halt"
         """The request that `destroy` sends to flush the disk before the kill, if any."""
@@ -52,12 +53,13 @@ class VirtualMachine:
         await self._qemu.within(self._patience_s, self._connect())
 
     async def resume(self) -> None:
-        """Reconnect, and thaw the disk in case the last server died while it was frozen.
+        """Reconnect, and undo `frozen` in case the last server died in it.
 
         The server's start waits for this, so a `destroy` after a failure gets only the time left.
         """
 
         async def reconnect() -> None:
+            await self._qemu.unpause()
             await self._qemu.control.ask("thaw")
             await self._connect()
 
@@ -98,13 +100,23 @@ class VirtualMachine:
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
-        """Freeze QEMU. With `flushed`, first have the guest flush its disk.
+        """Pause the microVM and freeze its jail. With `flushed`, first have it flush its disk.
 
-        Otherwise no flush is awaited, so that a slow guest cannot stall a drive's readers.
+        Otherwise no flush is awaited, so that a slow guest cannot stall a drive's readers. The
+        freeze holds each virtiofsd, and a QEMU that only pretends to pause.
         """
         disk = self._clean_disk() if flushed else contextlib.nullcontext()
-        async with self._freeze_lock, self.guest.uploads.paused(), disk, self._jail.frozen():
-            yield
+        try:
+            async with (
+                self._freeze_lock,
+                self.guest.uploads.paused(),
+                disk,
+                self._qemu.paused(),
+                self._jail.cgroup.frozen(may_run_kvm=True),
+            ):
+                yield
+        finally:
+            self._thawed_at = time.monotonic()
 
     def cpu_ms(self) -> int:
         return self._jail.cpu_ms()
@@ -165,12 +177,26 @@ class VirtualMachine:
         self._last_request = "freeze"
         return cause
 
+    async def _ping(self) -> None:
+        """Raise TimeoutError if the kernel is silent, though nothing kept it frozen.
+
+        Only a second try keeps freezes out, so that a slow kernel does not hold them up.
+        """
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self._patience_s):
+                await self._qemu.control.ask("ping")
+        except TimeoutError:
+            if self._thawed_at < began and not self._freeze_lock.locked():
+                raise
+            async with self._freeze_lock, asyncio.timeout(self._patience_s):
+                await self._qemu.control.ask("ping")
+
     async def _silence(self) -> str:
         while True:
             await asyncio.sleep(min(_PING_EVERY_S, self._patience_s))
             try:
-                async with self._freeze_lock, asyncio.timeout(self._patience_s):
-                    await self._qemu.control.ask("ping")
+                await self._ping()
             except TimeoutError:
                 self._last_request = None
                 return f"its kernel did not answer for {self._patience_s:g} s"

@@ -12,7 +12,8 @@ import stat
 from collections.abc import AsyncIterator, Sequence
 
 from pinfold.host.engines.container.engine import ContainerEngine
-from pinfold.host.engines.contract import Attachment, Instance
+from pinfold.host.engines.container.instance import Container
+from pinfold.host.engines.contract import Attachment
 from pinfold.host.engines.microvm.qemu import SOCKETS, Hardware
 from pinfold.host.engines.microvm.toolchain import QEMU_ID, Toolchain
 from pinfold.host.guest.internal_commands import run_internal_command
@@ -39,7 +40,7 @@ async def new_jail(
     toolchain: Toolchain,
     attachments: Sequence[Attachment],
     hardware: Hardware = _FOR_TOOLS,
-) -> AsyncIterator[Instance]:
+) -> AsyncIterator[Container]:
     """Start a jail. It is destroyed if the block fails; otherwise the caller must destroy it."""
     cpus, memory_mib = hardware.cpus, hardware.memory_mib
     kvm_user = QEMU_ID if hardware.accelerator == "kvm" else None
@@ -55,7 +56,7 @@ async def new_jail(
         raise
 
 
-async def run_tool(jail: Instance, argv: Sequence[str], identity: Identity) -> str:
+async def run_tool(jail: Container, argv: Sequence[str], identity: Identity) -> str:
     outcome = await run_internal_command(jail.guest, program(argv, identity))
     if outcome.exit.code:
         said = " ".join(outcome.stderr.split())[-500:] or f"exit code {outcome.exit.code}"
@@ -64,7 +65,7 @@ async def run_tool(jail: Instance, argv: Sequence[str], identity: Identity) -> s
     return outcome.stdout
 
 
-async def wait_for_socket(jail: Instance, name: str) -> None:
+async def wait_for_socket(jail: Container, name: str) -> None:
     """Wait until virtiofsd, as root, has made a socket and given it to QEMU's group."""
     while True:
         with contextlib.suppress(FileNotFoundError):
@@ -74,7 +75,7 @@ async def wait_for_socket(jail: Instance, name: str) -> None:
         await asyncio.sleep(_SOCKET_POLL_S)
 
 
-async def connect(jail: Instance, name: str) -> socket.socket:
+async def connect(jail: Container, name: str) -> socket.socket:
     """Connect to one of QEMU's sockets. A symlink is refused: it could lead to a host socket."""
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -90,6 +91,6 @@ async def connect(jail: Instance, name: str) -> socket.socket:
     return connection
 
 
-def _socket_path(jail: Instance, name: str) -> str:
+def _socket_path(jail: Container, name: str) -> str:
     # Each directory on the way is a mount point, which nothing inside can replace.
     return f"/proc/{jail.pid}/root{SOCKETS}/{name}"

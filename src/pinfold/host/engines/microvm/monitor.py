@@ -23,9 +23,12 @@ class Monitor:
         self._channel = channel
         self._answers: dict[str, asyncio.Future[dict[str, Any]]] = {}
         self._turn = asyncio.Lock()
+        self._stopped = asyncio.Event()
         self._guest_ended = asyncio.Event()
-        self._disk_error: str | None = None
+        self._fault: str | None = None
+        """Why the microVM ended, if that was not its kernel's doing."""
         self._reading = asyncio.create_task(self._read())
+        self._explaining = asyncio.create_task(self._explain_stops())
 
     async def call(self, command: str, **arguments: object) -> Any:
         key = secrets.token_hex(4)
@@ -55,11 +58,8 @@ class Monitor:
             waiting.cancel()
         if self._reading.done():
             return self._why_unread()
-        if self._disk_error:
-            return (
-                f"the host could not write its disk ({self._disk_error}). Make room on the "
-                "server, or give the sandbox a larger disk"
-            )
+        if self._fault:
+            return self._fault
         console = ""
         with contextlib.suppress(PinfoldError, TimeoutError):
             async with asyncio.timeout(_CONSOLE_PATIENCE_S):
@@ -72,9 +72,23 @@ class Monitor:
     def close(self) -> None:
         """Stop reading. QEMU keeps running."""
         self._reading.cancel()
+        self._explaining.cancel()
 
     def _why_unread(self) -> str:
         return "it is being stopped" if self._reading.cancelled() else self._reading.result()
+
+    async def _explain_stops(self) -> None:
+        """Tell a fault of KVM's from a pause, which an earlier server may have asked for.
+
+        QEMU announces both with the same event.
+        """
+        with contextlib.suppress(PinfoldError):
+            while await self._stopped.wait():
+                self._stopped.clear()
+                state = await self.call("query-status")
+                if isinstance(state, dict) and state.get("status") == "internal-error":
+                    self._fault = "KVM could not run it. The host's `dmesg` may say why"
+                    self._guest_ended.set()
 
     async def _read(self) -> str:
         partial = complaint = b""
@@ -100,11 +114,17 @@ class Monitor:
             ValueError, AttributeError, LookupError, TypeError, RecursionError
         ):
             message = json.loads(line)
-            if message.get("event") == "BLOCK_IO_ERROR" and message["data"]["action"] == "stop":
-                self._disk_error = _tidy(str(message["data"]["reason"]))
-            # A stop that was not asked for is a fault, such as one of KVM's.
-            if message.get("event") in ("SHUTDOWN", "STOP"):
+            event = message.get("event")
+            if event == "BLOCK_IO_ERROR" and message["data"]["action"] == "stop":
+                self._fault = (
+                    f"the host could not write its disk ({_tidy(str(message['data']['reason']))}). "
+                    "Make room on the server, or give the sandbox a larger disk"
+                )
                 self._guest_ended.set()
+            elif event == "SHUTDOWN":
+                self._guest_ended.set()
+            elif event == "STOP":
+                self._stopped.set()
             if (answer := self._answers.get(message.get("id"))) and not answer.done():
                 answer.set_result(message)
 

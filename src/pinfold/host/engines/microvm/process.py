@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pinfold.host.cancellation import first_of
-from pinfold.host.engines.contract import Instance
+from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.control import ControlPort
 from pinfold.host.engines.microvm.jail import AS_QEMU, connect, program, wait_for_socket
@@ -20,34 +21,41 @@ from pinfold.model.machine.execution import ROOT
 T = TypeVar("T")
 
 BOOT_TIMEOUT_S = 300
-# A boot with KVM takes under a second. Where it is nested, /dev/kvm may open and guests hang.
-_SHORTER_TIMEOUTS_S: dict[qemu.Start, float] = {"kvm trial": 10, "restored": 60}
+_RESTORE_TIMEOUT_S = 60
 _QEMU_CHANNEL = 1
 _VIRTIOFSD_CHANNELS = range(2, 2 + MAX_DRIVES)
 _POLL_S = 0.002
+_PAUSE_PATIENCE_S = 1
 # The template's memory is a file of its own, which each clone maps rather than reads.
 _WITHOUT_MEMORY = [{"capability": "x-ignore-shared", "state": True}]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class QemuProcess:
     """Holds a running QEMU, with the connections to its monitor and to the kernel inside."""
 
-    jail: Instance
+    jail: Container
     monitor: Monitor
     control: ControlPort
     daemons: Sequence[Channel]
     """The virtiofsd of each drive."""
+    _unpausing: asyncio.Task[None] | None = None
 
     @staticmethod
     async def start(
-        jail: Instance, hardware: qemu.Hardware, start: qemu.Start, drives: int = 0
+        jail: Container,
+        hardware: qemu.Hardware,
+        start: qemu.Start,
+        *,
+        drives: int = 0,
+        diskless: bool = False,
     ) -> "QemuProcess":
         """Start QEMU, and wait until the microVM's PID 1 answers. The caller must call `close`."""
+        timeout_s = _RESTORE_TIMEOUT_S if start == "restored" else BOOT_TIMEOUT_S
         with contextlib.ExitStack() as undo:
-            async with _answering_within(_SHORTER_TIMEOUTS_S.get(start, BOOT_TIMEOUT_S)):
+            async with answering_within(timeout_s):
                 daemons = [await _serve_drive(jail, number) for number in range(drives)]
-                command = qemu.qemu_command(hardware, start, drives=drives)
+                command = qemu.qemu_command(hardware, start, drives=drives, diskless=diskless)
                 channel = await jail.guest.run(_QEMU_CHANNEL, program(command, AS_QEMU, stdin=True))
                 undo.callback((monitor := Monitor(channel)).close)
                 await monitor.call("qmp_capabilities")
@@ -62,7 +70,7 @@ class QemuProcess:
         return QemuProcess(jail, monitor, control, daemons)
 
     @staticmethod
-    async def adopt(jail: Instance) -> "QemuProcess":
+    async def adopt(jail: Container) -> "QemuProcess":
         guest = jail.guest
         if _QEMU_CHANNEL not in guest.survivors:
             raise UnavailableError("QEMU is gone.")
@@ -72,12 +80,37 @@ class QemuProcess:
 
     async def within(self, seconds: float, work: Awaitable[T]) -> T:
         """Await `work`. Raise UnavailableError if the microVM fails or the time passes first."""
-        async with _answering_within(seconds):
+        async with answering_within(seconds):
             return await _unless(work, self.monitor.ended())
+
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Ask QEMU to stop the processors and finish the disks' requests, until the block ends.
+
+        A slow or hostile QEMU is not waited for, so the caller must freeze the jail as well. One
+        that is only slow still takes both commands, in order.
+        """
+
+        async def go_on() -> None:
+            with contextlib.suppress(UnavailableError):
+                await self.unpause()
+
+        self._stop_unpausing()
+        try:
+            with contextlib.suppress(UnavailableError):
+                await self.within(_PAUSE_PATIENCE_S, self.monitor.call("stop"))
+            yield
+        finally:
+            self._unpausing = asyncio.create_task(go_on())
+
+    async def unpause(self) -> None:
+        """Let the microVM run if it is paused, and give it the time, as its clock stood still."""
+        await self.monitor.call("cont")
+        await self.control.ask("ping", time.time_ns())
 
     async def save(self) -> None:
         """Stop the microVM, and save its state as a template."""
-        async with _answering_within(BOOT_TIMEOUT_S):
+        async with answering_within(BOOT_TIMEOUT_S):
             await self.monitor.call("stop")
             await self.monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
             await self.monitor.call("migrate", uri=f"file:{qemu.TEMPLATE_STATE}")
@@ -89,12 +122,17 @@ class QemuProcess:
 
     def close(self) -> None:
         """Disconnect. QEMU keeps running for as long as its container does."""
+        self._stop_unpausing()
         self.monitor.close()
         self.control.close()
 
+    def _stop_unpausing(self) -> None:
+        if self._unpausing:
+            self._unpausing.cancel()
+
 
 @contextlib.asynccontextmanager
-async def _answering_within(seconds: float) -> AsyncIterator[None]:
+async def answering_within(seconds: float) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds):
             yield
@@ -116,7 +154,7 @@ async def _migration(monitor: Monitor) -> None:
         await asyncio.sleep(_POLL_S)
 
 
-async def _serve_drive(jail: Instance, number: int) -> Channel:
+async def _serve_drive(jail: Container, number: int) -> Channel:
     daemon = program(qemu.virtiofsd_command(number), ROOT)
     channel = await jail.guest.run(_VIRTIOFSD_CHANNELS[number], daemon)
     await _unless(wait_for_socket(jail, qemu.drive_name(number)), _virtiofsd_end(channel))

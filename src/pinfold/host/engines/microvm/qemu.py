@@ -19,8 +19,8 @@ _KERNEL_RESERVE_MIB = 128
 _MOST_CACHED_FILES = 100_000
 _DESCRIPTORS_OF_VIRTIOFSD = 1024
 
-Start = Literal["kvm trial", "with drives", "to save", "restored"]
-"""How QEMU starts. A trial of KVM, and a microVM to save as a template, have no real disks."""
+Start = Literal["cold", "to save", "restored"]
+"""How QEMU starts: it boots, boots in order to become a template, or is cloned from one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +38,16 @@ def machine_memory_mib(resources: Resources) -> int:
     return (resources.memory_mib * 41 // 40 + _KERNEL_RESERVE_MIB) // 2 * 2
 
 
-def qemu_command(hardware: Hardware, start: Start, *, drives: int = 0) -> list[str]:
-    diskless = start in ("kvm trial", "to save")
+def qemu_command(
+    hardware: Hardware, start: Start, *, drives: int = 0, diskless: bool = False
+) -> list[str]:
+    memory = _MEMORY_FOR_VIRTIOFSD if drives else _MEMORY[start]
     image, disk = (_STAND_IN, _STAND_IN) if diskless else map(_file, (IMAGE_DISK, SESSION_DISK))
     options = [
         *_processor(hardware),
-        ("-machine", "microvm,memory-backend=ram,pcie=off,usb=off"),
-        ("-object", f"{_MEMORY[start]},id=ram,size={hardware.memory_mib}M"),
+        # Left to itself, QEMU gives only an emulated machine a real-time clock.
+        ("-machine", "microvm,memory-backend=ram,pcie=off,usb=off,rtc=on"),
+        ("-object", f"{memory},id=ram,size={hardware.memory_mib}M"),
         ("-smp", str(hardware.cpus)),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         # QEMU pauses instead of exiting, so that the reason can be read from the console.
@@ -103,9 +106,9 @@ def most_cached_files() -> int:
     return max(min(descriptors // 2, _MOST_CACHED_FILES), 256)
 
 
+_MEMORY_FOR_VIRTIOFSD = "memory-backend-memfd,share=on"
 _MEMORY: dict[Start, str] = {
-    "kvm trial": "memory-backend-ram",
-    "with drives": "memory-backend-memfd,share=on",
+    "cold": "memory-backend-ram",
     "to save": "memory-backend-file,mem-path=/template/memory,share=on",
     "restored": "memory-backend-file,mem-path=/template/memory,share=off,readonly=on,rom=off",
 }
@@ -114,7 +117,9 @@ _MEMORY: dict[Start, str] = {
 def _processor(hardware: Hardware) -> list[tuple[str, str]]:
     """Return QEMU's processor options. KVM changes only these and three kernel arguments."""
     if hardware.accelerator == "kvm":
-        return [("-accel", "kvm"), ("-cpu", "host")]
+        # Nested machines and performance counters are much of KVM's code, and of the state that
+        # fails to restore. `host` already leaves out the flags that forbid saving, such as invtsc.
+        return [("-accel", "kvm"), ("-cpu", "host,vmx=off,svm=off,pmu=off")]
     # Emulating a later processor's vector instructions is slower than doing without them.
     return [("-accel", "tcg,tb-size=256"), ("-cpu", "Nehalem,-spec-ctrl")]
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.engines.container.engine import ContainerEngine
-from pinfold.host.engines.container.staging import KVM, STAGED_GUEST
+from pinfold.host.engines.container.staging import STAGED_GUEST
 from pinfold.host.engines.contract import Attachment
-from pinfold.host.engines.microvm import disks, qemu
-from pinfold.host.engines.microvm.cache import Cache, Probe
+from pinfold.host.engines.microvm import disks, kvm, qemu
+from pinfold.host.engines.microvm.cache import Cache
 from pinfold.host.engines.microvm.initramfs import build_initramfs
 from pinfold.host.engines.microvm.jail import new_jail, run_tool
-from pinfold.host.engines.microvm.process import QemuProcess
+from pinfold.host.engines.microvm.process import QemuProcess, answering_within
 from pinfold.host.engines.microvm.toolchain import (
     QEMU_ID,
     Toolchain,
@@ -28,25 +28,31 @@ from pinfold.host.ids import IdRange
 from pinfold.host.images.scratch import scratch_directory
 from pinfold.model.errors import UnavailableError
 from pinfold.model.io.durable import sync_directory
+from pinfold.model.machine.engines import Renewal
 from pinfold.model.machine.execution import ROOT, Resources
 from pinfold.model.machine.images import Progress
 from pinfold.model.records import new_id
 
 log = logging.getLogger(__name__)
 
+TRIAL_TIMEOUT_S = 20
+"""Each step of a trial has this long. Where KVM is nested, /dev/kvm may open and guests hang."""
+_NO_RENEWAL = Renewal()
+
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """Holds what every microVM boot needs: the toolchain, the initramfs and the KVM probe."""
+    """Holds what every microVM boot needs: the toolchain, the initramfs and the host's traits."""
 
     toolchain: Toolchain
     boot_files: Attachment
-    probe: Probe
+    counter_khz: int
+    verdict: kvm.Verdict
 
     def hardware(self, resources: Resources) -> qemu.Hardware:
         return qemu.Hardware(
-            "emulation" if self.probe.why_emulated else "kvm",
-            self.probe.counter_khz,
+            self.verdict.accelerator,
+            self.counter_khz,
             min(resources.vcpus, len(os.sched_getaffinity(0))),
             qemu.machine_memory_mib(resources),
         )
@@ -72,30 +78,30 @@ class TemplateBuilder:
         self._guest_version = hashlib.sha256(build_initramfs(STAGED_GUEST, ())).hexdigest()
         self._packing = asyncio.Lock()
 
-    async def setup(
-        self, progress: Progress, *, rebuild: bool = False, probe: bool = False
-    ) -> Setup:
-        """Find or build the set-up. `rebuild` fetches new packages, and `probe` retries KVM."""
+    async def setup(self, progress: Progress, renewal: Renewal = _NO_RENEWAL) -> Setup:
+        """Find or build the set-up."""
         if platform.machine() != "x86_64":
             raise UnavailableError("The microvm engine needs an x86-64 host.")
         cache = self._cache
-        if not (rebuild or probe) and (toolchain := cache.toolchain()):
-            boot_files, found = self._boot_files(toolchain), cache.probe(toolchain)
-            if found and cache.has(boot_files.source):
-                return Setup(toolchain, boot_files, found)
+        if not (renewal.rebuild or renewal.probe) and (found := self._existing_setup()):
+            return found
         async with cache.locked(progress):
-            if rebuild or not (toolchain := cache.toolchain()):
+            if renewal.rebuild or not (toolchain := cache.toolchain()):
                 toolchain = await build_toolchain(cache.directory, cache.work, progress)
             await remove_retired(cache.directory)
             if not cache.has((boot_files := self._boot_files(toolchain)).source):
                 async with cache.making(boot_files.source) as draft:
                     content = build_initramfs(STAGED_GUEST, toolchain.early_modules())
                     (draft / "initramfs").write_bytes(content)
-            if probe or not (found := cache.probe(toolchain)):
-                counter = await self._run_in_jail(toolchain, (), ["/dev/pinfold-guest", "counter"])
-                why = await self._try_kvm(toolchain, boot_files, progress)
-                found = cache.keep_probe(toolchain, why, int(counter))
-        return Setup(toolchain, boot_files, found)
+            if not (counter_khz := cache.counter_khz()):
+                argv = ["/dev/pinfold-guest", "counter"]
+                cache.keep_counter(counter_khz := int(await self._run_in_jail(toolchain, (), argv)))
+            name = toolchain.root.name
+            verdict = cache.trials.verdict(name, again=renewal.probe, consent=renewal.accept_risk)
+            if not verdict:
+                progress("Trying KVM")
+                verdict = await cache.trials.run(name, lambda: self._try_kvm(toolchain, boot_files))
+        return Setup(toolchain, boot_files, counter_khz, verdict)
 
     async def template(
         self,
@@ -106,7 +112,9 @@ class TemplateBuilder:
     ) -> Template:
         """Find or build the template for this hardware, replacing it if it is `damaged`."""
         command = qemu.qemu_command(hardware, "restored")
-        place = self._cache.place("template", setup.probe, setup.boot_files.source.name, command)
+        # A reboot may bring another kernel or microcode, under which the state would not fit.
+        boot_id = kvm.this_computer().boot_id
+        place = self._cache.place("template", boot_id, setup.boot_files.source.name, command)
 
         def present() -> Template:
             return Template(Attachment(place, "/template", True), place.stat().st_ino)
@@ -118,7 +126,9 @@ class TemplateBuilder:
             async with self._cache.locked(progress):
                 if not is_usable():
                     progress("Booting a diskless machine, for sessions to start from")
-                    await self._save_template(setup, hardware, place)
+                    async with self._cache.making(place) as new:
+                        await self._save_template(setup.toolchain, setup.boot_files, hardware, new)
+                    log.info("saved a template for %s", hardware)
         return present()
 
     async def image(self, setup: Setup, rootfs: Path, progress: Progress) -> Attachment:
@@ -140,33 +150,52 @@ class TemplateBuilder:
             sync_directory(draft)
             draft.replace(disks.image_directory(rootfs))
 
+    def _existing_setup(self) -> Setup | None:
+        cache = self._cache
+        if not (toolchain := cache.toolchain()) or cache.trials.is_unfinished():
+            return None
+        boot_files, counter_khz = self._boot_files(toolchain), cache.counter_khz()
+        verdict = cache.trials.verdict(toolchain.root.name)
+        if counter_khz and verdict and cache.has(boot_files.source):
+            return Setup(toolchain, boot_files, counter_khz, verdict)
+        return None
+
     def _boot_files(self, toolchain: Toolchain) -> Attachment:
         place = self._cache.place("boot", toolchain.root.name, self._guest_version)
         return Attachment(place, "/boot-files", True)
 
-    async def _try_kvm(
-        self, toolchain: Toolchain, boot_files: Attachment, progress: Progress
-    ) -> str | None:
-        """Try a boot with KVM. Return why it cannot be used, or None if it can."""
-        if not self._cache.allow_kvm:
-            return "engine.kvm is false in config.toml."
-        progress("Trying KVM")
-        if not KVM.exists():
-            return f"There is no {KVM}."
-        try:
-            hardware = qemu.Hardware("kvm", 0, 1, 256)
-            async with self._diskless(toolchain, [boot_files], hardware, "kvm trial"):
-                return None
-        except UnavailableError as error:
-            return f"A trial boot with KVM failed. {error.message}"
+    async def _try_kvm(self, toolchain: Toolchain, boot_files: Attachment) -> kvm.Verdict:
+        """Boot a machine with KVM. If that works, save another and restore it."""
+        hardware = qemu.Hardware("kvm", 0, min(2, len(os.sched_getaffinity(0))), 256)
 
-    async def _save_template(self, setup: Setup, hardware: qemu.Hardware, place: Path) -> None:
-        async with self._cache.making(place) as draft:
-            os.chown(draft, self._ids.base + QEMU_ID, self._ids.base + QEMU_ID)
-            attachments = [setup.boot_files, Attachment(draft, "/template", False)]
-            async with self._diskless(setup.toolchain, attachments, hardware, "to save") as machine:
-                await machine.save()
-        log.info("saved a template for %s", hardware)
+        async def check(start: qemu.Start, *template: Attachment) -> None:
+            async with (
+                answering_within(TRIAL_TIMEOUT_S),
+                self._diskless(toolchain, [boot_files, *template], hardware, start) as machine,
+            ):
+                # A machine can answer although its timers are dead.
+                await machine.control.ask("sleep")
+
+        try:
+            await check("cold")
+        except UnavailableError as error:
+            return kvm.Verdict(why_emulated=f"A trial boot with KVM failed. {error.message}")
+        try:
+            async with scratch_directory(self._cache.work) as draft:
+                async with answering_within(TRIAL_TIMEOUT_S):
+                    await self._save_template(toolchain, boot_files, hardware, draft)
+                await check("restored", Attachment(draft, "/template", True))
+        except UnavailableError as error:
+            return kvm.Verdict(why_cold=f"A trial with KVM restored no template. {error.message}")
+        return kvm.Verdict()
+
+    async def _save_template(
+        self, toolchain: Toolchain, boot_files: Attachment, hardware: qemu.Hardware, draft: Path
+    ) -> None:
+        os.chown(draft, self._ids.base + QEMU_ID, self._ids.base + QEMU_ID)
+        attachments = [boot_files, Attachment(draft, "/template", False)]
+        async with self._diskless(toolchain, attachments, hardware, "to save") as machine:
+            await machine.save()
 
     @contextlib.asynccontextmanager
     async def _diskless(
@@ -178,7 +207,8 @@ class TemplateBuilder:
     ) -> AsyncIterator[QemuProcess]:
         name = new_id("diskless")
         async with new_jail(self._containers, name, toolchain, attachments, hardware) as jail:
-            with contextlib.closing(await QemuProcess.start(jail, hardware, start)) as machine:
+            machine = await QemuProcess.start(jail, hardware, start, diskless=True)
+            with contextlib.closing(machine):
                 yield machine
             await jail.destroy()
 
