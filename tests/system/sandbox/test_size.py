@@ -1,12 +1,16 @@
 """Programs find the sandbox's own processors and memory, wherever they look."""
 
 import ast
+import ctypes
 import os
+import struct
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from pinfold.host.linux.seccomp import call_number
 from pinfold.model.units import GIB, KIB, MIB
 from tests.support import leftovers
 from tests.support.api import tar_of
@@ -287,10 +291,34 @@ def test_a_sandbox_that_asks_without_pause_can_be_snapshotted_and_stopped(create
     program = "import os\nprint(flush=True)\nwhile True: os.sysconf('SC_PHYS_PAGES')"
     command = box.start("python3", "-c", program)
     eventually(lambda: int(box.sh("awk '/^cpu / { print $2 + $4 }' /proc/stat")) > 30)
-    for _ in range(4):
-        box.fork().delete(deleteOrphanSnapshots=True)
+    # Only some of these freeze the guest in the middle of an answer.
+    for _ in range(20):
+        box.snapshot(stop=False)
     assert box.api.get(command)["command"]["exitCode"] is None
     box.stop()
+
+
+@containers
+def test_a_server_that_is_under_a_seccomp_listener_still_starts_sandboxes(start_server):
+    """As in LXD. No second listener can be made there, so the kernel answers sysinfo."""
+    server = start_server()
+    server.stop()
+
+    def start_under_a_listener():
+        allow_all = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
+        program = struct.pack("HP", 1, ctypes.addressof(allow_all))
+        seccomp = call_number("seccomp")
+        set_filter, new_listener = 1, 8
+        listener = ctypes.CDLL(None).syscall(seccomp, set_filter, new_listener, program)
+        server.cli("server", "start")
+        return listener
+
+    # The filter ends with this thread and the server.
+    with ThreadPoolExecutor(1) as thread, open(thread.submit(start_under_a_listener).result()):
+        box = server.connect().api.create(resources={"vcpus": 1, "memory": 256})
+        assert box.sh("awk '/MemTotal:/ { print $2 }' /proc/meminfo") == f"{256 * KIB}\n"
+        assert int(box.sh(BUSYBOX_SIZE).split()[1]) > 256
+        assert "not permitted" in box.run("unshare", "-U", "true").stderr
 
 
 @pytest.mark.slow
