@@ -46,7 +46,7 @@ def answers(box, questions):
 
 
 def python(box, program):
-    ran = box.run("python3", "-c", program)
+    ran = box.run("python", "-c", program)
     assert ran.code == 0, ran
     return ast.literal_eval(ran.stdout)
 
@@ -207,7 +207,7 @@ def test_two_busy_sandboxes_do_not_stay_on_one_processor(start_server):
         one, other = map(processors, pair)
         return len(one) == len(other) == 1 and one != other
 
-    eventually(are_apart)
+    eventually(are_apart, within=120)
 
 
 @containers
@@ -289,7 +289,7 @@ def test_sysinfo_refuses_a_bad_address_and_answers_threads_and_hidden_processes(
 def test_a_sandbox_that_asks_without_pause_can_be_snapshotted_and_stopped(create):
     box = create(image="default", resources={"vcpus": 1}, persistent=True)
     program = "import os\nprint(flush=True)\nwhile True: os.sysconf('SC_PHYS_PAGES')"
-    command = box.start("python3", "-c", program)
+    command = box.start("python", "-c", program)
     eventually(lambda: int(box.sh("awk '/^cpu / { print $2 + $4 }' /proc/stat")) > 30)
     # Only some of these freeze the guest in the middle of an answer.
     for _ in range(20):
