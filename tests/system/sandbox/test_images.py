@@ -10,8 +10,8 @@ from tests.support.api import EXTRAS, refusal
 IMAGES = f"{EXTRAS}/images"
 TOOLS = """
     apt-get awk base64 bash cc chmod chown cp curl env find g++ getent git gpasswd groupadd id jq
-    less ln make mkdir mktemp mv node npm npx pgrep pip ps python python3 readlink realpath rev rg
-    rm setpriv sleep ssh stat sudo truncate useradd usermod uv vim which xargs
+    less ln make mkdir mktemp mount mv node npm npx pgrep pip ps python python3 readlink realpath
+    rev rg rm setpriv sleep ssh stat sudo truncate useradd usermod uv vim which xargs
 """
 
 

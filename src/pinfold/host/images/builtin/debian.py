@@ -19,7 +19,7 @@ from pinfold.model.machine.images import Progress
 
 _PACKAGES = """
     acl bind9-dnsutils bsdextrautils build-essential bzip2 ca-certificates curl file git git-lfs
-    iproute2 iputils-ping jq less login lsof nano netbase netcat-openbsd openssh-client
+    iproute2 iputils-ping jq less login lsof mount nano netbase netcat-openbsd openssh-client
     p11-kit-modules passwd pkgconf procps python-is-python3 python3 python3-dev python3-venv ripgrep
     rsync sqlite3 sudo tmux tree tzdata unzip util-linux vim wget xz-utils zip zstd
 """
