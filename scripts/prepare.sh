@@ -33,14 +33,12 @@ quietly() {
 }
 
 has_package() {
-    # Ubuntu's Chromium is a snap.
-    [ "$1" = chromium ] && command -v "$1" >/dev/null && return
     [ "$(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
 }
 
 install_packages() {
-    command -v apt-get >/dev/null ||
-        fail "this script is for Debian and Ubuntu. Elsewhere, see docs/guides/install.md."
+    # Elsewhere the names differ, and `pinfold doctor` says what to install.
+    command -v apt-get >/dev/null || return 0
     local missing=() package
     for package in "$@"; do
         has_package "$package" || missing+=("$package")

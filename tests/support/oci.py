@@ -15,6 +15,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import zstandard
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
@@ -185,15 +186,29 @@ class Registry:
 
     def push(self, archive, name):
         """Store an OCI archive as `name`, such as `tools:1`, and return its reference."""
-        reference = f"{self.address}/{name}"
-        login = [f"--dest-creds={':'.join(self.credentials)}"] if self.credentials else []
-        with tempfile.NamedTemporaryFile() as source:
-            source.write(archive)
-            source.flush()
-            options = ["--quiet", "--all", "--preserve-digests", "--dest-tls-verify=false", *login]
-            ends = [f"oci-archive:{source.name}", f"docker://{reference}"]
-            subprocess.run(["skopeo", "copy", *options, *ends], check=True)
-        return reference
+        # By hand, since a skopeo before 1.6 cannot be kept from compressing what it pushes.
+        repository, tag = name.split(":")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            files = {each.name: tar.extractfile(each).read() for each in tar if each.isfile()}
+
+        def put(descriptor, tag=None):
+            digest, kind = descriptor["digest"], descriptor["mediaType"]
+            content = files["blobs/" + digest.replace(":", "/")]
+            if not re.search(r"\.(manifest|index)\.", kind):
+                place = httpx.URL(client.post("blobs/uploads/").headers["Location"])
+                place = place.copy_add_param("digest", digest)
+                return client.put(place, content=content).raise_for_status()
+            document = json.loads(content)
+            for part in document.get("manifests") or [document["config"], *document["layers"]]:
+                put(part)
+            place, headers = f"manifests/{tag or digest}", {"Content-Type": kind}
+            return client.put(place, content=content, headers=headers).raise_for_status()
+
+        url = f"http://{self.address}/v2/{repository}"
+        options = {"auth": self.credentials, "timeout": 60, "trust_env": False}
+        with httpx.Client(base_url=url, **options) as client:
+            put(*json.loads(files["index.json"])["manifests"], tag)
+        return f"{self.address}/{name}"
 
 
 CREDENTIALS = ("tester", "open sesame")
