@@ -52,10 +52,14 @@ install_packages() {
         --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}"
 }
 
+# A Python that was built for old systems, as conda's is, lacks calls that the server needs.
 find_python() {
-    local candidate
-    for candidate in python3 python3.14 python3.13 python3.12 python3.11; do
-        if "$candidate" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    local candidate check='import ensurepip, os, sys
+assert sys.version_info >= (3, 11)
+if sys.platform == "linux":
+    os.pidfd_open, os.memfd_create, os.posix_spawnp("true", ["true"], {}, setsid=True)'
+    for candidate in {,/usr/bin/}python3{,.14,.13,.12,.11}; do
+        if "$candidate" -c "$check" 2>/dev/null; then
             echo "$candidate"
             return
         fi
@@ -69,7 +73,8 @@ make_venv() {
         install_packages python3 python3-venv
         # Ubuntu 22.04's own python3 is too old.
         find_python >/dev/null || install_packages python3.11-venv
-        python=$(find_python) || fail "Pinfold needs Python 3.11 or later. Install one, and run this again."
+        python=$(find_python) ||
+            fail "Pinfold needs Python 3.11 or later, with its venv module. Install your distribution's, and run this again."
     fi
     step "Making .venv"
     quietly "$python" -m venv --clear "$venv"

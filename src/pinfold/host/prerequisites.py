@@ -47,6 +47,10 @@ if libc.unshare(0x10000000) or libc.unshare(0x20000):
 
 def sandbox_checks() -> list[Check]:
     """Run the checks that must all pass before any sandbox can start."""
+    if missing := features.missing_from_python():
+        problem = f"{sys.executable} was built without {', '.join(missing)}."
+        fix = "Install Pinfold with your distribution's own Python, 3.11 or later."
+        return [Check("python", problem, fix)]
     kernel = _kernel()
     network = [] if kernel.fix else [_network()]  # It would fail for the same reason.
     return [kernel, _user_namespaces(), _cgroups(), *network, _seccomp(), _guest()]

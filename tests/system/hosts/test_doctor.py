@@ -53,6 +53,13 @@ def test_a_missing_system_call_is_named(doctor):
     assert checks["kernel"]["finding"].endswith("does not offer mount_setattr.")
 
 
+def test_a_python_without_the_newer_calls_is_named(doctor, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; del os.pidfd_open, os.memfd_create")
+    checks = doctor(f"export PYTHONPATH={tmp_path}")
+    assert failed(checks) == {"python"}
+    assert "without os.memfd_create, os.pidfd_open" in checks["python"]["finding"]
+
+
 def test_a_network_that_cannot_be_made_is_found_by_trying(doctor):
     checks = doctor(":", "setpriv", "--bounding-set=-net_admin,-net_raw")
     assert failed(checks) == {"network"}

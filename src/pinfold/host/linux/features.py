@@ -1,4 +1,4 @@
-"""Asks the kernel what it can do, without root. Its version says little, since vendors backport."""
+"""Asks the kernel and Python what they can do. A version says little, since vendors backport."""
 
 import errno
 import os
@@ -29,6 +29,19 @@ def missing_features() -> list[str]:
             if error.errno != errno.ENOPROTOOPT:
                 raise
             missing.append("SO_BUF_LOCK")
+    return missing
+
+
+def missing_from_python() -> list[str]:
+    """List the calls that this Python lacks because it was built for old systems, as conda's is."""
+    needed = ("copy_file_range", "memfd_create", "pidfd_open", "splice")
+    missing = [f"os.{name}" for name in needed if not hasattr(os, name)]
+    try:
+        os.posix_spawn("/", ["/"], {}, setsid=True)
+    except NotImplementedError:
+        missing.append("posix_spawn's setsid")
+    except OSError:
+        pass  # As expected of a directory.
     return missing
 
 

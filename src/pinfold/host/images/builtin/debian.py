@@ -65,6 +65,8 @@ _MMDEBSTRAP = (
     "--mode=root",
     "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg",
     f'--setup-hook=mkdir -p "$1/{ARCHIVES}" && mv /{ARCHIVES}/*.deb "$1/{ARCHIVES}"',
+    # mmdebstrap's own cleaning misses these after a hook that empties /tmp.
+    f'--customize-hook=rm -f "$1/{ARCHIVES}"/*.deb',
 )
 _STEPS = {
     "I: running apt-get update": "Reading Debian's package lists",
