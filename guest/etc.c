@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define DRAFT "/etc/.pinfold-draft"
+#define DRAFT ".pinfold-draft"
 #define MAX_FILE_BYTES (1 << 20)
 
 static char old[MAX_FILE_BYTES + 1];
@@ -26,9 +26,11 @@ const char *etc_load(const char *path) {
 
 void etc_store(const char *path, const struct buffer *text) {
     if (strlen(old) == text->length && !memcmp(old, text->data, text->length)) return;
-    unlink(DRAFT);
-    int fd = open(DRAFT, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
-    if (!write_all(fd, text->data, text->length) || rename(DRAFT, path)) unlink(DRAFT);
+    /* A rename cannot leave its filesystem. */
+    const char *draft = strncmp(path, "/dev/", strlen("/dev/")) ? "/etc/" DRAFT : "/dev/" DRAFT;
+    unlink(draft);
+    int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+    if (!write_all(fd, text->data, text->length) || rename(draft, path)) unlink(draft);
     close_fd(&fd);
 }
 

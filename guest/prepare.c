@@ -14,10 +14,15 @@
 
 #include "account.h"
 #include "etc.h"
+#include "jvm.h"
+#include "keystore.h"
 #include "link.h"
+#include "nss.h"
+#include "pem.h"
 
-#define CAS_BEGIN "\n# Added by Pinfold for this sandbox\n"
-#define CAS_END "# End of what Pinfold added\n"
+struct step {
+    char *verb, *path, *text;
+};
 
 static void try_making_parents(char *path) {
     for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
@@ -47,60 +52,70 @@ static void make_tmp(void) {
     umask(mask);
 }
 
-/* Says whether a file ends with `text`, without reading the rest from the disk. */
-static bool ends_with(const char *path, const struct buffer *text) {
-    struct stat info;
-    off_t length = (off_t)text->length;
-    if (stat(path, &info) || !S_ISREG(info.st_mode) || info.st_size < length) return false;
-    char *end = allocate(text->length);
-    int fd = open(path, O_RDONLY);
-    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
-    bool same = pread(fd, end, text->length, info.st_size - length) == length &&
-                !memcmp(end, text->data, text->length);
-    close_fd(&fd);
-    free(end);
-    return same;
-}
-
-/* Adds CAs to the bundle, replacing those of an earlier session, perhaps of another sandbox. */
-static void trust(const char *bundle, const char *cas) {
-    char path[PATH_MAX];
-    if (!realpath(bundle, path)) return;
-    struct buffer ours = {0}, new = {0};
-    append_text(&ours, CAS_BEGIN);
-    append_text(&ours, cas);
-    append_text(&ours, CAS_END);
-    const char *old = ends_with(path, &ours) ? NULL : etc_load(path);
-    if (old) {
-        const char *begin = strstr(old, CAS_BEGIN), *end = begin ? strstr(begin, CAS_END) : NULL;
-        buffer_append(&new, old, end ? (size_t)(begin - old) : strlen(old));
-        if (end) append_text(&new, end + strlen(CAS_END));
-        buffer_append(&new, ours.data, ours.length);
-        etc_store(path, &new);
-    }
-    buffer_free(&ours);
-    buffer_free(&new);
-}
-
 /* Replaces whatever is at `path`, even a symlink: many images link resolv.conf elsewhere. */
-static void place(char *path, char *text) {
-    if (!*text) {
+static void place(char *path, const struct buffer *content) {
+    if (!content->length) {
         unlink(path);
         return;
     }
     const char *old = etc_load(path);
     if (!old || !*old) try_making_parents(path);
-    etc_store(path, &(struct buffer){.data = text, .length = strlen(text)});
+    etc_store(path, content);
+}
+
+static void place_link(char *path, const char *target) {
+    char old[PATH_MAX] = "";
+    if (readlink(path, old, sizeof old - 1) > 0 && !strcmp(old, target)) return;
+    unlink(path);
+    for (int tries = 2; tries-- && symlink(target, path);) try_making_parents(path);
+}
+
+static bool take_step(struct cursor *payload, struct step *step) {
+    return (step->verb = take_string(payload)) && (step->path = take_string(payload)) &&
+           (step->text = take_string(payload));
+}
+
+static bool is(const struct step *step, const char *verb) {
+    return !strcmp(step->verb, verb);
+}
+
+static void carry_out(const struct step *step, const char *user, const char *cas) {
+    char *path = step->path;
+    struct buffer text = {.data = step->text, .length = strlen(step->text)}, decoded = {0};
+    if (is(step, "file") || (is(step, "default") && access(path, F_OK))) {
+        place(path, &text);
+    } else if (is(step, "sudoers")) {
+        place(path, &text);
+        chmod(path, 0440);
+    } else if (is(step, "base64")) {
+        base64_decode(step->text, SIZE_MAX, &decoded);
+        place(path, &decoded);
+    } else if (is(step, "link")) {
+        place_link(path, step->text);
+    } else if (is(step, "bundle") && !access(path, F_OK)) {
+        bundle_update(path, cas);
+        if (access(step->text, F_OK)) place_link(step->text, path);
+    } else if (is(step, "keystore")) {
+        keystore_update(path, cas);
+    } else if (is(step, "nss")) {
+        nss_add_module(user, step->text);
+    }
 }
 
 bool prepare_files(struct cursor payload) {
     char *user = take_string(&payload), *directory = take_string(&payload);
-    char *bundle = take_string(&payload), *cas = take_string(&payload);
+    char *cas = take_string(&payload);
     if (!cas) return false;
+    struct step step;
+    bool has_bundle = false;
+    for (struct cursor steps = payload; take_step(&steps, &step);) {
+        if (is(&step, "bundle")) has_bundle = has_bundle || !access(step.path, F_OK);
+        if (is(&step, "jvms")) jvms_trust(cas);
+    }
     pid_t pid = fork();
     if (pid < 0) return false;
     if (pid) {
-        link_answer(PREPARED, access(bundle, F_OK) ? ENOENT : 0);
+        link_answer(PREPARED, has_bundle ? 0 : ENOENT);
         return waitpid(pid, NULL, 0) == pid;
     }
 
@@ -108,8 +123,6 @@ bool prepare_files(struct cursor payload) {
     if (syscall(SYS_close_range, 0, ~0u, 0)) _exit(1);
     make_tmp();
     make_working_directory(directory, user);
-    trust(bundle, cas);
-    for (char *path, *text; (path = take_string(&payload)) && (text = take_string(&payload));)
-        place(path, text);
+    while (take_step(&payload, &step)) carry_out(&step, user, cas);
     _exit(0);
 }

@@ -6,6 +6,17 @@
 #pragma once
 #include "util.h"
 
-/* Takes USER DIRECTORY BUNDLE CAS [PATH TEXT]... CAS joins the file BUNDLE, and an empty TEXT
- * removes its PATH. Returns false if the request is malformed, or there is no process to spare. */
+/* Takes USER DIRECTORY CAS [VERB PATH TEXT]..., where CAS is PEM and the verbs are:
+ *
+ *   file      writes TEXT, or removes PATH if that is empty
+ *   default   writes TEXT unless PATH exists
+ *   sudoers   writes TEXT with the mode that sudo wants
+ *   base64    writes what TEXT encodes
+ *   link      makes PATH a link to TEXT
+ *   bundle    adds CAS to PATH if it exists, and then links TEXT to it if that does not
+ *   keystore  adds CAS to the Java trust store at PATH
+ *   nss       adds the module TEXT to users' NSS databases
+ *   jvms      adds CAS to the trust store of each JVM that starts from now on
+ *
+ * Returns false if the request is malformed, or there is no process to spare. */
 bool prepare_files(struct cursor payload);

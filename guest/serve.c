@@ -11,6 +11,7 @@
 #include "cgroupfs.h"
 #include "command.h"
 #include "dial.h"
+#include "jvm.h"
 #include "link.h"
 #include "loop.h"
 #include "sink.h"
@@ -78,6 +79,8 @@ void serve(int cgroup_fds) {
         }
         uint64_t next_refresh = size_advance();
         wake = MIN(wake, next_refresh);
+        uint64_t next_look = jvms_advance();
+        wake = MIN(wake, next_look);
         stop_advance();
         sinks_watch();
         loop_watch(child_signals, POLLIN, on_child_signal, NULL);

@@ -295,15 +295,19 @@ class Authority:
             with self._lock:
                 stream.context = self._context(name)
 
-    def _make_context(self, name):
+    def issue(self, name):
+        """A server's certificate and key, as PEM."""
         key = self._key.private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,
             serialization.NoEncryption(),
         )
-        leaf = self._directory / "leaf.pem"
         names = x509.SubjectAlternativeName([x509.DNSName(name)])
-        leaf.write_text(self._sign("Test server", names) + key.decode())
+        return self._sign("Test server", names) + key.decode()
+
+    def _make_context(self, name):
+        leaf = self._directory / "leaf.pem"
+        leaf.write_text(self.issue(name))
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(leaf)
         context.sni_callback = self._choose

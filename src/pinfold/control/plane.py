@@ -141,7 +141,7 @@ class ControlPlane:
         self.sessions = sessions = Sessions(catalog, history, live)
         self.engines = Engines(settings, usual_size, host, images)
         new_live = functools.partial(
-            LiveSession, settings, history, self.fairness, background, egress.variables
+            LiveSession, settings, history, self.fairness, background, egress.environment
         )
         self._booter = booter = Booter(
             settings,

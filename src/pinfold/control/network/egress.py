@@ -1,6 +1,7 @@
 """This module gives the gateway each session's policy, and records the session's connections."""
 
 import asyncio
+import contextlib
 import dataclasses
 import ipaddress
 import re
@@ -9,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pinfold.control.catalog import Catalog, Tables
-from pinfold.control.network import etc_files
+from pinfold.control.network import etc_files, trust
 from pinfold.control.vault import Vault, load_key
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
@@ -29,7 +30,8 @@ from pinfold.model.egress.policy import (
     merged,
     with_secrets,
 )
-from pinfold.model.machine.execution import ROOT
+from pinfold.model.errors import UnavailableError
+from pinfold.model.machine.execution import ROOT, EtcFiles
 from pinfold.model.machine.images import BUILTIN_IMAGES, Image
 from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session, new_id
 from pinfold.model.units import MIB
@@ -57,22 +59,36 @@ class Egress:
         certificate, key = new_authority(name)
         return Authority(certificate, self._vault.seal(key))
 
+    def needs_own_stores(self, policy: Policy) -> bool:
+        return trust.needs_own_stores(self._host_network, policy)
+
+    def environment(self, image: Image, policy: Policy) -> dict[str, str]:
+        """Return the variables that the server and the image set. The sandbox's own go on top."""
+        stores = trust.own_store_variables(image.env) if self.needs_own_stores(policy) else {}
+        return {**etc_files.placeholders(policy), **self.variables, **image.env, **stores}
+
     async def write_etc_files(
-        self, guest: Guest, image: Image, image_name: str, ca_pem: str
+        self, guest: Guest, image: Image, image_name: str, ca_pem: str, *, own_stores: bool
     ) -> None:
         """Write a new session's resolver, certificate authorities and login script into its /etc.
 
         Every sandbox trusts its own authority from the start, since a rule may be added later,
         under programs that have already read their settings.
         """
-        extras = etc_files.contents(
-            self._host_network, ca_pem, builtin=image_name in BUILTIN_IMAGES
-        )
-        profile = {PROFILE_PATH: profile_script(image.env)}
-        extras = dataclasses.replace(extras, files={**extras.files, **profile})
-        await Files(guest, ROOT).prepare(
-            user=image.user, cwd=image.cwd, extras=extras, public_cas=etc_files.public_cas
-        )
+        found, builtin = self._host_network, image_name in BUILTIN_IMAGES
+        extras = trust.stores(found, ca_pem, image.env, builtin=builtin, own=own_stores)
+        files = {**extras.files, **etc_files.contents(found, builtin=builtin)}
+        files[PROFILE_PATH] = profile_script(image.env)
+        await _prepare(guest, image, dataclasses.replace(extras, files=files))
+
+    async def extend_trust(self, guest: Guest, image: Image, sandbox: Sandbox) -> None:
+        """Reach programs' own stores in a running session, whose policy may have gained a rule."""
+        if guest.version > 1 and self.needs_own_stores(sandbox.config.network):
+            ca_pem, builtin = sandbox.authority.certificate, sandbox.image_name in BUILTIN_IMAGES
+            extras = trust.stores(self._host_network, ca_pem, image.env, builtin=builtin, own=True)
+            # A session that has just ended gets them at its next start.
+            with contextlib.suppress(UnavailableError):
+                await _prepare(guest, image, extras)
 
     async def apply(
         self,
@@ -172,6 +188,12 @@ def suggest(connections: list[Connection], policy: Policy) -> tuple[list[str], l
         elif each.verdict == "blocked" and each.rule.endswith(" address"):
             exceptions[f"{target if each.host else _as_range(target)}:{each.port}"] = None
     return [*hosts], [*exceptions]
+
+
+async def _prepare(guest: Guest, image: Image, extras: EtcFiles) -> None:
+    await Files(guest, ROOT).prepare(
+        user=image.user, cwd=image.cwd, extras=extras, public_cas=trust.public_cas
+    )
 
 
 def _login_for(mirror: Mirror) -> Domain | None:

@@ -24,6 +24,7 @@ from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import SavedFiles, Snapshots, keep_for_good, keep_history
 from pinfold.model.egress.policy import without_secrets
 from pinfold.model.errors import ConflictError, NotFoundError, SandboxStoppedError
+from pinfold.model.machine.execution import ROOT
 from pinfold.model.protocol.choices import SnapshotDisposal
 from pinfold.model.records import (
     NEVER,
@@ -158,6 +159,7 @@ class Sandboxes:
                 live.persistent = config.persistent
                 if changes.network:
                     await self._egress.apply(live.record.id, sandbox)
+                    await self._egress.extend_trust(live.files(ROOT).guest, live.image, sandbox)
             await self._reclaimer.release(released)
             return sandbox
 

@@ -90,7 +90,7 @@ class Booter:
                 self._instances[session.id] = instance
                 sandbox = dataclasses.replace(sandbox, authority=unbound.authority)
                 async with meanwhile(self._egress.apply(session.id, sandbox)):
-                    await unbound.write_etc_files(base)
+                    await unbound.write_etc_files(base, config.network)
                     instance.bind(_hostname(sandbox), recipe.resources)
                 if mounts:
                     await self._mounts.wait_for_readers(session)

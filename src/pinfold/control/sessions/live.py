@@ -5,7 +5,7 @@ import contextlib
 import functools
 import signal
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 from pinfold.control.commands.arguments import abridged
@@ -14,13 +14,13 @@ from pinfold.control.commands.fairness import Fairness, Pace
 from pinfold.control.commands.history import CommandHistory
 from pinfold.control.commands.spool import SEGMENT_BYTES, Spool
 from pinfold.control.concurrency import Background, KeyedLocks
-from pinfold.control.network.etc_files import placeholders
 from pinfold.control.sessions.keep_alive import MARGIN_S, KeepAlive, Need
 from pinfold.control.settings import Settings
 from pinfold.host.guest.channel import Channel
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
+from pinfold.model.egress.policy import Policy
 from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
 from pinfold.model.machine.execution import Identity, Program, SignalScope
 from pinfold.model.machine.images import Image
@@ -49,7 +49,7 @@ class LiveSession:
         history: CommandHistory,
         fairness: Fairness,
         background: Background,
-        network_variables: Mapping[str, str],
+        environment: Callable[[Image, Policy], dict[str, str]],
         record: Session,
         image: Image,
         guest: Guest,
@@ -71,7 +71,7 @@ class LiveSession:
         self._fairness = fairness
         self._background = background
         self._guest = guest
-        self._environment = {**network_variables, **image.env}
+        self._environment = environment
         self._commands: dict[str, CommandHandle] = {}
         self._lingering: dict[CommandHandle, asyncio.Task[None]] = {}
         self._pumps: set[asyncio.Task[None]] = set()
@@ -90,7 +90,7 @@ class LiveSession:
 
     def base_environment(self) -> dict[str, str]:
         """Return the variables that the server and the image set. The sandbox's own go on top."""
-        return placeholders(self.record.network) | self._environment
+        return self._environment(self.image, self.record.network)
 
     async def run(
         self, program: Program, *, user: str | None, key: str | None, keeps_alive: bool = False

@@ -10,9 +10,12 @@ from pinfold.host.cancellation import meanwhile
 from pinfold.host.engines.contract import EmptyContainer, Instance
 from pinfold.host.machine import Host
 from pinfold.host.threads import in_thread
+from pinfold.model.egress.policy import Policy
 from pinfold.model.machine.engines import EngineName
 from pinfold.model.machine.execution import Resources
 from pinfold.model.records import Authority, BaseImage, Mount, new_id
+
+_NO_RULES = Policy("deny-all")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +48,8 @@ class UnboundSession:
         self._container: EmptyContainer | None = None
         self._instance: Instance | None = None
         self._limit_bytes: int | None = None
-        self._trusted: Authority | None = None
-        """The CA that has been written into /etc."""
+        self._trusted: tuple[Authority, bool] | None = None
+        """The CA that has been written into /etc, and whether into programs' own stores too."""
         self._pin = contextlib.ExitStack()
         self._pin.enter_context(reclaimer.pinned(self.volume))
 
@@ -82,12 +85,15 @@ class UnboundSession:
         )
         return self._instance
 
-    async def write_etc_files(self, base: BaseImage) -> None:
+    async def write_etc_files(self, base: BaseImage, policy: Policy = _NO_RULES) -> None:
         assert self._instance
-        if self._trusted != self.authority:
+        own_stores = self._egress.needs_own_stores(policy)
+        if self._trusted != (self.authority, own_stores):
             guest, image = self._instance.guest, self._host.images.get(base.digest)
-            await self._egress.write_etc_files(guest, image, base.name, self.authority.certificate)
-            self._trusted = self.authority
+            await self._egress.write_etc_files(
+                guest, image, base.name, self.authority.certificate, own_stores=own_stores
+            )
+            self._trusted = self.authority, own_stores
 
     def hand_over(self) -> None:
         """Stop pinning the volume, which the catalog now names."""

@@ -114,11 +114,8 @@ class Guest(asyncio.BufferedProtocol):
 
         The writing goes on after this returns, and later requests wait for it.
         """
-        pairs = [text for pair in etc.files.items() for text in pair]
         self._answers[Kind.PREPARED] = asyncio.get_running_loop().create_future()
-        self._send(
-            Frame(Kind.PREPARE, payload=wire.strings([user, cwd, etc.bundle, etc.cas, *pairs]))
-        )
+        self._send(Frame(Kind.PREPARE, payload=wire.preparation(user, cwd, etc)))
         return not (await self._answer(Kind.PREPARED)).offset
 
     def run(self, number: int, program: Program) -> Coroutine[None, None, Channel]:

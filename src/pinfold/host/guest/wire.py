@@ -1,12 +1,20 @@
 """This module encodes the frames between host and guest. It must agree with guest/wire.h."""
 
+import base64
 import os
 import struct
 from collections.abc import Iterable, Iterator
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from pinfold.model.machine.execution import ExitCause, FileEntry, Program, SignalScope, UserQuota
+from pinfold.model.machine.execution import (
+    EtcFiles,
+    ExitCause,
+    FileEntry,
+    Program,
+    SignalScope,
+    UserQuota,
+)
 
 VERSION = 2
 OLDEST_VERSION = 1
@@ -184,6 +192,24 @@ def _quota(quota: UserQuota | None) -> tuple[int, int, int, int]:
         return 0, 0, 0, 0
     limits = quota.limits
     return quota.number, limits.memory_mib << 20, round(limits.vcpus * 100_000), limits.processes
+
+
+def preparation(user: str, cwd: str, etc: EtcFiles) -> bytes:
+    """Encode a PREPARE request, in the steps of guest/prepare.h."""
+    encoded = {path: base64.b64encode(data).decode() for path, data in etc.binaries.items()}
+    steps = {
+        "bundle": dict.fromkeys((etc.bundle, *etc.other_bundles), etc.bundle),
+        "file": etc.files,
+        "default": etc.defaults,
+        "sudoers": etc.sudoers,
+        "base64": encoded,
+        "link": etc.links,
+        "keystore": dict.fromkeys(etc.keystores, ""),
+        "nss": {"": etc.nss_module} if etc.nss_module else {},
+        "jvms": {"": ""} if etc.watches_jvms else {},
+    }
+    words = [word for verb in steps for pair in steps[verb].items() for word in (verb, *pair)]
+    return strings([user, cwd, etc.cas, *words])
 
 
 def strings(texts: Iterable[str]) -> bytes:

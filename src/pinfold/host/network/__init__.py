@@ -13,7 +13,7 @@ from pinfold.host.network.settings import (
     Summary,
 )
 from pinfold.host.network.supervisor import Network
-from pinfold.host.network.wiring import NAMESERVER
+from pinfold.model.egress.places import NAMESERVER
 
 __all__ = [
     "HOST_ALIAS",

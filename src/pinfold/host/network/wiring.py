@@ -17,8 +17,8 @@ from pinfold.host.linux import netlink, nftables, routing
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd, write_small
 from pinfold.host.linux.routing import Interface
+from pinfold.model.egress.places import NAMESERVER
 
-NAMESERVER = "198.18.0.1"
 DNS_PORT = 53
 IP_PKTINFO = 8
 SO_BUF_LOCK = 72

@@ -2,7 +2,7 @@
 
 import stat
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
@@ -128,3 +128,17 @@ class EtcFiles:
     bundle: str
     cas: str
     """The certificates to add to the file at the path `bundle`."""
+    other_bundles: Sequence[str] = ()
+    """More places where a bundle may be. If `bundle` is missing, it becomes a link to one."""
+    keystores: Sequence[str] = ()
+    """The places where a Java trust store may be."""
+    links: Mapping[str, str] = field(default_factory=dict)
+    """The target of each symbolic link, by its path."""
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    """Like `files`, for those that are written only if they are missing."""
+    sudoers: Mapping[str, str] = field(default_factory=dict)
+    binaries: Mapping[str, bytes] = field(default_factory=dict)
+    nss_module: str = ""
+    """An entry to add to the `pkcs11.txt` of users' NSS databases."""
+    watches_jvms: bool = False
+    """Whether to add `cas` to the trust store of each JVM that starts."""

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.images.blueprint import ImageSettings, Layer, digest_of
+from pinfold.host.images.builtin import trust_files
 from pinfold.host.images.login_shells import PROFILE_PATH, profile_script
 from pinfold.host.linux.process import STANDARD_PATH
 
 UID = 1000
-REVISION = 2
+REVISION = 3
 """The revision of the layer. Raise it with each change to the files that this module lays out."""
 RECIPE_FILE = "etc/pinfold-recipe"
 """The file that says which recipe made the image. Being in it, it goes along into backups."""
@@ -85,4 +86,11 @@ class DefaultUser:
             for directory in dict.fromkeys(["/vercel", self.home]):
                 add(directory.lstrip("/"), None, 0o755, UID, UID)
             add("shared", None, 0o755, acl=_GROUPS_WRITE)
+            for path, text in trust_files.files(base).items():
+                add(path.lstrip("/"), text, 0o644)
+            for path, destination in trust_files.LINKS.items():
+                link = tarfile.TarInfo(path.lstrip("/"))
+                link.type, link.linkname = tarfile.SYMTYPE, destination
+                link.mtime = int(origin.st_mtime)
+                tar.addfile(link)
         return Layer(target, digest_of(target.read_bytes()))

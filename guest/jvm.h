@@ -1,0 +1,13 @@
+/* Notices each JVM that starts, and puts the session's CAs in its JDK's own trust store.
+ *
+ * conda, SDKMAN and Gradle unpack JDKs anywhere, at any time. A JVM makes the file
+ * /tmp/hsperfdata_USER/PID among its first steps, long before it can read that store. The watch is
+ * dnotify's, since all sandboxes share one small allowance of inotify instances.
+ */
+#pragma once
+#include <stdint.h>
+
+/* Starts to watch. `cas` is PEM. */
+void jvms_trust(const char *cas);
+/* Call it in each turn of the loop. Returns when it wants the next turn, as `now_ms` counts. */
+uint64_t jvms_advance(void);
