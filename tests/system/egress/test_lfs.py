@@ -1,11 +1,15 @@
 """The real git-lfs, against forges that answer as GitHub and GitLab do."""
 
+import functools
 import hashlib
 import json
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from pinfold.model.egress.git import basic_authorization, repository_rule
+from tests.support.api import refusal
 from tests.support.probes import places_with, spellings, verdicts
 
 USER, PASSWORD, ISSUED = "robot", "forge-61c0d7be38f2", "issued-9a47e1f05bc3"
@@ -87,7 +91,12 @@ def serve_lfs(internet, host, actions):
             return
         done.append(name)
         stored.extend([body] * (name == "upload"))
-        answer(request, 200, stored[0] * (name == "download"), "application/octet-stream")
+        answer(
+            request,
+            200,
+            (stored or [CONTENT])[0] * (name == "download"),
+            "application/octet-stream",
+        )
 
     def no_locks(request):
         body_of(request)
@@ -146,3 +155,34 @@ def test_a_forge_cannot_send_a_transfer_past_the_policy(sandbox, internet):
     assert set(done) == {"upload"}
     assert ("lfs.github.com", 443, "denied") in verdicts(box)
     assert "lfs.github.com" not in internet.dns.questions
+
+
+def serve_repository(internet, directory):
+    """It has one LFS file, and is served as plain files."""
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{OID}\nsize {len(CONTENT)}\n"
+    (directory / "large.bin").write_text(pointer)
+    (directory / ".gitattributes").write_text("*.bin filter=lfs -text\n")
+    script = """
+        git init -q && git add .
+        git -c user.name=Test -c user.email=t@forge.test commit -qm first
+        git update-server-info
+    """
+    subprocess.run(["sh", "-ec", script], cwd=directory, check=True)
+    for file in filter(Path.is_file, (directory / ".git").rglob("*")):
+        send = functools.partial(answer, status=200, body=file.read_bytes(), kind="text/plain")
+        internet.routes[f"/team/project.git/{file.relative_to(directory / '.git')}"] = send
+
+
+def test_a_source_brings_its_large_files_or_says_how_to_go_on(sandbox, internet, tmp_path):
+    def create(host, **body):
+        serve_lfs(internet, host, github)
+        url = f"https://{host}/team/project.git"
+        source = {"type": "git", "url": url, "username": USER, "password": PASSWORD}
+        return sandbox({"mode": "deny-all"}, source=source, **body)
+
+    serve_repository(internet, tmp_path)
+    assert create("github.com").read("project/large.bin") == CONTENT
+    said = refusal(create, "own.test").message
+    assert f"does not allow {DOWNLOADS}" in said
+    assert "GIT_LFS_SKIP_SMUDGE=1" in said
+    assert OID in create("own.test", env={"GIT_LFS_SKIP_SMUDGE": "1"}).sh("cat project/large.bin")

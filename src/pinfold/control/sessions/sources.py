@@ -8,6 +8,7 @@ from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.guest.link import Guest
 from pinfold.model.egress.git import basic_authorization, fetch_rule, repository_rule
 from pinfold.model.egress.policy import Domain, Match, Matcher, Policy, Rule, Source, allowing
+from pinfold.model.egress.presets import LFS_DOWNLOAD_HOSTS
 from pinfold.model.errors import ExecutableNotFoundError, InvalidRequestError
 from pinfold.model.machine.execution import Identity, Program
 from pinfold.model.machine.images import Image
@@ -95,21 +96,27 @@ case $(head -c 2 "$archive") in "$(printf '\\037\\213')") gzip=-z ;; *) gzip= ;;
 tar -x $gzip -f "$archive"
 rm "$archive"
 """
+_WITHOUT_LFS = (
+    ". Allow the host of its Git LFS files, or leave them out with the variable "
+    "GIT_LFS_SKIP_SMUDGE=1"
+)
 _SYNC = "\nsync -f . 2>/dev/null || sync\n"
 _CHECK_LOGIN = "Check source.username and source.password"
 _DO_WITHOUT = "To leave submodules out, pass --no-submodules, or set source.submodules to false"
 
 
 def access_for(source: Source) -> Policy:
-    """Return what the fetch needs on top of the sandbox's policy: the one host, and its login."""
+    """Return what the fetch needs on top of the sandbox's policy: the hosts, and the login."""
     url = urlsplit(source.url)
+    host = url.hostname or ""
+    storage = LFS_DOWNLOAD_HOSTS.get(host, ()) if source.kind == "git" else ()
     if source.login is None:
-        return allowing([url.hostname or ""])
+        return allowing([host, *storage])
     rule = repository_rule(source.url, *source.login)
     if source.kind == "tarball":
         match = Match(Matcher("exact", url.path or "/"), ("GET",))
         rule = Rule(match, {"Authorization": basic_authorization(*source.login)})
-    return Policy("custom", (Domain(url.hostname or "", (rule,)),))
+    return Policy("custom", (Domain(host, (rule,)), *map(Domain, storage)))
 
 
 def access_for_submodules(source: Source) -> Policy | None:
@@ -159,6 +166,8 @@ async def fetch(
             said = f"{said.rstrip('.')}. {refusal}".removeprefix(". ")
         if in_submodule:
             said = f"the submodule {outcome.stdout[-200:]!r}: {said.rstrip('.')}. {_DO_WITHOUT}"
+        if "smudge filter lfs failed" in outcome.stderr:
+            said = said.rstrip(".") + _WITHOUT_LFS
         raise _failure(source, said or f"exit code {outcome.exit.code}")
 
 

@@ -55,4 +55,11 @@ FIXED_HOSTS = {
     **{name: (provider.host,) for name, provider in PROVIDERS.items()},
 }
 
+LFS_DOWNLOAD_HOSTS = {
+    "github.com": ("*.githubusercontent.com",),
+    "gitlab.com": ("storage.googleapis.com",),
+    "bitbucket.org": ("api.media.atlassian.com",),
+}
+"""The hosts from which each forge may serve Git LFS files, besides its own."""
+
 PRESETS = (*REGISTRIES, *FIXED_HOSTS)
