@@ -55,7 +55,7 @@ for process in glob.glob("/proc/[0-9]*"):
                 look(f"{process}/mem", os.pread(memory.fileno(), min(end - start, 1 << 26), start))
     except OSError:
         pass
-born = os.stat("/etc/resolv.conf").st_ctime - 1
+born = os.stat("/etc/hostname").st_ctime - 1
 for directory, children, names in os.walk("/") if os.getuid() == 0 else ():
     if directory == "/":
         children[:] = set(children) - {"proc", "sys"}

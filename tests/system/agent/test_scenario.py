@@ -108,7 +108,7 @@ def test_from_a_clone_to_a_pull_request_with_no_key_inside(connected, far_forge,
     # The search is made out here, as its own argv would otherwise bring the keys in.
     processes = "cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; true"
     files = """
-        find / -xdev -type f -cnewer /etc/resolv.conf -exec cat {} +
+        find / -xdev -type f -cnewer /etc/hostname -exec cat {} +
         find /etc /tmp /run /dev/shm -type f -exec cat {} +; true
     """
     searches = (processes, False), (processes, True), (files, True)

@@ -182,7 +182,8 @@ def test_a_source_brings_its_large_files_or_says_how_to_go_on(sandbox, internet,
 
     serve_repository(internet, tmp_path)
     assert create("github.com").read("project/large.bin") == CONTENT
-    said = refusal(create, "own.test").message
+    once = {"GIT_CONFIG_PARAMETERS": "'lfs.transfer.maxretries=1'"}
+    said = refusal(create, "own.test", env=once).message
     assert f"does not allow {DOWNLOADS}" in said
     assert "GIT_LFS_SKIP_SMUDGE=1" in said
     assert OID in create("own.test", env={"GIT_LFS_SKIP_SMUDGE": "1"}).sh("cat project/large.bin")

@@ -6,6 +6,7 @@ import pytest
 
 from pinfold.control.network.host_network import load_host_network, save_host_network
 from tests.support.network import Authority
+from tests.support.server import Server, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
 
@@ -77,20 +78,30 @@ PROGRAMS = {
 }
 
 
+@pytest.fixture(scope="module")
+def company(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("company"))
+
+
+@pytest.fixture(scope="module")
+def company_server(company):
+    with running(Server("[network]")) as server:
+        server.cli("setup")
+        found = load_host_network(server.home)
+        cas = (*found.extra_cas, company.pem)
+        save_host_network(server.home, dataclasses.replace(found, extra_cas=cas))
+        server.restart()
+        yield server.connect()
+
+
 @pytest.fixture
-def box(start_server, tmp_path):
-    server, company = start_server("[network]", image=False), Authority(tmp_path)
-    server.cli("setup")
-    found = load_host_network(server.home)
-    save_host_network(
-        server.home, dataclasses.replace(found, extra_cas=(*found.extra_cas, company.pem))
-    )
-    server.restart()
-    box = server.connect().api.create(image="default", timeout=3_000_000, networkPolicy=POLICY)
+def box(company_server, company):
+    box = company_server.api.create(image="default", timeout=3_000_000, networkPolicy=POLICY)
     box.sh("sudo chmod 777 /srv")
     for name, text in (FILES | {"leaf.pem": company.issue("localhost")}).items():
         box.write(f"/srv/{name}", text.encode())
-    return box
+    yield box
+    box.delete()
 
 
 def install(box, script):
@@ -119,6 +130,7 @@ def test_a_program_trusts_both_cas_also_after_a_fork(box, name):
     fork = box.fork(live=True)
     start_company_server(fork)
     assert_trusted(fork, commands, sudo=True)
+    fork.delete()
 
 
 def test_a_client_that_refuses_private_addresses_gets_a_public_name(box):

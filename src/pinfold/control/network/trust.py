@@ -71,7 +71,7 @@ def _system_stores(
     """Return what reaches the system's stores, and those that its packages derive from them."""
     company = _company_anchors(found)
     files = {places.SESSION_CA: ca_pem} | company
-    links = {}
+    links: dict[str, str] = {}
     for anchor in (places.DEBIAN_CA, *company):
         links |= places.debian_link(anchor)
     java_home = image_env.get("JAVA_HOME")

@@ -9,6 +9,7 @@ import base64
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -38,6 +39,7 @@ _SCHEME = b"Pinfold-Ticket "
 _MEDIA_TYPE = b"application/vnd.git-lfs+json"
 # HEAD and PATCH are for resumable uploads.
 _METHODS = {"download": {b"GET"}, "upload": {b"PUT", b"HEAD", b"PATCH"}, "verify": {b"POST"}}
+_URL, _VALUE = re.compile(r"https?://[!-~]+"), re.compile(r"[ -~]+")
 _SIGNATURE = "AWS4-HMAC-SHA256 "
 """This starts a signature of one request to S3, which opens no more than a ticket would."""
 
@@ -140,7 +142,7 @@ class Tickets:
             if header.lower() != "authorization" or not value or value.startswith(_SIGNATURE):
                 continue
             transfer = Transfer(name, action["href"], value)
-            if not (transfer.url + value).isprintable() or " " in transfer.url:
+            if not (_URL.fullmatch(transfer.url) and _VALUE.fullmatch(value)):
                 raise ValueError
             ticket = self._cipher.encrypt(json.dumps(astuple(transfer)).encode())
             action["header"][header] = (_SCHEME + ticket).decode()
