@@ -64,6 +64,11 @@ for directory, children, names in os.walk("/") if os.getuid() == 0 else ():
         if stat.S_ISREG(found.st_mode) and found.st_ctime >= born:
             read(path)
 """
+BUILD_32_BIT = r"""
+printf '.globl _start\n_start: movl $1, %%eax; xorl %%ebx, %%ebx; int $0x80\n' | as --32 -o old.o
+ld -m elf_i386 old.o -o old
+"""
+"""A script that makes the 32-bit program `old`, which only exits."""
 
 
 def python(box, code, **body):

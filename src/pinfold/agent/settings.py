@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pinfold.agent import providers
 from pinfold.agent.approvals.policy import Approvals
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.machine.engines import EngineName
 
 _SMALLEST_WINDOW = 12_000
 
@@ -49,6 +50,8 @@ class Settings:
     allow: Sequence[str] | None = None
     """What the workspace may reach. By default, PyPI, npm, apt and the repository's host."""
     drives: Mapping[str, str] = field(default_factory=dict)
+    engine: EngineName | None = None
+    """What isolates a new sandbox. Docker and mounts need a `microvm`."""
 
     def __post_init__(self) -> None:
         least = {"max_steps": 1, "max_tokens": 1, "context_window": _SMALLEST_WINDOW}

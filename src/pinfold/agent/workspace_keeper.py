@@ -58,6 +58,7 @@ class WorkspaceKeeper:
         self._warned: set[str] = set()
         self.has_changed = True
         """Whether files may differ from the last checkpoint."""
+        engine = {"engine": settings.engine} if settings.engine else {}
         self.options = replace(
             options,
             create=owned,
@@ -65,6 +66,7 @@ class WorkspaceKeeper:
             ports=settings.ports or options.ports,
             allow=_allow_list(settings, options, first),
             drives=settings.drives or options.drives,
+            backend={**options.backend, **engine},
             git_token=options.git_token or providers.git_token(first.source),
             git_username=os.environ.get("PINFOLD_GIT_USERNAME") or options.git_username,
             hooks=replace(options.hooks, on_state_change=self._on_state_change),

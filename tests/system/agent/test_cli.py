@@ -163,3 +163,14 @@ def test_the_example(sandboxed, monkeypatch):
     example = CHECKOUT / "examples/agent_fixes_a_test.py"
     printed = subprocess.check_output([sys.executable, example], text=True)
     assert printed == "finished after 2 steps: 'Fixed.'\nThe test passes.\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "told"), [("container", True), ("microvm", False)])
+def test_the_model_is_told_what_needs_a_microvm(sandboxed, engine, told):
+    agent = sandboxed
+    (agent.work / "a.txt").write_text("one\n")
+    agent.model.script = in_order(bash("unshare -U true && echo made"), Reply("Done."))
+    start = ("run", "Try it", "--model", "scripted", "--base-url", agent.model.url + "/v1")
+    agent.cli(*start, "--engine", engine, "--yes", cwd=agent.work)
+    assert ("--engine microvm" in agent.results[0], "made" in agent.results[0]) == (told, not told)

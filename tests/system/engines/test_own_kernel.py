@@ -3,12 +3,14 @@
 import pytest
 
 import pinfold
+from tests.support.probes import BUILD_32_BIT
 from tests.support.server import Server, eventually
 from tests.support.users import sh
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-PACKAGES = "bindfs busybox-static crun docker-cli docker.io fuse3 iptables nftables podman"
+PACKAGES = "bindfs bubblewrap busybox-static crun docker-cli docker.io fuse3 iptables mount"
+PACKAGES += " nftables podman"
 RECIPE = """
 FROM scratch
 COPY busybox /busybox
@@ -69,3 +71,9 @@ def test_an_ordinary_user_mounts_a_fuse_filesystem(machine):
     assert sh(machine, "findmnt -no FSTYPE seen").startswith("fuse")
     assert machine.files.read_text("seen/f") == "through\n"
     assert sh(machine, "fusermount3 -u seen; ls seen; cat real/f") == "through\n"
+
+
+def test_it_does_what_a_container_says_that_it_can(machine):
+    sh(machine, f"{BUILD_32_BIT} ./old; bwrap --ro-bind / / true; unshare -Ur true")
+    script = "mount -t tmpfs none /mnt; ip link add type veth; mknod /mnt/null c 1 3; dmesg"
+    sh(machine, script, sudo=True)

@@ -180,3 +180,10 @@ def test_a_missing_extra_is_explained():
     result = subprocess.run([sys.executable, "-c", program, "mcp"], capture_output=True, text=True)
     assert result.returncode == 1
     assert "Add the extra `mcp`" in result.stderr
+
+
+@pytest.mark.parametrize("engine", ["container", pytest.param("microvm", marks=pytest.mark.slow)])
+async def test_a_model_is_told_what_needs_a_microvm(stdio, tiny, engine):
+    async with stdio("--image", TINY, "--engine", engine) as model:
+        shown = await model.call("bash", command="unshare -U true")
+    assert ("--engine microvm" if engine == "container" else "Exit code 0") in shown

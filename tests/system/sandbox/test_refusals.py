@@ -8,13 +8,9 @@ import pytest
 
 import pinfold
 from pinfold.model.protocol.screens import LOGIN_SHELL
+from tests.support.probes import BUILD_32_BIT
 
 pytestmark = pytest.mark.container_only("tests/system/engines has what a microVM runs")
-
-BUILD_32_BIT = r"""
-printf '.globl _start\n_start: movl $1, %%eax; xorl %%ebx, %%ebx; int $0x80\n' | as --32 -o old.o
-ld -m elf_i386 old.o -o old
-"""
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ _TOKEN_VARIABLE = "PINFOLD_MCP_TOKEN"
 _ADDRESS = r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})"
 
 _NOT_FOR_MCP = (
-    *("runtime", "engine", "processes", "wait", "snapshot", *SOURCE_FLAGS),
+    *("runtime", "processes", "wait", "snapshot", *SOURCE_FLAGS),
     *("keep_last_snapshots", "snapshot_expiration", "timeout", "tags"),
 )
 

@@ -36,6 +36,10 @@ Image = Annotated[
     str | None,
     option("--image NAME", "Start from this image of `pinfold image ls`.", complete=known.images),
 ]
+Engine = Annotated[
+    Literal["container", "microvm"] | None,
+    option("--engine", "Choose how it is isolated. A microvm has a kernel of its own."),
+]
 Secrets = Annotated[
     list[str] | None,
     option(
@@ -57,10 +61,7 @@ class SandboxFlags(NamedTuple):
         str | None,
         option("--runtime NAME", "Name the image as Vercel does: node24, node22 or python3.13."),
     ] = None
-    engine: Annotated[
-        Literal["container", "microvm"] | None,
-        option("--engine", "Choose how it is isolated. A microvm has a kernel of its own."),
-    ] = None
+    engine: Engine = None
     vcpus: Annotated[int | None, option("--vcpus N", "Limit it to this many CPUs.")] = None
     memory: Annotated[str | None, option("--memory SIZE", "Limit its memory, as in 2G.")] = None
     processes: Annotated[

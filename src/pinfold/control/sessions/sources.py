@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Awaitable, Callable, Mapping
 from urllib.parse import urlsplit
 
-from pinfold.host.guest.internal_commands import run_internal_command
+from pinfold.host.guest.internal_commands import Outcome, run_internal_command
 from pinfold.host.guest.link import Guest
 from pinfold.model.egress.git import basic_authorization, fetch_rule, repository_rule
 from pinfold.model.egress.policy import Domain, Match, Matcher, Policy, Rule, Source, allowing
@@ -96,13 +96,12 @@ case $(head -c 2 "$archive") in "$(printf '\\037\\213')") gzip=-z ;; *) gzip= ;;
 tar -x $gzip -f "$archive"
 rm "$archive"
 """
-_WITHOUT_LFS = (
-    ". Allow the host of its Git LFS files, or leave them out with the variable "
-    "GIT_LFS_SKIP_SMUDGE=1"
-)
 _SYNC = "\nsync -f . 2>/dev/null || sync\n"
 _CHECK_LOGIN = "Check source.username and source.password"
-_DO_WITHOUT = "To leave submodules out, pass --no-submodules, or set source.submodules to false"
+_DO_WITHOUT_LFS = (
+    "Allow the host of its Git LFS files, or leave them out with the variable GIT_LFS_SKIP_SMUDGE=1"
+)
+_DO_WITHOUT_SUBMODULES = "To leave submodules out, pass --no-submodules or submodules=False"
 
 
 def access_for(source: Source) -> Policy:
@@ -156,19 +155,27 @@ async def fetch(
     if outcome.exit.cause == "timeout":
         raise _failure(source, f"it took over {format_duration(TIMEOUT_MS)}")
     if outcome.exit.code:
-        said = " ".join(outcome.stderr.replace(url.query or "\0", "...").split())[-600:]
-        in_submodule = source.kind == "git" and outcome.exit.code == _SUBMODULE_FAILED
-        if "terminal prompts disabled" in said:
-            check = "Give the sandbox a git secret for it" if in_submodule else _CHECK_LOGIN
-            said = f"the server wants a login. {check}"
-        # A TLS alert carries no reason, and the network log is deleted with the sandbox.
-        elif (refusal := await last_refusal()) and refusal not in said:
-            said = f"{said.rstrip('.')}. {refusal}".removeprefix(". ")
-        if in_submodule:
-            said = f"the submodule {outcome.stdout[-200:]!r}: {said.rstrip('.')}. {_DO_WITHOUT}"
-        if "smudge filter lfs failed" in outcome.stderr:
-            said = said.rstrip(".") + _WITHOUT_LFS
-        raise _failure(source, said or f"exit code {outcome.exit.code}")
+        raise _failure(source, _explain(source, outcome, await last_refusal()))
+
+
+def _explain(source: Source, outcome: Outcome, refusal: str | None) -> str:
+    """Say why the script failed, and what to do about it."""
+    query = urlsplit(source.url).query
+    said = " ".join(outcome.stderr.replace(query or "\0", "...").split())[-600:]
+    in_submodule = source.kind == "git" and outcome.exit.code == _SUBMODULE_FAILED
+    sentences = [said]
+    if "terminal prompts disabled" in said:
+        check = "Give the sandbox a git secret for it" if in_submodule else _CHECK_LOGIN
+        sentences = ["the server wants a login", check]
+    # A TLS alert carries no reason, and the network log is deleted with the sandbox.
+    elif refusal and refusal not in said:
+        sentences.append(refusal)
+    if "smudge filter lfs failed" in outcome.stderr:
+        sentences.append(_DO_WITHOUT_LFS)
+    why = ". ".join(each.rstrip(".") for each in sentences if each)
+    if in_submodule:
+        return f"the submodule {outcome.stdout[-200:]!r}: {why}. {_DO_WITHOUT_SUBMODULES}"
+    return why or f"exit code {outcome.exit.code}"
 
 
 def _failure(source: Source, why: str) -> InvalidRequestError:

@@ -152,7 +152,7 @@ async def _new_workspace(name: str, settings: Settings) -> WorkspaceState:
         image=settings.image,
         ports=settings.ports,
         allow=settings.allow,
-        backend={"persistent": False},
+        backend={"persistent": False, "engine": settings.engine},
     )
     async with await connect_workspace(WorkspaceState("pinfold", name), options) as workspace:
         await keep_ahead(workspace, _UPLOAD_SECONDS)

@@ -10,7 +10,7 @@ from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.declare import argument, option
 from pinfold.cli.options.network import parse_allowed, split_lists
-from pinfold.cli.options.sandbox import Image, Ports
+from pinfold.cli.options.sandbox import Engine, Image, Ports
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.units import SECOND_MS, parse_duration
 
@@ -74,6 +74,7 @@ class RunFlags(NamedTuple):
         str, option("--idle-timeout DURATION", "Hibernate the sandbox once idle for this long.")
     ] = "30m"
     image: Image = None
+    engine: Engine = None
     ports: Ports = None
     allow: Annotated[
         list[str] | None,
@@ -110,8 +111,10 @@ class RunFlags(NamedTuple):
     def _check(self) -> None:
         if self.sandbox and self.repo:
             raise UsageError("Give --sandbox or --repo, not both.")
-        if self.sandbox and (self.image or self.ports or self.allow):
-            raise UsageError("--image, --port and --allow shape a new sandbox. Drop --sandbox.")
+        if self.sandbox and (self.image or self.engine or self.ports or self.allow):
+            raise UsageError(
+                "--image, --engine, --port and --allow shape a new sandbox. Drop --sandbox."
+            )
         if not self.repo and (self.base or self.push or self.pull_request or self.forge_api):
             raise UsageError("--base, --push, --pr and --forge-api need --repo.")
         if self.sandbox or self.repo:
@@ -146,6 +149,7 @@ class RunFlags(NamedTuple):
             pull_request=self.pull_request,
             forge_api=self.forge_api,
             image=self.image,
+            engine=self.engine,
             ports=self.ports or (),
             allow=split_lists(self.allow) if self.allow else None,
         )
