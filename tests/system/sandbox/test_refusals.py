@@ -63,6 +63,7 @@ def test_a_32_bit_program_is_explained_by_the_cli_and_the_sdk(server, default):
         "unshare -U true || echo doing without >&2; ls /missing",
         "exec 2>&1; unshare -U true; echo probe failed; seq 100; exit 1",
         "touch /etc/file",
+        "mkdir -m 0 /tmp/mount; ls /tmp/mount 2>&1 | tr -d \\'; exit 1",
     ],
 )
 def test_a_probe_that_carries_on_raises_no_alarm(default, script):

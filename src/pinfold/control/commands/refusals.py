@@ -16,7 +16,8 @@ _LAST_LINES = 40
 _LINES_TO_GIVE_UP = 3
 _GIVES_UP = re.compile(r"error|fail|fatal|traceback|exception|exit|abort|\*\*\*", re.IGNORECASE)
 _WAY_OUT = 'A microVM can: create the sandbox with --engine microvm, or engine="microvm".'
-_DENIED = "(?:Operation not permitted|[Pp]ermission denied)"
+_DENIED = "Operation not permitted"
+_PATH = "[^:\\n]{1,300}+"
 
 
 class _Refusal(NamedTuple):
@@ -61,7 +62,7 @@ _REFUSALS = (
     _Refusal(
         "mount anything, nor use FUSE or loop devices",
         (
-            f"mount(?:: | --make-).{{0,300}}{_DENIED}",
+            f"mount(?:: | --make-)(?:{_PATH}: )?(?:permission denied|{_DENIED})",
             "failed to set ?up loop device",
             "losetup: cannot find an unused loop device",
             "fuse: device (?:/dev/fuse )?not found",
@@ -71,7 +72,7 @@ _REFUSALS = (
         "change its network or capture packets, even as root",
         (
             f"RTNETLINK answers: {_DENIED}",
-            rf"iptables v.{{1,100}}{_DENIED} \(you must be root\)",
+            r"iptables v.{1,100}Permission denied \(you must be root\)",
             f"netlink: Error: cache initialization failed: {_DENIED}",
             "tcpdump: socket: Function not implemented",
         ),
@@ -79,8 +80,8 @@ _REFUSALS = (
     _Refusal(
         "make devices, or reach the kernel's settings, modules or log, even as root",
         (
-            f"mknod: .{{1,300}}{_DENIED}",
-            "sysctl: (?:permission denied on key|.{1,200}Read-only file system)",
+            f"mknod: {_PATH}: {_DENIED}",
+            f"sysctl: (?:permission denied on key|{_PATH}: Read-only file system)",
             "modprobe: FATAL: Module .{1,100} not found in directory",
             f"dmesg: .{{1,40}}{_DENIED}",
         ),
