@@ -49,11 +49,10 @@ def test_a_server_that_sends_no_commit_by_its_id_is_asked_for_the_history(sandbo
 
 def test_the_sandboxes_own_rule_for_a_submodule_comes_before_the_login(sandbox, forge):
     rule = {
-        "domain": FORGE,
         "match": {"path": {"startsWith": "/private/project.git/"}},
-        "headers": {"Authorization": "Bearer its-own"},
+        "transform": [{"headers": {"Authorization": "Bearer its-own"}}],
     }
-    policy = {"mode": "custom", "allowedDomains": [FORGE], "injectionRules": [rule]}
+    policy = {"allow": {FORGE: [rule]}}
     forge.calls.clear()
     error = refusal(sandbox, policy, source=git("private/lib", username=USER, password=PASSWORD))
     assert "the submodule 'core': the server wants a login" in error.message

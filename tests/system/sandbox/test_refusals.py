@@ -44,8 +44,9 @@ def test_it_is_explained_beside_the_output(default, script, what):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it is written for x86")
-def test_a_32_bit_program_is_explained_by_the_cli_and_the_sdk(server, default):
+def test_a_32_bit_program_is_explained_to_every_client(server, default):
     default.sh(BUILD_32_BIT)
+    assert "32-bit" in default.run("./old").stderr
     ran = server.cli("exec", default.name, "--", "./old", check=False)
     assert (ran.returncode, ran.stdout, "32-bit" in ran.stderr) == (159, "", True)
     client = pinfold.Client(url=server.url, token=server.token)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
+from signal import SIGSYS
 from typing import Literal
 
 from pinfold.control.commands.command import CommandHandle
@@ -131,9 +132,9 @@ class _Text:
 
     def flush(self, record: records.Command) -> bytes:
         lines = [self._line(s, each.decode(b"", final=True)) for s, each in self._decoders.items()]
-        # Vercel's clients drop exitReason, and a bare 137 says nothing of why.
+        # Vercel's clients drop exitReason, and a bare 137 or 159 says nothing of why.
         limited = record.reason and record.reason.code in ("out_of_memory", "process_limit")
-        if record.reason and limited and record.exit_code:
+        if record.reason and record.exit_code and (limited or record.exit_code == 128 + SIGSYS):
             lines.append(self._notice(record.reason.message))
         return b"".join(lines)
 
