@@ -89,7 +89,7 @@ def test_a_stopped_sandbox_resumes_with_its_users_variables_and_secrets(either):
 def test_files_can_be_given_to_high_owners(either):
     with Sandbox.create(image=IMAGE, client=either.client()) as new:
         script = "touch f; chown 1000000:197609 f; stat -c %u:%g f"
-        assert new.run(["sh", "-ec", script], sudo=True).stdout == "1000000:197609\n"
+        assert new.run(["sh", "-ec", script], sudo=True).stdout == b"1000000:197609\n"
 
 
 def test_tokens_keep_their_scopes(either):
