@@ -2,7 +2,7 @@
 
 from pinfold.control.network import trust
 from pinfold.control.network.host_network import mirror_urls, mirror_variables
-from pinfold.host.images.builtin.debian import SUITE
+from pinfold.host.images.builtin.bootstrap_root import SUITE
 from pinfold.model.egress.places import RESOLV_CONF
 from pinfold.model.egress.policy import HostNetwork, Policy
 from pinfold.model.egress.presets import PROVIDERS

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import zstandard
 
-from pinfold.host.images.builtin.debian import SUITE, bootstrap
+from pinfold.host.images.builtin.bootstrap_root import SUITE
+from pinfold.host.images.builtin.debian import bootstrap
 from pinfold.host.images.image_directory import sync_tree
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.scratch import scratch_directory
