@@ -262,6 +262,8 @@ class Snapshot:
     sandbox_name: str | None
     session_id: str
     parent_id: str | None
+    root_id: str
+    """The id of its oldest ancestor, or else its own. It outlasts the ancestors' records."""
     method: SnapshotMethod
     region: str
     image_name: str

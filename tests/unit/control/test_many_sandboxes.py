@@ -15,6 +15,7 @@ from pinfold.control.catalog.search import (
 from pinfold.control.commands.history import CommandHistory
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.settings import Settings
+from pinfold.control.storage.snapshots import root_of
 from pinfold.model.records import Authority, Command, PageRequest, Sandbox, Snapshot
 from tests.support.catalogs import open_catalog
 
@@ -33,8 +34,8 @@ def add(catalog, sandboxes):
     return catalog.write(lambda t: [t.sandboxes.insert(each) for each in sandboxes], sync=False)
 
 
-def snapshot(name, parent=None, *, project="p", volume="volume"):
-    rest = "manual", "region", "tiny", "digest", volume, 0, 0, 0, 0, 0
+def snapshot(name, parent=None, root=None, *, project="p", volume="volume"):
+    rest = root or parent or name, "manual", "region", "tiny", "digest", volume, 0, 0, 0, 0, 0
     return Snapshot(name, project, None, f"of-{name}", "session", parent, *rest)
 
 
@@ -96,9 +97,9 @@ async def test_a_search_of_snapshots_costs_no_more_among_more(catalog):
     family = [
         snapshot("a", "forgotten"),
         snapshot("b", "forgotten", volume=None),
-        snapshot("c", "b"),
+        snapshot("c", "b", "forgotten"),
     ]
-    await add_all([*family, snapshot("d", "c", project="q"), snapshot("e")])
+    await add_all([*family, snapshot("d", "c", "forgotten", project="q"), snapshot("e")])
     expected = [
         ({"family_of": "a"}, ["c", "b", "a"]),
         ({"family_of": "c", "is_deleted": False}, ["c", "a"]),
@@ -112,6 +113,32 @@ async def test_a_search_of_snapshots_costs_no_more_among_more(catalog):
     for (query, found), earlier in zip(expected, before, strict=True):
         assert search_among_snapshots(catalog, **query) == found
         assert steps(catalog, search_among_snapshots, **query) <= 1.3 * earlier + 2, query
+
+
+async def test_a_page_of_a_family_costs_no_more_in_a_larger_one(catalog):
+    def add_line(numbers):
+        line = [snapshot(f"n{n:04}", f"n{n - 1:04}", "first") for n in numbers]
+        others = [snapshot(f"n{n:04}-other") for n in numbers]
+        return catalog.write(lambda t: [t.snapshots.insert(each) for each in line + others])
+
+    def read_pages(catalog):
+        wanted, cursor, found = SnapshotFilter(family_of="n0010"), None, []
+        for _ in range(3):
+            page = search_snapshots(catalog.read, "p", PageRequest(5, cursor), wanted)
+            cursor, found = page.next, found + [each.id for each in page.items]
+        return found
+
+    await add_line(range(20))
+    before = steps(catalog, read_pages)
+    await add_line(range(20, 600))
+    assert steps(catalog, read_pages) <= 1.3 * before
+    assert read_pages(catalog) == [f"n{n:04}" for n in range(599, 584, -1)]
+
+
+async def test_a_child_of_a_forgotten_snapshot_joins_its_siblings(catalog):
+    await catalog.write(lambda t: t.snapshots.insert(snapshot("c", "forgotten", "a")))
+    parents = None, "c", "forgotten", "forgotten without children"
+    assert [root_of(catalog.read, each) for each in parents] == [None, "a", "a", parents[-1]]
 
 
 async def test_finding_what_has_files_costs_no_more_with_more_history(catalog):

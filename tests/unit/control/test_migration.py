@@ -192,3 +192,15 @@ def test_ids_go_on_from_the_stored_ones_when_the_clock_is_behind(old, tmp_path, 
         old.add(table, id=f"row_{ahead_ms * 1000:013x}{'f' * 16}")
     open_catalog(tmp_path).close()
     assert sequence_of(new_id("row")) > ahead_ms * 1000
+
+
+def test_each_snapshot_learns_its_oldest_ancestor(old, tmp_path):
+    first, alone = old.snapshot(volume=None), old.snapshot()
+    expected = {first: first, alone: alone}
+    for root in (first, "forgotten"):
+        for _ in range(2):
+            child = old.snapshot(parent_id=root)
+            grandchild = old.snapshot(parent_id=child)
+            expected |= dict.fromkeys((child, grandchild, old.snapshot(parent_id=grandchild)), root)
+    with closing(open_catalog(tmp_path)) as catalog:
+        assert dict(catalog.read.snapshots.values("id", "root_id")) == expected

@@ -113,7 +113,7 @@ snapshots = sa.Table(
     _id(),
     *_columns(sa.Text, "project", "sandbox_id?", "sandbox_name?", "session_id", "parent_id?"),
     *_columns(sa.Text, "method", "region", "image_name", "image_digest", "volume?", "engine"),
-    *_columns(sa.Text, "label?"),
+    *_columns(sa.Text, "label?", "root_id"),
     *_columns(sa.BigInteger, "size_bytes", "expiration_ms"),
     *_columns(sa.BigInteger, "created_at", "updated_at", "last_used_at"),
     *_columns(Json(), "disposable"),
@@ -122,6 +122,7 @@ snapshots = sa.Table(
     sa.Index("snapshots_by_name", "project", "sandbox_name", "id"),
     sa.Index("snapshots_by_sandbox", "sandbox_id", "volume"),
     sa.Index("snapshots_by_parent", "parent_id"),
+    sa.Index("snapshots_by_root", "project", "root_id", "id"),
     sa.Index("snapshots_by_size", "project", "volume", "size_bytes"),
     sa.Index("snapshots_by_volume", "volume"),
 )

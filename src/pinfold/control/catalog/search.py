@@ -75,15 +75,17 @@ def search_snapshots(
     tables: Tables, project: str, page: PageRequest, wanted: SnapshotFilter
 ) -> Page[Snapshot]:
     """Return a page of the snapshots that pass a filter."""
-    rows, conditions = tables.snapshots, []
+    rows = tables.snapshots
+    conditions: list[Condition] = []
     named = {"sandbox_name": wanted.sandbox_name} if wanted.sandbox_name else {}
     if wanted.is_deleted is not None:
         volume = _unindexed(rows.c.volume)
         conditions.append(volume.is_(None) if wanted.is_deleted else volume.is_not(None))
-    if wanted.family_of is None:
-        return rows.page(page, *conditions, project=project, **named)
-    in_family = rows.c.id.in_(_family(project, wanted.family_of))
-    return rows.page(page, in_family, _unindexed(rows.c.project) == project, *conditions, **named)
+    if wanted.family_of is not None:
+        if not (member := rows.first(id=wanted.family_of, project=project)):
+            return Page([], None)
+        conditions.append(rows.c.root_id == member.root_id)
+    return rows.page(page, *conditions, project=project, **named)
 
 
 def with_files(rows: Rows[R], *conditions: Condition) -> list[R]:
@@ -93,20 +95,6 @@ def with_files(rows: Rows[R], *conditions: Condition) -> list[R]:
     """
     ids = sa.select(rows.c.id).where(rows.c.volume > "", *conditions).correlate(None)
     return rows.all(rows.c.id.in_(ids))
-
-
-def _family(project: str, snapshot_id: str) -> sa.Select[tuple[str]]:
-    """Select the ids of a snapshot's ancestors and of all that descend from them.
-
-    The oldest ancestor's row may have been forgotten. Its children still name it, which is enough.
-    """
-    c = schema.snapshots.c
-    own = sa.select(c.id).where(c.id == snapshot_id, c.project == project)
-    line = own.cte("line", recursive=True)
-    line = line.union(sa.select(c.parent_id).where(c.id == line.c.id))
-    family = sa.select(line.c.id).cte("family", recursive=True)
-    family = family.union(sa.select(c.id).where(c.parent_id == family.c.id))
-    return sa.select(family.c.id)
 
 
 def _unindexed(column: sa.ColumnElement[str]) -> sa.ColumnElement[str]:

@@ -115,14 +115,15 @@ class Archives:
             await self._host.import_volume(volume, "layer", layer, limits.disk)
             await archive.verify()
             await self._host.volumes.seal(volume)
-            now = now_ms()
+            snapshot_id, now = new_id("snap"), now_ms()
             snapshot = Snapshot(
-                id=new_id("snap"),
+                id=snapshot_id,
                 project=project,
                 sandbox_id=None,
                 sandbox_name=None,
                 session_id="",
                 parent_id=None,
+                root_id=snapshot_id,
                 method="imported",
                 region=DEFAULT_REGION,
                 image_name=manifest.image.name,

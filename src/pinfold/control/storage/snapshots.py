@@ -177,6 +177,7 @@ class Snapshots:
             sandbox_name=sandbox.name,
             session_id=session.id,
             parent_id=session.parent_snapshot_id,
+            root_id=root_of(tables, session.parent_snapshot_id) or saved.id,
             method=saved.method,
             region=session.region,
             image_name=session.image_name,
@@ -294,6 +295,14 @@ class Snapshots:
 def _sets_retention(config: SandboxConfig) -> bool:
     """Say whether a sandbox's owner has chosen how long, or how many, snapshots are kept."""
     return config.keep_all or (config.keep_last, config.snapshot_expiration_ms) != (None, None)
+
+
+def root_of(tables: Tables, parent_id: str | None) -> str | None:
+    """Return the root id for a child of this parent, whose record may have been forgotten."""
+    if parent_id is None:
+        return None
+    kin = tables.snapshots.first(id=parent_id) or tables.snapshots.first(parent_id=parent_id)
+    return kin.root_id if kin else parent_id
 
 
 def keep_for_good(tables: Tables, snapshot_id: str) -> None:

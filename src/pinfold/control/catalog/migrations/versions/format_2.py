@@ -2,7 +2,7 @@
 
 Variables and arguments are encrypted. Snapshots that nobody gave an expiry lose the one that they
 had by default, and learn their source's network policy. Lists are ordered by a sequence in place of
-the clock. Mounts get an index.
+the clock. Mounts and snapshots' families get an index.
 """
 
 import json
@@ -46,6 +46,7 @@ def upgrade() -> None:
     settings: Settings = context.config.attributes["settings"]
     _add_columns()
     _index_mounts()
+    _index_families()
     _encrypt(context.config.attributes["vault"])
     _mark_default_timeouts(min(settings.defaults.timeout, settings.limits.timeout))
     _replace_default_expiry(settings.retention.snapshots)
@@ -82,6 +83,25 @@ def _index_mounts() -> None:
     for trigger, (event, body) in _TRIGGERS.items():
         op.execute(f"CREATE TRIGGER {trigger} AFTER {event} ON sandboxes BEGIN {body} END")
     op.execute("UPDATE sandboxes SET config = config")  # Fires the trigger for every row.
+
+
+def _index_families() -> None:
+    """Give each snapshot its oldest ancestor's id. A forgotten one is still named as a parent."""
+    op.add_column("snapshots", sa.Column("root_id", sa.Text, nullable=False, server_default=""))
+    op.execute("UPDATE snapshots SET root_id = coalesce(parent_id, id)")
+    connection = op.get_bind()
+    descendants = connection.exec_driver_sql("""
+        WITH RECURSIVE family(root_id, id, is_descendant) AS (
+            SELECT root_id, id, 0 FROM snapshots
+            WHERE parent_id IS NULL OR parent_id NOT IN (SELECT id FROM snapshots)
+            UNION ALL
+            SELECT family.root_id, snapshots.id, 1
+            FROM family JOIN snapshots ON snapshots.parent_id = family.id
+        ) SELECT root_id, id FROM family WHERE is_descendant
+    """)
+    if changes := [tuple(row) for row in descendants]:
+        connection.exec_driver_sql("UPDATE snapshots SET root_id = ? WHERE id = ?", changes)
+    op.create_index("snapshots_by_root", "snapshots", ["project", "root_id", "id"])
 
 
 def _encrypt(vault: Vault) -> None:
