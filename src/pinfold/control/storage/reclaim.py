@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from pinfold.control.catalog import Catalog, Transaction, schema
+from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.concurrency import Background
 from pinfold.host.storage import Storage
 from pinfold.model.errors import PinfoldError
@@ -26,16 +26,6 @@ Found = TypeVar("Found", bound=_Pinnable)
 MAX_BACKLOG = 128
 _AT_ONCE = 16
 """Several deletions run at once, since they mostly wait for the kernel, which batches them."""
-_NAMES_OF_VOLUME = (
-    sa.union_all(
-        *(
-            sa.select(table.c.id).where(table.c.volume == sa.bindparam("volume"))
-            for table in (schema.sessions, schema.mounts, schema.snapshots, schema.drive_versions)
-        )
-    )
-    .subquery()
-    .select()
-)
 
 
 class Reclaimer:
@@ -57,6 +47,9 @@ class Reclaimer:
         read = catalog.read
         self._tables = (read.sessions, read.mounts, read.snapshots, read.versions)
         """The tables that name volumes, in the order a volume passes through, so none is missed."""
+        volume = sa.bindparam("volume", type_=sa.Text)
+        lookups = (sa.select(rows.c.id).where(rows.c.volume == volume) for rows in self._tables)
+        self._names_of_volume = sa.union_all(*lookups).subquery().select()
 
     @contextlib.asynccontextmanager
     async def find_and_pin(self, find: Callable[[], Found]) -> AsyncIterator[Found]:
@@ -150,7 +143,7 @@ class Reclaimer:
         # A cancelled caller may have unpinned it while the write that names it goes on.
         await self._catalog.settle()
         async with self._pin_lock:
-            is_named = bool(self._catalog.read.sessions.query(_NAMES_OF_VOLUME, volume=volume))
+            is_named = bool(self._catalog.read.sessions.query(self._names_of_volume, volume=volume))
             if volume in self._pins or self._unwanted.get(volume) is not attempt:
                 return False  # It has been pinned or released since, so a later attempt decides.
             del self._unwanted[volume]
