@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.cgroups import gauges
+from pinfold.host.cgroups.limits import memory_settings, write_settings
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.linux.process import Process
 from pinfold.model.errors import UnavailableError
@@ -41,25 +42,12 @@ class GatewayCgroup:
         """Put the process under the limit. If this raises, do not let that process serve."""
         try:
             self.directory.mkdir(exist_ok=True)
-            self._limit()
+            v2 = (self.directory / "memory.max").exists()
+            settings = memory_settings("", self.memory_limit, self.memory_limit, v2=v2)
+            write_settings(settings, lambda _, file: f"{self.directory}/{file}")
             (self.directory / "cgroup.procs").write_text(str(pid))
         except OSError as error:
             raise UnavailableError(
                 f"The network gateway's memory cannot be limited in {self.directory}: "
                 f"{error.strerror}. `pinfold doctor` checks the cgroups."
             ) from None
-
-    def _limit(self) -> None:
-        if (self.directory / "memory.max").exists():
-            self._write("memory.max", self.memory_limit)
-            self._write("memory.swap.max", 0, optional=True)
-            return
-        # The limit with swap may never be the lower of the two.
-        self._write("memory.memsw.limit_in_bytes", -1, optional=True)
-        self._write("memory.limit_in_bytes", self.memory_limit)
-        self._write("memory.memsw.limit_in_bytes", self.memory_limit, optional=True)
-        self._write("memory.kmem.tcp.limit_in_bytes", self.memory_limit)
-
-    def _write(self, name: str, value: int, *, optional: bool = False) -> None:
-        if not optional or (self.directory / name).exists():
-            (self.directory / name).write_text(str(value))

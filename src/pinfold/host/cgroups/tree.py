@@ -21,7 +21,7 @@ from pathlib import Path
 
 from pinfold.host.cgroups import gauges, placement
 from pinfold.host.cgroups.gateway import gateway_directory
-from pinfold.host.cgroups.limits import limit_settings
+from pinfold.host.cgroups.limits import limit_settings, write_settings
 from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.linux.files import read_small, write_small
@@ -139,12 +139,7 @@ class SessionCgroup:
 
     def limit(self, resources: Resources) -> None:
         """Change the limits that the launcher set."""
-        for controller, file, value, tolerated_error in limit_settings(resources, v2=self.is_v2):
-            try:
-                write_small(self.path(controller, file), value)
-            except OSError as error:
-                if error.errno != tolerated_error:
-                    raise
+        write_settings(limit_settings(resources, v2=self.is_v2), self.path)
 
     def cpu_ms(self) -> int:
         with gauges.unless_gone():
