@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pinfold.control.commands import spool as spooling
-from pinfold.control.commands import spool_holds
-from pinfold.control.commands.spool import Chunk, Dropped, Spool
+from pinfold.control.commands import spool_holds, spool_reader, spool_segments
+from pinfold.control.commands.spool import Spool
 from pinfold.control.commands.spool_holds import Hold
+from pinfold.control.commands.spool_reader import Chunk, Dropped, SpoolReader
 from pinfold.model.machine.execution import Output, Stream
 
 writes = st.lists(
@@ -27,11 +28,11 @@ def _small(monkeypatch):
     monkeypatch.setattr(spooling, "SEGMENT_BYTES", 100)
     monkeypatch.setattr(spooling, "MAX_SEGMENTS", 4)
     monkeypatch.setattr(spooling, "_RETRY_S", 0.01)
-    monkeypatch.setattr(spooling, "_JOINED_BYTES", 80)
-    monkeypatch.setattr(spooling, "_RECORDS_PER_READ", 3)
-    monkeypatch.setattr(spooling, "_MOST_PARTS", 9)
-    monkeypatch.setattr(spooling, "_SKIMMED_BYTES", 30)
-    monkeypatch.setattr(spooling, "_LEAST_RANGE_BYTES", 10)
+    monkeypatch.setattr(spool_segments, "_JOINED_BYTES", 80)
+    monkeypatch.setattr(spool_reader, "_RECORDS_PER_READ", 3)
+    monkeypatch.setattr(spool_segments, "_MOST_PARTS", 9)
+    monkeypatch.setattr(spool_reader, "_SKIMMED_BYTES", 30)
+    monkeypatch.setattr(spool_reader, "_LEAST_RANGE_BYTES", 10)
 
 
 def spread(pieces):
@@ -46,7 +47,7 @@ def spread(pieces):
 
 
 def reading(spool, cursor=0, *, patience_s=math.inf, name=None):
-    return spool.reader(Hold(cursor, patience_s, name))
+    return SpoolReader(spool, Hold(cursor, patience_s, name))
 
 
 def drain(reader, most=1000):

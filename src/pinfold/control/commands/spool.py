@@ -1,8 +1,7 @@
 """The spool keeps the start and the latest part of a command's output on disk, for all readers.
 
-The spool is a directory of segments. Each is named by its cursor, the count of output bytes before
-it, and holds records of a header and data. Past the cap, the second-oldest is deleted, unless a
-reader still needs it: then the command waits, as it would on a full pipe.
+The spool is a directory of segments. Past the cap, the second-oldest is deleted, unless a reader
+still needs it: then the command waits, as it would on a full pipe.
 """
 
 import asyncio
@@ -11,18 +10,16 @@ import contextlib
 import logging
 import math
 import os
-import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from pinfold.control.commands.spool_holds import Hold, Holds, write_note
+from pinfold.control.commands.spool_holds import Holds, write_note
+from pinfold.control.commands.spool_segments import RECORD, Parts, Segment, as_records, headers
 from pinfold.host.linux.files import closing_fd
-from pinfold.model.io.streams import FileRange
 from pinfold.model.machine.execution import Output, Stream
-from pinfold.model.units import KIB, MIB
+from pinfold.model.units import MIB
 
 log = logging.getLogger(__name__)
 
@@ -34,48 +31,6 @@ CHECKPOINT = "screen"
 """The name of a terminal's saved screen, the only file beside the segments big enough to count."""
 _LINGERED = "lingered"
 _RETRY_S = 0.5
-_STALLED_AFTER_S = 10
-_JOINED_BYTES = MIB
-_LEAST_RANGE_BYTES = 64 * KIB
-_RECORDS_PER_READ = 256
-_SKIMMED_BYTES = 16 * KIB
-_MOST_PARTS = 256
-_RECORD = struct.Struct("<BIQ")
-"""A record's header has the stream, the data's length, and where to attach to the guest next."""
-_Parts = list[bytes | bytearray | memoryview]
-
-
-class Chunk(NamedTuple):
-    """A chunk is a piece of output as a reader gets it."""
-
-    stream: Stream
-    data: bytes | memoryview
-    cursor: int
-    """The position in the output at which the next read starts."""
-
-
-class StoredChunk(NamedTuple):
-    """A stored chunk is one that has been found in its segment, but not read."""
-
-    stream: Stream
-    data: FileRange
-    cursor: int
-
-
-class Dropped(NamedTuple):
-    """This marker tells a reader that `size` bytes before `cursor` are no longer kept."""
-
-    size: int
-    cursor: int
-
-
-@dataclass(slots=True)
-class _Segment:
-    """A segment is one file of a spool, which holds the output from the cursor `start` on."""
-
-    start: int
-    path: Path
-    file_bytes: int = 0
 
 
 class Budget(Protocol):
@@ -108,7 +63,7 @@ class Spool:
         self.segment_bytes = SEGMENT_BYTES
         self.cap_bytes = MAX_SEGMENTS * SEGMENT_BYTES
 
-        self._segments: list[_Segment] = []
+        self._segments: list[Segment] = []
         self._file_bytes = 0
         self._hurried_until = -math.inf
         self._never_waits = self._refused = self._torn = False
@@ -126,7 +81,7 @@ class Spool:
             for entry in entries:
                 if entry.name.isdecimal():
                     size = entry.stat().st_size
-                    spool._segments.append(_Segment(int(entry.name), Path(entry.path), size))
+                    spool._segments.append(Segment(int(entry.name), Path(entry.path), size))
                 elif entry.name == CHECKPOINT:
                     spool.checkpoint_bytes = entry.stat().st_size
                 spool.lingered |= entry.name == _LINGERED
@@ -144,7 +99,7 @@ class Spool:
 
     @property
     def is_empty(self) -> bool:
-        return self._file_bytes <= _RECORD.size
+        return self._file_bytes <= RECORD.size
 
     @property
     def hurried(self) -> bool:
@@ -169,7 +124,7 @@ class Spool:
         Output is lost only if a write fails while the command is being ended. Readers see the gap.
         """
         size = sum(len(output.data) for output in outputs)
-        parts = _as_records(outputs)
+        parts = as_records(outputs)
         while True:
             if size > self.segment_bytes and (half := len(outputs) // 2):
                 await self.append(outputs[:half])
@@ -207,10 +162,10 @@ class Spool:
         self._never_waits = True
         self.hurry()
 
-    def reader(self, hold: Hold, *, returning: bool = True) -> "SpoolReader":
-        """Return a reader that starts at the hold's cursor. The caller must close it."""
-        hold.cursor = min(hold.cursor, self.cursor)
-        return SpoolReader(self, self.holds.add(hold, returning=returning))
+    def segment_at(self, cursor: int) -> tuple[Segment | None, int]:
+        """Return the last segment that starts by `cursor`, and where the next one starts."""
+        index = bisect.bisect_right(self._segments, cursor, key=lambda each: each.start) - 1
+        return self._segments[index] if index >= 0 else None, self._end_of(index)
 
     def drop_segment(self) -> bool:
         """Delete the least useful segment. Return False if it must stay, as for a reader."""
@@ -222,7 +177,7 @@ class Spool:
             return False
         # A restarted server learns from the last record where to carry on.
         if segment is self._segments[-1] and not self.finished:
-            marker = _RECORD.pack(Stream.STDOUT, 0, self.attach_offset)
+            marker = RECORD.pack(Stream.STDOUT, 0, self.attach_offset)
             if not self._write([marker], new_segment=True):
                 return False
         self._segments.pop(index).path.unlink(missing_ok=True)
@@ -260,12 +215,12 @@ class Spool:
                 break
         return not self._budget or self._budget.admit(self, size)
 
-    def _write(self, parts: _Parts, *, new_segment: bool) -> bool:
+    def _write(self, parts: Parts, *, new_segment: bool) -> bool:
         """Write records, or return False if the disk refuses. A retry overwrites any fragment."""
         if self._segments and self._segments[-1].start == self.cursor:
             new_segment = False
         if new_segment:
-            segment = _Segment(self.cursor, self.directory / str(self.cursor))
+            segment = Segment(self.cursor, self.directory / str(self.cursor))
         else:
             segment = self._segments[-1]
         size = sum(map(len, parts))
@@ -292,11 +247,11 @@ class Spool:
             last = self._segments[-1]
             self.cursor, last.file_bytes = last.start, 0
             block = last.path.read_bytes()
-            for _, length, end in _headers(block):
-                if last.file_bytes + _RECORD.size + length <= len(block):
+            for _, length, end in headers(block):
+                if last.file_bytes + RECORD.size + length <= len(block):
                     self.cursor += length
                     self.attach_offset = end
-                    last.file_bytes += _RECORD.size + length
+                    last.file_bytes += RECORD.size + length
             if last.file_bytes:
                 return
             self._segments.pop().path.unlink()
@@ -306,159 +261,3 @@ class Spool:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if math.isinf(timeout) else timeout):
                 await self._changed.wait()
-
-
-class SpoolReader:
-    """Reads a spool in order. Reading advances an unnamed hold; a named one needs `confirm`."""
-
-    def __init__(self, spool: Spool, hold: Hold) -> None:
-        self._spool = spool
-        self.hold = hold
-        self.cursor = int(hold.cursor)
-        # This locates the next record: its segment, its place in that file, and its cursor.
-        self._place: tuple[_Segment, int, int] | None = None
-        self._closed = False
-
-    @property
-    def at_end(self) -> bool:
-        """Return whether the reader has read up to the command's exit."""
-        return self._spool.exit_cursor is not None and self.cursor >= self._spool.exit_cursor
-
-    async def wait(self, timeout: float) -> None:
-        """Wait until there is more to read, the command has exited, or `timeout` seconds pass."""
-        await self._spool.until(lambda: self.cursor < self._spool.cursor or self.at_end, timeout)
-
-    def read(self, most: int, *, end: int | None = None) -> list[Chunk | Dropped]:
-        """Return up to `most` bytes before `end`. The list is empty only if none are left."""
-        end = self._spool.cursor if end is None else min(end, self._spool.cursor)
-        found: list[Chunk | Dropped] = []
-        while not found and self.cursor < end:
-            found = self._read_block(most, end)
-        if found:
-            self._advance(found[-1].cursor)
-        return found
-
-    @contextlib.contextmanager
-    def stored(self, most: int, *, end: int | None = None) -> Iterator[StoredChunk | None]:
-        """Take the next bytes without reading them. Their file stays open during the block.
-
-        Give None, and take nothing, unless a large record comes next. Then `read` is the way on.
-        """
-        with contextlib.ExitStack() as files:
-            chunk = None
-            if segment := self._segment()[0]:
-                with contextlib.suppress(FileNotFoundError):
-                    fd = files.enter_context(closing_fd(os.open(segment.path, os.O_RDONLY)))
-                    most = most if end is None else min(most, end - self.cursor)
-                    chunk = self._find_large(fd, segment, most)
-            yield chunk
-
-    def close(self, *, cut_off: bool = False, unconfirmed: bool = False) -> None:
-        """End the hold, unless its reader may yet come back. Only the first call counts."""
-        if self._closed:
-            return
-        spool, self._closed = self._spool, True
-        if unconfirmed or (cut_off and (self.hold.name or not spool.finished)):
-            idle_s = time.monotonic() - self.hold.active_at
-            stalled = self.cursor < spool.cursor and idle_s > _STALLED_AFTER_S
-            spool.holds.leave(self.hold, unaware=unconfirmed or stalled)
-        else:
-            spool.holds.remove(self.hold)
-
-    def _advance(self, cursor: int) -> None:
-        self.cursor = cursor
-        self._spool.holds.move(self.hold, 0 if self.hold.name else cursor)
-
-    def _segment(self) -> tuple[_Segment | None, int]:
-        """Return the last segment that starts by the cursor, and where the next one starts."""
-        segments = self._spool._segments
-        following = bisect.bisect_right(segments, self.cursor, key=lambda each: each.start)
-        next_start = segments[following].start if following < len(segments) else self._spool.cursor
-        return segments[following - 1] if following else None, next_start
-
-    def _place_in(self, segment: _Segment) -> tuple[int, int]:
-        """Return where the next record starts in the segment's file, and its cursor."""
-        return self._place[1:] if self._place and self._place[0] is segment else (0, segment.start)
-
-    def _find_large(self, fd: int, segment: _Segment, most: int) -> StoredChunk | None:
-        first, start = self._place_in(segment)
-        for stream, length, _ in _headers(os.pread(fd, _RECORD.size, first)):
-            done, after = self.cursor - start, first + _RECORD.size + length
-            size = min(length - done, most)
-            if size >= _LEAST_RANGE_BYTES and after <= segment.file_bytes:
-                if done + size == length:
-                    self._place = segment, after, start + length
-                self._advance(self.cursor + size)
-                data = FileRange(fd, first + _RECORD.size + done, size)
-                return StoredChunk(stream, data, self.cursor)
-        return None
-
-    def _read_block(self, most: int, end: int) -> list[Chunk | Dropped]:
-        segment, next_start = self._segment()
-        if segment:
-            with (
-                contextlib.suppress(FileNotFoundError),
-                closing_fd(os.open(segment.path, os.O_RDONLY)) as fd,
-            ):
-                if (chunks := self._read_records(fd, segment, most, end)) is not None:
-                    return chunks
-        resume = min(next_start, end)
-        return [Dropped(resume - self.cursor, resume)]
-
-    def _read_records(
-        self, fd: int, segment: _Segment, most: int, end: int
-    ) -> list[Chunk | Dropped] | None:
-        """Read the next chunks from one segment, or return None if it has no more."""
-        first, start = self._place_in(segment)
-        # What lies before the cursor is wanted only for its headers.
-        wanted = most if start == self.cursor else min(most, _SKIMMED_BYTES)
-        # After a crash of the machine, the record before may have run past the file's end.
-        size = min(wanted + _RECORD.size, max(segment.file_bytes - first, 0))
-        block = memoryview(os.pread(fd, size, first))
-        chunks: list[Chunk | Dropped] = []
-        offset = 0
-        for count, (stream, length, _) in enumerate(_headers(block)):
-            offset += _RECORD.size
-            begin, stop = max(self.cursor - start, 0), min(end - start, length)
-            if count == _RECORDS_PER_READ or (chunks and offset + stop > len(block)):
-                break
-            if begin < stop:
-                data: bytes | memoryview = block[offset + begin : offset + stop]
-                if offset + stop > len(block):
-                    data = os.pread(fd, min(most, stop - begin), first + offset + begin)
-                if not data:
-                    return None
-                chunks.append(Chunk(stream, data, start + begin + len(data)))
-                if begin + len(data) < length:
-                    break
-            elif start >= end:
-                break
-            offset, start = offset + length, start + length
-            self._place = segment, first + offset, start
-        return chunks if offset else None
-
-
-def _as_records(outputs: Sequence[Output]) -> _Parts:
-    """Pack outputs as records, joining neighbours of one stream, since each record costs time."""
-    parts: _Parts = []
-    header_at, length, stream = 0, 0, None
-    for output in outputs:
-        if output.stream != stream or length + len(output.data) > _JOINED_BYTES:
-            header_at, length, stream = len(parts), 0, output.stream
-            parts.append(b"")
-        length += len(output.data)
-        parts[header_at] = _RECORD.pack(output.stream, length, output.end)
-        parts.append(output.data)
-    return parts if len(parts) <= _MOST_PARTS else [b"".join(parts)]
-
-
-def _headers(block: bytes | memoryview) -> Iterator[tuple[Stream, int, int]]:
-    """Yield the header of each record that begins in `block`. The last one's data may not fit."""
-    offset = 0
-    while offset + _RECORD.size <= len(block):
-        stream, length, end = _RECORD.unpack_from(block, offset)
-        # After a crash of the machine, a file's end may be missing or all zeroes.
-        if stream not in (Stream.STDOUT, Stream.STDERR):
-            return
-        yield Stream(stream), length, end
-        offset += _RECORD.size + length

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from pinfold.control.commands.spool import CHECKPOINT, Chunk, Spool, SpoolReader
+from pinfold.control.commands.spool import CHECKPOINT, Spool
 from pinfold.control.commands.spool_holds import Hold, read_note, write_note
+from pinfold.control.commands.spool_reader import Chunk, SpoolReader
 from pinfold.host.screens.emulate import Emulated, View
 from pinfold.host.screens.steps import SIZE, Step, pack
 from pinfold.model.errors import PinfoldError
@@ -126,7 +127,7 @@ class Screen:
         end = self._spool.cursor
         resizes = deque(each for each in self._notes.resizes if each[0] >= start.cursor)
         size = TerminalSize(*resizes[-1][1:]) if resizes else start.size
-        reader = self._spool.reader(Hold(start.cursor, _PATIENCE_S), returning=False)
+        reader = SpoolReader(self._spool, Hold(start.cursor, _PATIENCE_S), returning=False)
         try:
             shown, state = await self._emulate(
                 start.size, _steps(start, reader, end, resizes), view

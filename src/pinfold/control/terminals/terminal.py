@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 
 from pinfold.control.commands.command import CommandHandle
-from pinfold.control.commands.spool import Chunk
 from pinfold.control.commands.spool_holds import Hold
+from pinfold.control.commands.spool_reader import Chunk, SpoolReader
 from pinfold.control.sessions.keep_alive import MARGIN_S, Need
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.terminals.screen import Emulate, Notes, Screen, Shown
@@ -122,7 +122,7 @@ class Terminal:
             if cursor is None:
                 yield (shown := await self.screen.paint())
                 cursor = shown.cursor
-            reader = self.command.spool.reader(Hold(cursor, patience_s=0), returning=False)
+            reader = SpoolReader(self.command.spool, Hold(cursor, patience_s=0), returning=False)
             with contextlib.closing(reader):
                 while not reader.at_end:
                     await reader.wait(_IDLE_S)

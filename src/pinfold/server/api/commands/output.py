@@ -14,8 +14,8 @@ from typing import Literal
 
 from pinfold.control.commands.command import CommandHandle
 from pinfold.control.commands.fairness import Pace
-from pinfold.control.commands.spool import Chunk, Dropped, SpoolReader, StoredChunk
 from pinfold.control.commands.spool_holds import Hold
+from pinfold.control.commands.spool_reader import Chunk, Dropped, SpoolReader, StoredChunk
 from pinfold.model import records
 from pinfold.model.machine.execution import Stream as OutputStream
 from pinfold.model.protocol import frames
@@ -172,7 +172,7 @@ class CommandFollower:
         first = self._form.command(started, 0)
         if not logs:
             return Stream(self._exit_only(), self._form.media_type, first=first, on_end=on_end)
-        reader = self._spool.reader(Hold(0, math.inf, self._name, self._keeps_alive))
+        reader = SpoolReader(self._spool, Hold(0, math.inf, self._name, self._keeps_alive))
         chunks = self._chunks(reader, lambda: self._spool.exit_cursor, closing_record=True)
         return self._stream(reader, chunks, on_end, first)
 
@@ -190,7 +190,7 @@ class CommandFollower:
             return None if spool.exit_cursor is None else max(spool.exit_cursor, so_far)
 
         on_end = self._admit()
-        reader = spool.reader(Hold(cursor, _STALLED_READER_S, self._name, self._keeps_alive))
+        reader = SpoolReader(spool, Hold(cursor, _STALLED_READER_S, self._name, self._keeps_alive))
         # Vercel's clients take anything but output here as fatal.
         chunks = self._chunks(reader, end, closing_record=isinstance(self._form, _Frames))
         return self._stream(reader, chunks, on_end)
