@@ -130,12 +130,10 @@ class Server:
         self.url, self.pid = found.url, found.pid
         self.token = token_path(self.home, 0).read_text().strip()
         self.id_base = int((self.home / "id-range").read_text())
+        with suppress(FileNotFoundError):  # The first release had no high ids.
+            self.ids = IdRange(self.id_base, int((self.home / "id-range-high").read_text()))
         self.api = Api(self.url, self.token)
         return self
-
-    @property
-    def ids(self):
-        return IdRange(self.id_base, int((self.home / "id-range-high").read_text()))
 
     def add_tiny_image(self):
         self.api.post("/pinfold/v1/images/import", params={"name": TINY}, content=_tiny_archive())
