@@ -71,8 +71,8 @@ PROGRAMS = {
     "Deno and Bun": (
         "npm init -y && npm install deno bun",
         [
-            "npx deno eval 'console.log(await (await fetch(Deno.args[0])).text())'",
-            "npx bun -e 'console.log(await (await fetch(process.argv[1])).text())'",
+            "node_modules/.bin/deno eval 'console.log(await (await fetch(Deno.args[0])).text())'",
+            "node_modules/.bin/bun -e 'console.log(await (await fetch(process.argv[1])).text())'",
         ],
     ),
 }

@@ -75,6 +75,11 @@ def test_chromium_in_an_imported_image_is_told_of_both(sandbox, internet, tmp_pa
 
 def test_nss_in_the_default_image_reads_the_bundle(sandbox):
     box = sandbox()
+    # This is what installing libnss3 does.
+    script = 'cp "$0" "$(dpkg-divert --truename /usr/lib/*/libnssckbi.so)" && ldconfig'
+    box.write("/tmp/original.c", b"int original;")
+    box.sh("gcc -shared -Wl,-soname,libnssckbi.so -o /tmp/original /tmp/original.c")
+    assert box.run("sh", "-c", script, "/tmp/original", sudo=True).code == 0
     assert box.sh("basename $(realpath /usr/lib/*/libnssckbi.so)") == "p11-kit-trust.so\n"
     policy = json.loads(box.sh("cat /etc/firefox/policies/policies.json"))
     (module,) = policy["policies"]["SecurityDevices"].values()

@@ -1,3 +1,4 @@
+import asyncio
 import ipaddress
 import os
 import socket
@@ -79,6 +80,17 @@ async def test_a_name_looks_as_public_as_it_is(rig, internet):
     assert [each.is_global for each in found] == [True] * 3 + [False] * 3
     assert echoes(box.connect("inner.test", ECHO_PORT))
     assert "denied.test" not in internet.dns.questions
+
+
+async def test_a_rule_answers_a_slow_client_for_a_host_that_does_not_exist(rig):
+    certificate, key = new_authority("sandbox")
+    policy = allow(Domain("absent.test", (Rule(reply=Reply(204)),)))
+    await rig.open(limits=Limits(opening_s=60))
+    box = await rig.box(policy, ca_cert_pem=certificate, ca_key_pem=key)
+    stream = box.connect("absent.test", 80)
+    await asyncio.sleep(1.5)
+    stream.sendall(b"GET / HTTP/1.1\r\nHost: absent.test\r\n\r\n")
+    assert stream.recv(100).startswith(b"HTTP/1.1 204")
 
 
 async def test_a_name_that_turns_private_is_still_guarded(rig, internet):

@@ -47,7 +47,8 @@ chroot . python3 "/$wheel/pip" --isolated install --no-index --no-cache-dir "/$w
 rm -f usr/local/lib/python3*/dist-packages/pip-*/direct_url.json
 # NSS, and so Chromium and Firefox, reads the system's CAs instead of a list of its own.
 lib=$(dirname usr/lib/*/pkcs11)
-chroot . dpkg-divert --local --no-rename --add "/$lib/libnssckbi.so"
+# Under a name that starts with "lib", ldconfig would point the link back at the original.
+chroot . dpkg-divert --local --no-rename --divert "/$lib/nssckbi.distrib" "/$lib/libnssckbi.so"
 ln -s pkcs11/p11-kit-trust.so "$lib/libnssckbi.so"
 # The default user owns /usr/local, where pip, uv and npm install without root.
 chown -hR {UID}:{UID} usr/local

@@ -148,8 +148,10 @@ class Flow:
         try:
             await self._judge_and_connect()
         except RefusedError:
-            self._route = None
-            await self._await_greeting(_REFUSAL_WAIT_S)
+            allowed, self._route = self._route, None
+            # A rule can answer for a host that is out of reach, and a JVM is slow to greet.
+            has_rules = allowed and self._dialer.policy.has_rules(allowed.host)
+            await self._await_greeting(self._limits.opening_s if has_rules else _REFUSAL_WAIT_S)
             if self._greeting is SILENT:
                 raise
             return

@@ -82,12 +82,12 @@ class CompiledPolicy:
         name = destination.name
         return bool(self.open_by) and not (name and self._is_excepted(name, destination.port))
 
+    def has_rules(self, name: str) -> bool:
+        return any(domain.rules for domain in self._domains_of(name))
+
     def judge_name(self, name: str) -> Route:
         """Return the route for a name, or raise if it may not be looked up."""
-        found = self._exact.get(name, [])
-        found = found + [each for each in self._wild if patterns.matches(each[1].pattern, name)]
-        if found:
-            domains = [domain for _, domain in sorted(found)]
+        if domains := self._domains_of(name):
             rules = tuple(rule for domain in domains for rule in domain.rules)
             decisive = next((domain for domain in domains if domain.rules), domains[0])
             return Route(name, decisive.pattern, rules)
@@ -138,6 +138,10 @@ class CompiledPolicy:
     def needs_address(self, route: Route) -> bool:
         """Say whether the verdict depends on the address that a name resolves to."""
         return route.by_range or bool(self._denied)
+
+    def _domains_of(self, name: str) -> list[Domain]:
+        wild = [each for each in self._wild if patterns.matches(each[1].pattern, name)]
+        return [domain for _, domain in sorted(self._exact.get(name, []) + wild)]
 
     def _check_not_denied(self, address: Address) -> None:
         if denied := _containing(self._denied, address):
