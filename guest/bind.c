@@ -1,5 +1,6 @@
 #include "bind.h"
 
+#include <ctype.h>
 #include <string.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -22,19 +23,32 @@ static void write_hostname(const char *hostname) {
     buffer_free(&new);
 }
 
+/* Where ::1 is localhost too, a server binds that, while a client that asks for usable addresses,
+ * as Node does, gets only 127.0.0.1, since eth0 has no IPv6. So ::1 gets its other usual name. */
+static void append_hosts_line(struct buffer *hosts, const char *line, size_t length) {
+    const char *name = memmem(line, length, "localhost", strlen("localhost"));
+    bool renames = name && !strncmp(line, "::1", 3) && isblank(line[3]) && isblank(name[-1]) &&
+                   strchr(" \t\n", name[strlen("localhost")]);
+    size_t before = renames ? (size_t)(name - line) : 0;
+    buffer_append(hosts, line, before);
+    if (renames) append_text(hosts, "ip6-");
+    buffer_append(hosts, line + before, length - before);
+}
+
 /* Puts the hostname first in /etc/hosts, in place of an earlier session's. */
 static void write_hosts(const char *hostname) {
     const char *old = etc_load("/etc/hosts");
     if (!old) return;
     struct buffer new = {0};
-    if (!strstr(old, "localhost")) append_text(&new, "127.0.0.1 localhost\n::1 localhost\n");
+    if (!strstr(old, "localhost") || !strstr(old, "127.0.0.1"))
+        append_text(&new, "127.0.0.1 localhost\n");
     append_text(&new, "127.0.1.1 ");
     append_text(&new, hostname);
     append_text(&new, MARK);
     for (const char *line = old; *line;) {
         size_t length = strcspn(line, "\n");
         length += line[length] == '\n';
-        if (!memmem(line, length, MARK, strlen(MARK))) buffer_append(&new, line, length);
+        if (!memmem(line, length, MARK, strlen(MARK))) append_hosts_line(&new, line, length);
         line += length;
     }
     etc_store("/etc/hosts", &new);

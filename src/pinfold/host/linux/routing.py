@@ -23,7 +23,7 @@ _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_AF_SPEC, _IFLA_NET_NS_FD = 1,
 _IFLA_NUM_TX_QUEUES, _IFLA_NUM_RX_QUEUES = 31, 32
 _IFLA_INFO_KIND, _IFLA_INFO_DATA, _VETH_INFO_PEER = 1, 2, 1
 _IFLA_INET6_ADDR_GEN_MODE, _IN6_ADDR_GEN_MODE_NONE = 8, b"\1"
-_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_IFA_ADDRESS, _IFA_LOCAL, _IFA_BROADCAST = 1, 2, 4
 _NDA_DST, _NDA_LLADDR, _NUD_PERMANENT = 1, 2, 0x80
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_MULTIPATH, _RTA_VIA = 1, 4, 5, 9, 18
 _RTN_UNICAST, _RTN_LOCAL = 1, 2
@@ -85,6 +85,8 @@ def add_address(interface: Interface, prefix_length: int) -> Request:
     packed = socket.inet_aton(interface.address)
     body = _ADDRESS.pack(socket.AF_INET, prefix_length, interface.number)
     body += attribute(_IFA_LOCAL, packed) + attribute(_IFA_ADDRESS, packed)
+    broadcast = int.from_bytes(packed) | (0xFFFFFFFF >> prefix_length)
+    body += attribute(_IFA_BROADCAST, broadcast.to_bytes(4))
     return Request("add an address", _RTM_NEWADDR, _NEW, body)
 
 
