@@ -74,17 +74,18 @@ static bool read_kinds(uint64_t now, uint64_t busy_ms, uint64_t used) {
 }
 
 static void publish(void) {
-    uint64_t reclaimable = kinds[ACTIVE_FILE] + kinds[INACTIVE_FILE] + kinds[RECLAIMABLE_SLAB];
-    /* `free` subtracts these from the use, which may have fallen since they were read. */
-    uint64_t used = memory.total - memory.free, cached = MIN(kinds[CACHED], used);
-    uint64_t slab = MIN(kinds[RECLAIMABLE_SLAB], used - cached);
+    /* The kinds are read apart from the use, and may add up to more. Caches give way then. */
+    uint64_t used = memory.total - memory.free, rest = used - MIN(kinds[ANONYMOUS], used);
+    uint64_t cached = MIN(kinds[CACHED], rest), slab = MIN(kinds[RECLAIMABLE_SLAB], rest - cached);
+    uint64_t files =
+        MIN(kinds[ACTIVE_FILE] + kinds[INACTIVE_FILE], cached - MIN(kinds[SHARED], cached));
     const struct {
         const char *name;
         uint64_t kib;
     } lines[] = {
         {"MemTotal:", memory.total},
         {"MemFree:", memory.free},
-        {"MemAvailable:", memory.free + MIN(reclaimable, used)},
+        {"MemAvailable:", memory.free + files + slab},
         {"Buffers:", 0},
         {"Cached:", cached},
         {"SwapCached:", 0},

@@ -134,6 +134,7 @@ def test_used_memory_follows_a_program_but_not_the_cache_of_its_files(small):
         available, cached = mib(b"MemAvailable:"), mib(b"Cached:")
         held = b"x" * (200 << 20)
         until(lambda: 180 < available - mib(b"MemAvailable:") < 240)
+        until(lambda: 200 <= mib(b"AnonPages:") <= mib(b"MemTotal:") - mib(b"MemAvailable:"))
         assert os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGESIZE") >> 20 < 2048 - 200
         with open("large", "wb") as file:
             file.write(held[: 100 << 20])
