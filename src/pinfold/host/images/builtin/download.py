@@ -11,6 +11,7 @@ import urllib.request
 from collections.abc import Mapping
 
 _PAUSES_SECONDS = (1, 2, 4, 8)
+_LONGEST_PAUSE_SECONDS = 60
 _STALL_SECONDS = 30
 
 
@@ -42,7 +43,14 @@ def _read_patiently(request: urllib.request.Request) -> bytes:
         except (OSError, http.client.HTTPException) as error:
             if not _may_pass(error) or (pause := next(pauses, None)) is None:
                 raise DownloadError(f"{request.full_url}: {error}") from None
-            time.sleep(pause)
+            time.sleep(max(pause, _asked_pause(error)))
+
+
+def _asked_pause(error: object) -> int:
+    asked = (
+        error.headers.get("Retry-After", "") if isinstance(error, urllib.error.HTTPError) else ""
+    )
+    return min(int(asked), _LONGEST_PAUSE_SECONDS) if asked.isdecimal() else 0
 
 
 def _may_pass(error: object) -> bool:
