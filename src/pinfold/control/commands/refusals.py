@@ -40,8 +40,7 @@ _REFUSALS = (
     _Refusal(
         "run Docker, Podman or other containers",
         (
-            "Cannot connect to the Docker daemon at unix:",
-            "failed to connect to the docker API at unix:",
+            "connect to the (?:Docker daemon(?: socket)?|docker API) at unix:",
             "failed to start daemon: ",
             "Error: cannot re-exec process",
             r"Error during unshare\(CLONE_NEWUSER\)",
