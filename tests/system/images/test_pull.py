@@ -98,6 +98,7 @@ def blob(public):
 @pytest.fixture
 def short_pauses(monkeypatch):
     monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(client, "_PATIENCE_SECONDS", 600)
 
 
 @pytest.mark.parametrize("target", ["/manifests/1", "blob"])
@@ -115,7 +116,7 @@ async def test_a_pull_outlasts_a_registrys_passing_faults(
     assert (store.rootfs(image.digest) / "b").read_text() == "2"
     retries = [line for line in lines if line.startswith("Trying again in ")]
     assert "503" in retries[0]
-    assert float(retries[-1].split()[3]) > float(retries[0].split()[3])
+    assert "Trying again in 0.004 s" in "".join(retries)
     assert "<html>" not in "".join(lines)
 
 
