@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <signal.h>
 #include <sys/ioctl.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <termios.h>
 #include <unistd.h>
@@ -119,14 +118,6 @@ void command_abandon(struct channel *channel) {
     cgroup_release(channel->id);
 }
 
-/* Only the child looks its user up. By the time that it runs, it has given that user its pipes. */
-static void learn_uid(const struct channel *channel) {
-    struct stat pipe;
-    int fd = channel->flags & SPAWN_PTY ? channel->child.terminal : channel->child.output[0];
-    if (channel->flags & SPAWN_CONFINED && !fstat(fd, &pipe))
-        quota_find(channel->user)->uid = pipe.st_uid;
-}
-
 static void read_status(void *subject) {
     struct channel *channel = subject;
     struct failure failure;
@@ -134,7 +125,6 @@ static void read_status(void *subject) {
     ssize_t length = read(channel->child.status, &failure, sizeof failure);
     if (length < 0 && !channel->reaped) return;
     close_fd(&channel->child.status);
-    if (length != sizeof failure) learn_uid(channel);
     if (length == sizeof failure)
         channel_fail(channel, (enum stage)failure.stage, (int)failure.error);
     else

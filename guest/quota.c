@@ -102,9 +102,11 @@ void quota_relieve(uint64_t user, uint64_t oom_kills) {
     if (oom_kills > group->oom_kills_seen) group->short_until_ms = now_ms() + SHORTAGE_MS;
     group->oom_kills_seen = oom_kills;
     if (now_ms() >= group->short_until_ms) return;
-    uint64_t own_limit = group->quota.memory_bytes;
-    if (own_limit && group->uid) segments_reclaim(group->uid, own_limit);
     const char *file = cgroupfs_is_v2() ? "memory.max" : "memory.limit_in_bytes";
-    uint64_t limit = cgroupfs_read(MEMORY, file, "");
-    if (limit) segments_reclaim(ANY_MAKER, limit);
+    uint64_t shared = cgroupfs_read(MEMORY, file, ""), own = group->quota.memory_bytes;
+    /* A user can reach its own limit at will, which must cost nobody else a segment. */
+    if (own && (!shared || own < shared))
+        segments_reclaim(group->uid, own);
+    else if (shared)
+        segments_reclaim(ANY_MAKER, shared);
 }

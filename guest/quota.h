@@ -10,7 +10,7 @@ struct user_group {
     struct user_group *next;
     struct quota quota;
     bool in_force;
-    uid_t uid; /* 0 until a confined process has run as it */
+    uid_t uid;
     uint64_t refusals_seen, oom_kills_seen, short_until_ms;
 };
 

@@ -16,6 +16,7 @@
 
 #include "account.h"
 #include "cgroup.h"
+#include "quota.h"
 
 #define STATUS_FD 3
 
@@ -231,6 +232,7 @@ bool spawn(uint64_t id, const struct spawn_request *request, struct cursor strin
     bool started = take_strings(&strings, program.argv, request->argc) &&
                    take_strings(&strings, program.envp, request->envc) &&
                    start(id, &program, request->size, child);
+    if (started) take(&strings, &quota_find(request->quota.user)->uid, sizeof(uint32_t));
     int error = errno;
     free(pointers);
     errno = error;

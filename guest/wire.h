@@ -28,7 +28,7 @@ struct header {
 enum kind {
     /* From the host. */
     BIND = 1,   /* the hostname. There is no answer, but a failure ends the link */
-    SPAWN = 2,  /* struct spawn_request, then the user, the directory, argv and environment */
+    SPAWN = 2,  /* struct spawn_request, user, directory, argv, environment, u32 quota's uid */
     DIAL = 3,   /* offset is a TCP port on loopback */
     ATTACH = 4, /* send this channel's events again, from offset */
     ACK = 5,    /* the events before offset are safe with the host */

@@ -215,7 +215,7 @@ async def test_past_the_limit_a_users_oldest_daemon_is_silenced_and_lives(guest,
 
     assert wire.MAX_LINGERING > MAX_CHANNELS_OF_USER
     bench.cgroup.limit(Resources(vcpus=1, memory_mib=256, processes=400, disk_bytes=0))
-    user = Identity("app", UserQuota(7, UserLimits(memory_mib=0, vcpus=0, processes=0)))
+    user = Identity("app", UserQuota(7, UserLimits(memory_mib=0, vcpus=0, processes=0), uid=1000))
     others = await leave(f"{UNTIL_GO}; echo heard", Identity("root"))
     oldest = await leave(f"{UNTIL_GO}; seq 300000 && touch survived", user)
     for _ in range(wire.MAX_LINGERING - 1):

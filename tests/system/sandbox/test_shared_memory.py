@@ -1,5 +1,7 @@
 """System V shared memory outlives its maker, yet cannot leave a sandbox or a user with none."""
 
+import pytest
+
 import pinfold
 from tests.support.users import add_users
 
@@ -28,11 +30,15 @@ def test_a_sandbox_that_fills_its_memory_with_segments_gets_it_back(create):
     box.sh(EAT.format(30))
 
 
-def test_so_does_a_user_who_costs_no_other_a_segment(server, create):
-    box = create(image="default", resources={"memory": 512})
+@pytest.mark.parametrize(
+    ("switch", "user"), [((), "hog"), (("sudo", "-u", "hog"), None)], ids=["user", "sudo"]
+)
+def test_so_does_a_user_who_costs_no_other_a_segment(server, create, switch, user):
+    box = create(image="default", resources={"memory": 128})
     client = pinfold.Client(url=server.url, token=server.token)
     add_users(pinfold.Sandbox.get(box.name, client=client), "hog", memory="32M")
+    # This is over a quarter of the sandbox's memory, which never runs out.
     box.run("perl", "-e", 'shmwrite(shmget(0, 40 << 20, 0604), "x", 0, 40 << 20)')
-    assert box.run("perl", "-e", HOARD, user="hog").reason == "out_of_memory"
-    box.sh(EAT.format(14), user="hog")
+    assert box.run(*switch, "perl", "-e", HOARD, user=user).reason == "out_of_memory"
+    assert box.run(*switch, *EAT.format(14).split(), user=user).code == 0
     assert "604" in segments(box)

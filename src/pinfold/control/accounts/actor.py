@@ -126,7 +126,7 @@ class Actor:
 def quota_of(user: User, session: LiveSession) -> UserQuota:
     number = int.from_bytes(hashlib.sha256(ascii(user.name).encode()).digest()[:8]) | 1
     vcpus = min(user.limits.vcpus, session.record.resources.vcpus)
-    return UserQuota(number, dataclasses.replace(user.limits, vcpus=vcpus))
+    return UserQuota(number, dataclasses.replace(user.limits, vcpus=vcpus), user.uid)
 
 
 async def _roster(session: LiveSession) -> Roster:

@@ -178,7 +178,10 @@ def spawn_request(program: Program, flags: SpawnFlag) -> bytes:
     size, quota = program.terminal or (0, 0), _quota(program.identity.quota)
     fixed = SPAWN_REQUEST.pack(flags, *counts, *size, program.timeout_ms or 0, *quota)
     env = (f"{name}={value}" for name, value in program.env.items())
-    return fixed + strings([program.identity.user, program.cwd, *program.argv, *env])
+    texts = strings([program.identity.user, program.cwd, *program.argv, *env])
+    # This comes last, where a guest of version 1 does not look.
+    uid = program.identity.quota.uid if program.identity.quota else 0
+    return fixed + texts + struct.pack("<I", uid)
 
 
 def upload_entry(entry: FileEntry) -> bytes:

@@ -35,6 +35,8 @@ class UserQuota:
 
     number: int
     limits: UserLimits
+    uid: int
+    """The user whose shared memory is freed when these processes run out of memory."""
 
 
 @dataclass(frozen=True, slots=True)
