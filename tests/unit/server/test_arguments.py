@@ -7,6 +7,7 @@ import httpx
 import pytest
 from fastapi import FastAPI, Header, Query
 from fastapi.exceptions import RequestValidationError
+from pydantic import TypeAdapter, ValidationError
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
@@ -96,3 +97,14 @@ async def test_the_values_and_the_first_refusal_are_fastapis(url, headers, conte
             answer = await client.post(f"http://test{url}", headers=headers, content=content)
         answers.append((answer.status_code, answer.json()))
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [(fields.Arguments, [0] * 5000), (fields.Environment, {str(n): 0 for n in range(5000)})],
+    ids=["args", "env"],
+)
+def test_a_long_command_line_is_not_described_fault_by_fault(kind, given):
+    with pytest.raises(ValidationError) as caught:
+        TypeAdapter(kind).validate_python(given)
+    assert caught.value.error_count() == 1

@@ -5,11 +5,12 @@ import os
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from pinfold.model.units import DAY_MS
 
+_MAX_VARIABLES = 4096
 _MAX_VARIABLE_BYTES = 128 << 10
 _RESERVED_NAMES = ("sessions", "snapshots", "drives")
 _VERCELS_ALONE = {
@@ -93,6 +94,13 @@ def _not_empty(text: str) -> str:
     return text
 
 
+def _few_enough(env: object) -> object:
+    """Count the variables first, which pydantic does only after it has checked a million."""
+    if isinstance(env, dict) and len(env) > _MAX_VARIABLES:
+        raise ValueError(f"should have at most {_MAX_VARIABLES} variables. Use a file")
+    return env
+
+
 def _fits_linux(env: dict[str, str]) -> dict[str, str]:
     """Refuse a variable so long that the sandbox could start no program at all."""
     for name, value in env.items():
@@ -123,11 +131,14 @@ Text = Annotated[str, AfterValidator(_passable)]
 """Any text that Linux takes as an argument, a variable or a path."""
 COMMAND_BODY_BYTES = 13 << 20
 """The limit on a body with a command line. JSON may take six bytes for each of Linux's 2 MiB."""
-Arguments = Annotated[list[Text], Field(max_length=1 << 18)]
+Arguments = Annotated[list[Text], Field(max_length=1 << 18, fail_fast=True)]
 Path = Annotated[Text, AfterValidator(_not_empty)]
 VariableName = Annotated[Text, matching(r"[^=]+", "a variable's name must be non-empty, without =")]
 Environment = Annotated[
-    dict[VariableName, Text], Field(max_length=4096), AfterValidator(_fits_linux)
+    dict[VariableName, Text],
+    Field(max_length=_MAX_VARIABLES),
+    BeforeValidator(_few_enough),
+    AfterValidator(_fits_linux),
 ]
 TagKey = Annotated[
     str, matching(r"[^:\x00-\x1f\ud800-\udfff]{1,128}", "use 1 to 128 characters, and no colon")
