@@ -45,6 +45,8 @@ publish() {{
 }}
 begin lib; link core ../project.git $middle; publish lib; lib=$(git rev-parse HEAD)
 begin mixed; link vendor https://{OTHER_FORGE}:{PORT}/public/project.git $middle; publish mixed
+git clone -q --bare ../private/project.git ../private-too/project.git
+begin nosy; link loot ../../private-too/project.git $middle; publish nosy
 begin app
 link 'my lib' ../lib.git $lib
 link by-ssh git@{FORGE}:private/project.git $middle
@@ -71,7 +73,7 @@ def running_forge(internet, root):
     middle = subprocess.check_output(["sh", "-ec", script], cwd=root, env=env, text=True).strip()
 
     async def app(call):
-        await git_app(root, LOGIN if call.target.startswith("/private/") else None)(call)
+        await git_app(root, LOGIN if call.target.startswith("/private") else None)(call)
 
     internet.dns.add(FORGE)
     internet.dns.add(OTHER_FORGE)

@@ -1,4 +1,4 @@
-"""A git source brings its submodules, and its login goes only to its own server."""
+"""A git source brings its submodules, and its login serves only those of the same owner."""
 
 import pytest
 
@@ -39,6 +39,14 @@ def test_another_server_needs_the_policy_and_never_sees_the_login(sandbox, forge
     assert box.sh("cat mixed/vendor/name") == "middle\n"
     seen = {(call.header("host"), call.header("authorization")) for call in forge.calls}
     assert seen == {(f"{FORGE}:{PORT}", LOGIN), (f"{OTHER_FORGE}:{PORT}", None)}
+
+
+def test_a_repository_cannot_have_the_login_fetch_another_owners(sandbox, forge):
+    forge.calls.clear()
+    error = refusal(sandbox, source=git("private/nosy", username=USER, password=PASSWORD))
+    assert "the submodule 'loot': the server wants a login" in error.message
+    theirs = [call for call in forge.calls if call.target.startswith("/private-too/")]
+    assert {call.header("authorization") for call in theirs} == {None}
 
 
 def test_a_server_that_sends_no_commit_by_its_id_is_asked_for_the_history(sandbox, forge):

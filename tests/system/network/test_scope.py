@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from pinfold.host.network.broker.rules import compile_regex
-from pinfold.model.egress.git import repository_rule
+from pinfold.model.egress.git import fetch_rule, repository_rule
 from pinfold.model.egress.policy import Mirror
 from tests.support.api import refusal
 from tests.support.network import PRIVATE, PROXY_URL, PUBLIC, PUBLIC_V6, Internet, echo
@@ -110,3 +110,20 @@ def test_a_git_login_covers_a_path_with_an_escape_in_both_readings(path):
     pattern = compile_regex(rule.match.path.text)
     assert pattern.search(path)
     assert not pattern.search(path.replace(b"/r", b"/r2", 1))
+
+
+@pytest.mark.parametrize(
+    ("source", "submodule", "lent"),
+    [
+        ("acme/app", "Acme/tools/lib.git", True),
+        ("acme/team/app.git/", "acme/lib", True),
+        ("app.git", "lib.git", True),
+        ("acme/app", "acme-corp/lib", False),
+        ("acme/app", "other/acme/lib", False),
+    ],
+)
+def test_a_git_login_is_lent_only_to_its_owners_submodules(source, submodule, lent):
+    rule = fetch_rule(f"https://forge.test/{source}", "user", "password")
+    assert (
+        bool(compile_regex(rule.match.path.text).search(f"/{submodule}/info/refs".encode())) == lent
+    )

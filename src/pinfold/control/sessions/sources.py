@@ -119,7 +119,7 @@ def access_for(source: Source) -> Policy:
 
 
 def access_for_submodules(source: Source) -> Policy | None:
-    """Return the rule that lends the login to submodules on the repository's own server."""
+    """Return the rule that lends the login to submodules of the repository's own owner."""
     if not (source.kind == "git" and source.submodules and source.login):
         return None
     rule = fetch_rule(source.url, *source.login)

@@ -1,4 +1,4 @@
-"""Builds the network rule that adds a login to git's requests for one repository."""
+"""Builds the network rules that add a login to git's requests for a repository or its owner."""
 
 import base64
 import re
@@ -13,18 +13,28 @@ def basic_authorization(user: str, password: str) -> str:
 
 def repository_rule(url: str, user: str, password: str) -> Rule:
     """Return a rule that adds the login only to this repository's fetches, pushes and LFS calls."""
-    path = urlsplit(url).path.rstrip("/").removesuffix(".git")
-    # The gateway wants a match both as the path is sent and as a server would decode it.
-    spellings = path, quote(unquote(path), safe="/!$&'()*+,=:@"), unquote(path)
-    repository = f"({'|'.join(map(re.escape, dict.fromkeys(spellings)))})"
+    repository = _pattern_for(urlsplit(url).path.rstrip("/").removesuffix(".git"))
     endpoints = "info/refs|git-upload-pack|git-receive-pack|info/lfs/.*"
     match = Match(Matcher("regex", rf"^{repository}(\.git)?/({endpoints})$"))
     return Rule(match, headers={"Authorization": basic_authorization(user, password)})
 
 
 def fetch_rule(url: str, user: str, password: str) -> Rule:
-    """Return a rule that adds the login to git's reads of any repository on this URL's port."""
+    """Return a rule that adds the login to git's reads of all repositories of this one's owner.
+
+    The owner is the path's first directory, if it has one. A repository names its own submodules,
+    so a wider rule would let a stranger's have anything fetched that the login can read.
+    """
+    *directories, _ = urlsplit(url).path.strip("/").split("/")
+    # Forges ignore the case of an owner's name.
+    owner = f"/(?i:{_pattern_for(directories[0])})" if directories else ""
     endpoints = "info/refs|git-upload-pack|info/lfs/objects/(batch|[0-9a-f]{64})"
-    match = Match(Matcher("regex", f"/({endpoints})$"), ("GET", "POST"))
+    match = Match(Matcher("regex", f"^{owner}/.+/({endpoints})$"), ("GET", "POST"))
     headers = {"Authorization": basic_authorization(user, password)}
     return Rule(match, headers, tls_port=urlsplit(url).port or 443)
+
+
+def _pattern_for(path: str) -> str:
+    """Match a path both as it is sent and as a server would decode it, as the gateway wants."""
+    spellings = path, quote(unquote(path), safe="/!$&'()*+,=:@"), unquote(path)
+    return f"({'|'.join(map(re.escape, dict.fromkeys(spellings)))})"

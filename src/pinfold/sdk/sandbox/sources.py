@@ -27,7 +27,7 @@ class GitSource:
     depth: int | None = None
     """How many commits of history to fetch."""
     submodules: bool = True
-    """Whether to fetch its submodules too. The login serves those on the same server."""
+    """Whether to fetch its submodules too. The login serves those of the same owner."""
     username: str | None = None
     password: str | None = None
 
