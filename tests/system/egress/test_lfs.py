@@ -10,7 +10,7 @@ import pytest
 
 from pinfold.model.egress.git import basic_authorization, repository_rule
 from tests.support.api import refusal
-from tests.support.probes import places_with, spellings, verdicts
+from tests.support.probes import log_of, places_with, set_policy, spellings, verdicts
 
 USER, PASSWORD, ISSUED = "robot", "forge-61c0d7be38f2", "issued-9a47e1f05bc3"
 CONTENT = b"a large file\n"
@@ -155,6 +155,30 @@ def test_a_forge_cannot_send_a_transfer_past_the_policy(sandbox, internet):
     assert set(done) == {"upload"}
     assert ("lfs.github.com", 443, "denied") in verdicts(box)
     assert "lfs.github.com" not in internet.dns.questions
+
+
+VERIFY_AND_STAY = """
+import http.client, json, time, urllib.parse
+forge = http.client.HTTPSConnection("github.com")
+asked = {"operation": "upload", "objects": [{}]}
+forge.request("POST", "/team/project.git/info/lfs/objects/batch", json.dumps(asked))
+action = json.load(forge.getresponse())["objects"][0]["actions"]["verify"]
+forge.request("POST", urllib.parse.urlsplit(action["href"]).path, "{}", action["header"])
+forge.getresponse().read()
+open("/tmp/verified", "w").close()
+time.sleep(600)
+"""
+
+
+def test_a_change_of_policy_cuts_a_connection_that_leads_to_the_lfs_host(sandbox, internet):
+    done = serve_lfs(internet, "github.com", github)
+    box = sandbox({"allow": git_secret("github.com"), "presets": ["github"]})
+    box.start("python3", "-c", VERIFY_AND_STAY)
+    box.sh("until [ -e /tmp/verified ]; do sleep 0.02; done", timeout=120_000)
+    assert done == ["verify"]
+    set_policy(box, {"allow": git_secret("github.com")})
+    details = [each.get("detail") or "" for each in log_of(box)]
+    assert [each for each in details if "change of policy" in each and "lfs.github.com" in each]
 
 
 def serve_repository(internet, directory):

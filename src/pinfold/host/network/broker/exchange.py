@@ -73,6 +73,7 @@ class Exchanges:
 
     def __post_init__(self) -> None:
         self._upstreams: dict[Origin, Upstream] = {}
+        self._lfs_origins: set[Origin] = set()
         self._time_slice = TimeSlice(self._account.client.busy_connections)
         self._secrets = secrets_of(self._rules)
         self._tickets = Tickets(self._ticket_key, self._origin, self._rules, self._account)
@@ -82,7 +83,9 @@ class Exchanges:
         request = admit(request, self._origin)
         rules = self._rules
         if transfer := self._tickets.redeem(request):
-            request, rules = transfer.aim(request), self._rules_of(transfer.origin)
+            # Whoever can shape a reply of this origin chooses the URL, so it is checked as well.
+            request = admit(transfer.aim(request), transfer.origin)
+            rules = self._rules_of(transfer.origin)
         choice = await choose(rules, request, self._time_slice)
         request.target = choice.target
         rule = choice.rule or Rule()
@@ -119,6 +122,9 @@ class Exchanges:
         """Return the rules for a host that a forge has named, which the policy must allow too."""
         if origin == self._origin:
             return self._rules
+        if len(self._lfs_origins | {origin}) > limits.LFS_ORIGINS:
+            raise BrokerError(403, f"Git LFS may use {limits.LFS_ORIGINS} hosts on one connection")
+        self._lfs_origins.add(origin)
         try:
             rules = self._rules_for(origin.host)
         except OSError as refusal:

@@ -160,7 +160,7 @@ def _is_batch_reply(request: Request, response: Response) -> bool:
 
 
 def _actions(reply: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    for each in reply.get("objects") or ():
-        for name, action in (each.get("actions") or each.get("_links") or {}).items():
-            if action:
-                yield name, action
+    """Yield every action. Older servers answer with a lone object, or with `_links` as well."""
+    for each in (reply, *(reply.get("objects") or ())):
+        for key in ("actions", "_links"):
+            yield from (item for item in (each.get(key) or {}).items() if item[1])

@@ -42,6 +42,8 @@ EXPANSION_RATIO = 200
 """A compressed response may decode to `FREE_EXPANSION` plus this many times its size."""
 LFS_REPLY_SIZE = 1024 * 1024
 """The largest Git LFS batch reply. One of the usual 100 objects takes a tenth of that."""
+LFS_ORIGINS = 16
+"""How many other hosts the Git LFS transfers of one connection may go to."""
 
 RULE_HEADERS = 32
 RULE_HEADER_NAME = 256

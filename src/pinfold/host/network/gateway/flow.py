@@ -58,6 +58,8 @@ class Flow:
         self._server: SocketBuffer | None = None
         self._peers: set[Peer] = set()
         self._broker: Broker | None = None
+        self._other_hosts: dict[str, tuple[Rule, ...]] = {}
+        """The rules of each other host to which the broker has passed a request."""
         self._late: list[bytes] = []
 
     async def run(self) -> None:
@@ -87,12 +89,14 @@ class Flow:
             new = policy.judge(self._destination, self._greeting)
             for peer in self._peers:
                 self._dialer.check(peer, new)
+            others = {host: policy.judge_name(host).rules for host in self._other_hosts}
         except OSError as error:
             self._attempt.note(f"Cut by a change of policy. {error}")
         else:
             watched_enough = old.via_broker or not new.via_broker
             if (
                 new.rules == old.rules
+                and others == self._other_hosts
                 and (not new.rules or self._broker in (None, self._dialer.broker))
                 and (self._is_open() or (new.host == old.host and watched_enough))
             ):
@@ -294,12 +298,13 @@ class Flow:
     def _rules_for(self, host: str) -> tuple[Rule, ...]:
         """Judge another host to which the broker is to pass a request, and log a refusal."""
         try:
-            return self._dialer.policy.judge_name(host).rules
+            rules = self._other_hosts[host] = self._dialer.policy.judge_name(host).rules
         except RefusedError as refusal:
             attempt = self._log.begin("tls", host, None, self._destination.port)
             attempt.refuse(refusal)
             self._log.end(attempt)
             raise
+        return rules
 
     async def _send_refusal(self, refusal: RefusedError) -> None:
         self._route = None

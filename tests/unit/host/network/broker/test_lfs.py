@@ -113,3 +113,36 @@ async def test_a_reply_that_cannot_be_checked_is_withheld(start, body):
     rig = await start(lambda call: call.reply(body.encode(), headers=[LFS_JSON]))
     answer = await rig.client().post(BATCH)
     assert (answer.status_code, TOKEN in answer.text) == (502, False)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+async def test_the_forms_of_older_servers_show_no_token(start, alone):
+    actions = {"download": {"href": f"https://{HOST}/1", "header": {"Authorization": TOKEN}}}
+    each = {"actions": actions, "_links": actions}
+    body = json.dumps(each if alone else {"objects": [each]}).encode()
+    rig = await start(lambda call: call.reply(body, headers=[LFS_JSON]))
+    answer = await rig.client().post(BATCH)
+    assert (answer.text.count("Pinfold-Ticket"), TOKEN in answer.text) == (2, False)
+
+
+@pytest.mark.parametrize("origin", [f"https://{HOST}.", f"https://{HOST}/?_method=TRACE&"])
+async def test_a_tickets_url_is_checked_as_any_request_is(start, origin):
+    """With its dot, a name would miss its rules, and still be dialled."""
+    rig = await start(forge(origin=origin), [LFS_ONLY])
+    action = await download_action(client := rig.client())
+    assert (await client.get("/", headers=action["header"])).status_code in (405, 421)
+    assert len(rig.calls) == 1
+
+
+async def test_one_connections_tickets_lead_to_few_hosts(start, monkeypatch):
+    monkeypatch.setattr(limits, "LFS_ORIGINS", 2)
+    origins = (f"https://{HOST}:{port}" for port in (1, 2, 1, 3))
+
+    async def app(call):
+        await (forge(origin=next(origins)) if "batch" in call.target else echo)(call)
+
+    client, statuses = (await start(app, [LFS_ONLY])).client(), []
+    for _ in range(4):
+        action = await download_action(client)
+        statuses.append((await client.get(action["href"], headers=action["header"])).status_code)
+    assert statuses == [200, 200, 200, 403]
