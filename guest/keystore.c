@@ -18,8 +18,10 @@
 /* This passes a string literal, which may hold NULs, with its length. */
 #define BYTES(literal) literal, sizeof literal - 1
 
-#define ALIAS "pinfold-"
-#define ALIAS_UTF16 "\0p\0i\0n\0f\0o\0l\0d\0-"
+/* An entry that holds one of these is removed, so they must be nothing that a user would choose. */
+#define ALIAS "added-by-pinfold-"
+#define ALIAS_UTF16 "\0a\0d\0d\0e\0d\0-\0b\0y\0-\0p\0i\0n\0f\0o\0l\0d\0-"
+#define DEBIANS_ALIAS "debian:pinfold-host-"
 
 struct ca {
     struct buffer der;
@@ -49,7 +51,8 @@ static bool keeps(struct update *update, const char *entry, size_t size) {
     for (struct ca *ca = update->cas; ca < update->cas + update->count; ca++)
         if (memmem(entry, size, ca->der.data, ca->der.length)) return ca->present = true;
     bool ours = memmem(entry, size, BYTES(SANDBOX_CA_NAME)) || memmem(entry, size, BYTES(ALIAS)) ||
-                memmem(entry, size, BYTES(ALIAS_UTF16));
+                memmem(entry, size, BYTES(ALIAS_UTF16)) ||
+                memmem(entry, size, BYTES(DEBIANS_ALIAS));
     update->changed |= ours;
     return !ours;
 }

@@ -70,6 +70,14 @@ static void place_link(char *path, const char *target) {
     for (int tries = 2; tries-- && symlink(target, path);) try_making_parents(path);
 }
 
+static void remove_surplus(const char *pattern, int number) {
+    const char *star = strchr(pattern, '*');
+    char path[PATH_MAX];
+    if (!star) return;
+    do snprintf(path, sizeof path, "%.*s%d%s", (int)(star - pattern), pattern, number++, star + 1);
+    while (!unlink(path));
+}
+
 static bool take_step(struct cursor *payload, struct step *step) {
     return (step->verb = take_string(payload)) && (step->path = take_string(payload)) &&
            (step->text = take_string(payload));
@@ -92,6 +100,8 @@ static void carry_out(const struct step *step, const char *user, const char *cas
         place(path, &decoded);
     } else if (is(step, "link")) {
         place_link(path, step->text);
+    } else if (is(step, "surplus")) {
+        remove_surplus(path, atoi(step->text));
     } else if (is(step, "bundle") && !access(path, F_OK)) {
         bundle_update(path, cas);
         if (access(step->text, F_OK)) place_link(step->text, path);

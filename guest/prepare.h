@@ -13,6 +13,7 @@
  *   sudoers   writes TEXT with the mode that sudo wants
  *   base64    writes what TEXT encodes
  *   link      makes PATH a link to TEXT
+ *   surplus   removes the files that PATH names with a number for its star, from TEXT upwards
  *   bundle    adds CAS to PATH if it exists, and then links TEXT to it if that does not
  *   keystore  adds CAS to the Java trust store at PATH
  *   nss       adds the module TEXT to users' NSS databases

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.control.network import trust
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.network.broker import new_authority
+from pinfold.model.egress.policy import HostNetwork
 from pinfold.model.machine.execution import ROOT, EtcFiles, Identity, Program
 from tests.support.network import Authority
 
@@ -45,7 +47,8 @@ def keytool(*arguments, **options):
 def store_of_a_user(form, *options):
     with tempfile.TemporaryDirectory() as directory:
         store = Path(directory, "cacerts")
-        importing = ["-importcert", "-noprompt", "-alias", "mine", "-keystore", store]
+        # A user may well name a certificate after the server that it is for.
+        importing = ["-importcert", "-noprompt", "-alias", "pinfold-internal", "-keystore", store]
         keytool(*importing, "-storetype", form, *(options or FORMS[form]), input=other_ca("mine"))
         return store.read_bytes()
 
@@ -126,3 +129,14 @@ async def test_a_rebuilt_bundle_loses_the_ca_of_an_earlier_sandbox(guest, bench)
     text = bundle.read_text()
     assert text.startswith(other_ca("mine") + "# A comment\n" + other_ca("company"))
     assert (SECOND in text, FIRST in text) == (True, False)
+
+
+async def test_the_files_of_company_cas_that_are_gone_are_removed(guest, bench):
+    found = HostNetwork(extra_cas=(other_ca("company"),))
+    surplus = trust.stores(found, FIRST, {}, builtin=True, own=False).surplus
+    here = {f"/tmp/{Path(path).name}": first for path, first in surplus.items()}
+    names = [f"pinfold-host-{number}.{end}" for number in range(3) for end in ("crt", "pem")]
+    for name in names:
+        (bench.work / name).touch()
+    await prepare(guest, FIRST, surplus=here)
+    assert sorted(each.name for each in bench.work.glob("pinfold-host-*")) == names[:2]

@@ -38,6 +38,7 @@ _BUNDLE_VARIABLES = """
 """
 VARIABLES = dict.fromkeys(_BUNDLE_VARIABLES.split(), BUNDLE)
 
+_COMPANY_ANCHOR = f"{places.DEBIAN_ANCHORS}/pinfold-host-*.crt"
 _PYTHON_PATH = f"{SESSION_DIRECTORY}/python"
 _NSS_DIRECTORY = f"{SESSION_DIRECTORY}/nss"
 _SUDO_VARIABLES = f"{SESSION_DIRECTORY}/environment"
@@ -84,7 +85,10 @@ def _system_stores(
         files |= dict.fromkeys(places.CA_COPIES, ca_pem)
         files[f"{places.FEDORA_ANCHORS}/pinfold-host.pem"] = "".join(found.extra_cas)
     cas = "".join((*found.extra_cas, ca_pem))
-    return EtcFiles(files, BUNDLE, cas, () if builtin else _OTHER_BUNDLES, keystores, links)
+    # An earlier session may have had more company CAs, and Go trusts whatever is linked.
+    surplus = dict.fromkeys((_COMPANY_ANCHOR, *places.debian_link(_COMPANY_ANCHOR)), len(company))
+    other_bundles = () if builtin else _OTHER_BUNDLES
+    return EtcFiles(files, BUNDLE, cas, other_bundles, keystores, links, surplus)
 
 
 def _with_own_stores(etc: EtcFiles, found: HostNetwork, ca_pem: str, *, builtin: bool) -> EtcFiles:
@@ -124,8 +128,7 @@ def public_cas() -> bytes:
 
 
 def _company_anchors(found: HostNetwork) -> dict[str, str]:
-    numbered = enumerate(found.extra_cas)
-    return {f"{places.DEBIAN_ANCHORS}/pinfold-host-{n}.crt": pem for n, pem in numbered}
+    return {_COMPANY_ANCHOR.replace("*", str(n)): pem for n, pem in enumerate(found.extra_cas)}
 
 
 @functools.cache

@@ -207,6 +207,7 @@ def preparation(user: str, cwd: str, etc: EtcFiles) -> bytes:
         "sudoers": etc.sudoers,
         "base64": encoded,
         "link": etc.links,
+        "surplus": {pattern: str(first) for pattern, first in etc.surplus.items()},
         "keystore": dict.fromkeys(etc.keystores, ""),
         "nss": {"": etc.nss_module} if etc.nss_module else {},
         "jvms": {"": ""} if etc.watches_jvms else {},

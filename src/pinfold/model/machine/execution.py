@@ -136,6 +136,8 @@ class EtcFiles:
     """The places where a Java trust store may be."""
     links: Mapping[str, str] = field(default_factory=dict)
     """The target of each symbolic link, by its path."""
+    surplus: Mapping[str, int] = field(default_factory=dict)
+    """For each path with a star in place of a number, the first number whose file is removed."""
     defaults: Mapping[str, str] = field(default_factory=dict)
     """Like `files`, for those that are written only if they are missing."""
     sudoers: Mapping[str, str] = field(default_factory=dict)
