@@ -24,14 +24,25 @@ const char *etc_load(const char *path) {
     return strlen(old) == (size_t)length ? old : NULL;
 }
 
+/* A rename cannot leave its filesystem. */
+static const char *draft_for(const char *path) {
+    return strncmp(path, "/dev/", strlen("/dev/")) ? "/etc/" DRAFT : "/dev/" DRAFT;
+}
+
+int etc_open_draft(const char *path) {
+    unlink(draft_for(path));
+    return open(draft_for(path), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+}
+
+void etc_close_draft(const char *path, int fd, bool whole) {
+    if (!whole || rename(draft_for(path), path)) unlink(draft_for(path));
+    close_fd(&fd);
+}
+
 void etc_store(const char *path, const struct buffer *text) {
     if (strlen(old) == text->length && !memcmp(old, text->data, text->length)) return;
-    /* A rename cannot leave its filesystem. */
-    const char *draft = strncmp(path, "/dev/", strlen("/dev/")) ? "/etc/" DRAFT : "/dev/" DRAFT;
-    unlink(draft);
-    int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
-    if (!write_all(fd, text->data, text->length) || rename(draft, path)) unlink(draft);
-    close_fd(&fd);
+    int fd = etc_open_draft(path);
+    etc_close_draft(path, fd, write_all(fd, text->data, text->length));
 }
 
 void append_text(struct buffer *buffer, const char *text) {

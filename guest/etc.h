@@ -11,4 +11,7 @@
 const char *etc_load(const char *path);
 /* Replaces the file that was loaded last, if `text` differs from it. */
 void etc_store(const char *path, const struct buffer *text);
+/* These two replace a file in steps. The draft takes its place only if it is `whole`. */
+int etc_open_draft(const char *path);
+void etc_close_draft(const char *path, int fd, bool whole);
 void append_text(struct buffer *buffer, const char *text);

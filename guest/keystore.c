@@ -38,7 +38,7 @@ struct update {
 static void read_cas(const char *pem, struct update *update) {
     while (update->count < MAX_CAS && (pem = strstr(pem, PEM_BEGIN))) {
         struct ca *ca = &update->cas[update->count++];
-        base64_decode(pem += strlen(PEM_BEGIN), SIZE_MAX, &ca->der);
+        base64_decode(pem += strlen(PEM_BEGIN), &ca->der);
         uint8_t id[SHA1_BYTES];
         sha1(ca->der.data, ca->der.length, id);
         snprintf(ca->alias, sizeof ca->alias, ALIAS "%02x%02x%02x%02x", id[0], id[1], id[2], id[3]);

@@ -4,86 +4,94 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "etc.h"
 
-#define CAS_BEGIN "\n# Added by Pinfold for this sandbox\n"
+#define CAS_BEGIN "# Added by Pinfold for this sandbox\n"
 #define CAS_END "# End of what Pinfold added\n"
-/* A sandbox's CA has named its issuer by this byte. */
-#define ISSUER_END 80
+#define MAX_BUNDLE_BYTES (16 << 20)
+/* A sandbox's CA is smaller than nearly all others, which are therefore not decoded. */
+#define MAX_SANDBOX_CA_BYTES 850
 
-void base64_decode(const char *text, size_t most, struct buffer *into) {
+void base64_decode(const char *text, struct buffer *into) {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     unsigned held = 0, bits = 0;
-    for (; most && *text && *text != '-'; text++) {
+    for (; *text && *text != '-'; text++) {
         const char *digit = strchr(digits, *text);
         if (!digit) continue;
         held = held << 6 | (unsigned)(digit - digits);
         if ((bits += 6) < 8) continue;
         *buffer_reserve(into, 1) = (char)(held >> (bits -= 8));
         into->length++;
-        most--;
     }
 }
 
-static bool is_sandbox_ca(const char *pem) {
-    struct buffer start = {0};
-    base64_decode(pem + strlen(PEM_BEGIN), ISSUER_END, &start);
+/* Returns the first `mark` in a span, or NULL. Its first byte is rare, so this outruns memmem. */
+static const char *find(const char *at, const char *end, const char *mark) {
+    for (size_t size = strlen(mark); (at = memchr(at, *mark, (size_t)(end - at))); at++)
+        if (size <= (size_t)(end - at) && !memcmp(at, mark, size)) return at;
+    return NULL;
+}
+
+static bool is_sandbox_ca(const char *pem, const char *end) {
+    if (end - pem > MAX_SANDBOX_CA_BYTES) return false;
+    struct buffer der = {0};
+    base64_decode(pem + strlen(PEM_BEGIN), &der);
     bool found =
-        start.length && memmem(start.data, start.length, SANDBOX_CA_NAME, strlen(SANDBOX_CA_NAME));
-    buffer_free(&start);
+        der.length && memmem(der.data, der.length, SANDBOX_CA_NAME, strlen(SANDBOX_CA_NAME));
+    buffer_free(&der);
     return found;
 }
 
-/* Appends text without sandboxes' CAs, which lose our marks when a tool rebuilds the bundle. */
-static void append_others(struct buffer *buffer, const char *text, const char *end) {
-    for (const char *at = text;
-         (at = memmem(at, (size_t)(end - at), PEM_BEGIN, strlen(PEM_BEGIN)));) {
-        const char *last = memmem(at, (size_t)(end - at), PEM_END, strlen(PEM_END));
-        if (!last) break;
+/* Writes text without sandboxes' CAs, which lose our marks when a tool rebuilds the bundle. */
+static bool write_others(int fd, const char *text, const char *end) {
+    const char *first, *last = text;
+    while ((first = find(last, end, PEM_BEGIN)) && (last = find(first, end, PEM_END))) {
         last += strlen(PEM_END);
-        if (is_sandbox_ca(at)) {
-            buffer_append(buffer, text, (size_t)(at - text));
-            text = last + (last < end && *last == '\n');
-        }
-        at = last;
+        if (!is_sandbox_ca(first, last)) continue;
+        if (!write_all(fd, text, (size_t)(first - text))) return false;
+        text = last + (last < end && *last == '\n');
     }
-    buffer_append(buffer, text, (size_t)(end - text));
+    return write_all(fd, text, (size_t)(end - text));
 }
 
-/* Says whether a file ends with `text`, without reading the rest from the disk. */
-static bool ends_with(const char *path, const struct buffer *text) {
-    struct stat info;
-    off_t length = (off_t)text->length;
-    if (stat(path, &info) || !S_ISREG(info.st_mode) || info.st_size < length) return false;
-    char *end = allocate(text->length);
-    int fd = open(path, O_RDONLY);
-    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
-    bool same = pread(fd, end, text->length, info.st_size - length) == length &&
-                !memcmp(end, text->data, text->length);
-    close_fd(&fd);
-    free(end);
-    return same;
+static void rewrite(const char *path, const char *old, size_t size, const struct buffer *ours) {
+    const char *last = old + size, *begin = find(old, last, CAS_BEGIN);
+    const char *end = begin ? find(begin, last, CAS_END) : NULL;
+    /* The empty line before our mark is ours too. */
+    if (end && begin > old && begin[-1] == '\n') begin--;
+    int fd = etc_open_draft(path);
+    bool whole = write_others(fd, old, end ? begin : last) &&
+                 (!end || write_others(fd, end + strlen(CAS_END), last)) &&
+                 write_all(fd, ours->data, ours->length);
+    etc_close_draft(path, fd, whole);
 }
 
+/* The bundle is mapped, since every create comes here and copying it would double the cost. */
 void bundle_update(const char *bundle, const char *cas) {
     char path[PATH_MAX];
-    if (!realpath(bundle, path)) return;
-    struct buffer ours = {0}, new = {0};
-    append_text(&ours, CAS_BEGIN);
+    struct stat info;
+    if (!realpath(bundle, path) || stat(path, &info)) return;
+    if (!S_ISREG(info.st_mode) || info.st_size > MAX_BUNDLE_BYTES) return;
+    size_t size = (size_t)info.st_size;
+    int fd = open(path, O_RDONLY | O_NONBLOCK);
+    char *old = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0) : "";
+    close_fd(&fd);
+    if (old == MAP_FAILED) return;
+    /* A bundle that is up to date is not read from the disk, but for its end. */
+    if (size) madvise(old, size, MADV_RANDOM);
+    struct buffer ours = {0};
+    append_text(&ours, "\n" CAS_BEGIN);
     append_text(&ours, cas);
     append_text(&ours, CAS_END);
-    const char *old = ends_with(path, &ours) ? NULL : etc_load(path);
-    if (old) {
-        const char *begin = strstr(old, CAS_BEGIN), *end = begin ? strstr(begin, CAS_END) : NULL;
-        const char *last = old + strlen(old);
-        append_others(&new, old, end ? begin : last);
-        if (end) append_others(&new, end + strlen(CAS_END), last);
-        buffer_append(&new, ours.data, ours.length);
-        etc_store(path, &new);
+    size_t tail = MIN(size, ours.length);
+    if (tail < ours.length || memcmp(old + size - tail, ours.data, tail)) {
+        if (size) madvise(old, size, MADV_SEQUENTIAL);
+        rewrite(path, old, size, &ours);
     }
     buffer_free(&ours);
-    buffer_free(&new);
+    if (size) munmap(old, size);
 }

@@ -7,8 +7,8 @@
 /* The name of every sandbox's CA starts with this. */
 #define SANDBOX_CA_NAME "Pinfold sandbox "
 
-/* Appends what `text` encodes up to its first dash, or the first `most` bytes of that. */
-void base64_decode(const char *text, size_t most, struct buffer *into);
+/* Appends what `text` encodes up to its first dash. */
+void base64_decode(const char *text, struct buffer *into);
 /* Adds `cas` to the bundle at `path`, in place of those of an earlier session or another sandbox.
  */
 void bundle_update(const char *path, const char *cas);

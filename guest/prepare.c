@@ -96,7 +96,7 @@ static void carry_out(const struct step *step, const char *user, const char *cas
         place(path, &text);
         chmod(path, 0440);
     } else if (is(step, "base64")) {
-        base64_decode(step->text, SIZE_MAX, &decoded);
+        base64_decode(step->text, &decoded);
         place(path, &decoded);
     } else if (is(step, "link")) {
         place_link(path, step->text);
