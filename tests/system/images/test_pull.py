@@ -7,11 +7,13 @@ import json
 import random
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from pinfold.host.images import registry as client
 from pinfold.host.images.registry import Reference
+from pinfold.host.images.tools import ToolError
 from pinfold.model.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -118,6 +120,25 @@ async def test_a_pull_outlasts_a_registrys_passing_faults(
     assert "503" in retries[0]
     assert "Trying again in 0.004 s" in "".join(retries)
     assert "<html>" not in "".join(lines)
+
+
+async def test_a_registry_with_a_new_blob_for_every_try_is_given_up(tmp_path, monkeypatch):
+    (blobs := tmp_path / "layout/blobs").mkdir(parents=True)
+    tries = []
+
+    async def skopeo():
+        assert len(tries) < 10
+        tries.append(blobs / str(len(tries)))
+        tries[-1].touch()
+        raise ToolError("received unexpected HTTP status: 503")
+
+    monkeypatch.setattr(client, "MAX_LAYERS", 3)
+    monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: 61 * len(tries)))
+    registries = client.RegistryClient(ids=None, max_bytes=1, insecure_registries=())
+    with pytest.raises(UnavailableError, match="is failing"):
+        await registries._retry("moving:1", skopeo, tmp_path, print)
+    assert len(tries) == 5
 
 
 async def test_a_pull_waits_as_long_as_a_rate_limit_asks(store, public, blob, short_pauses):

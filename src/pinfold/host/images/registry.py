@@ -19,6 +19,7 @@ from pinfold.host.ids import IdRange
 from pinfold.host.images.jobs.streams import size_complaint
 from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.images.launcher import SCRATCH
+from pinfold.host.images.limits import MAX_LAYERS
 from pinfold.host.images.pull_failures import read_failure
 from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_tool
 from pinfold.model.errors import (
@@ -151,7 +152,8 @@ class RegistryClient:
                 await uninterrupted(asyncio.gather(skopeo, return_exceptions=True))
             before, whole = whole, len(await asyncio.to_thread(_regular_files, directory / _BLOBS))
             failure = read_failure(str(reference), output, has_answered=bool(deadline or whole))
-            if deadline is None or whole > before:
+            # More blobs than an image can have are no progress: the tag changes with each try.
+            if deadline is None or before < whole <= MAX_LAYERS + 1:
                 deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
             if not failure.may_pass or time.monotonic() + pause > deadline:
                 raise failure.kind(f"Cannot pull {reference}: {failure.cause}. {failure.advice}")
