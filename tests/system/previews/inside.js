@@ -1,6 +1,7 @@
 // The server in the sandbox. It listens on loopback only, as development servers do.
 const crypto = require("crypto");
 const http = require("http");
+const zlib = require("zlib");
 
 // A page with as many links to itself as the path says, and its length.
 function links(request, response) {
@@ -8,11 +9,19 @@ function links(request, response) {
   response.end(`<a href="http://${request.headers.host}/">`.repeat(request.url.split("/")[2]));
 }
 
+// A compressed script that names its socket as webpack-dev-server's do, or a damaged one.
+function bundle(request, response) {
+  const script = `${" ".repeat(1e6)}"?protocol=ws%3A&hostname=0.0.0.0&port=3000&pathname=%2Fws"`;
+  response.setHeader("content-type", "text/javascript").setHeader("content-encoding", "gzip");
+  response.end(request.url.endsWith("damaged") ? script : zlib.gzipSync(script));
+}
+
 const server = http.createServer((request, response) => {
   if (request.url === "/stream") return response.write("first\n");
   if (request.url === "/mirror") return request.pipe(response);
   if (request.url === "/hang-up") return request.socket.destroy();
   if (request.url.startsWith("/links/")) return links(request, response);
+  if (request.url.startsWith("/bundle")) return bundle(request, response);
   if (request.url === "/login") {
     const headers = { location: `http://${request.headers.host}/home` };
     return response.writeHead(302, { ...headers, "set-cookie": "id=1; Domain=localhost; Secure" }).end();

@@ -17,7 +17,7 @@ from tests.system.previews import wildcards
 
 pytestmark = pytest.mark.slow
 
-NEXT, VITE, DJANGO = 3000, 5173, 8000
+NEXT, VITE, DJANGO, WEBPACK = 3000, 5173, 8000, 8080
 PATIENCE_MS = 120_000
 _SOCKET_OPENS = """url => new Promise((resolve) => {
     const socket = new WebSocket(url);
@@ -42,7 +42,7 @@ def own_server():
 def dev(own_server):
     return own_server.api.create(
         image="default",
-        ports=[NEXT, VITE, DJANGO],
+        ports=[NEXT, VITE, DJANGO, WEBPACK],
         networkPolicy={"presets": ["npm", "pypi"]},
         env={"NEXT_TELEMETRY_DISABLED": "1"},
         resources={"vcpus": 2, "memory": 4096},
@@ -74,6 +74,12 @@ def next_dev(dev):
 def vite(dev):
     run_node_app(dev, "vite-app", "vite")
     wait_for_port(dev, VITE)
+
+
+@pytest.fixture(scope="module")
+def webpack(dev):
+    run_node_app(dev, "webpack-app", "webpack", "serve", "--mode", "development")
+    wait_for_port(dev, WEBPACK)
 
 
 @pytest.fixture(scope="module")
@@ -181,6 +187,16 @@ def test_vite_reloads_hot(dev, vite, links, page):
     shows(page, "h1", "before")
     page.evaluate("window.notReloaded = true")
     dev.write("vite-app/text.js", says("after"))
+    shows(page, "h1", "after")
+    assert page.evaluate("window.notReloaded")
+
+
+def test_webpack_reloads_hot(dev, webpack, links, page):
+    dev.write("webpack-app/src/text.js", says("before"))
+    page.goto(links[WEBPACK])
+    shows(page, "h1", "before")
+    page.evaluate("window.notReloaded = true")
+    dev.write("webpack-app/src/text.js", says("after"))
     shows(page, "h1", "after")
     assert page.evaluate("window.notReloaded")
 

@@ -119,6 +119,13 @@ def test_the_links_of_a_page_of_any_length_lead_to_the_preview(site):
     assert browser.head(f"{site.url}/links/3").status_code == 200
 
 
+def test_a_compressed_bundle_opens_its_socket_at_the_preview(site):
+    query = '"?protocol=auto%3A&hostname=0.0.0.0&port=0&pathname=%2Fws"'
+    assert browser.get(f"{site.url}/bundle").text == " " * 1_000_000 + query
+    with pytest.raises(httpx.TransportError):
+        browser.get(f"{site.url}/bundle-damaged")
+
+
 def test_a_websocket_opens_at_a_private_previews_printed_url(server, create):
     box = create(image="default", ports=[3000], privatePreviews=True)
     serve(box)

@@ -9,6 +9,7 @@ from pinfold.server.previews.localhost import Localhost
 LOOPBACK, WILDCARD = "http://127.84.12.201:7466", "https://abc.previews.test"
 PLAIN_WILDCARD = "http://abc.previews.test"
 HTML, JSON = {"Content-Type": "text/html; charset=utf-8"}, {"Content-Type": "application/json"}
+SCRIPT = {"Content-Type": "application/javascript; charset=utf-8"}
 
 
 def raw(headers):
@@ -115,10 +116,11 @@ def test_no_other_header_says_where_the_request_went():
 
 def test_only_what_may_have_links_is_asked_for_uncompressed():
     def asked(**more):
-        return inward({"Accept-Encoding": "gzip", **more})["Accept-Encoding"]
+        return inward({"Accept-Encoding": "gzip, br", **more})["Accept-Encoding"]
 
     assert [asked(), asked(**{"Sec-Fetch-Dest": "document"})] == ["identity"] * 2
     assert asked(**{"Sec-Fetch-Dest": "script"}) == "gzip"
+    assert asked(**{"Sec-Fetch-Dest": "style"}) == "gzip, br"
 
 
 @pytest.mark.parametrize(
@@ -214,9 +216,28 @@ def test_in_json_only_a_string_that_is_a_link_changes():
     )
 
 
-def test_an_event_is_not_held_back():
+def test_a_value_that_a_form_sends_back_stays_as_it_is():
+    form = """<form action="%s/"><input name="hook" value="http://localhost:3000/hook">"""
+    page = form % "http://localhost:3000"
+    assert body(HTML, page) == body(HTML, *page) == form % WILDCARD
+
+
+@pytest.mark.parametrize("hostname", ["0.0.0.0", "localhost", "%3A%3A"])
+def test_in_a_script_only_webpacks_socket_at_the_apps_port_changes(hostname):
+    query = f"?protocol=ws%3A&hostname={hostname}&port=3000"
+    script = (
+        rf'eval("var q = \"QUERY&pathname=x\""); load("index.js{query}&pathname=x");'
+        f'f("{query}1&pathname=x", "http://localhost:3000/")'
+    )
+    sent = script.replace("QUERY", query)
+    moved = script.replace("QUERY", "?protocol=auto%3A&hostname=0.0.0.0&port=0")
+    assert body(SCRIPT, sent) == body(SCRIPT, *sent) == moved
+
+
+@pytest.mark.parametrize("piece", [b'data: "a"\n\n', b'["a"', b'{"text": "Yes'])
+def test_what_cannot_begin_a_link_is_not_held_back(piece):
     links = Localhost(WILDCARD, 3000, []).links(raw({"Content-Type": "text/event-stream"}))
-    assert links.feed(b'data: "a"\n\n') == b'data: "a"\n\n'
+    assert links.feed(piece) == piece
 
 
 @pytest.mark.parametrize(
@@ -224,7 +245,8 @@ def test_an_event_is_not_held_back():
     [
         {},
         {"Content-Type": "text/plain"},
-        {"Content-Type": "text/javascript"},
+        SCRIPT | {"Last-Modified": "Fri, 01 Jan 2027 00:00:00 GMT"},
+        SCRIPT | {"Content-Encoding": "br"},
         JSON | {"Last-Modified": "Fri, 01 Jan 2027 00:00:00 GMT"},
         HTML | {"Content-Disposition": "attachment"},
         HTML | {"Content-Range": "bytes 0-9/20"},

@@ -10,7 +10,13 @@ import re
 from urllib.parse import urlsplit
 
 from pinfold.server.previews.admission import Headers
-from pinfold.server.previews.links import Links, has_links, may_have_links
+from pinfold.server.previews.links import (
+    Links,
+    accepted_encodings,
+    has_links,
+    url_links,
+    webpack_links,
+)
 
 ORIGIN_HEADER = b"X-Pinfold-Preview-Origin"
 FOREIGN = b"http://foreign.invalid"
@@ -33,6 +39,7 @@ class Localhost:
         """Prepare for a request with these headers, to `port` by way of the preview at `origin`."""
         self._origin = origin.encode()
         self._request = request
+        self._port_number = port
         self._port = b"" if port == 80 else b":%d" % port
         port_pattern = b"(?::80)?" if port == 80 else self._port
         self._address = rb"//%s%s(?![\w.:@-])" % (_LOOPBACK, port_pattern)
@@ -49,8 +56,9 @@ class Localhost:
                     passed.append((name, self._host))
                 case b"origin" | b"referer" | b"destination":
                     passed.append((name, self._inward(value)))
-                case b"accept-encoding" if may_have_links(_first(self._request, b"sec-fetch-dest")):
-                    passed.append((name, b"identity"))
+                case b"accept-encoding":
+                    destination = _first(self._request, b"sec-fetch-dest")
+                    passed.append((name, accepted_encodings(value, destination)))
                 case other if not _FORWARDING.fullmatch(other):
                     passed.append((name, value))
         return [*passed, (ORIGIN_HEADER, self._origin)]
@@ -72,7 +80,9 @@ class Localhost:
     def links(self, headers: Headers) -> Links | None:
         """Return what translates the body of a response with these headers, if it needs that."""
         kind = has_links(headers)
-        return Links(kind, self._address, self._port, self._moved) if kind else None
+        if kind == "script":
+            return webpack_links(self._port_number)
+        return url_links(kind, self._address, self._port, self._moved) if kind else None
 
     def _inward(self, url: bytes) -> bytes:
         """Return a URL of the visitor's as the app should see it."""

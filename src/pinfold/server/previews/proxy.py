@@ -7,6 +7,7 @@ requests that are meant for others.
 
 import asyncio
 import contextlib
+import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -54,9 +55,13 @@ class _Side:
     async def send(self, event: h11.Event) -> None:
         await self.write(self.http.send(event) or b"")
 
-    async def pass_body_to(self, other: "_Side") -> None:
+    async def body(self) -> AsyncIterator[bytes]:
         while isinstance(event := await self.receive(), h11.Data):
-            await other.send(h11.Data(event.data))
+            yield event.data
+
+    async def pass_body_to(self, other: "_Side") -> None:
+        async for piece in self.body():
+            await other.send(h11.Data(piece))
         await other.send(h11.EndOfMessage())
 
     async def pass_bytes_to(self, other: "_Side") -> None:
@@ -145,7 +150,7 @@ class Proxy:
             try:
                 relay = _relay(onward, visitor, inside, localhost)
                 await first_of(relay, self._recheck(sandbox, request))
-            except (PinfoldError, h11.ProtocolError):
+            except (PinfoldError, h11.ProtocolError, zlib.error):
                 trouble = f"What listens on port {preview.port} hung up, or does not speak HTTP."
                 raise PageError(502, "No answer", trouble) from None
         return visitor.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
@@ -235,16 +240,18 @@ async def _response(
 async def _response_with_links(
     head: h11.Response, fields: Headers, links: Links, inside: _Side, visitor: _Side
 ) -> None:
-    """Pass on a response whose length may change. A short one still says its length."""
+    """Pass on a response whose length may change, uncompressed. A short one says its length."""
+    framing = dict(head.headers)
+    is_gzip = framing.get(b"content-encoding", b"").lower() == b"gzip"
 
     async def pieces() -> AsyncIterator[bytes]:
-        while isinstance(event := await inside.receive(), h11.Data):
-            yield links.feed(event.data)
+        async for piece in _gunzipped(inside.body()) if is_gzip else inside.body():
+            yield links.feed(piece)
         yield links.finish()
 
-    framing = dict(head.headers)
-    length = None if b"transfer-encoding" in framing else framing.get(b"content-length")
-    fields = [each for each in fields if each[0].lower() != b"content-length"]
+    length = None if is_gzip or b"transfer-encoding" in framing else framing.get(b"content-length")
+    outdated = (b"content-length", b"content-encoding")
+    fields = [each for each in fields if each[0].lower() not in outdated]
     whole = None
     if length and int(length) <= _SHORT_BYTES:
         whole = b"".join([piece async for piece in pieces()])
@@ -259,3 +266,14 @@ async def _response_with_links(
             if piece:  # An empty chunk would end the body.
                 await visitor.send(h11.Data(piece))
     await visitor.send(h11.EndOfMessage())
+
+
+async def _gunzipped(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Unpack a body in bounded steps with a pause after each, since it may grow a thousandfold."""
+    gzip = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
+    async for piece in pieces:
+        # As in browsers, whatever follows the end of the first member is ignored.
+        while not gzip.eof and (unpacked := gzip.decompress(piece, _CHUNK_BYTES)):
+            yield unpacked
+            piece = gzip.unconsumed_tail
+            await asyncio.sleep(0)
