@@ -56,7 +56,8 @@ def test_both_ends_define_the_same_constants():
 
 @pytest.mark.slow
 def test_the_guest_builds_for_arm64(tmp_path):
-    build = f"import hatch_build as b; b.compile_guest('aarch64', b.Path('{tmp_path}/guest'))"
+    output = f"b.Path('{tmp_path}/guest')"
+    build = f"import hatch_build as b; b.compile_program('guest', 'aarch64', {output})"
     subprocess.run([sys.executable, "-c", build], cwd=CHECKOUT, check=True)
     assert (tmp_path / "guest").read_bytes()[18] == 183  # EM_AARCH64
 
