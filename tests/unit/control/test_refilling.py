@@ -196,7 +196,7 @@ async def test_it_closes_just_after_a_create(machine, turns):
 
 async def test_an_unbound_session_that_dies_as_it_is_taken_is_not_bound_by_its_pid(tmp_path):
     cgroup = SimpleNamespace(limit=lambda resources: None)
-    container = Container(tmp_path / "socket", cgroup, None, Affinities(), None)
+    container = Container(tmp_path / "socket", cgroup, None, Affinities(), None, None)
     async with spawn(["true"], [], {}) as container._init:
         pass
     with pytest.raises(UnavailableError, match="first process is gone"):

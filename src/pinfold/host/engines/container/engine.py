@@ -11,6 +11,7 @@ from pinfold.host.engines.container import staging
 from pinfold.host.engines.container.affinity import Affinities
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.container.launcher import launch
+from pinfold.host.engines.container.unmounts import Unmounts
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.threads import in_thread
@@ -32,6 +33,7 @@ class ContainerEngine:
         self._cgroups = cgroups
         self._envelope = envelope
         self._worker = worker
+        self._unmounts = Unmounts()
         self.affinities = Affinities()
         # Boots are limited, since more at once only makes each slower.
         self._boot_slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
@@ -98,7 +100,8 @@ class ContainerEngine:
         self._cgroups.close()
 
     def _container(self, name: str, cgroup: SessionCgroup) -> Container:
-        return Container(self._sockets / name, cgroup, self._ids, self.affinities, self._worker)
+        shared = self._ids, self.affinities, self._worker, self._unmounts
+        return Container(self._sockets / name, cgroup, *shared)
 
     async def _launch(self, container: Container, resources: Resources, kvm: Path | None) -> None:
         subject = container.cgroup.bare(), container.socket_path, self._ids, resources, kvm

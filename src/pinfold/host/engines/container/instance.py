@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import mounts
 from pinfold.host.engines.container.affinity import Affinities
 from pinfold.host.engines.container.spec import shm_bytes
+from pinfold.host.engines.container.unmounts import Unmounts
 from pinfold.host.engines.contract import Attachment, Plan
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
@@ -38,14 +39,19 @@ class Container:
         ids: IdRange,
         affinities: Affinities,
         worker: Worker,
+        unmounts: Unmounts,
     ) -> None:
         self.socket_path = socket_path
         self.cgroup = cgroup
         self._ids = ids
         self._affinities = affinities
         self._worker = worker
+        self._unmounts = unmounts
         self._init: Process | None = None
         self._launched_with: Resources | None = None
+        self._has_overlay = False
+        self._held_root: int | None = None
+        """A descriptor that keeps the overlay mounted from `kill` until `destroy`."""
         self._freeze_lock = asyncio.Lock()
 
     def launched(self, pid: int, resources: Resources) -> None:
@@ -78,6 +84,7 @@ class Container:
             await self._worker.call(
                 mounts.mount_overlay_root, shared(namespace), *layers, self._ids
             )
+        self._has_overlay = True
 
     async def take_read_only_root(self, root: Path) -> None:
         """Give the container a trusted `root` that already has all of its mount points."""
@@ -110,6 +117,9 @@ class Container:
         return self.cgroup.memory_bytes()
 
     def kill(self) -> None:
+        if self._has_overlay and self._held_root is None:
+            with contextlib.suppress(OSError, UnavailableError):
+                self._held_root = self._open("root", os.O_PATH)
         self.guest.close()
         if self._init:
             self._init.kill()
@@ -123,20 +133,25 @@ class Container:
             if self._init:
                 # The kernel ends a pid namespace with its first process.
                 self._init.kill()
-            await self.cgroup.destroy(self._init)
+            root, self._held_root = self._held_root, None
+            try:
+                await self.cgroup.destroy(self._init)
+            finally:
+                if root is not None:
+                    await self._unmounts.close(root)
         self.socket_path.unlink(missing_ok=True)
 
-    @contextlib.contextmanager
-    def _namespace(self, kind: str) -> Iterator[int]:
+    def _namespace(self, kind: str) -> contextlib.AbstractContextManager[int]:
+        return closing_fd(self._open(f"ns/{kind}", os.O_RDONLY))
+
+    def _open(self, name: str, flags: int) -> int:
+        """Open one of the guest's entries in /proc. Raise if the guest has died."""
         try:
-            opened = os.open(f"/proc/{self.pid}/ns/{kind}", os.O_RDONLY)
+            opened = os.open(f"/proc/{self.pid}/{name}", flags)
         except (FileNotFoundError, ProcessLookupError):
             raise UnavailableError(_GONE) from None
-        with closing_fd(opened) as namespace:
-            self._require_alive()  # Checked after opening, in case the pid was reused.
-            yield namespace
-
-    def _require_alive(self) -> None:
-        """Raise if the guest has died, since its pid may be a host process's by now."""
+        # This is checked after opening, since the pid may be a host process's by then.
         if not (self._init and self._init.is_alive()):
+            os.close(opened)
             raise UnavailableError(_GONE)
+        return opened
