@@ -21,7 +21,7 @@ SLICES = 6
 
 
 def measure(pinfold: Installation, rounds: int) -> list[Row]:
-    seconds = min(rounds, 60)
+    seconds = min(2 * rounds, 60)
     clients = [Installation(pinfold.home) for _ in range(CLIENTS)]
 
     def cycle(client: int) -> None:
