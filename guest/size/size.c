@@ -20,10 +20,14 @@
 #define QUIET_KIB 1024
 /* Processor time may come in whole ticks, and the refreshes themselves add up to one. */
 #define TICK_MS 10
+/* An answer that took this long may have held up a freeze: see host/cgroups/tree.py. No call is
+ * taken for as long again, so that the next freeze does not find the guest in another answer. */
+#define SLOW_ANSWER_MS 50
+#define LONGEST_REST_MS 1000
 
 static bool enabled;
 static int sysinfo_calls = -1;
-static uint64_t refreshed_ms, quiet_since_ms;
+static uint64_t refreshed_ms, quiet_since_ms, rests_until_ms;
 
 void size_init(int first_fd) {
     enabled = !fcntl(first_fd, F_SETFD, FD_CLOEXEC);
@@ -54,11 +58,14 @@ void size_refresh(void) {
 }
 
 static void on_sysinfo_call(void *unused) {
+    uint64_t began_ms = now_ms();
     /* Until the call is taken a signal can interrupt it, and C libraries do not check for that. */
     struct sysinfo_call call;
     if (!sysinfo_take(sysinfo_calls, &call)) return;
     if (now_ms() >= refreshed_ms + SHORTEST_PAUSE_MS) refresh();
     sysinfo_answer(sysinfo_calls, call);
+    uint64_t now = now_ms(), took_ms = now - began_ms;
+    if (took_ms >= SLOW_ANSWER_MS) rests_until_ms = now + MIN(took_ms, LONGEST_REST_MS);
 }
 
 static uint64_t pause_ms(void) {
@@ -66,10 +73,16 @@ static uint64_t pause_ms(void) {
     return MIN(MAX(quiet_ms / QUIET_PER_PAUSE, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
 }
 
-uint64_t size_advance(void) {
-    loop_watch(sysinfo_calls, POLLIN, on_sysinfo_call, NULL);
+static uint64_t refresh_if_due(void) {
     /* With no process, nobody could read the files. */
     if (!enabled || !cgroups_exist()) return UINT64_MAX;
     if (now_ms() >= refreshed_ms + pause_ms()) refresh();
     return pause_ms() < LONGEST_PAUSE_MS ? refreshed_ms + pause_ms() : UINT64_MAX;
+}
+
+uint64_t size_advance(void) {
+    uint64_t next_refresh = refresh_if_due();
+    if (now_ms() < rests_until_ms) return MIN(next_refresh, rests_until_ms);
+    loop_watch(sysinfo_calls, POLLIN, on_sysinfo_call, NULL);
+    return next_refresh;
 }

@@ -288,12 +288,31 @@ def test_sysinfo_refuses_a_bad_address_and_answers_threads_and_hidden_processes(
 
 @containers
 def test_a_sandbox_that_asks_without_pause_can_be_snapshotted_and_stopped(create):
-    box = create(image="default", resources={"vcpus": 1}, persistent=True)
-    program = "import os\nprint(flush=True)\nwhile True: os.sysconf('SC_PHYS_PAGES')"
+    box = create(image="default", resources={"vcpus": 2}, persistent=True)
+    # The guest spends nearly all its time in answers, waiting for the lock that mprotect holds.
+    program = """if True:
+        import ctypes, mmap, os, threading
+        # A thread that is woken does not take the processor from the guest.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        libc, size = ctypes.CDLL(None), 256 << 20
+        libc.prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE
+        held = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        start = ctypes.byref(ctypes.c_char.from_buffer(held))
+        def ask():
+            info = ctypes.create_string_buffer(256)
+            while True:
+                libc.sysinfo(info)
+        def protect():
+            while True:
+                libc.mprotect(start, size, mmap.PROT_READ)
+                libc.mprotect(start, size, mmap.PROT_READ | mmap.PROT_WRITE)
+        for work in [ask] * 16 + [protect] * 4:
+            threading.Thread(target=work).start()
+        open("/dev/shm/asking", "w")
+    """
     command = box.start("python", "-c", program)
-    eventually(lambda: int(box.sh("awk '/^cpu / { print $2 + $4 }' /proc/stat")) > 30)
-    # Only some of these freeze the guest in the middle of an answer.
-    for _ in range(20):
+    eventually(lambda: "asking" in box.sh("ls /dev/shm"))
+    for _ in range(8):
         box.snapshot(stop=False)
     assert box.api.get(command)["command"]["exitCode"] is None
     box.stop()

@@ -35,6 +35,7 @@ from pinfold.model.machine.execution import Resources
 
 _FREEZE_TIMEOUT_S = 30
 _FREEZE_PATIENCE_S = 0.1
+_THAW_S = 0.05
 _DEATH_TIMEOUT_S = 120
 _USUAL_CHILDREN = (("pids", "work/user-0"), ("pids", "work"), ("memory", "work"), ("cpu", "work"))
 
@@ -236,14 +237,18 @@ class SessionCgroup:
 
     async def _freeze(self, may_run_kvm: bool) -> None:
         began = looked = time.monotonic()
+        patience = _FREEZE_PATIENCE_S
         while not self._try_freezing(may_run_kvm):
             if time.monotonic() > began + _FREEZE_TIMEOUT_S:
                 raise UnavailableError("The sandbox could not be paused. Try again.")
-            if time.monotonic() > looked + _FREEZE_PATIENCE_S:
+            if time.monotonic() > looked + patience:
                 # A thread cannot freeze while the guest is answering its call. If the guest froze
-                # at just that moment, it must be let to finish.
+                # at just that moment, it must be let to finish. It then rests (guest/size/size.c).
                 if await in_thread(self._has_thread_in_sysinfo):
                     self.thaw()
+                    await asyncio.sleep(_THAW_S)
+                    # The cause may instead be a slow call, which each thaw lets start again.
+                    patience *= 1.5
                 looked = time.monotonic()
             await asyncio.sleep(0.001)
 
