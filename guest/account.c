@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/fsuid.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -69,4 +70,11 @@ bool account_become(const struct account *account, bool confined, bool on_termin
     if (!confined && account->gid) groups[count++] = 0;
     if (!confined && on_terminal && find_group(TERMINAL_GROUP, &groups[count])) count++;
     return !setgroups((size_t)count, groups) && !setgid(account->gid) && !setuid(account->uid);
+}
+
+void access_files_as(uid_t uid, gid_t gid) {
+    setfsgid(gid);
+    setfsuid(uid);
+    /* The change has reset this to the host's default. */
+    prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L);
 }

@@ -16,3 +16,6 @@ bool account_find(const char *spec, struct account *account);
 /* Takes on the account's ids. A confined user is never root, and cannot become another. Any other
  * joins group 0, whose members /proc shows every process. */
 bool account_become(const struct account *account, bool confined, bool on_terminal);
+
+/* Changes whose rights to files apply, and keeps the process hidden from the sandbox. */
+void access_files_as(uid_t uid, gid_t gid);

@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/fsuid.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -16,6 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "account.h"
 #include "keystore.h"
 #include "loop.h"
 #include "util.h"
@@ -78,11 +78,9 @@ static void update_stores_of(pid_t pid) {
     snprintf(path, sizeof path, "/proc/%d", pid);
     if (stat(path, &process)) return;
     /* Without CAP_SYS_PTRACE, only a process's own user may see its program. */
-    setfsgid(process.st_gid);
-    setfsuid(process.st_uid);
+    access_files_as(process.st_uid, process.st_gid);
     ssize_t length = readlink(strcat(path, "/exe"), program, sizeof program - 1);
-    setfsuid(0);
-    setfsgid(0);
+    access_files_as(0, 0);
     if (length <= 0) return;
     *strrchr(program, '/') = 0;
     for (size_t i = 0; i < COUNT(stores); i++) {
@@ -101,7 +99,10 @@ static void serve_new(const struct jvms *found) {
     for (size_t i = 0; i < found->count; i++) {
         if (is_known(found->pids[i])) continue;
         pid_t child = fork();
-        if (child > 0) waitpid(child, NULL, 0);
+        int status;
+        /* Sandbox root can stop the child, which would hold up the guest for ever. */
+        if (child > 0 && waitpid(child, &status, WUNTRACED) > 0 && WIFSTOPPED(status))
+            kill(child, SIGKILL);
         if (child) continue;
         /* Before any path is followed: /proc/self/fd would lead to the guest's own descriptors. */
         if (!syscall(SYS_close_range, 0, ~0u, 0)) update_stores_of(found->pids[i]);

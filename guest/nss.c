@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/fsuid.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -16,10 +15,12 @@
 #define DATABASE ".pki/nssdb"
 #define NEWER_DATABASE ".local/share/pki/nssdb"
 
-static void add_in_current_directory(const char *module) {
+static struct stat working_directory;
+
+static void add_in_current_directory(const char *module, bool may_make) {
     if (!access(DATABASE, F_OK) || chdir(NEWER_DATABASE)) {
-        mkdir(".pki", 0700);
-        mkdir(DATABASE, 0700);
+        if (may_make) mkdir(".pki", 0700);
+        if (may_make) mkdir(DATABASE, 0700);
         if (chdir(DATABASE)) return;
     }
     const char *old = etc_load("pkcs11.txt");
@@ -34,15 +35,16 @@ static void add_in_current_directory(const char *module) {
 static void add_in(const char *home, const char *module) {
     struct stat info;
     if (!strcmp(home, "/") || chdir(home) || stat(".", &info)) return;
-    setfsgid(info.st_gid);
-    setfsuid(info.st_uid);
-    add_in_current_directory(module);
-    setfsuid(0);
-    setfsgid(0);
+    access_files_as(info.st_uid, info.st_gid);
+    /* A database made among a project's files would show as a change to them. */
+    add_in_current_directory(module, info.st_dev != working_directory.st_dev ||
+                                         info.st_ino != working_directory.st_ino);
+    access_files_as(0, 0);
 }
 
-void nss_add_module(const char *user, const char *module) {
+void nss_add_module(const char *user, const char *directory, const char *module) {
     struct account account;
+    stat(directory, &working_directory);
     if (account_find(user, &account)) add_in(account.home, module);
     add_in("/root", module);
     add_in("/etc/skel", module);

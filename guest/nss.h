@@ -5,5 +5,6 @@
  */
 #pragma once
 
-/* Adds the entry `module` for root, `user`, all with a home in /home, and users yet to be made. */
-void nss_add_module(const char *user, const char *module);
+/* Adds the entry `module` for root, `user`, all with a home in /home, and users yet to be made.
+ * A home that is the working `directory` gets it only if it has a database already. */
+void nss_add_module(const char *user, const char *directory, const char *module);

@@ -87,7 +87,8 @@ static bool is(const struct step *step, const char *verb) {
     return !strcmp(step->verb, verb);
 }
 
-static void carry_out(const struct step *step, const char *user, const char *cas) {
+static void carry_out(const struct step *step, const char *user, const char *directory,
+                      const char *cas) {
     char *path = step->path;
     struct buffer text = {.data = step->text, .length = strlen(step->text)}, decoded = {0};
     if (is(step, "file") || (is(step, "default") && access(path, F_OK))) {
@@ -108,7 +109,7 @@ static void carry_out(const struct step *step, const char *user, const char *cas
     } else if (is(step, "keystore")) {
         keystore_update(path, cas);
     } else if (is(step, "nss")) {
-        nss_add_module(user, step->text);
+        nss_add_module(user, directory, step->text);
     }
 }
 
@@ -133,6 +134,6 @@ bool prepare_files(struct cursor payload) {
     if (syscall(SYS_close_range, 0, ~0u, 0)) _exit(1);
     make_tmp();
     make_working_directory(directory, user);
-    while (take_step(&payload, &step)) carry_out(&step, user, cas);
+    while (take_step(&payload, &step)) carry_out(&step, user, directory, cas);
     _exit(0);
 }

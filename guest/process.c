@@ -7,14 +7,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/fsuid.h>
 #include <sys/ioctl.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "account.h"
 #include "util.h"
 
 #define MAX_THREADS 64
@@ -81,14 +80,6 @@ static bool read_state(int directory, struct process *process) {
     process->active =
         is_active(process->state) || (threads > 1 && active_threads(directory, MAX_THREADS, 1));
     return threads > 1 || (process->state != 'Z' && process->state != 'X');
-}
-
-/* Without CAP_SYS_PTRACE, which a container lacks, only its own user sees a process's files. */
-static void look_as(uid_t uid, gid_t gid) {
-    setfsgid(gid);
-    setfsuid(uid);
-    /* The change has reset this to the host's default. */
-    prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L);
 }
 
 static bool stat_cached(int directory, const char *path, struct stat *info) {
@@ -173,13 +164,14 @@ static void read_pipes(int directory, struct process *process) {
     if (fstat(directory, &owner)) return;
     int handles[MAX_INPUTS];
     for (size_t i = 0; i < MAX_INPUTS; i++) handles[i] = -1;
-    look_as(owner.st_uid, owner.st_gid);
+    /* Without CAP_SYS_PTRACE, which a container lacks, only its own user sees these files. */
+    access_files_as(owner.st_uid, owner.st_gid);
     handles[0] = openat(directory, "fd/0", O_PATH | O_CLOEXEC);
     process->pipes[0] = pipe_at(handles[0], "");
     process->pipes[1] = pipe_at(directory, "fd/1");
     process->pipes[2] = pipe_at(directory, "fd/2");
     open_other_inputs(directory, process->pipes[0], handles);
-    look_as(0, 0);
+    access_files_as(0, 0);
     for (size_t i = 0; i < MAX_INPUTS; i++) {
         struct input *input = &process->inputs[i];
         if (handles[i] < 0) continue;
@@ -210,9 +202,10 @@ int process_open_memory(pid_t pid) {
     int directory = open_process(pid), memory = -1;
     struct stat owner;
     if (!fstat(directory, &owner)) {
-        look_as(owner.st_uid, owner.st_gid);
+        /* Without CAP_SYS_PTRACE, which a container lacks, only its own user sees these files. */
+        access_files_as(owner.st_uid, owner.st_gid);
         memory = openat(directory, "mem", O_WRONLY | O_CLOEXEC);
-        look_as(0, 0);
+        access_files_as(0, 0);
     }
     close_fd(&directory);
     return memory;

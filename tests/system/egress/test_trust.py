@@ -52,8 +52,11 @@ def test_an_imported_images_bundles_follow_a_fork(online, sandbox, internet, lay
     assert anchors == internet.ca.pem + ca_of(fork)
 
 
-def test_chromium_in_an_imported_image_is_told_of_both(sandbox, internet, tmp_path):
-    box = sandbox(image="tiny").fork(live=True)
+def test_chromium_in_an_imported_image_is_told_of_both(online, sandbox, internet, tmp_path):
+    assert sandbox(image="tiny").sh("ls -A ~; [ ~ = $PWD ]") == ""
+    archive = oci.busybox_archive(workdir="/project")
+    online.api.post("/pinfold/v1/images/import", params={"name": "elsewhere"}, content=archive)
+    box = sandbox(image="elsewhere").fork(live=True)
     cas = [internet.ca.pem, ca_of(box)]
     for browser in ("chromium", "opt/chrome", "opt/chrome_for_testing"):
         policy = json.loads(box.sh(f"cat /etc/{browser}/policies/managed/*"))
@@ -117,7 +120,7 @@ assert not [entry for entry in sys.path if "pinfold" in entry]
 
 def test_programs_own_stores_wait_for_the_first_rule(start_server):
     box = start_server().api.create()
-    reached = "echo $PYTHONPATH; ls -d ~/.pki /etc/chromium /etc/firefox 2>/dev/null || :"
+    reached = "echo $PYTHONPATH; ls -d /dev/pinfold/nss /etc/chromium /etc/firefox 2>&- || :"
     assert box.sh(reached).split() == []
     box.sh("echo mine > /etc/resolv.conf", sudo=True)
     set_policy(box, POLICY)
