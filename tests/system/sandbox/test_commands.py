@@ -113,6 +113,8 @@ def test_the_environment_is_the_images_then_the_sandboxes_then_the_commands(crea
     assert box.sh("echo $A $B $HOME", env={"B": "command"}) == "sandbox command /home/app\n"
     names = {line.split("=")[0] for line in box.run("env").stdout.splitlines()}
     own = {name for name in names if not re.search("CERT|_CA|SSL|^PIP|^UV|^NPM", name)}
+    # These come with a company CA, which the machine may have.
+    own -= {"PYTHONPATH", "PLAYWRIGHT_FIREFOX_POLICIES_JSON"}
     assert own == {"A", "B", "HOME", "LOGNAME", "PATH", "USER"}
 
 

@@ -151,7 +151,8 @@ def test_the_api_cannot_be_reached(server, as_root):
 
 @pytest.mark.container_only("a microVM's devices are its own")
 def test_only_harmless_devices_exist_and_none_can_be_made(shared, as_root):
-    devices = as_root("find /dev -xdev -not -type d -not -type l -printf '%f\\n'").stdout.split()
+    others = "-not -type d -not -type l -not '(' -type f -path '/dev/pinfold/*' ')'"
+    devices = as_root(f"find /dev -xdev {others} -printf '%f\\n'").stdout.split()
     assert sorted(devices) == ["full", "null", "pinfold-guest", "random", "tty", "urandom", "zero"]
     for directory in ("/tmp", "/dev", "/dev/shm"):
         # /dev/kmsg's numbers: reading it would show the host's log, and change nothing.
@@ -196,8 +197,9 @@ def test_the_guest_inherits_nothing_that_leads_to_the_host(server, create):
         if session in Path(f"/proc/{pid}/cgroup").read_text()
     ]
     held = {os.readlink(fd).partition(":")[0] for fd in Path(f"/proc/{pid}/fd").iterdir()}
-    # The cgroups are detached mounts, each of which is its own root.
-    assert held == {"/dev/null", "/", "socket", "anon_inode"}
+    # The cgroups are detached mounts, each of which is its own root. With a company CA, the guest
+    # also watches the sandbox's own /tmp for JVMs.
+    assert held - {"/tmp"} == {"/dev/null", "/", "socket", "anon_inode"}
     assert os.readlink(f"/proc/{pid}/cwd") == "/"
 
 

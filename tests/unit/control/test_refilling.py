@@ -10,6 +10,7 @@ import pytest
 
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.capacity.quotas import Quotas
+from pinfold.control.catalog import schema
 from pinfold.control.concurrency import Background
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.sessions import pool as pool_module
@@ -41,7 +42,10 @@ class Machine:
         monkeypatch.setattr(pool_module, "_LULL_S", 0)
         self.background = Background()
         self.shortage = asyncio.Event()
-        self.reclaimer = Reclaimer(Mock(), None, self.background)
+        catalog = Mock()
+        for rows in ("sessions", "mounts", "snapshots", "versions"):
+            getattr(catalog.read, rows).c = schema.sessions.c
+        self.reclaimer = Reclaimer(catalog, None, self.background)
         self.host = SimpleNamespace(
             has_idle_cpu=lambda: True,
             envelope=SimpleNamespace(measure=lambda: Load(self.memory, GIB, 0, 9999, GIB, MIB)),

@@ -58,9 +58,13 @@ async def run(*command, stdin=None, **environment):
     pipe = asyncio.subprocess.PIPE
     environment |= {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
     process = await asyncio.create_subprocess_exec(
-        *map(str, command), env=environment, stdin=pipe, stdout=pipe, stderr=pipe
+        *map(str, command),
+        env=environment,
+        stdin=pipe if stdin else asyncio.subprocess.DEVNULL,
+        stdout=pipe,
+        stderr=pipe,
     )
-    output, errors = await process.communicate(stdin or b"")
+    output, errors = await process.communicate(stdin or None)
     assert process.returncode == 0, errors
     return output
 

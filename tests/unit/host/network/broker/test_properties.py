@@ -144,7 +144,14 @@ def test_arbitrary_http1_neither_crashes_nor_names_another_host(requests, noise)
     async def serve(sock):
         with account_for(sock) as account:
             await new_broker().serve(
-                account, host="good.test", port=80, tls=False, rules=(), dial=dial, meter=Log()
+                account,
+                host="good.test",
+                port=80,
+                tls=False,
+                rules=(),
+                rules_for=lambda _: (),
+                dial=dial,
+                meter=Log(),
             )
 
     uvloop.run(converse(b"".join(requests), serve))
