@@ -18,11 +18,14 @@
 
 void base64_decode(const char *text, struct buffer *into) {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+    /* Each digit's value plus one, and 0 for any other byte. Every create decodes dozens of CAs. */
+    unsigned char values[256] = {0};
+    for (unsigned char i = 0; digits[i]; i++) values[(unsigned char)digits[i]] = i + 1;
     unsigned held = 0, bits = 0;
     for (; *text && *text != '-'; text++) {
-        const char *digit = strchr(digits, *text);
-        if (!digit) continue;
-        held = held << 6 | (unsigned)(digit - digits);
+        unsigned value = values[(unsigned char)*text];
+        if (!value) continue;
+        held = held << 6 | (value - 1);
         if ((bits += 6) < 8) continue;
         *buffer_reserve(into, 1) = (char)(held >> (bits -= 8));
         into->length++;

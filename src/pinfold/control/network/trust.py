@@ -8,7 +8,6 @@ so it waits until the sandbox can meet a certificate that needs it.
 import functools
 import json
 import os
-import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import replace
@@ -94,7 +93,7 @@ def _system_stores(
 def _with_own_stores(etc: EtcFiles, found: HostNetwork, ca_pem: str, *, builtin: bool) -> EtcFiles:
     """Add what reaches the stores of Chromium, Firefox, certifi and JDKs that bring their own."""
     cas = (*found.extra_cas, ca_pem)
-    chromium = {"CACertificates": [re.sub(r"-----.*?-----|\s", "", pem) for pem in cas]}
+    chromium = {"CACertificates": ["".join(pem.split("-----")[2].split()) for pem in cas]}
     firefox = {"Certificates": {"Install": [places.DEBIAN_CA, *_company_anchors(found)]}}
     files = {
         places.CHROMIUM_POLICY: json.dumps(chromium),
