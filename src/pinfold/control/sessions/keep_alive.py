@@ -51,6 +51,10 @@ class KeepAlive:
         finally:
             release()
 
+    def attended(self) -> contextlib.AbstractContextManager[None]:
+        """Keep the session running while someone is connected to it, whatever its timeout."""
+        return self.held(lambda: Need(MARGIN_S, MARGIN_S))
+
     def extension_ms(self, session: Session) -> int:
         """Return what to add to the session's timeout now, which is usually nothing."""
         left_s = (session.deadline - now_ms()) / 1000

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pinfold.control.commands.command import CommandHandle
 from pinfold.control.commands.spool_holds import Hold
 from pinfold.control.commands.spool_reader import Chunk, SpoolReader
-from pinfold.control.sessions.keep_alive import MARGIN_S, Need
+from pinfold.control.sessions.keep_alive import Need
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.terminals.screen import Emulate, Notes, Screen, Shown
 from pinfold.model.errors import CapacityError, PinfoldError
@@ -77,7 +77,7 @@ class Terminal:
 
     def keeping_session(self) -> contextlib.AbstractContextManager[None]:
         """Keep the session's deadline a minute or two away during a block, whatever its timeout."""
-        return self._holding(lambda: Need(MARGIN_S, MARGIN_S))
+        return self._session.keep_alive.attended() if self._session else contextlib.nullcontext()
 
     def keeping_session_while_used(self) -> contextlib.AbstractContextManager[None]:
         """Keep the session alive in a block, until the terminal has idled for `keep_alive_ms`."""
