@@ -1,0 +1,1 @@
+"""This package builds images from Dockerfiles."""
