@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -119,6 +120,14 @@ static long boot_time(void) {
     return now.tv_sec - since_boot.tv_sec - (now.tv_nsec < since_boot.tv_nsec);
 }
 
+/* No cgroup counts these, so only those of the guest and of finished processes are known. */
+static long context_switches(void) {
+    struct rusage own, finished;
+    getrusage(RUSAGE_SELF, &own);
+    getrusage(RUSAGE_CHILDREN, &finished);
+    return own.ru_nvcsw + own.ru_nivcsw + finished.ru_nvcsw + finished.ru_nivcsw;
+}
+
 /* Cgroup v2 does not say which processor the time was spent on, so each gets an equal share. */
 static void publish_times(void) {
     report_print("cpu ");
@@ -129,9 +138,10 @@ static void publish_times(void) {
         print_times(count);
         left--;
     }
-    report_print("intr 0\nctxt 0\nbtime %ld\nprocesses 0\nprocs_running 1\nprocs_blocked 0\n"
-                 "softirq 0 0 0 0 0 0 0 0 0 0 0\n",
-                 boot_time());
+    /* The only interrupts that can be put down to a sandbox are the ticks of its time. */
+    report_print("intr %" PRIu64 "\nctxt %ld\nbtime %ld\n",
+                 (processors_busy_ms() + idle_ms) / MS_PER_TICK, context_switches(), boot_time());
+    report_print("processes 0\nprocs_running 1\nprocs_blocked 0\nsoftirq 0 0 0 0 0 0 0 0 0 0 0\n");
     report_publish("stat");
 }
 

@@ -181,6 +181,20 @@ def test_processor_times_are_its_own_and_never_run_backwards(small):
 
 
 @containers
+def test_context_switches_and_interrupts_are_counted(small):
+    def counted():
+        return [
+            int(each) for each in small.sh("awk '/^(intr|ctxt)/ { print $2 }' /proc/stat").split()
+        ]
+
+    interrupts, switches = counted()
+    small.sh("for _ in $(seq 50); do sleep 0.002; done")
+    later_interrupts, later_switches = counted()
+    assert later_interrupts > interrupts
+    assert later_switches >= switches + 50
+
+
+@containers
 def test_the_load_is_its_own(create):
     box = create(resources={"vcpus": 1})
     assert box.sh("cat /proc/loadavg").startswith("0.00 0.00 0.00 ")
