@@ -10,8 +10,6 @@
 #include <string.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -98,14 +96,10 @@ static bool is_known(pid_t pid) {
 static void serve_new(const struct jvms *found) {
     for (size_t i = 0; i < found->count; i++) {
         if (is_known(found->pids[i])) continue;
-        pid_t child = fork();
-        int status;
-        /* Sandbox root can stop the child, which would hold up the guest for ever. */
-        if (child > 0 && waitpid(child, &status, WUNTRACED) > 0 && WIFSTOPPED(status))
-            kill(child, SIGKILL);
-        if (child) continue;
-        /* Before any path is followed: /proc/self/fd would lead to the guest's own descriptors. */
-        if (!syscall(SYS_close_range, 0, ~0u, 0)) update_stores_of(found->pids[i]);
+        pid_t helper = fork_helper();
+        if (helper > 0) await_helper(helper);
+        if (helper) continue;
+        update_stores_of(found->pids[i]);
         _exit(0);
     }
     known = *found;

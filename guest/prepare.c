@@ -8,8 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "account.h"
@@ -123,15 +121,14 @@ bool prepare_files(struct cursor payload) {
         if (is(&step, "bundle")) has_bundle = has_bundle || !access(step.path, F_OK);
         if (is(&step, "jvms")) jvms_trust(cas);
     }
-    pid_t pid = fork();
-    if (pid < 0) return false;
-    if (pid) {
+    pid_t helper = fork_helper();
+    if (helper < 0) return false;
+    if (helper) {
         link_answer(PREPARED, has_bundle ? 0 : ENOENT);
-        return waitpid(pid, NULL, 0) == pid;
+        await_helper(helper);
+        return true;
     }
 
-    /* Before any path is followed: /proc/self/fd would lead to the guest's own descriptors. */
-    if (syscall(SYS_close_range, 0, ~0u, 0)) _exit(1);
     make_tmp();
     make_working_directory(directory, user);
     while (take_step(&payload, &step)) carry_out(&step, user, directory, cas);

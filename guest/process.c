@@ -202,8 +202,7 @@ int process_open_memory(pid_t pid) {
     int directory = open_process(pid), memory = -1;
     struct stat owner;
     if (!fstat(directory, &owner)) {
-        /* Without CAP_SYS_PTRACE, which a container lacks, only its own user sees these files. */
-        access_files_as(owner.st_uid, owner.st_gid);
+        access_files_as(owner.st_uid, owner.st_gid); /* As in read_pipes. */
         memory = openat(directory, "mem", O_WRONLY | O_CLOEXEC);
         access_files_as(0, 0);
     }

@@ -3,9 +3,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -54,6 +57,17 @@ bool write_text(int directory, const char *path, const char *text) {
     close(fd);
     errno = error;
     return written;
+}
+
+pid_t fork_helper(void) {
+    pid_t helper = fork();
+    if (!helper && syscall(SYS_close_range, 0, ~0u, 0)) _exit(1);
+    return helper;
+}
+
+void await_helper(pid_t helper) {
+    int status;
+    if (waitpid(helper, &status, WUNTRACED) > 0 && WIFSTOPPED(status)) kill(helper, SIGKILL);
 }
 
 char *buffer_reserve(struct buffer *buffer, size_t size) {

@@ -3,6 +3,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -19,6 +20,12 @@ bool is_hung_up(int fd);
 bool write_all(int fd, const void *data, size_t size);
 /* Writes text to a file that exists. False leaves the cause in errno. */
 bool write_text(int directory, const char *path, const char *text);
+
+/* Forks a child that may follow the sandbox's paths. It has no descriptors, since /proc/self/fd
+ * would lead to the guest's own. */
+pid_t fork_helper(void);
+/* Waits for a helper. Sandbox root can stop one, which is then killed so as not to hold us up. */
+void await_helper(pid_t helper);
 
 /* A queue of bytes. All zeroes is an empty one. */
 struct buffer {

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import shutil
+import signal
 import ssl
 import subprocess
 import tempfile
@@ -119,6 +120,19 @@ async def test_a_jvm_that_starts_gets_the_cas_in_its_own_store(guest, bench):
         outcome = await asyncio.wait_for(run_internal_command(guest, program), 60)
         assert outcome.exit.code == 0
     assert trusted_in(store) == ders(other_ca("mine"), SECOND)
+
+
+async def test_root_cannot_hold_up_the_guest_by_stopping_its_helpers(guest):
+    # The first test makes sure that -1 means only the processes of this guest's namespace.
+    script = "test $PPID = 1 && echo ready && while :; do kill -STOP -1; done 2>/dev/null"
+    stopper = await guest.run(1, Program(["/bin/sh", "-c", script], ROOT, "/", {}))
+    assert (await stopper.receive())[0].data == b"ready\n"
+    async with asyncio.timeout(60):
+        for _ in range(100):
+            await guest.prepare("app", "/tmp", EtcFiles({}, "/tmp/bundle", FIRST))
+        guest.signal(1, signal.SIGKILL, "all")
+        await stopper.wait_finished()
+    assert await Files(guest, ROOT).entries("/")
 
 
 async def test_a_rebuilt_bundle_loses_the_ca_of_an_earlier_sandbox(guest, bench):
