@@ -191,6 +191,15 @@ class Internet:
                 other[ready].sendall(data)
 
 
+def reply(request, status, body=b"", kind="text/plain"):
+    """Answer a request from one of an `Internet`'s routes."""
+    request.send_response(status)
+    request.send_header("Content-Type", kind)
+    request.send_header("Content-Length", str(len(body)))
+    request.end_headers()
+    request.wfile.write(body)
+
+
 def echo(peer):
     while data := peer.recv(1 << 16):
         peer.sendall(data)

@@ -10,6 +10,7 @@ import pytest
 
 from pinfold.model.egress.git import basic_authorization, repository_rule
 from tests.support.api import refusal
+from tests.support.network import reply
 from tests.support.probes import log_of, places_with, set_policy, spellings, verdicts
 
 USER, PASSWORD, ISSUED = "robot", "forge-61c0d7be38f2", "issued-9a47e1f05bc3"
@@ -61,12 +62,7 @@ def body_of(request):
     return body
 
 
-def answer(request, status, body=b"", kind="application/vnd.git-lfs+json"):
-    request.send_response(status)
-    request.send_header("Content-Type", kind)
-    request.send_header("Content-Length", str(len(body)))
-    request.end_headers()
-    request.wfile.write(body)
+answer = functools.partial(reply, kind="application/vnd.git-lfs+json")
 
 
 def serve_lfs(internet, host, actions):
@@ -91,12 +87,8 @@ def serve_lfs(internet, host, actions):
             return
         done.append(name)
         stored.extend([body] * (name == "upload"))
-        answer(
-            request,
-            200,
-            (stored or [CONTENT])[0] * (name == "download"),
-            "application/octet-stream",
-        )
+        content = (stored or [CONTENT])[0] * (name == "download")
+        reply(request, 200, content, "application/octet-stream")
 
     def no_locks(request):
         body_of(request)

@@ -180,25 +180,25 @@ def test_next_counts_reloads_hot_and_runs_a_server_action(dev, next_dev, links, 
     eventually(lambda: "foreign.invalid" in complaints())
 
 
+def changes_without_a_reload(dev, page, path):
+    shows(page, "h1", "before")
+    page.evaluate("window.notReloaded = true")
+    dev.write(path, says("after"))
+    shows(page, "h1", "after")
+    assert page.evaluate("window.notReloaded")
+
+
 def test_vite_reloads_hot(dev, vite, links, page):
     dev.write("vite-app/text.js", says("before"))
     with page.expect_console_message(lambda message: "[vite] connected" in message.text):
         page.goto(links[VITE])
-    shows(page, "h1", "before")
-    page.evaluate("window.notReloaded = true")
-    dev.write("vite-app/text.js", says("after"))
-    shows(page, "h1", "after")
-    assert page.evaluate("window.notReloaded")
+    changes_without_a_reload(dev, page, "vite-app/text.js")
 
 
 def test_webpack_reloads_hot(dev, webpack, links, page):
     dev.write("webpack-app/src/text.js", says("before"))
     page.goto(links[WEBPACK])
-    shows(page, "h1", "before")
-    page.evaluate("window.notReloaded = true")
-    dev.write("webpack-app/src/text.js", says("after"))
-    shows(page, "h1", "after")
-    assert page.evaluate("window.notReloaded")
+    changes_without_a_reload(dev, page, "webpack-app/src/text.js")
 
 
 def test_django_takes_its_own_form_and_refuses_it_from_another_preview(django, vite, links, page):

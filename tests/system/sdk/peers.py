@@ -7,6 +7,7 @@ import tarfile
 import threading
 
 from pinfold.model.egress.git import basic_authorization
+from tests.support.network import reply
 
 REPOSITORY = "https://forge.test/team/app.git"
 TARBALL = "http://forge.test/app.tgz"
@@ -45,13 +46,6 @@ def serve_sources(internet, directory):
     for version in ("v1", "v2", "v3"):
         git("commit", "-q", "--allow-empty", "-m", version)
         git("tag", version)
-
-    def reply(request, status, body=b"", kind="text/plain"):
-        request.send_response(status)
-        request.send_header("Content-Type", kind)
-        request.send_header("Content-Length", str(len(body)))
-        request.end_headers()
-        request.wfile.write(body)
 
     def upload_pack(request):
         sent = request.rfile.read(int(request.headers["Content-Length"] or 0))
