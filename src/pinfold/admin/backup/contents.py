@@ -1,7 +1,7 @@
 """Lists what a backup holds besides the catalog. A tree may be stored as a diff from another."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -9,6 +9,7 @@ from pinfold.control.catalog import Tables
 from pinfold.control.storage.archive_parts import Document
 from pinfold.host.images import ImageStore
 from pinfold.host.machine import VolumeKind
+from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.machine.images import Image
 from pinfold.model.records import Session, Snapshot
 from pinfold.model.units import GIB
@@ -30,6 +31,9 @@ class SavedImage(Document):
     cwd: str
     size_bytes: int
     earlier: str | None
+    config: dict[str, Any] | None = None
+    """The `config` object of OCI, which format 1 lacks."""
+    author: str = ""
 
     @property
     def stream(self) -> str:
@@ -40,7 +44,10 @@ class SavedImage(Document):
         return f"the image {self.digest[:19]}"
 
     def image(self) -> Image:
-        return Image(self.digest, self.user, self.env, self.cwd, self.size_bytes)
+        config = ImageConfig.plain(self.user, self.env, self.cwd)
+        if self.config is not None:
+            config = ImageConfig.from_oci(self.config, author=self.author)
+        return Image(self.digest, self.user, self.env, self.cwd, self.size_bytes, config)
 
 
 class SavedVolume(Document):
@@ -97,6 +104,8 @@ def list_images(tables: Tables, store: ImageStore) -> list[SavedImage]:
                 cwd=image.cwd,
                 size_bytes=image.size_bytes,
                 earlier=saved[-1].digest if related else None,
+                config=image.config.to_oci(),
+                author=image.config.author,
             )
         )
     return saved

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import json
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -23,6 +23,7 @@ from pinfold.model.io.streams import batched
 from pinfold.model.io.tar_streams import read_archive
 from pinfold.model.machine.engines import EngineName
 from pinfold.model.machine.execution import FileEntry
+from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.units import KIB, MIB, now_ms
 
 FORMAT = 1
@@ -51,6 +52,14 @@ class ImageManifest(Document):
     user: Annotated[str, Field(pattern=r"^[^\x00]{1,255}$")]
     env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], _Text] = Field(max_length=4096)
     cwd: Annotated[str, Field(max_length=1024, pattern=r"^/[^\x00]*$")]
+    config: dict[str, Any] | None = None
+    """The `config` object of OCI. Older archives have only the three settings above."""
+    author: str = ""
+
+    def stated(self) -> ImageConfig:
+        plain = ImageConfig.plain(self.user, self.env, self.cwd).to_oci()
+        section = plain if self.config is None else self.config
+        return ImageConfig.from_oci(section, author=self.author)
 
 
 class SnapshotManifest(Document):

@@ -67,6 +67,8 @@ class Archives:
                 user=image.user,
                 env=dict(image.env),
                 cwd=image.cwd,
+                config=image.config.to_oci(),
+                author=image.config.author,
             )
             manifest = SnapshotManifest(
                 id=snapshot.id,
@@ -162,9 +164,7 @@ class Archives:
             async for _ in tree:
                 pass
             return image.digest
-        added = await self._host.images.import_flat(
-            tree, user=image.user, env=image.env, cwd=image.cwd
-        )
+        added = await self._host.images.import_flat(tree, image.stated())
         return added.digest
 
     async def _guarded(self, archive: ArchiveReader, name: str) -> AsyncIterator[bytes]:

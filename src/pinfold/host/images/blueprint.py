@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from pinfold.model.machine.image_config import ImageConfig
+
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 """This machine's architecture, as both OCI and Debian spell it."""
 PLATFORM = f"linux/{ARCHITECTURE}"
@@ -20,6 +22,12 @@ class ImageSettings:
     user: str
     env: Mapping[str, str]
     cwd: str
+    stated: ImageConfig | None = None
+    """The configuration that these follow from. Built-in images and older ones have none."""
+
+    @property
+    def config(self) -> ImageConfig:
+        return self.stated or ImageConfig.plain(self.user, self.env, self.cwd)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,5 +54,9 @@ def digest_of(content: bytes) -> str:
 
 def image_digest(diff_ids: Sequence[str], settings: ImageSettings) -> str:
     """Hash an image's layers and settings. Compression and dates do not affect the digest."""
-    identity = [list(diff_ids), settings.user, sorted(settings.env.items()), settings.cwd]
-    return digest_of(json.dumps(identity, separators=(",", ":")).encode())
+    user, env, cwd, config = settings.user, settings.env, settings.cwd, settings.config
+    identity: list[object] = [list(diff_ids), user, sorted(env.items()), cwd]
+    # An image that states no more than those has the digest that every release gives it.
+    if config != ImageConfig.plain(user, env, cwd):
+        identity += [config.to_oci(), config.author]
+    return digest_of(json.dumps(identity, separators=(",", ":"), sort_keys=True).encode())

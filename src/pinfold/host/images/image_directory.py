@@ -16,6 +16,7 @@ from pinfold.host.linux.syscalls import syncfs
 from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import NotFoundError, UnavailableError
 from pinfold.model.io.durable import sync_directory, write_durably
+from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.machine.images import Image
 
 FORMAT_VERSION = 1
@@ -83,6 +84,8 @@ class ImageDirectory:
             "env": dict(settings.env),
             "cwd": settings.cwd,
             "size_bytes": size_bytes,
+            "config": settings.config.to_oci(),
+            "author": settings.config.author,
         }
         (stage / _RECORD).write_text(json.dumps(record, indent=2))
         await sync_tree(stage)
@@ -116,9 +119,11 @@ class ImageDirectory:
         try:
             record = json.loads((place / _RECORD).read_bytes())
             self._diff_ids[digest] = record["layers"]
-            self._images[digest] = Image(
-                digest, record["user"], record["env"], record["cwd"], record["size_bytes"]
-            )
+            user, env, cwd = record["user"], record["env"], record["cwd"]
+            config = ImageConfig.plain(user, env, cwd)
+            if "config" in record:
+                config = ImageConfig.from_oci(record["config"], author=record["author"])
+            self._images[digest] = Image(digest, user, env, cwd, record["size_bytes"], config)
         except (OSError, ValueError, KeyError) as error:
             raise UnavailableError(
                 f"The image in {place} is damaged ({error}). Restore or remove that directory."

@@ -21,6 +21,7 @@ from pinfold.host.images.limits import (
 )
 from pinfold.host.linux.process import STANDARD_PATH
 from pinfold.model.errors import InvalidRequestError, TooLargeError
+from pinfold.model.machine.image_config import ImageConfig, malformed
 from pinfold.model.units import format_size
 
 Files = Mapping[str, Path]
@@ -119,12 +120,12 @@ def _is_artifact(manifest: object) -> bool:
 
 def _from_docker_manifest(files: Files, images: object) -> Blueprint:
     if not isinstance(images, list) or not images:
-        raise _malformed("manifest.json")
+        raise malformed("manifest.json")
     if len(images) > 1:
         raise _several_images()
     names = [_member(images[0], "Config", str), *_member(images[0], "Layers", list)]
     if not all(isinstance(name, str) for name in names):
-        raise _malformed("manifest.json")
+        raise malformed("manifest.json")
     config, *layers = map(posixpath.normpath, names)
     return _assemble(files, config, layers)
 
@@ -134,7 +135,7 @@ def _assemble(files: Files, config: str, layers: Sequence[str]) -> Blueprint:
         raise TooLargeError(f"The image has over {MAX_LAYERS} layers. Squash some of them.")
     diff_ids, settings = read_config(_load(files, config))
     if len(diff_ids) != len(layers):
-        raise _malformed("list of diff ids")
+        raise malformed("list of diff ids")
     pairs = zip(layers, diff_ids, strict=True)
     return Blueprint(
         [Layer(_find(files, name), diff_id, _digest_in(name)) for name, diff_id in pairs], settings
@@ -175,26 +176,22 @@ def _load(files: Files, name: str) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError):
-        raise _malformed(f"document {quoted(name)}") from None
+        raise malformed(f"document {quoted(name)}") from None
 
 
 def _several_images() -> InvalidRequestError:
     return InvalidRequestError("The archive holds several images. Save one image to each archive.")
 
 
-def _malformed(field: str) -> InvalidRequestError:
-    return InvalidRequestError(f"The image's {field} is malformed. Build or export it again.")
-
-
 def _member(document: object, key: str, kind: type[_Value]) -> _Value:
     """Return `document[key]`, or the empty value of its kind if it is absent or null."""
     if not isinstance(document, dict):
-        raise _malformed(f"object around {key!r}")
+        raise malformed(f"object around {key!r}")
     value = document.get(key)
     if value is None:
         return kind()
     if not isinstance(value, kind):
-        raise _malformed(f"field {key!r}")
+        raise malformed(f"field {key!r}")
     return value
 
 
@@ -222,19 +219,14 @@ def read_config(config: object) -> tuple[list[str], ImageSettings]:
     if _platform_of(config) != PLATFORM:
         raise _wrong_platform(_platform_of(config))
     diff_ids = _member(_member(config, "rootfs", dict), "diff_ids", list)
-    section = _member(config, "config", dict)
-    settings = ImageSettings(
-        user=_user(_text(_member(section, "User", str), "USER")),
-        env=_env(_member(section, "Env", list)),
-        cwd=_cwd(_text(_member(section, "WorkingDir", str), "WORKDIR")),
-    )
+    section, author = _member(config, "config", dict), _member(config, "author", str)
+    settings = settings_of(ImageConfig.from_oci(section, author=author))
     return [_checked_digest(each) for each in diff_ids], settings
 
 
-def _text(value: object, field: str) -> str:
-    if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value):
-        raise _malformed(field)
-    return value
+def settings_of(config: ImageConfig) -> ImageSettings:
+    """Check that commands can start as a configuration says, and fill in what it leaves out."""
+    return ImageSettings(_user(config.user), _env(config.env), _cwd(config.cwd), config)
 
 
 def _user(spelled: str) -> str:
@@ -242,7 +234,7 @@ def _user(spelled: str) -> str:
     parts = [user or "root", group] if group else [user or "root"]
     for part in parts:
         if not re.fullmatch(r"[^\s:-][^\s:]{0,255}", part):
-            raise _malformed("USER")
+            raise malformed("USER")
         if re.fullmatch("[0-9]+", part) and int(part) >= IdRange.size:
             raise InvalidRequestError(
                 f"The image's USER has the id {part}, but a sandbox has ids up to "
@@ -251,8 +243,7 @@ def _user(spelled: str) -> str:
     return ":".join(parts)
 
 
-def _env(assignments: list[Any]) -> dict[str, str]:
-    texts = [_text(each, "ENV") for each in assignments]
+def _env(texts: Sequence[str]) -> dict[str, str]:
     if sum(len(text.encode()) + 1 for text in texts) > MAX_ENV_BYTES:
         raise TooLargeError(f"The image's ENV is over {format_size(MAX_ENV_BYTES)}. Shorten it.")
     pairs = (text.partition("=") for text in texts)
@@ -261,5 +252,5 @@ def _env(assignments: list[Any]) -> dict[str, str]:
 
 def _cwd(spelled: str) -> str:
     if len(spelled.encode()) >= 4096:
-        raise _malformed("WORKDIR")
+        raise malformed("WORKDIR")
     return posixpath.normpath("/" + spelled.lstrip("/"))

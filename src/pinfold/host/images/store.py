@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import hashlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
 from pathlib import Path
 
 from pinfold.host.ids import IdRange
@@ -11,12 +11,13 @@ from pinfold.host.images.blueprint import ImageSettings
 from pinfold.host.images.builtin.builder import Builder
 from pinfold.host.images.builtin.cache import LayerCache
 from pinfold.host.images.image_directory import ROOTFS, ImageDirectory
-from pinfold.host.images.manifests import Files, read_blueprint
+from pinfold.host.images.manifests import Files, read_blueprint, settings_of
 from pinfold.host.images.registry import Reference, RegistryClient
 from pinfold.host.images.unpack import Unpacker
 from pinfold.host.trees.archive import export_tree, import_tree, restore_tree
 from pinfold.model.egress.policy import Mirror
 from pinfold.model.errors import StorageFullError
+from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.machine.images import Image, Progress
 
 
@@ -82,11 +83,9 @@ class ImageStore:
         behind = self.rootfs(earlier) if earlier else None
         return export_tree(self.rootfs(digest), self._ids, layer=False, earlier=behind)
 
-    async def import_flat(
-        self, source: AsyncIterable[bytes], *, user: str, env: Mapping[str, str], cwd: str
-    ) -> Image:
+    async def import_flat(self, source: AsyncIterable[bytes], config: ImageConfig) -> Image:
         """Add an image from an `export_flat` archive. It has one layer, and so a new digest."""
-        checksum, size = hashlib.sha256(), 0
+        settings, checksum, size = settings_of(config), hashlib.sha256(), 0
 
         async def measured() -> AsyncIterator[bytes]:
             nonlocal size
@@ -100,7 +99,7 @@ class ImageStore:
             await import_tree(rootfs, self._ids, measured(), layer=False, max_bytes=self._most)
             # The id has its own prefix: as an OCI layer, the same bytes could unpack differently.
             layers = [f"flat:{checksum.hexdigest()}"]
-            return await self._images.add(stage, layers, ImageSettings(user, env, cwd), size)
+            return await self._images.add(stage, layers, settings, size)
 
     async def restore(
         self,
@@ -117,7 +116,7 @@ class ImageStore:
             await restore_tree(
                 rootfs, self._ids, source, layer=False, earlier=behind, may_link=True
             )
-            settings = ImageSettings(image.user, image.env, image.cwd)
+            settings = ImageSettings(image.user, image.env, image.cwd, image.config)
             return await self._images.add(stage, layers, settings, image.size_bytes)
 
     def layers(self, digest: str) -> Sequence[str]:

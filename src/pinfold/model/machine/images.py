@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from pinfold.model.machine.image_config import ImageConfig
+
 DEFAULT_IMAGE = "default"
 RUNTIMES = ("node24", "node22", "python3.13")
 BUILTIN_IMAGES = (DEFAULT_IMAGE, *RUNTIMES)
@@ -23,3 +25,5 @@ class Image:
     cwd: str
     """The absolute path at which commands start."""
     size_bytes: int
+    config: ImageConfig
+    """All that its maker stated, such as its command and its ports."""
