@@ -36,6 +36,8 @@ from pinfold.control.sandboxes.policies import Policies
 from pinfold.control.sandboxes.retention import Retention
 from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.sandboxes.supervisor import Supervisor, explain_kill, timed_out
+from pinfold.control.services.lineup import Lineups
+from pinfold.control.services.registry import Services
 from pinfold.control.sessions.boot import Booter
 from pinfold.control.sessions.clock import Clock
 from pinfold.control.sessions.engines import Engines
@@ -143,6 +145,7 @@ class ControlPlane:
         new_live = functools.partial(
             LiveSession, settings, history, self.fairness, background, egress.environment
         )
+        lineups = Lineups(history, events, background)
         self._booter = booter = Booter(
             settings,
             catalog,
@@ -155,6 +158,7 @@ class ControlPlane:
             live,
             new_live,
             started,
+            lineups.start,
         )
         stopper = Stopper(
             settings,
@@ -202,6 +206,7 @@ class ControlPlane:
             booter,
             sandboxes,
         )
+        self.services = Services(catalog, history, sessions, sandboxes, lineups)
         self._supervisor = Supervisor(
             catalog, host.volumes, background, locks, clock, sessions, sandboxes
         )

@@ -9,6 +9,7 @@ from pinfold.model.machine.engines import Accelerator, EngineName
 from pinfold.model.machine.execution import Resources, TerminalSize
 from pinfold.model.protocol.choices import SnapshotDisposal, SnapshotsToDelete
 from pinfold.model.sequence import next_in_sequence
+from pinfold.model.services import Service
 
 SessionStatus = Literal["pending", "running", "stopping", "snapshotting", "stopped", "failed"]
 """A session's or sandbox's status. A pending sandbox is being created, and not in the catalog."""
@@ -92,6 +93,11 @@ class SandboxConfig:
     """Whether its owner lifted every limit on the number of its snapshots, the default one too."""
     timeout_is_default: bool = False
     """Whether `timeout_ms` is the default, in which case a command may keep a session past it."""
+    services: tuple[Service, ...] = ()
+    """The services, in the order in which they start."""
+
+    def service_on(self, port: int) -> Service | None:
+        return next((each for each in self.services if each.port == port), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -250,6 +256,8 @@ class Command:
     """The caller's idempotency key. Each key starts at most one command per sandbox and user."""
     keeps_alive: bool = False
     """Whether this command, while it runs, keeps its session alive past a default timeout."""
+    service: str | None = None
+    """The name of the service that this is a run of. Such a command is no use of its session."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,8 @@ class CommandRequest:
     key: str | None = None
     keeps_alive: bool = False
     """If set, a session with the default timeout goes on for as long as the command runs."""
+    service: str | None = None
+    """The name of the service that this is a run of."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,10 +88,15 @@ class Actor:
             stdin=request.stdin,
             terminal=request.terminal,
             timeout_ms=request.timeout_ms,
+            is_service=request.service is not None,
         )
         name = self.user.name if self.user else None
         return await self.session.run(
-            program, user=name, key=request.key, keeps_alive=request.keeps_alive
+            program,
+            user=name,
+            key=request.key,
+            keeps_alive=request.keeps_alive,
+            service=request.service,
         )
 
     @property

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from pinfold.control.vault import Vault, WrongKeyError
 from pinfold.model.records import SandboxConfig
+from pinfold.model.services import Service
 
 UNREADABLE_ARGV = ["(encrypted with a key that the server lacks)"]
 
@@ -75,7 +76,10 @@ class Variables(Json):
 
 
 class Config(Json):
-    """Stores a sandbox's settings. Only `env` is encrypted, since SQL looks into the others."""
+    """Stores a sandbox's settings. Only variables and services' command lines are encrypted.
+
+    SQL looks into the others.
+    """
 
     cache_ok = True
 
@@ -83,13 +87,17 @@ class Config(Json):
         super().__init__(SandboxConfig)
 
     def _dump(self, value: Any, dialect: sa.Dialect) -> Any:
-        stored = self._adapter.dump_python(value, exclude={"env"})
+        stored = self._adapter.dump_python(value, exclude={"env", "services"})
+        if value.services:
+            stored["services"] = [_seal_service(each, _vaults[dialect]) for each in value.services]
         return stored | {"env": _seal_variables(value.env, _vaults[dialect])}
 
     def _load(self, stored: Any, dialect: sa.Dialect) -> Any:
         env = _open_variables(stored.pop("env"), _vaults[dialect])
-        if isinstance(env, _LockedVariables):
-            return dataclasses.replace(self._adapter.validate_python(stored), env=env)
+        services = tuple(_open_service(s, _vaults[dialect]) for s in stored.pop("services", ()))
+        if services or isinstance(env, _LockedVariables):
+            config = self._adapter.validate_python(stored)
+            return dataclasses.replace(config, env=env, services=services)
         return self._adapter.validate_python(stored | {"env": env})
 
 
@@ -126,3 +134,20 @@ def _open_variables(stored: Any, vault: Vault) -> Any:
         return json.loads(vault.open(stored)) if stored else {}
     except WrongKeyError:
         return _LockedVariables(stored)
+
+
+def _seal_service(service: Service, vault: Vault) -> dict[str, Any]:
+    """Return a service's fields, with its command line and its variables encrypted together."""
+    stored = {each.name: getattr(service, each.name) for each in dataclasses.fields(service)}
+    argv, env = stored.pop("argv"), stored.pop("env")
+    is_locked = isinstance(env, _LockedVariables)
+    return stored | {"sealed": env.sealed if is_locked else vault.seal(json.dumps([argv, env]))}
+
+
+def _open_service(stored: dict[str, Any], vault: Vault) -> Service:
+    sealed = stored.pop("sealed")
+    try:
+        argv, env = json.loads(vault.open(sealed))
+    except WrongKeyError:
+        argv, env = UNREADABLE_ARGV, _LockedVariables(sealed)
+    return Service(argv=tuple(argv), env=env, **stored)

@@ -97,7 +97,7 @@ commands = sa.Table(
     "commands",
     metadata,
     _id(),
-    *_columns(sa.Text, "sandbox_id", "session_id", "user?", "key?"),
+    *_columns(sa.Text, "sandbox_id", "session_id", "user?", "key?", "service?"),
     *_columns(Json(TerminalSize), "terminal?"),
     *_columns(Arguments(), "argv"),
     *_columns(Json(), "cwd", "keeps_alive"),

@@ -77,6 +77,10 @@ class CommandHistory:
         rows = self._catalog.read.commands
         return rows.selected(_UNFINISHED, sandbox_id=session.sandbox_id, session_id=session.id)
 
+    def runs(self, sandbox_id: str, service: str) -> list[Command]:
+        """List the kept runs of a service, oldest first, from all of the sandbox's sessions."""
+        return self._catalog.read.commands.all(sandbox_id=sandbox_id, service=service)
+
     def open(self, session: Session, command_id: str) -> CommandHandle:
         record = self._catalog.read.commands.first(id=command_id, session_id=session.id)
         if record is None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pinfold.model.records import Drive, Reason, Sandbox, Session, Snapshot
+from pinfold.model.services import Service
 from pinfold.model.tokens import Caller, Token
 from pinfold.model.units import format_duration, now_ms
 
@@ -14,6 +15,7 @@ EventType = Literal[
     "session.started",
     "session.extended",
     "session.stopped",
+    "service.failed",
     "snapshot.created",
     "snapshot.expiring",
     "snapshot.deleted",
@@ -74,6 +76,7 @@ class Notice:
     version: int | None = None
     snapshot_id: str | None = None
     token_id: str | None = None
+    service: str | None = None
     reason: Reason | None = None
     warning: NearLimit | None = None
 
@@ -93,6 +96,19 @@ def of_session(kind: EventType, session: Session, what: str) -> Notice:
         sandbox=session.sandbox_name,
         session_id=session.id,
         reason=session.ending.reason if session.ending else None,
+    )
+
+
+def of_failed_service(session: Session, service: Service, why: Reason, in_a_row: int) -> Notice:
+    times = f" {in_a_row:,} times in a row" if in_a_row > 1 else ""
+    return Notice(
+        "service.failed",
+        Audience(session.project, session.sandbox_id),
+        session.project,
+        f"The service {service.name!r} of {session.sandbox_name!r} failed{times}. {why.message}",
+        sandbox=session.sandbox_name,
+        session_id=session.id,
+        service=service.name,
     )
 
 

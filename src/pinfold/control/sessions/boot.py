@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.capacity.quotas import require_disk_space
@@ -37,6 +37,7 @@ from pinfold.model.machine.execution import Identity, Program
 from pinfold.model.machine.images import Image
 from pinfold.model.records import BaseImage, Mount, Sandbox, SandboxConfig, Session, Snapshot
 from pinfold.model.sequence import next_in_sequence
+from pinfold.model.services import Service
 from pinfold.model.units import MINUTE_MS, now_ms
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class Booter:
     _new_live_session: Callable[[Session, Image, Guest], LiveSession]
     _started: asyncio.Queue[LiveSession]
     """The queue of new sessions, from which the supervisor takes each to watch until it ends."""
+    _start_services: Callable[[LiveSession, Sequence[Service]], None]
 
     def check(self, project: str, config: SandboxConfig) -> None:
         """Refuse a session that could not start just now, before any work is done for it."""
@@ -115,7 +117,7 @@ class Booter:
                     raise UnavailableError("The sandbox died while it was starting.") from error
                 raise
             unbound.hand_over()
-            self._started.put_nowait(self._go_live(session, sandbox, mounts))
+            self._hand_on(self._go_live(session, sandbox, mounts), sandbox)
         log.info("session %s of %s/%s started", session.id, sandbox.project, sandbox.name)
         return sandbox
 
@@ -126,7 +128,7 @@ class Booter:
         live = self._go_live(session, sandbox, self._mounts.of_session(session.id))
         await live.adopt_commands()
         # Without its commands, the supervisor could take the session for idle and overdue.
-        self._started.put_nowait(live)
+        self._hand_on(live, sandbox)
         try:
             await self._egress.apply(session.id, sandbox)
         except PinfoldError as error:
@@ -175,6 +177,12 @@ class Booter:
         live = self._live[session.id] = self._new_live_session(session, image, guest)
         live.persistent, live.has_drives = sandbox.config.persistent, bool(mounts)
         return live
+
+    def _hand_on(self, live: LiveSession, sandbox: Sandbox) -> None:
+        """Have a session supervised and its services run, neither of which its boot waits for."""
+        self._started.put_nowait(live)
+        if sandbox.config.services:
+            self._start_services(live, sandbox.config.services)
 
 
 def draft_session(sandbox: Sandbox, session_id: str, volume: str | None, cwd: str) -> Session:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import signal
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
 from pinfold.control.commands.arguments import abridged
@@ -66,6 +66,8 @@ class LiveSession:
         self.checked_readers: set[str] = set()
         """The users who are known to own nothing in the groups that they may only read."""
         self.locks = KeyedLocks()
+        self.stop_services: Callable[[], Awaitable[None]] | None = None
+        """Stops the session's services gracefully. It is set once the session has any."""
         self._margin_s = min(MARGIN_S, settings.defaults.timeout / 2000)
         self._history = history
         self._fairness = fairness
@@ -93,7 +95,13 @@ class LiveSession:
         return self._environment(self.image, self.record.network)
 
     async def run(
-        self, program: Program, *, user: str | None, key: str | None, keeps_alive: bool = False
+        self,
+        program: Program,
+        *,
+        user: str | None,
+        key: str | None,
+        keeps_alive: bool = False,
+        service: str | None = None,
     ) -> CommandHandle:
         session = self.record
         record = Command(
@@ -107,6 +115,7 @@ class LiveSession:
             terminal=program.terminal,
             key=key,
             keeps_alive=keeps_alive,
+            service=service,
         )
         if key is None:
             return await self._start(record, program)
@@ -268,7 +277,8 @@ class LiveSession:
         else:
             channel.release()
         self._finished += 1
-        if self._finished % _PRUNE_EVERY == 0 or command.record.spooled_bytes > SEGMENT_BYTES:
+        is_due = self._finished % _PRUNE_EVERY == 0 or command.record.service
+        if is_due or command.record.spooled_bytes > SEGMENT_BYTES:
             await self._history.prune(self.record.sandbox_id)
 
     def _linger(self, command: CommandHandle) -> None:
@@ -280,7 +290,8 @@ class LiveSession:
         if len(self._lingering) > MAX_LINGERING_COMMANDS:
             counts = Counter(each.record.user for each in self._lingering)
             quietest = min(
-                self._lingering, key=lambda c: (-counts[c.record.user], c.spool.appended_at)
+                self._lingering,
+                key=lambda c: (bool(c.record.service), -counts[c.record.user], c.spool.appended_at),
             )
             if self._lingering.pop(quietest).cancel():
                 await quietest.discard_daemons(_TOO_MANY_LINGER)

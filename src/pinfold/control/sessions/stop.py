@@ -1,10 +1,10 @@
 """Ends sessions and deletes sandboxes. Callers hold the sandbox's lock.
 
-The ending is recorded, the processes are asked to exit and then killed, the files are sealed, and
-one transaction then adds the snapshot and the drive versions and frees the leases. Each step can be
-repeated, so a failure or a crash at any point is mended by calling `finish` again. The caller does
-not wait for unneeded files to be deleted. If there is nothing to save, it does not wait for the
-processes to die.
+The ending is recorded, the services are stopped, the other processes are asked to exit and then
+killed, the files are sealed, and one transaction then adds the snapshot and the drive versions and
+frees the leases. Each step can be repeated, so a failure or a crash at any point is mended by
+calling `finish` again. The caller does not wait for unneeded files to be deleted. If there is
+nothing to save, it does not wait for the processes to die.
 """
 
 import contextlib
@@ -147,6 +147,9 @@ class Stopper:
         keeps_writes = bool(ending.snapshot) or any(mount.commits for mount in mounts)
         if live:
             await live.prepare_to_end(ending.reason)
+            is_kept = keeps_writes or not ending.delete_sandbox
+            if live.stop_services and is_kept and ending.reason.code in _GRACEFUL:
+                await live.stop_services()
         if instance := self._instances.get(session.id):
             if keeps_writes and ending.reason.code in _GRACEFUL:
                 await instance.guest.terminate(self._settings.engine.stop_grace)

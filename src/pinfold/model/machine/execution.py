@@ -66,6 +66,8 @@ class Program:
     stdin: bool = False
     terminal: TerminalSize | None = None
     timeout_ms: int | None = None
+    is_service: bool = False
+    """If set, its output is dropped when no server reads it, and ends with its last process."""
 
 
 class Stream(IntEnum):

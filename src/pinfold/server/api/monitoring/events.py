@@ -101,6 +101,7 @@ def _event(event: Event) -> Json:
         version=notice.version,
         snapshotId=notice.snapshot_id,
         tokenId=notice.token_id,
+        service=notice.service,
         reason=Reason.maybe(notice.reason),
         warning=LimitWarning.maybe(notice.warning),
         requestId=event.request_id,

@@ -70,6 +70,7 @@ def _add_columns() -> None:
     op.add_column("sessions", sequence)
     op.add_column("snapshots", sa.Column("network", sa.Text))
     op.add_column("snapshots", sa.Column("label", sa.Text))
+    op.add_column("commands", sa.Column("service", sa.Text))
 
 
 def _index_mounts() -> None:
