@@ -17,7 +17,11 @@ MAX_FILE_BYTES = MIB
 def read_text(path: str | os.PathLike[str]) -> str:
     """Return the text of a file in UTF-8, UTF-16 or UTF-32, with Unix line ends."""
     with open(path, "rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
+        return decode_text(file.read(MAX_FILE_BYTES + 1), path)
+
+
+def decode_text(content: bytes, path: str | os.PathLike[str]) -> str:
+    """Do as `read_text` does, for the content of a file that has been read."""
     if len(content) > MAX_FILE_BYTES:
         raise InvalidRequestError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}.")
     try:
@@ -53,4 +57,4 @@ def bad_line(path: str | os.PathLike[str], line: int, cause: str) -> InvalidRequ
 
 
 def _unix_lines(text: str) -> str:
-    return re.sub(r"\r+\n|\r", "\n", text)
+    return re.sub(r"(?<!\r)\r+\n|\r", "\n", text)
