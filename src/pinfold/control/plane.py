@@ -35,7 +35,7 @@ from pinfold.control.sandboxes.pending import PendingBoots
 from pinfold.control.sandboxes.policies import Policies
 from pinfold.control.sandboxes.retention import Retention
 from pinfold.control.sandboxes.service import Sandboxes
-from pinfold.control.sandboxes.supervisor import Supervisor, explain_kill, timed_out
+from pinfold.control.sandboxes.supervisor import Supervisor, explain_kill
 from pinfold.control.services.lineup import Lineups
 from pinfold.control.services.registry import Services
 from pinfold.control.sessions.boot import Booter
@@ -208,7 +208,7 @@ class ControlPlane:
         )
         self.services = Services(catalog, history, sessions, sandboxes, lineups)
         self._supervisor = Supervisor(
-            catalog, host.volumes, background, locks, clock, sessions, sandboxes
+            catalog, host.volumes, host.network, background, locks, clock, sessions, sandboxes
         )
         self.retention = Retention(
             settings, catalog, events, clock, reclaimer, images, snapshots, drives, sandboxes
@@ -266,12 +266,16 @@ class ControlPlane:
         has_ports = sa.func.json_array_length(read.sandboxes.c.config, "$.ports") > 0
         for sandbox in read.sandboxes.all(has_ports):
             self.previews.expose(sandbox.id, sandbox.config.ports)
-        overdue = [live.record for live in self.sessions.live.values() if live.is_overdue]
+        overdue = [
+            (live.record, live.keep_alive.reason_to_stop())
+            for live in self.sessions.live.values()
+            if live.keep_alive.is_overdue()
+        ]
         self.terminals.adopt()
         # They end together, since each virtual machine may take its time.
         await asyncio.gather(
             *(self._end(s, _LOST, failed=True) for s in active if s.ending or s.id not in adopted),
-            *(self._end(s, timed_out(s), failed=False) for s in overdue if not s.ending),
+            *(self._end(s, reason, failed=False) for s, reason in overdue if not s.ending),
         )
         await self.retention.drop_unfinished_forks()
         await self._reclaimer.drain()

@@ -93,6 +93,8 @@ class SandboxConfig:
     """Whether its owner lifted every limit on the number of its snapshots, the default one too."""
     timeout_is_default: bool = False
     """Whether `timeout_ms` is the default, in which case a command may keep a session past it."""
+    idle_ms: int | None = None
+    """How long a session lasts after its last use. If it is set, `timeout_ms` is the same."""
     services: tuple[Service, ...] = ()
     """The services, in the order in which they start."""
 

@@ -23,7 +23,7 @@ _ADDRESS = r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})"
 
 _NOT_FOR_MCP = (
     *("runtime", "processes", "wait", "snapshot", *SOURCE_FLAGS),
-    *("keep_last_snapshots", "snapshot_expiration", "timeout", "tags"),
+    *("keep_last_snapshots", "snapshot_expiration", "timeout", "idle", "tags"),
 )
 
 

@@ -148,6 +148,13 @@ class SandboxFlags(NamedTuple):
         str | None,
         option("--timeout DURATION", "Stop it after this long. Unless set elsewhere, that is 5m."),
     ] = None
+    idle: Annotated[
+        str | None,
+        option(
+            "--idle DURATION",
+            "Stop it after this long with no command, terminal or traffic, and not at a timeout.",
+        ),
+    ] = None
     tags: Annotated[list[str] | None, option("--tag KEY=VALUE...", "Give it a tag.")] = None
     env: Env = None
     env_files: EnvFiles = None

@@ -19,7 +19,7 @@ from pinfold.sdk.transport.client import Client
 if TYPE_CHECKING:  # It is slow to import, and only a failure needs it.
     from pinfold.sdk.network.egress import NetworkSuggestion
 
-_EXPECTED = ("stopped", "snapshot", "timeout")
+_EXPECTED = ("stopped", "snapshot", "timeout", "idle")
 _NEARLY_FULL = 0.95
 
 

@@ -54,11 +54,9 @@ def apply_changes(
             )
     if "vcpus" in asked:
         asked.setdefault("memory_mib", _memory_for(asked["vcpus"], settings))
-    check_timeout("timeout", changes.fields.get("timeout_ms", 0), settings)
     resources = dataclasses.replace(config.resources, **asked)
-    config = dataclasses.replace(config, **changes.fields, resources=resources)
-    if "timeout_ms" in changes.fields:
-        config = dataclasses.replace(config, timeout_is_default=False)
+    fields = changes.fields | _lifetime(changes.fields, settings)
+    config = dataclasses.replace(config, **fields, resources=resources)
     if config.region in config.failover_regions:
         raise InvalidRequestError(f"failoverRegions: must not hold the region, {config.region!r}.")
     return config
@@ -71,6 +69,17 @@ def check_timeout(field_name: str, timeout_ms: int, settings: Settings) -> None:
             f"(limits.timeout in config.toml), not {format_duration(timeout_ms)}.",
             code="sandbox_timeout_invalid",
         )
+
+
+def _lifetime(fields: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """Return the fields that follow from a timeout or an idle time. Each replaces the other."""
+    idle_ms = fields.get("idle_ms")
+    if not (timeout_ms := fields.get("timeout_ms", idle_ms)):
+        return {}
+    if idle_ms not in (None, timeout_ms):
+        raise InvalidRequestError("Set idle or timeout, not both: idle takes a timeout's place.")
+    check_timeout("idle" if idle_ms else "timeout", timeout_ms, settings)
+    return {"timeout_ms": timeout_ms, "idle_ms": idle_ms, "timeout_is_default": False}
 
 
 def _memory_for(vcpus: int, settings: Settings) -> int:

@@ -17,6 +17,7 @@ from pinfold.control.sandboxes.policies import Policies
 from pinfold.control.sandboxes.stops import Stop, stops_of
 from pinfold.control.sessions.boot import Booter, draft_session
 from pinfold.control.sessions.engines import require_changeable, require_same_engine
+from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.registry import Sessions
 from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
@@ -133,8 +134,11 @@ class Sandboxes:
             config = apply_changes(sandbox.config, changes, self._settings)
             require_changeable(sandbox.config, config)
             live = self._sessions.live.get(sandbox.session_id)
+            idle_changes = config.idle_ms != sandbox.config.idle_ms
 
             def change(tables: Transaction) -> None:
+                if live and idle_changes:
+                    self._restart_timeout(tables, live.record.id, config.timeout_ms)
                 if live:
                     tables.sessions.update(live.record.id, network=without_secrets(config.network))
                 tables.sandboxes.update(sandbox.id, config=config, updated_at=now_ms())
@@ -157,11 +161,19 @@ class Sandboxes:
             sandbox = self.get(project, name)
             if live:
                 live.persistent = config.persistent
+                if idle_changes:
+                    live.keep_alive.change_idle(config.idle_ms)
                 if changes.network:
                     await self._egress.apply(live.record.id, sandbox)
                     await self._egress.extend_trust(live.files(ROOT).guest, live.image, sandbox)
             await self._reclaimer.release(released)
             return sandbox
+
+    def _restart_timeout(self, tables: Transaction, session_id: str, from_now_ms: int) -> None:
+        """Move a session's deadline, even to an earlier time, within the longest session."""
+        wanted_ms = now_ms() - tables.sessions.one(id=session_id).created_at + from_now_ms
+        timeout_ms = min(wanted_ms, self._settings.limits.timeout)
+        tables.sessions.update(session_id, timeout_ms=timeout_ms, timeout_is_default=False)
 
     def _roll_back(
         self, tables: Transaction, sandbox: Sandbox, snapshot_id: str, *, will_save: bool
@@ -208,10 +220,11 @@ class Sandboxes:
             await self._stopper.stop(session, reason, failed=failed)
             return self.get(project, session.sandbox_name), self._sessions.get(project, session_id)
 
-    async def stop_if_overdue(self, project: str, session_id: str, reason: Reason) -> None:
-        async with self._session_lock(project, session_id) as session:
-            if now_ms() >= session.deadline:
-                await self._stopper.stop(session, reason)
+    async def stop_if_overdue(self, live: LiveSession) -> None:
+        """Stop a session, unless it is extended or used while this waits for the lock."""
+        async with self._session_lock(live.record.project, live.record.id) as session:
+            if live.keep_alive.is_overdue():
+                await self._stopper.stop(session, live.keep_alive.reason_to_stop())
 
     async def extend(self, project: str, session_id: str, duration_ms: int) -> Session:
         async with self._session_lock(project, session_id):

@@ -16,10 +16,11 @@ from pinfold.control.sessions.registry import Sessions
 from pinfold.control.sessions.stop import crashed
 from pinfold.control.storage.mounts import past_limit
 from pinfold.host.cgroups.killer import Kill, Shortage
+from pinfold.host.network import Network
 from pinfold.host.storage import Storage
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.records import Reason, Session
-from pinfold.model.units import format_duration, format_size, now_ms
+from pinfold.model.units import format_size, now_ms
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +57,6 @@ _HOARDED = Reason(
 )
 
 
-def timed_out(session: Session) -> Reason:
-    return Reason("timeout", f"It reached its timeout of {format_duration(session.timeout_ms)}.")
-
-
 def explain_kill(sessions: Mapping[str, LiveSession], shortage: asyncio.Event, kill: Kill) -> None:
     """Record why the host kills a session's processes, which its guest cannot know.
 
@@ -83,6 +80,7 @@ class Supervisor:
 
     _catalog: Catalog
     _volumes: Storage
+    _network: Network
     _background: Background
     _locks: KeyedLocks
     _clock: Clock
@@ -102,31 +100,18 @@ class Supervisor:
             self._background.start(self._watch(await started.get()))
 
     async def _watch(self, live: LiveSession) -> None:
-        def is_over() -> bool:
-            return live.closed.done() or live.killed.done()
-
-        while not is_over():
-            left_s = (live.record.deadline - now_ms()) / 1000
-            # Poll more often as the deadline nears, so that an extension comes in time.
-            nap_s = min(max(left_s / 4, _SHORTEST_NAP_S), _LONGEST_NAP_S, max(left_s, 0.001))
-            wakers: list[asyncio.Future[Any]] = [live.closed, live.killed, self._clock.stepped]
-            await asyncio.wait(wakers, timeout=nap_s, return_when=asyncio.FIRST_COMPLETED)
-            if is_over() or not (live.is_overdue or live.keep_alive.extension_ms(live.record)):
-                continue
-            # The deadline may only seem near because the clock has been stepped.
-            with contextlib.suppress(PinfoldError):
-                await self._clock.follow()
-            if is_over() or await self._renew(live):
-                continue
-            session = live.record
-            if not is_over() and now_ms() >= session.deadline:
-                try:
-                    await self._sandboxes.stop_if_overdue(
-                        session.project, session.id, timed_out(session)
-                    )
-                except Exception:
-                    self.end(session, timed_out(session))
+        keep_alive = live.keep_alive
+        while not _is_over(live):
+            # This is taken first, so that a need that is added during an extension is not missed.
+            wakers: list[asyncio.Future[Any]] = [keep_alive.changed, self._clock.stepped]
+            try:
+                await self._enforce_deadline(live)
+            except Exception:
+                if now_ms() >= live.record.deadline:
+                    self.end(live.record, keep_alive.reason_to_stop())
                     return
+            wakers += [live.closed, live.killed]
+            await asyncio.wait(wakers, timeout=_nap_s(live), return_when=asyncio.FIRST_COMPLETED)
         if live.killed.done():
             self.end(live.record, live.killed.result())
             return
@@ -135,13 +120,22 @@ class Supervisor:
             if live.record.id in self._sessions.live:
                 self.end(live.record, crashed(live.closed.result()), failed=True)
 
-    async def _renew(self, live: LiveSession) -> bool:
-        """Extend the session if its commands or terminals need that, and return whether it was."""
-        if more_ms := live.keep_alive.extension_ms(session := live.record):
-            with contextlib.suppress(PinfoldError):
-                await self._sandboxes.extend(session.project, session.id, more_ms)
-                return True
-        return False
+    async def _enforce_deadline(self, live: LiveSession) -> None:
+        """Extend a session if its use needs that, or else stop it if its time is up."""
+        keep_alive, session = live.keep_alive, live.record
+        if keep_alive.idle_ms and (carried := await self._network.carried_bytes(session.id)):
+            keep_alive.note_traffic(carried)
+        if not (keep_alive.is_overdue() or keep_alive.extension_ms()):
+            return
+        # The deadline may only seem near because the clock has been stepped.
+        with contextlib.suppress(PinfoldError):
+            await self._clock.follow()
+        if _is_over(live):
+            return
+        if more_ms := keep_alive.extension_ms():
+            await self._sandboxes.extend(session.project, session.id, more_ms)
+        elif keep_alive.is_overdue():
+            await self._sandboxes.stop_if_overdue(live)
 
     async def _end(self, session: Session, reason: Reason, failed: bool) -> None:
         try:
@@ -189,3 +183,13 @@ class Supervisor:
         with contextlib.suppress(NotFoundError):
             return await self._volumes.over_limit(volume)
         return False
+
+
+def _is_over(live: LiveSession) -> bool:
+    return live.closed.done() or live.killed.done()
+
+
+def _nap_s(live: LiveSession) -> float:
+    """Return how long to sleep: less as the deadline nears, so that an extension comes in time."""
+    left_s = (live.record.deadline - now_ms()) / 1000
+    return min(max(left_s / 4, _SHORTEST_NAP_S), _LONGEST_NAP_S, max(left_s, 0.001))

@@ -127,6 +127,7 @@ class Booter:
         self._admission.adopt(session)
         live = self._go_live(session, sandbox, self._mounts.of_session(session.id))
         await live.adopt_commands()
+        live.keep_alive.note_use()  # Its visitors and clients get time to come back.
         # Without its commands, the supervisor could take the session for idle and overdue.
         self._hand_on(live, sandbox)
         try:
@@ -176,6 +177,7 @@ class Booter:
         guest = self._instances[session.id].guest
         live = self._live[session.id] = self._new_live_session(session, image, guest)
         live.persistent, live.has_drives = sandbox.config.persistent, bool(mounts)
+        live.keep_alive.idle_ms = sandbox.config.idle_ms
         return live
 
     def _hand_on(self, live: LiveSession, sandbox: Sandbox) -> None:

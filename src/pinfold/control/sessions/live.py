@@ -14,7 +14,7 @@ from pinfold.control.commands.fairness import Fairness, Pace
 from pinfold.control.commands.history import CommandHistory
 from pinfold.control.commands.spool import SEGMENT_BYTES, Spool
 from pinfold.control.concurrency import Background, KeyedLocks
-from pinfold.control.sessions.keep_alive import MARGIN_S, KeepAlive, Need
+from pinfold.control.sessions.keep_alive import KeepAlive
 from pinfold.control.settings import Settings
 from pinfold.host.guest.channel import Channel
 from pinfold.host.guest.files import Files
@@ -56,7 +56,7 @@ class LiveSession:
     ) -> None:
         self.record = record
         self.image = image
-        self.keep_alive = KeepAlive(settings.limits.timeout)
+        self.keep_alive = KeepAlive(settings, lambda: self.record)
         self.persistent = self.has_drives = False
         self.closed = guest.closed
         self.killed: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
@@ -68,7 +68,6 @@ class LiveSession:
         self.locks = KeyedLocks()
         self.stop_services: Callable[[], Awaitable[None]] | None = None
         """Stops the session's services gracefully. It is set once the session has any."""
-        self._margin_s = min(MARGIN_S, settings.defaults.timeout / 2000)
         self._history = history
         self._fairness = fairness
         self._background = background
@@ -81,11 +80,6 @@ class LiveSession:
         self._noting: asyncio.Task[None] | None = None
         background.start(self._explain_culled())
         history.open_session(record)
-
-    @property
-    def is_overdue(self) -> bool:
-        """Return whether the deadline has passed, and nothing in the session extends it."""
-        return now_ms() >= self.record.deadline and not self.keep_alive.extension_ms(self.record)
 
     def files(self, identity: Identity) -> Files:
         return Files(self._guest, identity, durable=self.persistent or self.has_drives)
@@ -123,10 +117,6 @@ class LiveSession:
             if (earlier := self._history.with_key_of(record)) is None:
                 return await self._start(record, program)
             return self._commands.get(earlier.id) or self._history.reopen(earlier)
-
-    def keep_alive_briefly(self) -> None:
-        """Extend a default timeout briefly, until a command that keeps the session alive starts."""
-        self.keep_alive.promise(self._need(0))
 
     async def dial(self, port: int) -> Tunnel:
         """Connect to a port on the sandbox's loopback. The caller closes the tunnel."""
@@ -237,19 +227,7 @@ class LiveSession:
         if ending := self.record.ending:
             command.ending = ending.reason
             command.spool.hurry()
-        release = self.keep_alive.hold(functools.partial(self._need_of, command))
-        self._start_pump(self._pump(command, channel, release))
-
-    def _need_of(self, command: CommandHandle) -> Need:
-        return self._need(
-            0 if command.record.keeps_alive else command.spool.holds.unawaited_for_s()
-        )
-
-    def _need(self, idle_s: float) -> Need:
-        """Return what the session needs if a command last kept it alive `idle_s` ago."""
-        if not self.record.timeout_is_default:
-            return Need(0)
-        return Need(self._margin_s - idle_s, 0 if idle_s else self._margin_s)
+        self._start_pump(self._pump(command, channel, self.keep_alive.hold_for(command)))
 
     def _start_pump(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._pumps.add(pump := self._background.start(work))

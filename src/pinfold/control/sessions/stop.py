@@ -34,7 +34,7 @@ from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
 
-_GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "server_stopped")
+_GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "idle", "server_stopped")
 """The stop reasons that give processes time to exit. After a crash or a limit, delay harms."""
 _DELETED = Reason("deleted", "It was deleted.")
 

@@ -68,7 +68,8 @@ class Terminal:
         self.viewers.append(viewer := Viewer(size))
         try:
             self.favour(viewer)
-            yield viewer
+            with self._session.keep_alive.in_use() if self._session else contextlib.nullcontext():
+                yield viewer
         finally:
             self.viewers.remove(viewer)
             self._viewed_at = now_ms()

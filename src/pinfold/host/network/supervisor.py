@@ -27,6 +27,7 @@ _HOST_FILES_POLL_S = 5
 _LONGEST_PAUSE_S = 5
 _STEADY_AFTER_S = 30
 _RESTART_PATIENCE_S = 10
+_COUNT_PATIENCE_S = 5
 _BUFFERS_SHARE = 1 / 3
 """The share of the gateway's memory for buffers. The rest is for the process and spikes."""
 
@@ -112,6 +113,13 @@ class Network:
     async def connections(self, session: str) -> list[Connection]:
         """Return a session's connection log, oldest first. It is lost if the gateway dies."""
         return (await self._summary("summarise", session)).connections
+
+    async def carried_bytes(self, session: str) -> int:
+        """Return the bytes that a session's connections have carried, or 0 if that is not known."""
+        with contextlib.suppress(GatewayLostError, UnavailableError, TimeoutError):
+            async with asyncio.timeout(_COUNT_PATIENCE_S):
+                return int(await self._gateway.call("count", session=session))
+        return 0
 
     async def detach(self, session: str) -> Summary:
         # This runs in its own task, so that a cancelled caller leaves nothing half released.

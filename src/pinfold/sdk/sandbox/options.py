@@ -68,6 +68,8 @@ class SandboxSettings(TypedDict, total=False):
     """The limit on its own files, which excludes its image and its drives."""
     timeout: Annotated[Duration | None, Wire(convert=partial(milliseconds, field="timeout"))]
     """How long each session lasts, unless it is extended."""
+    idle: Annotated[Duration | None, Wire(convert=partial(milliseconds, field="idle"))]
+    """How long it may go with no command, terminal or traffic, in place of a `timeout`."""
     env: Annotated[Mapping[str, str] | None, Wire(convert=dict)]
     """Environment variables for every command."""
     tags: Annotated[Mapping[str, str] | None, Wire(convert=dict)]
@@ -118,6 +120,8 @@ class SandboxInfo(Record):
     """The limit on its own files, in bytes."""
     timeout: timedelta
     """How long each new session may last."""
+    idle: timedelta | None
+    """How long it may go unused before it stops, if that takes the place of a fixed timeout."""
     persistent: bool
     snapshot_id: Annotated[str | None, Wire("currentSnapshotId")]
     """The id of its current snapshot, which it resumes from."""

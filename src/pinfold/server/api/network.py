@@ -125,7 +125,7 @@ async def forward_port(
 
     Binary messages are its bytes, at most 1 MiB each. A text message ends that direction.
     """
-    with contextlib.closing(await call.running(session_id).dial(port)) as tunnel:
+    with contextlib.closing(await call.using(session_id).dial(port)) as tunnel:
         await client.accept()
         try:
             async with asyncio.TaskGroup() as both:

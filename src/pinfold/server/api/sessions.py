@@ -26,6 +26,7 @@ _VERCEL_STOP_REASONS: dict[str, _StopReason] = {
     "server_stopped": "requested",
     "snapshot": "snapshot",
     "timeout": "timeout",
+    "idle": "timeout",
 }
 """Vercel's word for each code of Pinfold's own. Every other code is an "error"."""
 

@@ -110,14 +110,14 @@ OneGroup, Groups = Answer("OneGroup", group=Group), Answer("Groups", groups=list
 @routes.add("GET", USERS, reads(Scope.SANDBOX), Users)
 async def list_users(call: Call, session_id: str) -> Response:
     """List a running sandbox's users."""
-    roster = await Accounts(call.running(session_id)).roster()
+    roster = await Accounts(call.using(session_id)).roster()
     return Users(users=User.each(roster.users()))
 
 
 @routes.add("POST", USERS, acts(Scope.SANDBOX, "user.create"), OneUser)
 async def add_user(call: Call, session_id: str, body: UserBody) -> Response:
     """Add a user. A taken name gets 409 `user_exists`."""
-    user = await Accounts(call.running(session_id)).add_user(
+    user = await Accounts(call.using(session_id)).add_user(
         body.name, uid=body.uid, home=body.home, limits=body.limits()
     )
     return OneUser(user=User.of(user))
@@ -126,7 +126,7 @@ async def add_user(call: Call, session_id: str, body: UserBody) -> Response:
 @routes.add("PATCH", USERS + "/{user}", acts(Scope.SANDBOX, "user.update"), OneUser)
 async def limit_user(call: Call, session_id: str, user: str, body: LimitsBody) -> Response:
     """Change a user's limits, with effect at once."""
-    changed = await Accounts(call.running(session_id)).limit_user(user, body.limits())
+    changed = await Accounts(call.using(session_id)).limit_user(user, body.limits())
     return OneUser(user=User.of(changed))
 
 
@@ -138,7 +138,7 @@ async def remove_user(
     delete_home: Annotated[bool, Query(alias="deleteHome")] = False,
 ) -> Response:
     """Remove a user, kill its processes and revoke its tokens. `deleteHome` removes its home."""
-    session = call.running(session_id)
+    session = call.using(session_id)
     removed = await Accounts(session).remove_user(user, delete_home=delete_home)
     # Revoke tokens first, since the cleanup can fail, and a retry would find no such user.
     await call.plane.tokens.revoke_user(session.record.sandbox_id, user)
@@ -149,21 +149,21 @@ async def remove_user(
 @routes.add("GET", GROUPS, reads(Scope.SANDBOX), Groups)
 async def list_groups(call: Call, session_id: str) -> Response:
     """List a running sandbox's groups."""
-    roster = await Accounts(call.running(session_id)).roster()
+    roster = await Accounts(call.using(session_id)).roster()
     return Groups(groups=Group.each(roster.groups()))
 
 
 @routes.add("POST", GROUPS, acts(Scope.SANDBOX, "group.create"), OneGroup)
 async def add_group(call: Call, session_id: str, body: GroupBody) -> Response:
     """Add a group and its directory. A taken name gets 409 `group_exists`."""
-    group = await Accounts(call.running(session_id)).add_group(body.name, path=body.path)
+    group = await Accounts(call.using(session_id)).add_group(body.name, path=body.path)
     return OneGroup(group=Group.of(group))
 
 
 @routes.add("DELETE", GROUPS + "/{group}", acts(Scope.SANDBOX, "group.delete"), OneGroup)
 async def remove_group(call: Call, session_id: str, group: str) -> Response:
     """Remove a group."""
-    return OneGroup(group=Group.of(await Accounts(call.running(session_id)).remove_group(group)))
+    return OneGroup(group=Group.of(await Accounts(call.using(session_id)).remove_group(group)))
 
 
 @routes.add("PUT", MEMBER, acts(Scope.SANDBOX, "group.join"), OneGroup)
@@ -172,7 +172,7 @@ async def add_member(
 ) -> Response:
     """Add a user to a group, or change its rights. Commands that have lost rights are killed."""
     reader = bool(body and body.read_only)
-    changed = await Accounts(call.running(session_id)).set_member(
+    changed = await Accounts(call.using(session_id)).set_member(
         group, user, writer=not reader, reader=reader
     )
     return OneGroup(group=Group.of(changed))
@@ -181,7 +181,7 @@ async def add_member(
 @routes.add("DELETE", MEMBER, acts(Scope.SANDBOX, "group.leave"), OneGroup)
 async def remove_member(call: Call, session_id: str, group: str, user: str) -> Response:
     """Take a user out of a group, and kill its commands that have the group's rights."""
-    changed = await Accounts(call.running(session_id)).set_member(
+    changed = await Accounts(call.using(session_id)).set_member(
         group, user, writer=False, reader=False
     )
     return OneGroup(group=Group.of(changed))

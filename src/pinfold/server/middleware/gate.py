@@ -51,6 +51,7 @@ class Gate:
             with (
                 self._tokens.watch(scope["caller"]) as exchange.watch,
                 self._plane.fairness.serving(scope["path"]),
+                contextlib.ExitStack() as scope["until_answered"],
             ):
                 await self._app(scope, exchange.receive, exchange.send)
         except asyncio.CancelledError:

@@ -179,7 +179,7 @@ class Proxy:
             raise PageError(429, "Too many requests", f"{MAX_REQUESTS} are open to this sandbox.")
         self._requests[session_id] += 1
         try:
-            with contextlib.closing(await _dial(live, port)) as tunnel:
+            with live.keep_alive.in_use(), contextlib.closing(await _dial(live, port)) as tunnel:
                 yield _Side(h11.Connection(h11.CLIENT, MAX_HEAD_BYTES), tunnel.read, tunnel.write)
         finally:
             self._requests -= Counter([session_id])

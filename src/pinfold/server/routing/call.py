@@ -54,14 +54,22 @@ class CallContext:
     def running(self, session_id: str) -> LiveSession:
         return self.plane.sessions.running(self.project, session_id)
 
+    def using(self, session_id: str) -> LiveSession:
+        """Return a running session, which is not idle until the whole answer has been sent.
+
+        A read-only token cannot resume a sandbox, so it keeps none awake either.
+        """
+        live = self.running(session_id)
+        if not self.caller.read_only:
+            self.connection.scope["until_answered"].enter_context(live.keep_alive.in_use())
+        return live
+
     async def actor(self, session_id: str, *, user: str | None = None, sudo: bool = False) -> Actor:
         """Return the user that a command or a file call acts as, or raise if the token may not."""
         only = self.caller.user
         if only and (sudo or user not in (None, only)):
             raise ForbiddenError(f"This token acts only as the user {only!r}, without sudo.")
-        actor = await Actor.of(
-            self.running(session_id), user or only, sudo=sudo, confined=bool(only)
-        )
+        actor = await Actor.of(self.using(session_id), user or only, sudo=sudo, confined=bool(only))
         if actor.sudo and self.caller.read_only:
             raise ForbiddenError("This token is read-only, so it cannot act as root.")
         return actor

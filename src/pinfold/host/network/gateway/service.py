@@ -106,6 +106,9 @@ class _Service:
             case "summarise":
                 found = self._sessions.get(arguments["session"])
                 return found.summary() if found else Summary()
+            case "count":
+                found = self._sessions.get(arguments["session"])
+                return found.carried_bytes() if found else 0
             case "detach":
                 found = self._sessions.pop(arguments["session"], None)
                 return found.finish() if found else Summary()

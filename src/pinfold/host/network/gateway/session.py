@@ -86,6 +86,9 @@ class GatewaySession:
     def summary(self) -> Summary:
         return self._log.summary()
 
+    def carried_bytes(self) -> int:
+        return sum(self._log.totals())
+
     def finish(self) -> Awaitable[Summary]:
         self.stop()
 

@@ -122,8 +122,11 @@ class ConnectionLog:
             for attempt in sorted([*ended, *self._open], key=lambda attempt: attempt.serial)
             if attempt.verdict
         ]
-        return Summary(
-            connections,
+        return Summary(connections, *self.totals())
+
+    def totals(self) -> tuple[int, int]:
+        """Return the bytes that were sent and received, over open connections too."""
+        return (
             self._sent_bytes + sum(attempt.sent_bytes for attempt in self._open),
             self._received_bytes + sum(attempt.received_bytes for attempt in self._open),
         )

@@ -119,7 +119,7 @@ async def run_command(call: Call, session_id: str, body: RunBody) -> Response:
     )
     actor = await call.actor(session_id, user=body.user, sudo=body.sudo)
     if keeps_alive and (body.wait or body.timeout):
-        actor.session.keep_alive_briefly()
+        actor.session.keep_alive.expect_command()
     if not body.wait:
         return OneCommand(command=Command.of((await actor.run(request)).record))
     # The follower is admitted first, since a refusal must mean that nothing has started.

@@ -44,6 +44,9 @@ class ConfigBody(Body):
     project_id: str | None = None
     engine: EngineName | None = None
     timeout_ms: fields.Timeout | None = Field(default=None, alias="timeout")
+    idle_ms: fields.Timeout | None = Field(default=None, alias="idle")
+    """Stop a session once it has gone unused for this long. This and `timeout` replace each other,
+    and a change of `idle` applies to a running session too."""
     resources: ResourcesBody | None = None
     persistent: bool | None = None
     env: fields.Environment | None = None
@@ -178,6 +181,8 @@ class Sandbox(Machine):
     read = Reader[records.Sandbox]()
     name: str
     persistent: bool = read(lambda s: s.config.persistent)
+    idle: int | None = read(lambda s: s.config.idle_ms)
+    """How long a session may go unused. Its `timeout` starts at this, and grows as it is used."""
     current_session_id: str = read(lambda s: s.session_id)
     current_snapshot_id: str | None = read(lambda s: s.snapshot_id)
     pinfold_files_expire_at: int | None
