@@ -6,7 +6,14 @@ import json
 import os
 import socket
 import sys
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Mapping,
+)
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +62,21 @@ async def run_job(job: Job, source: AsyncIterable[bytes] | None = None) -> Any:
         if source is not None:
             await _feed(helper.stream, source)
         helper.stream.close()
+        return await helper.result()
+
+
+async def answer_job(job: Job, answer: Callable[[Any], Awaitable[Any]]) -> Any:
+    """Run a job, reply with `answer` to each `questions.ask` of its, and return its result."""
+    loop = asyncio.get_running_loop()
+    async with _start(job, stream_fd=0) as helper:
+        question = bytearray()
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # Its result says why.
+            while chunk := await loop.sock_recv(helper.stream, _CHUNK_BYTES):
+                question += chunk
+                if question.endswith(b"\n"):
+                    reply = json.dumps(await answer(json.loads(question)))
+                    await loop.sock_sendall(helper.stream, reply.encode() + b"\n")
+                    question.clear()
         return await helper.result()
 
 

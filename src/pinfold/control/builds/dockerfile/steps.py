@@ -9,6 +9,8 @@ from typing import Any, Literal
 SCRIPTS_DIRECTORY = "/dev/pipes"
 """Docker shows a heredoc script here, so the script's `$0` starts with this."""
 
+Sharing = Literal["shared", "private", "locked"]
+
 
 @dataclass(frozen=True, slots=True)
 class Line:
@@ -86,7 +88,7 @@ class CacheMount:
     target: str
     id: str
     """Any text. Mounts with one id share one directory."""
-    sharing: Literal["shared", "private", "locked"] = "shared"
+    sharing: Sharing = "shared"
     writable: bool = True
     origin: Origin = Scratch()
     """What a new cache starts with: the directory `source` of this."""

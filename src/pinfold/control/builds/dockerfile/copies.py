@@ -1,0 +1,111 @@
+"""Turns `COPY` and `ADD` into a step."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from urllib.parse import unquote, urlsplit
+
+from e2b_dockerfile_utils import parse_heredoc
+
+from pinfold.control.builds.dockerfile import heredocs
+from pinfold.control.builds.dockerfile.scope import Scope, absolute
+from pinfold.control.builds.dockerfile.steps import Context, Copy, Download, InlineFile
+from pinfold.control.builds.dockerfile.syntax import Instruction
+from pinfold.model.dockerignore import DockerIgnore, compile_pattern
+
+MAX_SOURCES = 1000
+MAX_EXCLUSIONS = 100
+
+_GIT = re.compile(r"(git|ssh)://|[\w-]+@[\w.-]+:|https?://[^/]*/[^?#]*\.git([?#]|$)")
+_MODE_CLAUSE = r"[ugoa]*([-+=]([ugo]|[rwxXst]*))+"
+
+
+def copy_step(scope: Scope, instruction: Instruction) -> Copy:
+    *written, destination = instruction.args
+    if parse_heredoc(destination):
+        raise ValueError("a heredoc cannot be the destination. Name a path after it")
+    if len(written) > MAX_SOURCES:
+        raise ValueError(f"one {instruction.keyword} may have at most {MAX_SOURCES} sources")
+    sources = tuple(_sources(scope, instruction, written))
+    if instruction.flag("checksum") and [type(source) for source in sources] != [Download]:
+        raise ValueError("--checksum needs one source, which is an HTTP or HTTPS address")
+    mode = _mode(scope.variables.expand(instruction.flag("chmod")))
+    origin = instruction.flag("from")
+    return Copy(
+        instruction.line,
+        origin=scope.find_origin(origin) if origin else Context(),
+        sources=sources,
+        destination=_destination(scope, destination),
+        owner=scope.variables.expand(instruction.flag("chown")) or None,
+        mode=mode,
+        unpack=instruction.keyword == "ADD" and instruction.flag("unpack") != "false",
+        unpack_downloads=instruction.flag("unpack") == "true",
+        parents=instruction.flag("parents") == "true",
+        exclude=_exclusions(instruction),
+        # BuildKit drops --link where there is a --chmod.
+        link=instruction.flag("link") == "true" and mode is None,
+    )
+
+
+def _sources(
+    scope: Scope, instruction: Instruction, written: list[str]
+) -> Iterator[str | InlineFile | Download]:
+    """Yield the paths and addresses, and then the heredocs, which is Docker's order."""
+    words = iter(written)
+    for word in words:
+        if instruction.heredocs and word in ("<<", "<<-"):
+            next(words, None)  # The heredoc's name follows after a space.
+        elif not (instruction.heredocs and parse_heredoc(word)):
+            yield _path_or_download(scope, instruction, scope.variables.expand(word))
+    for heredoc in instruction.heredocs:
+        text = heredocs.body(heredoc)
+        yield heredocs.as_file(
+            heredoc, scope.variables.expand_heredoc(text) if heredoc.expand else text
+        )
+
+
+def _path_or_download(scope: Scope, instruction: Instruction, source: str) -> str | Download:
+    if _GIT.match(source):
+        raise ValueError("a git repository is not supported as a source. Clone it with RUN")
+    if source.startswith(("http://", "https://")):
+        if instruction.keyword == "COPY":
+            raise ValueError("COPY cannot download. Write ADD")
+        return _download(source, scope.variables.expand(instruction.flag("checksum")))
+    path = absolute(source)
+    if instruction.flag("parents") == "true" and "/./" in source:
+        above, _, below = source.partition("/./")
+        path = f"{absolute(above).rstrip('/')}/.{absolute(below)}"
+    if re.search(r"[*?[]", path):
+        compile_pattern(path, double_star=instruction.flag("parents") == "true")
+    return path
+
+
+def _download(url: str, checksum: str) -> Download:
+    if not (parts := urlsplit(url)).hostname:
+        raise ValueError("the address has no host")
+    if checksum and not re.fullmatch("sha256:[0-9a-f]{64}", checksum):
+        raise ValueError("--checksum is `sha256:` and 64 hex digits in lower case")
+    name = posixpath.basename(unquote(parts.path).rstrip("/"))
+    return Download(url, name if heredocs.is_file_name(name) else "__unnamed__", checksum or None)
+
+
+def _destination(scope: Scope, written: str) -> str:
+    path = scope.variables.expand(written)
+    clean = absolute(path, scope.cwd)
+    return clean.rstrip("/") + "/" if posixpath.basename(path) in ("", ".") else clean
+
+
+def _mode(value: str) -> int | str | None:
+    if re.fullmatch("0*[0-7]{1,4}", value):
+        return int(value, 8)
+    if value and not re.fullmatch(f"{_MODE_CLAUSE}(,{_MODE_CLAUSE})*", value):
+        raise ValueError(f"--chmod is octal or symbolic, such as 755 or u+x, not {value!r}")
+    return value or None
+
+
+def _exclusions(instruction: Instruction) -> tuple[str, ...]:
+    patterns = tuple(instruction.flags.get("exclude", ()))
+    if len(patterns) > MAX_EXCLUSIONS:
+        raise ValueError(f"--exclude may be given at most {MAX_EXCLUSIONS} times")
+    DockerIgnore(patterns)  # It refuses a bad pattern.
+    return patterns
