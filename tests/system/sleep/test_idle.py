@@ -142,7 +142,8 @@ def test_idle_and_timeout_replace_each_other_and_a_fork_inherits_either(server, 
     assert lifetime(box) == (600_000, 600_000)
     assert box.session["timeout"] == 600_000
     for options, expected in (({}, (600_000, 600_000)), ({"timeout": 90_000}, (None, 90_000))):
-        assert lifetime(fork := box.fork(**options)) == expected
+        fork = box.fork(**options)
+        assert lifetime(fork) == expected
         fork.delete()
     server.api.patch(box.path, {"timeout": 3_600_000})
     assert lifetime(box) == (None, 3_600_000)

@@ -34,7 +34,7 @@ from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
 
-_GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "idle", "server_stopped")
+GRACEFUL = ("stopped", "snapshot", "deleted", "timeout", "idle", "server_stopped")
 """The stop reasons that give processes time to exit. After a crash or a limit, delay harms."""
 _DELETED = Reason("deleted", "It was deleted.")
 
@@ -131,7 +131,7 @@ class Stopper:
             if self._live.pop(session.id, None):
                 self._admission.release(session.project, session.resources)
             self._traffic.pop(session.id, None)
-            if saved and ending.reason.code in _GRACEFUL:
+            if saved and ending.reason.code in GRACEFUL:
                 image = BaseImage(session.image_name, session.image_digest)
                 self._pool.expect(Recipe(session.engine, image, session.resources, saved.volume))
             log.info("session %s ended: %s", session.id, ending.reason.code)
@@ -148,10 +148,10 @@ class Stopper:
         if live:
             await live.prepare_to_end(ending.reason)
             is_kept = keeps_writes or not ending.delete_sandbox
-            if live.stop_services and is_kept and ending.reason.code in _GRACEFUL:
+            if live.stop_services and is_kept and ending.reason.code in GRACEFUL:
                 await live.stop_services()
         if instance := self._instances.get(session.id):
-            if keeps_writes and ending.reason.code in _GRACEFUL:
+            if keeps_writes and ending.reason.code in GRACEFUL:
                 await instance.guest.terminate(self._settings.engine.stop_grace)
             end = host.destroy if wait else host.kill
             self._traffic[session.id] = await end(session.id, instance)
