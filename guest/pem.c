@@ -87,11 +87,13 @@ void bundle_update(const char *bundle, const char *cas) {
     /* A bundle that is up to date is not read from the disk, but for its end. */
     if (size) madvise(old, size, MADV_RANDOM);
     struct buffer ours = {0};
-    append_text(&ours, "\n" CAS_BEGIN);
-    append_text(&ours, cas);
-    append_text(&ours, CAS_END);
+    if (*cas) {
+        append_text(&ours, "\n" CAS_BEGIN);
+        append_text(&ours, cas);
+        append_text(&ours, CAS_END);
+    }
     size_t tail = MIN(size, ours.length);
-    if (tail < ours.length || memcmp(old + size - tail, ours.data, tail)) {
+    if (!*cas || tail < ours.length || memcmp(old + size - tail, ours.data, tail)) {
         if (size) madvise(old, size, MADV_SEQUENTIAL);
         rewrite(path, old, size, &ours);
     }

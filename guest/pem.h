@@ -10,5 +10,5 @@
 /* Appends what `text` encodes up to its first dash. */
 void base64_decode(const char *text, struct buffer *into);
 /* Adds `cas` to the bundle at `path`, in place of those of an earlier session or another sandbox.
- */
+ * With no `cas` it only removes those. */
 void bundle_update(const char *path, const char *cas);

@@ -9,17 +9,38 @@
 #include <unistd.h>
 
 #include "../util.h"
+#include "build/build.h"
 
 static const struct {
     const char *verb;
     int fewest_arguments;
     void (*run)(char **arguments);
 } applets[] = {
-    {"read", 1, read_file},    {"stat", 2, describe},        {"list", 1, list_directory},
-    {"pack", 1, pack},         {"mkdir", 3, make_directory}, {"remove", 3, remove_path},
-    {"unpack", 2, unpack},     {"claim", 2, claim},          {"lock", 1, hold_lock},
-    {"end", 0, end_processes}, {"home", 3, make_home},       {"share", 4, share_directory},
+    {"read", 1, read_file},
+    {"stat", 2, describe},
+    {"list", 1, list_directory},
+    {"pack", 1, pack},
+    {"mkdir", 3, make_directory},
+    {"remove", 3, remove_path},
+    {"unpack", 2, unpack},
+    {"claim", 2, claim},
+    {"lock", 1, hold_lock},
+    {"end", 0, end_processes},
+    {"home", 3, make_home},
+    {"share", 4, share_directory},
     {"withdraw", 4, withdraw},
+    /* These are for builds. */
+    {"survey", 3, survey},
+    {"gather", 1, gather},
+    {"place", 4, place},
+    {"copy", 5, copy},
+    {"run", 5, run_step},
+    {"trust", 1, lend_trust},
+    {"point", 2, make_mount_point},
+    {"unpoint", 0, remove_mount_points},
+    {"bind", 3, mount_bind},
+    {"tmpfs", 2, mount_tmpfs},
+    {"unmount", 0, unmount},
 };
 
 int run_applet(int argc, char **argv) {

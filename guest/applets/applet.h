@@ -32,5 +32,6 @@ bool is_set(const char *flag);
 bool is_dot_or_dot_dot(const char *name);
 /* Opens a directory, following no symlink. A missing one is made if `make`, or else gives -1. */
 int open_directory(const char *path, bool make);
+bool remove_at(int parent, const char *name, bool recursive);
 void make_parents(char *path);
 void sync_parent(char *path);

@@ -19,7 +19,7 @@ void make_directory(char **arguments) {
     if (is_set(arguments[2])) sync_parent(path);
 }
 
-static bool remove_at(int parent, const char *name, bool recursive) {
+bool remove_at(int parent, const char *name, bool recursive) {
     if (!unlinkat(parent, name, 0)) return true;
     if (errno != EISDIR) return false;
     if (!unlinkat(parent, name, AT_REMOVEDIR)) return true;

@@ -44,8 +44,9 @@ static const char *carry_out(const char *verb, const char *arguments) {
     if (!strcmp(verb, "freeze") || !strcmp(verb, "thaw")) return sandbox_freeze(*verb == 'f');
     if (!strcmp(verb, "halt")) return sandbox_halt();
     if (!strcmp(verb, "start") &&
-        sscanf(arguments, "%" SCNu64 " %" SCNu64 " %" SCNu64 " %" SCNu64 " %128s", &start.time_ns,
-               &start.memory_bytes, &start.processes, &start.disk_bytes, start.seed) == 5)
+        sscanf(arguments, "%" SCNu64 " %" SCNu64 " %" SCNu64 " %" SCNu64 " %128s %u",
+               &start.time_ns, &start.memory_bytes, &start.processes, &start.disk_bytes, start.seed,
+               &start.for_build) == 6)
         return sandbox_start(&start);
     if (!strcmp(verb, "attach") &&
         sscanf(arguments, "%u %u %u %n", &drive, &read_only, &most_cached, &path_at) == 3) {

@@ -74,6 +74,7 @@ const char *enter_root(const char *machine_id) {
         !ensure_directory("/proc") ||
         mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "hidepid=2,gid=0"))
         return "mount /dev, /proc and /sys";
+    if (!machine_id) return NULL;
     for (size_t i = 0; i < COUNT(extras); i++) {
         if (access(extras[i].parent, F_OK)) continue;
         mkdir(extras[i].path, 0755);

@@ -77,13 +77,13 @@ static const char *mount_disks(uint64_t disk_bytes) {
 }
 
 /* Returns only if it fails. */
-static const char *become_guest(int listener, int report) {
+static const char *become_guest(int listener, int report, bool for_build) {
     unsigned char random[16];
     char machine_id[34];
     if (getrandom(random, sizeof random, 0) < 0) return "make a machine id";
     for (size_t i = 0; i < sizeof random; i++) sprintf(machine_id + 2 * i, "%02x\n", random[i]);
     int cgroups = open("/sys/fs/cgroup/work", O_RDONLY | O_DIRECTORY);
-    const char *failed = enter_root(machine_id);
+    const char *failed = enter_root(for_build ? NULL : machine_id);
     if (failed) return failed;
     int ports[] = {fcntl(listener, F_DUPFD, 100), fcntl(cgroups, F_DUPFD, 100)};
     close(report);
@@ -92,7 +92,7 @@ static const char *become_guest(int listener, int report) {
     serve(1);
 }
 
-static const char *start_guest(void) {
+static const char *start_guest(bool for_build) {
     /* The child's memory is a copy, so a pointer to a literal means the same here. */
     struct {
         const char *step;
@@ -104,7 +104,7 @@ static const char *start_guest(void) {
         return "listen for the host";
     long flags = CLONE_NEWPID | CLONE_NEWNS | CLONE_PIDFD | SIGCHLD;
     if ((first_pid = (pid_t)syscall(SYS_clone, flags, 0L, &first_process, 0L, 0L)) == 0) {
-        failure.step = become_guest(listener, report[1]);
+        failure.step = become_guest(listener, report[1], for_build);
         failure.error = errno;
         write_all(report[1], &failure, sizeof failure);
         _exit(1);
@@ -129,7 +129,7 @@ const char *sandbox_start(const struct start_request *request) {
         !limit("/sys/fs/cgroup/work/pids.max", request->processes))
         return "set the limits";
     const char *failed = mount_disks(request->disk_bytes);
-    return failed ? failed : start_guest();
+    return failed ? failed : start_guest(request->for_build);
 }
 
 const char *sandbox_attach(unsigned drive, bool read_only, const char *path) {

@@ -21,6 +21,7 @@ int open_port(const char *name);
 struct start_request {
     uint64_t time_ns, memory_bytes, processes, disk_bytes;
     char seed[129];
+    unsigned for_build;
 };
 const char *sandbox_start(const struct start_request *request);
 const char *sandbox_attach(unsigned drive, bool read_only, const char *path);
@@ -41,5 +42,6 @@ void start_rehearsal(void);
 /* relay.c. Drops the host's earlier connection, and all that the port holds before `marker`. */
 const char *relay_restart(int port, const char *marker);
 
-/* root.c: for the child that becomes the sandbox's first process. */
+/* root.c: for the child that becomes the sandbox's first process. A build has no `machine_id`, and
+ * its root gets nothing but /dev, /proc and /sys. */
 const char *enter_root(const char *machine_id);

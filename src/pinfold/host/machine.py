@@ -183,14 +183,16 @@ class Host:
         resources: Resources,
         mounts: Sequence[Mount] = (),
         container: EmptyContainer | None = None,
+        build_hostname: str | None = None,
     ) -> Instance:
         """Boot an unbound instance, whose network leads nowhere until it is configured.
 
         If `container` is given, it is used instead of a new one, and must have been booted as
-        `name`. A failure destroys the instance, even a given container.
+        `name`. A failure destroys the instance, even a given container. `Plan` explains
+        `build_hostname`.
         """
-        drives = self._attachments(mounts)
-        plan = Plan(self.images.rootfs(image), self._tree(volume, "layer"), resources, drives)
+        drives, layer = self._attachments(mounts), self._tree(volume, "layer")
+        plan = Plan(self.images.rootfs(image), layer, resources, drives, build_hostname)
         if engine == "microvm":
             return await self._connected(name, await self._machines.boot(name, plan))
         container = container or await self.boot_empty_container(name, resources)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.network import etc_files, trust
+from pinfold.control.network.host_network import mirror_variables
 from pinfold.control.vault import Vault, load_key
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
@@ -54,6 +55,7 @@ class Egress:
 
     def __post_init__(self) -> None:
         self.variables = etc_files.variables(self._host_network)
+        self.mirror_variables = mirror_variables(self._host_network)
 
     def new_authority(self, name: str) -> Authority:
         certificate, key = new_authority(name)
@@ -66,6 +68,17 @@ class Egress:
         """Return the variables that the server and the image set. The sandbox's own go on top."""
         stores = trust.own_store_variables(image.env) if self.needs_own_stores(policy) else {}
         return {**etc_files.placeholders(policy), **self.variables, **image.env, **stores}
+
+    def build_files(self, image_name: str) -> dict[str, str]:
+        """Return the resolver's and the mirrors' files, which a build mounts instead of writing."""
+        files = etc_files.contents(self._host_network, builtin=image_name in BUILTIN_IMAGES)
+        return {path: text for path, text in files.items() if text}
+
+    def private_cas(self, sandbox: Sandbox) -> str:
+        """Return the CAs that a sandbox needs under its present policy, which may be none."""
+        if not self.needs_own_stores(sandbox.config.network):
+            return ""
+        return "".join((*self._host_network.extra_cas, sandbox.authority.certificate))
 
     async def write_etc_files(
         self, guest: Guest, image: Image, image_name: str, ca_pem: str, *, own_stores: bool

@@ -28,6 +28,7 @@ _OTHER_BUNDLES = (
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 )
+BUNDLES = (BUNDLE, *_OTHER_BUNDLES)
 _KEYSTORES = ("/etc/ssl/certs/java/cacerts", "/etc/pki/ca-trust/extracted/java/cacerts")
 _BUNDLE_VARIABLES = """
     SSL_CERT_FILE NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO PIP_CERT
@@ -74,8 +75,7 @@ def _system_stores(
     links: dict[str, str] = {}
     for anchor in (places.DEBIAN_CA, *company):
         links |= places.debian_link(anchor)
-    java_home = image_env.get("JAVA_HOME")
-    keystores = (*_KEYSTORES, *([f"{java_home}/lib/security/cacerts"] if java_home else []))
+    keystores = _keystores(image_env)
     if builtin:
         # The image has these links already, which spares each create a dozen writes.
         links |= dict.fromkeys(places.CA_COPIES, places.SESSION_CA)
@@ -119,10 +119,20 @@ def _with_own_stores(etc: EtcFiles, found: HostNetwork, ca_pem: str, *, builtin:
     )
 
 
+def system_store_paths(env: Mapping[str, str]) -> list[str]:
+    """List the places where an image may have a bundle of CAs or a Java trust store."""
+    return [*BUNDLES, *_keystores(env)]
+
+
+def _keystores(env: Mapping[str, str]) -> tuple[str, ...]:
+    java_home = env.get("JAVA_HOME")
+    return (*_KEYSTORES, *([f"{java_home}/lib/security/cacerts"] if java_home else []))
+
+
 def public_cas() -> bytes:
     """Read the host's CAs, for an image with no bundle: the CA variables override all others."""
     paths = ssl.get_default_verify_paths()
-    found = next(filter(os.path.isfile, (BUNDLE, *_OTHER_BUNDLES, paths.openssl_cafile)), None)
+    found = next(filter(os.path.isfile, (*BUNDLES, paths.openssl_cafile)), None)
     return Path(found).read_bytes() if found else b""
 
 

@@ -35,6 +35,30 @@ class Plan:
     resources: Resources
     drives: Sequence[Attachment]
     """The drives that `attach` will be given, in that order."""
+    build_hostname: str | None = None
+    """Set for a step of a build. Such an instance is never bound, since that writes to /etc. It
+    has its limits from the start, and its layer gets nothing but /dev, /proc and /sys."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bind:
+    """Shows one path of a sandbox at another. Neither has a symlink on the way."""
+
+    source: str
+    target: str
+    read_only: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Tmpfs:
+    """Names a directory of a sandbox to cover with an empty one in memory."""
+
+    target: str
+    size_bytes: int
+
+    @property
+    def options(self) -> dict[str, str]:
+        return {"mode": "1777", "size": str(self.size_bytes)}
 
 
 class Instance(Protocol):
@@ -56,6 +80,12 @@ class Instance(Protocol):
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
         """Mount drives. Call it only between `bind` and the first command."""
+
+    async def mount(self, mount: Bind | Tmpfs) -> None:
+        """Make a mount for a step of a build, before anything of the image has run."""
+
+    async def unmount(self, paths: Sequence[str]) -> None:
+        """Detach the mounts at `paths`, in that order. A path that has none is passed over."""
 
     def frozen(self, *, flushed: bool = False) -> AbstractAsyncContextManager[None]:
         """Freeze all of the instance's processes during the block.

@@ -12,7 +12,7 @@ from pinfold.host.engines.container import mounts
 from pinfold.host.engines.container.affinity import Affinities
 from pinfold.host.engines.container.spec import shm_bytes
 from pinfold.host.engines.container.unmounts import Unmounts
-from pinfold.host.engines.contract import Attachment, Plan
+from pinfold.host.engines.contract import Attachment, Bind, Plan, Tmpfs
 from pinfold.host.guest import wire
 from pinfold.host.guest.link import Guest
 from pinfold.host.ids import IdRange
@@ -80,11 +80,13 @@ class Container:
 
     async def take_root(self, plan: Plan) -> None:
         with self._namespace("mnt") as namespace:
-            layers = str(plan.image), str(plan.layer)
+            layers, gets_etc = (str(plan.image), str(plan.layer)), not plan.build_hostname
             await self._worker.call(
-                mounts.mount_overlay_root, shared(namespace), *layers, self._ids
+                mounts.mount_overlay_root, shared(namespace), *layers, self._ids, gets_etc
             )
         self._has_overlay = True
+        if plan.build_hostname:
+            self._name_and_limit(plan.build_hostname, plan.resources)
 
     async def take_read_only_root(self, root: Path) -> None:
         """Give the container a trusted `root` that already has all of its mount points."""
@@ -92,6 +94,10 @@ class Container:
             await self._worker.call(mounts.mount_read_only_root, shared(namespace), root)
 
     def bind(self, hostname: str, resources: Resources) -> None:
+        self._name_and_limit(hostname, resources)
+        self.guest.bind(hostname)
+
+    def _name_and_limit(self, hostname: str, resources: Resources) -> None:
         with self._namespace("uts") as namespace:
             if resources != self._launched_with:
                 self.cgroup.limit(resources)
@@ -99,11 +105,18 @@ class Container:
             self._affinities.tie(self.cgroup, self.pid, resources.vcpus)
             with linux.visiting(namespace, "uts"):
                 socket.sethostname(hostname)
-        self.guest.bind(hostname)
 
     async def attach(self, attachments: Sequence[Attachment]) -> None:
         with self._namespace("mnt") as namespace:
             await self._worker.call(mounts.attach, shared(namespace), attachments)
+
+    async def mount(self, mount: Bind | Tmpfs) -> None:
+        with self._namespace("mnt") as namespace:
+            await self._worker.call(mounts.mount_inside, shared(namespace), mount, self._ids)
+
+    async def unmount(self, paths: Sequence[str]) -> None:
+        with self._namespace("mnt") as namespace:
+            await self._worker.call(mounts.unmount_inside, shared(namespace), paths)
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:

@@ -1,4 +1,4 @@
-"""The worker calls these functions to mount a running container's root and drives."""
+"""The worker calls these functions to mount a running container's root, drives and build mounts."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pinfold.host.engines.container.staging import MOUNT_POINTS, NEXT_ROOT
-from pinfold.host.engines.contract import Attachment
+from pinfold.host.engines.contract import Attachment, Bind, Tmpfs
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
@@ -19,9 +19,11 @@ from pinfold.model.errors import InvalidRequestError
 _OVERLAY_OPTIONS = {"redirect_dir": "on", "index": "off", "metacopy": "off"}
 
 
-def mount_overlay_root(namespace: str, image: str, layer: str, ids: IdRange) -> None:
+def mount_overlay_root(
+    namespace: str, image: str, layer: str, ids: IdRange, gets_etc: bool
+) -> None:
     """Swap in an overlay as the root. The mount is the container's alone, and ends with it."""
-    _swap_root(namespace, _overlay(Path(image), Path(layer), ids))
+    _swap_root(namespace, _overlay(Path(image), Path(layer), ids, gets_etc))
 
 
 def mount_read_only_root(namespace: str, source: Path) -> None:
@@ -41,10 +43,10 @@ def _swap_root(namespace: str, root: int) -> None:
         linux.umount2(".", linux.MNT_DETACH)
 
 
-def _overlay(image: Path, layer: Path, ids: IdRange) -> int:
+def _overlay(image: Path, layer: Path, ids: IdRange, gets_etc: bool) -> int:
     # Real directories here hide any symlink by which an image could steer the mounts, or the
     # files that are written for the session.
-    for name in (*MOUNT_POINTS, "etc"):
+    for name in (*MOUNT_POINTS, "etc") if gets_etc else MOUNT_POINTS:
         _ensure_directory(layer / name, ids)
     work = layer.with_name("work")
     work.mkdir(exist_ok=True)
@@ -78,6 +80,42 @@ def attach(namespace: str, attachments: Sequence[Attachment]) -> None:
         stack.enter_context(_inside(namespace))
         for attachment, tree in zip(attachments, trees, strict=True):
             _move(tree, attachment.path)
+
+
+def mount_inside(namespace: str, mount: Bind | Tmpfs, ids: IdRange) -> None:
+    """Mount memory or one of a container's own paths, to which no file of the host can be added."""
+    with _inside(namespace), closing_fd(_open_file_or_directory(mount.target)) as target:
+        if isinstance(mount, Tmpfs):
+            owner = {"uid": str(ids.base), "gid": str(ids.base)}
+            inert = linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOSUID
+            tree = linux.fsmount("tmpfs", mount.options | owner, inert)
+        else:
+            # No program runs yet that could put a symlink there after this check.
+            os.close(_open_file_or_directory(mount.source))
+            read_only = linux.MOUNT_ATTR_RDONLY if mount.read_only else 0
+            tree = _detached_copy(Path(mount.source), read_only)
+        with closing_fd(tree):
+            linux.move_mount(tree, target)
+
+
+def unmount_inside(namespace: str, paths: Sequence[str]) -> None:
+    with _inside(namespace):
+        for directory, name in map(os.path.split, paths):
+            # The command may have moved a mount's parent, and left anything in its place.
+            with (
+                contextlib.suppress(OSError, InvalidRequestError),
+                closing_fd(_open_without_symlinks(directory)) as parent,
+            ):
+                os.fchdir(parent)
+                linux.umount2(name, linux.MNT_DETACH | linux.UMOUNT_NOFOLLOW)
+
+
+def _open_file_or_directory(path: str) -> int:
+    directory, name = os.path.split(path)
+    with closing_fd(_open_without_symlinks(directory)) as parent:
+        if stat.S_ISLNK(os.lstat(name, dir_fd=parent).st_mode):
+            raise InvalidRequestError(f"mounts: {path!r} is a symlink. Pick another path.")
+        return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
 
 
 def _detached_copy(source: Path, attributes: int) -> int:

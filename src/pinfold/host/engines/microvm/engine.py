@@ -203,7 +203,7 @@ class MicrovmEngine:
                 await formatting
                 # Free the boot slot now: a hostile disk can stall the rest of this boot.
                 await slot.aclose()
-                await instance.start(plan.resources)
+                await instance.start(plan.resources, for_build=bool(plan.build_hostname))
                 undo.pop_all()
         return instance
 

@@ -9,12 +9,13 @@ import time
 from collections.abc import AsyncIterator, Sequence
 
 from pinfold.host.cancellation import first_of
-from pinfold.host.engines.contract import Attachment
+from pinfold.host.engines.contract import Attachment, Bind, Tmpfs
 from pinfold.host.engines.microvm.control import RequestFailedError
 from pinfold.host.engines.microvm.disks import disk_size
 from pinfold.host.engines.microvm.jail import connect
 from pinfold.host.engines.microvm.process import BOOT_TIMEOUT_S, QemuProcess
 from pinfold.host.engines.microvm.qemu import most_cached_files
+from pinfold.host.guest.building import call_applet
 from pinfold.host.guest.link import Guest
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.machine.engines import Accelerator
@@ -44,11 +45,12 @@ class VirtualMachine:
         self._last_request: str | None = "halt"
         """The request that `destroy` sends to flush the disk before the kill, if any."""
 
-    async def start(self, resources: Resources) -> None:
+    async def start(self, resources: Resources, *, for_build: bool = False) -> None:
         """Send the microVM its time, limits and random seed, and start the sandbox's guest."""
         control = self._qemu.control
         limits = resources.memory_mib * MIB, resources.processes, disk_size(resources)
-        request = control.ask("start", time.time_ns(), *limits, secrets.token_hex(64))
+        seed = secrets.token_hex(64)
+        request = control.ask("start", time.time_ns(), *limits, seed, int(for_build))
         await self._qemu.within(BOOT_TIMEOUT_S, request)
         await self._qemu.within(self._patience_s, self._connect())
 
@@ -97,6 +99,16 @@ class VirtualMachine:
                 raise InvalidRequestError(
                     f"mounts: {each.path!r} leads through a symlink or a file. Pick another path."
                 ) from None
+
+    async def mount(self, mount: Bind | Tmpfs) -> None:
+        if isinstance(mount, Bind):
+            await call_applet(self.guest, "bind", mount.source, mount.target, mount.read_only)
+        else:
+            options = ",".join(map("=".join, mount.options.items()))
+            await call_applet(self.guest, "tmpfs", mount.target, options)
+
+    async def unmount(self, paths: Sequence[str]) -> None:
+        await call_applet(self.guest, "unmount", *paths)
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:

@@ -1,0 +1,1 @@
+"""Carries out one step of a build, in a sandbox that exists only for that step."""

@@ -1,0 +1,165 @@
+"""Boots the throwaway sandboxes in which steps are carried out.
+
+Such a session is never bound and never recorded. So nothing of a session's own is written into its
+layer, and it ends by itself when the server does.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pinfold.control.builds.steps.job import Job, Layer, StepFailedError
+from pinfold.control.network.egress import Egress, suggest
+from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.cancellation import uninterrupted
+from pinfold.host.engines.contract import Instance
+from pinfold.host.guest.link import Guest
+from pinfold.host.machine import Host
+from pinfold.host.threads import in_thread
+from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
+from pinfold.model.records import BaseImage, Mount, Sandbox, new_id
+from pinfold.model.units import format_size, now_ms
+
+HOSTNAME = "build"
+WORK = "/dev/.build"
+"""A step's inputs lie here. /dev is in memory, so the layer needs no mount point for them."""
+CONTEXT = f"{WORK}/context"
+_DISK_CHECK_S = 0.5
+
+
+class Share(NamedTuple):
+    """A share is a volume that a step's sandbox gets, in the way of a drive."""
+
+    volume: str
+    path: str
+    writable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class StepSandbox:
+    """This is a running sandbox of one step."""
+
+    instance: Instance
+    image: BaseImage
+    cas: str
+    """The certificates that its programs must trust to get through the gateway, if any."""
+
+    @property
+    def guest(self) -> Guest:
+        return self.instance.guest
+
+
+@dataclass(frozen=True, slots=True)
+class StepSandboxes:
+    """Boots sandboxes with a job's engine, limits and policy, and always destroys them."""
+
+    _host: Host
+    _reclaimer: Reclaimer
+    _egress: Egress
+
+    @contextlib.asynccontextmanager
+    async def changing(
+        self,
+        job: Job,
+        layer: Layer,
+        volume: str,
+        shares: Sequence[Share] = (),
+        *,
+        online: bool = False,
+    ) -> AsyncIterator[StepSandbox]:
+        """Make `volume` a copy of `layer`, and run a sandbox on it during the block.
+
+        Unless it is `online`, its gateway has no policy, and so refuses everything.
+        """
+        host, config, name = self._host, job.config, new_id("sbx")
+        limit = host.layer_limit(config.engine, config.resources.disk_bytes)
+        if layer.volume:
+            await host.volumes.clone(layer.volume, volume, limit_bytes=limit)
+        else:
+            await host.create_volume(volume, "layer", limit_bytes=limit)
+        mounts = [
+            Mount("", name, name, "", each.path, each.volume, name if each.writable else None)
+            for each in shares
+        ]
+        instance = await host.boot(
+            name,
+            image=layer.image.digest,
+            volume=volume,
+            engine=config.engine,
+            resources=config.resources,
+            mounts=mounts,
+            build_hostname=HOSTNAME,
+        )
+        written = [volume, *(each.volume for each in shares if each.writable)]
+        watch = asyncio.create_task(self._kill_when_full(instance, written))
+        try:
+            if mounts:
+                await host.attach(instance, mounts, user="0:0")
+            cas = await self._connect(job, name, layer.image) if online else ""
+            yield StepSandbox(instance, layer.image, cas)
+        except PinfoldError as error:
+            if watch.done() or isinstance(error, StorageFullError):
+                raise self._full(job) from None
+            if online and isinstance(error, StepFailedError):
+                connections = await host.network.connections(name)
+                error.refused = tuple(suggest(connections, config.network)[0])
+            raise
+        finally:
+            watch.cancel()
+            await uninterrupted(host.destroy(name, instance))
+        if watch.done() and not watch.cancelled():
+            raise self._full(job)
+
+    @contextlib.asynccontextmanager
+    async def reading(
+        self, job: Job, layer: Layer, *, online: bool = False
+    ) -> AsyncIterator[StepSandbox]:
+        """Run a sandbox on a copy of `layer` during the block, and then drop the copy."""
+        async with (
+            self._reclaimer.new_volume() as volume,
+            self.changing(job, layer, volume, online=online) as sandbox,
+        ):
+            yield sandbox
+
+    async def _connect(self, job: Job, name: str, image: BaseImage) -> str:
+        """Give the gateway the job's policy, and return the CAs that the sandbox must trust."""
+        authority, now = await in_thread(self._egress.new_authority, name), now_ms()
+        draft = Sandbox(
+            id=name,
+            project=job.project,
+            name=HOSTNAME,
+            config=job.config,
+            authority=authority,
+            image_name=image.name,
+            image_digest=image.digest,
+            cwd="/",
+            status="running",
+            session_id=name,
+            created_at=now,
+            updated_at=now,
+            status_updated_at=now,
+        )
+        await self._egress.apply(name, draft)
+        return self._egress.private_cas(draft)
+
+    async def _kill_when_full(self, instance: Instance, written: Sequence[str]) -> None:
+        """Do for a step what the supervisor does for recorded sessions."""
+        volumes = self._host.volumes
+        while True:
+            await asyncio.sleep(_DISK_CHECK_S)
+            with contextlib.suppress(NotFoundError):
+                over = [await volumes.over_limit(each) for each in written]
+                if any(over) or volumes.room().level == "critical":
+                    instance.kill()
+                    return
+
+    def _full(self, job: Job) -> StorageFullError:
+        if self._host.volumes.room().level == "critical":
+            return StorageFullError("The server's disk is full. Free some space, then try again.")
+        limit = format_size(job.config.resources.disk_bytes)
+        return StorageFullError(
+            f"The step's files grew past the build's disk limit of {limit}, or past the size of a "
+            "cache mount's drive. Write less, or give the build more disk."
+        )

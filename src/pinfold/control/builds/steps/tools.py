@@ -1,0 +1,112 @@
+"""`ADD` downloads and decompresses in a sandbox of the built-in image, beside the step's own.
+
+The step's image may have no program at all, and the server must not parse what a build gives it.
+The second sandbox has the same policy and limits, and streams what it makes into the first.
+"""
+
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from urllib.parse import urlsplit
+
+from pinfold.control.builds.dockerfile.steps import Download
+from pinfold.control.builds.steps import network
+from pinfold.control.builds.steps.job import Job, Layer, StepFailedError
+from pinfold.control.builds.steps.mounts import mounted
+from pinfold.control.builds.steps.origins import OpenOrigin
+from pinfold.control.builds.steps.sandboxes import HOSTNAME, StepSandboxes
+from pinfold.control.builds.steps.tools_script import HEAD_BYTES, NO_ARCHIVE, may_be_archive
+from pinfold.control.network.egress import Egress
+from pinfold.host.guest import building
+from pinfold.host.guest.building import PARCEL, Order, Placement
+from pinfold.host.guest.link import Guest
+from pinfold.host.linux.process import STANDARD_PATH
+from pinfold.model.io.streams import ChunkReader
+from pinfold.model.machine.execution import ROOT, Exit, Program, Stream
+
+_KEPT_COMPLAINT_BYTES = 600
+
+
+class _NoArchiveError(Exception):
+    """A compressed file turned out to hold something other than a tar archive."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    """Runs `tools_script.py`, and places the files that it puts out."""
+
+    _sandboxes: StepSandboxes
+    _egress: Egress
+
+    async def download(
+        self, job: Job, source: Download, guest: Guest, placement: Placement, *, unpack: bool
+    ) -> None:
+        url = urlsplit(source.url)
+        shown = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+        given = {"URL": source.url, "NAME": source.name, "CHECKSUM": source.checksum or ""}
+        async with self._sandboxes.reading(job, Layer(await job.tools()), online=True) as tools:
+            env = network.variables(self._egress, job, tools) | given | {"UNPACK": "1" * unpack}
+            async with (
+                mounted(tools, await network.files(self._egress, tools)),
+                contextlib.aclosing(_script(tools.guest, env, None, f"fetch {shown}")) as parcels,
+            ):
+                await building.place(guest, placement, parcels)
+
+    async def unpack(
+        self, job: Job, origin: OpenOrigin, path: str, guest: Guest, placement: Placement
+    ) -> bool:
+        """Unpack a file if it is a tar archive, and say whether it was one."""
+        gathering = building.gather(origin.guest, origin.root, [Order("f", path, "archive")])
+        async with contextlib.aclosing(gathering) as stream:
+            reader = ChunkReader(stream)
+            *_, name, target, attributes, size, _, _ = PARCEL.unpack(await reader.read(PARCEL.size))
+            async for _ in reader.stream(name + target + attributes):
+                pass
+            if not may_be_archive(head := await reader.read(min(size, HEAD_BYTES))):
+                return False
+
+            async def content() -> AsyncIterator[bytes]:
+                yield head
+                async for chunk in reader.stream(size - len(head)):
+                    yield chunk
+
+            try:
+                async with (
+                    self._sandboxes.reading(job, Layer(await job.tools())) as tools,
+                    contextlib.aclosing(
+                        _script(tools.guest, {}, content(), f"unpack {path!r}")
+                    ) as parcels,
+                ):
+                    await building.place(guest, placement, parcels)
+            except _NoArchiveError:
+                return False
+        return True
+
+
+async def _script(
+    guest: Guest, env: Mapping[str, str], stdin: AsyncIterable[bytes] | None, task: str
+) -> AsyncGenerator[bytes]:
+    """Yield the script's parcels. Their end is added here, once the script has succeeded."""
+    argv = ["/usr/bin/python3", "-I", "-S", "-c", _source()]
+    program, complaint = Program(argv, ROOT, "/", {"PATH": STANDARD_PATH, **env}), b""
+    async with contextlib.aclosing(building.run(guest, program, HOSTNAME, stdin)) as events:
+        async for event in events:
+            if not isinstance(event, Exit):
+                if event.stream == Stream.STDOUT:
+                    yield bytes(event.data)
+                else:
+                    complaint = (complaint + event.data)[-_KEPT_COMPLAINT_BYTES:]
+            elif event.code == NO_ARCHIVE:
+                raise _NoArchiveError
+            elif event.code:
+                said = " ".join(complaint.decode(errors="replace").split()).rstrip(".")
+                why = said or (event.cause or f"exit code {event.code}").replace("_", " ")
+                raise StepFailedError(f"Could not {task}: {why}.")
+    yield building.END_OF_PARCELS
+
+
+@functools.cache
+def _source() -> str:
+    return resources.files(__package__).joinpath("tools_script.py").read_text()
