@@ -29,6 +29,7 @@ from pinfold.control.builds.dockerfile.variables import (
     platform_args,
     proxy_variables,
 )
+from pinfold.model.machine.image_config import ImageConfig
 
 MAX_STEPS = 1000
 
@@ -111,6 +112,8 @@ class _Evaluation:
                 steps.append(self._apply(scope, instruction))
         scope.config["Env"] = [f"{key}={value}" for key, value in scope.env.items()]
         config = {key: value for key, value in scope.config.items() if value}
+        with blaming(name, line.number):
+            ImageConfig.from_oci(config, author=scope.author)  # It refuses one that is too large.
         return Stage(
             index, written.name, line, base, tuple(filter(None, steps)), config, scope.author
         )

@@ -1,9 +1,9 @@
 """This is the server's way in: it turns the bytes of a Dockerfile into a plan."""
 
+import hashlib
 import json
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
 
 from pinfold.control.builds.dockerfile.job import load_plan, make_plan
 from pinfold.control.builds.dockerfile.refusals import refusal
@@ -13,11 +13,18 @@ from pinfold.host.confined.run import Job, answer_job
 from pinfold.host.images.blueprint import ARCHITECTURE
 from pinfold.host.threads import in_thread
 from pinfold.model.errors import InvalidRequestError, PinfoldError
-from pinfold.model.units import MIB, format_size
+from pinfold.model.units import KIB, MIB, format_size
 
 MAX_DOCKERFILE_BYTES = MIB
 MAX_SECONDS = 10
 """This counts the helper's processor time, so neither a pull nor a busy machine uses it up."""
+
+_Digests = dict[tuple[str, int], bytes]
+"""The digest of each base's settings, by its reference and its first line."""
+# Starting the helper would be most of the time of a rebuild in which every step is cached.
+_recent: dict[bytes, tuple[_Digests, str]] = {}
+_MAX_RECENT = 32
+_MAX_RECENT_BYTES = 256 * KIB
 
 
 async def plan_build(
@@ -32,18 +39,6 @@ async def plan_build(
 
     `config_of` is called once for each image that a needed stage starts from.
     """
-    configs: dict[str, Config] = {}
-
-    async def answer(question: Any) -> Config:
-        reference, line = question
-        try:
-            if reference not in configs:
-                configs[reference] = dict(await config_of(reference))
-        except PinfoldError as error:
-            message, details = f"{name}, line {line}: {error.message}", error.details
-            raise type(error)(message, code=error.code, details=details | {"line": line}) from None
-        return configs[reference]
-
     arguments = {
         "text": decode(content, name),
         "name": name,
@@ -52,7 +47,44 @@ async def plan_build(
         "architecture": ARCHITECTURE,
         "seconds": MAX_SECONDS,
     }
-    return await in_thread(load_plan, await answer_job(Job(make_plan, {}, arguments), answer))
+    key = hashlib.sha256(json.dumps(arguments).encode()).digest()
+    bases = _Bases(name, config_of)
+    if (recent := _recent.get(key)) and await bases.are_as_in(recent[0]):
+        return await in_thread(load_plan, recent[1])
+    dumped = await answer_job(Job(make_plan, {}, arguments), lambda asked: bases.find(*asked))
+    if len(dumped) <= _MAX_RECENT_BYTES:
+        _recent[key] = bases.digests, dumped
+        if len(_recent) > _MAX_RECENT:
+            del _recent[next(iter(_recent))]
+    return await in_thread(load_plan, dumped)
+
+
+class _Bases:
+    """Looks up each base's settings once, and gives an error the line of its `FROM`."""
+
+    def __init__(self, name: str, config_of: Callable[[str], Awaitable[Config]]) -> None:
+        self._name, self._config_of = name, config_of
+        self._configs: dict[str, Config] = {}
+        self.digests: _Digests = {}
+
+    async def find(self, reference: str, line: int) -> Config:
+        if reference not in self._configs:
+            try:
+                config = self._configs[reference] = dict(await self._config_of(reference))
+            except PinfoldError as error:
+                message = f"{self._name}, line {line}: {error.message}"
+                details = error.details | {"line": line}
+                raise type(error)(message, code=error.code, details=details) from None
+            self.digests[reference, line] = hashlib.sha256(json.dumps(config).encode()).digest()
+        return self._configs[reference]
+
+    async def are_as_in(self, earlier: _Digests) -> bool:
+        """Stop at the first that differs, as its triggers may have led to the later ones."""
+        for (reference, line), digest in earlier.items():
+            await self.find(reference, line)
+            if self.digests[reference, line] != digest:
+                return False
+        return True
 
 
 def decode(content: bytes, name: str) -> str:
