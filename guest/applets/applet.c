@@ -29,6 +29,7 @@ static const struct {
     {"home", 3, make_home},
     {"share", 4, share_directory},
     {"withdraw", 4, withdraw},
+    {"layer", 0, pack_layer},
     /* These are for builds. */
     {"survey", 3, survey},
     {"gather", 1, gather},

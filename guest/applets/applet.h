@@ -17,6 +17,7 @@ void unpack(char **arguments);         /* PATH SYNC: the reverse, from stdin */
 void make_directory(char **arguments); /* PATH PARENTS SYNC */
 void remove_path(char **arguments);    /* PATH RECURSIVE SYNC */
 void claim(char **arguments);          /* PATH USER: give a directory that nobody owns to USER */
+void pack_layer(char **arguments);     /* a microVM's changes to its image, as tar */
 
 void hold_lock(char **arguments);     /* PATH: say so on stdout, and hold it until killed */
 void end_processes(char **arguments); /* kill all of this user's processes */

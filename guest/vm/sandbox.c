@@ -68,7 +68,7 @@ static const char *mount_disks(uint64_t disk_bytes) {
     mkdir("/image", 0755);
     mkdir("/disk", 0755);
     if (mount("/dev/vdb", "/image", "erofs", MS_RDONLY, NULL)) return "mount the image";
-    if (mount("/dev/vdc", "/disk", "ext4", MS_NOATIME,
+    if (mount(SESSION_DISK, "/disk", "ext4", MS_NOATIME,
               "discard,noinit_itable,no_prefetch_block_bitmaps") ||
         (disk = open("/disk", O_RDONLY | O_CLOEXEC)) < 0)
         return "mount the sandbox's disk";

@@ -5,6 +5,8 @@
  * that guest's byte stream over a second port.
  */
 #pragma once
+
+#define SESSION_DISK "/dev/vdc"
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>

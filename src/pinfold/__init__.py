@@ -79,6 +79,8 @@ if TYPE_CHECKING:
     from pinfold.sdk.storage.drives import DriveInfo as DriveInfo
     from pinfold.sdk.storage.drives import DriveVersion as DriveVersion
     from pinfold.sdk.storage.images import AsyncImages as AsyncImages
+    from pinfold.sdk.storage.images import ImageDetails as ImageDetails
+    from pinfold.sdk.storage.images import ImageHealthcheck as ImageHealthcheck
     from pinfold.sdk.storage.images import ImageInfo as ImageInfo
     from pinfold.sdk.storage.images import Images as Images
     from pinfold.sdk.storage.mounts import Mount as Mount
@@ -126,7 +128,7 @@ _NAMES_BY_MODULE = {
     "pinfold.sdk.sandbox.sources": "GitSource TarballSource",
     "pinfold.sdk.sandbox.sync_sandbox": "Sandbox",
     "pinfold.sdk.storage.drives": "AsyncDrive Drive DriveChange DriveDiff DriveInfo DriveVersion",
-    "pinfold.sdk.storage.images": "AsyncImages ImageInfo Images",
+    "pinfold.sdk.storage.images": "AsyncImages ImageDetails ImageHealthcheck ImageInfo Images",
     "pinfold.sdk.storage.mounts": "Mount",
     "pinfold.sdk.storage.snapshots": "AsyncSnapshot Snapshot SnapshotInfo",
     "pinfold.sdk.storage.usage": (

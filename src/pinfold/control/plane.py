@@ -29,6 +29,7 @@ from pinfold.control.monitoring.usage import ObjectCounts, Usage, count_objects,
 from pinfold.control.network.egress import Egress
 from pinfold.control.network.host_network import load_host_network
 from pinfold.control.network.previews import Previews
+from pinfold.control.sandboxes.commit import Committer
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.sandboxes.creation import SandboxCreator
 from pinfold.control.sandboxes.pending import PendingBoots
@@ -49,6 +50,7 @@ from pinfold.control.settings import Settings
 from pinfold.control.storage.backup_source import LiveBackupSource
 from pinfold.control.storage.drives import Drives
 from pinfold.control.storage.export import Archives
+from pinfold.control.storage.image_maker import ImageMaker
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.mounts import Mounts
 from pinfold.control.storage.reclaim import Reclaimer
@@ -120,6 +122,7 @@ class ControlPlane:
         self.images = images = Images(
             catalog, host, reclaimer, quotas, background, pool.give_up_image
         )
+        self.image_maker = ImageMaker(usual_size, host, reclaimer, admission, egress, images)
         self.snapshots = snapshots = Snapshots(
             settings, catalog, host.volumes, reclaimer, quotas, instances
         )
@@ -206,6 +209,7 @@ class ControlPlane:
             booter,
             sandboxes,
         )
+        self.committer = Committer(images, self.image_maker, snapshots, sandboxes)
         self.services = Services(catalog, history, sessions, sandboxes, lineups)
         self._supervisor = Supervisor(
             catalog, host.volumes, host.network, background, locks, clock, sessions, sandboxes

@@ -15,17 +15,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
 from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.cgroups.killer import HogKiller, Kill
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.contract import Attachment, EmptyContainer, Instance, Plan
-from pinfold.host.engines.microvm.disks import volume_limit
+from pinfold.host.engines.microvm.disks import session_disk_bytes, volume_limit
 from pinfold.host.engines.microvm.engine import MicrovmEngine, MicrovmOptions
 from pinfold.host.guest.files import Files
 from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
+from pinfold.host.images.jobs.scrub import Traces
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import read_small
 from pinfold.host.network import HOST_ALIAS, Network, NetworkOptions, Summary
@@ -40,9 +42,10 @@ from pinfold.model.egress.policy import Mirror
 from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError, UnavailableError
 from pinfold.model.machine.engines import EngineName, MicrovmReport, Renewal
 from pinfold.model.machine.execution import ROOT, Identity, Resources
-from pinfold.model.machine.images import Progress
+from pinfold.model.machine.image_config import ImageConfig
+from pinfold.model.machine.images import Image, Progress
 from pinfold.model.machine.storage import DriverSetting, TreeDiff
-from pinfold.model.records import Mount
+from pinfold.model.records import Mount, new_id
 
 log = logging.getLogger(__name__)
 
@@ -262,6 +265,33 @@ class Host:
         await self.create_volume(volume, kind, limit_bytes=max_bytes)
         tree = self._tree(volume, kind)
         await import_tree(tree, self._ids, source, layer=kind == "layer", max_bytes=max_bytes)
+
+    async def derive_image(
+        self, base: str, config: ImageConfig, change: str | None, volume: str | None, traces: Traces
+    ) -> Image:
+        """Add an image of a container's layer. See `ImageStore.derive`."""
+        upper = self._tree(volume, "layer") if volume else None
+        return await self.images.derive(base, config, change, upper, traces)
+
+    def disk_bytes(self, volume: str) -> int:
+        """Return the size of the disk in a microVM's volume."""
+        return session_disk_bytes(self._tree(volume, "layer"))
+
+    async def unpack_disk(self, image: str, disk: str, resources: Resources, volume: str) -> None:
+        """Create `volume` as a container's layer, from a microVM's writable volume `disk`.
+
+        A throwaway machine reads the disk, and runs none of its programs.
+        """
+        name = new_id("sbx")
+        machine = await self.boot(
+            name, image=image, volume=disk, engine="microvm", resources=resources
+        )
+        try:
+            async with contextlib.aclosing(Files(machine.guest, ROOT).pack_layer()) as archive:
+                await self.import_volume(volume, "layer", archive, self.images.max_bytes)
+        finally:
+            machine.kill()
+            await uninterrupted(self.destroy(name, machine))
 
     async def attach(self, instance: Instance, mounts: Sequence[Mount], *, user: str) -> None:
         as_root = Files(instance.guest, ROOT)

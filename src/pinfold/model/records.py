@@ -366,10 +366,19 @@ class ImageName:
 
     id: str
     project: str
-    """The project, or "" for a built-in image."""
+    """The project, or "" for a built-in or a shared image."""
     name: str
     digest: str
     created_at: int
+
+
+@dataclass(frozen=True, slots=True)
+class DefaultImage:
+    """This record names the image that a project's sandboxes get if they ask for none."""
+
+    id: str
+    project: str
+    name: str
 
 
 @dataclass(frozen=True, slots=True)

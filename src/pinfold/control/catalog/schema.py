@@ -168,6 +168,14 @@ images = sa.Table(
     sa.Index("images_by_name", "project", "name", unique=True),
 )
 
+default_images = sa.Table(
+    "default_images",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "project", "name"),
+    sa.Index("default_images_by_project", "project", unique=True),
+)
+
 tokens = sa.Table(
     "tokens",
     metadata,

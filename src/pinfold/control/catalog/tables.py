@@ -23,6 +23,7 @@ class Tables:
         self.versions = Rows(connection, schema.drive_versions, records.DriveVersion)
         self.mounts = Rows(connection, schema.mounts, records.Mount)
         self.images = Rows(connection, schema.images, records.ImageName)
+        self.default_images = Rows(connection, schema.default_images, records.DefaultImage)
         self.tokens = Rows(connection, schema.tokens, Token)
 
 

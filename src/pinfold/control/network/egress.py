@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import hashlib
 import ipaddress
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from pinfold.control.network.host_network import mirror_variables
 from pinfold.control.vault import Vault, load_key
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
+from pinfold.host.images.jobs.scrub import Traces
 from pinfold.host.images.login_shells import PROFILE_PATH, profile_script
 from pinfold.host.network import Network, SessionNetwork, Summary
 from pinfold.host.network.broker import new_authority, new_signing_key, public_jwks
@@ -33,7 +35,7 @@ from pinfold.model.egress.policy import (
 )
 from pinfold.model.errors import UnavailableError
 from pinfold.model.machine.execution import ROOT, EtcFiles
-from pinfold.model.machine.images import BUILTIN_IMAGES, Image
+from pinfold.model.machine.images import Image
 from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session, new_id
 from pinfold.model.units import MIB
 
@@ -69,9 +71,9 @@ class Egress:
         stores = trust.own_store_variables(image.env) if self.needs_own_stores(policy) else {}
         return {**etc_files.placeholders(policy), **self.variables, **image.env, **stores}
 
-    def build_files(self, image_name: str) -> dict[str, str]:
+    def build_files(self, image: Image) -> dict[str, str]:
         """Return the resolver's and the mirrors' files, which a build mounts instead of writing."""
-        files = etc_files.contents(self._host_network, builtin=image_name in BUILTIN_IMAGES)
+        files = etc_files.contents(self._host_network, builtin=image.like_builtin)
         return {path: text for path, text in files.items() if text}
 
     def private_cas(self, sandbox: Sandbox) -> str:
@@ -81,14 +83,14 @@ class Egress:
         return "".join((*self._host_network.extra_cas, sandbox.authority.certificate))
 
     async def write_etc_files(
-        self, guest: Guest, image: Image, image_name: str, ca_pem: str, *, own_stores: bool
+        self, guest: Guest, image: Image, ca_pem: str, *, own_stores: bool
     ) -> None:
         """Write a new session's resolver, certificate authorities and login script into its /etc.
 
         Every sandbox trusts its own authority from the start, since a rule may be added later,
         under programs that have already read their settings.
         """
-        found, builtin = self._host_network, image_name in BUILTIN_IMAGES
+        found, builtin = self._host_network, image.like_builtin
         extras = trust.stores(found, ca_pem, image.env, builtin=builtin, own=own_stores)
         files = {**extras.files, **etc_files.contents(found, builtin=builtin)}
         files[PROFILE_PATH] = profile_script(image.env)
@@ -97,11 +99,22 @@ class Egress:
     async def extend_trust(self, guest: Guest, image: Image, sandbox: Sandbox) -> None:
         """Reach programs' own stores in a running session, whose policy may have gained a rule."""
         if guest.version > 1 and self.needs_own_stores(sandbox.config.network):
-            ca_pem, builtin = sandbox.authority.certificate, sandbox.image_name in BUILTIN_IMAGES
+            ca_pem, builtin = sandbox.authority.certificate, image.like_builtin
             extras = trust.stores(self._host_network, ca_pem, image.env, builtin=builtin, own=True)
             # A session that has just ended gets them at its next start.
             with contextlib.suppress(UnavailableError):
                 await _prepare(guest, image, extras)
+
+    def with_traces(self, traces: Traces) -> Traces:
+        """Add what sessions write into a sandbox's files, for an image of it to leave out."""
+        files = ("/etc/hostname", PROFILE_PATH, trust.SUDOERS, *etc_files.APT_FILES)
+        return traces._replace(
+            files=(*traces.files, *files),
+            links=(*traces.links, *((trust.BUNDLE, each) for each in trust.BUNDLES)),
+            of_sandbox=True,
+            company_cas=self._host_network.extra_cas,
+            public_cas=hashlib.sha256(trust.public_cas()).hexdigest(),
+        )
 
     async def apply(
         self,

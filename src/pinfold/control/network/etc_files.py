@@ -12,6 +12,7 @@ _NPM_RETRY = {"NPM_CONFIG_FETCH_RETRY_MINTIMEOUT": "500"}
 _PLACEHOLDER = "pinfold-adds-the-real-key"
 _APT_LIST = "/etc/apt/pinfold-mirror.list"
 _APT_SETTING = "/etc/apt/apt.conf.d/10pinfold-mirror"
+APT_FILES = (_APT_LIST, _APT_SETTING)
 
 
 def variables(found: HostNetwork) -> dict[str, str]:

@@ -37,6 +37,7 @@ _BUNDLE_VARIABLES = """
     PERL_LWP_SSL_CA_FILE
 """
 VARIABLES = dict.fromkeys(_BUNDLE_VARIABLES.split(), BUNDLE)
+SUDOERS = "/etc/sudoers.d/00-pinfold-ca"
 
 _COMPANY_ANCHOR = f"{places.DEBIAN_ANCHORS}/pinfold-host-*.crt"
 _PYTHON_PATH = f"{SESSION_DIRECTORY}/python"
@@ -113,7 +114,7 @@ def _with_own_stores(etc: EtcFiles, found: HostNetwork, ca_pem: str, *, builtin:
     return replace(
         etc,
         files={**etc.files, _SUDO_VARIABLES: "".join(lines)},
-        sudoers={"/etc/sudoers.d/00-pinfold-ca": f"Defaults env_file={_SUDO_VARIABLES}\n"},
+        sudoers={SUDOERS: f"Defaults env_file={_SUDO_VARIABLES}\n"},
         binaries={f"{_NSS_DIRECTORY}/cert9.db": nss.database(cas)},
         nss_module=nss.module(_NSS_DIRECTORY),
     )

@@ -91,7 +91,7 @@ class UnboundSession:
         if self._trusted != (self.authority, own_stores):
             guest, image = self._instance.guest, self._host.images.get(base.digest)
             await self._egress.write_etc_files(
-                guest, image, base.name, self.authority.certificate, own_stores=own_stores
+                guest, image, self.authority.certificate, own_stores=own_stores
             )
             self._trusted = self.authority, own_stores
 

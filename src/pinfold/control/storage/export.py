@@ -1,4 +1,4 @@
-"""Drives and snapshots leave and enter the server as archives."""
+"""Drives, snapshots and images leave and enter the server as archives."""
 
 import contextlib
 import functools
@@ -24,16 +24,17 @@ from pinfold.control.storage.snapshots import Snapshots
 from pinfold.host.machine import Host
 from pinfold.model.egress.policy import Policy, without_secret_rules
 from pinfold.model.errors import CapacityError, InvalidRequestError
+from pinfold.model.machine.images import Progress
 from pinfold.model.records import DEFAULT_REGION, Drive, Snapshot, new_id
 from pinfold.model.units import now_ms
 
 MAX_TRANSFERS = 8
-"""The most exports and imports at once. Each has a helper process and megabytes of buffers."""
+"""The most exports, pushes and imports at once. Each has a helper and megabytes of buffers."""
 
 
 @dataclass(slots=True)
 class Archives:
-    """Exports drives and snapshots as archives, and imports such archives."""
+    """Exports drives, snapshots and images as archives, and imports the first two."""
 
     _settings: Settings
     _catalog: Catalog
@@ -83,6 +84,27 @@ class Archives:
             async with contextlib.aclosing(archive_format.write(manifest, trees)) as chunks:
                 async for chunk in chunks:
                     yield chunk
+
+    async def export_image(self, project: str, name: str) -> AsyncGenerator[bytes]:
+        async with self._images.pinned(project, name) as image, self._turn():
+            archive = self._host.images.export_archive(image.digest, image.name)
+            async with contextlib.aclosing(archive) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    async def push_image(
+        self,
+        project: str,
+        name: str,
+        reference: str,
+        progress: Progress,
+        credentials: tuple[str, str] | None,
+    ) -> str:
+        """Send an image to a registry, and return its digest there."""
+        require_disk_space(self._host.volumes)
+        async with self._images.pinned(project, name) as image, self._turn():
+            store = self._host.images
+            return await store.push(image.digest, reference, progress, credentials=credentials)
 
     async def import_drive(self, project: str, name: str, source: AsyncIterable[bytes]) -> Drive:
         most = self._settings.limits.drive_size

@@ -1,4 +1,4 @@
-"""This module names images. The built-in ones belong to every project, and the rest to one."""
+"""Names images. Built-in and shared ones belong to everyone, and the rest to a project."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,14 @@ from pinfold.control.concurrency import Background
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.machine import Host
 from pinfold.model.errors import (
+    ConflictError,
     InvalidRequestError,
     NotFoundError,
     StorageFullError,
     UnavailableError,
 )
 from pinfold.model.machine.images import BUILTIN_IMAGES, DEFAULT_IMAGE, Image, Progress
-from pinfold.model.records import BaseImage, ImageName, new_id
+from pinfold.model.records import BaseImage, DefaultImage, ImageName, new_id
 from pinfold.model.units import now_ms
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,9 @@ class NamedImage:
     created_at: int
     builtin: bool
     outdated: bool
+    shared: bool
+    default: bool
+    """Whether the project's sandboxes get it if they ask for no image."""
 
 
 @dataclass(slots=True)
@@ -69,13 +73,29 @@ class Images:
 
         return self._reclaimer.find_and_pin(find)
 
+    @contextlib.asynccontextmanager
+    async def empty(self) -> AsyncIterator[BaseImage]:
+        """Pin the image that has no files during a block."""
+        with contextlib.ExitStack() as pin:
+            async with self.arriving():
+                digest = (await self._host.images.empty()).digest
+                pin.enter_context(self._reclaimer.pinned(digest))
+            yield BaseImage("scratch", digest)
+
     def is_built_in(self, digest: str) -> bool:
-        return bool(self._catalog.read.images.first(project=_EVERYONE, digest=digest))
+        """Say whether Pinfold itself built an image, whose programs can therefore be trusted."""
+        named = self._catalog.read.images.all(project=_EVERYONE, digest=digest)
+        return any(each.name in BUILTIN_IMAGES for each in named)
+
+    def find(self, project: str, name: str | None) -> NamedImage:
+        return self._describe(find_image(self._catalog.read, project, name), project)
 
     def visible_to(self, project: str) -> list[NamedImage]:
         rows = self._catalog.read.images
-        names = rows.all(project=_EVERYONE) + rows.all(project=project)
-        return [self._describe(name) for name in names]
+        own = rows.all(project=project)
+        taken = {each.name for each in own}
+        common = [each for each in rows.all(project=_EVERYONE) if each.name not in taken]
+        return [self._describe(name, project) for name in common + own]
 
     async def build(self, name: str, progress: Progress, *, rebuild: bool) -> NamedImage:
         """Build a built-in image that is missing or outdated. With `rebuild`, build it anyway."""
@@ -84,7 +104,7 @@ class Images:
         if kept and not kept.outdated:
             return kept
         try:
-            return await self._add(
+            return await self.add(
                 _EVERYONE, name, lambda: self._host.images.build(name, progress, rebuild=rebuild)
             )
         except (UnavailableError, StorageFullError) as error:
@@ -102,7 +122,7 @@ class Images:
         progress: Progress,
         credentials: tuple[str, str] | None,
     ) -> NamedImage:
-        return await self._add(
+        return await self.add(
             project,
             name,
             lambda: self._host.images.pull(reference, progress, credentials=credentials),
@@ -111,16 +131,76 @@ class Images:
     async def import_archive(
         self, project: str, name: str, source: AsyncIterable[bytes]
     ) -> NamedImage:
-        return await self._add(project, name, lambda: self._host.images.import_archive(source))
+        return await self.add(project, name, lambda: self._host.images.import_archive(source))
+
+    def check_name(self, project: str, name: str) -> None:
+        """Refuse a name that could not be given just now, before any work is done for it."""
+        if project != _EVERYONE:
+            _refuse_builtin(name)
+        _require_room(self._catalog.read, project, name)
+
+    async def add(
+        self, project: str, name: str, fetch: Callable[[], Awaitable[Image]]
+    ) -> NamedImage:
+        """Give a name to the image that `fetch` stores, in place of any that had the name."""
+        self.check_name(project, name)
+        require_disk_space(self._host.volumes)
+        if project != _EVERYONE:
+            self._quotas.require_storage(project)
+        async with self.arriving():
+            record = await self._record(project, name, (await fetch()).digest)
+        self._background.start(self.sweep())
+        return self._describe(record)
+
+    async def give_name(self, project: str, name: str, digest: str) -> NamedImage:
+        """Name a stored image, which the caller has pinned. If it has the name, do nothing."""
+        rows = self._catalog.read.images
+        if named := rows.first(project=project, name=_canonical(name), digest=digest):
+            return self._describe(named)
+
+        async def stored() -> Image:
+            return self.get(digest)
+
+        return await self.add(project, name, stored)
 
     async def remove(self, project: str, name: str) -> NamedImage:
         found = find_image(self._catalog.read, project, name)
-        if found.project == _EVERYONE:
-            raise InvalidRequestError(f"name: {name!r} is built in, and cannot be removed.")
-        described = self._describe(found)
-        await self._catalog.write(lambda t: t.images.delete(id=found.id))
-        await self.sweep()
-        return described
+        if found.project == _EVERYONE and found.name not in BUILTIN_IMAGES:
+            raise InvalidRequestError(
+                f"name: {name!r} is shared with all projects. An operator can remove it, with "
+                "`pinfold image unshare`."
+            )
+        return await self._forget(found)
+
+    async def share(self, project: str, name: str, shared_name: str) -> NamedImage:
+        """Give every project the image that has a name in one project now.
+
+        It does not follow that name later, or the project could change what all others run.
+        """
+        _refuse_builtin(shared_name)
+        async with self.pinned(project, name) as image:
+            record = await self._record(_EVERYONE, shared_name, image.digest)
+        self._background.start(self.sweep())
+        return self._describe(record)
+
+    async def unshare(self, name: str) -> NamedImage:
+        if found := self._catalog.read.images.first(project=_EVERYONE, name=_canonical(name)):
+            return await self._forget(found)
+        raise NotFoundError(
+            f"name: no image is shared as {name!r}. See `pinfold image ls`.", code="image_not_found"
+        )
+
+    async def set_default(self, project: str, name: str) -> NamedImage:
+        """Have a project's sandboxes get whichever image has a name, if they ask for none."""
+
+        def replace(tables: Tables) -> ImageName:
+            found = find_image(tables, project, name)
+            tables.default_images.delete(project=project)
+            if found.name != DEFAULT_IMAGE:
+                tables.default_images.insert(DefaultImage(new_id("img"), project, found.name))
+            return found
+
+        return self._describe(await self._catalog.write(replace), project)
 
     @contextlib.asynccontextmanager
     async def arriving(self) -> AsyncIterator[None]:
@@ -155,49 +235,83 @@ class Images:
             named += rows.values("image_digest", where=rows.c.volume > "")
         return [digest for (digest,) in named]
 
-    async def _add(
-        self, project: str, name: str, fetch: Callable[[], Awaitable[Image]]
-    ) -> NamedImage:
-        if project != _EVERYONE and _canonical(name) in BUILTIN_IMAGES:
-            raise InvalidRequestError(f"name: {name!r} is a built-in image's. Pick another.")
-        _require_room(self._catalog.read, project)
-        require_disk_space(self._host.volumes)
-        if project != _EVERYONE:
-            self._quotas.require_storage(project)
-        async with self.arriving():
-            image = await fetch()
-            record = ImageName(new_id("img"), project, _canonical(name), image.digest, now_ms())
+    async def _record(self, project: str, name: str, digest: str) -> ImageName:
+        record = ImageName(new_id("img"), project, _canonical(name), digest, now_ms())
 
-            def replace(tables: Tables) -> None:
-                tables.images.delete(project=project, name=record.name)
-                _require_room(tables, project)  # Others may have been added during the fetch.
-                tables.images.insert(record)
+        def replace(tables: Tables) -> None:
+            _require_room(tables, project, name)  # Others may have been added meanwhile.
+            tables.images.delete(project=project, name=record.name)
+            tables.images.insert(record)
 
-            await self._catalog.write(replace)
-        self._background.start(self.sweep())
-        return self._describe(record)
+        await self._catalog.write(replace)
+        return record
 
-    def _describe(self, name: ImageName) -> NamedImage:
-        image = self._host.images.get(name.digest)
-        builtin = name.project == _EVERYONE
-        outdated = builtin and self._host.images.is_outdated(name.name, name.digest)
-        return NamedImage(name.name, image, name.created_at, builtin, outdated)
+    async def _forget(self, named: ImageName) -> NamedImage:
+        if named.name in BUILTIN_IMAGES:
+            raise InvalidRequestError(f"name: {named.name!r} is built in, and cannot be removed.")
+        described = self._describe(named)
+
+        def delete(tables: Tables) -> None:
+            tables.images.delete(id=named.id)
+            for default in tables.default_images.all(name=named.name):
+                if not _look_up(tables, default.project, default.name):
+                    raise ConflictError(
+                        f"name: {named.name!r} is the default image of the project "
+                        f"{default.project!r}. An operator must first choose another, with "
+                        "`pinfold image default`.",
+                        code="image_is_default",
+                    )
+
+        await self._catalog.write(delete)
+        await self.sweep()
+        return described
+
+    def _describe(self, name: ImageName, project: str | None = None) -> NamedImage:
+        """Describe an image as `project` sees it, which is by default its owner."""
+        image, builtin = self._host.images.get(name.digest), name.name in BUILTIN_IMAGES
+        return NamedImage(
+            name.name,
+            image,
+            name.created_at,
+            builtin=builtin,
+            outdated=builtin and self._host.images.is_outdated(name.name, name.digest),
+            shared=name.project == _EVERYONE and not builtin,
+            default=name.name == _default_of(self._catalog.read, project or name.project),
+        )
 
 
 def find_image(tables: Tables, project: str, name: str | None) -> ImageName:
-    """Look up an image that a project may use. With no name, that is the default image."""
-    name = name or DEFAULT_IMAGE
-    builtin = _canonical(name) in BUILTIN_IMAGES
-    owner = _EVERYONE if builtin else project
-    if found := tables.images.first(project=owner, name=_canonical(name)):
+    """Look up an image that a project may use. With no name, that is the project's default."""
+    name = name or _default_of(tables, project)
+    if found := _look_up(tables, project, _canonical(name)):
         return found
-    remedy = "Run `pinfold setup`" if builtin else "Get it with `pinfold image pull` or `import`"
+    remedy = "Get it with `pinfold image build`, `pull` or `import`"
+    if _canonical(name) in BUILTIN_IMAGES:
+        remedy = "Run `pinfold setup`"
     raise NotFoundError(f"image: there is no image {name!r}. {remedy}.", code="image_not_found")
 
 
-def _require_room(tables: Tables, project: str) -> None:
-    if tables.images.count(project=project) >= MAX_IMAGES:
-        raise InvalidRequestError(f"The project has {MAX_IMAGES:,} images. Remove some.")
+def _look_up(tables: Tables, project: str, name: str) -> ImageName | None:
+    """Find a project's own image, or else a shared one: sharing changes no project's images."""
+    own = None if name in BUILTIN_IMAGES else tables.images.first(project=project, name=name)
+    return own or tables.images.first(project=_EVERYONE, name=name)
+
+
+def _default_of(tables: Tables, project: str) -> str:
+    chosen = tables.default_images.first(project=project)
+    return chosen.name if chosen else DEFAULT_IMAGE
+
+
+def _refuse_builtin(name: str) -> None:
+    if _canonical(name) in BUILTIN_IMAGES:
+        raise InvalidRequestError(f"name: {name!r} is a built-in image's. Pick another.")
+
+
+def _require_room(tables: Tables, project: str, name: str) -> None:
+    is_new = not tables.images.exists(project=project, name=_canonical(name))
+    if is_new and tables.images.count(project=project) >= MAX_IMAGES:
+        owner = "server shares" if project == _EVERYONE else "project has"
+        raise InvalidRequestError(f"The {owner} {MAX_IMAGES:,} images. Remove some.")
 
 
 def _canonical(name: str) -> str:

@@ -93,6 +93,12 @@ class Files:
                     async for chunk in reader.stream(entry.size):
                         yield chunk
 
+    async def pack_layer(self) -> AsyncGenerator[bytes]:
+        """Yield what a microVM has changed in its image, as a layer's archive."""
+        async with self._output("layer") as reader:
+            while chunk := await reader.read_some(wire.MAX_EVENT_BYTES):
+                yield chunk
+
     async def unpack(self, path: str, pieces: AsyncIterable[TreePiece]) -> None:
         """Write a tree under `path`. A failure keeps the files that had arrived whole."""
         async with self._applet("unpack", path, self.durable, stdin=True) as channel:

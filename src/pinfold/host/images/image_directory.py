@@ -22,6 +22,8 @@ from pinfold.model.machine.images import Image
 FORMAT_VERSION = 1
 ROOTFS = "rootfs"
 _RECORD = "image.json"
+_DRAFTS = "drafts"
+_BUILTIN_MARKS = Path("etc/pinfold-recipe"), Path("etc/sudoers.d/pinfold")
 
 
 class ImageDirectory:
@@ -36,7 +38,8 @@ class ImageDirectory:
         self.work = root / "work"
         # In a thread, because the caller may or may not be inside an event loop.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, remove_tree(self.work)).result()
+            for unfinished in (self.work, *self._by_digest.glob(f"*/{_DRAFTS}/*")):
+                thread.submit(asyncio.run, remove_tree(unfinished)).result()
         self.work.mkdir()
         self._by_digest.mkdir(exist_ok=True)
         sync_directory(root)
@@ -67,6 +70,11 @@ class ImageDirectory:
     def scratch(self) -> contextlib.AbstractAsyncContextManager[Path]:
         """Give a directory to work in, which the next start removes if this process dies."""
         return scratch_directory(self.work)
+
+    def scratch_beside(self, digest: str) -> contextlib.AbstractAsyncContextManager[Path]:
+        """Give such a directory within an image's own, so that a job that links sees no other."""
+        (drafts := self.rootfs(digest).with_name(_DRAFTS)).mkdir(exist_ok=True)
+        return scratch_directory(drafts)
 
     async def add(
         self, stage: Path, diff_ids: Sequence[str], settings: ImageSettings, size_bytes: int
@@ -123,7 +131,9 @@ class ImageDirectory:
             config = ImageConfig.plain(user, env, cwd)
             if "config" in record:
                 config = ImageConfig.from_oci(record["config"], author=record["author"])
-            self._images[digest] = Image(digest, user, env, cwd, record["size_bytes"], config)
+            self._images[digest] = Image(
+                digest, user, env, cwd, record["size_bytes"], config, _has_marks(place / ROOTFS)
+            )
         except (OSError, ValueError, KeyError) as error:
             raise UnavailableError(
                 f"The image in {place} is damaged ({error}). Restore or remove that directory."
@@ -138,6 +148,15 @@ async def sync_tree(path: Path) -> None:
             syncfs(fd)
 
     await asyncio.to_thread(sync)
+
+
+def _has_marks(rootfs: Path) -> bool:
+    """Say whether a tree has a file that only the built-in images bring. No link is followed."""
+    return any(
+        not any((rootfs / each).is_symlink() for each in (*reversed(mark.parents), mark))
+        and (rootfs / mark).is_file()
+        for mark in _BUILTIN_MARKS
+    )
 
 
 def _check_format(marker: Path) -> None:

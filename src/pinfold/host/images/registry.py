@@ -1,4 +1,4 @@
-"""Downloads an image from a registry as an OCI layout, with skopeo."""
+"""Moves an image between a registry and an OCI layout, with skopeo."""
 
 import asyncio
 import base64
@@ -20,7 +20,7 @@ from pinfold.host.images.jobs.streams import size_complaint
 from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.limits import MAX_LAYERS
-from pinfold.host.images.pull_failures import read_failure
+from pinfold.host.images.registry_failures import read_failure, read_push_failure
 from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_tool
 from pinfold.model.errors import (
     InvalidRequestError,
@@ -28,7 +28,7 @@ from pinfold.model.errors import (
     UnavailableError,
 )
 from pinfold.model.machine.images import Progress
-from pinfold.model.units import format_size
+from pinfold.model.units import KIB, format_size
 
 _MAX_LENGTH = 512
 _LABEL = r"[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*"
@@ -39,13 +39,17 @@ _IMAGE = re.compile(
     r"(?P<tag>:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127})?"
     r"(?P<digest>@sha256:[0-9a-f]{64})?"
 )
-_BLOBS = "layout/blobs"
+LAYOUT = "layout"
+"""The name of the layout in the directory of a download or an upload."""
+_BLOBS = f"{LAYOUT}/blobs"
 _POLL_SECONDS = 0.2
 _REPORT_SECONDS = 3
 _STALL_SECONDS = 120
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 16.0
 _PATIENCE_SECONDS = 60.0
 """How long a registry may keep failing, without sending one more whole blob."""
+_SLOWEST_PUSH = 128 * KIB
+"""The bytes per second below which a push is given up. skopeo shows no progress to go by."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +74,16 @@ class Reference:
         # skopeo refuses a tag beside a digest. Docker ignores it.
         return cls(registry, match["repository"] + (match["digest"] or match["tag"] or ":latest"))
 
+    @classmethod
+    def parse_destination(cls, text: str) -> "Reference":
+        """Parse where to push. No registry is assumed, so that a slip cannot publish an image."""
+        if not (parsed := cls.parse(text)).registry or "@" in text:
+            raise InvalidRequestError(
+                f"An image cannot be pushed to {quoted(text)}. "
+                "Name the registry and no digest, as in HOST[:PORT]/name[:TAG]."
+            )
+        return parsed
+
     def __str__(self) -> str:
         return f"{self.registry}/{self.image}" if self.registry else self.image
 
@@ -91,6 +105,11 @@ class RegistryClient:
     max_bytes: int
     insecure_registries: Sequence[str]
 
+    @property
+    def _uid(self) -> int:
+        """Return an id that no account on the host shares, so none can inspect the process."""
+        return self.ids.base + IdRange.low_size - 1
+
     async def download(
         self,
         reference: Reference,
@@ -99,8 +118,7 @@ class RegistryClient:
         progress: Progress,
     ) -> dict[str, Path]:
         """Download an image into the empty `directory`, and return its files by name."""
-        # An id that no account on the host shares, so none can inspect the process.
-        uid = self.ids.base + IdRange.low_size - 1
+        uid = self._uid
         env = _prepare_home(directory, uid, _logins(reference, credentials))
         verify = not reference.may_skip_tls(self.insecure_registries)
         argv = [
@@ -113,7 +131,7 @@ class RegistryClient:
             f"--src-authfile={SCRATCH}/auth.json" if credentials else "--src-no-creds",
             "--",
             f"docker://{reference}",
-            f"oci:{SCRATCH}/layout:image",
+            f"oci:{SCRATCH}/{LAYOUT}:image",
         ]
         await self._retry(
             reference,
@@ -121,12 +139,52 @@ class RegistryClient:
             directory,
             progress,
         )
-        layout = directory / "layout"
+        layout = directory / LAYOUT
         return {
             str(path.relative_to(layout)): path
             for path in _regular_files(directory)
             if path.is_relative_to(layout)
         }
+
+    async def upload(
+        self,
+        reference: Reference,
+        credentials: tuple[str, str] | None,
+        directory: Path,
+        size: int,
+        progress: Progress,
+    ) -> str:
+        """Push the layout in `directory`, of about `size` bytes, and return its digest there."""
+        env = _prepare_home(directory, self._uid, _logins(reference, credentials))
+        verify = not reference.may_skip_tls(self.insecure_registries)
+        argv = [
+            find_tool("skopeo", package="skopeo"),
+            "copy",
+            "--quiet",
+            f"--digestfile={SCRATCH}/digest",
+            f"--dest-tls-verify={str(verify).lower()}",
+            f"--dest-authfile={SCRATCH}/auth.json" if credentials else "--dest-no-creds",
+            "--",
+            f"oci:{SCRATCH}/{LAYOUT}:image",
+            f"docker://{reference}",
+        ]
+        pause, limit = _FIRST_PAUSE_SECONDS, _STALL_SECONDS + size // _SLOWEST_PUSH
+        while True:
+            try:
+                async with asyncio.timeout(limit):
+                    await run_tool(argv, env=env, scratch=directory, uid=self._uid)
+                return _pushed_digest(directory / "digest")
+            except TimeoutError:
+                raise UnavailableError(
+                    f"The push to {reference} took over {limit} seconds. Try again later."
+                ) from None
+            except ToolError as error:
+                failure = read_push_failure(str(reference), str(error))
+            if not failure.may_pass or pause > _LONGEST_PAUSE_SECONDS:
+                raise failure.kind(f"Cannot push {reference}: {failure.cause}. {failure.advice}")
+            progress(f"Trying again in {pause:g} s, after: {failure.cause}")
+            await asyncio.sleep(pause)
+            pause *= 2
 
     async def _retry(
         self,
@@ -180,6 +238,14 @@ class RegistryClient:
                     f"The registry sent nothing for {_STALL_SECONDS} seconds. Try again later."
                 )
         skopeo.result()
+
+
+def _pushed_digest(path: Path) -> str:
+    """Read the digest that skopeo wrote. No symlink is followed, and nothing else is passed on."""
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        if found := re.match(rb"sha256:[0-9a-f]{64}", file.read(128)):
+            return found[0].decode()
+    raise UnavailableError("skopeo did not say what it pushed. Try again.")
 
 
 def _logins(reference: Reference, credentials: tuple[str, str] | None) -> dict[str, object]:

@@ -2,23 +2,27 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
 from pathlib import Path
 
 from pinfold.host.ids import IdRange
-from pinfold.host.images.blueprint import ImageSettings
+from pinfold.host.images.blueprint import ImageSettings, image_digest
 from pinfold.host.images.builtin.builder import Builder
 from pinfold.host.images.builtin.cache import LayerCache
 from pinfold.host.images.image_directory import ROOTFS, ImageDirectory
+from pinfold.host.images.jobs.scrub import Traces
+from pinfold.host.images.layout import LayerSource, stream_archive, write_directory
 from pinfold.host.images.manifests import Files, read_blueprint, settings_of
-from pinfold.host.images.registry import Reference, RegistryClient
+from pinfold.host.images.registry import LAYOUT, Reference, RegistryClient
 from pinfold.host.images.unpack import Unpacker
-from pinfold.host.trees.archive import export_tree, import_tree, restore_tree
+from pinfold.host.trees.archive import export_oci_layer, export_tree, import_tree, restore_tree
 from pinfold.model.egress.policy import Mirror
 from pinfold.model.errors import StorageFullError
 from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.machine.images import Image, Progress
+from pinfold.model.units import format_size
 
 
 class ImageStore:
@@ -40,7 +44,7 @@ class ImageStore:
         mirrors: Sequence[Mirror] = (),
     ) -> None:
         self._ids = ids
-        self._most = max_bytes
+        self.max_bytes = max_bytes
         self._images = ImageDirectory(root)
         self.work = self._images.work
         """The directory for drafts of files kept beside an image. The next start empties it."""
@@ -75,6 +79,59 @@ class ImageStore:
         async with _naming_a_full_disk(), self._images.scratch() as upload:
             return await self._add(await self._unpacker.split(source, upload / "files"))
 
+    async def empty(self) -> Image:
+        """Return the image that has no files, from which `FROM scratch` starts."""
+        settings = settings_of(ImageConfig())
+        if (digest := image_digest([], settings)) in self._images:
+            return self.get(digest)
+        async with _naming_a_full_disk(), self._images.scratch() as stage:
+            self._unpacker.make_root(stage / ROOTFS)
+            return await self._images.add(stage, [], settings, 0)
+
+    def find_derived(self, base: str, config: ImageConfig, change: str | None) -> Image | None:
+        """Return the image that `derive` would make, if it is here already."""
+        digest = image_digest(self._layers_with(base, change), settings_of(config))
+        return self.get(digest) if digest in self._images else None
+
+    async def derive(
+        self,
+        base: str,
+        config: ImageConfig,
+        change: str | None,
+        upper: Path | None,
+        traces: Traces,
+    ) -> Image:
+        """Add an image with the files of `base`, as an overlay's upper layer changes them.
+
+        `change` is a name that no other layer ever has. It takes the place of the layer's hash.
+        """
+        settings, layers = settings_of(config), self._layers_with(base, change)
+        async with _naming_a_full_disk(), self._images.scratch_beside(base) as stage:
+            self._unpacker.make_root(rootfs := stage / ROOTFS)
+            size = await self._unpacker.merge(self.rootfs(base), upper, traces, rootfs)
+            return await self._images.add(stage, layers, settings, size)
+
+    def export_archive(self, digest: str, name: str) -> AsyncGenerator[bytes]:
+        """Stream an image as an OCI archive, in which it has the name `name`."""
+        return stream_archive(name, self.get(digest).config, self._as_layer(digest))
+
+    async def push(
+        self,
+        digest: str,
+        reference: str,
+        progress: Progress,
+        *,
+        credentials: tuple[str, str] | None = None,
+    ) -> str:
+        """Send an image to a registry, and return the digest of its manifest there."""
+        parsed = Reference.parse_destination(reference)
+        async with _naming_a_full_disk(), self._images.scratch() as upload:
+            progress("Packing the image")
+            config, source = self.get(digest).config, self._as_layer(digest)
+            size = await write_directory(upload / LAYOUT, config, source)
+            progress(f"Pushing {format_size(size)} to {parsed}")
+            return await self._registries.upload(parsed, credentials, upload, size, progress)
+
     def export_flat(self, digest: str, *, earlier: str | None = None) -> AsyncGenerator[bytes]:
         """Stream an image's files as one tar archive, for `import_flat` in another installation.
 
@@ -96,7 +153,7 @@ class ImageStore:
 
         async with _naming_a_full_disk(), self._images.scratch() as stage:
             (rootfs := stage / ROOTFS).mkdir()
-            await import_tree(rootfs, self._ids, measured(), layer=False, max_bytes=self._most)
+            await import_tree(rootfs, self._ids, measured(), layer=False, max_bytes=self.max_bytes)
             # The id has its own prefix: as an OCI layer, the same bytes could unpack differently.
             layers = [f"flat:{checksum.hexdigest()}"]
             return await self._images.add(stage, layers, settings, size)
@@ -136,6 +193,12 @@ class ImageStore:
         """Remove an image that no mount uses. Removing one that is not here is fine."""
         await self._images.remove(digest)
         await self._builder.tidy()
+
+    def _as_layer(self, digest: str) -> LayerSource:
+        return functools.partial(export_oci_layer, self.rootfs(digest), self._ids)
+
+    def _layers_with(self, base: str, change: str | None) -> list[str]:
+        return [*self.layers(base), *filter(None, [change])]
 
     async def _add(self, files: Files) -> Image:
         layers, settings = read_blueprint(files)

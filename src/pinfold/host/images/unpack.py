@@ -11,6 +11,8 @@ from pinfold.host.ids import IdRange
 from pinfold.host.images.blueprint import Layer
 from pinfold.host.images.jobs.archive import split_archive
 from pinfold.host.images.jobs.layers import apply_layers
+from pinfold.host.images.jobs.merge import merge
+from pinfold.host.images.jobs.scrub import Traces
 from pinfold.host.images.jobs.streams import CHUNK_BYTES, size_complaint
 from pinfold.model.errors import TooLargeError
 
@@ -37,12 +39,31 @@ class Unpacker:
         job = Job(apply_layers, self._root(rootfs), arguments, self.ids)
         return int(await run_job(job, _concatenate(layers)))
 
+    async def merge(self, base: Path, upper: Path | None, traces: Traces, rootfs: Path) -> int:
+        """Fill `rootfs` with `base` as an overlay's upper layer changes it, and return its size.
+
+        `rootfs` lies below the parent of `base`, since no hard link can cross two mounts.
+        """
+        trees = {"/image": Tree(base.parent, writable=True)}
+        trees |= {"/layer": Tree(upper)} if upper else {}
+        arguments = {
+            "target": f"/image/{rootfs.relative_to(base.parent)}",
+            "base": f"/image/{base.name}",
+            "layer": upper and "/layer",
+            "traces": traces._asdict(),
+            "max_bytes": self.max_bytes,
+        }
+        return int(await run_job(Job(merge, trees, arguments)))
+
+    def make_root(self, path: Path) -> None:
+        path.mkdir()
+        path.chmod(0o755)
+        os.chown(path, self.ids.base, self.ids.base)
+        os.utime(path, (0, 0))
+
     def _root(self, path: Path) -> dict[str, Tree]:
         if not path.exists():
-            path.mkdir()
-            path.chmod(0o755)
-            os.chown(path, self.ids.base, self.ids.base)
-            os.utime(path, (0, 0))
+            self.make_root(path)
         return {"/": Tree(path, writable=True)}
 
 

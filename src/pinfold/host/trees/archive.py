@@ -30,7 +30,7 @@ from pathlib import Path
 
 from pinfold.host.confined.run import Job, Tree, run_job, stream_job
 from pinfold.host.ids import IdRange
-from pinfold.host.trees.jobs.pack import pack
+from pinfold.host.trees.jobs.pack import pack, pack_for_oci
 from pinfold.host.trees.jobs.unpack import unpack
 from pinfold.model.units import GIB, TIB
 
@@ -47,6 +47,12 @@ def export_tree(
     if earlier:
         trees["/earlier"], arguments["earlier"] = Tree(earlier), "/earlier"
     return stream_job(Job(pack, trees, arguments))
+
+
+def export_oci_layer(path: Path, ids: IdRange) -> AsyncGenerator[bytes]:
+    """Stream a tree as a layer that other container tools read. It is the same each time."""
+    arguments = {"root": "/tree", "bases": [ids.base, ids.high_base]}
+    return stream_job(Job(pack_for_oci, {"/tree": Tree(path)}, arguments))
 
 
 async def import_tree(

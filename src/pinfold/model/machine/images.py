@@ -27,3 +27,8 @@ class Image:
     size_bytes: int
     config: ImageConfig
     """All that its maker stated, such as its command and its ports."""
+    like_builtin: bool = False
+    """Whether it is a built-in image or made from one, and so gets the same mirrors and stores.
+
+    Its own files say so, which lets that travel in any archive. It must therefore earn no trust.
+    """

@@ -1,15 +1,16 @@
-"""Lists, pulls, imports and removes the images that sandboxes start from."""
+"""Makes, describes, moves, shares and removes the images that sandboxes start from."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import IO, Annotated, final
 
+from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import KIB, format_size
 from pinfold.sdk.content import rewindable
 from pinfold.sdk.records import Record, Wire, parse
-from pinfold.sdk.storage.archives import Archive, open_archive
+from pinfold.sdk.storage.archives import Archive, open_archive, receive_archive
 from pinfold.sdk.transport.api import Api, Call, Upload
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import static, waited
@@ -34,6 +35,39 @@ class ImageInfo(Record):
     builtin: bool
     outdated: bool = False
     """Whether it is a built-in image of an earlier release, which `pinfold setup` replaces."""
+    shared: Annotated[bool, Wire(default=False)] = False
+    """Whether an operator has shared it with all projects."""
+    default: Annotated[bool, Wire(default=False)] = False
+    """Whether the project's sandboxes get it if they ask for no image."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageHealthcheck:
+    """This is an image's `HEALTHCHECK`, which Pinfold keeps and does not run. 0 means unstated."""
+
+    test: tuple[str, ...]
+    interval: Annotated[timedelta, Wire("intervalMs")]
+    timeout: Annotated[timedelta, Wire("timeoutMs")]
+    start_period: Annotated[timedelta, Wire("startPeriodMs")]
+    retries: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageDetails(ImageInfo):
+    """Describes an image with its whole configuration, as a Dockerfile states it."""
+
+    env: Mapping[str, str]
+    entrypoint: tuple[str, ...]
+    cmd: tuple[str, ...]
+    labels: Mapping[str, str]
+    exposed_ports: tuple[str, ...]
+    """Its ports, such as `80/tcp`."""
+    volumes: tuple[str, ...]
+    stop_signal: str | None
+    shell: tuple[str, ...]
+    healthcheck: ImageHealthcheck | None
+    onbuild: tuple[str, ...]
+    author: str | None
 
 
 @final
@@ -42,9 +76,39 @@ class AsyncImages:
 
     @staticmethod
     async def list(*, client: Client | None = None) -> Sequence[ImageInfo]:
-        """List every image that a sandbox can be made from, the built-in ones included."""
+        """List every image that a sandbox can be made from, built-in and shared ones included."""
         answer = await Api.of(client).json(Call("GET", _IMAGES))
         return [parse(ImageInfo, image) for image in answer["images"]]
+
+    @staticmethod
+    async def get(name: str | None = None, *, client: Client | None = None) -> ImageDetails:
+        """Get the image that a sandbox would get by this name, or by none."""
+        answer = await Api.of(client).json(Call("GET", f"{_IMAGES}/show", {"name": name}))
+        return parse(ImageDetails, answer["image"])
+
+    @staticmethod
+    async def commit(
+        sandbox: str,
+        name: str,
+        *,
+        user: str | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        command: Sequence[str] | None = None,
+        client: Client | None = None,
+    ) -> ImageInfo:
+        """Make an image of the running or stopped sandbox with the name `sandbox`.
+
+        It has none of the sandbox's CA, secrets, variables or drives. Its settings are those of
+        the sandbox's image, except for those given here. `command` replaces `ENTRYPOINT` too.
+        """
+        if isinstance(command, str):
+            raise InvalidRequestError("command: give a list, such as ['sh', '-c', LINE].")
+        body = present(sandbox=sandbox, user=user, cwd=cwd, env=env and dict(env))
+        body |= {} if command is None else {"command": [*command]}
+        call = Call("POST", f"{_IMAGES}/commit", {"name": name}, body, timeout=None)
+        answer = await Api.of(client).json(call)
+        return parse(ImageInfo, answer["image"])
 
     @staticmethod
     async def pull(
@@ -82,6 +146,56 @@ class AsyncImages:
                 return parse(ImageInfo, (await api.json(call))["image"])
 
     @staticmethod
+    async def export(name: str, destination: Archive, *, client: Client | None = None) -> None:
+        """Write an image to a path or a binary file as an OCI archive, which Docker reads too."""
+        call = Call("GET", f"{_IMAGES}/export", {"name": name}, timeout=None)
+        await receive_archive(Api.of(client), call, destination)
+
+    @staticmethod
+    async def push(
+        name: str,
+        reference: str | None = None,
+        *,
+        username: str | None = None,
+        password: str | None = None,
+        progress: Callable[[str], object] | None = None,
+        client: Client | None = None,
+    ) -> str:
+        """Have the server send an image to a registry, and return its digest there.
+
+        `reference` must name the registry, and defaults to `name`.
+        """
+        body = present(reference=reference or name, username=username, password=password)
+        call = Call("POST", f"{_IMAGES}/push", {"name": name}, body, timeout=None)
+        return str(await Api.of(client).outcome(call, "digest", progress))
+
+    @staticmethod
+    async def share(
+        name: str,
+        *,
+        shared_name: str | None = None,
+        project: str | None = None,
+        client: Client | None = None,
+    ) -> ImageInfo:
+        """Give all projects an image of `project` as it is now. This needs an operator's token."""
+        body = present(sharedName=shared_name, project=project)
+        answer = await Api.of(client).json(Call("POST", f"{_IMAGES}/shared", {"name": name}, body))
+        return parse(ImageInfo, answer["image"])
+
+    @staticmethod
+    async def unshare(name: str, *, client: Client | None = None) -> None:
+        """Stop sharing an image. This needs an operator's token."""
+        await Api.of(client).json(Call("DELETE", f"{_IMAGES}/shared", {"name": name}))
+
+    @staticmethod
+    async def set_default(
+        name: str, *, project: str | None = None, client: Client | None = None
+    ) -> ImageInfo:
+        """Choose the image for sandboxes that ask for none. This needs an operator's token."""
+        call = Call("PUT", f"{_IMAGES}/default", {"name": name}, present(project=project))
+        return parse(ImageInfo, (await Api.of(client).json(call))["image"])
+
+    @staticmethod
     async def remove(name: str, *, client: Client | None = None) -> None:
         """Remove an image's name. Sandboxes made from it keep working."""
         await Api.of(client).json(Call("DELETE", _IMAGES, {"name": name}))
@@ -105,6 +219,13 @@ class Images:
     """Manages the project's images. `progress` is called with short status messages."""
 
     list = static(waited(AsyncImages.list))
+    get = static(waited(AsyncImages.get))
+    commit = static(waited(AsyncImages.commit))
     pull = static(waited(AsyncImages.pull))
     import_archive = static(waited(AsyncImages.import_archive))
+    export = static(waited(AsyncImages.export))
+    push = static(waited(AsyncImages.push))
+    share = static(waited(AsyncImages.share))
+    unshare = static(waited(AsyncImages.unshare))
+    set_default = static(waited(AsyncImages.set_default))
     remove = static(waited(AsyncImages.remove))

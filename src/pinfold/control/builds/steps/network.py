@@ -32,7 +32,7 @@ def variables(egress: Egress, job: Job, sandbox: StepSandbox) -> dict[str, str]:
 
 async def files(egress: Egress, sandbox: StepSandbox) -> list[MemoryFile]:
     """Return the files to mount. A command may write to those in /etc, as under `docker run`."""
-    texts = egress.build_files(sandbox.image.name) | {"/etc/hosts": _HOSTS}
+    texts = egress.build_files(sandbox.image) | {"/etc/hosts": _HOSTS}
     found = [MemoryFile(path, text.encode(), read_only=False) for path, text in texts.items()]
     if cas := sandbox.cas.encode():
         bundle = await _own_bundle(sandbox) or trust.public_cas()

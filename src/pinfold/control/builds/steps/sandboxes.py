@@ -19,6 +19,7 @@ from pinfold.host.guest.link import Guest
 from pinfold.host.machine import Host
 from pinfold.host.threads import in_thread
 from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
+from pinfold.model.machine.images import Image
 from pinfold.model.records import BaseImage, Mount, Sandbox, new_id
 from pinfold.model.units import format_size, now_ms
 
@@ -42,7 +43,7 @@ class StepSandbox:
     """This is a running sandbox of one step."""
 
     instance: Instance
-    image: BaseImage
+    image: Image
     cas: str
     """The certificates that its programs must trust to get through the gateway, if any."""
 
@@ -98,7 +99,7 @@ class StepSandboxes:
             if mounts:
                 await host.attach(instance, mounts, user="0:0")
             cas = await self._connect(job, name, layer.image) if online else ""
-            yield StepSandbox(instance, layer.image, cas)
+            yield StepSandbox(instance, host.images.get(layer.image.digest), cas)
         except PinfoldError as error:
             if watch.done() or isinstance(error, StorageFullError):
                 raise self._full(job) from None

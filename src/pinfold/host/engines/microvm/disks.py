@@ -35,6 +35,12 @@ def image_directory(rootfs: Path) -> Path:
     return rootfs.with_name("microvm")
 
 
+def session_disk_bytes(layer: Path) -> int:
+    """Return the size of a saved disk, or 0 if there is none: `claim_session_disk` says so."""
+    path = layer / _SESSION_FILE
+    return path.lstat().st_size if os.path.lexists(path) else 0
+
+
 def claim_session_disk(layer: Path, size: int, owner: int) -> bool:
     """Create or grow the disk's file, give it to `owner`, and say whether it is new.
 

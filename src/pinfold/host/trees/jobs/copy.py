@@ -5,7 +5,7 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pinfold.host.trees.jobs.cursor import DIRECTORY, Cursor
 from pinfold.host.trees.jobs.inodes import data_ranges, read_metadata, write_metadata
@@ -106,8 +106,7 @@ class _Copier:
         here = self._target.fd
         if stat.S_ISREG(status.st_mode):
             with self._source.open(name) as original, self._target.create(name) as copy:
-                if status.st_size and not _share_data(original.fileno(), copy.fileno()):
-                    self._copy_data(original.fileno(), copy.fileno(), status.st_size)
+                copy_content(original.fileno(), copy.fileno(), status.st_size, self._spend)
         elif stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(name, dir_fd=self._source.fd), name, dir_fd=here)
         else:
@@ -118,19 +117,6 @@ class _Copier:
             os.link(name, waiting, src_dir_fd=here, dst_dir_fd=self._links, follow_symlinks=False)
             self._names_to_come[status.st_ino] = status.st_nlink - 1
 
-    def _copy_data(self, original: int, copy: int, size: int) -> None:
-        end = 0
-        for start, end in data_ranges(original, size):
-            os.lseek(copy, start, os.SEEK_SET)
-            while start < end:
-                count = min(end - start, _STEP_BYTES)
-                self._spend(count)
-                if not (sent := os.sendfile(copy, original, start, count)):
-                    raise OSError(errno.ESTALE, "A file shrank while it was being copied")
-                start += sent
-        if end != size:
-            os.ftruncate(copy, size)
-
     def _spend(self, count: int) -> None:
         self._unchecked_bytes += count
         if self._spare_bytes and self._unchecked_bytes >= _STEP_BYTES:
@@ -138,6 +124,25 @@ class _Copier:
             disk = os.fstatvfs(self._links)
             if disk.f_bavail * disk.f_frsize - count < self._spare_bytes:
                 raise OSError(errno.ENOSPC, "The disk has too little room for a copy")
+
+
+def copy_content(
+    original: int, copy: int, size: int, before_write: Callable[[int], None] = lambda count: None
+) -> None:
+    """Copy a file's data and holes into an empty file, sharing blocks where that is possible."""
+    if not size or _share_data(original, copy):
+        return
+    end = 0
+    for start, end in data_ranges(original, size):
+        os.lseek(copy, start, os.SEEK_SET)
+        while start < end:
+            count = min(end - start, _STEP_BYTES)
+            before_write(count)
+            if not (sent := os.sendfile(copy, original, start, count)):
+                raise OSError(errno.ESTALE, "A file shrank while it was being copied")
+            start += sent
+    if end != size:
+        os.ftruncate(copy, size)
 
 
 def _share_data(original: int, copy: int) -> bool:

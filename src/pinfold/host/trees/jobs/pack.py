@@ -12,6 +12,7 @@ from pinfold.host.trees.jobs import records
 from pinfold.host.trees.jobs.cursor import Cursor
 from pinfold.host.trees.jobs.inodes import Metadata, data_ranges, map_ids, read_metadata
 from pinfold.host.trees.jobs.sharing import EarlierTree
+from pinfold.model.errors import InvalidRequestError
 from pinfold.model.io import tar
 
 _CHUNK_BYTES = 1 << 20
@@ -27,6 +28,14 @@ def pack(root: str, bases: list[int], layer: bool, brief: bool, earlier: str | N
     ):
         compared = EarlierTree(behind, earlier, root) if earlier and behind else None
         _Packer(cursor, out, IdRange(*bases), layer, brief, compared).pack()
+
+
+def pack_for_oci(root: str, bases: list[int]) -> None:
+    with (
+        Cursor(root) as cursor,
+        open(sys.stdout.fileno(), "wb", _CHUNK_BYTES, closefd=False) as out,
+    ):
+        _OciPacker(cursor, out, IdRange(*bases), False, False, None).pack()
 
 
 class _Place(NamedTuple):
@@ -146,7 +155,7 @@ class _Packer:
         self._write(tar.Header(path, tar.FILE, 0, 0, 0, 0, 0, b"", extra))
 
     def _add_file(self, name: str, header: tar.Header, fd: int, size: int) -> None:
-        ranges = list(data_ranges(fd, size))
+        ranges = self._stored_ranges(fd, size)
         if self._earlier and ranges:
             ranges, shared = self._earlier.split(name, fd, size, ranges)
             if shared:
@@ -173,6 +182,9 @@ class _Packer:
                 start += self._out.write(chunk)
         self._out.write(tar.padding(stored))
 
+    def _stored_ranges(self, fd: int, size: int) -> list[tuple[int, int]]:
+        return list(data_ranges(fd, size))
+
     def _write(self, header: tar.Header) -> None:
         # The entry before is this directory or in it, so its path starts with the prefix too.
         if self._brief and (same := len(self._prefix)) > _LONG_PATH_BYTES:
@@ -186,3 +198,20 @@ class _Packer:
     def _unshift(self, host_id: int) -> int:
         found = self._ids.in_sandbox(host_id)
         return _NOBODY if found is None else found
+
+
+class _OciPacker(_Packer):
+    """Writes a tree as an OCI layer, which has no holes or sockets, and reserves some names."""
+
+    def _add(self, name: str, status: os.stat_result) -> None:
+        if name.startswith(records.WHITEOUT_PREFIX):
+            path = os.fsdecode(self._prefix[-200:]) + name
+            raise InvalidRequestError(
+                f"The image has the file {path!r}, and in OCI's format a name that starts with "
+                f"{records.WHITEOUT_PREFIX} marks a deletion. Make the image again without it."
+            )
+        if not stat.S_ISSOCK(status.st_mode):
+            super()._add(name, status)
+
+    def _stored_ranges(self, fd: int, size: int) -> list[tuple[int, int]]:
+        return [(0, size)]

@@ -2,7 +2,7 @@
 
 Variables and arguments are encrypted. Snapshots that nobody gave an expiry lose the one that they
 had by default, and learn their source's network policy. Lists are ordered by a sequence in place of
-the clock. Mounts and snapshots' families get an index.
+the clock. Mounts and snapshots' families get an index. Projects can have a default image.
 """
 
 import json
@@ -45,6 +45,7 @@ _TRIGGERS = {
 def upgrade() -> None:
     settings: Settings = context.config.attributes["settings"]
     _add_columns()
+    _add_default_images()
     _index_mounts()
     _index_families()
     _encrypt(context.config.attributes["vault"])
@@ -71,6 +72,15 @@ def _add_columns() -> None:
     op.add_column("snapshots", sa.Column("network", sa.Text))
     op.add_column("snapshots", sa.Column("label", sa.Text))
     op.add_column("commands", sa.Column("service", sa.Text))
+
+
+def _add_default_images() -> None:
+    op.create_table(
+        "default_images",
+        sa.Column("id", sa.Text, primary_key=True),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("project", "name")),
+    )
+    op.create_index("default_images_by_project", "default_images", ["project"], unique=True)
 
 
 def _index_mounts() -> None:

@@ -26,7 +26,7 @@ export async function askToCreate(snapshotId) {
     title: snapshotId ? "New sandbox from a snapshot" : "New sandbox",
     fields: {
       name: { label: "Name", placeholder: "Made up if blank" },
-      image: !snapshotId && { label: "Image", half: true, choices: menu(images, (each) => each.name === "default") },
+      image: !snapshotId && { label: "Image", half: true, choices: menu(images, (each) => each.default) },
       engine: !snapshotId && { label: "Engine", half: true, choices: menu(engines, (each) => each.default) },
       vcpus: { label: "vCPUs", half: true, placeholder: DEFAULT, parse: parseNumber },
       memory: { label: "Memory", half: true, placeholder: "2G for each vCPU", parse: parseMib },

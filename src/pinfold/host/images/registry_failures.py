@@ -1,4 +1,4 @@
-"""Reads skopeo's complaint about a pull, to say what failed and whether it may pass by itself."""
+"""Reads skopeo's complaint about a pull or a push, to say what failed and whether it may pass."""
 
 import re
 from dataclasses import dataclass
@@ -61,8 +61,8 @@ _PAGE = r"response body|unexpected HTTP response|: invalid character|(?<=StatusC
 
 
 @dataclass(frozen=True, slots=True)
-class PullFailure:
-    """Says why one try at a pull failed, and what the user can do."""
+class RegistryFailure:
+    """Says why one try at a pull or a push failed, and what the user can do."""
 
     cause: str
     kind: type[PinfoldError]
@@ -73,7 +73,7 @@ class PullFailure:
         return self.kind is UnavailableError
 
 
-def read_failure(reference: str, output: str, *, has_answered: bool) -> PullFailure:
+def read_failure(reference: str, output: str, *, has_answered: bool) -> RegistryFailure:
     """Explain skopeo's output. `has_answered` says that the registry was there a moment ago."""
     cause = output.splitlines()[-1]
     if logged := re.search('msg="(.*)"', cause):
@@ -85,9 +85,17 @@ def read_failure(reference: str, output: str, *, has_answered: bool) -> PullFail
     clues = " ".join(word for word in output.split() if "/" not in word)
     for pattern, kind, advice in _KINDS:
         if re.search(pattern, clues, re.IGNORECASE):
-            return PullFailure(cause, kind, advice)
+            return RegistryFailure(cause, kind, advice)
     if has_answered and "dial tcp" in clues:
-        return PullFailure(cause, UnavailableError, f"The registry has gone away. {_LATER}")
-    return PullFailure(
+        return RegistryFailure(cause, UnavailableError, f"The registry has gone away. {_LATER}")
+    return RegistryFailure(
         cause, InvalidRequestError, "Check the name, and that the server reaches it."
     )
+
+
+def read_push_failure(reference: str, output: str) -> RegistryFailure:
+    failure = read_failure(reference, output, has_answered=False)
+    if failure.kind is not NotFoundError:
+        return failure
+    advice = "Check the name, and give a username and password that may write to it."
+    return RegistryFailure(failure.cause, InvalidRequestError, advice)
