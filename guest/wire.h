@@ -126,3 +126,19 @@ struct entry {
 };
 
 enum entry_flag { ENTRY_KEEP_MODE = 1 /* a file that exists keeps its permissions */ };
+
+/* NONE comes first, once the watch is in place, and again whenever it has been quiet a while. */
+enum change_kind {
+    CHANGE_NONE,
+    CHANGE_CREATED,
+    CHANGE_MODIFIED,
+    CHANGE_REMOVED,
+    CHANGE_RENAMED,
+    CHANGE_OVERFLOW
+};
+
+/* A watch speaks in changes: this, the path, then the path before a rename. */
+struct change {
+    uint8_t kind, is_directory;
+    uint16_t path_length, old_path_length;
+};

@@ -20,6 +20,7 @@ static const struct {
     {"stat", 2, describe},
     {"list", 1, list_directory},
     {"pack", 1, pack},
+    {"watch", 3, watch},
     {"mkdir", 3, make_directory},
     {"remove", 3, remove_path},
     {"unpack", 2, unpack},

@@ -18,6 +18,8 @@ void make_directory(char **arguments); /* PATH PARENTS SYNC */
 void remove_path(char **arguments);    /* PATH RECURSIVE SYNC */
 void claim(char **arguments);          /* PATH USER: give a directory that nobody owns to USER */
 void pack_layer(char **arguments);     /* a microVM's changes to its image, as tar */
+/* PATH RECURSIVE MILLISECONDS EXCLUDE...: its changes, for that long or with 0 until killed. */
+void watch(char **arguments);
 
 void hold_lock(char **arguments);     /* PATH: say so on stdout, and hold it until killed */
 void end_processes(char **arguments); /* kill all of this user's processes */

@@ -61,7 +61,7 @@ static void name_beside(const char *path, const char *leaf) {
 
 static void begin_naming(const char *path) {
     char leaf[32];
-    snprintf(leaf, sizeof leaf, ".pinfold-upload-%d", getpid());
+    snprintf(leaf, sizeof leaf, DRAFT_PREFIX "%d", getpid());
     name_beside(path, leaf);
     hold_signals();
     unlink(name);

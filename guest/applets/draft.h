@@ -8,6 +8,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#define DRAFT_PREFIX ".pinfold-upload-"
+
 /* Gives a file that has all its content its owner, mode and time, and syncs it if need be. */
 typedef void finisher(int fd);
 

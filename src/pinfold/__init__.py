@@ -57,6 +57,9 @@ if TYPE_CHECKING:
     from pinfold.sdk.files.operations import AsyncFiles as AsyncFiles
     from pinfold.sdk.files.operations import FileInfo as FileInfo
     from pinfold.sdk.files.operations import Files as Files
+    from pinfold.sdk.files.watching import AsyncWatch as AsyncWatch
+    from pinfold.sdk.files.watching import FileChange as FileChange
+    from pinfold.sdk.files.watching import Watch as Watch
     from pinfold.sdk.network.egress import AsyncNetwork as AsyncNetwork
     from pinfold.sdk.network.egress import ConnectionInfo as ConnectionInfo
     from pinfold.sdk.network.egress import Network as Network
@@ -118,6 +121,7 @@ _NAMES_BY_MODULE = {
         "Result"
     ),
     "pinfold.sdk.files.operations": "AsyncFiles FileInfo Files",
+    "pinfold.sdk.files.watching": "AsyncWatch FileChange Watch",
     "pinfold.sdk.network.egress": "AsyncNetwork ConnectionInfo Network NetworkSuggestion",
     "pinfold.sdk.network.policy": "NetworkPolicy",
     "pinfold.sdk.network.ports": "LocalAddress",

@@ -17,6 +17,7 @@ _COMMANDS = {
     "sandboxes.terminals": ("shell", "attach"),
     "sandboxes.creation": ("create", "fork"),
     "sandboxes.lifecycle": ("ls", "extend", "stop", "resume", "rm"),
+    "sandboxes.settings": ("show", "update"),
     "sandboxes.copy": ("cp",),
     "sandboxes.processes": ("ps", "logs", "kill"),
     "sandboxes.network": ("net",),

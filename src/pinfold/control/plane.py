@@ -48,6 +48,7 @@ from pinfold.control.sessions.registry import Sessions
 from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
 from pinfold.control.storage.backup_source import LiveBackupSource
+from pinfold.control.storage.drive_files import DriveFiles
 from pinfold.control.storage.drives import Drives
 from pinfold.control.storage.export import Archives
 from pinfold.control.storage.image_maker import ImageMaker
@@ -128,6 +129,7 @@ class ControlPlane:
         )
         self.drives = drives = Drives(settings, catalog, host, reclaimer, quotas, instances)
         self._mounts = mounts = Mounts(settings, catalog, host, reclaimer, drives, instances)
+        self.drive_files = DriveFiles(host, admission, reclaimer, drives, mounts)
         self.archives = Archives(
             settings, catalog, host, reclaimer, quotas, images, snapshots, drives
         )

@@ -10,7 +10,14 @@ import contextlib
 import logging
 import os
 import resource
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -21,10 +28,13 @@ from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.cgroups.killer import HogKiller, Kill
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
+from pinfold.host.engines.container.staging import DRIVE_PATH as DRIVE_PATH
+from pinfold.host.engines.container.staging import DRIVE_ROOT
 from pinfold.host.engines.contract import Attachment, EmptyContainer, Instance, Plan
 from pinfold.host.engines.microvm.disks import session_disk_bytes, volume_limit
 from pinfold.host.engines.microvm.engine import MicrovmEngine, MicrovmOptions
 from pinfold.host.guest.files import Files
+from pinfold.host.guest.link import Guest
 from pinfold.host.ids import IdRange, claim_id_range
 from pinfold.host.images import ImageStore
 from pinfold.host.images.jobs.scrub import Traces
@@ -205,6 +215,23 @@ class Host:
             await self.destroy(name, container)
             raise
         return container
+
+    @contextlib.asynccontextmanager
+    async def drive_container(
+        self, volume: str, resources: Resources, *, writable: bool
+    ) -> AsyncIterator[Guest]:
+        """Yield the guest of a container with a drive's volume at `DRIVE_PATH`, and nothing else.
+
+        It is never bound, so it takes file calls and runs no command.
+        """
+        container = await self._containers.boot_empty(new_id("sbx"), resources)
+        try:
+            await container.take_read_only_root(DRIVE_ROOT)
+            await container.attach([Attachment(self._tree(volume), DRIVE_PATH, not writable)])
+            yield container.guest
+        finally:
+            container.kill()
+            await uninterrupted(container.destroy())
 
     async def adopt(self, wanted: Mapping[str, EngineName]) -> dict[str, Instance]:
         """Return those of the named instances that still run, and destroy every other."""

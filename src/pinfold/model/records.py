@@ -334,7 +334,7 @@ class DriveVersion:
     number: int
     volume: str
     size_bytes: int
-    origin: Literal["session", "restore", "fork", "import"]
+    origin: Literal["session", "restore", "fork", "import", "upload"]
     source: str | None
     """The sandbox that wrote it, the version that it restores, or the drive it was forked from."""
     created_at: int

@@ -16,7 +16,7 @@ from pinfold.server.api import engines, files, network, sessions, tokens, users
 from pinfold.server.api.commands import routes as commands
 from pinfold.server.api.monitoring import activity, audit, capacity, events, metrics
 from pinfold.server.api.sandboxes import routes as sandboxes
-from pinfold.server.api.storage import drives, images, snapshots, usage
+from pinfold.server.api.storage import drive_files, drives, images, snapshots, usage
 from pinfold.server.api.terminals import routes as terminals
 from pinfold.server.dashboard.pages import dashboard_routes
 from pinfold.server.middleware.dispatcher import Dispatcher
@@ -35,6 +35,7 @@ _RESOURCES = (
     sessions,
     snapshots,
     drives,
+    drive_files,
     engines,
     network,
     images,

@@ -122,3 +122,26 @@ def test_a_limit_that_ends_a_session_is_named(start_server):
     assert b"(drive_limit)" in cli("ls").stdout
     cli("drive", "set", "small", "--max-size", "64M")
     assert b"limit of 16M" in cli("exec", "box", "true").stderr
+
+
+def test_files_and_cp_need_no_sandbox(cli, client, drive, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/index").write_text("one")
+    (tmp_path / "site/link").symlink_to("index")
+    cli("drive", "cp", "site", f"{drive}:", cwd=tmp_path)
+    cli("drive", "cp", "-", f"{drive}:site/index", stdin=b"two")
+    assert b"link -> index" in cli("drive", "files", f"{drive}:site").stdout
+    assert [each["name"] for each in cli.json("drive", "files", f"{drive}@1")] == ["site"]
+    assert cli("drive", "cp", f"{drive}:/site/link", "-").stdout == b"two"
+    cli("drive", "cp", f"{drive}@1:site", "old", cwd=tmp_path)
+    assert (tmp_path / "old/link").read_text() == "one"
+    assert "never changes" in cli.error("drive", "cp", "-", f"{drive}@1:f", exits=2)
+
+    with pinfold.Sandbox.create(image=TINY, mounts={"/data": drive}, client=client):
+        assert "add --wait" in cli.error("drive", "cp", "-", f"{drive}:f", stdin=b"")
+        waiting = cli.spawn("drive", "cp", "-", f"{drive}:f", "--wait", "5m")
+        assert b"Waiting for the drive" in waiting.stderr.readline()
+        waiting.stdin.write(b"in turn")
+        waiting.stdin.close()
+    assert waiting.wait() == 0
+    assert cli("drive", "cp", f"{drive}:f", "-").stdout == b"in turn"

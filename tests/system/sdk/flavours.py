@@ -9,6 +9,7 @@ import pinfold
 _HANDLES = (
     pinfold.Command,
     pinfold.Files,
+    pinfold.Watch,
     pinfold.Network,
     pinfold.Drive,
     pinfold.Snapshot,

@@ -59,6 +59,7 @@ us. POST   /S/fs/mkdir
 usr POST   /XS/fs/stat
 usr POST   /XS/fs/list
 usr POST   /XS/fs/archive
+usr POST   /XS/fs/watch
 us. POST   /XS/fs/remove
 us. POST   /S/interactive
 us. POST   /XS/terminals
@@ -102,6 +103,13 @@ us. DELETE /XS/terminals/{terminal_id}
 ... POST   /X/drives/{name}/restore
 ..r GET    /X/drives/{name}/export
 ... POST   /X/drives/{name}/import
+..r POST   /X/drives/{name}/fs/stat
+..r POST   /X/drives/{name}/fs/list
+..r POST   /X/drives/{name}/fs/read
+..r POST   /X/drives/{name}/fs/archive
+... POST   /X/drives/{name}/fs/write
+... POST   /X/drives/{name}/fs/mkdir
+... POST   /X/drives/{name}/fs/remove
 ..r GET    /X/images
 ... DELETE /X/images
 ... POST   /X/images/build
@@ -167,6 +175,7 @@ def walk(server, world, token):
                 continue
             body = {name: BODY[name] for name in BODY.keys() & fields_of(api, method, template)}
             body |= {"mode": "allow-all"} if path.endswith("policy") else {}
+            body |= {"timeout": 1} if path.endswith("/watch") else {}
             query = {"follow": False} if path.endswith("/events") else {}
             sent = None if method == "GET" else body
             response = http.request(method, path, json=sent, params=query)

@@ -141,9 +141,9 @@ def of_expiring_drive(drive: Drive) -> Notice:
     return of_drive("drive.expiring", drive, f"{expires}. {advice}")
 
 
-def of_commit(drive: Drive, writer: Session | None) -> Notice:
-    """Return the notice of a drive's new latest version. A restore has no writer."""
-    origin = repr(writer.sandbox_name) if writer else "an earlier one"
+def of_commit(drive: Drive, writer: Session | None, source: str = "an earlier one") -> Notice:
+    """Return the notice of a drive's new latest version. One with no writer came from `source`."""
+    origin = repr(writer.sandbox_name) if writer else source
     return Notice(
         "drive.committed",
         Audience(drive.project, writer.sandbox_id if writer else None),

@@ -7,7 +7,7 @@ from typing import Any
 from pinfold.control.settings import Settings
 from pinfold.model.egress.policy import Policy, PolicyChange
 from pinfold.model.errors import InvalidRequestError
-from pinfold.model.machine.execution import Resources
+from pinfold.model.machine.execution import MAX_VARIABLES, Resources
 from pinfold.model.records import DEFAULT_REGION, SandboxConfig
 from pinfold.model.units import MIB, format_duration, format_size
 
@@ -22,6 +22,8 @@ class ConfigChanges:
     resources: dict[str, int] = field(default_factory=dict)
     network: PolicyChange | None = None
     """The change to the network policy. `Policies` applies it, as presets depend on the image."""
+    added_env: dict[str, str] = field(default_factory=dict)
+    """Variables to set, keeping the others. A caller cannot do that, since no answer has them."""
 
 
 def default_config(settings: Settings) -> SandboxConfig:
@@ -57,6 +59,10 @@ def apply_changes(
     resources = dataclasses.replace(config.resources, **asked)
     fields = changes.fields | _lifetime(changes.fields, settings)
     config = dataclasses.replace(config, **fields, resources=resources)
+    if changes.added_env:
+        config = dataclasses.replace(config, env=config.env | changes.added_env)
+        if len(config.env) > MAX_VARIABLES:
+            raise InvalidRequestError(f"env: at most {MAX_VARIABLES} variables in all. Use a file.")
     if config.region in config.failover_regions:
         raise InvalidRequestError(f"failoverRegions: must not hold the region, {config.region!r}.")
     return config

@@ -34,6 +34,8 @@ from pinfold.model.records import (
 )
 from pinfold.model.units import format_size, now_ms
 
+UPLOADER = "(upload)"
+"""What stands for a sandbox's name while an upload holds a drive. No sandbox can have it."""
 _NAMES_SHOWN = 5
 _IS_BOOTING = ~sa.exists().where(schema.sessions.c.id == schema.mounts.c.session_id)
 """The condition that selects the mounts whose session has yet to be recorded."""
@@ -124,8 +126,10 @@ class Drives:
 
     def require_free(self, drive: Drive) -> None:
         if holder := self._catalog.read.mounts.first(lease=drive.id):
+            who = f"the sandbox {holder.sandbox_name!r}"
             raise ConflictError(
-                f"The drive {drive.name!r} is held by the sandbox {holder.sandbox_name!r}. "
+                f"The drive {drive.name!r} is held by "
+                f"{'an upload' if holder.sandbox_name == UPLOADER else who}. "
                 "Stop that, wait for it, or mount the drive read-only.",
                 code="drive_attached",
                 details={"drive": drive.name, "holder": holder.sandbox_name},
@@ -287,7 +291,7 @@ def add_version(
     drive_id: str,
     volume: str,
     size_bytes: int,
-    origin: Literal["session", "restore", "fork", "import"],
+    origin: Literal["session", "restore", "fork", "import", "upload"],
     source: str | None,
 ) -> None:
     """Make a sealed volume a drive's latest version, and delete versions past its limit."""

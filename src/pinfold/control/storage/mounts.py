@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pinfold.control.catalog import Catalog, Tables, Transaction
 from pinfold.control.events import notices
 from pinfold.control.settings import Settings
-from pinfold.control.storage.drives import Drives, add_version
+from pinfold.control.storage.drives import UPLOADER, Drives, add_version
 from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.cancellation import uninterrupted
 from pinfold.host.engines.contract import Instance
 from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
@@ -57,8 +58,43 @@ class Mounts:
         # Drives are taken in one order, so that one of two competing sessions gets them all.
         for path, request in sorted(requests.items(), key=lambda item: item[1].drive):
             async with self._drives.locked(session.project, request.drive) as drive:
-                await self._acquire(session, drive, path, request)
+                await self._acquire(session.id, session.sandbox_name, drive, path, request)
         return self.of_session(session.id) if requests else []
+
+    @contextlib.asynccontextmanager
+    async def uploading(self, drive: Drive) -> AsyncIterator[str]:
+        """Take a drive's lease for no session, and yield a volume to commit if the block succeeds.
+
+        The mount is one that discards. So readers see none of it, and recovery throws it away.
+        """
+        holder, request = new_id("upl"), MountRequest(drive.id, writable=True, keep_paths=())
+        try:
+            async with self._drives.locked(drive.project, drive.id) as drive:
+                await self._acquire(holder, UPLOADER, drive, "/", request)
+            [mount] = self.of_session(holder)
+            yield mount.volume
+            await self._commit_upload(drive, mount)
+        finally:
+            await uninterrupted(self.abandon(holder))
+
+    async def _commit_upload(self, drive: Drive, mount: Mount) -> None:
+        await self._host.seal_volume(mount.volume, "drive")
+        async with self._drives.locked(drive.project, drive.id) as drive:
+            if drive.head and await self._is_latest(drive, mount.volume, None):
+                return
+            size = await self._size(drive, mount.volume)
+            if self._outgrew(drive, size):
+                raise StorageFullError(
+                    f"The drive {drive.name!r} would pass its limit of "
+                    f"{format_size(drive.max_size_bytes)}. Delete files there, or raise the limit."
+                )
+
+            def add(tables: Transaction) -> None:
+                add_version(tables, drive.id, mount.volume, size, "upload", None)
+                committed = tables.drives.one(id=drive.id)
+                tables.notices.append(notices.of_commit(committed, None, source="an upload"))
+
+            await self._reclaimer.commit(add)
 
     async def wait_for_readers(self, session: Session) -> None:
         """Wait for readers to finish copying the drives that this session is about to write.
@@ -112,9 +148,7 @@ class Mounts:
         if await self._changed_nothing(session, drive, mount):
             return None, None
         if not mount.keep_paths:
-            size = await self._host.volumes.size(mount.volume)
-            if self._outgrew(drive, size):
-                size = await self._host.volumes.size(mount.volume, exact=True)
+            size = await self._size(drive, mount.volume)
             # An oversized volume is still committed: it is the writer's work, and can be trimmed.
             trouble = past_limit(drive) if self._outgrew(drive, size) else None
             return Commit(mount, mount.volume, size), trouble
@@ -162,11 +196,18 @@ class Mounts:
         await host.keep_paths(mount.volume, volume, mount.keep_paths)
         await host.seal_volume(volume, "drive")
 
+    async def _size(self, drive: Drive, volume: str) -> int:
+        """Estimate a volume's size, and measure it exactly only if it seems past the limit."""
+        size = await self._host.volumes.size(volume)
+        if self._outgrew(drive, size):
+            return await self._host.volumes.size(volume, exact=True)
+        return size
+
     def _outgrew(self, drive: Drive, size: int) -> bool:
         return size > max(drive.max_size_bytes, self._drives.status(drive).size_bytes) + _SLACK
 
     async def _acquire(
-        self, session: Session, drive: Drive, path: str, request: MountRequest
+        self, session_id: str, sandbox_name: str, drive: Drive, path: str, request: MountRequest
     ) -> None:
         """Make and record one mount. The caller holds the drive's lock."""
         async with (
@@ -179,10 +220,8 @@ class Mounts:
             if holder and request.writable:
                 self._drives.require_free(drive)
             # A writer commits without the lock. With none left, the latest version cannot change.
-            drive = self._drives.get(session.project, drive.id)
-            mount = Mount(
-                new_id("mnt"), session.id, session.sandbox_name, drive.id, path, volume, None
-            )
+            drive = self._drives.get(drive.project, drive.id)
+            mount = Mount(new_id("mnt"), session_id, sandbox_name, drive.id, path, volume, None)
             if request.writable:
                 await self._start_volume(drive, request.version, volume, drive.max_size_bytes)
                 mount = dataclasses.replace(mount, lease=drive.id, keep_paths=request.keep_paths)

@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from stat import S_IFREG
+from typing import get_args
 
 from pinfold.host.guest import wire
 from pinfold.host.guest.channel import Channel, InputClosedError
@@ -20,8 +21,10 @@ from pinfold.model.errors import (
 )
 from pinfold.model.io.streams import ChunkReader, batched
 from pinfold.model.machine.execution import (
+    ChangeKind,
     EtcFiles,
     Exit,
+    FileChange,
     FileEntry,
     Identity,
     Program,
@@ -33,6 +36,15 @@ MAX_PATH_BYTES = 4095
 MAX_LISTED_ENTRIES = 100_000
 MAX_LISTED_CHARACTERS = 8 << 20
 _BATCH_BYTES = 64 << 10
+MAX_CHANGES_PER_S = 10_000
+"""A watch is read no faster than this, so that a sandbox cannot take the server's time with it."""
+_CHANGES_AT_ONCE = 256
+_CHANGE_KINDS: tuple[ChangeKind | None, ...] = (None, *get_args(ChangeKind))
+_WATCH_LIMITS = {
+    "ENOSPC": "It has more directories than the sandbox can watch. Exclude some, or end other "
+    "watches.",
+    "EMFILE": "The sandbox has too many watches. End some, or the programs that watch files there.",
+}
 _ADVICE = {
     errno.ENXIO: "Not a regular file",
     errno.ESTALE: "It shrank while it was being read",
@@ -98,6 +110,27 @@ class Files:
         async with self._output("layer") as reader:
             while chunk := await reader.read_some(wire.MAX_EVENT_BYTES):
                 yield chunk
+
+    async def watch(
+        self, path: str, *, recursive: bool, exclude: Iterable[str], duration_ms: int | None
+    ) -> AsyncGenerator[list[FileChange]]:
+        """Yield a directory's changes in batches. The first comes once the watch is in place.
+
+        An empty batch comes every few seconds while nothing happens.
+        """
+        arguments = path, recursive, str(duration_ms or 0), *exclude
+        try:
+            async with self._output("watch", *arguments) as reader:
+                while not await reader.at_end():
+                    batch = [await _read_change(reader)]
+                    while reader.has_buffered and len(batch) < _CHANGES_AT_ONCE:
+                        batch.append(await _read_change(reader))
+                    yield [change for change in batch if change]
+                    await asyncio.sleep(len(batch) / MAX_CHANGES_PER_S)
+        except PinfoldError as error:
+            if advice := _WATCH_LIMITS.get(error.details.get("errno", "")):
+                raise TooLargeError(f"{path!r}: {advice}", code="watch_limit") from None
+            raise
 
     async def unpack(self, path: str, pieces: AsyncIterable[TreePiece]) -> None:
         """Write a tree under `path`. A failure keeps the files that had arrived whole."""
@@ -236,6 +269,20 @@ async def _read_entry(reader: ChunkReader) -> FileEntry:
     text = await reader.read(name_length + target_length)
     name, target = os.fsdecode(text[:name_length]), os.fsdecode(text[name_length:])
     return FileEntry(name, mode & 0xFFFF, size, mtime_ns, target, uid, gid)
+
+
+async def _read_change(reader: ChunkReader) -> FileChange | None:
+    number, is_directory, length, old_length = wire.CHANGE.unpack(
+        await reader.read(wire.CHANGE.size)
+    )
+    if number >= len(_CHANGE_KINDS) or max(length, old_length) > MAX_PATH_BYTES:
+        raise _file_error("The file call's answer made no sense.")
+    text = await reader.read(length + old_length)
+    path, old_path = os.fsdecode(text[:length]), os.fsdecode(text[length:])
+    if path.startswith("/") or old_path.startswith("/") or "/../" in f"/{path}/{old_path}/":
+        raise _file_error("The file call's answer made no sense.")
+    kind = _CHANGE_KINDS[number]
+    return kind and FileChange(kind, path or ".", is_directory, old_path or None)
 
 
 async def _encode(pieces: AsyncIterable[TreePiece]) -> AsyncIterator[bytes]:

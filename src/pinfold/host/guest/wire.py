@@ -37,6 +37,7 @@ FAILURE = struct.Struct("<II")
 EXIT_STATUS = struct.Struct("<IHHQ")
 ENTRY = struct.Struct("<IIIIIIQq")
 END_OF_UPLOAD = bytes(ENTRY.size)
+CHANGE = struct.Struct("<B?HH")
 
 SIGNAL_SCOPES: tuple[SignalScope, ...] = ("process", "group", "all")
 EXIT_CAUSES: tuple[ExitCause | None, ...] = (None, "timeout", "out_of_memory", "process_limit")

@@ -29,6 +29,11 @@ class ChunkReader:
         self._chunk = b""
         self._used = 0
 
+    @property
+    def has_buffered(self) -> bool:
+        """Whether some bytes can be read without waiting."""
+        return self._used < len(self._chunk)
+
     async def read_some(self, most: int) -> bytes:
         """Return up to `most` bytes, and at least one unless the stream has ended."""
         while self._used == len(self._chunk):

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from pinfold.model.machine.accounts import UserLimits
 
+MAX_VARIABLES = 4096
+
 SignalScope = Literal["process", "group", "all"]
 ExitCause = Literal["timeout", "out_of_memory", "process_limit"]
 
@@ -117,6 +119,19 @@ class FileEntry:
     @property
     def has_content(self) -> bool:
         return stat.S_ISREG(self.mode) and not self.target
+
+
+ChangeKind = Literal["created", "modified", "removed", "renamed", "overflow"]
+"""The kinds of change, in the order of guest/wire.h."""
+
+
+class FileChange(NamedTuple):
+    """A change is one thing that happened in a watched directory. Its paths are relative."""
+
+    kind: ChangeKind
+    path: str
+    is_directory: bool
+    old_path: str | None
 
 
 TreePiece = FileEntry | bytes

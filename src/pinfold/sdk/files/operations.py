@@ -2,8 +2,8 @@
 
 import io
 import stat
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -13,11 +13,22 @@ from typing import Annotated, final
 from pinfold.model.errors import InvalidRequestError, NotFoundError, TooLargeError
 from pinfold.model.units import format_size
 from pinfold.sdk.content import Content, rewindable
+from pinfold.sdk.files.drive_link import DriveLink
+from pinfold.sdk.files.watching import AsyncWatch, Watch, watching
 from pinfold.sdk.records import Record, Wire, parse
-from pinfold.sdk.session import SESSION, SESSION_EXTRAS, SandboxPart
+from pinfold.sdk.session import SESSION, SESSION_EXTRAS, SandboxLink
 from pinfold.sdk.transport.api import Call, Upload, read_body
-from pinfold.sdk.transport.facade import Facade, iterated, method, waited
-from pinfold.sdk.values import Size, StrPath, present, remote_path, size_in_bytes
+from pinfold.sdk.transport.facade import Facade, entered_as, iterated, method, waited
+from pinfold.sdk.values import (
+    Duration,
+    Size,
+    StrPath,
+    milliseconds,
+    present,
+    remote_path,
+    size_in_bytes,
+    strings,
+)
 
 # `packing` and `unpacking` are imported where they are used, since they would slow every start-up.
 
@@ -40,11 +51,17 @@ class FileInfo(Record):
 
 
 @final
-class AsyncFiles(SandboxPart):
+class AsyncFiles:
     """`sandbox.files` reads and writes its files, as the image's user or as root with `sudo`.
 
     Relative paths start at the sandbox's working directory. A missing one raises `NotFoundError`.
     """
+
+    def __init__(self, link: SandboxLink | DriveLink) -> None:
+        self._link = link
+
+    def __repr__(self) -> str:
+        return f"<AsyncFiles of {self._link.name}>"
 
     async def read_chunks(
         self, path: StrPath, *, sudo: bool = False
@@ -176,6 +193,31 @@ class AsyncFiles(SandboxPart):
         call = self._call(f"{SESSION_EXTRAS}/fs/remove", path, sudo, recursive=recursive)
         await self._link.json(call._replace(idempotent=False))
 
+    @asynccontextmanager
+    async def watch(
+        self,
+        path: StrPath = ".",
+        *,
+        recursive: bool = True,
+        exclude: Sequence[str] = (),
+        timeout: Duration | None = None,
+        sudo: bool = False,
+    ) -> AsyncIterator[AsyncWatch]:
+        """Watch a directory during the block, which gives every change made once it has begun.
+
+        `exclude` has shell patterns for names to leave out at any depth, such as "node_modules".
+        The changes end after `timeout`, if given. Symlinks in the directory are not followed, and
+        a directory that the user cannot read is not entered.
+        """
+        options = present(
+            recursive=recursive,
+            exclude=strings(exclude, "exclude"),
+            timeout=milliseconds(timeout, "timeout"),
+        )
+        call = self._call(f"{SESSION_EXTRAS}/fs/watch", path, sudo, **options)
+        async with watching(await self._link.resuming(self._link.api.open, call)) as changes:
+            yield changes
+
     async def _send(
         self, directory: str, archive: Callable[[], Iterator[bytes]], sudo: bool
     ) -> None:
@@ -183,7 +225,7 @@ class AsyncFiles(SandboxPart):
         body = Upload("application/x-tar", archive)
         await self._link.json(Call("POST", f"{SESSION}/fs/write", query, body))
 
-    def _call(self, route: str, path: StrPath, sudo: bool, **fields: bool) -> Call:
+    def _call(self, route: str, path: StrPath, sudo: bool, **fields: object) -> Call:
         body = present(path=remote_path(path), sudo=sudo, user=self._link.user, **fields)
         return Call("POST", route, body=body, idempotent=True)
 
@@ -217,3 +259,4 @@ class Files(Facade[AsyncFiles]):
     exists = method(waited(AsyncFiles.exists))
     list = method(waited(AsyncFiles.list))
     remove = method(waited(AsyncFiles.remove))
+    watch = method(entered_as(Watch, AsyncFiles.watch))

@@ -325,13 +325,15 @@ class AsyncSandbox:
         return self.info
 
     @takes_options
-    async def update(self, **settings: Unpack[SandboxSettings]) -> SandboxInfo:
-        """Replace the settings given.
+    async def update(
+        self, *, merge_env: bool = False, **settings: Unpack[SandboxSettings]
+    ) -> SandboxInfo:
+        """Replace the settings given. With `merge_env`, `env` is added to its variables instead.
 
         Resources, `timeout`, `env` and `mounts` wait for the next session. `network` applies at
         once, and drops the earlier secrets. `secrets` without it are added to them.
         """
-        await self._link.patch(options_body(settings))
+        await self._link.patch(options_body(settings) | present(mergeEnv=merge_env or None))
         return self.info
 
     async def extend_timeout(self, duration: Duration) -> SessionInfo:

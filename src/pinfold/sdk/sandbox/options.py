@@ -133,6 +133,8 @@ class SandboxInfo(Record):
     """The ports that have a preview URL."""
     private_previews: Annotated[bool, Wire(default=False)]
     tags: Annotated[Mapping[str, str], Wire(default={})]
+    env_names: Annotated[tuple[str, ...], Wire("pinfoldEnvNames", default=())]
+    """The names of its variables. The server never shows their values."""
     created_at: datetime
     expires_at: datetime | None
     """When its session will time out."""

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Annotated, Final, final
+from typing import TYPE_CHECKING, Annotated, Final, final
 
 from pinfold.model.errors import NotFoundError
 from pinfold.sdk.records import Record, Wire, parse
@@ -12,6 +12,7 @@ from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import (
     Facade,
+    as_facade,
     iterated,
     iterated_as,
     method,
@@ -21,6 +22,9 @@ from pinfold.sdk.transport.facade import (
     waited_as,
 )
 from pinfold.sdk.values import Duration, Json, Size, expiration_ms, present, segment, size_in_bytes
+
+if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
+    from pinfold.sdk.files.operations import AsyncFiles, Files
 
 DRIVES = "/v2/sandboxes/drives"
 _DRIVE_EXTRAS = "/pinfold/v1/drives"
@@ -58,7 +62,7 @@ class DriveVersion(Record):
     version: int
     size: Annotated[int, Wire("sizeBytes")]
     origin: str
-    """What made it: `session`, `restore`, `fork` or `import`."""
+    """What made it: `session`, `restore`, `fork`, `import` or `upload`."""
     source: str | None
     """The sandbox that wrote it, the version that was restored or the drive that was forked."""
     created_at: datetime
@@ -156,6 +160,18 @@ class AsyncDrive:
     def __repr__(self) -> str:
         return f"<AsyncDrive {self.name} version {self._info.version}>"
 
+    def files(self, *, version: int | None = None, wait: Duration = 0) -> "AsyncFiles":
+        """Reach the files of the latest version, or the one given, with no sandbox.
+
+        Paths start at the drive's top, `sudo` changes nothing, and `watch` is refused. Each call
+        that writes commits one version, or nothing if it fails. If the drive has a writer, that
+        call waits up to `wait` for it, and then raises a `ConflictError` that names the holder.
+        """
+        from pinfold.sdk.files.drive_link import DriveLink
+        from pinfold.sdk.files.operations import AsyncFiles
+
+        return AsyncFiles(DriveLink(self._api, self.name, self._extras, version, wait))
+
     async def refresh(self) -> DriveInfo:
         """Fetch `info` again."""
         return await self._update_info(Call("GET", self._path))
@@ -236,6 +252,12 @@ def _drive(inner: AsyncDrive) -> "Drive":
     return Drive(inner)
 
 
+def _files(inner: "AsyncFiles") -> "Files":
+    from pinfold.sdk.files.operations import Files
+
+    return Files(inner)
+
+
 @final
 class Drive(Facade[AsyncDrive]):
     """A drive holds files that outlive sandboxes. To use them, give it in a sandbox's `mounts`.
@@ -251,6 +273,7 @@ class Drive(Facade[AsyncDrive]):
     name: Final[str] = mirrored(AsyncDrive.name)
     info: Final[DriveInfo] = mirrored(AsyncDrive.info)
 
+    files = method(as_facade(_files, AsyncDrive.files))
     refresh = method(waited(AsyncDrive.refresh))
     update = method(waited(AsyncDrive.update))
     fork = method(waited_as(_drive, AsyncDrive.fork))

@@ -1,21 +1,24 @@
 """These routes read and write a sandbox's files. The guest runs each call inside the sandbox."""
 
+import contextlib
 import posixpath
 import stat
+from collections.abc import AsyncGenerator
 from typing import Annotated, Literal
 
 from fastapi import Header
+from pydantic import Field
 from starlette.responses import Response
 
 from pinfold.control.accounts.actor import Actor
-from pinfold.model.errors import InvalidRequestError
+from pinfold.model.errors import InvalidRequestError, PinfoldError, error_body
 from pinfold.model.io.tar_streams import read_archive, write_archive
-from pinfold.model.machine.execution import FileEntry
+from pinfold.model.machine.execution import FileChange, FileEntry
 from pinfold.server.routing import fields
 from pinfold.server.routing.access import Scope, acts, reads
-from pinfold.server.routing.answers import Answer, Reader, Shape
+from pinfold.server.routing.answers import Answer, Reader, Shape, encode, without_absent
 from pinfold.server.routing.call import Call, CallContext
-from pinfold.server.routing.routes import BYTES, SESSION, SESSION_EXTRAS, TAR, Routes
+from pinfold.server.routing.routes import BYTES, NDJSON, SESSION, SESSION_EXTRAS, TAR, Routes
 from pinfold.server.routing.streaming import Stream
 
 routes = Routes("files")
@@ -23,6 +26,9 @@ routes = Routes("files")
 FS, FS_EXTRAS = SESSION + "/fs", SESSION_EXTRAS + "/fs"
 GZIP = "application/gzip"
 _Type = Literal["file", "directory", "symlink", "other"]
+_NamePattern = Annotated[
+    fields.Text, fields.matching(r"[^/]{1,255}", "use a pattern for one name, with no slash")
+]
 _TYPES: dict[int, _Type] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "directory",
@@ -80,6 +86,16 @@ class RemoveBody(PathBody):
     """This names a path to remove. A directory that has entries needs `recursive`."""
 
     recursive: bool = False
+
+
+class WatchBody(PathBody):
+    """This names a directory to watch, with all below it unless `recursive` is false."""
+
+    recursive: bool = True
+    exclude: Annotated[list[_NamePattern], Field(max_length=64)] = Field(default_factory=list)
+    """Shell patterns such as `node_modules` or `*.pyc`, for names to leave out at any depth."""
+    timeout: fields.Count | None = None
+    """How many milliseconds to watch for. By default, until the client leaves."""
 
 
 @routes.add("POST", FS + "/read", reads(Scope.USER, "file.read"), streams=BYTES)
@@ -157,3 +173,38 @@ async def archive_directory(call: Call, session_id: str, body: PathBody) -> Resp
     """Get a tar archive of a directory, with names relative to it."""
     actor, path = await body.resolve(call, session_id)
     return await Stream.once_started(write_archive(actor.files.pack(path)), TAR)
+
+
+@routes.add("POST", FS_EXTRAS + "/watch", reads(Scope.USER, "file.watch"), streams=NDJSON)
+async def watch_directory(call: Call, session_id: str, body: WatchBody) -> Response:
+    """Stream the changes in a directory. The watch is in place by the time the status is sent.
+
+    A change has a `kind` (`created`, `modified`, `removed`, `renamed` or `overflow`), a relative
+    `path`, `isDirectory` and, if renamed, an `oldPath`. After `overflow`, some were missed. Empty
+    objects keep the stream alive. The last record has `ended` after the `timeout`, or an `error`.
+    """
+    actor, path = await body.resolve(call, session_id)
+    batches = actor.files.watch(
+        path, recursive=body.recursive, exclude=body.exclude, duration_ms=body.timeout
+    )
+    return await Stream.once_started(_change_records(batches), NDJSON)
+
+
+async def _change_records(batches: AsyncGenerator[list[FileChange]]) -> AsyncGenerator[bytes]:
+    async with contextlib.aclosing(batches):
+        yield _lines(await anext(batches, []))
+        try:
+            async for batch in batches:
+                yield _lines(batch)
+        except PinfoldError as error:
+            yield encode({"error": {"status": error.status, **error_body(error)}}) + b"\n"
+        else:
+            yield encode({"ended": True}) + b"\n"
+
+
+def _lines(changes: list[FileChange]) -> bytes:
+    records = [
+        without_absent(kind=kind, path=path, isDirectory=is_directory, oldPath=old_path)
+        for kind, path, is_directory, old_path in changes
+    ]
+    return b"".join(encode(each) + b"\n" for each in records or [{}])

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
+from pinfold.model.machine.execution import MAX_VARIABLES
 from pinfold.model.units import DAY_MS
 
-_MAX_VARIABLES = 4096
 _MAX_VARIABLE_BYTES = 128 << 10
 _RESERVED_NAMES = ("sessions", "snapshots", "drives")
 _VERCELS_ALONE = {
@@ -96,8 +96,8 @@ def _not_empty(text: str) -> str:
 
 def _few_enough(env: object) -> object:
     """Count the variables first, which pydantic does only after it has checked a million."""
-    if isinstance(env, dict) and len(env) > _MAX_VARIABLES:
-        raise ValueError(f"should have at most {_MAX_VARIABLES} variables. Use a file")
+    if isinstance(env, dict) and len(env) > MAX_VARIABLES:
+        raise ValueError(f"should have at most {MAX_VARIABLES} variables. Use a file")
     return env
 
 
@@ -136,7 +136,7 @@ Path = Annotated[Text, AfterValidator(_not_empty)]
 VariableName = Annotated[Text, matching(r"[^=]+", "a variable's name must be non-empty, without =")]
 Environment = Annotated[
     dict[VariableName, Text],
-    Field(max_length=_MAX_VARIABLES),
+    Field(max_length=MAX_VARIABLES),
     BeforeValidator(_few_enough),
     AfterValidator(_fits_linux),
 ]

@@ -35,11 +35,11 @@ def cp(
     what DIR holds. Missing directories are made. A - is stdin or stdout, for the content of one
     file. Copying out has the guards and limits of the SDK's `download`.
     """
-    match _remote(source), _remote(target):
+    match split_remote(source), split_remote(target):
         case None, (sandbox, path):
-            _upload(open_sandbox(sandbox, user).files, source, path, sudo)
+            upload(open_sandbox(sandbox, user).files, source, path, sudo)
         case (sandbox, path), None:
-            _download(open_sandbox(sandbox, user).files, path, target, sudo)
+            download(open_sandbox(sandbox, user).files, path, target, sudo)
         case _:
             raise InvalidRequestError(
                 "Exactly one of SOURCE and TARGET must be NAME:PATH. "
@@ -47,15 +47,15 @@ def cp(
             )
 
 
-def _remote(argument: str) -> tuple[str, str] | None:
-    """Split NAME:PATH into the sandbox and the path, or return None for a local path."""
-    match = re.fullmatch(r"(?s)([A-Za-z0-9_-]+):(.*)", argument)
+def split_remote(argument: str, name_pattern: str = "[A-Za-z0-9_-]+") -> tuple[str, str] | None:
+    """Split NAME:PATH into the name and the path, or return None for a local path."""
+    match = re.fullmatch(f"(?s)({name_pattern}):(.*)", argument)
     if match is None or os.path.splitdrive(argument)[0]:
         return None
     return match[1], match[2] or "."
 
 
-def _upload(files: Files, source: str, target: str, sudo: bool) -> None:
+def upload(files: Files, source: str, target: str, sudo: bool = False) -> None:
     into = target.endswith("/") or _is_directory(files, target, sudo)
     if source == "-":
         if into:
@@ -68,7 +68,7 @@ def _upload(files: Files, source: str, target: str, sudo: bool) -> None:
     files.upload(source, target, sudo=sudo)
 
 
-def _download(files: Files, source: str, target: str, sudo: bool) -> None:
+def download(files: Files, source: str, target: str, sudo: bool = False) -> None:
     if target == "-":
         for chunk in files.read_chunks(source, sudo=sudo):
             stdio.write("stdout", chunk)

@@ -107,12 +107,12 @@ def _print_policy(sandbox: Sandbox, as_json: bool) -> None:
     if as_json:
         print_json(policy)
     elif policy["mode"] == "custom":
-        print_table(("ACTION", "TARGET", "DETAIL"), _policy_rows(policy))
+        print_table(("ACTION", "TARGET", "DETAIL"), policy_rows(policy))
     else:
         print(printable(policy["mode"]))
 
 
-def _policy_rows(policy: Json) -> Iterator[tuple[str, str, str]]:
+def policy_rows(policy: Json) -> Iterator[tuple[str, str, str]]:
     for cidr in policy.get("deniedCIDRs", ()):
         yield "deny", cidr, ""
     for target in (*policy.get("allowedDomains", ()), *policy.get("allowedCIDRs", ())):

@@ -2,6 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
+from pinfold.cli.commands.storage.drive_files import cp, files, find_version
 from pinfold.cli.connect import connect
 from pinfold.cli.options import archives, known
 from pinfold.cli.options.common import AsJson, Prefix, Quiet, Yes
@@ -138,7 +139,7 @@ def rm(
 
 def fork(source: Versioned, name: NewName, as_json: AsJson = False) -> None:
     """Make a new drive from a version of another."""
-    drive, version = _find_version(source)
+    drive, version = find_version(source)
     print_record(drive.fork(name, version=version).info, name, as_json)
 
 
@@ -166,7 +167,7 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """List the paths that a version added, changed and removed."""
-    drive, version = _find_version(name)
+    drive, version = find_version(name)
     found = drive.diff(base=base, version=version, limit=limit)
     if as_json:
         print_json(found.raw)
@@ -182,7 +183,7 @@ def restore(
     as_json: AsJson = False,
 ) -> None:
     """Make an earlier version the latest, as a new version."""
-    drive, version = _find_version(name)
+    drive, version = find_version(name)
     if version is None:
         raise UsageError(f"Name a version, as in {name}@1. `pinfold drive versions` lists them.")
     info = drive.restore(version)
@@ -193,7 +194,7 @@ def restore(
 def export(name: Versioned, file: archives.Destination = "-") -> None:
     """Write a version of a drive to an archive, by default on stdout."""
     destination = archives.destination(file)
-    drive, version = _find_version(name)
+    drive, version = find_version(name)
     drive.export(destination, version=version)
     if drive.info.holder and version is None:
         notify(f"The archive lacks what the sandbox {drive.info.holder} has yet to commit.")
@@ -205,14 +206,7 @@ def import_(file: archives.Source, name: NewName, as_json: AsJson = False) -> No
     print_record(drive.info, drive.name, as_json)
 
 
-def _find_version(text: str) -> tuple[Drive, int | None]:
-    name, at, version = text.partition("@")
-    if at and not version.isdecimal():
-        raise UsageError(f"{text!r} must look like DRIVE@VERSION, where VERSION is a number.")
-    return Drive.get(name, client=connect()), int(version) if at else None
-
-
 drive = Group(
     "Manage drives, which hold files that outlive sandboxes.",
-    *(create, ls, show, set_, rm, fork, versions, diff, restore, export, import_),
+    *(create, ls, show, set_, rm, files, cp, fork, versions, diff, restore, export, import_),
 )

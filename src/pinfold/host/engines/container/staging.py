@@ -24,6 +24,9 @@ EMPTY_ROOT = STAGING / "empty"
 MOUNT_POINTS = ("dev", "proc", "sys")
 NEXT_ROOT = "next"
 """The directory of EMPTY_ROOT on which a container's own root is first mounted."""
+DRIVE_ROOT = STAGING / "drive-root"
+"""The root of a container that has a drive at `DRIVE_PATH`, and no other file."""
+DRIVE_PATH = "/drive"
 KVM = Path("/dev/kvm")
 
 
@@ -41,6 +44,8 @@ def mount_staging() -> None:
     stage_processors(STAGED_PROCESSORS)
     for name in (*MOUNT_POINTS, NEXT_ROOT):
         (EMPTY_ROOT / name).mkdir(parents=True)
+    for name in (*MOUNT_POINTS, DRIVE_PATH.lstrip("/")):
+        (DRIVE_ROOT / name).mkdir(parents=True)
 
 
 def stage_kvm(owner: int) -> Path:

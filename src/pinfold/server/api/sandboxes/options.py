@@ -3,6 +3,7 @@
 A plain option is one field of `ConfigBody`, named as in `SandboxConfig`, and one of `Sandbox`.
 """
 
+import dataclasses
 import re
 from typing import Annotated, Literal
 from urllib.parse import unquote, urlsplit
@@ -164,6 +165,14 @@ class UpdateBody(ConfigBody):
     current_snapshot_id: fields.Identifier | None = None
     """Roll back: the next session starts from this snapshot. A running session goes on, and its
     end saves a snapshot that does not become current."""
+    merge_env: bool = False
+    """Add `env` to the present variables, rather than replace them."""
+
+    def changes(self) -> ConfigChanges:
+        changes = super().changes()
+        if not self.merge_env:
+            return changes
+        return dataclasses.replace(changes, added_env=changes.fields.pop("env", {}))
 
 
 class KeepLast(Shape[records.KeepLast]):
@@ -192,6 +201,8 @@ class Sandbox(Machine):
     status_updated_at: int
     failover_regions: tuple[str, ...] = read(lambda s: s.config.failover_regions)
     tags: dict[str, str] = read(lambda s: s.config.tags)
+    pinfold_env_names: list[str] = read(lambda s: sorted(s.config.env))
+    """The names of its variables. No answer has their values."""
     mounts: dict[str, Mount] = read(lambda s: {p: Mount.of(m) for p, m in s.config.mounts.items()})
     snapshot_expiration: int | None = read(lambda s: s.config.snapshot_expiration_ms)
     keep_last_snapshots: KeepLast | None = read(lambda s: KeepLast.maybe(s.config.keep_last))

@@ -60,7 +60,7 @@ class DriveVersion(Shape[records.DriveVersion]):
     read = Reader[records.DriveVersion]()
     version: int = read(lambda v: v.number)
     size_bytes: int
-    origin: Literal["session", "restore", "fork", "import"]
+    origin: Literal["session", "restore", "fork", "import", "upload"]
     source: str | None
     """The sandbox that wrote it, the version that it restores, or the drive it was forked from."""
     created_at: int

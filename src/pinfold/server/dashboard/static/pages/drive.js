@@ -9,7 +9,13 @@ import { ask } from "../parts/dialog.js";
 import { Table, usePaged } from "../parts/table.js";
 import { DRIVE_FACTS } from "./drives.js";
 
-const ORIGINS = { session: "Written by", restore: "Restored from version", fork: "Forked from", import: "Imported" };
+const ORIGINS = {
+  session: "Written by",
+  restore: "Restored from version",
+  fork: "Forked from",
+  import: "Imported",
+  upload: "Uploaded",
+};
 const TONES = { added: "good", changed: "warn", removed: "bad" };
 
 const resize = (drive) =>
