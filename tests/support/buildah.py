@@ -37,12 +37,15 @@ class Buildah:
         self.directory = Path(directory)
         for name in ("cache", "lib", "tmp"):
             (self.directory / "var" / name).mkdir(parents=True, exist_ok=True)
+        # Otherwise each step waits for a resolver that a test's network does not have.
+        (no_resolver := self.directory / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         self._jail = [
             *("bwrap", "--ro-bind", _root(), "/", "--cap-add", "ALL", "--die-with-parent"),
             *("--unshare-pid", "--unshare-uts", *(["--unshare-net"] if offline else [])),
             *("--dev", "/dev", "--proc", "/proc", "--ro-bind", "/sys", "/sys"),
             *("--tmpfs", "/run", "--tmpfs", "/tmp", "--tmpfs", "/mnt"),
             *("--bind", self.directory, "/srv", "--bind", self.directory / "var", "/var"),
+            *("--ro-bind", no_resolver, "/etc/resolv.conf"),
         ]
 
     def run(self, *arguments, context=None, check=True):
