@@ -26,6 +26,7 @@ nav:
       - guides/drives.md
       - guides/snapshots.md
       - guides/images.md
+      - guides/builds.md
       - guides/network.md
       - guides/previews.md
       - guides/users.md

@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from pinfold.sdk.admin.tokens import NewToken as NewToken
     from pinfold.sdk.admin.tokens import TokenInfo as TokenInfo
     from pinfold.sdk.admin.tokens import Tokens as Tokens
+    from pinfold.sdk.builds.records import BuildError as BuildError
+    from pinfold.sdk.builds.records import BuildEvent as BuildEvent
     from pinfold.sdk.commands.command import AsyncCommand as AsyncCommand
     from pinfold.sdk.commands.command import AsyncOutput as AsyncOutput
     from pinfold.sdk.commands.command import Command as Command
@@ -115,6 +117,7 @@ _NAMES_BY_MODULE = {
     "pinfold.sdk.admin.engines": "AsyncEngines EngineInfo Engines",
     "pinfold.sdk.admin.events": "AsyncEvents Event Events LimitWarning",
     "pinfold.sdk.admin.tokens": "AsyncTokens NewToken TokenInfo Tokens",
+    "pinfold.sdk.builds.records": "BuildError BuildEvent",
     "pinfold.sdk.commands.command": "AsyncCommand AsyncOutput Command Output",
     "pinfold.sdk.commands.results": (
         "Chunk CommandFailedError CommandInterruptedError OutputDroppedError OutputLimitError "

@@ -11,6 +11,11 @@ import sqlalchemy as sa
 
 from pinfold.control.auth.oidc import OidcVerifier
 from pinfold.control.auth.tokens import Tokens
+from pinfold.control.builds.build import Parts
+from pinfold.control.builds.context import Contexts
+from pinfold.control.builds.failures import FailedSteps
+from pinfold.control.builds.service import Builds
+from pinfold.control.builds.steps.runner import StepRunner
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.capacity.quotas import Quotas
 from pinfold.control.catalog import Catalog
@@ -48,6 +53,7 @@ from pinfold.control.sessions.registry import Sessions
 from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
 from pinfold.control.storage.backup_source import LiveBackupSource
+from pinfold.control.storage.build_cache import BuildCache
 from pinfold.control.storage.drive_files import DriveFiles
 from pinfold.control.storage.drives import Drives
 from pinfold.control.storage.export import Archives
@@ -136,6 +142,7 @@ class ControlPlane:
         self.backup_source = LiveBackupSource(
             home, settings, Stores.of(home, host), reclaimer, locks, instances
         )
+        build_cache = BuildCache(settings, catalog, host.volumes, reclaimer)
         self.volume_sizes = sizes = VolumeSizes(host.volumes)
 
         # Build previews and commands.
@@ -217,8 +224,34 @@ class ControlPlane:
             catalog, host.volumes, host.network, background, locks, clock, sessions, sandboxes
         )
         self.retention = Retention(
-            settings, catalog, events, clock, reclaimer, images, snapshots, drives, sandboxes
+            settings,
+            catalog,
+            events,
+            clock,
+            reclaimer,
+            images,
+            snapshots,
+            drives,
+            sandboxes,
+            build_cache,
         )
+
+        # Build what turns Dockerfiles into images.
+        parts = Parts(
+            settings,
+            host,
+            reclaimer,
+            admission,
+            images,
+            self.image_maker,
+            policies,
+            build_cache,
+            Contexts(settings, host, reclaimer, quotas, build_cache),
+            FailedSteps(catalog, host, reclaimer, snapshots),
+            StepRunner(host, reclaimer, egress, drives),
+        )
+        self.builds = Builds(parts)
+        stack.push_async_callback(self.builds.close)
 
         # Build tokens and monitoring.
         oidc = OidcVerifier(settings, host_network, background)

@@ -45,6 +45,7 @@ from pinfold.host.storage import Storage
 from pinfold.host.storage.drivers import open_storage
 from pinfold.host.threads import in_thread
 from pinfold.host.trees.archive import export_tree, import_tree
+from pinfold.host.trees.build_context import ContextEntry, read_listing, update_context
 from pinfold.host.trees.copy import keep_paths
 from pinfold.host.trees.diff import diff_trees, trees_are_identical
 from pinfold.host.worker import Worker
@@ -319,6 +320,15 @@ class Host:
         finally:
             machine.kill()
             await uninterrupted(self.destroy(name, machine))
+
+    async def update_context(
+        self, volume: str, changes: AsyncIterable[bytes], max_bytes: int
+    ) -> None:
+        """Apply a client's changes to the context in a writable volume of the kind "drive"."""
+        await update_context(self._tree(volume), self._ids, changes, max_bytes=max_bytes)
+
+    async def context_listing(self, volume: str) -> dict[str, ContextEntry]:
+        return await in_thread(read_listing, self._tree(volume))
 
     async def attach(self, instance: Instance, mounts: Sequence[Mount], *, user: str) -> None:
         as_root = Files(instance.guest, ROOT)

@@ -382,6 +382,24 @@ class DefaultImage:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheEntry:
+    """A cache entry is what a build keeps for later ones: a step's files, or a context."""
+
+    id: str
+    project: str
+    key: str
+    """A digest of all that went into it."""
+    last_used_at: int
+    volume: str
+    size_bytes: int = 0
+    """The room that it takes, less what it shares with its parent."""
+    parent_id: str | None = None
+    """The entry of the step before it."""
+    network: Policy | None = None
+    """The policy, without secrets, of a step that could use the network."""
+
+
+@dataclass(frozen=True, slots=True)
 class PageRequest:
     """Asks for one page of a listing."""
 

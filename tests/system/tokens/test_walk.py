@@ -115,6 +115,9 @@ us. DELETE /XS/terminals/{terminal_id}
 ... POST   /X/images/build
 ... POST   /X/images/pull
 ... POST   /X/images/import
+... POST   /X/builds
+... GET    /X/builds/{build_id}/context
+... PUT    /X/builds/{build_id}/context
 ..r GET    /X/engines
 ... POST   /X/engines/microvm/prepare
 ..r GET    /X/storage

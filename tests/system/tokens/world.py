@@ -33,6 +33,7 @@ class World:
             "terminal_id": terminal["terminal"]["command"]["id"],
             "snapshot_id": box.sandbox["currentSnapshotId"],
             "token_id": api.post(TOKENS, {"sandbox": box.name})["token"]["id"],
+            "build_id": "build_that_has_ended",
             "user": "spare",
             "group": "team",
             "port": PORT,

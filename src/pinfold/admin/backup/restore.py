@@ -244,6 +244,7 @@ def _naming(label: str) -> Iterator[None]:
 
 def _bring_forward(tables: Tables, taken_at: int) -> None:
     """Mark running sessions as stopping, and postpone expiries by the age of the backup."""
+    tables.build_cache.delete()  # No backup holds its volumes.
     for session in tables.sessions.all(tables.sessions.c.volume.is_not(None)):
         if not session.ending:
             saves = tables.sandboxes.one(id=session.sandbox_id).config.persistent

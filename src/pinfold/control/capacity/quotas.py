@@ -35,6 +35,9 @@ _STORED = sa.select(
     .where(_drives.project == sa.bindparam("project"))
     .where(_versions.drive_id == _drives.id, _versions.number == _drives.head)
     .scalar_subquery()
+    + sa.select(sa.func.total(schema.build_cache.c.size_bytes))
+    .where(schema.build_cache.c.project == sa.bindparam("project"))
+    .scalar_subquery()
 )
 
 
@@ -122,7 +125,7 @@ class Quotas:
     def projects(self) -> list[str]:
         """List the projects that have something, or quotas of their own."""
         read = self._read
-        tables = (read.sandboxes, read.drives, read.snapshots, read.images)
+        tables = (read.sandboxes, read.drives, read.snapshots, read.images, read.build_cache)
         found = {project for rows in tables for (project,) in rows.values("project") if project}
         return sorted(found | self._running.keys() | self._quotas.projects.keys())
 
@@ -153,7 +156,7 @@ class Quotas:
                 for project, count in tables.connection.execute(counts):
                     found[project, key] = self._allowance(project, key, count)
         if self._is_set("storage"):
-            holders = (tables.drives, tables.snapshots, tables.images)
+            holders = (tables.drives, tables.snapshots, tables.images, tables.build_cache)
             projects = {project for rows in holders for (project,) in rows.values("project")}
             for project in projects:
                 if project and self._quotas.of(project, "storage")[0] is not None:

@@ -176,6 +176,18 @@ default_images = sa.Table(
     sa.Index("default_images_by_project", "project", unique=True),
 )
 
+build_cache = sa.Table(
+    "build_cache",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "project", "key", "volume", "parent_id?"),
+    *_columns(sa.BigInteger, "size_bytes", "last_used_at"),
+    *_columns(Json(Policy), "network?"),
+    sa.Index("build_cache_by_key", "project", "key", unique=True),
+    sa.Index("build_cache_by_parent", "parent_id"),
+    sa.Index("build_cache_by_volume", "volume"),
+)
+
 tokens = sa.Table(
     "tokens",
     metadata,

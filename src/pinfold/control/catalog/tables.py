@@ -24,6 +24,7 @@ class Tables:
         self.mounts = Rows(connection, schema.mounts, records.Mount)
         self.images = Rows(connection, schema.images, records.ImageName)
         self.default_images = Rows(connection, schema.default_images, records.DefaultImage)
+        self.build_cache = Rows(connection, schema.build_cache, records.CacheEntry)
         self.tokens = Rows(connection, schema.tokens, Token)
 
 

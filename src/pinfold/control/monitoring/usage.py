@@ -16,7 +16,7 @@ from pinfold.model.errors import NotFoundError
 from pinfold.model.machine.storage import Room, StorageReport
 from pinfold.model.records import SessionStatus
 
-Kind = Literal["drive", "snapshot", "sandbox", "output", "image"]
+Kind = Literal["drive", "snapshot", "sandbox", "output", "image", "build-cache"]
 """The kinds of use. Output counts in a running sandbox's size, and by itself for a stopped one."""
 
 
@@ -84,6 +84,10 @@ async def measure_usage(
         uses.append(
             Use("snapshot", each.project, each.id, each.size_bytes, None, each.sandbox_name)
         )
+    cached: Counter[str] = Counter()
+    for entry in read.build_cache.all(**scope):
+        cached[entry.project] += entry.size_bytes
+    uses += [Use("build-cache", owner, "builds", size) for owner, size in cached.items() if size]
 
     async def size_now(volume: str | None, otherwise: int) -> int:
         with contextlib.suppress(NotFoundError):  # Its writer has just ended.

@@ -169,7 +169,7 @@ class Egress:
         """Add the logins of the mirrors that the policy allows. The sandbox's rules come first."""
         mirrors = sorted(self._host_network.mirrors, key=lambda each: -len(each.url))
         logins = [login for login in map(_login_for, mirrors) if login]
-        wanted = tuple(login for login in logins if _allows(policy, login.pattern))
+        wanted = tuple(login for login in logins if allows(policy, login.pattern))
         return merged(policy, Policy("custom", wanted)) if wanted else policy
 
     async def _signing_key(self) -> str:
@@ -209,7 +209,7 @@ def suggest(connections: list[Connection], policy: Policy) -> tuple[list[str], l
             continue
         if each.verdict == "denied":
             # A denied range is the owner's own choice, and the policy may have grown since.
-            if each.rule not in policy.denied_cidrs and not _allows(policy, target):
+            if each.rule not in policy.denied_cidrs and not allows(policy, target):
                 hosts[target] = None
         elif each.verdict == "blocked" and each.rule.endswith(" address"):
             exceptions[f"{target if each.host else _as_range(target)}:{each.port}"] = None
@@ -234,7 +234,8 @@ def _login_for(mirror: Mirror) -> Domain | None:
     return Domain(url.hostname or "", (rule,))
 
 
-def _allows(policy: Policy, host: str) -> bool:
+def allows(policy: Policy, host: str) -> bool:
+    """Say whether a policy lists a name or an address. Its denied ranges are not looked at."""
     if address := as_address(host):
         listed = any(address in ipaddress.ip_network(each) for each in policy.allowed_cidrs)
     else:

@@ -10,7 +10,14 @@ from pinfold.control.sessions.boot import Booter
 from pinfold.control.storage.images import Images
 from pinfold.control.vault import Vault
 from pinfold.host.network.patterns import as_address, host_name
-from pinfold.model.egress.policy import Policy, PolicyChange, allowing, merged, with_secrets
+from pinfold.model.egress.policy import (
+    Policy,
+    PolicyChange,
+    allowing,
+    merged,
+    with_secrets,
+    without_secrets,
+)
 from pinfold.model.egress.presets import FIXED_HOSTS
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.machine.engines import EngineName
@@ -59,6 +66,13 @@ class Policies:
         policy = merged(policy, config.network if change.merge else Policy("deny-all"))
         check_size(policy)
         return dataclasses.replace(config, network=policy)
+
+    def without_presets(self, config: SandboxConfig, change: PolicyChange | None) -> Policy:
+        """Return the hosts that a change allows before any image is known, with no secrets."""
+        if change is None:
+            return config.network
+        policy = without_secrets(checked_policy(change.policy))
+        return merged(policy, config.network if change.merge else Policy("deny-all"))
 
     async def hosts(
         self,

@@ -19,6 +19,7 @@ from pinfold.control.events.feed import Events
 from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.sessions.clock import Clock
 from pinfold.control.settings import Settings
+from pinfold.control.storage.build_cache import BuildCache
 from pinfold.control.storage.drives import Drives, sandboxes_mounting
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.reclaim import Reclaimer
@@ -37,7 +38,7 @@ _FORGOTTEN_AT_ONCE = 200
 class Garbage:
     """Garbage is one thing that a collection removes, with the reason why."""
 
-    kind: Literal["snapshot", "drive", "sandbox", "volume", "image"]
+    kind: Literal["snapshot", "drive", "sandbox", "volume", "image", "build-cache"]
     name: str
     project: str | None
     size_bytes: int
@@ -61,12 +62,18 @@ class Retention:
     _snapshots: Snapshots
     _drives: Drives
     _sandboxes: Sandboxes
+    _build_cache: BuildCache
     _announced: set[tuple[str, int]] = dataclasses.field(default_factory=set)
     """The expiries that events have already announced, each as the thing's id and the time."""
     _turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
-    async def collect(self, project: str | None = None, *, dry_run: bool = False) -> list[Garbage]:
-        """Delete and list a project's garbage or, with None, all garbage and old history."""
+    async def collect(
+        self, project: str | None = None, *, dry_run: bool = False, build_cache: bool = False
+    ) -> list[Garbage]:
+        """Delete and list a project's garbage or, with None, all garbage and old history.
+
+        With `build_cache`, every entry of that cache counts as garbage.
+        """
         collected = []
         await self._clock.follow()
         if not dry_run:
@@ -74,7 +81,7 @@ class Retention:
         async with self._turn:
             # The order matters, since each kind may free more of the later ones.
             finders = self._old_snapshots, self._idle_drives, self._dead_sandboxes, self._orphans
-            for find in finders:
+            for find in (functools.partial(self._cached_builds, everything=build_cache), *finders):
                 for garbage, remove in [each async for each in find()]:
                     if project not in (None, garbage.project):
                         continue
@@ -110,6 +117,12 @@ class Retention:
                     due[each.id, expires_at] = notices.of_expiring_drive(each)
             self._events.publish(*(due[key] for key in due if key not in self._announced))
             self._announced = set(due)
+
+    async def _cached_builds(self, *, everything: bool) -> AsyncIterator[_Found]:
+        for each in self._build_cache.surplus(None, everything=everything):
+            size = sum(entry.size_bytes for entry in each.entries)
+            garbage = Garbage("build-cache", "builds", each.project, size, each.why)
+            yield garbage, functools.partial(self._build_cache.remove, each.entries)
 
     async def _old_snapshots(self) -> AsyncIterator[_Found]:
         c = schema.snapshots.c

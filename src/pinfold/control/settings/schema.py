@@ -164,7 +164,7 @@ class Quota(_Section):
     drives: CountQuota = 10_000
     """A project may have this many drives."""
     storage: SizeQuota = None
-    """A project's snapshots, images and latest versions of drives may add up to this size."""
+    """A project's snapshots, images, build cache and drives' latest versions may total this."""
 
 
 class Quotas(Quota):
@@ -195,6 +195,10 @@ class Retention(_Section):
     """A superseded snapshot is kept for this long."""
     drive_versions: Count = 20
     """A new drive keeps this many versions."""
+    build_cache: Expiration = 14 * DAY_MS
+    """A step of a build stays cached for this long after its last use."""
+    build_cache_size: Size = 20 * GIB
+    """Each project's build cache is cut back to this size, or to half of its storage quota."""
     unresumable_sandboxes: Expiration = 14 * DAY_MS
     """A stopped sandbox that has no snapshot is kept for this long."""
     history: Expiration = 90 * DAY_MS

@@ -4,17 +4,22 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from typing import IO, Annotated, final
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import KIB, format_size
+from pinfold.sdk.builds.build import read_sources, run_build, secrets_body
+from pinfold.sdk.builds.records import BuildEvent
 from pinfold.sdk.content import rewindable
+from pinfold.sdk.network.policy import NetworkPolicy, policy_body
+from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.storage.archives import Archive, open_archive, receive_archive
 from pinfold.sdk.transport.api import Api, Call, Upload
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import static, waited
-from pinfold.sdk.values import present
+from pinfold.sdk.values import Duration, Size, mebibytes, milliseconds, present, size_in_bytes
 
 _IMAGES = "/pinfold/v1/images"
 _PIECE_BYTES = 512 * KIB
@@ -109,6 +114,57 @@ class AsyncImages:
         call = Call("POST", f"{_IMAGES}/commit", {"name": name}, body, timeout=None)
         answer = await Api.of(client).json(call)
         return parse(ImageInfo, answer["image"])
+
+    @staticmethod
+    async def build(
+        context: str | os.PathLike[str],
+        *,
+        name: str,
+        dockerfile: str | os.PathLike[str] | None = None,
+        dockerfile_text: str | None = None,
+        build_args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        no_cache: bool = False,
+        build_secrets: Mapping[str, str | bytes] | None = None,
+        exclude: Callable[[str], bool] | None = None,
+        network: NetworkPolicy | None = None,
+        secrets: Sequence[Secret] = (),
+        engine: str | None = None,
+        vcpus: int | None = None,
+        memory: Size | None = None,
+        processes: int | None = None,
+        disk: Size | None = None,
+        timeout: Duration | None = None,
+        progress: Callable[[BuildEvent], object] | None = None,
+        client: Client | None = None,
+    ) -> ImageInfo:
+        """Have the server build a Dockerfile, by default the one in the directory `context`.
+
+        `build_secrets` are for secret mounts, by id. `exclude` gets each relative path of the
+        context, and leaves it out by returning True. `timeout` is the whole build's, and the other
+        options from `network` on are those of each step's sandbox.
+
+        Raises `BuildError` if a step fails. A call that is cancelled ends the build.
+        """
+        api = Api.of(client)
+        read = partial(read_sources, context, dockerfile, dockerfile_text, exclude)
+        options = present(
+            buildArgs=build_args and dict(build_args),
+            target=target,
+            noCache=no_cache,
+            buildSecrets=build_secrets and secrets_body(build_secrets),
+            networkPolicy=policy_body(network, secrets),
+            engine=engine,
+            resources=present(
+                vcpus=vcpus,
+                memory=None if memory is None else mebibytes(memory),
+                processes=processes,
+                diskBytes=None if disk is None else size_in_bytes(disk),
+            ),
+            timeout=None if timeout is None else milliseconds(timeout, field="timeout"),
+        )
+        sources, show = await api.backend.offload(read), progress or (lambda _: None)
+        return parse(ImageInfo, await run_build(api, name, sources, options, show))
 
     @staticmethod
     async def pull(
@@ -221,6 +277,7 @@ class Images:
     list = static(waited(AsyncImages.list))
     get = static(waited(AsyncImages.get))
     commit = static(waited(AsyncImages.commit))
+    build = static(waited(AsyncImages.build))
     pull = static(waited(AsyncImages.pull))
     import_archive = static(waited(AsyncImages.import_archive))
     export = static(waited(AsyncImages.export))

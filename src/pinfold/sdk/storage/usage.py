@@ -8,6 +8,7 @@ from pinfold.sdk.records import Record, Wire, parse
 from pinfold.sdk.transport.api import Api, Call
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import static, waited
+from pinfold.sdk.values import present
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,7 @@ class ProjectUsage:
     snapshots: Annotated[int, Wire("snapshotsBytes")]
     sandboxes: Annotated[int, Wire("sandboxesBytes")]
     images: Annotated[int, Wire("imagesBytes")]
+    build_cache: Annotated[int, Wire("buildCacheBytes", default=0)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,8 @@ class ItemUsage:
     """Describes one thing that takes up the server's disk. Sizes are in bytes."""
 
     kind: str
-    """Its kind: `drive`, `snapshot`, `sandbox` (running), `output` (once stopped) or `image`."""
+    """It is a `drive`, `snapshot`, running `sandbox`, stopped one's `output`, `image` or
+    `build-cache`."""
     name: str
     project: str | None
     size: Annotated[int, Wire("sizeBytes")]
@@ -58,7 +61,7 @@ class Garbage(Record):
     """Describes something that `gc` removed, or would remove. Its size is in bytes."""
 
     kind: str
-    """Its kind: `snapshot`, `drive`, `sandbox`, `volume` or `image`."""
+    """Its kind: `snapshot`, `drive`, `sandbox`, `volume`, `image` or `build-cache`."""
     name: str
     project: str | None
     size: Annotated[int, Wire("sizeBytes")]
@@ -76,9 +79,14 @@ class AsyncStorage:
         return parse(StorageUsage, answer)
 
     @staticmethod
-    async def gc(*, dry_run: bool = False, client: Client | None = None) -> Sequence[Garbage]:
-        """Delete what has expired or is unused, and list it. With `dry_run`, only list it."""
-        body = {"dryRun": dry_run}
+    async def gc(
+        *, dry_run: bool = False, build_cache: bool = False, client: Client | None = None
+    ) -> Sequence[Garbage]:
+        """Delete what has expired or is unused, and list it. With `dry_run`, only list it.
+
+        With `build_cache`, all of the build cache goes too.
+        """
+        body = present(dryRun=dry_run, buildCache=build_cache or None)
         call = Call("POST", "/pinfold/v1/gc", body=body, idempotent=dry_run, timeout=None)
         return [parse(Garbage, raw) for raw in (await Api.of(client).json(call))["removed"]]
 

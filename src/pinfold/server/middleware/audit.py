@@ -114,7 +114,7 @@ class Auditor:
                 name = self._plane.sessions.get(project, session_id).sandbox_name
                 return name, name
             return _plain(session_id), None
-        if "/images" in route:
+        if "/images" in route or route.endswith("/builds"):
             return _plain(dict(_query(self._scope)).get("name")), None
         if (named := _plain(given.get("name"))) is None:
             return _plain(given.get("snapshot_id") or given.get("token_id")), None

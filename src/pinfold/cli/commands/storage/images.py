@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated
 
+from pinfold.cli.commands.storage.builds import build
 from pinfold.cli.connect import connect
 from pinfold.cli.options import archives, known
 from pinfold.cli.options.common import AsJson, Env
@@ -238,6 +239,7 @@ image = Group(
     "Manage the images that sandboxes start from.",
     ls,
     show,
+    build,
     commit,
     pull,
     push,

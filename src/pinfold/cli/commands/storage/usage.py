@@ -38,7 +38,7 @@ def df(
     print(printable(f"Driver {usage.driver}: {room}. {_LEVELS.get(usage.level, '')}".strip()))
     if usage.projects:
         print()
-        headings = ("PROJECT", "DRIVES", "SNAPSHOTS", "SANDBOXES", "IMAGES")
+        headings = ("PROJECT", "DRIVES", "SNAPSHOTS", "SANDBOXES", "IMAGES", "BUILD CACHE")
         print_table(headings, map(_project_row, usage.projects))
     if shown := usage.items if everything else usage.items[:_ITEMS_SHOWN]:
         print()
@@ -55,7 +55,7 @@ def df(
 
 
 def _project_row(each: ProjectUsage) -> tuple[str, ...]:
-    sizes = each.drives, each.snapshots, each.sandboxes, each.images
+    sizes = each.drives, each.snapshots, each.sandboxes, each.images, each.build_cache
     return each.project, *map(format_size, sizes)
 
 
@@ -67,13 +67,14 @@ def _item_row(each: ItemUsage) -> tuple[object, ...]:
 
 def gc(
     dry_run: Annotated[bool, option("--dry-run -n", "List it, and remove nothing.")] = False,
+    build_cache: Annotated[bool, option("--build-cache", "Empty the build cache too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Remove what has expired, or is no longer used.
 
     The server also does this by itself from time to time.
     """
-    removed = Storage.gc(dry_run=dry_run, client=connect())
+    removed = Storage.gc(dry_run=dry_run, build_cache=build_cache, client=connect())
     if as_json:
         print_json([each.raw for each in removed])
     elif not removed:

@@ -54,17 +54,19 @@ class Plan:
 
         The build also reads what lies below a match, and where a link on the way to one leads.
         """
-        patterns: list[str] = []
-        for step in (step for stage in self.stages for step in stage.steps):
-            if isinstance(step, Copy) and step.origin == Context():
-                patterns += [source for source in step.sources if isinstance(source, str)]
-            elif isinstance(step, Run):
-                patterns += [
-                    _without_wildcards(mount.source)
-                    for mount in step.mounts
-                    if isinstance(mount, BindMount) and mount.origin == Context()
-                ]
-        return list(dict.fromkeys(patterns))
+        steps = (step for stage in self.stages for step in stage.steps)
+        return list(dict.fromkeys(each for step in steps for each in context_patterns(step)))
+
+
+def context_patterns(step: Step) -> list[str]:
+    """Return one step's share of `Plan.context_patterns`."""
+    if isinstance(step, Copy) and step.origin == Context():
+        return [source for source in step.sources if isinstance(source, str)]
+    return [
+        _without_wildcards(mount.source)
+        for mount in (step.mounts if isinstance(step, Run) else ())
+        if isinstance(mount, BindMount) and mount.origin == Context()
+    ]
 
 
 def _without_wildcards(path: str) -> str:

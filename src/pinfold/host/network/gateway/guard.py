@@ -41,6 +41,9 @@ class Guard:
         self._exceptions: list[HostPattern] = []
         self._ranges: list[tuple[Range, str]] = _RANGES
 
+    def close(self) -> None:
+        self._routes.close()
+
     def apply(self, options: NetworkOptions) -> None:
         self._exceptions = [patterns.parse_exception(each) for each in options.exceptions]
         added = [ipaddress.ip_network(cidr, strict=False) for cidr in options.guarded_cidrs]

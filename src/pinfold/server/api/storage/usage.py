@@ -38,6 +38,7 @@ class ProjectUse(Shape[Counter[usage.Kind]]):
     snapshots_bytes: int = read(lambda totals: totals["snapshot"])
     sandboxes_bytes: int = read(lambda totals: totals["sandbox"] + totals["output"])
     images_bytes: int = read(lambda totals: totals["image"])
+    build_cache_bytes: int = read(lambda totals: totals["build-cache"])
 
 
 class Use(Shape[usage.Use]):
@@ -60,7 +61,7 @@ class Garbage(Shape[retention.Garbage]):
     """Garbage is something that a collection removed, or would remove."""
 
     read = Reader[retention.Garbage]()
-    kind: Literal["snapshot", "drive", "sandbox", "volume", "image"]
+    kind: Literal["snapshot", "drive", "sandbox", "volume", "image", "build-cache"]
     name: str
     project: str | None
     size_bytes: int
@@ -75,6 +76,8 @@ class CollectBody(fields.Body):
     """With `dryRun`, a collection only lists what it would remove."""
 
     dry_run: bool = False
+    build_cache: bool = False
+    """Remove all of the build cache, and not only what has expired."""
 
 
 @routes.add("GET", EXTRAS + "/storage", reads(Scope.PROJECT), Usage)
@@ -96,6 +99,8 @@ async def storage_usage(call: Call) -> Response:
 @routes.add("POST", EXTRAS + "/gc", acts(Scope.PROJECT, "storage.gc"), Collected)
 async def collect_garbage(call: Call, body: CollectBody | None = None) -> Response:
     """Remove what has expired: in the caller's project, or for an operator in all of them."""
-    dry_run = bool(body and body.dry_run)
-    removed = await call.plane.retention.collect(call.visible_project, dry_run=dry_run)
-    return Collected(dry_run=dry_run, removed=Garbage.each(removed))
+    body = body or CollectBody()
+    removed = await call.plane.retention.collect(
+        call.visible_project, dry_run=body.dry_run, build_cache=body.build_cache
+    )
+    return Collected(dry_run=body.dry_run, removed=Garbage.each(removed))

@@ -46,6 +46,7 @@ def upgrade() -> None:
     settings: Settings = context.config.attributes["settings"]
     _add_columns()
     _add_default_images()
+    _add_build_cache()
     _index_mounts()
     _index_families()
     _encrypt(context.config.attributes["vault"])
@@ -81,6 +82,21 @@ def _add_default_images() -> None:
         *(sa.Column(name, sa.Text, nullable=False) for name in ("project", "name")),
     )
     op.create_index("default_images_by_project", "default_images", ["project"], unique=True)
+
+
+def _add_build_cache() -> None:
+    op.create_table(
+        "build_cache",
+        sa.Column("id", sa.Text, primary_key=True),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("project", "key", "volume")),
+        sa.Column("parent_id", sa.Text),
+        sa.Column("size_bytes", sa.BigInteger, nullable=False),
+        sa.Column("last_used_at", sa.BigInteger, nullable=False),
+        sa.Column("network", sa.Text),
+    )
+    op.create_index("build_cache_by_key", "build_cache", ["project", "key"], unique=True)
+    op.create_index("build_cache_by_parent", "build_cache", ["parent_id"])
+    op.create_index("build_cache_by_volume", "build_cache", ["volume"])
 
 
 def _index_mounts() -> None:

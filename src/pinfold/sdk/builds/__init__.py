@@ -1,0 +1,1 @@
+"""Builds images from Dockerfiles, and sends the files that a build reads."""

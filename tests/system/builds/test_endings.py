@@ -1,0 +1,130 @@
+"""However a build ends, it says why and leaves nothing behind."""
+
+import asyncio
+import os
+import shlex
+import signal
+
+import pytest
+
+import pinfold
+from tests.support import leftovers
+from tests.support.builds import START, Project
+from tests.support.server import eventually
+
+HANGS = "RUN touch /done\nRUN setsid sleep 600 & echo started-$((6 * 7)); sleep 600"
+
+
+def until_started(process):
+    said = ""
+    while "started-42" not in said:
+        said += (line := process.stderr.readline())
+        assert line, said
+
+
+def test_a_failure_shows_its_output_and_a_command_that_gives_a_shell_there(project):
+    steps = "ARG A='x y'\nWORKDIR /w\nRUN echo half > made; printf 'went wrong'; exit 3"
+    process = project.start_cli(steps, "--quiet")
+    out, err = process.communicate()
+    assert (process.returncode, out) == (1, "")
+    assert err.startswith("went wrong\npinfold: Dockerfile, line 5: RUN echo half")
+    _, *words = shlex.split(err.splitlines()[-1])
+    words.remove("--tty")
+    shell = project.server.cli(*words, input="echo $A $PWD $(id -un) $(cat made)")
+    assert shell.stdout == "x y /w root half\n"
+
+    def kept():
+        found = pinfold.Snapshot.list(client=project.client)
+        return [
+            each.id
+            for each in found
+            if project.name in str(each.info.raw) and each.info.status == "created"
+        ]
+
+    with pytest.raises(pinfold.BuildError, match=r"went wrong\n.*--from-snapshot") as failure:
+        project.build()
+    error = failure.value
+    assert (error.line, error.exit_code, kept()) == (5, 3, [error.snapshot_id])
+    assert len(project.ran) == 1
+    project.build("RUN true")
+    assert kept() == []
+
+
+def test_no_process_of_one_run_lives_on_into_the_next(project):
+    project.build("RUN setsid sleep 600 > /dev/null 2>&1 &\nRUN ! pidof sleep")
+    leftovers.assert_none(project.server)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_client_that_leaves_ends_the_build(project, number):
+    with project.start_cli(HANGS) as process:
+        until_started(process)
+        process.send_signal(number)
+    leftovers.assert_none(project.server)
+    assert project.name not in [each.name for each in pinfold.Images.list(client=project.client)]
+    project.build("RUN touch /done")
+    assert project.ran == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_server_that_ends_leaves_no_step_running(start_server, tmp_path, number):
+    project = Project(server := start_server(), tmp_path)
+    with project.start_cli(HANGS) as process:
+        until_started(process)
+        server.stop(number)
+        assert process.wait() == 1
+    eventually(lambda: not leftovers.processes(server))
+    leftovers.assert_none(server.start())
+    project.build("RUN touch /done")
+    assert project.ran == []
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_call_ends_the_build(project):
+    started = asyncio.Event()
+    call = pinfold.AsyncImages.build(
+        project.directory,
+        name=project.name,
+        dockerfile_text=START + HANGS,
+        progress=lambda event: event.kind == "output" and started.set(),
+        client=project.client,
+    )
+    task = asyncio.create_task(call)
+    await started.wait()
+    task.cancel()
+    await asyncio.wait([task])
+    leftovers.assert_none(project.server)
+
+
+def test_the_timeout_ends_the_build(project):
+    with pytest.raises(pinfold.InvalidRequestError, match="timeout of 1s"):
+        project.build(HANGS, timeout="1s")
+    leftovers.assert_none(project.server)
+
+
+def test_a_build_takes_one_sessions_quota_while_it_runs(start_server, tmp_path):
+    project = Project(start_server("[quotas]\nsessions = 1"), tmp_path)
+    options = {"image": "tiny", "client": project.client}
+    with project.start_cli(HANGS) as process:
+        until_started(process)
+        with pytest.raises(pinfold.CapacityError, match="quota of 1 running"):
+            project.build("RUN echo second")
+        process.kill()
+    with pinfold.Sandbox.create(**options):
+        project.build("RUN touch /done")  # What is cached needs no session.
+
+
+def test_a_project_that_may_only_use_microvms_never_builds_in_a_container(start_server, tmp_path):
+    server = start_server('[engine]\ndefault = "microvm"\nallowed = ["microvm"]\n')
+    with pytest.raises(pinfold.InvalidRequestError, match="may use only microvm"):
+        Project(server, tmp_path).build("RUN true", engine="container")
+
+
+@pytest.mark.slow
+def test_such_a_project_builds_in_microvms(server, start_server, tmp_path):
+    pinfold.Engines.prepare_microvm(image="tiny", client=Project(server, tmp_path).client)
+    only = start_server('[engine]\ndefault = "microvm"\nallowed = ["microvm"]\n')
+    project = Project(only, tmp_path).write({"file": "copied\n"})
+    project.build(f"{START}COPY file /\nRUN uname -r >> /file\n{START}COPY --from=0 /file /out")
+    assert project.sh("cat /out") == "copied\n" + project.sh("uname -r")
+    assert os.uname().release not in project.sh("cat /out")

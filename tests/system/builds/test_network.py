@@ -1,0 +1,93 @@
+"""A build keeps to its policy, and neither a secret nor the sandbox's trust reaches an image."""
+
+import base64
+import json
+from pathlib import Path
+
+import pytest
+
+import pinfold
+from pinfold import NetworkPolicy, Secret
+from pinfold.model.egress.places import NAMESERVER
+from tests.support import oci
+from tests.support.builds import Project
+from tests.support.network import OTHER_PUBLIC
+from tests.support.online import online_server
+from tests.support.probes import ALLOWED, DENIED, files_with
+
+MOUNTED, BROKERED = "mounted-81f3c0d2", "brokered-4e07a9b1"
+
+
+@pytest.fixture(scope="module")
+def _online():
+    with online_server() as server:
+        server.internet.dns.add(ALLOWED)
+        server.internet.dns.add(DENIED, OTHER_PUBLIC)
+        yield server
+
+
+@pytest.fixture
+def outgoing(_online, tmp_path):
+    with _online.internet.host.entered():
+        _online.internet.forget()
+        yield Project(_online, tmp_path)
+
+
+def test_a_step_reaches_only_what_the_policy_allows(outgoing):
+    steps = f"RUN wget -qO- http://{ALLOWED}/\nRUN wget -qO- http://{DENIED}/"
+    process = outgoing.start_cli(steps, "--allow", ALLOWED)
+    assert f"To permit that, add --allow {DENIED}" in process.communicate()[1]
+    assert [each["headers"]["host"] for each in outgoing.server.internet.requests] == [ALLOWED]
+    outgoing.build(network=NetworkPolicy(domains=[ALLOWED, DENIED]))
+    assert len(outgoing.ran) == 1
+
+
+def test_no_secret_and_no_trust_is_kept_anywhere(outgoing):
+    server = outgoing.server
+    mount = "RUN --mount=type=secret,id=key --mount=type=secret,id=key,env=KEY"
+    steps = f"{mount} test $(cat /run/secrets/key) = $KEY && echo ${{#KEY}} > /length"
+    brokered = [Secret.header(ALLOWED, "Authorization", BROKERED)]
+    image = outgoing.build(steps, build_secrets={"key": MOUNTED}, secrets=brokered)
+    assert outgoing.sh("cat /length") == f"{len(MOUNTED)}\n"
+    failing = f"{steps} && false"
+    with pytest.raises(pinfold.BuildError):
+        outgoing.build(failing, name="failing", build_secrets={"key": MOUNTED}, secrets=brokered)
+
+    home = Path(f"/proc/{server.pid}/root{server.home}")
+    rootfs = home / "images" / image.digest.replace(":", "/")
+    spellings = MOUNTED, BROKERED, base64.b64encode(MOUNTED.encode()).decode()
+    assert files_with(home, *spellings) + files_with(rootfs, *spellings) == []
+    assert MOUNTED not in json.dumps(
+        [each.raw for each in pinfold.Audit.list(client=outgoing.client)]
+    )
+    for place in (rootfs, home / "volumes"):
+        assert files_with(place, f"nameserver {NAMESERVER}", "BEGIN CERTIFICATE") == []
+    assert files_with(rootfs, "root:x:0:0")
+
+    outgoing.build(steps, build_secrets={"key": "another value"}, secrets=brokered)
+    assert outgoing.ran == []
+    outgoing.build(steps, secrets=brokered)
+    assert len(outgoing.ran) == 1
+
+
+def test_a_dockerfile_pulls_only_what_its_policy_and_the_operator_allow(start_server, tmp_path):
+    with oci.registry() as listed, oci.registry() as private:
+        archive = oci.busybox_archive(files={"/pulled": "yes"})
+        wanted, hidden = listed.push(archive, "base:1"), private.push(archive, "base:1")
+        server = start_server(
+            f'[network]\nexceptions = ["127.0.0.1:{listed.address.split(":")[1]}"]'
+        )
+        project = Project(server, tmp_path)
+        for network in (
+            NetworkPolicy.from_api({"mode": "deny-all"}),
+            NetworkPolicy(domains=[ALLOWED]),
+            NetworkPolicy(domains=["*"], denied_cidrs=["127.0.0.0/8"]),
+        ):
+            with pytest.raises(pinfold.InvalidRequestError, match=r"line 1.*network policy"):
+                project.build(f"FROM {wanted}", network=network)
+        for text in (f"FROM {hidden}", f"FROM tiny\nCOPY --from={hidden} /pulled /"):
+            with pytest.raises(pinfold.InvalidRequestError, match="private address"):
+                project.build(text)
+        project.build(f"FROM tiny\nCOPY --from={wanted} /pulled /")
+        assert project.sh("cat /pulled") == "yes"
+    project.build(f"FROM {wanted}", network=NetworkPolicy.from_api({"mode": "deny-all"}))
