@@ -1,8 +1,8 @@
 """Matches paths as Docker does for `.dockerignore`, `--exclude` and the sources of `COPY`.
 
 These are not git's rules: every pattern starts at the root, and `!` can bring back a file from a
-directory that is left out. Patterns may be hostile, so their expressions hardly backtrack, where
-a plain translation takes years over `*a*a*a*a*a*a*b`.
+directory that is left out. Patterns may be hostile, so a match costs at most the two lengths
+multiplied, where a plain translation takes years over `*a*a*a*a*a*a*b`.
 """
 
 import functools
@@ -17,6 +17,7 @@ from pinfold.model.io.text_files import bad_line, decode_text
 MAX_PATTERNS = 10_000
 MAX_PATTERN_LENGTH = 4096
 
+_MAX_READINGS = 4
 _MEMBER = r"(\\.|[^\\\]-])(?:-(\\.|[^\\\]-]))?"
 _TOKEN = re.compile(rf"\*\*/?|\[\^?+(?:{_MEMBER})++\]|\\.|.", re.DOTALL)
 
@@ -49,14 +50,14 @@ class DockerIgnore:
 
     def excludes(self, path: str) -> bool:
         """Return whether the path is left out. The last pattern for it or a parent decides."""
-        directory = path.rpartition("/")[0]
-        if directory not in self._directories:
-            walked, inherited = "", self._directories[""]
-            for name in directory.split("/"):
-                walked = posixpath.join(walked, name)
-                inherited = self._matching_rules(walked, inherited)
-            self._directories[directory] = inherited
-        matching = self._matching_rules(path, self._directories[directory])
+        known, unknown = path.rpartition("/")[0], []
+        while known not in self._directories:
+            unknown.append(known)
+            known = known.rpartition("/")[0]
+        inherited = self._directories[known]
+        for directory in reversed(unknown):
+            inherited = self._directories[directory] = self._matching_rules(directory, inherited)
+        matching = self._matching_rules(path, inherited)
         return bool(matching) and self._rules[max(matching)][2]
 
     def may_include_below(self, directory: str) -> bool:
@@ -100,38 +101,50 @@ def compile_pattern(pattern: str, *, double_star: bool = True) -> re.Pattern[str
     """Return an expression for `fullmatch`, or raise InvalidRequestError for a bad pattern."""
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise InvalidRequestError(f"A pattern may have at most {MAX_PATTERN_LENGTH} characters.")
-    parts: list[list[str]] = [[]]  # What lies between one `**` and the next.
-    for token in (found[0] for found in _TOKEN.finditer(pattern)):
-        if not token.startswith("**"):
-            parts[-1].append(token)
-        elif double_star:
-            parts.append([])
-        else:
-            parts[-1] += token[1:]
+    if double_star and re.fullmatch(r"\*\*[^/*?\[\]\\][^*?\[\]\\]*", pattern):
+        # Docker reads `**.log` as any path that ends so.
+        return re.compile(f".*{re.escape(pattern[2:])}", re.DOTALL)
+    tokens = [found[0] for found in _TOKEN.finditer(pattern)]
     try:
-        if re.fullmatch(r"\*\*[^/*?\[\]\\][^*?\[\]\\]*", pattern) and double_star:
-            # Docker reads `**.log` as any path that ends so.
-            return re.compile(f".*{re.escape(pattern[2:])}", re.DOTALL)
-        return re.compile(_join_parts(parts), re.DOTALL)
+        if double_star:
+            return re.compile("|".join(map(_join_parts, _readings(tokens))), re.DOTALL)
+        single = [part for each in tokens for part in (each[1:] if each[:2] == "**" else [each])]
+        return re.compile(_translate_part(single), re.DOTALL)
     except ValueError as error:
         raise InvalidRequestError(f"The pattern {pattern!r} {error}.") from None
 
 
-def _join_parts(parts: list[list[str]]) -> str:
-    """Join by `**`. Where the next one starts a name, the first place that fits will always do."""
-    first, *rest = parts
-    expression, open_choices = _translate_part(first), 0
-    for number, part in enumerate(rest, 1):
-        if number == len(rest):
-            expression += f"(?:.*/)?{_translate_part(part)}" if part else ".*"
-        elif part[-1:] in ([], ["/"]):
-            expression += f"(?>(?:.*?/)??{_translate_part(part)})"
+def _readings(tokens: list[str]) -> list[list[list[str]]]:
+    """Split at each `**`. One within a name has two readings: nothing, and `*/**/`."""
+    readings: list[list[list[str]]] = [[[]]]
+    for number, token in enumerate(tokens, 1):
+        if not token.startswith("**"):
+            for parts in readings:
+                parts[-1].append(token)
+        elif number == len(tokens):
+            readings = [[*parts, ["**"]] for parts in readings]
         else:
-            expression += f"(?:.*/)?{_translate_part(part)}"
-            open_choices += 1
-    if open_choices > 1:
-        raise ValueError("has too many `**` within names. Write `*` there, or `/**/`")
-    return expression
+            readings = [reading for parts in readings for reading in _with_double_star(parts)]
+        if len(readings) > _MAX_READINGS:
+            raise ValueError("has too many `**` within names. Write `*` there, or `/**/`")
+    return readings
+
+
+def _with_double_star(parts: list[list[str]]) -> list[list[list[str]]]:
+    *earlier, last = parts
+    if last[-1:] in ([], ["/"]):
+        return [[*parts, []]]
+    return [parts, [*earlier, [*last, "*", "/"], []]]
+
+
+def _join_parts(parts: list[list[str]]) -> str:
+    """Join by `**`. Where another one follows, the first place that fits will always do."""
+    if len(parts) == 1:
+        return _translate_part(parts[0])
+    first, *middle, last = parts
+    skips = "".join(f"(?>(?:.*?/)??{_translate_part(part)})" for part in middle)
+    ending = ".*" if last == ["**"] else f"(?:.*/)?{_translate_part(last)}"
+    return _translate_part(first) + skips + ending
 
 
 def _translate_part(tokens: list[str]) -> str:

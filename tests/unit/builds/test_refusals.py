@@ -41,6 +41,8 @@ from pinfold.model.errors import InvalidRequestError
         ("COPY --chown a b c", "needs a value"),
         ("COPY --link --link a b", "twice"),
         ("COPY --exclude=[ a b", "not finished"),
+        pytest.param(f"COPY {'--exclude=abcde ' * 205}a b", "characters in all", id="exclusions"),
+        pytest.param(f"COPY {'a*' * 512} b", "1024 characters", id="wildcards"),
         ("COPY a[ b", "not finished"),
         ("COPY --from=$a b c", "takes no variable"),
         ("COPY --from=0 a b", "no stage 0 before"),

@@ -41,7 +41,7 @@ def test_a_file_saved_on_windows_is_read(encoding):
     assert ignore.excludes("keys/a")
 
 
-@pytest.mark.parametrize("pattern", ["[a", "[]", "[z-a]", "[a-]", "a\\", "!", "**a**b**c**d"])
+@pytest.mark.parametrize("pattern", ["[a", "[]", "[z-a]", "[a-]", "a\\", "!", "a**b**c**d**e**f"])
 def test_a_bad_pattern_is_refused_with_its_line(pattern):
     with pytest.raises(InvalidRequestError, match=r"^\.dockerignore, line 2: "):
         DockerIgnore.parse(f"fine\n{pattern}".encode())

@@ -14,7 +14,9 @@ from pinfold.control.builds.dockerfile.syntax import Instruction
 from pinfold.model.dockerignore import DockerIgnore, compile_pattern
 
 MAX_SOURCES = 1000
-MAX_EXCLUSIONS = 100
+MAX_PATTERN_LENGTH = 1024
+"""This holds for a source with wildcards, and for all exclusions together. The server matches them
+against each name, at a cost that grows with their length."""
 
 _GIT = re.compile(r"(git|ssh)://|[\w-]+@[\w.-]+:|https?://[^/]*/[^?#]*\.git([?#]|$)")
 _MODE_CLAUSE = r"[ugoa]*([-+=]([ugo]|[rwxXst]*))+"
@@ -76,6 +78,8 @@ def _path_or_download(scope: Scope, instruction: Instruction, source: str) -> st
         above, _, below = source.partition("/./")
         path = f"{absolute(above).rstrip('/')}/.{absolute(below)}"
     if re.search(r"[*?[]", path):
+        if len(path) > MAX_PATTERN_LENGTH:
+            raise ValueError(f"a source with wildcards may have {MAX_PATTERN_LENGTH} characters")
         compile_pattern(path, double_star=instruction.flag("parents") == "true")
     return path
 
@@ -105,7 +109,10 @@ def _mode(value: str) -> int | str | None:
 
 def _exclusions(instruction: Instruction) -> tuple[str, ...]:
     patterns = tuple(instruction.flags.get("exclude", ()))
-    if len(patterns) > MAX_EXCLUSIONS:
-        raise ValueError(f"--exclude may be given at most {MAX_EXCLUSIONS} times")
+    if len("".join(patterns)) > MAX_PATTERN_LENGTH:
+        raise ValueError(
+            f"the patterns of --exclude may have {MAX_PATTERN_LENGTH} characters in all. "
+            "Move some to .dockerignore"
+        )
     DockerIgnore(patterns)  # It refuses a bad pattern.
     return patterns

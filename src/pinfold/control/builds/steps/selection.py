@@ -3,6 +3,7 @@
 import asyncio
 import posixpath
 import re
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from pinfold.model.dockerignore import DockerIgnore, matches
 
 _WILDCARD = re.compile(r"(?:[^*?\[\\]|\\.)*[*?\[]", re.DOTALL)
 _ANY_DEPTH = 4096
-_ENTRIES_PER_TURN = 64
+_TURN_SECONDS = 0.002
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +58,11 @@ def _split(source: str) -> tuple[str, str]:
 async def _below(origin: OpenOrigin, path: str, depth: int) -> AsyncIterator[tuple[str, str]]:
     """Yield the type and name of each entry, parents first. Other work gets its turns meanwhile."""
     listed = (await origin.survey(path, depth))[1:]
-    for count, each in enumerate(listed):
-        if not count % _ENTRIES_PER_TURN:
+    turn_ends = 0.0
+    for each in listed:
+        if time.monotonic() > turn_ends:
             await asyncio.sleep(0)
+            turn_ends = time.monotonic() + _TURN_SECONDS
         yield each[:1], each[1:]
 
 
