@@ -57,6 +57,7 @@ nav:
       - reference/http-objects.md
       - reference/events.md
       - reference/settings.md
+      - reference/dockerfile.md
       - reference/limits.md
       - reference/storage.md
       - reference/security.md
