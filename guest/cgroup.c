@@ -89,11 +89,11 @@ size_t cgroup_list(uint64_t id, pid_t *pids, size_t most) {
     return count;
 }
 
-void cgroup_signal(uint64_t id, int number) {
+void cgroup_signal(uint64_t id, int number, pid_t spared_group) {
     FILE *members = open_members(id);
     if (!members) return;
     for (int pid; fscanf(members, "%d", &pid) == 1;)
-        if (pid > 1) kill(pid, number);
+        if (pid > 1 && !(spared_group && getpgid(pid) == spared_group)) kill(pid, number);
     fclose(members);
 }
 
@@ -104,7 +104,7 @@ void cgroup_kill(uint64_t id, void (*reap)(void)) {
     cgroupfs_write(PIDS, path_of(group, "pids.max"), "0");
     uint64_t deadline = now_ms() + KILL_PATIENCE_MS;
     while (cgroupfs_read(PIDS, path_of(group, "pids.current"), "") && now_ms() < deadline) {
-        cgroup_signal(id, SIGKILL);
+        cgroup_signal(id, SIGKILL, 0);
         usleep(1000);
         reap();
     }

@@ -11,7 +11,8 @@
 pid_t cgroup_fork(uint64_t id, struct quota quota);
 /* Lists up to `most` of a command's processes, and returns how many it listed. */
 size_t cgroup_list(uint64_t id, pid_t *pids, size_t most);
-void cgroup_signal(uint64_t id, int number);
+/* Signals a command's processes, except for those in `spared_group` unless that is 0. */
+void cgroup_signal(uint64_t id, int number, pid_t spared_group);
 /* Kills a command's processes, and waits up to two seconds for them, calling `reap` meanwhile. */
 void cgroup_kill(uint64_t id, void (*reap)(void));
 

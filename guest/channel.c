@@ -200,6 +200,22 @@ static void read_stderr(void *channel) {
     channel_read_output(channel, 1);
 }
 
+/* Drops a service's output, for which there is no room until a host comes back. */
+static void drop_output(void *subject) {
+    static const char notice[] = "\npinfold: Output was lost while the server was down.\n";
+    static char chunk[16 << 10];
+    struct channel *channel = subject;
+    for (int stream = 0; stream < 2; stream++) {
+        int *fd = &channel->child.output[stream];
+        if (*fd < 0) continue;
+        ssize_t length = read(*fd, chunk, sizeof chunk);
+        if (!length || (length < 0 && errno != EAGAIN)) close_fd(fd);
+        if (length <= 0 || channel->is_dropping) continue;
+        channel_emit(channel, STDERR, notice, sizeof notice - 1);
+        channel->is_dropping = true;
+    }
+}
+
 /* An event costs the host about the same whatever its size, so a flood of small writes is not read
  * one by one. A terminal holds too little to gather any, and a connection has its own buffering. */
 static bool is_gathering(const struct channel *channel) {
@@ -211,12 +227,16 @@ void channel_watch(struct channel *channel) {
     if (channel->phase != STARTING && (channel->input.length || channel->input_ending))
         loop_watch(channel->child.input, POLLOUT, write_input, channel);
     enum phase phase = channel->phase;
+    bool reads = phase == RUNNING || phase == SETTLING || phase == LINGERING;
     if (is_gathering(channel)) {
         loop_wait_only_a_moment();
-    } else if ((phase == RUNNING || phase == SETTLING || phase == LINGERING) &&
-               output_room(channel)) {
+    } else if (reads && output_room(channel)) {
+        channel->is_dropping = false;
         loop_watch(channel->child.output[0], POLLIN, read_stdout, channel);
         loop_watch(channel->child.output[1], POLLIN, read_stderr, channel);
+    } else if (reads && channel->flags & SPAWN_SERVICE && !channel->attached) {
+        for (int stream = 0; stream < 2; stream++)
+            loop_watch(channel->child.output[stream], POLLIN, drop_output, channel);
     }
     channel->was_emptied = false;
 }

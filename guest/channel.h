@@ -32,6 +32,7 @@ struct channel {
     bool attached;        /* the host on this connection wants the log */
     size_t drain_left[2]; /* while DRAINING, how much more each output may yield */
     bool was_emptied;     /* the last turn of the loop read all the output that there was */
+    bool is_dropping;     /* a service's output is being dropped, and its log says so */
 
     struct buffer input;
     uint64_t input_received;

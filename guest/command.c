@@ -91,7 +91,9 @@ void command_signal(uint64_t id, struct signal_request request) {
         if (is_alive(channel)) kill(channel->child.pid, SIGKILL);
         cgroup_kill(id, commands_reap);
     } else if (request.scope == TO_ALL) {
-        cgroup_signal(id, number);
+        cgroup_signal(id, number, 0);
+    } else if (request.scope == TO_OTHERS) {
+        if (channel) cgroup_signal(id, number, channel->child.pid);
     } else if (is_alive(channel)) {
         if (request.scope != TO_GROUP || kill(-channel->child.pid, number))
             kill(channel->child.pid, number);
@@ -178,6 +180,12 @@ static bool has_output(const struct channel *channel) {
     return channel->child.output[0] >= 0 || channel->child.output[1] >= 0;
 }
 
+/* A service's channel also tells the host when it is safe to start the service again. */
+static bool lingers(const struct channel *channel) {
+    return has_output(channel) ||
+           (channel->flags & SPAWN_SERVICE && cgroup_list(channel->id, &(pid_t){0}, 1));
+}
+
 static void close_if_spent(int *fd) {
     int waiting = 0;
     if (*fd >= 0 && is_hung_up(*fd) && !ioctl(*fd, FIONREAD, &waiting) && !waiting) close_fd(fd);
@@ -210,13 +218,13 @@ static void make_room_to_linger(uint64_t user) {
 static void finish(struct channel *channel) {
     if (channel->flags & SPAWN_PTY) end_terminal(&channel->child);
     for (int stream = 0; stream < 2; stream++) close_if_spent(&channel->child.output[stream]);
-    if (has_output(channel)) {
+    if (lingers(channel)) {
         make_room_to_linger(channel->user);
         channel->exit.flags |= EXIT_LINGERS;
     }
     if (sandbox_is_empty()) channel->exit.flags |= EXIT_LAST;
     channel_emit(channel, EXITED, &channel->exit, sizeof channel->exit);
-    if (has_output(channel)) channel->phase = LINGERING;
+    if (channel->exit.flags & EXIT_LINGERS) channel->phase = LINGERING;
 }
 
 bool command_is_watched(const struct channel *channel) {
@@ -249,5 +257,5 @@ void command_advance(struct channel *channel) {
             if (!channel_read_output(channel, stream)) channel->drain_left[stream] = 0;
         if (!channel->drain_left[0] && !channel->drain_left[1]) finish(channel);
     }
-    if (channel->phase == LINGERING && !has_output(channel)) channel_emit(channel, ENDED, NULL, 0);
+    if (channel->phase == LINGERING && !lingers(channel)) channel_emit(channel, ENDED, NULL, 0);
 }

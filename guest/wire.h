@@ -65,6 +65,8 @@ enum spawn_flag {
     SPAWN_APPLET = 8, /* argv is for the guest's own program */
     SPAWN_CONFINED =
         16, /* gains no privilege, sees no other user's processes, has its own TMPDIR */
+    /* never blocks on output while no host is attached, and lingers until its last process ends */
+    SPAWN_SERVICE = 32,
 };
 
 struct resize_request {
@@ -88,7 +90,8 @@ struct spawn_request {
     struct quota quota;
 };
 
-enum signal_scope { TO_PROCESS, TO_GROUP, TO_ALL };
+/* TO_OTHERS is all that a command started, less its process group. */
+enum signal_scope { TO_PROCESS, TO_GROUP, TO_ALL, TO_OTHERS };
 
 struct signal_request {
     uint32_t number, scope;

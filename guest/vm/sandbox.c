@@ -82,6 +82,10 @@ static const char *become_guest(int listener, int report, bool for_build) {
     char machine_id[34];
     if (getrandom(random, sizeof random, 0) < 0) return "make a machine id";
     for (size_t i = 0; i < sizeof random; i++) sprintf(machine_id + 2 * i, "%02x\n", random[i]);
+    /* A stale pid file from an earlier session must not name one of this session's processes. */
+    uint32_t last_pid;
+    if (getrandom(&last_pid, sizeof last_pid, 0) < 0) return "pick the first pid";
+    limit("/proc/sys/kernel/ns_last_pid", 1 + last_pid % (1 << 21));
     int cgroups = open("/sys/fs/cgroup/work", O_RDONLY | O_DIRECTORY);
     const char *failed = enter_root(for_build ? NULL : machine_id);
     if (failed) return failed;

@@ -56,6 +56,10 @@ if TYPE_CHECKING:
     from pinfold.sdk.commands.results import OutputDroppedError as OutputDroppedError
     from pinfold.sdk.commands.results import OutputLimitError as OutputLimitError
     from pinfold.sdk.commands.results import Result as Result
+    from pinfold.sdk.commands.services import AsyncServices as AsyncServices
+    from pinfold.sdk.commands.services import ServiceInfo as ServiceInfo
+    from pinfold.sdk.commands.services import ServiceLogEntry as ServiceLogEntry
+    from pinfold.sdk.commands.services import Services as Services
     from pinfold.sdk.files.operations import AsyncFiles as AsyncFiles
     from pinfold.sdk.files.operations import FileInfo as FileInfo
     from pinfold.sdk.files.operations import Files as Files
@@ -123,6 +127,7 @@ _NAMES_BY_MODULE = {
         "Chunk CommandFailedError CommandInterruptedError OutputDroppedError OutputLimitError "
         "Result"
     ),
+    "pinfold.sdk.commands.services": "AsyncServices ServiceInfo ServiceLogEntry Services",
     "pinfold.sdk.files.operations": "AsyncFiles FileInfo Files",
     "pinfold.sdk.files.watching": "AsyncWatch FileChange Watch",
     "pinfold.sdk.network.egress": "AsyncNetwork ConnectionInfo Network NetworkSuggestion",

@@ -61,6 +61,8 @@ CHOSEN = {
     "users/test_lifecycle.py": "all_of_it_survives a_drive_keeps removing_a_user",
     "users/test_limits.py": "a_user_runs_out a_users_fork_loop a_limit_on_processor_time",
     "users/test_read_only.py": "a_read_only_member a_reader_cannot_change",
+    "services/test_running.py": "it_is_restarted it_starts_after they_start_in_order a_stale_pid",
+    "services/test_recovery.py": "they_come_back",
     "terminals/test_sdk.py": "a_program_drives ctrl_c the_screen_outlasts",
     "terminals/test_cli.py": "job_control every_line",
 }

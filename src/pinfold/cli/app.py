@@ -22,6 +22,7 @@ _COMMANDS = {
     "sandboxes.processes": ("ps", "logs", "kill"),
     "sandboxes.network": ("net",),
     "sandboxes.ports": ("preview", "port-forward"),
+    "sandboxes.services": ("service",),
     "sandboxes.users": ("user",),
     "sandboxes.groups": ("group",),
     "storage.drives": ("drive",),

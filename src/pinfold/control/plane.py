@@ -43,6 +43,7 @@ from pinfold.control.sandboxes.retention import Retention
 from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.sandboxes.supervisor import Supervisor, explain_kill
 from pinfold.control.services.lineup import Lineups
+from pinfold.control.services.logs import ServiceLogs
 from pinfold.control.services.registry import Services
 from pinfold.control.sessions.boot import Booter
 from pinfold.control.sessions.clock import Clock
@@ -219,7 +220,8 @@ class ControlPlane:
             sandboxes,
         )
         self.committer = Committer(images, self.image_maker, snapshots, sandboxes)
-        self.services = Services(catalog, history, sessions, sandboxes, lineups)
+        self.services = Services(catalog, history, background, sessions, sandboxes, lineups)
+        self.service_logs = ServiceLogs(history, self.fairness, sessions, sandboxes, lineups)
         self._supervisor = Supervisor(
             catalog, host.volumes, host.network, background, locks, clock, sessions, sandboxes
         )

@@ -98,6 +98,9 @@ class SandboxConfig:
     services: tuple[Service, ...] = ()
     """The services, in the order in which they start."""
 
+    def service_named(self, name: str) -> Service | None:
+        return next((each for each in self.services if each.name == name), None)
+
     def service_on(self, port: int) -> Service | None:
         return next((each for each in self.services if each.port == port), None)
 

@@ -11,6 +11,9 @@ ServiceStatus = Literal["starting", "ready", "restarting", "finished", "failed",
 
 DEFAULT_GRACE_MS = 10_000
 MAX_GRACE_MS = 60_000
+DEFAULT_WAIT_MS = 60_000
+"""How long a call waits for a service to be ready, unless it says otherwise."""
+MAX_WAIT_MS = 3_600_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,3 +34,5 @@ class Service:
     stop_signal: int = 15
     grace_ms: int = DEFAULT_GRACE_MS
     """How long it has to exit after its `stop_signal`, before it is killed."""
+    sequence: int = field(default=0, compare=False)
+    """When it was defined, in the order of ids. An older run is of a definition it replaced."""

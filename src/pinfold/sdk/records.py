@@ -145,3 +145,5 @@ class CommandInfo(Record):
     """Why it ended, if Pinfold or the kernel ended it."""
     user: str | None
     """The user that it ran as, unless that was the administrator."""
+    service: str | None = None
+    """The service that it is a run of, if any."""

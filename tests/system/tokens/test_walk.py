@@ -78,6 +78,12 @@ us. DELETE /XS/terminals/{terminal_id}
 .s. DELETE /XS/groups/{group}/members/{user}
 .s. DELETE /XS/groups/{group}
 .s. DELETE /XS/users/{user}
+usr GET    /X/sandboxes/{name}/services
+us. POST   /X/sandboxes/{name}/services
+usr GET    /X/sandboxes/{name}/services/{service}
+usr GET    /X/sandboxes/{name}/services/{service}/logs
+us. POST   /X/sandboxes/{name}/services/{service}/restart
+us. DELETE /X/sandboxes/{name}/services/{service}
 .sr GET    /X/sandboxes/{name}/network/log
 .sr GET    /X/sandboxes/{name}/network/suggestion
 .s. POST   /X/sandboxes/{name}/preview-token

@@ -5,7 +5,7 @@ import secrets
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.api import EXTRAS
+from tests.support.api import EXTRAS, Api
 
 TOKENS = f"{EXTRAS}/tokens"
 LOGINS = f"{EXTRAS}/logins"
@@ -26,6 +26,9 @@ class World:
         api.post(f"{box.extras_path}/users", {"name": "spare"})
         api.post(f"{box.extras_path}/groups", {"name": "team"})
         box.start("nc", "-ll", "-p", str(PORT), "-e", "cat")
+        coder = Api(api.url, api.post(TOKENS, {"sandbox": box.name, "user": "coder"})["secret"])
+        idle = {"name": "idle", "command": "sleep", "args": ["777"]}
+        coder.post(f"{EXTRAS}/sandboxes/{box.name}/services", idle)
         terminal = api.post(f"{box.extras_path}/terminals", {"command": "cat", "user": "coder"})
         self.ids = {
             "session_id": box.id,
@@ -36,6 +39,7 @@ class World:
             "build_id": "build_that_has_ended",
             "user": "spare",
             "group": "team",
+            "service": "idle",
             "port": PORT,
         }
 

@@ -6,7 +6,7 @@ import functools
 import os
 import shutil
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -19,12 +19,15 @@ from pinfold.control.commands.output_budget import OutputBudget
 from pinfold.control.commands.spool import Spool
 from pinfold.control.storage.volume_sizes import VolumeSizes
 from pinfold.model.errors import ConflictError, NotFoundError, StorageFullError
-from pinfold.model.records import Command, Reason, Session
-from pinfold.model.units import GIB
+from pinfold.model.records import Command, Reason, Session, sequence_of
+from pinfold.model.units import GIB, MIB
 
 KEPT_COMMANDS = 1000
 KEPT_OUTPUT_BYTES = GIB
 """The most output kept per sandbox. Like `KEPT_COMMANDS`, it covers all the sandbox's sessions."""
+KEPT_RUNS = 10
+KEPT_RUN_BYTES = 16 * MIB
+"""The most that is kept of each service's ended runs, apart from the limits on other commands."""
 _SWEPT_AT_ONCE = 200
 
 _commands = schema.commands.c
@@ -35,9 +38,9 @@ _UNFINISHED = (
     .where(_commands.exit_code.is_(None))
     .order_by(_commands.id)
 )
-_FINISHED = sa.select(_commands.id, _commands.user, _commands.spooled_bytes).where(
-    _OF_SANDBOX, _commands.exit_code.is_not(None)
-)
+_FINISHED = sa.select(
+    _commands.service, _commands.id, _commands.user, _commands.spooled_bytes
+).where(_OF_SANDBOX, _commands.exit_code.is_not(None))
 """The query for a sandbox's finished commands. It is built once, since every stop runs it."""
 
 
@@ -158,17 +161,20 @@ class CommandHistory:
     async def prune(self, sandbox_id: str) -> None:
         """Delete the commands that are beyond the limits, unless their output is still needed."""
         rows, budget = self._catalog.read.commands, self._budget(sandbox_id)
-        finished = rows.query(_FINISHED, sandbox_id=sandbox_id)
-        excess = beyond_limits([tuple(row) for row in finished])
+        by_service = defaultdict(list)
+        for service, *command in rows.query(_FINISHED, sandbox_id=sandbox_id):
+            by_service[service].append(tuple(command))
+        excess = beyond_limits(by_service.pop(None, ()))
+        for runs in by_service.values():
+            excess |= beyond_limits(runs, KEPT_RUNS, KEPT_RUN_BYTES)
         if needed := {each for each in excess if budget.is_needed(each)}:
             self._unpruned.add(sandbox_id)
-        if excess := excess - needed:
-            budget.forget(excess)
-            await _remove(self._directory / sandbox_id / each for each in excess)
-            await self._catalog.write(
-                lambda t: t.commands.delete(rows.c.id.in_(excess)), sync=False
-            )
-            budget.forget(excess)  # A reader may have opened one meanwhile.
+        await self._delete(sandbox_id, excess - needed)
+
+    async def forget_runs(self, sandbox_id: str, service: str, before: int) -> None:
+        """Delete the runs of a service that was removed at the place `before` in the sequence."""
+        runs = self.runs(sandbox_id, service)
+        await self._delete(sandbox_id, {each.id for each in runs if sequence_of(each.id) < before})
 
     async def drop_output(self, sandbox_id: str) -> None:
         self._sessions.pop(sandbox_id, None)
@@ -204,6 +210,17 @@ class CommandHistory:
             # A record is on its way to the catalog before its command has any output.
             await self._catalog.settle()
             await _remove(path for path in suspects if not self._is_named(path))
+
+    async def _delete(self, sandbox_id: str, command_ids: set[str]) -> None:
+        if not command_ids:
+            return
+        budget = self._budget(sandbox_id)
+        budget.forget(command_ids)
+        await _remove(self._directory / sandbox_id / each for each in command_ids)
+        await self._catalog.write(
+            lambda t: t.commands.delete(_commands.id.in_(command_ids)), sync=False
+        )
+        budget.forget(command_ids)  # A reader may have opened one meanwhile.
 
     def _budget(self, sandbox_id: str) -> OutputBudget:
         if sandbox_id not in self._budgets:
@@ -253,11 +270,19 @@ class CommandHistory:
         return rows.first(id=path.name) is not None
 
 
-def beyond_limits(commands: Iterable[tuple[str, str | None, int]]) -> set[str]:
-    """Return the ids to drop, given each command's id, user and bytes of output."""
+def beyond_limits(
+    commands: Iterable[tuple[str, str | None, int]],
+    count: int | None = None,
+    size: int | None = None,
+) -> set[str]:
+    """Return the ids to drop, given each command's id, user and bytes of output.
+
+    `count` and `size` take the place of a sandbox's limits.
+    """
     newest_first = sorted(commands, reverse=True)
     counts = [(command_id, user, 1) for command_id, user, _ in newest_first]
-    return _overflow(counts, KEPT_COMMANDS) | _overflow(newest_first, KEPT_OUTPUT_BYTES)
+    too_many = _overflow(counts, count or KEPT_COMMANDS)
+    return too_many | _overflow(newest_first, size or KEPT_OUTPUT_BYTES)
 
 
 def _overflow(newest_first: list[tuple[str, str | None, int]], room: int) -> set[str]:

@@ -23,6 +23,10 @@ _USUAL_SHARE = 0.75
 """The share of the budget that output usually fills. The rest is for new or ending commands."""
 _LEAST_SEGMENT_BYTES = 64 * KIB
 _FUTILE_FOR_S = 0.1
+_LEAST_RUN_BYTES, MAX_RUN_BYTES = 128 * KIB, 8 * MIB
+"""The bounds on the output that is kept of a service's run, which is a 128th of the room."""
+_SERVICES = ":services"
+"""The owner of services' output. Apart from the users', it cannot push their commands' out."""
 
 
 @dataclass(slots=True)
@@ -82,14 +86,14 @@ class OutputBudget:
 
     def create(self, command: Command) -> Spool:
         spool = Spool(self._path(command.id), self)
-        self._open[command.id] = _Tracked(command.user, None, spool=spool)
-        return spool
+        self._open[command.id] = _Tracked(_owner(command.user, command.service), None, spool=spool)
+        return self._fitted(spool, command)
 
     def open(self, command: Command) -> Spool:
-        if command.exit_code is None:
-            return self._open_entry(command.id, _Tracked(command.user, None))
-        entry = _Tracked(command.user, command.spooled_bytes, command.output_bytes)
-        return self._open_entry(command.id, entry)
+        entry = _Tracked(_owner(command.user, command.service), None)
+        if command.exit_code is not None:
+            entry.recorded_bytes, entry.exit_cursor = command.spooled_bytes, command.output_bytes
+        return self._fitted(self._open_entry(command.id, entry), command)
 
     def note_recorded(self, command_id: str, disk_bytes: int) -> None:
         if entry := self._open.get(command_id):
@@ -176,6 +180,12 @@ class OutputBudget:
             return True
         return (spool.is_empty or spool.hurried) and self.used_bytes + size <= self._ceiling_bytes
 
+    def _fitted(self, spool: Spool, command: Command) -> Spool:
+        """Give a service's run a small share of its own, so that it never has to wait for room."""
+        if command.service:
+            spool.rotate(min(max(self.limit_bytes // 128, _LEAST_RUN_BYTES), MAX_RUN_BYTES))
+        return spool
+
     def _free(self, excess: int, writer: _Tracked | None) -> bool:
         if excess <= 0:
             return True
@@ -253,10 +263,11 @@ class OutputBudget:
         if self._closed is None:
             rows = self._catalog.read.commands
             where = (rows.c.sandbox_id == self._sandbox_id) & rows.c.exit_code.is_not(None)
-            finished = rows.values("id", "user", "spooled_bytes", "output_bytes", where=where)
+            columns = ("id", "user", "service", "spooled_bytes", "output_bytes")
+            finished = rows.values(*columns, where=where)
             self._closed = {
-                command_id: _Tracked(user, disk_bytes, output_bytes)
-                for command_id, user, disk_bytes, output_bytes in finished
+                command_id: _Tracked(_owner(user, service), disk_bytes, output_bytes)
+                for command_id, user, service, disk_bytes, output_bytes in finished
                 if command_id not in self._open
             }
             self._closed_bytes = sum(each.disk_bytes for each in self._closed.values())
@@ -264,3 +275,7 @@ class OutputBudget:
 
     def _path(self, command_id: str) -> Path:
         return self._directory / command_id
+
+
+def _owner(user: str | None, service: str | None) -> str | None:
+    return _SERVICES if service else user

@@ -66,7 +66,7 @@ class Spool:
         self._segments: list[Segment] = []
         self._file_bytes = 0
         self._hurried_until = -math.inf
-        self._never_waits = self._refused = self._torn = False
+        self._never_waits = self._rotates = self._refused = self._torn = False
 
     @classmethod
     def load(
@@ -162,6 +162,12 @@ class Spool:
         self._never_waits = True
         self.hurry()
 
+    def rotate(self, cap_bytes: int) -> None:
+        """Make this a log, which keeps `cap_bytes` and waits for no reader, budget or disk."""
+        self.cap_bytes, self.segment_bytes = cap_bytes, cap_bytes // MAX_SEGMENTS
+        self._budget, self._rotates = None, True
+        self.stop_waiting()
+
     def segment_at(self, cursor: int) -> tuple[Segment | None, int]:
         """Return the last segment that starts by `cursor`, and where the next one starts."""
         index = bisect.bisect_right(self._segments, cursor, key=lambda each: each.start) - 1
@@ -173,7 +179,7 @@ class Spool:
             return False
         index = self._next_to_drop()
         segment, end = self._segments[index], self._end_of(index)
-        if self.holds.block(end):
+        if not self._rotates and self.holds.block(end):
             return False
         # A restarted server learns from the last record where to carry on.
         if segment is self._segments[-1] and not self.finished:

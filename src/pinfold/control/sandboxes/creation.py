@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from pinfold.control.capacity.admission import Admission
@@ -23,6 +23,7 @@ from pinfold.control.storage.images import Images
 from pinfold.control.storage.snapshots import Snapshots, keep_for_good
 from pinfold.model.egress.policy import Source, without_secret_rules
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.machine.images import Image
 from pinfold.model.records import (
     NEVER,
     Authority,
@@ -32,6 +33,7 @@ from pinfold.model.records import (
     Snapshot,
     new_id,
 )
+from pinfold.model.services import Service
 from pinfold.model.units import now_ms
 
 
@@ -44,6 +46,8 @@ class StartingPoint:
     source: Source | None = None
     inherits_policy: bool = False
     """If set, the snapshot's network policy takes the place of the server's default."""
+    services: Callable[[Image, Sequence[int]], tuple[Service, ...]] | None = None
+    """Defines the sandbox's services, given its image and its ports."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +81,9 @@ class SandboxCreator:
             config = dataclasses.replace(config, engine=engine, network=network)
             config = apply_changes(config, changes, self._settings)
             async with self._pinned(project, start) as (base, snapshot):
+                if start.services:
+                    services = start.services(self._images.get(base.digest), config.ports)
+                    config = dataclasses.replace(config, services=services)
                 with self._pending.booting(draft := self._draft(project, name, config, base)):
                     sandbox = await self._boot(draft, changes, snapshot, start.source)
         if snapshot and snapshot.disposable:

@@ -1,8 +1,9 @@
 """A lineup is the services of one session, which start in order and stop in the reverse."""
 
 import asyncio
-import contextlib
-from collections.abc import Sequence
+import signal
+import weakref
+from collections.abc import Callable, Sequence
 
 from pinfold.control.commands.history import CommandHistory
 from pinfold.control.concurrency import Background
@@ -11,39 +12,45 @@ from pinfold.control.services.runner import Runner
 from pinfold.control.sessions.live import LiveSession
 from pinfold.model.services import Service
 
-TURN_S = 30
-"""The longest that a service whose port does not listen yet holds up those after it."""
-
 
 class Lineup:
-    """Has a runner for each of a session's services."""
+    """Has a runner for each of a session's services, and for any that is still being removed."""
 
-    def __init__(self, live: LiveSession, events: Events, background: Background) -> None:
+    def __init__(self, new_runner: Callable[[Service], Runner]) -> None:
         self.runners: dict[str, Runner] = {}
         """The runners by their services' names, in the order in which they start."""
-        self._live = live
-        self._events = events
-        self._background = background
+        self._new_runner = new_runner
 
-    def put(self, service: Service) -> Runner:
-        """Give a service a new runner that has yet to begin. Stop any earlier one first."""
-        runner = Runner(service, self._live, self._events, self._background)
-        self.runners[service.name] = runner
+    def place(self, service: Service) -> Runner:
+        """Return the runner of a service. That of a new one comes last."""
+        runner = self.runners.get(service.name) or self._new_runner(service)
+        if runner.status == "stopped":
+            del self.runners[service.name]
+        return self.runners.setdefault(service.name, runner)
+
+    def run(self, service: Service) -> Runner:
+        """Start a service anew once those before it listen, so that an app finds its database."""
+        runner, runners = self.place(service), [*self.runners.values()]
+        runner.restart(service, after=runners[: runners.index(runner)])
         return runner
 
-    async def begin_in_order(self, runners: Sequence[Runner]) -> None:
-        """Start each service once those before it listen, so that an app finds its database."""
-        for runner in runners:
-            if runner.status != "stopped":
-                runner.begin()
-                await _take_turn(runner)
+    def remove(self, name: str) -> asyncio.Task[None]:
+        """Stop a service, and return the task that ends when its processes have."""
+
+        def forget(_: object) -> None:
+            if runner.status == "stopped":
+                self.runners.pop(name, None)
+
+        runner = self.runners[name]
+        (stopping := runner.stop()).add_done_callback(forget)
+        return stopping
 
     async def stop(self) -> None:
         runners = [*self.runners.values()]
         for runner in runners:
-            await runner.halt()
+            runner.abandon()
         for runner in reversed(runners):
-            await runner.stop()
+            await asyncio.shield(runner.stop())
 
 
 class Lineups:
@@ -54,6 +61,7 @@ class Lineups:
         self._events = events
         self._background = background
         self._by_session: dict[str, Lineup] = {}
+        self._changes = weakref.WeakValueDictionary[str, asyncio.Event]()
 
     def runner(self, session_id: str, name: str) -> Runner | None:
         lineup = self._by_session.get(session_id)
@@ -61,33 +69,44 @@ class Lineups:
 
     def of(self, live: LiveSession) -> Lineup:
         """Return a session's lineup, which lasts for as long as its guest does."""
-        if (lineup := self._by_session.get(live.record.id)) is None:
-            lineup = self._by_session[live.record.id] = Lineup(live, self._events, self._background)
+        session = live.record
+
+        def new_runner(service: Service) -> Runner:
+            return Runner(service, live, self._events, self._background, on_run)
+
+        def on_run() -> None:
+            self.announce_change(session.sandbox_id)
+
+        def drop(_: object) -> None:
+            for runner in self._by_session.pop(session.id).runners.values():
+                runner.abandon()
+
+        if (lineup := self._by_session.get(session.id)) is None:
+            lineup = self._by_session[session.id] = Lineup(new_runner)
             live.stop_services = lineup.stop
-            live.closed.add_done_callback(lambda _: self._drop(live.record.id))
+            live.closed.add_done_callback(drop)
         return lineup
 
     def start(self, live: LiveSession, services: Sequence[Service]) -> None:
-        """Run a session's services in the background, taking over any that it has started."""
-        lineup = self.of(live)
-        runners = [lineup.put(service) for service in services]
-        for runner in runners:
-            runs = self._history.runs(live.record.sandbox_id, runner.service.name)
-            if runs and runs[-1].session_id == live.record.id:
-                runner.run = live.running_command(runs[-1].id) or self._history.reopen(runs[-1])
-        self._background.start(lineup.begin_in_order(runners))
+        """Run a session's services in the background, taking over those that it has started."""
+        session, names = live.record, {service.name for service in services}
+        for command in live.running_commands():
+            if command.record.service and command.record.service not in names:
+                # The last server ended while it was removing this service.
+                live.signal(command, signal.SIGKILL, "all")
+        for service in services:
+            kept = self._history.runs(session.sandbox_id, service.name)
+            if runs := [each for each in kept if each.session_id == session.id]:
+                runner = self.of(live).place(service)
+                runner.restarts = len(runs) - 1
+                runner.adopt(live.running_command(runs[-1].id) or self._history.reopen(runs[-1]))
+            else:
+                self.of(live).run(service)
 
-    def _drop(self, session_id: str) -> None:
-        for runner in self._by_session.pop(session_id).runners.values():
-            runner.abandon()
+    def next_change(self, sandbox_id: str) -> asyncio.Event:
+        """Return an event that is set when one of a sandbox's services starts or is removed."""
+        return self._changes.setdefault(sandbox_id, asyncio.Event())
 
-
-async def _take_turn(runner: Runner) -> None:
-    """Wait until a service has started and, if it has a port, listens or has failed."""
-
-    def is_done() -> bool:
-        return runner.status != "starting" or bool(runner.run and not runner.service.port)
-
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(TURN_S):
-            await runner.until(is_done)
+    def announce_change(self, sandbox_id: str) -> None:
+        if change := self._changes.pop(sandbox_id, None):
+            change.set()

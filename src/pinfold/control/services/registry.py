@@ -1,29 +1,145 @@
 """The registry adds, finds, restarts and removes the services of sandboxes."""
 
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
-from pinfold.control.catalog import Catalog
+from pinfold.control.accounts.actor import Actor
+from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.commands.history import CommandHistory
+from pinfold.control.concurrency import Background
+from pinfold.control.events import notices
 from pinfold.control.sandboxes.service import Sandboxes
+from pinfold.control.services import waiting
+from pinfold.control.services.definitions import ServiceRequest, define
 from pinfold.control.services.lineup import Lineups
 from pinfold.control.services.runner import Runner
+from pinfold.control.services.runs import is_listening
+from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.registry import Sessions
-from pinfold.model.errors import SandboxStoppedError, UnavailableError
-from pinfold.model.records import Sandbox
+from pinfold.host.cancellation import uninterrupted
+from pinfold.model.errors import (
+    ConflictError,
+    ForbiddenError,
+    InvalidRequestError,
+    NotFoundError,
+    SandboxStoppedError,
+)
+from pinfold.model.records import Command, Reason, Sandbox
+from pinfold.model.sequence import next_in_sequence
+from pinfold.model.services import Service, ServiceStatus
+from pinfold.model.units import now_ms
 
-_TOLERATED_FAILURES = 2
-"""How many failures in a row a visitor waits through, since a first start may fail by chance."""
+
+@dataclass(frozen=True, slots=True)
+class ServiceState:
+    """This is a service together with how it is doing."""
+
+    service: Service
+    status: ServiceStatus = "stopped"
+    run: Command | None = None
+    """The latest run in the running session."""
+    restarts: int = 0
+    failure: Reason | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Services:
-    """Changes a sandbox's services under its lock, and waits for them outside it."""
+    """Changes a sandbox's services under its lock, and waits for them outside it.
+
+    Where a call takes a `user`, that is the one whom the caller's token is limited to, or None.
+    """
 
     _catalog: Catalog
     _history: CommandHistory
+    _background: Background
     _sessions: Sessions
     _sandboxes: Sandboxes
     _lineups: Lineups
+
+    def states(self, sandbox: Sandbox, user: str | None) -> list[ServiceState]:
+        services = sandbox.config.services
+        return [self._state(sandbox, each) for each in services if user in (None, each.user)]
+
+    def get(self, sandbox: Sandbox, name: str, user: str | None) -> ServiceState:
+        service = sandbox.config.service_named(name)
+        if service is None or user not in (None, service.user):
+            raise NotFoundError(
+                f"The sandbox {sandbox.name!r} has no service {name!r}. "
+                f"`pinfold service ls {sandbox.name}` lists them."
+            )
+        return self._state(sandbox, service)
+
+    async def add(
+        self, sandbox: Sandbox, request: ServiceRequest, *, replace: bool, wait_ms: int | None
+    ) -> ServiceState:
+        """Add a service to a running sandbox. A new one that fails during the wait is not kept."""
+        async with self._locked(sandbox) as sandbox:
+            live = self._sessions.running(sandbox.project, sandbox.session_id)
+            name, services = request.service.name, sandbox.config.services
+            old = sandbox.config.service_named(name)
+            others = [each for each in services if each is not old]
+            service = await _as_its_actor(live, define(request, live.image, others))
+            if old and old != service:
+                _require_replaceable(old, service, replace=replace)
+            if old != service:
+                is_new_port = not old or old.port != service.port
+                if is_new_port and await is_listening(live, service.port):
+                    raise ConflictError(
+                        f"port: another process listens on {service.port}. End it first: "
+                        f"`pinfold ps {sandbox.name}` lists the commands.",
+                        code="port_taken",
+                    )
+                by_name = {each.name: each for each in services} | {name: service}
+                await self._save(
+                    sandbox, [*by_name.values()], lambda: self._lineups.of(live).run(service)
+                )
+            runner = self._runner(sandbox, name)
+        try:
+            return await self._started(runner, wait_ms)
+        except InvalidRequestError as error:
+            if old is None:
+                await self._remove(sandbox, lambda each: each.sequence == service.sequence)
+                error.message += " The service was not added."
+            raise
+
+    async def restart(
+        self, sandbox: Sandbox, name: str, user: str | None, *, wait_ms: int | None
+    ) -> ServiceState:
+        """Stop a service of a running sandbox gracefully, and start it again at once."""
+        async with self._locked(sandbox) as sandbox:
+            service = self.get(sandbox, name, user).service
+            live = self._sessions.running(sandbox.project, sandbox.session_id)
+            runner = self._lineups.of(live).run(service)
+        return await self._started(runner, wait_ms)
+
+    async def remove(self, sandbox: Sandbox, name: str, user: str | None) -> ServiceState:
+        """Stop a service gracefully, and delete it with its log."""
+        service = self.get(sandbox, name, user).service
+        if user and not service.confined:
+            raise _not_theirs(name)
+        await self._remove(sandbox, lambda each: each.sequence == service.sequence)
+        return ServiceState(service)
+
+    async def remove_users(self, sandbox: Sandbox, user: str) -> None:
+        """Remove the services of a user who is gone, so that no later namesake inherits them."""
+        await self._remove(sandbox, lambda each: each.user == user, waits=False)
+
+    async def wait(
+        self, sandbox: Sandbox, name: str, user: str | None, *, for_end: bool, wait_ms: int
+    ) -> ServiceState:
+        """Wait until a service is ready, or else until it has ended for good or the time is up."""
+        self.get(sandbox, name, user)
+        runner = self._runner(sandbox, name)
+        if for_end:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait_ms / 1000):
+                    await runner.until(lambda: runner.status in ("finished", "failed"))
+        else:
+            await waiting.until_ready(runner, wait_ms)
+        return _state_of(runner)
 
     async def wait_for_port(self, sandbox: Sandbox, port: int) -> None:
         """Wait until the service on a port of a running sandbox is ready, if it has one there.
@@ -31,23 +147,96 @@ class Services:
         This raises `service_failed` once the service has ended for good or is in a crash loop. The
         caller limits the wait.
         """
-        if (service := sandbox.config.service_on(port)) is None:
-            return
-        while (runner := self._lineups.runner(sandbox.session_id, service.name)) is not None:
-            await runner.until(lambda: _is_decided(runner))
-            if runner.status == "ready":
-                return
-            if runner.status != "stopped":
-                why = runner.failure.message if runner.failure else "It has finished."
-                message = f"The service {service.name!r} does not run. {why}"
-                raise UnavailableError(message, code="service_failed")
-            # Whatever stops a service holds the lock until it has been replaced, if it is.
-            async with self._sandboxes.settled(sandbox.project, sandbox.name):
-                if self._lineups.runner(sandbox.session_id, service.name) is runner:
-                    break
-        raise SandboxStoppedError(f"The service {service.name!r} was stopped before it was ready.")
+        if service := sandbox.config.service_on(port):
+            await waiting.until_visitable(self._runner(sandbox, service.name))
+
+    async def _started(self, runner: Runner, wait_ms: int | None) -> ServiceState:
+        if wait_ms is not None:
+            await waiting.until_started(runner, wait_ms)
+        return _state_of(runner)
+
+    def _state(self, sandbox: Sandbox, service: Service) -> ServiceState:
+        runner = self._lineups.runner(sandbox.session_id, service.name)
+        return _state_of(runner) if runner else ServiceState(service)
+
+    def _runner(self, sandbox: Sandbox, name: str) -> Runner:
+        self._sessions.running(sandbox.project, sandbox.session_id)
+        if runner := self._lineups.runner(sandbox.session_id, name):
+            return runner
+        raise SandboxStoppedError(f"The service {name!r} has stopped.")
+
+    async def _remove(
+        self, sandbox: Sandbox, is_doomed: Callable[[Service], bool], *, waits: bool = True
+    ) -> None:
+        removals: list[asyncio.Task[None]] = []
+
+        async def clear(name: str, stopping: asyncio.Task[None] | None, before: int) -> None:
+            if stopping:
+                await stopping
+            await self._history.forget_runs(sandbox.id, name, before)
+            self._lineups.announce_change(sandbox.id)
+
+        def stop_each() -> None:
+            live = self._sessions.live.get(sandbox.session_id)
+            for name in doomed:
+                is_kept = live and self._lineups.runner(sandbox.session_id, name)
+                stopping = self._lineups.of(live).remove(name) if live and is_kept else None
+                removals.append(self._background.start(clear(name, stopping, next_in_sequence())))
+
+        async with self._locked(sandbox) as sandbox:
+            services = sandbox.config.services
+            if doomed := [each.name for each in services if is_doomed(each)]:
+                await self._save(sandbox, [s for s in services if s.name not in doomed], stop_each)
+        if removals and waits:
+            await asyncio.wait(removals)
+
+    async def _save(
+        self, sandbox: Sandbox, services: Sequence[Service], act: Callable[[], object]
+    ) -> None:
+        """Store a sandbox's services and then `act` on that. A cancellation cannot part the two."""
+        config = dataclasses.replace(sandbox.config, services=tuple(services))
+
+        def change(tables: Transaction) -> None:
+            tables.sandboxes.update(sandbox.id, config=config, updated_at=now_ms())
+            tables.notices.append(notices.of_sandbox("sandbox.updated", sandbox))
+
+        async def save_and_act() -> None:
+            await self._catalog.write(change)
+            act()
+
+        await uninterrupted(save_and_act())
+
+    @contextlib.asynccontextmanager
+    async def _locked(self, sandbox: Sandbox) -> AsyncIterator[Sandbox]:
+        """Lock a sandbox and yield its latest record, unless its name has changed hands."""
+        async with self._sandboxes.settled(sandbox.project, sandbox.name) as latest:
+            if latest.id != sandbox.id:
+                raise NotFoundError(f"The sandbox {sandbox.name!r} was deleted.")
+            yield latest
 
 
-def _is_decided(runner: Runner) -> bool:
-    is_looping = runner.status == "restarting" and runner.failures > _TOLERATED_FAILURES
-    return is_looping or runner.status in ("ready", "finished", "failed")
+def _state_of(runner: Runner) -> ServiceState:
+    run = runner.run.record if runner.run else None
+    return ServiceState(runner.service, runner.status, run, runner.restarts, runner.failure)
+
+
+async def _as_its_actor(live: LiveSession, service: Service) -> Service:
+    """Check that the service's user exists, and record root and the administrator as such."""
+    actor = await Actor.of(live, service.user, sudo=service.sudo, confined=service.confined)
+    return dataclasses.replace(service, user=service.user if actor.user else None, sudo=actor.sudo)
+
+
+def _require_replaceable(old: Service, new: Service, *, replace: bool) -> None:
+    if not replace:
+        raise ConflictError(
+            f"The sandbox has a different service {old.name!r}. Replace it, or pick another name.",
+            code="service_exists",
+        )
+    if new.confined and not (old.confined and old.user == new.user):
+        raise _not_theirs(old.name)
+
+
+def _not_theirs(name: str) -> ForbiddenError:
+    return ForbiddenError(
+        f"This token's user did not add the service {name!r}, so it cannot replace or remove it."
+    )

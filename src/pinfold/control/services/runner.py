@@ -2,36 +2,44 @@
 
 import asyncio
 import contextlib
-import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pinfold.control.accounts.actor import Actor, CommandRequest
 from pinfold.control.commands.command import CommandHandle
 from pinfold.control.concurrency import Background
 from pinfold.control.events import notices
 from pinfold.control.events.feed import Events
+from pinfold.control.services import runs
 from pinfold.control.sessions.live import LiveSession
+from pinfold.host.cancellation import uninterrupted
 from pinfold.model.errors import PinfoldError, SandboxStoppedError
-from pinfold.model.records import Command, Reason
+from pinfold.model.records import Command, Reason, sequence_of
 from pinfold.model.services import Service, ServiceStatus
-from pinfold.model.units import now_ms
 
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30
-STABLE_AFTER_MS = 10_000
+STABLE_AFTER_S = 10
 """A run that lasts this long ends a crash loop, so the next backoff is the shortest again."""
-SETTLE_S = 0.5
-"""How long a run must last to count as started, where no port shows that it has."""
+TURN_S = 30
+"""The longest that a service whose port does not listen yet holds up those after it."""
 _SHORTEST_PROBE_S, _LONGEST_PROBE_S = 0.005, 1
-_KILL_PATIENCE_S = 5
 
 
 class Runner:
-    """Starts a service, learns when it is ready, restarts it with backoff, and stops it."""
+    """Starts a service, learns when it is ready, restarts it with backoff, and stops it.
+
+    Each call that changes its course takes over from the task of the call before, so a service
+    never has two runs at once.
+    """
 
     def __init__(
-        self, service: Service, live: LiveSession, events: Events, background: Background
+        self,
+        service: Service,
+        live: LiveSession,
+        events: Events,
+        background: Background,
+        on_run: Callable[[], None],
     ) -> None:
         self.service = service
         self.status: ServiceStatus = "starting"
@@ -39,66 +47,96 @@ class Runner:
         """The latest run, which may have ended."""
         self.restarts = 0
         self.failures = 0
-        """The number of runs that have failed in a row."""
+        """The number of attempts that have failed in a row."""
         self.failure: Reason | None = None
-        """Why the latest of those failed."""
+        """Why the latest attempt failed, unless the service has been stable since."""
         self.refusal: PinfoldError | None = None
         """The error, if the latest attempt could not even start the program."""
         self._live = live
         self._events = events
         self._background = background
+        self._on_run = on_run
         self._changed = asyncio.Event()
-        self._starting = asyncio.Lock()
-        self._task: asyncio.Task[None] | None = None
+        self._keeping: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._attempted_at: float | None = None
 
-    def begin(self) -> None:
-        """Start the service, or carry on with `run` if an earlier server started that."""
-        self._task = self._background.start(self._keep_running())
+    def adopt(self, run: CommandHandle) -> None:
+        """Carry on with a run that an earlier server started, if it is of the present service."""
+        self.run = run
+        if not self.is_of_service(run):
+            self.restart(self.service, after=())
+        else:
+            self._attempted_at = time.monotonic() - TURN_S
+            self._keeping = self._background.start(self._keep_running(run))
+
+    def is_of_service(self, run: CommandHandle) -> bool:
+        """Say whether a run is of the service as it is defined, and not of one that it replaced."""
+        return sequence_of(run.record.id) > self.service.sequence
+
+    def restart(self, service: Service, *, after: Sequence["Runner"]) -> None:
+        """Stop any run, and run `service` once the services in `after` have had their turns."""
+
+        async def keep() -> None:
+            await asyncio.shield(stopping)
+            for earlier in after:
+                await earlier.turn()
+            await self._keep_running(None)
+
+        stopping = self._halt()
+        self.service, self._attempted_at = service, None
+        self.failures, self.failure, self.refusal = 0, None, None
+        self._become("starting")
+        self._keeping = self._background.start(keep())
+
+    def abandon(self) -> None:
+        """Start no more runs, and leave the processes as they are."""
+        if self._keeping:
+            self._keeping.cancel()
+        self._become("stopped")
+
+    def stop(self) -> asyncio.Task[None]:
+        """Stop the service gracefully. Return the task that ends when its processes have."""
+        self._become("stopped")
+        return self._halt()
 
     async def until(self, reached: Callable[[], bool]) -> None:
         """Wait until `reached()`, which is checked at each change, or until the service stops."""
         while not reached() and self.status != "stopped":
             await self._changed.wait()
 
-    def abandon(self) -> None:
-        """Start no more runs, and leave the processes as they are."""
-        if self._task:
-            self._task.cancel()
-        self._become("stopped")
+    async def turn(self) -> None:
+        """Wait until the service has started and, if it has a port, listens or has failed."""
+        await self.until(lambda: self._attempted_at is not None)
+        if self.service.port and self._attempted_at is not None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._attempted_at + TURN_S - time.monotonic()):
+                    await self.until(lambda: self.status != "starting" or self.failures > 0)
 
-    async def halt(self) -> None:
-        """Start no more runs. A start that is under way is finished, so that `run` has it."""
-        async with self._starting:
-            self.abandon()
+    def _halt(self) -> asyncio.Task[None]:
+        """Cancel the task that keeps the service running, and stop its run, at most once."""
 
-    async def stop(self) -> None:
-        """Send the service its stop signal, and kill what is left of it after its grace."""
-        await self.halt()
-        if (run := self.run) is None:
-            return
-        live, half_s = self._live, self.service.grace_ms / 2000
-        if run.record.exit_code is None:
-            live.signal(run, self.service.stop_signal, "group")
-            await self._until_gone(run, half_s)
-            # Helpers in other process groups are for the service to end, for as long as it lives.
-            if run.record.exit_code is not None:
-                live.signal(run, signal.SIGTERM, "all")
-            await self._until_gone(run, half_s)
-        else:
-            live.signal(run, self.service.stop_signal, "all")
-            await self._until_gone(run, 2 * half_s)
-        await self._kill(run)
+        async def halt(keeping: asyncio.Task[None] | None, service: Service) -> None:
+            if keeping:
+                await asyncio.wait([keeping])
+            if self.run:
+                await runs.stop_run(self._live, self.run, service)
 
-    async def _keep_running(self) -> None:
-        run = self.run
+        if self._keeping:
+            self._keeping.cancel()
+        if self._stopping is None or self._stopping.done():
+            self._stopping = self._background.start(halt(self._keeping, self.service))
+        return self._stopping
+
+    async def _keep_running(self, run: CommandHandle | None) -> None:
         while True:
             try:
-                is_port_ours = True
+                is_port_free = True
                 if run is None:
                     self._become("starting")
-                    is_port_ours = not await self._is_listening()
+                    is_port_free = not await runs.is_listening(self._live, self.service.port)
                     run = await self._start()
-                record = await self._watch(run, is_port_ours=is_port_ours)
+                record = await self._watch(run, trusts_port=is_port_free)
             except SandboxStoppedError:
                 return
             except PinfoldError as error:
@@ -110,66 +148,60 @@ class Runner:
                     self.failures, self.failure = 0, None
                     self._become("finished")
                     return
-                if (record.duration_ms or 0) >= STABLE_AFTER_MS:
-                    self.failures = 0
-                failure = explain_end(record)
+                failure = runs.explain_end(record, left_daemons=run.spool.lingered)
             self._fail(failure)
             if self.status == "failed":
                 return
             if run:
-                await self._kill(run)
+                await runs.kill_run(self._live, run)
             await asyncio.sleep(backoff_s(self.failures))
             run, self.restarts = None, self.restarts + 1
 
     async def _start(self) -> CommandHandle:
-        service = self.service
+        live, service = self._live, self.service
         request = CommandRequest(
             service.argv, service.cwd, service.env, False, None, None, service=service.name
         )
-        actor = await Actor.of(
-            self._live, service.user, sudo=service.sudo, confined=service.confined
-        )
-        async with self._starting:
-            if self._live.record.ending:
-                raise SandboxStoppedError("The session is ending.")
-            self.run, self.refusal = await actor.run(request), None
-        self._become("starting")
-        return self.run
 
-    async def _watch(self, run: CommandHandle, *, is_port_ours: bool) -> Command:
+        async def start(actor: Actor) -> CommandHandle:
+            self.run = await actor.run(request)
+            self._on_run()
+            return self.run
+
+        actor = await Actor.of(live, service.user, sudo=service.sudo, confined=service.confined)
+        if live.record.ending:
+            raise SandboxStoppedError("The session is ending.")
+        # Whoever stops the service meanwhile must find the run.
+        run = await uninterrupted(start(actor))
+        self.refusal = None
+        self._attempted_at = self._attempted_at or time.monotonic()
+        self._become("starting")
+        return run
+
+    async def _watch(self, run: CommandHandle, *, trusts_port: bool) -> Command:
         """Note when a run is ready, and return its record once it has exited."""
-        began = time.monotonic()
-        if not (self.service.port and is_port_ours):
-            await has_exited(run, within_s=unsettled_s(run.record))
+        began, port = time.monotonic(), self.service.port
+        if not (port and trusts_port):
+            await runs.settles(run)
         while run.record.exit_code is None:
-            if not self.service.port or await self._is_listening():
+            if not port or await runs.is_listening(self._live, port):
                 self._become("ready")
                 break
-            pause_s = (time.monotonic() - began) / 20
-            await has_exited(run, within_s=min(max(pause_s, _SHORTEST_PROBE_S), _LONGEST_PROBE_S))
-        if not await has_exited(run, within_s=STABLE_AFTER_MS / 1000):
-            self.failures = 0
+            pause_s = min(max((time.monotonic() - began) / 20, _SHORTEST_PROBE_S), _LONGEST_PROBE_S)
+            await runs.has_exited(run, within_s=pause_s)
+        if not await runs.has_exited(run, within_s=STABLE_AFTER_S):
+            self.failures, self.failure = 0, None
         return await run.wait()
-
-    async def _is_listening(self) -> bool:
-        return self.service.port is not None and await is_listening(self._live, self.service.port)
 
     def _fail(self, failure: Reason) -> None:
         self.failures, self.failure = self.failures + 1, failure
+        self._attempted_at = self._attempted_at or time.monotonic()
         self._become("failed" if self.service.restart == "never" else "restarting")
         # Only the 1st, 2nd, 4th and so on are told, or a crash loop would crowd out other events.
         if self.failures.bit_count() == 1:
             self._events.publish(
                 notices.of_failed_service(self._live.record, self.service, failure, self.failures)
             )
-
-    async def _kill(self, run: CommandHandle) -> None:
-        self._live.signal(run, signal.SIGKILL, "all")
-        await self._until_gone(run, _KILL_PATIENCE_S)
-
-    async def _until_gone(self, run: CommandHandle, within_s: float) -> None:
-        """Wait for the last of a run's processes. Only then does the guest end its output."""
-        await run.spool.until(lambda: run.spool.finished or self._live.closed.done(), within_s)
 
     def _become(self, status: ServiceStatus) -> None:
         self.status = status
@@ -180,30 +212,3 @@ class Runner:
 def backoff_s(failures: int) -> float:
     """Return the pause before the next run, which doubles with each failure in a row."""
     return min(FIRST_BACKOFF_S * 2.0 ** min(failures - 1, 16), LONGEST_BACKOFF_S)
-
-
-def explain_end(run: Command) -> Reason:
-    return run.reason or Reason("exited", f"It exited with code {run.exit_code}.")
-
-
-def unsettled_s(run: Command) -> float:
-    """Return how much longer a run must last to count as started."""
-    return min(max(SETTLE_S - (now_ms() - run.started_at) / 1000, 0), SETTLE_S)
-
-
-async def has_exited(run: CommandHandle, *, within_s: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(within_s):
-            await run.wait()
-    return run.record.exit_code is not None
-
-
-async def is_listening(live: LiveSession, port: int) -> bool:
-    """Say whether a port takes connections on the sandbox's loopback, over IPv4 or IPv6."""
-    try:
-        (await live.dial(port)).close()
-    except SandboxStoppedError:
-        raise
-    except PinfoldError:
-        return False
-    return True

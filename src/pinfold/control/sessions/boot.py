@@ -183,8 +183,7 @@ class Booter:
     def _hand_on(self, live: LiveSession, sandbox: Sandbox) -> None:
         """Have a session supervised and its services run, neither of which its boot waits for."""
         self._started.put_nowait(live)
-        if sandbox.config.services:
-            self._start_services(live, sandbox.config.services)
+        self._start_services(live, sandbox.config.services)
 
 
 def draft_session(sandbox: Sandbox, session_id: str, volume: str | None, cwd: str) -> Session:

@@ -22,7 +22,7 @@ from pinfold.host.guest.link import Guest
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
 from pinfold.model.egress.policy import Policy
 from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
-from pinfold.model.machine.execution import Identity, Program, SignalScope
+from pinfold.model.machine.execution import Identity, Program, SignalTarget
 from pinfold.model.machine.images import Image
 from pinfold.model.records import Command, Reason, Session, new_id
 from pinfold.model.units import now_ms
@@ -128,7 +128,7 @@ class LiveSession:
     def running_commands(self) -> list[CommandHandle]:
         return [*self._commands.values()]
 
-    def signal(self, command: CommandHandle, number: int, scope: SignalScope) -> None:
+    def signal(self, command: CommandHandle, number: int, scope: SignalTarget) -> None:
         if number in _ENDING_SIGNALS:
             command.spool.hurry(_HURRY_AFTER_SIGNAL_S)
         self._guest.signal(channel_number(command.record.id), number, scope)

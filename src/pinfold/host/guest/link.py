@@ -29,7 +29,7 @@ from pinfold.model.machine.execution import (
     EtcFiles,
     FileEntry,
     Program,
-    SignalScope,
+    SignalTarget,
     UserQuota,
 )
 
@@ -149,7 +149,7 @@ class Guest(asyncio.BufferedProtocol):
     def forget(self, number: int) -> None:
         self._send(Frame(Kind.RELEASE, number))
 
-    def signal(self, number: int, signal: int, scope: SignalScope) -> None:
+    def signal(self, number: int, signal: int, scope: SignalTarget) -> None:
         payload = wire.SIGNAL_REQUEST.pack(signal, wire.SIGNAL_SCOPES.index(scope))
         self._send(Frame(Kind.SIGNAL, number, 0, payload))
 

@@ -12,7 +12,7 @@ from pinfold.model.machine.execution import (
     ExitCause,
     FileEntry,
     Program,
-    SignalScope,
+    SignalTarget,
     UserQuota,
 )
 
@@ -39,7 +39,7 @@ ENTRY = struct.Struct("<IIIIIIQq")
 END_OF_UPLOAD = bytes(ENTRY.size)
 CHANGE = struct.Struct("<B?HH")
 
-SIGNAL_SCOPES: tuple[SignalScope, ...] = ("process", "group", "all")
+SIGNAL_SCOPES: tuple[SignalTarget, ...] = ("process", "group", "all", "others")
 EXIT_CAUSES: tuple[ExitCause | None, ...] = (None, "timeout", "out_of_memory", "process_limit")
 
 
@@ -81,6 +81,7 @@ class SpawnFlag(IntFlag):
     PTY = 4
     APPLET = 8
     CONFINED = 16
+    SERVICE = 32
 
 
 class ExitFlag(IntEnum):
@@ -175,6 +176,8 @@ def spawn_request(program: Program, flags: SpawnFlag) -> bytes:
         flags |= SpawnFlag.PTY
     if program.identity.confined:
         flags |= SpawnFlag.CONFINED
+    if program.is_service:
+        flags |= SpawnFlag.SERVICE
     counts = len(program.argv), len(program.env)
     size, quota = program.terminal or (0, 0), _quota(program.identity.quota)
     fixed = SPAWN_REQUEST.pack(flags, *counts, *size, program.timeout_ms or 0, *quota)

@@ -11,6 +11,8 @@ from pinfold.model.machine.accounts import UserLimits
 MAX_VARIABLES = 4096
 
 SignalScope = Literal["process", "group", "all"]
+SignalTarget = SignalScope | Literal["others"]
+"""A scope, or "others" for all that a command started outside its process group."""
 ExitCause = Literal["timeout", "out_of_memory", "process_limit"]
 
 

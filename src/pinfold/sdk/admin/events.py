@@ -54,6 +54,7 @@ class Event(Record):
     reason: Reason | None
     """Why a session stopped."""
     warning: LimitWarning | None
+    service: str | None = None
 
 
 @final

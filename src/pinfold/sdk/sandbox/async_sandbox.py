@@ -39,6 +39,7 @@ from pinfold.sdk.values import (
 if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     from pinfold.sdk.accounts.groups import AsyncGroups
     from pinfold.sdk.accounts.users import AsyncUsers
+    from pinfold.sdk.commands.services import AsyncServices
     from pinfold.sdk.files.operations import AsyncFiles
     from pinfold.sdk.network.egress import AsyncNetwork
     from pinfold.sdk.terminals.terminal import AsyncTerminals
@@ -66,6 +67,7 @@ class AsyncSandbox:
     async def create(
         name: str | None = None,
         *,
+        run_entrypoint: bool = False,
         wait: Duration = 0,
         client: Client | None = None,
         **options: Unpack[SandboxOptions],
@@ -79,9 +81,13 @@ class AsyncSandbox:
         secrets, or else the server's default. `secrets` are added to either. If `source` cannot be
         fetched, there is no sandbox, and the error's code is "source_failed".
 
+        With `run_entrypoint`, the image's ENTRYPOINT and CMD are its service "main", for which
+        `services.wait_until_ready` can wait.
+
         The sandbox stops after `timeout`, even if this call is cancelled before it returns.
         """
-        body = present(name=name) | options_body(options)
+        services = [{"name": "main"}] if run_entrypoint else None
+        body = present(name=name, services=services) | options_body(options)
         may_fetch = options.get("source") or options.get("engine")
         silence = ANSWER_TIMEOUT_SECONDS + (FETCH_SECONDS if may_fetch else 0)
         path = SANDBOXES if options.get("runtime") else "/v3/sandboxes"
@@ -97,6 +103,7 @@ class AsyncSandbox:
     async def get_or_create(
         name: str,
         *,
+        run_entrypoint: bool = False,
         wait: Duration = 0,
         client: Client | None = None,
         **options: Unpack[SandboxOptions],
@@ -113,7 +120,9 @@ class AsyncSandbox:
                 if found.info.status != "pending":
                     return found
             try:
-                sandbox = await AsyncSandbox.create(name, wait=wait, client=client, **options)
+                sandbox = await AsyncSandbox.create(
+                    name, run_entrypoint=run_entrypoint, wait=wait, client=client, **options
+                )
             except InvalidRequestError as error:
                 if error.code != "name_taken":
                     raise
@@ -176,6 +185,13 @@ class AsyncSandbox:
         from pinfold.sdk.terminals.terminal import AsyncTerminals
 
         return AsyncTerminals(self._link)
+
+    @property
+    def services(self) -> "AsyncServices":
+        """Manages the commands that start with each of its sessions."""
+        from pinfold.sdk.commands.services import AsyncServices
+
+        return AsyncServices(self._link)
 
     @property
     def users(self) -> "AsyncUsers":

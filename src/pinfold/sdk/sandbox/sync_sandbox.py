@@ -24,6 +24,7 @@ from pinfold.sdk.transport.facade import (
 if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     from pinfold.sdk.accounts.groups import Groups
     from pinfold.sdk.accounts.users import Users
+    from pinfold.sdk.commands.services import Services
     from pinfold.sdk.files.operations import Files
     from pinfold.sdk.network.egress import Network
     from pinfold.sdk.terminals.terminal import Terminals
@@ -74,6 +75,13 @@ class Sandbox(Facade[AsyncSandbox]):
         from pinfold.sdk.terminals.terminal import Terminals
 
         return Terminals(self._inner.terminals)
+
+    @property
+    def services(self) -> "Services":
+        """Manages the commands that start with each of its sessions."""
+        from pinfold.sdk.commands.services import Services
+
+        return Services(self._inner.services)
 
     @property
     def users(self) -> "Users":

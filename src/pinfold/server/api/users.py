@@ -137,11 +137,16 @@ async def remove_user(
     user: str,
     delete_home: Annotated[bool, Query(alias="deleteHome")] = False,
 ) -> Response:
-    """Remove a user, kill its processes and revoke its tokens. `deleteHome` removes its home."""
+    """Remove a user and its services, kill its processes and revoke its tokens.
+
+    `deleteHome` removes its home.
+    """
     session = call.using(session_id)
     removed = await Accounts(session).remove_user(user, delete_home=delete_home)
     # Revoke tokens first, since the cleanup can fail, and a retry would find no such user.
     await call.plane.tokens.revoke_user(session.record.sandbox_id, user)
+    sandbox = call.plane.sandboxes.get(call.project, session.record.sandbox_name)
+    await call.plane.services.remove_users(sandbox, user)
     await Accounts(session).clear_after(removed, delete_home=delete_home)
     return OneUser(user=User.of(removed))
 

@@ -26,7 +26,7 @@ CUT_SHORT = 499
 _NAME = re.compile(r"[\w.:/@+-]{1,384}", re.ASCII)
 _SECRET = re.compile(r"(pinfold|code)_[0-9a-f]{48}|eyJ[\w-]{8,}\.")
 """The pattern of a token that someone has pasted where a name or an id belongs."""
-_DETAILS = ("command_id", "terminal_id", "group", "user", "port")
+_DETAILS = ("command_id", "terminal_id", "group", "user", "port", "service")
 _RESUME = "sandbox.resume"
 """The audit action of getting a sandbox, which is a plain read unless the query asks to resume."""
 

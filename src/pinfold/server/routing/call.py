@@ -64,11 +64,15 @@ class CallContext:
             self.connection.scope["until_answered"].enter_context(live.keep_alive.in_use())
         return live
 
+    def require_own_user(self, user: str | None, *, sudo: bool) -> None:
+        """Refuse a token for one user that asks to act as another, or as root."""
+        if (only := self.caller.user) and (sudo or user not in (None, only)):
+            raise ForbiddenError(f"This token acts only as the user {only!r}, without sudo.")
+
     async def actor(self, session_id: str, *, user: str | None = None, sudo: bool = False) -> Actor:
         """Return the user that a command or a file call acts as, or raise if the token may not."""
         only = self.caller.user
-        if only and (sudo or user not in (None, only)):
-            raise ForbiddenError(f"This token acts only as the user {only!r}, without sudo.")
+        self.require_own_user(user, sudo=sudo)
         actor = await Actor.of(self.using(session_id), user or only, sudo=sudo, confined=bool(only))
         if actor.sudo and self.caller.read_only:
             raise ForbiddenError("This token is read-only, so it cannot act as root.")

@@ -26,6 +26,13 @@ NewName = Annotated[
 def create(
     name: NewName = None,
     named: Annotated[str | None, option("--name NAME", "Give NAME as a flag instead.")] = None,
+    run_entrypoint: Annotated[
+        bool,
+        option(
+            "--run-entrypoint",
+            "Run the image's ENTRYPOINT and CMD as the service main, and wait until it is ready.",
+        ),
+    ] = False,
     *,
     flags: SandboxFlags,
     as_json: AsJson = False,
@@ -41,8 +48,14 @@ def create(
         raise InvalidRequestError(f"Give one name, not both {name!r} and {named!r}.")
     options, client = flags.options(), connect()
     prepare_engine(flags, client)
-    attempt = partial(Sandbox.create, named if name is None else name, client=client, **options)
-    _announce(when_drives_are_free(flags.wait, attempt), as_json)
+    name = named if name is None else name
+    attempt = partial(Sandbox.create, name, run_entrypoint=run_entrypoint, client=client, **options)
+    _announce(sandbox := when_drives_are_free(flags.wait, attempt), as_json)
+    if run_entrypoint:
+        from pinfold.cli.commands.sandboxes.services import showing_output
+
+        with showing_output():
+            sandbox.services.wait_until_ready("main")
 
 
 def fork(

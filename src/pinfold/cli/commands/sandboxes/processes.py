@@ -55,7 +55,12 @@ def _row(info: CommandInfo) -> tuple[str, ...]:
 
 
 def command_line(info: CommandInfo) -> str:
-    line = "(login shell)" if info.argv == LOGIN_SHELL else shlex.join(info.argv)
+    line = shown_argv(info.argv)
+    return f"(service {info.service}) {line}" if info.service else line
+
+
+def shown_argv(argv: tuple[str, ...]) -> str:
+    line = "(login shell)" if argv == LOGIN_SHELL else shlex.join(argv)
     return line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}..."
 
 
@@ -91,7 +96,7 @@ def logs(
 def _find(sandbox: Sandbox, command_id: str | None) -> Command:
     if command_id is not None:
         return sandbox.get_command(command_id)
-    if latest := next(sandbox.commands(), None):
+    if latest := next((each for each in sandbox.commands() if not each.info.service), None):
         return latest
     raise NotFoundError(f"Sandbox {sandbox.name} has run no command in its latest session.")
 

@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import resource
+import secrets
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,6 +105,7 @@ def container_spec(
         yield "bind_file", str(kvm), "dev/kvm"
     yield from _view_of_cgroup(cgroup)
     yield from _view_of_size()
+    yield _random_pids()
     yield from _confinement(ids)
     yield "run_guest", f"/{_GUEST_PATH}", str(len(controllers))
 
@@ -193,6 +195,20 @@ def _view_of_size() -> list[Step]:
         ("bind_tree", staged, size.PROCESSORS),
         ("make_read_only", size.PROCESSORS),
     ]
+
+
+def _random_pids() -> Step:
+    """Start the pids at a random number, so that a stale pid file names none of the processes.
+
+    A crash or a live fork leaves such files, and PostgreSQL would take a namesake for its own.
+    """
+    last_pid = 1 + secrets.randbelow(_pid_max() // 2)
+    return _tolerating(errno.ENOENT, ("write", "proc/sys/kernel/ns_last_pid", str(last_pid)))
+
+
+@functools.cache
+def _pid_max() -> int:
+    return int(Path("/proc/sys/kernel/pid_max").read_text())
 
 
 @functools.cache

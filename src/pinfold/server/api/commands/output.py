@@ -59,6 +59,8 @@ class Command(Shape[records.Command]):
     `needs_microvm` or `session_ended`."""
     user: str | None
     """Whom it runs as, unless that is the image's user."""
+    service: str | None
+    """The service that it is a run of, if any."""
 
 
 def may_keep_alive(call: CallContext) -> bool:

@@ -11,11 +11,13 @@ from urllib.parse import unquote, urlsplit
 from pydantic import Field, model_validator
 
 from pinfold.control.sandboxes.configuration import ConfigChanges
+from pinfold.control.services.definitions import MAX_SERVICES
 from pinfold.model import records
 from pinfold.model.egress.policy import Source
 from pinfold.model.machine.engines import EngineName
 from pinfold.server.api.network_policy import PolicyBody
 from pinfold.server.api.sandboxes.mounts import Mount, Mounts
+from pinfold.server.api.services import ServiceBody
 from pinfold.server.api.sessions import Machine, Route
 from pinfold.server.routing import fields
 from pinfold.server.routing.answers import Reader, Reason, Shape
@@ -142,6 +144,8 @@ class CreateBody(ConfigBody):
     image: fields.ImageName | None = None
     runtime: Literal["node24", "node22", "python3.13"] | None = None
     source: SourceBody | None = None
+    services: Annotated[list[ServiceBody], Field(max_length=MAX_SERVICES)] | None = None
+    """The services to run. The answer does not wait until they are ready."""
 
     @model_validator(mode="after")
     def _one_base(self) -> "CreateBody":

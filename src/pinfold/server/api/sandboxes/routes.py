@@ -6,6 +6,7 @@ and limits.
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Literal, cast
 
 from fastapi import Query
@@ -15,6 +16,7 @@ from starlette.responses import Response
 from pinfold.control.catalog.search import SandboxFilter
 from pinfold.control.sandboxes.creation import StartingPoint
 from pinfold.control.sandboxes.stops import Stop
+from pinfold.control.services.definitions import define_all
 from pinfold.model import records
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.protocol.choices import SnapshotDisposal
@@ -82,6 +84,9 @@ async def create_sandbox(call: Call, body: CreateBody | None = None) -> Response
         fetched = source.fetched(in_subdirectory=call.request.url.path != SANDBOXES)
         snapshot_id = None if fetched else source.snapshot_id
         start = StartingPoint(start.image, snapshot_id, fetched, source.inherit_network_policy)
+    if body.services:
+        requests = [each.request() for each in body.services]
+        start = dataclasses.replace(start, services=partial(define_all, requests))
     with call.attending():
         sandbox = await call.plane.creation.create(call.project, body.name, body.changes(), start)
     return _full(call, sandbox)
