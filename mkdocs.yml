@@ -29,6 +29,7 @@ nav:
       - guides/builds.md
       - guides/network.md
       - guides/previews.md
+      - guides/services.md
       - guides/users.md
       - guides/microvm.md
       - guides/vercel.md

@@ -79,6 +79,23 @@ def test_a_sandbox_is_created_extended_forked_stopped_and_deleted(ui, project):
     expect(ui.row("made").locator(".cpu")).to_have_text(re.compile(r"[1-9]\d*%"))
 
 
+def test_a_service_is_shown_restarted_and_removed(ui, project):
+    script = f"echo {QUOTED}; exec sleep 777"
+    box = project.create(services=[{"name": "web", "command": "sh", "args": ["-c", script]}])
+    path = f"{EXTRAS}/sandboxes/{box.name}/services"
+    ui.open(f"sandboxes/{box.name}")
+    expect(ui.row("web")).to_contain_text("ready")
+    first = project.get(f"{path}/web")["service"]["commandId"]
+    ui.button("Restart web").click()
+    eventually(lambda: project.get(f"{path}/web")["service"]["commandId"] != first)
+    ui.link("web").click()
+    expect(ui.page.get_by_role("region", name="Output")).to_contain_text(MARKUP)
+    ui.open(f"sandboxes/{box.name}")
+    ui.button("Remove web").click()
+    ui.confirm("Remove")
+    assert project.get(path) == {"services": []}
+
+
 def test_typing_in_a_terminal_with_the_keyboard_alone(site, ui, project):
     box = project.create()
     box.write("hostile", f"{MARKUP}\x1b]0;{MARKUP}\x07\n".encode())

@@ -70,7 +70,7 @@ class AsyncUsers(SandboxPart):
         return await self._one(Call("PATCH", _path(name), body=body, idempotent=True))
 
     async def remove(self, name: str, *, delete_home: bool = False) -> None:
-        """Remove a user, kill its processes and revoke its tokens."""
+        """Remove a user and its services, kill its processes and revoke its tokens."""
         await self._link.json(Call("DELETE", _path(name), {"deleteHome": delete_home}))
 
     async def _one(self, call: Call) -> UserInfo:

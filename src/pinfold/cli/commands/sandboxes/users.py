@@ -76,7 +76,7 @@ def rm(
     delete_home: Annotated[bool, option("--delete-home", "Delete their homes too.")] = False,
     yes: Yes = False,
 ) -> int:
-    """Remove users, kill their processes and revoke their tokens. Their files stay."""
+    """Remove users and their services, kill their processes and revoke their tokens. Files stay."""
     if delete_home and not yes:
         confirm(f"Delete all that is in the home of {', '.join(users)}?")
     present = open_sandbox(name).users

@@ -34,7 +34,16 @@ export const Message = ({ of }) =>
 export const Badge = ({ tone = "plain", children }) =>
   html`<span class="badge ${tone}">${children}</span>`;
 
-const TONES = { running: "good", pending: "warn", stopping: "warn", snapshotting: "warn", failed: "bad" };
+const TONES = {
+  running: "good",
+  ready: "good",
+  pending: "warn",
+  starting: "warn",
+  stopping: "warn",
+  snapshotting: "warn",
+  restarting: "bad",
+  failed: "bad",
+};
 export const Status = ({ of }) => html`<${Badge} tone=${TONES[of]}>${of}<//>`;
 
 export const Empty = ({ command, children }) =>

@@ -6,6 +6,7 @@ import { DriveLink, Facts, Loaded, Section, Status, Text, When } from "../../par
 import { Chart, useActivity } from "../../parts/charts.js";
 import { Table, usePaged } from "../../parts/table.js";
 import { describePolicy } from "./policy.js";
+import { Services } from "./services.js";
 
 export function Overview({ sandbox }) {
   const lines = (things, draw) => {
@@ -27,6 +28,7 @@ export function Overview({ sandbox }) {
   const sees = scope().seesSandbox;
   return html`${sees && sandbox.status === "running" && html`<${Charts} name=${sandbox.name} />`}
     <${Facts} of=${facts} />
+    <${Services} sandbox=${sandbox} />
     ${sees && html`<${Sessions} name=${sandbox.name} />`}`;
 }
 
