@@ -36,8 +36,8 @@ from pinfold.host.engines.microvm.engine import MicrovmEngine, MicrovmOptions
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.ids import IdRange, claim_id_range
-from pinfold.host.images import ImageStore
 from pinfold.host.images.jobs.scrub import Traces
+from pinfold.host.images.store import ImageStore
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import read_small
 from pinfold.host.network import HOST_ALIAS, Network, NetworkOptions, Summary

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.host.ids import IdRange, claim_id_range
-from pinfold.host.images import ImageStore
 from pinfold.host.images.scratch import scratch_directory
+from pinfold.host.images.store import ImageStore
 from pinfold.host.machine import TREES, Host, VolumeKind
 from pinfold.host.storage import Storage
 from pinfold.host.storage.drivers import open_storage

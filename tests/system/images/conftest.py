@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from pinfold.host.images import ImageStore
+from pinfold.host.images.store import ImageStore
 from pinfold.model.units import MIB
 from tests.support import oci
 from tests.system.images.support import IDS

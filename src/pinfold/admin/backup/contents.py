@@ -7,7 +7,7 @@ from pydantic import Field
 
 from pinfold.control.catalog import Tables
 from pinfold.control.storage.archive_parts import Document
-from pinfold.host.images import ImageStore
+from pinfold.host.images.store import ImageStore
 from pinfold.host.machine import VolumeKind
 from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.machine.images import Image

@@ -20,7 +20,7 @@ from pinfold.control.auth.tickets import Ticket, Tickets
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.events import notices
 from pinfold.control.events.feed import Events
-from pinfold.host.images import ImageStore
+from pinfold.host.images.store import ImageStore
 from pinfold.model.errors import AuthenticationError, InvalidRequestError, NotFoundError
 from pinfold.model.records import Page, PageRequest
 from pinfold.model.tokens import Caller, SandboxRef, Token

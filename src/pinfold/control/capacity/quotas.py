@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from pinfold.control.catalog import Catalog, Tables, schema
 from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.settings import Settings
-from pinfold.host.images import ImageStore
+from pinfold.host.images.store import ImageStore
 from pinfold.host.storage import Storage
 from pinfold.model.errors import CapacityError, InvalidRequestError, StorageFullError
 from pinfold.model.machine.execution import Resources

@@ -1,9 +1,11 @@
 """Makes an image of what a sandbox or a build has done to another image's files."""
 
+import asyncio
 import contextlib
 import dataclasses
+from collections import defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.network.egress import Egress
@@ -17,6 +19,8 @@ from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.machine.images import Image
 from pinfold.model.records import BaseImage
 
+_AT_ONCE = 4
+"""How many images one project makes at once. Each takes a helper, and perhaps a microVM."""
 _MOUNT_POINTS = ("/dev", "/proc", "/sys", "/etc")
 _OF_CONTAINERS = Traces(mount_points=_MOUNT_POINTS)
 _OF_MICROVMS = Traces(
@@ -41,6 +45,9 @@ class ImageMaker:
     _admission: Admission
     _egress: Egress
     _images: Images
+    _turns: defaultdict[str, asyncio.Semaphore] = field(
+        default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
+    )
 
     async def from_layer(
         self,
@@ -65,7 +72,7 @@ class ImageMaker:
         change = volume and f"{'sandbox' if of_sandbox else 'build'}:{volume}"
 
         async def make() -> Image:
-            async with self._as_tree(base, volume, engine) as layer:
+            async with self._turns[project], self._as_tree(base, volume, engine) as layer:
                 return await self._host.derive_image(base.digest, config, change, layer, traces)
 
         with contextlib.ExitStack() as pin:

@@ -1,5 +1,4 @@
-"""Provides sandboxes' base filesystems: built here, pulled from a registry or read from a tar."""
+"""Provides sandboxes' base filesystems: built here, pulled from a registry or read from a tar.
 
-from pinfold.host.images.store import ImageStore
-
-__all__ = ["ImageStore"]
+This file imports nothing, since each confined job in `jobs` pays for whatever it does.
+"""

@@ -75,7 +75,7 @@ class _Merger:
         self._size = 0
         self._counted: set[int] = set()
         self._copies: dict[tuple[Cursor, int], str] = {}
-        """The path of the copy of each inode that has other names."""
+        """The path of the copy of each inode that may have other names."""
         self._scrubbed: set[str] = set()
         """The directories from which something of Pinfold's was left out."""
 
@@ -164,7 +164,8 @@ class _Merger:
         first, here = self._copies.get((tree, status.st_ino)), self._target.fd
         if not first or not _try_link(first, here, path, here):
             self._copy(tree, source, status, path)
-            if status.st_nlink > 1:
+            # A forged layer may show one directory of the base under many names.
+            if status.st_nlink > 1 or tree is self._base:
                 self._copies[tree, status.st_ino] = path
 
     def _copy(

@@ -38,7 +38,7 @@ _TRUST_DIRECTORIES = (
     "/var/lib/ca-certificates/",
 )
 _KEYSTORES = ("cacerts", "jssecacerts", "java-cacerts")
-_GIT_LOGINS = ("/.git-credentials", "/.config/git/credentials")
+_GIT_LOGINS = ("/.git-credentials", "/.config/git/credentials", "/.netrc", "/.config/gh/hosts.yml")
 _GIT_SETTINGS = ("/.git/config", "/.gitconfig", "/.config/git/config", "/etc/gitconfig")
 _LOGIN_IN_URL = re.compile(rb"(https?://)[^/\s\"]{1,4096}@", re.IGNORECASE)
 _LOGIN_HEADER = re.compile(rb'(?im)^[ \t]*+extraheader[ \t]*+=[ \t"]*+authorization:.*\n?')
@@ -90,8 +90,7 @@ class Scrubber:
         original = _read(self._base, below) if below else b""
         if (kept := clean(content, original)) == content:
             return None
-        is_hosts_bundle = hashlib.sha256(kept).hexdigest() == self._traces.public_cas
-        return b"" if kept == original or (is_hosts_bundle and not original) else kept
+        return b"" if kept == original else kept
 
     def may_remove(self, path: str) -> bool:
         """Say whether a new directory that held only Pinfold's files is Pinfold's too."""
@@ -133,10 +132,15 @@ class Scrubber:
         before, _, rest = content.partition(_CAS_BEGIN)
         if _CAS_END in rest:
             content = before.removesuffix(b"\n") + rest.partition(_CAS_END)[2]
-        # A tool that rebuilds the system's bundle drops those marks, and keeps the CAs.
-        for pem in map(str.encode, self._traces.company_cas if original else ()):
-            content = content if pem in original else content.replace(pem, b"")
-        return _CA_COMMENT.sub(b"", _CERTIFICATE.sub(_unless_a_sandboxs, content))
+        if not original and hashlib.sha256(content).hexdigest() == self._traces.public_cas:
+            return b""
+        # A tool that rebuilds a bundle drops those marks, and keeps the CAs.
+        content = _CA_COMMENT.sub(b"", _CERTIFICATE.sub(_unless_a_sandboxs, content))
+        others = content
+        for pem in map(str.encode, self._traces.company_cas):
+            others = others if pem in original else others.replace(pem, b"")
+        # A file with the company's CAs alone is no bundle, but one that the user put there.
+        return others if _CERTIFICATE.search(others) else content
 
 
 def _keystore(content: bytes, original: bytes) -> bytes:
