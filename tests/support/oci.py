@@ -26,6 +26,21 @@ COMPRESSORS = {
     "gzip": functools.partial(gzip.compress, compresslevel=1, mtime=0),
     "zstd": zstandard.compress,
 }
+EVERY_SETTING = {
+    "User": "7:8",
+    "ExposedPorts": {"53/udp": {}, "80/tcp": {}},
+    "Env": ["Z=last", "A=é"],
+    "Entrypoint": ["/serve"],
+    "Cmd": ["--port", "80"],
+    "Volumes": {"/data": {}},
+    "WorkingDir": "/srv/",
+    "Labels": {"team": "web"},
+    "StopSignal": "SIGINT",
+    "Shell": ["/bin/bash", "-c"],
+    "Healthcheck": {"Test": ["CMD", "/check"], "Interval": 5 * 10**9, "Retries": 2},
+    "OnBuild": ["RUN make"],
+}
+"""An image's `config` object that uses every member."""
 
 _MEDIA = "application/vnd.oci.image."
 _BUSYBOX = Path("/bin/busybox")

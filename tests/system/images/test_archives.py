@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pinfold.host.images.manifests import STANDARD_PATH, read_config
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.machine.image_config import ImageConfig
 from tests.support import oci
 from tests.support.oci import file, layer, oci_archive
 
@@ -168,13 +169,14 @@ _JSON = st.recursive(
 
 
 @settings(database=None, deadline=None)
-@given(st.dictionaries(st.sampled_from(["User", "Env", "WorkingDir"]), _JSON) | _JSON)
+@given(st.dictionaries(st.sampled_from([*oci.EVERY_SETTING]), _JSON) | _JSON)
 def test_any_configuration_is_usable_or_refused(section):
     try:
         _, found = read_config({**oci.image_config([]), "config": section})
     except InvalidRequestError as error:
         error.message.encode()
     else:
+        assert ImageConfig.from_oci(found.config.to_oci()) == found.config
         assert found.user
         assert found.cwd.startswith("/")
         assert b"\0" not in "".join([found.user, found.cwd, *found.env.values()]).encode()

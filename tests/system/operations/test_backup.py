@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from pinfold.model.units import DAY_MS, MIB, now_ms
-from tests.support import leftovers
+from tests.support import leftovers, oci
 from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, Api, Box, refusal
 from tests.support.backup_rewriting import rewritten
 from tests.support.mounts import private_mounts
@@ -237,6 +237,33 @@ def test_output_and_the_audit_log_come_back_and_a_revoked_token_does_not(small, 
     assert Api(target.url, kept["secret"]).get(SNAPSHOTS)["snapshots"]
     assert refusal(Api(target.url, revoked["secret"]).get, SNAPSHOTS).status == 401
     assert "stay revoked: 1." in said
+
+
+def test_committed_shared_and_default_images_come_back_whole(start_server, new_home, tmp_path):
+    source, target, images = start_server(image=False), new_home("directory"), f"{EXTRAS}/images"
+    layers = [oci.busybox_layer(), oci.layer(oci.directory("srv"))]
+    archive = oci.oci_archive(
+        *layers, config=oci.image_config(layers) | {"config": oci.EVERY_SETTING}
+    )
+    source.api.post(f"{images}/import", params={"name": "base"}, content=archive)
+    box = source.api.create(image="base")
+    box.sh("echo kept > /tmp/file")
+    source.api.post(f"{images}/commit", {"sandbox": box.name}, params={"name": "app"})
+    source.api.post(f"{images}/shared", {"sharedName": "common"}, params={"name": "app"})
+    source.api.request("PUT", f"{images}/default", {}, params={"name": "common"})
+    source.cli("backup", tmp_path / "backup")
+    target.cli("restore", tmp_path / "backup")
+    shown = target.start().api.get(f"{images}/show")["image"]
+    assert shown == source.api.get(f"{images}/show")["image"]
+    assert (shown["name"], shown["entrypoint"]) == ("common", ["/serve"])
+    assert target.api.create(image="app").sh("cat /tmp/file") == "kept\n"
+
+    exported = source.api.request("GET", f"{EXTRAS}/snapshots/{box.snapshot()['id']}/export")
+    other = target.api_for("other")
+    snapshot = other.post(f"{EXTRAS}/snapshots/import", content=exported.content)["snapshot"]
+    copy = other.create(source={"type": "snapshot", "snapshotId": snapshot["id"]})
+    other.post(f"{images}/commit", {"sandbox": copy.name}, params={"name": "copy"})
+    assert other.get(f"{images}/show", name="copy")["image"]["healthcheck"] == shown["healthcheck"]
 
 
 def test_a_home_with_data_is_refused_untouched(small):

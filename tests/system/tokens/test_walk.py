@@ -124,6 +124,13 @@ us. DELETE /X/sandboxes/{name}/services/{service}
 ... POST   /X/builds
 ... GET    /X/builds/{build_id}/context
 ... PUT    /X/builds/{build_id}/context
+..r GET    /X/images/show
+..r GET    /X/images/export
+... POST   /X/images/commit
+... POST   /X/images/push
+... POST   /X/images/shared
+... DELETE /X/images/shared
+... PUT    /X/images/default
 ..r GET    /X/engines
 ... POST   /X/engines/microvm/prepare
 ..r GET    /X/storage
