@@ -184,7 +184,7 @@ def test_a_stopped_sandbox_gives_the_same_image_each_time_with_the_given_setting
     assert image.digest == again.digest != other.digest
     assert pinfold.Images.get(image.name, client=client).cmd == ("httpd", "-f")
     with pinfold.Sandbox.create(image=image.name, client=client) as copy:
-        assert copy.run("echo $(id -un) $A $(cat note)").stdout == b"coder b saved\n"
+        assert copy.run("echo $(id -un) $A $(cat note)", shell=True).stdout == b"coder b saved\n"
         assert "coder" in [each.name for each in copy.users.list()]
 
 

@@ -26,7 +26,7 @@ class Use:
 
     kind: Kind
     project: str
-    """The project that owns it, which is empty for a built-in image."""
+    """The project that owns it, which is empty for a built-in or a shared image."""
     name: str
     size_bytes: int
     limit_bytes: int | None = None

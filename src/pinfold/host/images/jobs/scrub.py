@@ -42,7 +42,7 @@ _GIT_LOGINS = ("/.git-credentials", "/.config/git/credentials", "/.netrc", "/.co
 _GIT_SETTINGS = ("/.git/config", "/.gitconfig", "/.config/git/config", "/etc/gitconfig")
 _LOGIN_IN_URL = re.compile(rb"(https?://)[^/\s\"]{1,4096}@", re.IGNORECASE)
 _LOGIN_HEADER = re.compile(rb'(?im)^[ \t]*+extraheader[ \t]*+=[ \t"]*+authorization:.*\n?')
-_NSS_MODULE = re.compile(rb"\n?library=libsoftokn3\.so\nname=Pinfold\nparameters=.*\n")
+_NSS_MODULE = re.compile(rb"library=libsoftokn3\.so\nname=Pinfold\nparameters=.*\n\n?")
 _HOSTS_MARK = b" # set by pinfold\n"
 _LOCALHOST = b"127.0.0.1 localhost\n"
 
@@ -77,7 +77,8 @@ class Scrubber:
         That is None for all of it, new content for a file, and empty for what the base has there.
         """
         if stat.S_ISDIR(status.st_mode):
-            return b"" if path[1:] in self._traces.mount_points and self._is_unused(path) else None
+            is_ours = path[1:] in self._traces.mount_points and self._is_unused(path, below)
+            return b"" if is_ours else None
         if stat.S_ISLNK(status.st_mode):
             return b"" if self._is_our_link(path) else None
         if not stat.S_ISREG(status.st_mode):
@@ -99,11 +100,11 @@ class Scrubber:
         is_on_the_way = any(each.startswith(f"{path[1:]}/") for each in ours)
         return is_on_the_way or path.endswith(("/.pki", "/.pki/nssdb"))
 
-    def _is_unused(self, directory: str) -> bool:
+    def _is_unused(self, directory: str, below: str | None) -> bool:
+        """Say whether a directory is empty, and neither hides nor moves any of the base's files."""
         with closing_fd(os.open(directory, DIRECTORY, dir_fd=self._layer.fd)) as fd:
-            return not (
-                os.listdir(fd) or read_xattr(fd, OPAQUE_XATTR) or read_xattr(fd, REDIRECT_XATTR)
-            )
+            hides = read_xattr(fd, OPAQUE_XATTR) and below and self._base.find(below)
+            return not (os.listdir(fd) or hides or read_xattr(fd, REDIRECT_XATTR))
 
     def _is_our_link(self, path: str) -> bool:
         target = os.readlink(path, dir_fd=self._layer.fd)
@@ -190,7 +191,8 @@ def _resolver(content: bytes, original: bytes) -> bytes:
 
 
 def _nss_modules(content: bytes, original: bytes) -> bytes:
-    return _NSS_MODULE.sub(b"", content)
+    kept = _NSS_MODULE.sub(b"", content)
+    return original if kept.rstrip() == original.rstrip() else kept
 
 
 def _git_settings(content: bytes, original: bytes) -> bytes:
