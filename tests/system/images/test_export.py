@@ -1,10 +1,12 @@
 """An image leaves whole, as an archive or through a real registry."""
 
 import asyncio
+import io
 import json
 import os
 import socket
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from pinfold.host.images import registry as client
 from pinfold.host.images.registry import Reference
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from tests.support import oci
+from tests.support.buildah import Buildah
 from tests.system.images.support import cancel_insistently, descendants, leftovers, until
 
 pytestmark = pytest.mark.anyio
@@ -76,6 +79,15 @@ async def test_skopeo_reads_an_export_in_either_form(archive, tmp_path, source):
     skopeo("copy", source.format(archive), f"dir:{tmp_path}/copy")
     config = json.loads(skopeo("inspect", "--config", "--raw", f"dir:{tmp_path}/copy"))
     assert (config["config"], config["author"]) == (oci.EVERY_SETTING, "Ann")
+
+
+@pytest.mark.slow
+async def test_buildah_reads_an_export(archive, tmp_path):
+    buildah = await asyncio.to_thread(Buildah, tmp_path / "buildah")
+    buildah.load("app", archive.read_bytes())
+    config, [layer] = buildah.image("app")
+    assert config["config"]["Entrypoint"] == ["/serve"]
+    assert "srv/" + "long" * 40 in tarfile.open(fileobj=io.BytesIO(layer)).getnames()
 
 
 async def test_holes_are_filled_and_a_name_that_means_deletion_is_refused(store, image):
