@@ -87,7 +87,8 @@ async def test_buildah_reads_an_export(archive, tmp_path):
     buildah.load("app", archive.read_bytes())
     config, [layer] = buildah.image("app")
     assert config["config"]["Entrypoint"] == ["/serve"]
-    assert "srv/" + "long" * 40 in tarfile.open(fileobj=io.BytesIO(layer)).getnames()
+    with tarfile.open(fileobj=io.BytesIO(layer)) as files:
+        assert "srv/" + "long" * 40 in files.getnames()
 
 
 async def test_holes_are_filled_and_a_name_that_means_deletion_is_refused(store, image):
