@@ -126,13 +126,8 @@ def access_for_submodules(source: Source) -> Policy | None:
     return Policy("custom", (Domain(urlsplit(source.url).hostname or "", (rule,)),))
 
 
-async def fetch(
-    guest: Guest,
-    source: Source,
-    image: Image,
-    env: Mapping[str, str],
-    last_refusal: Callable[[], Awaitable[str | None]],
-) -> None:
+def script_for(source: Source) -> tuple[str, dict[str, str]]:
+    """Return the script for `sh -e` that fetches a source, and the variables that it needs."""
     url = urlsplit(source.url)
     name = posixpath.basename(url.path.rstrip("/")).removesuffix(".git").strip(".") or "repository"
     given = {
@@ -144,6 +139,17 @@ async def fetch(
         "GIT_TERMINAL_PROMPT": "0",
     }
     script = _TARBALL if source.kind == "tarball" else _GIT + _SUBMODULES * source.submodules
+    return script, given
+
+
+async def fetch(
+    guest: Guest,
+    source: Source,
+    image: Image,
+    env: Mapping[str, str],
+    last_refusal: Callable[[], Awaitable[str | None]],
+) -> None:
+    script, given = script_for(source)
     argv = ["sh", "-ec", script + _SYNC]
     program = Program(
         argv, Identity(image.user), image.cwd, {**env, **given}, timeout_ms=TIMEOUT_MS

@@ -186,6 +186,10 @@ class ImageStore:
         """Return the image's tree, with shifted owners. Images share inodes: never write to it."""
         return self._images.rootfs(digest)
 
+    def top_names(self, digest: str) -> set[str]:
+        """Return the names in an image's root directory."""
+        return {each.name for each in self.rootfs(digest).iterdir()}
+
     def digests(self) -> list[str]:
         return self._images.digests()
 

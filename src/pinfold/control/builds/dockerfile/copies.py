@@ -9,7 +9,7 @@ from e2b_dockerfile_utils import parse_heredoc
 
 from pinfold.control.builds.dockerfile import heredocs
 from pinfold.control.builds.dockerfile.scope import Scope, absolute
-from pinfold.control.builds.dockerfile.steps import Context, Copy, Download, InlineFile
+from pinfold.control.builds.dockerfile.steps import Checkout, Context, Copy, Download, InlineFile
 from pinfold.control.builds.dockerfile.syntax import Instruction
 from pinfold.model.dockerignore import DockerIgnore, compile_pattern
 
@@ -18,7 +18,8 @@ MAX_PATTERN_LENGTH = 1024
 """This holds for a source with wildcards, and for all exclusions together. The server matches them
 against each name, at a cost that grows with their length."""
 
-_GIT = re.compile(r"(git|ssh)://|[\w-]+@[\w.-]+:|https?://[^/]*/[^?#]*\.git([?#]|$)")
+_GIT_WITHOUT_HTTP = re.compile(r"(git|ssh)://|[\w-]+@[\w.-]+:")
+_GIT = re.compile(r"https?://[^/]*/[^?#]*\.git([?#]|$)")
 _MODE_CLAUSE = r"[ugoa]*([-+=]([ugo]|[rwxXst]*))+"
 
 
@@ -67,12 +68,15 @@ def _sources(
 
 
 def _path_or_download(scope: Scope, instruction: Instruction, source: str) -> str | Download:
-    if _GIT.match(source):
-        raise ValueError("a git repository is not supported as a source. Clone it with RUN")
+    if _GIT_WITHOUT_HTTP.match(source):
+        raise ValueError("a git repository is supported only over HTTP or HTTPS. Give that address")
     if source.startswith(("http://", "https://")):
         if instruction.keyword == "COPY":
             raise ValueError("COPY cannot download. Write ADD")
-        return _download(source, scope.variables.expand(instruction.flag("checksum")))
+        checksum = scope.variables.expand(instruction.flag("checksum"))
+        if _GIT.match(source):
+            return _repository(source, checksum, instruction)
+        return _download(source, checksum)
     path = absolute(source)
     if instruction.flag("parents") == "true" and "/./" in source:
         above, _, below = source.partition("/./")
@@ -91,6 +95,21 @@ def _download(url: str, checksum: str) -> Download:
         raise ValueError("--checksum is `sha256:` and 64 hex digits in lower case")
     name = posixpath.basename(unquote(parts.path).rstrip("/"))
     return Download(url, name if heredocs.is_file_name(name) else "__unnamed__", checksum or None)
+
+
+def _repository(address: str, checksum: str, instruction: Instruction) -> Download:
+    url, _, fragment = address.partition("#")
+    revision, _, directory = fragment.partition(":")
+    if "?" in url or revision.startswith("-") or not urlsplit(url).hostname:
+        raise ValueError("write a repository's address as https://HOST/NAME.git#REVISION:DIRECTORY")
+    if not re.fullmatch("[0-9a-f]{0,64}", checksum):
+        raise ValueError("--checksum of a repository is the commit's id, or its start")
+    if instruction.flags.get("exclude"):
+        raise ValueError("--exclude is not supported for a repository. ADD it in another stage")
+    keep_git = instruction.flag("keep-git-dir") == "true"
+    return Download(
+        url, "file", checksum or None, Checkout(revision, absolute(directory), keep_git)
+    )
 
 
 def _destination(scope: Scope, written: str) -> str:

@@ -59,6 +59,17 @@ class InlineFile:
 
 
 @dataclass(frozen=True, slots=True)
+class Checkout:
+    """A checkout says what `ADD` takes of a git repository."""
+
+    revision: str
+    """A branch, tag or commit. Empty means the default branch."""
+    directory: str
+    """A clean absolute path within the repository."""
+    keep_git: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Download:
     """A download is an HTTP or HTTPS source of `ADD`."""
 
@@ -66,7 +77,10 @@ class Download:
     name: str
     """The file's name if the destination is a directory: one path component."""
     checksum: str | None = None
-    """The digest that the content must have, such as `sha256:` and 64 hex digits."""
+    """The digest that the content must have, such as `sha256:` and 64 hex digits. For a
+    repository it is the start of the commit's id."""
+    checkout: Checkout | None = None
+    """Set if the address is that of a git repository."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,7 @@ class Copies:
         guest: Guest,
         placement: Placement,
     ) -> None:
-        matches = await select(origin, step, source)
+        matches = await select(origin, source, step.exclude, parents=step.parents)
         # Otherwise each match would overwrite the one before.
         if len(matches) > 1:
             directory = placement.destination.rstrip("/") + "/"

@@ -62,8 +62,10 @@ async def mounted(
         for each in sorted(ready, key=lambda each: each.target.split("/")):
             is_directory = isinstance(each, Tmpfs) or each.is_directory
             target, *new = await call_applet(guest, "point", each.target, is_directory)
-            made += new
-            if target in ("/", "/dev") or f"{target}/".startswith(("/proc/", f"{WORK}/")):
+            # A point that lies in another mount is in no layer, and cannot be reached afterwards.
+            if not target.startswith(tuple(f"{outer}/" for outer in targets)):
+                made += new
+            if target in ("/", "/dev") or f"{target}/".startswith(("/proc/", "/sys/", f"{WORK}/")):
                 raise InvalidRequestError(f"Nothing can be mounted at {target}. Pick another path.")
             await instance.mount(
                 Tmpfs(target, each.size_bytes)

@@ -22,6 +22,8 @@ class OpenOrigin:
     guest: Guest
     root: str
     title: str
+    mount_points: frozenset[str] = frozenset()
+    """The names in its root that are there only because a sandbox runs on it."""
 
     async def survey(self, path: str, depth: int = 0) -> list[str]:
         """List a path as `building.survey` does, or fail the step if the origin lacks it."""
@@ -57,5 +59,6 @@ async def opened(
         title = "scratch" if isinstance(origin, Scratch) else "the build's context"
         yield OpenOrigin(own.guest, _EMPTY, title)
     else:
-        async with sandboxes.reading(job, job.layer_of(origin)) as other:
-            yield OpenOrigin(other.guest, "/", "the stage or image that `from` names")
+        async with sandboxes.reading(job, layer := job.layer_of(origin)) as other:
+            title = "the stage or image that `from` names"
+            yield OpenOrigin(other.guest, "/", title, sandboxes.added_mount_points(layer))

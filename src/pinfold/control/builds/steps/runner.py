@@ -1,6 +1,6 @@
 """The runner turns a layer and a step into the next layer."""
 
-from pinfold.control.builds.dockerfile.steps import Copy, Run, Step
+from pinfold.control.builds.dockerfile.steps import Copy, MakeDirectory, Run, Step
 from pinfold.control.builds.steps.caches import Caches
 from pinfold.control.builds.steps.copy import Copies
 from pinfold.control.builds.steps.job import Job, Layer, StepFailedError
@@ -10,7 +10,7 @@ from pinfold.control.builds.steps.tools import Tools
 from pinfold.control.network.egress import Egress
 from pinfold.control.storage.drives import Drives
 from pinfold.control.storage.reclaim import Reclaimer
-from pinfold.host.guest import building
+from pinfold.host.guest.building import Placement, place
 from pinfold.host.machine import Host
 from pinfold.model.errors import InvalidRequestError, NotFoundError, SandboxStoppedError
 
@@ -35,9 +35,7 @@ class StepRunner:
             elif isinstance(step, Copy):
                 await self._copies.copy(job, step, layer, volume)
             else:
-                placement = building.Placement(step.path.rstrip("/") + "/", step.user)
-                async with self._sandboxes.changing(job, layer, volume) as sandbox:
-                    await building.place(sandbox.guest, placement, b"")
+                await self._make_directory(job, step, layer, volume)
         except StepFailedError:
             raise
         except (InvalidRequestError, NotFoundError) as error:
@@ -46,3 +44,14 @@ class StepRunner:
             raise StepFailedError(
                 "The step's sandbox died. It may have run out of memory."
             ) from None
+
+    async def _make_directory(
+        self, job: Job, step: MakeDirectory, layer: Layer, volume: str
+    ) -> None:
+        path = step.path.rstrip("/") + "/"
+        async with self._sandboxes.changing(job, layer, volume) as sandbox:
+            try:
+                await place(sandbox.guest, Placement(path, step.user, staging=True), b"")
+            except InvalidRequestError:
+                # As in Docker, root stands in for a user whom the image does not have yet.
+                await place(sandbox.guest, Placement(path, staging=True), b"")

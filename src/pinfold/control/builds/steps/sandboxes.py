@@ -14,6 +14,7 @@ from pinfold.control.builds.steps.job import Job, Layer, StepFailedError
 from pinfold.control.network.egress import Egress, suggest
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.cancellation import uninterrupted
+from pinfold.host.engines.container.staging import MOUNT_POINTS
 from pinfold.host.engines.contract import Instance
 from pinfold.host.guest.link import Guest
 from pinfold.host.machine import Host
@@ -104,8 +105,7 @@ class StepSandboxes:
             if watch.done() or isinstance(error, StorageFullError):
                 raise self._full(job) from None
             if online and isinstance(error, StepFailedError):
-                connections = await host.network.connections(name)
-                error.refused = tuple(suggest(connections, config.network)[0])
+                raise await self._with_refusals(job, name, error) from None
             raise
         finally:
             watch.cancel()
@@ -123,6 +123,9 @@ class StepSandboxes:
             self.changing(job, layer, volume, online=online) as sandbox,
         ):
             yield sandbox
+
+    def added_mount_points(self, layer: Layer) -> frozenset[str]:
+        return frozenset(MOUNT_POINTS) - self._host.images.top_names(layer.image.digest)
 
     async def _connect(self, job: Job, name: str, image: BaseImage) -> str:
         """Give the gateway the job's policy, and return the CAs that the sandbox must trust."""
@@ -144,6 +147,14 @@ class StepSandboxes:
         )
         await self._egress.apply(name, draft)
         return self._egress.private_cas(draft)
+
+    async def _with_refusals(self, job: Job, name: str, error: StepFailedError) -> StepFailedError:
+        """Add what the gateway refused, as no log outlives the step and TLS gives no reason."""
+        hosts, _ = suggest(await self._host.network.connections(name), job.config.network)
+        if not hosts and (refusal := await self._egress.last_refusal(name)):
+            error.message += f" {refusal}"
+        error.refused = tuple(hosts)
+        return error
 
     async def _kill_when_full(self, instance: Instance, written: Sequence[str]) -> None:
         """Do for a step what the supervisor does for recorded sessions."""

@@ -4,10 +4,9 @@ import asyncio
 import posixpath
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from pinfold.control.builds.dockerfile.steps import Copy
 from pinfold.control.builds.steps.origins import MissingSourceError, OpenOrigin
 from pinfold.host.guest.building import Order
 from pinfold.model.dockerignore import DockerIgnore, matches
@@ -26,10 +25,12 @@ class Match:
     """Its path, if it is a regular file, and so may be an archive."""
 
 
-async def select(origin: OpenOrigin, step: Copy, source: str) -> list[Match]:
+async def select(
+    origin: OpenOrigin, source: str, excluded: Sequence[str] = (), *, parents: bool = False
+) -> list[Match]:
     """Return a source's matches in order. As in Docker, a wildcard may match nothing."""
-    exclude = DockerIgnore(step.exclude) if step.exclude else None
-    if step.parents:
+    exclude = DockerIgnore(excluded) if excluded else None
+    if parents:
         return [Match(await _with_parents(origin, source, exclude))]
     base, pattern = _split(source)
     found = [("o", source)]
@@ -63,7 +64,8 @@ async def _below(origin: OpenOrigin, path: str, depth: int) -> AsyncIterator[tup
         if time.monotonic() > turn_ends:
             await asyncio.sleep(0)
             turn_ends = time.monotonic() + _TURN_SECONDS
-        yield each[:1], each[1:]
+        if path != "/" or each[1:] not in origin.mount_points:
+            yield each[:1], each[1:]
 
 
 async def _matching(
@@ -81,6 +83,8 @@ async def _matching(
 
 async def _tree(origin: OpenOrigin, top: Order, exclude: DockerIgnore | None) -> list[Order]:
     """Order a directory with all that it holds, less what is excluded."""
+    if exclude is None and top.path == "/" and origin.mount_points:
+        return [top, *[Order("r", f"/{name}", name) async for _, name in _below(origin, "/", 1)]]
     if exclude is None:
         return [top._replace(letters=f"{top.letters}r")]
     orders, withheld = [top], {}
