@@ -119,13 +119,13 @@ class _StrictHeader(tarfile.TarInfo):
     """Reads headers as usual, but never takes a damaged one for the end of the archive."""
 
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_StrictHeader":
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictHeader":
         try:
-            return super().frombuf(buf, encoding, errors)
+            return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            if any(buf):
-                raise tarfile.ReadError(str(error)) from None
-            raise
+            if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
+                raise
+            raise tarfile.ReadError(str(error)) from None
 
 
 def _feed(head: bytes, source: IO[bytes], pipe: IO[bytes]) -> None:
