@@ -77,7 +77,7 @@ class Scrubber:
         That is None for all of it, new content for a file, and empty for what the base has there.
         """
         if stat.S_ISDIR(status.st_mode):
-            is_ours = path[1:] in self._traces.mount_points and self._is_unused(path, below)
+            is_ours = path[1:] in self._traces.mount_points and self._is_unused(path, status, below)
             return b"" if is_ours else None
         if stat.S_ISLNK(status.st_mode):
             return b"" if self._is_our_link(path) else None
@@ -100,10 +100,13 @@ class Scrubber:
         is_on_the_way = any(each.startswith(f"{path[1:]}/") for each in ours)
         return is_on_the_way or path.endswith(("/.pki", "/.pki/nssdb"))
 
-    def _is_unused(self, directory: str, below: str | None) -> bool:
-        """Say whether a directory is empty, and neither hides nor moves any of the base's files."""
+    def _is_unused(self, directory: str, status: os.stat_result, below: str | None) -> bool:
+        """Say whether a directory is empty, and changes, hides and moves nothing of the base's."""
+        original = self._base.find(below) if below else None
+        if original and _permissions(original) != _permissions(status):
+            return False
         with closing_fd(os.open(directory, DIRECTORY, dir_fd=self._layer.fd)) as fd:
-            hides = read_xattr(fd, OPAQUE_XATTR) and below and self._base.find(below)
+            hides = read_xattr(fd, OPAQUE_XATTR) and original
             return not (os.listdir(fd) or hides or read_xattr(fd, REDIRECT_XATTR))
 
     def _is_our_link(self, path: str) -> bool:
@@ -142,6 +145,10 @@ class Scrubber:
             others = others if pem in original else others.replace(pem, b"")
         # A file with the company's CAs alone is no bundle, but one that the user put there.
         return others if _CERTIFICATE.search(others) else content
+
+
+def _permissions(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_mode, status.st_uid, status.st_gid
 
 
 def _keystore(content: bytes, original: bytes) -> bytes:
