@@ -11,13 +11,19 @@ import pinfold
 from pinfold.model.units import MIB
 from tests.support import leftovers
 from tests.support.probes import files_with
-from tests.support.server import TINY, Server, eventually
+from tests.support.server import TINY, Server, eventually, running
 from tests.system.services.programs import count_of, httpd, log_of, statuses
 
 
-def _sandbox(server):
+@pytest.fixture(scope="module")
+def server():
+    with running(Server('[defaults]\ntimeout = "2s"')) as private:
+        yield private
+
+
+def _sandbox(server, name):
     client = pinfold.Client(url=server.url, token=server.token)
-    return pinfold.Sandbox.get_or_create("box", image=TINY, client=client)
+    return pinfold.Sandbox.get_or_create(name, image=TINY, timeout="1h", client=client)
 
 
 def _pid_of(server, *argv):
@@ -29,11 +35,13 @@ def _pid_of(server, *argv):
 
 
 @pytest.mark.container_only("it signals a sandbox's processes from the host")
-def test_they_run_on_without_the_server_and_are_adopted(start_server):
-    server = start_server()
-    sandbox = _sandbox(server)
+def test_they_run_on_without_the_server_and_are_adopted(server):
+    sandbox = _sandbox(server, "adopted")
     add = sandbox.services.add
     add("once", "echo x >> ran", shell=True, restart="never")
+    half_removed = _sandbox(server, "half-removed")
+    half_removed.services.add("gone", ["sleep", "770"], wait=False)
+    eventually(lambda: _pid_of(server, "sleep", "770"))
     add("mortal", ["sleep", "771"], wait=False)
     add("chatty", f"sleep 772; yes | head -c {4 * MIB}; exec sleep 773", shell=True, wait=False)
     web = add("web", f"echo up; {httpd(80)}", shell=True, port=80)
@@ -43,8 +51,11 @@ def test_they_run_on_without_the_server_and_are_adopted(start_server):
         for number in ("771", "772"):
             os.kill(eventually(lambda: _pid_of(server, "sleep", number)), signal.SIGKILL)  # noqa: B023
         eventually(lambda: _pid_of(server, "sleep", "773"))
+        forget = "UPDATE sandboxes SET config = json_remove(config, '$.services')"
+        leftovers.change(server.home, f"{forget} WHERE name = 'half-removed'")
         server.start()
 
+        eventually(lambda: count_of(half_removed, "sleep 770") == 0)
         expected = {"once": "finished", "mortal": "ready", "chatty": "ready", "web": "ready"}
         eventually(lambda: sandbox.services.get("mortal").restarts)
         eventually(lambda: statuses(sandbox) == expected)
@@ -56,20 +67,14 @@ def test_they_run_on_without_the_server_and_are_adopted(start_server):
         assert next(entries).stream == "notice"
 
 
-def test_a_removal_that_the_servers_death_cut_short_is_finished(start_server):
-    server = start_server()
-    sandbox = _sandbox(server)
-    sandbox.services.add("gone", ["sleep", "771"])
-    server.kill()
-    forget = "UPDATE sandboxes SET config = json_remove(config, '$.services')"
-    leftovers.change(server.home, forget)
-    server.start()
-    eventually(lambda: count_of(sandbox, "sleep 771") == 0)
+def test_one_does_not_keep_a_session_past_its_timeout(server):
+    box = server.api.create(services=[{"name": "idle", "command": "sleep", "args": ["777"]}])
+    sandbox = _sandbox(server, box.name)
+    assert eventually(lambda: sandbox.refresh().stop_reason).code == "timeout"
 
 
-def test_they_come_back_after_a_crash_and_from_a_backup(start_server, tmp_path):
-    server = start_server()
-    sandbox = _sandbox(server)
+def test_they_come_back_after_a_crash_and_from_a_backup(server, start_server, tmp_path):
+    sandbox = _sandbox(server, "kept")
     script = f": argv-secret; echo ${{#KEY}}; {httpd(80)}"
     sandbox.services.add("web", script, shell=True, port=80, env={"KEY": "env-secret"})
     leftovers.kill_session(server, sandbox.info.session_id)
@@ -80,6 +85,6 @@ def test_they_come_back_after_a_crash_and_from_a_backup(start_server, tmp_path):
 
     server.cli("backup", tmp_path / "backup")
     (empty := Server()).cli("restore", tmp_path / "backup")
-    restored = _sandbox(start_server(home=empty.home, image=False))
+    restored = _sandbox(start_server(home=empty.home, image=False), "kept")
     assert restored.services.wait_until_ready("web").status == "ready"
     assert log_of(restored, "web").count("10\n") == 3

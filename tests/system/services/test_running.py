@@ -49,10 +49,18 @@ def test_one_that_dies_first_shows_its_output_and_is_not_kept(sandbox):
     assert [*sandbox.commands()] == []
 
 
-def test_one_that_daemonizes_is_told_to_stay_in_the_foreground(sandbox):
-    error = refused(sandbox.services.add, "web", "httpd -p 80", shell=True, port=81)
+def test_a_daemon_runs_for_as_long_as_its_port_listens(sandbox):
+    services, daemon = sandbox.services, "sleep 777 & httpd -p 80"
+    error = refused(services.add, "web", daemon, shell=True)
     assert "foreground" in error.message
     assert count_of(sandbox, "httpd") == 0
+
+    added = services.add("web", daemon, shell=True, port=80)
+    assert (added.status, added.exit_code, added.restarts) == ("ready", None, 0)
+    sh(sandbox, "killall httpd")
+    eventually(lambda: services.get("web").restarts)
+    assert "does not listen on port 80" in services.wait_until_ready("web").failure.message
+    assert count_of(sandbox, "httpd") == count_of(sandbox, "sleep 777") == 1
 
 
 def test_a_name_and_a_port_belong_to_one_service(sandbox):
@@ -150,13 +158,18 @@ def test_one_that_outlasts_its_grace_is_interrupted_and_then_killed(sandbox):
     assert count_of(sandbox, "sh -c trap") == 0
 
 
-def test_it_does_not_keep_a_session_past_its_timeout(start_server):
-    server = start_server('[defaults]\ntimeout = "2s"')
-    box = server.api.create(services=[{"name": "idle", "command": "sleep", "args": ["777"]}])
-    client = pinfold.Client(url=server.url, token=server.token)
-    sandbox = pinfold.Sandbox.get(box.name, client=client)
-    next(sandbox.services.logs("idle", follow=True))
-    assert eventually(lambda: sandbox.refresh().stop_reason).code == "timeout"
+def test_a_crash_loop_is_reported_ever_more_rarely(sandbox, client):
+    sandbox.services.add("loop", "echo oops; exit 3", shell=True, port=80, wait=False)
+    error = refused(sandbox.services.wait_until_ready, "loop")
+    assert (error.code, error.details["output"]) == ("service_failed", "oops")
+
+    def told():
+        events = (e for e in pinfold.Events.list(client=client) if e.sandbox == sandbox.name)
+        return [e.message.partition(" failed")[2] for e in events if e.service == "loop"]
+
+    eventually(lambda: len(told()) > 2)
+    counts = ("", " 2 times in a row", " 4 times in a row")
+    assert told()[:3] == [f"{each}. It exited with code 3." for each in counts]
 
 
 def test_the_images_own_program_is_the_default(server, client):

@@ -1,6 +1,7 @@
 """A lineup is the services of one session, which start in order and stop in the reverse."""
 
 import asyncio
+import contextlib
 import signal
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +12,9 @@ from pinfold.control.events.feed import Events
 from pinfold.control.services.runner import Runner
 from pinfold.control.sessions.live import LiveSession
 from pinfold.model.services import Service
+
+LONGEST_STOP_S = 200
+"""The time that all services have to stop. Clients and systemd give a whole stop five minutes."""
 
 
 class Lineup:
@@ -49,8 +53,10 @@ class Lineup:
         runners = [*self.runners.values()]
         for runner in runners:
             runner.abandon()
-        for runner in reversed(runners):
-            await asyncio.shield(runner.stop())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LONGEST_STOP_S):
+                for runner in reversed(runners):
+                    await asyncio.shield(runner.stop())
 
 
 class Lineups:

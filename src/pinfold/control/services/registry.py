@@ -16,7 +16,7 @@ from pinfold.control.services import waiting
 from pinfold.control.services.definitions import ServiceRequest, define
 from pinfold.control.services.lineup import Lineups
 from pinfold.control.services.runner import Runner
-from pinfold.control.services.runs import is_listening
+from pinfold.control.services.runs import is_listening, is_over
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.registry import Sessions
 from pinfold.host.cancellation import uninterrupted
@@ -217,6 +217,8 @@ class Services:
 
 def _state_of(runner: Runner) -> ServiceState:
     run = runner.run.record if runner.run else None
+    if run and runner.run and not is_over(runner.run, runner.service):
+        run = dataclasses.replace(run, exit_code=None)
     return ServiceState(runner.service, runner.status, run, runner.restarts, runner.failure)
 
 
@@ -229,7 +231,7 @@ async def _as_its_actor(live: LiveSession, service: Service) -> Service:
 def _require_replaceable(old: Service, new: Service, *, replace: bool) -> None:
     if not replace:
         raise ConflictError(
-            f"The sandbox has a different service {old.name!r}. Replace it, or pick another name.",
+            f"The sandbox has a different service {old.name!r}. Pick another name, or replace it.",
             code="service_exists",
         )
     if new.confined and not (old.confined and old.user == new.user):

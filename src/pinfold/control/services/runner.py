@@ -14,13 +14,13 @@ from pinfold.control.services import runs
 from pinfold.control.sessions.live import LiveSession
 from pinfold.host.cancellation import uninterrupted
 from pinfold.model.errors import PinfoldError, SandboxStoppedError
-from pinfold.model.records import Command, Reason, sequence_of
+from pinfold.model.records import Reason, sequence_of
 from pinfold.model.services import Service, ServiceStatus
 
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30
 STABLE_AFTER_S = 10
-"""A run that lasts this long ends a crash loop, so the next backoff is the shortest again."""
+"""A run that is ready for this long ends a crash loop, so the next backoff is the shortest."""
 TURN_S = 30
 """The longest that a service whose port does not listen yet holds up those after it."""
 _SHORTEST_PROBE_S, _LONGEST_PROBE_S = 0.005, 1
@@ -85,7 +85,8 @@ class Runner:
 
         stopping = self._halt()
         self.service, self._attempted_at = service, None
-        self.failures, self.failure, self.refusal = 0, None, None
+        self._forget_failures()
+        self.refusal = None
         self._become("starting")
         self._keeping = self._background.start(keep())
 
@@ -136,7 +137,7 @@ class Runner:
                     self._become("starting")
                     is_port_free = not await runs.is_listening(self._live, self.service.port)
                     run = await self._start()
-                record = await self._watch(run, trusts_port=is_port_free)
+                await self._watch(run, trusts_port=is_port_free)
             except SandboxStoppedError:
                 return
             except PinfoldError as error:
@@ -144,11 +145,12 @@ class Runner:
             else:
                 if self._live.record.ending:
                     return
-                if record.exit_code == 0 and self.service.restart != "always":
-                    self.failures, self.failure = 0, None
+                has_succeeded = run.record.exit_code == 0 and runs.is_over(run, self.service)
+                if has_succeeded and self.service.restart != "always":
+                    self._forget_failures()
                     self._become("finished")
                     return
-                failure = runs.explain_end(record, left_daemons=run.spool.lingered)
+                failure = runs.explain_end(run, self.service)
             self._fail(failure)
             if self.status == "failed":
                 return
@@ -178,20 +180,25 @@ class Runner:
         self._become("starting")
         return run
 
-    async def _watch(self, run: CommandHandle, *, trusts_port: bool) -> Command:
-        """Note when a run is ready, and return its record once it has exited."""
-        began, port = time.monotonic(), self.service.port
-        if not (port and trusts_port):
-            await runs.settles(run)
-        while run.record.exit_code is None:
-            if not port or await runs.is_listening(self._live, port):
-                self._become("ready")
+    async def _watch(self, run: CommandHandle, *, trusts_port: bool) -> None:
+        """Note when a run is ready and when it is stable, and return once it is over."""
+        live, service, began = self._live, self.service, time.monotonic()
+        pause_s = 0 if service.port and trusts_port else runs.unsettled_s(run)
+        while True:
+            if await runs.ends(run, service, within_s=pause_s):
+                return
+            if not service.port or await runs.is_listening(live, service.port):
                 break
             pause_s = min(max((time.monotonic() - began) / 20, _SHORTEST_PROBE_S), _LONGEST_PROBE_S)
-            await runs.has_exited(run, within_s=pause_s)
-        if not await runs.has_exited(run, within_s=STABLE_AFTER_S):
-            self.failures, self.failure = 0, None
-        return await run.wait()
+        self._become("ready")
+        stable = asyncio.get_running_loop().call_later(STABLE_AFTER_S, self._forget_failures)
+        try:
+            await runs.until_over(live, run, service)
+        finally:
+            stable.cancel()
+
+    def _forget_failures(self) -> None:
+        self.failures, self.failure = 0, None
 
     def _fail(self, failure: Reason) -> None:
         self.failures, self.failure = self.failures + 1, failure

@@ -1,10 +1,11 @@
 """Callers wait for a service with these functions, which differ in how much failure they bear."""
 
 import asyncio
+import contextlib
 
 from pinfold.control.services.logs import last_words
 from pinfold.control.services.runner import Runner
-from pinfold.control.services.runs import settles
+from pinfold.control.services.runs import unsettled_s
 from pinfold.model.errors import (
     ConflictError,
     InvalidRequestError,
@@ -32,7 +33,6 @@ async def until_visitable(runner: Runner) -> None:
     await runner.until(lambda: _is_decided(runner, _BORNE_FAILURES))
     if runner.status == "stopped":
         raise SandboxStoppedError(_stopped(runner))
-    # One that has finished may have left a daemon on the port.
     if runner.status not in ("ready", "finished"):
         raise UnavailableError(_failed(runner), code="service_failed")
 
@@ -43,10 +43,8 @@ async def _wait(runner: Runner, wait_ms: int, *, borne_failures: int) -> None:
         async with asyncio.timeout(wait_ms / 1000):
             while True:
                 await runner.until(lambda: _is_decided(runner, borne_failures))
-                # A program that daemonizes has its port open for a moment before it exits.
-                if runner.status != "ready" or not (run := runner.run) or await settles(run):
+                if runner.status != "ready" or await _stays_ready(runner):
                     break
-                await runner.until(lambda: runner.status != "ready" or runner.run is not run)
     except TimeoutError:
         port = f": nothing listens on port {service.port} of its loopback" if service.port else ""
         raise ConflictError(
@@ -62,6 +60,15 @@ async def _wait(runner: Runner, wait_ms: int, *, borne_failures: int) -> None:
         is_refused = isinstance(runner.refusal, InvalidRequestError)
         code = runner.refusal.code if runner.refusal and is_refused else "service_failed"
         raise InvalidRequestError(_failed(runner), code=code, details=_output(runner))
+
+
+async def _stays_ready(runner: Runner) -> bool:
+    """Wait out a run's first moment, in which a program may open its port and then give up."""
+    assert runner.run
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(unsettled_s(runner.run)):
+            await runner.until(lambda: runner.status != "ready")
+    return runner.status == "ready"
 
 
 def _is_decided(runner: Runner, borne_failures: int) -> bool:

@@ -79,8 +79,8 @@ def add(
 ) -> None:
     """Run a program now and in every later session, and wait until it is ready.
 
-    The program must stay in the foreground. If it exits before it is ready, its output is shown and
-    it is not added. Services start in the order in which they were added.
+    If it exits before it is ready, its output is shown and it is not added. Without --port, it must
+    stay in the foreground. Services start in the order in which they were added.
 
     Try: pinfold service add NAME web --port 3000 --preview -- npm run dev
     """
@@ -130,7 +130,7 @@ def showing_output() -> Iterator[None]:
         for line in str(error.details.get("output", "")).splitlines():
             print_stderr(printable(line.expandtabs()))
         if error.code == "service_exists":
-            error.message += " To replace it, add --replace."
+            error.message = f"{error.message.removesuffix('.')} with --replace."
         raise
 
 
@@ -168,14 +168,17 @@ def logs(
     as_json: AsJsonLines = False,
 ) -> None:
     """Print the output of a service's latest runs, keeping stdout and stderr apart."""
-    screened = ScreenedOutput()
+    screened, is_mid_line = ScreenedOutput(), False
     for entry in get_sandbox(name).services.logs(service, follow=follow, tail=tail):
         if as_json:
             print(json.dumps(entry.raw), flush=True)
         elif entry.stream == "notice":
+            if is_mid_line:
+                print_stderr("")
             notify(entry.text)
         else:
             screened.write("stdout" if entry.stream == "stdout" else "stderr", entry.text.encode())
+        is_mid_line = not as_json and entry.stream != "notice" and not entry.text.endswith("\n")
 
 
 def restart(name: Name, service: ServiceName, waiting: WaitFlags, as_json: AsJson = False) -> None:
