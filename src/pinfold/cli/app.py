@@ -15,6 +15,7 @@ _COMMANDS = {
     "sandboxes.run": ("run",),
     "sandboxes.execute": ("exec",),
     "sandboxes.terminals": ("shell", "attach"),
+    "ssh.commands": ("ssh", "ssh-config", "ssh-proxy"),
     "sandboxes.creation": ("create", "fork"),
     "sandboxes.lifecycle": ("ls", "extend", "stop", "resume", "rm"),
     "sandboxes.settings": ("show", "update"),
@@ -61,7 +62,7 @@ def build(arguments: list[str]) -> Command:
 def _command(name: str, declared: Group | Callable[..., object]) -> Command:
     path = ["pinfold", name]
     if not isinstance(declared, Group):
-        return Command(path, declared, ends_in_program=name in ("run", "exec"))
+        return Command(path, declared, ends_in_program=name in ("run", "exec", "ssh"))
     subcommands = [Command([*path, each.__name__.rstrip("_")], each) for each in declared.commands]
     return Command(path, lambda: None, description=declared.description, subcommands=subcommands)
 

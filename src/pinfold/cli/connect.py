@@ -8,9 +8,9 @@ from pinfold.model.home import current_home, find_server
 from pinfold.sdk.transport.client import Client
 
 
-def connect() -> Client:
-    """Return a client for the current server, and start the local one if need be."""
-    client = Client()
+def connect(context: str | None = None) -> Client:
+    """Return a client for the current server or a context's, and start the local one if need be."""
+    client = Client(context=context)
     mention_waits(client)
     if client._origin is None and find_server(current_home()) is None:
         from pinfold.cli.operator.background import ensure_local_server

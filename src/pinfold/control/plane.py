@@ -53,6 +53,7 @@ from pinfold.control.sessions.pool import Pool
 from pinfold.control.sessions.registry import Sessions
 from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
+from pinfold.control.ssh import Ssh
 from pinfold.control.storage.backup_source import LiveBackupSource
 from pinfold.control.storage.build_cache import BuildCache
 from pinfold.control.storage.drive_files import DriveFiles
@@ -151,6 +152,7 @@ class ControlPlane:
         self._history = history = CommandHistory(catalog, home / "output", sizes)
         self.fairness, self.followers = Fairness(), Followers()
         self.terminals = Terminals(home, live, background)
+        self.ssh = Ssh(host.openssh)
 
         # Build sessions.
         self.sessions = sessions = Sessions(catalog, history, live)

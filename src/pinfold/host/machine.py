@@ -41,6 +41,7 @@ from pinfold.host.images.store import ImageStore
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import read_small
 from pinfold.host.network import HOST_ALIAS, Network, NetworkOptions, Summary
+from pinfold.host.ssh.installation import OpenSsh
 from pinfold.host.storage import Storage
 from pinfold.host.storage.drivers import open_storage
 from pinfold.host.threads import in_thread
@@ -113,6 +114,7 @@ class Host:
     volumes: Storage
     network: Network
     envelope: Envelope
+    openssh: OpenSsh
     _hog_killer: HogKiller
     _containers: ContainerEngine
     _machines: MicrovmEngine
@@ -158,8 +160,9 @@ class Host:
                 home / "volumes", driver=options.storage_driver, reserve_bytes=options.reserve_bytes
             )
             undo.pop_all()
+        openssh = OpenSsh(options.image_cache)
         return cls(
-            images, volumes, network, envelope, hog_killer, containers, machines, worker, ids
+            images, volumes, network, envelope, openssh, hog_killer, containers, machines, worker, ids
         )
 
     async def close(self) -> None:

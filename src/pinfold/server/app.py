@@ -12,7 +12,17 @@ from starlette.responses import Response
 
 from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
-from pinfold.server.api import builds, engines, files, network, services, sessions, tokens, users
+from pinfold.server.api import (
+    builds,
+    engines,
+    files,
+    network,
+    services,
+    sessions,
+    ssh,
+    tokens,
+    users,
+)
 from pinfold.server.api.commands import routes as commands
 from pinfold.server.api.monitoring import activity, audit, capacity, events, metrics
 from pinfold.server.api.sandboxes import routes as sandboxes
@@ -32,6 +42,7 @@ _RESOURCES = (
     commands,
     files,
     terminals,
+    ssh,
     sessions,
     snapshots,
     drives,

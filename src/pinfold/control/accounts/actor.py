@@ -68,7 +68,7 @@ class Actor:
 
     @property
     def files(self) -> Files:
-        return self.session.files(self._identity)
+        return self.session.files(self.identity)
 
     def absolute(self, path: str, cwd: str | None = None) -> str:
         """Make a path absolute. `..` stays, since only the sandbox knows what is a symlink."""
@@ -84,7 +84,7 @@ class Actor:
             argv=request.argv,
             identity=await self._identity_for(request.argv),
             cwd=self.absolute("", request.cwd),
-            env={**self._environment(terminal=bool(request.terminal)), **request.env},
+            env={**self.environment(terminal=bool(request.terminal)), **request.env},
             stdin=request.stdin,
             terminal=request.terminal,
             timeout_ms=request.timeout_ms,
@@ -100,7 +100,7 @@ class Actor:
         )
 
     @property
-    def _identity(self) -> Identity:
+    def identity(self) -> Identity:
         if self.user is None:
             return ROOT if self.sudo else Identity(self.session.image.user)
         return Identity(self.user.name, quota_of(self.user, self.session), confined=True)
@@ -110,11 +110,11 @@ class Actor:
         name = None if self.user else delegate_of(argv)
         user = (await _roster(self.session)).find(name) if name else None
         if user is None or user.administrator or user.uid == 0:
-            return self._identity
+            return self.identity
         await check_reader(self.session, user)
-        return dataclasses.replace(self._identity, quota=quota_of(user, self.session))
+        return dataclasses.replace(self.identity, quota=quota_of(user, self.session))
 
-    def _environment(self, *, terminal: bool) -> dict[str, str]:
+    def environment(self, *, terminal: bool) -> dict[str, str]:
         env = self.session.base_environment()
         if self.sudo:
             user = self.session.image.user.partition(":")[0]

@@ -121,9 +121,20 @@ class Roster:
             )
         return found
 
+    def accounts(self) -> list[User]:
+        """List every account, the system's too."""
+        return [*filter(None, map(self._user, self.passwd.records()))]
+
+    def linux_groups(self) -> dict[str, tuple[int, tuple[str, ...]]]:
+        """Return the gid and the members of every group, the system's and each user's own too."""
+        return {
+            name: (gid, _names(members))
+            for name, _, text, members in self.group.records()
+            if (gid := _number(text)) is not None
+        }
+
     def users(self) -> list[User]:
-        every = filter(None, map(self._user, self.passwd.records()))
-        return [each for each in every if each.administrator or each.uid in _PEOPLE]
+        return [each for each in self.accounts() if each.administrator or each.uid in _PEOPLE]
 
     def administrator_ids(self) -> tuple[int, int]:
         for user in self.users():

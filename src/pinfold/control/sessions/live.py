@@ -20,6 +20,7 @@ from pinfold.host.guest.channel import Channel
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
+from pinfold.host.ssh.sshd import end_survivor, is_sshd
 from pinfold.model.egress.policy import Policy
 from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
 from pinfold.model.machine.execution import Identity, Program, SignalTarget
@@ -157,7 +158,10 @@ class LiveSession:
                 unclaimed.remove(number)
                 self._linger(self._reattach(record)[0])
         for number in unclaimed:
-            self._guest.forget(number)
+            if is_sshd(number):
+                self._background.start(end_survivor(self._guest, number))
+            else:
+                self._guest.forget(number)
         for record in never_started:
             await self._history.forget(record)
 

@@ -12,14 +12,15 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.asyncio.client import ClientConnection
+from websockets.exceptions import WebSocketException
 
 from pinfold.model.errors import PinfoldError, SandboxStoppedError, UnavailableError
-from pinfold.model.units import KIB, MIB
+from pinfold.model.units import KIB
+from pinfold.sdk.network.tunnel import open_tunnel
 from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
-from pinfold.sdk.transport.api import CONNECTION_LOST, Api, Call, error_from_response
-from pinfold.sdk.transport.backends.origin import SOCKET_OPTIONS, websocket_options
+from pinfold.sdk.transport.api import CONNECTION_LOST, Api, Call
+from pinfold.sdk.transport.backends.origin import SOCKET_OPTIONS
 
 _READ_BYTES = 256 * KIB
 _ACCEPT_PAUSE_SECONDS = 0.5
@@ -92,21 +93,8 @@ class Forwarder:
         return await self._open()
 
     async def _open(self) -> ClientConnection:
-        origin, token = self._link.api.client._endpoint()
         path = self._link.in_session(Call("GET", f"{SESSION_EXTRAS}/ports/{self._port}")).path
-        try:
-            return await connect(
-                **websocket_options(origin, path),
-                additional_headers={"Authorization": f"Bearer {token}"},
-                # Pings and the close queue behind data, for as long as its reader is slow.
-                ping_interval=None,
-                close_timeout=None,
-                max_size=MIB,
-            )
-        except InvalidStatus as error:
-            raise error_from_response(error.response.status_code, error.response.body) from None
-        except (OSError, WebSocketException) as error:
-            raise UnavailableError(f"Cannot reach {origin}: {error}.") from None
+        return await open_tunnel(self._link.api.client, path)
 
     async def _relay(self, peer: socket.socket, tunnel: ClientConnection) -> bool:
         """Copy bytes both ways, and return whether both directions reached their end."""
@@ -114,7 +102,6 @@ class Forwarder:
         try:
             for option in SOCKET_OPTIONS:
                 peer.setsockopt(*option)
-                tunnel.transport.get_extra_info("socket").setsockopt(*option)
             async with asyncio.TaskGroup() as both:
                 both.create_task(self._to_sandbox(peer, tunnel))
                 both.create_task(self._from_sandbox(tunnel, peer))

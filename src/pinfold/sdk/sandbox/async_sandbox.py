@@ -37,6 +37,8 @@ from pinfold.sdk.values import (
 )
 
 if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
+    import socket
+
     from pinfold.sdk.accounts.groups import AsyncGroups
     from pinfold.sdk.accounts.users import AsyncUsers
     from pinfold.sdk.commands.services import AsyncServices
@@ -328,6 +330,17 @@ class AsyncSandbox:
         open at the end of the block are reset too.
         """
         return forwarding(self._link, port, LocalAddress(local_host, local_port), on_error)
+
+    def ssh_socket(self) -> "AbstractAsyncContextManager[socket.socket]":
+        """Give the block a socket that is connected to an OpenSSH server in the sandbox.
+
+        Hand it to an SSH library, and log in as `_default` with an empty password or none. You are
+        then this handle's user. Skip the check of the host key, which is new each time. The sandbox
+        is resumed if need be, and kept alive during the block.
+        """
+        from pinfold.sdk.network.ssh import ssh_socket
+
+        return ssh_socket(self._link)
 
     async def sessions(self) -> AsyncGenerator[SessionInfo, None]:
         """List each boot of this sandbox, newest first."""

@@ -113,6 +113,7 @@ class Sandbox(Facade[AsyncSandbox]):
     fork = method(waited_as(_sandbox, AsyncSandbox.fork))
     url = method(waited(AsyncSandbox.url))
     forward_port = method(entered(AsyncSandbox.forward_port))
+    ssh_socket = method(entered(AsyncSandbox.ssh_socket))
     stop = method(waited(AsyncSandbox.stop))
     delete = method(waited(AsyncSandbox.delete))
 

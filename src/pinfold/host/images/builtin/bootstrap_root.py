@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pinfold.host.images.blueprint import ARCHITECTURE
@@ -61,6 +61,19 @@ def write_root(directory: str, gpg: str, mirror: str, keys: str) -> None:
         shutil.copyfile(f"/usr/share/base-passwd/{name}.master", f"/etc/{name}")
 
 
+def fetch_with_libraries(names: Sequence[str], gpg: str, *, scratch: Path) -> list[bytes]:
+    """Return the tar of each named package's files, and of each library's that they depend on."""
+    (scratch / ARCHIVES).mkdir(parents=True)
+    index = _index(MIRROR, _signed_release(MIRROR, gpg, str(KEYS), scratch=scratch))
+    packages = [
+        each
+        for each in _with_dependencies(index, names)
+        if each["Package"] in names or re.match(r"z?lib", each["Package"])
+    ]
+    with concurrent.futures.ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+        return list(threads.map(lambda each: _fetch(MIRROR, each, scratch), packages))
+
+
 def _signed_release(mirror: str, gpg: str, keys: str, *, scratch: Path) -> str:
     """Return the text that the signatures cover, and nothing else that the file may hold."""
     signed = download(f"{mirror}/dists/{SUITE}/InRelease")
@@ -98,13 +111,16 @@ def _index(mirror: str, release: str) -> list[Package]:
 
 
 def _needed(index: list[Package]) -> list[Package]:
-    """List the essential and the wanted packages, with all that they depend on.
+    """List the essential and the wanted packages, with all that they depend on."""
+    essential = (each["Package"] for each in index if each.get("Essential") == "yes")
+    return _with_dependencies(index, [*_WANTED, *essential])
 
-    Versions are ignored, because one release's packages agree with each other.
-    """
+
+def _with_dependencies(index: list[Package], names: Sequence[str]) -> list[Package]:
+    """List packages with all that they need. One release's versions agree, so they are ignored."""
     by_name = {name: each for each in index for name in _names(each.get("Provides", ""))}
     by_name |= {each["Package"]: each for each in index}
-    pending = [*_WANTED, *(each["Package"] for each in index if each.get("Essential") == "yes")]
+    pending = [*names]
     needed: dict[str, Package] = {}
     while pending:
         package = by_name[pending.pop()]

@@ -1,0 +1,1 @@
+"""Runs OpenSSH's server inside a session, once for each connection, whatever the image."""

@@ -1,0 +1,82 @@
+"""Copies the server's OpenSSH into a session's memory, when the session first needs it."""
+
+import contextlib
+import secrets
+import stat
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import zstandard
+
+from pinfold.host.guest.files import Files
+from pinfold.host.images.builtin.cache import LayerCache
+from pinfold.host.ssh.layer import OPENSSH, PLACE
+from pinfold.host.threads import in_thread
+from pinfold.model.errors import NotFoundError, PinfoldError
+from pinfold.model.io.tar_streams import read_archive
+from pinfold.model.machine.execution import FileEntry, TreePiece
+from pinfold.model.machine.images import Progress
+from pinfold.model.units import MIB
+
+_MEMORY = "/dev/shm"
+"""The one place that both engines let programs run from and keep out of snapshots."""
+_MAX_BYTES = 64 * MIB
+
+
+class OpenSsh:
+    """Keeps OpenSSH in the machine's cache of layers, and installs it in sessions."""
+
+    def __init__(self, cache: Path) -> None:
+        self._cache = LayerCache(cache, ())
+
+    async def fetch(self, progress: Progress, *, renew: bool = False) -> Path:
+        """Return the layer's file, after fetching it if it is missing or `renew` is set."""
+        # The lock may be held for minutes by the build of an image.
+        if not renew and (layer := self._cache.find(OPENSSH)):
+            return layer.path
+        async with self._cache.locked(progress):
+            found = None if renew else self._cache.find(OPENSSH)
+            return (found or await self._cache.make(OPENSSH, progress)).path
+
+    async def install(self, root: Files) -> None:
+        """Install OpenSSH in a session that lacks it. Calls for one session must not overlap.
+
+        Any user may take a name in /dev/shm, so the directory's name is random. PLACE is a link to
+        it, which only root can make, and is made last.
+        """
+        if await _is_installed(root):
+            return
+        layer = await self.fetch(lambda _: None)
+        directory = f"{_MEMORY}/.pinfold-openssh-{secrets.token_hex(8)}"
+        try:
+            await _make(root, directory, stat.S_IFDIR | 0o711)
+            await root.unpack(directory, read_archive(_expanded(layer), max_bytes=_MAX_BYTES))
+            await _make(root, PLACE, stat.S_IFLNK | 0o777, target=directory)
+        except PinfoldError:
+            with contextlib.suppress(PinfoldError):
+                await root.remove(directory, recursive=True)
+            raise
+
+
+async def _make(root: Files, path: str, mode: int, *, target: str = "") -> None:
+    async def entry() -> AsyncIterator[TreePiece]:
+        yield FileEntry(path.lstrip("/"), mode, target=target)
+
+    await root.unpack("/", entry())
+
+
+async def _is_installed(root: Files) -> bool:
+    """Say whether the copy is still there. Once root has removed it, any user may take its name."""
+    try:
+        directory = (await root.stat(PLACE, follow=False)).target
+        await root.stat(f"{directory}/sshd", follow=False)
+        found = await root.stat(directory, follow=False)
+    except NotFoundError:
+        return False
+    return stat.S_ISDIR(found.mode) and found.uid == 0
+
+
+async def _expanded(layer: Path) -> AsyncIterator[bytes]:
+    with zstandard.open(layer) as tar:
+        while chunk := await in_thread(tar.read, MIB):
+            yield chunk
