@@ -63,6 +63,8 @@ CHOSEN = {
     "users/test_read_only.py": "a_read_only_member a_reader_cannot_change",
     "services/test_running.py": "it_is_restarted it_starts_after they_start_in_order a_stale_pid",
     "services/test_recovery.py": "they_come_back",
+    "ssh/test_ssh.py": """
+        a_command_gets scp_sftp one_master a_token_gets it_wakes what_a_login a_gigabyte""",
     "terminals/test_sdk.py": "a_program_drives ctrl_c the_screen_outlasts",
     "terminals/test_cli.py": "job_control every_line",
 }

@@ -1,6 +1,7 @@
 """This module opens SSH connections, each as the user that a call acts as."""
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator
 
 from pinfold.control.accounts.actor import Actor
@@ -10,9 +11,12 @@ from pinfold.host.guest.files import Files
 from pinfold.host.ssh.installation import OpenSsh
 from pinfold.host.ssh.login import Login
 from pinfold.host.ssh.sshd import Sshd as Sshd
-from pinfold.model.errors import StorageFullError
+from pinfold.model.errors import StorageFullError, UnavailableError
 from pinfold.model.machine.accounts import User, UserLimits
 from pinfold.model.machine.execution import ROOT
+from pinfold.model.machine.images import Progress
+
+log = logging.getLogger(__name__)
 
 
 class Ssh:
@@ -20,6 +24,14 @@ class Ssh:
 
     def __init__(self, openssh: OpenSsh) -> None:
         self._openssh = openssh
+
+    async def prepare(self, progress: Progress, *, renew: bool) -> None:
+        """Fetch OpenSSH ahead of its first use, which tries again if this fails."""
+        try:
+            await self._openssh.fetch(progress, renew=renew)
+        except UnavailableError as error:
+            # A machine without a network must still get through `setup`.
+            log.warning("OpenSSH was not fetched: %s", error.message)
 
     @contextlib.asynccontextmanager
     async def connect(self, actor: Actor) -> AsyncIterator[Sshd]:

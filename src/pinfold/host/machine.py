@@ -162,7 +162,16 @@ class Host:
             undo.pop_all()
         openssh = OpenSsh(options.image_cache)
         return cls(
-            images, volumes, network, envelope, openssh, hog_killer, containers, machines, worker, ids
+            images,
+            volumes,
+            network,
+            envelope,
+            openssh,
+            hog_killer,
+            containers,
+            machines,
+            worker,
+            ids,
         )
 
     async def close(self) -> None:

@@ -69,6 +69,7 @@ us. GET    /XS/terminals/{terminal_id}/screen
 us. POST   /XS/terminals/{terminal_id}/resize
 us. DELETE /XS/terminals/{terminal_id}
 .s. WEBSOCKET /XS/ports/{port}
+us. WEBSOCKET /XS/ssh
 .sr GET    /XS/users
 .s. POST   /XS/users
 .s. PATCH  /XS/users/{user}

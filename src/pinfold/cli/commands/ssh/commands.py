@@ -49,15 +49,15 @@ def ssh(
     """
     if not (program := shutil.which("ssh")):
         raise UnavailableError("ssh is not installed. Install OpenSSH's client, then try again.")
-    # The names go only in the quoted command, so ssh and its shell never read them as anything else.
+    # The names go only in the quoted command, so that ssh and its shell take them for text.
     proxy = config.proxy_command("--", f"{user or OWN_USER}@{name}{config.SUFFIX}")
     settings = [*(options or ()), f"ProxyCommand={proxy}", f"User={OWN_USER}"]
     settings += (f"{key}={value}" for key, value in config.OPTIONS.items())
-    argv = [program, "-F", os.devnull, *["-t"] * tty, *(f"-o{each}" for each in settings)]
+    argv = [program, "-F", os.devnull, *["-tt"] * tty, *(f"-o{each}" for each in settings)]
     argv += "--", name + config.SUFFIX, *(command or ())
-    if sys.platform == "win32":
-        return subprocess.call(argv)
-    os.execv(program, argv)
+    if sys.platform != "win32":
+        os.execv(program, argv)
+    return subprocess.call(argv)
 
 
 def ssh_config(context: Context = None) -> None:

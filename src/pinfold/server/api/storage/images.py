@@ -148,6 +148,7 @@ async def build_images(call: Call, body: BuildBody | None = None) -> Response:
 
     async def build(progress: Progress) -> Json:
         built = [await images.build(name, progress, rebuild=rebuild) for name in BUILTIN_IMAGES]
+        await call.plane.ssh.prepare(progress, renew=rebuild)
         return {"images": Image.each(built)}
 
     return with_progress(build)
