@@ -23,6 +23,7 @@ nav:
       - guides/commands.md
       - guides/python.md
       - guides/terminals.md
+      - guides/ssh.md
       - guides/drives.md
       - guides/snapshots.md
       - guides/images.md

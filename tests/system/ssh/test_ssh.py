@@ -37,9 +37,7 @@ def test_a_command_gets_its_streams_its_exit_code_and_a_terminal_if_asked(laptop
 def test_pinfold_ssh_needs_no_configuration_and_reads_none(laptop, sandbox):
     laptop.write(".ssh/config", "nonsense\n")
     script, env = f"$PINFOLD ssh {sandbox.name}", {"PINFOLD_CA_FILE": "ca%h.crt"}
-    done = laptop.run(
-        f"{script} -u root -t -- 'id -u; tty; exit 9'", exits=9, env=env
-    )
+    done = laptop.run(f"{script} -u root -t -- 'id -u; tty; exit 9'", exits=9, env=env)
     assert done.stdout == "0\n/dev/pts/0\n"
     assert "There is no sandbox" in laptop.refusal(f"{script}-not", env=env)
 

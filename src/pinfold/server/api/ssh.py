@@ -28,8 +28,8 @@ async def connect_ssh(
     actor = await call.actor(session_id, user=user)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(admit_follower(call, actor.session.record.sandbox_id))
-        if may_keep_alive(call):
-            stack.enter_context(actor.session.keep_alive.attended())
+        keep_alive = actor.session.keep_alive
+        stack.enter_context(keep_alive.attended() if may_keep_alive(call) else keep_alive.in_use())
         sshd = await stack.enter_async_context(call.plane.ssh.connect(actor))
         with contextlib.suppress(WebSocketDisconnect, ConnectionError):
             await client.accept()
