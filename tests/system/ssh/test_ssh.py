@@ -60,14 +60,14 @@ def test_the_sandboxs_variables_arrive_whatever_they_hold(laptop, new):
 def test_scp_sftp_rsync_and_git_work(laptop, new, tools_image):
     host = f"{new(image=tools_image).name}.pinfold"
     laptop(f"""
-        mkdir -p copies/tree && cd copies && head -c 5M /dev/urandom > tree/large
-        scp tree/large {host}:sent && scp -O {host}:sent back && cmp tree/large back
-        echo 'get sent fetched' | sftp -b - {host} >/dev/null && cmp tree/large fetched
-        rsync -a tree {host}: && rsync -a {host}:tree/ again && diff -r tree again
+        mkdir -p copies/tree; cd copies; head -c 5M /dev/urandom > tree/large
+        scp tree/large {host}:sent; scp -O {host}:sent back; cmp tree/large back
+        echo 'get sent fetched' | sftp -b - {host} >/dev/null; cmp tree/large fetched
+        rsync -a tree {host}:; rsync -a {host}:tree/ again; diff -r tree again
         ssh {host} git -c init.defaultBranch=main init -q --bare --template= app.git
-        git init -q -b main app && cp tree/large app && cd app && git add .
+        git init -q -b main app; cp tree/large app; cd app; git add .
         git -c user.name=A -c user.email=a@example.com commit -qm Start
-        git push -q {host}:app.git main && git clone -q ssh://{host}/~/app.git ../clone
+        git push -q {host}:app.git main; git clone -q ssh://{host}/~/app.git ../clone
         cmp large ../clone/large
     """)
 
@@ -236,8 +236,8 @@ def test_a_gigabyte_passes_each_way_in_bounded_memory(remote, laptop, sandbox, h
     laptop(f"ssh {host} true")
     before, size = peak_kib(), scaled("1G", microvm="64M")
     laptop(f"""
-        head -c {size} /dev/urandom > large && scp large {host}: && scp {host}:large back
-        cmp large back && rm large back
+        head -c {size} /dev/urandom > large; scp large {host}:; scp {host}:large back
+        cmp large back; rm large back
     """)
     assert peak_kib() - before < 32 << 10
 

@@ -22,10 +22,10 @@ PLACE = "/dev/sshd"
 
 _REVISION = 1
 """The revision of the layer. Raise it with each change to the files that it lays out."""
-_PACKAGES = ("openssh-server", "libnss-wrapper")
-_PROGRAMS = ("sshd", "sshd-session", "sshd-auth")
+_PACKAGES = ("openssh-server", "openssh-client", "libnss-wrapper")
+_PROGRAMS = ("sshd", "sshd-session", "sshd-auth", "scp")
 _PRELOADED = "libnss_wrapper.so"
-_CODE = re.compile(r"\./usr/(sbin|lib/openssh|lib/\w+-linux-gnu)/[^/]+")
+_CODE = re.compile(r"\./usr/(s?bin|lib/openssh|lib/\w+-linux-gnu)/[^/]+")
 _LOADER = re.compile(rb"/lib(?:64)?/(ld-linux[\w.-]+)\0")
 _EMPTY_DIRECTORY = b"/run/sshd\0"
 """An sshd that runs as root insists on a directory here, which would end up in snapshots."""

@@ -55,17 +55,16 @@ class Login:
 
     def program(self, directory: str) -> Program:
         """Return the sshd that serves the connection on its stdin and stdout."""
-        argv = [f"{PLACE}/sshd", "-i", "-e", "-f", f"{directory}/settings"]
-        # sshd passes none of its own variables on. nss_wrapper shows it our accounts in place of
-        # the sandbox's, where the user may be missing, locked or without a shell.
-        env = {
-            "LD_LIBRARY_PATH": PLACE,
-            "LD_PRELOAD": "libnss_wrapper.so",
-            "NSS_WRAPPER_PASSWD": f"{directory}/passwd",
-            "NSS_WRAPPER_GROUP": f"{directory}/group",
-            "OPENSSL_CONF": "/dev/null",
-        }
-        return Program([*argv, "-h", f"{directory}/key"], self.identity, "/", env, stdin=True)
+        argv = [
+            f"{PLACE}/sshd",
+            "-i",
+            "-e",
+            "-f",
+            f"{directory}/settings",
+            "-h",
+            f"{directory}/key",
+        ]
+        return Program(argv, self.identity, "/", _own_variables(directory), stdin=True)
 
     async def files(self, directory: str) -> AsyncIterator[TreePiece]:
         """Yield `directory` and its files, for root to write, so that no user can change them.
@@ -77,7 +76,8 @@ class Login:
             "key": _new_host_key(),
             "passwd": self._passwd(f"{directory}/shell"),
             "group": self._group(),
-            "shell": self._shell(),
+            "shell": self._shell(directory),
+            "scp": _scp(directory),
         }
         yield FileEntry(directory.lstrip("/"), stat.S_IFDIR | 0o711)
         # sshd refuses a key that it owns and others may read.
@@ -109,7 +109,7 @@ class Login:
                 lines.append(f"{name}:x:{gid}:{own}")
         return "".join(f"{line}\n" for line in lines)
 
-    def _shell(self) -> str:
+    def _shell(self, directory: str) -> str:
         """Return a script that sets the sandbox's variables, and then runs the user's real shell.
 
         sshd's own SetEnv cannot carry a newline, nor as much as a sandbox's variables may hold.
@@ -132,10 +132,32 @@ class Login:
             f"SHELL={shlex.quote(self.user.shell)}",
             "case $SHELL in */nologin | */false) SHELL=; esac",
             '[ -x "$SHELL" ] || SHELL=/bin/sh',
+            f"case $2 in 'scp '*) PATH=$PATH:{directory}; esac",
             "[ $# != 0 ] || set -- -l",
             f'exec {shlex.join(["env", "--", *odd] if odd else [])} "$SHELL" "$@"',
         )
         return "".join(f"{line}\n" for line in lines)
+
+
+def _own_variables(directory: str) -> dict[str, str]:
+    """Return the variables of OpenSSH's own programs. sshd passes none of them on.
+
+    nss_wrapper shows the login's accounts in place of the sandbox's, where the user may be missing,
+    locked or without a shell.
+    """
+    return {
+        "LD_LIBRARY_PATH": PLACE,
+        "LD_PRELOAD": "libnss_wrapper.so",
+        "NSS_WRAPPER_PASSWD": f"{directory}/passwd",
+        "NSS_WRAPPER_GROUP": f"{directory}/group",
+        "OPENSSL_CONF": "/dev/null",
+    }
+
+
+def _scp(directory: str) -> str:
+    """Return the scp for an image that has none. Clients before OpenSSH 9 need one at this end."""
+    variables = " ".join(map("=".join, _own_variables(directory).items()))
+    return f'#!/bin/sh\n{variables} exec {PLACE}/scp "$@"\n'
 
 
 def _new_host_key() -> str:
