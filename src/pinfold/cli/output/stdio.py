@@ -51,12 +51,17 @@ def stdin_chunks() -> Iterator[bytes] | None:
         return None
     # A background job that reads its terminal is stopped, unless it ignores SIGTTIN.
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    widen_pipe("stdin")
+    return _read_stdin()
+
+
+def widen_pipe(stream: str) -> None:
+    """Let a pipe hold more than 64 KiB, since each piece that passes may become a request."""
     if sys.platform == "linux":
         import fcntl
 
-        with suppress(OSError):  # Each read becomes a request, so widen a pipe beyond 64 KiB.
-            fcntl.fcntl(0, fcntl.F_SETPIPE_SZ, _READ_BYTES)
-    return _read_stdin()
+        with suppress(OSError):
+            fcntl.fcntl(_DESCRIPTORS[stream], fcntl.F_SETPIPE_SZ, _READ_BYTES)
 
 
 def _read_stdin() -> Iterator[bytes]:

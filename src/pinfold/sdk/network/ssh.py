@@ -20,7 +20,7 @@ from pinfold.sdk.session import SESSION_EXTRAS, SandboxLink
 from pinfold.sdk.transport.api import ANSWER_TIMEOUT_SECONDS, Call
 from pinfold.sdk.transport.client import Client
 
-_READ_BYTES = 256 * KIB
+_READ_BYTES = 512 * KIB
 _CLOSING_SECONDS = 5
 
 
@@ -28,6 +28,8 @@ _CLOSING_SECONDS = 5
 async def ssh_socket(link: SandboxLink) -> AsyncIterator[socket.socket]:
     ours, theirs = socket.socketpair()
     with ours, theirs:
+        for each in (ours, theirs):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _READ_BYTES)
         relay = _Relay(link.api.client, ours)
 
         async def connect(call: Call) -> None:

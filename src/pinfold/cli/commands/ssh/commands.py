@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated
 
@@ -26,7 +27,7 @@ from pinfold.sdk.transport.facade import blocking_api, entered
 Context = Annotated[
     str | None, option("--context NAME", "Use this context's server, whichever is current.")
 ]
-_READ_BYTES = 256 * KIB
+_READ_BYTES = 512 * KIB
 
 
 def ssh(
@@ -99,14 +100,17 @@ def ssh_proxy(
     link = finish(SandboxLink.find(blocking_api(connect(named_context or context)), name))
     if user not in ("", OWN_USER):
         link = link.for_user(user)
+    stdio.widen_pipe("stdout")
     with entered(ssh_socket)(link) as connection:
-        threading.Thread(target=_send_stdin, args=[connection], daemon=True).start()
+        threading.Thread(
+            target=_send, args=[stdio.stdin_chunks() or (), connection], daemon=True
+        ).start()
         while data := connection.recv(_READ_BYTES):
             stdio.write("stdout", data)
 
 
-def _send_stdin(connection: socket.socket) -> None:
+def _send(chunks: Iterable[bytes], connection: socket.socket) -> None:
     with suppress(OSError):
-        while data := os.read(0, _READ_BYTES):
+        for data in chunks:
             connection.sendall(data)
         connection.shutdown(socket.SHUT_WR)
