@@ -60,6 +60,11 @@ class Project:
         counts = [text.split()[3] for text in self.texts("status") if text.startswith("Sending")]
         return int(counts[0].replace(",", "")) if counts else None
 
+    @property
+    def cache_bytes(self):
+        usage = pinfold.Storage.usage(client=self.client)
+        return sum(each.size for each in usage.items if each.kind == "build-cache")
+
     def sh(self, script, **options):
         """What a script prints in the image."""
         options = {"image": self.name, "client": self.client, "persistent": False} | options

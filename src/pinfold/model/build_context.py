@@ -78,6 +78,7 @@ class _Search:
                 below = (name for name, node in inside.items() if stat.S_ISDIR(node.mode))
                 pending += [(join(directory, name), depth) for name in below]
                 pending.append((directory, depth + 1))
+                inside = {n: node for n, node in inside.items() if not stat.S_ISREG(node.mode)}
             names = [part] if is_plain else [n for n in inside if n == part or matches(part, n)]
             for name in names:
                 if (entered := self._resolve(directory, name)) is not None:

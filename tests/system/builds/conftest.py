@@ -16,10 +16,11 @@ def builder():
 
 
 @pytest.fixture
-def new_project(builder, tmp_path):
+def new_project(request, tmp_path):
     """Each has a Pinfold project, and so a cache, of its own."""
 
-    def make(server=builder, directory=tmp_path / "context", project=None):
+    def make(server=None, directory=tmp_path / "context", project=None):
+        server = server or request.getfixturevalue("builder")
         token = server.token_for(project or f"p{secrets.token_hex(4)}")
         made = Project(server, directory, token=token)
         (archive := tmp_path / "tiny.tar").write_bytes(busybox_archive())

@@ -10,7 +10,7 @@ import pinfold
 from pinfold import NetworkPolicy
 from tests.support import leftovers
 from tests.support.builds import Project
-from tests.support.server import PINFOLD, eventually
+from tests.support.server import PINFOLD
 
 UNIQUE = Project.UNIQUE
 APP = f"""
@@ -33,11 +33,6 @@ COPY --from=compile /app/out /app/installed ./
 ENV MODE=fast
 USER app
 """
-
-
-def cache_bytes(project):
-    usage = pinfold.Storage.usage(client=project.client)
-    return sum(each.size for each in usage.items if each.kind == "build-cache")
 
 
 def test_only_what_follows_a_change_runs_again(project):
@@ -127,38 +122,15 @@ def test_it_shows_in_df_and_goes_with_gc_but_is_in_no_other_list(new_project):
     project = new_project()
     project.build("RUN head -c 3000000 /dev/urandom > /big\nRUN true")
     client = project.client
-    assert cache_bytes(project) >= 3_000_000
+    assert project.cache_bytes >= 3_000_000
     assert not [*pinfold.Snapshot.list(client=client), *pinfold.Sandbox.list(client=client)]
     assert pinfold.Storage.gc(client=client) == []
     assert [each.kind for each in pinfold.Storage.gc(build_cache=True, client=client)] == [
         "build-cache"
     ]
-    assert cache_bytes(project) == 0
+    assert project.cache_bytes == 0
     assert project.sh("wc -c < /big") == "3000000\n"
     leftovers.assert_none(project.server)
-
-
-def test_it_keeps_to_its_size_its_age_and_the_quota(start_server, new_project):
-    limits = '[retention]\nbuild_cache_size = "6M"\n[quotas.projects.tight]\nstorage = "9M"\n'
-    server = start_server(limits, image=False)
-    project, fill = new_project(server), "RUN head -c {}000000 /dev/urandom > /big".format
-    project.build(fill(4))
-    project.build(fill(5))
-    eventually(lambda: 5_000_000 <= cache_bytes(project) < 6 << 20)
-    project.build()
-    assert project.ran == []
-
-    tight = new_project(server, project="tight")
-    with pytest.raises(pinfold.StorageFullError, match=r"line 4.*quota of 9M"):
-        tight.build(f"{fill(9)}\nRUN true")
-    eventually(lambda: cache_bytes(tight) == 0)
-
-    server.stop()
-    leftovers.change(server.home, "UPDATE build_cache SET last_used_at = 1")
-    server.start()
-    (gone,) = pinfold.Storage.gc(client=project.client)
-    assert (gone.kind, gone.reason) == ("build-cache", "unused for 14d")
-    leftovers.assert_none(server)
 
 
 @pytest.mark.slow

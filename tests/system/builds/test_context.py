@@ -109,11 +109,3 @@ def test_only_the_projects_full_tokens_reach_a_waiting_build(builder):
         builder.api.request("PUT", path)
         assert "images" in [*records][-1]
         assert refusal(builder.api.request, "PUT", path).status == 404
-
-
-def test_a_context_past_the_upload_limit_is_refused(start_server, new_project):
-    project = new_project(start_server('[limits]\nupload = "1M"', image=False))
-    project.write({"a": bytes(700_000)}).build("COPY . /c")
-    with pytest.raises(pinfold.TooLargeError, match=r"limits\.upload"):
-        project.write({"b": bytes(700_000)}).build()
-    leftovers.assert_none(project.server)

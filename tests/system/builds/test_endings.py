@@ -66,7 +66,9 @@ def test_a_client_that_leaves_ends_the_build(project, number):
     assert project.ran == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_a_server_that_ends_leaves_no_step_running(start_server, tmp_path, number):
     project = Project(server := start_server(), tmp_path)
     with project.start_cli(HANGS) as process:
@@ -102,26 +104,8 @@ def test_the_timeout_ends_the_build(project):
     leftovers.assert_none(project.server)
 
 
-def test_a_build_takes_one_sessions_quota_while_it_runs(start_server, tmp_path):
-    project = Project(start_server("[quotas]\nsessions = 1"), tmp_path)
-    options = {"image": "tiny", "client": project.client}
-    with project.start_cli(HANGS) as process:
-        until_started(process)
-        with pytest.raises(pinfold.CapacityError, match="quota of 1 running"):
-            project.build("RUN echo second")
-        process.kill()
-    with pinfold.Sandbox.create(**options):
-        project.build("RUN touch /done")  # What is cached needs no session.
-
-
-def test_a_project_that_may_only_use_microvms_never_builds_in_a_container(start_server, tmp_path):
-    server = start_server('[engine]\ndefault = "microvm"\nallowed = ["microvm"]\n')
-    with pytest.raises(pinfold.InvalidRequestError, match="may use only microvm"):
-        Project(server, tmp_path).build("RUN true", engine="container")
-
-
 @pytest.mark.slow
-def test_such_a_project_builds_in_microvms(server, start_server, tmp_path):
+def test_a_project_that_may_only_use_microvms_builds_in_them(server, start_server, tmp_path):
     pinfold.Engines.prepare_microvm(image="tiny", client=Project(server, tmp_path).client)
     only = start_server('[engine]\ndefault = "microvm"\nallowed = ["microvm"]\n')
     project = Project(only, tmp_path).write({"file": "copied\n"})

@@ -62,7 +62,7 @@ class Parts:
     failed_steps: FailedSteps
     runner: StepRunner
     locks: KeyedLocks = dataclasses.field(default_factory=KeyedLocks)
-    """A lock for each step's key, so that builds that overlap run a common step only once."""
+    """A lock for each step and each image, so that builds that overlap run or pull it only once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,16 +143,18 @@ class Build:
 
     async def _find_or_pull(self, reference: str) -> BaseImage:
         parts, project = self._parts, self._project
-        try:
-            return await self._held.enter_async_context(parts.images.pinned(project, reference))
-        except NotFoundError:
-            if reference.removesuffix(":latest") in BUILTIN_IMAGES:
-                raise
-        policy = parts.policies.without_presets(self._config, self._request.changes.network)
-        await require_pullable(reference, policy, parts.settings)
-        progress = functools.partial(self._reports.say, "status")
-        await parts.images.pull(project, reference, reference, progress, None)
-        return await self._held.enter_async_context(parts.images.pinned(project, reference))
+        pinned = functools.partial(parts.images.pinned, project, reference)
+        async with parts.locks.hold(project, "image", reference):
+            try:
+                return await self._held.enter_async_context(pinned())
+            except NotFoundError:
+                if reference.removesuffix(":latest") in BUILTIN_IMAGES:
+                    raise
+            policy = parts.policies.without_presets(self._config, self._request.changes.network)
+            await require_pullable(reference, policy, parts.settings)
+            progress = functools.partial(self._reports.say, "status")
+            await parts.images.pull(project, reference, reference, progress, None)
+            return await self._held.enter_async_context(pinned())
 
     async def _stage(self, stage: Stage, label: str) -> _Files:
         total = len(stage.steps) + 1

@@ -23,7 +23,7 @@ _NOUNS = {
     "memory": "of memory",
     "sandboxes": "sandboxes, running or not",
     "drives": "drives",
-    "storage": "of snapshots, drives and images",
+    "storage": "of snapshots, drives, images and build cache",
 }
 
 _snapshots, _drives, _versions = schema.snapshots.c, schema.drives.c, schema.drive_versions.c
