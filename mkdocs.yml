@@ -28,6 +28,7 @@ nav:
       - guides/snapshots.md
       - guides/images.md
       - guides/builds.md
+      - guides/devcontainers.md
       - guides/network.md
       - guides/previews.md
       - guides/services.md

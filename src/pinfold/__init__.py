@@ -60,6 +60,8 @@ if TYPE_CHECKING:
     from pinfold.sdk.commands.services import ServiceInfo as ServiceInfo
     from pinfold.sdk.commands.services import ServiceLogEntry as ServiceLogEntry
     from pinfold.sdk.commands.services import Services as Services
+    from pinfold.sdk.devcontainers.operations import AsyncDevContainers as AsyncDevContainers
+    from pinfold.sdk.devcontainers.operations import DevContainers as DevContainers
     from pinfold.sdk.files.operations import AsyncFiles as AsyncFiles
     from pinfold.sdk.files.operations import FileInfo as FileInfo
     from pinfold.sdk.files.operations import Files as Files
@@ -128,6 +130,7 @@ _NAMES_BY_MODULE = {
         "Result"
     ),
     "pinfold.sdk.commands.services": "AsyncServices ServiceInfo ServiceLogEntry Services",
+    "pinfold.sdk.devcontainers.operations": "AsyncDevContainers DevContainers",
     "pinfold.sdk.files.operations": "AsyncFiles FileInfo Files",
     "pinfold.sdk.files.watching": "AsyncWatch FileChange Watch",
     "pinfold.sdk.network.egress": "AsyncNetwork ConnectionInfo Network NetworkSuggestion",

@@ -12,6 +12,7 @@ BASE_INSTALL = {
     "httpcore": "httpcore",
     "httpx": "httpx",
     "idna": "idna",
+    "json5": "json5",
     "markdown-it-py": "markdown_it",
     "mdurl": "mdurl",
     "pathspec": "pathspec",

@@ -13,7 +13,6 @@ from pinfold.model.egress.presets import PROVIDERS
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.protocol.screens import LOGIN_SHELL
 
-WORKSPACE = "/workspace"
 PREFIX = "/opt/agent"
 """Where an agent is installed, and where its drive is mounted."""
 PROMPT = "{prompt}"
@@ -57,8 +56,8 @@ class Agent:
     """The hosts that a login needs. Only a pane without a key may reach them."""
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Directories below the home directory, with the names in each that hold a user's settings."""
-    configure: Callable[[Mapping[str, str]], AgentDefaults] = lambda _: AgentDefaults()
-    """Builds the agent's defaults from the sandbox's placeholder keys and base URLs."""
+    configure: Callable[[Mapping[str, str], str], AgentDefaults] = lambda *_: AgentDefaults()
+    """Builds the agent's defaults from the placeholder keys and base URLs, and the workspace."""
     is_custom: bool = False
 
     def prompt_arguments(self, text: str | None) -> list[str]:
@@ -73,25 +72,29 @@ def _from_npm(package: str) -> str:
     return f"npm install --global --no-audit --no-fund {package}"
 
 
-def _claude(variables: Mapping[str, str]) -> AgentDefaults:
+def _claude(variables: Mapping[str, str], workspace: str) -> AgentDefaults:
     answers = {
         "hasCompletedOnboarding": True,
         "bypassPermissionsModeAccepted": True,
         # Claude Code remembers an approved key by its last 20 characters.
         "customApiKeyResponses": {"approved": [variables.get("ANTHROPIC_API_KEY", "")[-20:]]},
-        "projects": {WORKSPACE: {"hasTrustDialogAccepted": True}},
+        "projects": {workspace: {"hasTrustDialogAccepted": True}},
     }
     return AgentDefaults(
         arguments=["--dangerously-skip-permissions"],
-        env={"DISABLE_AUTOUPDATER": "1", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
+        env={
+            "DISABLE_AUTOUPDATER": "1",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "IS_SANDBOX": "1",  # Without it, Claude Code refuses that flag to root.
+        },
         files={".claude.json": json.dumps(answers)},
     )
 
 
-def _codex(variables: Mapping[str, str]) -> AgentDefaults:
+def _codex(variables: Mapping[str, str], workspace: str) -> AgentDefaults:
     # The settings go as arguments, so that config.toml is left to the user.
     settings = [
-        f'projects={{"{WORKSPACE}"={{trust_level="trusted"}}}}',
+        f'projects={{{json.dumps(workspace, ensure_ascii=False)}={{trust_level="trusted"}}}}',
         "check_for_update_on_startup=false",
         "analytics.enabled=false",
     ]
@@ -103,7 +106,7 @@ def _codex(variables: Mapping[str, str]) -> AgentDefaults:
     return AgentDefaults(["--dangerously-bypass-approvals-and-sandbox", *arguments])
 
 
-def _opencode(variables: Mapping[str, str]) -> AgentDefaults:
+def _opencode(variables: Mapping[str, str], workspace: str) -> AgentDefaults:
     providers = {
         name: {"options": {"baseURL": variables[variable] + suffix}}
         for name, variable, suffix in (

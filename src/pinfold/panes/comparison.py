@@ -7,7 +7,6 @@ from datetime import timedelta
 
 from pinfold.model.errors import PinfoldError
 from pinfold.panes import setup_commands
-from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.pane import Pane, Status
 from pinfold.workspace.transfer import Changes
 
@@ -35,8 +34,8 @@ def compare(panes: Sequence[Pane], test: str | None, timeout: timedelta) -> list
             # Read the changes first, since what the test writes is not the agent's work.
             result.changes = pane.link().changes(pane.awake())
             if test:
-                sandbox = pane.awake(timeout)
-                result.test = setup_commands.run(sandbox, test, cwd=WORKSPACE, timeout=timeout)
+                sandbox, cwd = pane.awake(timeout), pane.link().directory
+                result.test = setup_commands.run(sandbox, test, cwd=cwd, timeout=timeout)
         except PinfoldError as error:
             result.error = error.message
         return result

@@ -15,6 +15,7 @@ from pinfold.panes.state import PaneStore
 from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.sandbox.options import SandboxSettings
+from pinfold.workspace.environment import directory_of
 
 DEFAULT_IDLE = "1h"
 _LEAST_IDLE_MS = 5 * MINUTE_MS
@@ -39,11 +40,20 @@ class SharedConfig:
     def idle(self) -> str:
         return self.choices.idle or self.project.idle or DEFAULT_IDLE
 
+    @property
+    def workspace(self) -> str:
+        """Where the project's files are in a pane."""
+        return directory_of(self.project.definition)
+
+    def policy(self, *domains: str) -> NetworkPolicy:
+        """Return what the project's sandboxes and builds may reach, with `domains` too."""
+        usual = allowing(personal.allow_list(self.project.root))
+        return combined(usual, NetworkPolicy(domains=domains), self.network)
+
     def sandbox_options(self, *domains: str) -> SandboxSettings:
         """Return the options of any sandbox of the project, which may also reach `domains`."""
-        usual = allowing(personal.allow_list(self.project.root))
         return SandboxSettings(
-            network=combined(usual, NetworkPolicy(domains=domains), self.network),
+            network=self.policy(*domains),
             secrets=self.secrets,
             env=self.env,
             vcpus=self.project.vcpus,
@@ -62,7 +72,7 @@ class AgentConfig:
         self.settings = personal.UserSettings()
         if shared.choices.settings:
             self.settings = personal.agent_settings(agent)
-        self._defaults = agent.configure(self.brokered.variables)
+        self._defaults = agent.configure(self.brokered.variables, shared.workspace)
 
     def home_files(self) -> dict[str, bytes]:
         prepared = {path: text.encode() for path, text in self._defaults.files.items()}
@@ -76,7 +86,7 @@ class AgentConfig:
             hosts += agent.login_hosts
             hosts += [PROVIDERS[PROVIDER_OF[each]].host for each in agent.keys]
         arguments = [*defaults.arguments, *agent.args, *shared.choices.args]
-        script = launcher.script(agent, arguments, shared.choices.directory)
+        script = launcher.script(agent, arguments, shared.workspace, shared.choices.directory)
         env = {**defaults.env, **shared.env, **self.brokered.variables, launcher.VARIABLE: script}
         return shared.sandbox_options(*hosts) | {
             "secrets": [*self.brokered.secrets, *shared.secrets],

@@ -23,6 +23,7 @@ from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Json
+from pinfold.workspace.environment import ProjectEnvironment
 
 PLACEHOLDER = "pinfold-adds-the-real-key"
 
@@ -89,7 +90,7 @@ class Login:
 
     def __init__(self, state: PaneStore, project: Project, agent: Agent) -> None:
         self._state, self._agent = state, agent
-        self._image = project.image if agent.is_custom else None
+        self._environment = ProjectEnvironment(project.image if agent.is_custom else None)
         # Another project may give its own agent the same name.
         self._key = digest(agent.name, str(project.root)) if agent.is_custom else agent.name
 
@@ -111,8 +112,8 @@ class Login:
             raise InvalidRequestError(f"The agent {agent.name} has no login.")
         with Sandbox.create(
             setup_commands.helper_name("login"),
-            image=self._image,
-            mounts=installs.installed(self._state, client, agent, self._image, show),
+            image=self._environment.image,
+            mounts=installs.installed(self._state, client, agent, self._environment, show),
             network=NetworkPolicy(domains=[*agent.login_hosts, *agent.allow]),
             timeout=setup_commands.COMMAND_TIMEOUT,
             persistent=False,

@@ -7,7 +7,7 @@ can change it.
 import shlex
 from collections.abc import Sequence
 
-from pinfold.panes.agents import WORKSPACE, Agent
+from pinfold.panes.agents import Agent
 from pinfold.panes.installs import ON_PATH
 
 VARIABLE = "PINFOLD_PANE_LAUNCHER"
@@ -20,9 +20,10 @@ def first_start(prompt_arguments: Sequence[str]) -> list[str]:
     return [*_RUN, "start", *prompt_arguments]
 
 
-def script(agent: Agent, arguments: Sequence[str], directory: str) -> str:
+def script(agent: Agent, arguments: Sequence[str], workspace: str, directory: str) -> str:
     """Write the script, which runs the agent in `directory`, relative to the workspace."""
-    lines = [ON_PATH, f"cd {shlex.quote(f'{WORKSPACE}/{directory}')} 2>/dev/null || cd {WORKSPACE}"]
+    start = shlex.quote(f"{workspace}/{directory}")
+    lines = [ON_PATH, f"cd {start} 2>/dev/null || cd {shlex.quote(workspace)}"]
     if agent.resume:
         # If the resume fails quickly, and not by a signal, there is no conversation: start afresh.
         lines += [

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from pinfold.model.errors import InvalidRequestError
 from pinfold.model.io.text_files import read_toml
 from pinfold.model.units import parse_duration, parse_size
 from pinfold.panes.agents import BUILT_IN, PROVIDER_OF, Agent
-from pinfold.panes.schema import TABLE, check, list_of, nearest, number, text
+from pinfold.panes.schema import TABLE, Shape, check, list_of, nearest, number, text
 from pinfold.panes.state import PaneStore, digest
+from pinfold.sdk.devcontainers.definition import Definition, read_definition
+from pinfold.workspace.environment import definition_of_dockerfile
 
 FILE_NAME = "pinfold.toml"
 FORMAT = 1
@@ -29,6 +32,9 @@ _PROJECT = {
     "format": number(FORMAT, FORMAT)._replace(description=f"{FORMAT}, without quotes"),
     "agent": text(),
     "image": text(),
+    "dockerfile": text("a path in quotes"),
+    "devcontainer": Shape("true, or a path in quotes", lambda v: v is True or text().fits(v)),
+    "devcontainer_ignore": _TEXTS,
     "vcpus": number(1, 1024),
     "memory": text('a size in quotes, such as "8G"'),
     "idle": text('a duration in quotes, such as "1h"'),
@@ -73,6 +79,10 @@ class Project:
     root: Path
     agent: str | None = None
     image: str | None = None
+    dockerfile: str | None = None
+    devcontainer: str | bool = False
+    """The path of its devcontainer.json, or True for the one in a usual place."""
+    devcontainer_ignore: Sequence[str] = ()
     vcpus: int | None = None
     memory: str | None = None
     idle: str | None = None
@@ -85,6 +95,17 @@ class Project:
     env: Mapping[str, str] = field(default_factory=dict)
     setup: Setup | None = None
     agents: Mapping[str, Agent] = field(default_factory=lambda: BUILT_IN)
+
+    @cached_property
+    def definition(self) -> Definition | None:
+        """What its image is built from, if it has a Dockerfile or a dev container."""
+        if self.dockerfile:
+            return definition_of_dockerfile(self.root / FILE_NAME, self.dockerfile)
+        if not self.devcontainer:
+            return None
+        file = None if self.devcontainer is True else self.devcontainer
+        advice = f"set devcontainer_ignore = {{listed}} in {FILE_NAME}"
+        return read_definition(self.root, file, self.devcontainer_ignore, advice)
 
     def find_agent(self, name: str) -> Agent:
         if name not in self.agents:
@@ -117,6 +138,8 @@ def _project(root: Path, table: dict[str, Any]) -> Project:
         raise InvalidRequestError(f"it has format {found}, which needs a newer Pinfold. Upgrade.")
     check(table, _PROJECT)
     table.pop("format", None)
+    if len(table.keys() & {"image", "dockerfile", "devcontainer"}) > 1:
+        raise InvalidRequestError("give only one of image, dockerfile and devcontainer.")
     for key, parse in (("memory", parse_size), ("idle", parse_duration)):
         try:
             if key in table:
@@ -155,11 +178,15 @@ class Consent:
 
     def __init__(self, state: PaneStore, project: Project, agents: Iterable[Agent]) -> None:
         requests = [f"reach {each}" for each in project.allow]
-        requests += [f"copy your variable {each} into the sandbox" for each in project.pass_env]
+        definition = project.definition
+        variables = [*project.pass_env, *(definition.local_variables if definition else ())]
+        requests += [f"copy your variable {each} into the sandbox" for each in variables]
         requests += [f"lend the secret {each}" for each in project.secrets]
         requests += [f"upload {each}, even if it holds a secret" for each in project.include]
         if project.image:
             requests.append(f"use the image {project.image}")
+        if definition:
+            requests.append("build its own image, which may start from any of your images")
         for agent in agents:
             if agent.is_custom:
                 requests += [f"let the agent {agent.name} reach {each}" for each in agent.allow]

@@ -13,12 +13,13 @@ from functools import partial
 
 from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableError
 from pinfold.panes import installs, personal, setup_commands, setups
-from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.config import AgentConfig, SharedConfig
 from pinfold.panes.pane import Pane, PaneRecord, list_panes
 from pinfold.sdk.admin.tokens import Tokens
+from pinfold.sdk.builds.records import BuildEvent
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
+from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.transfer import Plan, Progress
 
 _FILL_HOME = """
@@ -51,8 +52,10 @@ class Provisioner:
     client: Client
     shared: SharedConfig
     plan: Plan
+    environment: ProjectEnvironment
     show: setup_commands.ShowStep
     progress: Progress
+    show_event: Callable[[BuildEvent], object]
 
     def start(self, requests: Sequence[PaneRequest]) -> list[Pane]:
         """Make all of the panes or none. Their agents are not yet running."""
@@ -90,20 +93,23 @@ class Provisioner:
 
     def _upload(self, request: PaneRequest, undo: ExitStack) -> Pane:
         state, client, shared, plan = self.shared.state, self.client, self.shared, self.plan
-        snapshot = setups.prepared(client, shared, plan, self.show, self.progress)
-        image = None if snapshot else shared.project.image
+        environment = self.environment
+        snapshot = setups.prepared(client, shared, environment, plan, self.show, self.progress)
+        image = None if snapshot else environment.image
         create = partial(Sandbox.create, image=image, snapshot=snapshot, client=client)
         pane = self._boot(request, create, undo)
+        environment.make_room(pane.sandbox)
         state.transfers.upload(
             plan,
             pane.sandbox,
             name=pane.require_record().id,
-            directory=WORKSPACE,
+            directory=environment.directory,
             history=shared.choices.history,
             progress=self.progress,
         )
         if snapshot:
-            setups.put_back(pane.sandbox)
+            setups.put_back(pane.sandbox, environment.directory)
+        environment.run_create_commands(pane.sandbox, self.show_event)
         return pane
 
     def _fork(self, source: Pane, request: PaneRequest, undo: ExitStack) -> Pane:
@@ -113,8 +119,9 @@ class Provisioner:
 
     def _boot(self, request: PaneRequest, make: Callable[..., Sandbox], undo: ExitStack) -> Pane:
         state, project, agent = self.shared.state, self.shared.project, request.config.agent
-        mounts = installs.installed(state, self.client, agent, project.image, self.show)
-        options, names = request.config.sandbox_options(), self._names(request)
+        mounts = installs.installed(state, self.client, agent, self.environment, self.show)
+        options = self.environment.settings(request.config.sandbox_options())
+        names = self._names(request)
         record = PaneRecord(
             id=os.urandom(16).hex(),
             server=self.client.url,
@@ -154,6 +161,7 @@ class Provisioner:
         identity = personal.git_identity(self.shared.project.root)
         argv = ["sh", "-c", _FILL_HOME, "sh", *identity]
         pane.sandbox.run(argv, stdin=_archive(config.home_files()), cwd="/", check=True)
+        self.environment.add_start_commands(pane.sandbox)
         pane.sandbox.update(tags=pane.require_record().tags(finished=True))
 
 

@@ -32,11 +32,7 @@ class CommandSummary:
 
 
 class SetupCommandError(PinfoldError):
-    """An install or a set-up failed. `output` is the end of what it printed."""
-
-    def __init__(self, message: str, *, code: str, output: str) -> None:
-        super().__init__(message, code=code)
-        self.output = output
+    """An install or a set-up failed. `details["output"]` is the end of what it printed."""
 
 
 def helper_name(job: str) -> str:
@@ -73,4 +69,4 @@ def require_success(sandbox: Sandbox, summary: CommandSummary, what: str, *, cod
         message += f" {summary.reason}"
     if refused := sandbox.network.suggest().domains[:8]:
         message += f" The network policy refused {', '.join(refused)}: see `allow` in pinfold.toml."
-    raise SetupCommandError(message, code=code, output=summary.tail)
+    raise SetupCommandError(message, code=code, details={"output": summary.tail})

@@ -8,15 +8,14 @@ from contextlib import suppress
 from operator import itemgetter
 
 from pinfold.model.errors import NotFoundError
-from pinfold.model.machine.images import DEFAULT_IMAGE
 from pinfold.panes import setup_commands
-from pinfold.panes.agents import WORKSPACE
 from pinfold.panes.config import SharedConfig
 from pinfold.panes.state import PaneStore, digest
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.images import Images
 from pinfold.sdk.storage.snapshots import Snapshot
 from pinfold.sdk.transport.client import Client
+from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.transfer import Plan, Progress
 from pinfold.workspace.transfer.safety.paths import join_records, parents
 
@@ -44,7 +43,7 @@ merge() {{
         fi
     done
 }}
-merge {_ASIDE} {WORKSPACE}
+merge {_ASIDE} "$1"
 rm -rf {_ASIDE}
 """
 
@@ -52,6 +51,7 @@ rm -rf {_ASIDE}
 def prepared(
     client: Client,
     shared: SharedConfig,
+    environment: ProjectEnvironment,
     plan: Plan,
     show: setup_commands.ShowStep,
     progress: Progress,
@@ -61,28 +61,28 @@ def prepared(
     if not project.setup:
         return None
     inputs = state.transfers.fingerprint(plan, project.setup.inputs)
-    image = image_version(client, project.image)
-    key = digest(client.url, str(project.root), image, project.setup.run, {**shared.env}, inputs)
+    image = image_version(client, environment.image)
+    env = {**(environment.settings({"env": shared.env})["env"] or {})}
+    key = digest(client.url, str(project.root), image, project.setup.run, env, inputs)
     with state.lock("setup", key):
         if known := state.read("setups", key):
             with suppress(NotFoundError):
                 if Snapshot.get(known["snapshot"], client=client).info.status == "created":
                     return str(known["snapshot"])
         show(f"Running the set-up, once for these inputs: {project.setup.run}")
-        snapshot = _build(client, shared, project.setup.run, plan, progress)
+        snapshot = _build(client, shared, environment, project.setup.run, plan, progress)
         _remember(state, client, digest(client.url, str(project.root)), key, snapshot)
         return snapshot
 
 
-def put_back(sandbox: Sandbox) -> None:
+def put_back(sandbox: Sandbox, workspace: str) -> None:
     """Merge the set-up's output into the workspace, never replacing an uploaded file."""
-    sandbox.run(["sh", "-c", _PUT_BACK], cwd="/", sudo=True, check=True)
+    sandbox.run(["sh", "-c", _PUT_BACK, "sh", workspace], cwd="/", sudo=True, check=True)
 
 
 def image_version(client: Client, name: str | None) -> list[str | None]:
     """Identify an image by its name and its digest, since a name can move to another image."""
-    listed = (name or DEFAULT_IMAGE).removesuffix(":latest")
-    return [name, *(each.digest for each in Images.list(client=client) if each.name == listed)]
+    return [name, Images.get(name, client=client).digest]
 
 
 def _remember(state: PaneStore, client: Client, project: str, key: str, snapshot: str) -> None:
@@ -100,17 +100,24 @@ def _remember(state: PaneStore, client: Client, project: str, key: str, snapshot
 
 
 def _build(
-    client: Client, shared: SharedConfig, script: str, plan: Plan, progress: Progress
+    client: Client,
+    shared: SharedConfig,
+    environment: ProjectEnvironment,
+    script: str,
+    plan: Plan,
+    progress: Progress,
 ) -> str:
     """Run the set-up in a helper sandbox, and return the id of the snapshot of its results."""
-    name, options = setup_commands.helper_name("setup"), shared.sandbox_options()
-    options |= {"timeout": setup_commands.HELPER_TIMEOUT, "persistent": False}
-    with Sandbox.create(name, image=shared.project.image, client=client, **options) as sandbox:
-        shared.state.transfers.send(plan, sandbox, directory=WORKSPACE, progress=progress)
-        summary = setup_commands.run(sandbox, f"set -e\n{script}", cwd=WORKSPACE)
+    name, workspace = setup_commands.helper_name("setup"), environment.directory
+    options = environment.settings(shared.sandbox_options())
+    options |= {"timeout": setup_commands.HELPER_TIMEOUT, "persistent": False, "ports": None}
+    with Sandbox.create(name, image=environment.image, client=client, **options) as sandbox:
+        environment.make_room(sandbox)
+        shared.state.transfers.send(plan, sandbox, directory=workspace, progress=progress)
+        summary = setup_commands.run(sandbox, f"set -e\n{script}", cwd=workspace)
         setup_commands.require_success(sandbox, summary, "The set-up", code="setup_failed")
         innermost_first = sorted({up for path in plan.files for up in parents(path)}, reverse=True)
         for step, paths in ((_REMOVE_UPLOAD, plan.files), (_SET_ASIDE, innermost_first)):
             listed = join_records(paths)
-            sandbox.run(["sh", "-c", step], stdin=listed, cwd=WORKSPACE, sudo=True, check=True)
+            sandbox.run(["sh", "-c", step], stdin=listed, cwd=workspace, sudo=True, check=True)
         return sandbox.snapshot(stop=True, expiration=_KEPT_FOR).id

@@ -101,3 +101,16 @@ def test_a_run_from_a_snapshot_is_not_opened_to_the_registries(sandboxed):
     policy = pinfold.Sandbox.get(run.workspace.name).info.raw["networkPolicy"]
     assert policy["mode"] == "deny-all"
     snapshot.delete()
+
+
+def test_a_run_works_in_the_projects_dev_container(sandboxed):
+    agent = sandboxed
+    (agent.work / "pinfold.toml").write_text("devcontainer = true\n")
+    (agent.work / ".devcontainer.json").write_text(
+        '{"image": "default", "remoteUser": "root", "workspaceFolder": "/app",'
+        ' "containerEnv": {"MODE": "dev"}, "postCreateCommand": "ls > /tmp/created"}'
+    )
+    assert b"build its own image" in start(agent, exits=1).stderr
+    agent.model.script = in_order(bash("echo $MODE $(id -u) $PWD $(cat /tmp/created)"), Reply("."))
+    start(agent, "--trust")
+    assert "dev 0 /app pinfold.toml" in agent.results[0]

@@ -138,7 +138,8 @@ def test_no_request_gets_a_500(start_server, requests):
         (method, path, operation)
         for path, methods in document["paths"].items()
         for method, operation in methods.items()
-        if method != "delete" and not re.search(r"/(stop|snapshot|logs|events|pull|build)$", path)
+        if method != "delete"
+        and not re.search(r"/(stop|snapshot|logs|events|watch|pull|build)$", path)
     ]
 
     def fields_of(operation):

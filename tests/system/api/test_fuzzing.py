@@ -56,6 +56,8 @@ def faults_of(operation, world, session, examples):
             make_real(case, world)
         if case.operation.path.endswith("/events"):  # Or its answer would have no end.
             case.query = (case.query if isinstance(case.query, dict) else {}) | {"follow": "false"}
+        if case.operation.path.endswith("/watch") and isinstance(case.body, dict):
+            case.body["timeout"] = 1
         with contextlib.suppress(requests.exceptions.InvalidHeader):
             response = case.call(session=session, timeout=120)
             statuses.add(response.status_code)

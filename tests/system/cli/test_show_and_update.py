@@ -67,7 +67,11 @@ def test_variables_are_added_unless_they_are_cleared(cli, box):
     assert "Give a setting" in cli.error("update", box.name, exits=2)
 
 
-def test_show_wakes_nothing(cli, box):
+def test_show_has_the_services_and_wakes_nothing(cli, box):
+    box.services.add("web", ["httpd", "-f", "-p", "8080", "-r", "hunter2"], port=8080)
     box.stop()
-    assert b"stopped on request" in cli("show", box.name).stdout
+    shown = cli("show", box.name).stdout.decode()
+    assert "stopped on request" in shown
+    assert "web (httpd) on port 8080: stopped" in shown
+    assert "hunter2" not in shown + str(cli.json("show", box.name))
     assert box.refresh().status == "stopped"

@@ -9,6 +9,7 @@ import pinfold
 from pinfold.panes import installs
 from pinfold.panes.agents import BUILT_IN
 from pinfold.panes.state import PaneStore
+from pinfold.workspace.environment import ProjectEnvironment
 from tests.support.models import Call, Reply, ScriptedModel
 from tests.support.tmux import settles
 from tests.system.panes.developer import sh
@@ -46,7 +47,7 @@ def archive(name, start_server, monkeypatch, tmp_path):
         server = start_server("[network]", image=False)
         server.cli("setup")
         client = pinfold.Client(url=server.connect().url, token=server.token)
-        installs.installed(PaneStore(), client, BUILT_IN[name], None, print)
+        installs.installed(PaneStore(), client, BUILT_IN[name], ProjectEnvironment(None), print)
         ARCHIVES.mkdir(exist_ok=True)
         pinfold.Drive.get(drive, client=client).export(path)
     return path

@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
-from pinfold.cli.output.display import counted, print_stderr, printable, progress
+from pinfold.cli.output.display import counted, notify, print_stderr, printable, progress
 from pinfold.cli.output.outcome import UsageError
 from pinfold.cli.output.questions import require_yes
 from pinfold.model.errors import InvalidRequestError
@@ -12,6 +13,7 @@ from pinfold.model.units import format_size
 from pinfold.panes.agents import Agent
 from pinfold.panes.project import FILE_NAME, Consent, Project
 from pinfold.panes.state import PaneStore
+from pinfold.sdk.builds.records import BuildEvent
 from pinfold.workspace.transfer import Plan, Progress, Transfers, render_plan
 
 _VERBS = {"read": "Reading", "send": "Sending", "unpack": "Unpacking", "fetch": "Fetching"}
@@ -71,13 +73,31 @@ def progress_through(show: Callable[[str], None]) -> Progress:
     return report
 
 
+def steps_through(show: Callable[[str], None]) -> Callable[[BuildEvent], None]:
+    """Report the steps of a build that do run to `show`, and print its warnings."""
+
+    def report(event: BuildEvent) -> None:
+        if event.kind == "warning":
+            notify(event.text)
+        elif event.kind in ("step", "status"):
+            show(event.text)
+
+    return report
+
+
 def obtain_consent(
-    state: PaneStore, project: Project, agents: Sequence[Agent], *, trust: bool
+    state: PaneStore,
+    project: Project,
+    agents: Sequence[Agent],
+    *,
+    trust: bool,
+    file: Path | None = None,
 ) -> None:
+    """Ask for what the project file, or else `file`, asks for, unless the user has agreed."""
     consent = Consent(state, project, agents)
     if not consent.is_needed:
         return
-    print_stderr(f"{printable(str(project.root / FILE_NAME))} asks to:")
+    print_stderr(f"{printable(str(file or project.root / FILE_NAME))} asks to:")
     print_stderr("\n".join(f"  {printable(request)}" for request in consent.requests))
     if not trust:
         require_yes("Allow that, now and later?", otherwise="Nothing was started.", flag="--trust")

@@ -17,18 +17,22 @@ from pinfold.cli.changes import upload
 from pinfold.cli.changes.upload import naming_project_file, obtain_consent
 from pinfold.cli.connect import connect
 from pinfold.cli.options.network import parse_allowed
+from pinfold.cli.output import display
+from pinfold.cli.output.failed_output import showing_failed_output
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, PinfoldError
 from pinfold.model.protocol.keep_alive import keep_ahead
 from pinfold.model.protocol.work_marks import run_id_of, run_sandbox_name
 from pinfold.panes import personal
 from pinfold.panes.project import Project, load_project
 from pinfold.panes.state import PaneStore
+from pinfold.sdk.network.policy import allowing
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace import connect as connect_workspace
 from pinfold.workspace.backends.sandbox.provision import is_workspace_sandbox
-from pinfold.workspace.transfer import DirectoryLink, Transfers, repository_root, unapplied
+from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.transfer import DirectoryLink, Plan, Transfers, repository_root, unapplied
 
 _UNAPPLIED = "run_unapplied"
 _UPLOAD_SECONDS = 1200
@@ -39,6 +43,13 @@ def trusted_project(settings: Settings, *, trust: bool) -> Project:
     whole = load_project(repository_root("."))
     allow = whole.allow if settings.allow is None else ()
     project = Project(root=whole.root, exclude=whole.exclude, include=whole.include, allow=allow)
+    if settings.image is None:
+        project = replace(
+            project,
+            dockerfile=whole.dockerfile,
+            devcontainer=whole.devcontainer,
+            devcontainer_ignore=whole.devcontainer_ignore,
+        )
     obtain_consent(PaneStore(), project, (), trust=trust)
     with naming_project_file(project, "allow"):
         parse_allowed([*allow])
@@ -59,12 +70,20 @@ def create(
     with ExitStack() as undo:
         undo.callback(transfers.discard, plan)
         client = connect()
+        environment = _environment(client, project, plan, settings)
+        settings = replace(settings, image=environment.image)
         undo.callback(_abandon, name := run_sandbox_name(run_id), client)
-        state = asyncio.run(_new_workspace(name, settings))
+        state = asyncio.run(_new_workspace(name, settings, environment))
         sandbox = Sandbox.get(name, client=client)
+        environment.make_room(sandbox)
         with upload.transfer_progress() as progress:
-            link = transfers.upload(plan, sandbox, progress=progress)
+            link = transfers.upload(
+                plan, sandbox, directory=environment.directory, progress=progress
+            )
         undo.callback(link.forget)
+        with showing_failed_output(), display.progress() as show:
+            environment.run_create_commands(sandbox, upload.steps_through(show))
+            environment.add_start_commands(sandbox)
         here = posixpath.join(link.directory, *Path.cwd().resolve().relative_to(root).parts)
         sandbox.files.mkdir(here)
         state = replace(state, directory=here)
@@ -145,14 +164,32 @@ def _transfers() -> Transfers:
     return Transfers(store.private("transfers"))
 
 
-async def _new_workspace(name: str, settings: Settings) -> WorkspaceState:
+def _environment(
+    client: Client, project: Project, plan: Plan, settings: Settings
+) -> ProjectEnvironment:
+    if not project.definition:
+        return ProjectEnvironment(settings.image)
+    with showing_failed_output(), display.progress() as show:
+        return ProjectEnvironment.build(
+            project.definition,
+            plan,
+            client=client,
+            network=allowing(settings.allow or ()),
+            engine=settings.engine,
+            show=upload.steps_through(show),
+        )
+
+
+async def _new_workspace(
+    name: str, settings: Settings, environment: ProjectEnvironment
+) -> WorkspaceState:
     """Create the sandbox, not yet persistent, so that a killed upload leaves no files behind."""
+    own = environment.settings({"persistent": False, "ports": settings.ports or None})
     options = WorkspaceOptions(
         create=True,
         image=settings.image,
-        ports=settings.ports,
         allow=settings.allow,
-        backend={"persistent": False, "engine": settings.engine},
+        backend={**own, "engine": settings.engine},
     )
     async with await connect_workspace(WorkspaceState("pinfold", name), options) as workspace:
         await keep_ahead(workspace, _UPLOAD_SECONDS)

@@ -1,7 +1,7 @@
 """Turns the command line and the project file into a pane's configuration, with consent."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pinfold.cli.changes.upload import (
@@ -9,6 +9,7 @@ from pinfold.cli.changes.upload import (
     naming_project_file,
     obtain_consent,
     progress_through,
+    steps_through,
 )
 from pinfold.cli.foreground.local_terminal import require_support
 from pinfold.cli.options.environment import gather_env
@@ -16,17 +17,17 @@ from pinfold.cli.options.network import parse_allowed
 from pinfold.cli.options.secrets import parse_secrets
 from pinfold.cli.output import display
 from pinfold.cli.output.display import print_stderr, printable
+from pinfold.cli.output.failed_output import showing_failed_output
 from pinfold.panes.agents import Agent
 from pinfold.panes.config import AgentConfig, SharedConfig
 from pinfold.panes.pane import Choices
 from pinfold.panes.project import Project
 from pinfold.panes.provision import Provisioner
-from pinfold.panes.setup_commands import SetupCommandError
 from pinfold.panes.state import PaneStore
 from pinfold.sdk.network.policy import combined
 from pinfold.sdk.transport.client import Client
-
-_SHOWN_LINES = 20
+from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.transfer import Plan
 
 
 class Preparation:
@@ -70,23 +71,28 @@ class Preparation:
             history=choices.history,
         )
         with showing_failed_output(), display.progress() as show:
-            yield Provisioner(client, self.shared, plan, show, progress_through(show))
+            environment = self._environment(client, plan, show)
+            reporters = show, progress_through(show), steps_through(show)
+            yield Provisioner(client, self.shared, plan, environment, *reporters)
 
-
-@contextmanager
-def showing_failed_output() -> Iterator[None]:
-    """Print the end of a set-up command's output if the block fails because of it."""
-    try:
-        yield
-    except SetupCommandError as error:
-        if quoted := quoted_tail(error.output):
-            print_stderr(quoted)
-        raise
-
-
-def quoted_tail(output: str) -> str:
-    lines = output.rstrip().splitlines()[-_SHOWN_LINES:]
-    return "\n".join(f"  | {printable(line.expandtabs())}" for line in lines)
+    def _environment(
+        self, client: Client, plan: Plan, show: Callable[[str], None]
+    ) -> ProjectEnvironment:
+        shared = self.shared
+        if not (definition := shared.project.definition):
+            return ProjectEnvironment(shared.project.image)
+        try:
+            return ProjectEnvironment.build(
+                definition,
+                plan,
+                client=client,
+                network=shared.policy(),
+                secrets=shared.secrets,
+                show=steps_through(show),
+            )
+        except BaseException:
+            self.state.transfers.discard(plan)
+            raise
 
 
 def _describe(config: AgentConfig) -> Iterator[str]:

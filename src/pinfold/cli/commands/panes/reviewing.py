@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from pinfold.cli.changes import review
 from pinfold.cli.changes.options import ApplyFlags, DiffFlags, DryRun, Markers, Paths
 from pinfold.cli.commands.panes.managing import PaneName, get_pane
-from pinfold.cli.commands.panes.preparing import quoted_tail
 from pinfold.cli.connect import connect
 from pinfold.cli.options.common import AsJson, Yes
 from pinfold.cli.options.declare import argument, option
 from pinfold.cli.output.display import notify, print_json, print_table, printable, progress, span
+from pinfold.cli.output.failed_output import quoted_tail
 from pinfold.model.errors import NotFoundError
 from pinfold.model.units import parse_duration
 from pinfold.panes import comparison

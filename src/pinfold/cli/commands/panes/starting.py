@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 from pinfold.cli.changes.options import Exclude, Force, Include, Trust, YesUnlessUnapplied
 from pinfold.cli.changes.upload import obtain_consent
 from pinfold.cli.commands.panes import managing, reviewing, tmux
-from pinfold.cli.commands.panes.preparing import Preparation, showing_failed_output
+from pinfold.cli.commands.panes.preparing import Preparation
 from pinfold.cli.connect import connect
 from pinfold.cli.foreground.terminal import attach_and_report, start_terminal
 from pinfold.cli.options.common import Env
@@ -18,6 +18,7 @@ from pinfold.cli.options.declare import Group, argument, option
 from pinfold.cli.options.sandbox import Ports, Secrets
 from pinfold.cli.options.terminal import AttachFlags
 from pinfold.cli.output.display import notify
+from pinfold.cli.output.failed_output import showing_failed_output
 from pinfold.cli.output.hints import mention_previews
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError

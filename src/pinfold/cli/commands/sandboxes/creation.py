@@ -10,9 +10,11 @@ from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.common import AsJson
 from pinfold.cli.options.declare import argument, option, without
+from pinfold.cli.options.devcontainer import DevContainerFlags
 from pinfold.cli.options.sandbox import STARTING_FILES, SandboxFlags
 from pinfold.cli.output.display import notify, print_record, progress
 from pinfold.cli.output.hints import mention_previews
+from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.sandbox.options import SandboxSettings
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
@@ -35,6 +37,7 @@ def create(
     ] = False,
     *,
     flags: SandboxFlags,
+    project: DevContainerFlags,
     as_json: AsJson = False,
 ) -> None:
     """Create a sandbox and print its name.
@@ -43,13 +46,26 @@ def create(
 
     The network flags can be combined. Without --allow, --network or --policy, a --deny or a
     --secret is added to the policy that the sandbox would otherwise get.
+
+    With --devcontainer, the image is built if need be, all of DIR is copied in, and the create and
+    start commands are run. The flags win over the file, and its previews are private.
     """
     if name is not None and named not in (None, name):
         raise InvalidRequestError(f"Give one name, not both {name!r} and {named!r}.")
-    options, client = flags.options(), connect()
-    prepare_engine(flags, client)
-    name = named if name is None else name
-    attempt = partial(Sandbox.create, name, run_entrypoint=run_entrypoint, client=client, **options)
+    name, options = named if name is None else name, flags.options()
+    if project.devcontainer:
+        from pinfold.cli.changes.devcontainers import create_sandbox_of, trusted_definition
+
+        if run_entrypoint or any(getattr(flags, each) for each in STARTING_FILES):
+            raise UsageError(
+                "A dev container has its own image, files and commands. Give no other."
+            )
+        make = partial(create_sandbox_of, trusted_definition(project), name)
+    else:
+        project.require_none()
+        make = partial(Sandbox.create, name, run_entrypoint=run_entrypoint)
+    prepare_engine(flags, client := connect())
+    attempt = partial(make, client=client, **options)
     _announce(sandbox := when_drives_are_free(flags.wait, attempt), as_json)
     if run_entrypoint:
         from pinfold.cli.commands.sandboxes.services import showing_output

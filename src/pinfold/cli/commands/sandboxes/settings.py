@@ -11,7 +11,7 @@ from pinfold.cli.options.declare import option, without
 from pinfold.cli.options.sandbox import STARTING_FILES, SandboxFlags
 from pinfold.cli.output.display import counted, notify, print_json, printable, span, until
 from pinfold.cli.output.outcome import UsageError
-from pinfold.model.errors import ForbiddenError
+from pinfold.model.errors import ForbiddenError, NotFoundError
 from pinfold.model.units import MIB, format_duration, format_size
 from pinfold.sdk.sandbox.options import SandboxInfo
 from pinfold.sdk.storage.mounts import Mount
@@ -29,6 +29,11 @@ def show(name: Name, as_json: AsJson = False) -> None:
     extras: dict[str, Any] = {}
     with suppress(ForbiddenError):  # A token for one user sees only the sandbox itself.
         extras["session"] = next(sandbox.sessions()).raw if sandbox.info.status != "pending" else {}
+    with suppress(ForbiddenError, NotFoundError):  # One that is being created has none yet.
+        extras["services"] = [
+            {key: value for key, value in each.raw.items() if key != "args"}
+            for each in sandbox.services.list()
+        ]
     if as_json:
         print_json({**sandbox.info.raw, **extras})
     else:
@@ -113,6 +118,7 @@ def _facts(info: SandboxInfo, extras: Json) -> dict[str, list[str]]:
         "Snapshots": [*_retention(raw)],
         "Drives": [_mount(path, mount) for path, mount in info.mounts.items()],
         "Ports": [f"{each['port']} at {each['url']}{privacy}" for each in raw.get("routes", ())],
+        "Services": [*map(_service, extras.get("services", ()))],
         "Network": _network(raw["networkPolicy"]),
         "Variables": [", ".join(info.env_names)] if info.env_names else [],
         "Tags": [f"{key}={value}" for key, value in info.tags.items()],
@@ -157,6 +163,13 @@ def _mount(path: str, mount: Mount) -> str:
     if mount.keep:
         mode = f":keep={','.join(mount.keep)}"
     return f"{mount.drive}{version}:{path}{mode}"
+
+
+def _service(raw: Json) -> str:
+    """Describe a service without its arguments, which may hold a secret."""
+    port = f" on port {raw['port']}" if raw.get("port") else ""
+    failure = f". {raw['failure']['message']}" if raw.get("failure") else ""
+    return f"{raw['name']} ({raw['command']}){port}: {raw['status']}{failure}"
 
 
 def _network(policy: Json) -> list[str]:

@@ -3,19 +3,22 @@
 import os
 import re
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from pinfold.cli.connect import connect
 from pinfold.cli.options.common import AsJson
 from pinfold.cli.options.declare import argument, only, option
+from pinfold.cli.options.devcontainer import DevContainerFlags
 from pinfold.cli.options.sandbox import SandboxFlags
+from pinfold.cli.output.build_screen import BuildScreen
 from pinfold.cli.output.display import notify, print_record, print_stderr, printable
 from pinfold.cli.output.hints import allow_flag
 from pinfold.cli.output.outcome import UsageError
-from pinfold.cli.output.screening import Screener
 from pinfold.model.units import MIB
 from pinfold.sdk.builds.records import BuildError, BuildEvent
-from pinfold.sdk.storage.images import Images
+from pinfold.sdk.storage.images import ImageInfo, Images
 
 _STEP_FLAGS = "engine vcpus memory processes disk allow deny mode policy_file secrets"
 _SECRET_FORMS = "--build-secret takes id=ID,src=FILE or id=ID,env=VARIABLE."
@@ -46,7 +49,11 @@ def build(
     timeout: Annotated[
         str | None, option("--timeout DURATION", "Give up after this long. The default is 1h.")
     ] = None,
+    devcontainer: Annotated[
+        bool, option("--devcontainer", "Build DIR's devcontainer.json, or the one that -f names.")
+    ] = False,
     *,
+    consent: Annotated[DevContainerFlags, only("ignore", "trust")],
     flags: Annotated[SandboxFlags, only(*_STEP_FLAGS.split())],
     quiet: Annotated[bool, option("--quiet -q", "Show no progress, unless a step fails.")] = False,
     as_json: AsJson = False,
@@ -59,13 +66,21 @@ def build(
     # Docker's --secret is for secret mounts, and Pinfold's is for brokered credentials.
     as_dockers = [each for each in flags.secrets or () if re.match(r"(\w+=[^,]*,)*id=", each)]
     flags = flags._replace(secrets=[each for each in flags.secrets or () if each not in as_dockers])
-    options, screen = flags.options(), _Screen()
+    options, screen = flags.options(), BuildScreen()
+    build_image: Callable[..., ImageInfo]
+    if devcontainer:
+        from pinfold.cli.changes.devcontainers import build_image_of, trusted_definition
+
+        chosen = consent._replace(devcontainer=directory, devcontainer_file=file)
+        build_image = partial(build_image_of, trusted_definition(chosen))
+    else:
+        consent.require_none()
+        text = _stdin_text() if file == "-" else None
+        path = None if file == "-" else file
+        build_image = partial(Images.build, directory, dockerfile=path, dockerfile_text=text)
     try:
-        image = Images.build(
-            directory,
+        image = build_image(
             name=name,
-            dockerfile=None if file == "-" else file,
-            dockerfile_text=_stdin_text() if file == "-" else None,
             build_args=_parse_args(build_args or []),
             target=target,
             no_cache=no_cache,
@@ -90,28 +105,6 @@ def build(
         screen.end_line()
     print_record(image, image.name, as_json)
     return 0
-
-
-class _Screen:
-    """Writes progress to stderr, with each step on a line of its own."""
-
-    def __init__(self) -> None:
-        self._screener = Screener()
-        self._is_mid_line = False
-
-    def show(self, event: BuildEvent) -> None:
-        if event.kind != "output":
-            self.end_line()
-            print_stderr(printable(str(event).removesuffix("\n")))
-        elif passed := self._screener.feed(event.text.encode(errors="replace")):
-            sys.stderr.buffer.write(passed)
-            sys.stderr.buffer.flush()
-            self._is_mid_line = not passed.endswith(b"\n")
-
-    def end_line(self) -> None:
-        if self._is_mid_line:
-            print_stderr("")
-        self._screener, self._is_mid_line = Screener(), False
 
 
 def _explain(error: BuildError) -> None:

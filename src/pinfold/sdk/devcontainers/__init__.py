@@ -1,0 +1,1 @@
+"""Makes images and sandboxes from a devcontainer.json, as containers.dev specifies it."""
