@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from importlib import import_module
 from typing import TypeVar
 
@@ -86,7 +86,8 @@ class WatchedTask:
 
 
 def _call_later(seconds: float, callback: Callable[[], None]) -> None:
-    if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+    # anyio cannot be asked which library runs, since it knows only inside a task.
+    with suppress(RuntimeError):
         asyncio.get_running_loop().call_later(seconds, callback)
         return
 
