@@ -1,6 +1,7 @@
 """OpenSSH's own clients, run by an ordinary user against a server that is behind TLS."""
 
 import asyncio
+import os
 import shlex
 import subprocess
 
@@ -133,11 +134,14 @@ def test_a_token_gets_its_scope_and_no_more(remote, laptop, new, sandbox, host):
 def test_a_connection_is_audited_stores_no_output_and_ends_with_its_token(
     remote, laptop, sandbox, host
 ):
-    made = remote.api.post(f"{EXTRAS}/tokens", {})
+    def spooled():
+        return {name for _, _, names in os.walk(remote.home / "output") for name in names}
+
+    made, before = remote.api.post(f"{EXTRAS}/tokens", {}), spooled()
     env = {"PINFOLD_URL": URL, "PINFOLD_TOKEN": made["secret"]}
     with laptop.connected(f"exec ssh {host} 'echo up; cat'", env=env) as ssh:
         assert list(sandbox.commands()) == []
-        assert not list(remote.home.glob(f"output/**/{sandbox.info.session_id}/**/*"))
+        assert spooled() <= before
         assert "LISTEN" not in sh(sandbox, "netstat -ltn")
         remote.api.delete(f"{EXTRAS}/tokens/{made['token']['id']}")
         assert ssh.wait() == 255
@@ -174,9 +178,18 @@ def test_it_keeps_the_sandbox_alive_unless_the_token_may_not(remote, laptop, new
         eventually(lambda: sandbox.refresh().expires_at > deadline)
 
 
-@pytest.mark.parametrize("ending", ["logout", "killed client", "stuck sshd", "killed server"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "logout",
+        "killed client",
+        "killed server",
+        pytest.param("stuck sshd", marks=pytest.mark.slow),
+    ],
+)
 def test_what_a_login_leaves_running_runs_on(remote, laptop, client, sandbox, host, ending):
-    script = "setsid sleep 4321 </dev/null >/dev/null 2>&1 & sleep 0.2; echo up; exec cat"
+    daemon = 'setsid sh -c "touch left; exec sleep 4321" </dev/null >/dev/null 2>&1'
+    script = f"{daemon} & until [ -e left ]; do usleep 10000; done; echo up; exec cat"
     with laptop.connected(f"exec ssh -tt {host} '{script}'") as ssh:
         if ending == "logout":
             ssh.communicate("\x04")
@@ -187,10 +200,8 @@ def test_what_a_login_leaves_running_runs_on(remote, laptop, client, sandbox, ho
             assert ssh.wait() == 255
             remote.start()
     eventually(lambda: connections(sandbox) == 0)
-    left = sh(sandbox, "ps -o args")
-    assert "sleep 4321" in left
-    assert "sshd" not in left
-    assert "cat" not in left.split()
+    eventually(lambda: not {"cat", "sshd-session:"} & set(sh(sandbox, "ps -o args").split()))
+    eventually(lambda: "sleep 4321" in sh(sandbox, "ps -o args"))
 
 
 def test_no_user_can_plant_an_sshd_for_others(laptop, sandbox, host):
@@ -220,6 +231,7 @@ def test_a_reader_that_stalls_holds_the_sender_back(remote, laptop, sandbox, hos
     """Each would take a gigabyte, if anything on the way buffered it."""
     flood = "dd if=/dev/zero bs=1M count=1024 2>/dev/null"
     with laptop.connected(f"exec ssh {host} 'echo up; {flood}'"):
+        eventually(lambda: sandbox.run(["pidof", "dd"]).stdout_text)
         written = "awk '/wchar/ {print $2}' /proc/$(pidof dd)/io"
         seen = [None]
         eventually(

@@ -35,6 +35,8 @@ AcceptEnv COLORTERM GIT_PROTOCOL NO_COLOR
 StreamLocalBindUnlink yes
 Subsystem sftp internal-sftp
 """
+_SHELL = "login-needs-bin-sh"
+"""The script that sshd takes for the shell. Where it cannot run, its name is all the user sees."""
 _TERMINAL_GID = 5
 """The group that both engines give each terminal. sshd fails if `tty` is another."""
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -74,9 +76,9 @@ class Login:
         contents = {
             "settings": _SETTINGS,
             "key": _new_host_key(),
-            "passwd": self._passwd(f"{directory}/shell"),
+            "passwd": self._passwd(f"{directory}/{_SHELL}"),
             "group": self._group(),
-            "shell": self._shell(directory),
+            _SHELL: self._shell(directory),
             "scp": _scp(directory),
         }
         yield FileEntry(directory.lstrip("/"), stat.S_IFDIR | 0o711)
