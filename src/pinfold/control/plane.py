@@ -45,6 +45,7 @@ from pinfold.control.sandboxes.supervisor import Supervisor, explain_kill
 from pinfold.control.services.lineup import Lineups
 from pinfold.control.services.logs import ServiceLogs
 from pinfold.control.services.registry import Services
+from pinfold.control.services.waking import Waker
 from pinfold.control.sessions.boot import Booter
 from pinfold.control.sessions.clock import Clock
 from pinfold.control.sessions.engines import Engines
@@ -224,6 +225,9 @@ class ControlPlane:
         self.committer = Committer(images, self.image_maker, snapshots, sandboxes)
         self.services = Services(catalog, history, background, sessions, sandboxes, lineups)
         self.service_logs = ServiceLogs(history, self.fairness, sessions, sandboxes, lineups)
+        self.waker = Waker(
+            settings, self.audit, background.group(), sessions, sandboxes, self.services
+        )
         self._supervisor = Supervisor(
             catalog, host.volumes, host.network, background, locks, clock, sessions, sandboxes
         )
@@ -281,6 +285,7 @@ class ControlPlane:
         background.repeat(self.tokens.prune, 60, at_once=True)
         background.repeat(self.retention.announce_expiries, 60)
         background.repeat(self.retention.collect, 600)
+        background.repeat(self.waker.forget_old_wakes, 600)
         background.repeat(history.trim_output, 1)
         background.repeat(self.limits.update, 1, at_once=True)
         background.repeat(sizes.measure_due, INTERVAL_S)

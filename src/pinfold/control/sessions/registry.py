@@ -44,6 +44,11 @@ class Sessions:
             code="sandbox_snapshotting" if session.status == "snapshotting" else None,
         )
 
+    def serving(self, sandbox: Sandbox) -> LiveSession | None:
+        """Return a sandbox's latest session if that is running, and not ending or dead."""
+        live = self.live.get(sandbox.session_id)
+        return live if live and not (live.record.ending or live.closed.done()) else None
+
     async def update(self, session_id: str, change: Callable[[Transaction], object]) -> list[str]:
         """Commit a change that may touch a session's row, and return the volumes it released.
 

@@ -276,6 +276,8 @@ class Previews(Certified):
     """
     keep_host: bool = False
     """Apps see the preview's own `Host` and `Origin` rather than localhost, and must allow them."""
+    wait: Annotated[Duration, such_that(lambda n: n <= 10 * MINUTE_MS, 'at most "10m"')] = MINUTE_MS
+    """A visit waits this long for its sandbox to wake and its service to listen, up to 10m."""
 
     @model_validator(mode="after")
     def _says_https_if_it_speaks_it(self) -> Self:

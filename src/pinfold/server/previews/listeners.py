@@ -31,6 +31,7 @@ class PreviewListeners:
     ) -> None:
         """Prepare to listen. `shared` is the wildcard domain's socket and TLS, if there is one."""
         self._previews = plane.previews
+        self._waker = plane.waker
         self._settings = plane.settings.previews
         self._port = port
         self._shared = shared[0] if shared else None
@@ -50,6 +51,7 @@ class PreviewListeners:
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._waker.finish)
             stack.push_async_callback(self._tasks.close)
             if self._shared:
                 self._tasks.start(self._accept(self._shared, None))

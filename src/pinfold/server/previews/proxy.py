@@ -18,7 +18,7 @@ import h11
 from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
 from pinfold.control.sessions.live import LiveSession, Tunnel
-from pinfold.model.errors import PinfoldError
+from pinfold.model.errors import CapacityError, PinfoldError, SandboxStoppedError, UnavailableError
 from pinfold.model.records import Sandbox
 from pinfold.model.units import KIB
 from pinfold.server.previews.admission import Headers, PageError, admit
@@ -34,6 +34,7 @@ _CHUNK_BYTES = 256 * KIB
 _SHORT_BYTES = 64 * KIB
 _RECHECK_PRIVATE_S = 1
 _RECHECK_PUBLIC_S = 10
+_RETRY = [(b"retry-after", b"5")]
 
 Find = Callable[[str], tuple[Preview, str] | None]
 """Gives the preview that a Host header names, and the origin at which the visitor sees it."""
@@ -46,6 +47,7 @@ class _Side:
     http: h11.Connection
     read: Callable[[], Awaitable[bytes]]
     write: Callable[[bytes], Awaitable[None]]
+    address: str | None = None
 
     async def receive(self) -> Any:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -54,6 +56,16 @@ class _Side:
 
     async def send(self, event: h11.Event) -> None:
         await self.write(self.http.send(event) or b"")
+
+    async def stay(self) -> None:
+        """Raise once the peer leaves. What it sends meanwhile is kept, and past a limit, unread."""
+        kept = 0
+        while kept < _SHORT_BYTES:
+            if not (data := await self.read()):
+                raise ConnectionResetError
+            self.http.receive_data(data)
+            kept += len(data)
+        await asyncio.Event().wait()
 
     async def body(self) -> AsyncIterator[bytes]:
         while isinstance(event := await self.receive(), h11.Data):
@@ -68,6 +80,10 @@ class _Side:
         await other.write(self.http.trailing_data[0])
         while data := await self.read():
             await other.write(data)
+
+
+class _NotReadyError(PageError):
+    """This page says that a sandbox has stopped or its port is closed, which a wait may change."""
 
 
 class Proxy:
@@ -99,7 +115,8 @@ class Proxy:
             await writer.drain()
 
         http = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
-        visitor = _Side(http, lambda: reader.read(_CHUNK_BYTES), write)
+        peer = writer.get_extra_info("peername")
+        visitor = _Side(http, lambda: reader.read(_CHUNK_BYTES), write, peer and peer[0])
         with contextlib.suppress(OSError, h11.ProtocolError):
             try:
                 while request := await self._next_request(visitor, writer):
@@ -127,12 +144,46 @@ class Proxy:
 
     async def _exchange(self, request: h11.Request, visitor: _Side, find: Find) -> bool:
         """Serve one request, and return whether the connection can take another."""
+        preview, origin, sandbox = self._look_up(request, find)
+        try:
+            await self._pass_on(request, visitor, preview, origin, sandbox)
+        except _NotReadyError:
+            if not sandbox.config.service_on(preview.port):
+                raise
+            await first_of(self._hold(preview, sandbox, visitor), visitor.stay())
+            # The preview may have been closed or made private meanwhile, so all is checked again.
+            await self._pass_on(request, visitor, *self._look_up(request, find))
+        return visitor.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
+
+    def _look_up(self, request: h11.Request, find: Find) -> tuple[Preview, str, Sandbox]:
         host = dict(request.headers).get(b"host", b"").decode("latin-1").lower()
         found = find(host) if request.target.startswith(b"/") else None
         sandbox = found and self._plane.sandboxes.by_id(found[0].sandbox_id)
         if not found or not sandbox:
             raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
-        preview, origin = found
+        return *found, sandbox
+
+    async def _hold(self, preview: Preview, sandbox: Sandbox, visitor: _Side) -> None:
+        """Wait for a service. No page quotes an error, which is for the sandbox's owner alone."""
+        try:
+            await self._plane.waker.hold(preview, visitor.address)
+        except CapacityError:
+            advice = "They are waiting for a service to start. Reload this page in a moment."
+            raise PageError(429, "Too many visits", advice, _RETRY) from None
+        except TimeoutError:
+            advice = f"Reload this page in a moment. It has yet to listen on port {preview.port}."
+            raise PageError(503, "The service is still starting", advice, _RETRY) from None
+        except UnavailableError as error:
+            if error.code == "service_failed":
+                advice = f"`pinfold service ls {sandbox.name}` shows its owner why."
+                raise PageError(502, "The service has failed", advice, _RETRY) from None
+            advice = f"Try again in a minute. `pinfold resume {sandbox.name}` shows its owner why."
+            raise PageError(503, "This sandbox could not be woken", advice, _RETRY) from None
+
+    async def _pass_on(
+        self, request: h11.Request, visitor: _Side, preview: Preview, origin: str, sandbox: Sandbox
+    ) -> None:
+        """Admit and relay a request. `_NotReadyError` means that none of it has been passed on."""
         target, headers = self._admit(sandbox, request)
         localhost = None if self._keeps_host else Localhost(origin, preview.port, headers)
         if localhost:
@@ -141,10 +192,12 @@ class Proxy:
             # Set the header as a TLS proxy would, so that the site's own links come out as https.
             headers = [each for each in headers if each[0].lower() != b"x-forwarded-proto"]
             headers.append((b"X-Forwarded-Proto", b"https"))
-        live = self._plane.sessions.live.get(sandbox.session_id)
-        if live is None or live.record.ending:
-            advice = f"`pinfold resume {sandbox.name}` starts it. Then start its server again."
-            raise PageError(503, "This sandbox has stopped", advice)
+        if (live := self._plane.sessions.serving(sandbox)) is None:
+            advice = (
+                f"`pinfold resume {sandbox.name}` starts it. Then start its server again, or add "
+                "that with `pinfold service add`, after which a visit wakes it."
+            )
+            raise _NotReadyError(503, "This sandbox has stopped", advice)
         onward = h11.Request(method=request.method, target=target, headers=headers)
         async with self._connected(live, preview.port) as inside:
             try:
@@ -153,7 +206,6 @@ class Proxy:
             except (PinfoldError, h11.ProtocolError, zlib.error):
                 trouble = f"What listens on port {preview.port} hung up, or does not speak HTTP."
                 raise PageError(502, "No answer", trouble) from None
-        return visitor.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
 
     async def _recheck(self, sandbox: Sandbox, request: h11.Request) -> None:
         """Raise once the visitor would be refused, so that a stream ends with its token."""
@@ -189,10 +241,12 @@ async def _dial(live: LiveSession, port: int) -> Tunnel:
     try:
         return await live.dial(port)
     except PinfoldError as error:
+        if isinstance(error, SandboxStoppedError):
+            raise _NotReadyError(503, "The sandbox cannot answer", error.message) from None
         if error.code != "port_closed":
             raise PageError(503, "The sandbox cannot answer", error.message) from None
         advice = "Start a server on that port in the sandbox, then reload this page."
-        raise PageError(502, f"Nothing is listening on port {port}", advice) from None
+        raise _NotReadyError(502, f"Nothing is listening on port {port}", advice) from None
 
 
 async def _relay(
