@@ -15,6 +15,7 @@ from pinfold.cli.output.display import (
     print_json,
     print_names,
     print_table,
+    span,
     until,
 )
 from pinfold.cli.output.hints import mention_ending, unexpected_ending
@@ -93,6 +94,8 @@ def resume(name: Name, wait: Wait = None, as_json: AsJson = False) -> None:
     session = when_drives_are_free(wait, sandbox.resume)
     if as_json:
         print_json(sandbox.info.raw)
+    elif sandbox.info.idle:
+        print(f"{name} is running, and stops once it has been idle for {span(sandbox.info.idle)}.")
     elif session.expires_at:
         print(f"{name} is running, and stops in {until(session.expires_at)}.")
 

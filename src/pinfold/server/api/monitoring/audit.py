@@ -25,7 +25,7 @@ class AuditActor(Shape[AuditRecord]):
 
     read = Reader[AuditRecord]()
     subject: str
-    """A token's id, `oidc:SUBJECT` or `anonymous`."""
+    """A token's id, `oidc:SUBJECT`, `anonymous`, or `visitor` for a preview's."""
     name: str | None = read(lambda r: r.actor_name)
     sandbox: str | None = read(lambda r: r.actor_sandbox)
     user: str | None = read(lambda r: r.actor_user)

@@ -17,7 +17,7 @@ export function Overview({ sandbox }) {
     Image: sandbox.image,
     Engine: sandbox.engine,
     Resources: `${plural(sandbox.vcpus, "vCPU")}, ${formatSize(sandbox.memory * MIB)} memory, ${formatSize(sandbox.diskBytes)} disk`,
-    Timeout: formatDuration(sandbox.timeout),
+    Timeout: `${formatDuration(sandbox.timeout)}${sandbox.idle ? " after its last use" : ""}`,
     "When it stops": sandbox.persistent ? "Its files are saved" : "Its files are discarded",
     "May reach": describePolicy(sandbox.networkPolicy),
     Created: html`<${When} at=${sandbox.createdAt} />`,
