@@ -165,6 +165,8 @@ class Waker:
         status = 200
         try:
             sandbox, has_booted = await self._sandboxes.resume(sandbox.project, sandbox.name)
+            if live := self._sessions.serving(sandbox):
+                live.keep_alive.note_use()
             if not has_booted:
                 return True
         except PinfoldError as error:
