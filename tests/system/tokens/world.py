@@ -26,7 +26,8 @@ class World:
         api.post(f"{box.extras_path}/users", {"name": "spare"})
         api.post(f"{box.extras_path}/groups", {"name": "team"})
         box.start("nc", "-ll", "-p", str(PORT), "-e", "cat")
-        coder = Api(api.url, api.post(TOKENS, {"sandbox": box.name, "user": "coder"})["secret"])
+        secret = api.post(TOKENS, {"sandbox": box.name, "user": "coder"})["secret"]
+        coder = Api(api.http.base_url, secret)
         idle = {"name": "idle", "command": "sleep", "args": ["777"]}
         coder.post(f"{EXTRAS}/sandboxes/{box.name}/services", idle)
         terminal = api.post(f"{box.extras_path}/terminals", {"command": "cat", "user": "coder"})

@@ -103,7 +103,8 @@ class Scrubber:
     def _is_unused(self, directory: str, status: os.stat_result, below: str | None) -> bool:
         """Say whether a directory is empty, and changes, hides and moves nothing of the base's."""
         original = self._base.find(below) if below else None
-        if original and _permissions(original) != _permissions(status):
+        # The other mount points are always covered, so their modes are Pinfold's.
+        if directory == "./etc" and original and _permissions(original) != _permissions(status):
             return False
         with closing_fd(os.open(directory, DIRECTORY, dir_fd=self._layer.fd)) as fd:
             hides = read_xattr(fd, OPAQUE_XATTR) and original
