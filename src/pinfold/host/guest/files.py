@@ -118,9 +118,9 @@ class Files:
 
         An empty batch comes every few seconds while nothing happens.
         """
-        arguments = path, recursive, str(duration_ms or 0), *exclude
+        duration = str(duration_ms or 0)
         try:
-            async with self._output("watch", *arguments) as reader:
+            async with self._output("watch", path, recursive, duration, *exclude) as reader:
                 while not await reader.at_end():
                     batch = [await _read_change(reader)]
                     while reader.has_buffered and len(batch) < _CHANGES_AT_ONCE:

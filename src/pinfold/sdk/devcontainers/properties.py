@@ -80,7 +80,7 @@ _UNSUPPORTED = {
 }
 
 
-def sort_properties(document: Json) -> tuple[Json, dict[str, str]]:
+def sort_properties(document: Json) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the properties that are used, and the reason for each that is unsupported.
 
     A nested one is named as in `build.args`. Both kinds of port become numbers in `forwardPorts`.
