@@ -9,6 +9,7 @@ from pinfold.model.egress.presets import PROVIDERS
 from pinfold.panes import installs
 from pinfold.panes.agents import BUILT_IN
 from tests.docs import sites
+from tests.docs.manual import SAMPLES
 from tests.support.models import Call, Reply, ScriptedModel
 from tests.support.network import HOST
 from tests.support.oci import busybox_archive
@@ -45,6 +46,13 @@ def repository(reader):
     """The working directory, `shop`, is one."""
     reader.write({**_PROJECT, "../.gitconfig": "[user]\nname = Test\nemail = test@example.com\n"})
     reader.type("git init -q -b main && git add . && git commit -qm Start")
+
+
+@given
+def dev_container(reader):
+    """The one that its guide shows."""
+    name = ".devcontainer/devcontainer.json"
+    reader.write({name: next(each.text for each in SAMPLES if each.marker.get("file") == name)})
 
 
 @given

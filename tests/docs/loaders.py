@@ -14,6 +14,7 @@ from pinfold.agent.prompts import skills
 from pinfold.cli.options.environment import gather_env
 from pinfold.control.settings import Settings, load_settings
 from pinfold.panes.project import load_project
+from pinfold.sdk.devcontainers.definition import read_definition
 from tests.docs.commands import mistakes, pinfold_arguments, simple_commands
 from tests.docs.manual import ROOT
 
@@ -64,6 +65,7 @@ DEFAULT_FILES = {"toml": "config.toml"}
 LOADERS = {
     "config.toml": lambda path: load_settings(path.parent),
     "pinfold.toml": lambda path: load_project(path.parent),
+    ".devcontainer/devcontainer.json": lambda path: read_definition(path.parents[1]),
     "approvals.toml": Approvals.load,
     ".env": _env_file,
     "SKILL.md": lambda path: skills.parse(path.read_text(), "review"),
