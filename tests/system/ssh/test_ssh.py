@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shlex
+import socket
 import subprocess
 
 import pytest
@@ -202,6 +203,18 @@ def test_what_a_login_leaves_running_runs_on(remote, laptop, client, sandbox, ho
     eventually(lambda: connections(sandbox) == 0)
     eventually(lambda: not {"cat", "sshd-session:"} & set(sh(sandbox, "ps -o args").split()))
     eventually(lambda: "sleep 4321" in sh(sandbox, "ps -o args"))
+
+
+def test_a_client_that_leaves_at_once_leaves_nothing(remote, laptop, sandbox, host):
+    with socket.create_connection(("127.0.0.1", int(remote.url.rpartition(":")[2]))) as hasty:
+        hasty.sendall(
+            f"GET {EXTRAS}/sessions/{sandbox.info.session_id}/ssh HTTP/1.1\r\nHost: a\r\n"
+            f"Authorization: Bearer {remote.token}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+            f"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {'A' * 22}==\r\n\r\n".encode()
+        )
+    laptop(f"ssh {host} true")
+    eventually(lambda: connections(sandbox) == 0)
+    assert "Traceback" not in remote.log()
 
 
 def test_no_user_can_plant_an_sshd_for_others(laptop, sandbox, host):

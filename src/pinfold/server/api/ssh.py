@@ -31,7 +31,8 @@ async def connect_ssh(
         keep_alive = actor.session.keep_alive
         stack.enter_context(keep_alive.attended() if may_keep_alive(call) else keep_alive.in_use())
         sshd = await stack.enter_async_context(call.plane.ssh.connect(actor))
-        with contextlib.suppress(WebSocketDisconnect, ConnectionError):
+        # uvicorn raises an OSError if the client left while sshd was starting.
+        with contextlib.suppress(WebSocketDisconnect, OSError):
             await client.accept()
             with contextlib.suppress(PinfoldError, TimeoutError):
                 await first_of(_to_sandbox(client, sshd), _to_client(sshd, client))
