@@ -133,12 +133,13 @@ def test_a_repository_is_added_at_its_revision(project, forge):
 
 
 def test_programs_trust_the_gateway_only_while_a_command_runs(project, internet):
-    """apt and wget read no variable. What a command adds to the bundle stays."""
+    """wget reads no variable. The bundle may be rebuilt, and what a command adds to it stays."""
     url, bundle = f"https://{ALLOWED}/", "/etc/ssl/certs/ca-certificates.crt"
-    fetches = f"RUN wget -qO- {url} && curl -fsS {url} && echo '# own' >> {bundle}"
+    both = f"wget -qO- {url} && curl -fsS {url}"
+    fetches = f"RUN {both} && update-ca-certificates && {both} && echo '# own' >> {bundle}"
     copies = f"COPY --from=default {bundle} /before\nCOPY --from=0 {bundle} /after"
     secrets = [Secret.header(ALLOWED, "Authorization", "brokered")]
     image = project.build(f"FROM default\nUSER root\n{fetches}\n{START}{copies}", secrets=secrets)
-    assert [each["headers"]["authorization"] for each in internet.requests] == ["brokered"] * 2
+    assert [each["headers"]["authorization"] for each in internet.requests] == ["brokered"] * 4
     root = files_of(project, image)
     assert (root / "after").read_text() == (root / "before").read_text() + "# own\n"

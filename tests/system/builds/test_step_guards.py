@@ -62,8 +62,14 @@ def test_a_cache_belongs_to_its_project(new_project):
     assert first.output == "private\n"
 
 
+def test_a_cache_meets_the_disk_limit(project):
+    step = "RUN --mount=type=cache,target=/c,id={} dd if=/dev/zero of=/c/big bs=1M count=200"
+    with pytest.raises(pinfold.PinfoldError, match=r"quota exceeded|disk limit"):
+        project.build(step.format(project.name), disk="64M")
+
+
 def test_a_command_meets_the_disk_limit_where_the_kernel_enforces_none(new_project):
     with running(Server('[storage]\ndriver = "directory"')) as server:
-        step = "RUN dd if=/dev/urandom of=/big bs=1M count=80; sleep 600"
+        step = "RUN dd if=/dev/urandom of=/big bs=1M count=80; sleep 120"
         with pytest.raises(pinfold.PinfoldError, match="disk limit of 64"):
             new_project(server).build(step, disk="64M")

@@ -24,7 +24,7 @@ from pinfold.model.units import DAY_MS
 PREFIX = "build-cache-"
 _OPTIONS = DriveOptions(keep_versions=1, idle_expiration_ms=30 * DAY_MS)
 _NEARLY_FULL = 0.9
-"""A cache that fills this share of its drive starts afresh, or it would fail every later build."""
+"""A cache that fills this share of its limit starts afresh, or it would fail every later build."""
 
 
 class LentCache(NamedTuple):
@@ -76,7 +76,8 @@ class Caches:
     async def _copy(self, job: Job, drive: Drive, volume: str, *, is_fresh: bool) -> str | None:
         """Make `volume`, and return the volume that it is a copy of, if any."""
         async with self._drives.locked(job.project, drive.id) as drive:
-            limit, size = drive.max_size_bytes, self._drives.status(drive).size_bytes
+            limit = min(drive.max_size_bytes, job.config.resources.disk_bytes)
+            size = self._drives.status(drive).size_bytes
             if is_fresh or not drive.head or size > limit * _NEARLY_FULL:
                 await self._host.create_volume(volume, "drive", limit_bytes=limit)
                 return None

@@ -22,6 +22,13 @@ _HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n"
 _BUNDLE = f"{SESSION_DIRECTORY}/ca-certificates.crt"
 """The variables name this copy, which stays whole while a command installs or rebuilds its own."""
 _MAX_BUNDLE_BYTES = 4 * MIB
+# update-ca-certificates runs this after it has rebuilt the bundle. guest/pem.c knows the marks.
+_HOOK_PATH = "/etc/ca-certificates/update.d/pinfold"
+_HOOK = f"""#!/bin/sh
+mark='# Added by Pinfold for this sandbox'
+grep -qxF "$mark" {trust.BUNDLE} ||
+    {{ echo; echo "$mark"; cat {SESSION_CA}; echo '# End of what Pinfold added'; }} >> {trust.BUNDLE}
+"""
 
 
 def variables(egress: Egress, job: Job, sandbox: StepSandbox) -> dict[str, str]:
@@ -37,6 +44,7 @@ async def files(egress: Egress, sandbox: StepSandbox) -> list[MemoryFile]:
     if cas := sandbox.cas.encode():
         bundle = await _own_bundle(sandbox) or trust.public_cas()
         found += MemoryFile(SESSION_CA, cas), MemoryFile(_BUNDLE, bundle + b"\n" + cas)
+        found.append(MemoryFile(_HOOK_PATH, _HOOK.encode(), 0o755))
     return found
 
 

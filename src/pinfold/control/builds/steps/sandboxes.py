@@ -172,6 +172,6 @@ class StepSandboxes:
             return StorageFullError("The server's disk is full. Free some space, then try again.")
         limit = format_size(job.config.resources.disk_bytes)
         return StorageFullError(
-            f"The step's files grew past the build's disk limit of {limit}, or past the size of a "
-            "cache mount's drive. Write less, or give the build more disk."
+            f"The step's files, or those of a cache mount, grew past the build's disk limit of "
+            f"{limit}. Write less, or give the build more disk."
         )
