@@ -44,6 +44,7 @@ RUN tar -xf bundle.tar && rm bundle.tar
 ENV MODE=production
 CMD ["sh"]
 """
+_STEPS = 9
 
 
 def measure(pinfold: Installation, rounds: int) -> Iterator[Row]:
@@ -53,13 +54,21 @@ def measure(pinfold: Installation, rounds: int) -> Iterator[Row]:
         scratch = Path(name)
         context, buildah = scratch / "context", Buildah(scratch / "buildah")
         shutil.copytree(source, context / "source", ignore=shutil.ignore_patterns("__pycache__"))
-        (small := scratch / "busybox.tar").write_bytes(busybox_archive())
-        Images.import_archive(small, name="busybox", client=client)
-        Images.export("default", large := scratch / "default.tar", client=client)
-        for base, archive in (("busybox", small), ("default", large)):
-            buildah.load(base, archive.read_bytes())
+        (archive := scratch / "base.tar").write_bytes(busybox_archive())
+        Images.import_archive(archive, name="busybox", client=client)
+        for base in ("busybox", "default"):
+            archive.unlink()
+            Images.export(base, archive, client=client)
+            _load(buildah, base, archive, context)
             (context / "Dockerfile").write_text(_DOCKERFILE.format(base=base))
             yield from _on_base(base, _Contest(pinfold, buildah, context), max(rounds // 10, 1))
+
+
+def _load(buildah: Buildah, base: str, archive: Path, context: Path) -> None:
+    """Give buildah a base's files with a history, without which it would cache no step on it."""
+    buildah.load(f"{base}-files", archive.read_bytes())
+    (context / "Dockerfile").write_text(f"FROM scratch\nCOPY --from={base}-files / /\n")
+    buildah.build(context, base)
 
 
 class _Contest:
@@ -75,20 +84,26 @@ class _Contest:
         if side == "pinfold":
             Storage.gc(build_cache=True, client=self._pinfold.client())
         until_idle()
-        self.unchanged(side, stopwatch)
+        self.build(side, stopwatch)
 
     def edited(self, side: str, stopwatch: Stopwatch) -> None:
         self._edit("source/note")
-        self.unchanged(side, stopwatch)
+        self.build(side, stopwatch)
 
     def unchanged(self, side: str, stopwatch: Stopwatch) -> None:
+        said = self.build(side, stopwatch)
+        if said.count("(cached)") + said.count("Using cache") < _STEPS:
+            raise RuntimeError(f"{side} did not use its cache:\n{said}")
+
+    def build(self, side: str, stopwatch: Stopwatch) -> str:
+        """Return the progress that the build printed."""
         argv = [_PINFOLD, "image", "build", str(self._context), "--name", "app"]
         env = {**os.environ, "PINFOLD_HOME": str(self._pinfold.home)}
         with stopwatch():
             if side == "pinfold":
-                subprocess.run(argv, env=env, capture_output=True, check=True)
-            else:
-                self._buildah.build(self._context, "app")
+                done = subprocess.run(argv, env=env, capture_output=True, check=True, text=True)
+                return done.stderr
+            return str(self._buildah.build(self._context, "app").stdout)
 
     def _edit(self, name: str) -> None:
         (self._context / name).write_text(f"{next(self._edits)}\n" * 100)
@@ -102,7 +117,7 @@ def _on_base(base: str, contest: _Contest, rounds: int) -> Iterator[Row]:
         ("A rebuild with one file changed", contest.edited, None),
     ):
         for side in sides if trial != contest.first else ():
-            contest.unchanged(side, Stopwatch())
+            contest.build(side, Stopwatch())
         yield from compare(
             f"{work}, on {base}",
             {side: partial(trial, side) for side in sides},
