@@ -28,8 +28,9 @@ class Copies:
         shares = [Share(job.context, CONTEXT)] if job.context and Context() in origins(step) else []
         mode = f"{step.mode:o}" if isinstance(step.mode, int) else step.mode or ""
         placement = Placement(step.destination, step.owner or "", mode, step.link)
+        origin: OpenOrigin | None = None
         async with contextlib.AsyncExitStack() as stack:
-            enter, origin = stack.enter_async_context, None
+            enter = stack.enter_async_context
             sandbox = await enter(self._sandboxes.changing(job, layer, volume, shares))
             for source in step.sources:
                 if isinstance(source, InlineFile):

@@ -87,7 +87,8 @@ async def _tree(origin: OpenOrigin, top: Order, exclude: DockerIgnore | None) ->
         return [top, *[Order("r", f"/{name}", name) async for _, name in _below(origin, "/", 1)]]
     if exclude is None:
         return [top._replace(letters=f"{top.letters}r")]
-    orders, withheld = [top], {}
+    orders = [top]
+    withheld: dict[str, Order] = {}
     async for kind, below in _below(origin, top.path, _ANY_DEPTH):
         order = Order("", posixpath.join(top.path, below), posixpath.join(top.name, below))
         if not exclude.excludes(order.name):
