@@ -1,5 +1,6 @@
 """Decides when a step's cached result may stand in for running it."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Collection, Sequence
@@ -52,7 +53,8 @@ def covers(policy: Policy, earlier: Policy | None) -> bool:
     policy = without_secrets(policy)
     if earlier is None or earlier == policy or earlier.mode == "deny-all":
         return True
-    allows_no_less = merged(policy, earlier) == merged(policy, Policy("deny-all"))
+    allowed = dataclasses.replace(earlier, denied_cidrs=())
+    allows_no_less = merged(policy, allowed) == merged(policy, Policy("deny-all"))
     return allows_no_less and set(policy.denied_cidrs) <= set(earlier.denied_cidrs)
 
 
