@@ -22,10 +22,10 @@ FROM base AS unused
 RUN false
 
 FROM base AS compile
-ARG GREETING=hello
 COPY deps.txt .
 RUN {UNIQUE} > installed
 COPY src src
+ARG GREETING=hello
 RUN echo $GREETING | cat - src/* > out
 
 FROM base
