@@ -85,7 +85,8 @@ def _unpack_code(tree: bytes, directory: Path) -> None:
 
 def _libraries_of(program: Path) -> set[str]:
     """Ask the loader which libraries a program needs, in turn too."""
-    argv = [program.with_name("ld.so"), "--library-path", program.parent, "--list", program]
+    directory = str(program.parent)
+    argv = [f"{directory}/ld.so", "--library-path", directory, "--list", str(program)]
     listing = subprocess.run(argv, stdout=subprocess.PIPE, text=True, check=True).stdout
     return set(re.findall(r"(?m)^\s*(lib\S+) => ", listing))
 

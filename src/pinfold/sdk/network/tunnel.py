@@ -20,9 +20,11 @@ async def open_tunnel(
     client: Client, target: str, *, timeout: float = WEBSOCKET_OPEN_SECONDS
 ) -> ClientConnection:
     origin, token = client._endpoint()
+    options = websocket_options(origin, target)
+    options["open_timeout"] = timeout
     try:
         tunnel = await connect(
-            **websocket_options(origin, target) | {"open_timeout": timeout},
+            **options,
             additional_headers={"Authorization": f"Bearer {token}"},
             # Pings and the close queue behind data, for as long as its reader is slow.
             ping_interval=None,
