@@ -63,10 +63,10 @@ async def build_environment(
     # An image's label could otherwise read variables that the user never saw asked for.
     lent = {k: v for k, v in (local_env or {}).items() if k in definition.local_variables}
     scope = definition.scope(lent)
-    build = partial(AsyncImages.build, client=client, **options)
+    build: _Build = partial(AsyncImages.build, client=client, **options)
     base_name = name + ("-" if ":" in name.rpartition("/")[2] else ":") + "devcontainer-base"
     if target:
-        properties = definition.properties | {"build.target": target}
+        properties = {**definition.properties, "build.target": target}
         definition = dataclasses.replace(definition, properties=properties)
     first = partial(build, name=base_name, progress=show)
     await _build_base(definition, scope, first, build_args or {}, is_sent)
