@@ -86,11 +86,12 @@ def test_fifty_visits_wake_a_sleeping_sandbox_once_and_wait_for_its_service(serv
     assert (entry["status"], entry["detail"]) == (200, "3000")
 
 
-def test_only_the_port_of_a_service_wakes_it(sandbox):
+def test_only_the_port_of_a_service_wakes_it(server, sandbox):
     serving(sandbox)
     other = sandbox.url(3001)
     sandbox.stop()
     assert "This sandbox has stopped" in browser.get(other).text
+    assert "A visit wakes it" in server.cli("preview", sandbox.name, "3000").stderr
     assert sandbox.refresh().status == "stopped"
 
 

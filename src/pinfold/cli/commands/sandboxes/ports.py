@@ -41,7 +41,9 @@ def preview(
     else:
         print_table(("PORT", "URL"), ((str(each), url) for each, url in urls.items()))
     if urls and sandbox.info.status != "running":
-        notify(f"Sandbox {name} has stopped. `pinfold resume {name}` starts it.")
+        wakes = {service.port for service in sandbox.services.list()}.issuperset(urls)
+        remedy = "A visit wakes it" if wakes else f"`pinfold resume {name}` starts it"
+        notify(f"Sandbox {name} has stopped. {remedy}.")
 
 
 def port_forward(
