@@ -32,6 +32,11 @@ def test_a_command_gets_what_docker_gives_and_nothing_else(project):
     assert sorted(each.partition("=")[0] for each in variables) == ["A", "HOME", "PATH"]
 
 
+def test_a_change_to_the_mode_of_etc_alone_is_kept(project):
+    image = project.build("RUN chmod 751 /etc")
+    assert (files_of(project, image) / "etc").stat().st_mode & 0o777 == 0o751
+
+
 def test_mounts_leave_nothing_in_the_image(project):
     project.write({"d/file": "given"})
     before = names_in(files_of(project, project.build("RUN mkdir -p /kept/empty")))

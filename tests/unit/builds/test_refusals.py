@@ -21,6 +21,7 @@ from pinfold.model.errors import InvalidRequestError
         ("FROM --platform=linux/s390x base", "'linux/s390x' is not supported"),
         ("FROM --platform=windows/amd64 base", "is not supported"),
         ("RUNN a", "unknown instruction: RUNN"),
+        ("\x1b[32mRUN\xa0a", "\\x1b[32mRUN\\xa0a. Type it again"),
         ("RUN", "needs an argument"),
         ("RUN <<EOF", "never ends"),
         ('RUN ["a", 1]', "strings"),

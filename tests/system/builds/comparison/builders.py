@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pinfold
-from tests.support.buildah import Buildah
 from tests.system.builds.comparison import givens, outcome
 from tests.system.builds.comparison.cases import Case
 
@@ -23,12 +22,12 @@ class Outcome:
 
 
 class WithBuildah:
-    def __init__(self, directory):
-        self._buildah = Buildah(directory, offline=False)
+    def __init__(self, buildah):
+        self._buildah = buildah
         for name, archive in givens.images().items():
             self._buildah.load(name, archive)
         for name, value in givens.SECRETS.items():
-            (directory / name).write_text(value)
+            (buildah.directory / name).write_text(value)
         assert not self.build(Case(givens.TRIGGERING), "triggering").failure
 
     def build(self, case, name="built"):

@@ -4,29 +4,50 @@ import functools
 
 import pytest
 
+from tests.support.buildah import Buildah
 from tests.support.network import reply
+from tests.support.online import online_server
 from tests.system.builds.comparison.builders import WithBuildah, WithPinfold
 from tests.system.builds.comparison.cases import CASES
 from tests.system.builds.comparison.givens import DOWNLOADS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")
-def builders(_online_server, tmp_path_factory):
-    internet = _online_server.internet
-    for path, content in DOWNLOADS.items():
-        internet.routes[path] = functools.partial(reply, status=200, body=content)
-    internet.routes["/absent"] = functools.partial(reply, status=404)
-    with internet.host.entered():
-        yield WithPinfold(_online_server), WithBuildah(tmp_path_factory.mktemp("buildah"))
+def site():
+    """A server in the made-up internet, which has the downloads."""
+    with online_server() as private:
+        routes = private.internet.routes
+        for path, content in DOWNLOADS.items():
+            routes[path] = functools.partial(reply, status=200, body=content)
+        routes["/absent"] = functools.partial(reply, status=404)
+        yield private
+
+
+@pytest.fixture(scope="module")
+def builders(site, tmp_path_factory):
+    # Outside the made-up internet, as the first use on a machine fetches buildah.
+    buildah = Buildah(tmp_path_factory.mktemp("buildah"), offline=False)
+    with site.internet.host.entered():
+        return WithPinfold(site), WithBuildah(buildah)
+
+
+@pytest.fixture(scope="module")
+def _default_image(server, site):
+    """`ADD` fetches and unpacks in it. `server` has filled the cache of layers."""
+    with site.internet.host.entered():
+        site.api.request("POST", "/pinfold/v1/images/build", timeout=None)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_image_is_buildahs(builders, name):
+def test_the_image_is_buildahs(site, builders, name, request):
     case = CASES[name]
     assert bool(case.because) == bool(case.for_buildah)
-    ours, theirs = (builder.build(case) for builder in builders)
+    if "ADD " in case.text:
+        request.getfixturevalue("_default_image")
+    with site.internet.host.entered():
+        ours, theirs = (builder.build(case) for builder in builders)
     if case.fails:
         assert theirs.failure
         assert case.fails in (ours.failure or "")

@@ -10,11 +10,12 @@ _MAX_CAUSE_LENGTH = 600
 
 
 def refusal(name: str, line: int | None, cause: str) -> InvalidRequestError:
-    """Return the error for a Dockerfile called `name`. A long cause loses its middle."""
+    """Return the error for a Dockerfile called `name`. The cause is cut short and escaped."""
     if len(cause) > _MAX_CAUSE_LENGTH:
         cause = f"{cause[: _MAX_CAUSE_LENGTH // 2]} ... {cause[-_MAX_CAUSE_LENGTH // 2 :]}"
+    cause = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in cause)
     place, details = (f"{name}, line {line}", {"line": line}) if line else (name, {})
-    message = f"{place}: {cause.removesuffix('.')}.".encode(errors="replace").decode()
+    message = f"{place}: {cause.removesuffix('.')}."
     return InvalidRequestError(message, code=CODE, details=details)
 
 

@@ -123,10 +123,12 @@ def _parse(text: str) -> DockerfileAst:
         return parse_dockerfile_ast(text)
     except DockerfileSyntaxError as error:
         cause = str(error).partition(": ")[2]
-        if cause.startswith("unknown instruction"):
+        if cause.startswith("unknown instruction") and not cause.isprintable():
+            cause += ". Type it again without the invisible characters"
+        elif cause.startswith("unknown instruction"):
             cause += ". If it belongs to the line before, end that one with a backslash"
         elif cause == "unterminated heredoc":
-            cause = "the heredoc never ends. End it with its name, alone on a line"
+            cause = "the heredoc never ends. End it with its name alone on a line, and no spaces"
         raise _BadLineError(error.line, cause) from None
 
 
