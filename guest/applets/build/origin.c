@@ -33,7 +33,7 @@ static void open_origin(const char *origin) {
 
 /* The kernel keeps the path inside the origin, and out of the session's /dev, /proc and /sys. */
 static int open_inside(const char *path, int flags) {
-    struct open_how how = {(uint64_t)flags, 0,
+    struct open_how how = {(unsigned)flags, 0,
                            RESOLVE_IN_ROOT | RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS};
     int fd;
     /* Any rename or mount on the machine can make the kernel unsure of a `..`. */
