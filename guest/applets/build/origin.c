@@ -94,9 +94,13 @@ void survey(char **arguments) {
     if (list_one(fd, "", path, &info) && depth) walk(fd, ".", strcpy(path, ""), depth, list_one);
 }
 
+/* The inode is not enough. An overlay shows the subvolumes of one btrfs as one device, and each
+ * numbers its own inodes. */
 struct linked {
     dev_t device;
     ino_t inode;
+    off_t size;
+    struct timespec changed;
     char name[];
 };
 
@@ -109,7 +113,7 @@ static void *linked_files;
 /* Returns the name under which a file has already been delivered, or else notes this one. */
 static char *earlier_name(const struct stat *info, const char *name) {
     struct linked *new = allocate(sizeof *new + strlen(name) + 1);
-    *new = (struct linked){info->st_dev, info->st_ino};
+    *new = (struct linked){info->st_dev, info->st_ino, info->st_size, info->st_ctim};
     strcpy(new->name, name);
     struct linked **found = tsearch(new, &linked_files, compare_inodes);
     if (!found || *found == new) return NULL;
