@@ -85,7 +85,7 @@ class Scrubber:
             return None
         if path[1:] in self._traces.files or (self._traces.of_sandbox and _is_left_out(path)):
             return b""
-        clean = self._cleaner_of(path[1:]) if self._traces.of_sandbox else None
+        clean = self._cleaner_of(path[1:])
         if not clean or not (content := _read(self._layer, path)):
             return None
         original = _read(self._base, below) if below else b""
@@ -120,12 +120,15 @@ class Scrubber:
         name = posixpath.basename(path)
         if name in _KEYSTORES:
             return _keystore
+        if path.startswith(_TRUST_DIRECTORIES) or name.endswith((".pem", ".crt")):
+            return self._bundle
+        # A build's step gets only CAs, and its command may have copied a store that had them.
+        if not self._traces.of_sandbox:
+            return None
         if name == "pkcs11.txt":
             return _nss_modules
         if path.endswith(_GIT_SETTINGS) or (name == "config" and "/.git/modules/" in path):
             return _git_settings
-        if path.startswith(_TRUST_DIRECTORIES) or name.endswith((".pem", ".crt")):
-            return self._bundle
         by_path = {
             "/etc/hosts": _hosts,
             "/etc/resolv.conf": _resolver,
