@@ -67,7 +67,7 @@ static void watch_and_list(struct jvms *found) {
     closedir(tmp);
 }
 
-static void update_stores_of(pid_t pid) {
+static void visit_stores_of(pid_t pid, void (*visit)(const char *store)) {
     /* The last is where a JDK 8 has it. */
     static const char *const stores[] = {"lib/security/cacerts", "lib/security/jssecacerts",
                                          "jre/lib/security/cacerts"};
@@ -83,8 +83,12 @@ static void update_stores_of(pid_t pid) {
     *strrchr(program, '/') = 0;
     for (size_t i = 0; i < COUNT(stores); i++) {
         snprintf(path, sizeof path, "%s/../%s", program, stores[i]);
-        keystore_update(path, trusted);
+        visit(path);
     }
+}
+
+static void update(const char *store) {
+    keystore_update(store, trusted);
 }
 
 static bool is_known(pid_t pid) {
@@ -99,7 +103,7 @@ static void serve_new(const struct jvms *found) {
         pid_t helper = fork_helper();
         if (helper > 0) await_helper(helper);
         if (helper) continue;
-        update_stores_of(found->pids[i]);
+        visit_stores_of(found->pids[i], update);
         _exit(0);
     }
     known = *found;
@@ -140,4 +144,14 @@ uint64_t jvms_advance(void) {
     }
     loop_watch(signals, POLLIN, on_change, NULL);
     return changed ? next_look_ms : UINT64_MAX;
+}
+
+uint64_t jvms_visit_new(void (*visit)(const char *store)) {
+    struct jvms found = {0};
+    uint64_t before = processor_ms();
+    watch_and_list(&found);
+    for (size_t i = 0; i < found.count; i++)
+        if (!is_known(found.pids[i])) visit_stores_of(found.pids[i], visit);
+    known = found;
+    return PAUSE_FACTOR * (processor_ms() - before);
 }

@@ -11,3 +11,7 @@
 void jvms_trust(const char *cas);
 /* Call it in each turn of the loop. Returns when it wants the next turn, as `now_ms` counts. */
 uint64_t jvms_advance(void);
+
+/* For an applet, which has no loop. Visits each place where a JVM that is new may have a store, and
+ * returns the milliseconds to pause. SIGIO, which must be blocked, says when to call it again. */
+uint64_t jvms_visit_new(void (*visit)(const char *store));

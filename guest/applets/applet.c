@@ -36,7 +36,7 @@ static const struct {
     {"gather", 1, gather},
     {"place", 4, place},
     {"copy", 5, copy},
-    {"run", 5, run_step},
+    {"run", 6, run_step},
     {"trust", 1, lend_trust},
     {"point", 2, make_mount_point},
     {"unpoint", 0, remove_mount_points},

@@ -23,15 +23,17 @@ void place(char **arguments);
 /* DESTINATION OWNER MODE HOW ORIGIN: `gather` and `place` in one process. */
 void copy(char **arguments);
 
-/* USER DIRECTORY HOSTNAME STDIN COMMAND...: run a command, and then kill all that it left. Its
- * variables are those of the applet whose names start with `x`, less that letter. */
+/* USER DIRECTORY HOSTNAME STDIN CAS COMMAND...: run a command, and then kill all that it left. Its
+ * variables are those of the applet whose names start with `x`, less that letter. Meanwhile each
+ * JVM that starts is lent the CAs of the file CAS, unless that is empty. */
 void run_step(char **arguments);
 /* FILE PATH...: put the CAs of FILE in each bundle or Java store. No FILE takes them out again. */
 void lend_trust(char **arguments);
 
-/* PATH IS_DIRECTORY: strings for PATH without symlinks, and for each path that had to be made. */
+/* PATH IS_DIRECTORY: strings for PATH without symlinks, and how many of its names were made. */
 void make_mount_point(char **arguments);
-void remove_mount_points(char **arguments); /* PATH...: those that are still empty */
+/* (PATH COUNT)...: remove what was made of each path, as far as it is still empty. */
+void remove_mount_points(char **arguments);
 /* These work only in a microVM. The host mounts for a container. */
 void mount_bind(char **arguments);  /* SOURCE TARGET READ_ONLY */
 void mount_tmpfs(char **arguments); /* TARGET OPTIONS */
@@ -71,10 +73,14 @@ struct owner {
 };
 /* Follows the symlinks in an absolute path, of which any part may be missing. */
 void resolve(const char *path, char resolved[PATH_MAX]);
-/* Makes what is missing of a path without symlinks. `made` may be NULL. */
-void make_directories(char *path, struct owner owner, void (*made)(const char *path));
+/* Makes what is missing of a path without symlinks, and returns how many directories that was. */
+unsigned make_directories(char *path, struct owner owner);
 /* Writes `directory/name`, or whichever of them is not empty. */
 void join(char path[PATH_MAX], const char *directory, const char *name);
+
+/* trust.c: waits for a child, and lends the CAs of a file to the JVMs that start until then. */
+pid_t wait_lending_to_jvms(pid_t child, int *status, const char *cas_path);
+void take_back_from_jvms(void);
 
 /* modes.c: applies an octal or symbolic mode, which the host has checked. */
 mode_t change_mode(mode_t mode, const char *change);

@@ -12,30 +12,33 @@
 #include "../applet.h"
 #include "build.h"
 
-static void report(const char *path) {
-    printf("%s%c", path, 0);
+static unsigned make_file(const char *path) {
+    struct stat info;
+    if (!lstat(path, &info)) {
+        errno = EISDIR;
+        if (S_ISDIR(info.st_mode)) fail_at(path);
+        return 0;
+    }
+    unsigned made = make_directories(dirname(strdupa(path)), (struct owner){0});
+    if (mknod(path, S_IFREG | 0644, 0)) fail_at(path);
+    return made + 1;
 }
 
 void make_mount_point(char **arguments) {
     char path[PATH_MAX];
-    struct stat info;
     resolve(arguments[0], path);
-    report(path);
-    if (is_set(arguments[1])) return make_directories(path, (struct owner){0}, report);
-    if (!lstat(path, &info)) {
-        errno = EISDIR;
-        if (S_ISDIR(info.st_mode)) fail_at(path);
-        return;
-    }
-    make_directories(dirname(strdupa(path)), (struct owner){0}, report);
-    if (mknod(path, S_IFREG | 0644, 0)) fail_at(path);
-    report(path);
+    bool is_directory = is_set(arguments[1]);
+    unsigned made = is_directory ? make_directories(path, (struct owner){0}) : make_file(path);
+    printf("%s%c%u%c", path, 0, made, 0);
 }
 
 void remove_mount_points(char **arguments) {
-    for (struct stat info; *arguments; arguments++)
-        if (!lstat(*arguments, &info) && (S_ISDIR(info.st_mode) || !info.st_size))
-            remove(*arguments);
+    struct stat info;
+    for (; arguments[0] && arguments[1]; arguments += 2) {
+        char *path = arguments[0];
+        for (int left = atoi(arguments[1]); left > 0; left--, path = dirname(path))
+            if (!lstat(path, &info) && (S_ISDIR(info.st_mode) || !info.st_size)) remove(path);
+    }
 }
 
 void mount_bind(char **arguments) {

@@ -44,19 +44,20 @@ void resolve(const char *path, char resolved[PATH_MAX]) {
     }
 }
 
-void make_directories(char *path, struct owner owner, void (*made)(const char *path)) {
+unsigned make_directories(char *path, struct owner owner) {
     struct stat info;
     if (!lstat(path, &info)) {
         errno = ENOTDIR;
         if (!S_ISDIR(info.st_mode)) fail_at(path);
-        return;
+        return 0;
     }
+    unsigned made = 0;
     char *slash = strrchr(path, '/');
     if (slash > path) {
         *slash = 0;
-        make_directories(path, owner, made);
+        made = make_directories(path, owner);
         *slash = '/';
     }
     if (mkdir(path, 0755) || chown(path, owner.uid, owner.gid)) fail_at(path);
-    if (made) made(path);
+    return made + 1;
 }

@@ -72,7 +72,7 @@ static void enter(const char *directory) {
     if (is_linked) clear_the_way(parent.asked);
     resolve(directory, parent.path);
     if (is_in_no_layer(parent.path)) return;
-    make_directories(parent.path, owner, NULL);
+    make_directories(parent.path, owner);
     if ((parent.fd = open(parent.path, O_PATH | O_DIRECTORY)) < 0) fail_at(parent.path);
 }
 

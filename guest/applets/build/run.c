@@ -50,7 +50,7 @@ static _Noreturn void start(const char *user, const char *directory, char **comm
     }
     char path[PATH_MAX];
     resolve(directory, path);
-    if (access(path, F_OK)) make_directories(path, (struct owner){account.uid, account.gid}, NULL);
+    if (access(path, F_OK)) make_directories(path, (struct owner){account.uid, account.gid});
     if (chdir(path)) give_up(125, "Cannot enter", directory);
     /* Opening /dev/stdout opens the pipe afresh, perhaps as yet another user. */
     for (int fd = 1; fd < 3; fd++)
@@ -77,11 +77,14 @@ void run_step(char **arguments) {
     (void)!sethostname(arguments[2], strlen(arguments[2]));
     if (!is_set(arguments[3]) && dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), 0))
         fail_at("/dev/null");
+    char *cas = arguments[4], **command = arguments + 5;
     pid_t pid = fork();
-    if (!pid) start(arguments[0], arguments[1], arguments + 4);
+    if (!pid) start(arguments[0], arguments[1], command);
     int status;
-    if (pid < 0 || waitpid(pid, &status, 0) < 0) give_up(125, "Cannot start", arguments[4]);
+    if (pid < 0 || (*cas ? wait_lending_to_jvms(pid, &status, cas) : waitpid(pid, &status, 0)) < 0)
+        give_up(125, "Cannot start", *command);
     for (uint64_t end = now_ms() + KILL_PATIENCE_MS; !kill(-1, SIGKILL) && now_ms() < end;)
         usleep(KILL_POLL_US);
+    take_back_from_jvms();
     exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
 }

@@ -86,6 +86,13 @@ def test_a_cache_lasts_between_builds_until_its_drive_is_deleted(new_project):
     assert adds("e") == ["e"]
 
 
+def test_a_mount_within_a_cache_leaves_nothing_in_it(project):
+    cache = f"RUN --mount=type=cache,id={project.name},target=/m2"
+    inner = "--mount=type=secret,id=a,target=/m2/settings.xml --mount=type=tmpfs,target=/m2/a/b"
+    project.build(f"{cache} {inner} touch /m2/own\n{cache} ls -A /m2", build_secrets={"a": "a"})
+    assert project.output == "own\n"
+
+
 def test_builds_take_turns_at_a_locked_cache(project, tmp_path):
     step = f"RUN --mount=type=cache,id={project.name},target=/c,sharing=locked"
     builds = [Project(project.server, tmp_path / each, name=project.name + each) for each in "ab"]

@@ -104,10 +104,18 @@ async def copy(guest: Guest, origin: str, orders: Iterable[Order], placement: Pl
 
 
 def run(
-    guest: Guest, program: Program, hostname: str, stdin: AsyncIterable[bytes] | None = None
+    guest: Guest,
+    program: Program,
+    hostname: str,
+    stdin: AsyncIterable[bytes] | None = None,
+    *,
+    cas: str = "",
 ) -> AsyncGenerator[Output | Exit]:
-    """Run a program as Docker's RUN does, and yield its events. What it leaves is killed."""
-    settings = program.identity.user, program.cwd, hostname, str(int(stdin is not None))
+    """Run a program as Docker's RUN does, and yield its events. What it leaves is killed.
+
+    Each JVM that it starts trusts the certificates in the file `cas` until the program ends.
+    """
+    settings = program.identity.user, program.cwd, hostname, str(int(stdin is not None)), cas
     env = {f"x{name}": value for name, value in program.env.items()} | {"PINFOLD_GUEST": "1"}
     return _events(guest, ["run", *settings, *program.argv], stdin, env)
 

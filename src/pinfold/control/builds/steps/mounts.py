@@ -1,4 +1,4 @@
-"""Gives a command its mounts, and takes them away without leaving a mount point in the layer."""
+"""Gives a command its mounts, and takes them away without leaving a mount point behind."""
 
 import contextlib
 import stat
@@ -38,6 +38,20 @@ class Shown(NamedTuple):
     read_only: bool
 
 
+class _Point(NamedTuple):
+    """This is a mount point, without symlinks."""
+
+    path: str
+    made: int
+    """How many of the path's last names had to be made."""
+    depth: int
+    """How many other mounts it lies in."""
+
+    @property
+    def words(self) -> tuple[str, str]:
+        return self.path, str(self.made)
+
+
 @contextlib.asynccontextmanager
 async def mounted(
     sandbox: StepSandbox, mounts: Sequence[MemoryFile | Shown | Tmpfs], hidden: Sequence[str] = ()
@@ -49,30 +63,30 @@ async def mounted(
     instance, guest = sandbox.instance, sandbox.guest
     ready = [each for each in mounts if not isinstance(each, MemoryFile)]
     ready[:0] = await _write(sandbox, [each for each in mounts if isinstance(each, MemoryFile)])
-    targets: list[str] = []
-    made: list[str] = []
+    points: list[_Point] = []
 
     async def undo() -> None:
-        await instance.unmount(targets[::-1])
-        if made:
-            await call_applet(guest, "unpoint", *reversed(made))
+        # A point that lies in a cache can be removed only while the cache is still mounted.
+        for depth in sorted({each.depth for each in points}, reverse=True):
+            level = [each for each in reversed(points) if each.depth == depth]
+            await instance.unmount([each.path for each in level])
+            if words := [word for each in level if each.made for word in each.words]:
+                await call_applet(guest, "unpoint", *words)
 
     try:
         # A mount below another comes after it.
         for each in sorted(ready, key=lambda each: each.target.split("/")):
             is_directory = isinstance(each, Tmpfs) or each.is_directory
-            target, *new = await call_applet(guest, "point", each.target, is_directory)
-            # A point that lies in another mount is in no layer, and cannot be reached afterwards.
-            if not target.startswith(tuple(f"{outer}/" for outer in targets)):
-                made += new
+            target, made = await call_applet(guest, "point", each.target, is_directory)
             if target in ("/", "/dev") or f"{target}/".startswith(("/proc/", "/sys/", f"{WORK}/")):
                 raise InvalidRequestError(f"Nothing can be mounted at {target}. Pick another path.")
+            depth = sum(target.startswith(f"{outer.path}/") for outer in points)
+            points.append(_Point(target, int(made), depth))
             await instance.mount(
                 Tmpfs(target, each.size_bytes)
                 if isinstance(each, Tmpfs)
                 else Bind(each.source, target, each.read_only)
             )
-            targets.append(target)
         await instance.unmount([_MEMORY, *hidden])
         yield
     except PinfoldError:

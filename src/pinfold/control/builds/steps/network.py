@@ -19,7 +19,7 @@ from pinfold.model.machine.execution import ROOT
 from pinfold.model.units import MIB
 
 _HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n"
-_CAS = f"{SESSION_DIRECTORY}/private-cas.crt"
+CAS = f"{SESSION_DIRECTORY}/private-cas.crt"
 """This is not where a session has its CA: built-in images link there, and would keep the CAs."""
 _BUNDLE = f"{SESSION_DIRECTORY}/ca-certificates.crt"
 """The variables name this copy, which stays whole while a command installs or rebuilds its own."""
@@ -29,7 +29,7 @@ _HOOK_PATH = "/etc/ca-certificates/update.d/pinfold"
 _HOOK = f"""#!/bin/sh
 mark='# Added by Pinfold for this sandbox'
 grep -qxF "$mark" {trust.BUNDLE} ||
-    {{ echo; echo "$mark"; cat {_CAS}; echo '# End of what Pinfold added'; }} >> {trust.BUNDLE}
+    {{ echo; echo "$mark"; cat {CAS}; echo '# End of what Pinfold added'; }} >> {trust.BUNDLE}
 """
 
 
@@ -45,7 +45,7 @@ async def files(egress: Egress, sandbox: StepSandbox) -> list[MemoryFile]:
     found = [MemoryFile(path, text.encode(), read_only=False) for path, text in texts.items()]
     if cas := sandbox.cas.encode():
         bundle = await _own_bundle(sandbox) or trust.public_cas()
-        found += MemoryFile(_CAS, cas), MemoryFile(_BUNDLE, bundle + b"\n" + cas)
+        found += MemoryFile(CAS, cas), MemoryFile(_BUNDLE, bundle + b"\n" + cas)
         found.append(MemoryFile(_HOOK_PATH, _HOOK.encode(), 0o755))
     return found
 
@@ -57,7 +57,7 @@ async def trusting(sandbox: StepSandbox, env: Mapping[str, str]) -> AsyncIterato
         yield
         return
     stores = trust.system_store_paths(env)
-    await call_applet(sandbox.guest, "trust", _CAS, *stores)
+    await call_applet(sandbox.guest, "trust", CAS, *stores)
     try:
         yield
     except PinfoldError:

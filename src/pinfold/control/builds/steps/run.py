@@ -41,7 +41,6 @@ from pinfold.host.machine import Host
 from pinfold.model.machine.execution import Exit, Identity, Program
 from pinfold.model.units import MIB, SECOND_MS, now_ms
 
-MAX_MOUNTS = 64
 _COPIES = f"{WORK}/copies"
 """Bind mounts that are writable, or come from a stage or an image, show a copy that lies here."""
 _CAUSES = {
@@ -61,8 +60,6 @@ class Runs:
     _caches: Caches
 
     async def run(self, job: Job, step: Run, layer: Layer, volume: str) -> None:
-        if len(step.mounts) > MAX_MOUNTS:
-            raise StepFailedError(f"A RUN may have {MAX_MOUNTS} mounts. Split it up.")
         secret_files, secret_variables = _secrets(job, step)
         async with contextlib.AsyncExitStack() as stack:
             caches = await self._lend_caches(stack, job, step)
@@ -189,7 +186,8 @@ def _script(step: Run) -> Iterator[MemoryFile]:
 
 
 async def _execute(job: Job, sandbox: StepSandbox, program: Program) -> None:
-    async with contextlib.aclosing(building.run(sandbox.guest, program, HOSTNAME)) as events:
+    running = building.run(sandbox.guest, program, HOSTNAME, cas=network.CAS if sandbox.cas else "")
+    async with contextlib.aclosing(running) as events:
         async for event in events:
             if not isinstance(event, Exit):
                 await job.output(bytes(event.data))
