@@ -1,8 +1,8 @@
 """What the guest reads of a stage's files for `COPY --from`."""
 
 import os
-import subprocess
 
+import anyio
 import pytest
 
 from pinfold.host.guest import GUEST_PROGRAM
@@ -24,5 +24,5 @@ async def test_files_that_share_an_inode_number_by_chance_are_not_linked(tmp_pat
             os.link(tree / name, tree / f"{name}-twin")
         root = mounts.overlay(disk / "image/upper", disk / "volume")
         assert (root / "image").samefile(root / "volume")
-        parcels = subprocess.check_output([GUEST_PROGRAM, "gather", root], input=b"fr\0/\0\0")
-    assert (parcels.count(b"from the image"), parcels.count(b"from the volume")) == (1, 1)
+        done = await anyio.run_process([GUEST_PROGRAM, "gather", root], input=b"fr\0/\0\0")
+    assert [done.stdout.count(b"from the " + name) for name in (b"image", b"volume")] == [1, 1]
