@@ -65,6 +65,9 @@ CHOSEN = {
     "services/test_recovery.py": "they_come_back",
     "ssh/test_ssh.py": """
         a_command_gets scp_sftp one_master a_token_gets it_wakes what_a_login a_gigabyte""",
+    "builds/test_steps.py": "mounts_leave a_mount_within a_copy_between an_image_keeps",
+    "builds/test_step_guards.py": "a_command_changes_neither",
+    "builds/test_trust.py": "a_store_that",
     "terminals/test_sdk.py": "a_program_drives ctrl_c the_screen_outlasts",
     "terminals/test_cli.py": "job_control every_line",
 }

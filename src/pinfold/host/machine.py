@@ -320,11 +320,17 @@ class Host:
     async def unpack_disk(self, image: str, disk: str, resources: Resources, volume: str) -> None:
         """Create `volume` as a container's layer, from a microVM's writable volume `disk`.
 
-        A throwaway machine reads the disk, and runs none of its programs.
+        A throwaway machine reads the disk, and runs none of its programs. It boots as for a build,
+        so that it adds nothing to the files.
         """
         name = new_id("sbx")
         machine = await self.boot(
-            name, image=image, volume=disk, engine="microvm", resources=resources
+            name,
+            image=image,
+            volume=disk,
+            engine="microvm",
+            resources=resources,
+            build_hostname="disk",
         )
         try:
             async with contextlib.aclosing(Files(machine.guest, ROOT).pack_layer()) as archive:

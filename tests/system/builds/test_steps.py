@@ -160,3 +160,11 @@ def test_the_flags_that_debians_buildah_lacks(project):
 def test_what_cannot_be_done_is_explained(project, step, why):
     with pytest.raises(pinfold.BuildError, match=f"(?s)line 3.*{why}"):
         project.write({"file": ""}).build(step)
+
+
+def test_an_image_keeps_what_a_microvms_boot_would_make(project):
+    make = "RUN mkdir -p /var/lib/docker && echo own > /etc/machine-id && mkdir /lib"
+    root = files_of(project, project.build(f"{make}\nRUN ln -s ../proc/self/mounts /etc/mtab"))
+    assert (root / "etc/machine-id").read_text() == "own\n"
+    assert {"var/lib/docker", "etc/mtab"} <= names_in(root)
+    assert not {"var/lib/containers", "lib/modules"} & names_in(root)

@@ -32,7 +32,7 @@ _OF_MICROVMS = Traces(
     ),
     links=(("/etc/mtab", "../proc/self/mounts"),),
 )
-"""What `guest/vm/root.c` makes at each boot."""
+"""What `guest/vm/root.c` makes at each boot but a build's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class ImageMaker:
         leaves out what Pinfold writes into a sandbox: its CAs, resolver, hostname and the like.
         """
         store = self._host.images
-        traces = _OF_MICROVMS if engine == "microvm" else _OF_CONTAINERS
+        traces = _OF_MICROVMS if engine == "microvm" and of_sandbox else _OF_CONTAINERS
         traces = self._egress.with_traces(traces) if of_sandbox else traces
         # A sealed volume never changes, so its id can stand for its files.
         change = volume and f"{'sandbox' if of_sandbox else 'build'}:{volume}"
