@@ -3,7 +3,9 @@
 import contextlib
 import http.client
 import random
+import resource
 import select
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -12,7 +14,8 @@ import pytest
 from websockets.sync.client import connect
 
 import pinfold
-from pinfold.control.services.waking import MAX_HELD_OF_ONE
+from pinfold.control.services.waking import FIRST_PAUSE_S, MAX_HELD_OF_ALL, MAX_HELD_OF_ONE
+from tests.support import leftovers
 from tests.support.api import EXTRAS
 from tests.support.server import eventually
 from tests.system.output.conftest import sandbox_on
@@ -52,6 +55,17 @@ def outcome(connection):
     with contextlib.closing(connection):
         response = connection.getresponse()
         return response.status, response.read().decode()
+
+
+def first_answers(urls):
+    """Visit all at once, and return the statuses of those that are answered first. Then leave."""
+    with contextlib.ExitStack() as stack:
+        visits = [stack.enter_context(contextlib.closing(begin_visit(url))) for url in urls]
+        poll = select.poll()
+        for each in visits:
+            poll.register(each.sock, select.POLLIN)
+        answered = {number for number, _ in poll.poll(60_000)}
+        return [outcome(each)[0] for each in visits if each.sock.fileno() in answered]
 
 
 def wakes(server, sandbox):
@@ -158,6 +172,32 @@ def test_a_visit_is_checked_again_after_its_wait(sandbox):
     assert outcome(visit)[0] == 401
 
 
+@pytest.mark.parametrize(
+    ("change", "status"), [({"private_previews": True}, 401), ({"ports": [3001]}, 404)]
+)
+def test_a_waiting_visit_wakes_nothing_once_it_would_be_refused(sandbox, change, status):
+    url = serving(sandbox)
+    shut_and_stop(sandbox)
+    visit = begin_visit(url)
+    eventually(lambda: sandbox.refresh().status == "running")
+    sandbox.update(**change)
+    time.sleep(FIRST_PAUSE_S)  # Until then, the pause alone would prevent a second wake.
+    sandbox.stop()
+    assert outcome(visit)[0] == status
+    assert sandbox.refresh().status == "stopped"
+
+
+def test_a_wake_whose_session_crashes_is_followed_by_a_pause(server, sandbox):
+    url = serving(sandbox)
+    sandbox.stop()
+    assert browser.get(url).text == "hello\n"
+    leftovers.kill_session(server, sandbox.refresh().session_id)
+    eventually(lambda: sandbox.refresh().status == "failed")
+    eventually(lambda: browser.get(url).text == "hello\n")
+    first, second = wakes(server, sandbox)
+    assert second["time"] - first["time"] >= 1000 * FIRST_PAUSE_S
+
+
 def test_a_crashing_service_gives_a_page_without_its_output_and_no_storm(server, sandbox):
     url = serving(sandbox, "[ -e open ] || { echo hunter2; exit 3; }; exec httpd -f -p 3000")
     shut_and_stop(sandbox)
@@ -170,21 +210,7 @@ def test_a_crashing_service_gives_a_page_without_its_output_and_no_storm(server,
 def test_only_so_many_visits_wait_and_one_that_leaves_frees_its_place(sandbox):
     url = serving(sandbox)
     shut_and_stop(sandbox)
-
-    def one_is_refused():
-        visits = {
-            each.sock: each for each in (begin_visit(url) for _ in range(MAX_HELD_OF_ONE + 1))
-        }
-        poll = select.poll()
-        for each in visits:
-            poll.register(each, select.POLLIN)
-        answered = {number for number, _ in poll.poll(60_000)}
-        refused = [visits.pop(each) for each in [*visits] if each.fileno() in answered]
-        assert [outcome(each)[0] for each in refused] == [429]
-        return [*visits.values()]
-
-    for visit in one_is_refused():
-        visit.close()
+    assert first_answers([url] * (MAX_HELD_OF_ONE + 1)) == [429]
 
     def is_held():
         with contextlib.suppress(httpx.ReadTimeout):
@@ -192,6 +218,20 @@ def test_only_so_many_visits_wait_and_one_that_leaves_frees_its_place(sandbox):
         return True
 
     eventually(is_held)
+
+
+@pytest.mark.slow
+def test_only_so_many_visits_wait_on_the_whole_server(server):
+    with contextlib.ExitStack() as stack:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+        urls = []
+        for _ in range(MAX_HELD_OF_ALL // MAX_HELD_OF_ONE + 1):
+            sandbox = stack.enter_context(sandbox_on(server, ports=[3000]))
+            sandbox.services.add("web", ["sleep", "777"], port=3000, wait=False)
+            urls += [sandbox.url(3000)] * MAX_HELD_OF_ONE
+        assert first_answers(urls[: MAX_HELD_OF_ALL + 1]) == [429]
 
 
 def test_under_a_wildcard_domain_after_a_restart_and_within_the_quota(start_server):

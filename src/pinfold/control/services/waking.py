@@ -9,7 +9,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from pinfold.control.concurrency import Background
@@ -47,6 +47,16 @@ _REOPEN_PATIENCE_S = 5
 _POLL_S = 0.1
 
 
+@dataclass(frozen=True, slots=True)
+class Visit:
+    """A visit is one request to a preview."""
+
+    preview: Preview
+    address: str | None
+    is_admitted: Callable[[Sandbox], bool]
+    """Says whether the sandbox, as it is by then, still lets the visitor in."""
+
+
 @dataclass(slots=True)
 class _Wake:
     """A wake is the latest attempt to resume a sandbox for its visitors."""
@@ -75,21 +85,21 @@ class Waker:
         self._waking: dict[str, asyncio.Task[bool]] = {}
         self._latest: dict[str, _Wake] = {}
 
-    async def hold(self, preview: Preview, address: str | None) -> None:
-        """Return once an admitted visit, from `address`, has nothing more to wait for.
+    async def hold(self, visit: Visit) -> None:
+        """Return once a visit has nothing more to wait for, or would be refused.
 
         This raises CapacityError if too many are held, TimeoutError after `previews.wait`, and
         UnavailableError with the code `wake_failed` or `service_failed`. If it is cancelled, a wake
         that has begun goes on.
         """
-        with self._place(preview.sandbox_id):
+        with self._place(visit.preview.sandbox_id):
             async with asyncio.timeout(self._settings.previews.wait / SECOND_MS):
-                while sandbox := self._with_service(preview):
+                while sandbox := self._awaited_by(visit):
                     if live := self._sessions.serving(sandbox):
-                        if await self._wait_for_service(sandbox, live, preview.port):
+                        if await self._wait_for_service(sandbox, live, visit.preview.port):
                             return
                         await asyncio.sleep(_POLL_S)
-                    elif not await asyncio.shield(self._shared_wake(sandbox, preview, address)):
+                    elif not await asyncio.shield(self._shared_wake(sandbox, visit)):
                         raise UnavailableError("It could not be woken.", code="wake_failed")
 
     async def finish(self) -> None:
@@ -110,9 +120,12 @@ class Waker:
         finally:
             self._held -= Counter([sandbox_id])
 
-    def _with_service(self, preview: Preview) -> Sandbox | None:
-        sandbox = self._sandboxes.by_id(preview.sandbox_id)
-        return sandbox if sandbox and sandbox.config.service_on(preview.port) else None
+    def _awaited_by(self, visit: Visit) -> Sandbox | None:
+        """Return a visit's sandbox, if that has a service on a port that the visitor may reach."""
+        sandbox, port = self._sandboxes.by_id(visit.preview.sandbox_id), visit.preview.port
+        if sandbox and port in sandbox.config.ports and sandbox.config.service_on(port):
+            return sandbox if visit.is_admitted(sandbox) else None
+        return None
 
     async def _wait_for_service(self, sandbox: Sandbox, live: LiveSession, port: int) -> bool:
         """Wait for a port to open. Return False if the session or the service stops first."""
@@ -127,24 +140,22 @@ class Waker:
             return self._sessions.serving(sandbox) is not None
         return False
 
-    def _shared_wake(
-        self, sandbox: Sandbox, preview: Preview, address: str | None
-    ) -> asyncio.Task[bool]:
+    def _shared_wake(self, sandbox: Sandbox, visit: Visit) -> asyncio.Task[bool]:
         if sandbox.id not in self._waking:
-            self._waking[sandbox.id] = self._background.start(self._wake(sandbox, preview, address))
+            self._waking[sandbox.id] = self._background.start(self._wake(sandbox, visit))
         return self._waking[sandbox.id]
 
-    async def _wake(self, sandbox: Sandbox, preview: Preview, address: str | None) -> bool:
+    async def _wake(self, sandbox: Sandbox, visit: Visit) -> bool:
         """Resume a sandbox once any stop or boot of it is over. Return False if that fails."""
         try:
             async with self._sandboxes.settled(sandbox.project, sandbox.name):
-                current = self._with_service(preview)
+                current = self._awaited_by(visit)
             if current is None or self._sessions.serving(current):
                 return True
             pause_s = self._next_pause_s(current)
-            return pause_s is not None and await self._resume(current, preview, address, pause_s)
+            return pause_s is not None and await self._resume(current, visit, pause_s)
         except PinfoldError:
-            return self._with_service(preview) is None
+            return self._awaited_by(visit) is None
         finally:
             del self._waking[sandbox.id]
 
@@ -159,9 +170,7 @@ class Waker:
             return None
         return min(2 * wake.pause_s, LONGEST_PAUSE_S)
 
-    async def _resume(
-        self, sandbox: Sandbox, preview: Preview, address: str | None, pause_s: float
-    ) -> bool:
+    async def _resume(self, sandbox: Sandbox, visit: Visit, pause_s: float) -> bool:
         status = 200
         try:
             sandbox, has_booted = await self._sandboxes.resume(sandbox.project, sandbox.name)
@@ -176,19 +185,19 @@ class Waker:
             status = 500
             log.exception("%s/%s was not woken", sandbox.project, sandbox.name)
         self._latest[sandbox.id] = _Wake(sandbox.session_id, pause_s)
-        self._audit.record(_audit_record(sandbox, preview.port, address, status))
+        self._audit.record(_audit_record(sandbox, visit, status))
         return status == 200
 
 
-def _audit_record(sandbox: Sandbox, port: int, address: str | None, status: int) -> AuditRecord:
+def _audit_record(sandbox: Sandbox, visit: Visit, status: int) -> AuditRecord:
     return AuditRecord(
         time=now_ms(),
         action="sandbox.wake",
         status=status,
         subject=VISITOR,
         project=sandbox.project,
-        address=address,
+        address=visit.address,
         target=sandbox.name,
         sandbox=sandbox.name,
-        detail=str(port),
+        detail=str(visit.preview.port),
     )

@@ -11,12 +11,14 @@ import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import h11
 
 from pinfold.control.network.previews import Preview
 from pinfold.control.plane import ControlPlane
+from pinfold.control.services.waking import Visit
 from pinfold.control.sessions.live import LiveSession, Tunnel
 from pinfold.model.errors import CapacityError, PinfoldError, SandboxStoppedError, UnavailableError
 from pinfold.model.records import Sandbox
@@ -150,7 +152,8 @@ class Proxy:
         except _NotReadyError:
             if not sandbox.config.service_on(preview.port):
                 raise
-            await first_of(self._hold(preview, sandbox, visitor), visitor.stay())
+            visit = Visit(preview, visitor.address, partial(self._is_admitted, request))
+            await first_of(self._hold(visit, sandbox), visitor.stay())
             # The preview may have been closed or made private meanwhile, so all is checked again.
             await self._pass_on(request, visitor, *self._look_up(request, find))
         return visitor.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
@@ -163,15 +166,16 @@ class Proxy:
             raise PageError(404, "No such preview", "Its sandbox may have been deleted.")
         return *found, sandbox
 
-    async def _hold(self, preview: Preview, sandbox: Sandbox, visitor: _Side) -> None:
+    async def _hold(self, visit: Visit, sandbox: Sandbox) -> None:
         """Wait for a service. No page quotes an error, which is for the sandbox's owner alone."""
         try:
-            await self._plane.waker.hold(preview, visitor.address)
+            await self._plane.waker.hold(visit)
         except CapacityError:
             advice = "They are waiting for a service to start. Reload this page in a moment."
             raise PageError(429, "Too many visits", advice, _RETRY) from None
         except TimeoutError:
-            advice = f"Reload this page in a moment. It has yet to listen on port {preview.port}."
+            port = visit.preview.port
+            advice = f"Reload this page in a moment. It has yet to listen on port {port}."
             raise PageError(503, "The service is still starting", advice, _RETRY) from None
         except UnavailableError as error:
             if error.code == "service_failed":
@@ -219,6 +223,13 @@ class Proxy:
                     continue
             sandbox = self._plane.sandboxes.by_id(sandbox.id) or sandbox
             self._admit(sandbox, request)
+
+    def _is_admitted(self, request: h11.Request, sandbox: Sandbox) -> bool:
+        try:
+            self._admit(sandbox, request)
+        except PageError:
+            return False
+        return True
 
     def _admit(self, sandbox: Sandbox, request: h11.Request) -> tuple[bytes, Headers]:
         raw = request.headers.raw_items()
