@@ -18,6 +18,7 @@ from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import size, staging
 from pinfold.host.ids import IdRange
+from pinfold.host.linux.files import read_small
 from pinfold.host.linux.syscalls import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
 from pinfold.model.machine.execution import Resources
 from pinfold.model.units import MIB
@@ -201,14 +202,10 @@ def _random_pids() -> Step:
     """Start the pids at a random number, so that a stale pid file names none of the processes.
 
     A crash or a live fork leaves such files, and PostgreSQL would take a namesake for its own.
+    The limit is read each time, since it can be lowered, and the kernel refuses a pid above it.
     """
-    last_pid = 1 + secrets.randbelow(_pid_max() // 2)
+    last_pid = 1 + secrets.randbelow(int(read_small("/proc/sys/kernel/pid_max")) // 2)
     return _tolerating(errno.ENOENT, ("write", "proc/sys/kernel/ns_last_pid", str(last_pid)))
-
-
-@functools.cache
-def _pid_max() -> int:
-    return int(Path("/proc/sys/kernel/pid_max").read_text())
 
 
 @functools.cache
