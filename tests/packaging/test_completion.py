@@ -41,7 +41,8 @@ def stem(server):
     stem = f"tab{uuid.uuid4().hex[:6]}"
     client = pinfold.Client(url=server.url, token=server.token)
     drive = pinfold.Drive.get_or_create(f"{stem}-drive", client=client)
-    with pinfold.Sandbox.create(f"{stem}-box", client=client):
+    with pinfold.Sandbox.create(f"{stem}-box", client=client) as sandbox:
+        sandbox.services.add("web", ["sleep", "777"], wait=False)
         yield stem
     drive.delete()
 
@@ -61,6 +62,9 @@ def nowhere(tmp_path):
         ("pinfold exec box --env-file=", [""]),
         ("pinfold exec box ls -", []),
         ("pinfold drive fork a STEM", []),
+        ("pinfold service logs -f STEM-box w", ["web"]),
+        ("pinfold service rm STEM-box db ", ["web"]),
+        ("pinfold service restart STEM-none ", []),
         ("pinfold no such ", []),
     ],
 )

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from pinfold.cli.app import build
 from pinfold.cli.output.outcome import UsageError
-from pinfold.cli.parser.grammar import Command, Parameter
+from pinfold.cli.parser.grammar import Parameter
 from pinfold.cli.parser.help import summary
 from pinfold.cli.parser.words import Words
 
@@ -51,10 +51,10 @@ def _offers(typed: list[str], partial: str) -> Iterator[str]:
     command = words.command
     spelling, equals, value = partial.partition("=")
     if words.unfinished:
-        yield from _values(command, words.unfinished, partial)
+        yield from _values(words, words.unfinished, partial)
     elif partial.startswith("-") and not words.flags_ended:
         if equals and spelling in command.flags:
-            for each in _values(command, command.flags[spelling], value):
+            for each in _values(words, command.flags[spelling], value):
                 yield each and f"{spelling}={each}"
         for word, flag in command.flags.items():
             if word.startswith(partial) and not flag.declared.hidden:
@@ -64,7 +64,7 @@ def _offers(typed: list[str], partial: str) -> Iterator[str]:
             if name.startswith(partial):
                 yield f"{name}\t{summary(subcommand)}"
     elif argument := _next_argument(words):
-        yield from _values(command, argument, partial)
+        yield from _values(words, argument, partial)
 
 
 def _next_argument(words: Words) -> Parameter | None:
@@ -74,9 +74,11 @@ def _next_argument(words: Words) -> Parameter | None:
     return None
 
 
-def _values(command: Command, parameter: Parameter, partial: str) -> Iterator[str]:
-    declared = parameter.declared
+def _values(words: Words, parameter: Parameter, partial: str) -> Iterator[str]:
+    command, declared = words.command, parameter.declared
     values = declared.complete(partial) if declared.complete else parameter.choices
+    if declared.complete_within:
+        values = declared.complete_within(words.positionals[0])
     yield from (f"{each}\t" for each in values if each.startswith(partial))
     copies = command.path[-1] == "cp" and parameter in command.arguments
     if declared.value_name in _FILE_NAMES or (copies and ":" not in partial):

@@ -33,6 +33,8 @@ class Declaration(NamedTuple):
     """Refuses a bad value with an `InvalidRequestError`. The command still gets the text."""
     complete: Callable[[str], Iterable[str]] | None = None
     """Lists the values for Tab completion, given what has been typed."""
+    complete_within: Callable[[str], Iterable[str]] | None = None
+    """Lists them given the command's first argument, such as the sandbox that they belong to."""
     min: int | None = None
     max: int | None = None
     hidden: bool = False

@@ -35,6 +35,14 @@ def images(incomplete: str) -> list[str]:
     return _ask(lambda client: (each.name for each in Images.list(client=client)))
 
 
+def services(sandbox: str) -> list[str]:
+    from pinfold.sdk.sandbox.sync_sandbox import Sandbox
+
+    return _ask(
+        lambda client: (each.name for each in Sandbox.get(sandbox, client=client).services.list())
+    )
+
+
 def sandbox_paths(incomplete: str) -> list[str]:
     """Offer the `NAME:` that starts a path in a sandbox."""
     return [f"{name}:" for name in sandboxes(incomplete)]

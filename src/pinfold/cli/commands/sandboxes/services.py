@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pinfold.cli.commands.sandboxes.processes import shown_argv
 from pinfold.cli.commands.sandboxes.shared import get_sandbox, open_sandbox
+from pinfold.cli.options import known
 from pinfold.cli.options.common import AsJson, AsJsonLines, AsUser, Cwd, Env, EnvFiles, Name, Sudo
 from pinfold.cli.options.declare import Group, argument, option
 from pinfold.cli.options.environment import gather_env
@@ -24,7 +25,10 @@ from pinfold.model.errors import ForbiddenError, PinfoldError
 from pinfold.sdk.commands.services import ServiceInfo
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
-ServiceName = Annotated[str, argument("SERVICE", "The name of the service, such as web.")]
+ServiceName = Annotated[
+    str,
+    argument("SERVICE", "The name of the service, such as web.", complete_within=known.services),
+]
 
 
 class WaitFlags(NamedTuple):
@@ -191,7 +195,10 @@ def restart(name: Name, service: ServiceName, waiting: WaitFlags, as_json: AsJso
 
 
 def rm(
-    name: Name, services: Annotated[list[str], argument("SERVICE", "The services to remove.")]
+    name: Name,
+    services: Annotated[
+        list[str], argument("SERVICE", "The services to remove.", complete_within=known.services)
+    ],
 ) -> int:
     """Stop services gracefully, and remove them with their logs. Their ports' previews stay."""
     return for_each(services, get_sandbox(name).services.remove)
