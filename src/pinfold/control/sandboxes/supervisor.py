@@ -160,24 +160,30 @@ class Supervisor:
         """End the sessions that are past a disk limit, or all if the server's disk is full."""
         volumes, read = self._volumes, self._catalog.read
         await volumes.maintain()
-        running = {
-            key: live.record for key, live in self._sessions.live.items() if not live.record.ending
-        }
+        running = {key: live for key, live in self._sessions.live.items() if _can_write(live)}
         if running and volumes.room().level == "critical":
-            for session in running.values():
-                self.end(session, _DISK_FULL)
+            for live in running.values():
+                self._end_at_once(live, _DISK_FULL)
             return
-        for session in running.values():
+        for live in running.values():
+            session = live.record
             if session.volume and await self._over_limit(session.volume):
                 limit = format_size(session.resources.disk_bytes)
                 message = (
                     f"Its files grew past its disk limit of {limit}. Resume it and delete some."
                 )
-                self.end(session, Reason("disk_limit", message))
+                self._end_at_once(live, Reason("disk_limit", message))
         for mount in read.mounts.all(read.mounts.c.lease.is_not(None)) if running else ():
             is_over = mount.session_id in running and await self._over_limit(mount.volume)
             if is_over and (drive := read.drives.first(id=mount.drive_id)):
-                self.end(running[mount.session_id], past_limit(drive))
+                self._end_at_once(running[mount.session_id], past_limit(drive))
+
+    def _end_at_once(self, live: LiveSession, reason: Reason) -> None:
+        """End a session, or if it is stopping already, take away its services' grace."""
+        if not live.record.ending:
+            self.end(live.record, reason)
+        elif not live.killed.done():
+            live.killed.set_result(reason)
 
     async def _over_limit(self, volume: str) -> bool:
         with contextlib.suppress(NotFoundError):
@@ -187,6 +193,11 @@ class Supervisor:
 
 def _is_over(live: LiveSession) -> bool:
     return live.closed.done() or live.killed.done()
+
+
+def _can_write(live: LiveSession) -> bool:
+    """Say whether a session's disks need watching. Its services may take minutes to stop."""
+    return not live.record.ending or bool(live.stop_services and not _is_over(live))
 
 
 def _nap_s(live: LiveSession) -> float:

@@ -61,7 +61,7 @@ class LiveSession:
         self.persistent = self.has_drives = False
         self.closed = guest.closed
         self.killed: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
-        """A future that gets the reason if the host kills the whole session."""
+        """A future that gets the reason if the whole session must die at once, even mid-stop."""
         self.lookups = asyncio.Semaphore(4)
         """The limit on reads of the accounts, which run as root and so count against no user."""
         self.checked_readers: set[str] = set()

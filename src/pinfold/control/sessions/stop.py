@@ -7,6 +7,7 @@ calling `finish` again. The caller does not wait for unneeded files to be delete
 nothing to save, it does not wait for the processes to die.
 """
 
+import asyncio
 import contextlib
 import dataclasses
 import logging
@@ -24,6 +25,7 @@ from pinfold.control.settings import Settings
 from pinfold.control.storage.mounts import Commit, Mounts
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import SavedFiles, Snapshots, keep_history
+from pinfold.host.cancellation import first_of
 from pinfold.host.engines.contract import Instance
 from pinfold.host.machine import Host
 from pinfold.host.network import Summary
@@ -149,9 +151,10 @@ class Stopper:
             await live.prepare_to_end(ending.reason)
             is_kept = keeps_writes or not ending.delete_sandbox
             if live.stop_services and is_kept and ending.reason.code in GRACEFUL:
-                await live.stop_services()
+                await first_of(live.stop_services(), asyncio.shield(live.killed))
         if instance := self._instances.get(session.id):
-            if keeps_writes and ending.reason.code in GRACEFUL:
+            is_killed = live and live.killed.done()
+            if keeps_writes and ending.reason.code in GRACEFUL and not is_killed:
                 await instance.guest.terminate(self._settings.engine.stop_grace)
             end = host.destroy if wait else host.kill
             self._traffic[session.id] = await end(session.id, instance)
