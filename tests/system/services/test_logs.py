@@ -34,7 +34,9 @@ def test_only_the_latest_runs_are_kept_and_other_commands_stay(sandbox, server):
     count = "echo x >> runs; wc -l < runs"
     sandbox.services.add("once", count, shell=True, restart="never")
     for _ in range(KEPT_RUNS + 2):
-        sandbox.services.restart("once")
+        sandbox.services.wait("once")
+        sandbox.services.restart("once", wait=False)
+    sandbox.services.wait("once")
     eventually(lambda: len([*sandbox.commands()]) == KEPT_RUNS + 1)
     assert sandbox.get_command(mine).result().stdout == b"mine\n"
     ended = "[The service exited with code 0.]"

@@ -1,13 +1,16 @@
 """A service starts with every session, is restarted, and is stopped gracefully."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pinfold
+from pinfold.model.units import MIB
 from tests.support.oci import busybox_layer, image_config, oci_archive
 from tests.support.server import TINY, eventually
 from tests.support.users import sh
+from tests.system.output.conftest import sandbox_on
 from tests.system.services.programs import IDLE, count_of, httpd, log_of, refused, statuses
 
 
@@ -51,8 +54,9 @@ def test_one_that_dies_first_shows_its_output_and_is_not_kept(sandbox):
 
 def test_a_daemon_runs_for_as_long_as_its_port_listens(sandbox):
     services, daemon = sandbox.services, "sleep 777 & httpd -p 80"
-    error = refused(services.add, "web", daemon, shell=True)
-    assert "foreground" in error.message
+    services.add("web", daemon, shell=True, wait=False)
+    assert "foreground" in eventually(lambda: services.get("web").failure).message
+    services.remove("web")
     assert count_of(sandbox, "httpd") == 0
 
     added = services.add("web", daemon, shell=True, port=80)
@@ -77,6 +81,35 @@ def test_a_name_and_a_port_belong_to_one_service(sandbox):
     assert count_of(sandbox, "httpd -f") == 1
 
 
+def test_a_port_that_never_answers_holds_up_no_other_change_to_the_sandbox(sandbox):
+    def is_connecting():
+        return "0100007F:0052 02 " in sh(sandbox, "cat /proc/net/tcp")
+
+    sh(sandbox, "httpd -p 127.0.0.1:82; killall -STOP httpd")
+    with ThreadPoolExecutor(16) as pool:
+        for _ in range(16):  # The first ten fill its backlog.
+            pool.submit(sandbox.services.add, "web", ["sleep", "777"], port=82, wait=False)
+        eventually(is_connecting)
+        sandbox.update(tags={"changed": "yes"})
+        assert is_connecting()
+        sh(sandbox, "killall -KILL httpd")
+
+
+def test_two_that_change_places_while_they_stop_both_start_again(sandbox):
+    services = sandbox.services
+    for name in ("db", "app"):
+        slow = f"trap 'until [ -e go ]; do sleep .05; done; exit' TERM; touch {name}; {IDLE}"
+        services.add(name, slow, shell=True, grace=60, wait=False)
+    eventually(lambda: sandbox.files.exists("db") and sandbox.files.exists("app"))
+    services.restart("app", wait=False)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(services.remove, "db")
+        eventually(lambda: [*statuses(sandbox)] == ["app"])
+        services.add("db", ["sleep", "777"], wait=False)
+        sandbox.files.write("go", "")
+    eventually(lambda: statuses(sandbox) == {"app": "ready", "db": "ready"})
+
+
 def test_it_is_restarted_after_what_is_left_of_it_has_been_killed(sandbox, client):
     script = f"setsid sleep 777 >/dev/null 2>&1 & echo run; {httpd(80)}"
     first = sandbox.services.add("web", script, shell=True, port=80)
@@ -84,7 +117,7 @@ def test_it_is_restarted_after_what_is_left_of_it_has_been_killed(sandbox, clien
     eventually(lambda: sandbox.services.get("web").restarts)
     again = sandbox.services.wait_until_ready("web")
     assert again.failure.message == "It exited with code 137."
-    assert count_of(sandbox, "sleep 777") == 1
+    eventually(lambda: count_of(sandbox, "sleep 777") == 1)
     assert log_of(sandbox, "web") == "run\n[The service exited with code 137.]run\n"
     events = pinfold.Events.list(client=client)
     [event] = [e for e in events if e.type == "service.failed" and e.sandbox == sandbox.name]
@@ -104,7 +137,7 @@ def test_one_that_is_not_restarted_runs_once_in_each_session(sandbox):
         assert (services.wait("setup").status, services.wait("broken").exit_code) == ("finished", 1)
         assert statuses(sandbox) == {"setup": "finished", "broken": "failed"}
         assert sandbox.files.read_text("ran") == "x\n" * sessions
-        assert count_of(sandbox, "sleep 777") == 1
+        eventually(lambda: count_of(sandbox, "sleep 777") == 1)
         sandbox.stop()
 
 
@@ -130,7 +163,8 @@ def test_they_start_in_order_and_stop_in_the_reverse_before_other_processes(sand
     add = sandbox.services.add
     database = f"{noting('db', 'USR1', 0)}; httpd -p 80; {IDLE}"
     add("db", database, shell=True, port=80, stop_signal="usr1", grace=60)
-    add("app", f"{noting('app', 'TERM', 0.2)}; {IDLE}", shell=True, grace=60)
+    add("app", f"{noting('app', 'TERM', 0.2)}; {IDLE}", shell=True, grace=60, wait=False)
+    eventually(lambda: "app up" in sandbox.files.read_text("order"))
     sh(sandbox, "rm order")
     sandbox.start(f"{noting('other', 'TERM', 0)}; {IDLE}", shell=True)
     eventually(lambda: sandbox.files.exists("order"))
@@ -150,12 +184,23 @@ def test_the_grace_covers_a_program_whose_shell_has_died(sandbox):
 
 
 def test_one_that_outlasts_its_grace_is_interrupted_and_then_killed(sandbox):
-    deaf = f"trap '' TERM; trap 'touch interrupted' INT; touch up; {IDLE}"
+    deaf = f"trap '' TERM; trap ': > interrupted' INT; touch up; {IDLE}"
     sandbox.services.add("deaf", deaf, shell=True, grace=0.05, wait=False)
     eventually(lambda: sandbox.files.exists("up"))
     sandbox.services.remove("deaf")
     assert sandbox.files.exists("interrupted")
     assert count_of(sandbox, "sh -c trap") == 0
+
+
+@pytest.mark.container_only("a microVM's filesystem is its limit")
+def test_its_grace_is_no_time_to_pass_the_disk_limit(start_server):
+    server = start_server('[storage]\ndriver = "directory"')
+    traps = f"trap 'head -c {32 * MIB} /dev/urandom > big' TERM; trap ': > interrupted' INT"
+    with sandbox_on(server, disk="16M") as sandbox:
+        sandbox.services.add("hog", f"{traps}; touch up; {IDLE}", shell=True, grace=60, wait=False)
+        eventually(lambda: sandbox.files.exists("up"))
+        sandbox.stop()
+        assert (sandbox.files.exists("big"), sandbox.files.exists("interrupted")) == (True, False)
 
 
 def test_a_crash_loop_is_reported_ever_more_rarely(sandbox, client):

@@ -1,12 +1,14 @@
 """A token for one user gets no further through a service than through a command."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import pinfold
 from pinfold.control.services.definitions import MAX_OF_USERS_TOKENS, MAX_SERVICES
 from tests.support.server import eventually
 from tests.support.users import sh
-from tests.system.services.programs import IDLE, count_of, log_of, refused, statuses
+from tests.system.services.programs import IDLE, count_of, httpd, log_of, refused, statuses
 
 SLEEP = ["sleep", "777"]
 
@@ -26,6 +28,7 @@ def test_its_services_run_as_that_user_and_no_other(sandbox, coder):
     coder.services.add(
         "who", "id -un; grep NoNewPrivs /proc/self/status", shell=True, restart="never"
     )
+    coder.services.wait("who")
     assert log_of(coder, "who").startswith("coder\nNoNewPrivs:\t1\n")
 
 
@@ -36,7 +39,8 @@ def test_its_service_does_not_start_once_the_users_name_stands_for_root(sandbox,
 
 
 def test_it_neither_sees_nor_changes_the_services_of_others(sandbox, coder):
-    sandbox.services.add("admins", f"echo private; {IDLE}", shell=True)
+    sandbox.services.add("admins", f"echo private; {IDLE}", shell=True, wait=False)
+    eventually(lambda: log_of(sandbox, "admins"))
     sandbox.services.add("given", SLEEP, user="coder", wait=False)
     theirs = coder.services
     assert [*statuses(coder)] == ["given"]
@@ -50,6 +54,19 @@ def test_it_neither_sees_nor_changes_the_services_of_others(sandbox, coder):
     sandbox.services.add("admins", SLEEP, user="coder", replace=True)
     assert "private" in log_of(sandbox, "admins")
     assert "private" not in log_of(coder, "admins")
+
+
+@pytest.mark.parametrize("script", [f": private; {httpd(80)}", "echo private; exit 3"])
+def test_its_wait_shows_nothing_of_a_service_that_takes_the_place_of_its_own(
+    sandbox, coder, script
+):
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(refused, coder.services.add, "web", SLEEP, port=80)
+        eventually(lambda: statuses(sandbox))
+        sandbox.services.add("web", script, shell=True, port=80, replace=True, wait=False)
+        error = waiting.result()
+    assert isinstance(error, pinfold.NotFoundError)
+    assert "output" not in error.details
 
 
 def test_it_leaves_room_for_the_services_of_others(sandbox, coder):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import signal
 import weakref
 from collections.abc import Callable, Sequence
@@ -34,8 +35,11 @@ class Lineup:
 
     def run(self, service: Service) -> Runner:
         """Start a service anew once those before it listen, so that an app finds its database."""
-        runner, runners = self.place(service), [*self.runners.values()]
-        runner.restart(service, after=runners[: runners.index(runner)])
+        runner = self.place(service)
+        # The order is checked at each turn, since one that is added again meanwhile comes last, and
+        # the two would wait for each other.
+        earlier = (each for each in self._before(runner) if each in self._before(runner))
+        runner.restart(service, after=earlier)
         return runner
 
     def remove(self, name: str) -> asyncio.Task[None]:
@@ -57,6 +61,9 @@ class Lineup:
             async with asyncio.timeout(LONGEST_STOP_S):
                 for runner in reversed(runners):
                     await asyncio.shield(runner.stop())
+
+    def _before(self, runner: Runner) -> list[Runner]:
+        return [*itertools.takewhile(lambda each: each is not runner, self.runners.values())]
 
 
 class Lineups:

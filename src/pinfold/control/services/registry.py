@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pinfold.control.accounts.actor import Actor
@@ -25,6 +25,7 @@ from pinfold.model.errors import (
     ForbiddenError,
     InvalidRequestError,
     NotFoundError,
+    PinfoldError,
     SandboxStoppedError,
 )
 from pinfold.model.records import Command, Reason, Sandbox
@@ -76,17 +77,19 @@ class Services:
         self, sandbox: Sandbox, request: ServiceRequest, *, replace: bool, wait_ms: int | None
     ) -> ServiceState:
         """Add a service to a running sandbox. A new one that fails during the wait is not kept."""
+        name = request.service.name
+        # The guest is asked before the lock is taken, or it could hold up its own stop.
+        live = self._sessions.running(sandbox.project, sandbox.session_id)
+        request = dataclasses.replace(request, service=await _as_its_actor(live, request.service))
+        busy_port = await _port_in_the_way(live, sandbox, request)
         async with self._locked(sandbox) as sandbox:
             live = self._sessions.running(sandbox.project, sandbox.session_id)
-            name, services = request.service.name, sandbox.config.services
-            old = sandbox.config.service_named(name)
-            others = [each for each in services if each is not old]
-            service = await _as_its_actor(live, define(request, live.image, others))
+            services, old = sandbox.config.services, sandbox.config.service_named(name)
+            service = define(request, live.image, _other_services(sandbox, name))
             if old and old != service:
                 _require_replaceable(old, service, replace=replace)
             if old != service:
-                is_new_port = not old or old.port != service.port
-                if is_new_port and await is_listening(live, service.port):
+                if busy_port and busy_port == service.port and not (old and old.port == busy_port):
                     raise ConflictError(
                         f"port: another process listens on {service.port}. End it first: "
                         f"`pinfold ps {sandbox.name}` lists the commands.",
@@ -98,7 +101,7 @@ class Services:
                 )
             runner = self._runner(sandbox, name)
         try:
-            return await self._started(runner, wait_ms)
+            return await self._started(runner, service.user if service.confined else None, wait_ms)
         except InvalidRequestError as error:
             if old is None:
                 await self._remove(sandbox, lambda each: each.sequence == service.sequence)
@@ -113,7 +116,7 @@ class Services:
             service = self.get(sandbox, name, user).service
             live = self._sessions.running(sandbox.project, sandbox.session_id)
             runner = self._lineups.of(live).run(service)
-        return await self._started(runner, wait_ms)
+        return await self._started(runner, user, wait_ms)
 
     async def remove(self, sandbox: Sandbox, name: str, user: str | None) -> ServiceState:
         """Stop a service gracefully, and delete it with its log."""
@@ -133,12 +136,8 @@ class Services:
         """Wait until a service is ready, or else until it has ended for good or the time is up."""
         self.get(sandbox, name, user)
         runner = self._runner(sandbox, name)
-        if for_end:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(wait_ms / 1000):
-                    await runner.until(lambda: runner.status in ("finished", "failed"))
-        else:
-            await waiting.until_ready(runner, wait_ms)
+        with _while_theirs(runner, user):
+            await (waiting.until_ended if for_end else waiting.until_ready)(runner, wait_ms)
         return _state_of(runner)
 
     async def wait_for_port(self, sandbox: Sandbox, port: int) -> None:
@@ -150,9 +149,10 @@ class Services:
         if service := sandbox.config.service_on(port):
             await waiting.until_visitable(self._runner(sandbox, service.name))
 
-    async def _started(self, runner: Runner, wait_ms: int | None) -> ServiceState:
-        if wait_ms is not None:
-            await waiting.until_started(runner, wait_ms)
+    async def _started(self, runner: Runner, user: str | None, wait_ms: int | None) -> ServiceState:
+        with _while_theirs(runner, user):
+            if wait_ms is not None:
+                await waiting.until_started(runner, wait_ms)
         return _state_of(runner)
 
     def _state(self, sandbox: Sandbox, service: Service) -> ServiceState:
@@ -220,6 +220,35 @@ def _state_of(runner: Runner) -> ServiceState:
     if run and runner.run and not is_over(runner.run, runner.service):
         run = dataclasses.replace(run, exit_code=None)
     return ServiceState(runner.service, runner.status, run, runner.restarts, runner.failure)
+
+
+@contextlib.contextmanager
+def _while_theirs(runner: Runner, user: str | None) -> Iterator[None]:
+    """Withhold the outcome of a user's wait if another's service has taken the place of theirs."""
+
+    def check() -> None:
+        if user not in (None, runner.service.user):
+            raise NotFoundError(f"The service {runner.service.name!r} was replaced.") from None
+
+    try:
+        yield
+    except PinfoldError:
+        check()
+        raise
+    check()
+
+
+def _other_services(sandbox: Sandbox, name: str) -> list[Service]:
+    return [each for each in sandbox.config.services if each.name != name]
+
+
+async def _port_in_the_way(
+    live: LiveSession, sandbox: Sandbox, request: ServiceRequest
+) -> int | None:
+    """Return the port that a request asks for if something listens on it, and no service has it."""
+    port = define(request, live.image, _other_services(sandbox, request.service.name)).port
+    is_unclaimed = port and not sandbox.config.service_on(port)
+    return port if is_unclaimed and await is_listening(live, port) else None
 
 
 async def _as_its_actor(live: LiveSession, service: Service) -> Service:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from pinfold.control.accounts.actor import Actor, CommandRequest
 from pinfold.control.commands.command import CommandHandle
@@ -74,7 +74,7 @@ class Runner:
         """Say whether a run is of the service as it is defined, and not of one that it replaced."""
         return sequence_of(run.record.id) > self.service.sequence
 
-    def restart(self, service: Service, *, after: Sequence["Runner"]) -> None:
+    def restart(self, service: Service, *, after: Iterable["Runner"]) -> None:
         """Stop any run, and run `service` once the services in `after` have had their turns."""
 
         async def keep() -> None:

@@ -28,6 +28,13 @@ async def until_ready(runner: Runner, wait_ms: int) -> None:
     await _wait(runner, wait_ms, borne_failures=_BORNE_FAILURES)
 
 
+async def until_ended(runner: Runner, wait_ms: int) -> None:
+    """Wait until a service has finished or failed for good, or until the time is up."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(wait_ms / 1000):
+            await runner.until(lambda: runner.status in ("finished", "failed"))
+
+
 async def until_visitable(runner: Runner) -> None:
     """Wait on behalf of a visitor, who needs only the port, and must not see the output."""
     await runner.until(lambda: _is_decided(runner, _BORNE_FAILURES))
