@@ -20,6 +20,7 @@ LOGIN = basic_authorization("x-access-token", TOKEN)
 MESSAGE = "Add instead of subtracting"
 COMMANDS = ["test", "retest", "serve", "fetch"]
 
+_ROUTE = re.compile(r"(/api/v[34])/(?:repos|repositories|projects)/(.+?)(/pulls|/merge_requests)?")
 _HISTORY = """
 git init -q -b trunk seed && cd seed
 printf 'def add(a, b):\\r\\n    return a - b\\r\\n' > calc.py
@@ -101,6 +102,9 @@ class Forge:
         root.mkdir()
         subprocess.run(["sh", "-ec", _HISTORY], cwd=root, check=True)
         self.root, self.pulls, self.refusal = root, [], None
+        self.name, self.moved_to = "acme/calc", None
+        self.rate_limits = []
+        """The answers to the next POSTs, each a status, a document and headers."""
 
     def git(self, *arguments):
         return subprocess.check_output(["git", *arguments], cwd=self.root / "acme/calc.git")
@@ -126,20 +130,30 @@ class Forge:
     async def _app(self, call):
         if not call.target.startswith("/api/"):
             return await git_app(self.root, LOGIN)(call)
-        status, document = self._api(call, await call.body())
-        headers = [("content-type", "application/json")]
+        status, document, *headers = self._api(call, await call.body())
+        headers += [("content-type", "application/json")]
         return await call.reply(json.dumps(document).encode(), status, headers)
 
     def _api(self, call, body):
-        path, _, query = call.target.partition("?")
         if self.refusal or call.header("authorization") != f"Bearer {TOKEN}":
             return 403, {"message": self.refusal}
-        if path in ("/api/v3/repos/acme/calc", "/api/v4/projects/acme%2Fcalc"):
-            return 200, {"default_branch": "trunk"}
-        assert unquote(path).endswith(("/acme/calc/pulls", "/acme/calc/merge_requests"))
-        link, head = ("web_url", "source_branch") if "/v4/" in path else ("html_url", "head")
+        if call.method == "POST" and self.rate_limits:
+            return self.rate_limits.pop(0)
+        path, mark, query = call.target.partition("?")
+        api, name, rest = _ROUTE.fullmatch(path).groups("")
+        is_gitlab = api.endswith("v4")
+        if unquote(name) not in (self.name, "7"):
+            if is_gitlab and call.method != "GET":
+                return 405, {"message": "405 Method Not Allowed"}
+            by_id = f"{api}/{'projects' if is_gitlab else 'repositories'}/7{rest}{mark}{query}"
+            location = (self.moved_to or f"http://{call.header('host')}") + by_id
+            return 301 if call.method == "GET" else 307, {}, ("location", location)
+        if not rest:
+            named = {"path_with_namespace" if is_gitlab else "full_name": self.name}
+            return 200, {"id": 7, "default_branch": "trunk", **named}
+        link, head = ("web_url", "source_branch") if is_gitlab else ("html_url", "head")
         if call.method == "GET":
-            wanted = dict(parse_qsl(query))[head].removeprefix("acme:")
+            wanted = dict(parse_qsl(query))[head].removeprefix(self.name.split("/")[0] + ":")
             return 200, [p | {"head": {"ref": wanted}} for p in self.pulls if p[head] == wanted]
         self.pulls.append(json.loads(body) | {link: f"https://git.test/pull/{len(self.pulls) + 1}"})
         return 201, self.pulls[-1]

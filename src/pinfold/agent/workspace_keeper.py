@@ -92,10 +92,11 @@ class WorkspaceKeeper:
 
     async def with_retries(self, action: Callable[[], Awaitable[_T]]) -> _T:
         """Retry `action` through a server's restart or a sandbox's stop. It must be repeatable."""
-        for attempt, delay in enumerate(_DELAYS, 1):
+        for attempt, shortest in enumerate(_DELAYS, 1):
             try:
                 return await action()
             except TRANSIENT_ERRORS as error:
+                delay = max(shortest, error.details.get("retry_after", 0))
                 reason = providers.without_secrets(error.message)
                 self._history.record("retry", attempt=attempt, seconds=delay, reason=reason)
                 await asyncio.sleep(delay)

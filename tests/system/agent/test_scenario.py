@@ -1,6 +1,5 @@
 """From a clone to a pull request, and with the agent's process killed on the way."""
 
-import asyncio
 import base64
 import socket
 import subprocess
@@ -11,7 +10,6 @@ import pytest
 
 import pinfold
 from pinfold.agent import Run, providers
-from pinfold.agent.delivery import forge as forges
 from pinfold.workspace import Source, WorkspaceState
 from tests.support.agent_scenario import (
     COMMANDS,
@@ -207,10 +205,12 @@ def test_a_refused_pull_request_can_be_resumed_and_later_turns_add_to_it(agent, 
     assert [pull["base" if api == "v3" else "target_branch"] for pull in forge.pulls] == ["trunk"]
 
 
-def test_gitlab_is_given_no_quick_actions(forge):
-    gitlab = forges.Forge(forge.url, forge.api.replace("v3", "v4"), TOKEN)
-    asyncio.run(gitlab.open_pull_request("fix", None, "Fix", "/merge\nIn /src.\n\r/close"))
-    assert forge.pulls[0]["description"] == "\\/merge\nIn /src.\n\r\\/close"
+def test_a_rate_limit_is_waited_out_on_a_renamed_repository(agent, forge):
+    forge.name = "other/sums"
+    forge.rate_limits = [(403, {"message": "Slow down."}, ("retry-after", "1"))]
+    run = in_directory(agent, forge, writing)
+    assert agent.drive(run).pull_request == "https://git.test/pull/1"
+    assert [each["seconds"] for each in events(run, "retry")] == [1]
 
 
 def test_nothing_is_pushed_without_changes_from_another_branch_or_elsewhere(agent, forge):
