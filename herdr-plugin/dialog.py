@@ -1,28 +1,25 @@
-"""The popup, which has a terminal."""
+"""This is the popup in which the user agrees to an apply, a replace or a delete."""
 
 import json
 import os
-import select
 import subprocess
-import sys
 
 from programs import print_result
+from prompts import PATIENCE_SECONDS, ask
 from settings import load_config
 
-PATIENCE_SECONDS = 60
 
-
-def run():
+def run() -> int:
     action, name = os.environ["PINFOLD_DIALOG_ACTION"], os.environ["PINFOLD_DIALOG_PANE"]
     pane = [load_config()["pinfold"], "pane"]
     result = _apply(pane, name) if action == "apply" else _destroy(pane, action, name)
     ok = result not in ("failed", "cancelled", "conflict")
     print_result(action, ok=ok, result=result, pane=name, **({} if ok else {"errorKind": result}))
-    _answer("Press Enter to close.")
+    ask("Press Enter to close.")
     return int(not ok)
 
 
-def _apply(pane, name):
+def _apply(pane: list[str], name: str) -> str:
     done = subprocess.run([*pane, "apply", "--json", name], stdout=subprocess.PIPE)
     if not done.stdout:
         return "failed"
@@ -30,13 +27,13 @@ def _apply(pane, name):
     for kind in ("conflicts", "skipped"):
         for note in outcome[kind]:
             print(f"{kind}: {note['path']!a}: {note['reason']!a}")
-    return outcome["result"]
+    return str(outcome["result"])
 
 
-def _destroy(pane, action, name):
+def _destroy(pane: list[str], action: str, name: str) -> str:
     print(f"This deletes the sandbox of {name}. Its unapplied changes:", flush=True)
     subprocess.run([*pane, "diff", "--stat", name], stdin=subprocess.DEVNULL)
-    if _answer(f"Type DELETE within {PATIENCE_SECONDS} seconds to go on:") != "DELETE":
+    if ask(f"Type DELETE within {PATIENCE_SECONDS} seconds to go on:") != "DELETE":
         return "cancelled"
     if action == "delete":
         return "failed" if subprocess.call([*pane, "rm", "--force", name]) else "deleted"
@@ -44,9 +41,3 @@ def _destroy(pane, action, name):
         return "failed"
     print("The reconnect action opens the new one.")
     return "replaced"
-
-
-def _answer(question):
-    print(question, end=" ", flush=True)
-    ready, _, _ = select.select([sys.stdin], [], [], PATIENCE_SECONDS)
-    return sys.stdin.readline().strip() if ready else None

@@ -1,4 +1,4 @@
-"""Calling `herdr` and `pinfold`, and the line that says how an action went."""
+"""Calls `herdr` and `pinfold`, and prints the line that says how an action went."""
 
 import json
 import os
@@ -6,17 +6,19 @@ import subprocess
 
 
 class FailureError(Exception):
-    def __init__(self, kind, message):
+    """An action failed. `kind` is the result line's `errorKind`."""
+
+    def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
         self.kind = kind
 
 
-def print_result(action, **fields):
+def print_result(action: str, **fields: object) -> None:
     document = {"schemaVersion": 1, "action": action, **fields}
     print(f"HERDR_SANDBOX_RESULT: {json.dumps(document)}", flush=True)
 
 
-def output_of(argv, kind):
+def output_of(argv: list[str], kind: str) -> str:
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     except OSError as error:
@@ -27,5 +29,11 @@ def output_of(argv, kind):
     return done.stdout
 
 
-def herdr(*arguments):
+def herdr(*arguments: str) -> str:
     return output_of([os.environ["HERDR_BIN_PATH"], *arguments], "herdr")
+
+
+def open_popup(entrypoint: str, **env: str) -> None:
+    plugin = ["--plugin", os.environ["HERDR_PLUGIN_ID"], "--entrypoint", entrypoint]
+    variables = [word for name, value in env.items() for word in ("--env", f"{name}={value}")]
+    herdr("plugin", "pane", "open", *plugin, "--focus", *variables)

@@ -1,8 +1,10 @@
 """The plugin, with real panes and a scripted `herdr`."""
 
+import contextlib
 import json
 import shlex
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -15,22 +17,21 @@ from tests.system.panes.developer import sh
 PLUGIN = CHECKOUT / "herdr-plugin"
 MANIFEST = tomllib.loads((PLUGIN / "herdr-plugin.toml").read_text())
 MARK = "HERDR_SANDBOX_RESULT: "
-SCRIPTED = """#!/bin/sh
-printf '%s\\0' "$@" >> "$0.calls"; echo >> "$0.calls"
-[ "$1 $2" != "pane split" ] || echo '{"result": {"pane": {"pane_id": "w1:p2"}}}'
-"""
+SCRIPTED = CHECKOUT / "tests/system/panes/scripted_herdr.py"
 
 
 class Herdr:
     """Runs the manifest's commands as Herdr does, with tmux windows for panes and popups."""
 
-    def __init__(self, dev):
-        self._dev, self._program = dev, dev.home / "herdr"
-        self._program.write_text(SCRIPTED)
-        self._program.chmod(0o755)
+    def __init__(self, dev, session="default"):
+        self._dev, self._session = dev, dev.home / f"{session}.json"
+        self._session.write_text(json.dumps({"panes": {"w1:p1": {}}, "calls": [], "toasts": False}))
+        (program := dev.home / "herdr").write_text(f"#!{sys.executable} -S\n{SCRIPTED.read_text()}")
+        program.chmod(0o755)
         self.configure(agent="shell")
         self._env = {
-            "HERDR_BIN_PATH": str(self._program),
+            "HERDR_BIN_PATH": str(program),
+            "HERDR_SOCKET_PATH": str(self._session),
             "HERDR_PLUGIN_ID": MANIFEST["id"],
             "HERDR_PLUGIN_CONFIG_DIR": str(dev.home),
             "HERDR_PLUGIN_STATE_DIR": str(dev.home / "plugin"),
@@ -40,41 +41,43 @@ class Herdr:
     def configure(self, **config):
         (self._dev.home / "config.json").write_text(json.dumps({"pinfold": PINFOLD, **config}))
 
-    def _run(self, section, key, value, **env):
-        [entry] = [each for each in MANIFEST[section] if each[key] == value]
-        env |= self._dev.env | self._env
-        return subprocess.run(entry["command"], cwd=PLUGIN, env=env, capture_output=True, text=True)
+    @contextlib.contextmanager
+    def session(self):
+        """The state of the session, to change as its user would."""
+        state = json.loads(self._session.read_text())
+        yield state
+        self._session.write_text(json.dumps(state))
 
     def act(self, action, focused="w1:p1", cwd=None):
         context = {"focused_pane_id": focused, "focused_pane_cwd": str(cwd or self._dev.root)}
-        done = self._run("actions", "id", action, HERDR_PLUGIN_CONTEXT_JSON=json.dumps(context))
+        env = self._dev.env | self._env | {"HERDR_PLUGIN_CONTEXT_JSON": json.dumps(context)}
+        [argv] = [each["command"] for each in MANIFEST["actions"] if each["id"] == action]
+        done = subprocess.run(argv, cwd=PLUGIN, env=env, capture_output=True, text=True)
         assert done.stdout.startswith(MARK), done.stderr
         result = json.loads(done.stdout.splitlines()[0].removeprefix(MARK))
         assert (result["schemaVersion"], result["action"]) == (1, action)
         assert result["ok"] == (done.returncode == 0)
         return result
 
-    def emit(self, event, **data):
-        document = json.dumps({"event": event, "data": data})
-        done = self._run(
-            "events", "on", event, HERDR_PLUGIN_EVENT=event, HERDR_PLUGIN_EVENT_JSON=document
-        )
-        assert not done.returncode, done.stderr
+    def calls(self, *verb):
+        calls = json.loads(self._session.read_text())["calls"]
+        return [call for call in calls if tuple(call[: len(verb)]) == verb]
 
     def last(self, *verb):
-        lines = self._program.with_suffix(".calls").read_text().split("\0\n")
-        calls = [line.split("\0") for line in lines]
-        return [call for call in calls if tuple(call[: len(verb)]) == verb][-1]
+        return self.calls(*verb)[-1]
 
     def _window(self, directory, line):
         return self._dev.tmux.open(f"cd {shlex.quote(str(directory))}; {line}; exec cat", (140, 40))
 
     def typed_pane(self):
         split = self.last("pane", "split")
-        return self._window(split[split.index("--cwd") + 1], self.last("pane", "run", "w1:p2")[3])
+        return self._window(split[split.index("--cwd") + 1], self.last("pane", "run")[3])
 
     def popup(self, action):
         assert self.act(action)["phase"] == "asking"
+        return self.last_popup()
+
+    def last_popup(self):
         call = self.last("plugin", "pane", "open")
         [entry] = [e for e in MANIFEST["panes"] if e["id"] == call[call.index("--entrypoint") + 1]]
         given = [call[n + 1] for n, word in enumerate(call) if word == "--env"]
@@ -96,10 +99,13 @@ def test_a_pane_from_start_to_delete(dev, herdr):
     window.shows("/workspace/src$")
     assert "HERDR" not in sh(dev.sandbox(name), "echo new > new.txt; env")
 
-    herdr.emit("pane.moved", previous_pane_id="w1:p2", pane={"pane_id": "w2:p1"})
+    assert herdr.act("reconnect")["result"] == "already-attached"
+    herdr.last_popup().shows("open already")
+
+    with herdr.session() as session:
+        session["panes"]["w2:p1"] = session["panes"].pop("w1:p2")
     assert herdr.act("stop", "w2:p1", cwd=dev.home)["pane"] == name
-    herdr.emit("pane.closed", pane_id="w2:p1")
-    assert herdr.act("info", "w2:p1", cwd=dev.home)["errorKind"] == "no_pane"
+    assert "Its files are kept." in herdr.last_popup().shows(f"Stopped {name}")
     assert herdr.act("reconnect")["panes"] == [name]
     herdr.typed_pane().shows("/workspace/src$")
 
@@ -139,8 +145,32 @@ def test_replace_needs_the_word_in_time(dev, herdr):
     assert herdr.act("delete")["errorKind"] == "ambiguous"
 
 
-def test_a_failure_has_a_result_line_too(herdr):
+def test_a_pane_id_that_another_session_or_a_closed_tab_had_means_nothing(dev, herdr):
+    def open_agent(session, root, name):
+        dev.start("shell", "--name", name, cwd=root)
+        assert session.act("reconnect", cwd=root)["panes"] == [name]
+        assert session.last("pane", "run")[2] == "w1:p2"
+
+    dev.git("clone", "-q", ".", str(elsewhere := dev.home / "elsewhere"))
+    open_agent(herdr, dev.root, "ours")
+    open_agent(second := Herdr(dev, "second"), elsewhere, "theirs")
+    assert herdr.act("info", "w1:p2")["pane"] == "ours"
+    assert second.act("info", "w1:p2", cwd=elsewhere)["pane"] == "theirs"
+
+    with second.session() as session:  # Its tab closes, and a shell named by the user gets the id.
+        session["panes"]["w1:p2"] = {"label": "theirs"}
+    assert second.act("stop", "w1:p2", cwd=dev.home)["errorKind"] == "no_pane"
+    assert second.act("stop", "w1:p2")["pane"] == "ours"
+    assert dev.sandbox("theirs").refresh().status == "running"
+
+
+def test_a_failure_is_shown_in_a_popup_unless_toasts_are_on(herdr):
     herdr.configure(agnet="codex")
-    result = herdr.act("start")
-    assert result["errorKind"] == "config"
+    assert herdr.act("start")["errorKind"] == "config"
+    herdr.last_popup().shows("The nearest is 'agent'")
+
+    with herdr.session() as session:
+        session["toasts"], session["calls"] = True, []
+    herdr.act("start")
     assert "The nearest is 'agent'" in herdr.last("notification", "show")[4]
+    assert not herdr.calls("plugin", "pane", "open")
