@@ -3,8 +3,17 @@
 import pytest
 
 import pinfold
-from tests.support.builds import START
+from tests.support import leftovers
+from tests.support.builds import START, Project
 from tests.support.server import Server, running
+from tests.system.builds.test_endings import until_started
+
+
+@pytest.fixture(scope="module")
+def on_directories():
+    """With this driver, the kernel neither limits a volume nor keeps a sealed one from changing."""
+    with running(Server('[storage]\ndriver = "directory"')) as server:
+        yield server
 
 
 @pytest.mark.parametrize("target", ["/etc/passwd", "../../../../etc/passwd"])
@@ -41,8 +50,8 @@ def test_an_excluded_file_is_out_of_reach_even_if_an_earlier_build_had_it(projec
             project.build(step)
 
 
-def test_a_command_changes_neither_its_context_nor_another_stage(project):
-    project.write({"file": "as given\n"})
+def test_a_command_changes_neither_its_context_nor_another_stage(new_project, on_directories):
+    project = new_project(on_directories).write({"file": "as given\n"})
     mounts = "--mount=target=/ro --mount=target=/rw,rw --mount=from=0,source=/s,target=/s,rw"
     attack = "for each in /ro /rw /s /dev/.build/*; do echo changed > $each/file; done 2>&-; true"
     copies = "COPY file /a\nCOPY --from=0 /s/file /b"
@@ -68,8 +77,19 @@ def test_a_cache_meets_the_disk_limit(project):
         project.build(step.format(project.name), disk="64M")
 
 
-def test_a_command_meets_the_disk_limit_where_the_kernel_enforces_none(new_project):
-    with running(Server('[storage]\ndriver = "directory"')) as server:
-        step = "RUN dd if=/dev/urandom of=/big bs=1M count=80; sleep 120"
-        with pytest.raises(pinfold.PinfoldError, match="disk limit of 64"):
-            new_project(server).build(step, disk="64M")
+def test_a_command_meets_the_disk_limit_where_the_kernel_enforces_none(new_project, on_directories):
+    step = "RUN dd if=/dev/urandom of=/big bs=1M count=80; sleep 120"
+    with pytest.raises(pinfold.PinfoldError, match="disk limit of 64"):
+        new_project(on_directories).build(step, disk="64M")
+
+
+@pytest.mark.parametrize("victim", ["client", "server"])
+def test_a_killed_step_leaves_no_copy_and_frees_its_cache(start_server, tmp_path, victim):
+    project = Project(server := start_server(), tmp_path)
+    run = "RUN --mount=type=cache,target=/c,sharing=locked --mount=from=tiny,target=/copy,rw"
+    with project.start_cli(f"{run} touch /c/half; echo started-$((6 * 7)); sleep 600") as process:
+        until_started(process)
+        (process if victim == "client" else server).kill()
+    leftovers.assert_none(server if victim == "client" else server.start())
+    project.build(f"{run} ls /c")
+    assert project.output == ""

@@ -34,6 +34,7 @@ def test_a_store_that_a_command_copies_reaches_the_image_without_the_cas(project
         COPY ca-certificates.crt {BUNDLE}
         COPY cacerts /etc/ssl/certs/java/
         RUN mkdir /out && cp {BUNDLE} /etc/ssl/certs/java/cacerts /out && grep -l Pinfold /out/*
+        RUN --network=none ! grep -r Pinfold /etc/ssl
     """
     root = files_of(project, project.write(given).build(steps, secrets=BROKERED))
     assert project.output.split() == ["/out/ca-certificates.crt", "/out/cacerts"]
