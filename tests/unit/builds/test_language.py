@@ -134,6 +134,7 @@ def test_mounts(stage, written, mount):
         ("COPY a ./b/ ../../c .", {"sources": ("/a", "/b", "/c"), "destination": "/app/"}),
         ('COPY ["a b", "../c"]', {"sources": ("/a b",), "destination": "/c", "unpack": False}),
         ("COPY a //b/.", {"destination": "/b/"}),
+        ("COPY a b /c", {"destination": "/c/"}),
         ("COPY --chown=$u:g --chmod=0750 a b", {"owner": "me:g", "mode": 0o750}),
         ("COPY --chmod=u=rwX,go-w --link a b", {"mode": "u=rwX,go-w", "link": False}),
         ("COPY --link --exclude=*.md --exclude=b a b", {"link": True, "exclude": ("*.md", "b")}),

@@ -524,6 +524,7 @@ COPIES = {
         COPY a.txt /new/deep/
         COPY a.txt /home
         COPY a.txt b.txt /several/
+        COPY a.txt b.txt /without-a-slash
         COPY ["with space.txt", "/to space/"]
         COPY b.txt /renamed
         """),

@@ -38,7 +38,7 @@ def copy_step(scope: Scope, instruction: Instruction) -> Copy:
         instruction.line,
         origin=scope.find_origin(origin) if origin else Context(),
         sources=sources,
-        destination=_destination(scope, destination),
+        destination=_destination(scope, destination, of_several=len(sources) > 1),
         owner=scope.variables.expand(instruction.flag("chown")) or None,
         mode=mode,
         unpack=instruction.keyword == "ADD" and instruction.flag("unpack") != "false",
@@ -112,10 +112,12 @@ def _repository(address: str, checksum: str, instruction: Instruction) -> Downlo
     )
 
 
-def _destination(scope: Scope, written: str) -> str:
+def _destination(scope: Scope, written: str, *, of_several: bool) -> str:
+    """Return the path. Several sources need a directory, or each would overwrite the last."""
     path = scope.variables.expand(written)
     clean = absolute(path, scope.cwd)
-    return clean.rstrip("/") + "/" if posixpath.basename(path) in ("", ".") else clean
+    is_directory = of_several or posixpath.basename(path) in ("", ".")
+    return clean.rstrip("/") + "/" if is_directory else clean
 
 
 def _mode(value: str) -> int | str | None:
