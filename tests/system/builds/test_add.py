@@ -14,11 +14,11 @@ from pinfold import NetworkPolicy, Secret
 from tests.support import oci
 from tests.support.builds import START, Project
 from tests.support.network import PRIVATE, reply
-from tests.support.probes import ALLOWED, DENIED
+from tests.support.probes import ALLOWED, DENIED, files_with
 from tests.system.builds.test_steps import files_of, names_in
 from tests.system.egress.conftest import forge as forge
 from tests.system.egress.conftest import internet as internet
-from tests.system.egress.forge import FORGE, LOGIN, PRIVATE_URL, PUBLIC_URL
+from tests.system.egress.forge import FORGE, LOGIN, PASSWORD, PRIVATE_URL, PUBLIC_URL, USER
 
 ONLY_ALLOWED = NetworkPolicy(domains=[ALLOWED])
 TAR = oci.layer(
@@ -130,6 +130,19 @@ def test_a_repository_is_added_at_its_revision(project, forge):
     step = f"ADD --checksum={forge.middle} {PUBLIC_URL} /a"
     with pytest.raises(pinfold.BuildError, match="--checksum wants"):
         project.build(step, network=NetworkPolicy(domains=[FORGE]))
+
+
+def test_the_login_in_a_repositorys_address_stays_out_of_its_git_directory(project, forge):
+    url = PRIVATE_URL.replace("project", "lib").replace("//", "//$login@")
+    steps = f"FROM scratch\nARG login\nADD --keep-git-dir {url} /lib"
+    options = {
+        "network": NetworkPolicy(domains=[FORGE]),
+        "build_args": {"login": f"{USER}:{PASSWORD}"},
+    }
+    root = files_of(project, project.build(steps, **options))
+    assert (root / "lib/core/name").read_text() == "middle\n"
+    assert files_with(root, FORGE)
+    assert files_with(root, PASSWORD) == []
 
 
 def test_programs_trust_the_gateway_only_while_a_command_runs(project, internet):

@@ -104,7 +104,16 @@ class Tools:
 async def _clone(
     guest: Guest, url: str, checkout: Checkout, env: Mapping[str, str], task: str
 ) -> OpenOrigin:
-    script, given = script_for(Source("git", url, 1, checkout.revision, in_subdirectory=False))
+    """Clone a repository. Its login comes in variables, as git would write an address to .git."""
+    parts = urlsplit(url)
+    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2])
+    source = Source("git", bare.geturl(), 1, checkout.revision, in_subdirectory=False)
+    script, given = script_for(source)
+    given |= {
+        "GIT_CONFIG_COUNT": "1",
+        "GIT_CONFIG_KEY_0": f"url.{parts.scheme}://{parts.netloc}/.insteadOf",
+        "GIT_CONFIG_VALUE_0": f"{bare.scheme}://{bare.netloc}/",
+    }
     script += _CHECK_COMMIT + ("" if checkout.keep_git else _DROP_GIT)
     async for _ in _output(guest, ["sh", "-ec", script], {**env, **given}, None, task):
         pass
