@@ -348,7 +348,10 @@ class Host:
     async def context_listing(self, volume: str) -> dict[str, ContextEntry]:
         return await in_thread(read_listing, self._tree(volume))
 
-    async def attach(self, instance: Instance, mounts: Sequence[Mount], *, user: str) -> None:
+    async def attach(
+        self, instance: Instance, mounts: Sequence[Mount], *, user: str, claim: bool = True
+    ) -> None:
+        """Mount drives. With `claim`, `user` gets each writable one that no other account owns."""
         as_root = Files(instance.guest, ROOT)
         for mount in mounts:
             try:
@@ -358,7 +361,7 @@ class Host:
                 await as_root.mkdir(mount.path, parents=True)
         await instance.attach(self._attachments(mounts))
         for mount in mounts:
-            if mount.lease:
+            if claim and mount.lease:
                 await as_root.claim(mount.path, user=user)
 
     async def diff(self, old: str | None, new: str, limit: int) -> TreeDiff:

@@ -86,6 +86,27 @@ def test_a_cache_lasts_between_builds_until_its_drive_is_deleted(new_project):
     assert adds("e") == ["e"]
 
 
+def test_a_cache_keeps_an_owner_who_has_no_account(project):
+    run = f"RUN --mount=type=cache,id={project.name},target=/c,uid=4321,gid=7"
+    project.build(f"USER 4321\n{run} touch /c/a\n{run} touch /c/b && stat -c %u:%g /c")
+    assert project.output == "4321:7\n"
+
+
+def test_a_cache_starts_again_when_the_stage_that_filled_it_changes(project):
+    run = f"RUN --mount=type=cache,id={project.name},target=/c"
+
+    def adds(seed, word):
+        step = f"{run},from=0,source=/seed echo {word} >> /c/log; cat /c/log"
+        project.build(f"{START}RUN mkdir /seed; echo {seed} > /seed/log\n{START}{step}")
+        return project.output.split()
+
+    assert adds("old", "a") == ["old", "a"]
+    assert adds("old", "b") == ["old", "a", "b"]
+    assert adds("new", "c") == ["new", "c"]
+    project.build(f"{run} touch /c/own\n{run},from=tiny ls -d /c/bin\n{run} ls /c")
+    assert project.output.split() == ["/c/bin", "own"]
+
+
 def test_a_mount_within_a_cache_leaves_nothing_in_it(project):
     cache = f"RUN --mount=type=cache,id={project.name},target=/m2"
     inner = "--mount=type=secret,id=a,target=/m2/settings.xml --mount=type=tmpfs,target=/m2/a/b"

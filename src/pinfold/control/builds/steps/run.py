@@ -94,13 +94,10 @@ class Runs:
         for mount in step.mounts:
             if isinstance(mount, CacheMount):
                 uses[drive_name(mount)].append(mount)
-        lent = {}
-        for name, mounts in sorted(uses.items()):
-            locked = any(each.sharing == "locked" for each in mounts)
-            writable = any(each.writable for each in mounts)
-            lending = self._caches.lent(job, name, locked=locked, writable=writable)
-            lent[name] = await stack.enter_async_context(lending)
-        return lent
+        return {
+            name: await stack.enter_async_context(self._caches.lent(job, uses[name]))
+            for name in sorted(uses)
+        }
 
     async def _inputs(self, stack: contextlib.AsyncExitStack, job: Job, step: Run) -> list[Share]:
         """Return the context if a mount reads it, and a volume for copies if a mount needs one."""

@@ -98,7 +98,7 @@ class StepSandboxes:
         watch = asyncio.create_task(self._kill_when_full(instance, written))
         try:
             if mounts:
-                await host.attach(instance, mounts, user="0:0")
+                await host.attach(instance, mounts, user="0:0", claim=False)
             cas = await self._connect(job, name, layer.image) if online else ""
             yield StepSandbox(instance, host.images.get(layer.image.digest), cas)
         except PinfoldError as error:
