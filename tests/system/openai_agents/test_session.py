@@ -1,6 +1,7 @@
 import asyncio
 import io
 import tarfile
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,7 +13,9 @@ from agents.sandbox.entries import Dir, File
 from agents.sandbox.manifest import Environment
 from agents.sandbox.types import Group, Permissions, User
 
+import pinfold
 from pinfold.integrations.openai_agents import PinfoldSandboxClient, PinfoldSandboxClientOptions
+from tests.support.server import TINY
 from tests.support.tars import member, tar_of
 from tests.system.openai_agents.helpers import sh
 
@@ -155,3 +158,20 @@ async def test_a_patch_adds_changes_and_moves_a_file(session):
     )
     await session.apply_patch(change)
     assert await sh(session, "ls src; cat src/b.txt") == "b.txt\ntwo"
+
+
+async def test_the_engine_and_the_idle_time_reach_the_server(start_server):
+    server = start_server('[engine]\nallowed = ["container"]')
+    client = PinfoldSandboxClient(
+        PinfoldSandboxClientOptions(image=TINY, engine="microvm", idle=timedelta(minutes=10)),
+        client=pinfold.Client(url=server.url, token=server.token),
+    )
+    with pytest.raises(pinfold.InvalidRequestError, match="only container, not microvm"):
+        await client.create()
+    session = await client.create(options=PinfoldSandboxClientOptions(engine="container"))
+    await client.delete(session)
+    again = await client.resume(
+        client.deserialize_session_state(client.serialize_session_state(session.state))
+    )
+    info = again.sandbox.info
+    assert (info.engine, info.idle) == ("container", timedelta(minutes=10))

@@ -1,5 +1,7 @@
 """The OpenAI adapter takes every option of a sandbox, and keeps its positions and saved form."""
 
+from datetime import timedelta
+
 import pytest
 from pydantic import ValidationError
 
@@ -33,6 +35,11 @@ def test_the_engine_is_saved_and_reaches_the_sandbox():
         "engine": "microvm",
         "vcpus": 1,
     }
+
+
+def test_a_duration_is_saved_in_a_form_that_a_sandbox_takes():
+    saved = Options(idle=timedelta(minutes=10)).model_dump_json()
+    assert sandbox_options(Options.model_validate_json(saved), {}) == {"idle": 600}
 
 
 def test_what_is_saved_without_an_engine_has_no_new_key():

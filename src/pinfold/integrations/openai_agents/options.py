@@ -59,7 +59,9 @@ def _with_every_sandbox_option(model: type[T]) -> type[T]:
     for name, annotation in SandboxOptions.__annotations__.items():
         if name not in model.model_fields:
             unset = Field(default=None, exclude_if=lambda value: value is None)
-            model.model_fields[name] = FieldInfo.from_annotated_attribute(annotation, unset)
+            # Pydantic would save a timedelta as text, such as PT10M, which no option takes.
+            savable: Any = Annotated[annotation, BeforeValidator(_as_seconds)]
+            model.model_fields[name] = FieldInfo.from_annotated_attribute(savable, unset)
     model.model_rebuild(force=True)
     return model
 
