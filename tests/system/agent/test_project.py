@@ -10,6 +10,7 @@ from pinfold.workspace import Source, WorkspaceState
 from tests.support.agent_scenario import Forge, bash
 from tests.support.models import Reply, in_order
 from tests.support.network import PUBLIC
+from tests.support.projects import git, repository
 from tests.support.server import TINY
 
 
@@ -49,6 +50,23 @@ def test_what_the_project_file_excludes_stays_here_and_the_network_is_a_panes(co
     assert allowed(run) == {"origin.test", *registries()}
     assert f"pinfold net allow {run.workspace.name} other.test" in said
     assert pinfold.Sandbox.get(run.workspace.name).info.persistent
+
+
+def test_a_run_gets_the_history_and_its_apply_tells_what_it_left_out(sandboxed):
+    agent, root = sandboxed, sandboxed.work
+    git(root, "init", "-q")
+    git(root, "config", "user.name", "Zoë")
+    git(root, "config", "user.email", "zoe@example.com")
+    repository(root, {"a": "1\n", ".env": "MINE=1\n"})
+    git(root, "tag", "-am", "One", "v1.0")
+    work = "git describe; echo 2 >a; git commit -qam Count; git log -1 --format=%an; echo >.env"
+    agent.model.script = in_order(bash(work), Reply("Done."))
+    assert b"The git history goes too" in start(agent, "--history").stderr
+    assert "v1.0-1-g" in agent.results[0]
+    assert "Zoë" in agent.results[0]
+    [run] = Run.list()
+    assert b"Left out" in agent.cli("apply", run.id, "--yes", exits=3).stdout
+    assert b"--history" in start(agent, "--history", "--sandbox", "any", exits=2).stderr
 
 
 def test_a_cloned_project_file_widens_nothing_unasked(sandboxed):

@@ -97,6 +97,19 @@ def test_edits_go_in_and_chosen_paths_come_back(dev):
     assert dev.git("status", "--short", "-uno") == " M src/app.py\n"
 
 
+def test_an_apply_that_leaves_a_change_out_has_its_own_exit_code(dev):
+    dev.write({".env": "MINE=1\n"})
+    sandbox = dev.start("shell", "--name", "partly")
+    sh(sandbox, "echo THEIRS=1 > .env; echo four >> notes.txt")
+    dev.pane("apply", "partly", "--dry-run", code=3)
+    assert "Left out:\n  .env" in dev.pane("apply", "partly", "--yes", code=3).stdout
+    assert (dev.root / "notes.txt").read_text().endswith("four\n")
+    only = json.loads(dev.pane("apply", "partly", "--yes", "--json", code=3).stdout)
+    assert (only["result"], only["skipped"][0]["path"]) == ("no-changes", ".env")
+    assert (dev.root / ".env").read_text() == "MINE=1\n"
+    dev.pane("apply", "partly", "--yes", "--overwrite", ".env")
+
+
 def test_attaching_to_a_stopped_pane_resumes_or_starts_afresh(dev):
     dev.write({"pinfold.toml": WRITER})
     sandbox = dev.start("writer", "--prompt", "first", cwd=dev.root / "src")

@@ -60,6 +60,33 @@ def test_history_is_opt_in(start, root, sandbox, state, tmp_path):
         Pane.start(sandbox, state, root / "sub", history=True)
 
 
+def test_history_brings_its_tags_and_the_remotes_without_logins(start, root):
+    repository(root, {"a": "1"})
+    git(root, "tag", "-am", "One", "v1.0")
+    git(root, "switch", "-qc", "private")
+    git(root, "commit", "-qm", "hunter2", "--allow-empty")
+    git(root, "tag", "-am", "hunter2", "elsewhere")
+    git(root, "switch", "-q", "main")
+    git(root, "commit", "-qm", "Second", "--allow-empty")
+    git(root, "tag", "light/é")
+    git(root, "remote", "add", "origin", "https://zoe:hunter2@forge.test/shop.git")
+    git(root, "remote", "add", "up.stream", "short:shop.git")
+    git(root, "remote", "add", "disk", "/home/hunter2/shop")
+    git(root, "config", "url.https://hunter2@other.test/.insteadOf", "short:")
+    git(root, "config", "http.extraHeader", "Authorization: hunter2")
+    assert start().sh("git tag; git remote") == ""
+    pane = start(history=True)
+    assert pane.sh("git describe") == git(root, "describe")
+    assert pane.sh("git fsck; git tag; git remote -v | grep fetch").splitlines() == [
+        "light/é",
+        "v1.0",
+        "origin\thttps://forge.test/shop.git (fetch)",
+        "up.stream\thttps://other.test/shop.git (fetch)",
+    ]
+    stored = "git cat-file --batch --batch-all-objects; cat .git/config /var/tmp/pinfold-*/remotes"
+    assert "hunter2" not in pane.sh(f"({stored}) | tr -cd a-z0-9")
+
+
 def test_an_empty_directory_can_be_filled(start, root):
     root.mkdir()
     pane = start()

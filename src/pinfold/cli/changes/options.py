@@ -17,6 +17,14 @@ Exclude = Annotated[
 Include = Annotated[
     list[str] | None, option("--include PATH...", "Upload this file, even if held back or ignored.")
 ]
+History = Annotated[
+    bool,
+    option(
+        "--history",
+        "Upload the git history too, with its tags and the remotes' addresses. It is not searched "
+        "for secrets.",
+    ),
+]
 Trust = Annotated[bool, option("--trust", "Agree to all that pinfold.toml asks for, this once.")]
 Force = Annotated[bool, option("--force -f", "Delete without asking, even unapplied work.")]
 YesUnlessUnapplied = Annotated[

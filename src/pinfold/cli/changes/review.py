@@ -24,6 +24,7 @@ from pinfold.workspace.transfer import (
 from pinfold.workspace.transfer.download.changes import choose
 
 _UNCHANGED = "Nothing was changed."
+CONFLICT, LEFT_OUT = 1, 3
 
 
 def show_diff(link: DirectoryLink, sandbox: Sandbox, flags: DiffFlags) -> None:
@@ -114,7 +115,13 @@ def report(outcome: Outcome, *, dry_run: bool = False, as_json: bool = False) ->
         elif dry_run and outcome.result == "applied":
             headline = f"Would change {files}."
         print(headline + newline + remarks)
-    return int(outcome.result == "conflict")
+    return CONFLICT if outcome.result == "conflict" else 0
+
+
+def report_apply(outcome: Outcome, *, dry_run: bool, as_json: bool) -> int:
+    """Report as `report` does, but exit with `LEFT_OUT` if some work stayed in the sandbox."""
+    code = report(outcome, dry_run=dry_run, as_json=as_json)
+    return code or (LEFT_OUT if outcome.skipped else 0)
 
 
 def changes_document(changes: Changes) -> dict[str, Any]:

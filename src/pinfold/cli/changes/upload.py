@@ -40,7 +40,10 @@ def approved_plan(
         if include:
             print_stderr(f"Sent by name, unsearched: {printable(', '.join(include))}")
         if history:
-            print_stderr("The git history goes too. It is not searched for secrets.")
+            print_stderr(
+                "The git history goes too, with its tags and the remotes' addresses. "
+                "It is not searched for secrets."
+            )
         if not yes:
             listing = {"list": lambda: print_stderr(render_plan(plan, limit=None))}
             require_yes("Upload these?", otherwise="Nothing was uploaded.", extras=listing)

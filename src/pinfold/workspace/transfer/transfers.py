@@ -104,7 +104,8 @@ class Transfers:
     ) -> DirectoryLink:
         """Put the plan's files in `directory`, which must be empty or absent, and commit them.
 
-        With `history`, that commit's parent is the local HEAD. History is not searched for secrets.
+        With `history`, that commit's parent is the local HEAD, and its tags and the remotes'
+        addresses go too. History is not searched for secrets.
         The link is saved as `name`, by default the sandbox's, and replaces any link of that name.
         """
         self.send(plan, sandbox, directory=directory, history=history, progress=progress)

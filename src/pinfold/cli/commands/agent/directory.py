@@ -36,6 +36,11 @@ from pinfold.workspace.transfer import DirectoryLink, Plan, Transfers, repositor
 
 _UNAPPLIED = "run_unapplied"
 _UPLOAD_SECONDS = 1200
+_IDENTIFY = """
+set -e
+[ -z "$1" ] || git config user.name "$1"
+[ -z "$2" ] || git config user.email "$2"
+"""
 
 
 def trusted_project(settings: Settings, *, trust: bool) -> Project:
@@ -57,7 +62,13 @@ def trusted_project(settings: Settings, *, trust: bool) -> Project:
 
 
 def create(
-    task: str, project: Project, settings: Settings, excludes: Sequence[str], include: Sequence[str]
+    task: str,
+    project: Project,
+    settings: Settings,
+    excludes: Sequence[str],
+    include: Sequence[str],
+    *,
+    history: bool,
 ) -> Run:
     """Upload the whole repository, and make a run that starts in its copy of the current folder."""
     check_message(task)
@@ -65,7 +76,12 @@ def create(
     if settings.allow is None:
         settings = replace(settings, allow=[*personal.allow_list(root), *project.allow])
     plan = upload.approved_plan(
-        transfers, project, yes=settings.unattended, excludes=excludes, include=include
+        transfers,
+        project,
+        yes=settings.unattended,
+        excludes=excludes,
+        include=include,
+        history=history,
     )
     with ExitStack() as undo:
         undo.callback(transfers.discard, plan)
@@ -78,9 +94,11 @@ def create(
         environment.make_room(sandbox)
         with upload.transfer_progress() as progress:
             link = transfers.upload(
-                plan, sandbox, directory=environment.directory, progress=progress
+                plan, sandbox, directory=environment.directory, history=history, progress=progress
             )
         undo.callback(link.forget)
+        identify = ["sh", "-c", _IDENTIFY, "sh", *personal.git_identity(root)]
+        sandbox.run(identify, cwd=link.directory, check=True)
         with showing_failed_output(), display.progress() as show:
             environment.run_create_commands(sandbox, upload.steps_through(show))
             environment.add_start_commands(sandbox)

@@ -160,13 +160,16 @@ def apply(
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> int:
-    """Merge a run's changes into the directory that it started from. A conflict exits with 1."""
+    """Merge a run's changes into the directory that it started from.
+
+    The exit code is 1 for a conflict, and 3 if a change was left out.
+    """
     from pinfold.cli.changes import review
     from pinfold.cli.commands.agent.directory import link_of, sandbox_of
 
     run = _get_run(run_id)
     outcome = review.apply(link_of(run), sandbox_of(run), paths, flags, yes=yes)
-    return review.report(outcome, dry_run=flags.dry_run, as_json=as_json)
+    return review.report_apply(outcome, dry_run=flags.dry_run, as_json=as_json)
 
 
 def undo(run_id: RunId, yes: Yes = False, as_json: AsJson = False) -> int:

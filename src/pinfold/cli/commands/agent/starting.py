@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from pinfold.cli.changes.options import Exclude, Include, Trust
+from pinfold.cli.changes.options import Exclude, History, Include, Trust
 from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.declare import argument, option
@@ -86,6 +86,7 @@ class RunFlags(NamedTuple):
     ] = None
     exclude: Exclude = None
     include: Include = None
+    history: History = False
     trust: Trust = False
 
     def prepare(self) -> Callable[[str], "Run"]:
@@ -106,7 +107,9 @@ class RunFlags(NamedTuple):
             return lambda task: Run.create(task, state, settings)
         project = directory.trusted_project(settings, trust=self.trust)
         excludes, include = self.exclude or (), self.include or ()
-        return lambda task: directory.create(task, project, settings, excludes, include)
+        return lambda task: directory.create(
+            task, project, settings, excludes, include, history=self.history
+        )
 
     def _check(self) -> None:
         if self.sandbox and self.repo:
@@ -118,9 +121,10 @@ class RunFlags(NamedTuple):
         if not self.repo and (self.base or self.push or self.pull_request or self.forge_api):
             raise UsageError("--base, --push, --pr and --forge-api need --repo.")
         if self.sandbox or self.repo:
-            if self.exclude or self.include or self.trust:
+            if self.exclude or self.include or self.history or self.trust:
                 raise UsageError(
-                    "--exclude, --include and --trust are for uploading the current directory."
+                    "--exclude, --include, --history and --trust are for uploading the current "
+                    "directory."
                 )
         elif self.workdir or self.branch:
             raise UsageError("--workdir and --branch need --sandbox or --repo.")

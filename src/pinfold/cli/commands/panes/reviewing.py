@@ -36,12 +36,12 @@ def apply(
 ) -> int:
     """Preview a pane's changes, ask, and merge them into your files, all or nothing.
 
-    The agent can keep working. A conflict exits with 1.
+    The agent can keep working. The exit code is 1 for a conflict, and 3 if a change was left out.
     """
     pane = get_pane(name)
     outcome = review.apply(pane.link(), pane.awake(), paths, flags, yes=yes)
-    code = review.report(outcome, dry_run=flags.dry_run, as_json=as_json)
-    if code and not as_json:
+    code = review.report_apply(outcome, dry_run=flags.dry_run, as_json=as_json)
+    if code == review.CONFLICT and not as_json:
         notify("To settle that, add --markers, --overwrite PATH or --branch NAME.")
     return code
 

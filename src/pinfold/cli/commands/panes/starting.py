@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pinfold.cli.changes.options import Exclude, Force, Include, Trust, YesUnlessUnapplied
+from pinfold.cli.changes.options import Exclude, Force, History, Include, Trust, YesUnlessUnapplied
 from pinfold.cli.changes.upload import obtain_consent
 from pinfold.cli.commands.panes import managing, reviewing, tmux
 from pinfold.cli.commands.panes.preparing import Preparation
@@ -48,9 +48,7 @@ class PaneFlags(NamedTuple):
     settings: Annotated[
         bool, option("--settings", "Bring your settings for the agent, less files with secrets.")
     ] = False
-    history: Annotated[
-        bool, option("--history", "Upload the git history too. It is not searched for secrets.")
-    ] = False
+    history: History = False
     exclude: Exclude = None
     include: Include = None
     allow: Annotated[

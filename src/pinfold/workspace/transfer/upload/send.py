@@ -10,6 +10,7 @@ from pinfold.workspace.transfer.git.run import Git
 from pinfold.workspace.transfer.git.worktree import work_tree
 from pinfold.workspace.transfer.records import Progress
 from pinfold.workspace.transfer.state import UploadOrigin
+from pinfold.workspace.transfer.upload.history import write_history
 
 _STREAMS = 3
 _NEEDS_ROOT, _OCCUPIED = 77, 73
@@ -47,6 +48,13 @@ else
     commit=$(git commit-tree -m Baseline ${parent:+-p "$parent"} "$tree")
 fi
 git update-ref HEAD "$commit"
+if [ -n "$parent" ]; then
+    git -c core.fsync=none update-ref --stdin <"$own/tags"
+    while read -r name && IFS= read -r address; do
+        git config "remote.$name.url" "$address"
+        git config "remote.$name.fetch" "+refs/heads/*:refs/remotes/$name/*"
+    done <"$own/remotes"
+fi
 rm .git/pinfold-unfinished
 """
 
@@ -73,7 +81,7 @@ def send(
         files[upload / "objects" / "pack" / name] = f"{remote.directory}/.git/objects/pack/{name}"
     with tempfile.TemporaryDirectory(dir=upload) as scratch:
         if parent:
-            files |= _pack_history(remote, root, parent, Path(scratch, "history"))
+            files |= _history(remote, root, parent, Path(scratch))
         _copy(remote, files, progress)
     branch = Git(root).ask("branch", "--show-current") if top else None
     progress("unpack", 0, count)
@@ -95,13 +103,10 @@ def _prepare(remote: RemoteDirectory) -> None:
         )
 
 
-def _pack_history(remote: RemoteDirectory, root: Path, head: str, pack: Path) -> dict[Path, str]:
-    """Pack the commits that lead to `head`, and no other branch, stash, remote or setting."""
-    git = Git(root)
-    with pack.open("wb") as file:
-        git.run("pack-objects", "--revs", "--stdout", "-q", stdin=f"{head}\n".encode(), stdout=file)
-    files = {pack: f"{remote.own}/history"}
-    if (shallow := root / str(git.ask("rev-parse", "--git-path", "shallow"))).exists():
+def _history(remote: RemoteDirectory, root: Path, head: str, scratch: Path) -> dict[Path, str]:
+    """Return the local files that hold the history, each with its place in the sandbox."""
+    files = {path: f"{remote.own}/{path.name}" for path in write_history(root, head, scratch)}
+    if (shallow := root / str(Git(root).ask("rev-parse", "--git-path", "shallow"))).exists():
         files[shallow] = f"{remote.directory}/.git/shallow"
     return files
 
