@@ -150,6 +150,7 @@ class Host:
                 ids,
                 cache=options.image_cache,
                 max_bytes=options.max_image_bytes,
+                spare_bytes=options.reserve_bytes,
                 insecure_registries=options.insecure_registries,
                 mirrors=[_as_seen_from_here(each) for each in options.mirrors],
             )

@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
 from pinfold.host.images.jobs.scrub import Traces
-from pinfold.model.errors import TooLargeError
+from pinfold.model.errors import StorageFullError, TooLargeError
 from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.units import MIB
 from tests.support import oci
@@ -17,6 +18,9 @@ pytestmark = pytest.mark.anyio
 BASE = oci.layer(
     oci.file("usr/shared", "base"),
     oci.file("usr/replaced", "base"),
+    oci.file("usr/own", "base"),
+    oci.file("usr/first", "base"),
+    oci.hard_link("second", "usr/first"),
     oci.file("etc/crontab", bytes(MIB)),
     oci.symlink("out", "/"),
     oci.symlink("up", ".."),
@@ -24,8 +28,12 @@ BASE = oci.layer(
 
 
 @pytest.fixture
-async def base(store):
-    return await store.import_archive(oci.chunks(oci.oci_archive(BASE)))
+async def base(store, tmp_path):
+    """Some of its files have names outside it, as a built-in image's do."""
+    image = await store.import_archive(oci.chunks(oci.oci_archive(BASE)))
+    for name in ("usr/shared", "usr/replaced", "etc/crontab"):
+        os.link(store.rootfs(image.digest) / name, tmp_path / name.replace("/", "-"))
+    return image
 
 
 @pytest.fixture
@@ -48,7 +56,7 @@ def renamed(directory, old_name):
     os.setxattr(directory, "trusted.overlay.redirect", old_name.encode())
 
 
-async def test_the_base_is_linked_and_never_written(store, base, upper, derive):
+async def test_a_shared_file_is_linked_and_never_written(store, base, upper, derive):
     (upper / "usr").mkdir()
     (upper / "usr/replaced").write_text("layer")
     (upper / "usr/replaced").chmod(0o600)
@@ -57,9 +65,16 @@ async def test_the_base_is_linked_and_never_written(store, base, upper, derive):
     assert (tree / "usr/replaced").read_text() == "layer"
     assert (below / "usr/replaced").read_text() == "base"
     assert (below / "usr/replaced").stat().st_mode & 0o777 == 0o644
-    assert (tree / "etc/crontab").stat().st_nlink == (below / "etc/crontab").stat().st_nlink == 1
+    assert (tree / "etc/crontab").stat().st_nlink == 1
     await store.remove(base.digest)
     assert (tree / "usr/shared").read_text() == "base"
+
+
+async def test_other_files_keep_their_count_of_links_in_both_images(store, base, derive):
+    for tree in (await derive(), store.rootfs(base.digest)):
+        counts = [(tree / name).lstat().st_nlink for name in ("usr/own", "out", "second")]
+        assert counts == [1, 1, 2]
+        assert (tree / "second").samefile(tree / "usr/first")
 
 
 async def test_no_directory_of_a_layer_leads_out_of_the_base(upper, derive):
@@ -79,6 +94,13 @@ async def test_a_directory_under_many_names_takes_its_room_once(upper, derive):
     assert len({each.stat().st_ino for each in (await derive()).glob("*/crontab")}) == 1
 
 
+async def test_a_directory_under_many_names_uses_up_no_links(store, base, upper, derive):
+    for number in range(40):
+        renamed(upper / str(number), "/usr")
+    await derive()
+    assert (store.rootfs(base.digest) / "usr/shared").stat().st_nlink == 3
+
+
 @pytest.mark.slow
 async def test_a_file_with_all_the_names_that_it_may_have_is_copied(store, base, derive, tmp_path):
     shared = store.rootfs(base.digest) / "usr/shared"
@@ -95,6 +117,13 @@ async def test_an_image_past_the_limit_leaves_nothing(store, base, upper, derive
     with pytest.raises(TooLargeError, match="limit of 16M"):
         await derive()
     assert store.digests() == [base.digest]
+    assert list(root.glob("sha256/*/drafts/*")) == []
+
+
+async def test_a_copy_leaves_the_disk_its_reserve(open_store, base, root):
+    store = open_store(spare_bytes=shutil.disk_usage(root).total)
+    with pytest.raises(StorageFullError, match="too little room"):
+        await store.derive(base.digest, ImageConfig(), "change", None, Traces())
     assert list(root.glob("sha256/*/drafts/*")) == []
 
 

@@ -114,6 +114,13 @@ def test_an_image_has_what_its_sandbox_saw_and_its_base_is_unchanged(client, bas
     assert contents(client, base) == before
 
 
+def test_a_commit_gives_no_file_a_second_name(client, base, commit):
+    with pinfold.Sandbox.create(image=base, client=client) as sandbox:
+        image = commit(sandbox)
+        with pinfold.Sandbox.create(image=image.name, client=client) as copy:
+            assert [sh(each, "stat -c %h /srv/edited") for each in (sandbox, copy)] == [b"1\n"] * 2
+
+
 @pytest.mark.parametrize("has_stores", [True, False])
 def test_an_untouched_sandbox_gives_its_own_image_back(client, base, commit, has_stores):
     image, drive = (

@@ -37,7 +37,7 @@ _OF_MICROVMS = Traces(
 
 @dataclass(frozen=True, slots=True)
 class ImageMaker:
-    """Turns a layer and the image below it into one image, which shares the lower one's files."""
+    """Turns a layer and the image below it into one image, a few at a time for each project."""
 
     _usual_size: Resources
     _host: Host

@@ -40,6 +40,7 @@ class ImageStore:
         *,
         cache: Path,
         max_bytes: int,
+        spare_bytes: int = 0,
         insecure_registries: Sequence[str] = (),
         mirrors: Sequence[Mirror] = (),
     ) -> None:
@@ -48,7 +49,7 @@ class ImageStore:
         self._images = ImageDirectory(root)
         self.work = self._images.work
         """The directory for drafts of files kept beside an image. The next start empties it."""
-        self._unpacker = Unpacker(ids, max_bytes)
+        self._unpacker = Unpacker(ids, max_bytes, spare_bytes)
         self._registries = RegistryClient(ids, max_bytes, tuple(insecure_registries))
         self._builder = Builder(root / "bases", self._images, ids, LayerCache(cache, mirrors))
 

@@ -23,6 +23,8 @@ class Unpacker:
 
     ids: IdRange
     max_bytes: int
+    spare_bytes: int = 0
+    """How much of the disk a merge must leave free."""
 
     async def split(self, archive: AsyncIterable[bytes], directory: Path) -> dict[str, Path]:
         """Store the files of a tar in `directory`, and return them by their names in the tar."""
@@ -52,6 +54,7 @@ class Unpacker:
             "layer": upper and "/layer",
             "traces": traces._asdict(),
             "max_bytes": self.max_bytes,
+            "spare_bytes": self.spare_bytes,
         }
         return int(await run_job(Job(merge, trees, arguments)))
 

@@ -1,16 +1,19 @@
 """Builds an image's tree from a base image and an overlay's upper layer, as a sandbox sees them.
 
-The base's files become hard links, so only the layer's data is copied. Nothing here writes to a
-file or sets its metadata unless it has just made that file: other images share the base's inodes.
+Files are copied, since programs see a file's count of links through an overlay, and gzip refuses
+one that has a second name. Only those that images share already, the built-in ones', are linked.
+So nothing here writes to a file or sets its metadata unless it has just made that file.
 
 Paths are relative to the three roots. Every parent in one has been seen to be a real directory,
 and nobody else writes to these trees, so no path leads through a symlink.
 """
 
 import errno
+import functools
 import os
 import posixpath
 import stat
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +23,7 @@ from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.images.limits import MAX_ENTRIES, MAX_PATH_BYTES
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.trees.jobs import records
-from pinfold.host.trees.jobs.copy import copy_content
+from pinfold.host.trees.jobs.copy import SpareRoom, copy_content
 from pinfold.host.trees.jobs.cursor import DIRECTORY, Cursor
 from pinfold.host.trees.jobs.inodes import read_metadata, read_xattr, write_metadata
 from pinfold.model.errors import InvalidRequestError
@@ -32,12 +35,20 @@ _KEPT_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
 _PATH_MAX = 4096
 
 
-def merge(target: str, base: str, layer: str | None, traces: dict[str, Any], max_bytes: int) -> int:
+def merge(
+    target: str,
+    base: str,
+    layer: str | None,
+    traces: dict[str, Any],
+    max_bytes: int,
+    spare_bytes: int,
+) -> int:
     """Fill the empty `target`, leaving out Pinfold's `traces`, and return the size of its files."""
     with Cursor(target) as into, Cursor(base) as lower, Cursor(layer or base) as upper:
         scrubber = Scrubber(Traces(**traces), upper, lower)
+        merger = _Merger(into, lower, upper, scrubber, max_bytes, spare_bytes)
         try:
-            return _Merger(into, lower, upper, scrubber, max_bytes).run(has_layer=bool(layer))
+            return merger.run(has_layer=bool(layer))
         except OSError as error:
             if error.errno != errno.ENAMETOOLONG:
                 raise
@@ -60,10 +71,17 @@ class _Merger:
     """Makes the new tree one directory at a time, within the limits of an image."""
 
     def __init__(
-        self, target: Cursor, base: Cursor, layer: Cursor, scrubber: Scrubber, max_bytes: int
+        self,
+        target: Cursor,
+        base: Cursor,
+        layer: Cursor,
+        scrubber: Scrubber,
+        max_bytes: int,
+        spare_bytes: int,
     ) -> None:
         self._target, self._base, self._layer = target, base, layer
         self._scrubber = scrubber
+        self._room = SpareRoom(target.fd, spare_bytes)
         self._bytes = Allowance(max_bytes, size_complaint(max_bytes))
         self._entries = Allowance(
             MAX_ENTRIES, f"The image would have over {MAX_ENTRIES:,} entries. Remove some files."
@@ -76,6 +94,8 @@ class _Merger:
         self._counted: set[int] = set()
         self._copies: dict[tuple[Cursor, int], str] = {}
         """The path of the copy of each inode that may have other names."""
+        self._inherited: set[str] = set()
+        """The base's directories that have shown through."""
         self._scrubbed: set[str] = set()
         """The directories from which something of Pinfold's was left out."""
 
@@ -111,7 +131,9 @@ class _Merger:
             yield from self._inherit(directory.path, directory.in_base, covered)
 
     def _inherit(self, parent: str, in_base: str, covered: set[str]) -> Iterator[_Directory]:
-        may_link = not f"{in_base}/".startswith(_NEVER_LINKED)
+        # A forged layer may show one many times, to use up the links that other images need.
+        may_link = in_base not in self._inherited and not f"{in_base}/".startswith(_NEVER_LINKED)
+        self._inherited.add(in_base)
         with (
             closing_fd(os.open(in_base, DIRECTORY, dir_fd=self._base.fd)) as there,
             closing_fd(os.open(parent, DIRECTORY, dir_fd=self._target.fd)) as here,
@@ -123,9 +145,28 @@ class _Merger:
                 elif stat.S_IFMT(status.st_mode) in _KEPT_TYPES:
                     self._count(path, 0 if status.st_ino in self._counted else status.st_size)
                     self._counted.add(status.st_ino)
-                    is_copied = not may_link or (self._base, status.st_ino) in self._copies
-                    if is_copied or not _try_link(name, there, name, here):
+                    is_linked = may_link and self._is_shared(status)
+                    if not is_linked or not _try_link(name, there, name, here):
                         self._copy_or_link(self._base, f"{in_base}/{name}", status, path)
+
+    def _is_shared(self, status: os.stat_result) -> bool:
+        """Say whether a file of the base has a name outside it, and has not been copied."""
+        if status.st_nlink == 1 or (self._base, status.st_ino) in self._copies:
+            return False
+        return status.st_nlink > self._names_in_base[status.st_ino]
+
+    @functools.cached_property
+    def _names_in_base(self) -> Counter[int]:
+        """How many names each inode has in the base."""
+        counts: Counter[int] = Counter()
+        pending = ["."]
+        while pending:
+            with closing_fd(os.open(path := pending.pop(), DIRECTORY, dir_fd=self._base.fd)) as fd:
+                for entry in os.scandir(fd):
+                    counts[entry.inode()] += 1
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(f"{path}/{entry.name}")
+        return counts
 
     def _showing_through(self, parent: _Directory, name: str) -> str | None:
         """Return the base's directory whose entries a directory of the layer has too, if any."""
@@ -145,6 +186,7 @@ class _Merger:
 
     def _make(self, directory: _Directory) -> _Directory:
         self._count(directory.path, 0)
+        self._room.spend()
         os.mkdir(directory.path, 0o700, dir_fd=self._target.fd)
         return directory
 
@@ -176,6 +218,7 @@ class _Merger:
         path: str,
         content: bytes | None = None,
     ) -> None:
+        self._room.spend()
         if stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(source, dir_fd=tree.fd), path, dir_fd=self._target.fd)
         elif stat.S_ISFIFO(status.st_mode):
@@ -183,7 +226,7 @@ class _Merger:
         else:
             with tree.open(source) as original, self._target.create(path) as copy:
                 if content is None:
-                    copy_content(original.fileno(), copy.fileno(), status.st_size)
+                    copy_content(original.fileno(), copy.fileno(), status.st_size, self._room.spend)
                 while content:
                     content = content[copy.write(content) :]
         self._copy_metadata(tree, source, status, path)

@@ -65,6 +65,24 @@ def _copying(source: Cursor, target: Cursor, spare_bytes: int) -> Iterator["_Cop
     remove_entry(target, name)
 
 
+class SpareRoom:
+    """Ends a copy that would leave a disk with less than `spare_bytes` free."""
+
+    def __init__(self, fd: int, spare_bytes: int) -> None:
+        self._fd = fd
+        self._spare_bytes = spare_bytes
+        self._unchecked_bytes = _STEP_BYTES
+
+    def spend(self, count: int = _BLOCK_BYTES) -> None:
+        """Announce a write of `count` bytes, which is by default that of a new entry."""
+        self._unchecked_bytes += count
+        if self._spare_bytes and self._unchecked_bytes >= _STEP_BYTES:
+            self._unchecked_bytes = 0
+            disk = os.fstatvfs(self._fd)
+            if disk.f_bavail * disk.f_frsize - count < self._spare_bytes:
+                raise OSError(errno.ENOSPC, "The disk has too little room for a copy")
+
+
 class _Copier:
     """Copies entries between two cursors, keeping hard links and the disk's spare room."""
 
@@ -74,8 +92,7 @@ class _Copier:
         # Files with hard links still to copy are linked here, as paths may be too long to use.
         self._links = links
         self._names_to_come: dict[int, int] = {}
-        self._spare_bytes = spare_bytes
-        self._unchecked_bytes = _STEP_BYTES
+        self._room = SpareRoom(links, spare_bytes)
 
     def copy(self, top: str) -> None:
         """Copy `top` from the source's directory to the target's, where it must not exist."""
@@ -84,7 +101,7 @@ class _Copier:
                 self._target.leave()
                 _copy_metadata(self._source, self._target, name, status)
                 continue
-            self._spend(_BLOCK_BYTES)
+            self._room.spend()
             if stat.S_ISDIR(status.st_mode):
                 os.mkdir(name, 0o700, dir_fd=self._target.fd)
                 self._target.enter(name)
@@ -106,7 +123,7 @@ class _Copier:
         here = self._target.fd
         if stat.S_ISREG(status.st_mode):
             with self._source.open(name) as original, self._target.create(name) as copy:
-                copy_content(original.fileno(), copy.fileno(), status.st_size, self._spend)
+                copy_content(original.fileno(), copy.fileno(), status.st_size, self._room.spend)
         elif stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(name, dir_fd=self._source.fd), name, dir_fd=here)
         else:
@@ -116,14 +133,6 @@ class _Copier:
             waiting = str(status.st_ino)
             os.link(name, waiting, src_dir_fd=here, dst_dir_fd=self._links, follow_symlinks=False)
             self._names_to_come[status.st_ino] = status.st_nlink - 1
-
-    def _spend(self, count: int) -> None:
-        self._unchecked_bytes += count
-        if self._spare_bytes and self._unchecked_bytes >= _STEP_BYTES:
-            self._unchecked_bytes = 0
-            disk = os.fstatvfs(self._links)
-            if disk.f_bavail * disk.f_frsize - count < self._spare_bytes:
-                raise OSError(errno.ENOSPC, "The disk has too little room for a copy")
 
 
 def copy_content(
