@@ -25,7 +25,7 @@ LAYERS = [
     oci.layer(oci.file("gone"), oci.directory("srv", mode=0o2750, uid=7, gid=70000)),
     oci.layer(
         oci.file(".wh.gone"),
-        oci.file("srv/" + "long" * 40, "data", xattrs={"user.a": b"\xff"}),
+        oci.file("srv/" + "long" * 40, "data", xattrs={"user.rsync.%stat": b"\xff"}),
         oci.file("ping", "x", mode=0o4755, xattrs={"security.capability": CAPABILITY}),
         oci.hard_link("pong", "ping"),
         oci.symlink("link", "/nowhere"),

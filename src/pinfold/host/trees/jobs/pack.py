@@ -123,7 +123,7 @@ class _Packer:
     def _header(self, name: str, metadata: Metadata) -> tar.Header:
         # Keep the xattrs' order: ext4 puts each where it first fits, so another order may not fit.
         extra = {
-            records.xattr_key(os.fsencode(key)): value
+            self._xattr_key(os.fsencode(key)): value
             for key, value in metadata.xattrs.items()
             if not key.startswith("trusted.")
         }
@@ -135,6 +135,9 @@ class _Packer:
         return tar.Header(
             path, tar.FILE, mode, metadata.uid, metadata.gid, metadata.mtime_ns, 0, b"", extra
         )
+
+    def _xattr_key(self, name: bytes) -> bytes:
+        return records.xattr_key(name)
 
     def _first_name(self, name: str, status: os.stat_result) -> _Place | None:
         """Return the path at which the archive already has this file, if it does."""
@@ -212,6 +215,10 @@ class _OciPacker(_Packer):
             )
         if not stat.S_ISSOCK(status.st_mode):
             super()._add(name, status)
+
+    def _xattr_key(self, name: bytes) -> bytes:
+        # Container tools undo no escapes. Only `=` keeps its own, since no key can hold one.
+        return tar.XATTR + name.replace(b"=", b"%3D")
 
     def _stored_ranges(self, fd: int, size: int) -> list[tuple[int, int]]:
         return [(0, size)]
