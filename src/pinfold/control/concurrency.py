@@ -13,8 +13,8 @@ that follows it share a transaction, a reservation or one of these locks, taken 
    deletion. Only catalog reads happen under these.
 
 The locks of tokens, terminals, commands' keys and the clock are never held while one of those is
-taken. Garbage collection holds its own before all of them, and a build holds those of a step and
-then of an image.
+taken. Garbage collection and a commit hold their own before all of them, and a build holds those of
+a step and then of an image.
 """
 
 import asyncio

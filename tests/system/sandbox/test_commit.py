@@ -4,16 +4,19 @@ import io
 import json
 import tarfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pinfold
+from pinfold.panes import agents
 from tests.support import oci
+from tests.support.api import EXTRAS
 from tests.support.fixtures.engines import client as client
 from tests.support.fixtures.engines import engine as engine
 from tests.support.fixtures.engines import microvm as microvm
 from tests.support.server import TINY
-from tests.system.guest.test_trust_stores import other_ca, store_of_a_user
+from tests.system.guest.test_trust_stores import keytool, other_ca, store_of_a_user
 
 BUNDLE = "etc/ssl/certs/ca-certificates.crt"
 HOSTS = b"127.0.0.1 localhost\n::1 localhost\n"
@@ -164,12 +167,30 @@ def test_changes_to_the_files_that_pinfold_edits_are_kept(client, base, commit):
     assert "etc/ssl/certs/0123abcd.0" not in files
 
 
-def test_gits_logins_are_left_out(client, commit):
+def test_a_copied_keystore_loses_the_ca_or_is_refused(client, base, commit, tmp_path):
+    with pinfold.Sandbox.create(image=base, client=client) as sandbox:
+        (store := tmp_path / "store").write_bytes(
+            sandbox.files.read_bytes("/etc/ssl/certs/java/cacerts")
+        )
+        sandbox.files.write("/tmp/copied.jks", store.read_bytes())
+        keytool("-storepasswd", "-keystore", store, "-storepass", "changeit", "-new", "another")
+        sandbox.files.write("/tmp/cacerts", store.read_bytes())
+        with pytest.raises(pinfold.InvalidRequestError, match=r"'/tmp/cacerts'.*keytool -delete"):
+            commit(sandbox)
+        sh(sandbox, f"cp /{BUNDLE} /tmp/cacerts")
+        files = contents(client, commit(sandbox).name)
+    assert files["tmp/copied.jks"][0] == store_of_a_user("JKS")
+    assert files["tmp/cacerts"][0].decode() == other_ca("public")
+
+
+def test_logins_are_left_out(client, commit):
     config = '[remote "origin"]\n\turl = https://{}forge.test/a@b.git\n[http]\n{}\tversion = 2\n'
     with pinfold.Sandbox.create(image=TINY, client=client) as sandbox:
         header = "\textraheader = AUTHORIZATION: basic hunter2\n"
-        sandbox.files.write("app/.git/config", config.format("me:hunter2@", header))
-        for name in (".git-credentials", ".netrc", ".config/gh/hosts.yml"):
+        for name in ("app/.git/config", "app/.git/config.worktree", "mirror.git/config"):
+            sandbox.files.write(name, config.format("me:hunter2@", header))
+        of_panes = [name for agent in agents.BUILT_IN.values() for name in agent.login_files]
+        for name in (".git-credentials", ".netrc", ".config/gh/hosts.yml", *of_panes):
             sandbox.files.write(name, "hunter2")
         files = contents(client, commit(sandbox).name)
     assert files["home/app/app/.git/config"][0].decode() == config.format("", "")
@@ -211,6 +232,34 @@ def test_what_cannot_be_committed_is_refused(client, commit):
         sandbox.stop()
         with pytest.raises(pinfold.InvalidRequestError, match="not persistent"):
             commit(sandbox)
+
+
+def test_a_fork_that_saved_nothing_is_not_committed_as_its_parent(client, commit):
+    with (
+        pinfold.Sandbox.create(image=TINY, client=client) as parent,
+        parent.fork(persistent=False) as fork,
+    ):
+        fork.files.write("/tmp/work", "lost")
+        fork.stop()
+        with pytest.raises(pinfold.InvalidRequestError, match="not persistent"):
+            commit(fork)
+
+
+@pytest.mark.parametrize(("sandboxes", "at_once"), [(1, 1), (8, 4)])
+def test_commits_that_wait_for_a_turn_are_held_to_the_quota(start_server, sandboxes, at_once):
+    api = start_server('[quotas]\nstorage = "10M"').api
+    boxes = [api.create(persistent=False) for _ in range(sandboxes)]
+    for box in boxes:
+        box.sh("truncate -s 10M /tmp/big")
+
+    def commit(number):
+        body = {"sandbox": boxes[number % sandboxes].name}
+        api.post(f"{EXTRAS}/images/commit", body, params={"name": f"made-{number}"})
+
+    with ThreadPoolExecutor(8) as threads:
+        errors = [each.exception() for each in [threads.submit(commit, n) for n in range(8)]]
+    assert 1 <= errors.count(None) <= at_once
+    assert all("quota of 10M" in error.message for error in errors if error)
 
 
 def test_an_image_of_a_built_in_one_is_treated_like_it(client, commit):

@@ -5,13 +5,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.storage.image_maker import ImageMaker
 from pinfold.control.storage.images import Images, NamedImage
 from pinfold.control.storage.snapshots import Snapshots
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.machine.image_config import ImageConfig
-from pinfold.model.records import BaseImage
+from pinfold.model.records import BaseImage, Sandbox
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +44,15 @@ class Committer:
     _maker: ImageMaker
     _snapshots: Snapshots
     _sandboxes: Sandboxes
+    _turns: KeyedLocks = field(default_factory=KeyedLocks)
+    """A sandbox has one commit at a time, since each keeps a copy that no quota counts."""
 
     async def commit(
         self, project: str, sandbox_name: str, name: str, changes: SettingChanges
     ) -> NamedImage:
         """Make the image. It gets none of the sandbox's variables, since any may be a secret."""
         self._images.check_name(project, name)
-        async with contextlib.AsyncExitStack() as held:
+        async with self._turns.hold(project, sandbox_name), contextlib.AsyncExitStack() as held:
             async with self._sandboxes.settled(project, sandbox_name) as sandbox:
                 if sandbox.status == "running":
                     session = self._sandboxes.session_of(sandbox)
@@ -57,7 +60,7 @@ class Committer:
                     await held.enter_async_context(self._images.pinned(project, base))
                     copy = self._snapshots.copy_running(session)
                     volume: str | None = (await held.enter_async_context(copy))[0]
-                elif sandbox.snapshot_id:
+                elif sandbox.snapshot_id and self._has_saved(sandbox, sandbox.snapshot_id):
                     pinned = self._snapshots.pinned(project, sandbox.snapshot_id)
                     snapshot = await held.enter_async_context(pinned)
                     base = BaseImage(snapshot.image_name, snapshot.image_digest)
@@ -71,3 +74,9 @@ class Committer:
             return await self._maker.from_layer(
                 project, name, base, volume, sandbox.config.engine, config, of_sandbox=True
             )
+
+    def _has_saved(self, sandbox: Sandbox, snapshot_id: str) -> bool:
+        """Say whether a stopped sandbox's snapshot is more than the one that it was made from."""
+        if sandbox.config.persistent:
+            return True
+        return self._snapshots.get(sandbox.project, snapshot_id).sandbox_id == sandbox.id

@@ -72,7 +72,7 @@ class ImageMaker:
         change = volume and f"{'sandbox' if of_sandbox else 'build'}:{volume}"
 
         async def make() -> Image:
-            async with self._turns[project], self._as_tree(base, volume, engine) as layer:
+            async with self._as_tree(base, volume, engine) as layer:
                 return await self._host.derive_image(base.digest, config, change, layer, traces)
 
         with contextlib.ExitStack() as pin:
@@ -81,7 +81,9 @@ class ImageMaker:
                     pin.enter_context(self._reclaimer.pinned(made.digest))
             if made:
                 return await self._images.give_name(project, name, made.digest)
-        return await self._images.add(project, name, make)
+        # The quota is checked within the turn, or all that wait would pass it together.
+        async with self._turns[project]:
+            return await self._images.add(project, name, make)
 
     @contextlib.asynccontextmanager
     async def _as_tree(

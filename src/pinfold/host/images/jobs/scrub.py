@@ -1,10 +1,11 @@
-"""Finds what Pinfold wrote into a sandbox's files, and git's logins, for an image to leave out.
+"""Finds what Pinfold wrote into a sandbox's files, and logins, for an image to leave out.
 
 The sandbox's own changes to the same files are kept. This undoes `guest/prepare.c`, `guest/bind.c`
 and `guest/vm/root.c`.
 """
 
 import binascii
+import functools
 import hashlib
 import json
 import os
@@ -15,11 +16,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pinfold.host.images.jobs.keystores import without_entries
+from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.trees.jobs.cursor import DIRECTORY, Cursor
 from pinfold.host.trees.jobs.inodes import read_xattr
 from pinfold.host.trees.jobs.records import OPAQUE_XATTR, REDIRECT_XATTR
 from pinfold.model.egress import places
+from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB
 
 _MAX_FILE_BYTES = 16 * MIB
@@ -37,9 +40,22 @@ _TRUST_DIRECTORIES = (
     "/etc/ca-certificates/",
     "/var/lib/ca-certificates/",
 )
-_KEYSTORES = ("cacerts", "jssecacerts", "java-cacerts")
+_KEYSTORES = ("cacerts", "jssecacerts", "java-cacerts", "truststore")
+_KEYSTORE_SUFFIXES = (".jks", ".p12", ".pfx", ".keystore", ".truststore")
 _GIT_LOGINS = ("/.git-credentials", "/.config/git/credentials", "/.netrc", "/.config/gh/hosts.yml")
-_GIT_SETTINGS = ("/.git/config", "/.gitconfig", "/.config/git/config", "/etc/gitconfig")
+_AGENT_LOGINS = (
+    "/.claude/.credentials.json",
+    "/.codex/auth.json",
+    "/.local/share/opencode/auth.json",
+)
+"""A pane gets a copy of the developer's subscription login in one of these."""
+_GIT_SETTINGS = (
+    ".git/config",  # A bare clone's directory is NAME.git.
+    "/config.worktree",
+    "/.gitconfig",
+    "/.config/git/config",
+    "/etc/gitconfig",
+)
 _LOGIN_IN_URL = re.compile(rb"(https?://)[^/\s\"]{1,4096}@", re.IGNORECASE)
 _LOGIN_HEADER = re.compile(rb'(?im)^[ \t]*+extraheader[ \t]*+=[ \t"]*+authorization:.*\n?')
 _NSS_MODULE = re.compile(rb"library=libsoftokn3\.so\nname=Pinfold\nparameters=.*\n\n?")
@@ -57,7 +73,7 @@ class Traces(NamedTuple):
     links: Sequence[Sequence[str]] = ()
     """The path and the target of each symlink that Pinfold may have made."""
     of_sandbox: bool = False
-    """Whether a sandbox had the layer, which then has CAs, a resolver and perhaps git's logins."""
+    """Whether a sandbox had the layer, which then has CAs, a resolver and perhaps logins."""
     company_cas: Sequence[str] = ()
     public_cas: str = ""
     """The SHA-256 of the host's bundle, which Pinfold gives to an image that has none."""
@@ -118,8 +134,8 @@ class Scrubber:
     def _cleaner_of(self, path: str) -> Callable[[bytes, bytes], bytes] | None:
         """Return the function that takes a file's content and the base's, and cleans the first."""
         name = posixpath.basename(path)
-        if name in _KEYSTORES:
-            return _keystore
+        if name in _KEYSTORES or name.endswith(_KEYSTORE_SUFFIXES):
+            return functools.partial(self._keystore, path)
         if path.startswith(_TRUST_DIRECTORIES) or name.endswith((".pem", ".crt")):
             return self._bundle
         # A build's step gets only CAs, and its command may have copied a store that had them.
@@ -135,6 +151,18 @@ class Scrubber:
             places.FIREFOX_POLICY: _firefox_policy,
         }
         return by_path.get(path)
+
+    def _keystore(self, path: str, content: bytes, original: bytes) -> bytes:
+        if _CERTIFICATE.search(content):  # Some programs give a bundle such a name.
+            return self._bundle(content, original)
+        kept = without_entries(content, _has_our_ca) if _has_our_ca(content) else content
+        if _has_our_ca(kept):
+            raise InvalidRequestError(
+                f"The Java trust store {quoted(path)} has a CA of Pinfold's, which cannot be left "
+                "out of an image without the store's password. Remove it with `keytool -delete` "
+                "and try again. Pinfold's entries have aliases that start with added-by-pinfold-."
+            )
+        return kept
 
     def _bundle(self, content: bytes, original: bytes) -> bytes:
         before, _, rest = content.partition(_CAS_BEGIN)
@@ -155,14 +183,13 @@ def _permissions(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_mode, status.st_uid, status.st_gid
 
 
-def _keystore(content: bytes, original: bytes) -> bytes:
-    marks = (_SANDBOX_CA_NAME, *_ALIASES)
-    return without_entries(content, lambda entry: any(mark in entry for mark in marks))
+def _has_our_ca(entries: bytes) -> bool:
+    return any(mark in entries for mark in (_SANDBOX_CA_NAME, *_ALIASES))
 
 
 def _is_left_out(path: str) -> bool:
     is_draft = path.endswith("/.pinfold-draft")
-    return is_draft or _is_anchor(path) or path.endswith(_GIT_LOGINS)
+    return is_draft or _is_anchor(path) or path.endswith((*_GIT_LOGINS, *_AGENT_LOGINS))
 
 
 def _is_anchor(path: str) -> bool:
