@@ -11,6 +11,7 @@ import signal
 
 from pinfold.control.catalog import writer
 from pinfold.host.engines.container import engine, instance
+from pinfold.host.images.unpack import Unpacker
 from pinfold.host.machine import Host
 from pinfold.host.storage.btrfs import BtrfsStorage
 from pinfold.host.storage.directory import DirectoryStorage
@@ -23,7 +24,8 @@ STEPS = {
     DirectoryStorage: ["create", "clone", "seal", "delete"],
     engine.ContainerEngine: ["_launch"],
     instance.Container: ["take_root", "bind", "attach", "destroy"],
-    Host: ["keep_paths"],
+    Host: ["keep_paths", "derive_image"],
+    Unpacker: ["merge"],
 }
 
 

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.support import leftovers
-from tests.support.api import DRIVES, SANDBOXES, SNAPSHOTS, ApiError, Box
+from tests.support.api import DRIVES, EXTRAS, SANDBOXES, SNAPSHOTS, ApiError, Box
 from tests.support.fork_server import ForkServer
 from tests.support.server import eventually, scaled
 from tests.system.state.conftest import clear
@@ -147,6 +147,27 @@ def test_snapshot(mortal, stop):
         assert find(api).session["status"] == ("stopped" if stop else "running")
         assert [s["status"] for s in api.get(SNAPSHOTS)["snapshots"]].count("created") == 1
         assert_work_is_there(api)
+
+
+@pytest.mark.slow
+def test_image_commit(mortal):
+    images, home = f"{EXTRAS}/images", mortal.server.home
+
+    def commit(box):
+        box.api.post(f"{images}/commit", {"sandbox": box.name}, params={"name": "made"})
+
+    for _ in mortal.deaths(working, commit, f"{COPY} merge derive_image"):
+        api = mortal.server.api
+        assert_work_is_there(api)
+        if "made" in [each["name"] for each in api.get(images)["images"]]:
+            copy = api.create(image="made", persistent=False)
+            assert copy.read("/tmp/f") == b"work"
+            copy.delete()
+            api.delete(images, name="made")
+        api.post(f"{EXTRAS}/gc", {})
+        assert len(list(home.glob("images/sha256/*"))) == 1
+        assert list(home.glob("images/sha256/*/drafts/*")) == []
+    mortal.server.api.delete(images, name="made")
 
 
 def test_reader_under_a_writer(mortal):
