@@ -132,8 +132,18 @@ def of_sessions(server):
 
 
 def assert_none(server):
-    """One clean look is enough: a leak stays, while the next look may meet a pooled one booting."""
+    """A leak is there at every look, while each look may meet another pooled session booting."""
+    suspects = {kind: set(names) for kind, names in of_sessions(server).items()}
+
+    def all_are_cleared():
+        found = of_sessions(server) if suspects else {}
+        for kind, names in [*suspects.items()]:
+            names.intersection_update(found.get(kind, ()))
+            if not names:
+                del suspects[kind]
+        return not suspects
+
     try:
-        eventually(lambda: not of_sessions(server))
+        eventually(all_are_cleared)
     except AssertionError:
-        raise AssertionError(of_sessions(server)) from None
+        raise AssertionError(suspects) from None

@@ -129,7 +129,7 @@ def test_no_request_gets_a_500(start_server, requests):
     for kind in ("users", "groups"):
         server.api.post(f"{box.extras_path}/{kind}", {"name": kind[0]})
     ids = {"session_id": box.id, "command_id": command, "terminal_id": terminal["command"]["id"]}
-    ids |= {"snapshot_id": "x", "user": "u", "group": "g"}
+    ids |= {"snapshot_id": "x", "user": "u", "group": "g", "service": "s", "build_id": "b"}
     fields = sorted(
         {f for s in document["components"]["schemas"].values() for f in s.get("properties", ())}
     )
@@ -139,7 +139,7 @@ def test_no_request_gets_a_500(start_server, requests):
         for path, methods in document["paths"].items()
         for method, operation in methods.items()
         if method != "delete"
-        and not re.search(r"/(stop|snapshot|logs|events|watch|pull|build)$", path)
+        and not re.search(r"/(stop|snapshot|logs|events|watch|pull|push|build)$", path)
     ]
 
     def fields_of(operation):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from tests.support.api import SANDBOXES, ApiError, refusal
+from tests.support.api import EXTRAS, SANDBOXES, ApiError, refusal
 from tests.support.server import eventually
 
 
@@ -46,14 +46,17 @@ def test_responses_match_the_openapi_document(server, create):
     names["command_id"] = box.run("true").command["id"]
     terminal = api.post(f"{box.extras_path}/terminals", {"command": "cat"})["terminal"]
     names["terminal_id"] = terminal["command"]["id"]
+    names["service"] = "nap"
+    nap = {"name": "nap", "command": "sleep", "args": ["600"], "wait": False}
+    api.post(f"{EXTRAS}/sandboxes/{box.name}/services", nap)
+    others = {"drives": "described", "images": "tiny"}
     for template, methods in document["paths"].items():
         if "application/json" in methods.get("get", {}).get("responses", {}).get("200", {}).get(
             "content", {}
         ):
-            path = template.format(
-                **names | ({"name": "described"} if "drives" in template else {})
-            )
-            query = {"snapshotId": names["snapshot_id"], "name": box.name}
+            name = next((others[kind] for kind in others if kind in template), box.name)
+            path = template.format(**names | {"name": name})
+            query = {"snapshotId": names["snapshot_id"], "name": name}
             parameters = methods["get"].get("parameters", ())
             taken = {each["name"] for each in parameters if each["in"] == "query"}
             query = {name: query[name] for name in query.keys() & taken}

@@ -16,7 +16,6 @@ from tests.support.builds import START, Project
 from tests.support.network import PRIVATE, reply
 from tests.support.probes import ALLOWED, DENIED, files_with
 from tests.system.builds.test_steps import files_of, names_in
-from tests.system.egress.conftest import forge as forge
 from tests.system.egress.conftest import internet as internet
 from tests.system.egress.forge import FORGE, LOGIN, PASSWORD, PRIVATE_URL, PUBLIC_URL, USER
 

@@ -2,7 +2,6 @@ import pytest
 
 from tests.support.network import OTHER_PUBLIC
 from tests.support.probes import ALLOWED, DENIED
-from tests.system.egress.forge import running_forge
 
 
 @pytest.fixture
@@ -23,9 +22,3 @@ def sandbox(online, internet):
         )
 
     return make
-
-
-@pytest.fixture(scope="session")
-def forge(_online_server, tmp_path_factory):
-    with running_forge(_online_server.internet, tmp_path_factory.mktemp("forge")) as running:
-        yield running

@@ -122,7 +122,8 @@ BOMBS = {
     "layers": (lambda: oci_archive(*[layer()] * (limits.MAX_LAYERS + 1)), "256 layers"),
     "archive entries": (lambda: layer(*[directory("a")] * 5000), "4096 entries"),
     "manifest": (lambda: layer(file("index.json", b"{}" + b" " * 5 * MIB)), "over 4M"),
-    "environment": (lambda: oci_archive(layer(), env={"A": "x" * MIB}), "ENV is over"),
+    "environment": (lambda: oci_archive(layer(), env={"A": "x" * (MIB // 4)}), "ENV is over"),
+    "configuration": (lambda: oci_archive(layer(), env={"A": "x" * MIB}), "over 512K"),
 }
 
 

@@ -45,7 +45,8 @@ def test_every_route_that_acts_or_gives_out_files_has_an_action():
     }
     # These are closed to read-only tokens, but they only describe.
     terminals = f"GET {EXTRAS}/sessions/{{session_id}}/terminals"
-    assert unaudited == {terminals, terminals + "/{terminal_id}"}
+    stamps = f"GET {EXTRAS}/builds/{{build_id}}/context"
+    assert unaudited == {terminals, terminals + "/{terminal_id}", stamps}
 
 
 def test_a_route_cannot_escape_it_by_saying_nothing():

@@ -43,7 +43,7 @@ class Machine:
         self.background = Background()
         self.shortage = asyncio.Event()
         catalog = Mock()
-        for rows in ("sessions", "mounts", "snapshots", "versions"):
+        for rows in ("sessions", "mounts", "snapshots", "versions", "build_cache"):
             getattr(catalog.read, rows).c = schema.sessions.c
         self.reclaimer = Reclaimer(catalog, None, self.background)
         self.host = SimpleNamespace(

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from pinfold.control.sandboxes.configuration import ConfigChanges
 from pinfold.control.services.definitions import MAX_SERVICES
+from pinfold.control.vault import WrongKeyError
 from pinfold.model import records
 from pinfold.model.egress.policy import Source
 from pinfold.model.machine.engines import EngineName
@@ -188,6 +189,14 @@ class KeepLast(Shape[records.KeepLast]):
     delete_evicted: bool
 
 
+def _variable_names(config: records.SandboxConfig) -> list[str]:
+    """Return no names if the key is lost, since the sandbox must still be listed and stopped."""
+    try:
+        return sorted(config.env)
+    except WrongKeyError:
+        return []
+
+
 class Sandbox(Machine):
     """A sandbox is a name with options and files. It runs as one session after another."""
 
@@ -205,7 +214,7 @@ class Sandbox(Machine):
     status_updated_at: int
     failover_regions: tuple[str, ...] = read(lambda s: s.config.failover_regions)
     tags: dict[str, str] = read(lambda s: s.config.tags)
-    pinfold_env_names: list[str] = read(lambda s: sorted(s.config.env))
+    pinfold_env_names: list[str] = read(lambda s: _variable_names(s.config))
     """The names of its variables. No answer has their values."""
     mounts: dict[str, Mount] = read(lambda s: {p: Mount.of(m) for p, m in s.config.mounts.items()})
     snapshot_expiration: int | None = read(lambda s: s.config.snapshot_expiration_ms)
