@@ -1,7 +1,11 @@
 """A build keeps to its policy, and neither a secret nor the sandbox's trust reaches an image."""
 
 import base64
+import contextlib
+import functools
+import io
 import json
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -11,7 +15,7 @@ from pinfold import NetworkPolicy, Secret
 from pinfold.model.egress.places import NAMESERVER
 from tests.support import oci
 from tests.support.builds import Project
-from tests.support.network import OTHER_PUBLIC
+from tests.support.network import OTHER_PUBLIC, PRIVATE, Internet, reply
 from tests.support.online import online_server
 from tests.support.probes import ALLOWED, DENIED, files_with
 
@@ -20,7 +24,11 @@ MOUNTED, BROKERED = "mounted-81f3c0d2", "brokered-4e07a9b1"
 
 @pytest.fixture(scope="module")
 def _online():
-    with online_server() as server:
+    with contextlib.ExitStack() as stack:
+        internet = stack.enter_context(Internet())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SSL_CERT_FILE", str(internet.ca.path))
+            server = stack.enter_context(online_server(internet=internet))
         server.internet.dns.add(ALLOWED)
         server.internet.dns.add(DENIED, OTHER_PUBLIC)
         yield server
@@ -68,6 +76,52 @@ def test_no_secret_and_no_trust_is_kept_anywhere(outgoing):
     assert outgoing.ran == []
     outgoing.build(steps, secrets=brokered)
     assert len(outgoing.ran) == 1
+
+
+def _answer(request, status, **headers):
+    request.send_response(status)
+    for name, value in {"Content-Length": "0", **headers}.items():
+        request.send_header(name, value)
+    request.end_headers()
+
+
+def test_a_registry_may_keep_its_layers_on_another_public_host(outgoing, monkeypatch):
+    archive = oci.busybox_archive(files={"/pulled": "yes"})
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        files = {each.name: tar.extractfile(each).read() for each in tar if each.isfile()}
+    routes = {}
+    for name, content in files.items():
+        routes[f"/{name}"] = functools.partial(reply, status=200, body=content)
+        moved = functools.partial(_answer, status=307, Location=f"https://{DENIED}/{name}")
+        routes[f"/v2/base/{name.replace('sha256/', 'sha256:')}"] = moved
+    (manifest,) = json.loads(files["index.json"])["manifests"]
+    body = files["blobs/" + manifest["digest"].replace(":", "/")]
+    served = functools.partial(reply, status=200, body=body, kind=manifest["mediaType"])
+    monkeypatch.setattr(outgoing.server.internet, "routes", routes)
+    routes["/v2/base/manifests/1"] = served
+    text = f"FROM {ALLOWED}/base:1"
+    with pytest.raises(pinfold.InvalidRequestError, match="policy denies"):
+        outgoing.build(text, network=NetworkPolicy(domains=["*"], denied_cidrs=[OTHER_PUBLIC]))
+    outgoing.build(text, network=NetworkPolicy(domains=[ALLOWED]))
+    assert outgoing.sh("cat /pulled") == "yes"
+
+
+@pytest.mark.parametrize(
+    ("status", "headers"),
+    [
+        (307, {"Location": f"http://{PRIVATE}/"}),
+        (401, {"WWW-Authenticate": f'Bearer realm="https://{PRIVATE}/token"'}),
+    ],
+    ids=["redirect", "realm"],
+)
+def test_a_registry_cannot_lead_a_pull_to_a_private_address(outgoing, monkeypatch, status, headers):
+    internet = outgoing.server.internet
+    monkeypatch.setitem(internet.routes, "/v2/", lambda each: _answer(each, status, **headers))
+    with pytest.raises(pinfold.PinfoldError) as refused:
+        outgoing.build(f"FROM {ALLOWED}/absent:1", network=NetworkPolicy(domains=[ALLOWED]))
+    assert internet.arrivals
+    assert PRIVATE not in dict(internet.arrivals)
+    assert "private address" in refused.value.message
 
 
 def test_a_dockerfile_pulls_only_what_its_policy_and_the_operator_allow(start_server, tmp_path):

@@ -20,7 +20,7 @@ from pinfold.control.builds.dockerfile.steps import (
     origins,
 )
 from pinfold.control.builds.failures import FailedSteps, shell_command
-from pinfold.control.builds.pulls import require_pullable
+from pinfold.control.builds.pulls import wiring_for_pull
 from pinfold.control.builds.reports import Reports
 from pinfold.control.builds.request import BuildRequest
 from pinfold.control.builds.steps.job import Job, Layer, StepFailedError
@@ -151,9 +151,9 @@ class Build:
                 if reference.removesuffix(":latest") in BUILTIN_IMAGES:
                     raise
             policy = parts.policies.without_presets(self._config, self._request.changes.network)
-            await require_pullable(reference, policy, parts.settings)
+            wiring = await wiring_for_pull(reference, policy, parts.settings, parts.host.network)
             progress = functools.partial(self._reports.say, "status")
-            await parts.images.pull(project, reference, reference, progress, None)
+            await parts.images.pull(project, reference, reference, progress, None, wiring)
             return await self._held.enter_async_context(pinned())
 
     async def _stage(self, stage: Stage, label: str) -> _Files:

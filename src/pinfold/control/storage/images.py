@@ -10,6 +10,7 @@ from pinfold.control.capacity.quotas import Quotas, require_disk_space
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.concurrency import Background
 from pinfold.control.storage.reclaim import Reclaimer
+from pinfold.host.images.tools import Wiring
 from pinfold.host.machine import Host
 from pinfold.model.errors import (
     ConflictError,
@@ -121,11 +122,14 @@ class Images:
         reference: str,
         progress: Progress,
         credentials: tuple[str, str] | None,
+        wiring: Wiring | None = None,
     ) -> NamedImage:
         return await self.add(
             project,
             name,
-            lambda: self._host.images.pull(reference, progress, credentials=credentials),
+            lambda: self._host.images.pull(
+                reference, progress, credentials=credentials, wiring=wiring
+            ),
         )
 
     async def import_archive(

@@ -4,6 +4,9 @@ The tool gets its own mount, PID and UTS namespaces, and sees `scratch`, if one 
 /var/tmp. With a `root`, it runs in that system instead of the host's. SIGTERM, or the parent's
 death, kills the tool. The launcher exits only after every tool process has, so the caller may then
 remove the files, and a subreaper inherits nothing.
+
+With a `resolver`, which stands in for /etc/resolv.conf, the tool gets a network namespace too. The
+launcher prints `UNWIRED` once it is in that, and starts the tool at SIGUSR1.
 """
 
 import os
@@ -16,27 +19,39 @@ from typing import NoReturn
 from pinfold.host.linux import syscalls as linux
 
 SCRATCH = "/var/tmp"
+UNWIRED = "waiting for a network"
+_RESOLV_CONF = "/etc/resolv.conf"
 _AWAITED = {signal.SIGTERM, signal.SIGCHLD}
 
 
-def main(parent: str, uid: str, scratch: str, root: str, *argv: str) -> NoReturn:
+def main(parent: str, uid: str, scratch: str, root: str, resolver: str, *argv: str) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGTERM)
     if os.getppid() != int(parent):
         sys.exit(1)
+    if resolver:
+        _wait_for_network()
     launcher = os.pidfd_open(os.getpid())
     linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWPID | linux.CLONE_NEWUTS)
     if (init := os.fork()) == 0:
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         if select.select([launcher], [], [], 0)[0]:
             sys.exit(1)
-        _be_init(int(uid), scratch, root, argv)
+        _be_init(int(uid), scratch, root, resolver, argv)
     if signal.sigwait(_AWAITED) == signal.SIGTERM:
         os.kill(init, signal.SIGKILL)
     _exit_like(os.waitpid(init, 0)[1])
 
 
-def _be_init(uid: int, scratch: str, root: str, argv: tuple[str, ...]) -> NoReturn:
+def _wait_for_network() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
+    linux.unshare(linux.CLONE_NEWNET)
+    print(UNWIRED, flush=True)
+    if signal.sigwait({signal.SIGUSR1, signal.SIGTERM}) == signal.SIGTERM:
+        sys.exit(1)
+
+
+def _be_init(uid: int, scratch: str, root: str, resolver: str, argv: tuple[str, ...]) -> NoReturn:
     linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
     if root:
         # Tools that make mounts of their own need the root to be one.
@@ -45,6 +60,8 @@ def _be_init(uid: int, scratch: str, root: str, argv: tuple[str, ...]) -> NoRetu
             linux.mount(shared, root + shared, flags=linux.MS_BIND | linux.MS_REC)
     inert = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
     linux.mount("proc", f"{root}/proc", "proc", inert)
+    if resolver and os.path.exists(root + _RESOLV_CONF):
+        linux.mount(resolver, root + _RESOLV_CONF, flags=linux.MS_BIND)
     if scratch:
         linux.mount(scratch, root + SCRATCH, flags=linux.MS_BIND)
     os.chroot(root or "/")

@@ -21,7 +21,7 @@ from pinfold.host.images.jobs.tar import quoted
 from pinfold.host.images.launcher import SCRATCH
 from pinfold.host.images.limits import MAX_LAYERS
 from pinfold.host.images.registry_failures import read_failure, read_push_failure
-from pinfold.host.images.tools import ToolError, find_tool, proxy_settings, run_tool
+from pinfold.host.images.tools import ToolError, Wiring, find_tool, proxy_settings, run_tool
 from pinfold.model.errors import (
     InvalidRequestError,
     TooLargeError,
@@ -116,10 +116,13 @@ class RegistryClient:
         credentials: tuple[str, str] | None,
         directory: Path,
         progress: Progress,
+        wiring: Wiring | None = None,
     ) -> dict[str, Path]:
         """Download an image into the empty `directory`, and return its files by name."""
         uid = self._uid
         env = _prepare_home(directory, uid, _logins(reference, credentials))
+        # The gateway knows the way to the upstream proxy, and has to see where skopeo goes.
+        env |= {} if wiring else proxy_settings()
         verify = not reference.may_skip_tls(self.insecure_registries)
         argv = [
             find_tool("skopeo", package="skopeo"),
@@ -135,7 +138,7 @@ class RegistryClient:
         ]
         await self._retry(
             reference,
-            lambda: run_tool(argv, env=env, scratch=directory, uid=uid),
+            lambda: run_tool(argv, env=env, scratch=directory, uid=uid, wiring=wiring),
             directory,
             progress,
         )
@@ -156,6 +159,7 @@ class RegistryClient:
     ) -> str:
         """Push the layout in `directory`, of about `size` bytes, and return its digest there."""
         env = _prepare_home(directory, self._uid, _logins(reference, credentials))
+        env |= proxy_settings()
         verify = not reference.may_skip_tls(self.insecure_registries)
         argv = [
             find_tool("skopeo", package="skopeo"),
@@ -265,7 +269,7 @@ def _logins(reference: Reference, credentials: tuple[str, str] | None) -> dict[s
 
 def _prepare_home(directory: Path, uid: int, logins: dict[str, object]) -> dict[str, str]:
     """Make `directory` skopeo's home, and return its environment."""
-    env = {**proxy_settings(), "HOME": SCRATCH, "XDG_RUNTIME_DIR": SCRATCH}
+    env = {"HOME": SCRATCH, "XDG_RUNTIME_DIR": SCRATCH}
     (directory / "auth.json").write_text(json.dumps({"auths": logins}))
     if "SSL_CERT_DIR" in os.environ:
         env["SSL_CERT_DIR"] = os.environ["SSL_CERT_DIR"]

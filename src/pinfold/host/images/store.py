@@ -16,6 +16,7 @@ from pinfold.host.images.jobs.scrub import Traces
 from pinfold.host.images.layout import LayerSource, stream_archive, write_directory
 from pinfold.host.images.manifests import Files, read_blueprint, settings_of
 from pinfold.host.images.registry import LAYOUT, Reference, RegistryClient
+from pinfold.host.images.tools import Wiring
 from pinfold.host.images.unpack import Unpacker
 from pinfold.host.trees.archive import export_oci_layer, export_tree, import_tree, restore_tree
 from pinfold.model.egress.policy import Mirror
@@ -66,12 +67,17 @@ class ImageStore:
         return self._builder.is_outdated(name, digest)
 
     async def pull(
-        self, reference: str, progress: Progress, *, credentials: tuple[str, str] | None = None
+        self,
+        reference: str,
+        progress: Progress,
+        *,
+        credentials: tuple[str, str] | None = None,
+        wiring: Wiring | None = None,
     ) -> Image:
         parsed = Reference.parse(reference)
         progress(f"Pulling {parsed}")
         async with _naming_a_full_disk(), self._images.scratch() as download:
-            files = await self._registries.download(parsed, credentials, download, progress)
+            files = await self._registries.download(parsed, credentials, download, progress, wiring)
             progress(f"Unpacking {parsed}")
             return await self._add(files)
 

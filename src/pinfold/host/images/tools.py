@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import json
 import os
 import signal
@@ -15,12 +16,16 @@ from pinfold.host.images import launcher
 from pinfold.host.linux.distribution import how_to_install
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import STANDARD_PATH, find_program, spawn
+from pinfold.model.egress.places import RESOLV_CONF
 from pinfold.model.errors import UnavailableError
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _DOWNLOAD_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _KEPT_LINES = 30
 _MAX_LINE_BYTES = 2000
+
+Wiring = Callable[[int], contextlib.AbstractAsyncContextManager[None]]
+"""Connects a process's empty network namespace to the gateway, for the time of a block."""
 
 
 class ToolError(Exception):
@@ -60,13 +65,18 @@ async def run_tool(
     root: Path | None = None,
     uid: int = 0,
     on_line: Callable[[str], None] | None = None,
+    wiring: Wiring | None = None,
 ) -> None:
     """Run `argv`, which sees `scratch` at `launcher.SCRATCH`. Raises ToolError if it fails.
 
     `root` takes the place of the host's files. However the call ends, the tool's processes and
-    mounts are gone by then.
+    mounts are gone by then. `wiring` takes the place of the host's network, and needs `scratch`.
     """
-    places = (str(each or "") for each in (scratch, root))
+    resolver = None
+    if wiring:
+        assert scratch
+        resolver = _write_resolver(scratch)
+    places = (str(each or "") for each in (scratch, root, resolver))
     command = python_call(launcher.main, str(os.getpid()), str(uid), *places, *argv)
     environment = {"PATH": STANDARD_PATH, "LANG": "C.UTF-8", **(env or {})}
     last_lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
@@ -77,16 +87,31 @@ async def run_tool(
         finally:
             os.close(write_end)
         try:
-            async for line in _lines(read_end):
-                last_lines.append(line)
-                if on_line:
-                    on_line(line)
-            code = await process.wait()
+            lines = _lines(read_end)
+            # Until the launcher says this, its network namespace is the host's.
+            if wiring and (first := await anext(lines, "")) != launcher.UNWIRED:
+                raise ToolError(f"{argv[0]} got no network namespace: {first}")
+            async with wiring(process.pid) if wiring else contextlib.nullcontext():
+                if wiring:
+                    process.kill(signal.SIGUSR1)
+                async for line in lines:
+                    last_lines.append(line)
+                    if on_line:
+                        on_line(line)
+                if code := await process.wait():
+                    raise ToolError("\n".join(last_lines) or f"{argv[0]} ended with status {code}")
         finally:
             process.kill(signal.SIGTERM)
             await uninterrupted(process.wait())
-    if code:
-        raise ToolError("\n".join(last_lines) or f"{argv[0]} ended with status {code}")
+
+
+def _write_resolver(scratch: Path) -> Path:
+    """Write a new file, as an earlier run of the tool may have left a symlink by that name."""
+    (path := scratch / "resolv.conf").unlink(missing_ok=True)
+    with path.open("x") as file:
+        os.fchmod(file.fileno(), 0o644)
+        file.write(RESOLV_CONF)
+    return path
 
 
 async def _lines(fd: int) -> AsyncIterator[str]:
