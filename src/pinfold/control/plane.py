@@ -34,6 +34,7 @@ from pinfold.control.monitoring.usage import ObjectCounts, Usage, count_objects,
 from pinfold.control.network.egress import Egress
 from pinfold.control.network.host_network import load_host_network
 from pinfold.control.network.previews import Previews
+from pinfold.control.network.registries import Registries
 from pinfold.control.sandboxes.commit import Committer
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.sandboxes.creation import SandboxCreator
@@ -132,6 +133,7 @@ class ControlPlane:
         self.images = images = Images(
             catalog, host, reclaimer, quotas, background, pool.give_up_image
         )
+        self.registries = Registries(settings, host.network)
         self.image_maker = ImageMaker(usual_size, host, reclaimer, admission, egress, images)
         self.snapshots = snapshots = Snapshots(
             settings, catalog, host.volumes, reclaimer, quotas, instances
@@ -251,6 +253,7 @@ class ControlPlane:
             reclaimer,
             admission,
             images,
+            self.registries,
             self.image_maker,
             policies,
             build_cache,

@@ -124,13 +124,79 @@ def test_a_registry_cannot_lead_a_pull_to_a_private_address(outgoing, monkeypatc
     assert "private address" in refused.value.message
 
 
+def _transfers(server):
+    """A project's pull and its push, each as a function of the reference."""
+    client = pinfold.Client(url=server.url, token=server.token_for("tenant"))
+    pinfold.Images.import_archive(io.BytesIO(oci.busybox_archive()), name="own", client=client)
+    pull, push = pinfold.Images.pull, functools.partial(pinfold.Images.push, "own")
+    return [functools.partial(each, client=client) for each in (pull, push)]
+
+
+def test_only_an_operator_pulls_from_or_pushes_to_a_private_address(outgoing, monkeypatch):
+    internet = outgoing.server.internet
+    internet.dns.add("inside.test", PRIVATE)
+    monkeypatch.setitem(
+        internet.routes, "/v2/", lambda each: _answer(each, 307, Location=f"http://{PRIVATE}/")
+    )
+    for transfer in _transfers(outgoing.server):
+        for host in (PRIVATE, "inside.test", ALLOWED):
+            with pytest.raises(pinfold.InvalidRequestError, match="private address"):
+                transfer(f"{host}/app:1")
+    assert PRIVATE not in dict(internet.arrivals)
+    with pytest.raises(pinfold.PinfoldError):
+        pinfold.Images.pull(f"{PRIVATE}/app:1", client=outgoing.client)
+    assert PRIVATE in dict(internet.arrivals)
+
+
+def test_a_project_is_told_at_once_of_a_registry_that_is_not_there(outgoing):
+    for transfer in _transfers(outgoing.server):
+        with pytest.raises(pinfold.InvalidRequestError, match="connection refused"):
+            transfer(f"{ALLOWED}:444/app:1")
+        with pytest.raises(pinfold.InvalidRequestError, match="no such host"):
+            transfer("absent.test/app:1")
+
+
+def test_a_name_in_the_hosts_file_is_left_to_the_gateway(outgoing, monkeypatch):
+    internet = outgoing.server.internet
+    internet.dns.add("localhost", PRIVATE)
+    monkeypatch.setitem(
+        internet.routes, "/v2/", lambda each: _answer(each, 307, Location="http://localhost/")
+    )
+    with pytest.raises(pinfold.InvalidRequestError, match="localhost leads to a private"):
+        outgoing.build(f"FROM {ALLOWED}/absent:1", network=NetworkPolicy(domains=[ALLOWED]))
+
+
+def test_a_project_pushes_through_the_gateway(outgoing, monkeypatch):
+    # The far side answers 200 to anything, as a registry that has every blob already would.
+    has_blob = functools.partialmethod(_answer, 200)
+    monkeypatch.setattr("tests.support.network._Handler.do_HEAD", has_blob, raising=False)
+    _, push = _transfers(outgoing.server)
+    assert push(f"{ALLOWED}/app:1").startswith("sha256:")
+    assert outgoing.server.internet.requests[-1]["path"] == "/v2/app/manifests/1"
+
+
+def test_a_project_uses_a_registry_on_loopback_only_if_it_is_listed(start_server):
+    with oci.registry() as listed, oci.registry() as private:
+        hidden = private.push(oci.busybox_archive(), "app:1")
+        server = start_server(f'[images]\ninsecure_registries = ["{listed.address}"]')
+        for transfer in reversed(_transfers(server)):
+            transfer(f"{listed.address}/app:1")
+            with pytest.raises(pinfold.InvalidRequestError, match="insecure_registries"):
+                transfer(hidden)
+
+
+def test_a_pull_does_not_pass_by_a_rule_that_answers_for_the_registry(outgoing):
+    policy = NetworkPolicy.from_api({"allow": {ALLOWED: [{"response": {"statusCode": 403}}]}})
+    with pytest.raises(pinfold.InvalidRequestError, match="answers or forwards"):
+        outgoing.build(f"FROM {ALLOWED}/absent:1", network=policy)
+    assert not outgoing.server.internet.arrivals
+
+
 def test_a_dockerfile_pulls_only_what_its_policy_and_the_operator_allow(start_server, tmp_path):
     with oci.registry() as listed, oci.registry() as private:
         archive = oci.busybox_archive(files={"/pulled": "yes"})
         wanted, hidden = listed.push(archive, "base:1"), private.push(archive, "base:1")
-        server = start_server(
-            f'[network]\nexceptions = ["127.0.0.1:{listed.address.split(":")[1]}"]'
-        )
+        server = start_server(f'[images]\ninsecure_registries = ["{listed.address}"]\n[network]')
         project = Project(server, tmp_path)
         for network in (
             NetworkPolicy.from_api({"mode": "deny-all"}),
@@ -140,7 +206,7 @@ def test_a_dockerfile_pulls_only_what_its_policy_and_the_operator_allow(start_se
             with pytest.raises(pinfold.InvalidRequestError, match=r"line 1.*network policy"):
                 project.build(f"FROM {wanted}", network=network)
         for text in (f"FROM {hidden}", f"FROM tiny\nCOPY --from={hidden} /pulled /"):
-            with pytest.raises(pinfold.InvalidRequestError, match="private address"):
+            with pytest.raises(pinfold.InvalidRequestError, match="loopback"):
                 project.build(text)
         project.build(f"FROM tiny\nCOPY --from={wanted} /pulled /")
         assert project.sh("cat /pulled") == "yes"

@@ -67,7 +67,7 @@ def test_another_project_reaches_no_image_or_sandbox_of_this_one(server, box, un
     for path in ("show", "export"):
         assert refusal(other.get, f"{IMAGES}/{path}", name=TINY).code == "image_not_found"
     assert refusal(other.post, f"{IMAGES}/commit", {"sandbox": box.name}, **named).status == 404
-    pushed = other.post(f"{IMAGES}/push", {"reference": "localhost/a@b"}, **named)
+    pushed = other.post(f"{IMAGES}/push", {"reference": "registry.invalid/a"}, **named)
     assert pushed["error"]["code"] == "image_not_found"
     assert refusal(other.post, f"{IMAGES}/shared", {"project": "default"}, **named).status == 403
     assert refusal(other.request, "PUT", f"{IMAGES}/default", {}, **named).status == 403

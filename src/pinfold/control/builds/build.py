@@ -20,7 +20,7 @@ from pinfold.control.builds.dockerfile.steps import (
     origins,
 )
 from pinfold.control.builds.failures import FailedSteps, shell_command
-from pinfold.control.builds.pulls import wiring_for_pull
+from pinfold.control.builds.pulls import require_pullable
 from pinfold.control.builds.reports import Reports
 from pinfold.control.builds.request import BuildRequest
 from pinfold.control.builds.steps.job import Job, Layer, StepFailedError
@@ -28,6 +28,7 @@ from pinfold.control.builds.steps.runner import StepRunner
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.capacity.quotas import require_disk_space
 from pinfold.control.concurrency import KeyedLocks
+from pinfold.control.network.registries import Registries
 from pinfold.control.sandboxes.policies import Policies
 from pinfold.control.settings import Settings
 from pinfold.control.storage.build_cache import BuildCache
@@ -55,6 +56,7 @@ class Parts:
     reclaimer: Reclaimer
     admission: Admission
     images: Images
+    registries: Registries
     image_maker: ImageMaker
     policies: Policies
     cache: BuildCache
@@ -151,7 +153,8 @@ class Build:
                 if reference.removesuffix(":latest") in BUILTIN_IMAGES:
                     raise
             policy = parts.policies.without_presets(self._config, self._request.changes.network)
-            wiring = await wiring_for_pull(reference, policy, parts.settings, parts.host.network)
+            require_pullable(reference, policy)
+            wiring = await parts.registries.guarded(reference, policy.denied_cidrs)
             progress = functools.partial(self._reports.say, "status")
             await parts.images.pull(project, reference, reference, progress, None, wiring)
             return await self._held.enter_async_context(pinned())

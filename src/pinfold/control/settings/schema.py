@@ -234,7 +234,7 @@ class Images(_Section):
     cache: Path = Path("/var/cache/pinfold")
     """Built layers are kept in this directory, which all homes share."""
     insecure_registries: tuple[str, ...] = ()
-    """These registries, besides those on loopback, may be reached without TLS."""
+    """These registries need no TLS, and every project may use them, even on a private address."""
 
 
 class Network(_Section):

@@ -21,6 +21,7 @@ from pinfold.control.storage.drives import DriveOptions, Drives
 from pinfold.control.storage.images import Images
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import Snapshots
+from pinfold.host.images.tools import Wiring
 from pinfold.host.machine import Host
 from pinfold.model.egress.policy import Policy, without_secret_rules
 from pinfold.model.errors import CapacityError, InvalidRequestError
@@ -99,12 +100,15 @@ class Archives:
         reference: str,
         progress: Progress,
         credentials: tuple[str, str] | None,
+        wiring: Wiring | None,
     ) -> str:
         """Send an image to a registry, and return its digest there."""
         require_disk_space(self._host.volumes)
         async with self._images.pinned(project, name) as image, self._turn():
             store = self._host.images
-            return await store.push(image.digest, reference, progress, credentials=credentials)
+            return await store.push(
+                image.digest, reference, progress, credentials=credentials, wiring=wiring
+            )
 
     async def import_drive(self, project: str, name: str, source: AsyncIterable[bytes]) -> Drive:
         most = self._settings.limits.drive_size

@@ -122,7 +122,7 @@ class Images:
         reference: str,
         progress: Progress,
         credentials: tuple[str, str] | None,
-        wiring: Wiring | None = None,
+        wiring: Wiring | None,
     ) -> NamedImage:
         return await self.add(
             project,

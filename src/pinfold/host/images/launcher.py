@@ -20,7 +20,6 @@ from pinfold.host.linux import syscalls as linux
 
 SCRATCH = "/var/tmp"
 UNWIRED = "waiting for a network"
-_RESOLV_CONF = "/etc/resolv.conf"
 _AWAITED = {signal.SIGTERM, signal.SIGCHLD}
 
 
@@ -60,8 +59,11 @@ def _be_init(uid: int, scratch: str, root: str, resolver: str, argv: tuple[str, 
             linux.mount(shared, root + shared, flags=linux.MS_BIND | linux.MS_REC)
     inert = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
     linux.mount("proc", f"{root}/proc", "proc", inert)
-    if resolver and os.path.exists(root + _RESOLV_CONF):
-        linux.mount(resolver, root + _RESOLV_CONF, flags=linux.MS_BIND)
+    if resolver:
+        # An exception for a name holds only if the gateway looks the name up.
+        for source, target in ((resolver, "/etc/resolv.conf"), (os.devnull, "/etc/hosts")):
+            if os.path.exists(root + target):
+                linux.mount(source, root + target, flags=linux.MS_BIND)
     if scratch:
         linux.mount(scratch, root + SCRATCH, flags=linux.MS_BIND)
     os.chroot(root or "/")

@@ -87,14 +87,22 @@ class Reference:
     def __str__(self) -> str:
         return f"{self.registry}/{self.image}" if self.registry else self.image
 
-    def may_skip_tls(self, insecure_registries: Sequence[str]) -> bool:
-        host = self.registry.partition(":")[0]
-        if host == "localhost" or (self.registry and self.registry in insecure_registries):
-            return True
+    @property
+    def host(self) -> str:
+        return self.registry.partition(":")[0]
+
+    @property
+    def is_on_loopback(self) -> bool:
         try:
-            return ipaddress.ip_address(host).is_loopback
+            return self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return False
+
+    def is_listed(self, registries: Sequence[str]) -> bool:
+        return bool(self.registry) and self.registry in registries
+
+    def may_skip_tls(self, insecure_registries: Sequence[str]) -> bool:
+        return self.is_on_loopback or self.is_listed(insecure_registries)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,8 +129,7 @@ class RegistryClient:
         """Download an image into the empty `directory`, and return its files by name."""
         uid = self._uid
         env = _prepare_home(directory, uid, _logins(reference, credentials))
-        # The gateway knows the way to the upstream proxy, and has to see where skopeo goes.
-        env |= {} if wiring else proxy_settings()
+        env |= _network_settings(wiring)
         verify = not reference.may_skip_tls(self.insecure_registries)
         argv = [
             find_tool("skopeo", package="skopeo"),
@@ -156,10 +163,11 @@ class RegistryClient:
         directory: Path,
         size: int,
         progress: Progress,
+        wiring: Wiring | None = None,
     ) -> str:
         """Push the layout in `directory`, of about `size` bytes, and return its digest there."""
         env = _prepare_home(directory, self._uid, _logins(reference, credentials))
-        env |= proxy_settings()
+        env |= _network_settings(wiring)
         verify = not reference.may_skip_tls(self.insecure_registries)
         argv = [
             find_tool("skopeo", package="skopeo"),
@@ -176,7 +184,7 @@ class RegistryClient:
         while True:
             try:
                 async with asyncio.timeout(limit):
-                    await run_tool(argv, env=env, scratch=directory, uid=self._uid)
+                    await run_tool(argv, env=env, scratch=directory, uid=self._uid, wiring=wiring)
                 return _pushed_digest(directory / "digest")
             except TimeoutError:
                 raise UnavailableError(
@@ -242,6 +250,15 @@ class RegistryClient:
                     f"The registry sent nothing for {_STALL_SECONDS} seconds. Try again later."
                 )
         skopeo.result()
+
+
+def _network_settings(wiring: Wiring | None) -> dict[str, str]:
+    """Return the variables that lead skopeo to its network.
+
+    The gateway has to see each name, and knows the upstream proxy itself. So skopeo must not use
+    that, nor the C library's resolver, which may ask a daemon of the host.
+    """
+    return {"GODEBUG": "netdns=go"} if wiring else proxy_settings()
 
 
 def _pushed_digest(path: Path) -> str:

@@ -129,6 +129,7 @@ class ImageStore:
         progress: Progress,
         *,
         credentials: tuple[str, str] | None = None,
+        wiring: Wiring | None = None,
     ) -> str:
         """Send an image to a registry, and return the digest of its manifest there."""
         parsed = Reference.parse_destination(reference)
@@ -137,7 +138,9 @@ class ImageStore:
             config, source = self.get(digest).config, self._as_layer(digest)
             size = await write_directory(upload / LAYOUT, config, source)
             progress(f"Pushing {format_size(size)} to {parsed}")
-            return await self._registries.upload(parsed, credentials, upload, size, progress)
+            return await self._registries.upload(
+                parsed, credentials, upload, size, progress, wiring
+            )
 
     def export_flat(self, digest: str, *, earlier: str | None = None) -> AsyncGenerator[bytes]:
         """Stream an image's files as one tar archive, for `import_flat` in another installation.

@@ -55,6 +55,11 @@ class Rule:
     tls_port: int | None = None
     """If set, the rule exists only for TLS connections to this port."""
 
+    @property
+    def diverts(self) -> bool:
+        """Say whether the rule keeps the requests that it matches from their server."""
+        return self.headers is None
+
 
 @dataclass(frozen=True, slots=True)
 class Domain:
@@ -167,7 +172,7 @@ def without_secrets(policy: Policy) -> Policy:
 def without_secret_rules(policy: Policy) -> Policy:
     """Return a policy that reaches the same places, but has no rule that adds a secret."""
     domains = (
-        Domain(each.pattern, tuple(rule for rule in each.rules if rule.headers is None))
+        Domain(each.pattern, tuple(rule for rule in each.rules if rule.diverts))
         for each in policy.domains
     )
     return merged(replace(policy, domains=tuple(domains)), Policy("deny-all"))

@@ -161,10 +161,11 @@ async def pull_image(call: Call, body: PullBody) -> Response:
     The answer has any number of `{"progress": TEXT}` lines, and then `{"images": [...]}` or
     `{"error": {"status", "code", "message"}}`.
     """
-    name, login = body.name or body.reference, body.login()
+    reference, name, login = body.reference, body.name or body.reference, body.login()
 
     async def pull(progress: Progress) -> Json:
-        image = await call.plane.images.pull(call.project, name, body.reference, progress, login)
+        wiring = await call.plane.registries.wiring_for(call.caller, reference)
+        image = await call.plane.images.pull(call.project, name, reference, progress, login, wiring)
         return {"images": [Image.of(image)]}
 
     return with_progress(pull)
@@ -200,7 +201,8 @@ async def push_image(call: Call, name: fields.ImageName, body: RegistryBody) -> 
     login, send = body.login(), call.plane.archives.push_image
 
     async def push(progress: Progress) -> Json:
-        return {"digest": await send(call.project, name, body.reference, progress, login)}
+        wiring = await call.plane.registries.wiring_for(call.caller, body.reference)
+        return {"digest": await send(call.project, name, body.reference, progress, login, wiring)}
 
     return with_progress(push)
 
