@@ -57,6 +57,15 @@ def test_only_what_follows_a_change_runs_again(project):
     assert [each.split()[1] for each in project.ran] == ["src", "echo"]
 
 
+def test_a_change_counts_even_if_it_keeps_the_size_and_the_time(project):
+    project.write({"file": "1"}).build("COPY file /")
+    before = (path := project.directory / "file").stat()
+    project.write({"file": "2"})
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    project.build()
+    assert project.sh("cat /file") == "2"
+
+
 def test_a_step_that_is_run_again_takes_the_later_ones_with_it(project):
     project.build(f"RUN {UNIQUE} > /a\nRUN cp /a /b")
     old = project.sh("cat /b")
@@ -104,6 +113,15 @@ def test_a_stricter_policy_is_not_passed_by_with_a_cached_step(project):
     assert project.ran == []
     project.build(network=NetworkPolicy(domains=["b.test"]))
     assert project.ran == ["RUN true"]
+
+
+def test_a_new_rule_that_answers_in_a_hosts_place_runs_the_step_again(project):
+    project.build("RUN true", network=NetworkPolicy(domains=["a.test"]))
+    barred = {"a.test": [{"response": {"statusCode": 403}}]}
+    project.build(network=NetworkPolicy.from_api({"allow": barred}))
+    assert project.ran == ["RUN true"]
+    project.build(network=NetworkPolicy.from_api({"allow": barred | {"b.test": []}}))
+    assert project.ran == []
 
 
 def test_two_builds_at_once_run_their_common_step_once(project, tmp_path):

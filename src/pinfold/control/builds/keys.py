@@ -13,7 +13,7 @@ from pinfold.control.builds.dockerfile.steps import (
     Step,
     fingerprint,
 )
-from pinfold.model.egress.policy import Policy, merged, without_secrets
+from pinfold.model.egress.policy import Policy, Rule, merged, without_secrets
 from pinfold.model.machine.engines import EngineName
 
 _FORMAT = 1
@@ -53,9 +53,17 @@ def covers(policy: Policy, earlier: Policy | None) -> bool:
     policy = without_secrets(policy)
     if earlier is None or earlier == policy or earlier.mode == "deny-all":
         return True
+    # A rule that answers or forwards takes something away, and an earlier rule may shadow it.
+    rules = _rules(policy)
+    if any(rule.diverts for _, rule in rules) and rules != _rules(earlier):
+        return False
     allowed = dataclasses.replace(earlier, denied_cidrs=())
     allows_no_less = merged(policy, allowed) == merged(policy, Policy("deny-all"))
     return allows_no_less and set(policy.denied_cidrs) <= set(earlier.denied_cidrs)
+
+
+def _rules(policy: Policy) -> list[tuple[str, Rule]]:
+    return [(each.pattern, rule) for each in policy.domains for rule in each.rules]
 
 
 def _downloads(step: Step) -> list[Download]:
