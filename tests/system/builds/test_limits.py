@@ -17,6 +17,8 @@ upload = "1M"
 build_cache_size = "6M"
 [quotas.projects.tight]
 storage = "9M"
+[quotas.projects.failing]
+storage = "9M"
 [quotas.projects.single]
 sessions = 1
 """
@@ -48,6 +50,14 @@ def test_the_cache_counts_in_the_storage_quota_but_does_not_keep_it_full(limited
     with pytest.raises(pinfold.StorageFullError, match=r"line 4.*quota of 9M"):
         project.build(f"{FILL(9)}\nRUN true")
     eventually(lambda: project.cache_bytes == 0)
+
+
+def test_the_files_of_a_failed_step_do_not_keep_the_next_build_out(limited, new_project):
+    project = new_project(limited, project="failing")
+    with pytest.raises(pinfold.BuildError) as failure:
+        project.build(f"{FILL(10)}; false")
+    assert failure.value.snapshot_id
+    project.write({"file": "1"}).build("COPY file /")
 
 
 def test_a_context_past_the_upload_limit_is_refused(limited, new_project):

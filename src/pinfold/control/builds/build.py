@@ -115,14 +115,14 @@ class Build:
             )
             for warning in plan.warnings:
                 self._reports.say("warning", warning)
+            # This comes first, since those files may be what fills the project's quota.
+            await self._parts.failed_steps.forget(self._project, request.name)
             if patterns := plan.context_patterns:
                 await self._fetch_context(patterns)
             for stage in plan.stages:
                 label = f"{stage.name or f'stage {stage.index}'} " if plan.stages[1:] else ""
                 files = self._files[FromStage(stage.index)] = await self._stage(stage, label)
-            image = await self._image(files.layer, plan.stages[-1])
-        await self._parts.failed_steps.forget(self._project, request.name)
-        return image
+            return await self._image(files.layer, plan.stages[-1])
 
     async def _fetch_context(self, patterns: list[str]) -> None:
         name = self._request.context_key
