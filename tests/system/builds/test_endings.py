@@ -4,6 +4,7 @@ import asyncio
 import os
 import shlex
 import signal
+import time
 
 import pytest
 
@@ -102,6 +103,11 @@ def test_the_timeout_ends_the_build(project):
     with pytest.raises(pinfold.InvalidRequestError, match="timeout of 1s"):
         project.build(HANGS, timeout="1s")
     leftovers.assert_none(project.server)
+
+
+def test_a_timeout_while_the_context_is_sent_is_named_as_such(project):
+    with pytest.raises(pinfold.InvalidRequestError, match="timeout of 2s"):
+        project.build("COPY . /c", timeout="2s", exclude=lambda _: time.sleep(2))
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pinfold.model.build_context import as_bytes, group_digest, grouped
 from pinfold.model.dockerignore import DockerIgnore, ignore_file_names
-from pinfold.model.errors import InvalidRequestError, PinfoldError, TooLargeError
+from pinfold.model.errors import InvalidRequestError, NotFoundError, PinfoldError, TooLargeError
 from pinfold.model.units import MIB, format_size
 from pinfold.sdk.builds.context import LocalContext
 from pinfold.sdk.builds.records import BuildError, BuildEvent, as_build_error
@@ -116,7 +116,9 @@ async def run_build(
                     image: Json = record["images"][0]
                     return image
                 if "context" in record:
-                    await _send_context(api, sources.context, record["context"], show)
+                    # If the build is no longer waiting, its last record says why.
+                    with contextlib.suppress(NotFoundError):
+                        await _send_context(api, sources.context, record["context"], show)
                 elif "kind" in record:
                     show(BuildEvent(record["kind"], record["text"]))
     except PinfoldError as error:
