@@ -56,6 +56,8 @@ class Agent:
     """The hosts that a login needs. Only a pane without a key may reach them."""
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Directories below the home directory, with the names in each that hold a user's settings."""
+    instructions: str | None = None
+    """The file below the home directory that it reads into every prompt."""
     configure: Callable[[Mapping[str, str], str], AgentDefaults] = lambda *_: AgentDefaults()
     """Builds the agent's defaults from the placeholder keys and base URLs, and the workspace."""
     is_custom: bool = False
@@ -141,6 +143,7 @@ _AGENTS = (
         login_files=[".claude/.credentials.json"],
         login_hosts=_ANTHROPIC_LOGIN,
         settings={".claude": ["CLAUDE.md", "settings.json", "agents", "commands", "skills"]},
+        instructions=".claude/CLAUDE.md",
         configure=_claude,
     ),
     Agent(
@@ -155,6 +158,7 @@ _AGENTS = (
         login_files=[".codex/auth.json"],
         login_hosts=_OPENAI_LOGIN,
         settings={".codex": ["AGENTS.md", "config.toml", "prompts", "skills"]},
+        instructions=".codex/AGENTS.md",
         configure=_codex,
     ),
     Agent(
@@ -174,6 +178,7 @@ _AGENTS = (
                 *("agents", "commands", "skills", "themes"),
             ]
         },
+        instructions=".config/opencode/AGENTS.md",
         configure=_opencode,
     ),
     Agent(name="shell", launch=LOGIN_SHELL, prompt=()),

@@ -49,6 +49,7 @@ _PROJECT = {
     "agents": TABLE,
 }
 _SETUP = {"run": text(), "inputs": _TEXTS}
+_IN_HOME = text("a path below the home directory", r"(?![/~]|.*\.\.)[^\0\n]+")
 _CUSTOM_AGENT = {
     "launch": _ARGV,
     "resume": _ARGV,
@@ -59,7 +60,8 @@ _CUSTOM_AGENT = {
     "keys": list_of(text(f"one of {', '.join(PROVIDER_OF)}", "|".join(PROVIDER_OF))),
     "allow": _DOMAINS,
     "login": _ARGV,
-    "login_files": list_of(text("a path below the home directory", r"(?![/~]|.*\.\.)[^\0\n]+")),
+    "login_files": list_of(_IN_HOME),
+    "instructions": _IN_HOME,
 }
 
 

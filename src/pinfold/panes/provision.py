@@ -19,6 +19,7 @@ from pinfold.sdk.admin.tokens import Tokens
 from pinfold.sdk.builds.records import BuildEvent
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
+from pinfold.workspace import missing_files
 from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.transfer import Plan, Progress
 
@@ -27,6 +28,15 @@ set -e
 tar -xmf - -C "$HOME"
 [ -z "$1" ] || git config --global user.name "$1"
 [ -z "$2" ] || git config --global user.email "$2"
+"""
+# The user's own instructions stay. A fork of a finished pane has the note already.
+_PASS_ON_NOTE = """
+set -e
+note=$1 heading=$2 instructions="$HOME/$3"
+if [ -f "$note" ] && ! grep -qsxF "$heading" "$instructions"; then
+    mkdir -p "${instructions%/*}"
+    { printf '\\n\\n'; cat "$note"; } >>"$instructions"
+fi
 """
 
 
@@ -161,6 +171,10 @@ class Provisioner:
         identity = personal.git_identity(self.shared.project.root)
         argv = ["sh", "-c", _FILL_HOME, "sh", *identity]
         pane.sandbox.run(argv, stdin=_archive(config.home_files()), cwd="/", check=True)
+        if self.plan.held_back and (instructions := config.agent.instructions):
+            note = f"{self.environment.directory}/{missing_files.NOTE}"
+            argv = ["sh", "-c", _PASS_ON_NOTE, "sh", note, missing_files.HEADING, instructions]
+            pane.sandbox.run(argv, cwd="/", check=True)
         self.environment.add_start_commands(pane.sandbox)
         pane.sandbox.update(tags=pane.require_record().tags(finished=True))
 

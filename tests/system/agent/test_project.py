@@ -68,6 +68,17 @@ def test_a_run_gets_the_history_and_its_apply_tells_what_it_left_out(sandboxed):
     assert b"Left out" in agent.cli("apply", run.id, "--yes", exits=3).stdout
     assert b"--history" in start(agent, "--history", "--sandbox", "any", exits=2).stderr
 
+def test_the_model_is_told_which_files_were_held_back_and_why(sandboxed):
+    agent = sandboxed
+    (agent.work / "app").mkdir()
+    (agent.work / "app/.env").write_text("PASSWORD=sunshine\n")
+    subprocess.run(["git", "init", "-q"], cwd=agent.work, check=True)
+    agent.model.script = in_order(Reply("Done."))
+    start(agent, cwd=agent.work / "app")
+    [prompt] = agent.model.requests[0].texts("system")
+    assert "`app/.env`: environment files usually hold secrets" in prompt
+    assert "sunshine" not in prompt
+
 
 def test_a_cloned_project_file_widens_nothing_unasked(sandboxed):
     agent = sandboxed

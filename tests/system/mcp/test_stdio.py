@@ -10,6 +10,8 @@ import pytest
 
 from pinfold import Drive, Sandbox
 from pinfold.workspace.tools import TOOLS
+from pinfold.workspace.transfer import Transfers
+from tests.support.projects import write
 from tests.support.server import PINFOLD, TINY, eventually
 
 pytestmark = pytest.mark.anyio
@@ -126,6 +128,15 @@ async def test_a_lent_sandbox_is_used_as_it_is_and_left(stdio, client, tiny):
     info = lent.refresh()
     assert (info.status, info.raw["networkPolicy"]) == ("running", policy)
     assert (info.expires_at - deadline).total_seconds() > 25 * 60
+
+
+async def test_a_lent_sandboxs_first_result_says_what_was_held_back(stdio, client, tmp_path):
+    write(tmp_path / "project", {"app/a": "text", ".env": "A=1"})
+    transfers, lent = Transfers(tmp_path / "state"), Sandbox.create("lent", client=client)
+    transfers.upload(transfers.plan(tmp_path / "project"), lent)
+    async with stdio("--sandbox", "lent", "--workdir", "/workspace/app") as model:
+        assert "`.env`: environment files" in await model.refused("read", file_path="../.env")
+        assert await model.call("read", file_path="a") == "1\ttext"
 
 
 @contextlib.contextmanager

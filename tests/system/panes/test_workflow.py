@@ -46,6 +46,31 @@ def test_of_three_conflicting_panes_one_applies_and_undo_restores(dev):
     assert dev.tree() == before
 
 
+def test_the_prompt_includes_what_was_held_back_and_the_agent_is_told_the_rest(dev):
+    dev.write(dict.fromkeys([".env", "a b.p12", "tests/a.p12", "tests/b.p12", "z.p12"], ""))
+    dev.write({"pinfold.toml": f'{WRITER}instructions = ".writer/RULES.md"'})
+    window = dev.window("start", "-d", "--agent", "writer", "--name", "p", "--include", "z.*")
+    window.shows("[y/N/list/include]")
+    window.enter("include")
+    assert "2  a b.p12: it usually holds credentials" in window.shows("Send which")
+    window.enter("1 9")
+    window.shows("9 is none of these")
+    window.enter("i")
+    window.enter("2, tests/**")
+    window.shows("Upload 7 files")
+    window.enter("y")
+    window.ended(0)
+    sandbox = dev.sandbox("p")
+    assert sh(sandbox, "git ls-files '*.p12' .env") == "a b.p12\ntests/a.p12\ntests/b.p12\nz.p12\n"
+    assert sh(
+        sandbox, "grep '^- ' ~/.writer/RULES.md; git status --short --ignored -- ':!task'"
+    ) == ("- `.env`: environment files usually hold secrets\n")
+    assert len(list((dev.state / "transfers/uploads").iterdir())) == 1
+
+    dev.pane("replace", "-yd", "--force", "p")
+    assert sh(dev.sandbox("p"), "grep -c '`.env`' ~/.writer/RULES.md") == "1\n"
+
+
 def test_the_pane_asks_and_the_agent_outlives_its_client(dev):
     dev.write({".env": "PASSWORD=1\n"})
     declined = dev.window("start", "--agent", "shell")

@@ -3,7 +3,8 @@ import shutil
 import pytest
 
 from pinfold import ConflictError
-from tests.support.projects import LINES, as_it_travels, git, write
+from pinfold.workspace.missing_files import MAX_BYTES, NOTE
+from tests.support.projects import LINES, as_it_travels, git, repository, write
 
 
 def test_both_sides_keep_their_edits(start, root):
@@ -48,6 +49,63 @@ def test_new_secrets_stay_here(start, root):
     outcome = pane.sync()
     assert [note.path for note in outcome.skipped] == [".env", "a"]
     assert pane.files() == {"a": (False, b"1"), "b": (False, b"")}
+
+
+def test_a_pattern_takes_in_no_later_secret(start, root):
+    token = "ghp_" + "aB3" * 12
+    repository(root, {".gitignore": "*.log\n", "t/key": token, "t/a": "1", ".npmrc": "fund=false"})
+    write(root, {"t/a.log": "1", "t/b.log": "1"})
+    pane = start(include=["t/**"])
+    write(root, dict.fromkeys(["t/a", "t/a.log", "t/new"], token))
+    write(root, {"t/key": f"{token}\n", "t/b.log": "2", ".npmrc": "_password=sunshine"})
+    outcome = pane.sync()
+    assert outcome.paths == ("t/b.log", "t/key")
+    assert [note.path for note in outcome.skipped] == [".npmrc", "t/a", "t/a.log", "t/new"]
+
+
+def test_a_tracked_file_with_a_common_name_goes_both_ways(start, root):
+    pane = start({"locales/en/auth.json": "{}\n", "t/node_modules/a.js": "1\n"})
+    pane.sh("echo '[]' | tee locales/en/auth.json t/node_modules/a.js")
+    assert not pane.changes().files[0].flags
+    assert len(pane.apply().paths) == 2
+    write(root, {"locales/en/auth.json": "{ }\n"})
+    assert pane.sync().paths == ("locales/en/auth.json",)
+    assert pane.files() == as_it_travels(root)
+
+
+def test_a_rename_cannot_carry_a_password_out_from_under_the_close_search(start, root):
+    pane = start({".npmrc": LINES})
+    write(root, {".npmrc": f"{LINES}_password=sunshine\n"})
+    pane.sh("mv .npmrc plain")
+    assert pane.apply().result == "conflict"
+    assert not (root / "plain").exists()
+
+
+def test_the_note_of_what_is_held_back_follows_a_sync_and_names_nothing_excluded(start, root):
+    token = "ghp_" + "aB3" * 12
+    pane = start({"a": "1", "b": token, "hr/layoffs.env": "", "x\ny.p12": ""}, excludes=["hr/"])
+    assert pane.sh(f"cat {NOTE}").splitlines()[3:] == [
+        "- What matches `hr/`: the developer excluded it",
+        "- `b`: it holds what looks like a GitHub token",
+        "- `x\\ny.p12`: it usually holds credentials",
+    ]
+    assert (pane.sh("git status --short --ignored"), bool(pane.changes())) == ("", False)
+    write(root, {"a": token, "b": "clean"})
+    pane.sync(dry_run=True)
+    assert "`b`" in pane.sh(f"cat {NOTE}")
+    pane.sync()
+    note = pane.sh(f"cat {NOTE}")
+    assert ("`a`" in note, "`b`" in note) == (True, False)
+    pane.sh("rm -rf .git")
+    write(root, {"b": "later"})
+    assert pane.sync().paths == ("b",)
+
+
+def test_a_long_note_is_cut_to_what_a_prompt_takes(start):
+    pane = start({"\u00e9" * 50 + f"{number}.p12": "" for number in range(300)})
+    note = pane.sh(f"cat {NOTE}")
+    assert len(note.encode()) <= MAX_BYTES
+    assert note.endswith(f"- And {300 - note.count('.p12')} more.\n")
 
 
 def test_an_edit_at_the_last_moment_is_not_lost(start, root):

@@ -1,5 +1,6 @@
 import os
 import stat
+from dataclasses import replace
 
 import pytest
 
@@ -19,7 +20,7 @@ SECRET_CONTENTS = {
     "encrypted": BEGIN.format("ENCRYPTED ") + RANDOM * 2,
     "legacy": BEGIN.format("RSA ") + "Proc-Type: 4,ENCRYPTED\nDEK-Info: AES,1\n\n" + RANDOM * 2,
     "jwt": f"t = 'eyJ{RANDOM}.eyJ{RANDOM}.{RANDOM}'",
-    "netrc": "machine example.com\n  login me\n  pass" + "word hunter2",
+    "netrc": "machine git.acme.io\n  login me\n  pass" + "word hunter2",
     "registry": f"//example.com/:_authToken={RANDOM}",
     "docker": '{"auths": {"example.com": {"auth": "' + RANDOM + '"}}}',
     "aws": "id=AKIA" + RANDOM[:16].upper(),
@@ -58,6 +59,7 @@ def test_secrets_are_held_back_with_reasons_and_never_copied(transfers, root, st
     inside = [".ssh/", ".aws/", ".gnupg/", ".config/gcloud/", "web/node_modules/"]
     named = dict.fromkeys([*SECRET_NAMES.split(), *(f"{each}a/b" for each in inside)], RANDOM)
     repository(root, named | SECRET_CONTENTS | HARMLESS | {"docs/a": RANDOM})
+    git(root, "rm", "-rq", "--cached", ".ssh", ".aws", "web")
     plan = transfers.plan(root, excludes=["docs/**"])
     assert set(plan.files) == set(HARMLESS)
     held = dict(plan.held_back)
@@ -69,14 +71,87 @@ def test_secrets_are_held_back_with_reasons_and_never_copied(transfers, root, st
     ]
 
 
-def test_overrides_are_exact_paths(transfers, root):
-    repository(root, {".gitignore": ".env\n", "a.pem": "", "b.pem": "", **SECRET_CONTENTS})
+def test_a_common_name_or_a_dummy_login_holds_no_tracked_file_back(transfers, root):
+    files = {
+        "locales/en/auth.json": '{"password": "Password"}',
+        "tests/test_utils.py": 'NETRC = "machine example.com login aaaa password bbbb\\n"',
+        "tests/node_modules/a/index.js": "",
+    }
+    (repository(root, files) / "ca.pem").symlink_to("../certs/ca.pem")
+    git(root, "add", ".")
+    plan = transfers.plan(root)
+    assert (set(plan.files), plan.held_back) == ({*files, "ca.pem"}, ())
+
+
+def test_a_common_name_holds_back_a_file_that_git_does_not_track(transfers, root):
+    repository(root, {"a": ""})
+    write(root, dict.fromkeys(["auth.json", "a.pem", ".aws/config", "node_modules/a/b"], ""))
+    plan = transfers.plan(root)
+    assert plan.files == ("a",)
+    assert dict(plan.held_back)["auth.json"].endswith("git does not track it")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_secret_is_found_however_its_file_was_saved(transfers, root, encoding, end):
+    files = {
+        ".pypirc": "# Zo\u00eb's\n[pypi]\npassword = sunshine\nusername = zoe\n",
+        "notes": f"Zo\u00eb\nghp_{RANDOM}\n",
+        "login": SECRET_CONTENTS["netrc"],
+    }
+    saved = {path: text.replace("\n", end).encode(encoding) for path, text in files.items()}
+    assert transfers.plan(repository(root, saved)).files == ()
+
+
+def test_a_doubtful_file_that_is_too_large_to_search_stays(transfers, root):
+    repository(root, {"auth.json": "{}" + " " * (1 << 20)})
+    assert "too large" in transfers.plan(root).held_back[0].reason
+
+
+def test_an_exact_path_is_included_whatever_it_is(transfers, root):
+    files = {".gitignore": "/.env\n", "[id].p12": "", "d.p12": "", "sub/.env": ""}
+    repository(root, files | SECRET_CONTENTS)
     write(root, {".env": "A=1"})
-    plan = transfers.plan(root, include=[".env", "a.pem", "jwt"])
-    assert set(plan.files) == {".gitignore", ".env", "a.pem", "jwt"}
-    for wrong in ("*.pem", "../gitconfig", ".git/config", "."):
-        with pytest.raises(InvalidRequestError, match="cannot be included"):
-            transfers.plan(root, include=[wrong])
+    plan = transfers.plan(root, include=[".env", "[id].p12", "jwt"])
+    assert set(plan.files) == {".gitignore", ".env", "[id].p12", "jwt"}
+    assert "jwt: it holds what looks like a JWT" in render_plan(plan).partition("Held back")[0]
+
+
+@pytest.mark.parametrize(
+    "wrong", ["*.pem", "../gitconfig", "../*", ".git/config", ".git/*", ".", "", "/etc", ".env"]
+)
+def test_an_include_that_matches_nothing_here_is_refused(transfers, root, state, wrong):
+    repository(root, {"sub/.env": ""})
+    with pytest.raises(InvalidRequestError, match="cannot be included"):
+        transfers.plan(root, include=[wrong])
+    assert not list((state / "uploads").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("include", "sent"),
+    [
+        (["tests/**"], "tests/a.p12 tests/deep/token tests/run.log"),
+        (["./tests/"], "tests/a.p12 tests/deep/token tests/run.log"),
+        (["tests/*", "!*.log", "!./tests/deep/token"], "tests/a.p12"),
+        (["*.p12"], "[id]/a.p12 tests/a.p12"),
+        (["/tests/*.p12"], "tests/a.p12"),
+        (["[id]"], "[id]/a.p12"),
+        (["dist"], "dist/js/a.js"),
+        (["dist/js/*.js"], "dist/js/a.js"),
+    ],
+)
+def test_a_pattern_includes_what_is_held_back_or_ignored_but_not_both(
+    transfers, root, include, sent
+):
+    token, always = SECRET_CONTENTS["github"], {".gitignore", "tests/test_a.py"}
+    repository(root, {"tests/a.p12": "", "[id]/a.p12": "", "tests/deep/token": token})
+    write(root, {".gitignore": "*.log\n.env\ndist/\ncache/\n", "tests/test_a.py": ""})
+    ignored = ["tests/run.log", "tests/.env", "tests/cache/a", "dist/js/a.js", "dist/b.p12"]
+    write(root, dict.fromkeys([*ignored, "tests/git~1/a"], ""))
+    write(root, {"tests/token.log": token, "dist/js/token.js": token})
+    plan = transfers.plan(root, include=include)
+    assert set(plan.files) - always == set(sent.split())
+    assert [note.path for note in plan.included] == sent.split()
 
 
 def test_patterns_match_however_they_were_typed(transfers, root):
@@ -157,13 +232,11 @@ def test_the_state_is_private_versioned_and_outside(transfers, root, state, tmp_
 
 def test_several_processes_make_the_same_plan(transfers, root, monkeypatch):
     repository(root, SECRET_CONTENTS | HARMLESS | {"pickle.py": "raise SystemExit"})
-    alone = transfers.plan(root)
+    write(root, {".pypirc": "password = sunshine"})
+    git(root, "add", ".")
+    alone = transfers.plan(root, include=["git*"])
     monkeypatch.chdir(root)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     monkeypatch.setattr(capture, "FILES_PER_WORKER", 2)
-    shared = transfers.plan(root)
-    assert (shared.digest, shared.size, shared.held_back) == (
-        alone.digest,
-        alone.size,
-        alone.held_back,
-    )
+    shared = transfers.plan(root, include=["git*"])
+    assert shared == replace(alone, id=shared.id)

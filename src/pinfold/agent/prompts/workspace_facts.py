@@ -12,6 +12,7 @@ from pinfold.agent.prompts import skills
 from pinfold.agent.prompts.skills import Skill
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.workspace import Workspace
+from pinfold.workspace.missing_files import note_on_missing_files
 
 _MAX_FILE = 256 * 2**10
 _MAX_GUIDANCE = 64_000
@@ -47,6 +48,8 @@ async def gather(workspace: Workspace, warn: Warn) -> WorkspaceFacts:
     for _level in range(prefix.count("/")):
         directories.append(posixpath.dirname(directories[-1]))
     sections = ["# Workspace\n" + workspace.describe() + (branch and f"\nGit branch: {branch}")]
+    if missing := await note_on_missing_files(workspace):
+        sections.append(missing)
     for directory in reversed(directories):
         sections += await _guidance(workspace, directory, warn)
     skill_roots = [f"{d}/{owner}/skills" for d in directories for owner in (".claude", ".agents")]

@@ -1,5 +1,6 @@
 """Asks the user to approve a project file's requests, and the files to be uploaded."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,9 @@ from pinfold.panes.project import FILE_NAME, Consent, Project
 from pinfold.panes.state import PaneStore
 from pinfold.sdk.builds.records import BuildEvent
 from pinfold.workspace.transfer import Plan, Progress, Transfers, render_plan
+from pinfold.workspace.transfer.safety.rules import gitignore_matcher
 
+_LISTED = 20
 _VERBS = {"read": "Reading", "send": "Sending", "unpack": "Unpacking", "fetch": "Fetching"}
 
 
@@ -33,24 +36,69 @@ def approved_plan(
     The plan holds a copy of the files, so the user approves exactly what will be sent.
     """
     excludes, include = [*project.exclude, *excludes], [*project.include, *include]
-    with transfer_progress() as show:
-        plan = transfers.plan(project.root, excludes=excludes, include=include, progress=show)
-    try:
-        print_stderr(render_plan(plan))
-        if include:
-            print_stderr(f"Sent by name, unsearched: {printable(', '.join(include))}")
+
+    def planned(more: Sequence[str] = ()) -> Plan:
+        with transfer_progress() as show:
+            return transfers.plan(
+                project.root, excludes=excludes, include=[*include, *more], progress=show
+            )
+
+    def describe(limit: int | None = _LISTED) -> None:
+        print_stderr(render_plan(plan, limit=limit))
+        if plan.held_back:
+            print_stderr("The sandbox is told what is held back. To send it, use --include.")
         if history:
             print_stderr(
                 "The git history goes too, with its tags and the remotes' addresses. "
                 "It is not searched for secrets."
             )
+
+    def include_more() -> None:
+        nonlocal plan
+        try:
+            if not (chosen := _choose_held_back(plan)):
+                return
+            earlier, plan = plan, planned(chosen)
+        except InvalidRequestError as error:
+            print_stderr(printable(error.message))
+            return
+        include.extend(chosen)
+        transfers.discard(earlier)
+        describe()
+
+    plan = planned()
+    try:
+        describe()
         if not yes:
-            listing = {"list": lambda: print_stderr(render_plan(plan, limit=None))}
-            require_yes("Upload these?", otherwise="Nothing was uploaded.", extras=listing)
+            extras: dict[str, Callable[[], None]] = {"list": lambda: describe(None)}
+            if plan.held_back:
+                extras["include"] = include_more
+            require_yes("Upload these?", otherwise="Nothing was uploaded.", extras=extras)
     except BaseException:
         transfers.discard(plan)
         raise
     return plan
+
+
+def _choose_held_back(plan: Plan) -> list[str]:
+    """Ask which of the held-back paths to send. An answer can choose none but those."""
+    paths = [note.path for note in plan.held_back]
+    for number, (path, reason) in enumerate(plan.held_back, 1):
+        print_stderr(printable(f"{number:>4}  {path}: {reason}"))
+    question = "Send which, whatever they hold? Give numbers, ranges or patterns (1 3-5 tests/**): "
+    print(question, end="", file=sys.stderr, flush=True)
+    chosen: list[str] = []
+    for word in sys.stdin.readline().replace(",", " ").split():
+        if span := re.fullmatch(r"([1-9][0-9]{0,8})(?:-([0-9]{1,9}))?", word):
+            found = paths[int(span[1]) - 1 : int(span[2] or span[1])]
+        elif word in paths:
+            found = [word]
+        else:
+            found = [*filter(gitignore_matcher([word.strip("'\"")], kind="include"), paths)]
+        if not found:
+            raise InvalidRequestError(f"{word} is none of these. Nothing more was included.")
+        chosen += found
+    return chosen
 
 
 @contextmanager

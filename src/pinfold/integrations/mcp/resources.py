@@ -24,6 +24,7 @@ from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace.backends.sandbox import SandboxWorkspace, connect
+from pinfold.workspace.missing_files import note_on_missing_files
 from pinfold.workspace.tools import ToolError
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,31}")
@@ -64,6 +65,7 @@ class Resources:
         self.drives: dict[str, AsyncDrive] = {}
         self.prefix = f"mcp-{secrets.token_hex(5)}-"
         """The prefix of the server's names for all that the model makes."""
+        self._introduced: set[str] = set()
         self._changing = asyncio.Lock()
         self._publishing = asyncio.Lock()
 
@@ -166,6 +168,15 @@ class Resources:
                 elif name == self.default and name not in self.workspaces:
                     await self._create(name, ())
         return self._held(name)
+
+    async def introduction(self, name: str | None) -> str:
+        """Say which files an upload to a lent sandbox held back, but only the first time."""
+        name = name or self.default
+        if name not in self.grant.sandboxes or name in self._introduced:
+            return ""
+        note = await note_on_missing_files(self._held(name))
+        self._introduced.add(name)
+        return note
 
     async def keep_awake(self, workspace: SandboxWorkspace, busy_seconds: float) -> None:
         """Move the sandbox's deadline a whole idle period past the call that is about to start."""

@@ -66,10 +66,11 @@ def _in_sandbox(tool: Tool, resources: Resources) -> _Handler:
         workspace = await resources.workspace(sandbox)
         busy = arguments.get("timeout") or arguments.get("wait") or 0
         await resources.keep_awake(workspace, min(max(busy, 0), _LONGEST_CALL_SECONDS))
-        key = uuid.uuid4().hex
+        key, introduction = uuid.uuid4().hex, await resources.introduction(sandbox)
 
         def with_notices(text: str) -> str:
-            return "\n".join([*(f"[{each.message}]" for each in workspace.take_notices()), text])
+            notices = [introduction, *(each.message for each in workspace.take_notices())]
+            return "\n".join([*(f"[{notice}]" for notice in notices if notice), text])
 
         try:
             return with_notices(await tool.function(ToolCall(workspace, key), **arguments))

@@ -29,16 +29,18 @@ class LockedLink:
         self.objects = objects
         self.origin = state.origin(record.upload)
         self.root = Path(self.origin.root)
-        self.rules = HoldBackRules(self.origin.excludes, self.origin.include)
+        self.rules = HoldBackRules(self.origin.excludes, self.origin.include, self.origin.screened)
         self.marker = Marker(objects.directory / "manifest", record.moved)
         self._held_back = frozenset(self.origin.held_back)
 
     def is_held_back(self, path: str) -> bool:
-        """Tell whether `path` was kept out of the upload, or would be because of its name."""
+        """Tell whether `path` is kept from the sandbox, or would be because of its name."""
         if path in self.rules.include:
             return False
         names = (path, *(f"{parent}/" for parent in parents(path)))
-        return not self._held_back.isdisjoint(names) or self.rules.hold(path) is not None
+        if self._held_back.isdisjoint(names) and not self.rules.hold(path):
+            return False
+        return not self.marker.get(path) or self.rules.hold(path, tracked=True) is not None
 
     def ignored_at_upload(self, paths: Iterable[str]) -> set[str]:
         """Pick the untracked `paths` that the .gitignore files of the upload would ignore.

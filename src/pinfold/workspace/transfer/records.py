@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 FILE, EXECUTABLE, SYMLINK = 0o100644, 0o100755, 0o120000
+IGNORED = "git ignores it"
+"""The reason of an included file that nothing else would have kept from the upload."""
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """A progress callback takes the name of a step, how much of it is done, and its total.
@@ -61,6 +63,8 @@ class Plan:
     held_back: tuple[Note, ...]
     digest: str
     """The hash of names, modes and contents. An approval holds for any plan with the same one."""
+    included: tuple[Note, ...] = ()
+    """The files that go only because they were included, with what would have kept each here."""
 
 
 @dataclass(frozen=True, kw_only=True)

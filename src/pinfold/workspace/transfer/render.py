@@ -9,6 +9,7 @@ from pinfold.model.units import format_size
 from pinfold.workspace.transfer.records import (
     EXECUTABLE,
     FILE,
+    IGNORED,
     SYMLINK,
     Change,
     Changes,
@@ -61,6 +62,12 @@ def render_plan(plan: Plan, *, limit: int | None = 20) -> str:
             lines.append(f"  {printable(top)}" + f"  {_files(counts[top])}" * top.endswith("/"))
         if rest := sum(counts[top] for top in tops[limit:]):
             lines.append(f"  and {rest:,} more")
+    ignored = [note for note in plan.included if note.reason == IGNORED]
+    unsearched = [note for note in plan.included if note.reason != IGNORED]
+    lines += _notes("Included, and sent whatever they hold", unsearched)
+    lines += _notes("Included", ignored[:limit])
+    if limit is not None and len(ignored) > limit:
+        lines.append(f"  and {len(ignored) - limit:,} more")
     lines += _notes("Held back, besides what git ignores", plan.held_back)
     return "\n".join(lines)
 

@@ -32,6 +32,9 @@ class UploadOrigin:
     head: str | None
     excludes: list[str]
     include: list[str]
+    """The exact paths that were included. A pattern is not kept, so it takes in no later file."""
+    screened: list[str] = field(default_factory=list)
+    """The included paths to which the rules still apply: ignored files that a pattern matched."""
     held_back: list[str]
     packs: list[str]
     """The packs that hold what was approved. Only these are sent: later ones may hold secrets."""

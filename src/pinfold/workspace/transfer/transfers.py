@@ -14,10 +14,9 @@ from pinfold.workspace.transfer.apply.journal import locked_root
 from pinfold.workspace.transfer.git.objects import ObjectStore
 from pinfold.workspace.transfer.git.remote import RemoteDirectory
 from pinfold.workspace.transfer.git.run import Git
-from pinfold.workspace.transfer.git.worktree import is_directory, status, work_tree
+from pinfold.workspace.transfer.git.worktree import work_tree
 from pinfold.workspace.transfer.link import DirectoryLink
-from pinfold.workspace.transfer.records import Plan, Progress, no_progress
-from pinfold.workspace.transfer.safety.paths import refusal
+from pinfold.workspace.transfer.records import IGNORED, Note, Plan, Progress, no_progress
 from pinfold.workspace.transfer.safety.rules import HoldBackRules, gitignore_matcher
 from pinfold.workspace.transfer.state import (
     LinkRecord,
@@ -26,7 +25,9 @@ from pinfold.workspace.transfer.state import (
     UploadOrigin,
     index_info,
 )
+from pinfold.workspace.transfer.upload import includes
 from pinfold.workspace.transfer.upload.capture import capture
+from pinfold.workspace.transfer.upload.missing import tell_missing
 from pinfold.workspace.transfer.upload.send import send
 
 
@@ -49,12 +50,14 @@ class Transfers:
     ) -> Plan:
         """Choose the files of `directory`, and copy them to the state directory.
 
-        `excludes` are .gitignore patterns. `include` has the exact paths of files to send although
-        they are held back or ignored. A plan can be uploaded for a day, to any number of sandboxes.
+        `excludes` are .gitignore patterns. `include` has files, directories and such patterns, to
+        send although they are held back or ignored. A plan can be uploaded for a day, to any number
+        of sandboxes.
         """
-        root, include = Path(directory).resolve(), [path.removeprefix("./") for path in include]
-        self._check(root, include)
-        rules = HoldBackRules(excludes, include)
+        root = Path(directory).resolve()
+        self._check(root)
+        named, patterns = includes.split(root, include)
+        rules = HoldBackRules(excludes, named)
         self._state.sweep()
         upload = uuid.uuid4().hex
         objects = ObjectStore(self._state.upload(upload))
@@ -62,14 +65,16 @@ class Transfers:
             objects.create()
             head = Git(root).commit("HEAD") if work_tree(root) else None
             with locked_root(self._state, root):  # This keeps an apply from being half copied.
-                taken = capture(root, rules, objects, progress)
+                taken = capture(root, rules, objects, progress, patterns=patterns)
             manifest, held_back = index_info(taken.files), sorted(taken.held_back)
+            included = tuple(Note(*each) for each in sorted(taken.included.items()))
             write_durably(objects.directory / "manifest", manifest)
             origin = UploadOrigin(
                 root=str(root),
                 head=head,
                 excludes=list(excludes),
-                include=list(include),
+                include=sorted({*named, *taken.included}),
+                screened=sorted({path for path, why in included if why == IGNORED} - {*named}),
                 held_back=[note.path for note in held_back],
                 packs=os.listdir(objects.packs),
             )
@@ -86,6 +91,7 @@ class Transfers:
             size=taken.size,
             held_back=tuple(held_back),
             digest=hashlib.sha256(manifest).hexdigest(),
+            included=included,
         )
 
     def discard(self, plan: Plan) -> None:
@@ -127,6 +133,8 @@ class Transfers:
         origin = self._state.origin(plan.id)
         remote = RemoteDirectory(sandbox, posixpath.normpath(directory), plan.id)
         send(remote, self._state.upload(plan.id), origin, len(plan.files), history, progress)
+        if plan.held_back:
+            tell_missing(remote, plan.held_back, origin.excludes)
 
     def fingerprint(self, plan: Plan, patterns: Sequence[str]) -> str:
         """Digest the plan's files that match .gitignore `patterns`, or all if there are none."""
@@ -144,7 +152,7 @@ class Transfers:
         link.recover()
         return link
 
-    def _check(self, root: Path, include: Sequence[str]) -> None:
+    def _check(self, root: Path) -> None:
         if not root.is_dir():
             raise InvalidRequestError(f"{root} is not a directory.")
         if self._state.directory.is_relative_to(root):
@@ -152,11 +160,3 @@ class Transfers:
                 f"{root} holds Pinfold's own state, {self._state.directory}. "
                 "Upload a project's directory instead."
             )
-        for path in include:
-            if reason := refusal(path):
-                raise InvalidRequestError(f"{path!r} cannot be included: {reason}.")
-            if (found := status(root / path)) is None or is_directory(found):
-                raise InvalidRequestError(
-                    f"{path!r} cannot be included: {root} has no such file. "
-                    "Give a file's exact path, not a pattern or a directory."
-                )

@@ -185,6 +185,8 @@ def _private_edits(link: LockedLink, changes: Changes, local: Versions) -> set[s
         return edited
     listed = {*list_files(link.root, link.objects.directory), *link.rules.include}
     held = {path for path in edited if path not in listed or link.is_held_back(path)}
+    # Under another name, a file such as a tracked .npmrc would be searched less closely.
+    held |= {path for path in edited if link.rules.hold(path)}
     return held | link.ignored_at_upload(edited)
 
 

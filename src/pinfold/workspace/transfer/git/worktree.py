@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pinfold.model.errors import ConflictError, PinfoldError
@@ -42,11 +42,13 @@ def work_tree(directory: Path) -> Path | None:
     return None if top != directory and git.ask("check-ignore", ".") else top
 
 
-def list_files(root: Path, empty_repository: Path) -> Iterator[str]:
-    """Yield the files that git tracks or does not ignore, with those of nested repositories."""
-    stand_in = {"GIT_DIR": str(empty_repository), "GIT_WORK_TREE": str(root)}
-    git = Git(root, None if work_tree(root) else stand_in)
-    inner = []
+def list_files(root: Path, empty_repository: Path) -> dict[str, bool]:
+    """List the files that git tracks or does not ignore, with those of nested repositories.
+
+    Each path maps to whether git tracks it.
+    """
+    git = _lister(root, empty_repository)
+    files, inner = {}, []
     with git.start("ls-files", "-z", "--stage") as tracked:
         untracked = git.run("ls-files", "-z", "--others", "--exclude-standard")
         rows, _ = tracked.communicate()
@@ -57,16 +59,41 @@ def list_files(root: Path, empty_repository: Path) -> Iterator[str]:
         if row.startswith("160000"):
             inner.append(path)
         else:
-            yield path
+            files[path] = True
     for path in split_records(untracked):
         if path.endswith("/"):
             inner.append(path[:-1])
         else:
-            yield path
+            files[path] = False
     for path in inner:
         directory = root / path
         if directory.resolve() == directory and (directory / ".git").exists():
-            yield from (f"{path}/{each}" for each in list_files(directory, empty_repository))
+            nested = list_files(directory, empty_repository)
+            files |= {f"{path}/{each}": is_tracked for each, is_tracked in nested.items()}
+    return files
+
+
+def list_ignored(root: Path, empty_repository: Path, inside: Sequence[str]) -> set[str]:
+    """List the files that git ignores, leaving out ignored directories but for those `inside`."""
+    git = _lister(root, empty_repository)
+    command = (
+        "--literal-pathspecs",
+        "ls-files",
+        "-z",
+        "--others",
+        "--ignored",
+        "--exclude-standard",
+    )
+    found = split_records(git.run(*command, "--directory"))
+    whole = tuple(path for path in found if path.endswith("/"))
+    if entered := [each for each in inside if f"{each}/".startswith(whole)]:
+        found += split_records(git.run(*command, "--", *entered))
+    return {path for path in found if not path.endswith("/")}
+
+
+def _lister(root: Path, empty_repository: Path) -> Git:
+    stand_in = {"GIT_DIR": str(empty_repository), "GIT_WORK_TREE": str(root)}
+    return Git(root, None if work_tree(root) else stand_in)
 
 
 def only_hash(size: int, chunks: Iterable[bytes]) -> str:

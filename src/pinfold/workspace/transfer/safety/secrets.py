@@ -1,51 +1,62 @@
-"""This module finds credentials in a file's content, so that the file can be held back."""
+"""This module finds credentials in any file's content, so that the file can be held back."""
 
+import codecs
 import re
 from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
+
+from pinfold.workspace.transfer.safety import dummies
 
 _OVERLAP_BYTES = 8192
 _BINARY_PROBE_BYTES = 8000
 _LEAD_BYTES = 10
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 # A regex is fast only if it starts with a fixed byte, so these clues find candidate positions.
 # A clue is skipped if the text lacks the byte paired with it, which is faster still to check.
 # Each pattern below must have a clue within `_LEAD_BYTES` of its start, and an `_OPENING`.
 _CLUES = [
-    (b"_", re.compile(rb"_(?<=[ahpsv][emoprstu]_)[A-Za-z0-9]{16}")),
-    (b"_", re.compile(rb"_auth")),
+    (b"_", re.compile(rb"_(?:auth|(?<=[ahpsv][emoprstu]_)[A-Za-z0-9]{16})")),
     (b"-", re.compile(rb"-(?<=[abeikprstKY]-)(?=\w[\w-]{14}|----)")),
     (b"I", re.compile(rb"I(?:(?<=A[KS]I)A|(?<=AI)za)")),
     (b"J", re.compile(rb"J(?<=eyJ)")),
     (b"w", re.compile(rb"machine ")),
     (b"{", re.compile(rb'"auths"')),
+    (b"@", re.compile(rb"/(?<=:/)/[^\s:/@]{0,64}:[^\s/@]{12}")),
 ]
 # A token cannot start after a letter or digit, unless that ends an escape such as \n or %20.
 _START = rb"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
 # A random token has a capital and a digit. A CSS class that starts with `sk-` seldom has both, and
 # its words are short.
 _RANDOM = rb"(?=[\w-]{0,200}[A-Z])(?=[\w-]{0,200}\d)"
-_TOKENS = {
-    "an AWS key": rb"A[KS]IA(?![A-Z0-9]{9}EXAMPLE)[A-Z0-9]{16}\b",
-    "a GitHub token": rb"gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{22}",
-    "a GitLab token": rb"gl(?:pat|dt|rt|ptt)-[\w-]{20}",
-    "a Slack token": rb"xox[abeprs]-\d[\w-]{14}|xapp-\d-[\w-]{14}",
-    "a Stripe key": rb"[sr]k_(?:live|test)_[A-Za-z0-9]{16}",
-    "a Google key": rb"AIza[\w-]{35}",
-    "a registry token": rb"npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{40}",
-    "an API key": (
-        rb"sk-%s(?:(?:ant|proj|svcacct|admin)-[\w-]{20}|[\w-]{0,200}?[A-Za-z0-9]{20})" % _RANDOM
-        + rb"|sk-(?:\w{1,8}-){0,2}[a-z0-9]{32}"
-    ),
-    "a JWT": rb"eyJ[\w-]{10,2000}\.eyJ[\w-]{10,4000}\.[\w-]{10}",
-    "a netrc login": rb"machine +\S{1,255}\s+login\s+\S{1,255}\s+password[ \t]+[^\s$<{%]",
-    "a registry login": rb"(?<![_.(])_auth(?:Token)?(?:=|(?<=Token) = )[\"']?[\w+/=-]{16}",
-    "a Docker login": rb'"auths"(?s:.{0,500}?)"auth"\s*:\s*"[A-Za-z0-9+/]{8}',
+_JWT, _NETRC, _URL, _DOCKER = "a JWT", "a netrc login", "a password in a URL", "a Docker login"
+# Each pattern has one group, around the part by which a dummy is told.
+_TOKENS = [
+    ("an AWS key", rb"A[KS]IA(?![A-Z0-9]{9}EXAMPLE)([A-Z0-9]{16})\b"),
+    ("a GitHub token", rb"gh[pousr]_([A-Za-z0-9]{36})"),
+    ("a GitHub token", rb"github_pat_(\w{22,200})"),
+    ("a GitLab token", rb"gl(?:pat|dt|rt|ptt)-([\w-]{20,200})"),
+    ("a Slack token", rb"(?:xox[abeprs]-(?=\d)|xapp-\d-)([\w-]{14,200})"),
+    ("a Stripe key", rb"[sr]k_(?:live|test)_([A-Za-z0-9]{16,200})"),
+    ("a Google key", rb"AIza([\w-]{35})"),
+    ("a registry token", rb"npm_([A-Za-z0-9]{36})"),
+    ("a registry token", rb"pypi-AgE(?:IcHlwaS5vcmc)?([\w-]{29,200})"),
+    ("an API key", rb"sk-%s(?:ant|proj|svcacct|admin)-([\w-]{20,200})" % _RANDOM),
+    ("an API key", rb"sk-%s(?=[\w-]{0,200}?[A-Za-z0-9]{20})([\w-]{20,220})" % _RANDOM),
+    ("an API key", rb"sk-(?:\w{1,8}-){0,2}([a-z0-9]{32,200})"),
+    (_JWT, rb"(eyJ[\w-]{10,2000}\.eyJ[\w-]{10,4000}\.[\w-]{10,200})"),
+    (_NETRC, rb"machine +(\S{1,255}\s+login\s+\S{1,255}\s+password[ \t]+\S{1,255})"),
+    (_URL, rb"//(?<=://)[^\s:/@]{0,64}:([^\s/@\"'`]{12,200}@[\w.-]{1,255})"),
+    ("a registry login", rb"(?<![_.(])_auth(?:Token)?(?:=|(?<=Token) = )[\"']?([\w+/=-]{16,200})"),
+    (_DOCKER, rb'("auths"(?s:.{0,500}?)"auth"\s*:\s*"[A-Za-z0-9+/]{8}(?s:.{0,4000}))'),
     # A key's header alone is only a mention.
-    "a private key": rb"(?<=PRIVATE )KEY(?: BLOCK)?-----(?s:.{0,300}?)[A-Za-z0-9+/]{40}",
-}
-_TOKEN = re.compile(_START + b"(?:%s)" % b"|".join(b"(%s)" % each for each in _TOKENS.values()))
-_OPENING = re.compile(rb'(?=A[KSI]|g[hil]|x[oa]|[sr]k|npm|pypi|eyJ|mac|_auth|"au|KEY)')
-_PLACEHOLDER = re.compile(rb"([xX0])\1{11}$")
+    ("a private key", rb"(?<=PRIVATE )KEY(?: BLOCK)?-----(?s:.{0,300}?)([A-Za-z0-9+/]{40,200})"),
+]
+_TOKEN = re.compile(_START + b"(?:%s)" % b"|".join(pattern for _, pattern in _TOKENS))
+_OPENING = re.compile(rb'(?=A[KSI]|g[hil]|x[oa]|[sr]k|npm|pypi|eyJ|mac|_auth|"au|KEY|//)')
+_DOCKER_LOGIN = re.compile(r'"auth"\s*:\s*"([A-Za-z0-9+/]+)')
+# What follows a password that is the end of a string in a program.
+_END_OF_STRING = re.compile(r"\\[nr].*|[\"'`]+[\])},;.]*$")
 
 
 class SecretFoundError(Exception):
@@ -54,14 +65,16 @@ class SecretFoundError(Exception):
 
 def screened(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Pass `chunks` on, or raise `SecretFoundError`. Binary files are not searched."""
-    tail, binary = b"", None
+    tail, wide, binary = b"", False, None
     for chunk in chunks:
         if binary is None:
-            binary = chunk.find(0, 0, _BINARY_PROBE_BYTES) != -1
+            wide = chunk.startswith(_UTF16)
+            binary = not wide and chunk.find(0, 0, _BINARY_PROBE_BYTES) != -1
         if not binary:
-            if kind := _find(tail + chunk):
+            text = chunk.replace(b"\0", b"") if wide else chunk  # Tokens are ASCII.
+            if kind := _find(tail + text):
                 raise SecretFoundError(f"it holds what looks like {kind}")
-            tail = chunk[-_OVERLAP_BYTES:]
+            tail = text[-_OVERLAP_BYTES:]
         yield chunk
 
 
@@ -75,6 +88,21 @@ def _find(text: bytes) -> str | None:
 
 def _kind_at(text: bytes, clue: int) -> str | None:
     for opening in _OPENING.finditer(text, max(clue - _LEAD_BYTES, 0), clue + 8):
-        if (match := _TOKEN.match(text, opening.start())) and not _PLACEHOLDER.search(match[0]):
-            return list(_TOKENS)[(match.lastindex or 1) - 1]
+        if (match := _TOKEN.match(text, opening.start())) and (group := match.lastindex):
+            kind = _TOKENS[group - 1][0]
+            if not _is_dummy(kind, match[group].decode("latin-1")):
+                return kind
     return None
+
+
+def _is_dummy(kind: str, value: str) -> bool:
+    if kind == _JWT:
+        return dummies.is_dummy_jwt(value)
+    if kind == _NETRC:
+        host, *_, password = re.split(r"\s+", value, flags=re.ASCII)
+        return dummies.is_dummy_login(host, _END_OF_STRING.sub("", password).lstrip("\"'"))
+    if kind == _DOCKER:  # One clue stands for all the registries that follow it.
+        return all(map(dummies.is_dummy_basic_login, _DOCKER_LOGIN.findall(value)))
+    if kind == _URL:
+        return not dummies.looks_random(unquote(value.partition("@")[0]))
+    return dummies.is_dummy_token(value)

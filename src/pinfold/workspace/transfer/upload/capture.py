@@ -7,7 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,10 +18,19 @@ from pinfold.model.errors import ConflictError, PinfoldError, TooLargeError
 from pinfold.workspace.transfer.git.objects import ObjectStore
 from pinfold.workspace.transfer.git.packs import PackWriter
 from pinfold.workspace.transfer.git.worktree import list_files, obstacle, read_file
-from pinfold.workspace.transfer.records import SYMLINK, FileVersion, Note, Progress, portable_mode
+from pinfold.workspace.transfer.records import (
+    IGNORED,
+    SYMLINK,
+    FileVersion,
+    Note,
+    Progress,
+    portable_mode,
+)
+from pinfold.workspace.transfer.safety.doubtful import closely_screened
 from pinfold.workspace.transfer.safety.paths import refusal
-from pinfold.workspace.transfer.safety.rules import HoldBackRules
+from pinfold.workspace.transfer.safety.rules import HoldBackRules, is_doubtful
 from pinfold.workspace.transfer.safety.secrets import SecretFoundError, screened
+from pinfold.workspace.transfer.upload import includes
 
 MAX_FILES = 1_000_000
 FILES_PER_WORKER = 4000
@@ -39,6 +48,8 @@ class ReadJob(NamedTuple):
     root: Path
     packs: Path
     paths: list[str]
+    doubtful: Container[str]
+    """The paths that are named like files of credentials, and are searched more closely."""
     unscreened: Container[str]
     """The paths that are copied even if they hold a secret."""
     stored: Container[str]
@@ -51,6 +62,8 @@ class Capture:
 
     files: dict[str, FileVersion] = field(default_factory=dict)
     held_back: set[Note] = field(default_factory=set)
+    included: dict[str, str] = field(default_factory=dict)
+    """The files that were copied only because they are included, with what would hold each back."""
     size: int = 0
 
 
@@ -61,43 +74,74 @@ def capture(
     progress: Progress,
     *,
     stored: Container[str] = (),
+    patterns: Sequence[str] = (),
 ) -> Capture:
-    """Copy the files that may be sent into `objects`, skipping contents whose id is in `stored`."""
-    paths = sorted({*list_files(root, objects.directory), *rules.include})
+    """Copy the files that may be sent into `objects`, skipping contents whose id is in `stored`.
+
+    `patterns` include more files than the rules do, as `includes.matching` says.
+    """
+    listed = list_files(root, objects.directory)
+    matched, ignored = includes.matching(patterns, root, listed, objects.directory)
+    paths = sorted({*listed, *rules.include, *ignored})
     if len(paths) > MAX_FILES:
         raise TooLargeError(f"{root} has over {MAX_FILES:,} files. Have git ignore some.")
-    notes = {path: note for path in paths if (note := rules.hold(path))}
-    allowed = [path for path in paths if path not in notes]
-    job, total = ReadJob(root, objects.packs, allowed, rules.include, stored), len(allowed)
+    unscreened = rules.unscreened | matched
+    notes = {path: note for path in paths if (note := rules.objection(path))}
+    doubtful = set()
+    for path in [*filter(listed.get, notes)]:
+        if note := rules.objection(path, tracked=True):
+            notes[path] = note
+        else:
+            del notes[path]
+            if is_doubtful(path):
+                doubtful.add(path)
+    allowed = [path for path in paths if path not in notes or path in unscreened]
+    job, total = ReadJob(root, objects.packs, allowed, doubtful, unscreened, stored), len(allowed)
     workers = min(total // FILES_PER_WORKER, os.cpu_count() or 1, _MAX_WORKERS)
     if workers < 2:
         taken = _read(job, lambda done: progress("read", done, total))
     else:
         taken = _read_in_parallel(job, workers, progress)
     progress("read", total, total)
-    taken.held_back.update(notes.values())
+    taken.held_back.update(note for path, note in notes.items() if path not in unscreened)
+    reasons = dict.fromkeys((rules.include | ignored).difference(listed), IGNORED)
+    reasons |= {path: note.reason for path, note in notes.items()} | taken.included
+    taken.included = {path: reason for path, reason in reasons.items() if path in taken.files}
     return taken
 
 
 def _read(job: ReadJob, report: Callable[[int], None]) -> Capture:
     taken = Capture()
     reachable: dict[str, bool] = {}
-    size, screen = 0, True
+    size = 0
 
-    def store(length: int, chunks: Iterable[bytes]) -> str:
-        nonlocal size
-        size = length
-        return writer.add(length, screened(chunks) if screen else chunks, unless=job.stored)
+    def read(path: str, screen: Callable[[Iterable[bytes]], Iterable[bytes]]) -> FileVersion | None:
+        def store(length: int, chunks: Iterable[bytes]) -> str:
+            nonlocal size
+            size = length
+            return writer.add(length, screen(chunks), unless=job.stored)
+
+        return read_file(f"{job.root}/{path}", store)
+
+    def take(path: str) -> FileVersion | None:
+        closely = path in job.doubtful and not (job.root / path).is_symlink()
+        try:
+            return read(path, closely_screened if closely else screened)
+        except SecretFoundError as found:
+            if path not in job.unscreened:
+                raise
+            taken.included[path] = str(found)
+            return read(path, iter)
 
     with PackWriter(job.packs) as writer:
         for count, path in enumerate(job.paths):
             if count % _REPORT_EVERY == 0:
                 report(count)
-            directory, screen = path.rpartition("/")[0], path not in job.unscreened
+            directory = path.rpartition("/")[0]
             try:
                 if directory not in reachable:
                     reachable[directory] = obstacle(job.root, path) is None
-                version = read_file(f"{job.root}/{path}", store) if reachable[directory] else None
+                version = take(path) if reachable[directory] else None
             except SecretFoundError as found:
                 taken.held_back.add(Note(path, str(found)))
             except PermissionError:
@@ -145,6 +189,7 @@ def _read_in_parallel(job: ReadJob, workers: int, progress: Progress) -> Capture
     return Capture(
         {path: version for part in parts for path, version in part.files.items()},
         {note for part in parts for note in part.held_back},
+        {path: reason for part in parts for path, reason in part.included.items()},
         sum(part.size for part in parts),
     )
 

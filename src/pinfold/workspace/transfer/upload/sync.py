@@ -22,6 +22,7 @@ from pinfold.workspace.transfer.safety.paths import directories_of, parents, spl
 from pinfold.workspace.transfer.safety.rules import HoldBackRules
 from pinfold.workspace.transfer.state import Marker, index_info
 from pinfold.workspace.transfer.upload.capture import capture
+from pinfold.workspace.transfer.upload.missing import tell_missing
 
 _CHANGED = 75
 # Lists the files that writing the given paths would remove. read-tree overlooks ignored ones.
@@ -57,8 +58,26 @@ def send_local_edits(
     dry_run: bool,
     progress: Progress,
 ) -> Outcome:
+    edits, held_back = _local_edits(link, excludes, progress)
+    already_told = set(link.origin.held_back)
+    skipped = tuple(note for note in held_back if note.path not in already_told)
+    outcome = _send(link, remote, edits, skipped, markers, dry_run, progress)
+    was_sent = outcome.result in ("applied", "already-applied")
+    if not dry_run and (skipped or was_sent):
+        tell_missing(remote, held_back, [*link.origin.excludes, *excludes])
+    return outcome
+
+
+def _send(
+    link: LockedLink,
+    remote: RemoteDirectory,
+    edits: dict[str, FileVersion | None],
+    skipped: tuple[Note, ...],
+    markers: bool,
+    dry_run: bool,
+    progress: Progress,
+) -> Outcome:
     marker, objects = link.marker, link.objects
-    edits, skipped = _local_edits(link, excludes, progress)
     if not edits:
         return Outcome(result="no-changes", skipped=skipped)
     # Told to expect the local files, the sandbox also reports those that it would ignore.
@@ -104,16 +123,16 @@ def send_local_edits(
 def _local_edits(
     link: LockedLink, excludes: Sequence[str], progress: Progress
 ) -> tuple[dict[str, FileVersion | None], tuple[Note, ...]]:
-    """Return the local files that differ from the marker, and those that are newly held back."""
+    """Return the local files that differ from the marker, and those that are held back."""
     known = link.marker.files()
     stored = {version.oid for version in known.values()}
     taken = capture(link.root, link.rules, link.objects, progress, stored=stored)
     edits: dict[str, FileVersion | None] = {
         path: version for path, version in taken.files.items() if version != known.get(path)
     }
-    later_rules = HoldBackRules(excludes, link.origin.include)
+    later_rules = HoldBackRules(excludes, link.origin.include, link.origin.screened)
     for path in [*edits]:
-        if note := later_rules.hold(path):
+        if note := later_rules.hold(path, tracked=True):  # `capture` has judged the untracked.
             del edits[path]
             taken.held_back.add(note)
     unchanged = set()
@@ -130,8 +149,7 @@ def _local_edits(
         for path in link.ignored_at_upload(filter(edits.get, edits)):
             del edits[path]
             taken.held_back.add(Note(path, "git ignored it at the upload; `git add` it to send it"))
-    already_told = unchanged.union(link.origin.held_back)
-    return edits, tuple(sorted(note for note in taken.held_back if note.path not in already_told))
+    return edits, tuple(sorted(note for note in taken.held_back if note.path not in unchanged))
 
 
 def _in_the_way(wanted: Versions, found: Versions) -> list[Note]:
