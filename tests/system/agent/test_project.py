@@ -75,7 +75,7 @@ def test_the_model_is_told_which_files_were_held_back_and_why(sandboxed):
     subprocess.run(["git", "init", "-q"], cwd=agent.work, check=True)
     agent.model.script = in_order(Reply("Done."))
     start(agent, cwd=agent.work / "app")
-    [prompt] = agent.model.requests[0].texts("system")
+    prompt = agent.model.requests[0].system
     assert "`app/.env`: environment files usually hold secrets" in prompt
     assert "sunshine" not in prompt
 

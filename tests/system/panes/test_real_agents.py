@@ -20,7 +20,6 @@ ARCHIVES = Path("/var/cache/pinfold-tests")
 KEY = "sk-real-0123456789-never-inside"
 TASK = "--add 'four' to $(the) notes"
 EDIT = "echo four >> /workspace/notes.txt"
-ROLES = ("system", "user")
 FIRST_SCREENS = {
     "claude": "bypass permissions",
     "codex": "OpenAI Codex",
@@ -79,8 +78,7 @@ def test_an_agent_edits_a_file_through_the_brokered_key(name, archive, online, o
     window = dev.window("start", "--yes", "--agent", name, "--name", "real", f"--prompt={TASK}")
     print(window.shows("now end in four"))
     assert any(TASK in text for each in model.requests for text in each.texts("user"))
-    told = (text for each in model.requests for role in ROLES for text in each.texts(role))
-    assert any("`.env`: environment files" in text for text in told)
+    assert any("`.env`: environment files" in str(each.body) for each in model.requests)
     assert all(KEY in str(each.headers.values()) for each in model.requests)
     sandbox = dev.sandbox("real")
     places = "/workspace /vercel /tmp /var/tmp /etc /run /proc/[0-9]*/environ /proc/[0-9]*/cmdline"

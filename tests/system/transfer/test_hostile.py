@@ -51,7 +51,7 @@ def test_nothing_is_written_through_a_symlink(start, root, tmp_path):
 
 
 def test_held_back_and_ignored_files_are_kept(start, root):
-    repository(root, {".gitignore": "*.db\n", ".env": "A=1", "conf/a.pem": "k", "conf/a": "1"})
+    repository(root, {".gitignore": "*.db\n", ".env": "A=1", "conf/a.p12": "k", "conf/a": "1"})
     write(root, {"my.db": "data"})
     pane, before = start(), exactly(root)
     pane.sh("echo >.env")
@@ -62,7 +62,7 @@ def test_held_back_and_ignored_files_are_kept(start, root):
     assert exactly(root) == before
     pane.sh("rm conf my.db")
     pane.apply(overwrite=[".env"])
-    assert set(exactly(root)) == {".env", "conf", "conf/a.pem", "my.db"}
+    assert set(exactly(root)) == {".env", "conf", "conf/a.p12", "my.db"}
     assert (root / ".env").read_text() == "\n"
 
 

@@ -39,6 +39,12 @@ _VARIABLE = re.compile(r"\$\{\w{1,100}:?-?\}")
 _NO_VALUE = re.compile("true|false|yes|no|null|none|~", re.IGNORECASE)
 _SENTENCE = re.compile(r"[A-Z][a-z']*(,? [A-Za-z'-]+)+[.?!]?")
 _URL_LOGIN = re.compile(r"://[^\s:/@]{0,200}:([^\s/@]{1,200})@([\w.-]*)")
+# A whole value with a letter, a digit and a symbol, as rules for passwords ask. It is no URL.
+_LIKE_A_PASSWORD = re.compile(
+    r"(?<![^\s\"'=])(?![^\s\"']{0,64}//)"
+    + "".join(rf"(?=[^\s\"']{{0,64}}[{kind}])" for kind in ("!#$%&*?", "0-9", "A-Za-z"))
+    + r"[^\s\"']{8,64}(?![^\s\"'])"
+)
 _LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{20,400}")
 _NAME_OR_ID = re.compile(r"/*(?:[a-z0-9]{1,17}[/_-]+)+[a-z0-9]{0,17}")
 _STRUCTURE = re.compile(
@@ -72,6 +78,8 @@ def _sign(text: str) -> str | None:
     words = (word for word in _LONG_WORD.findall(text) if not _NAME_OR_ID.fullmatch(word))
     if any(map(dummies.looks_random, words)):
         return "holds a random string"
+    if not all(map(dummies.is_dummy_password, _LIKE_A_PASSWORD.findall(text))):
+        return "holds what looks like a password"
     rest = _COMMENT.sub("", text).strip()
     if not (public_parts or _STRUCTURE.search(rest) or dummies.is_dummy_password(rest)):
         return "holds a bare value"

@@ -18,30 +18,32 @@ _FILLERS = (
 _MARK = re.compile(_MARKS, re.IGNORECASE)
 _STOCK_WORD = re.compile(f"{_MARKS}|{_FILLERS}", re.IGNORECASE)
 _STOCK_OR_SHORT_WORD = re.compile(f"{_MARKS}|{_FILLERS}|my|me|the|pwd?|[-_. ]", re.IGNORECASE)
-_ANY_WORD = re.compile("[A-Z]?[a-z]{3,}")
+_WORD = re.compile("[A-Z](?=[a-z]?[aeiou])[a-z]{3,}")
+_WORDING = re.compile("(?:[A-Z][a-z]{2,}){2,}|(?<![^-_])(?:[a-z]{2,12}|[A-Z]{2,12})(?![^-_])")
+_PHRASE = re.compile(f"(?:{_MARKS}|insert)(?:[-_ ][a-z]{{1,12}})+", re.IGNORECASE)
 _REFERENCE = re.compile(
     r"(?:[$#{]\{|\$\(|<%).*|\$(?:[A-Z_][A-Z\d_]*|[a-z_]+|\d)|\{[\w.]*\}|<[\w -]*>|<[A-Za-z_-]+"
     r"|%\w+%|%(?:\(\w+\))?s|@\w+@"
 )
 _RESERVED_HOST = re.compile(r"(?:^|\.)(?:example(?:\.(?:com|org|net))?|invalid|test|localhost)$")
 _STOCK_SIGNING_KEYS = (b"secret", b"your-256-bit-secret", b"a-string-secret-at-least-256-bits-long")
-_MOST_SURPRISES = 16
+_MOST_SURPRISES = 10
 
 
 def is_dummy_token(body: str) -> bool:
     """Tell whether the part of a token that should be random is mostly words and plain runs.
 
-    What is left is counted, so a real token stays one if `test` is in it or beside it.
+    What is left is counted, so the word `test` in or beside a real token does not hide it.
     """
     rest = _STOCK_WORD.sub("", body)
     if _MARK.search(body):
-        rest = _ANY_WORD.sub("", rest)
+        rest = _WORDING.sub("", rest)
     return _surprises(re.sub("[-_]", "", rest)) <= min(len(body) * 0.4, _MOST_SURPRISES)
 
 
 def is_dummy_password(value: str) -> bool:
-    """Tell whether a value refers to a variable, or is only stock words and a run such as 123."""
-    if _REFERENCE.fullmatch(value):
+    """Tell whether a value is a variable, a phrase such as `your-key`, or stock words and a run."""
+    if _REFERENCE.fullmatch(value) or _PHRASE.fullmatch(value.strip("[]")):
         return True
     return _surprises(_STOCK_OR_SHORT_WORD.sub("", value)) <= 1
 
@@ -82,12 +84,12 @@ def looks_random(value: str) -> bool:
     """Tell whether a value is long, and shifts between digits and cases as words do not."""
     letters = re.sub(r"[^A-Za-z0-9]", "", value)
     kinds = groupby(letters, lambda letter: (letter.isdigit(), letter.isupper()))
-    shifts = sum(1 for _ in kinds) - 2 * len(re.findall("[A-Z][a-z]{3}", letters))
-    return (
-        len(value) >= 12
-        and shifts > max(len(letters) / 5, 3)
-        and not (_REFERENCE.fullmatch(value) or is_dummy_token(value))
-    )
+    shifts = sum(1 for _ in kinds) - 2 * len(_WORD.findall(letters))
+    # A name of several parts, such as a path, shifts now and then by itself.
+    usual = 3 if value.isalnum() else max(len(letters) / 5, 3)
+    if len(value) < 12 or shifts <= usual:
+        return False
+    return not (_REFERENCE.fullmatch(value) or is_dummy_token(value))
 
 
 def _surprises(text: str) -> int:

@@ -16,8 +16,8 @@ _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # A clue is skipped if the text lacks the byte paired with it, which is faster still to check.
 # Each pattern below must have a clue within `_LEAD_BYTES` of its start, and an `_OPENING`.
 _CLUES = [
-    (b"_", re.compile(rb"_(?:auth|(?<=[ahpsv][emoprstu]_)[A-Za-z0-9]{16})")),
-    (b"-", re.compile(rb"-(?<=[abeikprstKY]-)(?=\w[\w-]{14}|----)")),
+    (b"_", re.compile(rb"_(?:auth|(?<=[ahpsv][efmoprstu]_)[A-Za-z0-9]{16})")),
+    (b"-", re.compile(rb"-(?<=[abeikprstKY]-)(?=[\w-]{15}|----)")),
     (b"I", re.compile(rb"I(?:(?<=A[KS]I)A|(?<=AI)za)")),
     (b"J", re.compile(rb"J(?<=eyJ)")),
     (b"w", re.compile(rb"machine ")),
@@ -39,6 +39,7 @@ _TOKENS = [
     ("a Slack token", rb"(?:xox[abeprs]-(?=\d)|xapp-\d-)([\w-]{14,200})"),
     ("a Stripe key", rb"[sr]k_(?:live|test)_([A-Za-z0-9]{16,200})"),
     ("a Google key", rb"AIza([\w-]{35})"),
+    ("a Hugging Face token", rb"hf_(?=\w{0,33}[A-Z])([A-Za-z0-9]{34})\b"),
     ("a registry token", rb"npm_([A-Za-z0-9]{36})"),
     ("a registry token", rb"pypi-AgE(?:IcHlwaS5vcmc)?([\w-]{29,200})"),
     ("an API key", rb"sk-%s(?:ant|proj|svcacct|admin)-([\w-]{20,200})" % _RANDOM),
@@ -53,7 +54,7 @@ _TOKENS = [
     ("a private key", rb"(?<=PRIVATE )KEY(?: BLOCK)?-----(?s:.{0,300}?)([A-Za-z0-9+/]{40,200})"),
 ]
 _TOKEN = re.compile(_START + b"(?:%s)" % b"|".join(pattern for _, pattern in _TOKENS))
-_OPENING = re.compile(rb'(?=A[KSI]|g[hil]|x[oa]|[sr]k|npm|pypi|eyJ|mac|_auth|"au|KEY|//)')
+_OPENING = re.compile(rb'(?=A[KSI]|g[hil]|x[oa]|[sr]k|hf_|npm|pypi|eyJ|mac|_auth|"au|KEY|//)')
 _DOCKER_LOGIN = re.compile(r'"auth"\s*:\s*"([A-Za-z0-9+/]+)')
 # What follows a password that is the end of a string in a program.
 _END_OF_STRING = re.compile(r"\\[nr].*|[\"'`]+[\])},;.]*$")
