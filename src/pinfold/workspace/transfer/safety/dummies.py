@@ -33,7 +33,7 @@ _MOST_SURPRISES = 10
 def is_dummy_token(body: str) -> bool:
     """Tell whether the part of a token that should be random is mostly words and plain runs.
 
-    What is left is counted, so the word `test` in or beside a real token does not hide it.
+    What is left is counted, so that the word `test` in a real token is not enough.
     """
     rest = _STOCK_WORD.sub("", body)
     if _MARK.search(body):
