@@ -68,6 +68,7 @@ def test_a_run_gets_the_history_and_its_apply_tells_what_it_left_out(sandboxed):
     assert b"Left out" in agent.cli("apply", run.id, "--yes", exits=3).stdout
     assert b"--history" in start(agent, "--history", "--sandbox", "any", exits=2).stderr
 
+
 def test_the_model_is_told_which_files_were_held_back_and_why(sandboxed):
     agent = sandboxed
     (agent.work / "app").mkdir()
