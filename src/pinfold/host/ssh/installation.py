@@ -9,7 +9,7 @@ from pathlib import Path
 import zstandard
 
 from pinfold.host.guest.files import Files
-from pinfold.host.images.builtin.cache import LayerCache
+from pinfold.host.images.builtin.cache import LayerCache, require_private
 from pinfold.host.ssh.layer import OPENSSH, PLACE
 from pinfold.host.threads import in_thread
 from pinfold.model.errors import NotFoundError, PinfoldError
@@ -33,6 +33,7 @@ class OpenSsh:
         """Return the layer's file, after fetching it if it is missing or `renew` is set."""
         # The lock may be held for minutes by the build of an image.
         if not renew and (layer := self._cache.find(OPENSSH)):
+            require_private(layer.path.parent)
             return layer.path
         async with self._cache.locked(progress):
             found = None if renew else self._cache.find(OPENSSH)
