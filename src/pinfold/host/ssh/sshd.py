@@ -42,7 +42,9 @@ class Sshd:
     async def serving(cls, guest: Guest, login: Login) -> AsyncIterator["Sshd"]:
         """Start sshd, wait for its greeting, and hang up after the block."""
         number = _MARK << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
-        directory = _directory_of(number)
+        # Every user can read the number off a cgroup. One who knew the whole name could put a shell
+        # there for this login, once root had emptied /dev/shm.
+        directory = f"{PLACE}/{_prefix_of(number)}{secrets.token_hex(16)}"
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(_remove, guest, directory)
             await Files(guest, ROOT).unpack("/", login.files(directory))
@@ -114,11 +116,14 @@ def is_sshd(number: int) -> bool:
 async def end_survivor(guest: Guest, number: int) -> None:
     """End an sshd whose connection was cut when the last server exited."""
     await Sshd(guest, guest.attach(number, 0))._hang_up()
-    await _remove(guest, _directory_of(number))
+    with contextlib.suppress(PinfoldError):
+        for entry in await Files(guest, ROOT).entries(PLACE):
+            if entry.name.startswith(_prefix_of(number)):
+                await _remove(guest, f"{PLACE}/{entry.name}")
 
 
-def _directory_of(number: int) -> str:
-    return f"{PLACE}/login-{number:x}"
+def _prefix_of(number: int) -> str:
+    return f"login-{number:x}-"
 
 
 async def _remove(guest: Guest, directory: str) -> None:
