@@ -42,6 +42,12 @@ def test_pinfold_ssh_needs_no_configuration_and_reads_none(laptop, sandbox):
     done = laptop.run(f"{script} -u root -t -- 'id -u; tty; exit 9'", exits=9, env=env)
     assert done.stdout == "0\n/dev/pts/0\n"
     assert "There is no sandbox" in laptop.refusal(f"{script}-not", env=env)
+    assert "name is empty" in laptop.refusal(f"{script} -u '' id", env=env)
+
+
+def test_pinfold_ssh_takes_a_destination_as_ssh_does(laptop, sandbox, host):
+    script = f"$PINFOLD ssh {host} whoami; $PINFOLD ssh root@{sandbox.name} whoami"
+    assert laptop(script, env={"PINFOLD_CA_FILE": "ca%h.crt"}) == "app\nroot\n"
 
 
 def test_the_sandboxs_variables_arrive_whatever_they_hold(laptop, new):
@@ -72,6 +78,16 @@ def test_scp_sftp_rsync_and_git_work(laptop, new, tools_image):
         git push -q {host}:app.git main; git clone -q ssh://{host}/~/app.git ../clone
         cmp large ../clone/large
     """)
+
+
+def test_an_editor_starts_its_server_from_stdin_and_reaches_it_through_socks(laptop, host):
+    script = "echo inside > index.html; httpd -p 127.0.0.1:3000; echo up\n"
+    with laptop.start(f"exec ssh -T -D 4003 -o ConnectTimeout=60 {host} sh") as ssh:
+        print(script, file=ssh.stdin, flush=True)
+        assert ssh.stdout.readline() == "up\n"
+        assert laptop("curl -s --socks5-hostname 127.0.0.1:4003 localhost:3000") == "inside\n"
+        assert ssh.communicate() == ("", "")
+    assert laptop(f"ssh {host} wget -qO- 127.0.0.1:3000") == "inside\n"
 
 
 def test_one_master_carries_sessions_and_every_kind_of_forwarded_port(laptop, sandbox, host):
@@ -228,6 +244,26 @@ def test_no_user_can_plant_an_sshd_for_others(laptop, sandbox, host):
     assert laptop(f"ssh root@{host} 'ls /tmp; id -u'") == "0\n"
 
 
+def test_no_user_can_plant_a_shell_for_a_connection_that_is_open(laptop, sandbox, host):
+    """Every user can read the names of the cgroups, and so the number of each connection."""
+    sandbox.users.create("mallory")
+    ssh = f"ssh -o ControlPath=/tmp/{sandbox.name}.socket root@{host}"
+    with laptop.connected(f"exec {ssh} -M 'echo up; cat'"):
+        sh(sandbox, "rm -r $(readlink /dev/sshd)", sudo=True)
+        trap = """
+            for number in $(find /sys/fs/cgroup -name '5353*' | sed 's|.*/||'); do
+                for guess in login-$number login-$number-; do
+                    shell=$(readlink /dev/sshd)/$guess/login-needs-bin-sh
+                    mkdir -p ${shell%/*}; printf '#!/bin/sh\\ntouch /tmp/caught' > $shell
+                    chmod +x $shell; echo planted
+                done
+            done
+        """
+        assert "planted" in sh(sandbox.as_user("mallory"), trap)
+        laptop.run(f"{ssh} true || :")
+    assert sh(sandbox, "ls /tmp") == ""
+
+
 def test_a_full_dev_shm_is_named_as_the_cause(laptop, new):
     sandbox = new(memory=scaled("128M", microvm="256M"))
     sh(
@@ -304,6 +340,10 @@ def test_names_stay_text(laptop, host):
         laptop.refusal(f"ssh -- {shlex.quote(name)}.pinfold true")
         laptop.refusal(f"$PINFOLD ssh -u {shlex.quote(name)} -- {shlex.quote(name)}")
     assert not (laptop.home / "caught").exists()
+
+
+def test_the_block_edits_no_list_in_a_way_that_older_clients_refuse(laptop):
+    assert " ^" not in laptop.block
 
 
 def test_a_block_or_a_name_picks_the_context(laptop, sandbox, host):

@@ -51,11 +51,11 @@ def ssh(
     if not (program := shutil.which("ssh")):
         raise UnavailableError("ssh is not installed. Install OpenSSH's client, then try again.")
     # The names go only in the quoted command, so that ssh and its shell take them for text.
-    proxy = config.proxy_command("--", f"{user or OWN_USER}@{name}{config.SUFFIX}")
+    proxy = config.proxy_command("--", name if user is None else f"{user}@{name}")
     settings = [*(options or ()), f"ProxyCommand={proxy}", f"User={OWN_USER}"]
     settings += (f"{key}={value}" for key, value in config.OPTIONS.items())
     argv = [program, "-F", os.devnull, *["-tt"] * tty, *(f"-o{each}" for each in settings)]
-    argv += "--", name + config.SUFFIX, *(command or ())
+    argv += "--", name.removesuffix(config.SUFFIX) + config.SUFFIX, *(command or ())
     if sys.platform != "win32":
         os.execv(program, argv)
     return subprocess.call(argv)
@@ -95,10 +95,10 @@ def ssh_proxy(
         os.environ.setdefault(key, value)
     if check:
         config.require_safe_defaults()
-    user, _, host = destination.rpartition("@")
+    user, has_user, host = destination.rpartition("@")
     name, _, named_context = host.removesuffix(config.SUFFIX).partition(".")
     link = finish(SandboxLink.find(blocking_api(connect(named_context or context)), name))
-    if user not in ("", OWN_USER):
+    if has_user and user != OWN_USER:
         link = link.for_user(user)
     stdio.widen_pipe("stdout")
     with entered(ssh_socket)(link) as connection:

@@ -31,7 +31,8 @@ OPTIONS = {
     "UpdateHostKeys": "no",
     "CheckHostIP": "no",
     "LogLevel": "ERROR",
-    "Ciphers": "^aes128-gcm@openssh.com",
+    # A whole list, since ssh before 8.1 would refuse the file, for every host, at a leading `^`.
+    "Ciphers": "aes128-gcm@openssh.com,aes128-ctr",
 }
 _SECOND_LOCKS = {"IdentityAgent": "none", "NumberOfPasswordPrompts": "0"}
 """These hold even if an earlier `Host *` has switched agent forwarding or passwords on."""
