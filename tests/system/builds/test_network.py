@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import tarfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from tests.support.builds import Project
 from tests.support.network import OTHER_PUBLIC, PRIVATE, Internet, reply
 from tests.support.online import online_server
 from tests.support.probes import ALLOWED, DENIED, files_with
+from tests.support.server import eventually
 
 MOUNTED, BROKERED = "mounted-81f3c0d2", "brokered-4e07a9b1"
 
@@ -122,6 +124,23 @@ def test_a_registry_cannot_lead_a_pull_to_a_private_address(outgoing, monkeypatc
     assert internet.arrivals
     assert PRIVATE not in dict(internet.arrivals)
     assert "private address" in refused.value.message
+
+
+def test_a_build_that_is_killed_in_its_pull_leaves_nothing_in_the_gateway(outgoing, monkeypatch):
+    asked, dropped = threading.Event(), threading.Event()
+
+    def hang(request):
+        asked.set()
+        with contextlib.suppress(OSError):
+            request.rfile.read(1)
+        dropped.set()
+
+    monkeypatch.setitem(outgoing.server.internet.routes, "/v2/", hang)
+    with outgoing.start_cli(f"COPY --from={ALLOWED}/slow:1 /a /", "--allow", ALLOWED) as process:
+        assert asked.wait(60)
+        process.kill()
+    assert dropped.wait(60)
+    eventually(lambda: not [*(outgoing.server.home / "run/network/names").glob("registry_*")])
 
 
 def _transfers(server):
