@@ -60,8 +60,6 @@ if TYPE_CHECKING:
     from pinfold.sdk.commands.services import ServiceInfo as ServiceInfo
     from pinfold.sdk.commands.services import ServiceLogEntry as ServiceLogEntry
     from pinfold.sdk.commands.services import Services as Services
-    from pinfold.sdk.devcontainers.operations import AsyncDevContainers as AsyncDevContainers
-    from pinfold.sdk.devcontainers.operations import DevContainers as DevContainers
     from pinfold.sdk.files.operations import AsyncFiles as AsyncFiles
     from pinfold.sdk.files.operations import FileInfo as FileInfo
     from pinfold.sdk.files.operations import Files as Files
@@ -110,6 +108,8 @@ if TYPE_CHECKING:
     from pinfold.sdk.terminals.terminal import TerminalInfo as TerminalInfo
     from pinfold.sdk.terminals.terminal import Terminals as Terminals
     from pinfold.sdk.transport.client import Client as Client
+    from pinfold.workspace.devcontainers import AsyncDevContainers as AsyncDevContainers
+    from pinfold.workspace.devcontainers import DevContainers as DevContainers
 
 _NAMES_BY_MODULE = {
     "pinfold.model.errors": (
@@ -130,7 +130,6 @@ _NAMES_BY_MODULE = {
         "Result"
     ),
     "pinfold.sdk.commands.services": "AsyncServices ServiceInfo ServiceLogEntry Services",
-    "pinfold.sdk.devcontainers.operations": "AsyncDevContainers DevContainers",
     "pinfold.sdk.files.operations": "AsyncFiles FileInfo Files",
     "pinfold.sdk.files.watching": "AsyncWatch FileChange Watch",
     "pinfold.sdk.network.egress": "AsyncNetwork ConnectionInfo Network NetworkSuggestion",
@@ -153,6 +152,7 @@ _NAMES_BY_MODULE = {
         "AsyncTerminal AsyncTerminals Terminal TerminalInfo Terminals"
     ),
     "pinfold.sdk.transport.client": "Client",
+    "pinfold.workspace.devcontainers": "AsyncDevContainers DevContainers",
 }
 """The same names as above, for run time. A test holds the two lists together."""
 

@@ -25,7 +25,7 @@ from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import blocking_api
 from pinfold.workspace.transfer import Plan
-from pinfold.workspace.transfer.safety.paths import parents
+from pinfold.workspace.transfer.safety.paths import directories_of
 
 USUAL_DIRECTORY = "/workspace"
 
@@ -51,6 +51,11 @@ def definition_of_dockerfile(project_file: Path, dockerfile: str) -> Definition:
 def directory_of(definition: Definition | None) -> str:
     """Return where the project's files go in its sandboxes."""
     return definition.folders(os.environ)[0] if definition else USUAL_DIRECTORY
+
+
+def is_sent_by(plan: Plan) -> Callable[[str], bool]:
+    """Return a function that tells whether a path is one of the plan's files or directories."""
+    return {*plan.files, *directories_of(plan.files)}.__contains__
 
 
 @dataclass(frozen=True)
@@ -80,14 +85,13 @@ class ProjectEnvironment:
 
         The build sees only the files of `plan`, so `COPY . .` gets nothing that was held back.
         """
-        sent = {*plan.files, *(directory for path in plan.files for directory in parents(path))}
         building = build_environment(
             definition,
             name=f"project-{definition.id}",
             local_env=os.environ,
             show=show,
             client=cast(Client, blocking_api(client)),
-            is_sent=sent.__contains__,
+            is_sent=is_sent_by(plan),
             network=network,
             secrets=secrets,
             engine=engine,

@@ -1,6 +1,7 @@
 """Images and sandboxes from a devcontainer.json."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -75,6 +76,47 @@ def test_an_images_label_adds_to_the_file_but_gets_no_variable(project):
         assert sh(box, 'id -un; cat log; echo "[$STOLEN]"') == "app\nimage\nfile\n[]\n"
         assert eventually(lambda: box.run(["cat", "/tmp/who"]).stdout) == b"0\n"
     assert "capAdd" in project.texts("warning")[0]
+
+
+def git(project, *words):
+    subprocess.run(["git", *words], cwd=project.directory, check=True)
+
+
+def test_secrets_reach_neither_the_build_nor_the_copy_unless_named(builder, project):
+    secrets = {".env": "A=1", "deploy/id_rsa": "key", "token.txt": "ghp_" + "a1B2" * 9}
+    others = {".gitignore": "local.py", "local.py": "", "private/a": "", "big": "", "src/é": "e"}
+    project.write(secrets | others)
+    project.write(
+        {
+            FILE: '{"build": {"dockerfile": "Dockerfile", "context": ".."}}',
+            ".devcontainer/Dockerfile": f"{START}COPY . /built",
+            "pinfold.toml": "exclude = ['private/']",
+        }
+    )
+    (project.directory / "link").symlink_to("src/é")
+    git(project, "init", "-q")
+    words = ["create", project.name, "--devcontainer", str(project.directory)]
+    said = Cli(builder.env)(*words, "--exclude", "big", "--include", "deploy/id_rsa").stderr
+    assert b"Holding back .env" in said
+    expected = ".devcontainer .gitignore deploy link pinfold.toml src"
+    box = pinfold.Sandbox.get(project.name, client=project.client)
+    for place in (".", "/built"):
+        assert sh(box, f"cd {place}; echo $(ls -A); cat link deploy/*") == f"{expected}\nekey"
+    box.delete()
+
+
+def test_the_copy_is_a_new_repository_with_nothing_of_the_users(new_project, server):
+    project = new_project(server)
+    project.write({"xx/outside": "", "../outside": "secret"})
+    git(project, "init", "-q")
+    git(project, "remote", "add", "origin", "https://zoe:hunter2@git.test/app")
+    git(project, "add", "xx")
+    index = project.directory / ".git/index"  # An archive of a project can bring any index.
+    index.write_bytes(index.read_bytes().replace(b"xx/outside", b"../outside"))
+    with create(project, {"image": "default"}) as box:
+        said = sh(box, "git remote; git status --short; git log --format=%s; git ls-files")
+    assert said.split() == ["Baseline", FILE, "xx/outside"]
+    assert project.texts("warning") == ["Holding back ../: it leads outside the directory."]
 
 
 def test_a_command_that_fails_leaves_no_sandbox(project):

@@ -8,17 +8,17 @@ from pinfold.cli.options.devcontainer import DevContainerFlags
 from pinfold.cli.options.network import split_lists
 from pinfold.cli.output.build_screen import BuildScreen
 from pinfold.cli.output.failed_output import showing_failed_output
-from pinfold.panes.project import Project
+from pinfold.panes.project import Project, load_project
 from pinfold.panes.state import PaneStore
 from pinfold.sdk.devcontainers.building import build_environment
 from pinfold.sdk.devcontainers.definition import Definition, read_definition
 from pinfold.sdk.devcontainers.environment import Show
-from pinfold.sdk.devcontainers.operations import DevContainers
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.images import ImageInfo
 from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import blocking_api
+from pinfold.workspace.devcontainers import DevContainers
 
 
 def trusted_definition(flags: DevContainerFlags) -> Definition:
@@ -40,9 +40,11 @@ def build_image_of(
     return finish(building).image
 
 
-def create_sandbox_of(definition: Definition, name: str | None, **options: Any) -> Sandbox:
+def create_sandbox_of(
+    definition: Definition, flags: DevContainerFlags, name: str | None, **options: Any
+) -> Sandbox:
     """Make a sandbox of a trusted dev container, and show its steps and their output."""
-    screen = BuildScreen()
+    screen, exclude = BuildScreen(), load_project(definition.root).exclude
     with showing_failed_output(unless_shown=True):
         try:
             return DevContainers.create_sandbox(
@@ -51,6 +53,8 @@ def create_sandbox_of(definition: Definition, name: str | None, **options: Any) 
                 file=definition.file,
                 ignore=[*definition.ignored],
                 local_env={k: v for k, v in os.environ.items() if k in definition.local_variables},
+                exclude=[*exclude, *(flags.exclude or ())],
+                include=flags.include or (),
                 progress=screen.show,
                 **options,
             )

@@ -10,13 +10,6 @@ Paths = Annotated[
 ]
 Markers = Annotated[bool, option("--markers", "Write lines that conflict with conflict markers.")]
 DryRun = Annotated[bool, option("--dry-run", "Say what would happen, and change nothing.")]
-Exclude = Annotated[
-    list[str] | None,
-    option("--exclude PATTERN...", "Do not upload what matches this, written as in .gitignore."),
-]
-Include = Annotated[
-    list[str] | None, option("--include PATH...", "Upload this file, even if held back or ignored.")
-]
 History = Annotated[
     bool,
     option(

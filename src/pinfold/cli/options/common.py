@@ -31,6 +31,13 @@ Wait = Annotated[
     str | None,
     option("--wait DURATION", "Wait up to this long for a drive that another sandbox holds."),
 ]
+Exclude = Annotated[
+    list[str] | None,
+    option("--exclude PATTERN...", "Do not upload what matches this, written as in .gitignore."),
+]
+Include = Annotated[
+    list[str] | None, option("--include PATH...", "Upload this file, even if held back or ignored.")
+]
 
 
 def parse_tags(tags: list[str] | None) -> dict[str, str] | None:

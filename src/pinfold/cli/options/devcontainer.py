@@ -2,6 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
+from pinfold.cli.options.common import Exclude, Include
 from pinfold.cli.options.declare import option
 from pinfold.cli.output.outcome import UsageError
 
@@ -23,7 +24,9 @@ class DevContainerFlags(NamedTuple):
     trust: Annotated[
         bool, option("--trust", "Give a dev container the variables that it asks for, this once.")
     ] = False
+    exclude: Exclude = None
+    include: Include = None
 
     def require_none(self) -> None:
-        if any(self):
-            raise UsageError("--devcontainer-file, --ignore and --trust need --devcontainer.")
+        if given := [name for name, value in self._asdict().items() if value]:
+            raise UsageError(f"--{given[0].replace('_', '-')} needs --devcontainer.")

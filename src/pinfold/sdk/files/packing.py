@@ -30,6 +30,18 @@ def pack_path(name: str, source: Path) -> Iterator[bytes]:
     return _archive(_walk(name, source.resolve()))
 
 
+def pack_members(members: Iterable[tuple[tarfile.TarInfo, Iterable[bytes]]]) -> Iterator[bytes]:
+    """Yield an archive of members, each of which comes with all of its content."""
+
+    def pieces() -> Iterator[bytes]:
+        for member, content in members:
+            yield _header(member)
+            yield from content
+            yield bytes(-member.size % tarfile.BLOCKSIZE)
+
+    return _archive(pieces())
+
+
 def _walk(name: str, source: Path) -> Iterator[bytes]:
     pending = [(name, source)]
     while pending:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import posixpath
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pinfold.model.errors import InvalidRequestError
@@ -26,6 +26,7 @@ from pinfold.workspace.transfer.state import (
     index_info,
 )
 from pinfold.workspace.transfer.upload import includes
+from pinfold.workspace.transfer.upload.archive import archive
 from pinfold.workspace.transfer.upload.capture import capture
 from pinfold.workspace.transfer.upload.missing import tell_missing
 from pinfold.workspace.transfer.upload.send import send
@@ -135,6 +136,13 @@ class Transfers:
         send(remote, self._state.upload(plan.id), origin, len(plan.files), history, progress)
         if plan.held_back:
             tell_missing(remote, plan.held_back, origin.excludes)
+
+    def archive(self, plan: Plan) -> Iterator[bytes]:
+        """Yield the plan's files as a tar archive, which needs no git to be unpacked."""
+        upload = self._state.upload(plan.id)
+        marker = Marker(upload / "manifest", {})
+        files = {path: version for path in plan.files if (version := marker.get(path))}
+        return archive(ObjectStore(upload), files)
 
     def fingerprint(self, plan: Plan, patterns: Sequence[str]) -> str:
         """Digest the plan's files that match .gitignore `patterns`, or all if there are none."""

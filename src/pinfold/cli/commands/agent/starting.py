@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from pinfold.cli.changes.options import Exclude, History, Include, Trust
+from pinfold.cli.changes.options import History, Trust
 from pinfold.cli.connect import connect
 from pinfold.cli.options import known
+from pinfold.cli.options.common import Exclude, Include
 from pinfold.cli.options.declare import argument, option
 from pinfold.cli.options.network import parse_allowed, split_lists
 from pinfold.cli.options.sandbox import Engine, Image, Ports

@@ -7,13 +7,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pinfold.cli.changes.options import Exclude, Force, History, Include, Trust, YesUnlessUnapplied
+from pinfold.cli.changes.options import Force, History, Trust, YesUnlessUnapplied
 from pinfold.cli.changes.upload import obtain_consent
 from pinfold.cli.commands.panes import managing, reviewing, tmux
 from pinfold.cli.commands.panes.preparing import Preparation
 from pinfold.cli.connect import connect
 from pinfold.cli.foreground.terminal import attach_and_report, start_terminal
-from pinfold.cli.options.common import Env
+from pinfold.cli.options.common import Env, Exclude, Include
 from pinfold.cli.options.declare import Group, argument, option
 from pinfold.cli.options.sandbox import Ports, Secrets
 from pinfold.cli.options.terminal import AttachFlags

@@ -47,8 +47,9 @@ def create(
     The network flags can be combined. Without --allow, --network or --policy, a --deny or a
     --secret is added to the policy that the sandbox would otherwise get.
 
-    With --devcontainer, the image is built if need be, all of DIR is copied in, and the create and
-    start commands are run. The flags win over the file, and its previews are private.
+    With --devcontainer, the image is built if need be, DIR is copied in, and the create and start
+    commands are run. Secrets such as .env, and what git ignores, stay here. The flags win over the
+    file, and its previews are private.
     """
     if name is not None and named not in (None, name):
         raise InvalidRequestError(f"Give one name, not both {name!r} and {named!r}.")
@@ -60,7 +61,7 @@ def create(
             raise UsageError(
                 "A dev container has its own image, files and commands. Give no other."
             )
-        make = partial(create_sandbox_of, trusted_definition(project), name)
+        make = partial(create_sandbox_of, trusted_definition(project), project, name)
     else:
         project.require_none()
         make = partial(Sandbox.create, name, run_entrypoint=run_entrypoint)

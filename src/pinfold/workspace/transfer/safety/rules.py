@@ -128,6 +128,8 @@ def _held_file(path: str, tracked: bool) -> Note | None:
 def _held_directory(directory: str, tracked: bool) -> Note | None:
     for path in parents(f"{directory}/"):
         name = posixpath.basename(path).lower()
+        if name == "..":  # The index of a repository that came as an archive may list anything.
+            return Note(f"{path}/", "it leads outside the directory")
         if names_git(name):
             return Note(f"{path}/", "it could be taken for .git")
         if _SECRET_DIRECTORY.match(name) or f"/{path}".endswith("/.config/gcloud"):
