@@ -24,6 +24,7 @@ from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import blocking_api
+from pinfold.sdk.values import Json
 from pinfold.workspace.transfer import Plan
 from pinfold.workspace.transfer.safety.paths import directories_of
 
@@ -107,6 +108,12 @@ class ProjectEnvironment:
     def settings(self, chosen: SandboxSettings) -> SandboxSettings:
         """Add the environment's variables, ports and size to the `chosen` settings, which win."""
         return self._built.settings(chosen) if self._built else chosen
+
+    @property
+    def backend_options(self) -> Json:
+        """What a workspace needs to restore its sandbox, beside a snapshot and its own state."""
+        built = self._built
+        return {"env": {**built.env}, "restored_services": built.services} if built else {}
 
     def make_room(self, sandbox: Sandbox) -> None:
         """Empty `directory` of the working directory, which each session makes if it lies there."""

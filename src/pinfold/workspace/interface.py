@@ -81,7 +81,8 @@ class WorkspaceOptions:
     """The author's email for commits in a repository made from a `Source`, beside `git_name`."""
     hooks: Hooks = Hooks()
     backend: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """Options that only one backend knows. `pinfold` takes `client` and those of `Sandbox.create`;
+    """Options that only one backend knows. `pinfold` takes `client`, those of `Sandbox.create`,
+    and `restored_services`, which has the options of `services.add` by each name, for a restore.
     `local` takes `records`, the directory for its commands' output."""
 
 

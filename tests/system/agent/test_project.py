@@ -1,5 +1,6 @@
 """What a run uploads and reaches, by default and by the project file."""
 
+import os
 import subprocess
 
 import pytest
@@ -11,7 +12,7 @@ from tests.support.agent_scenario import Forge, bash
 from tests.support.models import Reply, in_order
 from tests.support.network import PUBLIC
 from tests.support.projects import git, repository
-from tests.support.server import TINY
+from tests.support.server import TINY, eventually
 
 
 def start(agent, *flags, **options):
@@ -144,3 +145,20 @@ def test_a_run_works_in_the_projects_dev_container(sandboxed):
     agent.model.script = in_order(bash("echo $MODE $(id -u) $PWD $(cat /tmp/created)"), Reply("."))
     start(agent, "--trust")
     assert "dev 0 /app pinfold.toml" in agent.results[0]
+
+
+def test_a_restored_sandbox_has_the_dev_containers_variables_and_start_commands(sandboxed):
+    agent = sandboxed
+    (agent.work / "pinfold.toml").write_text("devcontainer = true\n")
+    (agent.work / ".devcontainer.json").write_text(
+        '{"image": "default", "remoteEnv": {"LENT": "${localEnv:PINFOLD_AGENT_HOME}"},'
+        ' "postStartCommand": "echo $LENT > /dev/shm/started"}'
+    )
+    agent.model.script = in_order(bash("true"), Reply("."), bash("echo $LENT"), Reply("."))
+    start(agent, "--trust")
+    [run] = Run.list()
+    pinfold.Sandbox.get(run.workspace.name).delete()
+    agent.cli("resume", run.id, "Again.")
+    lent, restored = os.environ["PINFOLD_AGENT_HOME"], pinfold.Sandbox.get(run.workspace.name)
+    assert lent in agent.results[1]
+    eventually(lambda: restored.run(["cat", "/dev/shm/started"]).stdout_text == f"{lent}\n")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
 from pinfold.agent import providers
@@ -33,6 +34,7 @@ class Driver:
         self._settings = Settings._from_json(folder.header["settings"])
         self._history = History(folder.journal())
         first, owned = WorkspaceState.from_json(folder.header["workspace"]), folder.header["owned"]
+        options = replace(options, backend={**folder.header.get("backend", {}), **options.backend})
         self._keeper = WorkspaceKeeper(self._history, first, self._settings, options, owned=owned)
 
     async def aclose(self) -> None:

@@ -12,7 +12,7 @@ from pinfold.sdk.devcontainers.scripts import Script
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.options import SandboxSettings
 from pinfold.sdk.storage.images import ImageInfo
-from pinfold.sdk.values import present
+from pinfold.sdk.values import Json, present
 
 Show: TypeAlias = Callable[[BuildEvent], object]
 
@@ -53,20 +53,28 @@ class Environment:
         settings["ports"] = sorted({*self.ports, *(chosen.get("ports") or ())})
         return settings
 
+    @property
+    def services(self) -> dict[str, Json]:
+        """The options of `services.add` for each of its services, by name."""
+        services: dict[str, Json] = {}
+        if command := self.command:
+            services[COMMAND_SERVICE] = {**command._asdict(), "restart": "on-failure"}
+        if start := self.start:
+            services[START_SERVICE] = {"argv": start.argv, "env": start.env, "restart": "never"}
+        return services
+
     async def run_create_commands(self, sandbox: AsyncSandbox, show: Show) -> None:
         """Finish a new sandbox that has the project's files."""
-        if command := self.command:
-            await sandbox.services.add(
-                COMMAND_SERVICE, user=command.user, cwd=command.cwd, restart="on-failure"
-            )
+        if options := self.services.get(COMMAND_SERVICE):
+            await sandbox.services.add(COMMAND_SERVICE, **options)
         for each in self.create:
             show(BuildEvent("step", f"Running {each.name}"))
             await _run(sandbox, each, show)
 
     async def add_start_commands(self, sandbox: AsyncSandbox) -> None:
         """Have the start commands run now, and with each later session."""
-        if start := self.start:
-            await sandbox.services.add(START_SERVICE, start.argv, env=start.env, restart="never")
+        if options := self.services.get(START_SERVICE):
+            await sandbox.services.add(START_SERVICE, **options)
 
 
 async def _run(sandbox: AsyncSandbox, script: Script, show: Show) -> None:

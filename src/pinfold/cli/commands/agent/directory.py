@@ -106,7 +106,8 @@ def create(
         sandbox.files.mkdir(here)
         state = replace(state, directory=here)
         sandbox.update(persistent=True)
-        run = Run._create(run_id, task, state, settings, owned=True, upload=link.name)
+        header = {"owned": True, "upload": link.name, "backend": environment.backend_options}
+        run = Run._create(run_id, task, state, settings, **header)
         undo.pop_all()
     return run
 

@@ -21,6 +21,7 @@ from pinfold.workspace.records import Notice, WorkspaceLostError, WorkspaceState
 
 _REPLACES = "workspace-replaces"
 """This tag identifies a restored sandbox, in case the workspace's new state was never saved."""
+_SERVICES = "restored_services"
 
 
 async def first_sandbox(
@@ -37,7 +38,7 @@ async def first_sandbox(
         timeout=options.timeout,
         persistent=True,
     )
-    settings |= options.backend
+    settings |= _create_options(options)
     settings["network"] = _policy(state, options)
     settings["secrets"] = _secrets(state, options)
     return await AsyncSandbox.get_or_create(name, **settings)
@@ -78,7 +79,11 @@ def _as_json(option: object) -> object:
 
 
 async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSandbox:
-    settings: dict[str, Any] = {**options.backend, **state.data["settings"], "persistent": True}
+    settings: dict[str, Any] = {
+        **_create_options(options),
+        **state.data["settings"],
+        "persistent": True,
+    }
     settings["mounts"] = {path: parse_mount(raw) for path, raw in settings["mounts"].items()}
     settings["network"] = NetworkPolicy.from_api(settings["network"])
     # Adding a secret also allows its domain, so drop those whose domain the policy has lost.
@@ -95,6 +100,12 @@ async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSand
         return await AsyncSandbox.get_or_create(state.name or "", **settings)
     except NotFoundError as error:
         raise lost(state, f"it cannot be restored. {error.message.rstrip('.')}") from error
+
+
+async def restore_services(sandbox: AsyncSandbox, options: WorkspaceOptions) -> None:
+    """Add the services that a snapshot does not bring. Doing so twice changes nothing."""
+    for name, service in options.backend.get(_SERVICES, {}).items():
+        await sandbox.services.add(name, **service, wait=False)
 
 
 def restored_notice(info: SandboxInfo) -> Notice:
@@ -140,6 +151,10 @@ async def _last_snapshot(state: WorkspaceState, client: Client | None) -> str | 
         if snapshot and snapshot.info.status == "created":
             return snapshot.id
     return None
+
+
+def _create_options(options: WorkspaceOptions) -> Json:
+    return {name: value for name, value in options.backend.items() if name != _SERVICES}
 
 
 def _policy(state: WorkspaceState, options: WorkspaceOptions) -> NetworkPolicy | None:

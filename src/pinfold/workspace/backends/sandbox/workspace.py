@@ -123,6 +123,7 @@ class SandboxWorkspace(Workspace):
                     raise provision.lost(self.state, "left no files to resume from") from error
             info, notice, self._latest = sandbox.info, None, sandbox
             if is_replacement:
+                await provision.restore_services(sandbox, self.options)
                 notice = provision.restored_notice(info)
             elif info.session_id != self.state.data["session"]:
                 kept = _REBOOTED if info.engine == "microvm" else common.RESTARTED
