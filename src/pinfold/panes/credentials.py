@@ -1,8 +1,8 @@
 """Gives a pane's agent the developer's API keys or subscription login.
 
 A key stays outside: the gateway adds it to requests, and the sandbox gets a placeholder. A login
-must live inside. It is made in a sandbox that never sees a repository, and is never taken back out
-of a pane, whose agent could swap it for another account's.
+must live inside. It is made in a sandbox that gets no upload, and is never taken back out of a
+pane, whose agent could swap it for another account's.
 """
 
 import base64
@@ -90,7 +90,6 @@ class Login:
 
     def __init__(self, state: PaneStore, project: Project, agent: Agent) -> None:
         self._state, self._agent = state, agent
-        self._environment = ProjectEnvironment(project.image if agent.is_custom else None)
         # Another project may give its own agent the same name.
         self._key = digest(agent.name, str(project.root)) if agent.is_custom else agent.name
 
@@ -102,18 +101,20 @@ class Login:
     def forget(self) -> None:
         self._state.remove("logins", self._key)
 
+    def require_supported(self) -> None:
+        if not (self._agent.login and self._agent.login_files):
+            raise InvalidRequestError(f"The agent {self._agent.name} has no login.")
+
     @contextmanager
     def login_sandbox(
-        self, client: Client, show: setup_commands.ShowStep
+        self, client: Client, environment: ProjectEnvironment, show: setup_commands.ShowStep
     ) -> Iterator[tuple[Sandbox, list[str]]]:
         """Yield a temporary sandbox to log in at, and the command that logs in."""
         agent = self._agent
-        if not (agent.login and agent.login_files):
-            raise InvalidRequestError(f"The agent {agent.name} has no login.")
         with Sandbox.create(
             setup_commands.helper_name("login"),
-            image=self._environment.image,
-            mounts=installs.installed(self._state, client, agent, self._environment, show),
+            image=environment.image,
+            mounts=installs.installed(self._state, client, agent, environment, show),
             network=NetworkPolicy(domains=[*agent.login_hosts, *agent.allow]),
             timeout=setup_commands.COMMAND_TIMEOUT,
             persistent=False,

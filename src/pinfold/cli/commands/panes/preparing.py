@@ -58,22 +58,33 @@ class Preparation:
     @contextmanager
     def provisioning(self, client: Client, *, yes: bool) -> Iterator[Provisioner]:
         """Show what the agents get and what would be uploaded, ask, and yield a `Provisioner`."""
-        project, choices = self.shared.project, self.shared.choices
         for config in {config.agent.name: config for config in self.configs}.values():
             for line in _describe(config):
                 print_stderr(printable(line))
-        plan = approved_plan(
+        plan = self._approved_plan(yes=yes)
+        with showing_failed_output(), display.progress() as show:
+            environment = self._environment(client, plan, show)
+            reporters = show, progress_through(show), steps_through(show)
+            yield Provisioner(client, self.shared, plan, environment, *reporters)
+
+    def built(self, client: Client) -> ProjectEnvironment:
+        """Build the project's image as for a pane, from the files that the user agrees to."""
+        plan = self._approved_plan(yes=False)
+        with showing_failed_output(), display.progress() as show:
+            environment = self._environment(client, plan, show)
+        self.state.transfers.discard(plan)
+        return environment
+
+    def _approved_plan(self, *, yes: bool) -> Plan:
+        choices = self.shared.choices
+        return approved_plan(
             self.state.transfers,
-            project,
+            self.shared.project,
             yes=yes,
             excludes=choices.exclude,
             include=choices.include,
             history=choices.history,
         )
-        with showing_failed_output(), display.progress() as show:
-            environment = self._environment(client, plan, show)
-            reporters = show, progress_through(show), steps_through(show)
-            yield Provisioner(client, self.shared, plan, environment, *reporters)
 
     def _environment(
         self, client: Client, plan: Plan, show: Callable[[str], None]

@@ -29,6 +29,7 @@ from pinfold.panes.pane import Choices, Pane, find_pane
 from pinfold.panes.project import Project, load_project
 from pinfold.panes.provision import PaneRequest, name_after
 from pinfold.panes.state import PaneStore
+from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.transfer import repository_root
 
 MAX_RACERS = 16
@@ -164,9 +165,17 @@ def login(
         stored.forget()
         notify(f"Later panes get no login for {agent}. Those that have one keep it.")
         return
-    if chosen.is_custom:
+    stored.require_supported()
+    client, environment = connect(), ProjectEnvironment(None)
+    if chosen.is_custom and project.definition:
+        environment = Preparation(project, [chosen], Choices(), trust=trust).built(client)
+    elif chosen.is_custom:  # A built-in agent's login serves all projects, so none has a say in it.
         obtain_consent(state, project, [chosen], trust=trust)
-    with showing_failed_output(), stored.login_sandbox(connect(), notify) as (sandbox, argv):
+        environment = ProjectEnvironment(project.image)
+    with (
+        showing_failed_output(),
+        stored.login_sandbox(client, environment, notify) as (sandbox, argv),
+    ):
         if attach_and_report(start_terminal(sandbox, argv), AttachFlags(), None):
             raise PinfoldError(f"The login to {agent} failed. Nothing was kept.")
         stored.keep(sandbox)
