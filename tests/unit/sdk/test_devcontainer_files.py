@@ -123,3 +123,10 @@ def test_each_form_of_command(tmp_path):
     assert run({"reads": ["/bin/cat", "pipe"], "writes": "echo both > pipe"}) == (0, "both\n")
     assert run({"bad": "exit 3", "good": "echo done"}, "echo never") == (3, "done\n")
     assert script("test", ["", [], {"empty": ""}], "none") is None
+
+
+def test_a_reference_cannot_be_pieced_together_past_the_users_approval(tmp_path):
+    mount = "source=${localWorkspaceFolder},target=/${env:UNSET:$}{env:SECRET}"
+    found = read(tmp_path, {"workspaceMount": mount})
+    assert found.local_variables == ["UNSET"]
+    assert "hunter2" not in str(found.folders({"SECRET": "hunter2"}))

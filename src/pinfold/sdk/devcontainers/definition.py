@@ -61,7 +61,7 @@ class Definition:
         scope = Scope(self._local_names(), local_env)
         target = _mount_target(self.properties.get("workspaceMount", ""))
         top = scope.text(target or "/workspaces/${localWorkspaceFolderBasename}")
-        folder = scope.text(self.properties.get("workspaceFolder") or top)
+        folder = scope.text(self.properties.get("workspaceFolder", "")) or top
         top, folder = (posixpath.normpath(each) for each in (top, folder))
         if not (target or f"{folder}/".startswith(f"{top}/")):
             top = folder
