@@ -127,6 +127,12 @@ def test_a_command_that_fails_leaves_no_sandbox(project):
     assert not list(pinfold.Sandbox.list(prefix=project.name, client=project.client))
 
 
+def test_a_user_that_the_image_lacks_is_named(project):
+    said = r"devcontainer\.json: .* for the user vscode: .*unknown user.* change remoteUser"
+    with pytest.raises(pinfold.InvalidRequestError, match=said):
+        create(project, {"image": "tiny", "remoteUser": "vscode"})
+
+
 @pytest.mark.parametrize(
     "build",
     [

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB, parse_size
-from pinfold.sdk.builds.records import BuildEvent
+from pinfold.sdk.builds.records import BuildError, BuildEvent
 from pinfold.sdk.devcontainers.definition import Definition
 from pinfold.sdk.devcontainers.environment import Environment, ImageCommand, Show
 from pinfold.sdk.devcontainers.properties import CREATE_COMMANDS, START_COMMANDS, sort_properties
@@ -84,7 +84,14 @@ async def build_environment(
     top, folder = definition.folders(lent)
     text, args = _finishing_dockerfile(base_name, user, top, folder, public)
     show(BuildEvent("status", f"Setting the user {user} and the folder {folder}"))
-    image = await build(definition.root, name=name, dockerfile_text=text, build_args=args)
+    try:
+        image = await build(definition.root, name=name, dockerfile_text=text, build_args=args)
+    except BuildError as error:  # Its line and its step are not the user's own.
+        cause = error.output.strip().rpartition("\n")[2] or error.summary
+        raise definition.error(
+            f"the folder {top} could not be made for the user {user}: {cause!r}. The image needs "
+            "that user and /bin/sh. Add them in a Dockerfile, or change remoteUser."
+        ) from None
 
     def commands(*names: str) -> list[Any]:
         return [scope.expand(layer[each]) for each in names for layer in layers if each in layer]
