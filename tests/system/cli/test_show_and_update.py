@@ -75,3 +75,9 @@ def test_show_has_the_services_and_wakes_nothing(cli, box):
     assert "web (httpd) on port 8080: stopped" in shown
     assert "hunter2" not in shown + str(cli.json("show", box.name))
     assert box.refresh().status == "stopped"
+
+
+def test_lifting_the_limits_on_snapshots_says_that_they_are_kept(cli, box):
+    box.update(keep_last_snapshots=2)
+    done = cli("update", box.name, "--keep-snapshots", "all", "--snapshot-expiration", "never")
+    assert done.stdout == b"Snapshots  all are kept\n"

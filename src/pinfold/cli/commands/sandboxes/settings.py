@@ -78,6 +78,8 @@ def update(
         print_json(after.raw)
     else:
         old, new = _facts(before, {}), _facts(after, {})
+        for facts in (old, new):  # "none" would read as if they had been deleted.
+            facts["Snapshots"] = facts["Snapshots"] or ["all are kept"]
         changed = (label for label in {**old, **new} if old.get(label) != new.get(label))
         _print_facts({label: new.get(label) or ["none"] for label in changed if label != "Status"})
     waiting = [each for each in _NEXT_SESSION if each in settings]
