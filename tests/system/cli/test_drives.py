@@ -128,7 +128,9 @@ def test_files_and_cp_need_no_sandbox(cli, client, drive, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/index").write_text("one")
     (tmp_path / "site/link").symlink_to("index")
+    (tmp_path / "site/python").symlink_to("/usr/bin/python3")
     cli("drive", "cp", "site", f"{drive}:", cwd=tmp_path)
+    assert b"python -> /usr/bin/python3" in cli("drive", "files", f"{drive}:site/python").stdout
     cli("drive", "cp", "-", f"{drive}:site/index", stdin=b"two")
     assert b"link -> index" in cli("drive", "files", f"{drive}:site").stdout
     assert [each["name"] for each in cli.json("drive", "files", f"{drive}@1")] == ["site"]

@@ -11,6 +11,7 @@ from pinfold.cli.options.common import AsJson, Quiet, Wait
 from pinfold.cli.options.declare import argument, option
 from pinfold.cli.output.display import ago, notify, print_names, print_records, printable
 from pinfold.cli.output.outcome import UsageError
+from pinfold.model.errors import NotFoundError
 from pinfold.model.units import format_size
 from pinfold.sdk.files.operations import FileInfo, Files
 from pinfold.sdk.storage.drives import Drive
@@ -30,7 +31,10 @@ def files(
     """List a directory of a drive, in its latest version or the one given."""
     name, _, path = place.partition(":")
     found, path = _readable(name), path or "/"
-    entry = found.stat(path)
+    try:
+        entry = found.stat(path)
+    except NotFoundError:  # A symlink may lead to what only a sandbox has.
+        entry = found.stat(path, follow_symlinks=False)
     entries = found.list(path) if entry.type == "directory" else [entry]
     if quiet and not as_json:
         print_names(printable(each.name) for each in entries)
