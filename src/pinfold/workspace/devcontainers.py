@@ -96,7 +96,7 @@ class AsyncDevContainers:
         """Build its image if need be, and make a sandbox with a copy of the files in `directory`.
 
         The build and the copy get neither what git ignores nor secrets such as `.env`, unless
-        `include` has their exact paths. `exclude` has more .gitignore patterns to leave out.
+        `include` names them. `exclude` has more .gitignore patterns to leave out.
 
         This returns once the create commands have ended, and the start commands have begun. If
         one fails, the sandbox is deleted, and the error has `details["output"]`. `settings` are
