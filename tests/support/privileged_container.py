@@ -41,6 +41,8 @@ def joining(cgroup):
 @contextlib.contextmanager
 def v2_cgroup():
     cgroup = Path(tempfile.mkdtemp(prefix="container-", dir=V2_TOP))
+    # This is a runtime's mode. A sandbox's root passes through here to mount its own cgroup.
+    cgroup.chmod(0o755)
     try:
         yield cgroup
     finally:

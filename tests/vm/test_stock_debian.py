@@ -34,7 +34,7 @@ _TESTS = [
 # These move hundreds of megabytes, or need a built-in image.
 _SELECTION = "not flood and not slow_reader and not through_sudo"
 _SELECTION += " and not programs_count and not programs_find and not pytest_starts"
-_SELECTION += " and not sysinfo_refuses and not runtimes_and"
+_SELECTION += " and not sysinfo_refuses and not runtimes_and and not asks_without"
 # These must act within a create's short wait.
 _SELECTION += " and not next_waits and not told_to_retry and not count_too and not wait_it_out"
 _LEFTOVERS = """
