@@ -67,11 +67,22 @@ class Pane:
         argv = ["sh", "-ec", script, "sh", *arguments]
         return self.sandbox.run(argv, cwd=self.link.directory, check=True).stdout_text
 
+    def work(self, script, *arguments):
+        """Like `sh`, as an agent who can commit."""
+        for role in ("AUTHOR", "COMMITTER"):
+            script = f"export GIT_{role}_NAME=Agent GIT_{role}_EMAIL=agent@example.com; {script}"
+        return self.sh(script, *arguments)
+
     def changes(self, paths=()):
         return choose(self.link.changes(self.sandbox), paths)
 
     def apply(self, paths=(), **options):
         return self.link.apply(self.changes(paths), **options)
+
+    def to_branch(self, branch, paths=()):
+        changes = self.changes(paths)
+        series = self.link.series(self.sandbox, changes, paths=paths)
+        return self.link.apply_to_branch(changes, branch, series=series, message="The rest")
 
     def sync(self, **options):
         return self.link.sync(self.sandbox, **options)

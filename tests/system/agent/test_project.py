@@ -66,7 +66,9 @@ def test_a_run_gets_the_history_and_its_apply_tells_what_it_left_out(sandboxed):
     assert "v1.0-1-g" in agent.results[0]
     assert "Zoë" in agent.results[0]
     [run] = Run.list()
-    assert b"Left out" in agent.cli("apply", run.id, "--yes", exits=3).stdout
+    done = agent.cli("apply", run.id, "--yes", "--branch", "work", exits=3)
+    assert b"Left out:\n  .env" in done.stdout
+    assert git(root, "log", "--format=%s", "work") == "Count\nFirst\n"
     assert b"--history" in start(agent, "--history", "--sandbox", "any", exits=2).stderr
 
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import pinfold
-from tests.support.tmux import settles
+from tests.support.tmux import PINFOLD, settles
 from tests.system.panes.developer import sh, shown
 
 WRITER = """
@@ -120,6 +120,39 @@ def test_edits_go_in_and_chosen_paths_come_back(dev):
     assert dev.git("show", "theirs:src/app.py").endswith("later\n")
     dev.pane("apply", "both", "--yes", "app.py", cwd=dev.root / "src")
     assert dev.git("status", "--short", "-uno") == " M src/app.py\n"
+
+
+def test_three_commits_come_back_as_three(dev):
+    sandbox = dev.start("shell", "--name", "thrice")
+    sh(sandbox, "for n in One Two Three; do echo $n >> notes.txt; git commit -qam $n; done")
+    applying = dev.window("apply", "thrice", "--branch", "work")
+    applying.shows("Three  (1 file, +1 -0)")
+    applying.enter("d")
+    applying.shows("+Three")
+    applying.enter("y")
+    applying.ended(0)
+    assert dev.git("log", "--format=%s", "work").split() == ["Three", "Two", "One", "First"]
+    squashed = dev.pane("apply", "thrice", "--yes", "--json", "--branch", "one", "--squash")
+    assert json.loads(squashed.stdout)["commitCount"] == 1
+    assert dev.git("diff", "one", "work") == ""
+    sh(sandbox, "echo damaged > .git/HEAD")
+    assert "add --squash" in dev.pane("apply", "thrice", "--yes", "--branch", "x", code=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_a_pane_that_is_lent_over_mcp_has_the_history_and_gives_commits_back(dev):
+    from mcp import Client, StdioServerParameters
+
+    dev.git("tag", "-am", "One", "v1.0")
+    dev.start("shell", "--name", "lent", "--history")
+    flags = ["mcp", "--sandbox", "lent", "--workdir", "/workspace"]
+    server = StdioServerParameters(command=str(PINFOLD), args=flags, env=dev.env)
+    async with Client(server) as client:
+        work = "git describe; echo four >> notes.txt; git commit -qam Four"
+        assert "v1.0" in (await client.call_tool("bash", {"command": work})).content[0].text
+    dev.pane("apply", "lent", "--yes", "--branch", "work")
+    assert dev.git("log", "--format=%s", "work").split() == ["Four", "First"]
 
 
 def test_an_apply_that_leaves_a_change_out_has_its_own_exit_code(dev):

@@ -82,6 +82,8 @@ def test_no_hook_filter_or_driver_runs(start, root, tmp_path):
     write(root, {"a": LINES + "me\n"})
     assert "-line 2" in pane.link.diff(pane.changes())
     assert pane.link.apply_to_branch(pane.changes(), "work").commit
+    pane.work("git commit -qam Work")
+    assert pane.to_branch("commits").commit_count == 2
     assert pane.apply().merged == pane.sync().paths == pane.link.undo().paths == ("a",)
     start()
     assert not (tmp_path / "ran").exists()
@@ -206,6 +208,45 @@ def test_false_answers_are_refused(lying, answer):
     with pytest.raises(PinfoldError) as caught:
         lying(**answer).changes()
     assert caught.value.code == "sandbox_answer_refused"
+
+
+def commit_of(name, parent):
+    return rf"printf 'commit %s\n%s\0%s\0\0\0\0Text\0\n' {name} {'0' * 40} {parent}"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"rev_list": "echo nonsense"},
+        {"rev_list": commit_of("1" * 40, "1" * 40)},
+        {"diff_tree": "true"},
+        {"diff_tree": r"read id _; printf '%s\0:000000 104755 %s %s A\0b\0' $id $id $id"},
+        {"cat_file": r"read id; printf '%s blob 2\n3\n\n' $id"},
+    ],
+)
+def test_false_commits_are_refused(lying, root, answer):
+    pane = lying()
+    pane.work("echo middle >a; git commit -qam One; echo 2 >a")
+    changes = pane.changes()
+    with pytest.raises(PinfoldError) as caught:
+        lying(**answer).link.series(pane.sandbox, changes)
+    assert caught.value.code == "sandbox_answer_refused"
+
+
+def test_naming_a_commit_that_was_not_sent_draws_out_none_of_it(lying_sandbox, state, root):
+    repository(root, {"a": "1", "private": "hunter2"})
+    (root / "private").unlink()
+    pane = Pane.start(lying_sandbox, state, root)
+    changes, name = pane.changes(), pane.sh("git rev-parse HEAD").strip()
+    listing = commit_of(name, git(root, "rev-parse", "HEAD").strip())
+    same = r"while read id _; do printf '%s\0' $id; done"
+    lie = f"case $1 in rev-list) {listing}; exit;; diff-tree) {same}; exit;; esac"
+    lying_sandbox.files.write("/tmp/lie", lie)
+    try:
+        with pytest.raises(PinfoldError, match="has other files here"):
+            pane.link.series(pane.sandbox, changes)
+    finally:
+        lying_sandbox.files.write("/tmp/lie", "")
 
 
 def test_a_file_that_cannot_be_read_does_not_hold_up_the_rest(start, root):

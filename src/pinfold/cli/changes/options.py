@@ -41,8 +41,12 @@ class ApplyFlags(NamedTuple):
     """These flags say how to apply changes, and what to do about conflicts."""
 
     branch: Annotated[
-        str | None, option("--branch NAME", "Commit on this new branch, and change no file.")
+        str | None,
+        option(
+            "--branch NAME", "Put the sandbox's commits on this new branch, and change no file."
+        ),
     ] = None
+    squash: Annotated[bool, option("--squash", "With --branch, make one commit of them.")] = False
     markers: Markers = False
     overwrite: Annotated[
         list[str] | None, option("--overwrite PATH...", "Let the sandbox's version of a file win.")

@@ -12,13 +12,16 @@ from pinfold.cli.changes.upload import transfer_progress
 from pinfold.cli.output.display import counted, print_json, print_stderr, printable
 from pinfold.cli.output.outcome import UsageError
 from pinfold.cli.output.questions import require_yes
+from pinfold.model.errors import PinfoldError
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.workspace.transfer import (
     Changes,
     DirectoryLink,
     Note,
     Outcome,
+    Series,
     render_outcome,
+    render_series,
     render_summary,
 )
 from pinfold.workspace.transfer.download.changes import choose
@@ -46,34 +49,79 @@ def apply(
     yes: bool,
 ) -> Outcome:
     """Preview the changes, ask, and apply exactly those, whatever the sandbox does meanwhile."""
-    branch, markers, overwrite, dry_run = flags
-    if branch is not None and (markers or overwrite or dry_run):
-        raise UsageError("--branch cannot conflict: leave out --markers, --overwrite, --dry-run.")
+    branch, squash, markers, overwrite, dry_run = flags
+    if branch is not None:
+        if markers or overwrite or dry_run:
+            raise UsageError("--branch cannot conflict: drop --markers, --overwrite, --dry-run.")
+        return _apply_to_branch(link, sandbox, paths, branch, squash=squash, yes=yes)
+    if squash:
+        raise UsageError("--squash needs --branch NAME.")
     changes = _fetch(link, sandbox, paths)
     winners = [_as_changed(link, changes, path) for path in overwrite or ()]
     if unknown := set(winners) - {change.path for change in changes.files}:
         raise UsageError(f"--overwrite takes a changed file's exact path, not {min(unknown)!r}.")
-    if changes.files:
-        print_stderr(render_summary(replace(changes, refused=())))
-
-    def ask(question: str) -> None:
-        if not yes:
-            diff = {"diff": lambda: _print_diff(link, changes, sys.stderr, None)}
-            require_yes(question, otherwise=_UNCHANGED, extras=diff)
-
-    if branch is not None:
-        if changes.files:
-            ask(f"Commit this on the new branch {branch}?")
-        message = f"Apply the changes from {sandbox.name}"
-        return link.apply_to_branch(changes, branch, message=message)
+    _preview(changes)
     preview = link.apply(changes, markers=markers, overwrite=winners, dry_run=True)
     if dry_run or preview.result == "conflict":
         return preview
-    if preview.result == "applied":
-        if not yes and (remarks := render_outcome(preview).partition("\n")[2]):
+    if preview.result == "applied" and not yes:
+        if remarks := render_outcome(preview).partition("\n")[2]:
             print_stderr(remarks)
-        ask(f"Change {counted(len(preview.paths), 'file')} in {link.root}?")
+        question = f"Change {counted(len(preview.paths), 'file')} in {link.root}?"
+        diff = {"diff": lambda: _print_diff(link, changes, sys.stderr, None)}
+        require_yes(question, otherwise=_UNCHANGED, extras=diff)
     return link.apply(changes, markers=markers, overwrite=winners)
+
+
+def _apply_to_branch(
+    link: DirectoryLink,
+    sandbox: Sandbox,
+    paths: Sequence[str] | None,
+    branch: str,
+    *,
+    squash: bool,
+    yes: bool,
+) -> Outcome:
+    link.check_branch(branch)
+    changes = _fetch(link, sandbox, paths)
+    series = None if squash else _fetch_series(link, sandbox, changes, paths)
+    _preview(changes)
+    if series:
+        print_stderr(render_series(series, changes))
+    if (series or changes.files) and not yes:
+        diff = {"diff": lambda: _print_commits(link, changes, series)}
+        require_yes(f"Commit this on the new branch {branch}?", otherwise=_UNCHANGED, extras=diff)
+    message = f"Apply the {'uncommitted ' * bool(series)}changes from {sandbox.name}"
+    return link.apply_to_branch(changes, branch, series=series, message=message)
+
+
+def _fetch_series(
+    link: DirectoryLink, sandbox: Sandbox, changes: Changes, paths: Sequence[str] | None
+) -> Series | None:
+    chosen = [_as_changed(link, changes, path) for path in paths or ()]
+    try:
+        with transfer_progress() as progress:
+            return link.series(sandbox, changes, paths=chosen, progress=progress)
+    except PinfoldError as error:
+        message = f"{error.message} To take the files as one commit, add --squash."
+        raise PinfoldError(message, code=error.code) from error
+
+
+def _preview(changes: Changes) -> None:
+    if changes.files:
+        print_stderr(render_summary(replace(changes, refused=())))
+
+
+def _print_commits(link: DirectoryLink, changes: Changes, series: Series | None) -> None:
+    """Print each commit with its whole message and its diff, and then what is not committed."""
+    for commit in series.commits if series else ():
+        lines = (f"    {printable(line)}" for line in commit.message.splitlines())
+        print_stderr("\n".join([f"commit {commit.id[:12]}", *lines, ""]))
+        _print_diff(link, commit.changes, sys.stderr, None)
+    if rest := series.uncommitted if series else changes:
+        if series:
+            print_stderr("not committed yet\n")
+        _print_diff(link, rest, sys.stderr, None)
 
 
 def undo(link: DirectoryLink, *, yes: bool) -> Outcome:
@@ -106,12 +154,15 @@ def report(outcome: Outcome, *, dry_run: bool = False, as_json: bool = False) ->
     """Print the outcome of an apply, undo or sync, and return the exit code: 1 for a conflict."""
     if as_json:
         notes = {"conflicts": _notes(outcome.conflicts), "skipped": _notes(outcome.skipped)}
-        print_json(vars(outcome) | notes)
+        fields = vars(outcome) | notes
+        fields["commitCount"] = fields.pop("commit_count")
+        print_json(fields)
     else:
         headline, newline, remarks = render_outcome(outcome).partition("\n")
         files = counted(len(outcome.paths), "file")
         if outcome.commit:
-            headline = f"Committed {files} as {outcome.commit[:12]}."
+            commits = counted(outcome.commit_count, "commit")
+            headline = f"Committed {files} in {commits}. The branch is at {outcome.commit[:12]}."
         elif dry_run and outcome.result == "applied":
             headline = f"Would change {files}."
         print(headline + newline + remarks)

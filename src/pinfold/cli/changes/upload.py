@@ -19,7 +19,13 @@ from pinfold.workspace.transfer import Plan, Progress, Transfers, render_plan
 from pinfold.workspace.transfer.safety.rules import gitignore_matcher
 
 _LISTED = 20
-_VERBS = {"read": "Reading", "send": "Sending", "unpack": "Unpacking", "fetch": "Fetching"}
+_VERBS = {
+    "read": "Reading",
+    "send": "Sending",
+    "unpack": "Unpacking",
+    "fetch": "Fetching",
+    "check": "Checking",
+}
 
 
 def approved_plan(
@@ -113,8 +119,8 @@ def progress_through(show: Callable[[str], None]) -> Progress:
     begun = set()
 
     def report(step: str, done: int, total: int) -> None:
-        in_bytes = step in ("send", "fetch")
-        whole = format_size(total) if in_bytes else counted(total, "file")
+        in_bytes, unit = step in ("send", "fetch"), "commit" if step == "check" else "file"
+        whole = format_size(total) if in_bytes else counted(total, unit)
         if sys.stderr.isatty():
             show(f"{_VERBS[step]} {whole}: {100 * done // max(total, 1)}%")
         elif step not in begun:

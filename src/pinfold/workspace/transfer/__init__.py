@@ -15,22 +15,40 @@ show them only through `printable` or a `render_` function. Failures are `Pinfol
 
 from pinfold.workspace.transfer.git.worktree import repository_root
 from pinfold.workspace.transfer.link import DirectoryLink
-from pinfold.workspace.transfer.records import Change, Changes, Note, Outcome, Plan, Progress
-from pinfold.workspace.transfer.render import printable, render_outcome, render_plan, render_summary
+from pinfold.workspace.transfer.records import (
+    Change,
+    Changes,
+    Commit,
+    Note,
+    Outcome,
+    Plan,
+    Progress,
+    Series,
+)
+from pinfold.workspace.transfer.render import (
+    printable,
+    render_outcome,
+    render_plan,
+    render_series,
+    render_summary,
+)
 from pinfold.workspace.transfer.transfers import Transfers
 
 __all__ = [
     "Change",
     "Changes",
+    "Commit",
     "DirectoryLink",
     "Note",
     "Outcome",
     "Plan",
     "Progress",
+    "Series",
     "Transfers",
     "printable",
     "render_outcome",
     "render_plan",
+    "render_series",
     "render_summary",
     "repository_root",
 ]

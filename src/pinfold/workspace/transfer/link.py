@@ -8,15 +8,16 @@ from pathlib import Path
 
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
-from pinfold.workspace.transfer.apply.branch import commit_to_branch
+from pinfold.workspace.transfer.apply.branch import check_branch, commit_to_branch
 from pinfold.workspace.transfer.apply.files import apply_changes, undo_last_apply
 from pinfold.workspace.transfer.apply.journal import locked_root
 from pinfold.workspace.transfer.download.changes import find_changes
+from pinfold.workspace.transfer.download.commits import find_series
 from pinfold.workspace.transfer.git.diff import patches
 from pinfold.workspace.transfer.git.objects import ObjectStore
 from pinfold.workspace.transfer.git.remote import RemoteDirectory
 from pinfold.workspace.transfer.locked_link import LockedLink
-from pinfold.workspace.transfer.records import Changes, Outcome, Progress, no_progress
+from pinfold.workspace.transfer.records import Changes, Outcome, Progress, Series, no_progress
 from pinfold.workspace.transfer.render import render_patch
 from pinfold.workspace.transfer.state import LinkRecord, StateDirectory
 from pinfold.workspace.transfer.upload.sync import send_local_edits
@@ -66,6 +67,24 @@ class DirectoryLink:
                 return find_changes(link, remote, progress)
             return find_changes(link, remote, progress)
 
+    def series(
+        self,
+        sandbox: Sandbox,
+        changes: Changes,
+        *,
+        paths: Collection[str] = (),
+        progress: Progress = no_progress,
+    ) -> Series | None:
+        """Fetch the commits behind `changes` for `apply_to_branch`, or None if there are none.
+
+        If `changes` were chosen by `paths`, give those too.
+        """
+        with self._locked() as link:
+            remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
+            with suppress(SandboxStoppedError):
+                return find_series(link, remote, changes, paths, progress)
+            return find_series(link, remote, changes, paths, progress)
+
     def has_unapplied(self, sandbox: Sandbox) -> bool:
         """Tell whether the sandbox has work that is neither in the local files nor on a branch."""
         changes = self.changes(sandbox)
@@ -99,13 +118,27 @@ class DirectoryLink:
         with self._locked(local=True) as link:
             return apply_changes(link, changes, markers, overwrite, dry_run)
 
-    def apply_to_branch(
-        self, changes: Changes, branch: str, *, message: str = "Apply the changes from a sandbox"
-    ) -> Outcome:
-        """Commit the changes on a new local branch. Files, index and marker stay as they are."""
+    def check_branch(self, branch: str) -> None:
+        """Raise what `apply_to_branch` would about this name, before anything is fetched."""
         with self._locked(local=True) as link:
-            outcome = commit_to_branch(link, changes, branch, message)
-            if outcome.commit and not outcome.skipped:
+            check_branch(link, branch)
+
+    def apply_to_branch(
+        self,
+        changes: Changes,
+        branch: str,
+        *,
+        series: Series | None = None,
+        message: str = "Apply the changes from a sandbox",
+    ) -> Outcome:
+        """Commit the changes on a new local branch. Files, index and marker stay as they are.
+
+        With `series`, its commits are kept, and `message` is for what the sandbox left uncommitted.
+        """
+        with self._locked(local=True) as link:
+            outcome = commit_to_branch(link, changes, series, branch, message)
+            left_out = changes.versions.keys() & {note.path for note in outcome.skipped}
+            if outcome.commit and not left_out and (not series or series.is_whole):
                 self._state.save(replace(link.record, branched=_digest(changes)))
             return outcome
 

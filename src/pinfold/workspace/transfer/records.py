@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-FILE, EXECUTABLE, SYMLINK = 0o100644, 0o100755, 0o120000
+FILE, EXECUTABLE, SYMLINK, GITLINK = 0o100644, 0o100755, 0o120000, 0o160000
 IGNORED = "git ignores it"
 """The reason of an included file that nothing else would have kept from the upload."""
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """A progress callback takes the name of a step, how much of it is done, and its total.
 
-`read` and `unpack` count files; `send` and `fetch` count bytes.
+`read` and `unpack` count files, `send` and `fetch` count bytes, and `check` counts commits.
 """
 
 
@@ -96,12 +96,49 @@ class Changes:
         return bool(self.files or self.refused)
 
     @property
+    def versions(self) -> Versions:
+        """What each changed path holds afterwards."""
+        gone = dict.fromkeys(change.old_path for change in self.files)
+        return gone | {change.path: change.new for change in self.files}
+
+    @property
     def insertions(self) -> int:
         return sum(change.insertions for change in self.files)
 
     @property
     def deletions(self) -> int:
         return sum(change.deletions for change in self.files)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commit:
+    """A commit is one of the sandbox's, with its changes from its first parent."""
+
+    id: str
+    """Its id in the sandbox. On a branch it gets another."""
+    parents: tuple[str | None, ...]
+    """Earlier commits of the series or commits of the user's. None is the upload's files."""
+    message: str
+    authored: str | None
+    committed: str | None
+    """These two are dates as git writes them, or None where the sandbox's made no sense."""
+    changes: Changes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Series:
+    """A series has all that a sandbox has committed since the upload, fetched and checked."""
+
+    commits: tuple[Commit, ...]
+    """The commits, each after its parents."""
+    head: str | None
+    """The sandbox's HEAD, named as a commit's parent is."""
+    uncommitted: Changes
+    """What differs between that commit and the sandbox's files."""
+    joined: tuple[str, ...]
+    """The user's commits, other than the upload's, that were merged in or built on."""
+    is_whole: bool
+    """Whether it ends in the changes that it was fetched for. The agent may have moved on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,3 +156,5 @@ class Outcome:
     """The files that were refused or held back, and so left out. Always show these."""
     commit: str | None = None
     """After an apply to a branch, the id of that branch's last commit."""
+    commit_count: int = 0
+    """How many commits of the sandbox's work were written on that branch."""

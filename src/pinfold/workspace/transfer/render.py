@@ -16,10 +16,12 @@ from pinfold.workspace.transfer.records import (
     Note,
     Outcome,
     Plan,
+    Series,
 )
 from pinfold.workspace.transfer.safety.paths import decode
 
 _MODES = {FILE: "file", EXECUTABLE: "executable", SYMLINK: "symlink"}
+_SUBJECT_WIDTH = 100
 _COLORS = {"+": "32", "-": "31", "@": "36"}
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 # Fillers and variation selectors count as printable, but show nothing. Emoji need FE0E and FE0F.
@@ -81,6 +83,30 @@ def render_summary(changes: Changes) -> str:
     totals = f"{_files(len(changes.files))} changed, +{changes.insertions:,} -{changes.deletions:,}"
     lines.append(totals if changes.files else _RESULTS["no-changes"])
     return "\n".join([*lines, *_notes("Refused", changes.refused)])
+
+
+def render_series(series: Series, changes: Changes) -> str:
+    """List the commits. Under each is what a summary of `changes` does not show of it."""
+    shown = {change.path: change for change in changes.files}
+
+    def entry(title: str, own: Changes) -> Iterator[str]:
+        yield f"  {title}  ({_files(len(own.files))}, +{own.insertions:,} -{own.deletions:,})"
+        for change in own.files:
+            if change.path not in shown or {*change.flags} - {*shown[change.path].flags}:
+                yield f"      {_headline(change)}"
+                yield from (f"                 ! {flag}" for flag in change.flags)
+        yield from (f"      refused  {printable(f'{path}: {why}')}" for path, why in own.refused)
+
+    lines = ["Commits, oldest first:"]
+    for commit in series.commits:
+        subject = printable(commit.message.strip().partition("\n")[0][:_SUBJECT_WIDTH])
+        lines += entry(f"{commit.id[:12]} {subject}", commit.changes)
+    if series.uncommitted:
+        lines += entry("What is not committed yet", series.uncommitted)
+    lines += [
+        f"  They build on the commit {name[:12]} of your repository." for name in series.joined
+    ]
+    return "\n".join(lines)
 
 
 def render_outcome(outcome: Outcome) -> str:

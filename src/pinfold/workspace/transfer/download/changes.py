@@ -19,6 +19,7 @@ from pinfold.workspace.transfer.records import (
     FileVersion,
     Note,
     Progress,
+    Versions,
 )
 from pinfold.workspace.transfer.safety.paths import (
     MAX_LOCAL_PATH_BYTES,
@@ -30,6 +31,7 @@ from pinfold.workspace.transfer.safety.paths import (
     parents,
 )
 from pinfold.workspace.transfer.safety.rules import runs_by_itself
+from pinfold.workspace.transfer.state import Marker
 
 _HEAD = re.compile(rb"ref:\s*refs/|refs/|[0-9a-fA-F]{40}")
 _HEAD_BYTES = 256
@@ -38,8 +40,13 @@ _OTHER_SYSTEMS = frozenset((".hg", ".jj", ".sl"))
 
 
 def find_changes(link: LockedLink, remote: RemoteDirectory, progress: Progress) -> Changes:
-    marker = link.marker
-    found, refused = scan(remote, marker, link.objects, progress)
+    return check_changes(link, link.marker, *scan(remote, link.marker, link.objects, progress))
+
+
+def check_changes(
+    link: LockedLink, marker: Marker, found: Versions, refused: list[Note]
+) -> Changes:
+    """Describe how `found` differs from `marker`, and add what may not be written to `refused`."""
     versions = {path: new for path, new in found.items() if new != marker.get(path)}
     for path, new in list(versions.items()):
         if new and (reason := _refusal_here(link, path, new)):

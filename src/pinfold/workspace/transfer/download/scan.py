@@ -63,7 +63,8 @@ export GIT_INDEX_FILE="$own/scratch/index" GIT_OBJECT_DIRECTORY="$own/scratch"
 """
 # Most changes are small, so sending their contents with the list saves two more calls.
 _SEND_AHEAD = "git ls-files --stage | cut -c8-47 | git cat-file --batch | head -c 131072"
-_BUNDLE = f"""{_IN_SCRATCH}
+_BUNDLE = """
+mkdir -p "$own/scratch"
 git cat-file --batch --buffer >"$own/scratch/bundle"
 wc -c <"$own/scratch/bundle"
 """
@@ -87,7 +88,7 @@ def scan(
     present, absent = _list(remote, marker)
     refused = {path: reason for path in present | absent if (reason := refusal(path))}
     versions: dict[str, FileVersion | None] = dict.fromkeys((present | absent) - refused.keys())
-    _check_directories(remote, versions)
+    check_directories(remote, versions)
     if wanted := present - refused.keys():
         copied, unreadable, ahead = _copy(remote, wanted)
         refused |= dict.fromkeys(unreadable, "it cannot be read in the sandbox")
@@ -95,17 +96,17 @@ def scan(
         sizes = objects.sizes(oids)
         sizes |= _take_ahead(ahead, oids - sizes.keys(), objects)
         if missing := oids - sizes.keys():
-            sizes |= _fetch(remote, missing, objects, progress)
+            sizes |= fetch(remote, _IN_SCRATCH, missing, objects, progress)
         # A content is fetched once, but compared and written for each path that has it.
-        _check_size(remote, sum(sizes[version.oid] for version in copied.values()))
+        check_size(remote, sum(sizes[version.oid] for version in copied.values()))
         links = {path: version.oid for path, version in copied.items() if version.mode == SYMLINK}
         # Git itself leaves some symlinks out, which must not pass for deletions.
-        for path in wanted - (copied.keys() - links.keys()):
+        for path in wanted - copied.keys():
             if reason := refusal(path, symlink=True):
                 refused[path] = reason
         for path, oid in links.items():
-            if not 0 < sizes[oid] <= MAX_PATH_BYTES or b"\0" in objects.read(oid):
-                refused[path] = "no symlink can have its target"
+            if reason := symlink_refusal(path, oid, sizes[oid], objects):
+                refused[path] = reason
         versions = {path: copied.get(path) for path in versions if path not in refused}
         if links:  # Git misses the deletions under a symlink that leads in a circle.
             under = (path for path in marker.paths() if not links.keys().isdisjoint(parents(path)))
@@ -113,7 +114,14 @@ def scan(
     return versions, [Note(*row) for row in refused.items()]
 
 
-def _check_directories(remote: RemoteDirectory, paths: Collection[str]) -> None:
+def symlink_refusal(path: str, oid: str, size: int, objects: ObjectStore) -> str | None:
+    """Return why this symlink may never be written, or None."""
+    if not 0 < size <= MAX_PATH_BYTES or b"\0" in objects.read(oid):
+        return "no symlink can have its target"
+    return refusal(path, symlink=True)
+
+
+def check_directories(remote: RemoteDirectory, paths: Collection[str]) -> None:
     directories: set[str] = set()
     for path in paths:
         while (path := path.rpartition("/")[0]) and path not in directories:
@@ -191,7 +199,7 @@ def _copy(
     return copied, unreadable, ahead.removeprefix(b"\0")
 
 
-def _check_size(remote: RemoteDirectory, size: int) -> None:
+def check_size(remote: RemoteDirectory, size: int) -> None:
     if size > MAX_FETCH_BYTES:
         raise TooLargeError(
             f"The files that changed in {remote.sandbox.name} take over "
@@ -212,16 +220,21 @@ def _take_ahead(ahead: bytes, oids: Collection[str], objects: ObjectStore) -> di
     return sizes
 
 
-def _fetch(
-    remote: RemoteDirectory, oids: Collection[str], objects: ObjectStore, progress: Progress
+def fetch(
+    remote: RemoteDirectory,
+    enter: str,
+    oids: Collection[str],
+    objects: ObjectStore,
+    progress: Progress,
 ) -> dict[str, int]:
-    """Fetch contents that were copied aside, check their hashes, and return their sizes."""
+    """Fetch contents from where the script `enter` leads, check their hashes, and return sizes."""
     # They come through a file, because the server keeps only so much of a command's output.
-    said = remote.run(_BUNDLE, stdin="".join(f"{oid}\n" for oid in oids).encode()).stdout.strip()
+    asked = "".join(f"{oid}\n" for oid in oids).encode()
+    said = remote.run(enter + _BUNDLE, stdin=asked).stdout.strip()
     if not (said.isdigit() and len(said) < 19):
         raise remote.bad_answer("its size is not a number")
     total, done, sizes = int(said), 0, {}
-    _check_size(remote, total)
+    check_size(remote, total)
 
     def content(size: int) -> Iterator[bytes]:
         nonlocal done

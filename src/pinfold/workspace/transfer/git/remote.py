@@ -12,6 +12,8 @@ from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 
 TIMEOUT = "30m"
 MAX_ANSWER = "128M"
+IDENTITY, BASELINE = "pinfold@localhost", "Baseline"
+"""The author's email and the message of the commit that an upload makes."""
 _NO_TOOL, _NO_DIRECTORY = 69, 66
 
 _PRELUDE = rf"""
@@ -24,8 +26,8 @@ done
 unset GIT_INDEX_FILE GIT_OBJECT_DIRECTORY GIT_COMMON_DIR GIT_CONFIG_COUNT GIT_CONFIG_PARAMETERS
 export GIT_DIR="$own" GIT_WORK_TREE="$work" GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1 \
     XDG_CONFIG_HOME="$own" GIT_DEFAULT_HASH=sha1 GIT_OPTIONAL_LOCKS=1 LC_ALL=C \
-    GIT_AUTHOR_NAME=Pinfold GIT_AUTHOR_EMAIL=pinfold@localhost \
-    GIT_COMMITTER_NAME=Pinfold GIT_COMMITTER_EMAIL=pinfold@localhost
+    GIT_AUTHOR_NAME=Pinfold GIT_AUTHOR_EMAIL={IDENTITY} \
+    GIT_COMMITTER_NAME=Pinfold GIT_COMMITTER_EMAIL={IDENTITY}
 enter() {{ cd "$work" || exit {_NO_DIRECTORY}; }}
 make_own() {{
     rm -rf "$own"

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pinfold.model.errors import ConflictError, InvalidRequestError
-from pinfold.workspace.transfer.git.remote import RemoteDirectory
+from pinfold.workspace.transfer.git.remote import BASELINE, RemoteDirectory
 from pinfold.workspace.transfer.git.run import Git
 from pinfold.workspace.transfer.git.worktree import work_tree
 from pinfold.workspace.transfer.records import Progress
@@ -28,7 +28,7 @@ git init -q "$work"
 : >"$work/.git/pinfold-unfinished"
 """
 _CHECK_OUT = """
-branch=$1 parent=$2
+branch=$1 parent=$2 message=$3
 enter
 export GIT_OBJECT_DIRECTORY="$work/.git/objects"
 if [ -n "$parent" ]; then
@@ -45,7 +45,7 @@ git symbolic-ref HEAD "refs/heads/$branch"
 if [ -n "$parent" ] && [ "$tree" = "$(git rev-parse "$parent^{tree}")" ]; then
     commit=$parent
 else
-    commit=$(git commit-tree -m Baseline ${parent:+-p "$parent"} "$tree")
+    commit=$(git commit-tree -m "$message" ${parent:+-p "$parent"} "$tree")
 fi
 git update-ref HEAD "$commit"
 if [ -n "$parent" ]; then
@@ -85,7 +85,7 @@ def send(
         _copy(remote, files, progress)
     branch = Git(root).ask("branch", "--show-current") if top else None
     progress("unpack", 0, count)
-    remote.run(_CHECK_OUT, branch or "main", parent or "")
+    remote.run(_CHECK_OUT, branch or "main", parent or "", BASELINE)
     progress("unpack", count, count)
 
 
