@@ -111,6 +111,7 @@ class Login:
     ) -> Iterator[tuple[Sandbox, list[str]]]:
         """Yield a temporary sandbox to log in at, and the command that logs in."""
         agent = self._agent
+        assert agent.login
         with Sandbox.create(
             setup_commands.helper_name("login"),
             image=environment.image,

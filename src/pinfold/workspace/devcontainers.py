@@ -104,10 +104,11 @@ class AsyncDevContainers:
         """
         show, backend = progress or (lambda _: None), Api.of(client).backend
         definition = read_definition(directory, file, strings(ignore, "ignore"))
-        rules = {"excludes": strings(exclude, "exclude"), "include": strings(include, "include")}
+        exclude, include = strings(exclude, "exclude"), strings(include, "include")
         with TemporaryDirectory(prefix="pinfold-", ignore_cleanup_errors=True) as state:
             transfers = Transfers(state)
-            plan = await backend.offload(partial(transfers.plan, definition.root, **rules))
+            choose = partial(transfers.plan, definition.root, excludes=exclude, include=include)
+            plan = await backend.offload(choose)
             for path, reason in plan.held_back:
                 show(BuildEvent("warning", f"Holding back {path}: {reason}."))
             environment = await build_environment(
