@@ -19,6 +19,7 @@ BASE_INSTALL = {
     "pinfold": "pinfold",
     "platformdirs": "platformdirs",
     "pygments": "pygments",
+    "pypdf": "pypdf",
     "rich": "rich",
     "typing-extensions": "typing_extensions",
     "websockets": "websockets",

@@ -90,7 +90,7 @@ class Responses:
     @staticmethod
     def read(body):
         turns = [
-            (item["role"], _text(item["content"])) if "role" in item else ("tool", item["output"])
+            (item.get("role", "tool"), _text(item["content" if "role" in item else "output"]))
             for item in body["input"]
             if "role" in item or "output" in item
         ]
@@ -193,7 +193,7 @@ class Google:
             for part in content["parts"]:
                 result = part.get("functionResponse")
                 turns.append(
-                    ("tool", str(result["response"])) if result else ("user", part["text"])
+                    ("tool", str(result["response"])) if result else ("user", part.get("text", ""))
                 )
         groups = body.get("tools", ())
         tools = [tool["name"] for group in groups for tool in group["functionDeclarations"]]

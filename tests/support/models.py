@@ -7,6 +7,9 @@
 
 A script is a function from a `Request` to a `Reply` or a `Failure`. In the made-up internet, use
 `internet.serve(port, model.handle, tls=True)` or `internet.routes[path] = model.answer`.
+
+A request whose pictures or PDFs the real provider would refuse never reaches the script. It is
+answered with an error, and goes into `model.refused`.
 """
 
 import contextlib
@@ -15,7 +18,7 @@ import json
 import threading
 from dataclasses import dataclass
 
-from tests.support import model_formats
+from tests.support import model_attachments, model_formats
 
 
 class Call:
@@ -50,7 +53,12 @@ class Request:
         self.headers = {name.lower(): value for name, value in headers.items()}
         self.format = model_formats.for_path(path)
         self.system, self.tools, self.turns = self.format.read(self.body)
-        self.tokens = self.size // 4
+        self.attachments = list(model_attachments.find(self.body))
+
+    @property
+    def tokens(self):
+        text = self.size - sum(len(each.encoded) for each in self.attachments)
+        return text // 4 + sum(each.tokens for each in self.attachments)
 
     def texts(self, role):
         return [text for who, text in self.turns if who == role]
@@ -81,7 +89,7 @@ def in_order(*replies):
 class ScriptedModel:
     def __init__(self, script=None, *, unique_ids=False):
         self.script = script
-        self.requests = []
+        self.requests, self.refused = [], []
         self._unique_ids = unique_ids
 
     def __enter__(self):
@@ -115,8 +123,7 @@ class ScriptedModel:
             _send(handler, 404, {"error": {"type": "not_found_error", "message": "No such path."}})
             return
         request = Request(handler.path, handler.headers, raw)
-        self.requests.append(request)
-        reply = self.script(request)
+        reply = self._reply(request)
         if isinstance(reply, Failure):
             error = {"type": reply.code, "code": reply.code, "message": reply.message}
             wait = {} if reply.retry_after is None else {"Retry-After": reply.retry_after}
@@ -128,6 +135,15 @@ class ScriptedModel:
             _stream(handler, list(request.format.stream(request, reply, calls)), reply.cut)
         else:
             _send(handler, 200, request.format.whole(request, reply, calls))
+
+    def _reply(self, request):
+        try:
+            model_attachments.check(request)
+        except model_attachments.RefusedError as error:
+            self.refused.append(error.message)
+            return Failure(error.status, error.message, code="invalid_request_error")
+        self.requests.append(request)
+        return self.script(request)
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

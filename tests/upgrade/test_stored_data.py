@@ -190,10 +190,25 @@ def test_a_panes_work_is_guarded_and_applied(upgraded):
     upgraded.cli("pane", "rm", "--yes", "pane")
 
 
+def going_on(upgraded, *replies):
+    """A script that gives these replies after those that the run has had."""
+    return in_order(*[None] * (upgraded.model.requests[-1].step + 1), *replies)
+
+
+def test_an_agent_run_can_be_shown_a_picture(upgraded):
+    (run,) = json.loads(upgraded.cli("agent", "ls", "--json"))
+    dot = "R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAkQBADs="
+    draw = Call("bash", command=f"echo {dot} | base64 -d > /tmp/dot.gif")
+    look = Call("read", file_path="/tmp/dot.gif")
+    upgraded.model.script = going_on(upgraded, Reply("", draw, look), Reply("A dot."))
+    assert "A dot." in upgraded.cli("agent", "resume", run["id"], "Look")
+    assert [each.encoded for each in upgraded.model.requests[-1].attachments] == [dot]
+
+
 def test_an_agent_run_goes_on_and_is_applied(upgraded):
     (run,) = json.loads(upgraded.cli("agent", "ls", "--json"))
     more = Call("bash", command="echo and-more >> agent.txt")
-    upgraded.model.script = in_order(None, None, Reply("", more), Reply("Done again."))
+    upgraded.model.script = going_on(upgraded, Reply("", more), Reply("Done again."))
     assert "Done again." in upgraded.cli("agent", "resume", run["id"], "Go on")
     assert "Write a file" in upgraded.model.requests[-1].texts("user")[0]
     upgraded.cli("agent", "apply", "--yes", run["id"])

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from pinfold.agent.attachments import AttachmentStore
 from pinfold.agent.journal import Event, Journal
 
 MAIN = "main"
@@ -26,6 +27,12 @@ class Call:
     """How many times the workspace had been replaced when this call began."""
     result: str | None = None
     ok: bool = True
+    attachments: list[Event] = field(default_factory=list)
+    """The pictures and PDFs that came with the result, for as long as the model is shown them."""
+    is_detached: bool = False
+    """Whether the result had attachments, which are no longer shown."""
+    refusal: str | None = None
+    """What the provider said, if they were taken away because it refused them."""
 
 
 @dataclass
@@ -38,6 +45,10 @@ class Step:
     size: int
     calls: list[Call]
     parsed: Any = None
+
+    @property
+    def attachments(self) -> list[Event]:
+        return [each for call in self.calls for each in call.attachments]
 
 
 @dataclass
@@ -64,6 +75,17 @@ class Thread:
         return [call for call in calls if call.result is None]
 
     @property
+    def steps_with_attachments(self) -> list[Step]:
+        return [item for item in self.items if isinstance(item, Step) and item.attachments]
+
+    def detach(self, through: int, refusal: str | None = None) -> None:
+        """Take the attachments away from every step up to the one numbered `through`."""
+        for step in self.steps_with_attachments:
+            for call in step.calls:
+                if call.attachments and step.number <= through:
+                    call.attachments, call.is_detached, call.refusal = [], True, refusal
+
+    @property
     def is_done(self) -> bool:
         return not self.items or (isinstance(self.items[-1], Step) and not self.items[-1].calls)
 
@@ -71,7 +93,8 @@ class Thread:
 class History:
     """The history holds a run's threads, open calls and usage. `record` alone changes it."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, attachments: AttachmentStore) -> None:
+        self.attachments = attachments
         self.threads: defaultdict[str, Thread] = defaultdict(Thread)
         self.open_calls: dict[str, Call] = {}
         self.status = "new"
@@ -93,6 +116,10 @@ class History:
 
     def record(self, kind: str, /, *, durable: bool = True, **fields: Any) -> None:
         self._apply(self._journal.append(kind, fields, durable=durable))
+
+    def delete_unused_attachments(self) -> None:
+        steps = [step for thread in self.threads.values() for step in thread.steps_with_attachments]
+        self.attachments.keep_only({each["sha256"] for step in steps for each in step.attachments})
 
     @property
     def main(self) -> Thread:
@@ -144,6 +171,7 @@ class History:
             case "tool_result":
                 call = self.open_calls.pop(event["call"])
                 call.result, call.ok = event["text"], event["ok"]
+                call.attachments = event.get("attachments", [])
                 self.threads.pop(call.id, None)
             case "todos":
                 self.todos = event["todos"]
@@ -151,8 +179,12 @@ class History:
                 self.main.skills.append(event)
             case "_window":
                 self.threads[event["agent"]].window = event["tokens"]
+            case "_detach":
+                self.threads[event["agent"]].detach(event["through"], event["refusal"])
             case "compaction" if event["kind"] == "elided":
-                self.threads[event["agent"]].elided_through = event["_through"]
+                thread = self.threads[event["agent"]]
+                thread.elided_through = event["_through"]
+                thread.detach(event["_through"])
             case "compaction":
                 thread = self.threads[event["agent"]]
                 thread.summary = event["text"]

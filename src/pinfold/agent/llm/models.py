@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -20,6 +21,7 @@ from pydantic_ai.messages import (
     PartStartEvent,
     TextPart,
     TextPartDelta,
+    ToolReturnPart,
 )
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
@@ -34,10 +36,21 @@ _ATTEMPTS_AT_FIRST_CONTACT = 3
 _FIRST_DELAY, _LONGEST_DELAY, _LONGEST_RETRY_AFTER = 0.5, 60, 900
 _TEXT_SECONDS = 0.05
 _UNKNOWN_WINDOW, _LARGEST_WINDOW = 128_000, 200_000
+_ABOUT_ATTACHMENTS = re.compile(r"\b(images?|vision|multimodal|pdf)\b", re.IGNORECASE)
+_NEVER_THE_CONTENT = (
+    exceptions.ModelAuthenticationError,
+    exceptions.ModelQuotaExceededError,
+    exceptions.ModelRateLimitError,
+    exceptions.ModelUnavailableError,
+)
 
 
 class ContextFullError(PinfoldError):
     """The provider refused a request as too long for the model's window."""
+
+
+class AttachmentsRefusedError(PinfoldError):
+    """A request with attachments failed for good, and might succeed without them."""
 
 
 class _TextRecorder:
@@ -106,6 +119,8 @@ class Model:
                 raise ContextFullError(f"{self._name}: {_cause(error)}") from None
             except exceptions.AgentRunError as error:
                 delay = _delay(error, attempt)
+                if _has_attachments(messages) and _blames_attachments(error, is_last=delay is None):
+                    raise AttachmentsRefusedError(_cause(error)) from None
                 # A server that has never answered is more likely mistyped than restarting.
                 is_unheard_of = _is_unreachable(error) and not self._history.usage["steps"]
                 if delay is None or (is_unheard_of and attempt >= _ATTEMPTS_AT_FIRST_CONTACT):
@@ -169,6 +184,23 @@ def _delay(error: exceptions.AgentRunError, attempt: int) -> float | None:
     if error.retry_after is not None:
         return error.retry_after if error.retry_after <= _LONGEST_RETRY_AFTER else None
     return min(_FIRST_DELAY * 2.0 ** (attempt - 1), _LONGEST_DELAY) * random.uniform(0.75, 1.25)
+
+
+def _has_attachments(messages: list[ModelMessage]) -> bool:
+    parts = (part for message in messages for part in message.parts)
+    return any(isinstance(part, ToolReturnPart) and part.files for part in parts)
+
+
+def _blames_attachments(error: exceptions.AgentRunError, *, is_last: bool) -> bool:
+    """Tell whether to try without the attachments.
+
+    Servers refuse one with any status and any words, so every last failure counts unless it has
+    another cause. llama.cpp's and Ollama's status is 500, and only their words spare the retries.
+    """
+    is_outage = isinstance(error, exceptions.ModelHTTPError) and error.status_code > 501
+    if is_outage or _is_unreachable(error) or isinstance(error, _NEVER_THE_CONTENT):
+        return False
+    return is_last or bool(_ABOUT_ATTACHMENTS.search(_cause(error)))
 
 
 def _is_unreachable(error: exceptions.AgentRunError) -> bool:

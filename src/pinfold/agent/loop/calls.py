@@ -15,7 +15,7 @@ from pinfold.agent.settings import Settings
 from pinfold.agent.workspace_keeper import TRANSIENT_ERRORS, WorkspaceKeeper
 from pinfold.model.errors import AuthenticationError, NotFoundError, PinfoldError
 from pinfold.workspace import Workspace, WorkspaceLostError
-from pinfold.workspace.tools import TOOLS, EditPlan, ToolCall, ToolError, plan_edit
+from pinfold.workspace.tools import TOOLS, EditPlan, ToolCall, ToolError, attachments_of, plan_edit
 
 _REPLACED = (
     "Interrupted: the workspace was lost during this call. It was not run again, and may have "
@@ -56,8 +56,10 @@ class CallRunner:
         except ToolError as error:
             text, ok = str(error), False
         self._announce(call)
+        saved = [self.history.attachments.save(each) for each in attachments_of(text)]
         text = text.encode(errors="replace").decode()
-        self._record("tool_result", call, ok=ok, text=text)
+        more = {"attachments": saved} if saved else {}
+        self._record("tool_result", call, ok=ok, text=text, **more)
 
     def load_skill(self, skill: Skill, arguments: str) -> str:
         if skill.allowed_tools is not None:

@@ -16,7 +16,13 @@ from pydantic_ai.messages import (
 
 from pinfold.agent.history import MAIN, Call, History, Step
 from pinfold.agent.llm.compaction import ContextWindow
-from pinfold.agent.llm.models import ContextFullError, Model, Prompt, token_counts
+from pinfold.agent.llm.models import (
+    AttachmentsRefusedError,
+    ContextFullError,
+    Model,
+    Prompt,
+    token_counts,
+)
 from pinfold.agent.loop import toolbox
 from pinfold.agent.loop.calls import CallRunner, Pause
 from pinfold.agent.prompts import workspace_facts
@@ -28,7 +34,7 @@ from pinfold.workspace.tools import TOOLS, ToolError
 
 _SUBAGENT_STEPS = 100
 _AT_ONCE = 8
-_SHRINKS = 4
+_SHRINKS = 3
 _CUT_OFF = "[Notice] Your reply was cut off at its length limit. Go on, in smaller pieces."
 _DELIVERED = (
     "When you finish, your changes are committed for you, with whatever else the user chose. "
@@ -123,7 +129,8 @@ class Conversation:
     async def _step(self, agent: str, role: Role) -> None:
         thread, prompt = self._history.threads[agent], self._prompts[role]
         model = self.model if agent == MAIN else self._subagent_model
-        for shrinks_left in reversed(range(_SHRINKS)):
+        shrinks_left = _SHRINKS
+        while True:
             window = ContextWindow(self._history, agent, model, prompt)
             try:
                 await window.make_room()
@@ -133,8 +140,12 @@ class Conversation:
             except ContextFullError:
                 if not shrinks_left or not any(isinstance(item, Step) for item in thread.items):
                     raise
+                shrinks_left -= 1
                 window.shrink()
+            except AttachmentsRefusedError as error:
+                window.withdraw_attachments(error.message)
         self._save(agent, reply, _seen=seen, _request_size=size)
+        self._history.delete_unused_attachments()
 
     def _save(self, agent: str, reply: ModelResponse, **bookkeeping: Any) -> None:
         text = reply.text or ""

@@ -32,7 +32,7 @@ class Driver:
     def __init__(self, folder: RunDirectory, options: WorkspaceOptions) -> None:
         self._folder, self._id = folder, folder.directory.name
         self._settings = Settings._from_json(folder.header["settings"])
-        self._history = History(folder.journal())
+        self._history = History(folder.journal(), folder.attachments())
         first, owned = WorkspaceState.from_json(folder.header["workspace"]), folder.header["owned"]
         options = replace(options, backend={**folder.header.get("backend", {}), **options.backend})
         self._keeper = WorkspaceKeeper(self._history, first, self._settings, options, owned=owned)

@@ -1,11 +1,12 @@
 """Stores runs on disk. Processes coordinate through a run's inbox and its lock files.
 
-runs/ID/run.json    the format's version and the settings; it never changes
-runs/ID/journal     all that happened, written by the process that holds `driver`
-runs/ID/inbox/      messages, answers and cancels from any process, a file each
-runs/ID/driver      a lock that dies with its holder
-runs/ID/knock       held by a process that wants an idle worker to leave
-runs/ID/door        a brief lock, under which `driver` is taken, probed and given up
+runs/ID/run.json      the format's version and the settings; it never changes
+runs/ID/journal       all that happened, written by the process that holds `driver`
+runs/ID/attachments/  the pictures and PDFs that the model is still shown
+runs/ID/inbox/        messages, answers and cancels from any process, a file each
+runs/ID/driver        a lock that dies with its holder
+runs/ID/knock         held by a process that wants an idle worker to leave
+runs/ID/door          a brief lock, under which `driver` is taken, probed and given up
 """
 
 import json
@@ -20,6 +21,7 @@ from pathlib import Path
 
 from platformdirs import user_state_path
 
+from pinfold.agent.attachments import AttachmentStore
 from pinfold.agent.journal import Event, Journal
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.io.durable import locked, sync_directory, write_durably
@@ -85,6 +87,9 @@ class RunDirectory:
 
     def journal(self) -> Journal:
         return Journal(self.directory / "journal")
+
+    def attachments(self) -> AttachmentStore:
+        return AttachmentStore(self.directory / "attachments")
 
     def post(self, kind: str, **fields: object) -> None:
         name = f"{time.time_ns():020}-{secrets.token_hex(4)}"

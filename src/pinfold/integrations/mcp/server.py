@@ -1,6 +1,8 @@
 """Builds the MCP server from the workspace tools and those of `Resources`."""
 
+import base64
 import functools
+import hashlib
 import inspect
 import uuid
 from collections.abc import Awaitable, Callable
@@ -11,14 +13,22 @@ from typing import Any
 import anyio
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError as McpToolError
-from mcp.types import ToolAnnotations
+from mcp.types import (
+    BlobResourceContents,
+    ContentBlock,
+    EmbeddedResource,
+    ImageContent,
+    TextContent,
+    ToolAnnotations,
+)
 
 from pinfold.integrations.mcp.resources import Resources
 from pinfold.model.errors import PinfoldError
 from pinfold.workspace import WorkspaceLostError
-from pinfold.workspace.tools import TOOLS, Tool, ToolCall, ToolError
+from pinfold.workspace.tools import TOOLS, Attachment, Tool, ToolCall, ToolError, attachments_of
 
-_Handler = Callable[..., Awaitable[str]]
+_Answer = str | list[ContentBlock]
+_Handler = Callable[..., Awaitable[_Answer]]
 
 _INSTRUCTIONS = (
     "These tools work in an isolated Linux sandbox, not on the user's machine, and see none of "
@@ -62,7 +72,7 @@ def build_server(resources: Resources) -> MCPServer:
 def _in_sandbox(tool: Tool, resources: Resources) -> _Handler:
     """Make a workspace tool into a handler that takes one more argument, the sandbox to use."""
 
-    async def handler(sandbox: str | None = None, **arguments: Any) -> str:
+    async def handler(sandbox: str | None = None, **arguments: Any) -> _Answer:
         workspace = await resources.workspace(sandbox)
         busy = arguments.get("timeout") or arguments.get("wait") or 0
         await resources.keep_awake(workspace, min(max(busy, 0), _LONGEST_CALL_SECONDS))
@@ -73,13 +83,14 @@ def _in_sandbox(tool: Tool, resources: Resources) -> _Handler:
             return "\n".join([*(f"[{notice}]" for notice in notices if notice), text])
 
         try:
-            return with_notices(await tool.function(ToolCall(workspace, key), **arguments))
+            result = await tool.function(ToolCall(workspace, key), **arguments)
         except ToolError as error:
             raise ToolError(with_notices(str(error))) from error
         except anyio.get_cancelled_exc_class():
             with anyio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(PinfoldError):
                 await workspace.cancel(key)
             raise
+        return [TextContent(text=with_notices(result)), *map(_block, attachments_of(result))]
 
     handler.__name__ = tool.name
     handler.__doc__ = tool.description + _SANDBOX_HELP
@@ -87,11 +98,21 @@ def _in_sandbox(tool: Tool, resources: Resources) -> _Handler:
     return handler
 
 
+def _block(attachment: Attachment) -> ContentBlock:
+    """Put an attachment in MCP's terms, which have a block for pictures and none for PDFs."""
+    encoded = base64.b64encode(attachment.data).decode()
+    if not attachment.pages:
+        return ImageContent(data=encoded, mime_type=attachment.media_type)
+    uri = f"pinfold://attachments/{hashlib.sha256(attachment.data).hexdigest()}.pdf"
+    contents = BlobResourceContents(uri=uri, mime_type=attachment.media_type, blob=encoded)
+    return EmbeddedResource(resource=contents)
+
+
 def _reporting(handler: _Handler) -> _Handler:
     """Pass our errors on to the model. The `mcp` package hides the text of all but its own."""
 
     @functools.wraps(handler)
-    async def report(**arguments: Any) -> str:
+    async def report(**arguments: Any) -> _Answer:
         try:
             return await handler(**arguments)
         except WorkspaceLostError as error:

@@ -3,7 +3,8 @@
 A tool is an async function. Its first parameter is a `ToolCall`, which the caller supplies and
 the model never sees; the rest, and its Google-style docstring, are for the model. It returns
 text, or raises `ToolError` with text for the model. Any other `PinfoldError`, such as a server
-that is down or a lost workspace, is the caller's to handle.
+that is down or a lost workspace, is the caller's to handle. The text may come with pictures or a
+PDF, which `attachments_of` gives.
 
 Every tool may be called again with the same key after a crash: nothing happens twice.
 
@@ -12,6 +13,7 @@ Every tool may be called again with the same key after a crash: nothing happens 
 
 from pinfold.workspace.tools.calls import Tool, ToolCall, ToolError
 from pinfold.workspace.tools.files import EditPlan, edit, plan_edit, read, write
+from pinfold.workspace.tools.results import Attachment, ToolResult, attachments_of
 from pinfold.workspace.tools.search import glob, grep
 from pinfold.workspace.tools.shell import bash, bash_kill, bash_logs
 from pinfold.workspace.tools.web import web_fetch
@@ -31,4 +33,14 @@ TOOLS = {
     )
 }
 
-__all__ = ["TOOLS", "EditPlan", "Tool", "ToolCall", "ToolError", "plan_edit"]
+__all__ = [
+    "TOOLS",
+    "Attachment",
+    "EditPlan",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "ToolResult",
+    "attachments_of",
+    "plan_edit",
+]

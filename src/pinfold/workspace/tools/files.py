@@ -1,4 +1,4 @@
-"""The tools `read`, `write` and `edit` work on one text file each.
+"""The tools `read`, `write` and `edit` work on one file each.
 
 `edit` works on bytes, so all that it does not replace stays exactly as it was.
 """
@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from pinfold.model.errors import ConflictError
 from pinfold.workspace.interface import Workspace
 from pinfold.workspace.tools.calls import ToolCall, ToolError, model_facing, shorten
+from pinfold.workspace.tools.pdfs import is_pdf, read_pages
+from pinfold.workspace.tools.pictures import is_picture, picture
+from pinfold.workspace.tools.results import ToolResult
 
 _MAX_FILE = 32 * 2**20
 _MAX_ANSWER = 100_000
@@ -21,18 +24,31 @@ _MAX_RESULT = 64 * 2**20
 
 @model_facing
 async def read(call: ToolCall, file_path: str, offset: int = 1, limit: int = 2000) -> str:
-    """Read a text file. Each line comes after its number and a tab, which are not in the file.
+    """Read a text file, or look at a picture (PNG, JPEG, GIF or WebP) or a PDF.
 
-    An answer holds at most 100,000 bytes, and 2,000 characters of a line.
+    Each line of text comes after its number and a tab, which are not in the file. An answer holds
+    at most 100,000 bytes, 2,000 characters of a line, and 10 pages of a PDF.
 
     Args:
         file_path: The file, absolute or relative to the working directory.
-        offset: The first line to show, counting from 1.
-        limit: How many lines to show.
+        offset: The first line or page to show, counting from 1.
+        limit: How many lines or pages to show.
     """
     if offset < 1 or limit < 1:
         raise ToolError("offset and limit must be 1 or more.")
-    text = (await _read_text_file(call.workspace, file_path)).decode("utf-8-sig", "replace")
+    data = await _read_file(call.workspace, file_path)
+    if is_picture(data):
+        shown = picture(file_path, data)
+        return ToolResult(
+            f"{file_path} is a picture of {shown.width}x{shown.height} pixels.", [shown]
+        )
+    if is_pdf(data):
+        return await read_pages(call.workspace, file_path, offset, limit)
+    _require_text(file_path, data)
+    return _numbered(file_path, data.decode("utf-8-sig", "replace"), offset, limit)
+
+
+def _numbered(file_path: str, text: str, offset: int, limit: int) -> str:
     if not text:
         return f"{file_path} is empty."
     # Not `splitlines`: it also breaks at form feeds, and the numbers would differ from grep's.
@@ -68,8 +84,8 @@ async def write(call: ToolCall, file_path: str, content: str) -> str:
     return f"Wrote {len(data)} bytes to {file_path}."
 
 
-async def _read_text_file(workspace: Workspace, path: str) -> bytes:
-    """Read a file's bytes, refusing one that is too large or too binary to show or edit."""
+async def _read_file(workspace: Workspace, path: str) -> bytes:
+    """Read a file's bytes, refusing one that is too large to show or edit."""
     info = await workspace.stat(path)
     if info.kind == "directory":
         raise ToolError(f"{path} is a directory. List it with glob.")
@@ -77,9 +93,17 @@ async def _read_text_file(workspace: Workspace, path: str) -> bytes:
         raise ToolError(f"{path} is not a regular file.")
     if info.size > _MAX_FILE:
         raise ToolError(f"{path} is larger than {_MAX_FILE >> 20} MiB. Use grep or bash on it.")
-    data = await workspace.read_file(path, max_size=_MAX_FILE)
+    return await workspace.read_file(path, max_size=_MAX_FILE)
+
+
+def _require_text(path: str, data: bytes) -> None:
     if b"\0" in data:
         raise ToolError(f"{path} is binary or UTF-16 ({len(data)} bytes). Use bash on it.")
+
+
+async def _read_text_file(workspace: Workspace, path: str) -> bytes:
+    data = await _read_file(workspace, path)
+    _require_text(path, data)
     return data
 
 

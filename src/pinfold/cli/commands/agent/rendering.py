@@ -159,6 +159,8 @@ class Renderer:
         tool, text = event["tool"], event["text"]
         if not event["ok"]:
             self._block(text, f"{indent}  ✗ ", "red", limit=_OUTPUT_LINES)
+        elif tool == "read" and event.get("attachments"):
+            self._block(_lines(text)[0], f"{indent}  ", "dim")
         elif tool in _COUNTED:
             if event["call"] == self._last_call:  # Below another call, a count would mislead.
                 count = counted(text.count("\n") + 1, _COUNTED[tool])
