@@ -17,6 +17,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from pinfold.integrations.mcp.large_answers import large_answers_as_json
 from pinfold.integrations.mcp.resources import Grant, Resources
 from pinfold.integrations.mcp.server import build_server
 from pinfold.integrations.mcp.sweeper import sweeping
@@ -69,8 +70,9 @@ async def _serve_http(server: MCPServer, http: Http) -> None:
         # Other ports and names of this machine are left out, since they serve previews.
         allowed_origins=[*origins, *(f"https://{host}" for host in http.public_hosts)],
     )
+    app = large_answers_as_json(server.streamable_http_app(transport_security=security))
     config = uvicorn.Config(
-        _require_token(server.streamable_http_app(transport_security=security), http.token),
+        _require_token(app, http.token),
         log_level="warning",
         ws="none",
         timeout_graceful_shutdown=_GRACE_SECONDS,
