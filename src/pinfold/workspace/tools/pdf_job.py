@@ -9,7 +9,6 @@ import contextlib
 import io
 import json
 import logging
-import resource
 import sys
 
 from pypdf import PageObject, PdfReader, PdfWriter
@@ -50,6 +49,8 @@ def _document(reader: PdfReader, first: int, count: int) -> bytes:
 
 
 if __name__ == "__main__":
+    import resource  # Windows has none, and every module must import there.
+
     logging.disable()
     with contextlib.suppress(ValueError, OSError):  # The limit is lower already, or this is macOS.
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
