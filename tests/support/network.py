@@ -186,9 +186,14 @@ class Internet:
         with self.far.socket() as server:
             server.connect((PUBLIC if host.endswith(".proxied") else address, int(port)))
             peer.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            other = {peer: server, server: peer}
-            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
-                other[ready].sendall(data)
+            relay(peer, server)
+
+
+def relay(one, another):
+    """Pass bytes both ways until either socket ends."""
+    other = {one: another, another: one}
+    while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+        other[ready].sendall(data)
 
 
 def reply(request, status, body=b"", kind="text/plain"):

@@ -231,14 +231,14 @@ _HTPASSWD = "tester:$2b$04$f58MnKHngxHHoQZex8p6/OPqHP9sg9gbb04HRfsDh6uwEOP2k13lW
 
 
 @contextlib.contextmanager
-def registry(*, private=False):
+def registry(*, private=False, relative_urls=False):
     """A real registry on loopback, over plain HTTP. A private one asks for CREDENTIALS."""
     with tempfile.TemporaryDirectory(prefix="registry-") as name:
         home = Path(name)
         config = {
             "version": "0.1",
             "storage": {"filesystem": {"rootdirectory": str(home / "data")}},
-            "http": {"addr": "127.0.0.1:0"},
+            "http": {"addr": "127.0.0.1:0", "relativeurls": relative_urls},
         }
         if private:
             (home / "users").write_text(_HTPASSWD)

@@ -16,7 +16,7 @@ from pinfold import NetworkPolicy, Secret
 from pinfold.model.egress.places import NAMESERVER
 from tests.support import oci
 from tests.support.builds import Project
-from tests.support.network import OTHER_PUBLIC, PRIVATE, Internet, reply
+from tests.support.network import OTHER_PUBLIC, PRIVATE, PROXY_URL, Internet, relay, reply
 from tests.support.online import online_server
 from tests.support.probes import ALLOWED, DENIED, files_with
 from tests.support.server import eventually
@@ -185,13 +185,36 @@ def test_a_name_in_the_hosts_file_is_left_to_the_gateway(outgoing, monkeypatch):
         outgoing.build(f"FROM {ALLOWED}/absent:1", network=NetworkPolicy(domains=[ALLOWED]))
 
 
-def test_a_project_pushes_through_the_gateway(outgoing, monkeypatch):
-    # The far side answers 200 to anything, as a registry that has every blob already would.
-    has_blob = functools.partialmethod(_answer, 200)
-    monkeypatch.setattr("tests.support.network._Handler.do_HEAD", has_blob, raising=False)
-    _, push = _transfers(outgoing.server)
-    assert push(f"{ALLOWED}/app:1").startswith("sha256:")
-    assert outgoing.server.internet.requests[-1]["path"] == "/v2/app/manifests/1"
+@pytest.mark.parametrize(
+    ("config", "proxy", "host"),
+    [('exceptions = ["inside.test:5443"]', None, "inside.test"), ("", PROXY_URL, ALLOWED)],
+    ids=["excepted", "proxied"],
+)
+def test_a_project_pushes_and_builds_through_the_gateway(
+    tmp_path, monkeypatch, config, proxy, host
+):
+    with contextlib.ExitStack() as stack:
+        internet = stack.enter_context(Internet())
+        monkeypatch.setenv("SSL_CERT_FILE", str(internet.ca.path))
+        server = stack.enter_context(online_server(config, internet=internet, proxy=proxy))
+        with internet.far.entered():
+            registry = stack.enter_context(oci.registry(relative_urls=True))
+
+        def in_front(peer):
+            with internet.far.socket() as behind:
+                behind.connect(("127.0.0.1", int(registry.address.partition(":")[2])))
+                relay(peer, behind)
+
+        internet.serve(5443, in_front, tls=True)
+        internet.dns.add(ALLOWED)
+        internet.dns.add("inside.test", PRIVATE)
+        stack.enter_context(internet.host.entered())
+        _, push = _transfers(server)
+        push(reference := f"{host}:5443/app:1")
+        project = Project(server, tmp_path)
+        project.build(f"FROM {reference}", network=NetworkPolicy(domains=[host]))
+        assert project.sh("echo pulled") == "pulled\n"
+        assert bool(internet.tunnels) == bool(proxy)
 
 
 def test_a_project_uses_a_registry_on_loopback_only_if_it_is_listed(start_server):
