@@ -14,6 +14,8 @@ MAX_BYTES = 20_000
 
 async def note_on_missing_files(workspace: Workspace) -> str:
     """Return the note of the upload that holds the working directory, or "" if there is none."""
+    if not workspace.isolated:  # Nothing is uploaded to this machine.
+        return ""
     start = PurePosixPath(workspace.working_directory)
     for directory in (start, *start.parents)[:-1]:
         with suppress(NotFoundError, InvalidRequestError):

@@ -49,6 +49,8 @@ def approved_plan(
                 project.root, excludes=excludes, include=[*include, *more], progress=show
             )
 
+    plan = planned()
+
     def describe(limit: int | None = _LISTED) -> None:
         print_stderr(render_plan(plan, limit=limit))
         if plan.held_back:
@@ -72,7 +74,6 @@ def approved_plan(
         transfers.discard(earlier)
         describe()
 
-    plan = planned()
     try:
         describe()
         if not yes:

@@ -36,7 +36,8 @@ Exclude = Annotated[
     option("--exclude PATTERN...", "Do not upload what matches this, written as in .gitignore."),
 ]
 Include = Annotated[
-    list[str] | None, option("--include PATH...", "Upload this file, even if held back or ignored.")
+    list[str] | None,
+    option("--include PATTERN...", "Upload this path or pattern, even if held back or ignored."),
 ]
 
 
