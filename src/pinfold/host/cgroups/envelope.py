@@ -95,7 +95,11 @@ class Envelope:
         for root, count in counts.items():
             share = self._process_limit - (sum(counts.values()) - count)
             _set(root / "pids.max", max(share, 0))
-        held = self._held(gauges.machine_memory())
+        held = self._held(machine := gauges.machine_memory())
+        if self._inherited_memory:
+            # That figure lags, and would miss what was taken just before the server started.
+            uncached = self._uncached(machine)
+            held = {root: max(size, uncached.get(root, 0)) for root, size in held.items()}
         self._inherited_memory &= sum(held.values()) >= self._memory_limit * _SAFELY_BELOW
         for root, own_bytes in held.items():
             share = (self._memory_limit - (sum(held.values()) - own_bytes)) // MIB * MIB
@@ -151,9 +155,7 @@ class Envelope:
         if used < ceiling:
             return ceiling - used
         machine = gauges.machine_memory()
-        uncached = _each(
-            self._memory, lambda root: gauges.uncached_memory(root, machine, v2=self._v2)
-        )
+        uncached = self._uncached(machine)
         return ceiling - max(sum(uncached.values()), sum(self._held(machine).values()))
 
     def process_room(self) -> int:
@@ -173,6 +175,9 @@ class Envelope:
 
     def _held(self, machine: gauges.MachineMemory) -> dict[Path, int]:
         return _each(self._memory, lambda root: gauges.held_memory(root, machine, v2=self._v2))
+
+    def _uncached(self, machine: gauges.MachineMemory) -> dict[Path, int]:
+        return _each(self._memory, lambda root: gauges.uncached_memory(root, machine, v2=self._v2))
 
     def _processes(self) -> dict[Path, int]:
         return _each(self._pids, lambda root: gauges.number(root / "pids.current"))
