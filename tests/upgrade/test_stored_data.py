@@ -50,7 +50,12 @@ def test_every_record_and_setting_is_as_it_was(upgraded):
         assert records, kind
         for key, each in records.items():
             old = {name: each[name] for name in each.keys() - CHANGED.get(kind, set())}
-            assert within(old, upgraded.after[kind][key]) == old, (kind, key)
+            new = within(old, upgraded.after[kind][key])
+            if "pane" in (each.get("name"), each.get("sourceSandboxName")):
+                # Its terminal keeps it alive, under either server.
+                for name in old.keys() & {"expiresAt", "timeout"}:
+                    assert new.pop(name) >= old.pop(name), (kind, name)
+            assert new == old, (kind, key)
         assert [key for key in upgraded.after[kind] if key in records] == list(records), kind
     assert (upgraded.server.home / "config.toml").read_text() == upgraded.settings
     with Sandbox.create(image=IMAGE, client=upgraded.client()) as new:

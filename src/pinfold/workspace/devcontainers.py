@@ -21,8 +21,6 @@ from pinfold.sdk.transport.api import Api
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import static, waited, waited_as
 from pinfold.sdk.values import Duration, StrPath, strings
-from pinfold.workspace.environment import is_sent_by
-from pinfold.workspace.transfer import Transfers
 
 # Create commands often need a repository, as `pre-commit install` does. The user's own stays here,
 # since its history and its remotes' URLs may hold secrets. One that a drive brings is left alone.
@@ -102,6 +100,10 @@ class AsyncDevContainers:
         one fails, the sandbox is deleted, and the error has `details["output"]`. `settings` are
         as in `Sandbox.create`, and win over the file. The network's apply to the build too.
         """
+        # `from pinfold import *` must not load these, which are slow to import.
+        from pinfold.workspace.environment import is_sent_by
+        from pinfold.workspace.transfer import Transfers
+
         show, backend = progress or (lambda _: None), Api.of(client).backend
         definition = read_definition(directory, file, strings(ignore, "ignore"))
         exclude, include = strings(exclude, "exclude"), strings(include, "include")
