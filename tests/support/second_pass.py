@@ -27,7 +27,7 @@ CHOSEN = {
         host_ a_chroot_escape a_neighbours_files the_api a_symlink sandboxes_leave""",
     "sandbox/test_limits.py": """
         a_memory_hog an_ordinary_kill shared_memory a_fork_ a_slow_reader a_later_failure""",
-    "sandbox/test_size.py": "programs_count programs_find used_memory",
+    "sandbox/test_size.py": "programs_count programs_find",
     "sandbox/test_login_shells.py": "debians_profile an_imported",
     "sandbox/test_long_arguments.py": "the_cli",
     "sandbox/test_shared_memory.py": "a_segment a_sandbox_that so_does",

@@ -118,6 +118,7 @@ def test_processors_have_the_numbers_that_the_kernel_gives_them(small):
     assert min(directories, configured) >= os.cpu_count() > numbers[0]
 
 
+@containers
 def test_used_memory_follows_a_program_but_not_the_cache_of_its_files(small):
     # Each reading comes through a descriptor that stays open, as top's does.
     program = """if True:
