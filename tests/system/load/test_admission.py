@@ -123,7 +123,8 @@ def test_with_memory_in_use_a_create_is_told_to_retry_and_the_rest_works(small, 
     other, parent, hog = small.api.create(), small.api.create(), small.api.create()
     # That leaves no room for a boot, and is well short of where the hog would be killed.
     hold_memory(hog, 229 - machine(small)["memory"]["used"] // MIB)
-    assert machine(small)["memory"]["used"] > 223 * MIB
+    # The kernel's sum may be two seconds old.
+    eventually(lambda: machine(small)["memory"]["used"] > 223 * MIB)
     fork = threads.submit(refusal, parent.fork, live=True)
     response = small.api.http.post("/v3/sandboxes", json={"image": "tiny"})
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
@@ -292,7 +293,7 @@ def test_a_lower_limit_kills_nothing_that_was_adopted_and_holds_once_it_can(smal
     small.configure(CONFIG.format(memory="100M"))
     small.restart()
     assert box.sh("pidof dd")
-    assert "100M" in machine(small)["shortage"]
+    eventually(lambda: "100M" in (machine(small).get("shortage") or ""))
     assert quotas(box.api)["sessions"]["used"] == 1
     box.sh("killall dd")
     eat = ("dd", "if=/dev/zero", "of=/dev/null", "bs=120M", "count=1")
