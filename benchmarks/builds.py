@@ -25,7 +25,7 @@ _NPM_PROJECT = _REPOSITORY / "examples/vercel/openai-agents"
 _NPM_OPTIONS = ("--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier")
 _MAKEFILE = """
 CFLAGS = @compile_flags.txt -O2 -g -w
-guest: $(patsubst %.c,%.o,$(wildcard *.c */*.c))
+guest: $(patsubst %.c,%.o,$(shell find . -name '*.c'))
 \t$(CC) -o $@ $^
 """
 
@@ -39,7 +39,7 @@ def measure(pinfold: Installation, rounds: int) -> Iterator[Row]:
         cpus = sorted(os.sched_getaffinity(0))[: sandbox.info.vcpus]
         builds = {
             "`npm install`": (_prepare_npm(work / "npm"), "rm -r npm/node_modules"),
-            "A C build": (_prepare_c(work / "c", len(cpus)), "rm c/guest c/*.o c/*/*.o"),
+            "A C build": (_prepare_c(work / "c", len(cpus)), "rm c/guest $(find c -name '*.o')"),
         }
         sandbox.files.upload(work, "/tmp/work")
         host = ["taskset", "--cpu-list", ",".join(map(str, cpus))]

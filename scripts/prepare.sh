@@ -107,7 +107,7 @@ prepare_venv() {
     "$venv/bin/python" -c 'import pip' 2>/dev/null || make_venv
     unless_unchanged install_dependencies "$root/requirements.lock"
     unless_unchanged install_pinfold "$root"/{pyproject.toml,hatch_build.py} \
-        "$root"/guest/{compile_flags.txt,*.[ch],*/*.[ch]} "$root"/launcher/*.[ch]
+        "$root"/guest/{compile_flags.txt,{,*/,*/*/}*.[ch]} "$root"/launcher/*.[ch]
     local program
     for program in guest/pinfold-guest engines/container/pinfold-launcher; do
         [ -f "$root/src/pinfold/host/$program" ] || install_pinfold
