@@ -22,7 +22,7 @@ def pack_stream(name: str, content: IO[bytes], *, start: int, mode: int | None) 
     else:
         member.mode = mode
     content.seek(start)
-    yield from _archive(_with_content(member, content))
+    yield from _archive(_framed(member, _pieces(member, content)))
 
 
 def pack_path(name: str, source: Path) -> Iterator[bytes]:
@@ -32,14 +32,7 @@ def pack_path(name: str, source: Path) -> Iterator[bytes]:
 
 def pack_members(members: Iterable[tuple[tarfile.TarInfo, Iterable[bytes]]]) -> Iterator[bytes]:
     """Yield an archive of members, each of which comes with all of its content."""
-
-    def pieces() -> Iterator[bytes]:
-        for member, content in members:
-            yield _header(member)
-            yield from content
-            yield bytes(-member.size % tarfile.BLOCKSIZE)
-
-    return _archive(pieces())
+    return _archive(piece for member, content in members for piece in _framed(member, content))
 
 
 def _walk(name: str, source: Path) -> Iterator[bytes]:
@@ -52,7 +45,7 @@ def _walk(name: str, source: Path) -> Iterator[bytes]:
         if stat.S_ISREG(status.st_mode):
             member.size = status.st_size
             with path.open("rb") as content:
-                yield from _with_content(member, content)
+                yield from _framed(member, _pieces(member, content))
         elif stat.S_ISLNK(status.st_mode):
             member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
             yield _header(member)
@@ -69,15 +62,19 @@ def _header(member: tarfile.TarInfo) -> bytes:
     return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
 
 
-def _with_content(member: tarfile.TarInfo, content: IO[bytes]) -> Iterator[bytes]:
+def _framed(member: tarfile.TarInfo, content: Iterable[bytes]) -> Iterator[bytes]:
     yield _header(member)
+    yield from content
+    yield bytes(-member.size % tarfile.BLOCKSIZE)
+
+
+def _pieces(member: tarfile.TarInfo, content: IO[bytes]) -> Iterator[bytes]:
     left = member.size
     while left:
         if not (piece := content.read(min(left, _PIECE_BYTES))):
             raise OSError(f"The source of {member.name} shrank while it was being read.")
         left -= len(piece)
         yield piece
-    yield bytes(-member.size % tarfile.BLOCKSIZE)
 
 
 def _archive(pieces: Iterable[bytes]) -> Iterator[bytes]:

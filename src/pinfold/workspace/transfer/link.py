@@ -1,10 +1,11 @@
 """A link ties a local directory to its copy in one sandbox."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
@@ -21,6 +22,8 @@ from pinfold.workspace.transfer.records import Changes, Outcome, Progress, Serie
 from pinfold.workspace.transfer.render import render_patch
 from pinfold.workspace.transfer.state import LinkRecord, StateDirectory
 from pinfold.workspace.transfer.upload.sync import send_local_edits
+
+_T = TypeVar("_T")
 
 
 class DirectoryLink:
@@ -60,12 +63,7 @@ class DirectoryLink:
 
     def changes(self, sandbox: Sandbox, *, progress: Progress = no_progress) -> Changes:
         """Fetch the sandbox's changes since the last apply or sync. An empty result is falsy."""
-        with self._locked() as link:
-            remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
-            # An idle pane or run may stop at any moment. This only reads, so a retry is safe.
-            with suppress(SandboxStoppedError):
-                return find_changes(link, remote, progress)
-            return find_changes(link, remote, progress)
+        return self._read(sandbox, lambda link, remote: find_changes(link, remote, progress))
 
     def series(
         self,
@@ -79,11 +77,17 @@ class DirectoryLink:
 
         If `changes` were chosen by `paths`, give those too.
         """
+        return self._read(
+            sandbox, lambda link, remote: find_series(link, remote, changes, paths, progress)
+        )
+
+    def _read(self, sandbox: Sandbox, find: Callable[[LockedLink, RemoteDirectory], _T]) -> _T:
         with self._locked() as link:
             remote = RemoteDirectory(sandbox, link.record.directory, link.record.upload)
+            # An idle pane or run may stop at any moment. This only reads, so a retry is safe.
             with suppress(SandboxStoppedError):
-                return find_series(link, remote, changes, paths, progress)
-            return find_series(link, remote, changes, paths, progress)
+                return find(link, remote)
+            return find(link, remote)
 
     def has_unapplied(self, sandbox: Sandbox) -> bool:
         """Tell whether the sandbox has work that is neither in the local files nor on a branch."""
