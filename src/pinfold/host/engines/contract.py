@@ -38,6 +38,8 @@ class Plan:
     build_hostname: str | None = None
     """Set for a step of a build. Such an instance is never bound, since that writes to /etc. It
     has its limits from the start, and its layer gets nothing but /dev, /proc and /sys."""
+    pausable: bool = False
+    """Whether the instance's processes may be saved, as `pausing.py` describes."""
 
 
 @dataclass(frozen=True, slots=True)
