@@ -125,16 +125,19 @@ class Supervisor:
         keep_alive, session = live.keep_alive, live.record
         if keep_alive.idle_ms and (carried := await self._network.carried_bytes(session.id)):
             keep_alive.note_traffic(carried)
-        if not (keep_alive.is_overdue() or keep_alive.extension_ms()):
+        stepped = self._clock.stepped
+        more_ms, is_overdue = keep_alive.extension_ms(), keep_alive.is_overdue()
+        if not (more_ms or is_overdue):
             return
-        # The deadline may only seem near because the clock has been stepped.
+        # The deadline may only seem near because the clock has been stepped. That is checked after
+        # the clock was read, or a step in between would use up the session's whole time.
         with contextlib.suppress(PinfoldError):
             await self._clock.follow()
-        if _is_over(live):
+        if stepped.done() or _is_over(live):
             return
-        if more_ms := keep_alive.extension_ms():
+        if more_ms:
             await self._sandboxes.extend(session.project, session.id, more_ms)
-        elif keep_alive.is_overdue():
+        else:
             await self._sandboxes.stop_if_overdue(live)
 
     async def _end(self, session: Session, reason: Reason, failed: bool) -> None:
