@@ -11,10 +11,11 @@ import yaml
 
 from pinfold.agent import Approvals
 from pinfold.agent.prompts import skills
-from pinfold.cli.options.environment import gather_env
 from pinfold.control.settings import Settings, load_settings
-from pinfold.panes.project import load_project
+from pinfold.model.io.variables import gather_env
+from pinfold.panes.custom_agents import agents_of
 from pinfold.sdk.devcontainers.definition import read_definition
+from pinfold.workspace.projects.file import load_project
 from tests.docs.commands import mistakes, pinfold_arguments, simple_commands
 from tests.docs.manual import ROOT
 
@@ -64,7 +65,7 @@ def _prometheus(path):
 DEFAULT_FILES = {"toml": "config.toml"}
 LOADERS = {
     "config.toml": lambda path: load_settings(path.parent),
-    "pinfold.toml": lambda path: load_project(path.parent),
+    "pinfold.toml": lambda path: agents_of(load_project(path.parent)),
     ".devcontainer/devcontainer.json": lambda path: read_definition(path.parents[1]),
     "approvals.toml": Approvals.load,
     ".env": _env_file,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from pinfold.model.errors import PinfoldError
-from pinfold.panes import setup_commands
 from pinfold.panes.pane import Pane, Status
+from pinfold.workspace.projects import setup_commands
 from pinfold.workspace.transfer import Changes
 
 _AT_ONCE = 16

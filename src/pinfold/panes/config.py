@@ -10,12 +10,12 @@ from pinfold.panes import launcher, personal
 from pinfold.panes.agents import PROVIDER_OF, Agent
 from pinfold.panes.credentials import Login, broker_keys
 from pinfold.panes.pane import Choices
-from pinfold.panes.project import Project
-from pinfold.panes.state import PaneStore
 from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.sandbox.options import SandboxSettings
 from pinfold.workspace.environment import directory_of
+from pinfold.workspace.projects.file import Project
+from pinfold.workspace.projects.store import LocalStore
 
 DEFAULT_IDLE = "1h"
 _LEAST_IDLE_MS = 5 * MINUTE_MS
@@ -25,7 +25,7 @@ _LEAST_IDLE_MS = 5 * MINUTE_MS
 class SharedConfig:
     """Holds what the panes of one start share: the project file merged with the command line."""
 
-    state: PaneStore
+    state: LocalStore
     project: Project
     choices: Choices
     network: NetworkPolicy

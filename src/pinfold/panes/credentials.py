@@ -14,16 +14,17 @@ from dataclasses import dataclass, field
 
 from pinfold.model.egress.presets import PROVIDERS
 from pinfold.model.errors import InvalidRequestError, NotFoundError
-from pinfold.panes import installs, setup_commands
+from pinfold.panes import installs
 from pinfold.panes.agents import BEARER_TOKENS, PROVIDER_OF, Agent
-from pinfold.panes.project import Project
-from pinfold.panes.state import PaneStore, digest
 from pinfold.sdk.network.policy import NetworkPolicy
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Json
 from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.projects import setup_commands
+from pinfold.workspace.projects.file import Project
+from pinfold.workspace.projects.store import LocalStore, digest
 
 PLACEHOLDER = "pinfold-adds-the-real-key"
 
@@ -88,7 +89,7 @@ def _add(brokered: BrokeredKeys, name: str, variable: str, key: str) -> None:
 class Login:
     """Stores an agent's subscription login on this machine, for later panes."""
 
-    def __init__(self, state: PaneStore, project: Project, agent: Agent) -> None:
+    def __init__(self, state: LocalStore, project: Project, agent: Agent) -> None:
         self._state, self._agent = state, agent
         # Another project may give its own agent the same name.
         self._key = digest(agent.name, str(project.root)) if agent.is_custom else agent.name

@@ -4,15 +4,15 @@ from contextlib import suppress
 
 from pinfold.model.egress.presets import REGISTRIES
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.panes import setup_commands
 from pinfold.panes.agents import PREFIX, Agent
-from pinfold.panes.state import PaneStore, digest
 from pinfold.sdk.network.policy import NetworkPolicy
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.drives import Drive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.projects import setup_commands
+from pinfold.workspace.projects.store import LocalStore, digest
 
 ON_PATH = f'export PATH="{PREFIX}/bin:$PATH:{PREFIX}/node/bin"'
 _NODE_IMAGE = "node24"
@@ -33,7 +33,7 @@ def drive_name(agent: Agent, image: str | None, platform: str = "") -> str:
 
 
 def installed(
-    state: PaneStore,
+    state: LocalStore,
     client: Client,
     agent: Agent,
     environment: ProjectEnvironment,

@@ -8,12 +8,12 @@ from typing import Literal
 
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.protocol.work_marks import PANE_TAG, UNFINISHED_PANE_TAG
-from pinfold.panes.state import PaneStore
 from pinfold.sdk.admin.tokens import Tokens
 from pinfold.sdk.sandbox.keep_alive import keep_running
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.terminals.terminal import Terminal
 from pinfold.sdk.transport.client import Client
+from pinfold.workspace.projects.store import LocalStore
 from pinfold.workspace.transfer import DirectoryLink, unapplied
 
 TERMINAL = "agent"
@@ -56,7 +56,7 @@ class PaneRecord:
     root: str
     choices: Choices
 
-    def save(self, state: PaneStore) -> None:
+    def save(self, state: LocalStore) -> None:
         state.write("panes", self.id, asdict(self))
 
     def tags(self, *, finished: bool) -> dict[str, str]:
@@ -68,7 +68,7 @@ class Pane:
     """Controls a pane. One from another machine has no record, and a missing one no sandbox."""
 
     def __init__(
-        self, state: PaneStore, sandbox: Sandbox | None, record: PaneRecord | None
+        self, state: LocalStore, sandbox: Sandbox | None, record: PaneRecord | None
     ) -> None:
         self._state, self._sandbox, self.record = state, sandbox, record
         if record:
@@ -180,7 +180,7 @@ class Pane:
             self._state.remove("panes", self.record.id)
 
 
-def list_panes(state: PaneStore, client: Client) -> list[Pane]:
+def list_panes(state: LocalStore, client: Client) -> list[Pane]:
     """List the server's panes, and this machine's whose sandbox is gone, sorted by name."""
     records, panes = _records(state), []
     for sandbox in Sandbox.list(tags={PANE_TAG: str(_FORMAT)}, client=client):
@@ -189,7 +189,7 @@ def list_panes(state: PaneStore, client: Client) -> list[Pane]:
     return sorted(panes, key=lambda pane: pane.name)
 
 
-def find_pane(state: PaneStore, client: Client, name: str) -> Pane:
+def find_pane(state: LocalStore, client: Client, name: str) -> Pane:
     records = _records(state)
     with suppress(NotFoundError):
         sandbox = Sandbox.get(name, client=client)
@@ -202,7 +202,7 @@ def find_pane(state: PaneStore, client: Client, name: str) -> Pane:
     raise NotFoundError(message, code="pane_not_found")
 
 
-def _records(state: PaneStore) -> dict[str, PaneRecord]:
+def _records(state: LocalStore) -> dict[str, PaneRecord]:
     """Read the records of every server, since one may have several addresses or have moved."""
     return {
         stored["id"]: PaneRecord(choices=Choices(**stored.pop("choices")), **stored)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableError
-from pinfold.panes import installs, personal, setup_commands, setups
+from pinfold.panes import installs, personal, setups
 from pinfold.panes.config import AgentConfig, SharedConfig
 from pinfold.panes.pane import Pane, PaneRecord, list_panes
 from pinfold.sdk.admin.tokens import Tokens
@@ -21,6 +21,7 @@ from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace import missing_files
 from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.projects import setup_commands
 from pinfold.workspace.transfer import Plan, Progress
 
 _FILL_HOME = """

@@ -8,14 +8,14 @@ from contextlib import suppress
 from operator import itemgetter
 
 from pinfold.model.errors import NotFoundError
-from pinfold.panes import setup_commands
 from pinfold.panes.config import SharedConfig
-from pinfold.panes.state import PaneStore, digest
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.images import Images
 from pinfold.sdk.storage.snapshots import Snapshot
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.projects import setup_commands
+from pinfold.workspace.projects.store import LocalStore, digest
 from pinfold.workspace.transfer import Plan, Progress
 from pinfold.workspace.transfer.safety.paths import join_records, parents
 
@@ -85,7 +85,7 @@ def image_version(client: Client, name: str | None) -> list[str | None]:
     return [name, Images.get(name, client=client).digest]
 
 
-def _remember(state: PaneStore, client: Client, project: str, key: str, snapshot: str) -> None:
+def _remember(state: LocalStore, client: Client, project: str, key: str, snapshot: str) -> None:
     """Record a new set-up's snapshot, and delete all but the project's latest few snapshots."""
     with state.lock("setups of", project):
         known = [each for each in state.read_all("setups") if each.get("project") == project]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pinfold import InvalidRequestError
-from pinfold.cli.options.environment import gather_env
+from pinfold.model.io.variables import gather_env
 
 TEXT = """\
 # A comment

@@ -2,9 +2,11 @@ import pytest
 
 import pinfold
 from pinfold.cli.commands.panes.preparing import Preparation
+from pinfold.panes.custom_agents import agents_of, requests_of
 from pinfold.panes.pane import Choices
-from pinfold.panes.project import Consent, load_project
-from pinfold.panes.state import PaneStore
+from pinfold.workspace.projects.consent import Consent
+from pinfold.workspace.projects.file import load_project
+from pinfold.workspace.projects.store import LocalStore
 from tests.system.panes.developer import sh
 
 SAMPLE = """ports = [3000]
@@ -54,7 +56,7 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path):
 )
 def test_a_mistake_is_named(tmp_path, content, said):
     with pytest.raises(pinfold.InvalidRequestError, match=r"pinfold\.toml[:,] ") as raised:
-        load(tmp_path, content)
+        agents_of(load(tmp_path, content))
     assert said in raised.value.message
 
 
@@ -84,7 +86,7 @@ def test_a_yes_holds_for_those_requests_in_that_directory(tmp_path, monkeypatch,
 
     def consent(text, root=tmp_path):
         project = load(root, text)
-        return Consent(PaneStore(), project, project.agents.values())
+        return Consent(project, requests_of(agents_of(project).values()))
 
     assert not consent(SAMPLE).is_needed
     assert consent(content).is_needed
@@ -119,6 +121,6 @@ def test_a_mistake_that_is_found_after_the_yes_names_the_file(tmp_path, monkeypa
 
 def test_state_from_a_newer_version_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("PINFOLD_PANES_HOME", str(tmp_path))
-    (PaneStore().private("panes") / "a.json").write_text('{"format": 2}')
+    (LocalStore().private("panes") / "a.json").write_text('{"format": 2}')
     with pytest.raises(pinfold.PinfoldError, match="newer Pinfold"):
-        list(PaneStore().read_all("panes"))
+        list(LocalStore().read_all("panes"))

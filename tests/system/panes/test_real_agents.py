@@ -8,8 +8,8 @@ import pytest
 import pinfold
 from pinfold.panes import installs
 from pinfold.panes.agents import BUILT_IN
-from pinfold.panes.state import PaneStore
 from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.projects.store import LocalStore
 from tests.support.models import Call, Reply, ScriptedModel
 from tests.support.tmux import settles
 from tests.system.panes.developer import sh
@@ -47,7 +47,7 @@ def archive(name, start_server, monkeypatch, tmp_path):
         server = start_server("[network]", image=False)
         server.cli("setup")
         client = pinfold.Client(url=server.connect().url, token=server.token)
-        installs.installed(PaneStore(), client, BUILT_IN[name], ProjectEnvironment(None), print)
+        installs.installed(LocalStore(), client, BUILT_IN[name], ProjectEnvironment(None), print)
         ARCHIVES.mkdir(exist_ok=True)
         pinfold.Drive.get(drive, client=client).export(path)
     return path

@@ -8,8 +8,6 @@ from pinfold.cli.options.devcontainer import DevContainerFlags
 from pinfold.cli.options.network import split_lists
 from pinfold.cli.output.build_screen import BuildScreen
 from pinfold.cli.output.failed_output import showing_failed_output
-from pinfold.panes.project import Project, load_project
-from pinfold.panes.state import PaneStore
 from pinfold.sdk.devcontainers.building import build_environment
 from pinfold.sdk.devcontainers.definition import Definition, read_definition
 from pinfold.sdk.devcontainers.environment import Show
@@ -19,6 +17,7 @@ from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.transport.facade import blocking_api
 from pinfold.workspace.devcontainers import DevContainers
+from pinfold.workspace.projects.file import Project, load_project
 
 
 def trusted_definition(flags: DevContainerFlags) -> Definition:
@@ -27,7 +26,7 @@ def trusted_definition(flags: DevContainerFlags) -> Definition:
     ignore = split_lists(flags.ignore or [])
     found = read_definition(flags.devcontainer or ".", file, ignore, "add --ignore {joined}")
     asking = Project(root=found.root, pass_env=found.local_variables)
-    obtain_consent(PaneStore(), asking, (), trust=flags.trust, file=found.file)
+    obtain_consent(asking, trust=flags.trust, file=found.file)
     return found
 
 

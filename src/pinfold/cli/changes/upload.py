@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,10 +11,9 @@ from pinfold.cli.output.outcome import UsageError
 from pinfold.cli.output.questions import require_yes
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import format_size
-from pinfold.panes.agents import Agent
-from pinfold.panes.project import FILE_NAME, Consent, Project
-from pinfold.panes.state import PaneStore
 from pinfold.sdk.builds.records import BuildEvent
+from pinfold.workspace.projects.consent import Consent
+from pinfold.workspace.projects.file import FILE_NAME, Project
 from pinfold.workspace.transfer import Plan, Progress, Transfers, render_plan
 from pinfold.workspace.transfer.safety.rules import gitignore_matcher
 
@@ -144,15 +143,14 @@ def steps_through(show: Callable[[str], None]) -> Callable[[BuildEvent], None]:
 
 
 def obtain_consent(
-    state: PaneStore,
     project: Project,
-    agents: Sequence[Agent],
+    more: Iterable[str] = (),
     *,
     trust: bool,
     file: Path | None = None,
 ) -> None:
     """Ask for what the project file, or else `file`, asks for, unless the user has agreed."""
-    consent = Consent(state, project, agents)
+    consent = Consent(project, more)
     if not consent.is_needed:
         return
     print_stderr(f"{printable(str(file or project.root / FILE_NAME))} asks to:")

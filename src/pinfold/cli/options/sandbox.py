@@ -11,11 +11,11 @@ from typing import Annotated, Literal, NamedTuple, cast
 from pinfold.cli.options import known
 from pinfold.cli.options.common import Env, EnvFiles, Wait, parse_tags
 from pinfold.cli.options.declare import option
-from pinfold.cli.options.environment import gather_env
 from pinfold.cli.options.network import parse_policy
 from pinfold.cli.options.secrets import parse_secrets
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.io.variables import gather_env
 from pinfold.sdk.sandbox.options import SandboxOptions, SnapshotCount
 from pinfold.sdk.sandbox.sources import GitSource, TarballSource
 from pinfold.sdk.storage.mounts import Mount

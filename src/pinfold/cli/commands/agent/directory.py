@@ -23,8 +23,6 @@ from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundErr
 from pinfold.model.protocol.keep_alive import keep_ahead
 from pinfold.model.protocol.work_marks import run_id_of, run_sandbox_name
 from pinfold.panes import personal
-from pinfold.panes.project import Project, load_project
-from pinfold.panes.state import PaneStore
 from pinfold.sdk.network.policy import allowing
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
@@ -32,6 +30,7 @@ from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace import connect as connect_workspace
 from pinfold.workspace.backends.sandbox.provision import is_workspace_sandbox
 from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.projects.file import Project, load_project
 from pinfold.workspace.transfer import DirectoryLink, Plan, Transfers, repository_root, unapplied
 
 _UNAPPLIED = "run_unapplied"
@@ -55,7 +54,7 @@ def trusted_project(settings: Settings, *, trust: bool) -> Project:
             devcontainer=whole.devcontainer,
             devcontainer_ignore=whole.devcontainer_ignore,
         )
-    obtain_consent(PaneStore(), project, (), trust=trust)
+    obtain_consent(project, trust=trust)
     with naming_project_file(project, "allow"):
         parse_allowed([*allow])
     return project

@@ -16,15 +16,15 @@ from pinfold.cli.output.questions import require_yes
 from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
 from pinfold.panes import launcher
 from pinfold.panes.pane import TERMINAL, Pane, find_pane, list_panes
-from pinfold.panes.state import PaneStore
 from pinfold.sdk.terminals.terminal import Terminal
+from pinfold.workspace.projects.store import LocalStore
 
 PaneName = Annotated[str, argument("NAME", "The name of the pane.")]
 PaneNames = Annotated[list[str], argument("NAME", "The names of the panes.")]
 
 
 def get_pane(name: str) -> Pane:
-    return find_pane(PaneStore(), connect(), name)
+    return find_pane(LocalStore(), connect(), name)
 
 
 def ls(as_json: AsJson = False, quiet: Quiet = False) -> None:
@@ -32,7 +32,7 @@ def ls(as_json: AsJson = False, quiet: Quiet = False) -> None:
 
     Each is working, waiting, exited, stopped, starting or missing.
     """
-    panes = list_panes(PaneStore(), connect())
+    panes = list_panes(LocalStore(), connect())
     if quiet:
         print_names(pane.name for pane in panes)
         return

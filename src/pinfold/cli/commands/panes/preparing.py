@@ -12,21 +12,22 @@ from pinfold.cli.changes.upload import (
     steps_through,
 )
 from pinfold.cli.foreground.local_terminal import require_support
-from pinfold.cli.options.environment import gather_env
 from pinfold.cli.options.network import parse_allowed
 from pinfold.cli.options.secrets import parse_secrets
 from pinfold.cli.output import display
 from pinfold.cli.output.display import print_stderr, printable
 from pinfold.cli.output.failed_output import showing_failed_output
+from pinfold.model.io.variables import gather_env
 from pinfold.panes.agents import Agent
 from pinfold.panes.config import AgentConfig, SharedConfig
+from pinfold.panes.custom_agents import requests_of
 from pinfold.panes.pane import Choices
-from pinfold.panes.project import Project
 from pinfold.panes.provision import Provisioner
-from pinfold.panes.state import PaneStore
 from pinfold.sdk.network.policy import combined
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.projects.file import Project
+from pinfold.workspace.projects.store import LocalStore
 from pinfold.workspace.transfer import Plan
 
 
@@ -37,9 +38,9 @@ class Preparation:
         self, project: Project, agents: Sequence[Agent], choices: Choices, *, trust: bool
     ) -> None:
         require_support()
-        self.state = PaneStore()
+        self.state = LocalStore()
         # No variable or secret that the project file names is read until the user consents.
-        obtain_consent(self.state, project, agents, trust=trust)
+        obtain_consent(project, requests_of(agents), trust=trust)
         passed = {name: os.environ[name] for name in project.pass_env if name in os.environ}
         with naming_project_file(project, "allow"):
             allowed = parse_allowed([*project.allow])

@@ -15,8 +15,8 @@ from pinfold.model.errors import NotFoundError
 from pinfold.model.units import parse_duration
 from pinfold.panes import comparison
 from pinfold.panes.pane import list_panes
-from pinfold.panes.project import load_project
-from pinfold.panes.state import PaneStore
+from pinfold.workspace.projects.file import load_project
+from pinfold.workspace.projects.store import LocalStore
 from pinfold.workspace.transfer import repository_root
 
 
@@ -76,7 +76,7 @@ def compare(
     panes = [get_pane(name) for name in dict.fromkeys(names or ())]
     if not panes:
         root = repository_root(".")
-        panes = [pane for pane in list_panes(PaneStore(), connect()) if pane.root == root]
+        panes = [pane for pane in list_panes(LocalStore(), connect()) if pane.root == root]
         if not panes:
             raise NotFoundError(f"No pane was started in {root}. Name some from `pinfold pane ls`.")
     with progress() as show:

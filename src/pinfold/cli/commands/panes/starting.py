@@ -25,11 +25,12 @@ from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
 from pinfold.panes import launcher
 from pinfold.panes.agents import DEFAULT_AGENT
 from pinfold.panes.credentials import Login
+from pinfold.panes.custom_agents import find_agent, requests_of
 from pinfold.panes.pane import Choices, Pane, find_pane
-from pinfold.panes.project import Project, load_project
 from pinfold.panes.provision import PaneRequest, name_after
-from pinfold.panes.state import PaneStore
 from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.workspace.projects.file import Project, load_project
+from pinfold.workspace.projects.store import LocalStore
 from pinfold.workspace.transfer import repository_root
 
 MAX_RACERS = 16
@@ -86,7 +87,7 @@ def start(
         raise UsageError("Use --agent NAME or --prompt TEXT. Arguments for the agent go after --.")
     project = load_project(repository_root("."))
     choices = flags.choices(project, args)
-    chosen = project.find_agent(agent or project.agent or DEFAULT_AGENT)
+    chosen = find_agent(project, agent or project.agent or DEFAULT_AGENT)
     argv = launcher.first_start(chosen.prompt_arguments(prompt))
     preparation, client = Preparation(project, [chosen], choices, trust=flags.trust), connect()
     if name is not None:
@@ -112,7 +113,7 @@ def race(
     choices = flags.choices(project)
     if len(agents) > MAX_RACERS:
         raise UsageError(f"A race has at most {MAX_RACERS} agents.")
-    racers = [project.find_agent(each) for each in agents]
+    racers = [find_agent(project, each) for each in agents]
     commands = [launcher.first_start(each.prompt_arguments(prompt)) for each in racers]
     title = name_after(project.root.name) if name is None else _checked(name)
     if not flags.detach:
@@ -141,10 +142,10 @@ def replace(
     The old pane is deleted only once the new one is ready.
     """
     client = connect()
-    old = find_pane(PaneStore(), client, name)
+    old = find_pane(LocalStore(), client, name)
     record = old.require_record()
     project = load_project(Path(record.root))
-    agent = project.find_agent(record.agent)
+    agent = find_agent(project, record.agent)
     preparation = Preparation(project, [agent], record.choices, trust=trust)
     may_lose_work = managing.confirm_deletion(old, yes=yes, force=force)
     with preparation.provisioning(client, yes=yes) as provisioner:
@@ -158,8 +159,8 @@ def login(
     trust: Trust = False,
 ) -> None:
     """Log in to a subscription once, for all later panes. Code in a pane can read the login."""
-    state, project = PaneStore(), load_project(repository_root("."))
-    chosen = project.find_agent(agent)
+    state, project = LocalStore(), load_project(repository_root("."))
+    chosen = find_agent(project, agent)
     stored = Login(state, project, chosen)
     if forget:
         stored.forget()
@@ -170,7 +171,7 @@ def login(
     if chosen.is_custom and project.definition:
         environment = Preparation(project, [chosen], Choices(), trust=trust).built(client)
     elif chosen.is_custom:  # A built-in agent's login serves all projects, so none has a say in it.
-        obtain_consent(state, project, [chosen], trust=trust)
+        obtain_consent(project, requests_of([chosen]), trust=trust)
         environment = ProjectEnvironment(project.image)
     with (
         showing_failed_output(),

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pinfold.cli.operator.privilege import pinfold_argv
 from pinfold.cli.output.display import notify
 from pinfold.model.errors import PinfoldError
-from pinfold.panes.state import PaneStore
+from pinfold.workspace.projects.store import LocalStore
 
 # A tmux server that is already running has an environment of its own.
 _CARRIED = (
@@ -35,7 +35,7 @@ def require_tmux() -> None:
         raise PinfoldError(message, code="tmux_missing")
 
 
-def open_tiled(state: PaneStore, title: str, names: Sequence[str]) -> int:
+def open_tiled(state: LocalStore, title: str, names: Sequence[str]) -> int:
     """Attach to each pane in a new tmux window, or outside tmux in a new session."""
     inside = bool(os.environ.get("TMUX"))
     cols, rows = shutil.get_terminal_size()
@@ -65,7 +65,7 @@ def open_tiled(state: PaneStore, title: str, names: Sequence[str]) -> int:
 
 
 @contextmanager
-def _attaching(state: PaneStore, name: str) -> Iterator[list[str]]:
+def _attaching(state: LocalStore, name: str) -> Iterator[list[str]]:
     """Yield the command that attaches to a pane with this process's variables.
 
     The variables go in a private file, since every user can read a token in an argument.

@@ -139,9 +139,9 @@ def _require_no_unapplied_work(sandbox: Sandbox, client: Client) -> None:
     with refusing_to_lose_work(info.name):
         if PANE_TAG in info.tags:
             from pinfold.panes.pane import find_pane
-            from pinfold.panes.state import PaneStore
+            from pinfold.workspace.projects.store import LocalStore
 
-            find_pane(PaneStore(), client, info.name).require_applied()
+            find_pane(LocalStore(), client, info.name).require_applied()
         else:
             from pinfold.cli.commands.agent.directory import require_delivered, run_in
 

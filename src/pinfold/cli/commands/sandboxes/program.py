@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from pinfold.cli.foreground.command import Event, run_in_foreground
 from pinfold.cli.options.common import AsUser, Cwd, Env, EnvFiles, Sudo
 from pinfold.cli.options.declare import argument, option
-from pinfold.cli.options.environment import gather_env
 from pinfold.cli.options.terminal import AttachFlags
 from pinfold.cli.output import stdio
+from pinfold.model.io.variables import gather_env
 from pinfold.sdk.commands.command import Output
 from pinfold.sdk.commands.launch import attach, command_body
 from pinfold.sdk.session import SandboxLink

@@ -10,7 +10,6 @@ from pinfold.cli.commands.sandboxes.shared import get_sandbox, open_sandbox
 from pinfold.cli.options import known
 from pinfold.cli.options.common import AsJson, AsJsonLines, AsUser, Cwd, Env, EnvFiles, Name, Sudo
 from pinfold.cli.options.declare import Group, argument, option
-from pinfold.cli.options.environment import gather_env
 from pinfold.cli.output.display import (
     ago,
     notify,
@@ -22,6 +21,7 @@ from pinfold.cli.output.display import (
 from pinfold.cli.output.outcome import UsageError, for_each
 from pinfold.cli.output.stdio import ScreenedOutput
 from pinfold.model.errors import ForbiddenError, PinfoldError
+from pinfold.model.io.variables import gather_env
 from pinfold.sdk.commands.services import ServiceInfo
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 

@@ -7,10 +7,10 @@ from pinfold.cli.commands.sandboxes.shared import open_sandbox
 from pinfold.cli.foreground.terminal import attach_and_report, attach_command, start_terminal
 from pinfold.cli.options.common import AsJson, AsUser, Cwd, Env, EnvFiles, Name, Sudo
 from pinfold.cli.options.declare import argument, option
-from pinfold.cli.options.environment import gather_env
 from pinfold.cli.options.terminal import AttachFlags
 from pinfold.cli.output.display import ago, print_records
 from pinfold.model.errors import NotFoundError
+from pinfold.model.io.variables import gather_env
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.terminals.terminal import Terminal, TerminalInfo
 

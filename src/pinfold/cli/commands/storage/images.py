@@ -11,7 +11,6 @@ from pinfold.cli.connect import connect
 from pinfold.cli.options import archives, known
 from pinfold.cli.options.common import AsJson, Env
 from pinfold.cli.options.declare import Group, argument, option
-from pinfold.cli.options.environment import gather_env
 from pinfold.cli.output.display import (
     ago,
     print_json,
@@ -22,6 +21,7 @@ from pinfold.cli.output.display import (
 )
 from pinfold.cli.output.outcome import for_each
 from pinfold.model.errors import InvalidRequestError
+from pinfold.model.io.variables import gather_env
 from pinfold.model.units import KIB, format_size
 from pinfold.sdk.storage.images import ImageInfo, Images
 

@@ -1,4 +1,4 @@
-"""Stores what this machine remembers about panes, as small, private, versioned JSON files."""
+"""Stores what this machine remembers about projects, as small, private, versioned JSON files."""
 
 import hashlib
 import json
@@ -25,8 +25,8 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-class PaneStore:
-    """Manages the directory with this machine's pane records, consents, set-ups and logins."""
+class LocalStore:
+    """Manages the directory with this machine's transfers, consents, set-ups, panes and logins."""
 
     def __init__(self) -> None:
         chosen = os.environ.get("PINFOLD_PANES_HOME")

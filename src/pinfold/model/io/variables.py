@@ -25,7 +25,7 @@ def gather_env(assignments: list[str] | None, files: list[str] | None) -> dict[s
 
 
 def _read_file(path: str) -> dict[str, str]:
-    from pinfold.cli.options.env_file import read_assignments
+    from pinfold.model.io.env_file import read_assignments
     from pinfold.model.io.text_files import bad_line
 
     env = {}

@@ -38,6 +38,8 @@ def list_of(item: Shape, *, least: int = 0) -> Shape:
 
 
 TABLE = Shape("a table", lambda value: isinstance(value, dict))
+TEXTS = list_of(text())
+DOMAINS = list_of(text("a domain, with no scheme, port or path", r"[A-Za-z0-9_*.-]+"))
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:
