@@ -64,6 +64,12 @@ def _made(chance, kind, detail=""):
     return "".join(chance.choices(_ALPHABETS[kind], k=int(detail)))
 
 
+def filled(template, chance=None):
+    """Replaces each «KIND DETAIL» with a value of that kind."""
+    chance = chance or random.Random(0)
+    return re.sub(r"«(\w+) ?(.*?)»", lambda found: _made(chance, found[1], found[2]), template)
+
+
 def labelled(name, seed=0):
     """Returns the content of each secret file by its path, and that of each harmless one."""
     chance, found = random.Random(seed), {"secret": {}, "harmless": {}}
@@ -71,8 +77,7 @@ def labelled(name, seed=0):
     _, *parts = re.split(r"^=== (secret|harmless) (.+)\n", text, flags=re.MULTILINE)
     for label, path, template in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         assert not any(path in files for files in found.values()), path
-        content = re.sub(r"«(\w+) ?(.*?)»", lambda m: _made(chance, m[1], m[2]), template)
-        found[label][path] = content.encode(errors="surrogateescape")
+        found[label][path] = filled(template, chance).encode(errors="surrogateescape")
     return found["secret"], found["harmless"]
 
 

@@ -8,7 +8,7 @@ import hmac
 import json
 import re
 import time
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 
 _MARKS = "example|sample|dummy|fake|mock|test(?:ing)?|placeholder|redacted|invalid|your|change_?me"
 _FILLERS = (
@@ -22,10 +22,12 @@ _WORD = re.compile("[A-Z](?=[a-z]?[aeiou])[a-z]{3,}")
 _WORDING = re.compile("(?:[A-Z][a-z]{2,}){2,}|(?<![^-_])(?:[a-z]{2,12}|[A-Z]{2,12})(?![^-_])")
 _PHRASE = re.compile(f"(?:{_MARKS}|insert)(?:[-_ ][a-z]{{1,12}})+", re.IGNORECASE)
 _REFERENCE = re.compile(
-    r"(?:[$#{]\{|\$\(|<%).*|\$(?:[A-Z_][A-Z\d_]*|[a-z_]+|\d)|\{[\w.]*\}|<[\w -]*>|<[A-Za-z_-]+"
-    r"|%\w+%|%(?:\(\w+\))?s|@\w+@"
+    r"(?:[$#{]\{|\$\(|<%).*|\{[\w.]*\}|<[\w -]*>|<[A-Za-z_-]+|%\w+%|%(?:\(\w+\))?s|@\w+@"
+    # `$unshine` is no variable.
+    rf"|\$(?:\d|(?=\w*?(?i:_|{_FILLERS}|pat|pw))(?:[A-Z_][A-Z\d_]*|[a-z_]+))"
 )
-_RESERVED_HOST = re.compile(r"(?:^|\.)(?:example(?:\.(?:com|org|net))?|invalid|test|localhost)$")
+_DEFAULT = re.compile(r"\$\{\w+(?::?[-=]|:(?!\?))([^}]*)")
+_RESERVED_HOST = re.compile(r"(?:^|\.)(?:example(?:\.(?:com|org|net))?|invalid)$")
 _STOCK_SIGNING_KEYS = (b"secret", b"your-256-bit-secret", b"a-string-secret-at-least-256-bits-long")
 _MOST_SURPRISES = 10
 
@@ -43,6 +45,8 @@ def is_dummy_token(body: str) -> bool:
 
 def is_dummy_password(value: str) -> bool:
     """Tell whether a value is a variable, a phrase such as `your-key`, or stock words and a run."""
+    if default := _DEFAULT.match(value):
+        value = default[1]
     if _REFERENCE.fullmatch(value) or _PHRASE.fullmatch(value.strip("[]")):
         return True
     return _surprises(_STOCK_OR_SHORT_WORD.sub("", value)) <= 1
@@ -61,14 +65,15 @@ def is_dummy_basic_login(encoded: str) -> bool:
         _, colon, password = base64.b64decode(f"{encoded}==").decode().partition(":")
     except ValueError:
         colon = password = ""
-    return is_dummy_password(password) if colon else is_dummy_token(encoded)
+    # With no password, the login is a token in the name's place, or in a field beside it.
+    return bool(password) and is_dummy_password(password) if colon else is_dummy_token(encoded)
 
 
 def is_dummy_jwt(token: str) -> bool:
     """Tell whether a JWT opens nothing: it has expired, or has a made-up or textbook signature."""
     signed, _, signature = token.rpartition(".")
-    for key in _STOCK_SIGNING_KEYS:
-        expected = base64.urlsafe_b64encode(hmac.digest(key, signed.encode(), "sha256"))
+    for key, digest in product(_STOCK_SIGNING_KEYS, ("sha256", "sha384", "sha512")):
+        expected = base64.urlsafe_b64encode(hmac.digest(key, signed.encode(), digest))
         if signature == expected.decode().rstrip("="):
             return True
     try:

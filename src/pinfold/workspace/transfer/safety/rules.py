@@ -35,8 +35,8 @@ _DOUBTFUL_FILE = _any_of(
     "kubeconfig kubeconfig.y*ml *.kubeconfig"
 )
 _TRANSLATION = re.compile(
-    r"(^|/)(_?locales?|i18n|l10n|intl|langs?|languages|translations?|messages)/(.*/)?"
-    r"(auth|credentials)\.json$",
+    r"(^|/)(_?locales?|i18n|l10n|intl|langs?|languages|translations?|messages|strings)/"
+    r"([^/]+/)?[a-z]{2}([_-][a-z0-9]{2,4}){0,2}/([^/]+/)?(auth|credentials)\.json$",
     re.IGNORECASE,
 )
 _BACKUP_MARKS = re.compile(r"^#|(#|~|\.(bak|backup|old|orig|save))$")
@@ -145,7 +145,12 @@ def is_doubtful(path: str) -> bool:
     """Tell whether a tracked file is named like one of credentials, and so needs a close look."""
     if any(map(_DOUBTFUL_DIRECTORY.match, path.lower().split("/")[:-1])):
         return True
-    return _held_file(path, tracked=False) is not None and not _TRANSLATION.search(path)
+    return _held_file(path, tracked=False) is not None
+
+
+def is_translation(path: str) -> bool:
+    """Tell whether a doubtful file lies where translations do, in a directory for one language."""
+    return bool(_TRANSLATION.search(path))
 
 
 def runs_by_itself(path: str) -> bool:

@@ -56,6 +56,11 @@ _TOKENS = [
 _TOKEN = re.compile(_START + b"(?:%s)" % b"|".join(pattern for _, pattern in _TOKENS))
 _OPENING = re.compile(rb'(?=A[KSI]|g[hil]|x[oa]|[sr]k|hf_|npm|pypi|eyJ|mac|_auth|"au|KEY|//)')
 _DOCKER_LOGIN = re.compile(r'"auth"\s*:\s*"([A-Za-z0-9+/]+)')
+_LASTING_SECRET = re.compile(
+    r"(?:(?:refresh|identity)[_-]?token|secret|password)\\?[\"']?\s{0,9}[:=]\s{0,9}\\?[\"']?"
+    r"(?!eyJ[\w-]{10,2000}\.eyJ)([\w.~+/-]{12,200})",
+    re.IGNORECASE,
+)
 # What follows a password that is the end of a string in a program.
 _END_OF_STRING = re.compile(r"\\[nr].*|[\"'`]+[\])},;.]*$")
 
@@ -80,20 +85,24 @@ def screened(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _find(text: bytes) -> str | None:
+    is_saved_login = False
+    for kind, value in _candidates(text):
+        if not _is_dummy(kind, value):
+            return kind
+        is_saved_login |= kind in (_JWT, _DOCKER)
+    # A saved login outlives its JWT, through the secret with which it gets the next one.
+    lasting = _LASTING_SECRET.findall(text.decode("latin-1")) if is_saved_login else ()
+    return "a saved login" if any(map(dummies.looks_random, lasting)) else None
+
+
+def _candidates(text: bytes) -> Iterator[tuple[str, str]]:
+    """Yield the kind and the value of whatever has the shape of a credential."""
     for needed, clue in _CLUES:
         for found in clue.finditer(text) if needed in text else ():
-            if kind := _kind_at(text, found.start()):
-                return kind
-    return None
-
-
-def _kind_at(text: bytes, clue: int) -> str | None:
-    for opening in _OPENING.finditer(text, max(clue - _LEAD_BYTES, 0), clue + 8):
-        if (match := _TOKEN.match(text, opening.start())) and (group := match.lastindex):
-            kind = _TOKENS[group - 1][0]
-            if not _is_dummy(kind, match[group].decode("latin-1")):
-                return kind
-    return None
+            at = found.start()
+            for opening in _OPENING.finditer(text, max(at - _LEAD_BYTES, 0), at + 8):
+                if (match := _TOKEN.match(text, opening.start())) and (group := match.lastindex):
+                    yield _TOKENS[group - 1][0], match[group].decode("latin-1")
 
 
 def _is_dummy(kind: str, value: str) -> bool:

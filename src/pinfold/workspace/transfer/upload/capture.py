@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from pinfold.workspace.transfer.records import (
 )
 from pinfold.workspace.transfer.safety.doubtful import closely_screened
 from pinfold.workspace.transfer.safety.paths import refusal
-from pinfold.workspace.transfer.safety.rules import HoldBackRules, is_doubtful
+from pinfold.workspace.transfer.safety.rules import HoldBackRules, is_doubtful, is_translation
 from pinfold.workspace.transfer.safety.secrets import SecretFoundError, screened
 from pinfold.workspace.transfer.upload import includes
 
@@ -124,9 +125,10 @@ def _read(job: ReadJob, report: Callable[[int], None]) -> Capture:
         return read_file(f"{job.root}/{path}", store)
 
     def take(path: str) -> FileVersion | None:
-        closely = path in job.doubtful and not (job.root / path).is_symlink()
         try:
-            return read(path, closely_screened if closely else screened)
+            if path in job.doubtful and not (job.root / path).is_symlink():
+                return read(path, partial(closely_screened, is_translation=is_translation(path)))
+            return read(path, screened)
         except SecretFoundError as found:
             if path not in job.unscreened:
                 raise
