@@ -264,7 +264,7 @@ def test_commits_that_wait_for_a_turn_are_held_to_the_quota(start_server, sandbo
 
 def test_an_image_of_a_built_in_one_is_treated_like_it(client, commit):
     facts = "readlink /usr/local/share/ca-certificates/*-ca.crt; cat /etc/apt/apt.conf.d/*; echo ~"
-    facts += "; apt-config dump Dir::Etc::sourcelist; sudo -i sh -c 'echo $PATH'"
+    facts += "; apt-config dump Dir::Bin::Methods; sudo -i sh -c 'echo $PATH'"
     with pinfold.Sandbox.create(image="default", client=client) as sandbox:
         usual, image = sandbox.run(["bash", "-lec", facts], check=True).stdout, commit(sandbox)
     with pinfold.Sandbox.create(image=image.name, client=client) as copy:

@@ -6,12 +6,14 @@ import dataclasses
 import hashlib
 import ipaddress
 import re
+import stat
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from pinfold.control.catalog import Catalog, Tables
-from pinfold.control.network import etc_files, trust
+from pinfold.control.network import apt_mirrors, etc_files, trust
 from pinfold.control.network.host_network import mirror_variables
 from pinfold.control.vault import Vault, load_key
 from pinfold.host.guest.files import Files
@@ -33,8 +35,13 @@ from pinfold.model.egress.policy import (
     merged,
     with_secrets,
 )
-from pinfold.model.errors import UnavailableError
-from pinfold.model.machine.execution import ROOT, EtcFiles
+from pinfold.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    StorageFullError,
+    UnavailableError,
+)
+from pinfold.model.machine.execution import ROOT, EtcFiles, FileEntry, TreePiece
 from pinfold.model.machine.images import Image
 from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session, new_id
 from pinfold.model.units import MIB
@@ -94,6 +101,8 @@ class Egress:
         extras = trust.stores(found, ca_pem, image.env, builtin=builtin, own=own_stores)
         files = {**extras.files, **etc_files.contents(found, builtin=builtin)}
         files[PROFILE_PATH] = profile_script(image.env)
+        if files.get(apt_mirrors.METHOD):
+            await _write_program(guest, apt_mirrors.METHOD, files.pop(apt_mirrors.METHOD))
         await _prepare(guest, image, dataclasses.replace(extras, files=files))
 
     async def extend_trust(self, guest: Guest, image: Image, sandbox: Sandbox) -> None:
@@ -107,7 +116,7 @@ class Egress:
 
     def with_traces(self, traces: Traces) -> Traces:
         """Add what sessions write into a sandbox's files, for an image of it to leave out."""
-        files = ("/etc/hostname", PROFILE_PATH, trust.SUDOERS, *etc_files.APT_FILES)
+        files = ("/etc/hostname", PROFILE_PATH, trust.SUDOERS, *apt_mirrors.PATHS)
         return traces._replace(
             files=(*traces.files, *files),
             links=(*traces.links, *((trust.BUNDLE, each) for each in trust.BUNDLES)),
@@ -220,6 +229,19 @@ async def _prepare(guest: Guest, image: Image, extras: EtcFiles) -> None:
     await Files(guest, ROOT).prepare(
         user=image.user, cwd=image.cwd, extras=extras, public_cas=trust.public_cas
     )
+
+
+async def _write_program(guest: Guest, path: str, text: str) -> None:
+    """Write an executable, which `prepare` cannot. Its fixed time keeps it out of comparisons."""
+
+    async def pieces() -> AsyncIterator[TreePiece]:
+        yield FileEntry(path.lstrip("/"), stat.S_IFREG | 0o755, len(content), mtime_ns=10**9)
+        yield content
+
+    content = text.encode()
+    # A sandbox whose files are broken must still start.
+    with contextlib.suppress(InvalidRequestError, NotFoundError, StorageFullError):
+        await Files(guest, ROOT).unpack("/", pieces())
 
 
 def _login_for(mirror: Mirror) -> Domain | None:

@@ -5,6 +5,7 @@ import dataclasses
 from urllib.parse import urlsplit
 
 from pinfold.control.concurrency import KeyedLocks
+from pinfold.control.network.apt_mirrors import METHOD
 from pinfold.control.network.policies import check_size, checked_policy
 from pinfold.control.sessions.boot import Booter
 from pinfold.control.storage.images import Images
@@ -38,7 +39,8 @@ for url in (options.index_url, *options.extra_index_urls):
         print("https://" + PyPI.file_storage_domain)
 '""",
     "npm": "npm config get registry",
-    "apt": "apt-get indextargets --no-release-info --format '$(SITE)'",
+    "apt": f"""apt-get indextargets --no-release-info --format '$(REPO_URI)' |
+if [ -x {METHOD} ]; then {METHOD} --where; else cat; fi""",
 }
 
 

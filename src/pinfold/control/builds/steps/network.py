@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Mapping
 from pinfold.control.builds.steps.job import Job
 from pinfold.control.builds.steps.mounts import MemoryFile
 from pinfold.control.builds.steps.sandboxes import HOSTNAME, StepSandbox
-from pinfold.control.network import etc_files, trust
+from pinfold.control.network import apt_mirrors, etc_files, trust
 from pinfold.control.network.egress import Egress
 from pinfold.host.guest.building import call_applet
 from pinfold.host.guest.files import Files
@@ -42,7 +42,10 @@ def variables(egress: Egress, job: Job, sandbox: StepSandbox) -> dict[str, str]:
 async def files(egress: Egress, sandbox: StepSandbox) -> list[MemoryFile]:
     """Return the files to mount. A command may write to those in /etc, as under `docker run`."""
     texts = egress.build_files(sandbox.image) | {"/etc/hosts": _HOSTS}
+    method = texts.pop(apt_mirrors.METHOD, "")
     found = [MemoryFile(path, text.encode(), read_only=False) for path, text in texts.items()]
+    if method:
+        found.append(MemoryFile(apt_mirrors.METHOD, method.encode(), 0o755))
     if cas := sandbox.cas.encode():
         bundle = await _own_bundle(sandbox) or trust.public_cas()
         found += MemoryFile(CAS, cas), MemoryFile(_BUNDLE, bundle + b"\n" + cas)
