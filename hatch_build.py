@@ -15,12 +15,15 @@ ROOT = Path(__file__).parent
 PROGRAMS = {
     "guest": "pinfold/host/guest/pinfold-guest",
     "launcher": "pinfold/host/engines/container/pinfold-launcher",
+    "preload": "pinfold/host/engines/microvm/pinfold-holes.so",
 }
 """Where each program goes in the package, by the folder of its sources."""
 ARCHITECTURES = ("x86_64", "aarch64")
 """pyproject.toml asks for the compiler on these alone."""
 _SYSTEMS = ("manylinux2014", "manylinux_2_17", "musllinux_1_1")
 """They are static, so any Linux will do. These are the oldest that have both architectures."""
+_AS_PROGRAM = ["-static", "-fPIE", "-pie", "-fstack-protector-strong"]
+_AS_LIBRARY = ["-shared", "-fPIC", "-nostdlib", "-fno-stack-protector"]
 _NOTICES = {"musl": "lib/libc/musl/COPYRIGHT", "zig": "LICENSE"}
 """Of what the compiler links into them, by their paths in its package."""
 
@@ -28,8 +31,9 @@ _NOTICES = {"musl": "lib/libc/musl/COPYRIGHT", "zig": "LICENSE"}
 def compile_program(folder: str, architecture: str, output: Path) -> None:
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     command = [sys.executable, "-m", "ziglang", "cc", f"--target={architecture}-linux-musl"]
-    command += [f"@{ROOT / 'guest/compile_flags.txt'}", "-O2", "-static", "-s", "-fPIE", "-pie"]
-    command += ["-fstack-protector-strong", "-o", str(draft)]
+    command += [f"@{ROOT / 'guest/compile_flags.txt'}", "-O2", "-s"]
+    command += _AS_LIBRARY if PROGRAMS[folder].endswith(".so") else _AS_PROGRAM
+    command += ["-o", str(draft)]
     subprocess.run([*command, *sorted(ROOT.glob(f"{folder}/**/*.c"))], check=True)
     draft.replace(output)
 

@@ -107,9 +107,10 @@ prepare_venv() {
     "$venv/bin/python" -c 'import pip' 2>/dev/null || make_venv
     unless_unchanged install_dependencies "$root/requirements.lock"
     unless_unchanged install_pinfold "$root"/{pyproject.toml,hatch_build.py} \
-        "$root"/guest/{compile_flags.txt,{,*/,*/*/}*.[ch]} "$root"/launcher/*.[ch]
+        "$root"/guest/{compile_flags.txt,{,*/,*/*/}*.[ch]} "$root"/{launcher/*.[ch],preload/*.c}
     local program
-    for program in guest/pinfold-guest engines/container/pinfold-launcher; do
+    for program in guest/pinfold-guest engines/container/pinfold-launcher \
+        engines/microvm/pinfold-holes.so; do
         [ -f "$root/src/pinfold/host/$program" ] || install_pinfold
     done
     wait

@@ -20,7 +20,6 @@
 #include "vm.h"
 
 /* As in host/engines/microvm/qemu.py. */
-#define OWN_ADDRESS 0xC612000E    /* 198.18.0.14 */
 #define ROUTER_ADDRESS 0xC612000A /* 198.18.0.10 */
 #define NETMASK 0xFFFFFFF8
 #define PORT_PATIENCE_MS 60000

@@ -33,7 +33,22 @@ static const char *catch_up(uint64_t time_ns) {
     return behind && clock_settime(CLOCK_REALTIME, &host) ? "set the clock" : NULL;
 }
 
+/* The disk goes first, as a write that is under way may need another process in order to finish. */
+static const char *hold(void) {
+    const char *failed = sandbox_freeze(true);
+    if (failed || (failed = hold_processes())) return failed;
+    shrink_memory();
+    return NULL;
+}
+
+/* Undoes `freeze` and `hold`, so that a new server need not know which the last one was in. */
+static const char *thaw(void) {
+    release_processes();
+    return sandbox_freeze(false);
+}
+
 static const char *carry_out(const char *verb, const char *arguments) {
+    char hostname[HOST_NAME_MAX + 1];
     struct start_request start;
     unsigned drive, read_only, most_cached;
     int path_at;
@@ -41,13 +56,19 @@ static const char *carry_out(const char *verb, const char *arguments) {
     if (!strcmp(verb, "ping")) return catch_up(strtoull(arguments, NULL, 10));
     if (!strcmp(verb, "sleep")) return usleep(TIMER_CHECK_US) ? "sleep" : NULL;
     if (!strcmp(verb, "link")) return relay_restart(stream, arguments);
-    if (!strcmp(verb, "freeze") || !strcmp(verb, "thaw")) return sandbox_freeze(*verb == 'f');
+    if (!strcmp(verb, "freeze")) return sandbox_freeze(true);
+    if (!strcmp(verb, "hold")) return hold();
+    if (!strcmp(verb, "thaw")) return thaw();
     if (!strcmp(verb, "halt")) return sandbox_halt();
     if (!strcmp(verb, "start") &&
         sscanf(arguments, "%" SCNu64 " %" SCNu64 " %" SCNu64 " %" SCNu64 " %128s %u",
                &start.time_ns, &start.memory_bytes, &start.processes, &start.disk_bytes, start.seed,
                &start.for_build) == 6)
         return sandbox_start(&start);
+    if (!strcmp(verb, "renew") &&
+        sscanf(arguments, "%" SCNu64 " %" SCNu64 " %" SCNu64 " %128s %64s", &start.time_ns,
+               &start.memory_bytes, &start.processes, start.seed, hostname) == 5)
+        return sandbox_renew(&start, hostname);
     if (!strcmp(verb, "attach") &&
         sscanf(arguments, "%u %u %u %n", &drive, &read_only, &most_cached, &path_at) == 3) {
         if (!drive && !start_forgetting(most_cached)) return "watch the drives";

@@ -19,6 +19,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "../bind.h"
 #include "../serve.h"
 #include "../util.h"
 #include "mounts.h"
@@ -124,16 +125,42 @@ static const char *start_guest(bool for_build) {
     return failure.step;
 }
 
-const char *sandbox_start(const struct start_request *request) {
-    errno = EALREADY;
-    if (disk >= 0) return "start twice";
-    start_rehearsal();
+static const char *individualize(const struct start_request *request) {
     if (!renew(request)) return "set the clock and the random seed";
     if (!limit("/sys/fs/cgroup/work/memory.max", request->memory_bytes) ||
         !limit("/sys/fs/cgroup/work/pids.max", request->processes))
         return "set the limits";
-    const char *failed = mount_disks(request->disk_bytes);
+    return NULL;
+}
+
+const char *sandbox_start(const struct start_request *request) {
+    errno = EALREADY;
+    if (disk >= 0) return "start twice";
+    start_rehearsal();
+    const char *failed = individualize(request);
+    if (!failed) failed = mount_disks(request->disk_bytes);
     return failed ? failed : start_guest(request->for_build);
+}
+
+/* Waits for a child that exits with an errno, and says whether that was 0. */
+static bool succeeds(pid_t child) {
+    int status;
+    if (child < 0 || waitpid(child, &status, 0) < 0) return false;
+    errno = WIFEXITED(status) ? WEXITSTATUS(status) : EINTR;
+    return !errno;
+}
+
+const char *sandbox_renew(const struct start_request *request, char *hostname) {
+    const char *failed = individualize(request);
+    if (failed || (failed = sandbox_freeze(false))) return failed;
+    break_outward_connections();
+    pid_t child = fork();
+    if (!child) {
+        struct cursor name = {hostname, strlen(hostname) + 1};
+        umask(022);
+        _exit(setns(first_process, CLONE_NEWNS) || !bind_session(name) ? errno : 0);
+    }
+    return succeeds(child) ? NULL : "set the hostname";
 }
 
 const char *sandbox_attach(unsigned drive, bool read_only, const char *path) {
@@ -141,7 +168,7 @@ const char *sandbox_attach(unsigned drive, bool read_only, const char *path) {
     snprintf(source, sizeof source, "/drive%u", drive);
     if (mkdir(source, 0755) || mount(source + 1, source, "virtiofs", MS_NODEV, NULL))
         return "mount the drive";
-    int tree = copy_mount(source), status;
+    int tree = copy_mount(source);
     if (tree < 0) return "find the drive";
     /* The host enforces it. This only lets programs see that it is so. */
     if (read_only) make_read_only(tree);
@@ -149,9 +176,7 @@ const char *sandbox_attach(unsigned drive, bool read_only, const char *path) {
     if (!child)
         _exit(setns(first_process, CLONE_NEWNS) || !place_mount(tree, path, false) ? errno : 0);
     close(tree);
-    if (child < 0 || waitpid(child, &status, 0) < 0) return "fork";
-    errno = WIFEXITED(status) ? WEXITSTATUS(status) : EINTR;
-    return errno ? "attach the drive" : NULL;
+    return succeeds(child) ? NULL : "attach the drive";
 }
 
 const char *sandbox_freeze(bool frozen) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #define SESSION_DISK "/dev/vdc"
+#define OWN_ADDRESS 0xC612000E /* 198.18.0.14, as in host/engines/microvm/qemu.py */
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
@@ -26,6 +27,8 @@ struct start_request {
     unsigned for_build;
 };
 const char *sandbox_start(const struct start_request *request);
+/* Makes a restored machine its own. Its disk is thawed, and its processes stay held. */
+const char *sandbox_renew(const struct start_request *request, char *hostname);
 const char *sandbox_attach(unsigned drive, bool read_only, const char *path);
 const char *sandbox_freeze(bool frozen);
 /* Kills every process of the sandbox, and leaves its disk clean. */
@@ -34,6 +37,16 @@ const char *sandbox_halt(void);
 int sandbox_watch(void);
 /* Opens a connection to the sandbox's first process, or -1. */
 int sandbox_connect(void);
+
+/* holding.c. */
+const char *hold_processes(void);
+void release_processes(void);
+
+/* shrinking.c. Drops the caches, and clears the memory that the sandbox has freed. */
+void shrink_memory(void);
+
+/* connections.c. */
+void break_outward_connections(void);
 
 /* forgetting.c. From now on, the kernel remembers only about so many files of the drives. */
 bool start_forgetting(unsigned most_files);

@@ -26,7 +26,11 @@ pytestmark = [
     pytest.mark.container_only("how Pinfold was installed is the same to either engine"),
 ]
 
-PROGRAMS = ("pinfold/host/guest/pinfold-guest", "pinfold/host/engines/container/pinfold-launcher")
+PROGRAMS = (
+    "pinfold/host/guest/pinfold-guest",
+    "pinfold/host/engines/container/pinfold-launcher",
+    "pinfold/host/engines/microvm/pinfold-holes.so",
+)
 NOBODY = pwd.getpwnam("nobody")
 
 

@@ -1,4 +1,4 @@
-"""This module boots microVMs, and adopts running ones."""
+"""This module boots microVMs, restores saved ones, and adopts running ones."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,8 @@ import functools
 import logging
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,11 +16,14 @@ from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.contract import Attachment, Instance, Plan
 from pinfold.host.engines.microvm import disks, qemu
 from pinfold.host.engines.microvm.cache import Cache
+from pinfold.host.engines.microvm.dumps import open_dump
 from pinfold.host.engines.microvm.instance import VirtualMachine
 from pinfold.host.engines.microvm.jail import new_jail
+from pinfold.host.engines.microvm.makeup import Makeup
 from pinfold.host.engines.microvm.process import QemuProcess
 from pinfold.host.engines.microvm.templates import Setup, TemplateBuilder
 from pinfold.host.engines.microvm.toolchain import QEMU_ID
+from pinfold.host.engines.pausing import Pausing, RestoreError
 from pinfold.host.ids import IdRange
 from pinfold.model.errors import (
     InvalidRequestError,
@@ -30,6 +34,7 @@ from pinfold.model.errors import (
 from pinfold.model.machine.engines import MicrovmReport, Renewal
 from pinfold.model.machine.execution import Resources
 from pinfold.model.machine.images import Progress
+from pinfold.model.units import MIB
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +81,7 @@ class MicrovmEngine:
         """Why each size of machine boots cold, until a restart or an operator's set-up."""
         self._boot_failure: str | None = None
         """Why the latest machine did not start at all."""
+        self.pausing: Pausing = MicrovmPausing(self)
 
     def report(self) -> MicrovmReport:
         trials, toolchain = self._cache.trials, self._cache.toolchain()
@@ -113,6 +119,40 @@ class MicrovmEngine:
         self._machines.add(instance)
         return instance
 
+    async def restore(
+        self,
+        name: str,
+        plan: Plan,
+        dump: Path,
+        hostname: str,
+        connect: Callable[[int], Awaitable[None]],
+    ) -> Instance:
+        """Start a microVM from a dump. See `Pausing.restore`."""
+        setup = self._allowed(await self._builder.setup(log.info))
+        attachments = await self._attachments(setup, plan)
+        hardware, makeup = setup.hardware(plan.resources), Makeup.of(setup, plan)
+        attachments.append(open_dump(dump, makeup, hardware.memory_mib * MIB))
+        self._claim_disk(plan)
+        async with (
+            new_jail(self._containers, name, setup.toolchain, attachments, hardware) as jail,
+            contextlib.AsyncExitStack() as undo,
+        ):
+            await connect(jail.pid)
+            try:
+                machine = await QemuProcess.start(
+                    jail, hardware, "resumed", drives=len(plan.drives), name=makeup.encode()
+                )
+                instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)
+                undo.push_async_callback(instance.leave)
+                # From here on, only QEMU's mapping keeps any of the dump.
+                await jail.unmount([qemu.SAVED])
+                await instance.carry_on(hostname, plan.resources)
+            except (UnavailableError, SandboxStoppedError) as error:
+                raise RestoreError(error.message) from None
+            undo.pop_all()
+        self._machines.add(instance)
+        return instance
+
     async def adopt(self, name: str, jail: Container) -> Instance | None:
         """Reconnect to the microVM in an adopted container, or destroy it if that fails."""
         instance: Instance = jail
@@ -135,15 +175,24 @@ class MicrovmEngine:
         for each in list(self._machines):
             await each.leave()
 
-    async def _boot(self, name: str, plan: Plan) -> VirtualMachine:
-        setup = self._allowed(await self._builder.setup(log.info))
+    async def _attachments(self, setup: Setup, plan: Plan) -> list[Attachment]:
         attachments = [setup.boot_files, await self._builder.image(setup, plan.image, log.info)]
         attachments.append(Attachment(plan.layer, "/disk", False))
         # virtiofsd sees drives as the container engine mounts them, read-only where they must be.
         for number, each in enumerate(plan.drives):
             attachments.append(Attachment(each.source, f"/drives/{number}", each.read_only))
+        return attachments
+
+    def _claim_disk(self, plan: Plan) -> bool:
         size, owner = disks.disk_size(plan.resources), self._ids.base + QEMU_ID
-        is_new = disks.claim_session_disk(plan.layer, size, owner)
+        return disks.claim_session_disk(plan.layer, size, owner)
+
+    async def _boot(self, name: str, plan: Plan) -> VirtualMachine:
+        if plan.pausable and plan.drives:
+            raise InvalidRequestError("mounts: a pausable microVM cannot have drives.")
+        setup = self._allowed(await self._builder.setup(log.info))
+        attachments = await self._attachments(setup, plan)
+        is_new = self._claim_disk(plan)
         launch = functools.partial(self._launch, name, plan, setup, format_disk=is_new)
         # virtiofsd maps the machine's memory, which a clone of a template cannot share.
         if plan.drives or not self._may_restore(setup, plan.resources):
@@ -180,6 +229,7 @@ class MicrovmEngine:
         format_disk: bool,
     ) -> VirtualMachine:
         hardware, drives = setup.hardware(plan.resources), len(plan.drives)
+        makeup = Makeup.of(setup, plan).encode()
         async with contextlib.AsyncExitStack() as slot:
             await slot.enter_async_context(self._boot_slots)
             async with (
@@ -192,7 +242,9 @@ class MicrovmEngine:
                 )
                 undo.push_async_callback(_abandon, formatting)
                 try:
-                    machine = await QemuProcess.start(jail, hardware, start, drives=drives)
+                    machine = await QemuProcess.start(
+                        jail, hardware, start, drives=drives, name=makeup
+                    )
                 except UnavailableError as error:
                     if start == "cold":
                         self._boot_failure = error.message
@@ -215,6 +267,20 @@ class MicrovmEngine:
                 code="engine_unavailable",
             )
         return setup
+
+
+class MicrovmPausing:
+    """Implements `Pausing` with QEMU's own state, which no program of root's ever interprets."""
+
+    def __init__(self, engine: MicrovmEngine) -> None:
+        self.restore = engine.restore
+
+    async def prepare(self, progress: Progress) -> None:
+        """Do nothing, since whatever boots a microVM can save it."""
+
+    def dumped(self, instance: Instance, dump: Path) -> AbstractAsyncContextManager[None]:
+        assert isinstance(instance, VirtualMachine)
+        return instance.dumped(dump)
 
 
 async def _abandon(task: asyncio.Task[None]) -> None:

@@ -7,14 +7,17 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 
-from pinfold.host.cancellation import first_of
+from pinfold.host.cancellation import first_of, uninterrupted
 from pinfold.host.engines.contract import Attachment, Bind, Tmpfs
 from pinfold.host.engines.microvm.control import RequestFailedError
 from pinfold.host.engines.microvm.disks import disk_size
+from pinfold.host.engines.microvm.dumps import write_dump
 from pinfold.host.engines.microvm.jail import connect
 from pinfold.host.engines.microvm.process import BOOT_TIMEOUT_S, QemuProcess
 from pinfold.host.engines.microvm.qemu import most_cached_files
+from pinfold.host.engines.pausing import DumpError
 from pinfold.host.guest.building import call_applet
 from pinfold.host.guest.link import Guest
 from pinfold.model.errors import InvalidRequestError, UnavailableError
@@ -44,6 +47,7 @@ class VirtualMachine:
         self._watching: asyncio.Task[None] | None = None
         self._last_request: str | None = "halt"
         """The request that `destroy` sends to flush the disk before the kill, if any."""
+        self._killed = False
 
     async def start(self, resources: Resources, *, for_build: bool = False) -> None:
         """Send the microVM its time, limits and random seed, and start the sandbox's guest."""
@@ -54,13 +58,21 @@ class VirtualMachine:
         await self._qemu.within(BOOT_TIMEOUT_S, request)
         await self._qemu.within(self._patience_s, self._connect())
 
+    async def carry_on(self, hostname: str, resources: Resources) -> None:
+        """Give a restored microVM its own time, seed, limits and name. Then let its sandbox run."""
+        limits = resources.memory_mib * MIB, resources.processes
+        await self._ask("renew", time.time_ns(), *limits, secrets.token_hex(64), hostname)
+        await self._qemu.within(self._patience_s, self._connect())
+        await self._ask("thaw")
+
     async def resume(self) -> None:
-        """Reconnect, and undo `frozen` in case the last server died in it.
+        """Reconnect, and undo `frozen` or `dumped` in case the last server died in it.
 
         The server's start waits for this, so a `destroy` after a failure gets only the time left.
         """
 
         async def reconnect() -> None:
+            await self._qemu.abandon_migration()
             await self._qemu.unpause()
             await self._qemu.control.ask("thaw")
             await self._connect()
@@ -73,12 +85,15 @@ class VirtualMachine:
             raise
 
     async def _connect(self) -> None:
+        self.guest = await self._new_link()
+        self._watching = asyncio.create_task(self._watch())
+
+    async def _new_link(self) -> Guest:
         with contextlib.ExitStack() as undo:
             stream = undo.enter_context(await connect(self._jail, "stream"))
             await self._qemu.control.link(stream)
             undo.pop_all()
-        self.guest = await Guest.connect(stream, when_lost="QEMU ended")
-        self._watching = asyncio.create_task(self._watch())
+        return await Guest.connect(stream, when_lost="QEMU ended")
 
     @property
     def pid(self) -> int:
@@ -130,6 +145,38 @@ class VirtualMachine:
         finally:
             self._thawed_at = time.monotonic()
 
+    @contextlib.asynccontextmanager
+    async def dumped(self, dump: Path) -> AsyncIterator[None]:
+        """Save the microVM, and keep it still with a clean disk. See `Pausing.dumped`."""
+        async with self._freeze_lock:
+            await self._stop_watching()
+            try:
+                async with contextlib.AsyncExitStack() as still:
+                    try:
+                        await self._save(dump)
+                        await still.enter_async_context(self._jail.cgroup.frozen(may_run_kvm=True))
+                    except UnavailableError as error:
+                        raise DumpError(error.message) from None
+                    yield
+            finally:
+                await uninterrupted(self._run_on())
+
+    async def _save(self, dump: Path) -> None:
+        await self.guest.close_between_drafts()
+        # A port never closes, so only a new link makes the guest drop what was tied to the old one.
+        (await self._qemu.within(self._patience_s, self._new_link())).close()
+        await self._ask("hold")
+        await write_dump(self._qemu, dump, self._patience_s)
+
+    async def _run_on(self) -> None:
+        """Resume after a dump. If that fails the link stays closed, as for any failed microVM."""
+        if self._killed:
+            return
+        try:
+            await self.resume()
+        except UnavailableError as error:
+            log.warning("a machine did not run on after it was saved: %s", error)
+
     def cpu_ms(self) -> int:
         return self._jail.cpu_ms()
 
@@ -138,7 +185,7 @@ class VirtualMachine:
 
     def kill(self) -> None:
         self.guest.close()
-        self._last_request = None
+        self._last_request, self._killed = None, True
         if self._watching:
             self._watching.cancel()
         self._jail.kill()

@@ -14,13 +14,14 @@ from collections.abc import AsyncIterator, Sequence
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.contract import Attachment
-from pinfold.host.engines.microvm.qemu import SOCKETS, Hardware
+from pinfold.host.engines.microvm.qemu import HOLES_LIBRARY, SOCKETS, Hardware
 from pinfold.host.engines.microvm.toolchain import QEMU_ID, Toolchain
 from pinfold.host.guest.internal_commands import run_internal_command
-from pinfold.host.linux.files import closing_fd
+from pinfold.host.linux.files import closing_fd, read_small
 from pinfold.host.linux.process import STANDARD_PATH
 from pinfold.model.errors import StorageFullError, UnavailableError
 from pinfold.model.machine.execution import Identity, Program, Resources
+from pinfold.model.units import MIB
 
 AS_QEMU = Identity(f"{QEMU_ID}:{QEMU_ID}", confined=True)
 _OVERHEAD_MIB = 512
@@ -29,8 +30,18 @@ _FOR_TOOLS = Hardware("emulation", counter_khz=0, cpus=1, memory_mib=2048)
 _SOCKET_POLL_S = 0.002
 
 
-def program(argv: Sequence[str], identity: Identity, *, stdin: bool = False) -> Program:
-    return Program(argv, identity, "/", {"PATH": STANDARD_PATH}, stdin=stdin)
+def program(argv: Sequence[str], identity: Identity) -> Program:
+    return Program(argv, identity, "/", {"PATH": STANDARD_PATH})
+
+
+def qemu_program(argv: Sequence[str]) -> Program:
+    return Program(argv, AS_QEMU, "/", {"LD_PRELOAD": HOLES_LIBRARY}, stdin=True)
+
+
+def machine_bytes(jail: Container) -> int:
+    """Return the size of the memory of a jail's machine, which the jail's own limit tells."""
+    file = "work/memory.max" if jail.cgroup.is_v2 else "work/memory.limit_in_bytes"
+    return int(read_small(jail.cgroup.path("memory", file))) - _OVERHEAD_MIB * MIB
 
 
 @contextlib.asynccontextmanager

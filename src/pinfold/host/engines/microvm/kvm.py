@@ -43,6 +43,8 @@ class Computer:
     """This differs where a copy of the disk is booted, for which no earlier verdict holds."""
     boot_id: str
     is_virtual: bool
+    processor: str = ""
+    """The model, with its microcode and its features."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,4 +159,5 @@ def this_computer(root: Path = Path("/")) -> Computer:
         text("proc/sys/kernel/random/boot_id"),
         "hypervisor" in flags
         or text("sys/class/dmi/id/sys_vendor").startswith(_HYPERVISOR_VENDORS),
+        " ".join(processor.get(key, "") for key in ("model name", "microcode", "flags")),
     )

@@ -46,7 +46,7 @@ class Monitor:
         if not answer.done():
             raise UnavailableError(f"The virtual machine failed: {self._why_unread()}.")
         if "return" not in answer.result():
-            raise UnavailableError(f"QEMU refused {command}: {_tidy(str(answer.result()))}.")
+            raise UnavailableError(f"QEMU refused {command}: {tidy(str(answer.result()))}.")
         return answer.result()["return"]
 
     async def ended(self) -> str:
@@ -67,7 +67,7 @@ class Monitor:
         lines = console.splitlines()
         causes = [line for line in lines if line.startswith("pinfold-guest: ")]
         causes += [line.partition(_PANIC)[2] for line in lines if _PANIC in line]
-        return f"its kernel panicked ({_tidy(causes[0])})" if causes else "it shut itself down"
+        return f"its kernel panicked ({tidy(causes[0])})" if causes else "it shut itself down"
 
     def close(self) -> None:
         """Stop reading. QEMU keeps running."""
@@ -95,7 +95,7 @@ class Monitor:
         with contextlib.suppress(PinfoldError):
             async for event in self._channel.events():
                 if isinstance(event, Exit):
-                    said = _tidy(complaint.decode(errors="replace"))
+                    said = tidy(complaint.decode(errors="replace"))
                     return f"QEMU ended ({event.cause or said or f'exit code {event.code}'})"
                 if event.stream == Stream.STDERR:
                     complaint = (complaint + event.data)[-_KEPT_COMPLAINT_BYTES:]
@@ -117,7 +117,7 @@ class Monitor:
             event = message.get("event")
             if event == "BLOCK_IO_ERROR" and message["data"]["action"] == "stop":
                 self._fault = (
-                    f"the host could not write its disk ({_tidy(str(message['data']['reason']))}). "
+                    f"the host could not write its disk ({tidy(str(message['data']['reason']))}). "
                     "Make room on the server, or give the sandbox a larger disk"
                 )
                 self._guest_ended.set()
@@ -129,5 +129,6 @@ class Monitor:
                 answer.set_result(message)
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
+    """Make something that QEMU said fit for a message."""
     return "".join(filter(str.isprintable, " ".join(text.split())))[:_KEPT_COMPLAINT_BYTES]

@@ -1,4 +1,4 @@
-"""This module starts a QEMU in its container, saves it as a template, and finds it again."""
+"""This module starts a QEMU in its container, saves its state, and finds it again."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from pinfold.host.cancellation import first_of
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.control import ControlPort
-from pinfold.host.engines.microvm.jail import AS_QEMU, connect, program, wait_for_socket
-from pinfold.host.engines.microvm.monitor import Monitor
+from pinfold.host.engines.microvm.jail import connect, program, qemu_program, wait_for_socket
+from pinfold.host.engines.microvm.monitor import Monitor, tidy
 from pinfold.host.engines.microvm.toolchain import MAX_DRIVES
 from pinfold.host.guest.channel import Channel
 from pinfold.model.errors import PinfoldError, UnavailableError
@@ -28,6 +28,8 @@ _POLL_S = 0.002
 _PAUSE_PATIENCE_S = 1
 # The template's memory is a file of its own, which each clone maps rather than reads.
 _WITHOUT_MEMORY = [{"capability": "x-ignore-shared", "state": True}]
+_WITH_MEMORY = [{"capability": "x-ignore-shared", "state": False}]
+_UNTHROTTLED = {"max-bandwidth": 1 << 40}
 
 
 @dataclass(slots=True)
@@ -49,20 +51,25 @@ class QemuProcess:
         *,
         drives: int = 0,
         diskless: bool = False,
+        name: str = "",
     ) -> "QemuProcess":
         """Start QEMU, and wait until the microVM's PID 1 answers. The caller must call `close`."""
-        timeout_s = _RESTORE_TIMEOUT_S if start == "restored" else BOOT_TIMEOUT_S
+        is_saved = start in ("restored", "resumed")
+        timeout_s = _RESTORE_TIMEOUT_S if is_saved else BOOT_TIMEOUT_S
         with contextlib.ExitStack() as undo:
             async with answering_within(timeout_s):
                 daemons = [await _serve_drive(jail, number) for number in range(drives)]
-                command = qemu.qemu_command(hardware, start, drives=drives, diskless=diskless)
-                channel = await jail.guest.run(_QEMU_CHANNEL, program(command, AS_QEMU, stdin=True))
+                command = qemu.qemu_command(
+                    hardware, start, drives=drives, diskless=diskless, name=name
+                )
+                channel = await jail.guest.run(_QEMU_CHANNEL, qemu_program(command))
                 undo.callback((monitor := Monitor(channel)).close)
                 await monitor.call("qmp_capabilities")
                 undo.callback((control := ControlPort(await connect(jail, "control"))).close)
                 if start == "restored":
                     await monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
-                    await monitor.call("migrate-incoming", uri=f"file:{qemu.TEMPLATE_STATE}")
+                if is_saved:
+                    await monitor.call("migrate-incoming", uri=f"file:{qemu.SAVED_STATE}")
                     await _migration(monitor)
                     await monitor.call("cont")
                 await _unless(control.ask("ping"), monitor.ended())
@@ -113,8 +120,31 @@ class QemuProcess:
         async with answering_within(BOOT_TIMEOUT_S):
             await self.monitor.call("stop")
             await self.monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
-            await self.monitor.call("migrate", uri=f"file:{qemu.TEMPLATE_STATE}")
+            await self.monitor.call("migrate", uri=f"file:{qemu.SAVED_STATE}")
             await _migration(self.monitor)
+
+    async def name(self) -> str:
+        answer = await self.monitor.call("query-name")
+        return str(answer.get("name", "")) if isinstance(answer, dict) else ""
+
+    async def send_state(self, address: str) -> None:
+        """Stop the microVM, and have QEMU start to send all of it to an abstract Unix address."""
+        self._stop_unpausing()
+        await self.monitor.call("stop")
+        await self.monitor.call("migrate-set-capabilities", capabilities=_WITH_MEMORY)
+        await self.monitor.call("migrate-set-parameters", **_UNTHROTTLED)
+        target = {"transport": "socket", "type": "unix", "path": address, "abstract": True}
+        await self.monitor.call("migrate", channels=[{"channel-type": "main", "addr": target}])
+
+    async def why_unsent(self) -> str | None:
+        """Wait until QEMU has stopped sending its state, and return the reason if it failed."""
+        return await _migration_failure(self.monitor)
+
+    async def abandon_migration(self) -> None:
+        """End any sending of the state, during which QEMU would refuse to run the microVM."""
+        if await self.monitor.call("query-migrate"):
+            await self.monitor.call("migrate_cancel")
+            await self.why_unsent()
 
     async def failure(self) -> str:
         """Wait until QEMU or a virtiofsd has ended, and return the reason."""
@@ -148,9 +178,19 @@ async def _unless(work: Awaitable[T], failure: Awaitable[str]) -> T:
 
 
 async def _migration(monitor: Monitor) -> None:
-    while (status := (await monitor.call("query-migrate")).get("status")) != "completed":
+    if why := await _migration_failure(monitor):
+        raise UnavailableError(f"QEMU could not save or restore the machine: {why}.")
+
+
+async def _migration_failure(monitor: Monitor) -> str | None:
+    while True:
+        answer = await monitor.call("query-migrate")
+        if not isinstance(answer, dict):
+            return "it sent nonsense"
+        if (status := answer.get("status")) == "completed":
+            return None
         if status in ("failed", "cancelled"):
-            raise UnavailableError("QEMU could not save or restore the template.")
+            return tidy(str(answer.get("error-desc", status)))
         await asyncio.sleep(_POLL_S)
 
 

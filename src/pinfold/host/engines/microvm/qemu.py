@@ -11,7 +11,10 @@ from pinfold.model.machine.execution import Resources
 SOCKETS = "/dev/shm"
 IMAGE_DISK = "/image/image.erofs"
 SESSION_DISK = "/disk/root.ext4"
-TEMPLATE_STATE = "/template/state"
+SAVED = "/template"
+"""Where the jail has the template or the dump that its machine starts from."""
+SAVED_STATE = f"{SAVED}/state"
+HOLES_LIBRARY = "/boot-files/holes.so"
 _SYSTEM_DISK = "/vm/system.erofs"
 # A restored kernel never asks its disks for their size again, so these exceed any real one.
 _STAND_IN = f"driver=null-co,read-zeroes=on,size={1 << 50}"
@@ -19,8 +22,8 @@ _KERNEL_RESERVE_MIB = 128
 _MOST_CACHED_FILES = 100_000
 _DESCRIPTORS_OF_VIRTIOFSD = 1024
 
-Start = Literal["cold", "to save", "restored"]
-"""How QEMU starts: it boots, boots in order to become a template, or is cloned from one."""
+Start = Literal["cold", "to save", "restored", "resumed"]
+"""How QEMU starts: it boots, boots to become a template, is cloned from one, or loads a dump."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +42,7 @@ def machine_memory_mib(resources: Resources) -> int:
 
 
 def qemu_command(
-    hardware: Hardware, start: Start, *, drives: int = 0, diskless: bool = False
+    hardware: Hardware, start: Start, *, drives: int = 0, diskless: bool = False, name: str = ""
 ) -> list[str]:
     memory = _MEMORY_FOR_VIRTIOFSD if drives else _MEMORY[start]
     image, disk = (_STAND_IN, _STAND_IN) if diskless else map(_file, (IMAGE_DISK, SESSION_DISK))
@@ -73,11 +76,13 @@ def qemu_command(
         *_port("control"),
         *_port("stream"),
     ]  # fmt: skip
-    for name in map(drive_name, range(drives)):
-        options.append(("-chardev", f"socket,id={name},path={SOCKETS}/{name}"))
-        options.append(("-device", f"vhost-user-fs-device,chardev={name},tag={name}"))
-    if start == "restored":
+    for drive in map(drive_name, range(drives)):
+        options.append(("-chardev", f"socket,id={drive},path={SOCKETS}/{drive}"))
+        options.append(("-device", f"vhost-user-fs-device,chardev={drive},tag={drive}"))
+    if start in ("restored", "resumed"):
         options.append(("-incoming", "defer"))
+    if name:
+        options.append(("-name", f"guest={name}"))
     words = [word for option in options for word in option]
     return ["/usr/bin/qemu-system-x86_64", "-nodefaults", "-no-user-config", *words]
 
@@ -107,10 +112,12 @@ def most_cached_files() -> int:
 
 
 _MEMORY_FOR_VIRTIOFSD = "memory-backend-memfd,share=on"
+_PRIVATE_MEMORY = f"memory-backend-file,mem-path={SAVED}/memory,share=off,readonly=on,rom=off"
 _MEMORY: dict[Start, str] = {
     "cold": "memory-backend-ram",
-    "to save": "memory-backend-file,mem-path=/template/memory,share=on",
-    "restored": "memory-backend-file,mem-path=/template/memory,share=off,readonly=on,rom=off",
+    "to save": f"memory-backend-file,mem-path={SAVED}/memory,share=on",
+    "restored": _PRIVATE_MEMORY,
+    "resumed": _PRIVATE_MEMORY,
 }
 
 

@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 TRIAL_TIMEOUT_S = 20
 """Each step of a trial has this long. Where KVM is nested, /dev/kvm may open and guests hang."""
 _NO_RENEWAL = Renewal()
+_HOLES_LIBRARY = Path(__file__).with_name("pinfold-holes.so")
+"""It is built from preload/holes.c."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +77,9 @@ class TemplateBuilder:
         self._cache = cache
         self._ids = ids
         self._work = work
-        self._guest_version = hashlib.sha256(build_initramfs(STAGED_GUEST, ())).hexdigest()
+        self._holes_library = _HOLES_LIBRARY.read_bytes()
+        own_files = build_initramfs(STAGED_GUEST, ()) + self._holes_library
+        self._guest_version = hashlib.sha256(own_files).hexdigest()
         self._packing = asyncio.Lock()
 
     async def setup(self, progress: Progress, renewal: Renewal = _NO_RENEWAL) -> Setup:
@@ -93,6 +97,7 @@ class TemplateBuilder:
                 async with cache.making(boot_files.source) as draft:
                     content = build_initramfs(STAGED_GUEST, toolchain.early_modules())
                     (draft / "initramfs").write_bytes(content)
+                    (draft / Path(qemu.HOLES_LIBRARY).name).write_bytes(self._holes_library)
             if not (counter_khz := cache.counter_khz()):
                 argv = ["/dev/pinfold-guest", "counter"]
                 cache.keep_counter(counter_khz := int(await self._run_in_jail(toolchain, (), argv)))
@@ -117,7 +122,7 @@ class TemplateBuilder:
         place = self._cache.place("template", boot_id, setup.boot_files.source.name, command)
 
         def present() -> Template:
-            return Template(Attachment(place, "/template", True), place.stat().st_ino)
+            return Template(Attachment(place, qemu.SAVED, True), place.stat().st_ino)
 
         def is_usable() -> bool:
             return self._cache.has(place) and present() != damaged
@@ -184,7 +189,7 @@ class TemplateBuilder:
             async with scratch_directory(self._cache.work) as draft:
                 async with answering_within(TRIAL_TIMEOUT_S):
                     await self._save_template(toolchain, boot_files, hardware, draft)
-                await check("restored", Attachment(draft, "/template", True))
+                await check("restored", Attachment(draft, qemu.SAVED, True))
         except UnavailableError as error:
             return kvm.Verdict(why_cold=f"A trial with KVM restored no template. {error.message}")
         return kvm.Verdict()
@@ -193,7 +198,7 @@ class TemplateBuilder:
         self, toolchain: Toolchain, boot_files: Attachment, hardware: qemu.Hardware, draft: Path
     ) -> None:
         os.chown(draft, self._ids.base + QEMU_ID, self._ids.base + QEMU_ID)
-        attachments = [boot_files, Attachment(draft, "/template", False)]
+        attachments = [boot_files, Attachment(draft, qemu.SAVED, False)]
         async with self._diskless(toolchain, attachments, hardware, "to save") as machine:
             await machine.save()
 
