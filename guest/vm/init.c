@@ -37,6 +37,7 @@ static const char *catch_up(uint64_t time_ns) {
 static const char *hold(void) {
     const char *failed = sandbox_freeze(true);
     if (failed || (failed = hold_processes())) return failed;
+    if ((failed = sandbox_flush_drives())) return failed;
     shrink_memory();
     return NULL;
 }

@@ -179,6 +179,19 @@ const char *sandbox_attach(unsigned drive, bool read_only, const char *path) {
     return succeeds(child) ? NULL : "attach the drive";
 }
 
+/* Writes go straight to a drive, except those to a file that is mapped. */
+const char *sandbox_flush_drives(void) {
+    for (unsigned drive = 0;; drive++) {
+        char path[32];
+        snprintf(path, sizeof path, "/drive%u", drive);
+        int fd = open(path, O_RDONLY | O_CLOEXEC);
+        if (fd < 0) return NULL;
+        bool flushed = !syncfs(fd);
+        close(fd);
+        if (!flushed) return "write to a drive";
+    }
+}
+
 const char *sandbox_freeze(bool frozen) {
     bool done = !syscall(SYS_ioctl, disk, frozen ? FREEZE_FILESYSTEM : THAW_FILESYSTEM, 0L);
     /* These errors only say that the disk was already frozen, or already thawed. */

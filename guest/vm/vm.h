@@ -30,6 +30,7 @@ const char *sandbox_start(const struct start_request *request);
 /* Makes a restored machine its own. Its disk is thawed, and its processes stay held. */
 const char *sandbox_renew(const struct start_request *request, char *hostname);
 const char *sandbox_attach(unsigned drive, bool read_only, const char *path);
+const char *sandbox_flush_drives(void);
 const char *sandbox_freeze(bool frozen);
 /* Kills every process of the sandbox, and leaves its disk clean. */
 const char *sandbox_halt(void);

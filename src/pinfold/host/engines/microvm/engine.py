@@ -188,8 +188,6 @@ class MicrovmEngine:
         return disks.claim_session_disk(plan.layer, size, owner)
 
     async def _boot(self, name: str, plan: Plan) -> VirtualMachine:
-        if plan.pausable and plan.drives:
-            raise InvalidRequestError("mounts: a pausable microVM cannot have drives.")
         setup = self._allowed(await self._builder.setup(log.info))
         attachments = await self._attachments(setup, plan)
         is_new = self._claim_disk(plan)
@@ -229,7 +227,7 @@ class MicrovmEngine:
         format_disk: bool,
     ) -> VirtualMachine:
         hardware, drives = setup.hardware(plan.resources), len(plan.drives)
-        makeup = Makeup.of(setup, plan).encode()
+        makeup = Makeup.of(setup, plan).encode() if plan.pausable else ""
         async with contextlib.AsyncExitStack() as slot:
             await slot.enter_async_context(self._boot_slots)
             async with (

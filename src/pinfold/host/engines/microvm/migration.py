@@ -35,12 +35,19 @@ class StreamError(Exception):
 
 
 def split_stream(source: socket.socket, memory: int, memory_bytes: int) -> bytes:
-    """Read a stream to its end, write its memory to the empty file `memory`, and return the rest.
+    """Read a stream, write its memory to `memory`, which is all holes, and return the rest.
 
     It blocks. Shut `source` down to end it early.
     """
-    os.ftruncate(memory, memory_bytes)
     return _Splitter(source, memory, memory_bytes).split()
+
+
+def read_stream(source: socket.socket) -> bytes:
+    """Read a stream that QEMU sends without the memory. It blocks as `split_stream` does."""
+    with source.makefile("rb") as stream:
+        if len(state := stream.read(MOST_STATE_BYTES + 1)) > MOST_STATE_BYTES:
+            raise StreamError("its devices' state is too large")
+    return state
 
 
 class _Splitter:

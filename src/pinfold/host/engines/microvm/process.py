@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,23 @@ from typing import TypeVar
 
 from pinfold.host.cancellation import first_of
 from pinfold.host.engines.container.instance import Container
+from pinfold.host.engines.contract import Tmpfs
 from pinfold.host.engines.microvm import qemu
 from pinfold.host.engines.microvm.control import ControlPort
-from pinfold.host.engines.microvm.jail import connect, program, qemu_program, wait_for_socket
+from pinfold.host.engines.microvm.jail import (
+    AS_QEMU,
+    connect,
+    program,
+    qemu_program,
+    run_tool,
+    wait_for_socket,
+)
 from pinfold.host.engines.microvm.monitor import Monitor, tidy
 from pinfold.host.engines.microvm.toolchain import MAX_DRIVES
 from pinfold.host.guest.channel import Channel
 from pinfold.model.errors import PinfoldError, UnavailableError
 from pinfold.model.machine.execution import ROOT
+from pinfold.model.units import MIB
 
 T = TypeVar("T")
 
@@ -55,9 +65,11 @@ class QemuProcess:
     ) -> "QemuProcess":
         """Start QEMU, and wait until the microVM's PID 1 answers. The caller must call `close`."""
         is_saved = start in ("restored", "resumed")
-        timeout_s = _RESTORE_TIMEOUT_S if is_saved else BOOT_TIMEOUT_S
+        timeout_s = _RESTORE_TIMEOUT_S if start == "restored" else BOOT_TIMEOUT_S
         with contextlib.ExitStack() as undo:
             async with answering_within(timeout_s):
+                if drives and name:
+                    await _make_own_memory(jail, hardware, from_dump=is_saved)
                 daemons = [await _serve_drive(jail, number) for number in range(drives)]
                 command = qemu.qemu_command(
                     hardware, start, drives=drives, diskless=diskless, name=name
@@ -66,9 +78,9 @@ class QemuProcess:
                 undo.callback((monitor := Monitor(channel)).close)
                 await monitor.call("qmp_capabilities")
                 undo.callback((control := ControlPort(await connect(jail, "control"))).close)
-                if start == "restored":
-                    await monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
                 if is_saved:
+                    if start == "restored" or drives:
+                        await monitor.call("migrate-set-capabilities", capabilities=_WITHOUT_MEMORY)
                     await monitor.call("migrate-incoming", uri=f"file:{qemu.SAVED_STATE}")
                     await _migration(monitor)
                     await monitor.call("cont")
@@ -128,10 +140,14 @@ class QemuProcess:
         return str(answer.get("name", "")) if isinstance(answer, dict) else ""
 
     async def send_state(self, address: str) -> None:
-        """Stop the microVM, and have QEMU start to send all of it to an abstract Unix address."""
+        """Stop the microVM, and have QEMU start to send its state to an abstract Unix address.
+
+        The memory is left out if it is `qemu.OWN_MEMORY`.
+        """
         self._stop_unpausing()
         await self.monitor.call("stop")
-        await self.monitor.call("migrate-set-capabilities", capabilities=_WITH_MEMORY)
+        capabilities = _WITHOUT_MEMORY if self.daemons else _WITH_MEMORY
+        await self.monitor.call("migrate-set-capabilities", capabilities=capabilities)
         await self.monitor.call("migrate-set-parameters", **_UNTHROTTLED)
         target = {"transport": "socket", "type": "unix", "path": address, "abstract": True}
         await self.monitor.call("migrate", channels=[{"channel-type": "main", "addr": target}])
@@ -192,6 +208,12 @@ async def _migration_failure(monitor: Monitor) -> str | None:
         if status in ("failed", "cancelled"):
             return tidy(str(answer.get("error-desc", status)))
         await asyncio.sleep(_POLL_S)
+
+
+async def _make_own_memory(jail: Container, hardware: qemu.Hardware, *, from_dump: bool) -> None:
+    await jail.mount(Tmpfs(os.path.dirname(qemu.OWN_MEMORY), hardware.memory_mib * MIB))
+    if from_dump:
+        await run_tool(jail, ["cp", f"{qemu.SAVED}/memory", qemu.OWN_MEMORY], AS_QEMU)
 
 
 async def _serve_drive(jail: Container, number: int) -> Channel:

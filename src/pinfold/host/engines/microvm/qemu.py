@@ -14,6 +14,8 @@ SESSION_DISK = "/disk/root.ext4"
 SAVED = "/template"
 """Where the jail has the template or the dump that its machine starts from."""
 SAVED_STATE = f"{SAVED}/state"
+OWN_MEMORY = "/source/memory"
+"""The memory of a pausable machine with drives. It is a file, so that a dump can skip its holes."""
 HOLES_LIBRARY = "/boot-files/holes.so"
 _SYSTEM_DISK = "/vm/system.erofs"
 # A restored kernel never asks its disks for their size again, so these exceed any real one.
@@ -44,7 +46,10 @@ def machine_memory_mib(resources: Resources) -> int:
 def qemu_command(
     hardware: Hardware, start: Start, *, drives: int = 0, diskless: bool = False, name: str = ""
 ) -> list[str]:
-    memory = _MEMORY_FOR_VIRTIOFSD if drives else _MEMORY[start]
+    """Build QEMU's command. Only a pausable machine has a `name`, which is its makeup."""
+    memory = _MEMORY[start]
+    if drives:
+        memory = _SAVABLE_MEMORY_FOR_VIRTIOFSD if name else _MEMORY_FOR_VIRTIOFSD
     image, disk = (_STAND_IN, _STAND_IN) if diskless else map(_file, (IMAGE_DISK, SESSION_DISK))
     options = [
         *_processor(hardware),
@@ -112,6 +117,7 @@ def most_cached_files() -> int:
 
 
 _MEMORY_FOR_VIRTIOFSD = "memory-backend-memfd,share=on"
+_SAVABLE_MEMORY_FOR_VIRTIOFSD = f"memory-backend-file,mem-path={OWN_MEMORY},share=on"
 _PRIVATE_MEMORY = f"memory-backend-file,mem-path={SAVED}/memory,share=off,readonly=on,rom=off"
 _MEMORY: dict[Start, str] = {
     "cold": "memory-backend-ram",
