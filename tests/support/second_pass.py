@@ -64,7 +64,8 @@ CHOSEN = {
     "services/test_running.py": "it_is_restarted it_starts_after they_start_in_order a_stale_pid",
     "services/test_recovery.py": "they_come_back",
     "ssh/test_ssh.py": """
-        a_command_gets scp_sftp one_master a_token_gets it_wakes what_a_login a_gigabyte""",
+        a_command_gets scp_sftp one_master a_token_gets it_wakes what_a_login a_gigabyte
+        no_user_can_plant""",
     "builds/test_steps.py": "mounts_leave a_mount_within a_copy_between an_image_keeps",
     "builds/test_step_guards.py": "a_command_changes_neither",
     "builds/test_trust.py": "a_store_that",

@@ -47,7 +47,7 @@ class Ssh:
                 sshd = await stack.enter_async_context(Sshd.serving(root.guest, login))
             except StorageFullError:
                 raise StorageFullError(
-                    "SSH needs 20 MB in the sandbox's /dev/shm, which is full. Delete files there."
+                    "SSH needs 20 MB in the sandbox's /dev, which is full. Stop it, then try again."
                 ) from None
             yield sshd
 

@@ -176,7 +176,7 @@ def test_it_wakes_a_sandbox_and_leaves_nothing_in_its_files(laptop, new):
     with laptop.connected(f"exec ssh root@{host} 'echo up; cat'") as ssh:
         fork = sandbox.fork(f"{sandbox.name}-fork")
         assert sh(fork, files, sudo=True) == before
-        assert sh(fork, "ls -A /dev/shm") == ""
+        sh(fork, "test ! -e /dev/sshd")
         sandbox.delete()
         assert ssh.wait() == 255
     new()
@@ -233,46 +233,29 @@ def test_a_client_that_leaves_at_once_leaves_nothing(remote, laptop, sandbox, ho
     assert "Traceback" not in remote.log()
 
 
-def test_no_user_can_plant_an_sshd_for_others(laptop, sandbox, host):
+@pytest.mark.parametrize("emptied", ["/dev/shm", "/dev/sshd/"])
+def test_no_user_can_plant_a_file_for_roots_sshd(laptop, sandbox, host, emptied):
     sandbox.users.create("mallory")
-    laptop(f"ssh {host} true")
-    place = sh(sandbox, "place=$(readlink /dev/sshd); rm -r $place; echo $place", sudo=True).strip()
-    trap = (
-        f"mkdir {place}; printf '#!/bin/sh\\ntouch /tmp/caught' > {place}/sshd; chmod +x {place}/*"
-    )
-    sh(sandbox.as_user("mallory"), trap)
-    assert laptop(f"ssh root@{host} 'ls /tmp; id -u'") == "0\n"
+    with laptop.connected(f"exec ssh root@{host} 'echo up; cat'"):
+        place = sh(sandbox, "realpath /dev/sshd").strip()
+        sh(sandbox, f"rm -rf $(realpath {emptied})/* /dev/shm/.[!.]*", sudo=True)
+        trap = f"mkdir -p {place} && touch {place}/libc.so.6 && echo planted || :"
+        assert sh(sandbox.as_user("mallory"), trap) == ""
+    assert laptop(f"ssh root@{host} id -u") == "0\n"
 
 
-def test_no_user_can_plant_a_shell_for_a_connection_that_is_open(laptop, sandbox, host):
-    """Every user can read the names of the cgroups, and so the number of each connection."""
-    sandbox.users.create("mallory")
-    ssh = f"ssh -o ControlPath=/tmp/{sandbox.name}.socket root@{host}"
-    with laptop.connected(f"exec {ssh} -M 'echo up; cat'"):
-        sh(sandbox, "rm -r $(readlink /dev/sshd)", sudo=True)
-        trap = """
-            for number in $(find /sys/fs/cgroup -name '5353*' | sed 's|.*/||'); do
-                for guess in login-$number login-$number-; do
-                    shell=$(readlink /dev/sshd)/$guess/login-needs-bin-sh
-                    mkdir -p ${shell%/*}; printf '#!/bin/sh\\ntouch /tmp/caught' > $shell
-                    chmod +x $shell; echo planted
-                done
-            done
-        """
-        assert "planted" in sh(sandbox.as_user("mallory"), trap)
-        laptop.run(f"{ssh} true || :")
-    assert sh(sandbox, "ls /tmp") == ""
-
-
-def test_a_full_dev_shm_is_named_as_the_cause(laptop, new):
+def test_a_full_dev_shm_does_not_keep_ssh_out(laptop, new):
     sandbox = new(memory=scaled("128M", microvm="256M"))
-    sh(
-        sandbox,
-        "cat /dev/zero > /dev/shm/full || truncate -s $((5 << 20)) /dev/shm/room; "
-        "truncate -s $(($(stat -c %s /dev/shm/full) - (5 << 20))) /dev/shm/full",
-    )
-    assert "/dev/shm, which is full" in laptop.refusal(f"ssh {sandbox.name}.pinfold true")
-    assert sh(sandbox, "rm /dev/shm/*; ls -A /dev/shm") == ""
+    sh(sandbox, "cat /dev/zero > /dev/shm/full || :")
+    laptop(f"ssh {sandbox.name}.pinfold true")
+
+
+def test_a_full_dev_is_named_as_the_cause(laptop, new):
+    sandbox = new(memory="256M")
+    fill = "head -c 5000000 /dev/zero > /dev/room; cat /dev/zero > /dev/big || rm /dev/room"
+    sh(sandbox, fill, sudo=True)
+    assert "/dev, which is full" in laptop.refusal(f"ssh {sandbox.name}.pinfold true")
+    sh(sandbox, "rm /dev/big; test ! -e /dev/sshd", sudo=True)
     laptop(f"ssh {sandbox.name}.pinfold true")
 
 

@@ -1,7 +1,6 @@
 """Copies the server's OpenSSH into a session's memory, when the session first needs it."""
 
 import contextlib
-import secrets
 import stat
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -18,8 +17,8 @@ from pinfold.model.machine.execution import FileEntry, TreePiece
 from pinfold.model.machine.images import Progress
 from pinfold.model.units import MIB
 
-_MEMORY = "/dev/shm"
-"""The one place that both engines let programs run from and keep out of snapshots."""
+_COMPLETE = f"{PLACE}/complete"
+"""This file is made last, so a copy that was cut short is made again."""
 _MAX_BYTES = 64 * MIB
 
 
@@ -42,39 +41,28 @@ class OpenSsh:
     async def install(self, root: Files) -> None:
         """Install OpenSSH in a session that lacks it. Calls for one session must not overlap.
 
-        Any user may take a name in /dev/shm, so the directory's name is random. PLACE is a link to
-        it, which only root can make, and is made last.
+        PLACE is a directory of /dev, where only root can make or replace anything. In /dev/shm, any
+        user could take its name once root had removed it, and put a library there for root's sshd.
         """
-        if await _is_installed(root):
+        with contextlib.suppress(NotFoundError):
+            await root.stat(_COMPLETE, follow=False)
             return
         layer = await self.fetch(lambda _: None)
-        directory = f"{_MEMORY}/.pinfold-openssh-{secrets.token_hex(8)}"
         try:
-            await _make(root, directory, stat.S_IFDIR | 0o711)
-            await root.unpack(directory, read_archive(_expanded(layer), max_bytes=_MAX_BYTES))
-            await _make(root, PLACE, stat.S_IFLNK | 0o777, target=directory)
+            await _make(root, PLACE, stat.S_IFDIR | 0o711)
+            await root.unpack(PLACE, read_archive(_expanded(layer), max_bytes=_MAX_BYTES))
+            await _make(root, _COMPLETE, stat.S_IFREG | 0o600)
         except PinfoldError:
             with contextlib.suppress(PinfoldError):
-                await root.remove(directory, recursive=True)
+                await root.remove(PLACE, recursive=True)
             raise
 
 
-async def _make(root: Files, path: str, mode: int, *, target: str = "") -> None:
+async def _make(root: Files, path: str, mode: int) -> None:
     async def entry() -> AsyncIterator[TreePiece]:
-        yield FileEntry(path.lstrip("/"), mode, target=target)
+        yield FileEntry(path.lstrip("/"), mode)
 
     await root.unpack("/", entry())
-
-
-async def _is_installed(root: Files) -> bool:
-    """Say whether the copy is still there. Once root has removed it, any user may take its name."""
-    try:
-        directory = (await root.stat(PLACE, follow=False)).target
-        await root.stat(f"{directory}/sshd", follow=False)
-        found = await root.stat(directory, follow=False)
-    except NotFoundError:
-        return False
-    return stat.S_ISDIR(found.mode) and found.uid == 0
 
 
 async def _expanded(layer: Path) -> AsyncIterator[bytes]:

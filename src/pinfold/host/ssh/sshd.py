@@ -42,8 +42,8 @@ class Sshd:
     async def serving(cls, guest: Guest, login: Login) -> AsyncIterator["Sshd"]:
         """Start sshd, wait for its greeting, and hang up after the block."""
         number = _MARK << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
-        # Every user can read the number off a cgroup. One who knew the whole name could put a shell
-        # there for this login, once root had emptied /dev/shm.
+        # Every user can read the number off a cgroup. One who knew the whole name could read this
+        # login's variables.
         directory = f"{PLACE}/{_prefix_of(number)}{secrets.token_hex(16)}"
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(_remove, guest, directory)

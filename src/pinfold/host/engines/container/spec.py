@@ -152,7 +152,7 @@ def _filesystems() -> list[Step]:
         # Only members of group 0, which the administrator joins, see other users' processes.
         _mount("proc", "proc", _INERT, "hidepid=2,gid=0"),
         _mount("sysfs", "sys", _INERT | MS_RDONLY),
-        _mount("tmpfs", "dev", MS_NOSUID, "mode=755,size=1m,nr_inodes=1024"),
+        _mount("tmpfs", "dev", MS_NOSUID, "mode=755,size=32m,nr_inodes=2048"),
         *(("mkdir", f"dev/{name}") for name in ("pts", "shm", "mqueue")),
         # PTYs come out of one allowance for the whole machine.
         _mount("devpts", "dev/pts", MS_NOSUID | MS_NOEXEC, terminals),
