@@ -155,7 +155,12 @@ class Host:
                 mirrors=[_as_seen_from_here(each) for each in options.mirrors],
             )
             machines = MicrovmEngine(
-                containers, ids, options.microvm, cache=options.image_cache, work=images.work
+                containers,
+                ids,
+                options.microvm,
+                cgroups.uncharged,
+                cache=options.image_cache,
+                work=images.work,
             )
             volumes = await open_storage(
                 home / "volumes", driver=options.storage_driver, reserve_bytes=options.reserve_bytes

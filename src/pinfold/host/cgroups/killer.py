@@ -161,7 +161,8 @@ class HogKiller:
         for name, cgroup in sessions.items():
             held = cgroup.socket_bytes() + self._tree.uncharged.in_sockets.get(name, 0)
             if held > _SOCKETS_WORTH_COUNTING:
-                excess = max(held - most, cgroup.memory_bytes(machine) - cgroup.memory_limit())
+                own = cgroup.memory_bytes(machine) - self._tree.uncharged.in_dumps.get(name, 0)
+                excess = max(held - most, own - cgroup.memory_limit())
                 if excess > 0:
                     self._free(name, cgroup, "sockets", excess)
 

@@ -20,12 +20,17 @@ class Uncharged:
     in_gateway: Mapping[str, int] = field(default_factory=dict)
     in_sockets: Mapping[str, int] = field(default_factory=dict)
     """The bytes in sockets, chiefly unaccepted connections, which belong to no cgroup yet."""
+    in_dumps: Mapping[str, int] = field(default_factory=dict)
+    """A restored microVM's share of the dump that it maps."""
 
     def of(self, session: str) -> int:
-        return self.in_gateway.get(session, 0) + self.in_sockets.get(session, 0)
+        return sum(each.get(session, 0) for each in self._kinds())
 
     def total(self) -> int:
-        return sum(self.in_gateway.values()) + sum(self.in_sockets.values())
+        return sum(sum(each.values()) for each in self._kinds())
+
+    def _kinds(self) -> tuple[Mapping[str, int], ...]:
+        return self.in_gateway, self.in_sockets, self.in_dumps
 
 
 def machine_bytes() -> int:

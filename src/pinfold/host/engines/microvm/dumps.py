@@ -18,7 +18,6 @@ from pathlib import Path
 
 from pinfold.host.cancellation import uninterrupted
 from pinfold.host.cgroups import gauges
-from pinfold.host.engines.contract import Attachment
 from pinfold.host.engines.microvm.jail import machine_bytes
 from pinfold.host.engines.microvm.makeup import Makeup
 from pinfold.host.engines.microvm.migration import (
@@ -29,7 +28,8 @@ from pinfold.host.engines.microvm.migration import (
 )
 from pinfold.host.engines.microvm.monitor import tidy
 from pinfold.host.engines.microvm.process import QemuProcess
-from pinfold.host.engines.microvm.qemu import OWN_MEMORY, SAVED
+from pinfold.host.engines.microvm.qemu import OWN_MEMORY
+from pinfold.host.engines.microvm.sharing import MappedDump
 from pinfold.host.engines.pausing import DumpError, RestoreError
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
@@ -45,7 +45,7 @@ async def write_dump(machine: QemuProcess, dump: Path, patience_s: float) -> Non
     """Save a machine, which is left stopped. Raise DumpError or UnavailableError if that fails."""
     name = await machine.within(patience_s, machine.name())
     try:
-        makeup = Makeup.decode(name)
+        makeup = Makeup.decode(name.partition(".")[0])
     except ValueError:
         raise DumpError("The virtual machine was not started as a pausable one.") from None
     try:
@@ -60,19 +60,19 @@ async def write_dump(machine: QemuProcess, dump: Path, patience_s: float) -> Non
         raise DumpError(f"The machine's memory could not be saved: {error.strerror}.") from None
 
 
-def open_dump(dump: Path, makeup: Makeup, memory_bytes: int) -> Attachment:
-    """Return a dump as QEMU's jail mounts it. Raise RestoreError unless it fits this makeup."""
+def open_dump(dump: Path, makeup: Makeup, memory_bytes: int) -> MappedDump:
+    """Let QEMU read a dump. Raise RestoreError unless it fits this makeup."""
     try:
         if what := makeup.difference(Makeup.decode((dump / _MAKEUP).read_text())):
             raise RestoreError(f"The machine was saved with another {what}.")
-        if (dump / _MEMORY).stat().st_size != memory_bytes:
+        if (memory := (dump / _MEMORY).stat()).st_size != memory_bytes:
             raise ValueError
         dump.chmod(0o755)
         for name in (_MEMORY, _STATE):
             (dump / name).chmod(0o644)
     except (OSError, ValueError):
         raise RestoreError("The machine's saved memory is damaged.") from None
-    return Attachment(dump, SAVED, read_only=True)
+    return MappedDump(memory.st_dev, memory.st_ino, memory.st_blocks * 512)
 
 
 async def _save(machine: QemuProcess, memory: int, size: int) -> bytes:

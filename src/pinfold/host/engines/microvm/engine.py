@@ -11,6 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.contract import Attachment, Instance, Plan
@@ -21,6 +22,7 @@ from pinfold.host.engines.microvm.instance import VirtualMachine
 from pinfold.host.engines.microvm.jail import new_jail
 from pinfold.host.engines.microvm.makeup import Makeup
 from pinfold.host.engines.microvm.process import QemuProcess
+from pinfold.host.engines.microvm.sharing import MappedDump, Shares
 from pinfold.host.engines.microvm.templates import Setup, TemplateBuilder
 from pinfold.host.engines.microvm.toolchain import QEMU_ID
 from pinfold.host.engines.pausing import Pausing, RestoreError
@@ -66,6 +68,7 @@ class MicrovmEngine:
         containers: ContainerEngine,
         ids: IdRange,
         options: MicrovmOptions,
+        uncharged: Uncharged,
         *,
         cache: Path,
         work: Path,
@@ -73,6 +76,7 @@ class MicrovmEngine:
         self._containers = containers
         self._ids = ids
         self._options = options
+        self._shares = Shares(uncharged)
         self._cache = Cache(cache, allow_kvm=options.allow_kvm)
         self._builder = TemplateBuilder(containers, self._cache, ids, work)
         self._boot_slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
@@ -131,7 +135,10 @@ class MicrovmEngine:
         setup = self._allowed(await self._builder.setup(log.info))
         attachments = await self._attachments(setup, plan)
         hardware, makeup = setup.hardware(plan.resources), Makeup.of(setup, plan)
-        attachments.append(open_dump(dump, makeup, hardware.memory_mib * MIB))
+        memory = open_dump(dump, makeup, hardware.memory_mib * MIB)
+        mapped = None if plan.drives else memory
+        label = makeup.encode() + (mapped.suffix if mapped else "")
+        attachments.append(Attachment(dump, qemu.SAVED, read_only=True))
         self._claim_disk(plan)
         async with (
             new_jail(self._containers, name, setup.toolchain, attachments, hardware) as jail,
@@ -140,7 +147,7 @@ class MicrovmEngine:
             await connect(jail.pid)
             try:
                 machine = await QemuProcess.start(
-                    jail, hardware, "resumed", drives=len(plan.drives), name=makeup.encode()
+                    jail, hardware, "resumed", drives=len(plan.drives), name=label
                 )
                 instance = VirtualMachine(machine, hardware.accelerator, self._options.patience_s)
                 undo.push_async_callback(instance.leave)
@@ -150,7 +157,7 @@ class MicrovmEngine:
             except (UnavailableError, SandboxStoppedError) as error:
                 raise RestoreError(error.message) from None
             undo.pop_all()
-        self._machines.add(instance)
+        self._keep(name, instance, mapped)
         return instance
 
     async def adopt(self, name: str, jail: Container) -> Instance | None:
@@ -160,20 +167,27 @@ class MicrovmEngine:
             machine = VirtualMachine(await QemuProcess.adopt(jail), None, self._options.patience_s)
             instance = machine
             await machine.resume()
-        except PinfoldError as error:
+            mapped = await machine.mapped_dump()
+        except (PinfoldError, OSError) as error:
             log.warning("session %s cannot be adopted: %s", name, error)
             try:
                 await instance.destroy()
             except UnavailableError as failure:
                 log.error("%s", failure)
             return None
-        self._machines.add(machine)
+        self._keep(name, machine, mapped)
         return machine
 
     async def close(self) -> None:
         """Disconnect from the microVMs, which keep running."""
         for each in list(self._machines):
             await each.leave()
+
+    def _keep(self, name: str, machine: VirtualMachine, mapped: MappedDump | None) -> None:
+        self._machines.add(machine)
+        if mapped:
+            self._shares.add(name, mapped)
+            machine.when_gone = functools.partial(self._shares.remove, name)
 
     async def _attachments(self, setup: Setup, plan: Plan) -> list[Attachment]:
         attachments = [setup.boot_files, await self._builder.image(setup, plan.image, log.info)]

@@ -6,7 +6,7 @@ import errno
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from pinfold.host.cancellation import first_of, uninterrupted
@@ -14,9 +14,10 @@ from pinfold.host.engines.contract import Attachment, Bind, Tmpfs
 from pinfold.host.engines.microvm.control import RequestFailedError
 from pinfold.host.engines.microvm.disks import disk_size
 from pinfold.host.engines.microvm.dumps import write_dump
-from pinfold.host.engines.microvm.jail import connect
+from pinfold.host.engines.microvm.jail import connect, machine_bytes
 from pinfold.host.engines.microvm.process import BOOT_TIMEOUT_S, QemuProcess
 from pinfold.host.engines.microvm.qemu import most_cached_files
+from pinfold.host.engines.microvm.sharing import MappedDump
 from pinfold.host.engines.pausing import DumpError
 from pinfold.host.guest.building import call_applet
 from pinfold.host.guest.link import Guest
@@ -48,6 +49,8 @@ class VirtualMachine:
         self._last_request: str | None = "halt"
         """The request that `destroy` sends to flush the disk before the kill, if any."""
         self._killed = False
+        self.when_gone: Callable[[], None] = lambda: None
+        """Called once the microVM holds no more memory."""
 
     async def start(self, resources: Resources, *, for_build: bool = False) -> None:
         """Send the microVM its time, limits and random seed, and start the sandbox's guest."""
@@ -83,6 +86,10 @@ class VirtualMachine:
         except UnavailableError:
             self._patience_s = max(deadline - time.monotonic(), 0)
             raise
+
+    async def mapped_dump(self) -> MappedDump | None:
+        name = await self._qemu.within(self._patience_s, self._qemu.name())
+        return MappedDump.named_in(name, machine_bytes(self._jail))
 
     async def _connect(self) -> None:
         self.guest = await self._new_link()
@@ -204,6 +211,7 @@ class VirtualMachine:
                     log.warning("a machine was ended before it had written its disk: %s", error)
             self._qemu.close()
             await self._jail.destroy()
+            self.when_gone()
 
     async def leave(self) -> None:
         """Disconnect, and leave the microVM running for the next server to adopt."""

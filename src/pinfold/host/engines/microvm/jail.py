@@ -34,8 +34,10 @@ def program(argv: Sequence[str], identity: Identity) -> Program:
     return Program(argv, identity, "/", {"PATH": STANDARD_PATH})
 
 
-def qemu_program(argv: Sequence[str]) -> Program:
-    return Program(argv, AS_QEMU, "/", {"LD_PRELOAD": HOLES_LIBRARY}, stdin=True)
+def qemu_program(argv: Sequence[str], *, pausable: bool) -> Program:
+    """Describe QEMU's process. A dump reads all memory, which must not fill a file's holes."""
+    env = {"LD_PRELOAD": HOLES_LIBRARY} if pausable else {}
+    return Program(argv, AS_QEMU, "/", env, stdin=True)
 
 
 def machine_bytes(jail: Container) -> int:

@@ -25,7 +25,8 @@ _RAM = b"\3ram"
 """With its length, the name of both the stream's section and the block that qemu.py makes."""
 _FOOTER_BYTES = 5
 _WORD = struct.Struct(">Q")
-_ZEROES_BYTES, _PAGE_RECORD_BYTES = _WORD.size + 1, _WORD.size + PAGE_BYTES
+_ZEROES_RECORD = struct.Struct(">Qx")
+_PAGE_RECORD_BYTES = _WORD.size + PAGE_BYTES
 _RUN_OF_ZEROES = re.compile(rb"(?:.{7}\x22\0)++", re.DOTALL)
 _BUFFER_BYTES = MIB
 
@@ -112,11 +113,11 @@ class _Splitter:
         if self._block != _RAM:
             self._add(header + content)
         elif flags & _PAGE:
-            self._write(offset, [content, *self._pages_after(offset)])
-        elif offset < self._written_to:
-            self._write(offset, [bytes(PAGE_BYTES)])
+            pages: list[bytes | memoryview] = [content, *self._pages_after(offset)]
+            self._count(len(pages))
+            self._write(offset, pages)
         else:
-            self._count(1 + self._skip_zeroes_after(offset))
+            self._clear(offset)
         return True
 
     def _pages_after(self, offset: int) -> list[memoryview]:
@@ -131,21 +132,19 @@ class _Splitter:
             pages.append(self._buffer[self._at - PAGE_BYTES : self._at])
         return pages
 
-    def _skip_zeroes_after(self, offset: int) -> int:
-        """Pass over empty pages that follow on from `offset`, which is most of a large machine."""
-        if not (run := _RUN_OF_ZEROES.match(self._buffer, self._at, self._end)):
-            return 0
-        count = len(run[0]) // _ZEROES_BYTES
-        last, _ = _place_and_flags(_WORD.unpack_from(self._buffer, run.end() - _ZEROES_BYTES)[0])
-        if last != offset + count * PAGE_BYTES:
-            # The run has been looked at all the same, so a hostile stream must pay for it.
-            self._count(count // 64)
-            return 0
-        self._at = run.end()
-        return count
+    def _clear(self, offset: int) -> None:
+        """Take an empty page and those right after it. They are most of a large machine."""
+        run = _RUN_OF_ZEROES.match(self._buffer, self._at, self._end)
+        records = run[0] if run else b""
+        self._at += len(records)
+        words = [offset, *(word for (word,) in _ZEROES_RECORD.iter_unpack(records))]
+        self._count(len(words))
+        if min(words) < self._written_to:
+            for place, _ in map(_place_and_flags, words):
+                if place < self._written_to:
+                    self._write(place, [bytes(PAGE_BYTES)])
 
     def _write(self, offset: int, pages: list[bytes | memoryview]) -> None:
-        self._count(len(pages))
         if (end := offset + len(pages) * PAGE_BYTES) > self._memory_bytes:
             raise StreamError("it has a page outside the machine's memory")
         self._written_to = max(self._written_to, end)

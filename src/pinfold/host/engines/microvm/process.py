@@ -74,7 +74,8 @@ class QemuProcess:
                 command = qemu.qemu_command(
                     hardware, start, drives=drives, diskless=diskless, name=name
                 )
-                channel = await jail.guest.run(_QEMU_CHANNEL, qemu_program(command))
+                process = qemu_program(command, pausable=bool(name))
+                channel = await jail.guest.run(_QEMU_CHANNEL, process)
                 undo.callback((monitor := Monitor(channel)).close)
                 await monitor.call("qmp_capabilities")
                 undo.callback((control := ControlPort(await connect(jail, "control"))).close)
