@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -25,6 +26,7 @@ from pinfold.host.engines.microvm.makeup import Makeup
 from pinfold.host.engines.pausing import DumpError, RestoreError
 from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.linux import syscalls as linux
+from pinfold.host.linux.files import closing_fd
 from pinfold.host.machine import Host
 from pinfold.model.machine.execution import ROOT, Resources
 from pinfold.model.units import MIB
@@ -51,7 +53,8 @@ def size_of(file):
 
 
 async def sh(machine, script):
-    outcome = await run_internal_command(machine.guest, program(["sh", "-ec", script], ROOT))
+    async with asyncio.timeout(240):
+        outcome = await run_internal_command(machine.guest, program(["sh", "-ec", script], ROOT))
     assert not outcome.exit.code, outcome
     return outcome.stdout.strip()
 
@@ -187,9 +190,27 @@ async def faulty_dumps_are_refused(bench, dump):
     await refused("memory", "damaged")
 
 
-async def drives_are_saved_too(bench):
+async def connect_outwards_and_within(machine):
+    """Leave two programs waiting to read. The outward one's peer is in the machine's own jail."""
+    namespace = os.open(f"/proc/{machine.pid}/ns/net", os.O_RDONLY)
+    with closing_fd(namespace), linux.visiting(namespace, "net"):
+        listener = socket.create_server(("127.0.0.1", 7001))
+    await sh(
+        machine,
+        """cd /dev/shm; mkfifo quiet say
+        nc -l -p 7002 <>say >/dev/null 2>&1 &
+        until netstat -ltn | grep -q 7002; do sleep 0.1; done
+        nc 198.18.0.14 7002 <>quiet >heard 2>&1 &
+        (nc 198.18.0.10 7001 <>quiet || :; : >broken) >/dev/null 2>&1 &
+        until [ $(netstat -tn | grep -c ESTABLISHED) = 3 ]; do sleep 0.1; done""",
+    )
+    return listener
+
+
+async def drives_and_inner_connections_are_saved_too(bench):
     bench.has_drive = True
     source = await bench.boot("source")
+    bench.undo.enter_context(await connect_outwards_and_within(source))
     await sh(
         source,
         """mkfifo /dev/shm/lines; mkdir /d/in; cd /d/in
@@ -199,6 +220,7 @@ async def drives_are_saved_too(bench):
     )
     with pytest.raises(DumpError, match="'gone', which was deleted from a drive"):
         await bench.save(source, "source", "failed")
+    await sh(source, "[ ! -e /dev/shm/broken ]")
     await sh(source, "read pid </pid; kill $pid; while kill -0 $pid; do sleep 0.1; done")
     dump = await bench.save(source, "source", "saved", kill=True)
     assert size_of(dump / "memory") < 110 * MIB
@@ -206,6 +228,8 @@ async def drives_are_saved_too(bench):
     await sh(one, "echo second >/dev/shm/lines; until grep second /d/in/log; do sleep 0.1; done")
     same((bench.files / "one/drive/in/log").read_text(), "first\nsecond\n")
     same((bench.files / "saved/drive/in/log").read_text(), "first\n")
+    wait = "until [ -e broken ] && grep hello heard; do sleep 0.1; done"
+    await sh(one, f"cd /dev/shm; echo hello >say; {wait}")
 
 
 async def a_full_tmpfs_fails_a_dump_and_then_the_server_dies_in_one(bench):

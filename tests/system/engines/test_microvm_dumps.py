@@ -29,8 +29,8 @@ def test_forks_share_a_dump_and_diverge(run):
     run("forks_share_a_dump_and_diverge")
 
 
-def test_drives_are_saved_too(run):
-    run("drives_are_saved_too")
+def test_drives_and_inner_connections_are_saved_too(run):
+    run("drives_and_inner_connections_are_saved_too")
 
 
 def test_a_machine_runs_on_however_a_dump_is_cut_short(run):
