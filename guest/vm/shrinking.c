@@ -4,6 +4,9 @@
  * out first what was freed last, so it is enough to take as much as the sandbox has given back.
  */
 #include <fcntl.h>
+#include <inttypes.h>
+#include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
@@ -13,6 +16,7 @@
 #include "../util.h"
 #include "vm.h"
 
+#define PAGE_BYTES 4096
 #define STEP_BYTES (4u << 20)
 #define PATIENCE_MS 10000
 
@@ -26,13 +30,33 @@ static bool has_memory_to_spare(void) {
     return !sysinfo(&info) && info.freeram > info.totalram / 16;
 }
 
+/* The kernel clears each page that it hands out. */
+static void take_pages(uint64_t bytes, uint64_t deadline) {
+    for (size_t step; bytes && now_ms() < deadline && has_memory_to_spare(); bytes -= step)
+        mmap(NULL, step = MIN(bytes, STEP_BYTES), PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+}
+
+/* Each processor keeps a list of the pages that it has freed, from which only it can take. */
+static void take_pages_of_processors(uint64_t deadline) {
+    FILE *zones = fopen("/proc/zoneinfo", "re");
+    unsigned processor = 0;
+    uint64_t pages;
+    for (char line[256]; zones && fgets(line, sizeof line, zones);) {
+        sscanf(line, " cpu: %u", &processor);
+        if (sscanf(line, " count: %" SCNu64, &pages) != 1) continue;
+        cpu_set_t only = {0};
+        CPU_SET(processor, &only);
+        if (!sched_setaffinity(0, sizeof only, &only)) take_pages(pages * PAGE_BYTES, deadline);
+    }
+}
+
 /* It runs in a child, which is the first to go if memory runs out all the same. */
 static void clear_free_pages(uint64_t bytes) {
     write_text(AT_FDCWD, "/proc/self/oom_score_adj", "1000");
     uint64_t deadline = now_ms() + PATIENCE_MS;
-    for (; bytes >= STEP_BYTES && now_ms() < deadline && has_memory_to_spare(); bytes -= STEP_BYTES)
-        mmap(NULL, STEP_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE,
-             -1, 0);
+    take_pages_of_processors(deadline);
+    take_pages(bytes, deadline);
 }
 
 void shrink_memory(void) {
