@@ -87,10 +87,13 @@ class Actions:
     def _candidates(self) -> list[Fields]:
         """Return the focused pane's own agent, or else those of its repository."""
         panes, label = self._panes(), self._focused and self._focused_label()
-        if own := [each for each in panes if _LABEL.format(each["name"]) == label]:
-            return own
+        own = [each for each in panes if _LABEL.format(each["name"]) == label]
         here = Path(self._cwd or "/").resolve()
-        if nearby := [each for each in panes if each["root"] and here.is_relative_to(each["root"])]:
+        nearby = [each for each in panes if each["root"] and here.is_relative_to(each["root"])]
+        # The label outlasts a detach, after which the shell may have gone to another repository.
+        if own and (own[0] in nearby or not nearby):
+            return own
+        if nearby:
             return nearby
         raise FailureError("no_pane", "No agent was started here. Use the start action.")
 

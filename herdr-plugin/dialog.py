@@ -8,12 +8,14 @@ from programs import print_result
 from prompts import PATIENCE_SECONDS, ask
 from settings import load_config
 
+_LEFT_OUT = 3
+
 
 def run() -> int:
     action, name = os.environ["PINFOLD_DIALOG_ACTION"], os.environ["PINFOLD_DIALOG_PANE"]
     pane = [load_config()["pinfold"], "pane"]
     result = _apply(pane, name) if action == "apply" else _destroy(pane, action, name)
-    ok = result not in ("failed", "cancelled", "conflict")
+    ok = result not in ("failed", "cancelled", "conflict", "left-out")
     print_result(action, ok=ok, result=result, pane=name, **({} if ok else {"errorKind": result}))
     ask("Press Enter to close.")
     return int(not ok)
@@ -27,7 +29,7 @@ def _apply(pane: list[str], name: str) -> str:
     for kind in ("conflicts", "skipped"):
         for note in outcome[kind]:
             print(f"{kind}: {note['path']!a}: {note['reason']!a}")
-    return str(outcome["result"])
+    return "left-out" if done.returncode == _LEFT_OUT else str(outcome["result"])
 
 
 def _destroy(pane: list[str], action: str, name: str) -> str:

@@ -157,11 +157,21 @@ def test_a_pane_id_that_another_session_or_a_closed_tab_had_means_nothing(dev, h
     assert herdr.act("info", "w1:p2")["pane"] == "ours"
     assert second.act("info", "w1:p2", cwd=elsewhere)["pane"] == "theirs"
 
+    assert herdr.act("info", "w1:p2", cwd=elsewhere)["pane"] == "theirs"  # Its shell has moved.
+
     with second.session() as session:  # Its tab closes, and a shell named by the user gets the id.
         session["panes"]["w1:p2"] = {"label": "theirs"}
     assert second.act("stop", "w1:p2", cwd=dev.home)["errorKind"] == "no_pane"
     assert second.act("stop", "w1:p2")["pane"] == "ours"
     assert dev.sandbox("theirs").refresh().status == "running"
+
+
+def test_an_apply_that_leaves_a_change_out_is_no_success(dev, herdr):
+    sh(dev.start(), "mkdir .hg; touch .hg/hgrc new.txt")
+    popup = herdr.popup("apply")
+    popup.shows("Change 1 file")
+    popup.enter("y")
+    assert ".hg/hgrc" in popup.shows('"ok": false, "result": "left-out"')
 
 
 def test_a_failure_is_shown_in_a_popup_unless_toasts_are_on(herdr):

@@ -7,6 +7,7 @@ import pytest
 from pinfold import NotFoundError, TooLargeError
 from pinfold.workspace.transfer import render_series
 from pinfold.workspace.transfer.download import log, scan
+from tests.support.labelled import filled
 from tests.support.projects import LINES, exactly, git, repository, write
 
 USER = "Dev <dev@example.com>"
@@ -218,6 +219,48 @@ def test_what_is_forbidden_stays_out_of_a_middle_commit_too(start, root):
     ]
     assert (subjects(root), touched(root)) == (["Adds", "Removes"], ["A", ".envrc", "D", ".envrc"])
     git(root, "fsck", "--strict", "--no-dangling")
+
+
+def test_a_secret_that_only_the_history_would_show_stays_out(start, root):
+    repository(root, {"app.py": "1\n"})
+    write(root, {".env.local": "hunter2\n"})
+    pane = start(include=[".env.local"])
+    pane.work(
+        """echo "$1" | tee app.py notes >test.py; cp .env.local copy; git add .; git commit -qm One
+        echo 2 | tee -a test.py >app.py; git rm -q notes copy; git commit -qam Two""",
+        filled("ghp_«alnum 36»"),
+    )
+    assert [note.path for note in pane.to_branch("work").skipped] == ["app.py", "copy", "notes"]
+    assert " ".join(touched(root)) == "A test.py M app.py M test.py"
+    assert git(root, "show", "work:app.py") == "2\n"
+
+
+def test_checking_the_branch_out_destroys_no_file_that_the_sandbox_never_got(start, root):
+    ignored = dict.fromkeys([".env", "data/db", "data/deep/a", "keys/a", "log", "src/a.o"], "mine")
+    rules = ".env\n/data\n/keys\n/log\n*.o\n"
+    write(repository(root, {".gitignore": rules, "src/a": "", "a.p12": ""}), ignored)
+    pane = start()
+    pane.work(
+        """mkdir data log; rm -r src; touch .env data/db data/deep data/new keys log/a src A.P12
+        git add -Af; git commit -qm One"""
+    )
+    skipped = [note.path for note in pane.to_branch("work").skipped]
+    assert skipped == [".env", "A.P12", "data/db", "data/deep", "keys", "log/a", "src"]
+    git(root, "switch", "-q", "work")
+    assert {path: (root / path).read_text() for path in ignored} == ignored
+    assert (root / "data/new").exists()
+
+
+def test_each_side_of_a_merge_is_checked_against_its_own_files(start, root):
+    pane = start({"a": "0\n"})
+    pane.work(
+        """git switch -qc side; echo >Name; git add .; git commit -qm Side; git switch -q main
+        echo >name; git add .; git commit -qm Main; git merge -q --no-edit side"""
+    )
+    [note] = pane.to_branch("work").skipped
+    assert (note.path, "only in case" in note.reason) == ("Name", True)
+    assert git(root, "ls-tree", "--name-only", "work^2").split() == ["Name", "a"]
+    assert git(root, "ls-tree", "--name-only", "work").split() == ["a", "name"]
 
 
 def test_a_commit_brings_no_author_signature_or_control_character(start, root):

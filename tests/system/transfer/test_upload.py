@@ -5,6 +5,7 @@ import pytest
 
 from pinfold import ConflictError, InvalidRequestError, PinfoldError, Sandbox
 from pinfold.workspace.transfer.state import StateDirectory
+from tests.support.labelled import filled
 from tests.support.projects import (
     LINES,
     Pane,
@@ -72,6 +73,7 @@ def test_history_brings_its_tags_and_the_remotes_without_logins(start, root):
     git(root, "remote", "add", "origin", "https://zoe:hunter2@forge.test/shop.git")
     git(root, "remote", "add", "up.stream", "short:shop.git")
     git(root, "remote", "add", "disk", "/home/hunter2/shop")
+    git(root, "remote", "add", "token", filled("https://forge.test/ghp_«alnum 36»/shop.git"))
     git(root, "config", "url.https://hunter2@other.test/.insteadOf", "short:")
     git(root, "config", "http.extraHeader", "Authorization: hunter2")
     assert start().sh("git tag; git remote") == ""

@@ -6,7 +6,7 @@ from pinfold.model.errors import ConflictError, InvalidRequestError
 from pinfold.workspace.transfer.apply.importer import Draft, Importer
 from pinfold.workspace.transfer.git.commits import files_of
 from pinfold.workspace.transfer.git.run import Git
-from pinfold.workspace.transfer.git.worktree import work_tree
+from pinfold.workspace.transfer.git.worktree import ignored_entries, is_directory, status, work_tree
 from pinfold.workspace.transfer.locked_link import LockedLink
 from pinfold.workspace.transfer.records import (
     GITLINK,
@@ -18,7 +18,7 @@ from pinfold.workspace.transfer.records import (
     Series,
     Versions,
 )
-from pinfold.workspace.transfer.safety.paths import directories_of, parents, split_records
+from pinfold.workspace.transfer.safety.paths import directories_of, fold, parents, split_records
 from pinfold.workspace.transfer.state import Marker
 
 _UNCOMMITTED_MESSAGE = "Add the uncommitted work that the sandbox started from"
@@ -118,7 +118,10 @@ class _Tree:
         self._sparse = {row[2:] for row in tags if row[0] == "S"} - known.keys()
         self._modes_count = git.ask("config", "--type=bool", "core.fileMode") != "false"
         self._held = {path for path in committed.keys() - known.keys() if link.is_held_back(path)}
-        self._around_held = self._held | directories_of(self._held)
+        self._held_names = {*map(fold, self._held)}
+        self._around_held = self._held_names | directories_of(self._held_names)
+        self._ignored = ignored_entries(link.root)
+        self._around_ignored = directories_of(self._ignored)
         # A file that was included by name may be a secret, which must not reach a commit unasked.
         self._private = {*link.origin.include} - committed.keys()
         self._asked = changes.versions.keys()
@@ -160,11 +163,31 @@ class _Tree:
             return "it is in a submodule"
         if path in self._around_inner:
             return "it would replace a submodule"
-        if path in self._around_held or not self._held.isdisjoint(parents(path)):
+        name = fold(path)
+        is_held = name in self._around_held or not self._held_names.isdisjoint(parents(name))
+        if is_held and path not in self._known:
             return "it would replace a file that was held back"
+        if version and self._displaces_ignored(path):
+            return "checking it out would destroy a file here that git ignores"
         if version and path in self._private and path not in self._asked:
             return "you included it, and it may hold a secret"
         return None
+
+    def _displaces_ignored(self, path: str) -> bool:
+        """Tell whether an ignored file that the sandbox never got is in the way.
+
+        Git overwrites such a file without a word, and it may be the only copy.
+        """
+        if path in self.committed or self._link.marker.get(path):
+            return False
+        if path in self._around_ignored:
+            return True
+        for name in (*parents(path), path):
+            if not is_directory(found := status(self._link.root / name)):
+                entries = (name, *(f"{parent}/" for parent in parents(name)))
+                is_unsent = found and not self._link.marker.get(name)
+                return bool(is_unsent) and not self._ignored.isdisjoint(entries)
+        return not self._ignored.isdisjoint(f"{parent}/" for parent in parents(path))
 
     def _is_in_submodule(self, path: str) -> bool:
         return not self._inner.isdisjoint((path, *parents(path)))

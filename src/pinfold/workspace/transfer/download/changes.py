@@ -44,15 +44,23 @@ def find_changes(link: LockedLink, remote: RemoteDirectory, progress: Progress) 
 
 
 def check_changes(
-    link: LockedLink, marker: Marker, found: Versions, refused: list[Note]
+    link: LockedLink,
+    marker: Marker,
+    found: Versions,
+    refused: list[Note],
+    may_clash: Collection[str] | None = None,
 ) -> Changes:
-    """Describe how `found` differs from `marker`, and add what may not be written to `refused`."""
+    """Describe how `found` differs from `marker`, and add what may not be written to `refused`.
+
+    A caller that knows which paths `may_clash` with others spares a walk of all the files.
+    """
     versions = {path: new for path, new in found.items() if new != marker.get(path)}
     for path, new in list(versions.items()):
         if new and (reason := _refusal_here(link, path, new)):
             refused.append(Note(path, reason))
             del versions[path]
-    if added := {path for path in versions if marker.get(path) is None}:
+    added = {path for path in versions if marker.get(path) is None}
+    if any(may_clash is None or path in may_clash for path in added):
         deleted = {path for path, new in versions.items() if new is None}
         for path, reason in clashes(added, marker.paths() - deleted).items():
             refused.append(Note(path, reason))

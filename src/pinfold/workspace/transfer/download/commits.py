@@ -1,7 +1,9 @@
 """Fetches what each of a sandbox's commits changes, and checks that as any other change."""
 
 import posixpath
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import closing
 
 from pinfold.model.errors import NotFoundError
 from pinfold.workspace.transfer.download.changes import check_changes
@@ -32,7 +34,8 @@ from pinfold.workspace.transfer.records import (
     Series,
     Versions,
 )
-from pinfold.workspace.transfer.safety.paths import parents, refusal
+from pinfold.workspace.transfer.safety.paths import clashes, parents, refusal
+from pinfold.workspace.transfer.safety.secrets import holds_secret
 from pinfold.workspace.transfer.state import Marker
 
 
@@ -55,17 +58,16 @@ def find_series(
     bases = joined & {log.head, *(entry.parents[0] for entry in log.entries.values())}
     pairs = {name: entry.parents[0] or log.upload for name, entry in log.entries.items()}
     differences = read_differences(remote, pairs | dict.fromkeys(bases, log.upload))
-    replay = _Replay(link, _choice(changes, paths))
+    replay = _Replay(link, changes, _choice(changes, paths))
     for name in bases:
         differences[name] = replay.add_base(remote, name, differences[name])
     replay.fetch(remote, differences.values(), progress)
+    checked = replay.add_commits(log, differences, progress)
     commits: list[Commit] = []
     dropped: dict[str | None, str | None] = {}
-    for done, (name, entry) in enumerate(log.entries.items()):
-        progress("check", done, len(log.entries))
+    for name, entry in log.entries.items():
         before = tuple(dict.fromkeys(dropped.get(each, each) for each in entry.parents))
-        own = replay.add_commit(name, before[0], differences[name])
-        if not own and len(before) == 1 and (paths or entry.is_baseline):
+        if not checked[name] and len(before) == 1 and (paths or entry.is_baseline):
             dropped[name] = before[0]
             continue
         commit = Commit(
@@ -74,7 +76,7 @@ def find_series(
             message=entry.message,
             authored=entry.authored,
             committed=entry.committed,
-            changes=own,
+            changes=checked[name],
         )
         commits.append(commit)
     head = dropped.get(log.head, log.head)
@@ -111,31 +113,30 @@ def _choice(changes: Changes, paths: Collection[str]) -> set[str]:
 class _Replay:
     """The replay follows the files from commit to commit, and takes in only what is allowed."""
 
-    def __init__(self, link: LockedLink, chosen: set[str]) -> None:
+    def __init__(self, link: LockedLink, changes: Changes, chosen: set[str]) -> None:
         self._link, self._chosen = link, chosen
-        self._marker = Marker(link.marker.manifest, {})
+        self._uploaded = Marker(link.marker.manifest, {})
+        self._final = Marker(link.marker.manifest, {**link.marker.moved, **changes.versions})
         self._steps: dict[str, tuple[str | None, Versions]] = {}
         """Each commit's first parent, and the versions by which it differs from that."""
         self._sizes: dict[str, int] = {}
+        self._is_secret: dict[str, bool] = {}
 
     def files_at(self, name: str | None) -> Marker:
-        """Return a commit's files. The result holds until the next call."""
-        chain = []
+        """Return a commit's files. It walks all the first parents, so it is not for a loop."""
+        moved: dict[str, FileVersion | None] = {}
         while name:
             name, versions = self._steps[name]
-            chain.append(versions)
-        moved: dict[str, FileVersion | None] = {}
-        for versions in reversed(chain):
-            moved.update(versions)
-        self._marker.moved = moved
-        return self._marker
+            for path, version in versions.items():
+                moved.setdefault(path, version)
+        return Marker(self._uploaded.manifest, moved)
 
     def add_base(self, remote: RemoteDirectory, name: str, claimed: Versions) -> Versions:
         """Add one of the user's commits, and return how its files differ from the upload's.
 
         The sandbox must say that rightly, which proves that it learns nothing new from us later.
         """
-        uploaded = self.files_at(None).files()
+        uploaded = self._uploaded.files()
         files = {path: version for path, version in {**uploaded, **claimed}.items() if version}
         if files != files_of(Git(self._link.root), name):
             raise remote.bad_answer(f"the commit {name[:12]} has other files here")
@@ -160,23 +161,56 @@ class _Replay:
             self._sizes |= fetch(remote, ENTER_REPOSITORY, missing, objects, report)
         check_size(remote, sum(self._sizes[oid] for oid in oids))
 
-    def add_commit(self, name: str, parent: str | None, versions: Versions) -> Changes:
-        marker = self.files_at(parent)
+    def add_commits(
+        self, log: Log, differences: Mapping[str, Versions], progress: Progress
+    ) -> dict[str, Changes]:
+        """Check each commit against the files of its first parent, and return what it may change.
+
+        One set of files goes down the tree of first parents, and each step is undone on the way
+        back. So a commit costs what it changes, however the sandbox has ordered or merged them.
+        """
+        children = defaultdict[str | None, list[str]](list, {None: [*self._steps]})
+        for name, entry in log.entries.items():
+            children[entry.parents[0]].append(name)
+        touched = {path for each in differences.values() for path in each if not refusal(path)}
+        may_clash = clashes(touched, self._uploaded.paths())
+        self._note_included_files()
+        moved: dict[str, FileVersion | None] = {}
+        marker, checked = Marker(self._uploaded.manifest, moved), dict[str, Changes]()
+        pending: list[str | Versions] = [*children[None]]
+        while pending:
+            if not isinstance(step := pending.pop(), str):
+                moved.update(step)
+                continue
+            if step in log.entries:
+                progress("check", len(checked), len(log.entries))
+                checked[step] = self.check(marker, *self._sorted_out(differences[step]), may_clash)
+                self._steps[step] = log.entries[step].parents[0], checked[step].versions
+            versions = self._steps[step][1]
+            pending += [{path: marker.get(path) for path in versions}, *children[step]]
+            moved.update(versions)
+        return checked
+
+    def check(
+        self,
+        before: Marker,
+        versions: Versions,
+        refused: list[Note],
+        may_clash: Collection[str] | None = None,
+    ) -> Changes:
+        chosen = {path: version for path, version in versions.items() if self._is_chosen(path)}
+        notes = [note for note in refused if self._is_chosen(note.path)]
+        return check_changes(self._link, before, chosen, notes, may_clash)
+
+    def _sorted_out(self, versions: Versions) -> tuple[Versions, list[Note]]:
+        """Split a commit's versions into those that are allowed, and notes of the others."""
         refused = [
             Note(path, reason)
             for path, version in versions.items()
             if version and (reason := self._refusal(path, version))
         ]
         left_out = {note.path for note in refused}
-        allowed = {path: version for path, version in versions.items() if path not in left_out}
-        changes = self.check(marker, allowed, refused)
-        self._steps[name] = parent, changes.versions
-        return changes
-
-    def check(self, before: Marker, versions: Versions, refused: list[Note]) -> Changes:
-        chosen = {path: version for path, version in versions.items() if self._is_chosen(path)}
-        notes = [note for note in refused if self._is_chosen(note.path)]
-        return check_changes(self._link, before, chosen, notes)
+        return {path: each for path, each in versions.items() if path not in left_out}, refused
 
     def _is_chosen(self, path: str) -> bool:
         return "." in self._chosen or not self._chosen.isdisjoint((path, *parents(path)))
@@ -188,4 +222,21 @@ class _Replay:
             return "it is a submodule"
         if version.is_symlink:
             return symlink_refusal(path, version.oid, self._sizes[version.oid], self._link.objects)
+        # Nobody who reviews the branch's diff would see it, and a push would publish it.
+        ends = (self._final.get(path), self._uploaded.get(path))
+        is_new_secret = version not in ends and self._holds_secret(version)
+        if is_new_secret and not any(map(self._holds_secret, filter(None, ends))):
+            return "it holds what looks like a secret, which only the history would show"
         return None
+
+    def _note_included_files(self) -> None:
+        """Count what was sent despite the rules as a secret, since it may be a plain password."""
+        included = filter(None, map(self._uploaded.get, self._link.rules.unscreened))
+        sizes = self._link.objects.sizes({version.oid for version in included})
+        self._is_secret |= {oid: True for oid, size in sizes.items() if size}
+
+    def _holds_secret(self, version: FileVersion) -> bool:
+        if version.oid not in self._is_secret:
+            with closing(self._link.objects.chunks(version.oid)) as chunks:
+                self._is_secret[version.oid] = holds_secret(chunks)
+        return self._is_secret[version.oid]

@@ -1,7 +1,7 @@
 """The contents of an upload, and all later versions, are kept in a git repository of our own."""
 
 import subprocess
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator
 from pathlib import Path
 from typing import Self
 
@@ -49,7 +49,7 @@ class ObjectStore:
         rows = map(str.split, lines.decode().splitlines())
         return {row[0]: int(row[2]) for row in rows if row[1] == "blob"}
 
-    def chunks(self, oid: str) -> Iterator[bytes]:
+    def chunks(self, oid: str) -> Generator[bytes, None, None]:
         """Stream one content. Read it to its end before asking for another."""
         reader = self._reader = self._reader or self.git.start("cat-file", "--batch")
         assert reader.stdin

@@ -13,6 +13,7 @@ from pinfold.workspace.transfer.records import FileVersion
 from pinfold.workspace.transfer.safety.paths import parents, split_records
 
 _OUTSIDE = ("not a git repository", "cannot use bare repository", "must be run in a work tree")
+_LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard")
 _ATTEMPTS = 5
 _READ = os.O_RDONLY | sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 _JUNCTION = 0xA0000003
@@ -76,19 +77,16 @@ def list_files(root: Path, empty_repository: Path) -> dict[str, bool]:
 def list_ignored(root: Path, empty_repository: Path, inside: Sequence[str]) -> set[str]:
     """List the files that git ignores, leaving out ignored directories but for those `inside`."""
     git = _lister(root, empty_repository)
-    command = (
-        "--literal-pathspecs",
-        "ls-files",
-        "-z",
-        "--others",
-        "--ignored",
-        "--exclude-standard",
-    )
-    found = split_records(git.run(*command, "--directory"))
+    found = split_records(git.run(*_LIST_IGNORED, "--directory"))
     whole = tuple(path for path in found if path.endswith("/"))
     if entered := [each for each in inside if f"{each}/".startswith(whole)]:
-        found += split_records(git.run(*command, "--", *entered))
+        found += split_records(git.run("--literal-pathspecs", *_LIST_IGNORED, "--", *entered))
     return {path for path in found if not path.endswith("/")}
+
+
+def ignored_entries(root: Path) -> set[str]:
+    """List what a repository ignores. A directory that is ignored whole ends with a slash."""
+    return set(split_records(Git(root).run(*_LIST_IGNORED, "--directory")))
 
 
 def _lister(root: Path, empty_repository: Path) -> Git:

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
 
@@ -82,6 +83,14 @@ def screened(chunks: Iterable[bytes]) -> Iterator[bytes]:
                 raise SecretFoundError(f"it holds what looks like {kind}")
             tail = text[-_OVERLAP_BYTES:]
         yield chunk
+
+
+def holds_secret(chunks: Iterable[bytes]) -> bool:
+    try:
+        deque(screened(chunks), maxlen=0)
+    except SecretFoundError:
+        return True
+    return False
 
 
 def _find(text: bytes) -> str | None:

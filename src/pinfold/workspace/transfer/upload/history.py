@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pinfold.workspace.transfer.git.run import Git
 from pinfold.workspace.transfer.safety.paths import decode, encode
+from pinfold.workspace.transfer.safety.secrets import holds_secret
 
 _HOST = r"(?:[\w.-]+|\[[0-9a-f:.]+\])"
 # An @ in the path may be the end of a password that has a / in it, so no path may have one.
@@ -38,7 +39,8 @@ def write_history(root: Path, head: str, directory: Path) -> list[Path]:
 def _remotes(git: Git) -> dict[str, str]:
     # Unlike the settings, this listing has the address that a shorthand of `insteadOf` stands for.
     rows = re.finditer(r"^(\S+)\t(.*) \(fetch\)", decode(git.run("remote", "-v")), re.MULTILINE)
-    return {row[1]: address for row in rows if (address := without_login(row[2]))}
+    found = {row[1]: without_login(row[2]) for row in rows}
+    return {name: url for name, url in found.items() if url and not holds_secret([encode(url)])}
 
 
 def without_login(url: str) -> str | None:
