@@ -69,6 +69,8 @@ CHOSEN = {
     "builds/test_steps.py": "mounts_leave a_mount_within a_copy_between an_image_keeps",
     "builds/test_step_guards.py": "a_command_changes_neither",
     "builds/test_trust.py": "a_store_that",
+    "transfer/test_commits.py": "commits_keep",
+    "openai_agents/test_session.py": "commands_run a_timeout user_applies",
     "terminals/test_sdk.py": "a_program_drives ctrl_c the_screen_outlasts",
     "terminals/test_cli.py": "job_control every_line",
 }
