@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import tempfile
 import threading
 
 import pytest
@@ -55,7 +54,7 @@ def sent(data):
 
 
 def split(data):
-    with sent(data) as source, tempfile.TemporaryFile(dir="/dev/shm") as memory:
+    with sent(data) as source, open(os.memfd_create("memory"), "r+b") as memory:
         memory.truncate(SIZE)
         state = migration.split_stream(source, memory.fileno(), SIZE)
         return state, memory.read(), os.fstat(memory.fileno()).st_blocks * 512

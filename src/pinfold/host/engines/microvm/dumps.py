@@ -18,6 +18,7 @@ from pathlib import Path
 
 from pinfold.host.cancellation import uninterrupted
 from pinfold.host.cgroups import gauges
+from pinfold.host.engines.microvm.holes import limit_holes
 from pinfold.host.engines.microvm.jail import machine_bytes
 from pinfold.host.engines.microvm.makeup import Makeup
 from pinfold.host.engines.microvm.migration import (
@@ -79,7 +80,9 @@ async def _save(machine: QemuProcess, memory: int, size: int) -> bytes:
     """Write the machine's memory to the file `memory`, and return the rest of its state."""
     os.ftruncate(memory, size)
     if not machine.daemons:
-        return await _migrate(machine, lambda stream: split_stream(stream, memory, size))
+        state = await _migrate(machine, lambda stream: split_stream(stream, memory, size))
+        await in_thread(limit_holes, memory)
+        return state
     state = await _migrate(machine, read_stream)
     if name := await in_thread(_deleted_file_of_a_drive, machine):
         raise DumpError(
