@@ -58,18 +58,9 @@ class WorkspaceKeeper:
         self._warned: set[str] = set()
         self.has_changed = True
         """Whether files may differ from the last checkpoint."""
-        engine = {"engine": settings.engine} if settings.engine else {}
-        self.options = replace(
-            options,
-            create=owned,
-            image=settings.image or options.image,
-            ports=settings.ports or options.ports,
-            allow=_allow_list(settings, options, first),
-            drives=settings.drives or options.drives,
-            backend={**options.backend, **engine},
-            git_token=options.git_token or providers.git_token(first.source),
-            git_username=os.environ.get("PINFOLD_GIT_USERNAME") or options.git_username,
-            hooks=replace(options.hooks, on_state_change=self._on_state_change),
+        hooks = replace(options.hooks, on_state_change=self._on_state_change)
+        self.options = connection_options(
+            replace(options, create=owned, hooks=hooks), settings, first
         )
 
     @property
@@ -181,6 +172,23 @@ class WorkspaceKeeper:
             self._history.record("notice", kind=notice.kind, text=notice.message)
         if (state := workspace.state.to_json()) != self._history.workspace:
             self._history.record("_state", state=state)
+
+
+def connection_options(
+    options: WorkspaceOptions, settings: Settings, first: WorkspaceState
+) -> WorkspaceOptions:
+    """Add a run's settings, and this process's git token, to the options for its workspace."""
+    engine = {"engine": settings.engine} if settings.engine else {}
+    return replace(
+        options,
+        image=settings.image or options.image,
+        ports=settings.ports or options.ports,
+        allow=_allow_list(settings, options, first),
+        drives=settings.drives or options.drives,
+        backend={**options.backend, **engine},
+        git_token=options.git_token or providers.git_token(first.source),
+        git_username=os.environ.get("PINFOLD_GIT_USERNAME") or options.git_username,
+    )
 
 
 def _line_count(text: str) -> int | None:

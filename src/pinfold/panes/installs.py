@@ -1,6 +1,7 @@
 """Installs each version of an agent once, on a drive that panes mount read-only."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from pinfold.model.egress.presets import REGISTRIES
 from pinfold.model.errors import NotFoundError, PinfoldError
@@ -67,13 +68,20 @@ def _install(client: Client, agent: Agent, environment: ProjectEnvironment, name
     helper = setup_commands.helper_name("install")
     draft = Drive.get_or_create(helper, idle_expiration="1d", client=client)
     try:
-        what, image = f"The install of {agent.name}", environment.image
+        what = f"The install of {agent.name}"
         if environment.lacks_npm and not agent.is_custom:
-            _run(client, agent, _NODE_IMAGE, draft, [agent.install, _LEND_NODE], what)
+            _run(
+                client,
+                agent,
+                replace(environment, image=_NODE_IMAGE),
+                draft,
+                [agent.install, _LEND_NODE],
+                what,
+            )
             what = f"The image has no Node: add nodejs and npm to it. Without them, {agent.name}"
-            _run(client, agent, image, draft, [agent.version], what)
+            _run(client, agent, environment, draft, [agent.version], what)
         else:
-            _run(client, agent, image, draft, [agent.install, agent.version], what)
+            _run(client, agent, environment, draft, [agent.install, agent.version], what)
         try:
             draft.fork(name, version=1)
         except PinfoldError:
@@ -87,14 +95,15 @@ def _install(client: Client, agent: Agent, environment: ProjectEnvironment, name
 def _run(
     client: Client,
     agent: Agent,
-    image: str | None,
+    environment: ProjectEnvironment,
     drive: Drive,
     scripts: list[str | None],
     what: str,
 ) -> None:
     with Sandbox.create(
         drive.name,
-        image=image,
+        image=environment.image,
+        engine=environment.engine,
         mounts={PREFIX: drive},
         network=NetworkPolicy(presets=REGISTRIES, domains=[*dict.fromkeys(agent.allow)]),
         env={"PREFIX": PREFIX, "NPM_CONFIG_PREFIX": PREFIX},

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.protocol.work_marks import PANE_TAG, UNFINISHED_PANE_TAG
@@ -32,11 +32,13 @@ class Choices:
     directory: str = "."
     args: list[str] = field(default_factory=list)
     allow: list[str] = field(default_factory=list)
-    secrets: list[str] = field(default_factory=list)
-    env: list[str] = field(default_factory=list)
-    ports: list[int] = field(default_factory=list)
+    """What `--allow` adds to the usual policy."""
+    sandbox: dict[str, Any] = field(default_factory=dict)
+    """The flags of the sandbox that were given, by their names in `SandboxFlags`."""
     exclude: list[str] = field(default_factory=list)
     include: list[str] = field(default_factory=list)
+    picked: list[str] = field(default_factory=list)
+    """The held-back paths that the user included when asked."""
     history: bool = False
     settings: bool = False
     idle: str | None = None
@@ -205,9 +207,15 @@ def find_pane(state: LocalStore, client: Client, name: str) -> Pane:
 def _records(state: LocalStore) -> dict[str, PaneRecord]:
     """Read the records of every server, since one may have several addresses or have moved."""
     return {
-        stored["id"]: PaneRecord(choices=Choices(**stored.pop("choices")), **stored)
+        stored["id"]: PaneRecord(choices=_choices(stored.pop("choices")), **stored)
         for stored in state.read_all("panes")
     }
+
+
+def _choices(stored: dict[str, Any]) -> Choices:
+    """Load the choices of either format. The first had three of the sandbox's flags at its top."""
+    moved = {name: stored.pop(name) for name in ("secrets", "env", "ports") if name in stored}
+    return Choices(**{"sandbox": moved, **stored})
 
 
 def _expected(client: Client, records: dict[str, PaneRecord]) -> list[PaneRecord]:

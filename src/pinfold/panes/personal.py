@@ -1,4 +1,4 @@
-"""Reads what a pane takes from the developer's machine: git's identity and host, and settings."""
+"""Reads the developer's own settings for an agent, which a pane may take along."""
 
 import os
 import re
@@ -9,9 +9,7 @@ from pathlib import Path
 from pinfold.model.errors import TooLargeError
 from pinfold.model.units import MIB, format_size
 from pinfold.panes.agents import PROVIDER_OF, Agent
-from pinfold.workspace.allow_list import default_allow_list
 from pinfold.workspace.transfer import Note
-from pinfold.workspace.transfer.git.run import Git
 from pinfold.workspace.transfer.safety.rules import HoldBackRules
 from pinfold.workspace.transfer.safety.secrets import SecretFoundError, screened
 
@@ -21,20 +19,6 @@ MAX_SETTINGS_BYTES = 32 * MIB
 _NAMED_SECRET = re.compile(
     rb"""(?:key|token|secret|password|authorization)["']?\s*[:=]\s*["'][^"'${\n]{8}""", re.I
 )
-
-
-def git_identity(root: Path) -> tuple[str, str]:
-    """Return the user's name and email in git. Either may be empty."""
-    git = Git(root)
-    return git.ask("config", "user.name") or "", git.ask("config", "user.email") or ""
-
-
-def allow_list(root: Path) -> list[str]:
-    """List what an agent on this directory may reach by default.
-
-    The remote comes from the clone's own settings, which a repository's author cannot write.
-    """
-    return default_allow_list(Git(root).ask("config", "remote.origin.url"))
 
 
 @dataclass

@@ -6,30 +6,20 @@ import os
 import re
 import tarfile
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 from pinfold.model.errors import InvalidRequestError, PinfoldError, UnavailableError
-from pinfold.panes import installs, personal, setups
-from pinfold.panes.config import AgentConfig, SharedConfig
+from pinfold.panes import installs
+from pinfold.panes.config import AgentConfig
 from pinfold.panes.pane import Pane, PaneRecord, list_panes
 from pinfold.sdk.admin.tokens import Tokens
-from pinfold.sdk.builds.records import BuildEvent
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
-from pinfold.sdk.transport.client import Client
+from pinfold.sdk.storage.mounts import Mount, Mounts
 from pinfold.workspace import missing_files
-from pinfold.workspace.environment import ProjectEnvironment
-from pinfold.workspace.projects import setup_commands
-from pinfold.workspace.transfer import Plan, Progress
+from pinfold.workspace.projects.provision import Provisioner
 
-_FILL_HOME = """
-set -e
-tar -xmf - -C "$HOME"
-[ -z "$1" ] || git config --global user.name "$1"
-[ -z "$2" ] || git config --global user.email "$2"
-"""
 # The user's own instructions stay. A fork of a finished pane has the note already.
 _PASS_ON_NOTE = """
 set -e
@@ -54,26 +44,22 @@ class PaneRequest:
     name: str
     is_exact: bool = False
     """Whether a name that is taken is an error. Otherwise it gets a number."""
+    mounts: Mounts | None = None
+    """The drives to mount in place of those of the configuration."""
 
 
-@dataclass(frozen=True)
-class Provisioner:
-    """Makes the panes of one start, from an upload that the user has agreed to."""
+class PaneMaker:
+    """Makes the panes of one start."""
 
-    client: Client
-    shared: SharedConfig
-    plan: Plan
-    environment: ProjectEnvironment
-    show: setup_commands.ShowStep
-    progress: Progress
-    show_event: Callable[[BuildEvent], object]
+    def __init__(self, provisioner: Provisioner) -> None:
+        self._provisioner, self._shared = provisioner, provisioner.config
 
     def start(self, requests: Sequence[PaneRequest]) -> list[Pane]:
         """Make all of the panes or none. Their agents are not yet running."""
         first, *others = requests
         with ExitStack() as undo:
-            undo.callback(self.shared.state.transfers.discard, self.plan)
-            panes = [self._upload(first, undo)]
+            panes = [self._boot(first, undo)]
+            self._provisioner.fill(panes[0].sandbox, panes[0].require_record().id)
             # Fork before any home is filled, since one agent's login is not for another.
             panes += [self._fork(panes[0], request, undo) for request in others]
             for pane, request in zip(panes, requests, strict=True):
@@ -83,14 +69,20 @@ class Provisioner:
 
     def replace(self, old: Pane, config: AgentConfig, *, may_lose_work: bool) -> Pane:
         """Make a whole new pane before deleting `old`, then give it the old name by a fork."""
-        [temporary] = self.start([PaneRequest(config, f"{old.name[:100]}-new")])
+        mounts = {
+            path: Mount(each.drive, version=each.version, discard=True)  # `old` is their writer.
+            if isinstance(each, Mount) and not each.read_only
+            else each
+            for path, each in (self._shared.settings.get("mounts") or {}).items()
+        }
+        [temporary] = self.start([PaneRequest(config, f"{old.name[:100]}-new", mounts=mounts)])
         with ExitStack() as undo:
             undo.callback(_abandon, temporary)
             if not may_lose_work:  # The old agent may have made more changes meanwhile.
                 old.require_applied()
             undo.pop_all()
         try:
-            self.show(f"Deleting the old {old.name}")
+            self._provisioner.show(f"Deleting the old {old.name}")
             old.delete()
             with ExitStack() as undo:
                 pane = self._fork(temporary, PaneRequest(config, old.name, is_exact=True), undo)
@@ -102,54 +94,36 @@ class Provisioner:
         temporary.delete()
         return pane
 
-    def _upload(self, request: PaneRequest, undo: ExitStack) -> Pane:
-        state, client, shared, plan = self.shared.state, self.client, self.shared, self.plan
-        environment = self.environment
-        snapshot = setups.prepared(client, shared, environment, plan, self.show, self.progress)
-        image = None if snapshot else environment.image
-        create = partial(Sandbox.create, image=image, snapshot=snapshot, client=client)
-        pane = self._boot(request, create, undo)
-        environment.make_room(pane.sandbox)
-        state.transfers.upload(
-            plan,
-            pane.sandbox,
-            name=pane.require_record().id,
-            directory=environment.directory,
-            history=shared.choices.history,
-            progress=self.progress,
-        )
-        if snapshot:
-            setups.put_back(pane.sandbox, environment.directory)
-        environment.run_create_commands(pane.sandbox, self.show_event)
-        return pane
-
     def _fork(self, source: Pane, request: PaneRequest, undo: ExitStack) -> Pane:
-        pane = self._boot(request, source.sandbox.fork, undo)
-        self.shared.state.transfers.open(source.require_record().id).fork(pane.require_record().id)
+        pane = self._boot(request, undo, source.sandbox)
+        self._shared.state.transfers.open(source.require_record().id).fork(pane.require_record().id)
         return pane
 
-    def _boot(self, request: PaneRequest, make: Callable[..., Sandbox], undo: ExitStack) -> Pane:
-        state, project, agent = self.shared.state, self.shared.project, request.config.agent
-        mounts = installs.installed(state, self.client, agent, self.environment, self.show)
-        options = self.environment.settings(request.config.sandbox_options())
+    def _boot(self, request: PaneRequest, undo: ExitStack, like: Sandbox | None = None) -> Pane:
+        provisioner, shared, agent = self._provisioner, self._shared, request.config.agent
+        state, client, choices = shared.state, shared.client, request.config.choices
+        environment = provisioner.start  # Any set-up runs now, before there is a record.
+        installed = installs.installed(state, client, agent, environment, provisioner.show)
+        options = request.config.sandbox_options()
+        mounts = options.get("mounts") if request.mounts is None else request.mounts
         names = self._names(request)
         record = PaneRecord(
             id=os.urandom(16).hex(),
-            server=self.client.url,
-            project=Tokens.current(client=self.client).project,
+            server=client.url,
+            project=Tokens.current(client=client).project,
             name=request.name,
             agent=agent.name,
-            root=str(project.root),
-            choices=self.shared.choices,
+            root=str(shared.project.root),
+            choices=replace(choices, picked=[*choices.picked, *provisioner.picked]),
         )
-        options |= {"mounts": mounts, "tags": record.tags(finished=False)}
+        options["mounts"] = {**(mounts or {}), **installed}
+        options["tags"] = self._tags(record, finished=False)
         while True:
             record = replace(record, name=next(names))
-            self.show(f"Creating {record.name}")
             # The record comes first, so that this machine knows of every sandbox that it makes.
             record.save(state)
             try:
-                sandbox = make(record.name, **options)
+                sandbox = provisioner.create(record.name, options, like)
             except UnavailableError:
                 raise  # The record stays, since the sandbox may have been made all the same.
             except PinfoldError as error:
@@ -161,23 +135,25 @@ class Provisioner:
                 undo.callback(_abandon, pane := Pane(state, sandbox, record))
                 return pane
 
+    def _tags(self, record: PaneRecord, *, finished: bool) -> dict[str, str]:
+        return {**(self._shared.settings.get("tags") or {}), **record.tags(finished=finished)}
+
     def _names(self, request: PaneRequest) -> Iterator[str]:
         if request.is_exact:
             return iter([request.name])
-        taken = {pane.name for pane in list_panes(self.shared.state, self.client)}
+        taken = {pane.name for pane in list_panes(self._shared.state, self._shared.client)}
         numbered = (f"{request.name}-{number}" for number in itertools.count(2))
         return (name for name in itertools.chain([request.name], numbered) if name not in taken)
 
     def _finish(self, pane: Pane, config: AgentConfig) -> None:
-        identity = personal.git_identity(self.shared.project.root)
-        argv = ["sh", "-c", _FILL_HOME, "sh", *identity]
-        pane.sandbox.run(argv, stdin=_archive(config.home_files()), cwd="/", check=True)
-        if self.plan.held_back and (instructions := config.agent.instructions):
-            note = f"{self.environment.directory}/{missing_files.NOTE}"
+        provisioner, unpack = self._provisioner, ["sh", "-c", 'tar -xmf - -C "$HOME"']
+        pane.sandbox.run(unpack, stdin=_archive(config.home_files()), cwd="/", check=True)
+        if provisioner.plan.held_back and (instructions := config.agent.instructions):
+            note = f"{provisioner.environment.directory}/{missing_files.NOTE}"
             argv = ["sh", "-c", _PASS_ON_NOTE, "sh", note, missing_files.HEADING, instructions]
             pane.sandbox.run(argv, cwd="/", check=True)
-        self.environment.add_start_commands(pane.sandbox)
-        pane.sandbox.update(tags=pane.require_record().tags(finished=True))
+        provisioner.finish(pane.sandbox)
+        pane.sandbox.update(tags=self._tags(pane.require_record(), finished=True))
 
 
 def _abandon(pane: Pane) -> None:

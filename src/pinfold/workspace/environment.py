@@ -1,14 +1,10 @@
-"""Gives a sandbox a project's own environment: the image of its Dockerfile or its dev container.
-
-A caller takes these steps: `build`, create a sandbox with `image` and `settings`, `make_room`,
-upload to `directory`, `run_create_commands` and `add_start_commands`.
-"""
+"""Gives a sandbox a project's own environment: the image of its Dockerfile or its dev container."""
 
 import os
 import posixpath
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import cast
 
@@ -19,7 +15,7 @@ from pinfold.sdk.devcontainers.definition import Definition
 from pinfold.sdk.devcontainers.environment import Environment
 from pinfold.sdk.network.policy import NetworkPolicy
 from pinfold.sdk.network.secrets import Secret
-from pinfold.sdk.sandbox.options import SandboxSettings
+from pinfold.sdk.sandbox.options import SandboxBase, SandboxSettings
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.client import Client
@@ -64,6 +60,10 @@ class ProjectEnvironment:
     """Says what a project's sandboxes start from. With only an `image`, its steps do nothing."""
 
     image: str | None
+    engine: str | None = None
+    """What isolates every sandbox that runs the project's code."""
+    snapshot: str | None = None
+    """The user's snapshot to start from, which lies on `image`."""
     platform: str = ""
     """What a built image says of its distribution and its Node. Programs installed on one such
     image work on any other."""
@@ -99,7 +99,13 @@ class ProjectEnvironment:
         )
         built = finish(building)
         platform = _inspect(client, built.image.name, engine, definition)
-        return cls(built.image.name, platform, not platform.startswith("npm "), built)
+        return cls(built.image.name, engine, None, platform, not platform.startswith("npm "), built)
+
+    @property
+    def base(self) -> SandboxBase:
+        """The options that make a sandbox of it."""
+        image = None if self.snapshot else self.image
+        return SandboxBase(image=image, snapshot=self.snapshot, engine=self.engine)
 
     @property
     def directory(self) -> str:
@@ -110,10 +116,9 @@ class ProjectEnvironment:
         return self._built.settings(chosen) if self._built else chosen
 
     @property
-    def backend_options(self) -> Json:
-        """What a workspace needs to restore its sandbox, beside a snapshot and its own state."""
-        built = self._built
-        return {"env": {**built.env}, "restored_services": built.services} if built else {}
+    def template(self) -> Json | None:
+        """What gives a restored sandbox its variables and services again, as `References` has it."""
+        return asdict(self._built.template) if self._built else None
 
     def make_room(self, sandbox: Sandbox) -> None:
         """Empty `directory` of the working directory, which each session makes if it lies there."""

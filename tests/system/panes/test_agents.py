@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pinfold
-from pinfold.panes import credentials, personal, setups
+from pinfold.panes import credentials, personal
 from pinfold.panes.agents import BUILT_IN
+from pinfold.workspace.projects import setups
 from tests.support.oci import busybox_archive
 from tests.system.panes.developer import sh, shown
 

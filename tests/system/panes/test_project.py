@@ -121,6 +121,6 @@ def test_a_mistake_that_is_found_after_the_yes_names_the_file(tmp_path, monkeypa
 
 def test_state_from_a_newer_version_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("PINFOLD_PANES_HOME", str(tmp_path))
-    (LocalStore().private("panes") / "a.json").write_text('{"format": 2}')
+    (LocalStore().private("panes") / "a.json").write_text('{"format": 3}')
     with pytest.raises(pinfold.PinfoldError, match="newer Pinfold"):
         list(LocalStore().read_all("panes"))

@@ -68,9 +68,7 @@ class Run:
         check_message(task)
         settings = prepared(settings, workspace)
         header = {"task": task, "owned": not workspace.name, **header}
-        workspace = replace(workspace, name=workspace.name or run_sandbox_name(run_id))
-        if (source := workspace.source) and source.repo and not source.new_branch:
-            workspace = replace(workspace, source=replace(source, new_branch=f"pinfold/{run_id}"))
+        workspace = named_for(run_id, workspace)
         header |= {"workspace": workspace.to_json(), "settings": settings._to_json()}
         run = cls(store.create(run_id, header))
         run.send(task)
@@ -204,6 +202,13 @@ class Run:
 
     def _reply(self, prompt: Mapping[str, Any], **reply: object) -> None:
         self._folder.post("answer", call=prompt["call"], **{"text": None, "answers": None, **reply})
+
+
+def named_for(run_id: str, workspace: WorkspaceState) -> WorkspaceState:
+    """Give the workspace, and the branch of its clone, the run's names unless they have others."""
+    if (source := workspace.source) and source.repo and not source.new_branch:
+        source = replace(source, new_branch=f"pinfold/{run_id}")
+    return replace(workspace, name=workspace.name or run_sandbox_name(run_id), source=source)
 
 
 def prepared(settings: Settings, workspace: WorkspaceState) -> Settings:

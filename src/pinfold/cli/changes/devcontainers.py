@@ -3,7 +3,7 @@
 import os
 from typing import Any, cast
 
-from pinfold.cli.changes.upload import obtain_consent
+from pinfold.cli.changes.projects import obtain_consent
 from pinfold.cli.options.devcontainer import DevContainerFlags
 from pinfold.cli.options.network import split_lists
 from pinfold.cli.output.build_screen import BuildScreen

@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from pinfold.cli.options.common import AsJson
+from pinfold.cli.options.common import AsJson, Exclude, Include
 from pinfold.cli.options.declare import argument, option
 
 Paths = Annotated[
@@ -10,19 +10,27 @@ Paths = Annotated[
 ]
 Markers = Annotated[bool, option("--markers", "Write lines that conflict with conflict markers.")]
 DryRun = Annotated[bool, option("--dry-run", "Say what would happen, and change nothing.")]
-History = Annotated[
-    bool,
-    option(
-        "--history",
-        "Upload the git history too, with its tags and the remotes' addresses. It is not searched "
-        "for secrets.",
-    ),
-]
 Trust = Annotated[bool, option("--trust", "Agree to all that pinfold.toml asks for, this once.")]
 Force = Annotated[bool, option("--force -f", "Delete without asking, even unapplied work.")]
 YesUnlessUnapplied = Annotated[
     bool, option("--yes -y", "Do not ask, but keep one that has unapplied work.")
 ]
+
+
+class UploadFlags(NamedTuple):
+    """These flags say what of a repository to upload, and whether to trust its project file."""
+
+    exclude: Exclude = None
+    include: Include = None
+    history: Annotated[
+        bool,
+        option(
+            "--history",
+            "Upload the git history too, with its tags and the remotes' addresses. It is not "
+            "searched for secrets.",
+        ),
+    ] = False
+    trust: Trust = False
 
 
 class DiffFlags(NamedTuple):

@@ -1,19 +1,17 @@
-"""Asks the user to approve a project file's requests, and the files to be uploaded."""
+"""Asks the user to approve the files to be uploaded, and shows the progress of transfers."""
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
+from pinfold.cli.changes.options import UploadFlags
 from pinfold.cli.output.display import counted, notify, print_stderr, printable, progress
-from pinfold.cli.output.outcome import UsageError
 from pinfold.cli.output.questions import require_yes
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import format_size
 from pinfold.sdk.builds.records import BuildEvent
-from pinfold.workspace.projects.consent import Consent
-from pinfold.workspace.projects.file import FILE_NAME, Project
+from pinfold.workspace.projects.file import Project
 from pinfold.workspace.transfer import Plan, Progress, Transfers, render_plan
 from pinfold.workspace.transfer.safety.rules import gitignore_matcher
 
@@ -28,24 +26,20 @@ _VERBS = {
 
 
 def approved_plan(
-    transfers: Transfers,
-    project: Project,
-    *,
-    yes: bool,
-    excludes: Sequence[str],
-    include: Sequence[str],
-    history: bool = False,
-) -> Plan:
-    """Plan the upload from pinfold.toml's rules, `excludes` and `include`, and ask to approve it.
+    transfers: Transfers, project: Project, flags: UploadFlags, *, yes: bool, yes_flag: str
+) -> tuple[Plan, list[str]]:
+    """Plan the upload from pinfold.toml's rules and the flags, and ask to approve it.
 
-    The plan holds a copy of the files, so the user approves exactly what will be sent.
+    The plan holds a copy of the files, so the user approves exactly what will be sent. It comes
+    with the held-back paths that the user picked at the question.
     """
-    excludes, include = [*project.exclude, *excludes], [*project.include, *include]
+    excludes = [*project.exclude, *(flags.exclude or ())]
+    include, picked = [*project.include, *(flags.include or ())], list[str]()
 
     def planned(more: Sequence[str] = ()) -> Plan:
         with transfer_progress() as show:
             return transfers.plan(
-                project.root, excludes=excludes, include=[*include, *more], progress=show
+                project.root, excludes=excludes, include=[*include, *picked, *more], progress=show
             )
 
     plan = planned()
@@ -54,7 +48,7 @@ def approved_plan(
         print_stderr(render_plan(plan, limit=limit))
         if plan.held_back:
             print_stderr("The sandbox is told what is held back. To send it, use --include.")
-        if history:
+        if flags.history:
             print_stderr(
                 "The git history goes too, with its tags and the remotes' addresses. "
                 "It is not searched for secrets."
@@ -69,7 +63,7 @@ def approved_plan(
         except InvalidRequestError as error:
             print_stderr(printable(error.message))
             return
-        include.extend(chosen)
+        picked.extend(chosen)
         transfers.discard(earlier)
         describe()
 
@@ -79,11 +73,13 @@ def approved_plan(
             extras: dict[str, Callable[[], None]] = {"list": lambda: describe(None)}
             if plan.held_back:
                 extras["include"] = include_more
-            require_yes("Upload these?", otherwise="Nothing was uploaded.", extras=extras)
+            require_yes(
+                "Upload these?", otherwise="Nothing was uploaded.", flag=yes_flag, extras=extras
+            )
     except BaseException:
         transfers.discard(plan)
         raise
-    return plan
+    return plan, picked
 
 
 def _choose_held_back(plan: Plan) -> list[str]:
@@ -140,32 +136,3 @@ def steps_through(show: Callable[[str], None]) -> Callable[[BuildEvent], None]:
             show(event.text)
 
     return report
-
-
-def obtain_consent(
-    project: Project,
-    more: Iterable[str] = (),
-    *,
-    trust: bool,
-    file: Path | None = None,
-) -> None:
-    """Ask for what the project file, or else `file`, asks for, unless the user has agreed."""
-    consent = Consent(project, more)
-    if not consent.is_needed:
-        return
-    print_stderr(f"{printable(str(file or project.root / FILE_NAME))} asks to:")
-    print_stderr("\n".join(f"  {printable(request)}" for request in consent.requests))
-    if not trust:
-        require_yes("Allow that, now and later?", otherwise="Nothing was started.", flag="--trust")
-        consent.remember()
-
-
-@contextmanager
-def naming_project_file(project: Project, key: str) -> Iterator[None]:
-    """Reword an error of a flag's parser, so that it names the project file and its key."""
-    try:
-        yield
-    except UsageError as error:
-        cause = error.message.removeprefix("--secret").lstrip(": ")
-        message = f"{project.root / FILE_NAME}: {key}: {cause}"
-        raise InvalidRequestError(message, code="project_file_invalid") from None

@@ -7,24 +7,22 @@ import sys
 from importlib.util import find_spec
 from typing import Annotated, Literal
 
+from pinfold.cli.changes.options import UploadFlags
 from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.declare import option, without
-from pinfold.cli.options.sandbox import SOURCE_FLAGS, SandboxFlags, parse_mounts
+from pinfold.cli.options.sandbox import NOT_FOR_WORKSPACES, SandboxFlags, parse_mounts
 from pinfold.cli.output.display import print_stderr
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import PinfoldError
 from pinfold.model.units import SECOND_MS, parse_duration
+from pinfold.sdk.sandbox.options import SandboxOptions
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.drives import Drive
+from pinfold.sdk.storage.snapshots import Snapshot
 
 _TOKEN_VARIABLE = "PINFOLD_MCP_TOKEN"
 _ADDRESS = r"(?:(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):)?(?P<port>[0-9]{1,5})"
-
-_NOT_FOR_MCP = (
-    *("runtime", "processes", "wait", "snapshot", *SOURCE_FLAGS),
-    *("keep_last_snapshots", "snapshot_expiration", "timeout", "idle", "tags"),
-)
 
 
 def mcp(
@@ -40,10 +38,16 @@ def mcp(
     directory: Annotated[
         str | None, option("--workdir DIR", "Have the tools work in this directory.")
     ] = None,
-    flags: Annotated[SandboxFlags, without(*_NOT_FOR_MCP)],
+    repository: Annotated[
+        str | None,
+        option("--project DIR", "Upload this repository to each sandbox that the model makes."),
+    ] = None,
+    upload: UploadFlags,
+    flags: Annotated[SandboxFlags, without(*NOT_FOR_WORKSPACES)],
     idle_timeout: Annotated[
-        str, option("--idle-timeout DURATION", "Stop a sandbox this long after its last call.")
-    ] = "30m",
+        str | None,
+        option("--idle-timeout DURATION", "Stop a sandbox this long after its last call, not 30m."),
+    ] = None,
     max_sandboxes: Annotated[
         int, option("--max-sandboxes N", "Let the model make this many sandboxes.", min=0)
     ] = 4,
@@ -67,6 +71,9 @@ def mcp(
     The sandbox's flags apply to every sandbox that the model makes, and it cannot change them. Only
     the default sandbox gets a --mount that is not read-only. With --port, no other port may have a
     preview. Previews are private unless you say otherwise.
+
+    With --project, each is a pane that is set up as pinfold.toml says, and `pinfold pane apply`
+    takes its changes. To agree to what that file asks for, run this once in a terminal.
     """
     if find_spec("mcp") is None:
         from pinfold.model.extras import how_to_install
@@ -74,28 +81,43 @@ def mcp(
         raise PinfoldError(f"The MCP server needs more packages. {how_to_install('mcp')}")
     import asyncio
 
-    from pinfold.integrations.mcp.resources import Grant
+    from pinfold.integrations.mcp.resources import DEFAULT_IDLE, Grant
 
     if not (given or max_sandboxes):
         raise UsageError("With --max-sandboxes 0, lend one with --sandbox.")
     if public_hosts and not address:
         raise UsageError("--public-host needs --http.")
+    if repository is None and upload != UploadFlags():
+        raise UsageError("--exclude, --include, --history and --trust need --project.")
+    if repository is not None and (on_exit == "delete" or not max_sandboxes):
+        raise UsageError(
+            "With --project, the model works in sandboxes that it makes, and they must outlive it "
+            "for you to apply that work. Drop --on-exit delete and --max-sandboxes 0."
+        )
     token = _token() if address else ""
     listener = _listen(address, bool(public_hosts)) if address else None
-    options = flags.options()
-    options.setdefault("private_previews", True)
-    variables = options.pop("env", None) or {}  # They go to each command, not to the sandbox.
+    if repository is None:
+        copies, options = None, flags.options()
+        options.setdefault("private_previews", True)
+        variables = options.pop("env", None) or {}  # They go to each command, not to the sandbox.
+    else:
+        from pinfold.cli.commands.panes.for_mcp import PaneCopies
+
+        copies = PaneCopies(repository, flags, upload, idle_timeout)
+        options, variables, idle_timeout = SandboxOptions(ports=flags.ports), {}, copies.idle
     grant = Grant(
         options=options,
         mounts=parse_mounts(flags.mounts) or {},
         env=variables,
         sandboxes=given or (),
         directory=directory,
-        idle_seconds=parse_duration(idle_timeout) / SECOND_MS,
+        idle_seconds=parse_duration(idle_timeout or DEFAULT_IDLE) / SECOND_MS,
         max_sandboxes=max_sandboxes,
         max_drives=max_drives,
         drive_size=drive_size,
         on_exit=on_exit,
+        wait=flags.wait or 0,
+        copies=copies,
         client=connect(),
     )
     # Look these up now, so that a wrong name fails for the operator, and not later for the model.
@@ -103,6 +125,8 @@ def mcp(
         Sandbox.get(name, client=grant.client)
     for mount in grant.mounts.values():
         Drive.get(mount.drive, client=grant.client)
+    if flags.snapshot:
+        Snapshot.get(flags.snapshot, client=grant.client)
     from pinfold.integrations.mcp.transports import Http, serve  # It takes a second to import.
 
     if listener:

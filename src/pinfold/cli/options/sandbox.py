@@ -1,6 +1,6 @@
 """Declares the flags that configure a new sandbox, and converts them to the SDK's options.
 
-To add a flag to `create`, `fork`, `run` and `mcp`, add a field to `SandboxFlags` and name it after
+To add a flag to every command that makes a sandbox, add a field to `SandboxFlags` and name it after
 the SDK's option. Only a value that needs parsing also takes a line in `options`.
 """
 
@@ -159,6 +159,18 @@ class SandboxFlags(NamedTuple):
     env: Env = None
     env_files: EnvFiles = None
 
+    @property
+    def sets_policy(self) -> bool:
+        """Whether these flags give all that may be reached, in place of any default."""
+        return bool(self.allow or self.mode or self.policy_file)
+
+    def anchored(self) -> "SandboxFlags":
+        """Return these flags with absolute paths, so that they can be used later, from anywhere."""
+        return self._replace(
+            env_files=self.env_files and [*map(os.path.abspath, self.env_files)],
+            policy_file=self.policy_file and os.path.abspath(self.policy_file),
+        )
+
     def options(self) -> SandboxOptions:
         """Parse the flags that were given into the SDK's options."""
         flags = self._asdict()
@@ -187,6 +199,8 @@ class SandboxFlags(NamedTuple):
 SOURCE_FLAGS = ("git", "revision", "depth", "no_submodules", "tarball")
 STARTING_FILES = ("image", "runtime", "snapshot", *SOURCE_FLAGS)
 """The fields of `SandboxFlags` that say where a sandbox's first files come from."""
+NOT_FOR_WORKSPACES = ("runtime", "timeout", "idle", *SOURCE_FLAGS)
+"""The fields that panes, runs and MCP lack: each brings its files, and has its own idle time."""
 
 
 def parse_mounts(specs: list[str] | None) -> dict[str, Mount] | None:

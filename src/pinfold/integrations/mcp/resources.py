@@ -5,12 +5,13 @@ makes gets a random prefix on the server, so no choice of name reaches someone e
 """
 
 import asyncio
+import posixpath
 import re
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 import anyio
 
@@ -22,13 +23,28 @@ from pinfold.sdk.sandbox.orphans import delete_orphan
 from pinfold.sdk.storage.drives import AsyncDrive
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client
-from pinfold.workspace import WorkspaceOptions, WorkspaceState
+from pinfold.sdk.values import Duration
+from pinfold.workspace import WorkspaceLostError, WorkspaceOptions, WorkspaceState
 from pinfold.workspace.backends.sandbox import SandboxWorkspace, connect
 from pinfold.workspace.missing_files import note_on_missing_files
 from pinfold.workspace.tools import ToolError
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,31}")
 _DRIVES_AT = "/drives"
+DEFAULT_IDLE = "30m"
+
+
+class ProjectCopies(Protocol):
+    """Makes and deletes sandboxes that have a copy of the user's repository. Its calls block."""
+
+    directory: str
+    """Where the copy is in each."""
+
+    def make(self, name: str, mounts: Mapping[str, Mount]) -> None:
+        """Make the sandbox, or raise and leave nothing of it."""
+
+    def delete(self, name: str) -> None:
+        """Delete the sandbox, or raise if it has work that the user has not taken."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +66,9 @@ class Grant:
     max_drives: int
     drive_size: str
     on_exit: Literal["stop", "delete", "keep"]
+    wait: Duration = 0
+    copies: ProjectCopies | None = None
+    """Makes each new sandbox, if they are to have a project. It has its own options."""
 
 
 class Resources:
@@ -103,8 +122,12 @@ class Resources:
     async def sandbox_delete(self, name: str) -> str:
         """Delete a sandbox that you made, with its files. Its drives are saved and stay."""
         async with self._changing:
-            await self._made(name).delete()
+            workspace = self._made(name)
+            if copies := self.grant.copies:
+                await anyio.to_thread.run_sync(copies.delete, self.prefix + name)
+            await workspace.delete()
             del self.workspaces[name]
+            self._introduced.discard(name)
         return f"Deleted {name}."
 
     async def drive_create(self, name: str) -> str:
@@ -161,18 +184,23 @@ class Resources:
         if name in self.grant.sandboxes:
             # Raise if the owner has deleted it to revoke access, or the workspace would restore it.
             await AsyncSandbox.get(name, client=self.grant.client)
+        elif self.grant.copies and name in self.workspaces:
+            try:  # A restore would give a sandbox whose work cannot come back.
+                await AsyncSandbox.get(self.prefix + name, client=self.grant.client)
+            except NotFoundError:
+                raise WorkspaceLostError(f"The user has deleted sandbox {name}.") from None
         if name not in self.workspaces:
             async with self._changing:
                 if name in self.grant.sandboxes and name not in self.workspaces:
-                    await self._connect(name, name, {"client": self.grant.client})
+                    await self._connect(name, name, self.grant.directory, {})
                 elif name == self.default and name not in self.workspaces:
                     await self._create(name, ())
         return self._held(name)
 
     async def introduction(self, name: str | None) -> str:
-        """Say which files an upload to a lent sandbox held back, but only the first time."""
+        """Say which files an upload to the sandbox held back, but only the first time."""
         name = name or self.default
-        if name not in self.grant.sandboxes or name in self._introduced:
+        if name in self._introduced or not (self.grant.copies or name in self.grant.sandboxes):
             return ""
         note = await note_on_missing_files(self._held(name))
         self._introduced.add(name)
@@ -208,7 +236,10 @@ class Resources:
                 await workspace.stop()
         except PinfoldError as error:
             return f"Sandbox {name} is left as it was: {error.message}"
-        return f"Sandbox {name} is kept. Go on in it with `pinfold mcp --sandbox {name}`."
+        kept = f"Sandbox {name} is kept. Go on in it with `pinfold mcp --sandbox {name}`."
+        return (
+            f"{kept} `pinfold pane apply {name}` takes its changes." if self.grant.copies else kept
+        )
 
     async def _create(self, name: str, drives: Sequence[str]) -> SandboxWorkspace:
         grant = self.grant
@@ -223,28 +254,32 @@ class Resources:
             for path, mount in grant.mounts.items()
             if mount.read_only or name == self.default
         }
-        backend = {
-            **grant.options,
-            "client": grant.client,
-            "mounts": mounts or None,
-            "timeout": grant.idle_seconds,
-        }
         sandbox = self.prefix + name
-        try:
-            workspace = await self._connect(name, sandbox, backend)
-        except PinfoldError:
-            await delete_orphan(sandbox, grant.client)
-            raise
+        if copies := grant.copies:
+            directory = posixpath.join(copies.directory, grant.directory or "")
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(copies.make, sandbox, mounts)
+                workspace = await self._connect(name, sandbox, directory, {})
+        else:
+            own = {"mounts": mounts or None, "timeout": grant.idle_seconds, "wait": grant.wait}
+            try:
+                workspace = await self._connect(
+                    name, sandbox, grant.directory, {**grant.options, **own}
+                )
+            except PinfoldError:
+                await delete_orphan(sandbox, grant.client)
+                raise
         # Say so now, since a client that kills this process never gets the lines of `release`.
         print(f"Sandbox {sandbox} is made.", file=sys.stderr, flush=True)
         return workspace
 
     async def _connect(
-        self, name: str, sandbox: str, backend: dict[str, object]
+        self, name: str, sandbox: str, directory: str | None, to_create: dict[str, object]
     ) -> SandboxWorkspace:
-        state = WorkspaceState("pinfold", name=sandbox, directory=self.grant.directory)
-        create = name not in self.grant.sandboxes
-        options = WorkspaceOptions(create=create, env=self.grant.env, backend=backend)
+        """Connect to a sandbox, and make it first if there are options `to_create` it with."""
+        state = WorkspaceState("pinfold", name=sandbox, directory=directory)
+        backend = {**to_create, "client": self.grant.client}
+        options = WorkspaceOptions(create=bool(to_create), env=self.grant.env, backend=backend)
         # Unshielded, a cancelled call would leave a sandbox that nothing counts or cleans up.
         with anyio.CancelScope(shield=True):
             self.workspaces[name] = await connect(state, options)

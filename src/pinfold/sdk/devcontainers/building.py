@@ -15,10 +15,10 @@ from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import MIB, parse_size
 from pinfold.sdk.builds.records import BuildError, BuildEvent
 from pinfold.sdk.devcontainers.definition import Definition
-from pinfold.sdk.devcontainers.environment import Environment, ImageCommand, Show
-from pinfold.sdk.devcontainers.properties import CREATE_COMMANDS, START_COMMANDS, sort_properties
-from pinfold.sdk.devcontainers.scripts import script
+from pinfold.sdk.devcontainers.environment import Environment, Show
+from pinfold.sdk.devcontainers.properties import sort_properties
 from pinfold.sdk.devcontainers.substitution import Scope, local_variables
+from pinfold.sdk.devcontainers.template import Template
 from pinfold.sdk.sandbox.options import SandboxSettings
 from pinfold.sdk.storage.images import AsyncImages, ImageDetails, ImageInfo
 from pinfold.sdk.transport.client import Client
@@ -77,8 +77,8 @@ async def build_environment(
     layers = [*_from_label(base, lent, show)] if definition.reads_labels else []
     layers.append(definition.properties)
     last = {key: value for layer in layers for key, value in layer.items()}
-    public, private = _variables(layers, scope, base.env)
-    scope = dataclasses.replace(scope, container_env={**base.env, **public, **private})
+    template = Template.of(layers, scope, base.env)
+    scope, public, _ = template.expand(lent)
     container_user = scope.text(last.get("containerUser") or base.user)
     user = scope.text(last.get("remoteUser") or container_user)
     top, folder = definition.folders(lent)
@@ -93,21 +93,16 @@ async def build_environment(
             "that user and /bin/sh. Add them in a Dockerfile, or change remoteUser."
         ) from None
 
-    def commands(*names: str) -> list[Any]:
-        return [scope.expand(layer[each]) for each in names for layer in layers if each in layer]
-
-    probe = last.get("userEnvProbe", "loginInteractiveShell")
     runs_command = last.get("overrideCommand") is False and (base.entrypoint or base.cmd)
     command_user = None if container_user == user else container_user.partition(":")[0]
+    command = {"user": command_user, "cwd": base.cwd} if runs_command else None
     return Environment(
         image=image,
         directory=top,
-        env=private,
         ports=sorted({port for layer in layers for port in layer.get("forwardPorts", ())}),
         resources=_resources(last),
-        create=[*filter(None, (script(each, commands(each), probe) for each in CREATE_COMMANDS))],
-        start=script(START_COMMANDS[0], commands(*START_COMMANDS), probe),
-        command=ImageCommand(command_user, base.cwd) if runs_command else None,
+        template=dataclasses.replace(template, command=command),
+        local_env=lent,
     )
 
 
@@ -155,26 +150,6 @@ def _from_label(image: ImageDetails, lent: Mapping[str, str], show: Show) -> Ite
         for name, why in unsupported.items():
             show(BuildEvent("warning", f"Going on without the image's {name}: {why}."))
         yield used
-
-
-def _variables(
-    layers: list[Json], scope: Scope, of_image: Mapping[str, str]
-) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the variables that may go into the image, and those made from the user's own."""
-    public: dict[str, str] = {}
-    private: dict[str, str] = {}
-    for kind in ("containerEnv", "remoteEnv"):
-        full = dataclasses.replace(scope, container_env={**of_image, **public, **private})
-        bare = dataclasses.replace(scope, container_env={**of_image, **public}, local_env={})
-        for name, value in {k: v for each in layers for k, v in each.get(kind, {}).items()}.items():
-            public.pop(name, None)
-            private.pop(name, None)
-            if value is None:
-                public |= {name: ""} if name in of_image else {}
-            else:
-                text = full.text(value)
-                (public if text == bare.text(value) else private)[name] = text
-    return public, private
 
 
 def _finishing_dockerfile(

@@ -3,30 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from pinfold.model.errors import InvalidRequestError, PinfoldError
 from pinfold.sdk.builds.records import BuildEvent
 from pinfold.sdk.commands.results import OutputDroppedError
 from pinfold.sdk.devcontainers.scripts import Script
+from pinfold.sdk.devcontainers.template import COMMAND_SERVICE, START_SERVICE, Template
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.options import SandboxSettings
 from pinfold.sdk.storage.images import ImageInfo
-from pinfold.sdk.values import Json, present
+from pinfold.sdk.values import present
 
 Show: TypeAlias = Callable[[BuildEvent], object]
 
-START_SERVICE, COMMAND_SERVICE = "devcontainer-start", "devcontainer-command"
 COMMAND_TIMEOUT = "1h"
 _TAIL_CHARACTERS = 4000
 _MOST_HOSTS = 8
-
-
-class ImageCommand(NamedTuple):
-    """Says as whom, and where, an image's own command runs. No `user` means the image's."""
-
-    user: str | None
-    cwd: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,44 +29,35 @@ class Environment:
     image: ImageInfo
     directory: str
     """Where the project's files go. It is empty in the image."""
-    env: Mapping[str, str] = field(repr=False)
-    """The variables that came from the user's own, which are kept out of the image."""
     ports: Sequence[int]
     resources: SandboxSettings
-    create: Sequence[Script] = field(repr=False)
-    start: Script | None = field(repr=False)
-    command: ImageCommand | None
+    template: Template
+    local_env: Mapping[str, str] = field(repr=False)
+    """The user's own variables, which are kept out of the image."""
 
     def settings(self, chosen: SandboxSettings) -> SandboxSettings:
         """Add what it needs to the `chosen` settings, which win. Its previews are private."""
         settings = SandboxSettings(**self.resources)
         settings |= {"private_previews": True} if self.ports else {}
         settings |= cast(SandboxSettings, present(**chosen))
-        settings["env"] = {**self.env, **(chosen.get("env") or {})}
+        settings["env"] = {
+            **self.template.expand(self.local_env).private,
+            **(chosen.get("env") or {}),
+        }
         settings["ports"] = sorted({*self.ports, *(chosen.get("ports") or ())})
         return settings
 
-    @property
-    def services(self) -> dict[str, Json]:
-        """The options of `services.add` for each of its services, by name."""
-        services: dict[str, Json] = {}
-        if command := self.command:
-            services[COMMAND_SERVICE] = {**command._asdict(), "restart": "on-failure"}
-        if start := self.start:
-            services[START_SERVICE] = {"argv": start.argv, "env": start.env, "restart": "never"}
-        return services
-
     async def run_create_commands(self, sandbox: AsyncSandbox, show: Show) -> None:
         """Finish a new sandbox that has the project's files."""
-        if options := self.services.get(COMMAND_SERVICE):
+        if options := self.template.services(self.local_env).get(COMMAND_SERVICE):
             await sandbox.services.add(COMMAND_SERVICE, **options)
-        for each in self.create:
+        for each in self.template.create_scripts(self.local_env):
             show(BuildEvent("step", f"Running {each.name}"))
             await _run(sandbox, each, show)
 
     async def add_start_commands(self, sandbox: AsyncSandbox) -> None:
         """Have the start commands run now, and with each later session."""
-        if options := self.services.get(START_SERVICE):
+        if options := self.template.services(self.local_env).get(START_SERVICE):
             await sandbox.services.add(START_SERVICE, **options)
 
 

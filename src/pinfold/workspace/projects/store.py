@@ -15,9 +15,9 @@ from pinfold.model.errors import PinfoldError
 from pinfold.model.io.durable import locked, write_durably
 from pinfold.workspace.transfer import Transfers
 
-FORMAT = 1
-
 Kind: TypeAlias = Literal["panes", "consents", "setups", "logins"]
+_FORMATS = {"panes": 2}
+"""The format of each kind that is past its first. A kind's reader takes the earlier ones too."""
 
 
 def digest(*parts: object) -> str:
@@ -50,7 +50,7 @@ class LocalStore:
         path = self._path(kind, key)
         try:
             document: dict[str, Any] = json.loads(path.read_bytes())
-            is_newer = document.pop("format") > FORMAT
+            is_newer = document.pop("format") > _FORMATS.get(kind, 1)
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -68,7 +68,7 @@ class LocalStore:
     def write(self, kind: Kind, key: str, document: Mapping[str, Any]) -> None:
         self.private(kind)
         with self.lock(kind):
-            content = json.dumps({"format": FORMAT, **document}, indent=2).encode()
+            content = json.dumps({"format": _FORMATS.get(kind, 1), **document}, indent=2).encode()
             write_durably(self._path(kind, key), content)
 
     def remove(self, kind: Kind, key: str) -> None:

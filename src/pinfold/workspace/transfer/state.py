@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pinfold.model.errors import NotFoundError, PinfoldError
-from pinfold.model.io.durable import locked, write_durably
+from pinfold.model.io.durable import locked, replacing, sync_directory, write_durably
 from pinfold.workspace.transfer.records import FileVersion, Versions
 from pinfold.workspace.transfer.safety.paths import decode, encode, join_records, split_records
 
@@ -179,6 +179,16 @@ class StateDirectory:
     def remove(self, name: str) -> None:
         self._link(name).unlink(missing_ok=True)
 
+    def copy_in(self, other: "StateDirectory", record: LinkRecord) -> None:
+        """Durably copy a link and its upload from `other`. One that was cut short can be redone."""
+        with self.lock("uploads"):
+            shutil.rmtree(target := self.upload(record.upload), ignore_errors=True)
+            shutil.copytree(other.upload(record.upload), target, copy_function=_link_or_copy)
+            for directory, _, _ in os.walk(target):
+                sync_directory(Path(directory))
+            sync_directory(target.parent)
+            self.save(record)
+
     def sweep(self, upload: str | None = None) -> None:
         """Delete `upload` unless a link needs it, and any other that has lain unused for a day."""
         with self.lock("uploads"):
@@ -199,6 +209,14 @@ class StateDirectory:
         except FileNotFoundError:
             return None
         return LinkRecord(**{**stored, "moved": load_versions(stored["moved"])})
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        with open(source, "rb") as original, replacing(Path(target)) as copy:
+            shutil.copyfileobj(original, copy)
 
 
 def _key(text: str) -> str:

@@ -160,6 +160,21 @@ class Transfers:
         link.recover()
         return link
 
+    def take_over(self, directory: Path, name: str) -> DirectoryLink:
+        """Open a link, after moving it here if it is still in the state `directory`."""
+        if not directory.is_dir() or directory.resolve() == self._state.directory:
+            return self.open(name)
+        other = StateDirectory(directory)
+        with other.lock(f"link {name}"):
+            if record := other.find(name):
+                (link := DirectoryLink(other, name)).recover()
+                if other.journal(link.root).exists():  # It waits for its directory to come back.
+                    return link
+                self._state.copy_in(other, record)
+                other.remove(name)
+                other.sweep(record.upload)
+        return self.open(name)
+
     def _check(self, root: Path) -> None:
         if not root.is_dir():
             raise InvalidRequestError(f"{root} is not a directory.")

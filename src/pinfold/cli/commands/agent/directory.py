@@ -1,114 +1,16 @@
-"""Gives a run a copy of a local directory, and later finds its sandbox and its changes.
+"""Finds a run's sandbox and its changes. The agent itself knows only the sandbox."""
 
-The agent itself knows only the sandbox.
-"""
-
-import asyncio
-import posixpath
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from pathlib import Path
-
-from pinfold.agent import Run, Settings
+from pinfold.agent import Run
 from pinfold.agent.runs import store
-from pinfold.agent.runs.run import check_message
-from pinfold.cli.changes import upload
-from pinfold.cli.changes.upload import naming_project_file, obtain_consent
 from pinfold.cli.connect import connect
-from pinfold.cli.options.network import parse_allowed
-from pinfold.cli.output import display
-from pinfold.cli.output.failed_output import showing_failed_output
-from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, PinfoldError
-from pinfold.model.protocol.keep_alive import keep_ahead
-from pinfold.model.protocol.work_marks import run_id_of, run_sandbox_name
-from pinfold.panes import personal
-from pinfold.sdk.network.policy import allowing
+from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from pinfold.model.protocol.work_marks import run_id_of
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
-from pinfold.sdk.transport.client import Client
-from pinfold.workspace import WorkspaceOptions, WorkspaceState
-from pinfold.workspace import connect as connect_workspace
 from pinfold.workspace.backends.sandbox.provision import is_workspace_sandbox
-from pinfold.workspace.environment import ProjectEnvironment
-from pinfold.workspace.projects.file import Project, load_project
-from pinfold.workspace.transfer import DirectoryLink, Plan, Transfers, repository_root, unapplied
+from pinfold.workspace.projects.store import LocalStore
+from pinfold.workspace.transfer import DirectoryLink, unapplied
 
 _UNAPPLIED = "run_unapplied"
-_UPLOAD_SECONDS = 1200
-_IDENTIFY = """
-set -e
-[ -z "$1" ] || git config user.name "$1"
-[ -z "$2" ] || git config user.email "$2"
-"""
-
-
-def trusted_project(settings: Settings, *, trust: bool) -> Project:
-    """Return the parts of the current project's file that a run uses, once the user agrees."""
-    whole = load_project(repository_root("."))
-    allow = whole.allow if settings.allow is None else ()
-    project = Project(root=whole.root, exclude=whole.exclude, include=whole.include, allow=allow)
-    if settings.image is None:
-        project = replace(
-            project,
-            dockerfile=whole.dockerfile,
-            devcontainer=whole.devcontainer,
-            devcontainer_ignore=whole.devcontainer_ignore,
-        )
-    obtain_consent(project, trust=trust)
-    with naming_project_file(project, "allow"):
-        parse_allowed([*allow])
-    return project
-
-
-def create(
-    task: str,
-    project: Project,
-    settings: Settings,
-    excludes: Sequence[str],
-    include: Sequence[str],
-    *,
-    history: bool,
-) -> Run:
-    """Upload the whole repository, and make a run that starts in its copy of the current folder."""
-    check_message(task)
-    transfers, root, run_id = _transfers(), project.root, store.new_id()
-    if settings.allow is None:
-        settings = replace(settings, allow=[*personal.allow_list(root), *project.allow])
-    plan = upload.approved_plan(
-        transfers,
-        project,
-        yes=settings.unattended,
-        excludes=excludes,
-        include=include,
-        history=history,
-    )
-    with ExitStack() as undo:
-        undo.callback(transfers.discard, plan)
-        client = connect()
-        environment = _environment(client, project, plan, settings)
-        settings = replace(settings, image=environment.image)
-        undo.callback(_abandon, name := run_sandbox_name(run_id), client)
-        state = asyncio.run(_new_workspace(name, settings, environment))
-        sandbox = Sandbox.get(name, client=client)
-        environment.make_room(sandbox)
-        with upload.transfer_progress() as progress:
-            link = transfers.upload(
-                plan, sandbox, directory=environment.directory, history=history, progress=progress
-            )
-        undo.callback(link.forget)
-        identify = ["sh", "-c", _IDENTIFY, "sh", *personal.git_identity(root)]
-        sandbox.run(identify, cwd=link.directory, check=True)
-        with showing_failed_output(), display.progress() as show:
-            environment.run_create_commands(sandbox, upload.steps_through(show))
-            environment.add_start_commands(sandbox)
-        here = posixpath.join(link.directory, *Path.cwd().resolve().relative_to(root).parts)
-        sandbox.files.mkdir(here)
-        state = replace(state, directory=here)
-        sandbox.update(persistent=True)
-        header = {"owned": True, "upload": link.name, "backend": environment.backend_options}
-        run = Run._create(run_id, task, state, settings, **header)
-        undo.pop_all()
-    return run
 
 
 def is_upload(run: Run) -> bool:
@@ -121,7 +23,10 @@ def link_of(run: Run) -> DirectoryLink:
             f"Run {run.id} did not start from a local directory. Its work is in the sandbox "
             f"{run.workspace.name}: see `pinfold exec` and `pinfold cp`."
         )
-    return _transfers().open(run._folder.header["upload"])
+    # The first release kept the transfers of runs apart from those of panes.
+    return LocalStore().transfers.take_over(
+        store.home() / "transfers", run._folder.header["upload"]
+    )
 
 
 def find_sandbox(run: Run) -> Sandbox | None:
@@ -171,44 +76,3 @@ def require_delivered(run: Run, sandbox: Sandbox) -> None:
         unapplied.require_pushed(sandbox, state.directory or "/", code=_UNAPPLIED)
     else:
         raise InvalidRequestError(f"Run {run.id} has no directory or remote to compare it with.")
-
-
-def _abandon(name: str, client: Client) -> None:
-    with suppress(PinfoldError):
-        Sandbox.get(name, client=client).delete()
-
-
-def _transfers() -> Transfers:
-    return Transfers(store.private("transfers"))
-
-
-def _environment(
-    client: Client, project: Project, plan: Plan, settings: Settings
-) -> ProjectEnvironment:
-    if not project.definition:
-        return ProjectEnvironment(settings.image)
-    with showing_failed_output(), display.progress() as show:
-        return ProjectEnvironment.build(
-            project.definition,
-            plan,
-            client=client,
-            network=allowing(settings.allow or ()),
-            engine=settings.engine,
-            show=upload.steps_through(show),
-        )
-
-
-async def _new_workspace(
-    name: str, settings: Settings, environment: ProjectEnvironment
-) -> WorkspaceState:
-    """Create the sandbox, not yet persistent, so that a killed upload leaves no files behind."""
-    own = environment.settings({"persistent": False, "ports": settings.ports or None})
-    options = WorkspaceOptions(
-        create=True,
-        image=settings.image,
-        allow=settings.allow,
-        backend={**own, "engine": settings.engine},
-    )
-    async with await connect_workspace(WorkspaceState("pinfold", name), options) as workspace:
-        await keep_ahead(workspace, _UPLOAD_SECONDS)
-        return workspace.state

@@ -5,13 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from pinfold.cli.changes.options import History, Trust
+from pinfold.cli.changes.options import UploadFlags
 from pinfold.cli.connect import connect
 from pinfold.cli.options import known
-from pinfold.cli.options.common import Exclude, Include
-from pinfold.cli.options.declare import argument, option
-from pinfold.cli.options.network import parse_allowed, split_lists
-from pinfold.cli.options.sandbox import Engine, Image, Ports
+from pinfold.cli.options.declare import argument, option, without
+from pinfold.cli.options.sandbox import NOT_FOR_WORKSPACES, SandboxFlags
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.units import SECOND_MS, parse_duration
 
@@ -48,9 +46,11 @@ class RunFlags(NamedTuple):
     subagent_model: Annotated[
         str | None, option("--subagent-model MODEL", "Use this model for subagents.")
     ] = None
-    yes: Annotated[
-        bool, option("--yes -y", "Agree to the upload and every approval, and decline questions.")
+    upload: Annotated[bool, option("--upload", "Agree to the upload, and to nothing else.")] = False
+    unattended: Annotated[
+        bool, option("--unattended", "Grant every approval, and decline the agent's questions.")
     ] = False
+    yes: Annotated[bool, option("--yes -y", "Do as --upload and --unattended do.")] = False
     approvals: Annotated[
         str | None, option("--approvals FILE", "Read the approval policy from this TOML file.")
     ] = None
@@ -72,73 +72,63 @@ class RunFlags(NamedTuple):
         int | None, option("--context-window N", "Show the model at most N tokens.", min=12_000)
     ] = None
     idle_timeout: Annotated[
-        str, option("--idle-timeout DURATION", "Hibernate the sandbox once idle for this long.")
-    ] = "30m"
-    image: Image = None
-    engine: Engine = None
-    ports: Ports = None
-    allow: Annotated[
-        list[str] | None,
-        option(
-            "--allow LIST...",
-            "Let it reach only these presets, domains and CIDRs, in place of pypi, npm, apt, the "
-            "repository's host, and what pinfold.toml allows.",
-        ),
+        str | None,
+        option("--idle-timeout DURATION", "Hibernate the sandbox once idle this long, not 30m."),
     ] = None
-    exclude: Exclude = None
-    include: Include = None
-    history: History = False
-    trust: Trust = False
 
-    def prepare(self) -> Callable[[str], "Run"]:
+    def prepare(self, options: SandboxFlags, upload: UploadFlags) -> Callable[[str], "Run"]:
         """Check all that can be checked, and return a function that makes the run from its task."""
         from pinfold.agent import Run
         from pinfold.agent.runs.run import prepared
-        from pinfold.cli.commands.agent import directory
+        from pinfold.cli.changes.projects import trusted_config
+        from pinfold.cli.commands.agent import creating
         from pinfold.sdk.sandbox.sync_sandbox import Sandbox
         from pinfold.workspace import Source, WorkspaceState
+        from pinfold.workspace.projects.file import load_project
+        from pinfold.workspace.transfer import repository_root
 
-        self._check()
+        self._check(options, upload)
         source = Source(self.repo, self.base, self.branch) if self.repo or self.branch else None
         state = WorkspaceState("pinfold", self.sandbox, self.workdir, source)
-        settings = prepared(self._settings(), state)
-        if self.sandbox:
-            Sandbox.get(self.sandbox, client=connect())
-        if self.sandbox or self.repo:
-            return lambda task: Run.create(task, state, settings)
-        project = directory.trusted_project(settings, trust=self.trust)
-        excludes, include = self.exclude or (), self.include or ()
-        return lambda task: directory.create(
-            task, project, settings, excludes, include, history=self.history
-        )
+        project = None if self.sandbox or self.repo else load_project(repository_root("."))
+        settings = prepared(self._settings(project.idle if project else None), state)
+        if project:
+            config, yes = (
+                trusted_config(project, options, trust=upload.trust),
+                self.yes or self.upload,
+            )
+            return lambda task: creating.from_directory(task, settings, config, upload, yes=yes)
+        if self.repo:
+            return creating.cloning(settings, state, options)
+        Sandbox.get(self.sandbox or "", client=connect())
+        return lambda task: Run.create(task, state, settings)
 
-    def _check(self) -> None:
+    def _check(self, options: SandboxFlags, upload: UploadFlags) -> None:
         if self.sandbox and self.repo:
             raise UsageError("Give --sandbox or --repo, not both.")
-        if self.sandbox and (self.image or self.engine or self.ports or self.allow):
+        if self.sandbox and options != SandboxFlags():
             raise UsageError(
-                "--image, --engine, --port and --allow shape a new sandbox. Drop --sandbox."
+                "Flags such as --image, --env and --allow shape a new sandbox. Drop --sandbox."
             )
         if not self.repo and (self.base or self.push or self.pull_request or self.forge_api):
             raise UsageError("--base, --push, --pr and --forge-api need --repo.")
         if self.sandbox or self.repo:
-            if self.exclude or self.include or self.history or self.trust:
+            if self.upload or upload != UploadFlags():
                 raise UsageError(
-                    "--exclude, --include, --history and --trust are for uploading the current "
-                    "directory."
+                    "--upload, --exclude, --include, --history and --trust are for uploading the "
+                    "current directory."
                 )
         elif self.workdir or self.branch:
             raise UsageError("--workdir and --branch need --sandbox or --repo.")
         if self.repo and not self.repo.startswith(("https://", "http://")):
             raise UsageError("--repo takes an https URL. For a local directory, run it from there.")
 
-    def _settings(self) -> "Settings":
+    def _settings(self, project_idle: str | None) -> "Settings":
         from pinfold.agent import Approvals, Settings
         from pinfold.sdk.transport.contexts import contexts_path
 
         own = contexts_path().with_name("approvals.toml")
         policy = self.approvals or (own if own.exists() else None)
-        parse_allowed(self.allow or [])
         return Settings(
             model=self.model,
             base_url=self.base_url,
@@ -147,16 +137,12 @@ class RunFlags(NamedTuple):
             max_steps=self.max_steps,
             max_tokens=self.max_tokens,
             approvals=Approvals.load(policy) if policy else Approvals(),
-            unattended=self.yes,
-            idle_timeout=parse_duration(self.idle_timeout) / SECOND_MS,
+            unattended=self.yes or self.unattended,
+            idle_timeout=parse_duration(self.idle_timeout or project_idle or "30m") / SECOND_MS,
             commit=self.commit,
             push=self.push,
             pull_request=self.pull_request,
             forge_api=self.forge_api,
-            image=self.image,
-            engine=self.engine,
-            ports=self.ports or (),
-            allow=split_lists(self.allow) if self.allow else None,
         )
 
 
@@ -166,6 +152,8 @@ def run(
     as_json: AsEvents = False,
     *,
     flags: RunFlags,
+    upload_flags: UploadFlags,
+    options: Annotated[SandboxFlags, without(*NOT_FOR_WORKSPACES)],
 ) -> int:
     """Have the agent do a task: on a copy of this directory, on a clone, or in a sandbox.
 
@@ -175,7 +163,7 @@ def run(
     """
     from pinfold.cli.commands.agent.following import Follower
 
-    create = flags.prepare()
+    create = flags.prepare(options, upload_flags)
     text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if task == "-" else task
     return Follower(create(text), as_json=as_json).launch(detach=detach)
 
@@ -184,6 +172,8 @@ def chat(
     run_id: Annotated[str | None, argument("RUN", "A run to go on with.")] = None,
     *,
     flags: RunFlags,
+    upload_flags: UploadFlags,
+    options: Annotated[SandboxFlags, without(*NOT_FOR_WORKSPACES)],
 ) -> int:
     """Talk with the agent, turn by turn.
 
@@ -192,12 +182,12 @@ def chat(
     from pinfold.agent import Run
     from pinfold.cli.commands.agent import following
 
-    if run_id and flags != RunFlags():
+    if run_id and (flags, options, upload_flags) != (RunFlags(), SandboxFlags(), UploadFlags()):
         raise UsageError("A run keeps the options that it was started with. Give only RUN.")
     if run_id:
         current = Run.get(run_id)
     else:
-        create = flags.prepare()
+        create = flags.prepare(options, upload_flags)
         if not (task := _next_message()):
             return 0
         current = create(task)

@@ -1,34 +1,31 @@
 """Turns the command line and the project file into a pane's configuration, with consent."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from pinfold.cli.changes.upload import (
-    approved_plan,
-    naming_project_file,
-    obtain_consent,
-    progress_through,
-    steps_through,
-)
+from pinfold.cli.changes.options import UploadFlags
+from pinfold.cli.changes.projects import provisioning, trusted_config
 from pinfold.cli.foreground.local_terminal import require_support
-from pinfold.cli.options.network import parse_allowed
-from pinfold.cli.options.secrets import parse_secrets
-from pinfold.cli.output import display
+from pinfold.cli.options.sandbox import SandboxFlags
 from pinfold.cli.output.display import print_stderr, printable
-from pinfold.cli.output.failed_output import showing_failed_output
-from pinfold.model.io.variables import gather_env
 from pinfold.panes.agents import Agent
-from pinfold.panes.config import AgentConfig, SharedConfig
+from pinfold.panes.config import AgentConfig, check_choices
 from pinfold.panes.custom_agents import requests_of
 from pinfold.panes.pane import Choices
-from pinfold.panes.provision import Provisioner
-from pinfold.sdk.network.policy import combined
-from pinfold.sdk.transport.client import Client
-from pinfold.workspace.environment import ProjectEnvironment
+from pinfold.panes.provision import PaneMaker
 from pinfold.workspace.projects.file import Project
-from pinfold.workspace.projects.store import LocalStore
-from pinfold.workspace.transfer import Plan
+
+
+def choices_of(options: SandboxFlags, upload: UploadFlags) -> Choices:
+    """Put the flags that panes share with runs and MCP in the form in which a pane stores them."""
+    given, usual = options.anchored()._asdict(), SandboxFlags._field_defaults
+    return Choices(
+        sandbox={name: each for name, each in given.items() if each != usual[name]},
+        exclude=upload.exclude or [],
+        include=upload.include or [],
+        history=upload.history,
+    )
 
 
 class Preparation:
@@ -38,73 +35,28 @@ class Preparation:
         self, project: Project, agents: Sequence[Agent], choices: Choices, *, trust: bool
     ) -> None:
         require_support()
-        self.state = LocalStore()
-        # No variable or secret that the project file names is read until the user consents.
-        obtain_consent(project, requests_of(agents), trust=trust)
-        passed = {name: os.environ[name] for name in project.pass_env if name in os.environ}
-        with naming_project_file(project, "allow"):
-            allowed = parse_allowed([*project.allow])
-        with naming_project_file(project, "secrets"):
-            secrets = parse_secrets([*project.secrets])
-        self.shared = SharedConfig(
-            state=self.state,
-            project=project,
-            choices=choices,
-            network=combined(allowed, parse_allowed([*choices.allow])),
-            secrets=[*parse_secrets([*choices.secrets]), *secrets],
-            env={**project.env, **passed, **(gather_env(choices.env, None) or {})},
+        self.shared = trusted_config(
+            project,
+            SandboxFlags(**choices.sandbox),
+            trust=trust,
+            also_allow=choices.allow,
+            more_requests=requests_of(agents),
         )
-        self.configs = [AgentConfig(self.shared, agent) for agent in agents]
+        check_choices(choices, self.shared)
+        self.configs = [AgentConfig(self.shared, choices, agent) for agent in agents]
+        self._choices = choices
 
     @contextmanager
-    def provisioning(self, client: Client, *, yes: bool) -> Iterator[Provisioner]:
-        """Show what the agents get and what would be uploaded, ask, and yield a `Provisioner`."""
+    def making(self, *, yes: bool) -> Iterator[PaneMaker]:
+        """Show what the agents get and what would be uploaded, ask, and yield a `PaneMaker`."""
         for config in {config.agent.name: config for config in self.configs}.values():
             for line in _describe(config):
                 print_stderr(printable(line))
-        plan = self._approved_plan(yes=yes)
-        with showing_failed_output(), display.progress() as show:
-            environment = self._environment(client, plan, show)
-            reporters = show, progress_through(show), steps_through(show)
-            yield Provisioner(client, self.shared, plan, environment, *reporters)
-
-    def built(self, client: Client) -> ProjectEnvironment:
-        """Build the project's image as for a pane, from the files that the user agrees to."""
-        plan = self._approved_plan(yes=False)
-        with showing_failed_output(), display.progress() as show:
-            environment = self._environment(client, plan, show)
-        self.state.transfers.discard(plan)
-        return environment
-
-    def _approved_plan(self, *, yes: bool) -> Plan:
-        choices = self.shared.choices
-        return approved_plan(
-            self.state.transfers,
-            self.shared.project,
-            yes=yes,
-            excludes=choices.exclude,
-            include=choices.include,
-            history=choices.history,
-        )
-
-    def _environment(
-        self, client: Client, plan: Plan, show: Callable[[str], None]
-    ) -> ProjectEnvironment:
-        shared = self.shared
-        if not (definition := shared.project.definition):
-            return ProjectEnvironment(shared.project.image)
-        try:
-            return ProjectEnvironment.build(
-                definition,
-                plan,
-                client=client,
-                network=shared.policy(),
-                secrets=shared.secrets,
-                show=steps_through(show),
-            )
-        except BaseException:
-            self.state.transfers.discard(plan)
-            raise
+        choices, root = self._choices, self.shared.project.root
+        picked = [path for path in choices.picked if os.path.lexists(root / path)]
+        upload = UploadFlags(choices.exclude, [*choices.include, *picked], choices.history)
+        with provisioning(self.shared, upload, yes=yes) as provisioner:
+            yield PaneMaker(provisioner)
 
 
 def _describe(config: AgentConfig) -> Iterator[str]:

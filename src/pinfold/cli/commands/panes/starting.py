@@ -1,21 +1,20 @@
 """Defines the `pane` group, with the commands that make panes and the `login` for them."""
 
+import dataclasses
 import re
 import sys
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-from pinfold.cli.changes.options import Force, History, Trust, YesUnlessUnapplied
-from pinfold.cli.changes.upload import obtain_consent
+from pinfold.cli.changes.options import Force, Trust, UploadFlags, YesUnlessUnapplied
+from pinfold.cli.changes.projects import obtain_consent
 from pinfold.cli.commands.panes import managing, reviewing, tmux
-from pinfold.cli.commands.panes.preparing import Preparation
+from pinfold.cli.commands.panes.preparing import Preparation, choices_of
 from pinfold.cli.connect import connect
 from pinfold.cli.foreground.terminal import attach_and_report, start_terminal
-from pinfold.cli.options.common import Env, Exclude, Include
-from pinfold.cli.options.declare import Group, argument, option
-from pinfold.cli.options.sandbox import Ports, Secrets
+from pinfold.cli.options.declare import Group, argument, option, without
+from pinfold.cli.options.sandbox import NOT_FOR_WORKSPACES, SandboxFlags, parse_mounts
 from pinfold.cli.options.terminal import AttachFlags
 from pinfold.cli.output.display import notify
 from pinfold.cli.output.failed_output import showing_failed_output
@@ -37,37 +36,37 @@ MAX_RACERS = 16
 _AGENTS = "claude, codex, opencode, shell, or one from pinfold.toml."
 
 Detach = Annotated[bool, option("--detach -d", "Print the pane's name, and do not attach.")]
+_SandboxFlags = Annotated[SandboxFlags, without("allow", *NOT_FOR_WORKSPACES)]
 
 
 class PaneFlags(NamedTuple):
-    """These flags configure new panes. The ones in `Choices` are saved for `pane replace`."""
+    """These flags are the ones that only panes have. `pane replace` uses them again."""
 
     yes: Annotated[bool, option("--yes -y", "Upload without asking. It implies no --trust.")] = (
         False
     )
-    trust: Trust = False
     detach: Detach = False
     settings: Annotated[
         bool, option("--settings", "Bring your settings for the agent, less files with secrets.")
     ] = False
-    history: History = False
-    exclude: Exclude = None
-    include: Include = None
     allow: Annotated[
         list[str] | None, option("--allow LIST...", "Also allow these presets, domains and CIDRs.")
     ] = None
-    secrets: Secrets = None
-    env: Env = None
-    ports: Ports = None
     idle: Annotated[
         str | None, option("--idle DURATION", "Stop the pane once unused for this long, not 1h.")
     ] = None
 
-    def choices(self, project: Project, args: list[str] | None = None) -> Choices:
-        directory = Path.cwd().resolve().relative_to(project.root).as_posix()
-        given: dict[str, Any] = self._asdict() | {"args": args, "directory": directory}
-        kept = [each.name for each in fields(Choices)]
-        return Choices(**{name: given[name] for name in kept if given[name]})
+    def choices(
+        self, project: Project, options: SandboxFlags, upload: UploadFlags, args: list[str] | None
+    ) -> Choices:
+        return dataclasses.replace(
+            choices_of(options, upload),
+            directory=Path.cwd().resolve().relative_to(project.root).as_posix(),
+            args=args or [],
+            allow=self.allow or [],
+            settings=self.settings,
+            idle=self.idle,
+        )
 
 
 def start(
@@ -77,27 +76,30 @@ def start(
     prompt: Annotated[str | None, option("--prompt TEXT", "Give the agent its first task.")] = None,
     *,
     flags: PaneFlags,
+    upload: UploadFlags,
+    options: _SandboxFlags,
     attach: AttachFlags,
 ) -> int:
     """Start an agent, by default claude, on a copy of this repository, and attach to it.
 
-    --allow, --secret, --env and --port add to what the pane has. Its previews are private.
+    --allow, --secret, --env and --port add to what the pane has, and the other flags win over
+    pinfold.toml. Its previews are private unless you say otherwise.
     """
     if args and "--" not in sys.argv:  # `start codex` would be a prompt for the default agent.
         raise UsageError("Use --agent NAME or --prompt TEXT. Arguments for the agent go after --.")
     project = load_project(repository_root("."))
-    choices = flags.choices(project, args)
+    choices = flags.choices(project, options, upload, args)
     chosen = find_agent(project, agent or project.agent or DEFAULT_AGENT)
     argv = launcher.first_start(chosen.prompt_arguments(prompt))
-    preparation, client = Preparation(project, [chosen], choices, trust=flags.trust), connect()
+    preparation = Preparation(project, [chosen], choices, trust=upload.trust)
     if name is not None:
         with suppress(NotFoundError):
-            find_pane(preparation.state, client, _checked(name))
+            find_pane(LocalStore(), connect(), _checked(name))
             raise ConflictError(f"There is a pane {name}. Attach to it, replace it or remove it.")
     usual = f"{name_after(project.root.name)}-{chosen.name}"
     request = PaneRequest(preparation.configs[0], name or usual, is_exact=bool(name))
-    with preparation.provisioning(client, yes=flags.yes) as provisioner:
-        [pane] = provisioner.start([request])
+    with preparation.making(yes=flags.yes) as maker:
+        [pane] = maker.start([request])
     return _open(pane, argv, None if flags.detach else attach)
 
 
@@ -107,25 +109,30 @@ def race(
     name: Annotated[str | None, option("--name NAME", "Name the panes NAME-AGENT.")] = None,
     *,
     flags: PaneFlags,
+    upload: UploadFlags,
+    options: _SandboxFlags,
 ) -> int:
     """Give up to 16 agents one task, side by side in tmux, from a single upload."""
     project = load_project(repository_root("."))
-    choices = flags.choices(project)
+    choices = flags.choices(project, options, upload, None)
     if len(agents) > MAX_RACERS:
         raise UsageError(f"A race has at most {MAX_RACERS} agents.")
+    mounts = (parse_mounts(options.mounts) or {}).values()
+    if len(agents) > 1 and not all(each.read_only or each.discard for each in mounts):
+        raise UsageError("A drive has one writer at a time. End each --mount with :ro or :discard.")
     racers = [find_agent(project, each) for each in agents]
     commands = [launcher.first_start(each.prompt_arguments(prompt)) for each in racers]
     title = name_after(project.root.name) if name is None else _checked(name)
     if not flags.detach:
         tmux.require_tmux()
-    preparation, client = Preparation(project, racers, choices, trust=flags.trust), connect()
+    preparation = Preparation(project, racers, choices, trust=upload.trust)
     requests = [PaneRequest(each, f"{title}-{each.agent.name}") for each in preparation.configs]
-    with preparation.provisioning(client, yes=flags.yes) as provisioner:
-        panes = provisioner.start(requests)
+    with preparation.making(yes=flags.yes) as maker:
+        panes = maker.start(requests)
     for pane, argv in zip(panes, commands, strict=True):
         _open(pane, argv, None)
     names = [pane.name for pane in panes]
-    return 0 if flags.detach else tmux.open_tiled(preparation.state, title, names)
+    return 0 if flags.detach else tmux.open_tiled(LocalStore(), title, names)
 
 
 def replace(
@@ -148,8 +155,8 @@ def replace(
     agent = find_agent(project, record.agent)
     preparation = Preparation(project, [agent], record.choices, trust=trust)
     may_lose_work = managing.confirm_deletion(old, yes=yes, force=force)
-    with preparation.provisioning(client, yes=yes) as provisioner:
-        pane = provisioner.replace(old, preparation.configs[0], may_lose_work=may_lose_work)
+    with preparation.making(yes=yes) as maker:
+        pane = maker.replace(old, preparation.configs[0], may_lose_work=may_lose_work)
     return _open(pane, launcher.first_start([]), None if detach else attach)
 
 

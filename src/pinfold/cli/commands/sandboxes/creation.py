@@ -1,7 +1,5 @@
 """The `create` and `fork` commands make a sandbox."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Annotated
 
@@ -11,14 +9,14 @@ from pinfold.cli.options import known
 from pinfold.cli.options.common import AsJson
 from pinfold.cli.options.declare import argument, option, without
 from pinfold.cli.options.devcontainer import DevContainerFlags
+from pinfold.cli.options.engine import prepare_engine
 from pinfold.cli.options.sandbox import STARTING_FILES, SandboxFlags
-from pinfold.cli.output.display import notify, print_record, progress
+from pinfold.cli.output.display import print_record
 from pinfold.cli.output.hints import mention_previews
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import InvalidRequestError
 from pinfold.sdk.sandbox.options import SandboxSettings
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
-from pinfold.sdk.transport.client import Client
 
 NewName = Annotated[
     str | None, argument("NAME", "What to call the new sandbox. By default, a name is made up.")
@@ -65,7 +63,7 @@ def create(
     else:
         project.require_none()
         make = partial(Sandbox.create, name, run_entrypoint=run_entrypoint)
-    prepare_engine(flags, client := connect())
+    prepare_engine(flags.engine, flags.image or flags.runtime, client := connect())
     attempt = partial(make, client=client, **options)
     _announce(sandbox := when_drives_are_free(flags.wait, attempt), as_json)
     if run_entrypoint:
@@ -98,26 +96,3 @@ def fork(
 def _announce(sandbox: Sandbox, as_json: bool) -> None:
     print_record(sandbox.info, sandbox.name, as_json)
     mention_previews(sandbox)
-
-
-def prepare_engine(flags: SandboxFlags, client: Client) -> None:
-    """Set up microVMs at their first use, and show the steps.
-
-    The server would do this by itself, but would show no progress for a minute or two.
-    """
-    if flags.engine != "microvm":
-        return
-    from pinfold.sdk.admin.engines import Engines
-
-    with ExitStack() as stack:
-        shown: list[Callable[[str], None]] = []
-
-        def show(step: str) -> None:
-            if not shown:
-                shown.append(stack.enter_context(progress()))
-            shown[0](step)
-
-        image = flags.image or flags.runtime
-        ready = Engines.prepare_microvm(image=image, progress=show, client=client)
-    if shown and ready.warning:
-        notify(ready.warning)

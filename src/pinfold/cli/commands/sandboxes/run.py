@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated
 
-from pinfold.cli.commands.sandboxes.creation import prepare_engine
 from pinfold.cli.commands.sandboxes.program import Argv, CommandFlags, Program
 from pinfold.cli.commands.sandboxes.shared import when_drives_are_free
 from pinfold.cli.connect import connect, mention_waits
 from pinfold.cli.foreground.command import catching_signals, signalled
 from pinfold.cli.options.declare import without
+from pinfold.cli.options.engine import prepare_engine
 from pinfold.cli.options.sandbox import SandboxFlags, parse_mounts
 from pinfold.cli.options.terminal import AttachFlags
 from pinfold.cli.output.display import notify
@@ -41,7 +41,7 @@ def run(
     """
     program, options, client = Program(argv, command, attach), flags.options(), connect()
     options["persistent"] = False
-    prepare_engine(flags, client)
+    prepare_engine(flags.engine, flags.image or flags.runtime, client)
 
     def attempt() -> int:
         with catching_signals() as events:

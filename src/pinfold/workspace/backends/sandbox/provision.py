@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
-from pinfold.model.errors import ConflictError, NotFoundError
+from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined, is_cidr
 from pinfold.sdk.network.secrets import Secret, secret_rules
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
@@ -18,10 +18,12 @@ from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Json, present
 from pinfold.workspace.interface import WorkspaceOptions
 from pinfold.workspace.records import Notice, WorkspaceLostError, WorkspaceState
+from pinfold.workspace.references import References
 
 _REPLACES = "workspace-replaces"
 """This tag identifies a restored sandbox, in case the workspace's new state was never saved."""
-_SERVICES = "restored_services"
+_REFERENCES = "references"
+"""This backend option has the fields of `References`, which only a restore reads."""
 
 
 async def first_sandbox(
@@ -79,6 +81,16 @@ def _as_json(option: object) -> object:
 
 
 async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSandbox:
+    if references := options.backend.get(_REFERENCES):
+        try:
+            options = replace(
+                options, backend={**References(**references).settings(), **options.backend}
+            )
+        except InvalidRequestError as error:
+            raise InvalidRequestError(
+                f"Sandbox {state.name} is gone, and restoring it takes the variables and secrets "
+                f"that it had. {error.message} Provide that, and try again."
+            ) from None
     settings: dict[str, Any] = {
         **_create_options(options),
         **state.data["settings"],
@@ -104,7 +116,7 @@ async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSand
 
 async def restore_services(sandbox: AsyncSandbox, options: WorkspaceOptions) -> None:
     """Add the services that a snapshot does not bring. Doing so twice changes nothing."""
-    for name, service in options.backend.get(_SERVICES, {}).items():
+    for name, service in References(**options.backend.get(_REFERENCES, {})).services().items():
         await sandbox.services.add(name, **service, wait=False)
 
 
@@ -154,7 +166,7 @@ async def _last_snapshot(state: WorkspaceState, client: Client | None) -> str | 
 
 
 def _create_options(options: WorkspaceOptions) -> Json:
-    return {name: value for name, value in options.backend.items() if name != _SERVICES}
+    return {name: value for name, value in options.backend.items() if name != _REFERENCES}
 
 
 def _policy(state: WorkspaceState, options: WorkspaceOptions) -> NetworkPolicy | None:

@@ -1,20 +1,21 @@
 """Runs a project's set-up command, once for each state of its inputs.
 
 It runs in a helper sandbox, with the files but no agent or model key. The uploaded files are then
-taken out and the rest is saved as a snapshot, from which panes start.
+taken out and the rest is saved as a snapshot, from which the project's sandboxes start.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from operator import itemgetter
 
 from pinfold.model.errors import NotFoundError
-from pinfold.panes.config import SharedConfig
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.storage.images import Images
 from pinfold.sdk.storage.snapshots import Snapshot
 from pinfold.sdk.transport.client import Client
 from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.projects import setup_commands
+from pinfold.workspace.projects.config import ProjectConfig
 from pinfold.workspace.projects.store import LocalStore, digest
 from pinfold.workspace.transfer import Plan, Progress
 from pinfold.workspace.transfer.safety.paths import join_records, parents
@@ -30,6 +31,22 @@ set -e
 xargs -0r rmdir -- 2>/dev/null || :  # A directory stays if the set-up put something in it.
 mkdir {_ASIDE}
 find . -mindepth 1 -maxdepth 1 -exec mv -t {_ASIDE} -- {{}} +
+"""
+_SET_ALL_ASIDE = f"""
+set -e
+rm -rf {_ASIDE}
+mkdir {_ASIDE}
+cd "$1" 2>/dev/null || exit 0
+find . -name .git -prune -exec rm -rf -- {{}} +
+find . -mindepth 1 -maxdepth 1 -exec mv -t {_ASIDE} -- {{}} +
+"""
+# It goes round again because it may have removed an old .gitignore.
+_KEEP_IGNORED = """
+cd "$1"
+removed=some
+while [ -n "$removed" ]; do
+    removed=$(git -c core.excludesFile=/dev/null --git-dir=.git clean -ffd -e node_modules/)
+done
 """
 _PUT_BACK = f"""
 set -e
@@ -49,35 +66,53 @@ rm -rf {_ASIDE}
 
 
 def prepared(
-    client: Client,
-    shared: SharedConfig,
+    config: ProjectConfig,
     environment: ProjectEnvironment,
     plan: Plan,
     show: setup_commands.ShowStep,
     progress: Progress,
 ) -> str | None:
     """Return the snapshot that has the project's set-up, if any, and make it if need be."""
-    state, project = shared.state, shared.project
+    client, state, project = config.client, config.state, config.project
     if not project.setup:
         return None
     inputs = state.transfers.fingerprint(plan, project.setup.inputs)
-    image = image_version(client, environment.image)
-    env = {**(environment.settings({"env": shared.env})["env"] or {})}
-    key = digest(client.url, str(project.root), image, project.setup.run, env, inputs)
+    start = environment.snapshot or image_version(client, environment.image)
+    env = {**(environment.settings({"env": config.env})["env"] or {})}
+    engine = filter(None, [environment.engine])  # A snapshot starts only on its own engine.
+    key = digest(client.url, str(project.root), start, project.setup.run, env, inputs, *engine)
     with state.lock("setup", key):
         if known := state.read("setups", key):
             with suppress(NotFoundError):
                 if Snapshot.get(known["snapshot"], client=client).info.status == "created":
                     return str(known["snapshot"])
         show(f"Running the set-up, once for these inputs: {project.setup.run}")
-        snapshot = _build(client, shared, environment, project.setup.run, plan, progress)
+        snapshot = _build(config, environment, project.setup.run, plan, progress)
         _remember(state, client, digest(client.url, str(project.root)), key, snapshot)
         return snapshot
 
 
-def put_back(sandbox: Sandbox, workspace: str) -> None:
-    """Merge the set-up's output into the workspace, never replacing an uploaded file."""
-    sandbox.run(["sh", "-c", _PUT_BACK, "sh", workspace], cwd="/", sudo=True, check=True)
+@contextmanager
+def merging_upload(
+    sandbox: Sandbox, environment: ProjectEnvironment, *, is_set_up: bool
+) -> Iterator[None]:
+    """Empty the project's directory for the block's upload, then add what a snapshot had there.
+
+    No uploaded file is replaced. All of a set-up's output comes back. Of the user's own snapshot,
+    only what git ignores does, since any other file would pass for the agent's work.
+    """
+
+    def run(script: str) -> None:
+        argv = ["sh", "-c", script, "sh", environment.directory]
+        sandbox.run(argv, cwd="/", sudo=True, check=True)
+
+    is_users = environment.snapshot and not is_set_up
+    environment.make_room(sandbox)
+    if is_users:
+        run(_SET_ALL_ASIDE)
+    yield
+    if is_users or is_set_up:
+        run(_PUT_BACK + _KEEP_IGNORED if is_users else _PUT_BACK)
 
 
 def image_version(client: Client, name: str | None) -> list[str | None]:
@@ -100,8 +135,7 @@ def _remember(state: LocalStore, client: Client, project: str, key: str, snapsho
 
 
 def _build(
-    client: Client,
-    shared: SharedConfig,
+    config: ProjectConfig,
     environment: ProjectEnvironment,
     script: str,
     plan: Plan,
@@ -109,11 +143,13 @@ def _build(
 ) -> str:
     """Run the set-up in a helper sandbox, and return the id of the snapshot of its results."""
     name, workspace = setup_commands.helper_name("setup"), environment.directory
-    options = environment.settings(shared.sandbox_options())
+    options = environment.settings(config.sandbox_options())
     options |= {"timeout": setup_commands.HELPER_TIMEOUT, "persistent": False, "ports": None}
-    with Sandbox.create(name, image=environment.image, client=client, **options) as sandbox:
-        environment.make_room(sandbox)
-        shared.state.transfers.send(plan, sandbox, directory=workspace, progress=progress)
+    # Later starts share the result, so it must not depend on a drive or on one start's retention.
+    options |= {"mounts": None, "keep_last_snapshots": None, "snapshot_expiration": None}
+    with Sandbox.create(name, client=config.client, **environment.base, **options) as sandbox:
+        with merging_upload(sandbox, environment, is_set_up=False):
+            config.state.transfers.send(plan, sandbox, directory=workspace, progress=progress)
         summary = setup_commands.run(sandbox, f"set -e\n{script}", cwd=workspace)
         setup_commands.require_success(sandbox, summary, "The set-up", code="setup_failed")
         innermost_first = sorted({up for path in plan.files for up in parents(path)}, reverse=True)
