@@ -106,7 +106,8 @@ def _fill(site):
     site.cli("server", "start")
     site.server.connect()
     site.made = json.loads(site.run(site.python, fill.__file__, cwd=directory))
-    site.cli("pane", "start", "--yes", "--trust", "--detach", "--agent", "mine", "--name", "pane")
+    flags = ("--agent", "mine", "--name", "pane", "--env", "GIVEN=then", "--port", "3111")
+    site.cli("pane", "start", "--yes", "--trust", "--detach", "--allow", "app.test", *flags)
     model = ("--model", "scripted", "--base-url", f"{site.model.url}/v1")
     # Its worker leaves when it is idle, so that today's code is what goes on with the run.
     sandbox = ("--image", fill.IMAGE, "--idle-timeout", "1s")

@@ -189,10 +189,27 @@ def test_a_timeout_is_the_default_only_if_it_was_that_homes(either, name):
 def test_a_panes_work_is_guarded_and_applied(upgraded):
     assert "fresh" in upgraded.sandbox("pane").terminals.get("agent").screen()
     upgraded.cli("rm", "pane", code=1)
+    commit = "git add -A && git commit -qm 'By the agent' && echo later > loose.txt"
+    upgraded.sandbox("pane").run(commit, shell=True, cwd="/workspace", check=True)
     upgraded.cli("pane", "stop", "pane")
+    upgraded.cli("pane", "apply", "--yes", "--branch", "work", "pane")
+    assert upgraded.run("git", "log", "--format=%s", "work~").split("\n") == [
+        "By the agent",
+        "First",
+        "",
+    ]
+    assert upgraded.run("git", "show", "work~:pane.txt", "work:loose.txt") == "from-pane\nlater\n"
     upgraded.cli("pane", "apply", "--yes", "pane")
     assert (upgraded.repository / "pane.txt").read_text() == "from-pane\n"
-    upgraded.cli("pane", "rm", "--yes", "pane")
+
+
+def test_a_pane_is_replaced_with_the_flags_that_it_had(upgraded):
+    upgraded.cli("pane", "replace", "--force", "--yes", "--trust", "--detach", "pane")
+    sandbox = upgraded.sandbox("pane")
+    assert sandbox.run("echo $GIVEN", shell=True).stdout_text == "then\n"
+    assert sandbox.info.ports == (3111,)
+    assert {"app.test", "registry.test"} <= {*sandbox.info.raw["networkPolicy"]["allowedDomains"]}
+    upgraded.cli("pane", "rm", "--force", "pane")
 
 
 def going_on(upgraded, *replies):
@@ -218,4 +235,10 @@ def test_an_agent_run_goes_on_and_is_applied(upgraded):
     assert "Write a file" in upgraded.model.requests[-1].texts("user")[0]
     upgraded.cli("agent", "apply", "--yes", run["id"])
     assert (upgraded.repository / "agent.txt").read_text() == "from-agent\nand-more\n"
-    upgraded.cli("agent", "rm", "--yes", run["id"])
+    state = upgraded.directory / ".local/state/pinfold"
+    assert not [*state.glob("agent/transfers/uploads/*")]
+    assert [*state.glob("panes/transfers/uploads/*/manifest")]
+    upgraded.cli("agent", "undo", run["id"])
+    assert not (upgraded.repository / "agent.txt").exists()
+    upgraded.cli("agent", "rm", "--yes", run["id"], code=1)
+    upgraded.cli("agent", "rm", "--force", run["id"])

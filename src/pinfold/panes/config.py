@@ -59,7 +59,7 @@ class AgentConfig:
         return shared.sandbox_options(*hosts) | {
             "secrets": [*self.brokered.secrets, *shared.secrets],
             "env": env,
-            "private_previews": self.choices.sandbox.get("private_previews", True),
+            "private_previews": shared.settings.get("private_previews") is not False,
             "timeout": _idle(self.choices, shared),
             "persistent": True,
         }

@@ -117,7 +117,7 @@ class ProjectEnvironment:
 
     @property
     def template(self) -> Json | None:
-        """What gives a restored sandbox its variables and services again, as `References` has it."""
+        """What gives a restored sandbox its variables and services again: see `References`."""
         return asdict(self._built.template) if self._built else None
 
     def make_room(self, sandbox: Sandbox) -> None:

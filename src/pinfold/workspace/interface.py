@@ -82,7 +82,7 @@ class WorkspaceOptions:
     hooks: Hooks = Hooks()
     backend: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Options that only one backend knows. `pinfold` takes `client`, those of `Sandbox.create`,
-    and `restored_services`, which has the options of `services.add` by each name, for a restore.
+    and `references`, which says where a restore finds the sandbox's variables and secrets.
     `local` takes `records`, the directory for its commands' output."""
 
 

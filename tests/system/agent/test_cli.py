@@ -32,7 +32,7 @@ def test_a_run_on_the_current_directory_from_upload_to_apply(sandboxed):
     agent.model.script = in_order(Reply("Editing.", edit), bash("ls -A; pwd"), Reply("Done."))
     start = ("run", "Count up", "--model", "scripted", "--base-url", agent.model.url + "/v1")
 
-    assert b"add --yes" in agent.cli(*start, cwd=app, exits=1).stderr
+    assert b"add --upload" in agent.cli(*start, cwd=app, exits=1).stderr
     assert not Run.list()
     done = agent.cli(*start, "--yes", cwd=app)
     [run] = Run.list()

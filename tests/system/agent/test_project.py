@@ -1,6 +1,5 @@
 """What a run uploads and reaches, by default and by the project file."""
 
-import os
 import subprocess
 
 import pytest
@@ -90,9 +89,8 @@ def test_a_cloned_project_file_widens_nothing_unasked(sandboxed):
     project = agent.work / "pinfold.toml"
     project.write_text("allow = ['far.test']\ninclude = ['.env']\npass_env = ['HOME']\n")
     refused = start(agent, exits=1).stderr.decode()
-    for part in ("reach far.test", "upload .env", "add --trust"):
+    for part in ("reach far.test", "upload .env", "your variable HOME", "add --trust"):
         assert part in refused
-    assert "HOME" not in refused
     assert not Run.list()
 
     agent.model.script = in_order(bash("cat .env"), Reply("Done."))
@@ -149,18 +147,70 @@ def test_a_run_works_in_the_projects_dev_container(sandboxed):
     assert "dev 0 /app pinfold.toml" in agent.results[0]
 
 
-def test_a_restored_sandbox_has_the_dev_containers_variables_and_start_commands(sandboxed):
+def test_a_restored_sandbox_has_its_variables_and_secrets_which_the_run_never_stores(
+    sandboxed, agent_home, tmp_path, monkeypatch
+):
     agent = sandboxed
-    (agent.work / "pinfold.toml").write_text("devcontainer = true\n")
+    for name in ("MINE", "PASSED", "KEY"):
+        monkeypatch.setenv(name, f"hush-{name}")
+    (tmp_path / "vars").write_text("FILED=hush-FILED\n")
+    (agent.work / "pinfold.toml").write_text("devcontainer = true\npass_env = ['PASSED']\n")
     (agent.work / ".devcontainer.json").write_text(
-        '{"image": "default", "remoteEnv": {"LENT": "${localEnv:PINFOLD_AGENT_HOME}"},'
-        ' "postStartCommand": "echo $LENT > /dev/shm/started"}'
+        '{"image": "default", "remoteEnv": {"LENT": "${localEnv:MINE}"},'
+        ' "postStartCommand": "echo $LENT ${localEnv:MINE} > /dev/shm/started"}'
     )
-    agent.model.script = in_order(bash("true"), Reply("."), bash("echo $LENT"), Reply("."))
-    start(agent, "--trust")
+    echo = bash("echo $LENT $PASSED $FILED")
+    agent.model.script = in_order(bash("true"), Reply("."), echo, Reply("."))
+    flags = ("--env-file", "../vars", "--secret", "api.test:Key=$KEY", "--tag", "team=a")
+    start(agent, "--trust", "--idle-timeout", "0s", *flags)
     [run] = Run.list()
+    eventually(lambda: not run._folder.is_driven())
+    stored = [path.read_bytes() for path in agent_home.rglob("*") if path.is_file()]
+    assert b"hush-" not in b"".join(stored)
+
     pinfold.Sandbox.get(run.workspace.name).delete()
-    agent.cli("resume", run.id, "Again.")
-    lent, restored = os.environ["PINFOLD_AGENT_HOME"], pinfold.Sandbox.get(run.workspace.name)
-    assert lent in agent.results[1]
-    eventually(lambda: restored.run(["cat", "/dev/shm/started"]).stdout_text == f"{lent}\n")
+    with monkeypatch.context() as later:
+        later.delenv("MINE")
+        assert b"your MINE, now unset" in agent.cli("resume", run.id, "Again.", exits=1).stdout
+    eventually(lambda: not run._folder.is_driven())
+    agent.cli("resume", run.id)
+    restored = pinfold.Sandbox.get(run.workspace.name)
+    assert "hush-MINE hush-PASSED hush-FILED" in agent.results[1]
+    assert restored.info.raw["networkPolicy"]["injectionRules"][0]["domain"] == "api.test"
+    assert restored.info.tags["team"] == "a"
+    started = "hush-MINE hush-MINE\n"
+    eventually(lambda: restored.run(["cat", "/dev/shm/started"]).stdout_text == started)
+
+
+def test_agreeing_to_the_upload_grants_no_approval(sandboxed):
+    agent, flags = sandboxed, ("run", "Tidy", "--base-url", sandboxed.model.url + "/v1")
+    agent.model.script = in_order(bash("rm -r /workspace/.git"), Reply("Done."))
+    assert b"add --upload" in agent.cli(*flags, "--unattended", cwd=agent.work, exits=1).stderr
+    agent.cli(*flags, "--upload", cwd=agent.work, exits=3)
+    assert Run.list()[0].report().pending[0]["type"] == "approval"
+
+
+def test_a_clone_gets_the_sandboxs_flags_and_a_failed_one_leaves_nothing(
+    connected, online, tmp_path
+):
+    with Forge(tmp_path / "forge").serving(online.internet) as forge:
+        connected.model.script = in_order(bash("echo $A; git branch --show-current"), Reply("."))
+        before = {each.name for each in pinfold.Sandbox.list()}
+        failed = start(connected, "--repo", forge.url, "--base", "absent", exits=1)
+        assert b"could not be set up" in failed.stderr
+        assert ({each.name for each in pinfold.Sandbox.list()}, Run.list()) == (before, [])
+        start(
+            connected,
+            "--repo",
+            forge.url,
+            "-e",
+            "A=b",
+            "--memory",
+            "1G",
+            "--deny",
+            "198.51.100.0/24",
+        )
+    [run] = Run.list()
+    assert f"b\npinfold/{run.id}" in connected.results[0]
+    assert pinfold.Sandbox.get(run.workspace.name).info.memory == 2**30
+    assert allowed(run) == {"git.test", *registries()}

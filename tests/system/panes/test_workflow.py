@@ -67,7 +67,10 @@ def test_the_prompt_includes_what_was_held_back_and_the_agent_is_told_the_rest(d
     ) == ("- `.env`: environment files usually hold secrets\n")
     assert len(list((dev.state / "transfers/uploads").iterdir())) == 1
 
+    (dev.root / "tests/b.p12").unlink()
+    dev.write({"tests/later.p12": ""})
     dev.pane("replace", "-yd", "--force", "p")
+    assert sh(dev.sandbox("p"), "git ls-files '*.p12' .env") == "a b.p12\ntests/a.p12\nz.p12\n"
     assert sh(dev.sandbox("p"), "grep -c '`.env`' ~/.writer/RULES.md") == "1\n"
 
 

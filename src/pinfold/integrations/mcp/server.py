@@ -31,10 +31,12 @@ _Answer = str | list[ContentBlock]
 _Handler = Callable[..., Awaitable[_Answer]]
 
 _INSTRUCTIONS = (
-    "These tools work in an isolated Linux sandbox, not on the user's machine, and see none of "
-    "the user's files. The first call makes the sandbox. When idle it stops, which keeps its "
-    "files and ends its processes. Its network access is fixed by the user."
+    "These tools work in an isolated Linux sandbox, not on the user's machine, and {files}. "
+    "The first call makes the sandbox. When idle it stops, which keeps its files and ends its "
+    "processes. Its network access is fixed by the user."
 )
+_NO_FILES = "see none of the user's files"
+_A_COPY = "on a copy of the user's repository, whose changes the user will review and apply"
 _SANDBOX = inspect.Parameter(
     "sandbox", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=str | None
 )
@@ -44,8 +46,9 @@ _CANCEL_SECONDS = 5
 
 
 def build_server(resources: Resources) -> MCPServer:
+    instructions = _INSTRUCTIONS.format(files=_A_COPY if resources.grant.copies else _NO_FILES)
     server = MCPServer(
-        "pinfold", instructions=_INSTRUCTIONS, version=version("pinfold"), log_level="WARNING"
+        "pinfold", instructions=instructions, version=version("pinfold"), log_level="WARNING"
     )
 
     def add(handler: _Handler, *, read_only: bool = False, destructive: bool = False) -> None:

@@ -93,10 +93,8 @@ class RunFlags(NamedTuple):
         project = None if self.sandbox or self.repo else load_project(repository_root("."))
         settings = prepared(self._settings(project.idle if project else None), state)
         if project:
-            config, yes = (
-                trusted_config(project, options, trust=upload.trust),
-                self.yes or self.upload,
-            )
+            config = trusted_config(project, options, trust=upload.trust)
+            yes = self.yes or self.upload
             return lambda task: creating.from_directory(task, settings, config, upload, yes=yes)
         if self.repo:
             return creating.cloning(settings, state, options)

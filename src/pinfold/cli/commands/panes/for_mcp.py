@@ -1,11 +1,13 @@
 """Makes the sandboxes of `mcp --project` as panes, so that `pane` commands take their work."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 
 from pinfold.cli.changes.options import UploadFlags
 from pinfold.cli.commands.panes.preparing import Preparation, choices_of
 from pinfold.cli.options.sandbox import SandboxFlags
+from pinfold.cli.output.outcome import UsageError
 from pinfold.integrations.mcp.resources import DEFAULT_IDLE
 from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.units import parse_duration
@@ -28,6 +30,8 @@ class PaneCopies:
     def __init__(
         self, directory: str, flags: SandboxFlags, upload: UploadFlags, idle: str | None
     ) -> None:
+        if not os.path.isdir(directory):
+            raise UsageError(f"--project takes a directory, and {directory!r} is none.")
         project = load_project(repository_root(directory))
         self.idle = idle or project.idle or DEFAULT_IDLE
         lifetime = max(self.idle, LEAST_IDLE, key=parse_duration)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from pinfold.cli.changes.options import Force, Trust, UploadFlags, YesUnlessUnapplied
-from pinfold.cli.changes.projects import obtain_consent
+from pinfold.cli.changes.projects import obtain_consent, provisioning
 from pinfold.cli.commands.panes import managing, reviewing, tmux
 from pinfold.cli.commands.panes.preparing import Preparation, choices_of
 from pinfold.cli.connect import connect
@@ -176,7 +176,7 @@ def login(
     stored.require_supported()
     client, environment = connect(), ProjectEnvironment(None)
     if chosen.is_custom and project.definition:
-        environment = Preparation(project, [chosen], Choices(), trust=trust).built(client)
+        environment = _built(Preparation(project, [chosen], Choices(), trust=trust))
     elif chosen.is_custom:  # A built-in agent's login serves all projects, so none has a say in it.
         obtain_consent(project, requests_of([chosen]), trust=trust)
         environment = ProjectEnvironment(project.image)
@@ -188,6 +188,11 @@ def login(
             raise PinfoldError(f"The login to {agent} failed. Nothing was kept.")
         stored.keep(sandbox)
     notify(f"Later panes of {agent} get this login, unless a key is set.")
+
+
+def _built(preparation: Preparation) -> ProjectEnvironment:
+    with provisioning(preparation.shared, UploadFlags(), yes=False) as provisioner:
+        return provisioner.environment
 
 
 def _checked(name: str) -> str:
