@@ -16,7 +16,7 @@ from pinfold.panes.config import AgentConfig
 from pinfold.panes.pane import Pane, PaneRecord, list_panes
 from pinfold.sdk.admin.tokens import Tokens
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
-from pinfold.sdk.storage.mounts import Mount, Mounts
+from pinfold.sdk.storage.mounts import Mounts
 from pinfold.workspace import missing_files
 from pinfold.workspace.projects.provision import Provisioner
 
@@ -69,15 +69,14 @@ class PaneMaker:
 
     def replace(self, old: Pane, config: AgentConfig, *, may_lose_work: bool) -> Pane:
         """Make a whole new pane before deleting `old`, then give it the old name by a fork."""
-        mounts = {
-            path: Mount(each.drive, version=each.version, discard=True)  # `old` is their writer.
-            if isinstance(each, Mount) and not each.read_only
-            else each
-            for path, each in (self._shared.settings.get("mounts") or {}).items()
-        }
-        [temporary] = self.start([PaneRequest(config, f"{old.name[:100]}-new", mounts=mounts)])
+        # A drive has one running writer, so the two panes may have to take turns.
+        if self._shared.writes_drives and not old.is_missing:
+            old.sandbox.stop()
+        [temporary] = self.start([PaneRequest(config, f"{old.name[:100]}-new")])
         with ExitStack() as undo:
             undo.callback(_abandon, temporary)
+            if self._shared.writes_drives:
+                temporary.sandbox.stop()
             if not may_lose_work:  # The old agent may have made more changes meanwhile.
                 old.require_applied()
             undo.pop_all()

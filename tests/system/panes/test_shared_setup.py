@@ -168,13 +168,14 @@ def test_a_snapshot_gives_its_tools_ignored_files_and_policy(dev, ways, way, set
     dev.write({"pinfold.toml": f"image = 'unused'\n{setup}", ".gitignore": "deps/\n"})
     policy = pinfold.NetworkPolicy(domains=["only.test"])
     with pinfold.Sandbox.create(network=policy, client=dev.client) as source:
+        source.run("mkdir /workspace; chown 1000 /workspace", shell=True, sudo=True, check=True)
         sh(source, "git init -q; mkdir deps old; touch ~/tool deps/kept stale old/hidden")
         sh(source, "echo hidden > old/.gitignore; echo old > notes.txt")
         snapshot = source.snapshot()
     sandbox, apply = getattr(ways, way)("--from-snapshot", snapshot.id)
-    assert sh(sandbox, "ls ~/tool >/dev/null && echo $(ls -A) $(ls deps) $(cat notes.txt)") == (
-        f".git .gitignore deps notes.txt pinfold.toml src {'copy ' * bool(setup)}kept one two three\n"
-    )
+    assert sh(sandbox, "echo $(ls -A)") == ".git .gitignore deps notes.txt pinfold.toml src\n"
+    found = sh(sandbox, "cat ~/tool && echo $(ls deps) $(cat notes.txt)")
+    assert found == f"{'copy ' * bool(setup)}kept one two three\n"
     assert reach(sandbox) == {"only.test"}
     assert applied(dev, apply) == "no-changes"
     snapshot.delete(when_unused=True)

@@ -236,10 +236,9 @@ class Resources:
                 await workspace.stop()
         except PinfoldError as error:
             return f"Sandbox {name} is left as it was: {error.message}"
-        kept = f"Sandbox {name} is kept. Go on in it with `pinfold mcp --sandbox {name}`."
-        return (
-            f"{kept} `pinfold pane apply {name}` takes its changes." if self.grant.copies else kept
-        )
+        if self.grant.copies:
+            return f"Sandbox {name} is kept. `pinfold pane apply {name}` takes its changes."
+        return f"Sandbox {name} is kept. Go on in it with `pinfold mcp --sandbox {name}`."
 
     async def _create(self, name: str, drives: Sequence[str]) -> SandboxWorkspace:
         grant = self.grant

@@ -10,6 +10,7 @@ from pinfold.sdk.network.policy import NetworkPolicy, combined
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.sandbox.options import SandboxBase, SandboxInfo, SandboxSettings
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
+from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Duration
 from pinfold.workspace.backends.sandbox.provision import settings_to_remember
@@ -57,6 +58,11 @@ class ProjectConfig:
     @property
     def secrets(self) -> Sequence[Secret]:
         return self.settings.get("secrets", ())
+
+    @property
+    def writes_drives(self) -> bool:
+        mounts = (self.settings.get("mounts") or {}).values()
+        return not all(isinstance(each, Mount) and each.read_only for each in mounts)
 
     @cached_property
     def origin(self) -> SandboxInfo | None:

@@ -14,7 +14,7 @@ from pinfold.cli.commands.panes.preparing import Preparation, choices_of
 from pinfold.cli.connect import connect
 from pinfold.cli.foreground.terminal import attach_and_report, start_terminal
 from pinfold.cli.options.declare import Group, argument, option, without
-from pinfold.cli.options.sandbox import NOT_FOR_WORKSPACES, SandboxFlags, parse_mounts
+from pinfold.cli.options.sandbox import NOT_FOR_WORKSPACES, SandboxFlags
 from pinfold.cli.options.terminal import AttachFlags
 from pinfold.cli.output.display import notify
 from pinfold.cli.output.failed_output import showing_failed_output
@@ -117,15 +117,14 @@ def race(
     choices = flags.choices(project, options, upload, None)
     if len(agents) > MAX_RACERS:
         raise UsageError(f"A race has at most {MAX_RACERS} agents.")
-    mounts = (parse_mounts(options.mounts) or {}).values()
-    if len(agents) > 1 and not all(each.read_only or each.discard for each in mounts):
-        raise UsageError("A drive has one writer at a time. End each --mount with :ro or :discard.")
     racers = [find_agent(project, each) for each in agents]
     commands = [launcher.first_start(each.prompt_arguments(prompt)) for each in racers]
     title = name_after(project.root.name) if name is None else _checked(name)
     if not flags.detach:
         tmux.require_tmux()
     preparation = Preparation(project, racers, choices, trust=upload.trust)
+    if len(racers) > 1 and preparation.shared.writes_drives:
+        raise UsageError("A drive has one writer at a time. End each --mount with :ro.")
     requests = [PaneRequest(each, f"{title}-{each.agent.name}") for each in preparation.configs]
     with preparation.making(yes=flags.yes) as maker:
         panes = maker.start(requests)
