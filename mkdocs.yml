@@ -38,6 +38,7 @@ nav:
   - Running agents:
       - guides/panes.md
       - guides/agent.md
+      - guides/projects.md
       - guides/changes.md
       - guides/herdr.md
       - guides/mcp.md

@@ -5,6 +5,7 @@ import contextlib
 import json
 import uuid
 
+import anyio
 import pytest
 from mcp import Client, StdioServerParameters
 
@@ -146,13 +147,18 @@ async def test_mcp_goes_by_a_yes_at_a_terminal_and_keeps_unapplied_work(dev):
 
         assert "a copy of the user's repository" in client.instructions
         dev.write({"pinfold.toml": "pass_env = ['MINE', 'OTHER']\n"})
+        async with anyio.create_task_group() as impatient:
+            impatient.start_soon(lambda: call("bash", command="true"))
+            await anyio.to_thread.run_sync(eventually, dev.sandboxes)
+            impatient.cancel_scope.cancel()
         first = await call("bash", command="echo got=$MINE$OTHER. | tee work")
         assert "got=mine." in first
-        assert "`src/.env`: environment files" in first
         [name] = dev.statuses()
         assert f"pinfold pane diff {name}" in await call("sandbox_delete", name="main")
         dev.pane("apply", "--yes", name)
         assert await call("sandbox_delete", name="main") == "Deleted main."
+        assert "`src/.env`: environment files" in await call("bash", command="true")
+        await call("sandbox_delete", name="main")
     assert not dev.statuses()
     assert "variable OTHER" in dev.pinfold("mcp", "--project", ".", code=1).stderr
     assert "outlive" in dev.pinfold("mcp", "--project", ".", "--on-exit", "delete", code=2).stderr
