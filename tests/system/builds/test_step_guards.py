@@ -83,6 +83,21 @@ def test_a_command_meets_the_disk_limit_where_the_kernel_enforces_none(new_proje
         new_project(on_directories).build(step, disk="64M")
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        "RUN fallocate -l 65M /big",
+        "RUN fallocate -l 65M /big; false",
+        "RUN --mount=type=cache,target=/c fallocate -l 65M /c/big",
+    ],
+)
+def test_a_step_that_ends_at_once_meets_that_limit_too(new_project, on_directories, step):
+    project = new_project(on_directories)
+    with pytest.raises(pinfold.StorageFullError, match="disk limit of 64"):
+        project.build(step, disk="64M")
+    project.build("RUN fallocate -l 60M /big", disk="64M")
+
+
 @pytest.mark.parametrize("victim", ["client", "server"])
 def test_a_killed_step_leaves_no_copy_and_frees_its_cache(start_server, tmp_path, victim):
     project = Project(server := start_server(), tmp_path)

@@ -6,6 +6,7 @@ layer, and it ends by itself when the server does.
 
 import asyncio
 import contextlib
+import operator
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,13 +23,15 @@ from pinfold.host.threads import in_thread
 from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
 from pinfold.model.machine.images import Image
 from pinfold.model.records import BaseImage, Mount, Sandbox, new_id
-from pinfold.model.units import format_size, now_ms
+from pinfold.model.units import KIB, format_size, now_ms
 
 HOSTNAME = "build"
 WORK = "/dev/.build"
 """A step's inputs lie here. /dev is in memory, so the layer needs no mount point for them."""
 CONTEXT = f"{WORK}/context"
 _DISK_CHECK_S = 0.5
+_GRACE_BYTES = 256 * KIB
+"""Mounting an overlay, and deleting through one, write a little."""
 
 
 class Share(NamedTuple):
@@ -102,7 +105,8 @@ class StepSandboxes:
             cas = await self._connect(job, name, layer.image) if online else ""
             yield StepSandbox(instance, host.images.get(layer.image.digest), cas)
         except PinfoldError as error:
-            if watch.done() or isinstance(error, StorageFullError):
+            is_full = watch.done() or isinstance(error, StorageFullError)
+            if is_full or await self._have_outgrown(written, limit, layer):
                 raise self._full(job) from None
             if online and isinstance(error, StepFailedError):
                 raise await self._with_refusals(job, name, error) from None
@@ -110,7 +114,8 @@ class StepSandboxes:
         finally:
             watch.cancel()
             await uninterrupted(host.destroy(name, instance))
-        if watch.done() and not watch.cancelled():
+        was_killed = watch.done() and not watch.cancelled()
+        if was_killed or await self._have_outgrown(written, limit, layer):
             raise self._full(job)
 
     @contextlib.asynccontextmanager
@@ -166,6 +171,17 @@ class StepSandboxes:
                 if any(over) or volumes.room().level == "critical":
                     instance.kill()
                     return
+
+    async def _have_outgrown(self, written: Sequence[str], limit: int, layer: Layer) -> bool:
+        """Measure what a step wrote if the kernel did not, since it may end between two checks."""
+        volumes = self._host.volumes
+        if volumes.report().kernel_limits:
+            return False
+        # A cached layer may come from a build with more disk, and is then refused only if it grows.
+        inherited = await volumes.size(layer.volume, exact=True) if layer.volume else 0
+        limits = [max(limit, inherited + _GRACE_BYTES), *(limit for _ in written[1:])]
+        sizes = [await volumes.size(each, exact=True) for each in written]
+        return any(map(operator.gt, sizes, limits))
 
     def _full(self, job: Job) -> StorageFullError:
         if self._host.volumes.room().level == "critical":
