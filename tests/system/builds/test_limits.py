@@ -19,6 +19,8 @@ build_cache_size = "6M"
 storage = "9M"
 [quotas.projects.failing]
 storage = "9M"
+[quotas.projects.nameless]
+storage = "9M"
 [quotas.projects.single]
 sessions = 1
 """
@@ -58,6 +60,20 @@ def test_the_files_of_a_failed_step_do_not_keep_the_next_build_out(limited, new_
         project.build(f"{FILL(10)}; false")
     assert failure.value.snapshot_id
     project.write({"file": "1"}).build("COPY file /")
+
+
+def test_an_image_that_has_lost_its_name_counts_while_it_is_kept(limited, new_project):
+    project = new_project(limited, project="nameless")
+    client, image = project.client, project.build(FILL(5))
+    pinfold.Storage.gc(build_cache=True, client=client)
+    sandbox = pinfold.Sandbox.create(image=image.name, client=client)
+    pinfold.Images.remove(image.name, client=client)
+    assert image.digest[:19] in limited.cli("df", "--json").stdout
+    with pytest.raises(pinfold.StorageFullError, match="quota of 9M"):
+        project.build(f"{FILL(4)}\nRUN true")
+    sandbox.delete()
+    pinfold.Storage.gc(build_cache=True, client=client)
+    project.build(FILL(3))
 
 
 def test_a_context_past_the_upload_limit_is_refused(limited, new_project):

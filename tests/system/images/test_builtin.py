@@ -34,7 +34,7 @@ def made(monkeypatch):
     def tiny(recipe):
         async def make(scratch, mirrors, progress):
             made.append(recipe.name)
-            tables = ["passwd", "group", "shadow", "gshadow"] if recipe.name == "debian" else []
+            tables = ["passwd", "group", "shadow", "gshadow", "crontab"] * (recipe.name == "debian")
             entries = [oci.file(f"etc/{name}", "root\n", mode=0o640) for name in tables]
             (scratch / "tar").write_bytes(oci.layer(oci.file(recipe.name, str(made)), *entries))
             return scratch / "tar"
@@ -62,6 +62,8 @@ async def test_images_share_files_but_not_accounts(store, root):
     ]
     default, legacy = trees = [store.rootfs(image.digest) for image in images]
     assert (default / "debian").samefile(legacy / "debian")
+    assert [(tree / "etc/crontab").stat().st_nlink for tree in trees] == [1, 1]
+    assert all(store.is_built_in(image.digest) for image in images)
     assert not (legacy / "node24").exists()
     for image, tree in zip(images, trees, strict=True):
         users = [line.split(":")[0] for line in (tree / "etc/passwd").read_text().splitlines()]

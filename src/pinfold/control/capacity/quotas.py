@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from pinfold.control.capacity.nameless_images import nameless_images
 from pinfold.control.catalog import Catalog, Tables, schema
 from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.settings import Settings
@@ -156,7 +157,13 @@ class Quotas:
                 for project, count in tables.connection.execute(counts):
                     found[project, key] = self._allowance(project, key, count)
         if self._is_set("storage"):
-            holders = (tables.drives, tables.snapshots, tables.images, tables.build_cache)
+            holders = (
+                tables.sandboxes,
+                tables.drives,
+                tables.snapshots,
+                tables.images,
+                tables.build_cache,
+            )
             projects = {project for rows in holders for (project,) in rows.values("project")}
             for project in projects:
                 if project and self._quotas.of(project, "storage")[0] is not None:
@@ -183,6 +190,7 @@ class Quotas:
 
     def _stored_bytes(self, tables: Tables, project: str) -> int:
         saved = int(tables.connection.execute(_STORED, {"project": project}).scalar_one())
+        saved += sum(each.size_bytes for each in nameless_images(tables, self._images, project))
         images = tables.images.all(project=project)
         return saved + sum(self._images.get(each.digest).size_bytes for each in images)
 

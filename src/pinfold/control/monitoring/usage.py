@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 import sqlalchemy as sa
 
+from pinfold.control.capacity.nameless_images import nameless_images
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.catalog.rows import Rows
 from pinfold.control.catalog.search import R, with_files
@@ -16,6 +17,7 @@ from pinfold.model.errors import NotFoundError
 from pinfold.model.machine.storage import Room, StorageReport
 from pinfold.model.records import SessionStatus
 
+_SHOWN_DIGEST = len("sha256:") + 12
 Kind = Literal["drive", "snapshot", "sandbox", "output", "image", "build-cache"]
 """The kinds of use. Output counts in a running sandbox's size, and by itself for a stopped one."""
 
@@ -80,6 +82,8 @@ async def measure_usage(
         Use("image", each.project, each.name, host.images.get(each.digest).size_bytes)
         for each in read.images.all(**scope)
     ]
+    for image in await catalog.scan(lambda t: nameless_images(t, host.images, project)):
+        uses.append(Use("image", image.project, image.digest[:_SHOWN_DIGEST], image.size_bytes))
     for each in await catalog.scan(lambda t: _with_files(t.snapshots, project)):
         uses.append(
             Use("snapshot", each.project, each.id, each.size_bytes, None, each.sandbox_name)

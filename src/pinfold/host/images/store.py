@@ -54,6 +54,9 @@ class ImageStore:
         self._registries = RegistryClient(ids, max_bytes, tuple(insecure_registries))
         self._builder = Builder(root / "bases", self._images, ids, LayerCache(cache, mirrors))
 
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._images
+
     async def build(self, name: str, progress: Progress, *, rebuild: bool = False) -> Image:
         """Build a built-in image, from cached layers where there are any.
 
@@ -65,6 +68,10 @@ class ImageStore:
     def is_outdated(self, name: str, digest: str) -> bool:
         """Say whether `build` would make the built-in image `name` by a different recipe."""
         return self._builder.is_outdated(name, digest)
+
+    def is_built_in(self, digest: str) -> bool:
+        """Say whether `build` made an image, whatever name it has now."""
+        return self._builder.has_built(digest)
 
     async def pull(
         self,

@@ -15,6 +15,7 @@ from pinfold.host.images.builtin.debian import DEBIAN
 from pinfold.host.images.builtin.devtools import DEVTOOLS
 from pinfold.host.images.builtin.node import node_recipe
 from pinfold.host.images.image_directory import ROOTFS, ImageDirectory, sync_tree
+from pinfold.host.images.jobs.merge import NEVER_LINKED
 from pinfold.host.images.tools import ToolError, find_tool, run_tool
 from pinfold.host.images.unpack import Unpacker
 from pinfold.model.errors import InvalidRequestError, NotFoundError, UnavailableError
@@ -67,6 +68,11 @@ class Builder:
             return (self._images.rootfs(digest) / RECIPE_FILE).read_text() != _recipe_of(name)
         except FileNotFoundError:
             return True
+
+    def has_built(self, digest: str) -> bool:
+        """Say whether an image is one layer on a base, as built-in images of any age are."""
+        *lower, top = self._images.diff_ids(digest) or [""]
+        return top.startswith("sha256:") and self._place(lower).exists()
 
     async def tidy(self) -> None:
         """Remove the bases that no image uses, unless a build is running, which will do so."""
@@ -141,9 +147,12 @@ def _recipe_of(name: str) -> str:
 
 
 async def _link_tree(source: Path, target: Path) -> None:
-    """Copy a tree as hard links. Use it only on built-in images, since cp is not confined."""
+    """Copy a tree, mostly as hard links. Use it only on built-in images: cp is not confined."""
     copy = find_tool("cp", package="coreutils")
     try:
         await run_tool([copy, "--archive", "--link", "--", str(source), str(target)])
+        for own in (each for each in NEVER_LINKED if (source / each).is_dir()):
+            options = "--archive", "--remove-destination", "--no-target-directory"
+            await run_tool([copy, *options, "--", str(source / own), str(target / own)])
     except ToolError as error:
         raise UnavailableError(f"Could not link the files of {source}:\n{error}") from None

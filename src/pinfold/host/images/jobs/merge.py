@@ -29,7 +29,7 @@ from pinfold.host.trees.jobs.inodes import read_metadata, read_xattr, write_meta
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.units import format_size
 
-_NEVER_LINKED = ("./etc/", "./var/log/", "./var/spool/")
+NEVER_LINKED = ("./etc/", "./var/log/", "./var/spool/")
 """cron, logrotate and mail servers refuse files in these that have a second name."""
 _KEPT_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
 _PATH_MAX = 4096
@@ -132,7 +132,7 @@ class _Merger:
 
     def _inherit(self, parent: str, in_base: str, covered: set[str]) -> Iterator[_Directory]:
         # A forged layer may show one many times, to use up the links that other images need.
-        may_link = in_base not in self._inherited and not f"{in_base}/".startswith(_NEVER_LINKED)
+        may_link = in_base not in self._inherited and not f"{in_base}/".startswith(NEVER_LINKED)
         self._inherited.add(in_base)
         with (
             closing_fd(os.open(in_base, DIRECTORY, dir_fd=self._base.fd)) as there,
