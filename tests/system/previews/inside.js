@@ -9,6 +9,14 @@ function links(request, response) {
   response.end(`<a href="http://${request.headers.host}/">`.repeat(request.url.split("/")[2]));
 }
 
+// Stores the JSON that is posted, and answers with all of it and a link to itself.
+const stored = [];
+async function notes(request, response) {
+  if (request.method === "POST") stored.push(await require("stream/consumers").json(request));
+  response.setHeader("content-type", "application/json");
+  response.end(JSON.stringify({ stored, self: `http://${request.headers.host}/notes` }));
+}
+
 // A compressed script that names its socket as webpack-dev-server's do, or a damaged one.
 function bundle(request, response) {
   const script = `${" ".repeat(1e6)}"?protocol=ws%3A&hostname=0.0.0.0&port=3000&pathname=%2Fws"`;
@@ -19,6 +27,7 @@ function bundle(request, response) {
 const server = http.createServer((request, response) => {
   if (request.url === "/stream") return response.write("first\n");
   if (request.url === "/mirror") return request.pipe(response);
+  if (request.url === "/notes") return notes(request, response);
   if (request.url === "/hang-up") return request.socket.destroy();
   if (request.url.startsWith("/links/")) return links(request, response);
   if (request.url.startsWith("/bundle")) return bundle(request, response);

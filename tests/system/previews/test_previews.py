@@ -119,6 +119,13 @@ def test_the_links_of_a_page_of_any_length_lead_to_the_preview(site):
     assert browser.head(f"{site.url}/links/3").status_code == 200
 
 
+def test_stored_json_comes_back_as_it_was_sent(site):
+    note = {"hook": "http://localhost:3000/hook"}
+    whole = {"stored": [note], "self": f"{site.url}/notes"}
+    assert browser.post(f"{site.url}/notes", json=note).json() == whole
+    assert browser.get(f"{site.url}/notes").json() == whole
+
+
 def test_a_compressed_bundle_opens_its_socket_at_the_preview(site):
     query = '"?protocol=auto%3A&hostname=0.0.0.0&port=0&pathname=%2Fws"'
     assert browser.get(f"{site.url}/bundle").text == " " * 1_000_000 + query

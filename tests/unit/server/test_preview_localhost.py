@@ -1,10 +1,14 @@
 """Each rule by which a preview's traffic is translated, and what it leaves alone."""
 
+import json
+from urllib.parse import urlencode
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pinfold.server.previews.localhost import Localhost
+from pinfold.server.previews.sent_urls import MAX_URLS, SentUrls
 
 LOOPBACK, WILDCARD = "http://127.84.12.201:7466", "https://abc.previews.test"
 PLAIN_WILDCARD = "http://abc.previews.test"
@@ -23,16 +27,16 @@ def readable(headers):
 
 def inward(headers, origin=WILDCARD, port=3000):
     request = raw({"Host": origin.partition("//")[2], **headers})
-    return readable(Localhost(origin, port, request).request_headers())
+    return readable(Localhost(origin, port, request, SentUrls()).request_headers())
 
 
 def outward(name, value, origin=WILDCARD, port=3000, request=None):
-    localhost = Localhost(origin, port, raw(request or {}))
+    localhost = Localhost(origin, port, raw(request or {}), SentUrls())
     return readable(localhost.response_headers(raw({name: value})))[name]
 
 
 def body(headers, *pieces):
-    links = Localhost(WILDCARD, 3000, []).links(raw(headers))
+    links = Localhost(WILDCARD, 3000, [], SentUrls()).links(raw(headers))
     return (
         links and (b"".join(links.feed(each.encode()) for each in pieces) + links.finish()).decode()
     )
@@ -216,6 +220,43 @@ def test_in_json_only_a_string_that_is_a_link_changes():
     )
 
 
+@pytest.mark.parametrize("url", ["http://127.0.0.1:3000/a", "http://0.0.0.0:3000/a"])
+def test_in_json_a_host_that_the_app_was_not_told_of_is_data(url):
+    assert body(JSON, json.dumps([url])) == json.dumps([url])
+
+
+def as_php(value):
+    return json.dumps(value).replace("/", r"\/")
+
+
+@pytest.mark.parametrize("send", [json.dumps, as_php, urlencode])
+@pytest.mark.parametrize("answer", [json.dumps, as_php])
+@pytest.mark.parametrize("path", ["/", "/hook?a=1&b=é", "/a/long/one" * 30])
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_a_url_that_a_visitor_sent_comes_back_as_it_is(send, answer, path, size):
+    def cut(text):
+        return [text[at : at + size].encode() for at in range(0, len(text), size)]
+
+    def read_back(origin):
+        links = Localhost(origin, 3000, [], sent).links(raw(JSON))
+        text = answer([stored, "http://localhost:3000/hook/2"])
+        return json.loads(b"".join(map(links.feed, cut(text))) + links.finish())
+
+    sent, stored = SentUrls(), f"http://localhost:3000{path}"
+    storing = Localhost(WILDCARD, 3000, [], sent)
+    for piece in (*cut(send({"url": stored})), b"\n"):
+        storing.note_sent(piece)
+    assert read_back(WILDCARD) == [stored, f"{WILDCARD}/hook/2"]
+    assert read_back(LOOPBACK)[0] == LOOPBACK + path
+
+
+def test_only_the_latest_sent_urls_are_kept():
+    sent = SentUrls()
+    for number in range(MAX_URLS + 1):
+        sent.add(b"preview", b"/%d" % number)
+    assert (sent.has(b"preview", b"/0"), sent.has(b"preview", b"/1")) == (False, True)
+
+
 def test_a_value_that_a_form_sends_back_stays_as_it_is():
     form = """<form action="%s/"><input name="hook" value="http://localhost:3000/hook">"""
     page = form % "http://localhost:3000"
@@ -236,7 +277,9 @@ def test_in_a_script_only_webpacks_socket_at_the_apps_port_changes(hostname):
 
 @pytest.mark.parametrize("piece", [b'data: "a"\n\n', b'["a"', b'{"text": "Yes'])
 def test_what_cannot_begin_a_link_is_not_held_back(piece):
-    links = Localhost(WILDCARD, 3000, []).links(raw({"Content-Type": "text/event-stream"}))
+    links = Localhost(WILDCARD, 3000, [], SentUrls()).links(
+        raw({"Content-Type": "text/event-stream"})
+    )
     assert links.feed(piece) == piece
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from pinfold.server.previews.admission import Headers
+from pinfold.server.previews.sent_urls import PATH
 
 Kind = Literal["html", "json", "script"]
 
@@ -26,6 +27,9 @@ _WEBPACK_SOCKET = rb"""(?<=["'])\?protocol=ws%%3A&hostname=[\w.%%-]{1,64}&port=%
 _PAGES_OWN_SOCKET = b"?protocol=auto%3A&hostname=0.0.0.0&port=0"
 """Tells webpack's client to take the scheme, host and port from its page."""
 _UNFINISHED_URL = re.compile(rb"""(?<=["'])[hw/\\][\w:/\\.\[\]]{0,31}\Z""")
+_UNFINISHED_PATH = re.compile(
+    _UNFINISHED_URL.pattern + rb"""|(?<=")[a-z:]{0,6}(?:\\?/){2}[\w.]{9}(?::\d{1,5})?%s\Z""" % PATH
+)
 _UNFINISHED_QUERY = re.compile(rb"""(?<=["'])\?[\w.%&=-]{0,127}\Z""")
 _LONGEST_UNFINISHED = 128
 _CONTEXT_BYTES = len(b' value="')
@@ -105,19 +109,36 @@ class Links:
         return text[passed:]
 
 
-def url_links(kind: Kind, address: bytes, port: bytes, moved: Callable[[bytes], bytes]) -> Links:
+def html_links(address: bytes, port: bytes, moved: Callable[[bytes], bytes]) -> Links:
     """Look for quoted URLs with the pattern `address`, of which every match contains `port`.
 
     `moved` gives the new origin for a link's scheme.
     """
-    # PHP escapes the slashes in JSON. A bare origin there is more often data than a link.
-    address = address.replace(b"/", rb"\\?/") + (rb"(?=\\?/)" if kind == "json" else b"")
-    quote = b'"' if kind == "json" else b"[\"']"
-    link = rb"(?<=%s)(?<!\\.)(?<!\svalue=.)((?:https?|wss?):)?%s" % (quote, address)
+    link = _quoted_url(b"[\"']", address)
     return Links(link, lambda found: moved(found[1] or b""), port, _UNFINISHED_URL)
+
+
+def json_links(
+    host: bytes, moved: Callable[[bytes], bytes], is_data: Callable[[bytes], bool]
+) -> Links:
+    """Look for strings that are URLs at `host`, but for those with a path that `is_data`.
+
+    A bare origin is more often data than a link, and so is a host that the app was not told of.
+    """
+    link = _quoted_url(b'"', b"//" + re.escape(host)) + rb"(?=(?=\\?/)(%s))" % PATH
+
+    def replace(found: re.Match[bytes]) -> bytes:
+        return found[0] if is_data(found[2]) else moved(found[1] or b"")
+
+    return Links(link, replace, host, _UNFINISHED_PATH)
 
 
 def webpack_links(port: int) -> Links:
     """Look for a WebSocket at the app's own port, which webpack-dev-server puts in each bundle."""
     link = _WEBPACK_SOCKET % port
     return Links(link, lambda _: _PAGES_OWN_SOCKET, b"?protocol=ws", _UNFINISHED_QUERY)
+
+
+def _quoted_url(quote: bytes, address: bytes) -> bytes:
+    address = address.replace(b"/", rb"\\?/")  # PHP escapes the slashes in JSON.
+    return rb"(?<=%s)(?<!\\.)(?<!\svalue=.)((?:https?|wss?):)?%s" % (quote, address)

@@ -7,6 +7,7 @@ defence against DNS rebinding is replaced by the proxy's, which has checked `Hos
 """
 
 import re
+from functools import partial
 from urllib.parse import urlsplit
 
 from pinfold.server.previews.admission import Headers
@@ -14,9 +15,11 @@ from pinfold.server.previews.links import (
     Links,
     accepted_encodings,
     has_links,
-    url_links,
+    html_links,
+    json_links,
     webpack_links,
 )
+from pinfold.server.previews.sent_urls import SentUrls, UrlFinder
 
 ORIGIN_HEADER = b"X-Pinfold-Preview-Origin"
 FOREIGN = b"http://foreign.invalid"
@@ -35,7 +38,7 @@ _NEEDS_SECURE = (b"samesite=none", b"partitioned")
 class Localhost:
     """Translates one request to localhost, and its response back."""
 
-    def __init__(self, origin: str, port: int, request: Headers) -> None:
+    def __init__(self, origin: str, port: int, request: Headers, sent: SentUrls) -> None:
         """Prepare for a request with these headers, to `port` by way of the preview at `origin`."""
         self._origin = origin.encode()
         self._request = request
@@ -47,6 +50,9 @@ class Localhost:
         # Some apps compare only the names of Host and Origin, so these two must differ.
         is_neighbour = re.fullmatch(rb"(?i)https?://localhost(:\d+)?", self._visitor)
         self._host = (b"127.0.0.1" if is_neighbour else b"localhost") + self._port
+        self._was_sent = partial(sent.has, self._origin)
+        self.note_sent = UrlFinder(sent, self._origin, self._host).feed
+        """Takes each piece of the request's target and body."""
 
     def request_headers(self) -> Headers:
         passed = []
@@ -82,7 +88,9 @@ class Localhost:
         kind = has_links(headers)
         if kind == "script":
             return webpack_links(self._port_number)
-        return url_links(kind, self._address, self._port, self._moved) if kind else None
+        if kind == "json":
+            return json_links(self._host, self._moved, self._was_sent)
+        return html_links(self._address, self._port, self._moved) if kind else None
 
     def _inward(self, url: bytes) -> bytes:
         """Return a URL of the visitor's as the app should see it."""

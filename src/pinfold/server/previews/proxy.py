@@ -26,6 +26,7 @@ from pinfold.model.units import KIB
 from pinfold.server.previews.admission import Headers, PageError, admit
 from pinfold.server.previews.links import Links
 from pinfold.server.previews.localhost import Localhost
+from pinfold.server.previews.sent_urls import SentUrls
 from pinfold.server.routing.streaming import first_of
 
 MAX_REQUESTS = 512
@@ -73,9 +74,16 @@ class _Side:
         while isinstance(event := await self.receive(), h11.Data):
             yield event.data
 
-    async def pass_body_to(self, other: "_Side") -> None:
+    async def pass_body_to(
+        self, other: "_Side", note: Callable[[bytes], None] | None = None
+    ) -> None:
+        """Pass on a body. `note` sees each piece first, and a newline at the end."""
         async for piece in self.body():
+            if note:
+                note(piece)
             await other.send(h11.Data(piece))
+        if note:
+            note(b"\n")
         await other.send(h11.EndOfMessage())
 
     async def pass_bytes_to(self, other: "_Side") -> None:
@@ -96,6 +104,7 @@ class Proxy:
         self._secure = (plane.settings.previews.url or "").startswith("https:")
         self._ends_tls = plane.settings.previews.certificate is not None
         self._keeps_host = plane.settings.previews.keep_host
+        self._sent = SentUrls()
         self._requests: Counter[str] = Counter()
         self._idle: dict[asyncio.StreamWriter, None] = {}
         """The connections that have yet to send a request's head, longest waiting first."""
@@ -189,9 +198,12 @@ class Proxy:
     ) -> None:
         """Admit and relay a request. `_NotReadyError` means that none of it has been passed on."""
         target, headers = self._admit(sandbox, request)
-        localhost = None if self._keeps_host else Localhost(origin, preview.port, headers)
+        localhost = (
+            None if self._keeps_host else Localhost(origin, preview.port, headers, self._sent)
+        )
         if localhost:
             headers = localhost.request_headers()
+            localhost.note_sent(target + b"\n")
         elif self._ends_tls:
             # Set the header as a TLS proxy would, so that the site's own links come out as https.
             headers = [each for each in headers if each[0].lower() != b"x-forwarded-proto"]
@@ -266,15 +278,15 @@ async def _relay(
     await inside.send(request)
     response = _response(request, inside, visitor, localhost)
     # The answer may begin before the request has ended, and the visitor may leave at any time.
-    if await first_of(_request_body(visitor, inside), response):
+    if await first_of(_request_body(visitor, inside, localhost), response):
         await first_of(visitor.pass_bytes_to(inside), inside.pass_bytes_to(visitor))
 
 
-async def _request_body(visitor: _Side, inside: _Side) -> bool:
+async def _request_body(visitor: _Side, inside: _Side, localhost: Localhost | None) -> bool:
     """Pass on the request's body, and then return only if the visitor leaves."""
     # A server may answer and hang up without reading the body.
     with contextlib.suppress(PinfoldError):
-        await visitor.pass_body_to(inside)
+        await visitor.pass_body_to(inside, localhost.note_sent if localhost else None)
         if not (early := await visitor.read()):
             return False
         visitor.http.receive_data(early)
