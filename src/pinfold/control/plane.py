@@ -195,7 +195,7 @@ class ControlPlane:
         clock = Clock(home / "clock.json", catalog, live)
 
         # Build sandboxes.
-        self.policies = policies = Policies(vault, images, booter)
+        self.policies = policies = Policies(vault, images, booter, egress)
         self.sandboxes = sandboxes = Sandboxes(
             settings,
             catalog,

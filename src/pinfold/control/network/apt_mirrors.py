@@ -22,15 +22,10 @@ _ARCHIVES: dict[str, MirrorKind] = {
 # Perl is essential in Debian, so a sandbox cannot lack it as it could Python.
 _PROGRAM = r"""#!/usr/bin/perl
 # Written by Pinfold at each start. This is apt's HTTP method, but for the archives that are listed
-# at the end, each with its mirror. With --where, it prints where each URL on its input leads.
+# at the end, each with its mirror.
 use strict;
 my %mirror = map { (split)[0, 1] } <DATA>;
 my $archive = join '|', map { quotemeta } keys %mirror;
-
-if (@ARGV) {
-    while (<STDIN>) { print unless s/^($archive)/$mirror{$1}/ && !$mirror{$1} }
-    exit;
-}
 
 open my $apt, '>&', \*STDOUT or die "dup: $!";
 # The real method keeps this process, to which apt sends its signals.
@@ -66,6 +61,12 @@ def files(found: HostNetwork) -> dict[str, str]:
         # An archive with no mirror costs `apt-get update` a warning, and must not cost it time.
         setting += 'Acquire::Retries::Delay "false";\n'
     return contents | {METHOD: _PROGRAM + table, _SETTING: setting}
+
+
+def destination(found: HostNetwork, source: str) -> str:
+    """Return where the filter sends apt for a source's URL. That is empty if it is nowhere."""
+    is_filtered = source in _ARCHIVES and mirror_urls(found, "apt")
+    return _mirror_of(found, _ARCHIVES[source]) if is_filtered else source
 
 
 def _mirror_of(found: HostNetwork, kind: MirrorKind) -> str:

@@ -83,6 +83,10 @@ class Egress:
         files = etc_files.contents(self._host_network, builtin=image.like_builtin)
         return {path: text for path, text in files.items() if text}
 
+    def apt_destination(self, image: Image, source: str) -> str:
+        """Return the URL from which a session of `image` fetches one of apt's sources, if any."""
+        return apt_mirrors.destination(self._host_network, source) if image.like_builtin else source
+
     def private_cas(self, sandbox: Sandbox) -> str:
         """Return the CAs that a sandbox needs under its present policy, which may be none."""
         if not self.needs_own_stores(sandbox.config.network):

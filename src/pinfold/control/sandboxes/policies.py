@@ -5,7 +5,7 @@ import dataclasses
 from urllib.parse import urlsplit
 
 from pinfold.control.concurrency import KeyedLocks
-from pinfold.control.network.apt_mirrors import METHOD
+from pinfold.control.network.egress import Egress
 from pinfold.control.network.policies import check_size, checked_policy
 from pinfold.control.sessions.boot import Booter
 from pinfold.control.storage.images import Images
@@ -39,15 +39,15 @@ for url in (options.index_url, *options.extra_index_urls):
         print("https://" + PyPI.file_storage_domain)
 '""",
     "npm": "npm config get registry",
-    "apt": f"""apt-get indextargets --no-release-info --format '$(REPO_URI)' |
-if [ -x {METHOD} ]; then {METHOD} --where; else cat; fi""",
+    "apt": "apt-get indextargets --no-release-info --format '$(REPO_URI)'",
 }
 
 
 class Policies:
     """Applies changes to policies, and learns which hosts a preset means for an image."""
 
-    def __init__(self, vault: Vault, images: Images, booter: Booter) -> None:
+    def __init__(self, vault: Vault, images: Images, booter: Booter, egress: Egress) -> None:
+        self._egress = egress
         self._vault = vault
         self._booter = booter
         self._images = images
@@ -107,13 +107,16 @@ class Policies:
         ):
             if key not in self._learned:
                 answer = await self._booter.run_script(base, engine, _QUESTIONS[preset])
-                self._learned[key] = _hosts_in(answer)
+                urls, found = answer.split(), self._images.get(base.digest)
+                if preset == "apt":
+                    urls = [self._egress.apt_destination(found, url) for url in urls]
+                self._learned[key] = _hosts_in(urls)
             return self._learned[key]
 
 
-def _hosts_in(output: str) -> list[str]:
+def _hosts_in(urls: list[str]) -> list[str]:
     found: dict[str, None] = {}
-    for url in output.split():
+    for url in urls:
         with contextlib.suppress(ValueError):
             host = urlsplit(url).hostname or ""
             if host_name(host) or as_address(host):
